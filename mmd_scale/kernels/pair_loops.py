@@ -1,0 +1,241 @@
+"""The numba loops over pairs of points.
+
+Sources are packed, a tile at a time, into column-major strips of eight. Four queries meet one
+strip at once, in registers, and leave their squared distances in a buffer that stays in L1.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.kernels.simd import (
+    LANES,
+    exp2,
+    fence,
+    fma,
+    helper,
+    inline,
+    item,
+    jit,
+    load,
+    minimum,
+    splat,
+    sqrt,
+    store,
+    total,
+)
+from mmd_scale.types import Array
+
+GAUSSIAN, LAPLACE, CAUCHY = range(3)
+STEP = 2 * LANES
+_TILE = 512
+_LOG2E = math.log2(math.e)
+
+
+@inline
+def _profile(kind: int, a: Any, b: Any, rate: float) -> Any:
+    if kind == GAUSSIAN:
+        return exp2(a * (-_LOG2E * rate), b * (-_LOG2E * rate))
+    if kind == LAPLACE:
+        factor = -_LOG2E * math.sqrt(rate)
+        return exp2(sqrt(a) * factor, sqrt(b) * factor)
+    return 1.0 / fma(a, rate, 1.0), 1.0 / fma(b, rate, 1.0)
+
+
+@inline
+def _slope(kind: int, k: Any, r2: Any, rate: float) -> Any:
+    """Minus the derivative of the kernel in rate * r2."""
+    if kind == GAUSSIAN:
+        return k
+    if kind == LAPLACE:  # finite at the cusp, where the difference that it multiplies is 0
+        return k * minimum(0.5 / sqrt(r2 * rate), 1e150)
+    return k * k
+
+
+@helper
+def _pack(x: Array, start: int, count: int, strips: int, centre: Array, tile: Array) -> None:
+    d = x.shape[1]
+    for s in range(strips):
+        for k in range(d):
+            for lane in range(LANES):
+                row = start + min(s * LANES + lane, count - 1)
+                tile[np.uint64((s * d + k) * LANES + lane)] = item(x, row * d + k) - item(centre, k)
+
+
+@helper
+def _norms(tile: Array, strips: int, d: int, out: Array) -> None:
+    for s in range(strips):
+        norm = splat(0.0)
+        for k in range(d):
+            x = load(tile, (s * d + k) * LANES)
+            norm = fma(x, x, norm)
+        store(out, s * LANES, norm)
+
+
+@inline
+def _keep(out: Array, s: int, a: Any, b: Any, c: Any, e: Any) -> None:
+    store(out, s * LANES, a)
+    store(out, s * LANES + _TILE, b)
+    store(out, s * LANES + 2 * _TILE, c)
+    store(out, s * LANES + 3 * _TILE, e)
+
+
+@helper
+def _by_differences(tile: Array, strips: int, q: Array, out: Array) -> None:
+    d = len(q) // 4
+    for s in range(strips):
+        a = b = c = e = splat(0.0)
+        for k in range(d):
+            x = load(tile, (s * d + k) * LANES)
+            t = x - item(q, 4 * k)
+            a = fma(t, t, a)
+            fence()
+            t = x - item(q, 4 * k + 1)
+            b = fma(t, t, b)
+            fence()
+            t = x - item(q, 4 * k + 2)
+            c = fma(t, t, c)
+            fence()
+            t = x - item(q, 4 * k + 3)
+            e = fma(t, t, e)
+            fence()
+        _keep(out, s, a, b, c, e)
+
+
+@helper
+def _by_stretched_differences(
+    tile: Array, strips: int, q: Array, stretch: Array, out: Array
+) -> None:
+    d = len(stretch)
+    for i in range(4):
+        for s in range(strips):
+            a = splat(0.0)
+            for k in range(d):
+                t = (load(tile, (s * d + k) * LANES) - item(q, 4 * k + i)) * item(stretch, k)
+                a = fma(t, t, a)
+            store(out, i * _TILE + s * LANES, a)
+
+
+@helper
+def _by_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -> None:
+    """|x|^2 + |q|^2 - 2 x.q, where ``q`` holds -2 q and then |q|^2: half the work."""
+    d = len(q) // 4 - 1
+    for s in range(strips):
+        x = load(norms, s * LANES)
+        a, b = x + item(q, 4 * d), x + item(q, 4 * d + 1)
+        c, e = x + item(q, 4 * d + 2), x + item(q, 4 * d + 3)
+        for k in range(d):
+            x = load(tile, (s * d + k) * LANES)
+            a, b = fma(x, item(q, 4 * k), a), fma(x, item(q, 4 * k + 1), b)
+            c, e = fma(x, item(q, 4 * k + 2), c), fma(x, item(q, 4 * k + 3), e)
+            fence()
+        _keep(out, s, a, b, c, e)
+
+
+@helper
+def _pull(tile: Array, strips: int, slopes: Array, at: int, q: Array, out: Array) -> None:
+    """Lane by lane, the sum of slope * (x - q) in each column."""
+    d = len(q)
+    for k in range(d):
+        store(out, k * LANES, splat(0.0))
+    for s in range(0, strips, 2):
+        a, b = load(slopes, at + s * LANES), load(slopes, at + s * LANES + LANES)
+        for k in range(d):
+            ga = load(tile, (s * d + k) * LANES) - item(q, k)
+            gb = load(tile, (s * d + d + k) * LANES) - item(q, k)
+            store(out, k * LANES, load(out, k * LANES) + fma(a, ga, b * gb))
+
+
+@helper
+def _interleave(q: Array, centre: Array, out: Array, products: bool) -> None:
+    """Lay queries out in fours, column by column, for the loops above."""
+    count, d = q.shape
+    for i in range(4 * len(out)):
+        norm = 0.0
+        for k in range(d):
+            value = q[min(i, count - 1), k] - centre[k]
+            norm += value * value
+            out[i >> 2, 4 * k + (i & 3)] = -2 * value if products else value
+        if products:
+            out[i >> 2, 4 * d + (i & 3)] = norm
+
+
+@jit
+def _aligned(size: int) -> Array:
+    """A buffer that starts on a cache line, so that no vector straddles two."""
+    buffer = np.empty(size + LANES)
+    skip = (LANES - (np.int64(buffer.ctypes.data) >> 3) % LANES) % LANES
+    return buffer[skip : skip + size]
+
+
+@functools.cache
+def pair_loop(kind: int, gradient: bool) -> Any:
+    """Compile the loop for one kernel. ``Kernel.field`` prepares its arguments."""
+
+    def pairs(
+        queries: Array,
+        rates: Array,
+        owners: Array,
+        sources: Array,
+        weights: Array,
+        stretch: Array,
+        centre: Array,
+        products: bool,
+        out: Array,
+    ) -> None:
+        count, d = queries.shape[1:]
+        n = sources.shape[1]
+        length = max(4 * STEP, min(_TILE, 16384 // d // STEP * STEP))
+        tile, norms, squares = _aligned(length * d), _aligned(_TILE), _aligned(4 * _TILE)
+        fours = np.empty(((count + 3) // 4, 4 * (d + products)))
+        own, pulls = np.empty((count if gradient else 0, d)), _aligned(d * LANES)
+        stretched = False
+        for c in range(d):
+            stretched |= stretch[c] != 1.0
+        for batch in range(len(queries)):
+            q = queries[batch]
+            _interleave(q, centre, fours, products)
+            for i in range(len(own)):
+                for c in range(d):
+                    own[i, c] = q[i, c] - centre[c]
+            for start in range(0, n, length):
+                rows = min(length, n - start)
+                strips = 2 * ((rows + STEP - 1) // STEP)
+                _pack(sources[batch], start, rows, strips, centre, tile)
+                if products:
+                    _norms(tile, strips, d, norms)
+                for i in range(count):
+                    if i & 3 == 0:
+                        if products:
+                            _by_products(tile, norms, strips, fours[i >> 2], squares)
+                        elif stretched:
+                            _by_stretched_differences(tile, strips, fours[i >> 2], stretch, squares)
+                        else:
+                            _by_differences(tile, strips, fours[i >> 2], squares)
+                    rate, at = rates[batch, i], (i & 3) * _TILE
+                    at_weight = owners[batch, i] * weights.shape[1] + start
+                    value = radial = splat(0.0)
+                    for j in range(0, strips * LANES, STEP):
+                        ra, rb = load(squares, at + j), load(squares, at + j + LANES)
+                        ka, kb = _profile(kind, ra, rb, rate)
+                        wa, wb = load(weights, at_weight + j), load(weights, at_weight + j + LANES)
+                        value = value + fma(ka, wa, kb * wb)
+                        if gradient:
+                            sa, sb = _slope(kind, ka, ra, rate), _slope(kind, kb, rb, rate)
+                            sa, sb = sa * wa, sb * wb
+                            radial = radial + fma(sa, minimum(ra, 1e300), sb * minimum(rb, 1e300))
+                            store(squares, at + j, sa)
+                            store(squares, at + j + LANES, sb)
+                    out[batch, i, 0] += total(value)
+                    if gradient:
+                        out[batch, i, 1] -= total(radial)
+                        _pull(tile, strips, squares, at, own[i], pulls)
+                        for c in range(d):
+                            pull = total(load(pulls, c * LANES))
+                            out[batch, i, 2 + c] += 2 * rate * stretch[c] * stretch[c] * pull
+
+    return jit(pairs, f"{kind}{gradient:d}")

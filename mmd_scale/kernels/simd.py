@@ -1,0 +1,240 @@
+"""Eight-lane float64 vectors for numba, and the one place that sets JIT options.
+
+The loops are written in explicit vectors because numba does not vectorise ``exp``, and
+because full ``fastmath`` would undo the rounding trick in ``exp2``. LLVM lowers a vector to
+whatever the CPU has: one AVX-512 register, two of AVX2, or four of SSE2 or NEON.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8
+
+# 2**f on [-1/2, 1/2], interpolated at Chebyshev nodes: relative error under 1e-15, exact at 0.
+_EXP2 = (
+    1.0,
+    0.6931471805599462,
+    0.24022650695910075,
+    0.05550410866465167,
+    0.009618129107618665,
+    0.0013333558200794592,
+    0.00015403530424776529,
+    1.5252672924850737e-05,
+    1.3215451633221434e-06,
+    1.0205905413765595e-07,
+    7.070977866508139e-09,
+)
+_ROUNDER = 1.5 * 2.0**52
+_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+_WORDS = ir.VectorType(ir.IntType(64), LANES)
+_DIGEST = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+
+
+def jit(function: Any, variant: str = "") -> Any:
+    """Compile a serial loop that releases the GIL, cached on disk where that is writable."""
+    # numba does not notice edits to this file, so the cache's file name carries its digest.
+    function.__qualname__ = f"{function.__name__}_{variant}_{_DIGEST}"
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:  # neither the package nor the home folder is writable
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+def helper(function: Any) -> Any:
+    """Compile a loop that allocates nothing and is called from other loops."""
+    return numba.njit(function, nogil=True, error_model="numpy", _nrt=False)
+
+
+def inline(function: Any) -> Any:
+    """Compile a helper that its callers absorb, so that constant arguments fold away."""
+    return numba.njit(function, nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="mmd_scale_vector")
+
+
+_vector = _Vector()
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _DOUBLES)
+
+
+def _constant(value: float) -> Any:
+    return ir.Constant(_DOUBLES, [value] * LANES)
+
+
+def _call(builder: Any, name: str, *args: Any) -> Any:
+    signature = ir.FunctionType(_DOUBLES, [_DOUBLES] * len(args))
+    declared = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f64")
+    return builder.call(declared, args)
+
+
+def _widen(builder: Any, value: Any) -> Any:
+    if value.type == _DOUBLES:
+        return value
+    first = builder.insert_element(_constant(0.0), value, ir.IntType(32)(0))
+    zeros = ir.Constant(ir.VectorType(ir.IntType(32), LANES), None)
+    return builder.shuffle_vector(first, first, zeros)
+
+
+def _lanewise(emit: Callable[..., Any], *operands: Any) -> Any:
+    """Type and generate an operation whose scalar operands are broadcast."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit(builder, *(_widen(builder, value) for value in args))
+
+    return _vector(*(t if t == _vector else types.float64 for t in operands)), generate
+
+
+def _register(operation: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(context: Any, a: Any, b: Any) -> Any:
+        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y), a, b)
+
+    @overload(operation, jit_options={"forceinline": True})
+    def choose(a, b):  # type: ignore[no-untyped-def]  # numba compares the two signatures
+        return (lambda a, b: apply(a, b)) if _vector in (a, b) else None
+
+
+_register(operator.add, "fadd")
+_register(operator.sub, "fsub")
+_register(operator.mul, "fmul")
+_register(operator.truediv, "fdiv")
+
+
+@intrinsic
+def splat(context: Any, a: Any) -> Any:
+    """The scalar in every lane."""
+    return _lanewise(lambda builder, x: x, a)
+
+
+@intrinsic
+def fma(context: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, fused where the CPU can."""
+    return _lanewise(lambda builder, *args: _call(builder, "fmuladd", *args), a, b, c)
+
+
+@intrinsic
+def sqrt(context: Any, a: Any) -> Any:
+    """The square root of each lane."""
+    return _lanewise(lambda builder, x: _call(builder, "sqrt", x), a)
+
+
+def _choose(builder: Any, comparison: str, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(comparison, x, y), x, y)
+
+
+@intrinsic
+def minimum(context: Any, a: Any, b: Any) -> Any:
+    """The smaller of each pair of lanes."""
+    return _lanewise(lambda builder, x, y: _choose(builder, "<", x, y), a, b)
+
+
+@intrinsic
+def exp2(context: Any, a: Any, b: Any) -> Any:
+    """(2**a, 2**b) for arguments under 1023; exactly 0 from -1023 down.
+
+    The polynomial is a long chain of dependent steps. Two vectors, each with its even and odd
+    powers apart, are emitted step by step in turn, which keeps the FMA units busy.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def muladd(xs: Any, ys: Any, zs: Any) -> Any:
+            return [_call(builder, "fmuladd", *each) for each in zip(xs, ys, zs, strict=True)]
+
+        def both(value: float) -> Any:
+            return [_constant(value)] * 2
+
+        x = [_choose(builder, ">", value, _constant(-1023.0)) for value in args]
+        rounded = list(map(builder.fadd, x, both(_ROUNDER)))
+        f = list(map(builder.fsub, x, list(map(builder.fsub, rounded, both(_ROUNDER)))))
+        square = list(map(builder.fmul, f, f))
+        even, odd = both(_EXP2[10]), both(_EXP2[9])
+        for power in (8, 6, 4, 2):
+            even = muladd(even, square, both(_EXP2[power]))
+            odd = muladd(odd, square, both(_EXP2[power - 1]))
+        results = []
+        mantissas = muladd(odd, f, muladd(even, square, both(1.0)))
+        for mantissa, whole in zip(mantissas, rounded, strict=True):
+            shift = builder.shl(builder.bitcast(whole, _WORDS), ir.Constant(_WORDS, [52] * LANES))
+            bits = builder.add(builder.bitcast(mantissa, _WORDS), shift)
+            results.append(builder.bitcast(bits, _DOUBLES))
+        return context.make_tuple(builder, signature.return_type, results)
+
+    return types.UniTuple(_vector, 2)(a, b), generate
+
+
+@intrinsic
+def fence(context: Any) -> Any:
+    """Emit no instruction, but stop LLVM from hoisting loads until it runs out of registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    return types.none(), generate
+
+
+@intrinsic
+def total(context: Any, a: Any) -> Any:
+    """The sum of the lanes, added pairwise."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = [builder.extract_element(args[0], ir.IntType(32)(i)) for i in range(LANES)]
+        while half := len(lanes) // 2:
+            lanes = [builder.fadd(lanes[i], lanes[i + half]) for i in range(half)]
+        return lanes[0]
+
+    return types.float64(a), generate
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.gep(data, [args[1]])
+
+
+@intrinsic
+def item(context: Any, array: Any, index: Any) -> Any:
+    """One element of a C-contiguous array, by flat index, without a check for negatives."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args))
+
+    return types.float64(array, types.intp), generate
+
+
+@intrinsic
+def load(context: Any, array: Any, index: Any) -> Any:
+    """Eight elements of a C-contiguous array, from a flat index."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args)
+        return builder.load(builder.bitcast(address, _DOUBLES.as_pointer()), align=8)
+
+    return _vector(array, types.intp), generate
+
+
+@intrinsic
+def store(context: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write eight elements of a C-contiguous array, from a flat index."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature, args)
+        builder.store(args[2], builder.bitcast(address, _DOUBLES.as_pointer()), align=8)
+
+    return types.none(array, types.intp, _vector), generate

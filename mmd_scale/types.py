@@ -1,0 +1,7 @@
+"""Types that every layer shares."""
+
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
