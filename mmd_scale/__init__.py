@@ -1,1 +1,38 @@
+"""Estimates and Bayesian posteriors that outliers cannot move, on data of any size."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmd_scale.api.distance import mmd2, mmd2_and_grad
+    from mmd_scale.api.fitting import fit
+    from mmd_scale.api.result import Fit
+    from mmd_scale.api.sampling import sample
+    from mmd_scale.errors import MMDWarning
+    from mmd_scale.store.reading import open_draws
+
 __version__ = "0.1.0"
+__all__ = ["Fit", "MMDWarning", "fit", "mmd2", "mmd2_and_grad", "open_draws", "sample"]
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    "Fit": "api.result",
+    "MMDWarning": "errors",
+    "fit": "api.fitting",
+    "mmd2": "api.distance",
+    "mmd2_and_grad": "api.distance",
+    "open_draws": "store.reading",
+    "sample": "api.sampling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmd_scale' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mmd_scale.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

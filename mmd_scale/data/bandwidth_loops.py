@@ -1,0 +1,37 @@
+"""Quantiles of the distances between sorted numbers, without listing the pairs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.kernels.simd import helper, jit
+from mmd_scale.types import Array
+
+
+@helper
+def _within(x: Array, limit: float) -> tuple[int, float, float]:
+    """How many gaps are at most the limit, the largest of those, and the smallest other."""
+    count, low, below, above = 0, 0, 0.0, np.inf
+    for high in range(len(x)):
+        while x[high] - x[low] > limit:
+            low += 1
+        count += high - low
+        below = max(below, x[high] - x[low])
+        if low:
+            above = min(above, x[high] - x[low - 1])
+    return count, below, above
+
+
+@jit
+def gap_quantile(x: Array, level: float) -> float:
+    """``np.quantile`` of the non-zero gaps, by bisection."""
+    ties, _, low = _within(x, 0.0)
+    position = level * (len(x) * (len(x) - 1) // 2 - ties - 1)
+    rank, high = ties + int(position) + 1, x[-1] - x[0]
+    while low < high:
+        middle = np.sqrt(low) * np.sqrt(high)
+        count, below, above = _within(x, middle if low <= middle < high else low)
+        low, high = (low, below) if count >= rank else (above, high)
+    count, _, above = _within(x, low)
+    share = position - int(position)
+    return low if count > rank or share == 0 else low + share * (above - low)

@@ -1,0 +1,113 @@
+"""From whatever the user holds to Rows."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+import dask
+import numpy as np
+
+from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
+from mmd_scale.errors import one_of
+from mmd_scale.types import Array
+
+#: The size that a stored array's small chunks are joined to.
+CHUNK_BYTES = 2**24
+
+
+def is_a(value: Any, module: str, *names: str) -> bool:
+    """``isinstance`` that does not import the module."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in names))
+
+
+def as_rows(data: Any, name: str = "data", nan_policy: str = "raise") -> Rows:
+    """Check the type and the shape; the values are checked by each pass."""
+    one_of("nan_policy", nan_policy, ("raise", "omit"))
+    if isinstance(data, Rows):
+        return replace(data, passes=Passes())
+    array, columns = as_matrix(data, name)
+    details: dict[str, Any] = {"cleaner": Cleaner(name, nan_policy == "omit"), "columns": columns}
+    if isinstance(array, np.ndarray):
+        return Rows.of(array, **details)
+    if array.size <= SMALL:  # false for an unknown size
+        return Rows.of(np.asarray(array.compute()), **details)
+    lengths = None if np.isnan(array.shape[0]) else list(array.chunks[0])
+    return Rows(list(array.to_delayed().ravel()), array.shape[1], lengths, **details)
+
+
+def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
+    """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
+    columns = None
+    if is_a(data, "xarray", "Dataset", "DataTree"):
+        raise TypeError(f"{name} is a whole dataset: pass one of its variables")
+    if is_a(data, "xarray", "DataArray"):
+        if data.ndim == 2 and data.dims[1] in data.coords:
+            columns = tuple(map(str, data[data.dims[1]].values))
+        data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
+    if is_a(data, "pandas", "DataFrame", "Series") or is_a(
+        data, "dask.dataframe", "DataFrame", "Series"
+    ):
+        frame = data.to_frame() if data.ndim == 1 else data
+        columns = tuple(map(str, frame.columns))
+        for column, dtype in zip(columns, frame.dtypes, strict=True):
+            if dtype.kind not in "biuf" and not str(dtype).startswith("decimal"):
+                raise TypeError(f"column {column!r} of {name} holds {dtype}, not real numbers")
+        if dask.is_dask_collection(frame):
+            data = frame.astype("float64").to_dask_array()
+        else:
+            data = frame.to_numpy(np.float64, na_value=np.nan)
+    elif is_a(data, "zarr", "Array"):
+        data = from_zarr(data)
+    if is_a(data, "dask.array", "Array"):
+        if isinstance(data._meta, np.ma.MaskedArray):
+            data = sys.modules["dask.array"].ma.filled(data.astype(float), np.nan)
+    else:
+        data = _in_memory(data, name)
+
+    if data.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {data.dtype}")
+    if data.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape (n,) or (n, d), not {data.shape}")
+    if 0 in data.shape:
+        raise ValueError(f"{name} is empty: its shape is {data.shape}")
+    if data.ndim == 1:
+        return data[:, None], columns
+    if np.isnan(data.shape[1]):
+        raise ValueError(f"{name} has an unknown number of columns: call compute_chunk_sizes()")
+    if not isinstance(data, np.ndarray) and data.numblocks[1] > 1:
+        data = data.rechunk({1: -1})
+    return data, columns
+
+
+def from_zarr(stored: Any) -> Any:
+    """A zarr array as a Dask array of whole stored chunks."""
+    import dask.array as da
+
+    if not stored.ndim or not stored.size:
+        return stored[...]
+    rows = stored.chunks[0]
+    row_bytes = 8 * int(np.prod(stored.shape[1:]))
+    rows *= max(1, CHUNK_BYTES // (rows * row_bytes))
+    return da.from_array(stored, chunks=(rows, *stored.shape[1:]), name=False, asarray=True)
+
+
+def _in_memory(data: Any, name: str) -> Array:
+    if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
+        raise TypeError(f"{name} must be an array or a dataframe, not a path: read the file first")
+    if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":
+        return data.astype(float).filled(np.nan)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} must have rows of one length: {error}") from None
+    if array.dtype != object:
+        return array
+    for value in array.flat:
+        if value is not None and not isinstance(value, numbers.Real | Decimal):
+            raise TypeError(f"{name} must hold real numbers, not {type(value).__name__}")
+    return array.astype(float)

@@ -1,0 +1,155 @@
+"""Where tasks run: inline, on Dask's threads, or on the current Dask client."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import dask
+import psutil
+from dask.callbacks import Callback
+from dask.delayed import Delayed
+from dask.system import CPU_COUNT
+from threadpoolctl import ThreadpoolController
+
+from mmd_scale.errors import warn
+
+FAN_IN = 8
+
+#: Called with a label, the tasks finished and the tasks in all.
+progress: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("progress", default=None)
+_serial: ContextVar[bool] = ContextVar("serial", default=False)
+_pools = functools.cache(ThreadpoolController)
+
+
+@contextlib.contextmanager
+def serial() -> Iterator[None]:
+    """Compute in this thread: the caller is itself one of many parallel tasks."""
+    token = _serial.set(True)
+    try:
+        with one_blas_thread():
+            yield
+    finally:
+        _serial.reset(token)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Dask supplies the threads; BLAS's own would only fight them."""
+    with _pools().limit(limits=1, user_api="blas"):
+        yield
+
+
+def client() -> Any:
+    """The Dask client that work goes to, if there is one."""
+    if _serial.get() or "distributed" not in sys.modules:
+        return None
+    scheduler = dask.base.get_scheduler()
+    owner = getattr(scheduler, "__self__", None)
+    return owner if isinstance(owner, sys.modules["distributed"].Client) else None
+
+
+def threads() -> int:
+    if cluster := client():
+        return max(1, sum(cluster.nthreads().values()))
+    return 1 if _serial.get() else CPU_COUNT
+
+
+def fits_in_memory(nbytes: float) -> bool:
+    """Whether to keep that many bytes between passes: a quarter of memory, 1 GB a worker."""
+    if cluster := client():
+        workers = cluster.scheduler_info(n_workers=-1)["workers"].values()
+        limits = [worker["memory_limit"] or 4e9 for worker in workers]
+    else:
+        limits = [psutil.virtual_memory().available]
+    return bool(nbytes <= sum(min(limit / 4, 1e9) for limit in limits))
+
+
+def announce(core_seconds: float, work: str, advice: str) -> None:
+    """Say so before starting work that will take an hour or more."""
+    if core_seconds > 3600 and (hours := core_seconds / 3600 / threads()) > 1:
+        warn(f"{work} will take roughly {hours:,.0f} hours on {threads()} threads. {advice}")
+
+
+def task(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
+    """A lazy call, under a name that means something on the dashboard."""
+    key = f"{label}-{uuid.uuid4().hex}"
+    return dask.delayed(function, name=label, pure=False)(*args, dask_key_name=key)
+
+
+def shared(value: Any) -> Delayed:
+    """A value that many tasks read, sent once and never searched for Dask objects."""
+    return dask.delayed(value, name=f"arguments-{uuid.uuid4().hex}", traverse=False)
+
+
+def fold(label: str, items: Sequence[Any], combine: Callable[[Any], Any]) -> Any:
+    """Combine items, lazy or not, as a tree whose shape depends on their count alone."""
+    lazy = isinstance(items[0], Delayed)
+    while len(items) > 1:
+        groups = [list(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
+        items = [task(f"{label}-combine", combine, g) if lazy else combine(g) for g in groups]
+    return items[0]
+
+
+def map_reduce(
+    label: str,
+    function: Callable[..., Any],
+    arguments: Sequence[tuple[Any, ...]],
+    combine: Callable[[Any], Any],
+) -> Any:
+    """``combine`` of ``function(*each)`` for each of the arguments, in a fixed order."""
+    lazy = any(isinstance(value, Delayed) for each in arguments for value in each)
+    if not lazy and (len(arguments) == 1 or _serial.get()):
+        return fold(label, [function(*each) for each in arguments], combine)
+    call = shared(_Call(function))
+    leaves = [task(label, _Call.run, call, *each) for each in arguments]
+    root = fold(label, leaves, combine)
+    report, cluster = progress.get(), client()
+    with quiet_about_size():
+        if report and cluster:
+            from distributed import as_completed
+
+            result, *futures = cluster.compute([root, *leaves])
+            waiting = as_completed(futures)
+            del futures  # so that each partial result is released once it has been combined
+            for done, _ in enumerate(waiting, 1):
+                report(label, done, len(leaves))
+                if result.status == "error":
+                    break
+            return result.result()
+        with _counting(label, leaves, report) if report else contextlib.nullcontext():
+            return root.compute(**({"scheduler": "synchronous"} if _serial.get() else {}))
+
+
+@contextlib.contextmanager
+def quiet_about_size() -> Iterator[None]:
+    """Arrays go to workers inside the graph on purpose: scattered data dies with a worker."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        yield
+
+
+class _Call:
+    """Hides a function's bound arguments from Dask's search for keys."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def run(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def _counting(label: str, leaves: list[Delayed], report: Callable[[str, int, int], None]) -> Any:
+    waiting = {leaf.key for leaf in leaves}
+
+    def finished(key: Any, *_: Any) -> None:
+        waiting.discard(key)
+        report(label, len(leaves) - len(waiting), len(leaves))
+
+    return Callback(posttask=finished)

@@ -1,0 +1,132 @@
+"""The numba loop that bins rows into sparse cells and adds up their power sums."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.kernels.simd import LANES, fma, inline, item, jit, load, store
+from mmd_scale.types import Array
+
+# Row r picks the lanes whose power has bit r set; row r + 3 is its complement.
+_BITS = (np.arange(LANES) >> np.arange(3)[:, None] & 1).astype(float)
+_MASKS = np.concatenate([_BITS, 1 - _BITS]).ravel()
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+_EMPTY, _THIN = -2, -1
+
+
+@inline
+def _powers(t: float) -> Any:
+    """1, t, ..., t**7."""
+    t2 = t * t
+    low = fma(load(_MASKS, 0), t, load(_MASKS, 24)) * fma(load(_MASKS, 8), t2, load(_MASKS, 32))
+    return low * fma(load(_MASKS, 16), t2 * t2, load(_MASKS, 40))
+
+
+@inline
+def _place(x: Array, i: int, k: int, d: int, inverse: Array, far: float) -> tuple[float, float]:
+    """A coordinate's cell, and its place in the cell on [-1, 1]."""
+    if k >= d:
+        return 0.0, 0.0
+    u = item(x, i * d + k) * item(inverse, k)
+    cell = np.floor(u) + 0.0  # -0.0 must hash as 0.0
+    if abs(cell) < far:
+        return cell, 2 * (u - cell) - 1
+    return min(max(u, -1e300), 1e300), 0.0
+
+
+@inline
+def _find(keys: Array, slots: Array, a: float, b: float, c: float, d: int, bits: int) -> Any:
+    """The cell's entry in an open-addressing table, or the empty one where it belongs."""
+    mixed = np.float64(a).view(np.uint64)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * _MIX
+    if d > 1:
+        mixed = (mixed ^ (mixed >> np.uint64(32)) ^ np.float64(b).view(np.uint64)) * _MIX
+    if d > 2:
+        mixed = (mixed ^ (mixed >> np.uint64(32)) ^ np.float64(c).view(np.uint64)) * _MIX
+    at = mixed >> np.uint64(64 - bits)
+    while slots[at] != _EMPTY and not (
+        keys[at, 0] == a and (d < 2 or keys[at, 1] == b) and (d < 3 or keys[at, 2] == c)
+    ):
+        at = (at + np.uint64(1)) & np.uint64((1 << bits) - 1)
+    return at
+
+
+@inline
+def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, d: int) -> None:
+    last = _powers(s if d == 1 else t if d == 2 else u)
+    at, outer = slot * LANES**d, 1.0
+    for _ in range(LANES if d > 2 else 1):
+        factor = outer
+        for _ in range(LANES if d > 1 else 1):
+            store(sums, at, fma(last, factor, load(sums, at)))
+            at += LANES
+            factor *= s if d == 2 else t
+        outer *= s
+
+
+@functools.cache
+def bin_loop(d: int) -> Any:
+    """Compile the loop for d columns. It reports failure when its table or its cells run out."""
+    nodes = LANES**d
+
+    def bins(
+        x: Array, inverse: Array, cells: Array, sums: Array, bits: int, most: int, far: float
+    ) -> tuple[bool, Array, Array, Array]:
+        keys = np.empty((1 << bits, 3))
+        slots = np.full(1 << bits, _EMPTY, np.int32)
+        counts = np.zeros(1 << bits, np.int32)
+        room = min(most // nodes + 1, len(x) // nodes + 1, 1 << bits) + len(cells)
+        full, totals = np.empty((room, d)), np.zeros((room, nodes))
+        waiting = np.empty(min(len(x), most + 1), np.int64)
+        used = filled = len(cells)
+        held = 0
+        for j in range(filled):
+            a, b, c = cells[j, 0], cells[j, min(1, d - 1)], cells[j, d - 1]
+            at = _find(keys, slots, a, b, c, d, bits)
+            keys[at, 0], keys[at, 1], keys[at, 2], slots[at] = a, b, c, j
+            for k in range(d):
+                full[j, k] = cells[j, k]
+            for k in range(nodes):
+                totals[j, k] = sums[j, k]
+
+        # A cell's first rows wait. Once it has more rows than nodes it gets power sums, and a
+        # second round adds the rows that waited.
+        kept = 0
+        for second in (False, True):
+            for position in range(held if second else len(x)):
+                i = waiting[position] if second else position
+                a, s = _place(x, i, 0, d, inverse, far)
+                b, t = _place(x, i, 1, d, inverse, far)
+                c, u = _place(x, i, 2, d, inverse, far)
+                at = _find(keys, slots, a, b, c, d, bits)
+                if slots[at] < 0:
+                    if second:
+                        waiting[kept] = i
+                        kept += 1
+                        continue
+                    if slots[at] == _EMPTY:
+                        keys[at, 0], keys[at, 1], keys[at, 2], slots[at] = a, b, c, _THIN
+                        used += 1
+                    if used > 1 << (bits - 1) or held > most or filled == room:
+                        return False, full, totals, np.empty((0, d))
+                    counts[at] += 1
+                    if counts[at] <= nodes:
+                        waiting[held] = i
+                        held += 1
+                        continue
+                    slots[at] = filled
+                    for k in range(d):
+                        full[filled, k] = keys[at, k]
+                    filled += 1
+                _accumulate(totals, slots[at], s, t, u, d)
+
+        loose = np.empty((kept, d))
+        for j in range(kept):
+            for k in range(d):
+                loose[j, k] = x[waiting[j], k]
+        return True, full[:filled].copy(), totals[:filled].copy(), loose
+
+    return jit(bins, str(d))

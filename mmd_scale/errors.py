@@ -1,0 +1,36 @@
+"""The package's warning, and checks of simple arguments."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+import warnings
+from collections.abc import Collection
+from types import FrameType
+from typing import Any
+
+
+class MMDWarning(UserWarning):
+    """A result is doubtful, or the work will take hours."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside the package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("mmd_scale", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, MMDWarning, stacklevel=level)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")

@@ -1,0 +1,1 @@
+"""The loss L(theta) for a model, a kernel and rows, and the MMD between two samples."""

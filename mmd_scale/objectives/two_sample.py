@@ -1,0 +1,161 @@
+"""MMD squared between two sets of rows, and its gradient, as a bounded graph of panel pairs."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import execution
+from mmd_scale.data.rows import Cleaner, Rows
+from mmd_scale.kernels import Kernel
+from mmd_scale.types import Array
+
+# Panels are cut from the rows without regard to their chunks. So the graph has at most 2,080
+# pairs however many chunks there are, and the result is the same, to the bit, for any chunking.
+_MOST_PANELS, _LEAST_ROWS, _DIAGONAL = 32, 2048, 256
+XX, YY, XY = range(3)
+
+Panel = tuple[Array, Array | None]
+
+
+@dataclass(frozen=True)
+class _Metric:
+    """Scaling by a power of two is exact; the loop applies the rest to each difference."""
+
+    kernel: Kernel
+    bandwidth: Array
+
+    @property
+    def unit(self) -> Array:
+        return 2.0 ** np.floor(np.log2(self.bandwidth))
+
+    def field(self, queries: Array, sources: Panel, gradient: bool = False) -> Array:
+        rest = self.unit / self.bandwidth
+        shape = {"rates": rest[0] ** 2, "stretch": rest / rest[0]}
+        return self.kernel.field(queries, *sources, gradient=gradient, **shape)
+
+
+def kernel_sums(x: Rows, y: Rows, kernel: Kernel, bandwidth: Array) -> Array:
+    """The sums of k over all ordered pairs x-x, y-y and x-y."""
+    metric = _Metric(kernel, bandwidth)
+    _announce(x.size**2 / 2 + y.size**2 / 2 + x.size * y.size, x.d)
+    xs, ys = _panels(x, metric), _panels(y, metric)
+    jobs = [*_own_pairs(XX, xs), *_own_pairs(YY, ys), *((XY, a, b) for a in xs for b in ys)]
+    return _run(metric, jobs, x, y)
+
+
+def sums_and_gradient(
+    x: Rows, y: Rows, points: Rows, kernel: Kernel, bandwidth: Array
+) -> tuple[Array, Array]:
+    """``kernel_sums``, and the gradient of yy/m^2 - 2 xy/(nm) in y's ``points``, per term."""
+    metric = _Metric(kernel, bandwidth)
+    _announce(x.size**2 / 2 + 2 * points.size * (x.size + y.size), x.d)
+    xs, ys, queries = (_panels(rows, metric) for rows in (x, y, points))
+    sums = _run(metric, _own_pairs(XX, xs), x, x)
+    jobs = [
+        (term, index, panel, other)
+        for index, panel in enumerate(queries)
+        for term, others in ((YY, ys), (XY, xs))
+        for other in others
+    ]
+    fields = _map("kernel-gradients", functools.partial(_field, metric), jobs, _add_fields, y, x)
+    both = np.array(
+        [np.concatenate([fields[term, i] for i in range(len(queries))]) for term in (YY, XY)]
+    )
+    sums[[YY, XY]] = both[:, :, 0].sum(axis=1)
+    return sums, both[:, :, 2:] / metric.unit
+
+
+def _announce(pairs: float, d: int) -> None:
+    advice = "With up to 3 columns and a smooth kernel, summary=True takes one pass."
+    execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
+
+
+def _own_pairs(term: int, panels: list[Any]) -> list[tuple[Any, ...]]:
+    return [(term, a, b if b is not a else None) for i, a in enumerate(panels) for b in panels[i:]]
+
+
+def _run(metric: _Metric, jobs: list[tuple[Any, ...]], *sides: Rows) -> Array:
+    return _map("kernel-sums", functools.partial(_pair_sum, metric), jobs, sum, *sides)
+
+
+def _map(label: str, function: Any, jobs: list[Any], combine: Any, *sides: Rows) -> Any:
+    if all(_is_local(rows) for rows in sides):
+        with execution.serial():
+            return execution.map_reduce(label, function, jobs, combine)
+    return execution.map_reduce(label, function, jobs, combine)
+
+
+def _is_local(rows: Rows) -> bool:
+    return not rows.lazy and rows.size <= _LEAST_ROWS
+
+
+def _panels(rows: Rows, metric: _Metric) -> list[Any]:
+    assert rows.lengths is not None
+    count = min(_MOST_PANELS, -(-rows.size // _LEAST_ROWS))
+    edges = np.arange(count + 1) * rows.size // count
+    starts = np.array(rows.starts)
+    ends = starts + rows.lengths
+    weights = None if rows.weights is None else np.concatenate(rows.weights)
+    local = _is_local(rows)
+    parts = rows.parts if rows.lazy or local else [execution.shared(part) for part in rows.parts]
+    panels = []
+    for low, high in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
+        used = np.flatnonzero((starts < high) & (ends > low))
+        own = None if weights is None else weights[low:high]
+        cut = functools.partial(_cut, rows.cleaner, metric, starts[used], low, high, own)
+        chosen = [parts[i] for i in used]
+        panels.append(cut(*chosen) if local else execution.task("panel", cut, *chosen))
+    return panels
+
+
+def _cut(
+    cleaner: Cleaner,
+    metric: _Metric,
+    starts: Array,
+    low: int,
+    high: int,
+    weights: Array | None,
+    *parts: Any,
+) -> Panel:
+    pieces = [
+        cleaner(part, start)[max(low - start, 0) : high - start]
+        for part, start in zip(parts, starts, strict=True)
+    ]
+    with np.errstate(over="ignore"):
+        return np.clip(np.concatenate(pieces) / metric.unit, -1e300, 1e300), weights
+
+
+def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
+    out = np.zeros(3)
+    if b is not None:
+        out[term] = _weighted(metric, a, b) * (1 if term == XY else 2)
+        return out
+    for i in range(0, len(a[0]), _DIAGONAL):
+        head, rest = _rows(a, slice(i, i + _DIAGONAL)), _rows(a, slice(i + _DIAGONAL, None))
+        out[term] += _weighted(metric, head, head) + 2 * _weighted(metric, rest, head)
+    return out
+
+
+def _rows(panel: Panel, cut: slice) -> Panel:
+    return panel[0][cut], None if panel[1] is None else panel[1][cut]
+
+
+def _weighted(metric: _Metric, a: Panel, b: Panel) -> float:
+    sums = metric.field(a[0], b)[:, 0]
+    return float(sums.sum() if a[1] is None else (sums * a[1]).sum())
+
+
+def _field(metric: _Metric, term: int, index: int, a: Panel, b: Panel) -> dict[Any, Array]:
+    return {(term, index): metric.field(a[0], b, gradient=True)}
+
+
+def _add_fields(group: list[dict[Any, Array]]) -> dict[Any, Array]:
+    merged: dict[Any, Array] = {}
+    for fields in group:
+        for key, value in fields.items():
+            merged[key] = merged[key] + value if key in merged else value
+    return merged

@@ -1,0 +1,40 @@
+"""Plain NumPy and SciPy versions of the mathematics, which share no code with the package."""
+
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+KERNELS = {
+    "gaussian": lambda u: np.exp(-(u**2)),
+    "laplace": lambda u: np.exp(-u),
+    "cauchy": lambda u: 1 / (1 + u**2),
+}
+
+
+def gram(x, y, kernel="gaussian", bandwidth=1.0):
+    x, y = (np.asarray(a, float).reshape(len(a), -1) for a in (x, y))
+    return KERNELS[kernel](np.sqrt((((x[:, None] - y[None]) / bandwidth) ** 2).sum(axis=-1)))
+
+
+def dense_mmd2(x, y, kernel="gaussian", bandwidth=1.0, unbiased=False):
+    def own(a):
+        n = len(a)
+        return (gram(a, a, kernel, bandwidth).sum() - unbiased * n) / (n * (n - unbiased))
+
+    return own(x) + own(y) - 2 * gram(x, y, kernel, bandwidth).mean()
+
+
+def normal_loss(x, loc, scale, bandwidth):
+    """L for N(loc, scale^2 I) and the Gaussian kernel, row by row."""
+    x = np.asarray(x, float).reshape(len(x), -1)
+    d, g2, s2 = x.shape[1], bandwidth**2, scale**2
+    near = np.exp(-((x - loc) ** 2).sum(axis=1) / (g2 + 2 * s2))
+    return (g2 / (g2 + 4 * s2)) ** (d / 2) - 2 * (g2 / (g2 + 2 * s2)) ** (d / 2) * near
+
+
+def contaminated(n, epsilon, seed=0, d=None, at=50.0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=n if d is None else (n, d))
+    x[: round(epsilon * n)] += at
+    return x
