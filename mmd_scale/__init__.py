@@ -11,15 +11,28 @@ if TYPE_CHECKING:
     from mmd_scale.api.result import Fit
     from mmd_scale.api.sampling import sample
     from mmd_scale.errors import MMDWarning
+    from mmd_scale.models.custom import ScoreModel, Simulator
     from mmd_scale.store.reading import open_draws
 
 __version__ = "0.1.0"
-__all__ = ["Fit", "MMDWarning", "fit", "mmd2", "mmd2_and_grad", "open_draws", "sample"]
+__all__ = [
+    "Fit",
+    "MMDWarning",
+    "ScoreModel",
+    "Simulator",
+    "fit",
+    "mmd2",
+    "mmd2_and_grad",
+    "open_draws",
+    "sample",
+]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "Fit": "api.result",
     "MMDWarning": "errors",
+    "ScoreModel": "models.custom",
+    "Simulator": "models.custom",
     "fit": "api.fitting",
     "mmd2": "api.distance",
     "mmd2_and_grad": "api.distance",

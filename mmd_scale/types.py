@@ -1,7 +1,53 @@
 """Types that every layer shares."""
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+
+
+class Curvature(NamedTuple):
+    """The loss at one theta, its gradient and Hessian H, the covariance J of the rows'
+    gradients, and the terms (A, B).
+    """
+
+    theta: Array
+    value: float
+    gradient: Array
+    hessian: Array
+    scatter: Array
+    terms: Array
+
+
+class Chains(NamedTuple):
+    """Draws (chain, draw, p), and statistics (chain, draw) by name."""
+
+    draws: Array
+    stats: dict[str, Array]
+
+
+class Loss(Protocol):
+    """What inference sees of an objective. Each call is one pass, for a batch of thetas."""
+
+    @property
+    def n(self) -> int: ...
+    @property
+    def cheap(self) -> bool: ...
+    @property
+    def roughness(self) -> float: ...
+    def value(self, thetas: Array) -> Array: ...
+    def gradient(self, thetas: Array) -> tuple[Array, Array]: ...
+    def curvature(self, theta: Array, steps: Array) -> Curvature: ...
+
+
+class PriorDensity(Protocol):
+    """What inference sees of a prior. It is ``plain`` if it is wide, normal and unbounded."""
+
+    lower: Array
+    upper: Array
+    middle: Array
+    spread: Array
+    plain: bool
+
+    def log_density(self, thetas: Array) -> Array: ...

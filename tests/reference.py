@@ -38,3 +38,34 @@ def contaminated(n, epsilon, seed=0, d=None, at=50.0):
     x = rng.normal(size=n if d is None else (n, d))
     x[: round(epsilon * n)] += at
     return x
+
+
+def newcomb():
+    return np.loadtxt(ROOT / "examples/newcomb.csv", skiprows=1)
+
+
+def grid_posterior(x, locs, scales, bandwidth, alpha, log_prior):
+    """The normal model's posterior masses on an even grid, of shape (locs, scales)."""
+    loss = [[normal_loss(x, loc, scale, bandwidth).mean() for scale in scales] for loc in locs]
+    logs = log_prior(*np.meshgrid(locs, scales, indexing="ij")) - alpha * np.array(loss)
+    masses = np.exp(logs - logs.max())
+    return masses / masses.sum()
+
+
+def assert_mean(draws, expected):
+    """Within 4.5 Monte Carlo errors, for draws of shape (chain, draw)."""
+    from arviz_stats.base import array_stats
+
+    draws = np.asarray(draws, float)
+    error = draws.std() / np.sqrt(array_stats.ess(draws, method="mean"))
+    assert abs(draws.mean() - expected) < 4.5 * error, (draws.mean(), expected, error)
+
+
+def assert_moments(draws, points, masses):
+    mean = masses @ points
+    assert_mean(draws, mean)
+    assert_mean((draws - mean) ** 2, masses @ (points - mean) ** 2)
+
+
+def vector(values):
+    return np.concatenate([np.ravel(value) for value in values.values()])

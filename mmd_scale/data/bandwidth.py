@@ -30,8 +30,11 @@ def given(bandwidth: Any, d: int) -> Array | None:
     return np.broadcast_to(values, d).copy()
 
 
-def by_rule(rule: str, sample: Array, per_column: bool = False) -> Array:
-    """The median of the non-zero distances, or their lower quartile scaled to sqrt(2 d) sigma."""
+def by_rule(rule: str, sample: Array, per_column: bool = False, pair_share: float = 1.0) -> Array:
+    """The median of the non-zero distances, or their lower quartile scaled to sqrt(2 d) sigma.
+
+    The quartile is that of the closest ``pair_share`` of the pairs, which a mixture's clusters hold.
+    """
     from scipy.special import chdtri
 
     d = sample.shape[1]
@@ -39,7 +42,7 @@ def by_rule(rule: str, sample: Array, per_column: bool = False) -> Array:
         return math.sqrt(d) * np.concatenate([by_rule(rule, sample[:, [k]]) for k in range(d)])
     if rule == "median":
         return np.full(d, distance_quantile(sample, 0.5))
-    return np.full(d, distance_quantile(sample, 0.25) * math.sqrt(d / chdtri(d, 0.75)))
+    return np.full(d, distance_quantile(sample, 0.25 * pair_share) * math.sqrt(d / chdtri(d, 0.75)))
 
 
 def distance_quantile(sample: Array, level: float) -> float:
@@ -63,3 +66,10 @@ def distance_quantile(sample: Array, level: float) -> float:
 def reported(bandwidth: Array) -> float | Array:
     """One number where all columns share it."""
     return float(bandwidth[0]) if (bandwidth == bandwidth[0]).all() else bandwidth
+
+
+def sigma(column: Array) -> float:
+    """The standard deviation that the robust rule implies; 0 for a constant."""
+    if (column == column[0]).all():
+        return 0.0
+    return float(by_rule("robust", column[:, None])[0]) / math.sqrt(2)

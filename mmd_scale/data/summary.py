@@ -126,6 +126,19 @@ class Summary:
             np.concatenate([weights.ravel(), np.ones(len(loose))]),
         )
 
+    def lumps(self) -> tuple[Array, Array]:
+        """For one column: points with positive counts that keep each cell's mean and variance."""
+        order = np.argsort(self.cells[:, 0])
+        count, first, second = self.sums[order, :3].T
+        mean = first / count
+        spread = np.sqrt(np.maximum(second / count - mean**2, 0))
+        places = np.column_stack([mean - spread, mean + spread])
+        pairs = node_positions(self.cells[order], places, self.grid.widths)
+        return (
+            np.r_[pairs.reshape(-1, 1), np.sort(self.loose, axis=0)],
+            np.r_[np.repeat(count / 2, 2), np.ones(len(self.loose))],
+        )
+
     def standing_for(self, rows: Rows) -> Rows:
         """The weighted points as Rows. Reading them is no pass over the data."""
         points = Rows.of(*self.points(), represents=self.n)

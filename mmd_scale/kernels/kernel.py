@@ -96,6 +96,36 @@ class Kernel:
             loop(q, rate, owner, x, padded, stretch, origin, False, out)
         return out.reshape(*shape, -1)
 
+    def embedding(
+        self, queries: Array, sources: Array, weights: Array | None, gradient: bool
+    ) -> Array:
+        """``field`` at rate 1, without the derivative in the rate, by the quickest exact way.
+
+        Queries are (batch, m, d). Sources, and weights, are shared or have a batch axis too.
+        """
+        shape = queries.shape
+        shared = sources.ndim == 2 and (weights is None or weights.ndim == 1)
+        if self.smooth or shape[2] > 1 or min(sources.shape[-2], queries.size) < 64:
+            owners = None
+            if sources.ndim == 2:
+                queries = queries.reshape(-1, shape[2])
+                owners = None if shared else np.arange(len(queries)) // shape[1]
+            out = self.field(queries, sources, weights, owners=owners, gradient=gradient)
+            return (np.delete(out, 1, axis=-1) if gradient else out).reshape(*shape[:2], -1)
+
+        from mmd_scale.kernels.line_loops import laplace_line
+
+        q = queries.reshape(1 if shared else shape[0], -1)
+        x = np.atleast_2d(sources[..., 0])
+        order = np.argsort(x, axis=1)
+        w = np.ones(x.shape) if weights is None else np.atleast_2d(weights)
+        x, w = (
+            np.broadcast_to(np.take_along_axis(a, order, 1), (len(q), x.shape[1])) for a in (x, w)
+        )
+        out = np.empty((*q.shape, 2))
+        laplace_line(_plain(q), _plain(x), _plain(w), out)
+        return out.reshape(*shape[:2], 2)[..., : 1 + gradient]
+
 
 def _plain(array: Array, dtype: object = np.float64) -> Array:
     """One memory layout for the loops, so that each is compiled once."""

@@ -1,0 +1,86 @@
+"""The posterior bootstrap: each draw minimises the loss under Dirichlet weights on the rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmd_scale.api.estimation import Estimate
+from mmd_scale.data import execution
+from mmd_scale.inference.descent import Minima
+from mmd_scale.inference.lattice import minimise
+from mmd_scale.objectives.resampled import Resampled
+from mmd_scale.types import Array, Chains
+
+_BATCH = 500
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    losses: Resampled
+    starts: Array
+    integer: Array
+    inverse: Array | None
+    tolerance: float
+    name = "posterior bootstrap"
+
+    @classmethod
+    def of(cls, found: Estimate, seed: int) -> Bootstrap:
+        problem, lumps, local = found.problem, None, found.local
+        objective, frame = problem.objective(), problem.model.frame
+        if problem.summary and problem.data.d == 1:
+            points, counts = problem.summary.lumps()
+            lumps = np.clip((points - frame.centre) / frame.bandwidth, -1e140, 1e140), counts
+        elif problem.summary:
+            rows = problem.data.kept().standardised(frame.centre, frame.bandwidth)
+            objective = replace(objective, rows=rows)
+        # A rival's lead varies with the weights by at most about 2 A / sqrt(n).
+        within = found.rivals.values < 10 * local.at.terms[0] / np.sqrt(local.n)
+        starts = np.vstack([found.theta, found.rivals.thetas[within][:3]])
+        inverse = None if local.loose.any() or len(starts) > 1 else local.inverse
+        # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
+        typical = np.trace(local.at.hessian @ local.covariance) / len(found.theta)
+        tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
+        losses = Resampled(objective, seed, lumps)
+        return cls(losses, starts, problem.space.integer, inverse, tolerance)
+
+    def run(self, chains: Sequence[int], draws: int) -> Chains:
+        """Batches of draws are tasks where the rows are few; otherwise every pass serves all."""
+        numbers = (np.array(chains)[:, None] * 2**32 + np.arange(draws)).ravel()
+        if self.losses.local:
+            batches = [(numbers[i : i + _BATCH],) for i in range(0, len(numbers), _BATCH)]
+            solve = functools.partial(_alone, self)
+            found = execution.map_reduce("bootstrap-draws", solve, batches, np.concatenate)
+        else:
+            found = self._solve(numbers)
+        found = found.reshape(len(chains), draws, -1)
+        return Chains(found[..., :-1], {"converged": found[..., -1] > 0})
+
+    def _solve(self, numbers: Array) -> Array:
+        """Each draw's minimiser, and in a last column whether it converged."""
+        function = self.losses.function(numbers)
+
+        def from_starts(starts: Array, owners: Array, movable: Array | None = None) -> Minima:
+            inverse = self.inverse
+            if inverse is not None and movable is not None:  # given the last coordinate
+                inverse = inverse - np.outer(inverse[-1], inverse[-1]) / inverse[-1, -1]
+            arguments = self.integer, movable, inverse, self.tolerance
+            return minimise(lambda at, i: function(at, owners[i]), starts, *arguments)
+
+        count, tries = len(numbers), len(self.starts)
+        found = from_starts(np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), tries))
+        best = found.values.reshape(count, tries).argmin(axis=1) + tries * np.arange(count)
+        thetas, settled = found.thetas[best], found.settled[best]
+        if self.losses.objective.contaminated and len(low := np.flatnonzero(thetas[:, -1] < 0)):
+            thetas[low, -1] = 0.0
+            again = from_starts(thetas[low], low, np.arange(thetas.shape[1]) < thetas.shape[1] - 1)
+            thetas[low], settled[low] = again.thetas, again.settled
+        return np.column_stack([thetas, settled])
+
+
+def _alone(bootstrap: Bootstrap, numbers: Array) -> Array:
+    with execution.serial():
+        return bootstrap._solve(numbers)

@@ -1,0 +1,92 @@
+"""Local minimisation from many starts at once, so that one pass serves them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+#: Values and gradients at some thetas. The second argument says which start each came from.
+Function = Callable[[Array, Array], tuple[Array, Array]]
+
+
+class Minima(NamedTuple):
+    thetas: Array
+    values: Array
+    settled: Array
+
+
+def descend(
+    function: Function,
+    starts: Array,
+    movable: Array | None = None,
+    inverse: Array | None = None,
+    tolerance: float = 1e-13,
+    iterations: int = 200,
+    race: bool = False,
+) -> Minima:
+    """BFGS with backtracking, until the predicted gain is under ``tolerance`` of the value.
+
+    No step moves a coordinate by more than 1, because a bounded loss has plateaus to fall on.
+    In a ``race`` the starts share one loss, and those that stay far behind the best are dropped.
+    """
+    x, (count, p) = starts.copy(), starts.shape
+    mask = np.ones(p) if movable is None else movable.astype(float)
+    f, g = function(x, np.arange(count))
+    g = g * mask
+    size = np.maximum(np.abs(np.nan_to_num(f, posinf=1.0)), 1e-150)
+    first = np.eye(p) / size[:, None, None] / 2 if inverse is None else inverse
+    inverses = np.broadcast_to(first * np.outer(mask, mask), (count, p, p)).copy()
+    length, active = np.ones(count), np.flatnonzero(np.isfinite(f))
+    for iteration in range(iterations):
+        if race and iteration >= 10:
+            lead = (0.5 if iteration < 40 else 0.02) * abs(f.min())
+            active = active[f[active] <= f.min() + lead]
+        move = -np.einsum("bij,bj->bi", inverses[active], g[active]) * length[active, None]
+        going = -(move * g[active]).sum(axis=1) > tolerance * np.abs(f[active])
+        active, move = active[going], move[going]
+        if not len(active):
+            break
+        move /= np.maximum(np.abs(move).max(axis=1, keepdims=True), 1.0)
+        new_f, new_g = function(x[active] + move, active)
+        better = new_f <= f[active] + 1e-4 * (move * g[active]).sum(axis=1)
+        length[active] = np.where(better, np.minimum(4 * length[active], 1), length[active] / 4)
+        moved, new_g = active[better], new_g[better] * mask
+        inverses[moved] = _updated(inverses[moved], move[better], new_g - g[moved])
+        x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g
+    return Minima(x, f, np.isfinite(f) & ~np.isin(np.arange(count), active))
+
+
+def _updated(inverses: Array, move: Array, change: Array) -> Array:
+    """The BFGS update; where the loss curves down, longer steps instead."""
+    bend = (move * change).sum(axis=1)
+    convex = bend > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
+    scaled = move / np.where(convex, bend, 1.0)[:, None]
+    left = np.eye(move.shape[1]) - scaled[:, :, None] * change[:, None]
+    updated = left @ inverses @ left.mT + scaled[:, :, None] * move[:, None]
+    return np.where(convex[:, None, None], updated, 3 * inverses)
+
+
+def distinct(minima: Minima, apart: float = 0.05) -> Minima:
+    """The finite minima, best first, without those that repeat a better one."""
+    kept: list[int] = []
+    for i in np.argsort(minima.values, kind="stable"):
+        gaps = np.abs(minima.thetas[kept] - minima.thetas[i]).max(axis=1, initial=0)
+        if np.isfinite(minima.values[i]) and (gaps > apart).all():
+            kept.append(i)
+    return Minima(*(a[kept] for a in minima))
+
+
+def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) -> Array:
+    """Stochastic descent with a falling step, averaged over its last third."""
+    theta, mean, square, total = start.copy(), 0 * start, 0 * start, 0 * start
+    for step in range(1, steps + 1):
+        g = gradient(theta)
+        mean, square = 0.9 * mean + 0.1 * g, 0.99 * square + 0.01 * g * g
+        direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-300)
+        theta = theta - 0.15 / np.sqrt(1 + step / 20) * direction
+        total += theta * (step > steps - steps // 3)
+    return total / (steps // 3)

@@ -1,0 +1,50 @@
+"""ArviZ's diagnostics, on plain arrays."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.inference.proposal import efficiency, normalised
+from mmd_scale.types import Array
+
+
+class Mixing(NamedTuple):
+    """The worst over all coordinates. They are NaN where the chains are too short to tell."""
+
+    r_hat: float
+    ess_bulk: float
+    draws: int
+
+    @property
+    def poor(self) -> bool:
+        # Short chains of a perfect sampler exceed 1.01 by chance.
+        return self.r_hat > 1.01 + 20 / self.draws or self.ess_bulk < min(400, self.draws / 5)
+
+
+def mixing(draws: Array) -> Mixing:
+    """Of draws shaped (chain, draw, p). Coordinates that never vary are left out."""
+    from arviz_stats.base import array_stats
+
+    chains, length = draws.shape[:2]
+    varying = np.moveaxis(draws[..., np.ptp(draws, axis=(0, 1)) > 0], -1, 0)
+    if length < 8 or not len(varying):
+        return Mixing(np.nan, np.nan, chains * length)
+    with np.errstate(all="ignore"):
+        r_hat = np.fmax.reduce(array_stats.rhat(varying)) if chains > 1 else np.nan
+        ess = np.fmin.reduce(array_stats.ess(varying))
+    return Mixing(float(r_hat), float(ess), chains * length)
+
+
+def pareto_k(log_weights: Array) -> tuple[float, bool]:
+    """The weights' tail index, and whether it shows a poor approximation.
+
+    The index ignores the tail's scale, so it says nothing where the weights are all but equal.
+    """
+    from arviz_stats.base import array_stats
+
+    finite = np.maximum(log_weights - log_weights.max(), -700.0)
+    with np.errstate(all="ignore"):
+        k = float(array_stats.psislw(-finite)[1])
+    return k, k > 0.7 and efficiency(normalised(finite)) < 0.8

@@ -1,0 +1,85 @@
+"""Hamiltonian Monte Carlo, for posteriors that no mixture fits. One pass moves every chain."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmd_scale.inference.metropolis import Independence
+from mmd_scale.inference.proposal import Mixture
+from mmd_scale.inference.target import Target
+from mmd_scale.types import Array, Chains
+
+_WARM_UP, _LEAPS = 100, 8
+#: Positions, their log densities, and the gradients of those.
+State = tuple[Array, Array, Array]
+
+
+@dataclass(frozen=True)
+class Hamiltonian:
+    """Each trajectory is followed by an independence step, which can cross between modes."""
+
+    target: Target
+    proposal: Mixture
+    factor: Array
+    step: float
+    name = "Hamiltonian Monte Carlo"
+
+    def run(self, rngs: list[np.random.Generator], draws: int) -> Chains:
+        state, kept = self._start(rngs), []
+        for _ in range(_WARM_UP + draws):
+            state, chance = self._move(state, rngs)
+            kept.append((*state[:2], chance))
+        z, density, chance = (np.stack(a, axis=1) for a in zip(*kept[_WARM_UP:], strict=True))
+        return Chains(z, {"lp": density, "acceptance_rate": chance})
+
+    def _start(self, rngs: list[np.random.Generator]) -> State:
+        z = Independence(self.target, self.proposal, 1.0).run(rngs, 1).draws[:, 0]
+        return (z, *self.target.gradient(z))
+
+    def _move(self, state: State, rngs: list[np.random.Generator]) -> tuple[State, Array]:
+        z, density, slope = state
+        momentum = np.array([rng.standard_normal(z.shape[1]) for rng in rngs])
+        luck = np.array([rng.random(3) for rng in rngs])
+        step = self.step * (0.3 + luck[:, :1])
+        energy = density - 0.5 * (momentum**2).sum(axis=1)
+        for _ in range(_LEAPS):
+            momentum = momentum + step / 2 * (slope @ self.factor)
+            z = np.clip(z + step * (momentum @ self.factor.T), -1e6, 1e6)
+            density, slope = self.target.gradient(z)
+            momentum = momentum + step / 2 * (slope @ self.factor)
+        with np.errstate(invalid="ignore", over="ignore"):
+            gain = density - 0.5 * (momentum**2).sum(axis=1) - energy
+            chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
+        state = _chosen(luck[:, 1] < chance, (z, density, slope), state)
+
+        z = np.concatenate([self.proposal.draw(1, rng) for rng in rngs])
+        jump = (z, *self.target.gradient(z))
+        new, old = (s[1] - self.proposal.log_density(s[0]) for s in (jump, state))
+        return _chosen(new > old + np.log1p(-luck[:, 2]), jump, state), chance
+
+
+def _chosen(take: Array, new: State, old: State) -> State:
+    z, density, slope = (np.where(take, a.T, b.T).T for a, b in zip(new, old, strict=True))
+    return z, density, slope
+
+
+def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamiltonian:
+    """Tune the step to an acceptance of 0.8, and the metric to the draws, in three windows."""
+    p, rngs = proposal.means.shape[1], rng.spawn(6)
+    sampler = Hamiltonian(target, proposal, proposal.factors[0], 0.5 * p**-0.25)
+    state = sampler._start(rngs)
+    for window in range(3):
+        seen = []
+        for i in range(60):
+            state, chance = sampler._move(state, rngs)
+            step = sampler.step * np.exp((np.quantile(chance, 0.4) - 0.8) * 3 / (3 + i) ** 0.6)
+            sampler = replace(sampler, step=min(step, 1.0))
+            seen.append(state[0])
+        if window < 2:
+            z = np.concatenate(seen[20:])
+            old, trust = sampler.factor @ sampler.factor.T, len(z) / (len(z) + 20 * p)
+            metric = trust * np.cov(z.T).reshape(p, p) + (1 - trust) * old
+            sampler = replace(sampler, factor=np.linalg.cholesky(metric))
+    return sampler

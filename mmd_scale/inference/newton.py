@@ -1,0 +1,101 @@
+"""Newton steps on all the rows, a pass each, and the sandwich covariance where they end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmd_scale.types import Array, Curvature, Loss
+
+# Curvature under this share of the loss cannot be told from the error of its differences.
+_FLAT = 1e-6
+
+
+@dataclass(frozen=True)
+class Local:
+    """The loss near one point, along the ``movable`` coordinates."""
+
+    at: Curvature
+    movable: Array
+    n: int
+
+    @cached_property
+    def _spectrum(self) -> tuple[Array, Array, Array]:
+        values, vectors = np.linalg.eigh(self.at.hessian[np.ix_(self.movable, self.movable)])
+        basis = np.zeros((len(self.movable), len(values)))
+        basis[self.movable] = vectors
+        return values, basis, np.abs(values) > _FLAT * self._size
+
+    @property
+    def _size(self) -> float:
+        return max(abs(self.at.value), float(self.at.terms[0]), 1e-300)
+
+    @cached_property
+    def inverse(self) -> Array:
+        """H's inverse, taking downward curvature as upward and leaving flat directions out."""
+        values, basis, curved = self._spectrum
+        return (basis[:, curved] / np.abs(values[curved])) @ basis[:, curved].T
+
+    @cached_property
+    def loose(self) -> Array:
+        """The coordinates that take part in a direction where the loss does not curve up."""
+        values, basis, curved = self._spectrum
+        shares = basis[:, ~curved | (values < 0)] ** 2
+        return (shares > 0.05 * shares.max(axis=0, initial=0)).any(axis=1)
+
+    @property
+    def step(self) -> Array:
+        return -self.inverse @ self.at.gradient
+
+    @cached_property
+    def covariance(self) -> Array:
+        """H^-1 J H^-1 / n."""
+        return self.inverse @ self.at.scatter @ self.inverse / self.n
+
+    def in_errors(self, moves: Array) -> float:
+        """The largest coordinate of some moves, in standard errors."""
+        return float((np.abs(moves) / np.sqrt(np.abs(np.diag(self.covariance)) + 1e-20)).max())
+
+    @property
+    def stiffness(self) -> float:
+        return float(np.abs(self._spectrum[0]).max(initial=0) / self._size)
+
+    def stencil(self, width: float) -> Array:
+        """Steps along H's axes, each changing the loss about equally."""
+        values, basis, _ = self._spectrum
+        lengths = width / np.sqrt(np.maximum(np.abs(values) / self._size, 0.1))
+        return np.vstack([(basis * lengths).T, width * np.eye(len(basis))[~self.movable]])
+
+
+def measure(loss: Loss, theta: Array, movable: Array, guide: Local | None = None) -> Local:
+    """One pass; without a guide to the steps, a second where the first were too long."""
+    width = loss.roughness or 1e-3
+    steps = guide.stencil(width) if guide else width * np.eye(len(theta))
+    local = Local(loss.curvature(theta, steps), movable, loss.n)
+    if guide is None and local.stiffness * width**2 > (0.1 if loss.roughness else 1e-4):
+        return measure(loss, theta, movable, local)
+    return local
+
+
+def polish(
+    loss: Loss, theta: Array, movable: Array, guide: Local | None = None
+) -> tuple[Array, Local, bool]:
+    """The minimiser near theta, the loss around it, and whether the steps came to an end."""
+    local, length = measure(loss, theta, movable, guide), 1.0
+    for _ in range(25):
+        step, here = local.step, local.at.theta
+        size = np.abs(step).max()
+        if loss.roughness and (local.in_errors(step) < 0.1 or length < 0.01):
+            return here, local, True  # no smooth step can be trusted among the kinks
+        if local.in_errors(step) < 0.02 and size < 0.01:
+            return here + step, local, True
+        if length < 1e-3:
+            return here, local, local.in_errors(step) < 0.1
+        trial = measure(loss, here + length * step / max(size, 1.0), movable, local)
+        if trial.at.value <= local.at.value + 1e-14 * abs(local.at.value):
+            local, length = trial, 1.0
+        else:
+            length /= 4
+    return local.at.theta, local, False

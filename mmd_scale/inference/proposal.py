@@ -1,0 +1,113 @@
+"""A mixture of Student-t laws, fitted to a posterior by importance-weighted EM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import gammaln
+
+from mmd_scale.types import Array
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Component j keeps at least ``floors[j]`` of the mass, and does not move if that is positive.
+
+    Those components are defensive: they cover the prior's plateau and the modes found by search.
+    """
+
+    shares: Array
+    means: Array
+    covariances: Array
+    freedom: Array
+    floors: Array
+
+    @cached_property
+    def factors(self) -> Array:
+        return np.linalg.cholesky(self.covariances)
+
+    def draw(self, size: int, rng: np.random.Generator) -> Array:
+        which = np.searchsorted(np.cumsum(self.shares)[:-1], rng.random(size))
+        freedom = self.freedom[which]
+        z = rng.standard_normal((size, self.means.shape[1]))
+        z *= np.sqrt(freedom / rng.chisquare(freedom))[:, None]
+        for j in np.unique(which):
+            z[which == j] = self.means[j] + z[which == j] @ self.factors[j].T
+        return z
+
+    def _log_parts(self, z: Array) -> Array:
+        p, nu = z.shape[1], self.freedom
+        white = (z - self.means[:, None]) @ np.linalg.inv(self.factors).mT
+        volume = np.log(np.diagonal(self.factors, axis1=1, axis2=2)).sum(axis=1)
+        height = np.log(self.shares) - volume + gammaln((nu + p) / 2) - gammaln(nu / 2)
+        height -= p / 2 * np.log(nu * np.pi)
+        squares = np.einsum("knp,knp->kn", white, white)
+        return height[:, None] - (nu[:, None] + p) / 2 * np.log1p(squares / nu[:, None])
+
+    def log_density(self, z: Array) -> Array:
+        parts = self._log_parts(z)
+        top = parts.max(axis=0)
+        return top + np.log(np.exp(parts - top).sum(axis=0))
+
+    def refitted(self, z: Array, weights: Array) -> Mixture:
+        """One EM step, shrunk to the present components by as much as the weights are uneven."""
+        owned = self._owned(z, weights)
+        mass, p = owned.sum(axis=1), z.shape[1]
+        means, covariances = self.means.copy(), self.covariances.copy()
+        for j in np.flatnonzero((self.floors == 0) & (mass > 1e-6)):
+            w = owned[j] / mass[j]
+            trust = 1 / (1 + (p + 2) * (w @ w))
+            mean = w @ z
+            means[j] += trust * (mean - means[j])
+            covariances[j] += trust * (((z - mean).T * w) @ (z - mean) - covariances[j])
+        return replace(self.reweighed(z, weights), means=means, covariances=covariances)
+
+    def reweighed(self, z: Array, weights: Array) -> Mixture:
+        """The EM step for the shares alone."""
+        shares = np.maximum(self._owned(z, weights).sum(axis=1), np.maximum(self.floors, 1e-4))
+        return replace(self, shares=shares / shares.sum())
+
+    def _owned(self, z: Array, weights: Array) -> Array:
+        parts = self._log_parts(z)
+        owned = np.exp(parts - parts.max(axis=0))
+        return owned * (weights / owned.sum(axis=0))
+
+    def extended(self, z: Array, weights: Array) -> Mixture:
+        """With a new component around the point that is proposed least for its density."""
+        worst = weights.argmax()
+        owner = self._log_parts(z[[worst]]).argmax()
+        return Mixture(
+            np.r_[0.85 * self.shares, 0.15],
+            np.vstack([self.means, z[worst]]),
+            np.concatenate([self.covariances, self.covariances[[owner]] / 2]),
+            np.r_[self.freedom, self.freedom[0]],
+            np.r_[self.floors, 0.0],
+        )
+
+
+def covering(normals: list[tuple[Array, Array]], masses: Array, prior_draws: Array) -> Mixture:
+    """A component that adapts for each mode, a wider one that stays, and one for the prior."""
+    means, covariances = (np.array(each) for each in zip(*normals, strict=True))
+    count, p = means.shape
+    low, middle, high = np.quantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
+    wide = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
+    masses = 0.8 * masses / masses.sum() + 0.2 / count
+    return Mixture(
+        np.r_[0.84 * masses, 0.08 * masses, 0.08],
+        np.vstack([means, means, middle]),
+        np.concatenate([covariances, (1 + 4 / p) * covariances, wide[None]]),
+        np.r_[np.full(count, 6.0 + 4 * p), np.full(count + 1, 3.0 + p / 2)],
+        np.r_[np.zeros(count), np.full(count, 0.03 / count), 0.02],
+    )
+
+
+def normalised(log_weights: Array) -> Array:
+    weights = np.exp(log_weights - log_weights.max())
+    return weights / weights.sum()
+
+
+def efficiency(weights: Array) -> float:
+    """The effective share of a weighted sample."""
+    return float(1 / (weights @ weights) / len(weights))

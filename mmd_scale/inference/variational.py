@@ -1,0 +1,100 @@
+"""The Gaussian q that minimises alpha E_q L + KL(q || prior)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+
+from mmd_scale.inference.target import Target
+from mmd_scale.types import Array, Chains, Curvature, Loss
+
+
+@dataclass(frozen=True)
+class Variational:
+    mean: Array
+    factor: Array
+    trace: Array
+    converged: bool
+    name = "variational"
+
+    def run(self, rngs: list[np.random.Generator], draws: int) -> Chains:
+        noise = np.array([rng.standard_normal((draws, len(self.mean))) for rng in rngs])
+        return Chains(self.mean + noise @ self.factor.T, {})
+
+    def log_weights(self, target: Target, size: int, rng: np.random.Generator) -> Array:
+        """The posterior over q, at draws from q. One pass."""
+        noise = rng.standard_normal((size, len(self.mean)))
+        return target.log_density(self.mean + noise @ self.factor.T) + 0.5 * (noise**2).sum(axis=1)
+
+
+def approximate(
+    target: Target, mean: Array, covariance: Array, full_rank: bool, rng: np.random.Generator
+) -> Variational:
+    """L-BFGS on reparameterised draws that stay fixed, so that stopping is a test of the gradient.
+
+    It starts from a normal approximation, and works in that approximation's units.
+    """
+    p = len(mean)
+    noise = rng.standard_normal((32 + 2 * p, p))
+    noise = np.vstack([noise, -noise])
+    noise = noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / len(noise))).T
+    unit = np.linalg.cholesky(covariance)
+    shape = unit if full_rank else np.diag(np.diag(np.linalg.inv(covariance)) ** -0.5)
+    below = np.tril_indices(p, -1 if full_rank else -p)
+    level = target.log_density(mean[None])[0]
+
+    def unpack(v: Array) -> tuple[Array, Array]:
+        factor = np.diag(np.exp(v[p : 2 * p]))
+        factor[below] = v[2 * p :]
+        return mean + unit @ v[:p], shape @ factor
+
+    def cost(v: Array) -> tuple[float, Array]:
+        centre, factor = unpack(v)
+        density, slope = target.gradient(centre + noise @ factor.T)
+        by_factor = shape.T @ slope.T @ noise / len(noise)
+        by_log = np.diag(by_factor) * np.exp(v[p : 2 * p]) + 1
+        gain = np.maximum(density - level, -1e12).mean() + v[p : 2 * p].sum()
+        return -gain, -np.r_[slope.mean(axis=0) @ unit, by_log, by_factor[below]]
+
+    start = np.zeros(2 * p + len(below[0]))
+    trace = [cost(start)[0]]
+    found = minimize(
+        cost,
+        start,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(-12, 12) if p <= i < 2 * p else (None, None) for i in range(len(start))],
+        callback=lambda intermediate_result: trace.append(intermediate_result.fun),
+        options={"gtol": 2e-3, "ftol": 1e-10, "maxiter": 300},
+    )
+    return Variational(*unpack(found.x), np.array(trace), bool(np.abs(found.jac).max() < 0.1))
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """A minibatch's loss, with its value, gradient and Hessian at one point set to the data's.
+
+    What is left of the minibatch's error is cubic, and so vanishes across a narrow posterior.
+    """
+
+    batch: Loss
+    own: Curvature
+    full: Curvature
+    n: int
+    cheap = True
+    roughness = 0.0
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        value, gradient = self.batch.gradient(thetas)
+        gap, tilt = thetas - self.full.theta, self.full.gradient - self.own.gradient
+        bend = gap @ (self.full.hessian - self.own.hessian)
+        value = value + self.full.value - self.own.value + ((tilt + bend / 2) * gap).sum(axis=1)
+        return value, gradient + tilt + bend
+
+    def value(self, thetas: Array) -> Array:
+        return self.gradient(thetas)[0]
+
+    def curvature(self, theta: Array, steps: Array) -> Curvature:
+        return self.batch.curvature(theta, steps)

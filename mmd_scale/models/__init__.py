@@ -1,0 +1,1 @@
+"""Families, simulators, parameter transforms and priors."""

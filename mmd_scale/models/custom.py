@@ -1,0 +1,126 @@
+"""The two ways for users to define a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.errors import one_of, whole_number
+from mmd_scale.types import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserModel:
+    """Names, bounds and a start. After construction they are tuples in the order of the names."""
+
+    names: Sequence[str]
+    start: Mapping[str, float] | Sequence[float]
+    bounds: Mapping[str, Any] | Sequence[Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        names = tuple(self.names)
+        text = not isinstance(self.names, str) and all(isinstance(name, str) for name in names)
+        if not (text and names and len(set(names)) == len(names)):
+            raise ValueError(f"names must be a list of distinct strings, not {self.names!r}")
+        if taken := {"contamination", "chain", "draw"} & set(names):
+            raise ValueError(f"names cannot hold {taken.pop()!r}, which results use")
+        start, bounds = _in_order("start", self.start, names), []
+        for name, value, ends in zip(
+            names, start, _in_order("bounds", self.bounds, names), strict=True
+        ):
+            low, high = (None, None) if ends is None else ends
+            low, high = (-math.inf if low is None else low), (math.inf if high is None else high)
+            if value is None or not low < value < high:
+                raise ValueError(f"start for {name!r} must lie inside ({low}, {high}), not {value}")
+            bounds.append((float(low), float(high)))
+        for key, values in (("names", names), ("start", map(float, start)), ("bounds", bounds)):
+            object.__setattr__(self, key, tuple(values))
+
+
+def _in_order(argument: str, values: Any, names: tuple[str, ...]) -> list[Any]:
+    if not isinstance(values, Mapping):
+        if len(values) != len(names):
+            raise ValueError(f"{argument} has {len(values)} entries for {len(names)} names")
+        return list(values)
+    if unknown := [key for key in values if key not in names]:
+        raise ValueError(f"{argument} names the unknown parameter {unknown[0]!r}")
+    return [values.get(name) for name in names]
+
+
+@dataclass(frozen=True)
+class Simulator(UserModel):
+    """A model given by a function that turns noise into rows.
+
+    Parameters
+    ----------
+    simulate
+        ``simulate(theta, noise)``, where theta is an array in the order of ``names`` and noise
+        has shape (m, noise_dim). It returns m rows and uses no other randomness.
+    names, start, bounds
+        Lists in one order, or dicts by name. A bound is (low, high), and None is open.
+    noise, noise_dim
+        "normal" or "uniform", and how many such numbers one row takes.
+    pullback
+        ``pullback(theta, noise, cotangent)``: the gradient in theta of
+        ``(cotangent * simulate(theta, noise)).sum()``. Without it, finite differences serve.
+
+    Examples
+    --------
+    >>> import mmd_scale as ms
+    >>> shifted = Simulator(lambda theta, z: theta[0] + z[:, 0], names=["shift"], start=[0.0])
+    >>> data = np.random.default_rng(0).normal(2.0, size=2000)
+    >>> round(ms.fit(data, shifted).params["shift"], 1)
+    2.0
+    """
+
+    simulate: Callable[[Array, Array], Any]
+    noise: str = field(default="normal", kw_only=True)
+    noise_dim: int = field(default=1, kw_only=True)
+    pullback: Callable[[Array, Array, Array], Any] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.simulate):
+            raise TypeError("simulate must be a function of (theta, noise)")
+        one_of("noise", self.noise, ("normal", "uniform"))
+        whole_number("noise_dim", self.noise_dim, 1)
+
+
+@dataclass(frozen=True)
+class ScoreModel(UserModel):
+    """A model given by a sampler and its score. Its support must not move with theta.
+
+    Parameters
+    ----------
+    sample
+        ``sample(theta, size, rng)`` returns that many rows, drawn with the NumPy generator.
+    score
+        ``score(theta, rows)`` returns the gradient in theta of each row's log density.
+    names, start, bounds
+        As for ``Simulator``.
+
+    Examples
+    --------
+    >>> import mmd_scale as ms
+    >>> shifted = ScoreModel(
+    ...     lambda theta, size, rng: rng.normal(theta[0], size=size),
+    ...     lambda theta, y: y - theta[0],
+    ...     names=["shift"],
+    ...     start=[0.0],
+    ... )
+    >>> data = np.random.default_rng(0).normal(2.0, size=2000)
+    >>> round(ms.fit(data, shifted).params["shift"], 1)
+    2.0
+    """
+
+    sample: Callable[[Array, int, np.random.Generator], Any]
+    score: Callable[[Array, Array], Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (callable(self.sample) and callable(self.score)):
+            raise TypeError("sample and score must be functions")

@@ -1,0 +1,172 @@
+"""Models made of normal components, whose loss has a closed form."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.errors import whole_number
+from mmd_scale.models.base import Frame, Model, robust_sigma
+from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
+from mmd_scale.types import Array
+
+
+class GaussianModel(Model):
+    @abstractmethod
+    def components(self, values: Values) -> tuple[Array, Array, Array]:
+        """Weights (batch, k), means (batch, k, d), and variances (batch, k) or covariances."""
+
+    @abstractmethod
+    def cotangents(self, values: Values, weight: Array, mean: Array, variance: Array) -> Values:
+        """Gradients in the components, as gradients in the parameters."""
+
+
+class Normal(GaussianModel):
+    """N(loc, scale^2 I)."""
+
+    name = "normal"
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        return [frame.location(), frame.scale()]
+
+    def known_bandwidth(self) -> Array | None:
+        if "scale" not in self.fixed:
+            return None
+        return np.full(self.d, math.sqrt(2 * self.d) * float(np.min(self.fixed["scale"])))
+
+    @property
+    def _shape(self) -> Array | None:
+        """Bandwidths that differ by column make the covariance diag(scale^2 * this)."""
+        ratio = (self.frame.bandwidth[0] / self.frame.bandwidth) ** 2
+        return None if (ratio == 1).all() else np.diag(ratio)
+
+    def candidates(self, rows: Array) -> Array:
+        centre = np.median(rows, axis=0)
+        return self.space.encode({"loc": centre, "scale": self._scale(rows, centre)})
+
+    def _scale(self, rows: Array, centre: Array) -> float:
+        ratio = self.frame.bandwidth / self.frame.bandwidth[0]
+        return float(np.sqrt(np.mean((robust_sigma(rows, centre) * ratio) ** 2)))
+
+    def components(self, values: Values) -> tuple[Array, Array, Array]:
+        variance = values["scale"].reshape(len(values["scale"]), -1) ** 2
+        weight = values.get("weights", np.ones(variance.shape))
+        mean = values["loc"].reshape(*variance.shape, self.d)
+        shape = self._shape
+        return weight, mean, variance if shape is None else variance[..., None, None] * shape
+
+    def cotangents(self, values: Values, weight: Array, mean: Array, variance: Array) -> Values:
+        if (shape := self._shape) is not None:
+            variance = (variance * shape).sum(axis=(-1, -2))
+        return {
+            "weights": weight,
+            "loc": mean.reshape(-1, *values["loc"].shape[1:]),
+            "scale": 2 * values["scale"] * variance.reshape(-1, *values["scale"].shape[1:]),
+        }
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        return values["loc"] + values["scale"] * rng.standard_normal((size, self.d))
+
+
+class NormalMixture(Normal):
+    """k normal components, labelled in the order of their first coordinate."""
+
+    name = "normal_mixture"
+    tries = 8
+
+    def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
+        fixed = dict(fixed)
+        listed = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n))]
+        k = fixed.pop("k", listed[0] if listed else 2)
+        self.k = whole_number("fixed['k']", int(k) if k in range(1000) else k, 2)
+        self.pair_share = 1 / self.k
+        super().__init__(fixed, d)
+        self.given["k"] = self.k
+
+    def views(self, rows: Array) -> list[Array]:
+        return [rows]
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        weights = Simplex("weights", (self.k,), lower=0.0, dims=("component",))
+        return [weights, frame.location(count=self.k), frame.scale(count=self.k)]
+
+    def candidates(self, rows: Array) -> Array:
+        """Centres at quantiles and at spread-out random rows, each with its nearest rows' scale."""
+        rng, rows = np.random.default_rng(self.frame.seed), rows[:512]
+        choices = [np.quantile(rows, (np.arange(self.k) + 0.5) / self.k, axis=0)]
+        for _ in range(24):
+            centres = rows[rng.integers(len(rows), size=1)]
+            for _ in range(self.k - 1):
+                # Capped, so that far outliers are no likelier than a neighbouring cluster.
+                chance = np.minimum(_squared_distances(rows, centres).min(axis=1), 4.0) + 1e-12
+                centres = np.vstack([centres, rng.choice(rows, p=chance / chance.sum())])
+            choices.append(centres)
+        return np.vstack([self._around(rows, centres) for centres in choices])
+
+    def _around(self, rows: Array, centres: Array) -> Array:
+        nearest = _squared_distances(rows, centres).argmin(axis=1)
+        groups = [np.vstack([rows[nearest == j], centres[j]]) for j in range(self.k)]
+        loc = np.array([np.median(group, axis=0) for group in groups])
+        scale = [self._scale(group, centre) for group, centre in zip(groups, loc, strict=True)]
+        weights = np.array([len(group) for group in groups]) / (len(rows) + self.k)
+        return self.space.encode({"weights": weights, "loc": loc, "scale": scale})
+
+    def canonical(self, thetas: Array) -> Array:
+        held = [p.held for p in self.space.parameters if p.held is not None]
+        if any((value != value[0]).any() for value in held):  # the user has labelled them
+            return thetas
+        values = self.space.decode(thetas)
+        order = np.argsort(values["loc"].reshape(len(thetas), self.k, -1)[..., 0], axis=1)
+        batch = np.arange(len(thetas))[:, None]
+        return self.space.encode({name: value[batch, order] for name, value in values.items()})
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        which = rng.choice(self.k, size, p=values["weights"])
+        loc, scale = values["loc"].reshape(self.k, -1)[which], values["scale"][which, None]
+        return loc + scale * rng.standard_normal((size, self.d))
+
+
+class MultivariateNormal(GaussianModel):
+    """N(mean, cov), under SciPy's names."""
+
+    name = "mvnormal"
+    per_column = True
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        if self.d < 2:
+            raise ValueError("the mvnormal model needs at least 2 columns; use 'normal' for one")
+        unit, dims = np.outer(frame.bandwidth, frame.bandwidth), ("column", "other_column")
+        cov = Covariance("cov", unit.shape, lower=0.0, unit=unit, spread=frame.sigma, dims=dims)
+        return [frame.location("mean"), cov]
+
+    def candidates(self, rows: Array) -> Array:
+        """A diagonal start, and the covariance of the half of the rows nearest to it."""
+        mean = np.median(rows, axis=0)
+        sigma = robust_sigma(rows, mean)
+        z = np.clip((rows - mean) / sigma, -1e6, 1e6)
+        shape = np.eye(self.d)
+        for _ in range(5):
+            distance = np.einsum("ij,ij->i", z @ np.linalg.inv(shape), z)
+            inner = z[distance <= np.median(distance)]
+            shape = inner.T @ inner / len(inner) + 1e-6 * np.eye(self.d)
+        correlation = shape / np.sqrt(np.outer(np.diag(shape), np.diag(shape)))
+        covs = np.stack([np.eye(self.d), correlation]) * np.outer(sigma, sigma)
+        return self.space.encode({"mean": mean, "cov": covs})
+
+    def components(self, values: Values) -> tuple[Array, Array, Array]:
+        mean = values["mean"][:, None]
+        return np.ones((len(mean), 1)), mean, values["cov"][:, None]
+
+    def cotangents(self, values: Values, weight: Array, mean: Array, variance: Array) -> Values:
+        return {"mean": mean[:, 0], "cov": variance[:, 0]}
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        return rng.multivariate_normal(values["mean"], values["cov"], size, method="cholesky")
+
+
+def _squared_distances(rows: Array, centres: Array) -> Array:
+    return ((rows[:, None] - centres) ** 2).sum(axis=-1)

@@ -1,0 +1,252 @@
+"""Named parameters, and their map to the unconstrained vector theta that inference sees.
+
+A value has three forms: theta's coordinates, standard units (the data's robust centre is 0 and
+the bandwidth is 1), and the user's units. Every array has a leading batch axis.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, logit, softmax
+
+from mmd_scale.types import Array
+
+Values = dict[str, Array]
+_REACH = 100.0  # of a logarithm, so that exp never overflows
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Numbers between two bounds. In the user's units they are ``shift + unit * value``.
+
+    ``origin + spread * u`` is the value, its logarithm or its logit; ``spread`` makes a step of
+    1 in u move the model by about a bandwidth. ``width`` is the default prior's, in u.
+    """
+
+    name: str
+    shape: tuple[int, ...] = ()
+    lower: float = -math.inf
+    upper: float = math.inf
+    shift: Any = 0.0
+    unit: Any = 1.0
+    origin: float = 0.0
+    spread: Any = 1.0
+    width: Any = None
+    integer: bool = False
+    held: Array | None = None
+    dims: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return 0 if self.held is not None else math.prod(self.shape)
+
+    @property
+    def linear(self) -> bool:
+        return self.integer or (self.lower == -math.inf and self.upper == math.inf)
+
+    def decode(self, u: Array) -> Array:
+        v = self.origin + self.spread * u.reshape(len(u), *self.shape)
+        if self.linear:
+            return np.round(v) if self.integer else v
+        v = np.clip(v, -_REACH + self.origin, _REACH + self.origin)
+        if self.upper == math.inf:
+            return self.lower + np.exp(v)
+        if self.lower == -math.inf:
+            return self.upper - np.exp(-v)
+        return self.lower + (self.upper - self.lower) * expit(v)
+
+    def encode(self, value: Array) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if self.linear:
+                v = value
+            elif self.upper == math.inf:
+                v = np.log(value - self.lower)
+            elif self.lower == -math.inf:
+                v = -np.log(self.upper - value)
+            else:
+                v = logit((value - self.lower) / (self.upper - self.lower))
+        return ((v - self.origin) / self.spread).reshape(len(value), -1)
+
+    def slope(self, u: Array) -> Array:
+        """The derivative of each value in its coordinate."""
+        if self.linear:
+            return np.broadcast_to(self.spread, (len(u), *self.shape))
+        value = self.decode(u)
+        above = value - self.lower if self.lower > -math.inf else 1.0
+        below = self.upper - value if self.upper < math.inf else 1.0
+        span = self.upper - self.lower
+        return self.spread * above * below / (span if span < math.inf else 1.0)
+
+    def pull(self, u: Array, cotangent: Array) -> Array:
+        """A gradient in the values, as a gradient in the coordinates."""
+        return (cotangent * self.slope(u)).reshape(len(cotangent), -1)
+
+    def log_jacobian(self, u: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.log(self.slope(u)).reshape(len(u), -1).sum(axis=1)
+
+    def to_user(self, value: Array) -> Array:
+        return self.shift + self.unit * value
+
+    def from_user(self, value: Array) -> Array:
+        return (value - self.shift) / self.unit
+
+    def hold(self, given: Any) -> Parameter:
+        """This parameter, fixed at a value in the user's units."""
+        label = f"fixed[{self.name!r}]"
+        value = np.asarray(given)
+        if value.dtype.kind not in "iuf":
+            raise TypeError(f"{label} must be a number, not {given!r}")
+        try:
+            value = np.broadcast_to(value.astype(float), self.shape)
+        except ValueError:
+            raise ValueError(f"{label} must have shape {self.shape}, not {value.shape}") from None
+        if fault := self.fault(self.from_user(value)):
+            raise ValueError(f"{label} must be {fault}, not {given!r}")
+        return replace(self, held=self.from_user(value))
+
+    def fault(self, value: Array) -> str | None:
+        """What a value should be, if it is not."""
+        if not np.isfinite(value).all():
+            return "finite"
+        if self.integer and (value != np.round(value)).any():
+            return "a whole number"
+        inside = (value >= self.lower) & (value <= self.upper)
+        if not (inside & (self.integer or (value != self.lower) & (value != self.upper))).all():
+            return f"between {self.lower:g} and {self.upper:g}"
+        return None
+
+
+@dataclass(frozen=True)
+class Simplex(Parameter):
+    """Positive weights that add up to 1; the coordinates are log ratios to the last."""
+
+    @property
+    def size(self) -> int:
+        return 0 if self.held is not None else self.shape[0] - 1
+
+    def decode(self, u: Array) -> Array:
+        return softmax(np.column_stack([u, np.zeros(len(u))]), axis=1)
+
+    def encode(self, value: Array) -> Array:
+        return np.log(value[:, :-1] / value[:, -1:])
+
+    def pull(self, u: Array, cotangent: Array) -> Array:
+        value = self.decode(u)
+        return (value * (cotangent - (value * cotangent).sum(axis=1, keepdims=True)))[:, :-1]
+
+    def log_jacobian(self, u: Array) -> Array:
+        with np.errstate(divide="ignore"):
+            return np.log(self.decode(u)).sum(axis=1)
+
+    def fault(self, value: Array) -> str | None:
+        good = (value > 0).all() and abs(value.sum() - 1) < 1e-9
+        return None if good else "positive and add up to 1"
+
+
+@dataclass(frozen=True)
+class Covariance(Parameter):
+    """A covariance matrix; the coordinates are its Cholesky factor, with a log diagonal."""
+
+    @property
+    def size(self) -> int:
+        return 0 if self.held is not None else self.shape[0] * (self.shape[0] + 1) // 2
+
+    def _factor(self, u: Array) -> Array:
+        d = self.shape[0]
+        factor = np.zeros((len(u), d, d))
+        factor[:, *np.tril_indices(d)] = u
+        factor[:, range(d), range(d)] = np.exp(np.clip(factor[:, range(d), range(d)], -50, 50))
+        return factor * self.spread[:, None]
+
+    def decode(self, u: Array) -> Array:
+        factor = self._factor(u)
+        return factor @ factor.mT
+
+    def encode(self, value: Array) -> Array:
+        d = self.shape[0]
+        factor = np.linalg.cholesky(value) / self.spread[:, None]
+        factor[:, range(d), range(d)] = np.log(factor[:, range(d), range(d)])
+        return factor[:, *np.tril_indices(d)]
+
+    def pull(self, u: Array, cotangent: Array) -> Array:
+        d, factor = self.shape[0], self._factor(u)
+        slope = np.where(np.eye(d, dtype=bool), factor, self.spread[:, None])
+        return (((cotangent + cotangent.mT) @ factor) * slope)[:, *np.tril_indices(d)]
+
+    def log_jacobian(self, u: Array) -> Array:
+        d = self.shape[0]
+        return np.log(np.diagonal(self._factor(u), axis1=1, axis2=2)) @ (d + 1 - np.arange(d))
+
+    def fault(self, value: Array) -> str | None:
+        good = np.isfinite(value).all() and np.allclose(value, value.T)
+        return None if good and np.linalg.eigvalsh(value)[0] > 0 else "symmetric positive definite"
+
+
+class Space:
+    """The parameters of a model, in the order of theta."""
+
+    def __init__(
+        self, parameters: Sequence[Parameter], fixed: Mapping[str, Any] | None = None
+    ) -> None:
+        self.fixed = dict(fixed or {})
+        self.parameters = [
+            p.hold(self.fixed[p.name]) if p.name in self.fixed and p.held is None else p
+            for p in parameters
+        ]
+        ends = np.cumsum([p.size for p in self.parameters]).tolist()
+        self.size = ends[-1]
+        self.free = [
+            (p, slice(end - p.size, end))
+            for p, end in zip(self.parameters, ends, strict=True)
+            if p.held is None
+        ]
+        self.integer = np.array([p.integer for p, _ in self.free for _ in range(p.size)], bool)
+        self.labels = [p.name for p, _ in self.free for _ in range(p.size)]
+
+    def decode(self, thetas: Array) -> Values:
+        """Every parameter, in standard units."""
+        values = {p.name: p.decode(thetas[:, cut]) for p, cut in self.free}
+        for p in self.parameters:
+            if p.held is not None:
+                values[p.name] = np.repeat(p.held[None], len(thetas), axis=0)
+        return values
+
+    def encode(self, values: Mapping[str, Any]) -> Array:
+        """Thetas from standard values, which broadcast along the batch axis."""
+        arrays = [np.asarray(values[p.name], float).reshape(-1, *p.shape) for p, _ in self.free]
+        coded = [p.encode(a) for (p, _), a in zip(self.free, arrays, strict=True)]
+        count = max(map(len, coded))
+        return np.hstack([np.broadcast_to(u, (count, u.shape[1])) for u in coded])
+
+    def pull(self, thetas: Array, cotangents: Values) -> Array:
+        return np.hstack([p.pull(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])
+
+    def to_user(self, thetas: Array) -> Values:
+        """The free parameters, in the user's units."""
+        return {p.name: p.to_user(p.decode(thetas[:, cut])) for p, cut in self.free}
+
+    def with_held(self, thetas: Array) -> Values:
+        """Every parameter in the user's units, the held ones exactly as they were given."""
+        values = self.to_user(thetas)
+        return {
+            p.name: values[p.name]
+            if p.held is None
+            else np.broadcast_to(np.asarray(self.fixed[p.name], float), (len(thetas), *p.shape))
+            for p in self.parameters
+        }
+
+    def standard_errors(self, theta: Array, covariance: Array) -> Values:
+        """By the delta method, in the user's units."""
+        errors = {p.name: np.zeros(p.shape) for p in self.parameters}
+        for p, cut in self.free:
+            count = math.prod(p.shape)
+            jacobian = p.pull(theta[None, cut], np.eye(count).reshape(count, *p.shape))
+            variance = np.einsum("ij,ij->i", jacobian @ covariance[cut, cut], jacobian)
+            errors[p.name] = np.abs(p.unit) * np.sqrt(np.abs(variance)).reshape(p.shape)
+        return errors

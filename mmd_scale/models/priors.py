@@ -1,0 +1,122 @@
+"""Priors, as densities of theta."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Space
+from mmd_scale.types import Array
+
+CONTAMINATION = "contamination"
+
+
+def check(given: Any, names: list[str]) -> dict[str, Any]:
+    """Refuse a bad ``prior`` argument before any data is read."""
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError("prior must be a dict such as {'loc': scipy.stats.norm(0, 10)}")
+    for name, law in (given or {}).items():
+        if name not in names:
+            raise ValueError(
+                f"prior names {name!r}, which is unknown or fixed; "
+                f"the free parameters are {', '.join(names)}"
+            )
+        frozen = hasattr(law, "rvs") and not callable(law)
+        if not frozen or not (hasattr(law, "logpdf") or hasattr(law, "logpmf")):
+            raise TypeError(
+                f"prior[{name!r}] must be a frozen scipy.stats distribution, such as "
+                f"scipy.stats.norm(0, 10), not {law!r}"
+            )
+    return dict(given or {})
+
+
+class Prior:
+    """The user's laws where given. Otherwise theta's coordinates are normal around ``centre``,
+    and the contamination is uniform. The density is known up to a constant.
+    """
+
+    def __init__(self, space: Space, laws: Mapping[str, Any], centre: Array) -> None:
+        self.space, self.laws, self.centre = space, laws, centre
+        self.lower, self.upper = np.full(space.size, -np.inf), np.full(space.size, np.inf)
+        self.width = np.empty(space.size)
+        self.normal = np.array([name not in (*laws, CONTAMINATION) for name in space.labels])
+        for p, cut in space.free:
+            width = p.width if p.width is not None else 10.0 if p.linear else 2.5
+            self.width[cut] = np.resize(width, p.size)
+            if p.name == CONTAMINATION:
+                self.lower[cut], self.upper[cut] = 0.0, 1.0
+            if p.name in laws:
+                self._narrow(p, cut, laws[p.name])
+        self.plain = bool(self.normal.all())
+        self.draws = self.draw(256, np.random.default_rng(0))
+        low, self.middle, high = np.quantile(self.draws, [0.16, 0.5, 0.84], axis=0)
+        self.spread = np.maximum((high - low) / 2, np.where(space.integer, 0.3, 1e-12))
+
+    def _narrow(self, p: Parameter, cut: slice, law: Any) -> None:
+        """Check a law against its parameter, and take the bounds of its support."""
+        label = f"prior[{p.name!r}]"
+        if _joint(law):
+            shape = np.shape(law.rvs(size=2, random_state=0))[1:]
+            if shape != p.shape:
+                raise ValueError(f"{label} is for shape {shape}, and {p.name} has shape {p.shape}")
+            return
+        if isinstance(p, Simplex | Covariance):
+            family = "dirichlet" if isinstance(p, Simplex) else "invwishart"
+            raise ValueError(f"{label} must be a joint law, such as scipy.stats.{family}")
+        if not (p.integer or hasattr(law, "logpdf")):
+            raise ValueError(f"{label} is discrete, and {p.name} is not an integer")
+        try:
+            ends = np.array([np.broadcast_to(end, p.shape) for end in law.support()], float)
+        except ValueError:
+            raise ValueError(f"{label} does not fit the shape {p.shape} of {p.name}") from None
+        low, high = p.encode(np.clip(p.from_user(ends), p.lower, p.upper))
+        self.lower[cut] = np.maximum(self.lower[cut], low - 0.5 * p.integer)
+        self.upper[cut] = np.minimum(self.upper[cut], high + 0.5 * p.integer)
+        if not (self.lower[cut] < self.upper[cut]).all():
+            raise ValueError(f"{label} is invalid, or has no mass where {p.name} is possible")
+
+    def log_density(self, thetas: Array) -> Array:
+        z = (thetas - self.centre)[:, self.normal] / self.width[self.normal]
+        total = -0.5 * (z * z).sum(axis=1)
+        for p, cut in self.space.free:
+            if law := self.laws.get(p.name):
+                with np.errstate(all="ignore"):
+                    density = _log_density(p, law, p.to_user(p.decode(thetas[:, cut])))
+                    total += density + p.log_jacobian(thetas[:, cut])
+        inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(axis=1)
+        return np.where(inside & np.isfinite(total), total, -np.inf)
+
+    def draw(self, size: int, rng: np.random.Generator) -> Array:
+        """Draws, less those that a law puts where its parameter is impossible."""
+        thetas = self.centre + self.width * rng.standard_normal((size, self.space.size))
+        for p, cut in self.space.free:
+            if law := self.laws.get(p.name):
+                values = law.rvs(size=size if _joint(law) else (size, *p.shape), random_state=rng)
+                thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
+            elif p.name == CONTAMINATION:
+                thetas[:, cut] = rng.random((size, 1))
+        thetas = thetas[((thetas > self.lower) & (thetas < self.upper)).all(axis=1)]
+        if len(thetas) < 8:
+            raise ValueError("the prior has almost no mass where its parameters are possible")
+        return thetas
+
+
+def _joint(law: Any) -> bool:
+    return not hasattr(law, "support")
+
+
+def _log_density(p: Parameter, law: Any, values: Array) -> Array:
+    if not _joint(law):
+        each = law.logpdf(values) if hasattr(law, "logpdf") else law.logpmf(values)
+        return each.reshape(len(values), -1).sum(axis=1)
+    if isinstance(p, Simplex):
+        return np.atleast_1d(law.logpdf(np.maximum(values, 1e-300).T))
+    if isinstance(p, Covariance):
+        out = np.full(len(values), -np.inf)
+        usable = np.linalg.cond(values / p.unit) < 1e12
+        if usable.any():
+            out[usable] = law.logpdf(np.moveaxis(values[usable], 0, -1))
+        return out
+    return np.atleast_1d(law.logpdf(values))

@@ -1,0 +1,108 @@
+"""Continuous models of one column, as Gauss-Legendre nodes moved by the quantile function.
+
+The nodes move with theta and their weights stay. So the loss is smooth in theta even where the
+support moves or the density is infinite, which is where the score gradient fails.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from numpy.polynomial import chebyshev, legendre
+
+from mmd_scale.models.base import PointModel
+from mmd_scale.models.parameters import Values
+from mmd_scale.types import Array
+
+_NODES, _WEIGHTS = legendre.leggauss(6)
+_TERMS = 14
+_ANGLES = chebyshev.chebpts1(_TERMS)
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
+
+
+def _rule(low: Array, high: Array) -> tuple[Array, Array]:
+    """Levels and weights, (panels, 6)."""
+    half = (high - low)[:, None] / 2
+    return low[:, None] + half * (_NODES + 1), half * _WEIGHTS
+
+
+def _graded(least: float) -> Array:
+    """Panel edges that close in on 0 and 1, down to about that much probability."""
+    tail = 0.5 * 8.0 ** -np.arange(1, max(2, math.ceil(math.log(0.5 / least, 8))))
+    return np.unique([0, 0.5, 1, *tail, *(1 - tail)])
+
+
+class QuantileModel(PointModel):
+    levels = 4
+    edges = _graded(1e-3)
+
+    @abstractmethod
+    def quantiles(self, values: Values, levels: Array) -> Array:
+        """In standard units, (batch, levels)."""
+
+    def counts(self, thetas: Array) -> Array:
+        return np.full(len(thetas), len(_NODES) * (len(self.edges) - 1))
+
+    def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
+        levels, weights = (a.ravel() for a in _rule(self.edges[:-1], self.edges[1:]))
+        y = self._placed(self.space.decode(thetas), levels)
+        return y[..., None], np.broadcast_to(weights, y.shape)
+
+    def _placed(self, values: Values, levels: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.clip(self.quantiles(values, levels), -1e100, 1e100)
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        """Halve the panels that move furthest, in MMD, when they are halved."""
+        tolerance = max(0.01 / math.sqrt(self.frame.n) / 4**level, 1e-8)
+        most = int(48 * 2.0**level)
+        values, edges = self.space.decode(thetas), _graded(10 * tolerance)
+        low, high = edges[:-1], edges[1:]
+        errors = self._errors(values, low, high)
+        while len(low) < most and errors.max() > tolerance:
+            worst = np.argsort(-errors)[: most - len(low)]
+            worst = worst[errors[worst] > max(tolerance, errors.max() / 8)]
+            middle = (low[worst] + high[worst]) / 2
+            new = np.r_[low[worst], middle], np.r_[middle, high[worst]]
+            low, high, errors = (
+                np.r_[np.delete(old, worst), more]
+                for old, more in zip(
+                    (low, high, errors), (*new, self._errors(values, *new)), strict=True
+                )
+            )
+        return self.changed(edges=np.unique(np.r_[low, high]))
+
+    def _errors(self, values: Values, low: Array, high: Array) -> Array:
+        middle = (low + high) / 2
+        rules = _rule(low, high), _rule(low, middle), _rule(middle, high)
+        levels = np.hstack([rule[0] for rule in rules])
+        signed = np.hstack([-rules[0][1], rules[1][1], rules[2][1]])
+        y = np.nan_to_num(self._placed(values, levels.ravel())).reshape(-1, *levels.shape)
+        gram = self.frame.kernel((y[..., None] - y[..., None, :]) ** 2)
+        return np.sqrt(np.abs(np.einsum("pi,bpij,pj->bp", signed, gram, signed))).max(axis=0)
+
+    def replicates(self) -> list[Self]:
+        middles = (self.edges[1:] + self.edges[:-1]) / 2
+        return [self.changed(edges=np.unique(np.r_[self.edges, middles]))]
+
+
+def along_one_shape(quantiles: Callable[[Array], Array], shapes: Array) -> Array:
+    """Quantiles for many sorted values of one shape, interpolated wherever that is exact to 1e-11.
+
+    SciPy's quantile functions solve an equation for each node, and a sampler asks for thousands
+    of shapes that lie close together.
+    """
+    if len(shapes) <= 3 * _TERMS:
+        return quantiles(shapes)
+    middle, half = (shapes[-1] + shapes[0]) / 2, (shapes[-1] - shapes[0]) / 2
+    if half < 0.75 * max(abs(middle), 0.2):
+        series = _TO_SERIES @ quantiles(middle + half * _ANGLES)
+        size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
+        if (np.abs(series[-1]) + np.abs(series[-2]) < 1e-11 * size).all():
+            return chebyshev.chebvander((shapes - middle) / half, _TERMS - 1) @ series
+    cut = int(np.clip(np.searchsorted(shapes, middle), len(shapes) // 8, len(shapes) * 7 // 8))
+    return np.vstack([along_one_shape(quantiles, part) for part in (shapes[:cut], shapes[cut:])])

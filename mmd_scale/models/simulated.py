@@ -1,0 +1,268 @@
+"""Users' models as frozen points, so that the loss is one fixed function of theta."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import ndtri, softmax
+
+from mmd_scale.models.base import Frame, PointModel
+from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
+from mmd_scale.models.parameters import Parameter, Space, Values
+from mmd_scale.types import Array
+
+_REPLICATES = 11
+
+
+class _Frozen(PointModel):
+    paired = random = True
+    step = 1e-4
+    level = replicate = 0
+    tries = 4
+
+    def __init__(self, definition: UserModel, fixed: Mapping[str, Any], d: int) -> None:
+        self.definition: Any = definition
+        self.spreads = dict.fromkeys(definition.names, 1.0)
+        super().__init__(fixed, d)
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        user, parameters = self.definition, []
+        for name, start, ends in zip(user.names, user.start, user.bounds, strict=True):
+            p = Parameter(name, (), *ends)
+            origin, spread = p.encode(np.array([start])).item(), self.spreads[name]
+            width = 10.0 if p.linear else 2.5 / spread
+            parameters.append(replace(p, origin=origin, spread=spread, width=width))
+        return parameters
+
+    def _respread(self, factors: Array) -> Self:
+        spreads = self.spreads | {
+            name: self.spreads[name] * factor if p.linear else min(factor, 1.0)
+            for name, factor, (p, _) in zip(
+                self.space.labels, factors, self.space.free, strict=True
+            )
+        }
+        other = self.changed(spreads=spreads)
+        return other.changed(space=Space(other.parameters(self.frame), self.fixed))
+
+    def views(self, rows: Array) -> list[Array]:
+        return [rows]
+
+    def vectors(self, thetas: Array) -> Array:
+        """Thetas as the user's functions take them."""
+        return np.column_stack(list(self.space.with_held(thetas).values()))
+
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.frame.seed, self.replicate, 0x51])
+
+    def replicates(self) -> list[Self]:
+        return [self.changed(replicate=1 + i)._frozen() for i in range(_REPLICATES)]
+
+    def _frozen(self) -> Self:
+        raise NotImplementedError
+
+    def _checked(self, source: str, out: Any, vector: Array, size: int, strict: bool) -> Array:
+        rows = np.asarray(out, float)
+        if rows.shape != (size, self.d) and (self.d > 1 or rows.shape != (size,)):
+            wanted = f"({size}, {self.d})" if self.d > 1 else f"({size},) or ({size}, 1)"
+            raise ValueError(f"{source} returned shape {rows.shape}; the data calls for {wanted}")
+        if np.isnan(rows).any() or (strict and np.isinf(rows).any()):
+            at = dict(zip(self.definition.names, vector.tolist(), strict=True))
+            raise ValueError(
+                f"{source} returned NaN or infinity at {at}; mend it, or set bounds that leave "
+                "such values out"
+            )
+        return rows
+
+    def _standard(self, rows: Array) -> Array:
+        z = (rows.reshape(-1, self.d) - self.frame.centre) / self.frame.bandwidth
+        return np.clip(z, -1e100, 1e100)
+
+
+class Simulated(_Frozen):
+    """Two independent scrambles of a Sobol sequence, pushed through the simulator."""
+
+    name = "simulator"
+    levels = 3
+    noise: Array
+
+    def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
+        super().__init__(definition, fixed, d)
+
+    def bound(self, frame: Frame) -> Self:
+        """Also scale each coordinate so that a unit step moves the points by about a bandwidth."""
+        model = super().bound(frame)._frozen()
+        start = model.vectors(np.zeros((1, model.space.size)))[0]
+        first = model._simulate(start, model.noise, strict=True)
+        if not np.array_equal(first, model._simulate(start, model.noise)):
+            raise ValueError(
+                "simulate gave two results for one theta and noise: it must take all its randomness from noise"
+            )
+        factors, jumpy = np.ones(model.space.size), False
+        for j, (p, _) in enumerate(model.space.free):
+            # From far too small upwards, so that the simulator never sees a wild value.
+            step = 1e-9 * (abs(p.origin) or 1e-12 if p.linear else 1.0)
+            while step < (1e30 if p.linear else 0.05) and model._moved(j, step).mean() < 0.02:
+                step *= 4
+            moved = model._moved(j, step)
+            if not moved.any() and p.linear:
+                raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
+            factors[j] = step / max(moved.mean(), 1e-9)
+            jumpy |= np.count_nonzero(model._moved(j, step / 64)) < 0.5 * np.count_nonzero(moved)
+        return model._respread(factors).changed(jumpy=jumpy, step=0.1 if jumpy else self.step)
+
+    def _moved(self, j: int, step: float) -> Array:
+        thetas = np.outer([0, step], np.eye(self.space.size)[j])
+        before, after = self.points(thetas, thetas)[0]
+        return np.minimum(np.linalg.norm(after - before, axis=1), 1.0)
+
+    def _frozen(self) -> Self:
+        from scipy.stats import qmc
+
+        rng, user = self._rng(), self.definition
+        halves = [
+            qmc.Sobol(user.noise_dim, bits=52, seed=rng).random(256 << self.level) for _ in "ab"
+        ]
+        return self.changed(noise=self._shaped(np.vstack(halves)))
+
+    def _shaped(self, uniform: Array) -> Array:
+        uniform = np.clip(uniform, 2.0**-53, None)
+        return ndtri(uniform) if self.definition.noise == "normal" else uniform
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        return self.changed(level=level)._frozen()
+
+    def _simulate(self, vector: Array, noise: Array, strict: bool = False) -> Array:
+        out = self.definition.simulate(vector.copy(), noise.copy())
+        return self._checked("simulate", out, vector, len(noise), strict)
+
+    def counts(self, thetas: Array) -> Array:
+        return np.full(len(thetas), len(self.noise))
+
+    def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
+        with np.errstate(over="ignore"):
+            y = [self._standard(self._simulate(v, self.noise)) for v in self.vectors(thetas)]
+        return np.array(y), np.full((len(thetas), len(self.noise)), 1 / len(self.noise))
+
+    def pull(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
+        user = self.definition
+        if user.pullback is None:
+            return super().pull(thetas, by_point, by_weight)
+        vectors = self.vectors(thetas)
+        shape = self._simulate(vectors[0], self.noise).shape
+        terms = []
+        for cotangents in by_point / self.frame.bandwidth:
+            pulled = np.array(
+                [
+                    user.pullback(v, self.noise, c.reshape(shape))
+                    for v, c in zip(vectors, cotangents, strict=True)
+                ],
+                float,
+            )
+            if pulled.shape != vectors.shape or np.isnan(pulled).any():
+                raise ValueError(
+                    f"pullback must return {len(user.names)} numbers, none of them NaN"
+                )
+            terms.append(self.space.pull(thetas, dict(zip(user.names, pulled.T, strict=True))))
+        return np.array(terms)
+
+    def candidates(self, rows: Array) -> Array:
+        moves = self._rng().standard_normal((48, self.space.size))
+        return moves * np.repeat([0.0, 0.5, 1.5, 4.0], [1, 15, 16, 16])[:, None]
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        vector = np.array([values[name] for name in self.definition.names])
+        noise = self._shaped(rng.random((size, self.definition.noise_dim)))
+        return self._simulate(vector, noise).reshape(size, self.d)
+
+
+class Scored(_Frozen):
+    """Draws at one theta, reweighted for others by the score's integral along the way.
+
+    That holds near the one theta, which the stochastic score gradient finds first.
+    """
+
+    name = "score model"
+    levels = 2
+    still = True
+    anchor: Array
+    drawn: Array
+
+    def __init__(self, definition: ScoreModel, fixed: Mapping[str, Any], d: int) -> None:
+        super().__init__(definition, fixed, d)
+
+    def bound(self, frame: Frame) -> Self:
+        """Also check that the score has mean 0, and scale each coordinate by its spread."""
+        model = super().bound(frame)
+        start = np.zeros(model.space.size)
+        _, score = model.fresh(start, 2**14, model._rng())
+        spread = np.sqrt((score**2).mean(axis=0))
+        for name, mean, size in zip(model.space.labels, score.mean(axis=0), spread, strict=True):
+            if not abs(mean) < 6 * size / 2**7:
+                raise ValueError(
+                    f"the score for {name!r} does not average 0 over the model's own draws: it is "
+                    "wrong, or the support moves with that parameter. A Simulator handles the latter"
+                )
+        return model._respread(1 / spread).tuned(start[None], 0)
+
+    def fresh(self, theta: Array, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        """New standardised draws, and their scores in theta."""
+        vector = self.vectors(theta[None])[0]
+        rows = self._sample(vector, size, rng)
+        by_name = dict(zip(self.definition.names, self._score(vector, rows, True).T, strict=True))
+        return self._standard(rows), self.space.pull(theta[None], by_name)
+
+    def _sample(self, vector: Array, size: int, rng: np.random.Generator) -> Array:
+        return self._checked(
+            "sample", self.definition.sample(vector, size, rng), vector, size, True
+        )
+
+    def _score(self, vector: Array, rows: Array, strict: bool = False) -> Array:
+        score = np.asarray(self.definition.score(vector, rows), float)
+        wanted = (len(rows), len(vector))
+        if score.shape != wanted and (len(vector) > 1 or score.shape != wanted[:1]):
+            raise ValueError(f"score returned shape {score.shape}, not {wanted}")
+        if strict and not np.isfinite(score).all():
+            raise ValueError(f"score returned NaN or infinity at theta = {vector.tolist()}")
+        return score.reshape(wanted)
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        return self.changed(anchor=thetas[0], level=level)._frozen()
+
+    def _frozen(self) -> Self:
+        """Evenly spaced order statistics of many draws, which are far more even than few draws."""
+        rng, vector, halves = self._rng(), self.vectors(self.anchor[None])[0], []
+        for _ in "ab":
+            rows = self._sample(vector, 2**16 << self.level, rng)
+            halves.append(
+                rows[np.argsort(rows.reshape(len(rows), -1)[:, 0])[rng.integers(256) :: 256]]
+            )
+        return self.changed(drawn=np.concatenate(halves))
+
+    def counts(self, thetas: Array) -> Array:
+        return np.full(len(thetas), len(self.drawn))
+
+    def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
+        nodes, shares = np.polynomial.legendre.leggauss(4)
+        logs = np.zeros((len(thetas), len(self.drawn)))
+        with np.errstate(all="ignore"):
+            for node, share in zip((nodes + 1) / 2, shares / 2, strict=True):
+                path = self.anchor + node * (thetas - self.anchor)
+                slopes = np.hstack([p.slope(path[:, cut])[:, None] for p, cut in self.space.free])
+                free = [self.definition.names.index(name) for name in self.space.labels]
+                for log, vector, move in zip(
+                    logs, self.vectors(path), slopes * (thetas - self.anchor), strict=True
+                ):
+                    log += share * self._score(vector, self.drawn)[:, free] @ move
+            weights = softmax(logs.reshape(len(thetas), 2, -1), axis=-1).reshape(logs.shape) / 2
+        y = self._standard(self.drawn)
+        return np.broadcast_to(y, (len(thetas), *y.shape)), weights
+
+    def candidates(self, rows: Array) -> Array:
+        return self.anchor[None]
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        vector = np.array([values[name] for name in self.definition.names])
+        return self._sample(vector, size, rng).reshape(size, self.d)

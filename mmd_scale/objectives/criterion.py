@@ -1,0 +1,61 @@
+"""What an objective needs from a model and a kernel, for one block of rows.
+
+With a = E k(Y, Y') and g(x) = E k(x, Y), a row's loss is a - 2 g(x). A criterion gives the two
+terms apart, on the first axis of its results, because estimating the contamination weighs them
+differently. The last axis holds the value and then, if asked for, the gradient in theta.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from mmd_scale.models.base import Model
+from mmd_scale.types import Array
+
+#: The most numbers that a temporary array should hold.
+BUDGET = 2**19
+
+
+class Criterion(ABC):
+    model: Model
+    #: The loss has kinks, so its curvature is a difference over this width. 0 if it is smooth.
+    roughness = 0.0
+    #: Roughly the nanoseconds that one row costs for one theta.
+    cost = 1.0
+
+    @abstractmethod
+    def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        """Weighted sums over the rows, (2, batch, 1 + p). Each theta may have its own weights."""
+
+    @abstractmethod
+    def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
+        """The terms of each row, (2, n, 1 + p)."""
+
+    def hessians(self, theta: Array, x: Array, weights: Array | None) -> tuple[Array, Array] | None:
+        """``rows``, and the weighted sums of the terms' Hessians, where they have a closed form."""
+        return None
+
+
+def cuts(count: int, each: float) -> Iterator[slice]:
+    """Slices of ``count`` items, each of which takes ``each`` numbers, within the budget."""
+    length = max(1, int(BUDGET // each))
+    return (slice(i, i + length) for i in range(0, count, length))
+
+
+def own_weights(weights: Array | None, index: Array | slice) -> Array | None:
+    """The weights of some of the thetas."""
+    return weights if weights is None or weights.ndim == 1 else weights[index]
+
+
+def total_weight(x: Array, weights: Array | None) -> Array:
+    """Shaped to multiply an array of (batch, 1 + p)."""
+    return np.reshape(len(x) if weights is None else weights.sum(axis=-1), (-1, 1))
+
+
+def differenced(function: Callable[[Array], Array], theta: Array, steps: Array) -> Array:
+    """A function's values with its central differences in theta along a new last axis."""
+    slopes = [(function(theta + h) - function(theta - h)) / (2 * h.sum()) for h in np.diag(steps)]
+    return np.stack([function(theta), *map(np.nan_to_num, slopes)], axis=-1)

@@ -1,0 +1,173 @@
+"""The closed form for normal components.
+
+For the kernel exp(-s u^2), E k(x, Y) is det(I + 2sV)^(-1/2) exp(-s r'(I + 2sV)^(-1) r), where
+r = mean - x. A follows with r a difference of means and V a sum of covariances. The Laplace and
+Cauchy kernels are mixtures of such kernels over s.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.kernels import Kernel
+from mmd_scale.models.gaussian import GaussianModel
+from mmd_scale.objectives.criterion import Criterion, cuts, own_weights, total_weight
+from mmd_scale.types import Array
+
+#: A value and, if asked for, its gradients in the mean and in the variance.
+Smoothed = list[Array]
+
+
+class GaussianCriterion(Criterion):
+    model: GaussianModel
+
+    def __init__(self, model: GaussianModel, kernel: Kernel) -> None:
+        self.model = model
+        self.rates, self.shares = kernel.as_gaussians()
+        weight, _, variance = model.components(model.space.decode(np.zeros((1, model.space.size))))
+        self.k, self.full = weight.shape[1], variance.ndim > 2
+        self.cost = self.k * len(self.rates) * (1 + model.d / 16) * (20 if self.full else 1)
+
+    def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        each = self.k**2 * len(self.rates) * (2 + self.model.d) ** (1 + self.full)
+        parts = [
+            self._sums(thetas[cut], x, own_weights(weights, cut), gradient)
+            for cut in cuts(len(thetas), each)
+        ]
+        return np.concatenate(parts, axis=1)
+
+    def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        values = self.model.space.decode(thetas)
+        weight, mean, variance = self.model.components(values)
+        flat = mean.reshape(-1, self.model.d), variance.reshape(-1, *variance.shape[2:])
+        owners = None if weights is None or weights.ndim == 1 else np.arange(weight.size) // self.k
+        over_rows = self._full_sums if self.full else self._round_sums
+        cross = [
+            a.reshape(*weight.shape, *a.shape[1:])
+            for a in over_rows(*flat, x, weights, owners, gradient)
+        ]
+        own = self._own(weight, mean, variance, gradient)
+        terms = self._terms(thetas, values, weight, own, cross)
+        terms[0] *= total_weight(x, weights)
+        return terms
+
+    def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
+        values = self.model.space.decode(theta[None])
+        weight, mean, variance = self.model.components(values)
+        own = self._own(weight, mean, variance, gradient)
+        each = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
+        parts = []
+        for cut in cuts(len(x), each):
+            cross = self._at(mean[0][:, None] - x[cut], variance[0], gradient)
+            cross = [np.swapaxes(a, 0, 1) for a in cross]
+            parts.append(self._terms(theta[None], values, weight, own, cross))
+        return np.concatenate(parts, axis=1)
+
+    def _own(self, weight: Array, mean: Array, variance: Array, gradient: bool) -> Smoothed:
+        """Each component smoothed against the whole mixture."""
+        gaps = (mean[:, :, None] - mean[:, None]).reshape(-1, 1, self.model.d)
+        spread = (variance[:, :, None] + variance[:, None]).reshape(-1, *variance.shape[2:])
+        return [
+            np.einsum("bij...,bj->bi...", a.reshape(-1, self.k, self.k, *a.shape[2:]), weight)
+            for a in self._at(gaps, spread, gradient)
+        ]
+
+    def _terms(
+        self, thetas: Array, values: dict[str, Array], weight: Array, own: Smoothed, cross: Smoothed
+    ) -> Array:
+        out = np.empty((2, len(cross[0]), 1 + thetas.shape[1] * (len(own) > 1)))
+        for term, (value, *slopes), factor in zip(out, (own, cross), (2, 1), strict=True):
+            term[:, 0] = (weight * value).sum(axis=1)
+            if slopes:
+                scaled = [a * weight.reshape(weight.shape + (1,) * (a.ndim - 2)) for a in slopes]
+                cotangents = self.model.cotangents(values, value, *scaled)
+                term[:, 1:] = factor * self.model.space.pull(thetas, cotangents)
+        return out
+
+    def _at(self, gaps: Array, variance: Array, gradient: bool) -> Smoothed:
+        """Unsummed, for gaps of shape (components, n, d)."""
+        if self.full:
+            return self._full(gaps, variance, None, gradient)
+        height, rate = self._round(variance)
+        r2 = np.einsum("cnd,cnd->cn", gaps, gaps)
+        k = height[:, None] * np.exp(-r2[..., None] * rate[:, None])
+        if not gradient:
+            return [k.sum(axis=-1)]
+        first, second = (np.einsum("cns,cs->cn", k, rate**power) for power in (1, 2))
+        return [
+            k.sum(axis=-1),
+            -2 * first[..., None] * gaps,
+            2 * second * r2 - self.model.d * first,
+        ]
+
+    def _round(self, variance: Array) -> tuple[Array, Array]:
+        """The heights and rates of the Gaussians after smoothing by variance * I."""
+        widening = 1 + 2 * self.rates * variance[:, None]
+        return self.shares * widening ** (-self.model.d / 2), self.rates / widening
+
+    def _round_sums(
+        self,
+        mean: Array,
+        variance: Array,
+        x: Array,
+        weights: Array | None,
+        owners: Array | None,
+        gradient: bool,
+    ) -> Smoothed:
+        height, rate = self._round(variance)
+        count = len(self.rates)
+        owners = None if owners is None else np.repeat(owners, count)
+        queries = np.repeat(mean, count, axis=0)
+        field = Kernel().field(
+            queries, x, weights, rates=rate.ravel(), owners=owners, gradient=gradient
+        )
+        field = field.reshape(len(mean), count, -1) * height[..., None]
+        if not gradient:
+            return [field[..., 0].sum(axis=1)]
+        by_variance = -rate * (self.model.d * field[..., 0] + 2 * rate * field[..., 1])
+        return [field[..., 0].sum(axis=1), field[..., 2:].sum(axis=1), by_variance.sum(axis=1)]
+
+    def _full_sums(
+        self,
+        mean: Array,
+        cov: Array,
+        x: Array,
+        weights: Array | None,
+        owners: Array | None,
+        gradient: bool,
+    ) -> Smoothed:
+        weights = np.atleast_2d(np.ones(len(x)) if weights is None else weights)
+        owners = np.zeros(len(mean), int) if owners is None else owners
+        totals = [np.zeros(len(mean)), np.zeros(mean.shape), np.zeros(cov.shape)]
+        for tile in cuts(len(x), 16 * self.model.d):
+            for cut in cuts(len(mean), 4 * x[tile].size):
+                own = weights[owners[cut], tile]
+                sums = self._full(mean[cut, None] - x[tile], cov[cut], own, gradient)
+                for total, part in zip(totals, sums, strict=False):
+                    total[cut] += part
+        return totals if gradient else totals[:1]
+
+    def _full(self, gaps: Array, cov: Array, weights: Array | None, gradient: bool) -> Smoothed:
+        """In each covariance's eigenbasis; summed over the gaps where there are weights."""
+        spectrum, basis = np.linalg.eigh(cov)
+        r = gaps @ basis
+        widening = 1 + 2 * np.maximum(spectrum, 0)[..., None] * self.rates
+        rate = self.rates / widening
+        height = self.shares * np.exp(-0.5 * np.log(widening).sum(axis=1))
+        k = height[:, None] * np.exp(-(r * r) @ rate)
+        if weights is not None:
+            k *= weights[..., None]
+        value = k.sum(axis=-1)
+        if not gradient:
+            return [value if weights is None else value.sum(axis=1)]
+        first = k @ rate.mT
+        by_mean = (-2 * first * r) @ basis.mT
+        d = self.model.d
+        second = k @ (rate[:, :, None] * rate[:, None]).reshape(len(r), d * d, -1).mT
+        second = second.reshape(*r.shape, d)
+        if weights is None:
+            inner = 2 * second * r[..., None] * r[..., None, :] - first[..., None] * np.eye(d)
+            return [value, by_mean, basis[:, None] @ inner @ basis.mT[:, None]]
+        inner = 2 * np.einsum("cnij,cni,cnj->cij", second, r, r)
+        inner -= first.sum(axis=1)[..., None] * np.eye(d)
+        return [value.sum(axis=1), by_mean.sum(axis=1), basis @ inner @ basis.mT]

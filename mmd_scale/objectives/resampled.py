@@ -1,0 +1,95 @@
+"""The loss under Dirichlet weights on the rows, which differ from draw to draw."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmd_scale.data import execution
+from mmd_scale.data.rows import Block
+from mmd_scale.inference.descent import Function
+from mmd_scale.objectives.criterion import Criterion, cuts
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.types import Array
+
+_STREAM = 0xB007
+_HELD = 2**13
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """A row's weight depends on the seed, the draw and the row's number, never on the chunks.
+
+    On a summary, ``lumps`` holds points with counts. Their gamma weights less those counts carry
+    the noise, and the summary's own points carry the loss.
+    """
+
+    objective: Objective
+    seed: int
+    lumps: tuple[Array, Array] | None = None
+
+    @property
+    def local(self) -> bool:
+        """Whether a batch of draws can hold its weights, and so be one task."""
+        rows = self.objective.rows
+        return self.lumps is not None or (self.objective.cheap and rows.size <= _HELD)
+
+    def function(self, draws: Array) -> Function:
+        """The losses of some numbered draws."""
+        if not self.local:
+            return lambda thetas, index: self._pass(thetas, draws[index])
+        x, weights = self._held(draws)
+        objective = self.objective
+
+        def function(thetas: Array, index: Array) -> tuple[Array, Array]:
+            terms = objective.criterion.sums(objective.own(thetas), x, weights[index], True)
+            return objective.loss(thetas, terms)
+
+        return function
+
+    def _held(self, draws: Array) -> tuple[Array, Array]:
+        rows = self.objective.rows
+        x = np.concatenate([rows.cleaner(part) for part in rows.parts])
+        if self.lumps is None or rows.weights is None:
+            weights = _exponentials(self.seed, draws, 0, len(x))
+        else:
+            points, counts = self.lumps
+            rngs = (np.random.default_rng([self.seed, _STREAM, draw]) for draw in draws)
+            noise = np.array([rng.standard_gamma(counts) for rng in rngs]) - counts
+            base = np.broadcast_to(np.concatenate(rows.weights), (len(draws), len(x)))
+            x, weights = np.r_[x, points], np.hstack([base, noise])
+        return x, weights / weights.sum(axis=1, keepdims=True)
+
+    def _pass(self, thetas: Array, draws: Array) -> tuple[Array, Array]:
+        objective = self.objective
+        seconds = len(draws) * (objective.seconds + 1e-8 * objective.n)
+        execution.announce(8 * seconds, "The bootstrap", "method='mcmc' would be quicker.")
+        sums = functools.partial(
+            _sums, objective.criterion, objective.own(thetas), self.seed, draws
+        )
+        totals = objective.rows.reduce(sums, "bootstrap")
+        return objective.loss(thetas, totals[..., :-1] / totals[..., -1:])
+
+
+def _sums(criterion: Criterion, thetas: Array, seed: int, draws: Array, block: Block) -> Array:
+    """The terms' weighted sums, with the total weight as one more column."""
+    out = np.zeros((2, len(thetas), 2 + thetas.shape[1]))
+    for cut in cuts(len(draws) if len(block.x) else 0, len(block.x) / 8):
+        weights = _exponentials(seed, draws[cut], block.start, len(block.x))
+        out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, True)
+        out[:, cut, -1] = weights.sum(axis=1)
+    return out
+
+
+def _exponentials(seed: int, draws: Array, start: int, count: int) -> Array:
+    """By inversion, which takes exactly one step of the generator for each row."""
+    out, generator = np.empty((len(draws), count)), np.random.PCG64([seed, _STREAM])
+    origin, rng = generator.state, np.random.Generator(generator)
+    for row, draw in zip(out, draws.tolist(), strict=True):
+        generator.state = origin
+        # An odd multiple, as in NumPy's own jumps: powers of two leave streams correlated.
+        generator.advance((draw * 0x9E3779B97F4A7C15F39CC0605CEDC835 + int(start)) % 2**128)
+        rng.random(out=row)
+    return -np.log1p(-out)
