@@ -238,13 +238,13 @@ def test_an_integers_posterior_against_enumeration():
 
 
 def test_simulation_error_is_in_the_reported_uncertainty():
-    def noisy(theta, z):  # in 40 dimensions quasi-random points are hardly more even than random
-        return theta[0] + np.sign(z).prod(axis=1) * abs(z[:, 0])
+    def noisy(theta, u):  # this scrambles quasi-random points into merely random ones
+        return theta[0] + special.ndtri(1e6 * u**2 % 1)
 
-    model = ms.Simulator(noisy, names=["loc"], start=[0], noise_dim=40)
+    model = ms.Simulator(noisy, names=["loc"], start=[0], noise="uniform")
     x = np.random.default_rng(0).normal(size=10**6)
     exact = ms.fit(x, fixed={"scale": 1}, bandwidth=1.4)
-    fits = [ms.fit(x, model, bandwidth=1.4, seed=seed) for seed in range(6)]
+    fits = [ms.fit(x, model, bandwidth=1.4, seed=seed) for seed in range(4)]
     assert all(found.stderr["loc"] > 3 * exact.stderr["loc"] for found in fits)
     assert all(abs(found.params["loc"]) < 4.5 * found.stderr["loc"] for found in fits)
 

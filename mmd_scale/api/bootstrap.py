@@ -37,9 +37,7 @@ class Bootstrap:
         elif problem.summary:
             rows = problem.data.kept().standardised(frame.centre, frame.bandwidth)
             objective = replace(objective, rows=rows)
-        # A rival's lead varies with the weights by at most about 2 A / sqrt(n).
-        within = found.rivals.values < 10 * local.at.terms[0] / np.sqrt(local.n)
-        starts = np.vstack([found.theta, found.rivals.thetas[within][:3]])
+        starts = np.vstack([found.theta, found.rivals.thetas[_contenders(found)][:3]])
         inverse = None if local.loose.any() or len(starts) > 1 else local.inverse
         # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
         typical = np.trace(local.at.hessian @ local.covariance) / len(found.theta)
@@ -79,6 +77,14 @@ class Bootstrap:
             again = from_starts(thetas[low], low, np.arange(thetas.shape[1]) < thetas.shape[1] - 1)
             thetas[low], settled[low] = again.thetas, again.settled
         return np.column_stack([thetas, settled])
+
+
+def _contenders(found: Estimate) -> Array:
+    """The rivals that some weights would make the best: those under 3.5 errors behind."""
+    small, sample = found.problem.small_objective(), found.problem.rows.subsample[:1024]
+    own = small.by_row(found.theta, sample)
+    spreads = [(small.by_row(theta, sample) - own).std() for theta in found.rivals.thetas]
+    return found.rivals.values < 3.5 * np.array(spreads) / np.sqrt(found.local.n)
 
 
 def _alone(bootstrap: Bootstrap, numbers: Array) -> Array:

@@ -51,9 +51,9 @@ class Estimate:
     @property
     def doubts(self) -> list[str]:
         labels, doubts = np.array(self.problem.space.labels), []
-        if self.explained < 0.05:
+        if self.explained < 0.05 or self.local.at.terms[1] < 0.02 * self.problem.closeness:
             doubts.append(
-                "the fit lies on a plateau of the loss: the model is near almost none of the rows. "
+                "the fit lies on a plateau of the loss: the model has almost no mass near the rows. "
                 "Check the model, its fixed values or start, and the bandwidth"
             )
         elif self.local.loose.any():

@@ -92,10 +92,12 @@ def prepare(
     target = Target.around(objective, prior, calibration, found.theta, hessian)
     rng = np.random.default_rng([seed, 0xAD])
     normals, masses = _modes(found, target, prior)
-    proposal = covering(normals, masses, target.z(prior.draws))
     if method == "vi":
         return _variational(found, target, normals, masses, approximation, seed, doubts)
-    sampler = metropolis.adapt(target, proposal, rng)
+    # A model that spreads out without end has a loss of 0, and a posterior may reach that far.
+    shallow = -calibration.alpha * found.local.at.value < 30 and found.steps is None
+    proposal = covering(normals, masses, target.z(prior.draws), shallow)
+    sampler = metropolis.adapt(target, proposal, rng, shallow)
     posterior = Posterior(found, method, sampler, target, seed, doubts)
     return (posterior.by_gradients() if sampler.efficiency < _POOR else None) or posterior
 
@@ -158,10 +160,10 @@ def _variational(
     if not q.converged:
         doubts.append("the variational optimiser did not converge: use method='mcmc'")
     if poor:
-        doubts.append(f"Pareto k is {k:.2f}, so the variational fit is poor: use method='mcmc'")
+        doubts.append(f"the variational fit is poor (Pareto k is {k:.2f}): use method='mcmc'")
     if masses.max() < 0.99:
         doubts.append("the posterior has several modes, and q covers one: use method='mcmc'")
-    elif _plateau_share(quick, q) > 0.01:
+    elif not poor and _plateau_share(quick, q) > 0.01:
         doubts.append("q misses the posterior's mass far from its mode: use method='mcmc'")
     facts = {"pareto_k": k, "approximation": approximation}
     return Posterior(found, "vi", q, target, seed, doubts, facts)

@@ -66,6 +66,13 @@ class Problem:
             return space
         return Space([*space.parameters, Parameter(CONTAMINATION)], space.fixed)
 
+    @property
+    def closeness(self) -> float:
+        """Roughly E k(X, X'), which is what B would be for a perfect model."""
+        some = self.rows.subsample[:128]
+        total = self.model.frame.kernel.field(some, some).sum()
+        return float(total - len(some)) / len(some) ** 2
+
     def objective(self) -> Objective:
         return Objective(criterion_for(self.model), self.rows, self.contaminated)
 

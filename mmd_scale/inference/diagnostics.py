@@ -40,11 +40,12 @@ def mixing(draws: Array) -> Mixing:
 def pareto_k(log_weights: Array) -> tuple[float, bool]:
     """The weights' tail index, and whether it shows a poor approximation.
 
-    The index ignores the tail's scale, so it says nothing where the weights are all but equal.
+    The index ignores the tail's scale, so it says nothing where the weights are all but equal,
+    and a low one does not excuse weights that are very uneven.
     """
     from arviz_stats.base import array_stats
 
     finite = np.maximum(log_weights - log_weights.max(), -700.0)
     with np.errstate(all="ignore"):
         k = float(array_stats.psislw(-finite)[1])
-    return k, k > 0.7 and efficiency(normalised(finite)) < 0.8
+    return k, efficiency(normalised(finite)) < (0.8 if k > 0.7 else 0.3)

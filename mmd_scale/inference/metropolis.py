@@ -50,10 +50,12 @@ def _walk(log_weights: Array, rng: np.random.Generator) -> list[int]:
     return states
 
 
-def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Independence:
+def adapt(
+    target: Target, proposal: Mixture, rng: np.random.Generator, shallow: bool
+) -> Independence:
     """Refit the proposal to pilot batches, a pass each, until it is good or stops improving."""
     p, cheap = proposal.means.shape[1], target.loss.cheap
-    size, best = 384, None
+    size, best = 3000 if shallow and cheap else 384, None
     for attempt in range(10 if cheap else 3):
         z = proposal.draw(size, rng)
         log_weights = target.log_density(z) - proposal.log_density(z)
@@ -61,7 +63,9 @@ def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Indepe
             raise ValueError("the prior gives no mass to any value that the model allows")
         weights = normalised(log_weights)
         score = efficiency(weights)
-        if score > 0.6 and not attempt:  # too few points to improve on more than the shares
+        if score > 0.6 and not (
+            attempt or shallow
+        ):  # too few points to improve on more than the shares
             return Independence(target, proposal.reweighed(z, weights), score)
         # A late round that does worse may have found mass that the early ones missed.
         if best is None or score > best.efficiency or attempt < 4 * cheap:

@@ -87,19 +87,29 @@ class Mixture:
         )
 
 
-def covering(normals: list[tuple[Array, Array]], masses: Array, prior_draws: Array) -> Mixture:
-    """A component that adapts for each mode, a wider one that stays, and one for the prior."""
+def covering(
+    normals: list[tuple[Array, Array]], masses: Array, prior_draws: Array, shallow: bool = False
+) -> Mixture:
+    """A component that adapts for each mode, a wider one that stays, and one for the prior.
+
+    A ``shallow`` posterior also has mass on the slopes between its modes and the plateau.
+    """
     means, covariances = (np.array(each) for each in zip(*normals, strict=True))
     count, p = means.shape
     low, middle, high = np.quantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
     wide = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
     masses = 0.8 * masses / masses.sum() + 0.2 / count
+    widenings = [1 + 4 / p, 1 + 24 / p, 1 + 200 / p] if shallow else [1 + 4 / p]
+    floors = np.r_[
+        np.tile(masses, len(widenings)) * (0.06 if shallow else 0.03), 0.02 + 0.06 * shallow
+    ]
+    shares = np.r_[masses * (0.6 if shallow else 0.9), 1.5 * floors]
     return Mixture(
-        np.r_[0.84 * masses, 0.08 * masses, 0.08],
-        np.vstack([means, means, middle]),
-        np.concatenate([covariances, (1 + 4 / p) * covariances, wide[None]]),
-        np.r_[np.full(count, 6.0 + 4 * p), np.full(count + 1, 3.0 + p / 2)],
-        np.r_[np.zeros(count), np.full(count, 0.03 / count), 0.02],
+        shares / shares.sum(),
+        np.vstack([means] * (1 + len(widenings)) + [middle]),
+        np.concatenate([factor * covariances for factor in (1, *widenings)] + [wide[None]]),
+        np.r_[np.full(count, 6.0 + 4 * p), np.full(len(floors), 3.0 + p / 2)],
+        np.r_[np.zeros(count), floors],
     )
 
 

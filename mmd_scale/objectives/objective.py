@@ -62,6 +62,10 @@ class Objective:
         terms = self.rows.reduce(sums, "loss-gradient" if gradient else "loss")
         return self.loss(thetas, terms / self.n)
 
+    def by_row(self, theta: Array, x: Array) -> Array:
+        """The loss of each of some standardised rows."""
+        return self.loss(theta[None], self.criterion.rows(self.own(theta), x, False))[0]
+
     def own(self, thetas: Array) -> Array:
         """The model's part of thetas."""
         return thetas[..., :-1] if self.contaminated else thetas
