@@ -11,32 +11,47 @@ if TYPE_CHECKING:
     from mmd_scale.api.result import Fit
     from mmd_scale.api.sampling import sample
     from mmd_scale.errors import MMDWarning
+    from mmd_scale.estimators import MMDClassifier as MMDClassifier
+    from mmd_scale.estimators import MMDRegressor as MMDRegressor
     from mmd_scale.models.custom import ScoreModel, Simulator
+    from mmd_scale.plots import plot_fit, plot_posterior, plot_predictive
     from mmd_scale.store.reading import open_draws
+    from mmd_scale.sweeps.report import Report
 
 __version__ = "0.1.0"
+# The two estimators are left out, since they need an optional extra.
 __all__ = [
     "Fit",
     "MMDWarning",
+    "Report",
     "ScoreModel",
     "Simulator",
     "fit",
     "mmd2",
     "mmd2_and_grad",
     "open_draws",
+    "plot_fit",
+    "plot_posterior",
+    "plot_predictive",
     "sample",
 ]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "Fit": "api.result",
+    "MMDClassifier": "estimators",
+    "MMDRegressor": "estimators",
     "MMDWarning": "errors",
+    "Report": "sweeps.report",
     "ScoreModel": "models.custom",
     "Simulator": "models.custom",
     "fit": "api.fitting",
     "mmd2": "api.distance",
     "mmd2_and_grad": "api.distance",
     "open_draws": "store.reading",
+    "plot_fit": "plots",
+    "plot_posterior": "plots",
+    "plot_predictive": "plots",
     "sample": "api.sampling",
 }
 

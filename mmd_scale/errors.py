@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 import sys
 import warnings
@@ -14,6 +15,10 @@ class MMDWarning(UserWarning):
     """A result is doubtful, or the work will take hours."""
 
 
+class CellsFailed(RuntimeError):
+    """A flow stored all that it could, and some of its cells failed."""
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside the package."""
     frame: FrameType | None = sys._getframe()
@@ -21,6 +26,16 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("mmd_scale", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, MMDWarning, stacklevel=level)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a module that an optional extra brings."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is not installed: run  pip install 'mmd-scale[{extra}]'", name=error.name
+        ) from None
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

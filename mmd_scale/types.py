@@ -1,10 +1,13 @@
 """Types that every layer shares."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+#: Values and gradients at some thetas. The second argument says which start each came from.
+Function: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 
 class Curvature(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,33 @@ from mmd_scale.api.result import remarks
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.inference.diagnostics import Mixing, mixing
 from mmd_scale.inference.variational import Variational
+from mmd_scale.models.parameters import Space
+from mmd_scale.store.format import stamp
 from mmd_scale.types import Array, Chains
 
 if TYPE_CHECKING:
     import xarray as xr
+
+
+def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:
+    """The coordinates of the free parameters' own dimensions."""
+    return {
+        dim: np.array(columns, object) if columns and dim != "component" else np.arange(size)
+        for p, _ in space.free
+        for dim, size in zip(p.dims, p.shape, strict=True)
+    }
+
+
+def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
+    """Each number of a posterior dataset, as its label and its draws (chain, draw)."""
+    for name, variable in posterior.data_vars.items():
+        values, axes = (
+            variable.values.astype(float),
+            [variable[d].values for d in variable.dims[2:]],
+        )
+        for index in np.ndindex(variable.shape[2:]):
+            labels = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
+            yield f"{name}[{labels}]" if index else name, values[:, :, *index]
 
 
 @dataclass(frozen=True)
@@ -94,14 +118,12 @@ class Draws:
         problem, sampler = self.posterior.found.problem, self.posterior.sampler
         axes, attributes, values = ("chain", "draw"), self.attributes(), self.values()
         coords = dict(zip(axes, map(np.arange, self.chains.draws.shape), strict=False))
-        variables, own = {}, {}
-        for p, _ in problem.space.free:
-            value = values[p.name].astype(int) if p.integer else values[p.name]
-            variables[p.name] = ((*axes, *p.dims), value)
-            for dim, size in zip(p.dims, p.shape, strict=True):
-                named = problem.data.columns and dim != "component"
-                own[dim] = np.array(problem.data.columns, object) if named else np.arange(size)
-        groups = {"/": xr.Dataset(attrs=attributes)}
+        variables = {
+            p.name: ((*axes, *p.dims), values[p.name].astype(int) if p.integer else values[p.name])
+            for p, _ in problem.space.free
+        }
+        own = own_axes(problem.space, problem.data.columns)
+        groups = {"/": xr.Dataset(attrs=stamp("posterior") | attributes)}
         groups["posterior"] = xr.Dataset(variables, coords | own, attributes)
         if stats := self.chains.stats:
             groups["sample_stats"] = xr.Dataset({k: (axes, v) for k, v in stats.items()}, coords)

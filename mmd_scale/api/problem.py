@@ -10,6 +10,7 @@ import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.convert import as_rows
+from mmd_scale.data.design import Design
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summary import MOST_POINTS, Grid, Summary, obstacle, summarise
 from mmd_scale.data.survey import SUBSAMPLE, survey, with_variation
@@ -57,18 +58,18 @@ class Problem:
     contaminated: bool
     summary: Summary | None = None
     why_exact: str | None = None
+    design: Design | None = None
 
     @property
     def space(self) -> Space:
         """The model's parameters, and last the contamination if it is estimated."""
-        space = self.model.space
-        if not self.contaminated:
-            return space
-        return Space([*space.parameters, Parameter(CONTAMINATION)], space.fixed)
+        return space_of(self.model, self.contaminated)
 
     @property
     def closeness(self) -> float:
         """Roughly E k(X, X'), which is what B would be for a perfect model."""
+        if self.design:  # each row has a law of its own
+            return 0.0
         some = self.rows.subsample[:128]
         total = self.model.frame.kernel.field(some, some).sum()
         return float(total - len(some)) / len(some) ** 2
@@ -95,6 +96,12 @@ class Problem:
         return _assembled(self.model, self.data, self.contaminated, found, why, demanded)
 
 
+def space_of(model: Model, contaminated: bool) -> Space:
+    if not contaminated:
+        return model.space
+    return Space([*model.space.parameters, Parameter(CONTAMINATION)], model.space.fixed)
+
+
 _TOO_LARGE = f"a summary would exceed {MOST_POINTS:,} points"
 
 
@@ -115,6 +122,10 @@ def check_model(model: Model) -> None:
 
 def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
     """One pass if the bandwidth is known, and otherwise two."""
+    if settings.covariates is not None:
+        from mmd_scale.api.regression import pose_regression
+
+        return pose_regression(data, settings)
     rows, kernel = as_rows(data, "data", settings.nan_policy), Kernel(settings.kernel)
     model = resolve(settings.model, settings.fixed, rows.d)
     check_model(model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from mmd_scale.api import by_row
 from mmd_scale.api.estimation import Estimate
 from mmd_scale.data.bandwidth import reported
+from mmd_scale.data.design import Design
 from mmd_scale.models.base import Model
 from mmd_scale.types import Array
 
@@ -49,13 +50,20 @@ class Fit:
     notes: tuple[str, ...]
     _model: Model = field(kw_only=True)
     _theta: Array = field(kw_only=True)
+    _design: Design | None = field(kw_only=True)
+
+    def predict(self, covariates: Any) -> Any:
+        """A regression's mean response for each row. Dask or zarr input gives a lazy Dask array."""
+        return by_row.predictions(self._model, self.params, self.columns, self._design, covariates)
 
     def outlier_scores(self, data: Any, covariates: Any = None) -> Any:
         """For each row, 1 - min(1, E k(x, Y) / E k(Y, Y')): 0 in the bulk, and 1 far from it.
 
         A row with a missing value scores NaN. Dask or zarr input gives a lazy Dask array.
         """
-        return by_row.outlier_scores(self._model, self._theta, self.columns, data, covariates)
+        return by_row.outlier_scores(
+            self._model, self._theta, self.columns, self._design, data, covariates
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and numbers, fit for JSON. An infinite error is None."""
@@ -76,7 +84,7 @@ class Fit:
         width = ", ".join(f"{g:.6g}" for g in np.ravel(self.bandwidth)[:6])
         state = "converged" if self.converged else "NOT CONVERGED"
         return (
-            f"MMD fit of {self.model} to {self.n:,} rows ({self.kernel} kernel, "
+            f"MMD fit of {self.model}{' regression' * bool(self._design)} to {self.n:,} rows ({self.kernel} kernel, "
             f"bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}): {state}"
         )
 
@@ -90,9 +98,7 @@ class Fit:
 
     def __repr__(self) -> str:
         rows = [("", "estimate", "std. error"), *self._entries()]
-        a, b, c = (max(len(row[i]) for row in rows) for i in range(3))
-        table = [f"  {name:<{a}}  {value:>{b}}  {error:>{c}}" for name, value, error in rows]
-        return "\n".join([self._heading(), *table, *self._remarks()])
+        return "\n".join([self._heading(), *aligned(rows), *self._remarks()])
 
     def _repr_html_(self) -> str:
         cells = ("".join(f"<td>{html.escape(c)}</td>" for c in row) for row in self._entries())
@@ -101,6 +107,14 @@ class Fit:
             f"<th>std. error</th></tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
             + "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
         )
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines of a table whose first column is names, and whose others are numbers."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
+    ]
 
 
 def entry_name(name: str, index: tuple[int, ...], dims: tuple[Any, ...], columns: Any) -> str:
@@ -170,5 +184,6 @@ def from_estimate(found: Estimate) -> Fit:
         exact_because=problem.why_exact,
         notes=(*found.doubts, *remarks(found)),
         _model=problem.model,
+        _design=problem.design,
         _theta=found.theta[: problem.model.space.size],
     )

@@ -6,7 +6,7 @@ import numbers
 import sys
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
@@ -17,6 +17,13 @@ from mmd_scale.types import Array
 
 #: The size that a stored array's small chunks are joined to.
 CHUNK_BYTES = 2**24
+
+
+class Labelled(NamedTuple):
+    """A NumPy or Dask matrix with the names of its columns."""
+
+    values: Any
+    columns: tuple[str, ...] | None
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -42,7 +49,7 @@ def as_rows(data: Any, name: str = "data", nan_policy: str = "raise") -> Rows:
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
-    columns = None
+    data, columns = data if isinstance(data, Labelled) else (data, None)
     if is_a(data, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"{name} is a whole dataset: pass one of its variables")
     if is_a(data, "xarray", "DataArray"):

@@ -25,6 +25,7 @@ FAN_IN = 8
 #: Called with a label, the tasks finished and the tasks in all.
 progress: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("progress", default=None)
 _serial: ContextVar[bool] = ContextVar("serial", default=False)
+_streaming: ContextVar[bool] = ContextVar("streaming", default=False)
 _pools = functools.cache(ThreadpoolController)
 
 
@@ -37,6 +38,16 @@ def serial() -> Iterator[None]:
             yield
     finally:
         _serial.reset(token)
+
+
+@contextlib.contextmanager
+def streaming() -> Iterator[None]:
+    """Keep no rows between passes, so that what is built here can be sent to any worker."""
+    token = _streaming.set(True)
+    try:
+        yield
+    finally:
+        _streaming.reset(token)
 
 
 @contextlib.contextmanager
@@ -63,6 +74,8 @@ def threads() -> int:
 
 def fits_in_memory(nbytes: float) -> bool:
     """Whether to keep that many bytes between passes: a quarter of memory, 1 GB a worker."""
+    if _streaming.get() or _serial.get():
+        return False
     if cluster := client():
         workers = cluster.scheduler_info(n_workers=-1)["workers"].values()
         limits = [worker["memory_limit"] or 4e9 for worker in workers]

@@ -39,15 +39,20 @@ class Passes:
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Turns a raw part into finite float64 rows."""
+    """Turns a raw part into finite float64 rows. A ``binary`` first column must be 0 or 1."""
 
     name: str = "data"
     omit: bool = False
     centre: Array | None = None
     scale: Array | None = None
+    labels: tuple[str, ...] | None = None
+    binary: bool = False
 
     def __call__(self, part: Any, start: int | None = None) -> Array:
         x = np.asarray(part, dtype=np.float64)
+        if self.binary:
+            other = np.abs(np.abs(x[:, :1] - 0.5) - 0.5) > 0
+            self._refuse(other, start, "a response other than 0 or 1", "recode it for bernoulli")
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
@@ -68,8 +73,9 @@ class Cleaner:
             row, column = np.argwhere(bad)[0]
             known = start is not None and not (self.omit and start)
             where = f" in row {start + row}" if known else ""
-            where += f" (column {column})" if bad.shape[1] > 1 else ""
-            raise ValueError(f"{self.name} holds {what}{where}: {advice}")
+            where += f" (column {column})" if bad.shape[1] > 1 and not self.labels else ""
+            name = self.labels[column] if self.labels else self.name
+            raise ValueError(f"{name} holds {what}{where}: {advice}")
 
 
 @dataclass(frozen=True)

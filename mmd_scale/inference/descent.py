@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.types import Array
-
-#: Values and gradients at some thetas. The second argument says which start each came from.
-Function = Callable[[Array, Array], tuple[Array, Array]]
+from mmd_scale.types import Array, Function
 
 
 class Minima(NamedTuple):

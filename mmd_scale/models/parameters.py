@@ -26,6 +26,8 @@ class Parameter:
 
     ``origin + spread * u`` is the value, its logarithm or its logit; ``spread`` makes a step of
     1 in u move the model by about a bandwidth. ``width`` is the default prior's, in u.
+    An intercept is taken at the covariates' centre; less ``lean`` times the next parameter's
+    coordinates, it is the user's, at 0.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Parameter:
     integer: bool = False
     held: Array | None = None
     dims: tuple[str, ...] = ()
+    lean: Array | None = None
 
     @property
     def size(self) -> int:
@@ -227,8 +230,17 @@ class Space:
     def pull(self, thetas: Array, cotangents: Values) -> Array:
         return np.hstack([p.pull(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])
 
+    def upright(self, thetas: Array, sign: int = 1) -> Array:
+        """Thetas in which no parameter leans on another; a sign of -1 undoes that."""
+        for p, cut in self.free:
+            if p.lean is not None:
+                thetas = thetas.copy()
+                thetas[:, cut.start] -= sign * thetas[:, cut.stop : cut.stop + len(p.lean)] @ p.lean
+        return thetas
+
     def to_user(self, thetas: Array) -> Values:
         """The free parameters, in the user's units."""
+        thetas = self.upright(thetas)
         return {p.name: p.to_user(p.decode(thetas[:, cut])) for p, cut in self.free}
 
     def with_held(self, thetas: Array) -> Values:
@@ -243,6 +255,7 @@ class Space:
 
     def standard_errors(self, theta: Array, covariance: Array) -> Values:
         """By the delta method, in the user's units."""
+        covariance = self.upright(self.upright(covariance).T)
         errors = {p.name: np.zeros(p.shape) for p in self.parameters}
         for p, cut in self.free:
             count = math.prod(p.shape)

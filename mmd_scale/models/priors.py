@@ -71,6 +71,8 @@ class Prior:
             ends = np.array([np.broadcast_to(end, p.shape) for end in law.support()], float)
         except ValueError:
             raise ValueError(f"{label} does not fit the shape {p.shape} of {p.name}") from None
+        if p.lean is not None:  # its support is no box in theta, and the density enforces it
+            return
         low, high = p.encode(np.clip(p.from_user(ends), p.lower, p.upper))
         self.lower[cut] = np.maximum(self.lower[cut], low - 0.5 * p.integer)
         self.upper[cut] = np.minimum(self.upper[cut], high + 0.5 * p.integer)
@@ -79,11 +81,11 @@ class Prior:
 
     def log_density(self, thetas: Array) -> Array:
         z = (thetas - self.centre)[:, self.normal] / self.width[self.normal]
-        total = -0.5 * (z * z).sum(axis=1)
+        total, upright = -0.5 * (z * z).sum(axis=1), self.space.upright(thetas)
         for p, cut in self.space.free:
             if law := self.laws.get(p.name):
                 with np.errstate(all="ignore"):
-                    density = _log_density(p, law, p.to_user(p.decode(thetas[:, cut])))
+                    density = _log_density(p, law, p.to_user(p.decode(upright[:, cut])))
                     total += density + p.log_jacobian(thetas[:, cut])
         inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(axis=1)
         return np.where(inside & np.isfinite(total), total, -np.inf)
@@ -97,6 +99,8 @@ class Prior:
                 thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
             elif p.name == CONTAMINATION:
                 thetas[:, cut] = rng.random((size, 1))
+        if any(p.lean is not None and p.name in self.laws for p, _ in self.space.free):
+            thetas = self.space.upright(thetas, -1)
         thetas = thetas[((thetas > self.lower) & (thetas < self.upper)).all(axis=1)]
         if len(thetas) < 8:
             raise ValueError("the prior has almost no mass where its parameters are possible")

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from mmd_scale.models.base import Model, PointModel
 from mmd_scale.models.gaussian import GaussianModel
+from mmd_scale.models.regression import Regression
 from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.objectives.points import PointCriterion
+from mmd_scale.objectives.regression import RegressionCriterion
 
 
 def criterion_for(model: Model) -> Criterion:
     """A closed form where the model has one, and otherwise its weighted points."""
+    if isinstance(model, Regression):
+        return RegressionCriterion(model)
     if isinstance(model, GaussianModel):
         return GaussianCriterion(model, model.frame.kernel)
     if isinstance(model, PointModel):

@@ -63,6 +63,14 @@ class GaussianCriterion(Criterion):
             parts.append(self._terms(theta[None], values, weight, own, cross))
         return np.concatenate(parts, axis=1)
 
+    def against(self, thetas: Array, weight: Array, mean: Array, variance: Array) -> Array:
+        """E k(Y, Z) for each theta, where Z has some components of the model's own kind."""
+        own = self.model.components(self.model.space.decode(thetas))
+        gaps = (own[1][:, :, None] - mean).reshape(-1, 1, self.model.d)
+        spread = (own[2][:, :, None] + variance).reshape(-1, *variance.shape[1:])
+        pairs = self._at(gaps, spread, False)[0].reshape(len(thetas), self.k, -1)
+        return np.einsum("bij,bi,j->b", pairs, own[0], weight)
+
     def _own(self, weight: Array, mean: Array, variance: Array, gradient: bool) -> Smoothed:
         """Each component smoothed against the whole mixture."""
         gaps = (mean[:, :, None] - mean[:, None]).reshape(-1, 1, self.model.d)

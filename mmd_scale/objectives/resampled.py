@@ -9,10 +9,9 @@ import numpy as np
 
 from mmd_scale.data import execution
 from mmd_scale.data.rows import Block
-from mmd_scale.inference.descent import Function
 from mmd_scale.objectives.criterion import Criterion, cuts
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Function
 
 _STREAM = 0xB007
 _HELD = 2**13

@@ -1,0 +1,46 @@
+# Every target installs what it needs into .venv, from python3 alone.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+.PHONY: install demo test test-all test-servers lint wheel-check bench constraints
+
+install: $(VENV)/.with-dev
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) -c constraints.txt -e ".[$*]"
+	touch $@
+
+demo: install
+	PREFECT_LOGGING_LEVEL=WARNING $(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest -q -n 2
+
+test-all: test test-servers
+
+test-servers: install $(VENV)/.with-servers
+	$(BIN)/pytest -q -n 2 -m servers -rs
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: install
+	bash .ci/check-wheel $(abspath $(BIN))
+
+# One of them: make bench ONLY=pairs
+ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals
+bench: $(VENV)/.with-bench
+	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+constraints: | $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+		--no-annotate pyproject.toml -o constraints.txt

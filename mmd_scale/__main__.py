@@ -1,0 +1,4 @@
+from mmd_scale.cli import main
+
+if __name__ == "__main__":
+    main()

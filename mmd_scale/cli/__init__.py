@@ -1,0 +1,50 @@
+"""The command line. Anything slow to import waits until a command needs it."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from mmd_scale import __version__
+from mmd_scale.cli import estimates, jobs
+from mmd_scale.cli.terminal import note
+from mmd_scale.errors import CellsFailed, MMDWarning
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (estimates.fit, estimates.sample, estimates.mmd):
+    app.command(no_args_is_help=True)(command)
+for job in (jobs.sweep, jobs.report, jobs.chains, jobs.refit):
+    app.command(no_args_is_help=True)(job)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Estimates and Bayesian posteriors that outliers cannot move, on data of any size."""
+
+
+def _show(message: Any, *_: Any, **__: Any) -> None:
+    note(f"Warning: {message}")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", MMDWarning)
+            warnings.showwarning = _show
+            app(arguments, prog_name="mmd-scale")
+    except (ValueError, TypeError, OSError, ModuleNotFoundError, CellsFailed) as error:
+        note(f"Error: {error}")
+        sys.exit(1 if isinstance(error, CellsFailed) else 2)

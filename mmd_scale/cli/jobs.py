@@ -1,0 +1,148 @@
+"""sweep, chains and refit, which run flows; and report."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from mmd_scale.cli import options as o
+from mmd_scale.cli import outputs
+from mmd_scale.cli.terminal import note, progress, show, table
+
+
+@contextlib.contextmanager
+def _flows(out: str, scheduler: str | None) -> Iterator[Any]:
+    """The flows, with an API for them. What can be refused is, before the slow start."""
+    from mmd_scale.data import locations
+    from mmd_scale.store import format, lease
+
+    format.root(locations.absolute(out))
+    with lease.writing(locations.absolute(out)):
+        if scheduler:
+            from mmd_scale.data import cluster
+
+            with cluster.running(scheduler, None):
+                pass
+        # Prefect's log still goes to its server. Here a fault is one message, not a traceback.
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+        note("Starting Prefect.")
+        from mmd_scale import flows
+        from mmd_scale.flows import server
+
+        with server.api(), progress():
+            yield flows
+
+
+def sweep(
+    config: o.Config,
+    out: Annotated[
+        str | None, Option(metavar="STORE", help="A zarr store: a path or a URL.")
+    ] = None,
+    scheduler: o.Scheduler = None,
+    overwrite: o.Overwrite = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the cells, the size and the time, and stop.")
+    ] = False,
+) -> None:
+    """Run, resume or grow a contamination sweep."""
+    from mmd_scale.data import locations
+    from mmd_scale.store import grid
+    from mmd_scale.sweeps.config import Sweep
+    from mmd_scale.sweeps.plan import Plan
+    from mmd_scale.sweeps.tables import Tables
+
+    plan = Plan.of(Sweep.load(config))
+    left = total = math.prod(map(len, plan.layout.axes.values()))
+    if out and not overwrite:
+        left = grid.remaining(locations.absolute(out), plan.layout)
+    if dry_run:
+        return show(_forecast(plan, total, left))
+    if out is None:
+        raise ValueError("give --out STORE, or --dry-run")
+    note(f"{left:,} of {total:,} cells to compute.")
+    if left:
+        with _flows(out, scheduler or plan.config.cluster.scheduler) as flows:
+            flows.sweep(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
+    note(f"Root-mean-square errors. For the rest: mmd-scale report {out} --out report.html")
+    show(table(Tables(out).main_table()))
+
+
+def _forecast(plan: Any, total: int, left: int) -> str:
+    from dask.system import CPU_COUNT
+    from dask.utils import format_bytes, format_time
+
+    from mmd_scale.sweeps.cells import seconds_per_cell
+
+    config, seconds = plan.config, seconds_per_cell(plan) * left
+    workers = config.cluster.workers or CPU_COUNT
+    return (
+        f"cells  {total:,} ({len(config.epsilon)} epsilon x {len(config.n)} n x {config.seeds:,} "
+        f"seeds), {left:,} to compute\n"
+        f"size   {format_bytes(plan.layout.nbytes)} before compression\n"
+        f"time   about {format_time(seconds)} on one core like this, and "
+        f"{format_time(seconds / workers)} on {workers}, after start-up"
+    )
+
+
+def report(
+    store: Annotated[str, Argument(help="A sweep's store, finished or not.")],
+    out: Annotated[str, Option(metavar="REPORT.html", help="The page to write.")] = "report.html",
+) -> None:
+    """Write a sweep's report as one HTML page."""
+    from mmd_scale.sweeps.report import Report
+
+    if not out.lower().endswith((".html", ".htm")):
+        raise ValueError(f"--out must end in .html, not {out!r}")
+    Path(out).write_text(Report(store).html(), "utf-8")
+    note(f"Wrote {out}.")
+
+
+def chains(
+    config: o.Config, out: o.Out, scheduler: o.Scheduler = None, overwrite: o.Overwrite = False
+) -> None:
+    """Sample one data set with many chains across a cluster."""
+    from mmd_scale.data import locations
+    from mmd_scale.store.reading import open_draws
+    from mmd_scale.sweeps.chains import stored_mixing
+    from mmd_scale.sweeps.config import DataJob
+
+    job = DataJob.load(config)
+    with _flows(out, scheduler or job.cluster.scheduler) as flows:
+        flows.chains(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
+    tree = open_draws(out)
+    posterior, mixing = stored_mixing(tree)
+    _count(tree.attrs["n"], tree.attrs["left_out"])
+    show(outputs.posterior_text(posterior, {**tree.attrs, **mixing}))
+
+
+def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
+    """Append the posterior of a data path, as it is now, to a store."""
+    from mmd_scale.data import locations
+    from mmd_scale.store.reading import open_draws
+    from mmd_scale.sweeps.config import DataJob
+
+    job = DataJob.load(config)
+    with _flows(out, scheduler or job.cluster.scheduler) as flows:
+        flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
+    tree = open_draws(out).isel(time=-1)
+    facts = {
+        name: value.values.item()
+        for name, value in tree["sample_stats"].data_vars.items()
+        if not value.ndim
+    }
+    facts = {name: value for name, value in facts.items() if value == value}
+    _count(int(facts["n"]), int(facts["left_out"]))
+    for line in facts["notes"].splitlines():
+        note(f"Note: {line}.")
+    facts |= {"n": int(facts["n"]), "model": job.model, "sampler": job.method}
+    show(outputs.posterior_text(tree["posterior"], facts))
+
+
+def _count(used: int, left_out: int) -> None:
+    note(f"Used {used:,} rows; left out {left_out:,} with a missing value.")

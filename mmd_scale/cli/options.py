@@ -1,0 +1,112 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _file(help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Reading the file", show_default=False, **more)
+
+
+File = Annotated[
+    str, Argument(help="CSV, Parquet, .xlsx, .npy or zarr: a path, glob, folder or URL.")
+]
+Config = Annotated[str, Argument(help="A TOML file.")]
+Out = Annotated[str, Option(metavar="STORE", help="A zarr store: a path or a URL.")]
+Columns = Annotated[list[str] | None, Option(metavar="NAME", help="A column to use. Repeatable.")]
+Covariates = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Regress on this column; text is a factor. Repeatable."),
+]
+Factors = Annotated[
+    list[str] | None, Option(metavar="NAME", help="A covariate whose numbers are categories.")
+]
+Model = Annotated[str, Option(metavar="NAME", help="A built-in model or a scipy.stats family.")]
+Fixed = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="Hold a parameter; NAME=free frees it. Repeatable."),
+]
+Kernel = Annotated[str, Option(help="gaussian, laplace or cauchy.")]
+Bandwidth = Annotated[
+    str, Option(metavar="G", help="A number, one for each column (1,2.5), robust or median.")
+]
+Contamination = Annotated[
+    bool, Option("--estimate-contamination", help="Estimate the share of outliers too.")
+]
+Summary = Annotated[
+    bool | None,
+    Option(
+        "--summary/--no-summary", help="Demand or forbid the one-pass summary.", show_default=False
+    ),
+]
+Seed = Annotated[int, Option(help="For starts, simulations and draws.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Plot = Annotated[str | None, Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")]
+Scores = Annotated[
+    str | None, Option(metavar="FILE", help="Write each row's outlier score: .csv or .parquet.")
+]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="A running Dask scheduler.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the store holds.")]
+
+AllColumns = Annotated[bool, _file("Use every numeric column.", "--all-columns")]
+Delimiter = Annotated[str | None, _file("One character, tab or space.")]
+Decimal = Annotated[str, _file("The decimal mark: . or ,")]
+Thousands = Annotated[str | None, _file("The mark that groups digits.")]
+Encoding = Annotated[str | None, _file("Such as cp1252 or utf-16, if it is not UTF-8.")]
+Header = Annotated[
+    bool | None, _file("Whether the first line names the columns.", "--header/--no-header")
+]
+Skip = Annotated[int | None, _file("The number of lines above the table.", min=0)]
+Sheet = Annotated[str | None, _file("The sheet of a workbook.")]
+
+
+def numbers(text: str, flag: str) -> Any:
+    """A number, a list such as 1,2.5, or nested lists in JSON."""
+    try:
+        if text.lstrip().startswith("["):
+            return json.loads(text)
+        values = [float(part) for part in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{flag}: {text!r} is not a number or a list of numbers") from None
+    return values if len(values) > 1 else values[0]
+
+
+def bandwidth(text: str) -> Any:
+    return text if text.isalpha() else numbers(text, "--bandwidth")
+
+
+def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    found = {}
+    for each in given or ():
+        name, equals, value = (part.strip() for part in each.partition("="))
+        if not equals or name in found:
+            raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {each!r}")
+        found[name] = value
+    return found
+
+
+def fixed(given: list[str] | None) -> dict[str, Any]:
+    return {
+        name: None if value.lower() in ("free", "none") else numbers(value, f"--fixed {name}")
+        for name, value in pairs(given, "--fixed").items()
+    }
+
+
+def priors(given: list[str] | None) -> dict[str, Any]:
+    from mmd_scale.models.catalogue import scipy_family
+
+    laws = {}
+    for name, text in pairs(given, "--prior").items():
+        family, _, rest = text.removesuffix(")").partition("(")
+        arguments = numbers(f"[{rest}]", f"--prior {name}")
+        try:
+            laws[name] = scipy_family(family.strip(), "prior", ())(*arguments)
+        except TypeError:
+            raise ValueError(
+                f"--prior {name}: {family} does not take {len(arguments)} numbers"
+            ) from None
+    return laws

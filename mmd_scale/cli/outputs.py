@@ -1,0 +1,105 @@
+"""What fit and sample print and write beside the estimate."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmd_scale.cli.terminal import note
+
+_STATISTICS = ("mean", "sd", "2.5%", "97.5%")
+
+
+def check(file: str, plot: str | None, scores: str | None) -> None:
+    """Refuse a bad destination before the work, not after it."""
+    kinds = {"--plot": (plot, (".png", ".svg", ".pdf")), "--scores": (scores, (".csv", ".parquet"))}
+    for flag, (name, suffixes) in kinds.items():
+        if name is None:
+            continue
+        if Path(name).suffix.lower() not in suffixes:
+            raise ValueError(f"{flag} must end in {' or '.join(suffixes)}, not {name!r}")
+        if not Path(name).absolute().parent.is_dir():
+            raise FileNotFoundError(f"{flag}: the folder of {name} does not exist")
+        if os.path.exists(name) and os.path.exists(file) and os.path.samefile(name, file):
+            raise ValueError(f"{flag} would overwrite the data, {file}")
+
+
+@contextlib.contextmanager
+def storing(out: str | None, overwrite: bool) -> Iterator[Callable[[Any], None]]:
+    """Claim the store now, and give a function that writes a tree to it."""
+    if out is None:
+        yield lambda tree: None
+        return
+    from mmd_scale.data import locations
+    from mmd_scale.store import lease, single
+
+    single.check_free(locations.absolute(out), overwrite)
+    with lease.writing(locations.absolute(out)) as held:
+        yield lambda tree: single.write(tree, held.store)
+    note(f"Stored the draws in {out}.")
+
+
+def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
+    import numpy as np
+
+    from mmd_scale.api.draws import named_entries
+
+    summary = {}
+    for label, x in named_entries(posterior):
+        numbers = map(float, (x.mean(), x.std(), *np.quantile(x, [0.025, 0.975])))
+        summary[label] = dict(zip(_STATISTICS, numbers, strict=True))
+    return summary
+
+
+def posterior_text(posterior: Any, facts: Mapping[str, Any]) -> str:
+    from mmd_scale.api.result import aligned, shown
+
+    rows = [("", *_STATISTICS)] + [
+        (label, *(f"{v:.3g}" if key == "sd" else shown(v, own["sd"]) for key, v in own.items()))
+        for label, own in posterior_summary(posterior).items()
+    ]
+    shapes = {"alpha": "alpha {:.4g}", "r_hat": "R-hat {:.3f}", "ess_bulk": "bulk ESS {:,.0f}"}
+    details = [shape.format(facts[key]) for key, shape in shapes.items() if key in facts]
+    sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
+    heading = f"MMD posterior of {facts['model']} from {facts['n']:,} rows ({facts['sampler']})"
+    return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + "."])
+
+
+def write_scores(fit: Any, source: Any, name: str) -> None:
+    """A line for each row of the file, in its order. A row that was left out has no score."""
+    import numpy as np
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    scores = fit.outlier_scores(source.data, source.covariates)
+    blocks = [scores] if isinstance(scores, np.ndarray) else (b.compute() for b in scores.blocks)
+    schema, first = pa.schema({"row": pa.int64(), "outlier_score": pa.float64()}), 1
+    kind = csv.CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
+    with kind(name, schema) as writer:
+        for block in blocks:
+            columns = np.arange(first, first + len(block)), pa.array(block, from_pandas=True)
+            writer.write_table(pa.table(list(columns), schema=schema))
+            first += len(block)
+    note(f"Wrote the outlier scores to {name}.")
+
+
+def draw_fit(fit: Any, source: Any, name: str) -> None:
+    from mmd_scale import plots
+
+    plots.plot_fit(fit, source.data, source.covariates).savefig(name, dpi=130)
+    note(f"Drew {name}.")
+
+
+def draw_posterior(tree: Any, source: Any, name: str) -> None:
+    import matplotlib
+
+    matplotlib.use("agg")
+    from mmd_scale import plots
+
+    second = Path(name).with_stem(Path(name).stem + "-predictive")
+    plots.plot_posterior(tree).savefig(name, dpi=130)
+    plots.plot_predictive(tree, source.data, covariates=source.covariates).savefig(second, dpi=130)
+    note(f"Drew {name} and {second}.")

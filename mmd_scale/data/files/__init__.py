@@ -1,0 +1,1 @@
+"""Readers of files. ``source.opened`` is the way in."""

@@ -1,0 +1,117 @@
+"""What a file's columns hold, and which of them to use."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+MOST_COLUMNS = 20_000
+_ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said about a file. The fields are the command line's flags."""
+
+    columns: Sequence[str] = ()
+    covariates: Sequence[str] = ()
+    factors: Sequence[str] = ()
+    all_columns: bool = False
+    delimiter: str | None = None
+    decimal: str = "."
+    thousands: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip: int | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (".", ","):
+            raise ValueError(f"--decimal must be '.' or ',', not {self.decimal!r}")
+        if self.thousands == self.decimal:
+            raise ValueError("--thousands and --decimal are the same mark: give both")
+        if self.thousands not in (None, *",.' _"):
+            raise ValueError(
+                f"--thousands must be one of , . ' _ or a space, not {self.thousands!r}"
+            )
+        if self.delimiter not in (None, "tab", "space") and len(self.delimiter or "") != 1:
+            raise ValueError("--delimiter must be one character, 'tab' or 'space'")
+        if self.all_columns and self.columns:
+            raise ValueError("give --column or --all-columns, not both")
+
+    @property
+    def named(self) -> list[str]:
+        return [*self.columns, *self.covariates, *self.factors]
+
+
+class Column(NamedTuple):
+    """``head`` holds the first numbers. An "unknown" column has none among the first rows."""
+
+    name: str
+    kind: Literal["number", "flag", "text", "index", "unknown"]
+    head: Array = np.empty(0)
+
+
+def folded(name: str) -> str:
+    """Without case, accents or the spacing of words."""
+    letters = (c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return " ".join("".join(letters).replace("_", " ").casefold().split())
+
+
+def listed(columns: Sequence[Column]) -> str:
+    return ", ".join(repr(c.name) for c in columns[:40]) + ", ..." * (len(columns) > 40)
+
+
+def check_width(count: int, path: str) -> None:
+    if count > MOST_COLUMNS:
+        raise ValueError(f"{path} has {count:,} columns, and the limit is {MOST_COLUMNS:,}")
+
+
+def find(name: str, columns: Sequence[Column], path: str) -> int:
+    found = [i for i, column in enumerate(columns) if column.name == name]
+    found = found or [i for i, column in enumerate(columns) if folded(column.name) == folded(name)]
+    if not found:
+        raise ValueError(f"{path} has no column {name!r}; it has {listed(columns)}")
+    if len(found) > 1:
+        raise ValueError(f"{path} has {len(found)} columns named {name!r}: rename them")
+    return found[0]
+
+
+def by_default(columns: Sequence[Column], request: Request, path: str) -> list[int]:
+    """The numeric columns that are no covariates, where that cannot be a mistake."""
+    taken = {find(name, columns, path) for name in request.named}
+    open_ = [i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in taken]
+    left = [columns[i] for i in open_]
+    if not left:
+        raise ValueError(
+            f"{path} has no column of numbers; it has {listed(columns)}. If spaces part the "
+            "columns, give --delimiter space"
+        )
+    if request.all_columns or len(columns) == 1:
+        return open_
+    halves = len(columns) == 2 and all(len(c.head) and (c.head % 1 == 0).all() for c in columns)
+    for column in left:
+        if doubt := _doubt(column, len(left) > 1):
+            raise ValueError(
+                f"{path}: column {column.name!r} {doubt}. Choose from {listed(left)} with "
+                "--column, or give --all-columns" + ". For decimal commas give --decimal ," * halves
+            )
+    return open_
+
+
+def _doubt(column: Column, among_others: bool) -> str | None:
+    head, words = column.head, re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", column.name)
+    if _ID.fullmatch(folded(words)) or (len(head) > 2 and (np.diff(head) == 1).all()):
+        return "looks like an id"
+    if among_others and not len(head):
+        return "starts empty"
+    if among_others and (head == np.round(head)).all():
+        return "holds whole numbers, as an id or a code would"
+    return None

@@ -1,0 +1,176 @@
+"""From a path, a glob, a folder or a URL to a matrix with named columns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import locations
+from mmd_scale.data.convert import Labelled
+from mmd_scale.data.design import indicator_names, ordered_levels
+from mmd_scale.data.files import arrays
+from mmd_scale.data.files.columns import Request, by_default, find, folded, listed
+
+_PARQUET = (".parquet", ".parq", ".pq")
+_TEXT = (".csv", ".tsv", ".txt", ".dat")
+_REFUSED = (".pkl", ".pickle", ".npz", ".xls", ".ods", ".json", ".jsonl", ".h5", ".nc", ".feather")
+
+
+@dataclass(frozen=True)
+class Source:
+    """``needs`` are the locations that workers read, by the advice for a worker that cannot."""
+
+    data: Labelled
+    covariates: Labelled | None
+    needs: dict[str, list[str]]
+    remarks: list[str]
+
+
+@contextlib.contextmanager
+def opened(location: Any, request: Request) -> Iterator[Source]:
+    """Missing values are NaN. Lazy data can be read until the block ends."""
+    label, path = os.fspath(location), locations.absolute(location)
+    regression = bool(request.covariates or request.factors)
+    if regression and len(request.columns) != 1:
+        raise ValueError("with covariates, name the one response with --column")
+    with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch:
+        files, remarks = [path], []
+        marks = ("zarr.json", ".zarray", ".zgroup")
+        if path.lower().endswith(".npy") and locations.exists(path):
+            matrix, names = _without_factors(arrays.from_npy, path, label, request)
+        elif any(locations.exists(f"{path}/{mark}") for mark in marks):
+            matrix, names = _without_factors(arrays.from_store, path, label, request)
+        else:
+            matrix, names, files, remarks = _tables(_files(path, label), label, request, scratch)
+        if not len(matrix):
+            raise ValueError(f"{label} has no rows")
+        if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
+            matrix = matrix.compute()
+        advice = "put the data where every worker can read it"
+        if files[:1] != [path] and files[0].startswith(scratch):
+            advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
+        needs = {} if isinstance(matrix, np.ndarray) else {advice: files}
+        columns = tuple(names) if names else None
+        if regression and columns:
+            parts = Labelled(matrix[:, :1], columns[:1]), Labelled(matrix[:, 1:], columns[1:])
+            yield Source(*parts, needs, remarks)
+        else:
+            yield Source(Labelled(matrix, columns), None, needs, remarks)
+
+
+def _without_factors(reader: Any, path: str, label: str, request: Request) -> Any:
+    if request.factors:
+        raise ValueError("--factor needs a table: CSV, Parquet or .xlsx")
+    return reader(path, label, request)
+
+
+def _suffix(path: str) -> str:
+    name = path.lower()
+    for packed in (".gz", ".bz2", ".xz", ".zst", ".zip"):
+        name = name.removesuffix(packed)
+    return os.path.splitext(name)[1]
+
+
+def _files(path: str, label: str) -> list[str]:
+    system, inner = locations.filesystem(path)
+    if not locations.exists(path):
+        folder, pattern = os.path.split(inner)
+        literal = locations.is_local(path) and os.path.isdir(folder)  # it may hold brackets
+        found = system.glob(f"{glob.escape(folder)}/{pattern}" if literal else inner)
+        found = [name for name in found if system.isfile(name)]
+    elif system.isdir(inner):
+        visible = [
+            name
+            for name in system.find(inner)
+            if not any(part.startswith((".", "_")) for part in name[len(inner) :].split("/"))
+        ]
+        found = [name for name in visible if _suffix(name) in _PARQUET]
+        text = [name for name in visible if _suffix(name) in _TEXT]
+        if bool(found) == bool(text):
+            kind = "both Parquet and text files: give a glob" if found else "no Parquet or CSV file"
+            raise ValueError(f"the folder {label} holds {kind}")
+        found += text
+    else:
+        return [path]
+    if not found:
+        raise FileNotFoundError(f"{label}: no such file")
+    from dask.utils import natural_sort_key
+
+    found.sort(key=natural_sort_key)
+    return found if locations.is_local(path) else [system.unstrip_protocol(f) for f in found]
+
+
+def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
+    suffix = _suffix(path)
+    if suffix in (*_REFUSED, ".npy"):
+        raise ValueError(
+            f"{label}: {suffix} files are not read here. Give CSV, Parquet or .xlsx files, "
+            "one .npy file or a zarr store"
+        )
+    if suffix in _PARQUET:
+        from mmd_scale.data.files.parquet import ParquetTable
+
+        return ParquetTable(path, label)
+    scratch.mkdir()
+    if suffix in (".xlsx", ".xlsm"):
+        from mmd_scale.data.files.workbook import sheet_table
+
+        return sheet_table(path, label, request, scratch)
+    from mmd_scale.data.files.text import TextTable
+
+    return TextTable(path, label, request, scratch)
+
+
+def _tables(
+    files: Sequence[str], label: str, request: Request, scratch: str
+) -> tuple[Any, list[str], list[str], list[str]]:
+    """The matrix, its columns' names, the files that it reads, and remarks."""
+    tables = [
+        _table(path, label if len(files) == 1 else path, request, Path(scratch, str(i)))
+        for i, path in enumerate(files)
+    ]
+    first = tables[0]
+    for table in tables[1:]:
+        if _signature(table) != _signature(first):
+            raise ValueError(
+                f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
+                f"{table.label} has {listed(table.columns)}"
+            )
+    if request.columns:
+        chosen = [find(name, first.columns, first.label) for name in request.named]
+    else:
+        columns = first.with_heads() if hasattr(first, "with_heads") else first.columns
+        chosen = by_default(columns, request, first.label)
+    names = [first.columns[k].name for k in chosen]
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"a column is named twice among {', '.join(map(repr, names))}")
+    fitted = len(request.columns) or len(chosen)
+    factors = [
+        i >= fitted + len(request.covariates) or (i >= fitted and first.columns[k].kind == "text")
+        for i, k in enumerate(chosen)
+    ]
+    pieces = first.pieces(chosen, factors)
+    for table in tables[1:]:
+        pieces += table.pieces([find(name, table.columns, table.label) for name in names], factors)
+    levels = [
+        ordered_levels((piece.levels(k) for piece in pieces), name) if factor else None
+        for k, (name, factor) in enumerate(zip(names, factors, strict=True))
+    ]
+    names = [each for pair in zip(names, levels, strict=True) for each in indicator_names(*pair)]
+    loaders = [functools.partial(piece.matrix, levels) for piece in pieces]
+    matrix = arrays.stacked(loaders, [piece.length for piece in pieces], len(names))
+    remarks = [table.remark for table in tables if table.remark][:3]
+    return matrix, names, [piece.path for piece in pieces], remarks
+
+
+def _signature(table: Any) -> list[str]:
+    return sorted(folded(column.name) for column in table.columns if column.kind != "index")

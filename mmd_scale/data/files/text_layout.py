@@ -1,0 +1,221 @@
+"""Where the table stands in a text file. DuckDB finds the dialect; the rest are checks."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.data.files.columns import Column, Request, check_width, folded
+
+LONGEST_LINE = 2**21
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+FLAGS = ("false", "true")
+NUMBER_HINT = "For decimal commas give --decimal , and for grouped digits --thousands"
+
+# Wider than what is read as a number, so that a column of these is refused and not passed over.
+_NUMERIC = re.compile(
+    r"[($€£]?\s?[-+−]?[$€£]?((\d+|\d{1,3}([,.'’_\s]\d{3})+)([.,]\d*)?|[.,]\d+|inf(inity)?)"
+    r"(e[-+]?\d+)?\s?[%$€£)-]?",
+    re.IGNORECASE,
+)
+_WHOLE = re.compile(r"\d+")
+_NO_DELIMITER = "\x1f"
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def at(self, k: int) -> str:
+        """The cell, or nothing where it is missing."""
+        return self.cells[k] if k < len(self.cells) and self.cells[k].lower() not in MISSING else ""
+
+    @property
+    def width(self) -> int:
+        return max(k + 1 for k, cell in enumerate(self.cells) if cell)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """``skip`` counts the lines above the data, the header among them."""
+
+    delimiter: str
+    quote: str
+    escape: str
+    skip: int
+    columns: list[Column]
+    remark: str | None
+
+    @classmethod
+    def of(
+        cls, lines: list[str], whole: bool, request: Request, path: str, db: Any, scratch: Path
+    ) -> Layout:
+        """From a file's first lines, which may be the ``whole`` of it."""
+        first = request.skip or 0
+        if not "".join(lines[first:]).strip():
+            raise ValueError(f"{path} is empty")
+        delimiter, quote, escape = _dialect(lines[first:], request, db, scratch / "head.csv")
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        reader = csv.reader(
+            lines[first:],
+            delimiter=delimiter,
+            quotechar=quote,
+            escapechar=None if escape == quote else escape,
+            skipinitialspace=True,
+        )
+        rows = [_Row(first + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        rows = [row for row in rows[: None if whole else -1] or rows if any(row.cells)]
+        if not rows:
+            raise ValueError(f"{path} is empty")
+        check_width(max(row.width for row in rows), path)
+        header, body = _split(rows, request, path)
+        if not body and whole:
+            raise ValueError(f"{path} has no rows under its header")
+        width = _width(header, body, path)
+        if request.delimiter is None and delimiter == "," and body:
+            _check_delimiter(body, path)
+        names = [*(header.cells if header else []), *[""] * width][:width]
+        columns = [
+            _column(name, k, body, header is not None, whole, request, path)
+            for k, name in enumerate(names)
+        ]
+        remark = None if header else f"{path} has no header, so its columns are numbered from 1"
+        if header and header is not rows[0]:
+            remark = (
+                f"{path}: the header is line {header.line}, and the lines above are passed over"
+            )
+        return cls(delimiter, quote, escape, header.line if header else first, columns, remark)
+
+
+def _dialect(lines: list[str], request: Request, db: Any, sample: Path) -> tuple[str, str, str]:
+    if request.delimiter:
+        return {"tab": "\t", "space": " "}.get(request.delimiter, request.delimiter), '"', '"'
+    text = "".join(line for line in lines if line.strip())
+    if commas := "," in (request.decimal, request.thousands):
+        text = re.sub(r"(?<=\d),(?=\d)", "", text)
+    sample.write_text(text, "utf-8")
+    ((delimiter, quote, escape, count),) = db.execute(
+        "SELECT Delimiter, Quote, Escape, len(Columns) FROM sniff_csv(?, comment = '', "
+        "null_padding = true, strict_mode = false, all_varchar = true, parallel = false)",
+        [str(sample)],
+    ).fetchall()
+    if count == 1 or (commas and delimiter not in text.splitlines()[-1]):
+        delimiter = _NO_DELIMITER if commas else ","
+    quote = quote if len(quote) == 1 else '"'
+    return delimiter, quote, escape if escape == "\\" else quote
+
+
+def _is_text(cell: str) -> bool:
+    return bool(cell) and not _NUMERIC.fullmatch(cell) and cell.lower() not in FLAGS
+
+
+def _numeric(cells: Sequence[str]) -> bool:
+    return 2 * sum(map(_is_text, cells)) <= sum(map(bool, cells)) > 0
+
+
+def _split(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, list[_Row]]:
+    """The header is the wordiest of the leading rows that have words above the numbers."""
+    if request.header is not None:
+        return (rows[0], rows[1:]) if request.header else (None, rows)
+    later = rows[max(len(rows) // 2, min(len(rows) - 1, 1)) :][:50]
+    width = int(np.median([row.width for row in later]))
+    numeric = [k for k in range(width) if _numeric([row.at(k) for row in later])]
+    if not numeric:
+        top = max(range(min(len(rows), 10)), key=lambda i: min(rows[i].width, width))
+        return rows[top], rows[top + 1 :]
+
+    def is_data(row: _Row) -> bool:
+        cells = [row.at(k) for k in numeric]
+        return any(cells) and not any(map(_is_text, cells))
+
+    lead = rows[: next((i for i, row in enumerate(rows) if is_data(row)), len(rows))]
+    asked = set(map(folded, request.named))
+
+    def merit(i: int) -> tuple[bool, int, bool]:
+        row, gap = rows[i], i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1
+        title = i + 1 < len(lead) and (gap or (row.width == 1 and " " in row.cells[0]))
+        words = sum(_is_text(row.at(k)) for k in numeric)
+        return bool(asked & set(map(folded, row.cells))), words, not title
+
+    top = max(range(len(lead) if request.skip is None else min(len(lead), 1)), key=merit, default=0)
+    if lead and merit(top)[1]:
+        return rows[top], rows[top + 1 :]
+    if rows[0].cells == ["", *map(str, range(width - 1))] and width > 1:  # as pandas writes
+        return rows[0], rows[1:]
+    if len(rows) > 8 and _names_by_number(rows, numeric):
+        raise ValueError(
+            f"{path}: line {rows[0].line} may be a header of numbers, or data: "
+            "give --header or --no-header"
+        )
+    return None, rows
+
+
+def _names_by_number(rows: list[_Row], numeric: list[int]) -> bool:
+    if len(numeric) > 2 and rows[0].cells == list(map(str, range(len(numeric)))):
+        return True
+    whole = [[bool(_WHOLE.fullmatch(row.at(k).lstrip("-"))) for k in numeric] for row in rows[:50]]
+    return all(whole[0]) and not np.any(whole[1:], axis=0).all()
+
+
+def _width(header: _Row | None, body: list[_Row], path: str) -> int:
+    first = header or body[0]
+    width = max(min(row.width, len(first.cells)) for row in [first, *body])
+    for row in body:
+        if row.width > width or len(row.cells) < width:
+            raise ValueError(
+                f"{path} is ragged or truncated: line {row.line} has {len(row.cells)} cells, and "
+                f"line {first.line} has {width}. {NUMBER_HINT}; --delimiter and --skip may also help"
+            )
+    return width
+
+
+def _check_delimiter(body: list[_Row], path: str) -> None:
+    parted = [any(re.search(r"^\d+[;\t|]|[;\t|]-?\d+$", c) for c in row.cells) for row in body]
+    if 2 * sum(parted) > len(body):
+        raise ValueError(
+            f"{path}: the commas of line {body[parted.index(True)].line} may be decimal marks: "
+            "give --decimal , if they are, or else --delimiter ,"
+        )
+
+
+def _column(
+    name: str, k: int, body: list[_Row], headed: bool, whole: bool, request: Request, path: str
+) -> Column:
+    cells = [cell for row in body if (cell := row.at(k))]
+    label = name or str(k + 1)
+    if (headed and k == 0 and re.fullmatch(r"(Unnamed: \d+)?", name)) or name.startswith(
+        "Unnamed: 0"
+    ):
+        return Column(label, "index")
+    if not cells:
+        return Column(label, "text" if whole else "unknown")
+    if all(cell.lower() in FLAGS for cell in cells):
+        return Column(label, "flag")
+    if not _numeric(cells):
+        return Column(label, "text")
+    if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
+        raise ValueError(
+            f"{path}: the points in column {label!r} may group thousands. If they do, give "
+            "--thousands . --decimal , and if not, give --thousands _"
+        )
+    plain = (cell.replace(request.thousands or "_", "").replace(",", ".") for cell in cells)
+    return Column(label, "number", np.array([float(c) for c in plain if _is_float(c)]))
+
+
+def _is_float(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", cell))
+
+
+def _dotted_thousands(cells: list[str]) -> bool:
+    """No format of decimals writes both 987 and 1.250."""
+    return (
+        all(re.fullmatch(r"-?(0|[1-9]\d{0,2}(\.\d{3})?)", cell) for cell in cells)
+        and any("." not in cell for cell in cells)
+        and any("." in cell and cell.endswith("0") for cell in cells)
+    )

@@ -1,0 +1,41 @@
+"""One sheet of an .xlsx workbook, written out as delimited text."""
+
+from __future__ import annotations
+
+import csv
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import openpyxl
+
+from mmd_scale.data import locations
+from mmd_scale.data.files.columns import Request
+from mmd_scale.data.files.text import TextTable
+
+
+def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextTable:
+    system, inner = locations.filesystem(path)
+    text = scratch / "sheet.csv"
+    try:
+        with system.open(inner) as stream, text.open("w", newline="", encoding="utf-8") as out:
+            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+            filled = [s.title for s in book.worksheets if any(map(any, s.values))]
+            if request.sheet not in filled and (request.sheet or len(filled) != 1):
+                names = ", ".join(map(repr, filled)) or "none"
+                raise ValueError(
+                    f"{label}: choose a sheet with --sheet; those with data are {names}"
+                )
+            sheet = book[request.sheet or filled[0]]
+            sheet.reset_dimensions()  # writers often record a wrong size
+            width = max(map(len, sheet.values))
+            writer = csv.writer(out)
+            for row in sheet.values:
+                cells = [
+                    repr(cell).replace(".", request.decimal) if isinstance(cell, float) else cell
+                    for cell in row
+                ]
+                writer.writerow(cells + [None] * (width - len(cells)))
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise ValueError(f"{label} is truncated, or no .xlsx workbook: {error}") from None
+    return TextTable(str(text), label, replace(request, delimiter=",", encoding=None), scratch)

@@ -1,0 +1,158 @@
+"""MMD regression as scikit-learn estimators."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import expit
+
+from mmd_scale.api.estimation import estimate, within_bounds
+from mmd_scale.api.identification import Redundant, Separated
+from mmd_scale.api.problem import Settings
+from mmd_scale.api.regression import ExactFit, pose_regression
+from mmd_scale.api.result import from_estimate
+from mmd_scale.data.convert import Labelled
+from mmd_scale.data.execution import one_blas_thread
+from mmd_scale.errors import require, warn
+from mmd_scale.models.regression import FAMILIES
+from mmd_scale.types import Array
+
+require("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets, type_of_target  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+
+class _Linear(BaseEstimator):
+    """Where ``fit`` refuses a degenerate design, a pipeline needs a warning and an answer."""
+
+    def _solve(
+        self, x: Array, y: Array, fit_intercept: bool, **settings: Any
+    ) -> tuple[float, Array]:
+        names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
+        kept, separated = list(range(x.shape[1])), False
+        fixed: dict[str, float] = {} if fit_intercept else {"intercept": 0.0}
+        with one_blas_thread():
+            while True:
+                covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
+                try:
+                    problem = pose_regression(
+                        y, Settings(fixed=fixed, covariates=covariates, **settings), separated
+                    )
+                    break
+                except Redundant as fault:
+                    if len(kept) == 1:
+                        raise
+                    warn(f"{fault}. The coefficient of {names[kept.pop(fault.column)]} is set to 0")
+                except Separated as fault:
+                    warn(str(fault))
+                    separated = True
+                except ExactFit:
+                    extra = FAMILIES[settings["model"]].extra or ""
+                    fixed[extra] = 1e-3 * float(np.std(y)) if extra == "scale" else 1e6
+            found = within_bounds(estimate(problem))
+        for doubt in () if separated else found.doubts:
+            warn(doubt)
+        self.result_ = from_estimate(found)
+        coef = np.zeros(x.shape[1])
+        coef[kept] = self.result_.params["coef"]
+        return self.result_.params["intercept"], coef
+
+    def _linear(self, X: Any) -> Array:
+        check_is_fitted(self)
+        return validate_data(self, X, reset=False) @ np.ravel(self.coef_) + self.intercept_
+
+
+class MMDRegressor(RegressorMixin, _Linear):
+    """A generalised linear model, fitted by MMD. The arguments are those of ``fit``.
+
+    ``result_`` is the ``Fit``, with standard errors. A redundant column gets a coefficient of 0.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(500, 1))
+    >>> y = 2 * X[:, 0] + rng.normal(scale=0.1, size=500) + 1000 * (np.arange(500) < 50)
+    >>> MMDRegressor().fit(X, y).coef_.round(1)
+    array([2.])
+    """
+
+    def __init__(
+        self,
+        family: str = "normal",
+        *,
+        fit_intercept: bool = True,
+        kernel: str = "gaussian",
+        bandwidth: Any = "robust",
+        estimate_contamination: bool = False,
+        random_state: int = 0,
+    ) -> None:
+        self.family = family
+        self.fit_intercept = fit_intercept
+        self.kernel = kernel
+        self.bandwidth = bandwidth
+        self.estimate_contamination = estimate_contamination
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
+        self.intercept_, self.coef_ = self._solve(
+            X,
+            y,
+            self.fit_intercept,
+            model=self.family,
+            kernel=self.kernel,
+            bandwidth=self.bandwidth,
+            estimate_contamination=self.estimate_contamination,
+            seed=self.random_state or 0,
+        )
+        return self
+
+    def predict(self, X: Any) -> Array:
+        eta = self._linear(X)
+        return FAMILIES[self.result_.model].mean(eta)
+
+
+class MMDClassifier(ClassifierMixin, _Linear):
+    """Logistic regression for two classes, fitted by MMD. ``result_`` is the ``Fit``.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.normal(size=(500, 1))
+    >>> y = np.where(2 * X[:, 0] + rng.logistic(size=500) > 0, "yes", "no")
+    >>> MMDClassifier().fit(X, y).predict([[-3.0], [3.0]]).tolist()
+    ['no', 'yes']
+    """
+
+    def __init__(self, *, fit_intercept: bool = True) -> None:
+        self.fit_intercept = fit_intercept
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+        check_classification_targets(y)
+        if (kind := type_of_target(y, input_name="y")) != "binary":
+            raise ValueError(f"Only binary classification is supported, and y is {kind}")
+        self.classes_, codes = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("y holds only one class")
+        intercept, coef = self._solve(X, codes, self.fit_intercept, model="bernoulli")
+        self.intercept_, self.coef_ = np.array([intercept]), coef[None]
+        return self
+
+    def decision_function(self, X: Any) -> Array:
+        return self._linear(X)
+
+    def predict_proba(self, X: Any) -> Array:
+        return expit(np.outer(self._linear(X), [-1, 1]))
+
+    def predict(self, X: Any) -> Array:
+        positive = self._linear(X) > 0
+        return self.classes_[positive.astype(int)]

@@ -1,0 +1,12 @@
+"""The Prefect flows: ``sweep``, ``chains`` and ``refit``."""
+
+import os
+
+from mmd_scale.privacy import silence_telemetry
+
+silence_telemetry()
+os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+
+from mmd_scale.flows.jobs import chains, refit, sweep  # noqa: E402
+
+__all__ = ["chains", "refit", "sweep"]

@@ -1,0 +1,117 @@
+"""Batches of cells as Prefect tasks on a Dask cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+from distributed import KilledWorker, wait
+from prefect import get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect_dask import DaskTaskRunner
+
+from mmd_scale.data import cluster, execution
+from mmd_scale.store.grid import Batch, Grid
+from mmd_scale.sweeps.config import Cluster
+
+
+@contextlib.contextmanager
+def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
+    """A client of the given scheduler, of the configured cluster, or of the caller's own."""
+    if address := scheduler or table.scheduler:
+        context = cluster.running(address, table.wait or 20)
+    elif table.slurm is not None:
+        jobs = table.minimum, table.maximum
+        context = cluster.slurm(table.slurm, *jobs, table.wait or 600, table.dashboard)
+    elif (own := execution.client()) and not table.workers:
+        context = contextlib.nullcontext(own)  # type: ignore[assignment]
+    else:
+        context = cluster.local(table.workers, table.dashboard)
+    with context as client:
+        get_run_logger().info("The Dask dashboard is at %s", client.dashboard_link)
+        if report := execution.progress.get():
+            report(f"dashboard: {client.dashboard_link}", 0, 0)
+        yield client
+
+
+@task(name="batch", task_run_name="{label}", cache_policy=NO_CACHE, persist_result=False, retries=2)
+def _batch(label: str, work: bytes) -> int:
+    # The call travels as bytes, because Prefect would walk through every object in it.
+    function, batch = pickle.loads(work)
+    return int(pickle.loads(function)(batch))
+
+
+def run(
+    client: Any,
+    function: Callable[[Batch], int],
+    grid: Grid,
+    batches: Iterator[Batch],
+    cells: int,
+    needs: Mapping[str, Sequence[str]],
+) -> None:
+    """Call a function that computes and stores a batch, with only a few tasks in flight."""
+    url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
+    shared = {"put the store where every worker can write to it": [grid.lease.location]}
+    cluster.check(client, {**needs, **shared}, url)
+    client.register_plugin(cluster.NoTelemetry())
+    code, report, finished = cloudpickle.dumps(function), execution.progress.get(), 0
+    flying: dict[Any, tuple[Any, list[Batch]]] = {}
+    runner = DaskTaskRunner(
+        address=client.scheduler.address, client_kwargs={"security": client.security}
+    )
+
+    def submit(queue: list[Batch]) -> None:
+        work = pickle.dumps((code, queue[0]))
+        future = runner.submit(_batch, {"label": _label(grid, queue[0]), "work": work})
+        flying[future.wrapped_future] = future, queue
+
+    # Without a URL in their settings, the workers would each start a server of their own.
+    with temporary_settings({PREFECT_API_URL: url}), runner, execution.quiet_about_size():
+        while True:
+            room = 4 * execution.threads() + 4 - len(flying)
+            for _, batch in zip(range(room), batches, strict=False):
+                submit([batch])
+            if report:
+                report("cells", finished, cells)
+            if not flying:
+                return
+            for key in wait(list(flying), return_when="FIRST_COMPLETED").done:
+                future, (batch, *rest) = flying.pop(key)
+                try:
+                    future.result()  # waiting alone would swallow a failure
+                    finished += len(batch.last)
+                except KilledWorker:
+                    if len(batch.last) > 1:  # one after another, since they share a chunk
+                        pairs = zip(batch.last, batch.last_values, strict=True)
+                        rest = [batch._replace(last=[i], last_values=[v]) for i, v in pairs]
+                    else:
+                        grid.write(batch, {}, ["it killed its worker each time: out of memory?"])
+                        finished += 1
+                if rest:
+                    submit(rest)
+
+
+def _label(grid: Grid, batch: Batch) -> str:
+    leading = [
+        f"{dim}={value}" for dim, value in zip(grid.dims, batch.leading_values, strict=False)
+    ]
+    return " ".join([*leading, f"{grid.dims[-1]}s {batch.last_values[0]}-{batch.last_values[-1]}"])
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk(store: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            f"the disk is full ({error.strerror}) at {store}. Finished cells are safe: make room, "
+            "and the same command resumes"
+        ) from None

@@ -1,0 +1,110 @@
+"""The flows. Their parameters are paths and addresses, and never a secret."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+
+from prefect import flow, get_run_logger
+from prefect.artifacts import create_table_artifact
+
+from mmd_scale.data import cluster, locations
+from mmd_scale.data.files.source import opened
+from mmd_scale.errors import CellsFailed, warn
+from mmd_scale.flows import batches
+from mmd_scale.store import format
+from mmd_scale.store import grid as grids
+from mmd_scale.store.lease import Lease, writing
+from mmd_scale.sweeps import cells
+from mmd_scale.sweeps import chains as posteriors
+from mmd_scale.sweeps.config import Cluster, DataJob, Sweep
+from mmd_scale.sweeps.plan import Plan
+
+
+@contextlib.contextmanager
+def _store(out: str, overwrite: bool = False) -> Iterator[Lease]:
+    location = locations.absolute(out)
+    format.root(location)
+    with batches.explaining_a_full_disk(out), writing(location) as lease:
+        if overwrite:
+            format.clear(lease.store)
+        yield lease
+
+
+@flow(name="mmd-scale-sweep", persist_result=False)
+def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
+    """Run, resume or grow the sweep of a TOML file, and return the store's location."""
+    plan = Plan.of(Sweep.load(config))
+    with _store(out, overwrite) as lease:
+        grid, layout = grids.Grid.prepared(lease, plan.layout), plan.layout
+        if count := grids.remaining(lease.store, layout):
+            data = plan.config.data
+            paths = [data.path] if data and locations.exists(data.path) else []  # no glob
+            needs = {"put the data where every worker can read it": paths}
+            with batches.connected(plan.config.cluster, scheduler) as client:
+                work = functools.partial(cells.run_batch, plan, grid)
+                batches.run(client, work, grid, grids.pending(lease.store, layout), count, needs)
+        _conclude(lease.store, grids.remaining(lease.store, layout))
+    return lease.store
+
+
+def _conclude(store: str, left: int) -> None:
+    from mmd_scale.sweeps.tables import Tables
+
+    tables = Tables(store)
+    main = tables.main_table().reset_index().head(1000).astype(object)
+    rows = main.where(main.notna(), None).to_dict("records")
+    create_table_artifact(rows, "mmd-scale-rmse", "Root-mean-square error of each estimator")
+    if left:
+        failures = tables.failures().reset_index().head(1).itertuples(index=False)
+        first = "".join(f" At epsilon {e}, n {n}, seed {s}: {why}" for e, n, s, why in failures)
+        raise CellsFailed(f"{left:,} cells failed, and the rest are stored.{first}")
+
+
+@flow(name="mmd-scale-chains", persist_result=False)
+def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
+    """Sample one data set with many chains, a batch to a task. It resumes, and can add chains."""
+    job = DataJob.load(config)
+    with (
+        _store(out) as lease,
+        opened(job.data.path, job.data.request) as source,
+        batches.connected(job.cluster, scheduler) as client,
+    ):
+        cluster.check(client, source.needs)
+        pilot = posteriors.pilot(job, source)
+        for doubt in pilot.doubts:
+            warn(doubt)
+        if overwrite:
+            format.clear(lease.store)
+        layout = posteriors.chains_layout(job, pilot)
+        count = grids.remaining(lease.store, layout)
+        posteriors.check_same_data(lease.store, pilot)
+        grid = grids.Grid.prepared(lease, layout)
+        posterior = posteriors.portable(pilot.posterior)
+        work = functools.partial(posteriors.run_chains, posterior, job.draws, grid)
+        batches.run(client, work, grid, grids.pending(lease.store, layout), count, source.needs)
+        if left := grids.remaining(lease.store, layout):
+            raise CellsFailed(f"{left:,} chains failed: see status/error in {out}")
+    return lease.store
+
+
+@flow(name="mmd-scale-refit", persist_result=False)
+def refit(config: str, out: str, scheduler: str | None = None) -> str:
+    """Append the posterior of the data as it is now to a store, stamped with the time in UTC."""
+    job = DataJob.load(config)
+    with contextlib.ExitStack() as stack:
+        lease, now = stack.enter_context(_store(out)), time.time_ns() // 1000
+        source = stack.enter_context(opened(job.data.path, job.data.request))
+        if scheduler or job.cluster != Cluster():
+            cluster.check(
+                stack.enter_context(batches.connected(job.cluster, scheduler)), source.needs
+            )
+        layout, values, drawn = posteriors.refit(job, source, now)
+        for doubt in drawn.doubts:
+            get_run_logger().warning("%s", doubt)
+        grid = grids.Grid.prepared(lease, layout)
+        for batch in grids.pending(lease.store, layout):
+            grid.write(batch, values, [""])
+    return lease.store

@@ -1,0 +1,96 @@
+"""One Prefect API for a flow and all its workers: the user's, or a temporary one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+# The server ends when its standard input closes, which the death of its parent also does.
+_SERVE = """
+import os, shutil, sys, threading
+
+def watch():
+    sys.stdin.buffer.read()
+    shutil.rmtree(os.environ["PREFECT_HOME"], ignore_errors=True)
+    os._exit(0)
+
+threading.Thread(target=watch, daemon=True).start()
+import socket, uvicorn
+from prefect.server.api.server import create_app
+
+config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+"""
+
+
+@contextlib.contextmanager
+def api() -> Iterator[None]:
+    if url := get_current_settings().api.url:
+        try:
+            httpx.get(f"{url}/health", timeout=10, verify=_trust())
+        except httpx.HTTPError as error:
+            raise ConnectionError(
+                f"cannot reach the Prefect API of PREFECT_API_URL: {error}"
+            ) from None
+        yield
+        return
+    home = tempfile.mkdtemp(prefix="mmd-scale-prefect-")
+    # The user's own database is no place for a passing server's migrations.
+    environment = {
+        k: v for k, v in os.environ.items() if not (k.startswith("PREFECT") and "DATABASE" in k)
+    }
+    environment |= {"PREFECT_HOME": home, "PREFECT_UI_ENABLED": "false"}
+    log = Path(home, "server.log")
+    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("wb") as errors:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        server = subprocess.Popen(
+            [sys.executable, "-P", "-c", _SERVE, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=errors,
+            stderr=errors,
+            env=environment,
+            cwd=home,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    with server:
+        _await(url, server, log)
+        with temporary_settings({PREFECT_API_URL: url}):
+            try:
+                yield
+            finally:
+                _flush()
+
+
+def _trust() -> str | bool:
+    settings = get_current_settings().api
+    return False if settings.tls_insecure_skip_verify else settings.ssl_cert_file or True
+
+
+def _await(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
+    deadline = time.monotonic() + 300
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(httpx.HTTPError):
+            if httpx.get(f"{url}/health", timeout=2, trust_env=False).is_success:
+                return
+        time.sleep(0.2)
+    raise ConnectionError(f"the temporary Prefect server did not start: {log.read_text()[-500:]}")
+
+
+def _flush() -> None:
+    """Send what Prefect has queued, or it would wait at exit for a server that is gone."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=5)
+    EventsWorker.drain_all(timeout=5)

@@ -1,0 +1,209 @@
+"""A store over a grid of cells, which fills batch by batch, resumes and grows.
+
+A batch is one chunk of every variable, so no two writers share a chunk, and its ``done`` is
+written last. Growth appends to the axes, and readers see it only once the root is consolidated.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import zarr
+
+from mmd_scale.store import format
+from mmd_scale.store.lease import Lease
+from mmd_scale.types import Array
+
+DONE, ERROR = "status/done", "status/error"
+
+
+class Variable(NamedTuple):
+    dims: tuple[str, ...]
+    dtype: Any = float
+
+
+@dataclass(frozen=True)
+class Layout:
+    """``axes`` span the cells and may grow; a batch is ``run`` cells along the last of them.
+
+    ``settings`` must stay as they are for the life of the store, but for those that ``growing``
+    names for an axis. ``others`` are the remaining coordinates. Variables are named "group/name".
+    """
+
+    kind: str
+    axes: dict[str, Array]
+    others: dict[str, Array]
+    run: int
+    variables: dict[str, Variable]
+    settings: dict[str, Any]
+    growing: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def all_variables(self) -> dict[str, Variable]:
+        cells = tuple(self.axes)
+        return self.variables | {ERROR: Variable(cells, str), DONE: Variable(cells, bool)}
+
+    @property
+    def nbytes(self) -> int:
+        sizes = {dim: len(values) for dim, values in (self.axes | self.others).items()}
+        return sum(8 * math.prod(sizes[dim] for dim in v.dims) for v in self.variables.values())
+
+
+class Batch(NamedTuple):
+    """Cells that share a chunk: positions on the leading axes, and on the last."""
+
+    leading: tuple[int, ...]
+    last: list[int]
+    leading_values: tuple[Any, ...]
+    last_values: list[Any]
+
+
+def check(location: str, layout: Layout) -> bool:
+    """Whether there is a store to go on with. One that was made for other work is refused."""
+    metadata = format.root(location)
+    if metadata is None or not format.committed(metadata):
+        return False
+    attributes = metadata["attributes"]
+    advice = "Use another store, or give --overwrite to discard this one"
+    if attributes["kind"] != layout.kind:
+        raise ValueError(f"{location} is a {attributes['kind']} store, not {layout.kind}. {advice}")
+    stored = _flat(json.loads(attributes["configuration"]))
+    wanted = _flat(json.loads(json.dumps(layout.settings)))
+    for key in sorted((stored.keys() | wanted.keys()) - set(layout.growing.values())):
+        if stored.get(key) != wanted.get(key):
+            raise ValueError(
+                f"{location} was made with {key} = {stored.get(key)!r}, and the configuration "
+                f"has {wanted.get(key)!r}. {advice}"
+            )
+    for dim, key in layout.growing.items():
+        known = zarr.open_group(location, mode="r")[f"status/{dim}"][:]
+        if len(lost := known[~np.isin(known, layout.axes[dim])]):
+            raise ValueError(
+                f"{key} may only grow: {location} has {dim} {lost[-1]}, and the configuration "
+                f"does not. {advice}"
+            )
+    return True
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in table.items():
+        flat |= (
+            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A handle that is small enough to send with every task."""
+
+    lease: Lease
+    dims: tuple[str, ...]
+
+    @classmethod
+    def prepared(cls, lease: Lease, layout: Layout) -> Grid:
+        """Create the store, or grow it."""
+        location, axes, run = lease.store, dict(layout.axes), layout.run
+        attributes = format.stamp(layout.kind) | layout.attributes
+        attributes |= {"configuration": json.dumps(layout.settings)}
+        with format.quiet():
+            if check(location, layout):
+                old = zarr.open_group(location, mode="r")
+                run = old[DONE].chunks[-1]
+                for dim, values in layout.axes.items():
+                    known = old[f"status/{dim}"][:]
+                    axes[dim] = np.r_[known, values[~np.isin(values, known)]]
+                if old[DONE].shape == tuple(map(len, axes.values())):
+                    return cls(lease, tuple(axes))
+            else:
+                format.begin(location, attributes)
+            _lay_out(location, layout, axes, run)
+            format.commit(location, attributes)
+        return cls(lease, tuple(axes))
+
+    def write(self, batch: Batch, values: Mapping[str, Array], errors: list[str]) -> None:
+        """Each value has the batch's cells on its first axis. A cell with no error is done."""
+        self.lease.check()
+        group = zarr.open_group(self.lease.store, mode="r+")
+        status = {ERROR: np.array(errors, object), DONE: np.array([not e for e in errors])}
+        first, count = batch.last[0], len(batch.last)
+        whole = batch.last == list(range(first, first + count))
+        last = slice(first, first + count) if whole else np.array(batch.last)
+        places = dict(zip(self.dims, (*batch.leading, last), strict=True))
+        for name, value in {**values, **status}.items():
+            array = group[name]
+            dims = array.metadata.dimension_names
+            kept = [dim for dim in dims if dim not in self.dims[:-1]]
+            index = tuple(places.get(dim, slice(None)) for dim in dims)
+            array.oindex[index] = np.moveaxis(value, 0, kept.index(self.dims[-1]))
+
+
+def pending(location: str, layout: Layout) -> Iterator[Batch]:
+    """The layout's cells that the store has room for, and that are not done."""
+    group = zarr.open_group(location, mode="r")
+    axes = {dim: group[f"status/{dim}"][:] for dim in layout.axes}
+    wanted = [np.isin(axes[dim], values) for dim, values in layout.axes.items()]
+    *leading, last = axes.values()
+    done = group[DONE]
+    for place in itertools.product(*(np.flatnonzero(each).tolist() for each in wanted[:-1])):
+        todo = np.flatnonzero(wanted[-1] & ~done[place])
+        values = tuple(axis[i].item() for axis, i in zip(leading, place, strict=True))
+        for some in np.split(todo, np.flatnonzero(np.diff(todo // done.chunks[-1])) + 1):
+            if len(some):
+                yield Batch(place, some.tolist(), values, last[some].tolist())
+
+
+def remaining(location: str, layout: Layout) -> int:
+    """How many of the layout's cells are not done."""
+    total = math.prod(map(len, layout.axes.values()))
+    if not check(location, layout):
+        return total
+    return total - int(zarr.open_group(location, mode="r")[DONE][...].sum())
+
+
+def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) -> None:
+    """Every step can be repeated, and none changes what the consolidated metadata shows."""
+    root, coords = (
+        zarr.open_group(location, mode="r+", use_consolidated=False),
+        axes | layout.others,
+    )
+    chunks = dict.fromkeys(axes, 1) | {list(axes)[-1]: run}
+    used: dict[str, set[str]] = {}
+    for path, variable in layout.all_variables.items():
+        group, name = path.split("/")
+        used.setdefault(group, set()).update(variable.dims)
+        sizes = [len(coords[dim]) for dim in variable.dims]
+        own = [chunks.get(dim, size) for dim, size in zip(variable.dims, sizes, strict=True)]
+        _array(root.require_group(group), name, variable, sizes, own)
+    for group, dims in used.items():
+        for dim in dims:
+            values = coords[dim]
+            variable = Variable((dim,), str if values.dtype.kind in "OU" else values.dtype)
+            array = _array(root[group], dim, variable, [len(values)], [2**16])
+            array[:] = values
+            if dim == "time":
+                array.attrs["units"] = "microseconds since 1970-01-01"
+
+
+def _array(group: Any, name: str, variable: Variable, shape: list[int], chunks: list[int]) -> Any:
+    if name in group:
+        array = group[name]
+        array.resize(tuple(shape))
+        return array
+    return group.create_array(
+        name,
+        shape=tuple(shape),
+        chunks=tuple(chunks),
+        dtype=variable.dtype,
+        fill_value=np.nan if variable.dtype is float else None,
+        dimension_names=variable.dims,
+        chunk_key_encoding={"name": "default", "separator": "."},
+    )

@@ -1,0 +1,24 @@
+"""Storing one posterior."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mmd_scale.store import format
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def check_free(location: str, overwrite: bool) -> None:
+    if format.committed(format.root(location)) and not overwrite:
+        raise FileExistsError(f"{location} already holds results: give --overwrite to discard them")
+
+
+def write(tree: xr.DataTree, location: str) -> None:
+    """For the holder of the store's lease."""
+    unfinished = tree.copy()
+    unfinished.attrs = {**tree.attrs, "unfinished": True}
+    format.begin(location, dict(tree.attrs))
+    unfinished.to_zarr(location, mode="a", zarr_format=3, consolidated=False)
+    format.commit(location, dict(tree.attrs))

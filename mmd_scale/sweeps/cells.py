@@ -1,0 +1,171 @@
+"""One batch of a sweep's cells, as a plain function."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from mmd_scale.api.draws import Draws
+from mmd_scale.api.estimation import Estimate, estimate, within_bounds
+from mmd_scale.api.posterior import prepare
+from mmd_scale.api.problem import pose
+from mmd_scale.api.result import from_estimate
+from mmd_scale.data import execution
+from mmd_scale.errors import MMDWarning
+from mmd_scale.models.parameters import Values
+from mmd_scale.store.grid import Batch, Grid
+from mmd_scale.sweeps import likelihood, medians
+from mmd_scale.sweeps.finite import Skeleton
+from mmd_scale.sweeps.plan import CELL, METHODS, Plan
+from mmd_scale.sweeps.population import Ruler
+from mmd_scale.types import Array
+
+_TRIES = 2
+_ENDS = np.array([0.025, 0.975])
+_MEASURED_DRAWS = 32
+
+
+def run_batch(plan: Plan, grid: Grid, batch: Batch) -> int:
+    """Compute and store some seeds of one (epsilon, n). Returns how many failed."""
+    values, errors = compute(plan, *batch.leading_values, batch.last_values)  # type: ignore[call-arg]
+    grid.write(batch, values, errors)
+    return sum(map(bool, errors))
+
+
+def compute(
+    plan: Plan, epsilon: float, n: int, seeds: Sequence[int]
+) -> tuple[dict[str, Array], list[str]]:
+    """Each variable with the seeds on its first axis, and each cell's reason for failing."""
+    plan.population.file()  # a file that is gone or changed is no fault of a cell's
+    finite = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
+    skeleton = Skeleton(plan.model, finite) if finite else None
+    results, errors = [], []
+    with execution.serial(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", MMDWarning)  # a cell records its own
+        for seed in seeds:
+            for _ in range(_TRIES):
+                try:
+                    result, reason = _Cell(plan, skeleton, epsilon, n, seed).run(), ""
+                    break
+                except Exception as error:  # whatever it was, the other cells go on
+                    result, reason = _blank(plan), f"{type(error).__name__}: {error}"
+            results.append(result)
+            errors.append(reason)
+    return {name: np.stack([each[name] for each in results]) for name in results[0]}, errors
+
+
+def _blank(plan: Plan) -> dict[str, Array]:
+    layout = plan.layout
+    return {
+        name: np.full(
+            [len(layout.others[dim]) for dim in variable.dims if dim not in CELL],
+            *((np.nan, float) if variable.dtype is float else ("", object)),
+        )
+        for name, variable in layout.variables.items()
+    }
+
+
+class _Cell:
+    def __init__(self, plan: Plan, skeleton: Any, epsilon: float, n: int, seed: int) -> None:
+        self.began = time.perf_counter()
+        self.plan, self.config, self.skeleton, self.epsilon = plan, plan.config, skeleton, epsilon
+        entropy = np.random.SeedSequence([seed, n, round(epsilon * 10**12), 2])
+        self.seed = int(entropy.generate_state(1)[0])
+        settings = replace(self.config.settings(self.seed), fixed=plan.model.given)
+        self.problem = pose(plan.population.rows(epsilon, n, seed), settings, self.config.alpha)
+        self.out, self.doubts = _blank(plan), list[str]()
+
+    @functools.cached_property
+    def found(self) -> Estimate:
+        return estimate(self.problem, self.config.alpha, self.config.summary)
+
+    def _stat(self, name: str, value: Any, place: Any = ...) -> None:
+        self.out[f"sample_stats/{name}"][place] = value
+
+    def run(self) -> dict[str, Array]:
+        model, out = self.problem.model, self.out
+        ruler = Ruler(self.plan.population, self.epsilon, model.frame)
+        free = [p.name for p, _ in self.plan.space.free]
+        for i, name in enumerate(self.config.estimators):
+            began = time.perf_counter()
+            if name in self.plan.groups:
+                draws = self._draws(name)
+                flat = {k: v.reshape(-1, *v.shape[2:]) for k, v in draws.items()}
+                values = {k: v.mean(axis=0) for k, v in flat.items()}
+                ends = {k: np.quantile(v, _ENDS, axis=0, method="weibull") for k, v in flat.items()}
+                for key, value in draws.items():
+                    out[f"{self.plan.groups[name]}/{key}"] = value.astype(float)
+            else:
+                values, ends = self._point(name)
+            self._stat("estimator_seconds", time.perf_counter() - began, i)
+            for key in free:
+                out[f"estimates/{key}"][i] = values.get(key, np.nan)
+                out[f"intervals/{key}"][i] = ends.get(key, np.nan)
+            point = {key: out[f"estimates/{key}"][i : i + 1] for key in free}
+            self._stat("distance", ruler.of_values(model, point)[0], i)
+            if name in self.plan.groups:
+                some = {k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in flat.items()}
+                self._stat("posterior_distance", ruler.of_values(model, some).mean(), i)
+        by_column = out["sample_stats/bandwidth"].ndim
+        self._stat("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
+        self._stat("truth_distance", ruler.of_truth())
+        self._stat("warnings", "\n".join(self.doubts))
+        self._stat("seconds", time.perf_counter() - self.began)
+        return out
+
+    def _point(self, name: str) -> tuple[Values, Values]:
+        """An estimate, and its 95% intervals if it has any."""
+        model, rows = self.problem.model, self.problem.data
+        if name == "mmd":
+            found = within_bounds(self.found)
+            self.doubts += [f"mmd: {doubt}" for doubt in found.doubts]
+            fit = from_estimate(found)
+            margins = {k: np.multiply.outer(ndtri(_ENDS), v) for k, v in fit.stderr.items()}
+            return fit.params, {k: v + margins[k] for k, v in fit.params.items()}
+        if name in ("yatracos", "rho"):
+            return {self.skeleton.name: getattr(self.skeleton, name)(rows)}, {}
+        rules = {"mle": likelihood.mle, "moments": likelihood.moments, "median": medians.median}
+        return rules[name](model, rows), {}
+
+    def _draws(self, name: str) -> Values:
+        config = self.config
+        if name == "bayes":
+            shape, prior = (config.chains, config.draws), config.laws.get("loc")
+            return likelihood.bayes(self.problem.model, self.problem.data, prior, shape, self.seed)
+        laws = config.laws, config.alpha, config.approximation
+        posterior = prepare(self.found, METHODS[name], self.seed, *laws)
+        drawn = Draws.of(posterior, config.chains, config.draws)
+        self.doubts += [f"{name}: {doubt}" for doubt in drawn.doubts]
+        if posterior.target:
+            self._stat("alpha", posterior.target.calibration.alpha)
+        if name == "mmd_bayes":
+            self._stat("r_hat", drawn.mixing.r_hat)
+            self._stat("ess_bulk", drawn.mixing.ess_bulk)
+        return drawn.values()
+
+
+def seconds_per_cell(plan: Plan) -> float:
+    """The mean over the grid's n, from trial cells; linear in n beyond a million numbers."""
+    epsilon, most = max(plan.config.epsilon), max(10**6 // plan.model.d, 100)
+    compute(plan, epsilon, min(*plan.config.n, most), [0])  # compiles and imports
+
+    @functools.cache
+    def trial(n: int) -> float:
+        began, seeds = time.perf_counter(), range(3 if n < 10**5 else 1)
+        compute(plan, epsilon, n, seeds)
+        return (time.perf_counter() - began) / len(seeds)
+
+    def cost(n: int) -> float:
+        if n <= most:
+            return trial(n)
+        return trial(most) + max(trial(most) - trial(most // 10), 0) / (0.9 * most) * (n - most)
+
+    return float(np.mean([cost(n) for n in plan.config.n]))

@@ -1,0 +1,139 @@
+"""Stores of one data set's posterior: many chains in batches, or a history of refits."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.api.draws import Draws, own_axes
+from mmd_scale.api.posterior import Posterior
+from mmd_scale.api.sampling import MOST_DRAWS
+from mmd_scale.data import execution
+from mmd_scale.data.files.source import Source
+from mmd_scale.errors import warn
+from mmd_scale.inference.diagnostics import Mixing, mixing
+from mmd_scale.store import format
+from mmd_scale.store.grid import Batch, Grid, Layout, Variable
+from mmd_scale.sweeps.config import DataJob
+from mmd_scale.types import Array
+
+_CHAINS_TO_A_BATCH = 16
+_FACTS = ("n", "left_out", "alpha", "r_hat", "ess_bulk")
+
+
+def pilot(job: DataJob, source: Source) -> Draws:
+    """A few chains, which settle the sampler. Any worker can then run any other chain."""
+    with execution.one_blas_thread(), execution.streaming():
+        posterior = job.sampling(4).posterior(
+            source.data, job.settings(job.seed, source.covariates)
+        )
+        return Draws.of(posterior, 4, min(job.draws, 500))
+
+
+def portable(posterior: Posterior) -> Posterior:
+    """Without the rows in the user's units. The sampler holds the points that it needs."""
+    found, problem = posterior.found, posterior.found.problem
+    light = replace(problem, data=replace(problem.data, parts=[]))
+    return replace(posterior, found=replace(found, problem=light))
+
+
+def _parameters(
+    drawn: Draws, leading: tuple[str, ...]
+) -> tuple[dict[str, Variable], dict[str, Array]]:
+    problem = drawn.posterior.found.problem
+    variables = {
+        f"posterior/{p.name}": Variable((*leading, "chain", "draw", *p.dims))
+        for p, _ in problem.space.free
+    }
+    return variables, own_axes(problem.space, problem.data.columns)
+
+
+def _settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
+    settings = job.recorded()
+    settings["data"] = {"columns": drawn.posterior.found.problem.data.columns}
+    return settings
+
+
+def chains_layout(job: DataJob, drawn: Draws) -> Layout:
+    variables, others = _parameters(drawn, ())
+    variables |= {
+        f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
+    }
+    problem, settings = drawn.posterior.found.problem, _settings(job, drawn)
+    settings["data"]["rows"] = problem.data.n
+    skipped = ("r_hat", "ess_bulk", "notes", "passes")
+    attributes = {key: value for key, value in drawn.attributes().items() if key not in skipped}
+    attributes["estimate"] = json.dumps(_estimate(drawn).tolist())
+    run = min(_CHAINS_TO_A_BATCH, max(1, 2**22 // (job.draws * problem.space.size)))
+    axes, others["draw"] = {"chain": np.arange(job.chains)}, np.arange(job.draws)
+    return Layout("chains", axes, others, run, variables, settings, {"chain": "chains"}, attributes)
+
+
+def _estimate(drawn: Draws) -> Array:
+    found = drawn.posterior.found
+    frame = found.problem.model.frame
+    return np.r_[found.theta, frame.centre, frame.bandwidth]
+
+
+def check_same_data(location: str, drawn: Draws) -> None:
+    metadata = format.root(location)
+    if metadata and format.committed(metadata):
+        stored = json.loads(metadata["attributes"]["estimate"])
+        if not np.allclose(stored, _estimate(drawn), rtol=1e-9, atol=1e-9):
+            raise ValueError(
+                f"the rows of data.path have changed since {location} was begun. Use another "
+                "store, or give --overwrite to discard this one"
+            )
+
+
+def run_chains(posterior: Posterior, draws: int, grid: Grid, batch: Batch) -> int:
+    with execution.serial():
+        chains = posterior.run(batch.last_values, draws)
+    values = Draws(posterior, chains, Mixing(np.nan, np.nan, 0)).values()
+    named = {f"posterior/{name}": value for name, value in values.items()}
+    named |= {f"sample_stats/{name}": value for name, value in chains.stats.items()}
+    grid.write(batch, named, [""] * len(batch.last))
+    return 0
+
+
+def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
+    """As many of the stored chains as fit in memory, and how well they mix. Warns if poorly."""
+    posterior = tree["posterior"].to_dataset()
+    each = sum(variable[0].size for variable in posterior.values())
+    posterior = posterior.isel(chain=slice(max(MOST_DRAWS // 10 // each, 4))).compute()
+    if tree.attrs["method"] != "mcmc":
+        return posterior, {}
+    found = mixing(np.dstack([v.values.reshape(*v.shape[:2], -1) for v in posterior.values()]))
+    if found.poor:
+        warn(
+            f"the chains mix poorly: R-hat is {found.r_hat:.3f} and the bulk ESS {found.ess_bulk:.0f}"
+        )
+    return posterior, {"r_hat": found.r_hat, "ess_bulk": found.ess_bulk}
+
+
+def refit(
+    job: DataJob, source: Source, microseconds: int
+) -> tuple[Layout, dict[str, Array], Draws]:
+    """The posterior of the data as it is now, as one entry of a history."""
+    with execution.one_blas_thread():
+        settings = job.settings(job.seed, source.covariates)
+        drawn = Draws.of(
+            job.sampling(job.chains).posterior(source.data, settings), job.chains, job.draws
+        )
+    variables, others = _parameters(drawn, ("time",))
+    variables |= {f"sample_stats/{name}": Variable(("time",)) for name in _FACTS}
+    bandwidth = drawn.posterior.found.problem.model.bandwidth
+    variables["sample_stats/notes"] = Variable(("time",), str)
+    variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
+    others["bandwidth_column"] = np.arange(len(bandwidth))
+    others |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
+    facts = drawn.attributes()
+    values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
+    values |= {f"sample_stats/{name}": np.array([facts.get(name, np.nan)]) for name in _FACTS}
+    values["sample_stats/bandwidth"] = bandwidth[None]
+    values["sample_stats/notes"] = np.array([facts["notes"]], object)
+    axes = {"time": np.array([microseconds])}
+    return Layout("history", axes, others, 1, variables, _settings(job, drawn)), values, drawn

@@ -1,0 +1,267 @@
+"""The TOML files of sweeps and of sampling jobs."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import tomllib
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from mmd_scale.api.problem import Settings
+from mmd_scale.api.sampling import Sampling
+from mmd_scale.data import locations
+from mmd_scale.data.files.columns import Request
+from mmd_scale.models.catalogue import scipy_family
+
+MOST_CELLS = 10_000_000
+Estimator = Literal[
+    "mle",
+    "median",
+    "moments",
+    "bayes",
+    "yatracos",
+    "rho",
+    "mmd",
+    "mmd_bayes",
+    "mmd_vi",
+    "mmd_bootstrap",
+]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Law(Table):
+    """A ``scipy.stats`` family, with its arguments as further keys."""
+
+    model_config = ConfigDict(extra="allow")
+    dist: str
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    def frozen_law(self) -> Any:
+        family = scipy_family(self.dist, "dist", ("point",) * isinstance(self, Outliers))
+        known = [*(family.shapes or "").replace(",", " ").split(), "loc"]
+        self._check_keys(known + ["scale"] * hasattr(family, "pdf"))
+        if absent := [name for name in known[:-1] if name not in self.arguments]:
+            raise ValueError(f"{self.dist} needs the key {absent[0]!r}")
+        law = family(**self.arguments)
+        with np.errstate(all="ignore"):
+            if np.isnan(law.support()).any():
+                raise ValueError(f"{self.arguments} is impossible for {self.dist}")
+        return law
+
+    def _check_keys(self, known: list[str]) -> None:
+        for key, value in self.arguments.items():
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; {self.dist} takes {', '.join(known)}")
+            if np.asarray(value).dtype.kind not in "if" or not np.isfinite(value).all():
+                raise ValueError(f"{key} must be a finite number, not {value!r}")
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.dist == "point" and isinstance(self, Outliers):
+            self._check_keys(["loc"])
+            if not self.arguments:
+                raise ValueError("a point needs the key 'loc'")
+        else:
+            self.frozen_law()
+        return self
+
+
+class Outliers(Law):
+    count: Literal["binomial", "exact"] = "binomial"
+
+
+class Data(Table):
+    path: str
+    columns: list[str] = []
+    covariates: list[str] = []
+    factors: list[str] = []
+    all_columns: bool = False
+    delimiter: str | None = None
+    decimal: str = "."
+    thousands: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip: Annotated[int, Field(ge=0)] | None = None
+    sheet: str | None = None
+
+    @property
+    def request(self) -> Request:
+        return Request(**self.model_dump(exclude={"path"}))
+
+
+class Cluster(Table):
+    """Local processes, unless there is a ``scheduler`` or a ``slurm`` table."""
+
+    scheduler: str | None = None
+    workers: Count | None = None
+    slurm: dict[str, Any] | None = None
+    minimum: Count = 1
+    maximum: Count = 8
+    wait: Annotated[float, Field(gt=0)] | None = None
+    dashboard: str | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(each is not None for each in (self.scheduler, self.workers, self.slurm)) > 1:
+            raise ValueError("give only one of scheduler, workers and slurm")
+        if self.slurm is None and {"minimum", "maximum"} & self.model_fields_set:
+            raise ValueError("minimum and maximum count SLURM jobs, and there is no slurm table")
+        if self.minimum > self.maximum:
+            raise ValueError("minimum exceeds maximum")
+        return self
+
+
+class FiniteGrid(Table):
+    low: float
+    high: float
+    points: Annotated[int, Field(ge=2, le=301)] = 101
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be under high")
+        return self
+
+
+class Job(Table):
+    model: str = "normal"
+    fixed: dict[str, Any] = {}
+    kernel: Literal["gaussian", "laplace", "cauchy"] = "gaussian"
+    bandwidth: Any = "robust"
+    estimate_contamination: bool = False
+    summary: bool | None = None
+    prior: dict[str, Law] = {}
+    alpha: Annotated[float, Field(gt=0)] | None = None
+    approximation: Literal["full-rank", "mean-field"] = "full-rank"
+    chains: Count = 4
+    draws: Count = 1000
+    cluster: Cluster = Cluster()
+
+    @classmethod
+    def load(cls, path: Any) -> Self:
+        """A relative ``data.path`` starts from the file's folder."""
+        location = locations.absolute(path)
+        if not locations.exists(location):
+            raise FileNotFoundError(f"{path}: no such file")
+        system, inner = locations.filesystem(location)
+        try:
+            table = tomllib.loads(system.cat_file(inner).decode("utf-8-sig"))
+            data = table.get("data")
+            if isinstance(data, dict) and isinstance(data.get("path"), str):
+                folder = os.path.dirname(location) if locations.is_local(location) else "."
+                data["path"] = locations.absolute(data["path"], folder)
+            return cls.model_validate(table)
+        except ValidationError as error:
+            faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+            raise ValueError(f"{path}: " + "; ".join(map(cls._explained, faults[:5]))) from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def _explained(cls, fault: Any) -> str:
+        key = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            tables: dict[Any, Any] = {"data": Data, "cluster": Cluster, "grid": FiniteGrid}
+            owner = tables.get(fault["loc"][0], cls) if len(fault["loc"]) > 1 else cls
+            close = difflib.get_close_matches(fault["loc"][-1], owner.model_fields, 1)
+            return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
+        if fault["type"] == "missing":
+            return f"the key {key!r} is missing"
+        if fault["type"] == "value_error":
+            return f"{key}: " * bool(key) + str(fault["ctx"]["error"])
+        return f"{key}: {fault['msg'].replace('Input ', '')}, not {fault['input']!r}"
+
+    @property
+    def held(self) -> dict[str, Any]:
+        """``fixed`` as ``fit`` takes it. TOML has no None, so "free" stands for it."""
+        return {name: None if value == "free" else value for name, value in self.fixed.items()}
+
+    def settings(self, seed: int, covariates: Any = None) -> Settings:
+        return Settings(
+            self.model,
+            self.held,
+            covariates,
+            self.kernel,
+            self.bandwidth,
+            self.estimate_contamination,
+            "omit",
+            self.summary,
+            seed,
+        )
+
+    @property
+    def laws(self) -> dict[str, Any]:
+        return {name: law.frozen_law() for name, law in self.prior.items()}
+
+    def recorded(self) -> dict[str, Any]:
+        """What a store keeps: nothing of the cluster, which may change and may hold secrets."""
+        return self.model_dump(mode="json", exclude={"cluster"}, exclude_none=True)
+
+
+class Sweep(Job):
+    truth: dict[str, Any] | None = None
+    dimension: Annotated[int, Field(ge=1, le=2000)] | None = None
+    data: Data | None = None
+    epsilon: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=1)]
+    n: Annotated[list[Annotated[int, Field(ge=2, le=10**10)]], Field(min_length=1)]
+    seeds: Count
+    estimators: Annotated[list[Estimator], Field(min_length=1)] = [
+        "mle",
+        "median",
+        "mmd",
+        "mmd_bayes",
+    ]
+    outliers: Outliers | None = None
+    grid: FiniteGrid | None = None
+
+    @field_validator("n", mode="before")
+    @classmethod
+    def _whole(cls, values: Any) -> Any:
+        """1e6 is a float in TOML."""
+        if not isinstance(values, list):
+            return values
+        return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+
+    @field_validator("epsilon", "n", "estimators")
+    @classmethod
+    def _distinct(cls, values: list[Any]) -> list[Any]:
+        values = [round(v, 12) + 0.0 if isinstance(v, float) else v for v in values]
+        if len(set(values)) < len(values):
+            raise ValueError("a value is repeated")
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.truth is None) == (self.data is None):
+            raise ValueError("give either truth, or a data table whose fit is the truth")
+        if self.data and (self.data.covariates or self.data.factors or self.dimension):
+            raise ValueError("a sweep of data takes no covariates, factors or dimension")
+        if self.outliers is None and max(self.epsilon) > 0:
+            raise ValueError("an epsilon above 0 needs an outliers table")
+        if (cells := len(self.epsilon) * len(self.n) * self.seeds) > MOST_CELLS:
+            raise ValueError(
+                f"epsilon x n x seeds is {cells:,} cells, and the limit is {MOST_CELLS:,}"
+            )
+        return self
+
+
+class DataJob(Job):
+    """One posterior of one data set."""
+
+    data: Data
+    method: Literal["mcmc", "vi", "bootstrap"] = "mcmc"
+    seed: Annotated[int, Field(ge=0)] = 0
+    chains: Annotated[int, Field(ge=1, le=1_000_000)] = 4
+
+    def sampling(self, chains: int) -> Sampling:
+        return Sampling(self.laws, self.alpha, self.method, self.approximation, chains, self.draws)

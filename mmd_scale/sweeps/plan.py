@@ -1,0 +1,194 @@
+"""A sweep's configuration, checked against its model, and the layout of its store."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.api.draws import own_axes
+from mmd_scale.api.estimation import estimate, within_bounds
+from mmd_scale.api.problem import check_model, pose, space_of
+from mmd_scale.api.result import from_estimate
+from mmd_scale.api.sampling import Sampling
+from mmd_scale.data import bandwidth, execution
+from mmd_scale.data.summary import obstacle
+from mmd_scale.kernels import Kernel
+from mmd_scale.models import priors
+from mmd_scale.models.base import Model
+from mmd_scale.models.catalogue import resolve
+from mmd_scale.models.parameters import Space
+from mmd_scale.store.grid import Layout, Variable
+from mmd_scale.sweeps.config import Sweep
+from mmd_scale.sweeps.finite import Skeleton
+from mmd_scale.sweeps.likelihood import has_density
+from mmd_scale.sweeps.population import Population, file_rows, fingerprint
+
+CELL = ("epsilon", "n", "seed")
+METHODS = {"mmd_bayes": "mcmc", "mmd_vi": "vi", "mmd_bootstrap": "bootstrap"}
+_CHUNK_BYTES, _BATCH_NUMBERS = 2**25, 2 * 10**8
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Sweep
+    model: Model
+    population: Population
+    columns: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, config: Sweep) -> Plan:
+        """Everything that can be refused is refused here, before any cell runs."""
+        plan = _from_file(config) if config.data else _from_truth(config)
+        model, d = plan.model, plan.model.d
+        bandwidth.given(config.bandwidth, d)
+        if config.summary and (why := obstacle(Kernel(config.kernel), d)):
+            raise ValueError(f"summary = true is impossible: {why}")
+        priors.check(config.laws, [p.name for p, _ in plan.space.free])
+        if plan.groups:
+            Sampling(chains=config.chains, draws=config.draws).check_size(plan.space.size)
+        for key, value in config.outliers.arguments.items() if config.outliers else ():
+            if np.shape(value) not in ((), (d,)):
+                raise ValueError(f"outliers.{key} must be a number, or one for each of {d} columns")
+        for name in config.estimators:
+            if why := _obstacle(name, config, model):
+                raise ValueError(f"estimators: {name!r} is impossible here, as {why}")
+        if config.grid and {"yatracos", "rho"} & set(config.estimators):
+            Skeleton(model, config.grid)
+        return plan
+
+    @property
+    def space(self) -> Space:
+        return space_of(self.model, self.config.estimate_contamination)
+
+    @property
+    def groups(self) -> dict[str, str]:
+        """The group that holds each posterior estimator's draws."""
+        names = [name for name in self.config.estimators if name in (*METHODS, "bayes")]
+        return {name: f"posterior_{name}" if i else "posterior" for i, name in enumerate(names)}
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        config, each = self.config, ("estimator", *CELL)
+        others = own_axes(self.space, self.columns) | {"estimator": np.array(config.estimators)}
+        others |= {"end": np.array(["lower", "upper"]), "column": self._column_axis}
+        if self.groups:
+            others |= {"chain": np.arange(config.chains), "draw": np.arange(config.draws)}
+        variables = {}
+        for p, _ in self.space.free:
+            variables[f"estimates/{p.name}"] = Variable((*each, *p.dims))
+            variables[f"intervals/{p.name}"] = Variable((*each, "end", *p.dims))
+            for group in self.groups.values():
+                variables[f"{group}/{p.name}"] = Variable((*CELL, "chain", "draw", *p.dims))
+        by_column = self.model.per_column or np.ndim(config.bandwidth) > 0
+        stats = dict.fromkeys(
+            ["alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"], Variable(CELL)
+        )
+        stats |= dict.fromkeys(
+            ["estimator_seconds", "distance", "posterior_distance"], Variable(each)
+        )
+        stats["bandwidth"] = Variable(CELL + ("column",) * by_column)
+        stats["warnings"] = Variable(CELL, str)
+        variables |= {f"sample_stats/{name}": variable for name, variable in stats.items()}
+        settings = config.recorded()
+        if config.data:  # the file may move, but its rows must stay
+            settings["data"] = {"rows_digest": self.population.digest, "columns": self.columns}
+        truth = {name: value.tolist() for name, value in self.population.values.items()}
+        return Layout(
+            "sweep",
+            {
+                "epsilon": np.sort(config.epsilon),
+                "n": np.sort(config.n),
+                "seed": np.arange(config.seeds),
+            },
+            others,
+            self._run(),
+            variables,
+            settings,
+            {"epsilon": "epsilon", "n": "n", "seed": "seeds"},
+            {"truth": json.dumps(truth), "dimension": self.model.d, "posteriors": self.groups},
+        )
+
+    @property
+    def _column_axis(self) -> Any:
+        return np.array(self.columns, object) if self.columns else np.arange(self.model.d)
+
+    def _run(self) -> int:
+        """Seeds to a batch: enough to dwarf a task's cost, and few enough to keep workers busy."""
+        config = self.config
+        cells = len(config.epsilon) * len(config.n) * config.seeds
+        run = max(size for size in (10, 20, 25, 50, 100) if size <= max(cells / 48, 10))
+        draw_bytes = 8 * config.chains * config.draws * self.space.size if self.groups else 1
+        most = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
+        return max(1, min(run, most))
+
+
+def _from_truth(config: Sweep) -> Plan:
+    truth, fixed = config.truth or {}, config.held
+    centre = truth.get("mean", truth.get("loc", 0))
+    shape = np.shape(centre)[config.model == "normal_mixture" :]
+    d = config.dimension or (shape[0] if shape else len(truth.get("cov", [0])))
+    if config.model == "normal_mixture" and np.ndim(centre):
+        if fixed.get("k", len(centre)) != len(centre):
+            raise ValueError("fixed.k must be the length of truth.loc")
+        if (np.diff(np.reshape(centre, (len(centre), -1))[:, 0]) < 0).any():
+            raise ValueError("truth.loc must list the components in rising order")
+    model = resolve(config.model, fixed | _components(config, centre), d)
+    check_model(model)
+    if absent := [p.name for p, _ in model.space.free if p.name not in truth]:
+        raise ValueError(f"truth lacks {absent[0]!r}, a free parameter of the {model.name} model")
+    try:
+        whole = resolve(config.model, model.given | truth, d)
+    except (ValueError, TypeError) as error:
+        raise ValueError(str(error).replace("fixed", "truth")) from None
+    return Plan(config, model, Population(whole, config.outliers))
+
+
+def _components(config: Sweep, centre: Any) -> dict[str, int]:
+    return {"k": len(centre)} if config.model == "normal_mixture" and np.ndim(centre) else {}
+
+
+def _from_file(config: Sweep) -> Plan:
+    assert config.data
+    x, columns = file_rows(config.data)
+    if max(config.n) > len(x):
+        raise ValueError(f"n = {max(config.n):,} exceeds the {len(x):,} complete rows of data.path")
+    with execution.serial():
+        found = from_estimate(within_bounds(estimate(pose(x, config.settings(0)))))
+    if not found.converged:
+        raise ValueError(f"the fit to all of data.path cannot be the truth: {found.notes[0]}")
+    model = resolve(config.model, config.held, x.shape[1])
+    truth = {p.name: found.params[p.name] for p, _ in model.space.free}
+    whole = resolve(config.model, model.given | truth, model.d)
+    return Plan(
+        config, model, Population(whole, config.outliers, config.data, fingerprint(x)), columns
+    )
+
+
+def _obstacle(name: str, config: Sweep, model: Model) -> str | None:
+    mixture, free = model.name == "normal_mixture", model.space.labels
+    if name in ("mle", "yatracos", "rho") and not has_density(model):
+        return f"the {model.name} model has no density"
+    if (name in ("median", "moments") and mixture) or (
+        name == "moments" and model.name == "g_and_k"
+    ):
+        return f"it has no form for the {model.name} model"
+    if name == "moments" and hasattr(model, "law") and len(free) > 4:
+        return "it matches at most four moments"
+    if name == "mmd_vi" and model.space.integer.any():
+        return "it needs continuous parameters"
+    if name == "bayes":
+        if model.name != "normal" or "loc" not in free:
+            return "it is for the mean of the normal model"
+        conjugate = "scale" not in free and all(law.dist == "norm" for law in config.prior.values())
+        if set(config.prior) & set(free) and not conjugate:
+            return "it takes only a normal prior on loc, with scale fixed"
+    if name in ("yatracos", "rho"):
+        if len(free) != 1 or model.d != 1 or mixture:
+            return "it needs one column and one free parameter"
+        if config.grid is None:
+            return "it needs a table such as grid = { low = -1.0, high = 1.0, points = 101 }"
+    return None

@@ -1,0 +1,177 @@
+"""P0 = (1 - epsilon) clean + epsilon outliers: its samples, and a model's distance from it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import execution
+from mmd_scale.data.files.source import opened
+from mmd_scale.data.rows import Rows
+from mmd_scale.models.base import Frame, Model, PointModel
+from mmd_scale.models.parameters import Values
+from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.objectives.gaussian import GaussianCriterion
+from mmd_scale.sweeps.config import Data, Outliers
+from mmd_scale.types import Array
+
+MOST_NUMBERS = 200_000_000  # of a file, which every worker holds
+_BLOCK = 2**21  # numbers
+_STAND_INS, _FILE_STAND_INS = 512, 2048
+
+
+def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
+    """A file's complete rows, and their columns."""
+    with opened(data.path, data.request) as source, execution.serial():
+        values = source.data.values
+        if values.size > MOST_NUMBERS:
+            raise ValueError(
+                f"data.path holds {values.size:,} numbers, and a sweep's limit is {MOST_NUMBERS:,}"
+            )
+        x = values if isinstance(values, np.ndarray) else values.compute(scheduler="synchronous")
+    return np.asarray(x[~np.isnan(x).any(axis=1)], float), source.data.columns
+
+
+def fingerprint(x: Array) -> str:
+    return hashlib.sha256(np.ascontiguousarray(x).data).hexdigest()[:16]
+
+
+@functools.lru_cache(maxsize=1)
+def _held(data: str, digest: str) -> Array:
+    x = file_rows(Data.model_validate_json(data))[0]
+    if fingerprint(x) != digest:
+        raise OSError("data.path has changed since the sweep began")
+    return x
+
+
+@dataclass(frozen=True)
+class Population:
+    """``truth`` is a model with every parameter fixed. Clean rows are its own, or a file's."""
+
+    truth: Model
+    outliers: Outliers | None
+    data: Data | None = None
+    digest: str = ""
+
+    @functools.cached_property
+    def values(self) -> Values:
+        return {k: v[0] for k, v in self.truth.space.with_held(np.empty((1, 0))).items()}
+
+    @functools.cached_property
+    def _law(self) -> Any:
+        return (
+            self.outliers.frozen_law() if self.outliers and self.outliers.dist != "point" else None
+        )
+
+    def file(self) -> Array | None:
+        return _held(self.data.model_dump_json(), self.digest) if self.data else None
+
+    def rows(self, epsilon: float, n: int, seed: int) -> Rows:
+        """A function of the arguments alone. Many rows are lazy, and made anew by each pass."""
+        step, file = max(1, _BLOCK // self.truth.d), self.file()
+        key = [seed, n, round(epsilon * 10**12)]
+        spans = [(start, min(start + step, n)) for start in range(0, n, step)]
+        picks = None
+        if file is not None:
+            picks = np.random.default_rng([*key, 0]).choice(len(file), n, replace=False)
+        make = functools.partial(self._block, key, epsilon, picks)
+        if len(spans) == 1:
+            return Rows.of(make(0, n))
+        parts = [execution.task("generate", functools.partial(make, *span)) for span in spans]
+        return Rows(parts, self.truth.d, [end - start for start, end in spans])
+
+    def _block(self, key: list[int], epsilon: float, picks: Any, start: int, end: int) -> Array:
+        rng, size = np.random.default_rng([*key, 1, start]), end - start
+        file = self.file()
+        x = self.truth.draw(self.values, size, rng) if file is None else file[picks[start:end]]
+        if self.outliers and epsilon:
+            exact = round(epsilon * end) - round(epsilon * start)
+            count = exact if self.outliers.count == "exact" else rng.binomial(size, epsilon)
+            x[rng.choice(size, count, replace=False)] = self._outlying(count, rng)
+        return x
+
+    def _outlying(self, count: int, rng: np.random.Generator) -> Array:
+        assert self.outliers
+        if self._law is None:
+            return np.zeros((count, self.truth.d)) + self.outliers.arguments["loc"]
+        return self._law.rvs(size=(count, self.truth.d), random_state=rng)
+
+    @functools.cached_property
+    def outlier_points(self) -> Array:
+        """Equally weighted points that stand for the outliers' law."""
+        if self.outliers is None:
+            return np.zeros((1, self.truth.d))
+        if self._law is not None and self.truth.d == 1:
+            return self._law.ppf((np.arange(_STAND_INS)[:, None] + 0.5) / _STAND_INS)
+        return self._outlying(_STAND_INS if self._law else 1, np.random.default_rng(0))
+
+    @functools.cached_property
+    def file_points(self) -> Array | None:
+        if (x := self.file()) is None or len(x) <= _FILE_STAND_INS:
+            return x
+        if x.shape[1] == 1:
+            levels = (np.arange(_FILE_STAND_INS) + 0.5) / _FILE_STAND_INS
+            return np.quantile(x, levels, axis=0, method="inverted_cdf")
+        return np.random.default_rng(0).choice(x, _FILE_STAND_INS, replace=False)
+
+
+class Ruler:
+    """The MMD from P0, under one cell's kernel."""
+
+    def __init__(self, population: Population, epsilon: float, frame: Frame) -> None:
+        def standard(x: Array) -> Array:
+            return np.clip((x - frame.centre) / frame.bandwidth, -1e140, 1e140)
+
+        nothing = np.empty((1, 0))
+        self.truth = truth = population.truth.bound(frame).tuned(nothing, 0)
+        parts = [(standard(population.outlier_points), epsilon, None)]
+        self.components: list[Array] = []
+        if population.file_points is not None:
+            parts.append((standard(population.file_points), 1 - epsilon, None))
+        elif isinstance(truth, PointModel):
+            y, p = truth.points(nothing, nothing)
+            parts.append((y[0], 1 - epsilon, p[0]))  # type: ignore[arg-type]
+        else:
+            weight, *rest = truth.components(truth.space.decode(nothing))  # type: ignore[attr-defined]
+            self.components = [(1 - epsilon) * weight[0], *(a[0] for a in rest)]
+        self.x = np.concatenate([x for x, _, _ in parts])
+        self.w = np.concatenate(
+            [share * (np.full(len(x), 1 / len(x)) if p is None else p) for x, share, p in parts]
+        )
+        self.norm = float(self.w @ frame.kernel.field(self.x, self.x, self.w)[:, 0])
+        if self.components:
+            _, points, smooth = self._products(truth, nothing)
+            self.norm += (1 - epsilon) * float(2 * points[0] + smooth[0])
+
+    def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:
+        """Of each P_theta with itself, with P0's points, and with P0's normal components."""
+        criterion = criterion_for(model)
+        own = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
+        points = criterion.sums(thetas, self.x, self.w, False)[1, :, 0]
+        if self.components and isinstance(criterion, GaussianCriterion):
+            return own, points, criterion.against(thetas, *self.components)
+        return own, points, 0 * points
+
+    def of_truth(self) -> float:
+        return float(self._distances(self.truth, np.empty((1, 0)))[0])
+
+    def of_values(self, model: Model, values: Values) -> Array:
+        """For a batch of values in the user's units. NaN where they are no distribution."""
+        with np.errstate(all="ignore"):
+            standard = {p.name: p.from_user(values[p.name]) for p, _ in model.space.free}
+            try:
+                thetas = model.space.encode(standard)
+            except np.linalg.LinAlgError:  # a singular covariance
+                return np.full(1, np.nan)
+            if np.isnan(thetas).any():
+                return np.full(1, np.nan)
+            thetas = np.nan_to_num(thetas, posinf=700.0, neginf=-700.0)  # a value on its bound
+            return self._distances(model.tuned(thetas[:2], 0), thetas)
+
+    def _distances(self, model: Model, thetas: Array) -> Array:
+        own, points, smooth = self._products(model, thetas)
+        return np.sqrt(np.maximum(own - 2 * (points + smooth) + self.norm, 0))

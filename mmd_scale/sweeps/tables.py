@@ -1,0 +1,170 @@
+"""A sweep's results as tables. Only cells that are done count."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mmd_scale.store.reading import open_draws
+
+
+class Tables:
+    def __init__(self, store: Any) -> None:
+        self.tree = store if isinstance(store, xr.DataTree) else open_draws(store)
+        attributes = self.tree.attrs
+        if attributes.get("kind") != "sweep":
+            raise ValueError(
+                f"a report is of a sweep, and this is a {attributes.get('kind')} store"
+            )
+        self.configuration = json.loads(attributes["configuration"])
+        self._truth = json.loads(attributes["truth"])
+        self._estimates, self._intervals, self._stats, self._status = (
+            self.tree[name].to_dataset().compute()
+            for name in ("estimates", "intervals", "sample_stats", "status")
+        )
+        self._done = self._status["done"]
+        self.parameters = [name for name in self._estimates.data_vars if name in self._truth]
+
+    def _true(self, name: Any) -> xr.DataArray:
+        return xr.DataArray(self._truth[name], dims=self._estimates[name].dims[4:])
+
+    def _squared(self, name: Any) -> xr.DataArray:
+        true = self._true(name)
+        return ((self._estimates[name] - true) ** 2).sum(true.dims, skipna=False)
+
+    def errors(self) -> pd.DataFrame:
+        """The mean and root-mean-square distance from the truth, with Monte Carlo errors.
+
+        ``cells`` counts the finished cells in which the estimate exists.
+        """
+        tables = {}
+        for name in self.parameters:
+            squared = self._squared(name)
+            (mse, mse_error), (mae, mae_error) = _mean(squared), _mean(np.sqrt(squared))
+            columns = {"cells": squared.count("seed"), "mae": mae, "mae_error": mae_error}
+            columns |= {"rmse": mse**0.5, "rmse_error": mse_error / 2 / mse.where(mse > 0) ** 0.5}
+            tables[name] = _frame(columns)
+        return pd.concat(tables, names=["parameter"])
+
+    def main_table(self) -> pd.DataFrame:
+        """The RMSE of each estimator, by parameter, epsilon and n."""
+        return self.errors()["rmse"].unstack("estimator")[self.configuration["estimators"]]
+
+    def coverage(self) -> pd.DataFrame:
+        """The share of 95% intervals that hold the truth, over a parameter's entries."""
+        tables = {}
+        for name in self.parameters:
+            true = self._true(name)
+            low, high = (
+                self._intervals[name].sel(end=end, drop=True) for end in ("lower", "upper")
+            )
+            hit = (
+                ((low <= true) & (true <= high)).where(low.notnull()).mean(true.dims, skipna=False)
+            )
+            share, error = _mean(hit)
+            width = _mean((high - low).mean(true.dims, skipna=False))[0]
+            columns = {
+                "cells": hit.count("seed"),
+                "coverage": share,
+                "error": error,
+                "width": width,
+            }
+            tables[name] = _frame(columns).query("cells > 0")
+        return pd.concat(tables, names=["parameter"])
+
+    def bounds(self) -> pd.DataFrame:
+        """Measured risks beside the theory's bounds. A bound is NaN where it is void.
+
+        The truth's own distance from P0 stands for the infimum over the model.
+        """
+        stats, config, rows = self._stats, self.configuration, {}
+        epsilon, n, best = stats["epsilon"], stats["n"], _mean(stats["truth_distance"])[0]
+
+        def add(name: str, measured: xr.DataArray, bound: Any) -> None:
+            mean, error = _mean(measured.drop_vars("estimator", errors="ignore"))
+            rows[name] = _frame({"measured": mean, "error": error, "bound": bound + 0 * mean})
+
+        if "mmd" in config["estimators"]:
+            distance = stats["distance"].sel(estimator="mmd")
+            add("any P0: E D", distance, best + 2 / n**0.5)
+            if "truth" in config:
+                add("Huber: E D", distance, 2 * epsilon + 2 / n**0.5)
+            normal = config["model"] in ("normal", "norm") and config["kernel"] == "gaussian"
+            if (
+                normal
+                and "truth" in config
+                and self.parameters == ["loc"]
+                and stats["bandwidth"].ndim == 3
+            ):
+                d, variance = self.tree.attrs["dimension"], self._truth["scale"] ** 2
+                squared, rate = self._squared("loc").sel(estimator="mmd"), 1 / n + epsilon**2
+                width = 4 * variance + (gamma := _mean(stats["bandwidth"])[0]) ** 2
+                bracket = 1 - 4 * rate * (width / gamma**2) ** (d / 2)
+                add(
+                    "normal mean: E squared error",
+                    squared,
+                    -width * np.log(bracket.where(bracket > 0)),
+                )
+                add("normal mean: order, up to a constant", squared, d * variance * rate)
+        for name in ("mmd_bayes", "mmd_vi"):
+            if name in config["estimators"]:
+                distance = stats["posterior_distance"].sel(estimator=name)
+                add(f"{name}: E of the posterior's mean D", distance, 4 * best + 4 / n**0.5)
+        return pd.concat(rows, names=["risk"]).dropna(subset="measured") if rows else pd.DataFrame()
+
+    def diagnostics(self) -> pd.DataFrame:
+        """For each (epsilon, n): the cells' states, the worst mixing, and the cost."""
+        stats, done = self._stats, self._done
+        failed = (self._status["error"] != "") & ~done
+        bandwidth = stats["bandwidth"].mean(stats["bandwidth"].dims[3:], skipna=False)
+        return _frame(
+            {
+                "done": done.sum("seed"),
+                "failed": failed.sum("seed"),
+                "waiting": (~done & ~failed).sum("seed"),
+                "warned": ((stats["warnings"] != "") & done).sum("seed"),
+                "worst_r_hat": stats["r_hat"].reduce(np.fmax.reduce, "seed"),
+                "least_ess": stats["ess_bulk"].reduce(np.fmin.reduce, "seed"),
+                "alpha": _mean(stats["alpha"])[0],
+                "bandwidth": _mean(bandwidth)[0],
+                "seconds": stats["seconds"].sum("seed"),
+            }
+        )
+
+    def cost(self) -> pd.DataFrame:
+        """Each estimator's mean seconds a cell, by n. The first MMD one pays for the shared fit."""
+        seconds = self._stats["estimator_seconds"]
+        count = seconds.count(["epsilon", "seed"])
+        return (seconds.sum(["epsilon", "seed"]) / count.where(count > 0)).to_pandas()  # type: ignore[return-value]
+
+    def failures(self) -> pd.DataFrame:
+        """The failed cells, with their reasons."""
+        reasons = self._status["error"].to_series()
+        return reasons[(reasons != "") & ~self._done.to_series()].to_frame("reason")
+
+    def warnings(self) -> pd.DataFrame:
+        """Each kind of warning, with the number of cells that gave it."""
+        texts = self._stats["warnings"].to_series()[self._done.to_series()]
+        lines = pd.Series([line for text in texts for line in text.splitlines()], dtype=str)
+        kinds = lines.str.replace(r"\d[\d.,]*\d|\d", "…", regex=True)
+        return kinds.value_counts().rename_axis("warning").to_frame("cells")
+
+
+def _mean(values: Any) -> tuple[Any, Any]:
+    """Over the seeds that have a value: the mean, and its Monte Carlo error."""
+    count = values.count("seed")
+    mean = values.sum("seed") / count.where(count > 0)
+    return mean, (
+        ((values - mean) ** 2).sum("seed") / (count * (count - 1)).where(count > 1)
+    ) ** 0.5
+
+
+def _frame(columns: dict[str, Any]) -> pd.DataFrame:
+    dataset = xr.Dataset(columns)
+    return dataset.to_dataframe(
+        [dim for dim in ("estimator", "epsilon", "n") if dim in dataset.dims]
+    )

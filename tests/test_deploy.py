@@ -1,0 +1,148 @@
+"""The files under deploy/, the notebooks, and the report in a browser."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+
+import httpx
+import pytest
+import yaml
+from processes import BIN, free_port, listening, started, until
+from reference import ROOT
+from sweeping import configure
+
+import mmd_scale as ms
+
+pytestmark = pytest.mark.servers
+
+
+def program(*names):
+    return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"needs {names[0]}")
+
+
+def test_both_schedules_fire(tmp_path):
+    from mmd_scale.privacy import silence_telemetry
+
+    silence_telemetry()
+    port = free_port()
+    api = f"http://127.0.0.1:{port}/api"
+    environment = os.environ | {
+        "PREFECT_HOME": str(tmp_path / "home"),
+        "PREFECT_API_URL": api,
+        "PREFECT_WORKER_QUERY_SECONDS": "1",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "1",
+        "MMD_SCALE_CONFIGS": str(tmp_path / "flows"),
+        "MMD_SCALE_STORES": str(tmp_path),
+    }
+    for folder in ("flows", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    configure(tmp_path).replace(tmp_path / "flows/talk_table.toml")
+    deployments = (ROOT / "deploy/prefect.yaml").read_text()
+    (tmp_path / "prefect.yaml").write_text(
+        re.sub(r'cron: "[^"]*"', 'cron: "* * * * *"', deployments)
+    )
+    prefect, options = (BIN / "prefect", "--no-prompt"), {"env": environment, "cwd": tmp_path}
+
+    def completed():
+        query = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}}
+        runs = httpx.post(f"{api}/flow_runs/filter", json=query, timeout=60).json()
+        assert all(run["state_type"] == "COMPLETED" and run["auto_scheduled"] for run in runs), runs
+        return len({run["deployment_id"] for run in runs}) == 2
+
+    server = "server", "start", "--host", "127.0.0.1", "--port", port, "--analytics-off", "--no-ui"
+    with started(*prefect, *server, **options):
+        until(lambda: listening(port))
+        for command in ("work-pool create mmd-scale --type process", "deploy --all"):
+            done = subprocess.run(
+                [*prefect, *command.split()], capture_output=True, text=True, **options
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+        with started(*prefect, "worker", "start", "--pool", "mmd-scale", **options):
+            until(completed, 400, 1.0)
+    assert ms.open_draws(tmp_path / "sweep.zarr")["status/done"].all()
+    history = ms.open_draws(tmp_path / "history.zarr")
+    assert float(history.posterior["loc"].isel(time=0).mean()) == pytest.approx(-10, abs=1.5)
+
+
+def test_compose_is_valid_and_publishes_only_on_loopback():
+    command = [program("docker-compose"), "-f", ROOT / "deploy/compose.yaml", "config"]
+    services = yaml.safe_load(subprocess.check_output(command))["services"]
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port.split(":")[0] if isinstance(port, str) else port["host_ip"] for port in ports} == {
+        "127.0.0.1"
+    }
+
+
+def test_the_image_is_not_root_and_copies_what_exists():
+    lines = [line.split() for line in (ROOT / "deploy/Dockerfile").read_text().splitlines() if line]
+    assert [words[1] for words in lines if words[0] == "USER"] == ["1000"]
+    assert all(
+        (ROOT / name).exists() for words in lines if words[0] == "COPY" for name in words[1:-1]
+    )
+
+
+def strict(schema):
+    """The operator's schemas let a misspelt key through."""
+    for child in [*schema.get("properties", {}).values(), schema.get("items", {})]:
+        if child:
+            strict(child)
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def test_kubernetes_manifests_fit_their_schemas():
+    import jsonschema
+
+    folder = ROOT / "deploy/kubernetes"
+    subprocess.run([BIN / "kubernetes-validate", "--strict", folder / "sweep.yaml"], check=True)
+    files = importlib.metadata.files("dask-kubernetes")
+    for manifest in yaml.safe_load_all((folder / "cluster.yaml").read_text()):
+        (definition,) = (f for f in files if f.match(f"crds/{manifest['kind'].lower()}.yaml"))
+        version = yaml.safe_load(definition.read_text())["spec"]["versions"][0]
+        schema = strict(version["schema"]["openAPIV3Schema"]["properties"]["spec"])
+        validator = jsonschema.Draft4Validator(schema)
+        validator.validate(manifest["spec"])
+        assert not validator.is_valid(manifest["spec"] | {"replica": 1})
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem
+)
+def test_notebooks_run_and_draw(path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("MMD_SCALE_ROWS", "5000000")
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(path.parent), timeout=400)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_the_report_loads_in_a_browser_from_itself_alone(tmp_path):
+    probe = (
+        "<script>onload = () => document.title = [[...document.images].filter(i => i.naturalWidth)"
+        ".length, performance.getEntriesByType('resource').length,"
+        "document.documentElement.scrollWidth > innerWidth]</script>"
+    )
+    (page := tmp_path / "r.html").write_text(
+        ms.Report(ROOT / "tests/stores/1/sweep.zarr").html() + probe, "utf-8"
+    )
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    shown = subprocess.check_output(
+        [program("chromium", "chromium-browser"), *flags, page.as_uri()], text=True, timeout=120
+    )
+    assert "<title>3,0,false</title>" in shown
+
+
+def test_the_digits_network_beats_a_diagonal_normal(tmp_path):
+    printed = subprocess.check_output(
+        [BIN / "python", ROOT / "examples/digits.py", tmp_path / "d.png"], text=True
+    )
+    network, normal = map(float, re.findall(r"(-?[\d.]+)$", printed, re.MULTILINE)[-2:])
+    assert network < normal and (tmp_path / "d.png").exists()

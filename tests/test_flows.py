@@ -1,0 +1,142 @@
+"""The flows, on real processes."""
+
+import os
+import resource
+import signal
+import subprocess
+
+import httpx
+import numpy as np
+import pytest
+import xarray as xr
+from processes import COMMAND, gone, run, started, until, workers_of
+from reference import ROOT, newcomb
+from sweeping import assert_same_results, configure, fill, planned, write_toml
+
+import mmd_scale as ms
+
+pytestmark = pytest.mark.xdist_group("prefect")
+LONG = {"seeds": 200, "cluster": {"workers": 2}}
+JOB = {"data": {"path": str(ROOT / "examples/newcomb.csv")}, "draws": 200, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    return ms.open_draws(fill(planned(folder, **LONG), folder / "s.zarr"))
+
+
+def batches_done(store):
+    return len(list(store.glob("status/done/c*")))
+
+
+def latest(environment, what, **query):
+    response = httpx.post(f"{environment['PREFECT_API_URL']}/{what}/filter", json=query)
+    return max(response.raise_for_status().json(), key=lambda each: each["created"])
+
+
+def test_a_sweep_is_a_flow_with_an_artifact(tmp_path, prefect_api):
+    result = run("sweep", configure(tmp_path), "--out", tmp_path / "s.zarr", env=prefect_api)
+    assert result.returncode == 0 and "mmd_bayes" in result.stdout, result.stderr
+    tree = xr.open_datatree(tmp_path / "s.zarr")
+    assert tree["estimates/loc"].dims == ("estimator", "epsilon", "n", "seed")
+    assert_same_results(tree, ms.open_draws(fill(planned(tmp_path), tmp_path / "plain.zarr")))
+    flow = latest(prefect_api, "flow_runs")
+    assert flow["state_type"] == "COMPLETED"
+    assert latest(prefect_api, "artifacts")["flow_run_id"] == flow["id"]
+
+
+def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api):
+    rare = {"model": "poisson", "truth": {"mu": 0.2}, "fixed": {}, "estimators": ["mle"]}
+    config = configure(tmp_path, **rare, epsilon=[0.0], n=[4, 100], seeds=10)
+    result = run("sweep", config, "--out", tmp_path / "s.zarr", env=prefect_api)
+    assert result.returncode == 1 and "data is constant" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert latest(prefect_api, "flow_runs")["state_type"] == "FAILED"
+    states = ms.Report(tmp_path / "s.zarr").diagnostics()
+    assert (
+        states["done"][0.0, 100] == 10 and states["failed"][0.0, 4] > 0 == states["waiting"].sum()
+    )
+
+
+def test_chains_are_the_same_on_any_number_of_workers_and_resume(tmp_path, prefect_api):
+    for chains, workers in ((20, 1), (100, 2)):
+        config = write_toml(
+            tmp_path / "c.toml", JOB | {"chains": chains, "cluster": {"workers": workers}}
+        )
+        result = run("chains", config, "--out", tmp_path / "c.zarr", env=prefect_api)
+        assert result.returncode == 0 and "R-hat" in result.stdout, result.stderr
+        if chains == 20:
+            first = (tmp_path / "c.zarr/posterior/loc/c.0.0").stat().st_mtime_ns
+    assert (tmp_path / "c.zarr/posterior/loc/c.0.0").stat().st_mtime_ns == first
+    expected = ms.sample(newcomb(), chains=100, draws=200, seed=3).posterior["loc"]
+    np.testing.assert_allclose(
+        ms.open_draws(tmp_path / "c.zarr").posterior["loc"], expected, rtol=1e-12
+    )
+
+
+def test_refits_append(tmp_path, prefect_api):
+    config = write_toml(tmp_path / "r.toml", JOB | {"data": {"path": "x.npy"}})
+    for shift in (0, 100):
+        np.save(tmp_path / "x.npy", newcomb() + shift)
+        result = run("refit", config, "--out", tmp_path / "h.zarr", env=prefect_api)
+        assert result.returncode == 0, result.stderr
+    means = ms.open_draws(tmp_path / "h.zarr").posterior["loc"].mean(("chain", "draw"))
+    assert means.values == pytest.approx([27.6, 127.6], abs=0.2)
+    assert abs(np.datetime64("now") - means["time"].values[-1]) < np.timedelta64(10, "m")
+
+
+@pytest.mark.servers
+@pytest.mark.parametrize("how", ["kill", "interrupt"])
+def test_a_stopped_flow_leaves_no_process_and_resumes(tmp_path, prefect_api, uninterrupted, how):
+    store = tmp_path / "s.zarr"
+    command = "sweep", configure(tmp_path, **LONG), "--out", store
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with started(*COMMAND, *command, **options) as flow:  # with its own temporary server
+        until(store.with_suffix(".zarr.lease").exists)
+        second = run(*command)
+        assert second.returncode == 2 and f"another writer (process {flow.pid}" in second.stderr
+        until(lambda: batches_done(store) >= 2)
+        children = flow.children(recursive=True)
+        if how == "kill":
+            flow.kill()
+        else:
+            os.killpg(flow.pid, signal.SIGINT)
+        until(lambda: gone([flow, *children]), 60)
+        assert flow.wait() != 0
+        assert how == "kill" or "Traceback" not in flow.stderr.read()
+    seconds = ms.open_draws(store)["sample_stats/seconds"].compute()
+    assert 20 <= seconds.count() < 400
+    assert run(*command, env=prefect_api).returncode == 0
+    resumed = ms.open_draws(store)
+    assert_same_results(resumed, uninterrupted)
+    xr.testing.assert_equal(resumed["sample_stats/seconds"].where(seconds.notnull()), seconds)
+
+
+@pytest.mark.servers
+def test_a_killed_worker_changes_nothing(tmp_path, prefect_api, uninterrupted):
+    store = tmp_path / "s.zarr"
+    with started(
+        *COMMAND, "sweep", configure(tmp_path, **LONG), "--out", store, env=prefect_api
+    ) as flow:
+        until(lambda: batches_done(store) >= 2)
+        workers_of(flow)[0].kill()
+        assert flow.wait(300) == 0
+    assert_same_results(ms.open_draws(store), uninterrupted)
+
+
+@pytest.mark.servers
+def test_a_full_disk_is_a_clear_error_and_resumes(tmp_path, prefect_api):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+
+    plain = fill(planned(tmp_path, seeds=10, draws=5000), tmp_path / "plain.zarr")
+    command = "sweep", tmp_path / "sweep.toml", "--out", tmp_path / "s.zarr"
+    result = run(*command, env=prefect_api, preexec_fn=limit)
+    assert (
+        result.returncode and "disk is full" in result.stderr and "Traceback" not in result.stderr
+    )
+    assert not ms.open_draws(tmp_path / "s.zarr")["estimates/loc"].count()
+    assert run(*command, env=prefect_api).returncode == 0
+    assert_same_results(ms.open_draws(tmp_path / "s.zarr"), ms.open_draws(plain))
