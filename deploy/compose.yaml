@@ -1,7 +1,5 @@
 # docker compose -f deploy/compose.yaml run --rm sweep
 # Inside the Compose network the servers listen on every address. The host sees them on loopback.
-name: mmd-scale
-
 x-node: &node
   image: mmd-scale
   build: { context: .., dockerfile: deploy/Dockerfile }

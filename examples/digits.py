@@ -4,6 +4,7 @@ It needs the jax extra. mmd2_and_grad gives the gradient in the generated images
 carries it back to the weights.
 """
 
+import itertools
 import sys
 
 import jax
@@ -34,7 +35,7 @@ def descend(step, state, noise, by_image):
     return update(step, pullback(by_image)[0], state)
 
 
-shapes = zip(SIZES, SIZES[1:], strict=False)
+shapes = itertools.pairwise(SIZES)
 state = start([(jnp.array(rng.normal(0, m**-0.5, (m, n))), jnp.zeros(n)) for m, n in shapes])
 for step in range(STEPS):
     noise, real = rng.normal(size=(BATCH, SIZES[0])), rng.choice(train, BATCH, replace=False)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import itertools
 import json
-import warnings
 from typing import Any
 
 import numpy as np
-import xarray as xr
-from matplotlib.figure import Figure
 
 from mmd_scale.api.draws import named_entries
 from mmd_scale.api.result import Fit
@@ -19,6 +14,7 @@ from mmd_scale.data.convert import as_rows
 from mmd_scale.data.design import Design, joined
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
+from mmd_scale.figure import Figure
 from mmd_scale.models.catalogue import resolve
 from mmd_scale.models.regression import Regression
 from mmd_scale.sweeps import likelihood
@@ -39,6 +35,7 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None) -> Figure:
     if rows.d != model.d:
         raise ValueError(f"data has {rows.d} columns, and the fit had {model.d}")
     curves = {"MMD fit": (_BLUE, likelihood.values_at(model, fit._theta))}
+    masses = {"MMD fit": 1 - fit.params.get("contamination", 0.0)}
     if likelihood.has_density(model):
         values = curves["MMD fit"][1] | likelihood.mle(model, rows)
         if all(np.isfinite(value).all() for value in values.values()):
@@ -47,36 +44,51 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None) -> Figure:
     for label, (colour, values) in curves.items():
         drawn = model.draw(values, max(10**6 // rows.d, 10**4), rng)
         for k, (axes, edges) in enumerate(panels):
-            _curve(axes, drawn[:, k], edges, color=colour, label=label, linewidth=2)
+            _curve(
+                axes,
+                drawn[:, k],
+                edges,
+                masses.get(label, 1.0),
+                color=colour,
+                label=label,
+                linewidth=2,
+            )
     panels[0][0].legend(frameon=False)
     return figure
 
 
 def plot_posterior(draws: Any) -> Figure:
     """The density and trace of the first 12 parameters, for the first 4 chains."""
-    with contextlib.suppress(ImportError), warnings.catch_warnings(action="ignore"):
-        importlib.import_module("matplotlib.style.core")  # arviz-plots 0.8 takes it to be loaded
-        importlib.import_module("arviz_plots")
-    import arviz_plots
+    from arviz_stats.base import array_stats
 
     posterior = draws["posterior"].to_dataset()
     if extra := {"epsilon", "time"} & set(posterior.dims):
         raise ValueError(f"draws holds many posteriors: select one along {extra.pop()} first")
-    entries = itertools.islice(named_entries(posterior.isel(chain=slice(4))), _MOST_ENTRIES)
-    flat = {name.replace("$", r"\$"): (("chain", "draw"), values) for name, values in entries}
-    size = {"figsize": (10, 0.4 + 1.9 * len(flat)), "layout": "constrained"}
-    tree = xr.DataTree.from_dict(
-        {
-            "posterior": xr.Dataset(
-                flat, {"chain": posterior["chain"].values[:4], "draw": posterior["draw"].values}
-            )
-        }
-    )
-    return (
-        arviz_plots.plot_trace_dist(tree, backend="matplotlib", figure_kwargs=size)
-        .viz["figure"]
-        .item()
-    )
+    entries = list(itertools.islice(named_entries(posterior.isel(chain=slice(4))), _MOST_ENTRIES))
+    figure = Figure((10, 0.3 + 1.8 * len(entries)))
+    panels = figure.subplots(len(entries), 2, squeeze=False, width_ratios=(2, 3))
+    for (name, chains), (density, trace) in zip(entries, panels, strict=True):
+        for chain in chains[np.isfinite(chains).all(axis=1)]:
+            if (chain % 1 == 0).all() or not np.ptp(chain):
+                values, counts = np.unique(chain, return_counts=True)
+                density.plot(values, counts / len(chain), marker="o", linewidth=1)
+            else:
+                density.plot(*array_stats.kde(chain)[:2], linewidth=1)
+            trace.plot(chain, linewidth=0.4, alpha=0.7)
+        density.axvspan(
+            *np.nanquantile(chains, [0.025, 0.975]), color=_GREY, alpha=0.3, linewidth=0
+        )
+        density.set_xlabel(name, parse_math=False)
+        density.set(yticks=[], ylim=(0, None))
+        for axes in (density, trace):
+            axes.ticklabel_format(useOffset=False)
+        density.locator_params("x", nbins=5)
+        density.spines[["top", "right", "left"]].set_visible(False)
+        trace.spines[["top", "right"]].set_visible(False)
+    panels[0, 0].set_title("density by chain, and the 95% interval", fontsize=10)
+    panels[0, 1].set_title("trace", fontsize=10)
+    panels[-1, 1].set_xlabel("draw")
+    return figure
 
 
 def plot_predictive(draws: Any, data: Any, model: Any = None, covariates: Any = None) -> Figure:
@@ -98,13 +110,16 @@ def plot_predictive(draws: Any, data: Any, model: Any = None, covariates: Any = 
     for i in range(30):
         pick = {dim: rng.integers(posterior.sizes[dim]) for dim in ("chain", "draw")}
         values |= {p.name: posterior[p.name].isel(pick).values for p, _ in law.space.free}
+        mass = 1 - float(posterior["contamination"][pick]) if "contamination" in posterior else 1.0
         if isinstance(law, Regression):
             drawn = law.responses(values, x, rng)[:, None]
         else:
             drawn = law.draw(values, len(rows.subsample), rng)
         for k, (axes, edges) in enumerate(panels):
             label = None if i else "posterior predictive"
-            _curve(axes, drawn[:, k], edges, color=_BLUE, alpha=0.3, linewidth=0.8, label=label)
+            _curve(
+                axes, drawn[:, k], edges, mass, color=_BLUE, alpha=0.3, linewidth=0.8, label=label
+            )
     panels[0][0].legend(frameon=False)
     return figure
 
@@ -112,7 +127,7 @@ def plot_predictive(draws: Any, data: Any, model: Any = None, covariates: Any = 
 def _regression(fit: Fit, data: Any, covariates: Any) -> Figure:
     rows, x = _response(data, covariates, fit._design or Design({}))
     y, predicted = rows.subsample[:, 0], fit.predict(x)
-    figure = Figure((7, 4.6), layout="constrained")
+    figure = Figure((7, 4.6))
     axes = figure.subplots()
     dots = axes.scatter(predicted, y, 8, fit.outlier_scores(y, x), cmap="coolwarm", vmin=0, vmax=1)
     axes.axline((np.median(predicted),) * 2, slope=1, color="black", linewidth=0.8)
@@ -135,7 +150,7 @@ def _surveyed(data: Any) -> Rows:
 def _histograms(rows: Rows) -> tuple[Figure, list[tuple[Any, Array]]]:
     """Of the subsample's bulk, so that far outliers do not flatten the picture."""
     count = min(rows.d, _MOST_COLUMNS)
-    figure = Figure((7 if count == 1 else 3.6 * count, 3.8), layout="constrained")
+    figure = Figure((7 if count == 1 else 3.6 * count, 3.8))
     panels = []
     for k, axes in enumerate(figure.subplots(1, count, squeeze=False)[0]):
         x = rows.subsample[:, k]
@@ -164,7 +179,7 @@ def _density(x: Array, edges: Array) -> Array:
     return np.histogram(x, edges)[0] / len(x) / np.diff(edges)
 
 
-def _curve(axes: Any, x: Array, edges: Array, **style: Any) -> None:
+def _curve(axes: Any, x: Array, edges: Array, mass: float, **style: Any) -> None:
     if len(x) > 10**5 and len(np.unique(x[:1000])) > 900:  # enough of a continuous law
         edges = np.linspace(edges[0], edges[-1], 120)
-    axes.plot((edges[1:] + edges[:-1]) / 2, _density(x, edges), **style)
+    axes.plot((edges[1:] + edges[:-1]) / 2, mass * _density(x, edges), **style)

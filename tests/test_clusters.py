@@ -34,7 +34,9 @@ def dask_cluster(environment, protocol="tcp"):
 
 
 def test_a_worker_killed_during_a_fit_changes_nothing(tmp_path):
-    zarr.save_array(tmp_path / "x.zarr", contaminated(3_000_000, 0.1, d=6), chunks=(100_000, 6))
+    zarr.create_array(
+        tmp_path / "x.zarr", data=contaminated(3_000_000, 0.1, d=6), chunks=(100_000, 6)
+    )
     command = "fit", tmp_path / "x.zarr", "--json"
     with dask_cluster(os.environ) as (address, victim), cluster.running(address) as client:
         client.wait_for_workers(2)

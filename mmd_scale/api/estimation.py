@@ -53,14 +53,14 @@ class Estimate:
         labels, doubts = np.array(self.problem.space.labels), []
         if self.explained < 0.05 or self.local.at.terms[1] < 0.02 * self.problem.closeness:
             doubts.append(
-                "the fit lies on a plateau of the loss: the model has almost no mass near the rows. "
-                "Check the model, its fixed values or start, and the bandwidth"
+                "the fit lies on a plateau of the loss: the model has almost no mass near the "
+                "rows. Check the model, its fixed values or start, and the bandwidth"
             )
         elif self.local.loose.any():
             doubts.append(
-                f"the loss is flat in {', '.join(dict.fromkeys(labels[self.local.loose]))}: the fit "
-                "has run to a bound or a plateau, or the data cannot tell its values apart. "
-                "Fix it, or try another model or bandwidth"
+                f"the loss is flat in {', '.join(dict.fromkeys(labels[self.local.loose]))}: "
+                "the fit has run to a bound or a plateau, or the data cannot tell its values "
+                "apart. Fix it, or try another model or bandwidth"
             )
         elif not self.converged:
             name = labels[np.abs(self.local.step).argmax()]

@@ -66,7 +66,8 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], counts: bool) 
             involved = [name for name, v in zip(names, found.x, strict=True) if abs(v) > 1e-3]
             raise Separated(
                 f"separation: {', '.join(involved)} predict{'s' * (len(involved) == 1)} some "
-                "responses perfectly, so a coefficient is infinite. Leave out or merge such covariates"
+                "responses perfectly, so a coefficient is infinite. "
+                "Leave out or merge such covariates"
             )
         rows = more
     return rows

@@ -155,7 +155,8 @@ def _variational(
         batch = found.problem.small_objective()
         own = measure(batch, local.at.theta, local.movable, local).at
         quick = replace(target, loss=variational.Minibatch(batch, own, local.at, local.n))
-    q = variational.approximate(quick, *normals[masses.argmax()], approximation == "full-rank", rng)
+    mean, covariance = normals[masses.argmax()]
+    q = variational.approximate(quick, mean, covariance, approximation == "full-rank", rng)
     k, poor = pareto_k(q.log_weights(target, 500, rng))
     if not q.converged:
         doubts.append("the variational optimiser did not converge: use method='mcmc'")

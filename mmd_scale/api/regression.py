@@ -131,7 +131,8 @@ def _started(model: Regression, frame: Frame, sample: Array, bandwidth: Any) -> 
     residuals = on_link if model.name == "normal" else y - family.mean(eta[:, best])
     if family.extra and family.extra not in model.fixed and (on_link == 0).mean() > 0.9:
         raise ExactFit(
-            f"the covariates fit the response exactly, so there is no {family.extra} to estimate: fix it"
+            f"the covariates fit the response exactly, "
+            f"so there is no {family.extra} to estimate: fix it"
         )
     gamma = _bandwidth(model, bandwidth, residuals)
 

@@ -78,13 +78,15 @@ class Fit:
                 label = entry_name(name, index, dims, self.columns)
                 held = p is not None and p.held is not None
                 error = float(errors[index])
-                yield label, shown(values[index], error), "fixed" if held else f"{error:.3g}"
+                value = shown(float(values[index]), error)
+                yield label, value, "fixed" if held else f"{error:.3g}"
 
     def _heading(self) -> str:
         width = ", ".join(f"{g:.6g}" for g in np.ravel(self.bandwidth)[:6])
         state = "converged" if self.converged else "NOT CONVERGED"
         return (
-            f"MMD fit of {self.model}{' regression' * bool(self._design)} to {self.n:,} rows ({self.kernel} kernel, "
+            f"MMD fit of {self.model}{' regression' * bool(self._design)} "
+            f"to {self.n:,} rows ({self.kernel} kernel, "
             f"bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}): {state}"
         )
 
@@ -145,8 +147,8 @@ def remarks(found: Estimate) -> list[str]:
     notes = []
     if not found.problem.contaminated and 0.05 <= found.explained < 0.95:
         notes.append(
-            f"the model leaves at least {1 - found.explained:.0%} of the rows unexplained. They can "
-            "inflate a scale; estimating the contamination prevents that"
+            f"the model leaves at least {1 - found.explained:.0%} of the rows unexplained. "
+            "They can inflate a scale; estimating the contamination prevents that"
         )
     if found.problem.contaminated and found.theta[-1] == 0:
         notes.append("the contamination is at its bound of 0: the data shows no far outliers")

@@ -24,8 +24,8 @@ def _sources(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     from mmd_scale.data.files.source import opened
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
-    lists = {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
-    request = Request(**given, **lists)
+    given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
+    request = Request(**given)
     with contextlib.ExitStack() as stack:
         if flags["scheduler"]:
             from mmd_scale.data import cluster

@@ -54,7 +54,7 @@ def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
     return summary
 
 
-def posterior_text(posterior: Any, facts: Mapping[str, Any]) -> str:
+def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     from mmd_scale.api.result import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
@@ -94,9 +94,6 @@ def draw_fit(fit: Any, source: Any, name: str) -> None:
 
 
 def draw_posterior(tree: Any, source: Any, name: str) -> None:
-    import matplotlib
-
-    matplotlib.use("agg")
     from mmd_scale import plots
 
     second = Path(name).with_stem(Path(name).stem + "-predictive")

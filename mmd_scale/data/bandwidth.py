@@ -33,7 +33,7 @@ def given(bandwidth: Any, d: int) -> Array | None:
 def by_rule(rule: str, sample: Array, per_column: bool = False, pair_share: float = 1.0) -> Array:
     """The median of the non-zero distances, or their lower quartile scaled to sqrt(2 d) sigma.
 
-    The quartile is that of the closest ``pair_share`` of the pairs, which a mixture's clusters hold.
+    The quartile is of the closest ``pair_share`` of the pairs, which a mixture's clusters hold.
     """
     from scipy.special import chdtri
 

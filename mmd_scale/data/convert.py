@@ -107,7 +107,7 @@ def _in_memory(data: Any, name: str) -> Array:
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(f"{name} must be an array or a dataframe, not a path: read the file first")
     if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":
-        return data.astype(float).filled(np.nan)
+        return np.ma.filled(data.astype(float), np.nan)
     try:
         array = np.asarray(data)
     except ValueError as error:

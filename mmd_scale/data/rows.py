@@ -134,7 +134,7 @@ class Rows:
     ) -> Any:
         """One pass: ``function`` of every block, combined in a fixed order."""
         self.passes.count += 1
-        weights = self.weights or [None] * len(self.parts)
+        weights: Sequence[Array | None] = self.weights or [None] * len(self.parts)
         arguments = list(zip(self.parts, weights, self.starts, strict=True))
         on_part = functools.partial(_on_block, function, self.cleaner)
         return execution.map_reduce(label, on_part, arguments, combine)

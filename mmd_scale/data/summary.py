@@ -61,7 +61,7 @@ class Grid:
         rounding = _ROUNDING * _LEBESGUE ** (len(bandwidth) - 1)
         half = (max(tolerance - rounding, rounding) / factors.sum()) ** (1 / ORDER)
         widths = 2.0 ** np.floor(np.log2(2 * half * bandwidth))
-        return cls(widths, float(factors @ (widths / bandwidth / 2) ** ORDER) + rounding)
+        return cls(widths, float(factors @ (widths / bandwidth / 2) ** ORDER + rounding))
 
     def summarise(self, x: Array) -> Summary | None:
         """The summary of some rows, or None if it would exceed ``MOST_POINTS``."""

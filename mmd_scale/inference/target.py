@@ -42,7 +42,7 @@ class Target:
         return theta, log_expit(above) + log_expit(below)
 
     def z(self, thetas: Array, margin: float = 1e-12) -> Array:
-        """The inverse of ``theta``, after moving ``margin`` times the softness inside the bounds."""
+        """The inverse of ``theta``, from at least ``margin`` softnesses inside the bounds."""
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
         thetas = np.clip(thetas, low, high)
         above, below = (np.maximum(gap / soft, margin) for gap in (thetas - low, high - thetas))

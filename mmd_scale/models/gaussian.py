@@ -80,7 +80,7 @@ class NormalMixture(Normal):
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         fixed = dict(fixed)
-        listed = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n))]
+        listed = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n, 0))]
         k = fixed.pop("k", listed[0] if listed else 2)
         self.k = whole_number("fixed['k']", int(k) if k in range(1000) else k, 2)
         self.pair_share = 1 / self.k

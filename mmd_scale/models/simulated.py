@@ -98,7 +98,8 @@ class Simulated(_Frozen):
         first = model._simulate(start, model.noise, strict=True)
         if not np.array_equal(first, model._simulate(start, model.noise)):
             raise ValueError(
-                "simulate gave two results for one theta and noise: it must take all its randomness from noise"
+                "simulate gave two results for one theta and noise: "
+                "it must take all its randomness from noise"
             )
         factors, jumpy = np.ones(model.space.size), False
         for j, (p, _) in enumerate(model.space.free):
@@ -110,7 +111,8 @@ class Simulated(_Frozen):
             if not moved.any() and p.linear:
                 raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
             factors[j] = step / max(moved.mean(), 1e-9)
-            jumpy |= np.count_nonzero(model._moved(j, step / 64)) < 0.5 * np.count_nonzero(moved)
+            slight = model._moved(j, step / 64)
+            jumpy |= bool(np.count_nonzero(slight) < 0.5 * np.count_nonzero(moved))
         return model._respread(factors).changed(jumpy=jumpy, step=0.1 if jumpy else self.step)
 
     def _moved(self, j: int, step: float) -> Array:
@@ -203,7 +205,8 @@ class Scored(_Frozen):
             if not abs(mean) < 6 * size / 2**7:
                 raise ValueError(
                     f"the score for {name!r} does not average 0 over the model's own draws: it is "
-                    "wrong, or the support moves with that parameter. A Simulator handles the latter"
+                    "wrong, or the support moves with that parameter. "
+                    "A Simulator handles the latter"
                 )
         return model._respread(1 / spread).tuned(start[None], 0)
 

@@ -183,10 +183,10 @@ def _tile(integrals: Integrals, i: int, j: int) -> Array:
     eta, phi = (a.ravel() for a in np.meshgrid(2 * i + 1 + _POINTS, phis, indexing="ij"))
     values = np.empty(len(eta))
     for rows, rule in integrals._rules(0 * eta, eta, phi):
-        inner = (np.repeat(a[rows], rule.y.shape[1]) for a in (eta, phi))
         used = rule.mass.ravel() > 1e-13
+        own_eta, own_phi = (np.repeat(a[rows], rule.y.shape[1])[used] for a in (eta, phi))
         g = np.zeros(len(used))
-        g[used] = integrals._cross(rule.y.ravel()[used], *(a[used] for a in inner), 0)[0]
+        g[used] = integrals._cross(rule.y.ravel()[used], own_eta, own_phi, 0)[0]
         values[rows] = np.vecdot(g.reshape(rule.y.shape), rule.mass)
     series = (
         _TO_SERIES @ np.broadcast_to(values.reshape(_TERMS, -1), (_TERMS, _TERMS)) @ _TO_SERIES.T

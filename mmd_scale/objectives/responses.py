@@ -28,7 +28,8 @@ def terms(model: Regression, y: Array, t: Array, phi: Array, order: int) -> Term
         both = _bernoulli(model, y, eta, order)
     else:
         integrals = Integrals(model.name, model.frame.kernel, model.gamma)
-        both = integrals.terms(*np.broadcast_arrays(y, eta, phi), order)
+        y, eta, phi = np.broadcast_arrays(y, eta, phi)
+        both = integrals.terms(y, eta, phi, order)
     powers = (0, 1, 0, 2, 1, 0)
     a, g = ([part * model.unit**k for part, k in zip(each, powers, strict=False)] for each in both)
     return a, g

@@ -107,7 +107,7 @@ def _panels(rows: Rows, metric: _Metric) -> list[Any]:
         used = np.flatnonzero((starts < high) & (ends > low))
         own = None if weights is None else weights[low:high]
         cut = functools.partial(_cut, rows.cleaner, metric, starts[used], low, high, own)
-        chosen = [parts[i] for i in used]
+        chosen = [parts[i] for i in used.tolist()]
         panels.append(cut(*chosen) if local else execution.task("panel", cut, *chosen))
     return panels
 

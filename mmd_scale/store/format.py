@@ -47,7 +47,7 @@ def committed(metadata: dict[str, Any] | None) -> bool:
     return metadata is not None and not metadata["attributes"].get("unfinished")
 
 
-def begin(location: str, attributes: dict[str, Any]) -> None:
+def begin(location: str, attributes: dict[Any, Any]) -> None:
     """Replace any store by an empty one, which ``commit`` finishes."""
     import zarr
 
@@ -55,7 +55,7 @@ def begin(location: str, attributes: dict[str, Any]) -> None:
     zarr.create_group(location, attributes=attributes | {"unfinished": True})
 
 
-def commit(location: str, attributes: dict[str, Any]) -> None:
+def commit(location: str, attributes: dict[Any, Any]) -> None:
     """Show readers the arrays as they are now, in one write of the root."""
     import zarr
 

@@ -109,7 +109,8 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     found = mixing(np.dstack([v.values.reshape(*v.shape[:2], -1) for v in posterior.values()]))
     if found.poor:
         warn(
-            f"the chains mix poorly: R-hat is {found.r_hat:.3f} and the bulk ESS {found.ess_bulk:.0f}"
+            f"the chains mix poorly: R-hat is {found.r_hat:.3f} "
+            f"and the bulk ESS {found.ess_bulk:.0f}"
         )
     return posterior, {"r_hat": found.r_hat, "ess_bulk": found.ess_bulk}
 

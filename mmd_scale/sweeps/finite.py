@@ -31,7 +31,7 @@ class Skeleton:
             if np.isnan(self.laws.support()).any():
                 raise ValueError(f"grid holds values of {self.name} that the model does not allow")
 
-    def _logs(self, x: Array) -> Array:
+    def _logs(self, x: Any) -> Array:
         with np.errstate(all="ignore"):
             logs = self.laws.logpmf(x) if self.discrete else self.laws.logpdf(x)
         return np.clip(logs, -1e300, 1e300)

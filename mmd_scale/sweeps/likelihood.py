@@ -151,7 +151,7 @@ def moments(model: Any, rows: Rows) -> Values:
 
 
 def bayes(model: Model, rows: Rows, prior: Any, shape: tuple[int, int], seed: int) -> Values:
-    """Exact draws for the normal mean, under a flat or a normal prior; 1 / scale if that is free."""
+    """Exact draws for a normal mean, under a flat or normal prior; a free scale has 1 / scale."""
     rng, n, found = np.random.default_rng([seed, 0xBA]), rows.n, _normal(model, rows)
     if "scale" in found:
         scale = found["scale"] * np.sqrt(n * rows.d / rng.chisquare((n - 1) * rows.d, shape))

@@ -9,7 +9,6 @@ import numpy as np
 from scipy import stats
 
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.models.base import Model
 from mmd_scale.models.families import Dirac, Discrete
 from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal
 from mmd_scale.models.parameters import Values
@@ -77,7 +76,7 @@ def median(model: Any, rows: Rows) -> Values:
     return values
 
 
-def _matched(model: Model | Any, rows: Rows) -> Values:
+def _matched(model: Any, rows: Rows) -> Values:
     """The median alone for one parameter; otherwise as many quantiles from 1/4 to 3/4."""
     levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
     seen = np.array([quantile(rows, level) for level in levels])

@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from mmd_scale.errors import one_of
+from mmd_scale.figure import Figure
 from mmd_scale.sweeps.tables import Tables
 
 _COLOURS = {
@@ -56,7 +56,7 @@ class Report(Tables):
             np.unique(np.linspace(0, len(levels) - 1, _MOST_PANELS).round().astype(int))
         ]
         size = 2 + 3.2 * max(len(levels), 1.5), 0.4 + 3 * len(self.parameters)
-        figure = Figure(size, layout="constrained")
+        figure = Figure(size)
         panels = figure.subplots(len(self.parameters), len(levels), sharey="row", squeeze=False)
         table, lines = table.reset_index().dropna(subset=value), {}
         for (i, j), axes in np.ndenumerate(panels):

@@ -43,7 +43,7 @@ def opened(location: Any, request: Request) -> Iterator[Source]:
     if regression and len(request.columns) != 1:
         raise ValueError("with covariates, name the one response with --column")
     with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch:
-        files, remarks = [path], []
+        files, remarks = [path], list[str]()
         marks = ("zarr.json", ".zarray", ".zgroup")
         if path.lower().endswith(".npy") and locations.exists(path):
             matrix, names = _without_factors(arrays.from_npy, path, label, request)

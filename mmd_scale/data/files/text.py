@@ -50,7 +50,8 @@ class TextTable:
                 yield self._checked(io.TextIOWrapper(stream, encoding))
         except UnicodeError:
             raise ValueError(
-                f"{self.label} is not {encoding} text: give its --encoding, such as cp1252 or utf-16"
+                f"{self.label} is not {encoding} text: "
+                "give its --encoding, such as cp1252 or utf-16"
             ) from None
         except (EOFError, zlib.error) as error:
             raise ValueError(f"{self.label} is truncated or damaged: {error}") from None
@@ -158,8 +159,11 @@ class TextTable:
             mark = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}.get(
                 marks.thousands, f"[{marks.thousands}]"
             )
-            grouped = rf"regexp_full_match(trim({cell}), '[-+]?\d{{1,3}}({mark}\d{{3}})+([{marks.decimal}]\d*)?')"
-            cell = f"CASE WHEN {grouped} THEN regexp_replace({cell}, '{mark}', '', 'g') ELSE {cell} END"
+            pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{marks.decimal}]\d*)?"
+            cell = (
+                f"CASE WHEN regexp_full_match(trim({cell}), '{pattern}') "
+                f"THEN regexp_replace({cell}, '{mark}', '', 'g') ELSE {cell} END"
+            )
         if marks.decimal == ",":
             cell = f"translate({cell}, ',.', '.,')"
         tidied = f"translate(trim({cell}), '−\t\"', '-')"

@@ -170,7 +170,8 @@ def _width(header: _Row | None, body: list[_Row], path: str) -> int:
         if row.width > width or len(row.cells) < width:
             raise ValueError(
                 f"{path} is ragged or truncated: line {row.line} has {len(row.cells)} cells, and "
-                f"line {first.line} has {width}. {NUMBER_HINT}; --delimiter and --skip may also help"
+                f"line {first.line} has {width}. {NUMBER_HINT}; "
+                "--delimiter and --skip may also help"
             )
     return width
 

@@ -1,0 +1,135 @@
+"""mmd2 over every pair: one core beside JAX and KeOps, and two Dask workers beside one."""
+
+import functools
+import multiprocessing
+import os
+
+import numpy as np
+from timing import best, heading, one_core, row
+
+import mmd_scale as ms
+
+N = 10_240
+
+
+def peak_flops() -> float:
+    """Six independent chains of 8-lane fused multiply-adds, or twelve if that is faster."""
+    import numba
+
+    from mmd_scale.kernels.simd import fma, splat, total
+
+    @numba.njit
+    def spin(steps: int, u: float, wide: bool) -> float:
+        k = splat(u)
+        a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
+        for _ in range(0 if wide else 2 * steps):
+            a, b, c, d, e, f = (
+                fma(a, k, k),
+                fma(b, k, k),
+                fma(c, k, k),
+                fma(d, k, k),
+                fma(e, k, k),
+                fma(f, k, k),
+            )
+        g, h, i, j, m, n = a + k, b + k, c + k, d + k, e + k, f + k
+        for _ in range(steps if wide else 0):
+            a, b, c, d, e, f = (
+                fma(a, k, k),
+                fma(b, k, k),
+                fma(c, k, k),
+                fma(d, k, k),
+                fma(e, k, k),
+                fma(f, k, k),
+            )
+            g, h, i, j, m, n = (
+                fma(g, k, k),
+                fma(h, k, k),
+                fma(i, k, k),
+                fma(j, k, k),
+                fma(m, k, k),
+                fma(n, k, k),
+            )
+        return total(a + b + c + d + e + f + g + h + i + j + m + n)
+
+    steps = 10**7
+    return 192 * steps / min(best(lambda: spin(steps, 0.5, False), lambda: spin(steps, 0.5, True)))
+
+
+def jax_tiles(x: np.ndarray, y: np.ndarray, gamma: float, tile: int, products: bool):
+    import jax
+    import jax.numpy as jnp
+
+    jax.config.update("jax_enable_x64", True)
+
+    @jax.jit
+    def mean(a, b):
+        def one(p, q):
+            if products:
+                squared = (p * p).sum(1)[:, None] + (q * q).sum(1) - 2 * p @ q.T
+            else:
+                squared = ((p[:, None] - q) ** 2).sum(-1)
+            return jnp.exp(-squared).sum()
+
+        a, b = (v.reshape(-1, tile, v.shape[1]) / gamma for v in (a, b))
+        return jax.lax.map(lambda p: jax.lax.map(lambda q: one(p, q), b).sum(), a).sum() / N**2
+
+    return lambda: float(mean(x, x) + mean(y, y) - 2 * mean(x, y))
+
+
+def keops(x: np.ndarray, y: np.ndarray, gamma: float):
+    from pykeops.numpy import LazyTensor
+
+    def mean(a, b):
+        gaps = LazyTensor(a[:, None] / gamma) - LazyTensor(b[None] / gamma)
+        return (-(gaps**2).sum(-1)).exp().sum(1, backend="CPU").sum() / N**2
+
+    return lambda: float(mean(x, x) + mean(y, y) - 2 * mean(x, y))
+
+
+def beside_peers() -> None:
+    one_core()
+    os.environ |= {"PYKEOPS_VERBOSE": "0", "KEOPS_VERBOSE": "0", "OMP_NUM_THREADS": "1"}
+    peak = peak_flops()
+    heading("d", "seconds", "10⁹ pairs/s", f"share of {peak / 1e9:.0f} GFLOP/s", "× JAX", "× KeOps")
+    for d in (1, 3, 16, 128):
+        (x, y), gamma = np.random.default_rng(0).normal(size=(2, N, d)), (2 * d) ** 0.5
+        ours = functools.partial(ms.mmd2, x, y, bandwidth=gamma, summary=False)
+        forms = [False] * (d <= 3) + [True] * (d > 1)
+        tunings = [
+            jax_tiles(x, y, gamma, tile, form) for tile in (256, 512, 1024) for form in forms
+        ]
+        jax, other = tunings[np.argmin(best(*tunings, repeats=1))], keops(x, y, gamma)
+        assert abs(ours() - jax()) < 1e-9 and abs(ours() - other()) < 1e-9
+        own, by_jax = best(ours, jax, repeats=5)
+        # A pair takes 3 flops a column, or 2 by products, and about 26 for the kernel and the sum.
+        rate, flops = 2 * N**2 / own, (2 if d >= 8 else 3) * d + 26
+        row(
+            d,
+            own,
+            rate / 1e9,
+            f"{rate * flops / peak:.0%}",
+            by_jax / own,
+            best(other, repeats=1)[0] / own,
+        )
+
+
+def by_workers() -> None:
+    import dask.array as da
+
+    from mmd_scale.data import cluster
+
+    x, y = da.from_array(np.random.default_rng(0).normal(size=(2, 100_000, 3)), (1, 10_000, 3))
+    seconds = []
+    for workers in (1, 2):
+        with cluster.local(workers):
+            seconds += best(lambda: ms.mmd2(x, y, bandwidth=2.0, summary=False), repeats=2)
+    heading("n", "d", "one worker, s", "two workers, s", "ratio")
+    row("100,000", 3, *seconds, seconds[0] / seconds[1])
+
+
+if __name__ == "__main__":
+    pinned = multiprocessing.get_context("spawn").Process(target=beside_peers)
+    pinned.start()
+    pinned.join()
+    by_workers()
+    raise SystemExit(pinned.exitcode)

@@ -1,0 +1,59 @@
+"""What the benchmarks share. Each prints Markdown tables."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+
+def best(*functions: Callable[[], object], repeats: int = 3) -> list[float]:
+    """Each function's least seconds, in alternating turns, after one turn to warm up."""
+    seconds = [[timed(function)[0] for function in functions] for _ in range(repeats + 1)]
+    return [min(column) for column in zip(*seconds[1:], strict=True)]
+
+
+def timed(function: Callable[[], object]) -> tuple[float, object]:
+    began = time.perf_counter()
+    result = function()
+    return time.perf_counter() - began, result
+
+
+def heading(*names: str) -> None:
+    print()
+    row(*names)
+    print("|---" * len(names) + "|")
+
+
+def row(*cells: object) -> None:
+    shown = (
+        (f"{c:,.0f}" if abs(c) >= 100 else f"{c:.3g}") if isinstance(c, float) else str(c)
+        for c in cells
+    )
+    print("| " + " | ".join(shown) + " |", flush=True)
+
+
+def one_core() -> None:
+    """Call it before any library starts its threads."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+@contextlib.contextmanager
+def peak_megabytes(*pids: int) -> Iterator[list[float]]:
+    """A list whose one entry ends up as the largest resident memory of any of the processes."""
+    peak, stop = [0.0], threading.Event()
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while not stop.wait(0.05):
+                peak[0] = max(peak[0], *(psutil.Process(p).memory_info().rss / 1e6 for p in pids))
+
+    thread = threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield peak
+    finally:
+        stop.set()
+        thread.join()
