@@ -5,7 +5,7 @@ import multiprocessing
 import os
 
 import numpy as np
-from timing import best, heading, one_core, row
+from timing import best, heading, one_core, row, timed
 
 import mmd_scale as ms
 
@@ -94,13 +94,14 @@ def beside_peers() -> None:
     for d in (1, 3, 16, 128):
         (x, y), gamma = np.random.default_rng(0).normal(size=(2, N, d)), (2 * d) ** 0.5
         ours = functools.partial(ms.mmd2, x, y, bandwidth=gamma, summary=False)
-        forms = [False] * (d <= 3) + [True] * (d > 1)
-        tunings = [
-            jax_tiles(x, y, gamma, tile, form) for tile in (256, 512, 1024) for form in forms
-        ]
+        forms = [False] * (d == 3) + [True]  # XLA is very slow at differences of one column
+        tunings = [jax_tiles(x, y, gamma, tile, form) for tile in (256, 512) for form in forms]
         jax, other = tunings[np.argmin(best(*tunings, repeats=1))], keops(x, y, gamma)
-        assert abs(ours() - jax()) < 1e-9 and abs(ours() - other()) < 1e-9
-        own, by_jax = best(ours, jax, repeats=5)
+        keops(x[:9], y[:9], gamma)()  # compiles
+        first, theirs = timed(other)
+        assert abs(ours() - jax()) < 1e-9 and abs(ours() - theirs) < 1e-9
+        own, by_jax = best(ours, jax, repeats=7 if d < 8 else 3)
+        by_keops = best(other, repeats=3)[0] if d < 8 else first
         # A pair takes 3 flops a column, or 2 by products, and about 26 for the kernel and the sum.
         rate, flops = 2 * N**2 / own, (2 if d >= 8 else 3) * d + 26
         row(
@@ -109,7 +110,7 @@ def beside_peers() -> None:
             rate / 1e9,
             f"{rate * flops / peak:.0%}",
             by_jax / own,
-            best(other, repeats=1)[0] / own,
+            by_keops / own,
         )
 
 
@@ -118,13 +119,13 @@ def by_workers() -> None:
 
     from mmd_scale.data import cluster
 
-    x, y = da.from_array(np.random.default_rng(0).normal(size=(2, 100_000, 3)), (1, 10_000, 3))
+    x, y = da.from_array(np.random.default_rng(0).normal(size=(2, 60_000, 3)), (1, 10_000, 3))
     seconds = []
     for workers in (1, 2):
         with cluster.local(workers):
             seconds += best(lambda: ms.mmd2(x, y, bandwidth=2.0, summary=False), repeats=2)
     heading("n", "d", "one worker, s", "two workers, s", "ratio")
-    row("100,000", 3, *seconds, seconds[0] / seconds[1])
+    row("60,000", 3, *seconds, seconds[0] / seconds[1])
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ import dask
 import psutil
 from dask.callbacks import Callback
 from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
 from threadpoolctl import ThreadpoolController
 
 from mmd_scale.errors import warn
@@ -93,7 +95,10 @@ def announce(core_seconds: float, work: str, advice: str) -> None:
 def task(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
     """A lazy call, under a name that means something on the dashboard."""
     key = f"{label}-{uuid.uuid4().hex}"
-    return dask.delayed(function, name=label, pure=False)(*args, dask_key_name=key)
+    # Built directly: dask.delayed spends longer searching the arguments than a small task runs.
+    node = Task(key, function, *(TaskRef(a.key) if isinstance(a, Delayed) else a for a in args))
+    parents = [a for a in args if isinstance(a, Delayed)]
+    return Delayed(key, HighLevelGraph.from_collections(key, {key: node}, parents))
 
 
 def shared(value: Any) -> Delayed:
@@ -106,8 +111,14 @@ def fold(label: str, items: Sequence[Any], combine: Callable[[Any], Any]) -> Any
     lazy = isinstance(items[0], Delayed)
     while len(items) > 1:
         groups = [list(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
-        items = [task(f"{label}-combine", combine, g) if lazy else combine(g) for g in groups]
+        items = [
+            task(f"{label}-combine", _of_all, combine, *g) if lazy else combine(g) for g in groups
+        ]
     return items[0]
+
+
+def _of_all(combine: Callable[[Any], Any], *items: Any) -> Any:
+    return combine(list(items))
 
 
 def map_reduce(

@@ -14,7 +14,6 @@ import numpy as np
 
 from mmd_scale.kernels.simd import (
     LANES,
-    exp2,
     fence,
     fma,
     helper,
@@ -23,7 +22,9 @@ from mmd_scale.kernels.simd import (
     jit,
     load,
     minimum,
+    small_exp2,
     splat,
+    split_exp2,
     sqrt,
     store,
     total,
@@ -33,27 +34,25 @@ from mmd_scale.types import Array
 GAUSSIAN, LAPLACE, CAUCHY = range(3)
 STEP = 2 * LANES
 _TILE = 512
+_HALF = _TILE + 9 * LANES  # not a multiple of 4 KB, at which loads wait on unrelated stores
 _LOG2E = math.log2(math.e)
 
 
 @inline
-def _profile(kind: int, a: Any, b: Any, rate: float) -> Any:
+def _exponent(kind: int, r2: Any, rate: float) -> Any:
     if kind == GAUSSIAN:
-        return exp2(a * (-_LOG2E * rate), b * (-_LOG2E * rate))
-    if kind == LAPLACE:
-        factor = -_LOG2E * math.sqrt(rate)
-        return exp2(sqrt(a) * factor, sqrt(b) * factor)
-    return 1.0 / fma(a, rate, 1.0), 1.0 / fma(b, rate, 1.0)
+        return r2 * (-_LOG2E * rate)
+    return sqrt(r2) * (-_LOG2E * math.sqrt(rate))
 
 
 @inline
-def _slope(kind: int, k: Any, r2: Any, rate: float) -> Any:
-    """Minus the derivative of the kernel in rate * r2."""
+def _slope(kind: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
+    """Minus the derivative of the weighted kernel in rate * r2. Only Cauchy's needs k itself."""
     if kind == GAUSSIAN:
-        return k
+        return weighted
     if kind == LAPLACE:  # finite at the cusp, where the difference that it multiplies is 0
-        return k * minimum(0.5 / sqrt(r2 * rate), 1e150)
-    return k * k
+        return weighted * minimum(0.5 / sqrt(r2 * rate), 1e150)
+    return weighted * k
 
 
 @helper
@@ -191,6 +190,7 @@ def pair_loop(kind: int, gradient: bool) -> Any:
         n = sources.shape[1]
         length = max(4 * STEP, min(_TILE, 16384 // d // STEP * STEP))
         tile, norms, squares = _aligned(length * d), _aligned(_TILE), _aligned(4 * _TILE)
+        halves = _aligned(2 * _HALF)
         fours = np.empty(((count + 3) // 4, 4 * (d + products)))
         own, pulls = np.empty((count if gradient else 0, d)), _aligned(d * LANES)
         stretched = False
@@ -219,17 +219,22 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                     rate, at = rates[batch, i], (i & 3) * _TILE
                     at_weight = owners[batch, i] * weights.shape[1] + start
                     value = radial = splat(0.0)
-                    for j in range(0, strips * LANES, STEP):
-                        ra, rb = load(squares, at + j), load(squares, at + j + LANES)
-                        ka, kb = _profile(kind, ra, rb, rate)
-                        wa, wb = load(weights, at_weight + j), load(weights, at_weight + j + LANES)
-                        value = value + fma(ka, wa, kb * wb)
+                    # exp takes two loops, as the processor cannot overlap one long chain's turns.
+                    for j in range(0, 0 if kind == CAUCHY else strips * LANES, LANES):
+                        f, power = split_exp2(_exponent(kind, load(squares, at + j), rate))
+                        store(halves, j, f)
+                        store(halves, _HALF + j, power * load(weights, at_weight + j))
+                    for j in range(0, strips * LANES, LANES):
+                        r2 = load(squares, at + j)
+                        if kind == CAUCHY:
+                            k, w = 1.0 / fma(r2, rate, 1.0), load(weights, at_weight + j)
+                        else:
+                            k, w = small_exp2(load(halves, j)), load(halves, _HALF + j)
+                        value = fma(k, w, value)
                         if gradient:
-                            sa, sb = _slope(kind, ka, ra, rate), _slope(kind, kb, rb, rate)
-                            sa, sb = sa * wa, sb * wb
-                            radial = radial + fma(sa, minimum(ra, 1e300), sb * minimum(rb, 1e300))
-                            store(squares, at + j, sa)
-                            store(squares, at + j + LANES, sb)
+                            slope = _slope(kind, k * w, k, r2, rate)
+                            radial = fma(slope, minimum(r2, 1e300), radial)
+                            store(squares, at + j, slope)
                     out[batch, i, 0] += total(value)
                     if gradient:
                         out[batch, i, 1] -= total(radial)

@@ -1,7 +1,7 @@
 """Eight-lane float64 vectors for numba, and the one place that sets JIT options.
 
 The loops are written in explicit vectors because numba does not vectorise ``exp``, and
-because full ``fastmath`` would undo the rounding trick in ``exp2``. LLVM lowers a vector to
+because full ``fastmath`` would undo the rounding trick in ``split_exp2``. LLVM lowers a vector to
 whatever the CPU has: one AVX-512 register, two of AVX2, or four of SSE2 or NEON.
 """
 
@@ -21,19 +21,19 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 8
 
-# 2**f on [-1/2, 1/2], interpolated at Chebyshev nodes: relative error under 1e-15, exact at 0.
+# 2**f on [-1/2, 1/2], minimax: relative error under 2e-14, and exact at 0. With one more term
+# the loop is a third slower on AVX2.
 _EXP2 = (
     1.0,
-    0.6931471805599462,
-    0.24022650695910075,
-    0.05550410866465167,
-    0.009618129107618665,
-    0.0013333558200794592,
-    0.00015403530424776529,
-    1.5252672924850737e-05,
-    1.3215451633221434e-06,
-    1.0205905413765595e-07,
-    7.070977866508139e-09,
+    0.6931471805598851,
+    0.24022650695722816,
+    0.055504108668415764,
+    0.009618129181164775,
+    0.0013333557625469343,
+    0.00015403440883780817,
+    1.5252990014957052e-05,
+    1.325833556394206e-06,
+    1.0148340951499925e-07,
 )
 _ROUNDER = 1.5 * 2.0**52
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
@@ -147,37 +147,31 @@ def minimum(context: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def exp2(context: Any, a: Any, b: Any) -> Any:
-    """(2**a, 2**b) for arguments under 1023; exactly 0 from -1023 down.
-
-    The polynomial is a long chain of dependent steps. Two vectors, each with its even and odd
-    powers apart, are emitted step by step in turn, which keeps the FMA units busy.
-    """
+def split_exp2(context: Any, a: Any) -> Any:
+    """(f, 2**k) with k whole, |f| <= 1/2 and k + f = a < 1023. From -1023 down, 2**k is 0."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def muladd(xs: Any, ys: Any, zs: Any) -> Any:
-            return [_call(builder, "fmuladd", *each) for each in zip(xs, ys, zs, strict=True)]
+        x = _choose(builder, ">", args[0], _constant(-1023.0))
+        rounded = builder.fadd(x, _constant(_ROUNDER + 1023))  # its low bits are 2**k's exponent
+        fraction = builder.fsub(x, builder.fsub(rounded, _constant(_ROUNDER + 1023)))
+        bits = builder.shl(builder.bitcast(rounded, _WORDS), ir.Constant(_WORDS, [52] * LANES))
+        parts = [fraction, builder.bitcast(bits, _DOUBLES)]
+        return context.make_tuple(builder, signature.return_type, parts)
 
-        def both(value: float) -> Any:
-            return [_constant(value)] * 2
+    return types.UniTuple(_vector, 2)(a), generate
 
-        x = [_choose(builder, ">", value, _constant(-1023.0)) for value in args]
-        rounded = list(map(builder.fadd, x, both(_ROUNDER)))
-        f = list(map(builder.fsub, x, list(map(builder.fsub, rounded, both(_ROUNDER)))))
-        square = list(map(builder.fmul, f, f))
-        even, odd = both(_EXP2[10]), both(_EXP2[9])
-        for power in (8, 6, 4, 2):
-            even = muladd(even, square, both(_EXP2[power]))
-            odd = muladd(odd, square, both(_EXP2[power - 1]))
-        results = []
-        mantissas = muladd(odd, f, muladd(even, square, both(1.0)))
-        for mantissa, whole in zip(mantissas, rounded, strict=True):
-            shift = builder.shl(builder.bitcast(whole, _WORDS), ir.Constant(_WORDS, [52] * LANES))
-            bits = builder.add(builder.bitcast(mantissa, _WORDS), shift)
-            results.append(builder.bitcast(bits, _DOUBLES))
-        return context.make_tuple(builder, signature.return_type, results)
 
-    return types.UniTuple(_vector, 2)(a, b), generate
+@intrinsic
+def small_exp2(context: Any, f: Any) -> Any:
+    """2**f for |f| <= 1/2."""
+
+    def horner(builder: Any, x: Any) -> Any:
+        value = _constant(_EXP2[-1])
+        for coefficient in _EXP2[-2::-1]:
+            value = _call(builder, "fmuladd", value, x, _constant(coefficient))
+        return value
+
+    return _lanewise(horner, f)
 
 
 @intrinsic

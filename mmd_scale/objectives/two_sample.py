@@ -15,7 +15,7 @@ from mmd_scale.types import Array
 
 # Panels are cut from the rows without regard to their chunks. So the graph has at most 2,080
 # pairs however many chunks there are, and the result is the same, to the bit, for any chunking.
-_MOST_PANELS, _LEAST_ROWS, _DIAGONAL = 32, 2048, 256
+_MOST_PANELS, _LEAST_ROWS, _DIAGONAL = 32, 4096, 256
 XX, YY, XY = range(3)
 
 Panel = tuple[Array, Array | None]
@@ -95,7 +95,8 @@ def _is_local(rows: Rows) -> bool:
 
 def _panels(rows: Rows, metric: _Metric) -> list[Any]:
     assert rows.lengths is not None
-    count = min(_MOST_PANELS, -(-rows.size // _LEAST_ROWS))
+    # A few panels keep a laptop's cores busy. More pay only once a pair dwarfs a task's cost.
+    count = min(_MOST_PANELS, max(min(-(-rows.size // _LEAST_ROWS), 8), rows.size // 2**14))
     edges = np.arange(count + 1) * rows.size // count
     starts = np.array(rows.starts)
     ends = starts + rows.lengths
