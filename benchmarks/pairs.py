@@ -102,8 +102,8 @@ def beside_peers() -> None:
         assert abs(ours() - jax()) < 1e-9 and abs(ours() - theirs) < 1e-9
         own, by_jax = best(ours, jax, repeats=7 if d < 8 else 3)
         by_keops = best(other, repeats=3)[0] if d < 8 else first
-        # A pair takes 3 flops a column, or 2 by products, and about 26 for the kernel and the sum.
-        rate, flops = 2 * N**2 / own, (2 if d >= 8 else 3) * d + 26
+        # A pair takes 3 flops a column, or 2 by products, and about 24 for the kernel and the sum.
+        rate, flops = 2 * N**2 / own, (2 if d >= 8 else 3) * d + 24
         row(
             d,
             own,
