@@ -11,6 +11,7 @@ import xarray as xr
 import zarr
 from pyarrow import parquet
 
+from mmd_scale import MMDWarning
 from mmd_scale.data.files import arrays, text
 from mmd_scale.data.files.columns import Request
 from mmd_scale.data.files.source import opened
@@ -49,6 +50,7 @@ SAME = {
     "title": lines("Results, 2024\n\nname;x\n", "a;{x}\n"),
     "padded title": lines("Results,,\n,,\nname,x,day\n", "a,{x},2024-01-02\n"),
     "title over one column": lines("My results\nx\n", "{x}\n"),
+    "separator line over one column": lines("sep=,\nx\n", "{x}\n"),
     "separator line": lines("sep=;\nname;x\n", "a;{x}\n"),
     "empty rows": lines("\nname,x,day\n\n", "a,{x},b\n\n", ",,\n,\n \n"),
     "trailing separators": lines("x,,\n", "{x},,\n"),
@@ -143,6 +145,25 @@ def test_refusals(tmp_path, name, content, message):
     )
     with pytest.raises(ValueError, match=message):
         read(path)
+
+
+def test_a_total_row_is_pointed_out(tmp_path):
+    (path := tmp_path / "a.csv").write_text(lines("name,x\n", "a,{x}\n", "Total,1.5\n\n"))
+    with pytest.warns(MMDWarning, match="looks like a total"):
+        read(path)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_none_is_a_level_and_a_date_is_no_factor_unasked(tmp_path, kind):
+    frame = pd.DataFrame(
+        {"y": X, "dose": ["None", "high"] * 20, "day": pd.date_range("2024", periods=40)}
+    )
+    getattr(frame, f"to_{kind}")(path := tmp_path / f"a.{kind}")
+    with opened(path, Request(["y"], ["dose"])) as source:
+        assert source.covariates.columns == ("dose=high",)
+        assert source.covariates.values.ravel().tolist() == [0, 1] * 20
+    with pytest.raises(ValueError, match="'day' holds"):
+        read(path, columns=["y"], covariates=["day"])
 
 
 def test_an_endless_line_is_refused_in_little_memory(tmp_path):

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 
 import httpx
 import numpy as np
@@ -140,3 +141,39 @@ def test_a_full_disk_is_a_clear_error_and_resumes(tmp_path, prefect_api):
     assert not ms.open_draws(tmp_path / "s.zarr")["estimates/loc"].count()
     assert run(*command, env=prefect_api).returncode == 0
     assert_same_results(ms.open_draws(tmp_path / "s.zarr"), ms.open_draws(plain))
+
+
+FATAL_CELL = """
+import os, sys
+from mmd_scale import flows
+from mmd_scale.sweeps import cells
+
+def fatal(plan, grid, batch):
+    if 1 in batch.last_values:
+        os._exit(1)
+    grid.write(batch, *cells.compute(plan, *batch.leading_values, batch.last_values))
+    return 0
+
+if __name__ == "__main__":
+    cells.run_batch = fatal
+    flows.sweep(*sys.argv[1:])
+"""
+
+
+@pytest.mark.servers
+def test_a_cell_that_kills_its_workers_is_recorded_while_the_rest_finish(tmp_path, prefect_api):
+    (tmp_path / "run.py").write_text(FATAL_CELL)
+    command = (
+        sys.executable,
+        tmp_path / "run.py",
+        configure(tmp_path, epsilon=[0.1]),
+        tmp_path / "s.zarr",
+    )
+    environment = prefect_api | {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 1 and "seed 1: it killed its worker" in result.stderr
+    assert ms.open_draws(tmp_path / "s.zarr")["status/done"].values.ravel().tolist() == [
+        True,
+        False,
+        True,
+    ]

@@ -150,7 +150,7 @@ def test_logistic_fit_withstands_mislabelled_leverage_points():
 def test_intervals_cover():
     hits = []
     for seed in range(200):
-        y, x, truth = simulated("normal", 500, seed)
+        y, x, truth = simulated("normal", 200, seed, coef=(1, -2, 0.5, 0, 3))
         hits.append(errors_off(ms.fit(y, covariates=x), truth) < 1.96)
     assert np.abs(np.mean(hits, axis=0) - 0.95).max() < 3.5 * np.sqrt(0.95 * 0.05 / 200)
 
@@ -234,6 +234,28 @@ def test_text_columns_are_factors_and_rare_levels_are_found():
     assert fit.predict(pd.DataFrame({"site": ["c"], "x": [1.0]})) == pytest.approx([32], abs=0.1)
     with pytest.raises(ValueError, match="'e', which the fit never saw"):
         fit.predict(pd.DataFrame({"site": ["e"], "x": [1.0]}))
+
+
+@pytest.mark.parametrize(("n", "rare"), [(300, "b"), (300, "0"), (20_000, "b")])
+def test_a_rare_level_is_named(n, rare):
+    y = np.random.default_rng(0).normal(size=n)
+    with pytest.warns(ms.MMDWarning, match="contrast of 'g=.' rests on about 3 rows"):
+        assert ms.fit(y, covariates=pd.DataFrame({"g": ["a"] * (n - 3) + [rare] * 3})).converged
+
+
+def test_few_rows_to_a_coefficient_warn_and_impossible_responses_are_noted():
+    y, x, _ = simulated("gamma", 200)
+    with pytest.warns(ms.MMDWarning, match="25 rows are few for 3 coefficients"):
+        ms.fit(y[:25], "expon", covariates=x[:25])
+    assert "10.0% of the responses are not positive" in repr(
+        ms.fit(y * (np.arange(200) >= 20), "gamma", covariates=x)
+    )
+
+
+def test_tied_responses_get_a_bandwidth_in_their_own_units():
+    y, x, _ = simulated("expon", 1000, intercept=0.0)
+    fit = ms.fit(np.ceil(y), "expon", covariates=x)
+    assert 0.3 < fit.bandwidth < 3 and fit.converged
 
 
 def test_flights_example_beats_least_squares_on_the_bulk():

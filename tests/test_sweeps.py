@@ -291,6 +291,7 @@ def test_the_talks_table_and_the_bounds(tmp_path):
         ({"outliers": None}, "outliers table"),
         ({"estimators": ["mean"]}, "estimators.0"),
         ({"estimators": ["rho"]}, "grid = "),
+        ({"estimators": ["rho"], "grid": {"low": 5.0, "high": 9.0}}, "span the truth"),
         ({"bandwidth": -1}, "bandwidth must be"),
     ],
 )

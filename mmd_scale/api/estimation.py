@@ -8,6 +8,7 @@ import numpy as np
 
 from mmd_scale.api.problem import Problem
 from mmd_scale.api.search import as_function, refine, search
+from mmd_scale.api.small_sample import widened
 from mmd_scale.inference import lattice
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.descent import Minima, distinct
@@ -50,7 +51,14 @@ class Estimate:
 
     @property
     def doubts(self) -> list[str]:
-        labels, doubts = np.array(self.problem.space.labels), []
+        return [*self.faults, *self.problem.cautions]
+
+    @property
+    def faults(self) -> list[str]:
+        """Why this may be no minimum."""
+        labels, doubts = np.array(self.problem.space.labels, object), []
+        if self.problem.design and self.problem.data.columns and "coef" in labels:
+            labels[labels == "coef"] = [f"coef[{name}]" for name in self.problem.data.columns]
         if self.explained < 0.05 or self.local.at.terms[1] < 0.02 * self.problem.closeness:
             doubts.append(
                 "the fit lies on a plateau of the loss: the model has almost no mass near the "
@@ -102,6 +110,7 @@ def _finish(problem: Problem, theta: Array) -> Estimate:
     if integer.any() and problem.small_objective().rows is not objective.rows:
         theta = lattice.minimise(as_function(objective), theta[None], integer).thetas[0]
     theta, local, converged = polish(objective, theta, ~integer, guide)
+    local = widened(problem, local)
     at, used = local.at, ~integer & ~local.loose
     if integer.all():  # whole steps show the curvature
         at, used = objective.curvature(theta, np.eye(len(theta))), integer
@@ -138,6 +147,6 @@ def within_bounds(found: Estimate) -> Estimate:
     function = as_function(problem.small_objective())
     start = lattice.minimise(function, start[None], problem.space.integer, movable).thetas[0]
     theta, local, converged = polish(problem.objective(), start, movable)
-    error = found.error.copy()
+    local, error = widened(problem, local), found.error.copy()
     error[-1, -1] += found.local.covariance[-1, -1]
     return replace(found, theta=theta, local=local, converged=converged, error=error)

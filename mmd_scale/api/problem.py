@@ -59,6 +59,7 @@ class Problem:
     summary: Summary | None = None
     why_exact: str | None = None
     design: Design | None = None
+    cautions: tuple[str, ...] = ()
 
     @property
     def space(self) -> Space:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.api import identification
+from mmd_scale.api import identification, small_sample
 from mmd_scale.api.problem import Problem, Settings, check_model
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.design import Design, joined
@@ -55,9 +55,11 @@ def pose_regression(response: Any, settings: Settings, allow_separation: bool = 
         model, frame, rows.subsample, settings.bandwidth if given is None else given[0]
     )
     standard = rows.kept().standardised(model.frame.centre, model.frame.bandwidth)
-    return Problem(
-        model, rows, standard, settings.estimate_contamination, None, _NO_SUMMARY, design
+    contaminated, cautions = (
+        settings.estimate_contamination,
+        small_sample.cautions(rows, model, _names(rows)),
     )
+    return Problem(model, rows, standard, contaminated, None, _NO_SUMMARY, design, cautions)
 
 
 def _names(rows: Rows) -> list[str]:
@@ -128,7 +130,9 @@ def _started(model: Regression, frame: Frame, sample: Array, bandwidth: Any) -> 
     eta = shift + design @ starts.T
     best = 0 if model.name != "poisson" else int(np.abs(z[:, None] - eta).mean(axis=0).argmin())
     on_link = _rounded(z - eta[:, best], z, z - shift)
-    residuals = on_link if model.name == "normal" else y - family.mean(eta[:, best])
+    residuals = (
+        on_link if model.name == "normal" else (y - family.mean(eta[:, best])) * (on_link != 0)
+    )
     if family.extra and family.extra not in model.fixed and (on_link == 0).mean() > 0.9:
         raise ExactFit(
             f"the covariates fit the response exactly, "
@@ -150,7 +154,8 @@ def _started(model: Regression, frame: Frame, sample: Array, bandwidth: Any) -> 
 
 def _rounded(residuals: Array, z: Array, centred: Array) -> Array:
     """With 0 for what is only rounding."""
-    noise = 1e-9 * np.median(np.abs(centred)) + 4e-16 * np.median(np.abs(z))
+    sizes = np.abs(centred[centred != 0])
+    noise = 1e-9 * (np.median(sizes) if len(sizes) else 0.0) + 4e-16 * np.median(np.abs(z))
     return np.where(np.abs(residuals) <= noise, 0.0, residuals)
 
 

@@ -14,6 +14,7 @@ from mmd_scale.api.estimation import Estimate
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.design import Design
 from mmd_scale.models.base import Model
+from mmd_scale.models.regression import Regression
 from mmd_scale.types import Array
 
 
@@ -144,11 +145,18 @@ def _plain(value: Any) -> Any:
 
 
 def remarks(found: Estimate) -> list[str]:
-    notes = []
+    notes, model = [], found.problem.model
+    if isinstance(model, Regression):
+        share = 1 - model.family.inside(found.problem.data.subsample[:, 0]).mean()
+        if share > 0:
+            notes.append(
+                f"{share:.1%} of the responses are not {model.family.support}, as the {model.name} "
+                "model's are. Any that lie near its support bias the fit"
+            )
     if not found.problem.contaminated and 0.05 <= found.explained < 0.95:
         notes.append(
             f"the model leaves at least {1 - found.explained:.0%} of the rows unexplained. "
-            "They can inflate a scale; estimating the contamination prevents that"
+            "Outliers can inflate a scale or shift a rate, unless the contamination is estimated"
         )
     if found.problem.contaminated and found.theta[-1] == 0:
         notes.append("the contamination is at its bound of 0: the data shows no far outliers")
@@ -180,7 +188,7 @@ def from_estimate(found: Estimate) -> Fit:
         columns=problem.data.columns,
         kernel=frame.kernel.name,
         bandwidth=reported(problem.model.bandwidth),
-        converged=not found.doubts,
+        converged=not found.faults,
         passes=problem.data.passes.count,
         summary_bound=problem.summary.grid.bound if problem.summary else None,
         exact_because=problem.why_exact,

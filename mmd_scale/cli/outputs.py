@@ -64,7 +64,8 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     shapes = {"alpha": "alpha {:.4g}", "r_hat": "R-hat {:.3f}", "ess_bulk": "bulk ESS {:,.0f}"}
     details = [shape.format(facts[key]) for key, shape in shapes.items() if key in facts]
     sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
-    heading = f"MMD posterior of {facts['model']} from {facts['n']:,} rows ({facts['sampler']})"
+    model = facts["model"] + " regression" * ("covariate" in posterior.dims)
+    heading = f"MMD posterior of {model} from {facts['n']:,} rows ({facts['sampler']})"
     return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + "."])
 
 

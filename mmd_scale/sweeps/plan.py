@@ -57,7 +57,9 @@ class Plan:
             if why := _obstacle(name, config, model):
                 raise ValueError(f"estimators: {name!r} is impossible here, as {why}")
         if config.grid and {"yatracos", "rho"} & set(config.estimators):
-            Skeleton(model, config.grid)
+            true = plan.population.values[Skeleton(model, config.grid).name]
+            if not config.grid.low <= true <= config.grid.high:
+                raise ValueError(f"grid must span the truth, {true:g}")
         return plan
 
     @property

@@ -55,7 +55,7 @@ class Column(NamedTuple):
     """``head`` holds the first numbers. An "unknown" column has none among the first rows."""
 
     name: str
-    kind: Literal["number", "flag", "text", "index", "unknown"]
+    kind: Literal["number", "flag", "text", "date", "index", "unknown"]
     head: Array = np.empty(0)
 
 

@@ -81,6 +81,8 @@ class ParquetTable:
 
     def _kind(self, field: Any) -> Any:
         numeric = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+        if pa.types.is_temporal(field.type):
+            return "date"
         if not any(test(field.type) for test in numeric):
             return "flag" if pa.types.is_boolean(field.type) else "text"
         return "index" if field.name in self.index or field.name == "Unnamed: 0" else "number"
@@ -98,7 +100,7 @@ class ParquetTable:
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
         for k, factor in zip(chosen, factors, strict=True):
-            if self.columns[k].kind == "text" and not factor:
+            if self.columns[k].kind in ("text", "date") and not factor:
                 name, kind = self.schema[k].name, self.schema[k].type
                 raise ValueError(f"{self.label}: column {name!r} holds {kind}, not numbers")
         fields, runs = [self.columns[k].name for k in chosen], np.cumsum([0, *self.lengths[:-1]])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
+import threading
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,12 +14,15 @@ from typing import Any
 import duckdb
 from fsspec.utils import infer_compression
 
-from mmd_scale.data import locations
+from mmd_scale.data import execution, locations
 from mmd_scale.data.files.columns import Request
 from mmd_scale.data.files.parquet import ParquetTable, Piece
 from mmd_scale.data.files.text_layout import LONGEST_LINE, MISSING, NUMBER_HINT, Layout
+from mmd_scale.errors import warn
 
 _HEAD_LINES, _HEAD_CHARACTERS = 1000, 2**21
+_NO_LEVEL = tuple(word for word in MISSING if word != "none")  # which is a common level
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _IN_PLACE_FROM = 2**26  # bytes; a smaller file is cheap to copy and tidy
 
 
@@ -80,7 +84,7 @@ class TextTable:
         }
         try:
             with duckdb.connect(config=settings) as db:
-                db.execute("SET enable_progress_bar = false")
+                db.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
                 yield db
         except duckdb.Error as error:
             raise self._explained(str(error)) from None
@@ -111,11 +115,14 @@ class TextTable:
         ):
             body.symlink_to(self.path)
             return body
-        delimiter, width = self.layout.delimiter, len(self.columns)
+        delimiter, width, last = self.layout.delimiter, len(self.columns), ""
         with self._lines() as lines, body.open("w", encoding="utf-8") as out:
             for number, line in enumerate(lines):
                 empty = not line.strip(delimiter + " \t\n") and line.count(delimiter) + 1 < width
                 out.write("#\n" if number < self.layout.skip else "\n" if empty else line)
+                last = line if line.strip(delimiter + " \t\n") else last
+        if any(_TOTAL.fullmatch(cell.strip(' "\n')) for cell in last.split(delimiter)):
+            warn(f"the last row of {self.label} looks like a total, and is read as data")
         return body
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
@@ -130,13 +137,13 @@ class TextTable:
         values = {"body": str(self._body())}
         values |= {name: getattr(layout, name) for name in ("delimiter", "quote", "escape")}
         cells = [
-            f"CASE WHEN {_missing(k)} THEN NULL ELSE trim(c{k}) END AS v{i}"
+            f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END AS v{i}"
             if factor
             else f"coalesce({self._number(k)}, CASE WHEN {_missing(k)} THEN NULL "
             f"ELSE error('no number in c{k}.') END) AS v{i}"
             for i, (k, factor) in enumerate(zip(chosen, factors, strict=True))
         ]
-        with self._database() as db:
+        with self._database() as db, _watched(db):
             try:
                 db.execute(
                     f"COPY (SELECT {', '.join(cells)} FROM {rows}) TO $out "
@@ -178,6 +185,8 @@ class TextTable:
         hint = "Correct it, or leave the cell blank"
         if re.fullmatch(r"[-+\d.,'’\s]+", cell):
             hint = f"{NUMBER_HINT}; for columns parted by spaces, --delimiter space"
+        elif self.columns[k].kind in ("text", "date"):
+            hint = "Recode the column as numbers, such as 0 and 1; a covariate may be a --factor"
         elif row == 1:
             hint += ". If it is the header, give the number of lines above it with --skip"
         return ValueError(
@@ -186,5 +195,23 @@ class TextTable:
         )
 
 
-def _missing(k: int) -> str:
-    return f"(c{k} IS NULL OR lower(trim(c{k})) IN {MISSING})"
+@contextlib.contextmanager
+def _watched(db: Any) -> Iterator[None]:
+    """Pass DuckDB's progress on."""
+    report, stop = execution.progress.get(), threading.Event()
+
+    def watch() -> None:
+        while report and not stop.wait(0.25):
+            report("parsing, %", max(round(db.query_progress()), 0), 100)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _missing(k: int, words: tuple[str, ...] = MISSING) -> str:
+    return f"(c{k} IS NULL OR lower(trim(c{k})) IN {words})"

@@ -24,6 +24,7 @@ _NUMERIC = re.compile(
     r"(e[-+]?\d+)?\s?[%$€£)-]?",
     re.IGNORECASE,
 )
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}")
 _WHOLE = re.compile(r"\d+")
 _NO_DELIMITER = "\x1f"
 
@@ -139,7 +140,9 @@ def _split(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, 
 
     def merit(i: int) -> tuple[bool, int, bool]:
         row, gap = rows[i], i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1
-        title = i + 1 < len(lead) and (gap or (row.width == 1 and " " in row.cells[0]))
+        title = i + 1 < len(lead) and (
+            gap or (row.width == 1 and bool(re.search("[ =]", row.cells[0])))
+        )
         words = sum(_is_text(row.at(k)) for k in numeric)
         return bool(asked & set(map(folded, row.cells))), words, not title
 
@@ -199,7 +202,7 @@ def _column(
     if all(cell.lower() in FLAGS for cell in cells):
         return Column(label, "flag")
     if not _numeric(cells):
-        return Column(label, "text")
+        return Column(label, "date" if all(map(_DATE.match, cells)) else "text")
     if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
         raise ValueError(
             f"{path}: the points in column {label!r} may group thousands. If they do, give "
