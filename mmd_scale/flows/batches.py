@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
+import dask
 from distributed import KilledWorker, wait
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
@@ -19,6 +20,12 @@ from prefect_dask import DaskTaskRunner
 from mmd_scale.data import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps.config import Cluster
+
+# Dask has glibc return freed memory at once, so each temporary array would be paged in anew.
+_KEEP_FREED_MEMORY = {
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
+}
 
 
 @contextlib.contextmanager
@@ -33,7 +40,7 @@ def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
         context = contextlib.nullcontext(own)  # type: ignore[assignment]
     else:
         context = cluster.local(table.workers, table.dashboard)
-    with context as client:
+    with dask.config.set(_KEEP_FREED_MEMORY), context as client:
         get_run_logger().info("The Dask dashboard is at %s", client.dashboard_link)
         if report := execution.progress.get():
             report(f"dashboard: {client.dashboard_link}", 0, 0)
