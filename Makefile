@@ -17,7 +17,7 @@ $(VENV)/.with-%: pyproject.toml constraints.txt | $(BIN)/uv
 	touch $@
 
 demo: install
-	PREFECT_LOGGING_LEVEL=WARNING $(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py
 
 test: install
 	$(BIN)/pytest -q -n 2

@@ -39,17 +39,19 @@ def bare(plan: Plan) -> float:
 
 
 def flow(config: Path, store: Path) -> tuple[float, float, float]:
-    """Seconds in all and from the first task on, and the client's peak memory."""
+    """Seconds in all and without start-up, and the client's peak memory."""
     began, marks = time.perf_counter(), []
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "ERROR"
     from mmd_scale import flows
     from mmd_scale.data import execution
     from mmd_scale.flows import server
 
-    execution.progress.set(lambda label, *_: label == "cells" and marks.append(time.perf_counter()))
+    execution.progress.set(lambda _, done, __: marks.append((done, time.perf_counter())))
     with peak_megabytes(os.getpid()) as peak, server.api():
         flows.sweep(str(config), str(store))
-    return time.perf_counter() - began, marks[-1] - marks[0], peak[0]
+    # Each worker's first batch pays for its imports, so the pace is that of the rest.
+    (first, since), (last, until) = [mark for mark in marks if mark[0]][1], marks[-1]
+    return time.perf_counter() - began, (until - since) * last / (last - first), peak[0]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Newcomb's posterior, the talk's table through the Prefect flow, and a plot: make demo"""
 
+import os
 from pathlib import Path
 
 import pandas as pd
@@ -27,6 +28,7 @@ def newcomb() -> None:
 
 
 def table() -> None:
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "WARNING")
     from mmd_scale import flows
     from mmd_scale.data import cluster
     from mmd_scale.flows import server
