@@ -55,7 +55,9 @@ def coverage(n: int, repeats: int = 1000) -> None:
     hits = []
     for seed in range(repeats):
         x, y = simulated("clean", seed, n)
-        fit, draws = ms.fit(y, covariates=x), ms.sample(y, covariates=x, chains=1, draws=500)
+        fit = ms.fit(y, covariates=x)
+        # A seed of its own, or every repeat would share the same error in its quantiles.
+        draws = ms.sample(y, covariates=x, seed=10**6 + seed, chains=1, draws=500)
         values = np.column_stack([draws.posterior[name].values[0] for name in fit.params])
         low, high = np.quantile(values, [0.025, 0.975], axis=0, method="weibull")
         off = np.hstack([np.abs(fit.params[name] - 1) / fit.stderr[name] for name in fit.params])
