@@ -55,7 +55,7 @@ def sweep(
     from mmd_scale.store import grid
     from mmd_scale.sweeps.config import Sweep
     from mmd_scale.sweeps.plan import Plan
-    from mmd_scale.sweeps.tables import Tables
+    from mmd_scale.sweeps.tables import Errors
 
     plan = Plan.of(Sweep.load(config))
     left = total = math.prod(map(len, plan.layout.axes.values()))
@@ -70,7 +70,7 @@ def sweep(
         with _flows(out, scheduler or plan.config.cluster.scheduler) as flows:
             flows.sweep(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
     note(f"Root-mean-square errors. For the rest: mmd-scale report {out} --out report.html")
-    show(table(Tables(out).main_table()))
+    show(table(Errors(out).main_table()))
 
 
 def _forecast(plan: Any, total: int, left: int) -> str:

@@ -51,9 +51,9 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
 
 
 def _conclude(store: str, left: int) -> None:
-    from mmd_scale.sweeps.tables import Tables
+    from mmd_scale.sweeps.tables import Errors
 
-    tables = Tables(store)
+    tables = Errors(store)
     main = tables.main_table().reset_index().head(1000).astype(object)
     rows = main.where(main.notna(), None).to_dict("records")
     create_table_artifact(rows, "mmd-scale-rmse", "Root-mean-square error of each estimator")

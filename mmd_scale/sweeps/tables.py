@@ -12,7 +12,9 @@ import xarray as xr
 from mmd_scale.store.reading import open_draws
 
 
-class Tables:
+class Errors:
+    """The tables that end a flow. They need little of the store in memory."""
+
     def __init__(self, store: Any) -> None:
         self.tree = store if isinstance(store, xr.DataTree) else open_draws(store)
         attributes = self.tree.attrs
@@ -22,12 +24,12 @@ class Tables:
             )
         self.configuration = json.loads(attributes["configuration"])
         self._truth = json.loads(attributes["truth"])
-        self._estimates, self._intervals, self._stats, self._status = (
-            self.tree[name].to_dataset().compute()
-            for name in ("estimates", "intervals", "sample_stats", "status")
-        )
+        self._estimates, self._status = self._load("estimates"), self._load("status")
         self._done = self._status["done"]
         self.parameters = [name for name in self._estimates.data_vars if name in self._truth]
+
+    def _load(self, group: str) -> xr.Dataset:
+        return self.tree[group].to_dataset().compute()
 
     def _true(self, name: Any) -> xr.DataArray:
         return xr.DataArray(self._truth[name], dims=self._estimates[name].dims[4:])
@@ -53,6 +55,17 @@ class Tables:
     def main_table(self) -> pd.DataFrame:
         """The RMSE of each estimator, by parameter, epsilon and n."""
         return self.errors()["rmse"].unstack("estimator")[self.configuration["estimators"]]
+
+    def failures(self) -> pd.DataFrame:
+        """The failed cells, with their reasons."""
+        reasons = self._status["error"].to_series()
+        return reasons[(reasons != "") & ~self._done.to_series()].to_frame("reason")
+
+
+class Tables(Errors):
+    def __init__(self, store: Any) -> None:
+        super().__init__(store)
+        self._intervals, self._stats = self._load("intervals"), self._load("sample_stats")
 
     def coverage(self) -> pd.DataFrame:
         """The share of 95% intervals that hold the truth, over a parameter's entries."""
@@ -140,11 +153,6 @@ class Tables:
         seconds = self._stats["estimator_seconds"]
         count = seconds.count(["epsilon", "seed"])
         return (seconds.sum(["epsilon", "seed"]) / count.where(count > 0)).to_pandas()  # type: ignore[return-value]
-
-    def failures(self) -> pd.DataFrame:
-        """The failed cells, with their reasons."""
-        reasons = self._status["error"].to_series()
-        return reasons[(reasons != "") & ~self._done.to_series()].to_frame("reason")
 
     def warnings(self) -> pd.DataFrame:
         """Each kind of warning, with the number of cells that gave it."""
