@@ -60,7 +60,8 @@ def test_every_estimator_sees_the_same_rows(tmp_path):
         assert abs(loc[name] - loc["mmd"]) < 0.2 * fit.stderr["loc"]
         assert values[f"posterior_{name}/loc"].mean() == pytest.approx(loc[name])
     assert (
-        stats.kstest(values["posterior/loc"].ravel(), "norm", (x.mean(), 200**-0.5)).pvalue > 1e-3
+        stats.kstest(values["posterior/loc"].ravel(), stats.norm(x.mean(), 200**-0.5).cdf).pvalue
+        > 1e-3
     )
 
     cuts = np.unique((thetas[:, None] + thetas)[np.triu_indices(21, 1)].round(9) / 2)
