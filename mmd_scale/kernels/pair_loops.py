@@ -16,6 +16,7 @@ from mmd_scale.kernels.simd import (
     LANES,
     fence,
     fma,
+    has_avx512,
     helper,
     inline,
     item,
@@ -174,6 +175,9 @@ def _aligned(size: int) -> Array:
 @functools.cache
 def pair_loop(kind: int, gradient: bool) -> Any:
     """Compile the loop for one kernel. ``Kernel.field`` prepares its arguments."""
+    # With narrow registers the processor cannot overlap the turns of one long chain, so exp is
+    # quicker in two loops. Both ways give the same bits.
+    staged = kind != CAUCHY and not has_avx512()
 
     def pairs(
         queries: Array,
@@ -219,8 +223,7 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                     rate, at = rates[batch, i], (i & 3) * _TILE
                     at_weight = owners[batch, i] * weights.shape[1] + start
                     value = radial = splat(0.0)
-                    # exp takes two loops, as the processor cannot overlap one long chain's turns.
-                    for j in range(0, 0 if kind == CAUCHY else strips * LANES, LANES):
+                    for j in range(0, strips * LANES if staged else 0, LANES):
                         f, power = split_exp2(_exponent(kind, load(squares, at + j), rate))
                         store(halves, j, f)
                         store(halves, _HALF + j, power * load(weights, at_weight + j))
@@ -228,8 +231,11 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                         r2 = load(squares, at + j)
                         if kind == CAUCHY:
                             k, w = 1.0 / fma(r2, rate, 1.0), load(weights, at_weight + j)
-                        else:
+                        elif staged:
                             k, w = small_exp2(load(halves, j)), load(halves, _HALF + j)
+                        else:
+                            f, power = split_exp2(_exponent(kind, r2, rate))
+                            k, w = small_exp2(f), power * load(weights, at_weight + j)
                         value = fma(k, w, value)
                         if gradient:
                             slope = _slope(kind, k * w, k, r2, rate)

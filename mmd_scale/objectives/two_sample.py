@@ -137,7 +137,7 @@ def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
         return out
     for i in range(0, len(a[0]), _DIAGONAL):
         head, rest = _rows(a, slice(i, i + _DIAGONAL)), _rows(a, slice(i + _DIAGONAL, None))
-        out[term] += _weighted(metric, head, head) + 2 * _weighted(metric, rest, head)
+        out[term] += _weighted(metric, head, head) + 2 * _weighted(metric, head, rest)
     return out
 
 
