@@ -56,6 +56,15 @@ def _slope(kind: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
     return weighted * k
 
 
+@inline
+def _square(line: bool, tile: Array, q: float, squares: Array, at: int, j: int) -> Any:
+    """Eight squared distances. In one column they cost less to compute than to keep."""
+    if line:
+        gap = load(tile, j) - q
+        return gap * gap
+    return load(squares, at + j)
+
+
 @helper
 def _pack(x: Array, start: int, count: int, strips: int, centre: Array, tile: Array) -> None:
     d = x.shape[1]
@@ -200,6 +209,7 @@ def pair_loop(kind: int, gradient: bool) -> Any:
         stretched = False
         for c in range(d):
             stretched |= stretch[c] != 1.0
+        line = d == 1 and not stretched
         for batch in range(len(queries)):
             q = queries[batch]
             _interleave(q, centre, fours, products)
@@ -213,22 +223,23 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                 if products:
                     _norms(tile, strips, d, norms)
                 for i in range(count):
-                    if i & 3 == 0:
+                    if i & 3 == 0 and not line:
                         if products:
                             _by_products(tile, norms, strips, fours[i >> 2], squares)
                         elif stretched:
                             _by_stretched_differences(tile, strips, fours[i >> 2], stretch, squares)
                         else:
                             _by_differences(tile, strips, fours[i >> 2], squares)
-                    rate, at = rates[batch, i], (i & 3) * _TILE
+                    rate, at, first = rates[batch, i], (i & 3) * _TILE, fours[i >> 2, i & 3]
                     at_weight = owners[batch, i] * weights.shape[1] + start
                     value = radial = splat(0.0)
                     for j in range(0, strips * LANES if staged else 0, LANES):
-                        f, power = split_exp2(_exponent(kind, load(squares, at + j), rate))
+                        r2 = _square(line, tile, first, squares, at, j)
+                        f, power = split_exp2(_exponent(kind, r2, rate))
                         store(halves, j, f)
                         store(halves, _HALF + j, power * load(weights, at_weight + j))
                     for j in range(0, strips * LANES, LANES):
-                        r2 = load(squares, at + j)
+                        r2 = _square(line, tile, first, squares, at, j)
                         if kind == CAUCHY:
                             k, w = 1.0 / fma(r2, rate, 1.0), load(weights, at_weight + j)
                         elif staged:
