@@ -8,6 +8,7 @@ import numpy as np
 from timing import best, heading, one_core, row, timed
 
 import mmd_scale as ms
+from mmd_scale.kernels import Kernel
 
 N = 10_240
 
@@ -114,7 +115,13 @@ def beside_peers() -> None:
         )
 
 
+def bare_panel(seed: int) -> None:
+    x = np.random.default_rng(seed).normal(size=(7_500, 3))
+    Kernel().field(x, x)
+
+
 def by_workers() -> None:
+    """Beside the same number of pairs in bare processes, which is the most the machine gives."""
     import dask.array as da
 
     from mmd_scale.data import cluster
@@ -122,10 +129,12 @@ def by_workers() -> None:
     x, y = da.from_array(np.random.default_rng(0).normal(size=(2, 60_000, 3)), (1, 10_000, 3))
     seconds = []
     for workers in (1, 2):
-        with cluster.local(workers):
-            seconds += best(lambda: ms.mmd2(x, y, bandwidth=2.0, summary=False), repeats=2)
-    heading("n", "d", "one worker, s", "two workers, s", "ratio")
-    row("60,000", 3, *seconds, seconds[0] / seconds[1])
+        with cluster.local(workers), multiprocessing.get_context("spawn").Pool(workers) as pool:
+            ours = functools.partial(ms.mmd2, x, y, bandwidth=2.0, summary=False)
+            seconds.append(best(ours, functools.partial(pool.map, bare_panel, range(128), 1)))
+    heading("60,000 rows of 3 columns", "one worker, s", "two workers, s", "ratio")
+    for name, one, two in zip(("mmd2 on Dask", "bare processes"), *seconds, strict=True):
+        row(name, one, two, one / two)
 
 
 if __name__ == "__main__":
