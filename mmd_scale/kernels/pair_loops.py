@@ -146,6 +146,24 @@ def _by_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -
 
 
 @helper
+def _by_wide_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -> None:
+    """The same on two strips at once. AVX-512 needs eight chains to keep its multipliers busy."""
+    d = len(q) // 4 - 1
+    for s in range(0, strips, 2):
+        x, y = load(norms, s * LANES), load(norms, (s + 1) * LANES)
+        t, u, v, w = item(q, 4 * d), item(q, 4 * d + 1), item(q, 4 * d + 2), item(q, 4 * d + 3)
+        a, b, c, e = x + t, x + u, x + v, x + w
+        f, g, h, i = y + t, y + u, y + v, y + w
+        for k in range(d):
+            x, y = load(tile, (s * d + k) * LANES), load(tile, (s * d + d + k) * LANES)
+            t, u, v, w = item(q, 4 * k), item(q, 4 * k + 1), item(q, 4 * k + 2), item(q, 4 * k + 3)
+            a, b, c, e = fma(x, t, a), fma(x, u, b), fma(x, v, c), fma(x, w, e)
+            f, g, h, i = fma(y, t, f), fma(y, u, g), fma(y, v, h), fma(y, w, i)
+        _keep(out, s, a, b, c, e)
+        _keep(out, s + 1, f, g, h, i)
+
+
+@helper
 def _pull(tile: Array, strips: int, slopes: Array, at: int, q: Array, out: Array) -> None:
     """Lane by lane, the sum of slope * (x - q) in each column."""
     d = len(q)
@@ -186,7 +204,8 @@ def pair_loop(kind: int, gradient: bool) -> Any:
     """Compile the loop for one kernel. ``Kernel.field`` prepares its arguments."""
     # With narrow registers the processor cannot overlap the turns of one long chain, so exp is
     # quicker in two loops. Both ways give the same bits.
-    staged = kind != CAUCHY and not has_avx512()
+    wide = has_avx512()
+    staged = kind != CAUCHY and not wide
 
     def pairs(
         queries: Array,
@@ -224,7 +243,9 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                     _norms(tile, strips, d, norms)
                 for i in range(count):
                     if i & 3 == 0 and not line:
-                        if products:
+                        if products and wide:
+                            _by_wide_products(tile, norms, strips, fours[i >> 2], squares)
+                        elif products:
                             _by_products(tile, norms, strips, fours[i >> 2], squares)
                         elif stretched:
                             _by_stretched_differences(tile, strips, fours[i >> 2], stretch, squares)
