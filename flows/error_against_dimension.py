@@ -21,4 +21,5 @@ if __name__ == "__main__":
         )
     table = pd.DataFrame(errors).T.rename_axis("dimension")
     print(table)
-    table.plot(loglog=True, marker="o", ylabel="RMSE of loc").figure.savefig(folder / "errors.png")
+    axes = table.plot(loglog=True, marker="o", ylabel="RMSE of loc")
+    axes.figure.savefig(folder / "errors.png", bbox_inches="tight")
