@@ -21,12 +21,14 @@ from mmd_scale.data import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps.config import Cluster
 
-_FOR_OUR_WORKERS = {
+_DASK_SETTINGS = {
     # Its sampling thread competes with cells for the GIL.
     "distributed.worker.profile.enabled": False,
     # Dask has glibc return freed memory at once, so each temporary array would be paged in anew.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
     "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
+    # Dask keeps recent messages for its developers, and each holds a whole Prefect context.
+    "distributed.admin.low-level-log-length": 10,
 }
 
 
@@ -42,7 +44,7 @@ def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
         context = contextlib.nullcontext(own)  # type: ignore[assignment]
     else:
         context = cluster.local(table.workers, table.dashboard)
-    with dask.config.set(_FOR_OUR_WORKERS), context as client:
+    with dask.config.set(_DASK_SETTINGS), context as client:
         get_run_logger().info("The Dask dashboard is at %s", client.dashboard_link)
         if report := execution.progress.get():
             report(f"dashboard: {client.dashboard_link}", 0, 0)
