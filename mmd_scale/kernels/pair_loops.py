@@ -202,9 +202,9 @@ def _aligned(size: int) -> Array:
 @functools.cache
 def pair_loop(kind: int, gradient: bool) -> Any:
     """Compile the loop for one kernel. ``Kernel.field`` prepares its arguments."""
+    wide = has_avx512()
     # With narrow registers the processor cannot overlap the turns of one long chain, so exp is
     # quicker in two loops. Both ways give the same bits.
-    wide = has_avx512()
     staged = kind != CAUCHY and not wide
 
     def pairs(
