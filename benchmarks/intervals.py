@@ -7,11 +7,13 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from scipy import stats
 
-from mmd_scale.api.draws import Draws
-from mmd_scale.api.estimation import estimate
-from mmd_scale.api.posterior import METHODS, prepare
-from mmd_scale.api.problem import Settings, pose
-from mmd_scale.data.execution import serial
+from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.estimation import estimate
+from mmd_scale.engine.methods import METHODS
+from mmd_scale.engine.posing import pose
+from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.settings import Settings
+from mmd_scale.runtime.execution import serial
 
 MODELS = {
     "norm": {"loc": 0.0, "scale": 1.0},
@@ -28,9 +30,11 @@ def repeat(model: str, n: int, epsilon: float, seed: int) -> list[list[bool]]:
     x = x + 1000.0 * (rng.random(n) < epsilon)
     covered = []
     with serial():
-        found = estimate(pose(x, Settings(model, estimate_contamination=epsilon > 0, seed=seed)))
+        found = estimate(
+            pose(x, Settings(model=model, estimate_contamination=epsilon > 0, seed=seed))
+        )
         for method in METHODS:
-            posterior = prepare(found, method, seed)
+            posterior = Sampling(method=method).prepare(found, seed)
             values = Draws.judged(posterior, posterior.run([0], DRAWS)).values()
             ends = {k: np.quantile(values[k], [0.025, 0.975], method="weibull") for k in truth}
             covered.append([ends[k][0] <= value <= ends[k][1] for k, value in truth.items()])

@@ -8,7 +8,7 @@ import numpy as np
 from timing import best, heading, one_core, row, timed
 
 import mmd_scale as ms
-from mmd_scale.kernels import Kernel
+from mmd_scale.kernels import GAUSSIAN
 
 N = 10_240
 
@@ -117,14 +117,14 @@ def beside_peers() -> None:
 
 def bare_panel(seed: int) -> None:
     x = np.random.default_rng(seed).normal(size=(7_500, 3))
-    Kernel().field(x, x)
+    GAUSSIAN.field(x, x)
 
 
 def by_workers() -> None:
     """Beside the same number of pairs in bare processes, which is the most the machine gives."""
     import dask.array as da
 
-    from mmd_scale.data import cluster
+    from mmd_scale.runtime import cluster
 
     x, y = da.from_array(np.random.default_rng(0).normal(size=(2, 60_000, 3)), (1, 10_000, 3))
     seconds = []

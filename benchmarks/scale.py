@@ -10,7 +10,7 @@ import numpy as np
 from timing import best, heading, peak_megabytes, row, timed
 
 import mmd_scale as ms
-from mmd_scale.data import cluster
+from mmd_scale.runtime import cluster
 
 CHUNK = 2**22
 

@@ -43,8 +43,8 @@ def flow(config: Path, store: Path) -> tuple[float, float, float]:
     began, marks = time.perf_counter(), []
     os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "ERROR"
     from mmd_scale import flows
-    from mmd_scale.data import execution
     from mmd_scale.flows import server
+    from mmd_scale.runtime import execution
 
     execution.progress.set(lambda _, done, __: marks.append((done, time.perf_counter())))
     with peak_megabytes(os.getpid()) as peak, server.api():

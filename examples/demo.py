@@ -30,8 +30,8 @@ def newcomb() -> None:
 def table() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "WARNING")
     from mmd_scale import flows
-    from mmd_scale.data import cluster
     from mmd_scale.flows import server
+    from mmd_scale.runtime import cluster
 
     print("\nRunning the talk's table as a Prefect flow on a Dask cluster...", flush=True)
     errors, rows = {}, {}

@@ -6,15 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmd_scale.api.distance import mmd2, mmd2_and_grad
-    from mmd_scale.api.fitting import fit
-    from mmd_scale.api.result import Fit
-    from mmd_scale.api.sampling import sample
+    from mmd_scale.api import fit, mmd2, mmd2_and_grad, sample
     from mmd_scale.errors import MMDWarning
     from mmd_scale.estimators import MMDClassifier as MMDClassifier
     from mmd_scale.estimators import MMDRegressor as MMDRegressor
     from mmd_scale.models.custom import ScoreModel, Simulator
-    from mmd_scale.plots import plot_fit, plot_posterior, plot_predictive
+    from mmd_scale.results.fit import Fit
+    from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.report import Report
 
@@ -38,21 +36,21 @@ __all__ = [
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
-    "Fit": "api.result",
+    "Fit": "results.fit",
     "MMDClassifier": "estimators",
     "MMDRegressor": "estimators",
     "MMDWarning": "errors",
     "Report": "sweeps.report",
     "ScoreModel": "models.custom",
     "Simulator": "models.custom",
-    "fit": "api.fitting",
-    "mmd2": "api.distance",
-    "mmd2_and_grad": "api.distance",
+    "fit": "api",
+    "mmd2": "api",
+    "mmd2_and_grad": "api",
     "open_draws": "store.reading",
-    "plot_fit": "plots",
-    "plot_posterior": "plots",
-    "plot_predictive": "plots",
-    "sample": "api.sampling",
+    "plot_fit": "results.plots",
+    "plot_posterior": "results.plots",
+    "plot_predictive": "results.plots",
+    "sample": "api",
 }
 
 

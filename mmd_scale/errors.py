@@ -12,20 +12,24 @@ from typing import Any
 
 
 class MMDWarning(UserWarning):
-    """A result is doubtful, or the work will take hours."""
+    """A result is doubtful, or the work will take hours. ``code`` names the kind of doubt."""
+
+    code: str | None = None
 
 
 class CellsFailed(RuntimeError):
     """A flow stored all that it could, and some of its cells failed."""
 
 
-def warn(message: str) -> None:
+def warn(message: str, code: str | None = None) -> None:
     """Warn, pointing at the first caller outside the package."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("mmd_scale", "contextlib")):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, MMDWarning, stacklevel=level)
+    warning = MMDWarning(message)
+    warning.code = code
+    warnings.warn(warning, stacklevel=level)
 
 
 def require(module: str, extra: str) -> Any:

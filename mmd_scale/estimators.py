@@ -7,15 +7,15 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import expit
 
-from mmd_scale.api.estimation import estimate, within_bounds
-from mmd_scale.api.identification import Redundant, Separated
-from mmd_scale.api.problem import Settings
-from mmd_scale.api.regression import ExactFit, pose_regression
-from mmd_scale.api.result import from_estimate
 from mmd_scale.data.convert import Labelled
-from mmd_scale.data.execution import one_blas_thread
-from mmd_scale.errors import require, warn
-from mmd_scale.models.regression import FAMILIES
+from mmd_scale.engine.posing import pose_regression
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import require
+from mmd_scale.notes import note, warn_of
+from mmd_scale.regression.families import family_named
+from mmd_scale.regression.identification import ExactFit, Redundant, Separated
+from mmd_scale.results.fit import fitted
+from mmd_scale.runtime.execution import one_blas_thread
 from mmd_scale.types import Array
 
 require("sklearn", "sklearn")
@@ -39,23 +39,23 @@ class _Linear(BaseEstimator):
                 covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
                 try:
                     problem = pose_regression(
-                        y, Settings(fixed=fixed, covariates=covariates, **settings), separated
+                        y, Settings(fixed=fixed, covariates=covariates, **settings), None, separated
                     )
                     break
                 except Redundant as fault:
                     if len(kept) == 1:
                         raise
-                    warn(f"{fault}. The coefficient of {names[kept.pop(fault.column)]} is set to 0")
+                    warn_of(
+                        [note("redundant-column", fault=fault, name=names[kept.pop(fault.column)])]
+                    )
                 except Separated as fault:
-                    warn(str(fault))
+                    warn_of([note("separation", fault=fault)])
                     separated = True
                 except ExactFit:
-                    extra = FAMILIES[settings["model"]].extra or ""
-                    fixed[extra] = 1e-3 * float(np.std(y)) if extra == "scale" else 1e6
-            found = within_bounds(estimate(problem))
-        for doubt in () if separated else found.doubts:
-            warn(doubt)
-        self.result_ = from_estimate(found)
+                    family = family_named(settings["model"])
+                    fixed[family.extra or ""] = family.noiseless(y)
+            self.result_ = fitted(problem)
+        warn_of(() if separated else self.result_._notes)
         coef = np.zeros(x.shape[1])
         coef[kept] = self.result_.params["coef"]
         return self.result_.params["intercept"], coef
@@ -112,7 +112,7 @@ class MMDRegressor(RegressorMixin, _Linear):
 
     def predict(self, X: Any) -> Array:
         eta = self._linear(X)
-        return FAMILIES[self.result_.model].mean(eta)
+        return family_named(self.result_.model).link.inverse(eta)
 
 
 class MMDClassifier(ClassifierMixin, _Linear):

@@ -1,8 +1,9 @@
 """Types that every layer shares."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from numpy.random import Generator
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -19,19 +20,34 @@ class Curvature(NamedTuple):
     value: float
     gradient: Array
     hessian: Array
-    scatter: Array
+    score_covariance: Array
     terms: Array
 
 
 class Chains(NamedTuple):
-    """Draws (chain, draw, p), and statistics (chain, draw) by name."""
+    """Draws (chain, draw, p), and diagnostics (chain, draw) under ArviZ's names."""
 
     draws: Array
     stats: dict[str, Array]
 
 
+class Sampler(Protocol):
+    """Draws that are ``independent`` need no test of their mixing."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def independent(self) -> bool: ...
+    def run(self, rngs: Mapping[int, Generator], draws: int) -> Chains:
+        """A chain of thetas for each number, whose generator is its only source of randomness."""
+
+
 class Loss(Protocol):
-    """What inference sees of an objective. Each call is one pass, for a batch of thetas."""
+    """What inference sees of an objective. Each call is one pass, for a batch of thetas.
+
+    Passes over a ``cheap`` loss can be spent freely. A loss with kinks has a ``roughness``: the
+    width in theta over which its curvature must be taken.
+    """
 
     @property
     def n(self) -> int: ...

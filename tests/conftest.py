@@ -23,7 +23,7 @@ def prefect_home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client():
-    from mmd_scale.data import cluster
+    from mmd_scale.runtime import cluster
 
     with cluster.local(2) as connected:
         yield connected

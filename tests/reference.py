@@ -69,3 +69,20 @@ def assert_moments(draws, points, masses):
 
 def vector(values):
     return np.concatenate([np.ravel(value) for value in values.values()])
+
+
+def asymptotic_errors(family, truth, bandwidth, n):
+    """The sandwich errors under the model itself, from its masses on a fine grid."""
+    discrete, values = hasattr(family, "pmf"), np.array(list(truth.values()), float)
+    low, high = family.ppf([1e-7, 1 - 1e-7], **truth)
+    y = np.arange(high + 1) if discrete else np.linspace(low, high, 1500)
+
+    def masses(at):
+        heights = (family.pmf if discrete else family.pdf)(y, **dict(zip(truth, at, strict=True)))
+        return heights / heights.sum()
+
+    steps = 1e-5 * np.eye(len(values))
+    slopes = np.array([masses(values + h) - masses(values - h) for h in steps]) / 2e-5
+    fields = slopes @ gram(y, y, bandwidth=bandwidth)
+    influence = np.linalg.solve(fields @ slopes.T, fields)
+    return np.sqrt(np.diag(np.atleast_2d(np.cov(influence, aweights=masses(values), ddof=0))) / n)

@@ -13,22 +13,22 @@ from typer import Option
 from mmd_scale.cli import options as o
 from mmd_scale.cli import outputs
 from mmd_scale.cli.terminal import note, progress, show
-from mmd_scale.errors import warn
+from mmd_scale.notes import Severity, warn_of
 
 
 @contextlib.contextmanager
 def _sources(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     """The files, opened as the flags say, with any cluster joined and checked."""
-    from mmd_scale.data.execution import one_blas_thread
     from mmd_scale.data.files.columns import Request
     from mmd_scale.data.files.source import opened
+    from mmd_scale.runtime.execution import one_blas_thread
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
     request = Request(**given)
     with contextlib.ExitStack() as stack:
         if flags["scheduler"]:
-            from mmd_scale.data import cluster
+            from mmd_scale.runtime import cluster
 
             client = stack.enter_context(cluster.running(flags["scheduler"]))
         stack.enter_context(progress())
@@ -43,18 +43,20 @@ def _sources(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
 
 
 def _settings(flags: dict[str, Any]) -> Any:
-    from mmd_scale.api.problem import Settings
+    from mmd_scale.engine.settings import Settings, taken
 
-    names = ("model", "kernel", "estimate_contamination", "summary", "seed")
     parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
-    return Settings(**{name: flags[name] for name in names}, **parsed, nan_policy="omit")
+    return taken(Settings, flags | parsed | {"nan_policy": "omit"})
 
 
 def _count(file: str, source: Any, rows: Any) -> None:
     names = source.data.columns or ()
     which = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
     which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
-    note(f"Used {rows.n:,} rows of {file}{which}; left out {rows.left_out:,} with a missing value.")
+    note(
+        f"Used {rows.count:,} rows of {file}{which}; "
+        f"left out {rows.left_out:,} with a missing value."
+    )
 
 
 def fit(
@@ -84,19 +86,16 @@ def fit(
 ) -> None:
     """Estimate a model's parameters, with standard errors."""
     flags = dict(locals())
-    from mmd_scale.api.estimation import estimate, within_bounds
-    from mmd_scale.api.problem import pose
-    from mmd_scale.api.result import from_estimate
+    from mmd_scale.engine.posing import pose
+    from mmd_scale.results.fit import fitted
 
     settings = _settings(flags)
     outputs.check(file, plot, scores)
     with _sources(flags, file) as (source,):
         problem = pose(source.data, dataclasses.replace(settings, covariates=source.covariates))
         _count(file, source, problem.data)
-        found = within_bounds(estimate(problem, None, summary))
-        for doubt in found.doubts:
-            warn(doubt)
-        result = from_estimate(found)
+        result = fitted(problem)
+        warn_of(result._notes)
         show(json.dumps(result.to_dict()) if as_json else result)
         if scores:
             outputs.write_scores(result, source, scores)
@@ -141,24 +140,25 @@ def sample(
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
-    from mmd_scale.api.draws import Draws
-    from mmd_scale.api.estimation import within_bounds
-    from mmd_scale.api.result import from_estimate, remarks
-    from mmd_scale.api.sampling import Sampling
+    from mmd_scale.engine.draws import Draws
+    from mmd_scale.engine.sampling import Sampling
+    from mmd_scale.engine.settings import taken
+    from mmd_scale.results.fit import as_fit
+    from mmd_scale.results.tree import as_tree
 
     settings = _settings(flags)
-    sampling = Sampling(o.priors(prior), alpha, method, approximation, chains, draws)
+    sampling = taken(Sampling, flags | {"prior": o.priors(prior)})
     outputs.check(file, plot, scores)
     with outputs.storing(out, overwrite) as store, _sources(flags, file) as (source,):
         settings = dataclasses.replace(settings, covariates=source.covariates)
         posterior = sampling.posterior(source.data, settings)
         _count(file, source, posterior.found.problem.data)
         drawn = Draws.of(posterior, chains, draws)
-        for doubt in drawn.doubts:
-            warn(doubt)
-        for remark in remarks(posterior.found):
-            note(f"Note: {remark}.")
-        tree, result = drawn.tree(), from_estimate(within_bounds(posterior.found))
+        warn_of(drawn.notes)
+        for each in drawn.notes:
+            if each.severity == Severity.REMARK:
+                note(f"Note: {each.text}.")
+        tree, result = as_tree(drawn), as_fit(posterior.found)
         if as_json:
             facts = {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
             facts["posterior"] = outputs.posterior_summary(tree["posterior"])
@@ -193,9 +193,9 @@ def mmd(
 ) -> None:
     """Print the squared MMD between two samples."""
     flags = dict(locals())
-    from mmd_scale.api.distance import Comparison
     from mmd_scale.data.bandwidth import reported
     from mmd_scale.data.convert import as_rows
+    from mmd_scale.engine.distance import Comparison
 
     width = o.bandwidth(bandwidth)
     with _sources(flags, file, other) as (first, second):
@@ -208,7 +208,12 @@ def mmd(
         _count(other, second, pair.y)
         value = pair.value()
     gamma = reported(pair.bandwidth)
-    facts = {"mmd2": value, "kernel": kernel, "unbiased": unbiased, "n": [pair.x.n, pair.y.n]}
+    facts = {
+        "mmd2": value,
+        "kernel": kernel,
+        "unbiased": unbiased,
+        "n": [pair.x.count, pair.y.count],
+    }
     facts |= {"bandwidth": gamma if isinstance(gamma, float) else gamma.tolist()}
     facts |= {"left_out": [pair.x.left_out, pair.y.left_out]}
     note(f"Squared MMD, with the {kernel} kernel at bandwidth {facts['bandwidth']}:")

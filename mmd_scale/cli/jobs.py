@@ -19,13 +19,13 @@ from mmd_scale.cli.terminal import note, progress, show, table
 @contextlib.contextmanager
 def _flows(out: str, scheduler: str | None) -> Iterator[Any]:
     """The flows, with an API for them. What can be refused is, before the slow start."""
-    from mmd_scale.data import locations
+    from mmd_scale.runtime import locations
     from mmd_scale.store import format, lease
 
     format.root(locations.absolute(out))
     with lease.writing(locations.absolute(out)):
         if scheduler:
-            from mmd_scale.data import cluster
+            from mmd_scale.runtime import cluster
 
             with cluster.running(scheduler, None):
                 pass
@@ -51,7 +51,7 @@ def sweep(
     ] = False,
 ) -> None:
     """Run, resume or grow a contamination sweep."""
-    from mmd_scale.data import locations
+    from mmd_scale.runtime import locations
     from mmd_scale.store import grid
     from mmd_scale.sweeps.config import Sweep
     from mmd_scale.sweeps.plan import Plan
@@ -107,7 +107,7 @@ def chains(
     config: o.Config, out: o.Out, scheduler: o.Scheduler = None, overwrite: o.Overwrite = False
 ) -> None:
     """Sample one data set with many chains across a cluster."""
-    from mmd_scale.data import locations
+    from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.chains import stored_mixing
     from mmd_scale.sweeps.config import DataJob
@@ -123,7 +123,7 @@ def chains(
 
 def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
     """Append the posterior of a data path, as it is now, to a store."""
-    from mmd_scale.data import locations
+    from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.config import DataJob
 

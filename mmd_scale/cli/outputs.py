@@ -33,7 +33,7 @@ def storing(out: str | None, overwrite: bool) -> Iterator[Callable[[Any], None]]
     if out is None:
         yield lambda tree: None
         return
-    from mmd_scale.data import locations
+    from mmd_scale.runtime import locations
     from mmd_scale.store import lease, single
 
     single.check_free(locations.absolute(out), overwrite)
@@ -45,7 +45,7 @@ def storing(out: str | None, overwrite: bool) -> Iterator[Callable[[Any], None]]
 def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
     import numpy as np
 
-    from mmd_scale.api.draws import named_entries
+    from mmd_scale.results.tree import named_entries
 
     summary = {}
     for label, x in named_entries(posterior):
@@ -55,7 +55,7 @@ def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
 
 
 def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
-    from mmd_scale.api.result import aligned, shown
+    from mmd_scale.results.fit import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
         (label, *(f"{v:.3g}" if key == "sd" else shown(v, own["sd"]) for key, v in own.items()))
@@ -88,14 +88,14 @@ def write_scores(fit: Any, source: Any, name: str) -> None:
 
 
 def draw_fit(fit: Any, source: Any, name: str) -> None:
-    from mmd_scale import plots
+    from mmd_scale.results import plots
 
     plots.plot_fit(fit, source.data, source.covariates).savefig(name, dpi=130)
     note(f"Drew {name}.")
 
 
 def draw_posterior(tree: Any, source: Any, name: str) -> None:
-    from mmd_scale import plots
+    from mmd_scale.results import plots
 
     second = Path(name).with_stem(Path(name).stem + "-predictive")
     plots.plot_posterior(tree).savefig(name, dpi=130)

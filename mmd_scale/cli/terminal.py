@@ -30,7 +30,7 @@ def progress() -> Iterator[None]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from mmd_scale.data import execution
+    from mmd_scale.runtime import execution
 
     console, due = Console(stderr=True), time.monotonic() + _PATIENCE
     bar = Progress(

@@ -30,7 +30,7 @@ def given(bandwidth: Any, d: int) -> Array | None:
     return np.broadcast_to(values, d).copy()
 
 
-def by_rule(rule: str, sample: Array, per_column: bool = False, pair_share: float = 1.0) -> Array:
+def by_rule(rule: str, sample: Array, pair_share: float = 1.0) -> Array:
     """The median of the non-zero distances, or their lower quartile scaled to sqrt(2 d) sigma.
 
     The quartile is of the closest ``pair_share`` of the pairs, which a mixture's clusters hold.
@@ -38,8 +38,6 @@ def by_rule(rule: str, sample: Array, per_column: bool = False, pair_share: floa
     from scipy.special import chdtri
 
     d = sample.shape[1]
-    if per_column and d > 1:
-        return math.sqrt(d) * np.concatenate([by_rule(rule, sample[:, [k]]) for k in range(d)])
     if rule == "median":
         return np.full(d, distance_quantile(sample, 0.5))
     return np.full(d, distance_quantile(sample, 0.25 * pair_share) * math.sqrt(d / chdtri(d, 0.75)))

@@ -32,19 +32,27 @@ def is_a(value: Any, module: str, *names: str) -> bool:
     return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in names))
 
 
-def as_rows(data: Any, name: str = "data", nan_policy: str = "raise") -> Rows:
-    """Check the type and the shape; the values are checked by each pass."""
+def as_rows(
+    data: Any, name: str = "data", nan_policy: str = "raise", reads: int = 0, **cleaning: Any
+) -> Rows:
+    """Check the type and the shape; the values are checked by each pass.
+
+    ``reads`` is how often the source has been read already. The rest is for the Cleaner.
+    """
     one_of("nan_policy", nan_policy, ("raise", "omit"))
     if isinstance(data, Rows):
         return replace(data, passes=Passes())
     array, columns = as_matrix(data, name)
-    details: dict[str, Any] = {"cleaner": Cleaner(name, nan_policy == "omit"), "columns": columns}
+    cleaner, passes = Cleaner(name, nan_policy == "omit", **cleaning), Passes(reads)
+    details: dict[str, Any] = {"cleaner": cleaner, "columns": columns, "passes": passes}
     if isinstance(array, np.ndarray):
         return Rows.of(array, **details)
     if array.size <= SMALL:  # false for an unknown size
-        return Rows.of(np.asarray(array.compute()), **details)
+        passes.count += 1
+        return Rows.of(np.asarray(array.compute()), copied=True, **details)
     lengths = None if np.isnan(array.shape[0]) else list(array.chunks[0])
-    return Rows(list(array.to_delayed().ravel()), array.shape[1], lengths, **details)
+    d = array.shape[1] - len(cleaner.riders)
+    return Rows(list(array.to_delayed().ravel()), d, lengths, **details)
 
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,53 +12,100 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
-from mmd_scale.data import execution
+from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 #: Data of at most this many numbers is one block, in memory.
 SMALL = 2**16
-_MOST_BLOCKS = 256
+# Blocks in memory are many enough to share out, and long enough to dwarf a task's cost.
+_MOST_BLOCKS, _LEAST_BLOCK = 256, 2**14
 # In standard units nothing is lost beyond this distance, and its square cannot overflow.
 _FAR = 1e140
+#: The rider that weights the rows.
+WEIGHT = "weight"
 
 
 class Block(NamedTuple):
-    """Finite float64 rows, their weights if they have any, and the index of the first."""
+    """Finite float64 rows, and their weights if they have any.
+
+    ``extra`` holds columns that ride along and are not data. ``start`` is the first row's index.
+    """
 
     x: Array
-    weights: Array | None
-    start: int
+    weight: Array | None = None
+    extra: Mapping[str, Array] = {}  # never modified
+    start: int = 0
+
+    def cut(self, which: slice | Array) -> Block:
+        weight = None if self.weight is None else self.weight[which]
+        return Block(self.x[which], weight, {k: v[which] for k, v in self.extra.items()})
+
+    @property
+    def weights(self) -> Array:
+        """With ones where there are none."""
+        return np.ones(len(self.x)) if self.weight is None else self.weight
+
+    @staticmethod
+    def joined(blocks: Sequence[Block]) -> Block:
+        weighted = any(block.weight is not None for block in blocks)
+        return Block(
+            np.concatenate([block.x for block in blocks]),
+            np.concatenate([block.weights for block in blocks]) if weighted else None,
+            {k: np.concatenate([block.extra[k] for block in blocks]) for k in blocks[0].extra},
+        )
 
 
 @dataclass
 class Passes:
-    """How often the data was read. Every view of one data set shares it."""
+    """How often the source of the data was read. Every view of one data set shares it."""
 
     count: int = 0
 
 
+class Totals(NamedTuple):
+    """How many rows of data some weighted points stand for, and their weight in all."""
+
+    rows: int
+    weight: float
+
+
+class Demand(NamedTuple):
+    """What the first column must meet, and the words for a row that does not."""
+
+    test: Callable[[Array], Array]
+    fault: str
+    advice: str
+
+
 @dataclass(frozen=True)
 class Cleaner:
-    """Turns a raw part into finite float64 rows. A ``binary`` first column must be 0 or 1."""
+    """Turns a raw part into a Block. The part's last columns are the ``riders``, by name."""
 
     name: str = "data"
     omit: bool = False
     centre: Array | None = None
     scale: Array | None = None
     labels: tuple[str, ...] | None = None
-    binary: bool = False
+    demand: Demand | None = None
+    riders: tuple[str, ...] = ()
 
-    def __call__(self, part: Any, start: int | None = None) -> Array:
+    def __call__(self, part: Any, start: int | None = None) -> Block:
+        x, weight, extra, _ = part if isinstance(part, Block) else self._checked(part, start)
+        return Block(self.standardise(x), weight, extra, start or 0)
+
+    def _checked(self, part: Any, start: int | None) -> Block:
         x = np.asarray(part, dtype=np.float64)
-        if self.binary:
-            other = np.abs(np.abs(x[:, :1] - 0.5) - 0.5) > 0
-            self._refuse(other, start, "a response other than 0 or 1", "recode it for bernoulli")
+        if self.demand:
+            first = x[:, :1]
+            self._refuse(~(self.demand.test(first) | np.isnan(first)), start, *self.demand[1:])
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
                 self._refuse(np.isnan(x), start, "NaN", "remove it, or fit with nan_policy='omit'")
             x = x[~np.isnan(x).any(axis=1)]
-        return self.standardise(x)
+        d = x.shape[1] - len(self.riders)
+        extra = dict(zip(self.riders, x[:, d:].T, strict=True))
+        return Block(x[:, :d], extra.pop(WEIGHT, None), extra)
 
     def standardise(self, x: Array) -> Array:
         if self.centre is None:
@@ -80,33 +127,39 @@ class Cleaner:
 
 @dataclass(frozen=True)
 class Rows:
-    """Parts of shape (rows, d): arrays, lazy Dask chunks, or a summary's weighted points.
+    """Parts of d columns: raw arrays, lazy Dask chunks, or Blocks that are already clean.
 
     ``lengths`` is unknown for a Dask dataframe, and provisional where missing rows are left
     out, until ``survey`` has read the data. That also fills in ``subsample``, whose rows are
     spread over all the data and shuffled, so that any first few are a subsample too.
+    Weighted parts say which ``totals`` they stand for. A pass over parts that were
+    ``copied`` from a lazy source does not count as a read of it.
     """
 
     parts: Sequence[Any]
     d: int
     lengths: Sequence[int] | None
     cleaner: Cleaner = Cleaner()
-    weights: Sequence[Array] | None = None
-    represents: int | None = None
+    totals: Totals | None = None
     columns: tuple[str, ...] | None = None
     subsample: Array = field(default_factory=lambda: np.empty((0, 0)))
     left_out: int = 0
     passes: Passes = field(default_factory=Passes)
+    copied: bool = False
 
     @classmethod
-    def of(cls, x: Array, weights: Array | None = None, **details: Any) -> Rows:
+    def of(cls, rows: Array | Block, **details: Any) -> Rows:
         """Rows in memory, in blocks that depend on the shape alone."""
-        length = max(SMALL // x.shape[1], -(-len(x) // _MOST_BLOCKS))
-        length = length if x.size <= SMALL else max(length, 2**14)
-        cuts = [slice(i, i + length) for i in range(0, max(len(x), 1), length)]
-        parts = [x[cut] for cut in cuts]
-        split = None if weights is None else [weights[cut] for cut in cuts]
-        return cls(parts, x.shape[1], [len(part) for part in parts], weights=split, **details)
+        n, width = (rows.x if isinstance(rows, Block) else rows).shape
+        length = max(SMALL // width, -(-n // _MOST_BLOCKS))
+        length = length if n * width <= SMALL else max(length, _LEAST_BLOCK)
+        cuts = [slice(i, min(i + length, n)) for i in range(0, max(n, 1), length)]
+        if isinstance(rows, Block):
+            parts: list[Any] = [rows.cut(cut) for cut in cuts]
+        else:
+            parts = [rows[cut] for cut in cuts]
+            width -= len(details.get("cleaner", Cleaner()).riders)
+        return cls(parts, width, [cut.stop - cut.start for cut in cuts], **details)
 
     @property
     def size(self) -> int:
@@ -115,9 +168,14 @@ class Rows:
         return sum(self.lengths)
 
     @property
-    def n(self) -> int:
+    def count(self) -> int:
         """The number of rows of data."""
-        return self.represents or self.size
+        return self.totals.rows if self.totals else self.size
+
+    @property
+    def total_weight(self) -> float:
+        """What a sum over the points is divided by, to make it a mean."""
+        return self.totals.weight if self.totals else self.size
 
     @property
     def lazy(self) -> bool:
@@ -133,11 +191,17 @@ class Rows:
         self, function: Callable[[Block], Any], label: str, combine: Callable[[Any], Any] = sum
     ) -> Any:
         """One pass: ``function`` of every block, combined in a fixed order."""
-        self.passes.count += 1
-        weights: Sequence[Array | None] = self.weights or [None] * len(self.parts)
-        arguments = list(zip(self.parts, weights, self.starts, strict=True))
-        on_part = functools.partial(_on_block, function, self.cleaner)
-        return execution.map_reduce(label, on_part, arguments, combine)
+        return self.read(functools.partial(_on_block, function, self.cleaner), label, combine)
+
+    def read(self, function: Callable[..., Any], label: str, combine: Callable[[Any], Any]) -> Any:
+        """One pass: ``function`` of every raw part and its start."""
+        self.passes.count += not self.copied
+        arguments = list(zip(self.parts, self.starts, strict=True))
+        return execution.map_reduce(label, function, arguments, combine)
+
+    def whole(self) -> Block:
+        """Rows that are in memory, as one block."""
+        return Block.joined([self.cleaner(part) for part in self.parts])
 
     def standardised(self, centre: Array, scale: Array) -> Rows:
         """The same rows as (x - centre) / scale."""
@@ -153,15 +217,12 @@ class Rows:
         if not (self.lazy or remote) or not execution.fits_in_memory(8.0 * self.size * self.d):
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]
+        self.passes.count += not self.copied
         with execution.quiet_about_size():
-            return replace(self, parts=dask.persist(*parts))
+            return replace(self, parts=dask.persist(*parts), copied=True)
 
 
 def _on_block(
-    function: Callable[[Block], Any],
-    cleaner: Cleaner,
-    part: Any,
-    weights: Array | None,
-    start: int | None,
+    function: Callable[[Block], Any], cleaner: Cleaner, part: Any, start: int | None
 ) -> Any:
-    return function(Block(cleaner(part, start), weights, start or 0))
+    return function(cleaner(part, start))

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import Block, Rows, Totals
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
@@ -35,114 +35,141 @@ _LEBESGUE = 1.001 * np.abs(np.vander(_T, ORDER, increasing=True) @ LAGRANGE.T).s
 _ROUNDING = 1e-13
 
 
-def obstacle(kernel: Kernel, d: int) -> str | None:
-    """Why there can be no summary, if so."""
-    if not kernel.smooth:
-        return f"the {kernel.name} kernel is not smooth, so a summary has no bound"
-    if d > MOST_COLUMNS:
-        return f"a summary covers at most {MOST_COLUMNS} columns, and there are {d}"
-    return None
-
-
 @dataclass(frozen=True)
 class Grid:
-    """The cells' widths, in the data's units, and the bound in MMD that they give."""
+    """The cells' widths, in the data's units. They are powers of two, so any two grids nest."""
 
     widths: Array
-    bound: float
+
+    def __post_init__(self) -> None:
+        if (np.frexp(self.widths)[0] != 0.5).any():
+            raise ValueError(f"a grid's widths must be powers of two, not {self.widths}")
 
     @classmethod
     def within(cls, tolerance: float, kernel: Kernel, bandwidth: Array) -> Grid:
         """The widest cells whose bound meets the tolerance, or comes as near as rounding lets."""
-        # The squared norm of the feature map's 8th derivative is the kernel's 16th, at 0.
-        norm = math.factorial(2 * ORDER) / (math.factorial(ORDER) if kernel == Kernel() else 1)
-        unit = _NODE_POLYNOMIAL * math.sqrt(norm) / math.factorial(ORDER)
-        factors = unit * _LEBESGUE ** np.arange(len(bandwidth))
-        rounding = _ROUNDING * _LEBESGUE ** (len(bandwidth) - 1)
+        factors, rounding = _error_terms(kernel, len(bandwidth))
         half = (max(tolerance - rounding, rounding) / factors.sum()) ** (1 / ORDER)
-        widths = 2.0 ** np.floor(np.log2(2 * half * bandwidth))
-        return cls(widths, float(factors @ (widths / bandwidth / 2) ** ORDER + rounding))
+        return cls(2.0 ** np.floor(np.log2(2 * half * bandwidth)))
 
-    def summarise(self, x: Array) -> Summary | None:
+    def bound(self, kernel: Kernel, bandwidth: Array) -> float:
+        """The most that a summary on this grid can differ from its rows, in MMD."""
+        factors, rounding = _error_terms(kernel, len(bandwidth))
+        return float(factors @ (self.widths / bandwidth / 2) ** ORDER + rounding)
+
+    def summarise(self, block: Block) -> Summary | None:
         """The summary of some rows, or None if it would exceed ``MOST_POINTS``."""
         d = len(self.widths)
-        return self._add(np.empty((0, d)), np.empty((0, ORDER**d)), x)
+        return self._add(np.empty((0, d)), np.empty((0, ORDER**d)), block, len(block.x))
 
-    def of_block(self, block: Block) -> Summary | None:
-        return self.summarise(block.x)
-
-    def _add(self, cells: Array, sums: Array, x: Array) -> Summary | None:
+    def _add(self, cells: Array, sums: Array, block: Block, count: int) -> Summary | None:
         from mmd_scale.data.summary_loops import bin_loop
 
-        loop, x = bin_loop(len(self.widths)), np.ascontiguousarray(x).view()
-        x.flags.writeable = False  # one type for numba, whatever the user's array is
-        for bits in (11, 15, 18, 21):
+        loop = bin_loop(len(self.widths))
+        rows = (
+            _read_only(block.x),
+            _read_only(np.empty(0) if block.weight is None else block.weight),
+        )
+        for bits in (11, 15, 18, 21):  # the least table that serves stays in the cache
             if len(cells) < 2 ** (bits - 1):
-                done, *found = loop(x, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL)
+                done, full, totals, sparse = loop(
+                    *rows, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
+                )
                 if done:
-                    summary = Summary(self, *found)
+                    summary = Summary(self, full, totals, Block(*block.cut(sparse)[:2]), count)
                     return summary if summary.size <= MOST_POINTS else None
         return None
 
 
+def _error_terms(kernel: Kernel, d: int) -> tuple[Array, float]:
+    """What each axis adds to the bound at a half-width of 1, and what rounding adds."""
+    # The squared norm of the feature map's 8th derivative is the kernel's 16th, at 0.
+    unit = _NODE_POLYNOMIAL * math.sqrt(kernel.sixteenth_derivative) / math.factorial(ORDER)
+    return unit * _LEBESGUE ** np.arange(d), _ROUNDING * _LEBESGUE ** (d - 1)
+
+
+def _read_only(array: Array) -> Array:
+    """One type for numba, whatever the user's array is."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
 @dataclass(frozen=True)
 class Summary:
-    """The full cells' indices and power sums, and the rows of all other cells."""
+    """The full cells' indices and power sums, and the rows of the ``sparse`` cells."""
 
     grid: Grid
     cells: Array
     sums: Array
-    loose: Array
+    sparse: Block
+    count: int
 
     @property
     def size(self) -> int:
-        return self.sums.size + len(self.loose)
-
-    @property
-    def n(self) -> int:
-        return round(self.sums[:, 0].sum()) + len(self.loose)
+        return self.sums.size + len(self.sparse.x)
 
     @staticmethod
     def merge(summaries: Sequence[Summary | None]) -> Summary | None:
-        """The summary of all the rows. Only its rounding depends on the order."""
-        known = [summary for summary in summaries if summary is not None]
-        if len(known) < len(summaries):
+        """The summary of all the rows, on the finest grid that all of theirs nest in.
+
+        Only its rounding depends on the order.
+        """
+        given = [summary for summary in summaries if summary is not None]
+        if len(given) < len(summaries):
             return None
+        if len(sizes := {len(summary.grid.widths) for summary in given}) > 1:
+            raise ValueError(f"summaries of {min(sizes)} and {max(sizes)} columns cannot be merged")
+        grid = Grid(np.max([summary.grid.widths for summary in given], axis=0))
+        known = [summary._coarsened(grid) for summary in given]
         cells, where = np.unique(np.concatenate([s.cells for s in known]), True, True, axis=0)[::2]
         sums = np.zeros((len(cells), known[0].sums.shape[1]))
         np.add.at(sums, where.ravel(), np.concatenate([s.sums for s in known]))
-        return known[0].grid._add(cells, sums, np.concatenate([s.loose for s in known]))
+        sparse = Block.joined([s.sparse for s in known])
+        return grid._add(cells, sums, sparse, sum(s.count for s in known))
 
-    def points(self) -> tuple[Array, Array]:
-        """Positions, in the data's units, and weights that add up to the number of rows."""
+    def _coarsened(self, grid: Grid) -> Summary:
+        """A cell's nodes have the power sums of its rows, so they can be binned in their place."""
+        if (grid.widths == self.grid.widths).all():
+            return self
+        nodes = self._nodes()
+        places = nodes.x / grid.widths
+        cells = np.unique(
+            np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0, axis=0
+        )
+        full = grid._add(cells, np.zeros((len(cells), self.sums.shape[1])), nodes, self.count)
+        assert full is not None  # it has no more cells than this one
+        return replace(full, sparse=self.sparse)
+
+    def _nodes(self) -> Block:
         d = self.cells.shape[1]
         order = np.lexsort(self.cells.T)
         weights = self.sums[order] @ functools.reduce(np.kron, [LAGRANGE] * d).T
         places = np.stack(np.meshgrid(*[NODES] * d, indexing="ij"), axis=-1).reshape(-1, d)
         nodes = node_positions(self.cells[order][:, None], places, self.grid.widths)
-        loose = self.loose[np.lexsort(self.loose.T)]
-        return (
-            np.concatenate([nodes.reshape(-1, d), loose]),
-            np.concatenate([weights.ravel(), np.ones(len(loose))]),
-        )
+        return Block(nodes.reshape(-1, d), weights.ravel())
 
-    def lumps(self) -> tuple[Array, Array]:
-        """For one column: points with positive counts that keep each cell's mean and variance."""
+    def _with_sparse(self, points: Block) -> Block:
+        return Block.joined([points, self.sparse.cut(np.lexsort(self.sparse.x.T))])
+
+    def points(self) -> Block:
+        """Positions, in the data's units, and signed weights that add up to the rows' own."""
+        return self._with_sparse(self._nodes())
+
+    def positive_points(self) -> Block:
+        """For one column: two points a cell, with positive weights, of its mean and variance."""
         order = np.argsort(self.cells[:, 0])
-        count, first, second = self.sums[order, :3].T
-        mean = first / count
-        spread = np.sqrt(np.maximum(second / count - mean**2, 0))
+        weight, first, second = self.sums[order, :3].T
+        mean = first / weight
+        spread = np.sqrt(np.maximum(second / weight - mean**2, 0))
         places = np.column_stack([mean - spread, mean + spread])
         pairs = node_positions(self.cells[order], places, self.grid.widths)
-        return (
-            np.r_[pairs.reshape(-1, 1), np.sort(self.loose, axis=0)],
-            np.r_[np.repeat(count / 2, 2), np.ones(len(self.loose))],
-        )
+        return self._with_sparse(Block(pairs.reshape(-1, 1), np.repeat(weight / 2, 2)))
 
     def standing_for(self, rows: Rows) -> Rows:
         """The weighted points as Rows. Reading them is no pass over the data."""
-        points = Rows.of(*self.points(), represents=self.n)
-        return replace(points, subsample=rows.subsample, columns=rows.columns)
+        totals = Totals(self.count, float(self.sums[:, 0].sum() + self.sparse.weights.sum()))
+        return Rows.of(self.points(), totals=totals, subsample=rows.subsample, columns=rows.columns)
 
 
 def node_positions(cells: Array, places: Array, widths: Array) -> Array:
@@ -151,4 +178,4 @@ def node_positions(cells: Array, places: Array, widths: Array) -> Array:
 
 def summarise(rows: Rows, grid: Grid) -> Summary | None:
     """One pass."""
-    return rows.reduce(grid.of_block, "summarise", Summary.merge)
+    return rows.reduce(grid.summarise, "summarise", Summary.merge)

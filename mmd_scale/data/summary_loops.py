@@ -55,9 +55,9 @@ def _find(keys: Array, slots: Array, a: float, b: float, c: float, d: int, bits:
 
 
 @inline
-def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, d: int) -> None:
+def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, w: float, d: int) -> None:
     last = _powers(s if d == 1 else t if d == 2 else u)
-    at, outer = slot * LANES**d, 1.0
+    at, outer = slot * LANES**d, w
     for _ in range(LANES if d > 2 else 1):
         factor = outer
         for _ in range(LANES if d > 1 else 1):
@@ -69,11 +69,22 @@ def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, d: int) ->
 
 @functools.cache
 def bin_loop(d: int) -> Any:
-    """Compile the loop for d columns. It reports failure when its table or its cells run out."""
+    """Compile the loop for d columns. No weights stand for ones.
+
+    The loop gives whether its table and its cells sufficed, the full cells, their power sums,
+    and the indices of the rows in all other cells.
+    """
     nodes = LANES**d
 
     def bins(
-        x: Array, inverse: Array, cells: Array, sums: Array, bits: int, most: int, far: float
+        x: Array,
+        weights: Array,
+        inverse: Array,
+        cells: Array,
+        sums: Array,
+        bits: int,
+        most: int,
+        far: float,
     ) -> tuple[bool, Array, Array, Array]:
         keys = np.empty((1 << bits, 3))
         slots = np.full(1 << bits, _EMPTY, np.int32)
@@ -82,7 +93,7 @@ def bin_loop(d: int) -> Any:
         full, totals = np.empty((room, d)), np.zeros((room, nodes))
         waiting = np.empty(min(len(x), most + 1), np.int64)
         used = filled = len(cells)
-        held = 0
+        held, weighted = 0, len(weights) > 0
         for j in range(filled):
             a, b, c = cells[j, 0], cells[j, min(1, d - 1)], cells[j, d - 1]
             at = _find(keys, slots, a, b, c, d, bits)
@@ -111,7 +122,7 @@ def bin_loop(d: int) -> Any:
                         keys[at, 0], keys[at, 1], keys[at, 2], slots[at] = a, b, c, _THIN
                         used += 1
                     if used > 1 << (bits - 1) or held > most or filled == room:
-                        return False, full, totals, np.empty((0, d))
+                        return False, full, totals, waiting
                     counts[at] += 1
                     if counts[at] <= nodes:
                         waiting[held] = i
@@ -121,12 +132,7 @@ def bin_loop(d: int) -> Any:
                     for k in range(d):
                         full[filled, k] = keys[at, k]
                     filled += 1
-                _accumulate(totals, slots[at], s, t, u, d)
-
-        loose = np.empty((kept, d))
-        for j in range(kept):
-            for k in range(d):
-                loose[j, k] = x[waiting[j], k]
-        return True, full[:filled].copy(), totals[:filled].copy(), loose
+                _accumulate(totals, slots[at], s, t, u, item(weights, i) if weighted else 1.0, d)
+        return True, full[:filled].copy(), totals[:filled].copy(), waiting[:kept].copy()
 
     return jit(bins, str(d))

@@ -17,7 +17,7 @@ from prefect.context import FlowRunContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect_dask import DaskTaskRunner
 
-from mmd_scale.data import cluster, execution
+from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps.config import Cluster
 

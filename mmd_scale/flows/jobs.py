@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from prefect import flow, get_run_logger
 from prefect.artifacts import create_table_artifact
 
-from mmd_scale.data import cluster, locations
 from mmd_scale.data.files.source import opened
-from mmd_scale.errors import CellsFailed, warn
+from mmd_scale.errors import CellsFailed
 from mmd_scale.flows import batches
+from mmd_scale.notes import doubts, warn_of
+from mmd_scale.runtime import cluster, locations
 from mmd_scale.store import format
 from mmd_scale.store import grid as grids
 from mmd_scale.store.lease import Lease, writing
@@ -74,8 +75,7 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
     ):
         cluster.check(client, source.needs)
         pilot = posteriors.pilot(job, source)
-        for doubt in pilot.doubts:
-            warn(doubt)
+        warn_of(pilot.notes)
         if overwrite:
             format.clear(lease.store)
         layout = posteriors.chains_layout(job, pilot)
@@ -102,8 +102,8 @@ def refit(config: str, out: str, scheduler: str | None = None) -> str:
                 stack.enter_context(batches.connected(job.cluster, scheduler)), source.needs
             )
         layout, values, drawn = posteriors.refit(job, source, now)
-        for doubt in drawn.doubts:
-            get_run_logger().warning("%s", doubt)
+        for doubt in doubts(drawn.notes):
+            get_run_logger().warning("%s", doubt.text)
         grid = grids.Grid.prepared(lease, layout)
         for batch in grids.pending(lease.store, layout):
             grid.write(batch, values, [""])

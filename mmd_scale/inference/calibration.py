@@ -17,16 +17,17 @@ class Calibration(NamedTuple):
     correction: Array | None = None
 
 
-def calibrate(hessian: Array, scatter: Array, n: int, used: Array) -> Calibration | None:
+def calibrate(hessian: Array, score_covariance: Array, n: int, used: Array) -> Calibration | None:
     """alpha and C with alpha C'HC = n H J^-1 H and det C = 1; None if H or J is singular.
 
     C is the solution nearest to the identity. Neither depends on how theta is scaled.
     """
     block = np.ix_(used, used)
     try:
-        ratios, axes = eigh(scatter[block], hessian[block])
+        ratios, axes = eigh(score_covariance[block], hessian[block])
     except np.linalg.LinAlgError:
         return None
+    # A ratio this far under the largest, or under 1e-15, is rounding.
     if not used.any() or ratios[0] <= 1e-10 * max(ratios[-1], 1e-5):
         return None
     alpha = n / np.exp(np.log(ratios).mean())

@@ -9,8 +9,15 @@ import numpy as np
 
 from mmd_scale.types import Array, Function
 
+# In a race, from this iteration on, a start must be within this share of the best loss. BFGS
+# finds its valley in about 10 iterations, and is near the bottom by 40.
+_FIRST_CUT, _SECOND_CUT = (10, 0.5), (40, 0.02)
+_ARMIJO = 1e-4  # the usual share of the predicted gain that a step must make
+
 
 class Minima(NamedTuple):
+    """Where descents ended, the loss there, and whether they stopped of their own accord."""
+
     thetas: Array
     values: Array
     settled: Array
@@ -39,8 +46,8 @@ def descend(
     inverses = np.broadcast_to(first * np.outer(mask, mask), (count, p, p)).copy()
     length, active = np.ones(count), np.flatnonzero(np.isfinite(f))
     for iteration in range(iterations):
-        if race and iteration >= 10:
-            lead = (0.5 if iteration < 40 else 0.02) * abs(f.min())
+        if race and iteration >= _FIRST_CUT[0]:
+            lead = (_FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT)[1] * abs(f.min())
             active = active[f[active] <= f.min() + lead]
         move = -np.einsum("bij,bj->bi", inverses[active], g[active]) * length[active, None]
         going = -(move * g[active]).sum(axis=1) > tolerance * np.abs(f[active])
@@ -49,7 +56,7 @@ def descend(
             break
         move /= np.maximum(np.abs(move).max(axis=1, keepdims=True), 1.0)
         new_f, new_g = function(x[active] + move, active)
-        better = new_f <= f[active] + 1e-4 * (move * g[active]).sum(axis=1)
+        better = new_f <= f[active] + _ARMIJO * (move * g[active]).sum(axis=1)
         length[active] = np.where(better, np.minimum(4 * length[active], 1), length[active] / 4)
         moved, new_g = active[better], new_g[better] * mask
         inverses[moved] = _updated(inverses[moved], move[better], new_g - g[moved])
@@ -68,7 +75,10 @@ def _updated(inverses: Array, move: Array, change: Array) -> Array:
 
 
 def distinct(minima: Minima, apart: float = 0.05) -> Minima:
-    """The finite minima, best first, without those that repeat a better one."""
+    """The finite minima, best first, without those that repeat a better one.
+
+    Descents that stop early in one flat valley end up to about ``apart`` from each other.
+    """
     kept: list[int] = []
     for i in np.argsort(minima.values, kind="stable"):
         gaps = np.abs(minima.thetas[kept] - minima.thetas[i]).max(axis=1, initial=0)
@@ -78,7 +88,10 @@ def distinct(minima: Minima, apart: float = 0.05) -> Minima:
 
 
 def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) -> Array:
-    """Stochastic descent with a falling step, averaged over its last third."""
+    """Stochastic descent with a falling step, averaged over its last third.
+
+    The moments' decays are Adam's usual ones. The steps add up to 45 units of theta.
+    """
     theta, mean, square, total = start.copy(), 0 * start, 0 * start, 0 * start
     for step in range(1, steps + 1):
         g = gradient(theta)

@@ -19,6 +19,7 @@ class Mixing(NamedTuple):
 
     @property
     def poor(self) -> bool:
+        # ArviZ advises an R-hat under 1.01 and an ESS over 400.
         # Short chains of a perfect sampler exceed 1.01 by chance.
         return self.r_hat > 1.01 + 20 / self.draws or self.ess_bulk < min(400, self.draws / 5)
 
@@ -48,4 +49,5 @@ def pareto_k(log_weights: Array) -> tuple[float, bool]:
     finite = np.maximum(log_weights - log_weights.max(), -700.0)
     with np.errstate(all="ignore"):
         k = float(array_stats.psislw(-finite)[1])
+    # Importance sampling fails above k = 0.7 (Vehtari and others, 2024).
     return k, efficiency(normalised(finite)) < (0.8 if k > 0.7 else 0.3)

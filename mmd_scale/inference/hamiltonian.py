@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,11 @@ from mmd_scale.inference.proposal import Mixture
 from mmd_scale.inference.target import Target
 from mmd_scale.types import Array, Chains
 
+# Chains start from the proposal, so near the posterior. With a fitted metric a step is about 0.5,
+# and 8 of them cross it.
 _WARM_UP, _LEAPS = 100, 8
+_DIVERGENCE = 1000.0  # the error in energy from which Stan, too, calls a trajectory divergent
+_ACCEPTANCE = 0.8
 #: Positions, their log densities, and the gradients of those.
 State = tuple[Array, Array, Array]
 
@@ -25,24 +30,28 @@ class Hamiltonian:
     factor: Array
     step: float
     name = "Hamiltonian Monte Carlo"
+    independent = False
 
-    def run(self, rngs: list[np.random.Generator], draws: int) -> Chains:
-        state, kept = self._start(rngs), []
+    def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        own = list(rngs.values())
+        state, kept = self._start(own), []
         for _ in range(_WARM_UP + draws):
-            state, chance = self._move(state, rngs)
-            kept.append((*state[:2], chance))
-        z, density, chance = (np.stack(a, axis=1) for a in zip(*kept[_WARM_UP:], strict=True))
-        return Chains(z, {"lp": density, "acceptance_rate": chance})
+            state, *diagnostics = self._move(state, own)
+            kept.append((*state[:2], *diagnostics))
+        z, *stats = (np.stack(a, axis=1) for a in zip(*kept[_WARM_UP:], strict=True))
+        names = "lp", "acceptance_rate", "diverging"
+        return self.target.in_theta(Chains(z, dict(zip(names, stats, strict=True))))
 
     def _start(self, rngs: list[np.random.Generator]) -> State:
-        z = Independence(self.target, self.proposal, 1.0).run(rngs, 1).draws[:, 0]
+        z = Independence(self.target, self.proposal, 1.0).walk(rngs, 1).draws[:, 0]
         return (z, *self.target.gradient(z))
 
-    def _move(self, state: State, rngs: list[np.random.Generator]) -> tuple[State, Array]:
+    def _move(self, state: State, rngs: list[np.random.Generator]) -> tuple[State, Array, Array]:
+        """The next state, the chance of accepting the trajectory, and whether it diverged."""
         z, density, slope = state
         momentum = np.array([rng.standard_normal(z.shape[1]) for rng in rngs])
         luck = np.array([rng.random(3) for rng in rngs])
-        step = self.step * (0.3 + luck[:, :1])
+        step = self.step * (0.3 + luck[:, :1])  # varied, so that no trajectory is periodic
         energy = density - 0.5 * (momentum**2).sum(axis=1)
         for _ in range(_LEAPS):
             momentum = momentum + step / 2 * (slope @ self.factor)
@@ -57,7 +66,11 @@ class Hamiltonian:
         z = np.concatenate([self.proposal.draw(1, rng) for rng in rngs])
         jump = (z, *self.target.gradient(z))
         new, old = (s[1] - self.proposal.log_density(s[0]) for s in (jump, state))
-        return _chosen(new > old + np.log1p(-luck[:, 2]), jump, state), chance
+        return (
+            _chosen(new > old + np.log1p(-luck[:, 2]), jump, state),
+            chance,
+            ~(gain > -_DIVERGENCE),
+        )
 
 
 def _chosen(take: Array, new: State, old: State) -> State:
@@ -66,19 +79,23 @@ def _chosen(take: Array, new: State, old: State) -> State:
 
 
 def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamiltonian:
-    """Tune the step to an acceptance of 0.8, and the metric to the draws, in three windows."""
+    """Tune the step to the acceptance, and the metric to the draws, in three windows."""
     p, rngs = proposal.means.shape[1], rng.spawn(6)
     sampler = Hamiltonian(target, proposal, proposal.factors[0], 0.5 * p**-0.25)
     state = sampler._start(rngs)
     for window in range(3):
         seen = []
         for i in range(60):
-            state, chance = sampler._move(state, rngs)
-            step = sampler.step * np.exp((np.quantile(chance, 0.4) - 0.8) * 3 / (3 + i) ** 0.6)
+            state, chance, _ = sampler._move(state, rngs)
+            # Robbins-Monro, on a low quantile, so that the step suits the chains in tight places.
+            step = sampler.step * np.exp(
+                (np.quantile(chance, 0.4) - _ACCEPTANCE) * 3 / (3 + i) ** 0.6
+            )
             sampler = replace(sampler, step=min(step, 1.0))
             seen.append(state[0])
         if window < 2:
             z = np.concatenate(seen[20:])
+            # The old metric counts as 20 draws to a dimension.
             old, trust = sampler.factor @ sampler.factor.T, len(z) / (len(z) + 20 * p)
             metric = trust * np.cov(z.T).reshape(p, p) + (1 - trust) * old
             sampler = replace(sampler, factor=np.linalg.cholesky(metric))

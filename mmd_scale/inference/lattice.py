@@ -7,7 +7,9 @@ import numpy as np
 from mmd_scale.inference.descent import Function, Minima, descend
 from mmd_scale.types import Array
 
-MOST_POINTS = 200
+MOST_POINTS = 200  # plausible whole values, beyond which the data says too little of them
+_JUMPS = (1, 4, 20)  # sizes tried together, so that a far optimum takes few rounds
+_ROUNDS = 30
 
 
 def minimise(
@@ -25,11 +27,11 @@ def minimise(
     best = descend(function, starts, smooth, inverse, tolerance, race=race)
     if not integer.any():
         return best
-    jumps = np.vstack([size * _neighbours(integer) for size in (1, 4, 20)])
+    jumps = np.vstack([size * _neighbours(integer) for size in _JUMPS])
     active = np.flatnonzero(np.isfinite(best.values))
     if race:
         active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
-    for _ in range(30):
+    for _ in range(_ROUNDS):
         if not len(active):
             break
         owners = np.repeat(active, len(jumps))

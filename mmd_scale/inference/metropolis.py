@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +13,27 @@ from mmd_scale.inference.proposal import Mixture, efficiency, normalised
 from mmd_scale.inference.target import Target
 from mmd_scale.types import Array, Chains
 
-_WARM_UP = 24
+_WARM_UP = 24  # kept draws' worth of steps, after which a chain has forgotten its first proposal
+# The effective share of the kept draws is about thinning * efficiency^2, and this is the aim.
+_EFFECTIVE_SHARE = 0.7
+_GOOD_AT_ONCE = 0.6  # the efficiency from which a first proposal needs no refitting
+# A proposal is good enough at this efficiency, less a little for each round already spent.
+_GOOD, _IMPATIENCE = 0.75, 0.04
+_EXTENDED_UNDER = 12  # parameters; with more, one point says too little to centre a component
+
+
+class _Budget(NamedTuple):
+    """The most thinning and rounds of adaptation, and the rounds that replace the best anyway."""
+
+    thinning: int
+    rounds: int
+    trusted_rounds: int
+
+
+# Where a pass is dear, each round is one, and each step of a chain is scored on every row.
+_BUDGETS = {True: _Budget(24, 10, 4), False: _Budget(3, 3, 0)}
+# A first pilot judges a proposal to about 5%. Finding mass on a plateau takes many more points.
+_PILOT, _PLATEAU_PILOT = 384, 3000
 
 
 @dataclass(frozen=True)
@@ -20,14 +42,21 @@ class Independence:
     proposal: Mixture
     efficiency: float
     name = "independence Metropolis"
+    independent = False
 
     @property
     def thinning(self) -> int:
         """Steps for each kept draw."""
-        return min(math.ceil(0.7 / self.efficiency**2), 24 if self.target.loss.cheap else 3)
+        return min(
+            math.ceil(_EFFECTIVE_SHARE / self.efficiency**2),
+            _BUDGETS[self.target.loss.cheap].thinning,
+        )
 
-    def run(self, rngs: list[np.random.Generator], draws: int) -> Chains:
-        """A chain for each generator, which is its only source of randomness."""
+    def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        return self.target.in_theta(self.walk(list(rngs.values()), draws))
+
+    def walk(self, rngs: list[np.random.Generator], draws: int) -> Chains:
+        """Chains of z."""
         steps = (_WARM_UP + draws) * self.thinning
         z = np.concatenate([self.proposal.draw(steps, rng) for rng in rngs])
         density = self.target.log_density(z)
@@ -53,32 +82,35 @@ def _walk(log_weights: Array, rng: np.random.Generator) -> list[int]:
 def adapt(
     target: Target, proposal: Mixture, rng: np.random.Generator, shallow: bool
 ) -> Independence:
-    """Refit the proposal to pilot batches, a pass each, until it is good or stops improving."""
+    """Refit the proposal to pilot batches, a pass each, until it is good or stops improving.
+
+    A posterior is ``shallow`` if the loss's plateau holds some of its mass.
+    """
     p, cheap = proposal.means.shape[1], target.loss.cheap
-    size, best = 3000 if shallow and cheap else 384, None
-    for attempt in range(10 if cheap else 3):
+    size, best = _PLATEAU_PILOT if shallow and cheap else _PILOT, None
+    for attempt in range(_BUDGETS[cheap].rounds):
         z = proposal.draw(size, rng)
         log_weights = target.log_density(z) - proposal.log_density(z)
         if not np.isfinite(log_weights).any():
             raise ValueError("the prior gives no mass to any value that the model allows")
         weights = normalised(log_weights)
         score = efficiency(weights)
-        if score > 0.6 and not (
-            attempt or shallow
-        ):  # too few points to improve on more than the shares
+        if score > _GOOD_AT_ONCE and not (attempt or shallow):
+            # These are too few points to improve on more than the shares.
             return Independence(target, proposal.reweighed(z, weights), score)
         # A late round that does worse may have found mass that the early ones missed.
-        if best is None or score > best.efficiency or attempt < 4 * cheap:
+        if best is None or score > best.efficiency or attempt < _BUDGETS[cheap].trusted_rounds:
             best = Independence(target, proposal, score)
-        if attempt > cheap and score > 0.75 - 0.04 * attempt:
+        if attempt > cheap and score > _GOOD - _IMPATIENCE * attempt:
             break
-        if attempt and p < 12:
+        if attempt and p < _EXTENDED_UNDER:
             proposal = proposal.extended(z, weights)
         while efficiency(weights) * size < 2 + p and np.ptp(log_weights[weights > 0]) > 1:
             log_weights = log_weights / 2  # temper, so that one point does not take everything
             weights = normalised(log_weights)
-        for _ in range(3):
+        for _ in range(3):  # further EM steps would fit the pilot's noise
             proposal = proposal.refitted(z, weights)
+        # A covariance needs points in proportion to its dimension.
         size = min(2000 + 100 * p, 6000) if cheap else 1000
     assert best is not None
     return best

@@ -11,6 +11,11 @@ from mmd_scale.types import Array, Curvature, Loss
 
 # Curvature under this share of the loss cannot be told from the error of its differences.
 _FLAT = 1e-6
+_WIDTH = 1e-3  # of differences in a smooth loss, which balances truncation against rounding
+_MOST_STEPS = 25  # from a subsample's minimum two or three suffice
+# A step this short, in standard errors, is taken unseen: what is left is of its square's order.
+_LAST_STEP = 0.02
+_NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1%
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Local:
         return (basis[:, curved] / np.abs(values[curved])) @ basis[:, curved].T
 
     @cached_property
-    def loose(self) -> Array:
+    def undetermined(self) -> Array:
         """The coordinates that take part in a direction where the loss does not curve up."""
         values, basis, curved = self._spectrum
         shares = basis[:, ~curved | (values < 0)] ** 2
@@ -52,7 +57,7 @@ class Local:
     @cached_property
     def covariance(self) -> Array:
         """H^-1 J H^-1 / n."""
-        return self.inverse @ self.at.scatter @ self.inverse / self.n
+        return self.inverse @ self.at.score_covariance @ self.inverse / self.n
 
     def in_errors(self, moves: Array) -> float:
         """The largest coordinate of some moves, in standard errors."""
@@ -60,6 +65,7 @@ class Local:
 
     @property
     def stiffness(self) -> float:
+        """The largest curvature, in units of the loss."""
         return float(np.abs(self._spectrum[0]).max(initial=0) / self._size)
 
     def stencil(self, width: float) -> Array:
@@ -71,9 +77,10 @@ class Local:
 
 def measure(loss: Loss, theta: Array, movable: Array, guide: Local | None = None) -> Local:
     """One pass; without a guide to the steps, a second where the first were too long."""
-    width = loss.roughness or 1e-3
+    width = loss.roughness or _WIDTH
     steps = guide.stencil(width) if guide else width * np.eye(len(theta))
     local = Local(loss.curvature(theta, steps), movable, loss.n)
+    # Steps are too long if they change the loss by this share of itself.
     if guide is None and local.stiffness * width**2 > (0.1 if loss.roughness else 1e-4):
         return measure(loss, theta, movable, local)
     return local
@@ -84,15 +91,15 @@ def polish(
 ) -> tuple[Array, Local, bool]:
     """The minimiser near theta, the loss around it, and whether the steps came to an end."""
     local, length = measure(loss, theta, movable, guide), 1.0
-    for _ in range(25):
+    for _ in range(_MOST_STEPS):
         step, here = local.step, local.at.theta
         size = np.abs(step).max()
-        if loss.roughness and (local.in_errors(step) < 0.1 or length < 0.01):
+        if loss.roughness and (local.in_errors(step) < _NEGLIGIBLE or length < 0.01):
             return here, local, True  # no smooth step can be trusted among the kinks
-        if local.in_errors(step) < 0.02 and size < 0.01:
+        if local.in_errors(step) < _LAST_STEP and size < 0.01:
             return here + step, local, True
         if length < 1e-3:
-            return here, local, local.in_errors(step) < 0.1
+            return here, local, local.in_errors(step) < _NEGLIGIBLE
         trial = measure(loss, here + length * step / max(size, 1.0), movable, local)
         if trial.at.value <= local.at.value + 1e-14 * abs(local.at.value):
             local, length = trial, 1.0

@@ -79,6 +79,7 @@ class Mixture:
         worst = weights.argmax()
         owner = self._log_parts(z[[worst]]).argmax()
         return Mixture(
+            # Enough of the mass for the next pilot to judge it.
             np.r_[0.85 * self.shares, 0.15],
             np.vstack([self.means, z[worst]]),
             np.concatenate([self.covariances, self.covariances[[owner]] / 2]),
@@ -98,8 +99,11 @@ def covering(
     count, p = means.shape
     low, middle, high = np.quantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
     wide = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
+    # A fifth is shared equally, since the masses are only normal approximations.
     masses = 0.8 * masses / masses.sum() + 0.2 / count
+    # Falling with p, since in many dimensions a slightly wider law already lies elsewhere.
     widenings = [1 + 4 / p, 1 + 24 / p, 1 + 200 / p] if shallow else [1 + 4 / p]
+    # The defensive components bound the importance weights, and cost 5% to 26% of the proposals.
     floors = np.r_[
         np.tile(masses, len(widenings)) * (0.06 if shallow else 0.03), 0.02 + 0.06 * shallow
     ]

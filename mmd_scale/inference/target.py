@@ -10,7 +10,7 @@ from scipy.special import log_expit
 
 from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.descent import descend
-from mmd_scale.types import Array, Loss, PriorDensity
+from mmd_scale.types import Array, Chains, Loss, PriorDensity
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Target:
         pushed = np.log1p(np.exp(-np.abs(above))) - np.log1p(np.exp(-np.abs(below)))
         theta = np.clip(np.clip(z, low, high) + soft * pushed, low, high)
         return theta, log_expit(above) + log_expit(below)
+
+    def in_theta(self, chains: Chains) -> Chains:
+        z = chains.draws
+        return chains._replace(draws=self.theta(z.reshape(-1, z.shape[2]))[0].reshape(z.shape))
 
     def z(self, thetas: Array, margin: float = 1e-12) -> Array:
         """The inverse of ``theta``, from at least ``margin`` softnesses inside the bounds."""
@@ -104,6 +108,7 @@ class Target:
         slopes = _with_slope(cost, np.vstack([best + steps, best - steps]), 0.1 * units)[1]
         bend = (slopes[: len(best)] - slopes[len(best) :]) * units / 0.2
         values, axes = np.linalg.eigh((bend + bend.T) / 2)
+        # In no direction is it wider than 7 of the quadratic's standard deviations.
         return best, (axes / np.maximum(values, 0.02)) @ axes.T * np.outer(units, units)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,15 +14,17 @@ from mmd_scale.types import Array, Chains, Curvature, Loss
 
 @dataclass(frozen=True)
 class Variational:
+    target: Target
     mean: Array
     factor: Array
     trace: Array
     converged: bool
     name = "variational"
+    independent = True
 
-    def run(self, rngs: list[np.random.Generator], draws: int) -> Chains:
-        noise = np.array([rng.standard_normal((draws, len(self.mean))) for rng in rngs])
-        return Chains(self.mean + noise @ self.factor.T, {})
+    def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        noise = np.array([rng.standard_normal((draws, len(self.mean))) for rng in rngs.values()])
+        return self.target.in_theta(Chains(self.mean + noise @ self.factor.T, {}))
 
     def log_weights(self, target: Target, size: int, rng: np.random.Generator) -> Array:
         """The posterior over q, at draws from q. One pass."""
@@ -37,6 +40,7 @@ def approximate(
     It starts from a normal approximation, and works in that approximation's units.
     """
     p = len(mean)
+    # Mirrored and whitened, so few draws are exact for a quadratic loss and close for others.
     noise = rng.standard_normal((32 + 2 * p, p))
     noise = np.vstack([noise, -noise])
     noise = noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / len(noise))).T
@@ -69,7 +73,9 @@ def approximate(
         callback=lambda intermediate_result: trace.append(intermediate_result.fun),
         options={"gtol": 2e-3, "ftol": 1e-10, "maxiter": 300},
     )
-    return Variational(*unpack(found.x), np.array(trace), bool(np.abs(found.jac).max() < 0.1))
+    # In these units a gradient of 0.1 is a tenth of a standard deviation from the optimum.
+    converged = bool(np.abs(found.jac).max() < 0.1)
+    return Variational(target, *unpack(found.x), np.array(trace), converged)
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,46 @@
-"""The three kernels, at unit bandwidth, and their weighted sums over pairs."""
+"""What a kernel is, at unit bandwidth, and its weighted sums over pairs."""
 
 from __future__ import annotations
 
-import functools
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from mmd_scale.types import Array
 
-NAMES = ("gaussian", "laplace", "cauchy")
 # Products beat differences from this many columns. They cancel, so they serve only queries
 # within this squared distance of the centre, where the error in the kernel is under 1e-13.
 _PRODUCT_COLUMNS, _PRODUCT_REACH = 8, 100.0
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """exp(-u^2), exp(-u) or 1 / (1 + u^2), where u is a distance in bandwidths."""
+class Kernel(ABC):
+    """A function k(u) of the distance u in bandwidths, with k(0) = 1."""
 
-    name: str = "gaussian"
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name not in NAMES:
-            raise ValueError(f"unknown kernel {self.name!r}; choose from {', '.join(NAMES)}")
+    name: ClassVar[str]
+    #: The 16th derivative of k at 0, which bounds a summary's error. Infinite if there is none.
+    sixteenth_derivative: ClassVar[float]
+    #: Distances between which six Gauss-Legendre nodes follow k. Past the last, k is negligible.
+    panel_ends: ClassVar[tuple[float, ...]]
+    #: Squared distances are cut off here, which keeps exp on its fast path.
+    far: ClassVar[float] = 1e200
+    #: Which of the loops in ``pair_loops`` is this kernel's own. Without one, the Gaussian serves.
+    loop: ClassVar[int | None] = None
 
     @property
     def smooth(self) -> bool:
-        return self.name != "laplace"
+        return math.isfinite(self.sixteenth_derivative)
 
+    @abstractmethod
     def __call__(self, squared: Array) -> Array:
         """The kernel at squared distances."""
-        if self.name == "cauchy":
-            return 1 / (1 + squared)
-        return np.exp(-(squared if self.smooth else np.sqrt(squared)))
 
+    @abstractmethod
     def as_gaussians(self) -> tuple[Array, Array]:
         """Rates s and weights w with k(u) = sum of w exp(-s u^2), to within 1e-8."""
-        return _scale_mixture(self.name)
 
     def field(
         self,
@@ -59,8 +62,11 @@ class Kernel:
         """
         from mmd_scale.kernels.pair_loops import STEP, pair_loop
 
+        if self.loop is None:
+            options = {"owners": owners, "stretch": stretch, "gradient": gradient}
+            return self._by_gaussians(queries, sources, weights, rates=rates, **options)
         shape = queries.shape[:-1]
-        q, x = (_plain(a if a.ndim == 3 else a[None]) for a in (queries, sources))
+        q, x = (contiguous(a if a.ndim == 3 else a[None]) for a in (queries, sources))
         batches, count, d = q.shape
         n = x.shape[1]
         out = np.zeros((batches, count, 2 + d if gradient else 1))
@@ -73,8 +79,8 @@ class Kernel:
         rate, owner = np.empty((batches, count)), np.empty((batches, count), np.intp)
         rate[:] = rates
         owner[:] = np.arange(batches)[:, None] % rows if owners is None else owners
-        stretch = np.ones(d) if stretch is None else _plain(stretch)
-        loop = pair_loop(NAMES.index(self.name), gradient)
+        stretch = np.ones(d) if stretch is None else contiguous(stretch)
+        loop = pair_loop(self.loop, gradient)
 
         origin = np.zeros(d)
         if self.smooth and d >= _PRODUCT_COLUMNS and batches == 1 and (stretch == 1).all():
@@ -88,13 +94,21 @@ class Kernel:
                 loop(q, rate, owner, x, padded, stretch, centre, True, out)
                 return out.reshape(*shape, -1)
             for part, products in ((near, True), (~near, False)):
-                some, sums = (_plain(a[:, part], a.dtype) for a in (q, out))
-                details = _plain(rate[:, part]), _plain(owner[:, part], np.intp)
+                some, sums = (contiguous(a[:, part], a.dtype) for a in (q, out))
+                details = contiguous(rate[:, part]), contiguous(owner[:, part], np.intp)
                 loop(some, *details, x, padded, stretch, centre * products, products, sums)
                 out[:, part] = sums
         else:
             loop(q, rate, owner, x, padded, stretch, origin, False, out)
         return out.reshape(*shape, -1)
+
+    def _by_gaussians(self, *points: Any, rates: Array | float, **options: Any) -> Array:
+        total: Any = 0.0
+        for rate, share in zip(*self.as_gaussians(), strict=True):
+            part = GAUSSIAN.field(*points, rates=rate * rates, **options)
+            part[..., 1:2] *= rate
+            total = total + share * part
+        return total
 
     def embedding(
         self, queries: Array, sources: Array, weights: Array | None, gradient: bool
@@ -103,46 +117,37 @@ class Kernel:
 
         Queries are (batch, m, d). Sources, and weights, are shared or have a batch axis too.
         """
-        shape = queries.shape
-        shared = sources.ndim == 2 and (weights is None or weights.ndim == 1)
-        if self.smooth or shape[2] > 1 or min(sources.shape[-2], queries.size) < 64:
-            owners = None
-            if sources.ndim == 2:
-                queries = queries.reshape(-1, shape[2])
-                owners = None if shared else np.arange(len(queries)) // shape[1]
-            out = self.field(queries, sources, weights, owners=owners, gradient=gradient)
-            return (np.delete(out, 1, axis=-1) if gradient else out).reshape(*shape[:2], -1)
-
-        from mmd_scale.kernels.line_loops import laplace_line
-
-        q = queries.reshape(1 if shared else shape[0], -1)
-        x = np.atleast_2d(sources[..., 0])
-        order = np.argsort(x, axis=1)
-        w = np.ones(x.shape) if weights is None else np.atleast_2d(weights)
-        x, w = (
-            np.broadcast_to(np.take_along_axis(a, order, 1), (len(q), x.shape[1])) for a in (x, w)
-        )
-        out = np.empty((*q.shape, 2))
-        laplace_line(_plain(q), _plain(x), _plain(w), out)
-        return out.reshape(*shape[:2], 2)[..., : 1 + gradient]
+        shape, owners = queries.shape, None
+        if sources.ndim == 2:
+            queries = queries.reshape(-1, shape[2])
+            if weights is not None and weights.ndim > 1:
+                owners = np.arange(len(queries)) // shape[1]
+        out = self.field(queries, sources, weights, owners=owners, gradient=gradient)
+        return (np.delete(out, 1, axis=-1) if gradient else out).reshape(*shape[:2], -1)
 
 
-def _plain(array: Array, dtype: object = np.float64) -> Array:
+class Gaussian(Kernel):
+    """exp(-u^2)."""
+
+    name = "gaussian"
+    sixteenth_derivative = math.factorial(16) / math.factorial(8)
+    panel_ends = (1.2, 2.5, 4.5)
+    far = 200.0
+    loop = 0
+
+    def __call__(self, squared: Array) -> Array:
+        return np.exp(-squared)
+
+    def as_gaussians(self) -> tuple[Array, Array]:
+        return np.ones(1), np.ones(1)
+
+
+GAUSSIAN = Gaussian()
+
+
+def contiguous(array: Array, dtype: object = np.float64) -> Array:
     """One memory layout for the loops, so that each is compiled once."""
     flags = array.flags
     if flags.c_contiguous and flags.writeable and flags.aligned and array.dtype == dtype:
         return array
     return np.array(array, dtype, order="C")  # type: ignore[call-overload]
-
-
-@functools.cache
-def _scale_mixture(name: str) -> tuple[Array, Array]:
-    """The trapezoid rule, in log s, for the kernel's Laplace transform."""
-    if name == "gaussian":
-        return np.ones(1), np.ones(1)
-    step = 0.45
-    if name == "cauchy":
-        rates = np.exp(np.arange(-19, 3.3, step))
-        return rates, step * rates * np.exp(-rates)
-    rates = np.exp(np.arange(-4.5, 36, step))
-    return rates, step * np.exp(-0.25 / rates) / np.sqrt(4 * np.pi * rates)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale.kernels import Kernel
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.convert import Labelled, as_matrix
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.survey import with_variation
+from mmd_scale.kernels import GAUSSIAN, Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values
 from mmd_scale.types import Array
 
@@ -34,7 +38,7 @@ class Frame:
     @classmethod
     def plain(cls, d: int, kernel: Kernel | None = None) -> Frame:
         """The user's own units."""
-        return cls(np.zeros(d), np.ones(d), np.ones(d), np.ones(d), kernel or Kernel(), 1)
+        return cls(np.zeros(d), np.ones(d), np.ones(d), np.ones(d), kernel or GAUSSIAN, 1)
 
     @property
     def d(self) -> int:
@@ -62,22 +66,42 @@ class Frame:
         return Parameter(name, shape, lower=0.0, unit=self.bandwidth[0], dims=dims)
 
 
+class Numerics(NamedTuple):
+    """How a model's law is approximated. ``tuned`` can refine it at so many ``levels``.
+
+    The error of a ``random`` approximation scatters its replicates around the truth. Otherwise
+    a replicate is a finer rule, which shows how far off this one is.
+    """
+
+    levels: int
+    random: bool = False
+
+    @property
+    def tolerated(self) -> float:
+        """The error that may be left, in standard errors. Simulations cost too much for less."""
+        return 0.25 if self.random else 0.02
+
+    def errors(self, results: Array) -> Array:
+        """From the results of a model and then of its replicates."""
+        return results - (results.mean(axis=0) if self.random else results[0])
+
+
 class Model(ABC):
     """Named parameters, robust starts, and P_theta in a form that some criterion can score."""
 
     name: str
     frame: Frame
     space: Space
-    #: Whether a bandwidth rule applies to each column apart.
-    per_column = False
-    #: The share of all pairs of rows that are taken to come from one cluster.
-    pair_share = 1.0
-    #: How many times ``tuned`` can refine the model. 0 is a closed form.
-    levels = 0
-    #: Whether the numerical error is random, so that replicates scatter around the truth.
-    random = False
-    #: How many of the candidates from one view of the rows are followed to a minimum.
+    #: The ``scipy.stats`` family of one column's law, with these parameters, if there is one.
+    law: Any = None
+    #: Whether a rule gives each column a bandwidth of its own.
+    bandwidth_by_column = False
+    #: How many of the candidates from one subset of the rows are followed to a minimum.
     tries = 2
+    #: How many of theta's first coordinates are coefficients of a mean that differs by row.
+    coefficients = 0
+    #: A closed form needs no refining and has no error.
+    numerics = Numerics(0)
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         self.d, self.given = d, dict(fixed)
@@ -115,19 +139,68 @@ class Model(ABC):
     def bandwidth(self) -> Array:
         return self.frame.bandwidth
 
-    def views(self, rows: Array) -> list[Array]:
+    @property
+    def title(self) -> str:
+        return self.name
+
+    def labels(self, columns: tuple[str, ...] | None) -> list[str]:
+        """What messages call each coordinate of theta."""
+        return self.space.labels
+
+    @classmethod
+    def shaped_like(cls, truth: Mapping[str, Any], fixed: Mapping[str, Any]) -> tuple[int, Any]:
+        """The number of columns, and what must be fixed, for some values to be a model's own."""
+        shape = np.shape(truth.get("mean", truth.get("loc", 0)))
+        return shape[0] if shape else len(truth.get("cov", [0])), fixed
+
+    def admitted(self, rows: Rows) -> Rows:
+        """Surveyed rows whose subsample varies as the model needs. Any others are refused."""
+        if (rows.subsample == rows.subsample[0]).all():
+            rows = with_variation(rows)
+        if rows.count == 1:
+            raise ValueError(f"data has only one row, of {rows.d} columns: rows come first")
+        if (rows.subsample == rows.subsample[0]).all():
+            raise ValueError(
+                f"data is constant: every row is {rows.subsample[0].squeeze().tolist()}"
+            )
+        return rows
+
+    def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        return bandwidths.by_rule(rule, sample)
+
+    def closeness(self, sample: Array) -> float:
+        """Roughly E k(X, X'), which is what B would be if the model were perfect."""
+        some = sample[:128]
+        return float(self.frame.kernel.field(some, some).sum() - len(some)) / len(some) ** 2
+
+    def matrix(self, data: Any, covariates: Any, columns: tuple[str, ...] | None) -> Any:
+        """New rows, checked against the ``columns`` that this model was fitted to."""
+        if covariates is not None:
+            raise ValueError("give covariates if the fit was a regression, and only then")
+        return matching(Labelled(*as_matrix(data, "data")), "data", self.d, columns)
+
+    def predict(self, values: Values, covariates: Any, columns: tuple[str, ...] | None) -> Any:
+        raise ValueError("predict is for a regression, and this fit had no covariates")
+
+    def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
+        """This model, ready to be scored near some rows. ``descend`` follows a noisy gradient."""
+        return self
+
+    def subsets(self, rows: Array) -> list[Array]:
         """All of some standardised rows, and those around each peak of their density."""
-        rows, views = rows[:1024], [rows]
+        rows, subsets = rows[:1024], [rows]
         probes = rows[:128]
-        density = Kernel().field(probes, rows)[:, 0]
+        # A peak counts from 4% of the highest, and 2% of the rows.
+        # Its cluster is what lies within 2.5 bandwidths, where the kernel has fallen to 0.002.
+        density = GAUSSIAN.field(probes, rows)[:, 0]
         top = density.max()
-        while len(views) < 6 and density.max() > max(0.04 * top, 0.02 * len(rows)):
+        while len(subsets) < 6 and density.max() > max(0.04 * top, 0.02 * len(rows)):
             peak = probes[density.argmax()]
             near = ((rows - peak) ** 2).sum(axis=1) < 6.25
             if near.mean() < 0.9:
-                views.append(rows[near])
+                subsets.append(rows[near])
             density[((probes - peak) ** 2).sum(axis=1) < 6.25] = 0
-        return views
+        return subsets
 
     def known_bandwidth(self) -> Array | None:
         """The robust bandwidth, where the fixed parameters settle it."""
@@ -149,12 +222,10 @@ class Model(ABC):
 class PointModel(Model):
     """A model that gives P_theta as weighted points."""
 
-    #: The two halves of the points are independent, and A is taken between them.
-    paired = False
     #: The points do not move with theta, so that many thetas share them.
-    still = False
+    fixed_points = False
     #: The points jump with theta, so that only the loss itself can be differenced.
-    jumpy = False
+    discontinuous = False
     #: The step of central differences in theta.
     step = 1e-6
 
@@ -165,6 +236,20 @@ class PointModel(Model):
         Thetas with one anchor get corresponding points, so that they can be differenced.
         """
 
+    def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
+        """E k(y, Y) at each of the points."""
+        return self.frame.kernel.embedding(y, y, weights, gradient)
+
+    def roughness(self) -> float:
+        """The width in theta over which the loss's kinks and jumps average out; 0 without any."""
+        if self.discontinuous:
+            return 0.2
+        if self.frame.kernel.smooth or self.fixed_points:
+            return 0.0
+        # A kink wherever a point crosses a row. One point needs a density estimate's width.
+        single = self.counts(np.zeros((1, self.space.size)))[0] == 1
+        return 0.5 * self.frame.n**-0.2 if single else 0.05
+
     def counts(self, thetas: Array) -> Array:
         """How many points each theta gets."""
         return np.full(len(thetas), self.points(thetas[:1], thetas[:1])[1].shape[1])
@@ -173,7 +258,7 @@ class PointModel(Model):
     def steps(self) -> Array:
         return np.where(self.space.integer, 1.0, self.step)
 
-    def pull(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
+    def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
         """Gradients in the points (terms, batch, m, d) and the weights, as gradients in theta."""
         count, p = thetas.shape
         moves = np.stack([np.diag(self.steps), -np.diag(self.steps)])[:, :, None]
@@ -182,6 +267,18 @@ class PointModel(Model):
         moved = np.einsum("pbm,tbm->tbp", y[0] - y[1], by_point.reshape(len(by_point), count, -1))
         changed = np.einsum("pbm,tbm->tbp", w[0] - w[1], by_weight)
         return np.nan_to_num(moved + changed) / (2 * self.steps)
+
+
+def matching(
+    given: Labelled, argument: str, count: int, columns: tuple[str, ...] | None, ahead: int = 0
+) -> Any:
+    """The matrix, if after ``ahead`` others it has the columns of a fit."""
+    x, names = given
+    if x.shape[1] - ahead != count:
+        raise ValueError(f"{argument} has {x.shape[1] - ahead} columns, and the fit had {count}")
+    if names and columns and names != columns and len(names) > 1:
+        raise ValueError(f"{argument} has the columns {names}, and the fit had {columns}")
+    return x
 
 
 def robust_sigma(rows: Array, centre: Array) -> Array:

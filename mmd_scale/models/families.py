@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from mmd_scale.models import starts
-from mmd_scale.models.base import Frame, PointModel
+from mmd_scale.models.base import Frame, Numerics, PointModel
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel, along_one_shape
 from mmd_scale.types import Array
@@ -99,8 +99,8 @@ class Continuous(_Family, QuantileModel):
 class Discrete(_Family):
     """The integers around the mean. Where they are too many, runs of them share a point."""
 
-    levels = 4
-    still = True
+    numerics = Numerics(4)
+    fixed_points = True
     level = 0
 
     def parameters(self, frame: Frame) -> list[Parameter]:

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
 from mmd_scale.models.base import Frame, Model, robust_sigma
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
@@ -29,6 +32,12 @@ class Normal(GaussianModel):
     """N(loc, scale^2 I)."""
 
     name = "normal"
+
+    @property
+    def law(self) -> Any:
+        from scipy import stats
+
+        return stats.norm
 
     def parameters(self, frame: Frame) -> list[Parameter]:
         return [frame.location(), frame.scale()]
@@ -76,6 +85,7 @@ class NormalMixture(Normal):
     """k normal components, labelled in the order of their first coordinate."""
 
     name = "normal_mixture"
+    law = None
     tries = 8
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
@@ -83,11 +93,25 @@ class NormalMixture(Normal):
         listed = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n, 0))]
         k = fixed.pop("k", listed[0] if listed else 2)
         self.k = whole_number("fixed['k']", int(k) if k in range(1000) else k, 2)
-        self.pair_share = 1 / self.k
         super().__init__(fixed, d)
         self.given["k"] = self.k
 
-    def views(self, rows: Array) -> list[Array]:
+    @classmethod
+    def shaped_like(cls, truth: Mapping[str, Any], fixed: Mapping[str, Any]) -> tuple[int, Any]:
+        if not np.ndim(loc := truth.get("loc", 0)):
+            return 1, fixed
+        centres = np.reshape(loc, (len(loc), -1))
+        if fixed.get("k", len(loc)) != len(loc):
+            raise ValueError("fixed.k must be the length of truth.loc")
+        if (np.diff(centres[:, 0]) < 0).any():
+            raise ValueError("truth.loc must list the components in rising order")
+        return centres.shape[1], {**fixed, "k": len(loc)}
+
+    def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        """Of k clusters, at least 1 / k of the pairs lie within one."""
+        return bandwidths.by_rule(rule, sample, 1 / self.k)
+
+    def subsets(self, rows: Array) -> list[Array]:
         return [rows]
 
     def parameters(self, frame: Frame) -> list[Parameter]:
@@ -134,7 +158,19 @@ class MultivariateNormal(GaussianModel):
     """N(mean, cov), under SciPy's names."""
 
     name = "mvnormal"
-    per_column = True
+    bandwidth_by_column = True
+
+    def admitted(self, rows: Rows) -> Rows:
+        rows = super().admitted(with_variation(rows))
+        if (flat := (rows.subsample == rows.subsample[0]).all(axis=0)).any():
+            column = repr(rows.columns[flat.argmax()]) if rows.columns else flat.argmax()
+            raise ValueError(f"column {column} of data is constant, so its covariance is singular")
+        return rows
+
+    def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        """For each column apart, since their units may differ."""
+        each = [bandwidths.by_rule(rule, sample[:, [k]]) for k in range(self.d)]
+        return math.sqrt(self.d) * np.concatenate(each)
 
     def parameters(self, frame: Frame) -> list[Parameter]:
         if self.d < 2:

@@ -26,8 +26,8 @@ class Parameter:
 
     ``origin + spread * u`` is the value, its logarithm or its logit; ``spread`` makes a step of
     1 in u move the model by about a bandwidth. ``width`` is the default prior's, in u.
-    An intercept is taken at the covariates' centre; less ``lean`` times the next parameter's
-    coordinates, it is the user's, at 0.
+    An intercept is taken at the covariates' centre; less ``centring`` times the next
+    parameter's coordinates, it is the user's, at 0. ``uniform_on`` makes the default prior uniform.
     """
 
     name: str
@@ -42,7 +42,8 @@ class Parameter:
     integer: bool = False
     held: Array | None = None
     dims: tuple[str, ...] = ()
-    lean: Array | None = None
+    centring: Array | None = None
+    uniform_on: tuple[float, float] | None = None
 
     @property
     def size(self) -> int:
@@ -85,7 +86,7 @@ class Parameter:
         span = self.upper - self.lower
         return self.spread * above * below / (span if span < math.inf else 1.0)
 
-    def pull(self, u: Array, cotangent: Array) -> Array:
+    def pullback(self, u: Array, cotangent: Array) -> Array:
         """A gradient in the values, as a gradient in the coordinates."""
         return (cotangent * self.slope(u)).reshape(len(cotangent), -1)
 
@@ -139,7 +140,7 @@ class Simplex(Parameter):
     def encode(self, value: Array) -> Array:
         return np.log(value[:, :-1] / value[:, -1:])
 
-    def pull(self, u: Array, cotangent: Array) -> Array:
+    def pullback(self, u: Array, cotangent: Array) -> Array:
         value = self.decode(u)
         return (value * (cotangent - (value * cotangent).sum(axis=1, keepdims=True)))[:, :-1]
 
@@ -177,7 +178,7 @@ class Covariance(Parameter):
         factor[:, range(d), range(d)] = np.log(factor[:, range(d), range(d)])
         return factor[:, *np.tril_indices(d)]
 
-    def pull(self, u: Array, cotangent: Array) -> Array:
+    def pullback(self, u: Array, cotangent: Array) -> Array:
         d, factor = self.shape[0], self._factor(u)
         slope = np.where(np.eye(d, dtype=bool), factor, self.spread[:, None])
         return (((cotangent + cotangent.mT) @ factor) * slope)[:, *np.tril_indices(d)]
@@ -227,20 +228,22 @@ class Space:
         count = max(map(len, coded))
         return np.hstack([np.broadcast_to(u, (count, u.shape[1])) for u in coded])
 
-    def pull(self, thetas: Array, cotangents: Values) -> Array:
-        return np.hstack([p.pull(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])
+    def pullback(self, thetas: Array, cotangents: Values) -> Array:
+        return np.hstack([p.pullback(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])
 
-    def upright(self, thetas: Array, sign: int = 1) -> Array:
-        """Thetas in which no parameter leans on another; a sign of -1 undoes that."""
+    def uncentred(self, thetas: Array, sign: int = 1) -> Array:
+        """Thetas whose intercept is at covariates of 0; a sign of -1 undoes that."""
         for p, cut in self.free:
-            if p.lean is not None:
+            if p.centring is not None:
                 thetas = thetas.copy()
-                thetas[:, cut.start] -= sign * thetas[:, cut.stop : cut.stop + len(p.lean)] @ p.lean
+                thetas[:, cut.start] -= (
+                    sign * thetas[:, cut.stop : cut.stop + len(p.centring)] @ p.centring
+                )
         return thetas
 
     def to_user(self, thetas: Array) -> Values:
         """The free parameters, in the user's units."""
-        thetas = self.upright(thetas)
+        thetas = self.uncentred(thetas)
         return {p.name: p.to_user(p.decode(thetas[:, cut])) for p, cut in self.free}
 
     def with_held(self, thetas: Array) -> Values:
@@ -253,13 +256,17 @@ class Space:
             for p in self.parameters
         }
 
+    def values_at(self, theta: Array) -> Values:
+        """``with_held`` for one theta."""
+        return {name: value[0] for name, value in self.with_held(theta[None]).items()}
+
     def standard_errors(self, theta: Array, covariance: Array) -> Values:
         """By the delta method, in the user's units."""
-        covariance = self.upright(self.upright(covariance).T)
+        covariance = self.uncentred(self.uncentred(covariance).T)
         errors = {p.name: np.zeros(p.shape) for p in self.parameters}
         for p, cut in self.free:
             count = math.prod(p.shape)
-            jacobian = p.pull(theta[None, cut], np.eye(count).reshape(count, *p.shape))
+            jacobian = p.pullback(theta[None, cut], np.eye(count).reshape(count, *p.shape))
             variance = np.einsum("ij,ij->i", jacobian @ covariance[cut, cut], jacobian)
             errors[p.name] = np.abs(p.unit) * np.sqrt(np.abs(variance)).reshape(p.shape)
         return errors

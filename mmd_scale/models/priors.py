@@ -10,11 +10,13 @@ import numpy as np
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Space
 from mmd_scale.types import Array
 
-CONTAMINATION = "contamination"
+# The default prior's standard deviation, for a coordinate in units of the data's spread and for
+# a logarithm or logit. Both are wide beside any posterior, and keep the plateau's mass small.
+_WIDTH, _LOG_WIDTH = 10.0, 2.5
 
 
-def check(given: Any, names: list[str]) -> dict[str, Any]:
-    """Refuse a bad ``prior`` argument before any data is read."""
+def check(given: Any, names: list[str]) -> None:
+    """Refuse a bad ``prior`` argument before the fit."""
     if given is not None and not isinstance(given, Mapping):
         raise TypeError("prior must be a dict such as {'loc': scipy.stats.norm(0, 10)}")
     for name, law in (given or {}).items():
@@ -29,24 +31,25 @@ def check(given: Any, names: list[str]) -> dict[str, Any]:
                 f"prior[{name!r}] must be a frozen scipy.stats distribution, such as "
                 f"scipy.stats.norm(0, 10), not {law!r}"
             )
-    return dict(given or {})
 
 
 class Prior:
     """The user's laws where given. Otherwise theta's coordinates are normal around ``centre``,
-    and the contamination is uniform. The density is known up to a constant.
+    or uniform where a parameter says so. The density is known up to a constant.
     """
 
     def __init__(self, space: Space, laws: Mapping[str, Any], centre: Array) -> None:
         self.space, self.laws, self.centre = space, laws, centre
         self.lower, self.upper = np.full(space.size, -np.inf), np.full(space.size, np.inf)
         self.width = np.empty(space.size)
-        self.normal = np.array([name not in (*laws, CONTAMINATION) for name in space.labels])
+        self.normal = np.array(
+            [not (p.name in laws or p.uniform_on) for p, _ in space.free for _ in range(p.size)]
+        )
         for p, cut in space.free:
-            width = p.width if p.width is not None else 10.0 if p.linear else 2.5
+            width = p.width if p.width is not None else _WIDTH if p.linear else _LOG_WIDTH
             self.width[cut] = np.resize(width, p.size)
-            if p.name == CONTAMINATION:
-                self.lower[cut], self.upper[cut] = 0.0, 1.0
+            if p.uniform_on:
+                self.lower[cut], self.upper[cut] = p.uniform_on
             if p.name in laws:
                 self._narrow(p, cut, laws[p.name])
         self.plain = bool(self.normal.all())
@@ -71,7 +74,7 @@ class Prior:
             ends = np.array([np.broadcast_to(end, p.shape) for end in law.support()], float)
         except ValueError:
             raise ValueError(f"{label} does not fit the shape {p.shape} of {p.name}") from None
-        if p.lean is not None:  # its support is no box in theta, and the density enforces it
+        if p.centring is not None:  # its support is no box in theta, and the density enforces it
             return
         low, high = p.encode(np.clip(p.from_user(ends), p.lower, p.upper))
         self.lower[cut] = np.maximum(self.lower[cut], low - 0.5 * p.integer)
@@ -81,11 +84,11 @@ class Prior:
 
     def log_density(self, thetas: Array) -> Array:
         z = (thetas - self.centre)[:, self.normal] / self.width[self.normal]
-        total, upright = -0.5 * (z * z).sum(axis=1), self.space.upright(thetas)
+        total, uncentred = -0.5 * (z * z).sum(axis=1), self.space.uncentred(thetas)
         for p, cut in self.space.free:
             if law := self.laws.get(p.name):
                 with np.errstate(all="ignore"):
-                    density = _log_density(p, law, p.to_user(p.decode(upright[:, cut])))
+                    density = _log_density(p, law, p.to_user(p.decode(uncentred[:, cut])))
                     total += density + p.log_jacobian(thetas[:, cut])
         inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(axis=1)
         return np.where(inside & np.isfinite(total), total, -np.inf)
@@ -97,10 +100,10 @@ class Prior:
             if law := self.laws.get(p.name):
                 values = law.rvs(size=size if _joint(law) else (size, *p.shape), random_state=rng)
                 thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
-            elif p.name == CONTAMINATION:
-                thetas[:, cut] = rng.random((size, 1))
-        if any(p.lean is not None and p.name in self.laws for p, _ in self.space.free):
-            thetas = self.space.upright(thetas, -1)
+            elif p.uniform_on:
+                thetas[:, cut] = rng.uniform(*p.uniform_on, (size, 1))
+        if any(p.centring is not None and p.name in self.laws for p, _ in self.space.free):
+            thetas = self.space.uncentred(thetas, -1)
         thetas = thetas[((thetas > self.lower) & (thetas < self.upper)).all(axis=1)]
         if len(thetas) < 8:
             raise ValueError("the prior has almost no mass where its parameters are possible")

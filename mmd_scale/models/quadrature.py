@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.polynomial import chebyshev, legendre
 
-from mmd_scale.models.base import PointModel
+from mmd_scale.models.base import Numerics, PointModel
 from mmd_scale.models.parameters import Values
 from mmd_scale.types import Array
 
@@ -37,7 +37,7 @@ def _graded(least: float) -> Array:
 
 
 class QuantileModel(PointModel):
-    levels = 4
+    numerics = Numerics(4)
     edges = _graded(1e-3)
 
     @abstractmethod

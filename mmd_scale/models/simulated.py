@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from mmd_scale.models.base import Frame, PointModel
+from mmd_scale.models.base import Frame, Numerics, PointModel
 from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
 from mmd_scale.models.parameters import Parameter, Space, Values
 from mmd_scale.types import Array
 
-_REPLICATES = 11
+_REPLICATES = 11  # with the model's own, twelve give its error to within a fifth
+_BATCH = 256  # draws, and rows, for one stochastic gradient
 
 
 class _Frozen(PointModel):
-    paired = random = True
     step = 1e-4
     level = replicate = 0
     tries = 4
@@ -47,8 +47,16 @@ class _Frozen(PointModel):
         other = self.changed(spreads=spreads)
         return other.changed(space=Space(other.parameters(self.frame), self.fixed))
 
-    def views(self, rows: Array) -> list[Array]:
+    def subsets(self, rows: Array) -> list[Array]:
         return [rows]
+
+    def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
+        """The points are two independent halves. Each meets only the other, so A has no bias."""
+        halves = y.reshape(len(y), 2, -1, y.shape[2])
+        others = halves[:, ::-1].reshape(2 * len(y), -1, y.shape[2])
+        doubled = 2 * weights.reshape(len(y), 2, -1)[:, ::-1].reshape(2 * len(y), -1)
+        field = self.frame.kernel.embedding(halves.reshape(others.shape), others, doubled, gradient)
+        return field.reshape(*weights.shape, -1)
 
     def vectors(self, thetas: Array) -> Array:
         """Thetas as the user's functions take them."""
@@ -85,7 +93,7 @@ class Simulated(_Frozen):
     """Two independent scrambles of a Sobol sequence, pushed through the simulator."""
 
     name = "simulator"
-    levels = 3
+    numerics = Numerics(3, random=True)
     noise: Array
 
     def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
@@ -101,7 +109,7 @@ class Simulated(_Frozen):
                 "simulate gave two results for one theta and noise: "
                 "it must take all its randomness from noise"
             )
-        factors, jumpy = np.ones(model.space.size), False
+        factors, discontinuous = np.ones(model.space.size), False
         for j, (p, _) in enumerate(model.space.free):
             # From far too small upwards, so that the simulator never sees a wild value.
             step = 1e-9 * (abs(p.origin) or 1e-12 if p.linear else 1.0)
@@ -112,8 +120,10 @@ class Simulated(_Frozen):
                 raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
             factors[j] = step / max(moved.mean(), 1e-9)
             slight = model._moved(j, step / 64)
-            jumpy |= bool(np.count_nonzero(slight) < 0.5 * np.count_nonzero(moved))
-        return model._respread(factors).changed(jumpy=jumpy, step=0.1 if jumpy else self.step)
+            discontinuous |= bool(np.count_nonzero(slight) < 0.5 * np.count_nonzero(moved))
+        return model._respread(factors).changed(
+            discontinuous=discontinuous, step=0.1 if discontinuous else self.step
+        )
 
     def _moved(self, j: int, step: float) -> Array:
         thetas = np.outer([0, step], np.eye(self.space.size)[j])
@@ -148,10 +158,10 @@ class Simulated(_Frozen):
             y = [self._standard(self._simulate(v, self.noise)) for v in self.vectors(thetas)]
         return np.array(y), np.full((len(thetas), len(self.noise)), 1 / len(self.noise))
 
-    def pull(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
+    def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
         user = self.definition
         if user.pullback is None:
-            return super().pull(thetas, by_point, by_weight)
+            return super().pullback(thetas, by_point, by_weight)
         vectors = self.vectors(thetas)
         shape = self._simulate(vectors[0], self.noise).shape
         terms = []
@@ -167,7 +177,7 @@ class Simulated(_Frozen):
                 raise ValueError(
                     f"pullback must return {len(user.names)} numbers, none of them NaN"
                 )
-            terms.append(self.space.pull(thetas, dict(zip(user.names, pulled.T, strict=True))))
+            terms.append(self.space.pullback(thetas, dict(zip(user.names, pulled.T, strict=True))))
         return np.array(terms)
 
     def candidates(self, rows: Array) -> Array:
@@ -187,8 +197,8 @@ class Scored(_Frozen):
     """
 
     name = "score model"
-    levels = 2
-    still = True
+    numerics = Numerics(2, random=True)
+    fixed_points = True
     anchor: Array
     drawn: Array
 
@@ -210,12 +220,25 @@ class Scored(_Frozen):
                 )
         return model._respread(1 / spread).tuned(start[None], 0)
 
+    def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
+        rng = np.random.default_rng([self.frame.seed, 0x5C])
+        found = descend(lambda theta: self._score_gradient(sample, theta, rng), self.anchor)
+        return self.tuned(found[None], 0)
+
+    def _score_gradient(self, rows: Array, theta: Array, rng: np.random.Generator) -> Array:
+        """2 E[(k(Y, Y') - mean k(x, Y)) score(Y)], with a leave-one-out baseline."""
+        kernel = self.frame.kernel
+        y, score = self.fresh(theta, _BATCH, rng)
+        x = rows[rng.integers(len(rows), size=_BATCH)]
+        witness = (kernel.field(y, y)[:, 0] - 1) / (_BATCH - 1) - kernel.field(y, x)[:, 0] / _BATCH
+        return 2 * (witness - witness.mean()) @ score / (_BATCH - 1)
+
     def fresh(self, theta: Array, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
         """New standardised draws, and their scores in theta."""
         vector = self.vectors(theta[None])[0]
         rows = self._sample(vector, size, rng)
         by_name = dict(zip(self.definition.names, self._score(vector, rows, True).T, strict=True))
-        return self._standard(rows), self.space.pull(theta[None], by_name)
+        return self._standard(rows), self.space.pullback(theta[None], by_name)
 
     def _sample(self, vector: Array, size: int, rng: np.random.Generator) -> Array:
         return self._checked(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from mmd_scale.types import Array
 
 #: The most numbers that a temporary array should hold.
 BUDGET = 2**19
+#: The one theta of a model whose parameters are all fixed.
+NO_THETA = np.empty((1, 0))
 
 
 class Criterion(ABC):
@@ -37,6 +40,10 @@ class Criterion(ABC):
     def hessians(self, theta: Array, x: Array, weights: Array | None) -> tuple[Array, Array] | None:
         """``rows``, and the weighted sums of the terms' Hessians, where they have a closed form."""
         return None
+
+    def against(self, thetas: Array, other: Any) -> Array:
+        """E k(Y, Z) for each theta, where Z is from a model of this kind with all values fixed."""
+        raise NotImplementedError
 
 
 def cuts(count: int, each: float) -> Iterator[slice]:

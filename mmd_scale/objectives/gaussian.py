@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.kernels import Kernel
+from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.models.gaussian import GaussianModel
-from mmd_scale.objectives.criterion import Criterion, cuts, own_weights, total_weight
+from mmd_scale.objectives.criterion import NO_THETA, Criterion, cuts, own_weights, total_weight
 from mmd_scale.types import Array
 
 #: A value and, if asked for, its gradients in the mean and in the variance.
@@ -21,9 +21,9 @@ Smoothed = list[Array]
 class GaussianCriterion(Criterion):
     model: GaussianModel
 
-    def __init__(self, model: GaussianModel, kernel: Kernel) -> None:
+    def __init__(self, model: GaussianModel) -> None:
         self.model = model
-        self.rates, self.shares = kernel.as_gaussians()
+        self.rates, self.shares = model.frame.kernel.as_gaussians()
         weight, _, variance = model.components(model.space.decode(np.zeros((1, model.space.size))))
         self.k, self.full = weight.shape[1], variance.ndim > 2
         self.cost = self.k * len(self.rates) * (1 + model.d / 16) * (20 if self.full else 1)
@@ -63,8 +63,8 @@ class GaussianCriterion(Criterion):
             parts.append(self._terms(theta[None], values, weight, own, cross))
         return np.concatenate(parts, axis=1)
 
-    def against(self, thetas: Array, weight: Array, mean: Array, variance: Array) -> Array:
-        """E k(Y, Z) for each theta, where Z has some components of the model's own kind."""
+    def against(self, thetas: Array, other: GaussianModel) -> Array:
+        weight, mean, variance = (a[0] for a in other.components(other.space.decode(NO_THETA)))
         own = self.model.components(self.model.space.decode(thetas))
         gaps = (own[1][:, :, None] - mean).reshape(-1, 1, self.model.d)
         spread = (own[2][:, :, None] + variance).reshape(-1, *variance.shape[1:])
@@ -89,7 +89,7 @@ class GaussianCriterion(Criterion):
             if slopes:
                 scaled = [a * weight.reshape(weight.shape + (1,) * (a.ndim - 2)) for a in slopes]
                 cotangents = self.model.cotangents(values, value, *scaled)
-                term[:, 1:] = factor * self.model.space.pull(thetas, cotangents)
+                term[:, 1:] = factor * self.model.space.pullback(thetas, cotangents)
         return out
 
     def _at(self, gaps: Array, variance: Array, gradient: bool) -> Smoothed:
@@ -126,7 +126,7 @@ class GaussianCriterion(Criterion):
         count = len(self.rates)
         owners = None if owners is None else np.repeat(owners, count)
         queries = np.repeat(mean, count, axis=0)
-        field = Kernel().field(
+        field = GAUSSIAN.field(
             queries, x, weights, rates=rate.ravel(), owners=owners, gradient=gradient
         )
         field = field.reshape(len(mean), count, -1) * height[..., None]

@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmd_scale.data import execution
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.criterion import Criterion, cuts
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Curvature
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A - 2B; or w^2 A - 2wB if ``contaminated``, when theta's last coordinate is 1 - w.
-
-    An invalid theta has an infinite loss.
-    """
+    """An invalid theta has an infinite loss."""
 
     criterion: Criterion
     rows: Rows
-    contaminated: bool = False
+    contamination: Uncontaminated = field(default_factory=Uncontaminated)
+    variance: Variance = field(default_factory=Variance)
 
     @property
     def n(self) -> int:
-        return self.rows.n
+        return self.rows.count
 
     @property
     def exact(self) -> bool:
         """False where the model is simulated, so that L carries Monte Carlo error."""
-        return not self.criterion.model.random
+        return not self.criterion.model.numerics.random
 
     @property
     def roughness(self) -> float:
@@ -46,7 +46,7 @@ class Objective:
     def cheap(self) -> bool:
         """Whether passes can be spent freely."""
         return not self.rows.lazy and (
-            len(self.rows.parts) == 1 or self.rows.represents is not None
+            len(self.rows.parts) == 1 or self.rows.size < self.rows.count
         )
 
     def value(self, thetas: Array) -> Array:
@@ -58,84 +58,65 @@ class Objective:
     def _pass(self, thetas: Array, gradient: bool) -> tuple[Array, Array]:
         work = f"Scoring {len(thetas):,} points against {self.rows.size:,} rows"
         execution.announce(self.seconds * len(thetas), work, "Fewer draws would be quicker.")
-        sums = functools.partial(_sums, self.criterion, self.own(thetas), gradient)
+        sums = functools.partial(_sums, self.criterion, self.contamination.own(thetas), gradient)
         terms = self.rows.reduce(sums, "loss-gradient" if gradient else "loss")
-        return self.loss(thetas, terms / self.n)
+        return self.loss(thetas, terms / self.rows.total_weight)
 
     def by_row(self, theta: Array, x: Array) -> Array:
         """The loss of each of some standardised rows."""
-        return self.loss(theta[None], self.criterion.rows(self.own(theta), x, False))[0]
-
-    def own(self, thetas: Array) -> Array:
-        """The model's part of thetas."""
-        return thetas[..., :-1] if self.contaminated else thetas
+        terms = self.criterion.rows(self.contamination.own(theta), x, False)
+        return self.loss(theta[None], terms)[0]
 
     def loss(self, thetas: Array, terms: Array) -> tuple[Array, Array]:
         """Values and gradients, from a criterion's terms."""
-        both = _combine(thetas, terms, self.contaminated)
+        both = self.contamination.loss(thetas, terms)
         return np.where(np.isnan(both[:, 0]), np.inf, both[:, 0]), np.nan_to_num(both[:, 1:])
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
         """One pass. Without a closed form, H is the gradient's difference along ``steps``' rows."""
-        stencil = np.vstack([theta + steps, theta - steps])
-        look = functools.partial(_curvature, self.criterion, self.contaminated, theta, stencil)
-        terms, moments, hessians, differenced = (
-            total / self.n for total in self.rows.reduce(look, "curvature", _add_each)
-        )
+        stencil, total = np.vstack([theta + steps, theta - steps]), self.rows.total_weight
+        parts = self.criterion, self.contamination, self.variance
+        look = functools.partial(_curvature, *parts, theta, stencil)
+        terms, moments, hessians, differenced = self.rows.reduce(look, "curvature", _add_each)
+        terms = terms / total
         value, gradient = (a[0] for a in self.loss(theta[None], terms[:, None]))
         if hessians.size:
-            hessian = _hessian(theta, terms, hessians, self.contaminated)
+            hessian = self.contamination.hessian(theta, terms, hessians / total)
         else:
-            up, down = np.split(self.loss(stencil, differenced)[1], 2)
+            up, down = np.split(self.loss(stencil, differenced / total)[1], 2)
             hessian = np.linalg.solve(steps, (up - down) / 2)
-        scatter = moments - np.outer(gradient, gradient)
-        return Curvature(theta, value, gradient, (hessian + hessian.T) / 2, scatter, terms[:, 0])
+        spread = self.variance.covariance(moments, gradient, self.rows)
+        return Curvature(theta, value, gradient, (hessian + hessian.T) / 2, spread, terms[:, 0])
 
 
 def _sums(criterion: Criterion, thetas: Array, gradient: bool, block: Block) -> Array:
-    return criterion.sums(thetas, block.x, block.weights, gradient)
-
-
-def _combine(thetas: Array, terms: Array, contaminated: bool) -> Array:
-    a, b = terms
-    if not contaminated:
-        return a - 2 * b
-    w = 1 - thetas[:, -1:]
-    return np.hstack([w * w * a - 2 * w * b, 2 * (b[:, :1] - w * a[:, :1])])
-
-
-def _hessian(theta: Array, terms: Array, hessians: Array, contaminated: bool) -> Array:
-    if not contaminated:
-        return hessians[0] - 2 * hessians[1]
-    w, (a, b) = 1 - theta[-1], terms
-    mixed = 2 * (b[1:] - w * a[1:])
-    return np.block(
-        [[w * w * hessians[0] - 2 * w * hessians[1], mixed[:, None]], [mixed, 2 * a[0]]]
-    )
+    return criterion.sums(thetas, block.x, block.weight, gradient)
 
 
 def _curvature(
-    criterion: Criterion, contaminated: bool, theta: Array, stencil: Array, block: Block
+    criterion: Criterion,
+    contamination: Uncontaminated,
+    variance: Variance,
+    theta: Array,
+    stencil: Array,
+    block: Block,
 ) -> list[Array]:
-    """Sums of the terms, of the gradients' outer products, and of what gives the Hessian."""
-    p = len(theta) - contaminated
-    weights = np.ones(len(block.x)) if block.weights is None else block.weights
-    terms, moments = np.zeros((2, 1 + p)), np.zeros((len(theta),) * 2)
-    hessians = []
-    for cut in cuts(len(block.x), 4 * (1 + p)):
-        x, w = block.x[cut], weights[cut]
-        if closed := criterion.hessians(theta[:p], x, w):
+    """Sums of the terms, of what gives J, and of what gives the Hessian."""
+    own, nothing = contamination.own(theta), np.empty(0)
+    terms, moments, hessians = np.zeros((2, 1 + len(own))), [], []
+    for cut in cuts(len(block.x), 4 * (1 + len(own))):
+        some = block.cut(cut)
+        if closed := criterion.hessians(own, some.x, some.weights):
             hessians.append(closed[1])
-        each = closed[0] if closed else criterion.rows(theta[:p], x, True)
-        terms += w @ each
-        gradients = _combine(theta[None], each, contaminated)[:, 1:]
-        moments += (gradients.T * w) @ gradients
-    nothing = np.empty(0)
+        each = closed[0] if closed else criterion.rows(own, some.x, True)
+        terms += some.weights @ each
+        moments.append(variance.sums(contamination.loss(theta[None], each)[:, 1:], some))
+    if not moments:
+        return [terms, nothing, nothing, nothing]
     if hessians:
-        return [terms, moments, np.sum(hessians, axis=0), nothing]
-    if not len(block.x):
-        return [terms, moments, nothing, nothing]
-    return [terms, moments, nothing, _sums(criterion, stencil[:, :p], True, block)]
+        return [terms, np.sum(moments, axis=0), np.sum(hessians, axis=0), nothing]
+    differenced = _sums(criterion, contamination.own(stencil), True, block)
+    return [terms, np.sum(moments, axis=0), nothing, differenced]
 
 
 def _add_each(group: list[list[Array]]) -> list[Array]:

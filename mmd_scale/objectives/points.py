@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.kernels import Kernel
 from mmd_scale.models.base import PointModel
 from mmd_scale.objectives.criterion import (
+    NO_THETA,
     Criterion,
     cuts,
     differenced,
@@ -19,17 +19,17 @@ from mmd_scale.types import Array
 class PointCriterion(Criterion):
     model: PointModel
 
-    def __init__(self, model: PointModel, kernel: Kernel) -> None:
-        self.model, self.kernel = model, kernel
+    def __init__(self, model: PointModel) -> None:
+        self.model, self.kernel, self.roughness = model, model.frame.kernel, model.roughness()
         count = int(model.counts(np.zeros((1, model.space.size)))[0])
-        self.cost = 0.1 if not kernel.smooth and model.d == 1 else count * (1 + model.d / 16)
-        if model.jumpy:
-            self.roughness = 0.2
-        elif not (kernel.smooth or model.still):  # a kink wherever a point crosses a row
-            self.roughness = 0.05 if count > 1 else 0.5 * model.frame.n**-0.2
+        self.cost = 0.1 if not self.kernel.smooth and model.d == 1 else count * (1 + model.d / 16)
+
+    def against(self, thetas: Array, other: PointModel) -> Array:
+        y, weights = other.points(NO_THETA, NO_THETA)
+        return self.sums(thetas, y[0], weights[0], False)[1, :, 0]
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        if gradient and self.model.jumpy:
+        if gradient and self.model.discontinuous:
             return differenced(
                 lambda at: self.sums(at, x, weights, False)[..., 0], thetas, self.model.steps
             )
@@ -49,27 +49,19 @@ class PointCriterion(Criterion):
         invalid = np.isnan(y).any(axis=(1, 2)) | np.isnan(p).any(axis=1)
         if invalid.any():
             y, p = np.nan_to_num(y), np.nan_to_num(p)
-        fields = np.stack([self._own(y, p, gradient), self._data(y, x, weights, gradient)])
+        fields = np.stack(
+            [self.model.own_embedding(y, p, gradient), self._data(y, x, weights, gradient)]
+        )
         terms = (fields[..., 0] * p).sum(axis=-1)[..., None]
         if gradient:
-            slopes = self.model.pull(thetas, fields[..., 1:] * p[..., None], fields[..., 0])
+            slopes = self.model.pullback(thetas, fields[..., 1:] * p[..., None], fields[..., 0])
             slopes[0] *= 2
             terms = np.concatenate([terms, slopes], axis=-1)
         terms[:, invalid] = np.nan
         return terms
 
-    def _own(self, y: Array, p: Array, gradient: bool) -> Array:
-        if not self.model.paired:
-            return self.kernel.embedding(y, y, p, gradient)
-        # Each half meets only the other, which leaves A without the bias of a point's own pair.
-        halves = y.reshape(len(y), 2, -1, y.shape[2])
-        others = halves[:, ::-1].reshape(2 * len(y), -1, y.shape[2])
-        weights = 2 * p.reshape(len(y), 2, -1)[:, ::-1].reshape(2 * len(y), -1)
-        field = self.kernel.embedding(halves.reshape(others.shape), others, weights, gradient)
-        return field.reshape(*p.shape, -1)
-
     def _data(self, y: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        if self.model.still and self.model.d == 1 and (weights is None or weights.ndim == 1):
+        if self.model.fixed_points and self.model.d == 1 and (weights is None or weights.ndim == 1):
             distinct, where = np.unique(y, return_inverse=True)
             field = self.kernel.embedding(distinct[None, :, None], x, weights, gradient)
             return field[0, where.reshape(y.shape[:2])]
@@ -78,7 +70,7 @@ class PointCriterion(Criterion):
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         def terms(at: Array) -> Array:
             y, p = self.model.points(at[None], theta[None])
-            own = (self._own(y, p, False)[..., 0] * p).sum()
+            own = (self.model.own_embedding(y, p, False)[..., 0] * p).sum()
             cross = self.kernel.embedding(x[None], y[0], p[0], False)[0, :, 0]
             return np.stack([np.full(len(x), own), cross])
 

@@ -7,33 +7,33 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmd_scale.data import execution
 from mmd_scale.data.rows import Block
 from mmd_scale.objectives.criterion import Criterion, cuts
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Function
 
 _STREAM = 0xB007
-_HELD = 2**13
+_HELD = 2**13  # rows, whose weights for a batch of draws then take 32 MB
 
 
 @dataclass(frozen=True)
 class Resampled:
     """A row's weight depends on the seed, the draw and the row's number, never on the chunks.
 
-    On a summary, ``lumps`` holds points with counts. Their gamma weights less those counts carry
+    On a summary, ``noisy`` holds points with counts. Their gamma weights less those counts carry
     the noise, and the summary's own points carry the loss.
     """
 
     objective: Objective
     seed: int
-    lumps: tuple[Array, Array] | None = None
+    noisy: Block | None = None
 
     @property
     def local(self) -> bool:
         """Whether a batch of draws can hold its weights, and so be one task."""
         rows = self.objective.rows
-        return self.lumps is not None or (self.objective.cheap and rows.size <= _HELD)
+        return self.noisy is not None or (self.objective.cheap and rows.size <= _HELD)
 
     def function(self, draws: Array) -> Function:
         """The losses of some numbered draws."""
@@ -43,21 +43,23 @@ class Resampled:
         objective = self.objective
 
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
-            terms = objective.criterion.sums(objective.own(thetas), x, weights[index], True)
+            terms = objective.criterion.sums(
+                objective.contamination.own(thetas), x, weights[index], True
+            )
             return objective.loss(thetas, terms)
 
         return function
 
     def _held(self, draws: Array) -> tuple[Array, Array]:
-        rows = self.objective.rows
-        x = np.concatenate([rows.cleaner(part) for part in rows.parts])
-        if self.lumps is None or rows.weights is None:
+        whole = self.objective.rows.whole()
+        x = whole.x
+        if self.noisy is None:
             weights = _exponentials(self.seed, draws, 0, len(x))
         else:
-            points, counts = self.lumps
+            points, counts = self.noisy.x, self.noisy.weights
             rngs = (np.random.default_rng([self.seed, _STREAM, draw]) for draw in draws)
             noise = np.array([rng.standard_gamma(counts) for rng in rngs]) - counts
-            base = np.broadcast_to(np.concatenate(rows.weights), (len(draws), len(x)))
+            base = np.broadcast_to(whole.weights, (len(draws), len(x)))
             x, weights = np.r_[x, points], np.hstack([base, noise])
         return x, weights / weights.sum(axis=1, keepdims=True)
 
@@ -66,7 +68,7 @@ class Resampled:
         seconds = len(draws) * (objective.seconds + 1e-8 * objective.n)
         execution.announce(8 * seconds, "The bootstrap", "method='mcmc' would be quicker.")
         sums = functools.partial(
-            _sums, objective.criterion, objective.own(thetas), self.seed, draws
+            _sums, objective.criterion, objective.contamination.own(thetas), self.seed, draws
         )
         totals = objective.rows.reduce(sums, "bootstrap")
         return objective.loss(thetas, totals[..., :-1] / totals[..., -1:])

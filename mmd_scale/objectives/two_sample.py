@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data import execution
-from mmd_scale.data.rows import Cleaner, Rows
+from mmd_scale.data.rows import Block, Cleaner, Rows
 from mmd_scale.kernels import Kernel
+from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 # Panels are cut from the rows without regard to their chunks. So the graph has at most 2,080
@@ -100,14 +100,12 @@ def _panels(rows: Rows, metric: _Metric) -> list[Any]:
     edges = np.arange(count + 1) * rows.size // count
     starts = np.array(rows.starts)
     ends = starts + rows.lengths
-    weights = None if rows.weights is None else np.concatenate(rows.weights)
     local = _is_local(rows)
     parts = rows.parts if rows.lazy or local else [execution.shared(part) for part in rows.parts]
     panels = []
     for low, high in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
         used = np.flatnonzero((starts < high) & (ends > low))
-        own = None if weights is None else weights[low:high]
-        cut = functools.partial(_cut, rows.cleaner, metric, starts[used], low, high, own)
+        cut = functools.partial(_cut, rows.cleaner, metric, starts[used], low, high)
         chosen = [parts[i] for i in used.tolist()]
         panels.append(cut(*chosen) if local else execution.task("panel", cut, *chosen))
     return panels
@@ -119,15 +117,15 @@ def _cut(
     starts: Array,
     low: int,
     high: int,
-    weights: Array | None,
     *parts: Any,
 ) -> Panel:
     pieces = [
-        cleaner(part, start)[max(low - start, 0) : high - start]
+        cleaner(part, start).cut(slice(max(low - start, 0), high - start))
         for part, start in zip(parts, starts, strict=True)
     ]
+    x, weights = Block.joined(pieces)[:2]
     with np.errstate(over="ignore"):
-        return np.clip(np.concatenate(pieces) / metric.unit, -1e300, 1e300), weights
+        return np.clip(x / metric.unit, -1e300, 1e300), weights
 
 
 def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmd_scale import __version__
-from mmd_scale.data import locations
+from mmd_scale.runtime import locations
 
 FORMAT_VERSION = 1
 

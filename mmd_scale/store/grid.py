@@ -110,7 +110,7 @@ class Grid:
 
     @classmethod
     def prepared(cls, lease: Lease, layout: Layout) -> Grid:
-        """Create the store, or grow it."""
+        """Create the store, or give it more cells and any variables that it lacks."""
         location, axes, run = lease.store, dict(layout.axes), layout.run
         attributes = format.stamp(layout.kind) | layout.attributes
         attributes |= {"configuration": json.dumps(layout.settings)}
@@ -121,7 +121,8 @@ class Grid:
                 for dim, values in layout.axes.items():
                     known = old[f"status/{dim}"][:]
                     axes[dim] = np.r_[known, values[~np.isin(values, known)]]
-                if old[DONE].shape == tuple(map(len, axes.values())):
+                complete = all(name in old for name in layout.variables)
+                if complete and old[DONE].shape == tuple(map(len, axes.values())):
                     return cls(lease, tuple(axes))
             else:
                 format.begin(location, attributes)

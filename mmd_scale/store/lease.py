@@ -23,7 +23,7 @@ from typing import Any
 import filelock
 import psutil
 
-from mmd_scale.data import locations
+from mmd_scale.runtime import locations
 
 _RENEWAL, _PATIENCE = 3.0, 20.0  # seconds
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)

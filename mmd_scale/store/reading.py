@@ -6,7 +6,7 @@ from typing import Any
 
 import xarray as xr
 
-from mmd_scale.data import locations
+from mmd_scale.runtime import locations
 from mmd_scale.store import format
 
 

@@ -13,24 +13,24 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from mmd_scale.api.draws import Draws
-from mmd_scale.api.estimation import Estimate, estimate, within_bounds
-from mmd_scale.api.posterior import prepare
-from mmd_scale.api.problem import pose
-from mmd_scale.api.result import from_estimate
-from mmd_scale.data import execution
+from mmd_scale.baselines import BASELINES, likelihood
+from mmd_scale.baselines.finite import Skeleton
+from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.estimation import Estimate, estimate
+from mmd_scale.engine.posing import pose
 from mmd_scale.errors import MMDWarning
 from mmd_scale.models.parameters import Values
+from mmd_scale.notes import Note, doubts
+from mmd_scale.results.fit import as_fit
+from mmd_scale.runtime import execution
 from mmd_scale.store.grid import Batch, Grid
-from mmd_scale.sweeps import likelihood, medians
-from mmd_scale.sweeps.finite import Skeleton
-from mmd_scale.sweeps.plan import CELL, METHODS, Plan
-from mmd_scale.sweeps.population import Ruler
+from mmd_scale.sweeps.plan import CELL, Plan
+from mmd_scale.sweeps.population import DistanceFromP0
 from mmd_scale.types import Array
 
-_TRIES = 2
+_TRIES = 2  # a fault of the machine's may pass
 _ENDS = np.array([0.025, 0.975])
-_MEASURED_DRAWS = 32
+_MEASURED_DRAWS = 32  # of a posterior, whose mean distance is then averaged over many cells
 
 
 def run_batch(plan: Plan, grid: Grid, batch: Batch) -> int:
@@ -46,7 +46,7 @@ def compute(
     """Each variable with the seeds on its first axis, and each cell's reason for failing."""
     plan.population.file()  # a file that is gone or changed is no fault of a cell's
     finite = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
-    skeleton = Skeleton(plan.model, finite) if finite else None
+    skeleton = Skeleton(plan.model, finite.values) if finite else None
     results, errors = [], []
     with execution.serial(), warnings.catch_warnings():
         warnings.simplefilter("ignore", MMDWarning)  # a cell records its own
@@ -85,14 +85,17 @@ class _Cell:
 
     @functools.cached_property
     def found(self) -> Estimate:
-        return estimate(self.problem, self.config.alpha, self.config.summary)
+        return estimate(self.problem)
 
     def _stat(self, name: str, value: Any, place: Any = ...) -> None:
         self.out[f"sample_stats/{name}"][place] = value
 
+    def _record(self, estimator: str, notes: Sequence[Note]) -> None:
+        self.doubts += [f"{estimator}: [{each.code}] {each.text}" for each in doubts(notes)]
+
     def run(self) -> dict[str, Array]:
         model, out = self.problem.model, self.out
-        ruler = Ruler(self.plan.population, self.epsilon, model.frame)
+        distance = DistanceFromP0(self.plan.population, self.epsilon, model.frame)
         free = [p.name for p, _ in self.plan.space.free]
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()
@@ -110,13 +113,13 @@ class _Cell:
                 out[f"estimates/{key}"][i] = values.get(key, np.nan)
                 out[f"intervals/{key}"][i] = ends.get(key, np.nan)
             point = {key: out[f"estimates/{key}"][i : i + 1] for key in free}
-            self._stat("distance", ruler.of_values(model, point)[0], i)
+            self._stat("distance", distance.of_values(model, point)[0], i)
             if name in self.plan.groups:
                 some = {k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in flat.items()}
-                self._stat("posterior_distance", ruler.of_values(model, some).mean(), i)
+                self._stat("posterior_distance", distance.of_values(model, some).mean(), i)
         by_column = out["sample_stats/bandwidth"].ndim
         self._stat("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
-        self._stat("truth_distance", ruler.of_truth())
+        self._stat("truth_distance", distance.of_truth())
         self._stat("warnings", "\n".join(self.doubts))
         self._stat("seconds", time.perf_counter() - self.began)
         return out
@@ -125,28 +128,27 @@ class _Cell:
         """An estimate, and its 95% intervals if it has any."""
         model, rows = self.problem.model, self.problem.data
         if name == "mmd":
-            found = within_bounds(self.found)
-            self.doubts += [f"mmd: {doubt}" for doubt in found.doubts]
-            fit = from_estimate(found)
+            fit = as_fit(self.found)
+            self._record(name, fit._notes)
             margins = {k: np.multiply.outer(ndtri(_ENDS), v) for k, v in fit.stderr.items()}
             return fit.params, {k: v + margins[k] for k, v in fit.params.items()}
         if name in ("yatracos", "rho"):
             return {self.skeleton.name: getattr(self.skeleton, name)(rows)}, {}
-        rules = {"mle": likelihood.mle, "moments": likelihood.moments, "median": medians.median}
-        return rules[name](model, rows), {}
+        rule = BASELINES[name](model)
+        assert rule  # the plan has checked it
+        return rule(rows), {}
 
     def _draws(self, name: str) -> Values:
         config = self.config
         if name == "bayes":
             shape, prior = (config.chains, config.draws), config.laws.get("loc")
             return likelihood.bayes(self.problem.model, self.problem.data, prior, shape, self.seed)
-        laws = config.laws, config.alpha, config.approximation
-        posterior = prepare(self.found, METHODS[name], self.seed, *laws)
+        posterior = config.sampling(name).prepare(self.found, self.seed)
         drawn = Draws.of(posterior, config.chains, config.draws)
-        self.doubts += [f"{name}: {doubt}" for doubt in drawn.doubts]
+        self._record(name, drawn.notes)
         if posterior.target:
             self._stat("alpha", posterior.target.calibration.alpha)
-        if name == "mmd_bayes":
+        if not posterior.sampler.independent:
             self._stat("r_hat", drawn.mixing.r_hat)
             self._stat("ess_bulk", drawn.mixing.ess_bulk)
         return drawn.values()

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.api.draws import Draws, own_axes
-from mmd_scale.api.posterior import Posterior
-from mmd_scale.api.sampling import MOST_DRAWS
-from mmd_scale.data import execution
 from mmd_scale.data.files.source import Source
-from mmd_scale.errors import warn
+from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.posterior import Posterior
+from mmd_scale.engine.sampling import MOST_DRAWS
 from mmd_scale.inference.diagnostics import Mixing, mixing
+from mmd_scale.notes import note, warn_of
+from mmd_scale.results.tree import attributes, own_axes
+from mmd_scale.runtime import execution
 from mmd_scale.store import format
 from mmd_scale.store.grid import Batch, Grid, Layout, Variable
 from mmd_scale.sweeps.config import DataJob
@@ -63,13 +64,13 @@ def chains_layout(job: DataJob, drawn: Draws) -> Layout:
         f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
     }
     problem, settings = drawn.posterior.found.problem, _settings(job, drawn)
-    settings["data"]["rows"] = problem.data.n
-    skipped = ("r_hat", "ess_bulk", "notes", "passes")
-    attributes = {key: value for key, value in drawn.attributes().items() if key not in skipped}
-    attributes["estimate"] = json.dumps(_estimate(drawn).tolist())
+    settings["data"]["rows"] = problem.data.count
+    skipped = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
+    facts = {key: value for key, value in attributes(drawn).items() if key not in skipped}
+    facts["estimate"] = json.dumps(_estimate(drawn).tolist())
     run = min(_CHAINS_TO_A_BATCH, max(1, 2**22 // (job.draws * problem.space.size)))
     axes, others["draw"] = {"chain": np.arange(job.chains)}, np.arange(job.draws)
-    return Layout("chains", axes, others, run, variables, settings, {"chain": "chains"}, attributes)
+    return Layout("chains", axes, others, run, variables, settings, {"chain": "chains"}, facts)
 
 
 def _estimate(drawn: Draws) -> Array:
@@ -104,14 +105,11 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     posterior = tree["posterior"].to_dataset()
     each = sum(variable[0].size for variable in posterior.values())
     posterior = posterior.isel(chain=slice(max(MOST_DRAWS // 10 // each, 4))).compute()
-    if tree.attrs["method"] != "mcmc":
+    if "acceptance_rate" not in tree.get("sample_stats", ()):
         return posterior, {}
     found = mixing(np.dstack([v.values.reshape(*v.shape[:2], -1) for v in posterior.values()]))
     if found.poor:
-        warn(
-            f"the chains mix poorly: R-hat is {found.r_hat:.3f} "
-            f"and the bulk ESS {found.ess_bulk:.0f}"
-        )
+        warn_of([note("poor-mixing", r_hat=found.r_hat, ess=found.ess_bulk)])
     return posterior, {"r_hat": found.r_hat, "ess_bulk": found.ess_bulk}
 
 
@@ -131,7 +129,7 @@ def refit(
     variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
     others["bandwidth_column"] = np.arange(len(bandwidth))
     others |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
-    facts = drawn.attributes()
+    facts = attributes(drawn)
     values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
     values |= {f"sample_stats/{name}": np.array([facts.get(name, np.nan)]) for name in _FACTS}
     values["sample_stats/bandwidth"] = bandwidth[None]

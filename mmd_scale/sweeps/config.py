@@ -8,27 +8,40 @@ import tomllib
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from mmd_scale.api.problem import Settings
-from mmd_scale.api.sampling import Sampling
-from mmd_scale.data import locations
 from mmd_scale.data.files.columns import Request
+from mmd_scale.engine.methods import METHODS
+from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.settings import Settings, taken
+from mmd_scale.errors import one_of
+from mmd_scale.kernels import kernel_named
 from mmd_scale.models.catalogue import scipy_family
+from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000
-Estimator = Literal[
-    "mle",
-    "median",
-    "moments",
-    "bayes",
-    "yatracos",
-    "rho",
-    "mmd",
-    "mmd_bayes",
-    "mmd_vi",
-    "mmd_bootstrap",
-]
+POINT_ESTIMATORS = ("mle", "median", "moments", "yatracos", "rho", "mmd")
+
+
+def posterior_estimators() -> dict[str, str]:
+    """The estimator for each method of ``sample``."""
+    return {"mmd_bayes" if name == "mcmc" else f"mmd_{name}": name for name in METHODS}
+
+
+def _estimator(name: str) -> str:
+    one_of("estimator", name, (*POINT_ESTIMATORS, "bayes", *posterior_estimators()))
+    return name
+
+
+Estimator = Annotated[str, AfterValidator(_estimator)]
 Count = Annotated[int, Field(ge=1)]
 
 
@@ -126,6 +139,10 @@ class FiniteGrid(Table):
     high: float
     points: Annotated[int, Field(ge=2, le=301)] = 101
 
+    @property
+    def values(self) -> Any:
+        return np.linspace(self.low, self.high, self.points)
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.low >= self.high:
@@ -136,7 +153,7 @@ class FiniteGrid(Table):
 class Job(Table):
     model: str = "normal"
     fixed: dict[str, Any] = {}
-    kernel: Literal["gaussian", "laplace", "cauchy"] = "gaussian"
+    kernel: str = "gaussian"
     bandwidth: Any = "robust"
     estimate_contamination: bool = False
     summary: bool | None = None
@@ -146,6 +163,11 @@ class Job(Table):
     chains: Count = 4
     draws: Count = 1000
     cluster: Cluster = Cluster()
+
+    @field_validator("kernel")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        return kernel_named(name).name
 
     @classmethod
     def load(cls, path: Any) -> Self:
@@ -187,17 +209,8 @@ class Job(Table):
         return {name: None if value == "free" else value for name, value in self.fixed.items()}
 
     def settings(self, seed: int, covariates: Any = None) -> Settings:
-        return Settings(
-            self.model,
-            self.held,
-            covariates,
-            self.kernel,
-            self.bandwidth,
-            self.estimate_contamination,
-            "omit",
-            self.summary,
-            seed,
-        )
+        own = {"fixed": self.held, "covariates": covariates, "nan_policy": "omit", "seed": seed}
+        return taken(Settings, dict(self) | own)
 
     @property
     def laws(self) -> dict[str, Any]:
@@ -223,6 +236,15 @@ class Sweep(Job):
     ]
     outliers: Outliers | None = None
     grid: FiniteGrid | None = None
+
+    def sampling(self, estimator: str) -> Sampling:
+        """With those of the options that the estimator's method uses."""
+        method = METHODS[posterior_estimators()[estimator]]
+        given = {"prior": self.laws, "alpha": self.alpha, "approximation": self.approximation}
+        options = {name: given[name] for name in method.options}
+        return taken(
+            Sampling, {"method": method.name, "chains": self.chains, "draws": self.draws} | options
+        )
 
     @field_validator("n", mode="before")
     @classmethod
@@ -259,9 +281,14 @@ class DataJob(Job):
     """One posterior of one data set."""
 
     data: Data
-    method: Literal["mcmc", "vi", "bootstrap"] = "mcmc"
+    method: str = "mcmc"
     seed: Annotated[int, Field(ge=0)] = 0
     chains: Annotated[int, Field(ge=1, le=1_000_000)] = 4
 
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        self.sampling(1)
+        return self
+
     def sampling(self, chains: int) -> Sampling:
-        return Sampling(self.laws, self.alpha, self.method, self.approximation, chains, self.draws)
+        return taken(Sampling, dict(self) | {"prior": self.laws, "chains": chains})

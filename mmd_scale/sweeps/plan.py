@@ -9,26 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.api.draws import own_axes
-from mmd_scale.api.estimation import estimate, within_bounds
-from mmd_scale.api.problem import check_model, pose, space_of
-from mmd_scale.api.result import from_estimate
-from mmd_scale.api.sampling import Sampling
-from mmd_scale.data import bandwidth, execution
-from mmd_scale.data.summary import obstacle
-from mmd_scale.kernels import Kernel
+from mmd_scale.baselines import BASELINES
+from mmd_scale.baselines.finite import Skeleton
+from mmd_scale.data import bandwidth
+from mmd_scale.data.summary_rule import SummaryRule
+from mmd_scale.engine.posing import check_model, pose
+from mmd_scale.engine.sampling import Sampling
+from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
-from mmd_scale.models.catalogue import resolve
+from mmd_scale.models.catalogue import BUILT_IN, resolve
 from mmd_scale.models.parameters import Space
+from mmd_scale.objectives.contamination import contamination
+from mmd_scale.results.fit import fitted
+from mmd_scale.results.tree import own_axes
+from mmd_scale.runtime import execution
 from mmd_scale.store.grid import Layout, Variable
-from mmd_scale.sweeps.config import Sweep
-from mmd_scale.sweeps.finite import Skeleton
-from mmd_scale.sweeps.likelihood import has_density
+from mmd_scale.sweeps.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.sweeps.population import Population, file_rows, fingerprint
 
 CELL = ("epsilon", "n", "seed")
-METHODS = {"mmd_bayes": "mcmc", "mmd_vi": "vi", "mmd_bootstrap": "bootstrap"}
+# A batch's draws are one chunk, and its rows take seconds to make.
 _CHUNK_BYTES, _BATCH_NUMBERS = 2**25, 2 * 10**8
 
 
@@ -45,8 +46,7 @@ class Plan:
         plan = _from_file(config) if config.data else _from_truth(config)
         model, d = plan.model, plan.model.d
         bandwidth.given(config.bandwidth, d)
-        if config.summary and (why := obstacle(Kernel(config.kernel), d)):
-            raise ValueError(f"summary = true is impossible: {why}")
+        SummaryRule.of(config.summary, kernel_named(config.kernel), d)
         priors.check(config.laws, [p.name for p, _ in plan.space.free])
         if plan.groups:
             Sampling(chains=config.chains, draws=config.draws).check_size(plan.space.size)
@@ -54,22 +54,24 @@ class Plan:
             if np.shape(value) not in ((), (d,)):
                 raise ValueError(f"outliers.{key} must be a number, or one for each of {d} columns")
         for name in config.estimators:
+            if name in posterior_estimators():
+                config.sampling(name).check(plan.space)
             if why := _obstacle(name, config, model):
                 raise ValueError(f"estimators: {name!r} is impossible here, as {why}")
         if config.grid and {"yatracos", "rho"} & set(config.estimators):
-            true = plan.population.values[Skeleton(model, config.grid).name]
+            true = plan.population.values[Skeleton(model, config.grid.values).name]
             if not config.grid.low <= true <= config.grid.high:
                 raise ValueError(f"grid must span the truth, {true:g}")
         return plan
 
     @property
     def space(self) -> Space:
-        return space_of(self.model, self.config.estimate_contamination)
+        return contamination(self.config.estimate_contamination).space(self.model.space)
 
     @property
     def groups(self) -> dict[str, str]:
         """The group that holds each posterior estimator's draws."""
-        names = [name for name in self.config.estimators if name in (*METHODS, "bayes")]
+        names = [name for name in self.config.estimators if name not in POINT_ESTIMATORS]
         return {name: f"posterior_{name}" if i else "posterior" for i, name in enumerate(names)}
 
     @functools.cached_property
@@ -85,7 +87,7 @@ class Plan:
             variables[f"intervals/{p.name}"] = Variable((*each, "end", *p.dims))
             for group in self.groups.values():
                 variables[f"{group}/{p.name}"] = Variable((*CELL, "chain", "draw", *p.dims))
-        by_column = self.model.per_column or np.ndim(config.bandwidth) > 0
+        by_column = self.model.bandwidth_by_column or np.ndim(config.bandwidth) > 0
         stats = dict.fromkeys(
             ["alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"], Variable(CELL)
         )
@@ -129,16 +131,9 @@ class Plan:
 
 
 def _from_truth(config: Sweep) -> Plan:
-    truth, fixed = config.truth or {}, config.held
-    centre = truth.get("mean", truth.get("loc", 0))
-    shape = np.shape(centre)[config.model == "normal_mixture" :]
-    d = config.dimension or (shape[0] if shape else len(truth.get("cov", [0])))
-    if config.model == "normal_mixture" and np.ndim(centre):
-        if fixed.get("k", len(centre)) != len(centre):
-            raise ValueError("fixed.k must be the length of truth.loc")
-        if (np.diff(np.reshape(centre, (len(centre), -1))[:, 0]) < 0).any():
-            raise ValueError("truth.loc must list the components in rising order")
-    model = resolve(config.model, fixed | _components(config, centre), d)
+    truth = config.truth or {}
+    d, fixed = BUILT_IN.get(config.model, Model).shaped_like(truth, config.held)
+    model = resolve(config.model, fixed, d := config.dimension or d)
     check_model(model)
     if absent := [p.name for p, _ in model.space.free if p.name not in truth]:
         raise ValueError(f"truth lacks {absent[0]!r}, a free parameter of the {model.name} model")
@@ -149,17 +144,13 @@ def _from_truth(config: Sweep) -> Plan:
     return Plan(config, model, Population(whole, config.outliers))
 
 
-def _components(config: Sweep, centre: Any) -> dict[str, int]:
-    return {"k": len(centre)} if config.model == "normal_mixture" and np.ndim(centre) else {}
-
-
 def _from_file(config: Sweep) -> Plan:
     assert config.data
     x, columns = file_rows(config.data)
     if max(config.n) > len(x):
         raise ValueError(f"n = {max(config.n):,} exceeds the {len(x):,} complete rows of data.path")
     with execution.serial():
-        found = from_estimate(within_bounds(estimate(pose(x, config.settings(0)))))
+        found = fitted(pose(x, config.settings(0)))
     if not found.converged:
         raise ValueError(f"the fit to all of data.path cannot be the truth: {found.notes[0]}")
     model = resolve(config.model, config.held, x.shape[1])
@@ -171,17 +162,9 @@ def _from_file(config: Sweep) -> Plan:
 
 
 def _obstacle(name: str, config: Sweep, model: Model) -> str | None:
-    mixture, free = model.name == "normal_mixture", model.space.labels
-    if name in ("mle", "yatracos", "rho") and not has_density(model):
-        return f"the {model.name} model has no density"
-    if (name in ("median", "moments") and mixture) or (
-        name == "moments" and model.name == "g_and_k"
-    ):
-        return f"it has no form for the {model.name} model"
-    if name == "moments" and hasattr(model, "law") and len(free) > 4:
-        return "it matches at most four moments"
-    if name == "mmd_vi" and model.space.integer.any():
-        return "it needs continuous parameters"
+    free = model.space.labels
+    if name in BASELINES and BASELINES[name](model) is None:
+        return f"it has no form for the {model.name} model with these free parameters"
     if name == "bayes":
         if model.name != "normal" or "loc" not in free:
             return "it is for the mean of the normal model"
@@ -189,8 +172,8 @@ def _obstacle(name: str, config: Sweep, model: Model) -> str | None:
         if set(config.prior) & set(free) and not conjugate:
             return "it takes only a normal prior on loc, with scale fixed"
     if name in ("yatracos", "rho"):
-        if len(free) != 1 or model.d != 1 or mixture:
-            return "it needs one column and one free parameter"
+        if len(free) != 1 or model.d != 1 or model.law is None:
+            return "it needs a density, one column and one free parameter"
         if config.grid is None:
             return "it needs a table such as grid = { low = -1.0, high = 1.0, points = 101 }"
     return None

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data import execution
 from mmd_scale.data.files.source import opened
-from mmd_scale.data.rows import Rows
-from mmd_scale.models.base import Frame, Model, PointModel
+from mmd_scale.data.rows import Cleaner, Rows
+from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.gaussian import GaussianCriterion
+from mmd_scale.objectives.criterion import NO_THETA
+from mmd_scale.runtime import execution
 from mmd_scale.sweeps.config import Data, Outliers
 from mmd_scale.types import Array
 
@@ -59,7 +59,7 @@ class Population:
 
     @functools.cached_property
     def values(self) -> Values:
-        return {k: v[0] for k, v in self.truth.space.with_held(np.empty((1, 0))).items()}
+        return self.truth.space.values_at(NO_THETA[0])
 
     @functools.cached_property
     def _law(self) -> Any:
@@ -119,45 +119,30 @@ class Population:
         return np.random.default_rng(0).choice(x, _FILE_STAND_INS, replace=False)
 
 
-class Ruler:
-    """The MMD from P0, under one cell's kernel."""
+class DistanceFromP0:
+    """The MMD from P0, under one cell's kernel. P0 is points, plus a share of the truth."""
 
     def __init__(self, population: Population, epsilon: float, frame: Frame) -> None:
-        def standard(x: Array) -> Array:
-            return np.clip((x - frame.centre) / frame.bandwidth, -1e140, 1e140)
-
-        nothing = np.empty((1, 0))
-        self.truth = truth = population.truth.bound(frame).tuned(nothing, 0)
-        parts = [(standard(population.outlier_points), epsilon, None)]
-        self.components: list[Array] = []
+        self.truth = population.truth.bound(frame).tuned(NO_THETA, 0)
+        parts, self.share = [(population.outlier_points, epsilon)], 1 - epsilon
         if population.file_points is not None:
-            parts.append((standard(population.file_points), 1 - epsilon, None))
-        elif isinstance(truth, PointModel):
-            y, p = truth.points(nothing, nothing)
-            parts.append((y[0], 1 - epsilon, p[0]))  # type: ignore[arg-type]
-        else:
-            weight, *rest = truth.components(truth.space.decode(nothing))  # type: ignore[attr-defined]
-            self.components = [(1 - epsilon) * weight[0], *(a[0] for a in rest)]
-        self.x = np.concatenate([x for x, _, _ in parts])
-        self.w = np.concatenate(
-            [share * (np.full(len(x), 1 / len(x)) if p is None else p) for x, share, p in parts]
-        )
+            parts, self.share = [*parts, (population.file_points, 1 - epsilon)], 0.0
+        cleaner = Cleaner(centre=frame.centre, scale=frame.bandwidth)
+        self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
+        self.w = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
+        _, points, smooth = self._products(self.truth, NO_THETA)
         self.norm = float(self.w @ frame.kernel.field(self.x, self.x, self.w)[:, 0])
-        if self.components:
-            _, points, smooth = self._products(truth, nothing)
-            self.norm += (1 - epsilon) * float(2 * points[0] + smooth[0])
+        self.norm += self.share * float(2 * points[0] + smooth[0])
 
     def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:
-        """Of each P_theta with itself, with P0's points, and with P0's normal components."""
+        """Of each P_theta with itself, with P0's points, and with its share of the truth."""
         criterion = criterion_for(model)
         own = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
         points = criterion.sums(thetas, self.x, self.w, False)[1, :, 0]
-        if self.components and isinstance(criterion, GaussianCriterion):
-            return own, points, criterion.against(thetas, *self.components)
-        return own, points, 0 * points
+        return own, points, self.share * criterion.against(thetas, self.truth)
 
     def of_truth(self) -> float:
-        return float(self._distances(self.truth, np.empty((1, 0)))[0])
+        return float(self._distances(self.truth, NO_THETA)[0])
 
     def of_values(self, model: Model, values: Values) -> Array:
         """For a batch of values in the user's units. NaN where they are no distribution."""

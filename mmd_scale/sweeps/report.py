@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.errors import one_of
-from mmd_scale.figure import Figure
+from mmd_scale.results.figure import Figure
 from mmd_scale.sweeps.tables import Tables
 
 _COLOURS = {
@@ -63,14 +63,15 @@ class Report(Tables):
             rows = table[(table["parameter"] == self.parameters[i]) & (table[other] == levels[j])]
             for k, (name, own) in enumerate(rows.groupby("estimator", sort=False)):
                 x, y, band = own[against], own[value], 2 * own[error].fillna(0)
+                colour = _COLOURS.get(name, f"C{k}")
                 style = {
                     "marker": "osD^v"[k % 5],
                     "markersize": 3.5,
                     "linestyle": ("-", "--")[k % 2],
                 }
-                (lines[name],) = axes.plot(x, y, color=_COLOURS[name], **style)
+                (lines[name],) = axes.plot(x, y, color=colour, **style)
                 low = np.maximum(y - band, y / 4)
-                axes.fill_between(x, low, y + band, color=_COLOURS[name], alpha=0.15, linewidth=0)
+                axes.fill_between(x, low, y + band, color=colour, alpha=0.15, linewidth=0)
             if value == "coverage":
                 axes.axhline(0.95, color="black", linewidth=0.6)
                 axes.set_ylim(min(0.8, table[value].min() - 0.04) if len(table) else 0, 1.02)

@@ -155,11 +155,15 @@ class Tables(Errors):
         return (seconds.sum(["epsilon", "seed"]) / count.where(count > 0)).to_pandas()  # type: ignore[return-value]
 
     def warnings(self) -> pd.DataFrame:
-        """Each kind of warning, with the number of cells that gave it."""
+        """Each kind of warning, by estimator and code, with its number of cells and an example."""
         texts = self._stats["warnings"].to_series()[self._done.to_series()]
         lines = pd.Series([line for text in texts for line in text.splitlines()], dtype=str)
-        kinds = lines.str.replace(r"\d[\d.,]*\d|\d", "…", regex=True)
-        return kinds.value_counts().rename_axis("warning").to_frame("cells")
+        parts = lines.str.extract(r"(?P<estimator>\w+): (?:\[(?P<code>\S+)\] )?(?P<example>.*)")
+        # A store of format 1 has no codes. There the wording, less its numbers, is the kind.
+        uncoded = parts["example"].str.replace(r"\d[\d.,]*\d|\d", "…", regex=True)
+        kinds = (parts["estimator"] + ": " + parts["code"].fillna(uncoded)).rename("warning")
+        table = parts["example"].groupby(kinds).agg(cells="size", example="first")
+        return table.sort_values("cells", ascending=False, kind="stable")
 
 
 def _mean(values: Any) -> tuple[Any, Any]:

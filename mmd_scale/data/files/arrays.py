@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data import locations
 from mmd_scale.data.convert import CHUNK_BYTES, as_matrix, from_zarr
 from mmd_scale.data.files.columns import Column, Request, by_default, check_width, find
+from mmd_scale.runtime import locations
 from mmd_scale.types import Array
 
 #: A file of at most this many numbers is read at once.

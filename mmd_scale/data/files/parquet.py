@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mmd_scale.data import locations
 from mmd_scale.data.convert import CHUNK_BYTES
 from mmd_scale.data.files.columns import Column, check_width
+from mmd_scale.runtime import locations
 from mmd_scale.types import Array
 
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data import locations
 from mmd_scale.data.convert import Labelled
-from mmd_scale.data.design import indicator_names, ordered_levels
 from mmd_scale.data.files import arrays
 from mmd_scale.data.files.columns import Request, by_default, find, folded, listed
+from mmd_scale.data.levels import indicator_names, ordered_levels
+from mmd_scale.runtime import locations
 
 _PARQUET = (".parquet", ".parq", ".pq")
 _TEXT = (".csv", ".tsv", ".txt", ".dat")

@@ -14,11 +14,11 @@ from typing import Any
 import duckdb
 from fsspec.utils import infer_compression
 
-from mmd_scale.data import execution, locations
 from mmd_scale.data.files.columns import Request
 from mmd_scale.data.files.parquet import ParquetTable, Piece
 from mmd_scale.data.files.text_layout import LONGEST_LINE, MISSING, NUMBER_HINT, Layout
 from mmd_scale.errors import warn
+from mmd_scale.runtime import execution, locations
 
 _HEAD_LINES, _HEAD_CHARACTERS = 1000, 2**21
 _NO_LEVEL = tuple(word for word in MISSING if word != "none")  # which is a common level

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import openpyxl
 
-from mmd_scale.data import locations
 from mmd_scale.data.files.columns import Request
 from mmd_scale.data.files.text import TextTable
+from mmd_scale.runtime import locations
 
 
 def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextTable:

@@ -1,0 +1,176 @@
+"""The public functions. Each checks its arguments, calls the engine and builds the result."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mmd_scale.engine.distance import Comparison
+from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.posing import pose
+from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.settings import Settings, taken
+from mmd_scale.notes import warn_of
+from mmd_scale.results.fit import Fit, fitted
+from mmd_scale.results.tree import as_tree
+from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def fit(
+    data: Any,
+    model: Any = "normal",
+    *,
+    fixed: Any = None,
+    covariates: Any = None,
+    kernel: str = "gaussian",
+    bandwidth: Any = "robust",
+    estimate_contamination: bool = False,
+    nan_policy: str = "raise",
+    summary: bool | None = None,
+    seed: int = 0,
+) -> Fit:
+    """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
+
+    Parameters
+    ----------
+    data
+        Rows, of shape (n,) or (n, d): NumPy, pandas, xarray, zarr or Dask.
+    model
+        A built-in name, a ``scipy.stats`` family or its name, a ``Simulator`` or a ``ScoreModel``.
+    fixed
+        Values to hold, by name. None frees a parameter that is held by default.
+    covariates
+        Rows of predictors, which make this a regression of ``data`` on them.
+    kernel
+        "gaussian", "laplace" or "cauchy".
+    bandwidth
+        A number, one for each column, "robust" or "median".
+    estimate_contamination
+        Fit w P_theta, and report 1 - w. Far outliers then leave a scale alone too.
+    nan_policy
+        "raise", or "omit" to leave out rows with a missing value.
+    summary
+        False sums over every row, True demands the one-pass summary, None chooses.
+    seed
+        For random starts and simulations.
+
+    Examples
+    --------
+    >>> found = fit([9.8, 10.1, 10.0, 9.9, 10.2, 1000.0], fixed={"scale": 0.2})
+    >>> round(found.params["loc"], 3)
+    10.0
+    """
+    settings = taken(Settings, locals())
+    with one_blas_thread():
+        result = fitted(pose(data, settings))
+    warn_of(result._notes)
+    return result
+
+
+def sample(
+    data: Any,
+    model: Any = "normal",
+    *,
+    fixed: Any = None,
+    covariates: Any = None,
+    kernel: str = "gaussian",
+    bandwidth: Any = "robust",
+    estimate_contamination: bool = False,
+    nan_policy: str = "raise",
+    summary: bool | None = None,
+    seed: int = 0,
+    prior: Any = None,
+    alpha: float | None = None,
+    method: str = "mcmc",
+    approximation: str = "full-rank",
+    chains: int = 4,
+    draws: int = 1000,
+) -> xr.DataTree:
+    """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
+
+    The arguments up to ``seed`` are those of ``fit``.
+
+    Parameters
+    ----------
+    prior
+        Frozen ``scipy.stats`` laws by name. The default is proper, wide and scaled to the data.
+    alpha
+        A number gives exactly the posterior above. None calibrates every parameter's interval.
+    method
+        "mcmc", "vi" or "bootstrap".
+    approximation
+        For "vi": a "full-rank" or a "mean-field" Gaussian.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.r_[np.random.default_rng(0).normal(5.0, size=2000), [1e6] * 20]
+    >>> round(float(sample(x).posterior["loc"].mean()))
+    5
+    """
+    arguments = dict(locals())
+    settings, sampling = taken(Settings, arguments), taken(Sampling, arguments)
+    with one_blas_thread():
+        drawn = Draws.of(sampling.posterior(data, settings), chains, draws)
+        warn_of(drawn.notes)
+    return as_tree(drawn)
+
+
+def mmd2(
+    x: Any,
+    y: Any,
+    *,
+    kernel: str = "gaussian",
+    bandwidth: Any = "median",
+    unbiased: bool = False,
+    summary: bool | None = None,
+) -> float:
+    """The squared Maximum Mean Discrepancy, E k(X, X') - 2 E k(X, Y) + E k(Y, Y').
+
+    Parameters
+    ----------
+    x, y
+        Rows, of shape (n,) or (n, d): NumPy, pandas, xarray, zarr or Dask.
+    kernel
+        "gaussian", "laplace" or "cauchy".
+    bandwidth
+        A number, one for each column, or "median" or "robust" for a rule on the pooled rows.
+    unbiased
+        Leave out each row's pair with itself. Only then can the result be negative.
+    summary
+        False sums over every pair, True demands the one-pass summary, None chooses.
+
+    Examples
+    --------
+    >>> round(mmd2([0.0], [1.0], bandwidth=1.0), 6)  # 2 - 2 / e
+    1.264241
+    """
+    return Comparison.of(x, y, kernel, bandwidth, unbiased, summary).value()
+
+
+def mmd2_and_grad(
+    x: Any,
+    y: Any,
+    *,
+    kernel: str = "gaussian",
+    bandwidth: Any = "median",
+    unbiased: bool = False,
+    summary: bool | None = None,
+) -> tuple[float, Array]:
+    """``mmd2``, and its gradient in the points of y as a NumPy array shaped as y.
+
+    The bandwidth counts as a constant, also where a rule derives it.
+
+    Examples
+    --------
+    >>> mmd2_and_grad([0.0], [1.0], bandwidth=1.0)[1].round(6)  # 4 / e
+    array([1.471518])
+    """
+    value, gradient = Comparison.of(x, y, kernel, bandwidth, unbiased, summary).value_and_gradient()
+    flat = (y.ndim if hasattr(y, "ndim") else np.ndim(y)) == 1
+    return value, gradient[:, 0] if flat else gradient

@@ -1,0 +1,85 @@
+"""Yatracos' skeleton estimate and the rho-estimator, on a finite grid of one parameter."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.models.base import Model
+from mmd_scale.objectives.criterion import cuts
+from mmd_scale.types import Array
+
+_BINS = 8192  # in all, which place each set's ends to a ten-thousandth of a law's mass
+
+
+class Skeleton:
+    """The model's laws at the grid's values."""
+
+    def __init__(self, model: Model, values: Array) -> None:
+        ((parameter, _),) = model.space.free
+        self.name = parameter.name
+        self.values = np.unique(np.round(values)) if parameter.integer else values
+        family = model.law
+        self.laws = family(**model.fixed, **{self.name: self.values[:, None]})
+        self.discrete = not hasattr(family, "pdf")
+        with np.errstate(all="ignore"):
+            if np.isnan(self.laws.support()).any():
+                raise ValueError(f"grid holds values of {self.name} that the model does not allow")
+
+    def _logs(self, x: Any) -> Array:
+        with np.errstate(all="ignore"):
+            logs = self.laws.logpmf(x) if self.discrete else self.laws.logpdf(x)
+        return np.clip(logs, -1e300, 1e300)
+
+    @functools.cached_property
+    def _sets(self) -> tuple[Array, Any, Array]:
+        """Edges of fine bins; each set {p_i > p_j} as signs on the edges; each law's masses."""
+        count = max(_BINS // len(self.values), 16)
+        levels = np.r_[
+            1e-9, 1e-6, 1e-4, (np.arange(count) + 0.5) / count, 1 - 1e-4, 1 - 1e-6, 1 - 1e-9
+        ]
+        marks = self.laws.ppf(levels).ravel()
+        edges = np.unique(np.r_[marks - 0.5, marks + 0.5] if self.discrete else marks)
+        probes = np.r_[edges[0] - 1, (edges[1:] + edges[:-1]) / 2, edges[-1] + 1]
+        logs = self._logs(np.round(probes) if self.discrete else probes)
+        signs = sparse.vstack(
+            [sparse.csr_array(-np.diff((own > logs).astype(np.int8), append=0)) for own in logs]
+        )
+        signs = signs.tocsr().astype(float)
+        below = np.column_stack([self.laws.cdf(edges), np.ones(len(logs))])
+        return edges, signs, (signs @ below.T).astype(np.float32)
+
+    def yatracos(self, rows: Rows) -> float:
+        """The law whose masses on all the sets {p_i > p_j} are nearest to the rows' shares."""
+        edges, signs, masses = self._sets
+
+        def counts(block: Block) -> Array:
+            return np.bincount(np.searchsorted(edges, block.x[:, 0]), minlength=len(edges) + 1)
+
+        shares = signs @ np.cumsum(rows.reduce(counts, "yatracos")) / rows.count
+        return self._least(np.abs(masses - shares[:, None].astype(np.float32)).max(axis=0))
+
+    def rho(self, rows: Rows) -> float:
+        """The law that loses least in its worst test, sum of psi(sqrt(p_j / p_i)), with another."""
+        size = len(self.values)
+
+        def tests(block: Block) -> Array:
+            total = np.zeros((size, size))
+            for cut in cuts(len(block.x), 4 * size):
+                logs = (
+                    self._logs(block.x[cut, 0]) / 4
+                )  # psi(u) = (u - 1) / (u + 1) = tanh(log(u) / 2)
+                for i in range(size - 1):
+                    total[i, i + 1 :] += np.tanh(logs[i + 1 :] - logs[i]).sum(axis=1)
+            return total - total.T
+
+        return self._least(rows.reduce(tests, "rho").max(axis=1))
+
+    def _least(self, losses: Array) -> float:
+        """The middle one of any that tie."""
+        tied = np.flatnonzero(losses <= losses.min() + 1e-7)
+        return float(self.values[tied[len(tied) // 2]])

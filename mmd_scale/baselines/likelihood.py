@@ -1,0 +1,169 @@
+"""Maximum likelihood, moments and the ordinary posterior: the estimators that outliers move.
+
+``mle`` and ``moments`` give the rule for a model that is bound to the data, or None.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from mmd_scale.baselines.search import Rule, searched, undefined
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.models.base import Model
+from mmd_scale.models.families import Continuous, Dirac, Discrete
+from mmd_scale.models.gaussian import GaussianModel, NormalMixture
+from mmd_scale.models.parameters import Values
+from mmd_scale.types import Array
+
+
+def _mean(rows: Rows, function: Callable[[Array], Array]) -> Any:
+    return rows.reduce(lambda block: function(block.x).sum(axis=0), "likelihood") / rows.count
+
+
+def _normal(model: Model, rows: Rows) -> Values:
+    name, centre = model.space.parameters[0].name, model.frame.centre
+    held = model.fixed.get(name)
+    mean = centre + _mean(rows, lambda x: x - centre) if held is None else np.zeros(rows.d) + held
+    values = {name: mean.reshape(model.space.parameters[0].shape)}
+    if "cov" in model.space.labels:
+        values["cov"] = rows.reduce(functools.partial(_scatter, mean), "likelihood") / rows.count
+    elif "scale" in model.space.labels:
+        values["scale"] = np.sqrt(_mean(rows, lambda x: (x - mean) ** 2).mean())
+    return values
+
+
+def _scatter(mean: Array, block: Block) -> Array:
+    return (block.x - mean).T @ (block.x - mean)
+
+
+def _extremes(group: Any) -> Array:
+    x = group.x if isinstance(group, Block) else np.array(group)
+    return np.array([x.min(initial=np.inf), x.max(initial=-np.inf)])
+
+
+def _most_likely(
+    model: Model, rows: Rows, log_density: Callable[[Values, Array], Array], *starts: Values
+) -> Values:
+    def cost(values: Values) -> float:
+        return -float(_mean(rows, functools.partial(log_density, values)))
+
+    return searched(model, rows, cost, *starts)
+
+
+def _mixture(model: NormalMixture, rows: Rows) -> Values:
+    def log_density(values: Values, x: Array) -> Array:
+        loc, scale = values["loc"].reshape(model.k, -1), values["scale"][:, None]
+        each = stats.norm.logpdf(x[:, None], loc, scale).sum(axis=2)
+        return special.logsumexp(each, axis=1, b=values["weights"])
+
+    return _most_likely(model, rows, log_density)
+
+
+def _uniform(model: Model, rows: Rows) -> Values:
+    ends = rows.reduce(_extremes, "likelihood", _extremes)
+    if "scale" in model.fixed:  # the likelihood is flat around the midrange, or 0 everywhere
+        return {"loc": ends.mean() - model.fixed["scale"] / 2}
+    loc = model.fixed.get("loc", ends[0])
+    return {"loc": loc, "scale": ends[1] - loc} if loc <= ends[0] else undefined(model)
+
+
+def _randint(model: Model, rows: Rows) -> Values:
+    low, top = rows.reduce(_extremes, "likelihood", _extremes) - model.fixed.get("loc", 0)
+    return {"low": low, "high": top + 1}
+
+
+def _continuous(model: Continuous, rows: Rows) -> Values:
+    ends = rows.reduce(_extremes, "likelihood", _extremes)
+    held = {f"f{name}": value for name, value in model.fixed.items()}
+    some = np.r_[rows.subsample[:, 0], ends if rows.count > len(rows.subsample) else []]
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        try:
+            found = model.law.fit(some, **held)
+        except (ValueError, RuntimeError):  # rows lie outside every support
+            return undefined(model)
+    start = dict(zip([*model.shapes, "loc", "scale"], map(np.asarray, found), strict=True))
+    return _most_likely(model, rows, lambda v, x: model.law.logpdf(x[:, 0], **v), start)
+
+
+def _discrete(model: Discrete, rows: Rows, *starts: Values) -> Values:
+    return _most_likely(model, rows, lambda v, x: model.law.logpmf(x[:, 0], **v), *starts)
+
+
+def _binom(model: Discrete, rows: Rows) -> Values:
+    """One start has room for the largest row, without which no likelihood is positive."""
+    top = rows.reduce(_extremes, "likelihood", _extremes)[1]
+    roomy = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
+    return _discrete(model, rows, *[roomy] * ("n" not in model.fixed))
+
+
+#: The families whose likelihood is largest where their support is tightest.
+_AT_THE_ENDS: dict[str, Any] = {"uniform": _uniform, "randint": _randint, "binom": _binom}
+
+
+def _matched_moments(model: Any, rows: Rows) -> Values:
+    """As many of the mean, standard deviation, skewness and kurtosis as there are parameters."""
+    mean = _mean(rows, lambda x: x[:, 0])
+    second, third, fourth = _mean(rows, lambda x: (x - mean) ** np.arange(2, 5))
+    sd = np.sqrt(second)
+    seen = np.array([mean / sd, 1.0, third / sd**3, fourth / sd**4 - 3])
+
+    def cost(values: Values) -> float:
+        m, v, s, k = model.law.stats(**values, moments="mvsk")
+        gaps = np.array([m / sd, np.sqrt(v) / sd, s, k]) - seen
+        return float((gaps[: model.space.size] ** 2).sum())
+
+    values = searched(model, rows, cost)
+    solved = model.space.integer.any() or (
+        not np.isnan(next(iter(values.values()))) and cost(values) < 1e-6
+    )
+    return values if solved else undefined(model)
+
+
+@functools.singledispatch
+def mle(model: Model) -> Rule | None:
+    return None
+
+
+mle.register(GaussianModel, lambda model: functools.partial(_normal, model))
+mle.register(NormalMixture, lambda model: functools.partial(_mixture, model))
+mle.register(Continuous, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _continuous), m))
+mle.register(Discrete, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _discrete), m))
+
+
+@functools.singledispatch
+def moments(model: Model) -> Rule | None:
+    return None
+
+
+@moments.register(Continuous)
+@moments.register(Discrete)
+def _(model: Model) -> Rule | None:
+    return functools.partial(_matched_moments, model) if model.space.size <= 4 else None
+
+
+moments.register(GaussianModel, lambda model: functools.partial(_normal, model))
+moments.register(Dirac, lambda model: functools.partial(_normal, model))
+moments.register(NormalMixture, lambda model: None)
+
+
+def bayes(model: Model, rows: Rows, prior: Any, shape: tuple[int, int], seed: int) -> Values:
+    """Exact draws for a normal mean, under a flat or normal prior; a free scale has 1 / scale."""
+    rng, n, found = np.random.default_rng([seed, 0xBA]), rows.count, _normal(model, rows)
+    if "scale" in found:
+        scale = found["scale"] * np.sqrt(n * rows.d / rng.chisquare((n - 1) * rows.d, shape))
+    else:
+        scale = np.full(shape, float(model.fixed["scale"]))
+    mean, precision = found["loc"], n / scale.reshape(shape + (1,) * found["loc"].ndim) ** 2
+    if prior is not None:
+        weighted = precision * mean + prior.mean() / prior.var()
+        precision = precision + 1 / prior.var()
+        mean = weighted / precision
+    loc = mean + rng.standard_normal(shape + found["loc"].shape) / np.sqrt(precision)
+    return {"loc": loc} | ({"scale": scale} if "scale" in found else {})

@@ -1,0 +1,105 @@
+"""The median as an estimator of a model's parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from mmd_scale.baselines.search import Rule, searched
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.models.base import Model
+from mmd_scale.models.families import Dirac, Discrete
+from mmd_scale.models.gaussian import GaussianModel, NormalMixture
+from mmd_scale.models.parameters import Values
+from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.types import Array
+
+
+def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> float:
+    """NumPy's quantile of a number for each row. Only the rows near it are gathered."""
+    place, sample = level * (rows.count - 1), measure(rows.subsample)
+    for margin in (0.04, 0.2):
+        low, high = np.quantile(sample, np.clip([level - margin, level + margin], 0, 1))
+        if margin > 0.1 or not rows.lazy:
+            low, high = -np.inf, np.inf
+        found = rows.reduce(functools.partial(_between, measure, low, high), "quantile", _joined)
+        rank = place - sum(below for below, _ in found)
+        near = np.concatenate([values for _, values in found])
+        if 0 <= rank <= len(near) - 1:
+            break
+    return float(np.quantile(near, rank / max(len(near) - 1, 1), overwrite_input=True))
+
+
+def _between(measure: Any, low: float, high: float, block: Block) -> list[tuple[int, Array]]:
+    x = measure(block.x)
+    return [(int((x < low).sum()), x[(x >= low) & (x <= high)])]
+
+
+def _joined(group: list[list[Any]]) -> list[Any]:
+    return [each for some in group for each in some]
+
+
+def geometric_median(rows: Rows) -> Array:
+    """Weiszfeld's iteration, a pass a step, to well within a standard error."""
+    if rows.d == 1:
+        return np.array([quantile(rows, 0.5)])
+    centre = np.median(rows.subsample, axis=0)
+    unit = np.median(np.linalg.norm(rows.subsample - centre, axis=1)) or 1.0
+
+    def pull(block: Block) -> Array:
+        gaps = block.x - centre
+        weights = 1 / np.maximum(np.linalg.norm(gaps, axis=1), 1e-6 * unit)
+        return np.r_[weights @ gaps, weights.sum()]
+
+    for _ in range(500):
+        sums = rows.reduce(pull, "geometric-median")
+        centre = centre + (step := sums[:-1] / sums[-1])
+        if np.linalg.norm(step) < 1e-8 * unit:
+            break
+    return centre
+
+
+def _central(model: Model, rows: Rows) -> Values:
+    """The geometric median, and the median distance from it."""
+    location = model.space.parameters[0]
+    held = model.fixed.get(location.name)
+    centre = geometric_median(rows) if held is None else np.zeros(rows.d) + held
+    values = {location.name: centre.reshape(location.shape)}
+    if "scale" in model.space.labels:
+        distance = quantile(rows, 0.5, lambda x: np.linalg.norm(x - centre, axis=1))
+        values["scale"] = np.asarray(distance / stats.chi.median(rows.d))
+    if "cov" in model.space.labels:
+        values["cov"] = np.full((rows.d, rows.d), np.nan)
+    return values
+
+
+def _matched(gaps: Callable[..., Array], model: Model, rows: Rows) -> Values:
+    """The median alone for one parameter; otherwise as many quantiles from 1/4 to 3/4."""
+    levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
+    seen = np.array([quantile(rows, level) for level in levels])
+    return searched(model, rows, lambda v: float((gaps(model, v, levels, seen) ** 2).sum()))
+
+
+def _in_level(model: Discrete, values: Values, levels: Array, seen: Array) -> Array:
+    return model.law.cdf(seen, **values) - model.law.pmf(seen, **values) / 2 - levels
+
+
+def _in_value(model: QuantileModel, values: Values, levels: Array, seen: Array) -> Array:
+    own = model.quantiles({name: value[None] for name, value in values.items()}, levels)
+    return (own[0] - seen) / model.frame.bandwidth
+
+
+@functools.singledispatch
+def median(model: Model) -> Rule | None:
+    return None
+
+
+median.register(GaussianModel, lambda model: functools.partial(_central, model))
+median.register(Dirac, lambda model: functools.partial(_central, model))
+median.register(NormalMixture, lambda model: None)
+median.register(Discrete, lambda model: functools.partial(_matched, _in_level, model))
+median.register(QuantileModel, lambda model: functools.partial(_matched, _in_value, model))

@@ -1,0 +1,45 @@
+"""Minimising a cost that has no gradient, from a model's own starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import optimize
+
+from mmd_scale.data.rows import Rows
+from mmd_scale.models.base import Model
+from mmd_scale.models.parameters import Values
+from mmd_scale.types import Array
+
+#: From rows in the user's units to values by name, which are NaN where no estimate exists.
+Rule = Callable[[Rows], Values]
+
+
+def undefined(model: Model) -> Values:
+    return {p.name: np.full(p.shape, np.nan) for p, _ in model.space.free}
+
+
+def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: Values) -> Values:
+    """The values of least cost, from the best of the model's own starts and any more."""
+    frame, space = model.frame, model.space
+    starts = list(model.candidates((rows.subsample[:1024] - frame.centre) / frame.bandwidth))
+    starts += [
+        space.encode({p.name: p.from_user(v[p.name]) for p, _ in space.free})[0] for v in more
+    ]
+
+    def at(theta: Array) -> float:
+        value = cost(space.values_at(theta)) if np.isfinite(theta).all() else np.inf
+        return np.inf if np.isnan(value) else value
+
+    with np.errstate(all="ignore"):
+        costs = [at(theta) for theta in starts]
+        if min(costs, default=np.inf) == np.inf:
+            return undefined(model)
+        theta = starts[int(np.argmin(costs))]
+        steps = np.diag(np.where(space.integer, 1.0, 0.2))
+        for _ in range(2):  # a simplex can collapse early
+            options = {"initial_simplex": np.vstack([theta, theta + steps]), "xatol": 1e-7}
+            options |= {"fatol": 1e-12, "maxfev": 600 * len(theta), "adaptive": len(theta) > 2}
+            theta = optimize.minimize(at, theta, method="Nelder-Mead", options=options).x
+    return space.values_at(theta)

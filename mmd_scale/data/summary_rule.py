@@ -1,0 +1,74 @@
+"""When rows are summarised, and why not where they are not."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mmd_scale.data import summary as summaries
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.summary import Summary
+from mmd_scale.errors import one_of
+from mmd_scale.kernels import Kernel
+
+# The rows from which a summary is quicker, by the number of columns. A fit scores its points
+# hundreds of times; one MMD squared scores them once, and needs far finer cells.
+FOR_A_FIT = (2_000, 100_000, 1_000_000)
+FOR_A_DISTANCE = (20_000, 200_000, 5_000_000)
+
+
+class Outcome(NamedTuple):
+    """A summary, or the reason that every row is used."""
+
+    summary: Summary | None
+    why_exact: str | None
+
+
+@dataclass(frozen=True)
+class SummaryRule:
+    """``asked`` is the user's ``summary``. An ``obstacle`` rules one out whatever the rows are."""
+
+    asked: bool | None
+    obstacle: str | None
+    pays_from: tuple[int, ...] = FOR_A_FIT
+
+    def __post_init__(self) -> None:
+        one_of("summary", self.asked, (None, True, False))
+        if self.obstacle:
+            self.exact(self.obstacle)
+
+    @classmethod
+    def of(
+        cls, asked: bool | None, kernel: Kernel, d: int, pays_from: tuple[int, ...] = FOR_A_FIT
+    ) -> SummaryRule:
+        obstacle = None
+        if asked is False:
+            obstacle = "summary=False"
+        elif not kernel.smooth:
+            obstacle = f"the {kernel.name} kernel is not smooth, so a summary has no bound"
+        elif d > summaries.MOST_COLUMNS:
+            obstacle = (
+                f"a summary covers at most {summaries.MOST_COLUMNS} columns, and there are {d}"
+            )
+        return cls(asked, obstacle, pays_from)
+
+    def wants(self, rows: Rows) -> bool:
+        """Rows that are not counted yet are taken to be many."""
+        if self.obstacle:
+            return False
+        return bool(self.asked) or rows.lengths is None or rows.size >= self.pays_from[rows.d - 1]
+
+    def outcome(self, rows: Rows, found: Summary | None) -> Outcome:
+        """For counted rows, and what came of summarising them if that was wanted."""
+        if not self.wants(rows):
+            return self.exact(self.obstacle or "there are too few rows for a summary to pay")
+        if found is None:
+            return self.exact(f"a summary would exceed {summaries.MOST_POINTS:,} points")
+        if not self.asked and found.size > rows.size / 2:
+            return self.exact("a summary would be nearly as large as the data")
+        return Outcome(found, None)
+
+    def exact(self, why: str) -> Outcome:
+        if self.asked:
+            raise ValueError(f"summary=True is impossible: {why}")
+        return Outcome(None, why)

@@ -1,0 +1,93 @@
+"""A model and rows in standard units, and the loss between them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.summary import Grid, Summary, summarise
+from mmd_scale.data.summary_rule import Outcome, SummaryRule
+from mmd_scale.data.survey import SUBSAMPLE
+from mmd_scale.models.base import Model
+from mmd_scale.models.parameters import Space
+from mmd_scale.notes import Note
+from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.objectives.contamination import Uncontaminated
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.types import Array
+
+
+def tolerance(alpha: float) -> float:
+    """An error of this size in MMD moves the posterior by 1% of its standard deviation."""
+    return 0.01 / math.sqrt(2 * alpha)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """``data`` is in the user's units. ``rows`` is it, or its summary, in standard units.
+
+    ``alpha`` is the user's, if there is one. ``notes`` are what the rows alone show.
+    """
+
+    model: Model
+    data: Rows
+    rows: Rows
+    contamination: Uncontaminated
+    rule: SummaryRule
+    summary: Summary | None = None
+    why_exact: str | None = None
+    alpha: float | None = None
+    notes: tuple[Note, ...] = ()
+
+    def on(self, outcome: Outcome) -> Problem:
+        """This problem on a summary, or on every row."""
+        found, frame = outcome.summary, self.model.frame
+        rows = found.standing_for(self.data) if found else self.data.kept()
+        rows = rows.standardised(frame.centre, frame.bandwidth)
+        return replace(self, rows=rows, summary=found, why_exact=outcome.why_exact)
+
+    @cached_property
+    def space(self) -> Space:
+        """The model's parameters, and the contamination if it is estimated."""
+        return self.contamination.space(self.model.space)
+
+    @property
+    def summary_bound(self) -> float | None:
+        frame = self.model.frame
+        return self.summary.grid.bound(frame.kernel, frame.bandwidth) if self.summary else None
+
+    @property
+    def small(self) -> bool:
+        """Whether the loss has so few points that a subsample would save nothing."""
+        return self.rows.size <= SUBSAMPLE and not self.rows.lazy
+
+    def objective(self) -> Objective:
+        return Objective(criterion_for(self.model), self.rows, self.contamination)
+
+    def small_objective(self) -> Objective:
+        """The objective if it has few points, and otherwise that of the subsample."""
+        if self.small:
+            return self.objective()
+        rows = Rows([self.rows.subsample], self.rows.d, [len(self.rows.subsample)])
+        return replace(self.objective(), rows=rows)
+
+    def tuned(self, thetas: Array, level: int) -> Problem:
+        return replace(self, model=self.model.tuned(self.contamination.own(thetas), level))
+
+    def canonical(self, thetas: Array) -> Array:
+        own = self.model.canonical(self.contamination.own(thetas))
+        return self.contamination.joined(own, self.contamination.share(thetas))
+
+    def good_for(self, alpha: float) -> Problem:
+        """This problem, summarised again or exact if its summary is too coarse for alpha."""
+        if (self.summary_bound or 0) <= tolerance(alpha):
+            return self
+        frame = self.model.frame
+        grid = Grid.within(tolerance(2 * alpha), frame.kernel, frame.bandwidth)
+        if grid.bound(frame.kernel, frame.bandwidth) > tolerance(alpha):
+            return self.on(
+                self.rule.exact(f"rounding keeps a summary too coarse for alpha = {alpha:g}")
+            )
+        return self.on(self.rule.outcome(self.data, summarise(self.data, grid)))

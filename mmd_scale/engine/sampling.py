@@ -1,0 +1,75 @@
+"""What the user asked of a posterior, and the way from an estimate to it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from mmd_scale.engine.estimation import Estimate, estimate
+from mmd_scale.engine.methods import METHODS
+from mmd_scale.engine.methods.vi import APPROXIMATIONS
+from mmd_scale.engine.posing import pose
+from mmd_scale.engine.posterior import Posterior
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import one_of, whole_number
+from mmd_scale.models import priors
+from mmd_scale.models.parameters import Space
+
+#: The most chains x draws x parameters that ``sample`` holds in memory.
+MOST_DRAWS = 50_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The arguments that ``sample`` has and ``fit`` has not."""
+
+    prior: Any = None
+    alpha: float | None = None
+    method: str = "mcmc"
+    approximation: str = "full-rank"
+    chains: int = 4
+    draws: int = 1000
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, METHODS)
+        one_of("approximation", self.approximation, APPROXIMATIONS)
+        whole_number("chains", self.chains, 1)
+        whole_number("draws", self.draws, 1)
+        self.check_size(1)
+        if self.alpha is not None:
+            if isinstance(self.alpha, bool) or not isinstance(self.alpha, numbers.Real):
+                raise TypeError(f"alpha must be a number or None, not {self.alpha!r}")
+            if not 0 < float(self.alpha) < math.inf:
+                raise ValueError(f"alpha must be positive and finite, not {self.alpha}")
+        used = METHODS[self.method].options
+        if (self.prior and "prior" not in used) or (self.alpha and "alpha" not in used):
+            raise ValueError(f"method={self.method!r} uses neither prior nor alpha: leave them out")
+        if self.approximation != APPROXIMATIONS[0] and "approximation" not in used:
+            raise ValueError("approximation applies only to method='vi'")
+
+    def check_size(self, parameters: int) -> None:
+        if (size := int(self.chains) * int(self.draws) * parameters) > MOST_DRAWS:
+            raise ValueError(
+                f"chains x draws x parameters is at least {size:,}, and the limit is {MOST_DRAWS:,}"
+            )
+
+    def check(self, space: Space) -> None:
+        """Refuse what cannot be done with these parameters."""
+        self.check_size(space.size)
+        priors.check(self.prior, [p.name for p, _ in space.free])
+        if space.integer.any() and not METHODS[self.method].integers:
+            name = space.labels[space.integer.argmax()]
+            raise ValueError(
+                f"method={self.method!r} needs continuous parameters, and {name} is an integer"
+            )
+
+    def prepare(self, found: Estimate, seed: int) -> Posterior:
+        options = {"prior": self.prior, "approximation": self.approximation}
+        return METHODS[self.method].prepare(found, seed, **options)
+
+    def posterior(self, data: Any, settings: Settings) -> Posterior:
+        problem = pose(data, settings, None if self.alpha is None else float(self.alpha))
+        self.check(problem.space)
+        return self.prepare(estimate(problem), settings.seed)

@@ -1,0 +1,35 @@
+"""What the user asked for, checked once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mmd_scale.errors import one_of, whole_number
+from mmd_scale.kernels import kernel_named
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments that ``fit`` and ``sample`` share."""
+
+    model: Any = "normal"
+    fixed: Any = None
+    covariates: Any = None
+    kernel: str = "gaussian"
+    bandwidth: Any = "robust"
+    estimate_contamination: bool = False
+    nan_policy: str = "raise"
+    summary: bool | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        kernel_named(self.kernel)
+        one_of("summary", self.summary, (None, True, False))
+        one_of("estimate_contamination", self.estimate_contamination, (True, False))
+        whole_number("seed", self.seed, 0)
+
+
+def taken(kind: Any, arguments: dict[str, Any]) -> Any:
+    """Settings of some kind, from those of a call's arguments that are its fields."""
+    return kind(**{k: v for k, v in arguments.items() if k in kind.__dataclass_fields__})

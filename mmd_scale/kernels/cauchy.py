@@ -1,0 +1,30 @@
+"""The Cauchy kernel."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mmd_scale.kernels.kernel import Kernel
+from mmd_scale.types import Array
+
+# The trapezoid rule in log s for the kernel's Laplace transform. Its step and ends give 1e-8.
+_STEP = 0.45
+_RATES = np.exp(np.arange(-19, 3.3, _STEP))
+_SHARES = _STEP * _RATES * np.exp(-_RATES)
+
+
+class Cauchy(Kernel):
+    """1 / (1 + u^2)."""
+
+    name = "cauchy"
+    sixteenth_derivative = math.factorial(16)
+    panel_ends = (1, 3, 9, 30, 150)
+    loop = 2
+
+    def __call__(self, squared: Array) -> Array:
+        return 1 / (1 + squared)
+
+    def as_gaussians(self) -> tuple[Array, Array]:
+        return _RATES, _SHARES

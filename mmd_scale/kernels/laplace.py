@@ -1,0 +1,53 @@
+"""The Laplace kernel, which has a cusp, and on a line a quicker sum than over all pairs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mmd_scale.kernels.kernel import Kernel, contiguous
+from mmd_scale.types import Array
+
+# The trapezoid rule in log s for the kernel's Laplace transform. Its step and ends give 1e-8.
+_STEP = 0.45
+_RATES = np.exp(np.arange(-4.5, 36, _STEP))
+_SHARES = _STEP * np.exp(-0.25 / _RATES) / np.sqrt(4 * np.pi * _RATES)
+_SORTING_PAYS = 64  # points on each side
+
+
+class Laplace(Kernel):
+    """exp(-u)."""
+
+    name = "laplace"
+    sixteenth_derivative = math.inf
+    panel_ends = (2, 6, 18)
+    far = 4e4
+    loop = 1
+
+    def __call__(self, squared: Array) -> Array:
+        return np.exp(-np.sqrt(squared))
+
+    def as_gaussians(self) -> tuple[Array, Array]:
+        return _RATES, _SHARES
+
+    def embedding(
+        self, queries: Array, sources: Array, weights: Array | None, gradient: bool
+    ) -> Array:
+        shape = queries.shape
+        if shape[2] > 1 or min(sources.shape[-2], queries.size) < _SORTING_PAYS:
+            return super().embedding(queries, sources, weights, gradient)
+
+        from mmd_scale.kernels.line_loops import laplace_line
+
+        shared = sources.ndim == 2 and (weights is None or weights.ndim == 1)
+        q = queries.reshape(1 if shared else shape[0], -1)
+        x = np.atleast_2d(sources[..., 0])
+        order = np.argsort(x, axis=1)
+        w = np.ones(x.shape) if weights is None else np.atleast_2d(weights)
+        x, w = (
+            np.broadcast_to(np.take_along_axis(a, order, 1), (len(q), x.shape[1])) for a in (x, w)
+        )
+        out = np.empty((*q.shape, 2))
+        laplace_line(contiguous(q), contiguous(x), contiguous(w), out)
+        return out.reshape(*shape[:2], 2)[..., : 1 + gradient]

@@ -1,0 +1,87 @@
+"""Everything that a result can say about itself: a code, a severity and the wording."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from mmd_scale.errors import warn
+
+
+class Severity(IntEnum):
+    #: Worth knowing, and only printed with the result.
+    REMARK = 0
+    #: The answer or its intervals are doubtful. It raises an ``MMDWarning``.
+    WARNING = 1
+    #: A warning that the estimate may be no minimum, so the fit is not ``converged``.
+    FAULT = 2
+
+
+class Note(NamedTuple):
+    code: str
+    severity: Severity
+    text: str
+
+
+_FAULTS = {
+    "plateau": "the fit lies on a plateau of the loss: the model has almost no mass near the "
+    "rows. Check the model, its fixed values or start, and the bandwidth",
+    "flat": "the loss is flat in {names}: the fit has run to a bound or a plateau, or the data "
+    "cannot tell its values apart. Fix it, or try another model or bandwidth",
+    "not-converged": "the fit did not converge: {name} still moves, perhaps to a bound",
+    "loose-integer": "the data hardly determines {names}, so standard errors are too small",
+}
+_WARNINGS = {
+    "few-rows": "{count} rows are few for {what}: intervals may be too narrow{more}",
+    "rare-level": "the contrast of {names} rests on about {count:.0f} rows, so its interval is "
+    "too narrow. Merge rare levels",
+    "redundant-column": "{fault}. The coefficient of {name} is set to 0",
+    "separation": "{fault}",
+    "uncalibrated": "alpha cannot be calibrated, as the rows' gradients or the loss's curvature "
+    "are singular. It is set to n, so the intervals have no known coverage",
+    "calibrated-at-one-minimum": "the loss has another minimum that fits almost as well. alpha is "
+    "calibrated at the best one only, and no parameter is corrected on its own",
+    "poor-mixing": "the chains mix poorly: R-hat is {r_hat:.3f} and the bulk ESS {ess:.0f}. Take "
+    "more draws, or give a narrower prior",
+    "divergences": "{share:.1%} of the Hamiltonian trajectories diverged, so the chains may miss "
+    "a narrow part of the posterior. Give a narrower prior, or use method='bootstrap'",
+    "bootstrap-not-converged": "{share:.0%} of the bootstrap's draws did not converge",
+    "vi-not-converged": "the variational optimiser did not converge: use method='mcmc'",
+    "vi-poor": "the variational fit is poor (Pareto k is {k:.2f}): use method='mcmc'",
+    "vi-modes": "the posterior has several modes, and q covers one: use method='mcmc'",
+    "vi-tails": "q misses the posterior's mass far from its mode: use method='mcmc'",
+}
+_REMARKS = {
+    "outside-support": "{share:.1%} of the responses are not {support}, as the {model} model's "
+    "are. Any that lie near its support bias the fit",
+    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers can "
+    "inflate a scale or shift a rate, unless the contamination is estimated",
+    "no-contamination": "the contamination is at its bound of 0: the data shows no far outliers",
+    "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",
+}
+CATALOGUE = {
+    code: (severity, wording)
+    for severity, table in zip(Severity, (_REMARKS, _WARNINGS, _FAULTS), strict=True)
+    for code, wording in table.items()
+}
+
+
+def note(code: str, **facts: Any) -> Note:
+    severity, wording = CATALOGUE[code]
+    return Note(code, severity, wording.format(**facts))
+
+
+def ranked(notes: Iterable[Note]) -> list[Note]:
+    """The gravest first."""
+    return sorted(notes, key=lambda each: -each.severity)
+
+
+def doubts(notes: Iterable[Note]) -> list[Note]:
+    """Those that are more than remarks."""
+    return [each for each in notes if each.severity > Severity.REMARK]
+
+
+def warn_of(notes: Iterable[Note]) -> None:
+    for each in doubts(notes):
+        warn(each.text, each.code)

@@ -1,0 +1,93 @@
+"""The mass w of the fitted law: 1, or one more parameter that leaves room for outliers.
+
+A criterion gives the terms A and B. These classes make them a loss, and they alone know where
+theta keeps the contamination, 1 - w.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmd_scale.models.parameters import Parameter, Space
+from mmd_scale.types import Array
+
+CONTAMINATION = "contamination"
+_LEAST_MASS = 0.05  # of a start, which at w = 0 would have no gradient
+
+
+@dataclass(frozen=True)
+class Uncontaminated:
+    """L = A - 2B."""
+
+    estimated = False
+
+    def space(self, model: Space) -> Space:
+        return model
+
+    def own(self, thetas: Array) -> Array:
+        """The model's part of thetas."""
+        return thetas
+
+    def joined(self, own: Array, shares: Array) -> Array:
+        """Thetas, from the model's part and the contamination."""
+        return own
+
+    def share(self, thetas: Array) -> Array:
+        """The contamination of each theta."""
+        return np.zeros(thetas.shape[:-1])
+
+    def best_share(self, a: Array, b: Array) -> Array:
+        return np.zeros(len(a))
+
+    def clipped(self, thetas: Array) -> Array:
+        """With the contamination within its bounds."""
+        return self.joined(self.own(thetas), np.clip(self.share(thetas), 0, 1))
+
+    def coordinate(self, size: int) -> Array:
+        """Which of theta's coordinates is the contamination, as a mask."""
+        return (np.arange(size) == size - 1) & self.estimated
+
+    def loss(self, thetas: Array, terms: Array) -> Array:
+        """Values, and then any gradients, along the last axis."""
+        return terms[0] - 2 * terms[1]
+
+    def hessian(self, theta: Array, terms: Array, hessians: Array) -> Array:
+        return hessians[0] - 2 * hessians[1]
+
+
+class Contaminated(Uncontaminated):
+    """L = w^2 A - 2wB. The loss itself lets w pass 1, so that it is smooth at that bound."""
+
+    estimated = True
+
+    def space(self, model: Space) -> Space:
+        share = Parameter(CONTAMINATION, uniform_on=(0.0, 1.0))
+        return Space([*model.parameters, share], model.fixed)
+
+    def own(self, thetas: Array) -> Array:
+        return thetas[..., :-1]
+
+    def joined(self, own: Array, shares: Array) -> Array:
+        return np.concatenate([own, np.asarray(shares)[..., None]], axis=-1)
+
+    def share(self, thetas: Array) -> Array:
+        return thetas[..., -1]
+
+    def best_share(self, a: Array, b: Array) -> Array:
+        return 1 - np.clip(b / np.maximum(a, 1e-300), _LEAST_MASS, 1.0)
+
+    def loss(self, thetas: Array, terms: Array) -> Array:
+        (a, b), w = terms, 1 - thetas[:, -1:]
+        return np.hstack([w * w * a - 2 * w * b, 2 * (b[:, :1] - w * a[:, :1])])
+
+    def hessian(self, theta: Array, terms: Array, hessians: Array) -> Array:
+        (a, b), w = terms, 1 - theta[-1]
+        mixed = 2 * (b[1:] - w * a[1:])
+        own = w * w * hessians[0] - 2 * w * hessians[1]
+        return np.block([[own, mixed[:, None]], [mixed, 2 * a[0]]])
+
+
+def contamination(estimated: bool) -> Uncontaminated:
+    return Contaminated() if estimated else Uncontaminated()

@@ -1,0 +1,142 @@
+"""What a regression needs to know of the law of one response."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.rows import Demand
+from mmd_scale.kernels import Kernel
+from mmd_scale.regression import starts
+from mmd_scale.types import Array
+
+#: The terms a = E k(Y, Y') and g = E k(y, Y) of some rows. Each lists the value; then its
+#: derivatives in t and phi; then those in (t, t), (t, phi) and (phi, phi); as far as is asked.
+Terms = tuple[list[Any], list[Any]]
+#: How often each entry of such a list is differentiated in t and in phi.
+DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))
+
+
+class Link(NamedTuple):
+    apply: Callable[[Any], Any]
+    inverse: Callable[[Any], Any]
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _exp(eta: Any) -> Any:
+    return np.exp(np.minimum(eta, 700.0))
+
+
+IDENTITY, LOG, LOGIT = Link(_same, _same), Link(np.log, _exp), Link(logit, expit)
+
+
+class Scales(NamedTuple):
+    """The kernel and its bandwidth. The linear predictor is eta = shift + unit * t."""
+
+    kernel: Kernel
+    bandwidth: float
+    shift: float
+    unit: float
+
+    def eta(self, t: Array) -> Array:
+        return self.shift + self.unit * t
+
+    def in_t(self, terms: Terms) -> Terms:
+        """From terms whose derivatives are in eta."""
+        a, g = (
+            [part * self.unit**k for part, (k, _) in zip(each, DERIVATIVES, strict=False)]
+            for each in terms
+        )
+        return a, g
+
+
+class Start(NamedTuple):
+    """The bandwidth, and of a robust start its spread on the link's scale and its typical mean."""
+
+    bandwidth: float
+    sigma: float
+    typical: float
+
+
+@dataclass(frozen=True)
+class ResponseFamily(ABC):
+    """A law with a mean, and perhaps one positive ``extra`` parameter, whose logarithm is phi."""
+
+    name: ClassVar[str]
+    link: ClassVar[Link]
+    extra: ClassVar[str | None] = None
+    #: What the responses are, for messages.
+    support: ClassVar[str]
+    #: Roughly the nanoseconds that one row costs for one theta.
+    cost: ClassVar[float]
+    #: What every response must meet. Without one, a response outside the support is an outlier.
+    demand: ClassVar[Demand | None] = None
+    #: The ends of the support that have mass of their own, so that covariates can separate them.
+    atoms: ClassVar[tuple[float, ...]] = ()
+
+    @abstractmethod
+    def inside(self, y: Array) -> Array:
+        """Which responses lie in the support."""
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array: ...
+
+    @abstractmethod
+    def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
+        """``t`` is (batch, n) and ``phi`` (batch, 1). The results broadcast to t's shape."""
+
+    def linked(self, y: Array) -> Array:
+        """Responses on the scale of the linear predictor, for a start."""
+        return self.link.apply(y)
+
+    def centre(self, linked: Array) -> float:
+        """Where theta's intercept is 0."""
+        return float(np.median(linked))
+
+    def linear_starts(self, x: Array, linked: Array, rng: np.random.Generator) -> Array:
+        return starts.high_breakdown(x, linked, rng)
+
+    def most_trusted(self, residuals: Array) -> int:
+        """Which start sets the bandwidth, from their residuals (n, starts) on the link's scale."""
+        return 0
+
+    def residuals(self, y: Array, eta: Array, on_link: Array) -> Array:
+        """On the response's scale. Those that are 0 on the link's are only rounding."""
+        return (y - self.link.inverse(eta)) * (on_link != 0)
+
+    def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> float:
+        """The robust rule over the square root of 2, which is the residuals' sigma."""
+        if np.ptp(residuals) == 0:
+            return 1.0
+        gamma = float(bandwidths.by_rule(rule, residuals[:, None])[0])
+        return gamma / math.sqrt(2) if rule == "robust" else gamma
+
+    def origin(self, shift: float) -> float:
+        """What is taken from the responses before ``terms`` sees them."""
+        return 0.0
+
+    def unit(self, start: Start) -> float:
+        """A change of eta that moves the law by about a bandwidth."""
+        return min(start.sigma, 1.0)
+
+    def extra_unit(self, bandwidth: float) -> float:
+        """The extra parameter at phi = 0."""
+        return 1.0
+
+    def extra_start(self, start: Start) -> float:
+        """exp(phi) for a start."""
+        return 1.0
+
+    def noiseless(self, y: Array) -> float:
+        """An extra parameter that stands for no noise at all."""
+        return 1e6

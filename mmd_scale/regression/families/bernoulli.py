@@ -1,0 +1,57 @@
+"""Logistic regression. Under any kernel its loss is the Brier score."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from mmd_scale.data.rows import Demand
+from mmd_scale.regression import starts
+from mmd_scale.regression.families.base import LOGIT, ResponseFamily, Scales, Start, Terms
+from mmd_scale.types import Array
+
+
+def _binary(y: Array) -> Array:
+    return (y == 0) | (y == 1)
+
+
+class Bernoulli(ResponseFamily):
+    name, link, support, cost, atoms = "bernoulli", LOGIT, "0 or 1", 20.0, (0.0, 1.0)
+    demand = Demand(_binary, "a response other than 0 or 1", "recode it for bernoulli")
+
+    def inside(self, y: Array) -> Array:
+        return _binary(y)
+
+    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
+        return rng.binomial(1, mean)
+
+    def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
+        """With c = 1 - k(0, 1): a = 1 - 2 c p (1 - p), and g = 1 - c P(Y is not y)."""
+        c, sign, eta = 1 - scales.kernel(np.array(scales.bandwidth**-2.0)), 2 * y - 1, scales.eta(t)
+        other = expit(-sign * eta)
+        variance = other * expit(sign * eta)
+        a, g = [1 - 2 * c * variance], [1 - c * other]
+        if order:
+            slope, bend = c * variance, c * variance * sign * (2 * other - 1)
+            a += [-2 * bend, 0.0, -2 * slope * (1 - 6 * variance), 0.0, 0.0][: 3 * order - 1]
+            g += [sign * slope, 0.0, sign * bend, 0.0, 0.0][: 3 * order - 1]
+        return scales.in_t((a, g))
+
+    def linked(self, y: Array) -> Array:
+        """The logit's tangent at one half."""
+        return 4 * y - 2
+
+    def centre(self, linked: Array) -> float:
+        return 0.0
+
+    def linear_starts(self, x: Array, linked: Array, rng: np.random.Generator) -> Array:
+        return starts.without_leverage(x, linked)
+
+    def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> float:
+        return 1.0
+
+    def unit(self, start: Start) -> float:
+        return 1.0

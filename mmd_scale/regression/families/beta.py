@@ -1,0 +1,41 @@
+"""Beta regression, by the mean and the sum of the two shapes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from mmd_scale.regression.families.base import LOGIT, Start
+from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
+from mmd_scale.types import Array
+
+
+class Beta(IntegratedFamily):
+    name, link, extra, support, top = "beta", LOGIT, "precision", "strictly between 0 and 1", 1.0
+
+    def inside(self, y: Array) -> Array:
+        return (y > 0) & (y < 1)
+
+    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
+        return rng.beta(mean * extra + 1e-300, (1 - mean) * extra + 1e-300)
+
+    def limits(self, bandwidth: float) -> tuple[float, float]:
+        return -16, 16
+
+    def spread(self, eta: Array, phi: Array) -> tuple[Array, Array]:
+        """The logit of a beta variable is a difference of two gamma variables' logarithms."""
+        p, q = (log_gamma_spread(np.exp(phi) * expit(side)) for side in (eta, -eta))
+        return np.hypot(p[0], q[1]), np.hypot(p[1], q[0])
+
+    def density(self, s: Array, eta: Array, phi: Array) -> Density:
+        x, size = s + eta, np.exp(phi)
+        p, q, small = size * expit(eta), size * expit(-eta), np.exp(-np.minimum(np.abs(x), 200))
+        log = p * np.minimum(x, 0) - q * np.maximum(x, 0) - size * np.log1p(small)
+        y, slope = np.where(x > 0, 1, small) / (1 + small), p * q / size * s
+        return Density(y, log, (slope, log), ((q - p) / size * slope, slope, log))
+
+    def extra_start(self, start: Start) -> float:
+        """The variance of logit Y is about 1 / (precision m (1 - m))."""
+        return 1 + 1 / (start.sigma**2 * max(start.typical * (1 - start.typical), 1e-9))

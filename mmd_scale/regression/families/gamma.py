@@ -1,0 +1,39 @@
+"""Gamma and exponential regression."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from mmd_scale.regression.families.base import LOG, Start
+from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
+from mmd_scale.types import Array
+
+
+class Gamma(IntegratedFamily):
+    name, link, support = "gamma", LOG, "positive"
+    extra: ClassVar[str | None] = "a"
+
+    def inside(self, y: Array) -> Array:
+        return y > 0
+
+    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
+        shape = 1.0 if extra is None else extra
+        return rng.gamma(shape, mean / shape)
+
+    def spread(self, eta: Array, phi: Array) -> tuple[Array, Array]:
+        return log_gamma_spread(np.exp(phi))
+
+    def density(self, s: Array, eta: Array, phi: Array) -> Density:
+        shape, ratio = np.exp(phi), np.exp(np.maximum(s, -200))
+        log, slope = shape * (s + 1 - ratio), shape * ratio
+        return Density(np.exp(eta) * ratio, log, (slope, log), (-slope, slope, log))
+
+    def extra_start(self, start: Start) -> float:
+        """The variance of log Y is about 1 / (a - 1/2)."""
+        return start.sigma**-2 + 0.5
+
+
+class Exponential(Gamma):
+    name, extra = "expon", None

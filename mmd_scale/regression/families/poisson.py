@@ -1,0 +1,69 @@
+"""Poisson regression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.special import gammaln
+
+from mmd_scale.regression.families.base import LOG, Start
+from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
+from mmd_scale.types import Array
+
+_ENUMERATED = 8.0  # the logarithm of the largest mean whose counts are summed one by one
+_LOG_FACTORIALS = gammaln(np.arange(2 * math.ceil(math.exp(_ENUMERATED))) + 1)
+
+
+def _window(mean: Array) -> tuple[Array, Array]:
+    """Counts outside it have a mass under 1e-10."""
+    return np.floor(np.maximum(mean - 6.5 * np.sqrt(mean), 0)), mean + 6.5 * np.sqrt(mean) + 10
+
+
+class Poisson(IntegratedFamily):
+    name, link, support, atoms = "poisson", LOG, "counts", (0.0,)
+
+    def inside(self, y: Array) -> Array:
+        return (y >= 0) & (y == np.round(y))
+
+    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
+        return rng.poisson(np.minimum(mean, 1e18))
+
+    def limits(self, bandwidth: float) -> tuple[float, float]:
+        return -26, 26
+
+    def enumerated_sizes(self, eta: Array) -> Array:
+        """Rounded up to powers of 1.25, so that many rows share a size."""
+        low, high = _window(np.exp(eta))
+        sizes = np.ceil(1.25 ** np.ceil(np.log(high - low) / np.log(1.25)))
+        return np.where(eta <= _ENUMERATED, sizes, 0)
+
+    def enumerated(self, eta: Array, phi: Array, size: int) -> Density:
+        counts = _window(np.exp(eta))[0].astype(int) + np.arange(size)
+        y = counts.astype(float)
+        return Density(y, y * eta - _LOG_FACTORIALS[counts], (y, 0 * y), (0, 0, 0))
+
+    def spread(self, eta: Array, phi: Array) -> tuple[Array, Array]:
+        return log_gamma_spread(np.exp(eta))
+
+    def density(self, s: Array, eta: Array, phi: Array) -> Density:
+        """Stirling's series, in which nothing large cancels."""
+        mean, ratio = np.exp(eta), np.exp(np.maximum(s, -200))
+        y = mean * ratio
+        log = -mean * (ratio * s - np.expm1(s)) + s / 2 - 1 / (12 * y)
+        return Density(y, log, (y, 0 * y), (0, 0, 0))
+
+    def linked(self, y: Array) -> Array:
+        return np.log(y + 0.5)
+
+    def most_trusted(self, residuals: Array) -> int:
+        """Half of the rows may be equal, and least trimmed squares then fits only those."""
+        return int(np.abs(residuals).mean(axis=0).argmin())
+
+    def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> float:
+        return max(super().bandwidth(rule, residuals, fixed), 1.0)
+
+    def unit(self, start: Start) -> float:
+        return max(start.typical, 1.0) ** -0.5

@@ -1,0 +1,111 @@
+"""Designs that no regression can fit. Each is found on the subsample, and confirmed on all rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.types import Array
+
+#: From raw rows to the standardised design.
+Designer = Callable[[Array], Array]
+# Each round is a pass, which adds rows to the subsample that speak against a fault it showed.
+_ROUNDS, _WITNESSES = 8, 32
+
+
+class Redundant(ValueError):
+    """A covariate, numbered from 0, adds nothing to the others."""
+
+    def __init__(self, message: str, column: int = 0) -> None:
+        super().__init__(message)
+        self.column = column
+
+
+class ExactFit(ValueError):
+    """The residuals vanish, so there is no scale to estimate."""
+
+
+class Separated(ValueError):
+    """Covariates predict a response so well that the best coefficients are infinite."""
+
+
+def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
+    """Rows whose subsample has a design of full rank. ``names`` are the design's columns."""
+    for _ in range(_ROUNDS):
+        _, sizes, axes = np.linalg.svd(_levelled(designer(rows.subsample)), full_matrices=False)
+        null = axes[sizes < 1e-6 * sizes[0]]
+        if not len(null):
+            return rows
+        test = functools.partial(_off_the_plane, designer, null)
+        if (more := _with_witnesses(rows, test)) is None:
+            break
+        rows = more
+    involved = np.flatnonzero(np.abs(null).max(axis=0) > 1e-4)
+    raise Redundant(
+        f"the covariates are collinear: one of {', '.join(names[k] for k in involved)} is a linear "
+        "function of the others. Leave one out",
+        int(involved[-1]) - (names[0] == "the intercept"),
+    )
+
+
+def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[float, ...]) -> Rows:
+    """Refuse a direction that lowers the prediction only where the response is 0, and raises it
+    only where that is 1. For counts, it must leave every positive row alone.
+    """
+    from scipy.optimize import linprog
+
+    counts = len(atoms) == 1
+    for _ in range(_ROUNDS):
+        signed, positive = _signed(designer, rows.subsample), rows.subsample[:, 0] > 0
+        if counts and np.linalg.matrix_rank(signed[positive]) == signed.shape[1]:
+            return rows
+        limits = np.vstack([-signed, signed[positive & counts]])
+        found = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
+        if not found.success or -found.fun < 1e-4:
+            return rows
+        test = functools.partial(_on_the_wrong_side, designer, found.x, counts)
+        if (more := _with_witnesses(rows, test)) is None:
+            involved = [name for name, v in zip(names, found.x, strict=True) if abs(v) > 1e-3]
+            raise Separated(
+                f"separation: {', '.join(involved)} predict{'s' * (len(involved) == 1)} some "
+                "responses perfectly, so a coefficient is infinite. "
+                "Leave out or merge such covariates"
+            )
+        rows = more
+    return rows
+
+
+def _levelled(design: Array) -> Array:
+    """Each row at length 1 or less, so that no leverage point hides the others."""
+    return design / np.maximum(np.abs(design).max(axis=1, keepdims=True), 1.0)
+
+
+def _signed(designer: Designer, x: Array) -> Array:
+    return _levelled(designer(x)) * np.where(x[:, :1] > 0, 1, -1)
+
+
+def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
+    return np.abs(_levelled(designer(x)) @ null.T) > 1e-4
+
+
+def _on_the_wrong_side(designer: Designer, direction: Array, counts: bool, x: Array) -> Array:
+    side = _signed(designer, x) @ direction
+    return ((side < -1e-6) | (counts & (x[:, 0] > 0) & (side > 1e-6)))[:, None]
+
+
+def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
+    """The subsample, with the first rows that pass each of some tests; None if there are none."""
+    if rows.count <= len(rows.subsample):
+        return None
+    look = functools.partial(_first, test)
+    found = look(Block(rows.reduce(look, "check-design", np.concatenate)))
+    return replace(rows, subsample=np.concatenate([found, rows.subsample])) if len(found) else None
+
+
+def _first(test: Callable[[Array], Array], block: Block) -> Array:
+    first = [np.flatnonzero(passed)[:_WITNESSES] for passed in test(block.x).T]
+    return block.x[np.unique(np.concatenate(first))]

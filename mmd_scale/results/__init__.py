@@ -1,0 +1,1 @@
+"""What users get back: a Fit, a DataTree, and pictures of them."""

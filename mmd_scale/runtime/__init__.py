@@ -1,0 +1,1 @@
+"""Where work runs and where data lives: Dask, clusters, progress and filesystems."""

@@ -1,0 +1,134 @@
+"""Starting or joining a Dask cluster, and checking that it can do the work."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, WorkerPlugin
+
+from mmd_scale import __version__
+from mmd_scale.errors import require
+from mmd_scale.privacy import silence_telemetry
+from mmd_scale.runtime import locations
+
+LOOPBACK = "127.0.0.1"
+_ANY_PORT = f"{LOOPBACK}:0"
+# Ctrl-C reaches every process of a terminal, and it is the parent that closes the cluster.
+_DEAF = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+
+
+@contextlib.contextmanager
+def running(address: str, wait: float | None = 20) -> Iterator[Client]:
+    """A cluster that someone else started. Dask's own configuration supplies any TLS."""
+    try:
+        client = Client(address, timeout=5)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        cause = error.__cause__ or error
+        raise ConnectionError(f"cannot reach a Dask scheduler at {address}: {cause}") from None
+    with client:
+        if wait:
+            _await_worker(client, wait, f"Start one with: dask worker {address}")
+        yield client
+
+
+@contextlib.contextmanager
+def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[Client]:
+    """Processes of one thread each, on loopback."""
+    cluster = LocalCluster(
+        n_workers=workers or CPU_COUNT,
+        threads_per_worker=1,
+        host=LOOPBACK,
+        dashboard_address=dashboard or _ANY_PORT,
+        worker_dashboard_address=_ANY_PORT,
+        silence_logs=logging.CRITICAL,
+        preload=[_DEAF],
+    )
+    with cluster, Client(cluster) as client:
+        yield client
+
+
+@contextlib.contextmanager
+def slurm(
+    options: Mapping[str, Any], minimum: int, maximum: int, wait: float, dashboard: str | None
+) -> Iterator[Client]:
+    """Between two numbers of jobs, as the work demands. ``options`` are SLURMCluster's."""
+    options = {"cores": 1, "memory": "2GB", "job_name": "mmd-scale", **options}
+    options.setdefault("processes", options["cores"])
+    scheduler = {
+        "dashboard_address": dashboard or _ANY_PORT,
+        **options.pop("scheduler_options", {}),
+    }
+    extra = ["--dashboard-address", _ANY_PORT, *options.pop("worker_extra_args", [])]
+    if not ("interface" in options or {"host", "interface"} & set(scheduler)):
+        scheduler["host"], extra = LOOPBACK, [*extra, "--host", LOOPBACK]
+    jobs = require("dask_jobqueue", "slurm").SLURMCluster(
+        scheduler_options=scheduler, worker_extra_args=extra, **options
+    )
+    with jobs, Client(jobs) as client:
+        jobs.adapt(minimum_jobs=minimum, maximum_jobs=maximum)
+        advice = "See sbatch's output. With several nodes, set cluster.slurm.interface"
+        _await_worker(client, wait, advice)
+        yield client
+
+
+class NoTelemetry(WorkerPlugin):
+    """Reaches the workers that join later too, before their first task imports Prefect."""
+
+    name = "mmd-scale-no-telemetry"
+
+    def setup(self, worker: Any) -> None:
+        silence_telemetry()
+
+
+def _await_worker(client: Client, wait: float, advice: str) -> None:
+    try:
+        client.wait_for_workers(1, timeout=wait)
+    except TimeoutError:
+        raise ConnectionError(f"the cluster has no worker after {wait:g} s. {advice}") from None
+
+
+def check(client: Client, needs: Mapping[str, Sequence[str]], api: str | None = None) -> None:
+    """Refuse workers of another version, or that cannot reach some location or Prefect's API.
+
+    ``needs`` maps advice to the locations that it is for.
+    """
+
+    def version() -> str:  # local, so that it travels by value to a worker without the package
+        try:
+            return "version " + importlib.import_module("mmd_scale").__version__
+        except ImportError:
+            return "no copy"
+
+    for worker, found in client.run(version).items():
+        if found != f"version {__version__}":
+            raise ValueError(
+                f"worker {worker} has {found} of mmd-scale, and this is version {__version__}: "
+                "install the same one everywhere"
+            )
+    for worker, fault in client.run(_fault, dict(needs), api).items():
+        if fault:
+            raise ConnectionError(f"worker {worker} cannot reach {fault}")
+
+
+def _fault(needs: Mapping[str, Sequence[str]], api: str | None) -> str | None:
+    for advice, places in needs.items():
+        for place in places[:3]:
+            try:
+                if not locations.exists(place):
+                    return f"{place}: {advice}"
+            except (OSError, ImportError) as error:
+                return f"{place}: {error}"
+    try:
+        if api:
+            urllib.request.urlopen(f"{api}/health", timeout=10).close()
+    except urllib.error.HTTPError:  # it answered, and wants the credentials that tasks carry
+        pass
+    except OSError as error:
+        return f"the Prefect API ({error}): set PREFECT_API_URL to a server that it can reach"
+    return None

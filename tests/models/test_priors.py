@@ -1,0 +1,39 @@
+"""Joint priors as densities of theta, against a Jacobian by differences and known means."""
+
+import numpy as np
+import pytest
+from reference import assert_mean
+from scipy import stats
+
+from mmd_scale.models.parameters import Covariance, Simplex, Space
+from mmd_scale.models.priors import Prior
+
+UNITS, SCALE = np.array([2.0, 30.0]), np.array([[3.0, 10.0], [10.0, 900.0]])
+CASES = {
+    "dirichlet": (Simplex("p", (3,), lower=0.0), stats.dirichlet([2.0, 5.0, 3.0]), np.s_[:2]),
+    "invwishart": (
+        Covariance("p", (2, 2), lower=0.0, unit=np.outer(UNITS, UNITS), spread=np.array([0.5, 2])),
+        stats.invwishart(9, SCALE),
+        np.tril_indices(2),
+    ),
+}
+
+
+@pytest.mark.parametrize(("parameter", "law", "entries"), CASES.values(), ids=CASES)
+def test_density_and_draws(parameter, law, entries):
+    space, rng = Space([parameter]), np.random.default_rng(0)
+    prior = Prior(space, {"p": law}, np.zeros(space.size))
+
+    def value(theta):
+        return space.values_at(theta)["p"]
+
+    def expected(theta):
+        steps = 1e-6 * np.eye(space.size)
+        jacobian = [(value(theta + h) - value(theta - h))[entries] / 2e-6 for h in steps]
+        return law.logpdf(value(theta)) + np.linalg.slogdet(jacobian)[1]
+
+    thetas = 0.5 * rng.normal(size=(20, space.size))
+    assert np.ptp(prior.log_density(thetas) - list(map(expected, thetas))) < 1e-6
+    drawn = space.to_user(prior.draw(4000, rng))["p"].reshape(4, 1000, -1)
+    for k, mean in enumerate(np.ravel(law.mean())):
+        assert_mean(drawn[..., k], mean)

@@ -1,0 +1,117 @@
+"""A kernel, a response family and a method, each added from outside by one line."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from reference import assert_mean, contaminated, gram, vector
+from scipy import optimize
+from sweeping import planned
+
+import mmd_scale as ms
+from mmd_scale.engine.methods import METHODS
+from mmd_scale.engine.posterior import Method, Posterior
+from mmd_scale.kernels import KERNELS, Kernel
+from mmd_scale.regression.families import FAMILIES
+from mmd_scale.regression.families.base import LOG
+from mmd_scale.regression.families.quadrature import SCORES, Density, IntegratedFamily
+from mmd_scale.sweeps import cells
+from mmd_scale.types import Chains
+
+
+class TwoScales(Kernel):
+    name = "two_scales"
+    sixteenth_derivative = math.factorial(16) / math.factorial(8) * (1 + 100.0**8) / 2
+    panel_ends = (0.12, 0.25, 0.45, 1.2, 2.5, 4.5)
+
+    def __call__(self, squared):
+        return (np.exp(-squared) + np.exp(-100 * squared)) / 2
+
+    def as_gaussians(self):
+        return np.array([1.0, 100.0]), np.array([0.5, 0.5])
+
+
+class Rayleigh(IntegratedFamily):
+    """exp(eta) is the root of the mean square."""
+
+    name, link, support = "rayleigh", LOG, "positive"
+
+    def inside(self, y):
+        return y > 0
+
+    def draw(self, rng, mean, extra):
+        return mean * np.sqrt(rng.exponential(size=mean.shape))
+
+    def spread(self, eta, phi):
+        below = SCORES + SCORES**2 / 2 + 0 * eta
+        return below / 2, np.log1p(below) / 2
+
+    def density(self, s, eta, phi):
+        square = np.exp(2 * s)
+        return Density(np.exp(eta + s), 2 * s - square, (2 * square, 0 * s), (-4 * square, 0, 0))
+
+
+@dataclass
+class NormalDraws:
+    mean: np.ndarray
+    covariance: np.ndarray
+    name, independent = "normal approximation", True
+
+    def run(self, rngs, draws):
+        each = [rng.multivariate_normal(self.mean, self.covariance, draws) for rng in rngs.values()]
+        return Chains(np.array(each), {})
+
+
+class Sandwich(Method):
+    name, options = "sandwich", ()
+
+    def prepare(self, found, seed, **options):
+        sampler = NormalDraws(found.theta, found.covariance)
+        return Posterior(found=found, method=self.name, sampler=sampler, seed=seed)
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setitem(KERNELS, "two_scales", TwoScales())
+    monkeypatch.setitem(FAMILIES, "rayleigh", Rayleigh())
+    monkeypatch.setitem(METHODS, "sandwich", Sandwich())
+
+
+def two_scales(x, y):
+    return (gram(x, y) + gram(x, y, bandwidth=0.1)) / 2
+
+
+@pytest.mark.parametrize("summary", [False, True])
+def test_the_kernel_gives_the_dense_sums_and_its_own_summary(summary):
+    x, y = contaminated(2000, 0.1), contaminated(300, 0, seed=1)
+    options = {"kernel": "two_scales", "bandwidth": 1, "summary": summary}
+    expected = two_scales(x, x).mean() + two_scales(y, y).mean() - 2 * two_scales(x, y).mean()
+    assert ms.mmd2(x, y, **options) == pytest.approx(expected, abs=1e-9)
+
+    def loss(v):
+        widths = np.array([1, 0.01]) + 2 * v[1] ** 2
+        near = [1, 0.1] / widths**0.5 * np.exp(-((x[:, None] - v[0]) ** 2) / widths)
+        return np.mean([1, 0.1] / (widths + 2 * v[1] ** 2) ** 0.5) - 2 * near.mean()
+
+    direct = optimize.minimize(loss, [0, 1], method="Nelder-Mead", tol=1e-10).x
+    assert vector(ms.fit(x, **options).params) == pytest.approx(direct, abs=1e-5)
+
+
+def test_all_three_work_together():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 1))
+    y = Rayleigh().draw(rng, np.exp(0.5 + 0.3 * x[:, 0]), None)
+    y[:100] = 1e4
+    options = {"covariates": x, "kernel": "two_scales", "estimate_contamination": True}
+    fit = ms.fit(y, "rayleigh", **options)
+    assert (abs(vector(fit.params) - [0.5, 0.3, 0.1]) < 4 * vector(fit.stderr)).all()
+    draws = ms.sample(y, "rayleigh", method="sandwich", **options).posterior["intercept"]
+    assert_mean(((draws - fit.params["intercept"]) / fit.stderr["intercept"]) ** 2, 1)
+
+
+def test_sweeps_know_them(tmp_path):
+    plan = planned(tmp_path, kernel="two_scales", estimators=["mmd", "mmd_sandwich"])
+    values, errors = cells.compute(plan, 0.1, 200, [0])
+    assert errors == [""]
+    assert_mean(values["posterior/loc"][0], values["estimates/loc"][0, 0])
