@@ -25,6 +25,13 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 
+def _seed(random_state: Any) -> Any:
+    """scikit-learn's estimators take a generator as well as a number."""
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(random_state.bytes(4))
+    return random_state or 0
+
+
 class _Linear(BaseEstimator):
     """Where ``fit`` refuses a degenerate design, a pipeline needs a warning and an answer."""
 
@@ -87,7 +94,7 @@ class MMDRegressor(RegressorMixin, _Linear):
         kernel: str = "gaussian",
         bandwidth: Any = "robust",
         estimate_contamination: bool = False,
-        random_state: int = 0,
+        random_state: Any = 0,
     ) -> None:
         self.family = family
         self.fit_intercept = fit_intercept
@@ -106,7 +113,7 @@ class MMDRegressor(RegressorMixin, _Linear):
             kernel=self.kernel,
             bandwidth=self.bandwidth,
             estimate_contamination=self.estimate_contamination,
-            seed=self.random_state or 0,
+            seed=_seed(self.random_state),
         )
         return self
 

@@ -30,14 +30,45 @@ _FAULTS = {
     "flat": "the loss is flat in {names}: the fit has run to a bound or a plateau, or the data "
     "cannot tell its values apart. Fix it, or try another model or bandwidth",
     "not-converged": "the fit did not converge: {name} still moves, perhaps to a bound",
-    "loose-integer": "the data hardly determines {names}, so standard errors are too small",
+    "loose-integer": "the data hardly determines {names}, so standard errors are too small. "
+    "Fix what is known, or use a simpler model",
 }
 _WARNINGS = {
     "few-rows": "{count} rows are few for {what}: intervals may be too narrow{more}",
-    "rare-level": "the contrast of {names} rests on about {count:.0f} rows, so its interval is "
+    "rare-level": "the contrast of {names} rests on {rows}, so its interval is "
     "too narrow. Merge rare levels",
+    "few-events": "the estimate rests on a handful of rows, such as a rare count's events or a "
+    "small component, so intervals may be too narrow. More rows, or fewer parameters, would help",
+    "tied-rows": "{share:.0%} of the rows are {what}, which a continuous model cannot give, and "
+    "they move the fit. If that value is a code or a state of its own, leave those rows out; if "
+    "the rows are counts, use a discrete model",
+    "rounded": "the rows are rounded to steps of {step:.4g}, which biases the fit by about a "
+    "standard error or more. Use a discrete model, or a Simulator that rounds",
+    "overdispersed": "the counts are overdispersed: they vary more than the {model} model allows, "
+    "and that spread is no contamination. Try nbinom, or betabinom for counts out of n",
+    "leverage": "the outliers have unusual covariates too. In {model} regression, where the spread "
+    "follows the mean, they then move the coefficients by more than an error. Leave out the rows "
+    "whose outlier_scores are near 1, and fit again",
+    "not-quadratic": "the data determines {names} only weakly: two standard errors away, the loss "
+    "is far from what its curvature predicts, so the intervals are unreliable. Fix a parameter, "
+    "or use a simpler model",
+    "numerical-error": "the model's quadrature is still off by {size:.1f} standard errors at its "
+    "finest, which the errors include. A larger bandwidth needs fewer nodes",
+    "misfit": "the fitted {model} law is not like the rows near it: their smoothed densities "
+    "differ by {size:.0%}, which is more than chance. Look at plot_fit, and try another model",
+    "bandwidth-dependent": "at half the bandwidth the estimate moves by more than its error: "
+    "outliers lie close to the bulk, or the model has the wrong shape. Look at plot_fit",
+    "bootstrap-few-rows": "with so few rows the bootstrap's intervals should be {widening:.2f} "
+    "times as wide: use method='mcmc', which corrects them",
     "redundant-column": "{fault}. The coefficient of {name} is set to 0",
     "separation": "{fault}",
+    "similar-levels": "the factor {name!r} has levels that differ only in case, spaces or "
+    "spelling of a character: {levels}. They are fitted apart: if they are one, recode them",
+    "lost-chunks": "the store is damaged: {count:,} finished cells have lost a chunk of {names}, "
+    "and are shown as not done. The command that made a sweep or chains computes them again",
+    "mixed-revisions": "{count:,} stored cells are from an earlier release, whose default "
+    "bandwidth and errors follow other rules, so new cells differ from old ones. "
+    "status/revision in the store records which are which",
     "uncalibrated": "alpha cannot be calibrated, as the rows' gradients or the loss's curvature "
     "are singular. It is set to n, so the intervals have no known coverage",
     "calibrated-at-one-minimum": "the loss has another minimum that fits almost as well. alpha is "

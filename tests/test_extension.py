@@ -43,6 +43,9 @@ class Rayleigh(IntegratedFamily):
     def draw(self, rng, mean, extra):
         return mean * np.sqrt(rng.exponential(size=mean.shape))
 
+    def variance(self, mean, extra):
+        return (1 - np.pi / 4) * mean**2
+
     def spread(self, eta, phi):
         below = SCORES + SCORES**2 / 2 + 0 * eta
         return below / 2, np.log1p(below) / 2

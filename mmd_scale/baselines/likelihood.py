@@ -16,9 +16,11 @@ from scipy import special, stats
 from mmd_scale.baselines.search import Rule, searched, undefined
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.models.base import Model
-from mmd_scale.models.families import Continuous, Dirac, Discrete
+from mmd_scale.models.continuous import Continuous
+from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
+from mmd_scale.models.simple import Dirac
 from mmd_scale.types import Array
 
 

@@ -24,9 +24,7 @@ def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: V
     """The values of least cost, from the best of the model's own starts and any more."""
     frame, space = model.frame, model.space
     starts = list(model.candidates((rows.subsample[:1024] - frame.centre) / frame.bandwidth))
-    starts += [
-        space.encode({p.name: p.from_user(v[p.name]) for p, _ in space.free})[0] for v in more
-    ]
+    starts += [space.from_user(v)[0] for v in more]
 
     def at(theta: Array) -> float:
         value = cost(space.values_at(theta)) if np.isfinite(theta).all() else np.inf

@@ -33,10 +33,17 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, x: Any, y: Any, name: str, bandwidth: Any, unbiased: bool, summary: bool | None
+        cls,
+        x: Any,
+        y: Any,
+        name: str,
+        bandwidth: Any,
+        unbiased: bool,
+        summary: bool | None,
+        nan_policy: str = "raise",
     ) -> Comparison:
         kernel = kernel_named(name)
-        sides = [as_rows(x, "x"), as_rows(y, "y")]
+        sides = [as_rows(x, "x", nan_policy), as_rows(y, "y", nan_policy)]
         d = sides[0].d
         if d != sides[1].d:
             raise ValueError(f"x has {d} columns and y has {sides[1].d}: they must match")

@@ -10,7 +10,7 @@ import numpy as np
 from mmd_scale.engine import checks
 from mmd_scale.engine.posterior import Posterior
 from mmd_scale.inference.diagnostics import Mixing, mixing
-from mmd_scale.notes import Note, note, ranked
+from mmd_scale.notes import Note, note
 from mmd_scale.types import Array, Chains
 
 _FEW = 0.01  # a share of the draws that is too small to move a 95% interval's ends by much
@@ -48,7 +48,7 @@ class Draws:
             notes.append(note("divergences", share=share))
         if (share := 1 - shares.get("converged", 1)) > _FEW:
             notes.append(note("bootstrap-not-converged", share=share))
-        return ranked(notes)
+        return sorted(notes, key=lambda each: not each.severity)
 
     def values(self) -> dict[str, Array]:
         """The free parameters in the user's units, shaped (chain, draw, ...)."""

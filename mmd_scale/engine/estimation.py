@@ -9,7 +9,7 @@ import numpy as np
 
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.search import as_function, refine, search
-from mmd_scale.engine.small_sample import widened
+from mmd_scale.engine.small_sample import Smallness, corrected
 from mmd_scale.inference import lattice
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.descent import Minima, distinct
@@ -35,6 +35,7 @@ class Estimate:
     error: Array
     calibration: Calibration | None
     rivals: Minima
+    smallness: Smallness
     steps: Minima | None = None
 
     @property
@@ -52,6 +53,15 @@ class Estimate:
         a, b = self.local.at.terms
         return float(b / a) if a > 0 else 0.0
 
+    @property
+    def labels(self) -> Array:
+        """What messages call each coordinate."""
+        own = self.problem.model.labels(self.problem.data.columns)
+        return np.array([*own, *self.problem.space.labels[len(own) :]], object)
+
+    def names(self, which: Array) -> str:
+        return ", ".join(dict.fromkeys(self.labels[which]))
+
     @cached_property
     def bounded(self) -> Estimate:
         """The estimate with a negative contamination set to 0, and the rest fitted again.
@@ -67,12 +77,20 @@ class Estimate:
         start = lattice.minimise(function, start[None], problem.space.integer, movable).thetas[0]
         theta, local, converged = polish(problem.objective(), start, movable)
         error = self.error + self.local.covariance * np.outer(held, held)
-        local = widened(problem, local)
-        return replace(self, theta=theta, local=local, converged=converged, error=error)
+        local, smallness = corrected(problem, local)
+        return replace(
+            self, theta=theta, local=local, converged=converged, error=error, smallness=smallness
+        )
 
     def close_rivals(self, alpha: float) -> Minima:
-        """The other minima that could hold a thousandth of the posterior."""
+        """The other minima that could hold a thousandth of the posterior.
+
+        A descent that stopped within an error of the estimate found no other minimum.
+        """
         close = alpha * self.rivals.values < _LOG_THOUSAND + len(self.theta)
+        close &= np.array(
+            [self.local.in_errors(t - self.theta) > 1 for t in self.rivals.thetas], bool
+        )
         return Minima(*(a[close] for a in self.rivals))
 
 
@@ -102,7 +120,7 @@ def _finish(problem: Problem, theta: Array) -> Estimate:
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta[None], integer).thetas[0]
     theta, local, converged = polish(objective, theta, ~integer, guide)
-    local = widened(problem, local)
+    local, smallness = corrected(problem, local)
     at, used = local.at, ~integer & ~local.undetermined
     if integer.all():  # whole steps show the curvature
         at, used = objective.curvature(theta, np.eye(len(theta))), integer
@@ -110,7 +128,7 @@ def _finish(problem: Problem, theta: Array) -> Estimate:
     if calibration and integer.any():
         calibration = Calibration(calibration.alpha)
     none = Minima(np.empty((0, len(theta))), np.empty(0), np.empty(0, bool))
-    return Estimate(problem, theta, local, converged, error, calibration, none)
+    return Estimate(problem, theta, local, converged, error, calibration, none, smallness)
 
 
 def _with_steps(found: Estimate) -> Estimate:
@@ -119,7 +137,8 @@ def _with_steps(found: Estimate) -> Estimate:
         return found
     calibration = found.calibration or Calibration(float(objective.n))
     value, depth = found.local.at.value, (_LOG_THOUSAND + 1) / calibration.alpha
-    steps = lattice.flood(as_function(objective), found.theta, value, integer, depth)
+    inverse = None if found.local.undetermined.any() else found.local.inverse
+    steps = lattice.flood(as_function(objective), found.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)
     return replace(
         found, calibration=calibration, steps=steps, rivals=Minima(*(a[:0] for a in steps))

@@ -14,6 +14,7 @@ from mmd_scale.inference.proposal import normalised
 from mmd_scale.inference.target import Target
 from mmd_scale.models.priors import Prior
 from mmd_scale.notes import Note, note
+from mmd_scale.objectives.contamination import CONTAMINATION
 from mmd_scale.types import Array
 
 # Each mode is a component of the proposal, whose cost grows with their number.
@@ -33,7 +34,12 @@ class Gibbs(NamedTuple):
     def of(cls, found: Estimate, laws: Mapping[str, Any] | None) -> Gibbs:
         problem = found.problem
         calibration, notes = _calibration(found)
-        prior = Prior(problem.space, laws or {}, found.theta)
+        # On clean rows the contamination is on its bound, and a posterior that is cut there
+        # misplaces the other parameters. So it may pass the bound, and is clipped when drawn.
+        laws = laws or {}
+        exact = problem.alpha or CONTAMINATION in laws
+        space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
+        prior = Prior(space, laws, found.theta)
         hessian = found.local.at.hessian
         target = Target.around(problem.objective(), prior, calibration, found.theta, hessian)
         return cls(target, *_modes(found, target, prior), target.z(prior.draws), notes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.data.survey import survey
+from mmd_scale.engine.bandwidth import efficient
 from mmd_scale.engine.problem import Problem, tolerance
 from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import Kernel, kernel_named
@@ -61,11 +63,17 @@ def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
     early = grid_for(rows) if rows.d == 1 or rows.lengths else None
     rows, found = survey(rows, early)
     rows = model.admitted(rows)
-    if gamma is None:
-        gamma = model.bandwidth_by_rule(settings.bandwidth, rows.subsample)
+    declared, by_rule = model, gamma is None
+
+    def bound(bandwidth: Any) -> Model:
+        return declared.bound(_frame(rows, np.zeros(rows.d) + bandwidth, kernel, settings.seed))
+
+    model = bound(model.bandwidth_by_rule(settings.bandwidth, rows.subsample) if by_rule else gamma)
+    if by_rule and settings.bandwidth == "robust":
+        model = efficient(model, rows.subsample, bound)
+    gamma = model.bandwidth
     if early is None and (grid := grid_for(rows)):
         found = summarise(rows, grid)
-    model = model.bound(_frame(rows, gamma, kernel, settings.seed))
     return _problem(model, rows, settings, rule=rule, alpha=alpha).on(rule.outcome(rows, found))
 
 
@@ -88,6 +96,9 @@ def pose_regression(
     rows, model = preparation.prepared(
         rows, model, kernel, settings.bandwidth, settings.seed, allow_separation
     )
+    if isinstance(settings.bandwidth, str) and settings.bandwidth == "robust":
+        rebuild = functools.partial(preparation.at_bandwidth, model, rows.subsample)
+        model = efficient(model, rows.subsample, rebuild)
     notes = tuple(preparation.notes(rows, model))
     problem = _problem(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     return problem.on(rule.outcome(rows, None))

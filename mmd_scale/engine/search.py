@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmd_scale.data.rows import Rows
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.descent import Function, Minima, adam, distinct
 from mmd_scale.inference.lattice import minimise
@@ -15,18 +16,27 @@ from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array
 
 _SCREENING_ROWS = 1024  # which rank the candidates well enough to choose a few
+_DEAR = 1000  # nanoseconds for one row and one theta
+_LEFT_OUT = 1e-4  # a row is, if it is this much less close to the law than the law's own are
+_REARRANGEMENTS = 3
+_NOISE = 3.0  # fitting noise lowers the loss by up to so many times its size, over n
 
 
 def as_function(objective: Objective) -> Function:
     return lambda thetas, _: objective.gradient(thetas)
 
 
-def search(problem: Problem) -> tuple[Problem, Minima]:
+def search(problem: Problem, iterations: int = 200) -> tuple[Problem, Minima]:
     """The distinct minima, best first, from starts on all the rows and on each cluster."""
-    sample = problem.rows.subsample
+    sample, iterations = problem.rows.subsample, min(iterations, 100 if problem.model.dear else 200)
     problem = replace(problem, model=(model := problem.model.approached(sample, adam)))
     groups = [model.candidates(subset) for subset in model.subsets(sample)]
     starts = np.concatenate([_best(problem, group) for group in groups if len(group)] or groups)
+    if model.hints:
+        hinted = np.vstack([model.space.from_user(values) for values in model.hints])
+        starts = (
+            np.vstack([_best(problem, hinted), starts]) if len(starts) else _best(problem, hinted)
+        )
     if not len(starts):
         raise ValueError(
             f"the {model.name} model gives no valid start for this data: most rows may lie outside "
@@ -34,7 +44,38 @@ def search(problem: Problem) -> tuple[Problem, Minima]:
         )
     if not model.numerics.random:  # a coarse rule serves to find the valley
         problem = problem.tuned(starts[:3], -1)
-    return problem, _minima(problem, starts, 1e-10)
+    if problem.small_objective().criterion.cost > _DEAR and problem.rows.size > _SCREENING_ROWS:
+        few = replace(problem, rows=Rows.of(sample[:_SCREENING_ROWS]))
+        starts = _minima(few, starts, 1e-6, iterations=iterations).thetas[:3]
+        problem = problem.tuned(starts, -1 if model.numerics.levels else 0)
+    minima = _minima(problem, starts, 1e-10, iterations=iterations)
+    if problem.contamination.estimated and len(minima.values) > 1:
+        minima = _inclusive(problem, minima)
+    for _ in range(_REARRANGEMENTS):
+        more = model.rearranged(problem.contamination.own(minima.thetas[0]), sample)
+        if not len(more):
+            break
+        found = _minima(problem, _best(problem, more), 1e-10)
+        before, minima = minima.thetas[0], _inclusive(problem, minima, found)
+        if (minima.thetas[0] == before).all():
+            break
+    return problem, minima
+
+
+def _inclusive(problem: Problem, *groups: Minima) -> Minima:
+    """All the minima, less those that leave out more rows than one that is as good but for noise.
+
+    A component of 2% lowers the loss by only 0.02 squared, and so may splitting a large one.
+    """
+    minima = distinct(Minima(*(np.concatenate(each) for each in zip(*groups, strict=True))))
+    objective, sample = problem.small_objective(), problem.rows.subsample
+    tied = minima.values - minima.values[0] < _NOISE * abs(minima.values[0]) / len(sample)
+    own = problem.contamination.own(minima.thetas[tied])
+    terms = [objective.criterion.rows(theta, sample, False)[..., 0] for theta in own]
+    left_out = np.array([(g < _LEFT_OUT * a).sum() for a, g in terms])
+    kept = ~tied
+    kept[tied] = left_out < left_out.min() + 3
+    return Minima(*(a[kept] for a in minima))
 
 
 def _best(problem: Problem, thetas: Array) -> Array:
@@ -52,11 +93,25 @@ def _best(problem: Problem, thetas: Array) -> Array:
 
 
 def _minima(
-    problem: Problem, starts: Array, tolerance: float, local: Local | None = None
+    problem: Problem,
+    starts: Array,
+    tolerance: float,
+    local: Local | None = None,
+    iterations: int = 200,
 ) -> Minima:
-    function, integer = as_function(problem.small_objective()), problem.space.integer
+    objective, integer = problem.small_objective(), problem.space.integer
     inverse = None if local is None or local.undetermined.any() else local.inverse
-    found = minimise(function, starts, integer, None, inverse, tolerance, race=True)
+    found = minimise(
+        as_function(objective),
+        starts,
+        integer,
+        None,
+        inverse,
+        tolerance,
+        True,
+        objective.metric,
+        iterations,
+    )
     return distinct(found._replace(thetas=problem.canonical(found.thetas)))
 
 
@@ -68,12 +123,14 @@ def refine(problem: Problem, theta: Array) -> tuple[Problem, Array, Local, Array
     movable, numerics = ~problem.space.integer, problem.model.numerics
     local, error = None, np.zeros((len(theta),) * 2)
     for level in range(numerics.levels + 1):
-        if numerics.levels:
-            problem = problem.tuned(theta[None], level)
-            theta = _minima(problem, theta[None], 1e-12, local).thetas[0]
+        problem = problem.tuned(theta[None], level)
+        if numerics.levels and movable.all():  # with whole numbers, Newton's steps do that
+            theta = _minima(
+                problem, theta[None], 1e-12, local, 25 if problem.model.dear else 100
+            ).thetas[0]
         small = problem.small_objective()
         local = replace(measure(small, theta, movable), n=problem.rows.count)
-        if not (others := problem.model.replicates()):
+        if local.undetermined.any() or not (others := problem.model.replicates()):
             break
         slopes = np.array([_gradient(problem, model, theta) for model in [problem.model, *others]])
         shifts = numerics.errors(slopes) @ local.inverse

@@ -25,11 +25,15 @@ class Mixing(NamedTuple):
 
 
 def mixing(draws: Array) -> Mixing:
-    """Of draws shaped (chain, draw, p). Coordinates that never vary are left out."""
+    """Of draws shaped (chain, draw, p). Coordinates that mostly rest on one value are left out.
+
+    Those are a whole number that is certain, or a contamination of 0.
+    """
     from arviz_stats.base import array_stats
 
     chains, length = draws.shape[:2]
-    varying = np.moveaxis(draws[..., np.ptp(draws, axis=(0, 1)) > 0], -1, 0)
+    resting = (draws == np.median(draws, axis=(0, 1))).mean(axis=(0, 1))
+    varying = np.moveaxis(draws[..., resting < (0.5 if resting.min() < 0.5 else 1)], -1, 0)
     if length < 8 or not len(varying):
         return Mixing(np.nan, np.nan, chains * length)
     with np.errstate(all="ignore"):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.inference.descent import Function, Minima, descend
+from mmd_scale.inference.gauss_newton import Metric, approach
 from mmd_scale.types import Array
 
-MOST_POINTS = 200  # plausible whole values, beyond which the data says too little of them
-_JUMPS = (1, 4, 20)  # sizes tried together, so that a far optimum takes few rounds
-_ROUNDS = 30
+_JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
+_ROUNDS = 10
 
 
 def minimise(
@@ -20,23 +20,30 @@ def minimise(
     inverse: Array | None = None,
     tolerance: float = 1e-13,
     race: bool = False,
+    metric: Metric | None = None,
+    iterations: int = 200,
 ) -> Minima:
     """``descend``, and then jumps of the integer coordinates for as long as they help."""
     smooth = ~integer if movable is None else movable & ~integer
     starts = np.where(integer, starts.round(), starts)
-    best = descend(function, starts, smooth, inverse, tolerance, race=race)
+    best = _descend(function, metric, starts, smooth, inverse, tolerance, iterations, race)
     if not integer.any():
         return best
     jumps = np.vstack([size * _neighbours(integer) for size in _JUMPS])
     active = np.flatnonzero(np.isfinite(best.values))
     if race:
         active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
-    for _ in range(_ROUNDS):
+    if several := integer.sum() > 1:  # they trade against each other, along ridges without end
+        active = active[np.argsort(best.values[active])[:1]] if race else active
+        jumps = np.vstack([size * _neighbours(integer) for size in _JUMPS[::2]])
+    for _ in range(_ROUNDS // (1 + several)):
         if not len(active):
             break
         owners = np.repeat(active, len(jumps))
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
-        found = descend(_for_owners(function, owners), tries, smooth, inverse, 1e-10, 20)
+        found = _descend(
+            _for_owners(function, owners), metric, tries, smooth, inverse, 1e-9, 30, False
+        )
         pick = found.values.reshape(len(active), -1).argmin(axis=1)
         pick += len(jumps) * np.arange(len(active))
         better = found.values[pick] < best.values[active] - 1e-10 * np.abs(best.values[active])
@@ -47,21 +54,53 @@ def minimise(
     return best
 
 
+def _descend(
+    function: Function,
+    metric: Metric | None,
+    starts: Array,
+    smooth: Array,
+    inverse: Array | None,
+    tolerance: float,
+    iterations: int,
+    race: bool,
+) -> Minima:
+    if metric and inverse is None:
+        starts, inverse = approach(function, metric, starts, smooth, iterations // 5)
+        iterations = iterations if inverse is None else iterations // 5
+    return descend(function, starts, smooth, inverse, tolerance, iterations, race)
+
+
 def _for_owners(function: Function, owners: Array) -> Function:
     return lambda thetas, index: function(thetas, owners[index])
 
 
-def flood(function: Function, theta: Array, value: float, integer: Array, depth: float) -> Minima:
+def most_points(integer: Array) -> int:
+    """Plausible whole values, beyond which the data says too little of them."""
+    return 200 if integer.sum() == 1 else 40
+
+
+def flood(
+    function: Function,
+    theta: Array,
+    value: float,
+    integer: Array,
+    depth: float,
+    inverse: Array | None = None,
+) -> Minima:
     """The connected lattice points whose least loss is within ``depth`` of ``value``."""
     thetas, values, edge = [theta], [value], theta[None]
     seen = {tuple(theta[integer])}
-    while len(edge) and len(thetas) < MOST_POINTS:
-        around = (edge[:, None] + _neighbours(integer)).reshape(-1, len(theta))
+    while len(edge) and len(thetas) < most_points(integer):
+        # The longer the ridge has proved to be, the more of it is tried at once.
+        sizes = range(1, 2 + len(thetas) // 4 * (integer.sum() == 1))
+        moves = np.vstack([size * _neighbours(integer) for size in sizes])
+        around = (edge[:, None] + moves).reshape(-1, len(theta))
         fresh = {tuple(at[integer]): at for at in around if tuple(at[integer]) not in seen}
         if not fresh:
             break
         seen.update(fresh)
-        found = descend(function, np.array(list(fresh.values())), ~integer, tolerance=1e-11)
+        tries, tolerance = np.array(list(fresh.values())), 1e-3 * depth / abs(value)
+        found = descend(function, tries, ~integer, inverse, tolerance, 25)
         near = found.values < value + depth
         edge = found.thetas[near]
         thetas.extend(edge)

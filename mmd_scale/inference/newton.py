@@ -11,8 +11,10 @@ from mmd_scale.types import Array, Curvature, Loss
 
 # Curvature under this share of the loss cannot be told from the error of its differences.
 _FLAT = 1e-6
+_ROUNDING = 1e-13
 _WIDTH = 1e-3  # of differences in a smooth loss, which balances truncation against rounding
 _MOST_STEPS = 25  # from a subsample's minimum two or three suffice
+_STEPS_ON_A_FLAT = 5
 # A step this short, in standard errors, is taken unseen: what is left is of its square's order.
 _LAST_STEP = 0.02
 _NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1%
@@ -31,7 +33,10 @@ class Local:
         values, vectors = np.linalg.eigh(self.at.hessian[np.ix_(self.movable, self.movable)])
         basis = np.zeros((len(self.movable), len(values)))
         basis[self.movable] = vectors
-        return values, basis, np.abs(values) > _FLAT * self._size
+        # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
+        noise = np.sqrt(np.abs(np.vecdot(basis.T @ self.at.score_covariance, basis.T)) / self.n)
+        determined = (values > noise) & (values > _ROUNDING * self._size)
+        return values, basis, (np.abs(values) > _FLAT * self._size) | determined
 
     @property
     def _size(self) -> float:
@@ -91,7 +96,9 @@ def polish(
 ) -> tuple[Array, Local, bool]:
     """The minimiser near theta, the loss around it, and whether the steps came to an end."""
     local, length = measure(loss, theta, movable, guide), 1.0
-    for _ in range(_MOST_STEPS):
+    for taken in range(_MOST_STEPS):
+        if taken > _STEPS_ON_A_FLAT and local.undetermined.any():
+            break
         step, here = local.step, local.at.theta
         size = np.abs(step).max()
         if loss.roughness and (local.in_errors(step) < _NEGLIGIBLE or length < 0.01):

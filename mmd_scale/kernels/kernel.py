@@ -31,6 +31,11 @@ class Kernel(ABC):
     loop: ClassVar[int | None] = None
 
     @property
+    def rate(self) -> float:
+        """What squared distances are multiplied by."""
+        return 1.0
+
+    @property
     def smooth(self) -> bool:
         return math.isfinite(self.sixteenth_derivative)
 

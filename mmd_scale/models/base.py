@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.convert import Labelled, as_matrix
-from mmd_scale.data.rows import Rows
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.kernels import GAUSSIAN, Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values
@@ -96,10 +96,16 @@ class Model(ABC):
     law: Any = None
     #: Whether a rule gives each column a bandwidth of its own.
     bandwidth_by_column = False
+    #: Whether the first column, given any others, has a density, so that no two rows should tie.
+    continuous = False
+    #: Values in the user's units, by name, that an earlier fit found. They are starts too.
+    hints: tuple[Values, ...] = ()
     #: How many of the candidates from one subset of the rows are followed to a minimum.
     tries = 2
     #: How many of theta's first coordinates are coefficients of a mean that differs by row.
     coefficients = 0
+    #: Whether the law takes milliseconds to lay out for one theta.
+    dear = False
     #: A closed form needs no refining and has no error.
     numerics = Numerics(0)
 
@@ -140,6 +146,11 @@ class Model(ABC):
         return self.frame.bandwidth
 
     @property
+    def constrained(self) -> bool:
+        """Whether the user has fixed any value."""
+        return bool(self.fixed)
+
+    @property
     def title(self) -> str:
         return self.name
 
@@ -167,6 +178,26 @@ class Model(ABC):
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
         return bandwidths.by_rule(rule, sample)
+
+    def with_kernel(self, kernel: Kernel) -> Self:
+        return self.changed(frame=replace(self.frame, kernel=kernel))
+
+    def replica(self, theta: Array, sample: Array) -> Block | None:
+        """Standardised points whose weights add up to 1, and stand for rows drawn from P_theta."""
+        return None
+
+    def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
+        """A standardised row from P_theta for each standardised row of the sample."""
+        drawn = self.draw(self.space.values_at(theta), len(sample), rng)
+        return np.clip((drawn - self.frame.centre) / self.frame.bandwidth, -1e100, 1e100)
+
+    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
+        """Each row's standardised mean and deviation, for counts whose mean fixes their spread."""
+        return None
+
+    def least_share(self, theta: Array) -> float:
+        """The least share of the rows that any one parameter rests on."""
+        return 1.0
 
     def closeness(self, sample: Array) -> float:
         """Roughly E k(X, X'), which is what B would be if the model were perfect."""
@@ -202,6 +233,10 @@ class Model(ABC):
             density[((probes - peak) ** 2).sum(axis=1) < 6.25] = 0
         return subsets
 
+    def rearranged(self, theta: Array, rows: Array) -> Array:
+        """Further starts that a minimum suggests, and that no descent from it could reach."""
+        return np.empty((0, len(theta)))
+
     def known_bandwidth(self) -> Array | None:
         """The robust bandwidth, where the fixed parameters settle it."""
         return None
@@ -226,8 +261,8 @@ class PointModel(Model):
     fixed_points = False
     #: The points jump with theta, so that only the loss itself can be differenced.
     discontinuous = False
-    #: The step of central differences in theta.
-    step = 1e-6
+    #: The step of central differences in theta. SciPy's functions are too noisy for a shorter one.
+    step = 1e-4
 
     @abstractmethod
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
@@ -235,6 +270,15 @@ class PointModel(Model):
 
         Thetas with one anchor get corresponding points, so that they can be differenced.
         """
+
+    def replica(self, theta: Array, sample: Array) -> Block | None:
+        (y,), (weights,) = self.points(theta[None], theta[None])
+        # The mass that the points leave out lies far away.
+        y, weights = (
+            np.vstack([y, np.full(self.d, 1e100)]),
+            np.r_[weights, max(1 - weights.sum(), 0)],
+        )
+        return Block(y, weights).cut(weights > 1e-14)
 
     def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
         """E k(y, Y) at each of the points."""
@@ -258,13 +302,17 @@ class PointModel(Model):
     def steps(self) -> Array:
         return np.where(self.space.integer, 1.0, self.step)
 
-    def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
-        """Gradients in the points (terms, batch, m, d) and the weights, as gradients in theta."""
+    def around(self, thetas: Array) -> tuple[Array, Array]:
+        """Points and weights a step up and down in each coordinate, (2, p, batch, m, ...)."""
         count, p = thetas.shape
         moves = np.stack([np.diag(self.steps), -np.diag(self.steps)])[:, :, None]
         y, w = self.points((thetas + moves).reshape(-1, p), np.tile(thetas, (2 * p, 1)))
-        y, w = y.reshape(2, p, count, -1), w.reshape(2, p, count, -1)
-        moved = np.einsum("pbm,tbm->tbp", y[0] - y[1], by_point.reshape(len(by_point), count, -1))
+        return y.reshape(2, p, count, -1, self.d), w.reshape(2, p, count, -1)
+
+    def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
+        """Gradients in the points (terms, batch, m, d) and the weights, as gradients in theta."""
+        y, w = self.around(thetas)
+        moved = np.einsum("pbmd,tbmd->tbp", y[0] - y[1], by_point)
         changed = np.einsum("pbm,tbm->tbp", w[0] - w[1], by_weight)
         return np.nan_to_num(moved + changed) / (2 * self.steps)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from mmd_scale.models.base import Model
 from mmd_scale.models.custom import ScoreModel, Simulator
-from mmd_scale.models.families import Continuous, Dirac, Discrete, GAndK
 from mmd_scale.models.gaussian import MultivariateNormal, Normal, NormalMixture
+from mmd_scale.models.simple import Dirac, GAndK
 from mmd_scale.models.simulated import Scored, Simulated
 
 BUILT_IN: dict[str, type[Model]] = {
@@ -33,6 +33,16 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
 
     from scipy import stats
 
+    from mmd_scale.models import modern
+    from mmd_scale.models.continuous import Continuous
+    from mmd_scale.models.discrete import Discrete
+
+    if modern.is_modern(model):
+        if (name := modern.classic_name(model)) is None:
+            return modern.own_model(model, fixed, d)
+        model = name
+    if isinstance(model, str) and model in modern.BY_NAME:
+        return modern.BY_NAME[model](fixed, d)
     law = scipy_family(model, "model", tuple(BUILT_IN)) if isinstance(model, str) else model
     if law is stats.norm:
         return Normal(fixed, d)
@@ -40,7 +50,8 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
         return Continuous(law, fixed, d)
     if isinstance(law, stats.rv_discrete):
         return Discrete(law, fixed, d)
-    hint = "; pass the family itself, and its values as fixed" if hasattr(law, "dist") else ""
+    frozen = hasattr(law, "dist") or hasattr(law, "icdf")
+    hint = "; pass the family itself, and its values as fixed" * frozen
     raise TypeError(
         f"model must be a name, a univariate scipy.stats family, a Simulator or a ScoreModel, "
         f"not {type(model).__name__}{hint}"

@@ -10,15 +10,38 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.rows import Rows
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
 from mmd_scale.models.base import Frame, Model, robust_sigma
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
 from mmd_scale.types import Array
 
+_LEAST_ROWS = 4
+# A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
+_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
+
 
 class GaussianModel(Model):
+    def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
+        super().__init__(fixed, d)
+        self.continuous = d == 1
+
+    def replica(self, theta: Array, sample: Array) -> Block | None:
+        weight, mean, variance = (a[0] for a in self.components(self.space.decode(theta[None])))
+        z, shares = _GRID, np.exp(-(_GRID[:, 0] ** 2) / 2)
+        if self.d > 1:
+            z = np.random.default_rng(0).standard_normal((_DRAWS + 2 * self.d, self.d))
+            z = np.vstack([z, -z]) @ np.linalg.inv(np.linalg.cholesky(z.T @ z / len(z))).T
+            shares = np.ones(len(z))
+        if variance.ndim == 1:
+            y = np.sqrt(variance)[:, None, None] * z
+        else:
+            values, axes = np.linalg.eigh(variance)
+            y = z @ ((axes * np.sqrt(np.abs(values))[:, None]) @ axes.mT)
+        points = (mean[:, None] + y).reshape(-1, self.d)
+        return Block(points, np.outer(weight, shares / shares.sum()).ravel())
+
     @abstractmethod
     def components(self, values: Values) -> tuple[Array, Array, Array]:
         """Weights (batch, k), means (batch, k, d), and variances (batch, k) or covariances."""
@@ -130,6 +153,35 @@ class NormalMixture(Normal):
                 centres = np.vstack([centres, rng.choice(rows, p=chance / chance.sum())])
             choices.append(centres)
         return np.vstack([self._around(rows, centres) for centres in choices])
+
+    def least_share(self, theta: Array) -> float:
+        return float(self.space.values_at(theta)["weights"].min())
+
+    def rearranged(self, theta: Array, rows: Array) -> Array:
+        """Two neighbours merged, and the spare component on a group of rows left out."""
+        values = {name: value[0] for name, value in self.space.decode(theta[None]).items()}
+        loc, scale, weights = values["loc"].reshape(self.k, -1), values["scale"], values["weights"]
+        out = rows[(_squared_distances(rows, loc) > (self.d**0.5 + 3) ** 2 * scale**2).all(axis=1)]
+        # Only so many rows say enough of a component's place and width.
+        if len(out) < _LEAST_ROWS:
+            return np.empty((0, len(theta)))
+        thetas = []
+        for spare in range(self.k):
+            gaps = _squared_distances(loc, loc[[spare]])[:, 0] + np.where(
+                np.arange(self.k) == spare, np.inf, 0
+            )
+            pair = [spare, int(gaps.argmin())]
+            shares = weights[pair] / weights[pair].sum()
+            middle = shares @ loc[pair]
+            width = np.sqrt(shares @ (scale[pair] ** 2 + ((loc[pair] - middle) ** 2).mean(axis=1)))
+            for group in Model.subsets(self, out)[:4]:
+                centre, new = np.median(group, axis=0), (loc.copy(), scale.copy(), weights.copy())
+                new[0][pair], new[1][pair] = (centre, middle), (self._scale(group, centre), width)
+                new[2][pair] = len(group) / len(rows), weights[pair].sum()
+                thetas.append(
+                    self.space.encode({"loc": new[0], "scale": new[1], "weights": new[2]})
+                )
+        return np.vstack(thetas)
 
     def _around(self, rows: Array, centres: Array) -> Array:
         nearest = _squared_distances(rows, centres).argmin(axis=1)

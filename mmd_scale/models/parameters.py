@@ -27,7 +27,8 @@ class Parameter:
     ``origin + spread * u`` is the value, its logarithm or its logit; ``spread`` makes a step of
     1 in u move the model by about a bandwidth. ``width`` is the default prior's, in u.
     An intercept is taken at the covariates' centre; less ``centring`` times the next
-    parameter's coordinates, it is the user's, at 0. ``uniform_on`` makes the default prior uniform.
+    parameter's coordinates, it is the user's, at 0. ``uniform_on`` makes the default prior
+    uniform. The ``closed`` bounds, even infinite ones, are values that it may be fixed at.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Parameter:
     held: Array | None = None
     dims: tuple[str, ...] = ()
     centring: Array | None = None
+    closed: tuple[float, ...] = ()
     uniform_on: tuple[float, float] | None = None
 
     @property
@@ -116,6 +118,8 @@ class Parameter:
 
     def fault(self, value: Array) -> str | None:
         """What a value should be, if it is not."""
+        if self.closed and np.isin(value, self.closed).all():
+            return None
         if not np.isfinite(value).all():
             return "finite"
         if self.integer and (value != np.round(value)).any():
@@ -246,6 +250,11 @@ class Space:
         thetas = self.uncentred(thetas)
         return {p.name: p.to_user(p.decode(thetas[:, cut])) for p, cut in self.free}
 
+    def from_user(self, values: Values) -> Array:
+        """The inverse of ``to_user``."""
+        standard = {p.name: p.from_user(values[p.name]) for p, _ in self.free}
+        return self.uncentred(self.encode(standard), -1)
+
     def with_held(self, thetas: Array) -> Values:
         """Every parameter in the user's units, the held ones exactly as they were given."""
         values = self.to_user(thetas)
@@ -260,8 +269,12 @@ class Space:
         """``with_held`` for one theta."""
         return {name: value[0] for name, value in self.with_held(theta[None]).items()}
 
-    def standard_errors(self, theta: Array, covariance: Array) -> Values:
-        """By the delta method, in the user's units."""
+    def standard_errors(self, theta: Array, covariance: Array, skew: float = 0.0) -> Values:
+        """By the delta method, in the user's units.
+
+        A bounded parameter's interval is longer on one side. As ``skew`` goes from 0 to 1, its
+        error goes from the tangent to the longer secant, over one error of its coordinate.
+        """
         covariance = self.uncentred(self.uncentred(covariance).T)
         errors = {p.name: np.zeros(p.shape) for p in self.parameters}
         for p, cut in self.free:
@@ -269,4 +282,9 @@ class Space:
             jacobian = p.pullback(theta[None, cut], np.eye(count).reshape(count, *p.shape))
             variance = np.einsum("ij,ij->i", jacobian @ covariance[cut, cut], jacobian)
             errors[p.name] = np.abs(p.unit) * np.sqrt(np.abs(variance)).reshape(p.shape)
+            if skew and not p.linear and p.size == count:
+                step = np.minimum(np.sqrt(np.abs(np.diag(covariance)[cut])), 3.0)
+                low, middle, high = p.to_user(p.decode(theta[cut] + np.outer([-1, 0, 1], step)))
+                secant = np.maximum(high - middle, middle - low)
+                errors[p.name] += skew * np.maximum(secant - errors[p.name], 0)
         return errors

@@ -2,6 +2,9 @@
 
 The nodes move with theta and their weights stay. So the loss is smooth in theta even where the
 support moves or the density is infinite, which is where the score gradient fails.
+
+In a long tail the nodes lie many bandwidths apart, and as they passed single rows the loss would
+ripple. So a node far from the median is blurred: its kernel is wider, and lower by as much.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.types import Array
 
 _NODES, _WEIGHTS = legendre.leggauss(6)
+_BLUR = 0.1  # which misplaces about 1% of the far tail's mass; each level of refinement halves that
 _TERMS = 14
 _ANGLES = chebyshev.chebpts1(_TERMS)
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
@@ -38,7 +42,10 @@ def _graded(least: float) -> Array:
 
 class QuantileModel(PointModel):
     numerics = Numerics(4)
+    continuous = True
     edges = _graded(1e-3)
+    #: A far node's kernel is this share of its distance wide. Within 1 / blur nothing is blurred.
+    blur = _BLUR
 
     @abstractmethod
     def quantiles(self, values: Values, levels: Array) -> Array:
@@ -52,6 +59,17 @@ class QuantileModel(PointModel):
         y = self._placed(self.space.decode(thetas), levels)
         return y[..., None], np.broadcast_to(weights, y.shape)
 
+    def widths(self, y: Array) -> Array:
+        """How many times wider each node's kernel is, for nodes of shape (..., m)."""
+        above = len(_NODES) * int(np.searchsorted(self.edges, 0.5))
+        return self._widths(y - (y[..., above - 1, None] + y[..., above, None]) / 2)
+
+    def _widths(self, distances: Array) -> Array:
+        kernel = self.frame.kernel
+        # A kernel with a cusp is differenced over wide steps, which evens out the ripple too.
+        t = np.maximum(np.abs(distances) * (self.blur * math.sqrt(kernel.rate) * kernel.smooth), 1)
+        return np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
+
     def _placed(self, values: Values, levels: Array) -> Array:
         with np.errstate(all="ignore"):
             return np.clip(self.quantiles(values, levels), -1e100, 1e100)
@@ -62,6 +80,7 @@ class QuantileModel(PointModel):
         most = int(48 * 2.0**level)
         values, edges = self.space.decode(thetas), _graded(10 * tolerance)
         low, high = edges[:-1], edges[1:]
+        self = self.changed(blur=_BLUR * 0.5 ** (max(level, 0) / 2))
         errors = self._errors(values, low, high)
         while len(low) < most and errors.max() > tolerance:
             worst = np.argsort(-errors)[: most - len(low)]
@@ -81,17 +100,21 @@ class QuantileModel(PointModel):
         rules = _rule(low, high), _rule(low, middle), _rule(middle, high)
         levels = np.hstack([rule[0] for rule in rules])
         signed = np.hstack([-rules[0][1], rules[1][1], rules[2][1]])
-        y = np.nan_to_num(self._placed(values, levels.ravel())).reshape(-1, *levels.shape)
+        placed = np.nan_to_num(self._placed(values, np.r_[0.5, levels.ravel()]))
+        y = (placed[:, 1:] - placed[:, :1]).reshape(-1, *levels.shape)
+        widths = self._widths(np.abs(y).min(axis=-1))
+        y = y / widths[..., None]
         gram = self.frame.kernel((y[..., None] - y[..., None, :]) ** 2)
-        return np.sqrt(np.abs(np.einsum("pi,bpij,pj->bp", signed, gram, signed))).max(axis=0)
+        squares = np.abs(np.einsum("pi,bpij,pj->bp", signed, gram, signed))
+        return np.sqrt(squares / widths).max(axis=0)
 
     def replicates(self) -> list[Self]:
         middles = (self.edges[1:] + self.edges[:-1]) / 2
-        return [self.changed(edges=np.unique(np.r_[self.edges, middles]))]
+        return [self.changed(edges=np.unique(np.r_[self.edges, middles]), blur=self.blur / 2)]
 
 
-def along_one_shape(quantiles: Callable[[Array], Array], shapes: Array) -> Array:
-    """Quantiles for many sorted values of one shape, interpolated wherever that is exact to 1e-11.
+def along_one_shape(quantiles: Callable[[Array], Array], shapes: Array, tolerance: float) -> Array:
+    """Quantiles for many sorted values of one shape, interpolated wherever that is close enough.
 
     SciPy's quantile functions solve an equation for each node, and a sampler asks for thousands
     of shapes that lie close together.
@@ -102,7 +125,9 @@ def along_one_shape(quantiles: Callable[[Array], Array], shapes: Array) -> Array
     if half < 0.75 * max(abs(middle), 0.2):
         series = _TO_SERIES @ quantiles(middle + half * _ANGLES)
         size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
-        if (np.abs(series[-1]) + np.abs(series[-2]) < 1e-11 * size).all():
+        if (np.abs(series[-1]) + np.abs(series[-2]) < tolerance * size).all():
             return chebyshev.chebvander((shapes - middle) / half, _TERMS - 1) @ series
     cut = int(np.clip(np.searchsorted(shapes, middle), len(shapes) // 8, len(shapes) * 7 // 8))
-    return np.vstack([along_one_shape(quantiles, part) for part in (shapes[:cut], shapes[cut:])])
+    return np.vstack(
+        [along_one_shape(quantiles, part, tolerance) for part in (shapes[:cut], shapes[cut:])]
+    )

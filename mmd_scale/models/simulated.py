@@ -19,7 +19,6 @@ _BATCH = 256  # draws, and rows, for one stochastic gradient
 
 
 class _Frozen(PointModel):
-    step = 1e-4
     level = replicate = 0
     tries = 4
 
@@ -109,6 +108,7 @@ class Simulated(_Frozen):
                 "simulate gave two results for one theta and noise: "
                 "it must take all its randomness from noise"
             )
+        model._check_rows_apart(start, first)
         factors, discontinuous = np.ones(model.space.size), False
         for j, (p, _) in enumerate(model.space.free):
             # From far too small upwards, so that the simulator never sees a wild value.
@@ -123,6 +123,24 @@ class Simulated(_Frozen):
             discontinuous |= bool(np.count_nonzero(slight) < 0.5 * np.count_nonzero(moved))
         return model._respread(factors).changed(
             discontinuous=discontinuous, step=0.1 if discontinuous else self.step
+        )
+
+    def _check_rows_apart(self, start: Array, rows: Array) -> None:
+        """Shuffling the noise must shuffle the rows, and do nothing else."""
+        order = self._rng().permutation(len(rows))
+        shuffled = self._simulate(start, self.noise[order])
+        # Single precision, or another order of a matrix product's terms, changes the last digits.
+        if np.allclose(shuffled, rows[order], 1e-5, 1e-4 * np.std(rows, axis=0)):
+            return
+        if np.array_equal(shuffled, rows):
+            raise ValueError(
+                "simulate ignores its noise, or the order of its rows: its result is the same "
+                "when they are shuffled. Make row i from row i of noise, with no generator or sort"
+            )
+        raise ValueError(
+            "simulate mixes its rows: row i must depend on row i of noise alone, as the rows of "
+            "the model are independent. To simulate a series, give each row a whole one of its "
+            "own through noise_dim"
         )
 
     def _moved(self, j: int, step: float) -> Array:

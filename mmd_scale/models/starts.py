@@ -61,7 +61,11 @@ _BY_MOMENTS: dict[str, Moments] = {
 
 
 def shapes(
-    family: str, parameters: Sequence[Parameter], x: Array, fixed: Mapping[str, Any]
+    family: str,
+    parameters: Sequence[Parameter],
+    x: Array,
+    fixed: Mapping[str, Any],
+    few: bool = False,
 ) -> Values:
     """Values of the shapes, all of one length. ``x`` is the data less any held loc and scale."""
     if family in _BY_MOMENTS and (family != "beta" or {"loc", "scale"} <= fixed.keys()):
@@ -73,23 +77,28 @@ def shapes(
             *(fixed.get(p.name, found[p.name]) for p in parameters), [0.0]
         )
     else:
-        grids = [_grid(p, x) for p in parameters]
-        rng = np.random.default_rng(0)
-        if math.prod(map(len, grids)) > _MOST:
-            columns = tuple(rng.choice(grid, _MOST) for grid in grids)
+        grids = [_grid(p, x, few) for p in parameters]
+        rng, most = np.random.default_rng(0), _MOST // 4 if few else _MOST
+        if math.prod(map(len, grids)) > most:
+            columns = tuple(rng.choice(grid, most) for grid in grids)
         else:
             columns = tuple(np.array(list(itertools.product(*grids))).T)
     return {p.name: column.astype(float) for p, column in zip(parameters, columns, strict=False)}
 
 
-def _grid(p: Parameter, x: Array) -> Array:
+def _grid(p: Parameter, x: Array, few: bool) -> Array:
     if p.held is not None:
         return p.held[None]
     if math.isfinite(p.upper - p.lower) and not p.integer:
         return p.lower + (p.upper - p.lower) * np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])
-    steps = 2.0 ** np.r_[-4:6, 6:16:2]
+    steps = 2.0 ** np.r_[-4:6, 6 : 8 if few else 16 : 2]  # SciPy's series grow with the shapes
     end = p.lower if p.lower > -math.inf else p.upper if p.upper < math.inf else 0.0
-    values = np.r_[end + steps, end - steps, np.median(x)]
+    own = (
+        np.quantile(x, [0.02, 0.98])
+        if not p.integer
+        else np.quantile(x, 0.55) * np.array([1.5, 2.5, 5, 10])
+    )
+    values = np.r_[end + steps, end - steps, np.median(x), *own]
     values = np.unique(np.round(values) if p.integer else values)
     return values[(values > p.lower - p.integer) & (values < p.upper + p.integer)]
 

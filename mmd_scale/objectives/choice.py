@@ -6,6 +6,8 @@ import functools
 
 from mmd_scale.models.base import Model, PointModel
 from mmd_scale.models.gaussian import GaussianModel
+from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.objectives.points import PointCriterion
@@ -18,3 +20,4 @@ def criterion_for(model: Model) -> Criterion:
 
 criterion_for.register(GaussianModel, GaussianCriterion)
 criterion_for.register(PointModel, PointCriterion)
+criterion_for.register(QuantileModel, BlurredCriterion)

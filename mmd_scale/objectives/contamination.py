@@ -23,7 +23,8 @@ class Uncontaminated:
 
     estimated = False
 
-    def space(self, model: Space) -> Space:
+    def space(self, model: Space, least: float = 0.0) -> Space:
+        """With the contamination, whose prior is uniform from ``least`` to 1."""
         return model
 
     def own(self, thetas: Array) -> Array:
@@ -56,14 +57,18 @@ class Uncontaminated:
     def hessian(self, theta: Array, terms: Array, hessians: Array) -> Array:
         return hessians[0] - 2 * hessians[1]
 
+    def metric(self, thetas: Array, gram: Array) -> Array:
+        """What the Hessian would be if the rows came from each theta."""
+        return 2 * gram[:, 1:, 1:]
+
 
 class Contaminated(Uncontaminated):
     """L = w^2 A - 2wB. The loss itself lets w pass 1, so that it is smooth at that bound."""
 
     estimated = True
 
-    def space(self, model: Space) -> Space:
-        share = Parameter(CONTAMINATION, uniform_on=(0.0, 1.0))
+    def space(self, model: Space, least: float = 0.0) -> Space:
+        share = Parameter(CONTAMINATION, uniform_on=(least, 1.0))
         return Space([*model.parameters, share], model.fixed)
 
     def own(self, thetas: Array) -> Array:
@@ -87,6 +92,10 @@ class Contaminated(Uncontaminated):
         mixed = 2 * (b[1:] - w * a[1:])
         own = w * w * hessians[0] - 2 * w * hessians[1]
         return np.block([[own, mixed[:, None]], [mixed, 2 * a[0]]])
+
+    def metric(self, thetas: Array, gram: Array) -> Array:
+        factors = np.where(self.coordinate(thetas.shape[1]), -1.0, 1 - thetas[:, -1:])
+        return 2 * np.roll(gram, -1, axis=(1, 2)) * factors[:, None] * factors[:, :, None]
 
 
 def contamination(estimated: bool) -> Uncontaminated:

@@ -41,6 +41,13 @@ class Criterion(ABC):
         """``rows``, and the weighted sums of the terms' Hessians, where they have a closed form."""
         return None
 
+    def gram(self, thetas: Array) -> Array | None:
+        """Inner products of the law's embedding and its derivatives, (batch, 1 + p, 1 + p).
+
+        They need first derivatives alone. None where a criterion has no quick form of them.
+        """
+        return None
+
     def against(self, thetas: Array, other: Any) -> Array:
         """E k(Y, Z) for each theta, where Z is from a model of this kind with all values fixed."""
         raise NotImplementedError

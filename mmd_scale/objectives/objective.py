@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import Block, Rows, Totals
 from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.criterion import Criterion, cuts
 from mmd_scale.objectives.variance import Variance
@@ -66,6 +66,21 @@ class Objective:
         """The loss of each of some standardised rows."""
         terms = self.criterion.rows(self.contamination.own(theta), x, False)
         return self.loss(theta[None], terms)[0]
+
+    def scores(self, theta: Array, x: Array) -> Array:
+        """The gradient of the loss of each of some standardised rows."""
+        terms = self.criterion.rows(self.contamination.own(theta), x, True)
+        return self.loss(theta[None], terms)[1]
+
+    def metric(self, thetas: Array) -> Array | None:
+        """The Hessians under the model itself, which need no pass."""
+        gram = self.criterion.gram(self.contamination.own(thetas))
+        return None if gram is None else self.contamination.metric(thetas, gram)
+
+    def on(self, block: Block) -> Objective:
+        """The same loss on other standardised rows."""
+        totals = Totals(self.n, float(block.weights.sum()))
+        return replace(self, rows=Rows([block], self.rows.d, [len(block.x)], totals=totals))
 
     def loss(self, thetas: Array, terms: Array) -> tuple[Array, Array]:
         """Values and gradients, from a criterion's terms."""

@@ -67,6 +67,15 @@ class PointCriterion(Criterion):
             return field[0, where.reshape(y.shape[:2])]
         return self.kernel.embedding(y, x, weights, gradient)
 
+    def gram(self, thetas: Array) -> Array | None:
+        if not self.model.fixed_points or self.model.numerics.random:
+            return None
+        (y, own), w = self.model.points(thetas, thetas), self.model.around(thetas)[1]
+        slopes = (w[0] - w[1]) / (2 * self.model.steps[:, None, None])
+        signed = np.nan_to_num(np.concatenate([own[None], slopes]))
+        fields = np.array([self.kernel.embedding(y, y, each, False)[..., 0] for each in signed])
+        return np.einsum("ibm,jbm->bij", signed, fields)
+
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         def terms(at: Array) -> Array:
             y, p = self.model.points(at[None], theta[None])

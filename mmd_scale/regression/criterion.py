@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.criterion import Criterion, cuts
+from mmd_scale.objectives.criterion import Criterion, cuts, own_weights
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
 _TILE = 4096  # rows, whose terms then stay in the cache
+_MANY_ROWS, _MANY_THETAS = 3000, 64
+_NEAR = 1.0  # in theta. Those further off would each need tiles of their own.
 
 
 class RegressionCriterion(Criterion):
@@ -21,12 +23,37 @@ class RegressionCriterion(Criterion):
         self.model = model
         self.cost = max(model.family.cost, 5.0 * len(model.frame.kernel.as_gaussians()[0]))
 
-    def _terms(self, whole: Array, x: Array, order: int) -> Any:
+    def _tabulated(self, thetas: Array) -> Array:
+        """For which thetas a table pays. That must not depend on how the rows are chunked."""
+        anchor, many = (
+            self.model.anchor,
+            self.model.frame.n > _MANY_ROWS or len(thetas) > _MANY_THETAS,
+        )
+        if anchor is None or not many:
+            return np.zeros(len(thetas), bool)
+        return np.abs(thetas - anchor).max(axis=1) < _NEAR
+
+    def _terms(self, whole: Array, x: Array, order: int, tabulated: bool) -> Any:
         t = whole[:, 1:-1] @ x[:, 1:].T
         t += whole[:, :1]
-        return self.model.family.terms(self.model.scales, x[:, 0], t, whole[:, -1:], order)
+        scales = self.model.scales._replace(tabulated=tabulated)
+        return self.model.family.terms(scales, x[:, 0], t, whole[:, -1:], order)
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        out, near = (
+            np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient)),
+            self._tabulated(thetas),
+        )
+        for tabulated in np.unique(near):
+            some = near == tabulated
+            out[:, some] = self._sums(
+                thetas[some], x, own_weights(weights, some), gradient, tabulated
+            )
+        return out
+
+    def _sums(
+        self, thetas: Array, x: Array, weights: Array | None, gradient: bool, tabulated: bool
+    ) -> Array:
         whole, free = self.model.whole(thetas), self.model.free
         out = np.zeros((2, len(thetas), 1 + whole.shape[1] * gradient))
         for tile in (slice(i, i + _TILE) for i in range(0, len(x), _TILE)):
@@ -35,7 +62,9 @@ class RegressionCriterion(Criterion):
                 shape = len(whole[cut]), len(rows)
                 w = np.ones(len(rows)) if weights is None else weights[..., tile]
                 w = w[cut] if w.ndim > 1 else w
-                for total, parts in zip(out, self._terms(whole[cut], rows, gradient), strict=True):
+                for total, parts in zip(
+                    out, self._terms(whole[cut], rows, gradient, tabulated), strict=True
+                ):
                     total[cut, 0] += _total(parts[0], w)
                     if gradient:
                         slope = np.broadcast_to(parts[1] * w, shape)
@@ -45,7 +74,10 @@ class RegressionCriterion(Criterion):
         return out[..., np.r_[True, free]] if gradient else out
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
-        return self._by_row(self._terms(self.model.whole(theta[None]), x, gradient), x)
+        return self._by_row(self._at(theta, x, gradient), x)
+
+    def _at(self, theta: Array, x: Array, order: int) -> Any:
+        return self._terms(self.model.whole(theta[None]), x, order, self._tabulated(theta[None])[0])
 
     def _by_row(self, both: Any, x: Array) -> Array:
         gradient = len(both[0]) > 1
@@ -58,7 +90,7 @@ class RegressionCriterion(Criterion):
         return (out[:, np.r_[True, self.model.free]] if gradient else out).mT
 
     def hessians(self, theta: Array, x: Array, weights: Array | None) -> tuple[Array, Array]:
-        both, free = self._terms(self.model.whole(theta[None]), x, 2), self.model.free
+        both, free = self._at(theta, x, 2), self.model.free
         design, w = x.copy(), np.ones((1, len(x))) if weights is None else weights[None]
         design[:, 0] = 1.0
         out = np.empty((2, len(free), len(free)))

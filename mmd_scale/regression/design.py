@@ -4,48 +4,57 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dask
 import numpy as np
 
-from mmd_scale.data.convert import Labelled, as_matrix, as_rows, is_a
+from mmd_scale.data.convert import Labelled, as_matrix, as_rows
+from mmd_scale.data.frames import as_pandas, is_a, is_frame
 from mmd_scale.data.levels import indicator_names, ordered_levels
 from mmd_scale.data.rows import Rows
 from mmd_scale.types import Array
+
+_COMPLETE = "\0complete"  # no user's column has this name
 
 
 @dataclass(frozen=True)
 class Design:
     """A dataframe's columns, each with its levels if it is a factor. Empty for an array.
 
-    ``reads`` is how often the covariates were read to learn that.
+    ``reads`` is how often the covariates were read to learn that. ``unused`` are the levels
+    that only incomplete rows had, which count as missing.
     """
 
     levels: dict[str, list[str] | None]
     reads: int = 0
+    unused: dict[str, set[str]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, covariates: Any) -> Design:
-        if not _is_frame(covariates):
+    def of(cls, covariates: Any, response: Any = None) -> Design:
+        """A level counts only if it has a row with no missing value."""
+        if not is_frame(covariates := as_pandas(covariates)):
             return cls({})
         frame = _named(covariates)
         factors = [name for name, dtype in frame.dtypes.items() if _is_factor(dtype)]
-        lazy = bool(factors) and dask.is_dask_collection(frame)
+        lazy = dask.is_dask_collection(frame)
+        if not factors:
+            return cls(dict.fromkeys(frame.columns))
         if lazy:
-            found = dask.compute(*map(dask.delayed(_distinct), frame[factors].to_delayed()))
+            beside = [response] if _of_one_table(response, covariates) else []
+            meta = frame._meta[factors].assign(**{_COMPLETE: True})
+            found = frame.map_partitions(_distinct, *beside, factors=factors, meta=meta).compute()
         else:
-            found = (_distinct(frame[factors]) if factors else {},)
-        levels = {
-            name: _levels(frame[name], [v for some in found for v in some[name]])
-            for name in factors
-        }
-        return cls({name: levels.get(name) for name in frame.columns}, int(lazy))
+            found = _distinct(frame, response, factors=factors)
+        levels = {name: _levels(frame[name], found[name][found[_COMPLETE]]) for name in factors}
+        unused = {name: set(map(str, found[name].dropna())) - set(levels[name]) for name in factors}
+        return cls({name: levels.get(name) for name in frame.columns}, int(lazy), unused)
 
     def matrix(self, covariates: Any) -> Labelled:
         """A dataframe's columns are taken by name, so their order does not matter."""
-        if not (self.levels and _is_frame(covariates)):
+        covariates = as_pandas(covariates)
+        if not (self.levels and is_frame(covariates)):
             return Labelled(*as_matrix(covariates, "covariates"))
         frame = _named(covariates)
         if absent := [name for name in self.levels if name not in frame.columns]:
@@ -54,7 +63,7 @@ class Design:
         if not any(self.levels.values()):
             return Labelled(*as_matrix(frame, "covariates"))
         names = tuple(each for pair in self.levels.items() for each in indicator_names(*pair))
-        encode = functools.partial(_encoded, self.levels, names)
+        encode = functools.partial(_encoded, self, names)
         if is_a(frame, "pandas", "DataFrame"):
             return Labelled(*as_matrix(encode(frame), "covariates"))
         encoded = frame.map_partitions(encode, meta=dict.fromkeys(names, float))
@@ -137,12 +146,6 @@ def _of_one_table(response: Any, covariates: Any) -> bool:
     )
 
 
-def _is_frame(value: Any) -> bool:
-    return any(
-        is_a(value, module, "DataFrame", "Series") for module in ("pandas", "dask.dataframe")
-    )
-
-
 def _named(covariates: Any) -> Any:
     frame = covariates.to_frame() if covariates.ndim == 1 else covariates
     names = list(map(str, frame.columns))
@@ -155,12 +158,19 @@ def _is_factor(dtype: Any) -> bool:
     return dtype.kind in "OU" and not str(dtype).startswith("decimal")
 
 
-def _distinct(frame: Any) -> dict[str, list[Any]]:
-    return {name: list(column.dropna().unique()) for name, column in frame.items()}
+def _distinct(frame: Any, response: Any = None, *, factors: list[str]) -> Any:
+    """Rows enough to show each factor's values, among the complete rows and among the others."""
+    complete = frame.notna().all(axis=1).to_numpy()
+    if response is not None and len(frame):
+        y = as_matrix(response, "data")[0]
+        if isinstance(y, np.ndarray) and len(y) == len(frame):
+            complete = complete & ~np.isnan(y).any(axis=1)
+    marked = frame[factors].assign(**{_COMPLETE: complete})
+    return marked[~np.all([marked.duplicated([name, _COMPLETE]) for name in factors], axis=0)]
 
 
-def _levels(column: Any, values: list[Any]) -> list[str]:
-    name = column.name
+def _levels(column: Any, seen: Any) -> list[str]:
+    name, values = column.name, seen.dropna().unique()
     if column.dtype == object and not all(isinstance(v, str | bool) for v in values):
         raise TypeError(
             f"column {name!r} of covariates holds objects: make it numeric or categorical"
@@ -171,18 +181,19 @@ def _levels(column: Any, values: list[Any]) -> list[str]:
     return levels
 
 
-def _encoded(levels: dict[str, list[str] | None], names: Sequence[str], frame: Any) -> Any:
+def _encoded(design: Design, names: Sequence[str], frame: Any) -> Any:
     import pandas as pd
 
     columns: list[Array] = []
-    for name, own in levels.items():
+    for name, own in design.levels.items():
         if own is None:
             columns.append(
                 as_matrix(frame[name], "covariates")[0] if len(frame) else np.empty((0, 1))
             )
             continue
-        absent = frame[name].isna().to_numpy()
-        codes = pd.Index(own).get_indexer(frame[name].astype(object).map(str))
+        text = frame[name].astype(object).map(str)
+        absent = (frame[name].isna() | text.isin(design.unused.get(name, ()))).to_numpy()
+        codes = pd.Index(own).get_indexer(text)
         if (new := (codes < 0) & ~absent).any():
             level = frame[name].iloc[new.argmax()]
             raise ValueError(

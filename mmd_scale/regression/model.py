@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from mmd_scale.data.rows import Block
+from mmd_scale.kernels import Kernel
 from mmd_scale.models.base import Frame, Model, matching
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.regression.design import Design
@@ -25,11 +27,14 @@ class Regression(Model):
 
     tries = 4
     starts: Array
+    #: The theta near which most of the work will be, once the search has found it.
+    anchor: Array | None = None
 
     def __init__(self, family: Any, fixed: Mapping[str, Any], design: Design, width: int) -> None:
         self.family, self.design = family_named(family), design
         self.name, self.scales = self.family.name, Scales(Frame.plain(1).kernel, 1.0, 0.0, 1.0)
         super().__init__(fixed, 1 + width)
+        self.continuous = not self.family.atoms
         self.coefficients = int(self.free[:-1].sum())
 
     @property
@@ -73,6 +78,44 @@ class Regression(Model):
 
     def candidates(self, rows: Array) -> Array:
         return self.starts[:, self.free]
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        return self.changed(anchor=thetas[0]) if level >= 0 else self
+
+    def with_kernel(self, kernel: Kernel) -> Self:
+        return (
+            super()
+            .with_kernel(kernel)
+            .changed(scales=self.scales._replace(kernel=kernel), anchor=None)
+        )
+
+    def _means(self, theta: Array, sample: Array) -> Array:
+        (whole,) = self.whole(theta[None])
+        return self.family.link.inverse(self.scales.eta(whole[0] + sample[:, 1:] @ whole[1:-1]))
+
+    def _extra(self, theta: Array) -> Any:
+        return self.space.values_at(theta).get(self.family.extra or "")
+
+    def replica(self, theta: Array, sample: Array) -> Block | None:
+        if (outcomes := self.family.outcomes(self._means(theta, sample))) is None:
+            return None
+        values, chances = outcomes
+        x = np.repeat(sample, len(values), axis=0)
+        x[:, 0] = np.tile(values, len(sample))
+        return Block(x, chances.ravel() / chances.sum())
+
+    def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
+        y = self.family.draw(rng, self._means(theta, sample), self._extra(theta))
+        return np.column_stack([y - self.frame.centre[0], sample[:, 1:]])
+
+    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
+        means = self._means(theta, sample)
+        return (means, np.sqrt(means)) if self.family.equidispersed else None
+
+    def typical_deviation(self, theta: Array, sample: Array) -> float:
+        """Of a response under the fitted law. 0 where the family does not say."""
+        each = self.family.deviation(self._means(theta, sample), self._extra(theta))
+        return 0.0 if each is None else float(np.median(each))
 
     def closeness(self, sample: Array) -> float:
         """Rows with other covariates say nothing of it."""

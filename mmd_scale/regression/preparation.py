@@ -27,7 +27,7 @@ def declared(
     response: Any, covariates: Any, family: Any, fixed: Mapping[str, Any], nan_policy: str
 ) -> tuple[Rows, Regression]:
     """Rows that no pass has checked yet, and the model in the user's units."""
-    design = Design.of(covariates)
+    design = Design.of(covariates, response)
     rows = design.rows(response, covariates, nan_policy)
     model = Regression(family, fixed, design, rows.d - 1)
     return replace(rows, cleaner=replace(rows.cleaner, demand=model.family.demand)), model
@@ -47,6 +47,11 @@ def prepared(
         if model.family.atoms and not allow_separation:
             rows = identification.unseparated(rows, designer, names, model.family.atoms)
     return rows, _started(model, frame, rows.subsample, bandwidth if given is None else given[0])
+
+
+def at_bandwidth(model: Regression, sample: Array, bandwidth: float) -> Regression:
+    frame = replace(model.frame, centre=np.r_[0.0, model.frame.centre[1:]])
+    return _started(model, frame, sample, bandwidth)
 
 
 def notes(rows: Rows, model: Regression) -> list[Note]:

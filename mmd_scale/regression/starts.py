@@ -8,6 +8,7 @@ from mmd_scale.types import Array
 
 # As in Rousseeuw and Van Driessen's FAST-LTS: many subsets, screened on few rows.
 _SUBSETS, _KEPT, _SCREENING_ROWS = 500, 10, 400
+_MOST_DIRECTIONS = 12  # columns, those in which the rows lie most to one side
 
 
 def without_leverage(x: Array, z: Array) -> Array:
@@ -63,12 +64,36 @@ def _least_trimmed(x: Array, z: Array, others: Array, rng: np.random.Generator) 
     """Exact fits to many small random subsets, each concentrated on its best half of the rows."""
     p, anchor = x.shape[1], others[0]
     count = int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS))
-    few = slice(max(_SCREENING_ROWS, 5 * p))
+    few = slice(max(_SCREENING_ROWS, 10 * p))
     subsets = rng.random((count, len(z[few]))).argsort(axis=1)[:, :p]
     own = x[subsets]
     beta = anchor + _solved(own.mT @ own, np.einsum("bij,bi->bj", own, (z - x @ anchor)[subsets]))
+    beta = np.vstack([beta, _weighted(x[few], z[few], _halves(x[few], z[few]), anchor)])
     beta = _concentrated(x[few], z[few], beta, anchor, 2)[:_KEPT]
-    return _concentrated(x, z, np.vstack([beta, others]), anchor, 10)[:1]
+    beta = _concentrated(x, z, np.vstack([beta, others]), anchor, 10)
+    # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
+    residuals = z - beta @ x.T
+    apart = np.quantile(np.abs(residuals - residuals[0]), 0.8, axis=1) > 6 * np.median(
+        np.abs(residuals[0])
+    )
+    return beta[[0, *np.flatnonzero(apart)[:1]]]
+
+
+def _halves(x: Array, z: Array) -> Array:
+    """Weights for the lower, the upper and the middle half of the rows, along many directions.
+
+    With many columns hardly any random subset is clean. But bad rows that can capture a fit lie
+    together to one side, in some column or along an axis of the rows' directions.
+    """
+    gaps = np.column_stack([z, x])
+    gaps = gaps - np.median(gaps, axis=0)
+    gaps = gaps / np.maximum(np.quantile(np.abs(gaps), 0.5, axis=0), 1e-3)
+    signs = gaps / np.maximum(np.linalg.norm(gaps, axis=1, keepdims=True), 1e-300)
+    axes = np.linalg.eigh(signs.T @ signs)[1][:, -3:]
+    lopsided = np.argsort(-np.abs(signs.mean(axis=0)))[:_MOST_DIRECTIONS]
+    along = np.hstack([gaps @ axes, gaps[:, lopsided]]).T
+    along = np.vstack([along, -along, np.abs(along), np.linalg.norm(gaps, axis=1)])
+    return (along <= np.median(along, axis=1, keepdims=True)).astype(float)
 
 
 def _concentrated(x: Array, z: Array, beta: Array, anchor: Array, steps: int) -> Array:

@@ -29,7 +29,9 @@ def notes(rows: Rows, model: Regression, names: list[str]) -> list[Note]:
         return []
     pull = np.abs(np.linalg.pinv(gram) @ design[leverages.argmax()])[1:]
     involved = [names[j - 1] for j, own in zip(flags, pull, strict=True) if own > pull.max() / 2]
-    return [note("rare-level", names=", ".join(involved[:5]), count=1 / leverages.max())]
+    count = round(1 / leverages.max())
+    rows_text = "a single row" if count == 1 else f"about {count} rows"
+    return [note("rare-level", names=", ".join(involved[:5]), rows=rows_text)]
 
 
 def _indicators(flags: list[int], x: Array) -> Array:

@@ -150,7 +150,7 @@ def fitted(problem: Problem) -> Fit:
 def as_fit(found: Estimate) -> Fit:
     notes, found = checks.notes(found), found.bounded
     problem, space = found.problem, found.problem.space
-    errors = space.standard_errors(found.theta, found.covariance)
+    errors = space.standard_errors(found.theta, found.covariance, found.smallness.strength)
     for p, cut in space.free:
         if (loose := found.local.undetermined[cut]).any():
             each = loose.reshape(p.shape) if loose.size == errors[p.name].size else True

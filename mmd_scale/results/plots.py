@@ -103,7 +103,7 @@ def plot_predictive(draws: Any, data: Any, model: Any = None, covariates: Any = 
         rows = _surveyed(data)
         law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
     else:
-        rows, x = _response(data, covariates, design := Design.of(covariates))
+        rows, x = _response(data, covariates, design := Design.of(covariates, data))
         law = Regression(facts["model"], json.loads(facts["fixed"]), design, x.shape[1])
     figure, panels = _histograms(rows)
     values = law.space.values_at(np.zeros(law.space.size))

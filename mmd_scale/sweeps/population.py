@@ -147,9 +147,8 @@ class DistanceFromP0:
     def of_values(self, model: Model, values: Values) -> Array:
         """For a batch of values in the user's units. NaN where they are no distribution."""
         with np.errstate(all="ignore"):
-            standard = {p.name: p.from_user(values[p.name]) for p, _ in model.space.free}
             try:
-                thetas = model.space.encode(standard)
+                thetas = model.space.from_user(values)
             except np.linalg.LinAlgError:  # a singular covariance
                 return np.full(1, np.nan)
             if np.isnan(thetas).any():

@@ -86,7 +86,8 @@ def test_forty_percent_of_far_outliers_leave_the_location(at, d):
 
 def test_ties():
     x = np.r_[np.full(800, 7.0), np.random.default_rng(0).normal(7, size=200)]
-    found = ms.fit(x)
+    with pytest.warns(ms.MMDWarning, match="80% of the rows are equal to 7"):
+        found = ms.fit(x)
     direct = optimize.minimize(
         lambda t: normal_loss(x, *t, found.bandwidth).mean(), [7, 1], method="Nelder-Mead", tol=1e-9
     )

@@ -13,7 +13,7 @@ from mmd_scale.engine.posing import pose
 from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import kernel_named
 from mmd_scale.regression.families import FAMILIES
-from mmd_scale.regression.families.quadrature import Integrals
+from mmd_scale.regression.families.base import Scales
 
 LAWS = {
     "normal": lambda eta, extra: stats.norm(eta, extra),
@@ -80,9 +80,11 @@ def test_terms_equal_independent_integrals(kernel, family, eta, extra, gamma, y)
 
         own = integrate.tanhsinh(lambda u: near(law.ppf(u)), 0, 1, atol=1e-7, maxlevel=4).integral
         expected = own, near(np.array(y))
-    arguments = (np.array([value]) for value in (y, eta, np.log(extra)))
-    a, g = Integrals(FAMILIES[family], kernel_named(kernel), gamma).terms(*arguments, 0)
-    assert (a[0][0], g[0][0]) == pytest.approx(expected, abs=2e-5)
+    arguments = np.array([y]), np.zeros((1, 1)), np.log([[extra]])
+    for tabulated in (False, True):
+        scales = Scales(kernel_named(kernel), gamma, eta, 1.0, tabulated)
+        a, g = FAMILIES[family].terms(scales, *arguments, 0)
+        assert (a[0].item(), g[0].item()) == pytest.approx(expected, abs=2e-5)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -249,14 +251,15 @@ def test_few_rows_to_a_coefficient_warn_and_impossible_responses_are_noted():
     y, x, _ = simulated("gamma", 200)
     with pytest.warns(ms.MMDWarning, match="25 rows are few for 3 coefficients"):
         ms.fit(y[:25], "expon", covariates=x[:25])
-    assert "10.0% of the responses are not positive" in repr(
-        ms.fit(y * (np.arange(200) >= 20), "gamma", covariates=x)
-    )
+    with pytest.warns(ms.MMDWarning, match="10% of the rows are exact zeros"):
+        fit = ms.fit(y * (np.arange(200) >= 20), "gamma", covariates=x)
+    assert "10.0% of the responses are not positive" in repr(fit)
 
 
 def test_tied_responses_get_a_bandwidth_in_their_own_units():
     y, x, _ = simulated("expon", 1000, intercept=0.0)
-    fit = ms.fit(np.ceil(y), "expon", covariates=x)
+    with pytest.warns(ms.MMDWarning, match="rounded to steps of 1,"):
+        fit = ms.fit(np.ceil(y), "expon", covariates=x)
     assert 0.3 < fit.bandwidth < 3 and fit.converged
 
 

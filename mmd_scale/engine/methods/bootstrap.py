@@ -14,10 +14,12 @@ from mmd_scale.engine.estimation import Estimate
 from mmd_scale.engine.posterior import Method, Posterior
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.lattice import minimise
+from mmd_scale.notes import note
 from mmd_scale.objectives.resampled import Resampled
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Chains
 
+_TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
 _BATCH = 500  # draws, whose work dwarfs a task's cost
 
 
@@ -25,8 +27,13 @@ class PosteriorBootstrap(Method):
     name, options = "bootstrap", ()
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
+        widening = found.smallness.widening
         return Posterior(
-            found=found, method=self.name, sampler=Bootstrap.of(found, seed), seed=seed
+            found=found,
+            method=self.name,
+            sampler=Bootstrap.of(found, seed),
+            seed=seed,
+            notes=[note("bootstrap-few-rows", widening=widening)] * (widening > _TOO_NARROW),
         )
 
 

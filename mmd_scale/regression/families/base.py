@@ -41,12 +41,16 @@ IDENTITY, LOG, LOGIT = Link(_same, _same), Link(np.log, _exp), Link(logit, expit
 
 
 class Scales(NamedTuple):
-    """The kernel and its bandwidth. The linear predictor is eta = shift + unit * t."""
+    """The kernel and its bandwidth. The linear predictor is eta = shift + unit * t.
+
+    ``tabulated`` says that so many like terms will be asked for that a table of them pays.
+    """
 
     kernel: Kernel
     bandwidth: float
     shift: float
     unit: float
+    tabulated: bool = False
 
     def eta(self, t: Array) -> Array:
         return self.shift + self.unit * t
@@ -81,6 +85,8 @@ class ResponseFamily(ABC):
     cost: ClassVar[float]
     #: What every response must meet. Without one, a response outside the support is an outlier.
     demand: ClassVar[Demand | None] = None
+    #: Whether the variance equals the mean, which that of real counts often exceeds.
+    equidispersed: ClassVar[bool] = False
     #: The ends of the support that have mass of their own, so that covariates can separate them.
     atoms: ClassVar[tuple[float, ...]] = ()
 
@@ -118,8 +124,16 @@ class ResponseFamily(ABC):
         """The robust rule over the square root of 2, which is the residuals' sigma."""
         if np.ptp(residuals) == 0:
             return 1.0
-        gamma = float(bandwidths.by_rule(rule, residuals[:, None])[0])
+        gamma = float(bandwidths.by_rule(rule, residuals[:, None], counts=bool(self.atoms))[0])
         return gamma / math.sqrt(2) if rule == "robust" else gamma
+
+    def deviation(self, mean: Array, extra: Any) -> Array | None:
+        """The law's standard deviation, for a family that can be too skewed for the rule."""
+        return None
+
+    def outcomes(self, mean: Array) -> tuple[Array, Array] | None:
+        """Values (k,) and their chances (n, k), for a law that has only a few likely ones."""
+        return None
 
     def origin(self, shift: float) -> float:
         """What is taken from the responses before ``terms`` sees them."""

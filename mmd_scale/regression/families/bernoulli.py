@@ -40,6 +40,9 @@ class Bernoulli(ResponseFamily):
             g += [sign * slope, 0.0, sign * bend, 0.0, 0.0][: 3 * order - 1]
         return scales.in_t((a, g))
 
+    def outcomes(self, mean: Array) -> tuple[Array, Array] | None:
+        return np.arange(2.0), np.column_stack([1 - mean, mean])
+
     def linked(self, y: Array) -> Array:
         """The logit's tangent at one half."""
         return 4 * y - 2

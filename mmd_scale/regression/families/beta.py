@@ -24,6 +24,9 @@ class Beta(IntegratedFamily):
     def limits(self, bandwidth: float) -> tuple[float, float]:
         return -16, 16
 
+    def variance(self, mean: Array, extra: Array) -> Array:
+        return mean * (1 - mean) / (1 + extra)
+
     def spread(self, eta: Array, phi: Array) -> tuple[Array, Array]:
         """The logit of a beta variable is a difference of two gamma variables' logarithms."""
         p, q = (log_gamma_spread(np.exp(phi) * expit(side)) for side in (eta, -eta))
@@ -35,6 +38,9 @@ class Beta(IntegratedFamily):
         log = p * np.minimum(x, 0) - q * np.maximum(x, 0) - size * np.log1p(small)
         y, slope = np.where(x > 0, 1, small) / (1 + small), p * q / size * s
         return Density(y, log, (slope, log), ((q - p) / size * slope, slope, log))
+
+    def deviation(self, mean: Array, extra: Any) -> Array | None:
+        return np.sqrt(self.variance(mean, extra))
 
     def extra_start(self, start: Start) -> float:
         """The variance of logit Y is about 1 / (precision m (1 - m))."""

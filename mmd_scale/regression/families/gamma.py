@@ -22,6 +22,9 @@ class Gamma(IntegratedFamily):
         shape = 1.0 if extra is None else extra
         return rng.gamma(shape, mean / shape)
 
+    def variance(self, mean: Array, extra: Array) -> Array:
+        return mean**2 / extra
+
     def spread(self, eta: Array, phi: Array) -> tuple[Array, Array]:
         return log_gamma_spread(np.exp(phi))
 
@@ -30,9 +33,12 @@ class Gamma(IntegratedFamily):
         log, slope = shape * (s + 1 - ratio), shape * ratio
         return Density(np.exp(eta) * ratio, log, (slope, log), (-slope, slope, log))
 
+    def deviation(self, mean: Array, extra: Any) -> Array | None:
+        return None if extra is None else np.sqrt(self.variance(mean, extra))
+
     def extra_start(self, start: Start) -> float:
-        """The variance of log Y is about 1 / (a - 1/2)."""
-        return start.sigma**-2 + 0.5
+        """The variance of log Y is about 1 / (a - 1/2), and for a small a, 1 / a^2."""
+        return start.sigma**-2 + min(0.5, 1 / start.sigma)
 
 
 class Exponential(Gamma):

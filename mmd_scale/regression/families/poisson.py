@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import gammaln, xlogy
 
 from mmd_scale.regression.families.base import LOG, Start
 from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
@@ -24,12 +24,16 @@ def _window(mean: Array) -> tuple[Array, Array]:
 
 class Poisson(IntegratedFamily):
     name, link, support, atoms = "poisson", LOG, "counts", (0.0,)
+    equidispersed = True
 
     def inside(self, y: Array) -> Array:
         return (y >= 0) & (y == np.round(y))
 
     def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
         return rng.poisson(np.minimum(mean, 1e18))
+
+    def variance(self, mean: Array, extra: Array) -> Array:
+        return mean
 
     def limits(self, bandwidth: float) -> tuple[float, float]:
         return -26, 26
@@ -54,6 +58,12 @@ class Poisson(IntegratedFamily):
         y = mean * ratio
         log = -mean * (ratio * s - np.expm1(s)) + s / 2 - 1 / (12 * y)
         return Density(y, log, (y, 0 * y), (0, 0, 0))
+
+    def outcomes(self, mean: Array) -> tuple[Array, Array] | None:
+        if (top := np.quantile(mean, 0.9)) > 2:
+            return None
+        counts = np.arange(int(4 + 5 * top))
+        return counts, np.exp(xlogy(counts, mean[:, None]) - mean[:, None] - gammaln(counts + 1))
 
     def linked(self, y: Array) -> Array:
         return np.log(y + 0.5)

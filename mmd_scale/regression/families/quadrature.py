@@ -2,7 +2,6 @@
 
 A row's law may be far wider than the kernel or far narrower, so its panels follow both. No
 support moves with theta, so derivatives are covariances with the scores, on the same nodes.
-The term a depends on no response, and is interpolated from tiles that all rows share.
 """
 
 from __future__ import annotations
@@ -15,9 +14,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.polynomial import chebyshev, legendre
+from numpy.polynomial import legendre
 
 from mmd_scale.kernels import Kernel
+from mmd_scale.regression.families import tables
 from mmd_scale.regression.families.base import DERIVATIVES, ResponseFamily, Scales, Terms
 from mmd_scale.types import Array
 
@@ -25,9 +25,6 @@ from mmd_scale.types import Array
 SCORES = np.array([1.4, 2.8, 4.4, 6.5])
 _NODES, _WEIGHTS = legendre.leggauss(6)
 _NEAR_AN_END = np.array([0.3, 0.03, 5e-4])  # in bandwidths; the link stretches the kernel there
-_TERMS = 12  # of a tile's Chebyshev series in each direction, which then is right to 1e-7
-_POINTS = chebyshev.chebpts1(_TERMS)
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_POINTS, _TERMS - 1))
 _NUMBERS = 2**15  # in one temporary array, which then stays in the cache
 _PHI_LIMITS = (-4, 24)  # beyond which a law is all but a point at an end, or at its mean
 
@@ -62,6 +59,9 @@ class IntegratedFamily(ResponseFamily):
     @abstractmethod
     def density(self, s: Array, eta: Array, phi: Array) -> Density: ...
 
+    @abstractmethod
+    def variance(self, mean: Array, extra: Array) -> Array: ...
+
     def limits(self, bandwidth: float) -> tuple[float, float]:
         """The values of eta beyond which the kernel can tell no change."""
         return math.log(bandwidth) - 26, math.log(bandwidth) + 26
@@ -76,7 +76,7 @@ class IntegratedFamily(ResponseFamily):
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         y, eta, phi = np.broadcast_arrays(y, scales.eta(t), phi)
         return scales.in_t(
-            Integrals(self, scales.kernel, scales.bandwidth).terms(y, eta, phi, order)
+            Integrals(self, scales.kernel, scales.bandwidth).terms(y, eta, phi, order, scales)
         )
 
 
@@ -86,18 +86,21 @@ class Integrals:
     kernel: Kernel
     gamma: float
 
-    def terms(self, y: Array, eta: Array, phi: Array, order: int) -> Terms:
+    def terms(self, y: Array, eta: Array, phi: Array, order: int, scales: Scales) -> Terms:
         """Beyond the limits of eta and phi nothing changes any more, so derivatives are 0."""
         limits = self.family.limits(self.gamma)
         inner = np.clip(eta, *limits).ravel(), np.clip(phi, *_PHI_LIMITS).ravel()
-        both = np.stack([self._own(*inner, order), self._cross(y.ravel(), *inner, order)])
+        cross = functools.partial(tables.cross, self) if scales.tabulated else self.cross
+        both = np.stack(
+            [tables.own(self, *inner, order, scales.shift), cross(y.ravel(), *inner, order)]
+        )
         moving = inner[0] == eta.ravel(), inner[1] == phi.ravel()
         for k, (by_eta, by_phi) in enumerate(DERIVATIVES[: both.shape[1]]):
             both[:, k] *= (moving[0] | (not by_eta)) & (moving[1] | (not by_phi))
         a, g = both.reshape(2, -1, *eta.shape)
         return list(a), list(g)
 
-    def _cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array:
+    def cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array:
         out = np.empty((max(3 * order, 1), len(y)))
         for rows, law, mass in self._rules(y, eta, phi):
             k = self.kernel(
@@ -113,20 +116,15 @@ class Integrals:
                 out[3:, rows] = [np.vecdot(excess, product + bend) for product, bend in pairs]
         return out
 
-    def _own(self, eta: Array, phi: Array, order: int) -> Array:
-        out = np.empty((max(3 * order, 1), len(eta)))
-        i, j = np.floor(eta / 2), np.floor(phi / 2)
-        keys = i * 1000 + j
-        for key in np.unique(keys):
-            rows = np.flatnonzero(keys == key)
-            tile = _tile(self, int(i[rows[0]]), int(j[rows[0]]))
-            u, v = (
-                chebyshev.chebvander(x[rows] - 2 * n[rows] - 1, _TERMS - 1)
-                for x, n in ((eta, i), (phi, j))
-            )
-            for k in range(len(out)):
-                out[k, rows] = np.vecdot(u @ tile[k], v)
-        return out
+    def own(self, eta: Array, phi: Array) -> Array:
+        values = np.empty(len(eta))
+        for rows, law, mass in self._rules(0 * eta, eta, phi):
+            used = mass.ravel() > 1e-11
+            etas, phis = (np.repeat(a[rows], law.y.shape[1])[used] for a in (eta, phi))
+            g = np.zeros(len(used))
+            g[used] = self.cross(law.y.ravel()[used], etas, phis, 0)[0]
+            values[rows] = np.vecdot(g.reshape(law.y.shape), mass)
+        return values
 
     def _rules(self, y: Array, eta: Array, phi: Array) -> Iterator[tuple[Array, Density, Array]]:
         """Some of the rows, their laws on nodes, and the nodes' masses."""
@@ -154,7 +152,10 @@ class Integrals:
         below, above = self.family.spread(eta, phi)
         marks = self.family.link.apply(np.clip(marks, 1e-300, top))
         marks = np.clip(marks - eta, -below[:, -1:], above[:, -1:])
+        # A mark that lies outside the law ends no panel, and is sorted past the last one.
+        marks = np.where(marks > -below[:, -1:], marks, above[:, -1:])
         edges = np.sort(np.hstack([-below, 0 * eta, above, marks]), axis=1)
+        edges = edges[:, : (edges < above[:, -1:]).sum(axis=1).max() + 1]
         half = np.diff(edges)[..., None] / 2
         s = (edges[:, :-1, None] + half * (_NODES + 1)).reshape(len(y), -1)
         return s, (half * _WEIGHTS).reshape(s.shape)
@@ -164,26 +165,3 @@ def log_gamma_spread(shape: Array) -> tuple[Array, Array]:
     """About how far under its mode, and over it, a gamma variable's logarithm has each score."""
     below = SCORES / np.sqrt(shape) + SCORES**2 / (2 * shape)
     return below, np.log1p(below)
-
-
-@functools.lru_cache(maxsize=4096)
-def _tile(integrals: Integrals, i: int, j: int) -> Array:
-    """Chebyshev series of a and its derivatives, for eta in [2i, 2i + 2] and phi likewise."""
-    phis = 2 * j + 1 + _POINTS if integrals.family.extra else np.zeros(1)
-    eta, phi = (a.ravel() for a in np.meshgrid(2 * i + 1 + _POINTS, phis, indexing="ij"))
-    values = np.empty(len(eta))
-    for rows, law, mass in integrals._rules(0 * eta, eta, phi):
-        used = mass.ravel() > 1e-13
-        own_eta, own_phi = (np.repeat(a[rows], law.y.shape[1])[used] for a in (eta, phi))
-        g = np.zeros(len(used))
-        g[used] = integrals._cross(law.y.ravel()[used], own_eta, own_phi, 0)[0]
-        values[rows] = np.vecdot(g.reshape(law.y.shape), mass)
-    series = (
-        _TO_SERIES @ np.broadcast_to(values.reshape(_TERMS, -1), (_TERMS, _TERMS)) @ _TO_SERIES.T
-    )
-    out = np.zeros((len(DERIVATIVES), _TERMS, _TERMS))
-    for each, (m, n) in zip(out, DERIVATIVES, strict=True):
-        each[: _TERMS - m, : _TERMS - n] = chebyshev.chebder(
-            chebyshev.chebder(series, m), n, axis=1
-        )
-    return out

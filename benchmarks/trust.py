@@ -1,0 +1,144 @@
+"""Right, or warned: python benchmarks/trust.py [CASES [FIRST_SEED [FILE.csv]]]
+
+The file gets a line for each case and method, so that any can be looked into by its seed.
+"""
+
+import linecache
+import sys
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from timing import heading, row
+from trust_cases import COMMON, Case, drawn
+
+import mmd_scale as ms
+from mmd_scale.runtime.execution import serial
+
+WRONG, SLOW = 4.5, 5.0  # standard errors; seconds for up to 1,000 rows
+SAMPLED = 5  # one case in so many is sampled too
+
+
+def by_fit(case: Case) -> dict[str, Any]:
+    found = ms.fit(case.x, case.model, **case.options)
+    names = [
+        name for name in case.truth if np.any(found.stderr[name]) or name not in ("loc", "scale")
+    ]
+    gaps, errors = (
+        np.concatenate([np.ravel(each) for each in values])
+        for values in (
+            [found.params[k] - case.truth[k] for k in names],
+            [found.stderr[k] for k in names],
+        )
+    )
+    # A whole number that is certain has no error, and one that is nearly so is within a step.
+    whole = np.array(
+        [isinstance(found.params[k], int) for k in names for _ in np.ravel(case.truth[k])]
+    )
+    off = np.maximum(np.abs(gaps) - 0.5 * whole, 0) / np.maximum(errors, 1e-300)
+    result = {
+        "off": off.max(),
+        "covered": (off[~whole] < 1.96).mean() if not whole.all() else np.nan,
+    }
+    if case.law and case.model in COMMON and case.outliers == "none" and not case.rounded:
+        held = {f"f{k}": v for k, v in case.truth.items() if k not in names}
+        best = dict(zip(case.truth, case.law.dist.fit(case.x, **held), strict=True))
+        own = np.array([best[k] - case.truth[k] for k in names])
+        result["beside_mle"] = np.linalg.norm(gaps / errors) / np.linalg.norm(own / errors)
+    return result
+
+
+def by_sample(case: Case) -> dict[str, Any]:
+    posterior = ms.sample(case.x, case.model, chains=2, draws=300, **case.options).posterior
+    names = [name for name in case.truth if name in posterior]
+    draws = np.hstack([posterior[k].values.reshape(600, -1) for k in names]).astype(float)
+    truth = np.concatenate([np.ravel(case.truth[k]) for k in names])
+    whole = (draws == np.round(draws)).all(axis=0)
+    low, middle, high = np.quantile(draws, [0.025, 0.5, 0.975], axis=0, method="weibull")
+    error = np.where(truth > middle, high - middle, middle - low) / 1.96
+    off = np.maximum(np.abs(truth - middle) - 0.5 * whole, 0) / np.maximum(error, 1e-300)
+    return {"off": off.max(), "covered": (off[~whole] < 1.96).mean() if not whole.all() else np.nan}
+
+
+def tried(seed: int, method: str = "fit") -> dict[str, Any]:
+    case = drawn(seed)
+    result = {"seed": seed, "method": method, "group": case.group, "model": case.model}
+    result |= {"n": len(case.x), "outliers": case.outliers, "epsilon": case.epsilon}
+    result |= {"rounded": case.rounded, "judged": case.judged, "detail": ""}
+    began = time.process_time()
+    with warnings.catch_warnings(record=True) as caught, serial():
+        warnings.simplefilter("always")
+        try:
+            result |= (by_fit if method == "fit" else by_sample)(case)
+            codes = [each.message.code for each in caught if each.category is ms.MMDWarning]
+            wrong = case.judged and not result["off"] <= WRONG
+            outcome = (
+                "warned" if codes else "wrong" if wrong else "right" if case.judged else "unjudged"
+            )
+            result["detail"] = " ".join(map(str, codes))
+        except Exception as error:
+            # A refusal is raised by the package itself, with a message of its own.
+            trace = error.__traceback__
+            while trace.tb_next:
+                trace = trace.tb_next
+            ours = type(error).__module__.startswith(("builtins", "mmd_scale")) and isinstance(
+                error, ValueError
+            )
+            ours &= "raise " in linecache.getline(
+                trace.tb_frame.f_code.co_filename, trace.tb_lineno
+            )
+            ours &= "mmd_scale" in trace.tb_frame.f_code.co_filename
+            outcome, result["detail"] = "refused" if ours else "crashed", repr(error)[:200]
+    return result | {"outcome": outcome, "seconds": time.process_time() - began}
+
+
+def report(results: pd.DataFrame) -> None:
+    outcomes = ["right", "unjudged", "warned", "refused", "wrong", "crashed"]
+    heading("method", "group", "cases", *outcomes, "slow", "coverage, %")
+    for method, own in results.groupby("method"):
+        for group, cases in [*own.groupby("group"), ("all", own)]:
+            unwarned = cases[cases["outcome"].isin(["right", "wrong"]) & (cases["n"] >= 30)][
+                "covered"
+            ]
+            slow = ((cases["seconds"] > SLOW) & (cases["n"] <= 1000)).sum()
+            counts = [(cases["outcome"] == outcome).sum() for outcome in outcomes]
+            row(
+                method,
+                group,
+                len(cases),
+                *counts,
+                slow,
+                f"{100 * unwarned.mean():.1f} ± {100 * unwarned.sem():.1f}",
+            )
+    fits = results[results["method"] == "fit"]
+    ordinary = fits[
+        fits["group"].isin(["common", "counts", "regression"])
+        & (fits["n"] >= 100)
+        & fits["judged"]
+        & ~fits["rounded"]
+    ]
+    print(f"\nOrdinary fits that warn: {(ordinary['outcome'] == 'warned').mean():.1%}")
+    print(f"Median error on clean rows, beside the MLE's: {fits['beside_mle'].median():.2f}")
+
+
+def main(cases: int = 5000, first: int = 0, file: str | None = None) -> None:
+    seeds = range(int(first), int(first) + int(cases))
+    jobs = [
+        (seed, method)
+        for seed in seeds
+        for method in ("fit", "sample")[: 1 + (seed % SAMPLED == 0)]
+    ]
+    ms.fit(np.arange(3000.0), "gamma")  # compiles, before the workers are forked
+    with ProcessPoolExecutor() as pool:
+        results = pd.DataFrame(pool.map(tried, *zip(*jobs, strict=True), chunksize=5))
+    if file:
+        results.to_csv(file, index=False)
+    report(results)
+
+
+if __name__ == "__main__":
+    with warnings.catch_warnings(action="ignore"):
+        main(*sys.argv[1:])

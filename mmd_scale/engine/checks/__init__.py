@@ -1,0 +1,29 @@
+"""What is doubtful about an estimate. Every way of fitting or sampling reports these notes.
+
+No check reads the data again: each works on the subsample, or on a summary.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.engine.checks import adequacy, convergence, ties
+from mmd_scale.engine.estimation import Estimate
+from mmd_scale.notes import Note, Severity, doubts, ranked
+
+
+def notes(found: Estimate) -> list[Note]:
+    """The general checks speak only where no known cause has."""
+    found = found.bounded
+    with np.errstate(all="ignore"):
+        faults = list(convergence.faults(found))
+        causes = [*found.problem.notes, *convergence.too_few(found), *ties.notes(found)]
+        if not any(each.code == "plateau" for each in faults):
+            causes += [*adequacy.leverage(found), *adequacy.overdispersion(found)]
+        if not any(each.severity == Severity.FAULT for each in faults) and not doubts(causes):
+            causes += [*convergence.shape(found), *adequacy.notes(found)]
+    # A cause comes before the fault that it led to.
+    return [
+        *doubts(causes),
+        *ranked([*faults, *(c for c in causes if not c.severity), *convergence.remarks(found)]),
+    ]

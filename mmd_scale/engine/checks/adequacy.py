@@ -1,0 +1,135 @@
+"""Whether the fitted law is like the rows that it reaches.
+
+No model is exactly right, and with enough rows that always shows. So a misfit is a warning only
+where it is large as well as clear, and otherwise a remark.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.data.rows import Block
+from mmd_scale.engine.checks.convergence import UNEXPLAINED
+from mmd_scale.engine.estimation import Estimate
+from mmd_scale.kernels.rescaled import Rescaled
+from mmd_scale.notes import Note, Severity, note
+
+_ROWS, _PLACES = 2048, 256
+_CHANCE = 1e-4  # of a false alarm from each check
+_LARGE_MISFIT = 0.15  # the relative error of the smoothed density
+_LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
+_OVERDISPERSED = 1.2  # a ratio of variances
+
+
+def notes(found: Estimate) -> Iterator[Note]:
+    problem = found.problem
+    if not problem.contamination.estimated and found.explained < 1 - UNEXPLAINED:
+        return  # that outliers have inflated it is known, and has its own remark
+    if (
+        law := problem.model.replica(
+            problem.contamination.own(found.theta), problem.rows.subsample[:1]
+        )
+    ) is None and not problem.model.coefficients:
+        return
+    remarks = []
+    misfit = 0.0 if problem.model.coefficients or law is None else _misfit(found, law)
+    if misfit:
+        remarks.append(
+            (misfit > _LARGE_MISFIT, note("misfit", model=problem.model.name, size=misfit))
+        )
+    if shift := _shift(found):
+        remarks.append((shift > _LARGE_SHIFT, note("bandwidth-dependent")))
+    if remarks:
+        large, gravest = max(remarks, key=lambda pair: pair[0])
+        # Values that the user has fixed are an assumption, and may well be meant as a rough one.
+        yield (
+            gravest
+            if large and not problem.model.constrained
+            else gravest._replace(severity=Severity.REMARK)
+        )
+
+
+def _misfit(found: Estimate, law: Block) -> float:
+    """The relative gap between the rows' smoothed density and the law's, where the law has mass.
+
+    It is 0 where chance explains it. The law is scaled to fit best, so far outliers do not count.
+    """
+    problem, sample = found.problem, found.problem.rows.subsample[:_ROWS]
+    levels = (np.arange(_PLACES) + 0.5) / _PLACES
+    chosen, counts = np.unique(
+        np.searchsorted(law.weights.cumsum()[:-1], levels), return_counts=True
+    )
+    places, kernel = law.x[chosen], problem.model.frame.kernel
+    own = problem.contamination.own(found.theta)
+    expected = problem.objective().criterion.rows(own, places, False)[1, :, 0]
+    seen, squares = (kernel.field(places, sample, rates=r)[:, 0] / len(sample) for r in (1.0, 2.0))
+    expected *= (counts @ (seen * expected)) / (counts @ expected**2)
+    # The kernel at twice the rate is its square, or for the others at least that.
+    gap, noise = counts @ (seen - expected) ** 2, counts @ (squares - seen**2) / len(sample)
+    return (
+        float(np.sqrt((gap - noise) / (counts @ expected**2)))
+        if gap > chdtri(1, _CHANCE) / 2 * noise
+        else 0.0
+    )
+
+
+def _shift(found: Estimate) -> float:
+    """How far the estimate would move at half the bandwidth; 0 where chance explains it."""
+    problem, sample = found.problem, found.problem.rows.subsample[: _ROWS // 2]
+    if len(sample) < 10 * found.local.movable.sum() or not found.local.movable.any():
+        return 0.0
+    model = problem.model.with_kernel(Rescaled(problem.model.frame.kernel, 0.5))
+    scores = (
+        replace(problem, model=model)
+        .objective()
+        .scores(found.theta, sample)[:, found.local.movable]
+    )
+    sizes = np.sqrt((scores**2).mean(axis=0)) + 1e-300
+    scores = scores / sizes
+    mean = scores.mean(axis=0)
+    square = mean @ np.linalg.pinv(scores.T @ scores / len(scores), 1e-8, hermitian=True) @ mean
+    return float(np.sqrt(square)) if len(scores) * square > chdtri(len(mean), _CHANCE) else 0.0
+
+
+def overdispersion(found: Estimate) -> Iterator[Note]:
+    """Of the counts within six deviations of their means, beside counts from the fitted law."""
+    problem, sample = found.problem, found.problem.rows.subsample
+    own = problem.contamination.own(found.theta)
+    if problem.model.count_moments(own, sample[:1]) is None:
+        return
+    many, rng = np.resize(sample, (4 * _ROWS, sample.shape[1])), np.random.default_rng(0)
+    squares = []
+    for rows in (sample, problem.model.simulated(own, many, rng)):
+        mean, deviation = problem.model.count_moments(own, rows)  # type: ignore[misc]
+        # With the unit added, one event where few are expected is not far out.
+        each = (rows[:, 0] - mean) ** 2 / (deviation**2 + problem.model.frame.bandwidth[0] ** -2.0)
+        squares.append(np.minimum(each[each < 36], 9))
+    seen, drawn = squares
+    if len(seen) and len(drawn):
+        error = drawn.std() * np.sqrt(1 / len(seen) + 1 / len(drawn))
+        if seen.mean() > max(_OVERDISPERSED * drawn.mean(), drawn.mean() + 4.5 * error):
+            yield note("overdispersed", model=problem.model.name)
+
+
+def leverage(found: Estimate) -> Iterator[Note]:
+    """Where a law's spread follows its mean, even a far outlier pulls on the coefficients.
+
+    The clean rows beside it make up for that, unless the outliers have covariates of their own.
+    """
+    problem, sample = found.problem, found.problem.rows.subsample
+    if not (problem.model.coefficients and problem.contamination.estimated):
+        return
+    a, g = problem.objective().criterion.rows(problem.contamination.own(found.theta), sample, True)
+    far, k = g[:, 0] < 1e-3 * a[:, 0], problem.model.coefficients
+    if far.mean() < 0.005 or not np.ptp(a[:, 0]) > 1e-9:
+        return
+    pulls = (far - far.mean())[:, None] * (a[:, 1:] - a[:, 1:].mean(axis=0))
+    shifts = pulls @ found.local.inverse[: pulls.shape[1]] * (np.arange(len(found.theta)) < k)
+    mean = shifts.mean(axis=0)
+    clear = np.abs(mean) > 4 * shifts.std(axis=0) / len(sample) ** 0.5
+    if found.local.in_errors(mean * clear) > 1.5:
+        yield note("leverage", model=problem.model.name)

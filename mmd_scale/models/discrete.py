@@ -1,0 +1,134 @@
+"""SciPy's discrete families, by enumeration.
+
+Where a law spans too many integers, runs of them share a point. The runs are laid out from the
+data and never from theta, so the loss is smooth.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Self
+
+import numpy as np
+from scipy import stats
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.models import starts
+from mmd_scale.models.base import Frame, Numerics
+from mmd_scale.models.families import Family, guarded, shape_parameters
+from mmd_scale.models.parameters import Parameter
+from mmd_scale.types import Array
+
+_FURTHEST = 1e6  # spreads from the centre. Mass beyond that is too thin to count in the loss.
+# In these the mean alone sets the spread, and real counts often vary more.
+_NO_DISPERSION = ("poisson", "binom", "geom")
+
+
+@functools.lru_cache(maxsize=64)
+def _edges(centre: float, bandwidth: float, spread: float, origin: float, level: int) -> Array:
+    """The first integer of each run.
+
+    A run is 1/32 of a bandwidth in the bulk, and 1/24 of its distance in the tails. It is also
+    short near the ``origin``, where a skewed law has its spike. Each level halves them all.
+    """
+    steps = np.expm1(np.linspace(0, np.log(_FURTHEST * spread), 1500))
+    y = np.unique(np.r_[centre - steps, centre + steps, origin - steps, origin + steps])
+    y = y[np.abs(y - centre) <= _FURTHEST * spread]
+    u = np.abs(y - centre) / (2 * spread)
+    runs = max(bandwidth / 32, spread / 128) * (1 + np.minimum(u, 3) ** 2)
+    runs = np.minimum(runs + np.maximum(u - 3, 0) * spread / 12, np.abs(y - origin) / 8)
+    density = 1 / np.maximum(runs / 2**level, 0.9)  # rounding then leaves out no integer
+    place = np.r_[0, np.cumsum(np.diff(y) * (density[1:] + density[:-1]) / 2)]
+    return np.unique(np.round(np.interp(np.arange(place[-1]), place, y)))
+
+
+class Discrete(Family):
+    numerics = Numerics(4)
+    fixed_points = True
+    level = 0
+
+    @property
+    def dear(self) -> bool:  # type: ignore[override]
+        return bool(self.space.integer.any())
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        reach = max(float(frame.reach[0] * frame.bandwidth[0]), 1.0)
+        return [
+            *shape_parameters(self.law, reach),
+            Parameter("loc", integer=True, width=10 * reach),
+        ]
+
+    def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        return bandwidths.by_rule(rule, sample, counts=True)
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        return self.changed(level=max(level, 0))
+
+    def replicates(self) -> list[Self]:
+        return [self.changed(level=self.level + 1)]
+
+    @property
+    def _edges(self) -> Array:
+        centre, bandwidth = float(self.frame.centre[0]), float(self.frame.bandwidth[0])
+        own = bandwidth * self.frame.kernel.rate**-0.5
+        spread = max(own, bandwidth * min(float(self.frame.sigma[0]), 1e3), 1.0)
+        return _edges(centre, own, spread, float(self.fixed.get("loc", 0)), self.level)
+
+    def _moments(self, thetas: Array) -> Array:
+        """The ends of the support, the mean and the variance."""
+        values = self.space.decode(thetas)
+
+        def moments(loc: Array, *shapes: Array) -> Array:
+            both = *self.law.support(*shapes, loc=loc), *self.law.stats(*shapes, loc=loc)
+            return np.column_stack(both)
+
+        return guarded(moments, [values[name] for name in ("loc", *self.shapes)], 4).T
+
+    def _window(self, thetas: Array) -> tuple[Array, Array]:
+        """The first run that has any mass to speak of, and how many do."""
+        first, last, mean, variance = self._moments(thetas)
+        with np.errstate(all="ignore"):
+            # variance / mean is the length of an exponential tail, as in nbinom.
+            margin = (1 + self.level / 2) * (7 * np.sqrt(variance) + 2)
+            tail = 16 * variance / np.maximum(mean - first, 1e-9)
+            ends = np.fmax(first - 2, mean - margin), np.fmin(last + 2, mean + margin + tail)
+        low, high = np.searchsorted(self._edges, np.nan_to_num(ends), "right")
+        return np.maximum(low - 1, 0), 16 * ((high - low + 2) // 16 + 1)
+
+    def counts(self, thetas: Array) -> Array:
+        return self._window(thetas)[1]
+
+    def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
+        first, count = self._window(anchors)
+        edges = self._edges.take(first[:, None] + np.arange(count.max() + 1), mode="clip")
+        values = self.space.decode(thetas)
+        columns = [edges, *(values[name][:, None] for name in (*self.shapes, "loc"))]
+        weights = guarded(self._masses, columns, count.max())
+        y = ((edges[:, :-1] + edges[:, 1:] - 1) / 2 - self.frame.centre) / self.frame.bandwidth
+        return y[..., None], weights
+
+    def _masses(self, edges: Array, *arguments: Array) -> Array:
+        runs = np.diff(edges)
+        if runs.max() <= 1:
+            return runs * self.law.pmf(edges[:, :-1], *arguments)
+        if type(self.law)._cdf is not stats.rv_discrete._cdf:
+            return np.diff(self.law.cdf(edges - 1, *arguments))
+        middle = edges[:, :-1] + (runs - 1) / 2  # SciPy's own cdf would add up every integer
+        sides = np.floor(middle), np.ceil(middle)
+        return runs * sum(self.law.pmf(side, *arguments) for side in sides) / 2
+
+    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
+        if self.name not in _NO_DISPERSION:
+            return None
+        mean, variance = self._moments(theta[None])[2:]
+        return (
+            mean - self.frame.centre
+        ) / self.frame.bandwidth, variance**0.5 / self.frame.bandwidth
+
+    def candidates(self, rows: Array) -> Array:
+        counts = np.round(rows[:, 0] * self.frame.bandwidth + self.frame.centre)
+        loc = self.fixed.get("loc", np.quantile(counts, 0.01, method="lower"))
+        shapes = starts.shapes(
+            self.name, self.space.parameters[:-1], counts - loc, self.fixed, self.dear
+        )
+        return self._encoded({**shapes, "loc": loc})

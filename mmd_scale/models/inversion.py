@@ -1,0 +1,76 @@
+"""Quantiles from a density or a distribution function, for many shapes at once.
+
+SciPy inverts some families one level at a time, in milliseconds each. Here the law is tabulated
+on a grid that closes in on its bulk, and the table is inverted. The grid moves continuously
+with the shapes, so the quantiles can be differenced. They are right to about 1e-5 of the spread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.interpolate import splev, splrep
+from scipy.special import expit, log_expit, ndtri
+
+from mmd_scale.types import Array
+
+#: From points (batch, m) to the log density, or the distribution function, at each.
+Function = Callable[[Array], Array]
+# Intervals. Each round but the last only finds the next one's centre.
+_ROUNDS = (32, 32, 32, 32, 140)
+_GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)
+_FURTHEST = 200.0  # on the logarithmic scale of s
+_TAIL = 1e-11  # beyond which a table's differences are rounding
+
+
+def quantiles(
+    function: Function, is_density: bool, low: Array, high: Array, levels: Array
+) -> Array:
+    """For laws on the intervals from ``low`` to ``high``, (batch, levels). NaN for a faulty one."""
+    ends = low[:, None], high[:, None]
+    centre, radius = np.zeros((len(low), 1)), np.full((len(low), 1), 0.3)
+    for count in _ROUNDS:
+        # s = centre + radius sinh(t) reaches 300 radii, and at least a factor of e^10.
+        t = np.arcsinh(np.maximum(300, 10 / radius)) * np.linspace(-1, 1, count + 1)
+        if is_density:
+            inner = (t[:, :-1, None] + np.diff(t)[..., None] * _GAUSS).reshape(len(t), -1)
+            z, log_slope = _placed(centre + radius * np.sinh(inner), *ends)
+            logs = np.nan_to_num(
+                function(z) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf
+            )
+            masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(inner)
+            table = np.c_[np.zeros(len(t)), masses.cumsum(axis=1)[:, 1::2]]
+            table /= table[:, -1:]
+        else:
+            table = np.fmax.accumulate(function(_placed(centre + radius * np.sinh(t), *ends)[0]), 1)
+        if count != _ROUNDS[-1]:
+            found = np.array(
+                [np.interp([0.25, 0.5, 0.75], *pair) for pair in zip(table, t, strict=True)]
+            )
+            s = centre + radius * np.sinh(found)
+            centre, radius = s[:, 1:2], np.maximum(s[:, 2:] - s[:, :1], 1e-12)
+    found = np.array([_inverted(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)])
+    return _placed(centre + radius * np.sinh(found), *ends)[0]
+
+
+def _placed(s: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """The point of the support at s, and the logarithm of its slope."""
+    beyond, s = np.where(np.abs(s) > _FURTHEST, -np.inf, 0), np.clip(s, -_FURTHEST, _FURTHEST)
+    if np.isfinite(low).any() and np.isfinite(high).any():
+        return low + (high - low) * expit(s), log_expit(s) + log_expit(-s) + beyond
+    if np.isfinite(low).any():
+        return low + np.exp(s), s + beyond
+    if np.isfinite(high).any():
+        return high - np.exp(-s), beyond - s
+    return np.sinh(s), np.log(np.cosh(s)) + beyond
+
+
+def _inverted(table: Array, t: Array, scores: Array) -> Array:
+    """On the scale of normal scores, where the table is nearly straight."""
+    rising = np.diff(table, prepend=0) > 1e-6 * np.minimum(table, 1 - table) + 1e-14
+    used = rising & (table > _TAIL) & (table < 1 - _TAIL)
+    if used.sum() < 4 or not np.isfinite(t).all():
+        return np.full(len(scores), np.nan)
+    known = ndtri(table[used])
+    return splev(np.clip(scores, known[0], known[-1]), splrep(known, t[used], s=0))

@@ -1,0 +1,136 @@
+"""SciPy's newer distribution classes, such as ``stats.Normal`` and ``make_distribution``'s."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from scipy import special, stats
+
+from mmd_scale.models import starts
+from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.continuous import Continuous
+from mmd_scale.models.discrete import Discrete
+from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.types import Array
+
+
+class _Renamed(QuantileModel):
+    """A family whose own parameters are in the data's units."""
+
+    def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
+        if d != 1:
+            raise ValueError(f"the {self.name} model is for one column, and the data has {d}")
+        super().__init__(fixed, d)
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
+
+    def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
+        found = starts.matched({}, unit[None], rows[:, 0], {})
+        return found["loc"], found["scale"]
+
+
+class Normal(_Renamed):
+    name = "Normal"
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        return [frame.location("mu"), frame.scale("sigma")]
+
+    def quantiles(self, values: Values, levels: Array) -> Array:
+        return values["mu"][:, None] + values["sigma"][:, None] * special.ndtri(levels)
+
+    def candidates(self, rows: Array) -> Array:
+        mu, sigma = self._matched(special.ndtri(starts.LEVELS), rows)
+        return self.space.encode({"mu": mu, "sigma": sigma})
+
+
+class Uniform(_Renamed):
+    name = "Uniform"
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        return [frame.location("a"), frame.location("b")]
+
+    def quantiles(self, values: Values, levels: Array) -> Array:
+        a, b = values["a"][:, None], values["b"][:, None]
+        return np.where(a < b, a + (b - a) * levels, np.nan)
+
+    def candidates(self, rows: Array) -> Array:
+        a, width = self._matched(starts.LEVELS, rows)
+        return self.space.encode({"a": a, "b": a + width})
+
+
+BY_NAME: dict[str, type[Model]] = {"Normal": Normal, "Uniform": Uniform}
+_CLASSIC = {"Logistic": "logistic", "Binomial": "binom"}
+
+
+def is_modern(model: Any) -> bool:
+    return (
+        isinstance(model, type) and hasattr(model, "icdf") and hasattr(model, "_parameterizations")
+    )
+
+
+def classic_name(kind: type) -> str | None:
+    """The name under which the catalogue has the same family, if it does."""
+    if kind is getattr(stats, kind.__name__, None):
+        return _CLASSIC.get(kind.__name__, kind.__name__)
+    # make_distribution keeps no reference to the family that it wraps, but names it.
+    wrapped = re.match(r"This class represents `scipy\.stats\.(\w+)`", kind.__doc__ or "")
+    return wrapped[1] if wrapped and hasattr(stats, wrapped[1]) else None
+
+
+class _AsClassic:
+    """A user's own class, under the older interface. Its shapes are all of its parameters."""
+
+    kind: Any
+
+    def _shape_info(self) -> list[Any]:
+        infos = []
+        for parameter in _parameters(self.kind).values():
+            # An end that another parameter sets is checked by the class itself.
+            pairs = zip(parameter.domain.endpoints, (-np.inf, np.inf), strict=True)
+            ends = [free if isinstance(end, str) or callable(end) else end for end, free in pairs]
+            infos.append(SimpleNamespace(endpoints=ends, integrality=False))
+        return infos
+
+    def _at(self, shapes: Any) -> Any:
+        return self.kind(**dict(zip(_parameters(self.kind), shapes, strict=True)))
+
+    def _get_support(self, *shapes: Any) -> Any:
+        return self._at(shapes).support()
+
+    def _argcheck(self, *shapes: Any) -> Any:
+        return ~np.isnan(self._get_support(*shapes)[0])
+
+    def _pdf(self, x: Array, *shapes: Any) -> Any:
+        return self._at(shapes).pdf(x)
+
+    def _pmf(self, x: Array, *shapes: Any) -> Any:
+        return self._at(shapes).pmf(x)
+
+
+def _parameters(kind: Any) -> dict[str, Any]:
+    return kind._parameterizations[0].parameters if kind._parameterizations else {}
+
+
+class _Unshifted(Continuous):
+    def held_by_default(self) -> dict[str, float]:
+        return {"loc": 0.0, "scale": 1.0}
+
+
+def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Model:
+    names = list(_parameters(kind))
+    if taken := {"loc", "scale"} & set(names):
+        raise ValueError(
+            f"model has a parameter named {taken.pop()!r}, which the fit adds: rename it"
+        )
+    discrete = any(base.__name__ == "DiscreteDistribution" for base in kind.__mro__)
+    base = stats.rv_discrete if discrete else stats.rv_continuous
+    law = type("Custom", (_AsClassic, base), {"kind": kind})(
+        name="custom", shapes=", ".join(names) or None
+    )
+    return (Discrete if discrete else _Unshifted)(law, fixed, d)

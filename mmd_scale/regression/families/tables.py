@@ -1,0 +1,156 @@
+"""A family's integrals, interpolated from tiles that all rows and all thetas share.
+
+The term a depends on eta and phi. The term g also depends on the response, through w: its
+distance from the mean in widths of the smoothed law, stretched near the ends of the support.
+A tile whose series does not converge is not used, and its rows are integrated one by one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from mmd_scale.regression.families.base import DERIVATIVES
+from mmd_scale.types import Array
+
+_OWN_TERMS, _FAR_TERMS = 11, 6  # over 2 units; right to 1e-6, and for wild rows to 1e-4
+_CROSS_TERMS = (7, 8, 12)  # in phi, eta and w, over one unit of each
+_COUNT_TERMS = (7, 16, 1)  # a single count's chance changes faster with eta
+_TOLERANCE = 2e-5  # of a series' last terms beside its size. What they leave out is a tenth.
+_NEAR = 5  # eta further than this from the typical one belongs to a wild row or theta
+_WIDE, _FURTHEST = 1.5, 400.0  # widths: of a tile in the bulk, and beyond which nothing changes
+_SMOOTH_FROM = 1.5  # the bandwidth from which a sum over whole numbers has no ripple
+
+
+class Integrator(Protocol):
+    """Hashable, so that its tiles can be kept."""
+
+    @property
+    def family(self) -> Any: ...
+    @property
+    def gamma(self) -> float: ...
+    def __hash__(self) -> int: ...
+    def own(self, eta: Array, phi: Array) -> Array: ...
+    def cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array: ...
+
+
+def own(integrals: Integrator, eta: Array, phi: Array, order: int, typical: float) -> Array:
+    def tile(j: int, _: int, i: int) -> Array:
+        return _own_tile(integrals, i, j, abs(2 * i + 1 - typical) > _NEAR)
+
+    return _interpolated(tile, order, phi / 2, 0 * eta, eta / 2)
+
+
+def cross(integrals: Integrator, y: Array, eta: Array, phi: Array, order: int) -> Array:
+    w = _Places(integrals, eta, phi).of(y)
+    out = _interpolated(functools.partial(_cross_tile, integrals), order, phi, eta, w)
+    if (rest := np.isnan(out[0]) | (_by_count(integrals) & (y != np.round(y)))).any():
+        out[:, rest] = integrals.cross(y[rest], eta[rest], phi[rest], order)
+    return out
+
+
+def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Array:
+    from mmd_scale.regression.families.table_loops import evaluate
+
+    floors = [np.floor(each) for each in places]
+    lows = [int(each.min()) for each in floors]
+    shape = [int(each.max()) - low + 1 for each, low in zip(floors, lows, strict=True)]
+    i, j, k = (each - low for each, low in zip(floors, lows, strict=True))
+    keys = ((i * shape[1] + j) * shape[2] + k).astype(np.intp)
+    used = np.bincount(keys) > 0
+    corners = np.transpose(np.unravel_index(np.flatnonzero(used), shape)) + lows
+    series = np.array([tile(*corner)[: max(3 * order, 1)] for corner in corners.tolist()])
+    inside = (2 * (each - floor) - 1 for each, floor in zip(places, floors, strict=True))
+    return evaluate(series, (np.cumsum(used) - 1)[keys], *inside)
+
+
+def _by_count(integrals: Integrator) -> bool:
+    """Whether each whole number has a tile to itself."""
+    return bool(integrals.family.atoms) and integrals.gamma < _SMOOTH_FROM
+
+
+class _Places:
+    """Between responses and w."""
+
+    def __init__(self, integrals: Integrator, eta: Array, phi: Array) -> None:
+        family, self.gamma = integrals.family, integrals.gamma
+        self.top, self.by_count = family.top, _by_count(integrals)
+        if not self.by_count:
+            mean = family.link.inverse(eta)
+            slope = (self.gamma**2 + mean**2) ** -0.5
+            if self.top < np.inf:
+                slope += (self.gamma**2 + (self.top - mean) ** 2) ** -0.5
+            self.centre = self._stretched(mean)
+            width = slope * np.sqrt(self.gamma**2 + 2 * family.variance(mean, np.exp(phi)))
+            self.width = width / np.sqrt(1 + width**2)
+
+    def _stretched(self, y: Array) -> Array:
+        v = np.arcsinh(y / self.gamma)
+        return v - np.arcsinh((self.top - y) / self.gamma) if self.top < np.inf else v
+
+    def of(self, y: Array) -> Array:
+        if self.by_count:
+            return np.clip(y, -_FURTHEST, 10 * _FURTHEST) + 0.5
+        z = np.clip((self._stretched(y) - self.centre) / self.width, -_FURTHEST, _FURTHEST)
+        return 5 / _WIDE * np.arcsinh(z / 5)
+
+    def responses(self, w: Array) -> Array:
+        if self.by_count:
+            return np.floor(w)
+        v = np.clip(self.centre + self.width * 5 * np.sinh(w * _WIDE / 5), -200, 200)
+        if self.top < np.inf:
+            v = v / 2 + np.arcsinh(self.top / (2 * self.gamma * np.cosh(v / 2)))
+        return self.gamma * np.sinh(v)
+
+
+@functools.cache
+def _to_series(terms: int) -> Array:
+    return np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts1(terms), terms - 1))
+
+
+def _nodes(corners: tuple[float, ...], terms: tuple[int, ...]) -> list[Array]:
+    axes = (c + (chebyshev.chebpts1(n) + 1) / 2 for c, n in zip(corners, terms, strict=True))
+    return [each.ravel() for each in np.meshgrid(*axes, indexing="ij")]
+
+
+def _series(values: Array, terms: tuple[int, ...]) -> Array:
+    series = values.reshape(-1, *terms)
+    for count in terms:
+        series = np.moveaxis(series, 1, -1) @ _to_series(count).T
+    return series
+
+
+@functools.lru_cache(maxsize=2048)
+def _own_tile(integrals: Integrator, i: int, j: int, far: bool) -> Array:
+    """a and its derivatives, for eta in [2i, 2i + 2] and phi likewise."""
+    count = _FAR_TERMS if far else _OWN_TERMS
+    terms = (count if integrals.family.extra else 1, count)
+    phi, eta = _nodes((j, i), terms)
+    (series,) = _series(integrals.own(2 * eta, 2 * phi * bool(integrals.family.extra)), terms)
+    out = np.zeros((len(DERIVATIVES), _OWN_TERMS, 1, _OWN_TERMS))
+    for each, (m, n) in zip(out, DERIVATIVES, strict=True):
+        derived = chebyshev.chebder(chebyshev.chebder(series, n), m, axis=1)
+        each[: len(derived), 0, : derived.shape[1]] = derived
+    return out
+
+
+@functools.lru_cache(maxsize=2048)
+def _cross_tile(integrals: Integrator, *corners: int) -> Array:
+    """g and its derivatives. NaN where the series would be wrong."""
+    extra = bool(integrals.family.extra)
+    varying = extra, True, not _by_count(integrals)
+    terms = tuple(
+        n if own else 1
+        for n, own in zip(
+            _COUNT_TERMS if _by_count(integrals) else _CROSS_TERMS, varying, strict=True
+        )
+    )
+    phi, eta, w = _nodes(corners, terms)
+    y = _Places(integrals, eta, phi * extra).responses(w)
+    series = _series(integrals.cross(y, eta, phi * extra, 2), terms)
+    last = max(np.abs(series[0].take(-1, axis)).max() for axis in np.flatnonzero(varying))
+    return series if last < _TOLERANCE * max(abs(series[0, 0, 0, 0]), 0.05) else series * np.nan

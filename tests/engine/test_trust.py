@@ -1,0 +1,179 @@
+"""Awkward data of known truth: the answer is right, or a warning names the cause."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import trust
+from reference import asymptotic_errors
+from scipy import signal, stats
+
+import mmd_scale as ms
+
+SHARE = {"estimate_contamination": True}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(1)
+
+
+def coded(x, share, code):
+    return np.where(np.arange(len(x)) < share * len(x), code, x).astype(float)
+
+
+def assert_near(fit, **truth):
+    for name, value in truth.items():
+        assert np.all(np.abs(fit.params[name] - value) < 4.5 * fit.stderr[name]), fit
+
+
+def assert_covers(hits):
+    """Within 3.5 Monte Carlo errors of the band from 93 to 97%."""
+    error = 3.5 * np.sqrt(0.05 * 0.95 / len(hits))
+    assert (np.abs(np.mean(hits, axis=0) - 0.95) < 0.02 + error).all(), np.mean(hits, axis=0)
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_moving_far_outliers_further_changes_nothing(rng, regression):
+    x = rng.normal(size=(3000, 1))
+    y = rng.poisson(np.exp(-3.2 + 0.5 * x[:, 0] * regression))
+    near, far = (
+        ms.fit(coded(y, 0.1, code), "poisson", covariates=x if regression else None, **SHARE)
+        for code in (999, 1e9)
+    )
+    assert near.bandwidth == pytest.approx(far.bandwidth, rel=1e-3)
+    for name, value in near.params.items():
+        assert far.params[name] == pytest.approx(value, rel=1e-3)
+    truth = {"intercept": -3.2, "coef": 0.5} if regression else {"mu": np.exp(-3.2)}
+    assert_near(near, contamination=0.1, **truth)
+
+
+@pytest.mark.parametrize(
+    ("name", "truth"),
+    [
+        ("gamma", {"a": 0.07, "scale": 5.0}),
+        ("lognorm", {"s": 2.0, "scale": 1.0}),
+        ("pareto", {"b": 1.2, "scale": 3.0}),
+        ("nbinom", {"n": 0.4, "p": 0.005}),
+        ("exponnorm", {"K": 1.5, "loc": 1.0, "scale": 2.0}),
+        ("poisson", {"mu": 4e-4}),
+    ],
+)
+def test_skewed_laws_and_small_rates(rng, name, truth):
+    n = 100_000 if name == "poisson" else 1500
+    fit = ms.fit(getattr(stats, name).rvs(**truth, size=n, random_state=rng), name)
+    assert fit.converged
+    assert_near(fit, **truth)
+
+
+def test_errors_of_a_long_tail_are_no_less_than_the_likelihood_allows(rng):
+    fit = ms.fit(rng.lognormal(0, 2, 4000), "lognorm")
+    assert 1 < fit.stderr["s"] / (2 / np.sqrt(2 * 4000)) < 1.8
+
+
+def test_errors_of_long_counts_equal_the_sandwich_of_the_law(rng):
+    truth = {"n": 0.8, "p": 0.05}
+    fit = ms.fit(stats.nbinom.rvs(**truth, size=50_000, random_state=rng), "nbinom")
+    expected = asymptotic_errors(stats.nbinom, truth, fit.bandwidth, 50_000)
+    assert [fit.stderr[name] for name in truth] == pytest.approx(expected, rel=0.08)
+
+
+def test_intervals_from_ten_rows_cover(rng):
+    with warnings.catch_warnings(action="ignore", category=ms.MMDWarning):
+        fits = [ms.fit(rng.normal(size=10)) for _ in range(300)]
+    truth = {"loc": 0, "scale": 1}
+    assert_covers(
+        [[abs(f.params[k] - v) < 1.96 * f.stderr[k] for k, v in truth.items()] for f in fits]
+    )
+
+
+def test_a_posterior_of_clean_rows_is_not_cut_by_the_contaminations_bound(rng):
+    x = rng.normal(size=5000)
+    fit, scale = ms.fit(x, **SHARE), ms.sample(x, **SHARE).posterior["scale"]
+    assert float(scale.std()) > 0.9 * fit.stderr["scale"]
+    assert abs(float(scale.mean()) - 1) < 3.5 * float(scale.std())
+
+
+def test_leverage_points_in_many_columns(rng):
+    x = rng.normal(size=(2000, 25))
+    y = x.sum(axis=1) + rng.normal(size=2000)
+    x[:600, 3], y[:600] = rng.normal(10, 0.5, 600), rng.normal(-30, 1, 600)
+    assert_near(ms.fit(y, covariates=x, **SHARE), coef=1, contamination=0.3)
+
+
+def test_a_small_distant_component_is_found(rng):
+    x = rng.normal(rng.choice([0, 12, 30], 2000, p=[0.94, 0.04, 0.02]))
+    assert_near(ms.fit(x, "normal_mixture", fixed={"k": 3}), loc=np.array([0, 12, 30]))
+
+
+def test_newer_distribution_objects_and_infinite_ends(rng):
+    x = rng.gamma(3, size=1000)
+    assert ms.fit(x, stats.make_distribution(stats.gamma)).params == ms.fit(x, "gamma").params
+    x = rng.normal(size=500)
+    assert ms.fit(x, stats.Normal).params["sigma"] == pytest.approx(ms.fit(x).params["scale"], 1e-3)
+    assert_near(ms.fit(abs(x), "truncnorm", fixed={"a": 0, "b": np.inf, "loc": 0}), scale=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"), [("nct", (5, 1)), ("irwinhall", (40,)), ("genhyperbolic", (1, 2, 0.5))]
+)
+def test_our_quantiles_of_slow_families_equal_scipys(name, shapes):
+    from mmd_scale.models.catalogue import resolve
+
+    model, levels = resolve(name, None, 1), np.array([0.01, 0.3, 0.5, 0.9, 0.999])
+    values = dict(zip([*model.shapes, "loc", "scale"], np.c_[[*shapes, 0, 1.0]], strict=True))
+    found = getattr(stats, name).cdf(model.quantiles(values, levels)[0], *shapes)
+    assert found == pytest.approx(levels, abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("code", "call"),
+    [
+        ("tied-rows", lambda r: ms.fit(coded(r.gamma(3, 2, 2000), 0.3, 0), "gamma", **SHARE)),
+        ("rounded", lambda r: ms.fit(r.normal(0, 0.7, 50_000).round())),
+        ("overdispersed", lambda r: ms.fit(r.negative_binomial(2, 0.2, 1000), "poisson", **SHARE)),
+        ("few-rows", lambda r: ms.fit([9.0, 13.0])),
+        ("misfit", lambda r: ms.fit(r.normal(r.choice([-2.5, 2.5], 3000)), bandwidth=1.0)),
+        (
+            "rare-level",
+            lambda r: ms.fit(r.normal(size=201), covariates=pd.Series(["a", "b"] * 100 + ["c"])),
+        ),
+    ],
+)
+def test_a_warning_names_the_cause(rng, code, call):
+    with pytest.warns(ms.MMDWarning) as caught:
+        call(rng)
+    assert code in [each.message.code for each in caught]
+
+
+def test_leverage_that_biases_a_count_regression_is_named(rng):
+    x = rng.normal(size=(8000, 1))
+    y = rng.poisson(np.exp(0.5 + 0.1 * x[:, 0])).astype(float)
+    x[:1200] += 10
+    with pytest.warns(ms.MMDWarning, match="unusual covariates"):
+        ms.fit(coded(y, 0.15, 500), "poisson", covariates=x, **SHARE)
+
+
+@pytest.mark.parametrize(
+    ("cause", "simulate"),
+    [
+        ("ignores its noise", lambda t, z: np.random.default_rng(1).normal(0, t[0], len(z))),
+        ("mixes its rows", lambda t, z: signal.lfilter([1], [1, -0.8], t[0] * z[:, 0])),
+    ],
+)
+def test_simulators_that_break_the_contract_are_refused(rng, cause, simulate):
+    model = ms.Simulator(simulate, names=["s"], start=[1.0], bounds={"s": (0, None)})
+    with pytest.raises(ValueError, match=cause):
+        ms.fit(rng.normal(size=500), model)
+
+
+@pytest.mark.parametrize("name", ["vonmises", "wrapcauchy", "poisson_binom"])
+def test_circles_and_vectors_are_refused(name):
+    with pytest.raises(ValueError, match=name):
+        ms.fit(np.arange(50.0), name)
+
+
+def test_a_slice_of_the_trust_benchmark():
+    results = pd.DataFrame(map(trust.tried, range(20)))
+    assert not results["outcome"].isin(["wrong", "crashed"]).any(), results.to_string()
