@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: install demo test test-all test-servers lint wheel-check bench constraints
+.PHONY: install demo test test-lowest test-all test-servers lint wheel-check bench constraints
 
 install: $(VENV)/.with-dev
 
@@ -27,6 +27,15 @@ test-all: test test-servers
 test-servers: install $(VENV)/.with-servers
 	$(BIN)/pytest -q -n 2 -m servers -rs
 
+# A quick set of tests, on the oldest release of each dependency that pyproject.toml allows.
+LOWEST := $(VENV)/lowest
+test-lowest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
+		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120"
+	$(LOWEST)/bin/pytest -q -n 2 mmd_scale tests/cli tests/store tests/data/test_files.py \
+		tests/flows/test_flows.py::test_a_sweep_is_a_flow_with_an_artifact
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,7 +46,7 @@ wheel-check: install
 	bash .ci/check-wheel $(abspath $(BIN))
 
 # One of them: make bench ONLY=pairs
-ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals
+ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals trust
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 

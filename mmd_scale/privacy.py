@@ -1,4 +1,4 @@
-"""Prefect reports home unless it is told not to before it is imported, on workers too."""
+"""What Prefect must be told before it is imported, on workers too, to talk to nobody else."""
 
 from __future__ import annotations
 
@@ -16,3 +16,11 @@ def silence_telemetry() -> None:
     """Whatever the user has set stays."""
     for name, value in _SILENCE.items():
         os.environ.setdefault(name, value)
+
+
+def bypass_proxies() -> None:
+    """A proxy cannot reach a server on this host's loopback."""
+    given = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
+    if given != "*":
+        hosts = dict.fromkeys([*filter(None, given.split(",")), "127.0.0.1", "localhost"])
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts)))

@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import httpx
 import pytest
@@ -146,3 +148,38 @@ def test_the_digits_network_beats_a_diagonal_normal(tmp_path):
     )
     network, normal = map(float, re.findall(r"(-?[\d.]+)$", printed, re.MULTILINE)[-2:])
     assert network < normal and (tmp_path / "d.png").exists()
+
+
+def test_containers_get_their_sizes_one_build_and_time_to_start():
+    services = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]
+    assert sum("build" in service for service in services.values()) == 1
+    cluster = next(yaml.safe_load_all((ROOT / "deploy/kubernetes/cluster.yaml").read_text()))
+    (worker,) = cluster["spec"]["worker"]["spec"]["containers"]
+    limit = worker["args"][worker["args"].index("--memory-limit") + 1]
+    assert "--nthreads" in worker["args"] and limit == worker["resources"]["limits"]["memory"] + "B"
+    assert "TIMEOUTS__CONNECT" in (ROOT / "deploy/kubernetes/sweep.yaml").read_text()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_the_images_commands_run_as_an_ordinary_user_on_a_read_only_install():
+    """With the image's environment, and a home of the user's own."""
+    variables = dict(re.findall(r"(\w+)=(\S+)", (ROOT / "deploy/Dockerfile").read_text()))
+    user, port = {"user": 54321, "group": 54321, "extra_groups": []}, free_port()
+    with tempfile.TemporaryDirectory() as home:
+        os.chown(home, 54321, 54321)
+        environment = {k: v.replace("/tmp", home) for k, v in variables.items()}
+        environment |= {"HOME": home, "USER": "mmd", "PATH": f"{BIN}:/usr/bin:/bin"}
+        options = {"env": environment, "cwd": home, **user}
+        try:
+            subprocess.run([BIN / "python", "-c", "import mmd_scale"], check=True, **options)
+        except (PermissionError, subprocess.CalledProcessError):
+            pytest.skip("the interpreter or the checkout is closed to other users")
+        server = "server", "start", "--host", "127.0.0.1", "--port", port, "--analytics-off"
+        with started(BIN / "prefect", *server, **options):
+            until(lambda: listening(port))
+            page = httpx.get(f"http://127.0.0.1:{port}/", follow_redirects=True, timeout=60)
+            assert page.status_code == 200 and "<html" in page.text
+            environment["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
+            command = BIN / "mmd-scale", "sweep", configure(Path(home)), "--out", "s.zarr"
+            done = subprocess.run(command, capture_output=True, text=True, **options)
+            assert done.returncode == 0, done.stderr

@@ -32,7 +32,17 @@ spec:
       containers:
         - name: worker
           image: mmd-scale:0.1.0
-          args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "1", --no-dashboard]
+          # The operator adds the scheduler's address. A worker sees the node's cores and memory.
+          args:
+            - dask
+            - worker
+            - --name
+            - $(DASK_WORKER_NAME)
+            - --nthreads
+            - "1"
+            - --memory-limit
+            - 2GiB
+            - --no-dashboard
           envFrom: [{ secretRef: { name: mmd-scale } }]
           resources:
             requests: { cpu: "1", memory: 2Gi }

@@ -18,4 +18,6 @@ spec:
             - s3://your-bucket/sweep.toml
             - --out=s3://your-bucket/sweep.zarr
             - --scheduler=tcp://mmd-scale-scheduler:8786
+          env:  # the scheduler and the first worker may still be pulling the image
+            - { name: DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT, value: 600s }
           envFrom: [{ secretRef: { name: mmd-scale } }]

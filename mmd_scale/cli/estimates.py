@@ -25,6 +25,7 @@ def _sources(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
+    given["missing"] = flags["missing"] or []
     request = Request(**given)
     with contextlib.ExitStack() as stack:
         if flags["scheduler"]:
@@ -83,6 +84,7 @@ def fit(
     header: o.Header = None,
     skip: o.Skip = None,
     sheet: o.Sheet = None,
+    missing: o.Missing = None,
 ) -> None:
     """Estimate a model's parameters, with standard errors."""
     flags = dict(locals())
@@ -137,6 +139,7 @@ def sample(
     header: o.Header = None,
     skip: o.Skip = None,
     sheet: o.Sheet = None,
+    missing: o.Missing = None,
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
@@ -190,6 +193,7 @@ def mmd(
     header: o.Header = None,
     skip: o.Skip = None,
     sheet: o.Sheet = None,
+    missing: o.Missing = None,
 ) -> None:
     """Print the squared MMD between two samples."""
     flags = dict(locals())

@@ -17,17 +17,17 @@ from mmd_scale.cli.terminal import note, progress, show, table
 
 
 @contextlib.contextmanager
-def _flows(out: str, scheduler: str | None) -> Iterator[Any]:
+def _flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
     """The flows, with an API for them. What can be refused is, before the slow start."""
     from mmd_scale.runtime import locations
     from mmd_scale.store import format, lease
 
     format.root(locations.absolute(out))
     with lease.writing(locations.absolute(out)):
-        if scheduler:
+        if address := scheduler or table.scheduler:
             from mmd_scale.runtime import cluster
 
-            with cluster.running(scheduler, None):
+            with cluster.running(address, None, table.wait or 0):
                 pass
         # Prefect's log still goes to its server. Here a fault is one message, not a traceback.
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
@@ -67,7 +67,7 @@ def sweep(
         raise ValueError("give --out STORE, or --dry-run")
     note(f"{left:,} of {total:,} cells to compute.")
     if left:
-        with _flows(out, scheduler or plan.config.cluster.scheduler) as flows:
+        with _flows(out, scheduler, plan.config.cluster) as flows:
             flows.sweep(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
     note(f"Root-mean-square errors. For the rest: mmd-scale report {out} --out report.html")
     show(table(Errors(out).main_table()))
@@ -113,7 +113,7 @@ def chains(
     from mmd_scale.sweeps.config import DataJob
 
     job = DataJob.load(config)
-    with _flows(out, scheduler or job.cluster.scheduler) as flows:
+    with _flows(out, scheduler, job.cluster) as flows:
         flows.chains(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
     tree = open_draws(out)
     posterior, mixing = stored_mixing(tree)
@@ -128,7 +128,7 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
     from mmd_scale.sweeps.config import DataJob
 
     job = DataJob.load(config)
-    with _flows(out, scheduler or job.cluster.scheduler) as flows:
+    with _flows(out, scheduler, job.cluster) as flows:
         flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
     tree = open_draws(out).isel(time=-1)
     facts = {

@@ -61,6 +61,9 @@ Header = Annotated[
     bool | None, _file("Whether the first line names the columns.", "--header/--no-header")
 ]
 Skip = Annotated[int | None, _file("The number of lines above the table.", min=0)]
+Missing = Annotated[
+    list[str] | None, _file("A code for a missing value. Repeatable.", metavar="CODE")
+]
 Sheet = Annotated[str | None, _file("The sheet of a workbook.")]
 
 

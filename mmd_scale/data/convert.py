@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import numbers
 import sys
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import dask
 import numpy as np
 
+from mmd_scale.data.frames import as_pandas, is_a, is_frame
 from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
 from mmd_scale.errors import one_of
 from mmd_scale.types import Array
@@ -24,12 +26,6 @@ class Labelled(NamedTuple):
 
     values: Any
     columns: tuple[str, ...] | None
-
-
-def is_a(value: Any, module: str, *names: str) -> bool:
-    """``isinstance`` that does not import the module."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in names))
 
 
 def as_rows(
@@ -57,16 +53,14 @@ def as_rows(
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
-    data, columns = data if isinstance(data, Labelled) else (data, None)
+    data, columns = data if isinstance(data, Labelled) else (as_pandas(data), None)
     if is_a(data, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"{name} is a whole dataset: pass one of its variables")
     if is_a(data, "xarray", "DataArray"):
         if data.ndim == 2 and data.dims[1] in data.coords:
             columns = tuple(map(str, data[data.dims[1]].values))
         data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
-    if is_a(data, "pandas", "DataFrame", "Series") or is_a(
-        data, "dask.dataframe", "DataFrame", "Series"
-    ):
+    if is_frame(data):
         frame = data.to_frame() if data.ndim == 1 else data
         columns = tuple(map(str, frame.columns))
         for column, dtype in zip(columns, frame.dtypes, strict=True):
@@ -100,7 +94,7 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
 
 
 def from_zarr(stored: Any) -> Any:
-    """A zarr array as a Dask array of whole stored chunks."""
+    """A zarr array as a Dask array of whole stored chunks, decoded if xarray wrote it."""
     import dask.array as da
 
     if not stored.ndim or not stored.size:
@@ -108,7 +102,28 @@ def from_zarr(stored: Any) -> Any:
     rows = stored.chunks[0]
     row_bytes = 8 * int(np.prod(stored.shape[1:]))
     rows *= max(1, CHUNK_BYTES // (rows * row_bytes))
-    return da.from_array(stored, chunks=(rows, *stored.shape[1:]), name=False, asarray=True)
+    lazy = da.from_array(stored, chunks=(rows, *stored.shape[1:]), name=False, asarray=True)
+    if not (coding := zarr_coding(stored)):
+        return lazy
+    import xarray as xr
+
+    variable = xr.Variable([str(k) for k in range(lazy.ndim)], lazy, coding)
+    return xr.decode_cf(xr.Dataset({"values": variable}))["values"].data
+
+
+def zarr_coding(stored: Any) -> dict[str, Any]:
+    """The attributes by which xarray would mask, scale or date the array's numbers."""
+    keys = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units"
+    coding = {key: stored.attrs[key] for key in keys if key in stored.attrs}
+    if " since " not in str(coding.get("units")):
+        coding.pop("units", None)
+    if isinstance(fill := coding.get("_FillValue"), str):  # format 3 keeps a float's bytes
+        coding["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
+    # Format 2 keeps it as the array's own. Without xarray, 0 there is only zarr's default.
+    own = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
+    if own is not None and own == own and (own or "_ARRAY_DIMENSIONS" in stored.attrs):
+        coding["_FillValue"] = own
+    return coding
 
 
 def _in_memory(data: Any, name: str) -> Array:

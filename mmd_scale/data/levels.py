@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterable, Sequence
+
+from mmd_scale.notes import note, warn_of
 
 MOST_LEVELS = 500
 
@@ -20,7 +23,18 @@ def ordered_levels(found: Iterable[Iterable[str]], name: str) -> list[str]:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
         )
+    alike: dict[str, list[str]] = {}
+    for level in sorted(levels):
+        key = "".join(unicodedata.normalize("NFKC", level).casefold().split())
+        alike.setdefault(key, []).append(level)
+    if groups := [" and ".join(map(_shown, each)) for each in alike.values() if len(each) > 1]:
+        warn_of([note("similar-levels", name=name, levels="; ".join(groups[:5]))])
     return sorted(levels, key=lambda level: (natural_sort_key(level), level))
+
+
+def _shown(level: str) -> str:
+    """With escapes, if it would look like its other Unicode form."""
+    return repr(level) if unicodedata.is_normalized("NFKC", level) else ascii(level)
 
 
 def indicator_names(name: str, levels: Sequence[str] | None) -> list[str]:

@@ -101,7 +101,7 @@ class Cleaner:
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
-                self._refuse(np.isnan(x), start, "NaN", "remove it, or fit with nan_policy='omit'")
+                self._refuse(np.isnan(x), start, "NaN", "remove it, or give nan_policy='omit'")
             x = x[~np.isnan(x).any(axis=1)]
         d = x.shape[1] - len(self.riders)
         extra = dict(zip(self.riders, x[:, d:].T, strict=True))

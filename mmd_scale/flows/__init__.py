@@ -2,9 +2,10 @@
 
 import os
 
-from mmd_scale.privacy import silence_telemetry
+from mmd_scale.privacy import bypass_proxies, silence_telemetry
 
 silence_telemetry()
+bypass_proxies()
 os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
 
 from mmd_scale.flows.jobs import chains, refit, sweep  # noqa: E402

@@ -17,6 +17,7 @@ from prefect.context import FlowRunContext
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect_dask import DaskTaskRunner
 
+from mmd_scale.flows import server
 from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps.config import Cluster
@@ -36,7 +37,7 @@ _DASK_SETTINGS = {
 def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
     """A client of the given scheduler, of the configured cluster, or of the caller's own."""
     if address := scheduler or table.scheduler:
-        context = cluster.running(address, table.wait or 20)
+        context = cluster.running(address, table.wait or 20, table.wait or 0)
     elif table.slurm is not None:
         jobs = table.minimum, table.maximum
         context = cluster.slurm(table.slurm, *jobs, table.wait or 600, table.dashboard)
@@ -69,7 +70,7 @@ def run(
     """Call a function that computes and stores a batch, with only a few tasks in flight."""
     url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
     shared = {"put the store where every worker can write to it": [grid.lease.location]}
-    cluster.check(client, {**needs, **shared}, url)
+    cluster.check(client, {**needs, **shared}, server.described(url))
     client.register_plugin(cluster.NoTelemetry())
     code, report, finished = cloudpickle.dumps(function), execution.progress.get(), 0
     flying: dict[Any, tuple[Any, list[Batch]]] = {}

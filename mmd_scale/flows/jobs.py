@@ -13,7 +13,7 @@ from prefect.artifacts import create_table_artifact
 from mmd_scale.data.files.source import opened
 from mmd_scale.errors import CellsFailed
 from mmd_scale.flows import batches
-from mmd_scale.notes import doubts, warn_of
+from mmd_scale.notes import doubts, note, warn_of
 from mmd_scale.runtime import cluster, locations
 from mmd_scale.store import format
 from mmd_scale.store import grid as grids
@@ -41,6 +41,7 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
     with _store(out, overwrite) as lease:
         grid, layout = grids.Grid.prepared(lease, plan.layout), plan.layout
         if count := grids.remaining(lease.store, layout):
+            _compare_revisions(lease.store)
             data = plan.config.data
             paths = [data.path] if data and locations.exists(data.path) else []  # no glob
             needs = {"put the data where every worker can read it": paths}
@@ -49,6 +50,14 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
                 batches.run(client, work, grid, grids.pending(lease.store, layout), count, needs)
         _conclude(lease.store, grids.remaining(lease.store, layout))
     return lease.store
+
+
+def _compare_revisions(store: str, once: bool = False) -> None:
+    earlier, current = grids.revisions(store)
+    if earlier and not (once and current):
+        mixed = note("mixed-revisions", count=earlier)
+        get_run_logger().warning("%s", mixed.text)
+        warn_of([mixed])
 
 
 def _conclude(store: str, left: int) -> None:
@@ -74,7 +83,7 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
         batches.connected(job.cluster, scheduler) as client,
     ):
         cluster.check(client, source.needs)
-        pilot = posteriors.pilot(job, source)
+        pilot = posteriors.pilot(job if overwrite else posteriors.resumed(job, lease.store), source)
         warn_of(pilot.notes)
         if overwrite:
             format.clear(lease.store)
@@ -82,6 +91,8 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
         count = grids.remaining(lease.store, layout)
         posteriors.check_same_data(lease.store, pilot)
         grid = grids.Grid.prepared(lease, layout)
+        if count:
+            _compare_revisions(lease.store)
         posterior = posteriors.portable(pilot.posterior)
         work = functools.partial(posteriors.run_chains, posterior, job.draws, grid)
         batches.run(client, work, grid, grids.pending(lease.store, layout), count, source.needs)
@@ -105,6 +116,7 @@ def refit(config: str, out: str, scheduler: str | None = None) -> str:
         for doubt in doubts(drawn.notes):
             get_run_logger().warning("%s", doubt.text)
         grid = grids.Grid.prepared(lease, layout)
+        _compare_revisions(lease.store, once=True)
         for batch in grids.pending(lease.store, layout):
             grid.write(batch, values, [""])
     return lease.store

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,21 +14,27 @@ from pathlib import Path
 import httpx
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
+from mmd_scale.runtime.cluster import Api
+
 # The server ends when its standard input closes, which the death of its parent also does.
 _SERVE = """
 import os, shutil, sys, threading
 
 def watch():
-    sys.stdin.buffer.read()
+    os.read(0, 1)  # sys.stdin has a lock, which would abort an interpreter that is exiting
     shutil.rmtree(os.environ["PREFECT_HOME"], ignore_errors=True)
     os._exit(0)
 
 threading.Thread(target=watch, daemon=True).start()
-import socket, uvicorn
+import socket
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+os.dup2(2, 1)
+import uvicorn
 from prefect.server.api.server import create_app
 
 config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on")
-uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+uvicorn.Server(config).run([listener])
 """
 
 
@@ -37,8 +42,8 @@ uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 def api() -> Iterator[None]:
     if url := get_current_settings().api.url:
         try:
-            httpx.get(f"{url}/health", timeout=10, verify=_trust())
-        except httpx.HTTPError as error:
+            described(url).probe()
+        except (OSError, httpx.HTTPError) as error:
             raise ConnectionError(
                 f"cannot reach the Prefect API of PREFECT_API_URL: {error}"
             ) from None
@@ -51,19 +56,19 @@ def api() -> Iterator[None]:
     }
     environment |= {"PREFECT_HOME": home, "PREFECT_UI_ENABLED": "false"}
     log = Path(home, "server.log")
-    with socket.create_server(("127.0.0.1", 0)) as listener, log.open("wb") as errors:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+    with log.open("wb") as errors:
         server = subprocess.Popen(
-            [sys.executable, "-P", "-c", _SERVE, str(listener.fileno())],
+            [sys.executable, "-P", "-c", _SERVE],
             stdin=subprocess.PIPE,
-            stdout=errors,
+            stdout=subprocess.PIPE,
             stderr=errors,
             env=environment,
             cwd=home,
-            pass_fds=[listener.fileno()],
             start_new_session=True,
         )
     with server:
+        assert server.stdout
+        url = f"http://127.0.0.1:{int(server.stdout.readline() or 0)}/api"
         _await(url, server, log)
         with temporary_settings({PREFECT_API_URL: url}):
             try:
@@ -72,9 +77,9 @@ def api() -> Iterator[None]:
                 _flush()
 
 
-def _trust() -> str | bool:
+def described(url: str) -> Api:
     settings = get_current_settings().api
-    return False if settings.tls_insecure_skip_verify else settings.ssl_cert_file or True
+    return Api(url, False if settings.tls_insecure_skip_verify else settings.ssl_cert_file or True)
 
 
 def _await(url: str, server: subprocess.Popen[bytes], log: Path) -> None:

@@ -7,6 +7,7 @@ whatever the CPU has: one AVX-512 register, two of AVX2, or four of SSE2 or NEON
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import operator
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -39,7 +41,7 @@ _EXP2 = (
 _ROUNDER = 1.5 * 2.0**52
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(64), LANES)
-_DIGEST = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+_SOURCE = Path(__file__).read_bytes()
 
 
 def has_avx512() -> bool:
@@ -48,14 +50,29 @@ def has_avx512() -> bool:
     return "+avx512f" in features
 
 
+class _Cache(FunctionCache):
+    """A cache that is full, read-only or damaged costs a compilation, and never the fit."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return super().load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(sig, data)
+
+
 def jit(function: Any, variant: str = "") -> Any:
     """Compile a serial loop that releases the GIL, cached on disk where that is writable."""
-    # numba does not notice edits to this file, so the cache's file name carries its digest.
-    function.__qualname__ = f"{function.__name__}_{variant}_{_DIGEST}"
-    try:
-        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
-    except RuntimeError:  # neither the package nor the home folder is writable
-        return numba.njit(function, nogil=True, error_model="numpy")
+    # numba does not notice edits to this file. And two CPUs that write one index at once can
+    # leave it pointing at each other's code. So the cache's file name carries a digest of both.
+    cpu = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
+    digest = hashlib.sha256(_SOURCE + cpu).hexdigest()[:12]
+    function.__qualname__ = f"{function.__name__}_{variant}_{digest}"
+    compiled = numba.njit(function, nogil=True, error_model="numpy")
+    with contextlib.suppress(RuntimeError):  # neither the package nor the home folder is writable
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 def helper(function: Any) -> Any:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
-import urllib.request
+import os
+import ssl
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import httpx
 from dask.system import CPU_COUNT
+from dask.utils import parse_timedelta
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from mmd_scale import __version__
 from mmd_scale.errors import require
-from mmd_scale.privacy import silence_telemetry
+from mmd_scale.privacy import bypass_proxies, silence_telemetry
 from mmd_scale.runtime import locations
 
 LOOPBACK = "127.0.0.1"
@@ -23,17 +26,37 @@ _ANY_PORT = f"{LOOPBACK}:0"
 _DEAF = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 
 
+class Api(NamedTuple):
+    """Prefect's URL, and a file of certificates to trust, or whether to check any."""
+
+    url: str
+    trust: str | bool = True
+
+    def probe(self) -> None:
+        """Any answer will do: a server may want the credentials that tasks carry."""
+        bypass_proxies()
+        own = os.environ.get("PREFECT_API_SSL_CERT_FILE")
+        file = self.trust if isinstance(self.trust, str) else own
+        verify = self.trust and (ssl.create_default_context(cafile=file) if file else True)
+        httpx.get(f"{self.url}/health", timeout=10, verify=verify)
+
+
 @contextlib.contextmanager
-def running(address: str, wait: float | None = 20) -> Iterator[Client]:
-    """A cluster that someone else started. Dask's own configuration supplies any TLS."""
+def running(address: str, wait: float | None = 20, patience: float = 0) -> Iterator[Client]:
+    """A cluster that someone else started. Dask's own configuration supplies any TLS.
+
+    Its scheduler may take ``patience`` seconds to appear, and a worker ``wait`` seconds more.
+    """
+    configured = os.environ.get("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT")
+    timeout = max(patience, parse_timedelta(configured or 5))
     try:
-        client = Client(address, timeout=5)
+        client = Client(address, timeout=timeout)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         cause = error.__cause__ or error
         raise ConnectionError(f"cannot reach a Dask scheduler at {address}: {cause}") from None
     with client:
         if wait:
-            _await_worker(client, wait, f"Start one with: dask worker {address}")
+            _await_worker(client, max(wait, timeout), f"Start one with: dask worker {address}")
         yield client
 
 
@@ -84,6 +107,7 @@ class NoTelemetry(WorkerPlugin):
 
     def setup(self, worker: Any) -> None:
         silence_telemetry()
+        bypass_proxies()
 
 
 def _await_worker(client: Client, wait: float, advice: str) -> None:
@@ -93,7 +117,7 @@ def _await_worker(client: Client, wait: float, advice: str) -> None:
         raise ConnectionError(f"the cluster has no worker after {wait:g} s. {advice}") from None
 
 
-def check(client: Client, needs: Mapping[str, Sequence[str]], api: str | None = None) -> None:
+def check(client: Client, needs: Mapping[str, Sequence[str]], api: Api | None = None) -> None:
     """Refuse workers of another version, or that cannot reach some location or Prefect's API.
 
     ``needs`` maps advice to the locations that it is for.
@@ -116,7 +140,7 @@ def check(client: Client, needs: Mapping[str, Sequence[str]], api: str | None = 
             raise ConnectionError(f"worker {worker} cannot reach {fault}")
 
 
-def _fault(needs: Mapping[str, Sequence[str]], api: str | None) -> str | None:
+def _fault(needs: Mapping[str, Sequence[str]], api: Api | None) -> str | None:
     for advice, places in needs.items():
         for place in places[:3]:
             try:
@@ -126,9 +150,7 @@ def _fault(needs: Mapping[str, Sequence[str]], api: str | None) -> str | None:
                 return f"{place}: {error}"
     try:
         if api:
-            urllib.request.urlopen(f"{api}/health", timeout=10).close()
-    except urllib.error.HTTPError:  # it answered, and wants the credentials that tasks carry
-        pass
-    except OSError as error:
+            api.probe()
+    except (OSError, httpx.HTTPError) as error:
         return f"the Prefect API ({error}): set PREFECT_API_URL to a server that it can reach"
     return None

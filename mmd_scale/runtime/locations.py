@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import uuid
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -20,11 +23,13 @@ def absolute(location: Any, folder: str = ".") -> str:
     text = os.fspath(location).removeprefix("file://")
     if is_local(text):
         return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
-    if re.search(r"://[^/]*:[^/]*@|\?.*=", text):
+    if re.search(r"://[^/]*:[^/]*@|\?[^/]*=", text):
         raise ValueError(
             "a URL with a password or a query is refused, as it would be logged and stored. "
             "Give credentials through the environment or fsspec's configuration"
         )
+    if "::" in text.partition("://")[2].partition("/")[2]:
+        raise ValueError(f"{text} is refused: in a URL, fsspec takes '::' for a chain of two")
     return text.rstrip("/")
 
 
@@ -46,3 +51,48 @@ def exists(location: str) -> bool:
     except Exception as error:  # each back end has errors of its own
         raise OSError(f"cannot reach {location}: {error}") from None
     return True
+
+
+def create(location: str, content: bytes) -> bool:
+    """Write a file unless there is one, in a step that two callers cannot both take."""
+    try:
+        if is_local(location):
+            with open(location, "xb") as file:
+                file.write(content)
+        else:
+            system, path = filesystem(location)
+            system.pipe_file(path, content, mode="create")
+    except OSError as error:
+        # S3 answers the loser of two writes at one moment with a conflict.
+        if isinstance(error, FileExistsError) or "Conflict" in f"{error} {error.__cause__}":
+            return False
+        raise
+    return True
+
+
+def overwrite(location: str, content: bytes) -> None:
+    """Readers see the old content or the new, and never a part."""
+    if is_local(location):
+        draft = Path(f"{location}.{uuid.uuid4().hex}.partial")
+        try:
+            draft.write_bytes(content)
+            draft.replace(location)
+        finally:
+            draft.unlink(missing_ok=True)
+    else:
+        system, path = filesystem(location)
+        system.pipe_file(path, content)
+
+
+def remove(location: str) -> None:
+    """One file, by its exact name. fsspec's ``rm`` would take the name for a pattern."""
+    system, path = filesystem(location)
+    with contextlib.suppress(FileNotFoundError):
+        system.rm_file(path)
+
+
+def contents(folder: str) -> list[str]:
+    """The files under a folder, from there, less an object store's markers of folders."""
+    system, path = filesystem(folder)
+    names = (name[len(path) :].lstrip("/") for name in system.find(path))
+    return [name for name in names if name and not name.endswith("/")]

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import shutil
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from mmd_scale import __version__
 from mmd_scale.runtime import locations
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: Raised whenever the same settings and rows give other numbers, as when a default rule changes.
+REVISION = 2
 
 
 def stamp(kind: str) -> dict[str, Any]:
     """The root attributes that every store has."""
-    return {"format_version": FORMAT_VERSION, "kind": kind, "mmd_scale_version": __version__}
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "mmd_scale_version": __version__,
+        "revision": REVISION,
+    }
 
 
 def root(location: str) -> dict[str, Any] | None:
@@ -25,7 +35,7 @@ def root(location: str) -> dict[str, Any] | None:
         return None
     system, path = locations.filesystem(location)
     if not locations.exists(f"{location}/zarr.json"):
-        if system.isdir(path) and all(n.endswith(".partial") for n in system.ls(path, False)):
+        if system.isdir(path) and all(n.endswith(".partial") for n in locations.contents(location)):
             return None
         raise ValueError(f"{location} exists and is not a store of mmd-scale")
     try:
@@ -47,12 +57,24 @@ def committed(metadata: dict[str, Any] | None) -> bool:
     return metadata is not None and not metadata["attributes"].get("unfinished")
 
 
+def store(location: str, read_only: bool = True) -> Any:
+    from mmd_scale.runtime import zarr_stores
+
+    return zarr_stores.at(location, read_only)
+
+
+def group(location: str, mode: Any = "r", **options: Any) -> Any:
+    import zarr
+
+    return zarr.open_group(store(location, mode == "r"), mode=mode, **options)
+
+
 def begin(location: str, attributes: dict[Any, Any]) -> None:
     """Replace any store by an empty one, which ``commit`` finishes."""
     import zarr
 
     clear(location)
-    zarr.create_group(location, attributes=attributes | {"unfinished": True})
+    zarr.create_group(store(location, False), attributes=attributes | {"unfinished": True})
 
 
 def commit(location: str, attributes: dict[Any, Any]) -> None:
@@ -60,22 +82,26 @@ def commit(location: str, attributes: dict[Any, Any]) -> None:
     import zarr
 
     with quiet():
-        zarr.consolidate_metadata(location).attrs.put(attributes)
+        zarr.consolidate_metadata(store(location, False)).attrs.put(attributes)
 
 
 def clear(location: str) -> None:
     """Remove a store. Until its root goes, it is still known as ours, and as unfinished."""
     if (metadata := root(location)) is None:
         return
-    import zarr
-
-    system, path = locations.filesystem(location)
-    group = zarr.open_group(location, mode="r+", use_consolidated=False)
-    group.attrs.put(metadata["attributes"] | {"unfinished": True})
-    for name in system.ls(path, detail=False):
-        if not name.endswith("/zarr.json"):
-            system.rm(name, recursive=True)
-    system.rm_file(f"{path}/zarr.json")
+    known = group(location, "r+", use_consolidated=False)
+    known.attrs.put(metadata["attributes"] | {"unfinished": True})
+    if locations.is_local(location):
+        for entry in os.scandir(location):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry)
+            elif entry.name != "zarr.json":
+                os.unlink(entry)
+    else:
+        names = set(locations.contents(location)) - {"zarr.json"}
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(locations.remove, (f"{location}/{name}" for name in names)))
+    locations.remove(f"{location}/zarr.json")
 
 
 @contextlib.contextmanager

@@ -18,9 +18,8 @@ import zarr
 
 from mmd_scale.store import format
 from mmd_scale.store.lease import Lease
+from mmd_scale.store.losses import DONE, ERROR, REVISION, lost_cells
 from mmd_scale.types import Array
-
-DONE, ERROR = "status/done", "status/error"
 
 
 class Variable(NamedTuple):
@@ -48,7 +47,8 @@ class Layout:
     @property
     def all_variables(self) -> dict[str, Variable]:
         cells = tuple(self.axes)
-        return self.variables | {ERROR: Variable(cells, str), DONE: Variable(cells, bool)}
+        kinds = {ERROR: str, REVISION: int, DONE: bool}
+        return self.variables | {name: Variable(cells, kind) for name, kind in kinds.items()}
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +83,7 @@ def check(location: str, layout: Layout) -> bool:
                 f"has {wanted.get(key)!r}. {advice}"
             )
     for dim, key in layout.growing.items():
-        known = zarr.open_group(location, mode="r")[f"status/{dim}"][:]
+        known = format.group(location)[f"status/{dim}"][:]
         if len(lost := known[~np.isin(known, layout.axes[dim])]):
             raise ValueError(
                 f"{key} may only grow: {location} has {dim} {lost[-1]}, and the configuration "
@@ -116,31 +116,39 @@ class Grid:
         attributes |= {"configuration": json.dumps(layout.settings)}
         with format.quiet():
             if check(location, layout):
-                old = zarr.open_group(location, mode="r")
+                old = format.group(location)
                 run = old[DONE].chunks[-1]
                 for dim, values in layout.axes.items():
                     known = old[f"status/{dim}"][:]
                     axes[dim] = np.r_[known, values[~np.isin(values, known)]]
-                complete = all(name in old for name in layout.variables)
-                if complete and old[DONE].shape == tuple(map(len, axes.values())):
+                if (lost := lost_cells(location)[0]).any():
+                    format.group(location, "r+")[DONE][...] = old[DONE][...] & ~lost
+                # What the first cells were computed from stays on record.
+                attributes |= {key: old.attrs[key] for key in layout.attributes if key in old.attrs}
+                attributes["revision"] = old.attrs.get("revision", 1)
+                added = [name for name in layout.all_variables if name not in old]
+                if not added and old[DONE].shape == tuple(map(len, axes.values())):
                     return cls(lease, tuple(axes))
             else:
                 format.begin(location, attributes)
+                added = []
             _lay_out(location, layout, axes, run)
+            _fill_in(location, added)
             format.commit(location, attributes)
         return cls(lease, tuple(axes))
 
     def write(self, batch: Batch, values: Mapping[str, Array], errors: list[str]) -> None:
         """Each value has the batch's cells on its first axis. A cell with no error is done."""
         self.lease.check()
-        group = zarr.open_group(self.lease.store, mode="r+")
-        status = {ERROR: np.array(errors, object), DONE: np.array([not e for e in errors])}
+        group = format.group(self.lease.store, "r+")
+        done = np.array([not error for error in errors])
+        status = {ERROR: np.array(errors, object), REVISION: done * format.REVISION, DONE: done}
         first, count = batch.last[0], len(batch.last)
         whole = batch.last == list(range(first, first + count))
         last = slice(first, first + count) if whole else np.array(batch.last)
         places = dict(zip(self.dims, (*batch.leading, last), strict=True))
         for name, value in {**values, **status}.items():
-            array = group[name]
+            array = _keeping_empty_chunks(group[name])
             dims = array.metadata.dimension_names
             kept = [dim for dim in dims if dim not in self.dims[:-1]]
             index = tuple(places.get(dim, slice(None)) for dim in dims)
@@ -149,7 +157,7 @@ class Grid:
 
 def pending(location: str, layout: Layout) -> Iterator[Batch]:
     """The layout's cells that the store has room for, and that are not done."""
-    group = zarr.open_group(location, mode="r")
+    group = format.group(location)
     axes = {dim: group[f"status/{dim}"][:] for dim in layout.axes}
     wanted = [np.isin(axes[dim], values) for dim, values in layout.axes.items()]
     *leading, last = axes.values()
@@ -167,13 +175,34 @@ def remaining(location: str, layout: Layout) -> int:
     total = math.prod(map(len, layout.axes.values()))
     if not check(location, layout):
         return total
-    return total - int(zarr.open_group(location, mode="r")[DONE][...].sum())
+    return total - int(format.group(location)[DONE][...].sum() - lost_cells(location)[0].sum())
+
+
+def revisions(location: str) -> tuple[int, int]:
+    """How many finished cells are from earlier revisions, and how many from this one."""
+    group = format.group(location)
+    own = group[REVISION][...][group[DONE][...]]
+    return int((own < format.REVISION).sum()), int((own == format.REVISION).sum())
+
+
+def _keeping_empty_chunks(array: Any) -> Any:
+    """So that a chunk which is absent is known to be lost."""
+    config: Any = {"write_empty_chunks": True}
+    return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, config))
+
+
+def _fill_in(location: str, names: list[str]) -> None:
+    """Give the finished cells their chunks of some new variables. Format 1 was revision 1."""
+    root = format.group(location, "r+", use_consolidated=False)
+    for name in names:
+        array = _keeping_empty_chunks(root[name])
+        array[...] = root[DONE][...].astype(int) if name == REVISION else array.fill_value
 
 
 def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) -> None:
     """Every step can be repeated, and none changes what the consolidated metadata shows."""
     root, coords = (
-        zarr.open_group(location, mode="r+", use_consolidated=False),
+        format.group(location, "r+", use_consolidated=False),
         axes | layout.others,
     )
     chunks = dict.fromkeys(axes, 1) | {list(axes)[-1]: run}

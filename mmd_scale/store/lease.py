@@ -1,7 +1,7 @@
 """One writer for a store, whose death frees it.
 
-On a filesystem that is the operating system's lock. An object store has none, so a writer renews
-a lease beside the store, and another takes it over once it has stopped changing. Workers check
+A writer creates a lease beside the store, in a way that fails if there is one, and renews it
+while it runs. That needs no file locks, which object stores and many clusters lack. Workers check
 the lease before they write, so that the tasks of a killed run cannot disturb its successor.
 """
 
@@ -17,15 +17,13 @@ import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import filelock
 import psutil
 
 from mmd_scale.runtime import locations
 
-_RENEWAL, _PATIENCE = 3.0, 20.0  # seconds
+_RENEWAL, _PATIENCE = 2.0, 20.0  # seconds
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)
 
 
@@ -38,101 +36,101 @@ class Lease:
     def location(self) -> str:
         return f"{self.store}.lease"
 
-    def holder(self) -> dict[str, Any]:
-        system, path = locations.filesystem(self.location)
-        try:
-            return dict(json.loads(system.cat_file(path)))
-        except (FileNotFoundError, ValueError):
-            return {}
-
     def check(self) -> None:
-        if self.holder().get("token") != self.token:
+        if _facts(_read(self.location)).get("token") != self.token:
             raise PermissionError(f"this run is no longer the writer of {self.store}")
 
-    def _write(self) -> None:
-        system, path = locations.filesystem(self.location)
+    def _text(self) -> bytes:
         facts = {"token": self.token, "host": _host(), "pid": os.getpid(), "time": time.time()}
-        system.pipe_file(path, json.dumps(facts).encode())
+        return json.dumps(facts).encode()
 
-    def _release(self) -> None:
-        system, path = locations.filesystem(self.location)
-        with contextlib.suppress(OSError):
-            if self.holder().get("token") in (self.token, None):
-                system.rm_file(path)
+    def _take(self, location: str) -> None:
+        """Create the file, or replace one whose writer is dead."""
+        while not locations.create(location, self._text()):
+            if (seen := _read(location)) is None or not self._abandoned(location, seen):
+                continue
+            # Of several that find it abandoned, only one at a time may replace it.
+            self._take(claim := f"{location}.claim")
+            try:
+                if _read(location) == seen:
+                    return locations.overwrite(location, self._text())
+            finally:
+                locations.remove(claim)
 
-    def _refusal(self) -> PermissionError:
-        holder = self.holder()
-        who = f" (process {holder['pid']} on {holder['host'].split('/')[0]})" if holder else ""
-        return PermissionError(f"another writer{who} is using {self.store}")
+    def _abandoned(self, location: str, seen: bytes) -> bool:
+        """False if it was released. A writer that is alive is a refusal."""
+        holder, deadline = _facts(seen), time.monotonic() + _PATIENCE
+        if holder.get("host") == _host() and not _running(holder["pid"]):
+            return True
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if (now := _read(location)) is None:
+                return False
+            if now != seen:
+                holder = _facts(now) or holder
+                host = holder.get("host", "").split("/")[0]
+                who = f" (process {holder['pid']} on {host})" if holder else ""
+                raise PermissionError(f"another writer{who} is using {self.store}")
+        return True
 
 
 @contextlib.contextmanager
 def writing(store: str) -> Iterator[Lease]:
     """Be the store's one writer. A caller that already is may ask again."""
-    local = locations.is_local(store)
-    store = os.path.realpath(store) if local else store
+    if locations.is_local(store):
+        store = os.path.realpath(store)
+        os.makedirs(os.path.dirname(store), exist_ok=True)
     if (held := _held.get()) and held.store == store:
         yield held
         return
-    lease = Lease(store, uuid.uuid4().hex)
-    with _locked(lease) if local else _renewed(lease):
-        token = _held.set(lease)
-        try:
-            yield lease
-        finally:
-            _held.reset(token)
-
-
-@contextlib.contextmanager
-def _locked(lease: Lease) -> Iterator[None]:
-    os.makedirs(os.path.dirname(lease.store), exist_ok=True)
-    try:
-        with filelock.FileLock(f"{lease.store}.lock", timeout=0):
-            try:
-                lease._write()
-                yield
-            finally:
-                lease._release()
-                # Should two successors race for the new file, the lease leaves one of them.
-                Path(f"{lease.store}.lock").unlink(missing_ok=True)
-    except filelock.Timeout:
-        raise lease._refusal() from None
-
-
-@contextlib.contextmanager
-def _renewed(lease: Lease) -> Iterator[None]:
-    seen = lease.holder() if locations.exists(lease.location) else {}
-    dead = seen.get("host") == _host() and not psutil.pid_exists(seen["pid"])
-    deadline = time.monotonic() + _PATIENCE
-    while seen and not dead and time.monotonic() < deadline:
-        time.sleep(0.5)
-        if (now := lease.holder()) and now != seen:
-            raise lease._refusal()
-        seen = now
-    lease._write()
-    time.sleep(0.5)  # of two writers that start together, the later write wins
-    if lease.holder().get("token") != lease.token:
-        raise lease._refusal()
-    stop = threading.Event()
+    lease, stop = Lease(store, uuid.uuid4().hex), threading.Event()
+    lease._take(lease.location)
 
     def renew() -> None:
         while not stop.wait(_RENEWAL):
             with contextlib.suppress(Exception):  # the next write to the store reports a fault
                 lease.check()
-                lease._write()
+                locations.overwrite(lease.location, lease._text())
 
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()
+    token = _held.set(lease)
     try:
-        yield
+        yield lease
     finally:
+        _held.reset(token)
         stop.set()
         thread.join()
-        lease._release()
+        with contextlib.suppress(OSError):
+            lease.check()
+            locations.remove(lease.location)
+
+
+def _read(location: str) -> bytes | None:
+    system, path = locations.filesystem(location)
+    try:
+        return bytes(system.cat_file(path))
+    except FileNotFoundError:
+        return None
+
+
+def _facts(text: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text or b"{}"))
+    except (ValueError, TypeError):  # its writer is between creating and filling it, or died there
+        return {}
+
+
+def _running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error as error:
+        return not isinstance(error, psutil.NoSuchProcess)
 
 
 def _host() -> str:
-    """With the start of process 1, which tells apart containers that share a name."""
-    return (
-        f"{socket.gethostname()}/{psutil.Process(1).create_time() if psutil.pid_exists(1) else 0}"
-    )
+    """Equal for two processes only if each can see the other: one user, in one container."""
+    scope: tuple[int, ...] = ()
+    with contextlib.suppress(OSError):
+        scope = os.stat("/proc/self/ns/pid").st_ino, os.getuid(), round(psutil.boot_time() / 60)
+    return "/".join(map(str, [socket.gethostname(), *scope]))

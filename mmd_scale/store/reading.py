@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import xarray as xr
 
+from mmd_scale.notes import note, warn_of
 from mmd_scale.runtime import locations
 from mmd_scale.store import format
+from mmd_scale.store.losses import check_whole, lost_cells
+
+_DASK_FROM = 2**30  # bytes. ArviZ refuses Dask arrays, so a smaller store is read on demand.
 
 
 def open_draws(path_or_url: Any) -> xr.DataTree:
     """A stored posterior, sweep, set of chains or history of refits, lazily.
 
     The axes of the cells are sorted, and a cell that is not done is NaN in every result.
+    A store that is unfinished, or over 1 GB, holds Dask arrays: for ArviZ, select and ``load``.
 
     Examples
     --------
@@ -28,16 +34,35 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
     if not format.committed(metadata):
         raise ValueError(f"{path_or_url} was never finished: run its command again")
     consolidated = bool(metadata.get("consolidated_metadata"))
-    tree = xr.open_datatree(location, engine="zarr", consolidated=consolidated, chunks={})
-    if "status" not in tree:
-        return tree
-    done = tree["status"]["done"].compute()
-    unsorted = [dim for dim in done.dims if not done.indexes[dim].is_monotonic_increasing]
-    groups = {"/": tree.to_dataset()}
-    for name, node in tree.children.items():
-        group = node.to_dataset()
-        if name != "status" and not done.all():
-            numbers = [key for key, value in group.items() if value.dtype.kind == "f"]
-            group = group.assign({key: group[key].where(done) for key in numbers})
-        groups[name] = group.sortby(unsorted) if unsorted else group
+    check_whole(location)
+    store, done = format.store(location), None
+    tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated)
+    if "status" in tree:
+        lost, names = lost_cells(location)
+        done = tree["status"].dataset["done"].compute() & ~lost
+        if names:
+            warn_of([note("lost-chunks", count=lost.sum(), names=", ".join(names[:5]))])
+    if tree.nbytes > _DASK_FROM or not (done is None or done.all()):
+        tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated, chunks={})
+    groups = {node.path: _portable(node.to_dataset()) for node in tree.subtree}
+    if done is not None:
+        groups = {path: _finished(group, done) for path, group in groups.items()}
     return xr.DataTree.from_dict(groups)
+
+
+def _finished(group: xr.Dataset, done: xr.DataArray) -> xr.Dataset:
+    if "done" in group:
+        group = group.assign(done=done)
+    elif not done.all():
+        numbers = [key for key, value in group.items() if value.dtype.kind == "f"]
+        group = group.assign({key: group[key].where(done) for key in numbers})
+    unsorted = [dim for dim in done.dims if not done.indexes[dim].is_monotonic_increasing]
+    return group.sortby(unsorted) if unsorted and group.data_vars else group
+
+
+def _portable(group: xr.Dataset) -> xr.Dataset:
+    """With only such text and attributes as netCDF has, too."""
+    texts = {k: v.astype(object) for k, v in group.variables.items() if v.dtype.kind == "T"}
+    group = group.assign(texts).drop_encoding()
+    tables = {key: json.dumps(v) for key, v in group.attrs.items() if isinstance(v, dict)}
+    return group.assign_attrs(tables)

@@ -20,5 +20,11 @@ def write(tree: xr.DataTree, location: str) -> None:
     unfinished = tree.copy()
     unfinished.attrs = {**tree.attrs, "unfinished": True}
     format.begin(location, dict(tree.attrs))
-    unfinished.to_zarr(location, mode="a", zarr_format=3, consolidated=False)
+    unfinished.to_zarr(
+        format.store(location, False),
+        mode="a",
+        zarr_format=3,
+        consolidated=False,
+        write_empty_chunks=True,
+    )
     format.commit(location, dict(tree.attrs))

@@ -34,6 +34,20 @@ def pilot(job: DataJob, source: Source) -> Draws:
         return Draws.of(posterior, 4, min(job.draws, 500))
 
 
+def _earlier(location: str) -> dict[str, Any] | None:
+    """The attributes of a store of chains that an earlier revision began."""
+    metadata = format.root(location)
+    facts = metadata["attributes"] if metadata and format.committed(metadata) else {}
+    old = facts.get("kind") == "chains" and facts.get("revision", 1) < format.REVISION
+    return facts if old else None
+
+
+def resumed(job: DataJob, location: str) -> DataJob:
+    """All the chains of a store have one bandwidth, even where the rule for it has changed."""
+    facts = _earlier(location)
+    return job.model_copy(update={"bandwidth": facts["bandwidth"]}) if facts else job
+
+
 def portable(posterior: Posterior) -> Posterior:
     """Without the rows in the user's units. The sampler holds the points that it needs."""
     found, problem = posterior.found, posterior.found.problem
@@ -83,7 +97,14 @@ def check_same_data(location: str, drawn: Draws) -> None:
     metadata = format.root(location)
     if metadata and format.committed(metadata):
         stored = json.loads(metadata["attributes"]["estimate"])
-        if not np.allclose(stored, _estimate(drawn), rtol=1e-9, atol=1e-9):
+        found, now = drawn.posterior.found, _estimate(drawn)
+        allowed = 1e-9 * (1 + np.abs(now))
+        if _earlier(location):  # its numerics differ a little, and a regression's units too
+            allowed[: len(found.theta)] += 0.25 * np.sqrt(np.diag(found.covariance))
+            allowed[: len(found.theta)] += np.abs(found.theta) * bool(
+                found.problem.model.coefficients
+            )
+        if len(stored) != len(now) or (np.abs(stored - now) > allowed).any():
             raise ValueError(
                 f"the rows of data.path have changed since {location} was begun. Use another "
                 "store, or give --overwrite to discard this one"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import tomllib
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -106,10 +107,12 @@ class Data(Table):
     header: bool | None = None
     skip: Annotated[int, Field(ge=0)] | None = None
     sheet: str | None = None
+    missing: list[str | float] = []
 
     @property
     def request(self) -> Request:
-        return Request(**self.model_dump(exclude={"path"}))
+        codes = [code if isinstance(code, str) else f"{code:.17g}" for code in self.missing]
+        return replace(Request(**self.model_dump(exclude={"path"})), missing=codes)
 
 
 class Cluster(Table):

@@ -12,7 +12,7 @@ import zarr
 from pyarrow import parquet
 
 from mmd_scale import MMDWarning
-from mmd_scale.data.files import arrays, text
+from mmd_scale.data.files import arrays
 from mmd_scale.data.files.columns import Request
 from mmd_scale.data.files.source import opened
 
@@ -188,9 +188,8 @@ def test_names_match_loosely_and_stay_text(tmp_path):
 
 
 def test_a_late_float_in_a_large_file_that_is_read_in_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_IN_PLACE_FROM", 0)
     monkeypatch.setattr(arrays, "IN_MEMORY", 10)
-    content = "\ufeffThe title\n\nx,b\n" + "1,a\n" * 50_000 + "2.5,a\n"
+    content = "\ufeffx,b\n" + "1,a\n" * 50_000 + "2.5,a\n"
     (path := tmp_path / "a[1].csv").write_text(content, "utf-8")
     np.testing.assert_array_equal(read(path), np.r_[np.ones(50_000), 2.5])
 

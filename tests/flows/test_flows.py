@@ -2,7 +2,9 @@
 
 import os
 import resource
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -177,3 +179,15 @@ def test_a_cell_that_kills_its_workers_is_recorded_while_the_rest_finish(tmp_pat
         False,
         True,
     ]
+
+
+def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_path, prefect_api):
+    store = shutil.copytree(ROOT / "tests/stores/1/chains.zarr", tmp_path / "c.zarr")
+    config = write_toml(tmp_path / "c.toml", JOB | {"chains": 3, "draws": 20, "seed": 0})
+    environment = {k: v for k, v in prefect_api.items() if k.lower() != "no_proxy"}
+    with socket.socket() as closed:  # bound and not listening, so a request through it fails
+        closed.bind(("127.0.0.1", 0))
+        environment["http_proxy"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        result = run("chains", config, "--out", store, env=environment)
+    assert result.returncode == 0 and "earlier release" in result.stderr, result.stderr
+    assert ms.open_draws(store)["status/revision"].values.tolist() == [1, 1, 2]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.convert import CHUNK_BYTES, as_matrix, from_zarr
+from mmd_scale.data.convert import CHUNK_BYTES, as_matrix, from_zarr, zarr_coding
 from mmd_scale.data.files.columns import Column, Request, by_default, check_width, find
 from mmd_scale.runtime import locations
 from mmd_scale.types import Array
@@ -82,25 +83,30 @@ def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] 
     """An array, or variables of a group, which xarray decodes."""
     import zarr
 
-    if locations.is_local(path):  # a Path, in which zarr looks for no URL
-        from pathlib import Path
+    from mmd_scale.runtime import zarr_stores
 
-        node = zarr.open(Path(path), mode="r")
-    else:
-        node = zarr.open(path, mode="r")
+    node = zarr.open(zarr_stores.at(path), mode="r")
     if isinstance(node, zarr.Array):
-        if not {"scale_factor", "add_offset", "_FillValue", "missing_value"} & set(node.attrs):
+        if not (zarr_coding(node) and _in_a_dataset(path, node)):
             return _by_position(as_matrix(from_zarr(node), label)[0], label, request)
         path, variable = path.rsplit("/", 1)
         return _variables(_dataset(path)[[variable]], label, request)
     return _variables(_dataset(path), label, request)
 
 
+def _in_a_dataset(path: str, array: Any) -> bool:
+    named = "_ARRAY_DIMENSIONS" in array.attrs or getattr(array.metadata, "dimension_names", None)
+    parent = os.path.dirname(path)
+    return bool(named) and any(locations.exists(f"{parent}/{m}") for m in ("zarr.json", ".zgroup"))
+
+
 def _dataset(path: str) -> Any:
     import xarray as xr
 
+    from mmd_scale.runtime import zarr_stores
+
     try:
-        return xr.open_zarr(path, consolidated=False)
+        return xr.open_zarr(zarr_stores.at(path), consolidated=False)
     except KeyError:
         raise ValueError(
             f"{path} is a plain zarr group: give the path of one array in it"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class Request:
     header: bool | None = None
     skip: int | None = None
     sheet: str | None = None
+    missing: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.decimal not in (".", ","):
@@ -47,6 +49,20 @@ class Request:
             raise ValueError("give --column or --all-columns, not both")
 
     @property
+    def missing_numbers(self) -> list[float]:
+        """The codes that are numbers, each also as single precision would store it."""
+        numbers = []
+        for code in self.missing:
+            with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+                value = float(code.replace(self.decimal, "."))
+                numbers += [value, float(np.float32(value))]
+        return numbers
+
+    @property
+    def missing_words(self) -> list[str]:
+        return [code.strip().lower() for code in self.missing]
+
+    @property
     def named(self) -> list[str]:
         return [*self.columns, *self.covariates, *self.factors]
 
@@ -57,6 +73,15 @@ class Column(NamedTuple):
     name: str
     kind: Literal["number", "flag", "text", "date", "index", "unknown"]
     head: Array = np.empty(0)
+
+
+class NoRows(ValueError):
+    """A file holds no data. Among other files, it is passed over."""
+
+
+def masked(values: Any, codes: Sequence[float]) -> Any:
+    """With NaN for the codes, in a NumPy or a Dask array."""
+    return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
 
 def folded(name: str) -> str:

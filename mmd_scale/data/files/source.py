@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,14 +14,24 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import Labelled
-from mmd_scale.data.files import arrays
-from mmd_scale.data.files.columns import Request, by_default, find, folded, listed
+from mmd_scale.data.files import arrays, listing
+from mmd_scale.data.files.columns import NoRows, Request, by_default, find, folded, listed, masked
 from mmd_scale.data.levels import indicator_names, ordered_levels
 from mmd_scale.runtime import locations
 
-_PARQUET = (".parquet", ".parq", ".pq")
-_TEXT = (".csv", ".tsv", ".txt", ".dat")
-_REFUSED = (".pkl", ".pickle", ".npz", ".xls", ".ods", ".json", ".jsonl", ".h5", ".nc", ".feather")
+_REFUSED: tuple[str, ...] = (
+    ".pkl",
+    ".pickle",
+    ".npz",
+    ".xls",
+    ".ods",
+    ".json",
+    ".jsonl",
+    ".h5",
+    ".nc",
+    ".feather",
+)
+_REFUSED += (".tar", ".tgz", ".7z", ".rar", ".orc", ".avro", ".arrow")
 
 
 @dataclass(frozen=True)
@@ -50,13 +59,15 @@ def opened(location: Any, request: Request) -> Iterator[Source]:
         elif any(locations.exists(f"{path}/{mark}") for mark in marks):
             matrix, names = _without_factors(arrays.from_store, path, label, request)
         else:
-            matrix, names, files, remarks = _tables(_files(path, label), label, request, scratch)
+            matrix, names, files, remarks = _tables(
+                listing.files(path, label), label, request, scratch
+            )
         if not len(matrix):
             raise ValueError(f"{label} has no rows")
         if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
             matrix = matrix.compute()
         advice = "put the data where every worker can read it"
-        if files[:1] != [path] and files[0].startswith(scratch):
+        if files and files[0].startswith(scratch):
             advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
         needs = {} if isinstance(matrix, np.ndarray) else {advice: files}
         columns = tuple(names) if names else None
@@ -70,56 +81,21 @@ def opened(location: Any, request: Request) -> Iterator[Source]:
 def _without_factors(reader: Any, path: str, label: str, request: Request) -> Any:
     if request.factors:
         raise ValueError("--factor needs a table: CSV, Parquet or .xlsx")
-    return reader(path, label, request)
-
-
-def _suffix(path: str) -> str:
-    name = path.lower()
-    for packed in (".gz", ".bz2", ".xz", ".zst", ".zip"):
-        name = name.removesuffix(packed)
-    return os.path.splitext(name)[1]
-
-
-def _files(path: str, label: str) -> list[str]:
-    system, inner = locations.filesystem(path)
-    if not locations.exists(path):
-        folder, pattern = os.path.split(inner)
-        literal = locations.is_local(path) and os.path.isdir(folder)  # it may hold brackets
-        found = system.glob(f"{glob.escape(folder)}/{pattern}" if literal else inner)
-        found = [name for name in found if system.isfile(name)]
-    elif system.isdir(inner):
-        visible = [
-            name
-            for name in system.find(inner)
-            if not any(part.startswith((".", "_")) for part in name[len(inner) :].split("/"))
-        ]
-        found = [name for name in visible if _suffix(name) in _PARQUET]
-        text = [name for name in visible if _suffix(name) in _TEXT]
-        if bool(found) == bool(text):
-            kind = "both Parquet and text files: give a glob" if found else "no Parquet or CSV file"
-            raise ValueError(f"the folder {label} holds {kind}")
-        found += text
-    else:
-        return [path]
-    if not found:
-        raise FileNotFoundError(f"{label}: no such file")
-    from dask.utils import natural_sort_key
-
-    found.sort(key=natural_sort_key)
-    return found if locations.is_local(path) else [system.unstrip_protocol(f) for f in found]
+    matrix, names = reader(path, label, request)
+    return masked(matrix, request.missing_numbers), names
 
 
 def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
-    suffix = _suffix(path)
+    suffix = listing.suffix(path)
     if suffix in (*_REFUSED, ".npy"):
         raise ValueError(
             f"{label}: {suffix} files are not read here. Give CSV, Parquet or .xlsx files, "
             "one .npy file or a zarr store"
         )
-    if suffix in _PARQUET:
+    if suffix in listing.PARQUET:
         from mmd_scale.data.files.parquet import ParquetTable
 
-        return ParquetTable(path, label)
+        return ParquetTable(path, label, request)
     scratch.mkdir()
     if suffix in (".xlsx", ".xlsm"):
         from mmd_scale.data.files.workbook import sheet_table
@@ -130,14 +106,37 @@ def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
     return TextTable(path, label, request, scratch)
 
 
+def _nonempty(
+    files: Sequence[str], label: str, request: Request, scratch: str
+) -> tuple[list[Any], list[str]]:
+    """The files' tables, each with the columns that its folders name; and a remark on the rest."""
+    from mmd_scale.data.files.partitions import Partitioned, text_keys
+
+    tables, keys = [], [listing.partition_keys(path) for path in files]
+    texts = text_keys(keys)
+    for i, (path, own) in enumerate(zip(files, keys, strict=True)):
+        system, inner = locations.filesystem(path)
+        if len(files) > 1 and not system.size(inner):
+            continue
+        try:
+            table = _table(path, label if len(files) == 1 else path, request, Path(scratch, str(i)))
+        except NoRows:
+            if len(files) == 1:
+                raise
+            continue
+        named = own and [locations.absolute(label)] != files
+        tables.append(Partitioned(table, own, texts) if named else table)
+    if not tables:
+        raise ValueError(f"{label} has no rows: all its files are empty")
+    empty = len(files) - len(tables)
+    return tables, [f"{empty} of the {len(files)} files hold no rows"] * bool(empty)
+
+
 def _tables(
     files: Sequence[str], label: str, request: Request, scratch: str
 ) -> tuple[Any, list[str], list[str], list[str]]:
     """The matrix, its columns' names, the files that it reads, and remarks."""
-    tables = [
-        _table(path, label if len(files) == 1 else path, request, Path(scratch, str(i)))
-        for i, path in enumerate(files)
-    ]
+    tables, remarks = _nonempty(files, label, request, scratch)
     first = tables[0]
     for table in tables[1:]:
         if _signature(table) != _signature(first):
@@ -148,8 +147,7 @@ def _tables(
     if request.columns:
         chosen = [find(name, first.columns, first.label) for name in request.named]
     else:
-        columns = first.with_heads() if hasattr(first, "with_heads") else first.columns
-        chosen = by_default(columns, request, first.label)
+        chosen = by_default(first.with_heads(), request, first.label)
     names = [first.columns[k].name for k in chosen]
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"a column is named twice among {', '.join(map(repr, names))}")
@@ -161,14 +159,15 @@ def _tables(
     pieces = first.pieces(chosen, factors)
     for table in tables[1:]:
         pieces += table.pieces([find(name, table.columns, table.label) for name in names], factors)
+    seen = [piece.levels(factors) for piece in pieces] if any(factors) else []
     levels = [
-        ordered_levels((piece.levels(k) for piece in pieces), name) if factor else None
+        ordered_levels((each[k] for each in seen), name) if factor else None
         for k, (name, factor) in enumerate(zip(names, factors, strict=True))
     ]
     names = [each for pair in zip(names, levels, strict=True) for each in indicator_names(*pair)]
     loaders = [functools.partial(piece.matrix, levels) for piece in pieces]
     matrix = arrays.stacked(loaders, [piece.length for piece in pieces], len(names))
-    remarks = [table.remark for table in tables if table.remark][:3]
+    remarks += [table.remark for table in tables if table.remark][:3]
     return matrix, names, [piece.path for piece in pieces], remarks
 
 

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import io
+import glob
 import re
 import threading
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import duckdb
-from fsspec.utils import infer_compression
 
-from mmd_scale.data.files.columns import Request
+from mmd_scale.data.files.columns import Column, Request
 from mmd_scale.data.files.parquet import ParquetTable, Piece
 from mmd_scale.data.files.text_layout import LONGEST_LINE, MISSING, NUMBER_HINT, Layout
+from mmd_scale.data.files.text_stream import decoded, lines, packing, tidied
 from mmd_scale.errors import warn
 from mmd_scale.runtime import execution, locations
 
-_HEAD_LINES, _HEAD_CHARACTERS = 1000, 2**21
+# The layout is taken from 1,000 lines, or fewer if they are long.
+_HEAD_CHARACTERS, _LEAST_LINE, _MOST_HEAD_LINES = 2**21, 2**21 // 1000, 20_000
 _NO_LEVEL = tuple(word for word in MISSING if word != "none")  # which is a common level
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-_IN_PLACE_FROM = 2**26  # bytes; a smaller file is cheap to copy and tidy
 
 
 class TextTable:
@@ -31,49 +30,23 @@ class TextTable:
 
     def __init__(self, path: str, label: str, request: Request, scratch: Path) -> None:
         self.path, self.label, self.request, self.scratch = path, label, request, scratch
-        self.compression = infer_compression(path.lower())
         head, size = [], 0
-        with self._lines() as lines, self._database() as db:
-            for line in lines:
-                head.append(line)
-                if len(head) > _HEAD_LINES or (size := size + len(line)) > _HEAD_CHARACTERS:
+        with decoded(path, label, request.encoding) as text, self._database() as db:
+            for line in (rest := lines(text, label)):
+                head.append(line.removeprefix("\ufeff"))
+                # Comments above the table do not count.
+                size += 0 if line.startswith("#") and not size else max(len(line), _LEAST_LINE)
+                if size > _HEAD_CHARACTERS or len(head) > _MOST_HEAD_LINES:
                     break
             if any("\0" in line for line in head):
                 raise ValueError(
                     f"{label} is binary, or text that needs --encoding, such as utf-16"
                 )
-            self.layout = Layout.of(head, next(lines, None) is None, request, label, db, scratch)
+            self.layout = Layout.of(head, next(rest, None) is None, request, label, db, scratch)
         self.columns, self.remark = self.layout.columns, self.layout.remark
 
-    @contextlib.contextmanager
-    def _lines(self) -> Iterator[Iterator[str]]:
-        system, path = locations.filesystem(self.path)
-        encoding = self.request.encoding or "utf-8"
-        try:
-            with system.open(path, "rb", compression=self.compression) as stream:
-                yield self._checked(io.TextIOWrapper(stream, encoding))
-        except UnicodeError:
-            raise ValueError(
-                f"{self.label} is not {encoding} text: "
-                "give its --encoding, such as cp1252 or utf-16"
-            ) from None
-        except (EOFError, zlib.error) as error:
-            raise ValueError(f"{self.label} is truncated or damaged: {error}") from None
-        except LookupError as error:
-            if isinstance(error, IndexError | KeyError):
-                raise
-            raise ValueError(f"--encoding {encoding!r} is not a known encoding of text") from None
-
-    def _checked(self, text: io.TextIOWrapper) -> Iterator[str]:
-        spaced, line = self.request.delimiter == "space", text.readline(LONGEST_LINE)
-        line = line.removeprefix("\ufeff")
-        while line:
-            if len(line) >= LONGEST_LINE - 1:
-                raise ValueError(
-                    f"{self.label} has a line over the limit of {LONGEST_LINE:,} characters"
-                )
-            yield " ".join(line.split()) + "\n" if spaced else line
-            line = text.readline(LONGEST_LINE)
+    def with_heads(self) -> list[Column]:
+        return self.columns
 
     @contextlib.contextmanager
     def _database(self) -> Iterator[Any]:
@@ -104,26 +77,29 @@ class TextTable:
             cause = f"cannot be read as a table: {message.splitlines()[0]}"
         return ValueError(f"{self.label} {cause}")
 
-    def _body(self) -> Path:
-        """The file as UTF-8, under a name in which DuckDB sees no pattern."""
-        body, request = self.scratch / "body.csv", self.request
-        plain = not (self.compression or request.encoding or request.delimiter == "space")
-        if (
-            plain
-            and locations.is_local(self.path)
-            and Path(self.path).stat().st_size > _IN_PLACE_FROM
-        ):
-            body.symlink_to(self.path)
-            return body
-        delimiter, width, last = self.layout.delimiter, len(self.columns), ""
-        with self._lines() as lines, body.open("w", encoding="utf-8") as out:
-            for number, line in enumerate(lines):
-                empty = not line.strip(delimiter + " \t\n") and line.count(delimiter) + 1 < width
-                out.write("#\n" if number < self.layout.skip else "\n" if empty else line)
-                last = line if line.strip(delimiter + " \t\n") else last
-        if any(_TOTAL.fullmatch(cell.strip(' "\n')) for cell in last.split(delimiter)):
+    def _body(self) -> str:
+        """A pattern for the file as tidy UTF-8. A file that is so already is read where it is."""
+        plain = locations.is_local(self.path) and not (packing(self.path) or self.request.encoding)
+        if plain and self.layout.skip <= 1 and self._copy(None):
+            return glob.escape(self.path)
+        with (self.scratch / "body.csv").open("w", encoding="utf-8", newline="") as out:
+            out.write("#\n" * self.layout.skip)
+            self._copy(out)
+        return glob.escape(out.name)
+
+    def _copy(self, out: Any) -> bool:
+        """Write the tidy lines. With nowhere to write, say whether they are the file's own."""
+        last, blank = "", self.layout.delimiter + " \t\n"
+        with decoded(self.path, self.label, self.request.encoding) as text:
+            for block, changed in tidied(text, self.label, self.layout):
+                if out:
+                    out.write(block)
+                elif changed or text.newlines not in (None, "\n"):
+                    return False
+                last = block.rstrip(blank).rpartition("\n")[2] or last
+        if any(_TOTAL.fullmatch(cell.strip(' "')) for cell in last.split(self.layout.delimiter)):
             warn(f"the last row of {self.label} looks like a total, and is read as data")
-        return body
+        return True
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
         # Columns go by their positions, so that no text of the user's enters a query.
@@ -132,9 +108,10 @@ class TextTable:
         rows = (
             f"read_csv($body, auto_detect = false, header = false, columns = {{{types}}}, "
             f"delim = $delimiter, quote = $quote, escape = $escape, skip = {layout.skip}, "
+            "compression = 'none', hive_partitioning = false, "
             f"max_line_size = {LONGEST_LINE}, buffer_size = {4 * LONGEST_LINE})"
         )
-        values = {"body": str(self._body())}
+        values: dict[str, Any] = {"body": self._body(), "codes": self.request.missing_words}
         values |= {name: getattr(layout, name) for name in ("delimiter", "quote", "escape")}
         cells = [
             f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END AS v{i}"
@@ -154,8 +131,8 @@ class TextTable:
                 if not (failed := re.search(r"^[\w ]+: no number in c(\d+)\.", str(error))):
                     raise
                 raise self._first_text(db, rows, values, int(failed[1])) from None
-        (self.scratch / "body.csv").unlink()
-        return ParquetTable(str(out), self.label).pieces(range(len(chosen)), factors)
+        (self.scratch / "body.csv").unlink(missing_ok=True)
+        return ParquetTable(str(out), self.label, self.request).pieces(range(len(chosen)), factors)
 
     def _number(self, k: int) -> str:
         """SQL for a cell's number, or NULL."""
@@ -173,8 +150,8 @@ class TextTable:
             )
         if marks.decimal == ",":
             cell = f"translate({cell}, ',.', '.,')"
-        tidied = f"translate(trim({cell}), '−\t\"', '-')"
-        return f"coalesce(try_cast({cell} AS DOUBLE), try_cast({tidied} AS DOUBLE))"
+        trimmed = f"translate(trim({cell}), '−\t\"', '-')"
+        return f"coalesce(try_cast({cell} AS DOUBLE), try_cast({trimmed} AS DOUBLE))"
 
     def _first_text(self, db: Any, rows: str, values: dict[str, str], k: int) -> ValueError:
         ((row, cell),) = db.execute(
@@ -182,7 +159,7 @@ class TextTable:
             f"WHERE {self._number(k)} IS NULL AND NOT {_missing(k)} LIMIT 1",
             values,
         ).fetchall()
-        hint = "Correct it, or leave the cell blank"
+        hint = "Correct it, or if it marks a missing value, give it to --missing"
         if re.fullmatch(r"[-+\d.,'’\s]+", cell):
             hint = f"{NUMBER_HINT}; for columns parted by spaces, --delimiter space"
         elif self.columns[k].kind in ("text", "date"):
@@ -214,4 +191,5 @@ def _watched(db: Any) -> Iterator[None]:
 
 
 def _missing(k: int, words: tuple[str, ...] = MISSING) -> str:
-    return f"(c{k} IS NULL OR lower(trim(c{k})) IN {words})"
+    cell = f"lower(trim(c{k}))"
+    return f"(c{k} IS NULL OR {cell} IN {words} OR list_contains($codes::VARCHAR[], {cell}))"

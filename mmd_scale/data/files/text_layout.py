@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.data.files.columns import Column, Request, check_width, folded
+from mmd_scale.data.files.columns import Column, NoRows, Request, check_width, folded
 
 LONGEST_LINE = 2**21
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
@@ -25,6 +25,8 @@ _NUMERIC = re.compile(
     re.IGNORECASE,
 )
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}")
+_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_REMARK = re.compile(r"#( |#|$)")
 _WHOLE = re.compile(r"\d+")
 _NO_DELIMITER = "\x1f"
 
@@ -32,10 +34,15 @@ _NO_DELIMITER = "\x1f"
 class _Row(NamedTuple):
     line: int
     cells: list[str]
+    absent: tuple[str, ...] = MISSING
 
     def at(self, k: int) -> str:
         """The cell, or nothing where it is missing."""
-        return self.cells[k] if k < len(self.cells) and self.cells[k].lower() not in MISSING else ""
+        return (
+            self.cells[k]
+            if k < len(self.cells) and self.cells[k].lower() not in self.absent
+            else ""
+        )
 
     @property
     def width(self) -> int:
@@ -52,15 +59,31 @@ class Layout:
     skip: int
     columns: list[Column]
     remark: str | None
+    spaced: bool = False
+
+    def tidy(self, line: str) -> str:
+        """A line under the header, or nothing if it is a comment or holds only separators."""
+        line = line.removeprefix("\ufeff")
+        line = " ".join(line.split()) if self.spaced else line
+        width = len(self.columns)
+        if not line.strip(self.delimiter + " \t"):
+            return "" if line.count(self.delimiter) + 1 < width else line
+        return "" if _is_comment(line, self.delimiter, width, self.columns[0].kind) else line
+
+    def may_span(self, line: str, quoted: bool) -> bool:
+        """Whether a line's odd quote can open or close a cell, and is no mark for inches."""
+        return quoted or line.startswith(self.quote) or self.delimiter + self.quote in line
 
     @classmethod
     def of(
         cls, lines: list[str], whole: bool, request: Request, path: str, db: Any, scratch: Path
     ) -> Layout:
         """From a file's first lines, which may be the ``whole`` of it."""
-        first = request.skip or 0
+        first, spaced = request.skip or 0, request.delimiter == "space"
+        lines = [" ".join(line.split()) + "\n" for line in lines] if spaced else lines
+        lines, named = _without_comments(lines, first)
         if not "".join(lines[first:]).strip():
-            raise ValueError(f"{path} is empty")
+            raise NoRows(f"{path} is empty")
         delimiter, quote, escape = _dialect(lines[first:], request, db, scratch / "head.csv")
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         reader = csv.reader(
@@ -72,12 +95,17 @@ class Layout:
         )
         rows = [_Row(first + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         rows = [row for row in rows[: None if whole else -1] or rows if any(row.cells)]
+        rows = [row._replace(absent=(*MISSING, *request.missing_words)) for row in rows]
         if not rows:
-            raise ValueError(f"{path} is empty")
+            raise NoRows(f"{path} is empty")
         check_width(max(row.width for row in rows), path)
         header, body = _split(rows, request, path)
+        if header is None and named and request.header is None:
+            names = [cell.strip() for cell in next(csv.reader([named[1]], delimiter=delimiter))]
+            fits = len(names) == len(body[0].cells) and (len(names) > 1 or " " not in names[0])
+            header = _Row(named[0], names) if fits else None
         if not body and whole:
-            raise ValueError(f"{path} has no rows under its header")
+            raise NoRows(f"{path} has no rows under its header")
         width = _width(header, body, path)
         if request.delimiter is None and delimiter == "," and body:
             _check_delimiter(body, path)
@@ -87,11 +115,39 @@ class Layout:
             for k, name in enumerate(names)
         ]
         remark = None if header else f"{path} has no header, so its columns are numbered from 1"
-        if header and header is not rows[0]:
+        if header and header.line > rows[0].line:
             remark = (
                 f"{path}: the header is line {header.line}, and the lines above are passed over"
             )
-        return cls(delimiter, quote, escape, header.line if header else first, columns, remark)
+        return cls(
+            delimiter, quote, escape, header.line if header else first, columns, remark, spaced
+        )
+
+
+def _is_comment(line: str, delimiter: str, width: int, kind: str) -> bool:
+    """A cell may start with # too, as a colour, a ticket or a spreadsheet's error does."""
+    line = line.lstrip()
+    if not line.startswith("#") or _ERROR.match(line):
+        return False
+    whole_row = line.count(delimiter) + 1 >= width
+    return not (whole_row and kind in ("text", "unknown") and not _REMARK.match(line))
+
+
+def _without_comments(lines: list[str], first: int) -> tuple[list[str], tuple[int, str] | None]:
+    """Comments as empty lines; and the last one above the table, which may name its columns."""
+    texts = [(i, line.strip()) for i, line in enumerate(lines) if i >= first and line.strip()]
+    marked = {i for i, line in texts if line.startswith("#") and not _ERROR.match(line)}
+    top = next((i for i, _ in texts if i not in marked), len(lines))
+    # Where most rows start with #, that is their first cell.
+    cells = 2 * sum(i > top for i in marked) > sum(i > top for i, _ in texts) or top == len(lines)
+    comments = {i for i, line in texts if i in marked and (not cells or _REMARK.match(line))}
+    above = [(i + 1, line) for i, line in texts if i in comments and i < top]
+    if above and re.match(r"#[,;|\t]", above[-1][1]):  # a header whose first name is #
+        comments.remove(above.pop()[0] - 1)
+    named = (
+        (above[-1][0], above[-1][1].lstrip("# ")) if above and above[-1][1].strip("# ") else None
+    )
+    return ["\n" if i in comments else line for i, line in enumerate(lines)], named
 
 
 def _dialect(lines: list[str], request: Request, db: Any, sample: Path) -> tuple[str, str, str]:

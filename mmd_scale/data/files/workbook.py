@@ -20,14 +20,17 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
     try:
         with system.open(inner) as stream, text.open("w", newline="", encoding="utf-8") as out:
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            filled = [s.title for s in book.worksheets if any(map(any, s.values))]
+            for each in book.worksheets:
+                each.reset_dimensions()  # writers often record a wrong size
+            filled = [
+                s.title for s in book.worksheets if any(set(row) - {None} for row in s.values)
+            ]
             if request.sheet not in filled and (request.sheet or len(filled) != 1):
                 names = ", ".join(map(repr, filled)) or "none"
                 raise ValueError(
                     f"{label}: choose a sheet with --sheet; those with data are {names}"
                 )
             sheet = book[request.sheet or filled[0]]
-            sheet.reset_dimensions()  # writers often record a wrong size
             width = max(map(len, sheet.values))
             writer = csv.writer(out)
             for row in sheet.values:
