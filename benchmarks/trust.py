@@ -16,10 +16,11 @@ from timing import heading, row
 from trust_cases import COMMON, Case, drawn
 
 import mmd_scale as ms
+from mmd_scale.regression.families import FAMILIES
 from mmd_scale.runtime.execution import serial
 
 WRONG, SLOW = 4.5, 5.0  # standard errors; seconds for up to 1,000 rows
-SAMPLED = 5  # one case in so many is sampled too
+SAMPLED = 10  # one case in so many is sampled too
 
 
 def by_fit(case: Case) -> dict[str, Any]:
@@ -27,12 +28,13 @@ def by_fit(case: Case) -> dict[str, Any]:
     names = [
         name for name in case.truth if np.any(found.stderr[name]) or name not in ("loc", "scale")
     ]
-    gaps, errors = (
-        np.concatenate([np.ravel(each) for each in values])
-        for values in (
-            [found.params[k] - case.truth[k] for k in names],
-            [found.stderr[k] for k in names],
-        )
+    table = found.sensitivity(case.x) if case.group == "sensitivity" else found.to_frame()
+    own = pd.concat([table[table.index.str.split("[").str[0] == name] for name in names])
+    truth = np.concatenate([np.ravel(case.truth[name]) for name in names])
+    gaps = own["estimate"].to_numpy() - truth
+    # An error is half of the interval's side on which the truth lies.
+    errors = (
+        np.abs(np.where(gaps > 0, own["lower"], own["upper"]) - own["estimate"]).to_numpy() / 1.96
     )
     # A whole number that is certain has no error, and one that is nearly so is within a step.
     whole = np.array(
@@ -43,12 +45,35 @@ def by_fit(case: Case) -> dict[str, Any]:
         "off": off.max(),
         "covered": (off[~whole] < 1.96).mean() if not whole.all() else np.nan,
     }
+    if case.group == "regression" and case.outliers == "none" and not case.rounded:
+        result |= predictions(case, found)
     if case.law and case.model in COMMON and case.outliers == "none" and not case.rounded:
         held = {f"f{k}": v for k, v in case.truth.items() if k not in names}
         best = dict(zip(case.truth, case.law.dist.fit(case.x, **held), strict=True))
-        own = np.array([best[k] - case.truth[k] for k in names])
-        result["beside_mle"] = np.linalg.norm(gaps / errors) / np.linalg.norm(own / errors)
+        theirs = np.array([best[k] - case.truth[k] for k in names])
+        result["beside_mle"] = np.linalg.norm(gaps / errors) / np.linalg.norm(theirs / errors)
     return result
+
+
+def predictions(case: Case, found: ms.Fit) -> dict[str, float]:
+    """The shares of true means, and of new responses, that their intervals hold."""
+    x, given = case.options["covariates"], {k: case.options.get(k) for k in ("offset", "trials")}
+    eta = case.truth["intercept"] + x @ case.truth["coef"] + case.options.get("offset", 0)
+    family = FAMILIES[case.model].given(trials=given["trials"], shape=case.truth.get("df"))
+    mean, extra = family.link.inverse(eta), case.truth.get(family.extra)
+    true = {
+        "mean": family.expected(mean, extra),
+        "response": family.draw(np.random.default_rng(0), mean, extra),
+    }
+    ends = {
+        kind: found.predict(x, interval=kind, **given)
+        for kind in true
+        if kind == "mean" or not family.atoms
+    }
+    return {
+        kind: ((own["lower"] <= true[kind]) & (true[kind] <= own["upper"])).mean()
+        for kind, own in ends.items()
+    }
 
 
 def by_sample(case: Case) -> dict[str, Any]:
@@ -65,6 +90,8 @@ def by_sample(case: Case) -> dict[str, Any]:
 
 def tried(seed: int, method: str = "fit") -> dict[str, Any]:
     case = drawn(seed)
+    if method == "sample" and case.group == "sensitivity":  # a posterior does not allow for them
+        case.outliers = "near"
     result = {"seed": seed, "method": method, "group": case.group, "model": case.model}
     result |= {"n": len(case.x), "outliers": case.outliers, "epsilon": case.epsilon}
     result |= {"rounded": case.rounded, "judged": case.judged, "detail": ""}
@@ -121,6 +148,9 @@ def report(results: pd.DataFrame) -> None:
         & ~fits["rounded"]
     ]
     print(f"\nOrdinary fits that warn: {(ordinary['outcome'] == 'warned').mean():.1%}")
+    quiet = fits[(fits["outcome"] == "right") & (fits["n"] >= 30)]
+    print(f"Intervals of a mean that hold it: {quiet['mean'].mean():.1%}")
+    print(f"Intervals of a continuous response that hold it: {quiet['response'].mean():.1%}")
     print(f"Median error on clean rows, beside the MLE's: {fits['beside_mle'].median():.2f}")
 
 

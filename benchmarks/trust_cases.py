@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import signal, special, stats
 from scipy.stats import sampling
 from scipy.stats._distr_params import distcont, distdiscrete
 
@@ -26,13 +26,18 @@ COMMON = {
 }
 COUNTS = {"poisson": [(0.01, 1e5)], "geom": [(0.003, 0.9)], "nbinom": [(0.2, 5), (0.003, 0.4)]}
 GROUPS = {
-    "common": 0.25,
-    "counts": 0.1,
-    "any SciPy family": 0.35,
-    "regression": 0.22,
-    "mixture": 0.08,
+    "common": 0.2,
+    "counts": 0.08,
+    "any SciPy family": 0.25,
+    "regression": 0.2,
+    "mixture": 0.06,
+    "clusters": 0.08,
+    "serial": 0.05,
+    "weights": 0.04,
+    "sensitivity": 0.04,
 }
 RESPONSES = ("normal", "normal", "bernoulli", "poisson", "gamma", "expon", "beta")
+RESPONSES += ("nbinom", "binom", "t", "lognorm")
 
 
 @dataclass
@@ -69,6 +74,10 @@ def drawn(seed: int) -> Case:
             case = _regression(rng, n)
         elif group == "mixture":
             case = _mixture(rng, n)
+        elif group in ("clusters", "serial", "weights"):
+            case = _dependent(rng, group)
+        elif group == "sensitivity":
+            return _tainted(rng, n)
         else:
             case = _family(rng, n, group)
         _spoil(case, rng)
@@ -148,9 +157,13 @@ def _regression(rng: np.random.Generator, n: int) -> Case:
     if name not in ("normal", "bernoulli"):
         p, n = min(p, 8), min(n, 20_000)
     z, coef = rng.normal(size=(n, p := min(p, n // 4))), rng.normal(size=p) / np.sqrt(p) * 0.7
-    ends = {"bernoulli": (-4, 1), "poisson": (-3, 6), "beta": (-2, 2)}.get(name, (-7, 7))
+    ends = {"bernoulli": (-4, 1), "poisson": (-3, 6), "beta": (-2, 2)}
+    ends = (ends | {"nbinom": (0, 5), "binom": (-2, 2)}).get(name, (-7, 7))
     truth, units = {"intercept": rng.uniform(*ends)}, np.exp(rng.uniform(-5, 5, p))
-    eta = truth["intercept"] + z @ coef
+    eta, options = truth["intercept"] + z @ coef, {"covariates": z * units}
+    if name in ("poisson", "nbinom") and rng.random() < 0.5:
+        options["offset"] = rng.uniform(-1, 1, n)
+        eta = eta + options["offset"]
     if name == "normal":
         truth["scale"] = between(rng, 0.01, 10)
         y = rng.normal(eta, truth["scale"])
@@ -158,6 +171,17 @@ def _regression(rng: np.random.Generator, n: int) -> Case:
         y = rng.binomial(1, special.expit(eta))
     elif name == "poisson":
         y = rng.poisson(np.exp(eta))
+    elif name == "nbinom":
+        truth["dispersion"] = size = between(rng, 0.1, 2)
+        y = rng.poisson(rng.gamma(1 / size, np.exp(eta) * size))
+    elif name == "binom":
+        options["trials"] = rng.integers(1, between(rng, 3, 300), n)
+        y = rng.binomial(options["trials"], special.expit(eta))
+    elif name == "t":
+        truth |= {"scale": between(rng, 0.01, 10), "df": between(rng, 1.5, 6)}
+        y = eta + truth["scale"] * rng.standard_t(truth["df"], n)
+    elif name == "lognorm":
+        y = rng.lognormal(eta, truth.setdefault("s", between(rng, 0.1, 2)))
     elif name == "beta":
         truth["precision"] = size = between(rng, 4, 200)
         y = rng.beta(size * special.expit(eta), size * special.expit(-eta))
@@ -165,7 +189,51 @@ def _regression(rng: np.random.Generator, n: int) -> Case:
         shape = truth.setdefault("a", between(rng, 0.2, 50)) if name == "gamma" else 1.0
         y = rng.gamma(shape, np.exp(eta) / shape)
     truth["coef"] = coef / units
-    return Case("regression", name, y.astype(float), truth, {"covariates": z * units})
+    return Case("regression", name, y.astype(float), truth, options)
+
+
+def _dependent(rng: np.random.Generator, group: str) -> Case:
+    """A normal series, taken through a law's quantiles or as a regression's noise."""
+    n, options = round(between(rng, 300, 3e4)), {}
+    if group == "clusters":
+        count = round(between(rng, 30, 1000))
+        sizes = np.ceil(between(rng, 2, 40) * rng.lognormal(0, rng.choice([0, 0.5, 1.2]), count))
+        options["clusters"] = labels = rng.permutation(
+            np.repeat(np.arange(count), sizes.astype(int))
+        )
+        n, share = len(labels), rng.uniform(0, 0.8)
+
+    def series() -> np.ndarray:
+        if group == "clusters":
+            return rng.normal(share**0.5 * rng.normal(size=count)[labels], (1 - share) ** 0.5)
+        noise = rng.normal(size=n + 200)
+        return signal.lfilter([(1 - rho**2) ** 0.5], [1, -rho], noise)[200:]
+
+    rho = rng.uniform(0, 0.9) * (group == "serial")
+    if group == "serial":
+        n, options["serial"] = round(between(rng, 3e3, 3e4)), True
+    z = series()
+    if group == "weights":  # rows are kept by their own value, which the weights undo
+        chance = special.expit(rng.uniform(-1, 1) * z) * rng.uniform(0.3, 1, n) + 0.05
+        kept = rng.random(n) < chance / 1.05
+        z, options["weights"] = z[kept], 1 / chance[kept]
+    name = str(rng.choice(["norm", "gamma", "regression"]))
+    if name == "regression":
+        x = np.column_stack([series()[: len(z)], rng.normal(size=len(z))])
+        truth = {"intercept": 1.0, "coef": np.array([2.0, -1.0]), "scale": 1.0}
+        return Case(group, "normal", 1 + x @ truth["coef"] + z, truth, options | {"covariates": x})
+    truth = {"a": between(rng, 0.7, 20)} if name == "gamma" else {"loc": rng.normal()}
+    truth["scale"] = between(rng, 0.01, 100)
+    return Case(group, name, getattr(stats, name).ppf(special.ndtr(z), **truth), truth, options)
+
+
+def _tainted(rng: np.random.Generator, n: int) -> Case:
+    """Up to 5% of the rows at any distance, which ``sensitivity`` must allow for."""
+    truth = {"loc": rng.normal(), "scale": between(rng, 0.01, 100)}
+    z, share = rng.normal(size=max(n, 200)), rng.choice([0.05, rng.uniform(0, 0.05)])
+    bad = rng.permutation(len(z))[: int(share * len(z))]
+    z[bad] = rng.normal(rng.choice([-1, 1]) * between(rng, 0.3, 30), 0.3, len(bad))
+    return Case("sensitivity", "norm", truth["loc"] + truth["scale"] * z, truth, epsilon=share)
 
 
 def _spoil(case: Case, rng: np.random.Generator) -> None:

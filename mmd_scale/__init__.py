@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mmd_scale.models.custom import ScoreModel, Simulator
     from mmd_scale.results.fit import Fit
     from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
+    from mmd_scale.results.predictive import posterior_predictive
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.report import Report
 
@@ -31,6 +32,7 @@ __all__ = [
     "plot_fit",
     "plot_posterior",
     "plot_predictive",
+    "posterior_predictive",
     "sample",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "plot_fit": "results.plots",
     "plot_posterior": "results.plots",
     "plot_predictive": "results.plots",
+    "posterior_predictive": "results.predictive",
     "sample": "api",
 }
 

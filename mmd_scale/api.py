@@ -13,6 +13,7 @@ from mmd_scale.engine.posing import pose
 from mmd_scale.engine.sampling import Sampling
 from mmd_scale.engine.settings import Settings, taken
 from mmd_scale.notes import warn_of
+from mmd_scale.regression.formulas import of_the_caller
 from mmd_scale.results.fit import Fit, fitted
 from mmd_scale.results.tree import as_tree
 from mmd_scale.runtime.execution import one_blas_thread
@@ -34,13 +35,20 @@ def fit(
     nan_policy: str = "raise",
     summary: bool | None = None,
     seed: int = 0,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
+    serial: bool | None = None,
+    formula: str | None = None,
+    offset: Any = None,
+    trials: Any = None,
 ) -> Fit:
     """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
 
     Parameters
     ----------
     data
-        Rows, of shape (n,) or (n, d): NumPy, pandas, xarray, zarr or Dask.
+        Rows, of shape (n,) or (n, d): NumPy, pandas, polars, Arrow, xarray, zarr or Dask.
     model
         A built-in name, a ``scipy.stats`` family or its name, a ``Simulator`` or a ``ScoreModel``.
     fixed
@@ -59,6 +67,17 @@ def fit(
         False sums over every row, True demands the one-pass summary, None chooses.
     seed
         For random starts and simulations.
+    weights, counts
+        Sampling weights, whose scale does not matter; and how many equal rows each row stands
+        for. Where data is a dataframe, these and the like may name one of its columns.
+    clusters
+        A label for each row. Rows that share one may be dependent.
+    serial
+        True if neighbouring rows may be dependent, and False if not. None warns where they look it.
+    formula
+        Such as "claims ~ age + C(region)", with ``data`` the table.
+    offset, trials
+        What is added to a regression's linear predictor; and each row's trials, for "binom".
 
     Examples
     --------
@@ -66,6 +85,7 @@ def fit(
     >>> round(found.params["loc"], 3)
     10.0
     """
+    formula = of_the_caller(formula)
     settings = taken(Settings, locals())
     with one_blas_thread():
         result = fitted(pose(data, settings))
@@ -85,6 +105,13 @@ def sample(
     nan_policy: str = "raise",
     summary: bool | None = None,
     seed: int = 0,
+    weights: Any = None,
+    counts: Any = None,
+    clusters: Any = None,
+    serial: bool | None = None,
+    formula: str | None = None,
+    offset: Any = None,
+    trials: Any = None,
     prior: Any = None,
     alpha: float | None = None,
     method: str = "mcmc",
@@ -94,7 +121,7 @@ def sample(
 ) -> xr.DataTree:
     """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
 
-    The arguments up to ``seed`` are those of ``fit``.
+    The arguments up to ``trials`` are those of ``fit``.
 
     Parameters
     ----------
@@ -114,6 +141,7 @@ def sample(
     >>> round(float(sample(x).posterior["loc"].mean()))
     5
     """
+    formula = of_the_caller(formula)
     arguments = dict(locals())
     settings, sampling = taken(Settings, arguments), taken(Sampling, arguments)
     with one_blas_thread():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import numbers
 import sys
@@ -53,3 +54,10 @@ def whole_number(name: str, value: Any, least: int) -> int:
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    """A hint for a name that may be misspelt, to end a message with."""
+    lower = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), lower, 1)
+    return f" (did you mean {lower[close[0]]!r}?)" if close else ""

@@ -36,9 +36,18 @@ class _Linear(BaseEstimator):
     """Where ``fit`` refuses a degenerate design, a pipeline needs a warning and an answer."""
 
     def _solve(
-        self, x: Array, y: Array, fit_intercept: bool, **settings: Any
+        self, x: Array, y: Array, fit_intercept: bool, sample_weight: Any, **settings: Any
     ) -> tuple[float, Array]:
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
+        if sample_weight is not None:
+            weights = (
+                np.broadcast_to(sample_weight, len(y))
+                if np.isscalar(sample_weight)
+                else np.asarray(sample_weight, float)
+            )
+            # scikit-learn takes a whole weight for so many equal rows.
+            settings["counts" if (weights == np.round(weights)).all() else "weights"] = weights
+        settings["serial"] = False
         kept, separated = list(range(x.shape[1])), False
         fixed: dict[str, float] = {} if fit_intercept else {"intercept": 0.0}
         with one_blas_thread():
@@ -103,12 +112,13 @@ class MMDRegressor(RegressorMixin, _Linear):
         self.estimate_contamination = estimate_contamination
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, ensure_min_samples=2)
         self.intercept_, self.coef_ = self._solve(
             X,
             y,
             self.fit_intercept,
+            sample_weight,
             model=self.family,
             kernel=self.kernel,
             bandwidth=self.bandwidth,
@@ -119,7 +129,10 @@ class MMDRegressor(RegressorMixin, _Linear):
 
     def predict(self, X: Any) -> Array:
         eta = self._linear(X)
-        return family_named(self.result_.model).link.inverse(eta)
+        family = family_named(self.result_.model)
+        return family.expected(
+            family.link.inverse(eta), self.result_.params.get(family.extra or "")
+        )
 
 
 class MMDClassifier(ClassifierMixin, _Linear):
@@ -142,7 +155,7 @@ class MMDClassifier(ClassifierMixin, _Linear):
         tags.classifier_tags.multi_class = False
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(y)
         if (kind := type_of_target(y, input_name="y")) != "binary":
@@ -150,7 +163,9 @@ class MMDClassifier(ClassifierMixin, _Linear):
         self.classes_, codes = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise ValueError("y holds only one class")
-        intercept, coef = self._solve(X, codes, self.fit_intercept, model="bernoulli")
+        intercept, coef = self._solve(
+            X, codes, self.fit_intercept, sample_weight, model="bernoulli"
+        )
         self.intercept_, self.coef_ = np.array([intercept]), coef[None]
         return self
 

@@ -62,6 +62,15 @@ _WARNINGS = {
     "times as wide: use method='mcmc', which corrects them",
     "redundant-column": "{fault}. The coefficient of {name} is set to 0",
     "separation": "{fault}",
+    "dependent-rows": "neighbouring rows look dependent, so the errors may be {factor:.1f} times "
+    "too small or more. Give serial=True for rows in time order, or clusters= for rows in groups "
+    "(--serial, --clusters). If the order means nothing, serial=False says so",
+    "few-clusters": "the errors rest on the equal of {count:.0f} {what}, which is too few even for "
+    "t intervals to be reliable. More, or more even, {what} would help",
+    "within-cluster": "the clusters' sums say nothing of the errors of {names}, which are too "
+    "small. That happens where a cluster has a coefficient of its own: cluster by another column",
+    "long-memory": "the dependence lasts longer than the stretches of {rows:,} rows that serial "
+    "takes as independent, so the errors are still too small. Model the trend or the season",
     "similar-levels": "the factor {name!r} has levels that differ only in case, spaces or "
     "spelling of a character: {levels}. They are fitted apart: if they are one, recode them",
     "lost-chunks": "the store is damaged: {count:,} finished cells have lost a chunk of {names}, "

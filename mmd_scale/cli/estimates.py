@@ -15,6 +15,8 @@ from mmd_scale.cli import outputs
 from mmd_scale.cli.terminal import note, progress, show
 from mmd_scale.notes import Severity, warn_of
 
+_RIDERS = ("weights", "counts", "clusters", "offset", "trials")
+
 
 @contextlib.contextmanager
 def _sources(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
@@ -26,6 +28,8 @@ def _sources(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
     given["missing"] = flags["missing"] or []
+    given["riders"] = {name: flags[name] for name in _RIDERS if flags.get(name) is not None}
+    given["keys"] = flags.get("by") or []
     request = Request(**given)
     with contextlib.ExitStack() as stack:
         if flags["scheduler"]:
@@ -50,8 +54,14 @@ def _settings(flags: dict[str, Any]) -> Any:
     return taken(Settings, flags | parsed | {"nan_policy": "omit"})
 
 
+def _with(source: Any, settings: Any) -> Any:
+    return dataclasses.replace(settings, covariates=source.covariates, **source.options)
+
+
 def _count(file: str, source: Any, rows: Any) -> None:
-    names = source.data.columns or ()
+    names = (
+        () if source.data.columns is None or rows.columns is None else tuple(source.data.columns)
+    )
     which = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
     which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
     note(
@@ -72,6 +82,16 @@ def fit(
     estimate_contamination: o.Contamination = False,
     summary: o.Summary = None,
     seed: o.Seed = 0,
+    weights: o.Weights = None,
+    counts: o.Counts = None,
+    clusters: o.Clusters = None,
+    serial: o.Serial = None,
+    formula: o.Formula = None,
+    offset: o.Offset = None,
+    trials: o.Trials = None,
+    sensitivity: Annotated[
+        float | None, Option(metavar="EPSILON", help="Also allow for this share of bad rows.")
+    ] = None,
     as_json: o.Json = False,
     plot: o.Plot = None,
     scores: o.Scores = None,
@@ -90,15 +110,17 @@ def fit(
     flags = dict(locals())
     from mmd_scale.engine.posing import pose
     from mmd_scale.results.fit import fitted
+    from mmd_scale.results.sensitivity import check_epsilon
 
     settings = _settings(flags)
     outputs.check(file, plot, scores)
+    check_epsilon(sensitivity or 0)
     with _sources(flags, file) as (source,):
-        problem = pose(source.data, dataclasses.replace(settings, covariates=source.covariates))
+        problem = pose(source.data, _with(source, settings))
         _count(file, source, problem.data)
         result = fitted(problem)
         warn_of(result._notes)
-        show(json.dumps(result.to_dict()) if as_json else result)
+        outputs.show_fit(result, source, sensitivity, as_json)
         if scores:
             outputs.write_scores(result, source, scores)
         if plot:
@@ -117,6 +139,13 @@ def sample(
     estimate_contamination: o.Contamination = False,
     summary: o.Summary = None,
     seed: o.Seed = 0,
+    weights: o.Weights = None,
+    counts: o.Counts = None,
+    clusters: o.Clusters = None,
+    serial: o.Serial = None,
+    formula: o.Formula = None,
+    offset: o.Offset = None,
+    trials: o.Trials = None,
     prior: Annotated[
         list[str] | None, Option(metavar="NAME=LAW", help="Such as 'loc=norm(0,10)'. Repeatable.")
     ] = None,
@@ -153,7 +182,7 @@ def sample(
     sampling = taken(Sampling, flags | {"prior": o.priors(prior)})
     outputs.check(file, plot, scores)
     with outputs.storing(out, overwrite) as store, _sources(flags, file) as (source,):
-        settings = dataclasses.replace(settings, covariates=source.covariates)
+        settings = _with(source, settings)
         posterior = sampling.posterior(source.data, settings)
         _count(file, source, posterior.found.problem.data)
         drawn = Draws.of(posterior, chains, draws)

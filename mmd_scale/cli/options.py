@@ -12,6 +12,10 @@ def _file(help: str, *names: str, **more: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Reading the file", show_default=False, **more)
 
 
+def _rows(help: str) -> Any:
+    return Option(metavar="NAME", help=help, show_default=False)
+
+
 File = Annotated[
     str, Argument(help="CSV, Parquet, .xlsx, .npy or zarr: a path, glob, folder or URL.")
 ]
@@ -43,6 +47,24 @@ Summary = Annotated[
         "--summary/--no-summary", help="Demand or forbid the one-pass summary.", show_default=False
     ),
 ]
+Weights = Annotated[str | None, _rows("A column of sampling weights.")]
+Counts = Annotated[str | None, _rows("A column of how many equal rows each stands for.")]
+Clusters = Annotated[str | None, _rows("A column of labels. Rows that share one may be dependent.")]
+Serial = Annotated[
+    bool | None,
+    Option(
+        "--serial/--no-serial",
+        help="Whether neighbouring rows may be dependent.",
+        show_default=False,
+    ),
+]
+Formula = Annotated[
+    str | None, Option(metavar="'Y ~ X'", help="A regression, as 'y ~ x + C(site)'.")
+]
+Offset = Annotated[
+    str | None, _rows("A column, or such as 'log(exposure)', added to the predictor.")
+]
+Trials = Annotated[str | None, _rows("A column of trials, or one number, for the binom model.")]
 Seed = Annotated[int, Option(help="For starts, simulations and draws.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmd_scale.cli.terminal import note
+from mmd_scale.cli.terminal import note, show
 
 _STATISTICS = ("mean", "sd", "2.5%", "97.5%")
 
@@ -42,6 +43,34 @@ def storing(out: str | None, overwrite: bool) -> Iterator[Callable[[Any], None]]
     note(f"Stored the draws in {out}.")
 
 
+def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
+    return {
+        k: v
+        for k, v in source.options.items()
+        if not isinstance(v, float) and (k in names or not names)
+    }
+
+
+def show_fit(fit: Any, source: Any, epsilon: float | None, as_json: bool) -> None:
+    from mmd_scale.results.estimates import aligned, shown
+    from mmd_scale.results.state import plain
+
+    facts, text = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}, repr(fit)
+    if epsilon is not None:
+        wide = fit.sensitivity(
+            source.data, epsilon, covariates=source.covariates, **_for_each_row(source)
+        )
+        facts["sensitivity"] = {"epsilon": epsilon, "intervals": plain(wide.to_dict("index"))}
+        rows = [
+            (str(r.Index), shown(r.lower, r.stderr), shown(r.upper, r.stderr))
+            for r in wide.itertuples()
+            if r.stderr
+        ]
+        heading = f"95% intervals that allow for {100 * epsilon:g}% of bad rows, wherever they lie:"
+        text = "\n".join([text, heading, *aligned([("", "lower", "upper"), *rows])])
+    show(json.dumps(facts) if as_json else text)
+
+
 def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
     import numpy as np
 
@@ -55,7 +84,7 @@ def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
 
 
 def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
-    from mmd_scale.results.fit import aligned, shown
+    from mmd_scale.results.estimates import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
         (label, *(f"{v:.3g}" if key == "sd" else shown(v, own["sd"]) for key, v in own.items()))
@@ -65,8 +94,9 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     details = [shape.format(facts[key]) for key, shape in shapes.items() if key in facts]
     sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
     model = facts["model"] + " regression" * ("covariate" in posterior.dims)
+    errors = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
     heading = f"MMD posterior of {model} from {facts['n']:,} rows ({facts['sampler']})"
-    return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + "."])
+    return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + ".", *errors])
 
 
 def write_scores(fit: Any, source: Any, name: str) -> None:
@@ -75,7 +105,9 @@ def write_scores(fit: Any, source: Any, name: str) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
 
-    scores = fit.outlier_scores(source.data, source.covariates)
+    scores = fit.outlier_scores(
+        source.data, source.covariates, **_for_each_row(source, "offset", "trials")
+    )
     blocks = [scores] if isinstance(scores, np.ndarray) else (b.compute() for b in scores.blocks)
     schema, first = pa.schema({"row": pa.int64(), "outlier_score": pa.float64()}), 1
     kind = csv.CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
@@ -90,7 +122,9 @@ def write_scores(fit: Any, source: Any, name: str) -> None:
 def draw_fit(fit: Any, source: Any, name: str) -> None:
     from mmd_scale.results import plots
 
-    plots.plot_fit(fit, source.data, source.covariates).savefig(name, dpi=130)
+    plots.plot_fit(fit, source.data, source.covariates, **_for_each_row(source)).savefig(
+        name, dpi=130
+    )
     note(f"Drew {name}.")
 
 
@@ -99,5 +133,7 @@ def draw_posterior(tree: Any, source: Any, name: str) -> None:
 
     second = Path(name).with_stem(Path(name).stem + "-predictive")
     plots.plot_posterior(tree).savefig(name, dpi=130)
-    plots.plot_predictive(tree, source.data, covariates=source.covariates).savefig(second, dpi=130)
+    plots.plot_predictive(
+        tree, source.data, covariates=source.covariates, **_for_each_row(source)
+    ).savefig(second, dpi=130)
     note(f"Drew {name} and {second}.")

@@ -97,17 +97,17 @@ def distance_quantile(sample: Array, level: float) -> float:
     return float(unit * np.quantile(distances[distances > 0], level, overwrite_input=True))
 
 
-def bulk_distances(column: Array) -> Array:
+def bulk_distances(column: Array, unit: float) -> Array:
     """The rows' sorted distances from their median, short of any that lie beyond a void.
 
-    Moving those further away changes nothing.
+    Moving those further away changes nothing. A bulk of equal rows is a ``unit`` wide.
     """
     distances = np.sort(np.abs(column - np.median(column)))
     gaps = distances[math.ceil(0.55 * len(column)) - 1 :]
-    gaps = gaps[gaps > 0]
+    gaps = gaps if gaps[0] else np.r_[unit, gaps[gaps > unit]]
     # In a very skewed law even neighbours differ by large factors.
     jumps = np.diff(np.log(gaps))
-    usual = np.median(jumps) if len(jumps) else 0.0
+    usual = np.median(jumps) if len(jumps) > 2 else 0.0
     voids = np.flatnonzero(jumps > max(math.log(_VOID), 12 * usual))
     return distances[distances <= gaps[voids[0]]] if len(voids) else distances
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import numbers
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from mmd_scale.types import Array
 
 #: The size that a stored array's small chunks are joined to.
 CHUNK_BYTES = 2**24
+_LEAST_PARTS = 64
 
 
 class Labelled(NamedTuple):
@@ -46,9 +48,21 @@ def as_rows(
     if array.size <= SMALL:  # false for an unknown size
         passes.count += 1
         return Rows.of(np.asarray(array.compute()), copied=True, **details)
-    lengths = None if np.isnan(array.shape[0]) else list(array.chunks[0])
+    lengths = None if np.isnan(array.shape[0]) else _fused(array.chunks[0], array.shape[1])
+    if lengths and len(lengths) < array.numblocks[0]:
+        array = array.rechunk({0: tuple(lengths)}, method="tasks")
     d = array.shape[1] - len(cleaner.riders)
     return Rows(list(array.to_delayed().ravel()), d, lengths, **details)
+
+
+def _fused(lengths: Sequence[int], width: int) -> list[int]:
+    """Runs of small chunks as one, since a task costs as much as a hundred thousand numbers."""
+    least, fused = min(CHUNK_BYTES // 16 // width, sum(lengths) // _LEAST_PARTS), [0]
+    for length in lengths:
+        if fused[-1] and fused[-1] + length > least:
+            fused.append(0)
+        fused[-1] += length
+    return fused
 
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:

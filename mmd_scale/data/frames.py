@@ -7,6 +7,9 @@ from typing import Any
 
 import dask
 
+#: Marks a table whose index is only its rows' positions.
+POSITIONAL = "mmd_scale_positional"
+
 
 def is_a(value: Any, module: str, *names: str) -> bool:
     """``isinstance`` that does not import the module."""
@@ -47,4 +50,6 @@ def _plain(frame: Any, library: str) -> Any:
         for name, dtype in frame.schema.items()
         if type(dtype) in casts or (dtype == nw.Boolean and frame[name].null_count())
     ]
-    return (frame.with_columns(changed) if changed else frame).to_pandas()
+    table = (frame.with_columns(changed) if changed else frame).to_pandas()
+    table.attrs[POSITIONAL] = True
+    return table

@@ -12,6 +12,7 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
+from mmd_scale.data.packing import Packing
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
@@ -21,8 +22,9 @@ SMALL = 2**16
 _MOST_BLOCKS, _LEAST_BLOCK = 256, 2**14
 # In standard units nothing is lost beyond this distance, and its square cannot overflow.
 _FAR = 1e140
-#: The rider that weights the rows.
-WEIGHT = "weight"
+#: Riders: a row's sampling weight, how many equal rows it stands for, and its cluster's number.
+WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
+_DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time
 
 
 class Block(NamedTuple):
@@ -44,6 +46,11 @@ class Block(NamedTuple):
     def weights(self) -> Array:
         """With ones where there are none."""
         return np.ones(len(self.x)) if self.weight is None else self.weight
+
+    @property
+    def counts(self) -> Array:
+        """How many rows of data each stands for."""
+        return self.extra[COUNT] if COUNT in self.extra else np.ones(len(self.x))
 
     @staticmethod
     def joined(blocks: Sequence[Block]) -> Block:
@@ -79,7 +86,10 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Turns a raw part into a Block. The part's last columns are the ``riders``, by name."""
+    """Turns a raw part into a Block. The part's last columns are the ``riders``, by name.
+
+    With a ``packing``, blocks stay packed and in the user's units until they are ``spread``.
+    """
 
     name: str = "data"
     omit: bool = False
@@ -88,24 +98,41 @@ class Cleaner:
     labels: tuple[str, ...] | None = None
     demand: Demand | None = None
     riders: tuple[str, ...] = ()
+    packing: Packing | None = None
 
     def __call__(self, part: Any, start: int | None = None) -> Block:
         x, weight, extra, _ = part if isinstance(part, Block) else self._checked(part, start)
-        return Block(self.standardise(x), weight, extra, start or 0)
+        return Block(x if self.packing else self.standardise(x), weight, extra, start or 0)
+
+    def spread(self, block: Block) -> Block:
+        """A block of this cleaner's, with a column for every covariate."""
+        return (
+            block._replace(x=self.standardise(self.packing.dense(block.x)))
+            if self.packing
+            else block
+        )
 
     def _checked(self, part: Any, start: int | None) -> Block:
         x = np.asarray(part, dtype=np.float64)
         if self.demand:
             first = x[:, :1]
             self._refuse(~(self.demand.test(first) | np.isnan(first)), start, *self.demand[1:])
+        d = x.shape[1] - len(self.riders)
+        for k, name in enumerate(self.riders, d):
+            if name != CLUSTER:
+                self._refuse(x[:, k : k + 1] < 0, start, "a negative value", "correct it", k)
+            if name == COUNT:
+                parts = x[:, k : k + 1] > np.floor(x[:, k : k + 1])
+                self._refuse(parts, start, "a fraction", "sampling weights go in weights", k)
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
                 self._refuse(np.isnan(x), start, "NaN", "remove it, or give nan_policy='omit'")
             x = x[~np.isnan(x).any(axis=1)]
-        d = x.shape[1] - len(self.riders)
         extra = dict(zip(self.riders, x[:, d:].T, strict=True))
-        return Block(x[:, :d], extra.pop(WEIGHT, None), extra)
+        factors = [extra[name] for name in (WEIGHT, COUNT) if name in extra]
+        block = Block(x[:, :d], functools.reduce(np.multiply, factors) if factors else None, extra)
+        return block if block.weight is None or block.weight.all() else block.cut(block.weight > 0)
 
     def standardise(self, x: Array) -> Array:
         if self.centre is None:
@@ -115,13 +142,15 @@ class Cleaner:
             z /= self.scale
         return np.clip(z, -_FAR, _FAR, out=z)
 
-    def _refuse(self, bad: Array, start: int | None, what: str, advice: str) -> None:
+    def _refuse(
+        self, bad: Array, start: int | None, what: str, advice: str, first: int = 0
+    ) -> None:
         if bad.any():
             row, column = np.argwhere(bad)[0]
             known = start is not None and not (self.omit and start)
             where = f" in row {start + row}" if known else ""
             where += f" (column {column})" if bad.shape[1] > 1 and not self.labels else ""
-            name = self.labels[column] if self.labels else self.name
+            name = self.labels[first + column] if self.labels else self.name
             raise ValueError(f"{name} holds {what}{where}: {advice}")
 
 
@@ -131,7 +160,8 @@ class Rows:
 
     ``lengths`` is unknown for a Dask dataframe, and provisional where missing rows are left
     out, until ``survey`` has read the data. That also fills in ``subsample``, whose rows are
-    spread over all the data and shuffled, so that any first few are a subsample too.
+    spread over all the data and shuffled, so that any first few are a subsample too. It takes a
+    larger ``pilot`` where that is asked for, and ``runs`` of neighbouring rows, (run, row, d).
     Weighted parts say which ``totals`` they stand for. A pass over parts that were
     ``copied`` from a lazy source does not count as a read of it.
     """
@@ -143,6 +173,8 @@ class Rows:
     totals: Totals | None = None
     columns: tuple[str, ...] | None = None
     subsample: Array = field(default_factory=lambda: np.empty((0, 0)))
+    pilot: Block | None = None
+    runs: Array | None = None
     left_out: int = 0
     passes: Passes = field(default_factory=Passes)
     copied: bool = False
@@ -178,6 +210,11 @@ class Rows:
         return self.totals.weight if self.totals else self.size
 
     @property
+    def all_sampled(self) -> bool:
+        """Whether the subsample holds every row."""
+        return self.count <= len(self.subsample) and WEIGHT not in self.cleaner.riders
+
+    @property
     def lazy(self) -> bool:
         return isinstance(self.parts[0], Delayed)
 
@@ -188,10 +225,25 @@ class Rows:
         return [0, *itertools.accumulate(self.lengths[:-1])]
 
     def reduce(
-        self, function: Callable[[Block], Any], label: str, combine: Callable[[Any], Any] = sum
+        self,
+        function: Callable[[Block], Any],
+        label: str,
+        combine: Callable[[Any], Any] = sum,
+        packed: bool = False,
     ) -> Any:
-        """One pass: ``function`` of every block, combined in a fixed order."""
+        """One pass: ``function`` of every block, combined in a fixed order.
+
+        A function that can take ``packed`` blocks is given them as they are.
+        """
+        if self.cleaner.packing and not packed:
+            function = functools.partial(_by_tiles, function, self.cleaner, combine)
         return self.read(functools.partial(_on_block, function, self.cleaner), label, combine)
+
+    def holding(self, block: Block) -> Rows:
+        """Some of these rows as they were surveyed, such as the pilot, in this view's units."""
+        cleaner = replace(self.cleaner, riders=())
+        totals = Totals(len(block.x), float(block.weights.sum()))
+        return Rows([block], self.d, [len(block.x)], cleaner, totals, subsample=self.subsample)
 
     def read(self, function: Callable[..., Any], label: str, combine: Callable[[Any], Any]) -> Any:
         """One pass: ``function`` of every raw part and its start."""
@@ -207,14 +259,16 @@ class Rows:
         """The same rows as (x - centre) / scale."""
         cleaner = replace(self.cleaner, centre=centre, scale=scale)
         subsample = cleaner.standardise(self.subsample)
-        if len(self.parts) == 1 and not self.lazy:
+        if len(self.parts) == 1 and not self.lazy and not cleaner.packing:
             return replace(self, parts=[cleaner(self.parts[0], 0)], subsample=subsample)
         return replace(self, cleaner=cleaner, subsample=subsample)
 
     def kept(self) -> Rows:
         """The same rows, held by the workers for the coming passes if they fit."""
         remote = len(self.parts) > 1 and execution.client() is not None
-        if not (self.lazy or remote) or not execution.fits_in_memory(8.0 * self.size * self.d):
+        packing = self.cleaner.packing
+        width = len(self.cleaner.riders) + self.d - (packing.saved if packing else 0)
+        if not (self.lazy or remote) or not execution.fits_in_memory(8.0 * self.size * width):
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]
         self.passes.count += not self.copied
@@ -226,3 +280,11 @@ def _on_block(
     function: Callable[[Block], Any], cleaner: Cleaner, part: Any, start: int | None
 ) -> Any:
     return function(cleaner(part, start))
+
+
+def _by_tiles(
+    function: Callable[[Block], Any], cleaner: Cleaner, combine: Callable[[Any], Any], block: Block
+) -> Any:
+    tiles = (slice(i, i + _DENSE_TILE) for i in range(0, max(len(block.x), 1), _DENSE_TILE))
+    results = (function(cleaner.spread(block.cut(tile))) for tile in tiles)
+    return functools.reduce(lambda total, one: combine([total, one]), results)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mmd_scale.data.rows import Block, Rows, Totals
+from mmd_scale.data.rows import COUNT, Block, Rows, Totals
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
@@ -60,7 +60,12 @@ class Grid:
     def summarise(self, block: Block) -> Summary | None:
         """The summary of some rows, or None if it would exceed ``MOST_POINTS``."""
         d = len(self.widths)
-        return self._add(np.empty((0, d)), np.empty((0, ORDER**d)), block, len(block.x))
+        count = int(block.extra[COUNT].sum()) if COUNT in block.extra else len(block.x)
+        return self._add(np.empty((0, d)), np.empty((0, ORDER**d)), block, count)
+
+    def merge(self, summaries: Sequence[Summary | None]) -> Summary | None:
+        """On this grid, unless one of them has a coarser."""
+        return Summary.merge([*summaries, self.summarise(Block(np.empty((0, len(self.widths)))))])
 
     def _add(self, cells: Array, sums: Array, block: Block, count: int) -> Summary | None:
         from mmd_scale.data.summary_loops import bin_loop
@@ -76,7 +81,9 @@ class Grid:
                     *rows, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
                 )
                 if done:
-                    summary = Summary(self, full, totals, Block(*block.cut(sparse)[:2]), count)
+                    summary = Summary(
+                        self, full, totals, Block(*Block(*block[:2]).cut(sparse)[:2]), count
+                    )
                     return summary if summary.size <= MOST_POINTS else None
         return None
 

@@ -1,63 +1,94 @@
-"""The first pass: count the rows, check them, take a subsample, and summarise if asked."""
+"""The first pass: count the rows, check them, take samples of them, and summarise if asked."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mmd_scale.data.rows import SMALL, WEIGHT, Block, Cleaner, Rows, Totals
-from mmd_scale.data.summary import Grid, Summary
+from mmd_scale.data.rows import COUNT, SMALL, WEIGHT, Block, Cleaner, Rows, Totals
 from mmd_scale.types import Array
 
 #: Rows enough for a bandwidth and starts within a few per cent, and few enough to cost nothing.
 SUBSAMPLE = 4096
+_RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
+_GATHERED = 2**23  # numbers, up to which rows of unknown length come back whole
+
+
+class Summariser(Protocol):
+    def summarise(self, block: Block) -> Any: ...
+    def merge(self, summaries: Any) -> Any: ...
 
 
 class _Seen(NamedTuple):
+    """``lengths`` and ``counts`` are each part's, in points and in the rows that they stand for."""
+
     lengths: list[int]
+    counts: list[int]
     left_out: int
     weight: float
-    picked: list[Array]
+    picked: list[Block]
     whole: list[Block] | None
-    summary: Summary | None
+    summary: Any
 
 
-def survey(rows: Rows, grid: Grid | None = None) -> tuple[Rows, Summary | None]:
-    """Rows with true lengths and a subsample that no chunking changes.
+def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) -> tuple[Rows, Any]:
+    """Rows with true lengths and samples that no chunking changes; and their summary.
 
-    That takes one pass, or two where the lengths were unknown or rows were left out.
+    That takes one pass, or two for much data whose rows were not counted or were left out.
+    ``pilot`` gives the size of the pilot from the number of rows.
     """
-    seen = _read(rows, grid)
-    if not sum(seen.lengths):
-        cause = "every row has a missing value" if seen.left_out else "it has no rows"
-        raise ValueError(f"{rows.cleaner.name} is empty: {cause}")
-    settled = seen.lengths == rows.lengths
+    counted, known = COUNT in rows.cleaner.riders, rows.lengths is not None
+    places = _places(rows.size, pilot) if known and not counted else []
+    # Data that proves small comes back whole, which spares it every later pass.
+    room = _GATHERED if not known else SMALL * (len(rows.parts) == 1)
+    seen = _read(rows, places, {}, room // len(rows.parts) if room else -1, summariser)
+    _check(rows, seen)
+    settled, count = seen.lengths == rows.lengths and not counted, sum(seen.counts)
     rows = replace(rows, lengths=seen.lengths, left_out=rows.left_out + seen.left_out)
-    if WEIGHT in rows.cleaner.riders:
-        rows = replace(rows, totals=Totals(rows.size, seen.weight))
+    if counted or WEIGHT in rows.cleaner.riders:
+        rows = replace(rows, totals=Totals(count, seen.weight))
+    picked, places = seen.picked, _places(count, pilot)
     if seen.whole is not None:
         block = Block.joined(seen.whole)
         local, copied = Rows.of(block), rows.copied or rows.lazy
         rows = replace(rows, parts=local.parts, lengths=local.lengths, copied=copied)
-        picked = block.x[_picks(len(block.x))]
-    else:
-        picked = np.concatenate((seen if settled else _read(rows, None)).picked)
-    order = np.random.default_rng(0).permutation(len(picked))
-    return replace(rows, subsample=picked[order]), seen.summary
+        picked = _picked(block, places, 0)
+    elif not settled:
+        before = dict(zip(rows.starts, np.cumsum([0, *seen.counts[:-1]]).tolist(), strict=True))
+        picked = _read(rows, places, before, -1, None).picked
+    sample, runs = (rows.cleaner.spread(block) for block in picked[:2])
+    x = sample.x[_in_proportion(sample.extra.get(WEIGHT))] if sample.extra else sample.x
+    return replace(
+        rows,
+        subsample=x[np.random.default_rng(0).permutation(len(x))],
+        runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not counted else None,
+        pilot=Block(picked[2].x, picked[2].extra.get(WEIGHT)) if len(picked[2].x) else None,
+    ), seen.summary
+
+
+def _check(rows: Rows, seen: _Seen) -> None:
+    name, weighted = rows.cleaner.name, [r for r in rows.cleaner.riders if r in (WEIGHT, COUNT)]
+    if not sum(seen.lengths):
+        if weighted and not seen.left_out:
+            raise ValueError(f"{' or '.join(weighted)} are all zero, so {name} has no rows")
+        cause = "every row has a missing value" if seen.left_out else "it has no rows"
+        raise ValueError(f"{name} is empty: {cause}")
+    if sum(seen.counts) > 2**50 or not np.isfinite(seen.weight):
+        raise ValueError(f"{' and '.join(weighted)} add up to more than can be counted")
 
 
 def with_variation(rows: Rows) -> Rows:
     """Rows whose subsample varies in every column in which the data does."""
     flat = (rows.subsample == rows.subsample[0]).all(axis=0)
-    if not flat.any() or rows.count <= SUBSAMPLE:
+    if not flat.any() or rows.all_sampled:
         return rows
     look = functools.partial(_unusual, rows.subsample[0], flat)
-    found = rows.reduce(look, "find-variation", np.concatenate)
-    extra = _unusual(rows.subsample[0], flat, Block(found))
-    return replace(rows, subsample=np.concatenate([extra, rows.subsample]))
+    found = rows.reduce(look, "find-variation", lambda each: look(Block(np.concatenate(each))))
+    return replace(rows, subsample=np.concatenate([found, rows.subsample]))
 
 
 def _unusual(usual: Array, flat: Array, block: Block) -> Array:
@@ -65,45 +96,79 @@ def _unusual(usual: Array, flat: Array, block: Block) -> Array:
     return block.x[np.unique(np.concatenate(first))]
 
 
-def _picks(n: int) -> Array:
+def _spread(n: int, size: int) -> Array:
     """One row from each of many equal stretches, since files are often sorted."""
-    if n <= SUBSAMPLE:
-        return np.arange(n)
-    edges = np.arange(SUBSAMPLE + 1) * n // SUBSAMPLE
+    if n <= size or not size:
+        return np.arange(min(n, size))
+    edges = np.arange(size + 1) * (n // size) + np.arange(size + 1) * (n % size) // size
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
-def _read(rows: Rows, grid: Grid | None) -> _Seen:
-    picks = np.empty(0, int) if rows.lengths is None else _picks(rows.size)
-    # Data that proves small comes back whole, which spares it every later pass.
-    gather = rows.lengths is None or len(rows.parts) == 1
-    keep = SMALL // len(rows.parts) if gather else -1
-    look = functools.partial(_look, rows.cleaner, picks, keep, grid)
-    return rows.read(look, "summarise" if grid else "subsample", _join)
+def _run_shape(n: int) -> tuple[int, int]:
+    count = min(_RUNS, n // _SHORTEST_RUN)
+    return count, min(n // max(count, 1), _LONGEST_RUN)
+
+
+def _places(n: int, pilot: Any) -> list[Array]:
+    """The rising positions of the subsample, of the runs and of the pilot."""
+    count, length = _run_shape(n)
+    runs = (np.arange(count) * (n // max(count, 1)))[:, None] + np.arange(length)
+    return [_spread(n, SUBSAMPLE), runs.ravel(), _spread(n, pilot(n) if pilot else 0)]
+
+
+def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
+    """A row that stands for several is picked as they would be."""
+    ends = np.cumsum(block.extra[COUNT]) if COUNT in block.extra and len(block.x) else None
+    span = [before, before + (len(block.x) if ends is None else int(ends[-1]))]
+    own = (each[slice(*np.searchsorted(each, span))] - before for each in places)
+    return [block.cut(at if ends is None else np.searchsorted(ends, at, "right")) for at in own]
+
+
+def _in_proportion(weights: Array | None) -> Any:
+    """As many rows again, each about as often as its weight says."""
+    if weights is None:
+        return slice(None)
+    levels = (np.arange(len(weights)) + 0.5) / len(weights)
+    return np.searchsorted(np.cumsum(weights / weights.sum())[:-1], levels)
+
+
+def _read(
+    rows: Rows, places: list[Array], before: Mapping[Any, int], keep: int, by: Summariser | None
+) -> _Seen:
+    look = functools.partial(_look, rows.cleaner, places, before, keep, by)
+    return rows.read(look, "summarise" if by else "subsample", functools.partial(_join, by))
 
 
 def _look(
-    cleaner: Cleaner, picks: Array, keep: int, grid: Grid | None, part: Any, start: int | None
+    cleaner: Cleaner,
+    places: list[Array],
+    before: Mapping[Any, int],
+    keep: int,
+    by: Summariser | None,
+    part: Any,
+    start: int | None,
 ) -> _Seen:
     block = cleaner(part, start)
-    x = block.x
-    own = picks - (start or 0)
-    picked = x[own[(own >= 0) & (own < len(x))]]
-    whole = [block] if x.size <= keep else None
-    left_out = 0 if isinstance(part, Block) else len(part) - len(x)
-    weight = len(x) if block.weight is None else float(block.weight.sum())
+    size, shorter = len(block.x), not isinstance(part, Block) and len(block.x) < len(part)
     return _Seen(
-        [len(x)], left_out, weight, [picked], whole, grid.summarise(block) if grid else None
+        [size],
+        [int(block.extra[COUNT].sum()) if COUNT in block.extra else size],
+        int(np.isnan(np.asarray(part, float)).any(axis=1).sum()) if shorter else 0,
+        size if block.weight is None else float(block.weight.sum()),
+        _picked(block, places, before.get(start, start or 0)),
+        [block] if block.x.size <= keep else None,
+        by.summarise(block) if by else None,
     )
 
 
-def _join(group: list[_Seen]) -> _Seen:
+def _join(by: Summariser | None, group: list[_Seen]) -> _Seen:
     complete = all(seen.whole is not None for seen in group)
     return _Seen(
         [length for seen in group for length in seen.lengths],
+        [count for seen in group for count in seen.counts],
         sum(seen.left_out for seen in group),
         sum(seen.weight for seen in group),
-        [np.concatenate([rows for seen in group for rows in seen.picked])],
+        [Block.joined(each) for each in zip(*(seen.picked for seen in group), strict=True)],
         [x for seen in group for x in seen.whole or ()] if complete else None,
-        Summary.merge([seen.summary for seen in group]),
+        by.merge([seen.summary for seen in group]) if by else None,
     )

@@ -29,6 +29,7 @@ from mmd_scale.regression import Regression
 from mmd_scale.types import Array
 
 _PILOT_ROWS, _PILOT_ITERATIONS = 1024, 50  # which place the law well within a rung of the ladder
+_PILOT_TOLERANCE = 1e-6
 _ROUNDS = 3
 _SPIKE = 30  # the ratio of two quantiles of the distances. It is 2.4 for a normal law.
 _RUNGS = 9  # the widest ones, under which efficiency only falls
@@ -45,7 +46,7 @@ def efficient(model: M, sample: Array, rebuild: Callable[[float], M]) -> M:
     if adviser(model) is None:
         return model
     least, sample = float(model.bandwidth[0]), sample[:_PILOT_ROWS]
-    distances = bulk_distances(sample[:, 0])
+    distances = bulk_distances(sample[:, 0], least)
     rungs = least * 2.0 ** np.arange(np.log2(max(distances[-1] / least, 1)) + 1e-9)
     # Under a kernel that sees only a spike, even the first fit would take the rest for outliers.
     middle, high, highest = np.quantile(distances, [0.5, 0.9, 0.99])
@@ -64,7 +65,7 @@ def efficient(model: M, sample: Array, rebuild: Callable[[float], M]) -> M:
             contamination=Contaminated(),
             rule=SummaryRule(None, None),
         )
-        pilot, minima = search(pilot.on(Outcome(None, None)), _PILOT_ITERATIONS)
+        pilot, minima = search(pilot.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
         theta, current = pilot.contamination.own(minima.thetas[0]), float(model.bandwidth[0])
         advise = adviser(pilot.model)
         assert advise
@@ -111,7 +112,7 @@ def _by_variance(
     # Few rows lie in a spike's tail. Under a narrow kernel each stands alone, as an outlier
     # does, and neither the first fit nor the asymptotic variance shows that.
     middle, far = _quantiles(np.abs(law.x[:, 0] - centre), law.weights, [0.5, 0.9])
-    tail = np.quantile(bulk_distances(sample[:, 0]), 0.99) * (far > _SPIKE * middle)
+    tail = np.quantile(bulk_distances(sample[:, 0], ladder[0]), 0.99) * (far > _SPIKE * middle)
     ladder = ladder[: max(np.searchsorted(ladder, max(high - low, 2 * tail) / 2), 1)][-_RUNGS:]
     if len(ladder) == 1:
         return float(ladder[0])

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mmd_scale.engine.problem import Problem
+from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.search import as_function, refine, search
 from mmd_scale.engine.small_sample import Smallness, corrected
 from mmd_scale.inference import lattice
@@ -15,7 +15,11 @@ from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.descent import Minima, distinct
 from mmd_scale.inference.newton import Local, polish
 from mmd_scale.inference.proposal import normalised
-from mmd_scale.types import Array
+from mmd_scale.inference.surrogate import Surrogate, polish_in_few_passes
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.score_table import scorer
+from mmd_scale.objectives.variance import Spread, ratios
+from mmd_scale.types import Array, Loss
 
 _LOG_THOUSAND = 7
 
@@ -26,6 +30,7 @@ class Estimate:
 
     ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
     values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
+    ``spread`` is what weighted or dependent rows make of J, and is already in ``local``.
     """
 
     problem: Problem
@@ -33,10 +38,33 @@ class Estimate:
     local: Local
     converged: bool
     error: Array
-    calibration: Calibration | None
     rivals: Minima
     smallness: Smallness
+    spread: Spread | None = None
     steps: Minima | None = None
+
+    @cached_property
+    def calibration(self) -> Calibration | None:
+        """Where J rests on few groups, a posterior is as wide as a t interval."""
+        at, integer = self.local.at, self.problem.space.integer
+        used = ~integer & ~self.local.undetermined
+        if integer.all():  # whole steps show the curvature
+            at, used = self.problem.objective().curvature(self.theta, np.eye(len(integer))), integer
+        spread = at.score_covariance
+        if self.spread:  # fewer groups than parameters leave directions in which J is 0
+            spread = self.spread.widening**2 * spread
+            if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(spread):
+                spread = spread + 0.01 * self.spread.independent
+        found = calibrate(at.hessian, spread, self.local.n, used)
+        return Calibration(found.alpha if found else self.local.n) if integer.any() else found
+
+    @cached_property
+    def effects(self) -> Array:
+        """Each coordinate's variance, over that from as many independent and unweighted rows."""
+        if self.spread is None:
+            return np.ones(len(self.theta))
+        own = ratios(self.spread.covariance, self.spread.independent, self.local.inverse)
+        return own * self.local.n / self.spread.rows
 
     @property
     def covariance(self) -> Array:
@@ -52,6 +80,21 @@ class Estimate:
         """B / A: the share of the rows that the model accounts for."""
         a, b = self.local.at.terms
         return float(b / a) if a > 0 else 0.0
+
+    @property
+    def kind_of_errors(self) -> str:
+        variance, groups = self.problem.variance, iter(self.spread.groups if self.spread else ())
+        kinds = []
+        if variance.clustered:
+            keys, _, folded = next(groups)
+            kinds.append(
+                f"in clusters, dealt into {len(keys):,} folds"
+                if folded
+                else f"in {len(keys):,} clusters"
+            )
+        kinds += ["in serial order"] * bool(variance.stretches)
+        rows = "weighted rows" if variance.weighted else "rows"
+        return f"{rows} {' and '.join(kinds)}" if kinds else f"independent {rows}"
 
     @property
     def labels(self) -> Array:
@@ -73,11 +116,17 @@ class Estimate:
             return self
         held = contamination.coordinate(len(self.theta))
         start, movable = contamination.clipped(self.theta), self.local.movable & ~held
-        function = as_function(problem.small_objective())
-        start = lattice.minimise(function, start[None], problem.space.integer, movable).thetas[0]
-        theta, local, converged = polish(problem.objective(), start, movable)
+        loss: Loss = problem.objective()
+        if (pilot := _pilot(problem)) and np.abs(start - self.theta).max() < 0.05:
+            loss = Surrogate.around(self.local, pilot)
+        elif problem.small or not problem.objective().criterion.closed:
+            function, integer = as_function(problem.small_objective()), problem.space.integer
+            start = lattice.minimise(
+                function, start[None], integer, movable, None, 1e-10, iterations=60
+            ).thetas[0]
+        theta, local, converged = polish(loss, start, movable)
         error = self.error + self.local.covariance * np.outer(held, held)
-        local, smallness = corrected(problem, local)
+        local, smallness = corrected(problem, local, self.spread)
         return replace(
             self, theta=theta, local=local, converged=converged, error=error, smallness=smallness
         )
@@ -108,9 +157,10 @@ def estimate(problem: Problem) -> Estimate:
         found = min([found, *others], key=lambda each: each.local.at.value)
     minima = distinct(minima)
     rivals = Minima(*(a[1:] for a in minima._replace(values=minima.values - minima.values[0])))
-    needed = problem.alpha or (found.calibration.alpha if found.calibration else problem.rows.count)
-    if (finer := found.problem.good_for(needed)) is not found.problem:
-        found = _finish(finer, found.theta)
+    if problem.summary:
+        needed = problem.alpha or (found.calibration or Calibration(problem.rows.count)).alpha
+        if (finer := found.problem.good_for(needed)) is not found.problem:
+            found = _finish(finer, found.theta)
     return _with_steps(replace(found, rivals=rivals))
 
 
@@ -119,27 +169,36 @@ def _finish(problem: Problem, theta: Array) -> Estimate:
     objective, integer = problem.objective(), problem.space.integer
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta[None], integer).thetas[0]
-    theta, local, converged = polish(objective, theta, ~integer, guide)
-    local, smallness = corrected(problem, local)
-    at, used = local.at, ~integer & ~local.undetermined
-    if integer.all():  # whole steps show the curvature
-        at, used = objective.curvature(theta, np.eye(len(theta))), integer
-    calibration = calibrate(at.hessian, at.score_covariance, objective.n, used)
-    if calibration and integer.any():
-        calibration = Calibration(calibration.alpha)
+    if pilot := _pilot(problem):
+        theta, local, converged = polish_in_few_passes(objective, pilot, theta, ~integer)
+    elif problem.small and objective.criterion.closed:  # the guide is the loss itself
+        theta, local, converged = polish(objective, theta, ~integer, known=guide)
+    else:
+        theta, local, converged = polish(objective, theta, ~integer, guide)
+    spread = None
+    if not problem.variance.plain:
+        whole = problem.every_row()
+        spread = problem.variance.measured(scorer(whole, theta), whole.rows, local.inverse)
+    local, smallness = corrected(problem, local, spread)
     none = Minima(np.empty((0, len(theta))), np.empty(0), np.empty(0, bool))
-    return Estimate(problem, theta, local, converged, error, calibration, none, smallness)
+    return Estimate(problem, theta, local, converged, error, none, smallness, spread)
+
+
+def _pilot(problem: Problem) -> Objective | None:
+    """Where it can save passes."""
+    if problem.rows.size <= MANY_ROWS or problem.rule.asked is False:
+        return None
+    pilot = problem.pilot_objective()
+    return pilot if pilot and not pilot.roughness and not problem.space.integer.any() else None
 
 
 def _with_steps(found: Estimate) -> Estimate:
     integer, objective = found.problem.space.integer, found.problem.objective()
     if not integer.any():
         return found
-    calibration = found.calibration or Calibration(float(objective.n))
-    value, depth = found.local.at.value, (_LOG_THOUSAND + 1) / calibration.alpha
+    assert found.calibration
+    value, depth = found.local.at.value, (_LOG_THOUSAND + 1) / found.calibration.alpha
     inverse = None if found.local.undetermined.any() else found.local.inverse
     steps = lattice.flood(as_function(objective), found.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)
-    return replace(
-        found, calibration=calibration, steps=steps, rivals=Minima(*(a[:0] for a in steps))
-    )
+    return replace(found, steps=steps, rivals=Minima(*(a[:0] for a in steps)))

@@ -15,7 +15,7 @@ from mmd_scale.inference.target import Target
 from mmd_scale.models.priors import Prior
 from mmd_scale.notes import Note, note
 from mmd_scale.objectives.contamination import CONTAMINATION
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Loss
 
 # Each mode is a component of the proposal, whose cost grows with their number.
 _MOST_STEPS, _MOST_RIVALS = 60, 6
@@ -31,7 +31,8 @@ class Gibbs(NamedTuple):
     notes: list[Note]
 
     @classmethod
-    def of(cls, found: Estimate, laws: Mapping[str, Any] | None) -> Gibbs:
+    def of(cls, found: Estimate, laws: Mapping[str, Any] | None, loss: Loss | None = None) -> Gibbs:
+        """On every row, unless another ``loss`` stands for them."""
         problem = found.problem
         calibration, notes = _calibration(found)
         # On clean rows the contamination is on its bound, and a posterior that is cut there
@@ -39,9 +40,11 @@ class Gibbs(NamedTuple):
         laws = laws or {}
         exact = problem.alpha or CONTAMINATION in laws
         space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
-        prior = Prior(space, laws, found.theta)
+        prior = Prior(space, laws, found.theta, list(found.labels))
         hessian = found.local.at.hessian
-        target = Target.around(problem.objective(), prior, calibration, found.theta, hessian)
+        target = Target.around(
+            loss or problem.objective(), prior, calibration, found.theta, hessian
+        )
         return cls(target, *_modes(found, target, prior), target.z(prior.draws), notes)
 
 

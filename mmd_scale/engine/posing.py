@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import functools
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.convert import as_rows
+from mmd_scale.data.early_summary import EarlySummary, settled
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.bandwidth import efficient
-from mmd_scale.engine.problem import Problem, tolerance
+from mmd_scale.engine.inputs import GIVEN, RIDERS, Inputs
+from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
 from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.catalogue import as_fixed, resolve
 from mmd_scale.objectives.contamination import contamination
-from mmd_scale.regression import preparation
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.regression import Regression, preparation
+from mmd_scale.regression.design import Design, TableDesign, response
+from mmd_scale.regression.families import family_named
+from mmd_scale.regression.formulas import FormulaDesign
 from mmd_scale.types import Array
 
 _MOST_PARAMETERS = 2_000  # whose Hessian then takes 32 MB, and seconds to decompose
 _ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
-_ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
+# From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
+_MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
+ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
 
 def check_model(model: Model) -> None:
@@ -39,74 +48,134 @@ def check_model(model: Model) -> None:
 
 
 def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
-    """One pass if the bandwidth is known, and otherwise two."""
-    if settings.covariates is not None:
+    """One pass, where the rows are counted and none is left out."""
+    if settings.covariates is not None or settings.formula is not None:
         return pose_regression(data, settings, alpha)
-    rows, kernel = as_rows(data, "data", settings.nan_policy), kernel_named(settings.kernel)
+    for name in GIVEN:
+        if getattr(settings, name) is not None:
+            raise ValueError(f"{name} is for a regression: give covariates or a formula too")
+    inputs, kernel = Inputs.of(data, None, vars(settings)), kernel_named(settings.kernel)
+    rows = inputs.rows(settings.nan_policy)
     model = resolve(settings.model, settings.fixed, rows.d)
     check_model(model)
-    gamma = bandwidths.given(settings.bandwidth, rows.d)
-    if gamma is None and settings.bandwidth == "robust":
-        gamma = model.known_bandwidth()
-    rule = SummaryRule.of(settings.summary, kernel, rows.d)
+    gamma, rule = known_bandwidth(model, settings), SummaryRule.of(settings.summary, kernel, rows.d)
 
-    def grid_for(rows: Rows) -> Grid | None:
-        if gamma is None or not rule.wants(rows):
-            return None
+    def grid_for(rows: Rows, gamma: Array) -> Grid:
         n = 10**10 if rows.lengths is None else rows.count
         allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
         return Grid.within(
-            min(allowed, _ONE_COLUMN_TOLERANCE) if rows.d == 1 else allowed, kernel, gamma
+            min(allowed, ONE_COLUMN_TOLERANCE) if rows.d == 1 else allowed, kernel, gamma
         )
 
     # With one column the tolerance does not depend on n, which may not be known yet.
-    early = grid_for(rows) if rows.d == 1 or rows.lengths else None
-    rows, found = survey(rows, early)
+    early: Grid | EarlySummary | None = None
+    if rule.wants(rows) and gamma is not None and (rows.d == 1 or rows.lengths):
+        early = grid_for(rows, gamma)
+    elif rule.wants(rows) and rows.d == 1 and len(rows.parts) > 1:
+        early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE)
+    rows, found = survey(rows, early, None if rule.wants(rows) else _pilot_size(rows.d))
     rows = model.admitted(rows)
-    declared, by_rule = model, gamma is None
+    model = bound(model, rows, settings, gamma)
+    if rule.wants(rows) and not isinstance(early, Grid):
+        grid = grid_for(rows, model.bandwidth)
+        found = settled(found, rows, grid) if early else summarise(rows, grid)
+    problem = posed(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    return problem.on(rule.outcome(rows, found))
 
-    def bound(bandwidth: Any) -> Model:
-        return declared.bound(_frame(rows, np.zeros(rows.d) + bandwidth, kernel, settings.seed))
 
-    model = bound(model.bandwidth_by_rule(settings.bandwidth, rows.subsample) if by_rule else gamma)
-    if by_rule and settings.bandwidth == "robust":
-        model = efficient(model, rows.subsample, bound)
-    gamma = model.bandwidth
-    if early is None and (grid := grid_for(rows)):
-        found = summarise(rows, grid)
-    return _problem(model, rows, settings, rule=rule, alpha=alpha).on(rule.outcome(rows, found))
+def known_bandwidth(model: Model, settings: Settings) -> Array | None:
+    gamma = bandwidths.given(settings.bandwidth, model.d)
+    return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
+
+
+def bound(model: Model, rows: Rows, settings: Settings, gamma: Array | None) -> Model:
+    """The model in standard units, at a known bandwidth or else at the rule's."""
+
+    def at(bandwidth: Any) -> Model:
+        kernel = kernel_named(settings.kernel)
+        return model.bound(_frame(rows, np.zeros(rows.d) + bandwidth, kernel, settings.seed))
+
+    if gamma is not None:
+        return at(gamma)
+    first = at(model.bandwidth_by_rule(settings.bandwidth, rows.subsample))
+    return efficient(first, rows.subsample, at) if settings.bandwidth == "robust" else first
 
 
 def pose_regression(
-    response: Any, settings: Settings, alpha: float | None = None, allow_separation: bool = False
+    data: Any,
+    settings: Settings,
+    alpha: float | None = None,
+    allow_separation: bool = False,
 ) -> Problem:
-    rule, kernel = (
-        SummaryRule(settings.summary, "a regression has no summary"),
-        kernel_named(settings.kernel),
-    )
-    rows, model = preparation.declared(
-        response, settings.covariates, settings.model, as_fixed(settings.fixed), settings.nan_policy
-    )
+    rule = SummaryRule(settings.summary, "a regression has no summary")
+    inputs, rows, model = _declared(data, settings)
     check_model(model)
     if settings.estimate_contamination and model.family.demand:
         raise ValueError(
             f"estimate_contamination is impossible for responses that are {model.family.support}: "
             "none is far out"
         )
+    # A subsample holds too few rows of each of hundreds of levels.
+    pilot = functools.partial(min, _MOST_PILOT) if model.design.packing else _pilot_size(rows.d)
+    rows, kernel = survey(rows, None, pilot)[0], kernel_named(settings.kernel)
     rows, model = preparation.prepared(
         rows, model, kernel, settings.bandwidth, settings.seed, allow_separation
     )
-    if isinstance(settings.bandwidth, str) and settings.bandwidth == "robust":
-        rebuild = functools.partial(preparation.at_bandwidth, model, rows.subsample)
+    if (
+        isinstance(settings.bandwidth, str)
+        and settings.bandwidth == "robust"
+        and not model.design.packing
+    ):
+        rebuild = functools.partial(preparation.at_bandwidth, model, rows)
         model = efficient(model, rows.subsample, rebuild)
-    notes = tuple(preparation.notes(rows, model))
-    problem = _problem(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
+    details = {"notes": tuple(preparation.notes(rows, model)), "named": inputs.named}
+    problem = posed(model, rows, settings, rule=rule, alpha=alpha, **details)
     return problem.on(rule.outcome(rows, None))
 
 
-def _problem(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
-    share = contamination(settings.estimate_contamination)
-    return Problem(model=model, data=rows, rows=rows, contamination=share, **details)
+def _declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
+    """Rows that no pass has checked yet, and the model in the user's units."""
+    family, fixed = family_named(settings.model), dict(as_fixed(settings.fixed))
+    given, formula = dict(vars(settings)), settings.formula
+    if formula is not None and settings.covariates is not None:
+        raise ValueError("give formula or covariates, not both")
+    if family.takes_trials and "n" in fixed and given["trials"] is None:
+        given["trials"] = fixed.pop("n")  # SciPy's name for them
+    if family.takes_trials != (given["trials"] is not None):
+        raise ValueError(
+            "the binom model needs trials, a number or one for each row"
+            if family.takes_trials
+            else f"trials is for the binom model, not for {family.name}"
+        )
+    constants = {k: given.pop(k) for k in GIVEN if isinstance(given[k], numbers.Real)}
+    inputs = Inputs.of(data, settings.covariates, given, whole=formula is not None)
+    others = inputs.some((*GIVEN, *RIDERS))
+    if formula is None:
+        design: Design = TableDesign.of(inputs.covariates, [response(inputs.data), *others])
+    else:
+        design = FormulaDesign.of(formula, inputs.data, others)
+    if not design.intercept and fixed.setdefault("intercept", 0.0) != 0:
+        raise ValueError("the formula has no intercept, and fixed gives one")
+    model = Regression(
+        family, fixed, design, tuple(k for k in GIVEN if k in inputs.options), constants
+    )
+    return inputs, inputs.of_regression(model, settings.nan_policy), model
+
+
+def _pilot_size(d: int) -> Callable[[int], int]:
+    return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) * (n > MANY_ROWS)
+
+
+def posed(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
+    return Problem(
+        model=model,
+        data=rows,
+        rows=rows,
+        contamination=contamination(settings.estimate_contamination),
+        variance=Variance.of(rows, bool(settings.serial)),
+        check_order=settings.serial is None and settings.clusters is None,
+        **details,
+    )
 
 
 def _frame(rows: Rows, gamma: Array, kernel: Kernel, seed: int) -> Frame:

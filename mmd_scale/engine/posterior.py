@@ -61,6 +61,8 @@ class Method(ABC):
     options: ClassVar[tuple[str, ...]] = ("prior", "alpha")
     #: Whether it can draw parameters that are whole numbers.
     integers: ClassVar[bool] = True
+    #: Whether it can work on a ``loss``, among its options, that stands for the one on every row.
+    approximable: ClassVar[bool] = False
 
     @abstractmethod
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:

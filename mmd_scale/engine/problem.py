@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from mmd_scale.data.rows import Rows
@@ -16,7 +17,11 @@ from mmd_scale.notes import Note
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.variance import Variance
 from mmd_scale.types import Array
+
+#: From this many rows, passes are worth saving.
+MANY_ROWS = 2**18
 
 
 def tolerance(alpha: float) -> float:
@@ -29,6 +34,7 @@ class Problem:
     """``data`` is in the user's units. ``rows`` is it, or its summary, in standard units.
 
     ``alpha`` is the user's, if there is one. ``notes`` are what the rows alone show.
+    ``named`` are the options with a value for each row, each with its column if it named one.
     """
 
     model: Model
@@ -40,6 +46,9 @@ class Problem:
     why_exact: str | None = None
     alpha: float | None = None
     notes: tuple[Note, ...] = ()
+    variance: Variance = field(default_factory=Variance)
+    check_order: bool = False
+    named: Mapping[str, str | None] = field(default_factory=dict)
 
     def on(self, outcome: Outcome) -> Problem:
         """This problem on a summary, or on every row."""
@@ -70,7 +79,20 @@ class Problem:
         """The objective if it has few points, and otherwise that of the subsample."""
         if self.small:
             return self.objective()
+        if self.rows.cleaner.packing and (pilot := self.pilot_objective()):
+            return pilot
         rows = Rows([self.rows.subsample], self.rows.d, [len(self.rows.subsample)])
+        return replace(self.objective(), rows=rows)
+
+    def pilot_objective(self) -> Objective | None:
+        if self.summary or self.rows.pilot is None:
+            return None
+        return replace(self.objective(), rows=self.rows.holding(self.rows.pilot))
+
+    def every_row(self) -> Objective:
+        """The objective on the rows themselves, where ``rows`` may be their summary."""
+        frame = self.model.frame
+        rows = self.data.standardised(frame.centre, frame.bandwidth) if self.summary else self.rows
         return replace(self.objective(), rows=rows)
 
     def tuned(self, thetas: Array, level: int) -> Problem:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from mmd_scale.engine.methods.vi import APPROXIMATIONS
 from mmd_scale.engine.posing import pose
 from mmd_scale.engine.posterior import Posterior
 from mmd_scale.engine.settings import Settings
+from mmd_scale.engine.surrogate import posterior_on
 from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
 from mmd_scale.models.parameters import Space
@@ -55,10 +57,10 @@ class Sampling:
                 f"chains x draws x parameters is at least {size:,}, and the limit is {MOST_DRAWS:,}"
             )
 
-    def check(self, space: Space) -> None:
+    def check(self, space: Space, labels: Sequence[str] = ()) -> None:
         """Refuse what cannot be done with these parameters."""
         self.check_size(space.size)
-        priors.check(self.prior, [p.name for p, _ in space.free])
+        priors.check(self.prior, list(dict.fromkeys([*space.labels, *labels])))
         if space.integer.any() and not METHODS[self.method].integers:
             name = space.labels[space.integer.argmax()]
             raise ValueError(
@@ -67,9 +69,14 @@ class Sampling:
 
     def prepare(self, found: Estimate, seed: int) -> Posterior:
         options = {"prior": self.prior, "approximation": self.approximation}
-        return METHODS[self.method].prepare(found, seed, **options)
+        method = METHODS[self.method]
+        if not method.approximable:
+            return method.prepare(found, seed, **options)
+        return posterior_on(found, lambda loss: method.prepare(found, seed, loss=loss, **options))
 
     def posterior(self, data: Any, settings: Settings) -> Posterior:
         problem = pose(data, settings, None if self.alpha is None else float(self.alpha))
-        self.check(problem.space)
+        self.check(problem.space, problem.model.labels(problem.data.columns))
+        if settings.serial and settings.clusters is not None and self.method == "bootstrap":
+            raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
         return self.prepare(estimate(problem), settings.seed)

@@ -16,6 +16,7 @@ from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array
 
 _SCREENING_ROWS = 1024  # which rank the candidates well enough to choose a few
+_MANY_PARAMETERS = 40
 _DEAR = 1000  # nanoseconds for one row and one theta
 _LEFT_OUT = 1e-4  # a row is, if it is this much less close to the law than the law's own are
 _REARRANGEMENTS = 3
@@ -26,7 +27,9 @@ def as_function(objective: Objective) -> Function:
     return lambda thetas, _: objective.gradient(thetas)
 
 
-def search(problem: Problem, iterations: int = 200) -> tuple[Problem, Minima]:
+def search(
+    problem: Problem, iterations: int = 200, tolerance: float = 1e-10
+) -> tuple[Problem, Minima]:
     """The distinct minima, best first, from starts on all the rows and on each cluster."""
     sample, iterations = problem.rows.subsample, min(iterations, 100 if problem.model.dear else 200)
     problem = replace(problem, model=(model := problem.model.approached(sample, adam)))
@@ -44,11 +47,12 @@ def search(problem: Problem, iterations: int = 200) -> tuple[Problem, Minima]:
         )
     if not model.numerics.random:  # a coarse rule serves to find the valley
         problem = problem.tuned(starts[:3], -1)
-    if problem.small_objective().criterion.cost > _DEAR and problem.rows.size > _SCREENING_ROWS:
-        few = replace(problem, rows=Rows.of(sample[:_SCREENING_ROWS]))
-        starts = _minima(few, starts, 1e-6, iterations=iterations).thetas[:3]
+    dear = problem.objective().criterion.cost > _DEAR and not problem.rows.cleaner.packing
+    if dear and problem.rows.size > (count := max(_SCREENING_ROWS // 2, 40 * starts.shape[1])):
+        few = replace(problem, rows=Rows.of(sample[:count]))
+        starts = _minima(few, starts, 1e-5, iterations=min(iterations, 40)).thetas[:2]
         problem = problem.tuned(starts, -1 if model.numerics.levels else 0)
-    minima = _minima(problem, starts, 1e-10, iterations=iterations)
+    minima = _minima(problem, starts, tolerance, iterations=iterations)
     if problem.contamination.estimated and len(minima.values) > 1:
         minima = _inclusive(problem, minima)
     for _ in range(_REARRANGEMENTS):
@@ -100,6 +104,10 @@ def _minima(
     iterations: int = 200,
 ) -> Minima:
     objective, integer = problem.small_objective(), problem.space.integer
+    dear = len(integer) > _MANY_PARAMETERS or objective.criterion.cost > _DEAR
+    if local is None and objective.criterion.closed and dear:
+        local = measure(objective, starts[0], ~integer)  # BFGS would take as many steps to learn it
+        local = replace(local, at=local.at._replace(hessian=_stiffened(local.at.hessian)))
     inverse = None if local is None or local.undetermined.any() else local.inverse
     found = minimise(
         as_function(objective),
@@ -113,6 +121,12 @@ def _minima(
         iterations,
     )
     return distinct(found._replace(thetas=problem.canonical(found.thetas)))
+
+
+def _stiffened(hessian: Array) -> Array:
+    """Positive definite, also at a start from which the loss curves down."""
+    values, axes = np.linalg.eigh(hessian)
+    return (axes * np.maximum(np.abs(values), 0.05 * np.median(np.abs(values)))) @ axes.T
 
 
 def refine(problem: Problem, theta: Array) -> tuple[Problem, Array, Local, Array]:

@@ -22,11 +22,19 @@ class Settings:
     nan_policy: str = "raise"
     summary: bool | None = None
     seed: int = 0
+    weights: Any = None
+    counts: Any = None
+    clusters: Any = None
+    serial: bool | None = None
+    formula: Any = None
+    offset: Any = None
+    trials: Any = None
 
     def __post_init__(self) -> None:
         kernel_named(self.kernel)
         one_of("summary", self.summary, (None, True, False))
         one_of("estimate_contamination", self.estimate_contamination, (True, False))
+        one_of("serial", self.serial, (None, True, False))
         whole_number("seed", self.seed, 0)
 
 

@@ -16,12 +16,14 @@ from mmd_scale.data.rows import Block
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.newton import Local, measure
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.variance import Spread
 from mmd_scale.types import Array
 
 _STEP = 0.05  # in theta: wide, since the gain is itself made of differences
 # From this many effective rows the plain sandwich covers 94%. The corrections are whole at half.
 _MANY = 250
 _MOST_PARAMETERS = 60  # with more, the fitted law's own Hessian costs more than the fit
+_BIAS_MATTERS = 1000  # rows over the coefficients squared, past which the bias is 4% of an error
 _ROWS = 512  # of covariates, which stand for all of them
 # The variance is this much more, over the rows: a scale is biased low, and so are its errors.
 _BIAS = 2.5
@@ -38,26 +40,32 @@ class Smallness(NamedTuple):
     widening: float = 1.0
 
 
-def corrected(problem: Problem, local: Local) -> tuple[Local, Smallness]:
+def corrected(problem: Problem, local: Local, given: Spread | None) -> tuple[Local, Smallness]:
+    """With the J of weighted or dependent rows, if that is ``given``."""
+    if given:
+        local = replace(local, at=local.at._replace(score_covariance=given.covariance))
+    if given and given.groups:  # their few degrees of freedom are in the intervals' t quantiles
+        return local, Smallness()
     if local.undetermined.any() or not local.movable.any():
         return local, Smallness()
     plain, theta, contamination = local, local.at.theta, problem.contamination
     share = float(contamination.share(contamination.clipped(theta)))
     own = local.movable & ~contamination.coordinate(len(theta))
-    rows = bulk = local.n * (1 - share) * problem.model.least_share(contamination.own(theta))
+    worth = given.rows if given else local.n
+    rows = bulk = worth * (1 - share) * problem.model.least_share(contamination.own(theta))
     local, law = _for_coefficients(problem, local), _fitted_law(problem, theta, share)
     if law and own.any() and problem.model.bandwidth.size == 1:
         block = law.rows.whole()
         squares = (law.scores(theta, block.x) @ local.inverse[:, own]) ** 2
         kurtosis = block.weights @ squares**2 / np.maximum((block.weights @ squares) ** 2, 1e-300)
-        rows = min(rows, 2 * local.n / max(kurtosis.max() - 1, 1e-9))
+        rows = min(rows, 2 * worth / max(kurtosis.max() - 1, 1e-9))
     if not (strength := float(np.clip(_MANY / max(rows, 1e-9) - 1, 0, 1))):
         return local, Smallness(rows)
 
     covariance = local.covariance
     if law and not (ideal := measure(law, theta, local.movable, local)).undetermined.any():
         covariance = covariance + strength * (0.5 if problem.model.continuous else 0.7) * (
-            ideal.covariance - covariance
+            ideal.covariance * local.n / worth - covariance
         )
     if problem.model.continuous or problem.model.bandwidth.size > 1:
         freedom = max(bulk * problem.model.bandwidth.size - own.sum(), 2)
@@ -102,7 +110,7 @@ def _for_coefficients(problem: Problem, local: Local) -> Local:
 
     slope = np.zeros(size)
     for j, step in enumerate(_STEP * np.eye(size)):
-        if j >= k:
+        if j >= k and local.n < _BIAS_MATTERS * k * k:
             slope[j] = (gain(at.theta + step) - gain(at.theta - step)) / (2 * _STEP)
     spread = at.score_covariance * local.n / (local.n - k) + np.outer(slope, slope) / local.n
     return replace(local, at=at._replace(score_covariance=spread))

@@ -79,7 +79,7 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
     job = DataJob.load(config)
     with (
         _store(out) as lease,
-        opened(job.data.path, job.data.request) as source,
+        opened(job.data.path, job.request) as source,
         batches.connected(job.cluster, scheduler) as client,
     ):
         cluster.check(client, source.needs)
@@ -107,7 +107,7 @@ def refit(config: str, out: str, scheduler: str | None = None) -> str:
     job = DataJob.load(config)
     with contextlib.ExitStack() as stack:
         lease, now = stack.enter_context(_store(out)), time.time_ns() // 1000
-        source = stack.enter_context(opened(job.data.path, job.data.request))
+        source = stack.enter_context(opened(job.data.path, job.request))
         if scheduler or job.cluster != Cluster():
             cluster.check(
                 stack.enter_context(batches.connected(job.cluster, scheduler)), source.needs

@@ -69,8 +69,10 @@ def _updated(inverses: Array, move: Array, change: Array) -> Array:
     bend = (move * change).sum(axis=1)
     convex = bend > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
     scaled = move / np.where(convex, bend, 1.0)[:, None]
-    left = np.eye(move.shape[1]) - scaled[:, :, None] * change[:, None]
-    updated = left @ inverses @ left.mT + scaled[:, :, None] * move[:, None]
+    pulled = np.einsum("bij,bj->bi", inverses, change)
+    half = (move + scaled * np.vecdot(change, pulled)[:, None]) / 2 - pulled
+    updated = scaled[:, :, None] * half[:, None]
+    updated = inverses + updated + updated.mT
     return np.where(convex[:, None, None], updated, 3 * inverses)
 
 

@@ -92,10 +92,13 @@ def measure(loss: Loss, theta: Array, movable: Array, guide: Local | None = None
 
 
 def polish(
-    loss: Loss, theta: Array, movable: Array, guide: Local | None = None
+    loss: Loss, theta: Array, movable: Array, guide: Local | None = None, known: Local | None = None
 ) -> tuple[Array, Local, bool]:
-    """The minimiser near theta, the loss around it, and whether the steps came to an end."""
-    local, length = measure(loss, theta, movable, guide), 1.0
+    """The minimiser near theta, the loss around it, and whether the steps came to an end.
+
+    ``known`` is the loss around theta, if that has been measured.
+    """
+    local, length = known or measure(loss, theta, movable, guide), 1.0
     for taken in range(_MOST_STEPS):
         if taken > _STEPS_ON_A_FLAT and local.undetermined.any():
             break

@@ -56,7 +56,7 @@ class Target:
         theta, slope = self.theta(z)
         return self.prior.log_density(theta) + slope.sum(axis=1)
 
-    def _corrected(self, theta: Array) -> Array:
+    def corrected(self, theta: Array) -> Array:
         correction = self.calibration.correction
         return theta if correction is None else self.centre + (theta - self.centre) @ correction.T
 
@@ -64,7 +64,7 @@ class Target:
         """One pass."""
         density = self.log_prior(z)
         if (possible := np.isfinite(density)).any():
-            theta = self._corrected(self.theta(z[possible])[0])
+            theta = self.corrected(self.theta(z[possible])[0])
             density[possible] -= self.calibration.alpha * self.loss.value(theta)
         return density
 
@@ -74,7 +74,7 @@ class Target:
         if (possible := np.isfinite(density)).any():
             alpha, correction = self.calibration
             theta, stretch = self.theta(z[possible])
-            value, pull = self.loss.gradient(self._corrected(theta))
+            value, pull = self.loss.gradient(self.corrected(theta))
             density[possible] -= alpha * value
             pull = pull if correction is None else pull @ correction
             span = (self.prior.upper - self.prior.lower) / self.softness

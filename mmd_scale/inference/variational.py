@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from mmd_scale.inference.target import Target
-from mmd_scale.types import Array, Chains, Curvature, Loss
+from mmd_scale.types import Array, Chains
 
 
 @dataclass(frozen=True)
@@ -76,31 +76,3 @@ def approximate(
     # In these units a gradient of 0.1 is a tenth of a standard deviation from the optimum.
     converged = bool(np.abs(found.jac).max() < 0.1)
     return Variational(target, *unpack(found.x), np.array(trace), converged)
-
-
-@dataclass(frozen=True)
-class Minibatch:
-    """A minibatch's loss, with its value, gradient and Hessian at one point set to the data's.
-
-    What is left of the minibatch's error is cubic, and so vanishes across a narrow posterior.
-    """
-
-    batch: Loss
-    own: Curvature
-    full: Curvature
-    n: int
-    cheap = True
-    roughness = 0.0
-
-    def gradient(self, thetas: Array) -> tuple[Array, Array]:
-        value, gradient = self.batch.gradient(thetas)
-        gap, tilt = thetas - self.full.theta, self.full.gradient - self.own.gradient
-        bend = gap @ (self.full.hessian - self.own.hessian)
-        value = value + self.full.value - self.own.value + ((tilt + bend / 2) * gap).sum(axis=1)
-        return value, gradient + tilt + bend
-
-    def value(self, thetas: Array) -> Array:
-        return self.gradient(thetas)[0]
-
-    def curvature(self, theta: Array, steps: Array) -> Curvature:
-        return self.batch.curvature(theta, steps)

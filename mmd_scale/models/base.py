@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.kernels import GAUSSIAN, Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values
 from mmd_scale.types import Array
+
+_QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,11 @@ class Model(ABC):
     def title(self) -> str:
         return self.name
 
+    @property
+    def stepped(self) -> bool:
+        """Whether its quantiles move in steps, as those of counts and of simulations do."""
+        return hasattr(self.law, "pmf") or self.numerics.random
+
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
         """What messages call each coordinate of theta."""
         return self.space.labels
@@ -204,14 +210,25 @@ class Model(ABC):
         some = sample[:128]
         return float(self.frame.kernel.field(some, some).sum() - len(some)) / len(some) ** 2
 
-    def matrix(self, data: Any, covariates: Any, columns: tuple[str, ...] | None) -> Any:
-        """New rows, checked against the ``columns`` that this model was fitted to."""
-        if covariates is not None:
-            raise ValueError("give covariates if the fit was a regression, and only then")
-        return matching(Labelled(*as_matrix(data, "data")), "data", self.d, columns)
+    def quantile(self, theta: Array, levels: Array) -> Array:
+        """Of one column's law, in the user's units."""
+        if self.d != 1:
+            raise ValueError(f"quantiles are for one column, and the fit has {self.d}")
+        values = self.space.values_at(theta)
+        if self.law is not None:
+            return self.law.ppf(levels, **values)
+        return np.quantile(self.draw(values, _QUANTILE_DRAWS, np.random.default_rng(0)), levels)
 
-    def predict(self, values: Values, covariates: Any, columns: tuple[str, ...] | None) -> Any:
-        raise ValueError("predict is for a regression, and this fit had no covariates")
+    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
+        """One column's distribution function in the user's units, if it is known."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        """Plain values that, with the frame, make it again as it was tuned."""
+        return {}
+
+    def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
+        return self.tuned(theta[None], state.get("level", 0))
 
     def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
         """This model, ready to be scored near some rows. ``descend`` follows a noisy gradient."""
@@ -315,18 +332,6 @@ class PointModel(Model):
         moved = np.einsum("pbmd,tbmd->tbp", y[0] - y[1], by_point)
         changed = np.einsum("pbm,tbm->tbp", w[0] - w[1], by_weight)
         return np.nan_to_num(moved + changed) / (2 * self.steps)
-
-
-def matching(
-    given: Labelled, argument: str, count: int, columns: tuple[str, ...] | None, ahead: int = 0
-) -> Any:
-    """The matrix, if after ``ahead`` others it has the columns of a fit."""
-    x, names = given
-    if x.shape[1] - ahead != count:
-        raise ValueError(f"{argument} has {x.shape[1] - ahead} columns, and the fit had {count}")
-    if names and columns and names != columns and len(names) > 1:
-        raise ValueError(f"{argument} has the columns {names}, and the fit had {columns}")
-    return x
 
 
 def robust_sigma(rows: Array, centre: Array) -> Array:

@@ -7,7 +7,7 @@ data and never from theta, so the loss is smooth.
 from __future__ import annotations
 
 import functools
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy import stats
@@ -16,7 +16,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.models import starts
 from mmd_scale.models.base import Frame, Numerics
 from mmd_scale.models.families import Family, guarded, shape_parameters
-from mmd_scale.models.parameters import Parameter
+from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.types import Array
 
 _FURTHEST = 1e6  # spreads from the centre. Mass beyond that is too thin to count in the loss.
@@ -63,6 +63,12 @@ class Discrete(Family):
 
     def tuned(self, thetas: Array, level: int) -> Self:
         return self.changed(level=max(level, 0))
+
+    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
+        return self.law.cdf(np.floor(x), **values)
+
+    def state(self) -> dict[str, Any]:
+        return {"level": self.level}
 
     def replicates(self) -> list[Self]:
         return [self.changed(level=self.level + 1)]

@@ -42,6 +42,15 @@ class GaussianModel(Model):
         points = (mean[:, None] + y).reshape(-1, self.d)
         return Block(points, np.outer(weight, shares / shares.sum()).ravel())
 
+    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
+        from scipy.special import ndtr
+
+        own = {p.name: p.from_user(np.asarray(values[p.name]))[None] for p in self.space.parameters}
+        weight, mean, variance = (a[0] for a in self.components(own))
+        deviation = np.sqrt(variance if variance.ndim == 1 else variance[:, column, column])
+        z = (x[:, None] - self.frame.centre[column]) / self.frame.bandwidth[column]
+        return ndtr((z - mean[:, column]) / deviation) @ weight
+
     @abstractmethod
     def components(self, values: Values) -> tuple[Array, Array, Array]:
         """Weights (batch, k), means (batch, k, d), and variances (batch, k) or covariances."""
@@ -153,6 +162,23 @@ class NormalMixture(Normal):
                 centres = np.vstack([centres, rng.choice(rows, p=chance / chance.sum())])
             choices.append(centres)
         return np.vstack([self._around(rows, centres) for centres in choices])
+
+    def quantile(self, theta: Array, levels: Array) -> Array:
+        from scipy.optimize import brentq
+        from scipy.special import ndtr, ndtri
+
+        if self.d != 1:
+            return super().quantile(theta, levels)
+        weights, loc, scale = self.space.values_at(theta).values()
+
+        def excess(x: float, level: float) -> float:
+            return float(weights @ ndtr((x - loc) / scale) - level)
+
+        ends = loc + scale * (ndtri(levels)[:, None] + np.array([-1, 1])[:, None, None])
+        spans = zip(ends[0].min(axis=1), ends[1].max(axis=1), levels, strict=True)
+        return np.array(
+            [brentq(excess, a, b, (level,), 1e-12 * scale.min()) for a, b, level in spans]
+        )
 
     def least_share(self, theta: Array) -> float:
         return float(self.space.values_at(theta)["weights"].min())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,11 @@ class Parameter:
     @property
     def size(self) -> int:
         return 0 if self.held is not None else math.prod(self.shape)
+
+    @property
+    def moving(self) -> Array:
+        """Which of its entries are not held."""
+        return np.full(self.shape, self.held is None)
 
     @property
     def linear(self) -> bool:
@@ -96,6 +101,10 @@ class Parameter:
         with np.errstate(divide="ignore"):
             return np.log(self.slope(u)).reshape(len(u), -1).sum(axis=1)
 
+    def range(self, place: tuple[int, ...]) -> tuple[float, float]:
+        """The bounds of one entry in the user's units, which keep 0 where they scale."""
+        return (-math.inf, math.inf) if self.linear else (self.lower, self.upper)
+
     def to_user(self, value: Array) -> Array:
         return self.shift + self.unit * value
 
@@ -131,6 +140,32 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class Coefficients(Parameter):
+    """Real numbers, of which those that are not NaN in ``known`` are held, in standard units."""
+
+    known: Array = field(kw_only=True)
+
+    @property
+    def moving(self) -> Array:
+        return np.isnan(self.known) & (self.held is None)
+
+    @property
+    def size(self) -> int:
+        return 0 if self.held is not None else int(self.moving.sum())
+
+    def decode(self, u: Array) -> Array:
+        values = np.tile(self.known, (len(u), 1))
+        values[:, self.moving] = u
+        return values
+
+    def encode(self, value: Array) -> Array:
+        return value[:, self.moving]
+
+    def pullback(self, u: Array, cotangent: Array) -> Array:
+        return cotangent[:, self.moving]
+
+
+@dataclass(frozen=True)
 class Simplex(Parameter):
     """Positive weights that add up to 1; the coordinates are log ratios to the last."""
 
@@ -151,6 +186,9 @@ class Simplex(Parameter):
     def log_jacobian(self, u: Array) -> Array:
         with np.errstate(divide="ignore"):
             return np.log(self.decode(u)).sum(axis=1)
+
+    def range(self, place: tuple[int, ...]) -> tuple[float, float]:
+        return 0.0, 1.0
 
     def fault(self, value: Array) -> str | None:
         good = (value > 0).all() and abs(value.sum() - 1) < 1e-9
@@ -187,9 +225,31 @@ class Covariance(Parameter):
         slope = np.where(np.eye(d, dtype=bool), factor, self.spread[:, None])
         return (((cotangent + cotangent.mT) @ factor) * slope)[:, *np.tril_indices(d)]
 
+    def _slopes(self, u: Array) -> tuple[Array, Array, Array, Array]:
+        """For one u: the factor; each coordinate's row and column in it, and its slope there."""
+        (factor,), (i, j) = self._factor(u[None]), np.tril_indices(self.shape[0])
+        return factor, i, j, np.where(i == j, factor[i, j], self.spread[i])
+
+    def pulled_squares(self, u: Array, vectors: Array) -> Array:
+        """``pullback`` of the outer product of each vector with itself."""
+        factor, i, j, slopes = self._slopes(u)
+        return vectors[:, i] * (vectors @ factor)[:, j] * (2 * slopes)
+
+    def steps(self, u: Array, cotangent: Array) -> tuple[Array, Array, Array]:
+        """Vectors l and r by which each coordinate moves the matrix, as lr' + rl'; and the
+        Hessian of its inner product with a symmetric cotangent.
+        """
+        factor, i, j, slopes = self._slopes(u)
+        hessian = 2 * cotangent[np.ix_(i, i)] * (j[:, None] == j) * np.outer(slopes, slopes)
+        hessian += np.diag(self.pullback(u[None], cotangent[None])[0] * (i == j))
+        return np.eye(len(factor))[i] * slopes[:, None], factor.T[j], hessian
+
     def log_jacobian(self, u: Array) -> Array:
         d = self.shape[0]
         return np.log(np.diagonal(self._factor(u), axis1=1, axis2=2)) @ (d + 1 - np.arange(d))
+
+    def range(self, place: tuple[int, ...]) -> tuple[float, float]:
+        return 0.0 if place[0] == place[1] else -math.inf, math.inf
 
     def fault(self, value: Array) -> str | None:
         good = np.isfinite(value).all() and np.allclose(value, value.T)

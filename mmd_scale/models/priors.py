@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def check(given: Any, names: list[str]) -> None:
         if name not in names:
             raise ValueError(
                 f"prior names {name!r}, which is unknown or fixed; "
-                f"the free parameters are {', '.join(names)}"
+                f"the free parameters are {', '.join(names[:30])}"
             )
         frozen = hasattr(law, "rvs") and not callable(law)
         if not frozen or not (hasattr(law, "logpdf") or hasattr(law, "logpmf")):
@@ -34,12 +34,17 @@ def check(given: Any, names: list[str]) -> None:
 
 
 class Prior:
-    """The user's laws where given. Otherwise theta's coordinates are normal around ``centre``,
+    """The user's laws where given, for a parameter or, by its label, a coefficient.
+
+    Otherwise theta's coordinates are normal around ``centre``,
     or uniform where a parameter says so. The density is known up to a constant.
     """
 
-    def __init__(self, space: Space, laws: Mapping[str, Any], centre: Array) -> None:
+    def __init__(
+        self, space: Space, laws: Mapping[str, Any], centre: Array, labels: Sequence[str] = ()
+    ) -> None:
         self.space, self.laws, self.centre = space, laws, centre
+        self.single = _single(space, laws, labels)
         self.lower, self.upper = np.full(space.size, -np.inf), np.full(space.size, np.inf)
         self.width = np.empty(space.size)
         self.normal = np.array(
@@ -52,6 +57,9 @@ class Prior:
                 self.lower[cut], self.upper[cut] = p.uniform_on
             if p.name in laws:
                 self._narrow(p, cut, laws[p.name])
+        for k, (p, law) in self.single.items():
+            self.normal[k] = False
+            self._narrow(p, slice(k, k + 1), law)
         self.plain = bool(self.normal.all())
         self.draws = self.draw(256, np.random.default_rng(0))
         low, self.middle, high = np.quantile(self.draws, [0.16, 0.5, 0.84], axis=0)
@@ -90,6 +98,8 @@ class Prior:
                 with np.errstate(all="ignore"):
                     density = _log_density(p, law, p.to_user(p.decode(uncentred[:, cut])))
                     total += density + p.log_jacobian(thetas[:, cut])
+        for k, (p, law) in self.single.items():
+            total += law.logpdf(p.to_user(thetas[:, k]))
         inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(axis=1)
         return np.where(inside & np.isfinite(total), total, -np.inf)
 
@@ -102,12 +112,27 @@ class Prior:
                 thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
             elif p.uniform_on:
                 thetas[:, cut] = rng.uniform(*p.uniform_on, (size, 1))
+        for k, (p, law) in self.single.items():
+            thetas[:, k] = p.from_user(law.rvs(size=size, random_state=rng))
         if any(p.centring is not None and p.name in self.laws for p, _ in self.space.free):
             thetas = self.space.uncentred(thetas, -1)
         thetas = thetas[((thetas > self.lower) & (thetas < self.upper)).all(axis=1)]
         if len(thetas) < 8:
             raise ValueError("the prior has almost no mass where its parameters are possible")
         return thetas
+
+
+def _single(space: Space, laws: Mapping[str, Any], labels: Sequence[str]) -> dict[int, Any]:
+    """For each coordinate that has a law of its own, itself as a parameter, and the law."""
+    found = {}
+    for p, cut in space.free:
+        for k, label in list(enumerate(labels))[cut]:
+            if label != p.name and label in laws:
+                if p.name in laws:
+                    raise ValueError(f"prior names both {p.name!r} and {label!r}: give one")
+                unit = np.broadcast_to(p.unit, p.shape)[p.moving][k - cut.start]
+                found[k] = Parameter(label, unit=unit), laws[label]
+    return found
 
 
 def _joint(law: Any) -> bool:

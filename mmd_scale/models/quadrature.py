@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import numpy as np
 from numpy.polynomial import chebyshev, legendre
@@ -50,6 +50,24 @@ class QuantileModel(PointModel):
     @abstractmethod
     def quantiles(self, values: Values, levels: Array) -> Array:
         """In standard units, (batch, levels)."""
+
+    def quantile(self, theta: Array, levels: Array) -> Array:
+        standard = self.quantiles(self.space.decode(theta[None]), levels)[0]
+        return self.frame.centre + self.frame.bandwidth * standard
+
+    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
+        from scipy.special import ndtr
+
+        scores = np.linspace(-6, 6, 4001)
+        own = {p.name: p.from_user(np.full(1, values[p.name])) for p in self.space.parameters}
+        places = self.frame.centre + self.frame.bandwidth * self.quantiles(own, ndtr(scores))[0]
+        return ndtr(np.interp(x, places, scores))
+
+    def state(self) -> dict[str, Any]:
+        return {"edges": self.edges.tolist(), "blur": self.blur}
+
+    def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
+        return self.changed(edges=np.array(state["edges"]), blur=state["blur"])
 
     def counts(self, thetas: Array) -> Array:
         return np.full(len(thetas), len(_NODES) * (len(self.edges) - 1))

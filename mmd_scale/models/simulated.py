@@ -64,6 +64,9 @@ class _Frozen(PointModel):
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng([self.frame.seed, self.replicate, 0x51])
 
+    def state(self) -> dict[str, Any]:
+        return {"level": self.level}
+
     def replicates(self) -> list[Self]:
         return [self.changed(replicate=1 + i)._frozen() for i in range(_REPLICATES)]
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 
+from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.models.base import Model, PointModel
-from mmd_scale.models.gaussian import GaussianModel
+from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion
+from mmd_scale.objectives.full_covariance import FullCovarianceCriterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.objectives.points import PointCriterion
 
@@ -16,6 +18,12 @@ from mmd_scale.objectives.points import PointCriterion
 @functools.singledispatch
 def criterion_for(model: Model) -> Criterion:
     raise TypeError(f"the {model.name} model offers neither a closed form nor points")
+
+
+@criterion_for.register
+def _(model: MultivariateNormal) -> Criterion:
+    gaussian = model.frame.kernel == GAUSSIAN
+    return FullCovarianceCriterion(model) if gaussian else GaussianCriterion(model)
 
 
 criterion_for.register(GaussianModel, GaussianCriterion)

@@ -54,8 +54,9 @@ class Uncontaminated:
         """Values, and then any gradients, along the last axis."""
         return terms[0] - 2 * terms[1]
 
-    def hessian(self, theta: Array, terms: Array, hessians: Array) -> Array:
-        return hessians[0] - 2 * hessians[1]
+    def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
+        """From that in the model's own parameters."""
+        return own
 
     def metric(self, thetas: Array, gram: Array) -> Array:
         """What the Hessian would be if the rows came from each theta."""
@@ -87,10 +88,9 @@ class Contaminated(Uncontaminated):
         (a, b), w = terms, 1 - thetas[:, -1:]
         return np.hstack([w * w * a - 2 * w * b, 2 * (b[:, :1] - w * a[:, :1])])
 
-    def hessian(self, theta: Array, terms: Array, hessians: Array) -> Array:
+    def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
         (a, b), w = terms, 1 - theta[-1]
         mixed = 2 * (b[1:] - w * a[1:])
-        own = w * w * hessians[0] - 2 * w * hessians[1]
         return np.block([[own, mixed[:, None]], [mixed, 2 * a[0]]])
 
     def metric(self, thetas: Array, gram: Array) -> Array:

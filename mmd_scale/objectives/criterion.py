@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.data.rows import Block
 from mmd_scale.models.base import Model
 from mmd_scale.types import Array
 
@@ -22,12 +23,26 @@ BUDGET = 2**19
 NO_THETA = np.empty((1, 0))
 
 
+class Moments(NamedTuple):
+    """Weighted sums over rows, for a law of mass w, whose loss is w^2 a - 2 w g.
+
+    They are of the terms (2, 1 + p); of the products of the scores, with the contamination's
+    last; and of the loss's Hessian in the model's own parameters.
+    """
+
+    terms: Array
+    products: Array
+    hessian: Array
+
+
 class Criterion(ABC):
     model: Model
     #: The loss has kinks, so its curvature is a difference over this width. 0 if it is smooth.
     roughness = 0.0
     #: Roughly the nanoseconds that one row costs for one theta.
     cost = 1.0
+    #: Whether ``moments`` gives anything.
+    closed = False
 
     @abstractmethod
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
@@ -37,8 +52,8 @@ class Criterion(ABC):
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         """The terms of each row, (2, n, 1 + p)."""
 
-    def hessians(self, theta: Array, x: Array, weights: Array | None) -> tuple[Array, Array] | None:
-        """``rows``, and the weighted sums of the terms' Hessians, where they have a closed form."""
+    def moments(self, theta: Array, block: Block, mass: float) -> Moments | None:
+        """All that a Newton step needs of a block, where the Hessian has a closed form."""
         return None
 
     def gram(self, thetas: Array) -> Array | None:
@@ -59,7 +74,7 @@ def cuts(count: int, each: float) -> Iterator[slice]:
     return (slice(i, i + length) for i in range(0, count, length))
 
 
-def own_weights(weights: Array | None, index: Array | slice) -> Array | None:
+def own_weights(weights: Array | None, index: Array | slice | int) -> Array | None:
     """The weights of some of the thetas."""
     return weights if weights is None or weights.ndim == 1 else weights[index]
 

@@ -10,7 +10,6 @@ import numpy as np
 from mmd_scale.data.rows import Block, Rows, Totals
 from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.criterion import Criterion, cuts
-from mmd_scale.objectives.variance import Variance
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Curvature
 
@@ -22,7 +21,6 @@ class Objective:
     criterion: Criterion
     rows: Rows
     contamination: Uncontaminated = field(default_factory=Uncontaminated)
-    variance: Variance = field(default_factory=Variance)
 
     @property
     def n(self) -> int:
@@ -45,9 +43,8 @@ class Objective:
     @property
     def cheap(self) -> bool:
         """Whether passes can be spent freely."""
-        return not self.rows.lazy and (
-            len(self.rows.parts) == 1 or self.rows.size < self.rows.count
-        )
+        summary = self.rows.size < self.rows.count and not self.rows.cleaner.riders
+        return not self.rows.lazy and (len(self.rows.parts) == 1 or summary)
 
     def value(self, thetas: Array) -> Array:
         return self._pass(thetas, False)[0]
@@ -59,7 +56,7 @@ class Objective:
         work = f"Scoring {len(thetas):,} points against {self.rows.size:,} rows"
         execution.announce(self.seconds * len(thetas), work, "Fewer draws would be quicker.")
         sums = functools.partial(_sums, self.criterion, self.contamination.own(thetas), gradient)
-        terms = self.rows.reduce(sums, "loss-gradient" if gradient else "loss")
+        terms = self.rows.reduce(sums, "loss-gradient" if gradient else "loss", packed=True)
         return self.loss(thetas, terms / self.rows.total_weight)
 
     def by_row(self, theta: Array, x: Array) -> Array:
@@ -82,6 +79,10 @@ class Objective:
         totals = Totals(self.n, float(block.weights.sum()))
         return replace(self, rows=Rows([block], self.rows.d, [len(block.x)], totals=totals))
 
+    def on_nothing(self) -> Objective:
+        """Without its rows, to be sent to workers."""
+        return replace(self, rows=Rows([], self.rows.d, []))
+
     def loss(self, thetas: Array, terms: Array) -> tuple[Array, Array]:
         """Values and gradients, from a criterion's terms."""
         both = self.contamination.loss(thetas, terms)
@@ -90,9 +91,9 @@ class Objective:
     def curvature(self, theta: Array, steps: Array) -> Curvature:
         """One pass. Without a closed form, H is the gradient's difference along ``steps``' rows."""
         stencil, total = np.vstack([theta + steps, theta - steps]), self.rows.total_weight
-        parts = self.criterion, self.contamination, self.variance
+        parts = self.criterion, self.contamination
         look = functools.partial(_curvature, *parts, theta, stencil)
-        terms, moments, hessians, differenced = self.rows.reduce(look, "curvature", _add_each)
+        terms, moments, hessians, differenced = self.rows.reduce(look, "curvature", _add_each, True)
         terms = terms / total
         value, gradient = (a[0] for a in self.loss(theta[None], terms[:, None]))
         if hessians.size:
@@ -100,7 +101,7 @@ class Objective:
         else:
             up, down = np.split(self.loss(stencil, differenced / total)[1], 2)
             hessian = np.linalg.solve(steps, (up - down) / 2)
-        spread = self.variance.covariance(moments, gradient, self.rows)
+        spread = moments / total - np.outer(gradient, gradient)
         return Curvature(theta, value, gradient, (hessian + hessian.T) / 2, spread, terms[:, 0])
 
 
@@ -109,29 +110,22 @@ def _sums(criterion: Criterion, thetas: Array, gradient: bool, block: Block) -> 
 
 
 def _curvature(
-    criterion: Criterion,
-    contamination: Uncontaminated,
-    variance: Variance,
-    theta: Array,
-    stencil: Array,
-    block: Block,
+    criterion: Criterion, contamination: Uncontaminated, theta: Array, stencil: Array, block: Block
 ) -> list[Array]:
-    """Sums of the terms, of what gives J, and of what gives the Hessian."""
+    """Sums of the terms, of the products of the scores, and of what gives the Hessian."""
     own, nothing = contamination.own(theta), np.empty(0)
-    terms, moments, hessians = np.zeros((2, 1 + len(own))), [], []
+    terms, moments = np.zeros((2, 1 + len(own))), np.zeros((len(theta),) * 2)
+    if not len(block.x):
+        return [terms, moments, nothing, nothing]
+    if closed := criterion.moments(own, block, 1 - float(contamination.share(theta))):
+        return [closed.terms, closed.products[: len(theta), : len(theta)], closed.hessian, nothing]
     for cut in cuts(len(block.x), 4 * (1 + len(own))):
         some = block.cut(cut)
-        if closed := criterion.hessians(own, some.x, some.weights):
-            hessians.append(closed[1])
-        each = closed[0] if closed else criterion.rows(own, some.x, True)
+        each = criterion.rows(own, some.x, True)
+        scores = contamination.loss(theta[None], each)[:, 1:]
         terms += some.weights @ each
-        moments.append(variance.sums(contamination.loss(theta[None], each)[:, 1:], some))
-    if not moments:
-        return [terms, nothing, nothing, nothing]
-    if hessians:
-        return [terms, np.sum(moments, axis=0), np.sum(hessians, axis=0), nothing]
-    differenced = _sums(criterion, contamination.own(stencil), True, block)
-    return [terms, np.sum(moments, axis=0), nothing, differenced]
+        moments += (scores.T * some.weights) @ scores
+    return [terms, moments, nothing, _sums(criterion, contamination.own(stencil), True, block)]
 
 
 def _add_each(group: list[list[Array]]) -> list[Array]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import gammaincinv
 
-from mmd_scale.data.rows import Block
+from mmd_scale.data.rows import COUNT, Block
 from mmd_scale.objectives.criterion import Criterion, cuts
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.variance import Variance, stirred
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Function
 
@@ -20,6 +22,7 @@ _HELD = 2**13  # rows, whose weights for a batch of draws then take 32 MB
 @dataclass(frozen=True)
 class Resampled:
     """A row's weight depends on the seed, the draw and the row's number, never on the chunks.
+    The rows of a cluster, or of a stretch, share theirs.
 
     On a summary, ``noisy`` holds points with counts. Their gamma weights less those counts carry
     the noise, and the summary's own points carry the loss.
@@ -28,6 +31,7 @@ class Resampled:
     objective: Objective
     seed: int
     noisy: Block | None = None
+    variance: Variance = field(default_factory=Variance)
 
     @property
     def local(self) -> bool:
@@ -54,7 +58,7 @@ class Resampled:
         whole = self.objective.rows.whole()
         x = whole.x
         if self.noisy is None:
-            weights = _exponentials(self.seed, draws, 0, len(x))
+            weights = _weights(self.variance, self.seed, draws, whole)
         else:
             points, counts = self.noisy.x, self.noisy.weights
             rngs = (np.random.default_rng([self.seed, _STREAM, draw]) for draw in draws)
@@ -68,20 +72,45 @@ class Resampled:
         seconds = len(draws) * (objective.seconds + 1e-8 * objective.n)
         execution.announce(8 * seconds, "The bootstrap", "method='mcmc' would be quicker.")
         sums = functools.partial(
-            _sums, objective.criterion, objective.contamination.own(thetas), self.seed, draws
+            _sums,
+            objective.criterion,
+            objective.contamination.own(thetas),
+            self.variance,
+            self.seed,
+            draws,
         )
-        totals = objective.rows.reduce(sums, "bootstrap")
+        totals = objective.rows.reduce(sums, "bootstrap", packed=True)
         return objective.loss(thetas, totals[..., :-1] / totals[..., -1:])
 
 
-def _sums(criterion: Criterion, thetas: Array, seed: int, draws: Array, block: Block) -> Array:
+def _sums(
+    criterion: Criterion, thetas: Array, variance: Variance, seed: int, draws: Array, block: Block
+) -> Array:
     """The terms' weighted sums, with the total weight as one more column."""
     out = np.zeros((2, len(thetas), 2 + thetas.shape[1]))
     for cut in cuts(len(draws) if len(block.x) else 0, len(block.x) / 8):
-        weights = _exponentials(seed, draws[cut], block.start, len(block.x))
+        weights = _weights(variance, seed, draws[cut], block)
         out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, True)
         out[:, cut, -1] = weights.sum(axis=1)
     return out
+
+
+def group_weights(seed: int, draws: Array, keys: Array) -> Array:
+    """Exponential, (draw, key), and a function of the seed, the draw and the key alone."""
+    streams = stirred(stirred(draws.astype(np.uint64)) ^ np.uint64(seed % 2**64))
+    return -np.log1p(
+        -(stirred(streams[:, None] ^ stirred(keys)) >> np.uint64(11)).astype(float) / 2**53
+    )
+
+
+def _weights(variance: Variance, seed: int, draws: Array, block: Block) -> Array:
+    if variance.grouped:
+        keys, where = np.unique(variance.keys(block)[0], return_inverse=True)
+        return group_weights(seed, draws, keys)[:, where] * block.weights
+    weights = _exponentials(seed, draws, block.start, len(block.x))
+    if COUNT in block.extra:  # the mean of so many exponentials
+        weights = gammaincinv(block.counts, -np.expm1(-weights)) / block.counts
+    return weights if block.weight is None else weights * block.weight
 
 
 def _exponentials(seed: int, draws: Array, start: int, count: int) -> Array:

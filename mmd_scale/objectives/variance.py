@@ -1,26 +1,188 @@
-"""J, the covariance of the rows' scores, which sets every interval's width.
+"""J, the covariance of the rows' scores, for rows that are weighted, clustered or in time order.
 
-A row's score is the gradient of its loss. A Variance adds up what it needs of them block by
-block, in the pass that also gives the Hessian.
+A row's score is the gradient of its loss. The estimate needs no change for such rows. Only J
+does, and one pass at the estimate adds up the scores by group.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import CLUSTER, WEIGHT, Block, Rows
+from mmd_scale.objectives.criterion import cuts
 from mmd_scale.types import Array
+
+# Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
+MOST_CLUSTERS, _MOST_NUMBERS, _FOLDS = 2**17, 2**23, 4096
+_MOST_STRETCHES = 256
+_STIR = np.uint64(0x9E3779B97F4A7C15)
+
+
+def stirred(keys: Array) -> Array:
+    """Floats or whole numbers as well-mixed bits: the finaliser of SplitMix64."""
+    z = np.ascontiguousarray(keys + 0 if keys.dtype == np.uint64 else keys + 0.0).view(np.uint64)
+    z = z + _STIR
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+class Groups(NamedTuple):
+    """Each group's key, and its sums: of the weights, of their squares, and of weighted scores."""
+
+    keys: Array
+    sums: Array
+    folded: bool = False
+
+    @classmethod
+    def of(cls, keys: Array, values: Array, folded: bool = False) -> Groups:
+        import pandas as pd
+
+        codes, distinct = pd.factorize(keys)
+        if not folded and len(distinct) > min(MOST_CLUSTERS, _MOST_NUMBERS // values.shape[1]):
+            return cls(keys, values).as_folds()
+        sums = [np.bincount(codes, column, len(distinct)) for column in values.T]
+        return cls(distinct, np.column_stack(sums), folded)
+
+    def as_folds(self) -> Groups:
+        if self.folded:
+            return self
+        return Groups.of((stirred(self.keys) % np.uint64(_FOLDS)).astype(float), self.sums, True)
+
+    @classmethod
+    def merge(cls, groups: Sequence[Groups]) -> Groups:
+        folded = any(each.folded for each in groups)
+        groups = [each.as_folds() for each in groups] if folded else groups
+        keys, sums = (np.concatenate(each) for each in list(zip(*groups, strict=True))[:2])
+        return cls.of(keys, sums, folded)
+
+
+class Spread(NamedTuple):
+    """J, and the degrees of ``freedom`` of a t interval.
+
+    ``independent`` is J were the rows only weighted, and ``rows`` how many unweighted ones they
+    are worth. ``groups`` have centred scores, scaled to a mean weight of 1, in the order of keys.
+    """
+
+    covariance: Array
+    independent: Array
+    rows: float
+    freedom: float
+    groups: list[Groups]
+
+    @property
+    def widening(self) -> float:
+        """How much longer a 95% interval is than a normal one."""
+        return float(stdtrit(self.freedom, 0.975) / ndtri(0.975))
 
 
 @dataclass(frozen=True)
 class Variance:
-    """For independent rows."""
+    """``stretches`` is how many runs of neighbouring rows are taken as independent, if any."""
 
-    def sums(self, scores: Array, block: Block) -> Array:
-        """What is kept of some rows' scores. It adds across blocks."""
-        return (scores.T * block.weights) @ scores
+    weighted: bool = False
+    clustered: bool = False
+    stretches: int = 0
+    size: int = 0
 
-    def covariance(self, sums: Array, mean: Array, rows: Rows) -> Array:
-        return sums / rows.total_weight - np.outer(mean, mean)
+    @classmethod
+    def of(cls, rows: Rows, serial: bool) -> Variance:
+        # The cube root balances the bias from a stretch's ends against the noise of few stretches.
+        stretches = min(round(1.5 * rows.size ** (1 / 3)), _MOST_STRETCHES) if serial else 0
+        riders = rows.cleaner.riders
+        return cls(WEIGHT in riders, CLUSTER in riders, stretches, rows.size)
+
+    @property
+    def plain(self) -> bool:
+        return not (self.weighted or self.grouped)
+
+    @property
+    def grouped(self) -> bool:
+        return self.clustered or bool(self.stretches)
+
+    def keys(self, block: Block) -> list[Array]:
+        """Each row's cluster, its stretch, and with both, their pair."""
+        keys = [block.extra[CLUSTER]] if self.clustered else []
+        if self.stretches:
+            places = block.start + np.arange(len(block.x))
+            keys.append((places * self.stretches // self.size).astype(float))
+        if len(keys) == 2:
+            keys.append((stirred(keys[0]) >> np.uint64(20)).astype(float) * 512 + keys[1])
+        return keys
+
+    def measured(self, scores: Callable[[Array], Array], rows: Rows, inverse: Array) -> Spread:
+        """One pass. ``inverse`` is that of the Hessian."""
+        n, size = rows.count, len(inverse)
+        look = functools.partial(self._sums, scores, rows.total_weight / n, size)
+        moments, groups = rows.reduce(look, "scores", _add, packed=True)
+        mean, (second, fourth) = moments[-2, 1:] / n, moments[-2:, 0]
+        centring = np.vstack([-mean, np.eye(size)])
+        independent = centring.T @ moments[:-2] @ centring / n
+        # A few heavy rows make J noisy, as few clusters do.
+        steady = second**2 / fourth
+        freedom = max(steady, 2.0) if steady < n / 2 else np.inf
+        covariance, kept = 0 * independent if groups else independent, list[Groups]()
+        for sign, (keys, sums, folded) in zip((1, 1, -1), groups, strict=False):
+            keys, sums = keys[order := np.argsort(keys)], sums[order]
+            sums[:, 2:] -= np.outer(sums[:, 0], mean)
+            if len(keys) < 2:
+                raise ValueError("clusters has a single label, and errors need several clusters")
+            own = sums[:, 2:].T @ sums[:, 2:] / n
+            factor, degrees = _unbiased(sums, ratios(own, independent, inverse).max())
+            covariance = covariance + sign * factor * own
+            freedom = degrees if not kept else min(freedom, degrees)
+            kept.append(Groups(keys, sums, folded))
+        values, axes = np.linalg.eigh(covariance)  # a difference can have negative directions
+        covariance = (axes * np.abs(values)) @ axes.T
+        return Spread(covariance, independent, n * n / second, freedom, kept)
+
+    def _sums(
+        self, scores: Callable[[Array], Array], unit: float, size: int, block: Block
+    ) -> tuple[Array, list[Groups]]:
+        found = []
+        for cut in [*cuts(len(block.x), 4 + size)] or [slice(0, 0)]:
+            some = block.cut(cut)._replace(start=block.start + cut.start)
+            w, counts = some.weights / unit, some.counts
+            g = np.ones((2 + size, len(w)))
+            g[2:] = scores(some.x).T if len(w) else 0
+            weighted, squares = g[1:] * w, w * w / counts
+            moments = np.zeros((3 + size, 1 + size))
+            moments[:-2] = (weighted / counts) @ weighted.T
+            moments[-2] = squares.sum(), *weighted[1:].sum(axis=1)
+            moments[-1, 0] = squares @ (squares / counts)
+            g[0], g[1], g[2:] = w, squares, weighted[1:]
+            found.append((moments, [Groups.of(keys, g.T) for keys in self.keys(some)]))
+        return _add(found)
+
+
+def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Groups]]:
+    moments, groups = zip(*group, strict=True)
+    return np.sum(moments, axis=0), [Groups.merge(each) for each in zip(*groups, strict=True)]
+
+
+def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
+    """Each coordinate's variance over that from independent rows: its design effect."""
+    own, plain = (np.vecdot(inverse @ each, inverse) for each in (covariance, independent))
+    return np.where(plain > 0, own / np.maximum(plain, 1e-300), 1.0)
+
+
+def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
+    """What makes up for centring the groups' sums, and Satterthwaite's degrees of freedom.
+
+    Both take the rows of a group as equally correlated. For G equal groups they are G / (G - 1)
+    and G - 1.
+    """
+    sizes, squares = sums[:, 0], sums[:, 1]
+    pairs = np.maximum(sizes**2 - squares, 0)
+    correlation = np.clip((effect - 1) * squares.sum() / max(pairs.sum(), 1e-300), 0, 1)
+    variances, shares = squares + correlation * pairs, sizes / sizes.sum()
+    seen = variances * (1 - 2 * shares) + shares**2 * variances.sum()
+    return variances.sum() / seen.sum(), max(
+        variances.sum() ** 2 / (variances @ variances) - 1, 1.0
+    )

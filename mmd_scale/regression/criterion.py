@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.criterion import Criterion, cuts, own_weights
-from mmd_scale.regression.model import Regression
+from mmd_scale.objectives.criterion import Criterion, Moments, cuts, own_weights
+from mmd_scale.regression.model import Regression, Split
 from mmd_scale.types import Array
 
 _TILE = 4096  # rows, whose terms then stay in the cache
-_MANY_ROWS, _MANY_THETAS = 3000, 64
+_MANY_ROWS, _MANY_THETAS = 1500, 64
 _NEAR = 1.0  # in theta. Those further off would each need tiles of their own.
+_SHAPE_STEP = 1e-3  # of differences in the logarithm of a family's shape
+
+
+class _Term(NamedTuple):
+    """A term of each row, with its derivatives in t and in the family's own parameters."""
+
+    value: Any
+    first: list[Any]
+    second: dict[tuple[int, int], Any]
 
 
 class RegressionCriterion(Criterion):
     model: Regression
+    closed = True
 
     def __init__(self, model: Regression) -> None:
         self.model = model
@@ -25,26 +36,40 @@ class RegressionCriterion(Criterion):
 
     def _tabulated(self, thetas: Array) -> Array:
         """For which thetas a table pays. That must not depend on how the rows are chunked."""
-        anchor, many = (
-            self.model.anchor,
-            self.model.frame.n > _MANY_ROWS or len(thetas) > _MANY_THETAS,
-        )
-        if anchor is None or not many:
+        many = self.model.frame.n > _MANY_ROWS or len(thetas) > _MANY_THETAS
+        if self.model.anchor is None or not many:
             return np.zeros(len(thetas), bool)
-        return np.abs(thetas - anchor).max(axis=1) < _NEAR
+        return np.abs(thetas - self.model.anchor).max(axis=1) < _NEAR
 
-    def _terms(self, whole: Array, x: Array, order: int, tabulated: bool) -> Any:
-        t = whole[:, 1:-1] @ x[:, 1:].T
-        t += whole[:, :1]
-        scales = self.model.scales._replace(tabulated=tabulated)
-        return self.model.family.terms(scales, x[:, 0], t, whole[:, -1:], order)
+    def _terms(self, whole: Array, rows: Split, order: int, tabulated: bool) -> list[_Term]:
+        scales, t = (
+            self.model.scales._replace(tabulated=tabulated),
+            self.model.predictor(whole, rows),
+        )
+
+        def at(step: float) -> Any:
+            family = rows.family.given(shape=np.exp(whole[:, -1:] + step))
+            return family.terms(scales, rows.y, t, whole[:, -2:-1], order)
+
+        pairs = (0, 0), (0, 1), (1, 1)
+        both = [_Term(e[0], e[1:3], dict(zip(pairs, e[3:], strict=False))) for e in at(0.0)]
+        if order and self.model.free[-1]:
+            for term, up, down in zip(both, at(_SHAPE_STEP), at(-_SHAPE_STEP), strict=True):
+                value, *slopes = (
+                    (a - b) / (2 * _SHAPE_STEP) for a, b in zip(up[:3], down, strict=False)
+                )
+                bend = (up[0] - 2 * term.value + down[0]) / _SHAPE_STEP**2
+                term.first.append(value)
+                term.second.update({(0, 2): slopes[0], (1, 2): slopes[1], (2, 2): bend})
+        return both
+
+    def _places(self, count: int) -> list[int]:
+        """Where the intercept and the family's parameters are, among a model's whole values."""
+        return [0, 1 + self.model.width, 2 + self.model.width][:count]
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        out, near = (
-            np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient)),
-            self._tabulated(thetas),
-        )
-        for tabulated in np.unique(near):
+        out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
+        for tabulated in np.unique(near := self._tabulated(thetas)):
             some = near == tabulated
             out[:, some] = self._sums(
                 thetas[some], x, own_weights(weights, some), gradient, tabulated
@@ -54,54 +79,88 @@ class RegressionCriterion(Criterion):
     def _sums(
         self, thetas: Array, x: Array, weights: Array | None, gradient: bool, tabulated: bool
     ) -> Array:
-        whole, free = self.model.whole(thetas), self.model.free
+        whole = self.model.whole(thetas)
         out = np.zeros((2, len(thetas), 1 + whole.shape[1] * gradient))
         for tile in (slice(i, i + _TILE) for i in range(0, len(x), _TILE)):
-            rows = x[tile]
-            for cut in cuts(len(thetas), 16 * len(rows)):
-                shape = len(whole[cut]), len(rows)
-                w = np.ones(len(rows)) if weights is None else weights[..., tile]
-                w = w[cut] if w.ndim > 1 else w
-                for total, parts in zip(
+            rows = self.model.split(x[tile])
+            for cut in cuts(len(thetas), 16 * len(rows.y)):
+                w = np.ones(len(rows.y)) if weights is None else weights[..., tile]
+                w, shape = w[cut] if w.ndim > 1 else w, (len(whole[cut]), len(rows.y))
+                for total, term in zip(
                     out, self._terms(whole[cut], rows, gradient, tabulated), strict=True
                 ):
-                    total[cut, 0] += _total(parts[0], w)
-                    if gradient:
-                        slope = np.broadcast_to(parts[1] * w, shape)
-                        total[cut, 1] += slope.sum(axis=1)
-                        total[cut, 2:-1] += slope @ rows[:, 1:]
-                        total[cut, -1] += _total(parts[2], w)
-        return out[..., np.r_[True, free]] if gradient else out
+                    total[cut, 0] += _total(term.value, w)
+                    for place, slope in zip(self._places(3), term.first, strict=False):
+                        total[cut, 1 + place] += _total(slope, w)
+                    if gradient and np.ndim(term.first[0]):
+                        total[cut, 2:-2] += np.broadcast_to(term.first[0] * w, shape) @ rows.x
+        return out[..., np.r_[True, self.model.free]] if gradient else out
+
+    def _at(self, theta: Array, rows: Split, order: int) -> list[_Term]:
+        return self._terms(
+            self.model.whole(theta[None]), rows, order, self._tabulated(theta[None])[0]
+        )
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
-        return self._by_row(self._at(theta, x, gradient), x)
-
-    def _at(self, theta: Array, x: Array, order: int) -> Any:
-        return self._terms(self.model.whole(theta[None]), x, order, self._tabulated(theta[None])[0])
-
-    def _by_row(self, both: Any, x: Array) -> Array:
-        gradient = len(both[0]) > 1
-        out = np.empty((2, 1 + (self.model.d + 1) * gradient, len(x)))
-        for each, parts in zip(out, both, strict=True):
-            each[:1] = parts[0]
-            if gradient:
-                each[1:2], each[-1:] = parts[1], parts[2]
-                np.multiply(each[1], x[:, 1:].T, out=each[2:-1])
+        out = np.zeros((2, 1 + len(self.model.free) * gradient, len(x)))
+        for tile in (slice(i, i + _TILE) for i in range(0, len(x), _TILE)):
+            rows = self.model.split(x[tile])
+            for each, term in zip(out[..., tile], self._at(theta, rows, gradient), strict=True):
+                each[:1] = term.value
+                for place, slope in zip(self._places(3), term.first, strict=False):
+                    each[1 + place : 2 + place] = slope
+                if gradient:
+                    dense = rows.x if isinstance(rows.x, np.ndarray) else rows.x.toarray()
+                    np.multiply(each[1], dense.T, out=each[2:-2])
         return (out[:, np.r_[True, self.model.free]] if gradient else out).mT
 
-    def hessians(self, theta: Array, x: Array, weights: Array | None) -> tuple[Array, Array]:
-        both, free = self._at(theta, x, 2), self.model.free
-        design, w = x.copy(), np.ones((1, len(x))) if weights is None else weights[None]
-        design[:, 0] = 1.0
-        out = np.empty((2, len(free), len(free)))
-        for hessian, parts in zip(out, both, strict=True):
-            hessian[:-1, :-1] = (design.T * (parts[3] * w)) @ design
-            hessian[-1, :-1] = hessian[:-1, -1] = (parts[4] * w)[0] @ design
-            hessian[-1, -1] = (parts[5] * w).sum()
-        return self._by_row(both, x), out[:, free][:, :, free]
+    def moments(self, theta: Array, block: Block, mass: float) -> Moments:
+        """In one sweep of tiles. No row's gradient is laid out: each is a number times its row."""
+        free, coefs = self.model.free, slice(1, 1 + self.model.width)
+        terms, hessian = np.zeros((2, 1 + len(free))), np.zeros((len(free),) * 2)
+        products, weights = np.zeros((len(free) + 1,) * 2), block.weights
+        step = _TILE * (4 if self.model.design.packing else 1)
+        for tile in (slice(i, i + step) for i in range(0, len(block.x), step)):
+            rows, w = self.model.split(block.x[tile]), weights[tile]
+            a, g = self._at(theta, rows, 2)
+            places = self._places(count := len(a.first))
+            each = np.empty((2, 1 + count, len(w)))
+            for own, term in zip(each, (a, g), strict=True):
+                for line, values in zip(own, (term.value, *term.first), strict=True):
+                    line[None] = values
+            terms[:, [0, *np.add(places, 1)]] += each @ w
+            terms[:, 2:-2] += (each[:, 1] * w) @ rows.x
+            scores = np.vstack(
+                [
+                    mass**2 * each[0, 1:] - 2 * mass * each[1, 1:],
+                    2 * (each[1, :1] - mass * each[0, :1]),
+                ]
+            )
+            weighted = scores * w
+            _add(products, [*places, -1], coefs, rows.x, weighted @ scores.T, weighted * scores[0])
+            bends, small = np.empty((count, len(w))), np.empty((count, count))
+            for (i, j), bend in a.second.items():
+                line = np.ravel((mass**2 * bend - 2 * mass * g.second[i, j]) * w)
+                small[i, j] = small[j, i] = line.sum()
+                if not i:
+                    bends[j] = line
+            _add(hessian, places, coefs, rows.x, small, bends)
+        kept = np.r_[free, True]
+        return Moments(
+            terms[:, np.r_[True, free]], products[np.ix_(kept, kept)], hessian[np.ix_(free, free)]
+        )
 
 
 criterion_for.register(Regression, RegressionCriterion)
+
+
+def _add(total: Array, places: list[int], coefs: slice, x: Any, small: Array, lines: Array) -> None:
+    """Add a symmetric matrix. ``lines`` are each row's entries in the intercept's row of it."""
+    total[np.ix_(places, places)] += small
+    total[places, coefs] += (mixed := lines @ x)
+    total[coefs, places] += mixed.T
+    inner = (x.T * lines[0]) @ x
+    total[coefs, coefs] += inner if isinstance(inner, np.ndarray) else inner.toarray()
 
 
 def _total(values: Any, weights: Array) -> Array:

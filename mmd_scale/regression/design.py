@@ -3,170 +3,238 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import dask
 import numpy as np
 
-from mmd_scale.data.convert import Labelled, as_matrix, as_rows
-from mmd_scale.data.frames import as_pandas, is_a, is_frame
-from mmd_scale.data.levels import indicator_names, ordered_levels
-from mmd_scale.data.rows import Rows
+from mmd_scale.data import assembly
+from mmd_scale.data.assembly import Columns
+from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.levels import MOST_LEVELS, indicator_names, ordered_levels
+from mmd_scale.data.packing import WIDE, Packing
+from mmd_scale.data.rows import COUNT, WEIGHT
+from mmd_scale.errors import nearest
+from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-_COMPLETE = "\0complete"  # no user's column has this name
+COMPLETE = "\0complete"  # no user's column has this name
 
 
-@dataclass(frozen=True)
-class Design:
-    """A dataframe's columns, each with its levels if it is a factor. Empty for an array.
+@dataclass(frozen=True, kw_only=True)
+class Design(ABC):
+    """What is fixed once, so that any rows later give the same ``width`` columns.
 
     ``reads`` is how often the covariates were read to learn that. ``unused`` are the levels
-    that only incomplete rows had, which count as missing.
+    that only incomplete rows had, which count as missing, as do all new ones if it is ``lenient``.
     """
 
-    levels: dict[str, list[str] | None]
+    width: int
+    names: tuple[str, ...] | None
+    intercept: bool = True
+    packing: Packing | None = None
     reads: int = 0
     unused: dict[str, set[str]] = field(default_factory=dict)
+    lenient: bool = False
+    #: Whether one table holds the response and all else, so that no column is taken out of it.
+    whole: ClassVar[bool] = False
 
-    @classmethod
-    def of(cls, covariates: Any, response: Any = None) -> Design:
-        """A level counts only if it has a row with no missing value."""
-        if not is_frame(covariates := as_pandas(covariates)):
-            return cls({})
-        frame = _named(covariates)
-        factors = [name for name, dtype in frame.dtypes.items() if _is_factor(dtype)]
-        lazy = dask.is_dask_collection(frame)
-        if not factors:
-            return cls(dict.fromkeys(frame.columns))
-        if lazy:
-            beside = [response] if _of_one_table(response, covariates) else []
-            meta = frame._meta[factors].assign(**{_COMPLETE: True})
-            found = frame.map_partitions(_distinct, *beside, factors=factors, meta=meta).compute()
-        else:
-            found = _distinct(frame, response, factors=factors)
-        levels = {name: _levels(frame[name], found[name][found[_COMPLETE]]) for name in factors}
-        unused = {name: set(map(str, found[name].dropna())) - set(levels[name]) for name in factors}
-        return cls({name: levels.get(name) for name in frame.columns}, int(lazy), unused)
+    @abstractmethod
+    def covariates(self, source: Any) -> Columns:
+        """Packed, if there is a packing."""
 
-    def matrix(self, covariates: Any) -> Labelled:
-        """A dataframe's columns are taken by name, so their order does not matter."""
-        covariates = as_pandas(covariates)
-        if not (self.levels and is_frame(covariates)):
-            return Labelled(*as_matrix(covariates, "covariates"))
-        frame = _named(covariates)
-        if absent := [name for name in self.levels if name not in frame.columns]:
-            raise ValueError(f"covariates lacks the column {absent[0]!r}, which the fit had")
-        frame = frame[list(self.levels)]
-        if not any(self.levels.values()):
-            return Labelled(*as_matrix(frame, "covariates"))
-        names = tuple(each for pair in self.levels.items() for each in indicator_names(*pair))
-        encode = functools.partial(_encoded, self, names)
-        if is_a(frame, "pandas", "DataFrame"):
-            return Labelled(*as_matrix(encode(frame), "covariates"))
-        encoded = frame.map_partitions(encode, meta=dict.fromkeys(names, float))
-        return Labelled(*as_matrix(encoded, "covariates"))
+    @abstractmethod
+    def columns(self, data: Any, covariates: Any) -> list[Columns]:
+        """The response and the covariates, from the arguments of a fit."""
 
-    def beside(self, response: Any, covariates: Any) -> tuple[Labelled, int]:
-        """The response and the matrix as one, and how often they were read to match them up."""
-        y, (x, names) = as_matrix(response, "data")[0], self.matrix(covariates)
-        if y.shape[1] != 1:
-            raise ValueError(
-                f"with covariates, data must be one column of responses, not {y.shape[1]}"
-            )
-        unknown = bool(np.isnan([y.shape[0], x.shape[0]]).any())
-        y, x = (a.copy().compute_chunk_sizes() if np.isnan(a.shape[0]) else a for a in (y, x))
-        if len(y) != len(x):
-            raise ValueError(
-                f"mismatched lengths: data has {len(y):,} rows and covariates {len(x):,}"
-            )
-        if all(is_a(each, "pandas", "DataFrame", "Series") for each in (response, covariates)):
-            _check_indexes(response, covariates)
-        if isinstance(x, np.ndarray) and isinstance(y, np.ndarray):
-            return Labelled(_side_by_side(y, x), names), 0
-        import dask.array as da
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Plain values from which it can be made again."""
 
-        rows = (y if isinstance(x, np.ndarray) else x).chunks[0]
-        y, x = (da.asarray(a).rechunk((rows, -1)) for a in (y, x))
-        both = da.map_blocks(
-            _side_by_side, y, x, chunks=(rows, (1 + x.shape[1],)), meta=np.empty((0, 0))
-        )
-        return Labelled(both, names), int(unknown)
+    def _encoded(self, name: str, frame: Any, encode: Callable[[Any], Array]) -> Columns:
+        labels = [f"column {each!r} of {name}" for each in self.names or ()]
+        if self.packing:
+            labels = [labels[k] for k in self.packing.plain]
+            labels += [f"a factor of {name}"] * 2 * len(self.packing.spans)
+        return Columns(name, frame, encode, len(labels), labels)
 
-    def rows(self, response: Any, covariates: Any, nan_policy: str) -> Rows:
-        """Rows of (response, covariates)."""
-        if _of_one_table(response, covariates):
-            both, reads = self._together(response, covariates), 0
-        else:
-            both, reads = self.beside(response, covariates)
-        rows = as_rows(both, "data", nan_policy, self.reads + reads)
-        names = map(repr, rows.columns) if rows.columns else range(rows.d - 1)
-        labels = ("data", *(f"column {name} of covariates" for name in names))
-        return replace(rows, cleaner=replace(rows.cleaner, labels=labels))
-
-    def _together(self, response: Any, covariates: Any) -> Labelled:
-        """Partition by partition, so that each is read once for both."""
-        import dask.dataframe as dd
-
-        (y, _), (x, names) = as_matrix(response, "data"), self.matrix(covariates)
-        if y.shape[1] != 1:
-            raise ValueError(
-                f"with covariates, data must be one column of responses, not {y.shape[1]}"
-            )
-        meta = {str(k): float for k in range(1 + x.shape[1])}
-        both = dd.map_partitions(self._partition, response, covariates, meta=meta)
-        return Labelled(both.to_dask_array(), names)
-
-    def _partition(self, response: Any, covariates: Any) -> Any:
+    def _absent(self, name: str, column: Any, levels: Sequence[str]) -> tuple[Array, Array]:
+        """Each value's place among the levels, and which values count as missing."""
         import pandas as pd
 
-        _check_indexes(response, covariates)
-        width = 1 + sum(len(indicator_names(*pair)) for pair in self.levels.items())
-        x = self.beside(response, covariates)[0].values if len(response) else np.empty((0, width))
-        return pd.DataFrame(x).rename(columns=str)
+        where, distinct = pd.factorize(column)
+        texts = [str(value) for value in distinct]
+        places = pd.Index(levels).get_indexer(texts)
+        new = [
+            t
+            for t, k in zip(texts, places, strict=True)
+            if k < 0 and t not in self.unused.get(name, ())
+        ]
+        if new and not self.lenient:
+            raise ValueError(
+                f"the factor {name!r} has the level {new[0]!r}, which the fit never saw"
+                f"{nearest(new[0], levels)}. With unseen='nan', predict gives NaN for it"
+            )
+        return (codes := np.r_[places, -1][where]), codes < 0
 
 
-def _side_by_side(y: Array, x: Array) -> Array:
-    return np.concatenate([y, x], axis=1, dtype=float)
+@dataclass(frozen=True, kw_only=True)
+class TableDesign(Design):
+    """A dataframe's columns, each with its levels if it is a factor. Empty for an array."""
+
+    levels: dict[str, list[str] | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, covariates: Any, others: Sequence[Columns] = ()) -> TableDesign:
+        """A level counts only if it has a row with no missing value, in the ``others`` too."""
+        if not is_frame(covariates := as_pandas(covariates)):
+            matrix, names = as_matrix(covariates, "covariates")
+            return cls(width=matrix.shape[1], names=names)
+        frame = named(covariates, "covariates")
+        factors = [name for name, dtype in frame.dtypes.items() if is_factor(dtype)]
+        if not factors:
+            return cls.with_levels(dict.fromkeys(frame.columns))
+        found, reads = gathered(frame, others, functools.partial(distinct, factors))
+        levels = {name: _levels(frame[name], found[name][found[COMPLETE]]) for name in factors}
+        unused = {name: set(map(str, found[name].dropna())) - set(levels[name]) for name in factors}
+        design = cls.with_levels({name: levels.get(name) for name in frame.columns})
+        return replace(design, reads=reads, unused=unused)
+
+    @classmethod
+    def with_levels(cls, levels: dict[str, list[str] | None]) -> TableDesign:
+        each = [indicator_names(*pair) for pair in levels.items()]
+        ends = np.cumsum([0, *map(len, each)]).tolist()
+        spans = tuple(span for span in itertools.pairwise(ends) if span[1] - span[0] >= WIDE)
+        names = tuple(name for own in each for name in own)
+        packing = Packing(len(names), spans) if spans else None
+        return cls(width=len(names), names=names, levels=levels, packing=packing)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "levels": self.levels,
+            "width": self.width,
+            "names": self.names and list(self.names),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> TableDesign:
+        if state["levels"]:
+            return cls.with_levels(state["levels"])
+        return cls(width=state["width"], names=state["names"] and tuple(state["names"]))
+
+    def columns(self, data: Any, covariates: Any) -> list[Columns]:
+        if covariates is None:
+            raise ValueError("give covariates if the fit was a regression, and only then")
+        return [response(data), self.covariates(covariates)]
+
+    def covariates(self, source: Any) -> Columns:
+        """A dataframe's columns are taken by name, so their order does not matter."""
+        source = as_pandas(source)
+        if is_frame(source) and (self.levels or self.names):
+            frame, wanted = named(source, "covariates"), list(self.levels or self.names or ())
+            if self.levels or set(wanted) <= set(frame.columns):
+                source = chosen(frame, wanted, "covariates")
+            if any(self.levels.values()):
+                return self._encoded("covariates", source, self._indicators)
+        columns, names = assembly.numbers("covariates", source), as_matrix(source, "covariates")[1]
+        if columns.width != self.width:
+            raise ValueError(
+                f"covariates has {columns.width} columns, and the fit had {self.width}"
+            )
+        if names and self.names and names != self.names and self.width > 1:
+            raise ValueError(f"covariates has the columns {names}, and the fit had {self.names}")
+        if self.packing:
+            raise TypeError("covariates must be a dataframe, as the fit's was")
+        return columns._replace(
+            labels=[f"column {k!r} of covariates" for k in names or range(self.width)]
+        )
+
+    def _indicators(self, frame: Any) -> Array:
+        plain, places, values, start = [], [], [], 0
+        for name, levels in self.levels.items():
+            if levels is None:
+                plain.append(as_matrix(frame[name], "covariates")[0])
+            else:
+                codes, absent = self._absent(name, frame[name], levels)
+                if len(levels) > WIDE:
+                    places.append(start + np.maximum(codes - 1, 0))
+                    values.append(np.where(absent, np.nan, codes > 0))
+                else:
+                    flags = codes[:, None] == np.arange(1, len(levels))
+                    plain.append(np.where(absent[:, None], np.nan, flags))
+            start += len(levels) - 1 if levels else 1
+        return np.column_stack([*plain, *places, *values]).astype(float, copy=False)
 
 
-def _check_indexes(response: Any, covariates: Any) -> None:
-    if not response.index.equals(covariates.index):
-        raise ValueError("data and covariates have different indexes: align them, or pass arrays")
+def response(data: Any) -> Columns:
+    columns = assembly.numbers("data", data)
+    if columns.width != 1:
+        raise ValueError(
+            f"with covariates, data must be one column of responses, not {columns.width}"
+        )
+    return columns
 
 
-def _of_one_table(response: Any, covariates: Any) -> bool:
-    both = response, covariates
-    return (
-        all(is_a(each, "dask.dataframe", "DataFrame", "Series") for each in both)
-        and response.npartitions == covariates.npartitions
-        and not set(response.dask).isdisjoint(covariates.dask)
-    )
-
-
-def _named(covariates: Any) -> Any:
-    frame = covariates.to_frame() if covariates.ndim == 1 else covariates
+def named(table: Any, argument: str) -> Any:
+    frame = table.to_frame() if table.ndim == 1 else table
     names = list(map(str, frame.columns))
     if len(set(names)) < len(names):
-        raise ValueError(f"covariates has columns of one name: {names}")
-    return frame.rename(columns=str)
+        raise ValueError(f"{argument} has columns of one name: {names}")
+    return frame if names == list(frame.columns) else frame.rename(columns=str)
 
 
-def _is_factor(dtype: Any) -> bool:
+def chosen(frame: Any, names: Sequence[str], argument: str) -> Any:
+    if absent := [name for name in names if name not in frame.columns]:
+        hint = nearest(absent[0], list(frame.columns))
+        raise ValueError(f"{argument} lacks the column {absent[0]!r}, which the fit had{hint}")
+    return frame[list(names)]
+
+
+def is_factor(dtype: Any) -> bool:
     return dtype.kind in "OU" and not str(dtype).startswith("decimal")
 
 
-def _distinct(frame: Any, response: Any = None, *, factors: list[str]) -> Any:
-    """Rows enough to show each factor's values, among the complete rows and among the others."""
+def gathered(frame: Any, others: Sequence[Columns], keep: Callable[[Any], Any]) -> tuple[Any, int]:
+    """The rows that ``keep`` takes of a table marked with its complete rows; and the reads.
+
+    ``keep`` must give the same of its own results put together as of the whole.
+    """
+    import pandas as pd
+
+    if not dask.is_dask_collection(frame):
+        near = [each for each in others if not dask.is_dask_collection(each.source)]
+        return _kept(keep, near, frame, *(each.source for each in near)), 0
+    near = [each for each in others if assembly.of_one_table(frame, each.source)]
+    look = functools.partial(_kept, keep, [each._replace(source=None) for each in near])
+    sources = (each.source for each in near)
+    parts = frame.map_partitions(look, *sources, meta=frame._meta, enforce_metadata=False)
+    join = functools.partial(execution.map_reduce, "levels", lambda part: part)
+    return join([(p,) for p in parts.to_delayed()], lambda group: keep(pd.concat(group))), 1
+
+
+def _kept(keep: Callable[[Any], Any], others: Sequence[Columns], frame: Any, *pieces: Any) -> Any:
     complete = frame.notna().all(axis=1).to_numpy()
-    if response is not None and len(frame):
-        y = as_matrix(response, "data")[0]
-        if isinstance(y, np.ndarray) and len(y) == len(frame):
-            complete = complete & ~np.isnan(y).any(axis=1)
-    marked = frame[factors].assign(**{_COMPLETE: complete})
-    return marked[~np.all([marked.duplicated([name, _COMPLETE]) for name in factors], axis=0)]
+    for each, piece in zip(others, pieces, strict=True):
+        if len(frame) == len(piece) > 0:
+            values = each.encode(piece)[:, 0]
+            complete = complete & (
+                values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values)
+            )
+    return keep(frame.assign(**{COMPLETE: complete}))
+
+
+def distinct(factors: Sequence[str], marked: Any) -> Any:
+    """Rows enough to show each factor's values, among the complete rows and among the others."""
+    firsts = [~marked.duplicated([name, COMPLETE]).to_numpy() for name in factors]
+    # More than the limit on levels is enough to refuse them.
+    return marked[
+        np.any([first & (first.cumsum() <= 20 * MOST_LEVELS) for first in firsts], axis=0)
+    ]
 
 
 def _levels(column: Any, seen: Any) -> list[str]:
@@ -179,25 +247,3 @@ def _levels(column: Any, seen: Any) -> list[str]:
     if str(column.dtype) == "category" and getattr(column.cat, "known", True):
         return [str(level) for level in column.cat.categories if str(level) in levels]
     return levels
-
-
-def _encoded(design: Design, names: Sequence[str], frame: Any) -> Any:
-    import pandas as pd
-
-    columns: list[Array] = []
-    for name, own in design.levels.items():
-        if own is None:
-            columns.append(
-                as_matrix(frame[name], "covariates")[0] if len(frame) else np.empty((0, 1))
-            )
-            continue
-        text = frame[name].astype(object).map(str)
-        absent = (frame[name].isna() | text.isin(design.unused.get(name, ()))).to_numpy()
-        codes = pd.Index(own).get_indexer(text)
-        if (new := (codes < 0) & ~absent).any():
-            level = frame[name].iloc[new.argmax()]
-            raise ValueError(
-                f"the factor {name!r} has the level {level!r}, which the fit never saw"
-            )
-        columns.append(np.where(absent[:, None], np.nan, codes[:, None] == np.arange(1, len(own))))
-    return pd.DataFrame(np.hstack(columns), frame.index, list(names))

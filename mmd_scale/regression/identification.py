@@ -99,10 +99,10 @@ def _on_the_wrong_side(designer: Designer, direction: Array, counts: bool, x: Ar
 
 def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
     """The subsample, with the first rows that pass each of some tests; None if there are none."""
-    if rows.count <= len(rows.subsample):
+    if rows.all_sampled:
         return None
     look = functools.partial(_first, test)
-    found = look(Block(rows.reduce(look, "check-design", np.concatenate)))
+    found = rows.reduce(look, "check-design", lambda each: look(Block(np.concatenate(each))))
     return replace(rows, subsample=np.concatenate([found, rows.subsample])) if len(found) else None
 
 

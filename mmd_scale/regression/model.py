@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from mmd_scale.data.rows import Block
+from mmd_scale.errors import nearest
 from mmd_scale.kernels import Kernel
-from mmd_scale.models.base import Frame, Model, matching
-from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.regression.design import Design
-from mmd_scale.regression.families import family_named
-from mmd_scale.regression.families.base import Scales
+from mmd_scale.regression.families.base import ResponseFamily, Scales
 from mmd_scale.types import Array
+
+
+class Split(NamedTuple):
+    """Standardised rows taken apart. ``x`` may be sparse, and the family knows their trials."""
+
+    y: Array
+    x: Any
+    offset: Any
+    family: ResponseFamily
 
 
 class Regression(Model):
     """The linear predictor is ``shift + unit * (theta's intercept + standardised x . coef)``.
 
     The frame standardises the covariates and only shifts the response. ``scales`` holds the rest.
+    A row ends with the columns named in ``tail``: its offset and its trials, unless these are
+    among the ``constants``.
     """
 
     tries = 4
@@ -30,12 +40,49 @@ class Regression(Model):
     #: The theta near which most of the work will be, once the search has found it.
     anchor: Array | None = None
 
-    def __init__(self, family: Any, fixed: Mapping[str, Any], design: Design, width: int) -> None:
-        self.family, self.design = family_named(family), design
-        self.name, self.scales = self.family.name, Scales(Frame.plain(1).kernel, 1.0, 0.0, 1.0)
-        super().__init__(fixed, 1 + width)
-        self.continuous = not self.family.atoms
-        self.coefficients = int(self.free[:-1].sum())
+    def __init__(
+        self,
+        family: ResponseFamily,
+        fixed: Mapping[str, Any],
+        design: Design,
+        tail: tuple[str, ...] = (),
+        constants: Mapping[str, float] | None = None,
+    ) -> None:
+        self.family, self.design, self.width = family, design, design.width
+        self.tail, self.constants = tail, {k: float(v) for k, v in (constants or {}).items()}
+        self.name, self.scales = family.name, Scales(Frame.plain(1).kernel, 1.0, 0.0, 1.0)
+        self.known, rest = self._single(fixed)
+        super().__init__(rest, 1 + self.width + len(tail))
+        self.given, self.continuous = dict(fixed), not family.atoms
+        flags = {p.name: p.moving for p in self.space.parameters}
+        own = [flags.get(name or "", False) for name in (family.extra, family.shape_name)]
+        #: Which of the whole values theta holds.
+        self.free = np.r_[flags["intercept"], flags["coef"], own].astype(bool)
+        self.coefficients = int(self.free[:-2].sum())
+
+    def _single(self, fixed: Mapping[str, Any]) -> tuple[Array, dict[str, Any]]:
+        """The coefficients that are fixed one by one, with NaN for the others; and the rest."""
+        names = list(map(str, self.design.names or range(self.width)))
+        own = "intercept", "coef", self.family.extra, self.family.shape_name
+        rest = {key: value for key, value in fixed.items() if key in own}
+        single = {key: value for key, value in fixed.items() if key not in own}
+        if isinstance(rest.get("coef"), Mapping):
+            single |= {f"coef[{key}]": value for key, value in rest.pop("coef").items()}
+        known, labels = np.full(self.width, np.nan), [f"coef[{name}]" for name in names]
+        for key, value in single.items():
+            if key not in labels and key not in names:
+                listed = [*filter(None, own), *labels]
+                raise ValueError(
+                    f"fixed names the unknown parameter {key!r}{nearest(key, listed)}; "
+                    f"the {self.name} model has {', '.join(listed[:30])}"
+                )
+            if "coef" in rest:
+                raise ValueError(f"fixed names both 'coef' and {key!r}: give one")
+            if value is not None:
+                known[(labels if key in labels else names).index(key)] = (
+                    Parameter(key).hold(value).held
+                )
+        return known, rest if np.isnan(known).any() else rest | {"coef": known}
 
     @property
     def title(self) -> str:
@@ -45,33 +92,65 @@ class Regression(Model):
     def bandwidth(self) -> Array:
         return np.array([self.scales.bandwidth])
 
+    @property
+    def covariate_columns(self) -> slice:
+        return slice(1, 1 + self.width)
+
     def parameters(self, frame: Frame) -> list[Parameter]:
-        centre, spread, unit = frame.centre[1:], frame.bandwidth[1:], self.scales.unit
+        centre, spread = (each[self.covariate_columns] for each in (frame.centre, frame.bandwidth))
+        unit, moving = self.scales.unit, np.isnan(self.known)
         intercept = Parameter("intercept", shift=self.scales.shift, unit=unit)
+        coef = Parameter("coef", (self.width,), unit=unit / spread, dims=("covariate",))
+        if moving.any() and not moving.all():
+            coef = Coefficients(**vars(coef), known=coef.from_user(self.known))
         parameters = [
-            replace(intercept, centring=centre / spread) if centre.any() else intercept,
-            Parameter("coef", (self.d - 1,), unit=unit / spread, dims=("covariate",)),
+            replace(intercept, centring=(centre / spread)[moving]) if centre.any() else intercept,
+            coef,
         ]
         if extra := self.family.extra:
             own = self.family.extra_unit(self.scales.bandwidth)
             parameters.append(Parameter(extra, lower=0.0, unit=own))
+        if self.family.shape_name:
+            parameters.append(Parameter(self.family.shape_name, lower=0.0))
         return parameters
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
-        names = iter(columns or range(self.d - 1))
+        names = iter(np.array(columns or range(self.width))[np.isnan(self.known)])
         return [f"coef[{next(names)}]" if each == "coef" else each for each in self.space.labels]
 
-    @property
-    def free(self) -> Array:
-        """Which of (intercept, coefficients, log of the extra parameter) theta holds."""
-        flags = [p.held is None for p in self.space.parameters] + [False]
-        return np.repeat(flags[:3], [1, self.d - 1, 1])
-
     def whole(self, thetas: Array) -> Array:
-        """Thetas with the held values filled in, in that order."""
-        values, extra = self.space.decode(thetas), self.family.extra
-        last = np.log(values[extra]) if extra else np.zeros(len(thetas))
-        return np.column_stack([values["intercept"], values["coef"], last])
+        """The intercept, the coefficients, and the logarithms of the extra parameter and shape."""
+        values, names = self.space.decode(thetas), (self.family.extra, self.family.shape_name)
+        last = (np.log(values[name]) if name else np.zeros(len(thetas)) for name in names)
+        return np.column_stack([values["intercept"], values["coef"], *last])
+
+    def split(self, x: Array) -> Split:
+        """Rows that are still packed are in the user's units."""
+        y, covariates, packing = x[:, 0], x[:, self.covariate_columns], self.design.packing
+        if packing and x.shape[1] < self.d:
+            units = (
+                each[self.covariate_columns] for each in (self.frame.centre, self.frame.bandwidth)
+            )
+            y, covariates = y - self.frame.centre[0], packing.sparse(x, *units)
+        given = self.constants | dict(
+            zip(self.tail, x[:, x.shape[1] - len(self.tail) :].T, strict=True)
+        )
+        return Split(
+            y, covariates, given.get("offset", 0.0), self.family.given(trials=given.get("trials"))
+        )
+
+    def predictor(self, whole: Array, rows: Split) -> Array:
+        """t, (batch, n)."""
+        t = whole[:, self.covariate_columns] @ rows.x.T
+        t += whole[:, :1]
+        return t + rows.offset / self.scales.unit if np.any(rows.offset) else t
+
+    def laws(self, theta: Array, x: Array) -> tuple[ResponseFamily, Array, Any]:
+        """For standardised rows: the family, the inverse link of each eta, and the extra."""
+        rows, values = self.split(x), self.space.values_at(theta)
+        eta = self.scales.eta(self.predictor(self.whole(theta[None]), rows)[0])
+        family = rows.family.given(shape=values.get(self.family.shape_name or ""))
+        return family, family.link.inverse(eta), values.get(family.extra or "")
 
     def subsets(self, rows: Array) -> list[Array]:
         return [rows]
@@ -83,21 +162,12 @@ class Regression(Model):
         return self.changed(anchor=thetas[0]) if level >= 0 else self
 
     def with_kernel(self, kernel: Kernel) -> Self:
-        return (
-            super()
-            .with_kernel(kernel)
-            .changed(scales=self.scales._replace(kernel=kernel), anchor=None)
-        )
-
-    def _means(self, theta: Array, sample: Array) -> Array:
-        (whole,) = self.whole(theta[None])
-        return self.family.link.inverse(self.scales.eta(whole[0] + sample[:, 1:] @ whole[1:-1]))
-
-    def _extra(self, theta: Array) -> Any:
-        return self.space.values_at(theta).get(self.family.extra or "")
+        scales = self.scales._replace(kernel=kernel)
+        return super().with_kernel(kernel).changed(scales=scales, anchor=None)
 
     def replica(self, theta: Array, sample: Array) -> Block | None:
-        if (outcomes := self.family.outcomes(self._means(theta, sample))) is None:
+        family, means, _ = self.laws(theta, sample)
+        if (outcomes := family.outcomes(means)) is None:
             return None
         values, chances = outcomes
         x = np.repeat(sample, len(values), axis=0)
@@ -105,42 +175,35 @@ class Regression(Model):
         return Block(x, chances.ravel() / chances.sum())
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
-        y = self.family.draw(rng, self._means(theta, sample), self._extra(theta))
-        return np.column_stack([y - self.frame.centre[0], sample[:, 1:]])
+        family, means, extra = self.laws(theta, sample)
+        return np.column_stack(
+            [family.draw(rng, means, extra) - self.frame.centre[0], sample[:, 1:]]
+        )
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
-        means = self._means(theta, sample)
-        return (means, np.sqrt(means)) if self.family.equidispersed else None
+        family, means, _ = self.laws(theta, sample)
+        return family.count_moments(means)
 
     def typical_deviation(self, theta: Array, sample: Array) -> float:
         """Of a response under the fitted law. 0 where the family does not say."""
-        each = self.family.deviation(self._means(theta, sample), self._extra(theta))
+        family, means, extra = self.laws(theta, sample)
+        each = family.deviation(means, extra)
         return 0.0 if each is None else float(np.median(each))
 
     def closeness(self, sample: Array) -> float:
         """Rows with other covariates say nothing of it."""
         return 0.0
 
-    def matrix(self, data: Any, covariates: Any, columns: tuple[str, ...] | None) -> Any:
-        if covariates is None:
-            raise ValueError("give covariates if the fit was a regression, and only then")
-        both = self.design.beside(data, covariates)[0]
-        return matching(both, "covariates", self.d - 1, columns, ahead=1)
-
-    def predict(self, values: Values, covariates: Any, columns: tuple[str, ...] | None) -> Any:
-        x = matching(self.design.matrix(covariates), "covariates", self.d - 1, columns)
-        mean = functools.partial(self.mean, values)
-        if isinstance(x, np.ndarray):
-            return mean(x)
-        return x.map_blocks(mean, drop_axis=1, meta=np.empty(0), token="predict")
-
-    def mean(self, values: Values, covariates: Any) -> Any:
-        return self.family.link.inverse(values["intercept"] + covariates @ values["coef"])
-
-    def responses(self, values: Values, covariates: Array, rng: np.random.Generator) -> Array:
-        """One for each row of covariates."""
-        extra = values.get(self.family.extra or "")
-        return self.family.draw(rng, self.mean(values, covariates), extra)
-
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         raise TypeError("a regression's rows cannot be drawn without its covariates")
+
+    def quantile(self, theta: Array, levels: Array) -> Array:
+        raise ValueError("a regression has a law for each row: use predict(interval='response')")
+
+    def state(self) -> dict[str, Any]:
+        design = {
+            "design": self.design.state(),
+            "tail": list(self.tail),
+            "constants": self.constants,
+        }
+        return design | {"scales": list(map(float, self.scales[1:4]))}

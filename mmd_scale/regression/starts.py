@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mmd_scale.types import Array
@@ -27,6 +29,19 @@ def high_breakdown(x: Array, z: Array, rng: np.random.Generator) -> Array:
     z = np.clip(z / unit, -1e8, 1e8)
     absolute = _least_absolute(x, z, np.stack([central, np.ones(len(x))]))
     return unit * np.vstack([_least_trimmed(x, z, absolute, rng), absolute])
+
+
+def by_levels(x: Any, z: Array) -> Array:
+    """For a sparse design of many levels: least absolute deviations, without leverage points."""
+    graded = x[:, np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)].toarray()
+    central = np.maximum(_central(np.clip(graded, -1e8, 1e8)), 1e-6)
+    weights, target = central, np.clip(z, *np.quantile(z, [0.1, 0.9]))
+    for _ in range(15):
+        scaled = x.T * weights
+        (beta,) = _solved((scaled @ x).toarray()[None], (scaled @ target)[None])
+        floor = 0.05 * np.median(gaps := np.abs(z - x @ beta)) + 1e-300
+        weights, target = central * floor / np.maximum(gaps, floor), z
+    return beta[None]
 
 
 def _central(x: Array, share: float = 0.75) -> Array:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 
 import numpy as np
+from scipy import sparse
 
+from mmd_scale.data.packing import Packing
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.notes import Note, note
 from mmd_scale.regression.model import Regression
@@ -16,16 +18,26 @@ _FEW = 10  # rows, to a coefficient or in a level, under which intervals cover l
 
 def notes(rows: Rows, model: Regression, names: list[str]) -> list[Note]:
     if rows.count < _FEW * (k := model.coefficients):
-        more = f", and {model.family.extra} shows too little noise" * bool(model.free[-1])
+        more = f", and {model.family.extra} shows too little noise" * bool(model.free[-2])
         return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
     sample = rows.subsample
-    flags = [j for j in range(1, rows.d) if np.isin(sample[:, j], (0, 1)).all() and model.free[1]]
+    flags = [
+        j
+        for j in range(1, 1 + model.width)
+        if model.free[j] and np.isin(sample[:, j], (0, 1)).all()
+    ]
+    if not flags:
+        return []
     design = _indicators(flags, sample)
     gram = design.T @ design
-    if _leverages(design, gram).max() > 1 / _FEW and rows.count > len(sample):
-        gram = rows.reduce(functools.partial(_gram, flags), "count-levels")
+    if _leverages(design, gram).max() > 1 / _FEW and not rows.all_sampled:
+        count_in = functools.partial(_gram, flags, model.design.packing)
+        gram = count_in(rows.pilot) if rows.pilot else gram
+        whole = rows.pilot is not None and len(rows.pilot.x) == rows.count
+        if not whole and _leverages(design, gram).max() > 1 / _FEW:
+            gram = rows.reduce(count_in, "count-levels", packed=True)
     leverages = _leverages(design, gram)
-    if not flags or leverages.max() < 1 / (_FEW - 0.5):
+    if leverages.max() < 1 / (_FEW - 0.5):
         return []
     pull = np.abs(np.linalg.pinv(gram) @ design[leverages.argmax()])[1:]
     involved = [names[j - 1] for j, own in zip(flags, pull, strict=True) if own > pull.max() / 2]
@@ -38,10 +50,14 @@ def _indicators(flags: list[int], x: Array) -> Array:
     return np.column_stack([np.ones(len(x)), x[:, flags] != 0])
 
 
-def _gram(flags: list[int], block: Block) -> Array:
-    design = _indicators(flags, block.x)
-    return design.T @ design
+def _gram(flags: list[int], packing: Packing | None, block: Block) -> Array:
+    if packing is None:
+        design = _indicators(flags, block.x)
+        return (design.T * block.counts) @ design
+    x = packing.sparse(block.x, np.zeros(packing.width), np.ones(packing.width))
+    design = sparse.hstack([np.ones((len(block.x), 1)), x[:, np.subtract(flags, 1)] != 0], "csr")
+    return ((design.T * block.counts) @ design).toarray()  # type: ignore[attr-defined]
 
 
 def _leverages(design: Array, gram: Array) -> Array:
-    return np.vecdot(design @ np.linalg.pinv(gram), design)
+    return np.vecdot(design @ np.linalg.pinv(gram, hermitian=True), design)

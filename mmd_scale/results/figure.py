@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+from typing import Any
 
 import matplotlib.figure
+import numpy as np
 
 
 class Figure(matplotlib.figure.Figure):
@@ -15,3 +17,23 @@ class Figure(matplotlib.figure.Figure):
         buffer = io.BytesIO()
         self.savefig(buffer, format="png", dpi=85)
         return buffer.getvalue()
+
+
+BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#c8ccd0"
+
+
+def panels(
+    ax: Any, shape: tuple[int, int], size: tuple[float, float], **layout: Any
+) -> tuple[Any, Any]:
+    """A figure and a grid of Axes: the user's ``ax``, or new ones."""
+    if ax is None:
+        grid = Figure(size).subplots(*shape, squeeze=False, **layout)
+    elif np.size(ax) != shape[0] * shape[1]:
+        raise ValueError(
+            f"the picture has {shape[0]} x {shape[1]} panels, and ax holds {np.size(ax)}"
+        )
+    else:
+        grid = np.reshape(np.array(ax, object), shape)
+    for axes in grid.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+    return grid[0, 0].figure, grid

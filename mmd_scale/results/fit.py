@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.engine import checks
 from mmd_scale.engine.estimation import Estimate, estimate
+from mmd_scale.engine.inputs import Inputs
 from mmd_scale.engine.problem import Problem
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
-from mmd_scale.results import by_row
+from mmd_scale.results import by_row, state
+from mmd_scale.results.estimates import COLUMNS, Estimates, aligned, shown
+from mmd_scale.results.prediction import predicted
+from mmd_scale.results.sensitivity import check_epsilon, widened
+from mmd_scale.runtime.execution import one_blas_thread
 from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +46,8 @@ class Fit:
         The summary's distance from the data in MMD is at most this; or why there is no summary.
     notes, note_codes
         The warnings, and remarks on the fit; and for each, a short code that names its kind.
+    errors, degrees_of_freedom
+        Which kind of rows the errors are for; and those of the intervals' t quantiles.
     """
 
     model: str
@@ -52,95 +64,221 @@ class Fit:
     exact_because: str | None
     notes: tuple[str, ...]
     note_codes: tuple[str, ...] = field(kw_only=True)
-    _model: Model = field(kw_only=True)
-    _theta: Array = field(kw_only=True)
-    _space: Space = field(kw_only=True)
+    errors: str = field(kw_only=True)
+    degrees_of_freedom: float = field(kw_only=True)
+    _estimates: Estimates = field(kw_only=True)
+    _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
 
-    def predict(self, covariates: Any) -> Any:
-        """A regression's mean response for each row. Dask or zarr input gives a lazy Dask array."""
-        return self._model.predict(self.params, covariates, self.columns)
+    @property
+    def _model(self) -> Model:
+        return self._estimates.model
 
-    def outlier_scores(self, data: Any, covariates: Any = None) -> Any:
+    @property
+    def _theta(self) -> Array:
+        return self._estimates.contamination.own(self._estimates.theta)
+
+    def _intervals(self, level: float) -> dict[str, Array]:
+        """By name, with the two ends on a first axis."""
+        own = self._estimates
+        ends = own.ends(own.flat(self.params), own.flat(self.stderr), level)
+        names = np.array([entry.parameter.name for entry in own.entries])
+        return {p.name: ends[:, names == p.name].reshape(2, *p.shape) for p in own.space.parameters}
+
+    def to_frame(self, level: float = 0.95) -> pd.DataFrame:
+        """A row for each entry: its estimate, stderr, lower, upper and p_value.
+
+        A positive parameter's interval is symmetric in its logarithm. The p-value is for a
+        regression coefficient's being 0, and NaN for any other entry.
+        """
+        import pandas as pd
+
+        own = self._estimates
+        values, errors = own.flat(self.params), own.flat(self.stderr)
+        columns = values, errors, *own.ends(values, errors, level), own.p_values(values, errors)
+        labels = [entry.label for entry in own.entries]
+        return pd.DataFrame(np.column_stack(columns), labels, [*COLUMNS, "p_value"])
+
+    @property
+    def covariance(self) -> pd.DataFrame:
+        """Of the free entries, whose ``stderr`` are the roots of its diagonal."""
+        import pandas as pd
+
+        own = self._estimates
+        free = [k for k, entry in enumerate(own.entries) if entry.free]
+        matrix, labels = (
+            own.entry_covariance[np.ix_(free, free)],
+            [own.entries[k].label for k in free],
+        )
+        with np.errstate(all="ignore"):
+            ratios = own.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
+            return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
+
+    def quantiles(self, probabilities: Any, level: float = 0.95) -> pd.DataFrame:
+        """Quantiles of the fitted law, each with its estimate, stderr, lower and upper.
+
+        For yearly maxima, the quantile at 1 - 1 / T is the level of a return period of T years.
+        """
+        import pandas as pd
+
+        levels = checked_probabilities(probabilities)
+        function = functools.partial(self._model.quantile, levels=levels)
+        function(self._theta)  # which refuses a model that has none
+        table = self._estimates.derived(function, level, self._model.stepped)
+        if not all(np.isfinite(error).all() for error in self.stderr.values()):
+            table[:, 1:] = np.inf, -np.inf, np.inf
+        return pd.DataFrame(table, pd.Index(levels, name="probability"), COLUMNS)
+
+    def sensitivity(
+        self,
+        data: Any,
+        epsilon: float = 0.05,
+        level: float = 0.95,
+        *,
+        covariates: Any = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """As ``to_frame``, with intervals that hold even if a share epsilon of the rows is bad.
+
+        Give the fit's own rows, with any ``weights``, ``counts``, ``offset`` or ``trials``.
+        """
+        check_epsilon(epsilon)
+        needed = self._named.keys() - {"clusters"}
+        inputs = Inputs.like(self._model, self._named, (data, covariates), options, needed)
+        frame = self.to_frame(level)
+        with one_blas_thread():
+            return widened(
+                self._estimates, frame, inputs.for_model(self._model, self.columns), epsilon, level
+            )
+
+    def predict(
+        self,
+        covariates: Any,
+        *,
+        offset: Any = None,
+        trials: Any = None,
+        interval: str | None = None,
+        level: float = 0.95,
+        unseen: str = "raise",
+    ) -> Any:
+        """A regression's mean response for each row. Dask or zarr input gives a lazy result.
+
+        With an ``interval``, of the "mean" or of a new "response", it is a table of estimate,
+        lower and upper. A level that the fit never saw is refused, unless ``unseen`` is "nan".
+        A binomial's mean is its probability, unless there are trials or a response's interval.
+        """
+        given = {"offset": offset, "trials": trials}
+        return predicted(self._estimates, self._named, covariates, given, interval, level, unseen)
+
+    def outlier_scores(
+        self, data: Any, covariates: Any = None, *, offset: Any = None, trials: Any = None
+    ) -> Any:
         """For each row, 1 - min(1, E k(x, Y) / E k(Y, Y')): 0 in the bulk, and 1 far from it.
 
         A row with a missing value scores NaN. Dask or zarr input gives a lazy Dask array.
         """
-        x = self._model.matrix(data, covariates, self.columns)
+        given = {"offset": offset, "trials": trials}
+        inputs = Inputs.like(self._model, self._named, (data, covariates), given, given.keys())
+        x = side_by_side(inputs.columns(self._model, self.columns))[0]
         return by_row.outlier_scores(self._model, self._theta, x)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain lists and numbers, fit for JSON. An infinite error is None."""
-        return {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name[0] != "_"}
+        """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
+        facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
+        own = {"options": self._named, "severities": [int(each.severity) for each in self._notes]}
+        return dict(state.plain(facts | {"state": state.saved(self._estimates) | own}))
 
-    def _entries(self) -> Iterator[tuple[str, str, str]]:
-        for p in self._space.parameters:
-            values, errors = np.asarray(self.params[p.name]), np.asarray(self.stderr[p.name])
-            for index in np.ndindex(values.shape):
-                label, error = entry_name(p.name, index, p.dims, self.columns), float(errors[index])
-                value = shown(float(values[index]), error)
-                yield label, value, f"{error:.3g}" if p.held is None else "fixed"
+    @classmethod
+    def from_dict(cls, facts: Mapping[str, Any], model: Any = None) -> Fit:
+        """The fit that gave ``to_dict``. A ``Simulator`` or the like must be given as ``model``."""
+        if not isinstance(facts, Mapping) or "state" not in facts:
+            raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
+        try:
+            estimates, own = state.restored(facts, model), facts["state"]
+            public = {f.name: facts[f.name] for f in fields(cls) if f.name[0] != "_"}
+        except KeyError as error:
+            raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
+        notes = map(Note, facts["note_codes"], map(Severity, own["severities"]), facts["notes"])
+        public |= {key: tuple(facts[key]) for key in ("notes", "note_codes")}
+        public |= {"columns": estimates.columns, "degrees_of_freedom": estimates.freedom}
+        public["bandwidth"] = reported(estimates.model.bandwidth)
+        public["params"] = _simple(estimates.space.values_at(estimates.theta), estimates.space)
+        errors = {
+            k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
+        }
+        public["stderr"] = _simple(errors)
+        return cls(**public, _estimates=estimates, _named=own["options"], _notes=list(notes))
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("", "estimate", "std. error", "2.5%", "97.5%")]
+        own = self._estimates
+        values, errors = own.flat(self.params), own.flat(self.stderr)
+        for entry, value, error, *ends in zip(
+            own.entries, values, errors, *own.ends(values, errors, 0.95), strict=True
+        ):
+            rest = (
+                (f"{error:.3g}", *(shown(end, error) for end in ends))
+                if entry.free
+                else ("fixed", "", "")
+            )
+            rows.append((entry.label, shown(value, error), *rest))
+        return rows
 
     def _heading(self) -> str:
         width = ", ".join(f"{g:.6g}" for g in np.ravel(self.bandwidth)[:6])
-        state = "converged" if self.converged else "NOT CONVERGED"
+        verdict = "converged" if self.converged else "NOT CONVERGED"
         return (
             f"MMD fit of {self._model.title} "
             f"to {self.n:,} rows ({self.kernel} kernel, "
-            f"bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}): {state}"
+            f"bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}): {verdict}"
         )
 
     def _remarks(self) -> list[str]:
-        remarks = [f"Note: {note}." for note in self.notes]
+        freedom = self.degrees_of_freedom
+        quantiles = f", with t intervals on {freedom:,.0f} degrees of freedom" * (freedom < np.inf)
+        remarks = [
+            f"The errors are for {self.errors}{quantiles}.",
+            *(f"Note: {note}." for note in self.notes),
+        ]
         if self.summary_bound is not None:
             remarks.append(f"From a summary within {self.summary_bound:.1e} of the data in MMD.")
         elif self.n >= 10**5:
-            remarks.append(f"From every row, in {self.passes} passes: {self.exact_because}.")
+            passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
+            remarks.append(f"From every row, in {passes}: {self.exact_because}.")
         return remarks
 
     def __repr__(self) -> str:
-        rows = [("", "estimate", "std. error"), *self._entries()]
-        return "\n".join([self._heading(), *aligned(rows), *self._remarks()])
+        return "\n".join([self._heading(), *aligned(self._rows()), *self._remarks()])
 
     def _repr_html_(self) -> str:
-        cells = ("".join(f"<td>{html.escape(c)}</td>" for c in row) for row in self._entries())
+        rows = (
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for k, row in enumerate(self._rows())
+            for tag in ["td" if k else "th"]
+        )
         return (
-            f"<p>{html.escape(self._heading())}</p><table><tr><th></th><th>estimate</th>"
-            f"<th>std. error</th></tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+            f"<p>{html.escape(self._heading())}</p>"
+            f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
             + "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
         )
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines of a table whose first column is names, and whose others are numbers."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows
-    ]
+def checked_probabilities(probabilities: Any) -> Array:
+    levels = np.atleast_1d(probabilities)
+    if levels.dtype.kind != "f" or levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
+        raise ValueError(
+            f"probabilities must lie between 0 and 1, as 0.99 does, not {probabilities!r}"
+        )
+    return levels.astype(float)
 
 
-def entry_name(name: str, index: tuple[int, ...], dims: tuple[Any, ...], columns: Any) -> str:
-    labels = [
-        columns[i] if columns and dim != "component" else str(i)
-        for i, dim in zip(index, dims, strict=True)
-    ]
-    return f"{name}[{', '.join(labels)}]" if labels else name
-
-
-def shown(value: float, error: float) -> str:
-    """With enough digits for the error to be seen, however large the offset."""
-    ratio = abs(value) / error if 0 < error < np.inf else 1.0
-    return f"{value:.{int(np.clip(np.log10(max(ratio, 1.0)) + 3, 6, 17))}g}"
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, np.ndarray | list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, float):
-        return float(value) if np.isfinite(value) else None
-    return value
+def _simple(values: Mapping[str, Array], space: Space | None = None) -> dict[str, Any]:
+    """With Python's own numbers for single ones, and whole ones where the space says so."""
+    whole = {p.name for p in space.parameters if p.integer} if space else ()
+    return {
+        k: np.array(v) if np.ndim(v) else int(v) if k in whole else float(v)
+        for k, v in values.items()
+    }
 
 
 def fitted(problem: Problem) -> Fit:
@@ -153,19 +291,16 @@ def as_fit(found: Estimate) -> Fit:
     errors = space.standard_errors(found.theta, found.covariance, found.smallness.strength)
     for p, cut in space.free:
         if (loose := found.local.undetermined[cut]).any():
-            each = loose.reshape(p.shape) if loose.size == errors[p.name].size else True
+            each = p.moving.copy()
+            each[p.moving] = loose if loose.size == p.moving.sum() else True
             errors[p.name] = np.where(each, np.inf, errors[p.name])
-    values = space.values_at(found.theta)
-    whole = {p.name for p in space.parameters if p.integer}
-
-    def simple(array: Array, integer: bool = False) -> Any:
-        return np.array(array) if np.ndim(array) else int(array) if integer else float(array)
-
+    freedom = found.spread.freedom if found.spread else np.inf
+    arrays = found.theta, found.covariance, found.local.inverse
     frame = problem.model.frame
     return Fit(
         model=problem.model.name,
-        params={name: simple(value, name in whole) for name, value in values.items()},
-        stderr={name: simple(value) for name, value in errors.items()},
+        params=_simple(space.values_at(found.theta), space),
+        stderr=_simple(errors),
         n=problem.data.count,
         left_out=problem.data.left_out,
         columns=problem.data.columns,
@@ -178,7 +313,10 @@ def as_fit(found: Estimate) -> Fit:
         notes=tuple(each.text for each in notes),
         note_codes=tuple(each.code for each in notes),
         _notes=notes,
-        _model=problem.model,
-        _space=space,
-        _theta=problem.contamination.own(found.theta),
+        errors=found.kind_of_errors,
+        degrees_of_freedom=float(freedom),
+        _named=problem.named,
+        _estimates=Estimates(
+            problem.model, problem.contamination, *arrays, freedom, problem.data.columns
+        ),
     )

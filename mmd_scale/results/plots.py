@@ -1,4 +1,7 @@
-"""Pictures of a fit and of a posterior. Each function returns a matplotlib Figure."""
+"""Pictures of a fit and of a posterior. Each function returns a matplotlib Figure.
+
+Given ``ax``, which is one Axes or as many as the picture has panels, it draws there.
+"""
 
 from __future__ import annotations
 
@@ -7,155 +10,178 @@ import json
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from mmd_scale.baselines import likelihood
-from mmd_scale.data.convert import as_rows
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
+from mmd_scale.engine.inputs import Inputs
+from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.catalogue import resolve
+from mmd_scale.models.parameters import Values
 from mmd_scale.regression import Regression
-from mmd_scale.regression.design import Design
-from mmd_scale.results.figure import Figure
+from mmd_scale.results import by_row, prediction
+from mmd_scale.results.figure import BLUE, GREY, ORANGE, panels
 from mmd_scale.results.fit import Fit
+from mmd_scale.results.predictive import each_draw, one_posterior, regression_of
 from mmd_scale.results.tree import named_entries
 from mmd_scale.types import Array
 
-_BLUE, _ORANGE, _GREY = "#0072b2", "#d55e00", "#c8ccd0"
 _MOST_COLUMNS, _MOST_ENTRIES = 4, 12
+_OUTLYING, _FURTHEST = 0.99, 6.0  # an outlier score; and the residual at which the picture ends
 
 
-def plot_fit(fit: Fit, data: Any, covariates: Any = None) -> Figure:
+def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any) -> Any:
     """The data, with the MMD fit and any maximum-likelihood fit over it.
 
-    For a regression: the response against its prediction, coloured by outlier score.
+    For a regression: each row's residual against its fitted value, with the outliers marked.
+    ``options`` are any ``weights``, ``counts``, ``offset`` or ``trials`` that the fit had.
     """
-    if covariates is not None:
-        return _regression(fit, data, covariates)
-    rows, model, rng = _surveyed(data), fit._model, np.random.default_rng(0)
-    if rows.d != model.d:
-        raise ValueError(f"data has {rows.d} columns, and the fit had {model.d}")
-    curves = {"MMD fit": (_BLUE, model.space.values_at(fit._theta))}
-    masses = {"MMD fit": 1 - fit.params.get("contamination", 0.0)}
+    model = fit._model
+    rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
+    if isinstance(model, Regression):
+        return _residuals(model, fit._theta, rows.subsample, ax)
+    own = model.space.values_at(fit._theta)
+    curves = {"MMD fit": (BLUE, own, 1 - fit.params.get("contamination", 0.0))}
     if rule := likelihood.mle(model):
-        values = curves["MMD fit"][1] | rule(rows)
+        plain = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
+        values = own | rule(plain)
         if all(np.isfinite(value).all() for value in values.values()):
-            curves["maximum likelihood"] = _ORANGE, values
-    figure, panels = _histograms(rows)
-    for label, (colour, values) in curves.items():
-        drawn = model.draw(values, max(10**6 // rows.d, 10**4), rng)
-        for k, (axes, edges) in enumerate(panels):
-            _curve(
-                axes,
-                drawn[:, k],
-                edges,
-                masses.get(label, 1.0),
-                color=colour,
-                label=label,
-                linewidth=2,
-            )
-    panels[0][0].legend(frameon=False)
+            curves["maximum likelihood"] = ORANGE, values, 1.0
+    figure, drawn = _histograms(rows.subsample, rows.columns, ax)
+    for label, (colour, values, mass) in curves.items():
+        for (axes, _), (x, heights) in zip(drawn, _law(model, values, drawn), strict=True):
+            top = 1.6 * max(patch.get_data().values.max() for patch in axes.patches)
+            axes.plot(x, np.minimum(mass * heights, top), color=colour, label=label, linewidth=2)
+    drawn[0][0].legend(frameon=False)
     return figure
 
 
-def plot_posterior(draws: Any) -> Figure:
-    """The density and trace of the first 12 parameters, for the first 4 chains."""
+def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
+    """The density and trace of the first 12 parameters, for the first 4 chains.
+
+    With one Axes for each parameter, only the densities are drawn.
+    """
     from arviz_stats.base import array_stats
 
-    posterior = draws["posterior"].to_dataset()
-    if extra := {"epsilon", "time"} & set(posterior.dims):
-        raise ValueError(f"draws holds many posteriors: select one along {extra.pop()} first")
-    entries = list(itertools.islice(named_entries(posterior.isel(chain=slice(4))), _MOST_ENTRIES))
-    figure = Figure((10, 0.3 + 1.8 * len(entries)))
-    panels = figure.subplots(len(entries), 2, squeeze=False, width_ratios=(2, 3))
-    for (name, chains), (density, trace) in zip(entries, panels, strict=True):
+    entries = list(
+        itertools.islice(named_entries(one_posterior(draws).isel(chain=slice(4))), _MOST_ENTRIES)
+    )
+    shape = len(entries), 1 if ax is not None and np.size(ax) == len(entries) else 2
+    figure, grid = panels(ax, shape, (10, 0.3 + 1.8 * len(entries)), width_ratios=(2, 3))
+    for (name, chains), (density, *traces) in zip(entries, grid, strict=True):
         for chain in chains[np.isfinite(chains).all(axis=1)]:
             if (chain % 1 == 0).all() or not np.ptp(chain):
                 values, counts = np.unique(chain, return_counts=True)
                 density.plot(values, counts / len(chain), marker="o", linewidth=1)
             else:
                 density.plot(*array_stats.kde(chain)[:2], linewidth=1)
-            trace.plot(chain, linewidth=0.4, alpha=0.7)
-        density.axvspan(
-            *np.nanquantile(chains, [0.025, 0.975]), color=_GREY, alpha=0.3, linewidth=0
-        )
+            for trace in traces:
+                trace.plot(chain, linewidth=0.4, alpha=0.7)
+        density.axvspan(*np.nanquantile(chains, [0.025, 0.975]), color=GREY, alpha=0.3, linewidth=0)
         density.set_xlabel(name, parse_math=False)
         density.set(yticks=[], ylim=(0, None))
-        for axes in (density, trace):
+        for axes in (density, *traces):
             axes.ticklabel_format(useOffset=False)
         density.locator_params("x", nbins=5)
-        density.spines[["top", "right", "left"]].set_visible(False)
-        trace.spines[["top", "right"]].set_visible(False)
-    panels[0, 0].set_title("density by chain, and the 95% interval", fontsize=10)
-    panels[0, 1].set_title("trace", fontsize=10)
-    panels[-1, 1].set_xlabel("draw")
+        density.spines["left"].set_visible(False)
+    grid[0, 0].set_title("density by chain, and the 95% interval", fontsize=10)
+    if shape[1] > 1:
+        grid[0, 1].set_title("trace", fontsize=10)
+        grid[-1, 1].set_xlabel("draw")
     return figure
 
 
-def plot_predictive(draws: Any, data: Any, model: Any = None, covariates: Any = None) -> Figure:
+def plot_predictive(
+    draws: Any,
+    data: Any,
+    model: Any = None,
+    covariates: Any = None,
+    *,
+    ax: Any = None,
+    **options: Any,
+) -> Any:
     """The data, under 30 data sets simulated from the posterior.
 
     ``model`` is needed only for a ``Simulator`` or a ``ScoreModel``.
     """
-    posterior, facts, rng = draws["posterior"].to_dataset(), draws.attrs, np.random.default_rng(0)
-    if ("coef" in posterior or '"coef"' in facts["fixed"]) and covariates is None and model is None:
-        raise ValueError("the draws are of a regression: give its covariates")
-    if covariates is None:
-        rows = _surveyed(data)
-        law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
+    posterior, facts, rng = one_posterior(draws), draws.attrs, np.random.default_rng(0)
+    law: Model
+    if model is None and (
+        "regression" in facts or "coef" in posterior or '"coef"' in facts["fixed"]
+    ):
+        if covariates is None and '"formula"' not in facts.get("regression", ""):
+            raise ValueError("the draws are of a regression: give its covariates")
+        law, named = regression_of(draws, covariates)
+        sample, columns = (
+            _surveyed(law, named, (data, covariates), options, None).subsample,
+            ("response",),
+        )
     else:
-        rows, x = _response(data, covariates, design := Design.of(covariates, data))
-        law = Regression(facts["model"], json.loads(facts["fixed"]), design, x.shape[1])
-    figure, panels = _histograms(rows)
-    values = law.space.values_at(np.zeros(law.space.size))
-    for i in range(30):
-        pick = {dim: rng.integers(posterior.sizes[dim]) for dim in ("chain", "draw")}
-        values |= {p.name: posterior[p.name].isel(pick).values for p, _ in law.space.free}
-        mass = 1 - float(posterior["contamination"][pick]) if "contamination" in posterior else 1.0
+        named = json.loads(facts.get("options", "{}"))
+        inputs = Inputs.like(None, named, (data, covariates), options, named.keys() - {"clusters"})
+        rows = survey(inputs.rows("omit"))[0]
+        sample, columns = rows.subsample, rows.columns  # type: ignore[assignment]
+        law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
+    figure, drawn = _histograms(sample[:, : law.bandwidth.size], columns, ax)
+    some = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=30))
+    for i, values in enumerate(each_draw(law, some)):
         if isinstance(law, Regression):
-            drawn = law.responses(values, x, rng)[:, None]
+            made = prediction.responses(law, values, law.split(sample), rng)[:, None]
         else:
-            drawn = law.draw(values, len(rows.subsample), rng)
-        for k, (axes, edges) in enumerate(panels):
-            label = None if i else "posterior predictive"
-            _curve(
-                axes, drawn[:, k], edges, mass, color=_BLUE, alpha=0.3, linewidth=0.8, label=label
+            made = law.draw(
+                {p.name: values[p.name] for p in law.space.parameters}, len(sample), rng
             )
-    panels[0][0].legend(frameon=False)
+        for column, (axes, edges) in zip(made.T, drawn, strict=False):
+            heights = (1 - values.get("contamination", 0.0)) * _density(column, edges)
+            label = None if i else "posterior predictive"
+            axes.plot(_middles(edges), heights, color=BLUE, alpha=0.3, linewidth=0.8, label=label)
+    drawn[0][0].legend(frameon=False)
     return figure
 
 
-def _regression(fit: Fit, data: Any, covariates: Any) -> Figure:
-    rows, x = _response(data, covariates, getattr(fit._model, "design", Design({})))
-    y, predicted = rows.subsample[:, 0], fit.predict(x)
-    figure = Figure((7, 4.6))
-    axes = figure.subplots()
-    dots = axes.scatter(predicted, y, 8, fit.outlier_scores(y, x), cmap="coolwarm", vmin=0, vmax=1)
-    axes.axline((np.median(predicted),) * 2, slope=1, color="black", linewidth=0.8)
-    axes.set(xlabel="MMD prediction", ylabel="response")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.colorbar(dots, label="outlier score")
+def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any) -> Rows:
+    inputs = Inputs.like(model, named, tables, options, named.keys() - {"clusters"})
+    return survey(inputs.for_model(model, columns))[0]
+
+
+def _residuals(model: Regression, theta: Array, sample: Array, ax: Any) -> Any:
+    """Quantile residuals are standard normal under any family, if it is right."""
+    frame: Frame = model.frame
+    family, means, extra = model.laws(theta, (sample - frame.centre) / frame.bandwidth)
+    y, law, fitted = sample[:, 0], family.law(means, extra), family.expected(means, extra)
+    chance = law.cdf(y)
+    if family.atoms:  # spread evenly over each count's own step
+        chance -= np.random.default_rng(0).random(len(y)) * law.pmf(y)
+    residuals = np.clip(ndtri(np.clip(chance, 0, 1)), -_FURTHEST, _FURTHEST)
+    far = (by_row.block_scores(model, theta, sample) > _OUTLYING) & (np.abs(residuals) > 3)
+    figure, ((axes,),) = panels(ax, (1, 1), (7, 4.4))
+    axes.scatter(fitted[~far], residuals[~far], 7, BLUE, alpha=0.35, linewidth=0, label="rows")
+    axes.scatter(
+        fitted[far],
+        residuals[far],
+        16,
+        ORANGE,
+        "x",
+        linewidth=0.9,
+        label=f"outliers ({far.mean():.1%})",
+    )
+    for height in (-1.96, 0, 1.96):
+        axes.axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
+    if fitted.min() > 0 and fitted.max() > 30 * fitted.min():
+        axes.set_xscale("log")
+    axes.set(xlabel="fitted value", ylabel=f"quantile residual, cut off at ±{_FURTHEST:g}")
+    axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
     return figure
 
 
-def _response(data: Any, covariates: Any, design: Design) -> tuple[Rows, Array]:
-    """A subsample's responses, and its covariates."""
-    sample = survey(design.rows(data, covariates, "omit"))[0].subsample
-    return Rows.of(sample[:, :1], subsample=sample[:, :1], columns=("response",)), sample[:, 1:]
-
-
-def _surveyed(data: Any) -> Rows:
-    return survey(as_rows(data, "data", "omit"))[0]
-
-
-def _histograms(rows: Rows) -> tuple[Figure, list[tuple[Any, Array]]]:
+def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[Any, Array]]]:
     """Of the subsample's bulk, so that far outliers do not flatten the picture."""
-    count = min(rows.d, _MOST_COLUMNS)
-    figure = Figure((7 if count == 1 else 3.6 * count, 3.8))
-    panels = []
-    for k, axes in enumerate(figure.subplots(1, count, squeeze=False)[0]):
-        x = rows.subsample[:, k]
-        centre = np.median(x)
-        gaps = np.abs(x - centre)
+    count = min(sample.shape[1], _MOST_COLUMNS if ax is None else np.size(ax))
+    figure, (row,) = panels(ax, (1, count), (7 if count == 1 else 3.6 * count, 3.8))
+    drawn = []
+    for k, (axes, x) in enumerate(zip(row, sample.T, strict=False)):
+        gaps = np.abs(x - np.median(x))
         reach = 16 * (np.median(gaps) or np.median(gaps[gaps > 0]) if gaps.any() else 1.0)
         near = x[gaps <= reach]
         low, high = near.min() - reach / 10, near.max() + reach / 10
@@ -163,23 +189,37 @@ def _histograms(rows: Rows) -> tuple[Figure, list[tuple[Any, Array]]]:
         if (x == np.round(x)).all():
             low, step = np.floor(low) - 0.5, np.ceil(step)
         edges = np.arange(low, high + step, step)
-        axes.stairs(_density(x, edges), edges, fill=True, color=_GREY, label="data")
+        axes.stairs(_density(x, edges), edges, fill=True, color=GREY, label="data")
         beyond = (gaps > reach).mean()
-        name = rows.columns[k] if rows.columns else f"column {k}" * (rows.d > 1)
+        name = columns[k] if columns else f"column {k}" * (sample.shape[1] > 1)
         axes.set_xlabel(
             name + f"  ({beyond:.1%} of the rows lie further out)" * bool(beyond), parse_math=False
         )
         axes.set_ylabel("" if k else "density")
-        axes.spines[["top", "right"]].set_visible(False)
-        panels.append((axes, edges))
-    return figure, panels
+        drawn.append((axes, edges))
+    return figure, drawn
+
+
+def _law(model: Model, values: Values, drawn: list[tuple[Any, Array]]) -> list[tuple[Array, Array]]:
+    """Each column's density: exact where the model knows it, and otherwise from many draws."""
+    curves, rows = [], None
+    for k, (_, edges) in enumerate(drawn):
+        fine = edges if hasattr(model.law, "pmf") else np.linspace(edges[0], edges[-1], 400)
+        if (below := model.cumulative(values, k, fine)) is not None:
+            curves.append((_middles(fine), np.diff(below) / np.diff(fine)))
+            continue
+        rows = (
+            model.draw(values, max(10**6 // model.d, 10**4), np.random.default_rng(0))
+            if rows is None
+            else rows
+        )
+        curves.append((_middles(edges), _density(rows[:, k], edges)))
+    return curves
+
+
+def _middles(edges: Array) -> Array:
+    return (edges[1:] + edges[:-1]) / 2
 
 
 def _density(x: Array, edges: Array) -> Array:
     return np.histogram(x, edges)[0] / len(x) / np.diff(edges)
-
-
-def _curve(axes: Any, x: Array, edges: Array, mass: float, **style: Any) -> None:
-    if len(x) > 10**5 and len(np.unique(x[:1000])) > 900:  # enough of a continuous law
-        edges = np.linspace(edges[0], edges[-1], 120)
-    axes.plot((edges[1:] + edges[:-1]) / 2, mass * _density(x, edges), **style)

@@ -12,6 +12,7 @@ from mmd_scale import __version__
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.engine.draws import Draws
 from mmd_scale.models.parameters import Space
+from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
 
@@ -42,12 +43,15 @@ def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
 
 def attributes(drawn: Draws) -> dict[str, Any]:
     posterior, problem = drawn.posterior, drawn.posterior.found.problem
-    frame, fixed, notes = problem.model.frame, problem.model.given, drawn.notes
+    frame, notes, own = problem.model.frame, drawn.notes, problem.model.state()
     facts = {
         "inference_library": "mmd_scale",
         "inference_library_version": __version__,
         "model": problem.model.name,
-        "fixed": json.dumps({name: np.asarray(value).tolist() for name, value in fixed.items()}),
+        "fixed": fixed_text(problem.model),
+        "regression": json.dumps(own) if "design" in own else None,
+        "options": json.dumps(problem.named) if problem.named else None,
+        "errors": posterior.found.kind_of_errors,
         "method": posterior.method,
         "sampler": posterior.sampler.name,
         "kernel": frame.kernel.name,

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 
 from mmd_scale.baselines import BASELINES, likelihood
 from mmd_scale.baselines.finite import Skeleton
@@ -21,6 +20,7 @@ from mmd_scale.engine.posing import pose
 from mmd_scale.errors import MMDWarning
 from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
+from mmd_scale.objectives.variance import Variance
 from mmd_scale.results.fit import as_fit
 from mmd_scale.runtime import execution
 from mmd_scale.store.grid import Batch, Grid
@@ -80,6 +80,8 @@ class _Cell:
         entropy = np.random.SeedSequence([seed, n, round(epsilon * 10**12), 2])
         self.seed = int(entropy.generate_state(1)[0])
         settings = replace(self.config.settings(self.seed), fixed=plan.model.given)
+        if not (self.config.autocorrelation or getattr(self.config.outliers, "burst", None)):
+            settings = replace(settings, serial=bool(settings.serial))  # no order needs checking
         self.problem = pose(plan.population.rows(epsilon, n, seed), settings, self.config.alpha)
         self.out, self.doubts = _blank(plan), list[str]()
 
@@ -127,11 +129,11 @@ class _Cell:
     def _point(self, name: str) -> tuple[Values, Values]:
         """An estimate, and its 95% intervals if it has any."""
         model, rows = self.problem.model, self.problem.data
-        if name == "mmd":
-            fit = as_fit(self.found)
+        if name in ("mmd", "mmd_serial"):
+            serial = replace(self.problem, variance=Variance.of(rows, True), check_order=False)
+            fit = as_fit(self.found if name == "mmd" else estimate(serial))
             self._record(name, fit._notes)
-            margins = {k: np.multiply.outer(ndtri(_ENDS), v) for k, v in fit.stderr.items()}
-            return fit.params, {k: v + margins[k] for k, v in fit.params.items()}
+            return fit.params, fit._intervals(0.95)
         if name in ("yatracos", "rho"):
             return {self.skeleton.name: getattr(self.skeleton, name)(rows)}, {}
         rule = BASELINES[name](model)

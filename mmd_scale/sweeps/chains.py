@@ -28,9 +28,7 @@ _FACTS = ("n", "left_out", "alpha", "r_hat", "ess_bulk")
 def pilot(job: DataJob, source: Source) -> Draws:
     """A few chains, which settle the sampler. Any worker can then run any other chain."""
     with execution.one_blas_thread(), execution.streaming():
-        posterior = job.sampling(4).posterior(
-            source.data, job.settings(job.seed, source.covariates)
-        )
+        posterior = job.sampling(4).posterior(source.data, job.settings(job.seed, source))
         return Draws.of(posterior, 4, min(job.draws, 500))
 
 
@@ -51,7 +49,7 @@ def resumed(job: DataJob, location: str) -> DataJob:
 def portable(posterior: Posterior) -> Posterior:
     """Without the rows in the user's units. The sampler holds the points that it needs."""
     found, problem = posterior.found, posterior.found.problem
-    light = replace(problem, data=replace(problem.data, parts=[]))
+    light = replace(problem, data=replace(problem.data, parts=[], pilot=None, runs=None))
     return replace(posterior, found=replace(found, problem=light))
 
 
@@ -139,7 +137,7 @@ def refit(
 ) -> tuple[Layout, dict[str, Array], Draws]:
     """The posterior of the data as it is now, as one entry of a history."""
     with execution.one_blas_thread():
-        settings = job.settings(job.seed, source.covariates)
+        settings = job.settings(job.seed, source)
         drawn = Draws.of(
             job.sampling(job.chains).posterior(source.data, settings), job.chains, job.draws
         )

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from mmd_scale.data.files.columns import Request
+from mmd_scale.engine.inputs import GIVEN, RIDERS
 from mmd_scale.engine.methods import METHODS
 from mmd_scale.engine.sampling import Sampling
 from mmd_scale.engine.settings import Settings, taken
@@ -29,7 +30,7 @@ from mmd_scale.models.catalogue import scipy_family
 from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000
-POINT_ESTIMATORS = ("mle", "median", "moments", "yatracos", "rho", "mmd")
+POINT_ESTIMATORS = ("mle", "median", "moments", "yatracos", "rho", "mmd", "mmd_serial")
 
 
 def posterior_estimators() -> dict[str, str]:
@@ -92,6 +93,7 @@ class Law(Table):
 
 class Outliers(Law):
     count: Literal["binomial", "exact"] = "binomial"
+    burst: Count | None = None
 
 
 class Data(Table):
@@ -160,6 +162,7 @@ class Job(Table):
     bandwidth: Any = "robust"
     estimate_contamination: bool = False
     summary: bool | None = None
+    serial: bool | None = None
     prior: dict[str, Law] = {}
     alpha: Annotated[float, Field(gt=0)] | None = None
     approximation: Literal["full-rank", "mean-field"] = "full-rank"
@@ -211,8 +214,9 @@ class Job(Table):
         """``fixed`` as ``fit`` takes it. TOML has no None, so "free" stands for it."""
         return {name: None if value == "free" else value for name, value in self.fixed.items()}
 
-    def settings(self, seed: int, covariates: Any = None) -> Settings:
-        own = {"fixed": self.held, "covariates": covariates, "nan_policy": "omit", "seed": seed}
+    def settings(self, seed: int, source: Any = None) -> Settings:
+        own = {"fixed": self.held, "nan_policy": "omit", "seed": seed}
+        own |= {"covariates": source.covariates, **source.options} if source else {}
         return taken(Settings, dict(self) | own)
 
     @property
@@ -239,6 +243,7 @@ class Sweep(Job):
     ]
     outliers: Outliers | None = None
     grid: FiniteGrid | None = None
+    autocorrelation: Annotated[float, Field(gt=-1, lt=1)] | None = None
 
     def sampling(self, estimator: str) -> Sampling:
         """With those of the options that the estimator's method uses."""
@@ -271,6 +276,8 @@ class Sweep(Job):
             raise ValueError("give either truth, or a data table whose fit is the truth")
         if self.data and (self.data.covariates or self.data.factors or self.dimension):
             raise ValueError("a sweep of data takes no covariates, factors or dimension")
+        if self.data and self.autocorrelation:
+            raise ValueError("autocorrelation needs a truth: rows drawn from a file have no order")
         if self.outliers is None and max(self.epsilon) > 0:
             raise ValueError("an epsilon above 0 needs an outliers table")
         if (cells := len(self.epsilon) * len(self.n) * self.seeds) > MOST_CELLS:
@@ -287,6 +294,27 @@ class DataJob(Job):
     method: str = "mcmc"
     seed: Annotated[int, Field(ge=0)] = 0
     chains: Annotated[int, Field(ge=1, le=1_000_000)] = 4
+    weights: str | None = None
+    counts: str | None = None
+    clusters: str | None = None
+    formula: str | None = None
+    offset: str | None = None
+    trials: str | Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lifted(cls, table: Any) -> Any:
+        """A key that names a column may as well stand in the data table."""
+        if not (isinstance(table, dict) and isinstance(data := table.get("data"), dict)):
+            return table
+        keys = (*GIVEN, *RIDERS, "formula", "serial")
+        own = {key: value for key, value in data.items() if key in keys and key not in table}
+        return table | own | {"data": {k: v for k, v in data.items() if k not in own}}
+
+    @property
+    def request(self) -> Request:
+        riders = {k: str(v) for k in (*GIVEN, *RIDERS) if (v := getattr(self, k)) is not None}
+        return replace(self.data.request, riders=riders, formula=self.formula)
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

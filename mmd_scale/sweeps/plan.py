@@ -141,7 +141,13 @@ def _from_truth(config: Sweep) -> Plan:
         whole = resolve(config.model, model.given | truth, d)
     except (ValueError, TypeError) as error:
         raise ValueError(str(error).replace("fixed", "truth")) from None
-    return Plan(config, model, Population(whole, config.outliers))
+    if config.autocorrelation and d > 1 and model.name != "normal":
+        raise ValueError("autocorrelation is for one column, or for the normal model")
+    return Plan(
+        config,
+        model,
+        Population(whole, config.outliers, autocorrelation=config.autocorrelation or 0.0),
+    )
 
 
 def _from_file(config: Sweep) -> Plan:

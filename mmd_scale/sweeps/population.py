@@ -56,6 +56,7 @@ class Population:
     outliers: Outliers | None
     data: Data | None = None
     digest: str = ""
+    autocorrelation: float = 0.0
 
     @functools.cached_property
     def values(self) -> Values:
@@ -87,12 +88,26 @@ class Population:
     def _block(self, key: list[int], epsilon: float, picks: Any, start: int, end: int) -> Array:
         rng, size = np.random.default_rng([*key, 1, start]), end - start
         file = self.file()
-        x = self.truth.draw(self.values, size, rng) if file is None else file[picks[start:end]]
+        x = self._clean(size, rng) if file is None else file[picks[start:end]]
         if self.outliers and epsilon:
             exact = round(epsilon * end) - round(epsilon * start)
             count = exact if self.outliers.count == "exact" else rng.binomial(size, epsilon)
-            x[rng.choice(size, count, replace=False)] = self._outlying(count, rng)
+            x[_places(size, count, self.outliers.burst or 1, rng)] = self._outlying(count, rng)
         return x
+
+    def _clean(self, size: int, rng: np.random.Generator) -> Array:
+        """Dependent rows are the truth's quantiles at a normal AR(1) series."""
+        if not (rho := self.autocorrelation):
+            return self.truth.draw(self.values, size, rng)
+        from scipy.signal import lfilter
+        from scipy.special import ndtr
+
+        noise = rng.standard_normal((size, self.truth.d))
+        noise[1:] *= np.sqrt(1 - rho**2)
+        z = lfilter([1.0], [1.0, -rho], noise, axis=0)
+        if self.truth.d > 1:
+            return self.values["loc"] + self.values["scale"] * z
+        return self.truth.quantile(NO_THETA[0], ndtr(z[:, 0]))[:, None].astype(float)
 
     def _outlying(self, count: int, rng: np.random.Generator) -> Array:
         assert self.outliers
@@ -117,6 +132,17 @@ class Population:
             levels = (np.arange(_FILE_STAND_INS) + 0.5) / _FILE_STAND_INS
             return np.quantile(x, levels, axis=0, method="inverted_cdf")
         return np.random.default_rng(0).choice(x, _FILE_STAND_INS, replace=False)
+
+
+def _places(size: int, count: int, burst: int, rng: np.random.Generator) -> Array:
+    """So many rows, in runs of a burst's length that do not overlap."""
+    if burst == 1:
+        return rng.choice(size, count, replace=False)
+    runs = -(-count // burst)
+    starts = np.sort(rng.choice(size - count + runs, runs, replace=False)) + np.arange(runs) * (
+        burst - 1
+    )
+    return (starts[:, None] + np.arange(burst)).ravel()[:count]
 
 
 class DistanceFromP0:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mmd_scale.errors import nearest
 from mmd_scale.types import Array
 
 MOST_COLUMNS = 20_000
@@ -33,6 +34,11 @@ class Request:
     skip: int | None = None
     sheet: str | None = None
     missing: Sequence[str] = ()
+    #: Options with a value for each row, each with the name of its column.
+    riders: Mapping[str, str] = field(default_factory=dict)
+    formula: str | None = None
+    #: Further columns of labels, by which the rows are grouped.
+    keys: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.decimal not in (".", ","):
@@ -45,6 +51,10 @@ class Request:
             )
         if self.delimiter not in (None, "tab", "space") and len(self.delimiter or "") != 1:
             raise ValueError("--delimiter must be one character, 'tab' or 'space'")
+        if self.formula and (self.named or self.all_columns):
+            raise ValueError(
+                "--formula names the columns: give no --column, --covariate or --factor"
+            )
         if self.all_columns and self.columns:
             raise ValueError("give --column or --all-columns, not both")
 
@@ -61,6 +71,11 @@ class Request:
     @property
     def missing_words(self) -> list[str]:
         return [code.strip().lower() for code in self.missing]
+
+    @property
+    def aside(self) -> list[str]:
+        """The columns that are no data."""
+        return [*self.riders.values(), *self.keys]
 
     @property
     def named(self) -> list[str]:
@@ -103,7 +118,8 @@ def find(name: str, columns: Sequence[Column], path: str) -> int:
     found = [i for i, column in enumerate(columns) if column.name == name]
     found = found or [i for i, column in enumerate(columns) if folded(column.name) == folded(name)]
     if not found:
-        raise ValueError(f"{path} has no column {name!r}; it has {listed(columns)}")
+        hint = nearest(name, [column.name for column in columns])
+        raise ValueError(f"{path} has no column {name!r}; it has {listed(columns)}{hint}")
     if len(found) > 1:
         raise ValueError(f"{path} has {len(found)} columns named {name!r}: rename them")
     return found[0]
@@ -111,7 +127,7 @@ def find(name: str, columns: Sequence[Column], path: str) -> int:
 
 def by_default(columns: Sequence[Column], request: Request, path: str) -> list[int]:
     """The numeric columns that are no covariates, where that cannot be a mistake."""
-    taken = {find(name, columns, path) for name in request.named}
+    taken = {find(name, columns, path) for name in [*request.named, *request.aside]}
     open_ = [i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in taken]
     left = [columns[i] for i in open_]
     if not left:
@@ -119,7 +135,7 @@ def by_default(columns: Sequence[Column], request: Request, path: str) -> list[i
             f"{path} has no column of numbers; it has {listed(columns)}. If spaces part the "
             "columns, give --delimiter space"
         )
-    if request.all_columns or len(columns) == 1:
+    if request.all_columns or len(columns) == 1 + len(set(request.aside)):
         return open_
     halves = len(columns) == 2 and all(len(c.head) and (c.head % 1 == 0).all() for c in columns)
     for column in left:

@@ -66,6 +66,20 @@ class Piece(NamedTuple):
             return pc.if_else(coded, None, text)
         return text
 
+    def frame(self, names: Sequence[str], texts: Sequence[bool]) -> Any:
+        """A pandas table of numbers and text."""
+        import pandas as pd
+
+        columns = self.read(range(len(names)))
+        return pd.DataFrame(
+            {
+                name: self.labels(values).to_pandas().astype(object)
+                if text
+                else self.numbers(values)
+                for name, values, text in zip(names, columns, texts, strict=True)
+            }
+        )
+
     def levels(self, factors: Sequence[bool]) -> list[set[str]]:
         """Each factor's values, among the rows that have no missing value."""
         columns = [

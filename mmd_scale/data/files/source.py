@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import dask
 import numpy as np
 
 from mmd_scale.data.convert import Labelled
 from mmd_scale.data.files import arrays, listing
-from mmd_scale.data.files.columns import NoRows, Request, by_default, find, folded, listed, masked
+from mmd_scale.data.files.choice import Choice
+from mmd_scale.data.files.columns import NoRows, Request, find, folded, listed, masked
 from mmd_scale.data.levels import indicator_names, ordered_levels
+from mmd_scale.data.packing import WIDE
 from mmd_scale.runtime import locations
 
 _REFUSED: tuple[str, ...] = (
@@ -36,12 +40,17 @@ _REFUSED += (".tar", ".tgz", ".7z", ".rar", ".orc", ".avro", ".arrow")
 
 @dataclass(frozen=True)
 class Source:
-    """``needs`` are the locations that workers read, by the advice for a worker that cannot."""
+    """``needs`` are the locations that workers read, by the advice for a worker that cannot.
 
-    data: Labelled
-    covariates: Labelled | None
+    ``options`` are those with a value for each row. ``keys`` is a table of the groups' labels.
+    """
+
+    data: Any
+    covariates: Any
     needs: dict[str, list[str]]
     remarks: list[str]
+    options: dict[str, Any] = field(default_factory=dict)
+    keys: Any = None
 
 
 @contextlib.contextmanager
@@ -52,37 +61,55 @@ def opened(location: Any, request: Request) -> Iterator[Source]:
     if regression and len(request.columns) != 1:
         raise ValueError("with covariates, name the one response with --column")
     with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch:
-        files, remarks = [path], list[str]()
         marks = ("zarr.json", ".zarray", ".zgroup")
         if path.lower().endswith(".npy") and locations.exists(path):
-            matrix, names = _without_factors(arrays.from_npy, path, label, request)
+            source = _of_an_array(arrays.from_npy, path, label, request)
         elif any(locations.exists(f"{path}/{mark}") for mark in marks):
-            matrix, names = _without_factors(arrays.from_store, path, label, request)
+            source = _of_an_array(arrays.from_store, path, label, request)
         else:
-            matrix, names, files, remarks = _tables(
-                listing.files(path, label), label, request, scratch
-            )
-        if not len(matrix):
-            raise ValueError(f"{label} has no rows")
-        if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
-            matrix = matrix.compute()
-        advice = "put the data where every worker can read it"
-        if files and files[0].startswith(scratch):
-            advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
-        needs = {} if isinstance(matrix, np.ndarray) else {advice: files}
-        columns = tuple(names) if names else None
-        if regression and columns:
-            parts = Labelled(matrix[:, :1], columns[:1]), Labelled(matrix[:, 1:], columns[1:])
-            yield Source(*parts, needs, remarks)
-        else:
-            yield Source(Labelled(matrix, columns), None, needs, remarks)
+            source = _of_tables(listing.files(path, label), label, request, scratch)
+        yield source
 
 
-def _without_factors(reader: Any, path: str, label: str, request: Request) -> Any:
-    if request.factors:
-        raise ValueError("--factor needs a table: CSV, Parquet or .xlsx")
-    matrix, names = reader(path, label, request)
-    return masked(matrix, request.missing_numbers), names
+def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list[str]]:
+    advice = "put the data where every worker can read it"
+    if files and files[0].startswith(scratch):
+        advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
+    return {advice: files} if dask.is_dask_collection(values) else {}
+
+
+def _split(matrix: Any, names: Any, label: str, request: Request) -> Source:
+    """The matrix ends with a column for each of the request's riders."""
+    if not len(matrix):
+        raise ValueError(f"{label} has no rows")
+    if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
+        matrix = matrix.compute()
+    d = matrix.shape[1] - len(request.riders)
+    options = {name: matrix[:, k] for k, name in enumerate(request.riders, d)}
+    matrix, columns = matrix[:, :d] if options else matrix, tuple(names[:d]) if names else None
+    if (request.covariates or request.factors) and columns:
+        return Source(
+            Labelled(matrix[:, :1], columns[:1]),
+            Labelled(matrix[:, 1:], columns[1:]),
+            {},
+            [],
+            options,
+        )
+    return Source(Labelled(matrix, columns), None, {}, [], options)
+
+
+def _of_an_array(reader: Any, path: str, label: str, request: Request) -> Source:
+    if request.factors or request.formula or request.keys:
+        flag = "--factor" if request.factors else "--formula" if request.formula else "--by"
+        raise ValueError(f"{flag} needs a table: CSV, Parquet or .xlsx")
+    if request.riders and not request.columns:
+        raise ValueError(
+            f"with --{next(iter(request.riders))}, name the data of an array with --column"
+        )
+    whole = replace(request, covariates=[*request.covariates, *request.riders.values()], riders={})
+    matrix, names = reader(path, label, whole)
+    source = _split(masked(matrix, request.missing_numbers), names, label, request)
+    return replace(source, needs=_needs(source.data.values, [path]))
 
 
 def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
@@ -132,11 +159,9 @@ def _nonempty(
     return tables, [f"{empty} of the {len(files)} files hold no rows"] * bool(empty)
 
 
-def _tables(
-    files: Sequence[str], label: str, request: Request, scratch: str
-) -> tuple[Any, list[str], list[str], list[str]]:
-    """The matrix, its columns' names, the files that it reads, and remarks."""
+def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:
     tables, remarks = _nonempty(files, label, request, scratch)
+    remarks += [table.remark for table in tables if table.remark][:3]
     first = tables[0]
     for table in tables[1:]:
         if _signature(table) != _signature(first):
@@ -144,31 +169,61 @@ def _tables(
                 f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
                 f"{table.label} has {listed(table.columns)}"
             )
-    if request.columns:
-        chosen = [find(name, first.columns, first.label) for name in request.named]
-    else:
-        chosen = by_default(first.with_heads(), request, first.label)
-    names = [first.columns[k].name for k in chosen]
-    if len(set(chosen)) < len(chosen):
-        raise ValueError(f"a column is named twice among {', '.join(map(repr, names))}")
-    fitted = len(request.columns) or len(chosen)
-    factors = [
-        i >= fitted + len(request.covariates) or (i >= fitted and first.columns[k].kind == "text")
-        for i, k in enumerate(chosen)
-    ]
-    pieces = first.pieces(chosen, factors)
+    choice = Choice.of(first, request)
+    pieces = first.pieces(
+        [find(name, first.columns, first.label) for name in choice.names], choice.texts
+    )
     for table in tables[1:]:
-        pieces += table.pieces([find(name, table.columns, table.label) for name in names], factors)
-    seen = [piece.levels(factors) for piece in pieces] if any(factors) else []
+        pieces += table.pieces(
+            [find(n, table.columns, table.label) for n in choice.names], choice.texts
+        )
+    if not pieces:
+        raise ValueError(f"{label} has no rows")
+    if not (request.formula or request.aside) and (found := _matrix(pieces, choice)):
+        source = _split(*found, label, request)
+        values = source.data.values
+    else:
+        values = _frame(pieces, choice)
+        source = Source(
+            *choice.taken_apart(values), {}, [], choice.options(values), choice.keys(values)
+        )
+    return replace(
+        source, needs=_needs(values, [piece.path for piece in pieces], scratch), remarks=remarks
+    )
+
+
+def _matrix(pieces: Sequence[Any], choice: Choice) -> tuple[Any, list[str]] | None:
+    """Numbers and indicators, in blocks of known length. None if a factor has many levels."""
+    seen = [piece.levels(choice.texts) for piece in pieces] if any(choice.texts) else []
+    found = [set().union(*(each[k] for each in seen)) for k in range(len(choice.names))]
+    if max(map(len, found)) > WIDE:
+        return None
     levels = [
-        ordered_levels((each[k] for each in seen), name) if factor else None
-        for k, (name, factor) in enumerate(zip(names, factors, strict=True))
+        ordered_levels([own], name) if text else None
+        for own, name, text in zip(found, choice.names, choice.texts, strict=True)
     ]
-    names = [each for pair in zip(names, levels, strict=True) for each in indicator_names(*pair)]
+    names = [
+        each for pair in zip(choice.names, levels, strict=True) for each in indicator_names(*pair)
+    ]
     loaders = [functools.partial(piece.matrix, levels) for piece in pieces]
-    matrix = arrays.stacked(loaders, [piece.length for piece in pieces], len(names))
-    remarks += [table.remark for table in tables if table.remark][:3]
-    return matrix, names, [piece.path for piece in pieces], remarks
+    return arrays.stacked(loaders, [piece.length for piece in pieces], len(names)), names
+
+
+def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
+    import pandas as pd
+
+    load = operator.methodcaller("frame", choice.names, choice.texts)
+    if sum(piece.length for piece in pieces) * len(choice.names) <= arrays.IN_MEMORY:
+        return pd.concat(map(load, pieces), ignore_index=True)
+    import dask.dataframe as dd
+
+    types = zip(choice.names, choice.texts, strict=True)
+    meta = pd.DataFrame({name: pd.Series(dtype=object if text else float) for name, text in types})
+    return dd.from_map(_loaded, [functools.partial(load, piece) for piece in pieces], meta=meta)
+
+
+def _loaded(load: Any) -> Any:
+    return load()
 
 
 def _signature(table: Any) -> list[str]:

@@ -192,7 +192,7 @@ def _split(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, 
         return any(cells) and not any(map(_is_text, cells))
 
     lead = rows[: next((i for i, row in enumerate(rows) if is_data(row)), len(rows))]
-    asked = set(map(folded, request.named))
+    asked = set(map(folded, [*request.named, *request.aside]))
 
     def merit(i: int) -> tuple[bool, int, bool]:
         row, gap = rows[i], i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1

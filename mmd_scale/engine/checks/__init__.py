@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.engine.checks import adequacy, convergence, ties
+from mmd_scale.engine.checks import adequacy, convergence, dependence, ties
 from mmd_scale.engine.estimation import Estimate
 from mmd_scale.notes import Note, Severity, doubts, ranked
 
@@ -20,7 +20,10 @@ def notes(found: Estimate) -> list[Note]:
         causes = [*found.problem.notes, *convergence.too_few(found), *ties.notes(found)]
         if not any(each.code == "plateau" for each in faults):
             causes += [*adequacy.leverage(found), *adequacy.overdispersion(found)]
-        if not any(each.severity == Severity.FAULT for each in faults) and not doubts(causes):
+        sound = not any(each.severity == Severity.FAULT for each in faults)
+        if sound:
+            causes += dependence.notes(found)
+        if sound and not doubts(causes):
             causes += [*convergence.shape(found), *adequacy.notes(found)]
     # A cause comes before the fault that it led to.
     return [

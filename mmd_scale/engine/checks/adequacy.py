@@ -53,6 +53,11 @@ def notes(found: Estimate) -> Iterator[Note]:
         )
 
 
+def _effect(found: Estimate) -> float:
+    """How much noisier the subsample is than independent rows, at the most."""
+    return max(float(found.effects.max()), 1.0)
+
+
 def _misfit(found: Estimate, law: Block) -> float:
     """The relative gap between the rows' smoothed density and the law's, where the law has mass.
 
@@ -72,7 +77,7 @@ def _misfit(found: Estimate, law: Block) -> float:
     gap, noise = counts @ (seen - expected) ** 2, counts @ (squares - seen**2) / len(sample)
     return (
         float(np.sqrt((gap - noise) / (counts @ expected**2)))
-        if gap > chdtri(1, _CHANCE) / 2 * noise
+        if gap > chdtri(1, _CHANCE) / 2 * noise * _effect(found)
         else 0.0
     )
 
@@ -92,7 +97,11 @@ def _shift(found: Estimate) -> float:
     scores = scores / sizes
     mean = scores.mean(axis=0)
     square = mean @ np.linalg.pinv(scores.T @ scores / len(scores), 1e-8, hermitian=True) @ mean
-    return float(np.sqrt(square)) if len(scores) * square > chdtri(len(mean), _CHANCE) else 0.0
+    return (
+        float(np.sqrt(square))
+        if len(scores) * square > chdtri(len(mean), _CHANCE) * _effect(found)
+        else 0.0
+    )
 
 
 def overdispersion(found: Estimate) -> Iterator[Note]:
@@ -110,7 +119,7 @@ def overdispersion(found: Estimate) -> Iterator[Note]:
         squares.append(np.minimum(each[each < 36], 9))
     seen, drawn = squares
     if len(seen) and len(drawn):
-        error = drawn.std() * np.sqrt(1 / len(seen) + 1 / len(drawn))
+        error = drawn.std() * np.sqrt(_effect(found) / len(seen) + 1 / len(drawn))
         if seen.mean() > max(_OVERDISPERSED * drawn.mean(), drawn.mean() + 4.5 * error):
             yield note("overdispersed", model=problem.model.name)
 
@@ -130,6 +139,6 @@ def leverage(found: Estimate) -> Iterator[Note]:
     pulls = (far - far.mean())[:, None] * (a[:, 1:] - a[:, 1:].mean(axis=0))
     shifts = pulls @ found.local.inverse[: pulls.shape[1]] * (np.arange(len(found.theta)) < k)
     mean = shifts.mean(axis=0)
-    clear = np.abs(mean) > 4 * shifts.std(axis=0) / len(sample) ** 0.5
+    clear = np.abs(mean) > 4 * shifts.std(axis=0) * (_effect(found) / len(sample)) ** 0.5
     if found.local.in_errors(mean * clear) > 1.5:
         yield note("leverage", model=problem.model.name)

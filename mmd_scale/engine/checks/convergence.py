@@ -15,7 +15,7 @@ from mmd_scale.notes import Note, Severity, note
 _PLATEAU, _DISTANT = 0.05, 0.02
 UNEXPLAINED = 0.05  # the share of outliers from which a scale is inflated by over 5%
 _FEW_EVENTS = 4  # effective rows, under which no correction brings the coverage to 93%
-_PROBED = 8  # coordinates
+_PROBED, _MOST_PROBED = 8, 100  # coordinates; and parameters, past which a Hessian is dear
 # Two errors away, the loss may rise by this share of what H predicts at the least, and this
 # multiple at the most. Past either, the `trust` benchmark shows intervals that cover too little.
 _LEAST_RISE, _MOST_RISE = 0.33, 3.0
@@ -86,6 +86,8 @@ def shape(found: Estimate) -> Iterator[Note]:
         return
     if problem.model.coefficients and not problem.objective().cheap:
         return  # a subsample says nothing of a rare level, which the design's own check covers
+    if len(own) > _MOST_PROBED and not problem.objective().cheap:
+        return
     probed, ratios = rises(found)
     bad = ((ratios < _LEAST_RISE) | (ratios > _MOST_RISE)).any(axis=0)
     bad |= np.diag(local.covariance)[probed] > (_LOOSE * found.smallness.widening) ** 2
@@ -99,6 +101,10 @@ def remarks(found: Estimate) -> Iterator[Note]:
         yield note("unexplained", share=1 - found.explained)
     if contamination.estimated and contamination.share(found.theta) == 0:
         yield note("no-contamination")
-    if found.calibration and len(found.close_rivals(found.calibration.alpha).values):
+    if (
+        len(found.rivals.values)
+        and found.calibration
+        and len(found.close_rivals(found.calibration.alpha).values)
+    ):
         rival = note("rival-minimum")
         yield rival._replace(severity=Severity.WARNING) if found.local.n < _RIVAL_ROWS else rival

@@ -16,7 +16,7 @@ _DRAWS = 2048  # which give the effect of rounding to a hundredth of its step
 
 def notes(found: Estimate) -> Iterator[Note]:
     problem = found.problem
-    if not problem.model.continuous:
+    if not problem.model.continuous or problem.variance.weighted:  # whose subsample repeats rows
         return
     raw = problem.data.subsample[:, 0]
     values, counts = np.unique(raw, return_counts=True)

@@ -15,7 +15,9 @@ from mmd_scale.engine.posterior import Method, Posterior
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.notes import note
-from mmd_scale.objectives.resampled import Resampled
+from mmd_scale.objectives.criterion import cuts
+from mmd_scale.objectives.resampled import Resampled, group_weights
+from mmd_scale.objectives.variance import Groups
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Chains
 
@@ -28,13 +30,58 @@ class PosteriorBootstrap(Method):
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
         widening = found.smallness.widening
+        many = (
+            found.problem.variance.grouped and not Resampled(found.problem.every_row(), seed).local
+        )
         return Posterior(
             found=found,
             method=self.name,
-            sampler=Bootstrap.of(found, seed),
+            sampler=OneStep.of(found, seed)
+            if many and found.local.movable.all()
+            else Bootstrap.of(found, seed),
             seed=seed,
             notes=[note("bootstrap-few-rows", widening=widening)] * (widening > _TOO_NARROW),
         )
+
+
+def _stretch(found: Estimate) -> float:
+    """Dirichlet weights on G groups give (G - 1) / (G + 1) of the variance, and no t tails."""
+    if not (found.spread and found.spread.groups):
+        return 1.0
+    return found.spread.widening * (1 + 2 / found.spread.freedom) ** 0.5
+
+
+@dataclass(frozen=True)
+class OneStep:
+    """For many rows in groups: one Newton step under the weights, from the groups' sums."""
+
+    theta: Array
+    groups: Groups
+    inverse: Array
+    seed: int
+
+    name = "posterior bootstrap, by one Newton step"
+    independent = True
+
+    @classmethod
+    def of(cls, found: Estimate, seed: int) -> OneStep:
+        assert found.spread
+        return cls(found.theta, found.spread.groups[0], found.local.inverse * _stretch(found), seed)
+
+    def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        numbers, (keys, sums, _) = _numbers(rngs, draws), self.groups
+        totals = np.concatenate(
+            [
+                group_weights(self.seed, numbers[cut], keys) @ sums
+                for cut in cuts(len(numbers), len(keys))
+            ]
+        )
+        thetas = self.theta - totals[:, 2:] / totals[:, :1] @ self.inverse
+        return Chains(thetas.reshape(len(rngs), draws, -1), {})
+
+
+def _numbers(rngs: Mapping[int, np.random.Generator], draws: int) -> Array:
+    return (np.array(list(rngs))[:, None] * 2**32 + np.arange(draws)).ravel()
 
 
 @dataclass(frozen=True)
@@ -44,6 +91,7 @@ class Bootstrap:
     integer: Array
     inverse: Array | None
     tolerance: float
+    stretch: float
     name = "posterior bootstrap"
     independent = True
 
@@ -51,7 +99,7 @@ class Bootstrap:
     def of(cls, found: Estimate, seed: int) -> Bootstrap:
         problem, noisy, local = found.problem, None, found.local
         objective, frame = problem.objective(), problem.model.frame
-        if problem.summary and problem.data.d == 1:
+        if problem.summary and problem.data.d == 1 and problem.variance.plain:
             noisy = Cleaner(centre=frame.centre, scale=frame.bandwidth)(
                 problem.summary.positive_points()
             )
@@ -63,12 +111,12 @@ class Bootstrap:
         # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
         typical = np.trace(local.at.hessian @ local.covariance) / len(found.theta)
         tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
-        losses = Resampled(objective, seed, noisy)
-        return cls(losses, starts, problem.space.integer, inverse, tolerance)
+        losses = Resampled(objective, seed, noisy, problem.variance)
+        return cls(losses, starts, problem.space.integer, inverse, tolerance, _stretch(found))
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Batches of draws are tasks where the rows are few; otherwise every pass serves all."""
-        numbers = (np.array(list(rngs))[:, None] * 2**32 + np.arange(draws)).ravel()
+        numbers = _numbers(rngs, draws)
         if self.losses.local:
             batches = [(numbers[i : i + _BATCH],) for i in range(0, len(numbers), _BATCH)]
             solve = functools.partial(_alone, self)
@@ -76,7 +124,10 @@ class Bootstrap:
         else:
             found = self._solve(numbers)
         found = found.reshape(len(rngs), draws, -1)
-        return Chains(found[..., :-1], {"converged": found[..., -1] > 0})
+        thetas = found[..., :-1]
+        if self.stretch > 1:
+            thetas = self.starts[0] + self.stretch * (thetas - self.starts[0])
+        return Chains(thetas, {"converged": found[..., -1] > 0})
 
     def _solve(self, numbers: Array) -> Array:
         """Each draw's minimiser, and in a last column whether it converged."""

@@ -20,10 +20,12 @@ _SHALLOW = 30
 
 
 class MarkovChains(Method):
-    name = "mcmc"
+    name, approximable = "mcmc", True
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
-        target, normals, masses, prior_draws, notes = Gibbs.of(found, options.get("prior"))
+        target, normals, masses, prior_draws, notes = Gibbs.of(
+            found, options.get("prior"), options.get("loss")
+        )
         shallow = (
             -target.calibration.alpha * found.local.at.value < _SHALLOW and found.steps is None
         )

@@ -12,30 +12,30 @@ from mmd_scale.engine.gibbs import Gibbs
 from mmd_scale.engine.posterior import Method, Posterior
 from mmd_scale.inference import variational
 from mmd_scale.inference.diagnostics import pareto_k
-from mmd_scale.inference.newton import measure
 from mmd_scale.inference.proposal import covering, normalised
 from mmd_scale.notes import note
 from mmd_scale.types import Array
 
 APPROXIMATIONS = ("full-rank", "mean-field")
-_NARROW = 1e3  # the alpha from which a posterior is too narrow to show a minibatch's error
+_NARROW = 1e3  # the alpha from which a posterior is too narrow to have mass on the plateau
 _MISSED = 0.01  # the share of the posterior that q may leave out without a warning
 
 
 class VariationalFit(Method):
     name, options, integers = "vi", ("prior", "alpha", "approximation"), False
+    approximable = True
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
-        target, normals, masses, prior_draws, notes = Gibbs.of(found, options.get("prior"))
+        target, normals, masses, prior_draws, notes = Gibbs.of(
+            found, options.get("prior"), options.get("loss")
+        )
         approximation = options.get("approximation", APPROXIMATIONS[0])
-        rng, local, quick = np.random.default_rng([seed, 0x71]), found.local, target
-        narrow = target.calibration.alpha > _NARROW and not local.undetermined.any()
-        if not target.loss.cheap and narrow and masses.argmax() == 0:
-            batch = found.problem.small_objective()
-            own = measure(batch, local.at.theta, local.movable, local).at
-            quick = replace(target, loss=variational.Minibatch(batch, own, local.at, local.n))
+        rng, narrow = (
+            np.random.default_rng([seed, 0x71]),
+            target.calibration.alpha > _NARROW and not found.problem.objective().cheap,
+        )
         mean, covariance = normals[masses.argmax()]
-        q = variational.approximate(quick, mean, covariance, approximation == "full-rank", rng)
+        q = variational.approximate(target, mean, covariance, approximation == "full-rank", rng)
         k, poor = pareto_k(q.log_weights(target, 500, rng))
         if not q.converged:
             notes.append(note("vi-not-converged"))
@@ -43,7 +43,7 @@ class VariationalFit(Method):
             notes.append(note("vi-poor", k=k))
         if masses.max() < 1 - _MISSED:
             notes.append(note("vi-modes"))
-        elif not poor and quick is target and _plateau_share(q, prior_draws) > _MISSED:
+        elif not poor and not narrow and _plateau_share(q, prior_draws) > _MISSED:
             notes.append(note("vi-tails"))
         return Posterior(
             found=found,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, logit
@@ -85,10 +85,19 @@ class ResponseFamily(ABC):
     cost: ClassVar[float]
     #: What every response must meet. Without one, a response outside the support is an outlier.
     demand: ClassVar[Demand | None] = None
-    #: Whether the variance equals the mean, which that of real counts often exceeds.
-    equidispersed: ClassVar[bool] = False
+    #: A second positive parameter, in which the terms are differenced.
+    shape_name: ClassVar[str | None] = None
+    #: Whether each response is out of some number of trials.
+    takes_trials: ClassVar[bool] = False
     #: The ends of the support that have mass of their own, so that covariates can separate them.
     atoms: ClassVar[tuple[float, ...]] = ()
+
+    #: The shape and the trials of the rows at hand. They take no part in comparisons.
+    shape: Any = field(default=None, compare=False)
+    trials: Any = field(default=None, compare=False)
+
+    def given(self, **values: Any) -> Self:
+        return replace(self, **values) if self.shape_name or self.takes_trials else self
 
     @abstractmethod
     def inside(self, y: Array) -> Array:
@@ -100,6 +109,18 @@ class ResponseFamily(ABC):
     @abstractmethod
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         """``t`` is (batch, n) and ``phi`` (batch, 1). The results broadcast to t's shape."""
+
+    def law(self, mean: Array, extra: Any) -> Any:
+        """Each row's law, as a frozen ``scipy.stats`` distribution."""
+        raise ValueError(f"the {self.name} model has no intervals for a response")
+
+    def expected(self, mean: Array, extra: Any) -> Array:
+        """The response's expectation. ``mean`` is the inverse link of eta, as everywhere here."""
+        return mean
+
+    def count_moments(self, mean: Array) -> tuple[Array, Array] | None:
+        """The expectation and the deviation, where the mean alone sets the spread of counts."""
+        return None
 
     def linked(self, y: Array) -> Array:
         """Responses on the scale of the linear predictor, for a start."""
@@ -118,7 +139,7 @@ class ResponseFamily(ABC):
 
     def residuals(self, y: Array, eta: Array, on_link: Array) -> Array:
         """On the response's scale. Those that are 0 on the link's are only rounding."""
-        return (y - self.link.inverse(eta)) * (on_link != 0)
+        return (y - self.expected(self.link.inverse(eta), 0.0)) * (on_link != 0)
 
     def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> float:
         """The robust rule over the square root of 2, which is the residuals' sigma."""

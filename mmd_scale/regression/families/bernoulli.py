@@ -28,6 +28,11 @@ class Bernoulli(ResponseFamily):
     def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
         return rng.binomial(1, mean)
 
+    def law(self, mean: Array, extra: Any) -> Any:
+        from scipy import stats
+
+        return stats.bernoulli(mean)
+
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         """With c = 1 - k(0, 1): a = 1 - 2 c p (1 - p), and g = 1 - c P(Y is not y)."""
         c, sign, eta = 1 - scales.kernel(np.array(scales.bandwidth**-2.0)), 2 * y - 1, scales.eta(t)

@@ -24,6 +24,11 @@ class Beta(IntegratedFamily):
     def limits(self, bandwidth: float) -> tuple[float, float]:
         return -16, 16
 
+    def law(self, mean: Array, extra: Any) -> Any:
+        from scipy import stats
+
+        return stats.beta(mean * extra, (1 - mean) * extra)
+
     def variance(self, mean: Array, extra: Array) -> Array:
         return mean * (1 - mean) / (1 + extra)
 

@@ -13,6 +13,7 @@ from mmd_scale.types import Array
 
 class Gamma(IntegratedFamily):
     name, link, support = "gamma", LOG, "positive"
+    scale_free = True
     extra: ClassVar[str | None] = "a"
 
     def inside(self, y: Array) -> Array:
@@ -21,6 +22,12 @@ class Gamma(IntegratedFamily):
     def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
         shape = 1.0 if extra is None else extra
         return rng.gamma(shape, mean / shape)
+
+    def law(self, mean: Array, extra: Any) -> Any:
+        from scipy import stats
+
+        shape = 1.0 if extra is None else extra
+        return stats.gamma(shape, scale=mean / shape)
 
     def variance(self, mean: Array, extra: Array) -> Array:
         return mean**2 / extra

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from mmd_scale.types import Array
 class Normal(ResponseFamily):
     """Responses, t and the scale are all in bandwidths from the responses' centre."""
 
-    name, link, extra, support, cost = "normal", IDENTITY, "scale", "real", 5.0
+    name, link, support, cost = "normal", IDENTITY, "real", 5.0
+    extra: ClassVar[str | None] = "scale"
 
     def inside(self, y: Array) -> Array:
         return np.isfinite(y)
@@ -23,10 +24,15 @@ class Normal(ResponseFamily):
     def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
         return rng.normal(mean, extra)
 
+    def law(self, mean: Array, extra: Any) -> Any:
+        from scipy import stats
+
+        return stats.norm(mean, extra)
+
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         gap, variance = np.clip(y / scales.bandwidth - t, -1e30, 1e30), np.exp(2 * phi)
-        a = _smoothed(scales.kernel, 0 * phi, 2 * variance, order)
-        g = _smoothed(scales.kernel, gap, variance, order)
+        a = smoothed(scales.kernel, 0 * phi, 2 * variance, order)
+        g = smoothed(scales.kernel, gap, variance, order)
         return [0.0 if k in (1, 3, 4) else part for k, part in enumerate(a)], g
 
     def residuals(self, y: Array, eta: Array, on_link: Array) -> Array:
@@ -53,7 +59,7 @@ class Normal(ResponseFamily):
         return 1e-3 * float(np.std(y))
 
 
-def _smoothed(kernel: Kernel, gap: Array, variance: Array, order: int) -> list[Any]:
+def smoothed(kernel: Kernel, gap: Array, variance: Array, order: int) -> list[Any]:
     """By the heat equation, a derivative in phi is the variance times two in t."""
     total: list[Any] = []
     square = gap * gap

@@ -24,7 +24,6 @@ def _window(mean: Array) -> tuple[Array, Array]:
 
 class Poisson(IntegratedFamily):
     name, link, support, atoms = "poisson", LOG, "counts", (0.0,)
-    equidispersed = True
 
     def inside(self, y: Array) -> Array:
         return (y >= 0) & (y == np.round(y))
@@ -32,13 +31,21 @@ class Poisson(IntegratedFamily):
     def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
         return rng.poisson(np.minimum(mean, 1e18))
 
+    def law(self, mean: Array, extra: Any) -> Any:
+        from scipy import stats
+
+        return stats.poisson(mean)
+
+    def count_moments(self, mean: Array) -> tuple[Array, Array] | None:
+        return mean, np.sqrt(mean)
+
     def variance(self, mean: Array, extra: Array) -> Array:
         return mean
 
     def limits(self, bandwidth: float) -> tuple[float, float]:
         return -26, 26
 
-    def enumerated_sizes(self, eta: Array) -> Array:
+    def enumerated_sizes(self, eta: Array, phi: Array) -> Array:
         """Rounded up to powers of 1.25, so that many rows share a size."""
         low, high = _window(np.exp(eta))
         sizes = np.ceil(1.25 ** np.ceil(np.log(high - low) / np.log(1.25)))

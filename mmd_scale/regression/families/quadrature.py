@@ -26,7 +26,6 @@ SCORES = np.array([1.4, 2.8, 4.4, 6.5])
 _NODES, _WEIGHTS = legendre.leggauss(6)
 _NEAR_AN_END = np.array([0.3, 0.03, 5e-4])  # in bandwidths; the link stretches the kernel there
 _NUMBERS = 2**15  # in one temporary array, which then stays in the cache
-_PHI_LIMITS = (-4, 24)  # beyond which a law is all but a point at an end, or at its mean
 
 
 class Density(NamedTuple):
@@ -51,6 +50,12 @@ class IntegratedFamily(ResponseFamily):
     cost = 2000.0
     #: The upper end of the support. The lower one is 0.
     top = math.inf
+    #: Whether exp(eta) is a scale, so that one table serves every bandwidth.
+    scale_free = False
+    #: So many of the least counts are summed one by one, even where the rest are integrated.
+    head = 0
+    #: Beyond these a law is all but a point at an end, or no longer changes.
+    phi_limits = (-4, 24)
 
     @abstractmethod
     def spread(self, eta: Array, phi: Array) -> tuple[Array, Array]:
@@ -66,7 +71,7 @@ class IntegratedFamily(ResponseFamily):
         """The values of eta beyond which the kernel can tell no change."""
         return math.log(bandwidth) - 26, math.log(bandwidth) + 26
 
-    def enumerated_sizes(self, eta: Array) -> Array:
+    def enumerated_sizes(self, eta: Array, phi: Array) -> Array:
         """How many values each row's law is summed over one by one; 0 where it is integrated."""
         return np.zeros(len(eta))
 
@@ -74,6 +79,9 @@ class IntegratedFamily(ResponseFamily):
         raise NotImplementedError
 
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
+        if self.scale_free:
+            y, shift = y / scales.bandwidth, scales.shift - math.log(scales.bandwidth)
+            scales = scales._replace(bandwidth=1.0, shift=shift)
         y, eta, phi = np.broadcast_arrays(y, scales.eta(t), phi)
         return scales.in_t(
             Integrals(self, scales.kernel, scales.bandwidth).terms(y, eta, phi, order, scales)
@@ -89,7 +97,7 @@ class Integrals:
     def terms(self, y: Array, eta: Array, phi: Array, order: int, scales: Scales) -> Terms:
         """Beyond the limits of eta and phi nothing changes any more, so derivatives are 0."""
         limits = self.family.limits(self.gamma)
-        inner = np.clip(eta, *limits).ravel(), np.clip(phi, *_PHI_LIMITS).ravel()
+        inner = np.clip(eta, *limits).ravel(), np.clip(phi, *self.family.phi_limits).ravel()
         cross = functools.partial(tables.cross, self) if scales.tabulated else self.cross
         both = np.stack(
             [tables.own(self, *inner, order, scales.shift), cross(y.ravel(), *inner, order)]
@@ -128,7 +136,7 @@ class Integrals:
 
     def _rules(self, y: Array, eta: Array, phi: Array) -> Iterator[tuple[Array, Density, Array]]:
         """Some of the rows, their laws on nodes, and the nodes' masses."""
-        sizes = self.family.enumerated_sizes(eta)
+        sizes = self.family.enumerated_sizes(eta, phi)
         for size in np.unique(sizes).astype(int):
             group = np.flatnonzero(sizes == size)
             step = max(_NUMBERS // (size or 128), 1)
@@ -156,9 +164,19 @@ class Integrals:
         marks = np.where(marks > -below[:, -1:], marks, above[:, -1:])
         edges = np.sort(np.hstack([-below, 0 * eta, above, marks]), axis=1)
         edges = edges[:, : (edges < above[:, -1:]).sum(axis=1).max() + 1]
+        if head := self.family.head:
+            steps = np.log(head - 0.5) + np.arange(6) - eta  # a spike's tail is long on this scale
+            edges = np.sort(
+                np.maximum(np.hstack([edges, np.minimum(steps, above[:, -1:])]), steps[:, :1]),
+                axis=1,
+            )
         half = np.diff(edges)[..., None] / 2
         s = (edges[:, :-1, None] + half * (_NODES + 1)).reshape(len(y), -1)
-        return s, (half * _WEIGHTS).reshape(s.shape)
+        weights = (half * _WEIGHTS).reshape(s.shape)
+        if head:
+            counts = np.broadcast_to(np.maximum(np.arange(head), 1e-12), (len(y), head))
+            return np.hstack([np.log(counts) - eta, s]), np.hstack([1 / counts, weights])
+        return s, weights
 
 
 def log_gamma_spread(shape: Array) -> tuple[Array, Array]:

@@ -1,0 +1,104 @@
+"""Which of a table's columns a request needs, and the part that each plays."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmd_scale.data.files.columns import Column, Request, by_default, find
+
+
+@dataclass(frozen=True)
+class Choice:
+    """``names`` are the columns to read, as the file spells them; ``texts``, those read as text."""
+
+    names: list[str]
+    texts: list[bool]
+    fitted: list[str]
+    covariates: list[str]
+    riders: dict[str, str]
+    by: list[str]
+
+    @classmethod
+    def of(cls, table: Any, request: Request) -> Choice:
+        def column(name: str) -> Column:
+            return table.columns[find(name, table.columns, table.label)]
+
+        if request.formula:
+            fitted = _mentioned(request.formula, table.columns)
+        elif request.columns:
+            fitted = list(map(column, request.columns))
+        else:
+            plain = replace(request, riders=_columns_only(request, table))
+            fitted = [table.columns[k] for k in by_default(table.with_heads(), plain, table.label)]
+        covariates, factors, by = (
+            list(map(column, each)) for each in (request.covariates, request.factors, request.keys)
+        )
+        riders = {option: column(name) for option, name in _columns_only(request, table).items()}
+        used = [c.name for c in [*fitted, *covariates, *factors]]
+        if len(set(used)) < len(used):
+            raise ValueError(f"a column is named twice among {', '.join(map(repr, used))}")
+        texts = {c.name: bool(request.formula) and c.kind in ("text", "date") for c in fitted}
+        texts |= {c.name: c.kind == "text" for c in covariates} | {c.name: True for c in factors}
+        for option, each in [*riders.items(), *(("by", each) for each in by)]:
+            texts.setdefault(each.name, option in ("clusters", "by"))
+        spelt = dict(request.riders) | {option: each.name for option, each in riders.items()}
+        for option in spelt.keys() - riders.keys():  # an expression, or a number
+            texts |= {
+                c.name: False
+                for c in _mentioned(spelt[option], table.columns)
+                if c.name not in texts
+            }
+        named = ([c.name for c in each] for each in (fitted, [*covariates, *factors], by))
+        fitted_names, covariate_names, key_names = named
+        whole = list(texts) if request.formula else fitted_names
+        return cls(list(texts), list(texts.values()), whole, covariate_names, spelt, key_names)
+
+    def taken_apart(self, frame: Any) -> tuple[Any, Any]:
+        """The data and the covariates. An expression's columns stay with the covariates."""
+        aside = {*self.fitted, *self.covariates, *self.riders.values(), *self.by}
+        covariates = [*self.covariates, *(name for name in self.names if name not in aside)]
+        return frame[self.fitted], frame[covariates] if self.covariates else None
+
+    def options(self, frame: Any) -> dict[str, Any]:
+        return {
+            option: frame[text] if text in self.names else float(text) if _is_number(text) else text
+            for option, text in self.riders.items()
+        }
+
+    def keys(self, frame: Any) -> Any:
+        return frame[self.by] if self.by else None
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.\d*)?", text))
+
+
+def _columns_only(request: Request, table: Any) -> dict[str, str]:
+    """The riders, less an offset that is an expression and trials that are one number."""
+    names = {column.name for column in table.columns}
+    return {
+        option: text
+        for option, text in request.riders.items()
+        if text in names
+        or not (option in ("offset", "trials") and ("(" in text or _is_number(text)))
+    }
+
+
+def _mentioned(text: str, columns: list[Column]) -> list[Column]:
+    """The columns that a formula names. For a word that is no column, those that are like it."""
+    words = {
+        a or b or c
+        for a, b, c in re.findall(
+            r"`([^`]*)`|Q\(.(.*?).\)|([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))", text
+        )
+    }
+    names = [column.name for column in columns]
+    close = {
+        name
+        for word in words - set(names)
+        for name in difflib.get_close_matches(word, names, 1, 0.75)
+    }
+    return [column for column in columns if column.name in words | close] or columns[:1]

@@ -1,0 +1,69 @@
+"""Rows whose factors have many levels, held as a column's number and a value for each factor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+#: From this many columns, a term with one entry in each row is packed.
+WIDE = 32
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Of ``width`` covariates, each of the ``spans`` has at most one entry that is not 0.
+
+    A packed row is the response, the other covariates, the number of each span's column, the
+    value there, and then any further columns.
+    """
+
+    width: int
+    spans: tuple[tuple[int, int], ...]
+
+    @property
+    def plain(self) -> Array:
+        """The covariates that keep a column of their own."""
+        inside = np.concatenate([np.arange(*span) for span in self.spans])
+        return np.setdiff1d(np.arange(self.width), inside)
+
+    @property
+    def saved(self) -> int:
+        return sum(end - start - 2 for start, end in self.spans)
+
+    def _entries(self, x: Array) -> tuple[Array, Array]:
+        """Each packed row's columns and values."""
+        plain, count = self.plain, len(self.spans)
+        own, columns, values = np.split(x[:, 1:], len(plain) + count * np.arange(3), axis=1)[:3]
+        columns = np.hstack([np.broadcast_to(plain, own.shape), np.nan_to_num(columns).astype(int)])
+        return columns, np.hstack([own, values])
+
+    def dense(self, x: Array) -> Array:
+        out = np.zeros((len(x), x.shape[1] + self.saved))
+        out[:, 0], out[:, 1 + self.width :] = x[:, 0], x[:, 1 + self.width - self.saved :]
+        np.put_along_axis(out[:, 1:], *self._entries(x), axis=1)
+        out[np.isnan(x).any(axis=1)] = np.nan
+        return out
+
+    def sparse(self, x: Array, centre: Array, scale: Array) -> Any:
+        """The covariates in standard units. A span's centre must be 0."""
+        from scipy.sparse import csr_array
+
+        columns, values = self._entries(x)
+        values = np.clip((values - centre[columns]) / scale[columns], -1e140, 1e140)
+        starts = np.arange(len(x) + 1) * columns.shape[1]
+        return csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
+
+    def packed(self, covariates: Any) -> Array:
+        """From a sparse matrix, without the response."""
+        spans = [covariates[:, start:end].tocoo() for start, end in self.spans]
+        columns = np.tile([float(start) for start, _ in self.spans], (covariates.shape[0], 1))
+        values = np.zeros(columns.shape)
+        for k, span in enumerate(spans):
+            span.eliminate_zeros()
+            columns[span.row, k] += span.col
+            values[span.row, k] = span.data
+        return np.hstack([covariates[:, self.plain].toarray(), columns, values])

@@ -1,0 +1,80 @@
+"""Whether the rows look dependent, and whether the errors that allow for it can be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmd_scale.engine.estimation import Estimate
+from mmd_scale.notes import Note, note
+from mmd_scale.objectives.variance import ratios
+from mmd_scale.types import Array
+
+_LEAST_RUNS, _COORDINATES = 40, 6
+# A squared step between neighbouring runs counts up to this many times its expectation, so that
+# the one step after a file's leading outliers does not. For normal steps the mean is then 0.974.
+_CLIP = 6.0
+_DEVIATIONS = 4.2  # of the statistic, which independent rows exceed about once in 1,000 times
+_SORTED = 0.9  # the share of the steps in one direction
+_FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
+_STILL_CORRELATED = 0.5
+
+
+def notes(found: Estimate) -> Iterator[Note]:
+    problem, spread = found.problem, found.spread
+    if problem.check_order and (effect := _order_effect(found)):
+        yield note("dependent-rows", factor=effect**0.5)
+    if spread is None or not spread.groups:
+        return
+    if spread.freedom < _FEW:
+        what = "clusters" if problem.variance.clustered else "stretches of rows"
+        yield note("few-clusters", count=spread.freedom + 1, what=what)
+    elif problem.variance.clustered:
+        inside = ratios(spread.covariance, spread.independent, found.local.inverse) < 0.05
+        if inside.any() or (lone := _lone(found)).any():
+            yield note("within-cluster", names=found.names(inside if inside.any() else lone))
+    if problem.variance.stretches >= 2 * _FEW:
+        sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ found.local.inverse
+        lagged = np.vecdot(sums[1:].T, sums[:-1].T) / (np.vecdot(sums.T, sums.T) + 1e-300)
+        if lagged.max() > max(_STILL_CORRELATED, 3.2 / len(sums) ** 0.5):
+            yield note("long-memory", rows=problem.data.size // len(sums))
+
+
+def _lone(found: Estimate) -> Array:
+    """The coefficients of indicators that, in the subsample, are hardly ever 1 outside a cluster.
+
+    Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
+    """
+    assert found.spread
+    own, plain = (np.diag(each) for each in (found.spread.covariance, found.spread.independent))
+    return (own < 0.01 * plain) & found.local.movable
+
+
+def _order_effect(found: Estimate) -> float:
+    """How much more the mean scores of runs of rows vary than independent rows' would; or 0."""
+    problem, runs = found.problem, found.problem.data.runs
+    if runs is None or len(runs) < _LEAST_RUNS or _sorted(runs, problem.model.bandwidth.size):
+        return 0.0
+    frame, inverse = problem.model.frame, found.local.inverse
+    x = np.clip((runs.reshape(-1, runs.shape[2]) - frame.centre) / frame.bandwidth, -1e100, 1e100)
+    own = found.local.movable & ~problem.contamination.coordinate(len(inverse))
+    chosen = np.flatnonzero(own)[:_COORDINATES]
+    influence = problem.objective().scores(found.theta, x) @ inverse[:, chosen]
+    influence = influence.reshape(*runs.shape[:2], -1)
+    expected = 2 * influence.var(axis=1, ddof=1).mean(axis=0) / runs.shape[1] + 1e-300
+    steps = np.diff(influence.mean(axis=1), axis=0) ** 2 / expected
+    seen = np.minimum(steps, _CLIP).mean(axis=0)
+    # Short runs give a noisy variance within them.
+    deviation = np.sqrt((2.4 + 2 / (runs.shape[1] - 1)) / len(runs))
+    alarming = seen > 1 + _DEVIATIONS * deviation
+    return float(steps.mean(axis=0)[alarming].max(initial=0))
+
+
+def _sorted(runs: Array, columns: int) -> bool:
+    """By the values of a column, which is not dependence."""
+    for steps in np.diff(runs[..., :columns].reshape(-1, columns), axis=0).T:
+        rising, falling = (steps > 0).sum(), (steps < 0).sum()
+        if max(rising, falling) >= _SORTED * (rising + falling):
+            return True
+    return False

@@ -1,0 +1,76 @@
+"""A loss on many rows, from its quadratic at one point and the remainder on a few of them.
+
+What is left of the few rows' error is cubic in the distance from that point, and so vanishes
+across a narrow posterior or a short Newton step.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmd_scale.inference.newton import Local, measure, polish
+from mmd_scale.types import Array, Curvature, Loss
+
+_REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows stand alone.
+# One pass has finished if its step is this short in theta, and the remainder moves its end by
+# under so many standard errors. The error of that remainder is then a few per cent of it.
+_SHORT, _SLIGHT = 0.05, 0.5
+_MOST_PASSES = 4
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """``own`` and ``full`` are the curvatures of ``few`` and of all the rows, at one theta."""
+
+    few: Loss
+    own: Curvature
+    full: Curvature
+    n: int
+
+    cheap = True
+    roughness = 0.0
+
+    @classmethod
+    def around(cls, local: Local, few: Loss) -> Surrogate:
+        return cls(few, measure(few, local.at.theta, local.movable, local).at, local.at, local.n)
+
+    def _correction(self, thetas: Array) -> tuple[Array, Array]:
+        gap, tilt = thetas - self.full.theta, self.full.gradient - self.own.gradient
+        gap = gap * (np.abs(gap).max(axis=1, keepdims=True) < _REACH)
+        bend = gap @ (self.full.hessian - self.own.hessian)
+        return self.full.value - self.own.value + ((tilt + bend / 2) * gap).sum(axis=1), tilt + bend
+
+    def value(self, thetas: Array) -> Array:
+        return self.few.value(thetas) + self._correction(thetas)[0]
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        (value, gradient), (more, slope) = self.few.gradient(thetas), self._correction(thetas)
+        return value + more, gradient + slope
+
+    def curvature(self, theta: Array, steps: Array) -> Curvature:
+        at, ((more,), (slope,)) = self.few.curvature(theta, steps), self._correction(theta[None])
+        rest = (
+            a + full - own for a, full, own in zip(at[3:], self.full[3:], self.own[3:], strict=True)
+        )
+        return Curvature(theta, at.value + more, at.gradient + slope, *rest)
+
+
+def polish_in_few_passes(
+    loss: Loss, pilot: Loss, theta: Array, movable: Array
+) -> tuple[Array, Local, bool]:
+    """As ``polish``, from the minimiser on a large ``pilot`` of the rows. One pass is usual."""
+    theta, local, _ = polish(pilot, theta, movable)
+    for _ in range(_MOST_PASSES):
+        local = measure(loss, theta, movable, local)
+        if local.undetermined.any() or np.abs(local.step).max() > _REACH / 2:
+            break
+        stepped = theta + local.step
+        best, near, settled = polish(Surrogate.around(local, pilot), stepped, movable, local)
+        if not settled:
+            break
+        if np.abs(best - theta).max() < _SHORT and local.in_errors(best - stepped) < _SLIGHT:
+            return best, near, True
+        theta = best
+    return polish(loss, theta, movable, local)

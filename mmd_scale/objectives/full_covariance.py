@@ -1,0 +1,165 @@
+"""One normal law with a full covariance under the Gaussian kernel, through one inverse.
+
+With M = I + 2V and r = x - mean, log g = -log det(M) / 2 - r' M^-1 r. Its Hessian, summed over
+rows with weights g, depends on them only through their first two moments.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.data.rows import Block
+from mmd_scale.models.gaussian import MultivariateNormal
+from mmd_scale.objectives.criterion import Moments, cuts, own_weights
+from mmd_scale.objectives.gaussian import GaussianCriterion
+from mmd_scale.types import Array
+
+_TILE = 2**12  # rows
+
+
+class FullCovarianceCriterion(GaussianCriterion):
+    model: MultivariateNormal
+    closed = True
+
+    def __init__(self, model: MultivariateNormal) -> None:
+        super().__init__(model)
+        self.cost = 10.0 + model.d + model.d**2 / 16
+
+    def _law(self, theta: Array) -> tuple[Array, Array]:
+        values = self.model.space.decode(theta[None])
+        return values["mean"][0], values["cov"][0]
+
+    def _smoothed(self, cov: Array, times: float) -> tuple[float, Array]:
+        """det(I + times V)^(-1/2), and that matrix's inverse."""
+        widened = np.eye(self.model.d) + times * cov
+        return np.exp(-np.linalg.slogdet(widened)[1] / 2), np.linalg.inv(widened)
+
+    def _pulled(self, theta: Array, by_mean: Array, by_cov: Array) -> Array:
+        return self.model.space.pullback(theta[None], {"mean": by_mean, "cov": by_cov})
+
+    def _own_terms(self, theta: Array, cov: Array) -> Array:
+        a, inverse = self._smoothed(cov, 4)
+        return a * np.r_[1, self._pulled(theta, np.zeros((1, len(cov))), -2 * inverse[None])[0]]
+
+    def _near(self, mean: Array, height: float, inverse: Array, x: Array) -> tuple[Array, Array]:
+        """g, and M^-1 r."""
+        r = np.clip(x - mean, -1e30, 1e30)
+        u = r @ inverse
+        return height * np.exp(-np.minimum(np.vecdot(r, u), 300.0)), u
+
+    def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        out = np.zeros((2, len(thetas), 1 + thetas.shape[1] * gradient))
+        for k, theta in enumerate(thetas):
+            mean, cov = self._law(theta)
+            if not np.abs(cov).max() < 1e12:  # a law so wide is on the plateau, where all is 0
+                continue
+            height, inverse = self._smoothed(cov, 2)
+            own = np.ones(len(x)) if weights is None else own_weights(weights, k)
+            assert own is not None
+            total, first, second = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
+            for i in range(0, len(x), _TILE):
+                g, u = self._near(mean, height, inverse, x[i : i + _TILE])
+                total += (g := g * own[i : i + _TILE]).sum()
+                if gradient:
+                    first, second = first + g @ u, second + (u.T * g) @ u
+            a = self._own_terms(theta, cov) if gradient else self._smoothed(cov, 4)[0]
+            out[0, k], out[1, k, 0] = own.sum() * a, total
+            if gradient:
+                out[1, k, 1:] = self._pulled(
+                    theta, 2 * first[None], (2 * second - total * inverse)[None]
+                )
+        return out
+
+    def _log_slopes(self, theta: Array, inverse: Array, u: Array) -> Array:
+        """The gradient of log g for each row."""
+        found = []
+        for p, cut in self.model.space.free:
+            if p.name == "mean":
+                found.append(p.pullback(theta[None, cut], 2 * u))
+            else:
+                shared = p.pullback(theta[None, cut], inverse[None])
+                found.append(2 * p.pulled_squares(theta[cut], u) - shared)  # type: ignore[attr-defined]
+        return np.hstack(found)
+
+    def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
+        mean, cov = self._law(theta)
+        height, inverse = self._smoothed(cov, 2)
+        g, u = self._near(mean, height, inverse, x)
+        out = np.empty((2, len(x), 1 + len(theta) * gradient))
+        out[0], out[1, :, 0] = self._own_terms(theta, cov)[: out.shape[2]], g
+        if gradient:
+            out[1, :, 1:] = g[:, None] * self._log_slopes(theta, inverse, u)
+        return out
+
+    def moments(self, theta: Array, block: Block, mass: float) -> Moments:
+        (mean, cov), size = self._law(theta), len(theta)
+        (height, inverse), a = self._smoothed(cov, 2), self._own_terms(theta, cov)
+        cross, outer, squares = (
+            np.zeros(1 + size),
+            np.zeros((size, size)),
+            np.zeros((1 + size,) * 2),
+        )
+        first, second, weight = np.zeros(len(mean)), np.zeros(cov.shape), block.weights.sum()
+        for some in map(block.cut, cuts(len(block.x), size / 2)):
+            g, u = self._near(mean, height, inverse, some.x)
+            slopes, wg = (
+                np.c_[np.ones(len(g)), self._log_slopes(theta, inverse, u)],
+                some.weights * g,
+            )
+            cross, first, second = cross + wg @ slopes, first + wg @ u, second + (u.T * wg) @ u
+            outer += _gram(slopes[:, 1:], wg)
+            squares += _gram(slopes, wg * g)
+        # A score is a part that all rows share, plus g times a slope. The contamination's is last.
+        order, factors = np.r_[1 : 1 + size, 0], np.r_[np.full(size, -2 * mass), 2]
+        shared, own = np.r_[mass**2 * a[1:], -2 * mass * a[0]], cross[order] * factors
+        products = squares[np.ix_(order, order)] * np.outer(factors, factors)
+        products += (
+            weight * np.outer(shared, shared) + np.outer(shared, own) + np.outer(own, shared)
+        )
+        bend_g = outer + self._bend(theta, inverse, 2, cross[0], first, second)
+        bend_a = np.outer(a[1:], a[1:]) / a[0]
+        bend_a += self._bend(theta, self._smoothed(cov, 4)[1], 4, a[0], None, 0 * second)
+        hessian = mass**2 * weight * bend_a - 2 * mass * bend_g
+        return Moments(np.array([weight * a, cross]), products, hessian)
+
+    def _bend(
+        self,
+        theta: Array,
+        inverse: Array,
+        t: float,
+        total: float,
+        first: Array | None,
+        second: Array,
+    ) -> Array:
+        """The Hessian of a weighted sum of -log det(I + tV) / 2 - r'(I + tV)^-1 r.
+
+        ``first`` and ``second`` are the weighted sums of u and uu'. Without a first, r is 0.
+        """
+        space, d = self.model.space, self.model.d
+        by_mean, left, right = np.zeros((len(theta), d)), *np.zeros((2, len(theta), d))
+        hessian = np.zeros((len(theta),) * 2)
+        for p, cut in space.free:
+            if p.name == "mean":
+                by_mean[cut] = np.diag(p.slope(theta[None, cut])[0])
+            else:  # a step in a coordinate changes V by left right' + right left'
+                slope = t * (second - total * inverse / 2)
+                left[cut], right[cut], hessian[cut, cut] = p.steps(theta[cut], slope)  # type: ignore[attr-defined]
+
+        def traces(one: Array, other: Array) -> Array:
+            ll, lr, rr = left @ one @ left.T, left @ one @ right.T, right @ one @ right.T
+            mixed = lr * (right @ other @ left.T)
+            return ll * (right @ other @ right.T) + rr * (left @ other @ left.T) + mixed + mixed.T
+
+        hessian += t * t * traces(inverse, total * inverse / 2 - 2 * second)
+        if first is not None:
+            moved = left * (right @ first)[:, None] + right * (left @ first)[:, None]
+            mixed = -2 * t * by_mean @ inverse @ moved.T
+            hessian += mixed + mixed.T - 2 * total * by_mean @ inverse @ by_mean.T
+        return hessian
+
+
+def _gram(x: Array, weights: Array) -> Array:
+    if (weights < 0).any():  # as a summary's may be
+        return (x.T * weights) @ x
+    scaled = x * np.sqrt(weights)[:, None]
+    return scaled.T @ scaled  # half the work of a general product

@@ -1,0 +1,65 @@
+"""Intervals that allow for a share of bad rows, wherever they lie."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.survey import survey
+from mmd_scale.engine import sensitivity
+from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.results.estimates import Estimates, critical
+
+
+def check_epsilon(epsilon: Any) -> None:
+    if (
+        isinstance(epsilon, bool)
+        or not isinstance(epsilon, numbers.Real)
+        or not 0 <= float(epsilon) < 0.5
+    ):
+        raise ValueError(f"epsilon is a share of the rows, from 0 to under 0.5, not {epsilon!r}")
+
+
+def widened(estimates: Estimates, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
+    """A fit's ``frame``, with each end moved as far as dropping the worst rows moves the entry."""
+    model, reach = estimates.model, critical(level, estimates.freedom)
+    rows = survey(rows, None, functools.partial(min, sensitivity.ROWS))[0]
+    if rows.count != model.frame.n:
+        raise ValueError(
+            f"data has {rows.count:,} rows, and the fit had {model.frame.n:,}: give its own"
+        )
+    cleaner = replace(rows.cleaner, centre=model.frame.centre, scale=model.frame.bandwidth)
+    assert rows.pilot
+    objective = Objective(criterion_for(model), rows, estimates.contamination)
+    free = np.flatnonzero(
+        [entry.free and not entry.parameter.integer for entry in estimates.entries]
+    )
+    down, up, noise = sensitivity.shifts(
+        objective,
+        cleaner(rows.pilot),
+        estimates.theta,
+        estimates.inverse,
+        lambda thetas: estimates.values(thetas)[:, free],
+        epsilon,
+    )
+    values, errors, *ends, chances = frame.to_numpy().T.copy()
+    for end, shift, sign in zip(ends, (down, up), (-1, 1), strict=True):
+        margin = np.hypot((end[free] - values[free]) / (1 - epsilon) ** 0.5, reach * noise)
+        end[free] = values[free] + shift + sign * margin
+    bounds = [
+        entry.parameter.uniform_on or entry.parameter.range(entry.place)
+        for entry in estimates.entries
+    ]
+    lower, upper = np.clip(ends, *np.transpose(bounds))
+    # The p-value is that of the value nearest to 0 which the bad rows could account for.
+    values[free] = np.clip(0, values[free] + down, values[free] + up)
+    errors[free] = np.hypot(errors[free] / (1 - epsilon) ** 0.5, noise)
+    return frame.assign(
+        lower=lower, upper=upper, p_value=np.fmax(chances, estimates.p_values(values, errors))
+    )

@@ -1,0 +1,112 @@
+"""The quick paths give what the slow ones give, in few reads of the source."""
+
+import dask.array as da
+import numpy as np
+import pytest
+from reference import assert_mean, vector
+
+import mmd_scale as ms
+from mmd_scale.engine import estimation, posing, surrogate
+from mmd_scale.engine.settings import Settings
+from mmd_scale.objectives.gaussian import GaussianCriterion
+from mmd_scale.runtime import execution
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(3)
+
+
+def counting(x, chunks):
+    reads = []
+
+    def read(block):
+        reads.append(len(block))
+        return block
+
+    return da.from_array(x, chunks).map_blocks(read, meta=x[:0]), lambda: sum(reads) / len(x)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "sorted", "wild chunk"])
+def test_one_column_takes_one_pass_at_the_default_bandwidth(rng, order):
+    x = rng.normal(size=200_000)
+    x = np.sort(x) if order == "sorted" else x
+    x[:20_000] *= 1000 if order == "wild chunk" else 1
+    lazy, reads = counting(x, 20_000)
+    fit = ms.fit(lazy, serial=False)
+    assert reads() <= (1 if order == "shuffled" else 1.1) and fit.summary_bound < 1e-8
+    exact = ms.fit(x, serial=False, summary=False)
+    assert vector(fit.params) == pytest.approx(vector(exact.params), abs=1e-6)
+
+
+@pytest.mark.parametrize("family", ["normal", "bernoulli", "poisson"])
+def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, monkeypatch, family):
+    x = rng.normal(size=(300_000, 3))
+    eta = 0.3 + x @ [0.5, -0.2, 0]
+    y = {
+        "normal": rng.normal(eta),
+        "bernoulli": rng.logistic(eta) > 0,
+        "poisson": rng.poisson(np.exp(eta)),
+    }
+    table, reads = counting(np.c_[y[family], x], (60_000, 4))
+    with execution.streaming():
+        fit = ms.fit(table[:, 0], family, covariates=table[:, 1:])
+        assert reads() == fit.passes == 2
+        facts = ms.sample(table[:, 0], family, covariates=table[:, 1:], draws=200).attrs
+    assert reads() - 2 == facts["passes"] == 3 and facts["surrogate_error"] < 0.02
+    monkeypatch.setattr(estimation, "MANY_ROWS", np.inf)
+    exact = ms.fit(y[family], family, covariates=x)
+    assert (np.abs(vector(fit.params) - vector(exact.params)) < 0.03 * vector(exact.stderr)).all()
+    assert vector(fit.stderr) == pytest.approx(vector(exact.stderr), rel=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["rare level", "heavy tails", "clusters", "sorted", "fallback"])
+def test_surrogate_and_exact_posteriors_agree(rng, monkeypatch, kind):
+    x, options = rng.normal(size=(12_000, 2)), {"draws": 300}
+    x[:, 1] = {
+        "rare level": np.arange(12_000) % 400 == 0,
+        "heavy tails": rng.standard_t(1.5, 12_000),
+    }.get(kind, x[:, 1])
+    y = rng.normal(x.sum(axis=1))
+    order = np.argsort(y) if kind == "sorted" else slice(None)
+    options |= {
+        "covariates": x[order],
+        "clusters": np.arange(12_000) % 150 if kind == "clusters" else None,
+    }
+    if kind == "fallback":
+        monkeypatch.setattr(surrogate, "TOLERATED", 0.0)
+    quick, exact = (ms.sample(y[order], summary=summary, **options) for summary in (None, False))
+    assert "scoring" not in exact.attrs
+    assert quick.attrs["scoring"] == (
+        "exact" if quick.attrs["surrogate_error"] > surrogate.TOLERATED else "surrogate"
+    )
+    for k in range(2):
+        first, second = (each.posterior["coef"].values[..., k] for each in (quick, exact))
+        if kind == "fallback":
+            np.testing.assert_array_equal(first, second)
+        else:
+            assert_mean(first - second[::-1], 0)
+            assert_mean((first - first.mean()) ** 2 - (second[::-1] - second.mean()) ** 2, 0)
+
+
+@pytest.mark.parametrize("fixed", [None, {"mean": [0, 0, 0]}])
+def test_the_full_covariance_has_the_derivatives_of_the_general_form(rng, fixed):
+    x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 3))
+    problem = posing.pose(x, Settings(model="mvnormal", fixed=fixed, estimate_contamination=True))
+    quick = problem.objective()
+    general = type(quick)(GaussianCriterion(problem.model), quick.rows, quick.contamination)
+    theta = np.r_[problem.model.candidates(problem.rows.subsample)[1] + 0.1, 0.2]
+    steps = 1e-4 * np.eye(len(theta))
+    for ours, theirs in zip(
+        quick.curvature(theta, steps), general.curvature(theta, steps), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-7)
+    np.testing.assert_allclose(
+        quick.gradient(theta[None])[1], general.gradient(theta[None])[1], atol=1e-12
+    )
+
+
+def test_small_chunks_are_fused(rng):
+    x = rng.normal(size=200_000)
+    problem = posing.pose(da.from_array(x, 200), Settings())
+    assert len(problem.data.parts) < 100 and problem.model.bandwidth == ms.fit(x).bandwidth
