@@ -51,7 +51,38 @@ def accuracy() -> None:
         row(name, *errors, 1e3 * float(np.median([seconds for seconds, _ in runs[0]])))
 
 
-def coverage(n: int, repeats: int = 1000) -> None:
+def families(n: int = 500, repeats: int = 40) -> None:
+    """A tenth of the responses are replaced by far ones, or a tenth of the rows get leverage."""
+    log = sm.families.links.Log()
+    laws = {
+        "poisson": (sm.families.Poisson(), lambda rng, mean: rng.poisson(mean)),
+        "nbinom": (
+            sm.families.NegativeBinomial(alpha=0.25),
+            lambda rng, mean: rng.negative_binomial(4, 4 / (4 + mean)),
+        ),
+        "gamma": (sm.families.Gamma(log), lambda rng, mean: rng.gamma(4, mean / 4)),
+        "lognorm": (None, lambda rng, mean: mean * rng.lognormal(0, 0.5, len(mean))),
+    }
+    heading("RMSE of the slopes", "method", *CASES)
+    for name, (family, draw) in laws.items():
+        errors = np.empty((3, len(CASES), repeats, 3))
+        for k, seed in np.ndindex(errors.shape[1:3]):
+            rng = np.random.default_rng(seed)
+            x = rng.normal(size=(n, 3))
+            y = draw(rng, np.exp(2 + 0.3 * x.sum(axis=1))).astype(float)
+            y[: n // 10] += 1000 * (k == 1)
+            x[: n // 10] += 5 * (k == 2)
+            design, logs = sm.add_constant(x), np.log(y + 0.5 * (name in ("poisson", "nbinom")))
+            errors[:, k, seed] = [
+                ms.fit(y, name, covariates=x, estimate_contamination=True).params["coef"],
+                sm.GLM(y if family else logs, design, family).fit().params[1:],
+                sm.RLM(logs, design).fit().params[1:],
+            ]
+        for method, own in zip(("mmd_scale", "GLM", "RLM of log y"), errors - 0.3, strict=True):
+            row(name, method, *np.sqrt((own**2).mean(axis=(1, 2))))
+
+
+def coverage(n: int, repeats: int = 500) -> None:
     hits = []
     for seed in range(repeats):
         x, y = simulated("clean", seed, n)
@@ -75,6 +106,7 @@ def coverage(n: int, repeats: int = 1000) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     accuracy()
+    families()
     x, y = simulated(CASES[1], 0, 10**6, 10)
     own, huber = best(
         *(lambda m=m: METHODS[m](x, y) for m in ("mmd_scale", "HuberRegressor")), repeats=1

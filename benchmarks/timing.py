@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import psutil
 
 
-def best(*functions: Callable[[], object], repeats: int = 3) -> list[float]:
-    """Each function's least seconds, in alternating turns, after one turn to warm up."""
-    seconds = [[timed(function)[0] for function in functions] for _ in range(repeats + 1)]
-    return [min(column) for column in zip(*seconds[1:], strict=True)]
+def best(*functions: Callable[[], object], repeats: int = 3, warm: bool = True) -> list[float]:
+    """Each function's least seconds, in alternating turns, after one turn to ``warm`` up."""
+    seconds = [[timed(function)[0] for function in functions] for _ in range(repeats + warm)]
+    return [min(column) for column in zip(*seconds[warm:], strict=True)]
 
 
 def timed(function: Callable[[], object]) -> tuple[float, object]:

@@ -6,7 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmd_scale.api import fit, mmd2, mmd2_and_grad, sample
+    from mmd_scale.api.distances import mmd2, mmd2_and_grad
+    from mmd_scale.api.estimates import fit, sample
+    from mmd_scale.api.groups import fit_groups, sample_groups
     from mmd_scale.errors import MMDWarning
     from mmd_scale.estimators import MMDClassifier as MMDClassifier
     from mmd_scale.estimators import MMDRegressor as MMDRegressor
@@ -26,6 +28,7 @@ __all__ = [
     "ScoreModel",
     "Simulator",
     "fit",
+    "fit_groups",
     "mmd2",
     "mmd2_and_grad",
     "open_draws",
@@ -34,6 +37,7 @@ __all__ = [
     "plot_predictive",
     "posterior_predictive",
     "sample",
+    "sample_groups",
 ]
 
 # Imported on first use, so that the command line starts at once.
@@ -45,15 +49,17 @@ _HOMES = {
     "Report": "sweeps.report",
     "ScoreModel": "models.custom",
     "Simulator": "models.custom",
-    "fit": "api",
-    "mmd2": "api",
-    "mmd2_and_grad": "api",
+    "fit": "api.estimates",
+    "fit_groups": "api.groups",
+    "mmd2": "api.distances",
+    "mmd2_and_grad": "api.distances",
     "open_draws": "store.reading",
     "plot_fit": "results.plots",
     "plot_posterior": "results.plots",
     "plot_predictive": "results.plots",
     "posterior_predictive": "results.predictive",
-    "sample": "api",
+    "sample": "api.estimates",
+    "sample_groups": "api.groups",
 }
 
 

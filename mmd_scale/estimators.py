@@ -32,6 +32,28 @@ def _seed(random_state: Any) -> Any:
     return random_state or 0
 
 
+def _weighted(x: Array, y: Array, sample_weight: Any) -> tuple[Array, Array, dict[str, Array]]:
+    """scikit-learn takes a whole weight for so many equal rows."""
+    given = np.asarray(1 if sample_weight is None else sample_weight, float)
+    if given.shape not in ((), y.shape):
+        raise ValueError(f"sample_weight must have shape {y.shape}, not {given.shape}")
+    weights = np.broadcast_to(given, y.shape)
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row")
+    whole = (weights == np.round(np.abs(weights))).all()
+    if whole and weights.sum() <= x.shape[1] + 2:
+        # Many answers fit so few rows, and the rows' order is not to choose among them.
+        order = np.lexsort(x.T)
+        rows = np.repeat(order, weights[order].astype(int))
+        return x[rows], y[rows], {}
+    return x, y, {} if sample_weight is None else {"counts" if whole else "weights": weights}
+
+
+def _check_classes(y: Array) -> None:
+    if (y == y[0]).all():
+        raise ValueError("y holds only one class")
+
+
 class _Linear(BaseEstimator):
     """Where ``fit`` refuses a degenerate design, a pipeline needs a warning and an answer."""
 
@@ -39,15 +61,10 @@ class _Linear(BaseEstimator):
         self, x: Array, y: Array, fit_intercept: bool, sample_weight: Any, **settings: Any
     ) -> tuple[float, Array]:
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
-        if sample_weight is not None:
-            weights = (
-                np.broadcast_to(sample_weight, len(y))
-                if np.isscalar(sample_weight)
-                else np.asarray(sample_weight, float)
-            )
-            # scikit-learn takes a whole weight for so many equal rows.
-            settings["counts" if (weights == np.round(weights)).all() else "weights"] = weights
-        settings["serial"] = False
+        x, y, riders = _weighted(x, y, sample_weight)
+        if settings["model"] == "bernoulli":
+            _check_classes(y)
+        settings |= riders | {"serial": False}
         kept, separated = list(range(x.shape[1])), False
         fixed: dict[str, float] = {} if fit_intercept else {"intercept": 0.0}
         with one_blas_thread():
@@ -161,8 +178,7 @@ class MMDClassifier(ClassifierMixin, _Linear):
         if (kind := type_of_target(y, input_name="y")) != "binary":
             raise ValueError(f"Only binary classification is supported, and y is {kind}")
         self.classes_, codes = np.unique(y, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise ValueError("y holds only one class")
+        _check_classes(codes)
         intercept, coef = self._solve(
             X, codes, self.fit_intercept, sample_weight, model="bernoulli"
         )

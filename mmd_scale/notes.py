@@ -73,6 +73,10 @@ _WARNINGS = {
     "takes as independent, so the errors are still too small. Model the trend or the season",
     "similar-levels": "the factor {name!r} has levels that differ only in case, spaces or "
     "spelling of a character: {levels}. They are fitted apart: if they are one, recode them",
+    "groups": "{count:,} of {total:,} groups have no estimate or a doubtful one: {causes}. The "
+    "variable 'note' has each group's reason",
+    "absent-levels": "the group lacks some levels of a factor, so {names} are NaN. If it lacks the "
+    "first level, its other coefficients are contrasts with another one",
     "lost-chunks": "the store is damaged: {count:,} finished cells have lost a chunk of {names}, "
     "and are shown as not done. The command that made a sweep or chains computes them again",
     "mixed-revisions": "{count:,} stored cells are from an earlier release, whose default "

@@ -18,18 +18,23 @@ def check(file: str, plot: str | None, scores: str | None) -> None:
     """Refuse a bad destination before the work, not after it."""
     kinds = {"--plot": (plot, (".png", ".svg", ".pdf")), "--scores": (scores, (".csv", ".parquet"))}
     for flag, (name, suffixes) in kinds.items():
-        if name is None:
-            continue
-        if Path(name).suffix.lower() not in suffixes:
-            raise ValueError(f"{flag} must end in {' or '.join(suffixes)}, not {name!r}")
-        if not Path(name).absolute().parent.is_dir():
-            raise FileNotFoundError(f"{flag}: the folder of {name} does not exist")
-        if os.path.exists(name) and os.path.exists(file) and os.path.samefile(name, file):
-            raise ValueError(f"{flag} would overwrite the data, {file}")
+        if name is not None:
+            check_file(file, flag, name, suffixes)
+
+
+def check_file(file: str, flag: str, name: str, suffixes: tuple[str, ...]) -> None:
+    if Path(name).suffix.lower() not in suffixes:
+        raise ValueError(f"{flag} must end in {' or '.join(suffixes)}, not {name!r}")
+    if not Path(name).absolute().parent.is_dir():
+        raise FileNotFoundError(f"{flag}: the folder of {name} does not exist")
+    if os.path.exists(name) and os.path.exists(file) and os.path.samefile(name, file):
+        raise ValueError(f"{flag} would overwrite the data, {file}")
 
 
 @contextlib.contextmanager
-def storing(out: str | None, overwrite: bool) -> Iterator[Callable[[Any], None]]:
+def storing(
+    out: str | None, overwrite: bool, what: str = "draws"
+) -> Iterator[Callable[[Any], None]]:
     """Claim the store now, and give a function that writes a tree to it."""
     if out is None:
         yield lambda tree: None
@@ -40,7 +45,7 @@ def storing(out: str | None, overwrite: bool) -> Iterator[Callable[[Any], None]]
     single.check_free(locations.absolute(out), overwrite)
     with lease.writing(locations.absolute(out)) as held:
         yield lambda tree: single.write(tree, held.store)
-    note(f"Stored the draws in {out}.")
+    note(f"Stored the {what} in {out}.")
 
 
 def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
@@ -51,7 +56,7 @@ def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
     }
 
 
-def show_fit(fit: Any, source: Any, epsilon: float | None, as_json: bool) -> None:
+def show_fit(fit: Any, source: Any, epsilon: float | None, levels: Any, as_json: bool) -> None:
     from mmd_scale.results.estimates import aligned, shown
     from mmd_scale.results.state import plain
 
@@ -68,6 +73,12 @@ def show_fit(fit: Any, source: Any, epsilon: float | None, as_json: bool) -> Non
         ]
         heading = f"95% intervals that allow for {100 * epsilon:g}% of bad rows, wherever they lie:"
         text = "\n".join([text, heading, *aligned([("", "lower", "upper"), *rows])])
+    if len(levels):
+        found = fit.quantiles(levels)
+        facts["quantiles"] = plain(found.reset_index().to_dict("records"))
+        rows = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in found.itertuples()]
+        heading = "Quantiles of the fitted law, with 95% intervals:"
+        text = "\n".join([text, heading, *aligned([("", *found.columns), *rows])])
     show(json.dumps(facts) if as_json else text)
 
 

@@ -55,6 +55,24 @@ def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = Fa
     return np.full(d, quartile * math.sqrt(d / chdtri(d, 0.75)))
 
 
+def of_sets(ordered: Array, counts: bool) -> Array:
+    """The robust rule for many sorted sets of numbers. NaN where ties need ``by_rule``'s care."""
+    from scipy.special import chdtri
+
+    from mmd_scale.data.bandwidth_loops import gap_quantiles
+
+    out, varied = np.full(len(ordered), np.nan), ordered[:, 0] < ordered[:, -1]
+    x, places = np.ascontiguousarray(ordered[varied]), np.arange(n := ordered.shape[1])
+    firsts = np.maximum.accumulate(places * (np.diff(x, prepend=np.nan) != 0), axis=1)
+    tied = (places - firsts).sum(axis=1) / (n * (n - 1) / 2)
+    quartile, near = gap_quantiles(x, np.full(len(x), 0.25)), np.full(len(x), float(counts))
+    some = (tied > _FEW_TIES) & (tied < _BULK_PAIRS)
+    near[some] = gap_quantiles(x[some], (_BULK_PAIRS - tied[some]) / (1 - tied[some]))
+    plain = (tied <= _FEW_TIES) | (quartile <= _TOO_FAR * near)
+    out[varied] = np.where(plain, quartile / math.sqrt(chdtri(1, 0.75)), np.nan)
+    return out
+
+
 def _tied_share(sample: Array) -> float:
     """Of the pairs of rows."""
     counts = np.unique(sample, return_counts=True, axis=0 if sample.shape[1] > 1 else None)[1]

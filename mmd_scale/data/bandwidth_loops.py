@@ -35,3 +35,12 @@ def gap_quantile(x: Array, level: float) -> float:
     count, _, above = _within(x, low)
     share = position - int(position)
     return low if count > rank or share == 0 else low + share * (above - low)
+
+
+@jit
+def gap_quantiles(x: Array, levels: Array) -> Array:
+    """Of each sorted set of rows, (set, row), at its own level. No set may be constant."""
+    out = np.empty(len(x))
+    for k in range(len(x)):
+        out[k] = gap_quantile(x[k], levels[k])
+    return out

@@ -64,10 +64,21 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     x = sample.x[_in_proportion(sample.extra.get(WEIGHT))] if sample.extra else sample.x
     return replace(
         rows,
-        subsample=x[np.random.default_rng(0).permutation(len(x))],
+        subsample=x[shuffled(len(x))],
         runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not counted else None,
         pilot=Block(picked[2].x, picked[2].extra.get(WEIGHT)) if len(picked[2].x) else None,
     ), seen.summary
+
+
+def shuffled(n: int) -> Array:
+    """The order of a subsample's rows."""
+    return np.random.default_rng(0).permutation(n)
+
+
+def run_places(n: int) -> Array:
+    """The positions of the runs of neighbouring rows, (run, row)."""
+    count, length = _run_shape(n)
+    return (np.arange(count) * (n // max(count, 1)))[:, None] + np.arange(length)
 
 
 def _check(rows: Rows, seen: _Seen) -> None:
@@ -111,9 +122,7 @@ def _run_shape(n: int) -> tuple[int, int]:
 
 def _places(n: int, pilot: Any) -> list[Array]:
     """The rising positions of the subsample, of the runs and of the pilot."""
-    count, length = _run_shape(n)
-    runs = (np.arange(count) * (n // max(count, 1)))[:, None] + np.arange(length)
-    return [_spread(n, SUBSAMPLE), runs.ravel(), _spread(n, pilot(n) if pilot else 0)]
+    return [_spread(n, SUBSAMPLE), run_places(n).ravel(), _spread(n, pilot(n) if pilot else 0)]
 
 
 def _picked(block: Block, places: list[Array], before: int) -> list[Block]:

@@ -16,6 +16,7 @@ import numpy as np
 from mmd_scale.data.bandwidth import bulk_distances
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
+from mmd_scale.engine.batch.solving import NEARLY, SPIKE
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.search import search
 from mmd_scale.kernels import GAUSSIAN
@@ -31,10 +32,8 @@ from mmd_scale.types import Array
 _PILOT_ROWS, _PILOT_ITERATIONS = 1024, 50  # which place the law well within a rung of the ladder
 _PILOT_TOLERANCE = 1e-6
 _ROUNDS = 3
-_SPIKE = 30  # the ratio of two quantiles of the distances. It is 2.4 for a normal law.
 _RUNGS = 9  # the widest ones, under which efficiency only falls
-# A variance this much above the best is as good. Normal data gets about that from the rule.
-_NEARLY, _TOLERABLE = 1.3, 3.0
+_TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail of a spike
 
 #: From a fitted theta, the standardised sample and a ladder of factors, to one of them.
 Advice = Callable[[Array, Array, Array], float]
@@ -50,7 +49,7 @@ def efficient(model: M, sample: Array, rebuild: Callable[[float], M]) -> M:
     rungs = least * 2.0 ** np.arange(np.log2(max(distances[-1] / least, 1)) + 1e-9)
     # Under a kernel that sees only a spike, even the first fit would take the rest for outliers.
     middle, high, highest = np.quantile(distances, [0.5, 0.9, 0.99])
-    reach = highest if high > _SPIKE * middle else high
+    reach = highest if high > SPIKE * middle else high
     if first := max(np.searchsorted(rungs, reach / 4) - 1, 0):
         model = rebuild(rungs[first])
     # A dear law is worth a first fit only where the rule may have missed its tails.
@@ -112,13 +111,13 @@ def _by_variance(
     # Few rows lie in a spike's tail. Under a narrow kernel each stands alone, as an outlier
     # does, and neither the first fit nor the asymptotic variance shows that.
     middle, far = _quantiles(np.abs(law.x[:, 0] - centre), law.weights, [0.5, 0.9])
-    tail = np.quantile(bulk_distances(sample[:, 0], ladder[0]), 0.99) * (far > _SPIKE * middle)
+    tail = np.quantile(bulk_distances(sample[:, 0], ladder[0]), 0.99) * (far > SPIKE * middle)
     ladder = ladder[: max(np.searchsorted(ladder, max(high - low, 2 * tail) / 2), 1)][-_RUNGS:]
     if len(ladder) == 1:
         return float(ladder[0])
     variances = np.array([_variances(model, theta, factor) for factor in ladder])
     losses = (variances / variances.min(axis=0)).mean(axis=1)
-    least = ladder[(losses <= _NEARLY * losses.min()).argmax()]
+    least = ladder[(losses <= NEARLY * losses.min()).argmax()]
     return float(
         ladder[(ladder < 0.6 * tail) & (losses < _TOLERABLE * losses.min())].max(initial=least)
     )

@@ -21,7 +21,7 @@ from mmd_scale.objectives.score_table import scorer
 from mmd_scale.objectives.variance import Spread, ratios
 from mmd_scale.types import Array, Loss
 
-_LOG_THOUSAND = 7
+LOG_THOUSAND = 7
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Estimate:
 
         A descent that stopped within an error of the estimate found no other minimum.
         """
-        close = alpha * self.rivals.values < _LOG_THOUSAND + len(self.theta)
+        close = alpha * self.rivals.values < LOG_THOUSAND + len(self.theta)
         close &= np.array(
             [self.local.in_errors(t - self.theta) > 1 for t in self.rivals.thetas], bool
         )
@@ -197,7 +197,7 @@ def _with_steps(found: Estimate) -> Estimate:
     if not integer.any():
         return found
     assert found.calibration
-    value, depth = found.local.at.value, (_LOG_THOUSAND + 1) / found.calibration.alpha
+    value, depth = found.local.at.value, (LOG_THOUSAND + 1) / found.calibration.alpha
     inverse = None if found.local.undetermined.any() else found.local.inverse
     steps = lattice.flood(as_function(objective), found.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)

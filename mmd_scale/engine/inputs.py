@@ -39,6 +39,9 @@ class Inputs:
         """A column that an option names is taken out of its table, unless that stays ``whole``."""
         tables, options, named = [as_pandas(data), as_pandas(covariates)], {}, {}
         used: list[list[Any]] = [[], []]
+        if names := column_names(covariates):
+            used[0] = [_from_a_table("covariates", name, tables[:1])[1][0] for name in names]
+            tables[1] = tables[0][list(used[0])]
         for name in (*GIVEN, *RIDERS):
             if (value := given.get(name)) is None:
                 continue
@@ -125,6 +128,12 @@ class Inputs:
         more["riders"] = tuple(each.name for each in riders)
         rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + again, **more)
         return replace(rows, d=rows.d + packing.saved) if (packing := more.get("packing")) else rows
+
+
+def column_names(value: Any) -> list[str]:
+    """The names that an argument gives in place of values, if it does."""
+    names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
+    return list(names) if all(isinstance(name, str) for name in names) else []
 
 
 def _constant(name: str, value: float, table: Any) -> Columns:

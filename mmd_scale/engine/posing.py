@@ -16,6 +16,7 @@ from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.bandwidth import efficient
+from mmd_scale.engine.batch import single
 from mmd_scale.engine.inputs import GIVEN, RIDERS, Inputs
 from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
 from mmd_scale.engine.settings import Settings
@@ -47,17 +48,25 @@ def check_model(model: Model) -> None:
         )
 
 
-def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
-    """One pass, where the rows are counted and none is left out."""
-    if settings.covariates is not None or settings.formula is not None:
-        return pose_regression(data, settings, alpha)
+def declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
+    """Rows that no pass has checked yet, and the model in the user's units."""
+    if settings.regression:
+        return _declared_regression(data, settings)
     for name in GIVEN:
         if getattr(settings, name) is not None:
             raise ValueError(f"{name} is for a regression: give covariates or a formula too")
-    inputs, kernel = Inputs.of(data, None, vars(settings)), kernel_named(settings.kernel)
+    inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
     model = resolve(settings.model, settings.fixed, rows.d)
     check_model(model)
+    return inputs, rows, model
+
+
+def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
+    """One pass, where the rows are counted and none is left out."""
+    if settings.regression:
+        return pose_regression(data, settings, alpha)
+    (inputs, rows, model), kernel = declared(data, settings), kernel_named(settings.kernel)
     gamma, rule = known_bandwidth(model, settings), SummaryRule.of(settings.summary, kernel, rows.d)
 
     def grid_for(rows: Rows, gamma: Array) -> Grid:
@@ -95,6 +104,11 @@ def bound(model: Model, rows: Rows, settings: Settings, gamma: Array | None) -> 
         kernel = kernel_named(settings.kernel)
         return model.bound(_frame(rows, np.zeros(rows.d) + bandwidth, kernel, settings.seed))
 
+    if settings.kernel == "gaussian" and (gamma is not None or settings.bandwidth == "robust"):
+        share = contamination(settings.estimate_contamination)
+        given = None if gamma is None else float(gamma[0])
+        if batched := single.prepared(model, rows.subsample, given, share, at):
+            return batched
     if gamma is not None:
         return at(gamma)
     first = at(model.bandwidth_by_rule(settings.bandwidth, rows.subsample))
@@ -108,13 +122,7 @@ def pose_regression(
     allow_separation: bool = False,
 ) -> Problem:
     rule = SummaryRule(settings.summary, "a regression has no summary")
-    inputs, rows, model = _declared(data, settings)
-    check_model(model)
-    if settings.estimate_contamination and model.family.demand:
-        raise ValueError(
-            f"estimate_contamination is impossible for responses that are {model.family.support}: "
-            "none is far out"
-        )
+    inputs, rows, model = _declared_regression(data, settings)
     # A subsample holds too few rows of each of hundreds of levels.
     pilot = functools.partial(min, _MOST_PILOT) if model.design.packing else _pilot_size(rows.d)
     rows, kernel = survey(rows, None, pilot)[0], kernel_named(settings.kernel)
@@ -133,8 +141,7 @@ def pose_regression(
     return problem.on(rule.outcome(rows, None))
 
 
-def _declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
-    """Rows that no pass has checked yet, and the model in the user's units."""
+def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
     family, fixed = family_named(settings.model), dict(as_fixed(settings.fixed))
     given, formula = dict(vars(settings)), settings.formula
     if formula is not None and settings.covariates is not None:
@@ -159,6 +166,12 @@ def _declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
     model = Regression(
         family, fixed, design, tuple(k for k in GIVEN if k in inputs.options), constants
     )
+    check_model(model)
+    if settings.estimate_contamination and family.demand:
+        raise ValueError(
+            f"estimate_contamination is impossible for responses that are {family.support}: "
+            "none is far out"
+        )
     return inputs, inputs.of_regression(model, settings.nan_policy), model
 
 

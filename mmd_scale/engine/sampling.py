@@ -51,10 +51,11 @@ class Sampling:
         if self.approximation != APPROXIMATIONS[0] and "approximation" not in used:
             raise ValueError("approximation applies only to method='vi'")
 
-    def check_size(self, parameters: int) -> None:
+    def check_size(self, parameters: int, advice: str = "Take fewer") -> None:
         if (size := int(self.chains) * int(self.draws) * parameters) > MOST_DRAWS:
             raise ValueError(
                 f"chains x draws x parameters is at least {size:,}, and the limit is {MOST_DRAWS:,}"
+                f". {advice}"
             )
 
     def check(self, space: Space, labels: Sequence[str] = ()) -> None:
@@ -67,6 +68,10 @@ class Sampling:
                 f"method={self.method!r} needs continuous parameters, and {name} is an integer"
             )
 
+    def check_with(self, settings: Settings) -> None:
+        if settings.serial and settings.clusters is not None and self.method == "bootstrap":
+            raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
+
     def prepare(self, found: Estimate, seed: int) -> Posterior:
         options = {"prior": self.prior, "approximation": self.approximation}
         method = METHODS[self.method]
@@ -77,6 +82,5 @@ class Sampling:
     def posterior(self, data: Any, settings: Settings) -> Posterior:
         problem = pose(data, settings, None if self.alpha is None else float(self.alpha))
         self.check(problem.space, problem.model.labels(problem.data.columns))
-        if settings.serial and settings.clusters is not None and self.method == "bootstrap":
-            raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
+        self.check_with(settings)
         return self.prepare(estimate(problem), settings.seed)

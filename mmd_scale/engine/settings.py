@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from mmd_scale.errors import one_of, whole_number
+from mmd_scale.errors import nearest, one_of, whole_number
 from mmd_scale.kernels import kernel_named
 
 
@@ -36,6 +36,18 @@ class Settings:
         one_of("estimate_contamination", self.estimate_contamination, (True, False))
         one_of("serial", self.serial, (None, True, False))
         whole_number("seed", self.seed, 0)
+
+    @property
+    def regression(self) -> bool:
+        return self.covariates is not None or self.formula is not None
+
+
+def of_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:
+    """Settings of some kinds, from keyword arguments that must each belong to one."""
+    known = [name for kind in kinds for name in kind.__dataclass_fields__]
+    for name in options.keys() - set(known):
+        raise TypeError(f"{caller}() has no argument {name!r}{nearest(name, known)}")
+    return [taken(kind, options) for kind in kinds]
 
 
 def taken(kind: Any, arguments: dict[str, Any]) -> Any:

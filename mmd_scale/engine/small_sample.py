@@ -6,8 +6,9 @@ with the fitted law's own sandwich, which has no such noise, and widened as a t 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -15,6 +16,7 @@ from scipy.special import ndtri, stdtrit
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.newton import Local, measure
+from mmd_scale.models.base import Model
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.variance import Spread
 from mmd_scale.types import Array
@@ -40,6 +42,40 @@ class Smallness(NamedTuple):
     widening: float = 1.0
 
 
+def strength_for(rows: Any) -> Array:
+    return np.clip(_MANY / np.maximum(rows, 1e-9) - 1, 0, 1)
+
+
+def steadiness(influence: Array, weights: Array) -> Array:
+    """How many rows of a normal law one row is worth for J, from influences (..., row, p)."""
+    squares, weights = influence**2, weights[..., None]
+    second, fourth = ((weights * squares**k).sum(axis=-2) for k in (1, 2))
+    return 2 / np.maximum((fourth / np.maximum(second**2, 1e-300)).max(axis=-1) - 1, 1e-9)
+
+
+def trust_in_law(model: Model) -> float:
+    """The share of the fitted law's own sandwich."""
+    return 0.5 if model.continuous else 0.7
+
+
+def inflation(model: Model, bulk: Any, parameters: int) -> Any:
+    """Of the variances, for the t quantile and the bias that a ``bulk`` of few rows has."""
+    if not model.continuous and model.bandwidth.size == 1:
+        return 1.0
+    freedom = np.maximum(np.minimum(bulk * model.bandwidth.size - parameters, bulk - 1), 2)
+    bias = _BIAS / bulk * (not model.coefficients)
+    return (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2 * (1 + bias)
+
+
+def bias_slope(gain: Callable[[Array], Any], theta: Array, k: int, n: int) -> Array:
+    """The slope of the coefficients' gain in the other coordinates, where it matters."""
+    slope = np.zeros(theta.shape)
+    for j, step in enumerate(_STEP * np.eye(theta.shape[-1])):
+        if j >= k and n < _BIAS_MATTERS * k * k:
+            slope[..., j] = (gain(theta + step) - gain(theta - step)) / (2 * _STEP)
+    return slope
+
+
 def corrected(problem: Problem, local: Local, given: Spread | None) -> tuple[Local, Smallness]:
     """With the J of weighted or dependent rows, if that is ``given``."""
     if given:
@@ -56,23 +92,16 @@ def corrected(problem: Problem, local: Local, given: Spread | None) -> tuple[Loc
     local, law = _for_coefficients(problem, local), _fitted_law(problem, theta, share)
     if law and own.any() and problem.model.bandwidth.size == 1:
         block = law.rows.whole()
-        squares = (law.scores(theta, block.x) @ local.inverse[:, own]) ** 2
-        kurtosis = block.weights @ squares**2 / np.maximum((block.weights @ squares) ** 2, 1e-300)
-        rows = min(rows, 2 * worth / max(kurtosis.max() - 1, 1e-9))
-    if not (strength := float(np.clip(_MANY / max(rows, 1e-9) - 1, 0, 1))):
+        influence = law.scores(theta, block.x) @ local.inverse[:, own]
+        rows = min(rows, worth * float(steadiness(influence, block.weights)))
+    if not (strength := float(strength_for(rows))):
         return local, Smallness(rows)
 
     covariance = local.covariance
     if law and not (ideal := measure(law, theta, local.movable, local)).undetermined.any():
-        covariance = covariance + strength * (0.5 if problem.model.continuous else 0.7) * (
-            ideal.covariance * local.n / worth - covariance
-        )
-    if problem.model.continuous or problem.model.bandwidth.size > 1:
-        freedom = max(bulk * problem.model.bandwidth.size - own.sum(), 2)
-        freedom = max(min(freedom, bulk - 1), 2)
-        factor = (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2
-        factor *= 1 + _BIAS / bulk * (not problem.model.coefficients)
-        covariance = covariance * (1 + strength * (factor - 1))
+        gap = ideal.covariance * local.n / worth - covariance
+        covariance = covariance + strength * trust_in_law(problem.model) * gap
+    covariance = covariance * (1 + strength * (inflation(problem.model, bulk, own.sum()) - 1))
     hessian, block_of = local.at.hessian, np.outer(local.movable, local.movable)
     spread = np.where(block_of, local.n * hessian @ covariance @ hessian, local.at.score_covariance)
     local = replace(local, at=local.at._replace(score_covariance=spread))
@@ -108,9 +137,6 @@ def _for_coefficients(problem: Problem, local: Local) -> Local:
         inverse = np.linalg.pinv(near.hessian[:k, :k], hermitian=True)
         return float(np.trace(inverse @ near.score_covariance[:k, :k])) / 2
 
-    slope = np.zeros(size)
-    for j, step in enumerate(_STEP * np.eye(size)):
-        if j >= k and local.n < _BIAS_MATTERS * k * k:
-            slope[j] = (gain(at.theta + step) - gain(at.theta - step)) / (2 * _STEP)
+    slope = bias_slope(gain, at.theta, k, local.n)
     spread = at.score_covariance * local.n / (local.n - k) + np.outer(slope, slope) / local.n
     return replace(local, at=at._replace(score_covariance=spread))

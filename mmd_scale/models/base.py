@@ -71,11 +71,13 @@ class Numerics(NamedTuple):
     """How a model's law is approximated. ``tuned`` can refine it at so many ``levels``.
 
     The error of a ``random`` approximation scatters its replicates around the truth. Otherwise
-    a replicate is a finer rule, which shows how far off this one is.
+    a replicate is a finer rule, which shows how far off this one is. A law that is computed to
+    full precision can be differenced at a ``stride`` under the usual one.
     """
 
     levels: int
     random: bool = False
+    stride: float = 1.0
 
     @property
     def tolerated(self) -> float:

@@ -62,7 +62,7 @@ class Discrete(Family):
         return bandwidths.by_rule(rule, sample, counts=True)
 
     def tuned(self, thetas: Array, level: int) -> Self:
-        return self.changed(level=max(level, 0))
+        return self.changed(level=max(level, 0)) if self.numerics.levels else self
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         return self.law.cdf(np.floor(x), **values)
@@ -71,7 +71,7 @@ class Discrete(Family):
         return {"level": self.level}
 
     def replicates(self) -> list[Self]:
-        return [self.changed(level=self.level + 1)]
+        return [self.changed(level=self.level + 1)] if self.numerics.levels else []
 
     @property
     def _edges(self) -> Array:

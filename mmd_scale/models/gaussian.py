@@ -19,7 +19,7 @@ from mmd_scale.types import Array
 
 _LEAST_ROWS = 4
 # A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
-_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
+GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
 
 
 class GaussianModel(Model):
@@ -29,7 +29,7 @@ class GaussianModel(Model):
 
     def replica(self, theta: Array, sample: Array) -> Block | None:
         weight, mean, variance = (a[0] for a in self.components(self.space.decode(theta[None])))
-        z, shares = _GRID, np.exp(-(_GRID[:, 0] ** 2) / 2)
+        z, shares = GRID, np.exp(-(GRID[:, 0] ** 2) / 2)
         if self.d > 1:
             z = np.random.default_rng(0).standard_normal((_DRAWS + 2 * self.d, self.d))
             z = np.vstack([z, -z]) @ np.linalg.inv(np.linalg.cholesky(z.T @ z / len(z))).T

@@ -28,6 +28,22 @@ _ANGLES = chebyshev.chebpts1(_TERMS)
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
 
 
+def rule_on(edges: Array) -> tuple[Array, Array]:
+    """The levels and the weights of the nodes in some panels."""
+    levels, weights = _rule(edges[:-1], edges[1:])
+    return levels.ravel(), weights.ravel()
+
+
+def halved(edges: Array) -> Array:
+    return np.unique(np.r_[edges, (edges[1:] + edges[:-1]) / 2])
+
+
+def blurred(shares: Array) -> Array:
+    """How many times wider a node's kernel is, from its distance times the blur."""
+    t = np.maximum(np.abs(shares), 1)
+    return np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
+
+
 def _rule(low: Array, high: Array) -> tuple[Array, Array]:
     """Levels and weights, (panels, 6)."""
     half = (high - low)[:, None] / 2
@@ -73,7 +89,7 @@ class QuantileModel(PointModel):
         return np.full(len(thetas), len(_NODES) * (len(self.edges) - 1))
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
-        levels, weights = (a.ravel() for a in _rule(self.edges[:-1], self.edges[1:]))
+        levels, weights = rule_on(self.edges)
         y = self._placed(self.space.decode(thetas), levels)
         return y[..., None], np.broadcast_to(weights, y.shape)
 
@@ -85,8 +101,7 @@ class QuantileModel(PointModel):
     def _widths(self, distances: Array) -> Array:
         kernel = self.frame.kernel
         # A kernel with a cusp is differenced over wide steps, which evens out the ripple too.
-        t = np.maximum(np.abs(distances) * (self.blur * math.sqrt(kernel.rate) * kernel.smooth), 1)
-        return np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
+        return blurred(distances * (self.blur * math.sqrt(kernel.rate) * kernel.smooth))
 
     def _placed(self, values: Values, levels: Array) -> Array:
         with np.errstate(all="ignore"):
@@ -94,6 +109,8 @@ class QuantileModel(PointModel):
 
     def tuned(self, thetas: Array, level: int) -> Self:
         """Halve the panels that move furthest, in MMD, when they are halved."""
+        if not self.numerics.levels:
+            return self
         tolerance = max(0.01 / math.sqrt(self.frame.n) / 4**level, 1e-8)
         most = int(48 * 2.0**level)
         values, edges = self.space.decode(thetas), _graded(10 * tolerance)
@@ -127,8 +144,8 @@ class QuantileModel(PointModel):
         return np.sqrt(squares / widths).max(axis=0)
 
     def replicates(self) -> list[Self]:
-        middles = (self.edges[1:] + self.edges[:-1]) / 2
-        return [self.changed(edges=np.unique(np.r_[self.edges, middles]), blur=self.blur / 2)]
+        finer = self.changed(edges=halved(self.edges), blur=self.blur / 2)
+        return [finer] if self.numerics.levels else []
 
 
 def along_one_shape(quantiles: Callable[[Array], Array], shapes: Array, tolerance: float) -> Array:

@@ -85,8 +85,8 @@ class Contaminated(Uncontaminated):
         return 1 - np.clip(b / np.maximum(a, 1e-300), _LEAST_MASS, 1.0)
 
     def loss(self, thetas: Array, terms: Array) -> Array:
-        (a, b), w = terms, 1 - thetas[:, -1:]
-        return np.hstack([w * w * a - 2 * w * b, 2 * (b[:, :1] - w * a[:, :1])])
+        (a, b), w = terms, 1 - thetas[..., -1:]
+        return np.concatenate([w * w * a - 2 * w * b, 2 * (b[..., :1] - w * a[..., :1])], axis=-1)
 
     def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
         (a, b), w = terms, 1 - theta[-1]

@@ -90,6 +90,7 @@ class Objective:
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
         """One pass. Without a closed form, H is the gradient's difference along ``steps``' rows."""
+        steps = steps * self.criterion.model.numerics.stride
         stencil, total = np.vstack([theta + steps, theta - steps]), self.rows.total_weight
         parts = self.criterion, self.contamination
         look = functools.partial(_curvature, *parts, theta, stencil)

@@ -205,7 +205,9 @@ def _explained() -> Iterator[None]:
     except (FormulaicError, DataMismatchWarning) as error:
         raise ValueError(f"formula: {re.sub(chr(27) + '[^m]*m|[⧛⧚]', '', str(error))}") from None
     except SyntaxError as error:
-        raise ValueError(f"formula: {error.text!r} is not allowed, as it is no expression") from None
+        raise ValueError(
+            f"formula: {error.text!r} is not allowed, as it is no expression"
+        ) from None
 
 
 def _parsed(

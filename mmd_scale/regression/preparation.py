@@ -19,7 +19,7 @@ from mmd_scale.notes import Note, note
 from mmd_scale.regression import identification, thin_designs
 from mmd_scale.regression.families.base import Scales, Start
 from mmd_scale.regression.model import Regression
-from mmd_scale.regression.starts import by_levels
+from mmd_scale.regression.starts import STREAM, by_levels
 from mmd_scale.types import Array
 
 _SHAPE = 5.0  # a start for the degrees of freedom of a t law
@@ -81,9 +81,10 @@ def _names(rows: Rows, model: Regression) -> list[str]:
 
 def _checked(rows: Rows, model: Regression) -> Rows:
     if rows.count <= model.space.size:
-        raise ValueError(
+        raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
-            f"{model.space.size} parameters"
+            f"{model.space.size} parameters",
+            model.width - 1,
         )
     rows = with_variation(rows)
     flat = (rows.subsample == rows.subsample[0]).all(axis=0)
@@ -146,7 +147,7 @@ def _started(model: Regression, frame: Frame, rows: Rows, bandwidth: Any) -> Reg
     held = np.r_[model.fixed.get("intercept", 0.0), coef * frame.bandwidth[model.covariate_columns]]
     starts = held[None]
     if free.any():
-        rng, rest = np.random.default_rng([frame.seed, 0x175]), z - offset - shift - design @ held
+        rng, rest = np.random.default_rng([frame.seed, STREAM]), z - offset - shift - design @ held
         found = (
             family.linear_starts(design[:, free], rest, rng)
             if dense

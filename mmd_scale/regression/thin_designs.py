@@ -13,11 +13,11 @@ from mmd_scale.notes import Note, note
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
-_FEW = 10  # rows, to a coefficient or in a level, under which intervals cover less than 93%
+FEW = 10  # rows, to a coefficient or in a level, under which intervals cover less than 93%
 
 
 def notes(rows: Rows, model: Regression, names: list[str]) -> list[Note]:
-    if rows.count < _FEW * (k := model.coefficients):
+    if rows.count < FEW * (k := model.coefficients):
         more = f", and {model.family.extra} shows too little noise" * bool(model.free[-2])
         return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
     sample = rows.subsample
@@ -30,14 +30,14 @@ def notes(rows: Rows, model: Regression, names: list[str]) -> list[Note]:
         return []
     design = _indicators(flags, sample)
     gram = design.T @ design
-    if _leverages(design, gram).max() > 1 / _FEW and not rows.all_sampled:
+    if _leverages(design, gram).max() > 1 / FEW and not rows.all_sampled:
         count_in = functools.partial(_gram, flags, model.design.packing)
         gram = count_in(rows.pilot) if rows.pilot else gram
         whole = rows.pilot is not None and len(rows.pilot.x) == rows.count
-        if not whole and _leverages(design, gram).max() > 1 / _FEW:
+        if not whole and _leverages(design, gram).max() > 1 / FEW:
             gram = rows.reduce(count_in, "count-levels", packed=True)
     leverages = _leverages(design, gram)
-    if leverages.max() < 1 / (_FEW - 0.5):
+    if leverages.max() < 1 / (FEW - 0.5):
         return []
     pull = np.abs(np.linalg.pinv(gram) @ design[leverages.argmax()])[1:]
     involved = [names[j - 1] for j, own in zip(flags, pull, strict=True) if own > pull.max() / 2]

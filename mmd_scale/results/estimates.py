@@ -130,19 +130,32 @@ class Estimates:
             return np.where(tested, 2 * stdtr(self.freedom, -np.abs(values / stderr)), np.nan)
 
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
-        """The ``COLUMNS`` of some functions of the model's theta, which may move in whole steps.
-
-        An interval's ends are their values where theta's own ellipsoid takes them furthest.
-        """
+        """The ``COLUMNS`` of some functions of the model's theta."""
         theta, reach = self.contamination.own(self.theta), critical(level, self.freedom)
-        values, axes = np.linalg.eigh(self.covariance[: len(theta), : len(theta)])
-        axes, width = (axes * np.sqrt(np.abs(values))).T, reach if stepped else 0.01
-        slopes = np.array([function(theta + a) - function(theta - a) for a in width * axes])
-        slopes = np.nan_to_num(slopes) / (2 * width)
-        errors = np.linalg.norm(slopes, axis=0)
-        moves = reach * (slopes / np.maximum(errors, 1e-300)).T @ axes
-        ends = [[function(theta + sign * m)[k] for k, m in enumerate(moves)] for sign in (-1, 1)]
-        return np.column_stack([function(theta), errors, *ends])
+        return derived(function, theta, self.covariance, reach, stepped)
+
+
+def derived(
+    function: Callable[[Array], Array], theta: Array, covariance: Array, reach: float, stepped: bool
+) -> Array:
+    """The ``COLUMNS``, on a last axis, of functions that may move in whole steps.
+
+    An interval's ends are their values where theta's own ellipsoid takes them furthest. All may
+    have leading axes.
+    """
+    p, width = theta.shape[-1], reach if stepped else 0.01
+    values, axes = np.linalg.eigh(covariance[..., :p, :p])
+    axes = axes * np.sqrt(np.abs(values))[..., None, :]
+    steps = np.moveaxis(width * axes, -1, 0)
+    slopes = np.stack([function(theta + a) - function(theta - a) for a in steps], axis=-1)
+    slopes = np.nan_to_num(slopes) / (2 * width)
+    errors = np.linalg.norm(slopes, axis=-1)
+    moves = np.moveaxis(reach * (slopes / np.maximum(errors, 1e-300)[..., None]) @ axes.mT, -2, 0)
+    ends = (
+        np.stack([function(theta + sign * m)[..., k] for k, m in enumerate(moves)], axis=-1)
+        for sign in (-1, 1)
+    )
+    return np.stack([function(theta), errors, *ends], axis=-1)
 
 
 def shown(value: float, error: float) -> str:

@@ -162,7 +162,7 @@ def _residuals(model: Regression, theta: Array, sample: Array, ax: Any) -> Any:
         residuals[far],
         16,
         ORANGE,
-        "x",
+        marker="x",
         linewidth=0.9,
         label=f"outliers ({far.mean():.1%})",
     )

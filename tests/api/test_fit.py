@@ -24,7 +24,7 @@ def test_newcomb():
 @pytest.mark.parametrize("summary", [True, False])
 def test_flights(summary):
     delays = pd.read_csv(ROOT / "examples/flights_jfk_lax.csv")["arr_delay"]
-    found = ms.fit(delays, bandwidth=20, nan_policy="omit", summary=summary)
+    found = ms.fit(delays, bandwidth=20, nan_policy="omit", summary=summary, serial=False)
     assert (found.n, found.left_out) == (11159, len(delays) - 11159)
     assert vector(found.params) == pytest.approx([-10.11695, 22.01203], abs=1e-5)
 

@@ -130,13 +130,18 @@ def counted(x, reads):
     return da.from_array(x, chunks=(20_000, *x.shape[1:])).map_blocks(read, meta=x[:0])
 
 
-@pytest.mark.parametrize(("bandwidth", "passes"), [(1.4, 1), ("robust", 2)])
+@pytest.mark.parametrize("bandwidth", [1.4, "robust"])
 @pytest.mark.parametrize("method", ["mcmc", "vi", "bootstrap"])
-def test_one_column_takes_one_pass(bandwidth, passes, method):
+def test_one_column_takes_one_pass(bandwidth, method):
+    reads, x = [], np.random.default_rng(0).permutation(contaminated(100_000, 0.1))
+    tree = ms.sample(counted(x, reads), bandwidth=bandwidth, method=method)
+    assert (sum(reads), tree.attrs["passes"]) == (100_000, 1)
+
+
+def test_only_a_chunk_that_is_unlike_the_rest_is_read_again():
     reads = []
-    tree = ms.sample(counted(contaminated(100_000, 0.1), reads), bandwidth=bandwidth, method=method)
-    assert sum(reads) == passes * 100_000
-    assert tree.attrs["passes"] == passes
+    ms.fit(counted(contaminated(100_000, 0.1), reads))  # the outliers are half of the first chunk
+    assert sum(reads) == 120_000
 
 
 @pytest.mark.parametrize("draws", [100, 600])

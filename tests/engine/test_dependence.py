@@ -52,7 +52,7 @@ def test_labels_of_any_type_order_and_chunking(rng):
     for labels in (
         dates,
         dates.astype("category"),
-        dates.dt.dayofyear.astype("int64") + 2**60,
+        dates.dt.day_of_year.astype("int64") + 2**60,
         dates.map(str).map(tuple),
     ):
         assert_same(

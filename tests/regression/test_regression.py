@@ -268,7 +268,8 @@ def test_flights_example_beats_least_squares_on_the_bulk():
     y, x = flights["arr_delay"], flights[["dep_delay", "air_time"]]
     design = np.column_stack([np.ones(len(x)), x])
     squares = design @ np.linalg.lstsq(design, y)[0]
-    assert (y - ms.fit(y, covariates=x).predict(x)).abs().median() < (y - squares).abs().median()
+    found = ms.fit(y, covariates=x, serial=False)
+    assert (y - found.predict(x)).abs().median() < (y - squares).abs().median()
 
 
 Y, X, _ = simulated("normal", 50)

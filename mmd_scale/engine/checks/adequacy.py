@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
@@ -17,12 +18,13 @@ from mmd_scale.engine.checks.convergence import UNEXPLAINED
 from mmd_scale.engine.estimation import Estimate
 from mmd_scale.kernels.rescaled import Rescaled
 from mmd_scale.notes import Note, Severity, note
+from mmd_scale.types import Array
 
 _ROWS, _PLACES = 2048, 256
 _CHANCE = 1e-4  # of a false alarm from each check
 _LARGE_MISFIT = 0.15  # the relative error of the smoothed density
 _LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
-_OVERDISPERSED = 1.2  # a ratio of variances
+OVERDISPERSED = 1.2  # a ratio of variances
 
 
 def notes(found: Estimate) -> Iterator[Note]:
@@ -36,13 +38,10 @@ def notes(found: Estimate) -> Iterator[Note]:
     ) is None and not problem.model.coefficients:
         return
     remarks = []
-    misfit = 0.0 if problem.model.coefficients or law is None else _misfit(found, law)
-    if misfit:
-        remarks.append(
-            (misfit > _LARGE_MISFIT, note("misfit", model=problem.model.name, size=misfit))
-        )
-    if shift := _shift(found):
-        remarks.append((shift > _LARGE_SHIFT, note("bandwidth-dependent")))
+    if gap := 0.0 if problem.model.coefficients or law is None else _misfit(found, law):
+        remarks.append((gap > _LARGE_MISFIT, note("misfit", model=problem.model.name, size=gap)))
+    if moved := _shift(found):
+        remarks.append((moved > _LARGE_SHIFT, note("bandwidth-dependent")))
     if remarks:
         large, gravest = max(remarks, key=lambda pair: pair[0])
         # Values that the user has fixed are an assumption, and may well be meant as a rough one.
@@ -64,22 +63,30 @@ def _misfit(found: Estimate, law: Block) -> float:
     It is 0 where chance explains it. The law is scaled to fit best, so far outliers do not count.
     """
     problem, sample = found.problem, found.problem.rows.subsample[:_ROWS]
-    levels = (np.arange(_PLACES) + 0.5) / _PLACES
-    chosen, counts = np.unique(
-        np.searchsorted(law.weights.cumsum()[:-1], levels), return_counts=True
-    )
-    places, kernel = law.x[chosen], problem.model.frame.kernel
+    counts = place_counts(law.weights)
+    places, kernel = law.x[counts > 0], problem.model.frame.kernel
     own = problem.contamination.own(found.theta)
     expected = problem.objective().criterion.rows(own, places, False)[1, :, 0]
     seen, squares = (kernel.field(places, sample, rates=r)[:, 0] / len(sample) for r in (1.0, 2.0))
-    expected *= (counts @ (seen * expected)) / (counts @ expected**2)
+    size, evidence = misfit(counts[counts > 0], expected, seen, squares, len(sample))
+    return float(size) if evidence > _effect(found) else 0.0
+
+
+def place_counts(weights: Array) -> Array:
+    """How many of some evenly spaced quantiles fall on each of a law's points."""
+    totals = np.minimum(np.floor(weights.cumsum(axis=-1) * _PLACES + 0.5), _PLACES)
+    totals[..., -1] = _PLACES
+    return np.diff(totals, prepend=0)
+
+
+def misfit(counts: Array, expected: Array, seen: Array, squares: Array, n: int) -> tuple[Any, Any]:
+    """Its size; and the evidence for it, which chance seldom takes past 1."""
+    scale = np.vecdot(counts, seen * expected) / np.vecdot(counts, expected**2)
+    expected = expected * scale[..., None]
     # The kernel at twice the rate is its square, or for the others at least that.
-    gap, noise = counts @ (seen - expected) ** 2, counts @ (squares - seen**2) / len(sample)
-    return (
-        float(np.sqrt((gap - noise) / (counts @ expected**2)))
-        if gap > chdtri(1, _CHANCE) / 2 * noise * _effect(found)
-        else 0.0
-    )
+    gap, noise = np.vecdot(counts, (seen - expected) ** 2), np.vecdot(counts, squares - seen**2) / n
+    size = np.sqrt(np.abs(gap - noise) / np.vecdot(counts, expected**2))
+    return size, gap / (chdtri(1, _CHANCE) / 2 * noise)
 
 
 def _shift(found: Estimate) -> float:
@@ -93,15 +100,17 @@ def _shift(found: Estimate) -> float:
         .objective()
         .scores(found.theta, sample)[:, found.local.movable]
     )
-    sizes = np.sqrt((scores**2).mean(axis=0)) + 1e-300
-    scores = scores / sizes
-    mean = scores.mean(axis=0)
-    square = mean @ np.linalg.pinv(scores.T @ scores / len(scores), 1e-8, hermitian=True) @ mean
-    return (
-        float(np.sqrt(square))
-        if len(scores) * square > chdtri(len(mean), _CHANCE) * _effect(found)
-        else 0.0
-    )
+    size, evidence = shift(scores)
+    return float(size) if evidence > _effect(found) else 0.0
+
+
+def shift(scores: Array) -> tuple[Any, Any]:
+    """How far from 0 the mean of some scores (..., row, p) is; and the evidence for that."""
+    n, p = scores.shape[-2:]
+    scores = scores / (np.sqrt((scores**2).mean(axis=-2, keepdims=True)) + 1e-300)
+    mean, inverse = scores.mean(axis=-2), np.linalg.pinv(scores.mT @ scores / n, 1e-8, True)
+    square = np.vecdot(mean, np.vecdot(inverse, mean[..., None, :]))
+    return np.sqrt(square), n * square / chdtri(p, _CHANCE)
 
 
 def overdispersion(found: Estimate) -> Iterator[Note]:
@@ -120,7 +129,7 @@ def overdispersion(found: Estimate) -> Iterator[Note]:
     seen, drawn = squares
     if len(seen) and len(drawn):
         error = drawn.std() * np.sqrt(_effect(found) / len(seen) + 1 / len(drawn))
-        if seen.mean() > max(_OVERDISPERSED * drawn.mean(), drawn.mean() + 4.5 * error):
+        if seen.mean() > max(OVERDISPERSED * drawn.mean(), drawn.mean() + 4.5 * error):
             yield note("overdispersed", model=problem.model.name)
 
 

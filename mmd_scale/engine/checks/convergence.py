@@ -8,18 +8,19 @@ import numpy as np
 
 from mmd_scale.engine.estimation import Estimate
 from mmd_scale.inference import lattice
+from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, Severity, note
 
 # A fit is on a plateau if it explains under this share of the rows, or is under the second share
 # as close to them as they are to each other. A narrow law on one row can do the first alone.
 _PLATEAU, _DISTANT = 0.05, 0.02
 UNEXPLAINED = 0.05  # the share of outliers from which a scale is inflated by over 5%
-_FEW_EVENTS = 4  # effective rows, under which no correction brings the coverage to 93%
+FEW_EVENTS = 4  # effective rows, under which no correction brings the coverage to 93%
 _PROBED, _MOST_PROBED = 8, 100  # coordinates; and parameters, past which a Hessian is dear
 # Two errors away, the loss may rise by this share of what H predicts at the least, and this
 # multiple at the most. Past either, the `trust` benchmark shows intervals that cover too little.
-_LEAST_RISE, _MOST_RISE = 0.33, 3.0
-_LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
+LEAST_RISE, MOST_RISE = 0.33, 3.0
+LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
 _RIVAL_ROWS = 500  # under which chance alone can put another minimum ahead
 _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
 
@@ -41,16 +42,20 @@ def faults(found: Estimate) -> Iterator[Note]:
         yield note("loose-integer", names=found.names(problem.space.integer))
 
 
+def least_rows(model: Model) -> float:
+    # Each shape after the first trades against the others, along ridges that few rows cannot show.
+    shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
+    return max(3 + 2 * model.space.size / model.bandwidth.size, 25 * max(shapes, 0) ** 2)
+
+
 def too_few(found: Estimate) -> Iterator[Note]:
     model, count = found.problem.model, found.local.n
     if any(each.code == "few-rows" for each in found.problem.notes):
         return
-    # Each shape after the first trades against the others, along ridges that few rows cannot show.
-    shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
-    if count < max(3 + 2 * model.space.size / model.bandwidth.size, 25 * max(shapes, 0) ** 2):
+    if count < least_rows(model):
         what = f"{model.space.size} parameter{'s' * (model.space.size > 1)}"
         yield note("few-rows", count=count, what=what, more="")
-    elif found.smallness.rows < _FEW_EVENTS:
+    elif found.smallness.rows < FEW_EVENTS:
         yield note("few-events")
 
 
@@ -89,8 +94,8 @@ def shape(found: Estimate) -> Iterator[Note]:
     if len(own) > _MOST_PROBED and not problem.objective().cheap:
         return
     probed, ratios = rises(found)
-    bad = ((ratios < _LEAST_RISE) | (ratios > _MOST_RISE)).any(axis=0)
-    bad |= np.diag(local.covariance)[probed] > (_LOOSE * found.smallness.widening) ** 2
+    bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
+    bad |= np.diag(local.covariance)[probed] > (LOOSE * found.smallness.widening) ** 2
     if bad.any():
         yield note("not-quadratic", names=found.names(probed[bad]))
 
@@ -101,10 +106,10 @@ def remarks(found: Estimate) -> Iterator[Note]:
         yield note("unexplained", share=1 - found.explained)
     if contamination.estimated and contamination.share(found.theta) == 0:
         yield note("no-contamination")
-    if (
-        len(found.rivals.values)
-        and found.calibration
-        and len(found.close_rivals(found.calibration.alpha).values)
-    ):
+    if not (len(found.rivals.values) and found.calibration):
+        return
+    if len(gaps := found.close_rivals(found.calibration.alpha).values):
+        # With a handful of rows even a law on one outlier is close, and nobody would take it.
+        serious = found.local.n < _RIVAL_ROWS and gaps.min() < found.local.at.terms[0] / 2
         rival = note("rival-minimum")
-        yield rival._replace(severity=Severity.WARNING) if found.local.n < _RIVAL_ROWS else rival
+        yield rival._replace(severity=Severity.WARNING) if serious else rival

@@ -11,7 +11,7 @@ from mmd_scale.notes import Note, note
 from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array
 
-_LEAST_RUNS, _COORDINATES = 40, 6
+LEAST_RUNS, COORDINATES = 40, 6
 # A squared step between neighbouring runs counts up to this many times its expectation, so that
 # the one step after a file's leading outliers does not. For normal steps the mean is then 0.974.
 _CLIP = 6.0
@@ -54,21 +54,27 @@ def _lone(found: Estimate) -> Array:
 def _order_effect(found: Estimate) -> float:
     """How much more the mean scores of runs of rows vary than independent rows' would; or 0."""
     problem, runs = found.problem, found.problem.data.runs
-    if runs is None or len(runs) < _LEAST_RUNS or _sorted(runs, problem.model.bandwidth.size):
+    if runs is None or len(runs) < LEAST_RUNS or _sorted(runs, problem.model.bandwidth.size):
         return 0.0
     frame, inverse = problem.model.frame, found.local.inverse
     x = np.clip((runs.reshape(-1, runs.shape[2]) - frame.centre) / frame.bandwidth, -1e100, 1e100)
     own = found.local.movable & ~problem.contamination.coordinate(len(inverse))
-    chosen = np.flatnonzero(own)[:_COORDINATES]
+    chosen = np.flatnonzero(own)[:COORDINATES]
     influence = problem.objective().scores(found.theta, x) @ inverse[:, chosen]
-    influence = influence.reshape(*runs.shape[:2], -1)
-    expected = 2 * influence.var(axis=1, ddof=1).mean(axis=0) / runs.shape[1] + 1e-300
-    steps = np.diff(influence.mean(axis=1), axis=0) ** 2 / expected
-    seen = np.minimum(steps, _CLIP).mean(axis=0)
+    effects, evidence = between_runs(influence.reshape(*runs.shape[:2], -1))
+    return float(effects[evidence > 1].max(initial=0))
+
+
+def between_runs(influence: Array) -> tuple[Array, Array]:
+    """From influences (..., run, row, p): the effects, and evidence that is under 1 by chance."""
+    runs, length = influence.shape[-3:-1]
+    within = influence.var(axis=-2, ddof=1).mean(axis=-2, keepdims=True)
+    steps = np.diff(influence.mean(axis=-2), axis=-2) ** 2 / (2 * within / length + 1e-300)
     # Short runs give a noisy variance within them.
-    deviation = np.sqrt((2.4 + 2 / (runs.shape[1] - 1)) / len(runs))
-    alarming = seen > 1 + _DEVIATIONS * deviation
-    return float(steps.mean(axis=0)[alarming].max(initial=0))
+    deviation = np.sqrt((2.4 + 2 / (length - 1)) / runs)
+    return steps.mean(axis=-2), np.minimum(steps, _CLIP).mean(axis=-2) / (
+        1 + _DEVIATIONS * deviation
+    )
 
 
 def _sorted(runs: Array, columns: int) -> bool:

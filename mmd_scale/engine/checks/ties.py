@@ -10,7 +10,7 @@ from mmd_scale.engine.estimation import Estimate
 from mmd_scale.notes import Note, note
 from mmd_scale.types import Array
 
-_PILE = 4  # a value that is this many times as common as its neighbours is no part of a density
+PILE = 4  # a value that is this many times as common as its neighbours is no part of a density
 _DRAWS = 2048  # which give the effect of rounding to a hundredth of its step
 
 
@@ -24,8 +24,10 @@ def notes(found: Estimate) -> Iterator[Note]:
         return
     for k in np.argsort(-counts)[:3]:
         neighbours = np.delete(counts, k)[max(k - 2, 0) : k + 2]
-        apart, most = counts[k] >= _PILE * neighbours.max(initial=0), counts[k] > len(raw) / 2
-        if apart and (most or (counts[k] >= 5 and _moves(found, raw == values[k]))):
+        apart, most = counts[k] >= PILE * neighbours.max(initial=0), counts[k] > len(raw) / 2
+        # Where rounding makes other rows tie too, chance alone gives larger piles.
+        least = 3 + 2 * min(np.delete(counts, k).max(initial=1), 4)
+        if apart and (most or (counts[k] >= least and _moves(found, raw == values[k]))):
             yield _pile(values[k], counts[k] / len(raw))
             return
     coarse = counts.max() > len(raw) / 2

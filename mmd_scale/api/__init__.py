@@ -1,0 +1,1 @@
+"""The public functions. Each checks its arguments, calls the engine and builds the result."""

@@ -1,0 +1,77 @@
+"""Two samples: how far apart they are, and whether they differ."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.convert import as_matrix
+from mmd_scale.engine.distance import Comparison
+from mmd_scale.types import Array
+
+
+def mmd2(
+    x: Any,
+    y: Any,
+    *,
+    kernel: str = "gaussian",
+    bandwidth: Any = "median",
+    unbiased: bool = False,
+    summary: bool | None = None,
+    nan_policy: str = "raise",
+) -> float:
+    """The squared Maximum Mean Discrepancy, E k(X, X') - 2 E k(X, Y) + E k(Y, Y').
+
+    Parameters
+    ----------
+    x, y
+        Rows, of shape (n,) or (n, d): NumPy, pandas, xarray, zarr or Dask.
+    kernel
+        "gaussian", "laplace" or "cauchy".
+    bandwidth
+        A number, one for each column, or "median" or "robust" for a rule on the pooled rows.
+    unbiased
+        Leave out each row's pair with itself. Only then can the result be negative.
+    summary
+        False sums over every pair, True demands the one-pass summary, None chooses.
+    nan_policy
+        "raise", or "omit" to leave out rows with a missing value.
+
+    Examples
+    --------
+    >>> round(mmd2([0.0], [1.0], bandwidth=1.0), 6)  # 2 - 2 / e
+    1.264241
+    """
+    return Comparison.of(x, y, kernel, bandwidth, unbiased, summary, nan_policy).value()
+
+
+def mmd2_and_grad(
+    x: Any,
+    y: Any,
+    *,
+    kernel: str = "gaussian",
+    bandwidth: Any = "median",
+    unbiased: bool = False,
+    summary: bool | None = None,
+    nan_policy: str = "raise",
+) -> tuple[float, Array]:
+    """``mmd2``, and its gradient in the points of y as a NumPy array shaped as y.
+
+    The bandwidth counts as a constant, also where a rule derives it. The gradient in a row that
+    is left out is 0.
+
+    Examples
+    --------
+    >>> mmd2_and_grad([0.0], [1.0], bandwidth=1.0)[1].round(6)  # 4 / e
+    array([1.471518])
+    """
+    value, gradient = Comparison.of(
+        x, y, kernel, bandwidth, unbiased, summary, nan_policy
+    ).value_and_gradient()
+    if nan_policy == "omit":
+        whole = ~np.asarray(np.isnan(as_matrix(y, "y")[0]).any(axis=1))
+        gradient, known = np.zeros((len(whole), gradient.shape[1])), gradient
+        gradient[whole] = known
+    flat = (y.ndim if hasattr(y, "ndim") else np.ndim(y)) == 1
+    return value, gradient[:, 0] if flat else gradient

@@ -1,0 +1,92 @@
+"""An estimate or a posterior for every group of rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.settings import Settings, of_options
+from mmd_scale.groups import dataset
+from mmd_scale.groups.posteriors import posteriors
+from mmd_scale.regression.formulas import of_the_caller
+from mmd_scale.results.fit import checked_probabilities
+from mmd_scale.runtime.execution import one_blas_thread
+
+
+def fit_groups(
+    data: Any,
+    model: Any = "normal",
+    *,
+    by: Any = None,
+    dim: Any = None,
+    quantiles: Any = None,
+    level: float = 0.95,
+    **options: Any,
+) -> xr.Dataset:
+    """For each group of a table's rows or each cell of a grid, what ``fit`` gives it alone.
+
+    The result has a dimension for each key, or each other dimension of the grid. Its variables
+    are each parameter with ``_stderr``, ``_lower`` and ``_upper``; ``n``, ``bandwidth`` and
+    ``converged``; and ``note``, ``note_codes`` and ``remark``. A group that cannot be fitted is
+    NaN, and its ``note`` says why. A chunked DataArray gives a lazy result.
+
+    Parameters
+    ----------
+    by
+        The name of a key column, a list of names, or a label for each row.
+    dim
+        The dimension of a DataArray that holds the rows.
+    quantiles
+        Probabilities at which to give each fitted law's ``quantiles``, with their intervals.
+    level
+        Of the intervals.
+    **options
+        Those of ``fit``. ``bandwidth="shared"`` gives all groups the median of their own.
+
+    Examples
+    --------
+    >>> x = np.random.default_rng(0).normal([0, 10], size=(200, 2))
+    >>> fit_groups(x.ravel(), by=["a", "b"] * 200)["loc"].values.round()
+    array([-0., 10.])
+    """
+    options |= {"model": model, "formula": of_the_caller(options.get("formula"))}
+    (settings,) = of_options("fit_groups", options, Settings)
+    levels = np.empty(0) if quantiles is None else checked_probabilities(quantiles)
+    with one_blas_thread():
+        groups = dataset.grouped(data, by, dim, settings)
+        return dataset.fits(groups, dataset.fitter_for(groups, settings, levels, level))
+
+
+def sample_groups(
+    data: Any,
+    model: Any = "normal",
+    *,
+    by: Any = None,
+    dim: Any = None,
+    out: Any = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> xr.DataTree:
+    """A posterior for each group, as ``fit_groups`` gives an estimate.
+
+    ``sample_stats`` holds each group's ``n``, ``alpha``, diagnostics and notes. A group's
+    ``seed`` comes from its own labels, so that no other group changes its draws.
+
+    Parameters
+    ----------
+    out
+        A zarr store, as a path or a URL. The same call then goes on where it was stopped.
+    overwrite
+        Discard what that store holds.
+    **options
+        Those of ``sample``.
+    """
+    options |= {"model": model, "formula": of_the_caller(options.get("formula"))}
+    settings, sampling = of_options("sample_groups", options, Settings, Sampling)
+    with one_blas_thread():
+        groups = dataset.grouped(data, by, dim, settings)
+        fitter = dataset.fitter_for(groups, settings, np.empty(0), 0.95)
+        return posteriors(groups, fitter, sampling, out, overwrite)

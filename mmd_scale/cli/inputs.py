@@ -1,0 +1,79 @@
+"""From flags to opened files and settings."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from mmd_scale.cli import options as o
+from mmd_scale.cli.terminal import note, progress
+
+_RIDERS = ("weights", "counts", "clusters", "offset", "trials")
+
+
+@contextlib.contextmanager
+def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
+    """The files, opened as the flags say, with any cluster joined and checked."""
+    from mmd_scale.data.files.columns import Request
+    from mmd_scale.data.files.source import opened
+    from mmd_scale.runtime.execution import one_blas_thread
+
+    given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
+    given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
+    given["missing"] = flags["missing"] or []
+    given["riders"] = {name: flags[name] for name in _RIDERS if flags.get(name) is not None}
+    given["keys"] = flags.get("by") or []
+    request = Request(**given)
+    with contextlib.ExitStack() as stack:
+        if flags["scheduler"]:
+            from mmd_scale.runtime import cluster
+
+            client = stack.enter_context(cluster.running(flags["scheduler"]))
+        stack.enter_context(progress())
+        sources = [stack.enter_context(opened(file, request)) for file in files]
+        for source in sources:
+            for remark in source.remarks:
+                note(f"Note: {remark}.")
+            if flags["scheduler"]:
+                cluster.check(client, source.needs)
+        stack.enter_context(one_blas_thread())
+        yield sources
+
+
+def settings_of(flags: dict[str, Any]) -> Any:
+    from mmd_scale.engine.settings import Settings, taken
+
+    parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
+    return taken(Settings, flags | parsed | {"nan_policy": "omit"})
+
+
+def with_source(source: Any, settings: Any) -> Any:
+    return dataclasses.replace(settings, covariates=source.covariates, **source.options)
+
+
+def tell_count(file: str, source: Any, rows: Any) -> None:
+    names = (
+        () if source.data.columns is None or rows.columns is None else tuple(source.data.columns)
+    )
+    which = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+    which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
+    note(
+        f"Used {rows.count:,} rows of {file}{which}; "
+        f"left out {rows.left_out:,} with a missing value."
+    )
+
+
+def matched(first: Any, second: Any) -> Any:
+    """The second file's columns in the order of the first's, where both name several."""
+    from mmd_scale.data.files.columns import folded
+
+    a, b = ([folded(name) for name in each.columns or ()] for each in (first, second))
+    if a == b or min(len(a), len(b)) < 2 or "1" in (a[0], b[0]):
+        return second
+    if sorted(a) != sorted(b):
+        raise ValueError(
+            f"the files' columns differ: {first.columns} and {second.columns}. Choose with --column"
+        )
+    return first._replace(values=second.values[:, [b.index(name) for name in a]])

@@ -1,0 +1,116 @@
+"""What a table's groups and a grid's cells have in common."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.engine.inputs import column_names
+from mmd_scale.engine.settings import Settings
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+#: The arguments that may have a value for each row.
+BY_ROW = ("covariates", "weights", "counts", "clusters", "offset", "trials")
+#: A group with more rows is not gathered in one place, but read block by block.
+HUGE = 2**22
+_ROWS_TO_A_TASK, _GROUPS_TO_A_TASK = 2**20, 1024
+
+#: A group's data, and its settings.
+Arguments = tuple[Any, Settings]
+
+
+class Piece(ABC):
+    """The rows of some groups, in memory."""
+
+    codes: Array
+    sizes: Array
+
+    @abstractmethod
+    def arguments(self, k: int, settings: Settings) -> Arguments:
+        """Of the k-th group here, as ``fit`` takes them."""
+
+    @abstractmethod
+    def numbers(self, settings: Settings) -> Array | None:
+        """Every row, group by group: the data, and then any covariates. None unless all are
+        plain numbers.
+        """
+
+
+class Groups(ABC):
+    """Groups are numbered by their ``codes``: their flat places on the ``axes``."""
+
+    axes: dict[str, Any]
+    sizes: Array
+    #: The coordinates of the result.
+    coords: Mapping[Any, Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    @abstractmethod
+    def example(self, settings: Settings) -> Arguments:
+        """Arguments that have the columns and the levels of every group."""
+
+    @abstractmethod
+    def pieces(self, plan: Sequence[Array]) -> list[tuple[Callable[..., Piece], tuple[Any, ...]]]:
+        """For each list of codes, a function that makes its piece and arguments that may be lazy."""
+
+    @abstractmethod
+    def alone(self, code: int, settings: Settings) -> Arguments:
+        """One group's arguments, which stay lazy if the data is."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """It changes when any row does."""
+
+    def planned(self, codes: Array, cost: int) -> list[Array]:
+        """Tasks of groups of like size. A group takes ``cost`` times as long as in a batch."""
+        codes = codes[np.argsort(self.sizes[codes], kind="stable")]
+        most = min(max(_GROUPS_TO_A_TASK // cost, 1), -(-len(codes) // (2 * execution.threads())))
+        load = np.cumsum(np.maximum(self.sizes[codes], _ROWS_TO_A_TASK // max(most, 1))) - 1
+        return np.split(codes, np.flatnonzero(np.diff(load // _ROWS_TO_A_TASK)) + 1)[: len(codes)]
+
+    def mapped(
+        self, label: str, work: Callable[..., Any], plan: Sequence[Array], *each: Any
+    ) -> Any:
+        """``work`` of each piece, and of its entry in each of the other lists, in order."""
+        calls = [
+            (work, make, len(own), *own, *more)
+            for (make, own), *more in zip(self.pieces(plan), *each, strict=True)
+        ]
+        return execution.map_reduce(label, _worked, calls, _chained) if calls else []
+
+
+def _worked(work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any) -> Any:
+    with execution.serial():
+        return [work(make(*rest[:count]), *rest[count:])]
+
+
+def _chained(lists: list[list[Any]]) -> list[Any]:
+    return [item for each in lists for item in each]
+
+
+def without_rows(settings: Settings) -> Settings:
+    """Settings that are small enough to go with every task. Pieces put the rows back."""
+    own = {name: getattr(settings, name) for name in BY_ROW}
+    return replace(settings, **{name: True for name, value in own.items() if has_rows(value)})
+
+
+def has_rows(value: Any) -> bool:
+    """Whether an argument holds values, and is no name or single number."""
+    return not (value is None or np.isscalar(value) or column_names(value))
+
+
+def checked_size(axes: Mapping[str, Any]) -> None:
+    if (count := math.prod(map(len, axes.values()))) > 2 * 10**7:
+        raise ValueError(
+            f"the keys {', '.join(axes)} have {count:,} combinations, and the limit is 20,000,000. "
+            "If few of them occur, join the keys into one column"
+        )

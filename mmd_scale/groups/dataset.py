@@ -1,0 +1,149 @@
+"""Every group's estimate, as one Dataset."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mmd_scale.engine.settings import Settings
+from mmd_scale.groups.base import HUGE, Groups
+from mmd_scale.groups.fitting import TEXTS, Fitter, Table
+from mmd_scale.groups.grids import GridGroups
+from mmd_scale.groups.tables import TableGroups
+from mmd_scale.notes import note, warn_of
+from mmd_scale.results.tree import own_axes
+from mmd_scale.runtime.execution import serial
+from mmd_scale.types import Array
+
+_SUFFIXES = "", "_stderr", "_lower", "_upper"
+_ONE_BY_ONE = 32  # how many times as long a small fit takes outside a batch
+_FOR_A_BANDWIDTH = 256  # groups, whose median bandwidth is then within a few per cent
+
+
+def grouped(data: Any, by: Any, dim: Any, settings: Settings) -> Groups:
+    if (by is None) == (dim is None):
+        raise ValueError("give either by, for a table's keys, or dim, for a DataArray's rows")
+    return GridGroups(data, dim, settings) if by is None else TableGroups(data, by, settings)
+
+
+def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
+    """With a number in place of a bandwidth that is "shared": the median of the groups' own."""
+    if not (isinstance(settings.bandwidth, str) and settings.bandwidth == "shared"):
+        return Fitter.of(groups, settings, levels, level)
+    own = Fitter.of(groups, replace(settings, bandwidth="robust"), levels[:0], level)
+    codes = np.flatnonzero(groups.sizes)
+    widths = tabulated(groups, own, codes[:: -(-len(codes) // _FOR_A_BANDWIDTH)]).facts[:, 2:]
+    if not len(widths := widths[~np.isnan(widths).any(axis=1)]):
+        raise ValueError("bandwidth='shared' found no group that can be fitted: give a number")
+    return Fitter.of(groups, replace(settings, bandwidth=np.median(widths, 0)), levels, level)
+
+
+def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
+    """A row for every group, which is blank unless its code is given."""
+    table, huge = fitter.blank(len(groups.sizes)), groups.sizes[codes] > HUGE
+    plan = groups.planned(codes[~huge], 1 if fitter.batcher else _ONE_BY_ONE)
+    with warnings.catch_warnings():  # which threads that change the filters would leave changed
+        found = groups.mapped("fit-groups", fitter.table, plan)
+    for some, part in zip(plan, found, strict=True):
+        for whole, own in zip(table, part, strict=True):
+            whole[some] = own
+    for code in codes[huge]:
+        fitter.write_one(table, code, groups.alone(code, fitter.settings), groups.sizes[code])
+    return table
+
+
+def fits(groups: Groups, fitter: Fitter) -> xr.Dataset:
+    _variables(
+        groups, fitter, *(np.zeros((*groups.shape, *a.shape[1:]), bool) for a in fitter.blank(0))
+    )
+    if isinstance(groups, GridGroups) and groups.lazy and groups.shape:
+        return _variables(groups, fitter, *_lazily(groups, fitter))
+    table = tabulated(groups, fitter, np.flatnonzero(groups.sizes))
+    warn_by_cause(table.texts[:, 1])
+    return _variables(groups, fitter, *(a.reshape(*groups.shape, *a.shape[1:]) for a in table))
+
+
+def warn_by_cause(codes: Iterable[str]) -> None:
+    """One warning for all the groups, from each one's codes."""
+    causes = collections.Counter(each.partition(" ")[0] for each in codes)
+    total, _ = causes.total(), causes.pop("", 0)
+    if causes:
+        counts = ", ".join(f"{count:,} {code}" for code, count in causes.most_common())
+        warn_of([note("groups", count=causes.total(), total=total, causes=counts)])
+
+
+def _lazily(groups: GridGroups, fitter: Fitter) -> list[Any]:
+    import dask.array as da
+
+    blank, axes = fitter.blank(0), len(groups.shape)
+    cores = ["(row,column)" if a.ndim > axes + 1 else "(row)" for a in groups.arrays.values()]
+    return list(
+        da.apply_gufunc(
+            functools.partial(_block, groups.maker(), fitter, axes),
+            ",".join(cores) + "->(entry,kind),(fact),(text)",
+            *groups.arrays.values(),
+            output_dtypes=[a.dtype for a in blank],
+            output_sizes=dict(
+                zip(
+                    ("entry", "kind", "fact", "text"),
+                    (s for a in blank for s in a.shape[1:]),
+                    strict=True,
+                )
+            ),
+            allow_rechunk=True,
+        )
+    )
+
+
+def _block(make: Any, fitter: Fitter, axes: int, *arrays: Array) -> tuple[Array, ...]:
+    shape = arrays[0].shape[:axes]
+    flat = (a.reshape(-1, *a.shape[axes:]) for a in arrays)
+    with serial():
+        table = fitter.table(make(np.arange(math.prod(shape)), *flat))
+    return tuple(a.reshape(*shape, *a.shape[1:]) for a in table)
+
+
+def variable_name(parameter: str) -> str:
+    """``n`` is the number of rows, so SciPy's parameter of that name gets another."""
+    return "n_parameter" if parameter == "n" else parameter
+
+
+def check_names(groups: Groups, names: Iterable[str]) -> None:
+    if taken := sorted({*groups.axes, *groups.coords} & set(names)):
+        raise ValueError(f"the result needs the name {taken[0]!r}: rename that key or coordinate")
+
+
+def _variables(
+    groups: Groups, fitter: Fitter, estimates: Any, facts: Any, texts: Any
+) -> xr.Dataset:
+    dims, space, first = tuple(groups.axes), fitter.layout.space, 0
+    blocks = [(variable_name(p.name), p.dims, p.shape) for p in space.parameters]
+    blocks += [("quantiles", ("probability",), fitter.levels.shape)] * bool(len(fitter.levels))
+    variables: dict[str, Any] = {}
+    for name, own, shape in blocks:
+        for k, suffix in enumerate(_SUFFIXES):
+            values = estimates[..., first : first + math.prod(shape), k]
+            variables[name + suffix] = ((*dims, *own), values.reshape((*groups.shape, *shape)))
+        first += math.prod(shape)
+    variables["n"], variables["converged"] = (
+        (dims, facts[..., 0].astype(int)),
+        (dims, facts[..., 1] > 0),
+    )
+    several = fitter.model.bandwidth_by_column or np.unique(fitter.settings.bandwidth).size > 1
+    variables["bandwidth"] = (
+        ((*dims, "column"), facts[..., 2:]) if several else (dims, facts[..., 2])
+    )
+    variables |= {name: (dims, texts[..., k]) for k, name in enumerate(TEXTS)}
+    coords = own_axes(space, fitter.columns)
+    coords |= {"probability": fitter.levels} if len(fitter.levels) else {}
+    check_names(groups, [*variables, *coords])
+    attrs = {"model": fitter.model.name, "kernel": fitter.settings.kernel, "level": fitter.level}
+    return xr.Dataset(variables, {**groups.coords, **coords}, attrs)

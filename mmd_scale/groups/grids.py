@@ -1,0 +1,178 @@
+"""The cells of a DataArray, whose rows lie along one dimension."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+
+from mmd_scale.data.convert import Labelled, as_matrix
+from mmd_scale.engine.inputs import column_names
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import nearest
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
+from mmd_scale.types import Array
+
+
+@dataclass
+class Cells(Piece):
+    """``own`` arguments have a first axis of cells. ``common`` ones are the same for all."""
+
+    own: dict[str, Array]
+    common: dict[str, Any]
+    names: tuple[str, ...] | None
+    codes: Array
+
+    @property
+    def sizes(self) -> Array:  # type: ignore[override]
+        return np.full(len(self.codes), self.own["data"].shape[1])
+
+    def arguments(self, k: int, settings: Settings) -> Arguments:
+        given = self.common | {role: values[k] for role, values in self.own.items()}
+        if "covariates" in self.own:
+            given["covariates"] = Labelled(given["covariates"], self.names)
+        return given.pop("data"), replace(settings, **given)
+
+    def numbers(self, settings: Settings) -> Array | None:
+        data, covariates = self.own["data"], self.own.get("covariates")
+        if "covariates" in self.common:
+            try:
+                covariates = np.asarray(as_matrix(self.common["covariates"], "covariates")[0])
+            except TypeError:  # a factor
+                return None
+        if covariates is not None:
+            data = np.dstack(
+                [data, np.broadcast_to(covariates, (*data.shape, covariates.shape[-1]))]
+            )
+        return data.reshape(self.sizes.sum(), -1).astype(float)
+
+
+class GridGroups(Groups):
+    """An option may be a DataArray or a coordinate's name, or anything that all cells share."""
+
+    def __init__(self, data: Any, dim: Any, settings: Settings) -> None:
+        if not isinstance(data, xr.DataArray):
+            raise TypeError(f"dim is for a DataArray, not {type(data).__name__}: a table takes by")
+        if settings.formula is not None:
+            raise ValueError("formula is for a table, with by. With dim, give covariates")
+        dims = list(dim) if isinstance(dim, list | tuple) else [dim]
+        for name in dims:
+            if name not in data.dims:
+                hint = nearest(str(name), list(map(str, data.dims)))
+                raise ValueError(f"dim {name!r} is not among the dimensions {data.dims}{hint}")
+        as_matrix(np.empty(1, data.dtype), "data")  # which refuses what is no number
+        if not data.size:
+            raise ValueError(f"data is empty: its shape is {data.shape}")
+        self.template = data.isel(dict.fromkeys(dims, 0), drop=True)
+        self.coords = {k: v for k, v in data.coords.items() if not set(v.dims) & set(dims)}
+        self.axes = {str(name): data.get_index(name) for name in self.template.dims}
+        self.arrays: dict[str, Any] = {}
+        self.common: dict[str, Any] = {}
+        self.names: tuple[str, ...] | None = None
+        if not data.chunks and not data.variable._in_memory:
+            data = data.chunk({})
+        for role, value in ({"data": data} | {k: getattr(settings, k) for k in BY_ROW}).items():
+            if names := column_names(value):
+                value = _coordinates(role, names, data)
+            if isinstance(value, xr.DataArray):
+                self.arrays[role] = self._spread(role, value, data, dims)
+            elif has_rows(value):
+                self.common[role] = value
+        self.sizes = np.full(self.template.size, self.arrays["data"].shape[len(self.shape)])
+
+    def _spread(self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]) -> Any:
+        """With the cells' axes, one of rows, and for covariates one of columns."""
+        try:
+            xr.align(value, data, join="exact")
+        except ValueError as error:
+            raise ValueError(f"{role} and data have different coordinates: {error}") from None
+        extra = [name for name in value.dims if name not in data.dims]
+        if len(extra) > (role == "covariates"):
+            raise ValueError(f"{role} has the dimension {extra[-1]!r}, which data lacks")
+        if role == "covariates":
+            if value.dtype.kind not in "biuf":
+                raise TypeError(f"covariates must hold real numbers, not {value.dtype}")
+            labels = value.get_index(extra[0]) if extra else [value.name or 0]
+            self.names = tuple(map(str, labels))
+        order = {name: data.sizes[name] for name in (*self.template.dims, *dims)}
+        variable = value.variable.chunk({}) if data.chunks else value.variable
+        values = variable.set_dims(order | {name: value.sizes[name] for name in extra}).data
+        if dask.is_dask_collection(values):
+            values = (
+                values.rechunk(
+                    {k: -1 if k >= len(self.shape) else "auto" for k in range(values.ndim)}
+                )
+                if max(values.numblocks[len(self.shape) :]) > 1
+                else values
+            )
+        return values.reshape(*self.shape, -1, *[len(self.names or ())] * (role == "covariates"))
+
+    @property
+    def lazy(self) -> bool:
+        return any(map(dask.is_dask_collection, self.arrays.values()))
+
+    def maker(self) -> Any:
+        """From codes, and the arrays with a first axis of those cells, to their piece."""
+        return functools.partial(_cells, list(self.arrays), self.common, self.names)
+
+    def _flat(self, which: Any) -> list[Any]:
+        return [a.reshape(-1, *a.shape[len(self.shape) :])[which] for a in self.arrays.values()]
+
+    def example(self, settings: Settings) -> Arguments:
+        return self.alone(0, settings)
+
+    def alone(self, code: int, settings: Settings) -> Arguments:
+        place = np.unravel_index(code, self.shape)
+        own = (values[place][None] for values in self.arrays.values())
+        return self.maker()(np.array([code]), *own).arguments(0, settings)
+
+    def pieces(self, plan: Sequence[Array]) -> list[Any]:
+        flat = self._flat(slice(None))
+        return [(self.maker(), (codes, *(_taken(a, codes) for a in flat))) for codes in plan]
+
+    def digest(self) -> str:
+        sums = dask.compute(
+            *(
+                _bits(a).sum(axis=len(self.shape))
+                for a in self.arrays.values()
+                if a.dtype.kind in "biuf"
+            )
+        )
+        shared = [np.asarray(value).astype(str) for value in self.common.values()]
+        return hashlib.sha256(
+            b"".join(np.asarray(a).tobytes() for a in (*sums, *shared))
+        ).hexdigest()[:16]
+
+
+def _bits(values: Any) -> Any:
+    return values.astype(float).view(np.uint64)
+
+
+def _taken(values: Any, codes: Array) -> Any:
+    if not dask.is_dask_collection(values):
+        return values[codes]
+    return values[codes].rechunk(-1).to_delayed().item()
+
+
+def _cells(roles: list[str], common: Any, names: Any, codes: Array, *arrays: Array) -> Cells:
+    return Cells(dict(zip(roles, arrays, strict=True)), common, names, codes)
+
+
+def _coordinates(role: str, names: list[str], data: xr.DataArray) -> xr.DataArray:
+    for name in names:
+        if name not in data.coords:
+            hint = nearest(name, list(map(str, data.coords)))
+            raise ValueError(f"{role} names the coordinate {name!r}, which data lacks{hint}")
+    if len(names) == 1:
+        return data.coords[names[0]]
+    return (
+        xr.Dataset({f"{n} ": data.coords[n] for n in names})
+        .to_dataarray("covariate")
+        .assign_coords(covariate=names)
+    )

@@ -1,0 +1,240 @@
+"""The groups of a table's rows, by their keys."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from mmd_scale.engine.inputs import column_names
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import nearest
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, checked_size, has_rows
+from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
+from mmd_scale.types import Array
+
+_SUM = re.compile(r"\s*(\w+)\s*~\s*(\w+(?:\s*\+\s*\w+)*)\s*")
+
+
+def _argument(frame: Any, role: str, roles: Roles) -> Any:
+    own = frame[list(roles[role])].rename(columns=roles[role])
+    return own if role in ("data", "covariates") else own[own.columns[0]]
+
+
+def _arguments(frame: Any, roles: Roles, settings: Settings) -> Arguments:
+    given = {role: _argument(frame, role, roles) for role in BY_ROW if role in roles}
+    return _argument(frame, "data", roles), replace(settings, **given)
+
+
+@dataclass
+class _Rows(Piece):
+    frame: pd.DataFrame
+    roles: Roles
+    codes: Array
+    sizes: Array
+
+    @functools.cached_property
+    def _ends(self) -> Array:
+        return np.r_[0, self.sizes.cumsum()]
+
+    def arguments(self, k: int, settings: Settings) -> Arguments:
+        return _arguments(self.frame.iloc[slice(*self._ends[k : k + 2])], self.roles, settings)
+
+    def numbers(self, settings: Settings) -> Array | None:
+        own = {name: column for column, name in self.roles["data"].items()}
+        names = column_names(settings.covariates)
+        if settings.formula is not None:
+            if not (plain := _SUM.fullmatch(str(settings.formula))):
+                return None
+            names = [plain[1], *re.split(r"\s*\+\s*", plain[2])]
+        else:
+            names = [*(name for name in own if name not in names), *names]
+        if not own.keys() >= set(names):
+            return None
+        table = self.frame[[*map(own.get, names), *self.roles.get("covariates", ())]]
+        numeric = all(dtype.kind in "iuf" for dtype in table.dtypes)
+        return table.to_numpy(float, na_value=np.nan) if numeric else None
+
+
+class TableGroups(Groups):
+    """One table joins the data, the keys and every argument that has a value for each row."""
+
+    def __init__(self, data: Any, by: Any, settings: Settings) -> None:
+        tables = {"data": as_table("data", data)}
+        tables["by"], tables["data"] = _keys(by, tables["data"], settings)
+        given = {role: getattr(settings, role) for role in BY_ROW}
+        tables |= {role: as_table(role, value) for role, value in given.items() if has_rows(value)}
+        for role, table in tables.items():
+            if role not in ("data", "by", "covariates") and len(table.columns) != 1:
+                raise ValueError(f"{role} must be one column, with a value for each row")
+        self.roles: Roles = {
+            role: {f"{role} {k}": name for k, name in enumerate(table.columns)}
+            for role, table in tables.items()
+        }
+        self.frame, self.lazy = joined(tables, self.roles), any(map(is_lazy, tables.values()))
+        self.keys = list(self.roles["by"])
+        self._survey(settings.nan_policy)
+
+    def _survey(self, nan_policy: str) -> None:
+        keys = self.frame[self.keys]
+        if self.lazy:
+            counts = pd.concat(dask.compute(*map(dask.delayed(_counted), keys.to_delayed())))
+        else:
+            counts = _counted(keys)
+        if (missing := counts[self.keys].isna().any(axis=1)).any() and nan_policy != "omit":
+            raise ValueError(
+                f"by has no label in {counts['size'][missing].sum():,} rows: remove them, or give "
+                "nan_policy='omit'"
+            )
+        if not len(counts := counts[~missing]):
+            raise ValueError("data is empty: no row has a label")
+        names = [name if isinstance(name, str) else None for name in self.roles["by"].values()]
+        self.axes = {
+            name or "group" + f"_{k}" * (len(names) > 1): _levels(counts[key])
+            for k, (name, key) in enumerate(zip(names, self.keys, strict=True))
+        }
+        if len(self.axes) < len(names):
+            raise ValueError(f"by names a key twice: {names}")
+        checked_size(self.axes)
+        self.coords = {name: (name, axis.to_numpy()) for name, axis in self.axes.items()}
+        self._coded = functools.partial(_codes, self.keys, list(self.axes.values()))
+        self.sizes = np.bincount(self._coded(counts), counts["size"], np.prod(self.shape))
+        self.sizes = self.sizes.astype(int)
+
+    @functools.cached_property
+    def _places(self) -> tuple[Array, Array]:
+        """In memory: the rows' positions group by group, and where each group's begin."""
+        order = np.argsort(self._coded(self.frame), kind="stable")
+        return order, np.r_[0, self.sizes.cumsum()] + len(order) - self.sizes.sum()
+
+    def example(self, settings: Settings) -> Arguments:
+        return _arguments(self.frame, self.roles, settings)
+
+    def alone(self, code: int, settings: Settings) -> Arguments:
+        if self.lazy:
+            own = self.frame.map_partitions(_only, self._coded, code, meta=self.frame._meta)
+        else:
+            own = self.frame.iloc[self._places[0][slice(*self._places[1][code : code + 2])]]
+        return _arguments(own, self.roles, settings)
+
+    def pieces(self, plan: Sequence[Array]) -> list[Any]:
+        sizes = [self.sizes[codes] for codes in plan]
+        if not self.lazy:
+            (order, starts), frame = self._places, self.frame.drop(columns=self.keys)
+            frames = [
+                frame.take(order[np.repeat(starts[c] - n.cumsum() + n, n) + np.arange(n.sum())])
+                for c, n in zip(plan, sizes, strict=True)
+            ]
+        else:
+            frames = self._shuffled(plan)
+        return [(_Rows, (f, self.roles, c, n)) for f, c, n in zip(frames, plan, sizes, strict=True)]
+
+    def _shuffled(self, plan: Sequence[Array]) -> list[Any]:
+        """A lazy table for each task. Within a group, rows keep their order."""
+        if not plan:
+            return []
+        # The last entry is for the rows without a label.
+        tasks, ranks = np.full((2, len(self.sizes) + 1), -1)
+        for k, codes in enumerate(plan):
+            tasks[codes], ranks[codes] = k, np.arange(len(codes))
+        mark = functools.partial(_marked, self._coded, self.keys, tasks, ranks)
+        meta = mark(self.frame._meta, {"number": 0})
+        marked = self.frame.map_partitions(_Marker(mark), meta=meta, enforce_metadata=False)
+        parts = marked.set_index("task", divisions=list(range(len(plan) + 1))).to_delayed()
+        return [dask.delayed(_in_order)(part) for part in parts]
+
+    def digest(self) -> str:
+        if not self.lazy:
+            return _digest([_hashes(self.frame)])
+        return _digest(dask.compute(*map(dask.delayed(_hashes), self.frame.to_delayed())))
+
+
+class _Marker:
+    """Dask looks for ``partition_info`` in a signature."""
+
+    def __init__(self, mark: Any) -> None:
+        self.mark = mark
+
+    def __call__(self, part: pd.DataFrame, partition_info: Any = None) -> pd.DataFrame:
+        return self.mark(part, partition_info)
+
+
+def _marked(coded: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any) -> Any:
+    codes, place = coded(part), (info["number"] << 40) + np.arange(len(part))
+    part = part.drop(columns=keys).assign(task=tasks[codes], rank=ranks[codes], place=place)
+    return part[tasks[codes] >= 0]
+
+
+def _in_order(part: pd.DataFrame) -> pd.DataFrame:
+    return part.sort_values(["rank", "place"], ignore_index=True)
+
+
+def _only(part: pd.DataFrame, coded: Any, code: int) -> pd.DataFrame:
+    return part[coded(part) == code]
+
+
+def _hashes(part: pd.DataFrame) -> int:
+    return int(pd.util.hash_pandas_object(part, index=False).to_numpy().sum())
+
+
+def _digest(sums: Sequence[int]) -> str:
+    return f"{sum(sums) % 2**64:016x}"
+
+
+def _counted(keys: pd.DataFrame) -> pd.DataFrame:
+    return keys.groupby(list(keys), as_index=False, observed=True, dropna=False, sort=False).size()
+
+
+def _levels(column: pd.Series) -> pd.Index:
+    """Sorted, or a categorical's own, also those that no row has."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return pd.Index(column.cat.categories.to_numpy())
+    distinct = pd.Index(column.unique().tolist(), tupleize_cols=False)
+    try:
+        return distinct.sort_values()
+    except TypeError:  # labels of several types
+        return distinct[np.argsort(distinct.map(repr))]
+
+
+def _codes(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
+    """-1 for a row without a label."""
+    places = []
+    for key, axis in zip(keys, axes, strict=True):
+        where, distinct = pd.factorize(part[key])
+        places.append(
+            np.r_[axis.get_indexer(pd.Index(distinct.tolist(), tupleize_cols=False)), -1][where]
+        )
+    codes = np.ravel_multi_index(places, list(map(len, axes)), "clip")
+    return np.where(np.min(places, axis=0) < 0, -1, codes)
+
+
+def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
+    """The keys, and the data without them. A formula or another option may still name one."""
+    names = column_names(by)
+    if len(names) > 1 and not is_lazy(data) and len(names) == len(data) > len(data.columns):
+        names = []  # a label for each row
+    if not names:
+        if isinstance(by, list | tuple) and by and all(np.ndim(each) == 1 for each in by[:2]):
+            several = {f"key {k}": as_table("by", each) for k, each in enumerate(by)}
+            if not isinstance(by[0], tuple):
+                roles = {role: {role: table.columns[0]} for role, table in several.items()}
+                labels = [own[role] for role, own in roles.items()]
+                both = joined(several, roles)
+                both.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
+                return both, data
+        return as_table("by", by), data
+    if not is_lazy(data) and (levels := [n for n in names if n in data.index.names]):
+        data = data.reset_index([name for name in levels if name not in data.columns])
+    for name in names:
+        if name not in data.columns:
+            hint = nearest(name, list(map(str, data.columns)))
+            raise ValueError(f"by names the column {name!r}, which the table lacks{hint}")
+    named = {name for role in BY_ROW for name in column_names(getattr(settings, role))}
+    unused = [] if settings.formula is not None else [name for name in names if name not in named]
+    return data[names], data.drop(columns=unused)

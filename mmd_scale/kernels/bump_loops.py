@@ -1,0 +1,61 @@
+"""Sums of Gaussian bumps at the rows of many small data sets, each of which has its own bumps."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mmd_scale.kernels.simd import LANES, fma, jit, load, small_exp2, splat, split_exp2, store
+from mmd_scale.types import Array
+
+_TO_BASE_2 = -1 / math.log(2)
+#: The loop keeps this many derivatives in registers.
+MOST_PARAMETERS = 3
+
+
+def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> tuple[Array, Array]:
+    """The sum of height * exp(-rate (x - centre)^2) at each row of x, (set, row).
+
+    The others are (set, 1 + p, bump): values, and their derivatives in p parameters. The first
+    result is (set, 1 + p, row) likewise. The second is the slope in x.
+    """
+    (count, n), width = x.shape, centres.shape[1]
+    rows = np.zeros((count, -(-n // LANES) * LANES))
+    np.clip(x, -1e30, 1e30, out=rows[:, :n])
+    out = _sums(rows, *map(np.ascontiguousarray, (centres, rates, heights)))
+    return out[:, :width, :n], out[:, -1, :n]
+
+
+@jit
+def _sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
+    (count, n), (_, width, m) = x.shape, centres.shape
+    out = np.empty((count, MOST_PARAMETERS + 2, n))
+    # A derivative is the bump's exponential times a quadratic in the distance.
+    c = np.zeros((m, MOST_PARAMETERS + 1, 4))
+    for b in range(count):
+        for j in range(m):
+            rate, height = rates[b, 0, j], heights[b, 0, j]
+            c[j, 0, 0], c[j, 0, 1] = centres[b, 0, j], rate * _TO_BASE_2
+            c[j, 0, 2], c[j, 0, 3] = height, -2 * rate * height
+            for k in range(1, width):
+                c[j, k, 0], c[j, k, 1] = heights[b, k, j], 2 * rate * height * centres[b, k, j]
+                c[j, k, 2] = -height * rates[b, k, j]
+        for i in range(0, n, LANES):
+            rows = load(x, b * n + i)
+            value = first = second = third = slope = splat(0.0)
+            for j in range(m):
+                d = rows - c[j, 0, 0]
+                fraction, power = split_exp2(d * d * c[j, 0, 1])
+                e = small_exp2(fraction) * power
+                value, slope = fma(e, c[j, 0, 2], value), fma(e * d, c[j, 0, 3], slope)
+                first = fma(e, fma(fma(d, c[j, 1, 2], c[j, 1, 1]), d, c[j, 1, 0]), first)
+                second = fma(e, fma(fma(d, c[j, 2, 2], c[j, 2, 1]), d, c[j, 2, 0]), second)
+                third = fma(e, fma(fma(d, c[j, 3, 2], c[j, 3, 1]), d, c[j, 3, 0]), third)
+            place = b * (MOST_PARAMETERS + 2) * n + i
+            store(out, place, value)
+            store(out, place + n, first)
+            store(out, place + 2 * n, second)
+            store(out, place + 3 * n, third)
+            store(out, place + 4 * n, slope)
+    return out

@@ -1,0 +1,216 @@
+import json
+import warnings
+
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+import mmd_scale as ms
+from mmd_scale.groups import dataset, fitting, posteriors
+
+LAWS = {
+    "normal": stats.norm(5, 2),
+    "lognorm": stats.lognorm(0.7, scale=3),
+    "gamma": stats.gamma(3, scale=2),
+    "weibull_min": stats.weibull_min(1.5),
+    "genextreme": stats.genextreme(-0.1, 30, 5),
+    "genpareto": stats.genpareto(0.1),
+    "poisson": stats.poisson(6),
+    "t": stats.t(4),
+}
+quietly = pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")
+
+
+def table(sizes, law=LAWS["normal"], seed=0, epsilon=0.05):
+    rng = np.random.default_rng(seed)
+    keys = rng.permutation(np.repeat([f"g{k}" for k in range(len(sizes))], sizes))
+    x = law.rvs(len(keys), random_state=rng) + 1e4 * (rng.random(len(keys)) < epsilon)
+    return pd.DataFrame({"key": keys, "x": x})
+
+
+def same_as_alone(found, fit):
+    for name, value in fit.params.items():
+        error = np.asarray(fit.stderr[name])
+        assert (np.abs(found[name].values - value) <= 1e-4 * error + 1e-12).all(), name
+        assert found[f"{name}_stderr"].values == pytest.approx(error, rel=1e-3)
+    assert (found["n"], found["converged"]) == (fit.n, fit.converged)
+    assert found["bandwidth"].values == pytest.approx(fit.bandwidth, rel=1e-9)
+    said = "; ".join(filter(None, [found["note"].item(), found["remark"].item()]))
+    assert said == "; ".join(fit.notes)
+
+
+@quietly
+@pytest.mark.parametrize("contaminated", [False, True])
+@pytest.mark.parametrize("model", LAWS)
+def test_each_group_gets_its_own_fit_and_quantiles(model, contaminated):
+    frame = table([100, 100, 40, 300], LAWS[model], epsilon=0.03)
+    options = {"estimate_contamination": contaminated}
+    found = ms.fit_groups(frame, model, by="key", quantiles=[0.5, 0.99], **options)
+    for key, rows in frame.groupby("key"):
+        fit, own = ms.fit(rows["x"], model, **options), found.sel(key=key)
+        same_as_alone(own, fit)
+        ends = [own[f"quantiles{suffix}"] for suffix in ("", "_stderr", "_lower", "_upper")]
+        assert np.column_stack(ends) == pytest.approx(fit.quantiles([0.5, 0.99]).values, rel=2e-3)
+        name = next(iter(fit.params))
+        assert own[f"{name}_upper"] == pytest.approx(fit.to_frame()["upper"][name], rel=1e-3)
+
+
+@pytest.mark.parametrize("model", list(LAWS)[:-1])
+def test_ordinary_groups_are_batched_and_near_the_truth(model, monkeypatch):
+    alone, law = [], LAWS[model]
+    monkeypatch.setattr(fitting.Fitter, "write_one", lambda self, table, k, *_: alone.append(k))
+    x = xr.DataArray(law.rvs((200, 200), random_state=1), dims=("cell", "time"))
+    with warnings.catch_warnings(action="ignore"):
+        found = ms.fit_groups(x, model, dim="time", quantiles=0.9).squeeze()
+    assert len(alone) < 20
+    truth, served = law.ppf(0.9), found["converged"]
+    held = (found["quantiles_lower"] <= truth) & (truth <= found["quantiles_upper"])
+    assert held.sum() / served.sum() > 0.95 - 4 * (0.95 * 0.05 / 180) ** 0.5
+
+
+@quietly
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(st.lists(st.integers(8, 200), min_size=1, max_size=5), st.integers(1, 4), st.integers(0, 99))
+def test_any_order_and_chunking(sizes, parts, seed):
+    frame = table(sizes, seed=seed)
+    found = ms.fit_groups(dd.from_pandas(frame, parts), by="key")
+    xr.testing.assert_identical(found, ms.fit_groups(pl.from_pandas(frame), by="key"))
+    for key, rows in frame.groupby("key"):
+        same_as_alone(found.sel(key=key), ms.fit(rows["x"]))
+
+
+@quietly
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"formula": "y ~ x"},
+        {"formula": "y ~ x + C(kind)", "weights": "w"},
+        {"covariates": ["x", "w"], "estimate_contamination": True},
+        {"formula": "y ~ x", "serial": True},
+    ],
+)
+def test_regressions_and_riders(options, lazy):
+    rng, frame = np.random.default_rng(1), table([150, 150, 400], epsilon=0)
+    frame = frame.assign(y=frame["x"] + rng.normal(size=700), w=rng.random(700) + 0.5)
+    frame = frame.assign(kind=rng.choice(["a", "b"], 700)) if "formula" in options else frame
+    found = ms.fit_groups(dd.from_pandas(frame, 3) if lazy else frame, by="key", **options)
+    for key, rows in frame.groupby("key"):
+        same_as_alone(found.sel(key=key), ms.fit(rows.drop(columns="key"), **options))
+
+
+def test_bad_groups_get_a_reason_and_one_warning():
+    bad = {"constant": [3.0] * 40, "tiny": [1.0, 2.0], "missing": [np.nan] * 30, "one": [1.0]}
+    rows = [(key, x) for key, values in bad.items() for x in values]
+    frame = pd.concat([table([80]), pd.DataFrame(rows, columns=["key", "x"])], ignore_index=True)
+    frame["key"] = pd.Categorical(frame["key"], ["g0", *bad, "unused"])
+    with pytest.warns(ms.MMDWarning, match="5 of 6 groups.*2 tiny, 2 empty, 1 constant") as caught:
+        found = ms.fit_groups(frame, by="key")
+    assert len(caught) == 1
+    assert found["loc"].isnull().values.tolist() == [False] + [True] * 5
+    assert (found["note"] != "").values.tolist() == (~found["converged"]).values.tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": "kye"}, "did you mean 'key'"),
+        ({}, "either by"),
+        ({"dim": "x"}, "dim is for a DataArray"),
+        ({"by": "key", "fixed": {"lok": 1}}, "unknown parameter 'lok'"),
+        ({"by": "key", "bandwith": 1}, "did you mean 'bandwidth'"),
+        ({"by": "key", "bandwidth": -1}, "positive number"),
+        ({"by": "key", "weights": np.ones(3)}, "mismatched lengths"),
+    ],
+)
+def test_a_fault_of_the_call_is_raised(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ms.fit_groups(table([30, 30]), **options)
+
+
+@quietly
+def test_several_keys_arrays_and_a_huge_group(monkeypatch):
+    frame = table([3000, 60, 60]).assign(half=lambda f: f.index % 2)
+    whole = ms.fit_groups(frame, by=["key", "half"])
+    assert whole["loc"].dims == ("key", "half")
+    monkeypatch.setattr(dataset, "HUGE", 1000)
+    lazy = da.from_array(frame["x"].to_numpy(), 700)
+    for data, by in (
+        (dd.from_pandas(frame, 4), ["key", "half"]),
+        (lazy, [frame["key"], frame["half"]]),
+    ):
+        found = ms.fit_groups(data, by=by)
+        assert found["loc"].values == pytest.approx(whole["loc"].values, rel=1e-6)
+    shared = ms.fit_groups(frame, by=["key", "half"], bandwidth="shared")
+    assert shared["bandwidth"].values == pytest.approx(float(whole["bandwidth"].median()))
+
+
+@quietly
+def test_a_grid_keeps_its_coordinates_and_stays_lazy():
+    rng = np.random.default_rng(2)
+    coords = {"time": np.arange(60.0), "lat": [5, 6, 7], "height": ("lon", [0.1, 0.2])}
+    x = xr.DataArray(rng.normal(size=(3, 60, 2)), coords, ("lat", "time", "lon"))
+    x[0, :, 0], x[1, :5, 1] = np.nan, np.nan
+    for options in ({}, {"covariates": "time"}, {"weights": 1 + x.time}):
+        found = ms.fit_groups(x, dim="time", nan_policy="omit", **options)
+        lazy = ms.fit_groups(x.chunk(lat=2, time=25), dim="time", nan_policy="omit", **options)
+        assert lazy["scale"].chunks and set(found["scale"].coords) == {"lat", "height"}
+        xr.testing.assert_allclose(lazy.compute(), found)
+        assert found["n"].values.tolist() == [[0, 60], [60, 55], [60, 60]]
+    same_as_alone(found.isel(lat=2, lon=0), ms.fit(x[2, :, 0], weights=1 + x.time.values))
+
+
+@quietly
+def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monkeypatch):
+    frame, options = table([50] * 4 + [1]), {"by": "key", "chains": 2, "draws": 100}
+    tree = ms.sample_groups(frame, **options)
+    rows = frame[frame["key"] == "g2"]
+    alone = ms.sample(rows["x"], chains=2, draws=100, seed=int(tree.sample_stats["seed"][2]))
+    assert (tree.posterior["loc"].sel(key="g2").values == alone.posterior["loc"].values).all()
+    assert (ms.sample_groups(rows, **options).posterior["loc"] == alone.posterior["loc"]).all()
+
+    monkeypatch.setattr(posteriors, "_GROUPS_TO_A_BATCH", 2)
+    one, calls = posteriors.Sampler.one, []
+
+    def counted(*arguments):
+        if len(calls) == limit:
+            raise KeyboardInterrupt
+        calls.append(1)
+        return one(*arguments)
+
+    monkeypatch.setattr(posteriors.Sampler, "one", counted)
+    options["out"], limit = tmp_path / "s.zarr", 3
+    with pytest.raises(KeyboardInterrupt), dataset.serial():
+        ms.sample_groups(frame, **options)
+    limit = None
+    stored = ms.sample_groups(frame, **options)
+    assert len(calls) == 3 + 3
+    np.testing.assert_array_equal(stored.posterior["loc"], tree.posterior["loc"])
+    with pytest.raises(ValueError, match="was made with data"):
+        ms.sample_groups(frame.assign(x=frame["x"] + 1), **options)
+
+
+def test_the_command(cli, tmp_path):
+    frame = table([60, 60, 60], epsilon=0).replace({"g0": "=1+1", "g1": "007"})
+    frame.to_csv(file := tmp_path / "a.csv", index=False)
+    expected = ms.fit_groups(frame, by="key")["loc"].values
+    for name in ("b.csv", "b.parquet", "b.zarr"):
+        result = cli("fit", file, "--by", "key", "--quantile", "0.9", "--out", tmp_path / name)
+        assert result.status == 0 and "quantiles[0.9]" in result.out, result.err
+    written = pd.read_csv(tmp_path / "b.csv", dtype={"key": str})
+    assert written["key"].tolist() == ["007", "'=1+1", "g2"]
+    for own in (
+        written,
+        pd.read_parquet(tmp_path / "b.parquet"),
+        ms.open_draws(tmp_path / "b.zarr"),
+    ):
+        assert own["loc"].values == pytest.approx(expected)
+    assert json.loads(cli("fit", file, "--by", "key", "--json").out)[1]["key"] == "=1+1"
+    assert "cannot go with --by" in cli("fit", file, "--by", "key", "--plot", "a.png").err
