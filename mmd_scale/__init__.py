@@ -6,9 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmd_scale.api.distances import mmd2, mmd2_and_grad
+    from mmd_scale.api.distances import mmd2, mmd2_and_grad, mmd_test
     from mmd_scale.api.estimates import fit, sample
     from mmd_scale.api.groups import fit_groups, sample_groups
+    from mmd_scale.api.summaries import open_summary, summarize
     from mmd_scale.errors import MMDWarning
     from mmd_scale.estimators import MMDClassifier as MMDClassifier
     from mmd_scale.estimators import MMDRegressor as MMDRegressor
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from mmd_scale.results.fit import Fit
     from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
     from mmd_scale.results.predictive import posterior_predictive
+    from mmd_scale.results.summary import Summary
+    from mmd_scale.results.verdict import Verdict
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.report import Report
 
@@ -27,17 +30,22 @@ __all__ = [
     "Report",
     "ScoreModel",
     "Simulator",
+    "Summary",
+    "Verdict",
     "fit",
     "fit_groups",
     "mmd2",
     "mmd2_and_grad",
+    "mmd_test",
     "open_draws",
+    "open_summary",
     "plot_fit",
     "plot_posterior",
     "plot_predictive",
     "posterior_predictive",
     "sample",
     "sample_groups",
+    "summarize",
 ]
 
 # Imported on first use, so that the command line starts at once.
@@ -49,17 +57,22 @@ _HOMES = {
     "Report": "sweeps.report",
     "ScoreModel": "models.custom",
     "Simulator": "models.custom",
+    "Summary": "results.summary",
+    "Verdict": "results.verdict",
     "fit": "api.estimates",
     "fit_groups": "api.groups",
     "mmd2": "api.distances",
     "mmd2_and_grad": "api.distances",
+    "mmd_test": "api.distances",
     "open_draws": "store.reading",
+    "open_summary": "api.summaries",
     "plot_fit": "results.plots",
     "plot_posterior": "results.plots",
     "plot_predictive": "results.plots",
     "posterior_predictive": "results.predictive",
     "sample": "api.estimates",
     "sample_groups": "api.groups",
+    "summarize": "api.summaries",
 }
 
 

@@ -65,6 +65,14 @@ _WARNINGS = {
     "dependent-rows": "neighbouring rows look dependent, so the errors may be {factor:.1f} times "
     "too small or more. Give serial=True for rows in time order, or clusters= for rows in groups "
     "(--serial, --clusters). If the order means nothing, serial=False says so",
+    "dependent-summary": "neighbouring rows looked dependent when they were summarized, so the "
+    "errors may be {factor:.1f} times too small or more. A summary cannot allow for that: fit the "
+    "rows with serial=True or clusters=. If the order means nothing, serial=False says so",
+    "dependent-sample": "neighbouring rows of {name} look dependent, so the p-value may be far too "
+    "small. Give serial=True (--serial) for rows in time order, or serial=False if the order "
+    "means nothing",
+    "dependent-folds": "the dependence lasts longer than the stretches of {rows:,} rows that the "
+    "test takes as independent, so the p-value may be too small. Remove the trend or the season",
     "few-clusters": "the errors rest on the equal of {count:.0f} {what}, which is too few even for "
     "t intervals to be reliable. More, or more even, {what} would help",
     "within-cluster": "the clusters' sums say nothing of the errors of {names}, which are too "

@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.summarised import Summarised
 from mmd_scale.engine.distance import Comparison
+from mmd_scale.engine.testing import TwoSamples
+from mmd_scale.notes import warn_of
+from mmd_scale.results.verdict import Verdict
+from mmd_scale.runtime.execution import one_blas_thread
 from mmd_scale.types import Array
 
 
@@ -26,7 +31,7 @@ def mmd2(
     Parameters
     ----------
     x, y
-        Rows, of shape (n,) or (n, d): NumPy, pandas, xarray, zarr or Dask.
+        Rows, of shape (n,) or (n, d): NumPy, pandas, xarray, zarr or Dask; or a ``Summary``.
     kernel
         "gaussian", "laplace" or "cauchy".
     bandwidth
@@ -66,6 +71,8 @@ def mmd2_and_grad(
     >>> mmd2_and_grad([0.0], [1.0], bandwidth=1.0)[1].round(6)  # 4 / e
     array([1.471518])
     """
+    if isinstance(y, Summarised):
+        raise TypeError("the gradient is in the rows of y, and y is a summary")
     value, gradient = Comparison.of(
         x, y, kernel, bandwidth, unbiased, summary, nan_policy
     ).value_and_gradient()
@@ -75,3 +82,40 @@ def mmd2_and_grad(
         gradient[whole] = known
     flat = (y.ndim if hasattr(y, "ndim") else np.ndim(y)) == 1
     return value, gradient[:, 0] if flat else gradient
+
+
+def mmd_test(
+    x: Any,
+    y: Any,
+    *,
+    kernel: str = "gaussian",
+    bandwidth: Any = None,
+    permutations: int = 999,
+    serial: bool | None = None,
+    seed: int = 0,
+    nan_policy: str = "raise",
+) -> Verdict:
+    """Test whether two samples come from one law, by permuting folds of their rows.
+
+    Parameters
+    ----------
+    x, y
+        As for ``mmd2``. One of them may be a ``Summary``.
+    bandwidth
+        As for ``mmd2``. None tries a ladder of them, and the p-value allows for that.
+    permutations
+        The p-value is at least 1 / (1 + permutations).
+    serial
+        True if neighbouring rows may be dependent, and False if not. None warns where they look it.
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> mmd_test(rng.normal(size=500), rng.normal(0.5, size=500)).pvalue
+    0.001
+    """
+    with one_blas_thread():
+        test = TwoSamples(kernel, bandwidth, permutations, serial, seed)
+        found = Verdict.of(test.run(x, y, nan_policy))
+    warn_of(found._notes)
+    return found

@@ -1,4 +1,4 @@
-"""fit, sample and mmd. None of them imports Prefect."""
+"""fit and sample. Neither imports Prefect."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typer import Option
 
 from mmd_scale.cli import options as o
 from mmd_scale.cli import outputs
-from mmd_scale.cli.inputs import matched, settings_of, sources_of, tell_count, with_source
+from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
 from mmd_scale.cli.terminal import note, show
 from mmd_scale.notes import Severity, warn_of
 
@@ -164,52 +164,3 @@ def sample(
             outputs.write_scores(result, source, scores)
         if plot:
             outputs.draw_posterior(tree, source, plot)
-
-
-def mmd(
-    file: o.File,
-    other: o.File,
-    column: o.Columns = None,
-    kernel: o.Kernel = "gaussian",
-    bandwidth: o.Bandwidth = "median",
-    unbiased: Annotated[bool, Option("--unbiased", help="Leave out each row's own pair.")] = False,
-    summary: o.Summary = None,
-    as_json: o.Json = False,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-) -> None:
-    """Print the squared MMD between two samples."""
-    flags = dict(locals())
-    from mmd_scale.data.bandwidth import reported
-    from mmd_scale.data.convert import as_rows
-    from mmd_scale.engine.distance import Comparison
-
-    width = o.bandwidth(bandwidth)
-    with sources_of(flags, file, other) as (first, second):
-        x, y = (
-            as_rows(first.data, file, "omit"),
-            as_rows(matched(first.data, second.data), other, "omit"),
-        )
-        pair = Comparison.of(x, y, kernel, width, unbiased, summary)
-        tell_count(file, first, pair.x)
-        tell_count(other, second, pair.y)
-        value = pair.value()
-    gamma = reported(pair.bandwidth)
-    facts = {
-        "mmd2": value,
-        "kernel": kernel,
-        "unbiased": unbiased,
-        "n": [pair.x.count, pair.y.count],
-    }
-    facts |= {"bandwidth": gamma if isinstance(gamma, float) else gamma.tolist()}
-    facts |= {"left_out": [pair.x.left_out, pair.y.left_out]}
-    note(f"Squared MMD, with the {kernel} kernel at bandwidth {facts['bandwidth']}:")
-    show(json.dumps(facts) if as_json else repr(value))

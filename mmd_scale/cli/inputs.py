@@ -18,6 +18,7 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     """The files, opened as the flags say, with any cluster joined and checked."""
     from mmd_scale.data.files.columns import Request
     from mmd_scale.data.files.source import opened
+    from mmd_scale.data.summarised import Summarised
     from mmd_scale.runtime.execution import one_blas_thread
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
@@ -32,7 +33,13 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
 
             client = stack.enter_context(cluster.running(flags["scheduler"]))
         stack.enter_context(progress())
-        sources = [stack.enter_context(opened(file, request)) for file in files]
+        sources = [
+            _summary(file, request, len(files)) or stack.enter_context(opened(file, request))
+            for file in files
+        ]
+        for flag in ("by", "scores", "sensitivity", "plot")[: 3 + (len(files) == 1)]:
+            if flags.get(flag) and isinstance(sources[0].data, Summarised):
+                raise ValueError(f"--{flag} needs the rows themselves, and {files[0]} is a summary")
         for source in sources:
             for remark in source.remarks:
                 note(f"Note: {remark}.")
@@ -40,6 +47,28 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
                 cluster.check(client, source.needs)
         stack.enter_context(one_blas_thread())
         yield sources
+
+
+def _summary(file: str, request: Any, files: int) -> Any:
+    """The source that a stored summary is. Beside another file, the flags are for that one."""
+    from mmd_scale.data.files.source import Source
+    from mmd_scale.data.summarised import Summarised
+    from mmd_scale.runtime import locations
+
+    if not locations.exists(f"{locations.absolute(file)}/zarr.json"):
+        return None
+    from mmd_scale.store import summaries
+
+    if not summaries.is_summary(locations.absolute(file)):
+        return None
+    kept = summaries.read(file, Summarised)
+    for each in dataclasses.fields(request) if files == 1 else ():
+        value = getattr(request, each.name)
+        same = each.name == "columns" and tuple(value) == kept.columns
+        if value not in (None, [], {}, each.default) and not same:
+            name = next(iter(value)) if each.name == "riders" else each.name.replace("keys", "by")
+            raise ValueError(f"{file} is a summary, so {name} cannot be chosen any more")
+    return Source(kept, None, {}, [])
 
 
 def settings_of(flags: dict[str, Any]) -> Any:
@@ -76,4 +105,8 @@ def matched(first: Any, second: Any) -> Any:
         raise ValueError(
             f"the files' columns differ: {first.columns} and {second.columns}. Choose with --column"
         )
-    return first._replace(values=second.values[:, [b.index(name) for name in a]])
+    if not hasattr(second, "values"):
+        raise ValueError(f"the summary has its columns in another order: {second.columns}")
+    return second._replace(
+        values=second.values[:, [b.index(name) for name in a]], columns=first.columns
+    )

@@ -91,15 +91,19 @@ def _forecast(plan: Any, total: int, left: int) -> str:
 
 
 def report(
-    store: Annotated[str, Argument(help="A sweep's store, finished or not.")],
+    store: Annotated[str, Argument(help="A sweep's store, finished or not, or a history.")],
     out: Annotated[str, Option(metavar="REPORT.html", help="The page to write.")] = "report.html",
 ) -> None:
-    """Write a sweep's report as one HTML page."""
+    """Write the report of a sweep, or of a history of refits, as one HTML page."""
+    from mmd_scale.store.reading import open_draws
+    from mmd_scale.sweeps.history_report import HistoryReport
     from mmd_scale.sweeps.report import Report
 
     if not out.lower().endswith((".html", ".htm")):
         raise ValueError(f"--out must end in .html, not {out!r}")
-    Path(out).write_text(Report(store).html(), "utf-8")
+    tree = open_draws(store)
+    kind = HistoryReport if tree.attrs.get("kind") == "history" else Report
+    Path(out).write_text(kind(tree).html(), "utf-8")
     note(f"Wrote {out}.")
 
 
@@ -125,9 +129,9 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
     """Append the posterior of a data path, as it is now, to a store."""
     from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
-    from mmd_scale.sweeps.config import DataJob
+    from mmd_scale.sweeps.config import RefitJob
 
-    job = DataJob.load(config)
+    job = RefitJob.load(config)
     with _flows(out, scheduler, job.cluster) as flows:
         flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
     tree = open_draws(out).isel(time=-1)
@@ -138,10 +142,22 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
     }
     facts = {name: value for name, value in facts.items() if value == value}
     _count(int(facts["n"]), int(facts["left_out"]))
+    if job.incremental:
+        note(
+            "Read {files_read:,.0f} files. Since the last entry {files_new:,.0f} are new, "
+            "{files_changed:,.0f} changed and {files_removed:,.0f} gone.".format(**facts)
+        )
     for line in facts["notes"].splitlines():
         note(f"Note: {line}.")
     facts |= {"n": int(facts["n"]), "model": job.model, "sampler": job.method}
     show(outputs.posterior_text(tree["posterior"], facts))
+    if "drift_pvalue" in facts:
+        show(
+            "Drift of the {drift_rows:,.0f} new rows: squared MMD {drift_statistic:.3g}, "
+            "p-value {drift_pvalue:.3g}.".format(**facts)
+        )
+    elif job.drift:
+        note("No test of drift: it needs both new rows and earlier ones.")
 
 
 def _count(used: int, left_out: int) -> None:

@@ -76,9 +76,9 @@ def show_fit(fit: Any, source: Any, epsilon: float | None, levels: Any, as_json:
     if len(levels):
         found = fit.quantiles(levels)
         facts["quantiles"] = plain(found.reset_index().to_dict("records"))
-        rows = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in found.itertuples()]
+        lines = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in found.itertuples()]
         heading = "Quantiles of the fitted law, with 95% intervals:"
-        text = "\n".join([text, heading, *aligned([("", *found.columns), *rows])])
+        text = "\n".join([text, heading, *aligned([("", *found.columns), *lines])])
     show(json.dumps(facts) if as_json else text)
 
 

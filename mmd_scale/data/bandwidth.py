@@ -13,7 +13,7 @@ RULES = ("robust", "median")
 _MOST_ROWS = 2048  # with several columns, where every pair is listed
 # Even with 45% outliers, this share of the pairs lies within the bulk.
 _BULK_PAIRS = 0.3
-_FEW_TIES = 0.02  # a share of tied pairs that cannot push the quartile out of the bulk
+FEW_TIES = 0.02  # a share of tied pairs that cannot push the quartile out of the bulk
 # Ties among ordinary rows, or among outliers, move the quartile by less than this factor.
 _TOO_FAR = 4.0
 _VOID = 8.0  # a row this many times further out than the next one is apart from the bulk
@@ -48,7 +48,7 @@ def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = Fa
     if rule == "median":
         return np.full(d, distance_quantile(sample, 0.5))
     quartile = distance_quantile(sample, 0.25 * pair_share)
-    if (tied := _tied_share(sample)) > _FEW_TIES and quartile > _TOO_FAR * (
+    if (tied := tied_share(sample)) > FEW_TIES and quartile > _TOO_FAR * (
         near := _despite_ties(sample, tied, counts)
     ):
         quartile = near
@@ -66,14 +66,14 @@ def of_sets(ordered: Array, counts: bool) -> Array:
     firsts = np.maximum.accumulate(places * (np.diff(x, prepend=np.nan) != 0), axis=1)
     tied = (places - firsts).sum(axis=1) / (n * (n - 1) / 2)
     quartile, near = gap_quantiles(x, np.full(len(x), 0.25)), np.full(len(x), float(counts))
-    some = (tied > _FEW_TIES) & (tied < _BULK_PAIRS)
+    some = (tied > FEW_TIES) & (tied < _BULK_PAIRS)
     near[some] = gap_quantiles(x[some], (_BULK_PAIRS - tied[some]) / (1 - tied[some]))
-    plain = (tied <= _FEW_TIES) | (quartile <= _TOO_FAR * near)
+    plain = (tied <= FEW_TIES) | (quartile <= _TOO_FAR * near)
     out[varied] = np.where(plain, quartile / math.sqrt(chdtri(1, 0.75)), np.nan)
     return out
 
 
-def _tied_share(sample: Array) -> float:
+def tied_share(sample: Array) -> float:
     """Of the pairs of rows."""
     counts = np.unique(sample, return_counts=True, axis=0 if sample.shape[1] > 1 else None)[1]
     return float(counts @ (counts - 1) / (len(sample) * (len(sample) - 1)))

@@ -15,6 +15,7 @@ import numpy as np
 
 from mmd_scale.data.frames import as_pandas, is_a, is_frame
 from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
+from mmd_scale.data.summarised import Summarised
 from mmd_scale.errors import one_of
 from mmd_scale.types import Array
 
@@ -68,6 +69,8 @@ def _fused(lengths: Sequence[int], width: int) -> list[int]:
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
     data, columns = data if isinstance(data, Labelled) else (as_pandas(data), None)
+    if isinstance(data, Summarised):
+        raise TypeError(f"{name} is a summary, and this needs the rows themselves")
     if is_a(data, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"{name} is a whole dataset: pass one of its variables")
     if is_a(data, "xarray", "DataArray"):

@@ -139,7 +139,7 @@ class Summary:
         """A cell's nodes have the power sums of its rows, so they can be binned in their place."""
         if (grid.widths == self.grid.widths).all():
             return self
-        nodes = self._nodes()
+        nodes = self.nodes()
         places = nodes.x / grid.widths
         cells = np.unique(
             np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0, axis=0
@@ -148,7 +148,7 @@ class Summary:
         assert full is not None  # it has no more cells than this one
         return replace(full, sparse=self.sparse)
 
-    def _nodes(self) -> Block:
+    def nodes(self) -> Block:
         d = self.cells.shape[1]
         order = np.lexsort(self.cells.T)
         weights = self.sums[order] @ functools.reduce(np.kron, [LAGRANGE] * d).T
@@ -161,7 +161,7 @@ class Summary:
 
     def points(self) -> Block:
         """Positions, in the data's units, and signed weights that add up to the rows' own."""
-        return self._with_sparse(self._nodes())
+        return self._with_sparse(self.nodes())
 
     def positive_points(self) -> Block:
         """For one column: two points a cell, with positive weights, of its mean and variance."""
@@ -172,6 +172,31 @@ class Summary:
         places = np.column_stack([mean - spread, mean + spread])
         pairs = node_positions(self.cells[order], places, self.grid.widths)
         return self._with_sparse(Block(pairs.reshape(-1, 1), np.repeat(weight / 2, 2)))
+
+    def even_sample(self, size: int) -> Array:
+        """Rows spread over each cell with its weight, mean and variance. No chance enters."""
+        d = self.cells.shape[1]
+        weight, strides = self.sums[:, :1], ORDER ** np.arange(d)[::-1]
+        mean = self.sums[:, strides] / weight
+        spread = np.sqrt(np.maximum(3 * (self.sums[:, 2 * strides] / weight - mean**2), 0))
+        centres = np.vstack([node_positions(self.cells, mean, self.grid.widths), self.sparse.x])
+        spans = np.vstack([spread * self.grid.widths, 0 * self.sparse.x])
+        order = np.lexsort(centres.T)
+        weights = np.r_[weight[:, 0], self.sparse.weights][order]
+        levels = (np.arange(size) + 0.5) / size * weights.sum()
+        which = np.searchsorted(ends := weights.cumsum(), levels)
+        places = np.random.default_rng(0).random((size, d))
+        places[:, 0] = 1 - (ends[which] - levels) / weights[which]
+        return centres[order[which]] + (places - 0.5) * spans[order[which]]
+
+    def on_cells(self, cells: Array) -> Summary:
+        """With these full cells, in this order. They are sorted, and include its own."""
+        where = np.unique(np.vstack([cells, self.cells]), return_inverse=True, axis=0)[1].ravel()
+        sums = np.zeros((len(cells), self.sums.shape[1]))
+        sums[where[len(cells) :]] = self.sums
+        found = self.grid._add(cells, sums, self.sparse, self.count)
+        assert found is not None
+        return found
 
     def standing_for(self, rows: Rows) -> Rows:
         """The weighted points as Rows. Reading them is no pass over the data."""

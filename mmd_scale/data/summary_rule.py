@@ -26,11 +26,15 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class SummaryRule:
-    """``asked`` is the user's ``summary``. An ``obstacle`` rules one out whatever the rows are."""
+    """``asked`` is the user's ``summary``. An ``obstacle`` rules one out whatever the rows are.
+
+    Where the ``rows_gone``, the summary is all that there is.
+    """
 
     asked: bool | None
     obstacle: str | None
     pays_from: tuple[int, ...] = FOR_A_FIT
+    rows_gone: bool = False
 
     def __post_init__(self) -> None:
         one_of("summary", self.asked, (None, True, False))

@@ -18,6 +18,12 @@ _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
 _GATHERED = 2**23  # numbers, up to which rows of unknown length come back whole
 
 
+class Empty(ValueError):
+    def __init__(self, message: str, left_out: int = 0) -> None:
+        super().__init__(message)
+        self.left_out = left_out
+
+
 class Summariser(Protocol):
     def summarise(self, block: Block) -> Any: ...
     def merge(self, summaries: Any) -> Any: ...
@@ -87,7 +93,7 @@ def _check(rows: Rows, seen: _Seen) -> None:
         if weighted and not seen.left_out:
             raise ValueError(f"{' or '.join(weighted)} are all zero, so {name} has no rows")
         cause = "every row has a missing value" if seen.left_out else "it has no rows"
-        raise ValueError(f"{name} is empty: {cause}")
+        raise Empty(f"{name} is empty: {cause}", seen.left_out)
     if sum(seen.counts) > 2**50 or not np.isfinite(seen.weight):
         raise ValueError(f"{' and '.join(weighted)} add up to more than can be counted")
 

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.convert import as_rows
 from mmd_scale.data.rows import Rows
+from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import FOR_A_DISTANCE, SummaryRule
-from mmd_scale.data.survey import SUBSAMPLE, survey, with_variation
+from mmd_scale.data.survey import survey
+from mmd_scale.engine.problem import tolerance
+from mmd_scale.engine.sides import pooled, sides_of
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.objectives.two_sample import XX, XY, YY, kernel_sums, sums_and_gradient
 from mmd_scale.types import Array
@@ -43,21 +45,24 @@ class Comparison:
         nan_policy: str = "raise",
     ) -> Comparison:
         kernel = kernel_named(name)
-        sides = [as_rows(x, "x", nan_policy), as_rows(y, "y", nan_policy)]
-        d = sides[0].d
-        if d != sides[1].d:
-            raise ValueError(f"x has {d} columns and y has {sides[1].d}: they must match")
-        names = [rows.columns or () for rows in sides]
-        if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
-            raise ValueError(f"x and y hold their columns in another order: {names[0]}, {names[1]}")
+        sides = sides_of(x, y, nan_policy)
+        kept, d = [data if isinstance(data, Summarised) else None for data in (x, y)], sides[0].d
+        if any(kept) and summary is False:
+            raise ValueError("summary=False needs the rows themselves, and a sample is a summary")
         rule = SummaryRule.of(summary, kernel, d, FOR_A_DISTANCE)
         gamma = bandwidths.given(bandwidth, d)
         surveyed = gamma is None
         if gamma is None:
-            sides = [survey(rows)[0] for rows in sides]
-            gamma = bandwidths.by_rule(bandwidth, _pooled(sides))
+            sides = [
+                rows if own else survey(rows)[0] for rows, own in zip(sides, kept, strict=True)
+            ]
+            gamma = bandwidths.by_rule(bandwidth, pooled(sides))
         points = []
-        for i, rows in enumerate(sides):
+        for i, (rows, own) in enumerate(zip(sides, kept, strict=True)):
+            if own:
+                most = tolerance(min(each.count for each in sides if each.totals))
+                points.append(own.as_rows(own.serving(kernel, gamma, _TOLERANCE, most)))
+                continue
             grid = Grid.within(_TOLERANCE, kernel, gamma) if rule.wants(rows) else None
             found = None
             if surveyed and grid:
@@ -87,13 +92,3 @@ class Comparison:
         means = (sums - self.unbiased * np.array([self.x.count, self.y.count, 0])) / self.counts
         value = float(means[XX] + means[YY] - 2 * means[XY])
         return value if self.unbiased else max(value, 0.0)
-
-
-def _pooled(sides: list[Rows]) -> Array:
-    """Both subsamples, in proportion to the samples' sizes, and interleaved likewise."""
-    both = np.concatenate([rows.subsample for rows in sides])
-    if (both == both[0]).all():
-        sides = [with_variation(rows) for rows in sides]
-    rank = np.concatenate([(np.arange(len(rows.subsample)) + 0.5) / rows.count for rows in sides])
-    both = np.concatenate([rows.subsample for rows in sides])
-    return both[np.argsort(rank, kind="stable")[:SUBSAMPLE]]

@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.early_summary import EarlySummary, settled
+from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.rows import Rows
+from mmd_scale.data.summarised import Summarised, check_kernel
 from mmd_scale.data.summary import Grid, summarise
-from mmd_scale.data.summary_rule import SummaryRule
+from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.bandwidth import efficient
 from mmd_scale.engine.batch import single
@@ -23,6 +26,7 @@ from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.catalogue import as_fixed, resolve
+from mmd_scale.notes import note
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.regression import Regression, preparation
@@ -64,6 +68,8 @@ def declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
 
 def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
     """One pass, where the rows are counted and none is left out."""
+    if isinstance(data, Summarised):
+        return _pose_summarised(data, settings, alpha)
     if settings.regression:
         return pose_regression(data, settings, alpha)
     (inputs, rows, model), kernel = declared(data, settings), kernel_named(settings.kernel)
@@ -71,10 +77,7 @@ def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
 
     def grid_for(rows: Rows, gamma: Array) -> Grid:
         n = 10**10 if rows.lengths is None else rows.count
-        allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
-        return Grid.within(
-            min(allowed, ONE_COLUMN_TOLERANCE) if rows.d == 1 else allowed, kernel, gamma
-        )
+        return Grid.within(_aim(n, rows.d, alpha), kernel, gamma)
 
     # With one column the tolerance does not depend on n, which may not be known yet.
     early: Grid | EarlySummary | None = None
@@ -90,6 +93,35 @@ def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
         found = settled(found, rows, grid) if early else summarise(rows, grid)
     problem = posed(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
     return problem.on(rule.outcome(rows, found))
+
+
+def _pose_summarised(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
+    by_row = "covariates", "formula", *GIVEN, *RIDERS
+    asked = [name for name in by_row if getattr(settings, name) is not None]
+    asked += ["serial=True"] * bool(settings.serial) + ["summary=False"] * (
+        settings.summary is False
+    )
+    if asked:
+        raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
+    check_kernel(kernel := kernel_named(settings.kernel), kept.d)
+    check_model(model := resolve(settings.model, settings.fixed, kept.d))
+    ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
+    model = bound(model, ruled, settings, known_bandwidth(model, settings))
+    aim = _aim(kept.n, kept.d, alpha) / 8
+    cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
+    notes = [note("dependent-summary", factor=kept.order_effect**0.5)]
+    notes *= settings.serial is None and kept.order_effect > CLEAR_EFFECT
+    rule = SummaryRule(True, None, rows_gone=True)
+    problem = posed(
+        model, kept.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
+    )
+    return problem.on(Outcome(cells, None))
+
+
+def _aim(n: int, d: int, alpha: float | None) -> float:
+    """The bound that a summary is made for."""
+    allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
+    return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed
 
 
 def known_bandwidth(model: Model, settings: Settings) -> Array | None:

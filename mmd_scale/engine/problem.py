@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from mmd_scale.data.rows import Rows
+from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.data.summary import Grid, Summary, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import SUBSAMPLE
@@ -107,6 +108,8 @@ class Problem:
         if (self.summary_bound or 0) <= tolerance(alpha):
             return self
         frame = self.model.frame
+        if self.rule.rows_gone:
+            raise TooCoarse(frame.bandwidth, self.summary_bound or 0, tolerance(alpha))
         grid = Grid.within(tolerance(2 * alpha), frame.kernel, frame.bandwidth)
         if grid.bound(frame.kernel, frame.bandwidth) > tolerance(alpha):
             return self.on(

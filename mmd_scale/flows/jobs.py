@@ -20,7 +20,8 @@ from mmd_scale.store import grid as grids
 from mmd_scale.store.lease import Lease, writing
 from mmd_scale.sweeps import cells
 from mmd_scale.sweeps import chains as posteriors
-from mmd_scale.sweeps.config import Cluster, DataJob, Sweep
+from mmd_scale.sweeps.config import Cluster, DataJob, RefitJob, Sweep
+from mmd_scale.sweeps.history import DRIFT, FILES, Entry
 from mmd_scale.sweeps.plan import Plan
 
 
@@ -104,19 +105,24 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
 @flow(name="mmd-scale-refit", persist_result=False)
 def refit(config: str, out: str, scheduler: str | None = None) -> str:
     """Append the posterior of the data as it is now to a store, stamped with the time in UTC."""
-    job = DataJob.load(config)
+    job = RefitJob.load(config)
     with contextlib.ExitStack() as stack:
         lease, now = stack.enter_context(_store(out)), time.time_ns() // 1000
-        source = stack.enter_context(opened(job.data.path, job.request))
+        source = (
+            None if job.incremental else stack.enter_context(opened(job.data.path, job.request))
+        )
         if scheduler or job.cluster != Cluster():
-            cluster.check(
-                stack.enter_context(batches.connected(job.cluster, scheduler)), source.needs
-            )
-        layout, values, drawn = posteriors.refit(job, source, now)
-        for doubt in doubts(drawn.notes):
+            client = stack.enter_context(batches.connected(job.cluster, scheduler))
+            cluster.check(client, source.needs if source else {})
+        entry = Entry.of(job, source) if source else Entry.incremental(job, lease.store)
+        for doubt in doubts(entry.notes):
             get_run_logger().warning("%s", doubt.text)
+        layout, values = entry.stored(now)
         grid = grids.Grid.prepared(lease, layout)
         _compare_revisions(lease.store, once=True)
         for batch in grids.pending(lease.store, layout):
             grid.write(batch, values, [""])
+    if DRIFT[0] in entry.facts:
+        row = {key: entry.facts[key] for key in (*DRIFT, *FILES)}
+        create_table_artifact([row], "mmd-scale-drift", "The new rows against the reference")
     return lease.store

@@ -60,7 +60,7 @@ class Groups(ABC):
 
     @abstractmethod
     def pieces(self, plan: Sequence[Array]) -> list[tuple[Callable[..., Piece], tuple[Any, ...]]]:
-        """For each list of codes, a function that makes its piece and arguments that may be lazy."""
+        """For each list of codes, what makes its piece and arguments that may be lazy."""
 
     @abstractmethod
     def alone(self, code: int, settings: Settings) -> Arguments:
@@ -100,7 +100,8 @@ def _chained(lists: list[list[Any]]) -> list[Any]:
 def without_rows(settings: Settings) -> Settings:
     """Settings that are small enough to go with every task. Pieces put the rows back."""
     own = {name: getattr(settings, name) for name in BY_ROW}
-    return replace(settings, **{name: True for name, value in own.items() if has_rows(value)})
+    marks: dict[str, Any] = {name: True for name, value in own.items() if has_rows(value)}
+    return replace(settings, **marks)
 
 
 def has_rows(value: Any) -> bool:

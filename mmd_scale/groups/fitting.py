@@ -117,7 +117,7 @@ class Fitter:
                 if found := self.batcher.fits(sets):
                     self._write_batch(table, which[found.served], found, sets.shape[1])
                     left[which[found.served]] = False
-        for k in np.flatnonzero(left):
+        for k in np.flatnonzero(left).tolist():
             self.write_one(table, k, piece.arguments(k, self.settings), piece.sizes[k])
         return table
 

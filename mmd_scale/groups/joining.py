@@ -27,7 +27,7 @@ def as_table(role: str, value: Any) -> Any:
     if is_frame(value):
         return value.to_frame() if value.ndim == 1 else value
     if is_a(value, "xarray", "DataArray"):
-        columns, value = columns or ([value.name] if value.ndim == 1 else None), value.data
+        columns, value = columns or ((value.name,) if value.ndim == 1 else None), value.data
     if role not in ("by", "clusters") or is_a(value, "zarr", "Array"):
         value = as_matrix(value, role)[0]
     if is_lazy(value):

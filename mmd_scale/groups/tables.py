@@ -17,6 +17,7 @@ from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
 from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, checked_size, has_rows
 from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
+from mmd_scale.regression.formulas import text_of
 from mmd_scale.types import Array
 
 _SUM = re.compile(r"\s*(\w+)\s*~\s*(\w+(?:\s*\+\s*\w+)*)\s*")
@@ -50,7 +51,7 @@ class _Rows(Piece):
         own = {name: column for column, name in self.roles["data"].items()}
         names = column_names(settings.covariates)
         if settings.formula is not None:
-            if not (plain := _SUM.fullmatch(str(settings.formula))):
+            if not (plain := _SUM.fullmatch(str(text_of(settings.formula)))):
                 return None
             names = [plain[1], *re.split(r"\s*\+\s*", plain[2])]
         else:

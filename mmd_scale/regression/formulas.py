@@ -42,6 +42,10 @@ class Formula(NamedTuple):
     context: Mapping[str, Any]
 
 
+def text_of(formula: Any) -> Any:
+    return formula.text if isinstance(formula, Formula) else formula
+
+
 @dataclass(frozen=True, kw_only=True)
 class FormulaDesign(Design):
     """``sides`` are formulaic's specifications of the response and of the covariates.

@@ -70,6 +70,12 @@ def create(location: str, content: bytes) -> bool:
     return True
 
 
+def make_folder(location: str) -> None:
+    """An object store needs none."""
+    if is_local(location):
+        os.makedirs(location, exist_ok=True)
+
+
 def overwrite(location: str, content: bytes) -> None:
     """Readers see the old content or the new, and never a part."""
     if is_local(location):

@@ -33,6 +33,8 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
         raise FileNotFoundError(f"there is no store at {path_or_url}")
     if not format.committed(metadata):
         raise ValueError(f"{path_or_url} was never finished: run its command again")
+    if metadata["attributes"].get("kind") == "summary":
+        raise ValueError(f"{path_or_url} is a summary, and holds no draws: use open_summary")
     consolidated = bool(metadata.get("consolidated_metadata"))
     check_whole(location)
     store, done = format.store(location), None

@@ -1,4 +1,4 @@
-"""Stores of one data set's posterior: many chains in batches, or a history of refits."""
+"""A store of one data set's posterior, as many chains in batches."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ from mmd_scale.sweeps.config import DataJob
 from mmd_scale.types import Array
 
 _CHAINS_TO_A_BATCH = 16
-_FACTS = ("n", "left_out", "alpha", "r_hat", "ess_bulk")
 
 
 def pilot(job: DataJob, source: Source) -> Draws:
@@ -53,7 +52,7 @@ def portable(posterior: Posterior) -> Posterior:
     return replace(posterior, found=replace(found, problem=light))
 
 
-def _parameters(
+def parameter_variables(
     drawn: Draws, leading: tuple[str, ...]
 ) -> tuple[dict[str, Variable], dict[str, Array]]:
     problem = drawn.posterior.found.problem
@@ -64,18 +63,18 @@ def _parameters(
     return variables, own_axes(problem.space, problem.data.columns)
 
 
-def _settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
+def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
     settings = job.recorded()
     settings["data"] = {"columns": drawn.posterior.found.problem.data.columns}
     return settings
 
 
 def chains_layout(job: DataJob, drawn: Draws) -> Layout:
-    variables, others = _parameters(drawn, ())
+    variables, others = parameter_variables(drawn, ())
     variables |= {
         f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
     }
-    problem, settings = drawn.posterior.found.problem, _settings(job, drawn)
+    problem, settings = drawn.posterior.found.problem, stored_settings(job, drawn)
     settings["data"]["rows"] = problem.data.count
     skipped = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
     facts = {key: value for key, value in attributes(drawn).items() if key not in skipped}
@@ -130,28 +129,3 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     if found.poor:
         warn_of([note("poor-mixing", r_hat=found.r_hat, ess=found.ess_bulk)])
     return posterior, {"r_hat": found.r_hat, "ess_bulk": found.ess_bulk}
-
-
-def refit(
-    job: DataJob, source: Source, microseconds: int
-) -> tuple[Layout, dict[str, Array], Draws]:
-    """The posterior of the data as it is now, as one entry of a history."""
-    with execution.one_blas_thread():
-        settings = job.settings(job.seed, source)
-        drawn = Draws.of(
-            job.sampling(job.chains).posterior(source.data, settings), job.chains, job.draws
-        )
-    variables, others = _parameters(drawn, ("time",))
-    variables |= {f"sample_stats/{name}": Variable(("time",)) for name in _FACTS}
-    bandwidth = drawn.posterior.found.problem.model.bandwidth
-    variables["sample_stats/notes"] = Variable(("time",), str)
-    variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
-    others["bandwidth_column"] = np.arange(len(bandwidth))
-    others |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
-    facts = attributes(drawn)
-    values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
-    values |= {f"sample_stats/{name}": np.array([facts.get(name, np.nan)]) for name in _FACTS}
-    values["sample_stats/bandwidth"] = bandwidth[None]
-    values["sample_stats/notes"] = np.array([facts["notes"]], object)
-    axes = {"time": np.array([microseconds])}
-    return Layout("history", axes, others, 1, variables, _settings(job, drawn)), values, drawn

@@ -177,17 +177,17 @@ class Job(Table):
 
     @classmethod
     def load(cls, path: Any) -> Self:
-        """A relative ``data.path`` starts from the file's folder."""
+        """A relative path starts from the file's folder."""
         location = locations.absolute(path)
         if not locations.exists(location):
             raise FileNotFoundError(f"{path}: no such file")
         system, inner = locations.filesystem(location)
         try:
             table = tomllib.loads(system.cat_file(inner).decode("utf-8-sig"))
-            data = table.get("data")
-            if isinstance(data, dict) and isinstance(data.get("path"), str):
-                folder = os.path.dirname(location) if locations.is_local(location) else "."
-                data["path"] = locations.absolute(data["path"], folder)
+            folder = os.path.dirname(location) if locations.is_local(location) else "."
+            for owner, key in ((table.get("data"), "path"), (table, "reference")):
+                if isinstance(owner, dict) and isinstance(owner.get(key), str):
+                    owner[key] = locations.absolute(owner[key], folder)
             return cls.model_validate(table)
         except ValidationError as error:
             faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
@@ -323,3 +323,34 @@ class DataJob(Job):
 
     def sampling(self, chains: int) -> Sampling:
         return taken(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
+
+
+class RefitJob(DataJob):
+    """An ``incremental`` refit keeps a summary of each file, and reads only what has changed.
+
+    It fits the last ``window`` files, or all. With ``drift`` it tests the new ones against the
+    rest, or against a ``reference``, which is a stored summary.
+    """
+
+    incremental: bool = False
+    window: Count | None = None
+    drift: bool = False
+    reference: str | None = None
+
+    @model_validator(mode="after")
+    def _from_summaries(self) -> Self:
+        if self.reference and not self.drift:
+            raise ValueError("reference is for drift = true")
+        if (self.window or self.drift) and not self.incremental:
+            raise ValueError(f"{'window' if self.window else 'drift'} needs incremental = true")
+        asked = [key for key in (*GIVEN, *RIDERS, "formula", "serial") if getattr(self, key)]
+        asked += [key for key in ("covariates", "factors") if getattr(self.data, key)]
+        asked += ["summary = false"] * (self.summary is False)
+        if self.incremental and asked:
+            raise ValueError(f"{asked[0]} needs the rows, and incremental keeps only summaries")
+        return self
+
+    def recorded(self) -> dict[str, Any]:
+        """Each entry of a history records its own files, so these keys may change."""
+        own = RefitJob.model_fields.keys() - DataJob.model_fields.keys()
+        return {key: value for key, value in super().recorded().items() if key not in own}

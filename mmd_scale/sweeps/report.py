@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import json
-from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 
 from mmd_scale.errors import one_of
 from mmd_scale.results.figure import Figure
+from mmd_scale.sweeps.pages import rendered
 from mmd_scale.sweeps.tables import Tables
 
 _COLOURS = {
@@ -23,11 +20,12 @@ _COLOURS = {
     "yatracos": "#cc79a7",
     "rho": "#7b3294",
     "mmd": "#0072b2",
+    "mmd_serial": "#004166",
     "mmd_bayes": "#009e73",
     "mmd_vi": "#56b4e9",
     "mmd_bootstrap": "#000000",
 }
-_MOST_PANELS, _MOST_ROWS = 4, 500
+_MOST_PANELS = 4
 
 
 class Report(Tables):
@@ -42,13 +40,16 @@ class Report(Tables):
 
     def plot_error(self, against: str = "epsilon") -> Figure:
         """Root-mean-square error against "epsilon" or "n", with bands of two Monte Carlo errors."""
-        return self._plot(self.errors(), "rmse", "rmse_error", against)
+        table = self.errors()
+        value, band = table["rmse"], 2 * table["rmse_error"].fillna(0)
+        ends = {"lower": np.maximum(value - band, value / 4), "upper": value + band}
+        return self._plot(table.assign(**ends), "rmse", against)
 
     def plot_coverage(self, against: str = "epsilon") -> Figure:
-        """The coverage of 95% intervals, likewise."""
-        return self._plot(self.coverage(), "coverage", "error", against)
+        """The coverage of 95% intervals, with 95% Wilson bands."""
+        return self._plot(self.coverage(), "coverage", against)
 
-    def _plot(self, table: pd.DataFrame, value: str, error: str, against: str) -> Figure:
+    def _plot(self, table: pd.DataFrame, value: str, against: str) -> Figure:
         one_of("against", against, ("epsilon", "n"))
         other = "n" if against == "epsilon" else "epsilon"
         levels = self._done[other].values
@@ -62,7 +63,7 @@ class Report(Tables):
         for (i, j), axes in np.ndenumerate(panels):
             rows = table[(table["parameter"] == self.parameters[i]) & (table[other] == levels[j])]
             for k, (name, own) in enumerate(rows.groupby("estimator", sort=False)):
-                x, y, band = own[against], own[value], 2 * own[error].fillna(0)
+                x, y, band = own[against], own[value], (own["lower"], own["upper"])
                 colour = _COLOURS.get(name, f"C{k}")
                 style = {
                     "marker": "osD^v"[k % 5],
@@ -70,14 +71,13 @@ class Report(Tables):
                     "linestyle": ("-", "--")[k % 2],
                 }
                 (lines[name],) = axes.plot(x, y, color=colour, **style)
-                low = np.maximum(y - band, y / 4)
-                axes.fill_between(x, low, y + band, color=colour, alpha=0.15, linewidth=0)
+                axes.fill_between(x, *band, color=colour, alpha=0.15, linewidth=0)
             if value == "coverage":
                 axes.axhline(0.95, color="black", linewidth=0.6)
-                axes.set_ylim(min(0.8, table[value].min() - 0.04) if len(table) else 0, 1.02)
+                axes.set_ylim(min(0.8, table["lower"].min() - 0.02) if len(table) else 0, 1.02)
             elif (rows[value] > 0).any():
                 axes.set_yscale("log", nonpositive="mask")
-            axes.set(xlabel="ε" if against == "epsilon" else "n")
+            axes.set(xlabel="share of outliers, ε" if against == "epsilon" else "rows, n")
             axes.set_title(
                 f"n = {levels[j]:,}" if other == "n" else f"ε = {levels[j]:g}", fontsize=10
             )
@@ -92,36 +92,8 @@ class Report(Tables):
 
     def html(self) -> str:
         """One page that needs no other file."""
-        pages = jinja2.Environment(
-            loader=jinja2.PackageLoader("mmd_scale.sweeps", "."), autoescape=True, trim_blocks=True
-        )
-        pages.filters |= {"cell": _cell, "picture": _picture}
         diagnostics = self.diagnostics()
-        return pages.get_template("report.html.jinja").render(
-            report=self,
-            diagnostics=diagnostics,
-            totals=diagnostics.sum(),
-            truth=json.dumps(self._truth),
-            configuration=json.dumps(self.configuration, indent=2, ensure_ascii=False),
-            most_rows=_MOST_ROWS,
+        facts = {"diagnostics": diagnostics, "totals": diagnostics.sum()}
+        return rendered(
+            "sweep", self.tree.attrs, report=self, truth=json.dumps(self._truth), **facts
         )
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return (
-            "–"
-            if np.isnan(value)
-            else f"{value:,.0f}"
-            if 1e3 <= abs(value) < 1e9
-            else f"{value:.4g}"
-        )
-    return f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def _picture(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(
-        buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-    )
-    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import ndtri
 
 from mmd_scale.store.reading import open_draws
 
@@ -20,7 +21,7 @@ class Errors:
         attributes = self.tree.attrs
         if attributes.get("kind") != "sweep":
             raise ValueError(
-                f"a report is of a sweep, and this is a {attributes.get('kind')} store"
+                f"this report is of a sweep, and this is a {attributes.get('kind')} store"
             )
         self.configuration = json.loads(attributes["configuration"])
         self._truth = json.loads(attributes["truth"])
@@ -68,7 +69,10 @@ class Tables(Errors):
         self._intervals, self._stats = self._load("intervals"), self._load("sample_stats")
 
     def coverage(self) -> pd.DataFrame:
-        """The share of 95% intervals that hold the truth, over a parameter's entries."""
+        """The share of 95% intervals that hold the truth, over a parameter's entries.
+
+        ``lower`` and ``upper`` are Wilson's 95% interval for that share, with a cell as one trial.
+        """
         tables = {}
         for name in self.parameters:
             true = self._true(name)
@@ -86,7 +90,8 @@ class Tables(Errors):
                 "error": error,
                 "width": width,
             }
-            tables[name] = _frame(columns).query("cells > 0")
+            table = _frame(columns).query("cells > 0")
+            tables[name] = table.assign(**_wilson(table["coverage"], table["cells"]))
         return pd.concat(tables, names=["parameter"])
 
     def bounds(self) -> pd.DataFrame:
@@ -173,6 +178,12 @@ def _mean(values: Any) -> tuple[Any, Any]:
     return mean, (
         ((values - mean) ** 2).sum("seed") / (count * (count - 1)).where(count > 1)
     ) ** 0.5
+
+
+def _wilson(share: Any, trials: Any) -> dict[str, Any]:
+    pull = ndtri(0.975) ** 2 / trials
+    middle, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return {"lower": (middle - half) / (1 + pull), "upper": (middle + half) / (1 + pull)}
 
 
 def _frame(columns: dict[str, Any]) -> pd.DataFrame:

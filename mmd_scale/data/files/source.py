@@ -54,8 +54,11 @@ class Source:
 
 
 @contextlib.contextmanager
-def opened(location: Any, request: Request) -> Iterator[Source]:
-    """Missing values are NaN. Lazy data can be read until the block ends."""
+def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterator[Source]:
+    """Missing values are NaN. Lazy data can be read until the block ends.
+
+    ``only`` are some of the files of a folder or a glob.
+    """
     label, path = os.fspath(location), locations.absolute(location)
     regression = bool(request.covariates or request.factors)
     if regression and len(request.columns) != 1:
@@ -67,7 +70,7 @@ def opened(location: Any, request: Request) -> Iterator[Source]:
         elif any(locations.exists(f"{path}/{mark}") for mark in marks):
             source = _of_an_array(arrays.from_store, path, label, request)
         else:
-            source = _of_tables(listing.files(path, label), label, request, scratch)
+            source = _of_tables(only or listing.files(path, label), label, request, scratch)
         yield source
 
 
@@ -81,7 +84,7 @@ def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list
 def _split(matrix: Any, names: Any, label: str, request: Request) -> Source:
     """The matrix ends with a column for each of the request's riders."""
     if not len(matrix):
-        raise ValueError(f"{label} has no rows")
+        raise NoRows(f"{label} has no rows")
     if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
         matrix = matrix.compute()
     d = matrix.shape[1] - len(request.riders)
@@ -154,7 +157,7 @@ def _nonempty(
         named = own and [locations.absolute(label)] != files
         tables.append(Partitioned(table, own, texts) if named else table)
     if not tables:
-        raise ValueError(f"{label} has no rows: all its files are empty")
+        raise NoRows(f"{label} has no rows: all its files are empty")
     empty = len(files) - len(tables)
     return tables, [f"{empty} of the {len(files)} files hold no rows"] * bool(empty)
 
@@ -178,7 +181,7 @@ def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str)
             [find(n, table.columns, table.label) for n in choice.names], choice.texts
         )
     if not pieces:
-        raise ValueError(f"{label} has no rows")
+        raise NoRows(f"{label} has no rows")
     if not (request.formula or request.aside) and (found := _matrix(pieces, choice)):
         source = _split(*found, label, request)
         values = source.data.values

@@ -69,7 +69,7 @@ class Batcher:
     def most_sets(self, n: int) -> int:
         """In one batch of sets of n rows; 0 for a length that is not served."""
         least = max(solving.LEAST_ROWS, thin_designs.FEW * self.law.coefficients)
-        each = 30 * n if self.law.coefficients else max(n, 64)  # starts try hundreds of subsets
+        each = max(30 * n if self.law.coefficients else n, 64)  # starts try hundreds of subsets
         return _NUMBERS // each * (least <= n <= solving.MOST_ROWS)
 
     def fits(self, x: Array) -> Fits | None:
@@ -91,9 +91,11 @@ class Batcher:
                 return None
             centre, unit = posed.centre[served], posed.unit[served]
             own = None if change is None else change[served]
-            entries = self._entries(thetas, covariance, strength, centre, unit, own)
+            values, errors, stderr = self._entries(thetas, covariance, strength, centre, unit, own)
         bandwidth = posed.bandwidth[served]
-        return Fits(served, bandwidth, *entries, explained, thetas, covariance, centre, unit)
+        return Fits(
+            served, bandwidth, values, errors, stderr, explained, thetas, covariance, centre, unit
+        )
 
     def _checked(self, losses: Losses, own: Array) -> tuple[list[Array], Array]:
         """A negative contamination is set to 0, and keeps the error that it had when free."""
@@ -157,12 +159,12 @@ class Batcher:
             columns = list(zip(beta.T, own.T, own.T, strict=True))
         space = self.law.model.space
         for p in space.parameters[2 if k else 0 :]:
-            value, error, secant = middle[p.name], np.zeros(len(thetas)), 0.0
+            value, (error, secant) = middle[p.name], np.zeros((2, len(thetas)))
             if p.held is None:
                 step = steps[:, space.labels.index(p.name)]
                 slope = (unit if p.name == "loc" else 1.0) if p.linear else value
                 error = slope * step
-                secant = 0.0 if p.linear else value * np.expm1(np.minimum(step, 3.0))
+                secant = secant if p.linear else value * np.expm1(np.minimum(step, 3.0))
             columns.append((value, error, error + strength * np.maximum(secant - error, 0)))
         if self.contamination.estimated:
             columns.append((thetas[:, -1], steps[:, -1], steps[:, -1]))

@@ -73,7 +73,7 @@ class Law(ABC):
         return rule
 
     def serves(self, thetas: Array) -> Array:
-        return np.isfinite(thetas).all(axis=1)
+        return np.isfinite(thetas.sum(axis=1))
 
     def finer(self) -> Law | None:
         """A better approximation, where this is one."""

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmd_scale.data import order
 from mmd_scale.data.survey import run_places
 from mmd_scale.engine.batch.errors import Errors
 from mmd_scale.engine.batch.solving import Solved, diagonal
-from mmd_scale.engine.checks import adequacy, convergence, dependence, ties
+from mmd_scale.engine.checks import adequacy, convergence, ties
 from mmd_scale.engine.estimation import LOG_THOUSAND
 from mmd_scale.kernels.bump_loops import bump_sums
 from mmd_scale.types import Array
@@ -26,9 +27,9 @@ def quiet(found: Solved, errors: Errors, check_order: bool) -> Array:
     good = (errors.rows * _MARGIN > convergence.FEW_EVENTS) & (n >= convergence.least_rows(model))
     good &= _alone(found) & _quadratic(found, errors)
     good &= _untied(found) if model.continuous else _dispersed_as_the_law(found)
-    if check_order and len(places := run_places(n)) >= dependence.LEAST_RUNS:
-        own = found.inverse[..., : min(model.space.size, dependence.COORDINATES)]
-        good &= dependence.between_runs((found.near.scores @ own)[:, places])[1].max(-1) < _MARGIN
+    if check_order and len(places := run_places(n)) >= order.LEAST_RUNS:
+        own = found.inverse[..., : min(model.space.size, order.COORDINATES)]
+        good &= order.between_runs((found.near.scores @ own)[:, places])[1].max(-1) < _MARGIN
     explained = found.near.terms[1] / found.near.terms[0]
     inflated = (explained < 1 - convergence.UNEXPLAINED) & (not losses.contamination.estimated)
     return good & (inflated | _adequate(found))

@@ -6,24 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mmd_scale.data.order import COORDINATES, clear_effect, telling_runs
 from mmd_scale.engine.estimation import Estimate
 from mmd_scale.notes import Note, note
 from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array
 
-LEAST_RUNS, COORDINATES = 40, 6
-# A squared step between neighbouring runs counts up to this many times its expectation, so that
-# the one step after a file's leading outliers does not. For normal steps the mean is then 0.974.
-_CLIP = 6.0
-_DEVIATIONS = 4.2  # of the statistic, which independent rows exceed about once in 1,000 times
-_SORTED = 0.9  # the share of the steps in one direction
 _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
 _STILL_CORRELATED = 0.5
 
 
 def notes(found: Estimate) -> Iterator[Note]:
     problem, spread = found.problem, found.spread
-    if problem.check_order and (effect := _order_effect(found)):
+    if problem.check_order and (effect := _order_effect(found)) > 1:
         yield note("dependent-rows", factor=effect**0.5)
     if spread is None or not spread.groups:
         return
@@ -52,35 +47,13 @@ def _lone(found: Estimate) -> Array:
 
 
 def _order_effect(found: Estimate) -> float:
-    """How much more the mean scores of runs of rows vary than independent rows' would; or 0."""
-    problem, runs = found.problem, found.problem.data.runs
-    if runs is None or len(runs) < LEAST_RUNS or _sorted(runs, problem.model.bandwidth.size):
-        return 0.0
+    """How much more the mean scores of runs of rows vary than independent rows' would."""
+    problem = found.problem
+    if (runs := telling_runs(problem.data, problem.model.bandwidth.size)) is None:
+        return 1.0
     frame, inverse = problem.model.frame, found.local.inverse
     x = np.clip((runs.reshape(-1, runs.shape[2]) - frame.centre) / frame.bandwidth, -1e100, 1e100)
     own = found.local.movable & ~problem.contamination.coordinate(len(inverse))
     chosen = np.flatnonzero(own)[:COORDINATES]
     influence = problem.objective().scores(found.theta, x) @ inverse[:, chosen]
-    effects, evidence = between_runs(influence.reshape(*runs.shape[:2], -1))
-    return float(effects[evidence > 1].max(initial=0))
-
-
-def between_runs(influence: Array) -> tuple[Array, Array]:
-    """From influences (..., run, row, p): the effects, and evidence that is under 1 by chance."""
-    runs, length = influence.shape[-3:-1]
-    within = influence.var(axis=-2, ddof=1).mean(axis=-2, keepdims=True)
-    steps = np.diff(influence.mean(axis=-2), axis=-2) ** 2 / (2 * within / length + 1e-300)
-    # Short runs give a noisy variance within them.
-    deviation = np.sqrt((2.4 + 2 / (length - 1)) / runs)
-    return steps.mean(axis=-2), np.minimum(steps, _CLIP).mean(axis=-2) / (
-        1 + _DEVIATIONS * deviation
-    )
-
-
-def _sorted(runs: Array, columns: int) -> bool:
-    """By the values of a column, which is not dependence."""
-    for steps in np.diff(runs[..., :columns].reshape(-1, columns), axis=0).T:
-        rising, falling = (steps > 0).sum(), (steps < 0).sum()
-        if max(rising, falling) >= _SORTED * (rising + falling):
-            return True
-    return False
+    return clear_effect(influence.reshape(*runs.shape[:2], -1))

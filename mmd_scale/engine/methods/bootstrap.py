@@ -103,6 +103,8 @@ class Bootstrap:
             noisy = Cleaner(centre=frame.centre, scale=frame.bandwidth)(
                 problem.summary.positive_points()
             )
+        elif problem.rule.rows_gone:
+            raise ValueError("method='bootstrap' needs the rows, or a summary of one column")
         elif problem.summary:
             rows = problem.data.kept().standardised(frame.centre, frame.bandwidth)
             objective = replace(objective, rows=rows)

@@ -1,0 +1,151 @@
+"""mmd, test and summarize, which need no model."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from mmd_scale.cli import options as o
+from mmd_scale.cli import outputs
+from mmd_scale.cli.inputs import matched, sources_of, tell_count
+from mmd_scale.cli.terminal import note, show
+from mmd_scale.notes import warn_of
+
+
+def _both(first: Any, second: Any, *files: str) -> list[Any]:
+    """As rows that messages call by their files. A summary stays one."""
+    from mmd_scale.data.convert import as_rows
+    from mmd_scale.data.summarised import Summarised
+
+    return [
+        data if isinstance(data, Summarised) else as_rows(data, file, "omit")
+        for data, file in zip((first.data, matched(first.data, second.data)), files, strict=True)
+    ]
+
+
+def mmd(
+    file: o.File,
+    other: o.File,
+    column: o.Columns = None,
+    kernel: o.Kernel = "gaussian",
+    bandwidth: o.Bandwidth = "median",
+    unbiased: Annotated[bool, Option("--unbiased", help="Leave out each row's own pair.")] = False,
+    summary: o.Summary = None,
+    as_json: o.Json = False,
+    scheduler: o.Scheduler = None,
+    all_columns: o.AllColumns = False,
+    delimiter: o.Delimiter = None,
+    decimal: o.Decimal = ".",
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = None,
+    header: o.Header = None,
+    skip: o.Skip = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Print the squared MMD between two samples."""
+    flags = dict(locals())
+    from mmd_scale.data.bandwidth import reported
+    from mmd_scale.engine.distance import Comparison
+
+    width = o.bandwidth(bandwidth)
+    with sources_of(flags, file, other) as (first, second):
+        x, y = _both(first, second, file, other)
+        pair = Comparison.of(x, y, kernel, width, unbiased, summary)
+        tell_count(file, first, pair.x)
+        tell_count(other, second, pair.y)
+        value = pair.value()
+    gamma = reported(pair.bandwidth)
+    facts = {
+        "mmd2": value,
+        "kernel": kernel,
+        "unbiased": unbiased,
+        "n": [pair.x.count, pair.y.count],
+    }
+    facts |= {"bandwidth": gamma if isinstance(gamma, float) else gamma.tolist()}
+    facts |= {"left_out": [pair.x.left_out, pair.y.left_out]}
+    note(f"Squared MMD, with the {kernel} kernel at bandwidth {facts['bandwidth']}:")
+    show(json.dumps(facts) if as_json else repr(value))
+
+
+def test(
+    file: o.File,
+    other: o.File,
+    column: o.Columns = None,
+    kernel: o.Kernel = "gaussian",
+    bandwidth: Annotated[
+        str | None, Option(metavar="G", help="As for mmd. By default a ladder is tried.")
+    ] = None,
+    permutations: Annotated[int, Option(metavar="N", help="The least p-value is 1/(N+1).")] = 999,
+    serial: o.Serial = None,
+    seed: o.Seed = 0,
+    as_json: o.Json = False,
+    plot: o.Plot = None,
+    scheduler: o.Scheduler = None,
+    all_columns: o.AllColumns = False,
+    delimiter: o.Delimiter = None,
+    decimal: o.Decimal = ".",
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = None,
+    header: o.Header = None,
+    skip: o.Skip = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Test whether two samples come from one law."""
+    flags = dict(locals())
+    from mmd_scale.engine.testing import TwoSamples
+    from mmd_scale.results.verdict import Verdict
+
+    width = None if bandwidth is None else o.bandwidth(bandwidth)
+    asked = TwoSamples(kernel, width, permutations, serial, seed)
+    for each in (file, other):
+        outputs.check(each, plot, None)
+    with sources_of(flags, file, other) as sources:
+        found = asked.run(*_both(sources[0], sources[1], file, other))
+    for name, source, rows in zip((file, other), sources, found.rows, strict=True):
+        tell_count(name, source, rows)
+    warn_of(found.notes)
+    verdict, left_out = Verdict.of(found), [rows.left_out for rows in found.rows]
+    show(json.dumps(verdict.to_dict() | {"left_out": left_out}) if as_json else verdict)
+    if plot:
+        verdict.plot(names=(file, other)).savefig(plot, dpi=130)
+        note(f"Drew {plot}.")
+
+
+def summarize(
+    file: o.File,
+    out: o.Out,
+    column: o.Columns = None,
+    kernel: Annotated[str, Option(help="gaussian or cauchy.")] = "gaussian",
+    bandwidth: Annotated[
+        str | None, Option(metavar="G", help="The smallest one that the summary must serve.")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    scheduler: o.Scheduler = None,
+    all_columns: o.AllColumns = False,
+    delimiter: o.Delimiter = None,
+    decimal: o.Decimal = ".",
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = None,
+    header: o.Header = None,
+    skip: o.Skip = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Store a summary of the rows, which fit, sample, mmd and test read in their place."""
+    flags = dict(locals())
+    from mmd_scale.api import summaries
+    from mmd_scale.runtime import locations
+    from mmd_scale.store import single
+
+    width = None if bandwidth is None else o.bandwidth(bandwidth)
+    single.check_free(locations.absolute(out), overwrite)
+    with sources_of(flags, file) as (source,):
+        found = summaries.summarize(source.data, kernel=kernel, bandwidth=width, nan_policy="omit")
+    tell_count(file, source, found.sampled())
+    found.save(out, overwrite)
+    show(found)
+    note(f"Stored the summary in {out}.")

@@ -1,0 +1,81 @@
+"""For each pair of folds, the sum of the kernel over their rows, at each of some bandwidths."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.folds import Folds
+from mmd_scale.kernels import Kernel
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+_PANEL, _TILE = 4096, 256
+_FEW = 2048  # points, whose sums take less time than tasks would
+_NEGLIGIBLE = 1e-17
+
+
+def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) -> Array:
+    """(factor, fold, fold)."""
+    count, d = folds.points.shape
+    with np.errstate(over="ignore"):
+        z = (folds.points - np.median(folds.points[:: count // 64 + 1], axis=0)) / bandwidth
+    folds, pairs = folds._replace(points=np.clip(z, -1e140, 1e140)), count**2 / 2 * len(factors)
+    advice = "One bandwidth, or fewer rows or columns, would be quicker."
+    execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
+    if folds.apart and count > 8 * folds.weights.shape[1]:
+        work, edges = _of_a_panel, np.flatnonzero(np.diff(folds.weights.indices)) + 1
+        edges = np.unique(np.r_[edges, np.arange(0, count, _PANEL), count])
+    else:
+        work, edges = _of_a_tile, np.r_[np.arange(0, count, _TILE), count]
+    spans = np.column_stack([edges[:-1], edges[1:]])
+    call = functools.partial(_of_spans, work, kernel, factors**-2.0)
+    if count <= _FEW:
+        halves = call(folds, spans)
+    else:  # the first spans meet the most points, so each task takes early and late ones
+        tasks, shared = min(len(spans), max(8, count // _PANEL)), execution.shared(folds)
+        jobs = [(shared, spans[k::tasks]) for k in range(tasks)]
+        halves = execution.map_reduce("fold-sums", call, jobs, sum)
+    return halves + halves.mT
+
+
+def _of_spans(work: Any, kernel: Kernel, rates: Array, folds: Folds, spans: Array) -> Array:
+    size = folds.weights.shape[1]
+    out = np.zeros((len(rates), size, size))
+    for low, high in spans.tolist():
+        work(kernel, rates, folds, low, high, out)
+    return out
+
+
+def _of_a_panel(
+    kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, out: Array
+) -> None:
+    """Rows of one fold meet themselves, at half weight, and all later rows."""
+    x, labels = folds.points, folds.weights.indices[low:]
+    for own, rate in zip(out, rates, strict=True):
+        sums = kernel.field(x[low:], x[low:high], rates=rate)[:, 0]
+        sums[: high - low] /= 2
+        own[labels[0]] += np.bincount(labels, sums, len(own))
+
+
+def _of_a_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, out: Array) -> None:
+    """Likewise for points that any fold may weigh. Tiles beyond the kernel's reach are passed."""
+    from scipy.spatial.distance import cdist
+
+    x, weights = folds.points[low:high], folds.weights[low:high].toarray()
+    fields = np.zeros((len(rates), *weights.shape))
+    for start in range(low, len(folds.points), _TILE):
+        y = folds.points[start : start + _TILE]
+        gap = np.maximum(
+            np.maximum(y.min(axis=0) - x.max(axis=0), x.min(axis=0) - y.max(axis=0)), 0
+        )
+        if (near := kernel(gap @ gap * rates) > _NEGLIGIBLE).any():
+            squares = cdist(x, y, "sqeuclidean")
+            others = folds.weights[start : start + _TILE].toarray() / (1 + (start == low))
+            for k in np.flatnonzero(near):
+                fields[k] += kernel(np.minimum(squares * rates[k], kernel.far)) @ others
+        elif not folds.apart and kernel(gap[:1] ** 2 * rates).max() <= _NEGLIGIBLE:
+            break  # they are sorted by the first column
+    out += weights.T @ fields

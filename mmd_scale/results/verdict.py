@@ -1,0 +1,108 @@
+"""What ``mmd_test`` and ``goodness_of_fit`` return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.bandwidth import reported
+from mmd_scale.data.convert import as_matrix
+from mmd_scale.engine.testing import Finding
+from mmd_scale.notes import Note
+from mmd_scale.objectives.witness import Witness
+from mmd_scale.results import state
+from mmd_scale.results.fit import Fit
+from mmd_scale.types import Array
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Verdict:
+    """The result of a test.
+
+    Attributes
+    ----------
+    statistic
+        The squared MMD between two samples; or n times that between the rows and a fitted law.
+    pvalue
+        The chance of so large a statistic if the two laws were the same.
+    bandwidth
+        That of the statistic and the witness. Of a ladder, the one with the strongest evidence.
+    n
+        The rows of each sample.
+    fit
+        The fit that ``goodness_of_fit`` tested.
+    """
+
+    statistic: float
+    pvalue: float
+    bandwidth: float | Array
+    kernel: str
+    n: tuple[int, ...]
+    replicates: int
+    notes: tuple[str, ...]
+    note_codes: tuple[str, ...]
+    fit: Fit | None
+    _witness: Witness = field(kw_only=True)
+    _columns: tuple[str, ...] | None = field(kw_only=True)
+    _notes: Sequence[Note] = field(kw_only=True)
+
+    @classmethod
+    def of(cls, found: Finding, fit: Fit | None = None) -> Verdict:
+        return cls(
+            found.statistic,
+            found.pvalue,
+            reported(found.witness.bandwidth),
+            found.witness.kernel.name,
+            tuple(rows.count for rows in found.rows),
+            found.replicates,
+            tuple(each.text for each in found.notes),
+            tuple(each.code for each in found.notes),
+            fit,
+            _witness=found.witness,
+            _columns=found.rows[0].columns,
+            _notes=found.notes,
+        )
+
+    def witness(self, points: Any) -> Array:
+        """At each point t, mean k(t, x) - mean k(t, y). It is positive where x has more mass.
+
+        For a fit, x is the data and y the fitted law.
+        """
+        d = len(self._witness.bandwidth)
+        x = np.asarray(as_matrix(np.atleast_1d(points), "points")[0], float)
+        x = x.T if np.ndim(points) == 1 and len(x) == d else x
+        if x.shape[1] != d or not np.isfinite(x).all():
+            raise ValueError(f"points must be finite, and of shape (m, {d}), not {x.shape}")
+        return self._witness(x)
+
+    def plot(self, *, ax: Any = None, names: Sequence[str] | None = None) -> Any:
+        """For the first four columns: both laws above, and the witness below.
+
+        ``ax`` is one Axes, for the witness alone, or two for each column.
+        """
+        from mmd_scale.results.witness_plot import plot_witness
+
+        names = names or (("data", f"fitted {self.fit.model}") if self.fit else ("x", "y"))
+        return plot_witness(self._witness, names, self._columns, f"p = {self.pvalue:.3g}", ax)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain lists and numbers, fit for JSON."""
+        facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        del facts["fit"]
+        return dict(state.plain(facts)) | ({"fit": self.fit.to_dict()} if self.fit else {})
+
+    def __repr__(self) -> str:
+        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
+        rows = " against ".join(f"{n:,}" for n in self.n)
+        what = f"Goodness of fit of {self.fit.model} to" if self.fit else "MMD test of"
+        least = ", the least that they can give" * (self.pvalue * (self.replicates + 1) < 1.5)
+        how = "bootstrap samples" if self.fit else "permutations"
+        lines = [
+            f"{what} {rows} rows ({self.kernel} kernel, bandwidth {width})",
+            f"statistic {self.statistic:.4g}",
+            f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {how}{least}",
+        ]
+        return "\n".join([*lines, *(f"Note: {text}." for text in self.notes)])

@@ -1,0 +1,101 @@
+"""A summary in a store. All of it is in the root's one file, so a write is whole or absent."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mmd_scale.data.rows import Block
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.summary import ORDER, Grid, Summary
+from mmd_scale.kernels import kernel_named
+from mmd_scale.runtime import locations
+from mmd_scale.store import format, single
+from mmd_scale.types import Array
+
+KIND = "summary"
+S = TypeVar("S", bound=Summarised)
+
+
+def _text(array: Array, dtype: str = "<f8") -> str:
+    return base64.b64encode(zlib.compress(array.astype(dtype).tobytes(), 1)).decode()
+
+
+def _array(text: str, width: int, dtype: str = "<f8") -> Array:
+    """zlib's checksum shows any damage."""
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(-1, width).copy()
+
+
+def encoded(kept: Summarised) -> bytes:
+    """The root of a zarr group."""
+    facts = format.stamp(KIND) | {
+        "n": int(kept.n),
+        "left_out": int(kept.left_out),
+        "d": kept.d,
+        "columns": kept.columns,
+        "kernel": kept.kernel.name,
+        "bandwidth": None if kept.finest is None else kept.finest.tolist(),
+        "order_effect": kept.order_effect,
+        "sample": _text(kept.sample),
+        "priorities": _text(kept.priorities, "<f4"),
+    }
+    if cells := kept.cells:
+        arrays = {"cells": cells.cells, "sums": cells.sums, "sparse": cells.sparse.x}
+        facts |= {name: _text(array) for name, array in arrays.items()}
+        facts["widths"] = cells.grid.widths.tolist()
+    return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": facts}).encode()
+
+
+def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
+    try:
+        facts, cells = metadata["attributes"], None
+        n, d, finest = facts["n"], facts["d"], facts["bandwidth"]
+        sample = _array(facts["sample"], d)
+        if "widths" in facts:
+            full, sums = _array(facts["cells"], d), _array(facts["sums"], ORDER**d)
+            sparse = Block(_array(facts["sparse"], d))
+            cells = Summary(Grid(np.array(facts["widths"])), full, sums, sparse, n)
+        held = cells.sums[:, 0].sum() + len(cells.sparse.x) if cells else len(sample)
+        if abs(held / n - 1) > 1e-9:
+            raise ValueError(f"it holds {held:,.0f} rows of {n:,}")
+        return kind(
+            n,
+            facts["left_out"],
+            facts["columns"] and tuple(facts["columns"]),
+            kernel_named(facts["kernel"]),
+            finest and np.array(finest),
+            cells,
+            sample,
+            _array(facts["priorities"], 1, "<f4")[:, 0],
+            facts["order_effect"],
+        )
+    except (KeyError, TypeError, ValueError, zlib.error) as error:
+        raise ValueError(f"the summary {label} is damaged ({error}): make it again") from None
+
+
+def write(kept: Summarised, location: str, overwrite: bool) -> None:
+    single.check_free(location, overwrite)
+    if not is_summary(location):
+        format.clear(location)
+    locations.make_folder(location)
+    locations.overwrite(f"{location}/zarr.json", encoded(kept))
+
+
+def is_summary(location: str) -> bool:
+    try:
+        metadata = format.root(location)
+    except ValueError:
+        return False
+    return metadata is not None and metadata["attributes"].get("kind") == KIND
+
+
+def read(path: Any, kind: type[S]) -> S:
+    if (metadata := format.root(locations.absolute(path))) is None:
+        raise FileNotFoundError(f"there is no summary at {path}")
+    if (found := metadata["attributes"].get("kind")) != KIND:
+        raise ValueError(f"{path} is a {found} store, not a summary: use open_draws")
+    return decoded(metadata, kind, path)

@@ -1,0 +1,119 @@
+"""One entry of a history of refits: a posterior, the files behind it, and any drift."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.convert import as_rows
+from mmd_scale.data.files.source import Source, opened
+from mmd_scale.data.order import CLEAR_EFFECT
+from mmd_scale.data.summarised import Summarised, TooCoarse
+from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.testing import TwoSamples
+from mmd_scale.notes import Note
+from mmd_scale.results.tree import attributes
+from mmd_scale.runtime import execution
+from mmd_scale.store import format, summaries
+from mmd_scale.store.grid import Layout, Variable
+from mmd_scale.store.losses import DONE
+from mmd_scale.sweeps.chains import parameter_variables, stored_settings
+from mmd_scale.sweeps.config import RefitJob
+from mmd_scale.sweeps.shelf import Shelf
+from mmd_scale.types import Array
+
+#: Each is NaN in an entry that lacks it.
+FILES = ("files_read", "files_new", "files_changed", "files_removed")
+DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
+_NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
+_TEXTS = ("notes", "files")
+
+
+@dataclass(frozen=True)
+class Entry:
+    job: RefitJob
+    drawn: Draws
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    drift_notes: tuple[Note, ...] = ()
+
+    @classmethod
+    def of(cls, job: RefitJob, source: Source) -> Entry:
+        """The posterior of the data as it is now."""
+        with execution.one_blas_thread():
+            posterior = job.sampling(job.chains).posterior(
+                source.data, job.settings(job.seed, source)
+            )
+            return cls(job, Draws.of(posterior, job.chains, job.draws))
+
+    @classmethod
+    def incremental(cls, job: RefitJob, store: str) -> Entry:
+        """Files are new if the last finished entry lacks them, whatever a killed refit read."""
+        shelf, before = Shelf.of(job, store), _last_files(store)
+        try:
+            drawn = _from_the_shelf(job, shelf)
+        except TooCoarse as error:
+            if not shelf.refine(error.bandwidth):
+                raise
+            drawn = _from_the_shelf(job, shelf)
+        fresh = [file for file, key in shelf.keys.items() if before.get(file) != key]
+        changed = sum(file in before for file in fresh)
+        counts = len(shelf.read), len(fresh) - changed, changed, len(before.keys() - shelf.keys)
+        facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(shelf.keys)}
+        drift, notes = _drift(job, shelf, fresh) if job.drift else ({}, [])
+        shelf.tidy()
+        return cls(job, drawn, facts | drift, tuple(notes))
+
+    @property
+    def notes(self) -> list[Note]:
+        return [*self.drawn.notes, *self.drift_notes]
+
+    def stored(self, microseconds: int) -> tuple[Layout, dict[str, Array]]:
+        job, bandwidth = self.job, self.drawn.posterior.found.problem.model.bandwidth
+        variables, others = parameter_variables(self.drawn, ("time",))
+        values = {f"posterior/{name}": value[None] for name, value in self.drawn.values().items()}
+        facts = attributes(self.drawn) | dict(self.facts)
+        facts["notes"] = "\n".join(each.text for each in self.notes)
+        for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
+            for name in names:
+                variables[f"sample_stats/{name}"] = Variable(("time",), kind)
+                value = [facts.get(name, absent)]
+                values[f"sample_stats/{name}"] = np.array(value, float if kind is float else object)
+        variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
+        values["sample_stats/bandwidth"] = bandwidth[None]
+        others["bandwidth_column"] = np.arange(len(bandwidth))
+        others |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
+        axes, settings = {"time": np.array([microseconds])}, stored_settings(job, self.drawn)
+        return Layout("history", axes, others, 1, variables, settings), values
+
+
+def _from_the_shelf(job: RefitJob, shelf: Shelf) -> Draws:
+    if (total := shelf.total()) is None:
+        raise ValueError(f"{job.data.path} has no rows: all its files are empty")
+    return Entry.of(job, Source(total, None, {}, [])).drawn
+
+
+def _last_files(store: str) -> dict[str, str]:
+    if not format.committed(format.root(store)):
+        return {}
+    group = format.group(store)
+    if "sample_stats/files" not in group or not len(done := np.flatnonzero(group[DONE][:])):
+        return {}
+    return dict(json.loads(group["sample_stats/files"][done[-1] : done[-1] + 1][0] or "{}"))
+
+
+def _drift(job: RefitJob, shelf: Shelf, fresh: list[str]) -> tuple[dict[str, float], list[Note]]:
+    """Nothing where there are no new rows, or none to compare them with."""
+    reference, new = shelf.total([f for f in shelf.keys if f not in fresh]), shelf.total(fresh)
+    if job.reference:
+        reference = summaries.read(job.reference, Summarised)
+    if new is None or reference is None:
+        return {}, []
+    serial = job.serial is None and max(new.order_effect, reference.order_effect) > CLEAR_EFFECT
+    with opened(job.data.path, job.request, fresh) as source, execution.one_blas_thread():
+        test = TwoSamples(job.kernel, serial=serial, seed=job.seed)
+        found = test.run(as_rows(source.data, "the new files", "omit"), reference)
+    return dict(zip(DRIFT, (found.statistic, found.pvalue, new.n), strict=True)), found.notes

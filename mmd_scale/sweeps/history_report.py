@@ -1,0 +1,69 @@
+"""A history of refits, as a picture and a page."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import dates
+
+from mmd_scale.results.figure import BLUE, ORANGE, panels
+from mmd_scale.sweeps.history import DRIFT, FILES
+from mmd_scale.sweeps.pages import rendered
+
+_MOST_PANELS, _LEVEL = 12, 0.05
+
+
+class HistoryReport:
+    def __init__(self, tree: Any) -> None:
+        self.attrs, done = tree.attrs, np.flatnonzero(tree["status"]["done"].values)
+        self.posterior = tree["posterior"].to_dataset().isel(time=done)
+        self.stats = tree["sample_stats"].to_dataset().isel(time=done)
+        self.tested = DRIFT[1] in self.stats and bool(self.stats[DRIFT[1]].notnull().any())
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        """For the first entries, by label: the mean and the interval's ends, over time."""
+        found = (
+            (f"{name}[{', '.join(map(str, labels))}]" if labels else str(name), own)
+            for name, draws in self.posterior.items()
+            for labels in itertools.product(*(draws[dim].values for dim in draws.dims[3:]))
+            for own in [draws.sel(dict(zip(draws.dims[3:], labels, strict=True)))]
+        )
+        return {
+            label: np.vstack([x.mean(axis=1), np.quantile(x, [0.025, 0.975], axis=1)])
+            for label, draws in itertools.islice(found, _MOST_PANELS)
+            for x in [draws.values.reshape(len(draws), -1)]
+        }
+
+    def entries(self) -> pd.DataFrame:
+        if not self.stats.sizes["time"]:
+            return pd.DataFrame()
+        means = {label: values[0] for label, values in self.parameters().items()}
+        names = [name for name in (*DRIFT, *FILES, "notes") if name in self.stats]
+        columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
+        times = self.stats.indexes["time"].strftime("%Y-%m-%d %H:%M:%S").rename("time")
+        table = pd.DataFrame({name: np.asarray(x) for name, x in columns.items()}, times)
+        return table.dropna(axis=1, how="all")
+
+    def plot(self) -> Any:
+        lines, time = self.parameters(), self.stats["time"].values
+        count = len(lines) + self.tested
+        figure, grid = panels(None, (count, 1), (9, 0.6 + 1.7 * count), sharex=True)
+        for (label, (mean, *ends)), (axes,) in zip(lines.items(), grid, strict=False):
+            axes.plot(time, mean, color=BLUE, marker="o", markersize=3)
+            axes.fill_between(time, *ends, color=BLUE, alpha=0.2, linewidth=0)
+            axes.vlines(time, *ends, color=BLUE, alpha=0.3)
+            axes.set_ylabel(label, parse_math=False)
+        last = grid[-1, 0]
+        if self.tested:
+            p = self.stats[DRIFT[1]].values
+            last.scatter(time, p, 18, np.where(p < _LEVEL, ORANGE, BLUE))
+            last.axhline(_LEVEL, color="black", linewidth=0.7, linestyle=":")
+            last.set(yscale="log", ylim=(6e-4, 1.5), ylabel="drift: p-value")
+        last.xaxis.set_major_formatter(dates.ConciseDateFormatter(last.xaxis.get_major_locator()))
+        return figure
+
+    def html(self) -> str:
+        return rendered("history", self.attrs, report=self)

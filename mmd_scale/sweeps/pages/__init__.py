@@ -1,0 +1,74 @@
+"""HTML pages that need no other file."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from mmd_scale.results.figure import Figure
+
+_MOST_ROWS = 500
+#: The words for those columns and rows of the tables whose names do not explain themselves.
+_LABELS = {
+    "epsilon": "share of outliers, ε",
+    "n": "rows, n",
+    "mae": "mean error",
+    "rmse": "root-mean-square error",
+    "mae_error": "± (Monte Carlo)",
+    "rmse_error": "± (Monte Carlo)",
+    "error": "± (Monte Carlo)",
+    "lower": "Wilson band, from",
+    "upper": "to",
+    "width": "mean width of the intervals",
+    "worst_r_hat": "worst R-hat",
+    "least_ess": "fewest effective draws",
+    "alpha": "mean α",
+    "drift_statistic": "drift: squared MMD",
+    "drift_pvalue": "drift: p-value",
+    "drift_rows": "new rows",
+    "any P0: E D": "Mean distance of the mmd fit, for any data",
+    "Huber: E D": "The same, for the truth with a share ε of outliers",
+    "normal mean: E squared error": "Mean squared error of a normal mean",
+    "normal mean: order, up to a constant": "The same, beside its rate without the constant",
+    "mmd_bayes: E of the posterior's mean D": "Mean distance of the mmd_bayes posterior's draws",
+    "mmd_vi: E of the posterior's mean D": "Mean distance of the mmd_vi posterior's draws",
+}
+
+
+def rendered(name: str, attrs: Mapping[Any, Any], **facts: Any) -> str:
+    """The page of a store with some root attributes."""
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True
+    )
+    pages.filters |= {"cell": _cell, "picture": _picture}
+    pages.globals |= {"most_rows": _MOST_ROWS, "labels": _LABELS}
+    config = json.loads(attrs["configuration"])
+    text = json.dumps(config, indent=2, ensure_ascii=False)
+    page = pages.get_template(f"{name}.html.jinja")
+    return page.render(attrs=attrs, config=config, configuration=text, **facts)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return (
+            "–"
+            if np.isnan(value)
+            else f"{value:,.0f}"
+            if 1e3 <= abs(value) < 1e9
+            else f"{value:.4g}"
+        )
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _picture(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(
+        buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    )
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,97 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mmd_scale as ms
+from mmd_scale.store import grid as grids
+from mmd_scale.store.lease import writing
+from mmd_scale.sweeps.config import RefitJob
+from mmd_scale.sweeps.history import FILES, Entry
+from mmd_scale.sweeps.history_report import HistoryReport
+
+
+class Days:
+    def __init__(self, folder):
+        self.folder, self.rows, self.time = folder, {}, 0
+        self.store, self.rng = str(folder / "history.zarr"), np.random.default_rng(0)
+        (folder / "days").mkdir()
+
+    def write(self, day, loc=0.0, scale=1.0, n=3000):
+        self.rows[day] = self.rng.normal(loc, scale, n)
+        pd.DataFrame({"x": self.rows[day]}).to_parquet(self.folder / f"days/{day}.parquet")
+
+    def entry(self, keys=""):
+        text = f'incremental = true\ndraws = 400\n{keys}\n[data]\npath = "days"\n'
+        (self.folder / "job.toml").write_text(text)
+        return Entry.incremental(RefitJob.load(self.folder / "job.toml"), self.store)
+
+    def refit(self, keys="", days=None):
+        entry, self.time = self.entry(keys), self.time + 86_400 * 10**6
+        layout, values = entry.stored(self.time)
+        with writing(self.store) as lease:
+            grid = grids.Grid.prepared(lease, layout)
+            for batch in grids.pending(self.store, layout):
+                grid.write(batch, values, [""])
+        last = ms.open_draws(self.store).isel(time=-1)
+        x = np.concatenate([self.rows[day] for day in days or self.rows])
+        exact = ms.fit(x, bandwidth=float(last["sample_stats"]["bandwidth"][0]), serial=False)
+        assert last["sample_stats"]["n"] == len(x)
+        gap = float(last["posterior"]["loc"].mean()) - exact.params["loc"]
+        assert abs(gap) < 0.2 * exact.stderr["loc"]
+        return [entry.facts[key] for key in FILES], entry.facts.get("drift_pvalue")
+
+
+@pytest.fixture
+def days(tmp_path):
+    days = Days(tmp_path)
+    for day in range(1, 5):
+        days.write(day)
+    return days
+
+
+def test_only_new_and_changed_files_are_read(days):
+    assert days.refit() == ([4, 4, 0, 0], None)
+    assert days.refit("drift = true") == ([0, 0, 0, 0], None)
+    days.write(10)
+    counts, p = days.refit("drift = true")
+    assert counts == [1, 1, 0, 0] and p > 0.01
+    days.write(2, loc=0.3)
+    days.write(11, n=0)
+    (days.folder / "days/1.parquet").unlink(), days.rows.pop(1)
+    assert days.refit("drift = true") == ([2, 1, 1, 1], 0.001)
+    assert days.refit("window = 3", [4, 10])[0] == [0, 0, 0, 2]
+    assert len(list(Path(days.store + ".summaries").iterdir())) == 3
+    report = HistoryReport(ms.open_draws(days.store))
+    assert report.entries()["n"].tolist() == [12_000, 12_000, 15_000, 12_000, 6000]
+    assert "drift: p-value" in report.html()
+
+
+def test_a_kill_or_a_damaged_summary_loses_nothing(days):
+    days.refit()
+    days.write(5, loc=0.3)
+    days.entry()  # killed once it has read the new file, and before it stores anything
+    assert days.refit("drift = true") == ([0, 1, 0, 0], 0.001)
+    next(Path(days.store + ".summaries").iterdir()).write_text('{"attributes": ')
+    assert days.refit()[0] == [1, 0, 0, 0]
+    shutil.rmtree(days.store + ".summaries")
+    assert days.refit()[0] == [5, 0, 0, 0]
+
+
+def test_a_day_of_wild_readings_is_summarised_again_finely(days):
+    days.write(5, scale=1000)
+    assert days.refit()[0] == [5, 5, 0, 0]
+    assert days.refit()[0] == [0, 0, 0, 0]
+
+
+def test_drift_against_a_stored_reference(days):
+    ms.summarize(days.rng.normal(0.2, size=9000)).save(days.folder / "usual.zarr")
+    assert days.refit('drift = true\nreference = "usual.zarr"')[1] == 0.001
+
+
+@pytest.mark.parametrize("key", ['clusters = "c"', "serial = true", "summary = false"])
+def test_what_needs_the_rows_is_refused(days, key):
+    with pytest.raises(ValueError, match=f"{key.split()[0]}.* needs the rows"):
+        days.entry(key)
