@@ -16,6 +16,8 @@ from reference import ROOT
 from sweeping import configure
 
 import mmd_scale as ms
+from mmd_scale.sweeps.config import RefitJob
+from mmd_scale.sweeps.shelf import Shelf
 
 pytestmark = pytest.mark.servers
 
@@ -40,6 +42,8 @@ def test_both_schedules_fire(tmp_path):
     }
     for folder in ("flows", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    earlier = RefitJob.load(tmp_path / "flows/flights_refit.toml")
+    Shelf.of(earlier, str(tmp_path / "history.zarr"))  # so the schedule has no file left to read
     configure(tmp_path).replace(tmp_path / "flows/talk_table.toml")
     deployments = (ROOT / "deploy/prefect.yaml").read_text()
     (tmp_path / "prefect.yaml").write_text(
@@ -66,6 +70,7 @@ def test_both_schedules_fire(tmp_path):
     assert ms.open_draws(tmp_path / "sweep.zarr")["status/done"].all()
     history = ms.open_draws(tmp_path / "history.zarr")
     assert float(history.posterior["loc"].isel(time=0).mean()) == pytest.approx(-10, abs=1.5)
+    assert history["sample_stats/files_read"][0] == 0 and history["sample_stats/n"][0] == 11_159
 
 
 def test_compose_is_valid_and_publishes_only_on_loopback():

@@ -53,7 +53,9 @@ def as_rows(
     if lengths and len(lengths) < array.numblocks[0]:
         array = array.rechunk({0: tuple(lengths)}, method="tasks")
     d = array.shape[1] - len(cleaner.riders)
-    return Rows(list(array.to_delayed().ravel()), d, lengths, **details)
+    # A dataframe's graph is optimised already, and a second round can drop its inputs.
+    parts = array.to_delayed(optimize_graph=lengths is not None)
+    return Rows(list(parts.ravel()), d, lengths, **details)
 
 
 def _fused(lengths: Sequence[int], width: int) -> list[int]:

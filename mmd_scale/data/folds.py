@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from mmd_scale.data.rows import Block
-from mmd_scale.data.summary import Grid, Summary
-from mmd_scale.kernels.kernel import contiguous
+from mmd_scale.data.summary import FOLD, ORDER, Grid, Summary
 from mmd_scale.types import Array
-
-_TILE = 2**17  # rows that are dealt at a time, so that the loop's arrays stay in the cache
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,23 @@ class Dealer:
     def sizes(self) -> Array:
         return np.r_[np.full(self.count, self.size), self.n - self.count * self.size]
 
-    def _dealt(self, x: Array, start: int) -> list[Array]:
+    def _folds(self, start: int, length: int) -> Array:
         from mmd_scale.data.fold_loops import dealt
 
         if self.seed is None:
-            edges = np.clip(np.r_[np.arange(self.count + 1) * self.size, self.n] - start, 0, None)
-        else:
-            keys = np.random.default_rng(self.seed).integers(2**64, size=8, dtype=np.uint64)
-            keys[::2] |= np.uint64(1)
-            x, edges = dealt(contiguous(x), start, self.n, self.size, self.count, keys)
-        return [x[a:b] for a, b in itertools.pairwise(edges.tolist())]
+            edges = np.r_[np.arange(self.count + 1) * self.size, start + length]
+            lengths = np.diff(np.clip(edges - start, 0, length))
+            return np.repeat(np.arange(self.count + 1, dtype=np.int16), lengths)
+        keys = np.random.default_rng(self.seed).integers(2**64, size=8, dtype=np.uint64)
+        keys[::2] |= np.uint64(1)
+        return dealt(start, length, self.n, self.size, self.count, tuple(keys))
 
-    def summarise(self, block: Block) -> list[Any]:
-        starts = range(0, max(len(block.x), 1), _TILE)
-        tiles = [self._dealt(block.x[i : i + _TILE], block.start + i) for i in starts]
-        folds = [np.concatenate(each) for each in zip(*tiles, strict=True)]
-        return [self.grid.summarise(Block(x)) for x in folds] if self.grid else folds
+    def summarise(self, block: Block) -> Any:
+        block = Block(block.x, None, {FOLD: self._folds(block.start, len(block.x))})
+        return self.grid.summarise(block, self.count + 1) if self.grid else block
 
-    def merge(self, group: Sequence[list[Any]]) -> list[Any]:
-        join: Any = Summary.merge if self.grid else np.concatenate
-        return [join(each) for each in zip(*group, strict=True)]
+    def merge(self, group: Sequence[Any]) -> Any:
+        return Summary.merge(group) if self.grid else Block.joined(group)
 
 
 class Folds(NamedTuple):
@@ -68,24 +61,46 @@ class Folds(NamedTuple):
     apart: bool
 
     @classmethod
-    def of_rows(cls, folds: Sequence[Array]) -> Folds:
-        return cls(np.concatenate(folds), _indicators(folds), True)
+    def of_rows(cls, sides: Sequence[Block], counts: Sequence[int]) -> Folds:
+        """``counts`` are each side's folds."""
+        x, labels = _labelled(sides, counts)
+        order = np.argsort(labels, kind="stable")
+        return cls(x[order], _indicators(labels[order], sum(counts)), True)
 
     @classmethod
-    def of_summaries(cls, folds: Sequence[Summary | None]) -> Folds | None:
-        """They share the nodes of every cell that is full in all of them together."""
-        if (total := Summary.merge(folds)) is None:
+    def of_summaries(cls, sides: Sequence[Summary | None], counts: Sequence[int]) -> Folds | None:
+        """The sides share their cells' nodes. None if there would be too many."""
+        given = [side for side in sides if side]
+        if len(given) < len(sides):
             return None
-        cells = np.unique(total.cells, axis=0)
-        own = [fold.on_cells(cells) for fold in folds if fold]
-        nodes, loose = [fold.nodes() for fold in own], [fold.sparse.x for fold in own]
-        shared = sparse.csr_array(np.column_stack([each.weights for each in nodes]))
-        points = np.concatenate([nodes[0].x, *loose])
+        nodes, ends = ORDER ** given[0].cells.shape[1], np.cumsum([0, *counts])
+        x, labels = _labelled([side.sparse for side in given], counts)
+        wide = []
+        for k, side in enumerate(given):
+            sums = np.pad(side.sums, ((0, 0), (nodes * ends[k], nodes * (ends[-1] - ends[k + 1]))))
+            loose = Block(x, None, {FOLD: labels}).cut(slice(0 if k else None))
+            wide.append(replace(side, sums=sums, sparse=loose))
+        if (both := Summary.merge(wide)) is None:
+            return None
+        full = both.nodes()
+        shared = full.weights.reshape(-1, ends[-1], nodes).mT.reshape(-1, ends[-1])
+        weights = sparse.vstack(
+            [sparse.csr_array(shared), _indicators(both.sparse.extra[FOLD], ends[-1])], "csr"
+        )
+        points = np.concatenate([full.x, both.sparse.x])
         order = np.argsort(points[:, 0], kind="stable")
-        return cls(points[order], sparse.vstack([shared, _indicators(loose)], "csr")[order], False)
+        return cls(points[order], weights[order], False)
 
 
-def _indicators(folds: Sequence[Array]) -> Any:
-    labels = np.repeat(np.arange(len(folds)), [len(x) for x in folds])
-    shape = len(labels), len(folds)
-    return sparse.csr_array((np.ones(len(labels)), labels, np.arange(len(labels) + 1)), shape)
+def _labelled(sides: Sequence[Block], counts: Sequence[int]) -> tuple[Array, Array]:
+    """With the folds numbered through. A side that names none is one fold."""
+    labels = [
+        side.extra.get(FOLD, np.zeros(len(side.x))) + first
+        for side, first in zip(sides, np.cumsum([0, *counts]), strict=False)
+    ]
+    return np.concatenate([side.x for side in sides]), np.concatenate(labels).astype(np.int16)
+
+
+def _indicators(labels: Array, count: int) -> Any:
+    rows = np.arange(len(labels) + 1)
+    return sparse.csr_array((np.ones(len(labels)), labels, rows), (len(labels), count))

@@ -156,8 +156,19 @@ def check_kernel(kernel: Kernel, d: int) -> None:
 def _grid(kernel: Kernel, finest: Array | None, sample: Array, finer: float = 1.0) -> Grid:
     d = sample.shape[1]
     if finest is None:
-        finest = own_bandwidths(sample) * d**0.5 / _MARGINS[d - 1] / finer
+        finest = (
+            np.array([_least(column) for column in sample.T]) * d**0.5 / _MARGINS[d - 1] / finer
+        )
     return Grid.within(_TOLERANCES[d - 1], kernel, finest)
+
+
+def _least(column: Array) -> float:
+    """The bandwidth that a sum may come to need, though these rows be mostly one code."""
+    values = np.unique(column)
+    if len(values) > 0.9 * len(column):
+        return float(own_bandwidths(column[:, None])[0])
+    rules = [own_bandwidths(x[:, None])[0] for x in (column, values)]
+    return float(min(*rules, *np.abs(values[values != 0]) if len(values) <= ORDER else ()))
 
 
 def _checked(cells: Summary | None) -> Summary:

@@ -22,6 +22,7 @@ from mmd_scale.types import Array
 ORDER = 8
 MOST_COLUMNS = 3
 MOST_POINTS = 2**20
+FOLD = "fold"
 #: From this cell on, floats are too sparse to hold nodes, and each value is its own cell.
 FAR_CELL = 2.0**44
 
@@ -57,11 +58,14 @@ class Grid:
         factors, rounding = _error_terms(kernel, len(bandwidth))
         return float(factors @ (self.widths / bandwidth / 2) ** ORDER + rounding)
 
-    def summarise(self, block: Block) -> Summary | None:
-        """The summary of some rows, or None if it would exceed ``MOST_POINTS``."""
+    def summarise(self, block: Block, folds: int = 1) -> Summary | None:
+        """The summary of some rows, or None if it would exceed ``MOST_POINTS``.
+
+        With several ``folds`` each row names its own, and each fold has its own power sums.
+        """
         d = len(self.widths)
         count = int(block.extra[COUNT].sum()) if COUNT in block.extra else len(block.x)
-        return self._add(np.empty((0, d)), np.empty((0, ORDER**d)), block, count)
+        return self._add(np.empty((0, d)), np.empty((0, folds * ORDER**d)), block, count)
 
     def merge(self, summaries: Sequence[Summary | None]) -> Summary | None:
         """On this grid, unless one of them has a coarser."""
@@ -75,15 +79,17 @@ class Grid:
             _read_only(block.x),
             _read_only(np.empty(0) if block.weight is None else block.weight),
         )
-        for bits in (11, 15, 18, 21):  # the least table that serves stays in the cache
+        folds = {FOLD: block.extra[FOLD]} if FOLD in block.extra else {}
+        labels = folds.get(FOLD, np.empty(0, np.int16))
+        # The least table that serves stays in the cache.
+        for bits in (8, 10, 12, 14, 16, 21) if folds else (11, 15, 18, 21):
             if len(cells) < 2 ** (bits - 1):
                 done, full, totals, sparse = loop(
-                    *rows, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
+                    *rows, labels, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
                 )
                 if done:
-                    summary = Summary(
-                        self, full, totals, Block(*Block(*block[:2]).cut(sparse)[:2]), count
-                    )
+                    loose = Block(*block[:2], folds).cut(sparse)
+                    summary = Summary(self, full, totals, loose, count)
                     return summary if summary.size <= MOST_POINTS else None
         return None
 
@@ -114,7 +120,7 @@ class Summary:
 
     @property
     def size(self) -> int:
-        return self.sums.size + len(self.sparse.x)
+        return len(self.cells) * ORDER ** self.cells.shape[1] + len(self.sparse.x)
 
     @staticmethod
     def merge(summaries: Sequence[Summary | None]) -> Summary | None:
@@ -128,10 +134,17 @@ class Summary:
         if len(sizes := {len(summary.grid.widths) for summary in given}) > 1:
             raise ValueError(f"summaries of {min(sizes)} and {max(sizes)} columns cannot be merged")
         grid = Grid(np.max([summary.grid.widths for summary in given], axis=0))
+        by_grid: dict[bytes, list[Summary]] = {}
+        for summary in given:
+            by_grid.setdefault(summary.grid.widths.tobytes(), []).append(summary)
+        if len(by_grid) > 1:  # coarsening is dear, so those on one grid are added first
+            sums_by_grid = [(Summary.merge(same), same) for same in by_grid.values()]
+            given = [each for one, same in sums_by_grid for each in ([one] if one else same)]
         known = [summary._coarsened(grid) for summary in given]
-        cells, where = np.unique(np.concatenate([s.cells for s in known]), True, True, axis=0)[::2]
-        sums = np.zeros((len(cells), known[0].sums.shape[1]))
-        np.add.at(sums, where.ravel(), np.concatenate([s.sums for s in known]))
+        cells, where = _distinct(np.concatenate([s.cells for s in known]))
+        sums, ends = np.zeros((len(cells), known[0].sums.shape[1])), [len(s.cells) for s in known]
+        for each, own in zip(known, np.split(where, np.cumsum(ends)), strict=False):
+            sums[own] += each.sums
         sparse = Block.joined([s.sparse for s in known])
         return grid._add(cells, sums, sparse, sum(s.count for s in known))
 
@@ -141,17 +154,18 @@ class Summary:
             return self
         nodes = self.nodes()
         places = nodes.x / grid.widths
-        cells = np.unique(
-            np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0, axis=0
-        )
+        cells = _distinct(np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0)[0]
         full = grid._add(cells, np.zeros((len(cells), self.sums.shape[1])), nodes, self.count)
         assert full is not None  # it has no more cells than this one
         return replace(full, sparse=self.sparse)
 
     def nodes(self) -> Block:
+        """Where there are folds, the weights run by cell, fold and node."""
         d = self.cells.shape[1]
         order = np.lexsort(self.cells.T)
-        weights = self.sums[order] @ functools.reduce(np.kron, [LAGRANGE] * d).T
+        weights = (
+            self.sums[order].reshape(-1, ORDER**d) @ functools.reduce(np.kron, [LAGRANGE] * d).T
+        )
         places = np.stack(np.meshgrid(*[NODES] * d, indexing="ij"), axis=-1).reshape(-1, d)
         nodes = node_positions(self.cells[order][:, None], places, self.grid.widths)
         return Block(nodes.reshape(-1, d), weights.ravel())
@@ -178,7 +192,8 @@ class Summary:
         d = self.cells.shape[1]
         weight, strides = self.sums[:, :1], ORDER ** np.arange(d)[::-1]
         mean = self.sums[:, strides] / weight
-        spread = np.sqrt(np.maximum(3 * (self.sums[:, 2 * strides] / weight - mean**2), 0))
+        variance = self.sums[:, 2 * strides] / weight - mean**2
+        spread = np.sqrt(3 * variance * (variance > 1e-7))  # so that equal rows stay equal
         centres = np.vstack([node_positions(self.cells, mean, self.grid.widths), self.sparse.x])
         spans = np.vstack([spread * self.grid.widths, 0 * self.sparse.x])
         order = np.lexsort(centres.T)
@@ -189,19 +204,16 @@ class Summary:
         places[:, 0] = 1 - (ends[which] - levels) / weights[which]
         return centres[order[which]] + (places - 0.5) * spans[order[which]]
 
-    def on_cells(self, cells: Array) -> Summary:
-        """With these full cells, in this order. They are sorted, and include its own."""
-        where = np.unique(np.vstack([cells, self.cells]), return_inverse=True, axis=0)[1].ravel()
-        sums = np.zeros((len(cells), self.sums.shape[1]))
-        sums[where[len(cells) :]] = self.sums
-        found = self.grid._add(cells, sums, self.sparse, self.count)
-        assert found is not None
-        return found
-
     def standing_for(self, rows: Rows) -> Rows:
         """The weighted points as Rows. Reading them is no pass over the data."""
         totals = Totals(self.count, float(self.sums[:, 0].sum() + self.sparse.weights.sum()))
         return Rows.of(self.points(), totals=totals, subsample=rows.subsample, columns=rows.columns)
+
+
+def _distinct(cells: Array) -> tuple[Array, Array]:
+    """The distinct rows, sorted, and where each row is among them."""
+    found, where = np.unique(cells, return_inverse=True, axis=0 if cells.shape[1] > 1 else None)
+    return found.reshape(-1, cells.shape[1]), where.ravel()
 
 
 def node_positions(cells: Array, places: Array, widths: Array) -> Array:

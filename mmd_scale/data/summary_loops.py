@@ -71,6 +71,8 @@ def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, w: float, 
 def bin_loop(d: int) -> Any:
     """Compile the loop for d columns. No weights stand for ones.
 
+    With ``folds``, one for each row, a cell has power sums for each fold, side by side.
+
     The loop gives whether its table and its cells sufficed, the full cells, their power sums,
     and the indices of the rows in all other cells.
     """
@@ -79,6 +81,7 @@ def bin_loop(d: int) -> Any:
     def bins(
         x: Array,
         weights: Array,
+        folds: Array,
         inverse: Array,
         cells: Array,
         sums: Array,
@@ -90,17 +93,17 @@ def bin_loop(d: int) -> Any:
         slots = np.full(1 << bits, _EMPTY, np.int32)
         counts = np.zeros(1 << bits, np.int32)
         room = min(most // nodes + 1, len(x) // nodes + 1, 1 << bits) + len(cells)
-        full, totals = np.empty((room, d)), np.zeros((room, nodes))
+        full, totals = np.empty((room, d)), np.zeros((room, sums.shape[1]))
         waiting = np.empty(min(len(x), most + 1), np.int64)
         used = filled = len(cells)
-        held, weighted = 0, len(weights) > 0
+        held, weighted, width = 0, len(weights) > 0, sums.shape[1] // nodes
         for j in range(filled):
             a, b, c = cells[j, 0], cells[j, min(1, d - 1)], cells[j, d - 1]
             at = _find(keys, slots, a, b, c, d, bits)
             keys[at, 0], keys[at, 1], keys[at, 2], slots[at] = a, b, c, j
             for k in range(d):
                 full[j, k] = cells[j, k]
-            for k in range(nodes):
+            for k in range(sums.shape[1]):
                 totals[j, k] = sums[j, k]
 
         # A cell's first rows wait. Once it has more rows than nodes it gets power sums, and a
@@ -132,7 +135,8 @@ def bin_loop(d: int) -> Any:
                     for k in range(d):
                         full[filled, k] = keys[at, k]
                     filled += 1
-                _accumulate(totals, slots[at], s, t, u, item(weights, i) if weighted else 1.0, d)
+                slot = slots[at] * width + folds[i] if width > 1 else slots[at]
+                _accumulate(totals, slot, s, t, u, item(weights, i) if weighted else 1.0, d)
         return True, full[:filled].copy(), totals[:filled].copy(), waiting[:kept].copy()
 
     return jit(bins, str(d))

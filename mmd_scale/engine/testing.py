@@ -158,13 +158,14 @@ def _folded(
     sides, found = list(sides), []
     for k, dealer in enumerate(dealers):
         if sides[k].subsample.size:
-            found += sides[k].reduce(dealer.summarise, "deal", dealer.merge)
+            found.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))
         else:
             sides[k], own = survey(sides[k], dealer)
-            found += own
+            found.append(own)
+    counts = [dealer.count + 1 for dealer in dealers] + [1] * bool(cells)
     if not dealers[0].grid:
-        return sides, Folds.of_rows(found)
-    if folds := Folds.of_summaries(found + [cells] * bool(cells)):
+        return sides, Folds.of_rows(found, counts)
+    if folds := Folds.of_summaries(found + [cells] * bool(cells), counts):
         return sides, folds
     if cells:
         raise ValueError("the rows are too spread out to be tested against a summary")

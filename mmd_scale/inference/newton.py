@@ -57,7 +57,13 @@ class Local:
 
     @property
     def step(self) -> Array:
-        return -self.inverse @ self.at.gradient
+        """Newton's; and a fixed one down any flat direction that clearly slopes, as at a bend."""
+        _, basis, curved = self._spectrum
+        flat = basis[:, ~curved]
+        slopes = self.at.gradient @ flat
+        noise = np.abs(np.vecdot(flat.T @ self.at.score_covariance, flat.T)) / self.n
+        clear = (slopes**2 > 25 * noise) & (np.abs(slopes) > 1e-3 * _FLAT * self._size)
+        return -self.inverse @ self.at.gradient - flat @ (0.5 * np.sign(slopes) * clear)
 
     @cached_property
     def covariance(self) -> Array:

@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import dask
 import httpx
 from dask.system import CPU_COUNT
 from dask.utils import parse_timedelta
@@ -24,6 +25,11 @@ LOOPBACK = "127.0.0.1"
 _ANY_PORT = f"{LOOPBACK}:0"
 # Ctrl-C reaches every process of a terminal, and it is the parent that closes the cluster.
 _DEAF = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+# Under Dask's own setting glibc maps every temporary array anew, which triples a batch's time.
+_MALLOC = {
+    f"distributed.nanny.pre-spawn-environ.MALLOC_{name}_THRESHOLD_": size
+    for name, size in (("TRIM", 2**26), ("MMAP", 2**25))
+}
 
 
 class Api(NamedTuple):
@@ -63,16 +69,19 @@ def running(address: str, wait: float | None = 20, patience: float = 0) -> Itera
 @contextlib.contextmanager
 def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[Client]:
     """Processes of one thread each, on loopback."""
-    cluster = LocalCluster(
-        n_workers=workers or CPU_COUNT,
-        threads_per_worker=1,
-        host=LOOPBACK,
-        dashboard_address=dashboard or _ANY_PORT,
-        worker_dashboard_address=_ANY_PORT,
-        silence_logs=logging.CRITICAL,
-        preload=[_DEAF],
-    )
-    with cluster, Client(cluster) as client:
+    with (
+        dask.config.set(_MALLOC),
+        LocalCluster(
+            n_workers=workers or CPU_COUNT,
+            threads_per_worker=1,
+            host=LOOPBACK,
+            dashboard_address=dashboard or _ANY_PORT,
+            worker_dashboard_address=_ANY_PORT,
+            silence_logs=logging.CRITICAL,
+            preload=[_DEAF],
+        ) as cluster,
+        Client(cluster) as client,
+    ):
         yield client
 
 

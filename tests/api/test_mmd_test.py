@@ -8,7 +8,6 @@ from scipy import signal, stats
 from scipy.spatial.distance import cdist
 
 import mmd_scale as ms
-from mmd_scale.cli import main
 from mmd_scale.data.folds import Dealer
 from mmd_scale.data.rows import Block
 
@@ -90,9 +89,9 @@ def test_chunks_and_missing_rows_change_nothing(d):
 
 
 def test_every_row_is_dealt_once_into_folds_of_one_size():
-    folds = Dealer(1025, 32, 30, 7, None).summarise(Block(np.arange(1025.0)[:, None]))
-    assert list(map(len, folds)) == [32] * 30 + [65]
-    assert sorted(np.concatenate(folds)[:, 0]) == list(range(1025))
+    for seed in (7, None):
+        folds = Dealer(2049, 64, 30, seed, None).summarise(Block(np.zeros((2049, 1)))).extra["fold"]
+        assert np.bincount(folds).tolist() == [64] * 30 + [129]
 
 
 def test_rows_in_time_order_warn():
@@ -101,15 +100,13 @@ def test_rows_in_time_order_warn():
         ms.mmd_test(rng.normal(size=2000), series(rng, 2000))
 
 
-def test_the_commands(tmp_path, capsys, monkeypatch):
+def test_the_commands(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x, y = np.random.default_rng(6).normal([[0], [0.3]], size=(2, 3000))
     np.save("x.npy", x), np.save("y.npy", y)
 
     def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
+        return cli(*line.split())
 
     found = json.loads(run("test x.npy y.npy --json --plot w.png")[1])
     assert found["statistic"] == pytest.approx(ms.mmd_test(x, y).statistic)

@@ -27,8 +27,11 @@ def whole():
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)
-@given(st.sets(st.integers(1, len(X) - 1), min_size=1, max_size=25), st.randoms(), st.booleans())
-def test_any_split_summed_in_any_order_gives_the_same_fit(cuts, random, ordered):
+@given(
+    st.sets(st.integers(1, len(X) - 1), min_size=1, max_size=25), st.integers(0, 99), st.booleans()
+)
+def test_any_split_summed_in_any_order_gives_the_same_fit(cuts, seed, ordered):
+    random = np.random.default_rng(seed)
     parts = [ms.summarize(x) for x in np.split(np.sort(X) if ordered else X, sorted(cuts))]
     while len(parts) > 1:
         random.shuffle(parts)

@@ -1,5 +1,6 @@
 """The flows, on real processes."""
 
+import json
 import os
 import resource
 import shutil
@@ -191,3 +192,19 @@ def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_pa
         result = run("chains", config, "--out", store, env=environment)
     assert result.returncode == 0 and "earlier release" in result.stderr, result.stderr
     assert ms.open_draws(store)["status/revision"].values.tolist() == [1, 1, 2]
+
+
+def test_a_released_history_grows_incrementally(tmp_path, prefect_api, cli):
+    store = shutil.copytree(ROOT / "tests/stores/1/history.zarr", tmp_path / "h.zarr")
+    before = ms.open_draws(store).load()
+    job = json.loads(before.attrs["configuration"]) | {"incremental": True, "drift": True}
+    job["reference"], job["data"] = "usual.zarr", {"path": "x.csv"}
+    np.savetxt(tmp_path / "x.csv", newcomb(), header="passage_time", comments="")
+    ms.summarize(newcomb() + 9).save(tmp_path / "usual.zarr")
+    result = run("refit", write_toml(tmp_path / "r.toml", job), "--out", store, env=prefect_api)
+    assert result.returncode == 0 and "p-value 0.001" in result.stdout, result.stderr
+    after = ms.open_draws(store).load()
+    xr.testing.assert_equal(after["posterior/loc"][:-1], before["posterior/loc"])
+    assert latest(prefect_api, "artifacts")["key"] == "mmd-scale-drift"
+    assert np.isnan(after["sample_stats/drift_pvalue"][:-1]).all()
+    assert cli("report", store, "--out", tmp_path / "h.html").status == 0
