@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mmd_scale.api.choices import compare, goodness_of_fit
     from mmd_scale.api.distances import mmd2, mmd2_and_grad, mmd_test
     from mmd_scale.api.estimates import fit, sample
     from mmd_scale.api.groups import fit_groups, sample_groups
@@ -32,8 +33,10 @@ __all__ = [
     "Simulator",
     "Summary",
     "Verdict",
+    "compare",
     "fit",
     "fit_groups",
+    "goodness_of_fit",
     "mmd2",
     "mmd2_and_grad",
     "mmd_test",
@@ -59,8 +62,10 @@ _HOMES = {
     "Simulator": "models.custom",
     "Summary": "results.summary",
     "Verdict": "results.verdict",
+    "compare": "api.choices",
     "fit": "api.estimates",
     "fit_groups": "api.groups",
+    "goodness_of_fit": "api.choices",
     "mmd2": "api.distances",
     "mmd2_and_grad": "api.distances",
     "mmd_test": "api.distances",

@@ -11,6 +11,9 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
+#: What the data can cause in one of many fits. Any other exception is a fault of the call.
+REFUSALS = (ValueError, ArithmeticError)
+
 
 class MMDWarning(UserWarning):
     """A result is doubtful, or the work will take hours. ``code`` names the kind of doubt."""

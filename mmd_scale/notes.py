@@ -30,6 +30,8 @@ _FAULTS = {
     "flat": "the loss is flat in {names}: the fit has run to a bound or a plateau, or the data "
     "cannot tell its values apart. Fix it, or try another model or bandwidth",
     "not-converged": "the fit did not converge: {name} still moves, perhaps to a bound",
+    "budget": "the fit did not converge within its budget of {budget:,} calls of the simulator. "
+    "Give the Simulator a larger budget, narrower bounds or a start",
     "loose-integer": "the data hardly determines {names}, so standard errors are too small. "
     "Fix what is known, or use a simpler model",
 }
@@ -94,6 +96,17 @@ _WARNINGS = {
     "are singular. It is set to n, so the intervals have no known coverage",
     "calibrated-at-one-minimum": "the loss has another minimum that fits almost as well. alpha is "
     "calibrated at the best one only, and no parameter is corrected on its own",
+    "failed-calls": "{failed:,} of {calls:,} calls of the simulator failed, {near:,} of them near "
+    "the estimate, and were left out. For example, {example}. Mend it, or narrow the bounds",
+    "simulator-misfit": "the simulations at the estimate differ from the rows near them by "
+    "{size:.0%}, which is more than chance. The model may be wrong, or the search may have ended "
+    "at a false minimum: look at plot_fit, and try another seed or narrower bounds",
+    "length-dependent": "the simulator's rows have another law when it is asked for {long:,} than "
+    "for the {short:,} that the fit asks for, so the estimate is biased. Make it return rows from "
+    "the law of the whole data, whatever n is",
+    "unexplored": "{share:.0%} of the draws lie beyond the values that were simulated, where the "
+    "posterior is an extrapolation. A prior that is far from the estimate, or a small alpha, does "
+    "that",
     "poor-mixing": "the chains mix poorly: R-hat is {r_hat:.3f} and the bulk ESS {ess:.0f}. Take "
     "more draws, or give a narrower prior",
     "divergences": "{share:.1%} of the Hamiltonian trajectories diverged, so the chains may miss "
@@ -110,6 +123,7 @@ _REMARKS = {
     "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers can "
     "inflate a scale or shift a rate, unless the contamination is estimated",
     "no-contamination": "the contamination is at its bound of 0: the data shows no far outliers",
+    "calls": "the simulator was called {calls:,} times, and the errors include its noise",
     "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",
 }
 CATALOGUE = {

@@ -9,12 +9,19 @@ from typing import Annotated, Any
 import typer
 
 from mmd_scale import __version__
-from mmd_scale.cli import estimates, jobs, samples
+from mmd_scale.cli import comparison, estimates, jobs, samples
 from mmd_scale.cli.terminal import note
 from mmd_scale.errors import CellsFailed, MMDWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (estimates.fit, estimates.sample, samples.mmd, samples.test, samples.summarize):
+for command in (
+    estimates.fit,
+    estimates.sample,
+    samples.mmd,
+    samples.test,
+    samples.summarize,
+    comparison.compare,
+):
     app.command(no_args_is_help=True)(command)
 for job in (jobs.sweep, jobs.report, jobs.chains, jobs.refit):
     app.command(no_args_is_help=True)(job)

@@ -48,6 +48,13 @@ class Draws:
             notes.append(note("divergences", share=share))
         if (share := 1 - shares.get("converged", 1)) > _FEW:
             notes.append(note("bootstrap-not-converged", share=share))
+        found, thetas = (
+            self.posterior.found,
+            self.chains.draws.reshape(-1, self.chains.draws.shape[2]),
+        )
+        share = found.problem.model.unexplored(found.problem.contamination.own(thetas))
+        if share > 10 * _FEW and not found.local.undetermined.any():
+            notes.append(note("unexplored", share=share))
         return sorted(notes, key=lambda each: not each.severity)
 
     def values(self) -> dict[str, Array]:

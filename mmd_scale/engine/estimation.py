@@ -9,6 +9,7 @@ import numpy as np
 
 from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.search import as_function, refine, search
+from mmd_scale.engine.simulation.exploring import explored
 from mmd_scale.engine.small_sample import Smallness, corrected
 from mmd_scale.inference import lattice
 from mmd_scale.inference.calibration import Calibration, calibrate
@@ -92,6 +93,8 @@ class Estimate:
                 if folded
                 else f"in {len(keys):,} clusters"
             )
+        if self.spread and variance.plain:
+            kinds.append("that depend on each other as the simulator's do")
         kinds += ["in serial order"] * bool(variance.stretches)
         rows = "weighted rows" if variance.weighted else "rows"
         return f"{rows} {' and '.join(kinds)}" if kinds else f"independent {rows}"
@@ -145,7 +148,7 @@ class Estimate:
 
 def estimate(problem: Problem) -> Estimate:
     """Search on few points, then Newton steps on all. The summary ends up good for alpha."""
-    problem, minima = search(problem)
+    problem, minima = search(explored(problem))
     found = _finish(problem, minima.thetas[0])
     if not problem.small:
         # A subsample cannot rank minima whose losses are this close.
@@ -175,13 +178,23 @@ def _finish(problem: Problem, theta: Array) -> Estimate:
         theta, local, converged = polish(objective, theta, ~integer, known=guide)
     else:
         theta, local, converged = polish(objective, theta, ~integer, guide)
-    spread = None
+    spread = _of_the_model(problem, objective, local)
     if not problem.variance.plain:
         whole = problem.every_row()
         spread = problem.variance.measured(scorer(whole, theta), whole.rows, local.inverse)
     local, smallness = corrected(problem, local, spread)
     none = Minima(np.empty((0, len(theta))), np.empty(0), np.empty(0, bool))
     return Estimate(problem, theta, local, converged, error, none, smallness, spread)
+
+
+def _of_the_model(problem: Problem, objective: Objective, local: Local) -> Spread | None:
+    """Where the model itself says how its rows depend on each other."""
+    theta, (a, b), share = local.at.theta, local.at.terms, problem.contamination
+    mass, kept = 1 - float(share.share(theta)), float(np.clip(b / max(a, 1e-300), 0.05, 1))
+    if (found := objective.criterion.own_spread(share.own(theta), mass, kept)) is None:
+        return None
+    own, plain = (each[: len(theta), : len(theta)] for each in found)
+    return Spread(own, plain, local.n, np.inf, [])
 
 
 def _pilot(problem: Problem) -> Objective | None:

@@ -37,7 +37,7 @@ class Gibbs(NamedTuple):
         calibration, notes = _calibration(found)
         # On clean rows the contamination is on its bound, and a posterior that is cut there
         # misplaces the other parameters. So it may pass the bound, and is clipped when drawn.
-        laws = laws or {}
+        laws = {**problem.model.prior, **(laws or {})}
         exact = problem.alpha or CONTAMINATION in laws
         space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
         prior = Prior(space, laws, found.theta, list(found.labels))

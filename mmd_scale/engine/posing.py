@@ -77,7 +77,7 @@ def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
 
     def grid_for(rows: Rows, gamma: Array) -> Grid:
         n = 10**10 if rows.lengths is None else rows.count
-        return Grid.within(_aim(n, rows.d, alpha), kernel, gamma)
+        return Grid.within(aimed_bound(n, rows.d, alpha), kernel, gamma)
 
     # With one column the tolerance does not depend on n, which may not be known yet.
     early: Grid | EarlySummary | None = None
@@ -107,7 +107,7 @@ def _pose_summarised(kept: Summarised, settings: Settings, alpha: float | None) 
     check_model(model := resolve(settings.model, settings.fixed, kept.d))
     ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
     model = bound(model, ruled, settings, known_bandwidth(model, settings))
-    aim = _aim(kept.n, kept.d, alpha) / 8
+    aim = aimed_bound(kept.n, kept.d, alpha) / 8
     cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
     notes = [note("dependent-summary", factor=kept.order_effect**0.5)]
     notes *= settings.serial is None and kept.order_effect > CLEAR_EFFECT
@@ -118,7 +118,7 @@ def _pose_summarised(kept: Summarised, settings: Settings, alpha: float | None) 
     return problem.on(Outcome(cells, None))
 
 
-def _aim(n: int, d: int, alpha: float | None) -> float:
+def aimed_bound(n: int, d: int, alpha: float | None) -> float:
     """The bound that a summary is made for."""
     allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
     return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed

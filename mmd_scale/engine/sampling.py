@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmd_scale.engine.estimation import Estimate, estimate
@@ -83,4 +83,5 @@ class Sampling:
         problem = pose(data, settings, None if self.alpha is None else float(self.alpha))
         self.check(problem.space, problem.model.labels(problem.data.columns))
         self.check_with(settings)
+        problem = replace(problem, model=problem.model.informed(self.prior))
         return self.prepare(estimate(problem), settings.seed)

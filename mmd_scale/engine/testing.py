@@ -67,9 +67,9 @@ class TwoSamples:
         """One pass at a given bandwidth over counted rows, and otherwise two."""
         if isinstance(x, Summarised) and isinstance(y, Summarised):
             raise ValueError("a test needs the rows of at least one sample: x and y are summaries")
-        if isinstance(x, Summarised):
-            return _swapped(self.run(y, x, nan_policy))
-        sides, kept = sides_of(x, y, nan_policy), y if isinstance(y, Summarised) else None
+        order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
+        sides = sides_of(x, y, nan_policy)[::order]
+        kept = next((data for data in (x, y) if isinstance(data, Summarised)), None)
         gamma = None if self.bandwidth is None else bandwidths.given(self.bandwidth, sides[0].d)
         if gamma is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
             sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
@@ -92,10 +92,10 @@ class TwoSamples:
         else:
             movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
             found = permutation.permuted(sums, weights, movable, self.permutations, rng)
-        signed = Block(folds.points, folds.weights @ weights)
+        notes, sides = self._notes(sides, dealers, sums[found.rung]), sides[::order]
+        signed = Block(folds.points, order * folds.weights @ weights)
         samples = sides[0].subsample, sides[1].subsample
-        witness = Witness(signed, self.kernel, gamma * factors[found.rung], samples)
-        notes = self._notes(sides, dealers, sums[found.rung])
+        witness = Witness.of(signed, self.kernel, gamma * factors[found.rung], samples)
         return Finding(found.statistic, found.pvalue, witness, self.permutations, sides, notes)
 
     def _ladder(self, sides: list[Rows]) -> tuple[Array, Array]:
@@ -170,10 +170,3 @@ def _folded(
     if cells:
         raise ValueError("the rows are too spread out to be tested against a summary")
     return _folded(sides, [replace(dealer, grid=None) for dealer in dealers], None)
-
-
-def _swapped(found: Finding) -> Finding:
-    own = found.witness
-    signed = Block(own.signed.x, -own.signed.weights)
-    witness = replace(own, signed=signed, samples=(own.samples[1], own.samples[0]))
-    return found._replace(witness=witness, rows=found.rows[::-1])

@@ -17,6 +17,7 @@ from mmd_scale.engine.checks.convergence import UNEXPLAINED
 from mmd_scale.engine.posing import declared, pose
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import REFUSALS
 from mmd_scale.groups.base import Arguments, Groups, Piece, without_rows
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, doubts, note
@@ -34,8 +35,6 @@ _CAUSES = {
     "constant": ("is constant",),
     "tiny": ("only one row", "too few rows"),
 }
-#: What the data of one group can cause. Any other exception is a fault of the call.
-REFUSALS = (ValueError, ArithmeticError, np.linalg.LinAlgError)
 
 
 class Table(NamedTuple):

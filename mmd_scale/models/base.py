@@ -109,6 +109,8 @@ class Model(ABC):
     coefficients = 0
     #: Whether the law takes milliseconds to lay out for one theta.
     dear = False
+    #: Frozen laws by name that come with the model, for the parameters that the user gives none.
+    prior: Mapping[str, Any] = {}
     #: A closed form needs no refining and has no error.
     numerics = Numerics(0)
 
@@ -203,6 +205,10 @@ class Model(ABC):
         """Each row's standardised mean and deviation, for counts whose mean fixes their spread."""
         return None
 
+    def without_background(self, theta: Array) -> Array:
+        """With any part of the law that only describes scattered outliers moved far away."""
+        return theta
+
     def least_share(self, theta: Array) -> float:
         """The least share of the rows that any one parameter rests on."""
         return 1.0
@@ -235,6 +241,14 @@ class Model(ABC):
     def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
         """This model, ready to be scored near some rows. ``descend`` follows a noisy gradient."""
         return self
+
+    def informed(self, prior: Mapping[str, Any] | None) -> Self:
+        """This model, knowing the user's prior before it is fitted."""
+        return self
+
+    def unexplored(self, thetas: Array) -> float:
+        """The share of some thetas at which its approximation has not been tried."""
+        return 0.0
 
     def subsets(self, rows: Array) -> list[Array]:
         """All of some standardised rows, and those around each peak of their density."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmd_scale.models.base import Model
+from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.custom import ScoreModel, Simulator
 from mmd_scale.models.gaussian import MultivariateNormal, Normal, NormalMixture
 from mmd_scale.models.simple import Dirac, GAndK
@@ -27,7 +28,7 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
     if isinstance(model, str) and model in BUILT_IN:
         return BUILT_IN[model](fixed, d)
     if isinstance(model, Simulator):
-        return Simulated(model, fixed, d)
+        return (BlackBox if model.noise == "rng" else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):
         return Scored(model, fixed, d)
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.errors import one_of, whole_number
+from mmd_scale.models import priors
 from mmd_scale.types import Array
 
 
@@ -18,8 +19,12 @@ class UserModel:
     """Names, bounds and a start. After construction they are tuples in the order of the names."""
 
     names: Sequence[str]
-    start: Mapping[str, float] | Sequence[float]
+    start: Mapping[str, float] | Sequence[float] = field(default_factory=dict)
     bounds: Mapping[str, Any] | Sequence[Any] = field(default_factory=dict)
+
+    @property
+    def needs_start(self) -> bool:
+        return True
 
     def __post_init__(self) -> None:
         names = tuple(self.names)
@@ -34,10 +39,13 @@ class UserModel:
         ):
             low, high = (None, None) if ends is None else ends
             low, high = (-math.inf if low is None else low), (math.inf if high is None else high)
-            if value is None or not low < value < high:
+            if not low < high:
+                raise ValueError(f"bounds for {name!r} must be (low, high), not {ends}")
+            if self.needs_start if value is None else not low < value < high:
                 raise ValueError(f"start for {name!r} must lie inside ({low}, {high}), not {value}")
             bounds.append((float(low), float(high)))
-        for key, values in (("names", names), ("start", map(float, start)), ("bounds", bounds)):
+        start = [None if value is None else float(value) for value in start]
+        for key, values in (("names", names), ("start", start), ("bounds", bounds)):
             object.__setattr__(self, key, tuple(values))
 
 
@@ -53,17 +61,23 @@ def _in_order(argument: str, values: Any, names: tuple[str, ...]) -> list[Any]:
 
 @dataclass(frozen=True)
 class Simulator(UserModel):
-    """A model given by a function that turns noise into rows.
+    """A model given by a function that makes rows.
 
     Parameters
     ----------
     simulate
         ``simulate(theta, noise)``, where theta is an array in the order of ``names`` and noise
         has shape (m, noise_dim). It returns m rows and uses no other randomness.
+        With ``noise="rng"`` it is ``simulate(theta, rng, n)``, and returns n rows that it draws
+        with the NumPy generator in any way. They may depend on each other.
     names, start, bounds
         Lists in one order, or dicts by name. A bound is (low, high), and None is open.
+        With ``noise="rng"``, bounds or a prior may stand in for the start.
     noise, noise_dim
-        "normal" or "uniform", and how many such numbers one row takes.
+        "normal" or "uniform", and how many such numbers one row takes; or "rng".
+    prior, budget
+        For ``noise="rng"``: frozen ``scipy.stats`` laws by name, which say where to search and are
+        the default prior of ``sample``; and the most calls that a fit may make, 4,000 by default.
     pullback
         ``pullback(theta, noise, cotangent)``: the gradient in theta of
         ``(cotangent * simulate(theta, noise)).sum()``. Without it, finite differences serve.
@@ -77,17 +91,30 @@ class Simulator(UserModel):
     2.0
     """
 
-    simulate: Callable[[Array, Array], Any]
+    simulate: Callable[..., Any]
     noise: str = field(default="normal", kw_only=True)
     noise_dim: int = field(default=1, kw_only=True)
     pullback: Callable[[Array, Array, Array], Any] | None = field(default=None, kw_only=True)
+    prior: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    budget: int | None = field(default=None, kw_only=True)
+
+    @property
+    def needs_start(self) -> bool:
+        return self.noise != "rng"
 
     def __post_init__(self) -> None:
+        one_of("noise", self.noise, ("normal", "uniform", "rng"))
         super().__post_init__()
         if not callable(self.simulate):
-            raise TypeError("simulate must be a function of (theta, noise)")
-        one_of("noise", self.noise, ("normal", "uniform"))
+            raise TypeError("simulate must be a function of (theta, noise), or of (theta, rng, n)")
         whole_number("noise_dim", self.noise_dim, 1)
+        if self.noise != "rng" and (self.prior is not None or self.budget is not None):
+            raise ValueError("prior and budget are for noise='rng'")
+        if self.noise == "rng" and (self.noise_dim > 1 or self.pullback):
+            raise ValueError("noise='rng' takes neither noise_dim nor pullback")
+        priors.check(self.prior, list(self.names))
+        if self.budget is not None:
+            whole_number("budget", self.budget, 100 * len(self.names))
 
 
 @dataclass(frozen=True)

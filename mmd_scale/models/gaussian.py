@@ -18,6 +18,7 @@ from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 4
+_FAINT = 0.06  # of the usual density, under which a wide component is a background
 # A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
 GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
 
@@ -124,7 +125,9 @@ class NormalMixture(Normal):
         fixed = dict(fixed)
         listed = [len(fixed[n]) for n in ("weights", "loc", "scale") if np.ndim(fixed.get(n, 0))]
         k = fixed.pop("k", listed[0] if listed else 2)
-        self.k = whole_number("fixed['k']", int(k) if k in range(1000) else k, 2)
+        self.k = whole_number("fixed['k']", int(k) if k in range(1000) else k, 1)
+        if self.k == 1:
+            fixed.setdefault("weights", [1.0])
         super().__init__(fixed, d)
         self.given["k"] = self.k
 
@@ -180,6 +183,17 @@ class NormalMixture(Normal):
             [brentq(excess, a, b, (level,), 1e-12 * scale.min()) for a, b, level in spans]
         )
 
+    def without_background(self, theta: Array) -> Array:
+        values = self.space.decode(theta[None])
+        (weights,), (scale,) = values["weights"], values["scale"]
+        heights = weights * (1 + 2 * scale**2) ** (-self.d / 2)
+        faint = (heights < _FAINT * (weights @ heights)) & (scale > 2 * scale[heights.argmax()])
+        if not faint.any() or "loc" in self.fixed:
+            return theta
+        values["loc"] = values["loc"].copy()
+        values["loc"][0, faint] += 1e3 * scale.max()
+        return self.space.encode(values)[0]
+
     def least_share(self, theta: Array) -> float:
         return float(self.space.values_at(theta)["weights"].min())
 
@@ -189,7 +203,7 @@ class NormalMixture(Normal):
         loc, scale, weights = values["loc"].reshape(self.k, -1), values["scale"], values["weights"]
         out = rows[(_squared_distances(rows, loc) > (self.d**0.5 + 3) ** 2 * scale**2).all(axis=1)]
         # Only so many rows say enough of a component's place and width.
-        if len(out) < _LEAST_ROWS:
+        if len(out) < _LEAST_ROWS or self.k == 1:
             return np.empty((0, len(theta)))
         thetas = []
         for spare in range(self.k):

@@ -6,12 +6,14 @@ import functools
 
 from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.models.base import Model, PointModel
+from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.objectives.full_covariance import FullCovarianceCriterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
+from mmd_scale.objectives.plane import PlaneCriterion
 from mmd_scale.objectives.points import PointCriterion
 
 
@@ -27,5 +29,6 @@ def _(model: MultivariateNormal) -> Criterion:
 
 
 criterion_for.register(GaussianModel, GaussianCriterion)
+criterion_for.register(BlackBox, PlaneCriterion)
 criterion_for.register(PointModel, PointCriterion)
 criterion_for.register(QuantileModel, BlurredCriterion)

@@ -63,6 +63,14 @@ class Criterion(ABC):
         """
         return None
 
+    def own_spread(self, theta: Array, mass: float, kept: float) -> tuple[Array, Array] | None:
+        """For a model whose rows depend on each other: J, and what it would be if they did not.
+
+        A share ``kept`` of the rows is the model's, and the rest are far away. The last
+        coordinate is the contamination's.
+        """
+        return None
+
     def against(self, thetas: Array, other: Any) -> Array:
         """E k(Y, Z) for each theta, where Z is from a model of this kind with all values fixed."""
         raise NotImplementedError

@@ -9,9 +9,10 @@ import numpy as np
 from scipy.special import gammaincinv
 
 from mmd_scale.data.rows import COUNT, Block
+from mmd_scale.data.stirring import stirred
 from mmd_scale.objectives.criterion import Criterion, cuts
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.objectives.variance import Variance, stirred
+from mmd_scale.objectives.variance import Variance
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Function
 

@@ -15,22 +15,13 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from mmd_scale.data.rows import CLUSTER, WEIGHT, Block, Rows
+from mmd_scale.data.stirring import stirred
 from mmd_scale.objectives.criterion import cuts
 from mmd_scale.types import Array
 
 # Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
 MOST_CLUSTERS, _MOST_NUMBERS, _FOLDS = 2**17, 2**23, 4096
 _MOST_STRETCHES = 256
-_STIR = np.uint64(0x9E3779B97F4A7C15)
-
-
-def stirred(keys: Array) -> Array:
-    """Floats or whole numbers as well-mixed bits: the finaliser of SplitMix64."""
-    z = np.ascontiguousarray(keys + 0 if keys.dtype == np.uint64 else keys + 0.0).view(np.uint64)
-    z = z + _STIR
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
 
 
 class Groups(NamedTuple):

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from mmd_scale.data.rows import Block
+from mmd_scale.data.rows import Block, Cleaner
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
 
 @dataclass(frozen=True)
 class Witness:
-    """The sum of the kernel over ``signed`` points. ``samples`` are rows of each law."""
+    """The ``function`` takes points in the user's units. ``samples`` are rows of each law."""
 
-    signed: Block
+    function: Callable[[Array], Array]
     kernel: Kernel
     bandwidth: Array
     samples: tuple[Array, Array]
 
+    @classmethod
+    def of(
+        cls, signed: Block, kernel: Kernel, bandwidth: Array, samples: tuple[Array, Array]
+    ) -> Witness:
+        """The sum of the kernel over points with signed weights."""
+        cleaner = Cleaner(centre=np.median(samples[0], axis=0), scale=bandwidth)
+        return cls(functools.partial(_field, kernel, cleaner, signed), kernel, bandwidth, samples)
+
     def __call__(self, points: Array) -> Array:
-        centre = np.median(self.samples[0], axis=0)
-        with np.errstate(over="ignore"):
-            queries, sources = (
-                np.clip((x - centre) / self.bandwidth, -1e140, 1e140)
-                for x in (points, self.signed.x)
-            )
-        return self.kernel.field(queries, sources, self.signed.weight)[:, 0]
+        return self.function(points)
+
+
+def _field(kernel: Kernel, cleaner: Cleaner, signed: Block, points: Array) -> Array:
+    return kernel.field(cleaner.standardise(points), cleaner.standardise(signed.x), signed.weight)[
+        :, 0
+    ]

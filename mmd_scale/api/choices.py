@@ -1,0 +1,85 @@
+"""Whether a model fits, and which of several fits best."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from mmd_scale.engine import goodness
+from mmd_scale.engine.estimation import estimate
+from mmd_scale.engine.posing import pose
+from mmd_scale.engine.settings import Settings, of_options
+from mmd_scale.errors import whole_number
+from mmd_scale.notes import doubts, warn_of
+from mmd_scale.results import league
+from mmd_scale.results.fit import as_fit
+from mmd_scale.results.verdict import Verdict
+from mmd_scale.runtime.execution import one_blas_thread
+
+_MOST_REPLICATES = 100_000
+#: The warnings of a fit that the test itself answers, or that are only about intervals.
+_ANSWERED = ("misfit", "simulator-misfit", "bandwidth-dependent", "few-events", "not-quadratic")
+
+
+def goodness_of_fit(
+    data: Any, model: Any = "normal", *, replicates: int = 499, **options: Any
+) -> Verdict:
+    """Test whether the rows come from some law of the model, by a bootstrap that refits.
+
+    With ``estimate_contamination``, rows far from the fitted law do not count against it.
+
+    Parameters
+    ----------
+    replicates
+        Bootstrap samples. The p-value is at least 1 / (1 + replicates).
+    **options
+        Those of ``fit``, but for a regression's.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.random.default_rng(0).gamma(2.0, size=1000)
+    >>> goodness_of_fit(x, "normal").pvalue, goodness_of_fit(x, "gamma").pvalue > 0.05
+    (0.002, True)
+    """
+    (settings,) = of_options("goodness_of_fit", options | {"model": model}, Settings)
+    if settings.regression:
+        raise ValueError("goodness_of_fit is for models without covariates or a formula")
+    if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
+        raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
+    with one_blas_thread():
+        found = estimate(pose(data, settings))
+        finding, fit = goodness.tested(found, replicates, settings.seed), as_fit(found)
+    notes = [each for each in doubts(fit._notes) if each.code not in _ANSWERED]
+    warn_of(notes)
+    return Verdict.of(finding._replace(notes=notes), fit)
+
+
+def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
+    """Models ranked by their loss on held-out rows, at one bandwidth, best first.
+
+    ``difference`` is a model's loss less the best one's. Under twice ``difference_stderr``, the
+    data does not tell the two apart. A model that fails comes last, with the reason in ``note``.
+
+    Parameters
+    ----------
+    models
+        A list, or a dict by label. An entry is a model, or a pair such as
+        ``("normal_mixture", {"fixed": {"k": 3}})``.
+    **options
+        Those of ``fit``, but for a regression's. ``estimate_contamination`` is True by default,
+        since outliers would otherwise favour whichever model has the longest tail.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> x = np.r_[np.random.default_rng(0).lognormal(size=5000), [-9999] * 500]
+    >>> compare(x, ["gamma", "lognorm"]).index[0]
+    'lognorm'
+    """
+    if "model" in options:
+        raise TypeError("compare() takes models, and no model")
+    (settings,) = of_options("compare", {"estimate_contamination": True} | options, Settings)
+    with one_blas_thread():
+        return league.ranked(data, settings, league.entries(models, settings))[0]

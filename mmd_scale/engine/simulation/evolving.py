@@ -1,0 +1,93 @@
+"""A search of the whole box by differential evolution, which needs no slope and bears noise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from mmd_scale.engine.simulation.calls import Calls
+from mmd_scale.kernels.landmarks import Landmarks
+from mmd_scale.models.black_box import BlackBox
+from mmd_scale.types import Array
+
+_SHARE = 0.36  # of the budget
+_ROWS = 1024  # of a call, which rank it well enough
+_GUIDANCE = 0.02  # the weight of the gap between quartiles, beside a distance that is at most 2
+_LEVELS = (0.25, 0.5, 0.75)
+
+
+@dataclass(frozen=True)
+class Distance:
+    """From the data to some rows. Where the kernel sees nothing, their quartiles show the way."""
+
+    landmarks: Landmarks
+    seen: Array
+    quartiles: Array
+    contaminated: bool
+
+    def __call__(self, rows: Array) -> float:
+        rows = rows[:: -(-len(rows) // _ROWS)]
+        own = self.landmarks.mean(rows)
+        mass = np.clip(own @ self.seen / (own @ own + 1e-300), 0.5, 1) if self.contaminated else 1
+        near = np.linalg.norm(mass * own - self.seen) / np.linalg.norm(self.seen)
+        far = np.arcsinh(np.quantile(rows, _LEVELS, axis=0) - self.quartiles)
+        return float(near + _GUIDANCE * near**2 * np.abs(far).mean())
+
+
+def _scattered(model: BlackBox, count: int, rng: np.random.Generator) -> Array:
+    """Thetas from the priors, the boxes and around the starts, in a Latin hypercube."""
+    columns, starts = [], dict(zip(model.definition.names, model.definition.start, strict=True))
+    for p, _ in model.space.free:
+        u = (rng.permutation(count) + 0.5) / count
+        start, z = starts[p.name], ndtri(u)
+        start = start if start is not None and p.lower < start < p.upper else None
+        if start is None and p.linear and p.name not in model.prior:
+            raise ValueError(f"the Simulator needs bounds, a prior or a start for {p.name!r}")
+        centre = 0.0 if start is None else p.encode(np.array([start])).item()
+        # Steps of every size, since the scale is not known.
+        own = centre + (np.sinh(2 * z) * (abs(centre) or 1.0) if p.linear else 2.5 * z)
+        if law := model.prior.get(p.name):
+            low, high = law.cdf([p.lower, p.upper])
+            own = p.encode(law.ppf(low + u * (high - low)))[:, 0]
+        elif p.upper - p.lower < np.inf:  # half of them evenly, and half towards the ends
+            own[::2] = p.encode(p.lower + u * (p.upper - p.lower))[::2, 0]
+        if start is not None:
+            near = 0.3 * z[: count // 8] * (abs(centre) or 1.0 if p.linear else 1.0)
+            own[: count // 8], own[0] = centre + near, centre
+        columns.append(own)
+    return np.column_stack(columns)
+
+
+def population(
+    calls: Calls, sample: Array, contaminated: bool, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """The best thetas that were tried, best first; and how widely each coordinate was searched."""
+    model, allowed = calls.model, int(_SHARE * calls.budget)
+    jittered = np.resize(sample, (max(len(sample), 512), model.d))
+    jittered = jittered + rng.normal(0, 0.3 / model.d**0.5, jittered.shape)
+    marks = Landmarks.among(model.frame.kernel, jittered, rng)
+    distance = Distance(marks, marks.mean(sample), np.quantile(sample, _LEVELS, 0), contaminated)
+
+    def scored(thetas: Array) -> Array:
+        return np.array([np.inf if each is None else each for each in calls(thetas, distance)])
+
+    thetas = _scattered(model, allowed // 4, rng)
+    values, widths = scored(thetas), np.subtract(*np.quantile(thetas, [0.85, 0.15], axis=0)) / 2
+    if not np.isfinite(values).any():
+        raise ValueError(
+            f"simulate(theta, rng, n) failed in each of {len(thetas)} calls: {calls.failures[0]}"
+        )
+    size = min(12 + 8 * model.space.size, allowed // 6)
+    while True:
+        kept = np.argsort(values, kind="stable")[: min(size, np.isfinite(values).sum())]
+        thetas, values = thetas[kept], values[kept]
+        if calls.made + size > allowed:
+            return thetas, widths
+        a, b, c = rng.integers(len(thetas), size=(3, size))
+        parents = np.minimum(a, rng.integers(len(thetas), size=size))  # the better of two
+        moves = (thetas[b] - thetas[c]) * rng.uniform(0.2, 1, (size, 1))
+        spread = thetas.std(axis=0) if len(thetas) > 3 else widths
+        children = thetas[parents] + moves + 0.03 * spread * rng.standard_normal(moves.shape)
+        thetas, values = np.vstack([thetas, children]), np.r_[values, scored(children)]

@@ -1,0 +1,141 @@
+"""A simulator with randomness of its own, and the plane that stands for it near an estimate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.kernels.landmarks import Landmarks
+from mmd_scale.models.base import Frame, Model, Numerics
+from mmd_scale.models.custom import Simulator
+from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.types import Array
+
+#: The most rows that a fit asks of one call.
+LONGEST = 8192
+_REPLICATES, _RETRIES = 48, 20
+
+
+class Failure(NamedTuple):
+    """A call that raised, or gave NaN."""
+
+    text: str
+
+
+class Plane(NamedTuple):
+    """The mean features near theta = 0, as ``mean + slopes @ theta``.
+
+    ``excess`` is what the slopes' noise adds to their square. ``calls`` are the mean features of
+    single calls at 0, and ``moments`` the mean products of single rows'. ``reach`` maps theta to
+    units of the region that was simulated.
+    """
+
+    mean: Array
+    slopes: Array
+    excess: Array
+    calls: Array
+    moments: Array
+    reach: Array
+
+
+class BlackBox(Model):
+    name = "simulator"
+    bandwidth_by_column = True
+    numerics = Numerics(0, random=True)
+    landmarks: Landmarks
+    plane: Plane
+    #: Whether the rows of one call proved to depend on each other.
+    dependent = False
+
+    def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
+        self.definition: Any = definition
+        self.units = dict.fromkeys(definition.names, (0.0, 1.0))
+        self.prior = {k: v for k, v in (definition.prior or {}).items() if fixed.get(k) is None}
+        super().__init__(fixed, d)
+
+    def parameters(self, frame: Frame) -> list[Parameter]:
+        parameters = []
+        for name, ends in zip(self.definition.names, self.definition.bounds, strict=True):
+            low, high = self.prior[name].support() if name in self.prior else ends
+            low, high = max(ends[0], float(low)), min(ends[1], float(high))
+            if not low < high:
+                raise ValueError(f"prior[{name!r}] has no mass within the bounds {ends}")
+            p, (origin, spread) = Parameter(name, (), low, high), self.units[name]
+            width = 10.0 if p.linear else 2.5
+            parameters.append(replace(p, origin=origin, spread=spread, width=width))
+        return parameters
+
+    def informed(self, prior: Mapping[str, Any] | None) -> Self:
+        return self.changed(prior={**self.prior, **(prior or {})}).bound(self.frame)
+
+    def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        """For each column apart, since their units may differ."""
+        each = [bandwidths.by_rule(rule, x[:, None])[0] if np.ptp(x) else 1.0 for x in sample.T]
+        return math.sqrt(self.d) * np.array(each)
+
+    @property
+    def length(self) -> int:
+        """As many rows as the data has, since the law of dependent rows may change with that."""
+        return min(self.frame.n, LONGEST)
+
+    def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
+        """Rows in the user's units."""
+        vector = np.array([values[name] for name in self.definition.names], float)
+        at = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
+        try:
+            with np.errstate(all="ignore"):
+                out = self.definition.simulate(vector, rng, size)
+        except Exception as error:  # whatever the user's code raises
+            return Failure(f"at {at} it raised {type(error).__name__}: {error}")
+        rows = np.asarray(out, float)
+        if np.isnan(rows).any():
+            return Failure(f"at {at} it returned {'None' if out is None else 'NaN'}")
+        if rows.shape != (size, self.d) and (self.d > 1 or rows.shape != (size,)):
+            raise ValueError(
+                f"simulate returned shape {rows.shape}; the data calls for ({size}, {self.d})"
+            )
+        return rows.reshape(size, self.d)
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        length = self.length if self.frame.n > 1 else size
+        parts: list[Array] = []
+        failed = 0
+        while len(parts) * length < size:
+            if not isinstance(rows := self.called(values, length, rng), Failure):
+                parts.append(rows)
+            elif (failed := failed + 1) > _RETRIES * (1 + len(parts)):
+                raise ValueError(f"simulate keeps failing: {rows.text}")
+        return np.concatenate(parts)[:size]
+
+    def subsets(self, rows: Array) -> list[Array]:
+        return [rows]
+
+    def candidates(self, rows: Array) -> Array:
+        return np.zeros((1, self.space.size))
+
+    def replicates(self) -> list[Self]:
+        """With as much noise again in the mean as it has."""
+        plane = self.plane
+        noise = (plane.calls[:_REPLICATES] - plane.mean) / math.sqrt(len(plane.calls))
+        return [self.changed(plane=plane._replace(mean=plane.mean + each)) for each in noise]
+
+    def unexplored(self, thetas: Array) -> float:
+        return float(np.mean(np.abs(thetas @ self.plane.reach.T).max(axis=1) > 3))
+
+    def state(self) -> dict[str, Any]:
+        marks, plane = self.landmarks, self.plane
+        return {
+            "units": self.units,
+            "landmarks": [marks.points, marks.whitening],
+            "plane": plane[:3],
+        }
+
+    def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
+        marks = Landmarks(self.frame.kernel, *map(np.array, state["landmarks"]))
+        plane = Plane._make([*map(np.array, state["plane"]), *np.empty((3, 0))])
+        return self.changed(units=state["units"], landmarks=marks, plane=plane).bound(self.frame)
