@@ -46,7 +46,8 @@ wheel-check: install
 	bash .ci/check-wheel $(abspath $(BIN))
 
 # One of them: make bench ONLY=pairs
-ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals trust
+ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
+	groups two_samples simulators goodness trust
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 

@@ -24,7 +24,7 @@ SAMPLED = 10  # one case in so many is sampled too
 
 
 def by_fit(case: Case) -> dict[str, Any]:
-    found = ms.fit(case.x, case.model, **case.options)
+    found = ms.fit(*case.arguments, **case.options)
     names = [
         name for name in case.truth if np.any(found.stderr[name]) or name not in ("loc", "scale")
     ]
@@ -77,7 +77,7 @@ def predictions(case: Case, found: ms.Fit) -> dict[str, float]:
 
 
 def by_sample(case: Case) -> dict[str, Any]:
-    posterior = ms.sample(case.x, case.model, chains=2, draws=300, **case.options).posterior
+    posterior = ms.sample(*case.arguments, chains=2, draws=300, **case.options).posterior
     names = [name for name in case.truth if name in posterior]
     draws = np.hstack([posterior[k].values.reshape(600, -1) for k in names]).astype(float)
     truth = np.concatenate([np.ravel(case.truth[k]) for k in names])

@@ -4,10 +4,13 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
+import black_boxes
 import numpy as np
 from scipy import signal, special, stats
 from scipy.stats import sampling
 from scipy.stats._distr_params import distcont, distdiscrete
+
+import mmd_scale as ms
 
 REFUSED = ("vonmises", "wrapcauchy", "poisson_binom")
 EXAMPLES = {name: shapes for name, shapes in distcont + distdiscrete if name not in REFUSED}
@@ -28,13 +31,15 @@ COUNTS = {"poisson": [(0.01, 1e5)], "geom": [(0.003, 0.9)], "nbinom": [(0.2, 5),
 GROUPS = {
     "common": 0.2,
     "counts": 0.08,
-    "any SciPy family": 0.25,
+    "any SciPy family": 0.19,
     "regression": 0.2,
     "mixture": 0.06,
     "clusters": 0.08,
     "serial": 0.05,
     "weights": 0.04,
     "sensitivity": 0.04,
+    "summary": 0.03,
+    "simulator": 0.03,
 }
 RESPONSES = ("normal", "normal", "bernoulli", "poisson", "gamma", "expon", "beta")
 RESPONSES += ("nbinom", "binom", "t", "lognorm")
@@ -53,6 +58,15 @@ class Case:
     outliers: str = "none"
     epsilon: float = 0.0
     rounded: bool = False
+    simulator: Any = None
+
+    @property
+    def arguments(self) -> tuple[Any, Any]:
+        """The data and the model. A summary is the sum of seven, of unequal parts."""
+        if self.group != "summary":
+            return self.x, self.simulator or self.model
+        ends = np.unique(np.ceil(len(self.x) * 0.5 ** np.arange(1, 7)).astype(int))
+        return sum(map(ms.summarize, np.split(self.x, ends))), self.model
 
     @property
     def judged(self) -> bool:
@@ -70,7 +84,9 @@ def drawn(seed: int) -> Case:
     rng = np.random.default_rng([seed, 0x7A57])
     group, n = str(rng.choice(list(GROUPS), p=list(GROUPS.values()))), round(between(rng, 10, 1e5))
     with warnings.catch_warnings(action="ignore"):
-        if group == "regression":
+        if group == "simulator":
+            case = _black_box(rng, int(np.clip(n, 100, 3000)))
+        elif group == "regression":
             case = _regression(rng, n)
         elif group == "mixture":
             case = _mixture(rng, n)
@@ -225,6 +241,24 @@ def _dependent(rng: np.random.Generator, group: str) -> Case:
     truth = {"a": between(rng, 0.7, 20)} if name == "gamma" else {"loc": rng.normal()}
     truth["scale"] = between(rng, 0.01, 100)
     return Case(group, name, getattr(stats, name).ppf(special.ndtr(z), **truth), truth, options)
+
+
+def _black_box(rng: np.random.Generator, n: int) -> Case:
+    """A queue, an epidemic or a population; or a common family that hides in a wide box."""
+    name = str(rng.choice([*black_boxes.BOXES, "norm", "gamma", "lognorm", "weibull_min"]))
+    if name in black_boxes.BOXES:
+        x, model, truth = black_boxes.case(name, int(rng.integers(2**31)))
+        return Case("simulator", name, x, truth, simulator=model)
+    truth = {"shape": between(rng, 0.5, 3) * (0.4 if name == "lognorm" else 1)}
+    truth["size"] = between(rng, 0.01, 100)
+    family = getattr(stats, name)
+
+    def simulate(theta: np.ndarray, rng: np.random.Generator, n: int) -> np.ndarray:
+        return theta[1] * family.rvs(theta[0], size=n, random_state=rng)
+
+    bounds = [(v / between(rng, 3, 100), v * between(rng, 3, 100)) for v in truth.values()]
+    model = ms.Simulator(simulate, noise="rng", names=list(truth), bounds=bounds)
+    return Case("simulator", name, simulate(list(truth.values()), rng, n), truth, simulator=model)
 
 
 def _tainted(rng: np.random.Generator, n: int) -> Case:

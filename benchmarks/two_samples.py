@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 from scipy import signal
-from timing import best, timed
+from timing import best, heading, row, timed
 
 import mmd_scale as ms
 from mmd_scale.data.files.source import opened
@@ -43,18 +44,17 @@ LEVELS = [  # the law, the sizes, the options and the number of tests
 
 
 def level():
-    rows, rng = [], np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    heading("law", "n", "m", "options", "tests", "rejected %", "warned %")
     for name, draw, n, m, options, count in LEVELS:
         hold = ms.summarize if "summary" in name else np.asarray
         with execution.serial():
-            p = [
-                ms.mmd_test(
-                    draw(rng, n), hold(draw(rng, m)), seed=k, **{"serial": False} | options
-                ).pvalue
+            tests = [
+                ms.mmd_test(draw(rng, n), hold(draw(rng, m)), seed=k, **{"serial": False} | options)
                 for k in range(count)
             ]
-        rows.append((name, n, m, options, count, 100 * np.mean(np.array(p) <= 0.05)))
-    print(pd.DataFrame(rows, columns=["law", "n", "m", "options", "tests", "rejected %"]))
+        shares = np.mean([(each.pvalue <= 0.05, bool(each.notes)) for each in tests], axis=0)
+        row(name, n, m, options, count, *100 * shares)
 
 
 def by_numpy(x, y, bandwidth, rng):
@@ -131,5 +131,6 @@ def refit():
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", ms.MMDWarning)
     for part in sys.argv[1:] or ("level", "power", "speed", "refit"):
         globals()[part]()

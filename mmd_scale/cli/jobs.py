@@ -136,7 +136,7 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
         flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
     tree = open_draws(out).isel(time=-1)
     facts = {
-        name: value.values.item()
+        str(name): value.values.item()
         for name, value in tree["sample_stats"].data_vars.items()
         if not value.ndim
     }

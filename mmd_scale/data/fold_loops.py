@@ -47,5 +47,5 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
                 out[row] = min(int((np.int64(place) + 0.5) * inverse), count)
                 places[still], waiting[still] = place, row
                 still += np.uint64(place >= np.uint64(n))
-            left = np.int64(still)
+            left = np.int64(still)  # type: ignore[assignment]  # numba's int() would keep it unsigned
     return out

@@ -64,6 +64,6 @@ class Splitter:
         cleaner = replace(rows.cleaner, riders=riders)
         return Rows(parts, rows.d, None, cleaner, columns=rows.columns)
 
-    def _picked(self, cleaner: Cleaner, which: Collection[int], part: Any, start: int) -> Block:
+    def _picked(self, cleaner: Cleaner, which: Collection[int], part: Any, start: Any) -> Block:
         parts = self.parts(cleaner(part, start))
         return Block.joined([parts[k] for k in which])

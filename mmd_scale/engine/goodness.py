@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,7 @@ def tested(found: Estimate, replicates: int, seed: int) -> Finding:
     return Finding(float(values[0]), pvalue, witness, replicates, [problem.data], [])
 
 
-def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[object]]) -> Array:
+def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[Any]]) -> Array:
     """Over a cluster, if there is one. Threads would only take turns."""
     if execution.client():
         return execution.map_reduce(label, work, batches, np.concatenate)

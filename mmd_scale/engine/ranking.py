@@ -80,7 +80,8 @@ class Contest:
         rows, layers = survey(rows, first)
         if rows.count < _LEAST_ROWS:
             raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
-        gamma, cells = _one_bandwidth(rows, settings, entries), None
+        gamma = _one_bandwidth(rows, settings, entries)
+        cells: Any = None
         if rule.wants(rows):
             grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, gamma)
             if layers and all(max(own.by_width) <= grid.widths[0] for own in layers):
@@ -89,7 +90,11 @@ class Contest:
                 cells = rows.reduce(splitter(grid).summarise, "summarise", splitter(grid).merge)
         served = rule.outcome(rows, cells and Summary.merge(cells)).summary
         return cls(
-            rows if served else rows.kept(), settings, gamma, splitter(None), served and cells
+            rows if served else rows.kept(),
+            settings,
+            gamma,
+            splitter(None),
+            cells if served else None,
         )
 
     @functools.cached_property
@@ -188,7 +193,9 @@ def _without_background(found: Estimate) -> Estimate:
 def _row_losses(found: Estimate, x: Array) -> Array:
     frame, objective = found.problem.model.frame, found.problem.objective()
     z = Cleaner(centre=frame.centre, scale=frame.bandwidth).standardise(x)
-    return np.concatenate([objective.by_row(found.theta, z[c]) for c in cuts(len(z), 128)] or [[]])
+    return np.concatenate(
+        [objective.by_row(found.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
+    )
 
 
 def _mean(found: Estimate, rows: Rows) -> float:
