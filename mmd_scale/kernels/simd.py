@@ -17,10 +17,14 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, event
 from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
+
+from mmd_scale.kernels.notice import CompileNotice
+
+event.register("numba:compile", CompileNotice())
 
 LANES = 8
 

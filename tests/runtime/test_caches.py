@@ -27,3 +27,13 @@ def test_a_full_disk_costs_only_a_compilation(tmp_path):
 def test_two_cpus_share_no_file(tmp_path):
     assert compiled(tmp_path, "free") == compiled(tmp_path, "free", NUMBA_CPU_NAME="generic") == 3
     assert len(list(tmp_path.rglob("*.nbi"))) == 2
+
+
+def test_a_compilation_is_announced_once_and_a_cached_loop_is_not(tmp_path):
+    def said():
+        command = [sys.executable, "-c", SCRIPT, "free"]
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+
+    assert said().count("compiling") == 1
+    assert said() == ""
