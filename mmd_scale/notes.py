@@ -51,6 +51,9 @@ _WARNINGS = {
     "leverage": "the outliers have unusual covariates too. In {model} regression, where the spread "
     "follows the mean, they then move the coefficients by more than an error. Leave out the rows "
     "whose outlier_scores are near 1, and fit again",
+    "remote-rows": "{share:.0%} of the rows lie far out in the covariates and hold the fit away "
+    "from what the other rows say. If they are faulty, leave them out; if not, the relation bends, "
+    "so transform that covariate or give it a spline",
     "not-quadratic": "the data determines {names} only weakly: two standard errors away, the loss "
     "is far from what its curvature predicts, so the intervals are unreliable. Fix a parameter, "
     "or use a simpler model",

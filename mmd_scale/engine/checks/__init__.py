@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mmd_scale.engine.checks import adequacy, convergence, dependence, ties
+from mmd_scale.engine.checks import adequacy, convergence, covariates, dependence, ties
 from mmd_scale.engine.estimation import Estimate
 from mmd_scale.notes import Note, Severity, doubts, ranked
 
@@ -19,10 +19,12 @@ def notes(found: Estimate) -> list[Note]:
         faults = list(convergence.faults(found))
         causes = [*found.problem.notes, *convergence.too_few(found), *ties.notes(found)]
         if not any(each.code == "plateau" for each in faults):
-            causes += [*adequacy.leverage(found), *adequacy.overdispersion(found)]
+            causes += [*covariates.leverage(found), *adequacy.overdispersion(found)]
         sound = not any(each.severity == Severity.FAULT for each in faults)
         if sound:
             causes += dependence.notes(found)
+        if sound and not any(each.code == "leverage" for each in causes):
+            causes += covariates.remote_rows(found)
         if sound and not doubts(causes):
             causes += [*convergence.shape(found), *adequacy.notes(found)]
     # A cause comes before the fault that it led to.

@@ -52,7 +52,7 @@ def notes(found: Estimate) -> Iterator[Note]:
         )
 
 
-def _effect(found: Estimate) -> float:
+def noisiness(found: Estimate) -> float:
     """How much noisier the subsample is than independent rows, at the most."""
     return max(float(found.effects.max()), 1.0)
 
@@ -69,7 +69,7 @@ def _misfit(found: Estimate, law: Block) -> float:
     expected = problem.objective().criterion.rows(own, places, False)[1, :, 0]
     seen, squares = (kernel.field(places, sample, rates=r)[:, 0] / len(sample) for r in (1.0, 2.0))
     size, evidence = misfit(counts[counts > 0], expected, seen, squares, len(sample))
-    return float(size) if evidence > _effect(found) else 0.0
+    return float(size) if evidence > noisiness(found) else 0.0
 
 
 def place_counts(weights: Array) -> Array:
@@ -101,7 +101,7 @@ def _shift(found: Estimate) -> float:
         .scores(found.theta, sample)[:, found.local.movable]
     )
     size, evidence = shift(scores)
-    return float(size) if evidence > _effect(found) else 0.0
+    return float(size) if evidence > noisiness(found) else 0.0
 
 
 def shift(scores: Array) -> tuple[Any, Any]:
@@ -128,26 +128,6 @@ def overdispersion(found: Estimate) -> Iterator[Note]:
         squares.append(np.minimum(each[each < 36], 9))
     seen, drawn = squares
     if len(seen) and len(drawn):
-        error = drawn.std() * np.sqrt(_effect(found) / len(seen) + 1 / len(drawn))
+        error = drawn.std() * np.sqrt(noisiness(found) / len(seen) + 1 / len(drawn))
         if seen.mean() > max(OVERDISPERSED * drawn.mean(), drawn.mean() + 4.5 * error):
             yield note("overdispersed", model=problem.model.name)
-
-
-def leverage(found: Estimate) -> Iterator[Note]:
-    """Where a law's spread follows its mean, even a far outlier pulls on the coefficients.
-
-    The clean rows beside it make up for that, unless the outliers have covariates of their own.
-    """
-    problem, sample = found.problem, found.problem.rows.subsample
-    if not (problem.model.coefficients and problem.contamination.estimated):
-        return
-    a, g = problem.objective().criterion.rows(problem.contamination.own(found.theta), sample, True)
-    far, k = g[:, 0] < 1e-3 * a[:, 0], problem.model.coefficients
-    if far.mean() < 0.005 or not np.ptp(a[:, 0]) > 1e-9:
-        return
-    pulls = (far - far.mean())[:, None] * (a[:, 1:] - a[:, 1:].mean(axis=0))
-    shifts = pulls @ found.local.inverse[: pulls.shape[1]] * (np.arange(len(found.theta)) < k)
-    mean = shifts.mean(axis=0)
-    clear = np.abs(mean) > 4 * shifts.std(axis=0) * (_effect(found) / len(sample)) ** 0.5
-    if found.local.in_errors(mean * clear) > 1.5:
-        yield note("leverage", model=problem.model.name)
