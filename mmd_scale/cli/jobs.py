@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +16,10 @@ from typer import Argument, Option
 from mmd_scale.cli import options as o
 from mmd_scale.cli import outputs
 from mmd_scale.cli.terminal import note, progress, show, table
+
+# The start of a server and of workers, and Prefect's cost for one batch, as multiples of the time
+# that importing the flows takes. All three are plain Python, and so scale alike between machines.
+_START, _BATCH = 13, 0.2
 
 
 @contextlib.contextmanager
@@ -75,19 +81,29 @@ def sweep(
 
 def _forecast(plan: Any, total: int, left: int) -> str:
     from dask.system import CPU_COUNT
-    from dask.utils import format_bytes, format_time
+    from dask.utils import format_bytes
 
     from mmd_scale.sweeps.cells import seconds_per_cell
 
-    config, seconds = plan.config, seconds_per_cell(plan) * left
+    config, cells = plan.config, seconds_per_cell(plan) * left
+    began = time.perf_counter()
+    importlib.import_module("mmd_scale.flows")
+    unit = time.perf_counter() - began
     workers = config.cluster.workers or CPU_COUNT
+    work = (cells + _BATCH * unit * math.ceil(left / plan.layout.run)) / workers
+    start = _START * unit * (left > 0)
     return (
         f"cells  {total:,} ({len(config.epsilon)} epsilon x {len(config.n)} n x {config.seeds:,} "
         f"seeds), {left:,} to compute\n"
         f"size   {format_bytes(plan.layout.nbytes)} before compression\n"
-        f"time   about {format_time(seconds)} on one core like this, and "
-        f"{format_time(seconds / workers)} on {workers}, after start-up"
+        f"time   about {_rounded(start + work)}: {_rounded(work)} of work on {workers} cores like "
+        f"this one, and {_rounded(start)} to start Prefect and Dask unless they are running"
     )
+
+
+def _rounded(seconds: float) -> str:
+    size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
+    return f"{seconds / size:,.0f} {unit}"
 
 
 def report(

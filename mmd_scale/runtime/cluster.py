@@ -70,6 +70,7 @@ def running(address: str, wait: float | None = 20, patience: float = 0) -> Itera
 def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[Client]:
     """Processes of one thread each, on loopback."""
     with (
+        _quiet_about_slow_exits(),
         dask.config.set(_MALLOC),
         LocalCluster(
             n_workers=workers or CPU_COUNT,
@@ -83,6 +84,24 @@ def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[
         Client(cluster) as client,
     ):
         yield client
+
+
+@contextlib.contextmanager
+def _quiet_about_slow_exits() -> Iterator[None]:
+    """A closed worker that is slow to unload Python is killed, and nothing is lost.
+
+    ``silence_logs`` misses the warning where Prefect has put a handler on the root logger.
+    """
+
+    def matters(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Worker process still alive")
+
+    nanny = logging.getLogger("distributed.nanny")
+    nanny.addFilter(matters)
+    try:
+        yield
+    finally:
+        nanny.removeFilter(matters)
 
 
 @contextlib.contextmanager

@@ -165,3 +165,15 @@ def test_s3_fit_sweep_kill_and_resume(tmp_path, prefect_api, monkeypatch):
             [*records, result.stdout, result.stderr]
         )
         assert not any(secret.encode() in content for content in s3.cat(s3.find("bucket")).values())
+
+
+def test_a_worker_that_is_slow_to_exit_is_ended_without_a_word():
+    script = """
+import atexit, logging, time
+logging.basicConfig()
+from mmd_scale.runtime import cluster
+with cluster.local(1) as client:
+    client.run(lambda: atexit.register(time.sleep, 60) and None)
+"""
+    done = subprocess.run([BIN / "python", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

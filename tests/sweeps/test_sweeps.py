@@ -11,7 +11,7 @@ from sweeping import configure, fill, planned
 
 import mmd_scale as ms
 from mmd_scale.sweeps import cells, population
-from mmd_scale.sweeps.config import DataJob, Sweep
+from mmd_scale.sweeps.config import DataJob, RefitJob, Sweep
 from mmd_scale.sweeps.plan import Plan
 
 EVERY = [
@@ -265,7 +265,8 @@ def test_a_bad_configuration_is_named_before_any_work(cli, tmp_path, change, mes
 )
 def test_shipped_configurations_run(path):
     if "seeds" not in path.read_text():
-        assert DataJob.load(path).data.path.startswith(str(ROOT / "examples"))
+        job = (RefitJob if "refit" in path.stem else DataJob).load(path)
+        assert job.data.path.startswith(str(ROOT / "examples"))
         return
     plan = Plan.of(Sweep.load(path))
     assert cells.compute(plan, max(plan.config.epsilon), min(plan.config.n), [0])[1] == [""]
