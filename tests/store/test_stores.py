@@ -95,3 +95,10 @@ def test_stores_of_every_format_open_whole(store):
 def test_a_released_sweep_still_grows(tmp_path):
     store = shutil.copytree(ROOT / "tests/stores/1/sweep.zarr", tmp_path / "s.zarr")
     assert ms.open_draws(fill(planned(tmp_path, seeds=4), store))["status/done"].sum() == 8
+
+
+def test_a_stored_summary_still_gives_the_fit_of_its_rows():
+    x = np.random.default_rng(0).normal(5, 2, 3000)
+    stored = ms.open_summary(ROOT / "tests/stores/2/normal.summary")
+    found, expected = (ms.fit(data, bandwidth=3.0) for data in (stored, x))
+    assert found.n == 3000 and found.params == pytest.approx(expected.params, abs=1e-5)
