@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: install demo test test-lowest test-all test-servers lint wheel-check bench constraints
+.PHONY: install demo test test-lowest test-all test-servers lint wheel-check docs figures bench \
+	constraints
 
 install: $(VENV)/.with-dev
 
@@ -44,6 +45,18 @@ lint: install
 
 wheel-check: install
 	bash .ci/check-wheel $(abspath $(BIN))
+
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build --strict
+	@echo "Open site/index.html. Its search needs a server: $(BIN)/mkdocs serve"
+
+figures: install $(VENV)/.with-servers
+	$(BIN)/python tests/manual.py --refresh
+	$(BIN)/python examples/digits.py docs/figures/digits.png
+	$(BIN)/mmd-scale sweep flows/error_against_epsilon.toml --out out/epsilon.zarr --overwrite
+	$(BIN)/python -c "import mmd_scale as ms; ms.Report('out/epsilon.zarr').plot_error()\
+	.savefig('docs/figures/error_against_epsilon.png')"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 # One of them: make bench ONLY=pairs
 ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \

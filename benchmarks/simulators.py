@@ -11,7 +11,7 @@ from timing import heading, row
 
 import mmd_scale as ms
 
-CASES, ABC_CASES, CALLS = 150, 12, 4000
+CASES, ABC_CASES, CALLS = 60, 6, 4000
 
 
 def ours(name, seed, outliers):
