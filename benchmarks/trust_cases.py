@@ -289,17 +289,17 @@ def _spoil(case: Case, rng: np.random.Generator) -> None:
     case.outliers = str(rng.choice(kinds + ["leverage"] * 2 * (case.group == "regression")))
     case.epsilon = rng.uniform(0, 0.4)
     bad = rng.permutation(len(x))[: round(case.epsilon * len(x))]
-    far = max(high - low, 1.0 * whole) * between(rng, 100, 1e4)
+    far, shape = max(high - low, 1.0 * whole) * between(rng, 100, 1e4), x[bad].shape
     if case.outliers == "near":
         x[bad] = middle + (third - first) * rng.uniform(2, 4)
     elif case.outliers == "scattered":
-        x[bad] = middle + far * rng.choice([-1, 1], len(bad)) * np.exp(rng.uniform(0, 5, len(bad)))
+        x[bad] = middle + far * rng.choice([-1, 1], shape) * np.exp(rng.uniform(0, 5, shape))
     elif case.outliers == "leverage":
         z = case.options["covariates"]
         z[bad] += 10 * z.std(axis=0) * (np.arange(z.shape[1]) < rng.integers(1, z.shape[1] + 1))
         x[bad] = middle + (high - low) * (between(rng, 10, 100) + 0.02 * rng.normal(size=len(bad)))
     else:
-        spread = 0.01 * (case.outliers == "cluster") * rng.normal(size=len(bad))
+        spread = 0.01 * (case.outliers == "cluster") * rng.normal(size=shape)
         x[bad] = middle + far * (rng.choice([-1, 1]) + spread)
     if whole:
         x[:] = np.round(x)
