@@ -62,17 +62,21 @@ def fit(
         False sums over every row, True demands the one-pass summary, None chooses.
     seed
         For random starts and simulations.
-    weights, counts
-        Sampling weights, whose scale does not matter; and how many equal rows each row stands
-        for. Where data is a dataframe, these and the like may name one of its columns.
+    weights
+        Sampling weights, whose scale does not matter. Where data is a dataframe, this and any
+        other option with a value for each row may name one of its columns.
+    counts
+        How many equal rows each row stands for.
     clusters
         A label for each row. Rows that share one may be dependent.
     serial
         True if neighbouring rows may be dependent, and False if not. None warns where they look it.
     formula
         Such as "claims ~ age + C(region)", with ``data`` the table.
-    offset, trials
-        What is added to a regression's linear predictor; and each row's trials, for "binom".
+    offset
+        What is added to a regression's linear predictor.
+    trials
+        Each row's number of trials, in a "binom" regression.
 
     Examples
     --------
