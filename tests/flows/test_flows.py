@@ -50,6 +50,7 @@ def test_a_sweep_is_a_flow_with_an_artifact(tmp_path, prefect_api):
     assert latest(prefect_api, "artifacts")["flow_run_id"] == flow["id"]
 
 
+@pytest.mark.servers
 def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api):
     rare = {"model": "poisson", "truth": {"mu": 0.2}, "fixed": {}, "estimators": ["mle"]}
     config = configure(tmp_path, **rare, epsilon=[0.0], n=[4, 100], seeds=10)
@@ -63,6 +64,7 @@ def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api)
     )
 
 
+@pytest.mark.servers
 def test_chains_are_the_same_on_any_number_of_workers_and_resume(tmp_path, prefect_api):
     for chains, workers in ((20, 1), (100, 2)):
         config = write_toml(
@@ -182,6 +184,7 @@ def test_a_cell_that_kills_its_workers_is_recorded_while_the_rest_finish(tmp_pat
     ]
 
 
+@pytest.mark.servers
 def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_path, prefect_api):
     store = shutil.copytree(ROOT / "tests/stores/1/chains.zarr", tmp_path / "c.zarr")
     config = write_toml(tmp_path / "c.toml", JOB | {"chains": 3, "draws": 20, "seed": 0})
@@ -194,6 +197,7 @@ def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_pa
     assert ms.open_draws(store)["status/revision"].values.tolist() == [1, 1, 2]
 
 
+@pytest.mark.servers
 def test_a_released_history_grows_incrementally(tmp_path, prefect_api, cli):
     store = shutil.copytree(ROOT / "tests/stores/1/history.zarr", tmp_path / "h.zarr")
     before = ms.open_draws(store).load()
