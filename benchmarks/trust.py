@@ -3,6 +3,7 @@
 The file gets a line for each case and method, so that any can be looked into by its seed.
 """
 
+import contextlib
 import linecache
 import sys
 import time
@@ -49,9 +50,10 @@ def by_fit(case: Case) -> dict[str, Any]:
         result |= predictions(case, found)
     if case.law and case.model in COMMON and case.outliers == "none" and not case.rounded:
         held = {f"f{k}": v for k, v in case.truth.items() if k not in names}
-        best = dict(zip(case.truth, case.law.dist.fit(case.x, **held), strict=True))
-        theirs = np.array([best[k] - case.truth[k] for k in names])
-        result["beside_mle"] = np.linalg.norm(gaps / errors) / np.linalg.norm(theirs / errors)
+        with contextlib.suppress(ValueError):  # there is no MLE if a row is at an end of the law
+            best = dict(zip(case.truth, case.law.dist.fit(case.x, **held), strict=True))
+            theirs = np.array([best[k] - case.truth[k] for k in names])
+            result["beside_mle"] = np.linalg.norm(gaps / errors) / np.linalg.norm(theirs / errors)
     return result
 
 
