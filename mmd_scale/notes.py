@@ -86,6 +86,9 @@ _WARNINGS = {
     "takes as independent, so the errors are still too small. Model the trend or the season",
     "similar-levels": "the factor {name!r} has levels that differ only in case, spaces or "
     "spelling of a character: {levels}. They are fitted apart: if they are one, recode them",
+    "moved-centre": "the formula centres or scales {name!r}, whose mean and spread are set by far "
+    "rows: the mean is {mean:.4g} and the median {median:.4g}. Predictions are right, but the "
+    "coefficients are in those units. Give the numbers yourself, as in I(x - {median:.4g})",
     "groups": "{count:,} of {total:,} groups have no estimate or a doubtful one: {causes}. The "
     "variable 'note' has each group's reason",
     "absent-levels": "the group lacks some levels of a factor, so {names} are NaN. If it lacks the "

@@ -15,6 +15,7 @@ from mmd_scale.cli import outputs
 from mmd_scale.cli.inputs import sources_of, with_source
 from mmd_scale.cli.terminal import note, show, table
 from mmd_scale.groups import dataset
+from mmd_scale.groups.tables import TableGroups
 from mmd_scale.results.state import plain
 from mmd_scale.store.format import stamp
 
@@ -32,12 +33,17 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
     with outputs.storing(store, overwrite, "estimates") as write:
         with sources_of(flags, flags["file"]) as (source,):
             settings = with_source(source, settings)
-            groups = dataset.grouped(source.data, source.keys, None, settings)
+            groups = TableGroups(source.data, source.keys, settings)
             found = dataset.fits(groups, dataset.fitter_for(groups, settings, levels, 0.95))
         write(xr.DataTree(found.assign_attrs(stamp("estimates"))))
     frame = _flat(found, list(groups.axes))
     frame = _in_order(frame[groups.sizes > 0])
-    note(f"Fitted {len(frame):,} groups, with {frame['n'].sum():,} rows of {flags['file']}.")
+    used = frame["n"].sum()
+    note(
+        f"Fitted {len(frame):,} groups, with {used:,} rows of {flags['file']}; left out "
+        f"{groups.unlabelled:,} with a missing key, and {groups.sizes.sum() - used:,} with a "
+        "missing value."
+    )
     if out and not store:
         _write(frame.reset_index(), out)
     if flags["as_json"]:

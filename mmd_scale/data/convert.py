@@ -25,10 +25,14 @@ _LEAST_PARTS = 64
 
 
 class Labelled(NamedTuple):
-    """A NumPy or Dask matrix with the names of its columns."""
+    """A NumPy or Dask matrix with the names of its columns.
+
+    Where some are a factor's indicators, ``levels`` has the table's columns that they came from.
+    """
 
     values: Any
     columns: tuple[str, ...] | None
+    levels: dict[str, list[str] | None] | None = None
 
 
 def as_rows(
@@ -70,7 +74,7 @@ def _fused(lengths: Sequence[int], width: int) -> list[int]:
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
-    data, columns = data if isinstance(data, Labelled) else (as_pandas(data), None)
+    data, columns = data[:2] if isinstance(data, Labelled) else (as_pandas(data), None)
     if isinstance(data, Summarised):
         raise TypeError(f"{name} is a summary, and this needs the rows themselves")
     if is_a(data, "xarray", "Dataset", "DataTree"):

@@ -53,3 +53,8 @@ def _plain(frame: Any, library: str) -> Any:
     table = (frame.with_columns(changed) if changed else frame).to_pandas()
     table.attrs[POSITIONAL] = True
     return table
+
+
+def is_expression(text: str) -> bool:
+    """Whether text that is no column's name could be arithmetic on columns."""
+    return any(sign in text for sign in "(+-*/^`")

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 from mmd_scale.notes import note, warn_of
 
 MOST_LEVELS = 500
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 
 
 def ordered_levels(found: Iterable[Iterable[str]], name: str) -> list[str]:
@@ -30,6 +33,29 @@ def ordered_levels(found: Iterable[Iterable[str]], name: str) -> list[str]:
     if groups := [" and ".join(map(_shown, each)) for each in alike.values() if len(each) > 1]:
         warn_of([note("similar-levels", name=name, levels="; ".join(groups[:5]))])
     return sorted(levels, key=lambda level: (natural_sort_key(level), level))
+
+
+def by_size(values: Iterable[object]) -> list[str] | None:
+    """Levels that are all numbers written as text, in the order of those numbers."""
+    values = list(values)
+    texts = [each for each in values if isinstance(each, str) and _NUMBER.fullmatch(each)]
+    return sorted(texts, key=lambda text: (Decimal(text), text)) if texts == values else None
+
+
+def places(values: Iterable[object], levels: Sequence[str]) -> list[int]:
+    """Each value's place among the levels, or -1. The numbers 2 and 2.0 are one level."""
+    by_text, by_number = {level: k for k, level in enumerate(levels)}, dict[Decimal, int]()
+    for k, level in enumerate(levels):
+        if _NUMBER.fullmatch(level):
+            by_number[Decimal(level)] = -1 if Decimal(level) in by_number else k
+
+    def place(value: object) -> int:
+        text = str(value)
+        if isinstance(value, str) or not _NUMBER.fullmatch(text):
+            return by_text.get(text, -1)
+        return by_number.get(Decimal(text), -1)
+
+    return list(map(place, values))
 
 
 def _shown(level: str) -> str:

@@ -112,6 +112,11 @@ class Cleaner:
             else block
         )
 
+    def missing(self, x: Array) -> Array:
+        """Which values of a raw part are missing, in rows whose weight or count is not 0."""
+        own = [k for k, name in enumerate(self.riders, -len(self.riders)) if name != CLUSTER]
+        return np.isnan(x) & x[:, own].all(axis=1, keepdims=True)
+
     def _checked(self, part: Any, start: int | None) -> Block:
         x = np.asarray(part, dtype=np.float64)
         if self.demand:
@@ -127,7 +132,7 @@ class Cleaner:
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
-                self._refuse(np.isnan(x), start, "NaN", "remove it, or give nan_policy='omit'")
+                self._refuse(self.missing(x), start, "NaN", "remove it, or give nan_policy='omit'")
             x = x[~np.isnan(x).any(axis=1)]
         extra = dict(zip(self.riders, x[:, d:].T, strict=True))
         factors = [extra[name] for name in (WEIGHT, COUNT) if name in extra]

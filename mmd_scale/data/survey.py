@@ -168,7 +168,7 @@ def _look(
     return _Seen(
         [size],
         [int(block.extra[COUNT].sum()) if COUNT in block.extra else size],
-        int(np.isnan(np.asarray(part, float)).any(axis=1).sum()) if shorter else 0,
+        int(cleaner.missing(np.asarray(part, float)).any(axis=1).sum()) if shorter else 0,
         size if block.weight is None else float(block.weight.sum()),
         _picked(block, places, before.get(start, start or 0)),
         [block] if block.x.size <= keep else None,

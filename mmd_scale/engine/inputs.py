@@ -12,7 +12,7 @@ import numpy as np
 from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import Labelled, as_matrix, as_rows
-from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.frames import as_pandas, is_expression, is_frame
 from mmd_scale.data.rows import CLUSTER, COUNT, WEIGHT, Rows
 from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
@@ -45,6 +45,11 @@ class Inputs:
         for name in (*GIVEN, *RIDERS):
             if (value := given.get(name)) is None:
                 continue
+            if name == CLUSTER and _several_columns(value, tables):
+                raise ValueError(
+                    f"clusters takes one label for each row, and not the columns {value}: join "
+                    "them into one"
+                )
             named[name] = value if isinstance(value, str) else None
             if isinstance(value, str):
                 k, columns, value = _from_a_table(name, value, tables)
@@ -136,6 +141,12 @@ def column_names(value: Any) -> list[str]:
     return list(names) if all(isinstance(name, str) for name in names) else []
 
 
+def _several_columns(value: Any, tables: list[Any]) -> bool:
+    known = {str(c) for t in tables if is_frame(t) and t.ndim == 2 for c in t.columns}
+    names = [] if isinstance(value, str) else column_names(value)
+    return bool(names) and len(set(names)) == len(names) and known >= set(names)
+
+
 def _constant(name: str, value: float, table: Any) -> Columns:
     """The same number for every row of a table."""
     source = table if is_frame(table) else as_matrix(table, name)[0]
@@ -156,7 +167,7 @@ def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[An
         raise TypeError(
             f"{name}={text!r} names a column, and data is no dataframe: pass the values"
         )
-    if name == "offset" and "(" in text:
+    if name == "offset" and is_expression(text):
         used = expressions.variables(text, "offset", [c for each in known for c in each])
         for k, columns in enumerate(known):
             if used and columns.keys() >= set(used):

@@ -58,7 +58,9 @@ def declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
         return _declared_regression(data, settings)
     for name in GIVEN:
         if getattr(settings, name) is not None:
-            raise ValueError(f"{name} is for a regression: give covariates or a formula too")
+            raise ValueError(
+                f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
+            )
     inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
     model = resolve(settings.model, settings.fixed, rows.d)

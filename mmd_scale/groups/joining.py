@@ -23,7 +23,7 @@ def is_lazy(table: Any) -> bool:
 
 def as_table(role: str, value: Any) -> Any:
     """Any argument as a table of pandas or of Dask. An array's index is marked as positions."""
-    value, columns = value if isinstance(value, Labelled) else (as_pandas(value), None)
+    value, columns = value[:2] if isinstance(value, Labelled) else (as_pandas(value), None)
     if is_frame(value):
         return value.to_frame() if value.ndim == 1 else value
     if is_a(value, "xarray", "DataArray"):

@@ -17,6 +17,7 @@ from mmd_scale.engine.sampling import Sampling
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
 from mmd_scale.groups.dataset import check_names, warn_by_cause
 from mmd_scale.groups.fitting import EMPTY, REFUSALS, TEXTS, Fitter, posed, refusal, texts
+from mmd_scale.models.custom import UserModel
 from mmd_scale.regression.formulas import text_of
 from mmd_scale.results.state import plain
 from mmd_scale.results.tree import attributes, own_axes
@@ -187,5 +188,7 @@ def _recorded(sampler: Sampler) -> dict[str, Any]:
         name: [law.dist.name, law.args, law.kwds] if hasattr(law, "dist") else repr(law)
         for name, law in laws
     }
+    if isinstance(given["model"], UserModel):
+        given["definition"] = given["model"].fingerprint()
     given["model"], given["formula"] = sampler.fitter.model.name, text_of(given["formula"])
     return dict(plain({key: value for key, value in given.items() if value is not None}))

@@ -93,6 +93,7 @@ class TableGroups(Groups):
                 f"by has no label in {counts['size'][missing].sum():,} rows: remove them, or give "
                 "nan_policy='omit'"
             )
+        self.unlabelled = int(counts["size"][missing].sum())
         if not len(counts := counts[~missing]):
             raise ValueError("data is empty: no row has a label")
         names = [name if isinstance(name, str) else None for name in self.roles["by"].values()]

@@ -13,6 +13,8 @@ from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
 from mmd_scale.types import Array
 
+_PROBE = 256  # rows
+
 
 @dataclass(frozen=True, kw_only=True)
 class UserModel:
@@ -25,6 +27,26 @@ class UserModel:
     @property
     def needs_start(self) -> bool:
         return True
+
+    def fingerprint(self) -> list[Any]:
+        """What it makes at one theta and seed, by which a store knows that it has not changed."""
+        laws, theta = getattr(self, "prior", None) or {}, []
+        entries: Any = zip(self.names, self.start, self.bounds, strict=True)
+        for name, start, (low, high) in entries:
+            if start is None:
+                start = laws[name].median() if name in laws else (low + high) / 2
+            # Off the start, which is often 0 or 1 and so hides a term.
+            theta.append(start + 0.1 * min(high - start, abs(start) or 1.0))
+        try:
+            with np.errstate(all="ignore"):
+                rows = np.asarray(self._rows(np.array(theta), np.random.default_rng(0)), float)
+            made = [f"{value:.6g}" for value in (rows.mean(), rows.std(), *rows.ravel()[:2])]
+        except Exception as error:  # whatever the user's code raises
+            made = [type(error).__name__]
+        return [list(self.names), str(self.start), str(self.bounds), made]
+
+    def _rows(self, theta: Array, rng: np.random.Generator) -> Any:
+        raise NotImplementedError
 
     def __post_init__(self) -> None:
         names = tuple(self.names)
@@ -102,6 +124,11 @@ class Simulator(UserModel):
     def needs_start(self) -> bool:
         return self.noise != "rng"
 
+    def _rows(self, theta: Array, rng: np.random.Generator) -> Any:
+        if self.noise == "rng":
+            return self.simulate(theta, rng, _PROBE)
+        return self.simulate(theta, getattr(rng, self.noise)(size=(_PROBE, self.noise_dim)))
+
     def __post_init__(self) -> None:
         one_of("noise", self.noise, ("normal", "uniform", "rng"))
         super().__post_init__()
@@ -146,6 +173,9 @@ class ScoreModel(UserModel):
 
     sample: Callable[[Array, int, np.random.Generator], Any]
     score: Callable[[Array, Array], Any]
+
+    def _rows(self, theta: Array, rng: np.random.Generator) -> Any:
+        return self.sample(theta, _PROBE, rng)
 
     def __post_init__(self) -> None:
         super().__post_init__()

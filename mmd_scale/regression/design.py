@@ -14,9 +14,9 @@ import numpy as np
 
 from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
-from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame
-from mmd_scale.data.levels import MOST_LEVELS, indicator_names, ordered_levels
+from mmd_scale.data.levels import MOST_LEVELS, indicator_names, ordered_levels, places
 from mmd_scale.data.packing import WIDE, Packing
 from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.errors import nearest
@@ -63,24 +63,23 @@ class Design(ABC):
             labels += [f"a factor of {name}"] * 2 * len(self.packing.spans)
         return Columns(name, frame, encode, len(labels), labels)
 
-    def _absent(self, name: str, column: Any, levels: Sequence[str]) -> tuple[Array, Array]:
-        """Each value's place among the levels, and which values count as missing."""
+    def _codes(self, name: str, column: Any, levels: Sequence[str]) -> Array:
+        """Each value's place among the levels, or -1 where it counts as missing."""
         import pandas as pd
 
         where, distinct = pd.factorize(column)
-        texts = [str(value) for value in distinct]
-        places = pd.Index(levels).get_indexer(texts)
+        found = places(distinct, levels)
         new = [
-            t
-            for t, k in zip(texts, places, strict=True)
-            if k < 0 and t not in self.unused.get(name, ())
+            str(value)
+            for value, k in zip(distinct, found, strict=True)
+            if k < 0 and str(value) not in self.unused.get(name, ())
         ]
         if new and not self.lenient:
             raise ValueError(
                 f"the factor {name!r} has the level {new[0]!r}, which the fit never saw"
                 f"{nearest(new[0], levels)}. With unseen='nan', predict gives NaN for it"
             )
-        return (codes := np.r_[places, -1][where]), codes < 0
+        return np.array([*found, -1])[where]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +93,8 @@ class TableDesign(Design):
         """A level counts only if it has a row with no missing value, in the ``others`` too."""
         if not is_frame(covariates := as_pandas(covariates)):
             matrix, names = as_matrix(covariates, "covariates")
-            return cls(width=matrix.shape[1], names=names)
+            known = covariates.levels if isinstance(covariates, Labelled) else None
+            return cls(width=matrix.shape[1], names=names, levels=known or {})
         frame = named(covariates, "covariates")
         factors = [name for name, dtype in frame.dtypes.items() if is_factor(dtype)]
         if not factors:
@@ -155,20 +155,20 @@ class TableDesign(Design):
         )
 
     def _indicators(self, frame: Any) -> Array:
-        plain, places, values, start = [], [], [], 0
+        plain, where, values, start = [], [], [], 0
         for name, levels in self.levels.items():
             if levels is None:
                 plain.append(as_matrix(frame[name], "covariates")[0])
             else:
-                codes, absent = self._absent(name, frame[name], levels)
+                absent = (codes := self._codes(name, frame[name], levels)) < 0
                 if len(levels) > WIDE:
-                    places.append(start + np.maximum(codes - 1, 0))
+                    where.append(start + np.maximum(codes - 1, 0))
                     values.append(np.where(absent, np.nan, codes > 0))
                 else:
                     flags = codes[:, None] == np.arange(1, len(levels))
                     plain.append(np.where(absent[:, None], np.nan, flags))
             start += len(levels) - 1 if levels else 1
-        return np.column_stack([*plain, *places, *values]).astype(float, copy=False)
+        return np.column_stack([*plain, *where, *values]).astype(float, copy=False)
 
 
 def response(data: Any) -> Columns:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,23 +35,43 @@ def namespace() -> dict[str, Any]:
     return {"np": np, **{name: getattr(np, name) for name in ELEMENTWISE}}
 
 
+def with_powers(text: str) -> str:
+    """With ** for ^, which is a power to a statistician and a bitwise operation to Python."""
+    return re.sub(r"""(`[^`]*`|'[^']*'|"[^"]*")|\^""", lambda found: found[1] or "**", text)
+
+
 def _parsed(text: str, argument: str) -> tuple[ast.Expression, dict[str, str]]:
     """The tree, and the names that stand in it for those between backticks."""
     quoted = {f"_quoted{k}": name for k, name in enumerate(re.findall("`([^`]*)`", text))}
     aliases = iter(quoted)
     try:
         return ast.parse(
-            re.sub("`[^`]*`", lambda _: next(aliases), text).strip(), mode="eval"
+            re.sub("`[^`]*`", lambda _: next(aliases), with_powers(text)).strip(), mode="eval"
         ), quoted
     except (SyntaxError, RecursionError):
         raise ValueError(f"{argument} holds {text!r}, which is no expression") from None
 
 
 def variables(
-    text: str, argument: str, columns: Collection[str], own: Collection[str] = ()
+    text: str,
+    argument: str,
+    columns: Collection[str],
+    own: Collection[str] = (),
+    flags: Collection[str] = (),
 ) -> list[str]:
-    """The columns that an expression uses. It may use the caller's ``own`` names too."""
+    """The columns that an expression uses. It may use the caller's ``own`` names too.
+
+    ``flags`` are the columns that hold true and false.
+    """
     (tree, quoted), found = _parsed(text, argument), []
+
+    def logical(node: Any) -> bool:
+        if isinstance(node, ast.BinOp):
+            keeps = isinstance(node.op, ast.BitAnd | ast.BitOr | ast.Mult)
+            return keeps and logical(node.left) and logical(node.right)
+        if isinstance(node, ast.UnaryOp):
+            return logical(node.operand)
+        return isinstance(node, ast.Compare) or _column(node, quoted) in flags
 
     def column(name: str) -> None:
         if name not in columns:
@@ -80,6 +100,11 @@ def variables(
                 column(str(node.args[0].value))
             for child in [*node.args, *node.keywords]:
                 visit(child)
+        elif _adds(node) and all(map(logical, _operands(node))):
+            raise ValueError(
+                f"{argument} does arithmetic on true and false in {text!r}, which Python takes "
+                "for logic. Make numbers of them first, as in 1 * (x > 0)"
+            )
         elif isinstance(node, _PLAIN) and not _explosive(node):
             for part in ast.iter_child_nodes(node):
                 visit(part)
@@ -88,6 +113,31 @@ def variables(
 
     visit(tree.body)
     return list(dict.fromkeys(found))
+
+
+def _adds(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "op", None), ast.Add | ast.Sub | ast.USub)
+
+
+def _operands(node: ast.AST) -> list[ast.AST]:
+    return [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
+
+
+def _column(node: ast.AST, quoted: Mapping[str, str]) -> str:
+    """The column that a node names, or else its text."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "Q" and node.args:
+        return str(getattr(node.args[0], "value", ""))
+    text = ast.unparse(node)
+    return quoted.get(text) or re.sub(r"_quoted\d+", lambda alias: f"`{quoted[alias[0]]}`", text)
+
+
+def calls(text: str) -> dict[str, list[str]]:
+    """The functions that an expression calls, each with the first arguments that it is given."""
+    (tree, quoted), found = _parsed(text, "formula"), dict[str, list[str]]()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and (name := ast.unparse(node.func)) != "Q":
+            found.setdefault(name, []).extend(_column(each, quoted) for each in node.args[:1])
+    return found
 
 
 def _explosive(node: ast.AST) -> bool:
@@ -111,14 +161,22 @@ def evaluator(text: str) -> Callable[[Any], Array]:
 
 
 def _evaluated(text: str, frame: Any) -> Array:
-    tree, quoted = _parsed(text, "offset")
-    values = {str(name): frame[name].to_numpy(float, na_value=np.nan) for name in frame.columns}
-    values |= {alias: values[name] for alias, name in quoted.items()}
+    columns = {str(name): frame[name].to_numpy(float, na_value=np.nan) for name in frame.columns}
+    return np.asarray(value(text, "offset", columns, namespace()), float).reshape(len(frame), 1)
+
+
+def value(text: str, argument: str, columns: Mapping[str, Any], names: Mapping[str, Any]) -> Any:
+    """Of an expression that ``variables`` has passed, and that learns nothing from the rows."""
+    tree, quoted = _parsed(text, argument)
+    known = {**names, "I": lambda x: x, "Q": columns.get, **columns}
+    known |= {alias: columns[name] for alias, name in quoted.items()}
     try:
         with np.errstate(all="ignore"):
-            found = eval(
-                compile(tree, "offset", "eval"), {"__builtins__": {}}, namespace() | values
-            )
+            return eval(compile(tree, argument, "eval"), {"__builtins__": {}}, known)
     except NameError as error:
-        raise ValueError(f"offset may call only {', '.join(ELEMENTWISE)}: {error}") from None
-    return np.asarray(found, float).reshape(len(frame), 1)
+        raise ValueError(f"{argument} may call only {', '.join(ELEMENTWISE)}: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{argument}: {text!r} cannot be computed. If it depends on the other rows, make it a "
+            f"column. The error was: {error}"
+        ) from None

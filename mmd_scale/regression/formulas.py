@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 import sys
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import as_pandas, is_frame
-from mmd_scale.data.levels import ordered_levels
+from mmd_scale.data.levels import by_size, ordered_levels
 from mmd_scale.data.packing import WIDE, Packing
+from mmd_scale.notes import note, warn_of
 from mmd_scale.regression import expressions
 from mmd_scale.regression.design import (
     COMPLETE,
@@ -25,13 +24,15 @@ from mmd_scale.regression.design import (
     chosen,
     distinct,
     gathered,
-    is_factor,
     named,
 )
+from mmd_scale.regression.terms import Terms, explained, parsed
 from mmd_scale.types import Array
 
 #: Knots, centres and the like are learnt from every row, up to this many different ones.
 MOST_STATE_ROWS = 2**19
+#: A standard deviation is set by far rows if it is so many times the range of the middle 80%.
+_MOVED = 5.0
 _TIMES = "\0times"
 
 
@@ -50,31 +51,33 @@ def text_of(formula: Any) -> Any:
 class FormulaDesign(Design):
     """``sides`` are formulaic's specifications of the response and of the covariates.
 
-    ``uses`` are the columns of each side, and ``levels`` those of the columns that are factors.
+    ``levels`` are those of each factor, as text. ``texts`` are the factors that held text.
     """
 
     whole = True
 
     text: str
     sides: tuple[Any, Any]
-    uses: tuple[list[str], list[str]]
+    terms: Terms
     levels: dict[str, list[str]]
-    context: Mapping[str, Any] = field(default_factory=dict)
+    texts: Sequence[str] = ()
 
     @classmethod
     def of(cls, formula: Any, data: Any, others: Sequence[Columns]) -> FormulaDesign:
         text, context = formula if isinstance(formula, Formula) else (formula, {})
         table = _table(data, "data")
-        sides, uses, factors, stateful = _parsed(text, table, context)
-        table = table[list(dict.fromkeys([*uses[0], *uses[1]]))]
-        found, reads = gathered(table, others, functools.partial(_learnable, factors, stateful))
-        sample = _sample(found, table, stateful)
+        sides, terms = parsed(text, table, context)
+        table = table[list(dict.fromkeys([*terms.uses[0], *terms.uses[1]]))]
+        found, reads = gathered(table, others, functools.partial(_learnable, terms))
+        sample = _sample(found, table, terms)
         if not len(sample):
             raise ValueError("data is empty: every row has a missing value")
-        levels = {name: ordered_levels([map(str, sample[name].unique())], name) for name in factors}
-        unused = {name: set(map(str, found[name].dropna())) - set(levels[name]) for name in factors}
-        with _explained():
-            options = {"context": _names(context), "output": "sparse", "na_action": "ignore"}
+        levels = {name: _levels(name, terms, sample, found) for name in terms.factors}
+        unused = {k: set(map(str, found[k].dropna())) - set(own) for k, own in levels.items()}
+        texts = [k for k in levels if k in sample and all(isinstance(v, str) for v in sample[k])]
+        _check_standardised(terms, sample)
+        with explained():
+            options = {"context": terms.names, "output": "sparse", "na_action": "ignore"}
             made = [side.get_model_matrix(sample, **options) for side in sides]
         if made[0].shape[1] != 1:
             raise ValueError("the left of formula must be one column of numbers")
@@ -83,25 +86,27 @@ class FormulaDesign(Design):
         for own in specs[1].term_indices.values():
             if len(own) >= WIDE and (matrix[:, own] != 0).sum(axis=1).max() == 1:
                 spans.append((own[0] - skipped, own[-1] + 1 - skipped))
-        design = cls._made(text, specs, uses, levels, list(specs[1].column_names), spans)
-        return replace(design, reads=reads, unused=unused, context=context)
+        design = cls._made(text, specs, terms, levels, list(specs[1].column_names), spans)
+        return replace(design, reads=reads, unused=unused, texts=texts)
 
     @classmethod
     def _made(
-        cls, text: str, sides: Any, uses: Any, levels: Any, columns: list[str], spans: Any
+        cls, text: str, sides: Any, terms: Terms, levels: Any, columns: list[str], spans: Any
     ) -> FormulaDesign:
         intercept = columns[:1] == ["Intercept"]
-        if not (names := tuple(columns[intercept:])):
-            raise ValueError("formula has no covariate: fit the column without a formula")
+        if not columns:
+            raise ValueError("formula has neither a covariate nor an intercept")
+        names = tuple(columns[intercept:])
         packing = Packing(len(names), tuple(map(tuple, spans))) if spans else None
         known = {"width": len(names), "names": names, "intercept": intercept, "packing": packing}
-        return cls(text=text, sides=sides, uses=uses, levels=levels, **known)  # type: ignore[arg-type]
+        return cls(text=text, sides=sides, terms=terms, levels=levels, **known)  # type: ignore[arg-type]
 
     def state(self) -> dict[str, Any]:
         return {
             "formula": self.text,
-            "uses": self.uses,
+            "uses": self.terms.uses,
             "levels": self.levels,
+            "texts": list(self.texts),
             "columns": ["Intercept"] * self.intercept + list(self.names or ()),
             "spans": self.packing.spans if self.packing else [],
             "transforms": [_plain(dict(side.transform_state)) for side in self.sides],
@@ -124,7 +129,7 @@ class FormulaDesign(Design):
         columns = pd.DataFrame(
             columns=list({name for side in state["uses"] for name in side}), dtype=float
         )
-        sides, uses = _parsed(state["formula"], columns, {})[:2]
+        sides, terms = parsed(state["formula"], columns, {})
         specs = tuple(
             ModelSpec(
                 formula=side,
@@ -140,14 +145,16 @@ class FormulaDesign(Design):
                 sides, state["transforms"], state["factors"], strict=True
             )
         )
-        return cls._made(
-            state["formula"], specs, uses, state["levels"], state["columns"], state["spans"]
+        terms = replace(terms, factors=list(state["levels"]))
+        design = cls._made(
+            state["formula"], specs, terms, state["levels"], state["columns"], state["spans"]
         )
+        return replace(design, texts=state["texts"])
 
     def columns(self, data: Any, covariates: Any) -> list[Columns]:
         if covariates is not None:
             raise ValueError("the fit had a formula: give the table as data, and no covariates")
-        left = chosen(_table(data, "data"), self.uses[0], "data")
+        left = chosen(_table(data, "data"), self.terms.uses[0], "data")
         label = f"the response {self.text.partition('~')[0].strip()!r}"
         return [
             Columns("data", left, functools.partial(self._side, 0), 1, [label]),
@@ -155,21 +162,28 @@ class FormulaDesign(Design):
         ]
 
     def covariates(self, source: Any) -> Columns:
-        frame = chosen(_table(source, "covariates"), self.uses[1], "the table")
+        frame = chosen(_table(source, "covariates"), self.terms.uses[1], "the table")
         return self._encoded("the formula", frame, functools.partial(self._side, 1))
 
     def _side(self, k: int, frame: Any) -> Array:
         """Rows with a missing value are NaN."""
         absent = frame.isna().any(axis=1).to_numpy()
-        for name in self.levels.keys() & set(frame.columns):
-            absent = absent | self._absent(name, frame[name], self.levels[name])[1]
+        for name, levels in self.levels.items():
+            if set(self.terms.computed.get(name, [name])) <= set(frame.columns):
+                values = self.terms.values(name, frame)
+                codes = self._codes(name, values, levels)
+                absent = absent | (codes < 0)
+                if name in self.texts:  # which new rows may hold as numbers
+                    frame = frame.assign(**{name: np.array(levels, object)[codes]})
         packing = self.packing if k else None
         width = self.width - (packing.saved if packing else 0) if k else 1
         out = np.full((len(frame), width), np.nan)
         if not absent.all():
             spec = self.sides[k].update(output="sparse" if packing else "numpy")
-            with _explained():
-                matrix = spec.get_model_matrix(_tidy(frame[~absent]), context=_names(self.context))
+            with explained():
+                matrix = spec.get_model_matrix(
+                    self.terms.tidy(frame[~absent]), context=self.terms.names
+                )
             matrix = matrix.__wrapped__[:, int(self.intercept and k) :]
             out[~absent] = packing.packed(matrix) if packing else matrix
         return out
@@ -184,76 +198,25 @@ def _table(data: Any, argument: str) -> Any:
     return named(data, argument)
 
 
-def _names(context: Mapping[str, Any]) -> dict[str, Any]:
-    return expressions.namespace() | dict(context)
+def _check_standardised(terms: Terms, sample: Any) -> None:
+    for name in terms.standardised:
+        x = np.asarray(terms.values(name, sample), float)
+        if len(x := x[np.isfinite(x)]):
+            low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
+            if x.std() > _MOVED * (high - low) > 0:
+                warn_of([note("moved-centre", name=name, mean=x.mean(), median=middle)])
 
 
-def _tidy(frame: Any) -> Any:
-    """With types that formulaic reads alike, whichever library the table came from."""
-    text = [name for name, t in frame.dtypes.items() if is_factor(t) and str(t) != "category"]
-    nullable = [
-        n for n, t in frame.dtypes.items() if not isinstance(t, np.dtype) and t.kind in "biuf"
-    ]
-    types = dict.fromkeys(text, object) | {n: frame[n].dtype.numpy_dtype for n in nullable}
-    return frame.astype(types).reset_index(drop=True)
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    from formulaic.errors import DataMismatchWarning, FormulaicError
-
-    try:
-        with np.errstate(all="ignore"), warnings.catch_warnings():
-            warnings.simplefilter("error", DataMismatchWarning)
-            yield
-    except (FormulaicError, DataMismatchWarning) as error:
-        raise ValueError(f"formula: {re.sub(chr(27) + '[^m]*m|[⧛⧚]', '', str(error))}") from None
-    except SyntaxError as error:
-        raise ValueError(
-            f"formula: {error.text!r} is not allowed, as it is no expression"
-        ) from None
-
-
-def _parsed(
-    text: Any, table: Any, context: Mapping[str, Any]
-) -> tuple[Any, Any, list[str], list[str]]:
-    """Both sides; their columns; and the columns that are factors, and in stateful transforms."""
-    import formulaic
-
-    if not isinstance(text, str):
-        raise TypeError(f"formula must be text, such as 'y ~ x + C(site)', not {text!r}")
-    with _explained():
-        parsed: Any = formulaic.Formula(text)
-    sides = getattr(parsed, "lhs", None), getattr(parsed, "rhs", None)
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
-        raise ValueError(f"formula must have the form 'response ~ covariates', not {text!r}")
-    uses: tuple[list[str], list[str]] = [], []
-    factors, stateful = [], []
-    for side, used in zip(sides, uses, strict=True):
-        for factor in (
-            f for term in side or () for f in term.factors if f.eval_method.value != "literal"
-        ):
-            expression = factor.expr if factor.eval_method.value == "python" else f"`{factor.expr}`"
-            own = expressions.variables(expression, "formula", list(table.columns), context)
-            used += [name for name in own if name not in used]
-            calls = set(re.findall(r"(\w+)\(", expression))
-            if "C" in calls or (not calls and len(own) == 1 and is_factor(table[own[0]].dtype)):
-                factors += own
-            elif calls & set(expressions.STATEFUL):
-                stateful += own
-            elif dates := [name for name in own if table[name].dtype.kind in "mM"]:
-                raise TypeError(f"formula: column {dates[0]!r} holds dates. Use C(), or recode it")
-    return sides, uses, list(dict.fromkeys(factors)), list(dict.fromkeys(stateful))
-
-
-def _learnable(factors: list[str], stateful: list[str], marked: Any) -> Any:
+def _learnable(terms: Terms, marked: Any) -> Any:
     """A row for every level, and those with the extremes and the least hashes of some columns.
 
     A hash does not depend on where its row lies, so neither does the choice.
     """
     import pandas as pd
 
-    marked = marked if _TIMES in marked else marked.assign(**{_TIMES: 1})
+    factors, stateful = terms.factors, terms.stateful
+    if _TIMES not in marked:
+        marked = marked.assign(**{k: terms.values(k, marked) for k in factors}, **{_TIMES: 1})
     whole = marked[marked[COMPLETE].to_numpy()]
     witnesses = [whole[:1], *([distinct(factors, marked)] if factors else [])]
     if not (stateful and len(whole)):
@@ -267,20 +230,22 @@ def _learnable(factors: list[str], stateful: list[str], marked: Any) -> Any:
     return pd.concat([least, pd.concat(witnesses).assign(**{_TIMES: 0})])
 
 
-def _sample(found: Any, table: Any, stateful: list[str]) -> Any:
+def _sample(found: Any, table: Any, terms: Terms) -> Any:
     """Complete rows that show every level, and the stateful columns as the whole table has them."""
     import pandas as pd
 
-    found = found[found[COMPLETE].to_numpy()]
+    found, stateful = found[found[COMPLETE].to_numpy()], terms.stateful
     times = found[_TIMES].to_numpy()
     witnesses = found[times == 0]
-    if stateful:
+    if stateful and len(found):
         # Equal rows are many only where the different ones are few, and can then be thinned.
         times = np.ceil(times * min(1, 4 * MOST_STATE_ROWS / times.sum())).astype(int)
         values = found[stateful].iloc[np.repeat(np.arange(len(found)), times)]
         if (times > 0).sum() >= MOST_STATE_ROWS:
             values = pd.concat([values, witnesses[stateful].agg(["min", "max"])])
-        shown = distinct([c for c in table.columns if c not in stateful] or stateful, witnesses)
+        shown = distinct(
+            terms.factors + [c for c in table.columns if c not in stateful] or stateful, witnesses
+        )
         witnesses = shown.iloc[np.arange(len(values)) % len(shown)]
         witnesses = witnesses.assign(**{name: values[name].to_numpy() for name in stateful})
     sample = witnesses[list(table.columns)]
@@ -289,8 +254,19 @@ def _sample(found: Any, table: Any, stateful: list[str]) -> Any:
             own = sample[name].astype(object)
             known = getattr(table[name].cat, "known", True)
             order = [c for c in table[name].cat.categories if c in set(own)] if known else None
-            sample = sample.assign(**{name: pd.Categorical(own, order)})
-    return _tidy(sample)
+            sample = sample.assign(**{name: pd.Categorical(own, order or by_size(own.unique()))})
+        elif name in terms.factors and (order := by_size(sample[name].unique())):
+            sample = sample.assign(**{name: pd.Categorical(sample[name], order)})
+    return terms.tidy(sample)
+
+
+def _levels(name: str, terms: Terms, sample: Any, found: Any) -> list[str]:
+    levels = ordered_levels([map(str, terms.values(name, sample).dropna().unique())], name)
+    if set(levels) != set(map(str, found[name][found[COMPLETE].to_numpy()].dropna().unique())):
+        raise ValueError(
+            f"formula: a row's level in C({name}) depends on the other rows. Make it a column"
+        )
+    return levels
 
 
 def _plain(value: Any) -> Any:

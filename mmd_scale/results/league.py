@@ -15,6 +15,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.engine.ranking import Contest
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import warn
+from mmd_scale.models.catalogue import as_fixed
 from mmd_scale.notes import note, warn_of
 
 _OWN = ("model", "fixed", "estimate_contamination", "seed")
@@ -36,6 +37,7 @@ def entries(models: Any, settings: Settings) -> dict[str, Settings]:
                 f"other options. This one has {', '.join(options)}"
             )
         label = _label(options) if label is None else label
+        options["fixed"] = {**as_fixed(settings.fixed), **as_fixed(options.get("fixed"))}
         found[f"{label} #{len(found) + 1}" if label in found else label] = replace(
             settings, **options
         )

@@ -96,7 +96,7 @@ def _block(
     part: Any,
 ) -> Array:
     found = [np.empty((0,) if covariance is None else (0, 3))]
-    for cut in cuts(len(part), model.width / 4):
+    for cut in cuts(len(part), max(model.width, 1) / 4):
         rows = split(model, part[cut])
         family = rows.family.given(shape=values.get(rows.family.shape_name or ""))
         eta, extra = (

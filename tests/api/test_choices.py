@@ -75,6 +75,14 @@ def test_compare_picks_the_number_of_components(k):
     assert table.index[0] == k
 
 
+@pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")
+def test_an_entry_holds_its_own_values_and_the_shared_ones():
+    x = np.random.default_rng(0).gamma(3, size=500)
+    entries = [("gamma", {"fixed": {"a": 3, "loc": None}})]
+    table = ms.compare(x, entries, fixed={"scale": 1}, estimate_contamination=False)
+    assert table["parameters"].tolist() == [1]
+
+
 def test_one_component_is_a_normal_law():
     x = np.random.default_rng(5).normal(size=200)
     found = ms.fit(x, "normal_mixture", fixed={"k": 1})

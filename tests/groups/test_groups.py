@@ -197,6 +197,25 @@ def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monke
         ms.sample_groups(frame.assign(x=frame["x"] + 1), **options)
 
 
+@quietly
+def test_a_store_refuses_a_simulator_that_has_changed(tmp_path):
+    def sampled(shift):
+        model = ms.Simulator(lambda t, z: shift + t[0] + z[:, 0], names=["m"], start=[0.0])
+        return ms.sample_groups(table([40, 40]), model, by="key", draws=50, out=tmp_path / "s.zarr")
+
+    assert sampled(0).posterior.equals(sampled(0).posterior)
+    with pytest.raises(ValueError, match="was made with definition"):
+        sampled(5)
+
+
+def test_the_command_counts_the_rows_that_it_leaves_out(cli, tmp_path):
+    frame = table([60, 60, 50], epsilon=0).replace({"g2": "NA"})
+    frame.loc[frame.index[frame["key"] == "g0"][:7], "x"] = -9999
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    told = cli("fit", tmp_path / "a.csv", "--by", "key", "--missing=-9999").err
+    assert "50 with a missing key, and 7 with a missing value" in " ".join(told.split())
+
+
 def test_the_command(cli, tmp_path):
     frame = table([60, 60, 60], epsilon=0).replace({"g0": "=1+1", "g1": "007"})
     frame.to_csv(file := tmp_path / "a.csv", index=False)

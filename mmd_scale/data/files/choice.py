@@ -8,6 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmd_scale.data.files.columns import Column, Request, by_default, find
+from mmd_scale.data.frames import is_expression
+
+_WORD = re.compile(r"`([^`]*)`|Q\(.(.*?).\)|([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))")
+_NO_NUMBER = r"""(?:'[^']*'|"[^"]*"|[^\d'"()])"""
+#: C() of a plain column, unless it names a level by a number, as C(dose, Treatment(2)) does.
+_FACTOR = re.compile(
+    rf"\bC\(\s*(`[^`]*`|Q\([^)]*\)|[\w.]+)\s*(?:,(?:{_NO_NUMBER}|\({_NO_NUMBER}*\))*)?\)"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Choice:
         if len(set(used)) < len(used):
             raise ValueError(f"a column is named twice among {', '.join(map(repr, used))}")
         texts = {c.name: bool(request.formula) and c.kind in ("text", "date") for c in fitted}
+        texts |= dict.fromkeys(_only_factors(request.formula or "", fitted), True)
         texts |= {c.name: c.kind == "text" for c in covariates} | {c.name: True for c in factors}
         for option, each in [*riders.items(), *(("by", each) for each in by)]:
             texts.setdefault(each.name, option in ("clusters", "by"))
@@ -83,18 +92,23 @@ def _columns_only(request: Request, table: Any) -> dict[str, str]:
         option: text
         for option, text in request.riders.items()
         if text in names
-        or not (option in ("offset", "trials") and ("(" in text or _is_number(text)))
+        or not (option in ("offset", "trials") and (is_expression(text) or _is_number(text)))
     }
+
+
+def _words(text: str) -> set[str]:
+    return set(map("".join, _WORD.findall(text)))
+
+
+def _only_factors(formula: str, columns: list[Column]) -> set[str]:
+    """The columns that a formula has only in C(). As numbers, codes such as 3.1 and 3.10 merge."""
+    inside = _words(" ".join(_FACTOR.findall(formula))) - _words(_FACTOR.sub(" ", formula))
+    return inside & {column.name for column in columns}
 
 
 def _mentioned(text: str, columns: list[Column]) -> list[Column]:
     """The columns that a formula names. For a word that is no column, those that are like it."""
-    words = {
-        a or b or c
-        for a, b, c in re.findall(
-            r"`([^`]*)`|Q\(.(.*?).\)|([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))", text
-        )
-    }
+    words = _words(text)
     names = [column.name for column in columns]
     close = {
         name

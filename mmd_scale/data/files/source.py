@@ -81,7 +81,7 @@ def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list
     return {advice: files} if dask.is_dask_collection(values) else {}
 
 
-def _split(matrix: Any, names: Any, label: str, request: Request) -> Source:
+def _split(label: str, request: Request, matrix: Any, names: Any, levels: Any = None) -> Source:
     """The matrix ends with a column for each of the request's riders."""
     if not len(matrix):
         raise NoRows(f"{label} has no rows")
@@ -93,7 +93,7 @@ def _split(matrix: Any, names: Any, label: str, request: Request) -> Source:
     if (request.covariates or request.factors) and columns:
         return Source(
             Labelled(matrix[:, :1], columns[:1]),
-            Labelled(matrix[:, 1:], columns[1:]),
+            Labelled(matrix[:, 1:], columns[1:], levels),
             {},
             [],
             options,
@@ -111,7 +111,7 @@ def _of_an_array(reader: Any, path: str, label: str, request: Request) -> Source
         )
     whole = replace(request, covariates=[*request.covariates, *request.riders.values()], riders={})
     matrix, names = reader(path, label, whole)
-    source = _split(masked(matrix, request.missing_numbers), names, label, request)
+    source = _split(label, request, masked(matrix, request.missing_numbers), names)
     return replace(source, needs=_needs(source.data.values, [path]))
 
 
@@ -183,7 +183,7 @@ def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str)
     if not pieces:
         raise NoRows(f"{label} has no rows")
     if not (request.formula or request.aside) and (found := _matrix(pieces, choice)):
-        source = _split(*found, label, request)
+        source = _split(label, request, *found)
         values = source.data.values
     else:
         values = _frame(pieces, choice)
@@ -195,8 +195,11 @@ def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str)
     )
 
 
-def _matrix(pieces: Sequence[Any], choice: Choice) -> tuple[Any, list[str]] | None:
-    """Numbers and indicators, in blocks of known length. None if a factor has many levels."""
+def _matrix(pieces: Sequence[Any], choice: Choice) -> tuple[Any, list[str], Any] | None:
+    """Numbers and indicators in blocks of known length, their names, and the covariates' levels.
+
+    None if a factor has many levels.
+    """
     seen = [piece.levels(choice.texts) for piece in pieces] if any(choice.texts) else []
     found = [set().union(*(each[k] for each in seen)) for k in range(len(choice.names))]
     if max(map(len, found)) > WIDE:
@@ -209,7 +212,9 @@ def _matrix(pieces: Sequence[Any], choice: Choice) -> tuple[Any, list[str]] | No
         each for pair in zip(choice.names, levels, strict=True) for each in indicator_names(*pair)
     ]
     loaders = [functools.partial(piece.matrix, levels) for piece in pieces]
-    return arrays.stacked(loaders, [piece.length for piece in pieces], len(names)), names
+    matrix = arrays.stacked(loaders, [piece.length for piece in pieces], len(names))
+    factors = dict(zip(choice.names[1:], levels[1:], strict=True))
+    return matrix, names, factors if any(levels) else None
 
 
 def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
