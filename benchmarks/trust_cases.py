@@ -1,5 +1,6 @@
 """Random data sets of known truth. A case depends on its seed alone."""
 
+import contextlib
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,10 @@ GROUPS = {
 }
 RESPONSES = ("normal", "normal", "bernoulli", "poisson", "gamma", "expon", "beta")
 RESPONSES += ("nbinom", "binom", "t", "lognorm")
+
+
+class Undrawable(Exception):
+    """SciPy cannot draw from a law in reasonable time."""
 
 
 @dataclass
@@ -131,10 +136,12 @@ def _sampled(law: Any, n: int, rng: np.random.Generator) -> np.ndarray:
         and kind._ppf is stats.rv_continuous._ppf
     ):
         unit = law.dist(*(law.kwds[name] for name in _names(law.dist)))
-        table = sampling.NumericalInversePolynomial(
-            unit, center=float(unit.median()), u_resolution=1e-7
-        )
-        return law.kwds["loc"] + law.kwds["scale"] * table.ppf(rng.random(n))
+        with contextlib.suppress(sampling.UNURANError):
+            table = sampling.NumericalInversePolynomial(
+                unit, center=float(unit.median()), u_resolution=1e-7
+            )
+            return law.kwds["loc"] + law.kwds["scale"] * table.ppf(rng.random(n))
+        raise Undrawable
     return law.rvs(n, random_state=rng).astype(float)
 
 
@@ -154,7 +161,10 @@ def _family(rng: np.random.Generator, n: int, group: str) -> Case:
         if not standard and np.isinf(family.a) == np.isinf(family.b):
             truth["loc"] = truth["scale"] * rng.normal() * between(rng, 0.1, 1e3)
     law = family(**truth)
-    return Case(group, name, _sampled(law, n, rng), truth, law=law)
+    try:
+        return Case(group, name, _sampled(law, n, rng), truth, law=law)
+    except Undrawable:
+        return _family(rng, n, group)
 
 
 def _mixture(rng: np.random.Generator, n: int) -> Case:

@@ -49,7 +49,7 @@ _WARNINGS = {
     "overdispersed": "the counts are overdispersed: they vary more than the {model} model allows, "
     "and that spread is no contamination. Try nbinom, or betabinom for counts out of n",
     "leverage": "the outliers have unusual covariates too. In {model} regression, where the spread "
-    "follows the mean, they then move the coefficients by more than an error. Leave out the rows "
+    "follows the mean, they then move the estimates by more than an error. Leave out the rows "
     "whose outlier_scores are near 1, and fit again",
     "remote-rows": "{share:.0%} of the rows lie far out in the covariates and hold the fit away "
     "from what the other rows say. If they are faulty, leave them out; if not, the relation bends, "

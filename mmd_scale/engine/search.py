@@ -91,9 +91,7 @@ def _best(problem: Problem, thetas: Array) -> Array:
     terms = objective.criterion.sums(thetas, sample, None, False) / len(sample)
     thetas = contamination.joined(thetas, contamination.best_share(*terms[..., 0]))
     values = objective.loss(thetas, terms)[0]
-    return thetas[
-        np.argsort(values, kind="stable")[: min(problem.model.tries, np.isfinite(values).sum())]
-    ]
+    return thetas[problem.model.promising(thetas, values)]
 
 
 def _minima(

@@ -266,6 +266,10 @@ class Model(ABC):
             density[((probes - peak) ** 2).sum(axis=1) < 6.25] = 0
         return subsets
 
+    def promising(self, thetas: Array, losses: Array) -> Array:
+        """The places of the candidates that are worth a descent, best first."""
+        return np.argsort(losses, kind="stable")[: min(self.tries, np.isfinite(losses).sum())]
+
     def rearranged(self, theta: Array, rows: Array) -> Array:
         """Further starts that a minimum suggests, and that no descent from it could reach."""
         return np.empty((0, len(theta)))

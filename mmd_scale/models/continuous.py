@@ -23,6 +23,7 @@ _UNRELIABLE = ("ncf", "ncx2", "rice", "skewnorm", "invgauss")
 # These are on a fixed interval, or their shapes already are the ends of their support.
 _STANDARD = ("beta", "ksone", "kstwo", "loguniform", "reciprocal")
 _REMEMBERED, _TOGETHER = 4096, 256  # sets of shapes
+_NEARLY = 0.99  # of a loss, which is negative
 
 
 class _Memory(dict[Any, Array]):
@@ -119,3 +120,15 @@ class Continuous(Family, QuantileModel):
         shapes = starts.shapes(self.name, self.space.parameters[:-2], plain, self.fixed, self.dear)
         unit = self._unit(shapes, starts.LEVELS)
         return self._encoded(starts.matched(shapes, unit, rows[:, 0], held))
+
+    def promising(self, thetas: Array, losses: Array) -> Array:
+        """Along a single shape, also the best of a second valley, if that is nearly as low."""
+        best = super().promising(thetas, losses)
+        if sum(name not in self.fixed for name in self.shapes) != 1 or not len(best):
+            return best
+        order = np.lexsort([losses, thetas[:, 0]])
+        order = order[np.unique(thetas[order, 0], return_index=True)[1]]
+        profile = np.r_[np.inf, losses[order], np.inf]
+        lows = order[(profile[1:-1] < profile[:-2]) & (profile[1:-1] < profile[2:])]
+        lows = lows[~np.isin(lows, best) & (losses[lows] < _NEARLY * losses[best[0]])]
+        return np.r_[best, lows[np.argsort(losses[lows])[:1]]]

@@ -17,8 +17,8 @@ from mmd_scale.types import Array
 
 #: From points (batch, m) to the log density, or the distribution function, at each.
 Function = Callable[[Array], Array]
-# Intervals. Each round but the last only finds the next one's centre.
-_ROUNDS = (32, 32, 32, 32, 140)
+_COARSE, _FINE = 32, 140  # intervals of a grid that only finds the bulk, and of the last one
+_ROUNDS, _MOST_ROUNDS = 4, 24  # coarse ones. A narrow peak far from 1 takes more than the usual
 _GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)
 _FURTHEST = 200.0  # on the logarithmic scale of s
 _TAIL = 1e-11  # beyond which a table's differences are rounding
@@ -30,28 +30,40 @@ def quantiles(
     """For laws on the intervals from ``low`` to ``high``, (batch, levels). NaN for a faulty one."""
     ends = low[:, None], high[:, None]
     centre, radius = np.zeros((len(low), 1)), np.full((len(low), 1), 0.3)
-    for count in _ROUNDS:
-        # s = centre + radius sinh(t) reaches 300 radii, and at least a factor of e^10.
-        t = np.arcsinh(np.maximum(300, 10 / radius)) * np.linspace(-1, 1, count + 1)
-        if is_density:
-            inner = (t[:, :-1, None] + np.diff(t)[..., None] * _GAUSS).reshape(len(t), -1)
-            z, log_slope = _placed(centre + radius * np.sinh(inner), *ends)
-            logs = np.nan_to_num(
-                function(z) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf
-            )
-            masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(inner)
-            table = np.c_[np.zeros(len(t)), masses.cumsum(axis=1)[:, 1::2]]
-            table /= table[:, -1:]
-        else:
-            table = np.fmax.accumulate(function(_placed(centre + radius * np.sinh(t), *ends)[0]), 1)
-        if count != _ROUNDS[-1]:
-            found = np.array(
-                [np.interp([0.25, 0.5, 0.75], *pair) for pair in zip(table, t, strict=True)]
-            )
-            s = centre + radius * np.sinh(found)
-            centre, radius = s[:, 1:2], np.maximum(s[:, 2:] - s[:, :1], 1e-12)
-    found = np.array([_inverted(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)])
+    moving = np.ones((len(low), 1), bool)
+    for done in range(1, _MOST_ROUNDS + 1):
+        t, table = _tabulated(function, is_density, ends, centre, radius, _COARSE)
+        found = [np.interp([0.25, 0.5, 0.75], *pair) for pair in zip(table, t, strict=True)]
+        s = centre + radius * np.sinh(found)
+        middle, width = s[:, 1:2], np.maximum(s[:, 2:] - s[:, :1], 1e-12)
+        unsettled = np.maximum(np.abs(width - radius), np.abs(middle - centre)) > radius / 5
+        centre, radius = np.where(moving, middle, centre), np.where(moving, width, radius)
+        if done >= _ROUNDS and not (moving := moving & unsettled).any():
+            break
+    t, table = _tabulated(function, is_density, ends, centre, radius, _FINE)
+    found = [_inverted(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)]
     return _placed(centre + radius * np.sinh(found), *ends)[0]
+
+
+def _tabulated(
+    function: Function,
+    is_density: bool,
+    ends: tuple[Array, Array],
+    centre: Array,
+    radius: Array,
+    count: int,
+) -> tuple[Array, Array]:
+    """A grid of t, and the distribution function on it."""
+    # s = centre + radius sinh(t) reaches 300 radii, and at least a factor of e^10.
+    t = np.arcsinh(np.maximum(300, 10 / radius)) * np.linspace(-1, 1, count + 1)
+    if not is_density:
+        return t, np.fmax.accumulate(function(_placed(centre + radius * np.sinh(t), *ends)[0]), 1)
+    inner = (t[:, :-1, None] + np.diff(t)[..., None] * _GAUSS).reshape(len(t), -1)
+    z, log_slope = _placed(centre + radius * np.sinh(inner), *ends)
+    logs = np.nan_to_num(function(z) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+    masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(inner)
+    table = np.c_[np.zeros(len(t)), masses.cumsum(axis=1)[:, 1::2]]
+    return t, table / table[:, -1:]
 
 
 def _placed(s: Array, low: Array, high: Array) -> tuple[Array, Array]:

@@ -177,3 +177,21 @@ def test_circles_and_vectors_are_refused(name):
 def test_a_slice_of_the_trust_benchmark():
     results = pd.DataFrame(map(trust.tried, range(20)))
     assert not results["outcome"].isin(["wrong", "crashed"]).any(), results.to_string()
+
+
+def test_a_shape_in_a_second_valley_is_found(rng):
+    truth = {"lam": 5.5, "loc": 0.0, "scale": 1.0}
+    x = stats.tukeylambda.rvs(**truth, size=30_000, random_state=rng)
+    assert_near(ms.fit(x, "tukeylambda"), **truth)
+
+
+def test_a_narrow_peak_far_from_zero_has_honest_errors(rng):
+    """Far from 0 the law is Cauchy's, of half the scale, so the two fits share their error."""
+    x = stats.cauchy.rvs(110, 0.5, size=2000, random_state=rng)
+    own, plain = ms.fit(x, "rel_breitwigner", bandwidth=1.0), ms.fit(x, "cauchy", bandwidth=1.0)
+    assert abs(own.params["scale"] / 2 - plain.params["scale"]) < 0.2 * plain.stderr["scale"]
+    assert own.stderr["scale"] / 2 == pytest.approx(plain.stderr["scale"], rel=0.1)
+
+
+def test_leverage_that_moves_only_the_precision_warns():
+    assert "leverage" in trust.tried(42024)["detail"]

@@ -22,6 +22,7 @@ _PROBED, _MOST_PROBED = 8, 100  # coordinates; and parameters, past which a Hess
 LEAST_RISE, MOST_RISE = 0.33, 3.0
 LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
 _RIVAL_ROWS = 500  # under which chance alone can put another minimum ahead
+_RIVAL_ODDS = 3.0  # on any number of rows: the logarithm of odds of 20 to 1
 _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
 
 
@@ -111,5 +112,6 @@ def remarks(found: Estimate) -> Iterator[Note]:
     if len(gaps := found.close_rivals(found.calibration.alpha).values):
         # With a handful of rows even a law on one outlier is close, and nobody would take it.
         serious = found.local.n < _RIVAL_ROWS and gaps.min() < found.local.at.terms[0] / 2
+        serious |= found.calibration.alpha * gaps.min() < _RIVAL_ODDS
         rival = note("rival-minimum")
         yield rival._replace(severity=Severity.WARNING) if serious else rival

@@ -20,7 +20,7 @@ _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
 
 
 def leverage(found: Estimate) -> Iterator[Note]:
-    """Where a law's spread follows its mean, even a far outlier pulls on the coefficients.
+    """Where a law's spread follows its mean, even a far outlier pulls on the estimates.
 
     The clean rows beside it make up for that, unless the outliers have covariates of their own.
     """
@@ -28,11 +28,12 @@ def leverage(found: Estimate) -> Iterator[Note]:
     if not (problem.model.coefficients and problem.contamination.estimated):
         return
     a, g = problem.objective().criterion.rows(problem.contamination.own(found.theta), sample, True)
-    far, k = g[:, 0] < 1e-3 * a[:, 0], problem.model.coefficients
-    if far.mean() < 0.005 or not np.ptp(a[:, 0]) > 1e-9:
+    far = g[:, 0] < 1e-3 * a[:, 0]
+    if not 0.005 <= far.mean() < 1 or not np.ptp(a[:, 0]) > 1e-9:
         return
-    pulls = (far - far.mean())[:, None] * (a[:, 1:] - a[:, 1:].mean(axis=0))
-    shifts = pulls @ found.local.inverse[: pulls.shape[1]] * (np.arange(len(found.theta)) < k)
+    slopes = np.c_[a[:, 1:], -2 * a[:, 0] / (1 - far.mean())]  # the last is the contamination's
+    pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
+    shifts = pulls @ found.local.inverse
     mean = shifts.mean(axis=0)
     clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(found) / len(sample)) ** 0.5
     if found.local.in_errors(mean * clear) > 1.5:
