@@ -109,6 +109,13 @@ def test_codes_in_a_file_stay_apart(cli, tmp_path, codes):
     assert found == pytest.approx([0, 9], abs=0.45)  # four errors
 
 
+def test_a_formula_finds_a_files_columns_in_any_case(cli, tmp_path):
+    TABLE.rename(columns=str.upper).to_csv(tmp_path / "t.csv", index=False)
+    formula = "y ~ x + C(dose) + site"
+    found = cli("fit", tmp_path / "t.csv", "--json", "--formula", formula).json["params"]
+    assert found["coef"] == pytest.approx(ms.fit(TABLE, formula=formula).params["coef"], abs=1e-5)
+
+
 def test_a_level_without_weight_is_absent():
     kept = TABLE["site"] != "c"
     weighted = ms.fit(TABLE, formula="y ~ x + site", counts=1 * kept)

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmd_scale.data.files.columns import Column, Request, by_default, find
+from mmd_scale.data.files.columns import Column, Request, by_default, find, folded
 from mmd_scale.data.frames import is_expression
 
 _WORD = re.compile(r"`([^`]*)`|Q\(.(.*?).\)|([^\W\d][\w.]*+)(?!\s*(?:\(|=[^=]))")
@@ -107,12 +107,16 @@ def _only_factors(formula: str, columns: list[Column]) -> set[str]:
 
 
 def _mentioned(text: str, columns: list[Column]) -> list[Column]:
-    """The columns that a formula names. For a word that is no column, those that are like it."""
-    words = _words(text)
-    names = [column.name for column in columns]
+    """The columns that a formula names, as it spells them, and those like a word that is none."""
+    words, names = _words(text), [column.name for column in columns]
+    spelt = {folded(word): word for word in sorted(words - set(names))}
     close = {
         name
         for word in words - set(names)
         for name in difflib.get_close_matches(word, names, 1, 0.75)
     }
-    return [column for column in columns if column.name in words | close] or columns[:1]
+    return [
+        c if c.name in words else c._replace(name=spelt.get(folded(c.name), c.name))
+        for c in columns
+        if c.name in words | close or folded(c.name) in spelt
+    ] or columns[:1]
