@@ -149,7 +149,10 @@ def report(results: pd.DataFrame) -> None:
         & fits["judged"]
         & ~fits["rounded"]
     ]
-    print(f"\nOrdinary fits that warn: {(ordinary['outcome'] == 'warned').mean():.1%}")
+    warned, levered = ordinary["outcome"] == "warned", ordinary["outliers"] == "leverage"
+    print(f"\nOrdinary fits that warn: {warned.mean():.1%}")
+    print(f"The same, with bad leverage points: {warned[levered].mean():.1%}")
+    print(f"The same, without them: {warned[~levered].mean():.1%}")
     quiet = fits[(fits["outcome"] == "right") & (fits["n"] >= 30)]
     print(f"Intervals of a mean that hold it: {quiet['mean'].mean():.1%}")
     print(f"Intervals of a continuous response that hold it: {quiet['response'].mean():.1%}")

@@ -167,6 +167,7 @@ class Rows:
     out, until ``survey`` has read the data. That also fills in ``subsample``, whose rows are
     spread over all the data and shuffled, so that any first few are a subsample too. It takes a
     larger ``pilot`` where that is asked for, and ``runs`` of neighbouring rows, (run, row, d).
+    Weights repeat the subsample's rows, and ``unrepeated`` is its first column before that.
     Weighted parts say which ``totals`` they stand for. A pass over parts that were
     ``copied`` from a lazy source does not count as a read of it.
     """
@@ -180,6 +181,7 @@ class Rows:
     subsample: Array = field(default_factory=lambda: np.empty((0, 0)))
     pilot: Block | None = None
     runs: Array | None = None
+    unrepeated: Array | None = None
     left_out: int = 0
     passes: Passes = field(default_factory=Passes)
     copied: bool = False

@@ -71,6 +71,7 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     return replace(
         rows,
         subsample=x[shuffled(len(x))],
+        unrepeated=sample.x[:, 0].copy() if WEIGHT in sample.extra else None,
         runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not counted else None,
         pilot=Block(picked[2].x, picked[2].extra.get(WEIGHT)) if len(picked[2].x) else None,
     ), seen.summary

@@ -74,6 +74,7 @@ def _inclusive(problem: Problem, *groups: Minima) -> Minima:
     minima = distinct(Minima(*(np.concatenate(each) for each in zip(*groups, strict=True))))
     objective, sample = problem.small_objective(), problem.rows.subsample
     tied = minima.values - minima.values[0] < _NOISE * abs(minima.values[0]) / len(sample)
+    tied[0] = True  # also where the loss is 0
     own = problem.contamination.own(minima.thetas[tied])
     terms = [objective.criterion.rows(theta, sample, False)[..., 0] for theta in own]
     left_out = np.array([(g < _LEFT_OUT * a).sum() for a, g in terms])

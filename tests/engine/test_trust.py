@@ -132,6 +132,11 @@ def test_our_quantiles_of_slow_families_equal_scipys(name, shapes):
     [
         ("tied-rows", lambda r: ms.fit(coded(r.gamma(3, 2, 2000), 0.3, 0), "gamma", **SHARE)),
         ("rounded", lambda r: ms.fit(r.normal(0, 0.7, 50_000).round())),
+        ("rounded", lambda r: ms.fit(r.normal(0, 0.7, 9000).round(), weights=r.random(9000))),
+        (
+            "tied-rows",
+            lambda r: ms.fit(coded(r.normal(1, 2, 2000), 0.3, 0), weights=r.random(2000)),
+        ),
         ("overdispersed", lambda r: ms.fit(r.negative_binomial(2, 0.2, 1000), "poisson", **SHARE)),
         ("few-rows", lambda r: ms.fit([9.0, 13.0])),
         ("misfit", lambda r: ms.fit(r.normal(r.choice([-2.5, 2.5], 3000)), bandwidth=1.0)),
@@ -195,3 +200,7 @@ def test_a_narrow_peak_far_from_zero_has_honest_errors(rng):
 
 def test_leverage_that_moves_only_the_precision_warns():
     assert "leverage" in trust.tried(42024)["detail"]
+
+
+def test_a_search_whose_best_loss_is_zero_ends_in_a_warning():
+    assert trust.tried(53730)["outcome"] == "warned"

@@ -16,21 +16,22 @@ _DRAWS = 2048  # which give the effect of rounding to a hundredth of its step
 
 def notes(found: Estimate) -> Iterator[Note]:
     problem = found.problem
-    if not problem.model.continuous or problem.variance.weighted:  # whose subsample repeats rows
+    if not problem.model.continuous:
         return
     raw = problem.data.subsample[:, 0]
-    values, counts = np.unique(raw, return_counts=True)
+    once = raw if problem.data.unrepeated is None else problem.data.unrepeated
+    values, counts = np.unique(once, return_counts=True)
     if counts.max() < 3:
         return
     for k in np.argsort(-counts)[:3]:
         neighbours = np.delete(counts, k)[max(k - 2, 0) : k + 2]
-        apart, most = counts[k] >= PILE * neighbours.max(initial=0), counts[k] > len(raw) / 2
+        apart, most = counts[k] >= PILE * neighbours.max(initial=0), counts[k] > len(once) / 2
         # Where rounding makes other rows tie too, chance alone gives larger piles.
         least = 3 + 2 * min(np.delete(counts, k).max(initial=1), 4)
         if apart and (most or (counts[k] >= least and _moves(found, raw == values[k]))):
-            yield _pile(values[k], counts[k] / len(raw))
+            yield _pile(values[k], counts[k] / len(once))
             return
-    coarse = counts.max() > len(raw) / 2
+    coarse = counts.max() > len(once) / 2
     if coarse or ((counts > 1).sum() > 1 and _rounding_matters(found, values, counts)):
         yield note("rounded", step=_step(values, counts))
 
@@ -50,6 +51,8 @@ def _matters(found: Estimate, mean_score: Array) -> bool:
 def _moves(found: Estimate, which: Array) -> bool:
     """Whether some rows lie within the law's reach, and move the estimate."""
     problem, x = found.problem, found.problem.rows.subsample[which][:128]
+    if not len(x):  # their weights are too small
+        return False
     objective = problem.objective()
     a, g = objective.criterion.rows(problem.contamination.own(found.theta), x, False)[..., 0]
     near = g.mean() > 0.02 * a.mean()
