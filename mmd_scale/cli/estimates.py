@@ -64,7 +64,6 @@ def fit(
     flags = dict(locals())
     import numpy as np
 
-    from mmd_scale.cli import groups
     from mmd_scale.engine.posing import pose
     from mmd_scale.results.fit import checked_probabilities, fitted
     from mmd_scale.results.sensitivity import check_epsilon
@@ -72,6 +71,8 @@ def fit(
     settings = settings_of(flags)
     levels = checked_probabilities(quantile or np.empty(0))
     if by:
+        from mmd_scale.cli import groups
+
         return groups.fit(flags, settings, levels)
     if out or overwrite:
         raise ValueError("--out and --overwrite are for the table that --by makes")

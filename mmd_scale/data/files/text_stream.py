@@ -11,13 +11,14 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from fsspec.utils import infer_compression
 
 from mmd_scale.data.files.text_layout import LONGEST_LINE, Layout
 from mmd_scale.runtime import locations
 
-_BLOCK = 2**22  # characters
+_BLOCK = 2**18  # characters, few enough to stay in a cache
 _PACKINGS = {"zst": "zstd", "zstd": "zstd", "gzip": "gzip"}
 
 
@@ -77,15 +78,18 @@ def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple
     rest, quoted = lines(text, label), False
     for _ in zip(range(layout.skip), rest, strict=False):
         pass
-    starts = [f"\n{mark}" for mark in ("#", " ", "\t", "\ufeff", layout.delimiter)]
+    doubtful = np.zeros(256, bool)  # as the first byte of a line
+    doubtful[[mark.encode()[0] for mark in ("#", " ", "\t", "\ufeff", layout.delimiter)]] = True
     while block := text.read(_BLOCK):
-        block = "\n" + block + next(rest, "")
-        if not (layout.spaced or any(start in block for start in starts)):
+        block += next(rest, "")
+        codes = np.frombuffer(block.encode(), np.uint8)
+        firsts = codes[1:][codes[:-1] == ord("\n")]
+        if not (layout.spaced or doubtful[codes[0]] or doubtful[firsts].any()):
             quoted ^= layout.quote in block and block.count(layout.quote) % 2 == 1
-            yield block[1:], False
+            yield block, False
             continue
         kept = []
-        for line in block[1:].split("\n"):
+        for line in block.split("\n"):
             kept.append(line if quoted else layout.tidy(line))
             quoted ^= kept[-1].count(layout.quote) % 2 == 1 and layout.may_span(line, quoted)
-        yield (tidy := "\n".join(kept)), tidy != block[1:]
+        yield (tidy := "\n".join(kept)), tidy != block
