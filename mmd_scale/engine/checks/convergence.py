@@ -112,6 +112,7 @@ def remarks(found: Estimate) -> Iterator[Note]:
     if len(gaps := found.close_rivals(found.calibration.alpha).values):
         # With a handful of rows even a law on one outlier is close, and nobody would take it.
         serious = found.local.n < _RIVAL_ROWS and gaps.min() < found.local.at.terms[0] / 2
-        serious |= found.calibration.alpha * gaps.min() < _RIVAL_ODDS
+        settled = found.converged and not found.local.undetermined.any()  # else a fault says why
+        serious |= settled and found.calibration.alpha * gaps.min() < _RIVAL_ODDS
         rival = note("rival-minimum")
         yield rival._replace(severity=Severity.WARNING) if serious else rival
