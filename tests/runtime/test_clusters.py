@@ -56,7 +56,7 @@ def test_workers_are_checked_before_the_work(tmp_path):
         with pytest.raises(ConnectionError, match=r"cannot reach .*absent: share it"):
             cluster.check(client, {"share it": [str(tmp_path / "absent")]})
         with pytest.raises(ConnectionError, match="set PREFECT_API_URL"):
-            cluster.check(client, {}, f"http://127.0.0.1:{free_port()}/api")
+            cluster.check(client, {}, cluster.Api(f"http://127.0.0.1:{free_port()}/api"))
         client.run(lambda: setattr(__import__("mmd_scale"), "__version__", "0.0.1"))
         result = run("fit", ROOT / "examples/newcomb.csv", "--scheduler", address)
         assert result.returncode == 2 and "version 0.0.1" in result.stderr
@@ -171,6 +171,7 @@ def test_a_worker_that_is_slow_to_exit_is_ended_without_a_word():
     script = """
 import atexit, logging, time
 logging.basicConfig()
+logging.root.handlers[0].setLevel(logging.WARNING)
 from mmd_scale.runtime import cluster
 with cluster.local(1) as client:
     client.run(lambda: atexit.register(time.sleep, 60) and None)
