@@ -33,7 +33,8 @@ LOWEST := $(VENV)/lowest
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
-		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120"
+		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120" \
+		"h5netcdf>=1.6" "h5py>=3.12"
 	$(LOWEST)/bin/pytest -q -n 2 mmd_scale tests/cli tests/store tests/data/test_files.py \
 		tests/flows/test_flows.py::test_a_sweep_is_a_flow_with_an_artifact
 
