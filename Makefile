@@ -29,12 +29,13 @@ test-servers: install $(VENV)/.with-servers
 	$(BIN)/pytest -q -n 2 -m servers -rs
 
 # A quick set of tests, on the oldest release of each dependency that pyproject.toml allows.
+# That xarray writes a tree to netCDF only through netCDF4, unless an engine is named.
 LOWEST := $(VENV)/lowest
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
 		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120" \
-		"h5netcdf>=1.6" "h5py>=3.12"
+		"netCDF4>=1.7.2"
 	$(LOWEST)/bin/pytest -q -n 2 mmd_scale tests/cli tests/store tests/data/test_files.py \
 		tests/flows/test_flows.py::test_a_sweep_is_a_flow_with_an_artifact
 
