@@ -8,11 +8,13 @@ import numpy as np
 
 from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.criterion import Criterion, Moments, cuts, own_weights
+from mmd_scale.objectives.criterion import BUDGET, Criterion, Moments, cuts, own_weights
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.types import Array
 
-_TILE = 4096  # rows, whose terms then stay in the cache
+_TILE = 4096  # rows, whose terms for several thetas then stay in the cache
+# For one theta, NumPy's calls on so few rows are so short that threads mostly wait for the GIL.
+_LONG_TILE = 2**15
 _MANY_ROWS, _MANY_THETAS = 1500, 64
 _NEAR = 1.0  # in theta. Those further off would each need tiles of their own.
 _SHAPE_STEP = 1e-3  # of differences in the logarithm of a family's shape
@@ -83,7 +85,7 @@ class RegressionCriterion(Criterion):
         out = np.zeros((2, len(thetas), 1 + whole.shape[1] * gradient))
         for tile in (slice(i, i + _TILE) for i in range(0, len(x), _TILE)):
             rows = self.model.split(x[tile])
-            for cut in cuts(len(thetas), 16 * len(rows.y)):
+            for cut in cuts(len(thetas), 8 * len(rows.y)):
                 w = np.ones(len(rows.y)) if weights is None else weights[..., tile]
                 w, shape = w[cut] if w.ndim > 1 else w, (len(whole[cut]), len(rows.y))
                 for total, term in zip(
@@ -119,8 +121,8 @@ class RegressionCriterion(Criterion):
         free, coefs = self.model.free, slice(1, 1 + self.model.width)
         terms, hessian = np.zeros((2, 1 + len(free))), np.zeros((len(free),) * 2)
         products, weights = np.zeros((len(free) + 1,) * 2), block.weights
-        step = _TILE * (4 if self.model.design.packing else 1)
-        for tile in (slice(i, i + step) for i in range(0, len(block.x), step)):
+        each_row = np.clip(block.x.shape[1], BUDGET / _LONG_TILE, BUDGET / _TILE)
+        for tile in cuts(len(block.x), each_row):
             rows, w = self.model.split(block.x[tile]), weights[tile]
             a, g = self._at(theta, rows, 2)
             places = self._places(count := len(a.first))

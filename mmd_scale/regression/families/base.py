@@ -57,8 +57,9 @@ class Scales(NamedTuple):
 
     def in_t(self, terms: Terms) -> Terms:
         """From terms whose derivatives are in eta."""
+        factors = [self.unit**k for k, _ in DERIVATIVES]
         a, g = (
-            [part * self.unit**k for part, (k, _) in zip(each, DERIVATIVES, strict=False)]
+            [part if by == 1 else part * by for part, by in zip(each, factors, strict=False)]
             for each in terms
         )
         return a, g

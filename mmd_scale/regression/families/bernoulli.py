@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from mmd_scale.data.rows import Demand
 from mmd_scale.regression import starts
@@ -36,8 +35,9 @@ class Bernoulli(ResponseFamily):
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         """With c = 1 - k(0, 1): a = 1 - 2 c p (1 - p), and g = 1 - c P(Y is not y)."""
         c, sign, eta = 1 - scales.kernel(np.array(scales.bandwidth**-2.0)), 2 * y - 1, scales.eta(t)
-        other = expit(-sign * eta)
-        variance = other * expit(sign * eta)
+        odds = np.exp(np.clip(sign * eta, -300.0, 300.0))  # vectorised, as SciPy's expit is not
+        other = 1 / (1 + odds)
+        variance = other * (other * odds)
         a, g = [1 - 2 * c * variance], [1 - c * other]
         if order:
             slope, bend = c * variance, c * variance * sign * (2 * other - 1)

@@ -99,14 +99,14 @@ class Integrals:
         limits = self.family.limits(self.gamma)
         inner = np.clip(eta, *limits).ravel(), np.clip(phi, *self.family.phi_limits).ravel()
         cross = functools.partial(tables.cross, self) if scales.tabulated else self.cross
-        both = np.stack(
-            [tables.own(self, *inner, order, scales.shift), cross(y.ravel(), *inner, order)]
-        )
-        moving = inner[0] == eta.ravel(), inner[1] == phi.ravel()
-        for k, (by_eta, by_phi) in enumerate(DERIVATIVES[: both.shape[1]]):
-            both[:, k] *= (moving[0] | (not by_eta)) & (moving[1] | (not by_phi))
-        a, g = both.reshape(2, -1, *eta.shape)
-        return list(a), list(g)
+        both = tables.own(self, *inner, order, scales.shift), cross(y.ravel(), *inner, order)
+        for axis, asked in enumerate((eta, phi) if order else ()):
+            if (beyond := inner[axis] != asked.ravel()).any():
+                along = [k for k in range(3 * order) if DERIVATIVES[k][axis]]
+                for each in both:
+                    each[np.ix_(along, beyond)] = 0.0
+        a, g = (list(each.reshape(-1, *eta.shape)) for each in both)
+        return a, g
 
     def cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array:
         out = np.empty((max(3 * order, 1), len(y)))

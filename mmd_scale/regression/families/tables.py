@@ -18,7 +18,7 @@ from mmd_scale.regression.families.base import DERIVATIVES
 from mmd_scale.types import Array
 
 _OWN_TERMS, _FAR_TERMS = 11, 6  # over 2 units; right to 1e-6, and for wild rows to 1e-4
-_CROSS_TERMS = (7, 8, 12)  # in phi, eta and w, over one unit of each
+_CROSS_TERMS = (7, 10, 12)  # in phi, eta and w, over one unit of each
 _COUNT_TERMS = (7, 16, 1)  # a single count's chance changes faster with eta
 _TOLERANCE = 2e-5  # of a series' last terms beside its size. What they leave out is a tenth.
 _NEAR = 5  # eta further than this from the typical one belongs to a wild row or theta
@@ -42,30 +42,26 @@ def own(integrals: Integrator, eta: Array, phi: Array, order: int, typical: floa
     def tile(j: int, _: int, i: int) -> Array:
         return _own_tile(integrals, i, j, abs(2 * i + 1 - typical) > _NEAR)
 
-    return _interpolated(tile, order, phi / 2, 0 * eta, eta / 2)
+    return _interpolated(tile, order, phi / 2, np.zeros(len(eta)), eta / 2)
 
 
 def cross(integrals: Integrator, y: Array, eta: Array, phi: Array, order: int) -> Array:
     w = _Places(integrals, eta, phi).of(y)
     out = _interpolated(functools.partial(_cross_tile, integrals), order, phi, eta, w)
-    if (rest := np.isnan(out[0]) | (_by_count(integrals) & (y != np.round(y)))).any():
+    rest = np.isnan(out[0])
+    if _by_count(integrals):
+        rest |= y != np.round(y)
+    if rest.any():
         out[:, rest] = integrals.cross(y[rest], eta[rest], phi[rest], order)
     return out
 
 
 def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Array:
-    from mmd_scale.regression.families.table_loops import evaluate
+    from mmd_scale.regression.families.table_loops import evaluate, find_tiles
 
-    floors = [np.floor(each) for each in places]
-    lows = [int(each.min()) for each in floors]
-    shape = [int(each.max()) - low + 1 for each, low in zip(floors, lows, strict=True)]
-    i, j, k = (each - low for each, low in zip(floors, lows, strict=True))
-    keys = ((i * shape[1] + j) * shape[2] + k).astype(np.intp)
-    used = np.bincount(keys) > 0
-    corners = np.transpose(np.unravel_index(np.flatnonzero(used), shape)) + lows
+    corners, tiles = find_tiles(*places)
     series = np.array([tile(*corner)[: max(3 * order, 1)] for corner in corners.tolist()])
-    inside = (2 * (each - floor) - 1 for each, floor in zip(places, floors, strict=True))
-    return evaluate(series, (np.cumsum(used) - 1)[keys], *inside)
+    return evaluate(series, tiles, *places)
 
 
 def _by_count(integrals: Integrator) -> bool:
@@ -81,9 +77,9 @@ class _Places:
         self.top, self.by_count = family.top, _by_count(integrals)
         if not self.by_count:
             mean = family.link.inverse(eta)
-            slope = (self.gamma**2 + mean**2) ** -0.5
+            slope = 1 / np.sqrt(self.gamma**2 + mean**2)
             if self.top < np.inf:
-                slope += (self.gamma**2 + (self.top - mean) ** 2) ** -0.5
+                slope += 1 / np.sqrt(self.gamma**2 + (self.top - mean) ** 2)
             self.centre = self._stretched(mean)
             width = slope * np.sqrt(self.gamma**2 + 2 * family.variance(mean, np.exp(phi)))
             self.width = width / np.sqrt(1 + width**2)
