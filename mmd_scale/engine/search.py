@@ -105,8 +105,9 @@ def _minima(
     objective, integer = problem.small_objective(), problem.space.integer
     dear = len(integer) > _MANY_PARAMETERS or objective.criterion.cost > _DEAR
     if local is None and objective.criterion.closed and dear:
-        local = measure(objective, starts[0], ~integer)  # BFGS would take as many steps to learn it
-        local = replace(local, at=local.at._replace(hessian=_stiffened(local.at.hessian)))
+        # BFGS would take as many steps to learn the Hessian, whose closed form needs no stencil.
+        at = objective.curvature(starts[0], np.empty((0, len(integer))))
+        local = Local(at._replace(hessian=_stiffened(at.hessian)), ~integer, objective.n)
     inverse = None if local is None or local.undetermined.any() else local.inverse
     found = minimise(
         as_function(objective),
@@ -142,7 +143,8 @@ def refine(problem: Problem, theta: Array) -> tuple[Problem, Array, Local, Array
                 problem, theta[None], 1e-12, local, 25 if problem.model.dear else 100
             ).thetas[0]
         small = problem.small_objective()
-        local = replace(measure(small, theta, movable), n=problem.rows.count)
+        if (local := measure(small, theta, movable)).n != problem.rows.count:
+            local = replace(local, n=problem.rows.count)
         if local.undetermined.any() or not (others := problem.model.replicates()):
             break
         slopes = np.array([_gradient(problem, model, theta) for model in [problem.model, *others]])

@@ -45,13 +45,15 @@ def descend(
     first = np.eye(p) / size[:, None, None] / 2 if inverse is None else inverse
     inverses = np.broadcast_to(first * np.outer(mask, mask), (count, p, p)).copy()
     length, active = np.ones(count), np.flatnonzero(np.isfinite(f))
+    inverses = inverses[active]  # of the active starts alone, so that they change in place
     for iteration in range(iterations):
+        move = -(inverses @ g[active, :, None])[..., 0] * length[active, None]
+        going = -(move * g[active]).sum(axis=1) > tolerance * np.abs(f[active])
         if race and iteration >= _FIRST_CUT[0]:
             lead = (_FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT)[1] * abs(f.min())
-            active = active[f[active] <= f.min() + lead]
-        move = -np.einsum("bij,bj->bi", inverses[active], g[active]) * length[active, None]
-        going = -(move * g[active]).sum(axis=1) > tolerance * np.abs(f[active])
-        active, move = active[going], move[going]
+            going &= f[active] <= f.min() + lead
+        if not going.all():
+            active, move, inverses = active[going], move[going], inverses[going]
         if not len(active):
             break
         move /= np.maximum(np.abs(move).max(axis=1, keepdims=True), 1.0)
@@ -59,21 +61,25 @@ def descend(
         better = new_f <= f[active] + _ARMIJO * (move * g[active]).sum(axis=1)
         length[active] = np.where(better, np.minimum(4 * length[active], 1), length[active] / 4)
         moved, new_g = active[better], new_g[better] * mask
-        inverses[moved] = _updated(inverses[moved], move[better], new_g - g[moved])
+        _update(inverses, better, move[better], new_g - g[moved])
         x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g
     return Minima(x, f, np.isfinite(f) & ~np.isin(np.arange(count), active))
 
 
-def _updated(inverses: Array, move: Array, change: Array) -> Array:
-    """The BFGS update; where the loss curves down, longer steps instead."""
+def _update(inverses: Array, which: Array, move: Array, change: Array) -> None:
+    """The BFGS update of some inverses; where the loss curves down, longer steps instead."""
+    if not which.all():
+        _update(some := inverses[which], which[which], move, change)
+        inverses[which] = some
+        return
     bend = (move * change).sum(axis=1)
     convex = bend > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
     scaled = move / np.where(convex, bend, 1.0)[:, None]
-    pulled = np.einsum("bij,bj->bi", inverses, change)
+    pulled = (inverses @ change[..., None])[..., 0]
     half = (move + scaled * np.vecdot(change, pulled)[:, None]) / 2 - pulled
-    updated = scaled[:, :, None] * half[:, None]
-    updated = inverses + updated + updated.mT
-    return np.where(convex[:, None, None], updated, 3 * inverses)
+    half[~convex] = 0.0
+    inverses += np.stack([scaled, half], axis=2) @ np.stack([half, scaled], axis=1)
+    inverses[~convex] *= 3
 
 
 def distinct(minima: Minima, apart: float = 0.05) -> Minima:
