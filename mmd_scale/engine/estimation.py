@@ -172,8 +172,8 @@ def _finish(problem: Problem, theta: Array) -> Estimate:
     objective, integer = problem.objective(), problem.space.integer
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta[None], integer).thetas[0]
-    if pilot := _pilot(problem):
-        theta, local, converged = polish_in_few_passes(objective, pilot, theta, ~integer)
+    if (pilot := _pilot(problem)) and (half := problem.pilot_objective(slice(None, None, 2))):
+        theta, local, converged = polish_in_few_passes(objective, pilot, half, theta, ~integer)
     elif problem.small and objective.criterion.closed:  # the guide is the loss itself
         theta, local, converged = polish(objective, theta, ~integer, known=guide)
     else:

@@ -85,10 +85,10 @@ class Problem:
         rows = Rows([self.rows.subsample], self.rows.d, [len(self.rows.subsample)])
         return replace(self.objective(), rows=rows)
 
-    def pilot_objective(self) -> Objective | None:
+    def pilot_objective(self, which: slice = slice(None)) -> Objective | None:
         if self.summary or self.rows.pilot is None:
             return None
-        return replace(self.objective(), rows=self.rows.holding(self.rows.pilot))
+        return replace(self.objective(), rows=self.rows.holding(self.rows.pilot.cut(which)))
 
     def every_row(self) -> Objective:
         """The objective on the rows themselves, where ``rows`` may be their summary."""

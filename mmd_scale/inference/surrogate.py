@@ -17,6 +17,8 @@ _REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows
 # One pass has finished if its step is this short in theta, and the remainder moves its end by
 # under so many standard errors. The error of that remainder is then a few per cent of it.
 _SHORT, _SLIGHT = 0.05, 0.5
+# A remainder of up to so many errors serves too, if half of the pilot agrees on it this closely.
+_LARGE, _AGREED = 3.0, 0.05
 _MOST_PASSES = 4
 
 
@@ -58,9 +60,12 @@ class Surrogate:
 
 
 def polish_in_few_passes(
-    loss: Loss, pilot: Loss, theta: Array, movable: Array
+    loss: Loss, pilot: Loss, half: Loss, theta: Array, movable: Array
 ) -> tuple[Array, Local, bool]:
-    """As ``polish``, from the minimiser on a large ``pilot`` of the rows. One pass is usual."""
+    """As ``polish``, from the minimiser on a large ``pilot`` of the rows. One pass is usual.
+
+    The error of the pilot is about its distance from a ``half`` of itself.
+    """
     theta, local, _ = polish(pilot, theta, movable)
     for _ in range(_MOST_PASSES):
         local = measure(loss, theta, movable, local)
@@ -70,7 +75,16 @@ def polish_in_few_passes(
         best, near, settled = polish(Surrogate.around(local, pilot), stepped, movable, local)
         if not settled:
             break
-        if np.abs(best - theta).max() < _SHORT and local.in_errors(best - stepped) < _SLIGHT:
+        if np.abs(best - theta).max() < _SHORT and _is_known(best, local, half):
             return best, near, True
         theta = best
     return polish(loss, theta, movable, local)
+
+
+def _is_known(best: Array, local: Local, half: Loss) -> bool:
+    """Whether the pilot tells well enough how far the minimiser is from the Newton step's end."""
+    remainder = local.in_errors(best - local.at.theta - local.step)
+    if not _SLIGHT <= remainder < _LARGE:
+        return remainder < _SLIGHT
+    slope = Surrogate.around(local, half).gradient(best[None])[1][0]
+    return local.in_errors(local.inverse @ slope) < _AGREED

@@ -8,6 +8,7 @@ from reference import assert_mean, vector
 import mmd_scale as ms
 from mmd_scale.engine import estimation, posing, surrogate
 from mmd_scale.engine.settings import Settings
+from mmd_scale.inference import surrogate as stepping
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.runtime import execution
 
@@ -58,6 +59,21 @@ def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, monkeyp
     exact = ms.fit(y[family], family, covariates=x)
     assert (np.abs(vector(fit.params) - vector(exact.params)) < 0.03 * vector(exact.stderr)).all()
     assert vector(fit.stderr) == pytest.approx(vector(exact.stderr), rel=2e-3)
+
+
+@pytest.mark.parametrize(("agreed", "passes"), [(0.05, 2), (0.0, 3)])
+def test_a_large_remainder_takes_another_pass_unless_half_the_pilot_agrees(
+    rng, monkeypatch, agreed, passes
+):
+    x = rng.normal(size=(600_000, 3))
+    y = rng.normal(x.sum(axis=1)) + 50 * (rng.random(len(x)) < 0.1)
+    # A small pilot is many errors from the answer, as the usual one is with 10^8 rows.
+    monkeypatch.setattr(posing, "_MOST_PILOT", 8000)
+    monkeypatch.setattr(stepping, "_SLIGHT", 0.01)
+    monkeypatch.setattr(stepping, "_AGREED", agreed)
+    fit, exact = (ms.fit(y, covariates=x, summary=summary) for summary in (None, False))
+    assert fit.passes == passes
+    assert (np.abs(vector(fit.params) - vector(exact.params)) < 0.1 * vector(exact.stderr)).all()
 
 
 @pytest.mark.parametrize("kind", ["rare level", "heavy tails", "clusters", "sorted", "fallback"])
