@@ -64,8 +64,8 @@ class NegativeBinomial(Poisson):
     def density(self, s: Array, eta: Array, phi: Array) -> Density:
         y = np.exp(np.minimum(eta + s, 30))
         rising = np.exp(-phi) + y
-        far = rising + 1.5  # the trigamma function, by two steps up and its series there
-        trigamma = rising**-2 + (rising + 1) ** -2 + 1 / far - far**-3 / 12 + 7 / 240 * far**-5
+        u = 1 / (rising + 1.5)  # the trigamma function, by two steps up and its series there
+        trigamma = 1 / rising**2 + 1 / (rising + 1) ** 2 + u * (1 + u**2 * (7 * u**2 - 20) / 240)
         log = gammaln(rising) - gammaln(y + 1) + s
         return _counted(y, eta, phi, log, digamma(rising), trigamma)
 
