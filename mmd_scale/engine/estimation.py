@@ -214,4 +214,5 @@ def _with_steps(found: Estimate) -> Estimate:
     inverse = None if found.local.undetermined.any() else found.local.inverse
     steps = lattice.flood(as_function(objective), found.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)
-    return replace(found, steps=steps, rivals=Minima(*(a[:0] for a in steps)))
+    converged = found.converged and bool(steps.values.min() > -depth / 4)  # two errors away
+    return replace(found, steps=steps, rivals=Minima(*(a[:0] for a in steps)), converged=converged)

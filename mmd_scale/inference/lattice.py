@@ -29,16 +29,16 @@ def minimise(
     best = _descend(function, metric, starts, smooth, inverse, tolerance, iterations, race)
     if not integer.any():
         return best
-    jumps = np.vstack([size * _neighbours(integer) for size in _JUMPS])
     active = np.flatnonzero(np.isfinite(best.values))
     if race:
         active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
     if several := integer.sum() > 1:  # they trade against each other, along ridges without end
         active = active[np.argsort(best.values[active])[:1]] if race else active
-        jumps = np.vstack([size * _neighbours(integer) for size in _JUMPS[::2]])
     for _ in range(_ROUNDS // (1 + several)):
         if not len(active):
             break
+        sizes = _JUMPS[::2] if several else _sizes(np.abs(best.thetas[active][:, integer]).max())
+        jumps = np.vstack([size * _neighbours(integer) for size in sizes])
         owners = np.repeat(active, len(jumps))
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
         found = _descend(
@@ -52,6 +52,14 @@ def minimise(
             old[active] = new[pick[better]]
     best.settled[active] = False
     return best
+
+
+def _sizes(value: float) -> list[int]:
+    """A start may be off by a share of itself, so a large value takes longer jumps too."""
+    sizes = list(_JUMPS)
+    while 8 * sizes[-1] < value:
+        sizes.append(4 * sizes[-1])
+    return sizes
 
 
 def _descend(
