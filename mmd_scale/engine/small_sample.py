@@ -29,6 +29,9 @@ _BIAS_MATTERS = 1000  # rows over the coefficients squared, past which the bias 
 _ROWS = 512  # of covariates, which stand for all of them
 # The variance is this much more, over the rows: a scale is biased low, and so are its errors.
 _BIAS = 2.5
+# Degrees of freedom from one row of a regression. A slope's J is a mean of squares of covariate
+# times score, whose kurtosis is about 6. That gives 2 / (6 - 1), and the noise of H takes the rest.
+_FREEDOM = 1 / 3
 
 
 class Smallness(NamedTuple):
@@ -58,13 +61,17 @@ def trust_in_law(model: Model) -> float:
     return 0.5 if model.continuous else 0.7
 
 
-def inflation(model: Model, bulk: Any, parameters: int) -> Any:
-    """Of the variances, for the t quantile and the bias that a ``bulk`` of few rows has."""
+def inflation(model: Model, bulk: Any, parameters: int, averaged: bool) -> Any:
+    """Of the variances, for the t quantile and the bias that a ``bulk`` of few rows has.
+
+    ``averaged`` says whether the sandwich has been averaged with the fitted law's own.
+    """
+    if model.coefficients and not averaged:
+        return (stdtrit(np.maximum(_FREEDOM * (bulk - parameters), 2), 0.975) / ndtri(0.975)) ** 2
     if not model.continuous and model.bandwidth.size == 1:
         return 1.0
     freedom = np.maximum(np.minimum(bulk * model.bandwidth.size - parameters, bulk - 1), 2)
-    bias = _BIAS / bulk * (not model.coefficients)
-    return (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2 * (1 + bias)
+    return (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2 * (1 + _BIAS / bulk)
 
 
 def bias_slope(gain: Callable[[Array], Any], theta: Array, k: int, n: int) -> Array:
@@ -101,7 +108,8 @@ def corrected(problem: Problem, local: Local, given: Spread | None) -> tuple[Loc
     if law and not (ideal := measure(law, theta, local.movable, local)).undetermined.any():
         gap = ideal.covariance * local.n / worth - covariance
         covariance = covariance + strength * trust_in_law(problem.model) * gap
-    covariance = covariance * (1 + strength * (inflation(problem.model, bulk, own.sum()) - 1))
+    factor = inflation(problem.model, bulk, own.sum(), law is not None)
+    covariance = covariance * (1 + strength * (factor - 1))
     hessian, block_of = local.at.hessian, np.outer(local.movable, local.movable)
     spread = np.where(block_of, local.n * hessian @ covariance @ hessian, local.at.score_covariance)
     local = replace(local, at=local.at._replace(score_covariance=spread))

@@ -35,7 +35,7 @@ def corrected(found: Solved) -> Errors:
         own = inverted(ideal.hessian(found.thetas))
         gap = own @ ideal.spread(near) @ own / n - covariance
         covariance = covariance + (strength * small_sample.trust_in_law(model))[:, None, None] * gap
-    factor = 1 + strength * (small_sample.inflation(model, bulk, size) - 1)
+    factor = 1 + strength * (small_sample.inflation(model, bulk, size, bool(ideal)) - 1)
     covariance = covariance * factor[:, None, None]
     widening = np.sqrt(diagonal(covariance) / diagonal(plain)).max(axis=1)
     return Errors(covariance, rows, strength, np.where(strength > 0, widening, 1.0))
