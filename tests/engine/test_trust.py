@@ -202,5 +202,27 @@ def test_leverage_that_moves_only_the_precision_warns():
     assert "leverage" in trust.tried(42024)["detail"]
 
 
+@pytest.mark.parametrize(
+    ("seed", "code"),
+    [(60013, "leverage"), (60565, "leverage"), (61556, "remote-rows"), (61921, "remote-rows")],
+)
+def test_leverage_points_among_few_or_noisy_rows_warn(seed, code):
+    assert code in trust.tried(seed)["detail"]
+
+
+def test_a_whole_number_is_found_far_from_every_start():
+    assert trust.tried(60554)["outcome"] == "right"
+
+
+def test_small_count_regressions_cover():
+    rng, truth, held = np.random.default_rng(0), np.array([2.7, 0.4, -0.3]), []
+    for x in rng.normal(size=(150, 30, 2)):
+        with warnings.catch_warnings(action="ignore"):
+            y = rng.poisson(np.exp(truth[0] + x @ truth[1:]))
+            table = ms.fit(y, "poisson", covariates=x).to_frame()
+        held.append(((table["lower"] < truth) & (truth < table["upper"])).mean())
+    assert np.mean(held) > 0.95 - 3 * np.std(held) / len(held) ** 0.5
+
+
 def test_a_search_whose_best_loss_is_zero_ends_in_a_warning():
     assert trust.tried(53730)["outcome"] == "warned"

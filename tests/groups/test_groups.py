@@ -106,6 +106,19 @@ def test_regressions_and_riders(options, lazy):
         same_as_alone(found.sel(key=key), ms.fit(rows.drop(columns="key"), **options))
 
 
+def test_a_batch_warns_of_remote_rows_as_a_single_fit_does():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"key": np.repeat(range(12), 300), "x": rng.normal(size=3600)})
+    frame["y"] = rng.normal(-0.3 * frame["x"])
+    cloud = (frame.index % 300 < 12) & (frame["key"] < 8)
+    frame.loc[cloud, ["x", "y"]] = rng.normal([10, 1.5], 0.3, (cloud.sum(), 2))
+    with warnings.catch_warnings(action="ignore"):
+        found = ms.fit_groups(frame, formula="y ~ x", by="key", serial=False)
+        for key, rows in frame.groupby("key"):
+            same_as_alone(found.sel(key=key), ms.fit(rows, formula="y ~ x", serial=False))
+    assert found["note"].str.contains("far out in the covariates").any()
+
+
 def test_bad_groups_get_a_reason_and_one_warning():
     bad = {"constant": [3.0] * 40, "tiny": [1.0, 2.0], "missing": [np.nan] * 30, "one": [1.0]}
     rows = [(key, x) for key, values in bad.items() for x in values]

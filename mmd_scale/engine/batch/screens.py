@@ -10,7 +10,7 @@ from mmd_scale.data import order
 from mmd_scale.data.survey import run_places
 from mmd_scale.engine.batch.errors import Errors
 from mmd_scale.engine.batch.solving import Solved, diagonal
-from mmd_scale.engine.checks import adequacy, convergence, ties
+from mmd_scale.engine.checks import adequacy, convergence, covariates, ties
 from mmd_scale.engine.estimation import LOG_THOUSAND
 from mmd_scale.kernels.bump_loops import bump_sums
 from mmd_scale.types import Array
@@ -25,7 +25,7 @@ def quiet(found: Solved, errors: Errors, check_order: bool) -> Array:
     losses = found.losses
     model, n = losses.law.model, losses.sets.x.shape[1]
     good = (errors.rows * _MARGIN > convergence.FEW_EVENTS) & (n >= convergence.least_rows(model))
-    good &= _alone(found) & _quadratic(found, errors)
+    good &= _alone(found) & _quadratic(found, errors) & _untilted(found)
     good &= _untied(found) if model.continuous else _dispersed_as_the_law(found)
     if check_order and len(places := run_places(n)) >= order.LEAST_RUNS:
         own = found.inverse[..., : min(model.space.size, order.COORDINATES)]
@@ -59,6 +59,22 @@ def _quadratic(found: Solved, errors: Errors) -> Array:
                 rise < _MARGIN * convergence.MOST_RISE
             )
     return good
+
+
+def _untilted(found: Solved) -> Array:
+    """The fit reaches most rows that are remote in the covariates, and the others agree with it.
+
+    Where it does not reach them, a tilted fit that does may be a rival.
+    """
+    losses, k = found.losses, found.losses.law.coefficients
+    if losses.sets.design is None:
+        return np.ones(len(found.thetas), bool)
+    remote = covariates.remote_among(losses.sets.design)
+    a, g = losses.law.terms(losses.contamination.own(found.thetas), losses.sets)
+    reached = 2 * (remote & (g[:, 0] > a[:, :1] / 2)).sum(axis=1) >= remote.sum(axis=1)
+    # The evidence is the same with scores of 0 as without their rows.
+    evidence = adequacy.shift(np.nan_to_num(found.near.scores[..., :k]) * ~remote[..., None])[1]
+    return reached & (~covariates.testable(remote, k) | (evidence < _MARGIN * covariates.slight(k)))
 
 
 def _untied(found: Solved) -> Array:

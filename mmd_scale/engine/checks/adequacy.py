@@ -21,7 +21,7 @@ from mmd_scale.notes import Note, Severity, note
 from mmd_scale.types import Array
 
 _ROWS, _PLACES = 2048, 256
-_CHANCE = 1e-4  # of a false alarm from each check
+CHANCE = 1e-4  # of a false alarm from each check
 _LARGE_MISFIT = 0.15  # the relative error of the smoothed density
 _LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
 OVERDISPERSED = 1.2  # a ratio of variances
@@ -86,7 +86,7 @@ def misfit(counts: Array, expected: Array, seen: Array, squares: Array, n: int) 
     # The kernel at twice the rate is its square, or for the others at least that.
     gap, noise = np.vecdot(counts, (seen - expected) ** 2), np.vecdot(counts, squares - seen**2) / n
     size = np.sqrt(np.abs(gap - noise) / np.vecdot(counts, expected**2))
-    return size, gap / (chdtri(1, _CHANCE) / 2 * noise)
+    return size, gap / (chdtri(1, CHANCE) / 2 * noise)
 
 
 def _shift(found: Estimate) -> float:
@@ -110,7 +110,7 @@ def shift(scores: Array) -> tuple[Any, Any]:
     scores = scores / (np.sqrt((scores**2).mean(axis=-2, keepdims=True)) + 1e-300)
     mean, inverse = scores.mean(axis=-2), np.linalg.pinv(scores.mT @ scores / n, 1e-8, True)
     square = np.vecdot(mean, np.vecdot(inverse, mean[..., None, :]))
-    return np.sqrt(square), n * square / chdtri(p, _CHANCE)
+    return np.sqrt(square), n * square / chdtri(p, CHANCE)
 
 
 def overdispersion(found: Estimate) -> Iterator[Note]:
