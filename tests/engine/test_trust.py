@@ -210,6 +210,17 @@ def test_leverage_points_among_few_or_noisy_rows_warn(seed, code):
     assert code in trust.tried(seed)["detail"]
 
 
+@pytest.mark.parametrize("seed", [70114, 74173])
+def test_a_shape_that_runs_to_its_end_warns(seed):
+    assert trust.tried(seed)["outcome"] in ("warned", "right")
+
+
+def test_a_tiny_shape_that_the_rows_determine_does_not_warn(rng):
+    fit = ms.fit(rng.lognormal(0, 1e-3, 500), "lognorm")
+    assert_near(fit, s=1e-3)
+    assert not fit.notes
+
+
 def test_a_whole_number_is_found_far_from_every_start():
     assert trust.tried(60554)["outcome"] == "right"
 

@@ -21,6 +21,7 @@ _PROBED, _MOST_PROBED = 8, 100  # coordinates; and parameters, past which a Hess
 # multiple at the most. Past either, the `trust` benchmark shows intervals that cover too little.
 LEAST_RISE, MOST_RISE = 0.33, 3.0
 LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
+_EXTREME = 5.0  # in theta: a shape is then within 1% of an end of its range, or over 150
 _RIVAL_ROWS = 500  # under which chance alone can put another minimum ahead
 _RIVAL_ODDS = 3.0  # on any number of rows: the logarithm of odds of 20 to 1
 _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
@@ -82,12 +83,31 @@ def rises(found: Estimate) -> tuple[np.ndarray, np.ndarray]:
     return probed, risen / (np.vecdot(moves @ hessian, moves) / 2)
 
 
+def _at_an_end(found: Estimate) -> np.ndarray:
+    """Coordinates so extreme that the law no longer follows them, whose curvature is only noise.
+
+    A move of four errors or more, with the others held, must lower the log posterior by over 2.
+    """
+    problem, local = found.problem, found.local
+    stuck = (np.abs(found.theta) > _EXTREME) & local.movable & (problem.model.law is not None)
+    if not (stuck.any() and problem.objective().cheap):
+        return np.zeros_like(stuck)
+    moves = np.diag(np.maximum(4 * np.sqrt(np.abs(np.diag(local.covariance))), 1.0))[stuck]
+    values = problem.objective().value(found.theta + np.vstack([0 * found.theta, moves, -moves]))
+    alpha = found.calibration.alpha if found.calibration else local.n  # J is often singular here
+    stuck[stuck] = alpha * (values[1:] - values[0]).reshape(2, -1).min(axis=0) < 2
+    return stuck
+
+
 def shape(found: Estimate) -> Iterator[Note]:
     problem, local = found.problem, found.local
     own = ~problem.contamination.coordinate(len(found.theta))
     size = local.in_errors(np.sqrt(np.diag(found.error)) * own)
     if size > _NUMERICAL and not problem.model.numerics.random:
         yield note("numerical-error", size=size)
+    if (stuck := _at_an_end(found)).any():
+        yield note("not-quadratic", names=found.names(stuck))
+        return
     if problem.objective().roughness or not (local.movable & own).any():
         return
     if problem.model.coefficients and not problem.objective().cheap:
