@@ -144,7 +144,7 @@ def refine(problem: Problem, theta: Array) -> tuple[Problem, Array, Local, Array
             ).thetas[0]
         small = problem.small_objective()
         if (local := measure(small, theta, movable)).n != problem.rows.count:
-            local = replace(local, n=problem.rows.count)
+            local = replace(local, n=problem.rows.count)  # a copy decomposes H again
         if local.undetermined.any() or not (others := problem.model.replicates()):
             break
         slopes = np.array([_gradient(problem, model, theta) for model in [problem.model, *others]])

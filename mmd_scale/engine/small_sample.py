@@ -67,11 +67,15 @@ def inflation(model: Model, bulk: Any, parameters: int, averaged: bool) -> Any:
     ``averaged`` says whether the sandwich has been averaged with the fitted law's own.
     """
     if model.coefficients and not averaged:
-        return (stdtrit(np.maximum(_FREEDOM * (bulk - parameters), 2), 0.975) / ndtri(0.975)) ** 2
+        return _as_wide_as_t(_FREEDOM * (bulk - parameters))
     if not model.continuous and model.bandwidth.size == 1:
         return 1.0
-    freedom = np.maximum(np.minimum(bulk * model.bandwidth.size - parameters, bulk - 1), 2)
-    return (stdtrit(freedom, 0.975) / ndtri(0.975)) ** 2 * (1 + _BIAS / bulk)
+    freedom = np.minimum(bulk * model.bandwidth.size - parameters, bulk - 1)
+    return _as_wide_as_t(freedom) * (1 + _BIAS / bulk)
+
+
+def _as_wide_as_t(freedom: Any) -> Any:
+    return (stdtrit(np.maximum(freedom, 2), 0.975) / ndtri(0.975)) ** 2
 
 
 def bias_slope(gain: Callable[[Array], Any], theta: Array, k: int, n: int) -> Array:

@@ -61,17 +61,14 @@ def descend(
         better = new_f <= f[active] + _ARMIJO * (move * g[active]).sum(axis=1)
         length[active] = np.where(better, np.minimum(4 * length[active], 1), length[active] / 4)
         moved, new_g = active[better], new_g[better] * mask
-        _update(inverses, better, move[better], new_g - g[moved])
+        some = slice(None) if better.all() else better  # a slice copies nothing
+        inverses[some] = _updated(inverses[some], move[better], new_g - g[moved])
         x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g
     return Minima(x, f, np.isfinite(f) & ~np.isin(np.arange(count), active))
 
 
-def _update(inverses: Array, which: Array, move: Array, change: Array) -> None:
-    """The BFGS update of some inverses; where the loss curves down, longer steps instead."""
-    if not which.all():
-        _update(some := inverses[which], which[which], move, change)
-        inverses[which] = some
-        return
+def _updated(inverses: Array, move: Array, change: Array) -> Array:
+    """The BFGS update, in place; where the loss curves down, longer steps instead."""
     bend = (move * change).sum(axis=1)
     convex = bend > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
     scaled = move / np.where(convex, bend, 1.0)[:, None]
@@ -80,6 +77,7 @@ def _update(inverses: Array, which: Array, move: Array, change: Array) -> None:
     half[~convex] = 0.0
     inverses += np.stack([scaled, half], axis=2) @ np.stack([half, scaled], axis=1)
     inverses[~convex] *= 3
+    return inverses
 
 
 def distinct(minima: Minima, apart: float = 0.05) -> Minima:

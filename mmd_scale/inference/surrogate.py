@@ -84,7 +84,9 @@ def polish_in_few_passes(
 def _is_known(best: Array, local: Local, half: Loss) -> bool:
     """Whether the pilot tells well enough how far the minimiser is from the Newton step's end."""
     remainder = local.in_errors(best - local.at.theta - local.step)
-    if not _SLIGHT <= remainder < _LARGE:
-        return remainder < _SLIGHT
+    if remainder < _SLIGHT:
+        return True
+    if remainder >= _LARGE:
+        return False
     slope = Surrogate.around(local, half).gradient(best[None])[1][0]
     return local.in_errors(local.inverse @ slope) < _AGREED
