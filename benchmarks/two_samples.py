@@ -15,7 +15,7 @@ from scipy import signal
 from timing import best, heading, row, timed
 
 import mmd_scale as ms
-from mmd_scale.data.files.source import opened
+from mmd_scale.files.source import opened
 from mmd_scale.runtime import execution
 from mmd_scale.sweeps.config import RefitJob
 from mmd_scale.sweeps.history import Entry

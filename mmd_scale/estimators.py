@@ -15,7 +15,7 @@ from mmd_scale.notes import note, warn_of
 from mmd_scale.regression.families import family_named
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fitted
-from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
 require("sklearn", "sklearn")
@@ -67,7 +67,7 @@ class _Linear(BaseEstimator):
         settings |= riders | {"serial": False}
         kept, separated = list(range(x.shape[1])), False
         fixed: dict[str, float] = {} if fit_intercept else {"intercept": 0.0}
-        with one_blas_thread():
+        with borrowed_settings():
             while True:
                 covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
                 try:

@@ -13,7 +13,7 @@ from mmd_scale.sweeps.plan import Plan
 every_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.stem)
 
 
-def text_of(name):
+def formula_text(name):
     return (manual.ROOT / "docs" / name).read_text("utf-8")
 
 
@@ -39,7 +39,7 @@ def test_configurations_load_and_links_lead_somewhere(page, tmp_path):
 
 
 def test_every_note_is_explained_under_its_severity():
-    sections = dict(part.split("\n", 1) for part in text_of("notes.md").split("\n## ")[1:])
+    sections = dict(part.split("\n", 1) for part in formula_text("notes.md").split("\n## ")[1:])
     listed = {
         code: severity
         for severity in Severity
@@ -50,5 +50,5 @@ def test_every_note_is_explained_under_its_severity():
 
 def test_every_public_name_is_in_the_interface_and_the_reference():
     for name in dir(ms):
-        assert f"`{name}" in text_of("interface.md")
-        assert f"::: mmd_scale.{name}\n" in text_of("reference.md")
+        assert f"`{name}" in formula_text("interface.md")
+        assert f"::: mmd_scale.{name}\n" in formula_text("reference.md")

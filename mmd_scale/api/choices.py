@@ -15,7 +15,7 @@ from mmd_scale.notes import doubts, warn_of
 from mmd_scale.results import league
 from mmd_scale.results.fit import as_fit
 from mmd_scale.results.verdict import Verdict
-from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.runtime.process import borrowed_settings
 
 _MOST_REPLICATES = 100_000
 #: The warnings of a fit that the test itself answers, or that are only about intervals.
@@ -48,7 +48,7 @@ def goodness_of_fit(
         raise ValueError("goodness_of_fit is for models without covariates or a formula")
     if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
-    with one_blas_thread():
+    with borrowed_settings():
         found = estimate(pose(data, settings))
         finding, fit = goodness.tested(found, replicates, settings.seed), as_fit(found)
     notes = [each for each in doubts(fit._notes) if each.code not in _ANSWERED]
@@ -81,5 +81,5 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     if "model" in options:
         raise TypeError("compare() takes models, and no model")
     (settings,) = of_options("compare", {"estimate_contamination": True} | options, Settings)
-    with one_blas_thread():
+    with borrowed_settings():
         return league.ranked(data, settings, league.entries(models, settings))[0]

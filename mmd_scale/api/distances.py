@@ -12,10 +12,11 @@ from mmd_scale.engine.distance import Comparison
 from mmd_scale.engine.testing import TwoSamples
 from mmd_scale.notes import warn_of
 from mmd_scale.results.verdict import Verdict
-from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
 
+@borrowed_settings()
 def mmd2(
     x: Any,
     y: Any,
@@ -51,6 +52,7 @@ def mmd2(
     return Comparison.of(x, y, kernel, bandwidth, unbiased, summary, nan_policy).value()
 
 
+@borrowed_settings()
 def mmd2_and_grad(
     x: Any,
     y: Any,
@@ -114,7 +116,7 @@ def mmd_test(
     >>> mmd_test(rng.normal(size=500), rng.normal(0.5, size=500)).pvalue
     0.001
     """
-    with one_blas_thread():
+    with borrowed_settings():
         test = TwoSamples(kernel, bandwidth, permutations, serial, seed)
         found = Verdict.of(test.run(x, y, nan_policy))
     warn_of(found._notes)

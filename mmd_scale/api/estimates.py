@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from mmd_scale.design.formulas import with_callers_names
 from mmd_scale.engine.draws import Draws
 from mmd_scale.engine.posing import pose
 from mmd_scale.engine.sampling import Sampling
 from mmd_scale.engine.settings import Settings, taken
 from mmd_scale.notes import warn_of
-from mmd_scale.regression.formulas import of_the_caller
 from mmd_scale.results.fit import Fit, fitted
 from mmd_scale.results.tree import as_tree
-from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.runtime.process import borrowed_settings
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -84,9 +84,9 @@ def fit(
     >>> round(found.params["loc"], 3)
     10.0
     """
-    formula = of_the_caller(formula)
+    formula = with_callers_names(formula)
     settings = taken(Settings, locals())
-    with one_blas_thread():
+    with borrowed_settings():
         result = fitted(pose(data, settings))
     warn_of(result._notes)
     return result
@@ -140,10 +140,10 @@ def sample(
     >>> round(float(sample(x).posterior["loc"].mean()))
     5
     """
-    formula = of_the_caller(formula)
+    formula = with_callers_names(formula)
     arguments = dict(locals())
     settings, sampling = taken(Settings, arguments), taken(Sampling, arguments)
-    with one_blas_thread():
+    with borrowed_settings():
         drawn = Draws.of(sampling.posterior(data, settings), chains, draws)
         warn_of(drawn.notes)
     return as_tree(drawn)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from mmd_scale.design.formulas import with_callers_names
 from mmd_scale.engine.sampling import Sampling
 from mmd_scale.engine.settings import Settings, of_options
+from mmd_scale.files.overlap import check_apart
 from mmd_scale.groups import dataset
 from mmd_scale.groups.posteriors import posteriors
-from mmd_scale.regression.formulas import of_the_caller
 from mmd_scale.results.fit import checked_probabilities
-from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.runtime.process import borrowed_settings
 
 
 def fit_groups(
@@ -52,10 +53,10 @@ def fit_groups(
     >>> fit_groups(x.ravel(), by=["a", "b"] * 200)["loc"].values.round()
     array([-0., 10.])
     """
-    options |= {"model": model, "formula": of_the_caller(options.get("formula"))}
+    options |= {"model": model, "formula": with_callers_names(options.get("formula"))}
     (settings,) = of_options("fit_groups", options, Settings)
     levels = np.empty(0) if quantiles is None else checked_probabilities(quantiles)
-    with one_blas_thread():
+    with borrowed_settings():
         groups = dataset.grouped(data, by, dim, settings)
         return dataset.fits(groups, dataset.fitter_for(groups, settings, levels, level))
 
@@ -84,9 +85,10 @@ def sample_groups(
     **options
         Those of ``sample``.
     """
-    options |= {"model": model, "formula": of_the_caller(options.get("formula"))}
+    options |= {"model": model, "formula": with_callers_names(options.get("formula"))}
     settings, sampling = of_options("sample_groups", options, Settings, Sampling)
-    with one_blas_thread():
+    check_apart({"out": out}, [getattr(data, "encoding", {}).get("source")] if dim else [])
+    with borrowed_settings():
         groups = dataset.grouped(data, by, dim, settings)
         fitter = dataset.fitter_for(groups, settings, np.empty(0), 0.95)
         return posteriors(groups, fitter, sampling, out, overwrite)

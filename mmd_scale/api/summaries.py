@@ -8,9 +8,11 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.convert import as_rows
 from mmd_scale.kernels import kernel_named
 from mmd_scale.results.summary import Summary
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import summaries
 
 
+@borrowed_settings()
 def summarize(
     data: Any, *, kernel: str = "gaussian", bandwidth: Any = None, nan_policy: str = "raise"
 ) -> Summary:
@@ -36,7 +38,7 @@ def summarize(
     (30000, 5.0)
     """
     rows = as_rows(data, "data", nan_policy)
-    finest = None if bandwidth is None else bandwidths.given(bandwidth, rows.d)
+    finest = None if bandwidth is None else bandwidths.given(bandwidth, rows.d, rows.columns)
     return Summary.of(rows, kernel_named(kernel), finest)
 
 

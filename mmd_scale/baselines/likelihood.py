@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.simple import Dirac
+from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
 
@@ -84,8 +84,7 @@ def _continuous(model: Continuous, rows: Rows) -> Values:
     ends = rows.reduce(_extremes, "likelihood", _extremes)
     held = {f"f{name}": value for name, value in model.fixed.items()}
     some = np.r_[rows.subsample[:, 0], ends if rows.count > len(rows.subsample) else []]
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with ignoring_warnings(), np.errstate(all="ignore"):
         try:
             found = model.law.fit(some, **held)
         except (ValueError, RuntimeError):  # rows lie outside every support

@@ -76,7 +76,7 @@ def fit(
         return groups.fit(flags, settings, levels)
     if out or overwrite:
         raise ValueError("--out and --overwrite are for the table that --by makes")
-    outputs.check(file, plot, scores)
+    outputs.check([file], {"--plot": plot, "--scores": scores})
     check_epsilon(sensitivity or 0)
     with sources_of(flags, file) as (source,):
         problem = pose(source.data, with_source(source, settings))
@@ -143,7 +143,8 @@ def sample(
 
     settings = settings_of(flags)
     sampling = taken(Sampling, flags | {"prior": o.priors(prior)})
-    outputs.check(file, plot, scores)
+    pictures = {"--plot": plot, "--plot's second picture": outputs.predictive_name(plot)}
+    outputs.check([file], pictures | {"--scores": scores, "--out": out})
     with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):
         settings = with_source(source, settings)
         posterior = sampling.posterior(source.data, settings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
 import re
@@ -14,9 +15,13 @@ import xarray as xr
 from mmd_scale.cli import outputs
 from mmd_scale.cli.inputs import sources_of, with_source
 from mmd_scale.cli.terminal import note, show, table
+from mmd_scale.data.levels import sorted_levels
 from mmd_scale.groups import dataset
+from mmd_scale.groups.base import check_storable
 from mmd_scale.groups.tables import TableGroups
 from mmd_scale.results.state import plain
+from mmd_scale.runtime import locations
+from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.format import stamp
 
 _SHOWN = 30  # groups, where the whole table goes to a file
@@ -29,15 +34,21 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
     out, overwrite = flags["out"], flags["overwrite"]
     store = out if out and out.rstrip("/").lower().endswith(".zarr") else None
     if out and not store:
-        outputs.check_file(flags["file"], "--out", out, (".csv", ".parquet", ".zarr"))
+        outputs.check_file("--out", out, (".csv", ".parquet", ".zarr"))
+    outputs.check([flags["file"]], {"--out": out})
     with outputs.storing(store, overwrite, "estimates") as write:
         with sources_of(flags, flags["file"]) as (source,):
             settings = with_source(source, settings)
             groups = TableGroups(source.data, source.keys, settings)
-            found = dataset.fits(groups, dataset.fitter_for(groups, settings, levels, 0.95))
-        write(xr.DataTree(found.assign_attrs(stamp("estimates"))))
-    frame = _flat(found, list(groups.axes))
-    frame = _in_order(frame[groups.sizes > 0])
+            fitter = dataset.fitter_for(groups, settings, levels, 0.95)
+            dataset.check_names(groups, fitter)
+            if store:
+                check_storable(groups)
+            found = dataset.by_group(groups, fitter)
+        if store:
+            write(xr.DataTree(_storable(groups, dataset.as_dataset(groups, fitter, found))))
+    ordered = [getattr(dtype, "ordered", False) for dtype in source.keys.dtypes]
+    frame = _flat(groups, found, dataset.own_coordinates(fitter), ordered)
     used = frame["n"].sum()
     note(
         f"Fitted {len(frame):,} groups, with {used:,} rows of {flags['file']}; left out "
@@ -47,7 +58,7 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
     if out and not store:
         _write(frame.reset_index(), out)
     if flags["as_json"]:
-        return show(json.dumps(plain(frame.reset_index().to_dict("records"))))
+        return show(json.dumps(plain(frame.reset_index().to_dict("records")), default=_json_key))
     held = [c.replace("_stderr", "") for c in frame if "_stderr" in c and not frame[c].any()]
     hidden = [c for c in frame if re.search("_lower|_upper", c) or c.replace("_stderr", "") in held]
     brief = frame.drop(columns=[*hidden, "note", "remark"])
@@ -56,32 +67,46 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         note(f"{len(frame) - _SHOWN:,} more groups are in {out}.")
 
 
-def _flat(found: xr.Dataset, keys: list[str]) -> pd.DataFrame:
-    """A column for each number, such as coef[age]."""
+def _storable(groups: TableGroups, found: xr.Dataset) -> xr.Dataset:
+    axes = {name: (name, *encode_axis(name, axis)) for name, axis in groups.axes.items()}
+    return found.assign_coords(axes).assign_attrs(stamp("estimates"))
+
+
+def _flat(
+    groups: TableGroups, found: dataset.Variables, coords: dict[str, Any], ordered: list[bool]
+) -> pd.DataFrame:
+    """Return a line for each group, and a column for each number, such as coef[age]."""
     columns = {}
-    for name, variable in found.data_vars.items():
-        own = variable.dims[len(keys) :]
-        for index in np.ndindex(variable.shape[len(keys) :]):
-            labels = ", ".join(str(found[d].values[i]) for d, i in zip(own, index, strict=True))
-            columns[f"{name}[{labels}]" if own else name] = variable.values[..., *index].ravel()
-    return pd.DataFrame(columns, pd.MultiIndex.from_product([found.indexes[key] for key in keys]))
+    for name, (dims, values) in found.items():
+        for index in np.ndindex(values.shape[1:]):
+            places = zip(dims, index, strict=True)
+            labels = ", ".join(str(coords[d][i] if d in coords else i) for d, i in places)
+            columns[f"{name}[{labels}]" if dims else name] = values[:, *index]
+    axes = zip(groups.labels(), groups.axes.values(), ordered, strict=True)
+    keys = [pd.Categorical(own, axis, True) if kept else own for own, axis, kept in axes]
+    frame = pd.DataFrame(columns, pd.MultiIndex.from_arrays(keys, names=list(groups.axes)))
+    return frame.sort_index(key=_by_size)
 
 
-def _in_order(frame: pd.DataFrame) -> pd.DataFrame:
-    """Keys are read as text, and those that are all numbers are listed by size."""
-
-    def size(keys: pd.Index) -> pd.Index:
-        numbers = pd.to_numeric(keys, errors="coerce")
-        return keys if numbers.isna().any() else numbers
-
-    return frame.sort_index(key=size)
+def _by_size(keys: pd.Index) -> pd.Index:
+    """Return keys to sort by. Those of a text file are text, even if they are all numbers."""
+    if not all(isinstance(key, str) for key in keys) or keys.dtype == "category":
+        return keys
+    return pd.CategoricalIndex(keys, sorted_levels(keys.unique().tolist()), ordered=True)
 
 
 def _write(frame: pd.DataFrame, name: str) -> None:
-    if os.path.splitext(name)[1].lower() == ".parquet":
-        frame.to_parquet(name, index=False)
-    else:
-        frame.map(_inert).rename(columns=_inert).to_csv(name, index=False, encoding="utf-8")
+    with locations.replacing(name) as draft:
+        if os.path.splitext(name)[1].lower() == ".parquet":
+            frame.to_parquet(draft, index=False)
+        else:
+            texts = frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"])
+            cells = texts.astype(object).map(_inert)
+            # Python's csv module leaves a lone carriage return unquoted, where it ends a row.
+            returns = any("\r" in str(cell) for cell in [*frame.columns, *cells.to_numpy().flat])
+            frame = frame.assign(**cells).rename(columns=_inert)
+            quoting = csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
+            frame.to_csv(draft, index=False, encoding="utf-8", quoting=quoting)
     note(f"Wrote {name}.")
 
 
@@ -89,3 +114,8 @@ def _inert(cell: Any) -> Any:
     """An apostrophe keeps a spreadsheet from taking text for a formula."""
     risky = isinstance(cell, str) and re.match(r"(?!-\d+(\.\d+)?\Z)(\s*[=+@-]|[\t\r])", cell)
     return f"'{cell}" if risky else cell
+
+
+def _json_key(key: Any) -> str:
+    """Return a key that JSON has no type for as text. A date has no time of day."""
+    return str(key).removesuffix(" 00:00:00")

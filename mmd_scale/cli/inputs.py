@@ -16,10 +16,10 @@ _RIDERS = ("weights", "counts", "clusters", "offset", "trials")
 @contextlib.contextmanager
 def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     """The files, opened as the flags say, with any cluster joined and checked."""
-    from mmd_scale.data.files.columns import Request
-    from mmd_scale.data.files.source import opened
     from mmd_scale.data.summarised import Summarised
-    from mmd_scale.runtime.execution import one_blas_thread
+    from mmd_scale.files.columns import Request
+    from mmd_scale.files.source import opened
+    from mmd_scale.runtime.process import borrowed_settings
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
@@ -45,14 +45,14 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
                 note(f"Note: {remark}.")
             if flags["scheduler"]:
                 cluster.check(client, source.needs)
-        stack.enter_context(one_blas_thread())
+        stack.enter_context(borrowed_settings())
         yield sources
 
 
 def _summary(file: str, request: Any, files: int) -> Any:
     """The source that a stored summary is. Beside another file, the flags are for that one."""
-    from mmd_scale.data.files.source import Source
     from mmd_scale.data.summarised import Summarised
+    from mmd_scale.files.source import Source
     from mmd_scale.runtime import locations
 
     if not locations.exists(f"{locations.absolute(file)}/zarr.json"):
@@ -96,7 +96,7 @@ def tell_count(file: str, source: Any, rows: Any) -> None:
 
 def matched(first: Any, second: Any) -> Any:
     """The second file's columns in the order of the first's, where both name several."""
-    from mmd_scale.data.files.columns import folded
+    from mmd_scale.files.columns import folded
 
     a, b = ([folded(name) for name in each.columns or ()] for each in (first, second))
     if a == b or min(len(a), len(b)) < 2 or "1" in (a[0], b[0]):

@@ -8,7 +8,6 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -63,7 +62,7 @@ def sweep(
     from mmd_scale.sweeps.plan import Plan
     from mmd_scale.sweeps.tables import Errors
 
-    plan = Plan.of(Sweep.load(config))
+    plan = Plan.of(Sweep.load(config, out))
     left = total = math.prod(map(len, plan.layout.axes.values()))
     if out and not overwrite:
         left = grid.remaining(locations.absolute(out), plan.layout)
@@ -111,15 +110,16 @@ def report(
     out: Annotated[str, Option(metavar="REPORT.html", help="The page to write.")] = "report.html",
 ) -> None:
     """Write the report of a sweep, or of a history of refits, as one HTML page."""
+    from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.history_report import HistoryReport
     from mmd_scale.sweeps.report import Report
 
-    if not out.lower().endswith((".html", ".htm")):
-        raise ValueError(f"--out must end in .html, not {out!r}")
+    outputs.check_file("--out", out, (".html", ".htm"))
+    outputs.check([store], {"--out": out})
     tree = open_draws(store)
     kind = HistoryReport if tree.attrs.get("kind") == "history" else Report
-    Path(out).write_text(kind(tree).html(), "utf-8")
+    locations.overwrite(locations.absolute(out), kind(tree).html().encode())
     note(f"Wrote {out}.")
 
 
@@ -132,7 +132,7 @@ def chains(
     from mmd_scale.sweeps.chains import stored_mixing
     from mmd_scale.sweeps.config import DataJob
 
-    job = DataJob.load(config)
+    job = DataJob.load(config, out)
     with _flows(out, scheduler, job.cluster) as flows:
         flows.chains(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
     tree = open_draws(out)
@@ -147,7 +147,7 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.config import RefitJob
 
-    job = RefitJob.load(config)
+    job = RefitJob.load(config, out)
     with _flows(out, scheduler, job.cluster) as flows:
         flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
     tree = open_draws(out).isel(time=-1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,40 @@ from mmd_scale.cli.terminal import note, show
 _STATISTICS = ("mean", "sd", "2.5%", "97.5%")
 
 
-def check(file: str, plot: str | None, scores: str | None) -> None:
-    """Refuse a bad destination before the work, not after it."""
-    kinds = {"--plot": (plot, (".png", ".svg", ".pdf")), "--scores": (scores, (".csv", ".parquet"))}
-    for flag, (name, suffixes) in kinds.items():
-        if name is not None:
-            check_file(file, flag, name, suffixes)
+_SUFFIXES = {"--plot": (".png", ".svg", ".pdf"), "--scores": (".csv", ".parquet")}
 
 
-def check_file(file: str, flag: str, name: str, suffixes: tuple[str, ...]) -> None:
-    if Path(name).suffix.lower() not in suffixes:
+def check(inputs: Sequence[str], outputs: Mapping[str, str | None]) -> None:
+    """Refuse a bad destination before the work, not after it. The outputs are by their flags."""
+    from mmd_scale.files.overlap import check_apart
+
+    for flag, suffixes in _SUFFIXES.items():
+        if (name := outputs.get(flag)) is not None:
+            check_file(flag, name, suffixes)
+    check_apart(outputs, inputs)
+
+
+def check_file(flag: str, name: str, suffixes: tuple[str, ...]) -> None:
+    """Refuse a name that cannot be a local file of one of some kinds."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes:
         raise ValueError(f"{flag} must end in {' or '.join(suffixes)}, not {name!r}")
-    if not Path(name).absolute().parent.is_dir():
+    if not path.absolute().parent.is_dir():
         raise FileNotFoundError(f"{flag}: the folder of {name} does not exist")
-    if os.path.exists(name) and os.path.exists(file) and os.path.samefile(name, file):
-        raise ValueError(f"{flag} would overwrite the data, {file}")
+    if path.is_dir():
+        raise IsADirectoryError(f"{flag}: {name} is a folder")
+
+
+def save_figure(figure: Any, name: str) -> None:
+    from mmd_scale.runtime import locations
+
+    with locations.replacing(name) as draft:
+        figure.savefig(draft, dpi=130, format=Path(name).suffix[1:].lower())
+
+
+def predictive_name(plot: str | None) -> str | None:
+    """Return the name of the second picture that ``sample --plot`` draws."""
+    return plot and "-predictive".join(os.path.splitext(plot))
 
 
 @contextlib.contextmanager
@@ -116,13 +135,15 @@ def write_scores(fit: Any, source: Any, name: str) -> None:
     import pyarrow as pa
     from pyarrow import csv, parquet
 
+    from mmd_scale.runtime import locations
+
     scores = fit.outlier_scores(
         source.data, source.covariates, **_for_each_row(source, "offset", "trials")
     )
     blocks = [scores] if isinstance(scores, np.ndarray) else (b.compute() for b in scores.blocks)
     schema, first = pa.schema({"row": pa.int64(), "outlier_score": pa.float64()}), 1
     kind = csv.CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
-    with kind(name, schema) as writer:
+    with locations.replacing(name) as draft, kind(str(draft), schema) as writer:
         for block in blocks:
             columns = np.arange(first, first + len(block)), pa.array(block, from_pandas=True)
             writer.write_table(pa.table(list(columns), schema=schema))
@@ -133,18 +154,16 @@ def write_scores(fit: Any, source: Any, name: str) -> None:
 def draw_fit(fit: Any, source: Any, name: str) -> None:
     from mmd_scale.results import plots
 
-    plots.plot_fit(fit, source.data, source.covariates, **_for_each_row(source)).savefig(
-        name, dpi=130
-    )
+    figure = plots.plot_fit(fit, source.data, source.covariates, **_for_each_row(source))
+    save_figure(figure, name)
     note(f"Drew {name}.")
 
 
 def draw_posterior(tree: Any, source: Any, name: str) -> None:
     from mmd_scale.results import plots
 
-    second = Path(name).with_stem(Path(name).stem + "-predictive")
-    plots.plot_posterior(tree).savefig(name, dpi=130)
-    plots.plot_predictive(
-        tree, source.data, covariates=source.covariates, **_for_each_row(source)
-    ).savefig(second, dpi=130)
+    second, options = str(predictive_name(name)), _for_each_row(source)
+    save_figure(plots.plot_posterior(tree), name)
+    figure = plots.plot_predictive(tree, source.data, covariates=source.covariates, **options)
+    save_figure(figure, second)
     note(f"Drew {name} and {second}.")

@@ -101,8 +101,7 @@ def test(
 
     width = None if bandwidth is None else o.bandwidth(bandwidth)
     asked = TwoSamples(kernel, width, permutations, serial, seed)
-    for each in (file, other):
-        outputs.check(each, plot, None)
+    outputs.check([file, other], {"--plot": plot})
     with sources_of(flags, file, other) as sources:
         found = asked.run(*_both(sources[0], sources[1], file, other))
     for name, source, rows in zip((file, other), sources, found.rows, strict=True):
@@ -111,7 +110,7 @@ def test(
     verdict, left_out = Verdict.of(found), [rows.left_out for rows in found.rows]
     show(json.dumps(verdict.to_dict() | {"left_out": left_out}) if as_json else verdict)
     if plot:
-        verdict.plot(names=(file, other)).savefig(plot, dpi=130)
+        outputs.save_figure(verdict.plot(names=(file, other)), plot)
         note(f"Drew {plot}.")
 
 
@@ -142,6 +141,7 @@ def summarize(
     from mmd_scale.store import single
 
     width = None if bandwidth is None else o.bandwidth(bandwidth)
+    outputs.check([file], {"--out": out})
     single.check_free(locations.absolute(out), overwrite)
     with sources_of(flags, file) as (source,):
         found = summaries.summarize(source.data, kernel=kernel, bandwidth=width, nan_policy="omit")

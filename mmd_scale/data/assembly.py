@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.data import alignment
 from mmd_scale.data.convert import as_matrix
-from mmd_scale.data.frames import POSITIONAL, as_pandas, is_a, is_frame
+from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
 from mmd_scale.types import Array
 
 
 class Columns(NamedTuple):
     """``encode`` turns any piece of the source into ``width`` columns of numbers.
 
-    ``labels`` are what messages call the columns.
+    ``labels`` are what messages call the columns. A source that lost its index or its coordinates
+    on the way keeps its ``original``.
     """
 
     name: str
@@ -24,10 +26,11 @@ class Columns(NamedTuple):
     encode: Callable[[Any], Array]
     width: int
     labels: Sequence[str]
+    original: Any = None
 
 
 def numbers(name: str, source: Any, width: int | None = None) -> Columns:
-    """A source that is numeric already. It must have ``width`` columns, if that is given."""
+    """Return a source that is numeric already. It must have ``width`` columns, if that is given."""
     source = as_pandas(source)
     matrix, names = as_matrix(source[:1] if is_a(source, "pandas", "DataFrame") else source, name)
     if width not in (None, matrix.shape[1]):
@@ -36,8 +39,9 @@ def numbers(name: str, source: Any, width: int | None = None) -> Columns:
         )
     width = matrix.shape[1]
     labels = [f"column {k!r} of {name}" for k in names or range(width)] if width > 1 else [name]
-    encode = functools.partial(_numbers, name) if is_frame(source) else np.asarray
-    return Columns(name, source if is_frame(source) else matrix, encode, width, labels)
+    if is_frame(source):
+        return Columns(name, source, functools.partial(_numbers, name), width, labels)
+    return Columns(name, matrix, np.asarray, width, labels, source)
 
 
 def _numbers(name: str, piece: Any) -> Array:
@@ -45,23 +49,23 @@ def _numbers(name: str, piece: Any) -> Array:
 
 
 def labels(name: str, source: Any) -> Columns:
-    """Labels of any type, as numbers that are equal where the labels are."""
-    import pandas as pd
-
-    source = as_pandas(source)
+    """Return labels of any type, as numbers that are equal where the labels are."""
+    original = source = as_pandas(source)
     source = source.data if is_a(source, "xarray", "DataArray") else source
     if is_a(source, "zarr", "Array"):
         source = as_matrix(source, name)[0] if source.dtype.kind in "biuf" else source[...]
-    if isinstance(source, list | tuple | range) or is_a(source, "pandas", "Index", "Categorical"):
-        source = pd.Series(source.to_flat_index() if hasattr(source, "levels") else source).array
+    listed = isinstance(source, list | tuple | range | np.ma.MaskedArray)
+    if listed or is_a(source, "pandas", "Index", "Categorical"):
+        source = as_series(source).array
     if not hasattr(source, "shape") or not source.ndim or tuple(source.shape[1:]) not in ((), (1,)):
         raise ValueError(f"{name} must be one column, with a label for each row")
     if is_a(source, "dask.array", "Array") and source.ndim == 1:
         source = source[:, None]
-    return Columns(name, source, _hashed, 1, [name])
+    return Columns(name, source, _label_numbers, 1, [name], None if is_frame(source) else original)
 
 
-def _hashed(piece: Any) -> Array:
+def _label_numbers(piece: Any) -> Array:
+    """Return small numbers as they are, and 53 bits of a hash for any other label."""
     import pandas as pd
 
     if piece.ndim == 2:
@@ -80,24 +84,20 @@ def _hashed(piece: Any) -> Array:
 
 
 def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
-    """A NumPy or Dask matrix, and how often the sources were read to match up their rows."""
-    frames = [
-        each for each in columns if is_a(each.source, "dask.dataframe", "DataFrame", "Series")
-    ]
-    if len(frames) == len(columns) and all(
-        of_one_table(frames[0].source, c.source) for c in frames
-    ):
-        return _by_partition(frames), 0
-    _check_indexes(columns)
-    matrices, reads = [_matrix(each) for each in columns], 0
-    if len(matrices) == 1:
-        return matrices[0], 0
-    if unknown := [k for k, matrix in enumerate(matrices) if np.isnan(matrix.shape[0])]:
-        reads, lengths = 1, _lengths([matrices[k] for k in unknown])
-        for k, own in zip(unknown, lengths, strict=True):
-            matrices[k] = matrices[k].copy()
-            matrices[k]._chunks = (own, matrices[k].chunks[1])
-    _check_lengths(columns, matrices)
+    """Return a NumPy or Dask matrix, and how often the sources were read to pair their rows."""
+    if all(alignment.of_one_table(columns[0].source, each.source) for each in columns):
+        return _by_partition(columns), 0
+    if len(columns) == 1:
+        return _matrix(columns[0]), 0
+    known = alignment.check_rows(_originals(columns))
+    matrices = [_matrix(each) for each in columns]
+    unknown = [k for k, matrix in enumerate(matrices) if np.isnan(matrix.shape[0])]
+    arrays = [k for k in unknown if columns[k].name not in known]
+    counted = dict(zip(arrays, _lengths([matrices[k] for k in arrays]), strict=True))
+    for k in unknown:
+        matrices[k] = matrices[k].copy()
+        matrices[k]._chunks = (counted.get(k) or known[columns[k].name], matrices[k].chunks[1])
+    alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
     if not (lazy := [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]):
         return _joined(*matrices), 0
     import dask.array as da
@@ -105,16 +105,12 @@ def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
     rows = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
     matrices = [da.asarray(matrix).rechunk((rows, -1)) for matrix in matrices]
     chunks = rows, (sum(each.width for each in columns),)
-    return da.map_blocks(_joined, *matrices, chunks=chunks, meta=np.empty((0, 0))), reads
+    joined = da.map_blocks(_joined, *matrices, chunks=chunks, meta=np.empty((0, 0)))
+    return joined, int(bool(unknown))
 
 
-def of_one_table(first: Any, second: Any) -> bool:
-    """Whether two Dask dataframes' partitions hold the same rows, if their indexes agree."""
-    return (
-        all(is_a(each, "dask.dataframe", "DataFrame", "Series") for each in (first, second))
-        and first.npartitions == second.npartitions
-        and not set(first.dask).isdisjoint(second.dask)
-    )
+def _originals(columns: Sequence[Columns]) -> dict[str, Any]:
+    return {c.name: c.source if c.original is None else c.original for c in columns}
 
 
 def _lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
@@ -126,7 +122,7 @@ def _lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
 
 def _matrix(columns: Columns) -> Any:
     source = columns.source
-    if is_a(source, "dask.dataframe", "DataFrame", "Series"):
+    if alignment.is_lazy_frame(source):
         return _by_partition([columns])
     if not is_a(source, "dask.array", "Array"):
         return columns.encode(source)
@@ -137,7 +133,7 @@ def _matrix(columns: Columns) -> Any:
 
 
 def _by_partition(columns: Sequence[Columns]) -> Any:
-    """So that each partition is read once for all."""
+    """Return the matrix of columns from one Dask table, whose partitions are then read once."""
     import dask.dataframe as dd
 
     meta = dict.fromkeys(map(str, range(sum(each.width for each in columns))), float)
@@ -150,31 +146,10 @@ def _partition(columns: Sequence[Columns], *pieces: Any) -> Any:
     import pandas as pd
 
     own = [each._replace(source=piece) for each, piece in zip(columns, pieces, strict=True)]
-    _check_indexes(own)
+    alignment.check_rows(_originals(own))
     x = _joined(*(c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in own))
     return pd.DataFrame(x, columns=list(map(str, range(x.shape[1]))), copy=False)
 
 
 def _joined(*matrices: Array) -> Array:
     return np.concatenate(matrices, axis=1, dtype=float)
-
-
-def _check_lengths(columns: Sequence[Columns], matrices: Sequence[Any]) -> None:
-    for each, matrix in zip(columns, matrices, strict=True):
-        if len(matrix) != len(matrices[0]):
-            raise ValueError(
-                f"mismatched lengths: {columns[0].name} has {len(matrices[0]):,} rows and "
-                f"{each.name} {len(matrix):,}"
-            )
-
-
-def _check_indexes(columns: Sequence[Columns]) -> None:
-    indexed = [each for each in columns if is_a(each.source, "pandas", "DataFrame", "Series")]
-    _check_lengths(indexed, [each.source for each in indexed])
-    indexed = [each for each in indexed if not each.source.attrs.get(POSITIONAL)]
-    for each in indexed[1:]:
-        if not each.source.index.equals(indexed[0].source.index):
-            raise ValueError(
-                f"{indexed[0].name} and {each.name} have different indexes: align them, or pass "
-                "arrays"
-            )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.data.alignment import in_column_order
 from mmd_scale.types import Array
 
 RULES = ("robust", "median")
@@ -19,7 +20,7 @@ _TOO_FAR = 4.0
 _VOID = 8.0  # a row this many times further out than the next one is apart from the bulk
 
 
-def given(bandwidth: Any, d: int) -> Array | None:
+def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
     """One bandwidth for each column, or None where a rule is named."""
     problem = f"bandwidth must be a positive number, one for each of the {d} columns, or one of"
     problem += f" {RULES}, not {bandwidth!r}"
@@ -27,7 +28,7 @@ def given(bandwidth: Any, d: int) -> Array | None:
         if bandwidth not in RULES:
             raise ValueError(problem)
         return None
-    values = np.asarray(bandwidth)
+    values = np.asarray(in_column_order("bandwidth", bandwidth, columns))
     if values.dtype.kind not in "iuf":
         raise TypeError(problem)
     values = values.astype(float)

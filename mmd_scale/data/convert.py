@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-import base64
-import numbers
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 
-from mmd_scale.data.frames import as_pandas, is_a, is_frame
+from mmd_scale.data.frames import as_floats, as_pandas, is_a, is_frame
 from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
 from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr
 from mmd_scale.errors import one_of
 from mmd_scale.types import Array
 
-#: The size that a stored array's small chunks are joined to.
-CHUNK_BYTES = 2**24
 _LEAST_PARTS = 64
 
 
 class Labelled(NamedTuple):
-    """A NumPy or Dask matrix with the names of its columns.
-
-    Where some are a factor's indicators, ``levels`` has the table's columns that they came from.
-    """
+    """A NumPy or Dask matrix with the names of its columns."""
 
     values: Any
     columns: tuple[str, ...] | None
-    levels: dict[str, list[str] | None] | None = None
 
 
 def as_rows(
@@ -74,25 +66,16 @@ def _fused(lengths: Sequence[int], width: int) -> list[int]:
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
-    data, columns = data[:2] if isinstance(data, Labelled) else (as_pandas(data), None)
+    data = as_pandas(data)
+    data, columns = data.values if isinstance(data, Labelled) else data, column_labels(data)
     if isinstance(data, Summarised):
         raise TypeError(f"{name} is a summary, and this needs the rows themselves")
     if is_a(data, "xarray", "Dataset", "DataTree"):
         raise TypeError(f"{name} is a whole dataset: pass one of its variables")
     if is_a(data, "xarray", "DataArray"):
-        if data.ndim == 2 and data.dims[1] in data.coords:
-            columns = tuple(map(str, data[data.dims[1]].values))
         data = data.data if data.chunks or data.variable._in_memory else data.chunk({}).data
     if is_frame(data):
-        frame = data.to_frame() if data.ndim == 1 else data
-        columns = tuple(map(str, frame.columns))
-        for column, dtype in zip(columns, frame.dtypes, strict=True):
-            if dtype.kind not in "biuf" and not str(dtype).startswith("decimal"):
-                raise TypeError(f"column {column!r} of {name} holds {dtype}, not real numbers")
-        if dask.is_dask_collection(frame):
-            data = frame.astype("float64").to_dask_array()
-        else:
-            data = frame.to_numpy(np.float64, na_value=np.nan)
+        data = _frame_as_floats(data.to_frame() if data.ndim == 1 else data, name)
     elif is_a(data, "zarr", "Array"):
         data = from_zarr(data)
     if is_a(data, "dask.array", "Array"):
@@ -116,37 +99,32 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     return data, columns
 
 
-def from_zarr(stored: Any) -> Any:
-    """A zarr array as a Dask array of whole stored chunks, decoded if xarray wrote it."""
-    import dask.array as da
-
-    if not stored.ndim or not stored.size:
-        return stored[...]
-    rows = stored.chunks[0]
-    row_bytes = 8 * int(np.prod(stored.shape[1:]))
-    rows *= max(1, CHUNK_BYTES // (rows * row_bytes))
-    lazy = da.from_array(stored, chunks=(rows, *stored.shape[1:]), name=False, asarray=True)
-    if not (coding := zarr_coding(stored)):
-        return lazy
-    import xarray as xr
-
-    variable = xr.Variable([str(k) for k in range(lazy.ndim)], lazy, coding)
-    return xr.decode_cf(xr.Dataset({"values": variable}))["values"].data
+def column_labels(data: Any) -> tuple[str, ...] | None:
+    """Return the names of the columns of a table, a DataArray or a ``Labelled``, if it has any."""
+    if isinstance(data, Labelled):
+        return data.columns
+    if is_a(data, "xarray", "DataArray") and data.ndim == 2 and data.dims[1] in data.coords:
+        return tuple(map(str, data[data.dims[1]].values))
+    if is_frame(data):
+        return tuple(map(str, (data.to_frame() if data.ndim == 1 else data).columns))
+    return None
 
 
-def zarr_coding(stored: Any) -> dict[str, Any]:
-    """The attributes by which xarray would mask, scale or date the array's numbers."""
-    keys = "scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units"
-    coding = {key: stored.attrs[key] for key in keys if key in stored.attrs}
-    if " since " not in str(coding.get("units")):
-        coding.pop("units", None)
-    if isinstance(fill := coding.get("_FillValue"), str):  # format 3 keeps a float's bytes
-        coding["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
-    # Format 2 keeps it as the array's own. Without xarray, 0 there is only zarr's default.
-    own = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
-    if own is not None and own == own and (own or "_ARRAY_DIMENSIONS" in stored.attrs):
-        coding["_FillValue"] = own
-    return coding
+def _frame_as_floats(frame: Any, name: str) -> Any:
+    numeric = all(dtype.kind in "biuf" for dtype in frame.dtypes)
+    if dask.is_dask_collection(frame):
+        _frame_as_floats(frame._meta, name)  # which refuses dates before any work
+        meta = frame._meta.astype(float)
+        floats = frame.astype(float) if numeric else frame.map_partitions(_floats, name, meta=meta)
+        return floats.to_dask_array()
+    return (frame if numeric else _floats(frame, name)).to_numpy(np.float64, na_value=np.nan)
+
+
+def _floats(frame: Any, name: str) -> Any:
+    import pandas as pd
+
+    columns = [as_floats(column, f"column {str(key)!r} of {name}") for key, column in frame.items()]
+    return pd.DataFrame(np.column_stack(columns), frame.index, frame.columns)
 
 
 def _in_memory(data: Any, name: str) -> Array:
@@ -158,9 +136,6 @@ def _in_memory(data: Any, name: str) -> Array:
         array = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of one length: {error}") from None
-    if array.dtype != object:
+    if array.dtype.kind not in "OU":
         return array
-    for value in array.flat:
-        if value is not None and not isinstance(value, numbers.Real | Decimal):
-            raise TypeError(f"{name} must hold real numbers, not {type(value).__name__}")
-    return array.astype(float)
+    return as_floats(array.astype(object).ravel(), name).reshape(array.shape)

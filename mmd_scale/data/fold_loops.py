@@ -13,7 +13,9 @@ _TILE = 1024
 
 
 @inline
-def _stirred(z: np.uint64, keys: tuple[Any, ...], mask: np.uint64, half: np.uint64) -> np.uint64:
+def _hash_numbers(
+    z: np.uint64, keys: tuple[Any, ...], mask: np.uint64, half: np.uint64
+) -> np.uint64:
     """A one-to-one map of the numbers up to the mask. The multipliers are odd."""
     for k in range(4):
         z = (z * keys[2 * k] + keys[2 * k + 1]) & mask
@@ -37,10 +39,10 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
         left = tile = min(_TILE, length - first)
         for i in range(tile):
             places[i], waiting[i] = start + first + i, first + i
-        # A position that lands past n is stirred again. Rounds spare the processor its guesses.
+        # A position that lands past n is hashed again. Rounds spare the processor its guesses.
         while left:
             for i in range(left):
-                places[i] = _stirred(places[i], keys, mask, half)
+                places[i] = _hash_numbers(places[i], keys, mask, half)
             still = np.uint64(0)
             for i in range(left):
                 place, row = places[i], waiting[i]

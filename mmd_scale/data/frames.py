@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import numbers
 import sys
+from decimal import Decimal
 from typing import Any
 
 import dask
+import numpy as np
+
+from mmd_scale.types import Array
 
 #: Marks a table whose index is only its rows' positions.
 POSITIONAL = "mmd_scale_positional"
+#: The words that stand for numbers where numbers are needed, in any case.
+ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -40,21 +49,111 @@ def as_pandas(data: Any) -> Any:
 
 
 def _plain(frame: Any, library: str) -> Any:
+    """Return a table of narwhals in pandas' types, in which whole numbers stay exact."""
     import narwhals as nw
+    import pandas as pd
 
-    # pandas would hold these as objects. The order of polars' categories is that of the rows.
-    casts: dict[Any, Any] = {nw.Decimal: nw.Float64, nw.Date: nw.Datetime}
+    # pandas would hold dates as objects. The order of polars' categories is that of the rows.
+    casts: dict[Any, Any] = {nw.Date: nw.Datetime, nw.Int128: nw.String, nw.UInt128: nw.String}
     casts |= {nw.Categorical: nw.String} if library == "polars" else {}
-    changed = [
-        nw.col(name).cast(casts.get(type(dtype), nw.Float64))
-        for name, dtype in frame.schema.items()
-        if type(dtype) in casts or (dtype == nw.Boolean and frame[name].null_count())
-    ]
-    table = (frame.with_columns(changed) if changed else frame).to_pandas()
+    changed = [nw.col(k).cast(casts[type(v)]) for k, v in frame.schema.items() if type(v) in casts]
+    arrow = (frame.with_columns(changed) if changed else frame).to_arrow()
+    table = pd.DataFrame({name: from_arrow(arrow[name]) for name in arrow.column_names})
+    for name, dtype in frame.schema.items():
+        if dtype in (nw.Int128, nw.UInt128):
+            table[name] = _exact(table[name].astype(object).map(Decimal, na_action="ignore"))
+        elif dtype == nw.Enum:
+            table[name] = pd.Categorical(table[name], dtype.categories, ordered=True)
     table.attrs[POSITIONAL] = True
     return table
 
 
-def is_expression(text: str) -> bool:
-    """Whether text that is no column's name could be arithmetic on columns."""
-    return any(sign in text for sign in "(+-*/^`")
+def from_arrow(values: Any) -> Any:
+    """Return a column of Arrow as one of pandas. A gap does not turn integers into floats."""
+    import pandas as pd
+    import pyarrow as pa
+
+    if isinstance(values.type, pa.BaseExtensionType):  # such as UUIDs
+        return pd.Series([v if v is None else str(v) for v in values.to_pylist()], dtype=object)
+    if pa.types.is_decimal(values.type):
+        return _exact(values.to_pandas())
+    nullable = {pa.bool_(): pd.BooleanDtype(), pa.uint64(): pd.UInt64Dtype()}
+    if values.null_count and (pa.types.is_integer(values.type) or values.type in nullable):
+        dtype = nullable.get(values.type, pd.Int64Dtype())
+        return values.to_pandas(types_mapper=lambda _: dtype)
+    return values.to_pandas(date_as_object=False)
+
+
+def as_series(labels: Any) -> Any:
+    """Return a list, an array or an index of labels as a Series. Whole numbers stay exact."""
+    import pandas as pd
+
+    if isinstance(labels, np.ma.MaskedArray):
+        labels = labels.tolist()
+    if hasattr(labels, "to_flat_index"):
+        labels = labels.to_flat_index()
+    if not isinstance(labels, list | tuple):
+        return pd.Series(labels).reset_index(drop=True)
+    column = pd.Series(labels, dtype=object)
+    return _exact(column) if _holds_numbers(column) else column.infer_objects()
+
+
+def holds_labels(dtype: Any) -> bool:
+    """Return whether a column's type is that of text, categories or other objects."""
+    return dtype.kind in "OUST" and not str(dtype).startswith("decimal")
+
+
+def with_numbers(table: Any) -> Any:
+    """Return a table whose columns of Python's numbers, held as objects, have a numeric type."""
+    for name, dtype in table.dtypes.items():
+        if not (dtype == np.dtype(object) or str(dtype).startswith("decimal")):
+            continue
+        column = table[name]
+        if not dask.is_dask_collection(table):
+            table = table.assign(**{name: _exact(column)}) if _holds_numbers(column) else table
+        elif _holds_numbers(first := column.dropna().head(100, npartitions=-1).astype(object)):
+            whole = _exact(first).dtype.kind != "f" and first.map(abs).max() >= 2**53
+            table = table.assign(**{name: column.astype("Int64" if whole else float)})
+    return table
+
+
+def _holds_numbers(column: Any) -> bool:
+    present = column.dropna()
+    is_number = (isinstance(v, numbers.Real | Decimal) and not isinstance(v, bool) for v in present)
+    return len(present) > 0 and all(is_number)
+
+
+def _exact(column: Any) -> Any:
+    """Return numbers as 64-bit integers if they are that, and else as floats.
+
+    Whole numbers beyond 64 bits stay as they are, since they can only be ids.
+    """
+    import pandas as pd
+
+    column = column.astype(object)
+    present = column.dropna()
+    if any(isinstance(v, float) or not math.isfinite(v) or v != int(v) for v in present):
+        return column.where(column.notna(), np.nan).astype(float)
+    whole = [int(v) if known else None for v, known in zip(column, column.notna(), strict=True)]
+    for dtype in ("Int64", "UInt64"):
+        with contextlib.suppress(OverflowError, TypeError):
+            found = pd.Series(pd.array(whole, dtype), column.index)
+            return found if found.hasnans else found.astype(dtype.lower())
+    return pd.Series(whole, column.index, object)
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """Return one column as floats, with NaN for a gap. Yes and true are 1, and no and false 0."""
+    import pandas as pd
+
+    if values.dtype.kind in "biuf" or str(values.dtype).startswith("decimal"):
+        plain = isinstance(values.dtype, np.dtype)
+        return np.asarray(values, float) if plain else values.to_numpy(float, na_value=np.nan)
+    if not holds_labels(values.dtype):
+        raise TypeError(f"{name} holds {values.dtype}, not real numbers")
+    codes, distinct = pd.factorize(values)
+    found = [ANSWERS.get(v.strip().lower(), v) if isinstance(v, str) else v for v in distinct]
+    for value in found:
+        if not isinstance(value, numbers.Real | Decimal | np.bool_):
+            raise TypeError(f"{name} holds {value!r}, and it must hold real numbers, or yes and no")
+    return np.array([*found, np.nan], float)[codes]

@@ -1,27 +1,27 @@
-"""The levels of a factor, and the names of its indicators."""
+"""The levels of a factor: their limit, their order, and which values are the same level."""
 
 from __future__ import annotations
 
+import datetime
+import graphlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from typing import Any
 
 from mmd_scale.notes import note, warn_of
 
 MOST_LEVELS = 500
-_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 
 
-def ordered_levels(found: Iterable[Iterable[str]], name: str) -> list[str]:
-    """The distinct values, sorted. The first is the reference."""
-    from dask.utils import natural_sort_key
-
-    levels: set[str] = set()
-    for some in found:
-        levels.update(some)
-        if len(levels) > MOST_LEVELS:
-            raise ValueError(f"the factor {name!r} has more than the limit of {MOST_LEVELS} levels")
+def check_levels(levels: Sequence[str], name: str) -> None:
+    """Refuse too many levels or a single one, and warn of those that look like one another."""
+    if len(levels) > MOST_LEVELS:
+        raise ValueError(f"the factor {name!r} has more than the limit of {MOST_LEVELS} levels")
     if len(levels) < 2:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
@@ -32,36 +32,67 @@ def ordered_levels(found: Iterable[Iterable[str]], name: str) -> list[str]:
         alike.setdefault(key, []).append(level)
     if groups := [" and ".join(map(_shown, each)) for each in alike.values() if len(each) > 1]:
         warn_of([note("similar-levels", name=name, levels="; ".join(groups[:5]))])
-    return sorted(levels, key=lambda level: (natural_sort_key(level), level))
 
 
-def by_size(values: Iterable[object]) -> list[str] | None:
-    """Levels that are all numbers written as text, in the order of those numbers."""
-    values = list(values)
-    texts = [each for each in values if isinstance(each, str) and _NUMBER.fullmatch(each)]
-    return sorted(texts, key=lambda text: (Decimal(text), text)) if texts == values else None
+def sorted_levels(levels: Sequence[Any], by_name: bool = False) -> list[Any]:
+    """Return levels in rising order. Numbers that are written as text go by their size.
+
+    ``by_name``, they go as a person would sort their texts, with s2 before s10.
+    """
+    from dask.utils import natural_sort_key
+
+    if by_name:
+        return sorted(levels, key=lambda level: (natural_sort_key(str(level)), str(level)))
+    if all(isinstance(level, str) and NUMBER.fullmatch(level) for level in levels):
+        return sorted(levels, key=lambda text: (Decimal(text), text))
+    try:
+        return sorted(levels)
+    except TypeError:  # of several types
+        return sorted(levels, key=repr)
 
 
-def places(values: Iterable[object], levels: Sequence[str]) -> list[int]:
-    """Each value's place among the levels, or -1. The numbers 2 and 2.0 are one level."""
-    by_text, by_number = {level: k for k, level in enumerate(levels)}, dict[Decimal, int]()
-    for k, level in enumerate(levels):
-        if _NUMBER.fullmatch(level):
-            by_number[Decimal(level)] = -1 if Decimal(level) in by_number else k
+def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
+    """Return the one order that several lists of a factor's levels agree with."""
+    if len(orders := list(orders)) == 1:
+        return list(orders[0])
+    sorter = graphlib.TopologicalSorter[Any]({level: () for order in orders for level in order})
+    for order in orders:
+        for before, after in itertools.pairwise(order):
+            sorter.add(after, before)
+    try:
+        return list(sorter.static_order())
+    except graphlib.CycleError as error:
+        raise ValueError(
+            f"the parts of the data put the levels of {name!r} in different orders: {error.args[1]}"
+        ) from None
 
-    def place(value: object) -> int:
-        text = str(value)
-        if isinstance(value, str) or not _NUMBER.fullmatch(text):
-            return by_text.get(text, -1)
-        return by_number.get(Decimal(text), -1)
 
-    return list(map(place, values))
+def places(values: Iterable[Any], levels: Sequence[str]) -> list[int]:
+    """Return each value's place among levels that are written as text, or -1.
+
+    Text must match to the letter. Any other value goes by its meaning, so that the numbers 2 and
+    2.0 are one level, and so are a date and its midnight.
+    """
+    by_text, by_meaning = {level: k for k, level in enumerate(levels)}, dict[Any, int]()
+    for k, meaning in enumerate(map(_meaning, levels)):
+        by_meaning[meaning] = -1 if meaning in by_meaning else k
+    return [
+        by_text.get(value, -1)
+        if isinstance(value, str)
+        else by_meaning.get(_meaning(str(value)), -1)
+        for value in values
+    ]
+
+
+def _meaning(text: str) -> Any:
+    if NUMBER.fullmatch(text):
+        return Decimal(text)
+    try:
+        return datetime.datetime.fromisoformat(text) if _DATE.fullmatch(text) else text.lower()
+    except ValueError:
+        return text
 
 
 def _shown(level: str) -> str:
-    """With escapes, if it would look like its other Unicode form."""
+    """Return a level in quotes, with escapes if it would look like its other Unicode form."""
     return repr(level) if unicodedata.is_normalized("NFKC", level) else ascii(level)
-
-
-def indicator_names(name: str, levels: Sequence[str] | None) -> list[str]:
-    return [name] if levels is None else [f"{name}={level}" for level in levels[1:]]

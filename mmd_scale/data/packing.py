@@ -56,14 +56,3 @@ class Packing:
         values = np.clip((values - centre[columns]) / scale[columns], -1e140, 1e140)
         starts = np.arange(len(x) + 1) * columns.shape[1]
         return csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
-
-    def packed(self, covariates: Any) -> Array:
-        """From a sparse matrix, without the response."""
-        spans = [covariates[:, start:end].tocoo() for start, end in self.spans]
-        columns = np.tile([float(start) for start, _ in self.spans], (covariates.shape[0], 1))
-        values = np.zeros(columns.shape)
-        for k, span in enumerate(spans):
-            span.eliminate_zeros()
-            columns[span.row, k] += span.col
-            values[span.row, k] = span.data
-        return np.hstack([covariates[:, self.plain].toarray(), columns, values])

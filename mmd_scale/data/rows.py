@@ -24,6 +24,8 @@ _MOST_BLOCKS, _LEAST_BLOCK = 256, 2**14
 _FAR = 1e140
 #: Riders: a row's sampling weight, how many equal rows it stands for, and its cluster's number.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
+#: With counts, this rides along too: each point's place among the rows that they stand for.
+_PLACE = "place"
 _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time
 
 
@@ -51,6 +53,18 @@ class Block(NamedTuple):
     def counts(self) -> Array:
         """How many rows of data each stands for."""
         return self.extra[COUNT] if COUNT in self.extra else np.ones(len(self.x))
+
+    @property
+    def places(self) -> Array:
+        """Where each point lies among the rows of data. One for many rows has their middle."""
+        return self.extra[_PLACE] if _PLACE in self.extra else self.start + np.arange(len(self.x))
+
+    def placed(self, before: int) -> Block:
+        """Return the block with the places of its counted rows, which follow ``before`` others."""
+        if COUNT not in self.extra:
+            return self
+        places = before + np.cumsum(self.counts) - (self.counts + 1) / 2
+        return self._replace(extra={**self.extra, _PLACE: places})
 
     @staticmethod
     def joined(blocks: Sequence[Block]) -> Block:
@@ -99,10 +113,13 @@ class Cleaner:
     demand: Demand | None = None
     riders: tuple[str, ...] = ()
     packing: Packing | None = None
+    #: For each part's start, how many rows the counts before it add up to.
+    counted_before: Mapping[Any, int] = field(default_factory=dict)
 
     def __call__(self, part: Any, start: int | None = None) -> Block:
         x, weight, extra, _ = part if isinstance(part, Block) else self._checked(part, start)
-        return Block(x if self.packing else self.standardise(x), weight, extra, start or 0)
+        block = Block(x if self.packing else self.standardise(x), weight, extra, start or 0)
+        return block.placed(self.counted_before[start]) if start in self.counted_before else block
 
     def spread(self, block: Block) -> Block:
         """A block of this cleaner's, with a column for every covariate."""
@@ -248,7 +265,7 @@ class Rows:
 
     def holding(self, block: Block) -> Rows:
         """Some of these rows as they were surveyed, such as the pilot, in this view's units."""
-        cleaner = replace(self.cleaner, riders=())
+        cleaner = replace(self.cleaner, riders=(), counted_before={})
         totals = Totals(len(block.x), float(block.weights.sum()))
         return Rows([block], self.d, [len(block.x)], cleaner, totals, subsample=self.subsample)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTER, COUNT, Block, Cleaner, Rows
-from mmd_scale.data.stirring import stirred
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
@@ -31,10 +31,10 @@ class Splitter:
     def parts(self, block: Block) -> list[Block]:
         places = block.start + np.arange(len(block.x))
         if CLUSTER not in block.extra and self.stretch:
-            labels = np.minimum(places // self.stretch, PARTS - 1)
+            labels = np.minimum(block.places // self.stretch, PARTS - 1)
         else:
-            keys = stirred(block.extra.get(CLUSTER, places.astype(np.uint64)))
-            labels = stirred(keys + np.uint64(self.seed % 2**64)) % np.uint64(PARTS)
+            keys = hash_numbers(block.extra.get(CLUSTER, places.astype(np.uint64)))
+            labels = hash_numbers(keys + np.uint64(self.seed % 2**64)) % np.uint64(PARTS)
         if COUNT in block.extra and CLUSTER not in block.extra and not self.stretch:
             return self._shared_out(block)
         return [block.cut(np.flatnonzero(labels == k)) for k in range(PARTS)]
@@ -61,7 +61,7 @@ class Splitter:
         run = functools.partial(execution.task, "split", pick) if rows.lazy else pick
         parts = [run(*each) for each in zip(rows.parts, rows.starts, strict=True)]
         riders = tuple(name for name in rows.cleaner.riders if name != CLUSTER)
-        cleaner = replace(rows.cleaner, riders=riders)
+        cleaner = replace(rows.cleaner, riders=riders, counted_before={})
         return Rows(parts, rows.d, None, cleaner, columns=rows.columns)
 
     def _picked(self, cleaner: Cleaner, which: Collection[int], part: Any, start: Any) -> Block:

@@ -59,13 +59,14 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
         rows = replace(rows, totals=Totals(count, seen.weight))
     picked, places = seen.picked, _places(count, pilot)
     if seen.whole is not None:
-        block = Block.joined(seen.whole)
+        block = Block.joined(seen.whole).placed(0)
         local, copied = Rows.of(block), rows.copied or rows.lazy
         rows = replace(rows, parts=local.parts, lengths=local.lengths, copied=copied)
         picked = _picked(block, places, 0)
     elif not settled:
         before = dict(zip(rows.starts, np.cumsum([0, *seen.counts[:-1]]).tolist(), strict=True))
         picked = _read(rows, places, before, -1, None).picked
+        rows = replace(rows, cleaner=replace(rows.cleaner, counted_before=before))
     sample, runs = (rows.cleaner.spread(block) for block in picked[:2])
     x = sample.x[_in_proportion(sample.extra.get(WEIGHT))] if sample.extra else sample.x
     return replace(

@@ -50,7 +50,7 @@ class Comparison:
         if any(kept) and summary is False:
             raise ValueError("summary=False needs the rows themselves, and a sample is a summary")
         rule = SummaryRule.of(summary, kernel, d, FOR_A_DISTANCE)
-        gamma = bandwidths.given(bandwidth, d)
+        gamma = bandwidths.given(bandwidth, d, sides[0].columns)
         surveyed = gamma is None
         if gamma is None:
             sides = [

@@ -12,11 +12,12 @@ import numpy as np
 from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import Labelled, as_matrix, as_rows
-from mmd_scale.data.frames import as_pandas, is_expression, is_frame
+from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.data.rows import CLUSTER, COUNT, WEIGHT, Rows
+from mmd_scale.design.offsets import is_expression, offset_column, parse_offset
 from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
-from mmd_scale.regression import Regression, expressions
+from mmd_scale.regression import Regression
 
 RIDERS = (WEIGHT, COUNT, CLUSTER)
 #: These are part of a regression's law for each row.
@@ -84,7 +85,8 @@ class Inputs:
                 raise ValueError(f"the fit had {name} for each row: give {name}= here too")
             if isinstance(given.get(name), numbers.Real):
                 given[name] = _constant(name, given[name], tables[tables[0] is None])
-        found = cls.of(*tables, given, whole=isinstance(model, Regression) and model.design.whole)
+        whole = isinstance(model, Regression) and model.design.formula is not None
+        found = cls.of(*tables, given, whole=whole)
         return replace(found, options={k: v for k, v in found.options.items() if k in needed})
 
     def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
@@ -168,10 +170,10 @@ def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[An
             f"{name}={text!r} names a column, and data is no dataframe: pass the values"
         )
     if name == "offset" and is_expression(text):
-        used = expressions.variables(text, "offset", [c for each in known for c in each])
+        expression = parse_offset(text, [column for each in known for column in each])
         for k, columns in enumerate(known):
-            if used and columns.keys() >= set(used):
-                own = [columns[each] for each in used]
-                return k, own, Columns(name, tables[k][own], expressions.evaluator(text), 1, [name])
+            if expression.columns and columns.keys() >= set(expression.columns):
+                own = [columns[each] for each in expression.columns]
+                return k, own, offset_column(expression, tables[k][own])
     hint = nearest(text, [column for each in known for column in each])
     raise ValueError(f"{name} names the column {text!r}, which the table lacks{hint}")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.early_summary import EarlySummary, settled
 from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.rows import Rows
@@ -18,6 +19,8 @@ from mmd_scale.data.summarised import Summarised, check_kernel
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import survey
+from mmd_scale.design.design import Design, response_column
+from mmd_scale.design.formulas import MOST_PARAMETERS
 from mmd_scale.engine.bandwidth import efficient
 from mmd_scale.engine.batch import single
 from mmd_scale.engine.inputs import GIVEN, RIDERS, Inputs
@@ -30,12 +33,9 @@ from mmd_scale.notes import note
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.regression import Regression, preparation
-from mmd_scale.regression.design import Design, TableDesign, response
 from mmd_scale.regression.families import family_named
-from mmd_scale.regression.formulas import FormulaDesign
 from mmd_scale.types import Array
 
-_MOST_PARAMETERS = 2_000  # whose Hessian then takes 32 MB, and seconds to decompose
 _ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
 # From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
 _MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
@@ -45,10 +45,10 @@ ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 def check_model(model: Model) -> None:
     if not model.space.size:
         raise ValueError(f"every parameter of the {model.name} model is fixed: nothing is left")
-    if model.space.size > _MOST_PARAMETERS:
+    if model.space.size > MOST_PARAMETERS:
         raise ValueError(
             f"the {model.name} model has {model.space.size:,} free parameters on {model.d:,} "
-            f"columns, and the limit is {_MOST_PARAMETERS:,}. Rows come first: is data transposed?"
+            f"columns, and the limit is {MOST_PARAMETERS:,}. Rows come first: is data transposed?"
         )
 
 
@@ -63,7 +63,7 @@ def declared(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
             )
     inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
-    model = resolve(settings.model, settings.fixed, rows.d)
+    model = resolve(settings.model, _by_column(settings.fixed, rows.columns), rows.d)
     check_model(model)
     return inputs, rows, model
 
@@ -75,7 +75,10 @@ def pose(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
     if settings.regression:
         return pose_regression(data, settings, alpha)
     (inputs, rows, model), kernel = declared(data, settings), kernel_named(settings.kernel)
-    gamma, rule = known_bandwidth(model, settings), SummaryRule.of(settings.summary, kernel, rows.d)
+    gamma, rule = (
+        known_bandwidth(model, settings, rows.columns),
+        SummaryRule.of(settings.summary, kernel, rows.d),
+    )
 
     def grid_for(rows: Rows, gamma: Array) -> Grid:
         n = 10**10 if rows.lengths is None else rows.count
@@ -106,9 +109,9 @@ def _pose_summarised(kept: Summarised, settings: Settings, alpha: float | None) 
     if asked:
         raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
     check_kernel(kernel := kernel_named(settings.kernel), kept.d)
-    check_model(model := resolve(settings.model, settings.fixed, kept.d))
+    check_model(model := resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d))
     ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
-    model = bound(model, ruled, settings, known_bandwidth(model, settings))
+    model = bound(model, ruled, settings, known_bandwidth(model, settings, kept.columns))
     aim = aimed_bound(kept.n, kept.d, alpha) / 8
     cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
     notes = [note("dependent-summary", factor=kept.order_effect**0.5)]
@@ -126,8 +129,12 @@ def aimed_bound(n: int, d: int, alpha: float | None) -> float:
     return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed
 
 
-def known_bandwidth(model: Model, settings: Settings) -> Array | None:
-    gamma = bandwidths.given(settings.bandwidth, model.d)
+def _by_column(fixed: Any, columns: Sequence[str] | None) -> dict[str, Any]:
+    return {k: in_column_order(f"fixed[{k!r}]", v, columns) for k, v in as_fixed(fixed).items()}
+
+
+def known_bandwidth(model: Model, settings: Settings, columns: Any) -> Array | None:
+    gamma = bandwidths.given(settings.bandwidth, model.d, columns)
     return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
 
 
@@ -192,9 +199,13 @@ def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, R
     inputs = Inputs.of(data, settings.covariates, given, whole=formula is not None)
     others = inputs.some((*GIVEN, *RIDERS))
     if formula is None:
-        design: Design = TableDesign.of(inputs.covariates, [response(inputs.data), *others])
+        others = [response_column(inputs.data), *others]
+        design = Design.of_covariates(inputs.covariates, others, settings._earlier_design)
     else:
-        design = FormulaDesign.of(formula, inputs.data, others)
+        design = Design.of_formula(formula, inputs.data, others, settings._earlier_design)
+    if settings._earlier_design:
+        design.check_same_meaning(settings._earlier_design)
+    fixed = _by_column(fixed, design.names)
     if not design.intercept and fixed.setdefault("intercept", 0.0) != 0:
         raise ValueError("the formula has no intercept, and fixed gives one")
     model = Regression(

@@ -73,7 +73,7 @@ class Contest:
         rule = SummaryRule.of(settings.summary, kernel, rows.d)
 
         def splitter(inner: Any) -> Splitter:
-            return Splitter(settings.seed, -(-rows.size // PARTS) * bool(settings.serial), inner)
+            return Splitter(settings.seed, -(-rows.count // PARTS) * bool(settings.serial), inner)
 
         early = rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1
         first = splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
@@ -167,7 +167,7 @@ class Contest:
 
 def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
     """The narrowest that any model's rule gives, so that none has its detail blurred."""
-    if (given := bandwidths.given(settings.bandwidth, rows.d)) is not None:
+    if (given := bandwidths.given(settings.bandwidth, rows.d, rows.columns)) is not None:
         return given
     found = []
     for entry in entries:

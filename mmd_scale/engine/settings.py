@@ -29,6 +29,8 @@ class Settings:
     formula: Any = None
     offset: Any = None
     trials: Any = None
+    #: The design of a history's last entry, whose coefficients must keep their meaning.
+    _earlier_design: Any = None
 
     def __post_init__(self) -> None:
         kernel_named(self.kernel)
@@ -44,7 +46,7 @@ class Settings:
 
 def of_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:
     """Settings of some kinds, from keyword arguments that must each belong to one."""
-    known = [name for kind in kinds for name in kind.__dataclass_fields__]
+    known = [name for kind in kinds for name in kind.__dataclass_fields__ if name[0] != "_"]
     for name in options.keys() - set(known):
         raise TypeError(f"{caller}() has no argument {name!r}{nearest(name, known)}")
     return [taken(kind, options) for kind in kinds]

@@ -70,7 +70,11 @@ class TwoSamples:
         order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
         sides = sides_of(x, y, nan_policy)[::order]
         kept = next((data for data in (x, y) if isinstance(data, Summarised)), None)
-        gamma = None if self.bandwidth is None else bandwidths.given(self.bandwidth, sides[0].d)
+        gamma = (
+            None
+            if self.bandwidth is None
+            else bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
+        )
         if gamma is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
             sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
         gamma, factors = (gamma, np.ones(1)) if gamma is not None else self._ladder(sides)

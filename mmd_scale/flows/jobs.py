@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from prefect import flow, get_run_logger
 from prefect.artifacts import create_table_artifact
 
-from mmd_scale.data.files.source import opened
 from mmd_scale.errors import CellsFailed
+from mmd_scale.files.source import opened
 from mmd_scale.flows import batches
 from mmd_scale.notes import doubts, note, warn_of
 from mmd_scale.runtime import cluster, locations
@@ -38,7 +38,7 @@ def _store(out: str, overwrite: bool = False) -> Iterator[Lease]:
 @flow(name="mmd-scale-sweep", persist_result=False)
 def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
     """Run, resume or grow the sweep of a TOML file, and return the store's location."""
-    plan = Plan.of(Sweep.load(config))
+    plan = Plan.of(Sweep.load(config, out))
     with _store(out, overwrite) as lease:
         grid, layout = grids.Grid.prepared(lease, plan.layout), plan.layout
         if count := grids.remaining(lease.store, layout):
@@ -77,7 +77,7 @@ def _conclude(store: str, left: int) -> None:
 @flow(name="mmd-scale-chains", persist_result=False)
 def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
     """Sample one data set with many chains, a batch to a task. It resumes, and can add chains."""
-    job = DataJob.load(config)
+    job = DataJob.load(config, out)
     with (
         _store(out) as lease,
         opened(job.data.path, job.request) as source,
@@ -88,9 +88,8 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
         warn_of(pilot.notes)
         if overwrite:
             format.clear(lease.store)
-        layout = posteriors.chains_layout(job, pilot)
+        layout = posteriors.chains_layout(job, pilot, source)
         count = grids.remaining(lease.store, layout)
-        posteriors.check_same_data(lease.store, pilot)
         grid = grids.Grid.prepared(lease, layout)
         if count:
             _compare_revisions(lease.store)
@@ -105,7 +104,7 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
 @flow(name="mmd-scale-refit", persist_result=False)
 def refit(config: str, out: str, scheduler: str | None = None) -> str:
     """Append the posterior of the data as it is now to a store, stamped with the time in UTC."""
-    job = RefitJob.load(config)
+    job = RefitJob.load(config, out)
     with contextlib.ExitStack() as stack:
         lease, now = stack.enter_context(_store(out)), time.time_ns() // 1000
         source = (
@@ -114,10 +113,12 @@ def refit(config: str, out: str, scheduler: str | None = None) -> str:
         if scheduler or job.cluster != Cluster():
             client = stack.enter_context(batches.connected(job.cluster, scheduler))
             cluster.check(client, source.needs if source else {})
-        entry = Entry.of(job, source) if source else Entry.incremental(job, lease.store)
+        entry = (
+            Entry.of(job, source, lease.store) if source else Entry.incremental(job, lease.store)
+        )
         for doubt in doubts(entry.notes):
             get_run_logger().warning("%s", doubt.text)
-        layout, values = entry.stored(now)
+        layout, values = entry.stored(now, lease.store)
         grid = grids.Grid.prepared(lease, layout)
         _compare_revisions(lease.store, once=True)
         for batch in grids.pending(lease.store, layout):

@@ -13,12 +13,14 @@ import numpy as np
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.engine.settings import Settings
 from mmd_scale.runtime import execution
+from mmd_scale.store import format
 from mmd_scale.types import Array
 
 #: The arguments that may have a value for each row.
 BY_ROW = ("covariates", "weights", "counts", "clusters", "offset", "trials")
 #: A group with more rows is not gathered in one place, but read block by block.
 HUGE = 2**22
+_MOST_STORED = 20_000_000
 _ROWS_TO_A_TASK, _GROUPS_TO_A_TASK = 2**20, 1024
 
 #: A group's data, and its settings.
@@ -43,9 +45,14 @@ class Piece(ABC):
 
 
 class Groups(ABC):
-    """Groups are numbered by their ``codes``: their flat places on the ``axes``."""
+    """The groups that have rows are numbered from 0, and those numbers are their ``codes``.
+
+    ``cells`` are their flat places on the ``axes``, in rising order. Where keys are nested, most
+    places have no group.
+    """
 
     axes: dict[str, Any]
+    cells: Array
     sizes: Array
     #: The coordinates of the result.
     coords: Mapping[Any, Any]
@@ -67,8 +74,22 @@ class Groups(ABC):
         """One group's arguments, which stay lazy if the data is."""
 
     @abstractmethod
-    def digest(self) -> str:
-        """It changes when any row does."""
+    def contents(self) -> Any:
+        """Return all the rows with their names and labels, as ``fingerprint`` takes them."""
+
+    @abstractmethod
+    def earlier_digest(self) -> str:
+        """Return the digest by which a store of format 2 knew these rows."""
+
+    def labels(self) -> list[Any]:
+        """Return each group's label on each axis."""
+        places = np.unravel_index(self.cells, self.shape) if self.shape else ()
+        return [axis[own] for axis, own in zip(self.axes.values(), places, strict=True)]
+
+    def codes_at(self, cells: Array) -> Array:
+        """Return the group at each flat place, or -1 where there is none."""
+        codes = np.minimum(np.searchsorted(self.cells, cells), len(self.cells) - 1)
+        return np.where(self.cells[codes] == cells, codes, -1)
 
     def planned(self, codes: Array, cost: int) -> list[Array]:
         """Tasks of groups of like size. A group takes ``cost`` times as long as in a batch."""
@@ -109,9 +130,11 @@ def has_rows(value: Any) -> bool:
     return not (value is None or np.isscalar(value) or column_names(value))
 
 
-def checked_size(axes: Mapping[str, Any]) -> None:
-    if (count := math.prod(map(len, axes.values()))) > 2 * 10**7:
+def check_storable(groups: Groups) -> None:
+    """Refuse groups that a store cannot hold. It has room for every combination of the keys."""
+    format.check_names([*groups.axes, *groups.coords])
+    if (count := math.prod(groups.shape)) > _MOST_STORED:
         raise ValueError(
-            f"the keys {', '.join(axes)} have {count:,} combinations, and the limit is 20,000,000. "
-            "If few of them occur, join the keys into one column"
+            f"the keys {', '.join(groups.axes)} have {count:,} combinations, and a store's limit "
+            f"is {_MOST_STORED:,}. If few of them occur, join the keys into one column"
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -17,12 +16,15 @@ from mmd_scale.engine.settings import Settings
 from mmd_scale.groups.base import HUGE, Groups
 from mmd_scale.groups.fitting import TEXTS, Fitter, Table
 from mmd_scale.groups.grids import GridGroups
+from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.tables import TableGroups
 from mmd_scale.notes import note, warn_of
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.execution import serial
 from mmd_scale.types import Array
 
+#: By name: a variable's own dimensions, and its values after the groups' axes.
+Variables = dict[str, tuple[tuple[str, ...], Any]]
 _SUFFIXES = "", "_stderr", "_lower", "_upper"
 _ONE_BY_ONE = 32  # how many times as long a small fit takes outside a batch
 _FOR_A_BANDWIDTH = 256  # groups, whose median bandwidth is then within a few per cent
@@ -50,8 +52,7 @@ def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
     """A row for every group, which is blank unless its code is given."""
     table, huge = fitter.blank(len(groups.sizes)), groups.sizes[codes] > HUGE
     plan = groups.planned(codes[~huge], 1 if fitter.batcher else _ONE_BY_ONE)
-    with warnings.catch_warnings():  # which threads that change the filters would leave changed
-        found = groups.mapped("fit-groups", fitter.table, plan)
+    found = groups.mapped("fit-groups", fitter.table, plan)
     for some, part in zip(plan, found, strict=True):
         for whole, own in zip(table, part, strict=True):
             whole[some] = own
@@ -61,19 +62,35 @@ def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
 
 
 def fits(groups: Groups, fitter: Fitter) -> xr.Dataset:
-    _variables(
-        groups, fitter, *(np.zeros((*groups.shape, *a.shape[1:]), bool) for a in fitter.blank(0))
-    )
+    """Return every group's estimate over the groups' axes. A chunked grid stays lazy."""
+    check_names(groups, fitter)
     if isinstance(groups, GridGroups) and groups.lazy and groups.shape:
-        return _variables(groups, fitter, *_lazily(groups, fitter))
-    table = tabulated(groups, fitter, np.flatnonzero(groups.sizes))
-    warn_by_cause(table.texts[:, 1])
-    return _variables(groups, fitter, *(a.reshape(*groups.shape, *a.shape[1:]) for a in table))
+        columns = _variables(fitter, groups.shape, *_lazily(groups, fitter))
+        return _dataset(groups, fitter, columns)
+    return as_dataset(groups, fitter, by_group(groups, fitter))
 
 
-def warn_by_cause(codes: Iterable[str]) -> None:
-    """One warning for all the groups, from each one's codes."""
+def by_group(groups: Groups, fitter: Fitter) -> Variables:
+    """Return the estimates with one first axis, of the groups that exist."""
+    table = tabulated(groups, fitter, np.arange(len(groups.sizes)))
+    warn_by_cause(groups, table.texts[:, 1])
+    return _variables(fitter, groups.sizes.shape, *table)
+
+
+def as_dataset(groups: Groups, fitter: Fitter, variables: Variables) -> xr.Dataset:
+    blank = _variables(fitter, (1,), *fitter.blank(1))
+    shown = {k: (dims, spread(groups, v, blank[k][1])) for k, (dims, v) in variables.items()}
+    return _dataset(groups, fitter, shown)
+
+
+def warn_by_cause(groups: Groups, codes: Iterable[str]) -> None:
+    """Give one warning for all the groups, from each one's codes.
+
+    A label that no row has counts as an empty group. A mere combination of labels does not.
+    """
     causes = collections.Counter(each.partition(" ")[0] for each in codes)
+    unused = zip(groups.axes.values(), groups.labels(), strict=True)
+    causes += {"empty": sum(len(set(axis)) - len(set(used)) for axis, used in unused)}  # type: ignore[arg-type]
     total, _ = causes.total(), causes.pop("", 0)
     if causes:
         counts = ", ".join(f"{count:,} {code}" for code, count in causes.most_common())
@@ -116,34 +133,41 @@ def variable_name(parameter: str) -> str:
     return "n_parameter" if parameter == "n" else parameter
 
 
-def check_names(groups: Groups, names: Iterable[str]) -> None:
-    if taken := sorted({*groups.axes, *groups.coords} & set(names)):
+def check_names(groups: Groups, fitter: Fitter, more: Iterable[str] = ()) -> None:
+    """Refuse a key or a coordinate whose name the estimates need."""
+    needed = more or [*_variables(fitter, (1,), *fitter.blank(1)), *own_coordinates(fitter)]
+    if taken := sorted({*groups.axes, *groups.coords} & set(needed)):
         raise ValueError(f"the result needs the name {taken[0]!r}: rename that key or coordinate")
 
 
+def own_coordinates(fitter: Fitter) -> dict[str, Array]:
+    """Return the labels of the estimates' own dimensions."""
+    coords = own_axes(fitter.layout.space, fitter.columns)
+    return coords | ({"probability": fitter.levels} if len(fitter.levels) else {})
+
+
 def _variables(
-    groups: Groups, fitter: Fitter, estimates: Any, facts: Any, texts: Any
-) -> xr.Dataset:
-    dims, space, first = tuple(groups.axes), fitter.layout.space, 0
-    blocks = [(variable_name(p.name), p.dims, p.shape) for p in space.parameters]
+    fitter: Fitter, shape: tuple[int, ...], estimates: Any, facts: Any, texts: Any
+) -> Variables:
+    blocks = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
     blocks += [("quantiles", ("probability",), fitter.levels.shape)] * bool(len(fitter.levels))
-    variables: dict[str, Any] = {}
-    for name, own, shape in blocks:
+    variables: Variables = {}
+    first = 0
+    for name, dims, own in blocks:
         for k, suffix in enumerate(_SUFFIXES):
-            values = estimates[..., first : first + math.prod(shape), k]
-            variables[name + suffix] = ((*dims, *own), values.reshape((*groups.shape, *shape)))
-        first += math.prod(shape)
+            values = estimates[..., first : first + math.prod(own), k]
+            variables[name + suffix] = dims, values.reshape((*shape, *own))
+        first += math.prod(own)
     variables["n"], variables["converged"] = (
-        (dims, facts[..., 0].astype(int)),
-        (dims, facts[..., 1] > 0),
+        ((), facts[..., 0].astype(int)),
+        ((), facts[..., 1] > 0),
     )
     several = fitter.model.bandwidth_by_column or np.unique(fitter.settings.bandwidth).size > 1
-    variables["bandwidth"] = (
-        ((*dims, "column"), facts[..., 2:]) if several else (dims, facts[..., 2])
-    )
-    variables |= {name: (dims, texts[..., k]) for k, name in enumerate(TEXTS)}
-    coords = own_axes(space, fitter.columns)
-    coords |= {"probability": fitter.levels} if len(fitter.levels) else {}
-    check_names(groups, [*variables, *coords])
+    variables["bandwidth"] = (("column",), facts[..., 2:]) if several else ((), facts[..., 2])
+    return variables | {name: ((), texts[..., k]) for k, name in enumerate(TEXTS)}
+
+
+def _dataset(groups: Groups, fitter: Fitter, variables: Variables) -> xr.Dataset:
+    named = {name: ((*groups.axes, *dims), values) for name, (dims, values) in variables.items()}
     attrs = {"model": fitter.model.name, "kernel": fitter.settings.kernel, "level": fitter.level}
-    return xr.Dataset(variables, {**groups.coords, **coords}, attrs)
+    return xr.Dataset(named, {**groups.coords, **own_coordinates(fitter)}, attrs)

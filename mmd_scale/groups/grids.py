@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,11 +11,13 @@ import dask
 import numpy as np
 import xarray as xr
 
+from mmd_scale.data.alignment import check_rows
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
 from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
+from mmd_scale.store import migrations
 from mmd_scale.types import Array
 
 
@@ -84,6 +85,10 @@ class GridGroups(Groups):
                 self.arrays[role] = self._spread(role, value, data, dims)
             elif has_rows(value):
                 self.common[role] = value
+        self.row_labels = {str(name): data.indexes[name] for name in dims if name in data.indexes}
+        if len(dims) == 1:
+            check_rows({"data": data.isel(dict.fromkeys(self.template.dims, 0)), **self.common})
+        self.cells = np.arange(self.template.size)
         self.sizes = np.full(self.template.size, self.arrays["data"].shape[len(self.shape)])
 
     def _spread(self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]) -> Any:
@@ -136,22 +141,11 @@ class GridGroups(Groups):
         flat = self._flat(slice(None))
         return [(self.maker(), (codes, *(_taken(a, codes) for a in flat))) for codes in plan]
 
-    def digest(self) -> str:
-        sums = dask.compute(
-            *(
-                _bits(a).sum(axis=len(self.shape))
-                for a in self.arrays.values()
-                if a.dtype.kind in "biuf"
-            )
-        )
-        shared = [np.asarray(value).astype(str) for value in self.common.values()]
-        return hashlib.sha256(
-            b"".join(np.asarray(a).tobytes() for a in (*sums, *shared))
-        ).hexdigest()[:16]
+    def contents(self) -> Any:
+        return self.axes, self.row_labels, self.names, self.arrays, self.common
 
-
-def _bits(values: Any) -> Any:
-    return values.astype(float).view(np.uint64)
+    def earlier_digest(self) -> str:
+        return migrations.grid_digest(self.arrays.values(), len(self.shape), self.common.values())
 
 
 def _taken(values: Any, codes: Array) -> Any:

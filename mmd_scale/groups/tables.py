@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +13,14 @@ import dask
 import numpy as np
 import pandas as pd
 
+from mmd_scale.data.levels import merged_order
+from mmd_scale.design.formulas import formula_text
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
-from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, checked_size, has_rows
+from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
 from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
-from mmd_scale.regression.formulas import text_of
+from mmd_scale.store import migrations
 from mmd_scale.types import Array
 
 _SUM = re.compile(r"\s*(\w+)\s*~\s*(\w+(?:\s*\+\s*\w+)*)\s*")
@@ -51,7 +54,7 @@ class _Rows(Piece):
         own = {name: column for column, name in self.roles["data"].items()}
         names = column_names(settings.covariates)
         if settings.formula is not None:
-            if not (plain := _SUM.fullmatch(str(text_of(settings.formula)))):
+            if not (plain := _SUM.fullmatch(str(formula_text(settings.formula)))):
                 return None
             names = [plain[1], *re.split(r"\s*\+\s*", plain[2])]
         else:
@@ -78,16 +81,18 @@ class TableGroups(Groups):
             role: {f"{role} {k}": name for k, name in enumerate(table.columns)}
             for role, table in tables.items()
         }
-        self.frame, self.lazy = joined(tables, self.roles), any(map(is_lazy, tables.values()))
+        self.frame, self.lazy = (
+            joined(tables, self.roles, {"data": data, "by": by, **given}),
+            any(map(is_lazy, tables.values())),
+        )
         self.keys = list(self.roles["by"])
         self._survey(settings.nan_policy)
 
     def _survey(self, nan_policy: str) -> None:
         keys = self.frame[self.keys]
-        if self.lazy:
-            counts = pd.concat(dask.compute(*map(dask.delayed(_counted), keys.to_delayed())))
-        else:
-            counts = _counted(keys)
+        parts = dask.compute(*map(dask.delayed(_counted), keys.to_delayed())) if self.lazy else ()
+        parts = parts or (_counted(keys),)
+        counts = pd.concat(parts)
         if (missing := counts[self.keys].isna().any(axis=1)).any() and nan_policy != "omit":
             raise ValueError(
                 f"by has no label in {counts['size'][missing].sum():,} rows: remove them, or give "
@@ -98,16 +103,20 @@ class TableGroups(Groups):
             raise ValueError("data is empty: no row has a label")
         names = [name if isinstance(name, str) else None for name in self.roles["by"].values()]
         self.axes = {
-            name or "group" + f"_{k}" * (len(names) > 1): _levels(counts[key])
+            name or "group" + f"_{k}" * (len(names) > 1): _levels(
+                counts[key], [part[key].dtype for part in parts], name
+            )
             for k, (name, key) in enumerate(zip(names, self.keys, strict=True))
         }
         if len(self.axes) < len(names):
             raise ValueError(f"by names a key twice: {names}")
-        checked_size(self.axes)
+        if math.prod(self.shape) >= 2**63:
+            raise ValueError(f"the keys {', '.join(self.axes)} have too many combinations")
         self.coords = {name: (name, axis.to_numpy()) for name, axis in self.axes.items()}
-        self._coded = functools.partial(_codes, self.keys, list(self.axes.values()))
-        self.sizes = np.bincount(self._coded(counts), counts["size"], np.prod(self.shape))
-        self.sizes = self.sizes.astype(int)
+        axes = list(self.axes.values())
+        self.cells, codes = np.unique(_cells(self.keys, axes, counts), return_inverse=True)
+        self.sizes = np.bincount(codes, counts["size"]).astype(int)
+        self._coded = functools.partial(_codes, self.keys, axes, self.cells)
 
     @functools.cached_property
     def _places(self) -> tuple[Array, Array]:
@@ -151,10 +160,11 @@ class TableGroups(Groups):
         parts = marked.set_index("task", divisions=list(range(len(plan) + 1))).to_delayed()
         return [dask.delayed(_in_order)(part) for part in parts]
 
-    def digest(self) -> str:
-        if not self.lazy:
-            return _digest([_hashes(self.frame)])
-        return _digest(dask.compute(*map(dask.delayed(_hashes), self.frame.to_delayed())))
+    def contents(self) -> Any:
+        return {role: list(map(str, own.values())) for role, own in self.roles.items()}, self.frame
+
+    def earlier_digest(self) -> str:
+        return migrations.table_digest(self.frame)
 
 
 class _Marker:
@@ -181,22 +191,19 @@ def _only(part: pd.DataFrame, coded: Any, code: int) -> pd.DataFrame:
     return part[coded(part) == code]
 
 
-def _hashes(part: pd.DataFrame) -> int:
-    return int(pd.util.hash_pandas_object(part, index=False).to_numpy().sum())
-
-
-def _digest(sums: Sequence[int]) -> str:
-    return f"{sum(sums) % 2**64:016x}"
-
-
 def _counted(keys: pd.DataFrame) -> pd.DataFrame:
-    return keys.groupby(list(keys), as_index=False, observed=True, dropna=False, sort=False).size()
+    """Return each combination of keys that occurs, with its number of rows as ``size``."""
+    groups = keys.groupby(list(keys), observed=True, dropna=False, sort=False).ngroup().to_numpy()
+    _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+    return keys.iloc[firsts].assign(size=sizes)  # groupby's own labels would pass through floats
 
 
-def _levels(column: pd.Series) -> pd.Index:
-    """Sorted, or a categorical's own, also those that no row has."""
+def _levels(column: pd.Series, dtypes: list[Any], name: Any) -> pd.Index:
+    """Return keys in order: a categorical's own, with those that no row has, or else sorted."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         return pd.Index(column.cat.categories.to_numpy())
+    if all(getattr(dtype, "ordered", False) for dtype in dtypes):  # each partition has its own
+        return pd.Index(merged_order({tuple(each.categories): 0 for each in dtypes}, name))
     distinct = pd.Index(column.unique().tolist(), tupleize_cols=False)
     try:
         return distinct.sort_values()
@@ -204,8 +211,13 @@ def _levels(column: pd.Series) -> pd.Index:
         return distinct[np.argsort(distinct.map(repr))]
 
 
-def _codes(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
-    """-1 for a row without a label."""
+def _codes(keys: list[str], axes: list[pd.Index], cells: Array, part: pd.DataFrame) -> Array:
+    """Return each row's group, or -1 for a row without a label."""
+    return pd.Index(cells).get_indexer(_cells(keys, axes, part))
+
+
+def _cells(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
+    """Return each row's flat place on the axes, or -1 for a row without a label."""
     places = []
     for key, axis in zip(keys, axes, strict=True):
         where, distinct = pd.factorize(part[key])
@@ -227,7 +239,7 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
             if not isinstance(by[0], tuple):
                 roles = {role: {role: table.columns[0]} for role, table in several.items()}
                 labels = [own[role] for role, own in roles.items()]
-                both = joined(several, roles)
+                both = joined(several, roles, dict(zip(several, by, strict=True)))
                 both.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
                 return both, data
         return as_table("by", by), data

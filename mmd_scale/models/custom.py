@@ -72,6 +72,8 @@ class UserModel:
 
 
 def _in_order(argument: str, values: Any, names: tuple[str, ...]) -> list[Any]:
+    if hasattr(values, "to_dict") and all(isinstance(key, str) for key in values.index):
+        values = values.to_dict()
     if not isinstance(values, Mapping):
         if len(values) != len(names):
             raise ValueError(f"{argument} has {len(values)} entries for {len(names)} names")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from mmd_scale.models.base import PointModel
 from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
 _REFUSED = {
@@ -40,7 +40,7 @@ def shape_parameters(law: Any, reach: float) -> list[Parameter]:
 def guarded(function: Callable[..., Array], shapes: list[Array], size: int) -> Array:
     """``function`` of columns of shapes, (batch, size), with NaN for those that SciPy fails on."""
     try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        with np.errstate(all="ignore"), ignoring_warnings():
             return function(*shapes)
     except (ArithmeticError, RuntimeError, SystemError, ValueError):
         if not shapes or len(shapes[0]) == 1:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import gammaincinv
 
+from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import COUNT, Block
-from mmd_scale.data.stirring import stirred
 from mmd_scale.objectives.criterion import Criterion, cuts
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.variance import Variance
@@ -98,9 +98,10 @@ def _sums(
 
 def group_weights(seed: int, draws: Array, keys: Array) -> Array:
     """Exponential, (draw, key), and a function of the seed, the draw and the key alone."""
-    streams = stirred(stirred(draws.astype(np.uint64)) ^ np.uint64(seed % 2**64))
+    streams = hash_numbers(hash_numbers(draws.astype(np.uint64)) ^ np.uint64(seed % 2**64))
     return -np.log1p(
-        -(stirred(streams[:, None] ^ stirred(keys)) >> np.uint64(11)).astype(float) / 2**53
+        -(hash_numbers(streams[:, None] ^ hash_numbers(keys)) >> np.uint64(11)).astype(float)
+        / 2**53
     )
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
+from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTER, WEIGHT, Block, Rows
-from mmd_scale.data.stirring import stirred
 from mmd_scale.objectives.criterion import cuts
 from mmd_scale.types import Array
 
@@ -44,7 +44,9 @@ class Groups(NamedTuple):
     def as_folds(self) -> Groups:
         if self.folded:
             return self
-        return Groups.of((stirred(self.keys) % np.uint64(_FOLDS)).astype(float), self.sums, True)
+        return Groups.of(
+            (hash_numbers(self.keys) % np.uint64(_FOLDS)).astype(float), self.sums, True
+        )
 
     @classmethod
     def merge(cls, groups: Sequence[Groups]) -> Groups:
@@ -85,9 +87,9 @@ class Variance:
     @classmethod
     def of(cls, rows: Rows, serial: bool) -> Variance:
         # The cube root balances the bias from a stretch's ends against the noise of few stretches.
-        stretches = min(round(1.5 * rows.size ** (1 / 3)), _MOST_STRETCHES) if serial else 0
+        stretches = min(round(1.5 * rows.count ** (1 / 3)), _MOST_STRETCHES) if serial else 0
         riders = rows.cleaner.riders
-        return cls(WEIGHT in riders, CLUSTER in riders, stretches, rows.size)
+        return cls(WEIGHT in riders, CLUSTER in riders, stretches, rows.count)
 
     @property
     def plain(self) -> bool:
@@ -101,10 +103,9 @@ class Variance:
         """Each row's cluster, its stretch, and with both, their pair."""
         keys = [block.extra[CLUSTER]] if self.clustered else []
         if self.stretches:
-            places = block.start + np.arange(len(block.x))
-            keys.append((places * self.stretches // self.size).astype(float))
+            keys.append((block.places * self.stretches // self.size).astype(float))
         if len(keys) == 2:
-            keys.append((stirred(keys[0]) >> np.uint64(20)).astype(float) * 512 + keys[1])
+            keys.append((hash_numbers(keys[0]) >> np.uint64(20)).astype(float) * 512 + keys[1])
         return keys
 
     def measured(self, scores: Callable[[Array], Array], rows: Rows, inverse: Array) -> Spread:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from mmd_scale.data.rows import Block
+from mmd_scale.design.design import Design
+from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
 from mmd_scale.kernels import Kernel
 from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
-from mmd_scale.regression.design import Design
 from mmd_scale.regression.families.base import ResponseFamily, Scales
 from mmd_scale.types import Array
 
@@ -202,7 +203,7 @@ class Regression(Model):
 
     def state(self) -> dict[str, Any]:
         design = {
-            "design": self.design.state(),
+            "design": design_state(self.design),
             "tail": list(self.tail),
             "constants": self.constants,
         }

@@ -23,7 +23,7 @@ from mmd_scale.results import by_row, state
 from mmd_scale.results.estimates import COLUMNS, Estimates, aligned, shown
 from mmd_scale.results.prediction import predicted
 from mmd_scale.results.sensitivity import check_epsilon, widened
-from mmd_scale.runtime.execution import one_blas_thread
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
@@ -146,11 +146,12 @@ class Fit:
         needed = self._named.keys() - {"clusters"}
         inputs = Inputs.like(self._model, self._named, (data, covariates), options, needed)
         frame = self.to_frame(level)
-        with one_blas_thread():
+        with borrowed_settings():
             return widened(
                 self._estimates, frame, inputs.for_model(self._model, self.columns), epsilon, level
             )
 
+    @borrowed_settings()
     def predict(
         self,
         covariates: Any,
@@ -170,6 +171,7 @@ class Fit:
         given = {"offset": offset, "trials": trials}
         return predicted(self._estimates, self._named, covariates, given, interval, level, unseen)
 
+    @borrowed_settings()
     def outlier_scores(
         self, data: Any, covariates: Any = None, *, offset: Any = None, trials: Any = None
     ) -> Any:

@@ -125,7 +125,8 @@ def plot_predictive(
         law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
     figure, drawn = _histograms(sample[:, : law.bandwidth.size], columns, ax)
     some = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=30))
-    for i, values in enumerate(each_draw(law, some)):
+    names = law.design.names if isinstance(law, Regression) else columns
+    for i, values in enumerate(each_draw(law, some, names)):
         if isinstance(law, Regression):
             made = prediction.responses(law, values, law.split(sample), rng)[:, None]
         else:

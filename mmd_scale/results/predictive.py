@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from mmd_scale.design.design import Design
 from mmd_scale.engine.sampling import MOST_DRAWS
 from mmd_scale.errors import whole_number
 from mmd_scale.models.base import Model
 from mmd_scale.regression import Regression
-from mmd_scale.regression.design import TableDesign
 from mmd_scale.regression.families import family_named
 from mmd_scale.results import prediction, state
+from mmd_scale.results.tree import own_axes
+from mmd_scale.runtime.process import borrowed_settings
+from mmd_scale.types import Array
 
 
 def one_posterior(draws: Any) -> Any:
     posterior = draws["posterior"].to_dataset()
-    if extra := {"epsilon", "time"} & set(posterior.dims):
-        raise ValueError(f"draws holds many posteriors: select one along {extra.pop()} first")
-    return posterior
+    own = {"chain", "draw", "covariate", "column", "other_column", "component"}
+    if extra := [dim for dim in posterior.dims if dim not in own]:
+        raise ValueError(f"draws holds many posteriors: select one along {extra[0]} first")
+    return posterior.transpose("chain", "draw", ...)
 
 
 def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, Any]]:
@@ -33,18 +37,45 @@ def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, An
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
     return Regression(
-        family_named(facts["model"]), fixed, TableDesign.of(covariates)
+        family_named(facts["model"]), fixed, Design.of_covariates(covariates)
     ), named  # format 1
 
 
-def each_draw(model: Model, posterior: Any) -> Iterator[dict[str, Any]]:
-    """Every parameter's values, chain after chain."""
-    held = model.space.values_at(np.zeros(model.space.size))
-    drawn = {name: variable.values for name, variable in posterior.data_vars.items()}
+def each_draw(
+    model: Model, posterior: Any, columns: Sequence[str] | None
+) -> Iterator[dict[str, Any]]:
+    """Yield every parameter's values, chain after chain. Entries go by their labels."""
+    values, drawn = model.space.values_at(np.zeros(model.space.size)), {}
+    axes = own_axes(model.space, tuple(columns) if columns else None)
+    for parameter, _ in model.space.free:
+        if parameter.name not in posterior:
+            raise ValueError(f"draws lacks the parameter {parameter.name!r}")
+        variable, dims = posterior[parameter.name], ("chain", "draw", *parameter.dims)
+        if set(variable.dims) != set(dims):
+            raise ValueError(
+                f"{parameter.name} in draws has the dimensions {variable.dims}, and one posterior "
+                f"has {dims}"
+            )
+        for dim in parameter.dims:
+            variable = _in_order(variable, dim, axes[dim])
+        drawn[parameter.name] = variable.transpose(*dims).values
+    drawn |= {name: posterior[name].values for name in ["contamination"] if name in posterior}
     for place in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
-        yield held | {name: values[place] for name, values in drawn.items()}
+        yield values | {name: each[place] for name, each in drawn.items()}
 
 
+def _in_order(variable: Any, dim: str, wanted: Array) -> Any:
+    """Return draws with their entries in the model's order. Entries without names stay put."""
+    labels, names = (list(map(str, each)) for each in (variable[dim].values, wanted))
+    if set(names) <= set(labels):
+        return variable.isel({dim: [labels.index(name) for name in names]})
+    unnamed = wanted.dtype != object or variable[dim].dtype.kind in "iu"
+    if not unnamed or len(labels) != len(names):
+        raise ValueError(f"draws has the labels {labels} along {dim}, and the model has {names}")
+    return variable
+
+
+@borrowed_settings()
 def posterior_predictive(
     draws: Any,
     covariates: Any,
@@ -85,7 +116,8 @@ def posterior_predictive(
         np.random.default_rng(whole_number("seed", seed, 0)),
     )
     found = [
-        prediction.responses(model, values, split, rng) for values in each_draw(model, posterior)
+        prediction.responses(model, values, split, rng)
+        for values in each_draw(model, posterior, model.design.names)
     ]
     coords = {dim: posterior[dim] for dim in ("chain", "draw")}
     return xr.DataArray(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.design.saving import restore_design
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.catalogue import resolve
@@ -15,7 +16,6 @@ from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression import Regression
 from mmd_scale.regression.families import family_named
 from mmd_scale.regression.families.base import Scales
-from mmd_scale.regression.formulas import design_from
 from mmd_scale.results.estimates import Estimates
 
 VERSION = 1
@@ -52,7 +52,7 @@ def saved(estimates: Estimates) -> dict[str, Any]:
 
 def regression(name: str, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Regression:
     """In the user's units."""
-    design = design_from(state["design"])
+    design = restore_design(state["design"])
     return Regression(family_named(name), fixed, design, tuple(state["tail"]), state["constants"])
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -18,9 +16,9 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
-from threadpoolctl import ThreadpoolController
 
 from mmd_scale.errors import warn
+from mmd_scale.runtime.process import borrowed_settings, ignoring_warnings
 
 FAN_IN = 8
 
@@ -28,7 +26,6 @@ FAN_IN = 8
 progress: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("progress", default=None)
 _serial: ContextVar[bool] = ContextVar("serial", default=False)
 _streaming: ContextVar[bool] = ContextVar("streaming", default=False)
-_pools = functools.cache(ThreadpoolController)
 
 
 @contextlib.contextmanager
@@ -36,7 +33,7 @@ def serial() -> Iterator[None]:
     """Compute in this thread: the caller is itself one of many parallel tasks."""
     token = _serial.set(True)
     try:
-        with one_blas_thread():
+        with borrowed_settings():
             yield
     finally:
         _serial.reset(token)
@@ -50,13 +47,6 @@ def streaming() -> Iterator[None]:
         yield
     finally:
         _streaming.reset(token)
-
-
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Dask supplies the threads; BLAS's own would only fight them."""
-    with _pools().limit(limits=1, user_api="blas"):
-        yield
 
 
 def client() -> Any:
@@ -151,12 +141,9 @@ def map_reduce(
             return root.compute(**({"scheduler": "synchronous"} if _serial.get() else {}))
 
 
-@contextlib.contextmanager
-def quiet_about_size() -> Iterator[None]:
+def quiet_about_size() -> contextlib.AbstractContextManager[None]:
     """Arrays go to workers inside the graph on purpose: scattered data dies with a worker."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sending large graph")
-        yield
+    return ignoring_warnings("Sending large graph")
 
 
 class _Call:

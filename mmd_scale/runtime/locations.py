@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from mmd_scale.errors import require
 
@@ -20,7 +24,10 @@ def is_local(location: str) -> bool:
 
 def absolute(location: Any, folder: str = ".") -> str:
     """A location that means the same on a worker. A relative path starts from ``folder``."""
-    text = os.fspath(location).removeprefix("file://")
+    text = os.fspath(location)
+    if text.startswith(("file://", "local://")):
+        text = re.sub("^localhost/", "/", text.partition("://")[2])
+        text = text if os.path.exists(text) else unquote(text)
     if is_local(text):
         return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
     if re.search(r"://[^/]*:[^/]*@|\?[^/]*=", text):
@@ -76,18 +83,48 @@ def make_folder(location: str) -> None:
         os.makedirs(location, exist_ok=True)
 
 
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Give a draft's path, and move the finished draft onto a local file or folder.
+
+    A kill leaves what was there before. The draft's name is hidden, so that no reader of a folder
+    takes it for data.
+    """
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    draft, earlier = (target.with_name(f".{uuid.uuid4().hex}.partial") for _ in range(2))
+    try:
+        yield draft
+        if target.exists():
+            shutil.copymode(target, draft)
+        if target.is_dir() and draft.is_dir():  # which cannot be replaced in one step
+            target.replace(earlier)
+        draft.replace(target)
+    finally:
+        if earlier.exists() and not target.exists():
+            earlier.replace(target)
+        for leftover in (draft, earlier):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+
+
 def overwrite(location: str, content: bytes) -> None:
     """Readers see the old content or the new, and never a part."""
     if is_local(location):
-        draft = Path(f"{location}.{uuid.uuid4().hex}.partial")
-        try:
+        with replacing(location) as draft:
             draft.write_bytes(content)
-            draft.replace(location)
-        finally:
-            draft.unlink(missing_ok=True)
     else:
         system, path = filesystem(location)
         system.pipe_file(path, content)
+
+
+def canonical(location: str) -> str:
+    """Return the one name that all spellings of a location share, through links and protocols."""
+    system, path = filesystem(location)
+    while hasattr(system, "fs"):  # a cache around another filesystem
+        system = system.fs
+    if isinstance(system, LocalFileSystem):
+        return os.path.realpath(path)
+    protocol = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
+    return f"{protocol}://{path.strip('/')}"
 
 
 def remove(location: str) -> None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
-import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from mmd_scale import __version__
 from mmd_scale.runtime import locations
+from mmd_scale.runtime.process import ignoring_warnings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: Raised whenever the same settings and rows give other numbers, as when a default rule changes.
 REVISION = 2
 
@@ -104,9 +105,14 @@ def clear(location: str) -> None:
     locations.remove(f"{location}/zarr.json")
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
-        warnings.filterwarnings("ignore", "Object at .*partial is not recognized")
-        yield
+def quiet() -> contextlib.AbstractContextManager[None]:
+    """Without zarr's remarks on consolidated metadata, and on the drafts that a kill leaves."""
+    return ignoring_warnings("Consolidated metadata is currently not part", "Object at ")
+
+
+def check_names(names: Iterable[Any], taken: Collection[str] = ()) -> None:
+    """Refuse a name that a store cannot give to a variable or a dimension."""
+    for name in map(str, names):
+        reserved = name in (*taken, "zarr.json") or name.startswith("__") or not name.strip(". ")
+        if reserved or re.search(r"[/\\\0]", name) or len(name.encode()) > 255:
+            raise ValueError(f"a store cannot hold the name {name!r}: rename that key or parameter")

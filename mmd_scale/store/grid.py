@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ from mmd_scale.store import format
 from mmd_scale.store.lease import Lease
 from mmd_scale.store.losses import DONE, ERROR, REVISION, lost_cells
 from mmd_scale.types import Array
+
+#: Up to format 2, the configuration held a digest of the data under one of these keys.
+_EARLIER_DIGESTS = ("data", "data.rows_digest")
 
 
 class Variable(NamedTuple):
@@ -32,7 +35,11 @@ class Layout:
     """``axes`` span the cells and may grow; a batch is ``run`` cells along the last of them.
 
     ``settings`` must stay as they are for the life of the store, but for those that ``growing``
-    names for an axis. ``others`` are the remaining coordinates. Variables are named "group/name".
+    names for an axis. So must the data's ``fingerprint``. A store from before fingerprints is
+    asked whether it ``had_this_data`` instead, from its location and its attributes.
+
+    ``others`` are the remaining coordinates, and ``axis_attributes`` say how to read an axis.
+    Variables are named "group/name".
     """
 
     kind: str
@@ -43,6 +50,14 @@ class Layout:
     settings: dict[str, Any]
     growing: dict[str, str] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
+    axis_attributes: dict[str, dict[str, str]] = field(default_factory=dict)
+    fingerprint: str | None = None
+    had_this_data: Callable[[str, dict[str, Any]], bool] | None = None
+
+    def __post_init__(self) -> None:
+        names = [path.partition("/")[2] for path in self.variables]
+        format.check_names([*names, *self.others])
+        format.check_names(self.axes, [path.partition("/")[2] for path in (DONE, ERROR, REVISION)])
 
     @property
     def all_variables(self) -> dict[str, Variable]:
@@ -76,12 +91,22 @@ def check(location: str, layout: Layout) -> bool:
         raise ValueError(f"{location} is a {attributes['kind']} store, not {layout.kind}. {advice}")
     stored = _flat(json.loads(attributes["configuration"]))
     wanted = _flat(json.loads(json.dumps(layout.settings)))
-    for key in sorted((stored.keys() | wanted.keys()) - set(layout.growing.values())):
+    free = {*layout.growing.values(), *_EARLIER_DIGESTS}
+    for key in sorted((stored.keys() | wanted.keys()) - free):
         if stored.get(key) != wanted.get(key):
             raise ValueError(
                 f"{location} was made with {key} = {stored.get(key)!r}, and the configuration "
                 f"has {wanted.get(key)!r}. {advice}"
             )
+    if "fingerprint" in attributes or not layout.had_this_data:
+        same = attributes.get("fingerprint") == layout.fingerprint
+    else:
+        same = layout.had_this_data(location, attributes)
+    if not same:
+        raise ValueError(
+            f"{location} was made with other data: the rows, their order, their names or their "
+            f"labels have changed. {advice}"
+        )
     for dim, key in layout.growing.items():
         known = format.group(location)[f"status/{dim}"][:]
         if len(lost := known[~np.isin(known, layout.axes[dim])]):
@@ -114,6 +139,7 @@ class Grid:
         location, axes, run = lease.store, dict(layout.axes), layout.run
         attributes = format.stamp(layout.kind) | layout.attributes
         attributes |= {"configuration": json.dumps(layout.settings)}
+        attributes |= {"fingerprint": layout.fingerprint} if layout.fingerprint else {}
         with format.quiet():
             if check(location, layout):
                 old = format.group(location)
@@ -217,10 +243,11 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) ->
         for dim in dims:
             values = coords[dim]
             variable = Variable((dim,), str if values.dtype.kind in "OU" else values.dtype)
-            array = _array(root[group], dim, variable, [len(values)], [2**16])
+            array = _keeping_empty_chunks(
+                _array(root[group], dim, variable, [len(values)], [2**16])
+            )
             array[:] = values
-            if dim == "time":
-                array.attrs["units"] = "microseconds since 1970-01-01"
+            array.attrs.update(layout.axis_attributes.get(dim, {}))
 
 
 def _array(group: Any, name: str, variable: Variable, shape: list[int], chunks: list[int]) -> Any:

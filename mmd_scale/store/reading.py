@@ -9,12 +9,15 @@ import xarray as xr
 
 from mmd_scale.notes import note, warn_of
 from mmd_scale.runtime import locations
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format
+from mmd_scale.store.axes import restore_axes
 from mmd_scale.store.losses import check_whole, lost_cells
 
 _DASK_FROM = 2**30  # bytes. ArviZ refuses Dask arrays, so a smaller store is read on demand.
 
 
+@borrowed_settings()
 def open_draws(path_or_url: Any) -> xr.DataTree:
     """A stored posterior, sweep, set of chains or history of refits, lazily.
 
@@ -48,18 +51,20 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
         tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated, chunks={})
     groups = {node.path: _portable(node.to_dataset()) for node in tree.subtree}
     if done is not None:
-        groups = {path: _finished(group, done) for path, group in groups.items()}
-    return xr.DataTree.from_dict(groups)
+        # The keys of groups never grow, and from format 3 they keep their own order.
+        in_order = tree.attrs["kind"] == "groups" and tree.attrs["format_version"] > 2
+        groups = {path: _finished(group, done, not in_order) for path, group in groups.items()}
+    return xr.DataTree.from_dict({path: restore_axes(group) for path, group in groups.items()})
 
 
-def _finished(group: xr.Dataset, done: xr.DataArray) -> xr.Dataset:
+def _finished(group: xr.Dataset, done: xr.DataArray, sort: bool) -> xr.Dataset:
     if "done" in group:
         group = group.assign(done=done)
     elif not done.all():
         numbers = [key for key, value in group.items() if value.dtype.kind == "f"]
         group = group.assign({key: group[key].where(done) for key in numbers})
     unsorted = [dim for dim in done.dims if not done.indexes[dim].is_monotonic_increasing]
-    return group.sortby(unsorted) if unsorted and group.data_vars else group
+    return group.sortby(unsorted) if sort and unsorted and group.data_vars else group
 
 
 def _portable(group: xr.Dataset) -> xr.Dataset:

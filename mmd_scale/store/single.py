@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from mmd_scale.runtime import locations
 from mmd_scale.store import format
 
 if TYPE_CHECKING:
@@ -16,7 +17,15 @@ def check_free(location: str, overwrite: bool) -> None:
 
 
 def write(tree: xr.DataTree, location: str) -> None:
-    """For the holder of the store's lease."""
+    """For the holder of the store's lease. On a disk, a kill leaves the earlier store whole."""
+    if not locations.is_local(location):
+        return _write_in_place(tree, location)
+    format.root(location)  # which refuses to replace what is not ours
+    with locations.replacing(location) as draft:
+        _write_in_place(tree, str(draft))
+
+
+def _write_in_place(tree: xr.DataTree, location: str) -> None:
     unfinished = tree.copy()
     unfinished.attrs = {**tree.attrs, "unfinished": True}
     format.begin(location, dict(tree.attrs))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,12 +16,12 @@ from mmd_scale.baselines.finite import Skeleton
 from mmd_scale.engine.draws import Draws
 from mmd_scale.engine.estimation import Estimate, estimate
 from mmd_scale.engine.posing import pose
-from mmd_scale.errors import MMDWarning
 from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.results.fit import as_fit
 from mmd_scale.runtime import execution
+from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps.plan import CELL, Plan
 from mmd_scale.sweeps.population import DistanceFromP0
@@ -48,8 +47,7 @@ def compute(
     finite = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
     skeleton = Skeleton(plan.model, finite.values) if finite else None
     results, errors = [], []
-    with execution.serial(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", MMDWarning)  # a cell records its own
+    with execution.serial(), ignoring_warnings():  # a cell records its own
         for seed in seeds:
             for _ in range(_TRIES):
                 try:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.files.source import Source
+from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.engine.draws import Draws
 from mmd_scale.engine.posterior import Posterior
 from mmd_scale.engine.sampling import MOST_DRAWS
+from mmd_scale.files.source import Source
 from mmd_scale.inference.diagnostics import Mixing, mixing
 from mmd_scale.notes import note, warn_of
 from mmd_scale.results.tree import attributes, own_axes
 from mmd_scale.runtime import execution
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format
 from mmd_scale.store.grid import Batch, Grid, Layout, Variable
 from mmd_scale.sweeps.config import DataJob
@@ -26,7 +29,7 @@ _CHAINS_TO_A_BATCH = 16
 
 def pilot(job: DataJob, source: Source) -> Draws:
     """A few chains, which settle the sampler. Any worker can then run any other chain."""
-    with execution.one_blas_thread(), execution.streaming():
+    with borrowed_settings(), execution.streaming():
         posterior = job.sampling(4).posterior(source.data, job.settings(job.seed, source))
         return Draws.of(posterior, 4, min(job.draws, 500))
 
@@ -69,7 +72,7 @@ def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
     return settings
 
 
-def chains_layout(job: DataJob, drawn: Draws) -> Layout:
+def chains_layout(job: DataJob, drawn: Draws, source: Source) -> Layout:
     variables, others = parameter_variables(drawn, ())
     variables |= {
         f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
@@ -78,34 +81,25 @@ def chains_layout(job: DataJob, drawn: Draws) -> Layout:
     settings["data"]["rows"] = problem.data.count
     skipped = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
     facts = {key: value for key, value in attributes(drawn).items() if key not in skipped}
-    facts["estimate"] = json.dumps(_estimate(drawn).tolist())
     run = min(_CHAINS_TO_A_BATCH, max(1, 2**22 // (job.draws * problem.space.size)))
     axes, others["draw"] = {"chain": np.arange(job.chains)}, np.arange(job.draws)
-    return Layout("chains", axes, others, run, variables, settings, {"chain": "chains"}, facts)
+    return Layout(
+        *("chains", axes, others, run, variables, settings, {"chain": "chains"}, facts),
+        fingerprint=fingerprint(source.data, source.covariates, source.options),
+        had_this_data=functools.partial(_had_this_estimate, drawn),
+    )
 
 
-def _estimate(drawn: Draws) -> Array:
-    found = drawn.posterior.found
-    frame = found.problem.model.frame
-    return np.r_[found.theta, frame.centre, frame.bandwidth]
-
-
-def check_same_data(location: str, drawn: Draws) -> None:
-    metadata = format.root(location)
-    if metadata and format.committed(metadata):
-        stored = json.loads(metadata["attributes"]["estimate"])
-        found, now = drawn.posterior.found, _estimate(drawn)
-        allowed = 1e-9 * (1 + np.abs(now))
-        if _earlier(location):  # its numerics differ a little, and a regression's units too
-            allowed[: len(found.theta)] += 0.25 * np.sqrt(np.diag(found.covariance))
-            allowed[: len(found.theta)] += np.abs(found.theta) * bool(
-                found.problem.model.coefficients
-            )
-        if len(stored) != len(now) or (np.abs(stored - now) > allowed).any():
-            raise ValueError(
-                f"the rows of data.path have changed since {location} was begun. Use another "
-                "store, or give --overwrite to discard this one"
-            )
+def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) -> bool:
+    """Return whether a store from before fingerprints has the estimate of these rows."""
+    found, stored = drawn.posterior.found, json.loads(attributes["estimate"])
+    model = found.problem.model
+    now = np.r_[found.theta, model.frame.centre, model.frame.bandwidth]
+    allowed = 1e-9 * (1 + np.abs(now))
+    if _earlier(location):  # its numerics differ a little, and a regression's units too
+        allowed[: len(found.theta)] += 0.25 * np.sqrt(np.diag(found.covariance))
+        allowed[: len(found.theta)] += np.abs(found.theta) * bool(model.coefficients)
+    return len(stored) == len(now) and bool((np.abs(stored - now) <= allowed).all())
 
 
 def run_chains(posterior: Posterior, draws: int, grid: Grid, batch: Batch) -> int:

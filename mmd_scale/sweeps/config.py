@@ -19,12 +19,13 @@ from pydantic import (
     model_validator,
 )
 
-from mmd_scale.data.files.columns import Request
 from mmd_scale.engine.inputs import GIVEN, RIDERS
 from mmd_scale.engine.methods import METHODS
 from mmd_scale.engine.sampling import Sampling
 from mmd_scale.engine.settings import Settings, taken
 from mmd_scale.errors import one_of
+from mmd_scale.files.columns import Request
+from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.catalogue import scipy_family
 from mmd_scale.runtime import locations
@@ -176,7 +177,15 @@ class Job(Table):
         return kernel_named(name).name
 
     @classmethod
-    def load(cls, path: Any) -> Self:
+    def load(cls, path: Any, out: str | None = None) -> Self:
+        """Return the job in a TOML file, unless its store ``out`` would overlap what it reads."""
+        job = cls._read(path)
+        data, reference = getattr(job, "data", None), getattr(job, "reference", None)
+        check_apart({"--out": out}, [path, data and data.path, reference])
+        return job
+
+    @classmethod
+    def _read(cls, path: Any) -> Self:
         """A relative path starts from the file's folder."""
         location = locations.absolute(path)
         if not locations.exists(location):

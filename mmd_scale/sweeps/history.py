@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.data.convert import as_rows
-from mmd_scale.data.files.source import Source, opened
 from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.summarised import Summarised, TooCoarse
+from mmd_scale.design.saving import restore_design
 from mmd_scale.engine.draws import Draws
 from mmd_scale.engine.testing import TwoSamples
+from mmd_scale.files.source import Source, opened
 from mmd_scale.notes import Note
 from mmd_scale.results.tree import attributes
-from mmd_scale.runtime import execution
+from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format, summaries
+from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.store.losses import DONE
 from mmd_scale.sweeps.chains import parameter_variables, stored_settings
@@ -30,7 +32,7 @@ from mmd_scale.types import Array
 FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
-_TEXTS = ("notes", "files")
+_TEXTS = ("notes", "files", "design")
 
 
 @dataclass(frozen=True)
@@ -41,28 +43,30 @@ class Entry:
     drift_notes: tuple[Note, ...] = ()
 
     @classmethod
-    def of(cls, job: RefitJob, source: Source) -> Entry:
-        """The posterior of the data as it is now."""
-        with execution.one_blas_thread():
-            posterior = job.sampling(job.chains).posterior(
-                source.data, job.settings(job.seed, source)
-            )
-            return cls(job, Draws.of(posterior, job.chains, job.draws))
+    def of(cls, job: RefitJob, source: Source, store: str | None = None) -> Entry:
+        """Return the posterior of the data as it is now, with the coefficients of the store's."""
+        settings = job.settings(job.seed, source)
+        if store and settings.regression and (earlier := _last_text(store, "design")):
+            settings = replace(settings, _earlier_design=restore_design(json.loads(earlier)))
+        with borrowed_settings():
+            posterior = job.sampling(job.chains).posterior(source.data, settings)
+            drawn = Draws.of(posterior, job.chains, job.draws)
+        design = posterior.found.problem.model.state().get("design")
+        return cls(job, drawn, {"design": json.dumps(design)} if design else {})
 
     @classmethod
     def incremental(cls, job: RefitJob, store: str) -> Entry:
         """Files are new if the last finished entry lacks them, whatever a killed refit read."""
-        shelf, before = Shelf.of(job, store), _last_files(store)
+        shelf, before = Shelf.of(job, store), json.loads(_last_text(store, "files") or "{}")
         try:
             drawn = _from_the_shelf(job, shelf)
         except TooCoarse as error:
             if not shelf.refine(error.bandwidth):
                 raise
             drawn = _from_the_shelf(job, shelf)
-        fresh = [file for file, key in shelf.keys.items() if before.get(file) != key]
-        changed = sum(file in before for file in fresh)
-        counts = len(shelf.read), len(fresh) - changed, changed, len(before.keys() - shelf.keys)
-        facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(shelf.keys)}
+        fresh, changed, gone = shelf.changes(before)
+        counts = len(shelf.read), len(fresh) - changed, changed, gone
+        facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(shelf.fingerprints)}
         drift, notes = _drift(job, shelf, fresh) if job.drift else ({}, [])
         shelf.tidy()
         return cls(job, drawn, facts | drift, tuple(notes))
@@ -71,7 +75,7 @@ class Entry:
     def notes(self) -> list[Note]:
         return [*self.drawn.notes, *self.drift_notes]
 
-    def stored(self, microseconds: int) -> tuple[Layout, dict[str, Array]]:
+    def stored(self, microseconds: int, store: str) -> tuple[Layout, dict[str, Array]]:
         job, bandwidth = self.job, self.drawn.posterior.found.problem.model.bandwidth
         variables, others = parameter_variables(self.drawn, ("time",))
         values = {f"posterior/{name}": value[None] for name, value in self.drawn.values().items()}
@@ -86,8 +90,25 @@ class Entry:
         values["sample_stats/bandwidth"] = bandwidth[None]
         others["bandwidth_column"] = np.arange(len(bandwidth))
         others |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
-        axes, settings = {"time": np.array([microseconds])}, stored_settings(job, self.drawn)
-        return Layout("history", axes, others, 1, variables, settings), values
+        settings = stored_settings(job, self.drawn)
+        if "covariate" in others and _last_text(store, "design"):
+            settings["data"] = _keep_coefficients(store, others, values)
+        time, units = encode_axis("time", np.array([microseconds], "datetime64[us]"))
+        layout = Layout("history", {"time": time}, others, 1, variables, settings)
+        return replace(layout, axis_attributes={"time": units}), values
+
+
+def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:
+    """Put an entry's coefficients under the store's labels, and any new labels after those.
+
+    A level that the entry lacks is NaN. Return the store's record of its first columns.
+    """
+    group, own = format.group(store), axes["covariate"].tolist()
+    labels = list(dict.fromkeys([*group["posterior/covariate"][:].tolist(), *own]))
+    draws = np.full((*values["posterior/coef"].shape[:-1], len(labels)), np.nan)
+    draws[..., [labels.index(label) for label in own]] = values["posterior/coef"]
+    axes["covariate"], values["posterior/coef"] = np.array(labels, object), draws
+    return json.loads(group.attrs["configuration"])["data"]
 
 
 def _from_the_shelf(job: RefitJob, shelf: Shelf) -> Draws:
@@ -96,13 +117,14 @@ def _from_the_shelf(job: RefitJob, shelf: Shelf) -> Draws:
     return Entry.of(job, Source(total, None, {}, [])).drawn
 
 
-def _last_files(store: str) -> dict[str, str]:
+def _last_text(store: str, name: str) -> str:
+    """Return one of the texts of the last finished entry, or nothing if there is none."""
     if not format.committed(format.root(store)):
-        return {}
-    group = format.group(store)
-    if "sample_stats/files" not in group or not len(done := np.flatnonzero(group[DONE][:])):
-        return {}
-    return dict(json.loads(group["sample_stats/files"][done[-1] : done[-1] + 1][0] or "{}"))
+        return ""
+    group, path = format.group(store), f"sample_stats/{name}"
+    if path not in group or not len(done := np.flatnonzero(group[DONE][:])):
+        return ""
+    return str(group[path][done[-1] : done[-1] + 1][0])
 
 
 def _drift(job: RefitJob, shelf: Shelf, fresh: list[str]) -> tuple[dict[str, float], list[Note]]:
@@ -113,7 +135,7 @@ def _drift(job: RefitJob, shelf: Shelf, fresh: list[str]) -> tuple[dict[str, flo
     if new is None or reference is None:
         return {}, []
     serial = job.serial is None and max(new.order_effect, reference.order_effect) > CLEAR_EFFECT
-    with opened(job.data.path, job.request, fresh) as source, execution.one_blas_thread():
+    with opened(job.data.path, job.request, fresh) as source, borrowed_settings():
         test = TwoSamples(job.kernel, serial=serial, seed=job.seed)
         found = test.run(as_rows(source.data, "the new files", "omit"), reference)
     return dict(zip(DRIFT, (found.statistic, found.pvalue, new.n), strict=True)), found.notes

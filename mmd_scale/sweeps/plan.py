@@ -12,6 +12,7 @@ import numpy as np
 from mmd_scale.baselines import BASELINES
 from mmd_scale.baselines.finite import Skeleton
 from mmd_scale.data import bandwidth
+from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.engine.posing import check_model, pose
 from mmd_scale.engine.sampling import Sampling
@@ -24,9 +25,10 @@ from mmd_scale.objectives.contamination import contamination
 from mmd_scale.results.fit import fitted
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime import execution
+from mmd_scale.store import migrations
 from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.sweeps.config import POINT_ESTIMATORS, Sweep, posterior_estimators
-from mmd_scale.sweeps.population import Population, file_rows, fingerprint
+from mmd_scale.sweeps.population import Population, file_rows
 
 CELL = ("epsilon", "n", "seed")
 # A batch's draws are one chunk, and its rows take seconds to make.
@@ -99,7 +101,7 @@ class Plan:
         variables |= {f"sample_stats/{name}": variable for name, variable in stats.items()}
         settings = config.recorded()
         if config.data:  # the file may move, but its rows must stay
-            settings["data"] = {"rows_digest": self.population.digest, "columns": self.columns}
+            settings["data"] = {"columns": self.columns}
         truth = {name: value.tolist() for name, value in self.population.values.items()}
         return Layout(
             "sweep",
@@ -114,6 +116,8 @@ class Plan:
             settings,
             {"epsilon": "epsilon", "n": "n", "seed": "seeds"},
             {"truth": json.dumps(truth), "dimension": self.model.d, "posteriors": self.groups},
+            fingerprint=self.population.digest or None,
+            had_this_data=functools.partial(_had_rows, self.population) if config.data else None,
         )
 
     @property
@@ -128,6 +132,10 @@ class Plan:
         draw_bytes = 8 * config.chains * config.draws * self.space.size if self.groups else 1
         most = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
         return max(1, min(run, most))
+
+
+def _had_rows(population: Population, location: str, attributes: dict[str, Any]) -> bool:
+    return migrations.sweep_had_rows(np.asarray(population.file()), attributes)
 
 
 def _from_truth(config: Sweep) -> Plan:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.files.source import opened
+from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.rows import Cleaner, Rows
+from mmd_scale.files.source import opened
 from mmd_scale.models.base import Frame, Model
 from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.choice import criterion_for
@@ -34,10 +34,6 @@ def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
             )
         x = values if isinstance(values, np.ndarray) else values.compute(scheduler="synchronous")
     return np.asarray(x[~np.isnan(x).any(axis=1)], float), source.data.columns
-
-
-def fingerprint(x: Array) -> str:
-    return hashlib.sha256(np.ascontiguousarray(x).data).hexdigest()[:16]
 
 
 @functools.lru_cache(maxsize=1)

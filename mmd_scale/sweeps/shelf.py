@@ -1,7 +1,8 @@
 """A summary of each of a folder's files, kept beside a history.
 
-A summary's name is a digest of its file's name, size and times, and of how it was read. Sums are
-never stored, so no kill can count a file twice, and losing the shelf costs only time.
+A summary's name is a digest of its file's name, size and times, and of how it was read. That only
+says whether to read the file again: whether its rows have changed is for their fingerprint to say.
+Sums are never stored, so no kill can count a file twice, and losing the shelf costs only time.
 """
 
 from __future__ import annotations
@@ -10,22 +11,27 @@ import contextlib
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.convert import as_rows
-from mmd_scale.data.files import listing
-from mmd_scale.data.files.columns import NoRows
-from mmd_scale.data.files.source import opened
+from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import Empty
+from mmd_scale.files import listing
+from mmd_scale.files.columns import NoRows
+from mmd_scale.files.source import opened
 from mmd_scale.kernels import kernel_named
 from mmd_scale.runtime import execution, locations
-from mmd_scale.store import format, summaries
+from mmd_scale.store import summaries
 from mmd_scale.sweeps.config import RefitJob
 from mmd_scale.types import Array
 
-_OURS = re.compile(r"[0-9a-f]{24}\.json(\.\w+\.partial)?")
+_OURS = re.compile(r"[0-9a-f]{24}\.json|.*\.partial")
+
+#: A history of format 2 knew its files by these keys, so they stay as they were then.
+_KEY_VERSION = 2
 
 
 @dataclass
@@ -40,6 +46,7 @@ class Shelf:
     keys: dict[str, str]
     held: dict[str, Summarised | int] = field(default_factory=dict)
     read: set[str] = field(default_factory=set)
+    fingerprints: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, job: RefitJob, store: str) -> Shelf:
@@ -51,7 +58,9 @@ class Shelf:
         locations.make_folder(shelf.folder)
         report = execution.progress.get()
         for done, file in enumerate(files, 1):
-            with contextlib.suppress(OSError, ValueError):  # an absent or damaged one is made again
+            with contextlib.suppress(
+                OSError, ValueError, KeyError, TypeError
+            ):  # an absent or damaged one is made again
                 shelf.held[file] = shelf._stored(file)
             if file not in shelf.held:
                 shelf._summarise(file, None)
@@ -65,14 +74,17 @@ class Shelf:
     def _stored(self, file: str) -> Summarised | int:
         system, path = locations.filesystem(self._place(file))
         facts = json.loads(system.cat_file(path))
-        return facts if isinstance(facts, int) else summaries.decoded(facts, Summarised, file)
+        self.fingerprints[file], kept = facts["fingerprint"], facts["summary"]
+        return kept if isinstance(kept, int) else summaries.decoded(kept, Summarised, file)
 
     def _summarise(self, file: str, finest: Array | None) -> None:
         found: Summarised | int = 0
         system, path = locations.filesystem(file)
+        self.fingerprints[file] = fingerprint()
         try:
             if system.size(path):
                 with opened(file, self.job.request) as source:
+                    self.fingerprints[file] = fingerprint(source.data)
                     rows = as_rows(source.data, file, "omit")
                     if finest is None:
                         finest = bandwidths.given(self.job.bandwidth, rows.d)
@@ -81,10 +93,25 @@ class Shelf:
             pass
         except Empty as error:
             found = error.left_out
-        content = str(found).encode() if isinstance(found, int) else summaries.encoded(found)
-        locations.overwrite(self._place(file), content)
+        kept = found if isinstance(found, int) else json.loads(summaries.encoded(found))
+        content = json.dumps({"fingerprint": self.fingerprints[file], "summary": kept})
+        locations.overwrite(self._place(file), content.encode())
         self.held[file] = found
         self.read.add(file)
+
+    def changes(self, before: Mapping[str, str]) -> tuple[list[str], int, int]:
+        """Return the files with new rows, how many of those were rewritten, and how many are gone.
+
+        ``before`` has the last entry's files. One that was touched or renamed has not changed.
+        """
+        gone = [known for file, known in before.items() if file not in self.keys]
+        fresh = []
+        for file, key in self.keys.items():
+            if file not in before and self.fingerprints[file] in gone:
+                gone.remove(self.fingerprints[file])
+            elif before.get(file) not in (self.fingerprints[file], key):
+                fresh.append(file)
+        return fresh, sum(file in before for file in fresh), len(gone)
 
     def total(self, files: list[str] | None = None) -> Summarised | None:
         """None where the files have no rows."""
@@ -113,5 +140,5 @@ class Shelf:
 
 def _key(file: str, job: RefitJob) -> str:
     system, path = locations.filesystem(file)
-    how = job.data.model_dump(exclude={"path"}), job.kernel, job.bandwidth, format.FORMAT_VERSION
+    how = job.data.model_dump(exclude={"path"}), job.kernel, job.bandwidth, _KEY_VERSION
     return hashlib.sha256(repr((file, system.ukey(path), how)).encode()).hexdigest()[:24]

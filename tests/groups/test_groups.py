@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import mmd_scale as ms
-from mmd_scale.groups import dataset, fitting, posteriors
+from mmd_scale.groups import dataset, fitting, sampling, storing
 
 LAWS = {
     "normal": stats.norm(5, 2),
@@ -189,8 +189,8 @@ def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monke
     assert (tree.posterior["loc"].sel(key="g2").values == alone.posterior["loc"].values).all()
     assert (ms.sample_groups(rows, **options).posterior["loc"] == alone.posterior["loc"]).all()
 
-    monkeypatch.setattr(posteriors, "_GROUPS_TO_A_BATCH", 2)
-    one, calls = posteriors.Sampler.one, []
+    monkeypatch.setattr(storing, "_GROUPS_TO_A_BATCH", 2)
+    one, calls = sampling.GroupSampler.one, []
 
     def counted(*arguments):
         if len(calls) == limit:
@@ -198,7 +198,7 @@ def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monke
         calls.append(1)
         return one(*arguments)
 
-    monkeypatch.setattr(posteriors.Sampler, "one", counted)
+    monkeypatch.setattr(sampling.GroupSampler, "one", counted)
     options["out"], limit = tmp_path / "s.zarr", 3
     with pytest.raises(KeyboardInterrupt), dataset.serial():
         ms.sample_groups(frame, **options)
@@ -206,7 +206,7 @@ def test_draws_depend_on_a_groups_own_labels_and_a_store_resumes(tmp_path, monke
     stored = ms.sample_groups(frame, **options)
     assert len(calls) == 3 + 3
     np.testing.assert_array_equal(stored.posterior["loc"], tree.posterior["loc"])
-    with pytest.raises(ValueError, match="was made with data"):
+    with pytest.raises(ValueError, match="was made with other data"):
         ms.sample_groups(frame.assign(x=frame["x"] + 1), **options)
 
 

@@ -14,13 +14,14 @@ from scipy import special, stats
 
 import mmd_scale as ms
 from mmd_scale.data import assembly
+from mmd_scale.design import encoding
+from mmd_scale.design.design import Design
+from mmd_scale.design.saving import design_state, restore_design
 from mmd_scale.engine.posing import pose
 from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import kernel_named
-from mmd_scale.regression import design
 from mmd_scale.regression.families import FAMILIES
 from mmd_scale.regression.families.base import Scales
-from mmd_scale.regression.formulas import FormulaDesign
 
 
 def simulated(n=1000, seed=0):
@@ -53,8 +54,8 @@ OPTIONS = {"binom": {"trials": "m"}} | {k: {"offset": "log(years)"} for k in ("p
 def test_the_design_is_formulaics_for_any_chunking_and_after_json(right):
     expected = formulaic.model_matrix(right, TABLE).drop(columns="Intercept", errors="ignore")
     for table in (TABLE, dd.from_pandas(TABLE.sort_values("site", ignore_index=True), 7)):
-        made = FormulaDesign.of(f"normal ~ {right}", table, [])
-        again = FormulaDesign.from_state(json.loads(json.dumps(made.state())))
+        made = Design.of_formula(f"normal ~ {right}", table, [])
+        again = restore_design(json.loads(json.dumps(design_state(made))))
         assert made.names == again.names == tuple(expected.columns)
         for each in (made, again):
             found = assembly.side_by_side([each.covariates(TABLE[:3])])[0]
@@ -193,7 +194,7 @@ def test_a_packed_factor_gives_the_fit_of_a_dense_one(monkeypatch, formula):
 
     packed = fitted(dd.from_pandas(table, 3))
     assert packed._model.design.packing
-    monkeypatch.setattr(design, "WIDE", 1000)
+    monkeypatch.setattr(encoding, "WIDE", 1000)
     dense = ms.fit(table["y"], covariates=table[["x", "shop"]], **options | {"formula": None})
     assert vector(packed.params) == pytest.approx(vector(dense.params), abs=2e-3)
     assert vector(packed.stderr) == pytest.approx(vector(dense.stderr), rel=1e-2)

@@ -10,7 +10,8 @@ from reference import vector
 
 import mmd_scale as ms
 from mmd_scale.data import assembly
-from mmd_scale.regression.formulas import FormulaDesign, of_the_caller
+from mmd_scale.design.design import Design
+from mmd_scale.design.formulas import with_callers_names
 
 RNG, N = np.random.default_rng(0), 600
 TABLE = pd.DataFrame({"age": RNG.integers(20, 70, N), "x": RNG.normal(size=N)})
@@ -20,7 +21,7 @@ AGE, X = TABLE["age"].to_numpy(float), TABLE["x"].to_numpy()
 
 
 def matrix(formula, table, new=None):
-    made = FormulaDesign.of(formula, table, [])
+    made = Design.of_formula(formula, table, [])
     return np.asarray(assembly.side_by_side([made.covariates(table if new is None else new)])[0])
 
 
@@ -71,7 +72,9 @@ def test_the_levels_of_an_expression_are_its_own_values(lazy):
     new = pd.DataFrame({"x": [-9.0, 9.0, np.nan], "age": [25, 65.5, 30]})
     found = matrix("y ~ C(x > 0) + C(floor(age / 30))", table, new)
     np.testing.assert_array_equal(found, [[0, 0, 0], [1, 0, 1], [np.nan] * 3])
-    cut = matrix(of_the_caller("y ~ C(pd.cut(x, [-5, 0, 5]))"), table, new.assign(x=[-1, 1, 9]))
+    cut = matrix(
+        with_callers_names("y ~ C(pd.cut(x, [-5, 0, 5]))"), table, new.assign(x=[-1, 1, 9])
+    )
     np.testing.assert_array_equal(cut[:, 0], [0, 1, np.nan])
     beside = matrix("y ~ C(x > 0) + center(x)", table, new[:2])
     np.testing.assert_allclose(beside, [[0, -9 - X.mean()], [1, 9 - X.mean()]])
@@ -132,7 +135,7 @@ def test_several_columns_are_no_clusters():
 def test_far_rows_that_move_a_centre_are_named():
     spoilt = TABLE.assign(x=np.where(np.arange(N) % 50, X, -9999))
     with pytest.warns(ms.MMDWarning, match="centres or scales 'x'"):
-        FormulaDesign.of("y ~ scale(x)", spoilt, [])
+        Design.of_formula("y ~ scale(x)", spoilt, [])
 
 
 @pytest.mark.parametrize("model", ["poisson", "binom", "gamma", "nbinom", "normal", "bernoulli"])

@@ -52,8 +52,10 @@ def test_another_configuration_is_refused(cli, tmp_path, change, key):
 def test_foreign_folders_newer_formats_and_second_writers_are_refused(cli, tmp_path):
     store, config = fill(planned(tmp_path), tmp_path / "s.zarr", 1), tmp_path / "sweep.toml"
     zarr.save_array(tmp_path / "other.zarr", np.ones(3))
-    for out in (tmp_path, tmp_path / "other.zarr", config):
+    for out in (tmp_path / "other.zarr", tmp_path / "other.zarr/zarr.json"):
         assert "not a store" in cli("sweep", config, "--out", out, "--overwrite").err
+    for out in (tmp_path, config):
+        assert "would overwrite" in cli("sweep", config, "--out", out, "--overwrite").err
     assert config.exists() and zarr.load(tmp_path / "other.zarr").sum() == 3
     zarr.open_group(store).attrs["format_version"] = 99
     assert "version 99" in cli("sweep", config, "--out", store).err

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import mmd_scale as ms
+from mmd_scale.files.source import opened
 from mmd_scale.store import grid as grids
 from mmd_scale.store.lease import writing
 from mmd_scale.sweeps.config import RefitJob
@@ -30,7 +31,7 @@ class Days:
 
     def refit(self, keys="", days=None):
         entry, self.time = self.entry(keys), self.time + 86_400 * 10**6
-        layout, values = entry.stored(self.time)
+        layout, values = entry.stored(self.time, self.store)
         with writing(self.store) as lease:
             grid = grids.Grid.prepared(lease, layout)
             for batch in grids.pending(self.store, layout):
@@ -95,3 +96,47 @@ def test_drift_against_a_stored_reference(days):
 def test_what_needs_the_rows_is_refused(days, key):
     with pytest.raises(ValueError, match=f"{key.split()[0]}.* needs the rows"):
         days.entry(key)
+
+
+def test_a_touched_or_renamed_file_has_no_new_rows(days):
+    days.refit()
+    (days.folder / "days/1.parquet").chmod(0o600)
+    (days.folder / "days/2.parquet").rename(days.folder / "days/20.parquet")
+    days.write(5, n=200)
+    facts = days.entry("drift = true").facts
+    assert [facts[key] for key in FILES] == [3, 1, 0, 0] and facts["drift_rows"] == 200
+
+
+def regress(folder, formula, levels, day):
+    """Append a refit to rows whose levels have means that never change. Return the history's."""
+    rng, f = np.random.default_rng(day), pd.Series(list(levels) * 100)
+    x = rng.normal(day, size=len(f))
+    y = rng.normal(x + f.map({"a": 0, "b": 10, "c": 20, "d": 30}))
+    pd.DataFrame({"f": f, "x": x, "y": y}).to_csv(folder / "a.csv", index=False)
+    text = f'formula = "{formula}"\nmethod = "vi"\nchains = 1\ndraws = 50\n[data]\npath = "a.csv"\n'
+    (folder / "job.toml").write_text(text)
+    job, store = RefitJob.load(folder / "job.toml"), str(folder / "h.zarr")
+    with opened(job.data.path, job.request) as source:
+        layout, values = Entry.of(job, source, store).stored(day, store)
+    with writing(store) as lease:
+        grid = grids.Grid.prepared(lease, layout)
+        for batch in grids.pending(store, layout):
+            grid.write(batch, values, [""])
+    return ms.open_draws(store).posterior.to_dataset().mean(["chain", "draw"])
+
+
+def test_coefficients_keep_their_meaning_when_levels_come_and_go(tmp_path):
+    for day, levels in enumerate(["bcd", "abc", "bd"]):
+        means = regress(tmp_path, "y ~ center(x) + f", levels, day)
+    found = means["coef"].sel(covariate=["f[T.a]", "f[T.c]", "f[T.d]"])
+    expected = [[np.nan, 10, 20], [-10, 10, np.nan], [np.nan, np.nan, 20]]
+    np.testing.assert_allclose(found, expected, atol=0.7)  # four errors
+    np.testing.assert_allclose(means["intercept"], 10, atol=0.7)  # at the first day's centre
+    with pytest.raises(ValueError, match=r"'b'.*baseline"):
+        regress(tmp_path, "y ~ center(x) + f", "acd", 3)
+
+
+def test_contrasts_whose_meaning_would_change_are_refused(tmp_path):
+    regress(tmp_path, "y ~ x + C(f, Sum)", "abc", 0)
+    with pytest.raises(ValueError, match="levels of 'f' have changed"):
+        regress(tmp_path, "y ~ x + C(f, Sum)", "abcd", 1)

@@ -177,7 +177,7 @@ def test_a_file_as_the_clean_data(tmp_path):
     assert f"<td>{rmse:.4g}</td>" in report.html()
     with (tmp_path / "a.csv").open("a") as file:
         file.write("1,2,3\n")
-    with pytest.raises(ValueError, match=r"data\.rows_digest"):
+    with pytest.raises(ValueError, match="other data"):
         fill(planned(tmp_path, **options), store)
 
 

@@ -33,7 +33,7 @@ def notes(found: Estimate) -> Iterator[Note]:
         sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ found.local.inverse
         lagged = np.vecdot(sums[1:].T, sums[:-1].T) / (np.vecdot(sums.T, sums.T) + 1e-300)
         if lagged.max() > max(_STILL_CORRELATED, 3.2 / len(sums) ** 0.5):
-            yield note("long-memory", rows=problem.data.size // len(sums))
+            yield note("long-memory", rows=problem.data.count // len(sums))
 
 
 def _lone(found: Estimate) -> Array:

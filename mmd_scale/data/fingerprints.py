@@ -1,0 +1,130 @@
+"""The one fingerprint by which a store knows its data.
+
+It sees values, their order, the columns' names and the axes' labels. It does not see how the data
+is chunked, where it lies or when it was written, and 2 is the same as 2.0.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
+from mmd_scale.data.hashing import hash_numbers
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+#: A sequence's hash is a polynomial in this odd number, modulo 2**64, so that parts add up.
+_BASE, _MODULUS = 0xD1342543DE82EF95, 2**64
+_TILE = 2**16  # values, whose hashes stay in the cache
+
+
+class SequenceHash(NamedTuple):
+    """The length of a sequence, and a hash of its values in their order and in any order."""
+
+    length: int = 0
+    ordered: int = 0
+    unordered: int = 0
+
+    @classmethod
+    def of(cls, hashes: Array) -> SequenceHash:
+        powers = np.cumprod(np.full(len(hashes), _BASE, np.uint64))
+        return cls(len(hashes), int((hashes * powers).sum()), int(hashes.sum()))
+
+    @classmethod
+    def joined(cls, parts: Sequence[SequenceHash]) -> SequenceHash:
+        length = ordered = unordered = 0
+        for part in parts:
+            ordered += part.ordered * pow(_BASE, length, _MODULUS)
+            length, unordered = length + part.length, unordered + part.unordered
+        return cls(length, ordered % _MODULUS, unordered % _MODULUS)
+
+
+def fingerprint(*parts: Any) -> str:
+    """Return 32 characters that stand for arrays, tables, and dicts and lists of them."""
+    return hashlib.sha256(repr(_described(parts)).encode()).hexdigest()[:32]
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return sorted((str(key), _described(each)) for key, each in value.items())
+    if isinstance(value, list | tuple):
+        return [_described(each) for each in value]
+    if is_a(value, "xarray", "DataArray"):
+        labels = dict(value.indexes)
+        return [list(map(str, value.dims)), _described(labels), _described(value.data)]
+    if is_frame(value := as_pandas(value)):
+        return _of_table(value.to_frame() if value.ndim == 1 else value)
+    if is_a(value, "pandas", "Index"):
+        return SequenceHash.of(hash_values(value))
+    if getattr(value, "ndim", 0):
+        return _of_array(value if dask.is_dask_collection(value) else np.asarray(value))
+    return repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def _of_table(table: Any) -> Any:
+    orders = {
+        str(name): list(map(repr, dtype.categories))
+        for name, dtype in table.dtypes.items()
+        if dtype == "category"
+    }
+    parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
+    return [list(map(str, table.columns)), orders, _reduced(_table_hash, parts)]
+
+
+def _of_array(array: Any) -> Any:
+    if not dask.is_dask_collection(array):
+        step = max(1, _TILE // max(math.prod(array.shape[1:]), 1))
+        tiles = (array[i : i + step] for i in range(0, len(array), step))
+        return [array.shape[1:], SequenceHash.joined(list(map(_array_hash, tiles)))]
+    whole_rows = {0: "auto"} | dict.fromkeys(range(1, array.ndim), -1)
+    array = array.rechunk(whole_rows) if math.prod(array.numblocks[1:]) > 1 else array
+    return [array.shape[1:], _reduced(_array_hash, array.to_delayed().ravel())]
+
+
+def _reduced(look: Any, parts: Any) -> SequenceHash:
+    return execution.map_reduce("fingerprint", look, [(p,) for p in parts], SequenceHash.joined)
+
+
+def _table_hash(table: Any) -> SequenceHash:
+    return SequenceHash.of(hash_rows(table))
+
+
+def _array_hash(array: Array) -> SequenceHash:
+    return SequenceHash.of(hash_values(np.ravel(array)))
+
+
+def hash_rows(table: Any) -> Array:
+    """Return 64 bits for each row of a pandas table, which depend on its values alone."""
+    hashes = np.zeros(len(table), np.uint64)
+    for _, column in table.items():
+        hashes = hash_numbers(hashes * np.uint64(_BASE) + hash_values(column))
+    return hashes
+
+
+def hash_values(values: Any) -> Array:
+    """Return 64 bits for each value of a column. Equal numbers agree, whatever their types."""
+    import pandas as pd
+
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
+        numbers = np.asarray(values)
+        floats = numbers.astype(float)
+        hashes = hash_numbers(np.where(np.isnan(floats), np.nan, floats))
+        if numbers.dtype.kind in "iu":  # of which a float keeps only the first 53 bits
+            hashes += np.where(np.abs(floats) >= 2**53, numbers, 0).astype(np.uint64)
+        return hashes
+    codes, distinct = pd.factorize(as_series(values))
+    distinct = pd.Series(np.asarray(distinct) if distinct.dtype == "category" else distinct)
+    plain = getattr(distinct.dtype, "numpy_dtype", distinct.dtype)
+    if plain.kind in "biuf":
+        hashes = hash_values(distinct.to_numpy(plain))
+    else:
+        texts = (each if isinstance(each, str) else f"\0{each}" for each in distinct)
+        digests = (hashlib.blake2b(t.encode(errors="replace"), digest_size=8) for t in texts)
+        hashes = np.frombuffer(b"".join(each.digest() for each in digests), "<u8")
+    return np.r_[hashes, hash_numbers(np.array([np.nan]))][codes]

@@ -1,0 +1,263 @@
+"""A regression's design: what is fixed once, so that any rows later give the same columns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import assembly
+from mmd_scale.data.assembly import Columns
+from mmd_scale.data.convert import as_matrix, column_labels
+from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
+from mmd_scale.data.packing import Packing
+from mmd_scale.design import evidence, formulas, variables
+from mmd_scale.design.encoding import Encoder, Part, Product, check_size, lay_out
+from mmd_scale.design.expressions import Expression
+from mmd_scale.design.formulas import Formula, Parsed, Term
+from mmd_scale.design.variables import Variable
+from mmd_scale.errors import nearest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """The ``width`` columns of covariates, beside any intercept, and their ``names``.
+
+    Covariates that are an array have no ``encoder``. With a ``formula``, one table holds them and
+    the response, which ``response_encoder`` makes. ``reads`` is how often the covariates were
+    read to learn all that. If it is ``lenient``, a level that it never saw counts as missing.
+    """
+
+    width: int
+    names: tuple[str, ...] | None
+    intercept: bool = True
+    encoder: Encoder | None = None
+    packing: Packing | None = None
+    formula: str | None = None
+    response_encoder: Encoder | None = None
+    reads: int = 0
+    lenient: bool = False
+
+    @classmethod
+    def of_covariates(
+        cls, covariates: Any, others: Sequence[Columns] = (), earlier: Design | None = None
+    ) -> Design:
+        """Return the design of an array, or of a table whose columns of text are factors.
+
+        A level counts only if it has a row with no missing value, in the ``others`` too.
+        """
+        if not is_frame(covariates := as_pandas(covariates)):
+            matrix, names = as_matrix(covariates, "covariates")
+            return cls(width=matrix.shape[1], names=names)
+        table = with_numbers(_with_text_names(covariates, "covariates"))
+        expressions = {name: Expression.of_column(name, "covariates") for name in table.columns}
+        found, _, reads = _learn(table, expressions, others, earlier, by_name=True)
+        return replace(cls.of_columns(found), reads=reads)
+
+    @classmethod
+    def of_columns(cls, found: Mapping[str, Variable]) -> Design:
+        """Return the design with a column for each number, and for each level but the first."""
+        parts, names = [], []
+        for name, variable in found.items():
+            if variable.levels is None:
+                parts.append(Part(name, 1))
+                names.append(name)
+            else:
+                parts.append(Part(name, len(variable.levels) - 1, variable.coding(True)))
+                names += [f"{name}={level}" for level in variable.levels[1:]]
+        encoder = Encoder(found, [Product((part,)) for part in parts])
+        return cls(width=len(names), names=tuple(names), encoder=encoder, packing=encoder.packing())
+
+    @classmethod
+    def of_formula(
+        cls, formula: Any, data: Any, others: Sequence[Columns], earlier: Design | None = None
+    ) -> Design:
+        """Return a formula's design. An ``earlier`` one's means, knots and first levels stay."""
+        text, context = formula if isinstance(formula, Formula) else (formula, {})
+        parsed, table = formulas.parse(text), _table(data, "data")
+        expressions = parsed.expressions(list(table.columns), context)
+        check_size(parsed.terms, {k: each.least_width() for k, each in expressions.items()}, {})
+        columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
+        table, left = with_numbers(table[list(columns)]), _factors_of(parsed.response)
+        found, examples, reads = _learn(table, expressions, others, earlier, responses=left)
+        return replace(cls.of_terms(text, parsed, found, examples), reads=reads)
+
+    @classmethod
+    def of_terms(
+        cls, text: str, parsed: Parsed, found: Mapping[str, Variable], examples: Any
+    ) -> Design:
+        """Return the design of a formula whose variables have learnt all that they need."""
+        left, right = (
+            {factor: found[factor] for factor in _factors_of(side)}
+            for side in (parsed.response, parsed.terms)
+        )
+        one_term = len(parsed.response) == 1 and left
+        if not one_term or any(each.numbers(examples).shape[1] > 1 for each in left.values()):
+            raise ValueError("the left of formula must be one column of numbers")
+        if not parsed.terms:
+            raise ValueError("formula has neither a covariate nor an intercept")
+        product = Product(tuple(Part(name, 1) for name in left), parsed.response[0].multiplier)
+        encoder, names = lay_out(parsed.terms, right, examples)
+        return cls(
+            width=encoder.width,
+            names=tuple(names),
+            intercept=Term(()) in parsed.terms,
+            encoder=encoder,
+            packing=encoder.packing(),
+            formula=text,
+            response_encoder=Encoder(left, [product]),
+        )
+
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """Those of the response and of the covariates, by their texts."""
+        sides = filter(None, (self.response_encoder, self.encoder))
+        return {text: variable for side in sides for text, variable in side.variables.items()}
+
+    def columns(self, data: Any, covariates: Any) -> list[Columns]:
+        """Return the response and the covariates, from the arguments of a fit."""
+        if self.response_encoder is None:
+            if covariates is None:
+                raise ValueError("give covariates if the fit was a regression, and only then")
+            return [response_column(data), self.covariates(covariates)]
+        if covariates is not None:
+            raise ValueError("the fit had a formula: give the table as data, and no covariates")
+        table = _chosen(_table(data, "data"), self.response_encoder, "data")
+        label = f"the response {str(self.formula).partition('~')[0].strip()!r}"
+        encode = functools.partial(self.response_encoder.matrix, None, False)
+        return [Columns("data", table, encode, 1, [label]), self.covariates(data)]
+
+    def covariates(self, source: Any) -> Columns:
+        """Return the covariates, packed if there is a packing. A table's go by their names."""
+        name = "the formula" if self.formula else "covariates"
+        source = _table(source, "covariates") if self.formula else as_pandas(source)
+        labels = [f"column {each!r} of {name}" for each in self.names or range(self.width)]
+        if self.encoder and is_frame(source):
+            holder = "the table" if self.formula else name
+            source = _chosen(_with_text_names(source, name), self.encoder, holder)
+            if self.formula or any(each.levels for each in self.variables.values()):
+                if self.packing:
+                    labels = [labels[k] for k in self.packing.plain]
+                    labels += [f"a factor of {name}"] * 2 * len(self.packing.spans)
+                encode = functools.partial(self.encoder.matrix, self.packing, self.lenient)
+                return Columns(name, source, encode, len(labels), labels)
+        elif is_frame(source) and self.names:
+            table = _with_text_names(source, name)
+            source = table[list(self.names)] if set(self.names) <= set(table.columns) else source
+        return self._as_they_are(source)._replace(labels=labels)
+
+    def _as_they_are(self, source: Any) -> Columns:
+        columns, names = assembly.numbers("covariates", source), column_labels(source)
+        if columns.width != self.width:
+            raise ValueError(
+                f"covariates has {columns.width} columns, and the fit had {self.width}"
+            )
+        if names and self.names and names != self.names and self.width > 1:
+            raise ValueError(f"covariates has the columns {names}, and the fit had {self.names}")
+        if self.packing:
+            raise TypeError("covariates must be a dataframe, as the fit's was")
+        return columns
+
+    def check_same_meaning(self, earlier: Design) -> None:
+        """Refuse a design in which a coefficient would keep its name and change its meaning."""
+        old, new = (list(each.variables or each.names or ()) for each in (earlier, self))
+        if set(old) != set(new):
+            raise ValueError(f"the history is of {old}, and this refit of {new}. Use another store")
+        for text, variable in self.variables.items():
+            before = earlier.variables[text]
+            if (variable.levels is None) != (before.levels is None):
+                raise ValueError(f"{variable.name!r} has changed between numbers and levels")
+        codings = (
+            part for p in (self.encoder.products if self.encoder else ()) for part in p.parts
+        )
+        for text, _, coding in codings:
+            now, before = self.variables[text], earlier.variables[text]
+            if coding is None:
+                continue
+            old, new = (list(map(str, each.levels or ())) for each in (before, now))
+            indicators = np.isin(coding, (0, 1)).all() and coding.sum(axis=1).max() == 1
+            if old != new and not indicators:
+                raise ValueError(
+                    f"the levels of {now.name!r} have changed, and with them the meaning of its "
+                    "contrasts"
+                )
+            if indicators and not coding.any(axis=1).all():
+                baseline = old[before.coding(True).any(axis=1).argmin()]
+                if baseline != new[coding.any(axis=1).argmin()]:
+                    raise ValueError(
+                        f"no row has the level {baseline!r} of {now.name!r} any more, which is "
+                        "the baseline of the other levels' coefficients"
+                    )
+
+
+def _learn(
+    table: Any,
+    expressions: Mapping[str, Expression],
+    others: Sequence[Columns],
+    earlier: Design | None,
+    responses: Sequence[str] = (),
+    by_name: bool = False,
+) -> tuple[dict[str, Variable], Any, int]:
+    """Return each expression's variable, a few complete rows, and the reads that they took."""
+    wanted = []
+    for text, each in expressions.items():
+        dates = [name for name in each.columns if table[name].dtype.kind in "mM"]
+        if dates and not each.factor_call and not by_name:
+            raise TypeError(f"formula: column {dates[0]!r} holds dates. Use C(), or recode it")
+        may_have_levels = text not in responses and evidence.may_be_factor(each, table)
+        wanted += [each] if may_have_levels or each.learning_calls or each.context else []
+    found = {text: Variable(each) for text, each in expressions.items()}
+    if not wanted:
+        return found, getattr(table, "_meta", table)[:0], 0
+    seen, reads = evidence.gather(table, wanted, others)
+    if not seen.complete:
+        raise ValueError("data is empty: every row has a missing value")
+    for each in wanted:
+        before = earlier.variables.get(each.text) if earlier else None
+        found[each.text] = variables.learn_numbers(each, seen, before)
+        if each.context:
+            variables.check_row_by_row(each, found[each.text].learnt, seen.examples)
+        if each.text in seen.levels and each.text not in responses:
+            found[each.text] = variables.learn_levels(each, seen, by_name, before)
+    return found, seen.examples[:1], reads
+
+
+def _factors_of(terms: Sequence[Term]) -> list[str]:
+    return list(dict.fromkeys(factor for term in terms for factor in term.factors))
+
+
+def response_column(data: Any) -> Columns:
+    """Return the response of a regression that has no formula."""
+    columns = assembly.numbers("data", data)
+    if columns.width != 1:
+        raise ValueError(
+            f"with covariates, data must be one column of responses, not {columns.width}"
+        )
+    return columns
+
+
+def _table(data: Any, argument: str) -> Any:
+    import pandas as pd
+
+    data = pd.DataFrame(data) if isinstance(data, Mapping) else as_pandas(data)
+    if not is_frame(data):
+        raise TypeError(f"with a formula, {argument} must be a table, not {type(data).__name__}")
+    return _with_text_names(data, argument)
+
+
+def _with_text_names(table: Any, argument: str) -> Any:
+    frame = table.to_frame() if table.ndim == 1 else table
+    names = list(map(str, frame.columns))
+    if len(set(names)) < len(names):
+        raise ValueError(f"{argument} has columns of one name: {names}")
+    return frame if names == list(frame.columns) else frame.rename(columns=str)
+
+
+def _chosen(table: Any, encoder: Encoder, argument: str) -> Any:
+    if absent := [name for name in encoder.columns if name not in table.columns]:
+        hint = nearest(absent[0], list(table.columns))
+        raise ValueError(f"{argument} lacks the column {absent[0]!r}, which the fit had{hint}")
+    return with_numbers(table[encoder.columns])

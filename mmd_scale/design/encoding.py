@@ -1,0 +1,228 @@
+"""The terms of one side of a formula, laid out as columns."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.data.packing import WIDE, Packing
+from mmd_scale.design.formulas import MOST_PARAMETERS, Term, too_large
+from mmd_scale.design.variables import Variable
+from mmd_scale.types import Array
+
+
+class Part(NamedTuple):
+    """One variable in a product, with ``width`` columns.
+
+    A factor has a ``coding``, of shape (levels, width). A variable of numbers gives its last
+    ``width`` columns, since a spline beside an intercept leaves out its first.
+    """
+
+    variable: str
+    width: int
+    coding: Array | None = None
+
+    @property
+    def single(self) -> bool:
+        """Whether a row has at most one entry that is not 0."""
+        if self.coding is None:
+            return self.width == 1
+        return bool(np.count_nonzero(self.coding, axis=1).max() <= 1)
+
+    def entries(self, values: Array) -> tuple[Array, Array]:
+        """Return the columns and values of each row's entries, from its numbers or its level."""
+        if self.coding is None:
+            return np.arange(self.width)[None], values[:, -self.width :]
+        if not self.single:
+            return np.arange(self.width)[None], self.coding[values]
+        columns = np.abs(self.coding).argmax(axis=1)
+        return columns[values, None], self.coding.sum(axis=1)[values, None]
+
+
+class Product(NamedTuple):
+    """Neighbouring columns of a design: every product of its parts' columns, the first fastest."""
+
+    parts: tuple[Part, ...]
+    multiplier: float = 1.0
+
+    @property
+    def width(self) -> int:
+        return math.prod(part.width for part in self.parts)
+
+    def entries(self, values: Mapping[str, Array]) -> tuple[Array, Array]:
+        columns, numbers = self.parts[0].entries(values[self.parts[0].variable])
+        width = self.parts[0].width
+        for part in self.parts[1:]:
+            own_columns, own = part.entries(values[part.variable])
+            columns = _flat(columns[:, None, :] + width * own_columns[:, :, None])
+            numbers, width = _flat(numbers[:, None, :] * own[:, :, None]), width * part.width
+        return columns, numbers if self.multiplier == 1 else self.multiplier * numbers
+
+
+def _flat(pairs: Array) -> Array:
+    return pairs.reshape(len(pairs), -1)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Turns any rows of a table into the same columns."""
+
+    variables: Mapping[str, Variable]
+    products: Sequence[Product]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The table's columns that it reads."""
+        each = (variable.expression.columns for variable in self.variables.values())
+        return list(dict.fromkeys(itertools.chain(*each)))
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        """Where each product's columns start and end."""
+        ends = itertools.accumulate((product.width for product in self.products), initial=0)
+        return list(itertools.pairwise(ends))
+
+    @property
+    def width(self) -> int:
+        return sum(product.width for product in self.products)
+
+    def packing(self) -> Packing | None:
+        """Return how to hold its wide products, which have one entry in a row, if it has any."""
+        spans = tuple(
+            span
+            for span, product in zip(self.spans, self.products, strict=True)
+            if product.width >= WIDE and all(part.single for part in product.parts)
+        )
+        return Packing(self.width, spans) if spans else None
+
+    def matrix(self, packing: Packing | None, lenient: bool, table: Any) -> Array:
+        """Return the columns of a pandas table's rows. A row with a missing value is NaN."""
+        present = table.notna().all(axis=1).to_numpy()
+        if not present.all():
+            out = np.full((len(table), self.width - (packing.saved if packing else 0)), np.nan)
+            out[present] = self.matrix(packing, lenient, table[present])
+            return out
+        out = np.zeros((len(table), self.width - (packing.saved if packing else 0)))
+        if not len(table):
+            return out
+        values, absent = {}, np.zeros(len(table), bool)
+        for text, variable in self.variables.items():
+            if variable.levels is None:
+                values[text] = variable.numbers(table)
+            else:
+                values[text] = variable.codes(table, lenient)
+                absent |= values[text] < 0
+        for product, (start, _) in zip(self.products, self.spans, strict=True):
+            _write(out, packing, start, *product.entries(values))
+        out[absent] = np.nan
+        return out
+
+
+def _write(out: Array, packing: Packing | None, start: int, columns: Array, values: Array) -> None:
+    """Put the entries of a product, whose first column is ``start``, into rows."""
+    spans = packing.spans if packing else ()
+    for k, (first, end) in enumerate(spans):
+        if first <= start < end:
+            number, value = out[:, k - 2 * len(spans)], out[:, k - len(spans)]
+            np.maximum(
+                number, np.where(values != 0, start + columns, first).max(axis=1), out=number
+            )
+            value += values.sum(axis=1)
+            return
+    own = out[:, start - sum(end - first for first, end in spans if end <= start) :]
+    if len(columns) == 1:
+        own[:, columns[0]] = values
+    else:
+        np.put_along_axis(own, columns, values, axis=1)
+
+
+def check_size(
+    terms: Sequence[Term], widths: Mapping[str, int], factors: Mapping[str, int]
+) -> None:
+    """Refuse a design of too many columns, from its variables' widths and its factors' levels.
+
+    Beside the terms that it contains, a term adds a column for each product of its factors'
+    contrasts. Those of every subset of its factors are counted once.
+    """
+    counts: dict[frozenset[str], int] = {}
+    for term in terms:
+        own = [text for text in term.factors if text in factors]
+        numeric = [text for text in term.factors if text not in factors]
+        width = math.prod(widths[text] for text in numeric)
+        if (whole := width * math.prod(factors[text] for text in own)) > MOST_PARAMETERS:
+            raise too_large(f"{whole:,} columns or more")
+        for size in range(len(own) + 1):
+            for some in itertools.combinations(own, size):
+                contrasts = math.prod(factors[text] - 1 for text in some)
+                counts[frozenset([*numeric, *some])] = width * contrasts
+        if len(counts) > MOST_PARAMETERS:
+            break
+    if (total := sum(counts.values())) > MOST_PARAMETERS:
+        raise too_large(f"{total:,} columns or more")
+
+
+def lay_out(
+    terms: Sequence[Term], variables: Mapping[str, Variable], examples: Any
+) -> tuple[Encoder, list[str]]:
+    """Return the encoder of some terms and its columns' names, without any intercept.
+
+    formulaic names the columns, and chooses the contrasts that keep them independent. It is shown
+    the variables' values on a few ``examples``, and never their text.
+    """
+    import formulaic
+    import pandas as pd
+    from formulaic.errors import FormulaicError
+    from formulaic.parser.types import Factor
+    from formulaic.parser.types import Term as TheirTerm
+    from formulaic.transforms import C
+
+    values, widths = {}, {}
+    for text, variable in variables.items():
+        if variable.levels is None:
+            widths[text] = variable.numbers(examples).shape[1]
+            value = variable.expression.evaluate(examples, variable.learnt)
+            values[text] = np.zeros(len(examples)) if np.ndim(value) == 1 else value
+        else:
+            levels = list(variable.levels)
+            options = variable.factor_options | {"levels": levels}
+            values[text] = C(pd.Series(levels[:1] * len(examples), dtype=object), **options)
+    check_size(terms, widths, {k: len(v.levels) for k, v in variables.items() if v.levels})
+    theirs = [
+        TheirTerm(
+            [Factor(text, eval_method="lookup") for text in term.factors]
+            or [Factor("1", eval_method="literal")]
+        )
+        for term in terms
+    ]
+    try:
+        spec = (
+            formulaic.SimpleFormula(theirs)
+            .get_model_matrix(
+                pd.DataFrame(index=range(len(examples))), values, output="numpy", na_action="ignore"
+            )
+            .model_spec
+        )
+    except (FormulaicError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"formula: {error}") from None
+    products, names = list[Product](), list[str]()
+    for term, structure in zip(terms, spec.structure, strict=True):
+        for scoped in structure.scoped_terms if term.factors else ():
+            parts = [_part(variables, widths, f.factor.expr, f.reduced) for f in scoped.factors]
+            products.append(Product(tuple(parts), term.multiplier))
+        names += structure.columns if term.factors else []
+    return Encoder(variables, products), names
+
+
+def _part(
+    variables: Mapping[str, Variable], widths: Mapping[str, int], text: str, reduced: bool
+) -> Part:
+    if variables[text].levels is None:
+        return Part(text, widths[text] - reduced)
+    coding = variables[text].coding(reduced)
+    return Part(text, coding.shape[1], coding)

@@ -1,0 +1,213 @@
+"""The one pass over a table from which a design learns its levels, means and knots."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from mmd_scale.data import alignment
+from mmd_scale.data.assembly import Columns
+from mmd_scale.data.fingerprints import hash_rows
+from mmd_scale.data.frames import holds_labels
+from mmd_scale.data.levels import MOST_LEVELS
+from mmd_scale.data.rows import COUNT, WEIGHT
+from mmd_scale.design.expressions import Expression, calls_in
+from mmd_scale.design.functions import STATEFUL
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+#: Knots are learnt from every row, up to this many different ones. Their quantiles are then
+#: within a thousandth of the whole column's, and memory stays flat.
+MOST_SAMPLED = 2**19
+#: The column that says how many rows of the table a row of the sample stands for.
+TIMES = "\0times"
+_EXAMPLES = 64  # rows, spread over the table, on which a caller's function is tried
+
+
+class Moments(NamedTuple):
+    """How many numbers there are, their mean, and their sum of squares about it."""
+
+    size: float
+    mean: float
+    squares: float
+
+    @classmethod
+    def of(cls, counts: Array, means: Array, squares: Any = 0.0) -> Moments:
+        """Pool numbers, or groups of them."""
+        mean = counts @ means / max(counts.sum(), 1)
+        return cls(counts.sum(), mean, np.sum(squares) + counts @ (means - mean) ** 2)
+
+
+@dataclass
+class Evidence:
+    """What some rows say about a design. A row is *complete* if no value of it is missing.
+
+    ``levels`` has each factor's values, and whether a complete row has each. ``orders`` has the
+    lists of categories that it came with. ``sample`` holds the columns that stateful functions
+    read, and ``moments`` are exact for their arguments. ``examples`` are a few complete rows.
+    """
+
+    complete: float
+    examples: Any
+    sample: Any = None
+    levels: dict[str, dict[Any, bool]] = field(default_factory=dict)
+    orders: dict[str, list[tuple[Any, ...]]] = field(default_factory=dict)
+    moments: dict[str, Moments] = field(default_factory=dict)
+
+    @classmethod
+    def merge(cls, parts: Sequence[Evidence]) -> Evidence:
+        import pandas as pd
+
+        examples = _examples(pd.concat([part.examples for part in parts], ignore_index=True))
+        total = cls(sum(part.complete for part in parts), examples)
+        if samples := [part.sample for part in parts if part.sample is not None]:
+            total.sample = _thinned(pd.concat(samples, ignore_index=True))
+        for part in parts:
+            for text, found in part.levels.items():
+                known = total.levels.setdefault(text, {})
+                known |= {value: seen or known.get(value, False) for value, seen in found.items()}
+                total.levels[text] = _few_enough(known)
+            for text, orders in part.orders.items():
+                total.orders[text] = list(dict.fromkeys([*total.orders.get(text, ()), *orders]))
+            for text, own in part.moments.items():
+                both = np.array([own, total.moments.get(text, Moments(0, 0, 0))])
+                total.moments[text] = Moments.of(*both.T)
+        return total
+
+
+def gather(
+    table: Any, expressions: Sequence[Expression], others: Sequence[Columns]
+) -> tuple[Evidence, int]:
+    """Return the evidence of a table of pandas or Dask, and how often its source was read.
+
+    The ``others`` are the response, the weights and the like, which can make a row incomplete.
+    """
+    if not dask.is_dask_collection(table):
+        near = [each for each in others if not dask.is_dask_collection(each.source)]
+        return _look(expressions, (), near, table, *(each.source for each in near)), 0
+    near = [each for each in others if alignment.of_one_table(table, each.source)]
+    # Dask does not know these categories, so each partition has its own, in no chosen order.
+    unknown = [k for k, t in table.dtypes.items() if t == "category" and not table[k].cat.known]
+    look = functools.partial(_look, expressions, unknown, [c._replace(source=None) for c in near])
+    parts = alignment.map_partitions(look, table, *(each.source for each in near))
+    return execution.map_reduce("levels", _same, [(p,) for p in parts], Evidence.merge), 1
+
+
+def _same(evidence: Evidence) -> Evidence:
+    return evidence
+
+
+def _look(
+    expressions: Sequence[Expression],
+    unordered: Collection[str],
+    others: Sequence[Columns],
+    table: Any,
+    *pieces: Any,
+) -> Evidence:
+    times = table.notna().all(axis=1).to_numpy(float)
+    for each, piece in zip(others, pieces, strict=True):
+        if len(table) == len(piece) > 0:
+            values = each.encode(piece)[:, 0]
+            times = times * (values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values))
+            times = times * np.nan_to_num(values, posinf=1) if each.name == COUNT else times
+    complete = table if times.all() else table[times > 0]
+    tried = any(each.context for each in expressions)
+    found = Evidence(times.sum(), _examples(complete) if tried else complete[:1])
+    for expression in expressions:
+        if may_be_factor(expression, table):
+            _note_levels(found, expression, table, times > 0, unordered)
+    if len(complete):
+        _note_numbers(found, expressions, complete, times[times > 0])
+    return found
+
+
+def may_be_factor(expression: Expression, table: Any) -> bool:
+    """Return whether an expression's values can be levels, as far as the columns' types show."""
+    if expression.factor_call or expression.learning_calls:
+        return bool(expression.factor_call)
+    texts = any(isinstance(getattr(n, "value", 0), str) for n in ast.walk(expression.tree))
+    labels = any(holds_labels(table[name].dtype) for name in expression.columns)
+    return labels or (not expression.column and (texts or bool(expression.context)))
+
+
+def _note_levels(
+    found: Evidence, expression: Expression, table: Any, complete: Array, unordered: Collection[str]
+) -> None:
+    import pandas as pd
+
+    present = table[list(expression.columns)].notna().all(axis=1).to_numpy()
+    if not present.any():
+        return
+    values = expression.evaluate(table if present.all() else table[present], {})
+    if np.ndim(values) != 1 or not hasattr(values, "dtype") or len(values) != present.sum():
+        return
+    if not (expression.factor_call or holds_labels(values.dtype)):
+        return
+    codes, distinct = pd.factorize(values)
+    seen = np.bincount(codes[complete[present]] + 1, minlength=len(distinct) + 1)[1:] > 0
+    kept = np.argsort(~seen, kind="stable")[: 20 * MOST_LEVELS]
+    pairs = zip(distinct[kept].tolist(), seen[kept].tolist(), strict=True)
+    found.levels[expression.text] = dict(pairs)
+    if values.dtype == "category" and (values.dtype.ordered or expression.column not in unordered):
+        found.orders[expression.text] = [tuple(values.dtype.categories)]
+
+
+def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
+    """More than the limit on levels is enough to refuse them."""
+    return dict(sorted(levels.items(), key=lambda pair: not pair[1])[: 20 * MOST_LEVELS])
+
+
+def _note_numbers(
+    found: Evidence, expressions: Sequence[Expression], table: Any, times: Array
+) -> None:
+    import pandas as pd
+
+    learning = [each for each in expressions if each.learning_calls]
+    if not learning:
+        return
+    columns, ends = list(dict.fromkeys(name for each in learning for name in each.columns)), []
+    for expression in learning:
+        for call in expression.learning_calls:
+            if calls_in(call.args[0], STATEFUL):
+                continue
+            x = expression.evaluate(table, {}, call.args[0])
+            if (
+                np.shape(x) == times.shape
+                and (finite := np.isfinite(x := np.asarray(x, float))).any()
+            ):
+                found.moments[ast.unparse(call)] = Moments.of(times[finite], x[finite])
+                ends += np.flatnonzero(finite)[[x[finite].argmin(), x[finite].argmax()]].tolist()
+    rows = table[columns]
+    extremes = rows.iloc[ends].assign(**{TIMES: 0.0})
+    found.sample = _thinned(pd.concat([rows.assign(**{TIMES: times}), extremes]))
+
+
+def _thinned(rows: Any) -> Any:
+    """Return each different row once, up to the limit; and the extremes, which stand for none.
+
+    The rows kept are those of least hash, so the choice does not depend on where a row lies.
+    """
+    import pandas as pd
+
+    counted = rows[TIMES].to_numpy() > 0
+    extremes, rows = rows[~counted].drop_duplicates(), rows[counted]
+    hashes = hash_rows(rows.drop(columns=TIMES))
+    _, first, where = np.unique(hashes, return_index=True, return_inverse=True)
+    times = np.bincount(where, rows[TIMES].to_numpy())[:MOST_SAMPLED]
+    least = rows.iloc[first[:MOST_SAMPLED]].assign(**{TIMES: times})
+    return pd.concat([least, extremes], ignore_index=True)
+
+
+def _examples(rows: Any) -> Any:
+    """Return rows spread over a table, and those with the extremes of each numeric column."""
+    if len(rows) <= _EXAMPLES:
+        return rows
+    numbers = rows.select_dtypes("number").to_numpy(float)
+    spread = np.linspace(0, len(rows) - 1, _EXAMPLES).astype(int)
+    return rows.iloc[np.unique(np.r_[spread, numbers.argmin(axis=0), numbers.argmax(axis=0)])]

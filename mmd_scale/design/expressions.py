@@ -1,0 +1,345 @@
+"""The arithmetic in a formula or an offset, as a syntax tree that is checked and then walked.
+
+Nothing here calls ``eval``. ``_Evaluation`` knows a few kinds of node, and looks up every function
+in a table, so text from a file or a flag can run nothing but the listed functions.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import operator
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.design import functions
+from mmd_scale.design.functions import ALLOWED, ELEMENTWISE, STATEFUL
+from mmd_scale.errors import nearest
+
+#: What each call of a ``STATEFUL`` function has learnt from the data, by the call's text.
+Learnt = dict[str, dict[str, Any]]
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+# A string, which stays; a name in backticks; a name beyond ASCII, which Python would respell; or ^.
+_PIECE = re.compile(
+    r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`([^`]*)`|(\b\w*[^\W\x00-\x7f]\w*)|\^"""
+)
+
+
+def syntax_tree(text: str, argument: str) -> ast.expr:
+    """Return Python's tree of the text, with ^ as a power and any column's name as a Name."""
+    prefix, names = "_name", list[str]()
+    while prefix in text:
+        prefix += "_"
+
+    def python(piece: re.Match[str]) -> str:
+        if piece[1] or piece[0] == "^":
+            return piece[1] or "**"
+        names.append(piece[3] or piece[2])
+        return f" {prefix}{len(names) - 1} "
+
+    try:
+        tree = ast.parse(_PIECE.sub(python, text).strip(), mode="eval").body
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Name) and node.id.startswith(prefix):
+                node.id = _spelt(names[int(node.id.removeprefix(prefix))])
+        ast.unparse(tree)  # which fails, as later walks would, where the nesting is too deep
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ValueError(
+            f"{argument} holds {text!r}, which is not allowed, as it is no expression"
+        ) from None
+    return tree
+
+
+def _spelt(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+def name_of(node: ast.AST) -> str | None:
+    """Return the name that a node spells, as x, `a b`, np.log and Q('a b') do."""
+    match node:
+        case ast.Name(id=name):
+            return name.removeprefix("`").removesuffix("`")
+        case ast.Attribute(value=ast.Name() | ast.Attribute() as owner, attr=attribute):
+            return (path := name_of(owner)) and f"{path}.{attribute}"
+        case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=name)], keywords=[]):
+            return str(name)
+    return None
+
+
+def names_in(node: ast.AST) -> Iterator[str]:
+    """Yield the names that a tree uses as values, from left to right."""
+    if (name := name_of(node)) is not None:
+        yield name
+        return
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(node, ast.Call) and child is node.func):
+            yield from names_in(child)
+
+
+def calls_in(node: ast.AST, names: Collection[str]) -> list[ast.Call]:
+    """Return the calls of some functions, each before any call that holds it."""
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    return [call for call in calls if name_of(call.func) in names][::-1]
+
+
+def later_arguments(call: ast.Call) -> list[ast.expr]:
+    """Return a call's arguments but the first, by position or by name."""
+    return [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+
+
+@dataclass(frozen=True)
+class Expression:
+    """One factor of a formula, or an offset, with the ``columns`` that it reads.
+
+    ``argument`` is what messages call it. ``context`` holds the Python caller's own functions and
+    values that it uses, and is empty for text from anywhere else.
+    """
+
+    text: str
+    tree: ast.expr
+    argument: str
+    columns: tuple[str, ...]
+    context: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_column(cls, name: str, argument: str) -> Expression:
+        return cls(name, ast.Name(f"`{name}`"), argument, (name,))
+
+    @classmethod
+    def checked(
+        cls,
+        text: str,
+        tree: ast.expr,
+        argument: str,
+        available: Collection[str],
+        context: Mapping[str, Any],
+    ) -> Expression:
+        """Return the expression of a tree, or refuse one that is more than arithmetic."""
+        check = _Check(argument, available, context)
+        check.visit(tree, top=True)
+        return cls(text, tree, argument, tuple(check.columns), check.borrowed)
+
+    @cached_property
+    def factor_call(self) -> ast.Call | None:
+        """The call of C() that makes it a factor, if there is one."""
+        is_factor = isinstance(self.tree, ast.Call) and name_of(self.tree.func) == "C"
+        return self.tree if is_factor else None  # type: ignore[return-value]
+
+    @cached_property
+    def core(self) -> ast.expr:
+        """The tree of its values, inside any C()."""
+        return self.factor_call.args[0] if self.factor_call else self.tree
+
+    @cached_property
+    def column(self) -> str | None:
+        """The column whose values it takes as they are, if it does."""
+        return name if (name := name_of(self.core)) in self.columns else None
+
+    @cached_property
+    def learning_calls(self) -> list[ast.Call]:
+        return calls_in(self.tree, STATEFUL)
+
+    def evaluate(self, table: Any, learnt: Learnt, node: ast.expr | None = None) -> Any:
+        """Return its value, or that of one of its nodes, on rows that have no missing value."""
+        if node is None and self.factor_call and self.column:
+            return table[self.column]  # so that an id never passes through a float
+        try:
+            with np.errstate(all="ignore"):
+                return _Evaluation(self, table, learnt).value(node or self.core)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            advice = " If it depends on the other rows, make it a column." * bool(self.context)
+            raise ValueError(
+                f"{self.argument}: {self.text} cannot be computed: {error}.{advice}"
+            ) from None
+
+    def options(self, call: ast.Call) -> tuple[list[Any], dict[str, Any]]:
+        """Return a call's later arguments, which read no column, by position and by name."""
+        values = [self.evaluate(None, {}, node) for node in later_arguments(call)]
+        count, names = len(call.args) - 1, [str(keyword.arg) for keyword in call.keywords]
+        return values[:count], dict(zip(names, values[count:], strict=True))
+
+    def least_width(self) -> int:
+        """Return how many columns it has at least, from its text alone."""
+        widths = [1]
+        for call in self.learning_calls:
+            widths.append(functions.least_width(str(name_of(call.func)), *self.options(call)))
+        return max(widths)
+
+
+class _Check:
+    """Refuses all that ``_Evaluation`` would, and what would depend on how rows are chunked."""
+
+    def __init__(self, argument: str, available: Collection[str], context: Mapping[str, Any]):
+        self.argument, self.available, self.context = argument, available, context
+        self.columns: dict[str, None] = {}
+        self.borrowed: dict[str, Any] = {}
+
+    def visit(self, node: ast.AST, top: bool = False, may_be_list: bool = False) -> None:
+        if (name := name_of(node)) is not None:
+            return self._name(node, name)
+        match node:
+            case ast.Call():
+                return self._call(node, top)
+            case ast.Constant():
+                return None
+            case ast.List(elts=parts) | ast.Tuple(elts=parts) if may_be_list:
+                pass
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                parts, may_be_list = [left, right], False
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+                parts, may_be_list = [operand], False
+            case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _OPERATORS:
+                parts, may_be_list = [left, right], False
+            case _:
+                raise self._refusal(node)
+        for part in parts:
+            self.visit(part, may_be_list=may_be_list)
+
+    def _name(self, node: ast.AST, name: str) -> None:
+        if name in self.available:
+            self.columns[name] = None
+        elif self._borrows(name) or name in functions.CONSTANTS:
+            pass
+        elif isinstance(node, ast.Attribute):
+            raise self._refusal(node)
+        else:
+            hint = nearest(name, self.available)
+            raise ValueError(
+                f"{self.argument} names the column {name!r}, which the table lacks{hint}"
+            )
+
+    def _borrows(self, name: str) -> bool:
+        """Return whether a name is one of the caller's own, and keep its value if so."""
+        root = name.partition(".")[0]
+        if root not in self.context or functions.is_listed(name):
+            return False
+        self.borrowed[root] = self.context[root]
+        return True
+
+    def _call(self, call: ast.Call, top: bool) -> None:
+        name = name_of(call.func) if not isinstance(call.func, ast.Call) else None
+        if name is None or not (functions.is_listed(name) or self._borrows(name)):
+            raise ValueError(
+                f"{self.argument} calls {ast.unparse(call.func)}, which is not allowed. It may "
+                f"call {', '.join(ALLOWED)}" + ". An offset has its own option" * (name == "offset")
+            )
+        keywords, plain = [keyword.arg for keyword in call.keywords], name.removeprefix("np.")
+        if None in keywords or name == "Q" or (name == "C" and not top):
+            raise self._refusal(call)
+        if plain in ELEMENTWISE and not functions.takes(plain, len(call.args), keywords):
+            raise self._refusal(call)
+        if name in ("C", *STATEFUL):
+            self._learning(call, name, keywords)
+        takes_lists = plain not in (*ELEMENTWISE, "I")
+        for k, argument in enumerate([*call.args, *(each.value for each in call.keywords)]):
+            is_data = k == 0 and name in ("C", *STATEFUL)
+            self.visit(argument, may_be_list=takes_lists and not is_data)
+
+    def _learning(self, call: ast.Call, name: str, keywords: list[Any]) -> None:
+        if not call.args or any(keyword.startswith("_") for keyword in keywords):
+            raise self._refusal(call)
+        if name == "C" and (inner := calls_in(call, STATEFUL)):
+            raise ValueError(
+                f"{self.argument}: C() cannot hold {name_of(inner[0].func)}(). Make it a column"
+            )
+        for option in later_arguments(call):
+            if any(each in self.available for each in names_in(option)):
+                raise ValueError(
+                    f"{self.argument}: in {ast.unparse(call)}, only the first argument may read "
+                    "a column, or a row's value would depend on the other rows"
+                )
+
+    def _refusal(self, node: ast.AST) -> ValueError:
+        return ValueError(
+            f"{self.argument} holds {ast.unparse(node)!r}, which is not allowed there"
+        )
+
+
+@dataclass
+class _Evaluation:
+    expression: Expression
+    table: Any
+    learnt: Learnt
+
+    def value(self, node: ast.AST) -> Any:
+        if (name := name_of(node)) is not None:
+            return self._column(name) if name in self.expression.columns else self._lookup(name)
+        match node:
+            case ast.Constant(value=constant):
+                return constant
+            case ast.List(elts=parts) | ast.Tuple(elts=parts):
+                return [self.value(part) for part in parts]
+            case ast.BinOp(left=left, op=op, right=right):
+                return _arithmetic(op, self.value(left), self.value(right))
+            case ast.UnaryOp(op=op, operand=operand):
+                return _arithmetic(op, self.value(operand))
+            case ast.Compare(left=left, ops=[op], comparators=[right]):
+                return _OPERATORS[type(op)](self.value(left), self.value(right))
+            case ast.Call():
+                return self._call(node)
+        raise TypeError(f"{ast.unparse(node)} is not allowed")
+
+    def _column(self, name: str) -> Any:
+        """Return numbers in double precision, since integers overflow without a word."""
+        column = self.table[name]
+        if column.dtype.kind in "biuf":
+            return column.astype(bool if column.dtype.kind == "b" else float)
+        return column.astype(object) if "str" in str(column.dtype) else column
+
+    def _lookup(self, name: str) -> Any:
+        if functions.is_listed(name):
+            return functions.listed(name)
+        root, *attributes = name.split(".")
+        return reduce(getattr, attributes, self.expression.context[root])
+
+    def _call(self, call: ast.Call) -> Any:
+        name = str(name_of(call.func))
+        arguments = [self.value(each) for each in call.args]
+        options = {str(each.arg): self.value(each.value) for each in call.keywords}
+        if name in STATEFUL:
+            state = copy.deepcopy(self.learnt[ast.unparse(call)])
+            return functions.transform(name, state, *arguments, **options)
+        return self._lookup(name)(*arguments, **options)
+
+
+def _arithmetic(op: ast.AST, *operands: Any) -> Any:
+    function = _OPERATORS[type(op)]
+    kinds = {each.dtype.kind if hasattr(each, "dtype") else type(each) for each in operands}
+    if kinds <= {"b", bool} and isinstance(op, ast.Add | ast.Sub | ast.USub):
+        raise ValueError(
+            "Python takes arithmetic on true and false for logic. Make numbers of them first, as "
+            "in 1 * (x > 0)"
+        )
+    if kinds & {"O", "U", "S", "T", str, bytes, list} and not isinstance(op, ast.Add):
+        raise ValueError("arithmetic on text is not allowed")
+    if not kinds <= {int, float} or isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
+        return function(*operands)
+    # In double precision first, since Python's own 9 ** 9 ** 9 would never end.
+    if not np.isfinite(result := function(*map(np.float64, operands))):
+        raise ValueError("a constant that is not finite is not allowed")
+    return function(*operands) if abs(result) >= 1 or not result else float(result)

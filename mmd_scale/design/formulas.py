@@ -1,0 +1,214 @@
+"""The one parser of formulas. formulaic supplies the grammar, and evaluates nothing."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mmd_scale.design import functions
+from mmd_scale.design.expressions import Expression, calls_in, names_in, syntax_tree
+
+#: The Hessian of so many parameters takes 32 MB, and seconds to decompose.
+MOST_PARAMETERS = 2_000
+#: So many products of terms take a few tenths of a second.
+_MOST_PRODUCTS = 30_000
+
+
+class Formula(NamedTuple):
+    """A formula from Python, with the caller's own functions and values that it may use."""
+
+    text: str
+    context: Mapping[str, Any]
+
+
+def formula_text(formula: Any) -> Any:
+    return formula.text if isinstance(formula, Formula) else formula
+
+
+def with_callers_names(formula: Any) -> Any:
+    """Return a formula with the functions and values of the Python code that gave it."""
+    if not isinstance(formula, str):
+        return formula
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmd_scale"):
+        frame = frame.f_back
+    visible = {**frame.f_globals, **frame.f_locals}
+    # An array of the caller's would not follow the table's rows into its chunks.
+    usable = {
+        name: value
+        for name in _roots(parse(formula)) & visible.keys() - {*functions.ALLOWED, "contr"}
+        if not hasattr(value := visible[name], "shape") or callable(value.shape) or callable(value)
+    }
+    return Formula(formula, usable)
+
+
+def _roots(parsed: Parsed) -> set[str]:
+    nodes = (node for tree in parsed.trees.values() for node in ast.walk(tree))
+    return {node.id for node in nodes if isinstance(node, ast.Name)}
+
+
+class Term(NamedTuple):
+    """A product of factors, given by their texts, and of a number. The intercept has no factor."""
+
+    factors: tuple[str, ...]
+    multiplier: float = 1.0
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """The terms of a formula's two sides, and the syntax tree of each of their factors."""
+
+    response: tuple[Term, ...]
+    terms: tuple[Term, ...]
+    trees: Mapping[str, ast.expr]
+
+    @property
+    def names(self) -> list[str]:
+        """The names that it uses as values, which are columns as a rule."""
+        return list(dict.fromkeys(name for tree in self.trees.values() for name in names_in(tree)))
+
+    def expressions(
+        self, columns: Collection[str], context: Mapping[str, Any]
+    ) -> dict[str, Expression]:
+        """Return each factor by its text, checked against a table's columns."""
+        found = {
+            text: Expression.checked(text, tree, "formula", columns, context)
+            for text, tree in self.trees.items()
+        }
+        for text, expression in found.items():
+            if not expression.columns:
+                raise ValueError(f"formula: {text} reads no column of the table")
+            free_spline = calls_in(expression.tree, ("cr", "cc")) and "constraints" not in text
+            if free_spline and {Term(()), Term((text,))} <= set(self.terms):
+                raise ValueError(
+                    f"formula: the columns of {text} add up to the intercept. Give the spline "
+                    "constraints='center'"
+                )
+        return found
+
+
+def too_large(count: str) -> ValueError:
+    return ValueError(
+        f"the design would have {count}, and the limit is {MOST_PARAMETERS:,} free parameters"
+    )
+
+
+def parse(text: Any) -> Parsed:
+    """Return a formula's terms in the order of their columns. Too many are refused at once."""
+    if not isinstance(text, str):
+        raise TypeError(f"formula must be text, such as 'y ~ x + C(site)', not {text!r}")
+    return _parse(text)
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> Parsed:
+    from formulaic.errors import FormulaicError
+    from formulaic.parser.algos.tokens_to_ast import tokens_to_ast
+
+    trees: dict[str, ast.expr] = {}
+    try:
+        root: Any = tokens_to_ast(_tokens(text, trees), _bounded_operators())
+        if str(getattr(root, "operator", "")) != "~" or len(root.args) != 2:
+            raise _wrong_form(text)
+        response, terms = (_terms(side.to_terms(), text) for side in root.args)
+    except FormulaicError as error:
+        raise ValueError(f"formula: {re.sub(chr(27) + '[^m]*m|[⧛⧚]', '', str(error))}") from None
+    used = (factor for term in (*response, *terms) for factor in term.factors)
+    return Parsed(response, terms, {factor: trees[factor] for factor in used})
+
+
+def _wrong_form(text: str) -> ValueError:
+    return ValueError(f"formula must have the form 'response ~ covariates', not {text!r}")
+
+
+def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
+    """Return the tokens with an intercept on the right, and keep each factor's tree in ``trees``.
+
+    formulaic's own parser is not used, since it evaluates parts of the left side as it reads.
+    """
+    from formulaic.parser import utils
+    from formulaic.parser.algos.tokenize import tokenize
+    from formulaic.parser.types import Token
+
+    kinds, tokens = Token.Kind, list(tokenize(text))
+    for token in tokens:
+        if token.token == ".":
+            raise ValueError("formula has a '.' for all other columns: name each of them instead")
+        if token.kind is kinds.PYTHON:
+            tree = syntax_tree(token.token, "formula")
+            token.token = ast.unparse(tree)
+            trees[token.token] = tree
+        elif token.kind is kinds.NAME:
+            trees.setdefault(token.token, ast.Name(f"`{token.token}`"))
+    one, minus = Token("1", kind=kinds.VALUE), Token("-", kind=kinds.OPERATOR)
+    with_one = utils.insert_tokens_after(
+        utils.replace_tokens(tokens, "0", [minus, one], kind=kinds.VALUE),
+        "~",
+        [one],
+        kind=kinds.OPERATOR,
+        join_operator="+",
+        no_join_for_operators={"+", "-"},
+    )
+    return utils.merge_operator_tokens(with_one, symbols={"+", "-"})
+
+
+def _terms(side: Any, text: str) -> tuple[Term, ...]:
+    from formulaic.parser.types import OrderedSet
+
+    if not isinstance(side, OrderedSet):
+        raise _wrong_form(text)
+    terms = []
+    for term in side:
+        numbers = [f.expr for f in term.factors if f.eval_method.value == "literal"]
+        factors = tuple(f.expr for f in term.factors if f.eval_method.value != "literal")
+        if not all(re.fullmatch(r"\d+\.?\d*|\.\d+" if factors else "1", each) for each in numbers):
+            raise ValueError(f"formula: {term} is no term. For arithmetic, use I(), as in I(2 * x)")
+        terms.append(Term(factors, functools.reduce(lambda a, b: a * float(b), numbers, 1.0)))
+    return tuple(sorted(terms, key=lambda term: len(term.factors)))
+
+
+def _bounded_operators() -> Any:
+    """Return formulaic's operators, changed to count their terms before they make them."""
+    from formulaic.parser.parser import DefaultOperatorResolver
+
+    resolver = DefaultOperatorResolver()
+    for symbol in ("+", "*", ":", "**", "^"):
+        for each in resolver.operator_table[symbol]:
+            expand = _power if symbol in ("**", "^") else each._to_terms
+            each._to_terms = functools.partial(_bounded, expand, symbol in ("*", ":"))
+    return resolver
+
+
+def _bounded(expand: Callable[..., Any], multiplies: bool, *sides: Any) -> Any:
+    if multiplies and (count := len(sides[0]) * len(sides[1])) > _MOST_PRODUCTS:
+        raise too_large(f"up to {count:,} terms")
+    if len(terms := expand(*sides)) > MOST_PARAMETERS:
+        raise too_large(f"{len(terms):,} terms or more")
+    return terms
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    """Return the products of up to so many terms, one more factor at a time."""
+    from formulaic.parser.types import OrderedSet
+
+    text = str(next(iter(exponent), ""))
+    if len(exponent) != 1 or not text.isdecimal() or not int(text):
+        raise ValueError(f"formula: a power of terms must be a positive whole number, not {text}")
+    terms = base
+    for _ in range(min(int(text), len(base) + 1) - 1):
+        terms = OrderedSet(_distinct(left * right for left in terms for right in base))
+    return terms
+
+
+def _distinct(terms: Iterable[Any]) -> Iterator[Any]:
+    seen = set()
+    for term in terms:
+        seen.add(term)
+        if len(seen) > MOST_PARAMETERS:
+            raise too_large(f"over {MOST_PARAMETERS:,} terms")
+        yield term

@@ -1,0 +1,69 @@
+"""The functions that a formula may call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+#: NumPy's, with or without ``np.``.
+ELEMENTWISE = (
+    *("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "square", "abs", "sign"),
+    *("sin", "cos", "tan", "tanh", "floor", "ceil", "minimum", "maximum", "clip", "where"),
+)
+#: These learn a mean, and perhaps a standard deviation.
+CENTRING = ("center", "scale", "standardize")
+#: formulaic's, which learn something of the whole column.
+STATEFUL = (*CENTRING, "poly", "bs", "cr", "cc")
+CONTRASTS = (
+    *("Treatment", "Sum", "Helmert", "Diff", "Poly"),
+    *(f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly")),
+)
+ALLOWED = ("C", "I", "Q", *STATEFUL, *CONTRASTS, *ELEMENTWISE)
+#: The names that may stand without a call.
+CONSTANTS = ("np.pi", *CONTRASTS)
+
+_LISTED = {*ALLOWED, *CONSTANTS, *(f"np.{name}" for name in ELEMENTWISE)}
+_SPLINE_OPTIONS = {
+    "bs": ("df", "knots", "degree", "include_intercept", "lower_bound", "upper_bound"),
+    "cr": ("df", "knots"),
+    "cc": ("df", "knots"),
+    "poly": ("degree",),
+}
+
+
+def is_listed(name: str) -> bool:
+    return name in _LISTED
+
+
+def listed(name: str) -> Any:
+    """Return the function or constant of a listed name."""
+    if name.removeprefix("np.") in (*ELEMENTWISE, "pi"):
+        return getattr(np, name.removeprefix("np."))
+    from formulaic.transforms import TRANSFORMS
+
+    root, *attributes = name.split(".")
+    return reduce(getattr, attributes, TRANSFORMS[root])
+
+
+def takes(name: str, count: int, keywords: Collection[Any]) -> bool:
+    """Return whether an elementwise function gets only inputs, and no array to write into."""
+    if name == "clip":
+        return set(keywords) <= {"a_min", "a_max", "min", "max"} and count + len(keywords) <= 3
+    return not keywords and count == (3 if name == "where" else getattr(np, name).nin)
+
+
+def transform(name: str, state: dict[str, Any], /, *arguments: Any, **options: Any) -> Any:
+    """Return a stateful function's value. It fills an empty ``state``, and obeys a full one."""
+    if name == "bs" and state.get("extend") and len(arguments) <= len(_SPLINE_OPTIONS["bs"]) + 1:
+        options.setdefault("extrapolation", "extend")
+    return listed(name)(*arguments, **options, _state=state)
+
+
+def least_width(name: str, arguments: Sequence[Any], options: Mapping[str, Any]) -> int:
+    """Return how many columns a stateful function makes at least, from its later arguments."""
+    given = dict(zip(_SPLINE_OPTIONS.get(name, ()), arguments, strict=False)) | dict(options)
+    sizes: list[Any] = [given.get("df"), given.get("degree"), np.size(given.get("knots", 1))]
+    return int(min(max(size for size in sizes if isinstance(size, int | float)), 10**18))

@@ -1,0 +1,119 @@
+"""A design as plain values that are fit for JSON, and back. Nothing in them is run as code."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.packing import Packing
+from mmd_scale.design import formulas
+from mmd_scale.design.design import Design
+from mmd_scale.design.encoding import check_size
+from mmd_scale.design.expressions import Expression, Learnt
+from mmd_scale.design.variables import Variable
+
+
+def design_state(design: Design) -> dict[str, Any]:
+    """Return the plain values from which ``restore_design`` makes a design again."""
+    if not (design.encoder and design.response_encoder):
+        found = design.variables.items()
+        levels = {name: each.levels and list(map(str, each.levels)) for name, each in found}
+        return {"levels": levels, "width": design.width, "names": design.names and [*design.names]}
+    sides = design.response_encoder, design.encoder
+    return {
+        "formula": design.formula,
+        "uses": [side.columns for side in sides],
+        "columns": ["Intercept"] * design.intercept + list(design.names or ()),
+        "spans": design.packing.spans if design.packing else [],
+        "transforms": [
+            _plain({k: v for each in side.variables.values() for k, v in each.learnt.items()})
+            for side in sides
+        ],
+        "factors": [
+            {k: ["categorical", _plain(v.levels)] for k, v in side.variables.items() if v.levels}
+            for side in sides
+        ],
+    }
+
+
+def restore_design(state: Mapping[str, Any]) -> Design:
+    """Return a saved design. Nothing of the caller's is at hand, so only listed functions run."""
+    if "formula" in state:
+        return _restore_formula(state)
+    if not state["levels"]:
+        return Design(width=state["width"], names=state["names"] and tuple(state["names"]))
+    return Design.of_columns(
+        {
+            name: Variable(Expression.of_column(name, "covariates"), levels=levels)
+            for name, levels in state["levels"].items()
+        }
+    )
+
+
+def _restore_formula(state: Mapping[str, Any]) -> Design:
+    import pandas as pd
+
+    parsed, columns = formulas.parse(state["formula"]), {n for side in state["uses"] for n in side}
+    expressions = parsed.expressions(columns, {})
+    check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
+    learnt = {k: v for side in state["transforms"] for k, v in _restored(side).items()}
+    levels = {text: _restored(own) for text, (_, own) in state["factors"][1].items()}
+    found = {
+        text: Variable(each, _learnt_by(each, learnt), levels.get(text))
+        for text, each in expressions.items()
+    }
+    no_rows = pd.DataFrame({name: np.empty(0) for name in columns})
+    design = Design.of_terms(state["formula"], parsed, found, no_rows)
+    names, spans = tuple(state["columns"][design.intercept :]), tuple(map(tuple, state["spans"]))
+    if len(names) != design.width:
+        raise ValueError("the saved fit is damaged: its formula does not give its columns")
+    return replace(design, names=names, packing=Packing(len(names), spans) if spans else None)
+
+
+def _learnt_by(expression: Expression, learnt: Learnt) -> Learnt:
+    found = {}
+    for call in expression.learning_calls:
+        text = ast.unparse(call)
+        if (state := learnt.get(text, learnt.get(_first_spelling(call)))) is None:
+            raise ValueError(f"the saved fit lacks what {text} learnt: fit again")
+        found[text] = state
+    return found
+
+
+def _first_spelling(call: ast.Call) -> str:
+    """Return a call's text as version 1 of saved fits has it, with `a b` as a_b."""
+    call = copy.deepcopy(call)
+    for node in ast.walk(call):
+        if isinstance(node, ast.Name) and node.id.startswith("`"):
+            node.id = re.sub(r"^(?=\d)|\W", "_", node.id[1:-1])
+    return ast.unparse(call)
+
+
+def _plain(value: Any) -> Any:
+    """Return a value for JSON, which has no arrays, no times and no keys but text."""
+    if isinstance(value, dict):
+        return {"pairs": [[key, _plain(each)] for key, each in value.items()]}
+    if isinstance(value, np.ndarray):
+        return {"array": value.tolist()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, bool | int | float | None) else str(value)
+
+
+def _restored(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_restored, value))
+    if not isinstance(value, dict):
+        return value
+    if "pairs" in value:
+        return {key: _restored(each) for key, each in value["pairs"]}
+    import pandas as pd
+
+    return np.array(value["array"]) if "array" in value else pd.Timestamp(value["time"])

@@ -1,0 +1,224 @@
+"""A formula's factor with all that it has learnt, so that any rows get the same numbers."""
+
+from __future__ import annotations
+
+import ast
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import levels as level_rules
+from mmd_scale.data.frames import as_floats
+from mmd_scale.design import functions
+from mmd_scale.design.evidence import MOST_SAMPLED, TIMES, Evidence, Moments
+from mmd_scale.design.expressions import Expression, Learnt, name_of
+from mmd_scale.errors import nearest
+from mmd_scale.notes import note, warn_of
+from mmd_scale.types import Array
+
+#: Far rows have set a standard deviation that is so many times the range of the middle 80%. A
+#: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
+_MOVED = 5.0
+
+
+@dataclass(frozen=True)
+class Variable:
+    """An expression whose values are numbers, or a factor's ``levels``.
+
+    ``unused`` are the levels that only incomplete rows had. They count as missing.
+    """
+
+    expression: Expression
+    learnt: Learnt = field(default_factory=dict)
+    levels: Sequence[Any] | None = None
+    unused: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return self.expression.column or ast.unparse(self.expression.core)
+
+    def numbers(self, table: Any) -> Array:
+        """Return its values on rows that have no missing one, of shape (rows, columns)."""
+        from formulaic.utils.cast import as_columns
+
+        value = self.expression.evaluate(table, self.learnt)
+        if np.ndim(value) != 1:
+            value = as_columns(value)
+        if isinstance(value, dict):
+            return np.column_stack([np.asarray(each, float) for each in value.values()])
+        if np.shape(value) != (len(table),):
+            raise ValueError(f"{self.expression.argument}: {self.name} has no value for each row")
+        return as_floats(value, f"{self.expression.argument}: {self.name}")[:, None]
+
+    def codes(self, table: Any, lenient: bool) -> Array:
+        """Return each row's place among the levels, or -1 where it counts as missing."""
+        import pandas as pd
+
+        labels = list(map(str, self.levels or ()))
+        expression = self.expression
+        values = table[expression.column] if expression.column else expression.evaluate(table, {})
+        where, distinct = pd.factorize(values)
+        places = level_rules.places(distinct, labels)
+        unknown = (str(value) for value, k in zip(distinct, places, strict=True) if k < 0)
+        if not lenient and (new := [text for text in unknown if text not in self.unused]):
+            raise ValueError(
+                f"the factor {self.name!r} has the level {new[0]!r}, which the fit never saw"
+                f"{nearest(new[0], labels)}. With unseen='nan', predict gives NaN for it"
+            )
+        return np.array([*places, -1])[where]
+
+    @cached_property
+    def factor_options(self) -> dict[str, Any]:
+        """The contrasts and the like that C() was given."""
+        if not (call := self.expression.factor_call):
+            return {}
+        positional, named = self.expression.options(call)
+        if len(positional) > 1 or named.keys() - {"contrasts", "levels", "spans_intercept"}:
+            raise ValueError(f"formula: {self.expression.text} has an argument that C() lacks")
+        return dict(zip(["contrasts"], positional, strict=False)) | named
+
+    def coding(self, reduced: bool) -> Array:
+        """Return the columns of each level, of shape (levels, columns)."""
+        import pandas as pd
+        from formulaic.transforms import encode_contrasts
+
+        levels, contrasts = list(self.levels or ()), self.factor_options.get("contrasts")
+        if contrasts is None:
+            return np.eye(len(levels))[:, int(reduced) :]
+        coded = encode_contrasts(
+            pd.Series(levels), contrasts, levels=levels, reduced_rank=reduced, output="numpy"
+        )
+        return np.asarray(coded.__wrapped__, float)
+
+
+def learn_levels(
+    expression: Expression, evidence: Evidence, by_name: bool, earlier: Variable | None
+) -> Variable:
+    """Return a factor whose levels are those of complete rows, in the order of their columns.
+
+    That is the order of its categories if it has any. Otherwise levels go by size, or ``by_name``
+    as a person would sort them. The levels of an ``earlier`` fit stay first.
+    """
+    found, plain = evidence.levels[expression.text], Variable(expression)
+    levels = [value for value, complete in found.items() if complete]
+    if not expression.factor_call and any(isinstance(each, numbers.Number) for each in levels):
+        has_text = any(isinstance(each, str) for each in levels)
+        if has_text and expression.text not in evidence.orders:
+            raise TypeError(
+                f"column {plain.name!r} holds objects, both numbers and text: make it numeric or "
+                "categorical"
+            )
+    level_rules.check_levels(list(map(str, levels)), plain.name)
+    if (given := plain.factor_options.get("levels")) is not None:
+        if -1 in (places := level_rules.places(levels, list(map(str, given)))):
+            raise ValueError(f"formula: {expression.text} lacks {levels[places.index(-1)]!r}")
+        levels = list(given)
+    elif orders := evidence.orders.get(expression.text):
+        levels = [v for v in level_rules.merged_order(orders, plain.name) if found.get(v)]
+    else:
+        levels = level_rules.sorted_levels(levels, by_name)
+    if earlier and earlier.levels:
+        ranks = level_rules.places(levels, list(map(str, earlier.levels)))
+        rank = {
+            level: k % (len(earlier.levels) + 1) for level, k in zip(levels, ranks, strict=True)
+        }
+        levels = sorted(levels, key=rank.__getitem__)  # new ones, at -1, come last
+    return Variable(expression, {}, levels, frozenset(str(v) for v in found if not found[v]))
+
+
+def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable | None) -> Variable:
+    """Return a variable with its means and knots, or with those of an ``earlier`` fit."""
+    if earlier and earlier.levels is None:  # whose splines now go on beyond their ends
+        return Variable(expression, {k: v | {"extend": True} for k, v in earlier.learnt.items()})
+    learnt: Learnt = {}
+    rows = _repeated(evidence.sample) if expression.learning_calls else None
+    for call in expression.learning_calls:
+        name, text = str(name_of(call.func)), ast.unparse(call)
+        x = expression.evaluate(rows, learnt, call.args[0])
+        positional, named = expression.options(call)
+        state = learnt[text] = {}
+        try:
+            if np.ndim(x) == 1:
+                x = np.asarray(x, float)
+                x = x[np.isfinite(x)]
+            with np.errstate(all="ignore"):
+                functions.transform(name, state, x, *positional, **named)
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"formula: {text} cannot be computed: {error}") from None
+        if (moments := evidence.moments.get(text)) and name in functions.CENTRING:
+            asked = dict(zip(("center", "scale"), positional, strict=False)) | named
+            _set_from_all_rows(state, moments, asked)
+            _check_centre(ast.unparse(call.args[0]), x)
+        elif moments and "norms2" in state:  # which poly sums over the rows
+            state["norms2"] = {k: v * moments.size / len(x) for k, v in state["norms2"].items()}
+    return Variable(expression, learnt)
+
+
+def _repeated(sample: Any) -> Any:
+    """Return the sample with each row as often as the table has it, or in that proportion."""
+    times = sample[TIMES].to_numpy()
+    # Equal rows are many only where the different ones are few, and can then be thinned.
+    repeats = np.ceil(times * min(1, 4 * MOST_SAMPLED / times.sum())).astype(int)
+    if np.count_nonzero(times) >= MOST_SAMPLED:
+        repeats[times == 0] = 1  # the extremes, which the sample may lack
+    return sample.iloc[np.repeat(np.arange(len(sample)), repeats)]
+
+
+def _set_from_all_rows(state: dict[str, Any], moments: Moments, asked: dict[str, Any]) -> None:
+    if asked.get("center", True) is True:
+        state["center"] = moments.mean
+    if state["scale"] is not None and asked.get("scale", asked.get("rescale", True)) is True:
+        gap = moments.mean - (state["center"] or 0.0)
+        squares = moments.squares + moments.size * gap**2
+        state["scale"] = np.sqrt(squares / (moments.size - state["ddof"]))
+
+
+def _check_centre(name: str, x: Array) -> None:
+    low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
+    if x.std() > _MOVED * (high - low) > 0:
+        warn_of([note("moved-centre", name=name.strip("`"), mean=x.mean(), median=middle)])
+
+
+def check_row_by_row(expression: Expression, learnt: Learnt, examples: Any) -> None:
+    """Refuse an expression whose value for a row changes with the rows that come with it.
+
+    Only a Python caller's own functions can do that. They are tried on some rows together, then
+    in reverse, in two halves and one by one.
+    """
+    count = len(examples)
+    parts = [
+        np.arange(count)[::-1],
+        *np.array_split(np.arange(count), 2),
+        *np.arange(count)[:, None],
+    ]
+    whole = _comparable(expression.evaluate(examples, learnt))
+    for part in filter(len, parts):
+        try:
+            own = _comparable(expression.evaluate(examples.iloc[part], learnt))
+        except ValueError:
+            own = np.empty(0)
+        if len(whole) != count or not _same(whole[part], own):
+            raise ValueError(
+                f"formula: a row's value of {expression.text} depends on the other rows, so it "
+                "would change with the chunks and in predict. Make it a column, or use center() "
+                "or scale(), which are learnt once"
+            )
+
+
+def _comparable(value: Any) -> Array:
+    if isinstance(value, dict):
+        return np.column_stack(list(value.values()))
+    return np.atleast_1d(np.asarray(getattr(value, "__wrapped__", value)))
+
+
+def _same(first: Array, second: Array) -> bool:
+    if first.shape != second.shape:
+        return False
+    if first.dtype.kind in "biuf" and second.dtype.kind in "biuf":
+        return bool(np.allclose(first, second, rtol=1e-9, atol=1e-12, equal_nan=True))
+    return bool((first.astype(str) == second.astype(str)).all())

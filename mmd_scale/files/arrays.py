@@ -1,0 +1,163 @@
+""".npy files and zarr stores."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr, zarr_coding
+from mmd_scale.errors import warn
+from mmd_scale.files.columns import Column, Request, by_default, check_width, find
+from mmd_scale.runtime import locations
+from mmd_scale.types import Array
+
+#: A file of at most this many numbers is read at once.
+IN_MEMORY = 2**22
+
+
+def stacked(loaders: Sequence[Callable[[], Array]], lengths: Sequence[int], d: int) -> Any:
+    """Blocks of rows as one matrix, which is lazy unless it is small."""
+    if sum(lengths) * d <= IN_MEMORY:
+        return np.concatenate([np.empty((0, d)), *(load() for load in loaders)])
+    import uuid
+
+    import dask.array as da
+
+    name = f"read-{uuid.uuid4().hex}"
+    graph = {(name, i, 0): (load,) for i, load in enumerate(loaders)}
+    return da.Array(graph, name, (tuple(lengths), (d,)), meta=np.empty((0, 0)))
+
+
+def from_npy(path: str, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    system, inner = locations.filesystem(path)
+    with system.open(inner) as stream:
+        try:
+            major = np.lib.format.read_magic(stream)[0]
+            read = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
+            shape, by_column, dtype = read(stream)
+        except ValueError as error:
+            raise ValueError(f"{label} is truncated, or no .npy file: {error}") from None
+        offset = stream.tell()
+    if dtype.kind not in "biuf":
+        raise ValueError(f"{label} holds {dtype}, not real numbers. A pickle is never loaded")
+    if len(shape) not in (1, 2):
+        raise ValueError(f"{label} must have shape (n,) or (n, d), not {shape}")
+    if system.size(inner) < offset + math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{label} is truncated: it is too short for the shape {shape}")
+    n, d = (*shape, 1)[:2]
+    check_width(d, label)
+    step = max(1, CHUNK_BYTES // (8 * max(d, 1)))
+    spans = [(start, min(step, n - start)) for start in range(0, n, step)]
+    block = functools.partial(_npy_block, path, offset, dtype, n, d, by_column)
+    matrix = stacked([functools.partial(block, *s) for s in spans], [s[1] for s in spans], d)
+    return _by_position(matrix, label, request)
+
+
+def _npy_block(
+    path: str, offset: int, dtype: Any, n: int, d: int, by_column: bool, start: int, count: int
+) -> Array:
+    system, inner = locations.filesystem(path)
+
+    def numbers(first: int, size: int) -> Array:
+        begin = offset + first * dtype.itemsize
+        raw = system.cat_file(inner, start=begin, end=begin + size * dtype.itemsize)
+        return np.asarray(np.frombuffer(raw, dtype), float)
+
+    if by_column:
+        return np.column_stack([numbers(k * n + start, count) for k in range(d)])
+    return numbers(start * d, count * d).reshape(count, d)
+
+
+def _by_position(matrix: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    if not request.named:
+        return matrix, None
+    columns = [Column(str(k + 1), "number") for k in range(matrix.shape[1])]
+    return matrix[:, [find(name, columns, label) for name in request.named]], request.named
+
+
+def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    """An array, or variables of a group, which xarray decodes."""
+    import zarr
+
+    from mmd_scale.runtime import zarr_stores
+
+    node = zarr.open(zarr_stores.at(path), mode="r")
+    if isinstance(node, zarr.Array):
+        coded = zarr_coding(node) or node.metadata.zarr_format == 2
+        if not (coded and _in_a_dataset(path, node)):
+            return _by_position(as_matrix(from_zarr(node), label)[0], label, request)
+        path, variable = path.rsplit("/", 1)
+        return _variables(_dataset(path)[[variable]], label, request)
+    return _variables(_dataset(path), label, request)
+
+
+def _in_a_dataset(path: str, array: Any) -> bool:
+    named = "_ARRAY_DIMENSIONS" in array.attrs or getattr(array.metadata, "dimension_names", None)
+    parent = os.path.dirname(path)
+    return bool(named) and any(locations.exists(f"{parent}/{m}") for m in ("zarr.json", ".zgroup"))
+
+
+def _dataset(path: str) -> Any:
+    import xarray as xr
+
+    from mmd_scale.runtime import zarr_stores
+
+    try:
+        return xr.open_zarr(  # no fit needs a calendar
+            zarr_stores.at(path), consolidated=False, decode_times=False, decode_timedelta=False
+        )
+    except KeyError:
+        raise ValueError(
+            f"{path} is a plain zarr group: give the path of one array in it"
+        ) from None
+
+
+def _variables(dataset: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    import dask.array as da
+
+    def described(name: str) -> Column:
+        variable = dataset[name]
+        if variable.dtype.kind not in "iuf" or variable.ndim not in (1, 2):
+            return Column(name, "text")
+        if " since " in str(variable.attrs.get("units")):
+            return Column(name, "date")
+        return Column(name, "index" if name in dataset.coords else "number")
+
+    columns, names = [described(name) for name in dataset.variables], request.named
+    if not request.columns:
+        headed = [
+            c._replace(head=dataset[c.name][:1000].values.ravel()) if c.kind == "number" else c
+            for c in columns
+        ]
+        names = [columns[k].name for k in by_default(headed, request, label)] + names
+    chosen = [dataset[columns[find(name, columns, label)].name] for name in names]
+    if len({variable.dims[:1] for variable in chosen}) > 1:
+        raise ValueError(
+            f"{label}: {', '.join(names)} differ in their first dimension: give --column"
+        )
+    if request.covariates and chosen[0].ndim > 1:
+        raise ValueError(f"{label}: the response {names[0]!r} must have one dimension")
+    matrices, labels = [], []
+    for variable in chosen:
+        if described(variable.name).kind == "date":
+            raise ValueError(f"{label}: the variable {variable.name!r} holds dates, not numbers")
+        if variable.encoding.get("_FillValue") == 0:
+            warn(
+                f"{label}: the fill value of {variable.name!r} is 0, so xarray takes its zeros for "
+                "missing values. If they are data, write the array with no fill value"
+            )
+        matrix, inner = as_matrix(variable.chunk(variable.chunksizes), repr(variable.name))
+        matrices.append(matrix)
+        inner = inner or tuple(map(str, range(1, 1 + matrix.shape[1])))
+        labels += (
+            [variable.name] if variable.ndim == 1 else [f"{variable.name}[{k}]" for k in inner]
+        )
+    joined = da.concatenate(matrices, axis=1)
+    rows = max(joined.chunks[0][0], 1)
+    return joined.rechunk((rows * max(1, CHUNK_BYTES // (8 * rows * len(labels))), -1)), labels

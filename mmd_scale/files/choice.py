@@ -1,0 +1,127 @@
+"""Which of a table's columns a request needs, and the part that each plays."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from mmd_scale.design import formulas
+from mmd_scale.design.expressions import calls_in, later_arguments, name_of, names_in, syntax_tree
+from mmd_scale.design.offsets import is_expression, parse_offset
+from mmd_scale.files.columns import Column, Request, by_default, find, folded
+
+#: A column is read as numbers, as a factor's levels in text, or as keys of their own type.
+Role = Literal["number", "level", "key"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """``roles`` are by the columns to read. ``options`` have the text of each by-row option."""
+
+    roles: dict[str, Role]
+    fitted: list[str]
+    covariates: list[str]
+    options: dict[str, str]
+    by: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        columns: list[Column],
+        with_heads: Callable[[], list[Column]],
+        label: str,
+        request: Request,
+    ) -> Choice:
+        def column(name: str) -> Column:
+            return columns[find(name, columns, label)]
+
+        named, only_levels = _named_columns(request, columns), set[str]()
+        if request.formula:
+            parsed = formulas.parse(request.formula)
+            spelt = _as_spelt(parsed.names, columns, label)
+            used = [n for each in parsed.expressions(spelt, {}).values() for n in each.columns]
+            fitted = [spelt[name] for name in dict.fromkeys(used)]
+            only_levels = _only_levels(parsed.trees.values())
+        elif request.columns:
+            fitted = list(map(column, request.columns))
+        else:
+            plain = replace(request, riders=named)
+            fitted = [columns[k] for k in by_default(with_heads(), plain, label)]
+        covariates, factors, by = (
+            list(map(column, each)) for each in (request.covariates, request.factors, request.keys)
+        )
+        used = [c.name for c in [*fitted, *covariates, *factors]]
+        if len(set(used)) < len(used):
+            raise ValueError(f"a column is named twice among {', '.join(map(repr, used))}")
+        only_levels |= {c.name for c in fitted if request.formula and c.kind in ("text", "date")}
+        only_levels |= {c.name for c in covariates if c.kind == "text"} | {c.name for c in factors}
+        roles: dict[str, Role] = {n: "level" if n in only_levels else "number" for n in used}
+        options = dict(request.riders) | {key: column(name).name for key, name in named.items()}
+        for key, text in options.items():
+            if key in named:
+                roles.setdefault(text, "key" if key == "clusters" else "number")
+            elif not _is_number(text):
+                spelt = _as_spelt(names_in(syntax_tree(text, key)), columns, label)
+                for name in parse_offset(text, spelt).columns:
+                    roles.setdefault(name, "level" if spelt[name].kind == "text" else "number")
+        for each in by:
+            roles.setdefault(each.name, "key")
+        data = list(roles) if request.formula else [c.name for c in fitted]
+        return cls(roles, data, used[len(fitted) :], options, [c.name for c in by])
+
+    def taken_apart(self, frame: Any) -> tuple[Any, Any]:
+        """Return the data and the covariates. An expression's columns stay with the covariates."""
+        aside = {*self.fitted, *self.covariates, *self.options.values(), *self.by}
+        covariates = [*self.covariates, *(name for name in self.roles if name not in aside)]
+        return frame[self.fitted], frame[covariates] if self.covariates else None
+
+    def option_values(self, frame: Any) -> dict[str, Any]:
+        return {
+            key: frame[text] if text in self.roles else float(text) if _is_number(text) else text
+            for key, text in self.options.items()
+        }
+
+    def keys(self, frame: Any) -> Any:
+        return frame[self.by] if self.by else None
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.\d*)?", text))
+
+
+def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:
+    """Return the by-row options, less an offset that is an expression and any single number."""
+    names = {column.name for column in columns}
+    return {
+        option: text
+        for option, text in request.riders.items()
+        if text in names
+        or not (option in ("offset", "trials") and (is_expression(text) or _is_number(text)))
+    }
+
+
+def _as_spelt(names: Iterable[str], columns: list[Column], label: str) -> dict[str, Column]:
+    """Return the columns by name, and again under any other spelling that an expression uses."""
+    known = {folded(column.name) for column in columns}
+    own = (columns[find(n, columns, label)]._replace(name=n) for n in names if folded(n) in known)
+    return {column.name: column for column in [*columns, *own]}
+
+
+def _only_levels(trees: Iterable[ast.expr]) -> set[str]:
+    """Return the columns that stand only in C(). As numbers, codes such as 3.1 and 3.10 merge.
+
+    A call that names a level by a number, as C(dose, Treatment(2)) does, needs numbers.
+    """
+    uses = collections.Counter[str]()
+    for tree in trees:
+        uses.update(names_in(tree))
+        for call in calls_in(tree, ["C"]):
+            nodes = (node for option in later_arguments(call) for node in ast.walk(option))
+            by_number = any(type(getattr(node, "value", "")) in (int, float) for node in nodes)
+            if call.args and (name := name_of(call.args[0])) and not by_number:
+                uses[name] -= 1
+    return {name for name, count in uses.items() if not count}

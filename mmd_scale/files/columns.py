@@ -1,0 +1,175 @@
+"""What a file's columns hold, and which of them to use."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from mmd_scale.errors import nearest
+from mmd_scale.types import Array
+
+MOST_COLUMNS = 20_000
+_ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user said about a file. The fields are the command line's flags."""
+
+    columns: Sequence[str] = ()
+    covariates: Sequence[str] = ()
+    factors: Sequence[str] = ()
+    all_columns: bool = False
+    delimiter: str | None = None
+    decimal: str = "."
+    thousands: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip: int | None = None
+    sheet: str | None = None
+    missing: Sequence[str] = ()
+    #: Options with a value for each row, each with the name of its column.
+    riders: Mapping[str, str] = field(default_factory=dict)
+    formula: str | None = None
+    #: Further columns of labels, by which the rows are grouped.
+    keys: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (".", ","):
+            raise ValueError(f"--decimal must be '.' or ',', not {self.decimal!r}")
+        if self.thousands == self.decimal:
+            raise ValueError("--thousands and --decimal are the same mark: give both")
+        if self.thousands not in (None, *",.' _"):
+            raise ValueError(
+                f"--thousands must be one of , . ' _ or a space, not {self.thousands!r}"
+            )
+        if self.delimiter not in (None, "tab", "space") and len(self.delimiter or "") != 1:
+            raise ValueError("--delimiter must be one character, 'tab' or 'space'")
+        if self.formula and (self.named or self.all_columns):
+            raise ValueError(
+                "--formula names the columns: give no --column, --covariate or --factor"
+            )
+        if self.all_columns and self.columns:
+            raise ValueError("give --column or --all-columns, not both")
+
+    @property
+    def missing_numbers(self) -> list[float]:
+        """The codes that are numbers, each also as single precision would store it."""
+        numbers = []
+        for code in self.missing:
+            with contextlib.suppress(ValueError), np.errstate(over="ignore"):
+                value = float(code.replace(self.decimal, "."))
+                numbers += [value, float(np.float32(value))]
+        return numbers
+
+    @property
+    def missing_words(self) -> list[str]:
+        return [code.strip().lower() for code in self.missing]
+
+    @property
+    def aside(self) -> list[str]:
+        """The columns that are no data."""
+        return [*self.riders.values(), *self.keys]
+
+    @property
+    def named(self) -> list[str]:
+        return [*self.columns, *self.covariates, *self.factors]
+
+
+class Column(NamedTuple):
+    """A column of a file, as its first rows show it.
+
+    An "unknown" column has no value among those, and an "empty" one has none at all. ``head``
+    holds its first numbers. Of the ``cells`` that were seen, ``words`` were no numbers.
+    """
+
+    name: str
+    kind: Literal["number", "flag", "text", "date", "index", "unknown", "empty"]
+    head: Array = np.empty(0)
+    cells: float = 0
+    words: float = 0
+
+    @classmethod
+    def pooled(cls, each_file: Sequence[Column]) -> Column:
+        """Return the column of several files, of the kind that one file of all their rows has."""
+        seen = [column for column in each_file if column.kind not in ("unknown", "empty")]
+        first = (seen or sorted(each_file, key=lambda column: column.kind == "empty"))[0]
+        kinds, kind = {column.kind for column in seen}, first.kind
+        if len(kinds) > 1:
+            wordy = 2 * sum(c.words for c in seen) >= sum(c.cells for c in seen) > 0
+            kind = "text" if wordy or kinds <= {"text", "date", "flag"} else "number"
+        return first._replace(name=each_file[0].name, kind=kind)
+
+
+class NoRows(ValueError):
+    """A file holds no data. Among other files, it is passed over."""
+
+
+def masked(values: Any, codes: Sequence[float]) -> Any:
+    """With NaN for the codes, in a NumPy or a Dask array."""
+    return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+
+def folded(name: str) -> str:
+    """Without case, accents or the spacing of words."""
+    letters = (c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return " ".join("".join(letters).replace("_", " ").casefold().split())
+
+
+def listed(columns: Sequence[Column]) -> str:
+    return ", ".join(repr(c.name) for c in columns[:40]) + ", ..." * (len(columns) > 40)
+
+
+def check_width(count: int, path: str) -> None:
+    if count > MOST_COLUMNS:
+        raise ValueError(f"{path} has {count:,} columns, and the limit is {MOST_COLUMNS:,}")
+
+
+def find(name: str, columns: Sequence[Column], path: str) -> int:
+    found = [i for i, column in enumerate(columns) if column.name == name]
+    found = found or [i for i, column in enumerate(columns) if folded(column.name) == folded(name)]
+    if not found:
+        hint = nearest(name, [column.name for column in columns])
+        raise ValueError(f"{path} has no column {name!r}; it has {listed(columns)}{hint}")
+    if len(found) > 1:
+        raise ValueError(f"{path} has {len(found)} columns named {name!r}: rename them")
+    return found[0]
+
+
+def by_default(columns: Sequence[Column], request: Request, path: str) -> list[int]:
+    """The numeric columns that are no covariates, where that cannot be a mistake."""
+    taken = {find(name, columns, path) for name in [*request.named, *request.aside]}
+    open_ = [i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in taken]
+    left = [columns[i] for i in open_]
+    if not left:
+        raise ValueError(
+            f"{path} has no column of numbers; it has {listed(columns)}. If spaces part the "
+            "columns, give --delimiter space"
+        )
+    if request.all_columns or len(columns) == 1 + len(set(request.aside)):
+        return open_
+    halves = len(columns) == 2 and all(len(c.head) and (c.head % 1 == 0).all() for c in columns)
+    for column in left:
+        if doubt := _doubt(column, len(left) > 1):
+            raise ValueError(
+                f"{path}: column {column.name!r} {doubt}. Choose from {listed(left)} with "
+                "--column, or give --all-columns" + ". For decimal commas give --decimal ," * halves
+            )
+    return open_
+
+
+def _doubt(column: Column, among_others: bool) -> str | None:
+    head, words = column.head, re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", column.name)
+    if _ID.fullmatch(folded(words)) or (len(head) > 2 and (np.diff(head) == 1).all()):
+        return "looks like an id"
+    if among_others and not len(head):
+        return "starts empty"
+    if among_others and (head == np.round(head)).all():
+        return "holds whole numbers, as an id or a code would"
+    return None

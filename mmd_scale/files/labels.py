@@ -1,0 +1,113 @@
+"""How a column of labels is read, decided once over all the files so that equal labels agree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mmd_scale.data.frames import from_arrow
+from mmd_scale.data.levels import merged_order
+from mmd_scale.files.parquet import Piece
+
+
+class Labels(NamedTuple):
+    """Every file's values are cast to one ``common`` type, and then to text unless ``typed``.
+
+    With ``whole``, the text 1.0 is the label 1. ``order`` is that of an ordered factor.
+    """
+
+    common: Any
+    typed: bool = False
+    whole: bool = False
+    order: Sequence[str] | None = None
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece], k: int, name: str, typed: bool) -> Labels:
+        """Return the rule for the k-th column of some pieces."""
+        types = {piece.types[k] for piece in pieces} - {pa.null()}
+        if nested := [each for each in types if pa.types.is_nested(each)]:
+            raise ValueError(f"column {name!r} holds {nested[0]}, which cannot be labels")
+        if any(pa.types.is_dictionary(each) and each.ordered for each in types):
+            return cls(pa.string(), order=merged_order(_orders(pieces, k), name))
+        if types and all(map(pa.types.is_integer, types)):
+            return cls(pa.uint64() if pa.uint64() in types else pa.int64(), typed)
+        if types and all(pa.types.is_integer(t) or pa.types.is_floating(t) for t in types):
+            mixed = not all(map(pa.types.is_floating, types))
+            if mixed and all(_all_whole(piece, k) for piece in pieces):
+                return cls(pa.int64(), typed)
+            return cls(types.pop() if len(types) == 1 else pa.float64(), typed)
+        if types == {pa.bool_()} or (types and all(map(pa.types.is_date, types))):
+            return cls(types.pop(), typed)
+        if types and all(map(pa.types.is_timestamp, types)) and len({t.tz for t in types}) == 1:
+            return cls(max(types, key=lambda t: ["s", "ms", "us", "ns"].index(t.unit)), typed)
+        untyped = len(types) > 1 or any(piece.parsed or piece.constants for piece in pieces)
+        return cls(pa.string(), whole=untyped and _spelt_two_ways(pieces, k))
+
+    @property
+    def dtype(self) -> Any:
+        """The type in pandas, which is the same whether or not a piece has a gap."""
+        import pandas as pd
+
+        if self.order is not None:
+            return pd.CategoricalDtype(self.order, ordered=True)
+        return from_arrow(pa.nulls(1, self.common)).dtype if self.typed else object
+
+    def read(self, values: Any) -> Any:
+        """Return a column of pandas, from one of Arrow whose missing values are null."""
+        values = _as_text(values) if self.common == pa.string() else values.cast(self.common)
+        if self.whole:
+            values = pc.replace_substring_regex(values, r"\.0$", "")
+        return from_arrow(values if self.typed else values.cast(pa.string())).astype(self.dtype)
+
+
+def _as_text(values: Any) -> Any:
+    if isinstance(values.type, pa.BaseExtensionType):  # such as UUIDs
+        return pa.array(from_arrow(values), pa.string())
+    try:
+        return values.cast(pa.string())
+    except pa.ArrowException:  # bytes that are no text, say
+        return pa.array([v if v is None else repr(v) for v in values.to_pylist()], pa.string())
+
+
+def _orders(pieces: Sequence[Piece], k: int) -> list[tuple[str, ...]]:
+    found: dict[tuple[str, ...], None] = {}
+    for piece in pieces:
+        for chunk in piece.read([k])[0].chunks:
+            if pa.types.is_dictionary(chunk.type):
+                found[tuple(_as_text(chunk.dictionary).to_pylist())] = None
+            else:  # a file that lost the order still adds its levels
+                found |= {
+                    (level,): None for level in _as_text(chunk.unique()).drop_null().to_pylist()
+                }
+    return list(found)
+
+
+def _all_whole(piece: Piece, k: int) -> bool:
+    if not pa.types.is_floating(piece.types[k]):
+        return True
+    values = piece.numbers(piece.read([k])[0], k)
+    return bool(
+        np.all(np.isnan(values) | ((values == np.round(values)) & (np.abs(values) < 2**63)))
+    )
+
+
+def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
+    """Return whether all labels are numbers, some like 1 and some like 1.0.
+
+    pandas writes whole numbers the second way as soon as one of them is missing.
+    """
+    plain = pointed = False
+    for piece in pieces:
+        distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
+
+        def some(pattern: str, among: Any = distinct) -> int:
+            return pc.sum(pc.match_substring_regex(among, pattern)).as_py() or 0
+
+        if some(r"^-?\d+(\.\d+)?$") < len(distinct):
+            return False
+        plain, pointed = plain or some(r"^-?\d+$") > 0, pointed or some(r"\.0$") > 0
+    return plain and pointed

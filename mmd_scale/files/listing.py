@@ -1,0 +1,150 @@
+"""Which files a folder or a glob stands for, and what their names say."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from dask.utils import natural_sort_key
+
+from mmd_scale.errors import warn
+from mmd_scale.runtime import locations
+
+PARQUET = (".parquet", ".parq", ".pq")
+TEXT = (".csv", ".tsv", ".txt", ".dat")
+_PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip", ".snappy", ".lz4", ".br")
+# Such a table's folder still holds the files of rows that were removed or rewritten.
+_LOGGED_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_ICEBERG = re.compile(r"\.metadata\.json(\.gz)?$|version-hint\.text$")
+
+
+def suffix(path: str) -> str:
+    """Without that of any compression."""
+    name, last = os.path.splitext(path.lower())
+    return os.path.splitext(name)[1] if last in _PACKED else last
+
+
+def files(path: str, label: str) -> list[str]:
+    """In natural order, and each once, however many links lead to it."""
+    if not locations.exists(path):
+        found = [
+            name
+            for each in matches(path)
+            for name in (_table(each) if _is_folder(each) else [each])
+        ]
+    elif _is_folder(path):
+        found = _table(path)
+        if len(kinds := {suffix(name) in PARQUET for name in found}) != 1:
+            kind = "both Parquet and text files: give a glob" if kinds else "no Parquet or CSV file"
+            raise ValueError(f"the folder {label} holds {kind}")
+    else:
+        return [path]
+    if not found:
+        raise FileNotFoundError(f"{label}: no such file")
+    _refuse_logged_tables(found)
+    distinct: dict[str, str] = {}
+    for name in sorted(found, key=natural_sort_key):
+        distinct.setdefault(os.path.realpath(name) if locations.is_local(name) else name, name)
+    return list(distinct.values())
+
+
+def partition_keys(path: str) -> dict[str, str | None]:
+    """The columns that Hive's layout keeps in the names of the folders above a file."""
+    pairs = (part.partition("=") for part in path.replace(os.sep, "/").split("/")[:-1])
+    return {
+        unquote(key): None if value in ("__HIVE_DEFAULT_PARTITION__", "") else unquote(value)
+        for key, equals, value in pairs
+        if key and equals
+    }
+
+
+def _is_folder(path: str) -> bool:
+    system, inner = locations.filesystem(path)
+    return bool(system.isdir(inner))
+
+
+def _hidden(relative: str) -> bool:
+    """As Spark's checksums, markers and unfinished parts are. A partition may start with _."""
+    parts = relative.replace(os.sep, "/").split("/")
+    return any(part.startswith((".", "_")) and "=" not in part for part in parts)
+
+
+def is_store(path: str) -> bool:
+    """Return whether a location is a zarr array or group."""
+    return any(locations.exists(f"{path}/{mark}") for mark in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def split_glob(pattern: str) -> tuple[str, str]:
+    """Return the deepest folder that exists, whose name may hold brackets, and the rest."""
+    system, inner = locations.filesystem(pattern)
+    root = inner
+    while not system.isdir(root) and root != os.path.dirname(root):
+        root = os.path.dirname(root)
+    folder = root if locations.is_local(pattern) else system.unstrip_protocol(root)
+    return folder, inner[len(root) :].lstrip("/" + os.sep)
+
+
+def matches(pattern: str) -> list[str]:
+    """Return the files and folders that a glob matches, less hidden ones that it does not name."""
+    folder, rest = split_glob(pattern)
+    if locations.is_local(pattern):
+        found = glob.glob(rest, root_dir=folder, recursive=True)
+    else:
+        system, root = locations.filesystem(folder)
+        found = [name[len(root) :].lstrip("/") for name in system.glob(f"{root}/{rest}")]
+    return [f"{folder.rstrip('/')}/{name}" for name in found if _hidden(rest) or not _hidden(name)]
+
+
+def _table(folder: str) -> list[str]:
+    names = walk(folder) if locations.is_local(folder) else locations.contents(folder)
+    visible = [name for name in names if not _hidden(name)]
+    if any(map(_ICEBERG.search, visible)):
+        raise _logged(folder, "Iceberg")
+    found = [name for name in visible if suffix(name) in (*PARQUET, *TEXT)]
+    others = [name for name in visible if suffix(name) not in (*PARQUET, *TEXT, ".md", ".crc")]
+    if found and others:
+        shown = ", ".join(sorted(others)[:3]) + ", ..." * (len(others) > 3)
+        warn(f"{folder} also holds files that are not read: {shown}. A glob chooses the files")
+    return [f"{folder}/{name}" for name in found]
+
+
+def walk(folder: str, prefix: str = "", seen: set[str] | None = None) -> Iterator[str]:
+    """Yield the files under a local folder, through links but not round a circle of them."""
+    seen = set() if seen is None else seen
+    if (real := os.path.realpath(folder)) not in seen:
+        seen.add(real)
+        for entry in sorted(os.scandir(folder), key=lambda each: each.name):
+            if entry.is_dir() and not _hidden(entry.name):
+                yield from walk(entry.path, f"{prefix}{entry.name}/", seen)
+            else:
+                yield prefix + entry.name
+
+
+def _refuse_logged_tables(found: list[str]) -> None:
+    """Look for a table's log beside the Parquet files, and beside each folder above them."""
+    roots: set[str] = set()
+    for folder in {os.path.dirname(name) for name in found if suffix(name) in PARQUET}:
+        while folder not in roots:
+            roots.add(folder)
+            if "/" not in folder.split("://")[-1]:  # a bucket
+                break
+            folder = os.path.dirname(folder)
+    for root in sorted(roots):
+        with contextlib.suppress(OSError):  # a folder above the data may be closed to the user
+            for mark, kind in _LOGGED_TABLES.items():
+                if locations.exists(f"{root}/{mark}"):
+                    raise _logged(root, kind)
+            logged = f"{root}/data" in roots and locations.exists(f"{root}/metadata")
+            if logged and any(map(_ICEBERG.search, locations.contents(f"{root}/metadata"))):
+                raise _logged(root, "Iceberg")
+
+
+def _logged(folder: str, kind: str) -> ValueError:
+    return ValueError(
+        f"{folder} is a table in the {kind} format, whose files may hold removed rows. Read the "
+        f"{kind} table with its own library and pass the dataframe, or export it as plain Parquet"
+    )

@@ -1,0 +1,167 @@
+"""Parquet files, as pieces that any worker can read."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from mmd_scale.data.frames import as_floats
+from mmd_scale.data.zarr_arrays import CHUNK_BYTES
+from mmd_scale.files.columns import Column, Request, check_width, masked
+from mmd_scale.runtime import locations
+from mmd_scale.types import Array
+
+
+@contextlib.contextmanager
+def _file(path: str, label: str) -> Iterator[Any]:
+    system, inner = locations.filesystem(path)
+    try:
+        with pa.OSFile(path) if locations.is_local(path) else system.open(inner) as stream:
+            yield pq.ParquetFile(stream)
+    except pa.ArrowException as error:
+        raise ValueError(f"{label} is truncated, or cannot be read as Parquet: {error}") from None
+
+
+class Piece(NamedTuple):
+    """Some row groups of some fields, with their Arrow ``types``.
+
+    ``constants`` are the fields that the file does not hold. A piece is ``parsed`` if it came
+    from text, whose labels have no type.
+    """
+
+    path: str
+    groups: list[int]
+    fields: list[str]
+    types: list[Any]
+    length: int
+    request: Request
+    constants: Mapping[str, str | None] = {}  # never modified
+    parsed: bool = False
+
+    def read(self, which: Sequence[int]) -> list[Any]:
+        names = [self.fields[k] for k in which]
+        with _file(self.path, self.path) as file:
+            stored = list(dict.fromkeys(name for name in names if name not in self.constants))
+            table = file.read_row_groups(self.groups, stored, use_threads=False)
+        return [
+            pa.chunked_array([pa.repeat(pa.scalar(self.constants[name], pa.string()), self.length)])
+            if name in self.constants
+            else table[name]
+            for name in names
+        ]
+
+    def numbers(self, values: Any, k: int) -> Array:
+        """Return the k-th field's values as floats, with NaN for a missing one."""
+        if self.fields[k] in self.constants or not _is_text(values.type):
+            return masked(_floats(values), self.request.missing_numbers)
+        try:
+            return as_floats(self.present(values).to_pandas(), f"column {self.fields[k]!r}")
+        except TypeError as error:
+            raise ValueError(f"{self.path}: {error}") from None
+
+    def present(self, values: Any) -> Any:
+        """Return values of their own type, and null where one is NaN or a code for a gap."""
+        if pa.types.is_dictionary(values.type):
+            values = values.cast(values.type.value_type)
+        codes, words = self.request.missing_numbers, self.request.missing_words
+        if pa.types.is_floating(values.type) or (codes and pa.types.is_integer(values.type)):
+            return pc.if_else(np.isnan(masked(_floats(values), codes)), None, values)
+        if words and (_is_text(values.type) or pa.types.is_temporal(values.type)):
+            text = pc.utf8_lower(pc.utf8_trim_whitespace(values.cast(pa.string())))
+            return pc.if_else(pc.is_in(text, pa.array(words)), None, values)
+        return values
+
+    def frame(self, labels: Mapping[str, Any]) -> Any:
+        """Return a pandas table. Each column has a rule for its labels, or None for numbers."""
+        import pandas as pd
+
+        columns = zip(labels.items(), self.read(range(len(labels))), strict=True)
+        return pd.DataFrame(
+            {
+                name: rule.read(self.present(values)) if rule else self.numbers(values, k)
+                for k, ((name, rule), values) in enumerate(columns)
+            }
+        )
+
+    def matrix(self) -> Array:
+        columns = self.read(range(len(self.fields)))
+        numbers = [self.numbers(values, k)[:, None] for k, values in enumerate(columns)]
+        return np.hstack(numbers) if len(numbers) > 1 else numbers[0]
+
+
+def _is_text(kind: Any) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _floats(values: Any) -> Array:
+    if pa.types.is_decimal(values.type):  # through text, which rounds correctly
+        values = values.cast(pa.string())
+    if values.type != pa.float64():
+        values = values.cast(pa.float64(), safe=False)
+    return values.to_numpy(zero_copy_only=False)
+
+
+class ParquetTable:
+    remark = None
+
+    def __init__(self, path: str, label: str, request: Request) -> None:
+        self.path, self.label, self.request = path, label, request
+        with _file(path, label) as file:
+            self.schema, facts = file.schema_arrow, file.metadata
+            check_width(len(self.schema), label)
+            self.lengths = [facts.row_group(i).num_rows for i in range(facts.num_row_groups)]
+        written = json.loads((self.schema.metadata or {}).get(b"pandas", "{}"))
+        self.index = written.get("index_columns", [])
+        # A type leaves no doubt, so text in any file outweighs all numbers.
+        self.columns = [
+            Column(field.name, kind, words=np.inf if kind == "text" else 0, cells=1)
+            for field in self.schema
+            for kind in [self._kind(field)]
+        ]
+
+    def _kind(self, field: Any) -> Any:
+        numeric = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+        if pa.types.is_temporal(field.type) or pa.types.is_null(field.type):
+            return "empty" if pa.types.is_null(field.type) else "date"
+        if not any(test(field.type) for test in numeric):
+            return "flag" if pa.types.is_boolean(field.type) else "text"
+        return "index" if field.name in self.index or field.name == "Unnamed: 0" else "number"
+
+    def looked_further(self, k: int) -> Column:
+        return self.columns[k]
+
+    def with_heads(self) -> list[Column]:
+        """The columns, with their first numbers."""
+        names = [column.name for column in self.columns if column.kind == "number"]
+        with _file(self.path, self.label) as file:
+            batch = next(file.iter_batches(1000, columns=names), None)
+        heads = {name: _floats(batch[name]) for name in names} if batch else {}
+        return [
+            c._replace(head=heads[c.name][~np.isnan(heads[c.name])]) if c.name in heads else c
+            for c in self.columns
+        ]
+
+    def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+        for k, factor in zip(chosen, factors, strict=True):
+            if self.columns[k].kind in ("text", "date") and not (
+                factor or _is_text(self.schema[k].type)
+            ):
+                name, kind = self.schema[k].name, self.schema[k].type
+                raise ValueError(f"{self.label}: column {name!r} holds {kind}, not numbers")
+        fields, runs = [self.columns[k].name for k in chosen], np.cumsum([0, *self.lengths[:-1]])
+        runs = runs * 8 * len(chosen) // CHUNK_BYTES
+        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(runs)) + 1)
+        types = [self.schema[k].type for k in chosen]
+        pieces = [
+            Piece(self.path, some, fields, types, sum(self.lengths[i] for i in some), self.request)
+            for some in map(np.ndarray.tolist, groups)
+        ]
+        return [piece for piece in pieces if piece.length]

@@ -1,0 +1,49 @@
+"""A table with the columns that the names of its folders hold, as in site=north/part-0.parquet."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from mmd_scale.files.columns import Column
+from mmd_scale.files.parquet import Piece
+
+
+class Partitioned:
+    def __init__(self, table: Any, keys: Mapping[str, str | None], texts: set[str]) -> None:
+        """Keys that are not among ``texts`` are numbers. None is used unless it is named."""
+        self.table, self.label, self.remark = table, table.label, table.remark
+        own = {column.name for column in table.columns}
+        self.keys = {name: value for name, value in keys.items() if name not in own}
+        self.added = [Column(name, "text" if name in texts else "index") for name in self.keys]
+        self.columns = [*table.columns, *self.added]
+
+    def looked_further(self, k: int) -> Column:
+        return self.table.looked_further(k)
+
+    def with_heads(self) -> list[Column]:
+        return [*self.table.with_heads(), *self.added]
+
+    def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+        count = len(self.table.columns)
+        stored = [pair for pair in zip(chosen, factors, strict=True) if pair[0] < count]
+        for k, factor in zip(chosen, factors, strict=True):
+            if k >= count and self.columns[k].kind == "text" and not factor:
+                raise ValueError(f"{self.label}: column {self.columns[k].name!r} holds text")
+        pieces = []
+        for piece in self.table.pieces(*zip(*stored or [(0, True)], strict=True)):
+            own, own_types = iter(piece.fields), iter(piece.types)
+            types = [next(own_types) if k < count else pa.string() for k in chosen]
+            fields = [next(own) if k < count else f"/{self.columns[k].name}" for k in chosen]
+            constants = {f"/{name}": value for name, value in self.keys.items()}
+            pieces.append(piece._replace(fields=fields, types=types, constants=constants))
+        return pieces
+
+
+def text_keys(found: Sequence[Mapping[str, str | None]]) -> set[str]:
+    """The keys of which some value is no number."""
+    number = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
+    return {key for keys in found for key, v in keys.items() if v and not number.fullmatch(v)}

@@ -1,0 +1,253 @@
+"""From a path, a glob, a folder or a URL to a matrix with named columns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import dask
+import numpy as np
+
+from mmd_scale.data.convert import Labelled
+from mmd_scale.files import arrays, listing
+from mmd_scale.files.choice import Choice
+from mmd_scale.files.columns import Column, NoRows, Request, find, folded, listed, masked
+from mmd_scale.runtime import locations
+
+_REFUSED: tuple[str, ...] = (
+    ".pkl",
+    ".pickle",
+    ".npz",
+    ".xls",
+    ".ods",
+    ".json",
+    ".jsonl",
+    ".h5",
+    ".nc",
+    ".feather",
+)
+_REFUSED += (".tar", ".tgz", ".7z", ".rar", ".orc", ".avro", ".arrow")
+
+
+@dataclass(frozen=True)
+class Source:
+    """``needs`` are the locations that workers read, by the advice for a worker that cannot.
+
+    ``options`` are those with a value for each row. ``keys`` is a table of the groups' labels.
+    """
+
+    data: Any
+    covariates: Any
+    needs: dict[str, list[str]]
+    remarks: list[str]
+    options: dict[str, Any] = field(default_factory=dict)
+    keys: Any = None
+
+
+@contextlib.contextmanager
+def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterator[Source]:
+    """Missing values are NaN. Lazy data can be read until the block ends.
+
+    ``only`` are some of the files of a folder or a glob.
+    """
+    label, path = os.fspath(location), locations.absolute(location)
+    regression = bool(request.covariates or request.factors)
+    if regression and len(request.columns) != 1:
+        raise ValueError("with covariates, name the one response with --column")
+    with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch:
+        if path.lower().endswith(".npy") and locations.exists(path):
+            source = _of_an_array(arrays.from_npy, path, label, request)
+        elif listing.is_store(path):
+            source = _of_an_array(arrays.from_store, path, label, request)
+        else:
+            source = _of_tables(only or listing.files(path, label), label, request, scratch)
+        yield source
+
+
+def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list[str]]:
+    advice = "put the data where every worker can read it"
+    if files and files[0].startswith(scratch):
+        advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
+    return {advice: files} if dask.is_dask_collection(values) else {}
+
+
+def _split(label: str, request: Request, matrix: Any, names: Any) -> Source:
+    """The matrix ends with a column for each of the request's riders."""
+    if not len(matrix):
+        raise NoRows(f"{label} has no rows")
+    if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
+        matrix = matrix.compute()
+    d = matrix.shape[1] - len(request.riders)
+    options = {name: matrix[:, k] for k, name in enumerate(request.riders, d)}
+    matrix, columns = matrix[:, :d] if options else matrix, tuple(names[:d]) if names else None
+    if (request.covariates or request.factors) and columns:
+        return Source(
+            Labelled(matrix[:, :1], columns[:1]),
+            Labelled(matrix[:, 1:], columns[1:]),
+            {},
+            [],
+            options,
+        )
+    return Source(Labelled(matrix, columns), None, {}, [], options)
+
+
+def _of_an_array(reader: Any, path: str, label: str, request: Request) -> Source:
+    if request.factors or request.formula or request.keys:
+        flag = "--factor" if request.factors else "--formula" if request.formula else "--by"
+        raise ValueError(f"{flag} needs a table: CSV, Parquet or .xlsx")
+    if request.riders and not request.columns:
+        raise ValueError(
+            f"with --{next(iter(request.riders))}, name the data of an array with --column"
+        )
+    whole = replace(request, covariates=[*request.covariates, *request.riders.values()], riders={})
+    matrix, names = reader(path, label, whole)
+    source = _split(label, request, masked(matrix, request.missing_numbers), names)
+    return replace(source, needs=_needs(source.data.values, [path]))
+
+
+def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
+    suffix = listing.suffix(path)
+    if suffix in (*_REFUSED, ".npy"):
+        raise ValueError(
+            f"{label}: {suffix} files are not read here. Give CSV, Parquet or .xlsx files, "
+            "one .npy file or a zarr store"
+        )
+    if suffix in listing.PARQUET:
+        from mmd_scale.files.parquet import ParquetTable
+
+        return ParquetTable(path, label, request)
+    scratch.mkdir()
+    if suffix in (".xlsx", ".xlsm"):
+        from mmd_scale.files.workbook import sheet_table
+
+        return sheet_table(path, label, request, scratch)
+    from mmd_scale.files.text import TextTable
+
+    return TextTable(path, label, request, scratch)
+
+
+def _nonempty(
+    files: Sequence[str], label: str, request: Request, scratch: str
+) -> tuple[list[Any], list[str]]:
+    """The files' tables, each with the columns that its folders name; and a remark on the rest."""
+    from mmd_scale.files.partitions import Partitioned, text_keys
+
+    tables, keys = [], [listing.partition_keys(path) for path in files]
+    texts = text_keys(keys)
+    for i, (path, own) in enumerate(zip(files, keys, strict=True)):
+        system, inner = locations.filesystem(path)
+        if len(files) > 1 and not system.size(inner):
+            continue
+        try:
+            table = _table(path, label if len(files) == 1 else path, request, Path(scratch, str(i)))
+        except NoRows:
+            if len(files) == 1:
+                raise
+            continue
+        named = own and [locations.absolute(label)] != files
+        tables.append(Partitioned(table, own, texts) if named else table)
+    if not tables:
+        raise NoRows(f"{label} has no rows: all its files are empty")
+    empty = len(files) - len(tables)
+    return tables, [f"{empty} of the {len(files)} files hold no rows"] * bool(empty)
+
+
+def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:
+    tables, remarks = _nonempty(files, label, request, scratch)
+    remarks += [table.remark for table in tables if table.remark][:3]
+    first = tables[0]
+    for table in tables[1:]:
+        if _signature(table) != _signature(first):
+            raise ValueError(
+                f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
+                f"{table.label} has {listed(table.columns)}"
+            )
+    choice = _chosen(tables, request)
+    labelled = [role != "number" for role in choice.roles.values()]
+    pieces = [
+        piece
+        for table in tables
+        for piece in table.pieces(
+            [find(n, table.columns, table.label) for n in choice.roles], labelled
+        )
+    ]
+    if not pieces:
+        raise NoRows(f"{label} has no rows")
+    if request.formula or request.aside or any(labelled):
+        values = _frame(pieces, choice)
+        options, keys = choice.option_values(values), choice.keys(values)
+        source = Source(*choice.taken_apart(values), {}, [], options, keys)
+    else:
+        lengths, names = [piece.length for piece in pieces], list(choice.roles)
+        matrix = arrays.stacked([piece.matrix for piece in pieces], lengths, len(names))
+        source = _split(label, request, matrix, names)
+        values = source.data.values
+    needs = _needs(values, [piece.path for piece in pieces], scratch)
+    return replace(source, needs=needs, remarks=remarks)
+
+
+def _chosen(tables: Sequence[Any], request: Request) -> Choice:
+    """Return the columns to read. The kind of each is decided over all the files."""
+    first = tables[0]
+    columns = _pooled([table.columns for table in tables])
+
+    def with_heads() -> list[Column]:
+        own = [c._replace(head=s.head) for c, s in zip(columns, first.with_heads(), strict=True)]
+        enough = all(len(column.head) or column.kind != "number" for column in own)
+        return own if enough else _pooled([table.with_heads() for table in tables])
+
+    choice = Choice.of(columns, with_heads, first.label, request)
+    if not (request.formula or request.covariates):
+        return choice
+    for k in (find(name, columns, first.label) for name in choice.roles):
+        if columns[k].kind == "unknown":  # it starts empty in every file, and may yet be a factor
+            places = [find(columns[k].name, table.columns, table.label) for table in tables]
+            columns[k] = Column.pooled(
+                [t.looked_further(i) for t, i in zip(tables, places, strict=True)]
+            )
+    return Choice.of(columns, with_heads, first.label, request)
+
+
+def _pooled(each_file: Sequence[list[Column]]) -> list[Column]:
+    """Return the first file's columns, each pooled with its namesakes in the others."""
+    others = [
+        {folded(c.name): c for c in columns} | {c.name: c for c in columns}
+        for columns in each_file[1:]
+    ]
+    return [
+        Column.pooled([c, *(own.get(c.name) or own.get(folded(c.name), c) for own in others)])
+        for c in each_file[0]
+    ]
+
+
+def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
+    import pandas as pd
+
+    from mmd_scale.files.labels import Labels
+
+    labels = {
+        name: None if role == "number" else Labels.of(pieces, k, name, role == "key")
+        for k, (name, role) in enumerate(choice.roles.items())
+    }
+    loaders = [functools.partial(piece.frame, labels) for piece in pieces]
+    if sum(piece.length for piece in pieces) * len(labels) <= arrays.IN_MEMORY:
+        return pd.concat(map(_loaded, loaders), ignore_index=True)
+    import dask.dataframe as dd
+
+    types = {name: rule.dtype if rule else float for name, rule in labels.items()}
+    meta = pd.DataFrame({name: pd.Series(dtype=dtype) for name, dtype in types.items()})
+    return dd.from_map(_loaded, loaders, meta=meta)
+
+
+def _loaded(load: Any) -> Any:
+    return load()
+
+
+def _signature(table: Any) -> list[str]:
+    return sorted(folded(column.name) for column in table.columns if column.kind != "index")

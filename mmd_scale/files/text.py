@@ -1,0 +1,241 @@
+"""Delimited text, parsed once into a scratch Parquet file of the columns in use."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import glob
+import itertools
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from mmd_scale.data.frames import ANSWERS
+from mmd_scale.errors import warn
+from mmd_scale.files.columns import Column, Request
+from mmd_scale.files.parquet import ParquetTable, Piece
+from mmd_scale.files.text_layout import (
+    LONGEST_LINE,
+    MISSING,
+    NEARBY_LINES,
+    NUMBER_HINT,
+    Layout,
+    column_of,
+)
+from mmd_scale.files.text_stream import decoded, lines, packing, tidied
+from mmd_scale.runtime import execution, locations
+
+# The layout is taken from 1,000 lines, or fewer if they are long.
+_HEAD_CHARACTERS, _LEAST_LINE, _MOST_HEAD_LINES = 2**21, 2**21 // 1000, 20_000
+_NO_LEVEL = tuple(word for word in MISSING if word != "none")  # which is a common level
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+
+
+class TextTable:
+    """``label`` is what messages call the file. ``scratch`` is an empty folder of its own."""
+
+    def __init__(self, path: str, label: str, request: Request, scratch: Path) -> None:
+        self.path, self.label, self.request, self.scratch = path, label, request, scratch
+        head, size = [], 0
+        with decoded(path, label, request.encoding) as text:
+            for line in (rest := lines(text, label)):
+                head.append(line.removeprefix("\ufeff"))
+                # Comments above the table do not count.
+                size += 0 if line.startswith("#") and not size else max(len(line), _LEAST_LINE)
+                if size > _HEAD_CHARACTERS or len(head) > _MOST_HEAD_LINES:
+                    break
+            if any("\0" in line for line in head):
+                raise ValueError(
+                    f"{label} is binary, or text that needs --encoding, such as utf-16"
+                )
+            self.layout = Layout.of(head, next(rest, None) is None, request, label)
+        self.columns, self.remark = self.layout.columns, self.layout.remark
+
+    def with_heads(self) -> list[Column]:
+        return self.columns
+
+    @contextlib.contextmanager
+    def _database(self) -> Iterator[Any]:
+        settings: dict[str, Any] = {
+            "temp_directory": str(self.scratch),
+            "autoinstall_known_extensions": False,
+            "memory_limit": "1GB",
+        }
+        try:
+            with duckdb.connect(config=settings) as db:
+                db.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
+                yield db
+        except duckdb.Error as error:
+            raise self._explained(str(error)) from None
+
+    def _explained(self, message: str) -> ValueError:
+        line = re.search(r"on Line: (\d+)", message)
+        where = f"line {line[1]}" if line else "a line"
+        if cells := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
+            if line and (second := self._second_table(lambda n, _: n == int(line[1]))):
+                return second
+            cause = f"is ragged or truncated: {where} has {cells[2]} cells, not {cells[1]}"
+        elif "unicode" in message:
+            cause = f"is not utf-8 text in {where}: give its --encoding, such as cp1252"
+        elif "quote" in message and line:
+            cause = f"is truncated, or has a stray quote in {where}"
+        elif "line size" in message.lower():
+            cause = f"has a line over the limit of {LONGEST_LINE:,} characters"
+        else:
+            cause = f"cannot be read as a table: {message.splitlines()[0]}"
+        return ValueError(f"{self.label} {cause}")
+
+    def _second_table(self, is_faulty: Callable[[int, str], bool]) -> ValueError | None:
+        """Return the refusal of a second table, if one starts near the first faulty line."""
+        near = collections.deque[tuple[int, str]](maxlen=NEARBY_LINES)
+        with decoded(self.path, self.label, self.request.encoding) as text:
+            rest = itertools.islice(enumerate(lines(text, self.label), 1), self.layout.skip, None)
+            for number, line in rest:
+                near.append((number, line))
+                if is_faulty(number, line):
+                    break
+            window = [*near, *itertools.islice(rest, NEARBY_LINES)]
+        tidy = ((n, " ".join(line.split()) if self.layout.spaced else line) for n, line in window)
+        return self.layout.second_table(tidy, self.label)
+
+    def _body(self) -> str:
+        """A pattern for the file as tidy UTF-8. A file that is so already is read where it is."""
+        plain = locations.is_local(self.path) and not (packing(self.path) or self.request.encoding)
+        if plain and self.layout.skip <= 1 and self._copy(None):
+            return glob.escape(self.path)
+        with (self.scratch / "body.csv").open("w", encoding="utf-8", newline="") as out:
+            out.write("#\n" * self.layout.skip)
+            self._copy(out)
+        return glob.escape(out.name)
+
+    def _copy(self, out: Any) -> bool:
+        """Write the tidy lines. With nowhere to write, say whether they are the file's own."""
+        last, blank = "", self.layout.delimiter + " \t\n"
+        with decoded(self.path, self.label, self.request.encoding) as text:
+            for block, changed in tidied(text, self.label, self.layout):
+                if out:
+                    out.write(block)
+                elif changed or text.newlines not in (None, "\n"):
+                    return False
+                last = block.rstrip(blank).rpartition("\n")[2] or last
+        if any(_TOTAL.fullmatch(cell.strip(' "')) for cell in last.split(self.layout.delimiter)):
+            warn(f"the last row of {self.label} looks like a total, and is read as data")
+        return True
+
+    def _rows(self) -> tuple[str, dict[str, Any]]:
+        """Return SQL for the cells as text, and its values. No text of the user's is in the SQL."""
+        layout, types = self.layout, ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.columns)))
+        rows = (
+            f"read_csv($body, auto_detect = false, header = false, columns = {{{types}}}, "
+            f"delim = $delimiter, quote = $quote, escape = $escape, skip = {layout.skip}, "
+            "compression = 'none', hive_partitioning = false, "
+            f"max_line_size = {LONGEST_LINE}, buffer_size = {4 * LONGEST_LINE})"
+        )
+        values: dict[str, Any] = {"body": self._body(), "codes": self.request.missing_words}
+        values |= {name: getattr(layout, name) for name in ("delimiter", "quote", "escape")}
+        return rows, values
+
+    def looked_further(self, k: int) -> Column:
+        """Return a column that starts empty, as its first values show it wherever they lie."""
+        if (column := self.columns[k]).kind != "unknown":
+            return column
+        rows, values = self._rows()
+        with self._database() as db:
+            query = f"SELECT trim(c{k}) FROM {rows} WHERE NOT {_missing(k)} LIMIT 1000"
+            cells = [cell for (cell,) in db.execute(query, values).fetchall()]
+        return column_of(column.name, cells, self.request, self.label) if cells else column
+
+    def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+        (rows, values), out = self._rows(), self.scratch / "table.parquet"
+        cells = [
+            f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END AS v{i}"
+            if factor
+            else f"coalesce({self._number(k)}, CASE WHEN {_missing(k)} THEN NULL "
+            f"ELSE error('no number in c{k}.') END) AS v{i}"
+            for i, (k, factor) in enumerate(zip(chosen, factors, strict=True))
+        ]
+        with self._database() as db, _watched(db):
+            try:
+                db.execute(
+                    f"COPY (SELECT {', '.join(cells)} FROM {rows}) TO $out "
+                    "(FORMAT parquet, COMPRESSION uncompressed)",
+                    values | {"out": str(out)},
+                )
+            except duckdb.Error as error:
+                if not (failed := re.search(r"^[\w ]+: no number in c(\d+)\.", str(error))):
+                    raise
+                raise self._first_text(db, rows, values, int(failed[1])) from None
+        (self.scratch / "body.csv").unlink(missing_ok=True)
+        found = ParquetTable(str(out), self.label, self.request).pieces(range(len(chosen)), factors)
+        return [piece._replace(parsed=True) for piece in found]
+
+    def _number(self, k: int) -> str:
+        """SQL for a cell's number, or NULL."""
+        cell, marks = f"c{k}", self.request
+        if self.columns[k].kind in ("flag", "text"):
+            answers = " ".join(f"WHEN '{word}' THEN {value}" for word, value in ANSWERS.items())
+            return f"CASE lower(trim({cell})) {answers} ELSE try_cast({cell} AS DOUBLE) END"
+        if marks.thousands:
+            mark = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}.get(
+                marks.thousands, f"[{marks.thousands}]"
+            )
+            pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{marks.decimal}]\d*)?"
+            cell = (
+                f"CASE WHEN regexp_full_match(trim({cell}), '{pattern}') "
+                f"THEN regexp_replace({cell}, '{mark}', '', 'g') ELSE {cell} END"
+            )
+        if marks.decimal == ",":
+            cell = f"translate({cell}, ',.', '.,')"
+        trimmed = f"translate(trim({cell}), '−\t\"', '-')"
+        return f"coalesce(try_cast({cell} AS DOUBLE), try_cast({trimmed} AS DOUBLE))"
+
+    def _first_text(self, db: Any, rows: str, values: dict[str, str], k: int) -> ValueError:
+        ((row, cell),) = db.execute(
+            f"SELECT place, c{k} FROM (SELECT row_number() OVER () AS place, c{k} FROM {rows}) "
+            f"WHERE {self._number(k)} IS NULL AND NOT {_missing(k)} LIMIT 1",
+            values,
+        ).fetchall()
+        if second := self._second_table(
+            lambda n, line: n >= row + self.layout.skip and cell in line
+        ):
+            return second
+        hint = "Correct it, or if it marks a missing value, give it to --missing"
+        if re.match(r"\s*[<>≤≥]", cell):
+            hint = "It looks like a limit of detection, and leaving such rows out biases a fit"
+        elif re.fullmatch(r"[-+\d.,'’\s]+", cell):
+            hint = f"{NUMBER_HINT}; for columns parted by spaces, --delimiter space"
+        elif self.columns[k].kind in ("text", "date"):
+            hint = "Recode the column as numbers, such as 0 and 1; a covariate may be a --factor"
+        elif row == 1:
+            hint += ". If it is the header or a line of units, give the lines above it with --skip"
+        return ValueError(
+            f"{self.label}: column {self.columns[k].name!r} holds {cell[:80]!r} in row {row} "
+            f"(line {row + self.layout.skip} if none is empty), which is not a number. {hint}"
+        )
+
+
+@contextlib.contextmanager
+def _watched(db: Any) -> Iterator[None]:
+    """Pass DuckDB's progress on."""
+    report, stop = execution.progress.get(), threading.Event()
+
+    def watch() -> None:
+        while report and not stop.wait(0.25):
+            report("parsing, %", max(round(db.query_progress()), 0), 100)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _missing(k: int, words: tuple[str, ...] = MISSING) -> str:
+    cell = f"lower(trim(c{k}))"
+    return f"(c{k} IS NULL OR {cell} IN {words} OR list_contains($codes::VARCHAR[], {cell}))"

@@ -1,0 +1,378 @@
+"""Where the table stands in a text file. Its first lines say so."""
+
+from __future__ import annotations
+
+import collections
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.files.columns import Column, NoRows, Request, check_width, folded
+
+LONGEST_LINE = 2**21
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+#: A second table's title and header lie within so many lines of the first fault that they cause.
+NEARBY_LINES = 6
+FLAGS = ("false", "true")
+NUMBER_HINT = "For decimal commas give --decimal , and for grouped digits --thousands"
+
+# Wider than what is read as a number, so that a column of these is refused and not passed over.
+_NUMERIC = re.compile(
+    r"[($€£]?\s?[-+−]?[$€£]?((\d+|\d{1,3}([,.'’_\s]\d{3})+)([.,]\d*)?|[.,]\d+|inf(inity)?)"
+    r"(e[-+]?\d+)?\s?[%$€£)-]?",
+    re.IGNORECASE,
+)
+_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}")
+_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_REMARK = re.compile(r"#( |#|$)")
+_WHOLE = re.compile(r"\d+")
+_NO_DELIMITER = "\x1f"
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    absent: tuple[str, ...] = MISSING
+
+    def at(self, k: int) -> str:
+        """The cell, or nothing where it is missing."""
+        return (
+            self.cells[k]
+            if k < len(self.cells) and self.cells[k].lower() not in self.absent
+            else ""
+        )
+
+    @property
+    def width(self) -> int:
+        return max(k + 1 for k, cell in enumerate(self.cells) if cell)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """``skip`` counts the lines above the data, the header among them."""
+
+    delimiter: str
+    quote: str
+    escape: str
+    skip: int
+    columns: list[Column]
+    remark: str | None
+    spaced: bool = False
+
+    def tidy(self, line: str) -> str:
+        """A line under the header, or nothing if it is a comment or holds only separators."""
+        line = line.removeprefix("\ufeff")
+        width = len(self.columns)
+        if self.spaced:
+            cells = line.split()
+            line = " ".join(cells if self.quote in line else _without_remark(cells, width))
+        if not line.strip(self.delimiter + " \t"):
+            return "" if line.count(self.delimiter) + 1 < width else line
+        return "" if _is_comment(line, self.delimiter, width, self.columns[0].kind) else line
+
+    def may_span(self, line: str, quoted: bool) -> bool:
+        """Whether a line's odd quote can open or close a cell, and is no mark for inches."""
+        return quoted or line.startswith(self.quote) or self.delimiter + self.quote in line
+
+    @classmethod
+    def of(cls, lines: list[str], whole: bool, request: Request, path: str) -> Layout:
+        """From a file's first lines, which may be the ``whole`` of it."""
+        first, spaced = request.skip or 0, request.delimiter == "space"
+        lines = [" ".join(line.split()) + "\n" for line in lines] if spaced else lines
+        lines, named = _without_comments(lines, first)
+        if not "".join(lines[first:]).strip():
+            raise NoRows(f"{path} is empty")
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        delimiter, quote = _delimiter(lines[first:], request), '"'
+        escape = _escape(lines[first:], delimiter)
+        reader = csv.reader(
+            lines[first:],
+            delimiter=delimiter,
+            quotechar=quote,
+            escapechar=None if escape == quote else escape,
+            skipinitialspace=True,
+        )
+        rows = [_Row(first + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        rows = [row for row in rows[: None if whole else -1] or rows if any(row.cells)]
+        rows = [row._replace(absent=(*MISSING, *request.missing_words)) for row in rows]
+        if not rows:
+            raise NoRows(f"{path} is empty")
+        check_width(max(row.width for row in rows), path)
+        header, body = _split(rows, request, path)
+        if header is None and named and request.header is None:
+            names = [cell.strip() for cell in next(csv.reader([named[1]], delimiter=delimiter))]
+            fits = len(names) == len(body[0].cells) and (len(names) > 1 or " " not in names[0])
+            header = _Row(named[0], names) if fits else None
+        units = body[0] if header and _are_units(header, body) else None
+        body = body[bool(units) :]
+        if not body and whole:
+            raise NoRows(f"{path} has no rows under its header")
+        if spaced and body:
+            count = len((header or body[0]).cells)
+            body = [row._replace(cells=_without_remark(row.cells, count)) for row in body]
+        width = _width(header, body, path)
+        if request.delimiter is None and delimiter == "," and body:
+            _check_delimiter(body, path)
+        names = [*(header.cells if header else []), *[""] * width][:width]
+        columns = [
+            _column(name, k, body, header is not None, whole, request, path)
+            for k, name in enumerate(names)
+        ]
+        remark = None if header else f"{path} has no header, so its columns are numbered from 1"
+        if header and header.line > rows[0].line:
+            remark = (
+                f"{path}: the header is line {header.line}, and the lines above are passed over"
+            )
+        if units:
+            remark = (
+                f"{path}: line {units.line} is taken for units under the header, and passed over"
+            )
+        above = units or header
+        return cls(
+            delimiter, quote, escape, above.line if above else first, columns, remark, spaced
+        )
+
+    def second_table(self, lines: Iterable[tuple[int, str]], path: str) -> ValueError | None:
+        """Return the refusal of a second table, if one starts among some numbered lines."""
+        rows = [
+            _Row(number, [cell.strip() for cell in cells])
+            for number, line in lines
+            for cells in csv.reader([line], delimiter=self.delimiter)
+        ]
+        return _second_table(
+            [r for r in rows if any(r.cells)], [c.name for c in self.columns], path
+        )
+
+
+def _without_remark(cells: list[str], width: int) -> list[str]:
+    """Return cells that spaces part, less any words after a last column of numbers."""
+    remark = len(cells) > width and all(map(_is_text, cells[width:]))
+    return cells[:width] if remark and not re.search(r"[^\W\d]", cells[width - 1]) else cells
+
+
+def _are_units(header: _Row, body: list[_Row]) -> bool:
+    """Return whether the row under the header has words, and no number, above the numbers.
+
+    With one column, those could as well be a header under a title.
+    """
+    if len(body) < 2 or header.width < 2:
+        return False
+    numeric = [k for k in range(header.width) if _numeric([row.at(k) for row in body[1:50]])]
+    words = [cell for k in numeric if (cell := body[0].at(k))]
+    worded = all(
+        _is_text(cell) and not re.match(r"[<>≤≥]|[-+]?[\d.,]+(?![\d.,/^])", cell) for cell in words
+    )
+    labels = [k for k in range(header.width) if k not in numeric and body[0].at(k)]
+    # One word in a row that is otherwise like the others is a code, such as n.d.
+    like_a_row = len(words) == 1 and any(
+        body[0].at(k) == row.at(k) for k in labels for row in body[1:]
+    )
+    return (
+        bool(words) and worded and not like_a_row and not any(words[0] in r.cells for r in body[1:])
+    )
+
+
+def _second_table(rows: list[_Row], names: Sequence[str], path: str) -> ValueError | None:
+    """Return the refusal of a row of words that stands between rows of numbers, as a header does.
+
+    It must follow an empty line, repeat a column's name, or have words in several places.
+    """
+    wordy = [not any(_NUMERIC.fullmatch(cell) for cell in row.cells) for row in rows]
+    for i in range(1, len(rows)):
+        if wordy[i] and not wordy[i - 1] and not all(wordy[i:]):
+            before, row = rows[i - 1], rows[i]
+            words = sum(
+                _is_text(row.at(k)) and not _is_text(before.at(k)) for k in range(row.width)
+            )
+            header = rows[wordy.index(False, i) - 1]
+            apart = row.line > before.line + 1 and any(map(row.at, range(row.width)))
+            if apart or words > 1 or set(names) & set(header.cells):
+                return ValueError(
+                    f"{path} seems to hold a second table, whose header is line {header.line}. "
+                    "Put each table into a file of its own, or remove a header that is repeated"
+                )
+    return None
+
+
+def _is_comment(line: str, delimiter: str, width: int, kind: str) -> bool:
+    """A cell may start with # too, as a colour, a ticket or a spreadsheet's error does."""
+    line = line.lstrip()
+    if not line.startswith("#") or _ERROR.match(line):
+        return False
+    whole_row = line.count(delimiter) + 1 >= width
+    return not (whole_row and kind in ("text", "unknown") and not _REMARK.match(line))
+
+
+def _without_comments(lines: list[str], first: int) -> tuple[list[str], tuple[int, str] | None]:
+    """Comments as empty lines; and the last one above the table, which may name its columns."""
+    texts = [(i, line.strip()) for i, line in enumerate(lines) if i >= first and line.strip()]
+    marked = {i for i, line in texts if line.startswith("#") and not _ERROR.match(line)}
+    top = next((i for i, _ in texts if i not in marked), len(lines))
+    # Where most rows start with #, that is their first cell.
+    cells = 2 * sum(i > top for i in marked) > sum(i > top for i, _ in texts) or top == len(lines)
+    comments = {i for i, line in texts if i in marked and (not cells or _REMARK.match(line))}
+    above = [(i + 1, line) for i, line in texts if i in comments and i < top]
+    if above and re.match(r"#[,;|\t]", above[-1][1]):  # a header whose first name is #
+        comments.remove(above.pop()[0] - 1)
+    named = (
+        (above[-1][0], above[-1][1].lstrip("# ")) if above and above[-1][1].strip("# ") else None
+    )
+    return ["\n" if i in comments else line for i, line in enumerate(lines)], named
+
+
+def _delimiter(lines: list[str], request: Request) -> str:
+    """Return the delimiter under which the most rows have one number of cells, and that over 1.
+
+    DuckDB's sniffer is not used: it takes apostrophes for quotes, and fails on quoted quotes.
+    """
+    if request.delimiter:
+        return {"tab": "\t", "space": " "}.get(request.delimiter, request.delimiter)
+    if commas := "," in (request.decimal, request.thousands):
+        lines = [re.sub(r"(?<=\d),(?=\d)", "", line) for line in lines]
+
+    def agreement(delimiter: str) -> tuple[int, int]:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        widths = collections.Counter(len(row) for row in rows if any(map(str.strip, row)))
+        count, width = max(((count, width) for width, count in widths.items()), default=(0, 0))
+        return (count, width) if width > 1 else (0, 0)
+
+    best = max(",\t;|", key=agreement)
+    last = next(line for line in reversed(lines) if line.strip())
+    if not agreement(best)[0] or (commas and best not in last):
+        return _NO_DELIMITER if commas else ","
+    return best
+
+
+def _escape(lines: list[str], delimiter: str) -> str:
+    """Return what marks a quote within a cell: another quote, unless only a backslash can."""
+    if not any('\\"' in line for line in lines):
+        return '"'
+    try:
+        list(csv.reader([*lines, '"'], delimiter=delimiter, strict=True, skipinitialspace=True))
+    except csv.Error as error:
+        return '"' if "end of data" in str(error) else "\\"
+    return '"'
+
+
+def _is_text(cell: str) -> bool:
+    return bool(cell) and not _NUMERIC.fullmatch(cell) and cell.lower() not in FLAGS
+
+
+def _numeric(cells: Sequence[str]) -> bool:
+    return 2 * sum(map(_is_text, cells)) <= sum(map(bool, cells)) > 0
+
+
+def _split(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, list[_Row]]:
+    """The header is the wordiest of the leading rows that have words above the numbers."""
+    if request.header is not None:
+        return (rows[0], rows[1:]) if request.header else (None, rows)
+    later = rows[max(len(rows) // 2, min(len(rows) - 1, 1)) :][:50]
+    width = int(np.median([row.width for row in later]))
+    numeric = [k for k in range(width) if _numeric([row.at(k) for row in later])]
+    if not numeric:
+        top = max(range(min(len(rows), 10)), key=lambda i: min(rows[i].width, width))
+        return rows[top], rows[top + 1 :]
+
+    def is_data(row: _Row) -> bool:
+        cells = [row.at(k) for k in numeric]
+        return any(cells) and not any(map(_is_text, cells))
+
+    lead = rows[: next((i for i, row in enumerate(rows) if is_data(row)), len(rows))]
+    asked = set(map(folded, [*request.named, *request.aside]))
+
+    def merit(i: int) -> tuple[bool, int, bool]:
+        row, gap = rows[i], i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1
+        title = i + 1 < len(lead) and (
+            gap or (row.width == 1 and bool(re.search("[ =]", row.cells[0])))
+        )
+        words = sum(_is_text(row.at(k)) for k in numeric)
+        return bool(asked & set(map(folded, row.cells))), words, not title
+
+    top = max(range(len(lead) if request.skip is None else min(len(lead), 1)), key=merit, default=0)
+    if lead and merit(top)[1]:
+        return rows[top], rows[top + 1 :]
+    if rows[0].cells == ["", *map(str, range(width - 1))] and width > 1:  # as pandas writes
+        return rows[0], rows[1:]
+    if len(rows) > 8 and _names_by_number(rows, numeric):
+        raise ValueError(
+            f"{path}: line {rows[0].line} may be a header of numbers, or data: "
+            "give --header or --no-header"
+        )
+    return None, rows
+
+
+def _names_by_number(rows: list[_Row], numeric: list[int]) -> bool:
+    if len(numeric) > 2 and rows[0].cells == list(map(str, range(len(numeric)))):
+        return True
+    whole = [[bool(_WHOLE.fullmatch(row.at(k).lstrip("-"))) for k in numeric] for row in rows[:50]]
+    return all(whole[0]) and not np.any(whole[1:], axis=0).all()
+
+
+def _width(header: _Row | None, body: list[_Row], path: str) -> int:
+    first = header or body[0]
+    width = max(min(row.width, len(first.cells)) for row in [first, *body])
+    for row in body:
+        if row.width > width or len(row.cells) < width:
+            near = [each for each in body if abs(each.line - row.line) <= NEARBY_LINES]
+            raise _second_table(near, first.cells if header else (), path) or ValueError(
+                f"{path} is ragged or truncated: line {row.line} has {len(row.cells)} cells, and "
+                f"line {first.line} has {width}. {NUMBER_HINT}; "
+                "--delimiter and --skip may also help"
+            )
+    return width
+
+
+def _check_delimiter(body: list[_Row], path: str) -> None:
+    parted = [any(re.search(r"^\d+[;\t|]|[;\t|]-?\d+$", c) for c in row.cells) for row in body]
+    if 2 * sum(parted) > len(body):
+        raise ValueError(
+            f"{path}: the commas of line {body[parted.index(True)].line} may be decimal marks: "
+            "give --decimal , if they are, or else --delimiter ,"
+        )
+
+
+def _column(
+    name: str, k: int, body: list[_Row], headed: bool, whole: bool, request: Request, path: str
+) -> Column:
+    cells = [cell for row in body if (cell := row.at(k))]
+    label = name or str(k + 1)
+    if (headed and k == 0 and re.fullmatch(r"(Unnamed: \d+)?", name)) or name.startswith(
+        "Unnamed: 0"
+    ):
+        return Column(label, "index")
+    if not cells:
+        return Column(label, "empty" if whole else "unknown")
+    return column_of(label, cells, request, path)
+
+
+def column_of(label: str, cells: list[str], request: Request, path: str) -> Column:
+    """Return a column as some of its cells show it, none of which is missing."""
+    seen = Column(label, "number", cells=len(cells), words=sum(map(_is_text, cells)))
+    if all(cell.lower() in FLAGS for cell in cells):
+        return seen._replace(kind="flag")
+    if not _numeric(cells):
+        return seen._replace(kind="date" if all(map(_DATE.match, cells)) else "text")
+    if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
+        raise ValueError(
+            f"{path}: the points in column {label!r} may group thousands. If they do, give "
+            "--thousands . --decimal , and if not, give --thousands _"
+        )
+    plain = (cell.replace(request.thousands or "_", "").replace(",", ".") for cell in cells)
+    return seen._replace(head=np.array([float(c) for c in plain if _is_float(c)]))
+
+
+def _is_float(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", cell))
+
+
+def _dotted_thousands(cells: list[str]) -> bool:
+    """No format of decimals writes both 987 and 1.250."""
+    return (
+        all(re.fullmatch(r"-?(0|[1-9]\d{0,2}(\.\d{3})?)", cell) for cell in cells)
+        and any("." not in cell for cell in cells)
+        and any("." in cell and cell.endswith("0") for cell in cells)
+    )

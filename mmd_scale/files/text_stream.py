@@ -1,0 +1,95 @@
+"""A text file's lines: unpacked, decoded, and without those that hold no data."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from fsspec.utils import infer_compression
+
+from mmd_scale.files.text_layout import LONGEST_LINE, Layout
+from mmd_scale.runtime import locations
+
+_BLOCK = 2**18  # characters, few enough to stay in a cache
+_PACKINGS = {"zst": "zstd", "zstd": "zstd", "gzip": "gzip"}
+
+
+def packing(path: str) -> str | None:
+    return _PACKINGS.get(path.lower().rpartition(".")[2]) or infer_compression(path.lower())
+
+
+@contextlib.contextmanager
+def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """With every line ending as a line feed."""
+    system, inner = locations.filesystem(path)
+    kind, encoding = packing(path), encoding or "utf-8"
+    try:
+        with system.open(inner, compression=None if kind in ("zip", "zstd") else kind) as stream:
+            if kind == "zip":
+                stream = _only_member(zipfile.ZipFile(stream), label)
+            elif kind == "zstd":
+                stream = pa.CompressedInputStream(stream, "zstd")
+            yield io.TextIOWrapper(stream, encoding)
+    except UnicodeError:
+        raise ValueError(
+            f"{label} is not {encoding} text: give its --encoding, such as cp1252 or utf-16"
+        ) from None
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if getattr(error, "errno", None) or not kind:  # the fault of a disk, and not of the file
+            raise
+        raise ValueError(f"{label} is truncated or damaged: {error}") from None
+    except LookupError as error:
+        if isinstance(error, IndexError | KeyError):
+            raise
+        raise ValueError(f"--encoding {encoding!r} is not a known encoding of text") from None
+
+
+def _only_member(archive: zipfile.ZipFile, label: str) -> Any:
+    names = [n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/|$)", n)]
+    if len(names) != 1:
+        shown = ", ".join(names[:10]) + ", ..." * (len(names) > 10)
+        raise ValueError(
+            f"{label} holds {len(names)} files ({shown}), and not one: unpack it, and give a "
+            "file, the folder or a glob"
+        )
+    return archive.open(names[0])
+
+
+def lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
+    while line := text.readline(LONGEST_LINE):
+        if len(line) >= LONGEST_LINE - 1:
+            raise ValueError(f"{label} has a line over the limit of {LONGEST_LINE:,} characters")
+        yield line
+
+
+def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple[str, bool]]:
+    """Blocks of the lines under the header, and whether each had to be changed.
+
+    A line that holds no data stays as an empty one, so that the others keep their numbers.
+    """
+    rest, quoted = lines(text, label), False
+    for _ in zip(range(layout.skip), rest, strict=False):
+        pass
+    doubtful = np.zeros(256, bool)  # as the first byte of a line
+    doubtful[[mark.encode()[0] for mark in ("#", " ", "\t", "\ufeff", layout.delimiter)]] = True
+    while block := text.read(_BLOCK):
+        block += next(rest, "")
+        codes = np.frombuffer(block.encode(), np.uint8)
+        firsts = codes[1:][codes[:-1] == ord("\n")]
+        if not (layout.spaced or doubtful[codes[0]] or doubtful[firsts].any()):
+            quoted ^= layout.quote in block and block.count(layout.quote) % 2 == 1
+            yield block, False
+            continue
+        kept = []
+        for line in block.split("\n"):
+            kept.append(line if quoted else layout.tidy(line))
+            quoted ^= kept[-1].count(layout.quote) % 2 == 1 and layout.may_span(line, quoted)
+        yield (tidy := "\n".join(kept)), tidy != block

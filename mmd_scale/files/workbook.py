@@ -1,0 +1,44 @@
+"""One sheet of an .xlsx workbook, written out as delimited text."""
+
+from __future__ import annotations
+
+import csv
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import openpyxl
+
+from mmd_scale.files.columns import Request
+from mmd_scale.files.text import TextTable
+from mmd_scale.runtime import locations
+
+
+def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextTable:
+    system, inner = locations.filesystem(path)
+    text = scratch / "sheet.csv"
+    try:
+        with system.open(inner) as stream, text.open("w", newline="", encoding="utf-8") as out:
+            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+            for each in book.worksheets:
+                each.reset_dimensions()  # writers often record a wrong size
+            filled = [
+                s.title for s in book.worksheets if any(set(row) - {None} for row in s.values)
+            ]
+            if request.sheet not in filled and (request.sheet or len(filled) != 1):
+                names = ", ".join(map(repr, filled)) or "none"
+                raise ValueError(
+                    f"{label}: choose a sheet with --sheet; those with data are {names}"
+                )
+            sheet = book[request.sheet or filled[0]]
+            width = max(map(len, sheet.values))
+            writer = csv.writer(out)
+            for row in sheet.values:
+                cells = [
+                    repr(cell).replace(".", request.decimal) if isinstance(cell, float) else cell
+                    for cell in row
+                ]
+                writer.writerow(cells + [None] * (width - len(cells)))
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise ValueError(f"{label} is truncated, or no .xlsx workbook: {error}") from None
+    return TextTable(str(text), label, replace(request, delimiter=",", encoding=None), scratch)

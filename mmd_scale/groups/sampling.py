@@ -1,0 +1,107 @@
+"""The posteriors of some groups, as arrays by name."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.estimation import estimate
+from mmd_scale.engine.sampling import Sampling
+from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
+from mmd_scale.groups.fitting import EMPTY, REFUSALS, TEXTS, Fitter, posed, refusal, texts
+from mmd_scale.results.tree import attributes, own_axes
+from mmd_scale.store import grid
+from mmd_scale.types import Array
+
+_FACTS = ("n", "bandwidth", "alpha", "r_hat", "ess_bulk", "seed")
+
+#: One group's results, or several's, by "group/name".
+Results = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class GroupSampler:
+    fitter: Fitter
+    sampling: Sampling
+
+    @functools.cached_property
+    def variables(self) -> dict[str, grid.Variable]:
+        """Without the groups' own dimensions."""
+        free = self.fitter.layout.space.free
+        found = {f"posterior/{p.name}": grid.Variable(("chain", "draw", *p.dims)) for p, _ in free}
+        found |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
+        return found | {f"sample_stats/{name}": grid.Variable((), str) for name in TEXTS}
+
+    @functools.cached_property
+    def axes(self) -> dict[str, Array]:
+        own = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
+        return own | own_axes(self.fitter.layout.space, self.fitter.columns)
+
+    def blank(self, words: Any) -> Results:
+        found: Results = {
+            name: np.full([len(self.axes[dim]) for dim in variable.dims], np.nan)
+            for name, variable in self.variables.items()
+        }
+        return found | {
+            f"sample_stats/{k}": np.array(v, object) for k, v in zip(TEXTS, words, strict=True)
+        }
+
+    def one(self, arguments: Arguments, seed: int) -> Results:
+        try:
+            problem = posed(*arguments, self.sampling.alpha)
+            posterior = self.sampling.prepare(estimate(problem), seed)
+            drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
+        except REFUSALS as error:
+            return self.blank(refusal(error))
+        columns, facts = problem.data.columns, attributes(drawn)
+        found = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
+        known = self.fitter.columns or ()
+        for name, value in drawn.values().items():
+            places = (
+                [known.index(c) for c in columns] if name == "coef" and columns else slice(None)
+            )
+            found[f"posterior/{name}"][..., places] = value
+        return found | {f"sample_stats/{k}": np.mean(facts.get(k, np.nan)) for k in _FACTS}
+
+    def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
+        """Return a piece's results, with those that are ``known`` put in at their places."""
+        settings = self.fitter.settings
+        found = [self.one(piece.arguments(k, settings), seed) for k, seed in enumerate(seeds)]
+        for place, results in known.items():
+            found.insert(place, results)
+        return {name: np.stack([each[name] for each in found]) for name in self.variables}
+
+    def run(self, groups: Groups, plan: list[Array], work: Any, *each: Any) -> list[Any]:
+        """Return ``work`` of each list of codes, in which -1 stands for a place with no group.
+
+        A huge group is spread over the cluster by itself, before the tasks of the others.
+        """
+        settings, seeds = self.fitter.settings, _seeds(groups, self.fitter.settings.seed)
+
+        def apart(code: int) -> Results:
+            empty = code < 0
+            return (
+                self.blank(EMPTY) if empty else self.one(groups.alone(code, settings), seeds[code])
+            )
+
+        usual = [(codes >= 0) & (groups.sizes[codes] <= HUGE) for codes in plan]
+        known = [
+            {k: apart(codes[k]) for k in np.flatnonzero(~own).tolist()}
+            for codes, own in zip(plan, usual, strict=True)
+        ]
+        plan = [codes[own] for codes, own in zip(plan, usual, strict=True)]
+        own_seeds = [[seeds[code] for code in codes] for codes in plan]
+        return list(groups.mapped("sample-groups", work, plan, own_seeds, known, *each))
+
+
+def _seeds(groups: Groups, seed: int) -> list[int]:
+    """Return a seed for each group from its own labels, so that no other changes its draws."""
+    axes = groups.labels()
+    labels = ([str(axis[k]) for axis in axes] for k in range(len(groups.sizes)))
+    texts = (repr([int(seed), own]).encode() for own in labels)
+    return [int.from_bytes(hashlib.sha256(text).digest()[:4]) for text in texts]

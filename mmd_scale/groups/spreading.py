@@ -1,0 +1,49 @@
+"""Values for the groups that exist, shown over every combination of their keys."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from mmd_scale.groups.base import Groups
+from mmd_scale.types import Array
+
+_FEW_NUMBERS = 2**16  # which cost less to lay out than to look up
+
+
+def spread(groups: Groups, values: Array, blank: Any) -> Any:
+    """Return an array for xarray over the groups' axes, with ``blank`` where there is no group.
+
+    Where most places are empty, as under nested keys, only the parts that are read get laid out.
+    """
+    if len(values) == math.prod(groups.shape):
+        return values.reshape((*groups.shape, *values.shape[1:]))
+    rows = np.concatenate([values, np.full((1, *values.shape[1:]), blank, values.dtype)])
+    lazy: Any = indexing.LazilyIndexedArray(_Sparse(groups.shape, groups.cells, rows))
+    if lazy.size <= 2 * rows.size + _FEW_NUMBERS:
+        return np.asarray(lazy)
+    return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))
+
+
+class _Sparse(BackendArray):
+    """The last of the ``rows`` stands at every place that is not among the ``cells``."""
+
+    def __init__(self, axes: tuple[int, ...], cells: Array, rows: Array) -> None:
+        self.axes, self.cells, self.rows = axes, cells, rows
+        self.shape, self.dtype = (*axes, *rows.shape[1:]), rows.dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        places = [np.arange(size)[own] for size, own in zip(self.shape, key, strict=True)]
+        mesh, count = np.ix_(*map(np.atleast_1d, places)), len(self.axes)
+        wanted = np.ravel_multi_index(mesh[:count], self.axes)
+        codes = np.minimum(np.searchsorted(self.cells, wanted), len(self.cells) - 1)
+        found = self.rows[np.where(self.cells[codes] == wanted, codes, -1), *mesh[count:]]
+        return found.reshape([len(each) for each in places if np.ndim(each)])

@@ -1,0 +1,54 @@
+"""The labels of an axis in types that zarr has, and back in their own."""
+
+from __future__ import annotations
+
+import datetime
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from mmd_scale.types import Array
+
+_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+#: The attribute that says what labels were, where xarray's own decoding would not restore it.
+_KIND = "label_kind"
+
+
+def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
+    """Return labels as numbers or text, and the attributes from which they are restored.
+
+    Labels of a type that is not restored, such as intervals, come back as text.
+    """
+    index, attributes = pd.Index(labels), {}
+    if index.dtype == object and all(type(each) is datetime.date for each in index):
+        index, attributes = pd.DatetimeIndex(index), {_KIND: "date"}
+    if getattr(index, "tz", None):
+        index, attributes = index.tz_convert(None), {_KIND: f"zone {index.tz}"}
+    values = index.to_numpy()
+    if values.dtype.kind in "mM":
+        units = _UNITS[np.datetime_data(values.dtype)[0]]
+        own = {"units": f"{units} since 1970-01-01"}
+        own = own if values.dtype.kind == "M" else {"units": units, "dtype": str(values.dtype)}
+        return values.view(np.int64), attributes | own
+    if values.dtype.kind in "biuf":
+        return values, {}
+    for kind in (int, Decimal):
+        attributes |= {_KIND: kind.__name__} if all(type(v) is kind for v in values) else {}
+    if len(set(texts := list(map(str, values)))) < len(values):
+        raise ValueError(f"some labels of {name!r} differ only in type, which a store cannot hold")
+    return np.array(texts), attributes
+
+
+def restore_axes(group: xr.Dataset) -> xr.Dataset:
+    """Return a store's group with its axes' labels in the types that they had."""
+    for name, index in list(group.indexes.items()):
+        kind, _, zone = group[name].attrs.get(_KIND, "").partition(" ")
+        if kind == "zone":
+            group = group.assign_coords({name: index.tz_localize("UTC").tz_convert(zone)})
+        elif kind:
+            convert: Any = {"date": pd.Timestamp.date, "int": int, "Decimal": Decimal}[kind]
+            group = group.assign_coords({name: np.array(list(map(convert, index)), object)})
+    return group
