@@ -7,11 +7,11 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from scipy import stats
 
-from mmd_scale.engine.draws import Draws
-from mmd_scale.engine.estimation import estimate
-from mmd_scale.engine.methods import METHODS
-from mmd_scale.engine.posing import pose
-from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.engine.posterior.methods import METHODS
+from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings
 from mmd_scale.runtime.execution import serial
 
@@ -31,7 +31,7 @@ def repeat(model: str, n: int, epsilon: float, seed: int) -> list[list[bool]]:
     covered = []
     with serial():
         found = estimate(
-            pose(x, Settings(model=model, estimate_contamination=epsilon > 0, seed=seed))
+            build_problem(x, Settings(model=model, estimate_contamination=epsilon > 0, seed=seed))
         )
         for method in METHODS:
             posterior = Sampling(method=method).prepare(found, seed)

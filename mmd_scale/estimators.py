@@ -8,13 +8,13 @@ import numpy as np
 from scipy.special import expit
 
 from mmd_scale.data.convert import Labelled
-from mmd_scale.engine.posing import pose_regression
+from mmd_scale.engine.estimation.building import build_regression
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import require
 from mmd_scale.notes import note, warn_of
 from mmd_scale.regression.families import family_named
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
-from mmd_scale.results.fit import fitted
+from mmd_scale.results.fit import fit_problem
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
@@ -61,17 +61,17 @@ class _Linear(BaseEstimator):
         self, x: Array, y: Array, fit_intercept: bool, sample_weight: Any, **settings: Any
     ) -> tuple[float, Array]:
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
-        x, y, riders = _weighted(x, y, sample_weight)
+        x, y, row_metadata = _weighted(x, y, sample_weight)
         if settings["model"] == "bernoulli":
             _check_classes(y)
-        settings |= riders | {"serial": False}
+        settings |= row_metadata | {"serial": False}
         kept, separated = list(range(x.shape[1])), False
         fixed: dict[str, float] = {} if fit_intercept else {"intercept": 0.0}
         with borrowed_settings():
             while True:
                 covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
                 try:
-                    problem = pose_regression(
+                    problem = build_regression(
                         y, Settings(fixed=fixed, covariates=covariates, **settings), None, separated
                     )
                     break
@@ -87,7 +87,7 @@ class _Linear(BaseEstimator):
                 except ExactFit:
                     family = family_named(settings["model"])
                     fixed[family.extra or ""] = family.noiseless(y)
-            self.result_ = fitted(problem)
+            self.result_ = fit_problem(problem)
         warn_of(() if separated else self.result_._notes)
         coef = np.zeros(x.shape[1])
         coef[kept] = self.result_.params["coef"]

@@ -17,7 +17,7 @@ from sweeping import configure
 
 import mmd_scale as ms
 from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.shelf import Shelf
+from mmd_scale.sweeps.file_summaries import FileSummaries
 
 pytestmark = pytest.mark.servers
 
@@ -43,7 +43,9 @@ def test_both_schedules_fire(tmp_path):
     for folder in ("flows", "examples"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     earlier = RefitJob.load(tmp_path / "flows/flights_refit.toml")
-    Shelf.of(earlier, str(tmp_path / "history.zarr"))  # so the schedule has no file left to read
+    FileSummaries.of(
+        earlier, str(tmp_path / "history.zarr")
+    )  # so the schedule has no file left to read
     configure(tmp_path).replace(tmp_path / "flows/talk_table.toml")
     deployments = (ROOT / "deploy/prefect.yaml").read_text()
     (tmp_path / "prefect.yaml").write_text(

@@ -10,8 +10,8 @@ from scipy import optimize
 from sweeping import planned
 
 import mmd_scale as ms
-from mmd_scale.engine.methods import METHODS
-from mmd_scale.engine.posterior import Method, Posterior
+from mmd_scale.engine.posterior.base import Method, Posterior
+from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.kernels import KERNELS, Kernel
 from mmd_scale.regression.families import FAMILIES
 from mmd_scale.regression.families.base import LOG

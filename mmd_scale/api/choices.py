@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from mmd_scale.engine import goodness
-from mmd_scale.engine.estimation import estimate
-from mmd_scale.engine.posing import pose
-from mmd_scale.engine.settings import Settings, of_options
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.hypothesis import goodness
+from mmd_scale.engine.settings import Settings, settings_from_options
 from mmd_scale.errors import whole_number
 from mmd_scale.notes import doubts, warn_of
-from mmd_scale.results import league
+from mmd_scale.results import comparison
 from mmd_scale.results.fit import as_fit
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
@@ -43,14 +43,14 @@ def goodness_of_fit(
     >>> goodness_of_fit(x, "normal").pvalue, goodness_of_fit(x, "gamma").pvalue > 0.05
     (0.002, True)
     """
-    (settings,) = of_options("goodness_of_fit", options | {"model": model}, Settings)
+    (settings,) = settings_from_options("goodness_of_fit", options | {"model": model}, Settings)
     if settings.regression:
         raise ValueError("goodness_of_fit is for models without covariates or a formula")
     if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
     with borrowed_settings():
-        found = estimate(pose(data, settings))
-        finding, fit = goodness.tested(found, replicates, settings.seed), as_fit(found)
+        found = estimate(build_problem(data, settings))
+        finding, fit = goodness.bootstrap_test(found, replicates, settings.seed), as_fit(found)
     notes = [each for each in doubts(fit._notes) if each.code not in _ANSWERED]
     warn_of(notes)
     return Verdict.of(finding._replace(notes=notes), fit)
@@ -80,6 +80,8 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     """
     if "model" in options:
         raise TypeError("compare() takes models, and no model")
-    (settings,) = of_options("compare", {"estimate_contamination": True} | options, Settings)
+    (settings,) = settings_from_options(
+        "compare", {"estimate_contamination": True} | options, Settings
+    )
     with borrowed_settings():
-        return league.ranked(data, settings, league.entries(models, settings))[0]
+        return comparison.ranked(data, settings, comparison.entries(models, settings))[0]

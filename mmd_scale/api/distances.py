@@ -8,8 +8,8 @@ import numpy as np
 
 from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.summarised import Summarised
-from mmd_scale.engine.distance import Comparison
-from mmd_scale.engine.testing import TwoSamples
+from mmd_scale.engine.hypothesis.distance import TwoSampleDistance
+from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.notes import warn_of
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
@@ -49,7 +49,7 @@ def mmd2(
     >>> round(mmd2([0.0], [1.0], bandwidth=1.0), 6)  # 2 - 2 / e
     1.264241
     """
-    return Comparison.of(x, y, kernel, bandwidth, unbiased, summary, nan_policy).value()
+    return TwoSampleDistance.of(x, y, kernel, bandwidth, unbiased, summary, nan_policy).value()
 
 
 @borrowed_settings()
@@ -75,7 +75,7 @@ def mmd2_and_grad(
     """
     if isinstance(y, Summarised):
         raise TypeError("the gradient is in the rows of y, and y is a summary")
-    value, gradient = Comparison.of(
+    value, gradient = TwoSampleDistance.of(
         x, y, kernel, bandwidth, unbiased, summary, nan_policy
     ).value_and_gradient()
     if nan_policy == "omit":
@@ -117,7 +117,7 @@ def mmd_test(
     0.001
     """
     with borrowed_settings():
-        test = TwoSamples(kernel, bandwidth, permutations, serial, seed)
+        test = TwoSampleTest(kernel, bandwidth, permutations, serial, seed)
         found = Verdict.of(test.run(x, y, nan_policy))
     warn_of(found._notes)
     return found

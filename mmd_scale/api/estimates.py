@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from mmd_scale.design.formulas import with_callers_names
-from mmd_scale.engine.draws import Draws
-from mmd_scale.engine.posing import pose
-from mmd_scale.engine.sampling import Sampling
-from mmd_scale.engine.settings import Settings, taken
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.engine.posterior.sampling import Sampling
+from mmd_scale.engine.settings import Settings, settings_from
 from mmd_scale.notes import warn_of
-from mmd_scale.results.fit import Fit, fitted
+from mmd_scale.results.fit import Fit, fit_problem
 from mmd_scale.results.tree import as_tree
 from mmd_scale.runtime.process import borrowed_settings
 
@@ -85,9 +85,9 @@ def fit(
     10.0
     """
     formula = with_callers_names(formula)
-    settings = taken(Settings, locals())
+    settings = settings_from(Settings, locals())
     with borrowed_settings():
-        result = fitted(pose(data, settings))
+        result = fit_problem(build_problem(data, settings))
     warn_of(result._notes)
     return result
 
@@ -142,7 +142,7 @@ def sample(
     """
     formula = with_callers_names(formula)
     arguments = dict(locals())
-    settings, sampling = taken(Settings, arguments), taken(Sampling, arguments)
+    settings, sampling = settings_from(Settings, arguments), settings_from(Sampling, arguments)
     with borrowed_settings():
         drawn = Draws.of(sampling.posterior(data, settings), chains, draws)
         warn_of(drawn.notes)

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from mmd_scale.design.formulas import with_callers_names
-from mmd_scale.engine.sampling import Sampling
-from mmd_scale.engine.settings import Settings, of_options
+from mmd_scale.engine.posterior.sampling import Sampling
+from mmd_scale.engine.settings import Settings, settings_from_options
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.groups import dataset
 from mmd_scale.groups.posteriors import posteriors
@@ -54,7 +54,7 @@ def fit_groups(
     array([-0., 10.])
     """
     options |= {"model": model, "formula": with_callers_names(options.get("formula"))}
-    (settings,) = of_options("fit_groups", options, Settings)
+    (settings,) = settings_from_options("fit_groups", options, Settings)
     levels = np.empty(0) if quantiles is None else checked_probabilities(quantiles)
     with borrowed_settings():
         groups = dataset.grouped(data, by, dim, settings)
@@ -86,7 +86,7 @@ def sample_groups(
         Those of ``sample``.
     """
     options |= {"model": model, "formula": with_callers_names(options.get("formula"))}
-    settings, sampling = of_options("sample_groups", options, Settings, Sampling)
+    settings, sampling = settings_from_options("sample_groups", options, Settings, Sampling)
     check_apart({"out": out}, [getattr(data, "encoding", {}).get("source")] if dim else [])
     with borrowed_settings():
         groups = dataset.grouped(data, by, dim, settings)

@@ -29,7 +29,7 @@ def _mean(rows: Rows, function: Callable[[Array], Array]) -> Any:
 
 
 def _normal(model: Model, rows: Rows) -> Values:
-    name, centre = model.space.parameters[0].name, model.frame.centre
+    name, centre = model.space.parameters[0].name, model.units.centre
     held = model.fixed.get(name)
     mean = centre + _mean(rows, lambda x: x - centre) if held is None else np.zeros(rows.d) + held
     values = {name: mean.reshape(model.space.parameters[0].shape)}

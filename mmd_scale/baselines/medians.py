@@ -91,7 +91,7 @@ def _in_level(model: Discrete, values: Values, levels: Array, seen: Array) -> Ar
 
 def _in_value(model: QuantileModel, values: Values, levels: Array, seen: Array) -> Array:
     own = model.quantiles({name: value[None] for name, value in values.items()}, levels)
-    return (own[0] - seen) / model.frame.bandwidth
+    return (own[0] - seen) / model.units.bandwidth
 
 
 @functools.singledispatch

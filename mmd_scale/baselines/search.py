@@ -22,8 +22,8 @@ def undefined(model: Model) -> Values:
 
 def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: Values) -> Values:
     """The values of least cost, from the best of the model's own starts and any more."""
-    frame, space = model.frame, model.space
-    starts = list(model.candidates((rows.subsample[:1024] - frame.centre) / frame.bandwidth))
+    units, space = model.units, model.space
+    starts = list(model.candidates((rows.subsample[:1024] - units.centre) / units.bandwidth))
     starts += [space.from_user(v)[0] for v in more]
 
     def at(theta: Array) -> float:

@@ -49,13 +49,13 @@ def compare(
 ) -> None:
     """Rank models by how well they fit held-out rows."""
     flags = dict(locals()) | {"fixed": None}
-    from mmd_scale.results import league
+    from mmd_scale.results import comparison
     from mmd_scale.results.state import plain
 
     settings, models = settings_of(flags), {text: _entry(text) for text in model}
     with sources_of(flags, file) as (source,):
         settings = with_source(source, settings)
-        found, rows = league.ranked(source.data, settings, league.entries(models, settings))
+        found, rows = comparison.ranked(source.data, settings, comparison.entries(models, settings))
     tell_count(file, source, rows)
     if as_json:
         return show(

@@ -64,8 +64,8 @@ def fit(
     flags = dict(locals())
     import numpy as np
 
-    from mmd_scale.engine.posing import pose
-    from mmd_scale.results.fit import checked_probabilities, fitted
+    from mmd_scale.engine.estimation.building import build_problem
+    from mmd_scale.results.fit import checked_probabilities, fit_problem
     from mmd_scale.results.sensitivity import check_epsilon
 
     settings = settings_of(flags)
@@ -79,9 +79,9 @@ def fit(
     outputs.check([file], {"--plot": plot, "--scores": scores})
     check_epsilon(sensitivity or 0)
     with sources_of(flags, file) as (source,):
-        problem = pose(source.data, with_source(source, settings))
+        problem = build_problem(source.data, with_source(source, settings))
         tell_count(file, source, problem.data)
-        result = fitted(problem)
+        result = fit_problem(problem)
         warn_of(result._notes)
         outputs.show_fit(result, source, sensitivity, levels, as_json)
         if scores:
@@ -135,14 +135,14 @@ def sample(
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
-    from mmd_scale.engine.draws import Draws
-    from mmd_scale.engine.sampling import Sampling
-    from mmd_scale.engine.settings import taken
+    from mmd_scale.engine.posterior.draws import Draws
+    from mmd_scale.engine.posterior.sampling import Sampling
+    from mmd_scale.engine.settings import settings_from
     from mmd_scale.results.fit import as_fit
     from mmd_scale.results.tree import as_tree
 
     settings = settings_of(flags)
-    sampling = taken(Sampling, flags | {"prior": o.priors(prior)})
+    sampling = settings_from(Sampling, flags | {"prior": o.priors(prior)})
     pictures = {"--plot": plot, "--plot's second picture": outputs.predictive_name(plot)}
     outputs.check([file], pictures | {"--scores": scores, "--out": out})
     with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):

@@ -10,7 +10,7 @@ from typing import Any
 from mmd_scale.cli import options as o
 from mmd_scale.cli.terminal import note, progress
 
-_RIDERS = ("weights", "counts", "clusters", "offset", "trials")
+_BY_ROW_OPTIONS = ("weights", "counts", "clusters", "offset", "trials")
 
 
 @contextlib.contextmanager
@@ -24,7 +24,9 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
     given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
     given["missing"] = flags["missing"] or []
-    given["riders"] = {name: flags[name] for name in _RIDERS if flags.get(name) is not None}
+    given["row_metadata"] = {
+        name: flags[name] for name in _BY_ROW_OPTIONS if flags.get(name) is not None
+    }
     given["keys"] = flags.get("by") or []
     request = Request(**given)
     with contextlib.ExitStack() as stack:
@@ -66,16 +68,20 @@ def _summary(file: str, request: Any, files: int) -> Any:
         value = getattr(request, each.name)
         same = each.name == "columns" and tuple(value) == kept.columns
         if value not in (None, [], {}, each.default) and not same:
-            name = next(iter(value)) if each.name == "riders" else each.name.replace("keys", "by")
+            name = (
+                next(iter(value))
+                if each.name == "row_metadata"
+                else each.name.replace("keys", "by")
+            )
             raise ValueError(f"{file} is a summary, so {name} cannot be chosen any more")
     return Source(kept, None, {}, [])
 
 
 def settings_of(flags: dict[str, Any]) -> Any:
-    from mmd_scale.engine.settings import Settings, taken
+    from mmd_scale.engine.settings import Settings, settings_from
 
     parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
-    return taken(Settings, flags | parsed | {"nan_policy": "omit"})
+    return settings_from(Settings, flags | parsed | {"nan_policy": "omit"})
 
 
 def with_source(source: Any, settings: Any) -> Any:

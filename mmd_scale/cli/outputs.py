@@ -76,7 +76,7 @@ def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
 
 
 def show_fit(fit: Any, source: Any, epsilon: float | None, levels: Any, as_json: bool) -> None:
-    from mmd_scale.results.estimates import aligned, shown
+    from mmd_scale.results.entries import aligned, shown
     from mmd_scale.results.state import plain
 
     facts, text = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}, repr(fit)
@@ -114,7 +114,7 @@ def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
 
 
 def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
-    from mmd_scale.results.estimates import aligned, shown
+    from mmd_scale.results.entries import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
         (label, *(f"{v:.3g}" if key == "sd" else shown(v, own["sd"]) for key, v in own.items()))

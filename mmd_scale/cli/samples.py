@@ -48,12 +48,12 @@ def mmd(
     """Print the squared MMD between two samples."""
     flags = dict(locals())
     from mmd_scale.data.bandwidth import reported
-    from mmd_scale.engine.distance import Comparison
+    from mmd_scale.engine.hypothesis.distance import TwoSampleDistance
 
     width = o.bandwidth(bandwidth)
     with sources_of(flags, file, other) as (first, second):
         x, y = _both(first, second, file, other)
-        pair = Comparison.of(x, y, kernel, width, unbiased, summary)
+        pair = TwoSampleDistance.of(x, y, kernel, width, unbiased, summary)
         tell_count(file, first, pair.x)
         tell_count(other, second, pair.y)
         value = pair.value()
@@ -96,11 +96,11 @@ def test(
 ) -> None:
     """Test whether two samples come from one law."""
     flags = dict(locals())
-    from mmd_scale.engine.testing import TwoSamples
+    from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
     from mmd_scale.results.verdict import Verdict
 
     width = None if bandwidth is None else o.bandwidth(bandwidth)
-    asked = TwoSamples(kernel, width, permutations, serial, seed)
+    asked = TwoSampleTest(kernel, width, permutations, serial, seed)
     outputs.check([file, other], {"--plot": plot})
     with sources_of(flags, file, other) as sources:
         found = asked.run(*_both(sources[0], sources[1], file, other))

@@ -48,7 +48,7 @@ def as_rows(
     lengths = None if np.isnan(array.shape[0]) else _fused(array.chunks[0], array.shape[1])
     if lengths and len(lengths) < array.numblocks[0]:
         array = array.rechunk({0: tuple(lengths)}, method="tasks")
-    d = array.shape[1] - len(cleaner.riders)
+    d = array.shape[1] - len(cleaner.row_metadata)
     # A dataframe's graph is optimised already, and a second round can drop its inputs.
     parts = array.to_delayed(optimize_graph=lengths is not None)
     return Rows(list(parts.ravel()), d, lengths, **details)

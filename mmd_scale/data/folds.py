@@ -15,7 +15,7 @@ from mmd_scale.types import Array
 
 
 @dataclass(frozen=True)
-class Dealer:
+class FoldAssignment:
     """Of n rows, ``count`` folds of ``size``, and a last one of the rest. No chunking changes them.
 
     With no ``seed`` the folds are stretches of neighbours. With a ``grid`` each is summarised.

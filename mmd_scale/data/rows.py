@@ -90,7 +90,7 @@ class Totals(NamedTuple):
     weight: float
 
 
-class Demand(NamedTuple):
+class ResponseRequirement(NamedTuple):
     """What the first column must meet, and the words for a row that does not."""
 
     test: Callable[[Array], Array]
@@ -100,7 +100,7 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Turns a raw part into a Block. The part's last columns are the ``riders``, by name.
+    """Turns a raw part into a Block. The part's last columns are the ``row_metadata``, by name.
 
     With a ``packing``, blocks stay packed and in the user's units until they are ``spread``.
     """
@@ -110,8 +110,8 @@ class Cleaner:
     centre: Array | None = None
     scale: Array | None = None
     labels: tuple[str, ...] | None = None
-    demand: Demand | None = None
-    riders: tuple[str, ...] = ()
+    requirement: ResponseRequirement | None = None
+    row_metadata: tuple[str, ...] = ()
     packing: Packing | None = None
     #: For each part's start, how many rows the counts before it add up to.
     counted_before: Mapping[Any, int] = field(default_factory=dict)
@@ -131,16 +131,22 @@ class Cleaner:
 
     def missing(self, x: Array) -> Array:
         """Which values of a raw part are missing, in rows whose weight or count is not 0."""
-        own = [k for k, name in enumerate(self.riders, -len(self.riders)) if name != CLUSTER]
+        own = [
+            k
+            for k, name in enumerate(self.row_metadata, -len(self.row_metadata))
+            if name != CLUSTER
+        ]
         return np.isnan(x) & x[:, own].all(axis=1, keepdims=True)
 
     def _checked(self, part: Any, start: int | None) -> Block:
         x = np.asarray(part, dtype=np.float64)
-        if self.demand:
+        if self.requirement:
             first = x[:, :1]
-            self._refuse(~(self.demand.test(first) | np.isnan(first)), start, *self.demand[1:])
-        d = x.shape[1] - len(self.riders)
-        for k, name in enumerate(self.riders, d):
+            self._refuse(
+                ~(self.requirement.test(first) | np.isnan(first)), start, *self.requirement[1:]
+            )
+        d = x.shape[1] - len(self.row_metadata)
+        for k, name in enumerate(self.row_metadata, d):
             if name != CLUSTER:
                 self._refuse(x[:, k : k + 1] < 0, start, "a negative value", "correct it", k)
             if name == COUNT:
@@ -151,7 +157,7 @@ class Cleaner:
             if not self.omit:
                 self._refuse(self.missing(x), start, "NaN", "remove it, or give nan_policy='omit'")
             x = x[~np.isnan(x).any(axis=1)]
-        extra = dict(zip(self.riders, x[:, d:].T, strict=True))
+        extra = dict(zip(self.row_metadata, x[:, d:].T, strict=True))
         factors = [extra[name] for name in (WEIGHT, COUNT) if name in extra]
         block = Block(x[:, :d], functools.reduce(np.multiply, factors) if factors else None, extra)
         return block if block.weight is None or block.weight.all() else block.cut(block.weight > 0)
@@ -214,7 +220,7 @@ class Rows:
             parts: list[Any] = [rows.cut(cut) for cut in cuts]
         else:
             parts = [rows[cut] for cut in cuts]
-            width -= len(details.get("cleaner", Cleaner()).riders)
+            width -= len(details.get("cleaner", Cleaner()).row_metadata)
         return cls(parts, width, [cut.stop - cut.start for cut in cuts], **details)
 
     @property
@@ -236,7 +242,7 @@ class Rows:
     @property
     def all_sampled(self) -> bool:
         """Whether the subsample holds every row."""
-        return self.count <= len(self.subsample) and WEIGHT not in self.cleaner.riders
+        return self.count <= len(self.subsample) and WEIGHT not in self.cleaner.row_metadata
 
     @property
     def lazy(self) -> bool:
@@ -265,7 +271,7 @@ class Rows:
 
     def holding(self, block: Block) -> Rows:
         """Some of these rows as they were surveyed, such as the pilot, in this view's units."""
-        cleaner = replace(self.cleaner, riders=(), counted_before={})
+        cleaner = replace(self.cleaner, row_metadata=(), counted_before={})
         totals = Totals(len(block.x), float(block.weights.sum()))
         return Rows([block], self.d, [len(block.x)], cleaner, totals, subsample=self.subsample)
 
@@ -291,7 +297,7 @@ class Rows:
         """The same rows, held by the workers for the coming passes if they fit."""
         remote = len(self.parts) > 1 and execution.client() is not None
         packing = self.cleaner.packing
-        width = len(self.cleaner.riders) + self.d - (packing.saved if packing else 0)
+        width = len(self.cleaner.row_metadata) + self.d - (packing.saved if packing else 0)
         if not (self.lazy or remote) or not execution.fits_in_memory(8.0 * self.size * width):
             return self
         parts = self.parts if self.lazy else [execution.shared(part) for part in self.parts]

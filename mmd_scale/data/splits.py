@@ -60,8 +60,8 @@ class Splitter:
         pick = functools.partial(self._picked, rows.cleaner, which)
         run = functools.partial(execution.task, "split", pick) if rows.lazy else pick
         parts = [run(*each) for each in zip(rows.parts, rows.starts, strict=True)]
-        riders = tuple(name for name in rows.cleaner.riders if name != CLUSTER)
-        cleaner = replace(rows.cleaner, riders=riders, counted_before={})
+        row_metadata = tuple(name for name in rows.cleaner.row_metadata if name != CLUSTER)
+        cleaner = replace(rows.cleaner, row_metadata=row_metadata, counted_before={})
         return Rows(parts, rows.d, None, cleaner, columns=rows.columns)
 
     def _picked(self, cleaner: Cleaner, which: Collection[int], part: Any, start: Any) -> Block:

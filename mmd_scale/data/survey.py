@@ -47,7 +47,7 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     That takes one pass, or two for much data whose rows were not counted or were left out.
     ``pilot`` gives the size of the pilot from the number of rows.
     """
-    counted, known = COUNT in rows.cleaner.riders, rows.lengths is not None
+    counted, known = COUNT in rows.cleaner.row_metadata, rows.lengths is not None
     places = _places(rows.size, pilot) if known and not counted else []
     # Data that proves small comes back whole, which spares it every later pass.
     room = _GATHERED if not known else SMALL * (len(rows.parts) == 1)
@@ -55,7 +55,7 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     _check(rows, seen)
     settled, count = seen.lengths == rows.lengths and not counted, sum(seen.counts)
     rows = replace(rows, lengths=seen.lengths, left_out=rows.left_out + seen.left_out)
-    if counted or WEIGHT in rows.cleaner.riders:
+    if counted or WEIGHT in rows.cleaner.row_metadata:
         rows = replace(rows, totals=Totals(count, seen.weight))
     picked, places = seen.picked, _places(count, pilot)
     if seen.whole is not None:
@@ -90,7 +90,10 @@ def run_places(n: int) -> Array:
 
 
 def _check(rows: Rows, seen: _Seen) -> None:
-    name, weighted = rows.cleaner.name, [r for r in rows.cleaner.riders if r in (WEIGHT, COUNT)]
+    name, weighted = (
+        rows.cleaner.name,
+        [r for r in rows.cleaner.row_metadata if r in (WEIGHT, COUNT)],
+    )
     if not sum(seen.lengths):
         if weighted and not seen.left_out:
             raise ValueError(f"{' or '.join(weighted)} are all zero, so {name} has no rows")

@@ -19,7 +19,7 @@ from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
 from mmd_scale.regression import Regression
 
-RIDERS = (WEIGHT, COUNT, CLUSTER)
+ROW_METADATA = (WEIGHT, COUNT, CLUSTER)
 #: These are part of a regression's law for each row.
 GIVEN = ("offset", "trials")
 
@@ -43,7 +43,7 @@ class Inputs:
         if names := column_names(covariates):
             used[0] = [_from_a_table("covariates", name, tables[:1])[1][0] for name in names]
             tables[1] = tables[0][list(used[0])]
-        for name in (*GIVEN, *RIDERS):
+        for name in (*GIVEN, *ROW_METADATA):
             if (value := given.get(name)) is None:
                 continue
             if name == CLUSTER and _several_columns(value, tables):
@@ -104,7 +104,7 @@ class Inputs:
 
     def of_regression(self, model: Regression, nan_policy: str) -> Rows:
         design = model.design
-        more = {"demand": model.family.demand, "packing": design.packing}
+        more = {"requirement": model.family.requirement, "packing": design.packing}
         return self.beside(
             self.columns(model, None), design.names, nan_policy, design.reads, **more
         )
@@ -129,10 +129,10 @@ class Inputs:
         self, columns: Sequence[Columns], names: Any, nan_policy: str, reads: int = 0, **more: Any
     ) -> Rows:
         """Rows of some columns, with the riders after them."""
-        columns = [*columns, *(riders := self.some(RIDERS))]
+        columns = [*columns, *(row_metadata := self.some(ROW_METADATA))]
         matrix, again = assembly.side_by_side(columns)
         more["labels"] = tuple(label for each in columns for label in each.labels)
-        more["riders"] = tuple(each.name for each in riders)
+        more["row_metadata"] = tuple(each.name for each in row_metadata)
         rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + again, **more)
         return replace(rows, d=rows.d + packing.saved) if (packing := more.get("packing")) else rows
 

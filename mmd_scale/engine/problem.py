@@ -53,9 +53,9 @@ class Problem:
 
     def on(self, outcome: Outcome) -> Problem:
         """This problem on a summary, or on every row."""
-        found, frame = outcome.summary, self.model.frame
+        found, units = outcome.summary, self.model.units
         rows = found.standing_for(self.data) if found else self.data.kept()
-        rows = rows.standardised(frame.centre, frame.bandwidth)
+        rows = rows.standardised(units.centre, units.bandwidth)
         return replace(self, rows=rows, summary=found, why_exact=outcome.why_exact)
 
     @cached_property
@@ -65,8 +65,8 @@ class Problem:
 
     @property
     def summary_bound(self) -> float | None:
-        frame = self.model.frame
-        return self.summary.grid.bound(frame.kernel, frame.bandwidth) if self.summary else None
+        units = self.model.units
+        return self.summary.grid.bound(units.kernel, units.bandwidth) if self.summary else None
 
     @property
     def small(self) -> bool:
@@ -92,8 +92,8 @@ class Problem:
 
     def every_row(self) -> Objective:
         """The objective on the rows themselves, where ``rows`` may be their summary."""
-        frame = self.model.frame
-        rows = self.data.standardised(frame.centre, frame.bandwidth) if self.summary else self.rows
+        units = self.model.units
+        rows = self.data.standardised(units.centre, units.bandwidth) if self.summary else self.rows
         return replace(self.objective(), rows=rows)
 
     def tuned(self, thetas: Array, level: int) -> Problem:
@@ -107,11 +107,11 @@ class Problem:
         """This problem, summarised again or exact if its summary is too coarse for alpha."""
         if (self.summary_bound or 0) <= tolerance(alpha):
             return self
-        frame = self.model.frame
+        units = self.model.units
         if self.rule.rows_gone:
-            raise TooCoarse(frame.bandwidth, self.summary_bound or 0, tolerance(alpha))
-        grid = Grid.within(tolerance(2 * alpha), frame.kernel, frame.bandwidth)
-        if grid.bound(frame.kernel, frame.bandwidth) > tolerance(alpha):
+            raise TooCoarse(units.bandwidth, self.summary_bound or 0, tolerance(alpha))
+        grid = Grid.within(tolerance(2 * alpha), units.kernel, units.bandwidth)
+        if grid.bound(units.kernel, units.bandwidth) > tolerance(alpha):
             return self.on(
                 self.rule.exact(f"rounding keeps a summary too coarse for alpha = {alpha:g}")
             )

@@ -44,14 +44,14 @@ class Settings:
         return self.covariates is not None or self.formula is not None
 
 
-def of_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:
+def settings_from_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:
     """Settings of some kinds, from keyword arguments that must each belong to one."""
     known = [name for kind in kinds for name in kind.__dataclass_fields__ if name[0] != "_"]
     for name in options.keys() - set(known):
         raise TypeError(f"{caller}() has no argument {name!r}{nearest(name, known)}")
-    return [taken(kind, options) for kind in kinds]
+    return [settings_from(kind, options) for kind in kinds]
 
 
-def taken(kind: Any, arguments: dict[str, Any]) -> Any:
+def settings_from(kind: Any, arguments: dict[str, Any]) -> Any:
     """Settings of some kind, from those of a call's arguments that are its fields."""
     return kind(**{k: v for k, v in arguments.items() if k in kind.__dataclass_fields__})

@@ -49,7 +49,7 @@ class Choice:
         elif request.columns:
             fitted = list(map(column, request.columns))
         else:
-            plain = replace(request, riders=named)
+            plain = replace(request, row_metadata=named)
             fitted = [columns[k] for k in by_default(with_heads(), plain, label)]
         covariates, factors, by = (
             list(map(column, each)) for each in (request.covariates, request.factors, request.keys)
@@ -60,7 +60,9 @@ class Choice:
         only_levels |= {c.name for c in fitted if request.formula and c.kind in ("text", "date")}
         only_levels |= {c.name for c in covariates if c.kind == "text"} | {c.name for c in factors}
         roles: dict[str, Role] = {n: "level" if n in only_levels else "number" for n in used}
-        options = dict(request.riders) | {key: column(name).name for key, name in named.items()}
+        options = dict(request.row_metadata) | {
+            key: column(name).name for key, name in named.items()
+        }
         for key, text in options.items():
             if key in named:
                 roles.setdefault(text, "key" if key == "clusters" else "number")
@@ -98,7 +100,7 @@ def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:
     names = {column.name for column in columns}
     return {
         option: text
-        for option, text in request.riders.items()
+        for option, text in request.row_metadata.items()
         if text in names
         or not (option in ("offset", "trials") and (is_expression(text) or _is_number(text)))
     }

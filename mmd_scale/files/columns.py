@@ -35,7 +35,7 @@ class Request:
     sheet: str | None = None
     missing: Sequence[str] = ()
     #: Options with a value for each row, each with the name of its column.
-    riders: Mapping[str, str] = field(default_factory=dict)
+    row_metadata: Mapping[str, str] = field(default_factory=dict)
     formula: str | None = None
     #: Further columns of labels, by which the rows are grouped.
     keys: Sequence[str] = ()
@@ -75,7 +75,7 @@ class Request:
     @property
     def aside(self) -> list[str]:
         """The columns that are no data."""
-        return [*self.riders.values(), *self.keys]
+        return [*self.row_metadata.values(), *self.keys]
 
     @property
     def named(self) -> list[str]:

@@ -83,8 +83,8 @@ def _split(label: str, request: Request, matrix: Any, names: Any) -> Source:
         raise NoRows(f"{label} has no rows")
     if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
         matrix = matrix.compute()
-    d = matrix.shape[1] - len(request.riders)
-    options = {name: matrix[:, k] for k, name in enumerate(request.riders, d)}
+    d = matrix.shape[1] - len(request.row_metadata)
+    options = {name: matrix[:, k] for k, name in enumerate(request.row_metadata, d)}
     matrix, columns = matrix[:, :d] if options else matrix, tuple(names[:d]) if names else None
     if (request.covariates or request.factors) and columns:
         return Source(
@@ -101,11 +101,13 @@ def _of_an_array(reader: Any, path: str, label: str, request: Request) -> Source
     if request.factors or request.formula or request.keys:
         flag = "--factor" if request.factors else "--formula" if request.formula else "--by"
         raise ValueError(f"{flag} needs a table: CSV, Parquet or .xlsx")
-    if request.riders and not request.columns:
+    if request.row_metadata and not request.columns:
         raise ValueError(
-            f"with --{next(iter(request.riders))}, name the data of an array with --column"
+            f"with --{next(iter(request.row_metadata))}, name the data of an array with --column"
         )
-    whole = replace(request, covariates=[*request.covariates, *request.riders.values()], riders={})
+    whole = replace(
+        request, covariates=[*request.covariates, *request.row_metadata.values()], row_metadata={}
+    )
     matrix, names = reader(path, label, whole)
     source = _split(label, request, masked(matrix, request.missing_numbers), names)
     return replace(source, needs=_needs(source.data.values, [path]))

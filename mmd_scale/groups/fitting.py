@@ -13,8 +13,8 @@ import numpy as np
 
 from mmd_scale.data import bandwidth
 from mmd_scale.engine.batch.fits import Batcher, Fits
-from mmd_scale.engine.checks.convergence import UNEXPLAINED
-from mmd_scale.engine.posing import declared, pose
+from mmd_scale.engine.diagnostics.convergence import UNEXPLAINED
+from mmd_scale.engine.estimation.building import build_problem, declare
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import REFUSALS
@@ -22,8 +22,8 @@ from mmd_scale.groups.base import Arguments, Groups, Piece, without_rows
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, doubts, note
 from mmd_scale.objectives.contamination import contamination
-from mmd_scale.results.estimates import COLUMNS, Entry, Estimates, critical, derived, interval
-from mmd_scale.results.fit import fitted
+from mmd_scale.results.entries import COLUMNS, Entries, Entry, critical, derived, interval
+from mmd_scale.results.fit import fit_problem
 from mmd_scale.types import Array
 
 #: What is kept of each group in words.
@@ -60,7 +60,7 @@ def refusal(error: Exception) -> list[str]:
 
 
 def posed(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
-    problem = pose(data, settings, alpha)
+    problem = build_problem(data, settings, alpha)
     if (count := problem.data.count) * problem.model.bandwidth.size <= problem.space.size:
         raise ValueError(f"too few rows: there are {count}, for {problem.space.size} parameters")
     return problem
@@ -80,16 +80,16 @@ class Fitter:
     def of(cls, groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
         """A fault of the arguments is raised here, once, and not noted for every group."""
         critical(level, math.inf)
-        _, rows, model = declared(*groups.example(settings))
+        _, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
         if len(levels) and (model.coefficients or model.d > 1):
             model.quantile(np.zeros(model.space.size), levels)  # which refuses them
         return cls(without_rows(settings), model, rows.columns, levels, level)
 
     @cached_property
-    def layout(self) -> Estimates:
+    def layout(self) -> Entries:
         share, none = contamination(self.settings.estimate_contamination), np.empty(0)
-        return Estimates(self.model, share, none, none, none, math.inf, self.columns)
+        return Entries(self.model, share, none, none, none, math.inf, self.columns)
 
     @property
     def entries(self) -> list[Entry]:
@@ -162,7 +162,7 @@ class Fitter:
 
     def write_one(self, table: Table, k: int, arguments: Arguments, size: int) -> None:
         try:
-            fit = fitted(posed(*arguments))
+            fit = fit_problem(posed(*arguments))
         except REFUSALS as error:
             table.texts[k] = refusal(error)
             table.facts[k, 0] = size * (table.texts[k, 1] != "empty")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.groups.base import Groups
 from mmd_scale.groups.dataset import check_names, warn_by_cause
 from mmd_scale.groups.fitting import EMPTY, Fitter

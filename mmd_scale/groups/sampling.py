@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.draws import Draws
-from mmd_scale.engine.estimation import estimate
-from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
 from mmd_scale.groups.fitting import EMPTY, REFUSALS, TEXTS, Fitter, posed, refusal, texts
 from mmd_scale.results.tree import attributes, own_axes

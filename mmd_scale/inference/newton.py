@@ -21,7 +21,7 @@ _NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1
 
 
 @dataclass(frozen=True)
-class Local:
+class QuadraticApproximation:
     """The loss near one point, along the ``movable`` coordinates."""
 
     at: Curvature
@@ -86,11 +86,13 @@ class Local:
         return np.vstack([(basis * lengths).T, width * np.eye(len(basis))[~self.movable]])
 
 
-def measure(loss: Loss, theta: Array, movable: Array, guide: Local | None = None) -> Local:
+def measure(
+    loss: Loss, theta: Array, movable: Array, guide: QuadraticApproximation | None = None
+) -> QuadraticApproximation:
     """One pass; without a guide to the steps, a second where the first were too long."""
     width = loss.roughness or _WIDTH
     steps = guide.stencil(width) if guide else width * np.eye(len(theta))
-    local = Local(loss.curvature(theta, steps), movable, loss.n)
+    local = QuadraticApproximation(loss.curvature(theta, steps), movable, loss.n)
     # Steps are too long if they change the loss by this share of itself.
     if guide is None and local.stiffness * width**2 > (0.1 if loss.roughness else 1e-4):
         return measure(loss, theta, movable, local)
@@ -98,8 +100,12 @@ def measure(loss: Loss, theta: Array, movable: Array, guide: Local | None = None
 
 
 def polish(
-    loss: Loss, theta: Array, movable: Array, guide: Local | None = None, known: Local | None = None
-) -> tuple[Array, Local, bool]:
+    loss: Loss,
+    theta: Array,
+    movable: Array,
+    guide: QuadraticApproximation | None = None,
+    known: QuadraticApproximation | None = None,
+) -> tuple[Array, QuadraticApproximation, bool]:
     """The minimiser near theta, the loss around it, and whether the steps came to an end.
 
     ``known`` is the loss around theta, if that has been measured.

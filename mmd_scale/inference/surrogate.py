@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmd_scale.inference.newton import Local, measure, polish
+from mmd_scale.inference.newton import QuadraticApproximation, measure, polish
 from mmd_scale.types import Array, Curvature, Loss
 
 _REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows stand alone.
@@ -35,7 +35,7 @@ class Surrogate:
     roughness = 0.0
 
     @classmethod
-    def around(cls, local: Local, few: Loss) -> Surrogate:
+    def around(cls, local: QuadraticApproximation, few: Loss) -> Surrogate:
         return cls(few, measure(few, local.at.theta, local.movable, local).at, local.at, local.n)
 
     def _correction(self, thetas: Array) -> tuple[Array, Array]:
@@ -61,7 +61,7 @@ class Surrogate:
 
 def polish_in_few_passes(
     loss: Loss, pilot: Loss, half: Loss, theta: Array, movable: Array
-) -> tuple[Array, Local, bool]:
+) -> tuple[Array, QuadraticApproximation, bool]:
     """As ``polish``, from the minimiser on a large ``pilot`` of the rows. One pass is usual.
 
     The error of the pilot is about its distance from a ``half`` of itself.
@@ -81,7 +81,7 @@ def polish_in_few_passes(
     return polish(loss, theta, movable, local)
 
 
-def _is_known(best: Array, local: Local, half: Loss) -> bool:
+def _is_known(best: Array, local: QuadraticApproximation, half: Loss) -> bool:
     """Whether the pilot tells well enough how far the minimiser is from the Newton step's end."""
     remainder = local.in_errors(best - local.at.theta - local.step)
     if remainder < _SLIGHT:

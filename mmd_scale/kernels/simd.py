@@ -109,8 +109,8 @@ def _constant(value: float) -> Any:
 
 def _call(builder: Any, name: str, *args: Any) -> Any:
     signature = ir.FunctionType(_DOUBLES, [_DOUBLES] * len(args))
-    declared = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f64")
-    return builder.call(declared, args)
+    declare = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f64")
+    return builder.call(declare, args)
 
 
 def _widen(builder: Any, value: Any) -> Any:

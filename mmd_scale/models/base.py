@@ -21,7 +21,7 @@ _QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
 
 
 @dataclass(frozen=True)
-class Frame:
+class Standardization:
     """Standard units, (x - centre) / bandwidth, and what a model may know of the data.
 
     ``sigma`` is each column's robust standard deviation and ``reach`` its interquartile range,
@@ -37,7 +37,7 @@ class Frame:
     seed: int = 0
 
     @classmethod
-    def plain(cls, d: int, kernel: Kernel | None = None) -> Frame:
+    def plain(cls, d: int, kernel: Kernel | None = None) -> Standardization:
         """The user's own units."""
         return cls(np.zeros(d), np.ones(d), np.ones(d), np.ones(d), kernel or GAUSSIAN, 1)
 
@@ -93,7 +93,7 @@ class Model(ABC):
     """Named parameters, robust starts, and P_theta in a form that some criterion can score."""
 
     name: str
-    frame: Frame
+    units: Standardization
     space: Space
     #: The ``scipy.stats`` family of one column's law, with these parameters, if there is one.
     law: Any = None
@@ -108,7 +108,7 @@ class Model(ABC):
     #: How many of theta's first coordinates are coefficients of a mean that differs by row.
     coefficients = 0
     #: Whether the law takes milliseconds to lay out for one theta.
-    dear = False
+    is_expensive = False
     #: Frozen laws by name that come with the model, for the parameters that the user gives none.
     prior: Mapping[str, Any] = {}
     #: A closed form needs no refining and has no error.
@@ -117,18 +117,18 @@ class Model(ABC):
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         self.d, self.given = d, dict(fixed)
         self.fixed = {name: value for name, value in fixed.items() if value is not None}
-        parameters = self.parameters(Frame.plain(d))
+        parameters = self.parameters(Standardization.plain(d))
         names = [p.name for p in parameters]
         if unknown := [name for name in fixed if name not in names]:
             raise ValueError(
                 f"fixed names the unknown parameter {unknown[0]!r}; "
                 f"the {self.name} model has {', '.join(names)}"
             )
-        self.frame, self.space = Frame.plain(d), Space(parameters, self.fixed)
+        self.units, self.space = Standardization.plain(d), Space(parameters, self.fixed)
 
-    def bound(self, frame: Frame) -> Self:
+    def bound(self, units: Standardization) -> Self:
         """This model, in the standard units of some data."""
-        return self.changed(frame=frame, space=Space(self.parameters(frame), self.fixed))
+        return self.changed(units=units, space=Space(self.parameters(units), self.fixed))
 
     def changed(self, **attributes: Any) -> Self:
         other = copy.copy(self)
@@ -136,7 +136,7 @@ class Model(ABC):
         return other
 
     @abstractmethod
-    def parameters(self, frame: Frame) -> list[Parameter]: ...
+    def parameters(self, units: Standardization) -> list[Parameter]: ...
 
     @abstractmethod
     def candidates(self, rows: Array) -> Array:
@@ -148,7 +148,7 @@ class Model(ABC):
 
     @property
     def bandwidth(self) -> Array:
-        return self.frame.bandwidth
+        return self.units.bandwidth
 
     @property
     def constrained(self) -> bool:
@@ -190,16 +190,16 @@ class Model(ABC):
         return bandwidths.by_rule(rule, sample)
 
     def with_kernel(self, kernel: Kernel) -> Self:
-        return self.changed(frame=replace(self.frame, kernel=kernel))
+        return self.changed(units=replace(self.units, kernel=kernel))
 
-    def replica(self, theta: Array, sample: Array) -> Block | None:
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
         """Standardised points whose weights add up to 1, and stand for rows drawn from P_theta."""
         return None
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
         """A standardised row from P_theta for each standardised row of the sample."""
         drawn = self.draw(self.space.values_at(theta), len(sample), rng)
-        return np.clip((drawn - self.frame.centre) / self.frame.bandwidth, -1e100, 1e100)
+        return np.clip((drawn - self.units.centre) / self.units.bandwidth, -1e100, 1e100)
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
         """Each row's standardised mean and deviation, for counts whose mean fixes their spread."""
@@ -216,7 +216,7 @@ class Model(ABC):
     def closeness(self, sample: Array) -> float:
         """Roughly E k(X, X'), which is what B would be if the model were perfect."""
         some = sample[:128]
-        return float(self.frame.kernel.field(some, some).sum() - len(some)) / len(some) ** 2
+        return float(self.units.kernel.field(some, some).sum() - len(some)) / len(some) ** 2
 
     def quantile(self, theta: Array, levels: Array) -> Array:
         """Of one column's law, in the user's units."""
@@ -308,7 +308,7 @@ class PointModel(Model):
         Thetas with one anchor get corresponding points, so that they can be differenced.
         """
 
-    def replica(self, theta: Array, sample: Array) -> Block | None:
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
         (y,), (weights,) = self.points(theta[None], theta[None])
         # The mass that the points leave out lies far away.
         y, weights = (
@@ -319,17 +319,17 @@ class PointModel(Model):
 
     def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
         """E k(y, Y) at each of the points."""
-        return self.frame.kernel.embedding(y, y, weights, gradient)
+        return self.units.kernel.embedding(y, y, weights, gradient)
 
     def roughness(self) -> float:
         """The width in theta over which the loss's kinks and jumps average out; 0 without any."""
         if self.discontinuous:
             return 0.2
-        if self.frame.kernel.smooth or self.fixed_points:
+        if self.units.kernel.smooth or self.fixed_points:
             return 0.0
         # A kink wherever a point crosses a row. One point needs a density estimate's width.
         single = self.counts(np.zeros((1, self.space.size)))[0] == 1
-        return 0.5 * self.frame.n**-0.2 if single else 0.05
+        return 0.5 * self.units.n**-0.2 if single else 0.05
 
     def counts(self, thetas: Array) -> Array:
         """How many points each theta gets."""

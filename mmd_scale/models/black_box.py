@@ -11,7 +11,7 @@ import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.kernels.landmarks import Landmarks
-from mmd_scale.models.base import Frame, Model, Numerics
+from mmd_scale.models.base import Model, Numerics, Standardization
 from mmd_scale.models.custom import Simulator
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.types import Array
@@ -27,7 +27,7 @@ class Failure(NamedTuple):
     text: str
 
 
-class Plane(NamedTuple):
+class Linearisation(NamedTuple):
     """The mean features near theta = 0, as ``mean + slopes @ theta``.
 
     ``excess`` is what the slopes' noise adds to their square. ``calls`` are the mean features of
@@ -48,30 +48,30 @@ class BlackBox(Model):
     bandwidth_by_column = True
     numerics = Numerics(0, random=True)
     landmarks: Landmarks
-    plane: Plane
+    plane: Linearisation
     #: Whether the rows of one call proved to depend on each other.
     dependent = False
 
     def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
         self.definition: Any = definition
-        self.units = dict.fromkeys(definition.names, (0.0, 1.0))
+        self.region = dict.fromkeys(definition.names, (0.0, 1.0))
         self.prior = {k: v for k, v in (definition.prior or {}).items() if fixed.get(k) is None}
         super().__init__(fixed, d)
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
+    def parameters(self, units: Standardization) -> list[Parameter]:
         parameters = []
         for name, ends in zip(self.definition.names, self.definition.bounds, strict=True):
             low, high = self.prior[name].support() if name in self.prior else ends
             low, high = max(ends[0], float(low)), min(ends[1], float(high))
             if not low < high:
                 raise ValueError(f"prior[{name!r}] has no mass within the bounds {ends}")
-            p, (origin, spread) = Parameter(name, (), low, high), self.units[name]
+            p, (origin, spread) = Parameter(name, (), low, high), self.region[name]
             width = 10.0 if p.linear else 2.5
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters
 
     def informed(self, prior: Mapping[str, Any] | None) -> Self:
-        return self.changed(prior={**self.prior, **(prior or {})}).bound(self.frame)
+        return self.changed(prior={**self.prior, **(prior or {})}).bound(self.units)
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
         """For each column apart, since their units may differ."""
@@ -81,7 +81,7 @@ class BlackBox(Model):
     @property
     def length(self) -> int:
         """As many rows as the data has, since the law of dependent rows may change with that."""
-        return min(self.frame.n, LONGEST)
+        return min(self.units.n, LONGEST)
 
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Rows in the user's units."""
@@ -102,7 +102,7 @@ class BlackBox(Model):
         return rows.reshape(size, self.d)
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        length = self.length if self.frame.n > 1 else size
+        length = self.length if self.units.n > 1 else size
         parts: list[Array] = []
         failed = 0
         while len(parts) * length < size:
@@ -130,12 +130,12 @@ class BlackBox(Model):
     def state(self) -> dict[str, Any]:
         marks, plane = self.landmarks, self.plane
         return {
-            "units": self.units,
+            "units": self.region,
             "landmarks": [marks.points, marks.whitening],
             "plane": plane[:3],
         }
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
-        marks = Landmarks(self.frame.kernel, *map(np.array, state["landmarks"]))
-        plane = Plane._make([*map(np.array, state["plane"]), *np.empty((3, 0))])
-        return self.changed(units=state["units"], landmarks=marks, plane=plane).bound(self.frame)
+        marks = Landmarks(self.units.kernel, *map(np.array, state["landmarks"]))
+        plane = Linearisation._make([*map(np.array, state["plane"]), *np.empty((3, 0))])
+        return self.changed(region=state["units"], landmarks=marks, plane=plane).bound(self.units)

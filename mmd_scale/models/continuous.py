@@ -11,7 +11,7 @@ import numpy as np
 from scipy import stats
 
 from mmd_scale.models import inversion, starts
-from mmd_scale.models.base import Frame
+from mmd_scale.models.base import Standardization
 from mmd_scale.models.families import Family, guarded, shape_parameters
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel, along_one_shape
@@ -36,15 +36,15 @@ class _Memory(dict[Any, Array]):
 class Continuous(Family, QuantileModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(law, fixed, d)
-        self._memory, self.dear = _Memory(), self._inverted and len(self.shapes) > 1
+        self._memory, self.is_expensive = _Memory(), self._inverted and len(self.shapes) > 1
 
     def held_by_default(self) -> dict[str, float]:
         if self.name in _STANDARD:
             return {"loc": 0.0, "scale": 1.0}
         return {"loc": 0.0} if math.isinf(self.law.a) != math.isinf(self.law.b) else {}
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        return [*shape_parameters(self.law, 1.0), frame.location(), frame.scale()]
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [*shape_parameters(self.law, 1.0), units.location(), units.scale()]
 
     def quantiles(self, values: Values, levels: Array) -> Array:
         return values["loc"][:, None] + values["scale"][:, None] * self._unit(values, levels)
@@ -117,7 +117,9 @@ class Continuous(Family, QuantileModel):
     def candidates(self, rows: Array) -> Array:
         held = {p.name: p.held for p in self.space.parameters if p.held is not None}
         plain = (rows[:, 0] - held.get("loc", 0.0)) / held.get("scale", 1.0)
-        shapes = starts.shapes(self.name, self.space.parameters[:-2], plain, self.fixed, self.dear)
+        shapes = starts.shapes(
+            self.name, self.space.parameters[:-2], plain, self.fixed, self.is_expensive
+        )
         unit = self._unit(shapes, starts.LEVELS)
         return self._encoded(starts.matched(shapes, unit, rows[:, 0], held))
 

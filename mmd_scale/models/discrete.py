@@ -14,7 +14,7 @@ from scipy import stats
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.models import starts
-from mmd_scale.models.base import Frame, Numerics
+from mmd_scale.models.base import Numerics, Standardization
 from mmd_scale.models.families import Family, guarded, shape_parameters
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.types import Array
@@ -48,11 +48,11 @@ class Discrete(Family):
     level = 0
 
     @property
-    def dear(self) -> bool:  # type: ignore[override]
+    def is_expensive(self) -> bool:  # type: ignore[override]
         return bool(self.space.integer.any())
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        reach = max(float(frame.reach[0] * frame.bandwidth[0]), 1.0)
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        reach = max(float(units.reach[0] * units.bandwidth[0]), 1.0)
         return [
             *shape_parameters(self.law, reach),
             Parameter("loc", integer=True, width=10 * reach),
@@ -75,9 +75,9 @@ class Discrete(Family):
 
     @property
     def _edges(self) -> Array:
-        centre, bandwidth = float(self.frame.centre[0]), float(self.frame.bandwidth[0])
-        own = bandwidth * self.frame.kernel.rate**-0.5
-        spread = max(own, bandwidth * min(float(self.frame.sigma[0]), 1e3), 1.0)
+        centre, bandwidth = float(self.units.centre[0]), float(self.units.bandwidth[0])
+        own = bandwidth * self.units.kernel.rate**-0.5
+        spread = max(own, bandwidth * min(float(self.units.sigma[0]), 1e3), 1.0)
         return _edges(centre, own, spread, float(self.fixed.get("loc", 0)), self.level)
 
     def _moments(self, thetas: Array) -> Array:
@@ -110,7 +110,7 @@ class Discrete(Family):
         values = self.space.decode(thetas)
         columns = [edges, *(values[name][:, None] for name in (*self.shapes, "loc"))]
         weights = guarded(self._masses, columns, count.max())
-        y = ((edges[:, :-1] + edges[:, 1:] - 1) / 2 - self.frame.centre) / self.frame.bandwidth
+        y = ((edges[:, :-1] + edges[:, 1:] - 1) / 2 - self.units.centre) / self.units.bandwidth
         return y[..., None], weights
 
     def _masses(self, edges: Array, *arguments: Array) -> Array:
@@ -128,13 +128,13 @@ class Discrete(Family):
             return None
         mean, variance = self._moments(theta[None])[2:]
         return (
-            mean - self.frame.centre
-        ) / self.frame.bandwidth, variance**0.5 / self.frame.bandwidth
+            mean - self.units.centre
+        ) / self.units.bandwidth, variance**0.5 / self.units.bandwidth
 
     def candidates(self, rows: Array) -> Array:
-        counts = np.round(rows[:, 0] * self.frame.bandwidth + self.frame.centre)
+        counts = np.round(rows[:, 0] * self.units.bandwidth + self.units.centre)
         loc = self.fixed.get("loc", np.quantile(counts, 0.01, method="lower"))
         shapes = starts.shapes(
-            self.name, self.space.parameters[:-1], counts - loc, self.fixed, self.dear
+            self.name, self.space.parameters[:-1], counts - loc, self.fixed, self.is_expensive
         )
         return self._encoded({**shapes, "loc": loc})

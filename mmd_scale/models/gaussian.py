@@ -13,7 +13,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
-from mmd_scale.models.base import Frame, Model, robust_sigma
+from mmd_scale.models.base import Model, Standardization, robust_sigma
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
 from mmd_scale.types import Array
 
@@ -28,7 +28,7 @@ class GaussianModel(Model):
         super().__init__(fixed, d)
         self.continuous = d == 1
 
-    def replica(self, theta: Array, sample: Array) -> Block | None:
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
         weight, mean, variance = (a[0] for a in self.components(self.space.decode(theta[None])))
         z, shares = GRID, np.exp(-(GRID[:, 0] ** 2) / 2)
         if self.d > 1:
@@ -49,7 +49,7 @@ class GaussianModel(Model):
         own = {p.name: p.from_user(np.asarray(values[p.name]))[None] for p in self.space.parameters}
         weight, mean, variance = (a[0] for a in self.components(own))
         deviation = np.sqrt(variance if variance.ndim == 1 else variance[:, column, column])
-        z = (x[:, None] - self.frame.centre[column]) / self.frame.bandwidth[column]
+        z = (x[:, None] - self.units.centre[column]) / self.units.bandwidth[column]
         return ndtr((z - mean[:, column]) / deviation) @ weight
 
     @abstractmethod
@@ -72,8 +72,8 @@ class Normal(GaussianModel):
 
         return stats.norm
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        return [frame.location(), frame.scale()]
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [units.location(), units.scale()]
 
     def known_bandwidth(self) -> Array | None:
         if "scale" not in self.fixed:
@@ -83,7 +83,7 @@ class Normal(GaussianModel):
     @property
     def _shape(self) -> Array | None:
         """Bandwidths that differ by column make the covariance diag(scale^2 * this)."""
-        ratio = (self.frame.bandwidth[0] / self.frame.bandwidth) ** 2
+        ratio = (self.units.bandwidth[0] / self.units.bandwidth) ** 2
         return None if (ratio == 1).all() else np.diag(ratio)
 
     def candidates(self, rows: Array) -> Array:
@@ -91,7 +91,7 @@ class Normal(GaussianModel):
         return self.space.encode({"loc": centre, "scale": self._scale(rows, centre)})
 
     def _scale(self, rows: Array, centre: Array) -> float:
-        ratio = self.frame.bandwidth / self.frame.bandwidth[0]
+        ratio = self.units.bandwidth / self.units.bandwidth[0]
         return float(np.sqrt(np.mean((robust_sigma(rows, centre) * ratio) ** 2)))
 
     def components(self, values: Values) -> tuple[Array, Array, Array]:
@@ -149,13 +149,13 @@ class NormalMixture(Normal):
     def subsets(self, rows: Array) -> list[Array]:
         return [rows]
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
+    def parameters(self, units: Standardization) -> list[Parameter]:
         weights = Simplex("weights", (self.k,), lower=0.0, dims=("component",))
-        return [weights, frame.location(count=self.k), frame.scale(count=self.k)]
+        return [weights, units.location(count=self.k), units.scale(count=self.k)]
 
     def candidates(self, rows: Array) -> Array:
         """Centres at quantiles and at spread-out random rows, each with its nearest rows' scale."""
-        rng, rows = np.random.default_rng(self.frame.seed), rows[:512]
+        rng, rows = np.random.default_rng(self.units.seed), rows[:512]
         choices = [np.quantile(rows, (np.arange(self.k) + 0.5) / self.k, axis=0)]
         for _ in range(24):
             centres = rows[rng.integers(len(rows), size=1)]
@@ -264,12 +264,12 @@ class MultivariateNormal(GaussianModel):
         each = [bandwidths.by_rule(rule, sample[:, [k]]) for k in range(self.d)]
         return math.sqrt(self.d) * np.concatenate(each)
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
+    def parameters(self, units: Standardization) -> list[Parameter]:
         if self.d < 2:
             raise ValueError("the mvnormal model needs at least 2 columns; use 'normal' for one")
-        unit, dims = np.outer(frame.bandwidth, frame.bandwidth), ("column", "other_column")
-        cov = Covariance("cov", unit.shape, lower=0.0, unit=unit, spread=frame.sigma, dims=dims)
-        return [frame.location("mean"), cov]
+        unit, dims = np.outer(units.bandwidth, units.bandwidth), ("column", "other_column")
+        cov = Covariance("cov", unit.shape, lower=0.0, unit=unit, spread=units.sigma, dims=dims)
+        return [units.location("mean"), cov]
 
     def candidates(self, rows: Array) -> Array:
         """A diagonal start, and the covariance of the half of the rows nearest to it."""

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special, stats
 
 from mmd_scale.models import starts
-from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.continuous import Continuous
 from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.parameters import Parameter, Values
@@ -38,8 +38,8 @@ class _Renamed(QuantileModel):
 class Normal(_Renamed):
     name = "Normal"
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        return [frame.location("mu"), frame.scale("sigma")]
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [units.location("mu"), units.scale("sigma")]
 
     def quantiles(self, values: Values, levels: Array) -> Array:
         return values["mu"][:, None] + values["sigma"][:, None] * special.ndtri(levels)
@@ -52,8 +52,8 @@ class Normal(_Renamed):
 class Uniform(_Renamed):
     name = "Uniform"
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        return [frame.location("a"), frame.location("b")]
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [units.location("a"), units.location("b")]
 
     def quantiles(self, values: Values, levels: Array) -> Array:
         a, b = values["a"][:, None], values["b"][:, None]

@@ -69,14 +69,14 @@ class QuantileModel(PointModel):
 
     def quantile(self, theta: Array, levels: Array) -> Array:
         standard = self.quantiles(self.space.decode(theta[None]), levels)[0]
-        return self.frame.centre + self.frame.bandwidth * standard
+        return self.units.centre + self.units.bandwidth * standard
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         from scipy.special import ndtr
 
         scores = np.linspace(-6, 6, 4001)
         own = {p.name: p.from_user(np.full(1, values[p.name])) for p in self.space.parameters}
-        places = self.frame.centre + self.frame.bandwidth * self.quantiles(own, ndtr(scores))[0]
+        places = self.units.centre + self.units.bandwidth * self.quantiles(own, ndtr(scores))[0]
         return ndtr(np.interp(x, places, scores))
 
     def state(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class QuantileModel(PointModel):
         return self._widths(y - (y[..., above - 1, None] + y[..., above, None]) / 2)
 
     def _widths(self, distances: Array) -> Array:
-        kernel = self.frame.kernel
+        kernel = self.units.kernel
         # A kernel with a cusp is differenced over wide steps, which evens out the ripple too.
         return blurred(distances * (self.blur * math.sqrt(kernel.rate) * kernel.smooth))
 
@@ -111,7 +111,7 @@ class QuantileModel(PointModel):
         """Halve the panels that move furthest, in MMD, when they are halved."""
         if not self.numerics.levels:
             return self
-        tolerance = max(0.01 / math.sqrt(self.frame.n) / 4**level, 1e-8)
+        tolerance = max(0.01 / math.sqrt(self.units.n) / 4**level, 1e-8)
         most = int(48 * 2.0**level)
         values, edges = self.space.decode(thetas), _graded(10 * tolerance)
         low, high = edges[:-1], edges[1:]
@@ -139,7 +139,7 @@ class QuantileModel(PointModel):
         y = (placed[:, 1:] - placed[:, :1]).reshape(-1, *levels.shape)
         widths = self._widths(np.abs(y).min(axis=-1))
         y = y / widths[..., None]
-        gram = self.frame.kernel((y[..., None] - y[..., None, :]) ** 2)
+        gram = self.units.kernel((y[..., None] - y[..., None, :]) ** 2)
         squares = np.abs(np.einsum("pi,bpij,pj->bp", signed, gram, signed))
         return np.sqrt(squares / widths).max(axis=0)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmd_scale.data.rows import Block
 from mmd_scale.models import starts
-from mmd_scale.models.base import Frame, PointModel
+from mmd_scale.models.base import PointModel, Standardization
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.types import Array
@@ -19,11 +19,11 @@ class GAndK(QuantileModel):
 
     name = "g_and_k"
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
+    def parameters(self, units: Standardization) -> list[Parameter]:
         if self.d != 1:
             raise ValueError(f"the g_and_k model is for one column, and the data has {self.d}")
         k = Parameter("k", lower=-0.5, width=1.0)
-        return [frame.location("a"), frame.scale("b"), replace(Parameter("g"), width=3.0), k]
+        return [units.location("a"), units.scale("b"), replace(Parameter("g"), width=3.0), k]
 
     @staticmethod
     def _bend(z: Array, g: Array, k: Array) -> Array:
@@ -52,8 +52,8 @@ class Dirac(PointModel):
 
     name = "dirac"
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        return [frame.location()]
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [units.location()]
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
         loc = self.space.decode(thetas)["loc"]
@@ -65,6 +65,6 @@ class Dirac(PointModel):
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         return np.zeros((size, self.d)) + values["loc"]
 
-    def replica(self, theta: Array, sample: Array) -> Block | None:
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
         """It stands for the rows' centre, and is not meant to be their law."""
         return None

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from mmd_scale.models.base import Frame, Numerics, PointModel
+from mmd_scale.models.base import Numerics, PointModel, Standardization
 from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
 from mmd_scale.models.parameters import Parameter, Space, Values
 from mmd_scale.types import Array
@@ -27,7 +27,7 @@ class _Frozen(PointModel):
         self.spreads = dict.fromkeys(definition.names, 1.0)
         super().__init__(fixed, d)
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
+    def parameters(self, units: Standardization) -> list[Parameter]:
         user, parameters = self.definition, []
         for name, start, ends in zip(user.names, user.start, user.bounds, strict=True):
             p = Parameter(name, (), *ends)
@@ -44,7 +44,7 @@ class _Frozen(PointModel):
             )
         }
         other = self.changed(spreads=spreads)
-        return other.changed(space=Space(other.parameters(self.frame), self.fixed))
+        return other.changed(space=Space(other.parameters(self.units), self.fixed))
 
     def subsets(self, rows: Array) -> list[Array]:
         return [rows]
@@ -54,7 +54,7 @@ class _Frozen(PointModel):
         halves = y.reshape(len(y), 2, -1, y.shape[2])
         others = halves[:, ::-1].reshape(2 * len(y), -1, y.shape[2])
         doubled = 2 * weights.reshape(len(y), 2, -1)[:, ::-1].reshape(2 * len(y), -1)
-        field = self.frame.kernel.embedding(halves.reshape(others.shape), others, doubled, gradient)
+        field = self.units.kernel.embedding(halves.reshape(others.shape), others, doubled, gradient)
         return field.reshape(*weights.shape, -1)
 
     def vectors(self, thetas: Array) -> Array:
@@ -62,7 +62,7 @@ class _Frozen(PointModel):
         return np.column_stack(list(self.space.with_held(thetas).values()))
 
     def _rng(self) -> np.random.Generator:
-        return np.random.default_rng([self.frame.seed, self.replicate, 0x51])
+        return np.random.default_rng([self.units.seed, self.replicate, 0x51])
 
     def state(self) -> dict[str, Any]:
         return {"level": self.level}
@@ -87,7 +87,7 @@ class _Frozen(PointModel):
         return rows
 
     def _standard(self, rows: Array) -> Array:
-        z = (rows.reshape(-1, self.d) - self.frame.centre) / self.frame.bandwidth
+        z = (rows.reshape(-1, self.d) - self.units.centre) / self.units.bandwidth
         return np.clip(z, -1e100, 1e100)
 
 
@@ -101,9 +101,9 @@ class Simulated(_Frozen):
     def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(definition, fixed, d)
 
-    def bound(self, frame: Frame) -> Self:
+    def bound(self, units: Standardization) -> Self:
         """Also scale each coordinate so that a unit step moves the points by about a bandwidth."""
-        model = super().bound(frame)._frozen()
+        model = super().bound(units)._frozen()
         start = model.vectors(np.zeros((1, model.space.size)))[0]
         first = model._simulate(start, model.noise, strict=True)
         if not np.array_equal(first, model._simulate(start, model.noise)):
@@ -186,7 +186,7 @@ class Simulated(_Frozen):
         vectors = self.vectors(thetas)
         shape = self._simulate(vectors[0], self.noise).shape
         terms = []
-        for cotangents in by_point / self.frame.bandwidth:
+        for cotangents in by_point / self.units.bandwidth:
             pulled = np.array(
                 [
                     user.pullback(v, self.noise, c.reshape(shape))
@@ -226,9 +226,9 @@ class Scored(_Frozen):
     def __init__(self, definition: ScoreModel, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(definition, fixed, d)
 
-    def bound(self, frame: Frame) -> Self:
+    def bound(self, units: Standardization) -> Self:
         """Also check that the score has mean 0, and scale each coordinate by its spread."""
-        model = super().bound(frame)
+        model = super().bound(units)
         start = np.zeros(model.space.size)
         _, score = model.fresh(start, 2**14, model._rng())
         spread = np.sqrt((score**2).mean(axis=0))
@@ -242,13 +242,13 @@ class Scored(_Frozen):
         return model._respread(1 / spread).tuned(start[None], 0)
 
     def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
-        rng = np.random.default_rng([self.frame.seed, 0x5C])
+        rng = np.random.default_rng([self.units.seed, 0x5C])
         found = descend(lambda theta: self._score_gradient(sample, theta, rng), self.anchor)
         return self.tuned(found[None], 0)
 
     def _score_gradient(self, rows: Array, theta: Array, rng: np.random.Generator) -> Array:
         """2 E[(k(Y, Y') - mean k(x, Y)) score(Y)], with a leave-one-out baseline."""
-        kernel = self.frame.kernel
+        kernel = self.units.kernel
         y, score = self.fresh(theta, _BATCH, rng)
         x = rows[rng.integers(len(rows), size=_BATCH)]
         witness = (kernel.field(y, y)[:, 0] - 1) / (_BATCH - 1) - kernel.field(y, x)[:, 0] / _BATCH

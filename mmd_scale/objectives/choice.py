@@ -13,7 +13,7 @@ from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.objectives.full_covariance import FullCovarianceCriterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
-from mmd_scale.objectives.plane import PlaneCriterion
+from mmd_scale.objectives.linearised import LinearisedCriterion
 from mmd_scale.objectives.points import PointCriterion
 
 
@@ -24,11 +24,11 @@ def criterion_for(model: Model) -> Criterion:
 
 @criterion_for.register
 def _(model: MultivariateNormal) -> Criterion:
-    gaussian = model.frame.kernel == GAUSSIAN
+    gaussian = model.units.kernel == GAUSSIAN
     return FullCovarianceCriterion(model) if gaussian else GaussianCriterion(model)
 
 
 criterion_for.register(GaussianModel, GaussianCriterion)
-criterion_for.register(BlackBox, PlaneCriterion)
+criterion_for.register(BlackBox, LinearisedCriterion)
 criterion_for.register(PointModel, PointCriterion)
 criterion_for.register(QuantileModel, BlurredCriterion)

@@ -23,7 +23,7 @@ class GaussianCriterion(Criterion):
 
     def __init__(self, model: GaussianModel) -> None:
         self.model = model
-        self.rates, self.shares = model.frame.kernel.as_gaussians()
+        self.rates, self.shares = model.units.kernel.as_gaussians()
         weight, _, variance = model.components(model.space.decode(np.zeros((1, model.space.size))))
         self.k, self.full = weight.shape[1], variance.ndim > 2
         self.cost = self.k * len(self.rates) * (1 + model.d / 16) * (20 if self.full else 1)

@@ -43,7 +43,7 @@ class Objective:
     @property
     def cheap(self) -> bool:
         """Whether passes can be spent freely."""
-        summary = self.rows.size < self.rows.count and not self.rows.cleaner.riders
+        summary = self.rows.size < self.rows.count and not self.rows.cleaner.row_metadata
         return not self.rows.lazy and (len(self.rows.parts) == 1 or summary)
 
     def value(self, thetas: Array) -> Array:

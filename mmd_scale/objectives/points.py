@@ -20,7 +20,7 @@ class PointCriterion(Criterion):
     model: PointModel
 
     def __init__(self, model: PointModel) -> None:
-        self.model, self.kernel, self.roughness = model, model.frame.kernel, model.roughness()
+        self.model, self.kernel, self.roughness = model, model.units.kernel, model.roughness()
         count = int(model.counts(np.zeros((1, model.space.size)))[0])
         self.cost = 0.1 if not self.kernel.smooth and model.d == 1 else count * (1 + model.d / 16)
 

@@ -22,7 +22,7 @@ def scorer(objective: Objective, theta: Array) -> Callable[[Array], Array]:
     if (
         objective.rows.d > 1
         or objective.rows.size < _PAYS_FROM
-        or not criterion.model.frame.kernel.smooth
+        or not criterion.model.units.kernel.smooth
     ):
         return exact
     table = exact(_BEND * np.sinh(_STEP * np.arange(-_POINTS, _POINTS + 2))[:, None]).T.copy()

@@ -56,7 +56,7 @@ class Groups(NamedTuple):
         return cls.of(keys, sums, folded)
 
 
-class Spread(NamedTuple):
+class ScoreCovariance(NamedTuple):
     """J, and the degrees of ``freedom`` of a t interval.
 
     ``independent`` is J were the rows only weighted, and ``rows`` how many unweighted ones they
@@ -88,8 +88,8 @@ class Variance:
     def of(cls, rows: Rows, serial: bool) -> Variance:
         # The cube root balances the bias from a stretch's ends against the noise of few stretches.
         stretches = min(round(1.5 * rows.count ** (1 / 3)), _MOST_STRETCHES) if serial else 0
-        riders = rows.cleaner.riders
-        return cls(WEIGHT in riders, CLUSTER in riders, stretches, rows.count)
+        row_metadata = rows.cleaner.row_metadata
+        return cls(WEIGHT in row_metadata, CLUSTER in row_metadata, stretches, rows.count)
 
     @property
     def plain(self) -> bool:
@@ -108,7 +108,9 @@ class Variance:
             keys.append((hash_numbers(keys[0]) >> np.uint64(20)).astype(float) * 512 + keys[1])
         return keys
 
-    def measured(self, scores: Callable[[Array], Array], rows: Rows, inverse: Array) -> Spread:
+    def measured(
+        self, scores: Callable[[Array], Array], rows: Rows, inverse: Array
+    ) -> ScoreCovariance:
         """One pass. ``inverse`` is that of the Hessian."""
         n, size = rows.count, len(inverse)
         look = functools.partial(self._sums, scores, rows.total_weight / n, size)
@@ -132,7 +134,7 @@ class Variance:
             kept.append(Groups(keys, sums, folded))
         values, axes = np.linalg.eigh(covariance)  # a difference can have negative directions
         covariance = (axes * np.abs(values)) @ axes.T
-        return Spread(covariance, independent, n * n / second, freedom, kept)
+        return ScoreCovariance(covariance, independent, n * n / second, freedom, kept)
 
     def _sums(
         self, scores: Callable[[Array], Array], unit: float, size: int, block: Block

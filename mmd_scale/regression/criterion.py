@@ -34,11 +34,11 @@ class RegressionCriterion(Criterion):
 
     def __init__(self, model: Regression) -> None:
         self.model = model
-        self.cost = max(model.family.cost, 5.0 * len(model.frame.kernel.as_gaussians()[0]))
+        self.cost = max(model.family.cost, 5.0 * len(model.units.kernel.as_gaussians()[0]))
 
     def _tabulated(self, thetas: Array) -> Array:
         """For which thetas a table pays. That must not depend on how the rows are chunked."""
-        many = self.model.frame.n > _MANY_ROWS or len(thetas) > _MANY_THETAS
+        many = self.model.units.n > _MANY_ROWS or len(thetas) > _MANY_THETAS
         if self.model.anchor is None or not many:
             return np.zeros(len(thetas), bool)
         return np.abs(thetas - self.model.anchor).max(axis=1) < _NEAR

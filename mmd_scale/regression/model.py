@@ -13,7 +13,7 @@ from mmd_scale.design.design import Design
 from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
 from mmd_scale.kernels import Kernel
-from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.regression.families.base import ResponseFamily, Scales
 from mmd_scale.types import Array
@@ -51,7 +51,7 @@ class Regression(Model):
     ) -> None:
         self.family, self.design, self.width = family, design, design.width
         self.tail, self.constants = tail, {k: float(v) for k, v in (constants or {}).items()}
-        self.name, self.scales = family.name, Scales(Frame.plain(1).kernel, 1.0, 0.0, 1.0)
+        self.name, self.scales = family.name, Scales(Standardization.plain(1).kernel, 1.0, 0.0, 1.0)
         self.known, rest = self._single(fixed)
         super().__init__(rest, 1 + self.width + len(tail))
         self.given, self.continuous = dict(fixed), not family.atoms
@@ -97,8 +97,8 @@ class Regression(Model):
     def covariate_columns(self) -> slice:
         return slice(1, 1 + self.width)
 
-    def parameters(self, frame: Frame) -> list[Parameter]:
-        centre, spread = (each[self.covariate_columns] for each in (frame.centre, frame.bandwidth))
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        centre, spread = (each[self.covariate_columns] for each in (units.centre, units.bandwidth))
         unit, moving = self.scales.unit, np.isnan(self.known)
         intercept = Parameter("intercept", shift=self.scales.shift, unit=unit)
         coef = Parameter("coef", (self.width,), unit=unit / spread, dims=("covariate",))
@@ -130,9 +130,9 @@ class Regression(Model):
         y, covariates, packing = x[:, 0], x[:, self.covariate_columns], self.design.packing
         if packing and x.shape[1] < self.d:
             units = (
-                each[self.covariate_columns] for each in (self.frame.centre, self.frame.bandwidth)
+                each[self.covariate_columns] for each in (self.units.centre, self.units.bandwidth)
             )
-            y, covariates = y - self.frame.centre[0], packing.sparse(x, *units)
+            y, covariates = y - self.units.centre[0], packing.sparse(x, *units)
         given = self.constants | dict(
             zip(self.tail, x[:, x.shape[1] - len(self.tail) :].T, strict=True)
         )
@@ -166,7 +166,7 @@ class Regression(Model):
         scales = self.scales._replace(kernel=kernel)
         return super().with_kernel(kernel).changed(scales=scales, anchor=None)
 
-    def replica(self, theta: Array, sample: Array) -> Block | None:
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
         family, means, _ = self.laws(theta, sample)
         if (outcomes := family.outcomes(means)) is None:
             return None
@@ -178,7 +178,7 @@ class Regression(Model):
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
         family, means, extra = self.laws(theta, sample)
         return np.column_stack(
-            [family.draw(rng, means, extra) - self.frame.centre[0], sample[:, 1:]]
+            [family.draw(rng, means, extra) - self.units.centre[0], sample[:, 1:]]
         )
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:

@@ -14,7 +14,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.kernels import Kernel
-from mmd_scale.models.base import Frame, robust_sigma
+from mmd_scale.models.base import Standardization, robust_sigma
 from mmd_scale.notes import Note, note
 from mmd_scale.regression import identification, thin_designs
 from mmd_scale.regression.families.base import Scales, Start
@@ -25,25 +25,25 @@ from mmd_scale.types import Array
 _SHAPE = 5.0  # a start for the degrees of freedom of a t law
 
 
-def prepared(
+def prepare(
     rows: Rows, model: Regression, kernel: Kernel, bandwidth: Any, seed: int, allow_separation: bool
 ) -> tuple[Rows, Regression]:
     """Surveyed rows whose design can be fitted, and the model in their standard units."""
     given = bandwidths.given(bandwidth, 1)
     rows = _checked(_with_every_level(rows), model)
-    frame = _frame(rows, model, kernel, seed)
-    designer = functools.partial(_design, frame, model.free[:-2])
+    units = _standardization(rows, model, kernel, seed)
+    designer = functools.partial(_design, units, model.free[:-2])
     names = np.array(["the intercept", *_names(rows, model)])[model.free[:-2]].tolist()
     if names:
         rows = identification.independent(rows, designer, names)
         if model.family.atoms and not allow_separation:
             rows = identification.unseparated(rows, designer, names, model.family.atoms)
-    return rows, _started(model, frame, rows, bandwidth if given is None else given[0])
+    return rows, _started(model, units, rows, bandwidth if given is None else given[0])
 
 
 def at_bandwidth(model: Regression, rows: Rows, bandwidth: float) -> Regression:
-    frame = replace(model.frame, centre=np.r_[0.0, model.frame.centre[1:]])
-    return _started(model, frame, rows, bandwidth)
+    units = replace(model.units, centre=np.r_[0.0, model.units.centre[1:]])
+    return _started(model, units, rows, bandwidth)
 
 
 def notes(rows: Rows, model: Regression) -> list[Note]:
@@ -108,7 +108,7 @@ def _checked(rows: Rows, model: Regression) -> Rows:
     return rows
 
 
-def _frame(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Frame:
+def _standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Standardization:
     """Covariates are centred only if the intercept and the coefficients can make up for it."""
     x, centred = rows.subsample[:, model.covariate_columns], model.free[1:-2] & model.free[0]
     if packing := model.design.packing:  # which keeps its zeros
@@ -116,7 +116,7 @@ def _frame(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Frame:
     centre, spread, ones = np.zeros(rows.d), np.ones(rows.d), np.ones(rows.d)
     centre[model.covariate_columns] = middle = np.median(x, axis=0) * centred
     spread[model.covariate_columns] = list(map(_width, x.T, robust_sigma(x, middle)))
-    return Frame(centre, spread, ones, ones, kernel, rows.count, seed)
+    return Standardization(centre, spread, ones, ones, kernel, rows.count, seed)
 
 
 def _width(column: Array, sigma: float) -> float:
@@ -126,28 +126,28 @@ def _width(column: Array, sigma: float) -> float:
     return wide / 2 if wide > 10 * sigma else sigma
 
 
-def _design(frame: Frame, used: Array, rows: Array) -> Array:
-    design = np.clip((rows - frame.centre) / frame.bandwidth, -1e140, 1e140)[:, : len(used)]
+def _design(units: Standardization, used: Array, rows: Array) -> Array:
+    design = np.clip((rows - units.centre) / units.bandwidth, -1e140, 1e140)[:, : len(used)]
     design[:, 0] = 1.0
     return design[:, used]
 
 
-def _started(model: Regression, frame: Frame, rows: Rows, bandwidth: Any) -> Regression:
+def _started(model: Regression, units: Standardization, rows: Rows, bandwidth: Any) -> Regression:
     """The model in standard units, with its starts and the bandwidth from their residuals."""
-    free, raw = model.free[:-2], model.changed(frame=frame)
+    free, raw = model.free[:-2], model.changed(units=units)
     if model.design.packing and rows.pilot:
         sample = rows.pilot.x
     else:
-        sample = np.clip((rows.subsample - frame.centre) / frame.bandwidth, -1e140, 1e140)
+        sample = np.clip((rows.subsample - units.centre) / units.bandwidth, -1e140, 1e140)
     y, x, offset, family = raw.split(sample[raw.split(sample).family.inside(sample[:, 0])])
     ones, dense = np.ones((len(y), 1)), isinstance(x, np.ndarray)
     design, z = np.hstack([ones, x]) if dense else sparse.hstack([ones, x], "csr"), family.linked(y)
     shift = family.centre(z - offset) if free[0] else 0.0
     coef = np.nan_to_num(model.fixed.get("coef", model.known))
-    held = np.r_[model.fixed.get("intercept", 0.0), coef * frame.bandwidth[model.covariate_columns]]
+    held = np.r_[model.fixed.get("intercept", 0.0), coef * units.bandwidth[model.covariate_columns]]
     starts = held[None]
     if free.any():
-        rng, rest = np.random.default_rng([frame.seed, STREAM]), z - offset - shift - design @ held
+        rng, rest = np.random.default_rng([units.seed, STREAM]), z - offset - shift - design @ held
         found = (
             family.linear_starts(design[:, free], rest, rng)
             if dense
@@ -170,10 +170,10 @@ def _started(model: Regression, frame: Frame, rows: Rows, bandwidth: Any) -> Reg
 
     typical = float(np.median(family.expected(family.link.inverse(eta), 0.0)))
     start = Start(float(bandwidth), bandwidths.sigma(on_link) or 1.0, typical)
-    scales = Scales(frame.kernel, start.bandwidth, shift, family.unit(start))
+    scales = Scales(units.kernel, start.bandwidth, shift, family.unit(start))
     phi = np.tile([math.log(family.extra_start(start)), math.log(_SHAPE)], (len(starts), 1))
     model = model.changed(scales=scales, starts=np.column_stack([starts / scales.unit, phi]))
-    return model.bound(replace(frame, centre=np.r_[family.origin(shift), frame.centre[1:]]))
+    return model.bound(replace(units, centre=np.r_[family.origin(shift), units.centre[1:]]))
 
 
 def _rounded(residuals: Array, z: Array, centred: Array) -> Array:

@@ -24,7 +24,7 @@ def outlier_scores(model: Model, theta: Array, x: Any) -> Any:
 def block_scores(model: Model, theta: Array, part: Any) -> Array:
     """Rows that are still packed are standardised by the criterion."""
     x, criterion = np.asarray(part, float), criterion_for(model)
-    units = {"centre": model.frame.centre, "scale": model.frame.bandwidth}
+    units = {"centre": model.units.centre, "scale": model.units.bandwidth}
     cleaner = Cleaner(**units if x.shape[1] == model.d else {})  # type: ignore[arg-type]
     scores, known = np.full(len(x), np.nan), np.flatnonzero(~np.isnan(x).any(axis=1))
     for cut in cuts(len(known), 4 * x.shape[1]):

@@ -12,15 +12,15 @@ import numpy as np
 
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
-from mmd_scale.engine import checks
-from mmd_scale.engine.estimation import Estimate, estimate
+from mmd_scale.engine import diagnostics
+from mmd_scale.engine.estimation.solving import Estimate, estimate
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.engine.problem import Problem
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
 from mmd_scale.results import by_row, state
-from mmd_scale.results.estimates import COLUMNS, Estimates, aligned, shown
+from mmd_scale.results.entries import COLUMNS, Entries, aligned, shown
 from mmd_scale.results.prediction import predicted
 from mmd_scale.results.sensitivity import check_epsilon, widened
 from mmd_scale.runtime.process import borrowed_settings
@@ -66,21 +66,21 @@ class Fit:
     note_codes: tuple[str, ...] = field(kw_only=True)
     errors: str = field(kw_only=True)
     degrees_of_freedom: float = field(kw_only=True)
-    _estimates: Estimates = field(kw_only=True)
+    _entries: Entries = field(kw_only=True)
     _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
 
     @property
     def _model(self) -> Model:
-        return self._estimates.model
+        return self._entries.model
 
     @property
     def _theta(self) -> Array:
-        return self._estimates.contamination.own(self._estimates.theta)
+        return self._entries.contamination.own(self._entries.theta)
 
     def _intervals(self, level: float) -> dict[str, Array]:
         """By name, with the two ends on a first axis."""
-        own = self._estimates
+        own = self._entries
         ends = own.ends(own.flat(self.params), own.flat(self.stderr), level)
         names = np.array([entry.parameter.name for entry in own.entries])
         return {p.name: ends[:, names == p.name].reshape(2, *p.shape) for p in own.space.parameters}
@@ -93,7 +93,7 @@ class Fit:
         """
         import pandas as pd
 
-        own = self._estimates
+        own = self._entries
         values, errors = own.flat(self.params), own.flat(self.stderr)
         columns = values, errors, *own.ends(values, errors, level), own.p_values(values, errors)
         labels = [entry.label for entry in own.entries]
@@ -104,7 +104,7 @@ class Fit:
         """Of the free entries, whose ``stderr`` are the roots of its diagonal."""
         import pandas as pd
 
-        own = self._estimates
+        own = self._entries
         free = [k for k, entry in enumerate(own.entries) if entry.free]
         matrix, labels = (
             own.entry_covariance[np.ix_(free, free)],
@@ -124,7 +124,7 @@ class Fit:
         levels = checked_probabilities(probabilities)
         function = functools.partial(self._model.quantile, levels=levels)
         function(self._theta)  # which refuses a model that has none
-        table = self._estimates.derived(function, level, self._model.stepped)
+        table = self._entries.derived(function, level, self._model.stepped)
         if not all(np.isfinite(error).all() for error in self.stderr.values()):
             table[:, 1:] = np.inf, -np.inf, np.inf
         return pd.DataFrame(table, pd.Index(levels, name="probability"), COLUMNS)
@@ -148,7 +148,7 @@ class Fit:
         frame = self.to_frame(level)
         with borrowed_settings():
             return widened(
-                self._estimates, frame, inputs.for_model(self._model, self.columns), epsilon, level
+                self._entries, frame, inputs.for_model(self._model, self.columns), epsilon, level
             )
 
     @borrowed_settings()
@@ -169,7 +169,7 @@ class Fit:
         A binomial's mean is its probability, unless there are trials or a response's interval.
         """
         given = {"offset": offset, "trials": trials}
-        return predicted(self._estimates, self._named, covariates, given, interval, level, unseen)
+        return predicted(self._entries, self._named, covariates, given, interval, level, unseen)
 
     @borrowed_settings()
     def outlier_scores(
@@ -188,7 +188,7 @@ class Fit:
         """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         own = {"options": self._named, "severities": [int(each.severity) for each in self._notes]}
-        return dict(state.plain(facts | {"state": state.saved(self._estimates) | own}))
+        return dict(state.plain(facts | {"state": state.saved(self._entries) | own}))
 
     @classmethod
     def from_dict(cls, facts: Mapping[str, Any], model: Any = None) -> Fit:
@@ -209,11 +209,11 @@ class Fit:
             k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
         }
         public["stderr"] = _simple(errors)
-        return cls(**public, _estimates=estimates, _named=own["options"], _notes=list(notes))
+        return cls(**public, _entries=estimates, _named=own["options"], _notes=list(notes))
 
     def _rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("", "estimate", "std. error", "2.5%", "97.5%")]
-        own = self._estimates
+        own = self._entries
         values, errors = own.flat(self.params), own.flat(self.stderr)
         for entry, value, error, *ends in zip(
             own.entries, values, errors, *own.ends(values, errors, 0.95), strict=True
@@ -283,14 +283,14 @@ def _simple(values: Mapping[str, Array], space: Space | None = None) -> dict[str
     }
 
 
-def fitted(problem: Problem) -> Fit:
+def fit_problem(problem: Problem) -> Fit:
     return as_fit(estimate(problem))
 
 
 def as_fit(found: Estimate) -> Fit:
-    notes, found = checks.notes(found), found.bounded
+    notes, found = diagnostics.notes(found), found.bounded
     problem, space = found.problem, found.problem.space
-    errors = space.standard_errors(found.theta, found.covariance, found.smallness.strength)
+    errors = space.standard_errors(found.theta, found.covariance, found.small_sample.strength)
     for p, cut in space.free:
         if (loose := found.local.undetermined[cut]).any():
             each = p.moving.copy()
@@ -298,7 +298,7 @@ def as_fit(found: Estimate) -> Fit:
             errors[p.name] = np.where(each, np.inf, errors[p.name])
     freedom = found.spread.freedom if found.spread else np.inf
     arrays = found.theta, found.covariance, found.local.inverse
-    frame = problem.model.frame
+    frame = problem.model.units
     return Fit(
         model=problem.model.name,
         params=_simple(space.values_at(found.theta), space),
@@ -318,7 +318,7 @@ def as_fit(found: Estimate) -> Fit:
         errors=found.kind_of_errors,
         degrees_of_freedom=float(freedom),
         _named=problem.named,
-        _estimates=Estimates(
+        _entries=Entries(
             problem.model, problem.contamination, *arrays, freedom, problem.data.columns
         ),
     )

@@ -16,7 +16,7 @@ from mmd_scale.baselines import likelihood
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.inputs import Inputs
-from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.catalogue import resolve
 from mmd_scale.models.parameters import Values
 from mmd_scale.regression import Regression
@@ -148,7 +148,7 @@ def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any)
 
 def _residuals(model: Regression, theta: Array, sample: Array, ax: Any) -> Any:
     """Quantile residuals are standard normal under any family, if it is right."""
-    frame: Frame = model.frame
+    frame: Standardization = model.units
     family, means, extra = model.laws(theta, (sample - frame.centre) / frame.bandwidth)
     y, law, fitted = sample[:, 0], family.law(means, extra), family.expected(means, extra)
     chance = law.cdf(y)

@@ -14,10 +14,10 @@ from mmd_scale.data import assembly
 from mmd_scale.data.frames import is_a
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.errors import one_of
-from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.base import Model, Standardization
 from mmd_scale.objectives.criterion import cuts
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.results.estimates import Estimates, critical
+from mmd_scale.results.entries import Entries, critical
 from mmd_scale.types import Array
 
 _COLUMNS = ["estimate", "lower", "upper"]
@@ -48,7 +48,9 @@ def new_rows(
     matrix = assembly.side_by_side([design.covariates(inputs.covariates), *inputs.some(tail)])[0]
     constants = {k: v for k, v in model.constants.items() if counts or k != "trials"}
     d = 1 + model.width + len(tail)
-    return model.changed(tail=tail, constants=constants, d=d, frame=Frame.plain(d)), matrix
+    return model.changed(
+        tail=tail, constants=constants, d=d, units=Standardization.plain(d)
+    ), matrix
 
 
 def split(model: Regression, part: Any) -> Split:
@@ -56,7 +58,7 @@ def split(model: Regression, part: Any) -> Split:
 
 
 def predicted(
-    estimates: Estimates,
+    estimates: Entries,
     named: Mapping[str, Any],
     covariates: Any,
     given: Mapping[str, Any],

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.design.design import Design
-from mmd_scale.engine.sampling import MOST_DRAWS
+from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.errors import whole_number
 from mmd_scale.models.base import Model
 from mmd_scale.regression import Regression

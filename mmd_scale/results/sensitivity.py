@@ -11,10 +11,10 @@ import numpy as np
 
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
-from mmd_scale.engine import sensitivity
+from mmd_scale.engine.estimation import sensitivity
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.results.estimates import Estimates, critical
+from mmd_scale.results.entries import Entries, critical
 
 
 def check_epsilon(epsilon: Any) -> None:
@@ -26,15 +26,15 @@ def check_epsilon(epsilon: Any) -> None:
         raise ValueError(f"epsilon is a share of the rows, from 0 to under 0.5, not {epsilon!r}")
 
 
-def widened(estimates: Estimates, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
+def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
     """A fit's ``frame``, with each end moved as far as dropping the worst rows moves the entry."""
     model, reach = estimates.model, critical(level, estimates.freedom)
     rows = survey(rows, None, functools.partial(min, sensitivity.ROWS))[0]
-    if rows.count != model.frame.n:
+    if rows.count != model.units.n:
         raise ValueError(
-            f"data has {rows.count:,} rows, and the fit had {model.frame.n:,}: give its own"
+            f"data has {rows.count:,} rows, and the fit had {model.units.n:,}: give its own"
         )
-    cleaner = replace(rows.cleaner, centre=model.frame.centre, scale=model.frame.bandwidth)
+    cleaner = replace(rows.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
     assert rows.pilot
     objective = Objective(criterion_for(model), rows, estimates.contamination)
     free = np.flatnonzero(

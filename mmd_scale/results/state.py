@@ -10,13 +10,13 @@ import numpy as np
 
 from mmd_scale.design.saving import restore_design
 from mmd_scale.kernels import kernel_named
-from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.catalogue import resolve
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression import Regression
 from mmd_scale.regression.families import family_named
 from mmd_scale.regression.families.base import Scales
-from mmd_scale.results.estimates import Estimates
+from mmd_scale.results.entries import Entries
 
 VERSION = 1
 _ARRAYS, _UNITS = ("theta", "covariance", "inverse"), ("centre", "bandwidth", "sigma", "reach")
@@ -39,12 +39,12 @@ def fixed_text(model: Model) -> str:
     return json.dumps(model.given, default=lambda value: np.asarray(value).tolist())
 
 
-def saved(estimates: Estimates) -> dict[str, Any]:
-    model, frame = estimates.model, estimates.model.frame
+def saved(estimates: Entries) -> dict[str, Any]:
+    model, units = estimates.model, estimates.model.units
     return {
         "version": VERSION,
         "fixed": fixed_text(model),
-        "frame": {name: getattr(frame, name) for name in (*_UNITS, "n", "seed")},
+        "frame": {name: getattr(units, name) for name in (*_UNITS, "n", "seed")},
         "model": model.state(),
         **{name: getattr(estimates, name) for name in _ARRAYS},
     }
@@ -56,28 +56,34 @@ def regression(name: str, fixed: Mapping[str, Any], state: Mapping[str, Any]) ->
     return Regression(family_named(name), fixed, design, tuple(state["tail"]), state["constants"])
 
 
-def restored(facts: Mapping[str, Any], definition: Any) -> Estimates:
+def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     """From the dictionary of a Fit. A user's own model needs its ``definition`` again."""
     state = facts["state"]
     if state["version"] > VERSION:
         raise ValueError("the dictionary is from a newer release: upgrade mmd-scale")
     theta, covariance, inverse = (np.array(state[name], float) for name in _ARRAYS)
-    units, own = state["frame"], state["model"]
-    centre, bandwidth, sigma, reach = (np.array(units[name], float) for name in _UNITS)
-    frame = Frame(
-        centre, bandwidth, sigma, reach, kernel_named(facts["kernel"]), units["n"], units["seed"]
+    saved_units, own = state["frame"], state["model"]
+    centre, bandwidth, sigma, reach = (np.array(saved_units[name], float) for name in _UNITS)
+    units = Standardization(
+        centre,
+        bandwidth,
+        sigma,
+        reach,
+        kernel_named(facts["kernel"]),
+        saved_units["n"],
+        saved_units["seed"],
     )
     share, fixed = contamination("contamination" in facts["params"]), json.loads(state["fixed"])
     if "design" in own:
         model: Model = regression(facts["model"], fixed, own).changed(
-            scales=Scales(frame.kernel, *own["scales"])
+            scales=Scales(units.kernel, *own["scales"])
         )
     elif definition is None and facts["model"] in ("simulator", "score model"):
         raise ValueError(
             f"the fit is of a {facts['model']}, which is code: pass it again as model="
         )
     else:
-        model = resolve(facts["model"] if definition is None else definition, fixed, frame.d)
-    model = model.bound(frame).restored(own, share.own(theta))
+        model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
+    model = model.bound(units).restored(own, share.own(theta))
     columns, freedom = facts["columns"] and tuple(facts["columns"]), facts["degrees_of_freedom"]
-    return Estimates(model, share, theta, covariance, inverse, freedom or np.inf, columns)
+    return Entries(model, share, theta, covariance, inverse, freedom or np.inf, columns)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmd_scale import __version__
 from mmd_scale.data.bandwidth import reported
-from mmd_scale.engine.draws import Draws
+from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.parameters import Space
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
@@ -43,7 +43,7 @@ def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
 
 def attributes(drawn: Draws) -> dict[str, Any]:
     posterior, problem = drawn.posterior, drawn.posterior.found.problem
-    frame, notes, own = problem.model.frame, drawn.notes, problem.model.state()
+    units, notes, own = problem.model.units, drawn.notes, problem.model.state()
     facts = {
         "inference_library": "mmd_scale",
         "inference_library_version": __version__,
@@ -54,7 +54,7 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "errors": posterior.found.kind_of_errors,
         "method": posterior.method,
         "sampler": posterior.sampler.name,
-        "kernel": frame.kernel.name,
+        "kernel": units.kernel.name,
         "bandwidth": np.asarray(reported(problem.model.bandwidth)).tolist(),
         "alpha": posterior.target.calibration.alpha if posterior.target else None,
         "n": problem.data.count,

@@ -13,9 +13,9 @@ import numpy as np
 
 from mmd_scale.baselines import BASELINES, likelihood
 from mmd_scale.baselines.finite import Skeleton
-from mmd_scale.engine.draws import Draws
-from mmd_scale.engine.estimation import Estimate, estimate
-from mmd_scale.engine.posing import pose
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.solving import Estimate, estimate
+from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
 from mmd_scale.objectives.variance import Variance
@@ -80,7 +80,9 @@ class _Cell:
         settings = replace(self.config.settings(self.seed), fixed=plan.model.given)
         if not (self.config.autocorrelation or getattr(self.config.outliers, "burst", None)):
             settings = replace(settings, serial=bool(settings.serial))  # no order needs checking
-        self.problem = pose(plan.population.rows(epsilon, n, seed), settings, self.config.alpha)
+        self.problem = build_problem(
+            plan.population.rows(epsilon, n, seed), settings, self.config.alpha
+        )
         self.out, self.doubts = _blank(plan), list[str]()
 
     @functools.cached_property
@@ -95,7 +97,7 @@ class _Cell:
 
     def run(self) -> dict[str, Array]:
         model, out = self.problem.model, self.out
-        distance = DistanceFromP0(self.plan.population, self.epsilon, model.frame)
+        distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
         free = [p.name for p, _ in self.plan.space.free]
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()

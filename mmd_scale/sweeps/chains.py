@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.fingerprints import fingerprint
-from mmd_scale.engine.draws import Draws
-from mmd_scale.engine.posterior import Posterior
-from mmd_scale.engine.sampling import MOST_DRAWS
+from mmd_scale.engine.posterior.base import Posterior
+from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.files.source import Source
 from mmd_scale.inference.diagnostics import Mixing, mixing
 from mmd_scale.notes import note, warn_of
@@ -94,7 +94,7 @@ def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) 
     """Return whether a store from before fingerprints has the estimate of these rows."""
     found, stored = drawn.posterior.found, json.loads(attributes["estimate"])
     model = found.problem.model
-    now = np.r_[found.theta, model.frame.centre, model.frame.bandwidth]
+    now = np.r_[found.theta, model.units.centre, model.units.bandwidth]
     allowed = 1e-9 * (1 + np.abs(now))
     if _earlier(location):  # its numerics differ a little, and a regression's units too
         allowed[: len(found.theta)] += 0.25 * np.sqrt(np.diag(found.covariance))

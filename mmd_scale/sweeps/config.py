@@ -19,10 +19,10 @@ from pydantic import (
     model_validator,
 )
 
-from mmd_scale.engine.inputs import GIVEN, RIDERS
-from mmd_scale.engine.methods import METHODS
-from mmd_scale.engine.sampling import Sampling
-from mmd_scale.engine.settings import Settings, taken
+from mmd_scale.engine.inputs import GIVEN, ROW_METADATA
+from mmd_scale.engine.posterior.methods import METHODS
+from mmd_scale.engine.posterior.sampling import Sampling
+from mmd_scale.engine.settings import Settings, settings_from
 from mmd_scale.errors import one_of
 from mmd_scale.files.columns import Request
 from mmd_scale.files.overlap import check_apart
@@ -226,7 +226,7 @@ class Job(Table):
     def settings(self, seed: int, source: Any = None) -> Settings:
         own = {"fixed": self.held, "nan_policy": "omit", "seed": seed}
         own |= {"covariates": source.covariates, **source.options} if source else {}
-        return taken(Settings, dict(self) | own)
+        return settings_from(Settings, dict(self) | own)
 
     @property
     def laws(self) -> dict[str, Any]:
@@ -259,7 +259,7 @@ class Sweep(Job):
         method = METHODS[posterior_estimators()[estimator]]
         given = {"prior": self.laws, "alpha": self.alpha, "approximation": self.approximation}
         options = {name: given[name] for name in method.options}
-        return taken(
+        return settings_from(
             Sampling, {"method": method.name, "chains": self.chains, "draws": self.draws} | options
         )
 
@@ -316,14 +316,16 @@ class DataJob(Job):
         """A key that names a column may as well stand in the data table."""
         if not (isinstance(table, dict) and isinstance(data := table.get("data"), dict)):
             return table
-        keys = (*GIVEN, *RIDERS, "formula", "serial")
+        keys = (*GIVEN, *ROW_METADATA, "formula", "serial")
         own = {key: value for key, value in data.items() if key in keys and key not in table}
         return table | own | {"data": {k: v for k, v in data.items() if k not in own}}
 
     @property
     def request(self) -> Request:
-        riders = {k: str(v) for k in (*GIVEN, *RIDERS) if (v := getattr(self, k)) is not None}
-        return replace(self.data.request, riders=riders, formula=self.formula)
+        row_metadata = {
+            k: str(v) for k in (*GIVEN, *ROW_METADATA) if (v := getattr(self, k)) is not None
+        }
+        return replace(self.data.request, row_metadata=row_metadata, formula=self.formula)
 
     @model_validator(mode="after")
     def _possible(self) -> Self:
@@ -331,7 +333,7 @@ class DataJob(Job):
         return self
 
     def sampling(self, chains: int) -> Sampling:
-        return taken(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
+        return settings_from(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
 
 
 class RefitJob(DataJob):
@@ -352,7 +354,7 @@ class RefitJob(DataJob):
             raise ValueError("reference is for drift = true")
         if (self.window or self.drift) and not self.incremental:
             raise ValueError(f"{'window' if self.window else 'drift'} needs incremental = true")
-        asked = [key for key in (*GIVEN, *RIDERS, "formula", "serial") if getattr(self, key)]
+        asked = [key for key in (*GIVEN, *ROW_METADATA, "formula", "serial") if getattr(self, key)]
         asked += [key for key in ("covariates", "factors") if getattr(self.data, key)]
         asked += ["summary = false"] * (self.summary is False)
         if self.incremental and asked:

@@ -13,8 +13,8 @@ from mmd_scale.data.convert import as_rows
 from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.summarised import Summarised, TooCoarse
 from mmd_scale.design.saving import restore_design
-from mmd_scale.engine.draws import Draws
-from mmd_scale.engine.testing import TwoSamples
+from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
+from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.files.source import Source, opened
 from mmd_scale.notes import Note
 from mmd_scale.results.tree import attributes
@@ -25,7 +25,7 @@ from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.store.losses import DONE
 from mmd_scale.sweeps.chains import parameter_variables, stored_settings
 from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.shelf import Shelf
+from mmd_scale.sweeps.file_summaries import FileSummaries
 from mmd_scale.types import Array
 
 #: Each is NaN in an entry that lacks it.
@@ -57,18 +57,23 @@ class Entry:
     @classmethod
     def incremental(cls, job: RefitJob, store: str) -> Entry:
         """Files are new if the last finished entry lacks them, whatever a killed refit read."""
-        shelf, before = Shelf.of(job, store), json.loads(_last_text(store, "files") or "{}")
+        file_summaries, before = (
+            FileSummaries.of(job, store),
+            json.loads(_last_text(store, "files") or "{}"),
+        )
         try:
-            drawn = _from_the_shelf(job, shelf)
+            drawn = _from_summaries(job, file_summaries)
         except TooCoarse as error:
-            if not shelf.refine(error.bandwidth):
+            if not file_summaries.refine(error.bandwidth):
                 raise
-            drawn = _from_the_shelf(job, shelf)
-        fresh, changed, gone = shelf.changes(before)
-        counts = len(shelf.read), len(fresh) - changed, changed, gone
-        facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(shelf.fingerprints)}
-        drift, notes = _drift(job, shelf, fresh) if job.drift else ({}, [])
-        shelf.tidy()
+            drawn = _from_summaries(job, file_summaries)
+        fresh, changed, gone = file_summaries.changes(before)
+        counts = len(file_summaries.read), len(fresh) - changed, changed, gone
+        facts = dict(zip(FILES, counts, strict=True)) | {
+            "files": json.dumps(file_summaries.fingerprints)
+        }
+        drift, notes = _drift(job, file_summaries, fresh) if job.drift else ({}, [])
+        file_summaries.tidy()
         return cls(job, drawn, facts | drift, tuple(notes))
 
     @property
@@ -111,8 +116,8 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
     return json.loads(group.attrs["configuration"])["data"]
 
 
-def _from_the_shelf(job: RefitJob, shelf: Shelf) -> Draws:
-    if (total := shelf.total()) is None:
+def _from_summaries(job: RefitJob, file_summaries: FileSummaries) -> Draws:
+    if (total := file_summaries.total()) is None:
         raise ValueError(f"{job.data.path} has no rows: all its files are empty")
     return Entry.of(job, Source(total, None, {}, [])).drawn
 
@@ -127,15 +132,20 @@ def _last_text(store: str, name: str) -> str:
     return str(group[path][done[-1] : done[-1] + 1][0])
 
 
-def _drift(job: RefitJob, shelf: Shelf, fresh: list[str]) -> tuple[dict[str, float], list[Note]]:
+def _drift(
+    job: RefitJob, file_summaries: FileSummaries, fresh: list[str]
+) -> tuple[dict[str, float], list[Note]]:
     """Nothing where there are no new rows, or none to compare them with."""
-    reference, new = shelf.total([f for f in shelf.keys if f not in fresh]), shelf.total(fresh)
+    reference, new = (
+        file_summaries.total([f for f in file_summaries.keys if f not in fresh]),
+        file_summaries.total(fresh),
+    )
     if job.reference:
         reference = summaries.read(job.reference, Summarised)
     if new is None or reference is None:
         return {}, []
     serial = job.serial is None and max(new.order_effect, reference.order_effect) > CLEAR_EFFECT
     with opened(job.data.path, job.request, fresh) as source, borrowed_settings():
-        test = TwoSamples(job.kernel, serial=serial, seed=job.seed)
+        test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
         found = test.run(as_rows(source.data, "the new files", "omit"), reference)
     return dict(zip(DRIFT, (found.statistic, found.pvalue, new.n), strict=True)), found.notes

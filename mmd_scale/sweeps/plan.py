@@ -14,15 +14,15 @@ from mmd_scale.baselines.finite import Skeleton
 from mmd_scale.data import bandwidth
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summary_rule import SummaryRule
-from mmd_scale.engine.posing import check_model, pose
-from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.estimation.building import build_problem, check_model
+from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
 from mmd_scale.models.catalogue import BUILT_IN, resolve
 from mmd_scale.models.parameters import Space
 from mmd_scale.objectives.contamination import contamination
-from mmd_scale.results.fit import fitted
+from mmd_scale.results.fit import fit_problem
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime import execution
 from mmd_scale.store import migrations
@@ -164,7 +164,7 @@ def _from_file(config: Sweep) -> Plan:
     if max(config.n) > len(x):
         raise ValueError(f"n = {max(config.n):,} exceeds the {len(x):,} complete rows of data.path")
     with execution.serial():
-        found = fitted(pose(x, config.settings(0)))
+        found = fit_problem(build_problem(x, config.settings(0)))
     if not found.converged:
         raise ValueError(f"the fit to all of data.path cannot be the truth: {found.notes[0]}")
     model = resolve(config.model, config.held, x.shape[1])

@@ -11,7 +11,7 @@ import numpy as np
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.rows import Cleaner, Rows
 from mmd_scale.files.source import opened
-from mmd_scale.models.base import Frame, Model
+from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import NO_THETA
@@ -144,16 +144,16 @@ def _places(size: int, count: int, burst: int, rng: np.random.Generator) -> Arra
 class DistanceFromP0:
     """The MMD from P0, under one cell's kernel. P0 is points, plus a share of the truth."""
 
-    def __init__(self, population: Population, epsilon: float, frame: Frame) -> None:
-        self.truth = population.truth.bound(frame).tuned(NO_THETA, 0)
+    def __init__(self, population: Population, epsilon: float, units: Standardization) -> None:
+        self.truth = population.truth.bound(units).tuned(NO_THETA, 0)
         parts, self.share = [(population.outlier_points, epsilon)], 1 - epsilon
         if population.file_points is not None:
             parts, self.share = [*parts, (population.file_points, 1 - epsilon)], 0.0
-        cleaner = Cleaner(centre=frame.centre, scale=frame.bandwidth)
+        cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
         self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
         self.w = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
         _, points, smooth = self._products(self.truth, NO_THETA)
-        self.norm = float(self.w @ frame.kernel.field(self.x, self.x, self.w)[:, 0])
+        self.norm = float(self.w @ units.kernel.field(self.x, self.x, self.w)[:, 0])
         self.norm += self.share * float(2 * points[0] + smooth[0])
 
     def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:

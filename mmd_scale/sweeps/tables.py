@@ -25,19 +25,19 @@ class Errors:
             )
         self.configuration = json.loads(attributes["configuration"])
         self._truth = json.loads(attributes["truth"])
-        self._estimates, self._status = self._load("estimates"), self._load("status")
+        self._entries, self._status = self._load("estimates"), self._load("status")
         self._done = self._status["done"]
-        self.parameters = [name for name in self._estimates.data_vars if name in self._truth]
+        self.parameters = [name for name in self._entries.data_vars if name in self._truth]
 
     def _load(self, group: str) -> xr.Dataset:
         return self.tree[group].to_dataset().compute()
 
     def _true(self, name: Any) -> xr.DataArray:
-        return xr.DataArray(self._truth[name], dims=self._estimates[name].dims[4:])
+        return xr.DataArray(self._truth[name], dims=self._entries[name].dims[4:])
 
     def _squared(self, name: Any) -> xr.DataArray:
         true = self._true(name)
-        return ((self._estimates[name] - true) ** 2).sum(true.dims, skipna=False)
+        return ((self._entries[name] - true) ** 2).sum(true.dims, skipna=False)
 
     def errors(self) -> pd.DataFrame:
         """The mean and root-mean-square distance from the truth, with Monte Carlo errors.

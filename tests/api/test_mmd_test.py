@@ -8,7 +8,7 @@ from scipy import signal, stats
 from scipy.spatial.distance import cdist
 
 import mmd_scale as ms
-from mmd_scale.data.folds import Dealer
+from mmd_scale.data.folds import FoldAssignment
 from mmd_scale.data.rows import Block
 
 KERNELS = {
@@ -90,7 +90,11 @@ def test_chunks_and_missing_rows_change_nothing(d):
 
 def test_every_row_is_dealt_once_into_folds_of_one_size():
     for seed in (7, None):
-        folds = Dealer(2049, 64, 30, seed, None).summarise(Block(np.zeros((2049, 1)))).extra["fold"]
+        folds = (
+            FoldAssignment(2049, 64, 30, seed, None)
+            .summarise(Block(np.zeros((2049, 1))))
+            .extra["fold"]
+        )
         assert np.bincount(folds).tolist() == [64] * 30 + [129]
 
 

@@ -86,7 +86,7 @@ def test_plots_show_both_fits_and_keep_names_as_text(cli, tmp_path):
         (["fit", FLIGHTS, "--covariate", "air_time"], "response with --column"),
         (["sample", NEWCOMB, "--draws", 10**12], "the limit is"),
         (["sample", NEWCOMB, "--out", ROOT / "examples"], "would overwrite"),
-        (["report", ROOT / "examples"], "would overwrite"),
+        (["report", ROOT / "examples"], "not a store"),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(cli, arguments, message):

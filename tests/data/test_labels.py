@@ -34,13 +34,13 @@ HOLDERS = {
     ("option", "column"), [("covariates", "x"), ("weights", "w"), ("clusters", "c"), ("by", "k")]
 )
 def test_rows_in_another_order_are_refused(first, second, option, column):
-    def fitted(other):
+    def fit_problem(other):
         function = ms.fit_groups if option == "by" else ms.fit
         return function(HOLDERS[first](TABLE["y"]), **{option: HOLDERS[second](other)})
 
-    assert np.sum(fitted(TABLE[column]).n) == 200
+    assert np.sum(fit_problem(TABLE[column]).n) == 200
     with pytest.raises(ValueError, match="different indexes"):
-        fitted(TABLE[column][::-1])
+        fit_problem(TABLE[column][::-1])
 
 
 def test_a_default_index_names_no_rows():

@@ -60,7 +60,7 @@ def test_a_summary_keeps_the_weights_of_its_rows(shape, d, seed):
     rng = np.random.default_rng(seed)
     x, weights = SHAPES[shape](rng, (700, d)), rng.exponential(size=700)
     grid = Grid.within(1e-3, GAUSSIAN, np.ones(d))
-    rows = as_rows(np.c_[x, weights], riders=(WEIGHT,))
+    rows = as_rows(np.c_[x, weights], row_metadata=(WEIGHT,))
     rows, summary = survey(rows, grid)
     points = summary.standing_for(rows)
     assert (points.count, points.total_weight) == (700, pytest.approx(weights.sum()))

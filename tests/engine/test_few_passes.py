@@ -108,7 +108,9 @@ def test_surrogate_and_exact_posteriors_agree(rng, monkeypatch, kind):
 @pytest.mark.parametrize("fixed", [None, {"mean": [0, 0, 0]}])
 def test_the_full_covariance_has_the_derivatives_of_the_general_form(rng, fixed):
     x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 3))
-    problem = posing.pose(x, Settings(model="mvnormal", fixed=fixed, estimate_contamination=True))
+    problem = posing.build_problem(
+        x, Settings(model="mvnormal", fixed=fixed, estimate_contamination=True)
+    )
     quick = problem.objective()
     general = type(quick)(GaussianCriterion(problem.model), quick.rows, quick.contamination)
     theta = np.r_[problem.model.candidates(problem.rows.subsample)[1] + 0.1, 0.2]
@@ -124,5 +126,5 @@ def test_the_full_covariance_has_the_derivatives_of_the_general_form(rng, fixed)
 
 def test_small_chunks_are_fused(rng):
     x = rng.normal(size=200_000)
-    problem = posing.pose(da.from_array(x, 200), Settings())
+    problem = posing.build_problem(da.from_array(x, 200), Settings())
     assert len(problem.data.parts) < 100 and problem.model.bandwidth == ms.fit(x).bandwidth

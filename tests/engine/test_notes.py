@@ -29,7 +29,7 @@ def test_no_option_silences_a_note(code, options):
 
 
 def test_divergences_are_warned_of(monkeypatch):
-    monkeypatch.setattr("mmd_scale.engine.methods.mcmc._POOR", 2.0)
+    monkeypatch.setattr("mmd_scale.engine.posterior.methods.mcmc._POOR", 2.0)
     monkeypatch.setattr("mmd_scale.inference.hamiltonian._DIVERGENCE", 0.0)
     with pytest.warns(ms.MMDWarning, match="diverged"):
         tree = ms.sample(np.random.default_rng(0).normal(size=200), draws=200)

@@ -14,8 +14,8 @@ from reference import (
 from scipy import stats
 
 import mmd_scale as ms
-from mmd_scale.engine.methods import mcmc
-from mmd_scale.engine.sampling import Sampling
+from mmd_scale.engine.posterior.methods import mcmc
+from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings
 from mmd_scale.inference.diagnostics import mixing
 
@@ -226,7 +226,9 @@ def test_poor_mixing_is_detected_and_warned_of(monkeypatch):
     assert not mixing(good).poor
     assert mixing(good + np.arange(4)[:, None, None]).poor
     assert mixing(np.repeat(good[:, ::20], 20, axis=1)).poor
-    monkeypatch.setattr("mmd_scale.engine.draws.mixing", lambda _: mixing(good.cumsum(axis=1)))
+    monkeypatch.setattr(
+        "mmd_scale.engine.posterior.draws.mixing", lambda _: mixing(good.cumsum(axis=1))
+    )
     with pytest.warns(ms.MMDWarning, match="R-hat"):
         ms.sample(newcomb(), draws=20)
 

@@ -9,9 +9,9 @@ from reference import KERNELS, assert_mean, gram, vector
 from scipy import special, stats
 
 import mmd_scale as ms
-from mmd_scale.engine import checks
-from mmd_scale.engine.estimation import estimate
-from mmd_scale.engine.posing import pose
+from mmd_scale.engine import diagnostics
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.solving import estimate
 from mmd_scale.engine.settings import Settings
 from mmd_scale.notes import doubts
 
@@ -143,9 +143,9 @@ def drawn(case, n=1500):
 class TestConformance:
     def test_loss_gradient_and_recovery(self, case, kernel):
         x = drawn(case)
-        found = estimate(pose(x, Settings(model=case.model, kernel=kernel)))
+        found = estimate(build_problem(x, Settings(model=case.model, kernel=kernel)))
         problem, objective = found.problem, found.problem.objective()
-        assert not doubts(checks.notes(found))
+        assert not doubts(diagnostics.notes(found))
         errors = problem.space.standard_errors(found.theta, found.covariance)
         values = {k: v[0] for k, v in problem.space.with_held(found.theta[None]).items()}
         for name, truth in case.truth.items():

@@ -17,7 +17,7 @@ from mmd_scale.data import assembly
 from mmd_scale.design import encoding
 from mmd_scale.design.design import Design
 from mmd_scale.design.saving import design_state, restore_design
-from mmd_scale.engine.posing import pose
+from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import kernel_named
 from mmd_scale.regression.families import FAMILIES
@@ -135,7 +135,7 @@ def test_terms_equal_sums_over_the_law(kernel, family, given, eta, extra, gamma,
 def test_derivatives_equal_finite_differences(family):
     table = TABLE[:60].assign(nbinom=TABLE["nbinom"][:60] * 9)
     own = {"formula": f"{family} ~ x", "estimate_contamination": True, **OPTIONS.get(family, {})}
-    problem = pose(table, Settings(model=family, **own))
+    problem = build_problem(table, Settings(model=family, **own))
     objective, theta = problem.objective(), np.r_[problem.model.candidates(None)[0], 0.1]
     steps = 1e-3 * np.eye(len(theta))
     (up, slopes_up), (down, slopes_down) = (objective.gradient(theta + s) for s in (steps, -steps))
@@ -185,14 +185,14 @@ def test_a_packed_factor_gives_the_fit_of_a_dense_one(monkeypatch, formula):
     )
     options = {"formula": formula, "bandwidth": 1.0, "estimate_contamination": True, "serial": True}
 
-    def fitted(rows):
+    def fit_problem(rows):
         return (
             ms.fit(rows, **options)
             if formula
             else ms.fit(rows["y"], covariates=rows[["x", "shop"]], **options)
         )
 
-    packed = fitted(dd.from_pandas(table, 3))
+    packed = fit_problem(dd.from_pandas(table, 3))
     assert packed._model.design.packing
     monkeypatch.setattr(encoding, "WIDE", 1000)
     dense = ms.fit(table["y"], covariates=table[["x", "shop"]], **options | {"formula": None})

@@ -9,7 +9,7 @@ from scipy import integrate, optimize, stats
 from scipy.special import expit
 
 import mmd_scale as ms
-from mmd_scale.engine.posing import pose
+from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.settings import Settings
 from mmd_scale.kernels import kernel_named
 from mmd_scale.regression.families import FAMILIES
@@ -91,7 +91,7 @@ def test_terms_equal_independent_integrals(kernel, family, eta, extra, gamma, y)
 @pytest.mark.parametrize("family", LAWS)
 def test_derivatives_equal_finite_differences(family, kernel):
     y, x, _ = simulated(family, 60)
-    problem = pose(y, Settings(model=family, covariates=x, kernel=kernel))
+    problem = build_problem(y, Settings(model=family, covariates=x, kernel=kernel))
     objective, theta = problem.objective(), problem.model.candidates(x)[0]
     steps = 1e-3 * np.eye(len(theta))
     (up, slopes_up), (down, slopes_down) = (objective.gradient(theta + s) for s in (steps, -steps))

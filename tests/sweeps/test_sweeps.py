@@ -182,13 +182,13 @@ def test_a_file_as_the_clean_data(tmp_path):
 
 
 def test_a_failing_cell_is_retried_then_recorded_as_text(tmp_path, monkeypatch):
-    calls, pose = [], cells.pose
+    calls, build_problem = [], cells.build_problem
 
     def flaky(*arguments):
         calls.append(1)
         if len(calls) in (1, 3, 4):
             raise RuntimeError("<script>bad</script>")
-        return pose(*arguments)
+        return build_problem(*arguments)
 
     monkeypatch.setattr(cells, "pose", flaky)
     plan = planned(tmp_path)

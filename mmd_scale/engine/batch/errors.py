@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.engine import small_sample
 from mmd_scale.engine.batch.solving import Solved, diagonal, inverted
+from mmd_scale.engine.estimation import small_sample
 from mmd_scale.types import Array
 
 
 class Errors(NamedTuple):
-    """The last three are those of a ``Smallness``."""
+    """The last three are those of a ``SmallSampleCorrection``."""
 
     covariance: Array
     rows: Array

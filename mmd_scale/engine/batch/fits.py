@@ -52,8 +52,8 @@ class Batcher:
     @classmethod
     def of(cls, model: Model, settings: Settings) -> Batcher | None:
         """None for a model or an option that only the general engine has."""
-        riders = settings.weights, settings.counts, settings.clusters, settings.offset
-        if any(each is not None for each in riders) or settings.serial or settings.summary:
+        row_metadata = settings.weights, settings.counts, settings.clusters, settings.offset
+        if any(each is not None for each in row_metadata) or settings.serial or settings.summary:
             return None
         if settings.kernel != "gaussian" or not (law := law_for(model)):
             return None

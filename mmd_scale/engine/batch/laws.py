@@ -60,7 +60,7 @@ class Law(ABC):
         """E k(Y, Y'), (set, 1 + p); and E k(x, Y) at each row, (set, 1 + p, row)."""
 
     @abstractmethod
-    def replica(self, thetas: Array, sets: Sets) -> Sets | None:
+    def quadrature_points(self, thetas: Array, sets: Sets) -> Sets | None:
         """Weighted points that stand for rows drawn from each law."""
 
     def in_user_units(self, thetas: Array, centre: Array, unit: Array) -> dict[str, Array]:
@@ -101,7 +101,7 @@ class Normal(Law):
         g = bump_sums(sets.x, centres[..., None], rates[..., None], heights[..., None])[0]
         return np.column_stack([own, zero, -4 * ratio * own**3]), g
 
-    def replica(self, thetas: Array, sets: Sets) -> Sets | None:
+    def quadrature_points(self, thetas: Array, sets: Sets) -> Sets | None:
         y, shares = thetas[:, :1] + np.exp(thetas[:, 1:]) * GRID.T, np.exp(-(GRID.T**2) / 2)
         return Sets(y, np.broadcast_to(shares / shares.sum(), y.shape), sets.wide)
 
@@ -122,7 +122,7 @@ class Linear(Normal):
         g[:, 1:-1] *= sets.design.mT
         return a[:, each], g
 
-    def replica(self, thetas: Array, sets: Sets) -> None:
+    def quadrature_points(self, thetas: Array, sets: Sets) -> None:
         return None
 
 
@@ -152,7 +152,7 @@ class Nodes(Law):
         a[:, 1:] += np.vecdot(masses[:, 1:], g[:, :1, n:])
         return a, g[..., :n]
 
-    def replica(self, thetas: Array, sets: Sets) -> Sets:
+    def quadrature_points(self, thetas: Array, sets: Sets) -> Sets:
         y, masses = self.nodes(thetas)
         return Sets(y[:, 0], masses[:, 0], sets.wide)
 

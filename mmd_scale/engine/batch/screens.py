@@ -10,8 +10,8 @@ from mmd_scale.data import order
 from mmd_scale.data.survey import run_places
 from mmd_scale.engine.batch.errors import Errors
 from mmd_scale.engine.batch.solving import Solved, diagonal
-from mmd_scale.engine.checks import adequacy, convergence, covariates, ties
-from mmd_scale.engine.estimation import LOG_THOUSAND
+from mmd_scale.engine.diagnostics import adequacy, convergence, covariates, ties
+from mmd_scale.engine.estimation.solving import LOG_THOUSAND
 from mmd_scale.kernels.bump_loops import bump_sums
 from mmd_scale.types import Array
 
@@ -101,7 +101,7 @@ def _untied(found: Solved) -> Array:
 
 def _dispersed_as_the_law(found: Solved) -> Array:
     sets, own = found.losses.sets, found.losses.contamination.own(found.thetas)
-    law = found.losses.law.replica(own, sets)
+    law = found.losses.law.quadrature_points(own, sets)
     assert law
     mean = np.vecdot(law.x, law.weights)[:, None]
     variance = np.vecdot((law.x - mean) ** 2, law.weights)[:, None]
@@ -121,7 +121,7 @@ def _adequate(found: Solved) -> Array:
     if n >= 10 * found.thetas.shape[1]:
         narrow = replace(losses, sets=sets._replace(wide=sets.wide / 2))
         good &= adequacy.shift(np.nan_to_num(narrow.near(found.thetas).scores))[1] < _MARGIN
-    if law := losses.law.replica(own, sets):
+    if law := losses.law.quadrature_points(own, sets):
         rows = np.clip(sets.x, -1e30, 1e30)[:, None]
         rates = np.broadcast_to(sets.wide[:, None, None] ** -2.0, rows.shape)
         seen, squares = (

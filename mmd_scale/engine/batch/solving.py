@@ -79,7 +79,7 @@ class Losses:
 
     def ideal(self, thetas: Array) -> Losses | None:
         """The losses on stand-ins for rows from each law, with its share of them far away."""
-        if (law := self.law.replica(self.contamination.own(thetas), self.sets)) is None:
+        if (law := self.law.quadrature_points(self.contamination.own(thetas), self.sets)) is None:
             return None
         share = np.clip(self.contamination.share(thetas), 0, 1)[:, None]
         x = np.hstack([law.x, np.full(share.shape, 1e100)])
@@ -168,7 +168,7 @@ def _efficient(losses: Losses, thetas: Array) -> Array:
     """The least power of two under which each law's variances are nearly the best. NaN for a
     spike, and where the first fit was under too narrow a kernel to be believed.
     """
-    law = losses.law.replica(thetas, losses.sets)
+    law = losses.law.quadrature_points(thetas, losses.sets)
     assert law
     low, centre, high = _quantiles(law.x, law.weights, [0.002, 0.5, 0.998])
     middle, far = _quantiles(np.abs(law.x - centre[:, None]), law.weights, [0.5, 0.9])

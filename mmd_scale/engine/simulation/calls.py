@@ -57,12 +57,12 @@ def _chained(lists: list[list[Any]]) -> list[Any]:
 
 
 def _run(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: Array) -> list[Any]:
-    found, frame = [], model.frame
+    found, units = [], model.units
     for theta, number in zip(thetas, numbers.tolist(), strict=True):
-        rng = np.random.default_rng([frame.seed, _STREAM, number])
+        rng = np.random.default_rng([units.seed, _STREAM, number])
         rows = model.called(model.space.values_at(theta), size, rng)
         if not isinstance(rows, Failure):
             with np.errstate(over="ignore"):
-                rows = reduce(np.clip((rows - frame.centre) / frame.bandwidth, -1e100, 1e100))
+                rows = reduce(np.clip((rows - units.centre) / units.bandwidth, -1e100, 1e100))
         found.append(rows)
     return found

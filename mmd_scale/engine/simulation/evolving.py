@@ -67,7 +67,7 @@ def population(
     model, allowed = calls.model, int(_SHARE * calls.budget)
     jittered = np.resize(sample, (max(len(sample), 512), model.d))
     jittered = jittered + rng.normal(0, 0.3 / model.d**0.5, jittered.shape)
-    marks = Landmarks.among(model.frame.kernel, jittered, rng)
+    marks = Landmarks.among(model.units.kernel, jittered, rng)
     distance = Distance(marks, marks.mean(sample), np.quantile(sample, _LEVELS, 0), contaminated)
 
     def scored(thetas: Array) -> Array:

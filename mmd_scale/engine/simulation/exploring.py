@@ -14,7 +14,7 @@ from mmd_scale.engine.simulation import evolving
 from mmd_scale.engine.simulation.calls import Calls
 from mmd_scale.engine.simulation.stepping import Round, Surveyor, within
 from mmd_scale.kernels.landmarks import Landmarks
-from mmd_scale.models.black_box import BlackBox, Plane
+from mmd_scale.models.black_box import BlackBox, Linearisation
 from mmd_scale.notes import Note, note
 from mmd_scale.types import Array
 
@@ -38,7 +38,7 @@ def explored(problem: Problem) -> Problem:
     """Any other model is ready as it is."""
     if not isinstance(model := problem.model, BlackBox):
         return problem
-    calls, rng = Calls(model), np.random.default_rng([model.frame.seed, 0xE5])
+    calls, rng = Calls(model), np.random.default_rng([model.units.seed, 0xE5])
     contaminated = problem.contamination.estimated
     best, widths = evolving.population(calls, problem.rows.subsample, contaminated, rng)
     far = len(calls.failures)
@@ -64,7 +64,7 @@ def _landmarks(calls: Calls, best: Array, rng: np.random.Generator) -> Landmarks
     rows = [each for each in calls(best[:12], np.asarray) if each is not None]
     if not rows:
         raise ValueError(f"simulate fails too often: {calls.failures[-1]}")
-    return Landmarks.among(calls.model.frame.kernel, np.concatenate(rows), rng)
+    return Landmarks.among(calls.model.units.kernel, np.concatenate(rows), rng)
 
 
 def _descended(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, bool]:
@@ -115,22 +115,22 @@ def _flattened(model: BlackBox, marks: Landmarks, last: Round, linear: Array) ->
     widths = np.linalg.norm(last.axes, axis=1)
     spreads = np.where(linear, 1 / np.maximum(sizes, 0.1 / widths * bool(lost.size) + 1e-100), 1.0)
     halves, noise = halves * spreads, (halves[0] - halves[1]) * spreads / 2
-    plane = Plane(
+    plane = Linearisation(
         last.mean, halves.mean(axis=0), noise.T @ noise, last.calls, last.moments, reach * spreads
     )
     own = zip(last.centre.tolist(), spreads.tolist(), strict=True)
-    units = model.units | dict(zip(model.space.labels, own, strict=True))
+    region = model.region | dict(zip(model.space.labels, own, strict=True))
     effects = np.diag(last.covariance) / (np.diag(last.apart(model.length)) + 1e-300)
     dependent = np.abs(np.log(effects + 1e-300)).max() > 3.3 * (2 / len(last.calls)) ** 0.5
-    facts = {"units": units, "landmarks": marks, "plane": plane, "dependent": bool(dependent)}
-    return model.changed(**facts).bound(model.frame)
+    facts = {"region": region, "landmarks": marks, "plane": plane, "dependent": bool(dependent)}
+    return model.changed(**facts).bound(model.units)
 
 
 def _doubts(model: BlackBox, calls: Calls, last: Round) -> Iterator[Note]:
     size = np.linalg.norm(last.mean) + 1e-300
     chance = np.linalg.norm(last.calls - last.mean, axis=1).max() / size
-    if model.frame.n > model.length and calls.left:
-        long = min(model.frame.n, _LONG)
+    if model.units.n > model.length and calls.left:
+        long = min(model.units.n, _LONG)
         (found,) = calls(last.centre[None], model.landmarks.mean, size=long)
         if found is not None and np.linalg.norm(found - last.mean) / size > chance:
             yield note("length-dependent", long=long, short=model.length)

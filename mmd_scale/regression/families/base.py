@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.rows import Demand
+from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.kernels import Kernel
 from mmd_scale.regression import starts
 from mmd_scale.types import Array
@@ -85,7 +85,7 @@ class ResponseFamily(ABC):
     #: Roughly the nanoseconds that one row costs for one theta.
     cost: ClassVar[float]
     #: What every response must meet. Without one, a response outside the support is an outlier.
-    demand: ClassVar[Demand | None] = None
+    requirement: ClassVar[ResponseRequirement | None] = None
     #: A second positive parameter, in which the terms are differenced.
     shape_name: ClassVar[str | None] = None
     #: Whether each response is out of some number of trials.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.rows import Demand
+from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.regression import starts
 from mmd_scale.regression.families.base import LOGIT, ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
@@ -19,7 +19,9 @@ def _binary(y: Array) -> Array:
 
 class Bernoulli(ResponseFamily):
     name, link, support, cost, atoms = "bernoulli", LOGIT, "0 or 1", 20.0, (0.0, 1.0)
-    demand = Demand(_binary, "a response other than 0 or 1", "recode it for bernoulli")
+    requirement = ResponseRequirement(
+        _binary, "a response other than 0 or 1", "recode it for bernoulli"
+    )
 
     def inside(self, y: Array) -> Array:
         return _binary(y)

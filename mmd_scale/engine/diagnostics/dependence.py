@@ -1,0 +1,59 @@
+"""Whether the rows look dependent, and whether the errors that allow for it can be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmd_scale.data.order import COORDINATES, clear_effect, telling_runs
+from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.notes import Note, note
+from mmd_scale.objectives.variance import ratios
+from mmd_scale.types import Array
+
+_FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
+_STILL_CORRELATED = 0.5
+
+
+def notes(found: Estimate) -> Iterator[Note]:
+    problem, spread = found.problem, found.spread
+    if problem.check_order and (effect := _order_effect(found)) > 1:
+        yield note("dependent-rows", factor=effect**0.5)
+    if spread is None or not spread.groups:
+        return
+    if spread.freedom < _FEW:
+        what = "clusters" if problem.variance.clustered else "stretches of rows"
+        yield note("few-clusters", count=spread.freedom + 1, what=what)
+    elif problem.variance.clustered:
+        inside = ratios(spread.covariance, spread.independent, found.local.inverse) < 0.05
+        if inside.any() or (lone := _lone(found)).any():
+            yield note("within-cluster", names=found.names(inside if inside.any() else lone))
+    if problem.variance.stretches >= 2 * _FEW:
+        sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ found.local.inverse
+        lagged = np.vecdot(sums[1:].T, sums[:-1].T) / (np.vecdot(sums.T, sums.T) + 1e-300)
+        if lagged.max() > max(_STILL_CORRELATED, 3.2 / len(sums) ** 0.5):
+            yield note("long-memory", rows=problem.data.count // len(sums))
+
+
+def _lone(found: Estimate) -> Array:
+    """The coefficients of indicators that, in the subsample, are hardly ever 1 outside a cluster.
+
+    Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
+    """
+    assert found.spread
+    own, plain = (np.diag(each) for each in (found.spread.covariance, found.spread.independent))
+    return (own < 0.01 * plain) & found.local.movable
+
+
+def _order_effect(found: Estimate) -> float:
+    """How much more the mean scores of runs of rows vary than independent rows' would."""
+    problem = found.problem
+    if (runs := telling_runs(problem.data, problem.model.bandwidth.size)) is None:
+        return 1.0
+    units, inverse = problem.model.units, found.local.inverse
+    x = np.clip((runs.reshape(-1, runs.shape[2]) - units.centre) / units.bandwidth, -1e100, 1e100)
+    own = found.local.movable & ~problem.contamination.coordinate(len(inverse))
+    chosen = np.flatnonzero(own)[:COORDINATES]
+    influence = problem.objective().scores(found.theta, x) @ inverse[:, chosen]
+    return clear_effect(influence.reshape(*runs.shape[:2], -1))

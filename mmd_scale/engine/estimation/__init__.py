@@ -1,0 +1,1 @@
+"""From settings and rows to the minimiser of the loss and its covariance."""

@@ -1,0 +1,248 @@
+"""From the user's data and settings to a Problem."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.alignment import in_column_order
+from mmd_scale.data.early_summary import EarlySummary, settled
+from mmd_scale.data.order import CLEAR_EFFECT
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.summarised import Summarised, check_kernel
+from mmd_scale.data.summary import Grid, summarise
+from mmd_scale.data.summary_rule import Outcome, SummaryRule
+from mmd_scale.data.survey import survey
+from mmd_scale.design.design import Design, response_column
+from mmd_scale.design.formulas import MOST_PARAMETERS
+from mmd_scale.engine.batch import single
+from mmd_scale.engine.estimation.bandwidth import select_bandwidth
+from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
+from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
+from mmd_scale.engine.settings import Settings
+from mmd_scale.kernels import Kernel, kernel_named
+from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.catalogue import as_fixed, resolve
+from mmd_scale.notes import note
+from mmd_scale.objectives.contamination import contamination
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.regression import Regression, preparation
+from mmd_scale.regression.families import family_named
+from mmd_scale.types import Array
+
+_ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
+# From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
+_MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
+ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
+
+
+def check_model(model: Model) -> None:
+    if not model.space.size:
+        raise ValueError(f"every parameter of the {model.name} model is fixed: nothing is left")
+    if model.space.size > MOST_PARAMETERS:
+        raise ValueError(
+            f"the {model.name} model has {model.space.size:,} free parameters on {model.d:,} "
+            f"columns, and the limit is {MOST_PARAMETERS:,}. Rows come first: is data transposed?"
+        )
+
+
+def declare(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
+    """Rows that no pass has checked yet, and the model in the user's units."""
+    if settings.regression:
+        return _declared_regression(data, settings)
+    for name in GIVEN:
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
+            )
+    inputs = Inputs.of(data, None, vars(settings))
+    rows = inputs.rows(settings.nan_policy)
+    model = resolve(settings.model, _by_column(settings.fixed, rows.columns), rows.d)
+    check_model(model)
+    return inputs, rows, model
+
+
+def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
+    """One pass, where the rows are counted and none is left out."""
+    if isinstance(data, Summarised):
+        return _build_from_summary(data, settings, alpha)
+    if settings.regression:
+        return build_regression(data, settings, alpha)
+    (inputs, rows, model), kernel = declare(data, settings), kernel_named(settings.kernel)
+    gamma, rule = (
+        known_bandwidth(model, settings, rows.columns),
+        SummaryRule.of(settings.summary, kernel, rows.d),
+    )
+
+    def grid_for(rows: Rows, gamma: Array) -> Grid:
+        n = 10**10 if rows.lengths is None else rows.count
+        return Grid.within(aimed_bound(n, rows.d, alpha), kernel, gamma)
+
+    # With one column the tolerance does not depend on n, which may not be known yet.
+    early: Grid | EarlySummary | None = None
+    if rule.wants(rows) and gamma is not None and (rows.d == 1 or rows.lengths):
+        early = grid_for(rows, gamma)
+    elif rule.wants(rows) and rows.d == 1 and len(rows.parts) > 1:
+        early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE)
+    rows, found = survey(rows, early, None if rule.wants(rows) else _pilot_size(rows.d))
+    rows = model.admitted(rows)
+    model = bound(model, rows, settings, gamma)
+    if rule.wants(rows) and not isinstance(early, Grid):
+        grid = grid_for(rows, model.bandwidth)
+        found = settled(found, rows, grid) if early else summarise(rows, grid)
+    problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    return problem.on(rule.outcome(rows, found))
+
+
+def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
+    by_row = "covariates", "formula", *GIVEN, *ROW_METADATA
+    asked = [name for name in by_row if getattr(settings, name) is not None]
+    asked += ["serial=True"] * bool(settings.serial) + ["summary=False"] * (
+        settings.summary is False
+    )
+    if asked:
+        raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
+    check_kernel(kernel := kernel_named(settings.kernel), kept.d)
+    check_model(model := resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d))
+    ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
+    model = bound(model, ruled, settings, known_bandwidth(model, settings, kept.columns))
+    aim = aimed_bound(kept.n, kept.d, alpha) / 8
+    cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
+    notes = [note("dependent-summary", factor=kept.order_effect**0.5)]
+    notes *= settings.serial is None and kept.order_effect > CLEAR_EFFECT
+    rule = SummaryRule(True, None, rows_gone=True)
+    problem = _assemble(
+        model, kept.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
+    )
+    return problem.on(Outcome(cells, None))
+
+
+def aimed_bound(n: int, d: int, alpha: float | None) -> float:
+    """The bound that a summary is made for."""
+    allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
+    return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed
+
+
+def _by_column(fixed: Any, columns: Sequence[str] | None) -> dict[str, Any]:
+    return {k: in_column_order(f"fixed[{k!r}]", v, columns) for k, v in as_fixed(fixed).items()}
+
+
+def known_bandwidth(model: Model, settings: Settings, columns: Any) -> Array | None:
+    gamma = bandwidths.given(settings.bandwidth, model.d, columns)
+    return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
+
+
+def bound(model: Model, rows: Rows, settings: Settings, gamma: Array | None) -> Model:
+    """The model in standard units, at a known bandwidth or else at the rule's."""
+
+    def at(bandwidth: Any) -> Model:
+        kernel = kernel_named(settings.kernel)
+        return model.bound(
+            _standardization(rows, np.zeros(rows.d) + bandwidth, kernel, settings.seed)
+        )
+
+    if settings.kernel == "gaussian" and (gamma is not None or settings.bandwidth == "robust"):
+        share = contamination(settings.estimate_contamination)
+        given = None if gamma is None else float(gamma[0])
+        if batched := single.prepared(model, rows.subsample, given, share, at):
+            return batched
+    if gamma is not None:
+        return at(gamma)
+    first = at(model.bandwidth_by_rule(settings.bandwidth, rows.subsample))
+    return select_bandwidth(first, rows.subsample, at) if settings.bandwidth == "robust" else first
+
+
+def build_regression(
+    data: Any,
+    settings: Settings,
+    alpha: float | None = None,
+    allow_separation: bool = False,
+) -> Problem:
+    rule = SummaryRule(settings.summary, "a regression has no summary")
+    inputs, rows, model = _declared_regression(data, settings)
+    # A subsample holds too few rows of each of hundreds of levels.
+    pilot = functools.partial(min, _MOST_PILOT) if model.design.packing else _pilot_size(rows.d)
+    rows, kernel = survey(rows, None, pilot)[0], kernel_named(settings.kernel)
+    rows, model = preparation.prepare(
+        rows, model, kernel, settings.bandwidth, settings.seed, allow_separation
+    )
+    if (
+        isinstance(settings.bandwidth, str)
+        and settings.bandwidth == "robust"
+        and not model.design.packing
+    ):
+        rebuild = functools.partial(preparation.at_bandwidth, model, rows)
+        model = select_bandwidth(model, rows.subsample, rebuild)
+    details = {"notes": tuple(preparation.notes(rows, model)), "named": inputs.named}
+    problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, **details)
+    return problem.on(rule.outcome(rows, None))
+
+
+def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
+    family, fixed = family_named(settings.model), dict(as_fixed(settings.fixed))
+    given, formula = dict(vars(settings)), settings.formula
+    if formula is not None and settings.covariates is not None:
+        raise ValueError("give formula or covariates, not both")
+    if family.takes_trials and "n" in fixed and given["trials"] is None:
+        given["trials"] = fixed.pop("n")  # SciPy's name for them
+    if family.takes_trials != (given["trials"] is not None):
+        raise ValueError(
+            "the binom model needs trials, a number or one for each row"
+            if family.takes_trials
+            else f"trials is for the binom model, not for {family.name}"
+        )
+    constants = {k: given.pop(k) for k in GIVEN if isinstance(given[k], numbers.Real)}
+    inputs = Inputs.of(data, settings.covariates, given, whole=formula is not None)
+    others = inputs.some((*GIVEN, *ROW_METADATA))
+    if formula is None:
+        others = [response_column(inputs.data), *others]
+        design = Design.of_covariates(inputs.covariates, others, settings._earlier_design)
+    else:
+        design = Design.of_formula(formula, inputs.data, others, settings._earlier_design)
+    if settings._earlier_design:
+        design.check_same_meaning(settings._earlier_design)
+    fixed = _by_column(fixed, design.names)
+    if not design.intercept and fixed.setdefault("intercept", 0.0) != 0:
+        raise ValueError("the formula has no intercept, and fixed gives one")
+    model = Regression(
+        family, fixed, design, tuple(k for k in GIVEN if k in inputs.options), constants
+    )
+    check_model(model)
+    if settings.estimate_contamination and family.requirement:
+        raise ValueError(
+            f"estimate_contamination is impossible for responses that are {family.support}: "
+            "none is far out"
+        )
+    return inputs, inputs.of_regression(model, settings.nan_policy), model
+
+
+def _pilot_size(d: int) -> Callable[[int], int]:
+    return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) * (n > MANY_ROWS)
+
+
+def _assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
+    return Problem(
+        model=model,
+        data=rows,
+        rows=rows,
+        contamination=contamination(settings.estimate_contamination),
+        variance=Variance.of(rows, bool(settings.serial)),
+        check_order=settings.serial is None and settings.clusters is None,
+        **details,
+    )
+
+
+def _standardization(rows: Rows, gamma: Array, kernel: Kernel, seed: int) -> Standardization:
+    sample = rows.subsample
+    low, centre, high = np.quantile(sample, [0.25, 0.5, 0.75], axis=0)
+    sigma = np.array([bandwidths.sigma(column) for column in sample[:512].T])
+    sigma = np.where(sigma > 0, sigma, gamma)
+    return Standardization(
+        centre, gamma, sigma / gamma, (high - low) / gamma, kernel, rows.count, seed
+    )

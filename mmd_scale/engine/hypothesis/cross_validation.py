@@ -1,0 +1,215 @@
+"""Models ranked by their loss on rows that they were not fitted to."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.early_summary import EarlySummary
+from mmd_scale.data.rows import Block, Cleaner, Rows
+from mmd_scale.data.splits import PARTS, Splitter
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.summary import Grid, Summary
+from mmd_scale.data.summary_rule import SummaryRule
+from mmd_scale.data.survey import Empty, survey
+from mmd_scale.engine.diagnostics import convergence
+from mmd_scale.engine.estimation.building import ONE_COLUMN_TOLERANCE, aimed_bound, build_problem
+from mmd_scale.engine.estimation.solving import Estimate, estimate
+from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import REFUSALS
+from mmd_scale.kernels import kernel_named
+from mmd_scale.models.catalogue import resolve
+from mmd_scale.notes import Severity
+from mmd_scale.objectives.criterion import cuts
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.types import Array
+
+_LEAST_ROWS = 24
+# A model is fitted to as few parts as hold this many rows, and to at most half. The fewer, the
+# more a needless parameter costs, so with many rows the simpler of two true models comes first.
+_ENOUGH = 250
+
+
+class HeldOutLoss(NamedTuple):
+    """One model's held-out loss, and its fit to each training set; or why it has none."""
+
+    losses: Array
+    fits: list[Estimate]
+    note: str
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
+
+    def by_row(self, x: Array) -> Array:
+        """The mean of the fits' losses at rows in the user's units."""
+        return np.mean([_row_losses(found, x) for found in self.fits], axis=0)
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """``cells`` are the summaries of the parts, where those stand for the rows."""
+
+    rows: Rows
+    settings: Settings
+    bandwidth: Array
+    splitter: Splitter
+    cells: list[Summary] | None
+
+    @classmethod
+    def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> CrossValidation:
+        """One pass for one column whose rows are counted, and two for other summaries."""
+        if settings.regression or any(getattr(settings, name) is not None for name in GIVEN):
+            raise ValueError("compare is for models without covariates, a formula or an offset")
+        rows = Inputs.of(data, None, vars(settings)).rows(settings.nan_policy)
+        kernel = kernel_named(settings.kernel)
+        rule = SummaryRule.of(settings.summary, kernel, rows.d)
+
+        def splitter(inner: Any) -> Splitter:
+            return Splitter(settings.seed, -(-rows.count // PARTS) * bool(settings.serial), inner)
+
+        early = rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1
+        first = splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
+        rows, layers = survey(rows, first)
+        if rows.count < _LEAST_ROWS:
+            raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
+        gamma = _one_bandwidth(rows, settings, entries)
+        cells: Any = None
+        if rule.wants(rows):
+            grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, gamma)
+            if layers and all(max(own.by_width) <= grid.widths[0] for own in layers):
+                cells = [grid.merge([a.summary for a in own.by_width.values()]) for own in layers]
+            else:
+                cells = rows.reduce(splitter(grid).summarise, "summarise", splitter(grid).merge)
+        served = rule.outcome(rows, cells and Summary.merge(cells)).summary
+        return cls(
+            rows if served else rows.kept(),
+            settings,
+            gamma,
+            splitter(None),
+            cells if served else None,
+        )
+
+    @functools.cached_property
+    def _splits(self) -> list[tuple[Any, Rows]]:
+        """Data to fit, and surveyed rows to judge it on."""
+        width = min(-(-_ENOUGH * PARTS // self.rows.count), PARTS // 2)
+        turns = [np.roll(np.arange(PARTS), -k).tolist() for k in range(PARTS)]
+        try:
+            return [(self._to_fit(own[:width]), self._points(own[width:])) for own in turns]
+        except Empty:
+            raise ValueError("there are too few clusters or rows to hold some out") from None
+
+    def _merged(self, which: Sequence[int]) -> Summary:
+        assert self.cells
+        found = Summary.merge([self.cells[k] for k in which])
+        assert found
+        if not found.count:
+            raise Empty("a part has no rows")
+        return found
+
+    def _points(self, which: Sequence[int]) -> Rows:
+        if self.cells:
+            return self._merged(which).standing_for(self.rows)
+        return survey(self.splitter.some(self.rows, which))[0]
+
+    def _to_fit(self, which: Sequence[int]) -> Any:
+        if not self.cells:
+            return self._points(which)
+        cells, sample = self._merged(which), self.rows.subsample  # which only gives the starts
+        facts = self.rows.columns, kernel_named(self.settings.kernel), None, cells, sample
+        return Summarised(cells.count, 0, *facts, np.empty(0), 1.0)
+
+    def standing(self, entry: Settings) -> HeldOutLoss:
+        shared: dict[str, Any] = dict.fromkeys(ROW_METADATA) | {"bandwidth": self.bandwidth}
+        entry = replace(entry, serial=False, summary=None if self.cells else False, **shared)
+        splits = self._splits
+        try:
+            fits = [estimate(build_problem(data, entry)).bounded for data, _ in splits]
+        except REFUSALS as error:
+            return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
+        faults = [
+            each
+            for found in fits
+            for each in (*found.problem.notes, *convergence.faults(found))
+            if each.severity == Severity.FAULT
+        ]
+        fits = list(map(_without_background, fits))
+        losses = [_mean(found, rows) for found, (_, rows) in zip(fits, splits, strict=True)]
+        if len(faults) * 2 < PARTS:
+            return HeldOutLoss(np.array(losses), fits, "")
+        failed = sum(each.code == "plateau" for each in faults) * 2 >= PARTS
+        return HeldOutLoss(np.array(losses) * (np.nan if failed else 1), fits, faults[0].text)
+
+    def errors(self, best: HeldOutLoss, others: Sequence[HeldOutLoss]) -> Array:
+        """Of the paired differences: from the rows that judge, and from those that were fitted."""
+        if not others:
+            return np.empty(0)
+        gaps = functools.partial(_gaps, best, others)
+        variance = Variance.of(self.rows, bool(self.settings.serial))
+        if variance.plain:
+            points = self._points(range(PARTS))
+            sums = points.reduce(functools.partial(_powers, gaps), "differences")
+            mean, square = sums / points.total_weight
+            spread = np.maximum(square - mean**2, 0)
+        else:
+            spread = np.diag(variance.measured(gaps, self.rows, np.eye(len(others))).covariance)
+        fitted = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
+        return np.sqrt(spread / self.rows.count + fitted / PARTS)
+
+
+def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
+    """The narrowest that any model's rule gives, so that none has its detail blurred."""
+    if (given := bandwidths.given(settings.bandwidth, rows.d, rows.columns)) is not None:
+        return given
+    found = []
+    for entry in entries:
+        with contextlib.suppress(*REFUSALS):  # its own row will say why
+            model = resolve(entry.model, entry.fixed, rows.d)
+            found.append(
+                model.bandwidth_by_rule(settings.bandwidth, model.admitted(rows).subsample)
+            )
+    return np.min(found or [bandwidths.by_rule(settings.bandwidth, rows.subsample)], axis=0)
+
+
+def _without_background(found: Estimate) -> Estimate:
+    """Where outliers are allowed for, a model gains nothing by describing them."""
+    share, model = found.problem.contamination, found.problem.model
+    own = model.without_background(share.own(found.theta))
+    return (
+        replace(found, theta=share.joined(own, share.share(found.theta)))
+        if share.estimated
+        else found
+    )
+
+
+def _row_losses(found: Estimate, x: Array) -> Array:
+    units, objective = found.problem.model.units, found.problem.objective()
+    z = Cleaner(centre=units.centre, scale=units.bandwidth).standardise(x)
+    return np.concatenate(
+        [objective.by_row(found.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
+    )
+
+
+def _mean(found: Estimate, rows: Rows) -> float:
+    units = found.problem.model.units
+    objective = replace(
+        found.problem.objective(), rows=rows.standardised(units.centre, units.bandwidth)
+    )
+    return float(objective.value(found.theta[None])[0])
+
+
+def _gaps(best: HeldOutLoss, others: Sequence[HeldOutLoss], x: Array) -> Array:
+    return np.column_stack([each.by_row(x) for each in others]) - best.by_row(x)[:, None]
+
+
+def _powers(gaps: Any, block: Block) -> Array:
+    found = gaps(block.x)
+    return np.stack([block.weights @ found, block.weights @ found**2])

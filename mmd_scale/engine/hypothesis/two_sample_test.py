@@ -1,0 +1,176 @@
+"""The test of whether two samples come from one law."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.folds import FoldAssignment, Folds
+from mmd_scale.data.order import order_effect
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.summarised import Summarised, TooCoarse, check_kernel
+from mmd_scale.data.summary import Grid, Summary
+from mmd_scale.data.summary_rule import SummaryRule
+from mmd_scale.data.survey import survey
+from mmd_scale.engine.hypothesis.two_samples import as_two_samples, pooled
+from mmd_scale.errors import one_of, whole_number
+from mmd_scale.inference import permutation
+from mmd_scale.kernels import Kernel, kernel_named
+from mmd_scale.notes import Note, note
+from mmd_scale.objectives.fold_sums import fold_sums
+from mmd_scale.objectives.witness import Witness
+from mmd_scale.types import Array
+
+_MOST_PERMUTATIONS = 1_000_000
+_FOLDS, _MOST_FOLDS = 32, 96  # of the smaller sample, and of the larger
+_ROWS_APART = 400  # in both samples, up to which each row is a fold
+_SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, by the number of columns
+# A summary treats all folds alike, so its error cannot change the level, only the statistic.
+_TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
+_STILL_CORRELATED = 0.3
+
+
+class TestOutcome(NamedTuple):
+    """What a test found. ``rows`` are the samples as they were surveyed."""
+
+    statistic: float
+    pvalue: float
+    witness: Witness
+    replicates: int
+    rows: list[Rows]
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class TwoSampleTest:
+    kernel_name: str = "gaussian"
+    bandwidth: Any = None
+    permutations: int = 999
+    serial: bool | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        kernel_named(self.kernel_name)
+        one_of("serial", self.serial, (None, True, False))
+        whole_number("seed", self.seed, 0)
+        if whole_number("permutations", self.permutations, 1) > _MOST_PERMUTATIONS:
+            raise ValueError(f"permutations must be at most {_MOST_PERMUTATIONS:,}")
+
+    @property
+    def kernel(self) -> Kernel:
+        return kernel_named(self.kernel_name)
+
+    def run(self, x: Any, y: Any, nan_policy: str = "raise") -> TestOutcome:
+        """One pass at a given bandwidth over counted rows, and otherwise two."""
+        if isinstance(x, Summarised) and isinstance(y, Summarised):
+            raise ValueError("a test needs the rows of at least one sample: x and y are summaries")
+        order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
+        sides = as_two_samples(x, y, nan_policy)[::order]
+        kept = next((data for data in (x, y) if isinstance(data, Summarised)), None)
+        gamma = (
+            None
+            if self.bandwidth is None
+            else bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
+        )
+        if gamma is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
+            sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
+        gamma, factors = (gamma, np.ones(1)) if gamma is not None else self._ladder(sides)
+        grid, cells = self._grid(sides, gamma, factors, kept)
+        if grid:
+            served = [grid.bound(self.kernel, gamma * f) <= max(_FINEST_TOLERANCE) for f in factors]
+            if not any(served):
+                widest = gamma * factors[-1]
+                raise TooCoarse(widest, grid.bound(self.kernel, widest), max(_FINEST_TOLERANCE))
+            factors = factors[served]
+        dealers = self._dealers(sides, grid, bool(kept))
+        sides, folds = _folded(sides, dealers, cells)
+        sums = fold_sums(folds, self.kernel, gamma, factors)
+        sizes = [dealer.sizes for dealer in dealers] + [np.array([sides[1].count])] * bool(kept)
+        weights = np.repeat([1 / sides[0].count, -1 / sides[1].count], list(map(len, sizes)))
+        rng = np.random.default_rng([self.seed, 2])
+        if kept:
+            found = permutation.flipped(sums, np.concatenate(sizes), self.permutations, rng)
+        else:
+            movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
+            found = permutation.permuted(sums, weights, movable, self.permutations, rng)
+        notes, sides = self._notes(sides, dealers, sums[found.rung]), sides[::order]
+        signed = Block(folds.points, order * folds.weights @ weights)
+        samples = sides[0].subsample, sides[1].subsample
+        witness = Witness.of(signed, self.kernel, gamma * factors[found.rung], samples)
+        return TestOutcome(found.statistic, found.pvalue, witness, self.permutations, sides, notes)
+
+    def _ladder(self, sides: list[Rows]) -> tuple[Array, Array]:
+        """A bandwidth for each column, so that no unit matters, and the factors that are tried."""
+        sample = pooled(sides)
+        if self.bandwidth is not None:
+            return bandwidths.by_rule(self.bandwidth, sample), np.ones(1)
+        d = sample.shape[1]
+        spreads = np.array([bandwidths.sigma(column) or 1.0 for column in sample[:1024].T])
+        return spreads * np.sqrt(2 * d), 2.0 ** np.arange(-4 if d == 1 else -2, 2)
+
+    def _grid(
+        self, sides: list[Rows], gamma: Array, factors: Array, kept: Summarised | None
+    ) -> tuple[Grid | None, Summary | None]:
+        """The cells of every fold, where they pay; and a given summary on those cells."""
+        d = sides[0].d
+        if kept:
+            check_kernel(self.kernel, d)
+        elif SummaryRule.of(None, self.kernel, d).obstacle or (
+            sum(rows.count for rows in sides) < _SUMMARY_FROM[d - 1]
+        ):
+            return None, None
+        aim, finest = _TOLERANCE[d - 1], gamma
+        if len(factors) > 1:  # in three columns the lowest rung would take too many cells
+            aim, finest = _FINEST_TOLERANCE[d - 1], gamma * factors[int(d == 3)]
+        cells = kept.serving(self.kernel, finest, aim, np.inf) if kept else None
+        return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
+
+    def _dealers(self, sides: list[Rows], grid: Grid | None, alone: bool) -> list[FoldAssignment]:
+        counts = [rows.count for rows in sides[: 2 - alone]]
+        if self.serial:  # the cube root balances the bias from a fold's ends against their number
+            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + alone)
+        else:
+            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * (1 + alone)
+        size = max(min(counts) // folds, 1)
+        most = _ROWS_APART if size == 1 else _MOST_FOLDS
+        seeds = [None if self.serial else (self.seed, side) for side in (0, 1)]
+        return [
+            FoldAssignment(n, size, min(n // size, most), seed, grid)
+            for n, seed in zip(counts, seeds, strict=False)
+        ]
+
+    def _notes(self, sides: list[Rows], dealers: list[FoldAssignment], sums: Array) -> list[Note]:
+        if self.serial is None:
+            names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
+            return [note("dependent-sample", name=" and ".join(names))] * bool(names)
+        first = 0
+        for dealer in dealers if self.serial else ():
+            own, first = slice(first, first + dealer.count), first + dealer.count + 1
+            alike = permutation.neighbours_alike(sums[own, own])
+            if alike > max(_STILL_CORRELATED, 2 / dealer.count**0.5 - 0.2):
+                return [note("dependent-folds", rows=dealer.size)]
+        return []
+
+
+def _folded(
+    sides: list[Rows], dealers: list[FoldAssignment], cells: Summary | None
+) -> tuple[list[Rows], Folds]:
+    """The pass that deals the rows, and surveys them if none has."""
+    sides, found = list(sides), []
+    for k, dealer in enumerate(dealers):
+        if sides[k].subsample.size:
+            found.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))
+        else:
+            sides[k], own = survey(sides[k], dealer)
+            found.append(own)
+    counts = [dealer.count + 1 for dealer in dealers] + [1] * bool(cells)
+    if not dealers[0].grid:
+        return sides, Folds.of_rows(found, counts)
+    if folds := Folds.of_summaries(found + [cells] * bool(cells), counts):
+        return sides, folds
+    if cells:
+        raise ValueError("the rows are too spread out to be tested against a summary")
+    return _folded(sides, [replace(dealer, grid=None) for dealer in dealers], None)

@@ -1,0 +1,1 @@
+"""From an estimate to draws from the posterior."""

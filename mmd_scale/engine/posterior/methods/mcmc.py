@@ -1,0 +1,49 @@
+"""Independence Metropolis, and Hamiltonian chains where that mixes poorly."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.posterior.base import Method, Posterior
+from mmd_scale.engine.posterior.gibbs import Gibbs
+from mmd_scale.inference import hamiltonian, metropolis
+from mmd_scale.inference.proposal import covering
+
+_POOR = 0.08  # the efficiency under which no thinning makes up for the proposal
+# A model that spreads out without end has a loss of 0. Unless the log posterior there is this
+# far under its peak, the plateau's great volume can hold some of the mass.
+_SHALLOW = 30
+
+
+class MarkovChains(Method):
+    name, approximable = "mcmc", True
+
+    def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
+        target, normals, masses, prior_draws, notes = Gibbs.of(
+            found, options.get("prior"), options.get("loss")
+        )
+        shallow = (
+            -target.calibration.alpha * found.local.at.value < _SHALLOW and found.steps is None
+        )
+        proposal = covering(normals, masses, prior_draws, shallow)
+        sampler = metropolis.adapt(target, proposal, np.random.default_rng([seed, 0xAD]), shallow)
+        posterior = Posterior(
+            found=found,
+            method=self.name,
+            sampler=sampler,
+            seed=seed,
+            target=target,
+            fallback=functools.partial(_by_gradients, sampler, seed)
+            if found.local.movable.all()
+            else None,
+            notes=notes,
+        )
+        return (posterior.fallen_back() if sampler.efficiency < _POOR else None) or posterior
+
+
+def _by_gradients(first: metropolis.Independence, seed: int) -> hamiltonian.Hamiltonian:
+    return hamiltonian.adapt(first.target, first.proposal, np.random.default_rng([seed, 0x4A]))

@@ -1,0 +1,87 @@
+"""What the user asked of a posterior, and the way from an estimate to it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.solving import Estimate, estimate
+from mmd_scale.engine.posterior.base import Posterior
+from mmd_scale.engine.posterior.methods import METHODS
+from mmd_scale.engine.posterior.methods.vi import APPROXIMATIONS
+from mmd_scale.engine.posterior.surrogate import posterior_on
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import one_of, whole_number
+from mmd_scale.models import priors
+from mmd_scale.models.parameters import Space
+
+#: The most chains x draws x parameters that ``sample`` holds in memory.
+MOST_DRAWS = 50_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The arguments that ``sample`` has and ``fit`` has not."""
+
+    prior: Any = None
+    alpha: float | None = None
+    method: str = "mcmc"
+    approximation: str = "full-rank"
+    chains: int = 4
+    draws: int = 1000
+
+    def __post_init__(self) -> None:
+        one_of("method", self.method, METHODS)
+        one_of("approximation", self.approximation, APPROXIMATIONS)
+        whole_number("chains", self.chains, 1)
+        whole_number("draws", self.draws, 1)
+        self.check_size(1)
+        if self.alpha is not None:
+            if isinstance(self.alpha, bool) or not isinstance(self.alpha, numbers.Real):
+                raise TypeError(f"alpha must be a number or None, not {self.alpha!r}")
+            if not 0 < float(self.alpha) < math.inf:
+                raise ValueError(f"alpha must be positive and finite, not {self.alpha}")
+        used = METHODS[self.method].options
+        if (self.prior and "prior" not in used) or (self.alpha and "alpha" not in used):
+            raise ValueError(f"method={self.method!r} uses neither prior nor alpha: leave them out")
+        if self.approximation != APPROXIMATIONS[0] and "approximation" not in used:
+            raise ValueError("approximation applies only to method='vi'")
+
+    def check_size(self, parameters: int, advice: str = "Take fewer") -> None:
+        if (size := int(self.chains) * int(self.draws) * parameters) > MOST_DRAWS:
+            raise ValueError(
+                f"chains x draws x parameters is at least {size:,}, and the limit is {MOST_DRAWS:,}"
+                f". {advice}"
+            )
+
+    def check(self, space: Space, labels: Sequence[str] = ()) -> None:
+        """Refuse what cannot be done with these parameters."""
+        self.check_size(space.size)
+        priors.check(self.prior, list(dict.fromkeys([*space.labels, *labels])))
+        if space.integer.any() and not METHODS[self.method].integers:
+            name = space.labels[space.integer.argmax()]
+            raise ValueError(
+                f"method={self.method!r} needs continuous parameters, and {name} is an integer"
+            )
+
+    def check_with(self, settings: Settings) -> None:
+        if settings.serial and settings.clusters is not None and self.method == "bootstrap":
+            raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
+
+    def prepare(self, found: Estimate, seed: int) -> Posterior:
+        options = {"prior": self.prior, "approximation": self.approximation}
+        method = METHODS[self.method]
+        if not method.approximable:
+            return method.prepare(found, seed, **options)
+        return posterior_on(found, lambda loss: method.prepare(found, seed, loss=loss, **options))
+
+    def posterior(self, data: Any, settings: Settings) -> Posterior:
+        problem = build_problem(data, settings, None if self.alpha is None else float(self.alpha))
+        self.check(problem.space, problem.model.labels(problem.data.columns))
+        self.check_with(settings)
+        problem = replace(problem, model=problem.model.informed(self.prior))
+        return self.prepare(estimate(problem), settings.seed)

@@ -1,0 +1,173 @@
+"""An estimate's entries as users see them, with their covariance and their intervals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, stdtr, stdtrit
+
+from mmd_scale.models.base import Model
+from mmd_scale.models.parameters import Parameter, Space
+from mmd_scale.objectives.contamination import Uncontaminated
+from mmd_scale.types import Array
+
+COLUMNS = ("estimate", "stderr", "lower", "upper")
+
+
+class Entry(NamedTuple):
+    label: str
+    parameter: Parameter
+    place: tuple[int, ...]
+
+    @property
+    def free(self) -> bool:
+        return bool(self.parameter.moving[self.place])
+
+
+def entry_name(name: str, index: tuple[int, ...], dims: tuple[Any, ...], columns: Any) -> str:
+    labels = [
+        columns[i] if columns and dim != "component" else str(i)
+        for i, dim in zip(index, dims, strict=True)
+    ]
+    return f"{name}[{', '.join(labels)}]" if labels else name
+
+
+def critical(level: float, freedom: float) -> float:
+    """How many errors an interval reaches to either side."""
+    if isinstance(level, bool) or not isinstance(level, float | np.floating) or not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}")
+    return float(stdtrit(freedom, (1 + level) / 2))
+
+
+def interval(values: Array, errors: Array, lower: float, upper: float, reach: float) -> Array:
+    """Symmetric on the scale of a logarithm or a logit, so that it stays within the bounds."""
+    steps = reach * np.multiply.outer([-1, 1], errors)
+    with np.errstate(all="ignore"):
+        if math.isfinite(upper - lower):
+            share = (values - lower) / (upper - lower)
+            moved = logit(share) + steps / (share * (1 - share) * (upper - lower))
+            ends = lower + (upper - lower) * expit(moved)
+        elif math.isfinite(end := lower if math.isfinite(lower) else upper):
+            ends = end + (values - end) * np.exp(steps / (values - end))
+        else:
+            ends = values + steps
+    return np.where(errors == 0, values, ends)
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Theta, with the contamination; its covariance; and the inverse of the loss's Hessian."""
+
+    model: Model
+    contamination: Uncontaminated
+    theta: Array
+    covariance: Array
+    inverse: Array
+    freedom: float
+    columns: tuple[str, ...] | None
+
+    @cached_property
+    def space(self) -> Space:
+        return self.contamination.space(self.model.space)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(entry_name(p.name, index, p.dims, self.columns), p, index)
+            for p in self.space.parameters
+            for index in np.ndindex(p.shape)
+        ]
+
+    def flat(self, values: dict[str, Any]) -> Array:
+        return np.concatenate([np.ravel(values[p.name]) for p in self.space.parameters]).astype(
+            float
+        )
+
+    def values(self, thetas: Array) -> Array:
+        """Every entry, for a batch of thetas."""
+        return np.hstack(
+            [v.reshape(len(thetas), -1) for v in self.space.with_held(thetas).values()]
+        )
+
+    @cached_property
+    def entry_covariance(self) -> Array:
+        """By the delta method."""
+        moves, slopes = self.space.uncentred(np.eye(len(self.theta))), []
+        cuts = {p.name: cut for p, cut in self.space.free}
+        for p in self.space.parameters:
+            count = math.prod(p.shape)
+            if p.name not in cuts:
+                slopes.append(np.zeros((count, len(moves))))
+                continue
+            own = p.pullback(self.theta[None, cuts[p.name]], np.eye(count).reshape(count, *p.shape))
+            slopes.append(
+                np.broadcast_to(p.unit, p.shape).reshape(-1, 1) * own @ moves[:, cuts[p.name]].T
+            )
+        return np.vstack(slopes) @ self.covariance @ np.vstack(slopes).T
+
+    def ends(self, values: Array, stderr: Array, level: float) -> Array:
+        """The intervals, (2, entries). An infinite error gives the parameter's whole range."""
+        reach, out = critical(level, self.freedom), np.empty((2, len(values)))
+        # A small sample's stderr is that of the longer side, and here each side has its own.
+        errors = np.where(
+            np.isfinite(stderr), np.sqrt(np.abs(np.diag(self.entry_covariance))), np.inf
+        )
+        for k, (_, p, place) in enumerate(self.entries):
+            out[:, k] = interval(values[k], errors[k], *p.range(place), reach)
+            out[:, k] = np.clip(out[:, k], *p.uniform_on) if p.uniform_on else out[:, k]
+        return out
+
+    def p_values(self, values: Array, stderr: Array) -> Array:
+        """For a regression coefficient's being 0."""
+        names = ("intercept", "coef") if self.model.coefficients else ()
+        tested = [entry.free and entry.parameter.name in names for entry in self.entries]
+        with np.errstate(all="ignore"):
+            return np.where(tested, 2 * stdtr(self.freedom, -np.abs(values / stderr)), np.nan)
+
+    def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
+        """The ``COLUMNS`` of some functions of the model's theta."""
+        theta, reach = self.contamination.own(self.theta), critical(level, self.freedom)
+        return derived(function, theta, self.covariance, reach, stepped)
+
+
+def derived(
+    function: Callable[[Array], Array], theta: Array, covariance: Array, reach: float, stepped: bool
+) -> Array:
+    """The ``COLUMNS``, on a last axis, of functions that may move in whole steps.
+
+    An interval's ends are their values where theta's own ellipsoid takes them furthest. All may
+    have leading axes.
+    """
+    p, width = theta.shape[-1], reach if stepped else 0.01
+    values, axes = np.linalg.eigh(covariance[..., :p, :p])
+    axes = axes * np.sqrt(np.abs(values))[..., None, :]
+    steps = np.moveaxis(width * axes, -1, 0)
+    slopes = np.stack([function(theta + a) - function(theta - a) for a in steps], axis=-1)
+    slopes = np.nan_to_num(slopes) / (2 * width)
+    errors = np.linalg.norm(slopes, axis=-1)
+    moves = np.moveaxis(reach * (slopes / np.maximum(errors, 1e-300)[..., None]) @ axes.mT, -2, 0)
+    ends = (
+        np.stack([function(theta + sign * m)[..., k] for k, m in enumerate(moves)], axis=-1)
+        for sign in (-1, 1)
+    )
+    return np.stack([function(theta), errors, *ends], axis=-1)
+
+
+def shown(value: float, error: float) -> str:
+    """With enough digits for the error to be seen, however large the offset."""
+    ratio = abs(value) / error if 0 < error < np.inf else 1.0
+    return f"{value:.{int(np.clip(np.log10(max(ratio, 1.0)) + 3, 6, 17))}g}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines of a table whose first column is names, and whose others are numbers."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]).rstrip()
+        for name, *rest in rows
+    ]
