@@ -12,6 +12,7 @@ KERNELS: dict[str, Kernel] = {kernel.name: kernel for kernel in (GAUSSIAN, Lapla
 
 
 def kernel_named(name: Any) -> Kernel:
+    """Return the kernel of this name, and refuse a name that is not in ``KERNELS``."""
     if not isinstance(name, str) or name not in KERNELS:
         raise ValueError(f"unknown kernel {name!r}; choose from {', '.join(KERNELS)}")
     return KERNELS[name]

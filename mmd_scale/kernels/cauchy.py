@@ -16,7 +16,7 @@ _SHARES = _STEP * _RATES * np.exp(-_RATES)
 
 
 class Cauchy(Kernel):
-    """1 / (1 + u^2)."""
+    """The Cauchy kernel, k(u) = 1 / (1 + u^2), at a distance of u bandwidths."""
 
     name = "cauchy"
     sixteenth_derivative = math.factorial(16)
@@ -27,4 +27,5 @@ class Cauchy(Kernel):
         return 1 / (1 + squared)
 
     def as_gaussians(self) -> tuple[Array, Array]:
+        """Return rates s and weights w with k(u) = sum of w exp(-s u^2), to within 1e-8."""
         return _RATES, _SHARES

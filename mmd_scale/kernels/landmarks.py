@@ -1,4 +1,4 @@
-"""A finite feature map: the kernel's own, projected onto some landmarks, as Nyström did."""
+"""Nyström features: the kernel's feature map, projected onto a few landmark points."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ import numpy as np
 from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
 
+# Limits on the cost: the most landmarks, and the most rows that they are chosen from.
 _COUNT, _CANDIDATES = 100, 4096
-# A point adds nothing once so little of it is left. Less would magnify errors in an embedding.
+# A row is not chosen once the landmarks leave this little of k(x, x) = 1 unexplained. A smaller
+# limit would magnify errors in an embedding.
 _EXPLAINED = 1e-4
 
 
 @dataclass(frozen=True)
 class Landmarks:
-    """Features are ``whitening`` times the kernel at the ``points``, and are orthonormal."""
+    """A map to orthonormal features: ``whitening`` times the kernel at the landmark ``points``."""
 
     kernel: Kernel
     points: Array
@@ -24,33 +26,37 @@ class Landmarks:
 
     @classmethod
     def among(cls, kernel: Kernel, x: Array, rng: np.random.Generator) -> Landmarks:
-        """By a Cholesky factor whose pivots are drawn in proportion to what is left of each."""
+        """Return landmarks chosen among the rows of ``x`` by a randomly pivoted Cholesky factor.
+
+        Each pivot is drawn in proportion to how much of its row is still unexplained.
+        """
         x = x[rng.permutation(len(x))[:_CANDIDATES]]
-        factor, left, chosen = np.zeros((_COUNT, len(x))), np.ones(len(x)), list[int]()
-        while len(chosen) < _COUNT and (chances := left * (left > _EXPLAINED)).any():
+        factor, residual, chosen = np.zeros((_COUNT, len(x))), np.ones(len(x)), list[int]()
+        while len(chosen) < _COUNT and (chances := residual * (residual > _EXPLAINED)).any():
             k, pivot = len(chosen), int(rng.choice(len(x), p=chances / chances.sum()))
-            column = _between(kernel, x, x[[pivot]])[:, 0] - factor[:k, pivot] @ factor[:k]
-            factor[k] = column / np.sqrt(left[pivot])
-            left = left - factor[k] ** 2
+            column = _kernel_matrix(kernel, x, x[[pivot]])[:, 0] - factor[:k, pivot] @ factor[:k]
+            factor[k] = column / np.sqrt(residual[pivot])
+            residual = residual - factor[k] ** 2
             chosen.append(pivot)
         return cls(kernel, x[chosen], np.linalg.inv(np.tril(factor[: len(chosen), chosen].T)))
 
     def of(self, x: Array) -> Array:
-        """The features of each row."""
-        return _between(self.kernel, x, self.points) @ self.whitening.T
+        """Return the features of each row, of shape (rows, landmarks)."""
+        return _kernel_matrix(self.kernel, x, self.points) @ self.whitening.T
 
     def total(self, x: Array, weights: Array | None = None) -> Array:
-        """Their weighted sum; one for each row of the weights, if those have several."""
+        """Return the weighted sum of the rows' features, or one for each row of 2-D weights."""
         batch = len(weights) if weights is not None and weights.ndim > 1 else 1
         queries = np.broadcast_to(self.points, (batch, *self.points.shape))
         sums = self.kernel.embedding(queries, x, weights, False)[..., 0] @ self.whitening.T
         return sums if weights is not None and weights.ndim > 1 else sums[0]
 
     def mean(self, x: Array) -> Array:
+        """Return the mean of the rows' features, of shape (landmarks,)."""
         return self.total(x) / len(x)
 
 
-def _between(kernel: Kernel, x: Array, y: Array) -> Array:
+def _kernel_matrix(kernel: Kernel, x: Array, y: Array) -> Array:
     from scipy.spatial.distance import cdist
 
     return kernel(np.minimum(cdist(x, y, "sqeuclidean"), kernel.far))

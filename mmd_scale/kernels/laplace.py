@@ -1,4 +1,4 @@
-"""The Laplace kernel, which has a cusp, and on a line a quicker sum than over all pairs."""
+"""The Laplace kernel, which has a cusp at 0. In one column its sums are quicker by sorting."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from mmd_scale.types import Array
 _STEP = 0.45
 _RATES = np.exp(np.arange(-4.5, 36, _STEP))
 _SHARES = _STEP * np.exp(-0.25 / _RATES) / np.sqrt(4 * np.pi * _RATES)
-_SORTING_PAYS = 64  # points on each side
+_SORTING_PAYS = 64  # with fewer queries or sources than this, all pairs are summed directly
 
 
 class Laplace(Kernel):
-    """exp(-u)."""
+    """The Laplace kernel, k(u) = exp(-u), at a distance of u bandwidths."""
 
     name = "laplace"
     sixteenth_derivative = math.inf
@@ -29,11 +29,13 @@ class Laplace(Kernel):
         return np.exp(-np.sqrt(squared))
 
     def as_gaussians(self) -> tuple[Array, Array]:
+        """Return rates s and weights w with k(u) = sum of w exp(-s u^2), to within 1e-8."""
         return _RATES, _SHARES
 
     def embedding(
         self, queries: Array, sources: Array, weights: Array | None, gradient: bool
     ) -> Array:
+        """Return the sums of ``Kernel.embedding``, by sorting for many points of one column."""
         shape = queries.shape
         if shape[2] > 1 or min(sources.shape[-2], queries.size) < _SORTING_PAYS:
             return super().embedding(queries, sources, weights, gradient)

@@ -1,4 +1,7 @@
-"""Laplace kernel sums on a line, in n log n: exp(-|q - x|) factors at every sorted source."""
+"""Laplace kernel sums in one column, in n log n time.
+
+exp(-|q - x|) factors at every source between q and x, so running sums over sorted sources suffice.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from mmd_scale.types import Array
 
 @helper
 def _rank(x: Array, q: float, inclusive: bool) -> int:
+    """Return how many of the sorted ``x`` are below ``q``, or at most ``q`` if ``inclusive``."""
     low, high = 0, len(x)
     while low < high:
         middle = (low + high) >> 1
@@ -22,7 +26,10 @@ def _rank(x: Array, q: float, inclusive: bool) -> int:
 
 @jit
 def laplace_line(queries: Array, sources: Array, weights: Array, out: Array) -> None:
-    """Fill ``out`` (batch, m, 2) with sums and their slopes. A tie adds nothing to the slope."""
+    """Fill ``out``, of shape (batch, queries, 2), with kernel sums and their slopes in the query.
+
+    The sources must be sorted. A source that equals the query adds nothing to the slope.
+    """
     n = sources.shape[1]
     left, right, decay = np.empty(n), np.empty(n), np.empty(n)
     for batch in range(len(queries)):

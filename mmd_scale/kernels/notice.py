@@ -1,4 +1,4 @@
-"""A word to the user when numba starts to compile, since a first fit would seem to hang."""
+"""A message for the user when numba starts to compile, since a first fit would seem to hang."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from numba.core import event
 
 
 class CompileNotice(event.Listener):
-    """Speaks once, for this package's loops alone. A loop from the cache raises no event."""
+    """Logs once when one of this package's loops is compiled. A cached loop raises no event."""
 
     def __init__(self) -> None:
         self.due = multiprocessing.parent_process() is None  # or every worker would repeat it
 
     def on_start(self, started: event.Event) -> None:
+        """Log the message, if this is the first of the package's loops to be compiled."""
         module = getattr(started.data["dispatcher"].py_func, "__module__", None) or ""
         if self.due and module.startswith("mmd_scale."):
             self.due = False
@@ -24,4 +25,4 @@ class CompileNotice(event.Listener):
             )
 
     def on_end(self, ended: event.Event) -> None:
-        """The result that follows says that it is over."""
+        """Do nothing: the result that follows shows that compiling is over."""

@@ -32,15 +32,18 @@ from mmd_scale.kernels.simd import (
 )
 from mmd_scale.types import Array
 
+# The values of ``Kernel.loop``.
 GAUSSIAN, LAPLACE, CAUCHY = range(3)
-STEP = 2 * LANES
-_TILE = 512
-_HALF = _TILE + 9 * LANES  # not a multiple of 4 KB, at which loads wait on unrelated stores
+STEP = 2 * LANES  # sources are padded to a multiple of this, as some loops take two strips a turn
+_TILE = 512  # the most sources in a tile: four queries' squared distances then take 16 KB
+# The offset of a buffer's second half. At a multiple of 4 KB, loads would wait on unrelated stores.
+_HALF = _TILE + 9 * LANES
 _LOG2E = math.log2(math.e)
 
 
 @inline
 def _exponent(kind: int, r2: Any, rate: float) -> Any:
+    """Return log2 of the Gaussian or the Laplace kernel at the squared distances ``r2``."""
     if kind == GAUSSIAN:
         return r2 * (-_LOG2E * rate)
     return sqrt(r2) * (-_LOG2E * math.sqrt(rate))
@@ -48,7 +51,7 @@ def _exponent(kind: int, r2: Any, rate: float) -> Any:
 
 @inline
 def _slope(kind: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
-    """Minus the derivative of the weighted kernel in rate * r2. Only Cauchy's needs k itself."""
+    """Return minus the weighted kernel's derivative in rate * r2. Only Cauchy's needs ``k``."""
     if kind == GAUSSIAN:
         return weighted
     if kind == LAPLACE:  # finite at the cusp, where the difference that it multiplies is 0
@@ -58,7 +61,7 @@ def _slope(kind: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
 
 @inline
 def _square(line: bool, tile: Array, q: float, squares: Array, at: int, j: int) -> Any:
-    """Eight squared distances. In one column they cost less to compute than to keep."""
+    """Return eight squared distances. In one column they cost less to compute than to keep."""
     if line:
         gap = load(tile, j) - q
         return gap * gap
@@ -67,6 +70,7 @@ def _square(line: bool, tile: Array, q: float, squares: Array, at: int, j: int) 
 
 @helper
 def _pack(x: Array, start: int, count: int, strips: int, centre: Array, tile: Array) -> None:
+    """Write ``count`` centred rows into ``tile`` as strips, padded by repeating the last row."""
     d = x.shape[1]
     for s in range(strips):
         for k in range(d):
@@ -77,6 +81,7 @@ def _pack(x: Array, start: int, count: int, strips: int, centre: Array, tile: Ar
 
 @helper
 def _norms(tile: Array, strips: int, d: int, out: Array) -> None:
+    """Write the squared norm of each source in the tile."""
     for s in range(strips):
         norm = splat(0.0)
         for k in range(d):
@@ -87,6 +92,7 @@ def _norms(tile: Array, strips: int, d: int, out: Array) -> None:
 
 @inline
 def _keep(out: Array, s: int, a: Any, b: Any, c: Any, e: Any) -> None:
+    """Write the squared distances from four queries to strip ``s``."""
     store(out, s * LANES, a)
     store(out, s * LANES + _TILE, b)
     store(out, s * LANES + 2 * _TILE, c)
@@ -95,6 +101,7 @@ def _keep(out: Array, s: int, a: Any, b: Any, c: Any, e: Any) -> None:
 
 @helper
 def _by_differences(tile: Array, strips: int, q: Array, out: Array) -> None:
+    """Write the squared distances from four queries to the tile, as sums of (x - q)^2."""
     d = len(q) // 4
     for s in range(strips):
         a = b = c = e = splat(0.0)
@@ -119,6 +126,7 @@ def _by_differences(tile: Array, strips: int, q: Array, out: Array) -> None:
 def _by_stretched_differences(
     tile: Array, strips: int, q: Array, stretch: Array, out: Array
 ) -> None:
+    """Write the same as ``_by_differences``, with each column multiplied by its ``stretch``."""
     d = len(stretch)
     for i in range(4):
         for s in range(strips):
@@ -131,7 +139,10 @@ def _by_stretched_differences(
 
 @helper
 def _by_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -> None:
-    """|x|^2 + |q|^2 - 2 x.q, where ``q`` holds -2 q and then |q|^2: half the work."""
+    """Write the squared distances as |x|^2 + |q|^2 - 2 x.q, which is half the work.
+
+    The argument ``q`` holds -2 q and then |q|^2.
+    """
     d = len(q) // 4 - 1
     for s in range(strips):
         x = load(norms, s * LANES)
@@ -147,7 +158,10 @@ def _by_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -
 
 @helper
 def _by_wide_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -> None:
-    """The same on two strips at once. AVX-512 needs eight chains to keep its multipliers busy."""
+    """Write the same as ``_by_products``, for two strips at once.
+
+    AVX-512 needs eight independent sums to keep its multipliers busy.
+    """
     d = len(q) // 4 - 1
     for s in range(0, strips, 2):
         x, y = load(norms, s * LANES), load(norms, (s + 1) * LANES)
@@ -165,7 +179,7 @@ def _by_wide_products(tile: Array, norms: Array, strips: int, q: Array, out: Arr
 
 @helper
 def _pull(tile: Array, strips: int, slopes: Array, at: int, q: Array, out: Array) -> None:
-    """Lane by lane, the sum of slope * (x - q) in each column."""
+    """Write the sum of slope * (x - q) for each column, with the eight lanes kept apart."""
     d = len(q)
     for k in range(d):
         store(out, k * LANES, splat(0.0))
@@ -192,8 +206,8 @@ def _interleave(q: Array, centre: Array, out: Array, products: bool) -> None:
 
 
 @jit
-def _aligned(size: int) -> Array:
-    """A buffer that starts on a cache line, so that no vector straddles two."""
+def _aligned_buffer(size: int) -> Array:
+    """Return a buffer that starts on a cache line, so that no vector straddles two."""
     buffer = np.empty(size + LANES)
     skip = (LANES - (np.int64(buffer.ctypes.data) >> 3) % LANES) % LANES
     return buffer[skip : skip + size]
@@ -201,7 +215,7 @@ def _aligned(size: int) -> Array:
 
 @functools.cache
 def pair_loop(kind: int, gradient: bool) -> Any:
-    """Compile the loop for one kernel. ``Kernel.field`` prepares its arguments."""
+    """Return the compiled loop for one kernel. ``Kernel.field`` prepares its arguments."""
     wide = has_avx512()
     # With narrow registers the processor cannot overlap the turns of one long chain, so exp is
     # quicker in two loops. Both ways give the same bits.
@@ -221,10 +235,14 @@ def pair_loop(kind: int, gradient: bool) -> Any:
         count, d = queries.shape[1:]
         n = sources.shape[1]
         length = max(4 * STEP, min(_TILE, 16384 // d // STEP * STEP))
-        tile, norms, squares = _aligned(length * d), _aligned(_TILE), _aligned(4 * _TILE)
-        halves = _aligned(2 * _HALF)
+        tile, norms, squares = (
+            _aligned_buffer(length * d),
+            _aligned_buffer(_TILE),
+            _aligned_buffer(4 * _TILE),
+        )
+        halves = _aligned_buffer(2 * _HALF)
         fours = np.empty(((count + 3) // 4, 4 * (d + products)))
-        own, pulls = np.empty((count if gradient else 0, d)), _aligned(d * LANES)
+        centred, pulls = np.empty((count if gradient else 0, d)), _aligned_buffer(d * LANES)
         stretched = False
         for c in range(d):
             stretched |= stretch[c] != 1.0
@@ -232,9 +250,9 @@ def pair_loop(kind: int, gradient: bool) -> Any:
         for batch in range(len(queries)):
             q = queries[batch]
             _interleave(q, centre, fours, products)
-            for i in range(len(own)):
+            for i in range(len(centred)):
                 for c in range(d):
-                    own[i, c] = q[i, c] - centre[c]
+                    centred[i, c] = q[i, c] - centre[c]
             for start in range(0, n, length):
                 rows = min(length, n - start)
                 strips = 2 * ((rows + STEP - 1) // STEP)
@@ -276,7 +294,7 @@ def pair_loop(kind: int, gradient: bool) -> Any:
                     out[batch, i, 0] += total(value)
                     if gradient:
                         out[batch, i, 1] -= total(radial)
-                        _pull(tile, strips, squares, at, own[i], pulls)
+                        _pull(tile, strips, squares, at, centred[i], pulls)
                         for c in range(d):
                             pull = total(load(pulls, c * LANES))
                             out[batch, i, 2 + c] += 2 * rate * stretch[c] * stretch[c] * pull

@@ -1,4 +1,4 @@
-"""A kernel at another bandwidth, for asking what would change without changing any units."""
+"""A kernel at another bandwidth, so that one can be tried without rescaling the data."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class Rescaled(Kernel):
-    """``base`` at ``factor`` times its bandwidth."""
+    """The kernel ``base`` at ``factor`` times its bandwidth."""
 
     base: Kernel
     factor: float
@@ -27,16 +27,19 @@ class Rescaled(Kernel):
 
     @property
     def rate(self) -> float:
+        """Return 1 / factor^2, by which squared distances are multiplied."""
         return self.factor**-2.0
 
     def __call__(self, squared: Array) -> Array:
         return self.base(self.rate * squared)
 
     def as_gaussians(self) -> tuple[Array, Array]:
+        """Return the base kernel's mixture of Gaussians, with its rates rescaled."""
         rates, shares = self.base.as_gaussians()
         return self.rate * rates, shares
 
     def field(self, *points: Any, rates: Array | float = 1.0, **options: Any) -> Array:
+        """Return the sums of ``Kernel.field`` at the rescaled bandwidth."""
         out = self.base.field(*points, rates=self.rate * rates, **options)
         out[..., 1:2] *= self.rate
         return out

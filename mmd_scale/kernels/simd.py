@@ -26,10 +26,10 @@ from mmd_scale.kernels.notice import CompileNotice
 
 event.register("numba:compile", CompileNotice())
 
-LANES = 8
+LANES = 8  # the float64 values in one AVX-512 register
 
-# 2**f on [-1/2, 1/2], minimax: relative error under 2e-14, and exact at 0. With one more term
-# the loop is a third slower on AVX2.
+# The minimax polynomial for 2**f on [-1/2, 1/2]. Its relative error is under 2e-14, and it is exact
+# at 0. With one more term the loop is a third slower on AVX2.
 _EXP2 = (
     1.0,
     0.6931471805598851,
@@ -42,6 +42,7 @@ _EXP2 = (
     1.325833556394206e-06,
     1.0148340951499925e-07,
 )
+# Floats of this size are 1 apart, so adding it rounds to a whole number.
 _ROUNDER = 1.5 * 2.0**52
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(64), LANES)
@@ -49,13 +50,13 @@ _SOURCE = Path(__file__).read_bytes()
 
 
 def has_avx512() -> bool:
-    """Whether the CPU that numba compiles for holds a vector in one register."""
+    """Return whether the CPU that numba compiles for holds a vector in one register."""
     _, _, features = cpu_target.target_context.codegen().magic_tuple()
     return "+avx512f" in features
 
 
 class _Cache(FunctionCache):
-    """A cache that is full, read-only or damaged costs a compilation, and never the fit."""
+    """A cache whose faults are ignored: if it is full, read-only or damaged, numba compiles."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with contextlib.suppress(Exception):
@@ -148,19 +149,19 @@ _register(operator.truediv, "fdiv")
 
 @intrinsic
 def splat(context: Any, a: Any) -> Any:
-    """The scalar in every lane."""
+    """Return a vector with the scalar in every lane."""
     return _lanewise(lambda builder, x: x, a)
 
 
 @intrinsic
 def fma(context: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, fused where the CPU can."""
+    """Return a * b + c, as one fused instruction where the CPU has it."""
     return _lanewise(lambda builder, *args: _call(builder, "fmuladd", *args), a, b, c)
 
 
 @intrinsic
 def sqrt(context: Any, a: Any) -> Any:
-    """The square root of each lane."""
+    """Return the square root of each lane."""
     return _lanewise(lambda builder, x: _call(builder, "sqrt", x), a)
 
 
@@ -170,13 +171,16 @@ def _choose(builder: Any, comparison: str, x: Any, y: Any) -> Any:
 
 @intrinsic
 def minimum(context: Any, a: Any, b: Any) -> Any:
-    """The smaller of each pair of lanes."""
+    """Return the smaller of each pair of lanes."""
     return _lanewise(lambda builder, x, y: _choose(builder, "<", x, y), a, b)
 
 
 @intrinsic
 def split_exp2(context: Any, a: Any) -> Any:
-    """(f, 2**k) with k whole, |f| <= 1/2 and k + f = a < 1023. From -1023 down, 2**k is 0."""
+    """Return (f, 2**k), where k is whole, |f| <= 1/2 and k + f = a.
+
+    ``a`` must be under 1023. From -1023 down, 2**k is returned as 0.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x = _choose(builder, ">", args[0], _constant(-1023.0))
@@ -191,7 +195,7 @@ def split_exp2(context: Any, a: Any) -> Any:
 
 @intrinsic
 def small_exp2(context: Any, f: Any) -> Any:
-    """2**f for |f| <= 1/2."""
+    """Return 2**f in each lane, for |f| <= 1/2."""
 
     def horner(builder: Any, x: Any) -> Any:
         value = _constant(_EXP2[-1])
@@ -214,7 +218,7 @@ def fence(context: Any) -> Any:
 
 @intrinsic
 def total(context: Any, a: Any) -> Any:
-    """The sum of the lanes, added pairwise."""
+    """Return the sum of the lanes, added pairwise."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = [builder.extract_element(args[0], ir.IntType(32)(i)) for i in range(LANES)]
@@ -232,7 +236,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 @intrinsic
 def item(context: Any, array: Any, index: Any) -> Any:
-    """One element of a C-contiguous array, by flat index, without a check for negatives."""
+    """Return one element of a C-contiguous array by its flat index, which must not be negative."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, signature, args))
@@ -242,7 +246,7 @@ def item(context: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def load(context: Any, array: Any, index: Any) -> Any:
-    """Eight elements of a C-contiguous array, from a flat index."""
+    """Return eight elements of a C-contiguous array as a vector, starting at a flat index."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _address(context, builder, signature, args)
