@@ -1,1 +1,1 @@
-"""Rows in memory, in Dask or as a weighted summary, and the readers of files."""
+"""Rows of data: in memory, in Dask or as a weighted summary."""

@@ -30,19 +30,22 @@ class _Labels(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[_Labels]) -> _Labels:
-        """A file's partitions each count their own rows."""
+        """Return the labels of consecutive partitions, each of which may count its rows from 0."""
         import pandas as pd
 
-        whole = SequenceHash.joined([part.sequence for part in parts])
-        steps = range(0, whole.length, 2**20)
-        ranges = (pd.RangeIndex(i, min(i + 2**20, whole.length)) for i in steps)
-        counts_rows = all(part.counts_rows for part in parts) or whole == SequenceHash.joined(
-            [cls.of(each).sequence for each in ranges]
+        sequence = SequenceHash.joined([part.sequence for part in parts])
+        steps = range(0, sequence.length, 2**20)
+        ranges = (pd.RangeIndex(i, min(i + 2**20, sequence.length)) for i in steps)
+        counts_rows = all(part.counts_rows for part in parts) or sequence == SequenceHash.joined(
+            [cls.of(index).sequence for index in ranges]
         )
-        return cls(whole, counts_rows)
+        return cls(sequence, counts_rows)
 
     def agree(self, other: _Labels) -> bool:
-        """A count of rows names none, so it clashes only with its own numbers in another order."""
+        """Return whether rows with these two indexes may be paired by position.
+
+        An index that only counts rows clashes only with its own numbers in another order.
+        """
         if self.sequence == other.sequence or (self.counts_rows and other.counts_rows):
             return True
         counted = self.counts_rows or other.counts_rows
@@ -50,6 +53,7 @@ class _Labels(NamedTuple):
 
 
 def is_lazy_frame(value: Any) -> bool:
+    """Return whether a value is a Dask DataFrame or Series."""
     return is_a(value, "dask.dataframe", "DataFrame", "Series")
 
 
@@ -81,6 +85,7 @@ def row_labels(source: Any) -> Any:
 
 
 def check_lengths(lengths: Mapping[str, int]) -> None:
+    """Refuse inputs whose numbers of rows, given by name, are not all equal."""
     (first, count), *others = lengths.items() or [("", 0)]
     for name, length in others:
         if length != count:
@@ -92,7 +97,7 @@ def check_lengths(lengths: Mapping[str, int]) -> None:
 def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Refuse sources, given by name, whose lengths or labels disagree.
 
-    Return the lengths of each Dask dataframe's partitions. Those are read once, for both.
+    Return the lengths of each Dask dataframe's partitions, found in the same read as its labels.
     """
     _check_dimensions(sources)
     lazy = {name: source for name, source in sources.items() if is_lazy_frame(source)}
@@ -100,7 +105,10 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         k: [dask.delayed(_Labels.of)(p) for p in v.index.to_delayed()] for k, v in lazy.items()
     }
     (parts,) = dask.compute(tasks) if tasks else ({},)
-    lengths = {name: tuple(each.sequence.length for each in own) for name, own in parts.items()}
+    lengths = {
+        name: tuple(part.sequence.length for part in partitions)
+        for name, partitions in parts.items()
+    }
     indexes = {k: index for k, v in sources.items() if (index := row_labels(v)) is not None}
     sizes = {k: len(v) for k, v in indexes.items()} | {k: sum(v) for k, v in lengths.items()}
     check_lengths({name: sizes[name] for name in sources if name in sizes})
@@ -111,7 +119,7 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     others = {name: index for name, index in indexes.items() if name not in tables[1:]}
     if len(others) + len(parts) > 1:
         labels = {name: _Labels.of(index) for name, index in others.items()}
-        labels |= {name: _Labels.joined(own) for name, own in parts.items()}
+        labels |= {name: _Labels.joined(partitions) for name, partitions in parts.items()}
         for first, second in itertools.combinations([k for k in sources if k in labels], 2):
             if not labels[first].agree(labels[second]):
                 raise _disagreement(first, second)
@@ -147,7 +155,7 @@ def in_column_order(name: str, value: Any, columns: Sequence[str] | None) -> Any
     for axis, index in enumerate(value.axes if columns else ()):
         labels = list(map(str, index))
         if sorted(labels) == sorted(columns or ()):
-            values = np.take(values, [labels.index(each) for each in columns or ()], axis)
+            values = np.take(values, [labels.index(column) for column in columns or ()], axis)
         elif labels != list(map(str, range(len(labels)))):
             raise ValueError(f"{name} has the labels {labels}, and the columns are {columns}")
     return values

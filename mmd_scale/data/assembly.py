@@ -15,7 +15,7 @@ from mmd_scale.types import Array
 
 
 class Columns(NamedTuple):
-    """``encode`` turns any piece of the source into ``width`` columns of numbers.
+    """A source of columns. ``encode`` turns any piece of it into ``width`` columns of numbers.
 
     ``labels`` are what messages call the columns. A source that lost its index or its coordinates
     on the way keeps its ``original``.
@@ -30,7 +30,7 @@ class Columns(NamedTuple):
 
 
 def numbers(name: str, source: Any, width: int | None = None) -> Columns:
-    """Return a source that is numeric already. It must have ``width`` columns, if that is given."""
+    """Return Columns for a numeric source. It must have ``width`` columns, if that is given."""
     source = as_pandas(source)
     matrix, names = as_matrix(source[:1] if is_a(source, "pandas", "DataFrame") else source, name)
     if width not in (None, matrix.shape[1]):
@@ -49,7 +49,7 @@ def _numbers(name: str, piece: Any) -> Array:
 
 
 def labels(name: str, source: Any) -> Columns:
-    """Return labels of any type, as numbers that are equal where the labels are."""
+    """Return Columns that encode labels of any type as numbers, equal where the labels are."""
     original = source = as_pandas(source)
     source = source.data if is_a(source, "xarray", "DataArray") else source
     if is_a(source, "zarr", "Array"):
@@ -78,34 +78,34 @@ def _label_numbers(piece: Any) -> Array:
     texts = np.array([str(label) for label in distinct], object)
     keys = (pd.util.hash_array(texts, categorize=False) >> np.uint64(11)).astype(float)
     if distinct.dtype.kind in "biuf":  # the same label may be a plain number in another piece
-        own = distinct.to_numpy(float)
-        keys = np.where(np.abs(own) < 2**53, own, keys)
+        as_numbers = distinct.to_numpy(float)
+        keys = np.where(np.abs(as_numbers) < 2**53, as_numbers, keys)
     return np.r_[keys, np.nan][codes, None]
 
 
 def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
     """Return a NumPy or Dask matrix, and how often the sources were read to pair their rows."""
-    if all(alignment.of_one_table(columns[0].source, each.source) for each in columns):
+    if all(alignment.of_one_table(columns[0].source, group.source) for group in columns):
         return _by_partition(columns), 0
     if len(columns) == 1:
         return _matrix(columns[0]), 0
     known = alignment.check_rows(_originals(columns))
-    matrices = [_matrix(each) for each in columns]
+    matrices = [_matrix(group) for group in columns]
     unknown = [k for k, matrix in enumerate(matrices) if np.isnan(matrix.shape[0])]
     arrays = [k for k in unknown if columns[k].name not in known]
-    counted = dict(zip(arrays, _lengths([matrices[k] for k in arrays]), strict=True))
+    counted = dict(zip(arrays, _chunk_lengths([matrices[k] for k in arrays]), strict=True))
     for k in unknown:
         matrices[k] = matrices[k].copy()
         matrices[k]._chunks = (counted.get(k) or known[columns[k].name], matrices[k].chunks[1])
     alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
     if not (lazy := [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]):
-        return _joined(*matrices), 0
+        return _join_columns(*matrices), 0
     import dask.array as da
 
     rows = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
     matrices = [da.asarray(matrix).rechunk((rows, -1)) for matrix in matrices]
-    chunks = rows, (sum(each.width for each in columns),)
-    joined = da.map_blocks(_joined, *matrices, chunks=chunks, meta=np.empty((0, 0)))
+    chunks = rows, (sum(group.width for group in columns),)
+    joined = da.map_blocks(_join_columns, *matrices, chunks=chunks, meta=np.empty((0, 0)))
     return joined, int(bool(unknown))
 
 
@@ -113,11 +113,13 @@ def _originals(columns: Sequence[Columns]) -> dict[str, Any]:
     return {c.name: c.source if c.original is None else c.original for c in columns}
 
 
-def _lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
+def _chunk_lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
     import dask
 
     blocks = (matrix.to_delayed(optimize_graph=False).ravel() for matrix in matrices)
-    return list(map(tuple, dask.compute(*([dask.delayed(len)(b) for b in own] for own in blocks))))
+    return list(
+        map(tuple, dask.compute(*([dask.delayed(len)(b) for b in chunks] for chunks in blocks)))
+    )
 
 
 def _matrix(columns: Columns) -> Any:
@@ -136,20 +138,24 @@ def _by_partition(columns: Sequence[Columns]) -> Any:
     """Return the matrix of columns from one Dask table, whose partitions are then read once."""
     import dask.dataframe as dd
 
-    meta = dict.fromkeys(map(str, range(sum(each.width for each in columns))), float)
-    encode = functools.partial(_partition, [each._replace(source=None) for each in columns])
-    sources = (each.source for each in columns)
+    meta = dict.fromkeys(map(str, range(sum(group.width for group in columns))), float)
+    encode = functools.partial(
+        _encode_partition, [group._replace(source=None) for group in columns]
+    )
+    sources = (group.source for group in columns)
     return dd.map_partitions(encode, *sources, meta=meta, enforce_metadata=False).to_dask_array()
 
 
-def _partition(columns: Sequence[Columns], *pieces: Any) -> Any:
+def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> Any:
     import pandas as pd
 
-    own = [each._replace(source=piece) for each, piece in zip(columns, pieces, strict=True)]
-    alignment.check_rows(_originals(own))
-    x = _joined(*(c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in own))
+    groups = [group._replace(source=piece) for group, piece in zip(columns, pieces, strict=True)]
+    alignment.check_rows(_originals(groups))
+    x = _join_columns(
+        *(c.encode(c.source) if len(c.source) else np.empty((0, c.width)) for c in groups)
+    )
     return pd.DataFrame(x, columns=list(map(str, range(x.shape[1]))), copy=False)
 
 
-def _joined(*matrices: Array) -> Array:
+def _join_columns(*matrices: Array) -> Array:
     return np.concatenate(matrices, axis=1, dtype=float)

@@ -1,4 +1,4 @@
-"""From whatever the user holds to Rows."""
+"""Conversion of the user's arrays and tables to Rows."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr
 from mmd_scale.errors import one_of
 from mmd_scale.types import Array
 
+# Small chunks are joined only up to 1/64 of the rows, so that there are tasks to share out.
 _LEAST_PARTS = 64
 
 
@@ -30,9 +31,9 @@ class Labelled(NamedTuple):
 def as_rows(
     data: Any, name: str = "data", nan_policy: str = "raise", reads: int = 0, **cleaning: Any
 ) -> Rows:
-    """Check the type and the shape; the values are checked by each pass.
+    """Return the data as Rows. Its type and shape are checked here, and its values by each pass.
 
-    ``reads`` is how often the source has been read already. The rest is for the Cleaner.
+    ``reads`` is how often the source has been read already. Other keywords go to the Cleaner.
     """
     one_of("nan_policy", nan_policy, ("raise", "omit"))
     if isinstance(data, Rows):
@@ -45,7 +46,7 @@ def as_rows(
     if array.size <= SMALL:  # false for an unknown size
         passes.count += 1
         return Rows.of(np.asarray(array.compute()), copied=True, **details)
-    lengths = None if np.isnan(array.shape[0]) else _fused(array.chunks[0], array.shape[1])
+    lengths = None if np.isnan(array.shape[0]) else _fuse_lengths(array.chunks[0], array.shape[1])
     if lengths and len(lengths) < array.numblocks[0]:
         array = array.rechunk({0: tuple(lengths)}, method="tasks")
     d = array.shape[1] - len(cleaner.row_metadata)
@@ -54,18 +55,24 @@ def as_rows(
     return Rows(list(parts.ravel()), d, lengths, **details)
 
 
-def _fused(lengths: Sequence[int], width: int) -> list[int]:
-    """Runs of small chunks as one, since a task costs as much as a hundred thousand numbers."""
-    least, fused = min(CHUNK_BYTES // 16 // width, sum(lengths) // _LEAST_PARTS), [0]
+def _fuse_lengths(lengths: Sequence[int], width: int) -> list[int]:
+    """Return the chunks' lengths with runs of small chunks joined.
+
+    A task's overhead costs as much as working on a hundred thousand numbers.
+    """
+    longest, fused = min(CHUNK_BYTES // 16 // width, sum(lengths) // _LEAST_PARTS), [0]
     for length in lengths:
-        if fused[-1] and fused[-1] + length > least:
+        if fused[-1] and fused[-1] + length > longest:
             fused.append(0)
         fused[-1] += length
     return fused
 
 
 def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
-    """A real NumPy or Dask array of shape (n, d), whole rows to a chunk, and its column names."""
+    """Return a real NumPy or Dask array of shape (n, d), and the names of its columns or None.
+
+    Each chunk of a Dask array holds whole rows.
+    """
     data = as_pandas(data)
     data, columns = data.values if isinstance(data, Labelled) else data, column_labels(data)
     if isinstance(data, Summarised):

@@ -19,49 +19,55 @@ from mmd_scale.data.summary import Grid, Summary, summarise
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
-_ROWS = 512  # which give a block's spread to within a fifth
-_MOST_POINTS = 2**15  # of a layer, as the narrow blocks of a sorted file pile up
+_ROWS = 512  # so many rows give a block's spread to within a fifth
+# A layer with more points is coarsened, since the narrow blocks of a sorted file would pile up.
+_MOST_POINTS = 2**15
 
 
 class Layer(NamedTuple):
-    """The summary of some parts, by their numbers. None if it would be too large."""
+    """The summary of some parts of the rows, or None if it is too large, and the parts' indices."""
 
     summary: Summary | None
     parts: list[int]
 
 
 class Layers(NamedTuple):
-    """Of so many ``parts``, by their cells' width."""
+    """The layers that cover a number of consecutive ``parts``, keyed by their cells' width."""
 
     parts: int
     by_width: dict[float, Layer]
 
 
 def own_bandwidths(x: Array) -> Array:
-    """About the default bandwidth of some rows, for each column. Tiny for a constant one."""
-    found = []
+    """Return roughly the default bandwidth of each column. That of a constant column is tiny."""
+    per_column = []
     for column in x[:: max(len(x) // _ROWS, 1)].T:
         rule = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
         if rule:  # a spike's bandwidth is widened later
             rule = max(rule, np.quantile(bandwidths.bulk_distances(column, rule), 0.9) / 8)
-        found.append(rule or 2.0**-20 * min(np.abs(column).max(initial=0) or 1.0, 1.0))
-    return np.array(found)
+        per_column.append(rule or 2.0**-20 * min(np.abs(column).max(initial=0) or 1.0, 1.0))
+    return np.array(per_column)
 
 
 @dataclass(frozen=True)
 class EarlySummary:
-    """``margin`` is how many times smaller than a block's own the bandwidth may turn out."""
+    """Summarises blocks of one column before the bandwidth is known.
+
+    ``margin`` is how many times smaller than a block's own the bandwidth may turn out to be.
+    """
 
     kernel: Kernel
     tolerance: float
     margin: float = 2.0
 
     def summarise(self, block: Block) -> Layers:
+        """Return one layer for a block, on cells that suit the block's own spread."""
         grid = Grid.within(self.tolerance, self.kernel, own_bandwidths(block.x) / self.margin)
         summary = grid.summarise(block)
         return Layers(1, {float(grid.widths[0]) if summary else math.inf: Layer(summary, [0])})
 
     def merge(self, group: Sequence[Layers]) -> Layers:
+        """Return consecutive groups of layers as one, coarsening any layer that is too large."""
         waiting: dict[float, list[Layer]] = {}
         before, merged = 0, {}
         for layers in group:
@@ -70,7 +76,7 @@ class EarlySummary:
             before += layers.parts
         while waiting:
             same = waiting.pop(width := min(waiting))
-            summaries, parts = [each.summary for each in same], [k for e in same for k in e.parts]
+            summaries, parts = [layer.summary for layer in same], [k for e in same for k in e.parts]
             summary = Grid(np.array([width])).merge(summaries) if width < math.inf else None
             if width < math.inf and (summary is None or summary.sums.size > _MOST_POINTS):
                 wider = 4 * width if summary else math.inf
@@ -81,12 +87,15 @@ class EarlySummary:
 
 
 def settled(layers: Layers, rows: Rows, grid: Grid) -> Summary | None:
-    """The summary on a grid, which is what one made on it from the start would be."""
+    """Return the summary on the final grid, as if it had been made on that grid from the start.
+
+    Parts whose cells are too wide are read again. The result is None if it would be too large.
+    """
     coarse = [width for width in layers.by_width if width > grid.widths[0]]
     if coarse and len(rows.parts) != layers.parts:  # the rows have since been gathered
         return summarise(rows, grid)
-    found = [layer.summary for width, layer in layers.by_width.items() if width not in coarse]
-    if again := sorted(k for width in coarse for k in layers.by_width[width].parts):
-        some = replace(rows, parts=[rows.parts[k] for k in again], lengths=None)
-        found.append(summarise(some, grid))
-    return grid.merge(found)
+    summaries = [layer.summary for width, layer in layers.by_width.items() if width not in coarse]
+    if to_reread := sorted(k for width in coarse for k in layers.by_width[width].parts):
+        coarse_rows = replace(rows, parts=[rows.parts[k] for k in to_reread], lengths=None)
+        summaries.append(summarise(coarse_rows, grid))
+    return grid.merge(summaries)

@@ -21,7 +21,7 @@ from mmd_scale.types import Array
 
 #: A sequence's hash is a polynomial in this odd number, modulo 2**64, so that parts add up.
 _BASE, _MODULUS = 0xD1342543DE82EF95, 2**64
-_TILE = 2**16  # values, whose hashes stay in the cache
+_TILE = 2**16  # values hashed at a time, few enough for their hashes to stay in the cache
 
 
 class SequenceHash(NamedTuple):
@@ -33,11 +33,13 @@ class SequenceHash(NamedTuple):
 
     @classmethod
     def of(cls, hashes: Array) -> SequenceHash:
+        """Return the hash of a sequence, from the 64-bit hashes of its values."""
         powers = np.cumprod(np.full(len(hashes), _BASE, np.uint64))
         return cls(len(hashes), int((hashes * powers).sum()), int(hashes.sum()))
 
     @classmethod
     def joined(cls, parts: Sequence[SequenceHash]) -> SequenceHash:
+        """Return the hash of the sequence that consecutive parts make up."""
         length = ordered = unordered = 0
         for part in parts:
             ordered += part.ordered * pow(_BASE, length, _MODULUS)
@@ -47,47 +49,48 @@ class SequenceHash(NamedTuple):
 
 def fingerprint(*parts: Any) -> str:
     """Return 32 characters that stand for arrays, tables, and dicts and lists of them."""
-    return hashlib.sha256(repr(_described(parts)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr(_describe(parts)).encode()).hexdigest()[:32]
 
 
-def _described(value: Any) -> Any:
+def _describe(value: Any) -> Any:
+    """Return a value as nested lists of names and hashes, whose ``repr`` identifies it."""
     if isinstance(value, Mapping):
-        return sorted((str(key), _described(each)) for key, each in value.items())
+        return sorted((str(key), _describe(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return [_described(each) for each in value]
+        return [_describe(item) for item in value]
     if is_a(value, "xarray", "DataArray"):
         labels = dict(value.indexes)
-        return [list(map(str, value.dims)), _described(labels), _described(value.data)]
+        return [list(map(str, value.dims)), _describe(labels), _describe(value.data)]
     if is_frame(value := as_pandas(value)):
-        return _of_table(value.to_frame() if value.ndim == 1 else value)
+        return _describe_table(value.to_frame() if value.ndim == 1 else value)
     if is_a(value, "pandas", "Index"):
         return SequenceHash.of(hash_values(value))
     if getattr(value, "ndim", 0):
-        return _of_array(value if dask.is_dask_collection(value) else np.asarray(value))
+        return _describe_array(value if dask.is_dask_collection(value) else np.asarray(value))
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
-def _of_table(table: Any) -> Any:
+def _describe_table(table: Any) -> Any:
     orders = {
         str(name): list(map(repr, dtype.categories))
         for name, dtype in table.dtypes.items()
         if dtype == "category"
     }
     parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
-    return [list(map(str, table.columns)), orders, _reduced(_table_hash, parts)]
+    return [list(map(str, table.columns)), orders, _hash_parts(_table_hash, parts)]
 
 
-def _of_array(array: Any) -> Any:
+def _describe_array(array: Any) -> Any:
     if not dask.is_dask_collection(array):
         step = max(1, _TILE // max(math.prod(array.shape[1:]), 1))
         tiles = (array[i : i + step] for i in range(0, len(array), step))
         return [array.shape[1:], SequenceHash.joined(list(map(_array_hash, tiles)))]
-    whole_rows = {0: "auto"} | dict.fromkeys(range(1, array.ndim), -1)
-    array = array.rechunk(whole_rows) if math.prod(array.numblocks[1:]) > 1 else array
-    return [array.shape[1:], _reduced(_array_hash, array.to_delayed().ravel())]
+    row_chunks = {0: "auto"} | dict.fromkeys(range(1, array.ndim), -1)
+    array = array.rechunk(row_chunks) if math.prod(array.numblocks[1:]) > 1 else array
+    return [array.shape[1:], _hash_parts(_array_hash, array.to_delayed().ravel())]
 
 
-def _reduced(look: Any, parts: Any) -> SequenceHash:
+def _hash_parts(look: Any, parts: Any) -> SequenceHash:
     return execution.map_reduce("fingerprint", look, [(p,) for p in parts], SequenceHash.joined)
 
 
@@ -124,7 +127,7 @@ def hash_values(values: Any) -> Array:
     if plain.kind in "biuf":
         hashes = hash_values(distinct.to_numpy(plain))
     else:
-        texts = (each if isinstance(each, str) else f"\0{each}" for each in distinct)
+        texts = (item if isinstance(item, str) else f"\0{item}" for item in distinct)
         digests = (hashlib.blake2b(t.encode(errors="replace"), digest_size=8) for t in texts)
-        hashes = np.frombuffer(b"".join(each.digest() for each in digests), "<u8")
+        hashes = np.frombuffer(b"".join(item.digest() for item in digests), "<u8")
     return np.r_[hashes, hash_numbers(np.array([np.nan]))][codes]

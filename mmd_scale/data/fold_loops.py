@@ -9,14 +9,14 @@ import numpy as np
 from mmd_scale.kernels.simd import inline, jit
 from mmd_scale.types import Array
 
-_TILE = 1024
+_TILE = 1024  # positions hashed at a time, which bounds the scratch arrays
 
 
 @inline
 def _hash_numbers(
     z: np.uint64, keys: tuple[Any, ...], mask: np.uint64, half: np.uint64
 ) -> np.uint64:
-    """A one-to-one map of the numbers up to the mask. The multipliers are odd."""
+    """Return ``z`` under a one-to-one map of 0 to ``mask``. The multipliers must be odd."""
     for k in range(4):
         z = (z * keys[2 * k] + keys[2 * k + 1]) & mask
         z ^= z >> half
@@ -25,7 +25,7 @@ def _hash_numbers(
 
 @jit
 def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[Any, ...]) -> Array:
-    """The folds of so many of n rows, from position ``start``.
+    """Return the fold of each of ``length`` rows, from position ``start`` among all n rows.
 
     The keys choose an order of all n rows, whose first ``count`` runs of ``size`` are the folds.
     """
@@ -39,7 +39,7 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
         left = tile = min(_TILE, length - first)
         for i in range(tile):
             places[i], waiting[i] = start + first + i, first + i
-        # A position that lands past n is hashed again. Rounds spare the processor its guesses.
+        # A position that lands past n is hashed again, in rounds, to avoid a branch for each.
         while left:
             for i in range(left):
                 places[i] = _hash_numbers(places[i], keys, mask, half)

@@ -16,9 +16,10 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class FoldAssignment:
-    """Of n rows, ``count`` folds of ``size``, and a last one of the rest. No chunking changes them.
+    """A split of n rows into ``count`` folds of ``size`` rows, and a last fold of the rest.
 
-    With no ``seed`` the folds are stretches of neighbours. With a ``grid`` each is summarised.
+    The split does not depend on the chunking. With no ``seed``, each fold is a stretch of
+    neighbouring rows. With a ``grid``, each fold is summarised.
     """
 
     n: int
@@ -29,6 +30,7 @@ class FoldAssignment:
 
     @property
     def sizes(self) -> Array:
+        """Return the number of rows in each fold, of shape (count + 1,)."""
         return np.r_[np.full(self.count, self.size), self.n - self.count * self.size]
 
     def _folds(self, start: int, length: int) -> Array:
@@ -43,10 +45,12 @@ class FoldAssignment:
         return dealt(start, length, self.n, self.size, self.count, tuple(keys))
 
     def summarise(self, block: Block) -> Any:
+        """Return a block's summary by fold or, with no grid, its rows with their folds' numbers."""
         block = Block(block.x, None, {FOLD: self._folds(block.start, len(block.x))})
         return self.grid.summarise(block, self.count + 1) if self.grid else block
 
     def merge(self, group: Sequence[Any]) -> Any:
+        """Return several results of ``summarise`` as one."""
         return Summary.merge(group) if self.grid else Block.joined(group)
 
 
@@ -62,19 +66,19 @@ class Folds(NamedTuple):
 
     @classmethod
     def of_rows(cls, sides: Sequence[Block], counts: Sequence[int]) -> Folds:
-        """``counts`` are each side's folds."""
-        x, labels = _labelled(sides, counts)
+        """Return the folds of the samples' rows. ``counts`` is each sample's number of folds."""
+        x, labels = _rows_and_folds(sides, counts)
         order = np.argsort(labels, kind="stable")
         return cls(x[order], _indicators(labels[order], sum(counts)), True)
 
     @classmethod
     def of_summaries(cls, sides: Sequence[Summary | None], counts: Sequence[int]) -> Folds | None:
-        """The sides share their cells' nodes. None if there would be too many."""
+        """Return the folds of summaries, on shared nodes, or None if the nodes are too many."""
         given = [side for side in sides if side]
         if len(given) < len(sides):
             return None
         nodes, ends = ORDER ** given[0].cells.shape[1], np.cumsum([0, *counts])
-        x, labels = _labelled([side.sparse for side in given], counts)
+        x, labels = _rows_and_folds([side.sparse for side in given], counts)
         wide = []
         for k, side in enumerate(given):
             sums = np.pad(side.sums, ((0, 0), (nodes * ends[k], nodes * (ends[-1] - ends[k + 1]))))
@@ -92,8 +96,11 @@ class Folds(NamedTuple):
         return cls(points[order], weights[order], False)
 
 
-def _labelled(sides: Sequence[Block], counts: Sequence[int]) -> tuple[Array, Array]:
-    """With the folds numbered through. A side that names none is one fold."""
+def _rows_and_folds(sides: Sequence[Block], counts: Sequence[int]) -> tuple[Array, Array]:
+    """Return all the samples' rows and their folds, numbered on from one sample to the next.
+
+    A sample whose rows name no folds is one fold.
+    """
     labels = [
         side.extra.get(FOLD, np.zeros(len(side.x))) + first
         for side, first in zip(sides, np.cumsum([0, *counts]), strict=False)

@@ -1,4 +1,4 @@
-"""Dataframes of any library, as pandas has them, so that the same rules serve all."""
+"""Conversion of any library's dataframes to those of pandas, so that the same rules serve all."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
-    """``isinstance`` that does not import the module."""
+    """Return whether a value is of one of a module's named types, without importing the module."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, n) for n in names))
 
 
 def is_frame(value: Any) -> bool:
-    """Whether it is a table or a column, of pandas or of Dask."""
-    return any(is_a(value, each, "DataFrame", "Series") for each in ("pandas", "dask.dataframe"))
+    """Return whether a value is a DataFrame or a Series, of pandas or of Dask."""
+    return any(is_a(value, name, "DataFrame", "Series") for name in ("pandas", "dask.dataframe"))
 
 
 def as_pandas(data: Any) -> Any:
-    """A table or column of polars, Arrow or the like, with its names. Anything else as it is."""
+    """Return a table or column of polars, Arrow or the like in pandas, and all else unchanged."""
     library = type(data).__module__.partition(".")[0]
     if library in ("builtins", "numpy", "pandas") or dask.is_dask_collection(data):
         return data
@@ -42,13 +42,13 @@ def as_pandas(data: Any) -> Any:
     if frame is data and hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
         frame = nw.from_arrow(data, backend="pyarrow")
     if isinstance(frame, nw.Series):
-        return _plain(frame.to_frame(), library).iloc[:, 0]
+        return _from_narwhals(frame.to_frame(), library).iloc[:, 0]
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
-    return _plain(frame, library) if isinstance(frame, nw.DataFrame) else data
+    return _from_narwhals(frame, library) if isinstance(frame, nw.DataFrame) else data
 
 
-def _plain(frame: Any, library: str) -> Any:
+def _from_narwhals(frame: Any, library: str) -> Any:
     """Return a table of narwhals in pandas' types, in which whole numbers stay exact."""
     import narwhals as nw
     import pandas as pd
@@ -61,7 +61,9 @@ def _plain(frame: Any, library: str) -> Any:
     table = pd.DataFrame({name: from_arrow(arrow[name]) for name in arrow.column_names})
     for name, dtype in frame.schema.items():
         if dtype in (nw.Int128, nw.UInt128):
-            table[name] = _exact(table[name].astype(object).map(Decimal, na_action="ignore"))
+            table[name] = _as_exact_numbers(
+                table[name].astype(object).map(Decimal, na_action="ignore")
+            )
         elif dtype == nw.Enum:
             table[name] = pd.Categorical(table[name], dtype.categories, ordered=True)
     table.attrs[POSITIONAL] = True
@@ -76,7 +78,7 @@ def from_arrow(values: Any) -> Any:
     if isinstance(values.type, pa.BaseExtensionType):  # such as UUIDs
         return pd.Series([v if v is None else str(v) for v in values.to_pylist()], dtype=object)
     if pa.types.is_decimal(values.type):
-        return _exact(values.to_pandas())
+        return _as_exact_numbers(values.to_pandas())
     nullable = {pa.bool_(): pd.BooleanDtype(), pa.uint64(): pd.UInt64Dtype()}
     if values.null_count and (pa.types.is_integer(values.type) or values.type in nullable):
         dtype = nullable.get(values.type, pd.Int64Dtype())
@@ -95,7 +97,7 @@ def as_series(labels: Any) -> Any:
     if not isinstance(labels, list | tuple):
         return pd.Series(labels).reset_index(drop=True)
     column = pd.Series(labels, dtype=object)
-    return _exact(column) if _holds_numbers(column) else column.infer_objects()
+    return _as_exact_numbers(column) if _holds_numbers(column) else column.infer_objects()
 
 
 def holds_labels(dtype: Any) -> bool:
@@ -110,10 +112,16 @@ def with_numbers(table: Any) -> Any:
             continue
         column = table[name]
         if not dask.is_dask_collection(table):
-            table = table.assign(**{name: _exact(column)}) if _holds_numbers(column) else table
+            table = (
+                table.assign(**{name: _as_exact_numbers(column)})
+                if _holds_numbers(column)
+                else table
+            )
         elif _holds_numbers(first := column.dropna().head(100, npartitions=-1).astype(object)):
-            whole = _exact(first).dtype.kind != "f" and first.map(abs).max() >= 2**53
-            table = table.assign(**{name: column.astype("Int64" if whole else float)})
+            needs_int64 = (
+                _as_exact_numbers(first).dtype.kind != "f" and first.map(abs).max() >= 2**53
+            )
+            table = table.assign(**{name: column.astype("Int64" if needs_int64 else float)})
     return table
 
 
@@ -123,7 +131,7 @@ def _holds_numbers(column: Any) -> bool:
     return len(present) > 0 and all(is_number)
 
 
-def _exact(column: Any) -> Any:
+def _as_exact_numbers(column: Any) -> Any:
     """Return numbers as 64-bit integers if they are that, and else as floats.
 
     Whole numbers beyond 64 bits stay as they are, since they can only be ids.
@@ -134,12 +142,12 @@ def _exact(column: Any) -> Any:
     present = column.dropna()
     if any(isinstance(v, float) or not math.isfinite(v) or v != int(v) for v in present):
         return column.where(column.notna(), np.nan).astype(float)
-    whole = [int(v) if known else None for v, known in zip(column, column.notna(), strict=True)]
+    integers = [int(v) if known else None for v, known in zip(column, column.notna(), strict=True)]
     for dtype in ("Int64", "UInt64"):
         with contextlib.suppress(OverflowError, TypeError):
-            found = pd.Series(pd.array(whole, dtype), column.index)
-            return found if found.hasnans else found.astype(dtype.lower())
-    return pd.Series(whole, column.index, object)
+            series = pd.Series(pd.array(integers, dtype), column.index)
+            return series if series.hasnans else series.astype(dtype.lower())
+    return pd.Series(integers, column.index, object)
 
 
 def as_floats(values: Any, name: str) -> Array:
@@ -152,8 +160,8 @@ def as_floats(values: Any, name: str) -> Array:
     if not holds_labels(values.dtype):
         raise TypeError(f"{name} holds {values.dtype}, not real numbers")
     codes, distinct = pd.factorize(values)
-    found = [ANSWERS.get(v.strip().lower(), v) if isinstance(v, str) else v for v in distinct]
-    for value in found:
+    converted = [ANSWERS.get(v.strip().lower(), v) if isinstance(v, str) else v for v in distinct]
+    for value in converted:
         if not isinstance(value, numbers.Real | Decimal | np.bool_):
             raise TypeError(f"{name} holds {value!r}, and it must hold real numbers, or yes and no")
-    return np.array([*found, np.nan], float)[codes]
+    return np.array([*converted, np.nan], float)[codes]

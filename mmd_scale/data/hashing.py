@@ -6,11 +6,11 @@ import numpy as np
 
 from mmd_scale.types import Array
 
-_STIR = np.uint64(0x9E3779B97F4A7C15)
+_STIR = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment: 2**64 over the golden ratio
 
 
 def hash_numbers(keys: Array) -> Array:
-    """Floats or whole numbers as well-mixed bits: the finaliser of SplitMix64."""
+    """Return 64 well-mixed bits for each float or whole number, by SplitMix64's finaliser."""
     z = np.ascontiguousarray(keys + 0 if keys.dtype == np.uint64 else keys + 0.0).view(np.uint64)
     z = z + _STIR
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

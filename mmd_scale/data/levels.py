@@ -13,6 +13,7 @@ from typing import Any
 
 from mmd_scale.notes import note, warn_of
 
+#: A round limit on one factor's levels, and so on the columns that it adds to a design.
 MOST_LEVELS = 500
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
@@ -30,14 +31,16 @@ def check_levels(levels: Sequence[str], name: str) -> None:
     for level in sorted(levels):
         key = "".join(unicodedata.normalize("NFKC", level).casefold().split())
         alike.setdefault(key, []).append(level)
-    if groups := [" and ".join(map(_shown, each)) for each in alike.values() if len(each) > 1]:
+    if groups := [
+        " and ".join(map(_quote_level, names)) for names in alike.values() if len(names) > 1
+    ]:
         warn_of([note("similar-levels", name=name, levels="; ".join(groups[:5]))])
 
 
 def sorted_levels(levels: Sequence[Any], by_name: bool = False) -> list[Any]:
     """Return levels in rising order. Numbers that are written as text go by their size.
 
-    ``by_name``, they go as a person would sort their texts, with s2 before s10.
+    With ``by_name``, they go as a person would sort their texts, with s2 before s10.
     """
     from dask.utils import natural_sort_key
 
@@ -93,6 +96,6 @@ def _meaning(text: str) -> Any:
         return text
 
 
-def _shown(level: str) -> str:
+def _quote_level(level: str) -> str:
     """Return a level in quotes, with escapes if it would look like its other Unicode form."""
     return repr(level) if unicodedata.is_normalized("NFKC", level) else ascii(level)

@@ -14,14 +14,16 @@ from mmd_scale.data.rows import CLUSTER, COUNT, Block, Cleaner, Rows
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
+#: The number of parts, and so of the fits that cross-validation makes of each model.
 PARTS = 6
 
 
 @dataclass(frozen=True)
 class Splitter:
-    """A cluster stays in one part. ``stretch`` is the length of parts of neighbouring rows, or 0.
+    """Splits rows into ``PARTS`` parts, and keeps each cluster within one part.
 
-    It summarises each part by another summariser, ``inner``.
+    Without clusters, each part is ``stretch`` neighbouring rows, or random rows if that is 0.
+    ``inner`` is the summariser that is applied to each part.
     """
 
     seed: int
@@ -29,6 +31,7 @@ class Splitter:
     inner: Any = None
 
     def parts(self, block: Block) -> list[Block]:
+        """Return a block's rows as one block for each part."""
         places = block.start + np.arange(len(block.x))
         if CLUSTER not in block.extra and self.stretch:
             labels = np.minimum(block.places // self.stretch, PARTS - 1)
@@ -36,34 +39,36 @@ class Splitter:
             keys = hash_numbers(block.extra.get(CLUSTER, places.astype(np.uint64)))
             labels = hash_numbers(keys + np.uint64(self.seed % 2**64)) % np.uint64(PARTS)
         if COUNT in block.extra and CLUSTER not in block.extra and not self.stretch:
-            return self._shared_out(block)
+            return self._split_counts(block)
         return [block.cut(np.flatnonzero(labels == k)) for k in range(PARTS)]
 
-    def _shared_out(self, block: Block) -> list[Block]:
-        """The rows that one row stands for go their own ways."""
+    def _split_counts(self, block: Block) -> list[Block]:
+        """Return the parts of rows that have counts, with each count divided at random."""
         rng = np.random.default_rng([self.seed, block.start])
         shares = rng.multinomial(block.counts.astype(int), np.full(PARTS, 1 / PARTS)).T
         unit: Array = block.weights / block.counts
         return [
-            Block(block.x, unit * own, {**block.extra, COUNT: own * 1.0}).cut(own > 0)
-            for own in shares
+            Block(block.x, unit * counts, {**block.extra, COUNT: counts * 1.0}).cut(counts > 0)
+            for counts in shares
         ]
 
     def summarise(self, block: Block) -> list[Any]:
+        """Return the inner summary of each part of a block."""
         return [self.inner.summarise(part) for part in self.parts(block)]
 
     def merge(self, group: Sequence[list[Any]]) -> list[Any]:
-        return [self.inner.merge(each) for each in zip(*group, strict=True)]
+        """Return several results of ``summarise`` as one, merged part by part."""
+        return [self.inner.merge(summaries) for summaries in zip(*group, strict=True)]
 
     def some(self, rows: Rows, which: Collection[int]) -> Rows:
-        """The rows of some parts, which stay lazy if the rows are, and are not yet surveyed."""
-        pick = functools.partial(self._picked, rows.cleaner, which)
+        """Return the rows of the parts in ``which``, not yet surveyed. Lazy rows stay lazy."""
+        pick = functools.partial(self._pick_parts, rows.cleaner, which)
         run = functools.partial(execution.task, "split", pick) if rows.lazy else pick
-        parts = [run(*each) for each in zip(rows.parts, rows.starts, strict=True)]
+        parts = [run(*pair) for pair in zip(rows.parts, rows.starts, strict=True)]
         row_metadata = tuple(name for name in rows.cleaner.row_metadata if name != CLUSTER)
         cleaner = replace(rows.cleaner, row_metadata=row_metadata, counted_before={})
         return Rows(parts, rows.d, None, cleaner, columns=rows.columns)
 
-    def _picked(self, cleaner: Cleaner, which: Collection[int], part: Any, start: Any) -> Block:
+    def _pick_parts(self, cleaner: Cleaner, which: Collection[int], part: Any, start: Any) -> Block:
         parts = self.parts(cleaner(part, start))
         return Block.joined([parts[k] for k in which])

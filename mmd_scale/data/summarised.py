@@ -1,4 +1,4 @@
-"""What is kept of rows that are gone: their cells, and a random sample. Both add up."""
+"""What is kept of rows that are gone: their cells and a random sample. Both can be merged."""
 
 from __future__ import annotations
 
@@ -24,12 +24,15 @@ KEPT = 2048
 # By the number of columns: the bound in MMD, and how many times smaller than the rows' own a
 # bandwidth may be. A cell has 8, 64 or 512 numbers, so room to spare is cheap only on a line.
 _TOLERANCES, _MARGINS = (1e-8, 1e-7, 1e-6), (8.0, 2.0, 1.0)
-_LARGE = 2**16  # points, past which a sum's cells are no finer than its own rows need
+# Past this many points, added summaries are coarsened to the cells that their joint rows need.
+_LARGE = 2**16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Summarised:
-    """The ``sample`` has the rows of the least ``priorities``, which are drawn for every row.
+    """A summary of n rows that no longer needs them: its ``cells``, and a random ``sample``.
+
+    Every row draws a priority, and the sample holds the rows with the least ``priorities``.
 
     ``finest`` is the bandwidth that the user asked the cells to serve. ``order_effect`` is how
     much the rows' order seemed to inflate a variance.
@@ -47,7 +50,7 @@ class Summarised:
 
     @classmethod
     def of(cls, rows: Rows, kernel: Kernel, finest: Array | None) -> Self:
-        """One pass, or two for several columns with no bandwidth."""
+        """Return the summary of rows, in one pass, or two for several columns and no bandwidth."""
         check_kernel(kernel, rows.d)
         tolerance, margin = _TOLERANCES[rows.d - 1], _MARGINS[rows.d - 1]
         early: Grid | EarlySummary | None = None
@@ -59,7 +62,7 @@ class Summarised:
         if rows.count > KEPT and finest is None:
             grid = _grid(kernel, None, rows.subsample)
             cells = settled(cells, rows, grid) if early else summarise(rows, grid)
-        cells = _checked(cells) if rows.count > KEPT else None
+        cells = _require_cells(cells) if rows.count > KEPT else None
         sample = rows.subsample[:KEPT]
         # The least of n exponential draws, in order.
         gaps = np.random.default_rng(zlib.crc32(sample.tobytes())).exponential(size=len(sample))
@@ -69,6 +72,7 @@ class Summarised:
 
     @classmethod
     def total(cls, parts: Sequence[Summarised]) -> Self:
+        """Return the summary of all the parts' rows. Their columns and kernels must agree."""
         for part in parts[1:]:
             _check_alike(parts[0], part)
         n, kernel = sum(part.n for part in parts), parts[0].kernel
@@ -80,25 +84,29 @@ class Summarised:
         sample, cells = np.concatenate([part.sample for part in parts])[kept], None
         if n > KEPT:
             known = [part.cells for part in parts if part.cells]
-            own = not known or sum(each.size for each in known) > _LARGE
-            grid = _grid(kernel, finest, sample, 2.0) if own else known[0].grid
-            whole = [part.sample for part in parts if not part.cells]
-            more = [grid.summarise(Block(np.concatenate(whole)))] if whole else []
-            cells = _checked(grid.merge([*known, *more]))
+            needs_new_grid = not known or sum(summary.size for summary in known) > _LARGE
+            grid = _grid(kernel, finest, sample, 2.0) if needs_new_grid else known[0].grid
+            raw_rows = [part.sample for part in parts if not part.cells]
+            more = [grid.summarise(Block(np.concatenate(raw_rows)))] if raw_rows else []
+            cells = _require_cells(grid.merge([*known, *more]))
         effect = sum(part.n * part.order_effect for part in parts) / n
-        columns = next((part.columns for part in parts if _named(part)), parts[0].columns)
+        columns = next((part.columns for part in parts if _column_names(part)), parts[0].columns)
         facts = n, sum(part.left_out for part in parts), columns, kernel, finest
         return cls(*facts, cells, sample, priorities[kept], effect)
 
     @property
     def d(self) -> int:
+        """Return the number of columns."""
         return self.sample.shape[1]
 
     def sampled(self) -> Rows:
-        """The sample as surveyed rows, with the count of all. It varies if the data does."""
+        """Return the sample as surveyed Rows that carry the count of all the rows.
+
+        If the sample is constant and the data is not, a few points that differ are added.
+        """
         sample = self.sample
         if self.cells is None:
-            sample = _in_no_order(sample)
+            sample = _sort_and_shuffle(sample)
         elif (sample == sample[0]).all():
             x = np.vstack([self.cells.sparse.x, _cell_means(self.cells)])
             apart = (np.abs(x - sample[0]) > self.cells.grid.widths).any(axis=1)
@@ -107,31 +115,36 @@ class Summarised:
         return Rows.of(sample, subsample=sample, totals=Totals(self.n, self.n), **facts)
 
     def for_a_rule(self) -> Array:
-        """Rows for a bandwidth's rule, which do not depend on how the summary was added up.
+        """Return rows to choose a bandwidth from, the same however the summary was added up.
 
-        Cells blur ties, which a rule must see. Among tied rows it finds one of a few values.
+        Cells blur ties, which a bandwidth's rule must see, so the sample is used where there are
+        many. Among tied rows the rule gives one of only a few values.
         """
         if self.cells is None or bandwidths.tied_share(self.sample) > bandwidths.FEW_TIES:
             return self.sampled().subsample
-        rough = _in_no_order(self.cells.even_sample(SUBSAMPLE))
+        rough = _sort_and_shuffle(self.cells.even_sample(SUBSAMPLE))
         usual = _grid(self.kernel, None, rough, _MARGINS[self.d - 1] ** -0.7).merge([self.cells])
-        return _in_no_order(_checked(usual).even_sample(SUBSAMPLE))
+        return _sort_and_shuffle(_require_cells(usual).even_sample(SUBSAMPLE))
 
     def serving(self, kernel: Kernel, bandwidth: Array, aim: float, most: float) -> Summary:
-        """Cells no finer than a bound of ``aim`` needs. A bound over ``most`` is refused."""
+        """Return the cells, coarsened as far as an error bound of ``aim`` in MMD allows.
+
+        Raise TooCoarse if their bound at this bandwidth is over ``most``.
+        """
         check_kernel(kernel, self.d)
         grid = Grid.within(aim, kernel, bandwidth)
-        found = _checked(grid.merge([self.cells or grid.summarise(Block(self.sample))]))
-        if (bound := found.grid.bound(kernel, bandwidth)) > most:
+        cells = _require_cells(grid.merge([self.cells or grid.summarise(Block(self.sample))]))
+        if (bound := cells.grid.bound(kernel, bandwidth)) > most:
             raise TooCoarse(bandwidth, bound, most)
-        return found
+        return cells
 
     def coarser_than(self, finest: Array) -> bool:
-        """Whether the rows would get finer cells if they were summarised for a bandwidth."""
+        """Return whether the rows would get finer cells if summarised for this bandwidth."""
         widths = _grid(self.kernel, finest, self.sample).widths
         return self.cells is not None and bool((self.cells.grid.widths > widths).any())
 
     def as_rows(self, cells: Summary) -> Rows:
+        """Return the weighted points of ``cells`` as Rows, with this summary's sample."""
         return replace(cells.standing_for(self.sampled()), left_out=self.left_out, copied=True)
 
 
@@ -149,21 +162,26 @@ class TooCoarse(ValueError):
 
 
 def check_kernel(kernel: Kernel, d: int) -> None:
+    """Refuse a kernel, or a number of columns, for which there can be no summary."""
     if obstacle := SummaryRule.of(None, kernel, d).obstacle:
         raise ValueError(f"{obstacle}: use the rows themselves")
 
 
 def _grid(kernel: Kernel, finest: Array | None, sample: Array, finer: float = 1.0) -> Grid:
+    """Return the grid for the bandwidth ``finest``, or else for one guessed from the sample."""
     d = sample.shape[1]
     if finest is None:
         finest = (
-            np.array([_least(column) for column in sample.T]) * d**0.5 / _MARGINS[d - 1] / finer
+            np.array([_least_bandwidth(column) for column in sample.T])
+            * d**0.5
+            / _MARGINS[d - 1]
+            / finer
         )
     return Grid.within(_TOLERANCES[d - 1], kernel, finest)
 
 
-def _least(column: Array) -> float:
-    """The bandwidth that a sum may come to need, though these rows be mostly one code."""
+def _least_bandwidth(column: Array) -> float:
+    """Return the least bandwidth that a sum of summaries may need, even if most rows are tied."""
     values = np.unique(column)
     if len(values) > 0.9 * len(column):
         return float(own_bandwidths(column[:, None])[0])
@@ -171,7 +189,8 @@ def _least(column: Array) -> float:
     return float(min(*rules, *np.abs(values[values != 0]) if len(values) <= ORDER else ()))
 
 
-def _checked(cells: Summary | None) -> Summary:
+def _require_cells(cells: Summary | None) -> Summary:
+    """Return the cells, and refuse None, which stands for a summary that was too large."""
     if cells is None:
         raise ValueError(
             f"the rows are so spread out that their summary would exceed {MOST_POINTS:,} points: "
@@ -180,19 +199,21 @@ def _checked(cells: Summary | None) -> Summary:
     return cells
 
 
-def _in_no_order(x: Array) -> Array:
+def _sort_and_shuffle(x: Array) -> Array:
+    """Return the rows in a shuffled order that does not depend on the order that they came in."""
     return x[np.lexsort(x.T)][shuffled(len(x))]
 
 
 def _cell_means(cells: Summary) -> Array:
-    """Rounded, so that a cell of equal rows gives their value."""
+    """Return each cell's mean, rounded so that a cell of equal rows gives their value."""
     nodes, shape = cells.nodes(), (len(cells.cells), cells.sums.shape[1], -1)
     weights = nodes.weights.reshape(shape)
     means = (nodes.x.reshape(shape) * weights).sum(axis=1) / weights.sum(axis=1)
     return np.char.mod("%.11g", means).astype(float)
 
 
-def _named(part: Summarised) -> list[str]:
+def _column_names(part: Summarised) -> list[str]:
+    """Return the columns' names in lower case, without those that are only numbers."""
     return [name.strip().casefold() for name in part.columns or () if not name.isdigit()]
 
 
@@ -203,5 +224,5 @@ def _check_alike(a: Summarised, b: Summarised) -> None:
         raise ValueError(
             f"summaries for the {a.kernel.name} and the {b.kernel.name} kernel cannot be added"
         )
-    if _named(a) and _named(b) and _named(a) != _named(b):
+    if _column_names(a) and _column_names(b) and _column_names(a) != _column_names(b):
         raise ValueError(f"summaries of the columns {a.columns} and {b.columns} cannot be added")

@@ -19,9 +19,10 @@ from mmd_scale.data.rows import COUNT, Block, Rows, Totals
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
-ORDER = 8
-MOST_COLUMNS = 3
-MOST_POINTS = 2**20
+ORDER = 8  # nodes on each axis of a cell, so that their power sums fill one 8-lane vector
+MOST_COLUMNS = 3  # a cell has ORDER**d nodes, which is already 512 for three columns
+MOST_POINTS = 2**20  # a round limit on a summary's nodes and kept rows together
+#: The key in ``Block.extra`` of each row's fold.
 FOLD = "fold"
 #: From this cell on, floats are too sparse to hold nodes, and each value is its own cell.
 FAR_CELL = 2.0**44
@@ -30,10 +31,11 @@ FAR_CELL = 2.0**44
 NODES = np.round(128 * np.cos(np.pi * (np.arange(ORDER) + 0.5) / ORDER)) / 128
 #: Row j holds the coefficients, by power, of node j's Lagrange polynomial.
 LAGRANGE = np.linalg.inv(np.vander(NODES, increasing=True)).T
+# Two maxima over [-1, 1] for the bound. The factor 1.001 allows for peaks between the points.
 _T = np.linspace(-1, 1, 4097)
 _NODE_POLYNOMIAL = 1.001 * np.abs(np.prod(_T[:, None] - NODES, axis=1)).max()
 _LEBESGUE = 1.001 * np.abs(np.vander(_T, ORDER, increasing=True) @ LAGRANGE.T).sum(axis=1).max()
-_ROUNDING = 1e-13
+_ROUNDING = 1e-13  # the bound's allowance for rounding errors in one column, in MMD
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,18 @@ class Grid:
 
     @classmethod
     def within(cls, tolerance: float, kernel: Kernel, bandwidth: Array) -> Grid:
-        """The widest cells whose bound meets the tolerance, or comes as near as rounding lets."""
+        """Return the coarsest grid whose bound meets the tolerance, as far as rounding allows."""
         factors, rounding = _error_terms(kernel, len(bandwidth))
         half = (max(tolerance - rounding, rounding) / factors.sum()) ** (1 / ORDER)
         return cls(2.0 ** np.floor(np.log2(2 * half * bandwidth)))
 
     def bound(self, kernel: Kernel, bandwidth: Array) -> float:
-        """The most that a summary on this grid can differ from its rows, in MMD."""
+        """Return the most that a summary on this grid can differ from its rows, in MMD."""
         factors, rounding = _error_terms(kernel, len(bandwidth))
         return float(factors @ (self.widths / bandwidth / 2) ** ORDER + rounding)
 
     def summarise(self, block: Block, folds: int = 1) -> Summary | None:
-        """The summary of some rows, or None if it would exceed ``MOST_POINTS``.
+        """Return the summary of a block, or None if it would exceed ``MOST_POINTS``.
 
         With several ``folds`` each row names its own, and each fold has its own power sums.
         """
@@ -68,10 +70,11 @@ class Grid:
         return self._add(np.empty((0, d)), np.empty((0, folds * ORDER**d)), block, count)
 
     def merge(self, summaries: Sequence[Summary | None]) -> Summary | None:
-        """On this grid, unless one of them has a coarser."""
+        """Return the summaries merged on this grid, or on a coarser one if any of them has that."""
         return Summary.merge([*summaries, self.summarise(Block(np.empty((0, len(self.widths)))))])
 
     def _add(self, cells: Array, sums: Array, block: Block, count: int) -> Summary | None:
+        """Return the summary of some full cells and a block's rows, or None if it is too large."""
         from mmd_scale.data.summary_loops import bin_loop
 
         loop = bin_loop(len(self.widths))
@@ -81,7 +84,7 @@ class Grid:
         )
         folds = {FOLD: block.extra[FOLD]} if FOLD in block.extra else {}
         labels = folds.get(FOLD, np.empty(0, np.int16))
-        # The least table that serves stays in the cache.
+        # The smallest hash table that suffices stays in the cache.
         for bits in (8, 10, 12, 14, 16, 21) if folds else (11, 15, 18, 21):
             if len(cells) < 2 ** (bits - 1):
                 done, full, totals, sparse = loop(
@@ -95,14 +98,14 @@ class Grid:
 
 
 def _error_terms(kernel: Kernel, d: int) -> tuple[Array, float]:
-    """What each axis adds to the bound at a half-width of 1, and what rounding adds."""
+    """Return what each axis adds to the bound at a half-width of 1, and what rounding adds."""
     # The squared norm of the feature map's 8th derivative is the kernel's 16th, at 0.
     unit = _NODE_POLYNOMIAL * math.sqrt(kernel.sixteenth_derivative) / math.factorial(ORDER)
     return unit * _LEBESGUE ** np.arange(d), _ROUNDING * _LEBESGUE ** (d - 1)
 
 
 def _read_only(array: Array) -> Array:
-    """One type for numba, whatever the user's array is."""
+    """Return a contiguous, read-only view, so that numba compiles for one type of array only."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -120,13 +123,15 @@ class Summary:
 
     @property
     def size(self) -> int:
+        """Return the number of weighted points: the full cells' nodes and the sparse rows."""
         return len(self.cells) * ORDER ** self.cells.shape[1] + len(self.sparse.x)
 
     @staticmethod
     def merge(summaries: Sequence[Summary | None]) -> Summary | None:
-        """The summary of all the rows, on the finest grid that all of theirs nest in.
+        """Return the summary of all the rows, on the finest grid that all of theirs nest in.
 
-        Only its rounding depends on the order.
+        It is None if any of them is None, or if it would be too large. Only its rounding depends on
+        the order of the summaries.
         """
         given = [summary for summary in summaries if summary is not None]
         if len(given) < len(summaries):
@@ -137,30 +142,39 @@ class Summary:
         by_grid: dict[bytes, list[Summary]] = {}
         for summary in given:
             by_grid.setdefault(summary.grid.widths.tobytes(), []).append(summary)
-        if len(by_grid) > 1:  # coarsening is dear, so those on one grid are added first
+        if len(by_grid) > 1:  # coarsening is costly, so those on one grid are added first
             sums_by_grid = [(Summary.merge(same), same) for same in by_grid.values()]
-            given = [each for one, same in sums_by_grid for each in ([one] if one else same)]
-        known = [summary._coarsened(grid) for summary in given]
-        cells, where = _distinct(np.concatenate([s.cells for s in known]))
-        sums, ends = np.zeros((len(cells), known[0].sums.shape[1])), [len(s.cells) for s in known]
-        for each, own in zip(known, np.split(where, np.cumsum(ends)), strict=False):
-            sums[own] += each.sums
-        sparse = Block.joined([s.sparse for s in known])
-        return grid._add(cells, sums, sparse, sum(s.count for s in known))
+            given = [s for merged, same in sums_by_grid for s in ([merged] if merged else same)]
+        coarsened = [summary._coarsen(grid) for summary in given]
+        cells, where = _unique_rows(np.concatenate([s.cells for s in coarsened]))
+        sums, ends = (
+            np.zeros((len(cells), coarsened[0].sums.shape[1])),
+            [len(s.cells) for s in coarsened],
+        )
+        for part, indices in zip(coarsened, np.split(where, np.cumsum(ends)), strict=False):
+            sums[indices] += part.sums
+        sparse = Block.joined([s.sparse for s in coarsened])
+        return grid._add(cells, sums, sparse, sum(s.count for s in coarsened))
 
-    def _coarsened(self, grid: Grid) -> Summary:
-        """A cell's nodes have the power sums of its rows, so they can be binned in their place."""
+    def _coarsen(self, grid: Grid) -> Summary:
+        """Return this summary on a coarser grid.
+
+        A cell's nodes have the power sums of its rows, so they can be binned in their place.
+        """
         if (grid.widths == self.grid.widths).all():
             return self
         nodes = self.nodes()
         places = nodes.x / grid.widths
-        cells = _distinct(np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0)[0]
+        cells = _unique_rows(np.where(np.abs(places) < FAR_CELL, np.floor(places), places) + 0.0)[0]
         full = grid._add(cells, np.zeros((len(cells), self.sums.shape[1])), nodes, self.count)
         assert full is not None  # it has no more cells than this one
         return replace(full, sparse=self.sparse)
 
     def nodes(self) -> Block:
-        """Where there are folds, the weights run by cell, fold and node."""
+        """Return the full cells' nodes, in the data's units, with their signed weights.
+
+        Where there are folds, the weights run by cell, then fold, then node.
+        """
         d = self.cells.shape[1]
         order = np.lexsort(self.cells.T)
         weights = (
@@ -174,11 +188,17 @@ class Summary:
         return Block.joined([points, self.sparse.cut(np.lexsort(self.sparse.x.T))])
 
     def points(self) -> Block:
-        """Positions, in the data's units, and signed weights that add up to the rows' own."""
+        """Return the nodes and sparse rows, in the data's units, with their signed weights.
+
+        The weights add up to the total weight of the rows.
+        """
         return self._with_sparse(self.nodes())
 
     def positive_points(self) -> Block:
-        """For one column: two points a cell, with positive weights, of its mean and variance."""
+        """Return the sparse rows, and two points for each cell that keep its mean and variance.
+
+        This is for one column only. All the weights are positive.
+        """
         order = np.argsort(self.cells[:, 0])
         weight, first, second = self.sums[order, :3].T
         mean = first / weight
@@ -188,7 +208,7 @@ class Summary:
         return self._with_sparse(Block(pairs.reshape(-1, 1), np.repeat(weight / 2, 2)))
 
     def even_sample(self, size: int) -> Array:
-        """Rows spread over each cell with its weight, mean and variance. No chance enters."""
+        """Return ``size`` rows that follow each cell's weight, mean and variance, repeatably."""
         d = self.cells.shape[1]
         weight, strides = self.sums[:, :1], ORDER ** np.arange(d)[::-1]
         mean = self.sums[:, strides] / weight
@@ -205,21 +225,22 @@ class Summary:
         return centres[order[which]] + (places - 0.5) * spans[order[which]]
 
     def standing_for(self, rows: Rows) -> Rows:
-        """The weighted points as Rows. Reading them is no pass over the data."""
+        """Return the weighted points as Rows. Reading them counts as no pass over the data."""
         totals = Totals(self.count, float(self.sums[:, 0].sum() + self.sparse.weights.sum()))
         return Rows.of(self.points(), totals=totals, subsample=rows.subsample, columns=rows.columns)
 
 
-def _distinct(cells: Array) -> tuple[Array, Array]:
-    """The distinct rows, sorted, and where each row is among them."""
-    found, where = np.unique(cells, return_inverse=True, axis=0 if cells.shape[1] > 1 else None)
-    return found.reshape(-1, cells.shape[1]), where.ravel()
+def _unique_rows(cells: Array) -> tuple[Array, Array]:
+    """Return the distinct rows, sorted, and each row's index among them."""
+    distinct, where = np.unique(cells, return_inverse=True, axis=0 if cells.shape[1] > 1 else None)
+    return distinct.reshape(-1, cells.shape[1]), where.ravel()
 
 
 def node_positions(cells: Array, places: Array, widths: Array) -> Array:
+    """Return positions in the data's units, from cells' indices and places on [-1, 1] in them."""
     return (cells + np.where(np.abs(cells) < FAR_CELL, (places + 1) / 2, 0.0)) * widths
 
 
 def summarise(rows: Rows, grid: Grid) -> Summary | None:
-    """One pass."""
+    """Return the summary of the rows on a grid, in one pass, or None if it would be too large."""
     return rows.reduce(grid.summarise, "summarise", Summary.merge)

@@ -13,13 +13,14 @@ from mmd_scale.types import Array
 # Row r picks the lanes whose power has bit r set; row r + 3 is its complement.
 _BITS = (np.arange(LANES) >> np.arange(3)[:, None] & 1).astype(float)
 _MASKS = np.concatenate([_BITS, 1 - _BITS]).ravel()
-_MIX = np.uint64(0x9E3779B97F4A7C15)
+_MIX = np.uint64(0x9E3779B97F4A7C15)  # the multiplier of the hash: 2**64 over the golden ratio
+# Marks in the hash table: an unused entry, and a cell with too few rows for power sums.
 _EMPTY, _THIN = -2, -1
 
 
 @inline
 def _powers(t: float) -> Any:
-    """1, t, ..., t**7."""
+    """Return the vector 1, t, ..., t**7."""
     t2 = t * t
     low = fma(load(_MASKS, 0), t, load(_MASKS, 24)) * fma(load(_MASKS, 8), t2, load(_MASKS, 32))
     return low * fma(load(_MASKS, 16), t2 * t2, load(_MASKS, 40))
@@ -27,7 +28,7 @@ def _powers(t: float) -> Any:
 
 @inline
 def _place(x: Array, i: int, k: int, d: int, inverse: Array, far: float) -> tuple[float, float]:
-    """A coordinate's cell, and its place in the cell on [-1, 1]."""
+    """Return a coordinate's cell, and its place in the cell on [-1, 1]."""
     if k >= d:
         return 0.0, 0.0
     u = item(x, i * d + k) * item(inverse, k)
@@ -39,7 +40,7 @@ def _place(x: Array, i: int, k: int, d: int, inverse: Array, far: float) -> tupl
 
 @inline
 def _find(keys: Array, slots: Array, a: float, b: float, c: float, d: int, bits: int) -> Any:
-    """The cell's entry in an open-addressing table, or the empty one where it belongs."""
+    """Return the cell's entry in an open-addressing table, or the empty one where it belongs."""
     mixed = np.float64(a).view(np.uint64)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * _MIX
     if d > 1:
@@ -56,6 +57,7 @@ def _find(keys: Array, slots: Array, a: float, b: float, c: float, d: int, bits:
 
 @inline
 def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, w: float, d: int) -> None:
+    """Add a row of weight ``w``, at the place (s, t, u) in its cell, to the cell's power sums."""
     last = _powers(s if d == 1 else t if d == 2 else u)
     at, outer = slot * LANES**d, w
     for _ in range(LANES if d > 2 else 1):
@@ -69,11 +71,11 @@ def _accumulate(sums: Array, slot: int, s: float, t: float, u: float, w: float, 
 
 @functools.cache
 def bin_loop(d: int) -> Any:
-    """Compile the loop for d columns. No weights stand for ones.
+    """Return the compiled loop for d columns. An empty ``weights`` gives each row a weight of 1.
 
     With ``folds``, one for each row, a cell has power sums for each fold, side by side.
 
-    The loop gives whether its table and its cells sufficed, the full cells, their power sums,
+    The loop returns whether its table and its cells sufficed, the full cells, their power sums,
     and the indices of the rows in all other cells.
     """
     nodes = LANES**d

@@ -1,4 +1,4 @@
-"""When rows are summarised, and why not where they are not."""
+"""The rule that decides whether rows are summarised, and gives the reason when they are not."""
 
 from __future__ import annotations
 
@@ -26,9 +26,11 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class SummaryRule:
-    """``asked`` is the user's ``summary``. An ``obstacle`` rules one out whatever the rows are.
+    """Decides whether to use a summary in place of the rows.
 
-    Where the ``rows_gone``, the summary is all that there is.
+    ``asked`` is the user's ``summary`` option. An ``obstacle`` is a reason that rules a summary out
+    whatever the rows are. ``pays_from`` is the number of rows from which one is quicker, by the
+    number of columns. With ``rows_gone``, the summary is all that there is.
     """
 
     asked: bool | None
@@ -45,6 +47,7 @@ class SummaryRule:
     def of(
         cls, asked: bool | None, kernel: Kernel, d: int, pays_from: tuple[int, ...] = FOR_A_FIT
     ) -> SummaryRule:
+        """Return the rule for a kernel and d columns, with any obstacle that they pose."""
         obstacle = None
         if asked is False:
             obstacle = "summary=False"
@@ -57,13 +60,16 @@ class SummaryRule:
         return cls(asked, obstacle, pays_from)
 
     def wants(self, rows: Rows) -> bool:
-        """Rows that are not counted yet are taken to be many."""
+        """Return whether to try a summary. Rows that are not counted yet are taken to be many."""
         if self.obstacle:
             return False
         return bool(self.asked) or rows.lengths is None or rows.size >= self.pays_from[rows.d - 1]
 
     def outcome(self, rows: Rows, found: Summary | None) -> Outcome:
-        """For counted rows, and what came of summarising them if that was wanted."""
+        """Return the summary to use for counted rows, or the reason for using every row.
+
+        ``found`` is the summary that was made, or None if it was too large or not wanted.
+        """
         if not self.wants(rows):
             return self.exact(self.obstacle or "there are too few rows for a summary to pay")
         if found is None:
@@ -73,6 +79,7 @@ class SummaryRule:
         return Outcome(found, None)
 
     def exact(self, why: str) -> Outcome:
+        """Return the outcome that uses every row, or refuse if the user demanded a summary."""
         if self.asked:
             raise ValueError(f"summary=True is impossible: {why}")
         return Outcome(None, why)

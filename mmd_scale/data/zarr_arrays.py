@@ -1,4 +1,4 @@
-"""A zarr array as a Dask array, with NaN for what is no data."""
+"""Reading a zarr array as a Dask array, with NaN for missing values."""
 
 from __future__ import annotations
 
@@ -43,9 +43,9 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
     if isinstance(fill := coding.get("_FillValue"), str):  # format 3 keeps a float's bytes
         coding["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
     # Format 2 keeps it as the array's own. But 0 is zarr's default there, and a real count.
-    own = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
-    if own and own == own:
-        coding["_FillValue"] = own
+    array_fill = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
+    if array_fill and array_fill == array_fill:
+        coding["_FillValue"] = array_fill
     return coding
 
 
