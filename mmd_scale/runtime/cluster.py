@@ -33,23 +33,26 @@ _MALLOC = {
 
 
 class Api(NamedTuple):
-    """Prefect's URL, and a file of certificates to trust, or whether to check any."""
+    """The URL of Prefect's API. ``trust`` is a file of certificates, or whether to check any."""
 
     url: str
     trust: str | bool = True
 
     def probe(self) -> None:
-        """Any answer will do: a server may want the credentials that tasks carry."""
+        """Raise an error unless the server answers.
+
+        Any answer will do, since a server may want the credentials that tasks carry.
+        """
         bypass_proxies()
-        own = os.environ.get("PREFECT_API_SSL_CERT_FILE")
-        file = self.trust if isinstance(self.trust, str) else own
+        configured = os.environ.get("PREFECT_API_SSL_CERT_FILE")
+        file = self.trust if isinstance(self.trust, str) else configured
         verify = self.trust and (ssl.create_default_context(cafile=file) if file else True)
         httpx.get(f"{self.url}/health", timeout=10, verify=verify)
 
 
 @contextlib.contextmanager
 def running(address: str, wait: float | None = 20, patience: float = 0) -> Iterator[Client]:
-    """A cluster that someone else started. Dask's own configuration supplies any TLS.
+    """Yield a client of a cluster that is already running. Dask's configuration supplies any TLS.
 
     Its scheduler may take ``patience`` seconds to appear, and a worker ``wait`` seconds more.
     """
@@ -68,7 +71,7 @@ def running(address: str, wait: float | None = 20, patience: float = 0) -> Itera
 
 @contextlib.contextmanager
 def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[Client]:
-    """Processes of one thread each, on loopback."""
+    """Yield a client of a new cluster of one-thread processes, which listen on loopback only."""
     with (
         _quiet_about_slow_exits(),
         dask.config.set(_MALLOC),
@@ -88,7 +91,7 @@ def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[
 
 @contextlib.contextmanager
 def _quiet_about_slow_exits() -> Iterator[None]:
-    """A closed worker that is slow to unload Python is killed, and nothing is lost.
+    """Drop the warning that a closed worker was killed for exiting slowly, which loses nothing.
 
     ``silence_logs`` misses the warning where Prefect has put a handler on the root logger.
     """
@@ -108,7 +111,10 @@ def _quiet_about_slow_exits() -> Iterator[None]:
 def slurm(
     options: Mapping[str, Any], minimum: int, maximum: int, wait: float, dashboard: str | None
 ) -> Iterator[Client]:
-    """Between two numbers of jobs, as the work demands. ``options`` are SLURMCluster's."""
+    """Yield a client of a Slurm cluster that adapts between ``minimum`` and ``maximum`` jobs.
+
+    ``options`` go to SLURMCluster. The first worker may take ``wait`` seconds to appear.
+    """
     options = {"cores": 1, "memory": "2GB", "job_name": "mmd-scale", **options}
     options.setdefault("processes", options["cores"])
     scheduler = {
@@ -129,11 +135,12 @@ def slurm(
 
 
 class NoTelemetry(WorkerPlugin):
-    """Reaches the workers that join later too, before their first task imports Prefect."""
+    """Turns telemetry off on each worker, even a late one, before a task imports Prefect."""
 
     name = "mmd-scale-no-telemetry"
 
     def setup(self, worker: Any) -> None:
+        """Turn telemetry off in the worker's process, and bypass proxies for loopback."""
         silence_telemetry()
         bypass_proxies()
 
@@ -148,7 +155,7 @@ def _await_worker(client: Client, wait: float, advice: str) -> None:
 def check(client: Client, needs: Mapping[str, Sequence[str]], api: Api | None = None) -> None:
     """Refuse workers of another version, or that cannot reach some location or Prefect's API.
 
-    ``needs`` maps advice to the locations that it is for.
+    ``needs`` maps the advice to give on failure to the locations that workers must reach.
     """
 
     def version() -> str:  # local, so that it travels by value to a worker without the package
@@ -157,10 +164,10 @@ def check(client: Client, needs: Mapping[str, Sequence[str]], api: Api | None = 
         except ImportError:
             return "no copy"
 
-    for worker, found in client.run(version).items():
-        if found != f"version {__version__}":
+    for worker, installed in client.run(version).items():
+        if installed != f"version {__version__}":
             raise ValueError(
-                f"worker {worker} has {found} of mmd-scale, and this is version {__version__}: "
+                f"worker {worker} has {installed} of mmd-scale, and this is version {__version__}: "
                 "install the same one everywhere"
             )
     for worker, fault in client.run(_fault, dict(needs), api).items():
@@ -169,6 +176,7 @@ def check(client: Client, needs: Mapping[str, Sequence[str]], api: Api | None = 
 
 
 def _fault(needs: Mapping[str, Sequence[str]], api: Api | None) -> str | None:
+    """Return what this worker cannot reach, with advice, or None if it reaches everything."""
     for advice, places in needs.items():
         for place in places[:3]:
             try:

@@ -20,6 +20,7 @@ from dask.task_spec import Task, TaskRef
 from mmd_scale.errors import warn
 from mmd_scale.runtime.process import borrowed_settings, ignoring_warnings
 
+#: How many results one task combines. It fixes the tree's shape, and so the rounding of sums.
 FAN_IN = 8
 
 #: Called with a label, the tasks finished and the tasks in all.
@@ -30,7 +31,7 @@ _streaming: ContextVar[bool] = ContextVar("streaming", default=False)
 
 @contextlib.contextmanager
 def serial() -> Iterator[None]:
-    """Compute in this thread: the caller is itself one of many parallel tasks."""
+    """Run the enclosed work in this thread, for a caller that is itself one of many tasks."""
     token = _serial.set(True)
     try:
         with borrowed_settings():
@@ -50,7 +51,7 @@ def streaming() -> Iterator[None]:
 
 
 def client() -> Any:
-    """The Dask client that work goes to, if there is one."""
+    """Return the Dask client that work goes to, or None if there is none."""
     if _serial.get() or "distributed" not in sys.modules:
         return None
     scheduler = dask.base.get_scheduler()
@@ -59,13 +60,17 @@ def client() -> Any:
 
 
 def threads() -> int:
+    """Return the number of threads that work can run on, on the cluster if there is one."""
     if cluster := client():
         return max(1, sum(cluster.nthreads().values()))
     return 1 if _serial.get() else CPU_COUNT
 
 
 def fits_in_memory(nbytes: float) -> bool:
-    """Whether to keep that many bytes between passes: a quarter of memory, 1 GB a worker."""
+    """Return whether so many bytes may be kept between passes.
+
+    The limit is a quarter of the memory, and at most 1 GB for each worker.
+    """
     if _streaming.get() or _serial.get():
         return False
     if cluster := client():
@@ -77,13 +82,13 @@ def fits_in_memory(nbytes: float) -> bool:
 
 
 def announce(core_seconds: float, work: str, advice: str) -> None:
-    """Say so before starting work that will take an hour or more."""
+    """Warn before work that will take over an hour on the threads that are available."""
     if core_seconds > 3600 and (hours := core_seconds / 3600 / threads()) > 1:
         warn(f"{work} will take roughly {hours:,.0f} hours on {threads()} threads. {advice}")
 
 
 def task(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
-    """A lazy call, under a name that means something on the dashboard."""
+    """Return a lazy call, whose name on Dask's dashboard starts with ``label``."""
     key = f"{label}-{uuid.uuid4().hex}"
     # Built directly: dask.delayed spends longer searching the arguments than a small task runs.
     node = Task(key, function, *(TaskRef(a.key) if isinstance(a, Delayed) else a for a in args))
@@ -92,7 +97,7 @@ def task(label: str, function: Callable[..., Any], *args: Any) -> Delayed:
 
 
 def shared(value: Any) -> Delayed:
-    """A value that many tasks read, sent once and never searched for Dask objects."""
+    """Return a lazy value that many tasks can read, sent once and not searched for Dask objects."""
     return dask.delayed(value, name=f"arguments-{uuid.uuid4().hex}", traverse=False)
 
 
@@ -102,12 +107,13 @@ def fold(label: str, items: Sequence[Any], combine: Callable[[Any], Any]) -> Any
     while len(items) > 1:
         groups = [list(items[i : i + FAN_IN]) for i in range(0, len(items), FAN_IN)]
         items = [
-            task(f"{label}-combine", _of_all, combine, *g) if lazy else combine(g) for g in groups
+            task(f"{label}-combine", _combine_items, combine, *g) if lazy else combine(g)
+            for g in groups
         ]
     return items[0]
 
 
-def _of_all(combine: Callable[[Any], Any], *items: Any) -> Any:
+def _combine_items(combine: Callable[[Any], Any], *items: Any) -> Any:
     return combine(list(items))
 
 
@@ -117,12 +123,12 @@ def map_reduce(
     arguments: Sequence[tuple[Any, ...]],
     combine: Callable[[Any], Any],
 ) -> Any:
-    """``combine`` of ``function(*each)`` for each of the arguments, in a fixed order."""
-    lazy = any(isinstance(value, Delayed) for each in arguments for value in each)
+    """Return the results of ``function`` for each tuple of arguments, combined in a fixed order."""
+    lazy = any(isinstance(value, Delayed) for args in arguments for value in args)
     if not lazy and (len(arguments) == 1 or _serial.get()):
-        return fold(label, [function(*each) for each in arguments], combine)
+        return fold(label, [function(*args) for args in arguments], combine)
     call = shared(_Call(function))
-    leaves = [task(label, _Call.run, call, *each) for each in arguments]
+    leaves = [task(label, _Call.run, call, *args) for args in arguments]
     root = fold(label, leaves, combine)
     report, cluster = progress.get(), client()
     with quiet_about_size():
@@ -137,12 +143,15 @@ def map_reduce(
                 if result.status == "error":
                     break
             return result.result()
-        with _counting(label, leaves, report) if report else contextlib.nullcontext():
+        with _progress_callback(label, leaves, report) if report else contextlib.nullcontext():
             return root.compute(**({"scheduler": "synchronous"} if _serial.get() else {}))
 
 
 def quiet_about_size() -> contextlib.AbstractContextManager[None]:
-    """Arrays go to workers inside the graph on purpose: scattered data dies with a worker."""
+    """Return a context that drops Dask's warning about large graphs.
+
+    Arrays go to workers inside the graph on purpose, since scattered data dies with a worker.
+    """
     return ignoring_warnings("Sending large graph")
 
 
@@ -156,7 +165,9 @@ class _Call:
         return self.function(*args)
 
 
-def _counting(label: str, leaves: list[Delayed], report: Callable[[str, int, int], None]) -> Any:
+def _progress_callback(
+    label: str, leaves: list[Delayed], report: Callable[[str, int, int], None]
+) -> Any:
     waiting = {leaf.key for leaf in leaves}
 
     def finished(key: Any, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Paths and fsspec URLs."""
+"""Operations on locations, each of which is a local path or an fsspec URL."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from mmd_scale.errors import require
 
 
 def is_local(location: str) -> bool:
+    """Return whether a location is a path, and not a URL."""
     return "://" not in location
 
 
 def absolute(location: Any, folder: str = ".") -> str:
-    """A location that means the same on a worker. A relative path starts from ``folder``."""
+    """Return a location that means the same on a worker. A relative path starts from ``folder``."""
     text = os.fspath(location)
     if text.startswith(("file://", "local://")):
         text = re.sub("^localhost/", "/", text.partition("://")[2])
@@ -41,7 +42,7 @@ def absolute(location: Any, folder: str = ".") -> str:
 
 
 def filesystem(location: str) -> tuple[Any, str]:
-    """The filesystem, which caches no listing, and the path within it."""
+    """Return a location's filesystem, which caches no listing, and the path within it."""
     if is_local(location):
         return fsspec.filesystem("file"), location
     if location.startswith("s3://"):
@@ -50,6 +51,7 @@ def filesystem(location: str) -> tuple[Any, str]:
 
 
 def exists(location: str) -> bool:
+    """Return whether anything is at a location. Raise OSError if it cannot be reached."""
     system, path = filesystem(location)
     try:
         system.info(path)
@@ -61,7 +63,10 @@ def exists(location: str) -> bool:
 
 
 def create(location: str, content: bytes) -> bool:
-    """Write a file unless there is one, in a step that two callers cannot both take."""
+    """Write a file unless there is one, and return whether it was written.
+
+    Of two callers at the same moment, only one succeeds.
+    """
     try:
         if is_local(location):
             with open(location, "xb") as file:
@@ -78,14 +83,14 @@ def create(location: str, content: bytes) -> bool:
 
 
 def make_folder(location: str) -> None:
-    """An object store needs none."""
+    """Create a local folder and its parents. Do nothing for a URL, which needs no folders."""
     if is_local(location):
         os.makedirs(location, exist_ok=True)
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give a draft's path, and move the finished draft onto a local file or folder.
+    """Yield a draft's path, and then move the finished draft onto a local file or folder.
 
     A kill leaves what was there before. The draft's name is hidden, so that no reader of a folder
     takes it for data.
@@ -107,7 +112,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def overwrite(location: str, content: bytes) -> None:
-    """Readers see the old content or the new, and never a part."""
+    """Write a file so that readers see the old content or the new, and never a part."""
     if is_local(location):
         with replacing(location) as draft:
             draft.write_bytes(content)
@@ -128,14 +133,14 @@ def canonical(location: str) -> str:
 
 
 def remove(location: str) -> None:
-    """One file, by its exact name. fsspec's ``rm`` would take the name for a pattern."""
+    """Remove one file, if it exists, by its exact name. fsspec's ``rm`` would expand patterns."""
     system, path = filesystem(location)
     with contextlib.suppress(FileNotFoundError):
         system.rm_file(path)
 
 
 def contents(folder: str) -> list[str]:
-    """The files under a folder, from there, less an object store's markers of folders."""
+    """Return the relative paths of the files under a folder, without markers of folders."""
     system, path = filesystem(folder)
     names = (name[len(path) :].lstrip("/") for name in system.find(path))
     return [name for name in names if name and not name.endswith("/")]

@@ -1,7 +1,7 @@
-"""Settings of the whole process, borrowed in a way that is safe in threads.
+"""Temporary changes to settings of the whole process, made in a way that is safe in threads.
 
-``warnings.catch_warnings`` and threadpoolctl each put back what they found. When threads overlap,
-what the last one found is another's change, which then stays for good.
+``warnings.catch_warnings`` and threadpoolctl each restore the settings that they found. When
+threads overlap, the last to finish may restore another's change, which then stays for good.
 """
 
 from __future__ import annotations

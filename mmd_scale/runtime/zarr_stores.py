@@ -1,4 +1,4 @@
-"""A location as zarr should be given it, so that no character of its name has a meaning."""
+"""Stores for zarr that take a location literally, so that no character acts as a pattern."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mmd_scale.runtime import locations
 
 
 class _ExactStore(FsspecStore):
-    """zarr's own store deletes with ``rm``, to which run[1].zarr means run1.zarr."""
+    """A store that deletes by exact name. zarr's own would take run[1].zarr for run1.zarr."""
 
     async def delete(self, key: str) -> None:
         self._check_writable()
@@ -26,6 +26,7 @@ class _ExactStore(FsspecStore):
 
 
 def at(location: str, read_only: bool = True) -> Any:
+    """Return the zarr store at a path or a URL."""
     if locations.is_local(location):
         return LocalStore(Path(location), read_only=read_only)
     return _ExactStore.from_url(location, {"use_listings_cache": False}, read_only)
