@@ -1,4 +1,4 @@
-"""The labels of an axis in types that zarr has, and back in their own."""
+"""Conversion of an axis's labels to types that zarr can hold, and back."""
 
 from __future__ import annotations
 
@@ -23,16 +23,18 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
     Labels of a type that is not restored, such as intervals, come back as text.
     """
     index, attributes = pd.Index(labels), {}
-    if index.dtype == object and all(type(each) is datetime.date for each in index):
+    if index.dtype == object and all(type(label) is datetime.date for label in index):
         index, attributes = pd.DatetimeIndex(index), {_KIND: "date"}
     if getattr(index, "tz", None):
         index, attributes = index.tz_convert(None), {_KIND: f"zone {index.tz}"}
     values = index.to_numpy()
     if values.dtype.kind in "mM":
         units = _UNITS[np.datetime_data(values.dtype)[0]]
-        own = {"units": f"{units} since 1970-01-01"}
-        own = own if values.dtype.kind == "M" else {"units": units, "dtype": str(values.dtype)}
-        return values.view(np.int64), attributes | own
+        coding = {"units": f"{units} since 1970-01-01"}
+        coding = (
+            coding if values.dtype.kind == "M" else {"units": units, "dtype": str(values.dtype)}
+        )
+        return values.view(np.int64), attributes | coding
     if values.dtype.kind in "biuf":
         return values, {}
     for kind in (int, Decimal):

@@ -1,4 +1,4 @@
-"""What makes a folder or a URL one of our stores."""
+"""The format of a store: how one is recognised, begun, committed and cleared."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from mmd_scale import __version__
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import ignoring_warnings
 
+#: Raised whenever the layout of a store changes. Stores of earlier formats must still open.
 FORMAT_VERSION = 3
 #: Raised whenever the same settings and rows give other numbers, as when a default rule changes.
 REVISION = 2
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    """The root attributes that every store has."""
+    """Return the root attributes that every store has."""
     return {
         "format_version": FORMAT_VERSION,
         "kind": kind,
@@ -31,7 +32,10 @@ def stamp(kind: str) -> dict[str, Any]:
 
 
 def root(location: str) -> dict[str, Any] | None:
-    """The root's metadata, or None where there is nothing yet. Anything foreign is refused."""
+    """Return a store's root metadata, or None where there is nothing yet.
+
+    Anything that is not a store of mmd-scale, or is of a newer format, is refused.
+    """
     if not locations.exists(location):
         return None
     system, path = locations.filesystem(location)
@@ -55,16 +59,19 @@ def root(location: str) -> dict[str, Any] | None:
 
 
 def committed(metadata: dict[str, Any] | None) -> bool:
+    """Return whether root metadata is that of a store which exists and has been committed."""
     return metadata is not None and not metadata["attributes"].get("unfinished")
 
 
 def store(location: str, read_only: bool = True) -> Any:
+    """Return the zarr store at a location."""
     from mmd_scale.runtime import zarr_stores
 
     return zarr_stores.at(location, read_only)
 
 
 def group(location: str, mode: Any = "r", **options: Any) -> Any:
+    """Return the root zarr group at a location. ``options`` go to ``zarr.open_group``."""
     import zarr
 
     return zarr.open_group(store(location, mode == "r"), mode=mode, **options)
@@ -87,11 +94,11 @@ def commit(location: str, attributes: dict[Any, Any]) -> None:
 
 
 def clear(location: str) -> None:
-    """Remove a store. Until its root goes, it is still known as ours, and as unfinished."""
+    """Remove a store. Its root goes last, so a partial removal leaves an unfinished store."""
     if (metadata := root(location)) is None:
         return
-    known = group(location, "r+", use_consolidated=False)
-    known.attrs.put(metadata["attributes"] | {"unfinished": True})
+    root_group = group(location, "r+", use_consolidated=False)
+    root_group.attrs.put(metadata["attributes"] | {"unfinished": True})
     if locations.is_local(location):
         for entry in os.scandir(location):
             if entry.is_dir(follow_symlinks=False):
@@ -106,7 +113,7 @@ def clear(location: str) -> None:
 
 
 def quiet() -> contextlib.AbstractContextManager[None]:
-    """Without zarr's remarks on consolidated metadata, and on the drafts that a kill leaves."""
+    """Return a context that drops zarr's warnings on consolidated metadata and stray drafts."""
     return ignoring_warnings("Consolidated metadata is currently not part", "Object at ")
 
 

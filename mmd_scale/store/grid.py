@@ -26,20 +26,23 @@ _EARLIER_DIGESTS = ("data", "data.rows_digest")
 
 
 class Variable(NamedTuple):
+    """The dimensions and the type of one stored array."""
+
     dims: tuple[str, ...]
     dtype: Any = float
 
 
 @dataclass(frozen=True)
 class Layout:
-    """``axes`` span the cells and may grow; a batch is ``run`` cells along the last of them.
+    """The axes, variables and settings of a store over a grid of cells.
 
-    ``settings`` must stay as they are for the life of the store, but for those that ``growing``
-    names for an axis. So must the data's ``fingerprint``. A store from before fingerprints is
-    asked whether it ``had_this_data`` instead, from its location and its attributes.
+    ``axes`` span the cells and may grow. A batch is ``run`` cells along the last axis. ``others``
+    are the remaining coordinates, and ``axis_attributes`` say how to read an axis. Variables are
+    named "group/name".
 
-    ``others`` are the remaining coordinates, and ``axis_attributes`` say how to read an axis.
-    Variables are named "group/name".
+    ``settings`` must stay the same for the life of the store, except those that ``growing`` names
+    for an axis. So must the data's ``fingerprint``. For a store from before fingerprints,
+    ``had_this_data`` decides instead, from the store's location and attributes.
     """
 
     kind: str
@@ -61,18 +64,20 @@ class Layout:
 
     @property
     def all_variables(self) -> dict[str, Variable]:
+        """Return the variables, together with those that record each cell's status."""
         cells = tuple(self.axes)
         kinds = {ERROR: str, REVISION: int, DONE: bool}
         return self.variables | {name: Variable(cells, kind) for name, kind in kinds.items()}
 
     @property
     def nbytes(self) -> int:
+        """Return the size of the variables in bytes, uncompressed, at 8 bytes a value."""
         sizes = {dim: len(values) for dim, values in (self.axes | self.others).items()}
         return sum(8 * math.prod(sizes[dim] for dim in v.dims) for v in self.variables.values())
 
 
 class Batch(NamedTuple):
-    """Cells that share a chunk: positions on the leading axes, and on the last."""
+    """Cells that share a chunk, by their indices and labels on the leading axes and the last."""
 
     leading: tuple[int, ...]
     last: list[int]
@@ -81,7 +86,7 @@ class Batch(NamedTuple):
 
 
 def check(location: str, layout: Layout) -> bool:
-    """Whether there is a store to go on with. One that was made for other work is refused."""
+    """Return whether there is a store to resume. Refuse one made with other settings or data."""
     metadata = format.root(location)
     if metadata is None or not format.committed(metadata):
         return False
@@ -89,8 +94,8 @@ def check(location: str, layout: Layout) -> bool:
     advice = "Use another store, or give --overwrite to discard this one"
     if attributes["kind"] != layout.kind:
         raise ValueError(f"{location} is a {attributes['kind']} store, not {layout.kind}. {advice}")
-    stored = _flat(json.loads(attributes["configuration"]))
-    wanted = _flat(json.loads(json.dumps(layout.settings)))
+    stored = _flatten(json.loads(attributes["configuration"]))
+    wanted = _flatten(json.loads(json.dumps(layout.settings)))
     free = {*layout.growing.values(), *_EARLIER_DIGESTS}
     for key in sorted((stored.keys() | wanted.keys()) - free):
         if stored.get(key) != wanted.get(key):
@@ -117,25 +122,26 @@ def check(location: str, layout: Layout) -> bool:
     return True
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested dicts as one dict, whose keys are joined by dots."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
     return flat
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A handle that is small enough to send with every task."""
+    """The writer's handle on a store, small enough to send with every task."""
 
     lease: Lease
     dims: tuple[str, ...]
 
     @classmethod
     def prepared(cls, lease: Lease, layout: Layout) -> Grid:
-        """Create the store, or give it more cells and any variables that it lacks."""
+        """Return the handle, after creating the store or adding missing cells and variables."""
         location, axes, run = lease.store, dict(layout.axes), layout.run
         attributes = format.stamp(layout.kind) | layout.attributes
         attributes |= {"configuration": json.dumps(layout.settings)}
@@ -164,17 +170,20 @@ class Grid:
         return cls(lease, tuple(axes))
 
     def write(self, batch: Batch, values: Mapping[str, Array], errors: list[str]) -> None:
-        """Each value has the batch's cells on its first axis. A cell with no error is done."""
+        """Write a batch's results, and mark each cell that has no error as done.
+
+        Each value has the batch's cells on its first axis.
+        """
         self.lease.check()
         group = format.group(self.lease.store, "r+")
         done = np.array([not error for error in errors])
         status = {ERROR: np.array(errors, object), REVISION: done * format.REVISION, DONE: done}
         first, count = batch.last[0], len(batch.last)
-        whole = batch.last == list(range(first, first + count))
-        last = slice(first, first + count) if whole else np.array(batch.last)
+        contiguous = batch.last == list(range(first, first + count))
+        last = slice(first, first + count) if contiguous else np.array(batch.last)
         places = dict(zip(self.dims, (*batch.leading, last), strict=True))
         for name, value in {**values, **status}.items():
-            array = _keeping_empty_chunks(group[name])
+            array = _keep_empty_chunks(group[name])
             dims = array.metadata.dimension_names
             kept = [dim for dim in dims if dim not in self.dims[:-1]]
             index = tuple(places.get(dim, slice(None)) for dim in dims)
@@ -182,22 +191,22 @@ class Grid:
 
 
 def pending(location: str, layout: Layout) -> Iterator[Batch]:
-    """The layout's cells that the store has room for, and that are not done."""
+    """Yield the batches of the layout's cells that are on the store's axes and are not done."""
     group = format.group(location)
     axes = {dim: group[f"status/{dim}"][:] for dim in layout.axes}
     wanted = [np.isin(axes[dim], values) for dim, values in layout.axes.items()]
     *leading, last = axes.values()
     done = group[DONE]
-    for place in itertools.product(*(np.flatnonzero(each).tolist() for each in wanted[:-1])):
+    for place in itertools.product(*(np.flatnonzero(mask).tolist() for mask in wanted[:-1])):
         todo = np.flatnonzero(wanted[-1] & ~done[place])
         values = tuple(axis[i].item() for axis, i in zip(leading, place, strict=True))
-        for some in np.split(todo, np.flatnonzero(np.diff(todo // done.chunks[-1])) + 1):
-            if len(some):
-                yield Batch(place, some.tolist(), values, last[some].tolist())
+        for indices in np.split(todo, np.flatnonzero(np.diff(todo // done.chunks[-1])) + 1):
+            if len(indices):
+                yield Batch(place, indices.tolist(), values, last[indices].tolist())
 
 
 def remaining(location: str, layout: Layout) -> int:
-    """How many of the layout's cells are not done."""
+    """Return how many of the layout's cells are not done, or have lost a chunk."""
     total = math.prod(map(len, layout.axes.values()))
     if not check(location, layout):
         return total
@@ -205,28 +214,31 @@ def remaining(location: str, layout: Layout) -> int:
 
 
 def revisions(location: str) -> tuple[int, int]:
-    """How many finished cells are from earlier revisions, and how many from this one."""
+    """Return how many finished cells are from earlier revisions, and how many from this one."""
     group = format.group(location)
-    own = group[REVISION][...][group[DONE][...]]
-    return int((own < format.REVISION).sum()), int((own == format.REVISION).sum())
+    by_cell = group[REVISION][...][group[DONE][...]]
+    return int((by_cell < format.REVISION).sum()), int((by_cell == format.REVISION).sum())
 
 
-def _keeping_empty_chunks(array: Any) -> Any:
-    """So that a chunk which is absent is known to be lost."""
+def _keep_empty_chunks(array: Any) -> Any:
+    """Return the array set to write even empty chunks, so that an absent one must be lost."""
     config: Any = {"write_empty_chunks": True}
     return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, config))
 
 
 def _fill_in(location: str, names: list[str]) -> None:
-    """Give the finished cells their chunks of some new variables. Format 1 was revision 1."""
+    """Write the chunks of newly added variables. The finished cells of format 1 get revision 1."""
     root = format.group(location, "r+", use_consolidated=False)
     for name in names:
-        array = _keeping_empty_chunks(root[name])
+        array = _keep_empty_chunks(root[name])
         array[...] = root[DONE][...].astype(int) if name == REVISION else array.fill_value
 
 
 def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) -> None:
-    """Every step can be repeated, and none changes what the consolidated metadata shows."""
+    """Create or resize the store's arrays, and write their coordinates.
+
+    Every step can be repeated, and none changes what the consolidated metadata shows.
+    """
     root, coords = (
         format.group(location, "r+", use_consolidated=False),
         axes | layout.others,
@@ -237,20 +249,24 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) ->
         group, name = path.split("/")
         used.setdefault(group, set()).update(variable.dims)
         sizes = [len(coords[dim]) for dim in variable.dims]
-        own = [chunks.get(dim, size) for dim, size in zip(variable.dims, sizes, strict=True)]
-        _array(root.require_group(group), name, variable, sizes, own)
+        chunk_shape = [
+            chunks.get(dim, size) for dim, size in zip(variable.dims, sizes, strict=True)
+        ]
+        _require_array(root.require_group(group), name, variable, sizes, chunk_shape)
     for group, dims in used.items():
         for dim in dims:
             values = coords[dim]
             variable = Variable((dim,), str if values.dtype.kind in "OU" else values.dtype)
-            array = _keeping_empty_chunks(
-                _array(root[group], dim, variable, [len(values)], [2**16])
+            array = _keep_empty_chunks(
+                _require_array(root[group], dim, variable, [len(values)], [2**16])
             )
             array[:] = values
             array.attrs.update(layout.axis_attributes.get(dim, {}))
 
 
-def _array(group: Any, name: str, variable: Variable, shape: list[int], chunks: list[int]) -> Any:
+def _require_array(
+    group: Any, name: str, variable: Variable, shape: list[int], chunks: list[int]
+) -> Any:
     if name in group:
         array = group[name]
         array.resize(tuple(shape))

@@ -1,4 +1,4 @@
-"""One writer for a store, whose death frees it.
+"""The lease that gives a store one writer at a time, and that lapses if the writer dies.
 
 A writer creates a lease beside the store, in a way that fails if there is one, and renews it
 while it runs. That needs no file locks, which object stores and many clusters lack. Workers check
@@ -23,21 +23,26 @@ import psutil
 
 from mmd_scale.runtime import locations
 
-_RENEWAL, _PATIENCE = 2.0, 20.0  # seconds
+# Seconds between renewals, and without any before a lease counts as abandoned: ten missed renewals.
+_RENEWAL, _PATIENCE = 2.0, 20.0
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)
 
 
 @dataclass(frozen=True)
 class Lease:
+    """The right to write to a ``store``, for as long as the lease's file holds this ``token``."""
+
     store: str
     token: str
 
     @property
     def location(self) -> str:
+        """Return the location of the lease's file, which is beside the store."""
         return f"{self.store}.lease"
 
     def check(self) -> None:
-        if _facts(_read(self.location)).get("token") != self.token:
+        """Raise PermissionError unless this is still the store's lease."""
+        if _parse_lease(_read(self.location)).get("token") != self.token:
             raise PermissionError(f"this run is no longer the writer of {self.store}")
 
     def _text(self) -> bytes:
@@ -47,7 +52,7 @@ class Lease:
     def _take(self, location: str) -> None:
         """Create the file, or replace one whose writer is dead."""
         while not locations.create(location, self._text()):
-            if (seen := _read(location)) is None or not self._abandoned(location, seen):
+            if (seen := _read(location)) is None or not self._is_abandoned(location, seen):
                 continue
             # Of several that find it abandoned, only one at a time may replace it.
             self._take(claim := f"{location}.claim")
@@ -57,17 +62,17 @@ class Lease:
             finally:
                 locations.remove(claim)
 
-    def _abandoned(self, location: str, seen: bytes) -> bool:
-        """False if it was released. A writer that is alive is a refusal."""
-        holder, deadline = _facts(seen), time.monotonic() + _PATIENCE
-        if holder.get("host") == _host() and not _running(holder["pid"]):
+    def _is_abandoned(self, location: str, seen: bytes) -> bool:
+        """Return True if the holder is dead, or False if it releases the lease. Refuse if alive."""
+        holder, deadline = _parse_lease(seen), time.monotonic() + _PATIENCE
+        if holder.get("host") == _host() and not _is_running(holder["pid"]):
             return True
         while time.monotonic() < deadline:
             time.sleep(0.1)
             if (now := _read(location)) is None:
                 return False
             if now != seen:
-                holder = _facts(now) or holder
+                holder = _parse_lease(now) or holder
                 host = holder.get("host", "").split("/")[0]
                 who = f" (process {holder['pid']} on {host})" if holder else ""
                 raise PermissionError(f"another writer{who} is using {self.store}")
@@ -76,7 +81,7 @@ class Lease:
 
 @contextlib.contextmanager
 def writing(store: str) -> Iterator[Lease]:
-    """Be the store's one writer. A caller that already is may ask again."""
+    """Yield the lease of a store, and renew it until the block ends. The holder may ask again."""
     if locations.is_local(store):
         store = os.path.realpath(store)
         os.makedirs(os.path.dirname(store), exist_ok=True)
@@ -114,14 +119,14 @@ def _read(location: str) -> bytes | None:
         return None
 
 
-def _facts(text: bytes | None) -> dict[str, Any]:
+def _parse_lease(text: bytes | None) -> dict[str, Any]:
     try:
         return dict(json.loads(text or b"{}"))
     except (ValueError, TypeError):  # its writer is between creating and filling it, or died there
         return {}
 
 
-def _running(pid: int) -> bool:
+def _is_running(pid: int) -> bool:
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.Error as error:
@@ -129,7 +134,10 @@ def _running(pid: int) -> bool:
 
 
 def _host() -> str:
-    """Equal for two processes only if each can see the other: one user, in one container."""
+    """Return a name that two processes share only if they can see each other.
+
+    That takes the same user in the same container.
+    """
     scope: tuple[int, ...] = ()
     with contextlib.suppress(OSError):
         scope = os.stat("/proc/self/ns/pid").st_ino, os.getuid(), round(psutil.boot_time() / 60)

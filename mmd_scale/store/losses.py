@@ -1,4 +1,4 @@
-"""Chunks that a store should have and lacks. zarr reads those as NaN, without a word."""
+"""Finding the chunks that a store has lost, which zarr would silently read as NaN."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ DONE, ERROR, REVISION = "status/done", "status/error", "status/revision"
 
 
 def lost_cells(location: str) -> tuple[Array, list[str]]:
-    """Which finished cells lack a chunk, and the variables that they lack it in."""
+    """Return a mask of the finished cells that lack a chunk, and the variables that lack one."""
     root, files = format.group(location), set(locations.contents(location))
     done, dims = root[DONE][...], root[DONE].metadata.dimension_names
     lost, names, run = np.zeros(done.shape, bool), [], root[DONE].chunks[-1]
     # Format 1 left out every chunk that held only NaN, so only some variables must have theirs.
     complete = done & (root[REVISION][...] != 1) if REVISION in root else np.zeros_like(done)
     for name, array in _arrays(root):
-        own = array.metadata.dimension_names
-        if own == (name.split("/")[-1],):
+        array_dims = array.metadata.dimension_names
+        if array_dims == (name.split("/")[-1],):
             continue
         expected = done if _never_empty(name, root) else complete
         starts = np.arange(0, done.shape[-1], run)
         for batch in np.argwhere(np.logical_or.reduceat(expected, starts, axis=-1)).tolist():
             place = dict(zip(dims, batch, strict=True))
-            key = array.metadata.encode_chunk_key(tuple(place.get(dim, 0) for dim in own))
+            key = array.metadata.encode_chunk_key(tuple(place.get(dim, 0) for dim in array_dims))
             if f"{name}/{key}" not in files:
                 lost[tuple(batch[:-1])][batch[-1] * run : (batch[-1] + 1) * run] = True
                 names.append(name)
@@ -58,10 +58,11 @@ def check_whole(location: str) -> None:
 def _arrays(root: Any) -> list[tuple[str, Any]]:
     with format.quiet():
         members = root.members(max_depth=None)
-    return [(name, each) for name, each in members if hasattr(each, "chunks")]
+    return [(name, member) for name, member in members if hasattr(member, "chunks")]
 
 
 def _never_empty(name: str, root: Any) -> bool:
+    """Return whether a variable has a chunk for every finished batch, even in format 1."""
     if name.startswith(("estimates/", "intervals/")):
-        return any(str(each).startswith("mmd") for each in root["estimates/estimator"][:])
+        return any(str(estimator).startswith("mmd") for estimator in root["estimates/estimator"][:])
     return name.startswith("posterior") or name in ("sample_stats/seconds", "sample_stats/n")

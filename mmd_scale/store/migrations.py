@@ -18,17 +18,20 @@ from mmd_scale.types import Array
 
 
 def stored_digest(attributes: Mapping[str, Any]) -> str | None:
+    """Return the digest of the data that a store's configuration records, or None."""
     recorded = json.loads(attributes["configuration"]).get("data")
     return recorded.get("rows_digest") if isinstance(recorded, dict) else recorded
 
 
 def sweep_had_rows(x: Array, attributes: Mapping[str, Any]) -> bool:
+    """Return whether an old sweep's store, given by its attributes, was made from these rows."""
     return (
         stored_digest(attributes) == hashlib.sha256(np.ascontiguousarray(x).data).hexdigest()[:16]
     )
 
 
 def table_digest(table: Any) -> str:
+    """Return the old digest of a pandas or Dask table, which ignores the order of its rows."""
     parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
     return f"{sum(dask.compute(*map(dask.delayed(_row_hashes), parts))) % 2**64:016x}"
 
@@ -38,8 +41,9 @@ def _row_hashes(part: pd.DataFrame) -> int:
 
 
 def grid_digest(arrays: Iterable[Any], row_axis: int, common: Iterable[Any]) -> str:
+    """Return the old digest of a grid's numeric arrays and of the values common to its cells."""
     bits = (a.astype(float).view(np.uint64) for a in arrays if a.dtype.kind in "biuf")
-    sums = dask.compute(*(each.sum(axis=row_axis) for each in bits))
+    sums = dask.compute(*(words.sum(axis=row_axis) for words in bits))
     shared = [np.asarray(value).astype(str) for value in common]
     return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in (*sums, *shared))).hexdigest()[
         :16

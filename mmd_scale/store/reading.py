@@ -14,12 +14,13 @@ from mmd_scale.store import format
 from mmd_scale.store.axes import restore_axes
 from mmd_scale.store.losses import check_whole, lost_cells
 
-_DASK_FROM = 2**30  # bytes. ArviZ refuses Dask arrays, so a smaller store is read on demand.
+# Bytes above which even a finished store is opened as Dask arrays, which ArviZ refuses.
+_DASK_FROM = 2**30
 
 
 @borrowed_settings()
 def open_draws(path_or_url: Any) -> xr.DataTree:
-    """A stored posterior, sweep, set of chains or history of refits, lazily.
+    """Return a stored posterior, sweep, set of chains or history of refits, as a lazy DataTree.
 
     The axes of the cells are sorted, and a cell that is not done is NaN in every result.
     A store that is unfinished, or over 1 GB, holds Dask arrays: for ArviZ, select and ``load``.
@@ -49,15 +50,18 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
             warn_of([note("lost-chunks", count=lost.sum(), names=", ".join(names[:5]))])
     if tree.nbytes > _DASK_FROM or not (done is None or done.all()):
         tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated, chunks={})
-    groups = {node.path: _portable(node.to_dataset()) for node in tree.subtree}
+    groups = {node.path: _make_portable(node.to_dataset()) for node in tree.subtree}
     if done is not None:
         # The keys of groups never grow, and from format 3 they keep their own order.
         in_order = tree.attrs["kind"] == "groups" and tree.attrs["format_version"] > 2
-        groups = {path: _finished(group, done, not in_order) for path, group in groups.items()}
+        groups = {
+            path: _mask_unfinished(group, done, not in_order) for path, group in groups.items()
+        }
     return xr.DataTree.from_dict({path: restore_axes(group) for path, group in groups.items()})
 
 
-def _finished(group: xr.Dataset, done: xr.DataArray, sort: bool) -> xr.Dataset:
+def _mask_unfinished(group: xr.Dataset, done: xr.DataArray, sort: bool) -> xr.Dataset:
+    """Return a group with NaN in the cells that are not done, and its axes sorted if ``sort``."""
     if "done" in group:
         group = group.assign(done=done)
     elif not done.all():
@@ -67,8 +71,8 @@ def _finished(group: xr.Dataset, done: xr.DataArray, sort: bool) -> xr.Dataset:
     return group.sortby(unsorted) if sort and unsorted and group.data_vars else group
 
 
-def _portable(group: xr.Dataset) -> xr.Dataset:
-    """With only such text and attributes as netCDF has, too."""
+def _make_portable(group: xr.Dataset) -> xr.Dataset:
+    """Return a group whose text and attributes have types that netCDF can hold too."""
     texts = {k: v.astype(object) for k, v in group.variables.items() if v.dtype.kind == "T"}
     group = group.assign(texts).drop_encoding()
     tables = {key: json.dumps(v) for key, v in group.attrs.items() if isinstance(v, dict)}

@@ -12,12 +12,16 @@ if TYPE_CHECKING:
 
 
 def check_free(location: str, overwrite: bool) -> None:
+    """Refuse a location that already holds results, unless ``overwrite`` is given."""
     if format.committed(format.root(location)) and not overwrite:
         raise FileExistsError(f"{location} already holds results: give --overwrite to discard them")
 
 
 def write(tree: xr.DataTree, location: str) -> None:
-    """For the holder of the store's lease. On a disk, a kill leaves the earlier store whole."""
+    """Write a tree as a store. The caller must hold the store's lease.
+
+    On a local disk, a kill leaves the earlier store whole.
+    """
     if not locations.is_local(location):
         return _write_in_place(tree, location)
     format.root(location)  # which refuses to replace what is not ours

@@ -1,4 +1,4 @@
-"""A summary in a store. All of it is in the root's one file, so a write is whole or absent."""
+"""Storing a summary. All of it is in the root's one file, so a write is never partial."""
 
 from __future__ import annotations
 
@@ -21,17 +21,18 @@ KIND = "summary"
 S = TypeVar("S", bound=Summarised)
 
 
-def _text(array: Array, dtype: str = "<f8") -> str:
+def _encode_array(array: Array, dtype: str = "<f8") -> str:
+    """Return an array's bytes as text, compressed and in base 64."""
     return base64.b64encode(zlib.compress(array.astype(dtype).tobytes(), 1)).decode()
 
 
-def _array(text: str, width: int, dtype: str = "<f8") -> Array:
-    """zlib's checksum shows any damage."""
+def _decode_array(text: str, width: int, dtype: str = "<f8") -> Array:
+    """Return the array of ``width`` columns that a text encodes. zlib's checksum shows damage."""
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), dtype).reshape(-1, width).copy()
 
 
 def encoded(kept: Summarised) -> bytes:
-    """The root of a zarr group."""
+    """Return the bytes of a zarr group's root file, whose attributes hold the whole summary."""
     facts = format.stamp(KIND) | {
         "n": int(kept.n),
         "left_out": int(kept.left_out),
@@ -40,24 +41,25 @@ def encoded(kept: Summarised) -> bytes:
         "kernel": kept.kernel.name,
         "bandwidth": None if kept.finest is None else kept.finest.tolist(),
         "order_effect": kept.order_effect,
-        "sample": _text(kept.sample),
-        "priorities": _text(kept.priorities, "<f4"),
+        "sample": _encode_array(kept.sample),
+        "priorities": _encode_array(kept.priorities, "<f4"),
     }
     if cells := kept.cells:
         arrays = {"cells": cells.cells, "sums": cells.sums, "sparse": cells.sparse.x}
-        facts |= {name: _text(array) for name, array in arrays.items()}
+        facts |= {name: _encode_array(array) for name, array in arrays.items()}
         facts["widths"] = cells.grid.widths.tolist()
     return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": facts}).encode()
 
 
 def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
+    """Return the summary in a root's metadata as an instance of ``kind``. Refuse a damaged one."""
     try:
         facts, cells = metadata["attributes"], None
         n, d, finest = facts["n"], facts["d"], facts["bandwidth"]
-        sample = _array(facts["sample"], d)
+        sample = _decode_array(facts["sample"], d)
         if "widths" in facts:
-            full, sums = _array(facts["cells"], d), _array(facts["sums"], ORDER**d)
-            sparse = Block(_array(facts["sparse"], d))
+            full, sums = _decode_array(facts["cells"], d), _decode_array(facts["sums"], ORDER**d)
+            sparse = Block(_decode_array(facts["sparse"], d))
             cells = Summary(Grid(np.array(facts["widths"])), full, sums, sparse, n)
         held = cells.sums[:, 0].sum() + len(cells.sparse.x) if cells else len(sample)
         if abs(held / n - 1) > 1e-9:
@@ -70,7 +72,7 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
             finest and np.array(finest),
             cells,
             sample,
-            _array(facts["priorities"], 1, "<f4")[:, 0],
+            _decode_array(facts["priorities"], 1, "<f4")[:, 0],
             facts["order_effect"],
         )
     except (KeyError, TypeError, ValueError, zlib.error) as error:
@@ -78,6 +80,7 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
 
 
 def write(kept: Summarised, location: str, overwrite: bool) -> None:
+    """Write a summary as a store. An existing store is replaced only with ``overwrite``."""
     single.check_free(location, overwrite)
     if not is_summary(location):
         format.clear(location)
@@ -86,6 +89,7 @@ def write(kept: Summarised, location: str, overwrite: bool) -> None:
 
 
 def is_summary(location: str) -> bool:
+    """Return whether a location holds a stored summary."""
     try:
         metadata = format.root(location)
     except ValueError:
@@ -94,8 +98,9 @@ def is_summary(location: str) -> bool:
 
 
 def read(path: Any, kind: type[S]) -> S:
+    """Return the summary that is stored at a path or a URL, as an instance of ``kind``."""
     if (metadata := format.root(locations.absolute(path))) is None:
         raise FileNotFoundError(f"there is no summary at {path}")
-    if (found := metadata["attributes"].get("kind")) != KIND:
-        raise ValueError(f"{path} is a {found} store, not a summary: use open_draws")
+    if (stored_kind := metadata["attributes"].get("kind")) != KIND:
+        raise ValueError(f"{path} is a {stored_kind} store, not a summary: use open_draws")
     return decoded(metadata, kind, path)
