@@ -1,1 +1,1 @@
-"""Readers of files. ``source.opened`` is the way in."""
+"""Readers of files. The entry point is ``source.opened``."""

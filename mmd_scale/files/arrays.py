@@ -1,4 +1,4 @@
-""".npy files and zarr stores."""
+"""Readers of .npy files and zarr stores."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ IN_MEMORY = 2**22
 
 
 def stacked(loaders: Sequence[Callable[[], Array]], lengths: Sequence[int], d: int) -> Any:
-    """Blocks of rows as one matrix, which is lazy unless it is small."""
+    """Return the loaders' blocks of rows as one matrix, which is lazy unless it is small."""
     if sum(lengths) * d <= IN_MEMORY:
         return np.concatenate([np.empty((0, d)), *(load() for load in loaders)])
     import uuid
@@ -35,6 +35,7 @@ def stacked(loaders: Sequence[Callable[[], Array]], lengths: Sequence[int], d: i
 
 
 def from_npy(path: str, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    """Return the matrix in a .npy file, and the columns' names if the request chose any."""
     system, inner = locations.filesystem(path)
     with system.open(inner) as stream:
         try:
@@ -75,6 +76,7 @@ def _npy_block(
 
 
 def _by_position(matrix: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    """Return the columns that the request names by number, from 1, or all if it names none."""
     if not request.named:
         return matrix, None
     columns = [Column(str(k + 1), "number") for k in range(matrix.shape[1])]
@@ -82,7 +84,10 @@ def _by_position(matrix: Any, label: str, request: Request) -> tuple[Any, list[s
 
 
 def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] | None]:
-    """An array, or variables of a group, which xarray decodes."""
+    """Return a matrix and its columns' names, from a zarr array or the variables of a group.
+
+    A group is decoded by xarray. The names are None for a plain array that is read whole.
+    """
     import zarr
 
     from mmd_scale.runtime import zarr_stores
@@ -93,8 +98,8 @@ def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] 
         if not (coded and _in_a_dataset(path, node)):
             return _by_position(as_matrix(from_zarr(node), label)[0], label, request)
         path, variable = path.rsplit("/", 1)
-        return _variables(_dataset(path)[[variable]], label, request)
-    return _variables(_dataset(path), label, request)
+        return _read_variables(_open_dataset(path)[[variable]], label, request)
+    return _read_variables(_open_dataset(path), label, request)
 
 
 def _in_a_dataset(path: str, array: Any) -> bool:
@@ -103,7 +108,7 @@ def _in_a_dataset(path: str, array: Any) -> bool:
     return bool(named) and any(locations.exists(f"{parent}/{m}") for m in ("zarr.json", ".zgroup"))
 
 
-def _dataset(path: str) -> Any:
+def _open_dataset(path: str) -> Any:
     import xarray as xr
 
     from mmd_scale.runtime import zarr_stores
@@ -118,7 +123,7 @@ def _dataset(path: str) -> Any:
         ) from None
 
 
-def _variables(dataset: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
+def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
     import dask.array as da
 
     def described(name: str) -> Column:

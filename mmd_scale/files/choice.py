@@ -20,7 +20,11 @@ Role = Literal["number", "level", "key"]
 
 @dataclass(frozen=True)
 class Choice:
-    """``roles`` are by the columns to read. ``options`` have the text of each by-row option."""
+    """The columns to read from a table, and what each is used for.
+
+    ``roles`` says how to read each column. ``options`` holds the text of each option that has a
+    value for each row, and ``by`` names the columns that group the rows.
+    """
 
     roles: dict[str, Role]
     fitted: list[str]
@@ -36,14 +40,19 @@ class Choice:
         label: str,
         request: Request,
     ) -> Choice:
+        """Return the choice that a request makes among a file's columns.
+
+        ``with_heads`` gives the columns with their first numbers, for a choice by default.
+        """
+
         def column(name: str) -> Column:
             return columns[find(name, columns, label)]
 
         named, only_levels = _named_columns(request, columns), set[str]()
         if request.formula:
             parsed = formulas.parse(request.formula)
-            spelt = _as_spelt(parsed.names, columns, label)
-            used = [n for each in parsed.expressions(spelt, {}).values() for n in each.columns]
+            spelt = _columns_by_spelling(parsed.names, columns, label)
+            used = [n for term in parsed.expressions(spelt, {}).values() for n in term.columns]
             fitted = [spelt[name] for name in dict.fromkeys(used)]
             only_levels = _only_levels(parsed.trees.values())
         elif request.columns:
@@ -52,7 +61,8 @@ class Choice:
             plain = replace(request, row_metadata=named)
             fitted = [columns[k] for k in by_default(with_heads(), plain, label)]
         covariates, factors, by = (
-            list(map(column, each)) for each in (request.covariates, request.factors, request.keys)
+            list(map(column, names))
+            for names in (request.covariates, request.factors, request.keys)
         )
         used = [c.name for c in [*fitted, *covariates, *factors]]
         if len(set(used)) < len(used):
@@ -67,11 +77,11 @@ class Choice:
             if key in named:
                 roles.setdefault(text, "key" if key == "clusters" else "number")
             elif not _is_number(text):
-                spelt = _as_spelt(names_in(syntax_tree(text, key)), columns, label)
+                spelt = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
                 for name in parse_offset(text, spelt).columns:
                     roles.setdefault(name, "level" if spelt[name].kind == "text" else "number")
-        for each in by:
-            roles.setdefault(each.name, "key")
+        for key_column in by:
+            roles.setdefault(key_column.name, "key")
         data = list(roles) if request.formula else [c.name for c in fitted]
         return cls(roles, data, used[len(fitted) :], options, [c.name for c in by])
 
@@ -82,12 +92,14 @@ class Choice:
         return frame[self.fitted], frame[covariates] if self.covariates else None
 
     def option_values(self, frame: Any) -> dict[str, Any]:
+        """Return each by-row option as a column of the frame, a number or an expression's text."""
         return {
             key: frame[text] if text in self.roles else float(text) if _is_number(text) else text
             for key, text in self.options.items()
         }
 
     def keys(self, frame: Any) -> Any:
+        """Return the frame's columns that group the rows, or None if there are none."""
         return frame[self.by] if self.by else None
 
 
@@ -106,11 +118,15 @@ def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:
     }
 
 
-def _as_spelt(names: Iterable[str], columns: list[Column], label: str) -> dict[str, Column]:
+def _columns_by_spelling(
+    names: Iterable[str], columns: list[Column], label: str
+) -> dict[str, Column]:
     """Return the columns by name, and again under any other spelling that an expression uses."""
     known = {folded(column.name) for column in columns}
-    own = (columns[find(n, columns, label)]._replace(name=n) for n in names if folded(n) in known)
-    return {column.name: column for column in [*columns, *own]}
+    respelt = (
+        columns[find(n, columns, label)]._replace(name=n) for n in names if folded(n) in known
+    )
+    return {column.name: column for column in [*columns, *respelt]}
 
 
 def _only_levels(trees: Iterable[ast.expr]) -> set[str]:

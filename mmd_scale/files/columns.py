@@ -14,6 +14,7 @@ import numpy as np
 from mmd_scale.errors import nearest
 from mmd_scale.types import Array
 
+#: A round limit on the width of a file. A wider one is refused.
 MOST_COLUMNS = 20_000
 _ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
 
@@ -60,7 +61,7 @@ class Request:
 
     @property
     def missing_numbers(self) -> list[float]:
-        """The codes that are numbers, each also as single precision would store it."""
+        """Return the numeric codes for a missing value, each also rounded to single precision."""
         numbers = []
         for code in self.missing:
             with contextlib.suppress(ValueError), np.errstate(over="ignore"):
@@ -70,15 +71,17 @@ class Request:
 
     @property
     def missing_words(self) -> list[str]:
+        """Return the codes for a missing value as text, trimmed and in lower case."""
         return [code.strip().lower() for code in self.missing]
 
     @property
     def aside(self) -> list[str]:
-        """The columns that are no data."""
+        """Return the names of the columns that are not data: by-row options and keys of groups."""
         return [*self.row_metadata.values(), *self.keys]
 
     @property
     def named(self) -> list[str]:
+        """Return the names that were given as data, as covariates or as factors."""
         return [*self.columns, *self.covariates, *self.factors]
 
 
@@ -112,59 +115,74 @@ class NoRows(ValueError):
 
 
 def masked(values: Any, codes: Sequence[float]) -> Any:
-    """With NaN for the codes, in a NumPy or a Dask array."""
+    """Return a NumPy or Dask array with NaN in place of the codes for a missing value."""
     return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
 
 def folded(name: str) -> str:
-    """Without case, accents or the spacing of words."""
+    """Return a name in a form for matching, which ignores case, accents and kinds of spacing."""
     letters = (c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
     return " ".join("".join(letters).replace("_", " ").casefold().split())
 
 
 def listed(columns: Sequence[Column]) -> str:
+    """Return the names of the first 40 columns, quoted, for a message."""
     return ", ".join(repr(c.name) for c in columns[:40]) + ", ..." * (len(columns) > 40)
 
 
 def check_width(count: int, path: str) -> None:
+    """Refuse a file of more than ``MOST_COLUMNS`` columns."""
     if count > MOST_COLUMNS:
         raise ValueError(f"{path} has {count:,} columns, and the limit is {MOST_COLUMNS:,}")
 
 
 def find(name: str, columns: Sequence[Column], path: str) -> int:
-    found = [i for i, column in enumerate(columns) if column.name == name]
-    found = found or [i for i, column in enumerate(columns) if folded(column.name) == folded(name)]
-    if not found:
+    """Return the index of the one column of this name. An exact match goes before a loose one."""
+    matches = [i for i, column in enumerate(columns) if column.name == name]
+    matches = matches or [
+        i for i, column in enumerate(columns) if folded(column.name) == folded(name)
+    ]
+    if not matches:
         hint = nearest(name, [column.name for column in columns])
         raise ValueError(f"{path} has no column {name!r}; it has {listed(columns)}{hint}")
-    if len(found) > 1:
-        raise ValueError(f"{path} has {len(found)} columns named {name!r}: rename them")
-    return found[0]
+    if len(matches) > 1:
+        raise ValueError(f"{path} has {len(matches)} columns named {name!r}: rename them")
+    return matches[0]
 
 
 def by_default(columns: Sequence[Column], request: Request, path: str) -> list[int]:
-    """The numeric columns that are no covariates, where that cannot be a mistake."""
+    """Return the indices of the numeric columns that the request gives no other use.
+
+    A doubtful choice, such as a column that looks like an id, is refused.
+    """
     taken = {find(name, columns, path) for name in [*request.named, *request.aside]}
-    open_ = [i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in taken]
-    left = [columns[i] for i in open_]
-    if not left:
+    unused = [
+        i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in taken
+    ]
+    candidates = [columns[i] for i in unused]
+    if not candidates:
         raise ValueError(
             f"{path} has no column of numbers; it has {listed(columns)}. If spaces part the "
             "columns, give --delimiter space"
         )
     if request.all_columns or len(columns) == 1 + len(set(request.aside)):
-        return open_
-    halves = len(columns) == 2 and all(len(c.head) and (c.head % 1 == 0).all() for c in columns)
-    for column in left:
-        if doubt := _doubt(column, len(left) > 1):
+        return unused
+    may_be_decimals = len(columns) == 2 and all(
+        len(c.head) and (c.head % 1 == 0).all() for c in columns
+    )
+    for column in candidates:
+        if doubt := _doubt(column, len(candidates) > 1):
             raise ValueError(
-                f"{path}: column {column.name!r} {doubt}. Choose from {listed(left)} with "
-                "--column, or give --all-columns" + ". For decimal commas give --decimal ," * halves
+                f"{path}: column {column.name!r} {doubt}. Choose from {listed(candidates)} with "
+                "--column, or give --all-columns"
+                + ". For decimal commas give --decimal ,"
+                * may_be_decimals
             )
-    return open_
+    return unused
 
 
 def _doubt(column: Column, among_others: bool) -> str | None:
+    """Return why a column may not be data, or None if there is no reason to doubt it."""
     head, words = column.head, re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", column.name)
     if _ID.fullmatch(folded(words)) or (len(head) > 2 and (np.diff(head) == 1).all()):
         return "looks like an id"

@@ -15,7 +15,9 @@ from mmd_scale.files.parquet import Piece
 
 
 class Labels(NamedTuple):
-    """Every file's values are cast to one ``common`` type, and then to text unless ``typed``.
+    """The rule for reading one column of labels.
+
+    Every file's values are cast to one ``common`` type, and then to text unless ``typed``.
 
     With ``whole``, the text 1.0 is the label 1. ``order`` is that of an ordered factor.
     """
@@ -29,9 +31,9 @@ class Labels(NamedTuple):
     def of(cls, pieces: Sequence[Piece], k: int, name: str, typed: bool) -> Labels:
         """Return the rule for the k-th column of some pieces."""
         types = {piece.types[k] for piece in pieces} - {pa.null()}
-        if nested := [each for each in types if pa.types.is_nested(each)]:
+        if nested := [kind for kind in types if pa.types.is_nested(kind)]:
             raise ValueError(f"column {name!r} holds {nested[0]}, which cannot be labels")
-        if any(pa.types.is_dictionary(each) and each.ordered for each in types):
+        if any(pa.types.is_dictionary(kind) and kind.ordered for kind in types):
             return cls(pa.string(), order=merged_order(_orders(pieces, k), name))
         if types and all(map(pa.types.is_integer, types)):
             return cls(pa.uint64() if pa.uint64() in types else pa.int64(), typed)
@@ -49,7 +51,7 @@ class Labels(NamedTuple):
 
     @property
     def dtype(self) -> Any:
-        """The type in pandas, which is the same whether or not a piece has a gap."""
+        """Return the type in pandas, which is the same whether or not a piece lacks values."""
         import pandas as pd
 
         if self.order is not None:
@@ -74,16 +76,17 @@ def _as_text(values: Any) -> Any:
 
 
 def _orders(pieces: Sequence[Piece], k: int) -> list[tuple[str, ...]]:
-    found: dict[tuple[str, ...], None] = {}
+    """Return the distinct orders in which the pieces list the k-th column's levels."""
+    orders: dict[tuple[str, ...], None] = {}
     for piece in pieces:
         for chunk in piece.read([k])[0].chunks:
             if pa.types.is_dictionary(chunk.type):
-                found[tuple(_as_text(chunk.dictionary).to_pylist())] = None
+                orders[tuple(_as_text(chunk.dictionary).to_pylist())] = None
             else:  # a file that lost the order still adds its levels
-                found |= {
+                orders |= {
                     (level,): None for level in _as_text(chunk.unique()).drop_null().to_pylist()
                 }
-    return list(found)
+    return list(orders)
 
 
 def _all_whole(piece: Piece, k: int) -> bool:

@@ -23,37 +23,40 @@ _ICEBERG = re.compile(r"\.metadata\.json(\.gz)?$|version-hint\.text$")
 
 
 def suffix(path: str) -> str:
-    """Without that of any compression."""
+    """Return a file's suffix in lower case, ignoring any for compression: .csv for a.csv.gz."""
     name, last = os.path.splitext(path.lower())
     return os.path.splitext(name)[1] if last in _PACKED else last
 
 
 def files(path: str, label: str) -> list[str]:
-    """In natural order, and each once, however many links lead to it."""
+    """Return the files that a path, a folder or a glob stands for, in natural order.
+
+    Each file is listed once, however many links lead to it.
+    """
     if not locations.exists(path):
-        found = [
+        paths = [
             name
-            for each in matches(path)
-            for name in (_table(each) if _is_folder(each) else [each])
+            for match in matches(path)
+            for name in (_table_files(match) if _is_folder(match) else [match])
         ]
     elif _is_folder(path):
-        found = _table(path)
-        if len(kinds := {suffix(name) in PARQUET for name in found}) != 1:
+        paths = _table_files(path)
+        if len(kinds := {suffix(name) in PARQUET for name in paths}) != 1:
             kind = "both Parquet and text files: give a glob" if kinds else "no Parquet or CSV file"
             raise ValueError(f"the folder {label} holds {kind}")
     else:
         return [path]
-    if not found:
+    if not paths:
         raise FileNotFoundError(f"{label}: no such file")
-    _refuse_logged_tables(found)
+    _refuse_logged_tables(paths)
     distinct: dict[str, str] = {}
-    for name in sorted(found, key=natural_sort_key):
+    for name in sorted(paths, key=natural_sort_key):
         distinct.setdefault(os.path.realpath(name) if locations.is_local(name) else name, name)
     return list(distinct.values())
 
 
 def partition_keys(path: str) -> dict[str, str | None]:
-    """The columns that Hive's layout keeps in the names of the folders above a file."""
+    """Return the values, by column, that Hive's layout keeps in the folder names above a file."""
     pairs = (part.partition("=") for part in path.replace(os.sep, "/").split("/")[:-1])
     return {
         unquote(key): None if value in ("__HIVE_DEFAULT_PARTITION__", "") else unquote(value)
@@ -67,8 +70,11 @@ def _is_folder(path: str) -> bool:
     return bool(system.isdir(inner))
 
 
-def _hidden(relative: str) -> bool:
-    """As Spark's checksums, markers and unfinished parts are. A partition may start with _."""
+def _is_hidden(relative: str) -> bool:
+    """Return whether any part of a path starts with . or _, as Spark's markers and drafts do.
+
+    A partition's folder, which has = in its name, is never hidden.
+    """
     parts = relative.replace(os.sep, "/").split("/")
     return any(part.startswith((".", "_")) and "=" not in part for part in parts)
 
@@ -92,24 +98,27 @@ def matches(pattern: str) -> list[str]:
     """Return the files and folders that a glob matches, less hidden ones that it does not name."""
     folder, rest = split_glob(pattern)
     if locations.is_local(pattern):
-        found = glob.glob(rest, root_dir=folder, recursive=True)
+        names = glob.glob(rest, root_dir=folder, recursive=True)
     else:
         system, root = locations.filesystem(folder)
-        found = [name[len(root) :].lstrip("/") for name in system.glob(f"{root}/{rest}")]
-    return [f"{folder.rstrip('/')}/{name}" for name in found if _hidden(rest) or not _hidden(name)]
+        names = [name[len(root) :].lstrip("/") for name in system.glob(f"{root}/{rest}")]
+    return [
+        f"{folder.rstrip('/')}/{name}" for name in names if _is_hidden(rest) or not _is_hidden(name)
+    ]
 
 
-def _table(folder: str) -> list[str]:
+def _table_files(folder: str) -> list[str]:
+    """Return the Parquet and text files under a folder, and warn of other files beside them."""
     names = walk(folder) if locations.is_local(folder) else locations.contents(folder)
-    visible = [name for name in names if not _hidden(name)]
+    visible = [name for name in names if not _is_hidden(name)]
     if any(map(_ICEBERG.search, visible)):
-        raise _logged(folder, "Iceberg")
-    found = [name for name in visible if suffix(name) in (*PARQUET, *TEXT)]
+        raise _logged_table_error(folder, "Iceberg")
+    readable = [name for name in visible if suffix(name) in (*PARQUET, *TEXT)]
     others = [name for name in visible if suffix(name) not in (*PARQUET, *TEXT, ".md", ".crc")]
-    if found and others:
+    if readable and others:
         shown = ", ".join(sorted(others)[:3]) + ", ..." * (len(others) > 3)
         warn(f"{folder} also holds files that are not read: {shown}. A glob chooses the files")
-    return [f"{folder}/{name}" for name in found]
+    return [f"{folder}/{name}" for name in readable]
 
 
 def walk(folder: str, prefix: str = "", seen: set[str] | None = None) -> Iterator[str]:
@@ -118,7 +127,7 @@ def walk(folder: str, prefix: str = "", seen: set[str] | None = None) -> Iterato
     if (real := os.path.realpath(folder)) not in seen:
         seen.add(real)
         for entry in sorted(os.scandir(folder), key=lambda each: each.name):
-            if entry.is_dir() and not _hidden(entry.name):
+            if entry.is_dir() and not _is_hidden(entry.name):
                 yield from walk(entry.path, f"{prefix}{entry.name}/", seen)
             else:
                 yield prefix + entry.name
@@ -137,13 +146,13 @@ def _refuse_logged_tables(found: list[str]) -> None:
         with contextlib.suppress(OSError):  # a folder above the data may be closed to the user
             for mark, kind in _LOGGED_TABLES.items():
                 if locations.exists(f"{root}/{mark}"):
-                    raise _logged(root, kind)
+                    raise _logged_table_error(root, kind)
             logged = f"{root}/data" in roots and locations.exists(f"{root}/metadata")
             if logged and any(map(_ICEBERG.search, locations.contents(f"{root}/metadata"))):
-                raise _logged(root, "Iceberg")
+                raise _logged_table_error(root, "Iceberg")
 
 
-def _logged(folder: str, kind: str) -> ValueError:
+def _logged_table_error(folder: str, kind: str) -> ValueError:
     return ValueError(
         f"{folder} is a table in the {kind} format, whose files may hold removed rows. Read the "
         f"{kind} table with its own library and pass the dataframe, or export it as plain Parquet"

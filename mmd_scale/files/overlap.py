@@ -28,15 +28,15 @@ def check_apart(outputs: Mapping[str, Any], inputs: Iterable[Any]) -> None:
         location = locations.absolute(name)
         places = set(_places(location))
         for option, target in targets.items():
-            if any(_within(place, target) for place in places):
+            if any(_is_within(place, target) for place in places):
                 raise ValueError(f"{option} would overwrite the data, {name}: choose another name")
-            if any(_within(target, place) for place in places) or _matches(target, location):
+            if any(_is_within(target, place) for place in places) or _matches(target, location):
                 raise ValueError(
                     f"{option} would land inside the data, {name}, where a later run could read "
                     f"it: write {outputs[option]} somewhere else"
                 )
     for option, target in targets.items():
-        if others := [o for o in targets if o != option and _within(target, targets[o])]:
+        if others := [o for o in targets if o != option and _is_within(target, targets[o])]:
             raise ValueError(f"{option} and {others[0]} overlap: give each a place of its own")
 
 
@@ -50,8 +50,8 @@ def _places(location: str) -> Iterator[str]:
                 yield from map(os.path.realpath, (path, os.path.dirname(path)))
 
 
-def _within(inner: str, outer: str) -> bool:
-    on_disk = all(locations.is_local(each) and os.path.exists(each) for each in (inner, outer))
+def _is_within(inner: str, outer: str) -> bool:
+    on_disk = all(locations.is_local(path) and os.path.exists(path) for path in (inner, outer))
     return PurePosixPath(inner).is_relative_to(outer) or (
         on_disk and os.path.samefile(inner, outer)
     )

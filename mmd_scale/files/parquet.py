@@ -20,7 +20,7 @@ from mmd_scale.types import Array
 
 
 @contextlib.contextmanager
-def _file(path: str, label: str) -> Iterator[Any]:
+def _open_file(path: str, label: str) -> Iterator[Any]:
     system, inner = locations.filesystem(path)
     try:
         with pa.OSFile(path) if locations.is_local(path) else system.open(inner) as stream:
@@ -46,8 +46,9 @@ class Piece(NamedTuple):
     parsed: bool = False
 
     def read(self, which: Sequence[int]) -> list[Any]:
+        """Return the fields at the indices ``which``, as Arrow arrays."""
         names = [self.fields[k] for k in which]
-        with _file(self.path, self.path) as file:
+        with _open_file(self.path, self.path) as file:
             stored = list(dict.fromkeys(name for name in names if name not in self.constants))
             table = file.read_row_groups(self.groups, stored, use_threads=False)
         return [
@@ -91,6 +92,7 @@ class Piece(NamedTuple):
         )
 
     def matrix(self) -> Array:
+        """Return all the fields as floats, of shape (rows, fields). A missing value is NaN."""
         columns = self.read(range(len(self.fields)))
         numbers = [self.numbers(values, k)[:, None] for k, values in enumerate(columns)]
         return np.hstack(numbers) if len(numbers) > 1 else numbers[0]
@@ -110,11 +112,13 @@ def _floats(values: Any) -> Array:
 
 
 class ParquetTable:
+    """One Parquet file, whose columns are known from its schema. ``label`` names it in messages."""
+
     remark = None
 
     def __init__(self, path: str, label: str, request: Request) -> None:
         self.path, self.label, self.request = path, label, request
-        with _file(path, label) as file:
+        with _open_file(path, label) as file:
             self.schema, facts = file.schema_arrow, file.metadata
             check_width(len(self.schema), label)
             self.lengths = [facts.row_group(i).num_rows for i in range(facts.num_row_groups)]
@@ -136,12 +140,13 @@ class ParquetTable:
         return "index" if field.name in self.index or field.name == "Unnamed: 0" else "number"
 
     def looked_further(self, k: int) -> Column:
+        """Return the k-th column as it is, since the schema has already settled its kind."""
         return self.columns[k]
 
     def with_heads(self) -> list[Column]:
-        """The columns, with their first numbers."""
+        """Return the columns, each numeric one with the numbers in its first 1,000 rows."""
         names = [column.name for column in self.columns if column.kind == "number"]
-        with _file(self.path, self.label) as file:
+        with _open_file(self.path, self.label) as file:
             batch = next(file.iter_batches(1000, columns=names), None)
         heads = {name: _floats(batch[name]) for name in names} if batch else {}
         return [
@@ -150,6 +155,10 @@ class ParquetTable:
         ]
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+        """Return the chosen columns as pieces of whole row groups, of about ``CHUNK_BYTES`` each.
+
+        ``factors`` says which of them are read as labels.
+        """
         for k, factor in zip(chosen, factors, strict=True):
             if self.columns[k].kind in ("text", "date") and not (
                 factor or _is_text(self.schema[k].type)
@@ -161,7 +170,7 @@ class ParquetTable:
         groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(runs)) + 1)
         types = [self.schema[k].type for k in chosen]
         pieces = [
-            Piece(self.path, some, fields, types, sum(self.lengths[i] for i in some), self.request)
-            for some in map(np.ndarray.tolist, groups)
+            Piece(self.path, run, fields, types, sum(self.lengths[i] for i in run), self.request)
+            for run in map(np.ndarray.tolist, groups)
         ]
         return [piece for piece in pieces if piece.length]

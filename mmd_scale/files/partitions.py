@@ -13,21 +13,26 @@ from mmd_scale.files.parquet import Piece
 
 
 class Partitioned:
+    """A file's table, with a constant column for each key in the names of its folders."""
+
     def __init__(self, table: Any, keys: Mapping[str, str | None], texts: set[str]) -> None:
-        """Keys that are not among ``texts`` are numbers. None is used unless it is named."""
+        """Keys in ``texts`` are text, and the rest numbers. A key is read only if it is named."""
         self.table, self.label, self.remark = table, table.label, table.remark
-        own = {column.name for column in table.columns}
-        self.keys = {name: value for name, value in keys.items() if name not in own}
+        stored = {column.name for column in table.columns}
+        self.keys = {name: value for name, value in keys.items() if name not in stored}
         self.added = [Column(name, "text" if name in texts else "index") for name in self.keys]
         self.columns = [*table.columns, *self.added]
 
     def looked_further(self, k: int) -> Column:
+        """Return the file's k-th column, looking past its first rows if those are empty."""
         return self.table.looked_further(k)
 
     def with_heads(self) -> list[Column]:
+        """Return the file's columns with their first numbers, and then the keys' columns."""
         return [*self.table.with_heads(), *self.added]
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+        """Return the chosen columns as pieces, which hold the keys as constants."""
         count = len(self.table.columns)
         stored = [pair for pair in zip(chosen, factors, strict=True) if pair[0] < count]
         for k, factor in zip(chosen, factors, strict=True):
@@ -35,15 +40,17 @@ class Partitioned:
                 raise ValueError(f"{self.label}: column {self.columns[k].name!r} holds text")
         pieces = []
         for piece in self.table.pieces(*zip(*stored or [(0, True)], strict=True)):
-            own, own_types = iter(piece.fields), iter(piece.types)
-            types = [next(own_types) if k < count else pa.string() for k in chosen]
-            fields = [next(own) if k < count else f"/{self.columns[k].name}" for k in chosen]
+            file_fields, file_types = iter(piece.fields), iter(piece.types)
+            types = [next(file_types) if k < count else pa.string() for k in chosen]
+            fields = [
+                next(file_fields) if k < count else f"/{self.columns[k].name}" for k in chosen
+            ]
             constants = {f"/{name}": value for name, value in self.keys.items()}
             pieces.append(piece._replace(fields=fields, types=types, constants=constants))
         return pieces
 
 
 def text_keys(found: Sequence[Mapping[str, str | None]]) -> set[str]:
-    """The keys of which some value is no number."""
+    """Return the keys that have a value which is not a number, in any of the files."""
     number = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
     return {key for keys in found for key, v in keys.items() if v and not number.fullmatch(v)}

@@ -37,9 +37,11 @@ _REFUSED += (".tar", ".tgz", ".7z", ".rar", ".orc", ".avro", ".arrow")
 
 @dataclass(frozen=True)
 class Source:
-    """``needs`` are the locations that workers read, by the advice for a worker that cannot.
+    """The data and the covariates that were read from files, with remarks for the user.
 
-    ``options`` are those with a value for each row. ``keys`` is a table of the groups' labels.
+    ``needs`` maps the advice to give on failure to the locations that workers must read.
+
+    ``options`` have a value for each row. ``keys`` is a table of the groups' labels.
     """
 
     data: Any
@@ -52,9 +54,10 @@ class Source:
 
 @contextlib.contextmanager
 def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterator[Source]:
-    """Missing values are NaN. Lazy data can be read until the block ends.
+    """Yield the Source at a path, a glob, a folder or a URL, with NaN for missing values.
 
-    ``only`` are some of the files of a folder or a glob.
+    Lazy data can be read until the block ends. ``only`` restricts a folder or a glob to some of its
+    files.
     """
     label, path = os.fspath(location), locations.absolute(location)
     regression = bool(request.covariates or request.factors)
@@ -62,11 +65,11 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
         raise ValueError("with covariates, name the one response with --column")
     with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch:
         if path.lower().endswith(".npy") and locations.exists(path):
-            source = _of_an_array(arrays.from_npy, path, label, request)
+            source = _read_array(arrays.from_npy, path, label, request)
         elif listing.is_store(path):
-            source = _of_an_array(arrays.from_store, path, label, request)
+            source = _read_array(arrays.from_store, path, label, request)
         else:
-            source = _of_tables(only or listing.files(path, label), label, request, scratch)
+            source = _read_tables(only or listing.files(path, label), label, request, scratch)
         yield source
 
 
@@ -77,8 +80,8 @@ def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list
     return {advice: files} if dask.is_dask_collection(values) else {}
 
 
-def _split(label: str, request: Request, matrix: Any, names: Any) -> Source:
-    """The matrix ends with a column for each of the request's riders."""
+def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Source:
+    """Return the Source of a matrix, whose last columns are the request's ``row_metadata``."""
     if not len(matrix):
         raise NoRows(f"{label} has no rows")
     if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
@@ -97,7 +100,7 @@ def _split(label: str, request: Request, matrix: Any, names: Any) -> Source:
     return Source(Labelled(matrix, columns), None, {}, [], options)
 
 
-def _of_an_array(reader: Any, path: str, label: str, request: Request) -> Source:
+def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
     if request.factors or request.formula or request.keys:
         flag = "--factor" if request.factors else "--formula" if request.formula else "--by"
         raise ValueError(f"{flag} needs a table: CSV, Parquet or .xlsx")
@@ -105,15 +108,15 @@ def _of_an_array(reader: Any, path: str, label: str, request: Request) -> Source
         raise ValueError(
             f"with --{next(iter(request.row_metadata))}, name the data of an array with --column"
         )
-    whole = replace(
+    all_named = replace(
         request, covariates=[*request.covariates, *request.row_metadata.values()], row_metadata={}
     )
-    matrix, names = reader(path, label, whole)
-    source = _split(label, request, masked(matrix, request.missing_numbers), names)
+    matrix, names = reader(path, label, all_named)
+    source = _split_matrix(label, request, masked(matrix, request.missing_numbers), names)
     return replace(source, needs=_needs(source.data.values, [path]))
 
 
-def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
+def _open_table(path: str, label: str, request: Request, scratch: Path) -> Any:
     suffix = listing.suffix(path)
     if suffix in (*_REFUSED, ".npy"):
         raise ValueError(
@@ -134,34 +137,39 @@ def _table(path: str, label: str, request: Request, scratch: Path) -> Any:
     return TextTable(path, label, request, scratch)
 
 
-def _nonempty(
+def _open_tables(
     files: Sequence[str], label: str, request: Request, scratch: str
 ) -> tuple[list[Any], list[str]]:
-    """The files' tables, each with the columns that its folders name; and a remark on the rest."""
+    """Return the tables of the files that have rows, and a remark that counts the other files.
+
+    Each table has the columns that its folders name, too.
+    """
     from mmd_scale.files.partitions import Partitioned, text_keys
 
     tables, keys = [], [listing.partition_keys(path) for path in files]
     texts = text_keys(keys)
-    for i, (path, own) in enumerate(zip(files, keys, strict=True)):
+    for i, (path, file_keys) in enumerate(zip(files, keys, strict=True)):
         system, inner = locations.filesystem(path)
         if len(files) > 1 and not system.size(inner):
             continue
         try:
-            table = _table(path, label if len(files) == 1 else path, request, Path(scratch, str(i)))
+            table = _open_table(
+                path, label if len(files) == 1 else path, request, Path(scratch, str(i))
+            )
         except NoRows:
             if len(files) == 1:
                 raise
             continue
-        named = own and [locations.absolute(label)] != files
-        tables.append(Partitioned(table, own, texts) if named else table)
+        named = file_keys and [locations.absolute(label)] != files
+        tables.append(Partitioned(table, file_keys, texts) if named else table)
     if not tables:
         raise NoRows(f"{label} has no rows: all its files are empty")
     empty = len(files) - len(tables)
     return tables, [f"{empty} of the {len(files)} files hold no rows"] * bool(empty)
 
 
-def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:
-    tables, remarks = _nonempty(files, label, request, scratch)
+def _read_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:
+    tables, remarks = _open_tables(files, label, request, scratch)
     remarks += [table.remark for table in tables if table.remark][:3]
     first = tables[0]
     for table in tables[1:]:
@@ -170,7 +178,7 @@ def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str)
                 f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
                 f"{table.label} has {listed(table.columns)}"
             )
-    choice = _chosen(tables, request)
+    choice = _choose_columns(tables, request)
     labelled = [role != "number" for role in choice.roles.values()]
     pieces = [
         piece
@@ -188,21 +196,21 @@ def _of_tables(files: Sequence[str], label: str, request: Request, scratch: str)
     else:
         lengths, names = [piece.length for piece in pieces], list(choice.roles)
         matrix = arrays.stacked([piece.matrix for piece in pieces], lengths, len(names))
-        source = _split(label, request, matrix, names)
+        source = _split_matrix(label, request, matrix, names)
         values = source.data.values
     needs = _needs(values, [piece.path for piece in pieces], scratch)
     return replace(source, needs=needs, remarks=remarks)
 
 
-def _chosen(tables: Sequence[Any], request: Request) -> Choice:
+def _choose_columns(tables: Sequence[Any], request: Request) -> Choice:
     """Return the columns to read. The kind of each is decided over all the files."""
     first = tables[0]
-    columns = _pooled([table.columns for table in tables])
+    columns = _pool_columns([table.columns for table in tables])
 
     def with_heads() -> list[Column]:
-        own = [c._replace(head=s.head) for c, s in zip(columns, first.with_heads(), strict=True)]
-        enough = all(len(column.head) or column.kind != "number" for column in own)
-        return own if enough else _pooled([table.with_heads() for table in tables])
+        headed = [c._replace(head=s.head) for c, s in zip(columns, first.with_heads(), strict=True)]
+        enough = all(len(column.head) or column.kind != "number" for column in headed)
+        return headed if enough else _pool_columns([table.with_heads() for table in tables])
 
     choice = Choice.of(columns, with_heads, first.label, request)
     if not (request.formula or request.covariates):
@@ -216,14 +224,16 @@ def _chosen(tables: Sequence[Any], request: Request) -> Choice:
     return Choice.of(columns, with_heads, first.label, request)
 
 
-def _pooled(each_file: Sequence[list[Column]]) -> list[Column]:
+def _pool_columns(each_file: Sequence[list[Column]]) -> list[Column]:
     """Return the first file's columns, each pooled with its namesakes in the others."""
     others = [
         {folded(c.name): c for c in columns} | {c.name: c for c in columns}
         for columns in each_file[1:]
     ]
     return [
-        Column.pooled([c, *(own.get(c.name) or own.get(folded(c.name), c) for own in others)])
+        Column.pooled(
+            [c, *(by_name.get(c.name) or by_name.get(folded(c.name), c) for by_name in others)]
+        )
         for c in each_file[0]
     ]
 
@@ -239,15 +249,15 @@ def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
     }
     loaders = [functools.partial(piece.frame, labels) for piece in pieces]
     if sum(piece.length for piece in pieces) * len(labels) <= arrays.IN_MEMORY:
-        return pd.concat(map(_loaded, loaders), ignore_index=True)
+        return pd.concat(map(_call_loader, loaders), ignore_index=True)
     import dask.dataframe as dd
 
     types = {name: rule.dtype if rule else float for name, rule in labels.items()}
     meta = pd.DataFrame({name: pd.Series(dtype=dtype) for name, dtype in types.items()})
-    return dd.from_map(_loaded, loaders, meta=meta)
+    return dd.from_map(_call_loader, loaders, meta=meta)
 
 
-def _loaded(load: Any) -> Any:
+def _call_loader(load: Any) -> Any:
     return load()
 
 

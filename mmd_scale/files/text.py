@@ -29,14 +29,18 @@ from mmd_scale.files.text_layout import (
 from mmd_scale.files.text_stream import decoded, lines, packing, tidied
 from mmd_scale.runtime import execution, locations
 
-# The layout is taken from 1,000 lines, or fewer if they are long.
+# The layout is taken from 1,000 lines, or fewer if they are long: each counts as _LEAST_LINE
+# characters or more. Comments above the table count only towards _MOST_HEAD_LINES.
 _HEAD_CHARACTERS, _LEAST_LINE, _MOST_HEAD_LINES = 2**21, 2**21 // 1000, 20_000
-_NO_LEVEL = tuple(word for word in MISSING if word != "none")  # which is a common level
+_NO_LEVEL = tuple(word for word in MISSING if word != "none")  # "none" is a common level
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
 class TextTable:
-    """``label`` is what messages call the file. ``scratch`` is an empty folder of its own."""
+    """One file of delimited text, whose layout is taken from its first lines.
+
+    ``label`` is what messages call the file. ``scratch`` is an empty folder of its own.
+    """
 
     def __init__(self, path: str, label: str, request: Request, scratch: Path) -> None:
         self.path, self.label, self.request, self.scratch = path, label, request, scratch
@@ -56,6 +60,7 @@ class TextTable:
         self.columns, self.remark = self.layout.columns, self.layout.remark
 
     def with_heads(self) -> list[Column]:
+        """Return the columns, which already have their first numbers."""
         return self.columns
 
     @contextlib.contextmanager
@@ -70,9 +75,10 @@ class TextTable:
                 db.execute("SET enable_progress_bar = true; SET enable_progress_bar_print = false")
                 yield db
         except duckdb.Error as error:
-            raise self._explained(str(error)) from None
+            raise self._explain_error(str(error)) from None
 
-    def _explained(self, message: str) -> ValueError:
+    def _explain_error(self, message: str) -> ValueError:
+        """Return an error that puts one of DuckDB's messages in terms of the user's file."""
         line = re.search(r"on Line: (\d+)", message)
         where = f"line {line[1]}" if line else "a line"
         if cells := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
@@ -103,7 +109,7 @@ class TextTable:
         return self.layout.second_table(tidy, self.label)
 
     def _body(self) -> str:
-        """A pattern for the file as tidy UTF-8. A file that is so already is read where it is."""
+        """Return a glob for the file as tidy UTF-8. A file that is so already is not copied."""
         plain = locations.is_local(self.path) and not (packing(self.path) or self.request.encoding)
         if plain and self.layout.skip <= 1 and self._copy(None):
             return glob.escape(self.path)
@@ -113,7 +119,7 @@ class TextTable:
         return glob.escape(out.name)
 
     def _copy(self, out: Any) -> bool:
-        """Write the tidy lines. With nowhere to write, say whether they are the file's own."""
+        """Write the tidy lines to ``out``. If that is None, return whether the file is tidy."""
         last, blank = "", self.layout.delimiter + " \t\n"
         with decoded(self.path, self.label, self.request.encoding) as text:
             for block, changed in tidied(text, self.label, self.layout):
@@ -150,6 +156,10 @@ class TextTable:
         return column_of(column.name, cells, self.request, self.label) if cells else column
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
+        """Return the chosen columns as pieces, after parsing them into a scratch Parquet file.
+
+        ``factors`` says which of them are read as labels.
+        """
         (rows, values), out = self._rows(), self.scratch / "table.parquet"
         cells = [
             f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END AS v{i}"
@@ -158,7 +168,7 @@ class TextTable:
             f"ELSE error('no number in c{k}.') END) AS v{i}"
             for i, (k, factor) in enumerate(zip(chosen, factors, strict=True))
         ]
-        with self._database() as db, _watched(db):
+        with self._database() as db, _report_progress(db):
             try:
                 db.execute(
                     f"COPY (SELECT {', '.join(cells)} FROM {rows}) TO $out "
@@ -170,11 +180,13 @@ class TextTable:
                     raise
                 raise self._first_text(db, rows, values, int(failed[1])) from None
         (self.scratch / "body.csv").unlink(missing_ok=True)
-        found = ParquetTable(str(out), self.label, self.request).pieces(range(len(chosen)), factors)
-        return [piece._replace(parsed=True) for piece in found]
+        pieces = ParquetTable(str(out), self.label, self.request).pieces(
+            range(len(chosen)), factors
+        )
+        return [piece._replace(parsed=True) for piece in pieces]
 
     def _number(self, k: int) -> str:
-        """SQL for a cell's number, or NULL."""
+        """Return SQL for the number in column k, which is NULL where the cell holds none."""
         cell, marks = f"c{k}", self.request
         if self.columns[k].kind in ("flag", "text"):
             answers = " ".join(f"WHEN '{word}' THEN {value}" for word, value in ANSWERS.items())
@@ -194,6 +206,7 @@ class TextTable:
         return f"coalesce(try_cast({cell} AS DOUBLE), try_cast({trimmed} AS DOUBLE))"
 
     def _first_text(self, db: Any, rows: str, values: dict[str, str], k: int) -> ValueError:
+        """Return the error that names the first cell of column k that is not a number."""
         ((row, cell),) = db.execute(
             f"SELECT place, c{k} FROM (SELECT row_number() OVER () AS place, c{k} FROM {rows}) "
             f"WHERE {self._number(k)} IS NULL AND NOT {_missing(k)} LIMIT 1",
@@ -219,8 +232,8 @@ class TextTable:
 
 
 @contextlib.contextmanager
-def _watched(db: Any) -> Iterator[None]:
-    """Pass DuckDB's progress on."""
+def _report_progress(db: Any) -> Iterator[None]:
+    """Report the progress of DuckDB's query while the block runs."""
     report, stop = execution.progress.get(), threading.Event()
 
     def watch() -> None:
@@ -237,5 +250,6 @@ def _watched(db: Any) -> Iterator[None]:
 
 
 def _missing(k: int, words: tuple[str, ...] = MISSING) -> str:
+    """Return SQL for whether the cell in column k is missing."""
     cell = f"lower(trim(c{k}))"
     return f"(c{k} IS NULL OR {cell} IN {words} OR list_contains($codes::VARCHAR[], {cell}))"

@@ -1,4 +1,4 @@
-"""Where the table stands in a text file. Its first lines say so."""
+"""Finding a table's delimiter, header and columns from the first lines of a text file."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from mmd_scale.files.columns import Column, NoRows, Request, check_width, folded
 
+#: A round limit on a line's characters, which bounds the readers' buffers.
 LONGEST_LINE = 2**21
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 #: A second table's title and header lie within so many lines of the first fault that they cause.
@@ -39,7 +40,7 @@ class _Row(NamedTuple):
     absent: tuple[str, ...] = MISSING
 
     def at(self, k: int) -> str:
-        """The cell, or nothing where it is missing."""
+        """Return the k-th cell, or an empty string where it is missing."""
         return (
             self.cells[k]
             if k < len(self.cells) and self.cells[k].lower() not in self.absent
@@ -53,7 +54,7 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """``skip`` counts the lines above the data, the header among them."""
+    """How a text file holds its table. ``skip`` counts the header and all other leading lines."""
 
     delimiter: str
     quote: str
@@ -64,7 +65,7 @@ class Layout:
     spaced: bool = False
 
     def tidy(self, line: str) -> str:
-        """A line under the header, or nothing if it is a comment or holds only separators."""
+        """Return a line under the header, tidied. A comment or a short blank row becomes empty."""
         line = line.removeprefix("\ufeff")
         width = len(self.columns)
         if self.spaced:
@@ -75,12 +76,12 @@ class Layout:
         return "" if _is_comment(line, self.delimiter, width, self.columns[0].kind) else line
 
     def may_span(self, line: str, quoted: bool) -> bool:
-        """Whether a line's odd quote can open or close a cell, and is no mark for inches."""
+        """Return whether a line's odd quote can open or close a cell, and is no mark for inches."""
         return quoted or line.startswith(self.quote) or self.delimiter + self.quote in line
 
     @classmethod
     def of(cls, lines: list[str], whole: bool, request: Request, path: str) -> Layout:
-        """From a file's first lines, which may be the ``whole`` of it."""
+        """Return the layout that a file's first lines show. ``whole`` says that they are all."""
         first, spaced = request.skip or 0, request.delimiter == "space"
         lines = [" ".join(line.split()) + "\n" for line in lines] if spaced else lines
         lines, named = _without_comments(lines, first)
@@ -102,7 +103,7 @@ class Layout:
         if not rows:
             raise NoRows(f"{path} is empty")
         check_width(max(row.width for row in rows), path)
-        header, body = _split(rows, request, path)
+        header, body = _split_header(rows, request, path)
         if header is None and named and request.header is None:
             names = [cell.strip() for cell in next(csv.reader([named[1]], delimiter=delimiter))]
             fits = len(names) == len(body[0].cells) and (len(names) > 1 or " " not in names[0])
@@ -161,7 +162,9 @@ def _are_units(header: _Row, body: list[_Row]) -> bool:
     """
     if len(body) < 2 or header.width < 2:
         return False
-    numeric = [k for k in range(header.width) if _numeric([row.at(k) for row in body[1:50]])]
+    numeric = [
+        k for k in range(header.width) if _is_mostly_numeric([row.at(k) for row in body[1:50]])
+    ]
     words = [cell for k in numeric if (cell := body[0].at(k))]
     worded = all(
         _is_text(cell) and not re.match(r"[<>≤≥]|[-+]?[\d.,]+(?![\d.,/^])", cell) for cell in words
@@ -199,7 +202,10 @@ def _second_table(rows: list[_Row], names: Sequence[str], path: str) -> ValueErr
 
 
 def _is_comment(line: str, delimiter: str, width: int, kind: str) -> bool:
-    """A cell may start with # too, as a colour, a ticket or a spreadsheet's error does."""
+    """Return whether a line is a comment.
+
+    A cell may start with # too, as a colour, a ticket or a spreadsheet's error does.
+    """
     line = line.lstrip()
     if not line.startswith("#") or _ERROR.match(line):
         return False
@@ -208,7 +214,10 @@ def _is_comment(line: str, delimiter: str, width: int, kind: str) -> bool:
 
 
 def _without_comments(lines: list[str], first: int) -> tuple[list[str], tuple[int, str] | None]:
-    """Comments as empty lines; and the last one above the table, which may name its columns."""
+    """Return the lines with comments blanked, and the last comment above the table, or None.
+
+    That comment may name the columns. It comes with its line's number.
+    """
     texts = [(i, line.strip()) for i, line in enumerate(lines) if i >= first and line.strip()]
     marked = {i for i, line in texts if line.startswith("#") and not _ERROR.match(line)}
     top = next((i for i, _ in texts if i not in marked), len(lines))
@@ -262,17 +271,21 @@ def _is_text(cell: str) -> bool:
     return bool(cell) and not _NUMERIC.fullmatch(cell) and cell.lower() not in FLAGS
 
 
-def _numeric(cells: Sequence[str]) -> bool:
+def _is_mostly_numeric(cells: Sequence[str]) -> bool:
+    """Return whether there are filled cells, and at most half of them are text."""
     return 2 * sum(map(_is_text, cells)) <= sum(map(bool, cells)) > 0
 
 
-def _split(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, list[_Row]]:
-    """The header is the wordiest of the leading rows that have words above the numbers."""
+def _split_header(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, list[_Row]]:
+    """Return the header, or None, and the rows under it.
+
+    The header is the leading row that has the most words above the columns of numbers.
+    """
     if request.header is not None:
         return (rows[0], rows[1:]) if request.header else (None, rows)
     later = rows[max(len(rows) // 2, min(len(rows) - 1, 1)) :][:50]
     width = int(np.median([row.width for row in later]))
-    numeric = [k for k in range(width) if _numeric([row.at(k) for row in later])]
+    numeric = [k for k in range(width) if _is_mostly_numeric([row.at(k) for row in later])]
     if not numeric:
         top = max(range(min(len(rows), 10)), key=lambda i: min(rows[i].width, width))
         return rows[top], rows[top + 1 :]
@@ -306,18 +319,22 @@ def _split(rows: list[_Row], request: Request, path: str) -> tuple[_Row | None, 
 
 
 def _names_by_number(rows: list[_Row], numeric: list[int]) -> bool:
+    """Return whether the first row's whole numbers may be the columns' names."""
     if len(numeric) > 2 and rows[0].cells == list(map(str, range(len(numeric)))):
         return True
-    whole = [[bool(_WHOLE.fullmatch(row.at(k).lstrip("-"))) for k in numeric] for row in rows[:50]]
-    return all(whole[0]) and not np.any(whole[1:], axis=0).all()
+    is_integer = [
+        [bool(_WHOLE.fullmatch(row.at(k).lstrip("-"))) for k in numeric] for row in rows[:50]
+    ]
+    return all(is_integer[0]) and not np.any(is_integer[1:], axis=0).all()
 
 
 def _width(header: _Row | None, body: list[_Row], path: str) -> int:
+    """Return the table's number of columns, and refuse rows that have another."""
     first = header or body[0]
     width = max(min(row.width, len(first.cells)) for row in [first, *body])
     for row in body:
         if row.width > width or len(row.cells) < width:
-            near = [each for each in body if abs(each.line - row.line) <= NEARBY_LINES]
+            near = [other for other in body if abs(other.line - row.line) <= NEARBY_LINES]
             raise _second_table(near, first.cells if header else (), path) or ValueError(
                 f"{path} is ragged or truncated: line {row.line} has {len(row.cells)} cells, and "
                 f"line {first.line} has {width}. {NUMBER_HINT}; "
@@ -354,7 +371,7 @@ def column_of(label: str, cells: list[str], request: Request, path: str) -> Colu
     seen = Column(label, "number", cells=len(cells), words=sum(map(_is_text, cells)))
     if all(cell.lower() in FLAGS for cell in cells):
         return seen._replace(kind="flag")
-    if not _numeric(cells):
+    if not _is_mostly_numeric(cells):
         return seen._replace(kind="date" if all(map(_DATE.match, cells)) else "text")
     if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
         raise ValueError(
@@ -370,7 +387,7 @@ def _is_float(cell: str) -> bool:
 
 
 def _dotted_thousands(cells: list[str]) -> bool:
-    """No format of decimals writes both 987 and 1.250."""
+    """Return whether points seem to group thousands: no decimal format writes 987 and 1.250."""
     return (
         all(re.fullmatch(r"-?(0|[1-9]\d{0,2}(\.\d{3})?)", cell) for cell in cells)
         and any("." not in cell for cell in cells)

@@ -18,17 +18,18 @@ from fsspec.utils import infer_compression
 from mmd_scale.files.text_layout import LONGEST_LINE, Layout
 from mmd_scale.runtime import locations
 
-_BLOCK = 2**18  # characters, few enough to stay in a cache
+_BLOCK = 2**18  # characters read at a time, few enough to stay in a cache
 _PACKINGS = {"zst": "zstd", "zstd": "zstd", "gzip": "gzip"}
 
 
 def packing(path: str) -> str | None:
+    """Return the compression that a file's name implies, or None."""
     return _PACKINGS.get(path.lower().rpartition(".")[2]) or infer_compression(path.lower())
 
 
 @contextlib.contextmanager
 def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """With every line ending as a line feed."""
+    """Yield a file as a stream of text, decompressed, with every line ending as a line feed."""
     system, inner = locations.filesystem(path)
     kind, encoding = packing(path), encoding or "utf-8"
     try:
@@ -64,6 +65,7 @@ def _only_member(archive: zipfile.ZipFile, label: str) -> Any:
 
 
 def lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
+    """Yield the lines of a stream, and refuse one that reaches ``LONGEST_LINE`` characters."""
     while line := text.readline(LONGEST_LINE):
         if len(line) >= LONGEST_LINE - 1:
             raise ValueError(f"{label} has a line over the limit of {LONGEST_LINE:,} characters")
@@ -71,7 +73,7 @@ def lines(text: io.TextIOWrapper, label: str) -> Iterator[str]:
 
 
 def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple[str, bool]]:
-    """Blocks of the lines under the header, and whether each had to be changed.
+    """Yield blocks of the lines under the header, each with whether it had to be changed.
 
     A line that holds no data stays as an empty one, so that the others keep their numbers.
     """

@@ -15,13 +15,17 @@ from mmd_scale.runtime import locations
 
 
 def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextTable:
+    """Return a sheet as a table, through a CSV file in ``scratch``.
+
+    The request must name the sheet, unless only one has data.
+    """
     system, inner = locations.filesystem(path)
     text = scratch / "sheet.csv"
     try:
         with system.open(inner) as stream, text.open("w", newline="", encoding="utf-8") as out:
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            for each in book.worksheets:
-                each.reset_dimensions()  # writers often record a wrong size
+            for worksheet in book.worksheets:
+                worksheet.reset_dimensions()  # writers often record a wrong size
             filled = [
                 s.title for s in book.worksheets if any(set(row) - {None} for row in s.values)
             ]
