@@ -3,5 +3,5 @@
 from mmd_scale.baselines.likelihood import mle, moments
 from mmd_scale.baselines.medians import median
 
-#: For each, a function from a model to its rule, or to None where it has no form.
+#: By name, a function that returns the estimator for a model, or None if the model has none.
 BASELINES = {"mle": mle, "moments": moments, "median": median}

@@ -13,11 +13,12 @@ from mmd_scale.models.base import Model
 from mmd_scale.objectives.criterion import cuts
 from mmd_scale.types import Array
 
-_BINS = 8192  # in all, which place each set's ends to a ten-thousandth of a law's mass
+# The bins of all the laws together. They place a set's ends to a ten-thousandth of a law's mass.
+_BINS = 8192
 
 
 class Skeleton:
-    """The model's laws at the grid's values."""
+    """The model's laws at each value on a grid of its one free parameter."""
 
     def __init__(self, model: Model, values: Array) -> None:
         ((parameter, _),) = model.space.free
@@ -30,14 +31,14 @@ class Skeleton:
             if np.isnan(self.laws.support()).any():
                 raise ValueError(f"grid holds values of {self.name} that the model does not allow")
 
-    def _logs(self, x: Any) -> Array:
+    def _log_densities(self, x: Any) -> Array:
         with np.errstate(all="ignore"):
             logs = self.laws.logpmf(x) if self.discrete else self.laws.logpdf(x)
         return np.clip(logs, -1e300, 1e300)
 
     @functools.cached_property
     def _sets(self) -> tuple[Array, Any, Array]:
-        """Edges of fine bins; each set {p_i > p_j} as signs on the edges; each law's masses."""
+        """Return fine bins' edges, the sets {p_i > p_j} as signs on them, and the laws' masses."""
         count = max(_BINS // len(self.values), 16)
         levels = np.r_[
             1e-9, 1e-6, 1e-4, (np.arange(count) + 0.5) / count, 1 - 1e-4, 1 - 1e-6, 1 - 1e-9
@@ -45,41 +46,50 @@ class Skeleton:
         marks = self.laws.ppf(levels).ravel()
         edges = np.unique(np.r_[marks - 0.5, marks + 0.5] if self.discrete else marks)
         probes = np.r_[edges[0] - 1, (edges[1:] + edges[:-1]) / 2, edges[-1] + 1]
-        logs = self._logs(np.round(probes) if self.discrete else probes)
+        logs = self._log_densities(np.round(probes) if self.discrete else probes)
         signs = sparse.vstack(
-            [sparse.csr_array(-np.diff((own > logs).astype(np.int8), append=0)) for own in logs]
+            [
+                sparse.csr_array(-np.diff((law_logs > logs).astype(np.int8), append=0))
+                for law_logs in logs
+            ]
         )
         signs = signs.tocsr().astype(float)
         below = np.column_stack([self.laws.cdf(edges), np.ones(len(logs))])
         return edges, signs, (signs @ below.T).astype(np.float32)
 
     def yatracos(self, rows: Rows) -> float:
-        """The law whose masses on all the sets {p_i > p_j} are nearest to the rows' shares."""
+        """Return the grid's value whose law best matches the rows on all the sets {p_i > p_j}.
+
+        The match is the largest gap between a set's mass and its share of the rows.
+        """
         edges, signs, masses = self._sets
 
         def counts(block: Block) -> Array:
             return np.bincount(np.searchsorted(edges, block.x[:, 0]), minlength=len(edges) + 1)
 
         shares = signs @ np.cumsum(rows.reduce(counts, "yatracos")) / rows.count
-        return self._least(np.abs(masses - shares[:, None].astype(np.float32)).max(axis=0))
+        return self._best_value(np.abs(masses - shares[:, None].astype(np.float32)).max(axis=0))
 
     def rho(self, rows: Rows) -> float:
-        """The law that loses least in its worst test, sum of psi(sqrt(p_j / p_i)), with another."""
+        """Return the grid's value whose law loses least in its worst test against another law.
+
+        The test of law i against law j is the sum over the rows of psi(sqrt(p_j / p_i)).
+        """
         size = len(self.values)
 
         def tests(block: Block) -> Array:
             total = np.zeros((size, size))
             for cut in cuts(len(block.x), 4 * size):
                 logs = (
-                    self._logs(block.x[cut, 0]) / 4
+                    self._log_densities(block.x[cut, 0]) / 4
                 )  # psi(u) = (u - 1) / (u + 1) = tanh(log(u) / 2)
                 for i in range(size - 1):
                     total[i, i + 1 :] += np.tanh(logs[i + 1 :] - logs[i]).sum(axis=1)
             return total - total.T
 
-        return self._least(rows.reduce(tests, "rho").max(axis=1))
+        return self._best_value(rows.reduce(tests, "rho").max(axis=1))
 
-    def _least(self, losses: Array) -> float:
-        """The middle one of any that tie."""
+    def _best_value(self, losses: Array) -> float:
+        """Return the grid's value of least loss, or the middle one of any that tie."""
         tied = np.flatnonzero(losses <= losses.min() + 1e-7)
         return float(self.values[tied[len(tied) // 2]])

@@ -1,6 +1,6 @@
 """Maximum likelihood, moments and the ordinary posterior: the estimators that outliers move.
 
-``mle`` and ``moments`` give the rule for a model that is bound to the data, or None.
+``mle`` and ``moments`` take a model that is bound to the data, and return its estimator or None.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ def _mean(rows: Rows, function: Callable[[Array], Array]) -> Any:
     return rows.reduce(lambda block: function(block.x).sum(axis=0), "likelihood") / rows.count
 
 
-def _normal(model: Model, rows: Rows) -> Values:
+def _fit_normal(model: Model, rows: Rows) -> Values:
+    """Return the rows' mean, and their covariance or scale if the model leaves that free."""
     name, centre = model.space.parameters[0].name, model.units.centre
     held = model.fixed.get(name)
     mean = centre + _mean(rows, lambda x: x - centre) if held is None else np.zeros(rows.d) + held
@@ -45,11 +46,12 @@ def _scatter(mean: Array, block: Block) -> Array:
 
 
 def _extremes(group: Any) -> Array:
+    """Return the least and the greatest value of a block, or of several earlier results."""
     x = group.x if isinstance(group, Block) else np.array(group)
     return np.array([x.min(initial=np.inf), x.max(initial=-np.inf)])
 
 
-def _most_likely(
+def _maximise_likelihood(
     model: Model, rows: Rows, log_density: Callable[[Values, Array], Array], *starts: Values
 ) -> Values:
     def cost(values: Values) -> float:
@@ -58,16 +60,16 @@ def _most_likely(
     return searched(model, rows, cost, *starts)
 
 
-def _mixture(model: NormalMixture, rows: Rows) -> Values:
+def _fit_mixture(model: NormalMixture, rows: Rows) -> Values:
     def log_density(values: Values, x: Array) -> Array:
         loc, scale = values["loc"].reshape(model.k, -1), values["scale"][:, None]
-        each = stats.norm.logpdf(x[:, None], loc, scale).sum(axis=2)
-        return special.logsumexp(each, axis=1, b=values["weights"])
+        by_component = stats.norm.logpdf(x[:, None], loc, scale).sum(axis=2)
+        return special.logsumexp(by_component, axis=1, b=values["weights"])
 
-    return _most_likely(model, rows, log_density)
+    return _maximise_likelihood(model, rows, log_density)
 
 
-def _uniform(model: Model, rows: Rows) -> Values:
+def _fit_uniform(model: Model, rows: Rows) -> Values:
     ends = rows.reduce(_extremes, "likelihood", _extremes)
     if "scale" in model.fixed:  # the likelihood is flat around the midrange, or 0 everywhere
         return {"loc": ends.mean() - model.fixed["scale"] / 2}
@@ -75,41 +77,52 @@ def _uniform(model: Model, rows: Rows) -> Values:
     return {"loc": loc, "scale": ends[1] - loc} if loc <= ends[0] else undefined(model)
 
 
-def _randint(model: Model, rows: Rows) -> Values:
+def _fit_randint(model: Model, rows: Rows) -> Values:
     low, top = rows.reduce(_extremes, "likelihood", _extremes) - model.fixed.get("loc", 0)
     return {"low": low, "high": top + 1}
 
 
-def _continuous(model: Continuous, rows: Rows) -> Values:
+def _fit_continuous(model: Continuous, rows: Rows) -> Values:
     ends = rows.reduce(_extremes, "likelihood", _extremes)
     held = {f"f{name}": value for name, value in model.fixed.items()}
-    some = np.r_[rows.subsample[:, 0], ends if rows.count > len(rows.subsample) else []]
+    sample = np.r_[rows.subsample[:, 0], ends if rows.count > len(rows.subsample) else []]
     with ignoring_warnings(), np.errstate(all="ignore"):
         try:
-            found = model.law.fit(some, **held)
+            estimates = model.law.fit(sample, **held)
         except (ValueError, RuntimeError):  # rows lie outside every support
             return undefined(model)
-    start = dict(zip([*model.shapes, "loc", "scale"], map(np.asarray, found), strict=True))
-    return _most_likely(model, rows, lambda v, x: model.law.logpdf(x[:, 0], **v), start)
+    start = dict(zip([*model.shapes, "loc", "scale"], map(np.asarray, estimates), strict=True))
+    return _maximise_likelihood(model, rows, lambda v, x: model.law.logpdf(x[:, 0], **v), start)
 
 
-def _discrete(model: Discrete, rows: Rows, *starts: Values) -> Values:
-    return _most_likely(model, rows, lambda v, x: model.law.logpmf(x[:, 0], **v), *starts)
+def _fit_discrete(model: Discrete, rows: Rows, *starts: Values) -> Values:
+    return _maximise_likelihood(model, rows, lambda v, x: model.law.logpmf(x[:, 0], **v), *starts)
 
 
-def _binom(model: Discrete, rows: Rows) -> Values:
-    """One start has room for the largest row, without which no likelihood is positive."""
+def _fit_binom(model: Discrete, rows: Rows) -> Values:
+    """Return the binomial's MLE.
+
+    A free n also starts above the largest row, since the likelihood is 0 for an n below that row.
+    """
     top = rows.reduce(_extremes, "likelihood", _extremes)[1]
     roomy = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
-    return _discrete(model, rows, *[roomy] * ("n" not in model.fixed))
+    return _fit_discrete(model, rows, *[roomy] * ("n" not in model.fixed))
 
 
 #: The families whose likelihood is largest where their support is tightest.
-_AT_THE_ENDS: dict[str, Any] = {"uniform": _uniform, "randint": _randint, "binom": _binom}
+_AT_THE_ENDS: dict[str, Any] = {
+    "uniform": _fit_uniform,
+    "randint": _fit_randint,
+    "binom": _fit_binom,
+}
 
 
-def _matched_moments(model: Any, rows: Rows) -> Values:
-    """As many of the mean, standard deviation, skewness and kurtosis as there are parameters."""
+def _match_moments(model: Any, rows: Rows) -> Values:
+    """Return the values that match the rows' moments, or NaN if there are none.
+
+    It matches as many of the mean, standard deviation, skewness and kurtosis as there are
+    parameters.
+    """
     mean = _mean(rows, lambda x: x[:, 0])
     second, third, fourth = _mean(rows, lambda x: (x - mean) ** np.arange(2, 5))
     sd = np.sqrt(second)
@@ -129,42 +142,47 @@ def _matched_moments(model: Any, rows: Rows) -> Values:
 
 @functools.singledispatch
 def mle(model: Model) -> Rule | None:
+    """Return the model's maximum likelihood estimator as a function of rows, or None."""
     return None
 
 
-mle.register(GaussianModel, lambda model: functools.partial(_normal, model))
-mle.register(NormalMixture, lambda model: functools.partial(_mixture, model))
-mle.register(Continuous, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _continuous), m))
-mle.register(Discrete, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _discrete), m))
+mle.register(GaussianModel, lambda model: functools.partial(_fit_normal, model))
+mle.register(NormalMixture, lambda model: functools.partial(_fit_mixture, model))
+mle.register(Continuous, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _fit_continuous), m))
+mle.register(Discrete, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _fit_discrete), m))
 
 
 @functools.singledispatch
 def moments(model: Model) -> Rule | None:
+    """Return the model's method-of-moments estimator as a function of rows, or None."""
     return None
 
 
 @moments.register(Continuous)
 @moments.register(Discrete)
 def _(model: Model) -> Rule | None:
-    return functools.partial(_matched_moments, model) if model.space.size <= 4 else None
+    return functools.partial(_match_moments, model) if model.space.size <= 4 else None
 
 
-moments.register(GaussianModel, lambda model: functools.partial(_normal, model))
-moments.register(Dirac, lambda model: functools.partial(_normal, model))
+moments.register(GaussianModel, lambda model: functools.partial(_fit_normal, model))
+moments.register(Dirac, lambda model: functools.partial(_fit_normal, model))
 moments.register(NormalMixture, lambda model: None)
 
 
 def bayes(model: Model, rows: Rows, prior: Any, shape: tuple[int, int], seed: int) -> Values:
-    """Exact draws for a normal mean, under a flat or normal prior; a free scale has 1 / scale."""
-    rng, n, found = np.random.default_rng([seed, 0xBA]), rows.count, _normal(model, rows)
-    if "scale" in found:
-        scale = found["scale"] * np.sqrt(n * rows.d / rng.chisquare((n - 1) * rows.d, shape))
+    """Return exact draws from the ordinary posterior of a normal mean, and of a free scale.
+
+    The mean's prior is normal, or flat if ``prior`` is None. A free scale has the prior 1 / scale.
+    """
+    rng, n, estimate = np.random.default_rng([seed, 0xBA]), rows.count, _fit_normal(model, rows)
+    if "scale" in estimate:
+        scale = estimate["scale"] * np.sqrt(n * rows.d / rng.chisquare((n - 1) * rows.d, shape))
     else:
         scale = np.full(shape, float(model.fixed["scale"]))
-    mean, precision = found["loc"], n / scale.reshape(shape + (1,) * found["loc"].ndim) ** 2
+    mean, precision = estimate["loc"], n / scale.reshape(shape + (1,) * estimate["loc"].ndim) ** 2
     if prior is not None:
         weighted = precision * mean + prior.mean() / prior.var()
         precision = precision + 1 / prior.var()
         mean = weighted / precision
-    loc = mean + rng.standard_normal(shape + found["loc"].shape) / np.sqrt(precision)
-    return {"loc": loc} | ({"scale": scale} if "scale" in found else {})
+    loc = mean + rng.standard_normal(shape + estimate["loc"].shape) / np.sqrt(precision)
+    return {"loc": loc} | ({"scale": scale} if "scale" in estimate else {})

@@ -21,31 +21,40 @@ from mmd_scale.types import Array
 
 
 def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> float:
-    """NumPy's quantile of a number for each row. Only the rows near it are gathered."""
+    """Return the quantile of ``measure`` over the rows, as NumPy defines it.
+
+    Of lazy rows, only those near the quantile are gathered, unless the subsample misplaces it.
+    """
     place, sample = level * (rows.count - 1), measure(rows.subsample)
     for margin in (0.04, 0.2):
         low, high = np.quantile(sample, np.clip([level - margin, level + margin], 0, 1))
         if margin > 0.1 or not rows.lazy:
             low, high = -np.inf, np.inf
-        found = rows.reduce(functools.partial(_between, measure, low, high), "quantile", _joined)
-        rank = place - sum(below for below, _ in found)
-        near = np.concatenate([values for _, values in found])
+        by_block = rows.reduce(
+            functools.partial(_values_between, measure, low, high), "quantile", _concatenate
+        )
+        rank = place - sum(below for below, _ in by_block)
+        near = np.concatenate([values for _, values in by_block])
         if 0 <= rank <= len(near) - 1:
             break
     return float(np.quantile(near, rank / max(len(near) - 1, 1), overwrite_input=True))
 
 
-def _between(measure: Any, low: float, high: float, block: Block) -> list[tuple[int, Array]]:
+def _values_between(measure: Any, low: float, high: float, block: Block) -> list[tuple[int, Array]]:
+    """Return how many of a block's values are below ``low``, and those from there to ``high``."""
     x = measure(block.x)
     return [(int((x < low).sum()), x[(x >= low) & (x <= high)])]
 
 
-def _joined(group: list[list[Any]]) -> list[Any]:
-    return [each for some in group for each in some]
+def _concatenate(group: list[list[Any]]) -> list[Any]:
+    return [item for items in group for item in items]
 
 
 def geometric_median(rows: Rows) -> Array:
-    """Weiszfeld's iteration, a pass a step, to well within a standard error."""
+    """Return the geometric median, of shape (d,), to well within a standard error.
+
+    Each step of Weiszfeld's iteration takes one pass over the rows.
+    """
     if rows.d == 1:
         return np.array([quantile(rows, 0.5)])
     centre = np.median(rows.subsample, axis=0)
@@ -64,8 +73,8 @@ def geometric_median(rows: Rows) -> Array:
     return centre
 
 
-def _central(model: Model, rows: Rows) -> Values:
-    """The geometric median, and the median distance from it."""
+def _fit_centre(model: Model, rows: Rows) -> Values:
+    """Return the geometric median, and a free scale from the median distance to it."""
     location = model.space.parameters[0]
     held = model.fixed.get(location.name)
     centre = geometric_median(rows) if held is None else np.zeros(rows.d) + held
@@ -78,29 +87,35 @@ def _central(model: Model, rows: Rows) -> Values:
     return values
 
 
-def _matched(gaps: Callable[..., Array], model: Model, rows: Rows) -> Values:
-    """The median alone for one parameter; otherwise as many quantiles from 1/4 to 3/4."""
+def _match_quantiles(gaps: Callable[..., Array], model: Model, rows: Rows) -> Values:
+    """Return the values at which the model's quantiles best match the rows'.
+
+    One parameter matches the median. Several match as many quantiles, from 1/4 to 3/4.
+    """
     levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
     seen = np.array([quantile(rows, level) for level in levels])
     return searched(model, rows, lambda v: float((gaps(model, v, levels, seen) ** 2).sum()))
 
 
-def _in_level(model: Discrete, values: Values, levels: Array, seen: Array) -> Array:
+def _level_gaps(model: Discrete, values: Values, levels: Array, seen: Array) -> Array:
     return model.law.cdf(seen, **values) - model.law.pmf(seen, **values) / 2 - levels
 
 
-def _in_value(model: QuantileModel, values: Values, levels: Array, seen: Array) -> Array:
-    own = model.quantiles({name: value[None] for name, value in values.items()}, levels)
-    return (own[0] - seen) / model.units.bandwidth
+def _value_gaps(model: QuantileModel, values: Values, levels: Array, seen: Array) -> Array:
+    quantiles = model.quantiles({name: value[None] for name, value in values.items()}, levels)
+    return (quantiles[0] - seen) / model.units.bandwidth
 
 
 @functools.singledispatch
 def median(model: Model) -> Rule | None:
+    """Return the model's median-based estimator as a function of rows, or None."""
     return None
 
 
-median.register(GaussianModel, lambda model: functools.partial(_central, model))
-median.register(Dirac, lambda model: functools.partial(_central, model))
+median.register(GaussianModel, lambda model: functools.partial(_fit_centre, model))
+median.register(Dirac, lambda model: functools.partial(_fit_centre, model))
 median.register(NormalMixture, lambda model: None)
-median.register(Discrete, lambda model: functools.partial(_matched, _in_level, model))
-median.register(QuantileModel, lambda model: functools.partial(_matched, _in_value, model))
+median.register(Discrete, lambda model: functools.partial(_match_quantiles, _level_gaps, model))
+median.register(
+    QuantileModel, lambda model: functools.partial(_match_quantiles, _value_gaps, model)
+)

@@ -12,16 +12,20 @@ from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Values
 from mmd_scale.types import Array
 
-#: From rows in the user's units to values by name, which are NaN where no estimate exists.
+#: An estimator: it maps rows in the user's units to values by name, NaN where no estimate exists.
 Rule = Callable[[Rows], Values]
 
 
 def undefined(model: Model) -> Values:
+    """Return NaN for each free parameter, which says that no estimate exists."""
     return {p.name: np.full(p.shape, np.nan) for p, _ in model.space.free}
 
 
 def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: Values) -> Values:
-    """The values of least cost, from the best of the model's own starts and any more."""
+    """Return the values of least cost, by Nelder-Mead, or NaN if no start has a finite cost.
+
+    The search begins at the best of the model's own starts and those in ``more``.
+    """
     units, space = model.units, model.space
     starts = list(model.candidates((rows.subsample[:1024] - units.centre) / units.bandwidth))
     starts += [space.from_user(v)[0] for v in more]
