@@ -30,25 +30,27 @@ from mmd_scale.kernels import kernel_named
 from mmd_scale.models.catalogue import scipy_family
 from mmd_scale.runtime import locations
 
-MOST_CELLS = 10_000_000
+MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds
 POINT_ESTIMATORS = ("mle", "median", "moments", "yatracos", "rho", "mmd", "mmd_serial")
 
 
 def posterior_estimators() -> dict[str, str]:
-    """The estimator for each method of ``sample``."""
+    """Return a map from each posterior estimator's name in a sweep to its method of ``sample``."""
     return {"mmd_bayes" if name == "mcmc" else f"mmd_{name}": name for name in METHODS}
 
 
-def _estimator(name: str) -> str:
+def _check_estimator(name: str) -> str:
     one_of("estimator", name, (*POINT_ESTIMATORS, "bayes", *posterior_estimators()))
     return name
 
 
-Estimator = Annotated[str, AfterValidator(_estimator)]
+Estimator = Annotated[str, AfterValidator(_check_estimator)]
 Count = Annotated[int, Field(ge=1)]
 
 
 class Table(BaseModel):
+    """A TOML table that refuses unknown keys, values of the wrong type, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
@@ -60,13 +62,15 @@ class Law(Table):
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """Return the family's arguments, which are all the keys but the declared ones."""
         return dict(self.model_extra or {})
 
     def frozen_law(self) -> Any:
+        """Return the frozen ``scipy.stats`` law, or refuse its arguments if they are wrong."""
         family = scipy_family(self.dist, "dist", ("point",) * isinstance(self, Outliers))
-        known = [*(family.shapes or "").replace(",", " ").split(), "loc"]
-        self._check_keys(known + ["scale"] * hasattr(family, "pdf"))
-        if absent := [name for name in known[:-1] if name not in self.arguments]:
+        argument_names = [*(family.shapes or "").replace(",", " ").split(), "loc"]
+        self._check_keys(argument_names + ["scale"] * hasattr(family, "pdf"))
+        if absent := [name for name in argument_names[:-1] if name not in self.arguments]:
             raise ValueError(f"{self.dist} needs the key {absent[0]!r}")
         law = family(**self.arguments)
         with np.errstate(all="ignore"):
@@ -82,7 +86,7 @@ class Law(Table):
                 raise ValueError(f"{key} must be a finite number, not {value!r}")
 
     @model_validator(mode="after")
-    def _possible(self) -> Self:
+    def _check_possible(self) -> Self:
         if self.dist == "point" and isinstance(self, Outliers):
             self._check_keys(["loc"])
             if not self.arguments:
@@ -93,11 +97,15 @@ class Law(Table):
 
 
 class Outliers(Law):
+    """The ``outliers`` table: the law of a sweep's outliers, and how they fall among the rows."""
+
     count: Literal["binomial", "exact"] = "binomial"
     burst: Count | None = None
 
 
 class Data(Table):
+    """The ``data`` table: the path of the data, and how to read it."""
+
     path: str
     columns: list[str] = []
     covariates: list[str] = []
@@ -114,12 +122,13 @@ class Data(Table):
 
     @property
     def request(self) -> Request:
+        """Return the table's reading options as a ``Request``, with missing-value codes as text."""
         codes = [code if isinstance(code, str) else f"{code:.17g}" for code in self.missing]
         return replace(Request(**self.model_dump(exclude={"path"})), missing=codes)
 
 
 class Cluster(Table):
-    """Local processes, unless there is a ``scheduler`` or a ``slurm`` table."""
+    """The ``cluster`` table. Work runs in local processes unless it has a scheduler or slurm."""
 
     scheduler: str | None = None
     workers: Count | None = None
@@ -130,8 +139,8 @@ class Cluster(Table):
     dashboard: str | None = None
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if sum(each is not None for each in (self.scheduler, self.workers, self.slurm)) > 1:
+    def _check_one_kind(self) -> Self:
+        if sum(choice is not None for choice in (self.scheduler, self.workers, self.slurm)) > 1:
             raise ValueError("give only one of scheduler, workers and slurm")
         if self.slurm is None and {"minimum", "maximum"} & self.model_fields_set:
             raise ValueError("minimum and maximum count SLURM jobs, and there is no slurm table")
@@ -141,22 +150,27 @@ class Cluster(Table):
 
 
 class FiniteGrid(Table):
+    """The ``grid`` table: the parameter values among which Yatracos' and the ρ-estimator choose."""
+
     low: float
     high: float
     points: Annotated[int, Field(ge=2, le=301)] = 101
 
     @property
     def values(self) -> Any:
+        """Return ``points`` evenly spaced values from ``low`` to ``high``."""
         return np.linspace(self.low, self.high, self.points)
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_order(self) -> Self:
         if self.low >= self.high:
             raise ValueError("low must be under high")
         return self
 
 
 class Job(Table):
+    """The keys that every kind of job shares: the model, the kernel, sampling and the cluster."""
+
     model: str = "normal"
     fixed: dict[str, Any] = {}
     kernel: str = "gaussian"
@@ -173,12 +187,12 @@ class Job(Table):
 
     @field_validator("kernel")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_kernel(cls, name: str) -> str:
         return kernel_named(name).name
 
     @classmethod
     def load(cls, path: Any, out: str | None = None) -> Self:
-        """Return the job in a TOML file, unless its store ``out`` would overlap what it reads."""
+        """Return the job in a TOML file. Refuse a store ``out`` that overlaps what it reads."""
         job = cls._read(path)
         data, reference = getattr(job, "data", None), getattr(job, "reference", None)
         check_apart({"--out": out}, [path, data and data.path, reference])
@@ -186,7 +200,7 @@ class Job(Table):
 
     @classmethod
     def _read(cls, path: Any) -> Self:
-        """A relative path starts from the file's folder."""
+        """Return the validated job in a TOML file. A relative path in it starts from its folder."""
         location = locations.absolute(path)
         if not locations.exists(location):
             raise FileNotFoundError(f"{path}: no such file")
@@ -200,12 +214,13 @@ class Job(Table):
             return cls.model_validate(table)
         except ValidationError as error:
             faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-            raise ValueError(f"{path}: " + "; ".join(map(cls._explained, faults[:5]))) from None
+            raise ValueError(f"{path}: " + "; ".join(map(cls._explain_fault, faults[:5]))) from None
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
     @classmethod
-    def _explained(cls, fault: Any) -> str:
+    def _explain_fault(cls, fault: Any) -> str:
+        """Return one of Pydantic's validation errors as a phrase about a key of the file."""
         key = ".".join(map(str, fault["loc"]))
         if fault["type"] == "extra_forbidden":
             tables: dict[Any, Any] = {"data": Data, "cluster": Cluster, "grid": FiniteGrid}
@@ -220,24 +235,28 @@ class Job(Table):
 
     @property
     def held(self) -> dict[str, Any]:
-        """``fixed`` as ``fit`` takes it. TOML has no None, so "free" stands for it."""
+        """Return ``fixed`` as ``fit`` takes it. TOML has no None, so "free" stands for it."""
         return {name: None if value == "free" else value for name, value in self.fixed.items()}
 
     def settings(self, seed: int, source: Any = None) -> Settings:
-        own = {"fixed": self.held, "nan_policy": "omit", "seed": seed}
-        own |= {"covariates": source.covariates, **source.options} if source else {}
-        return settings_from(Settings, dict(self) | own)
+        """Return the settings of a fit, with the covariates and options of ``source`` if given."""
+        overrides = {"fixed": self.held, "nan_policy": "omit", "seed": seed}
+        overrides |= {"covariates": source.covariates, **source.options} if source else {}
+        return settings_from(Settings, dict(self) | overrides)
 
     @property
     def laws(self) -> dict[str, Any]:
+        """Return the priors as frozen ``scipy.stats`` laws, by parameter name."""
         return {name: law.frozen_law() for name, law in self.prior.items()}
 
     def recorded(self) -> dict[str, Any]:
-        """What a store keeps: nothing of the cluster, which may change and may hold secrets."""
+        """Return the keys that a store keeps: not the cluster, which may change or hold secrets."""
         return self.model_dump(mode="json", exclude={"cluster"}, exclude_none=True)
 
 
 class Sweep(Job):
+    """A contamination sweep, which runs each estimator for every epsilon, n and seed."""
+
     truth: dict[str, Any] | None = None
     dimension: Annotated[int, Field(ge=1, le=2000)] | None = None
     data: Data | None = None
@@ -255,7 +274,7 @@ class Sweep(Job):
     autocorrelation: Annotated[float, Field(gt=-1, lt=1)] | None = None
 
     def sampling(self, estimator: str) -> Sampling:
-        """With those of the options that the estimator's method uses."""
+        """Return a posterior estimator's sampling settings, with only the options that it uses."""
         method = METHODS[posterior_estimators()[estimator]]
         given = {"prior": self.laws, "alpha": self.alpha, "approximation": self.approximation}
         options = {name: given[name] for name in method.options}
@@ -265,22 +284,22 @@ class Sweep(Job):
 
     @field_validator("n", mode="before")
     @classmethod
-    def _whole(cls, values: Any) -> Any:
-        """1e6 is a float in TOML."""
+    def _convert_whole_floats(cls, values: Any) -> Any:
+        """Return the list with its whole floats as integers, since 1e6 is a float in TOML."""
         if not isinstance(values, list):
             return values
         return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
 
     @field_validator("epsilon", "n", "estimators")
     @classmethod
-    def _distinct(cls, values: list[Any]) -> list[Any]:
+    def _check_distinct(cls, values: list[Any]) -> list[Any]:
         values = [round(v, 12) + 0.0 if isinstance(v, float) else v for v in values]
         if len(set(values)) < len(values):
             raise ValueError("a value is repeated")
         return values
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistent(self) -> Self:
         if (self.truth is None) == (self.data is None):
             raise ValueError("give either truth, or a data table whose fit is the truth")
         if self.data and (self.data.covariates or self.data.factors or self.dimension):
@@ -297,7 +316,7 @@ class Sweep(Job):
 
 
 class DataJob(Job):
-    """One posterior of one data set."""
+    """A job that samples one posterior of one data set."""
 
     data: Data
     method: str = "mcmc"
@@ -312,35 +331,41 @@ class DataJob(Job):
 
     @model_validator(mode="before")
     @classmethod
-    def _lifted(cls, table: Any) -> Any:
-        """A key that names a column may as well stand in the data table."""
+    def _lift_data_keys(cls, table: Any) -> Any:
+        """Return the table with keys such as ``weights`` moved up from its data table.
+
+        The user may write them in either place.
+        """
         if not (isinstance(table, dict) and isinstance(data := table.get("data"), dict)):
             return table
         keys = (*GIVEN, *ROW_METADATA, "formula", "serial")
-        own = {key: value for key, value in data.items() if key in keys and key not in table}
-        return table | own | {"data": {k: v for k, v in data.items() if k not in own}}
+        lifted = {key: value for key, value in data.items() if key in keys and key not in table}
+        return table | lifted | {"data": {k: v for k, v in data.items() if k not in lifted}}
 
     @property
     def request(self) -> Request:
+        """Return how to read the data, with the formula and the columns of row metadata."""
         row_metadata = {
             k: str(v) for k in (*GIVEN, *ROW_METADATA) if (v := getattr(self, k)) is not None
         }
         return replace(self.data.request, row_metadata=row_metadata, formula=self.formula)
 
     @model_validator(mode="after")
-    def _possible(self) -> Self:
+    def _check_possible(self) -> Self:
         self.sampling(1)
         return self
 
     def sampling(self, chains: int) -> Sampling:
+        """Return the job's sampling settings for a given number of chains."""
         return settings_from(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
 
 
 class RefitJob(DataJob):
-    """An ``incremental`` refit keeps a summary of each file, and reads only what has changed.
+    """A job that appends the posterior of the data as it is now to a history.
 
-    It fits the last ``window`` files, or all. With ``drift`` it tests the new ones against the
-    rest, or against a ``reference``, which is a stored summary.
+    An ``incremental`` refit keeps a summary of each file, and reads only what has changed. It fits
+    the last ``window`` files, or all. With ``drift`` it tests the new ones against the rest, or
+    against a ``reference``, which is a stored summary.
     """
 
     incremental: bool = False
@@ -349,19 +374,26 @@ class RefitJob(DataJob):
     reference: str | None = None
 
     @model_validator(mode="after")
-    def _from_summaries(self) -> Self:
+    def _check_incremental(self) -> Self:
         if self.reference and not self.drift:
             raise ValueError("reference is for drift = true")
         if (self.window or self.drift) and not self.incremental:
             raise ValueError(f"{'window' if self.window else 'drift'} needs incremental = true")
-        asked = [key for key in (*GIVEN, *ROW_METADATA, "formula", "serial") if getattr(self, key)]
-        asked += [key for key in ("covariates", "factors") if getattr(self.data, key)]
-        asked += ["summary = false"] * (self.summary is False)
-        if self.incremental and asked:
-            raise ValueError(f"{asked[0]} needs the rows, and incremental keeps only summaries")
+        needing_rows = [
+            key for key in (*GIVEN, *ROW_METADATA, "formula", "serial") if getattr(self, key)
+        ]
+        needing_rows += [key for key in ("covariates", "factors") if getattr(self.data, key)]
+        needing_rows += ["summary = false"] * (self.summary is False)
+        if self.incremental and needing_rows:
+            raise ValueError(
+                f"{needing_rows[0]} needs the rows, and incremental keeps only summaries"
+            )
         return self
 
     def recorded(self) -> dict[str, Any]:
-        """Each entry of a history records its own files, so these keys may change."""
-        own = RefitJob.model_fields.keys() - DataJob.model_fields.keys()
-        return {key: value for key, value in super().recorded().items() if key not in own}
+        """Return the keys that a store keeps, less those that only a refit has.
+
+        Those may change, since each entry of a history records its own files.
+        """
+        refit_keys = RefitJob.model_fields.keys() - DataJob.model_fields.keys()
+        return {key: value for key, value in super().recorded().items() if key not in refit_keys}

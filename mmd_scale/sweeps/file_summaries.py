@@ -2,7 +2,7 @@
 
 A summary's name is a digest of its file's name, size and times, and of how it was read. That only
 says whether to read the file again: whether its rows have changed is for their fingerprint to say.
-Sums are never stored, so no kill can count a file twice, and losing the shelf costs only time.
+Totals are never stored, so no kill can count a file twice, and a lost summary costs only time.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from mmd_scale.store import summaries
 from mmd_scale.sweeps.config import RefitJob
 from mmd_scale.types import Array
 
+# The only names that ``tidy`` may remove: summaries, and unfinished writes.
 _OURS = re.compile(r"[0-9a-f]{24}\.json|.*\.partial")
 
 #: A history of format 2 knew its files by these keys, so they stay as they were then.
@@ -36,9 +37,11 @@ _KEY_VERSION = 2
 
 @dataclass
 class FileSummaries:
-    """``keys`` are by file, in order. ``read`` are the files that this refit has had to read.
+    """The summaries of a job's files, and the folder in which they are kept.
 
-    A file with no rows has, in place of a summary, the number that it left out.
+    ``keys`` has each file's digest, in the files' order. ``held`` has its summary or, for a file
+    with no usable rows, the number of rows left out. ``read`` are the files that this refit has had
+    to read.
     """
 
     job: RefitJob
@@ -50,35 +53,40 @@ class FileSummaries:
 
     @classmethod
     def of(cls, job: RefitJob, store: str) -> FileSummaries:
+        """Return the summaries of the job's files, reading only the files that have none stored."""
         path = job.data.path
         if path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json"):
             raise ValueError("incremental needs CSV, Parquet or .xlsx files, not one array")
         files = listing.files(path, path)[-(job.window or 0) :]
-        file_summaries = cls(job, f"{store}.summaries", {file: _key(file, job) for file in files})
+        file_summaries = cls(
+            job, f"{store}.summaries", {file: _file_key(file, job) for file in files}
+        )
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
         for done, file in enumerate(files, 1):
             with contextlib.suppress(
                 OSError, ValueError, KeyError, TypeError
             ):  # an absent or damaged one is made again
-                file_summaries.held[file] = file_summaries._stored(file)
+                file_summaries.held[file] = file_summaries._load_summary(file)
             if file not in file_summaries.held:
                 file_summaries._summarise(file, None)
             if report:
                 report("files", done, len(files))
         return file_summaries
 
-    def _place(self, file: str) -> str:
+    def _summary_location(self, file: str) -> str:
         return f"{self.folder}/{self.keys[file]}.json"
 
-    def _stored(self, file: str) -> Summarised | int:
-        system, path = locations.filesystem(self._place(file))
+    def _load_summary(self, file: str) -> Summarised | int:
+        """Return a file's stored summary, and record its fingerprint."""
+        system, path = locations.filesystem(self._summary_location(file))
         facts = json.loads(system.cat_file(path))
-        self.fingerprints[file], kept = facts["fingerprint"], facts["summary"]
-        return kept if isinstance(kept, int) else summaries.decoded(kept, Summarised, file)
+        self.fingerprints[file], encoded = facts["fingerprint"], facts["summary"]
+        return encoded if isinstance(encoded, int) else summaries.decoded(encoded, Summarised, file)
 
     def _summarise(self, file: str, finest: Array | None) -> None:
-        found: Summarised | int = 0
+        """Read a file and store its summary, which serves bandwidths down to ``finest``."""
+        summary: Summarised | int = 0
         system, path = locations.filesystem(file)
         self.fingerprints[file] = fingerprint()
         try:
@@ -88,15 +96,15 @@ class FileSummaries:
                     rows = as_rows(source.data, file, "omit")
                     if finest is None:
                         finest = bandwidths.given(self.job.bandwidth, rows.d)
-                    found = Summarised.of(rows, kernel_named(self.job.kernel), finest)
+                    summary = Summarised.of(rows, kernel_named(self.job.kernel), finest)
         except NoRows:
             pass
         except Empty as error:
-            found = error.left_out
-        kept = found if isinstance(found, int) else json.loads(summaries.encoded(found))
-        content = json.dumps({"fingerprint": self.fingerprints[file], "summary": kept})
-        locations.overwrite(self._place(file), content.encode())
-        self.held[file] = found
+            summary = error.left_out
+        encoded = summary if isinstance(summary, int) else json.loads(summaries.encoded(summary))
+        content = json.dumps({"fingerprint": self.fingerprints[file], "summary": encoded})
+        locations.overwrite(self._summary_location(file), content.encode())
+        self.held[file] = summary
         self.read.add(file)
 
     def changes(self, before: Mapping[str, str]) -> tuple[list[str], int, int]:
@@ -114,18 +122,20 @@ class FileSummaries:
         return fresh, sum(file in before for file in fresh), len(gone)
 
     def total(self, files: list[str] | None = None) -> Summarised | None:
-        """None where the files have no rows."""
-        own = [self.held[file] for file in (self.keys if files is None else files)]
-        if not (parts := [each for each in own if not isinstance(each, int)]):
+        """Return the summary of some files together, or of all. None if they have no rows."""
+        entries = [self.held[file] for file in (self.keys if files is None else files)]
+        if not (parts := [entry for entry in entries if not isinstance(entry, int)]):
             return None
         total = Summarised.total(parts)
-        return replace(total, left_out=total.left_out + sum(n for n in own if isinstance(n, int)))
+        return replace(
+            total, left_out=total.left_out + sum(n for n in entries if isinstance(n, int))
+        )
 
     def refine(self, bandwidth: Array) -> bool:
-        """Read again the files whose cells are too wide for a bandwidth. Whether there were any."""
+        """Reread the files whose cells are too wide for a bandwidth. Return whether any were."""
         finest, any_read = bandwidth / 2, False
-        for file, own in list(self.held.items()):
-            if not isinstance(own, int) and own.coarser_than(finest):
+        for file, summary in list(self.held.items()):
+            if not isinstance(summary, int) and summary.coarser_than(finest):
                 self._summarise(file, finest)
                 any_read = True
         return any_read
@@ -138,7 +148,8 @@ class FileSummaries:
                 locations.remove(f"{self.folder}/{name}")
 
 
-def _key(file: str, job: RefitJob) -> str:
+def _file_key(file: str, job: RefitJob) -> str:
+    """Return a digest of a file's name, its metadata, and how the job reads and summarises it."""
     system, path = locations.filesystem(file)
-    how = job.data.model_dump(exclude={"path"}), job.kernel, job.bandwidth, _KEY_VERSION
-    return hashlib.sha256(repr((file, system.ukey(path), how)).encode()).hexdigest()[:24]
+    options = job.data.model_dump(exclude={"path"}), job.kernel, job.bandwidth, _KEY_VERSION
+    return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[:24]

@@ -28,7 +28,7 @@ from mmd_scale.sweeps.config import RefitJob
 from mmd_scale.sweeps.file_summaries import FileSummaries
 from mmd_scale.types import Array
 
-#: Each is NaN in an entry that lacks it.
+#: The names of an entry's statistics on files and on drift. Each is NaN in an entry that lacks it.
 FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
@@ -37,6 +37,8 @@ _TEXTS = ("notes", "files", "design")
 
 @dataclass(frozen=True)
 class Entry:
+    """One refit: its job, its draws, and the further facts and notes that are stored with them."""
+
     job: RefitJob
     drawn: Draws
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -44,7 +46,7 @@ class Entry:
 
     @classmethod
     def of(cls, job: RefitJob, source: Source, store: str | None = None) -> Entry:
-        """Return the posterior of the data as it is now, with the coefficients of the store's."""
+        """Return the entry for the data as it is now. A regression reuses the store's design."""
         settings = job.settings(job.seed, source)
         if store and settings.regression and (earlier := _last_text(store, "design")):
             settings = replace(settings, _earlier_design=restore_design(json.loads(earlier)))
@@ -56,36 +58,41 @@ class Entry:
 
     @classmethod
     def incremental(cls, job: RefitJob, store: str) -> Entry:
-        """Files are new if the last finished entry lacks them, whatever a killed refit read."""
+        """Return the entry from the files' summaries, with a test of drift if the job asks.
+
+        A file is new if the last finished entry lacks it, even if a killed refit has read it.
+        """
         file_summaries, before = (
             FileSummaries.of(job, store),
             json.loads(_last_text(store, "files") or "{}"),
         )
         try:
-            drawn = _from_summaries(job, file_summaries)
+            drawn = _sample_from_summaries(job, file_summaries)
         except TooCoarse as error:
             if not file_summaries.refine(error.bandwidth):
                 raise
-            drawn = _from_summaries(job, file_summaries)
+            drawn = _sample_from_summaries(job, file_summaries)
         fresh, changed, gone = file_summaries.changes(before)
         counts = len(file_summaries.read), len(fresh) - changed, changed, gone
         facts = dict(zip(FILES, counts, strict=True)) | {
             "files": json.dumps(file_summaries.fingerprints)
         }
-        drift, notes = _drift(job, file_summaries, fresh) if job.drift else ({}, [])
+        drift, notes = _test_drift(job, file_summaries, fresh) if job.drift else ({}, [])
         file_summaries.tidy()
         return cls(job, drawn, facts | drift, tuple(notes))
 
     @property
     def notes(self) -> list[Note]:
+        """Return the posterior's notes, followed by those of the test of drift."""
         return [*self.drawn.notes, *self.drift_notes]
 
     def stored(self, microseconds: int, store: str) -> tuple[Layout, dict[str, Array]]:
+        """Return the layout and the values that store this entry at a time since the epoch."""
         job, bandwidth = self.job, self.drawn.posterior.found.problem.model.bandwidth
-        variables, others = parameter_variables(self.drawn, ("time",))
+        variables, coordinates = parameter_variables(self.drawn, ("time",))
         values = {f"posterior/{name}": value[None] for name, value in self.drawn.values().items()}
         facts = attributes(self.drawn) | dict(self.facts)
-        facts["notes"] = "\n".join(each.text for each in self.notes)
+        facts["notes"] = "\n".join(note.text for note in self.notes)
         for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
             for name in names:
                 variables[f"sample_stats/{name}"] = Variable(("time",), kind)
@@ -93,13 +100,13 @@ class Entry:
                 values[f"sample_stats/{name}"] = np.array(value, float if kind is float else object)
         variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
         values["sample_stats/bandwidth"] = bandwidth[None]
-        others["bandwidth_column"] = np.arange(len(bandwidth))
-        others |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
+        coordinates["bandwidth_column"] = np.arange(len(bandwidth))
+        coordinates |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
         settings = stored_settings(job, self.drawn)
-        if "covariate" in others and _last_text(store, "design"):
-            settings["data"] = _keep_coefficients(store, others, values)
+        if "covariate" in coordinates and _last_text(store, "design"):
+            settings["data"] = _keep_coefficients(store, coordinates, values)
         time, units = encode_axis("time", np.array([microseconds], "datetime64[us]"))
-        layout = Layout("history", {"time": time}, others, 1, variables, settings)
+        layout = Layout("history", {"time": time}, coordinates, 1, variables, settings)
         return replace(layout, axis_attributes={"time": units}), values
 
 
@@ -108,22 +115,22 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
 
     A level that the entry lacks is NaN. Return the store's record of its first columns.
     """
-    group, own = format.group(store), axes["covariate"].tolist()
-    labels = list(dict.fromkeys([*group["posterior/covariate"][:].tolist(), *own]))
+    group, entry_labels = format.group(store), axes["covariate"].tolist()
+    labels = list(dict.fromkeys([*group["posterior/covariate"][:].tolist(), *entry_labels]))
     draws = np.full((*values["posterior/coef"].shape[:-1], len(labels)), np.nan)
-    draws[..., [labels.index(label) for label in own]] = values["posterior/coef"]
+    draws[..., [labels.index(label) for label in entry_labels]] = values["posterior/coef"]
     axes["covariate"], values["posterior/coef"] = np.array(labels, object), draws
     return json.loads(group.attrs["configuration"])["data"]
 
 
-def _from_summaries(job: RefitJob, file_summaries: FileSummaries) -> Draws:
+def _sample_from_summaries(job: RefitJob, file_summaries: FileSummaries) -> Draws:
     if (total := file_summaries.total()) is None:
         raise ValueError(f"{job.data.path} has no rows: all its files are empty")
     return Entry.of(job, Source(total, None, {}, [])).drawn
 
 
 def _last_text(store: str, name: str) -> str:
-    """Return one of the texts of the last finished entry, or nothing if there is none."""
+    """Return one of the texts of the last finished entry, or "" if there is none."""
     if not format.committed(format.root(store)):
         return ""
     group, path = format.group(store), f"sample_stats/{name}"
@@ -132,10 +139,13 @@ def _last_text(store: str, name: str) -> str:
     return str(group[path][done[-1] : done[-1] + 1][0])
 
 
-def _drift(
+def _test_drift(
     job: RefitJob, file_summaries: FileSummaries, fresh: list[str]
 ) -> tuple[dict[str, float], list[Note]]:
-    """Nothing where there are no new rows, or none to compare them with."""
+    """Return the statistics and notes of a test of the new files against the reference.
+
+    Both are empty where there are no new rows, or none to compare them with.
+    """
     reference, new = (
         file_summaries.total([f for f in file_summaries.keys if f not in fresh]),
         file_summaries.total(fresh),
@@ -147,5 +157,5 @@ def _drift(
     serial = job.serial is None and max(new.order_effect, reference.order_effect) > CLEAR_EFFECT
     with opened(job.data.path, job.request, fresh) as source, borrowed_settings():
         test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
-        found = test.run(as_rows(source.data, "the new files", "omit"), reference)
-    return dict(zip(DRIFT, (found.statistic, found.pvalue, new.n), strict=True)), found.notes
+        outcome = test.run(as_rows(source.data, "the new files", "omit"), reference)
+    return dict(zip(DRIFT, (outcome.statistic, outcome.pvalue, new.n), strict=True)), outcome.notes

@@ -13,10 +13,13 @@ from mmd_scale.results.figure import BLUE, ORANGE, panels
 from mmd_scale.sweeps.history import DRIFT, FILES
 from mmd_scale.sweeps.pages import rendered
 
+# The most parameter entries shown, and the customary level under which a p-value is highlighted.
 _MOST_PANELS, _LEVEL = 12, 0.05
 
 
 class HistoryReport:
+    """The table, figure and page of the finished entries in a history of refits."""
+
     def __init__(self, tree: Any) -> None:
         self.attrs, done = tree.attrs, np.flatnonzero(tree["status"]["done"].values)
         self.posterior = tree["posterior"].to_dataset().isel(time=done)
@@ -24,20 +27,24 @@ class HistoryReport:
         self.tested = DRIFT[1] in self.stats and bool(self.stats[DRIFT[1]].notnull().any())
 
     def parameters(self) -> dict[str, np.ndarray]:
-        """For the first entries, by label: the mean and the interval's ends, over time."""
-        found = (
-            (f"{name}[{', '.join(map(str, labels))}]" if labels else str(name), own)
+        """Return the posterior mean and the 95% interval's ends, shape (3, time), by label.
+
+        Each scalar entry of a parameter has a label, and only the first ``_MOST_PANELS`` are given.
+        """
+        labelled_draws = (
+            (f"{name}[{', '.join(map(str, labels))}]" if labels else str(name), scalar_draws)
             for name, draws in self.posterior.items()
             for labels in itertools.product(*(draws[dim].values for dim in draws.dims[3:]))
-            for own in [draws.sel(dict(zip(draws.dims[3:], labels, strict=True)))]
+            for scalar_draws in [draws.sel(dict(zip(draws.dims[3:], labels, strict=True)))]
         )
         return {
             label: np.vstack([x.mean(axis=1), np.quantile(x, [0.025, 0.975], axis=1)])
-            for label, draws in itertools.islice(found, _MOST_PANELS)
+            for label, draws in itertools.islice(labelled_draws, _MOST_PANELS)
             for x in [draws.values.reshape(len(draws), -1)]
         }
 
     def entries(self) -> pd.DataFrame:
+        """Return a table with a row for each refit: n, posterior means, drift, files and notes."""
         if not self.stats.sizes["time"]:
             return pd.DataFrame()
         means = {label: values[0] for label, values in self.parameters().items()}
@@ -48,6 +55,7 @@ class HistoryReport:
         return table.dropna(axis=1, how="all")
 
     def plot(self) -> Any:
+        """Return a figure of each parameter over time, and of the p-values of drift if any."""
         lines, time = self.parameters(), self.stats["time"].values
         count = len(lines) + self.tested
         figure, grid = panels(None, (count, 1), (9, 0.6 + 1.7 * count), sharex=True)
@@ -66,4 +74,5 @@ class HistoryReport:
         return figure
 
     def html(self) -> str:
+        """Return the report as one HTML page."""
         return rendered("history", self.attrs, report=self)

@@ -31,12 +31,15 @@ from mmd_scale.sweeps.config import POINT_ESTIMATORS, Sweep, posterior_estimator
 from mmd_scale.sweeps.population import Population, file_rows
 
 CELL = ("epsilon", "n", "seed")
-# A batch's draws are one chunk, and its rows take seconds to make.
+# Limits on a batch: the bytes of its draws, which are one chunk (32 MiB), and the numbers in its
+# data sets, which then take seconds to make.
 _CHUNK_BYTES, _BATCH_NUMBERS = 2**25, 2 * 10**8
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A sweep that is ready to run: its configuration, its model and the source of its rows."""
+
     config: Sweep
     model: Model
     population: Population
@@ -44,8 +47,8 @@ class Plan:
 
     @classmethod
     def of(cls, config: Sweep) -> Plan:
-        """Everything that can be refused is refused here, before any cell runs."""
-        plan = _from_file(config) if config.data else _from_truth(config)
+        """Return the plan of a sweep. Whatever can be refused is refused before any cell runs."""
+        plan = _plan_from_file(config) if config.data else _plan_from_truth(config)
         model, d = plan.model, plan.model.d
         bandwidth.given(config.bandwidth, d)
         SummaryRule.of(config.summary, kernel_named(config.kernel), d)
@@ -68,25 +71,29 @@ class Plan:
 
     @property
     def space(self) -> Space:
+        """Return the parameter space, which includes the contamination if that is estimated."""
         return contamination(self.config.estimate_contamination).space(self.model.space)
 
     @property
     def groups(self) -> dict[str, str]:
-        """The group that holds each posterior estimator's draws."""
+        """Return the store's group for each posterior estimator's draws, by estimator."""
         names = [name for name in self.config.estimators if name not in POINT_ESTIMATORS]
         return {name: f"posterior_{name}" if i else "posterior" for i, name in enumerate(names)}
 
     @functools.cached_property
     def layout(self) -> Layout:
-        config, each = self.config, ("estimator", *CELL)
-        others = own_axes(self.space, self.columns) | {"estimator": np.array(config.estimators)}
-        others |= {"end": np.array(["lower", "upper"]), "column": self._column_axis}
+        """Return the axes, variables and recorded settings of the sweep's store."""
+        config, per_estimator = self.config, ("estimator", *CELL)
+        coordinates = own_axes(self.space, self.columns) | {
+            "estimator": np.array(config.estimators)
+        }
+        coordinates |= {"end": np.array(["lower", "upper"]), "column": self._column_axis}
         if self.groups:
-            others |= {"chain": np.arange(config.chains), "draw": np.arange(config.draws)}
+            coordinates |= {"chain": np.arange(config.chains), "draw": np.arange(config.draws)}
         variables = {}
         for p, _ in self.space.free:
-            variables[f"estimates/{p.name}"] = Variable((*each, *p.dims))
-            variables[f"intervals/{p.name}"] = Variable((*each, "end", *p.dims))
+            variables[f"estimates/{p.name}"] = Variable((*per_estimator, *p.dims))
+            variables[f"intervals/{p.name}"] = Variable((*per_estimator, "end", *p.dims))
             for group in self.groups.values():
                 variables[f"{group}/{p.name}"] = Variable((*CELL, "chain", "draw", *p.dims))
         by_column = self.model.bandwidth_by_column or np.ndim(config.bandwidth) > 0
@@ -94,7 +101,7 @@ class Plan:
             ["alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"], Variable(CELL)
         )
         stats |= dict.fromkeys(
-            ["estimator_seconds", "distance", "posterior_distance"], Variable(each)
+            ["estimator_seconds", "distance", "posterior_distance"], Variable(per_estimator)
         )
         stats["bandwidth"] = Variable(CELL + ("column",) * by_column)
         stats["warnings"] = Variable(CELL, str)
@@ -110,8 +117,8 @@ class Plan:
                 "n": np.sort(config.n),
                 "seed": np.arange(config.seeds),
             },
-            others,
-            self._run(),
+            coordinates,
+            self._batch_size(),
             variables,
             settings,
             {"epsilon": "epsilon", "n": "n", "seed": "seeds"},
@@ -124,21 +131,23 @@ class Plan:
     def _column_axis(self) -> Any:
         return np.array(self.columns, object) if self.columns else np.arange(self.model.d)
 
-    def _run(self) -> int:
-        """Seeds to a batch: enough to dwarf a task's cost, and few enough to keep workers busy."""
+    def _batch_size(self) -> int:
+        """Return the seeds in a batch: enough to dwarf a task's cost, yet keep all workers busy."""
         config = self.config
         cells = len(config.epsilon) * len(config.n) * config.seeds
-        run = max(size for size in (10, 20, 25, 50, 100) if size <= max(cells / 48, 10))
+        preferred = max(size for size in (10, 20, 25, 50, 100) if size <= max(cells / 48, 10))
         draw_bytes = 8 * config.chains * config.draws * self.space.size if self.groups else 1
-        most = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
-        return max(1, min(run, most))
+        limit = min(_CHUNK_BYTES // draw_bytes, _BATCH_NUMBERS // (max(config.n) * self.model.d))
+        return max(1, min(preferred, limit))
 
 
 def _had_rows(population: Population, location: str, attributes: dict[str, Any]) -> bool:
+    """Return whether a store from before fingerprints was made from this population's rows."""
     return migrations.sweep_had_rows(np.asarray(population.file()), attributes)
 
 
-def _from_truth(config: Sweep) -> Plan:
+def _plan_from_truth(config: Sweep) -> Plan:
+    """Return the plan of a sweep that simulates its rows from the configured truth."""
     truth = config.truth or {}
     d, fixed = BUILT_IN.get(config.model, Model).shaped_like(truth, config.held)
     model = resolve(config.model, fixed, d := config.dimension or d)
@@ -146,7 +155,7 @@ def _from_truth(config: Sweep) -> Plan:
     if absent := [p.name for p, _ in model.space.free if p.name not in truth]:
         raise ValueError(f"truth lacks {absent[0]!r}, a free parameter of the {model.name} model")
     try:
-        whole = resolve(config.model, model.given | truth, d)
+        true_model = resolve(config.model, model.given | truth, d)
     except (ValueError, TypeError) as error:
         raise ValueError(str(error).replace("fixed", "truth")) from None
     if config.autocorrelation and d > 1 and model.name != "normal":
@@ -154,28 +163,30 @@ def _from_truth(config: Sweep) -> Plan:
     return Plan(
         config,
         model,
-        Population(whole, config.outliers, autocorrelation=config.autocorrelation or 0.0),
+        Population(true_model, config.outliers, autocorrelation=config.autocorrelation or 0.0),
     )
 
 
-def _from_file(config: Sweep) -> Plan:
+def _plan_from_file(config: Sweep) -> Plan:
+    """Return the plan of a sweep that draws its rows from a file, whose fit is the truth."""
     assert config.data
     x, columns = file_rows(config.data)
     if max(config.n) > len(x):
         raise ValueError(f"n = {max(config.n):,} exceeds the {len(x):,} complete rows of data.path")
     with execution.serial():
-        found = fit_problem(build_problem(x, config.settings(0)))
-    if not found.converged:
-        raise ValueError(f"the fit to all of data.path cannot be the truth: {found.notes[0]}")
+        full_fit = fit_problem(build_problem(x, config.settings(0)))
+    if not full_fit.converged:
+        raise ValueError(f"the fit to all of data.path cannot be the truth: {full_fit.notes[0]}")
     model = resolve(config.model, config.held, x.shape[1])
-    truth = {p.name: found.params[p.name] for p, _ in model.space.free}
-    whole = resolve(config.model, model.given | truth, model.d)
+    truth = {p.name: full_fit.params[p.name] for p, _ in model.space.free}
+    true_model = resolve(config.model, model.given | truth, model.d)
     return Plan(
-        config, model, Population(whole, config.outliers, config.data, fingerprint(x)), columns
+        config, model, Population(true_model, config.outliers, config.data, fingerprint(x)), columns
     )
 
 
 def _obstacle(name: str, config: Sweep, model: Model) -> str | None:
+    """Return why an estimator cannot run in this sweep, or None if it can."""
     free = model.space.labels
     if name in BASELINES and BASELINES[name](model) is None:
         return f"it has no form for the {model.name} model with these free parameters"

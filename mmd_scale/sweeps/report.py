@@ -25,7 +25,7 @@ _COLOURS = {
     "mmd_vi": "#56b4e9",
     "mmd_bootstrap": "#000000",
 }
-_MOST_PANELS = 4
+_MOST_PANELS = 4  # side by side in a figure; of more values, evenly spaced ones are shown
 
 
 class Report(Tables):
@@ -39,14 +39,14 @@ class Report(Tables):
     """
 
     def plot_error(self, against: str = "epsilon") -> Figure:
-        """Root-mean-square error against "epsilon" or "n", with bands of two Monte Carlo errors."""
+        """Return a figure of the RMSE against "epsilon" or "n", ± two Monte Carlo errors."""
         table = self.errors()
         value, band = table["rmse"], 2 * table["rmse_error"].fillna(0)
         ends = {"lower": np.maximum(value - band, value / 4), "upper": value + band}
         return self._plot(table.assign(**ends), "rmse", against)
 
     def plot_coverage(self, against: str = "epsilon") -> Figure:
-        """The coverage of 95% intervals, with 95% Wilson bands."""
+        """Return a figure of the coverage of 95% intervals, with 95% Wilson bands."""
         return self._plot(self.coverage(), "coverage", against)
 
     def _plot(self, table: pd.DataFrame, value: str, against: str) -> Figure:
@@ -62,8 +62,8 @@ class Report(Tables):
         table, lines = table.reset_index().dropna(subset=value), {}
         for (i, j), axes in np.ndenumerate(panels):
             rows = table[(table["parameter"] == self.parameters[i]) & (table[other] == levels[j])]
-            for k, (name, own) in enumerate(rows.groupby("estimator", sort=False)):
-                x, y, band = own[against], own[value], (own["lower"], own["upper"])
+            for k, (name, curve) in enumerate(rows.groupby("estimator", sort=False)):
+                x, y, band = curve[against], curve[value], (curve["lower"], curve["upper"])
                 colour = _COLOURS.get(name, f"C{k}")
                 style = {
                     "marker": "osD^v"[k % 5],
@@ -91,7 +91,7 @@ class Report(Tables):
         return figure
 
     def html(self) -> str:
-        """One page that needs no other file."""
+        """Return the report as one HTML page that needs no other file."""
         diagnostics = self.diagnostics()
         facts = {"diagnostics": diagnostics, "totals": diagnostics.sum()}
         return rendered(

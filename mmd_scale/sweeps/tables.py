@@ -14,7 +14,7 @@ from mmd_scale.store.reading import open_draws
 
 
 class Errors:
-    """The tables that end a flow. They need little of the store in memory."""
+    """A sweep's tables of errors and failures, which need little of the store in memory."""
 
     def __init__(self, store: Any) -> None:
         self.tree = store if isinstance(store, xr.DataTree) else open_draws(store)
@@ -32,79 +32,86 @@ class Errors:
     def _load(self, group: str) -> xr.Dataset:
         return self.tree[group].to_dataset().compute()
 
-    def _true(self, name: Any) -> xr.DataArray:
+    def _true_value(self, name: Any) -> xr.DataArray:
         return xr.DataArray(self._truth[name], dims=self._entries[name].dims[4:])
 
-    def _squared(self, name: Any) -> xr.DataArray:
-        true = self._true(name)
+    def _squared_error(self, name: Any) -> xr.DataArray:
+        true = self._true_value(name)
         return ((self._entries[name] - true) ** 2).sum(true.dims, skipna=False)
 
     def errors(self) -> pd.DataFrame:
-        """The mean and root-mean-square distance from the truth, with Monte Carlo errors.
+        """Return the mean and root-mean-square distance from the truth, with Monte Carlo errors.
 
         ``cells`` counts the finished cells in which the estimate exists.
         """
         tables = {}
         for name in self.parameters:
-            squared = self._squared(name)
-            (mse, mse_error), (mae, mae_error) = _mean(squared), _mean(np.sqrt(squared))
+            squared = self._squared_error(name)
+            (mse, mse_error), (mae, mae_error) = (
+                _mean_and_error(squared),
+                _mean_and_error(np.sqrt(squared)),
+            )
             columns = {"cells": squared.count("seed"), "mae": mae, "mae_error": mae_error}
             columns |= {"rmse": mse**0.5, "rmse_error": mse_error / 2 / mse.where(mse > 0) ** 0.5}
-            tables[name] = _frame(columns)
+            tables[name] = _to_dataframe(columns)
         return pd.concat(tables, names=["parameter"])
 
     def main_table(self) -> pd.DataFrame:
-        """The RMSE of each estimator, by parameter, epsilon and n."""
+        """Return the RMSE, with a column per estimator and a row per parameter, epsilon and n."""
         return self.errors()["rmse"].unstack("estimator")[self.configuration["estimators"]]
 
     def failures(self) -> pd.DataFrame:
-        """The failed cells, with their reasons."""
+        """Return the failed cells, with their reasons."""
         reasons = self._status["error"].to_series()
         return reasons[(reasons != "") & ~self._done.to_series()].to_frame("reason")
 
 
 class Tables(Errors):
+    """All the tables of a sweep, including those that need its intervals and statistics."""
+
     def __init__(self, store: Any) -> None:
         super().__init__(store)
         self._intervals, self._stats = self._load("intervals"), self._load("sample_stats")
 
     def coverage(self) -> pd.DataFrame:
-        """The share of 95% intervals that hold the truth, over a parameter's entries.
+        """Return the share of 95% intervals that hold the truth, over a parameter's entries.
 
         ``lower`` and ``upper`` are Wilson's 95% interval for that share, with a cell as one trial.
         """
         tables = {}
         for name in self.parameters:
-            true = self._true(name)
+            true = self._true_value(name)
             low, high = (
                 self._intervals[name].sel(end=end, drop=True) for end in ("lower", "upper")
             )
             hit = (
                 ((low <= true) & (true <= high)).where(low.notnull()).mean(true.dims, skipna=False)
             )
-            share, error = _mean(hit)
-            width = _mean((high - low).mean(true.dims, skipna=False))[0]
+            share, error = _mean_and_error(hit)
+            width = _mean_and_error((high - low).mean(true.dims, skipna=False))[0]
             columns = {
                 "cells": hit.count("seed"),
                 "coverage": share,
                 "error": error,
                 "width": width,
             }
-            table = _frame(columns).query("cells > 0")
-            tables[name] = table.assign(**_wilson(table["coverage"], table["cells"]))
+            table = _to_dataframe(columns).query("cells > 0")
+            tables[name] = table.assign(**_wilson_interval(table["coverage"], table["cells"]))
         return pd.concat(tables, names=["parameter"])
 
     def bounds(self) -> pd.DataFrame:
-        """Measured risks beside the theory's bounds. A bound is NaN where it is void.
+        """Return the measured risks beside the theory's bounds. A bound is NaN where it is void.
 
         The truth's own distance from P0 stands for the infimum over the model.
         """
         stats, config, rows = self._stats, self.configuration, {}
-        epsilon, n, best = stats["epsilon"], stats["n"], _mean(stats["truth_distance"])[0]
+        epsilon, n, best = stats["epsilon"], stats["n"], _mean_and_error(stats["truth_distance"])[0]
 
         def add(name: str, measured: xr.DataArray, bound: Any) -> None:
-            mean, error = _mean(measured.drop_vars("estimator", errors="ignore"))
-            rows[name] = _frame({"measured": mean, "error": error, "bound": bound + 0 * mean})
+            mean, error = _mean_and_error(measured.drop_vars("estimator", errors="ignore"))
+            rows[name] = _to_dataframe(
+                {"measured": mean, "error": error, "bound": bound + 0 * mean}
+            )
 
         if "mmd" in config["estimators"]:
             distance = stats["distance"].sel(estimator="mmd")
@@ -119,8 +126,8 @@ class Tables(Errors):
                 and stats["bandwidth"].ndim == 3
             ):
                 d, variance = self.tree.attrs["dimension"], self._truth["scale"] ** 2
-                squared, rate = self._squared("loc").sel(estimator="mmd"), 1 / n + epsilon**2
-                width = 4 * variance + (gamma := _mean(stats["bandwidth"])[0]) ** 2
+                squared, rate = self._squared_error("loc").sel(estimator="mmd"), 1 / n + epsilon**2
+                width = 4 * variance + (gamma := _mean_and_error(stats["bandwidth"])[0]) ** 2
                 bracket = 1 - 4 * rate * (width / gamma**2) ** (d / 2)
                 add(
                     "normal mean: E squared error",
@@ -135,11 +142,11 @@ class Tables(Errors):
         return pd.concat(rows, names=["risk"]).dropna(subset="measured") if rows else pd.DataFrame()
 
     def diagnostics(self) -> pd.DataFrame:
-        """For each (epsilon, n): the cells' states, the worst mixing, and the cost."""
+        """Return the cells' states, the worst mixing and the cost, for each (epsilon, n)."""
         stats, done = self._stats, self._done
         failed = (self._status["error"] != "") & ~done
         bandwidth = stats["bandwidth"].mean(stats["bandwidth"].dims[3:], skipna=False)
-        return _frame(
+        return _to_dataframe(
             {
                 "done": done.sum("seed"),
                 "failed": failed.sum("seed"),
@@ -147,20 +154,23 @@ class Tables(Errors):
                 "warned": ((stats["warnings"] != "") & done).sum("seed"),
                 "worst_r_hat": stats["r_hat"].reduce(np.fmax.reduce, "seed"),
                 "least_ess": stats["ess_bulk"].reduce(np.fmin.reduce, "seed"),
-                "alpha": _mean(stats["alpha"])[0],
-                "bandwidth": _mean(bandwidth)[0],
+                "alpha": _mean_and_error(stats["alpha"])[0],
+                "bandwidth": _mean_and_error(bandwidth)[0],
                 "seconds": stats["seconds"].sum("seed"),
             }
         )
 
     def cost(self) -> pd.DataFrame:
-        """Each estimator's mean seconds a cell, by n. The first MMD one pays for the shared fit."""
+        """Return each estimator's mean seconds per cell, by n.
+
+        The time of the fit that the MMD estimators share is counted under the first of them.
+        """
         seconds = self._stats["estimator_seconds"]
         count = seconds.count(["epsilon", "seed"])
         return (seconds.sum(["epsilon", "seed"]) / count.where(count > 0)).to_pandas()  # type: ignore[return-value]
 
     def warnings(self) -> pd.DataFrame:
-        """Each kind of warning, by estimator and code, with its number of cells and an example."""
+        """Return the number of cells and an example for each warning, by estimator and code."""
         texts = self._stats["warnings"].to_series()[self._done.to_series()]
         lines = pd.Series([line for text in texts for line in text.splitlines()], dtype=str)
         parts = lines.str.extract(r"(?P<estimator>\w+): (?:\[(?P<code>\S+)\] )?(?P<example>.*)")
@@ -171,8 +181,8 @@ class Tables(Errors):
         return table.sort_values("cells", ascending=False, kind="stable")
 
 
-def _mean(values: Any) -> tuple[Any, Any]:
-    """Over the seeds that have a value: the mean, and its Monte Carlo error."""
+def _mean_and_error(values: Any) -> tuple[Any, Any]:
+    """Return the mean over the seeds that have a value, and its Monte Carlo error."""
     count = values.count("seed")
     mean = values.sum("seed") / count.where(count > 0)
     return mean, (
@@ -180,13 +190,13 @@ def _mean(values: Any) -> tuple[Any, Any]:
     ) ** 0.5
 
 
-def _wilson(share: Any, trials: Any) -> dict[str, Any]:
+def _wilson_interval(share: Any, trials: Any) -> dict[str, Any]:
     pull = ndtri(0.975) ** 2 / trials
     middle, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return {"lower": (middle - half) / (1 + pull), "upper": (middle + half) / (1 + pull)}
 
 
-def _frame(columns: dict[str, Any]) -> pd.DataFrame:
+def _to_dataframe(columns: dict[str, Any]) -> pd.DataFrame:
     dataset = xr.Dataset(columns)
     return dataset.to_dataframe(
         [dim for dim in ("estimator", "epsilon", "n") if dim in dataset.dims]
