@@ -35,14 +35,14 @@ _DASK_SETTINGS = {
 
 @contextlib.contextmanager
 def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
-    """A client of the given scheduler, of the configured cluster, or of the caller's own."""
+    """Yield a client of the given scheduler, of the configured cluster, or the caller's own."""
     if address := scheduler or table.scheduler:
         context = cluster.running(address, table.wait or 20, table.wait or 0)
     elif table.slurm is not None:
         jobs = table.minimum, table.maximum
         context = cluster.slurm(table.slurm, *jobs, table.wait or 600, table.dashboard)
-    elif (own := execution.client()) and not table.workers:
-        context = contextlib.nullcontext(own)  # type: ignore[assignment]
+    elif (current_client := execution.client()) and not table.workers:
+        context = contextlib.nullcontext(current_client)  # type: ignore[assignment]
     else:
         context = cluster.local(table.workers, table.dashboard)
     with dask.config.set(_DASK_SETTINGS), context as client:
@@ -67,34 +67,38 @@ def run(
     cells: int,
     needs: Mapping[str, Sequence[str]],
 ) -> None:
-    """Call a function that computes and stores a batch, with only a few tasks in flight."""
+    """Run ``function``, which computes and stores one batch, on every batch, a few at a time.
+
+    ``cells`` is the total for the progress bar. ``needs`` has the paths that workers must reach,
+    under the advice to give if they cannot. A batch that kills its worker is retried cell by cell.
+    """
     url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
     shared = {"put the store where every worker can write to it": [grid.lease.location]}
     cluster.check(client, {**needs, **shared}, server.described(url))
     client.register_plugin(cluster.NoTelemetry())
-    code, report, finished = cloudpickle.dumps(function), execution.progress.get(), 0
-    flying: dict[Any, tuple[Any, list[Batch]]] = {}
+    pickled_function, report, finished = cloudpickle.dumps(function), execution.progress.get(), 0
+    in_flight: dict[Any, tuple[Any, list[Batch]]] = {}
     runner = DaskTaskRunner(
         address=client.scheduler.address, client_kwargs={"security": client.security}
     )
 
     def submit(queue: list[Batch]) -> None:
-        work = pickle.dumps((code, queue[0]))
-        future = runner.submit(_batch, {"label": _label(grid, queue[0]), "work": work})
-        flying[future.wrapped_future] = future, queue
+        work = pickle.dumps((pickled_function, queue[0]))
+        future = runner.submit(_batch, {"label": _task_name(grid, queue[0]), "work": work})
+        in_flight[future.wrapped_future] = future, queue
 
     # Without a URL in their settings, the workers would each start a server of their own.
     with temporary_settings({PREFECT_API_URL: url}), runner, execution.quiet_about_size():
         while True:
-            room = 4 * execution.threads() + 4 - len(flying)
+            room = 4 * execution.threads() + 4 - len(in_flight)
             for _, batch in zip(range(room), batches, strict=False):
                 submit([batch])
             if report:
                 report("cells", finished, cells)
-            if not flying:
+            if not in_flight:
                 return
-            for key in wait(list(flying), return_when="FIRST_COMPLETED").done:
-                future, (batch, *rest) = flying.pop(key)
+            for key in wait(list(in_flight), return_when="FIRST_COMPLETED").done:
+                future, (batch, *rest) = in_flight.pop(key)
                 try:
                     future.result()  # waiting alone would swallow a failure
                     finished += len(batch.last)
@@ -109,7 +113,7 @@ def run(
                     submit(rest)
 
 
-def _label(grid: Grid, batch: Batch) -> str:
+def _task_name(grid: Grid, batch: Batch) -> str:
     leading = [
         f"{dim}={value}" for dim, value in zip(grid.dims, batch.leading_values, strict=False)
     ]
@@ -118,6 +122,7 @@ def _label(grid: Grid, batch: Batch) -> str:
 
 @contextlib.contextmanager
 def explaining_a_full_disk(store: str) -> Iterator[None]:
+    """Turn the error of a full disk or quota into one that says how to resume."""
     try:
         yield
     except OSError as error:

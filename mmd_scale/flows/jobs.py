@@ -26,7 +26,8 @@ from mmd_scale.sweeps.plan import Plan
 
 
 @contextlib.contextmanager
-def _store(out: str, overwrite: bool = False) -> Iterator[Lease]:
+def _lease_store(out: str, overwrite: bool = False) -> Iterator[Lease]:
+    """Yield the writer's lease on a store, which is cleared first if ``overwrite`` is set."""
     location = locations.absolute(out)
     format.root(location)
     with batches.explaining_a_full_disk(out), writing(location) as lease:
@@ -39,10 +40,10 @@ def _store(out: str, overwrite: bool = False) -> Iterator[Lease]:
 def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
     """Run, resume or grow the sweep of a TOML file, and return the store's location."""
     plan = Plan.of(Sweep.load(config, out))
-    with _store(out, overwrite) as lease:
+    with _lease_store(out, overwrite) as lease:
         grid, layout = grids.Grid.prepared(lease, plan.layout), plan.layout
         if count := grids.remaining(lease.store, layout):
-            _compare_revisions(lease.store)
+            _warn_of_mixed_revisions(lease.store)
             data = plan.config.data
             paths = [data.path] if data and locations.exists(data.path) else []  # no glob
             needs = {"put the data where every worker can read it": paths}
@@ -53,7 +54,8 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
     return lease.store
 
 
-def _compare_revisions(store: str, once: bool = False) -> None:
+def _warn_of_mixed_revisions(store: str, once: bool = False) -> None:
+    """Warn if the store has cells of an earlier revision; with ``once``, only if all are."""
     earlier, current = grids.revisions(store)
     if earlier and not (once and current):
         mixed = note("mixed-revisions", count=earlier)
@@ -62,6 +64,7 @@ def _compare_revisions(store: str, once: bool = False) -> None:
 
 
 def _conclude(store: str, left: int) -> None:
+    """Publish the table of RMSEs to Prefect, and raise if any cells are ``left`` unfinished."""
     from mmd_scale.sweeps.tables import Errors
 
     tables = Errors(store)
@@ -79,7 +82,7 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
     """Sample one data set with many chains, a batch to a task. It resumes, and can add chains."""
     job = DataJob.load(config, out)
     with (
-        _store(out) as lease,
+        _lease_store(out) as lease,
         opened(job.data.path, job.request) as source,
         batches.connected(job.cluster, scheduler) as client,
     ):
@@ -92,7 +95,7 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
         count = grids.remaining(lease.store, layout)
         grid = grids.Grid.prepared(lease, layout)
         if count:
-            _compare_revisions(lease.store)
+            _warn_of_mixed_revisions(lease.store)
         posterior = posteriors.portable(pilot.posterior)
         work = functools.partial(posteriors.run_chains, posterior, job.draws, grid)
         batches.run(client, work, grid, grids.pending(lease.store, layout), count, source.needs)
@@ -106,7 +109,7 @@ def refit(config: str, out: str, scheduler: str | None = None) -> str:
     """Append the posterior of the data as it is now to a store, stamped with the time in UTC."""
     job = RefitJob.load(config, out)
     with contextlib.ExitStack() as stack:
-        lease, now = stack.enter_context(_store(out)), time.time_ns() // 1000
+        lease, now = stack.enter_context(_lease_store(out)), time.time_ns() // 1000
         source = (
             None if job.incremental else stack.enter_context(opened(job.data.path, job.request))
         )
@@ -120,7 +123,7 @@ def refit(config: str, out: str, scheduler: str | None = None) -> str:
             get_run_logger().warning("%s", doubt.text)
         layout, values = entry.stored(now, lease.store)
         grid = grids.Grid.prepared(lease, layout)
-        _compare_revisions(lease.store, once=True)
+        _warn_of_mixed_revisions(lease.store, once=True)
         for batch in grids.pending(lease.store, layout):
             grid.write(batch, values, [""])
     if DRIFT[0] in entry.facts:

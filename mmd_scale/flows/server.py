@@ -40,6 +40,7 @@ uvicorn.Server(config).run([listener])
 
 @contextlib.contextmanager
 def api() -> Iterator[None]:
+    """Provide a Prefect API within the context: the user's, or else a temporary local server."""
     if url := get_current_settings().api.url:
         try:
             described(url).probe()
@@ -69,7 +70,7 @@ def api() -> Iterator[None]:
     with server:
         assert server.stdout
         url = f"http://127.0.0.1:{int(server.stdout.readline() or 0)}/api"
-        _await(url, server, log)
+        _wait_until_healthy(url, server, log)
         with temporary_settings({PREFECT_API_URL: url}):
             try:
                 yield
@@ -78,11 +79,12 @@ def api() -> Iterator[None]:
 
 
 def described(url: str) -> Api:
+    """Return the API at a URL, with the certificate checks that Prefect's settings ask for."""
     settings = get_current_settings().api
     return Api(url, False if settings.tls_insecure_skip_verify else settings.ssl_cert_file or True)
 
 
-def _await(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
+def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
     deadline = time.monotonic() + 300
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.HTTPError):
