@@ -11,7 +11,7 @@ from mmd_scale.types import Array
 
 
 class Mixing(NamedTuple):
-    """The worst over all coordinates. They are NaN where the chains are too short to tell."""
+    """The worst R-hat and bulk ESS of any coordinate, or NaN where the chains are too short."""
 
     r_hat: float
     ess_bulk: float
@@ -19,15 +19,17 @@ class Mixing(NamedTuple):
 
     @property
     def poor(self) -> bool:
+        """Return whether R-hat is too high, or the ESS too low, for this number of draws."""
         # ArviZ advises an R-hat under 1.01 and an ESS over 400.
         # Short chains of a perfect sampler exceed 1.01 by chance.
         return self.r_hat > 1.01 + 20 / self.draws or self.ess_bulk < min(400, self.draws / 5)
 
 
 def mixing(draws: Array) -> Mixing:
-    """Of draws shaped (chain, draw, p). Coordinates that mostly rest on one value are left out.
+    """Return the mixing diagnostics of draws of shape (chain, draw, p).
 
-    Those are a whole number that is certain, or a contamination of 0.
+    Coordinates that mostly rest on one value are left out. Those are a whole number that is
+    certain, or a contamination of 0.
     """
     from arviz_stats.base import array_stats
 
@@ -43,7 +45,7 @@ def mixing(draws: Array) -> Mixing:
 
 
 def pareto_k(log_weights: Array) -> tuple[float, bool]:
-    """The weights' tail index, and whether it shows a poor approximation.
+    """Return the importance weights' tail index, and whether they show a poor approximation.
 
     The index ignores the tail's scale, so it says nothing where the weights are all but equal,
     and a low one does not excuse weights that are very uneven.

@@ -19,9 +19,10 @@ _LEAD = 0.02  # a start whose loss is this share behind the best, and hardly gai
 def approach(
     function: Function, metric: Metric, starts: Array, movable: Array, iterations: int
 ) -> tuple[Array, Array | None]:
-    """Levenberg-Marquardt steps from each start, and an inverse Hessian where each ends.
+    """Return where Levenberg-Marquardt steps from each start end, and an inverse Hessian at each.
 
-    They close in fast from afar. Where the model is wrong they crawl at the end, so BFGS follows.
+    The steps close in fast from afar. Where the model is wrong they crawl at the end, so BFGS
+    follows. With no metric, or nothing movable, the result is the starts and None.
     """
     if (metrics := metric(starts)) is None or not movable.any():
         return starts, None
@@ -29,7 +30,7 @@ def approach(
     f, g = function(x, np.arange(len(x)))
     radius, active = np.ones(len(x)), np.flatnonzero(np.isfinite(f))
     for _ in range(iterations if len(active) else 0):
-        move = _steps(metrics[active] * mask, g[active] * movable, radius[active])[0]
+        move = _damped_steps(metrics[active] * mask, g[active] * movable, radius[active])[0]
         gain, lag = -(move * g[active]).sum(axis=1), f[active] - f.min()
         going = (np.abs(move).max(axis=1) > _SHORTEST) & (lag < _LEAD * abs(f.min()) + 20 * gain)
         # Of starts that have met, the first goes on.
@@ -45,11 +46,11 @@ def approach(
         if len(moved := active[better := share > 1e-3]):
             x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g[better]
             metrics[moved] = metric(x[moved])
-    return x, _steps(metrics * mask, g * movable, np.ones(len(x)))[1]
+    return x, _damped_steps(metrics * mask, g * movable, np.ones(len(x)))[1]
 
 
-def _steps(metrics: Array, gradients: Array, radii: Array) -> tuple[Array, Array]:
-    """The least damped steps within the radii, and the damped inverses that give them."""
+def _damped_steps(metrics: Array, gradients: Array, radii: Array) -> tuple[Array, Array]:
+    """Return the least damped steps within the radii, and the damped inverses that give them."""
     values, axes = np.linalg.eigh(np.nan_to_num(metrics))
     values, along = np.abs(values), np.einsum("bij,bi->bj", axes, gradients)
     unit = np.maximum(values.max(axis=1), 1e-6 * np.abs(along).max(axis=1) + 1e-100)

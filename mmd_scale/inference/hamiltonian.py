@@ -16,14 +16,17 @@ from mmd_scale.types import Array, Chains
 # and 8 of them cross it.
 _WARM_UP, _LEAPS = 100, 8
 _DIVERGENCE = 1000.0  # the error in energy from which Stan, too, calls a trajectory divergent
-_ACCEPTANCE = 0.8
+_ACCEPTANCE = 0.8  # the chance of acceptance that tuning aims at; it is Stan's default too
 #: Positions, their log densities, and the gradients of those.
 State = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True)
 class Hamiltonian:
-    """Each trajectory is followed by an independence step, which can cross between modes."""
+    """A sampler that follows each trajectory with an independence step, to cross between modes.
+
+    ``factor`` is the Cholesky factor of the metric, and ``step`` the typical leapfrog step.
+    """
 
     target: Target
     proposal: Mixture
@@ -33,12 +36,13 @@ class Hamiltonian:
     independent = False
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
-        own = list(rngs.values())
-        state, kept = self._start(own), []
+        """Return a chain of thetas for each generator, less the warm-up."""
+        generators = list(rngs.values())
+        state, history = self._start(generators), []
         for _ in range(_WARM_UP + draws):
-            state, *diagnostics = self._move(state, own)
-            kept.append((*state[:2], *diagnostics))
-        z, *stats = (np.stack(a, axis=1) for a in zip(*kept[_WARM_UP:], strict=True))
+            state, *diagnostics = self._move(state, generators)
+            history.append((*state[:2], *diagnostics))
+        z, *stats = (np.stack(a, axis=1) for a in zip(*history[_WARM_UP:], strict=True))
         names = "lp", "acceptance_rate", "diverging"
         return self.target.in_theta(Chains(z, dict(zip(names, stats, strict=True))))
 
@@ -47,11 +51,11 @@ class Hamiltonian:
         return (z, *self.target.gradient(z))
 
     def _move(self, state: State, rngs: list[np.random.Generator]) -> tuple[State, Array, Array]:
-        """The next state, the chance of accepting the trajectory, and whether it diverged."""
+        """Return the next state, each trajectory's chance of acceptance, and if it diverged."""
         z, density, slope = state
         momentum = np.array([rng.standard_normal(z.shape[1]) for rng in rngs])
-        luck = np.array([rng.random(3) for rng in rngs])
-        step = self.step * (0.3 + luck[:, :1])  # varied, so that no trajectory is periodic
+        uniforms = np.array([rng.random(3) for rng in rngs])
+        step = self.step * (0.3 + uniforms[:, :1])  # varied, so that no trajectory is periodic
         energy = density - 0.5 * (momentum**2).sum(axis=1)
         for _ in range(_LEAPS):
             momentum = momentum + step / 2 * (slope @ self.factor)
@@ -61,30 +65,34 @@ class Hamiltonian:
         with np.errstate(invalid="ignore", over="ignore"):
             gain = density - 0.5 * (momentum**2).sum(axis=1) - energy
             chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
-        state = _chosen(luck[:, 1] < chance, (z, density, slope), state)
+        state = _select_state(uniforms[:, 1] < chance, (z, density, slope), state)
 
         z = np.concatenate([self.proposal.draw(1, rng) for rng in rngs])
         jump = (z, *self.target.gradient(z))
         new, old = (s[1] - self.proposal.log_density(s[0]) for s in (jump, state))
         return (
-            _chosen(new > old + np.log1p(-luck[:, 2]), jump, state),
+            _select_state(new > old + np.log1p(-uniforms[:, 2]), jump, state),
             chance,
             ~(gain > -_DIVERGENCE),
         )
 
 
-def _chosen(take: Array, new: State, old: State) -> State:
+def _select_state(take: Array, new: State, old: State) -> State:
+    """Return the new state for the chains where ``take`` is true, and the old one for the rest."""
     z, density, slope = (np.where(take, a.T, b.T).T for a, b in zip(new, old, strict=True))
     return z, density, slope
 
 
 def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamiltonian:
-    """Tune the step to the acceptance, and the metric to the draws, in three windows."""
+    """Return a sampler whose step is tuned to the acceptance, and its metric to the draws.
+
+    The step is tuned in each of three windows, and the metric between them.
+    """
     p, rngs = proposal.means.shape[1], rng.spawn(6)
     sampler = Hamiltonian(target, proposal, proposal.factors[0], 0.5 * p**-0.25)
     state = sampler._start(rngs)
     for window in range(3):
-        seen = []
+        positions = []
         for i in range(60):
             state, chance, _ = sampler._move(state, rngs)
             # Robbins-Monro, on a low quantile, so that the step suits the chains in tight places.
@@ -92,9 +100,9 @@ def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamilt
                 (np.quantile(chance, 0.4) - _ACCEPTANCE) * 3 / (3 + i) ** 0.6
             )
             sampler = replace(sampler, step=min(step, 1.0))
-            seen.append(state[0])
+            positions.append(state[0])
         if window < 2:
-            z = np.concatenate(seen[20:])
+            z = np.concatenate(positions[20:])
             # The old metric counts as 20 draws to a dimension.
             old, trust = sampler.factor @ sampler.factor.T, len(z) / (len(z) + 20 * p)
             metric = trust * np.cov(z.T).reshape(p, p) + (1 - trust) * old

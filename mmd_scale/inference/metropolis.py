@@ -23,14 +23,18 @@ _EXTENDED_UNDER = 12  # parameters; with more, one point says too little to cent
 
 
 class _Budget(NamedTuple):
-    """The most thinning and rounds of adaptation, and the rounds that replace the best anyway."""
+    """Limits on thinning and on rounds of adaptation.
+
+    In the first ``trusted_rounds``, a proposal replaces the best one even if it scores worse.
+    """
 
     thinning: int
     rounds: int
     trusted_rounds: int
 
 
-# Where a pass is dear, each round is one, and each step of a chain is scored on every row.
+# By whether the loss is cheap. Where it is not, each round costs a pass, and each step of a chain
+# is scored on every row.
 _BUDGETS = {True: _Budget(24, 10, 4), False: _Budget(3, 3, 0)}
 # A first pilot judges a proposal to about 5%. Finding mass on a plateau takes many more points.
 _PILOT, _PLATEAU_PILOT = 384, 3000
@@ -38,6 +42,8 @@ _PILOT, _PLATEAU_PILOT = 384, 3000
 
 @dataclass(frozen=True)
 class Independence:
+    """An independence Metropolis sampler. ``efficiency`` is its proposal's effective share."""
+
     target: Target
     proposal: Mixture
     efficiency: float
@@ -46,35 +52,36 @@ class Independence:
 
     @property
     def thinning(self) -> int:
-        """Steps for each kept draw."""
+        """Return the number of steps for each kept draw."""
         return min(
             math.ceil(_EFFECTIVE_SHARE / self.efficiency**2),
             _BUDGETS[self.target.loss.cheap].thinning,
         )
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        """Return a chain of thetas for each generator."""
         return self.target.in_theta(self.walk(list(rngs.values()), draws))
 
     def walk(self, rngs: list[np.random.Generator], draws: int) -> Chains:
-        """Chains of z."""
+        """Return a thinned chain in the unbounded coordinates z for each generator, in one pass."""
         steps = (_WARM_UP + draws) * self.thinning
         z = np.concatenate([self.proposal.draw(steps, rng) for rng in rngs])
         density = self.target.log_density(z)
         weights = (density - self.proposal.log_density(z)).reshape(len(rngs), steps)
-        states = np.array([_walk(w, rng) for w, rng in zip(weights, rngs, strict=True)])
+        states = np.array([_accepted_indices(w, rng) for w, rng in zip(weights, rngs, strict=True)])
         moved = (states == np.arange(steps)).reshape(len(rngs), -1, self.thinning).mean(axis=2)
         kept = states[:, self.thinning - 1 :: self.thinning][:, _WARM_UP:]
         kept = kept + steps * np.arange(len(rngs))[:, None]
         return Chains(z[kept], {"lp": density[kept], "acceptance_rate": moved[:, _WARM_UP:]})
 
 
-def _walk(log_weights: Array, rng: np.random.Generator) -> list[int]:
-    """The index of the proposal that the chain holds after each step."""
-    bars = (log_weights + rng.standard_exponential(len(log_weights))).tolist()
-    state, held, states = 0, -math.inf, []
-    for step, (weight, bar) in enumerate(zip(log_weights.tolist(), bars, strict=True)):
-        if bar > held:
-            state, held = step, weight
+def _accepted_indices(log_weights: Array, rng: np.random.Generator) -> list[int]:
+    """Return the index of the proposal that the chain holds after each step."""
+    thresholds = (log_weights + rng.standard_exponential(len(log_weights))).tolist()
+    state, current_weight, states = 0, -math.inf, []
+    for step, (weight, threshold) in enumerate(zip(log_weights.tolist(), thresholds, strict=True)):
+        if threshold > current_weight:
+            state, current_weight = step, weight
         states.append(state)
     return states
 
@@ -82,9 +89,10 @@ def _walk(log_weights: Array, rng: np.random.Generator) -> list[int]:
 def adapt(
     target: Target, proposal: Mixture, rng: np.random.Generator, shallow: bool
 ) -> Independence:
-    """Refit the proposal to pilot batches, a pass each, until it is good or stops improving.
+    """Return a sampler whose proposal is refitted until it is good or the rounds run out.
 
-    A posterior is ``shallow`` if the loss's plateau holds some of its mass.
+    Each round scores a pilot batch in one pass. A posterior is ``shallow`` if the loss's plateau
+    holds some of its mass.
     """
     p, cheap = proposal.means.shape[1], target.loss.cheap
     size, best = _PLATEAU_PILOT if shallow and cheap else _PILOT, None

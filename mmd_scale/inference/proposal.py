@@ -13,9 +13,10 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class Mixture:
-    """Component j keeps at least ``floors[j]`` of the mass, and does not move if that is positive.
+    """A mixture of multivariate Student-t laws, with ``freedom`` degrees of freedom each.
 
-    Those components are defensive: they cover the prior's plateau and the modes found by search.
+    Component j keeps at least ``floors[j]`` of the mass, and does not move if that is positive.
+    Such components are defensive: they cover the prior's plateau and the modes found by search.
     """
 
     shares: Array
@@ -26,18 +27,21 @@ class Mixture:
 
     @cached_property
     def factors(self) -> Array:
+        """Return the Cholesky factor of each component's scale matrix."""
         return np.linalg.cholesky(self.covariances)
 
     def draw(self, size: int, rng: np.random.Generator) -> Array:
-        which = np.searchsorted(np.cumsum(self.shares)[:-1], rng.random(size))
-        freedom = self.freedom[which]
+        """Return draws of shape (size, p)."""
+        components = np.searchsorted(np.cumsum(self.shares)[:-1], rng.random(size))
+        freedom = self.freedom[components]
         z = rng.standard_normal((size, self.means.shape[1]))
         z *= np.sqrt(freedom / rng.chisquare(freedom))[:, None]
-        for j in np.unique(which):
-            z[which == j] = self.means[j] + z[which == j] @ self.factors[j].T
+        for j in np.unique(components):
+            z[components == j] = self.means[j] + z[components == j] @ self.factors[j].T
         return z
 
     def _log_parts(self, z: Array) -> Array:
+        """Return the log of each component's share times its density, shape (component, point)."""
         p, nu = z.shape[1], self.freedom
         white = (z - self.means[:, None]) @ np.linalg.inv(self.factors).mT
         volume = np.log(np.diagonal(self.factors, axis1=1, axis2=2)).sum(axis=1)
@@ -47,17 +51,18 @@ class Mixture:
         return height[:, None] - (nu[:, None] + p) / 2 * np.log1p(squares / nu[:, None])
 
     def log_density(self, z: Array) -> Array:
+        """Return the normalised log density at each row of z."""
         parts = self._log_parts(z)
         top = parts.max(axis=0)
         return top + np.log(np.exp(parts - top).sum(axis=0))
 
     def refitted(self, z: Array, weights: Array) -> Mixture:
-        """One EM step, shrunk to the present components by as much as the weights are uneven."""
-        owned = self._owned(z, weights)
-        mass, p = owned.sum(axis=1), z.shape[1]
+        """Return the mixture after one EM step, which is shorter where the weights are uneven."""
+        responsibilities = self._responsibilities(z, weights)
+        mass, p = responsibilities.sum(axis=1), z.shape[1]
         means, covariances = self.means.copy(), self.covariances.copy()
         for j in np.flatnonzero((self.floors == 0) & (mass > 1e-6)):
-            w = owned[j] / mass[j]
+            w = responsibilities[j] / mass[j]
             trust = 1 / (1 + (p + 2) * (w @ w))
             mean = w @ z
             means[j] += trust * (mean - means[j])
@@ -65,17 +70,20 @@ class Mixture:
         return replace(self.reweighed(z, weights), means=means, covariances=covariances)
 
     def reweighed(self, z: Array, weights: Array) -> Mixture:
-        """The EM step for the shares alone."""
-        shares = np.maximum(self._owned(z, weights).sum(axis=1), np.maximum(self.floors, 1e-4))
+        """Return the mixture after an EM step for the shares alone."""
+        shares = np.maximum(
+            self._responsibilities(z, weights).sum(axis=1), np.maximum(self.floors, 1e-4)
+        )
         return replace(self, shares=shares / shares.sum())
 
-    def _owned(self, z: Array, weights: Array) -> Array:
+    def _responsibilities(self, z: Array, weights: Array) -> Array:
+        """Return each point's weight split among the components, shape (component, point)."""
         parts = self._log_parts(z)
-        owned = np.exp(parts - parts.max(axis=0))
-        return owned * (weights / owned.sum(axis=0))
+        densities = np.exp(parts - parts.max(axis=0))
+        return densities * (weights / densities.sum(axis=0))
 
     def extended(self, z: Array, weights: Array) -> Mixture:
-        """With a new component around the point that is proposed least for its density."""
+        """Return the mixture with a new component around the point of the largest weight."""
         worst = weights.argmax()
         owner = self._log_parts(z[[worst]]).argmax()
         return Mixture(
@@ -91,11 +99,12 @@ class Mixture:
 def covering(
     normals: list[tuple[Array, Array]], masses: Array, prior_draws: Array, shallow: bool = False
 ) -> Mixture:
-    """A component that adapts for each mode, a wider one that stays, and one for the prior.
+    """Return a first proposal that covers every mode and the prior.
 
-    A ``shallow`` posterior also has mass on the slopes between its modes and the plateau.
+    Each mode has a component that adapts and a wider one that stays. A ``shallow`` posterior also
+    has mass on the slopes between its modes and the plateau, so it gets still wider ones too.
     """
-    means, covariances = (np.array(each) for each in zip(*normals, strict=True))
+    means, covariances = (np.array(column) for column in zip(*normals, strict=True))
     count, p = means.shape
     low, middle, high = np.quantile(prior_draws, [0.16, 0.5, 0.84], axis=0)
     wide = np.diag(np.maximum((high - low) / 2, 1e-9) ** 2)
@@ -118,10 +127,11 @@ def covering(
 
 
 def normalised(log_weights: Array) -> Array:
+    """Return weights that add up to 1, from their logarithms up to a constant."""
     weights = np.exp(log_weights - log_weights.max())
     return weights / weights.sum()
 
 
 def efficiency(weights: Array) -> float:
-    """The effective share of a weighted sample."""
+    """Return the effective sample size of normalised weights, as a share of their number."""
     return float(1 / (weights @ weights) / len(weights))

@@ -15,7 +15,10 @@ from mmd_scale.types import Array, Chains, Loss, PriorDensity
 
 @dataclass(frozen=True)
 class Target:
-    """Samplers move z. Theta is z, clipped smoothly to the prior's bounds over ``softness``."""
+    """The posterior as a density of the unbounded coordinates z, in which samplers move.
+
+    Theta is z, clipped smoothly to the prior's bounds over a width of ``softness``.
+    """
 
     loss: Loss
     prior: PriorDensity
@@ -27,12 +30,17 @@ class Target:
     def around(
         cls, loss: Loss, prior: PriorDensity, calibration: Calibration, mode: Array, hessian: Array
     ) -> Target:
-        """With bounds about as soft as the posterior is wide, which keeps it nearest to normal."""
+        """Return a target whose bounds are about as soft as the posterior is wide at a mode.
+
+        That keeps it nearest to normal.
+        """
         target = cls(loss, prior, calibration, mode, prior.spread)
-        return replace(target, softness=np.sqrt(np.diag(target._quadratic(hessian)[1])))
+        return replace(
+            target, softness=np.sqrt(np.diag(target._precision_and_covariance(hessian)[1]))
+        )
 
     def theta(self, z: Array) -> tuple[Array, Array]:
-        """Thetas, and the logarithm of each coordinate's slope up to a constant."""
+        """Return the thetas at z, and the log of each coordinate's slope up to a constant."""
         if self.prior.plain:
             return z, np.zeros(z.shape)
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
@@ -42,26 +50,29 @@ class Target:
         return theta, log_expit(above) + log_expit(below)
 
     def in_theta(self, chains: Chains) -> Chains:
+        """Return the chains with their draws mapped from z to theta."""
         z = chains.draws
         return chains._replace(draws=self.theta(z.reshape(-1, z.shape[2]))[0].reshape(z.shape))
 
     def z(self, thetas: Array, margin: float = 1e-12) -> Array:
-        """The inverse of ``theta``, from at least ``margin`` softnesses inside the bounds."""
+        """Return the z of thetas, taken at least ``margin`` softnesses inside the bounds."""
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
         thetas = np.clip(thetas, low, high)
         above, below = (np.maximum(gap / soft, margin) for gap in (thetas - low, high - thetas))
         return thetas + soft * np.log(np.expm1(-above) / np.expm1(-below))
 
     def log_prior(self, z: Array) -> Array:
+        """Return the prior's log density in z, up to a constant."""
         theta, slope = self.theta(z)
         return self.prior.log_density(theta) + slope.sum(axis=1)
 
     def corrected(self, theta: Array) -> Array:
+        """Return thetas after the calibration's linear correction about the centre, if any."""
         correction = self.calibration.correction
         return theta if correction is None else self.centre + (theta - self.centre) @ correction.T
 
     def log_density(self, z: Array) -> Array:
-        """One pass."""
+        """Return the log posterior at each row of z, up to a constant, in one pass."""
         density = self.log_prior(z)
         if (possible := np.isfinite(density)).any():
             theta = self.corrected(self.theta(z[possible])[0])
@@ -69,20 +80,20 @@ class Target:
         return density
 
     def gradient(self, z: Array) -> tuple[Array, Array]:
-        """``log_density`` and its gradient, in one pass."""
-        density, slope = _with_slope(self.log_prior, z, 1e-4 * self.softness)
+        """Return ``log_density`` and its gradient in z, in one pass."""
+        density, slope = _value_and_slope(self.log_prior, z, 1e-4 * self.softness)
         if (possible := np.isfinite(density)).any():
             alpha, correction = self.calibration
-            theta, stretch = self.theta(z[possible])
-            value, pull = self.loss.gradient(self.corrected(theta))
+            theta, log_stretch = self.theta(z[possible])
+            value, loss_gradient = self.loss.gradient(self.corrected(theta))
             density[possible] -= alpha * value
-            pull = pull if correction is None else pull @ correction
+            loss_gradient = loss_gradient if correction is None else loss_gradient @ correction
             span = (self.prior.upper - self.prior.lower) / self.softness
-            slope[possible] -= alpha * pull * np.exp(stretch) * -np.expm1(-span)
+            slope[possible] -= alpha * loss_gradient * np.exp(log_stretch) * -np.expm1(-span)
         return density, slope
 
-    def _quadratic(self, hessian: Array) -> tuple[Array, Array]:
-        """The loss's part of the precision, and the covariance once the prior's is added."""
+    def _precision_and_covariance(self, hessian: Array) -> tuple[Array, Array]:
+        """Return the loss's part of the precision, and the covariance once the prior's is added."""
         alpha, correction = self.calibration
         precision = alpha * (hessian if correction is None else correction.T @ hessian @ correction)
         values, axes = np.linalg.eigh(precision)
@@ -90,8 +101,11 @@ class Target:
         return precision, np.linalg.inv(precision + np.diag(self.prior.spread**-2.0))
 
     def normal_near(self, mode: Array, hessian: Array) -> tuple[Array, Array]:
-        """The mean and covariance in z, were the loss quadratic around ``mode``. No pass."""
-        precision, covariance = self._quadratic(hessian)
+        """Return the mean and covariance in z if the loss were quadratic around ``mode``.
+
+        It takes no pass over the rows.
+        """
+        precision, covariance = self._precision_and_covariance(hessian)
         if self.prior.plain:
             return mode, covariance
 
@@ -101,19 +115,21 @@ class Target:
 
         units = np.sqrt(np.diag(covariance))
         starts = self.z(np.array([mode, self.prior.middle]), 0.3)
-        found = descend(
-            lambda z, _: _with_slope(cost, z, 1e-4 * units), starts, None, covariance, 1e-7, 80
+        minima = descend(
+            lambda z, _: _value_and_slope(cost, z, 1e-4 * units), starts, None, covariance, 1e-7, 80
         )
-        best, steps = found.thetas[found.values.argmin()], np.diag(0.1 * units)
-        slopes = _with_slope(cost, np.vstack([best + steps, best - steps]), 0.1 * units)[1]
-        bend = (slopes[: len(best)] - slopes[len(best) :]) * units / 0.2
-        values, axes = np.linalg.eigh((bend + bend.T) / 2)
+        best, steps = minima.thetas[minima.values.argmin()], np.diag(0.1 * units)
+        slopes = _value_and_slope(cost, np.vstack([best + steps, best - steps]), 0.1 * units)[1]
+        curvature = (slopes[: len(best)] - slopes[len(best) :]) * units / 0.2
+        values, axes = np.linalg.eigh((curvature + curvature.T) / 2)
         # In no direction is it wider than 7 of the quadratic's standard deviations.
         return best, (axes / np.maximum(values, 0.02)) @ axes.T * np.outer(units, units)
 
 
-def _with_slope(function: Callable[[Array], Array], z: Array, steps: Array) -> tuple[Array, Array]:
-    """A cheap function's values and central differences."""
+def _value_and_slope(
+    function: Callable[[Array], Array], z: Array, steps: Array
+) -> tuple[Array, Array]:
+    """Return a cheap function's values at z, and its gradients by central differences."""
     p = z.shape[1]
     moves = np.vstack([np.zeros(p), np.diag(steps), -np.diag(steps)])
     values = function((z[:, None] + moves).reshape(-1, p)).reshape(len(z), -1)

@@ -14,6 +14,8 @@ from mmd_scale.types import Array, Chains
 
 @dataclass(frozen=True)
 class Variational:
+    """A Gaussian q in z, with covariance ``factor @ factor.T``, and the trace of its objective."""
+
     target: Target
     mean: Array
     factor: Array
@@ -23,11 +25,15 @@ class Variational:
     independent = True
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        """Return independent draws of theta from q, as a chain for each generator."""
         noise = np.array([rng.standard_normal((draws, len(self.mean))) for rng in rngs.values()])
         return self.target.in_theta(Chains(self.mean + noise @ self.factor.T, {}))
 
     def log_weights(self, target: Target, size: int, rng: np.random.Generator) -> Array:
-        """The posterior over q, at draws from q. One pass."""
+        """Return the log ratio of the posterior to q, up to a constant, at new draws from q.
+
+        It takes one pass.
+        """
         noise = rng.standard_normal((size, len(self.mean)))
         return target.log_density(self.mean + noise @ self.factor.T) + 0.5 * (noise**2).sum(axis=1)
 
@@ -35,9 +41,10 @@ class Variational:
 def approximate(
     target: Target, mean: Array, covariance: Array, full_rank: bool, rng: np.random.Generator
 ) -> Variational:
-    """L-BFGS on reparameterised draws that stay fixed, so that stopping is a test of the gradient.
+    """Return the variational Gaussian, fitted by L-BFGS from a normal approximation.
 
-    It starts from a normal approximation, and works in that approximation's units.
+    It works in that approximation's units. The reparameterised draws stay fixed, so that stopping
+    is a test of the gradient.
     """
     p = len(mean)
     # Mirrored and whitened, so few draws are exact for a quadratic loss and close for others.
@@ -64,7 +71,7 @@ def approximate(
 
     start = np.zeros(2 * p + len(below[0]))
     trace = [cost(start)[0]]
-    found = minimize(
+    optimum = minimize(
         cost,
         start,
         jac=True,
@@ -74,5 +81,5 @@ def approximate(
         options={"gtol": 2e-3, "ftol": 1e-10, "maxiter": 300},
     )
     # In these units a gradient of 0.1 is a tenth of a standard deviation from the optimum.
-    converged = bool(np.abs(found.jac).max() < 0.1)
-    return Variational(target, *unpack(found.x), np.array(trace), converged)
+    converged = bool(np.abs(optimum.jac).max() < 0.1)
+    return Variational(target, *unpack(optimum.x), np.array(trace), converged)
