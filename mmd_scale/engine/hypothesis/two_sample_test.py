@@ -24,13 +24,14 @@ from mmd_scale.objectives.fold_sums import fold_sums
 from mmd_scale.objectives.witness import Witness
 from mmd_scale.types import Array
 
-_MOST_PERMUTATIONS = 1_000_000
+_MOST_PERMUTATIONS = 1_000_000  # a round limit on what the user may ask for
 _FOLDS, _MOST_FOLDS = 32, 96  # of the smaller sample, and of the larger
 _ROWS_APART = 400  # in both samples, up to which each row is a fold
 _SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, by the number of columns
 # A summary treats all folds alike, so its error cannot change the level, only the statistic.
+# These bound that error, by the number of columns: at one bandwidth, and at a ladder's finest.
 _TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
-_STILL_CORRELATED = 0.3
+_STILL_CORRELATED = 0.3  # the least correlation of neighbouring folds that earns a note
 
 
 class TestOutcome(NamedTuple):
@@ -46,6 +47,8 @@ class TestOutcome(NamedTuple):
 
 @dataclass(frozen=True)
 class TwoSampleTest:
+    """The checked options of a test. With no bandwidth, it tries a ladder of them."""
+
     kernel_name: str = "gaussian"
     bandwidth: Any = None
     permutations: int = 999
@@ -61,15 +64,19 @@ class TwoSampleTest:
 
     @property
     def kernel(self) -> Kernel:
+        """Return the kernel that ``kernel_name`` names."""
         return kernel_named(self.kernel_name)
 
     def run(self, x: Any, y: Any, nan_policy: str = "raise") -> TestOutcome:
-        """One pass at a given bandwidth over counted rows, and otherwise two."""
+        """Return the outcome of testing x against y, of which one may be a summary.
+
+        It takes one pass at a given bandwidth over counted rows, and otherwise two.
+        """
         if isinstance(x, Summarised) and isinstance(y, Summarised):
             raise ValueError("a test needs the rows of at least one sample: x and y are summaries")
         order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
         sides = as_two_samples(x, y, nan_policy)[::order]
-        kept = next((data for data in (x, y) if isinstance(data, Summarised)), None)
+        summary = next((data for data in (x, y) if isinstance(data, Summarised)), None)
         gamma = (
             None
             if self.bandwidth is None
@@ -77,33 +84,38 @@ class TwoSampleTest:
         )
         if gamma is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
             sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
-        gamma, factors = (gamma, np.ones(1)) if gamma is not None else self._ladder(sides)
-        grid, cells = self._grid(sides, gamma, factors, kept)
+        gamma, factors = (gamma, np.ones(1)) if gamma is not None else self._bandwidth_ladder(sides)
+        grid, cells = self._choose_grid(sides, gamma, factors, summary)
         if grid:
             served = [grid.bound(self.kernel, gamma * f) <= max(_FINEST_TOLERANCE) for f in factors]
             if not any(served):
                 widest = gamma * factors[-1]
                 raise TooCoarse(widest, grid.bound(self.kernel, widest), max(_FINEST_TOLERANCE))
             factors = factors[served]
-        dealers = self._dealers(sides, grid, bool(kept))
-        sides, folds = _folded(sides, dealers, cells)
+        dealers = self._fold_assignments(sides, grid, bool(summary))
+        sides, folds = _deal_into_folds(sides, dealers, cells)
         sums = fold_sums(folds, self.kernel, gamma, factors)
-        sizes = [dealer.sizes for dealer in dealers] + [np.array([sides[1].count])] * bool(kept)
+        sizes = [dealer.sizes for dealer in dealers] + [np.array([sides[1].count])] * bool(summary)
         weights = np.repeat([1 / sides[0].count, -1 / sides[1].count], list(map(len, sizes)))
         rng = np.random.default_rng([self.seed, 2])
-        if kept:
-            found = permutation.flipped(sums, np.concatenate(sizes), self.permutations, rng)
+        if summary:
+            decision = permutation.flipped(sums, np.concatenate(sizes), self.permutations, rng)
         else:
             movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
-            found = permutation.permuted(sums, weights, movable, self.permutations, rng)
-        notes, sides = self._notes(sides, dealers, sums[found.rung]), sides[::order]
+            decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
+        notes, sides = self._notes(sides, dealers, sums[decision.rung]), sides[::order]
         signed = Block(folds.points, order * folds.weights @ weights)
         samples = sides[0].subsample, sides[1].subsample
-        witness = Witness.of(signed, self.kernel, gamma * factors[found.rung], samples)
-        return TestOutcome(found.statistic, found.pvalue, witness, self.permutations, sides, notes)
+        witness = Witness.of(signed, self.kernel, gamma * factors[decision.rung], samples)
+        return TestOutcome(
+            decision.statistic, decision.pvalue, witness, self.permutations, sides, notes
+        )
 
-    def _ladder(self, sides: list[Rows]) -> tuple[Array, Array]:
-        """A bandwidth for each column, so that no unit matters, and the factors that are tried."""
+    def _bandwidth_ladder(self, sides: list[Rows]) -> tuple[Array, Array]:
+        """Return a bandwidth and the factors of it that are tried.
+
+        Unless the user names a rule, each column has its own bandwidth, so that no unit matters.
+        """
         sample = pooled(sides)
         if self.bandwidth is not None:
             return bandwidths.by_rule(self.bandwidth, sample), np.ones(1)
@@ -111,10 +123,13 @@ class TwoSampleTest:
         spreads = np.array([bandwidths.sigma(column) or 1.0 for column in sample[:1024].T])
         return spreads * np.sqrt(2 * d), 2.0 ** np.arange(-4 if d == 1 else -2, 2)
 
-    def _grid(
+    def _choose_grid(
         self, sides: list[Rows], gamma: Array, factors: Array, kept: Summarised | None
     ) -> tuple[Grid | None, Summary | None]:
-        """The cells of every fold, where they pay; and a given summary on those cells."""
+        """Return the grid on which folds are summarised, and the summary ``kept`` on that grid.
+
+        The grid is None where summaries are impossible or would not pay.
+        """
         d = sides[0].d
         if kept:
             check_kernel(self.kernel, d)
@@ -128,7 +143,10 @@ class TwoSampleTest:
         cells = kept.serving(self.kernel, finest, aim, np.inf) if kept else None
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
-    def _dealers(self, sides: list[Rows], grid: Grid | None, alone: bool) -> list[FoldAssignment]:
+    def _fold_assignments(
+        self, sides: list[Rows], grid: Grid | None, alone: bool
+    ) -> list[FoldAssignment]:
+        """Return how each sample's rows are dealt into folds; only the first's if ``alone``."""
         counts = [rows.count for rows in sides[: 2 - alone]]
         if self.serial:  # the cube root balances the bias from a fold's ends against their number
             folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + alone)
@@ -143,34 +161,35 @@ class TwoSampleTest:
         ]
 
     def _notes(self, sides: list[Rows], dealers: list[FoldAssignment], sums: Array) -> list[Note]:
+        """Return a note if the rows, or in a serial test the folds, depend on their neighbours."""
         if self.serial is None:
             names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
             return [note("dependent-sample", name=" and ".join(names))] * bool(names)
         first = 0
         for dealer in dealers if self.serial else ():
-            own, first = slice(first, first + dealer.count), first + dealer.count + 1
-            alike = permutation.neighbours_alike(sums[own, own])
+            span, first = slice(first, first + dealer.count), first + dealer.count + 1
+            alike = permutation.neighbours_alike(sums[span, span])
             if alike > max(_STILL_CORRELATED, 2 / dealer.count**0.5 - 0.2):
                 return [note("dependent-folds", rows=dealer.size)]
         return []
 
 
-def _folded(
+def _deal_into_folds(
     sides: list[Rows], dealers: list[FoldAssignment], cells: Summary | None
 ) -> tuple[list[Rows], Folds]:
-    """The pass that deals the rows, and surveys them if none has."""
-    sides, found = list(sides), []
+    """Return the samples and their folds, in one pass that also surveys any unsurveyed sample."""
+    sides, dealt = list(sides), []
     for k, dealer in enumerate(dealers):
         if sides[k].subsample.size:
-            found.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))
+            dealt.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))
         else:
-            sides[k], own = survey(sides[k], dealer)
-            found.append(own)
+            sides[k], side_folds = survey(sides[k], dealer)
+            dealt.append(side_folds)
     counts = [dealer.count + 1 for dealer in dealers] + [1] * bool(cells)
     if not dealers[0].grid:
-        return sides, Folds.of_rows(found, counts)
-    if folds := Folds.of_summaries(found + [cells] * bool(cells), counts):
+        return sides, Folds.of_rows(dealt, counts)
+    if folds := Folds.of_summaries(dealt + [cells] * bool(cells), counts):
         return sides, folds
     if cells:
         raise ValueError("the rows are too spread out to be tested against a summary")
-    return _folded(sides, [replace(dealer, grid=None) for dealer in dealers], None)
+    return _deal_into_folds(sides, [replace(dealer, grid=None) for dealer in dealers], None)

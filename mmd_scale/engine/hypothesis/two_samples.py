@@ -14,7 +14,10 @@ from mmd_scale.types import Array
 
 
 def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
-    """For a summary: its sample, with its count."""
+    """Return x and y as rows, and refuse them if their columns do not match.
+
+    A summary becomes its sample of rows, with the count of all that it stands for.
+    """
     a, b = sides = [
         data.sampled() if isinstance(data, Summarised) else as_rows(data, name, nan_policy)
         for data, name in ((x, "x"), (y, "y"))
@@ -27,7 +30,7 @@ def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
 
 
 def pooled(sides: list[Rows]) -> Array:
-    """Both subsamples, in proportion to the samples' sizes, and interleaved likewise."""
+    """Return one subsample of both samples, interleaved in proportion to their sizes."""
     both = np.concatenate([rows.subsample for rows in sides])
     if (both == both[0]).all():
         sides = [with_variation(rows) for rows in sides]

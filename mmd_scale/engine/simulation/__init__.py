@@ -1,6 +1,7 @@
-"""The fit of a black box, in three steps.
+"""The fit of a black-box simulator, in three steps.
 
-``evolving`` finds the right valley from anywhere. ``stepping`` follows it by Gauss-Newton steps,
-and lays a plane through the simulations at the end. ``exploring`` runs both, and hands the plane to
-the general engine as a model like any other. ``calls`` spends the budget.
+``evolving`` searches globally for the right valley of the loss. ``stepping`` follows it by
+Gauss-Newton steps, and at the end fits the simulations' mean features as linear in theta.
+``exploring`` runs both, and hands that linearisation to the general engine as a model like any
+other. ``calls`` runs the simulator and counts the calls against the budget.
 """

@@ -14,55 +14,60 @@ from mmd_scale.models.black_box import BlackBox, Failure
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-_BUDGET = 4000
-_STREAM = 0xB1AC
+_BUDGET = 4000  # the most calls in a fit, unless the Simulator sets its own budget
+_STREAM = 0xB1AC  # an arbitrary tag that keeps these random numbers apart from the seed's others
 
 
 @dataclass
 class Calls:
+    """A runner of the simulator, which counts the calls made and keeps the failures' messages."""
+
     model: BlackBox
     made: int = 0
     failures: list[str] = field(default_factory=list)
 
     @property
     def budget(self) -> int:
+        """Return the most calls that the fit may make."""
         return self.model.definition.budget or _BUDGET
 
     @property
     def left(self) -> int:
+        """Return the number of calls that remain in the budget."""
         return self.budget - self.made
 
     def __call__(
         self, thetas: Array, reduce: Callable[[Array], Any], paired: bool = False, size: int = 0
     ) -> list[Any]:
-        """``reduce`` of each call's standardised rows, or None where it failed.
+        """Return ``reduce`` of the standardised rows simulated at each theta; None for a failure.
 
-        Neighbours that are ``paired`` get the same random numbers.
+        If ``paired``, each two neighbouring thetas get the same random numbers.
         """
         numbers = self.made + np.arange(len(thetas)) // (1 + paired)
-        run = functools.partial(_run, self.model, reduce, size or self.model.length)
+        run = functools.partial(_run_calls, self.model, reduce, size or self.model.length)
         # Threads would only take turns in Python code, and the user's may not be safe in them.
         tasks = min(len(thetas), 2 * execution.threads()) if execution.client() else 1
-        jobs = list(zip(*(np.array_split(each, tasks) for each in (thetas, numbers)), strict=True))
-        found = execution.map_reduce("simulate", run, jobs, _chained)
+        jobs = list(zip(*(np.array_split(item, tasks) for item in (thetas, numbers)), strict=True))
+        results = execution.map_reduce("simulate", run, jobs, _concatenate)
         self.made += len(thetas)
-        self.failures += [each.text for each in found if isinstance(each, Failure)]
+        self.failures += [item.text for item in results if isinstance(item, Failure)]
         if report := execution.progress.get():
             report("calls of the simulator", self.made, self.budget)
-        return [None if isinstance(each, Failure) else each for each in found]
+        return [None if isinstance(item, Failure) else item for item in results]
 
 
-def _chained(lists: list[list[Any]]) -> list[Any]:
+def _concatenate(lists: list[list[Any]]) -> list[Any]:
     return list(itertools.chain(*lists))
 
 
-def _run(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: Array) -> list[Any]:
-    found, units = [], model.units
+def _run_calls(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: Array) -> list[Any]:
+    """Return each call's reduced rows or its ``Failure``. A call's number seeds its generator."""
+    results, units = [], model.units
     for theta, number in zip(thetas, numbers.tolist(), strict=True):
         rng = np.random.default_rng([units.seed, _STREAM, number])
         rows = model.called(model.space.values_at(theta), size, rng)
         if not isinstance(rows, Failure):
             with np.errstate(over="ignore"):
                 rows = reduce(np.clip((rows - units.centre) / units.bandwidth, -1e100, 1e100))
-        found.append(rows)
-    return found
+        results.append(rows)
+    return results

@@ -19,17 +19,18 @@ from mmd_scale.types import Array
 #: The ellipsoid's size, in errors of an estimate from one call's rows.
 RADIUS = 1.25
 _GROWTH = 2.5  # the most that an axis changes in a round
-# A direction is lost in noise where this share of its slope's square is real, or where its error
-# is this many times the largest ellipsoid allowed.
+# A direction is lost in noise where under this share of its slope's square is real, or where its
+# error is this many times the largest ellipsoid allowed.
 _REAL, _TOO_WIDE = 0.3, 2.5
 
 
 @dataclass(frozen=True)
 class Round:
-    """``halves`` are two independent estimates of the slopes in z, (2, feature, p).
+    """One round of calls on an ellipsoid, and the linear fit of the mean features that they give.
 
-    ``calls`` and ``moments`` are as a Plane's. ``bend`` is how far the ellipsoid's mean lies from
-    the centre's. ``seen`` is the data's mean.
+    ``halves`` are two independent estimates of the slopes in z, of shape (2, feature, p). ``calls``
+    and ``moments`` are as in ``Linearisation``. ``bend`` is how far the mean features on the
+    ellipsoid lie from those at the centre. ``seen`` are the data's mean features.
     """
 
     centre: Array
@@ -43,27 +44,33 @@ class Round:
 
     @cached_property
     def mean(self) -> Array:
+        """Return the mean features at the centre."""
         return self.calls.mean(axis=0)
 
     @cached_property
     def slopes(self) -> Array:
+        """Return the mean features' slopes in z, of shape (feature, p)."""
         return self.halves.mean(axis=0)
 
     @cached_property
     def mass(self) -> float:
-        own = self.mean @ self.seen / (self.mean @ self.mean + 1e-300)
-        return float(np.clip(own, 0.3, 1.5)) if self.contaminated else 1.0
+        """Return the mass of the model's law that best fits the data; 1 unless contaminated."""
+        best_scale = self.mean @ self.seen / (self.mean @ self.mean + 1e-300)
+        return float(np.clip(best_scale, 0.3, 1.5)) if self.contaminated else 1.0
 
     @cached_property
-    def _across(self) -> Array:
-        """The halves, less what a change of the mass could do as well."""
+    def _projected_halves(self) -> Array:
+        """Return the halves, less what a change of the mass could do as well."""
         unit = self.contaminated * self.mean / (np.linalg.norm(self.mean) + 1e-300)
         return self.halves - unit[:, None] * (unit @ self.halves)[:, None]
 
     @cached_property
     def pull(self) -> Array:
-        """From features to z. The slopes' noise adds to their square, which damps it."""
-        slopes = self._across.mean(axis=0)
+        """Return the least-squares map from features to z, of shape (p, feature).
+
+        The slopes' noise adds to their square, which damps it.
+        """
+        slopes = self._projected_halves.mean(axis=0)
         square = slopes.T @ slopes
         return np.linalg.solve(
             square + (1e-8 * np.trace(square) + 1e-30) * np.eye(len(square)), slopes.T
@@ -71,22 +78,25 @@ class Round:
 
     @property
     def residual(self) -> Array:
+        """Return the data's mean features over the mass, less the model's."""
         return self.seen / self.mass - self.mean
 
     @cached_property
     def step(self) -> Array:
+        """Return the Gauss-Newton step in z."""
         return self.pull @ self.residual
 
     @cached_property
     def covariance(self) -> Array:
-        """Of z from one call's rows."""
+        """Return the covariance of an estimate of z from one call's rows."""
         return np.atleast_2d(np.cov(self.pull @ self.calls.T))
 
     def apart(self, length: int) -> Array:
-        """What that would be if the rows were independent."""
+        """Return what ``covariance`` would be if a call's ``length`` rows were independent."""
         return self.pull @ (self.moments - np.outer(self.mean, self.mean)) @ self.pull.T / length
 
     def next_axes(self, widest: Array, length: int) -> Array:
+        """Return the next ellipsoid's axes, which follow the estimate's errors up to ``widest``."""
         replaced = max(1 - self.mass, 0) * self.pull @ self.moments @ self.pull.T / length
         values, vectors = np.linalg.eigh(self.covariance + replaced)
         dead = np.linalg.norm(self.slopes @ vectors, axis=0) < 1e-9
@@ -95,13 +105,13 @@ class Round:
 
     @property
     def bent(self) -> float:
-        """The bend, in units of one call's noise."""
+        """Return the size of the bend, in units of one call's noise."""
         noise = np.sqrt(self.calls.var(axis=0).sum())
         return float(np.linalg.norm(self.bend) / (noise + 1e-300))
 
     def lost(self) -> Array:
-        """Directions in z, as columns, along which the simulations do not tell values apart."""
-        first, second = self._across
+        """Return the directions in z, as columns, that the simulations leave undetermined."""
+        first, second = self._projected_halves
         squares, vectors = np.linalg.eigh((first + second).T @ (first + second) / 4)
         real = np.vecdot((first @ vectors).T, (second @ vectors).T)
         errors = np.sqrt(np.abs(np.vecdot(vectors.T @ self.covariance, vectors.T)))
@@ -110,18 +120,21 @@ class Round:
 
 
 def within(axes: Array, widest: Array) -> Array:
-    """An ellipsoid, shrunk along those axes that are wider than some limits."""
+    """Return an ellipsoid's axes, shrunk where they pass the coordinates' limits ``widest``."""
     vectors, sizes, _ = np.linalg.svd(axes / widest[:, None])
     return widest[:, None] * vectors * np.clip(sizes, 1e-9, 1)
 
 
-def _with_moments(landmarks: Landmarks, rows: Array) -> tuple[Array, Array]:
-    some = landmarks.of(rows[:: -(-len(rows) // 512)])
-    return landmarks.mean(rows), some.T @ some / len(some)
+def _mean_and_moments(landmarks: Landmarks, rows: Array) -> tuple[Array, Array]:
+    """Return the rows' mean features, and the mean products of features of up to 512 of them."""
+    features = landmarks.of(rows[:: -(-len(rows) // 512)])
+    return landmarks.mean(rows), features.T @ features / len(features)
 
 
 @dataclass(frozen=True)
 class Surveyor:
+    """What stays the same from round to round. ``seen`` are the data's mean features."""
+
     calls: Calls
     landmarks: Landmarks
     seen: Array
@@ -129,25 +142,29 @@ class Surveyor:
     rng: np.random.Generator
 
     def around(self, centre: Array, axes: Array, allowed: int, central: float) -> Round | None:
-        """From at most so many calls, a share of them at the centre. None if too many fail."""
+        """Return a round of about ``allowed`` calls, or None if too many fail.
+
+        A share ``central`` of them is at the centre, and the rest are mirrored pairs on the
+        ellipsoid.
+        """
         p = len(centre)
         frames = max(int(allowed * (1 - central)) // (4 * p), 1)
         z = np.linalg.qr(self.rng.standard_normal((2 * frames, p, p)))[0].reshape(-1, p) * p**0.5
         thetas = centre + np.stack([z, -z], axis=1).reshape(-1, p) @ axes.T
         ring = self.calls(thetas, self.landmarks.mean, paired=True)
         middle = np.tile(centre, (max(allowed - len(thetas), 3), 1))
-        found = self.calls(middle, functools.partial(_with_moments, self.landmarks))
-        found = [each for each in found if each is not None]
-        whole = [
+        central_results = self.calls(middle, functools.partial(_mean_and_moments, self.landmarks))
+        central_results = [result for result in central_results if result is not None]
+        complete_pairs = [
             k for k in range(len(z)) if ring[2 * k] is not None and ring[2 * k + 1] is not None
         ]
-        parts = np.array_split(np.array(whole, int), 2)
-        if len(found) < 3 or len(parts[1]) < max(p, len(z) // 8):
+        parts = np.array_split(np.array(complete_pairs, int), 2)
+        if len(central_results) < 3 or len(parts[1]) < max(p, len(z) // 8):
             return None
-        up, down = (np.array([ring[2 * k + side] for k in whole]) for side in (0, 1))
+        up, down = (np.array([ring[2 * k + side] for k in complete_pairs]) for side in (0, 1))
         gaps = np.array_split((up - down) / 2, 2)
         halves = np.array([np.linalg.lstsq(z[k], g)[0].T for k, g in zip(parts, gaps, strict=True)])
-        means = np.array([mean for mean, _ in found])
-        moments = np.mean([own for _, own in found], axis=0)
+        means = np.array([mean for mean, _ in central_results])
+        moments = np.mean([call_moments for _, call_moments in central_results], axis=0)
         bend = (up + down).mean(axis=0) / 2 - means.mean(axis=0)
         return Round(centre, axes, halves, means, moments, bend, self.seen, self.contaminated)

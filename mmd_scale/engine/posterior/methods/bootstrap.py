@@ -26,26 +26,31 @@ _BATCH = 500  # draws, whose work dwarfs a task's cost
 
 
 class PosteriorBootstrap(Method):
+    """The method "bootstrap", which takes neither a prior nor alpha."""
+
     name, options = "bootstrap", ()
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
         widening = found.small_sample.widening
-        many = (
+        many_grouped_rows = (
             found.problem.variance.grouped and not Resampled(found.problem.every_row(), seed).local
         )
         return Posterior(
             found=found,
             method=self.name,
             sampler=OneStep.of(found, seed)
-            if many and found.local.movable.all()
+            if many_grouped_rows and found.local.movable.all()
             else Bootstrap.of(found, seed),
             seed=seed,
             notes=[note("bootstrap-few-rows", widening=widening)] * (widening > _TOO_NARROW),
         )
 
 
-def _stretch(found: Estimate) -> float:
-    """Dirichlet weights on G groups give (G - 1) / (G + 1) of the variance, and no t tails."""
+def _widening_for_groups(found: Estimate) -> float:
+    """Return the factor that widens the draws of grouped rows, or 1 if there are no groups.
+
+    Dirichlet weights on G groups give (G - 1) / (G + 1) of the variance, and no t tails.
+    """
     if not (found.spread and found.spread.groups):
         return 1.0
     return found.spread.widening * (1 + 2 / found.spread.freedom) ** 0.5
@@ -53,7 +58,7 @@ def _stretch(found: Estimate) -> float:
 
 @dataclass(frozen=True)
 class OneStep:
-    """For many rows in groups: one Newton step under the weights, from the groups' sums."""
+    """A sampler for many rows in groups: a draw is one Newton step, from the groups' sums."""
 
     theta: Array
     groups: Groups
@@ -65,11 +70,18 @@ class OneStep:
 
     @classmethod
     def of(cls, found: Estimate, seed: int) -> OneStep:
+        """Return the sampler around an estimate whose scores were summed by group."""
         assert found.spread
-        return cls(found.theta, found.spread.groups[0], found.local.inverse * _stretch(found), seed)
+        return cls(
+            found.theta,
+            found.spread.groups[0],
+            found.local.inverse * _widening_for_groups(found),
+            seed,
+        )
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
-        numbers, (keys, sums, _) = _numbers(rngs, draws), self.groups
+        """Return independent draws of theta, as a chain for each number in ``rngs``."""
+        numbers, (keys, sums, _) = _draw_numbers(rngs, draws), self.groups
         totals = np.concatenate(
             [
                 group_weights(self.seed, numbers[cut], keys) @ sums
@@ -80,12 +92,15 @@ class OneStep:
         return Chains(thetas.reshape(len(rngs), draws, -1), {})
 
 
-def _numbers(rngs: Mapping[int, np.random.Generator], draws: int) -> Array:
+def _draw_numbers(rngs: Mapping[int, np.random.Generator], draws: int) -> Array:
+    """Return a distinct number for each draw of each chain, which settles that draw's weights."""
     return (np.array(list(rngs))[:, None] * 2**32 + np.arange(draws)).ravel()
 
 
 @dataclass(frozen=True)
 class Bootstrap:
+    """A sampler that minimises the reweighted loss anew for each draw."""
+
     losses: Resampled
     starts: Array
     integer: Array
@@ -97,6 +112,7 @@ class Bootstrap:
 
     @classmethod
     def of(cls, found: Estimate, seed: int) -> Bootstrap:
+        """Return the sampler that starts each draw from the estimate and from its close rivals."""
         problem, noisy, local = found.problem, None, found.local
         objective, units = problem.objective(), problem.model.units
         if problem.summary and problem.data.d == 1 and problem.variance.plain:
@@ -114,25 +130,31 @@ class Bootstrap:
         typical = np.trace(local.at.hessian @ local.covariance) / len(found.theta)
         tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
         losses = Resampled(objective, seed, noisy, problem.variance)
-        return cls(losses, starts, problem.space.integer, inverse, tolerance, _stretch(found))
+        return cls(
+            losses, starts, problem.space.integer, inverse, tolerance, _widening_for_groups(found)
+        )
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
-        """Batches of draws are tasks where the rows are few; otherwise every pass serves all."""
-        numbers = _numbers(rngs, draws)
+        """Return independent draws of theta, as a chain for each number in ``rngs``.
+
+        Where the rows are few, each batch of draws is a task. Otherwise every pass serves all
+        draws.
+        """
+        numbers = _draw_numbers(rngs, draws)
         if self.losses.local:
             batches = [(numbers[i : i + _BATCH],) for i in range(0, len(numbers), _BATCH)]
-            solve = functools.partial(_alone, self)
-            found = execution.map_reduce("bootstrap-draws", solve, batches, np.concatenate)
+            solve = functools.partial(_solve_serially, self)
+            solutions = execution.map_reduce("bootstrap-draws", solve, batches, np.concatenate)
         else:
-            found = self._solve(numbers)
-        found = found.reshape(len(rngs), draws, -1)
-        thetas = found[..., :-1]
+            solutions = self._solve(numbers)
+        solutions = solutions.reshape(len(rngs), draws, -1)
+        thetas = solutions[..., :-1]
         if self.stretch > 1:
             thetas = self.starts[0] + self.stretch * (thetas - self.starts[0])
-        return Chains(thetas, {"converged": found[..., -1] > 0})
+        return Chains(thetas, {"converged": solutions[..., -1] > 0})
 
     def _solve(self, numbers: Array) -> Array:
-        """Each draw's minimiser, and in a last column whether it converged."""
+        """Return each draw's minimiser, and in a last column whether it converged."""
         function = self.losses.function(numbers)
 
         def from_starts(starts: Array, owners: Array, movable: Array | None = None) -> Minima:
@@ -144,25 +166,27 @@ class Bootstrap:
             return minimise(lambda at, i: function(at, owners[i]), starts, *arguments)
 
         count, tries = len(numbers), len(self.starts)
-        found = from_starts(np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), tries))
-        best = found.values.reshape(count, tries).argmin(axis=1) + tries * np.arange(count)
-        thetas, settled = found.thetas[best], found.settled[best]
+        minima = from_starts(np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), tries))
+        best = minima.values.reshape(count, tries).argmin(axis=1) + tries * np.arange(count)
+        thetas, settled = minima.thetas[best], minima.settled[best]
         contamination = self.losses.objective.contamination
-        if len(low := np.flatnonzero(contamination.share(thetas) < 0)):
+        if len(negative := np.flatnonzero(contamination.share(thetas) < 0)):
             movable = ~contamination.coordinate(thetas.shape[1])
-            again = from_starts(contamination.clipped(thetas[low]), low, movable)
-            thetas[low], settled[low] = again.thetas, again.settled
+            on_bound = from_starts(contamination.clipped(thetas[negative]), negative, movable)
+            thetas[negative], settled[negative] = on_bound.thetas, on_bound.settled
         return np.column_stack([thetas, settled])
 
 
 def _contenders(found: Estimate) -> Array:
-    """The rivals that some weights would make the best: those under 3.5 errors behind."""
-    small, sample = found.problem.small_objective(), found.problem.rows.subsample[:1024]
-    own = small.by_row(found.theta, sample)
-    spreads = [(small.by_row(theta, sample) - own).std() for theta in found.rivals.thetas]
+    """Return a mask of the rivals that some weights would make best: under 3.5 errors behind."""
+    objective, sample = found.problem.small_objective(), found.problem.rows.subsample[:1024]
+    row_losses = objective.by_row(found.theta, sample)
+    spreads = [
+        (objective.by_row(theta, sample) - row_losses).std() for theta in found.rivals.thetas
+    ]
     return found.rivals.values < 3.5 * np.array(spreads) / np.sqrt(found.local.n)
 
 
-def _alone(bootstrap: Bootstrap, numbers: Array) -> Array:
+def _solve_serially(bootstrap: Bootstrap, numbers: Array) -> Array:
     with execution.serial():
         return bootstrap._solve(numbers)

@@ -20,6 +20,8 @@ _SHALLOW = 30
 
 
 class MarkovChains(Method):
+    """The method "mcmc": independence Metropolis, with Hamiltonian chains to fall back on."""
+
     name, approximable = "mcmc", True
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
@@ -37,7 +39,7 @@ class MarkovChains(Method):
             sampler=sampler,
             seed=seed,
             target=target,
-            fallback=functools.partial(_by_gradients, sampler, seed)
+            fallback=functools.partial(_adapt_hamiltonian, sampler, seed)
             if found.local.movable.all()
             else None,
             notes=notes,
@@ -45,5 +47,5 @@ class MarkovChains(Method):
         return (posterior.fallen_back() if sampler.efficiency < _POOR else None) or posterior
 
 
-def _by_gradients(first: metropolis.Independence, seed: int) -> hamiltonian.Hamiltonian:
+def _adapt_hamiltonian(first: metropolis.Independence, seed: int) -> hamiltonian.Hamiltonian:
     return hamiltonian.adapt(first.target, first.proposal, np.random.default_rng([seed, 0x4A]))

@@ -22,6 +22,8 @@ _MISSED = 0.01  # the share of the posterior that q may leave out without a warn
 
 
 class VariationalFit(Method):
+    """The method "vi": a Gaussian approximation, with notes where it misses the posterior."""
+
     name, options, integers = "vi", ("prior", "alpha", "approximation"), False
     approximable = True
 
@@ -58,7 +60,7 @@ class VariationalFit(Method):
 
 
 def _plateau_share(q: variational.Variational, prior_draws: Array) -> float:
-    """The posterior's mass beyond q's reach, by importance sampling from a cover of both."""
+    """Return the posterior's mass beyond q's reach, by importance sampling from a cover of both."""
     cover = covering([(q.mean, q.factor @ q.factor.T)], np.ones(1), prior_draws)
     cover = replace(cover, shares=np.array([0.3, 0.2, 0.5]))  # half of the points for the prior
     z = cover.draw(160, np.random.default_rng(0))
