@@ -1,4 +1,4 @@
-"""A simulator with randomness of its own, and the plane that stands for it near an estimate."""
+"""A simulator with randomness of its own, and its linearisation near an estimate."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ from mmd_scale.types import Array
 
 #: The most rows that a fit asks of one call.
 LONGEST = 8192
+# The most replicates that show the simulation's error, and the failed calls that ``draw`` bears
+# for each one that succeeds.
 _REPLICATES, _RETRIES = 48, 20
 
 
@@ -44,6 +46,8 @@ class Linearisation(NamedTuple):
 
 
 class BlackBox(Model):
+    """The model of a ``Simulator`` with ``noise="rng"``, scored through its linearisation."""
+
     name = "simulator"
     bandwidth_by_column = True
     numerics = Numerics(0, random=True)
@@ -74,17 +78,22 @@ class BlackBox(Model):
         return self.changed(prior={**self.prior, **(prior or {})}).bound(self.units)
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
-        """For each column apart, since their units may differ."""
-        each = [bandwidths.by_rule(rule, x[:, None])[0] if np.ptp(x) else 1.0 for x in sample.T]
-        return math.sqrt(self.d) * np.array(each)
+        """Return a bandwidth for each column apart, since their units may differ."""
+        by_column = [
+            bandwidths.by_rule(rule, x[:, None])[0] if np.ptp(x) else 1.0 for x in sample.T
+        ]
+        return math.sqrt(self.d) * np.array(by_column)
 
     @property
     def length(self) -> int:
-        """As many rows as the data has, since the law of dependent rows may change with that."""
+        """Return the number of rows in one call: as many as the data has, up to ``LONGEST``.
+
+        The law of dependent rows may change with their number.
+        """
         return min(self.units.n, LONGEST)
 
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
-        """Rows in the user's units."""
+        """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``."""
         vector = np.array([values[name] for name in self.definition.names], float)
         at = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
         try:
@@ -119,23 +128,25 @@ class BlackBox(Model):
         return np.zeros((1, self.space.size))
 
     def replicates(self) -> list[Self]:
-        """With as much noise again in the mean as it has."""
+        """Return copies whose mean features have as much simulation noise again added to them."""
         plane = self.plane
         noise = (plane.calls[:_REPLICATES] - plane.mean) / math.sqrt(len(plane.calls))
-        return [self.changed(plane=plane._replace(mean=plane.mean + each)) for each in noise]
+        return [self.changed(plane=plane._replace(mean=plane.mean + shift)) for shift in noise]
 
     def unexplored(self, thetas: Array) -> float:
         return float(np.mean(np.abs(thetas @ self.plane.reach.T).max(axis=1) > 3))
 
     def state(self) -> dict[str, Any]:
-        marks, plane = self.landmarks, self.plane
+        landmarks, plane = self.landmarks, self.plane
         return {
             "units": self.region,
-            "landmarks": [marks.points, marks.whitening],
+            "landmarks": [landmarks.points, landmarks.whitening],
             "plane": plane[:3],
         }
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
-        marks = Landmarks(self.units.kernel, *map(np.array, state["landmarks"]))
+        landmarks = Landmarks(self.units.kernel, *map(np.array, state["landmarks"]))
         plane = Linearisation._make([*map(np.array, state["plane"]), *np.empty((3, 0))])
-        return self.changed(region=state["units"], landmarks=marks, plane=plane).bound(self.units)
+        return self.changed(region=state["units"], landmarks=landmarks, plane=plane).bound(
+            self.units
+        )

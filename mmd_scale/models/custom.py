@@ -13,12 +13,15 @@ from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
 from mmd_scale.types import Array
 
-_PROBE = 256  # rows
+_PROBE = 256  # rows simulated for a fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)
 class UserModel:
-    """Names, bounds and a start. After construction they are tuples in the order of the names."""
+    """The names, bounds and start of a user's parameters.
+
+    After construction they are tuples in the order of the names.
+    """
 
     names: Sequence[str]
     start: Mapping[str, float] | Sequence[float] = field(default_factory=dict)
@@ -26,10 +29,14 @@ class UserModel:
 
     @property
     def needs_start(self) -> bool:
+        """Return whether every parameter must be given a start."""
         return True
 
     def fingerprint(self) -> list[Any]:
-        """What it makes at one theta and seed, by which a store knows that it has not changed."""
+        """Return the definition and statistics of its rows at one theta and seed.
+
+        By these a store knows that the model has not changed.
+        """
         laws, theta = getattr(self, "prior", None) or {}, []
         entries: Any = zip(self.names, self.start, self.bounds, strict=True)
         for name, start, (low, high) in entries:
@@ -39,13 +46,15 @@ class UserModel:
             theta.append(start + 0.1 * min(high - start, abs(start) or 1.0))
         try:
             with np.errstate(all="ignore"):
-                rows = np.asarray(self._rows(np.array(theta), np.random.default_rng(0)), float)
-            made = [f"{value:.6g}" for value in (rows.mean(), rows.std(), *rows.ravel()[:2])]
+                rows = np.asarray(
+                    self._probe_rows(np.array(theta), np.random.default_rng(0)), float
+                )
+            statistics = [f"{value:.6g}" for value in (rows.mean(), rows.std(), *rows.ravel()[:2])]
         except Exception as error:  # whatever the user's code raises
-            made = [type(error).__name__]
-        return [list(self.names), str(self.start), str(self.bounds), made]
+            statistics = [type(error).__name__]
+        return [list(self.names), str(self.start), str(self.bounds), statistics]
 
-    def _rows(self, theta: Array, rng: np.random.Generator) -> Any:
+    def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
         raise NotImplementedError
 
     def __post_init__(self) -> None:
@@ -55,9 +64,9 @@ class UserModel:
             raise ValueError(f"names must be a list of distinct strings, not {self.names!r}")
         if taken := {"contamination", "chain", "draw"} & set(names):
             raise ValueError(f"names cannot hold {taken.pop()!r}, which results use")
-        start, bounds = _in_order("start", self.start, names), []
+        start, bounds = _order_by_names("start", self.start, names), []
         for name, value, ends in zip(
-            names, start, _in_order("bounds", self.bounds, names), strict=True
+            names, start, _order_by_names("bounds", self.bounds, names), strict=True
         ):
             low, high = (None, None) if ends is None else ends
             low, high = (-math.inf if low is None else low), (math.inf if high is None else high)
@@ -71,7 +80,8 @@ class UserModel:
             object.__setattr__(self, key, tuple(values))
 
 
-def _in_order(argument: str, values: Any, names: tuple[str, ...]) -> list[Any]:
+def _order_by_names(argument: str, values: Any, names: tuple[str, ...]) -> list[Any]:
+    """Return a list or dict of values as a list in the order of the names, None where absent."""
     if hasattr(values, "to_dict") and all(isinstance(key, str) for key in values.index):
         values = values.to_dict()
     if not isinstance(values, Mapping):
@@ -126,7 +136,7 @@ class Simulator(UserModel):
     def needs_start(self) -> bool:
         return self.noise != "rng"
 
-    def _rows(self, theta: Array, rng: np.random.Generator) -> Any:
+    def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
         if self.noise == "rng":
             return self.simulate(theta, rng, _PROBE)
         return self.simulate(theta, getattr(rng, self.noise)(size=(_PROBE, self.noise_dim)))
@@ -176,7 +186,7 @@ class ScoreModel(UserModel):
     sample: Callable[[Array, int, np.random.Generator], Any]
     score: Callable[[Array, Array], Any]
 
-    def _rows(self, theta: Array, rng: np.random.Generator) -> Any:
+    def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
         return self.sample(theta, _PROBE, rng)
 
     def __post_init__(self) -> None:

@@ -19,33 +19,36 @@ from mmd_scale.types import Array
 Function = Callable[[Array], Array]
 _COARSE, _FINE = 32, 140  # intervals of a grid that only finds the bulk, and of the last one
 _ROUNDS, _MOST_ROUNDS = 4, 24  # coarse ones. A narrow peak far from 1 takes more than the usual
-_GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)
-_FURTHEST = 200.0  # on the logarithmic scale of s
+_GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)  # the two Gauss-Legendre nodes on (0, 1)
+_FURTHEST = 200.0  # the largest |s|, a logarithmic scale, so that exp(s) stays finite
 _TAIL = 1e-11  # beyond which a table's differences are rounding
 
 
 def quantiles(
     function: Function, is_density: bool, low: Array, high: Array, levels: Array
 ) -> Array:
-    """For laws on the intervals from ``low`` to ``high``, (batch, levels). NaN for a faulty one."""
+    """Return the quantiles of laws on the intervals ``low`` to ``high``, shape (batch, levels).
+
+    They are NaN for a faulty law.
+    """
     ends = low[:, None], high[:, None]
     centre, radius = np.zeros((len(low), 1)), np.full((len(low), 1), 0.3)
     moving = np.ones((len(low), 1), bool)
     for done in range(1, _MOST_ROUNDS + 1):
-        t, table = _tabulated(function, is_density, ends, centre, radius, _COARSE)
-        found = [np.interp([0.25, 0.5, 0.75], *pair) for pair in zip(table, t, strict=True)]
-        s = centre + radius * np.sinh(found)
+        t, table = _tabulate(function, is_density, ends, centre, radius, _COARSE)
+        quartiles = [np.interp([0.25, 0.5, 0.75], *pair) for pair in zip(table, t, strict=True)]
+        s = centre + radius * np.sinh(quartiles)
         middle, width = s[:, 1:2], np.maximum(s[:, 2:] - s[:, :1], 1e-12)
         unsettled = np.maximum(np.abs(width - radius), np.abs(middle - centre)) > radius / 5
         centre, radius = np.where(moving, middle, centre), np.where(moving, width, radius)
         if done >= _ROUNDS and not (moving := moving & unsettled).any():
             break
-    t, table = _tabulated(function, is_density, ends, centre, radius, _FINE)
-    found = [_inverted(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)]
-    return _placed(centre + radius * np.sinh(found), *ends)[0]
+    t, table = _tabulate(function, is_density, ends, centre, radius, _FINE)
+    t_at_levels = [_invert_table(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)]
+    return _map_to_support(centre + radius * np.sinh(t_at_levels), *ends)[0]
 
 
-def _tabulated(
+def _tabulate(
     function: Function,
     is_density: bool,
     ends: tuple[Array, Array],
@@ -53,21 +56,23 @@ def _tabulated(
     radius: Array,
     count: int,
 ) -> tuple[Array, Array]:
-    """A grid of t, and the distribution function on it."""
+    """Return a grid of t, and the distribution function on it, each of shape (batch, count + 1)."""
     # s = centre + radius sinh(t) reaches 300 radii, and at least a factor of e^10.
     t = np.arcsinh(np.maximum(300, 10 / radius)) * np.linspace(-1, 1, count + 1)
     if not is_density:
-        return t, np.fmax.accumulate(function(_placed(centre + radius * np.sinh(t), *ends)[0]), 1)
+        return t, np.fmax.accumulate(
+            function(_map_to_support(centre + radius * np.sinh(t), *ends)[0]), 1
+        )
     inner = (t[:, :-1, None] + np.diff(t)[..., None] * _GAUSS).reshape(len(t), -1)
-    z, log_slope = _placed(centre + radius * np.sinh(inner), *ends)
+    z, log_slope = _map_to_support(centre + radius * np.sinh(inner), *ends)
     logs = np.nan_to_num(function(z) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
     masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(inner)
     table = np.c_[np.zeros(len(t)), masses.cumsum(axis=1)[:, 1::2]]
     return t, table / table[:, -1:]
 
 
-def _placed(s: Array, low: Array, high: Array) -> tuple[Array, Array]:
-    """The point of the support at s, and the logarithm of its slope."""
+def _map_to_support(s: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """Return the point of the support at the unbounded coordinate s, and the log of its slope."""
     beyond, s = np.where(np.abs(s) > _FURTHEST, -np.inf, 0), np.clip(s, -_FURTHEST, _FURTHEST)
     if np.isfinite(low).any() and np.isfinite(high).any():
         return low + (high - low) * expit(s), log_expit(s) + log_expit(-s) + beyond
@@ -78,8 +83,8 @@ def _placed(s: Array, low: Array, high: Array) -> tuple[Array, Array]:
     return np.sinh(s), np.log(np.cosh(s)) + beyond
 
 
-def _inverted(table: Array, t: Array, scores: Array) -> Array:
-    """On the scale of normal scores, where the table is nearly straight."""
+def _invert_table(table: Array, t: Array, scores: Array) -> Array:
+    """Return the t at each of some normal scores, on whose scale the table is nearly straight."""
     rising = np.diff(table, prepend=0) > 1e-6 * np.minimum(table, 1 - table) + 1e-14
     used = rising & (table > _TAIL) & (table < 1 - _TAIL)
     if used.sum() < 4 or not np.isfinite(t).all():

@@ -34,17 +34,18 @@ def check(given: Any, names: list[str]) -> None:
 
 
 class Prior:
-    """The user's laws where given, for a parameter or, by its label, a coefficient.
+    """The prior density of theta, known up to a constant.
 
-    Otherwise theta's coordinates are normal around ``centre``,
-    or uniform where a parameter says so. The density is known up to a constant.
+    It follows the user's laws where they are given, for a parameter or, by its label, a
+    coefficient. Other coordinates are normal around ``centre``, or uniform where their parameter
+    says so.
     """
 
     def __init__(
         self, space: Space, laws: Mapping[str, Any], centre: Array, labels: Sequence[str] = ()
     ) -> None:
         self.space, self.laws, self.centre = space, laws, centre
-        self.single = _single(space, laws, labels)
+        self.single = _coefficient_laws(space, laws, labels)
         self.lower, self.upper = np.full(space.size, -np.inf), np.full(space.size, np.inf)
         self.width = np.empty(space.size)
         self.normal = np.array(
@@ -68,7 +69,7 @@ class Prior:
     def _narrow(self, p: Parameter, cut: slice, law: Any) -> None:
         """Check a law against its parameter, and take the bounds of its support."""
         label = f"prior[{p.name!r}]"
-        if _joint(law):
+        if _is_joint(law):
             shape = np.shape(law.rvs(size=2, random_state=0))[1:]
             if shape != p.shape:
                 raise ValueError(f"{label} is for shape {shape}, and {p.name} has shape {p.shape}")
@@ -91,6 +92,7 @@ class Prior:
             raise ValueError(f"{label} is invalid, or has no mass where {p.name} is possible")
 
     def log_density(self, thetas: Array) -> Array:
+        """Return each theta's log density up to a constant, or -inf outside the support."""
         z = (thetas - self.centre)[:, self.normal] / self.width[self.normal]
         total, uncentred = -0.5 * (z * z).sum(axis=1), self.space.uncentred(thetas)
         for p, cut in self.space.free:
@@ -104,11 +106,13 @@ class Prior:
         return np.where(inside & np.isfinite(total), total, -np.inf)
 
     def draw(self, size: int, rng: np.random.Generator) -> Array:
-        """Draws, less those that a law puts where its parameter is impossible."""
+        """Return up to ``size`` thetas from the prior: those that are impossible are dropped."""
         thetas = self.centre + self.width * rng.standard_normal((size, self.space.size))
         for p, cut in self.space.free:
             if law := self.laws.get(p.name):
-                values = law.rvs(size=size if _joint(law) else (size, *p.shape), random_state=rng)
+                values = law.rvs(
+                    size=size if _is_joint(law) else (size, *p.shape), random_state=rng
+                )
                 thetas[:, cut] = p.encode(p.from_user(values.astype(float)))
             elif p.uniform_on:
                 thetas[:, cut] = rng.uniform(*p.uniform_on, (size, 1))
@@ -122,27 +126,30 @@ class Prior:
         return thetas
 
 
-def _single(space: Space, laws: Mapping[str, Any], labels: Sequence[str]) -> dict[int, Any]:
-    """For each coordinate that has a law of its own, itself as a parameter, and the law."""
-    found = {}
+def _coefficient_laws(
+    space: Space, laws: Mapping[str, Any], labels: Sequence[str]
+) -> dict[int, Any]:
+    """Return a scalar parameter and its law for each coordinate whose label has a law, by index."""
+    by_coordinate = {}
     for p, cut in space.free:
         for k, label in list(enumerate(labels))[cut]:
             if label != p.name and label in laws:
                 if p.name in laws:
                     raise ValueError(f"prior names both {p.name!r} and {label!r}: give one")
                 unit = np.broadcast_to(p.unit, p.shape)[p.moving][k - cut.start]
-                found[k] = Parameter(label, unit=unit), laws[label]
-    return found
+                by_coordinate[k] = Parameter(label, unit=unit), laws[label]
+    return by_coordinate
 
 
-def _joint(law: Any) -> bool:
+def _is_joint(law: Any) -> bool:
     return not hasattr(law, "support")
 
 
 def _log_density(p: Parameter, law: Any, values: Array) -> Array:
-    if not _joint(law):
-        each = law.logpdf(values) if hasattr(law, "logpdf") else law.logpmf(values)
-        return each.reshape(len(values), -1).sum(axis=1)
+    """Return a law's log density at each of a batch of one parameter's values."""
+    if not _is_joint(law):
+        by_entry = law.logpdf(values) if hasattr(law, "logpdf") else law.logpmf(values)
+        return by_entry.reshape(len(values), -1).sum(axis=1)
     if isinstance(p, Simplex):
         return np.atleast_1d(law.logpdf(np.maximum(values, 1e-300).T))
     if isinstance(p, Covariance):

@@ -19,6 +19,8 @@ _BATCH = 256  # draws, and rows, for one stochastic gradient
 
 
 class _Frozen(PointModel):
+    """A user's model whose random numbers are drawn once, and then serve for every theta."""
+
     level = replicate = 0
     tries = 4
 
@@ -36,7 +38,8 @@ class _Frozen(PointModel):
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters
 
-    def _respread(self, factors: Array) -> Self:
+    def _rescale_coordinates(self, factors: Array) -> Self:
+        """Return a copy in which the unit of each free coordinate is changed by its factor."""
         spreads = self.spreads | {
             name: self.spreads[name] * factor if p.linear else min(factor, 1.0)
             for name, factor, (p, _) in zip(
@@ -50,7 +53,10 @@ class _Frozen(PointModel):
         return [rows]
 
     def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
-        """The points are two independent halves. Each meets only the other, so A has no bias."""
+        """Return E k(y, Y) at each point, with Y from the other of two independent halves.
+
+        No point meets its own half, so the term A has no bias.
+        """
         halves = y.reshape(len(y), 2, -1, y.shape[2])
         others = halves[:, ::-1].reshape(2 * len(y), -1, y.shape[2])
         doubled = 2 * weights.reshape(len(y), 2, -1)[:, ::-1].reshape(2 * len(y), -1)
@@ -58,7 +64,7 @@ class _Frozen(PointModel):
         return field.reshape(*weights.shape, -1)
 
     def vectors(self, thetas: Array) -> Array:
-        """Thetas as the user's functions take them."""
+        """Return thetas as the user's functions take them: all parameters, in the user's units."""
         return np.column_stack(list(self.space.with_held(thetas).values()))
 
     def _rng(self) -> np.random.Generator:
@@ -68,12 +74,14 @@ class _Frozen(PointModel):
         return {"level": self.level}
 
     def replicates(self) -> list[Self]:
-        return [self.changed(replicate=1 + i)._frozen() for i in range(_REPLICATES)]
+        return [self.changed(replicate=1 + i)._freeze() for i in range(_REPLICATES)]
 
-    def _frozen(self) -> Self:
+    def _freeze(self) -> Self:
+        """Return a copy with the random numbers of its level and its replicate drawn."""
         raise NotImplementedError
 
-    def _checked(self, source: str, out: Any, vector: Array, size: int, strict: bool) -> Array:
+    def _check_output(self, source: str, out: Any, vector: Array, size: int, strict: bool) -> Array:
+        """Return the user's rows as floats. Refuse a bad shape, NaN and, if strict, infinity."""
         rows = np.asarray(out, float)
         if rows.shape != (size, self.d) and (self.d > 1 or rows.shape != (size,)):
             wanted = f"({size}, {self.d})" if self.d > 1 else f"({size},) or ({size}, 1)"
@@ -86,13 +94,13 @@ class _Frozen(PointModel):
             )
         return rows
 
-    def _standard(self, rows: Array) -> Array:
+    def _standardise(self, rows: Array) -> Array:
         z = (rows.reshape(-1, self.d) - self.units.centre) / self.units.bandwidth
         return np.clip(z, -1e100, 1e100)
 
 
 class Simulated(_Frozen):
-    """Two independent scrambles of a Sobol sequence, pushed through the simulator."""
+    """A ``Simulator``'s model: its output for two independent scrambles of a Sobol sequence."""
 
     name = "simulator"
     numerics = Numerics(3, random=True)
@@ -102,8 +110,11 @@ class Simulated(_Frozen):
         super().__init__(definition, fixed, d)
 
     def bound(self, units: Standardization) -> Self:
-        """Also scale each coordinate so that a unit step moves the points by about a bandwidth."""
-        model = super().bound(units)._frozen()
+        """Return the model in the data's standard units, after checking the simulator.
+
+        Each coordinate is scaled so that a unit step moves the points by about a bandwidth.
+        """
+        model = super().bound(units)._freeze()
         start = model.vectors(np.zeros((1, model.space.size)))[0]
         first = model._simulate(start, model.noise, strict=True)
         if not np.array_equal(first, model._simulate(start, model.noise)):
@@ -116,20 +127,23 @@ class Simulated(_Frozen):
         for j, (p, _) in enumerate(model.space.free):
             # From far too small upwards, so that the simulator never sees a wild value.
             step = 1e-9 * (abs(p.origin) or 1e-12 if p.linear else 1.0)
-            while step < (1e30 if p.linear else 0.05) and model._moved(j, step).mean() < 0.02:
+            while (
+                step < (1e30 if p.linear else 0.05)
+                and model._distances_moved(j, step).mean() < 0.02
+            ):
                 step *= 4
-            moved = model._moved(j, step)
+            moved = model._distances_moved(j, step)
             if not moved.any() and p.linear:
                 raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
             factors[j] = step / max(moved.mean(), 1e-9)
-            slight = model._moved(j, step / 64)
+            slight = model._distances_moved(j, step / 64)
             discontinuous |= bool(np.count_nonzero(slight) < 0.5 * np.count_nonzero(moved))
-        return model._respread(factors).changed(
+        return model._rescale_coordinates(factors).changed(
             discontinuous=discontinuous, step=0.1 if discontinuous else self.step
         )
 
     def _check_rows_apart(self, start: Array, rows: Array) -> None:
-        """Shuffling the noise must shuffle the rows, and do nothing else."""
+        """Refuse a simulator unless shuffling the noise shuffles the rows, and no more."""
         order = self._rng().permutation(len(rows))
         shuffled = self._simulate(start, self.noise[order])
         # Single precision, or another order of a matrix product's terms, changes the last digits.
@@ -146,37 +160,38 @@ class Simulated(_Frozen):
             "own through noise_dim"
         )
 
-    def _moved(self, j: int, step: float) -> Array:
+    def _distances_moved(self, j: int, step: float) -> Array:
+        """Return how far a step in coordinate j moves each point, in bandwidths and at most 1."""
         thetas = np.outer([0, step], np.eye(self.space.size)[j])
         before, after = self.points(thetas, thetas)[0]
         return np.minimum(np.linalg.norm(after - before, axis=1), 1.0)
 
-    def _frozen(self) -> Self:
+    def _freeze(self) -> Self:
         from scipy.stats import qmc
 
         rng, user = self._rng(), self.definition
         halves = [
             qmc.Sobol(user.noise_dim, bits=52, seed=rng).random(256 << self.level) for _ in "ab"
         ]
-        return self.changed(noise=self._shaped(np.vstack(halves)))
+        return self.changed(noise=self._noise_from_uniform(np.vstack(halves)))
 
-    def _shaped(self, uniform: Array) -> Array:
+    def _noise_from_uniform(self, uniform: Array) -> Array:
         uniform = np.clip(uniform, 2.0**-53, None)
         return ndtri(uniform) if self.definition.noise == "normal" else uniform
 
     def tuned(self, thetas: Array, level: int) -> Self:
-        return self.changed(level=level)._frozen()
+        return self.changed(level=level)._freeze()
 
     def _simulate(self, vector: Array, noise: Array, strict: bool = False) -> Array:
         out = self.definition.simulate(vector.copy(), noise.copy())
-        return self._checked("simulate", out, vector, len(noise), strict)
+        return self._check_output("simulate", out, vector, len(noise), strict)
 
     def counts(self, thetas: Array) -> Array:
         return np.full(len(thetas), len(self.noise))
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
         with np.errstate(over="ignore"):
-            y = [self._standard(self._simulate(v, self.noise)) for v in self.vectors(thetas)]
+            y = [self._standardise(self._simulate(v, self.noise)) for v in self.vectors(thetas)]
         return np.array(y), np.full((len(thetas), len(self.noise)), 1 / len(self.noise))
 
     def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
@@ -207,14 +222,15 @@ class Simulated(_Frozen):
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         vector = np.array([values[name] for name in self.definition.names])
-        noise = self._shaped(rng.random((size, self.definition.noise_dim)))
+        noise = self._noise_from_uniform(rng.random((size, self.definition.noise_dim)))
         return self._simulate(vector, noise).reshape(size, self.d)
 
 
 class Scored(_Frozen):
-    """Draws at one theta, reweighted for others by the score's integral along the way.
+    """A ``ScoreModel``'s model: draws at one theta, the anchor, reweighted for other thetas.
 
-    That holds near the one theta, which the stochastic score gradient finds first.
+    A log weight is the score's integral along the way. That holds near the anchor, which the
+    stochastic score gradient finds first.
     """
 
     name = "score model"
@@ -227,7 +243,10 @@ class Scored(_Frozen):
         super().__init__(definition, fixed, d)
 
     def bound(self, units: Standardization) -> Self:
-        """Also check that the score has mean 0, and scale each coordinate by its spread."""
+        """Return the model in the data's standard units, after checking that the score averages 0.
+
+        Each coordinate is scaled by the spread of its score.
+        """
         model = super().bound(units)
         start = np.zeros(model.space.size)
         _, score = model.fresh(start, 2**14, model._rng())
@@ -239,15 +258,18 @@ class Scored(_Frozen):
                     "wrong, or the support moves with that parameter. "
                     "A Simulator handles the latter"
                 )
-        return model._respread(1 / spread).tuned(start[None], 0)
+        return model._rescale_coordinates(1 / spread).tuned(start[None], 0)
 
     def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
         rng = np.random.default_rng([self.units.seed, 0x5C])
-        found = descend(lambda theta: self._score_gradient(sample, theta, rng), self.anchor)
-        return self.tuned(found[None], 0)
+        anchor = descend(lambda theta: self._score_gradient(sample, theta, rng), self.anchor)
+        return self.tuned(anchor[None], 0)
 
     def _score_gradient(self, rows: Array, theta: Array, rng: np.random.Generator) -> Array:
-        """2 E[(k(Y, Y') - mean k(x, Y)) score(Y)], with a leave-one-out baseline."""
+        """Return a stochastic gradient of the loss, with a leave-one-out baseline.
+
+        It estimates 2 E[(k(Y, Y') - mean k(x, Y)) score(Y)].
+        """
         kernel = self.units.kernel
         y, score = self.fresh(theta, _BATCH, rng)
         x = rows[rng.integers(len(rows), size=_BATCH)]
@@ -255,14 +277,14 @@ class Scored(_Frozen):
         return 2 * (witness - witness.mean()) @ score / (_BATCH - 1)
 
     def fresh(self, theta: Array, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """New standardised draws, and their scores in theta."""
+        """Return new standardised draws, and their scores in theta."""
         vector = self.vectors(theta[None])[0]
         rows = self._sample(vector, size, rng)
         by_name = dict(zip(self.definition.names, self._score(vector, rows, True).T, strict=True))
-        return self._standard(rows), self.space.pullback(theta[None], by_name)
+        return self._standardise(rows), self.space.pullback(theta[None], by_name)
 
     def _sample(self, vector: Array, size: int, rng: np.random.Generator) -> Array:
-        return self._checked(
+        return self._check_output(
             "sample", self.definition.sample(vector, size, rng), vector, size, True
         )
 
@@ -276,10 +298,13 @@ class Scored(_Frozen):
         return score.reshape(wanted)
 
     def tuned(self, thetas: Array, level: int) -> Self:
-        return self.changed(anchor=thetas[0], level=level)._frozen()
+        return self.changed(anchor=thetas[0], level=level)._freeze()
 
-    def _frozen(self) -> Self:
-        """Evenly spaced order statistics of many draws, which are far more even than few draws."""
+    def _freeze(self) -> Self:
+        """Return a copy whose points are evenly spaced order statistics of many draws.
+
+        Those are far more even than as few plain draws would be.
+        """
         rng, vector, halves = self._rng(), self.vectors(self.anchor[None])[0], []
         for _ in "ab":
             rows = self._sample(vector, 2**16 << self.level, rng)
@@ -304,7 +329,7 @@ class Scored(_Frozen):
                 ):
                     log += share * self._score(vector, self.drawn)[:, free] @ move
             weights = softmax(logs.reshape(len(thetas), 2, -1), axis=-1).reshape(logs.shape) / 2
-        y = self._standard(self.drawn)
+        y = self._standardise(self.drawn)
         return np.broadcast_to(y, (len(thetas), *y.shape)), weights
 
     def candidates(self, rows: Array) -> Array:

@@ -14,6 +14,7 @@ from scipy import special, stats
 from mmd_scale.types import Array
 
 # The tanh-sinh rule on (0, 1), which follows an integrand that is singular at the ends.
+# ``_LEVELS`` are its nodes and ``_SHARES`` its weights.
 _T = np.linspace(-2.9, 2.9, 161)
 _LEVELS = special.expit(np.pi * np.sinh(_T))
 _SHARES = np.cosh(_T) * _LEVELS * (1 - _LEVELS) / (np.cosh(_T) * _LEVELS * (1 - _LEVELS)).sum()
@@ -21,18 +22,21 @@ _ASYMPTOTIC_FROM = 60  # rows of a Kolmogorov-Smirnov statistic; then it is righ
 
 
 def _by_row(function: Any) -> Any:
+    """Return a function of a batch, from one that takes one row of points and scalar shapes."""
+
     @functools.wraps(function)
-    def each(z: Array, *shapes: Array) -> Array:
+    def batched(z: Array, *shapes: Array) -> Array:
         return np.array([function(*row) for row in zip(z, *(s[:, 0] for s in shapes), strict=True)])
 
-    return each
+    return batched
 
 
 @_by_row
 def stable(z: Array, alpha: float, beta: float) -> Array:
-    """A stable variable is c(U) W^(1 - 1/alpha), for a uniform U and an exponential W.
+    """Return the distribution function of the stable law.
 
-    That is the formula of Chambers, Mallows and Stuck (1976). c changes its sign at U = -tilt.
+    By the formula of Chambers, Mallows and Stuck (1976), a stable variable is c(U) W^(1 - 1/alpha),
+    for a uniform U and an exponential W. c changes its sign at U = -tilt.
     """
     alpha = alpha + 1e-6 * (abs(alpha - 1) < 5e-7)
     skew = beta * np.tan(np.pi * alpha / 2)
@@ -43,20 +47,20 @@ def stable(z: Array, alpha: float, beta: float) -> Array:
     power = np.sign(alpha - 1) * min(alpha / abs(alpha - 1), 25.0)
     total = np.full(len(z), 0.5 - tilt / np.pi)
     for side in (1, -1):
-        span, own = max(np.pi / 2 + side * tilt, 0.0), side * z > 0
+        span, on_side = max(np.pi / 2 + side * tilt, 0.0), side * z > 0
         u = span * _LEVELS - side * tilt
         angle = alpha * span * _LEVELS
         logs = np.log1p(skew**2) / 2 - np.log(np.abs(np.cos(u)))
         logs = (logs + (1 - alpha) * np.log(np.abs(np.cos(u - angle)))) / alpha
         logs += np.log(np.abs(np.sin(angle)))
-        beyond = np.exp(-np.exp(np.clip(power * (np.log(side * z[own, None]) - logs), -40, 6)))
-        total[own] += side * span / np.pi * (((1 - beyond) if power > 0 else beyond) @ _SHARES)
+        beyond = np.exp(-np.exp(np.clip(power * (np.log(side * z[on_side, None]) - logs), -40, 6)))
+        total[on_side] += side * span / np.pi * (((1 - beyond) if power > 0 else beyond) @ _SHARES)
     return total
 
 
 @functools.lru_cache(maxsize=64)
 def _normal_range(k: float) -> Any:
-    """The distribution function of the range of k normal variables, by its logarithm."""
+    """Return the distribution function of the range of k normals, as a spline in the log range."""
     from scipy.interpolate import CubicSpline
 
     logs = np.r_[np.linspace(-14, -1.2, 30), np.linspace(-1, 2.8, 70)]
@@ -68,13 +72,15 @@ def _normal_range(k: float) -> Any:
 
 @_by_row
 def studentized_range(z: Array, k: float, df: float) -> Array:
+    """Return the distribution function of the studentized range of k normal variables."""
     log_sd = np.log(2 * special.gammaincinv(df / 2, _LEVELS[::2]) / df) / 2
-    given = _normal_range(k)(np.clip(np.log(z)[:, None] + log_sd, -14, 2.8))
-    return given @ (_SHARES[::2] / _SHARES[::2].sum())
+    given_sd = _normal_range(k)(np.clip(np.log(z)[:, None] + log_sd, -14, 2.8))
+    return given_sd @ (_SHARES[::2] / _SHARES[::2].sum())
 
 
 @_by_row
 def one_sided_ks(z: Array, n: float) -> Array:
+    """Return the distribution function of the one-sided Kolmogorov-Smirnov statistic of n rows."""
     if n < _ASYMPTOTIC_FROM:
         return 1 - special.smirnov(int(n), z)
     exponent = (6 * n * z + 1) ** 2 / (18 * n)
@@ -83,6 +89,7 @@ def one_sided_ks(z: Array, n: float) -> Array:
 
 @_by_row
 def two_sided_ks(z: Array, n: float) -> Array:
+    """Return the distribution function of the two-sided Kolmogorov-Smirnov statistic of n rows."""
     if n < _ASYMPTOTIC_FROM:
         return stats.kstwo.cdf(z, n)
     x = z * np.sqrt(n)
@@ -91,12 +98,16 @@ def two_sided_ks(z: Array, n: float) -> Array:
 
 @_by_row
 def irwin_hall(z: Array, n: float) -> Array:
-    """The alternating sum, from the nearer end. Where that would cancel, Edgeworth's series."""
+    """Return the distribution function of the sum of n uniform variables.
+
+    It is the alternating sum from the nearer end or, where that would cancel, Edgeworth's series.
+    """
     if n > 25:
         x = (z - n / 2) / np.sqrt(n / 12)
-        he = [special.eval_hermitenorm(k, x) for k in (3, 5, 7)]
+        hermite = [special.eval_hermitenorm(k, x) for k in (3, 5, 7)]
         return (
-            special.ndtr(x) + stats.norm.pdf(x) * (he[0] / 20 - (he[1] / 105 + he[2] / 800) / n) / n
+            special.ndtr(x)
+            + stats.norm.pdf(x) * (hermite[0] / 20 - (hermite[1] / 105 + hermite[2] / 800) / n) / n
         )
     k = np.arange(n // 2 + 1)
     powers = np.maximum(np.minimum(z, n - z)[:, None] - k, 0) ** n
@@ -106,17 +117,21 @@ def irwin_hall(z: Array, n: float) -> Array:
 
 @_by_row
 def noncentral_t(z: Array, df: float, nc: float) -> Array:
+    """Return the distribution function of the noncentral t law."""
     sd = np.sqrt(2 * special.gammaincinv(df / 2, _LEVELS[::2]) / df)
     return special.ndtr(z[:, None] * sd - nc) @ (_SHARES[::2] / _SHARES[::2].sum())
 
 
 def noncentral_f(z: Array, *shapes: Array) -> Array:
-    """SciPy's series has no end for shapes past any that data could tell apart."""
+    """Return the log density of the noncentral F law, with its shapes capped.
+
+    SciPy's series does not end for shapes past any that data could tell apart.
+    """
     return stats.ncf.logpdf(z, *(np.minimum(shape, 3e3) for shape in shapes))
 
 
 def generalised_hyperbolic(z: Array, p: Array, a: Array, b: Array) -> Array:
-    """The log density, up to a constant."""
+    """Return the log density of the generalised hyperbolic law, up to a constant."""
     r = np.hypot(1, z)
     return (
         b * z - a * r + np.log(special.kve(p - 0.5, np.minimum(a * r, 1e9))) + (p - 0.5) * np.log(r)
