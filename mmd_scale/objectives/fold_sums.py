@@ -12,13 +12,16 @@ from mmd_scale.kernels import Kernel
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-_PANEL, _TILE = 4096, 256
+_PANEL, _TILE = 4096, 256  # the most points in a panel of one fold's rows, and in a tile
 _FEW = 2048  # points, whose sums take less time than tasks would
-_NEGLIGIBLE = 1e-17
+_NEGLIGIBLE = 1e-17  # a value of the kernel that is lost in rounding beside its peak of 1
 
 
 def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) -> Array:
-    """(factor, fold, fold)."""
+    """Return the kernel's sum between each two folds, of shape (factor, fold, fold).
+
+    Each factor multiplies the bandwidth.
+    """
     count, d = folds.points.shape
     with np.errstate(over="ignore"):
         z = (folds.points - np.median(folds.points[:: count // 64 + 1], axis=0)) / bandwidth
@@ -26,12 +29,12 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     advice = "One bandwidth, or fewer rows or columns, would be quicker."
     execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
     if folds.apart and count > 8 * folds.weights.shape[1]:
-        work, edges = _of_a_panel, np.flatnonzero(np.diff(folds.weights.indices)) + 1
+        work, edges = _add_panel, np.flatnonzero(np.diff(folds.weights.indices)) + 1
         edges = np.unique(np.r_[edges, np.arange(0, count, _PANEL), count])
     else:
-        work, edges = _of_a_tile, np.r_[np.arange(0, count, _TILE), count]
+        work, edges = _add_tile, np.r_[np.arange(0, count, _TILE), count]
     spans = np.column_stack([edges[:-1], edges[1:]])
-    call = functools.partial(_of_spans, work, kernel, factors**-2.0)
+    call = functools.partial(_sum_spans, work, kernel, factors**-2.0)
     if count <= _FEW:
         halves = call(folds, spans)
     else:  # the first spans meet the most points, so each task takes early and late ones
@@ -41,7 +44,7 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     return halves + halves.mT
 
 
-def _of_spans(work: Any, kernel: Kernel, rates: Array, folds: Folds, spans: Array) -> Array:
+def _sum_spans(work: Any, kernel: Kernel, rates: Array, folds: Folds, spans: Array) -> Array:
     size = folds.weights.shape[1]
     out = np.zeros((len(rates), size, size))
     for low, high in spans.tolist():
@@ -49,19 +52,23 @@ def _of_spans(work: Any, kernel: Kernel, rates: Array, folds: Folds, spans: Arra
     return out
 
 
-def _of_a_panel(
-    kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, out: Array
-) -> None:
-    """Rows of one fold meet themselves, at half weight, and all later rows."""
+def _add_panel(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, out: Array) -> None:
+    """Add to ``out`` the sums of some rows of one fold with all later rows.
+
+    Their sums with themselves are added at half weight.
+    """
     x, labels = folds.points, folds.weights.indices[low:]
-    for own, rate in zip(out, rates, strict=True):
+    for rate_sums, rate in zip(out, rates, strict=True):
         sums = kernel.field(x[low:], x[low:high], rates=rate)[:, 0]
         sums[: high - low] /= 2
-        own[labels[0]] += np.bincount(labels, sums, len(own))
+        rate_sums[labels[0]] += np.bincount(labels, sums, len(rate_sums))
 
 
-def _of_a_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, out: Array) -> None:
-    """Likewise for points that any fold may weigh. Tiles beyond the kernel's reach are passed."""
+def _add_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, out: Array) -> None:
+    """Add to ``out`` what ``_add_panel`` would, for points that any fold may weigh.
+
+    Tiles beyond the kernel's reach are skipped.
+    """
     from scipy.spatial.distance import cdist
 
     x, weights = folds.points[low:high], folds.weights[low:high].toarray()

@@ -14,10 +14,12 @@ from mmd_scale.objectives.criterion import Moments, cuts, own_weights
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
-_TILE = 2**12  # rows
+_TILE = 2**12  # rows handled at once, which bounds the temporary arrays
 
 
 class FullCovarianceCriterion(GaussianCriterion):
+    """The terms of the loss and their derivatives in closed form, for a multivariate normal."""
+
     model: MultivariateNormal
     closed = True
 
@@ -25,24 +27,28 @@ class FullCovarianceCriterion(GaussianCriterion):
         super().__init__(model)
         self.cost = 10.0 + model.d + model.d**2 / 16
 
-    def _law(self, theta: Array) -> tuple[Array, Array]:
+    def _mean_and_covariance(self, theta: Array) -> tuple[Array, Array]:
         values = self.model.space.decode(theta[None])
         return values["mean"][0], values["cov"][0]
 
-    def _smoothed(self, cov: Array, times: float) -> tuple[float, Array]:
-        """det(I + times V)^(-1/2), and that matrix's inverse."""
+    def _height_and_inverse(self, cov: Array, times: float) -> tuple[float, Array]:
+        """Return det(I + times V)^(-1/2), and that matrix's inverse."""
         widened = np.eye(self.model.d) + times * cov
         return np.exp(-np.linalg.slogdet(widened)[1] / 2), np.linalg.inv(widened)
 
-    def _pulled(self, theta: Array, by_mean: Array, by_cov: Array) -> Array:
+    def _pull_back(self, theta: Array, by_mean: Array, by_cov: Array) -> Array:
+        """Return gradients in the mean and the covariance as gradients in theta."""
         return self.model.space.pullback(theta[None], {"mean": by_mean, "cov": by_cov})
 
     def _own_terms(self, theta: Array, cov: Array) -> Array:
-        a, inverse = self._smoothed(cov, 4)
-        return a * np.r_[1, self._pulled(theta, np.zeros((1, len(cov))), -2 * inverse[None])[0]]
+        """Return a = E k(Y, Y') and its gradient in theta, of shape (1 + p,)."""
+        a, inverse = self._height_and_inverse(cov, 4)
+        return a * np.r_[1, self._pull_back(theta, np.zeros((1, len(cov))), -2 * inverse[None])[0]]
 
-    def _near(self, mean: Array, height: float, inverse: Array, x: Array) -> tuple[Array, Array]:
-        """g, and M^-1 r."""
+    def _embed_rows(
+        self, mean: Array, height: float, inverse: Array, x: Array
+    ) -> tuple[Array, Array]:
+        """Return g and u = M^-1 r for each row."""
         r = np.clip(x - mean, -1e30, 1e30)
         u = r @ inverse
         return height * np.exp(-np.minimum(np.vecdot(r, u), 300.0)), u
@@ -50,41 +56,41 @@ class FullCovarianceCriterion(GaussianCriterion):
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = np.zeros((2, len(thetas), 1 + thetas.shape[1] * gradient))
         for k, theta in enumerate(thetas):
-            mean, cov = self._law(theta)
+            mean, cov = self._mean_and_covariance(theta)
             if not np.abs(cov).max() < 1e12:  # a law so wide is on the plateau, where all is 0
                 continue
-            height, inverse = self._smoothed(cov, 2)
-            own = np.ones(len(x)) if weights is None else own_weights(weights, k)
-            assert own is not None
+            height, inverse = self._height_and_inverse(cov, 2)
+            row_weights = np.ones(len(x)) if weights is None else own_weights(weights, k)
+            assert row_weights is not None
             total, first, second = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
             for i in range(0, len(x), _TILE):
-                g, u = self._near(mean, height, inverse, x[i : i + _TILE])
-                total += (g := g * own[i : i + _TILE]).sum()
+                g, u = self._embed_rows(mean, height, inverse, x[i : i + _TILE])
+                total += (g := g * row_weights[i : i + _TILE]).sum()
                 if gradient:
                     first, second = first + g @ u, second + (u.T * g) @ u
-            a = self._own_terms(theta, cov) if gradient else self._smoothed(cov, 4)[0]
-            out[0, k], out[1, k, 0] = own.sum() * a, total
+            a = self._own_terms(theta, cov) if gradient else self._height_and_inverse(cov, 4)[0]
+            out[0, k], out[1, k, 0] = row_weights.sum() * a, total
             if gradient:
-                out[1, k, 1:] = self._pulled(
+                out[1, k, 1:] = self._pull_back(
                     theta, 2 * first[None], (2 * second - total * inverse)[None]
                 )
         return out
 
     def _log_slopes(self, theta: Array, inverse: Array, u: Array) -> Array:
-        """The gradient of log g for each row."""
-        found = []
+        """Return the gradient of log g in theta for each row, of shape (rows, p)."""
+        by_parameter = []
         for p, cut in self.model.space.free:
             if p.name == "mean":
-                found.append(p.pullback(theta[None, cut], 2 * u))
+                by_parameter.append(p.pullback(theta[None, cut], 2 * u))
             else:
                 shared = p.pullback(theta[None, cut], inverse[None])
-                found.append(2 * p.pulled_squares(theta[cut], u) - shared)  # type: ignore[attr-defined]
-        return np.hstack(found)
+                by_parameter.append(2 * p.pulled_squares(theta[cut], u) - shared)  # type: ignore[attr-defined]
+        return np.hstack(by_parameter)
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
-        mean, cov = self._law(theta)
-        height, inverse = self._smoothed(cov, 2)
-        g, u = self._near(mean, height, inverse, x)
+        mean, cov = self._mean_and_covariance(theta)
+        height, inverse = self._height_and_inverse(cov, 2)
+        g, u = self._embed_rows(mean, height, inverse, x)
         out = np.empty((2, len(x), 1 + len(theta) * gradient))
         out[0], out[1, :, 0] = self._own_terms(theta, cov)[: out.shape[2]], g
         if gradient:
@@ -92,37 +98,41 @@ class FullCovarianceCriterion(GaussianCriterion):
         return out
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments:
-        (mean, cov), size = self._law(theta), len(theta)
-        (height, inverse), a = self._smoothed(cov, 2), self._own_terms(theta, cov)
+        (mean, cov), size = self._mean_and_covariance(theta), len(theta)
+        (height, inverse), a = self._height_and_inverse(cov, 2), self._own_terms(theta, cov)
         cross, outer, squares = (
             np.zeros(1 + size),
             np.zeros((size, size)),
             np.zeros((1 + size,) * 2),
         )
         first, second, weight = np.zeros(len(mean)), np.zeros(cov.shape), block.weights.sum()
-        for some in map(block.cut, cuts(len(block.x), size / 2)):
-            g, u = self._near(mean, height, inverse, some.x)
+        for tile in map(block.cut, cuts(len(block.x), size / 2)):
+            g, u = self._embed_rows(mean, height, inverse, tile.x)
             slopes, wg = (
                 np.c_[np.ones(len(g)), self._log_slopes(theta, inverse, u)],
-                some.weights * g,
+                tile.weights * g,
             )
             cross, first, second = cross + wg @ slopes, first + wg @ u, second + (u.T * wg) @ u
             outer += _gram(slopes[:, 1:], wg)
             squares += _gram(slopes, wg * g)
         # A score is a part that all rows share, plus g times a slope. The contamination's is last.
         order, factors = np.r_[1 : 1 + size, 0], np.r_[np.full(size, -2 * mass), 2]
-        shared, own = np.r_[mass**2 * a[1:], -2 * mass * a[0]], cross[order] * factors
+        shared, varying = np.r_[mass**2 * a[1:], -2 * mass * a[0]], cross[order] * factors
         products = squares[np.ix_(order, order)] * np.outer(factors, factors)
         products += (
-            weight * np.outer(shared, shared) + np.outer(shared, own) + np.outer(own, shared)
+            weight * np.outer(shared, shared)
+            + np.outer(shared, varying)
+            + np.outer(varying, shared)
         )
-        bend_g = outer + self._bend(theta, inverse, 2, cross[0], first, second)
-        bend_a = np.outer(a[1:], a[1:]) / a[0]
-        bend_a += self._bend(theta, self._smoothed(cov, 4)[1], 4, a[0], None, 0 * second)
-        hessian = mass**2 * weight * bend_a - 2 * mass * bend_g
+        hessian_g = outer + self._log_hessian(theta, inverse, 2, cross[0], first, second)
+        hessian_a = np.outer(a[1:], a[1:]) / a[0]
+        hessian_a += self._log_hessian(
+            theta, self._height_and_inverse(cov, 4)[1], 4, a[0], None, 0 * second
+        )
+        hessian = mass**2 * weight * hessian_a - 2 * mass * hessian_g
         return Moments(np.array([weight * a, cross]), products, hessian)
 
-    def _bend(
+    def _log_hessian(
         self,
         theta: Array,
         inverse: Array,
@@ -131,7 +141,7 @@ class FullCovarianceCriterion(GaussianCriterion):
         first: Array | None,
         second: Array,
     ) -> Array:
-        """The Hessian of a weighted sum of -log det(I + tV) / 2 - r'(I + tV)^-1 r.
+        """Return the Hessian of a weighted sum of -log det(I + tV) / 2 - r'(I + tV)^-1 r.
 
         ``first`` and ``second`` are the weighted sums of u and uu'. Without a first, r is 0.
         """
@@ -159,6 +169,7 @@ class FullCovarianceCriterion(GaussianCriterion):
 
 
 def _gram(x: Array, weights: Array) -> Array:
+    """Return x' diag(weights) x."""
     if (weights < 0).any():  # as a summary's may be
         return (x.T * weights) @ x
     scaled = x * np.sqrt(weights)[:, None]

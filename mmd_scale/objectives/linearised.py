@@ -1,4 +1,4 @@
-"""The loss of a black box, whose mean features are a plane in theta."""
+"""The loss of a black box, whose mean features are taken as linear in theta."""
 
 from __future__ import annotations
 
@@ -10,37 +10,49 @@ from mmd_scale.types import Array
 
 
 class LinearisedCriterion(Criterion):
+    """The terms of the loss as inner products of the rows' features and the linearised law's."""
+
     model: BlackBox
-    cost = 100.0
+    cost = 100.0  # about a nanosecond for each of up to 100 landmarks
 
     def __init__(self, model: BlackBox) -> None:
         self.model, self.plane, self.landmarks = model, model.plane, model.landmarks
 
-    def _law(self, thetas: Array, gradient: bool) -> tuple[Array, Array]:
-        """A, (batch, 1 + p); and the mean features, (batch, 1 + p, feature)."""
+    def _law_terms(self, thetas: Array, gradient: bool) -> tuple[Array, Array]:
+        """Return the term A, (batch, 1 + p), and the mean features, (batch, 1 + p, feature).
+
+        The second axis holds the value and then, if asked for, the gradient.
+        """
         plane, width = self.plane, 1 + thetas.shape[1] * gradient
         means, noise = plane.mean + thetas @ plane.slopes.T, thetas @ plane.excess
         a = np.vecdot(means, means) - np.vecdot(noise, thetas)
         slopes = np.broadcast_to(plane.slopes.T, (len(thetas), *plane.slopes.T.shape))
-        both = np.concatenate([means[:, None], slopes[:, : width - 1]], axis=1)
-        return np.column_stack([a, 2 * (means @ plane.slopes - noise)])[:, :width], both
+        features = np.concatenate([means[:, None], slopes[:, : width - 1]], axis=1)
+        return np.column_stack([a, 2 * (means @ plane.slopes - noise)])[:, :width], features
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        (a, features), seen = self._law(thetas, gradient), self.landmarks.total(x, weights)
-        return np.stack([a * total_weight(x, weights), np.vecdot(features, seen[..., None, :])])
+        (a, features), row_features = (
+            self._law_terms(thetas, gradient),
+            self.landmarks.total(x, weights),
+        )
+        return np.stack(
+            [a * total_weight(x, weights), np.vecdot(features, row_features[..., None, :])]
+        )
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
-        a, features = self._law(theta[None], gradient)
+        a, features = self._law_terms(theta[None], gradient)
         g = self.landmarks.of(x) @ features[0].T
         return np.stack([np.broadcast_to(a, g.shape), g])
 
     def own_spread(self, theta: Array, mass: float, kept: float) -> tuple[Array, Array] | None:
         if not self.model.dependent:
             return None
-        plane, (mean, *slopes) = self.plane, self._law(theta[None], True)[1][0]
+        plane, (mean, *slopes) = self.plane, self._law_terms(theta[None], True)[1][0]
         pulls = 2 * np.vstack([mass * np.array(slopes), -mean])
         replaced = kept * (1 - kept) * plane.moments
         together = self.model.length * np.atleast_2d(np.cov(plane.calls.T))
         apart = plane.moments - np.outer(plane.mean, plane.mean)
-        own, plain = (pulls @ (kept**2 * each + replaced) @ pulls.T for each in (together, apart))
-        return own, plain
+        dependent, independent = (
+            pulls @ (kept**2 * covariance + replaced) @ pulls.T for covariance in (together, apart)
+        )
+        return dependent, independent

@@ -16,14 +16,16 @@ from mmd_scale.objectives.variance import Variance
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Function
 
-_STREAM = 0xB007
+_STREAM = 0xB007  # an arbitrary tag that keeps these random numbers apart from the seed's others
 _HELD = 2**13  # rows, whose weights for a batch of draws then take 32 MB
 
 
 @dataclass(frozen=True)
 class Resampled:
-    """A row's weight depends on the seed, the draw and the row's number, never on the chunks.
-    The rows of a cluster, or of a stretch, share theirs.
+    """The loss of each numbered draw of the posterior bootstrap.
+
+    A row's weight depends on the seed, the draw and the row's number, never on the chunks. The rows
+    of a cluster, or of a stretch, share theirs.
 
     On a summary, ``noisy`` holds points with counts. Their gamma weights less those counts carry
     the noise, and the summary's own points carry the loss.
@@ -36,15 +38,15 @@ class Resampled:
 
     @property
     def local(self) -> bool:
-        """Whether a batch of draws can hold its weights, and so be one task."""
+        """Return whether a batch of draws can hold its weights in memory, and so be one task."""
         rows = self.objective.rows
         return self.noisy is not None or (self.objective.cheap and rows.size <= _HELD)
 
     def function(self, draws: Array) -> Function:
-        """The losses of some numbered draws."""
+        """Return a function from thetas, and their places in ``draws``, to losses and gradients."""
         if not self.local:
-            return lambda thetas, index: self._pass(thetas, draws[index])
-        x, weights = self._held(draws)
+            return lambda thetas, index: self._loss_in_one_pass(thetas, draws[index])
+        x, weights = self._points_and_weights(draws)
         objective = self.objective
 
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
@@ -55,25 +57,26 @@ class Resampled:
 
         return function
 
-    def _held(self, draws: Array) -> tuple[Array, Array]:
-        whole = self.objective.rows.whole()
-        x = whole.x
+    def _points_and_weights(self, draws: Array) -> tuple[Array, Array]:
+        """Return all the points, and each draw's normalised weights, of shape (draw, point)."""
+        all_rows = self.objective.rows.whole()
+        x = all_rows.x
         if self.noisy is None:
-            weights = _weights(self.variance, self.seed, draws, whole)
+            weights = _row_weights(self.variance, self.seed, draws, all_rows)
         else:
             points, counts = self.noisy.x, self.noisy.weights
             rngs = (np.random.default_rng([self.seed, _STREAM, draw]) for draw in draws)
             noise = np.array([rng.standard_gamma(counts) for rng in rngs]) - counts
-            base = np.broadcast_to(whole.weights, (len(draws), len(x)))
+            base = np.broadcast_to(all_rows.weights, (len(draws), len(x)))
             x, weights = np.r_[x, points], np.hstack([base, noise])
         return x, weights / weights.sum(axis=1, keepdims=True)
 
-    def _pass(self, thetas: Array, draws: Array) -> tuple[Array, Array]:
+    def _loss_in_one_pass(self, thetas: Array, draws: Array) -> tuple[Array, Array]:
         objective = self.objective
         seconds = len(draws) * (objective.seconds + 1e-8 * objective.n)
         execution.announce(8 * seconds, "The bootstrap", "method='mcmc' would be quicker.")
         sums = functools.partial(
-            _sums,
+            _block_sums,
             objective.criterion,
             objective.contamination.own(thetas),
             self.variance,
@@ -84,20 +87,20 @@ class Resampled:
         return objective.loss(thetas, totals[..., :-1] / totals[..., -1:])
 
 
-def _sums(
+def _block_sums(
     criterion: Criterion, thetas: Array, variance: Variance, seed: int, draws: Array, block: Block
 ) -> Array:
-    """The terms' weighted sums, with the total weight as one more column."""
+    """Return the terms' weighted sums over a block, with the total weight as one more column."""
     out = np.zeros((2, len(thetas), 2 + thetas.shape[1]))
     for cut in cuts(len(draws) if len(block.x) else 0, len(block.x) / 8):
-        weights = _weights(variance, seed, draws[cut], block)
+        weights = _row_weights(variance, seed, draws[cut], block)
         out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, True)
         out[:, cut, -1] = weights.sum(axis=1)
     return out
 
 
 def group_weights(seed: int, draws: Array, keys: Array) -> Array:
-    """Exponential, (draw, key), and a function of the seed, the draw and the key alone."""
+    """Return exponential weights of shape (draw, key), set by the seed, draw and key alone."""
     streams = hash_numbers(hash_numbers(draws.astype(np.uint64)) ^ np.uint64(seed % 2**64))
     return -np.log1p(
         -(hash_numbers(streams[:, None] ^ hash_numbers(keys)) >> np.uint64(11)).astype(float)
@@ -105,7 +108,8 @@ def group_weights(seed: int, draws: Array, keys: Array) -> Array:
     )
 
 
-def _weights(variance: Variance, seed: int, draws: Array, block: Block) -> Array:
+def _row_weights(variance: Variance, seed: int, draws: Array, block: Block) -> Array:
+    """Return each draw's weights on a block's rows, not normalised, of shape (draw, row)."""
     if variance.grouped:
         keys, where = np.unique(variance.keys(block)[0], return_inverse=True)
         return group_weights(seed, draws, keys)[:, where] * block.weights
@@ -116,7 +120,10 @@ def _weights(variance: Variance, seed: int, draws: Array, block: Block) -> Array
 
 
 def _exponentials(seed: int, draws: Array, start: int, count: int) -> Array:
-    """By inversion, which takes exactly one step of the generator for each row."""
+    """Return exponential weights of shape (draw, count), for the rows from number ``start`` on.
+
+    They are made by inversion, which takes exactly one step of the generator for each row.
+    """
     out, generator = np.empty((len(draws), count)), np.random.PCG64([seed, _STREAM])
     origin, rng = generator.state, np.random.Generator(generator)
     for row, draw in zip(out, draws.tolist(), strict=True):

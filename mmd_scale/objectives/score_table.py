@@ -10,15 +10,16 @@ import numpy as np
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array
 
-_PAYS_FROM = 200_000  # rows
+_PAYS_FROM = 200_000  # rows, about six for each point of the table
 # Points lie 1/64 of a bandwidth apart within _BEND of the centre, and ever wider beyond.
+# There are _POINTS on each side, _STEP apart in arcsinh(x / _BEND).
 _BEND, _STEP, _POINTS = 32.0, 2.0**-11, 2**14
 
 
 def scorer(objective: Objective, theta: Array) -> Callable[[Array], Array]:
-    """A function from standardised rows to their scores, which are right to about 1e-4."""
+    """Return a function from standardised rows to their scores, which are right to about 1e-4."""
     criterion = objective.criterion
-    exact = functools.partial(_exact, objective.on_nothing(), theta)
+    exact = functools.partial(_exact_scores, objective.on_nothing(), theta)
     if (
         objective.rows.d > 1
         or objective.rows.size < _PAYS_FROM
@@ -26,14 +27,14 @@ def scorer(objective: Objective, theta: Array) -> Callable[[Array], Array]:
     ):
         return exact
     table = exact(_BEND * np.sinh(_STEP * np.arange(-_POINTS, _POINTS + 2))[:, None]).T.copy()
-    return functools.partial(_interpolated, table, np.diff(table))
+    return functools.partial(_interpolate_scores, table, np.diff(table))
 
 
-def _exact(objective: Objective, theta: Array, x: Array) -> Array:
+def _exact_scores(objective: Objective, theta: Array, x: Array) -> Array:
     return objective.scores(theta, x)
 
 
-def _interpolated(table: Array, slopes: Array, x: Array) -> Array:
+def _interpolate_scores(table: Array, slopes: Array, x: Array) -> Array:
     place = np.clip(np.arcsinh(x[:, 0] / _BEND) / _STEP + _POINTS, 0, 2 * _POINTS)
     index = place.astype(np.intp)
     return (table.take(index, axis=1) + (place - index) * slopes.take(index, axis=1)).T

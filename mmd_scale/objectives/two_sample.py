@@ -15,53 +15,65 @@ from mmd_scale.types import Array
 
 # Panels are cut from the rows without regard to their chunks. So the graph has at most 2,080
 # pairs however many chunks there are, and the result is the same, to the bit, for any chunking.
+# Up to _LEAST_ROWS rows are one panel. A panel meets itself in strips of _DIAGONAL rows.
 _MOST_PANELS, _LEAST_ROWS, _DIAGONAL = 32, 4096, 256
-XX, YY, XY = range(3)
+XX, YY, XY = range(3)  # the places of the three sums in a result
 
+#: Rows divided by the metric's unit, and their weights if they have any.
 Panel = tuple[Array, Array | None]
 
 
 @dataclass(frozen=True)
 class _Metric:
-    """Scaling by a power of two is exact; the loop applies the rest to each difference."""
+    """A kernel and its bandwidth, which is split into a power of two and a remainder.
+
+    Scaling the rows by a power of two is exact. The loop applies the remainder to each difference.
+    """
 
     kernel: Kernel
     bandwidth: Array
 
     @property
     def unit(self) -> Array:
+        """Return the largest power of two that is at most the bandwidth, for each column."""
         return 2.0 ** np.floor(np.log2(self.bandwidth))
 
     def field(self, queries: Array, sources: Panel, gradient: bool = False) -> Array:
+        """Return the kernel's weighted sum over the sources at each query, and any gradient."""
         rest = self.unit / self.bandwidth
         shape = {"rates": rest[0] ** 2, "stretch": rest / rest[0]}
         return self.kernel.field(queries, *sources, gradient=gradient, **shape)
 
 
 def kernel_sums(x: Rows, y: Rows, kernel: Kernel, bandwidth: Array) -> Array:
-    """The sums of k over all ordered pairs x-x, y-y and x-y."""
+    """Return the sums of k over all ordered pairs x-x, y-y and x-y, of shape (3,)."""
     metric = _Metric(kernel, bandwidth)
     _announce(x.size**2 / 2 + y.size**2 / 2 + x.size * y.size, x.d)
-    xs, ys = _panels(x, metric), _panels(y, metric)
-    jobs = [*_own_pairs(XX, xs), *_own_pairs(YY, ys), *((XY, a, b) for a in xs for b in ys)]
-    return _run(metric, jobs, x, y)
+    xs, ys = _split_into_panels(x, metric), _split_into_panels(y, metric)
+    jobs = [*_pairs_within(XX, xs), *_pairs_within(YY, ys), *((XY, a, b) for a in xs for b in ys)]
+    return _sum_pairs(metric, jobs, x, y)
 
 
 def sums_and_gradient(
     x: Rows, y: Rows, points: Rows, kernel: Kernel, bandwidth: Array
 ) -> tuple[Array, Array]:
-    """``kernel_sums``, and the gradient of yy/m^2 - 2 xy/(nm) in y's ``points``, per term."""
+    """Return ``kernel_sums``, and gradients at y's ``points``, of shape (2, points, d).
+
+    They are the gradients, in each point, of the kernel's sum over y and of its sum over x.
+    """
     metric = _Metric(kernel, bandwidth)
     _announce(x.size**2 / 2 + 2 * points.size * (x.size + y.size), x.d)
-    xs, ys, queries = (_panels(rows, metric) for rows in (x, y, points))
-    sums = _run(metric, _own_pairs(XX, xs), x, x)
+    xs, ys, queries = (_split_into_panels(rows, metric) for rows in (x, y, points))
+    sums = _sum_pairs(metric, _pairs_within(XX, xs), x, x)
     jobs = [
         (term, index, panel, other)
         for index, panel in enumerate(queries)
         for term, others in ((YY, ys), (XY, xs))
         for other in others
     ]
-    fields = _map("kernel-gradients", functools.partial(_field, metric), jobs, _add_fields, y, x)
+    fields = _map_reduce(
+        "kernel-gradients", functools.partial(_pair_field, metric), jobs, _add_fields, y, x
+    )
     both = np.array(
         [np.concatenate([fields[term, i] for i in range(len(queries))]) for term in (YY, XY)]
     )
@@ -74,15 +86,17 @@ def _announce(pairs: float, d: int) -> None:
     execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
 
 
-def _own_pairs(term: int, panels: list[Any]) -> list[tuple[Any, ...]]:
+def _pairs_within(term: int, panels: list[Any]) -> list[tuple[Any, ...]]:
+    """Return a job for each unordered pair of one sample's panels. None means the panel itself."""
     return [(term, a, b if b is not a else None) for i, a in enumerate(panels) for b in panels[i:]]
 
 
-def _run(metric: _Metric, jobs: list[tuple[Any, ...]], *sides: Rows) -> Array:
-    return _map("kernel-sums", functools.partial(_pair_sum, metric), jobs, sum, *sides)
+def _sum_pairs(metric: _Metric, jobs: list[tuple[Any, ...]], *sides: Rows) -> Array:
+    return _map_reduce("kernel-sums", functools.partial(_pair_sum, metric), jobs, sum, *sides)
 
 
-def _map(label: str, function: Any, jobs: list[Any], combine: Any, *sides: Rows) -> Any:
+def _map_reduce(label: str, function: Any, jobs: list[Any], combine: Any, *sides: Rows) -> Any:
+    """Return the jobs' combined result, computed in this thread if every sample is small."""
     if all(_is_local(rows) for rows in sides):
         with execution.serial():
             return execution.map_reduce(label, function, jobs, combine)
@@ -93,7 +107,8 @@ def _is_local(rows: Rows) -> bool:
     return not rows.lazy and rows.size <= _LEAST_ROWS
 
 
-def _panels(rows: Rows, metric: _Metric) -> list[Any]:
+def _split_into_panels(rows: Rows, metric: _Metric) -> list[Any]:
+    """Return the rows as nearly equal panels, lazy unless they are few and in memory."""
     assert rows.lengths is not None
     # A few panels keep a laptop's cores busy. More pay only once a pair dwarfs a task's cost.
     count = min(_MOST_PANELS, max(min(-(-rows.size // _LEAST_ROWS), 8), rows.size // 2**14))
@@ -105,13 +120,13 @@ def _panels(rows: Rows, metric: _Metric) -> list[Any]:
     panels = []
     for low, high in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
         used = np.flatnonzero((starts < high) & (ends > low))
-        cut = functools.partial(_cut, rows.cleaner, metric, starts[used], low, high)
+        cut = functools.partial(_cut_panel, rows.cleaner, metric, starts[used], low, high)
         chosen = [parts[i] for i in used.tolist()]
         panels.append(cut(*chosen) if local else execution.task("panel", cut, *chosen))
     return panels
 
 
-def _cut(
+def _cut_panel(
     cleaner: Cleaner,
     metric: _Metric,
     starts: Array,
@@ -119,6 +134,7 @@ def _cut(
     high: int,
     *parts: Any,
 ) -> Panel:
+    """Return the panel of the rows from ``low`` to ``high``, out of the parts that hold them."""
     pieces = [
         cleaner(part, start).cut(slice(max(low - start, 0), high - start))
         for part, start in zip(parts, starts, strict=True)
@@ -129,26 +145,30 @@ def _cut(
 
 
 def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
+    """Return three sums, all 0 but that of ``term``, over two panels or over ``a`` with itself."""
     out = np.zeros(3)
     if b is not None:
-        out[term] = _weighted(metric, a, b) * (1 if term == XY else 2)
+        out[term] = _weighted_sum(metric, a, b) * (1 if term == XY else 2)
         return out
     for i in range(0, len(a[0]), _DIAGONAL):
-        head, rest = _rows(a, slice(i, i + _DIAGONAL)), _rows(a, slice(i + _DIAGONAL, None))
-        out[term] += _weighted(metric, head, head) + 2 * _weighted(metric, head, rest)
+        head, rest = (
+            _slice_panel(a, slice(i, i + _DIAGONAL)),
+            _slice_panel(a, slice(i + _DIAGONAL, None)),
+        )
+        out[term] += _weighted_sum(metric, head, head) + 2 * _weighted_sum(metric, head, rest)
     return out
 
 
-def _rows(panel: Panel, cut: slice) -> Panel:
+def _slice_panel(panel: Panel, cut: slice) -> Panel:
     return panel[0][cut], None if panel[1] is None else panel[1][cut]
 
 
-def _weighted(metric: _Metric, a: Panel, b: Panel) -> float:
+def _weighted_sum(metric: _Metric, a: Panel, b: Panel) -> float:
     sums = metric.field(a[0], b)[:, 0]
     return float(sums.sum() if a[1] is None else (sums * a[1]).sum())
 
 
-def _field(metric: _Metric, term: int, index: int, a: Panel, b: Panel) -> dict[Any, Array]:
+def _pair_field(metric: _Metric, term: int, index: int, a: Panel, b: Panel) -> dict[Any, Array]:
     return {(term, index): metric.field(a[0], b, gradient=True)}
 
 

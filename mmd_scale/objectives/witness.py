@@ -15,7 +15,7 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class Witness:
-    """The ``function`` takes points in the user's units. ``samples`` are rows of each law."""
+    """A witness ``function`` of points in the user's units, with ``samples`` of both laws."""
 
     function: Callable[[Array], Array]
     kernel: Kernel
@@ -26,15 +26,20 @@ class Witness:
     def of(
         cls, signed: Block, kernel: Kernel, bandwidth: Array, samples: tuple[Array, Array]
     ) -> Witness:
-        """The sum of the kernel over points with signed weights."""
+        """Return the witness that sums the kernel over points with signed weights."""
         cleaner = Cleaner(centre=np.median(samples[0], axis=0), scale=bandwidth)
-        return cls(functools.partial(_field, kernel, cleaner, signed), kernel, bandwidth, samples)
+        return cls(
+            functools.partial(_evaluate_witness, kernel, cleaner, signed),
+            kernel,
+            bandwidth,
+            samples,
+        )
 
     def __call__(self, points: Array) -> Array:
         return self.function(points)
 
 
-def _field(kernel: Kernel, cleaner: Cleaner, signed: Block, points: Array) -> Array:
+def _evaluate_witness(kernel: Kernel, cleaner: Cleaner, signed: Block, points: Array) -> Array:
     return kernel.field(cleaner.standardise(points), cleaner.standardise(signed.x), signed.weight)[
         :, 0
     ]
