@@ -18,14 +18,15 @@ from mmd_scale.errors import warn
 from mmd_scale.models.catalogue import as_fixed
 from mmd_scale.notes import note, warn_of
 
+# The options that may differ between entries.
 _OWN = ("model", "fixed", "estimate_contamination", "seed")
 
 
 def entries(models: Any, settings: Settings) -> dict[str, Settings]:
-    """By label."""
+    """Return the settings of each model that is to be compared, by its label in the table."""
     if not isinstance(models, Mapping | list | tuple) or not models:
         raise TypeError("models must be a list such as ['gamma', 'lognorm'], or a dict of them")
-    found: dict[str, Settings] = {}
+    by_label: dict[str, Settings] = {}
     pairs = models.items() if isinstance(models, Mapping) else ((None, m) for m in models)
     for label, entry in pairs:
         if isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping):
@@ -36,19 +37,20 @@ def entries(models: Any, settings: Settings) -> dict[str, Settings]:
                 f"an entry has a model, and may have {', '.join(_OWN[1:])}; all entries share the "
                 f"other options. This one has {', '.join(options)}"
             )
-        label = _label(options) if label is None else label
+        label = _default_label(options) if label is None else label
         options["fixed"] = {**as_fixed(settings.fixed), **as_fixed(options.get("fixed"))}
-        found[f"{label} #{len(found) + 1}" if label in found else label] = replace(
+        by_label[f"{label} #{len(by_label) + 1}" if label in by_label else label] = replace(
             settings, **options
         )
-    return found
+    return by_label
 
 
-def _label(options: Mapping[str, Any]) -> str:
+def _default_label(options: Mapping[str, Any]) -> str:
+    """Return an entry's label: its model's name, and any options of its own in brackets."""
     model = options["model"]
-    own = getattr(model, "simulate", None) or getattr(model, "sample", None) or model
+    function = getattr(model, "simulate", None) or getattr(model, "sample", None) or model
     name = model if isinstance(model, str) else getattr(model, "name", None)
-    name = name or getattr(model, "__name__", None) or getattr(own, "__name__", repr(own))
+    name = name or getattr(model, "__name__", None) or getattr(function, "__name__", repr(function))
     given = dict(options.get("fixed") or {}) | {k: options[k] for k in _OWN[2:] if k in options}
     return name + f"({', '.join(f'{k}={v}' for k, v in given.items())})" * bool(given)
 
@@ -56,10 +58,10 @@ def _label(options: Mapping[str, Any]) -> str:
 def ranked(
     data: Any, settings: Settings, by_label: dict[str, Settings]
 ) -> tuple[pd.DataFrame, Rows]:
-    """The table, and the rows as they were surveyed."""
+    """Return the models' table, by rising cross-validated loss, and the rows as surveyed."""
     validation = CrossValidation.of(data, settings, list(by_label.values()))
     standings = {label: validation.standing(entry) for label, entry in by_label.items()}
-    table = pd.DataFrame({"loss": {label: each.loss for label, each in standings.items()}})
+    table = pd.DataFrame({"loss": {label: standing.loss for label, standing in standings.items()}})
     table = table.sort_values("loss", kind="stable").rename_axis("model")
     order, errors = [standings[label] for label in table.index], np.full(len(table), np.nan)
     if fitted := int(table["loss"].notna().sum()):
@@ -70,7 +72,7 @@ def ranked(
     table["parameters"] = pd.array(
         [e.fits[0].problem.space.size if e.fits else None for e in order]
     )
-    table["note"] = [each.note for each in order]
+    table["note"] = [standing.note for standing in order]
     rows = validation.rows
     table.attrs = {
         "n": rows.count,

@@ -10,6 +10,8 @@ import numpy as np
 
 
 class Figure(matplotlib.figure.Figure):
+    """A figure of a given size in inches, which shows itself in a notebook."""
+
     def __init__(self, size: tuple[float, float]) -> None:
         super().__init__(size, layout="constrained")
 
@@ -25,7 +27,7 @@ BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#c8ccd0"
 def panels(
     ax: Any, shape: tuple[int, int], size: tuple[float, float], **layout: Any
 ) -> tuple[Any, Any]:
-    """A figure and a grid of Axes: the user's ``ax``, or new ones."""
+    """Return a figure and a grid of Axes of the given shape: the user's ``ax``, or new ones."""
     if ax is None:
         grid = Figure(size).subplots(*shape, squeeze=False, **layout)
     elif np.size(ax) != shape[0] * shape[1]:

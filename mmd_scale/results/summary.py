@@ -30,7 +30,7 @@ class Summary(Summarised):
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def save(self, path: Any, overwrite: bool = False) -> None:
-        """Write it to a path or a URL. An interrupted write leaves an older summary whole."""
+        """Write the summary to a path or a URL. An interrupted write leaves an older one whole."""
         with lease.writing(locations.absolute(path)) as held:
             summaries.write(self, held.store, overwrite)
 

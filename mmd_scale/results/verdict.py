@@ -29,9 +29,10 @@ class Verdict:
     pvalue
         The chance of so large a statistic if the two laws were the same.
     bandwidth
-        That of the statistic and the witness. Of a ladder, the one with the strongest evidence.
+        The bandwidth of the statistic and the witness. Where several were tried, it is the one
+        with the strongest evidence.
     n
-        The rows of each sample.
+        The number of rows in each sample.
     fit
         The fit that ``goodness_of_fit`` tested.
     """
@@ -51,6 +52,7 @@ class Verdict:
 
     @classmethod
     def of(cls, found: TestOutcome, fit: Fit | None = None) -> Verdict:
+        """Return the verdict of a test's outcome, with the fit that was tested if there is one."""
         return cls(
             found.statistic,
             found.pvalue,
@@ -58,8 +60,8 @@ class Verdict:
             found.witness.kernel.name,
             tuple(rows.count for rows in found.rows),
             found.replicates,
-            tuple(each.text for each in found.notes),
-            tuple(each.code for each in found.notes),
+            tuple(note.text for note in found.notes),
+            tuple(note.code for note in found.notes),
             fit,
             _witness=found.witness,
             _columns=found.rows[0].columns,
@@ -67,7 +69,7 @@ class Verdict:
         )
 
     def witness(self, points: Any) -> Array:
-        """At each point t, mean k(t, x) - mean k(t, y). It is positive where x has more mass.
+        """Return mean k(t, x) - mean k(t, y) at each point t, positive where x has more mass.
 
         For a fit, x is the data and y the fitted law.
         """
@@ -79,7 +81,7 @@ class Verdict:
         return self._witness(x)
 
     def plot(self, *, ax: Any = None, names: Sequence[str] | None = None) -> Any:
-        """For the first four columns: both laws above, and the witness below.
+        """Return a figure of the first four columns, with both laws above and the witness below.
 
         ``ax`` is one Axes, for the witness alone, or two for each column.
         """
@@ -89,7 +91,7 @@ class Verdict:
         return plot_witness(self._witness, names, self._columns, f"p = {self.pvalue:.3g}", ax)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain lists and numbers, fit for JSON."""
+        """Return the fields as plain lists and numbers, fit for JSON."""
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
         del facts["fit"]
         return dict(state.plain(facts)) | ({"fit": self.fit.to_dict()} if self.fit else {})

@@ -12,20 +12,25 @@ from mmd_scale.objectives.witness import Witness
 from mmd_scale.results.figure import BLUE, ORANGE, panels
 from mmd_scale.types import Array
 
-_MOST_COLUMNS = 4
+_MOST_COLUMNS = 4  # of the data, which are drawn side by side
 
 
 def plot_witness(
     witness: Witness, names: Sequence[str], columns: Sequence[str] | None, title: str, ax: Any
 ) -> Any:
-    """With several columns the witness is drawn at rows of both samples."""
+    """Return a figure with both samples' histograms above and the witness below, by column.
+
+    With one column the witness is a curve. With several it is drawn at rows of both samples.
+    """
     d, alone = len(witness.bandwidth), ax is not None and np.size(ax) == 1
     shape = (1, 1) if alone else (2, min(d, _MOST_COLUMNS))
     figure, grid = panels(ax, shape, (7 if d == 1 else 3.6 * shape[1], 5.2), sharex="col")
     rows = np.vstack([sample[:400] for sample in witness.samples])
     at_rows = witness(rows) if d > 1 else np.empty(0)
     for k, (*above, below) in enumerate(grid.T):
-        ends = np.array([_bulk(sample[:, k], witness.bandwidth[k]) for sample in witness.samples])
+        ends = np.array(
+            [_bulk_limits(sample[:, k], witness.bandwidth[k]) for sample in witness.samples]
+        )
         low, high = ends.min(), ends.max()
         for axes in above:
             edges = np.linspace(low, high, 41)
@@ -33,12 +38,19 @@ def plot_witness(
                 edges = np.arange(np.floor(low) - 0.5, high + 1, np.ceil((high - low) / 40))
             for sample, name, colour in zip(witness.samples, names, (BLUE, ORANGE), strict=True):
                 heights = np.histogram(sample[:, k], edges)[0] / len(sample) / np.diff(edges)
-                axes.stairs(heights, edges, color=colour, linewidth=1.5, label=_text(name))
+                axes.stairs(
+                    heights, edges, color=colour, linewidth=1.5, label=_escape_dollars(name)
+                )
             axes.set_ylabel("" if k else "density")
         t = np.linspace(low, high, 400) if d == 1 else rows[:, k]
         values = witness(t[:, None]) if d == 1 else at_rows
         for sign, name, colour in zip((1, -1), names, (BLUE, ORANGE), strict=True):
-            style = {"color": colour, "alpha": 0.5, "linewidth": 0, "label": f"more {_text(name)}"}
+            style = {
+                "color": colour,
+                "alpha": 0.5,
+                "linewidth": 0,
+                "label": f"more {_escape_dollars(name)}",
+            }
             if d == 1:
                 below.fill_between(t, sign * np.maximum(sign * values, 0), **style)
             else:
@@ -52,12 +64,12 @@ def plot_witness(
     return figure
 
 
-def _text(name: str) -> str:
+def _escape_dollars(name: str) -> str:
     return name.replace("$", r"\$")
 
 
-def _bulk(x: Array, bandwidth: float) -> tuple[float, float]:
-    """So that far outliers do not flatten the picture."""
+def _bulk_limits(x: Array, bandwidth: float) -> tuple[float, float]:
+    """Return axis limits around the bulk of x, so that far outliers do not flatten the picture."""
     distances = bulk_distances(x, bandwidth)
     reach = min(distances[-1], 3 * np.quantile(distances, 0.9))
     near = x[np.abs(x - np.median(x)) <= reach]
