@@ -13,13 +13,13 @@ _SILENCE = {
 
 
 def silence_telemetry() -> None:
-    """Whatever the user has set stays."""
+    """Turn off Prefect's telemetry in the environment. Whatever the user has set stays."""
     for name, value in _SILENCE.items():
         os.environ.setdefault(name, value)
 
 
 def bypass_proxies() -> None:
-    """A proxy cannot reach a server on this host's loopback."""
+    """Add the loopback to ``no_proxy``, since a proxy cannot reach a server on this host's."""
     given = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
     if given != "*":
         hosts = dict.fromkeys([*filter(None, given.split(",")), "127.0.0.1", "localhost"])

@@ -22,8 +22,11 @@ _START, _BATCH = 13, 0.2
 
 
 @contextlib.contextmanager
-def _flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
-    """The flows, with an API for them. What can be refused is, before the slow start."""
+def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
+    """Yield the module of flows, with a Prefect API running.
+
+    A store or a scheduler that cannot be used is refused before the slow start.
+    """
     from mmd_scale.runtime import locations
     from mmd_scale.store import format, lease
 
@@ -72,13 +75,14 @@ def sweep(
         raise ValueError("give --out STORE, or --dry-run")
     note(f"{left:,} of {total:,} cells to compute.")
     if left:
-        with _flows(out, scheduler, plan.config.cluster) as flows:
+        with _start_flows(out, scheduler, plan.config.cluster) as flows:
             flows.sweep(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
     note(f"Root-mean-square errors. For the rest: mmd-scale report {out} --out report.html")
     show(table(Errors(out).main_table()))
 
 
 def _forecast(plan: Any, total: int, left: int) -> str:
+    """Return the text of a dry run: the cells, the store's size and the expected time."""
     from dask.system import CPU_COUNT
     from dask.utils import format_bytes
 
@@ -87,20 +91,21 @@ def _forecast(plan: Any, total: int, left: int) -> str:
     config, cells = plan.config, seconds_per_cell(plan) * left
     began = time.perf_counter()
     importlib.import_module("mmd_scale.flows")
-    unit = time.perf_counter() - began
+    import_seconds = time.perf_counter() - began
     workers = config.cluster.workers or CPU_COUNT
-    work = (cells + _BATCH * unit * math.ceil(left / plan.layout.run)) / workers
-    start = _START * unit * (left > 0)
+    work = (cells + _BATCH * import_seconds * math.ceil(left / plan.layout.run)) / workers
+    start = _START * import_seconds * (left > 0)
     return (
         f"cells  {total:,} ({len(config.epsilon)} epsilon x {len(config.n)} n x {config.seeds:,} "
         f"seeds), {left:,} to compute\n"
         f"size   {format_bytes(plan.layout.nbytes)} before compression\n"
-        f"time   about {_rounded(start + work)}: {_rounded(work)} of work on {workers} cores like "
-        f"this one, and {_rounded(start)} to start Prefect and Dask unless they are running"
+        f"time   about {_format_duration(start + work)}: {_format_duration(work)} of work on "
+        f"{workers} cores like this one, and {_format_duration(start)} to start Prefect and Dask "
+        "unless they are running"
     )
 
 
-def _rounded(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
     return f"{seconds / size:,.0f} {unit}"
 
@@ -133,11 +138,11 @@ def chains(
     from mmd_scale.sweeps.config import DataJob
 
     job = DataJob.load(config, out)
-    with _flows(out, scheduler, job.cluster) as flows:
+    with _start_flows(out, scheduler, job.cluster) as flows:
         flows.chains(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
     tree = open_draws(out)
     posterior, mixing = stored_mixing(tree)
-    _count(tree.attrs["n"], tree.attrs["left_out"])
+    _tell_row_counts(tree.attrs["n"], tree.attrs["left_out"])
     show(outputs.posterior_text(posterior, {**tree.attrs, **mixing}))
 
 
@@ -148,7 +153,7 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
     from mmd_scale.sweeps.config import RefitJob
 
     job = RefitJob.load(config, out)
-    with _flows(out, scheduler, job.cluster) as flows:
+    with _start_flows(out, scheduler, job.cluster) as flows:
         flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
     tree = open_draws(out).isel(time=-1)
     facts = {
@@ -157,7 +162,7 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
         if not value.ndim
     }
     facts = {name: value for name, value in facts.items() if value == value}
-    _count(int(facts["n"]), int(facts["left_out"]))
+    _tell_row_counts(int(facts["n"]), int(facts["left_out"]))
     if job.incremental:
         note(
             "Read {files_read:,.0f} files. Since the last entry {files_new:,.0f} are new, "
@@ -176,5 +181,5 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
         note("No test of drift: it needs both new rows and earlier ones.")
 
 
-def _count(used: int, left_out: int) -> None:
+def _tell_row_counts(used: int, left_out: int) -> None:
     note(f"Used {used:,} rows; left out {left_out:,} with a missing value.")

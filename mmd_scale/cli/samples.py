@@ -14,8 +14,8 @@ from mmd_scale.cli.terminal import note, show
 from mmd_scale.notes import warn_of
 
 
-def _both(first: Any, second: Any, *files: str) -> list[Any]:
-    """As rows that messages call by their files. A summary stays one."""
+def _as_named_samples(first: Any, second: Any, *files: str) -> list[Any]:
+    """Return both sources as rows that messages call by their files. A summary stays a summary."""
     from mmd_scale.data.convert import as_rows
     from mmd_scale.data.summarised import Summarised
 
@@ -52,7 +52,7 @@ def mmd(
 
     width = o.bandwidth(bandwidth)
     with sources_of(flags, file, other) as (first, second):
-        x, y = _both(first, second, file, other)
+        x, y = _as_named_samples(first, second, file, other)
         pair = TwoSampleDistance.of(x, y, kernel, width, unbiased, summary)
         tell_count(file, first, pair.x)
         tell_count(other, second, pair.y)
@@ -100,14 +100,14 @@ def test(
     from mmd_scale.results.verdict import Verdict
 
     width = None if bandwidth is None else o.bandwidth(bandwidth)
-    asked = TwoSampleTest(kernel, width, permutations, serial, seed)
+    two_sample_test = TwoSampleTest(kernel, width, permutations, serial, seed)
     outputs.check([file, other], {"--plot": plot})
     with sources_of(flags, file, other) as sources:
-        found = asked.run(*_both(sources[0], sources[1], file, other))
-    for name, source, rows in zip((file, other), sources, found.rows, strict=True):
+        outcome = two_sample_test.run(*_as_named_samples(sources[0], sources[1], file, other))
+    for name, source, rows in zip((file, other), sources, outcome.rows, strict=True):
         tell_count(name, source, rows)
-    warn_of(found.notes)
-    verdict, left_out = Verdict.of(found), [rows.left_out for rows in found.rows]
+    warn_of(outcome.notes)
+    verdict, left_out = Verdict.of(outcome), [rows.left_out for rows in outcome.rows]
     show(json.dumps(verdict.to_dict() | {"left_out": left_out}) if as_json else verdict)
     if plot:
         outputs.save_figure(verdict.plot(names=(file, other)), plot)
@@ -144,8 +144,10 @@ def summarize(
     outputs.check([file], {"--out": out})
     single.check_free(locations.absolute(out), overwrite)
     with sources_of(flags, file) as (source,):
-        found = summaries.summarize(source.data, kernel=kernel, bandwidth=width, nan_policy="omit")
-    tell_count(file, source, found.sampled())
-    found.save(out, overwrite)
-    show(found)
+        summary = summaries.summarize(
+            source.data, kernel=kernel, bandwidth=width, nan_policy="omit"
+        )
+    tell_count(file, source, summary.sampled())
+    summary.save(out, overwrite)
+    show(summary)
     note(f"Stored the summary in {out}.")

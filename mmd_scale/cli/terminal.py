@@ -12,21 +12,26 @@ from typing import Any
 _PATIENCE = 1.5  # seconds of work before a bar appears
 
 
-def _plain(text: str) -> str:
+def _escape_controls(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
 
 
 def show(text: Any) -> None:
-    print(_plain(str(text)))
+    """Write a result to standard output, with its control codes escaped."""
+    print(_escape_controls(str(text)))
 
 
 def note(text: str) -> None:
-    print(_plain(text), file=sys.stderr)
+    """Write a remark to standard error, with its control codes escaped."""
+    print(_escape_controls(text), file=sys.stderr)
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[None]:
-    """A bar on a terminal, and a line now and then in a log. A total of 0 is only a remark."""
+    """Show progress within the context: a bar on a terminal, or a line now and then in a log.
+
+    A report whose total is 0 is printed as a plain remark.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -65,4 +70,5 @@ def progress() -> Iterator[None]:
 
 
 def table(frame: Any) -> str:
+    """Return a data frame as text, with four significant digits and "-" for a missing value."""
     return str(frame.reset_index().to_string(index=False, na_rep="-", float_format="{:.4g}".format))
