@@ -46,6 +46,30 @@ def one_core():
         print(line)
 
 
+def with_outliers():
+    """Maxima among which 5% are a code, and regressions with a tenth of bad responses."""
+    import statsmodels.api as sm
+
+    rng = np.random.default_rng(0)
+    maxima = table("genextreme", 2000)
+    maxima.loc[rng.random(len(maxima)) < 0.05, "x"] = -9999
+    together = seconds(ms.fit_groups, maxima, "genextreme", by="key") / 2
+    cells = maxima["x"].to_numpy().reshape(ROWS, -1).T[:200]
+    loop = 1e3 * np.mean([seconds(stats.genextreme.fit, x) for x in cells])
+    print(f"genextreme with codes: {together:.2f} ms a group, SciPy {loop:.1f} ms")
+    x = rng.normal(size=(1000, 200, 12))
+    y = rng.normal(x.sum(axis=2)) + 30 * (rng.random(x.shape[:2]) < 0.1)
+    lines = pd.DataFrame(x.reshape(-1, 12)).add_prefix("x")
+    lines = lines.assign(y=y.ravel(), key=np.repeat(np.arange(1000), 200))
+    options = {"by": "key", "covariates": list(lines)[:12]}
+    ms.fit_groups(lines[:2000], **options)
+    together = seconds(ms.fit_groups, lines, **options)
+    loop = seconds(
+        lambda: [sm.RLM(*pair).fit() for pair in zip(y, map(sm.add_constant, x), strict=True)]
+    )
+    print(f"regressions: {together:.2f} ms a group, statsmodels' RLM {loop:.2f} ms")
+
+
 def workers():
     for count, groups in ((1, 10_000), (2, 10_000), (2, 100_000)):
         with cluster.local(count) as client:
@@ -57,7 +81,8 @@ def workers():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", ms.MMDWarning)
+    warnings.simplefilter("ignore")
     with execution.serial():
         one_core()
+        with_outliers()
     workers()

@@ -21,6 +21,17 @@ class MMDWarning(UserWarning):
     code: str | None = None
 
 
+class Refusal(ValueError):
+    """Data that cannot be fitted. ``code`` names the cause, as a note's does.
+
+    Where several groups are fitted together, ``groups`` marks those that it is about.
+    """
+
+    def __init__(self, message: str, code: str = "refused", groups: Any = None) -> None:
+        super().__init__(message)
+        self.code, self.groups = code, groups
+
+
 class CellsFailed(RuntimeError):
     """A flow stored all that it could, and some of its cells failed."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -157,3 +157,7 @@ def doubts(notes: Iterable[Note]) -> list[Note]:
 def warn_of(notes: Iterable[Note]) -> None:
     for each in doubts(notes):
         warn(each.text, each.code)
+
+
+#: What a check yields: notes, each with the place of the group that it is about.
+NotesByGroup = Iterator[tuple[int, Note]]

@@ -13,11 +13,11 @@ Function: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 class Curvature(NamedTuple):
     """The loss at one theta, its gradient and Hessian H, the covariance J of the rows'
-    gradients, and the terms (A, B).
+    gradients, and the terms (A, B). Each may have a first axis of groups.
     """
 
     theta: Array
-    value: float
+    value: Any
     gradient: Array
     hessian: Array
     score_covariance: Array
@@ -46,7 +46,8 @@ class Loss(Protocol):
     """What inference sees of an objective. Each call is one pass, for a batch of thetas.
 
     Passes over a ``cheap`` loss can be spent freely. A loss with kinks has a ``roughness``: the
-    width in theta over which its curvature must be taken.
+    width in theta over which its curvature must be taken. A ``stacked`` loss is that of several
+    groups, and takes one theta for each.
     """
 
     @property
@@ -55,6 +56,11 @@ class Loss(Protocol):
     def cheap(self) -> bool: ...
     @property
     def roughness(self) -> float: ...
+    @property
+    def stacked(self) -> bool: ...
+
+    def take(self, which: Any) -> "Loss": ...
+
     def value(self, thetas: Array) -> Array: ...
     def gradient(self, thetas: Array) -> tuple[Array, Array]: ...
     def curvature(self, theta: Array, steps: Array) -> Curvature: ...

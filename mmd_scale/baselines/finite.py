@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.models.base import Model
-from mmd_scale.objectives.criterion import cuts
 from mmd_scale.types import Array
 
 # The bins of all the laws together. They place a set's ends to a ten-thousandth of a law's mass.

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import sorted_quantiles
 from mmd_scale.data.alignment import in_column_order
+from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
 
 RULES = ("robust", "median")
@@ -38,54 +40,49 @@ def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
 
 
 def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = False) -> Array:
-    """The median of the non-zero distances, or their lower quartile scaled to sqrt(2 d) sigma.
+    """Return a rule's bandwidth for each column of a sample, of shape (..., rows, columns).
 
-    The quartile is of the closest ``pair_share`` of the pairs, which a mixture's clusters hold.
-    ``counts`` have a natural unit of 1.
+    "median" is the median of the non-zero distances. "robust" is their lower quartile, scaled to
+    sqrt(2 d) sigma. That quartile is of the closest ``pair_share`` of the pairs, which a mixture's
+    clusters hold. ``counts`` have a natural unit of 1.
     """
     from scipy.special import chdtri
 
-    d = sample.shape[1]
+    if sample.ndim == 2:
+        return by_rule(rule, sample[None], pair_share, counts)[0]
+    ones = np.ones(d := sample.shape[-1])
+    sample = np.sort(sample, axis=1) if d == 1 else sample
     if rule == "median":
-        return np.full(d, distance_quantile(sample, 0.5))
-    quartile = distance_quantile(sample, 0.25 * pair_share)
-    if (tied := tied_share(sample)) > FEW_TIES and quartile > _TOO_FAR * (
-        near := _despite_ties(sample, tied, counts)
-    ):
-        quartile = near
-    return np.full(d, quartile * math.sqrt(d / chdtri(d, 0.75)))
+        return np.outer(_distance_quantiles(sample, 0.5), ones)
+    quartile, tied = _distance_quantiles(sample, 0.25 * pair_share), _tied_shares(sample)
+    # With ties, the non-zero distances may mostly be to outliers. These lie within the bulk.
+    near, some = np.where(tied > FEW_TIES, 1.0, np.inf), (tied > FEW_TIES) & (tied < _BULK_PAIRS)
+    near[some] = _distance_quantiles(sample[some], (_BULK_PAIRS - tied[some]) / (1 - tied[some]))
+    for k in np.flatnonzero((tied >= _BULK_PAIRS) & (not counts)):
+        near[k] = _step_beside_a_pile(sample[k])
+    quartile = np.where(quartile > _TOO_FAR * near, near, quartile)
+    return np.outer(quartile * math.sqrt(d / chdtri(d, 0.75)), ones)
 
 
-def of_sets(ordered: Array, counts: bool) -> Array:
-    """The robust rule for many sorted sets of numbers. NaN where ties need ``by_rule``'s care."""
-    from scipy.special import chdtri
-
-    from mmd_scale.data.bandwidth_loops import gap_quantiles
-
-    out, varied = np.full(len(ordered), np.nan), ordered[:, 0] < ordered[:, -1]
-    x, places = np.ascontiguousarray(ordered[varied]), np.arange(n := ordered.shape[1])
-    firsts = np.maximum.accumulate(places * (np.diff(x, prepend=np.nan) != 0), axis=1)
-    tied = (places - firsts).sum(axis=1) / (n * (n - 1) / 2)
-    quartile, near = gap_quantiles(x, np.full(len(x), 0.25)), np.full(len(x), float(counts))
-    some = (tied > FEW_TIES) & (tied < _BULK_PAIRS)
-    near[some] = gap_quantiles(x[some], (_BULK_PAIRS - tied[some]) / (1 - tied[some]))
-    plain = (tied <= FEW_TIES) | (quartile <= _TOO_FAR * near)
-    out[varied] = np.where(plain, quartile / math.sqrt(chdtri(1, 0.75)), np.nan)
-    return out
+def has_ties(sample: Array) -> bool:
+    """Return whether so many rows are equal that the robust rule takes note of it."""
+    ordered = np.sort(sample, axis=0) if sample.shape[1] == 1 else sample
+    return bool(_tied_shares(ordered[None])[0] > FEW_TIES)
 
 
-def tied_share(sample: Array) -> float:
-    """Of the pairs of rows."""
-    counts = np.unique(sample, return_counts=True, axis=0 if sample.shape[1] > 1 else None)[1]
-    return float(counts @ (counts - 1) / (len(sample) * (len(sample) - 1)))
+def _tied_shares(samples: Array) -> Array:
+    """Return the share of each sample's pairs of rows that are equal. One column comes sorted."""
+    n = samples.shape[1]
+    if samples.shape[2] > 1:
+        counts = (np.unique(each, return_counts=True, axis=0)[1] for each in samples)
+        return np.array([each @ (each - 1) for each in counts]) / (n * (n - 1))
+    places = np.arange(n)
+    firsts = np.maximum.accumulate(places * (np.diff(samples[..., 0], prepend=np.nan) != 0), axis=1)
+    return (places - firsts).sum(axis=1) / (n * (n - 1) / 2)
 
 
-def _despite_ties(sample: Array, tied: float, counts: bool) -> float:
-    """A distance within the bulk, though the non-zero ones may mostly be to outliers."""
-    if tied < _BULK_PAIRS:
-        return distance_quantile(sample, (_BULK_PAIRS - tied) / (1 - tied))
-    if counts:
-        return 1.0
+def _step_beside_a_pile(sample: Array) -> float:
+    """Return a distance within the bulk of a sample whose bulk is mostly equal rows."""
     values = np.unique(sample, axis=0)
     middle = values[np.abs(values - np.median(sample, axis=0)).max(axis=1).argmin()]
     step, *others = np.sort(np.abs(values - middle).max(axis=1))[1:4]
@@ -95,16 +92,23 @@ def _despite_ties(sample: Array, tied: float, counts: bool) -> float:
     return float(step if lattice else step / 32)
 
 
-def distance_quantile(sample: Array, level: float) -> float:
-    """A quantile of the non-zero distances between rows."""
-    if not (differing := (sample != sample[0]).any(axis=1)).any():
-        raise ValueError("the data is constant, so no bandwidth can be derived from it")
-    if sample.shape[1] == 1:
-        from mmd_scale.data.bandwidth_loops import gap_quantile
+def _distance_quantiles(samples: Array, levels: Any) -> Array:
+    """Return a quantile of each sample's non-zero distances. One column comes sorted."""
+    from mmd_scale.data.bandwidth_loops import gap_quantiles
 
-        return float(gap_quantile(np.sort(sample[:, 0]), level))
+    if (constant := (samples == samples[:, :1]).all(axis=(1, 2))).any():
+        message = "the data is constant, so no bandwidth can be derived from it"
+        raise Refusal(message, "constant", constant)
+    levels = np.full(len(samples), levels, float)
+    if samples.shape[2] == 1:
+        return gap_quantiles(np.array(samples[..., 0], order="C"), levels)
+    return np.array(list(map(_pairwise_quantile, samples, levels)))
+
+
+def _pairwise_quantile(sample: Array, level: float) -> float:
     from scipy.spatial.distance import pdist
 
+    differing = (sample != sample[0]).any(axis=1)
     rows = sample[:_MOST_ROWS]
     if not differing[:_MOST_ROWS].any():
         rows = np.vstack([rows, sample[differing][:_MOST_ROWS]])
@@ -116,28 +120,37 @@ def distance_quantile(sample: Array, level: float) -> float:
     return float(unit * np.quantile(distances[distances > 0], level, overwrite_input=True))
 
 
-def bulk_distances(column: Array, unit: float) -> Array:
-    """The rows' sorted distances from their median, short of any that lie beyond a void.
+def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
+    """Return the rows' sorted distances from their median, and how many lie short of any void.
 
-    Moving those further away changes nothing. A bulk of equal rows is a ``unit`` wide.
+    Moving the others further away changes nothing. A bulk of equal rows is a ``unit`` wide. The
+    rows lie along the last axis.
     """
-    distances = np.sort(np.abs(column - np.median(column)))
-    gaps = distances[math.ceil(0.55 * len(column)) - 1 :]
-    gaps = gaps if gaps[0] else np.r_[unit, gaps[gaps > unit]]
+    distances = np.sort(np.abs(column - np.median(column, axis=-1, keepdims=True)))
+    gaps = distances[..., math.ceil(0.55 * column.shape[-1]) - 1 :]
+    floor = np.where(gaps[..., :1] > 0, 0.0, np.expand_dims(unit, -1))
+    gaps = np.maximum(gaps, floor)
+    jumps = np.diff(np.log(gaps), append=np.inf)
     # In a very skewed law even neighbours differ by large factors.
-    jumps = np.diff(np.log(gaps))
-    usual = np.median(jumps) if len(jumps) > 2 else 0.0
-    voids = np.flatnonzero(jumps > max(math.log(_VOID), 12 * usual))
-    return distances[distances <= gaps[voids[0]]] if len(voids) else distances
+    real = gaps[..., 1:] > floor
+    ordered = np.sort(np.where(real, jumps[..., :-1], 1e300)) if real.shape[-1] else gaps
+    usual = sorted_quantiles(ordered, 0.5, 0, np.maximum(count := real.sum(axis=-1), 1)) * (
+        count > 2
+    )
+    void = (jumps > np.maximum(math.log(_VOID), 12 * usual)[..., None]).argmax(axis=-1)
+    return distances, (distances <= np.take_along_axis(gaps, void[..., None], -1)).sum(axis=-1)
 
 
 def reported(bandwidth: Array) -> float | Array:
-    """One number where all columns share it."""
+    """Return one number where all columns share a bandwidth, and else the array."""
     return float(bandwidth[0]) if (bandwidth == bandwidth[0]).all() else bandwidth
 
 
-def sigma(column: Array) -> float:
-    """The standard deviation that the robust rule implies; 0 for a constant."""
-    if (column == column[0]).all():
-        return 0.0
-    return float(by_rule("robust", column[:, None])[0]) / math.sqrt(2)
+def sigma(column: Array) -> Any:
+    """Return the standard deviation that the robust rule implies, or 0 for a constant.
+
+    The rows lie along the last axis.
+    """
+    varied, out = (column != column[..., :1]).any(axis=-1), np.zeros(column.shape[:-1])
+    out[varied] = by_rule("robust", column[varied][..., None])[:, 0] / math.sqrt(2)
+    return out[()]

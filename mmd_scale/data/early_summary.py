@@ -44,7 +44,8 @@ def own_bandwidths(x: Array) -> Array:
     for column in x[:: max(len(x) // _ROWS, 1)].T:
         rule = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
         if rule:  # a spike's bandwidth is widened later
-            rule = max(rule, np.quantile(bandwidths.bulk_distances(column, rule), 0.9) / 8)
+            distances, count = bandwidths.bulk_distances(column, rule)
+            rule = max(rule, np.quantile(distances[:count], 0.9) / 8)
         per_column.append(rule or 2.0**-20 * min(np.abs(column).max(initial=0) or 1.0, 1.0))
     return np.array(per_column)
 

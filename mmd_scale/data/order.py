@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mmd_scale.data.early_summary import own_bandwidths
@@ -18,19 +20,23 @@ _DEVIATIONS = 4.2  # of the statistic, which independent rows exceed about once 
 _SORTED = 0.9  # the share of the steps in one direction
 
 
-def telling_runs(rows: Rows, columns: int) -> Array | None:
-    """The runs, unless they are too few, or sorted by a column's values, which is no dependence."""
-    if rows.runs is None or len(rows.runs) < LEAST_RUNS:
-        return None
-    for steps in np.diff(rows.runs[..., :columns].reshape(-1, columns), axis=0).T:
-        rising, falling = (steps > 0).sum(), (steps < 0).sum()
-        if max(rising, falling) >= _SORTED * (rising + falling):
-            return None
-    return rows.runs
+def runs_are_telling(rows: Rows, columns: int) -> Array:
+    """Return, for each group, whether its runs can show dependence.
+
+    They cannot if they are too few, or sorted by a column's values, which is no dependence.
+    """
+    if rows.runs is None or rows.runs.shape[-3] < LEAST_RUNS:
+        return np.zeros(rows.subsample.shape[:-2], bool)
+    steps = np.diff(rows.runs[..., :columns].reshape(*rows.runs.shape[:-3], -1, columns), axis=-2)
+    rising, falling = (steps > 0).sum(axis=-2), (steps < 0).sum(axis=-2)
+    return (np.maximum(rising, falling) < _SORTED * (rising + falling)).all(axis=-1)
 
 
 def between_runs(influence: Array) -> tuple[Array, Array]:
-    """From influences (..., run, row, p): the effects, and evidence that is under 1 by chance."""
+    """Return each coordinate's effect, and evidence that is under 1 by chance.
+
+    The influences have the shape (..., runs, rows, p).
+    """
     runs, length = influence.shape[-3:-1]
     within = influence.var(axis=-2, ddof=1).mean(axis=-2, keepdims=True)
     steps = np.diff(influence.mean(axis=-2), axis=-2) ** 2 / (2 * within / length + 1e-300)
@@ -40,17 +46,17 @@ def between_runs(influence: Array) -> tuple[Array, Array]:
     return steps.mean(axis=-2), clipped / (1 + _DEVIATIONS * deviation)
 
 
-def clear_effect(influence: Array) -> float:
-    """How much more the runs' means vary than independent rows' would; 1 if chance explains it."""
+def clear_effect(influence: Array) -> Any:
+    """Return how much more the runs' means vary than independent rows' would, or 1 if by chance."""
     effects, evidence = between_runs(influence)
-    return float(effects[evidence > 1].max(initial=1))
+    return np.where(evidence > 1, effects, 1).max(axis=-1, initial=1)
 
 
 def order_effect(rows: Rows) -> float:
-    """With no model: that on a robust location of each of the first columns."""
-    if (runs := telling_runs(rows, rows.d)) is None:
+    """Return ``clear_effect`` with no model, for a robust location of the first columns."""
+    if not runs_are_telling(rows, rows.d) or (runs := rows.runs) is None:
         return 1.0
     sample = rows.subsample[:, :COORDINATES]
     z = (runs[..., :COORDINATES] - np.median(sample, axis=0)) / own_bandwidths(sample)
     z = np.clip(z, -30, 30)
-    return clear_effect(z * np.exp(-z * z / 2))
+    return float(clear_effect(z * np.exp(-z * z / 2)))

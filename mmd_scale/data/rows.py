@@ -13,6 +13,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from mmd_scale.data.packing import Packing
+from mmd_scale.errors import Refusal
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
@@ -40,14 +41,14 @@ class Block(NamedTuple):
     extra: Mapping[str, Array] = {}  # never modified
     start: int = 0
 
-    def cut(self, which: slice | Array) -> Block:
+    def cut(self, which: slice | Array | int) -> Block:
         weight = None if self.weight is None else self.weight[which]
         return Block(self.x[which], weight, {k: v[which] for k, v in self.extra.items()})
 
     @property
     def weights(self) -> Array:
         """With ones where there are none."""
-        return np.ones(len(self.x)) if self.weight is None else self.weight
+        return np.ones(self.x.shape[:-1]) if self.weight is None else self.weight
 
     @property
     def counts(self) -> Array:
@@ -166,8 +167,8 @@ class Cleaner:
         if self.centre is None:
             return x
         with np.errstate(over="ignore"):
-            z = x - self.centre
-            z /= self.scale
+            z = x - self.centre[..., None, :]
+            z /= np.asarray(self.scale)[..., None, :]
         return np.clip(z, -_FAR, _FAR, out=z)
 
     def _refuse(
@@ -179,7 +180,8 @@ class Cleaner:
             where = f" in row {start + row}" if known else ""
             where += f" (column {column})" if bad.shape[1] > 1 and not self.labels else ""
             name = self.labels[first + column] if self.labels else self.name
-            raise ValueError(f"{name} holds {what}{where}: {advice}")
+            code = "missing-values" if what == "NaN" else "refused"
+            raise Refusal(f"{name} holds {what}{where}: {advice}", code)
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,9 @@ class Rows:
     Weights repeat the subsample's rows, and ``unrepeated`` is its first column before that.
     Weighted parts say which ``totals`` they stand for. A pass over parts that were
     ``copied`` from a lazy source does not count as a read of it.
+
+    Small groups of one length may be ``stacked``. They are then one block, and its arrays, the
+    subsample and the runs all have a first axis of groups.
     """
 
     parts: Sequence[Any]
@@ -224,6 +229,30 @@ class Rows:
         return cls(parts, width, [cut.stop - cut.start for cut in cuts], **details)
 
     @property
+    def stacked(self) -> bool:
+        return self.subsample.ndim == 3
+
+    @property
+    def samples(self) -> Array:
+        """The subsample with a first axis of groups, whose length is 1 unless they are stacked."""
+        return self.subsample if self.stacked else self.subsample[None]
+
+    def take(self, which: Any) -> Rows:
+        """Return some of the stacked groups. A single number gives one group, no longer stacked."""
+        if not self.stacked:
+            return self
+        runs = None if self.runs is None else self.runs[which]
+        return replace(
+            self, parts=[self.parts[0].cut(which)], subsample=self.subsample[which], runs=runs
+        )
+
+    @classmethod
+    def of_block(cls, block: Block, totals: Totals | None = None) -> Rows:
+        """Return rows that are one clean block, stacked or not, and are their own subsample."""
+        *_, n, d = block.x.shape
+        return cls([block], d, [n], totals=totals, subsample=block.x)
+
+    @property
     def size(self) -> int:
         """The number of points that a pass visits."""
         assert self.lengths is not None
@@ -242,7 +271,7 @@ class Rows:
     @property
     def all_sampled(self) -> bool:
         """Whether the subsample holds every row."""
-        return self.count <= len(self.subsample) and WEIGHT not in self.cleaner.row_metadata
+        return self.count <= self.subsample.shape[-2] and WEIGHT not in self.cleaner.row_metadata
 
     @property
     def lazy(self) -> bool:

@@ -120,7 +120,7 @@ class Summarised:
         Cells blur ties, which a bandwidth's rule must see, so the sample is used where there are
         many. Among tied rows the rule gives one of only a few values.
         """
-        if self.cells is None or bandwidths.tied_share(self.sample) > bandwidths.FEW_TIES:
+        if self.cells is None or bandwidths.has_ties(self.sample):
             return self.sampled().subsample
         rough = _sort_and_shuffle(self.cells.even_sample(SUBSAMPLE))
         usual = _grid(self.kernel, None, rough, _MARGINS[self.d - 1] ** -0.7).merge([self.cells])

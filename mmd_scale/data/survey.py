@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mmd_scale.data.rows import COUNT, SMALL, WEIGHT, Block, Cleaner, Rows, Totals
+from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
 
 #: Rows enough for a bandwidth and starts within a few per cent, and few enough to cost nothing.
@@ -18,9 +19,11 @@ _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
 _GATHERED = 2**23  # numbers, up to which rows of unknown length come back whole
 
 
-class Empty(ValueError):
+class Empty(Refusal):
+    """No row is left, after ``left_out`` that had a missing value."""
+
     def __init__(self, message: str, left_out: int = 0) -> None:
-        super().__init__(message)
+        super().__init__(message, "empty")
         self.left_out = left_out
 
 
@@ -78,6 +81,16 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     ), seen.summary
 
 
+def stack_groups(x: Array, columns: tuple[str, ...] | None) -> Rows:
+    """Return finite rows of shape (groups, rows, columns), each group as ``survey`` leaves it.
+
+    The groups must be no longer than a subsample.
+    """
+    n = x.shape[1]
+    runs = x[:, places] if (places := run_places(n)).size else None
+    return replace(Rows.of_block(Block(x)), columns=columns, subsample=x[:, shuffled(n)], runs=runs)
+
+
 def shuffled(n: int) -> Array:
     """The order of a subsample's rows."""
     return np.random.default_rng(0).permutation(n)
@@ -96,7 +109,7 @@ def _check(rows: Rows, seen: _Seen) -> None:
     )
     if not sum(seen.lengths):
         if weighted and not seen.left_out:
-            raise ValueError(f"{' or '.join(weighted)} are all zero, so {name} has no rows")
+            raise Refusal(f"{' or '.join(weighted)} are all zero, so {name} has no rows", "empty")
         cause = "every row has a missing value" if seen.left_out else "it has no rows"
         raise Empty(f"{name} is empty: {cause}", seen.left_out)
     if sum(seen.counts) > 2**50 or not np.isfinite(seen.weight):
@@ -105,8 +118,7 @@ def _check(rows: Rows, seen: _Seen) -> None:
 
 def with_variation(rows: Rows) -> Rows:
     """Rows whose subsample varies in every column in which the data does."""
-    flat = (rows.subsample == rows.subsample[0]).all(axis=0)
-    if not flat.any() or rows.all_sampled:
+    if rows.all_sampled or not (flat := (rows.subsample == rows.subsample[0]).all(axis=0)).any():
         return rows
     look = functools.partial(_unusual, rows.subsample[0], flat)
     found = rows.reduce(look, "find-variation", lambda each: look(Block(np.concatenate(each))))

@@ -41,6 +41,12 @@ class Design:
     reads: int = 0
     lenient: bool = False
 
+    @property
+    def learns(self) -> bool:
+        """Whether a column rests on statistics of the rows, as a spline's knots do."""
+        encoders = filter(None, (self.encoder, self.response_encoder))
+        return any(each.learnt for encoder in encoders for each in encoder.variables.values())
+
     @classmethod
     def of_covariates(
         cls, covariates: Any, others: Sequence[Columns] = (), earlier: Design | None = None

@@ -6,6 +6,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summarised import TooCoarse
@@ -34,8 +37,13 @@ def tolerance(alpha: float) -> float:
 class Problem:
     """``data`` is in the user's units. ``rows`` is it, or its summary, in standard units.
 
-    ``alpha`` is the user's, if there is one. ``notes`` are what the rows alone show.
+    ``alpha`` is the user's, if there is one. ``notes`` come from setting the problem up.
     ``named`` are the options with a value for each row, each with its column if it named one.
+    With ``all_minima`` the search also follows starts that are far behind, which a prior may
+    favour.
+
+    The model and the rows may be stacked groups. The engine's arrays always have a first axis of
+    groups, whose length is 1 otherwise.
     """
 
     model: Model
@@ -50,6 +58,23 @@ class Problem:
     variance: Variance = field(default_factory=Variance)
     check_order: bool = False
     named: Mapping[str, str | None] = field(default_factory=dict)
+    all_minima: bool = False
+
+    @property
+    def stacked(self) -> bool:
+        return self.rows.stacked
+
+    @property
+    def sample(self) -> Array:
+        """The standardised subsample, of shape (groups, rows, columns)."""
+        return self.rows.samples
+
+    def take(self, which: Any) -> Problem:
+        """Return the problem of some of the stacked groups. A single number gives one group's."""
+        if not self.stacked:
+            return self
+        data, rows = self.data.take(which), self.rows.take(which)
+        return replace(self, model=self.model.take(which), data=data, rows=rows)
 
     def on(self, outcome: Outcome) -> Problem:
         """This problem on a summary, or on every row."""
@@ -97,7 +122,10 @@ class Problem:
         return replace(self.objective(), rows=rows)
 
     def tuned(self, thetas: Array, level: int) -> Problem:
-        return replace(self, model=self.model.tuned(self.contamination.own(thetas), level))
+        """Return it with the model's numerics fitted to thetas, of shape ([groups,] thetas, p)."""
+        own = self.contamination.own(thetas)
+        own = own if self.stacked else own[np.isfinite(own).all(axis=-1)]
+        return replace(self, model=self.model.tuned(own, level))
 
     def canonical(self, thetas: Array) -> Array:
         own = self.model.canonical(self.contamination.own(thetas))

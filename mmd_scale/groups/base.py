@@ -38,10 +38,8 @@ class Piece(ABC):
         """Of the k-th group here, as ``fit`` takes them."""
 
     @abstractmethod
-    def numbers(self, settings: Settings) -> Array | None:
-        """Every row, group by group: the data, and then any covariates. None unless all are
-        plain numbers.
-        """
+    def together(self, settings: Settings) -> Arguments:
+        """Return the data and any covariates of all the groups here, one group after another."""
 
 
 class Groups(ABC):

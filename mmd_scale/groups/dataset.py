@@ -26,7 +26,7 @@ from mmd_scale.types import Array
 #: By name: a variable's own dimensions, and its values after the groups' axes.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
 _SUFFIXES = "", "_stderr", "_lower", "_upper"
-_ONE_BY_ONE = 32  # how many times as long a small fit takes outside a batch
+_ONE_BY_ONE = 32  # how many times as long a small fit takes outside a stack
 _FOR_A_BANDWIDTH = 256  # groups, whose median bandwidth is then within a few per cent
 
 
@@ -51,7 +51,7 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
 def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
     """A row for every group, which is blank unless its code is given."""
     table, huge = fitter.blank(len(groups.sizes)), groups.sizes[codes] > HUGE
-    plan = groups.planned(codes[~huge], 1 if fitter.batcher else _ONE_BY_ONE)
+    plan = groups.planned(codes[~huge], 1 if fitter.longest_stacked else _ONE_BY_ONE)
     found = groups.mapped("fit-groups", fitter.table, plan)
     for some, part in zip(plan, found, strict=True):
         for whole, own in zip(table, part, strict=True):

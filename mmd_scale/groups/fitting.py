@@ -1,10 +1,8 @@
-"""From a piece of groups to a table of their estimates: in batches where possible."""
+"""From a piece of groups to a table of their estimates. Small groups are fitted together."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,29 +10,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale.data import bandwidth
-from mmd_scale.engine.batch.fits import Batcher, Fits
-from mmd_scale.engine.diagnostics.convergence import UNEXPLAINED
-from mmd_scale.engine.estimation.building import build_problem, declare
+from mmd_scale.engine import diagnostics
+from mmd_scale.engine.estimation.building import (
+    build_problem,
+    build_stacked,
+    declare,
+    longest_stacked,
+)
+from mmd_scale.engine.estimation.solving import Estimate, estimate_groups, within_bounds
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
-from mmd_scale.errors import REFUSALS
+from mmd_scale.errors import REFUSALS, Refusal
 from mmd_scale.groups.base import Arguments, Groups, Piece, without_rows
 from mmd_scale.models.base import Model
-from mmd_scale.notes import Note, doubts, note
+from mmd_scale.notes import Note, Severity, doubts, note
 from mmd_scale.objectives.contamination import contamination
-from mmd_scale.results.entries import COLUMNS, Entries, Entry, critical, derived, interval
-from mmd_scale.results.fit import fit_problem
+from mmd_scale.regression import Regression
+from mmd_scale.results.entries import COLUMNS, Entries, Entry, critical
 from mmd_scale.types import Array
 
 #: What is kept of each group in words.
 TEXTS = ("note", "note_codes", "remark")
-#: Why a group may have no estimate, by the words of its refusal.
-_CAUSES = {
-    "empty": ("is empty", "has no rows"),
-    "missing-values": ("holds NaN",),
-    "constant": ("is constant",),
-    "tiny": ("only one row", "too few rows"),
-}
+_STACKED_NUMBERS = 2**16  # of the rows in one stack, so that its arrays stay in a cache
 
 
 class Table(NamedTuple):
@@ -54,15 +51,18 @@ def texts(notes: list[Note]) -> list[str]:
 
 
 def refusal(error: Exception) -> list[str]:
-    text = str(error)
-    causes = (code for code, words in _CAUSES.items() if any(each in text for each in words))
-    return [text, next(causes, "refused"), ""]
+    return [str(error), error.code if isinstance(error, Refusal) else "refused", ""]
 
 
 def posed(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
-    problem = build_problem(data, settings, alpha)
-    if (count := problem.data.count) * problem.model.bandwidth.size <= problem.space.size:
-        raise ValueError(f"too few rows: there are {count}, for {problem.space.size} parameters")
+    """Return one group's problem. A group with no more numbers than parameters is refused."""
+    return _with_enough_rows(build_problem(data, settings, alpha))
+
+
+def _with_enough_rows(problem: Problem) -> Problem:
+    if (count := problem.data.count) * problem.model.responses <= problem.space.size:
+        message = f"too few rows: there are {count}, for {problem.space.size} parameters"
+        raise Refusal(message, "tiny", groups=True)
     return problem
 
 
@@ -96,8 +96,10 @@ class Fitter:
         return self.layout.entries
 
     @cached_property
-    def batcher(self) -> Batcher | None:
-        return Batcher.of(self.model, self.settings)
+    def longest_stacked(self) -> int:
+        """A design that learns from its rows, as a spline does, differs from group to group."""
+        learns = isinstance(self.model, Regression) and self.model.design.learns
+        return 0 if learns else longest_stacked(self.model, self.settings)
 
     def blank(self, count: int) -> Table:
         estimates = np.full((count, len(self.entries) + len(self.levels), len(COLUMNS)), np.nan)
@@ -106,73 +108,89 @@ class Fitter:
         return Table(estimates, facts, np.tile(np.array(EMPTY, object), (count, 1)))
 
     def table(self, piece: Piece) -> Table:
-        table, left = self.blank(len(piece.codes)), piece.sizes > 0
-        if self.batcher and (x := piece.numbers(self.settings)) is not None:
-            whole = np.r_[0, np.cumsum(~np.isnan(x).any(axis=1))]
-            counts = np.diff(whole[np.r_[0, piece.sizes.cumsum()]])
-            table.texts[left & (counts == 0)] = ALL_MISSING
-            left &= counts > 0
-            for which, sets in self._batches(piece, x, counts):
-                if found := self.batcher.fits(sets):
-                    self._write_batch(table, which[found.served], found, sets.shape[1])
-                    left[which[found.served]] = False
-        for k in np.flatnonzero(left).tolist():
+        table = self.blank(len(piece.codes))
+        for k in self._write_stacks(table, piece).tolist():
             self.write_one(table, k, piece.arguments(k, self.settings), piece.sizes[k])
         return table
 
-    def _batches(self, piece: Piece, x: Array, counts: Array) -> Iterator[tuple[Array, Array]]:
-        """Groups that have equally many whole rows, and those rows (group, row, column)."""
-        assert self.batcher
-        x, starts = x[~np.isnan(x).any(axis=1)], counts.cumsum() - counts
+    def _write_stacks(self, table: Table, piece: Piece) -> Array:
+        """Fit the groups that have equally many whole rows together. Return the others' places."""
+        left = piece.sizes > 0
+        if not (left & (piece.sizes <= self.longest_stacked)).any():
+            return np.flatnonzero(left)
+        try:
+            _, rows, model = declare(*piece.together(self.settings))
+            x = np.concatenate(rows.parts, dtype=float)
+        except REFUSALS:  # each group will say why
+            return np.flatnonzero(left)
+        whole, groups = ~np.isnan(x).any(axis=1), np.repeat(np.arange(len(left)), piece.sizes)
+        counts = np.bincount(groups[whole], minlength=len(left))
+        table.texts[left & (counts == 0)], left = ALL_MISSING, counts > 0
         usable = (counts == piece.sizes) | (self.settings.nan_policy == "omit")
+        usable[groups[np.isinf(x).any(axis=1)]] = False
+        usable &= left & (piece.sizes <= longest_stacked(model, self.settings))
+        x, starts = x[whole], counts.cumsum() - counts
         for n in np.unique(counts[usable]).tolist():
-            if most := self.batcher.most_sets(n):
-                same = np.flatnonzero(usable & (counts == n))
-                for which in np.array_split(same, -(-len(same) // most)):
-                    sets = x[starts[which, None] + np.arange(n)]
-                    if (finite := np.isfinite(sets).all(axis=(1, 2))).any():
-                        yield which[finite], sets[finite]
+            same = np.flatnonzero(usable & (counts == n))
+            for which in np.array_split(same, -(-len(same) * n * rows.d // _STACKED_NUMBERS)):
+                stack = x[starts[which, None] + np.arange(n)]
+                left[self._write_stack(table, which, stack, model, rows.columns)] = False
+        return np.flatnonzero(left)
 
-    def _write_batch(self, table: Table, which: Array, found: Fits, n: int) -> None:
-        assert self.batcher
-        reach, share = critical(self.level, math.inf), self.layout.contamination
-        for k, (_, p, place) in enumerate(self.entries):
-            ends = interval(found.values[:, k], found.errors[:, k], *p.range(place), reach)
-            ends = np.clip(ends, *p.uniform_on) if p.uniform_on else ends
-            table.estimates[which, k] = np.column_stack(
-                [found.values[:, k], found.stderr[:, k], *ends]
+    def _write_stack(self, table: Table, which: Array, x: Array, model: Model, names: Any) -> Array:
+        """Fit stacked groups, but for any that are refused. Return the places of those written."""
+        if not len(which):
+            return which
+        try:
+            self._write(
+                table, which, _with_enough_rows(build_stacked(x, model, names, self.settings))
             )
-        if len(self.levels):
-            function = functools.partial(self.batcher.quantiles, found, self.levels)
-            table.estimates[which, len(self.entries) :] = derived(
-                function, share.own(found.thetas), found.covariance, reach, self.model.stepped
+        except REFUSALS as error:
+            refused: Any = error.groups if isinstance(error, Refusal) else None
+            if np.shape(refused) == which.shape:
+                parts = [~np.asarray(refused)]
+            elif refused is True or len(which) == 1:
+                return which[:0]
+            else:  # halving finds the groups at fault
+                parts = [first := np.arange(len(which)) < len(which) // 2, ~first]
+            return np.hstack(
+                [self._write_stack(table, which[k], x[k], model, names) for k in parts]
             )
-        table.facts[which, :2], table.facts[which, 2], table.texts[which] = (
-            (n, 1),
-            found.bandwidth,
-            "",
-        )
-        if share.estimated:
-            table.texts[which[found.thetas[:, -1] == 0], 2] = note("no-contamination").text
-        else:
-            percents = np.round(100 * (1 - found.explained)) * (found.explained < 1 - UNEXPLAINED)
-            for percent in np.unique(percents[percents > 0]):
-                remark = note("unexplained", share=percent / 100).text
-                table.texts[which[percents == percent], 2] = remark
+        return which
 
     def write_one(self, table: Table, k: int, arguments: Arguments, size: int) -> None:
         try:
-            fit = fit_problem(posed(*arguments))
+            self._write(table, np.array([k]), posed(*arguments))
         except REFUSALS as error:
-            table.texts[k] = refusal(error)
-            table.facts[k, 0] = size * (table.texts[k, 1] != "empty")
-            return
-        frame, labels = fit.to_frame(self.level), [entry.label for entry in self.entries]
-        table.estimates[k, : len(labels)] = frame.reindex(labels)[list(COLUMNS)]
+            table.estimates[k], table.facts[k, 2:], table.texts[k] = np.nan, np.nan, refusal(error)
+            table.facts[k, :2] = size * (table.texts[k, 1] != "empty"), 0
+
+    def _write(self, table: Table, which: Array, problem: Problem) -> None:
+        for some, free in estimate_groups(problem):
+            for places, found in within_bounds(free):
+                self._write_estimate(table, which[some[places]], found)
+
+    def _write_estimate(self, table: Table, which: Array, found: Estimate) -> None:
+        entries, notes = Entries.of(found), diagnostics.notes_by_group(found)
+        values = entries.values(found.theta)
+        errors = entries.standard_errors(found.small_sample.strength, found.local.undetermined)
+        own = np.stack([values, errors, *entries.ends(values, errors, self.level)], axis=-1)
+        places = {entry.label: k for k, entry in enumerate(entries.entries)}
+        for k, entry in enumerate(self.entries):
+            if entry.label in places:
+                table.estimates[which, k] = own[:, places[entry.label]]
         if len(self.levels):
-            table.estimates[k, len(labels) :] = fit.quantiles(self.levels, self.level)
-        table.facts[k, :2], table.facts[k, 2:] = (fit.n, fit.converged), fit.bandwidth
-        table.texts[k] = texts([*fit._notes, *self.absent(fit.columns)])
+            quantiles = entries.quantiles(self.levels, errors, self.level)
+            table.estimates[which, len(self.entries) :] = quantiles
+        table.facts[which, 0], table.facts[which, 2:] = (
+            found.problem.data.count,
+            entries.model.bandwidth,
+        )
+        table.facts[which, 1] = [
+            all(each.severity < Severity.FAULT for each in own) for own in notes
+        ]
+        absent = self.absent(entries.columns)
+        table.texts[which] = [texts([*own, *absent]) for own in notes]
 
     def absent(self, columns: tuple[str, ...] | None) -> list[Note]:
         names = [name for name in self.columns or () if name not in (columns or (name,))]

@@ -13,6 +13,7 @@ import xarray as xr
 
 from mmd_scale.data.alignment import check_rows
 from mmd_scale.data.convert import Labelled, as_matrix
+from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
@@ -40,18 +41,18 @@ class Cells(Piece):
             given["covariates"] = Labelled(given["covariates"], self.names)
         return given.pop("data"), replace(settings, **given)
 
-    def numbers(self, settings: Settings) -> Array | None:
-        data, covariates = self.own["data"], self.own.get("covariates")
-        if "covariates" in self.common:
-            try:
-                covariates = np.asarray(as_matrix(self.common["covariates"], "covariates")[0])
-            except TypeError:  # a factor
-                return None
-        if covariates is not None:
-            data = np.dstack(
-                [data, np.broadcast_to(covariates, (*data.shape, covariates.shape[-1]))]
-            )
-        return data.reshape(self.sizes.sum(), -1).astype(float)
+    def together(self, settings: Settings) -> Arguments:
+        data, covariates = self.own["data"], self.common.get("covariates")
+        if "covariates" in self.own:
+            covariates = Labelled(self.own["covariates"].reshape(data.size, -1), self.names)
+        elif covariates is not None:
+            again = np.tile(np.arange(data.shape[1]), len(data))
+            if is_frame(covariates := as_pandas(covariates)):
+                covariates = covariates.iloc[again].reset_index(drop=True)
+            else:
+                matrix, names = as_matrix(covariates, "covariates")
+                covariates = Labelled(np.asarray(matrix)[again], names)
+        return data.ravel(), replace(settings, covariates=covariates)
 
 
 class GridGroups(Groups):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.estimation.solving import estimate
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
@@ -54,7 +53,7 @@ class GroupSampler:
     def one(self, arguments: Arguments, seed: int) -> Results:
         try:
             problem = posed(*arguments, self.sampling.alpha)
-            posterior = self.sampling.prepare(estimate(problem), seed)
+            posterior = self.sampling.posterior_of(problem, seed)
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))

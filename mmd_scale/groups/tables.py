@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.data.levels import merged_order
-from mmd_scale.design.formulas import formula_text
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
@@ -22,8 +20,6 @@ from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
 from mmd_scale.groups.joining import Roles, as_table, is_lazy, joined
 from mmd_scale.store import migrations
 from mmd_scale.types import Array
-
-_SUM = re.compile(r"\s*(\w+)\s*~\s*(\w+(?:\s*\+\s*\w+)*)\s*")
 
 
 def _argument(frame: Any, role: str, roles: Roles) -> Any:
@@ -50,20 +46,8 @@ class _Rows(Piece):
     def arguments(self, k: int, settings: Settings) -> Arguments:
         return _arguments(self.frame.iloc[slice(*self._ends[k : k + 2])], self.roles, settings)
 
-    def numbers(self, settings: Settings) -> Array | None:
-        own = {name: column for column, name in self.roles["data"].items()}
-        names = column_names(settings.covariates)
-        if settings.formula is not None:
-            if not (plain := _SUM.fullmatch(str(formula_text(settings.formula)))):
-                return None
-            names = [plain[1], *re.split(r"\s*\+\s*", plain[2])]
-        else:
-            names = [*(name for name in own if name not in names), *names]
-        if not own.keys() >= set(names):
-            return None
-        table = self.frame[[*map(own.get, names), *self.roles.get("covariates", ())]]
-        numeric = all(dtype.kind in "iuf" for dtype in table.dtypes)
-        return table.to_numpy(float, na_value=np.nan) if numeric else None
+    def together(self, settings: Settings) -> Arguments:
+        return _arguments(self.frame, self.roles, settings)
 
 
 class TableGroups(Groups):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import pick, take_each
 from mmd_scale.types import Array, Function
 
 # In a race, from this iteration on, a start must be within this share of the best loss. BFGS
@@ -16,7 +17,10 @@ _ARMIJO = 1e-4  # the usual share of the predicted gain that a step must make
 
 
 class Minima(NamedTuple):
-    """Where descents ended, the loss there, and whether they stopped of their own accord."""
+    """Where descents ended, the loss there, and whether they stopped of their own accord.
+
+    With a first axis of groups, an infinite loss fills the places of a group that has fewer.
+    """
 
     thetas: Array
     values: Array
@@ -30,12 +34,13 @@ def descend(
     inverse: Array | None = None,
     tolerance: float = 1e-13,
     iterations: int = 200,
-    race: bool = False,
+    races: Array | None = None,
 ) -> Minima:
-    """BFGS with backtracking, until the predicted gain is under ``tolerance`` of the value.
+    """Return where BFGS, with backtracking, leads from each start.
 
+    It stops where the predicted gain is under ``tolerance`` of the loss.
     No step moves a coordinate by more than 1, because a bounded loss has plateaus to fall on.
-    In a ``race`` the starts share one loss, and those that stay far behind the best are dropped.
+    Starts with one number in ``races`` share a loss, and those far behind its best are dropped.
     """
     x, (count, p) = starts.copy(), starts.shape
     mask = np.ones(p) if movable is None else movable.astype(float)
@@ -49,9 +54,10 @@ def descend(
     for iteration in range(iterations):
         move = -(inverses @ g[active, :, None])[..., 0] * length[active, None]
         going = -(move * g[active]).sum(axis=1) > tolerance * np.abs(f[active])
-        if race and iteration >= _FIRST_CUT[0]:
-            lead = (_FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT)[1] * abs(f.min())
-            going &= f[active] <= f.min() + lead
+        if races is not None and iteration >= _FIRST_CUT[0] and len(active):
+            best = best_of_race(f, races)[active]
+            lead = (_FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT)[1] * np.abs(best)
+            going &= f[active] <= best + lead
         if not going.all():
             active, move, inverses = active[going], move[going], inverses[going]
         if not len(active):
@@ -65,6 +71,13 @@ def descend(
         inverses[some] = _updated(inverses[some], move[better], new_g - g[moved])
         x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g
     return Minima(x, f, np.isfinite(f) & ~np.isin(np.arange(count), active))
+
+
+def best_of_race(losses: Array, races: Array) -> Array:
+    """Return, for each start, the least loss among those that have its number in ``races``."""
+    best = np.full(races.max() + 1, np.inf)
+    np.minimum.at(best, races, losses)
+    return best[races]
 
 
 def _updated(inverses: Array, move: Array, change: Array) -> Array:
@@ -81,16 +94,24 @@ def _updated(inverses: Array, move: Array, change: Array) -> Array:
 
 
 def distinct(minima: Minima, apart: float = 0.05) -> Minima:
-    """The finite minima, best first, without those that repeat a better one.
+    """Return the finite minima, best first, without those that repeat a better one.
 
     Descents that stop early in one flat valley end up to about ``apart`` from each other.
     """
-    kept: list[int] = []
-    for i in np.argsort(minima.values, kind="stable"):
-        gaps = np.abs(minima.thetas[kept] - minima.thetas[i]).max(axis=1, initial=0)
-        if np.isfinite(minima.values[i]) and (gaps > apart).all():
-            kept.append(i)
-    return Minima(*(a[kept] for a in minima))
+    if minima.values.ndim == 1:
+        return take_each(distinct(take_each(minima, None), apart), 0)
+    thetas, values, settled = best_first(minima)
+    for k in range(1, values.shape[1]):
+        near = np.abs(thetas[:, :k] - thetas[:, k, None]).max(axis=2) <= apart
+        values[(near & np.isfinite(values[:, :k])).any(axis=1), k] = np.inf
+    return best_first(Minima(thetas, values, settled))
+
+
+def best_first(minima: Minima) -> Minima:
+    """Return each group's minima in the order of their losses, in as few places as hold them."""
+    order = np.argsort(minima.values, axis=1, kind="stable")
+    order = order[:, : np.isfinite(minima.values).sum(axis=1).max()]
+    return Minima(*(pick(each, order) for each in minima))
 
 
 def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) -> Array:

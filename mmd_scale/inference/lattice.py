@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mmd_scale.inference.descent import Function, Minima, descend
-from mmd_scale.inference.gauss_newton import Metric, approach
+from mmd_scale.inference.gauss_newton import Metric, levenberg_marquardt
 from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
@@ -19,16 +21,17 @@ def minimise(
     movable: Array | None = None,
     inverse: Array | None = None,
     tolerance: float = 1e-13,
-    race: bool = False,
+    races: Array | None = None,
     metric: Metric | None = None,
     iterations: int = 200,
 ) -> Minima:
     """``descend``, and then jumps of the integer coordinates for as long as they help."""
     smooth = ~integer if movable is None else movable & ~integer
     starts = np.where(integer, starts.round(), starts)
-    best = _descend(function, metric, starts, smooth, inverse, tolerance, iterations, race)
+    best = _descend(function, metric, starts, smooth, inverse, tolerance, iterations, races)
     if not integer.any():
         return best
+    race = races is not None
     active = np.flatnonzero(np.isfinite(best.values))
     if race:
         active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
@@ -41,9 +44,9 @@ def minimise(
         jumps = np.vstack([size * _neighbours(integer) for size in sizes])
         owners = np.repeat(active, len(jumps))
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
-        found = _descend(
-            _for_owners(function, owners), metric, tries, smooth, inverse, 1e-9, 30, False
-        )
+        own = _for_owners(function, owners), metric and _for_owners(metric, owners)
+        first = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
+        found = _descend(*own, tries, smooth, first, 1e-9, 30, None)
         pick = found.values.reshape(len(active), -1).argmin(axis=1)
         pick += len(jumps) * np.arange(len(active))
         better = found.values[pick] < best.values[active] - 1e-10 * np.abs(best.values[active])
@@ -70,15 +73,18 @@ def _descend(
     inverse: Array | None,
     tolerance: float,
     iterations: int,
-    race: bool,
+    races: Array | None,
 ) -> Minima:
     if metric and inverse is None:
-        starts, inverse = approach(function, metric, starts, smooth, iterations // 5)
+        together = np.zeros(len(starts), int) if races is None else races
+        starts, inverse = levenberg_marquardt(
+            function, metric, starts, smooth, iterations // 5, together
+        )
         iterations = iterations if inverse is None else iterations // 5
-    return descend(function, starts, smooth, inverse, tolerance, iterations, race)
+    return descend(function, starts, smooth, inverse, tolerance, iterations, races)
 
 
-def _for_owners(function: Function, owners: Array) -> Function:
+def _for_owners(function: Any, owners: Array) -> Any:
     return lambda thetas, index: function(thetas, owners[index])
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import diagonal, put_each, take_each, times_vector
 from mmd_scale.types import Array, Curvature, Loss
 
 # Curvature under this share of the loss cannot be told from the error of its differences.
 _FLAT = 1e-6
-_ROUNDING = 1e-13
+_ROUNDING = 1e-13  # of the loss: some hundreds of times the precision of a float
 _WIDTH = 1e-3  # of differences in a smooth loss, which balances truncation against rounding
 _MOST_STEPS = 25  # from a subsample's minimum two or three suffice
-_STEPS_ON_A_FLAT = 5
+_STEPS_ON_A_FLAT = 5  # of a fixed length, after which a flat direction has no end in sight
 # A step this short, in standard errors, is taken unseen: what is left is of its square's order.
 _LAST_STEP = 0.02
 _NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1%
@@ -22,81 +24,132 @@ _NEGLIGIBLE = 0.1  # standard errors, which change an interval's coverage by 0.1
 
 @dataclass(frozen=True)
 class QuadraticApproximation:
-    """The loss near one point, along the ``movable`` coordinates."""
+    """The loss of n rows near one theta, along the ``movable`` coordinates.
+
+    ``at`` may have a first axis of groups, and then so has everything that follows from it.
+    """
 
     at: Curvature
     movable: Array
     n: int
 
-    @cached_property
-    def _spectrum(self) -> tuple[Array, Array, Array]:
-        values, vectors = np.linalg.eigh(self.at.hessian[np.ix_(self.movable, self.movable)])
-        basis = np.zeros((len(self.movable), len(values)))
-        basis[self.movable] = vectors
-        # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
-        noise = np.sqrt(np.abs(np.vecdot(basis.T @ self.at.score_covariance, basis.T)) / self.n)
-        determined = (values > noise) & (values > _ROUNDING * self._size)
-        return values, basis, (np.abs(values) > _FLAT * self._size) | determined
+    def take(self, which: Any) -> QuadraticApproximation:
+        """Return that of some groups, without decomposing their Hessians again."""
+        other = replace(self, at=take_each(self.at, which))
+        vars(other)["_eigen"] = tuple(each[which] for each in self._eigen)
+        return other
 
-    @property
-    def _size(self) -> float:
-        return max(abs(self.at.value), float(self.at.terms[0]), 1e-300)
+    def with_score_covariance(self, matrix: Array, n: int | None = None) -> QuadraticApproximation:
+        """Return the same loss with another J, or as that of another number of rows."""
+        other = replace(self, at=self.at._replace(score_covariance=matrix), n=n or self.n)
+        vars(other)["_eigen"] = self._eigen
+        return other
+
+    @cached_property
+    def _eigen(self) -> tuple[Array, Array]:
+        """H's eigenvalues along the movable coordinates, and its eigenvectors as columns."""
+        block = self.at.hessian[..., self.movable, :][..., self.movable]
+        values, vectors = np.linalg.eigh(block)
+        basis = np.zeros((*values.shape[:-1], len(self.movable), values.shape[-1]))
+        basis[..., self.movable, :] = vectors
+        return values, basis
+
+    @cached_property
+    def _slope_variances(self) -> Array:
+        """The sampling variance of the loss's slope along each eigenvector."""
+        axes = self._eigen[1].mT
+        return np.abs(np.vecdot(axes @ self.at.score_covariance, axes)) / self.n
+
+    @cached_property
+    def _curved(self) -> Array:
+        """Along which eigenvectors the loss is not flat."""
+        values = self._eigen[0]
+        # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
+        determined = (values > np.sqrt(self._slope_variances)) & (values > _ROUNDING * self._size)
+        return (np.abs(values) > _FLAT * self._size) | determined
+
+    @cached_property
+    def _size(self) -> Array:
+        """The size of the loss, shaped to multiply the eigenvalues."""
+        size = np.maximum(np.abs(self.at.value), self.at.terms[..., 0])
+        return np.maximum(size, 1e-300)[..., None]
 
     @cached_property
     def inverse(self) -> Array:
         """H's inverse, taking downward curvature as upward and leaving flat directions out."""
-        values, basis, curved = self._spectrum
-        return (basis[:, curved] / np.abs(values[curved])) @ basis[:, curved].T
+        values, basis = self._eigen
+        return (basis / np.where(self._curved, np.abs(values), np.inf)[..., None, :]) @ basis.mT
 
     @cached_property
     def undetermined(self) -> Array:
         """The coordinates that take part in a direction where the loss does not curve up."""
-        values, basis, curved = self._spectrum
-        shares = basis[:, ~curved | (values < 0)] ** 2
-        return (shares > 0.05 * shares.max(axis=0, initial=0)).any(axis=1)
+        values, basis = self._eigen
+        shares = basis**2 * (~self._curved | (values < 0))[..., None, :]
+        return (shares > 0.05 * shares.max(axis=-2, keepdims=True, initial=0)).any(axis=-1)
 
     @property
+    def determined(self) -> Any:
+        """Whether the loss curves up in every direction."""
+        return ~self.undetermined.any(axis=-1)
+
+    @cached_property
     def step(self) -> Array:
-        """Newton's; and a fixed one down any flat direction that clearly slopes, as at a bend."""
-        _, basis, curved = self._spectrum
-        flat = basis[:, ~curved]
-        slopes = self.at.gradient @ flat
-        noise = np.abs(np.vecdot(flat.T @ self.at.score_covariance, flat.T)) / self.n
-        clear = (slopes**2 > 25 * noise) & (np.abs(slopes) > 1e-3 * _FLAT * self._size)
-        return -self.inverse @ self.at.gradient - flat @ (0.5 * np.sign(slopes) * clear)
+        """Newton's step, and a fixed one down any flat direction that clearly slopes."""
+        basis = self._eigen[1]
+        slopes = times_vector(basis.mT, self.at.gradient)
+        clear = ~self._curved & (slopes**2 > 25 * self._slope_variances)
+        clear &= np.abs(slopes) > 1e-3 * _FLAT * self._size
+        down = times_vector(basis, 0.5 * np.sign(slopes) * clear)
+        return -times_vector(self.inverse, self.at.gradient) - down
 
     @cached_property
     def covariance(self) -> Array:
-        """H^-1 J H^-1 / n."""
+        """The sandwich, H^-1 J H^-1 / n."""
         return self.inverse @ self.at.score_covariance @ self.inverse / self.n
 
-    def in_errors(self, moves: Array) -> float:
-        """The largest coordinate of some moves, in standard errors."""
-        return float((np.abs(moves) / np.sqrt(np.abs(np.diag(self.covariance)) + 1e-20)).max())
+    def in_errors(self, moves: Array) -> Any:
+        """Return the largest coordinate of a move in theta, in standard errors."""
+        return (np.abs(moves) / np.sqrt(np.abs(diagonal(self.covariance)) + 1e-20)).max(axis=-1)
 
     @property
-    def stiffness(self) -> float:
+    def stiffness(self) -> Array:
         """The largest curvature, in units of the loss."""
-        return float(np.abs(self._spectrum[0]).max(initial=0) / self._size)
+        return (np.abs(self._eigen[0]) / self._size).max(axis=-1, initial=0)
 
     def stencil(self, width: float) -> Array:
-        """Steps along H's axes, each changing the loss about equally."""
-        values, basis, _ = self._spectrum
+        """Return steps along H's axes, as rows, each of which changes the loss about equally."""
+        values, basis = self._eigen
         lengths = width / np.sqrt(np.maximum(np.abs(values) / self._size, 0.1))
-        return np.vstack([(basis * lengths).T, width * np.eye(len(basis))[~self.movable]])
+        held = width * np.eye(len(self.movable))[~self.movable]
+        held = np.broadcast_to(held, (*values.shape[:-1], *held.shape))
+        return np.concatenate([(basis * lengths[..., None, :]).mT, held], axis=-2)
 
 
 def measure(
     loss: Loss, theta: Array, movable: Array, guide: QuadraticApproximation | None = None
 ) -> QuadraticApproximation:
-    """One pass; without a guide to the steps, a second where the first were too long."""
-    width = loss.roughness or _WIDTH
-    steps = guide.stencil(width) if guide else width * np.eye(len(theta))
-    local = QuadraticApproximation(loss.curvature(theta, steps), movable, loss.n)
+    """Return the loss around a theta, or around one for each group.
+
+    That takes one pass. Without a ``guide`` to the steps of its differences, it takes a second
+    where the first were too long.
+    """
+    if theta.ndim == 1:
+        return measure(loss, theta[None], movable, guide and guide.take(None)).take(0)
+    width, p = loss.roughness or _WIDTH, theta.shape[1]
+    steps = (
+        guide.stencil(width) if guide else np.broadcast_to(width * np.eye(p), (len(theta), p, p))
+    )
+    if loss.stacked:
+        at = loss.curvature(theta, steps)
+    else:
+        at = take_each(loss.curvature(theta[0], steps[0]), None)
+    local = QuadraticApproximation(at, movable, loss.n)
     # Steps are too long if they change the loss by this share of itself.
-    if guide is None and local.stiffness * width**2 > (0.1 if loss.roughness else 1e-4):
-        return measure(loss, theta, movable, local)
-    return local
+    too_long = local.stiffness * width**2 > (0.1 if loss.roughness else 1e-4)
+    if guide or not too_long.any():
+        return local
+    again = measure(loss.take(too_long), theta[too_long], movable, local.take(too_long))
+    return replace(local, at=put_each(at, too_long, again.at))
 
 
 def polish(
@@ -105,26 +158,36 @@ def polish(
     movable: Array,
     guide: QuadraticApproximation | None = None,
     known: QuadraticApproximation | None = None,
-) -> tuple[Array, QuadraticApproximation, bool]:
-    """The minimiser near theta, the loss around it, and whether the steps came to an end.
+) -> tuple[Array, QuadraticApproximation, Any]:
+    """Return the minimiser near theta, the loss around it, and whether the steps came to an end.
 
-    ``known`` is the loss around theta, if that has been measured.
+    ``known`` is the loss around theta, if that has been measured. Each group steps on its own.
     """
-    local, length = known or measure(loss, theta, movable, guide), 1.0
+    if theta.ndim == 1:
+        guide, known = (each and each.take(None) for each in (guide, known))
+        thetas, local, converged = polish(loss, theta[None], movable, guide, known)
+        return thetas[0], local.take(0), bool(converged[0])
+    local = known or measure(loss, theta, movable, guide)
+    length, (converged, stepped) = np.ones(len(theta)), np.zeros((2, len(theta)), bool)
+    active = np.ones(len(theta), bool)
     for taken in range(_MOST_STEPS):
-        if taken > _STEPS_ON_A_FLAT and local.undetermined.any():
+        active &= local.determined | (taken <= _STEPS_ON_A_FLAT)
+        size, errors = np.abs(local.step).max(axis=1), local.in_errors(local.step)
+        # No smooth step can be trusted among kinks.
+        rough = active & bool(loss.roughness) & ((errors < _NEGLIGIBLE) | (length < 0.01))
+        last = active & ~rough & (errors < _LAST_STEP) & (size < 0.01)
+        stalled = active & (length < 1e-3)
+        converged |= rough | last | (stalled & (errors < _NEGLIGIBLE))
+        stepped |= last
+        if not len(some := np.flatnonzero(active := active & ~(rough | last | stalled))):
             break
-        step, here = local.step, local.at.theta
-        size = np.abs(step).max()
-        if loss.roughness and (local.in_errors(step) < _NEGLIGIBLE or length < 0.01):
-            return here, local, True  # no smooth step can be trusted among the kinks
-        if local.in_errors(step) < _LAST_STEP and size < 0.01:
-            return here + step, local, True
-        if length < 1e-3:
-            return here, local, local.in_errors(step) < _NEGLIGIBLE
-        trial = measure(loss, here + length * step / max(size, 1.0), movable, local)
-        if trial.at.value <= local.at.value + 1e-14 * abs(local.at.value):
-            local, length = trial, 1.0
-        else:
-            length /= 4
-    return local.at.theta, local, False
+        trial = local.at.theta + local.step * (length / np.maximum(size, 1.0))[:, None]
+        near = measure(loss.take(some), trial[some], movable, local.take(some))
+        before = local.at.value[some]
+        better = near.at.value <= before + 1e-14 * np.abs(before)
+        length[some] = np.where(better, 1.0, length[some] / 4)
+        if better.sum() == len(theta):
+            local = near
+        elif better.any():
+            local = replace(local, at=put_each(local.at, some[better], near.take(better).at))
+    return local.at.theta + local.step * stepped[:, None], local, converged

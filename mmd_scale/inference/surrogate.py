@@ -7,6 +7,7 @@ across a narrow posterior or a short Newton step.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,10 @@ class Surrogate:
 
     cheap = True
     roughness = 0.0
+    stacked = False
+
+    def take(self, which: Any) -> Surrogate:
+        return self
 
     @classmethod
     def around(cls, local: QuadraticApproximation, few: Loss) -> Surrogate:
@@ -89,4 +94,4 @@ def _is_known(best: Array, local: QuadraticApproximation, half: Loss) -> bool:
     if remainder >= _LARGE:
         return False
     slope = Surrogate.around(local, half).gradient(best[None])[1][0]
-    return local.in_errors(local.inverse @ slope) < _AGREED
+    return bool(local.in_errors(local.inverse @ slope) < _AGREED)

@@ -14,48 +14,50 @@ _TO_BASE_2 = -1 / math.log(2)
 MOST_PARAMETERS = 3
 
 
-def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> tuple[Array, Array]:
-    """The sum of height * exp(-rate (x - centre)^2) at each row of x, (set, row).
+def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
+    """Return the sum of height * exp(-rate (x - centre)^2) at each row of x, (sets, rows).
 
-    The others are (set, 1 + p, bump): values, and their derivatives in p parameters. The first
-    result is (set, 1 + p, row) likewise. The second is the slope in x.
+    The others have the shape (sets, 1 + p, bumps): values, and then their derivatives in p
+    parameters. The result has the shape (sets, 1 + p, rows) likewise.
     """
     (count, n), width = x.shape, centres.shape[1]
-    rows = np.zeros((count, -(-n // LANES) * LANES))
+    rows, out = np.zeros((count, -(-n // LANES) * LANES)), np.empty((count, width, n))
     np.clip(x, -1e30, 1e30, out=rows[:, :n])
-    out = _sums(rows, *map(np.ascontiguousarray, (centres, rates, heights)))
-    return out[:, :width, :n], out[:, -1, :n]
+    for first in range(1, max(width, 2), MOST_PARAMETERS):
+        some = [0, *range(first, min(first + MOST_PARAMETERS, width))]
+        bumps = (np.array(each[:, some], order="C") for each in (centres, rates, heights))
+        out[:, some] = _sums(rows, *bumps)[:, : len(some), :n]
+    return out
 
 
 @jit
 def _sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
     (count, n), (_, width, m) = x.shape, centres.shape
-    out = np.empty((count, MOST_PARAMETERS + 2, n))
+    out = np.empty((count, MOST_PARAMETERS + 1, n))
     # A derivative is the bump's exponential times a quadratic in the distance.
     c = np.zeros((m, MOST_PARAMETERS + 1, 4))
     for b in range(count):
         for j in range(m):
             rate, height = rates[b, 0, j], heights[b, 0, j]
             c[j, 0, 0], c[j, 0, 1] = centres[b, 0, j], rate * _TO_BASE_2
-            c[j, 0, 2], c[j, 0, 3] = height, -2 * rate * height
+            c[j, 0, 2] = height
             for k in range(1, width):
                 c[j, k, 0], c[j, k, 1] = heights[b, k, j], 2 * rate * height * centres[b, k, j]
                 c[j, k, 2] = -height * rates[b, k, j]
         for i in range(0, n, LANES):
             rows = load(x, b * n + i)
-            value = first = second = third = slope = splat(0.0)
+            value = first = second = third = splat(0.0)
             for j in range(m):
                 d = rows - c[j, 0, 0]
                 fraction, power = split_exp2(d * d * c[j, 0, 1])
                 e = small_exp2(fraction) * power
-                value, slope = fma(e, c[j, 0, 2], value), fma(e * d, c[j, 0, 3], slope)
+                value = fma(e, c[j, 0, 2], value)
                 first = fma(e, fma(fma(d, c[j, 1, 2], c[j, 1, 1]), d, c[j, 1, 0]), first)
                 second = fma(e, fma(fma(d, c[j, 2, 2], c[j, 2, 1]), d, c[j, 2, 0]), second)
                 third = fma(e, fma(fma(d, c[j, 3, 2], c[j, 3, 1]), d, c[j, 3, 0]), third)
-            place = b * (MOST_PARAMETERS + 2) * n + i
+            place = b * (MOST_PARAMETERS + 1) * n + i
             store(out, place, value)
             store(out, place + n, first)
             store(out, place + 2 * n, second)
             store(out, place + 3 * n, third)
-            store(out, place + 4 * n, slope)
     return out

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mmd_scale.arrays import pick, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.rows import Block, Cleaner, Rows
 from mmd_scale.data.survey import with_variation
+from mmd_scale.errors import Refusal
 from mmd_scale.kernels import GAUSSIAN, Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values
 from mmd_scale.types import Array
 
+_MOST_CLUSTERS = 5  # beyond which none can hold more than a sixth of the rows
 _QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
 
 
@@ -25,7 +28,8 @@ class Standardization:
     """Standard units, (x - centre) / bandwidth, and what a model may know of the data.
 
     ``sigma`` is each column's robust standard deviation and ``reach`` its interquartile range,
-    which also spans a large second cluster. Both are in standard units.
+    which also spans a large second cluster. Both are in standard units. For stacked groups, each
+    array has a first axis of groups.
     """
 
     centre: Array
@@ -38,33 +42,57 @@ class Standardization:
 
     @classmethod
     def plain(cls, d: int, kernel: Kernel | None = None) -> Standardization:
-        """The user's own units."""
+        """Return the user's own units."""
         return cls(np.zeros(d), np.ones(d), np.ones(d), np.ones(d), kernel or GAUSSIAN, 1)
+
+    @classmethod
+    def of(cls, rows: Rows, bandwidth: Array, kernel: Kernel, seed: int) -> Standardization:
+        """Return the units that surveyed rows have at a bandwidth."""
+        columns = rows.subsample.mT
+        low, centre, high = sorted_quantiles(np.sort(columns), [0.25, 0.5, 0.75])
+        bandwidth, sigma = bandwidth + 0 * centre, bandwidths.sigma(columns[..., :512])
+        sigma = np.where(sigma > 0, sigma / bandwidth, 1.0)
+        return cls(centre, bandwidth, sigma, (high - low) / bandwidth, kernel, rows.count, seed)
 
     @property
     def d(self) -> int:
-        return len(self.centre)
+        return self.centre.shape[-1]
+
+    def take(self, which: Any) -> Standardization:
+        """Return the units of some of the stacked groups."""
+        arrays = (each[which] for each in (self.centre, self.bandwidth, self.sigma, self.reach))
+        return Standardization(*arrays, self.kernel, self.n, self.seed)  # type: ignore[call-arg, arg-type]
+
+    def widened(self, factor: Any) -> Standardization:
+        """Return the units at some times the bandwidth."""
+        factor = np.expand_dims(factor, -1)
+        sigma, reach = self.sigma / factor, self.reach / factor
+        return replace(self, bandwidth=self.bandwidth * factor, sigma=sigma, reach=reach)
+
+    def standardise(self, x: Array) -> Array:
+        """Return rows in these units."""
+        return Cleaner(centre=self.centre, scale=self.bandwidth).standardise(x)
 
     def location(self, name: str = "loc", count: int | None = None) -> Parameter:
-        """A point in the data's space, or ``count`` of them."""
-        pick = slice(None) if self.d > 1 else 0
+        """Return a parameter that is a point in the data's space, or ``count`` of them."""
+        columns = ..., slice(None) if self.d > 1 else 0
         spread = np.maximum(self.sigma, 1.0)
         axes = {"component": count, "column": self.d if self.d > 1 else None}
         sizes = {dim: size for dim, size in axes.items() if size}
         return Parameter(
             name,
             tuple(sizes.values()),
-            shift=self.centre[pick],
-            unit=self.bandwidth[pick],
-            spread=spread[pick],
-            width=10 * np.maximum(self.reach / spread, 1.0)[pick],
+            shift=self.centre[columns],
+            unit=self.bandwidth[columns],
+            spread=spread[columns],
+            width=10 * np.maximum(self.reach / spread, 1.0)[columns],
             dims=tuple(sizes),
         )
 
     def scale(self, name: str = "scale", count: int | None = None) -> Parameter:
-        """A positive length, or ``count`` of them."""
+        """Return a parameter that is a positive length, or ``count`` of them."""
         shape, dims = ((count,), ("component",)) if count else ((), ())
-        return Parameter(name, shape, lower=0.0, unit=self.bandwidth[0], dims=dims)
+        return Parameter(name, shape, lower=0.0, unit=self.bandwidth[..., 0], dims=dims)
 
 
 class Numerics(NamedTuple):
@@ -103,6 +131,12 @@ class Model(ABC):
     continuous = False
     #: Values in the user's units, by name, that an earlier fit found. They are starts too.
     hints: tuple[Values, ...] = ()
+    #: Whether one model can stand for several groups at once, each in units of its own.
+    stackable = False
+    #: Whether the law can only give 0 and 1, so that no row is far out.
+    binary = False
+    #: How many of the ``coefficients`` belong to covariates.
+    slopes = 0
     #: How many of the candidates from one subset of the rows are followed to a minimum.
     tries = 2
     #: How many of theta's first coordinates are coefficients of a mean that differs by row.
@@ -135,12 +169,51 @@ class Model(ABC):
         vars(other).update(attributes)
         return other
 
+    @property
+    def starts_on_clusters(self) -> bool:
+        """Whether each cluster of the rows gives starts too. Simulations cost too much for that."""
+        return not self.numerics.random
+
+    @property
+    def stacked(self) -> bool:
+        """Whether it stands for several groups. Each theta in a batch is then one group's."""
+        return self.units.centre.ndim > 1
+
+    def take(self, which: Any) -> Self:
+        """Return the model of some of the stacked groups. A single number gives one group's."""
+        if not self.stacked:
+            return self
+        hints = tuple(
+            {k: v[which].reshape(-1, *v.shape[1:]) for k, v in h.items()} for h in self.hints
+        )
+        return self.changed(units=self.units.take(which), space=self.space.take(which), hints=hints)
+
+    def widened(self, factor: Any) -> Self:
+        """Return the model at some times its bandwidth."""
+        return self.bound(self.units.widened(factor))
+
     @abstractmethod
     def parameters(self, units: Standardization) -> list[Parameter]: ...
 
-    @abstractmethod
     def candidates(self, rows: Array) -> Array:
-        """Thetas that may suit some standardised rows, from robust statistics of them."""
+        """Return thetas that may suit some standardised rows, from robust statistics of them.
+
+        A model gives either this or ``candidates_by_group``.
+        """
+        (thetas,) = self.candidates_by_group(rows[None])
+        return thetas[np.isfinite(thetas).all(axis=1)]
+
+    def candidates_by_group(self, samples: Array) -> Array:
+        """Return each group's candidates, of shape (groups, thetas, p). NaN fills empty places."""
+        (rows,) = samples
+        return self.candidates(rows)[None]
+
+    def encode_by_group(self, values: Mapping[str, Any]) -> Array:
+        """Return thetas from standard values of single numbers, of shape (groups, thetas)."""
+        arrays = np.broadcast_arrays(*(values[p.name] for p, _ in self.space.free))
+        coded = [p.encode(a.T) for (p, _), a in zip(self.space.free, arrays, strict=True)]
+        thetas = np.stack(coded).T
+        return np.where(np.isfinite(thetas).all(axis=2, keepdims=True), thetas, np.nan)
 
     @abstractmethod
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
@@ -149,6 +222,11 @@ class Model(ABC):
     @property
     def bandwidth(self) -> Array:
         return self.units.bandwidth
+
+    @property
+    def responses(self) -> int:
+        """The number of columns that the kernel acts on."""
+        return self.bandwidth.shape[-1]
 
     @property
     def constrained(self) -> bool:
@@ -176,14 +254,13 @@ class Model(ABC):
 
     def admitted(self, rows: Rows) -> Rows:
         """Surveyed rows whose subsample varies as the model needs. Any others are refused."""
-        if (rows.subsample == rows.subsample[0]).all():
-            rows = with_variation(rows)
         if rows.count == 1:
-            raise ValueError(f"data has only one row, of {rows.d} columns: rows come first")
-        if (rows.subsample == rows.subsample[0]).all():
-            raise ValueError(
-                f"data is constant: every row is {rows.subsample[0].squeeze().tolist()}"
-            )
+            raise Refusal(f"data has only one row, of {rows.d} columns: rows come first", "tiny")
+        if (rows.subsample == rows.subsample[..., :1, :]).all():
+            rows = with_variation(rows)
+        if (constant := (rows.subsample == rows.subsample[..., :1, :]).all(axis=(-2, -1))).any():
+            value = rows.subsample[constant][0, 0].squeeze().tolist()
+            raise Refusal(f"data is constant: every row is {value}", "constant", constant)
         return rows
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
@@ -193,7 +270,10 @@ class Model(ABC):
         return self.changed(units=replace(self.units, kernel=kernel))
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        """Standardised points whose weights add up to 1, and stand for rows drawn from P_theta."""
+        """Return standardised points whose weights add up to 1, and stand for rows from P_theta.
+
+        The thetas, the sample and the result have a first axis of groups.
+        """
         return None
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
@@ -209,30 +289,36 @@ class Model(ABC):
         """With any part of the law that only describes scattered outliers moved far away."""
         return theta
 
-    def least_share(self, theta: Array) -> float:
+    def least_share(self, theta: Array) -> Any:
         """The least share of the rows that any one parameter rests on."""
         return 1.0
 
-    def closeness(self, sample: Array) -> float:
-        """Roughly E k(X, X'), which is what B would be if the model were perfect."""
-        some = sample[:128]
-        return float(self.units.kernel.field(some, some).sum() - len(some)) / len(some) ** 2
+    def closeness(self, sample: Array) -> Any:
+        """Return roughly E k(X, X') for each group, which B would be if the model were perfect."""
+        some = sample[:, :128]
+        count = some.shape[1]
+        return (self.units.kernel.field(some, some).sum(axis=(1, 2)) - count) / count**2
 
     def quantile(self, theta: Array, levels: Array) -> Array:
-        """Of one column's law, in the user's units."""
+        """Return quantiles of one column's law in the user's units, for each group's theta."""
         if self.d != 1:
             raise ValueError(f"quantiles are for one column, and the fit has {self.d}")
-        values = self.space.values_at(theta)
         if self.law is not None:
-            return self.law.ppf(levels, **values)
-        return np.quantile(self.draw(values, _QUANTILE_DRAWS, np.random.default_rng(0)), levels)
+            values = self.space.values_at(theta)
+            return self.law.ppf(levels, **{k: np.expand_dims(v, -1) for k, v in values.items()})
+        return self._quantile(theta.ravel(), levels).reshape(*theta.shape[:-1], -1)
+
+    def _quantile(self, theta: Array, levels: Array) -> Array:
+        """Return the quantiles of a law that SciPy lacks. By default they come from many draws."""
+        drawn = self.draw(self.space.values_at(theta), _QUANTILE_DRAWS, np.random.default_rng(0))
+        return np.quantile(drawn, levels)
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         """One column's distribution function in the user's units, if it is known."""
         return None
 
     def state(self) -> dict[str, Any]:
-        """Plain values that, with the frame, make it again as it was tuned."""
+        """Return plain values that, with its units, make it again as it was tuned."""
         return {}
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
@@ -250,25 +336,9 @@ class Model(ABC):
         """The share of some thetas at which its approximation has not been tried."""
         return 0.0
 
-    def subsets(self, rows: Array) -> list[Array]:
-        """All of some standardised rows, and those around each peak of their density."""
-        rows, subsets = rows[:1024], [rows]
-        probes = rows[:128]
-        # A peak counts from 4% of the highest, and 2% of the rows.
-        # Its cluster is what lies within 2.5 bandwidths, where the kernel has fallen to 0.002.
-        density = GAUSSIAN.field(probes, rows)[:, 0]
-        top = density.max()
-        while len(subsets) < 6 and density.max() > max(0.04 * top, 0.02 * len(rows)):
-            peak = probes[density.argmax()]
-            near = ((rows - peak) ** 2).sum(axis=1) < 6.25
-            if near.mean() < 0.9:
-                subsets.append(rows[near])
-            density[((probes - peak) ** 2).sum(axis=1) < 6.25] = 0
-        return subsets
-
     def promising(self, thetas: Array, losses: Array) -> Array:
-        """The places of the candidates that are worth a descent, best first."""
-        return np.argsort(losses, kind="stable")[: min(self.tries, np.isfinite(losses).sum())]
+        """Return the places of each group's candidates that are worth a descent, or -1."""
+        return least_places(losses, self.tries)
 
     def rearranged(self, theta: Array, rows: Array) -> Array:
         """Further starts that a minimum suggests, and that no descent from it could reach."""
@@ -279,7 +349,10 @@ class Model(ABC):
         return None
 
     def tuned(self, thetas: Array, level: int) -> Self:
-        """This model, with its numerical approximation fitted to the region of some thetas."""
+        """Return the model with its numerical approximation fitted to the region of some thetas.
+
+        They have the shape (thetas, p), or (groups, thetas, p). A higher level is finer.
+        """
         return self
 
     def replicates(self) -> list[Self]:
@@ -309,13 +382,13 @@ class PointModel(Model):
         """
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        (y,), (weights,) = self.points(theta[None], theta[None])
+        y, weights = self.points(theta, theta)
         # The mass that the points leave out lies far away.
-        y, weights = (
-            np.vstack([y, np.full(self.d, 1e100)]),
-            np.r_[weights, max(1 - weights.sum(), 0)],
-        )
-        return Block(y, weights).cut(weights > 1e-14)
+        rest = np.maximum(1 - weights.sum(axis=1, keepdims=True), 0)
+        y, weights = np.hstack([y, np.full_like(y[:, :1], 1e100)]), np.hstack([weights, rest])
+        weights = np.where(weights > 1e-14, weights, 0.0)
+        used = weights.any(axis=0)
+        return Block(y[:, used], weights[:, used])
 
     def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
         """E k(y, Y) at each of the points."""
@@ -343,7 +416,8 @@ class PointModel(Model):
         """Points and weights a step up and down in each coordinate, (2, p, batch, m, ...)."""
         count, p = thetas.shape
         moves = np.stack([np.diag(self.steps), -np.diag(self.steps)])[:, :, None]
-        y, w = self.points((thetas + moves).reshape(-1, p), np.tile(thetas, (2 * p, 1)))
+        model = self.take(np.tile(np.arange(count), 2 * p))
+        y, w = model.points((thetas + moves).reshape(-1, p), np.tile(thetas, (2 * p, 1)))
         return y.reshape(2, p, count, -1, self.d), w.reshape(2, p, count, -1)
 
     def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
@@ -354,11 +428,38 @@ class PointModel(Model):
         return np.nan_to_num(moved + changed) / (2 * self.steps)
 
 
+def least_places(losses: Array, count: int) -> Array:
+    """Return the places of each group's least losses, best first, and -1 for any infinite one."""
+    order = np.argsort(losses, axis=1, kind="stable")[:, :count]
+    return np.where(np.isfinite(pick(losses, order)), order, -1)
+
+
 def robust_sigma(rows: Array, centre: Array) -> Array:
-    """Each column's median absolute deviation as a standard deviation; ties do not make it 0."""
-    gaps = np.abs(rows - centre)
-    sigma = 1.4826 * np.median(gaps, axis=0)
-    for k in np.flatnonzero(sigma == 0):
-        moved = gaps[gaps[:, k] > 0, k]
-        sigma[k] = np.quantile(moved, 0.25) if len(moved) else 0.1
-    return sigma
+    """Return each column's median absolute deviation as a standard deviation, which is never 0.
+
+    The rows have the shape (..., rows, columns), and the centre (..., columns).
+    """
+    gaps = np.sort(np.abs(rows.mT - np.expand_dims(centre, -1)))
+    sigma, zeros = 1.4826 * sorted_quantiles(gaps, 0.5), (gaps == 0).sum(axis=-1)
+    beside_ties = np.where(zeros < gaps.shape[-1], sorted_quantiles(gaps, 0.25, zeros), 0.1)
+    return np.where(sigma > 0, sigma, beside_ties)
+
+
+def clusters(samples: Array) -> Iterator[Array]:
+    """Yield masks of the standardised rows around each peak of each group's density.
+
+    A peak counts from 4% of the highest, and from 2% of the rows. Its cluster is what lies within
+    2.5 bandwidths, where the kernel has fallen to 0.002. One that has nearly all rows is left out.
+    """
+    probes = samples[:, :128]
+    density = GAUSSIAN.field(probes, samples)[..., 0]
+    least = np.maximum(0.04 * density.max(axis=1), 0.02 * samples.shape[1])
+    found = np.zeros(len(samples))
+    while (alive := (density.max(axis=1) > least) & (found < _MOST_CLUSTERS)).any():
+        peaks = pick(probes, density.argmax(axis=1))[:, None]
+        near = ((samples - peaks) ** 2).sum(axis=2) < 6.25
+        density[near[:, :128]] = 0
+        alive &= near.mean(axis=1) < 0.9
+        found += alive
+        if alive.any():
+            yield near & alive[:, None]

@@ -121,9 +121,6 @@ class BlackBox(Model):
                 raise ValueError(f"simulate keeps failing: {rows.text}")
         return np.concatenate(parts)[:size]
 
-    def subsets(self, rows: Array) -> list[Array]:
-        return [rows]
-
     def candidates(self, rows: Array) -> Array:
         return np.zeros((1, self.space.size))
 

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from mmd_scale.arrays import pick
 from mmd_scale.models import inversion, starts
 from mmd_scale.models.base import Standardization
 from mmd_scale.models.families import Family, guarded, shape_parameters
 from mmd_scale.models.parameters import Parameter, Values
-from mmd_scale.models.quadrature import QuantileModel, along_one_shape
+from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.models.shape_series import Memory, along_one_shape
 from mmd_scale.models.slow_laws import DISTRIBUTION_FUNCTIONS, LOG_DENSITIES
 from mmd_scale.types import Array
 
@@ -26,17 +28,10 @@ _REMEMBERED, _TOGETHER = 4096, 256  # sets of shapes
 _NEARLY = 0.99  # of a loss, which is negative
 
 
-class _Memory(dict[Any, Array]):
-    """Copies of a model share it, and it does not travel to workers."""
-
-    def __reduce__(self) -> Any:
-        return _Memory, ()
-
-
 class Continuous(Family, QuantileModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(law, fixed, d)
-        self._memory, self.is_expensive = _Memory(), self._inverted and len(self.shapes) > 1
+        self._memory, self.is_expensive = Memory(), self._inverted and len(self.shapes) > 1
 
     def held_by_default(self) -> dict[str, float]:
         if self.name in _STANDARD:
@@ -50,30 +45,42 @@ class Continuous(Family, QuantileModel):
         return values["loc"][:, None] + values["scale"][:, None] * self._unit(values, levels)
 
     def _unit(self, values: Values, levels: Array) -> Array:
-        """Quantiles at loc 0 and scale 1, computed once for each distinct set of shapes."""
+        """Return the quantiles at loc 0 and scale 1, computed once for each set of shapes."""
         columns = [values[name] for name in self.shapes]
         shapes = np.column_stack(columns) if columns else np.empty((1, 0))
-        varying = np.flatnonzero((shapes != shapes[0]).any(axis=0))
-        if len(shapes) > _TOGETHER and len(varying) == 1 and not self.space.integer.any():
+        free = [k for k, name in enumerate(self.shapes) if name not in self.fixed]
+        if len(free) != 1 or self.space.integer.any():
+            return self._remembered(shapes if free else shapes[:1], levels)
+        parameter = self.space.parameters[free[0]]
 
-            def at(chosen: Array) -> Array:
-                some = np.tile(shapes[0], (len(chosen), 1))
-                some[:, varying[0]] = chosen
-                return self._computed(some, levels)
+        def with_free(shape: Array) -> Array:
+            return np.where(np.arange(len(columns)) == free[0], shape[:, None], shapes[0])
 
-            distinct, where = np.unique(shapes[:, varying[0]], return_inverse=True)
-            return along_one_shape(at, distinct, 1e-7 if self._inverted else 1e-11)[where]
-        grid, shapes = hash(levels.tobytes()), shapes if len(varying) else shapes[:1]
+        distinct, where = np.unique(shapes[:, free[0]], return_inverse=True)
+        served, interpolated = along_one_shape(
+            lambda coordinates: self._computed(with_free(parameter.decode(coordinates)), levels),
+            parameter.encode(distinct)[:, 0],
+            self._memory,
+            hash(levels.tobytes()),
+            1e-7 if self._inverted else 1e-10,
+        )
+        out = np.empty((len(distinct), len(levels)))
+        out[served] = interpolated
+        if not served.all():
+            out[~served] = self._remembered(with_free(distinct[~served]), levels)
+        return out[where]
+
+    def _remembered(self, shapes: Array, levels: Array) -> Array:
+        """Return ``_computed``. A difference in loc or scale asks for the same shapes again."""
+        grid = hash(levels.tobytes())
         keys = [(grid, row.tobytes()) for row in shapes]
         found = {key: self._memory.get(key) for key in keys}
         if new := {key: row for key, row in zip(keys, shapes, strict=True) if found[key] is None}:
-            fresh = dict(
-                zip(new, self._computed(np.array(list(new.values())), levels), strict=True)
-            )
+            fresh = self._computed(np.array(list(new.values())), levels)
+            found |= zip(new, fresh, strict=True)
             if len(self._memory) > _REMEMBERED:
                 self._memory.clear()
-            self._memory.update(fresh)
-            found |= fresh
+            self._memory.update(found)
         return np.array([found[key] for key in keys])
 
     @property
@@ -114,23 +121,33 @@ class Continuous(Family, QuantileModel):
         shapes = np.array([[values[name] for name in self.shapes]], float)
         return values["loc"] + values["scale"] * self._computed(shapes, rng.random(size)).T
 
-    def candidates(self, rows: Array) -> Array:
-        held = {p.name: p.held for p in self.space.parameters if p.held is not None}
-        plain = (rows[:, 0] - held.get("loc", 0.0)) / held.get("scale", 1.0)
-        shapes = starts.shapes(
-            self.name, self.space.parameters[:-2], plain, self.fixed, self.is_expensive
-        )
-        unit = self._unit(shapes, starts.LEVELS)
-        return self._encoded(starts.matched(shapes, unit, rows[:, 0], held))
+    def candidates_by_group(self, samples: Array) -> Array:
+        """Return a grid of shapes three times over, each time with another loc and scale."""
+        held = {
+            p.name: np.reshape(p.held, (-1, 1)) for p in self.space.parameters if p.held is not None
+        }
+        x = np.sort(samples[..., 0])
+        plain = (x - held.get("loc", 0.0)) / held.get("scale", 1.0)
+        parameters = self.space.parameters[:-2]
+        shapes = starts.shapes(self.name, parameters, plain, self.fixed, self.is_expensive)
+        with np.errstate(all="ignore"):
+            unit = self._unit({name: each.ravel() for name, each in shapes.items()}, starts.LEVELS)
+        shape = next(iter(shapes.values()), x[:, :1]).shape
+        unit = np.broadcast_to(unit, (math.prod(shape), 3)).reshape(*shape, 3)
+        return self.encode_by_group(starts.matched(shapes, unit, x, held))
 
     def promising(self, thetas: Array, losses: Array) -> Array:
-        """Along a single shape, also the best of a second valley, if that is nearly as low."""
+        """Along a single shape, also take the best of a second valley, if it is nearly as low."""
         best = super().promising(thetas, losses)
-        if sum(name not in self.fixed for name in self.shapes) != 1 or not len(best):
+        if sum(name not in self.fixed for name in self.shapes) != 1:
             return best
-        order = np.lexsort([losses, thetas[:, 0]])
-        order = order[np.unique(thetas[order, 0], return_index=True)[1]]
-        profile = np.r_[np.inf, losses[order], np.inf]
-        lows = order[(profile[1:-1] < profile[:-2]) & (profile[1:-1] < profile[2:])]
-        lows = lows[~np.isin(lows, best) & (losses[lows] < _NEARLY * losses[best[0]])]
-        return np.r_[best, lows[np.argsort(losses[lows])[:1]]]
+        by_shape = losses.reshape(len(losses), 3, -1)
+        places = by_shape.argmin(axis=1) * by_shape.shape[2] + np.arange(by_shape.shape[2])
+        places = pick(places, np.argsort(pick(thetas[..., 0], places), axis=1, kind="stable"))
+        profile = pick(losses, places)
+        beside = np.pad(profile, ((0, 0), (1, 1)), constant_values=np.inf)
+        low = (profile < beside[:, :-2]) & (profile < beside[:, 2:])
+        low &= (places[..., None] != best[:, None]).all(axis=2)
+        low &= profile < _NEARLY * losses.min(axis=1, keepdims=True)
+        second = pick(places, np.where(low, profile, np.inf).argmin(axis=1))
+        return np.c_[best, np.where(low.any(axis=1), second, -1)]

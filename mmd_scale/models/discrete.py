@@ -7,6 +7,7 @@ data and never from theta, so the loss is smooth.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -25,8 +26,8 @@ _NO_DISPERSION = ("poisson", "binom", "geom")
 
 
 @functools.lru_cache(maxsize=64)
-def _edges(centre: float, bandwidth: float, spread: float, origin: float, level: int) -> Array:
-    """The first integer of each run.
+def _run_starts(centre: float, bandwidth: float, spread: float, origin: float, level: int) -> Array:
+    """Return the first integer of each run.
 
     A run is 1/32 of a bandwidth in the bulk, and 1/24 of its distance in the tails. It is also
     short near the ``origin``, where a skewed law has its spike. Each level halves them all.
@@ -52,7 +53,7 @@ class Discrete(Family):
         return bool(self.space.integer.any())
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        reach = max(float(units.reach[0] * units.bandwidth[0]), 1.0)
+        reach = np.maximum(units.reach * units.bandwidth, 1.0)[..., 0]
         return [
             *shape_parameters(self.law, reach),
             Parameter("loc", integer=True, width=10 * reach),
@@ -73,12 +74,21 @@ class Discrete(Family):
     def replicates(self) -> list[Self]:
         return [self.changed(level=self.level + 1)] if self.numerics.levels else []
 
-    @property
-    def _edges(self) -> Array:
-        centre, bandwidth = float(self.units.centre[0]), float(self.units.bandwidth[0])
-        own = bandwidth * self.units.kernel.rate**-0.5
-        spread = max(own, bandwidth * min(float(self.units.sigma[0]), 1e3), 1.0)
-        return _edges(centre, own, spread, float(self.fixed.get("loc", 0)), self.level)
+    def _runs(self) -> Iterator[tuple[Any, Array]]:
+        """Yield some of the thetas, and where their runs start.
+
+        The units are rounded, so that groups which are alike share their runs.
+        """
+        units = self.units
+        own = units.bandwidth * units.kernel.rate**-0.5
+        spread = np.maximum(np.maximum(own, units.bandwidth * np.minimum(units.sigma, 1e3)), 1.0)
+        own, spread = 2 ** np.floor(np.log2(own) + 1e-9), 2 ** np.round(np.log2(spread))
+        keys = np.hstack([spread * np.round(units.centre / spread), own, spread]).reshape(-1, 3)
+        origin, left = float(self.fixed.get("loc", 0)), np.ones(len(keys), bool)
+        while left.any():
+            alike = (keys == (key := keys[left.argmax()])).all(axis=1)
+            yield alike if self.stacked else slice(None), _run_starts(*key, origin, self.level)
+            left &= ~alike
 
     def _moments(self, thetas: Array) -> Array:
         """The ends of the support, the mean and the variance."""
@@ -98,7 +108,9 @@ class Discrete(Family):
             margin = (1 + self.level / 2) * (7 * np.sqrt(variance) + 2)
             tail = 16 * variance / np.maximum(mean - first, 1e-9)
             ends = np.fmax(first - 2, mean - margin), np.fmin(last + 2, mean + margin + tail)
-        low, high = np.searchsorted(self._edges, np.nan_to_num(ends), "right")
+        low, high = places = np.empty((2, len(thetas)), int)
+        for some, edges in self._runs():
+            places[:, some] = np.searchsorted(edges, np.nan_to_num(ends)[:, some], "right")
         return np.maximum(low - 1, 0), 16 * ((high - low + 2) // 16 + 1)
 
     def counts(self, thetas: Array) -> Array:
@@ -106,7 +118,10 @@ class Discrete(Family):
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
         first, count = self._window(anchors)
-        edges = self._edges.take(first[:, None] + np.arange(count.max() + 1), mode="clip")
+        places = first[:, None] + np.minimum(np.arange(count.max() + 1), count[:, None])
+        edges = np.empty(places.shape)
+        for some, own in self._runs():
+            edges[some] = own.take(places[some], mode="clip")
         values = self.space.decode(thetas)
         columns = [edges, *(values[name][:, None] for name in (*self.shapes, "loc"))]
         weights = guarded(self._masses, columns, count.max())
@@ -126,15 +141,13 @@ class Discrete(Family):
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
         if self.name not in _NO_DISPERSION:
             return None
-        mean, variance = self._moments(theta[None])[2:]
-        return (
-            mean - self.units.centre
-        ) / self.units.bandwidth, variance**0.5 / self.units.bandwidth
+        mean, variance = self._moments(theta)[2:, :, None]
+        centre, bandwidth = self.units.centre, self.units.bandwidth
+        return (mean - centre) / bandwidth, variance**0.5 / bandwidth
 
-    def candidates(self, rows: Array) -> Array:
-        counts = np.round(rows[:, 0] * self.units.bandwidth + self.units.centre)
-        loc = self.fixed.get("loc", np.quantile(counts, 0.01, method="lower"))
-        shapes = starts.shapes(
-            self.name, self.space.parameters[:-1], counts - loc, self.fixed, self.is_expensive
-        )
-        return self._encoded({**shapes, "loc": loc})
+    def candidates_by_group(self, samples: Array) -> Array:
+        counts = np.sort(np.round(samples[..., 0] * self.units.bandwidth + self.units.centre))
+        loc = self.fixed.get("loc", counts[:, [(counts.shape[1] - 1) // 100]])
+        parameters = self.space.parameters[:-1]
+        shapes = starts.shapes(self.name, parameters, counts - loc, self.fixed, self.is_expensive)
+        return self.encode_by_group({**shapes, "loc": loc})

@@ -22,7 +22,7 @@ _REFUSED = {
 _REAL = {("nbinom", "n")}
 
 
-def shape_parameters(law: Any, reach: float) -> list[Parameter]:
+def shape_parameters(law: Any, reach: Any) -> list[Parameter]:
     """``reach`` is the data's spread, which the prior of a whole number is scaled to."""
     names = [name.strip() for name in law.shapes.split(",")] if law.shapes else []
     if not hasattr(law, "_shape_info"):  # a user's subclass, whose shapes SciPy takes as positive
@@ -67,6 +67,15 @@ class Family(PointModel):
                 raise ValueError(f"fixed values {shapes} are impossible for the {self.name} model")
 
     @property
+    def stackable(self) -> bool:  # type: ignore[override]
+        """Whole numbers are searched for one group at a time."""
+        return not (self.space.integer.any() or self.is_expensive)
+
+    @property
+    def binary(self) -> bool:  # type: ignore[override]
+        return self.name == "bernoulli"
+
+    @property
     def constrained(self) -> bool:
         return self.fixed.keys() > self.held_by_default().keys()
 
@@ -78,7 +87,3 @@ class Family(PointModel):
         return self.law.rvs(**values | arguments, size=size, random_state=rng)[:, None].astype(
             float
         )
-
-    def _encoded(self, values: Mapping[str, Any]) -> Array:
-        thetas = self.space.encode(values)
-        return thetas[np.isfinite(thetas).all(axis=1)]

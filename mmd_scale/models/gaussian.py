@@ -13,14 +13,14 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
-from mmd_scale.models.base import Model, Standardization, robust_sigma
+from mmd_scale.models.base import Model, Standardization, clusters, robust_sigma
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 4
 _FAINT = 0.06  # of the usual density, under which a wide component is a background
 # A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
-GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
+NORMAL_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
 
 
 class GaussianModel(Model):
@@ -29,19 +29,19 @@ class GaussianModel(Model):
         self.continuous = d == 1
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        weight, mean, variance = (a[0] for a in self.components(self.space.decode(theta[None])))
-        z, shares = GRID, np.exp(-(GRID[:, 0] ** 2) / 2)
+        weight, mean, variance = self.components(self.space.decode(theta))
+        z, shares = NORMAL_GRID, np.exp(-(NORMAL_GRID[:, 0] ** 2) / 2)
         if self.d > 1:
             z = np.random.default_rng(0).standard_normal((_DRAWS + 2 * self.d, self.d))
             z = np.vstack([z, -z]) @ np.linalg.inv(np.linalg.cholesky(z.T @ z / len(z))).T
             shares = np.ones(len(z))
-        if variance.ndim == 1:
-            y = np.sqrt(variance)[:, None, None] * z
+        if variance.ndim == 2:
+            y = np.sqrt(variance)[..., None, None] * z
         else:
             values, axes = np.linalg.eigh(variance)
-            y = z @ ((axes * np.sqrt(np.abs(values))[:, None]) @ axes.mT)
-        points = (mean[:, None] + y).reshape(-1, self.d)
-        return Block(points, np.outer(weight, shares / shares.sum()).ravel())
+            y = z @ ((axes * np.sqrt(np.abs(values))[..., None, :]) @ axes.mT)
+        points = (mean[:, :, None] + y).reshape(len(theta), -1, self.d)
+        return Block(points, (weight[..., None] * shares / shares.sum()).reshape(len(theta), -1))
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         from scipy.special import ndtr
@@ -67,6 +67,10 @@ class Normal(GaussianModel):
     name = "normal"
 
     @property
+    def stackable(self) -> bool:  # type: ignore[override]
+        return self.d == 1
+
+    @property
     def law(self) -> Any:
         from scipy import stats
 
@@ -83,16 +87,16 @@ class Normal(GaussianModel):
     @property
     def _shape(self) -> Array | None:
         """Bandwidths that differ by column make the covariance diag(scale^2 * this)."""
-        ratio = (self.units.bandwidth[0] / self.units.bandwidth) ** 2
+        ratio = (self.units.bandwidth[..., :1] / self.units.bandwidth) ** 2
         return None if (ratio == 1).all() else np.diag(ratio)
 
-    def candidates(self, rows: Array) -> Array:
-        centre = np.median(rows, axis=0)
-        return self.space.encode({"loc": centre, "scale": self._scale(rows, centre)})
+    def candidates_by_group(self, samples: Array) -> Array:
+        centre = np.median(samples, axis=1)
+        return self.space.encode({"loc": centre, "scale": self._scale(samples, centre)})[:, None]
 
-    def _scale(self, rows: Array, centre: Array) -> float:
-        ratio = self.units.bandwidth / self.units.bandwidth[0]
-        return float(np.sqrt(np.mean((robust_sigma(rows, centre) * ratio) ** 2)))
+    def _scale(self, rows: Array, centre: Array) -> Any:
+        ratio = self.units.bandwidth / self.units.bandwidth[..., :1]
+        return np.sqrt(np.mean((robust_sigma(rows, centre) * ratio) ** 2, axis=-1))
 
     def components(self, values: Values) -> tuple[Array, Array, Array]:
         variance = values["scale"].reshape(len(values["scale"]), -1) ** 2
@@ -120,6 +124,8 @@ class NormalMixture(Normal):
     name = "normal_mixture"
     law = None
     tries = 8
+    stackable = starts_on_clusters = False
+    candidates_by_group = Model.candidates_by_group
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         fixed = dict(fixed)
@@ -146,9 +152,6 @@ class NormalMixture(Normal):
         """Of k clusters, at least 1 / k of the pairs lie within one."""
         return bandwidths.by_rule(rule, sample, 1 / self.k)
 
-    def subsets(self, rows: Array) -> list[Array]:
-        return [rows]
-
     def parameters(self, units: Standardization) -> list[Parameter]:
         weights = Simplex("weights", (self.k,), lower=0.0, dims=("component",))
         return [weights, units.location(count=self.k), units.scale(count=self.k)]
@@ -166,12 +169,10 @@ class NormalMixture(Normal):
             choices.append(centres)
         return np.vstack([self._around(rows, centres) for centres in choices])
 
-    def quantile(self, theta: Array, levels: Array) -> Array:
+    def _quantile(self, theta: Array, levels: Array) -> Array:
         from scipy.optimize import brentq
         from scipy.special import ndtr, ndtri
 
-        if self.d != 1:
-            return super().quantile(theta, levels)
         weights, loc, scale = self.space.values_at(theta).values()
 
         def excess(x: float, level: float) -> float:
@@ -194,8 +195,8 @@ class NormalMixture(Normal):
         values["loc"][0, faint] += 1e3 * scale.max()
         return self.space.encode(values)[0]
 
-    def least_share(self, theta: Array) -> float:
-        return float(self.space.values_at(theta)["weights"].min())
+    def least_share(self, theta: Array) -> Any:
+        return self.space.values_at(theta)["weights"].min(axis=-1)
 
     def rearranged(self, theta: Array, rows: Array) -> Array:
         """Two neighbours merged, and the spare component on a group of rows left out."""
@@ -205,7 +206,8 @@ class NormalMixture(Normal):
         # Only so many rows say enough of a component's place and width.
         if len(out) < _LEAST_ROWS or self.k == 1:
             return np.empty((0, len(theta)))
-        thetas = []
+        thetas, first = [], out[:1024]
+        groups = [out, *(first[near[0]] for near in clusters(first[None]))][:4]
         for spare in range(self.k):
             gaps = _squared_distances(loc, loc[[spare]])[:, 0] + np.where(
                 np.arange(self.k) == spare, np.inf, 0
@@ -214,7 +216,7 @@ class NormalMixture(Normal):
             shares = weights[pair] / weights[pair].sum()
             middle = shares @ loc[pair]
             width = np.sqrt(shares @ (scale[pair] ** 2 + ((loc[pair] - middle) ** 2).mean(axis=1)))
-            for group in Model.subsets(self, out)[:4]:
+            for group in groups:
                 centre, new = np.median(group, axis=0), (loc.copy(), scale.copy(), weights.copy())
                 new[0][pair], new[1][pair] = (centre, middle), (self._scale(group, centre), width)
                 new[2][pair] = len(group) / len(rows), weights[pair].sum()

@@ -31,8 +31,8 @@ class _Renamed(QuantileModel):
         return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
 
     def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
-        found = starts.matched({}, unit[None], rows[:, 0], {})
-        return found["loc"], found["scale"]
+        found = starts.matched({}, unit[None, None], np.sort(rows.T), {})
+        return found["loc"][0], found["scale"][0]
 
 
 class Normal(_Renamed):

@@ -6,6 +6,7 @@ the bandwidth is 1), and the user's units. Every array has a leading batch axis.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,8 @@ class Parameter:
     An intercept is taken at the covariates' centre; less ``centring`` times the next
     parameter's coordinates, it is the user's, at 0. ``uniform_on`` makes the default prior
     uniform. The ``closed`` bounds, even infinite ones, are values that it may be fixed at.
+
+    For stacked groups, any array here may have a first axis of groups, one for each theta.
     """
 
     name: str
@@ -96,6 +99,24 @@ class Parameter:
     def pullback(self, u: Array, cotangent: Array) -> Array:
         """A gradient in the values, as a gradient in the coordinates."""
         return (cotangent * self.slope(u)).reshape(len(cotangent), -1)
+
+    def jacobian(self, u: Array) -> Array:
+        """Return each entry's derivative in each coordinate, of shape (thetas, entries, size)."""
+        count = math.prod(self.shape)
+        if type(self).pullback is Parameter.pullback:
+            return self.slope(u).reshape(len(u), count, 1) * np.eye(count)
+        by_entry = np.eye(count).reshape(count, *self.shape)
+        return np.array([self.pullback(each[None], by_entry) for each in u])
+
+    def take(self, which: Any) -> Parameter:
+        """Return the parameter of some of the stacked groups."""
+        by_group = {
+            name: value[which]
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
+            and value.ndim > max(len(self.shape), name == "centring")
+        }
+        return replace(self, **by_group) if by_group else self
 
     def log_jacobian(self, u: Array) -> Array:
         with np.errstate(divide="ignore"):
@@ -277,12 +298,20 @@ class Space:
         self.integer = np.array([p.integer for p, _ in self.free for _ in range(p.size)], bool)
         self.labels = [p.name for p, _ in self.free for _ in range(p.size)]
 
+    def take(self, which: Any) -> Space:
+        """Return the space of some of the stacked groups."""
+        other = copy.copy(self)
+        other.parameters = [p.take(which) for p in self.parameters]
+        moving = (p for p in other.parameters if p.held is None)
+        other.free = [(p, cut) for p, (_, cut) in zip(moving, self.free, strict=True)]
+        return other
+
     def decode(self, thetas: Array) -> Values:
         """Every parameter, in standard units."""
         values = {p.name: p.decode(thetas[:, cut]) for p, cut in self.free}
         for p in self.parameters:
             if p.held is not None:
-                values[p.name] = np.repeat(p.held[None], len(thetas), axis=0)
+                values[p.name] = np.zeros((len(thetas), *p.shape)) + p.held
         return values
 
     def encode(self, values: Mapping[str, Any]) -> Array:
@@ -300,9 +329,8 @@ class Space:
         for p, cut in self.free:
             if p.centring is not None:
                 thetas = thetas.copy()
-                thetas[:, cut.start] -= (
-                    sign * thetas[:, cut.stop : cut.stop + len(p.centring)] @ p.centring
-                )
+                slopes = thetas[:, cut.stop : cut.stop + p.centring.shape[-1]]
+                thetas[:, cut.start] -= sign * np.vecdot(slopes, p.centring)
         return thetas
 
     def to_user(self, thetas: Array) -> Values:
@@ -326,25 +354,7 @@ class Space:
         }
 
     def values_at(self, theta: Array) -> Values:
-        """``with_held`` for one theta."""
+        """Return ``with_held`` for one theta, or for one of each group."""
+        if theta.ndim > 1:
+            return self.with_held(theta)
         return {name: value[0] for name, value in self.with_held(theta[None]).items()}
-
-    def standard_errors(self, theta: Array, covariance: Array, skew: float = 0.0) -> Values:
-        """By the delta method, in the user's units.
-
-        A bounded parameter's interval is longer on one side. As ``skew`` goes from 0 to 1, its
-        error goes from the tangent to the longer secant, over one error of its coordinate.
-        """
-        covariance = self.uncentred(self.uncentred(covariance).T)
-        errors = {p.name: np.zeros(p.shape) for p in self.parameters}
-        for p, cut in self.free:
-            count = math.prod(p.shape)
-            jacobian = p.pullback(theta[None, cut], np.eye(count).reshape(count, *p.shape))
-            variance = np.einsum("ij,ij->i", jacobian @ covariance[cut, cut], jacobian)
-            errors[p.name] = np.abs(p.unit) * np.sqrt(np.abs(variance)).reshape(p.shape)
-            if skew and not p.linear and p.size == count:
-                step = np.minimum(np.sqrt(np.abs(np.diag(covariance)[cut])), 3.0)
-                low, middle, high = p.to_user(p.decode(theta[cut] + np.outer([-1, 0, 1], step)))
-                secant = np.maximum(high - middle, middle - low)
-                errors[p.name] += skew * np.maximum(secant - errors[p.name], 0)
-        return errors

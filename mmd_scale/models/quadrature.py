@@ -11,31 +11,57 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.polynomial import chebyshev, legendre
+from numpy.polynomial import legendre
 
+from mmd_scale.arrays import pick
 from mmd_scale.models.base import Numerics, PointModel
 from mmd_scale.models.parameters import Values
 from mmd_scale.types import Array
 
 _NODES, _WEIGHTS = legendre.leggauss(6)
 _BLUR = 0.1  # which misplaces about 1% of the far tail's mass; each level of refinement halves that
-_TERMS = 14
-_ANGLES = chebyshev.chebpts1(_TERMS)
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
 
 
-def rule_on(edges: Array) -> tuple[Array, Array]:
-    """The levels and the weights of the nodes in some panels."""
-    levels, weights = _rule(edges[:-1], edges[1:])
-    return levels.ravel(), weights.ravel()
+class Rule(NamedTuple):
+    """The nodes in panels of probability, which may differ by group.
 
+    ``places`` say which of the distinct ``levels`` each node has. A panel of no width only fills
+    a place, and its nodes have no weight.
+    """
 
-def halved(edges: Array) -> Array:
-    return np.unique(np.r_[edges, (edges[1:] + edges[:-1]) / 2])
+    edges: Array
+    levels: Array
+    places: Array
+    weights: Array
+
+    @classmethod
+    def on(cls, edges: Array) -> Rule:
+        levels, weights = _gauss_legendre(edges[..., :-1], edges[..., 1:])
+        distinct, places = np.unique(levels, return_inverse=True)
+        shape = (*edges.shape[:-1], -1)
+        return cls(edges, distinct, places.reshape(shape), weights.reshape(shape))
+
+    @property
+    def panels(self) -> Any:
+        return (self.edges < 1).sum(axis=-1)
+
+    def take(self, which: Any) -> Rule:
+        """Return the rule of some groups, without the places that none of them needs."""
+        if self.edges.ndim == 1:
+            return self
+        panels = self.panels[which].max()
+        nodes = which, slice(len(_NODES) * panels)
+        return Rule(
+            self.edges[which, : panels + 1], self.levels, self.places[nodes], self.weights[nodes]
+        )
+
+    def halved(self) -> Rule:
+        middles = (self.edges[..., 1:] + self.edges[..., :-1]) / 2
+        return Rule.on(np.sort(np.concatenate([self.edges, middles], axis=-1)))
 
 
 def blurred(shares: Array) -> Array:
@@ -44,10 +70,10 @@ def blurred(shares: Array) -> Array:
     return np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
 
 
-def _rule(low: Array, high: Array) -> tuple[Array, Array]:
-    """Levels and weights, (panels, 6)."""
-    half = (high - low)[:, None] / 2
-    return low[:, None] + half * (_NODES + 1), half * _WEIGHTS
+def _gauss_legendre(low: Array, high: Array) -> tuple[Array, Array]:
+    """Return the levels and the weights of each panel's nodes, on a new last axis."""
+    half = (high - low)[..., None] / 2
+    return np.where(half > 0, low[..., None] + half * (_NODES + 1), 0.5), half * _WEIGHTS
 
 
 def _graded(least: float) -> Array:
@@ -57,19 +83,24 @@ def _graded(least: float) -> Array:
 
 
 class QuantileModel(PointModel):
+    """A continuous law of one column that is given by its quantile function."""
+
     numerics = Numerics(4)
     continuous = True
-    edges = _graded(1e-3)
+    rule = Rule.on(_graded(1e-3))
     #: A far node's kernel is this share of its distance wide. Within 1 / blur nothing is blurred.
     blur = _BLUR
 
     @abstractmethod
     def quantiles(self, values: Values, levels: Array) -> Array:
-        """In standard units, (batch, levels)."""
+        """Return the quantiles in standard units, of shape (thetas, levels)."""
+
+    def take(self, which: Any) -> Self:
+        return super().take(which).changed(rule=self.rule.take(which)) if self.stacked else self
 
     def quantile(self, theta: Array, levels: Array) -> Array:
-        standard = self.quantiles(self.space.decode(theta[None]), levels)[0]
-        return self.units.centre + self.units.bandwidth * standard
+        standard = self.quantiles(self.space.decode(np.atleast_2d(theta)), levels)
+        return self.units.centre + self.units.bandwidth * standard.reshape(*theta.shape[:-1], -1)
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         from scipy.special import ndtr
@@ -80,89 +111,87 @@ class QuantileModel(PointModel):
         return ndtr(np.interp(x, places, scores))
 
     def state(self) -> dict[str, Any]:
-        return {"edges": self.edges.tolist(), "blur": self.blur}
+        return {"edges": self.rule.edges.tolist(), "blur": self.blur}
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
-        return self.changed(edges=np.array(state["edges"]), blur=state["blur"])
+        return self.changed(rule=Rule.on(np.array(state["edges"])), blur=state["blur"])
 
     def counts(self, thetas: Array) -> Array:
-        return np.full(len(thetas), len(_NODES) * (len(self.edges) - 1))
+        return np.full(len(thetas), len(_NODES) * self.rule.panels)
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
-        levels, weights = rule_on(self.edges)
-        y = self._placed(self.space.decode(thetas), levels)
-        return y[..., None], np.broadcast_to(weights, y.shape)
+        y = self._at(thetas, self.rule.levels, self.rule.places)
+        return y[..., None], np.broadcast_to(self.rule.weights, y.shape)
+
+    def _at(self, thetas: Array, levels: Array, places: Array) -> Array:
+        """Return each theta's quantiles at its own ``places`` among some levels."""
+        with np.errstate(all="ignore"):
+            y = self.quantiles(self.space.decode(thetas), levels)
+            y = y[:, places] if places.ndim == 1 else np.take_along_axis(y, places, 1)
+            return np.clip(y, -1e100, 1e100)
 
     def widths(self, y: Array) -> Array:
-        """How many times wider each node's kernel is, for nodes of shape (..., m)."""
-        above = len(_NODES) * int(np.searchsorted(self.edges, 0.5))
-        return self._widths(y - (y[..., above - 1, None] + y[..., above, None]) / 2)
+        """Return how many times wider each node's kernel is, for nodes (..., thetas, nodes)."""
+        above = len(_NODES) * (self.rule.edges < 0.5).sum(axis=-1)
+        thetas = np.arange(y.shape[-2])
+        return self._widths(y - (y[..., thetas, above - 1] + y[..., thetas, above])[..., None] / 2)
 
     def _widths(self, distances: Array) -> Array:
         kernel = self.units.kernel
         # A kernel with a cusp is differenced over wide steps, which evens out the ripple too.
         return blurred(distances * (self.blur * math.sqrt(kernel.rate) * kernel.smooth))
 
-    def _placed(self, values: Values, levels: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return np.clip(self.quantiles(values, levels), -1e100, 1e100)
-
     def tuned(self, thetas: Array, level: int) -> Self:
-        """Halve the panels that move furthest, in MMD, when they are halved."""
-        if not self.numerics.levels:
-            return self
+        """Halve each group's panels that move furthest, in MMD, when they are halved."""
+        thetas = thetas if thetas.ndim == 3 else thetas[None]
         tolerance = max(0.01 / math.sqrt(self.units.n) / 4**level, 1e-8)
-        most = int(48 * 2.0**level)
-        values, edges = self.space.decode(thetas), _graded(10 * tolerance)
-        low, high = edges[:-1], edges[1:]
-        self = self.changed(blur=_BLUR * 0.5 ** (max(level, 0) / 2))
-        errors = self._errors(values, low, high)
-        while len(low) < most and errors.max() > tolerance:
-            worst = np.argsort(-errors)[: most - len(low)]
-            worst = worst[errors[worst] > max(tolerance, errors.max() / 8)]
-            middle = (low[worst] + high[worst]) / 2
-            new = np.r_[low[worst], middle], np.r_[middle, high[worst]]
-            low, high, errors = (
-                np.r_[np.delete(old, worst), more]
-                for old, more in zip(
-                    (low, high, errors), (*new, self._errors(values, *new)), strict=True
-                )
+        model, first = (
+            self.changed(blur=_BLUR * 0.5 ** (max(level, 0) / 2)),
+            _graded(10 * tolerance),
+        )
+        low, high = (np.tile(ends, (len(thetas), 1)) for ends in (first[:-1], first[1:]))
+        errors, most = model._errors(thetas, low, high), int(48 * 2.0**level)
+        while True:
+            worst = np.argsort(-errors, axis=1, kind="stable")
+            split = pick(errors, worst) > np.maximum(tolerance, errors.max(axis=1)[:, None] / 8)
+            split &= np.arange(split.shape[1]) < most - (low < 1).sum(axis=1, keepdims=True)
+            if not len(some := np.flatnonzero(split.any(axis=1))):
+                break
+            count = split.sum(axis=1).max()
+            worst, split = worst[:, :count], split[:, :count]
+            start, end = (np.where(split, pick(each, worst), 1.0) for each in (low, high))
+            new_low, new_high = (
+                np.hstack([start, (start + end) / 2]),
+                np.hstack([(start + end) / 2, end]),
             )
-        return self.changed(edges=np.unique(np.r_[low, high]))
+            new_errors = np.zeros(new_low.shape)
+            new_errors[some] = model.take(some)._errors(thetas[some], new_low[some], new_high[some])
+            gone = np.nonzero(split)[0], worst[split]
+            low[gone], high[gone], errors[gone] = 1.0, 1.0, 0.0
+            low, high = np.hstack([low, new_low]), np.hstack([high, new_high])
+            errors = np.hstack([errors, new_errors])
+        edges = np.c_[np.sort(low)[:, : (low < 1).sum(axis=1).max()], np.ones(len(low))]
+        return model.changed(rule=Rule.on(edges if self.stacked else edges[0]))
 
-    def _errors(self, values: Values, low: Array, high: Array) -> Array:
-        middle = (low + high) / 2
-        rules = _rule(low, high), _rule(low, middle), _rule(middle, high)
-        levels = np.hstack([rule[0] for rule in rules])
-        signed = np.hstack([-rules[0][1], rules[1][1], rules[2][1]])
-        placed = np.nan_to_num(self._placed(values, np.r_[0.5, levels.ravel()]))
-        y = (placed[:, 1:] - placed[:, :1]).reshape(-1, *levels.shape)
-        widths = self._widths(np.abs(y).min(axis=-1))
-        y = y / widths[..., None]
-        gram = self.units.kernel((y[..., None] - y[..., None, :]) ** 2)
-        squares = np.abs(np.einsum("pi,bpij,pj->bp", signed, gram, signed))
-        return np.sqrt(squares / widths).max(axis=0)
+    def _errors(self, thetas: Array, low: Array, high: Array) -> Array:
+        """Return the MMD between each group's panels and their halves, at its worst theta."""
+        middle, out = (low + high) / 2, np.zeros(low.shape)
+        rules = [_gauss_legendre(*ends) for ends in ((low, high), (low, middle), (middle, high))]
+        levels = np.dstack([rule[0] for rule in rules]).reshape(len(low), -1)
+        signed = np.dstack([-rules[0][1], rules[1][1], rules[2][1]])
+        levels, places = np.unique(np.c_[np.full(len(low), 0.5), levels], return_inverse=True)
+        groups, tried = np.nonzero(~np.isnan(thetas).any(axis=2))
+        y = self.take(groups)._at(
+            thetas[groups, tried], levels, places.reshape(len(low), -1)[groups]
+        )
+        y = np.nan_to_num(y)
+        pair, panel = np.nonzero((high > low)[groups])
+        y = (y[:, 1:] - y[:, :1]).reshape(len(y), *signed.shape[1:])[pair, panel]
+        widths, weights = self._widths(np.abs(y).min(axis=1)), signed[groups[pair], panel]
+        y = (y / widths[:, None])[..., None]
+        squares = np.abs(np.vecdot(self.units.kernel.field(y, y, weights)[..., 0], weights))
+        np.maximum.at(out, (groups[pair], panel), np.sqrt(squares / widths))
+        return out
 
     def replicates(self) -> list[Self]:
-        finer = self.changed(edges=halved(self.edges), blur=self.blur / 2)
-        return [finer] if self.numerics.levels else []
-
-
-def along_one_shape(quantiles: Callable[[Array], Array], shapes: Array, tolerance: float) -> Array:
-    """Quantiles for many sorted values of one shape, interpolated wherever that is close enough.
-
-    SciPy's quantile functions solve an equation for each node, and a sampler asks for thousands
-    of shapes that lie close together.
-    """
-    if len(shapes) <= 3 * _TERMS:
-        return quantiles(shapes)
-    middle, half = (shapes[-1] + shapes[0]) / 2, (shapes[-1] - shapes[0]) / 2
-    if half < 0.75 * max(abs(middle), 0.2):
-        series = _TO_SERIES @ quantiles(middle + half * _ANGLES)
-        size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
-        if (np.abs(series[-1]) + np.abs(series[-2]) < tolerance * size).all():
-            return chebyshev.chebvander((shapes - middle) / half, _TERMS - 1) @ series
-    cut = int(np.clip(np.searchsorted(shapes, middle), len(shapes) // 8, len(shapes) * 7 // 8))
-    return np.vstack(
-        [along_one_shape(quantiles, part, tolerance) for part in (shapes[:cut], shapes[cut:])]
-    )
+        return [self.changed(rule=self.rule.halved(), blur=self.blur / 2)]

@@ -18,6 +18,7 @@ class GAndK(QuantileModel):
     """a + b (1 + 0.8 tanh(g z / 2)) (1 + z^2)^k z, for a standard normal z."""
 
     name = "g_and_k"
+    stackable = True
 
     def parameters(self, units: Standardization) -> list[Parameter]:
         if self.d != 1:
@@ -35,12 +36,12 @@ class GAndK(QuantileModel):
         a, b, g, k = (values[name][:, None] for name in "abgk")
         return a + b * self._bend(ndtri(levels), g, k)
 
-    def candidates(self, rows: Array) -> Array:
+    def candidates_by_group(self, samples: Array) -> Array:
         g, k = (a.ravel() for a in np.meshgrid([-2, -0.7, 0, 0.7, 2], [0, 0.3, 0.8]))
         shapes = {"g": g, "k": k}
         unit = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.LEVELS)
-        found = starts.matched(shapes, unit, rows[:, 0], {})
-        return self.space.encode({"a": found["loc"], "b": found["scale"], **found})
+        found = starts.matched(shapes, unit[None], np.sort(samples[..., 0]), {})
+        return self.encode_by_group({"a": found["loc"], "b": found["scale"], **found})
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         z = rng.standard_normal((size, 1))

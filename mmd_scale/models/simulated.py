@@ -49,9 +49,6 @@ class _Frozen(PointModel):
         other = self.changed(spreads=spreads)
         return other.changed(space=Space(other.parameters(self.units), self.fixed))
 
-    def subsets(self, rows: Array) -> list[Array]:
-        return [rows]
-
     def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
         """Return E k(y, Y) at each point, with Y from the other of two independent halves.
 

@@ -5,13 +5,13 @@ They need only be many and cheap: the search scores them all at once and keeps t
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import sorted_quantiles
 from mmd_scale.models.base import robust_sigma
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.types import Array
@@ -19,41 +19,42 @@ from mmd_scale.types import Array
 LEVELS = np.array([0.25, 0.5, 0.75])
 # The data's quartiles if it is clean, and if a third of it lies above, or below, the rest.
 _DATA_LEVELS = np.array([LEVELS, LEVELS * 2 / 3, 1 / 3 + LEVELS * 2 / 3])
-_MOST = 600
+_MOST = 600  # sets of shapes, which take some tens of milliseconds to score
 
-Moments = Callable[[float, float, Array, Mapping[str, Any]], dict[str, Any]]
+#: Shapes from the bulk's means and variances, of shape (groups, 1); its rows; and what is fixed.
+Moments = Callable[[Array, Array, Array, Mapping[str, Any]], dict[str, Any]]
 
 
-def _beta(mean: float, variance: float, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    mean = min(max(mean, 1e-6), 1 - 1e-6)
-    size = max(mean * (1 - mean) / variance - 1, 0.2) * np.array([0.5, 1, 2])
+def _beta(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    mean = np.clip(mean, 1e-6, 1 - 1e-6)
+    size = np.maximum(mean * (1 - mean) / variance - 1, 0.2) * np.array([0.5, 1, 2])
     return {"a": mean * size, "b": (1 - mean) * size}
 
 
-def _binom(mean: float, variance: float, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    p = np.clip([1 - variance / mean, 0.2, 0.5, 0.8, 0.95], 0.02, 0.98)
+def _binom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    p = np.clip(np.c_[1 - variance / mean, [0.2, 0.5, 0.8, 0.95] + 0 * mean], 0.02, 0.98)
     n = np.maximum(fixed.get("n", np.round(mean / np.asarray(fixed.get("p", p)))), 1)
     return {"n": n, "p": np.clip(mean / n, 1e-9, 1 - 1e-3)}
 
 
-def _nbinom(mean: float, variance: float, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    n = fixed.get("n", mean**2 / max(variance - mean, 0.05 * mean) * np.array([0.3, 1, 3]))
+def _nbinom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    n = fixed.get("n", mean**2 / np.maximum(variance - mean, 0.05 * mean) * np.array([0.3, 1, 3]))
     if "p" in fixed:
         n = mean * fixed["p"] / (1 - fixed["p"])
     return {"n": n, "p": n / (n + mean)}
 
 
-def _randint(mean: float, variance: float, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
-    ends = np.quantile(x, [0, 0.01, 0.05, 0.15, 0.85, 0.95, 0.99, 1], method="nearest")
-    low, high = np.meshgrid(ends[:4], ends[4:] + 1)
-    return {"low": low.ravel(), "high": high.ravel()}
+def _randint(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    levels = [0, 0.01, 0.05, 0.15, 0.85, 0.95, 0.99, 1]
+    ends = np.nanquantile(x, levels, axis=1, method="nearest").T
+    return {"low": np.tile(ends[:, :4], 4), "high": np.repeat(ends[:, 4:] + 1, 4, axis=1)}
 
 
 _BY_MOMENTS: dict[str, Moments] = {
-    "bernoulli": lambda mean, *_: {"p": min(mean, 1 - 1e-3)},
+    "bernoulli": lambda mean, *_: {"p": np.minimum(mean, 1 - 1e-3)},
     "beta": _beta,
     "binom": _binom,
-    "geom": lambda mean, *_: {"p": 1 / max(mean, 1.001)},
+    "geom": lambda mean, *_: {"p": 1 / np.maximum(mean, 1.001)},
     "nbinom": _nbinom,
     "poisson": lambda mean, *_: {"mu": mean},
     "randint": _randint,
@@ -67,52 +68,68 @@ def shapes(
     fixed: Mapping[str, Any],
     few: bool = False,
 ) -> Values:
-    """Values of the shapes, all of one length. ``x`` is the data less any held loc and scale."""
+    """Return values of the shapes to try, each of shape (groups, values). NaN fills a place.
+
+    ``x`` is each group's sorted data, less any held loc and scale.
+    """
     if family in _BY_MOMENTS and (family != "beta" or {"loc", "scale"} <= fixed.keys()):
-        centre = np.median(x)
-        bulk = x[np.abs(x - centre) <= 5 * robust_sigma(x[:, None], centre)[0]]
-        mean, variance = max(bulk.mean(), 0.5 / len(x)), max(bulk.var(), 1e-12)
-        found = _BY_MOMENTS[family](mean, variance, bulk, fixed)
-        columns = np.broadcast_arrays(
-            *(fixed.get(p.name, found[p.name]) for p in parameters), [0.0]
+        centre = sorted_quantiles(x, 0.5)[:, None]
+        inside = np.abs(x - centre) <= 5 * robust_sigma(x[..., None], centre)
+        mean = np.maximum(x.mean(axis=1, keepdims=True, where=inside), 0.5 / x.shape[1])
+        variance = np.maximum(
+            np.where(inside, x, 0).var(axis=1, keepdims=True, where=inside), 1e-12
         )
+        found = _BY_MOMENTS[family](mean, variance, np.where(inside, x, np.nan), fixed)
+        columns = np.broadcast_arrays(*(fixed.get(p.name, found[p.name]) for p in parameters), mean)
     else:
         grids = [_grid(p, x, few) for p in parameters]
-        rng, most = np.random.default_rng(0), _MOST // 4 if few else _MOST
-        if math.prod(map(len, grids)) > most:
-            columns = tuple(rng.choice(grid, most) for grid in grids)
+        sizes, most = [grid.shape[1] for grid in grids], _MOST // 4 if few else _MOST
+        if math.prod(sizes) > most:
+            rng = np.random.default_rng(0)
+            places: Any = [rng.integers(size, size=most) for size in sizes]
         else:
-            columns = tuple(np.array(list(itertools.product(*grids))).T)
+            places = np.indices(sizes).reshape(len(sizes), math.prod(sizes))
+        columns = tuple(grid[:, own] for grid, own in zip(grids, places, strict=True))
     return {p.name: column.astype(float) for p, column in zip(parameters, columns, strict=False)}
 
 
 def _grid(p: Parameter, x: Array, few: bool) -> Array:
+    """Return values of one shape over its whole range, and some that the data suggests."""
+    zeros = np.zeros((len(x), 1))
     if p.held is not None:
-        return p.held[None]
+        return zeros + p.held
     if math.isfinite(p.upper - p.lower) and not p.integer:
-        return p.lower + (p.upper - p.lower) * np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])
+        shares = np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])
+        return zeros + p.lower + (p.upper - p.lower) * shares
+
+    def allowed(values: Array) -> Array:
+        return (values > p.lower - p.integer) & (values < p.upper + p.integer)
+
     steps = 2.0 ** np.r_[-4:6, 6 : 8 if few else 16 : 2]  # SciPy's series grow with the shapes
     end = p.lower if p.lower > -math.inf else p.upper if p.upper < math.inf else 0.0
-    own = (
-        np.quantile(x, [0.02, 0.98])
-        if not p.integer
-        else np.quantile(x, 0.55) * np.array([1.5, 2.5, 5, 10])
-    )
-    values = np.r_[end + steps, end - steps, np.median(x), *own]
-    values = np.unique(np.round(values) if p.integer else values)
-    return values[(values > p.lower - p.integer) & (values < p.upper + p.integer)]
+    common: Any = np.r_[end + steps, end - steps]
+    own = sorted_quantiles(x, [0.5, 0.02, 0.98]).T
+    if p.integer:
+        multiples = np.outer(sorted_quantiles(x, 0.55), [1.5, 2.5, 5, 10])
+        common, own = common.round(), np.column_stack([own[:, 0], multiples]).round()
+    own = np.where(allowed(own), own, np.nan)
+    values = np.sort(np.hstack([zeros + np.unique(common[allowed(common)]), own]))
+    return np.sort(np.where(np.diff(values, prepend=np.nan) == 0, np.nan, values))
 
 
 def matched(shapes: Values, unit: Array, x: Array, held: Values) -> Values:
-    """The shapes, each with the locs and scales that match its quartiles ``unit`` to the data's."""
-    data = np.quantile(x, _DATA_LEVELS)[:, None]
+    """Return the shapes three times over, with locs and scales that match the data's quartiles.
+
+    ``unit`` has each set of shapes' own quartiles, (groups, values, 3), and ``x`` each group's
+    sorted data. Every result has the shape (groups, 3 x values).
+    """
+    low, middle, high = sorted_quantiles(x, _DATA_LEVELS.T)[..., None]
     with np.errstate(all="ignore"):
-        gap = data[..., 2] - data[..., 0]
-        gap = np.where(gap > 0, gap, robust_sigma(x[:, None], data[0, 0, 1]))
-        scale = gap / (unit[:, 2] - unit[:, 0])
+        gap = np.where(high > low, high - low, robust_sigma(x[..., None], middle[0]))
+        scale = gap / (unit[..., 2] - unit[..., 0])
         if "loc" in held:
-            ratio = (data[..., 1] - held["loc"]) / unit[:, 1]
-            scale = np.where((ratio > 0) & (unit[:, 0] * unit[:, 2] > 0), ratio, scale)
-        loc = data[..., 1] - held.get("scale", scale) * unit[:, 1]
+            ratio = (middle - held["loc"]) / unit[..., 1]
+            scale = np.where((ratio > 0) & (unit[..., 0] * unit[..., 2] > 0), ratio, scale)
+        loc = middle - held.get("scale", scale) * unit[..., 1]
     found = {"loc": loc, "scale": scale, **shapes}
-    return {name: np.broadcast_to(value, scale.shape).ravel() for name, value in found.items()}
+    return {name: np.hstack(np.broadcast_to(value, scale.shape)) for name, value in found.items()}  # type: ignore[call-overload]

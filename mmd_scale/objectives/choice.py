@@ -7,13 +7,14 @@ import functools
 from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.models.base import Model, PointModel
 from mmd_scale.models.black_box import BlackBox
-from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal
+from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal, Normal, NormalMixture
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.objectives.full_covariance import FullCovarianceCriterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.objectives.linearised import LinearisedCriterion
+from mmd_scale.objectives.normal import NormalCriterion
 from mmd_scale.objectives.points import PointCriterion
 
 
@@ -31,4 +32,14 @@ def _(model: MultivariateNormal) -> Criterion:
 criterion_for.register(GaussianModel, GaussianCriterion)
 criterion_for.register(BlackBox, LinearisedCriterion)
 criterion_for.register(PointModel, PointCriterion)
-criterion_for.register(QuantileModel, BlurredCriterion)
+
+
+@criterion_for.register
+def _(model: Normal) -> Criterion:
+    one_column = model.d == 1 and not isinstance(model, NormalMixture)
+    return NormalCriterion(model) if one_column else GaussianCriterion(model)
+
+
+@criterion_for.register
+def _(model: QuantileModel) -> Criterion:
+    return BlurredCriterion(model) if model.units.kernel.smooth else PointCriterion(model)

@@ -24,42 +24,42 @@ class Uncontaminated:
     estimated = False
 
     def space(self, model: Space, least: float = 0.0) -> Space:
-        """With the contamination, whose prior is uniform from ``least`` to 1."""
+        """Return the model's parameters and any contamination, uniform from ``least`` to 1."""
         return model
 
     def own(self, thetas: Array) -> Array:
-        """The model's part of thetas."""
+        """Return the model's part of thetas."""
         return thetas
 
     def joined(self, own: Array, shares: Array) -> Array:
-        """Thetas, from the model's part and the contamination."""
+        """Return thetas, from the model's part and the contamination."""
         return own
 
     def share(self, thetas: Array) -> Array:
-        """The contamination of each theta."""
+        """Return the contamination of each theta."""
         return np.zeros(thetas.shape[:-1])
 
     def best_share(self, a: Array, b: Array) -> Array:
-        return np.zeros(len(a))
+        return np.zeros(a.shape)
 
     def clipped(self, thetas: Array) -> Array:
-        """With the contamination within its bounds."""
+        """Return thetas with the contamination within its bounds."""
         return self.joined(self.own(thetas), np.clip(self.share(thetas), 0, 1))
 
     def coordinate(self, size: int) -> Array:
-        """Which of theta's coordinates is the contamination, as a mask."""
+        """Return a mask of the coordinate of theta that is the contamination."""
         return (np.arange(size) == size - 1) & self.estimated
 
     def loss(self, thetas: Array, terms: Array) -> Array:
-        """Values, and then any gradients, along the last axis."""
+        """Return the losses, and then any gradients, along the last axis."""
         return terms[0] - 2 * terms[1]
 
     def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
-        """From that in the model's own parameters."""
+        """Return the Hessian in all of theta, from that in the model's own parameters."""
         return own
 
     def metric(self, thetas: Array, gram: Array) -> Array:
-        """What the Hessian would be if the rows came from each theta."""
+        """Return what the Hessian would be if the rows came from each theta."""
         return 2 * gram[:, 1:, 1:]
 
 
@@ -89,9 +89,9 @@ class Contaminated(Uncontaminated):
         return np.concatenate([w * w * a - 2 * w * b, 2 * (b[..., :1] - w * a[..., :1])], axis=-1)
 
     def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
-        (a, b), w = terms, 1 - theta[-1]
-        mixed = 2 * (b[1:] - w * a[1:])
-        return np.block([[own, mixed[:, None]], [mixed, 2 * a[0]]])
+        (a, b), w = terms, 1 - theta[..., -1:]
+        mixed = 2 * (b[..., None, 1:] - w[..., None] * a[..., None, 1:])
+        return np.block([[own, mixed.mT], [mixed, 2 * a[..., None, :1]]])
 
     def metric(self, thetas: Array, gram: Array) -> Array:
         factors = np.where(self.coordinate(thetas.shape[1]), -1.0, 1 - thetas[:, -1:])

@@ -7,18 +7,18 @@ differently. The last axis holds the value and then, if asked for, the gradient 
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mmd_scale.arrays import cuts, take_each
 from mmd_scale.data.rows import Block
 from mmd_scale.models.base import Model
 from mmd_scale.types import Array
 
-#: The most numbers that a temporary array should hold.
-BUDGET = 2**19
 #: The one theta of a model whose parameters are all fixed.
 NO_THETA = np.empty((1, 0))
 
@@ -46,18 +46,59 @@ class Criterion(ABC):
 
     @abstractmethod
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        """Weighted sums over the rows, (2, batch, 1 + p). Each theta may have its own weights."""
+        """Return the terms' weighted sums over the rows, of shape (2, thetas, 1 + p).
 
-    @abstractmethod
+        Each theta may have weights of its own. Under a stacked model it has rows of its own too.
+        """
+
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
-        """The terms of each row, (2, n, 1 + p)."""
+        """Return the terms of each row, of shape (2, rows, 1 + p).
+
+        A criterion gives either this or ``rows_by_group``.
+        """
+        return self.rows_by_group(theta[None], x[None], gradient)[:, 0]
+
+    def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
+        """Return the terms of each group's rows at its theta, of shape (2, groups, rows, 1 + p)."""
+        (theta,), (rows,) = thetas, x
+        return self.rows(theta, rows, gradient)[:, None]
+
+    def take(self, which: Any) -> Self:
+        """Return the criterion of some of a stacked model's groups."""
+        if not self.model.stacked:
+            return self
+        other = copy.copy(self)
+        other.model = self.model.take(which)
+        return other
+
+    def sums_by_group(
+        self, thetas: Array, x: Array, weights: Array | None, gradient: bool
+    ) -> Array:
+        """Return ``sums`` for several thetas of each group, of shape (2, groups, thetas, 1 + p).
+
+        A theta that is NaN only fills a place, and its sums are NaN.
+        """
+        out = np.full((2, *thetas.shape[:2], 1 + thetas.shape[2] * gradient), np.nan)
+        groups, places = np.nonzero(~np.isnan(thetas).any(axis=2))
+        stacked = self.model.stacked
+        for cut in cuts(len(groups), x[0].size if stacked else 1):
+            some = groups[cut]
+            rows, own = (x[some], own_weights(weights, some)) if stacked else (x, weights)
+            found = self.take(some).sums(thetas[some, places[cut]], rows, own, gradient)
+            out[:, some, places[cut]] = found
+        return out
+
+    def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments | None:
+        """Return ``moments`` with a first axis of groups."""
+        found = self.moments(thetas[0], block, float(masses[0]))
+        return found and take_each(found, None)
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments | None:
-        """All that a Newton step needs of a block, where the Hessian has a closed form."""
+        """Return all that a Newton step needs of a block, if the Hessian has a closed form."""
         return None
 
     def gram(self, thetas: Array) -> Array | None:
-        """Inner products of the law's embedding and its derivatives, (batch, 1 + p, 1 + p).
+        """Return the inner products of the law's embedding and its slopes, (thetas, 1 + p, 1 + p).
 
         They need first derivatives alone. None where a criterion has no quick form of them.
         """
@@ -72,27 +113,21 @@ class Criterion(ABC):
         return None
 
     def against(self, thetas: Array, other: Any) -> Array:
-        """E k(Y, Z) for each theta, where Z is from a model of this kind with all values fixed."""
+        """Return E k(Y, Z) for each theta, where Z is from a model of this kind, wholly fixed."""
         raise NotImplementedError
 
 
-def cuts(count: int, each: float) -> Iterator[slice]:
-    """Slices of ``count`` items, each of which takes ``each`` numbers, within the budget."""
-    length = max(1, int(BUDGET // each))
-    return (slice(i, i + length) for i in range(0, count, length))
-
-
 def own_weights(weights: Array | None, index: Array | slice | int) -> Array | None:
-    """The weights of some of the thetas."""
+    """Return the weights of some of the thetas, or those that all of them share."""
     return weights if weights is None or weights.ndim == 1 else weights[index]
 
 
 def total_weight(x: Array, weights: Array | None) -> Array:
-    """Shaped to multiply an array of (batch, 1 + p)."""
-    return np.reshape(len(x) if weights is None else weights.sum(axis=-1), (-1, 1))
+    """Return the sum of the weights, shaped to multiply an array of (thetas, 1 + p)."""
+    return np.reshape(x.shape[-2] if weights is None else weights.sum(axis=-1), (-1, 1))
 
 
 def differenced(function: Callable[[Array], Array], theta: Array, steps: Array) -> Array:
-    """A function's values with its central differences in theta along a new last axis."""
+    """Return a function's values and its central differences in theta, along a new last axis."""
     slopes = [(function(theta + h) - function(theta - h)) / (2 * h.sum()) for h in np.diag(steps)]
     return np.stack([function(theta), *map(np.nan_to_num, slopes)], axis=-1)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.models.gaussian import MultivariateNormal
-from mmd_scale.objectives.criterion import Moments, cuts, own_weights
+from mmd_scale.objectives.criterion import Moments, own_weights
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.kernels import GAUSSIAN
+from mmd_scale.kernels.smoothing import smoothed_gaussians
 from mmd_scale.models.gaussian import GaussianModel
-from mmd_scale.objectives.criterion import NO_THETA, Criterion, cuts, own_weights, total_weight
+from mmd_scale.objectives.criterion import NO_THETA, Criterion, own_weights, total_weight
 from mmd_scale.types import Array
 
 #: A value and, if asked for, its gradients in the mean and in the variance.
@@ -24,7 +26,8 @@ class GaussianCriterion(Criterion):
     def __init__(self, model: GaussianModel) -> None:
         self.model = model
         self.rates, self.shares = model.units.kernel.as_gaussians()
-        weight, _, variance = model.components(model.space.decode(np.zeros((1, model.space.size))))
+        first = model.take(0)
+        weight, _, variance = first.components(first.space.decode(np.zeros((1, model.space.size))))
         self.k, self.full = weight.shape[1], variance.ndim > 2
         self.cost = self.k * len(self.rates) * (1 + model.d / 16) * (20 if self.full else 1)
 
@@ -110,8 +113,7 @@ class GaussianCriterion(Criterion):
 
     def _round(self, variance: Array) -> tuple[Array, Array]:
         """The heights and rates of the Gaussians after smoothing by variance * I."""
-        widening = 1 + 2 * self.rates * variance[:, None]
-        return self.shares * widening ** (-self.model.d / 2), self.rates / widening
+        return smoothed_gaussians(self.model.units.kernel, variance, self.model.d)
 
     def _round_sums(
         self,

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import cuts, outer, take_each
 from mmd_scale.data.rows import Block, Rows, Totals
 from mmd_scale.objectives.contamination import Uncontaminated
-from mmd_scale.objectives.criterion import Criterion, cuts
+from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Curvature
 
 
 @dataclass(frozen=True)
 class Objective:
-    """An invalid theta has an infinite loss."""
+    """The loss of a criterion on some rows. An invalid theta has an infinite loss.
+
+    On stacked groups, thetas of shape (groups, p) are one for each group.
+    """
 
     criterion: Criterion
     rows: Rows
@@ -46,86 +52,115 @@ class Objective:
         summary = self.rows.size < self.rows.count and not self.rows.cleaner.row_metadata
         return not self.rows.lazy and (len(self.rows.parts) == 1 or summary)
 
+    @property
+    def stacked(self) -> bool:
+        return self.rows.stacked
+
+    def take(self, which: Any) -> Objective:
+        """Return the loss of some of the stacked groups. A group may be taken several times."""
+        if not self.stacked:
+            return self
+        rows = Rows.of_block(self.rows.parts[0].cut(which), self.rows.totals)
+        return Objective(self.criterion.take(which), rows, self.contamination)
+
     def value(self, thetas: Array) -> Array:
+        """Return the loss at thetas of shape (thetas, p), or (groups, thetas, p)."""
         return self._pass(thetas, False)[0]
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        """Return the loss and its gradient, at thetas as for ``value``."""
         return self._pass(thetas, True)
 
+    def terms(self, own: Array, gradient: bool = False) -> Array:
+        """Return A and B on a first axis, at the model's own part of thetas. It takes one pass."""
+        count = math.prod(own.shape[self.stacked : -1])
+        work = f"Scoring {count:,} points against {self.rows.size:,} rows"
+        execution.announce(self.seconds * count, work, "Fewer draws would be quicker.")
+        sums = functools.partial(_sums, self.criterion, own, gradient)
+        total = self.rows.reduce(sums, "loss-gradient" if gradient else "loss", packed=True)
+        return total / self.rows.total_weight
+
     def _pass(self, thetas: Array, gradient: bool) -> tuple[Array, Array]:
-        work = f"Scoring {len(thetas):,} points against {self.rows.size:,} rows"
-        execution.announce(self.seconds * len(thetas), work, "Fewer draws would be quicker.")
-        sums = functools.partial(_sums, self.criterion, self.contamination.own(thetas), gradient)
-        terms = self.rows.reduce(sums, "loss-gradient" if gradient else "loss", packed=True)
-        return self.loss(thetas, terms / self.rows.total_weight)
+        return self.loss(thetas, self.terms(self.contamination.own(thetas), gradient))
+
+    def row_terms(self, theta: Array, x: Array, gradient: bool) -> Array:
+        """Return the criterion's terms of standardised rows, for one theta or one of each group."""
+        rows = self.criterion.rows if theta.ndim == 1 else self.criterion.rows_by_group
+        return rows(self.contamination.own(theta), x, gradient)
 
     def by_row(self, theta: Array, x: Array) -> Array:
-        """The loss of each of some standardised rows."""
-        terms = self.criterion.rows(self.contamination.own(theta), x, False)
-        return self.loss(theta[None], terms)[0]
+        """Return the loss of each of some standardised rows."""
+        return self.loss(theta[..., None, :], self.row_terms(theta, x, False))[0]
 
     def scores(self, theta: Array, x: Array) -> Array:
-        """The gradient of the loss of each of some standardised rows."""
-        terms = self.criterion.rows(self.contamination.own(theta), x, True)
-        return self.loss(theta[None], terms)[1]
+        """Return the gradient of the loss of each of some standardised rows."""
+        return self.loss(theta[..., None, :], self.row_terms(theta, x, True))[1]
 
     def metric(self, thetas: Array) -> Array | None:
-        """The Hessians under the model itself, which need no pass."""
+        """Return the Hessians under the model itself, which need no pass, if it has them."""
         gram = self.criterion.gram(self.contamination.own(thetas))
         return None if gram is None else self.contamination.metric(thetas, gram)
 
     def on(self, block: Block) -> Objective:
-        """The same loss on other standardised rows."""
-        totals = Totals(self.n, float(block.weights.sum()))
-        return replace(self, rows=Rows([block], self.rows.d, [len(block.x)], totals=totals))
+        """Return the same loss on other standardised rows, which have a first axis of groups."""
+        weights = block.weights / block.weights.sum(axis=1, keepdims=True)
+        block = Block(block.x, weights).cut(slice(None) if self.stacked else 0)
+        return replace(self, rows=Rows.of_block(block, Totals(self.n, 1.0)))
 
     def on_nothing(self) -> Objective:
-        """Without its rows, to be sent to workers."""
+        """Return it without its rows, to be sent to workers."""
         return replace(self, rows=Rows([], self.rows.d, []))
 
     def loss(self, thetas: Array, terms: Array) -> tuple[Array, Array]:
-        """Values and gradients, from a criterion's terms."""
+        """Return the losses and their gradients, from a criterion's terms."""
         both = self.contamination.loss(thetas, terms)
-        return np.where(np.isnan(both[:, 0]), np.inf, both[:, 0]), np.nan_to_num(both[:, 1:])
+        return np.where(np.isnan(both[..., 0]), np.inf, both[..., 0]), np.nan_to_num(both[..., 1:])
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
-        """One pass. Without a closed form, H is the gradient's difference along ``steps``' rows."""
-        steps = steps * self.criterion.model.numerics.stride
-        stencil, total = np.vstack([theta + steps, theta - steps]), self.rows.total_weight
-        parts = self.criterion, self.contamination
-        look = functools.partial(_curvature, *parts, theta, stencil)
+        """Return the loss, H and J at a theta, or at one for each group. It takes one pass.
+
+        Without a closed form, H is the difference of the gradient along the rows of ``steps``.
+        """
+        if theta.ndim == 1:
+            return take_each(self.curvature(theta[None], steps[None]), 0)
+        steps, total = steps * self.criterion.model.numerics.stride, self.rows.total_weight
+        stencil = theta[:, None] + np.hstack([steps, -steps])
+        look = functools.partial(_curvature, self.criterion, self.contamination, theta, stencil)
         terms, moments, hessians, differenced = self.rows.reduce(look, "curvature", _add_each, True)
         terms = terms / total
-        value, gradient = (a[0] for a in self.loss(theta[None], terms[:, None]))
+        value, gradient = self.loss(theta, terms)
         if hessians.size:
             hessian = self.contamination.hessian(theta, terms, hessians / total)
         else:
-            up, down = np.split(self.loss(stencil, differenced / total)[1], 2)
+            up, down = np.split(self.loss(stencil, differenced / total)[1], 2, axis=1)
             hessian = np.linalg.solve(steps, (up - down) / 2)
-        spread = moments / total - np.outer(gradient, gradient)
-        return Curvature(theta, value, gradient, (hessian + hessian.T) / 2, spread, terms[:, 0])
+        spread = moments / total - outer(gradient, gradient)
+        return Curvature(
+            theta, value, gradient, (hessian + hessian.mT) / 2, spread, terms[..., 0].T
+        )
 
 
 def _sums(criterion: Criterion, thetas: Array, gradient: bool, block: Block) -> Array:
-    return criterion.sums(thetas, block.x, block.weight, gradient)
+    sums = criterion.sums if thetas.ndim == 2 else criterion.sums_by_group
+    return sums(thetas, block.x, block.weight, gradient)
 
 
 def _curvature(
-    criterion: Criterion, contamination: Uncontaminated, theta: Array, stencil: Array, block: Block
+    criterion: Criterion, contamination: Uncontaminated, thetas: Array, stencil: Array, block: Block
 ) -> list[Array]:
-    """Sums of the terms, of the products of the scores, and of what gives the Hessian."""
-    own, nothing = contamination.own(theta), np.empty(0)
-    terms, moments = np.zeros((2, 1 + len(own))), np.zeros((len(theta),) * 2)
-    if not len(block.x):
+    """Return a block's sums of the terms, of the scores' products, and of what gives H."""
+    own, nothing, (count, p) = contamination.own(thetas), np.empty(0), thetas.shape
+    terms, moments = np.zeros((2, count, 1 + own.shape[1])), np.zeros((count, p, p))
+    if not block.x.size:
         return [terms, moments, nothing, nothing]
-    if closed := criterion.moments(own, block, 1 - float(contamination.share(theta))):
-        return [closed.terms, closed.products[: len(theta), : len(theta)], closed.hessian, nothing]
-    for cut in cuts(len(block.x), 4 * (1 + len(own))):
-        some = block.cut(cut)
-        each = criterion.rows(own, some.x, True)
-        scores = contamination.loss(theta[None], each)[:, 1:]
-        terms += some.weights @ each
-        moments += (scores.T * some.weights) @ scores
+    if closed := criterion.moments_by_group(own, block, 1 - contamination.share(thetas)):
+        return [closed.terms.swapaxes(0, 1), closed.products[:, :p, :p], closed.hessian, nothing]
+    x, weights = block.x.reshape(count, *block.x.shape[-2:]), block.weights.reshape(count, 1, -1)
+    for cut in cuts(x.shape[1], 4 * (1 + p)):
+        each = criterion.rows_by_group(own, x[:, cut], True)
+        scores = contamination.loss(thetas[:, None], each)[..., 1:]
+        terms += (weights[..., cut] @ each)[:, :, 0]
+        moments += (scores.mT * weights[..., cut]) @ scores
     return [terms, moments, nothing, _sums(criterion, contamination.own(stencil), True, block)]
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Self
+
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.models.base import PointModel
 from mmd_scale.objectives.criterion import (
     NO_THETA,
     Criterion,
-    cuts,
     differenced,
     own_weights,
     total_weight,
@@ -17,31 +20,51 @@ from mmd_scale.types import Array
 
 
 class PointCriterion(Criterion):
+    """Sums of the kernel between the law's points, and between them and the rows."""
+
     model: PointModel
 
     def __init__(self, model: PointModel) -> None:
-        self.model, self.kernel, self.roughness = model, model.units.kernel, model.roughness()
-        count = int(model.counts(np.zeros((1, model.space.size)))[0])
+        self.model, self.kernel, first = model, model.units.kernel, model.take(0)
+        self.roughness, count = first.roughness(), first.counts(np.zeros((1, model.space.size)))[0]
         self.cost = 0.1 if not self.kernel.smooth and model.d == 1 else count * (1 + model.d / 16)
 
     def against(self, thetas: Array, other: PointModel) -> Array:
         y, weights = other.points(NO_THETA, NO_THETA)
         return self.sums(thetas, y[0], weights[0], False)[1, :, 0]
 
+    def _like_sizes(self, thetas: Array, width: int) -> Iterator[tuple[Array, Self]]:
+        """Yield some of the thetas and their criterion. Those with few points pay for no more."""
+        sizes = np.ceil(np.log2(self.model.counts(thetas)))
+        for size in np.unique(sizes):
+            alike = np.flatnonzero(sizes == size)
+            for cut in cuts(len(alike), 2**size * self.model.d * width):
+                yield (some := alike[cut]), self if len(some) == len(thetas) else self.take(some)
+
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         if gradient and self.model.discontinuous:
             return differenced(
                 lambda at: self.sums(at, x, weights, False)[..., 0], thetas, self.model.steps
             )
-        width = 1 + thetas.shape[1] * gradient
-        out, counts = np.empty((2, len(thetas), width)), self.model.counts(thetas)
-        sizes = np.ceil(np.log2(counts))  # thetas with few points do not pay for those with many
-        for size in np.unique(sizes):
-            group = np.flatnonzero(sizes == size)
-            for cut in cuts(len(group), 2**size * self.model.d * width):
-                some = group[cut]
-                out[:, some] = self._sums(thetas[some], x, own_weights(weights, some), gradient)
+        out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
+        for some, criterion in self._like_sizes(thetas, out.shape[2]):
+            rows = x[some] if x.ndim == 3 else x
+            out[:, some] = criterion._sums(thetas[some], rows, own_weights(weights, some), gradient)
         out[0] *= total_weight(x, weights)
+        return out
+
+    def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
+        out = np.empty((2, *x.shape[:2], 1 + thetas.shape[1] * gradient))
+        for some, criterion in self._like_sizes(thetas, out.shape[3]):
+            out[:, some] = criterion._rows(thetas[some], x[some], gradient)
+        return out
+
+    def gram(self, thetas: Array) -> Array | None:
+        out = np.empty((len(thetas), *[1 + thetas.shape[1]] * 2))
+        for some, criterion in self._like_sizes(thetas, out[0].size):
+            if (products := criterion._gram(thetas[some])) is None:
+                return None
+            out[some] = products
         return out
 
     def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
@@ -50,7 +73,7 @@ class PointCriterion(Criterion):
         if invalid.any():
             y, p = np.nan_to_num(y), np.nan_to_num(p)
         fields = np.stack(
-            [self.model.own_embedding(y, p, gradient), self._data(y, x, weights, gradient)]
+            [self.model.own_embedding(y, p, gradient), self._of_rows(y, x, weights, gradient)]
         )
         terms = (fields[..., 0] * p).sum(axis=-1)[..., None]
         if gradient:
@@ -60,14 +83,16 @@ class PointCriterion(Criterion):
         terms[:, invalid] = np.nan
         return terms
 
-    def _data(self, y: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        if self.model.fixed_points and self.model.d == 1 and (weights is None or weights.ndim == 1):
+    def _of_rows(self, y: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        """Return the rows' embedding at the points. One that thetas share is computed once."""
+        shared = x.ndim == 2 and (weights is None or weights.ndim == 1)
+        if shared and self.model.fixed_points and self.model.d == 1:
             distinct, where = np.unique(y, return_inverse=True)
             field = self.kernel.embedding(distinct[None, :, None], x, weights, gradient)
             return field[0, where.reshape(y.shape[:2])]
         return self.kernel.embedding(y, x, weights, gradient)
 
-    def gram(self, thetas: Array) -> Array | None:
+    def _gram(self, thetas: Array) -> Array | None:
         if not self.model.fixed_points or self.model.numerics.random:
             return None
         (y, own), w = self.model.points(thetas, thetas), self.model.around(thetas)[1]
@@ -76,11 +101,13 @@ class PointCriterion(Criterion):
         fields = np.array([self.kernel.embedding(y, y, each, False)[..., 0] for each in signed])
         return np.einsum("ibm,jbm->bij", signed, fields)
 
-    def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
+    def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
         def terms(at: Array) -> Array:
-            y, p = self.model.points(at[None], theta[None])
-            own = (self.model.own_embedding(y, p, False)[..., 0] * p).sum()
-            cross = self.kernel.embedding(x[None], y[0], p[0], False)[0, :, 0]
-            return np.stack([np.full(len(x), own), cross])
+            y, p = self.model.points(at, thetas)
+            own = np.vecdot(self.model.own_embedding(y, p, False)[..., 0], p)
+            cross = self.kernel.embedding(x, y, p, False)[..., 0]
+            return np.stack([np.broadcast_to(own[:, None], cross.shape), cross])
 
-        return differenced(terms, theta, self.model.steps) if gradient else terms(theta)[..., None]
+        return (
+            differenced(terms, thetas, self.model.steps) if gradient else terms(thetas)[..., None]
+        )

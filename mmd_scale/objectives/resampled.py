@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import gammaincinv
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import COUNT, Block
-from mmd_scale.objectives.criterion import Criterion, cuts
+from mmd_scale.objectives.criterion import Criterion
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.runtime import execution

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import BUDGET, cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.criterion import BUDGET, Criterion, Moments, cuts, own_weights
+from mmd_scale.objectives.criterion import Criterion, Moments, own_weights
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.types import Array
 
@@ -83,86 +84,100 @@ class RegressionCriterion(Criterion):
     ) -> Array:
         whole = self.model.whole(thetas)
         out = np.zeros((2, len(thetas), 1 + whole.shape[1] * gradient))
-        for tile in (slice(i, i + _TILE) for i in range(0, len(x), _TILE)):
-            rows = self.model.split(x[tile])
-            for cut in cuts(len(thetas), 8 * len(rows.y)):
-                w = np.ones(len(rows.y)) if weights is None else weights[..., tile]
-                w, shape = w[cut] if w.ndim > 1 else w, (len(whole[cut]), len(rows.y))
-                for total, term in zip(
-                    out, self._terms(whole[cut], rows, gradient, tabulated), strict=True
-                ):
+        for tile in _tiles(x, _TILE):
+            rows = self.model.split(x[..., tile, :])
+            n = rows.y.shape[-1]
+            for cut in [slice(None)] if self.model.stacked else cuts(len(thetas), 8 * n):
+                w = np.ones(n) if weights is None else weights[..., tile]
+                w, shape = w[cut] if w.ndim > 1 else w, (len(whole[cut]), 1, n)
+                terms = self._terms(whole[cut], rows, gradient, tabulated)
+                for total, term in zip(out, terms, strict=True):
                     total[cut, 0] += _total(term.value, w)
                     for place, slope in zip(self._places(3), term.first, strict=False):
                         total[cut, 1 + place] += _total(slope, w)
                     if gradient and np.ndim(term.first[0]):
-                        total[cut, 2:-2] += np.broadcast_to(term.first[0] * w, shape) @ rows.x
+                        slopes = np.broadcast_to((term.first[0] * w)[:, None], shape)
+                        total[cut, 2:-2] += _times(slopes, rows.x)[:, 0]
         return out[..., np.r_[True, self.model.free]] if gradient else out
 
-    def _at(self, theta: Array, rows: Split, order: int) -> list[_Term]:
-        return self._terms(
-            self.model.whole(theta[None]), rows, order, self._tabulated(theta[None])[0]
-        )
+    def _at(self, thetas: Array, rows: Split, order: int) -> list[_Term]:
+        return self._terms(self.model.whole(thetas), rows, order, self._tabulated(thetas)[0])
 
-    def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
-        out = np.zeros((2, 1 + len(self.model.free) * gradient, len(x)))
-        for tile in (slice(i, i + _TILE) for i in range(0, len(x), _TILE)):
-            rows = self.model.split(x[tile])
-            for each, term in zip(out[..., tile], self._at(theta, rows, gradient), strict=True):
-                each[:1] = term.value
+    def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
+        out = np.zeros((2, 1 + len(self.model.free) * gradient, *x.shape[:2]))
+        for tile in _tiles(x, _TILE):
+            rows = self.model.split(x[slice(None) if self.model.stacked else 0, tile])
+            for each, term in zip(out[..., tile], self._at(thetas, rows, gradient), strict=True):
+                each[0] = term.value
                 for place, slope in zip(self._places(3), term.first, strict=False):
-                    each[1 + place : 2 + place] = slope
+                    each[1 + place] = slope
                 if gradient:
                     dense = rows.x if isinstance(rows.x, np.ndarray) else rows.x.toarray()
-                    np.multiply(each[1], dense.T, out=each[2:-2])
-        return (out[:, np.r_[True, self.model.free]] if gradient else out).mT
+                    dense = dense.reshape(*each.shape[1:], self.model.width)
+                    np.multiply(each[1], np.moveaxis(dense, 2, 0), out=each[2:-2])
+        return np.moveaxis(out[:, np.r_[True, self.model.free]] if gradient else out, 1, 3)
 
-    def moments(self, theta: Array, block: Block, mass: float) -> Moments:
+    def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
         """In one sweep of tiles. No row's gradient is laid out: each is a number times its row."""
-        free, coefs = self.model.free, slice(1, 1 + self.model.width)
-        terms, hessian = np.zeros((2, 1 + len(free))), np.zeros((len(free),) * 2)
-        products, weights = np.zeros((len(free) + 1,) * 2), block.weights
-        each_row = np.clip(block.x.shape[1], BUDGET / _LONG_TILE, BUDGET / _TILE)
-        for tile in cuts(len(block.x), each_row):
-            rows, w = self.model.split(block.x[tile]), weights[tile]
-            a, g = self._at(theta, rows, 2)
+        free, coefs, groups = self.model.free, slice(1, 1 + self.model.width), len(thetas)
+        terms, mass = np.zeros((groups, 2, 1 + len(free))), masses[:, None, None]
+        hessian, products = (np.zeros((groups, size, size)) for size in len(free) + np.arange(2))
+        weights = block.weights.reshape(groups, 1, -1)
+        for tile in _tiles(block.x, int(np.clip(BUDGET // block.x.shape[-1], _TILE, _LONG_TILE))):
+            rows, w = self.model.split(block.x[..., tile, :]), weights[..., tile]
+            a, g = self._at(thetas, rows, 2)
             places = self._places(count := len(a.first))
-            each = np.empty((2, 1 + count, len(w)))
-            for own, term in zip(each, (a, g), strict=True):
-                for line, values in zip(own, (term.value, *term.first), strict=True):
-                    line[None] = values
-            terms[:, [0, *np.add(places, 1)]] += each @ w
-            terms[:, 2:-2] += (each[:, 1] * w) @ rows.x
-            scores = np.vstack(
-                [
-                    mass**2 * each[0, 1:] - 2 * mass * each[1, 1:],
-                    2 * (each[1, :1] - mass * each[0, :1]),
-                ]
-            )
+            each = np.empty((groups, 2, 1 + count, w.shape[2]))
+            for k, term in enumerate((a, g)):
+                for line, values in enumerate((term.value, *term.first)):
+                    each[:, k, line] = values
+            terms[..., [0, *np.add(places, 1)]] += (each @ w.mT[:, None])[..., 0]
+            terms[..., 2:-2] += _times(each[:, :, 1] * w, rows.x)
+            by_mass = 2 * (each[:, 1, :1] - mass * each[:, 0, :1])
+            scores = np.hstack([mass**2 * each[:, 0, 1:] - 2 * mass * each[:, 1, 1:], by_mass])
             weighted = scores * w
-            _add(products, [*places, -1], coefs, rows.x, weighted @ scores.T, weighted * scores[0])
-            bends, small = np.empty((count, len(w))), np.empty((count, count))
+            _add(
+                products,
+                [*places, -1],
+                coefs,
+                rows.x,
+                weighted @ scores.mT,
+                weighted * scores[:, :1],
+            )
+            bends, small = np.empty((groups, count, w.shape[2])), np.empty((groups, count, count))
             for (i, j), bend in a.second.items():
-                line = np.ravel((mass**2 * bend - 2 * mass * g.second[i, j]) * w)
-                small[i, j] = small[j, i] = line.sum()
+                line = (mass[:, 0] ** 2 * bend - 2 * mass[:, 0] * g.second[i, j]) * w[:, 0]
+                small[:, i, j] = small[:, j, i] = line.sum(axis=1)
                 if not i:
-                    bends[j] = line
+                    bends[:, j] = line
             _add(hessian, places, coefs, rows.x, small, bends)
         kept = np.r_[free, True]
         return Moments(
-            terms[:, np.r_[True, free]], products[np.ix_(kept, kept)], hessian[np.ix_(free, free)]
+            terms[..., np.r_[True, free]], products[:, kept][..., kept], hessian[:, free][..., free]
         )
 
 
 criterion_for.register(Regression, RegressionCriterion)
 
 
+def _tiles(x: Array, length: int) -> list[slice]:
+    return [slice(i, i + length) for i in range(0, x.shape[-2], length)]
+
+
+def _times(lines: Array, x: Any) -> Array:
+    """Return lines (thetas, k, rows) times the covariates, which thetas may share."""
+    if x.ndim == 3:
+        return lines @ x
+    return (lines.reshape(-1, lines.shape[2]) @ x).reshape(*lines.shape[:2], x.shape[1])
+
+
 def _add(total: Array, places: list[int], coefs: slice, x: Any, small: Array, lines: Array) -> None:
-    """Add a symmetric matrix. ``lines`` are each row's entries in the intercept's row of it."""
-    total[np.ix_(places, places)] += small
-    total[places, coefs] += (mixed := lines @ x)
-    total[coefs, places] += mixed.T
-    inner = (x.T * lines[0]) @ x
-    total[coefs, coefs] += inner if isinstance(inner, np.ndarray) else inner.toarray()
+    """Add a symmetric matrix for each group. ``lines`` are the rows' terms of its first row."""
+    total[:, np.c_[places], places] += small
+    total[:, places, coefs] += (mixed := _times(lines, x))
+    total[:, coefs, places] += mixed.mT
+    inner = (x.mT * lines[:, :1]) @ x if x.ndim == 3 else (x.T * lines[0, 0]) @ x
+    total[:, coefs, coefs] += inner if isinstance(inner, np.ndarray) else inner.toarray()
 
 
 def _total(values: Any, weights: Array) -> Array:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
 
 #: From raw rows to the standardised design.
@@ -17,27 +19,30 @@ Designer = Callable[[Array], Array]
 _ROUNDS, _WITNESSES = 8, 32
 
 
-class Redundant(ValueError):
+class Redundant(Refusal):
     """A covariate, numbered from 0, adds nothing to the others."""
 
-    def __init__(self, message: str, column: int = 0) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, column: int = 0, code: str = "refused", groups: Any = None
+    ) -> None:
+        super().__init__(message, code, groups)
         self.column = column
 
 
-class ExactFit(ValueError):
+class ExactFit(Refusal):
     """The residuals vanish, so there is no scale to estimate."""
 
 
-class Separated(ValueError):
+class Separated(Refusal):
     """Covariates predict a response so well that the best coefficients are infinite."""
 
 
 def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
     """Rows whose subsample has a design of full rank. ``names`` are the design's columns."""
     for _ in range(_ROUNDS):
-        _, sizes, axes = np.linalg.svd(_levelled(designer(rows.subsample)), full_matrices=False)
-        null = axes[sizes < 1e-6 * sizes[0]]
+        # The triangle of a QR decomposition has the design's singular values, and is small.
+        _, sizes, axes = np.linalg.svd(np.linalg.qr(_levelled(designer(rows.subsample)), "r"))
+        null = axes[lacking := sizes < 1e-6 * sizes[..., :1]]
         if not len(null):
             return rows
         test = functools.partial(_off_the_plane, designer, null)
@@ -49,6 +54,7 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
         f"the covariates are collinear: one of {', '.join(names[k] for k in involved)} is a linear "
         "function of the others. Leave one out",
         int(involved[-1]) - (names[0] == "the intercept"),
+        groups=lacking.any(axis=-1),
     )
 
 
@@ -81,7 +87,7 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[f
 
 def _levelled(design: Array) -> Array:
     """Each row at length 1 or less, so that no leverage point hides the others."""
-    return design / np.maximum(np.abs(design).max(axis=1, keepdims=True), 1.0)
+    return design / np.maximum(np.abs(design).max(axis=-1, keepdims=True), 1.0)
 
 
 def _signed(designer: Designer, x: Array) -> Array:

@@ -5,6 +5,7 @@ Inside, designs (set, row, column) and responses (set, row) come in sets that ar
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mmd_scale.types import Array
 
 # As in Rousseeuw and Van Driessen's FAST-LTS: many subsets, screened on few rows.
 _SUBSETS, _KEPT, _SCREENING_ROWS = 500, 10, 400
+_DENSE_ROWS = 4096  # of a sparse design, as many as a subsample has
 #: With the seed, it gives the random numbers of the starts.
 STREAM = 0x175
 _MOST_DIRECTIONS = 12  # columns, those in which the rows lie most to one side
@@ -26,13 +28,9 @@ def without_leverage(x: Array, z: Array) -> Array:
 
 
 def high_breakdown(x: Array, z: Array, rng: np.random.Generator) -> Array:
-    """Coefficients, best guess first: one that resists anything, and some that resist less."""
-    (fits,) = of_sets(x[None], z[None], rng)
-    return np.delete(fits, 1, axis=0) if (fits[0] == fits[1]).all() else fits
-
-
-def of_sets(x: Array, z: Array, rng: np.random.Generator) -> Array:
-    """Four fits to each set, of which the second may repeat the first."""
+    """Return four fits to each set: two that resist anything and may be equal, and two others."""
+    if z.ndim == 1:
+        return high_breakdown(x[None], z[None], rng)[0]
     x, sizes = np.clip(x, -1e8, 1e8), np.where(z != 0, np.abs(z), np.nan)
     sizes[~z.any(axis=1)] = 1.0
     unit = np.nanmedian(sizes, axis=1, keepdims=True)
@@ -41,17 +39,48 @@ def of_sets(x: Array, z: Array, rng: np.random.Generator) -> Array:
     return unit[..., None] * np.hstack([_least_trimmed(x, z, absolute, rng), absolute])
 
 
-def by_levels(x: Any, z: Array) -> Array:
-    """For a sparse design of many levels: least absolute deviations, without leverage points."""
-    graded = x[:, np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)].toarray()
-    central = np.maximum(_central(np.clip(graded, -1e8, 1e8)[None])[0], 1e-6)
-    weights, target = central, np.clip(z, *np.quantile(z, [0.1, 0.9]))
-    for _ in range(15):
-        scaled = x.T * weights
-        beta = _solved((scaled @ x).toarray(), scaled @ target)
-        floor = 0.05 * np.median(gaps := np.abs(z - x @ beta)) + 1e-300
-        weights, target = central * floor / np.maximum(gaps, floor), z
-    return beta[None]
+def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -> Array:
+    """Return fits of a sparse design of many levels, best guess first.
+
+    No small random subset holds every level. So, as in Maronna and Yohai's M-S estimate, least
+    absolute deviations place the levels, and ``dense_starts`` the columns that can have leverage.
+    """
+    full = np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)
+    columns, few = x[:, full].toarray(), slice(None, None, -(-len(z) // _DENSE_ROWS))
+    central = np.maximum(_central(np.clip(columns, -1e8, 1e8)[None], 0.5)[0], 1e-6)
+    absolute = _sparse_fit(x, np.clip(z, *np.quantile(z, [0.1, 0.9])), central)
+    for _ in range(10):
+        floor = 0.05 * np.median(gaps := np.abs(z - x @ absolute)) + 1e-300
+        absolute = _sparse_fit(x, z, central * floor / np.maximum(gaps, floor))
+    levels, fits = np.where(np.isin(np.arange(len(absolute)), full), 0, absolute), []
+    tries = [absolute]
+    for known in (levels, 0 * levels) if len(full) else ():  # bad rows may have moved the levels
+        for own in dense_starts(columns[few], (z - x @ known)[few])[:2]:
+            if all(_differs(columns @ (own - each[full]), z - x @ absolute, 1.0) for each in tries):
+                tries.append(known.copy())
+                tries[-1][full] = own
+    for beta in tries:
+        for _ in range(4):  # Gaussian weights, 2 deviations wide. The floor places a far level.
+            width = 3 * np.median(gaps := np.abs(z - x @ beta)) + 1e-300
+            far = np.minimum(gaps / width, 1e50)
+            beta = _sparse_fit(x, z, np.exp(-(far**2)) + 1e-6 / (1 + far**2))
+        fits.append(beta)
+    fits.sort(key=lambda beta: np.median(np.abs(z - x @ beta)))
+    return np.array(
+        fits[:1] + [b for b in fits[1:] if _differs(x @ (b - fits[0]), z - x @ fits[0], 1.0)]
+    )
+
+
+def _sparse_fit(x: Any, z: Array, weights: Array) -> Array:
+    scaled = x.T * weights
+    return _solved((scaled @ x).toarray(), scaled @ z)
+
+
+def _differs(changes: Array, residuals: Array, times: float) -> Array:
+    """Return whether a fifth of the fitted values change by some times the median residual."""
+    return np.quantile(np.abs(changes), 0.8, axis=-1) > times * np.median(
+        np.abs(residuals), axis=-1
+    )
 
 
 def graded(x: Array) -> Array:
@@ -61,7 +90,8 @@ def graded(x: Array) -> Array:
 
 def _central(x: Array, share: float = 0.75) -> Array:
     """Weights that leave out the rows of most leverage. An indicator gives no row leverage."""
-    x = x[..., graded(x).any(axis=0)]
+    own = graded(x)
+    x = (x * own[:, None])[..., own.any(axis=0)]
     gaps = x - np.median(x, axis=1, keepdims=True)
     inner = gaps * _least((gaps**2).sum(axis=2), share)[..., None]
     return _least(np.vecdot(gaps @ np.linalg.pinv(inner.mT @ inner, hermitian=True), gaps), share)
@@ -115,8 +145,7 @@ def _least_trimmed(x: Array, z: Array, others: Array, rng: np.random.Generator) 
     beta = _concentrated(x, z, np.hstack([beta, others]), anchor, 10)
     # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
     residuals = _residuals(x, z, beta)
-    gaps = np.quantile(np.abs(residuals - residuals[:, :1]), 0.8, axis=2)
-    apart = gaps > 6 * np.median(np.abs(residuals[:, :1]), axis=2)
+    apart = _differs(residuals - residuals[:, :1], residuals[:, :1], 6.0)
     return np.stack([beta[:, 0], beta[np.arange(len(x)), apart.argmax(axis=1)]], axis=1)
 
 

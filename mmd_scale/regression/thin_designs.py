@@ -16,19 +16,29 @@ from mmd_scale.types import Array
 FEW = 10  # rows, to a coefficient or in a level, under which intervals cover less than 93%
 
 
-def notes(rows: Rows, model: Regression, names: list[str]) -> list[Note]:
-    if rows.count < FEW * (k := model.coefficients):
-        more = f", and {model.family.extra} shows too little noise" * bool(model.free[-2])
-        return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
-    sample = rows.subsample
-    flags = [
-        j
-        for j in range(1, 1 + model.width)
-        if model.free[j] and np.isin(sample[:, j], (0, 1)).all()
-    ]
-    if not flags:
+def few_rows(rows: Rows, model: Regression) -> list[Note]:
+    """Return a note if there are too few rows to a coefficient."""
+    if rows.count >= FEW * (k := model.coefficients) or not model.slopes:
         return []
-    design = _indicators(flags, sample)
+    more = f", and {model.family.extra} shows too little noise" * bool(model.free[-2])
+    return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
+
+
+def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[int, Note]]:
+    """Return a note for each group in which a contrast rests on a few rows."""
+    x = rows.samples[..., model.covariate_columns]
+    indicators = ((x == 0) | (x == 1)).all(axis=1) & model.free[1:-2]
+    return [
+        (k, each)
+        for k in np.flatnonzero(indicators.any(axis=1)).tolist()
+        for each in _rarest(
+            rows.take(k), model, names, (1 + np.flatnonzero(indicators[k])).tolist()
+        )
+    ]
+
+
+def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -> list[Note]:
+    design = _indicators(flags, rows.subsample)
     gram = design.T @ design
     if _leverages(design, gram).max() > 1 / FEW and not rows.all_sampled:
         count_in = functools.partial(_gram, flags, model.design.packing)

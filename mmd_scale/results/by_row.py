@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Cleaner
 from mmd_scale.models.base import Model
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.criterion import cuts
 from mmd_scale.types import Array
 
 

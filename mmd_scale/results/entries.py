@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit, stdtr, stdtrit
 
+from mmd_scale.arrays import diagonal, outer
+from mmd_scale.engine.estimation.solving import Estimate
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Parameter, Space
 from mmd_scale.objectives.contamination import Uncontaminated
@@ -61,7 +64,10 @@ def interval(values: Array, errors: Array, lower: float, upper: float, reach: fl
 
 @dataclass(frozen=True)
 class Entries:
-    """Theta, with the contamination; its covariance; and the inverse of the loss's Hessian."""
+    """Theta, with the contamination; its covariance; and the inverse of the loss's Hessian.
+
+    They may have a first axis of groups, and then so has every result.
+    """
 
     model: Model
     contamination: Uncontaminated
@@ -70,6 +76,12 @@ class Entries:
     inverse: Array
     freedom: float
     columns: tuple[str, ...] | None
+
+    @classmethod
+    def of(cls, found: Estimate) -> Entries:
+        problem, freedom = found.problem, found.spread.freedom if found.spread else np.inf
+        arrays = found.theta, found.covariance, found.local.inverse
+        return cls(problem.model, problem.contamination, *arrays, freedom, problem.data.columns)
 
     @cached_property
     def space(self) -> Space:
@@ -94,32 +106,76 @@ class Entries:
             [v.reshape(len(thetas), -1) for v in self.space.with_held(thetas).values()]
         )
 
+    def by_name(self, flat: Array) -> dict[str, Array]:
+        """Return the inverse of ``flat``. Any leading axes stay."""
+        ends = np.cumsum([math.prod(p.shape) for p in self.space.parameters])
+        parts = zip(self.space.parameters, np.split(flat, ends[:-1], axis=-1), strict=True)
+        return {p.name: part.reshape((*flat.shape[:-1], *p.shape)) for p, part in parts}
+
     @cached_property
+    def _slopes(self) -> Array:
+        """Each entry's derivatives in theta, in standard units, whose squares cannot underflow."""
+        thetas, cuts, slopes = (
+            np.atleast_2d(self.theta),
+            {p.name: c for p, c in self.space.free},
+            [],
+        )
+        for p in self.space.parameters:
+            slopes.append(own := np.zeros((len(thetas), math.prod(p.shape), thetas.shape[1])))
+            if cut := cuts.get(p.name):
+                own[..., cut] = p.jacobian(thetas[:, cut])
+                if p.centring is not None:
+                    following = slice(cut.stop, cut.stop + p.centring.shape[-1])
+                    own[..., following] = -own[..., cut] * p.centring[..., None, :]
+        return np.hstack(slopes).reshape(*self.theta.shape[:-1], -1, thetas.shape[1])
+
+    @cached_property
+    def _units(self) -> Array:
+        groups = self.theta.shape[:-1]
+        each = (np.broadcast_to(p.unit, (*groups, *p.shape)) for p in self.space.parameters)
+        return np.concatenate([unit.reshape(*groups, -1) for unit in each], axis=-1)
+
+    @property
     def entry_covariance(self) -> Array:
         """By the delta method."""
-        moves, slopes = self.space.uncentred(np.eye(len(self.theta))), []
-        cuts = {p.name: cut for p, cut in self.space.free}
-        for p in self.space.parameters:
-            count = math.prod(p.shape)
-            if p.name not in cuts:
-                slopes.append(np.zeros((count, len(moves))))
-                continue
-            own = p.pullback(self.theta[None, cuts[p.name]], np.eye(count).reshape(count, *p.shape))
-            slopes.append(
-                np.broadcast_to(p.unit, p.shape).reshape(-1, 1) * own @ moves[:, cuts[p.name]].T
-            )
-        return np.vstack(slopes) @ self.covariance @ np.vstack(slopes).T
+        return self._slopes @ self.covariance @ self._slopes.mT * outer(self._units, self._units)
+
+    @cached_property
+    def _tangent_errors(self) -> Array:
+        variances = np.vecdot(self._slopes @ self.covariance, self._slopes)
+        return np.abs(self._units) * np.sqrt(np.abs(variances))
+
+    def standard_errors(self, skew: Array, undetermined: Array) -> Array:
+        """Return each entry's, which is infinite where a coordinate of it is ``undetermined``.
+
+        A bounded parameter's interval is longer on one side. As ``skew`` goes from 0 to 1, its
+        error goes from the tangent to the longer secant, over one error of its coordinate.
+        """
+        thetas, flat = np.atleast_2d(self.theta), np.atleast_2d(self._tangent_errors).copy()
+        steps = np.minimum(np.sqrt(np.abs(diagonal(self.covariance))), 3.0).reshape(thetas.shape)
+        errors, loose = self.by_name(flat), np.atleast_2d(undetermined)  # views of flat
+        for p, cut in self.space.free:
+            own = errors[p.name].reshape(len(thetas), -1)
+            if not p.linear and p.size == own.shape[1]:
+                ends = (thetas[:, cut] + side * steps[:, cut] for side in (-1, 0, 1))
+                low, middle, high = (p.to_user(p.decode(u)).reshape(own.shape) for u in ends)
+                longer = np.maximum(np.maximum(high - middle, middle - low) - own, 0)
+                own += np.where(
+                    np.reshape(skew, (-1, 1)) > 0, np.reshape(skew, (-1, 1)) * longer, 0
+                )
+            moving = p.moving.ravel()
+            each = loose[:, cut] if p.size == moving.sum() else loose[:, cut].any(1, keepdims=True)
+            own[:, moving] = np.where(each, np.inf, own[:, moving])
+        return flat.reshape(self._tangent_errors.shape)
 
     def ends(self, values: Array, stderr: Array, level: float) -> Array:
-        """The intervals, (2, entries). An infinite error gives the parameter's whole range."""
-        reach, out = critical(level, self.freedom), np.empty((2, len(values)))
+        """Return the intervals' ends on a first axis. An infinite error gives the whole range."""
+        reach, out = critical(level, self.freedom), np.empty((2, *values.shape))
         # A small sample's stderr is that of the longer side, and here each side has its own.
-        errors = np.where(
-            np.isfinite(stderr), np.sqrt(np.abs(np.diag(self.entry_covariance))), np.inf
-        )
+        errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
         for k, (_, p, place) in enumerate(self.entries):
-            out[:, k] = interval(values[k], errors[k], *p.range(place), reach)
-            out[:, k] = np.clip(out[:, k], *p.uniform_on) if p.uniform_on else out[:, k]
+            ends = interval(values[..., k], errors[..., k], *p.range(place), reach)
+            out[..., k] = np.clip(ends, *p.uniform_on) if p.uniform_on else ends
         return out
 
     def p_values(self, values: Array, stderr: Array) -> Array:
@@ -130,9 +186,17 @@ class Entries:
             return np.where(tested, 2 * stdtr(self.freedom, -np.abs(values / stderr)), np.nan)
 
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
-        """The ``COLUMNS`` of some functions of the model's theta."""
+        """Return the ``COLUMNS`` of some functions of the model's theta."""
         theta, reach = self.contamination.own(self.theta), critical(level, self.freedom)
         return derived(function, theta, self.covariance, reach, stepped)
+
+    def quantiles(self, probabilities: Array, stderr: Array, level: float) -> Array:
+        """Return the ``COLUMNS`` of the law's quantiles, which an infinite error leaves open."""
+        function = functools.partial(self.model.quantile, levels=probabilities)
+        function(self.contamination.own(self.theta))  # which refuses a model that has none
+        table = self.derived(function, level, self.model.stepped)
+        table[~np.isfinite(stderr).all(axis=-1), ..., 1:] = np.inf, -np.inf, np.inf
+        return table
 
 
 def derived(

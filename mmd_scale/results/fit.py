@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -81,9 +80,7 @@ class Fit:
     def _intervals(self, level: float) -> dict[str, Array]:
         """By name, with the two ends on a first axis."""
         own = self._entries
-        ends = own.ends(own.flat(self.params), own.flat(self.stderr), level)
-        names = np.array([entry.parameter.name for entry in own.entries])
-        return {p.name: ends[:, names == p.name].reshape(2, *p.shape) for p in own.space.parameters}
+        return own.by_name(own.ends(own.flat(self.params), own.flat(self.stderr), level))
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each entry: its estimate, stderr, lower, upper and p_value.
@@ -122,11 +119,7 @@ class Fit:
         import pandas as pd
 
         levels = checked_probabilities(probabilities)
-        function = functools.partial(self._model.quantile, levels=levels)
-        function(self._theta)  # which refuses a model that has none
-        table = self._entries.derived(function, level, self._model.stepped)
-        if not all(np.isfinite(error).all() for error in self.stderr.values()):
-            table[:, 1:] = np.inf, -np.inf, np.inf
+        table = self._entries.quantiles(levels, self._entries.flat(self.stderr), level)
         return pd.DataFrame(table, pd.Index(levels, name="probability"), COLUMNS)
 
     def sensitivity(
@@ -290,23 +283,16 @@ def fit_problem(problem: Problem) -> Fit:
 def as_fit(found: Estimate) -> Fit:
     notes, found = diagnostics.notes(found), found.bounded
     problem, space = found.problem, found.problem.space
-    errors = space.standard_errors(found.theta, found.covariance, found.small_sample.strength)
-    for p, cut in space.free:
-        if (loose := found.local.undetermined[cut]).any():
-            each = p.moving.copy()
-            each[p.moving] = loose if loose.size == p.moving.sum() else True
-            errors[p.name] = np.where(each, np.inf, errors[p.name])
-    freedom = found.spread.freedom if found.spread else np.inf
-    arrays = found.theta, found.covariance, found.local.inverse
-    frame = problem.model.units
+    entries = Entries.of(found)
+    errors = entries.standard_errors(found.small_sample.strength, found.local.undetermined)
     return Fit(
         model=problem.model.name,
         params=_simple(space.values_at(found.theta), space),
-        stderr=_simple(errors),
+        stderr=_simple(entries.by_name(errors)),
         n=problem.data.count,
         left_out=problem.data.left_out,
         columns=problem.data.columns,
-        kernel=frame.kernel.name,
+        kernel=problem.model.units.kernel.name,
         bandwidth=reported(problem.model.bandwidth),
         converged=all(each.severity < Severity.FAULT for each in notes),
         passes=problem.data.passes.count,
@@ -316,9 +302,7 @@ def as_fit(found: Estimate) -> Fit:
         note_codes=tuple(each.code for each in notes),
         _notes=notes,
         errors=found.kind_of_errors,
-        degrees_of_freedom=float(freedom),
+        degrees_of_freedom=float(entries.freedom),
         _named=problem.named,
-        _entries=Entries(
-            problem.model, problem.contamination, *arrays, freedom, problem.data.columns
-        ),
+        _entries=entries,
     )

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data import assembly
 from mmd_scale.data.frames import is_a
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.errors import one_of
 from mmd_scale.models.base import Model, Standardization
-from mmd_scale.objectives.criterion import cuts
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.results.entries import Entries, critical
 from mmd_scale.types import Array

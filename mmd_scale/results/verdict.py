@@ -10,7 +10,7 @@ import numpy as np
 
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.convert import as_matrix
-from mmd_scale.engine.hypothesis.two_sample_test import TestOutcome
+from mmd_scale.engine.hypothesis.two_sample_test import Outcome
 from mmd_scale.notes import Note
 from mmd_scale.objectives.witness import Witness
 from mmd_scale.results import state
@@ -51,7 +51,7 @@ class Verdict:
     _notes: Sequence[Note] = field(kw_only=True)
 
     @classmethod
-    def of(cls, found: TestOutcome, fit: Fit | None = None) -> Verdict:
+    def of(cls, found: Outcome, fit: Fit | None = None) -> Verdict:
         """Return the verdict of a test's outcome, with the fit that was tested if there is one."""
         return cls(
             found.statistic,

@@ -70,7 +70,8 @@ def _escape_dollars(name: str) -> str:
 
 def _bulk_limits(x: Array, bandwidth: float) -> tuple[float, float]:
     """Return axis limits around the bulk of x, so that far outliers do not flatten the picture."""
-    distances = bulk_distances(x, bandwidth)
+    distances, count = bulk_distances(x, bandwidth)
+    distances = distances[:count]
     reach = min(distances[-1], 3 * np.quantile(distances, 0.9))
     near = x[np.abs(x - np.median(x)) <= reach]
     return near.min() - bandwidth, near.max() + bandwidth

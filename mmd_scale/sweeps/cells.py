@@ -87,7 +87,7 @@ class _Cell:
 
     @functools.cached_property
     def found(self) -> Estimate:
-        return estimate(self.problem)
+        return estimate(replace(self.problem, all_minima=True))
 
     def _stat(self, name: str, value: Any, place: Any = ...) -> None:
         self.out[f"sample_stats/{name}"][place] = value

@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 
 import mmd_scale as ms
 from mmd_scale.data import convert
-from mmd_scale.data.bandwidth import distance_quantile
+from mmd_scale.data.bandwidth_loops import gap_quantiles
 from mmd_scale.kernels import kernel_named
 from mmd_scale.objectives import two_sample
 
@@ -149,7 +149,9 @@ def test_distance_quantile_in_one_column(values, level):
     gaps = np.abs(x[:, None] - x)[np.triu_indices(len(x), 1)]
     if gaps.any():
         expected = np.quantile(gaps[gaps > 0], level)
-        assert distance_quantile(x[:, None], level) == pytest.approx(expected, rel=1e-12)
+        assert gap_quantiles(np.sort(x)[None], np.array([level]))[0] == pytest.approx(
+            expected, rel=1e-12
+        )
 
 
 def test_quadratic_work_is_announced_before_it_starts():

@@ -6,9 +6,11 @@ import pytest
 from reference import assert_mean, vector
 
 import mmd_scale as ms
-from mmd_scale.engine import estimation, posing, surrogate
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.posterior import surrogate
 from mmd_scale.engine.settings import Settings
-from mmd_scale.inference import surrogate as stepping
+from mmd_scale.inference.surrogate import polish_in_few_passes
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.runtime import execution
 
@@ -41,7 +43,7 @@ def test_one_column_takes_one_pass_at_the_default_bandwidth(rng, order):
 
 
 @pytest.mark.parametrize("family", ["normal", "bernoulli", "poisson"])
-def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, monkeypatch, family):
+def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, family):
     x = rng.normal(size=(300_000, 3))
     eta = 0.3 + x @ [0.5, -0.2, 0]
     y = {
@@ -55,25 +57,25 @@ def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, monkeyp
         assert reads() == fit.passes == 2
         facts = ms.sample(table[:, 0], family, covariates=table[:, 1:], draws=200).attrs
     assert reads() - 2 == facts["passes"] == 3 and facts["surrogate_error"] < 0.02
-    monkeypatch.setattr(estimation, "MANY_ROWS", np.inf)
-    exact = ms.fit(y[family], family, covariates=x)
+    exact = ms.fit(y[family], family, covariates=x, summary=False)
     assert (np.abs(vector(fit.params) - vector(exact.params)) < 0.03 * vector(exact.stderr)).all()
     assert vector(fit.stderr) == pytest.approx(vector(exact.stderr), rel=2e-3)
 
 
-@pytest.mark.parametrize(("agreed", "passes"), [(0.05, 2), (0.0, 3)])
-def test_a_large_remainder_takes_another_pass_unless_half_the_pilot_agrees(
-    rng, monkeypatch, agreed, passes
-):
+@pytest.mark.parametrize("thinning", [10, 100])
+def test_a_pilot_that_is_many_errors_off_still_leads_to_the_exact_estimate(rng, thinning):
+    """So is the usual pilot with 10^8 rows."""
     x = rng.normal(size=(600_000, 3))
     y = rng.normal(x.sum(axis=1)) + 50 * (rng.random(len(x)) < 0.1)
-    # A small pilot is many errors from the answer, as the usual one is with 10^8 rows.
-    monkeypatch.setattr(posing, "_MOST_PILOT", 8000)
-    monkeypatch.setattr(stepping, "_SLIGHT", 0.01)
-    monkeypatch.setattr(stepping, "_AGREED", agreed)
-    fit, exact = (ms.fit(y, covariates=x, summary=summary) for summary in (None, False))
-    assert fit.passes == passes
-    assert (np.abs(vector(fit.params) - vector(exact.params)) < 0.1 * vector(exact.stderr)).all()
+    exact = estimate(build_problem(y, Settings(covariates=x, summary=False)))
+    problem, movable = exact.problem, exact.local.movable
+    pilot, half = (problem.pilot_objective(slice(None, None, k * thinning)) for k in (1, 2))
+    before = problem.data.passes.count
+    theta, _, converged = polish_in_few_passes(
+        problem.objective(), pilot, half, exact.theta, movable
+    )
+    assert converged and problem.data.passes.count - before <= 2
+    assert exact.local.in_errors(theta - exact.theta) < 0.1
 
 
 @pytest.mark.parametrize("kind", ["rare level", "heavy tails", "clusters", "sorted", "fallback"])
@@ -108,9 +110,7 @@ def test_surrogate_and_exact_posteriors_agree(rng, monkeypatch, kind):
 @pytest.mark.parametrize("fixed", [None, {"mean": [0, 0, 0]}])
 def test_the_full_covariance_has_the_derivatives_of_the_general_form(rng, fixed):
     x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 3))
-    problem = posing.build_problem(
-        x, Settings(model="mvnormal", fixed=fixed, estimate_contamination=True)
-    )
+    problem = build_problem(x, Settings(model="mvnormal", fixed=fixed, estimate_contamination=True))
     quick = problem.objective()
     general = type(quick)(GaussianCriterion(problem.model), quick.rows, quick.contamination)
     theta = np.r_[problem.model.candidates(problem.rows.subsample)[1] + 0.1, 0.2]
@@ -126,5 +126,5 @@ def test_the_full_covariance_has_the_derivatives_of_the_general_form(rng, fixed)
 
 def test_small_chunks_are_fused(rng):
     x = rng.normal(size=200_000)
-    problem = posing.build_problem(da.from_array(x, 200), Settings())
+    problem = build_problem(da.from_array(x, 200), Settings())
     assert len(problem.data.parts) < 100 and problem.model.bandwidth == ms.fit(x).bandwidth

@@ -12,10 +12,13 @@ MEAN, COVARIANCE = np.array([1.0, -2.0]), np.array([[1.0, 0.8], [0.8, 2.0]])
 class KnownLoss:
     """A function of a batch of thetas, with derivatives by differences."""
 
-    cheap, roughness, n = True, 0.0, 100
+    cheap, roughness, n, stacked = True, 0.0, 100, False
 
     def __init__(self, value):
         self.value = value
+
+    def take(self, which):
+        return self
 
     def gradient(self, thetas):
         steps = 1e-5 * np.eye(thetas.shape[1])

@@ -14,6 +14,7 @@ from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.estimation.solving import estimate
 from mmd_scale.engine.settings import Settings
 from mmd_scale.notes import doubts
+from mmd_scale.results.entries import Entries
 
 
 def g_and_k(z, a, b, g, k):
@@ -146,7 +147,8 @@ class TestConformance:
         found = estimate(build_problem(x, Settings(model=case.model, kernel=kernel)))
         problem, objective = found.problem, found.problem.objective()
         assert not doubts(diagnostics.notes(found))
-        errors = problem.space.standard_errors(found.theta, found.covariance)
+        entries = Entries.of(found)
+        errors = entries.by_name(entries.standard_errors(0.0, found.local.undetermined))
         values = {k: v[0] for k, v in problem.space.with_held(found.theta[None]).items()}
         for name, truth in case.truth.items():
             assert (np.abs(values[name] - truth) <= 4 * errors[name]).all(), name

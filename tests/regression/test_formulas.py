@@ -136,7 +136,10 @@ def test_derivatives_equal_finite_differences(family):
     table = TABLE[:60].assign(nbinom=TABLE["nbinom"][:60] * 9)
     own = {"formula": f"{family} ~ x", "estimate_contamination": True, **OPTIONS.get(family, {})}
     problem = build_problem(table, Settings(model=family, **own))
-    objective, theta = problem.objective(), np.r_[problem.model.candidates(None)[0], 0.1]
+    objective, theta = (
+        problem.objective(),
+        np.r_[problem.model.candidates(problem.rows.subsample)[0], 0.1],
+    )
     steps = 1e-3 * np.eye(len(theta))
     (up, slopes_up), (down, slopes_down) = (objective.gradient(theta + s) for s in (steps, -steps))
     at, scores = objective.curvature(theta, steps), objective.scores(theta, problem.rows.subsample)

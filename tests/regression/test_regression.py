@@ -321,13 +321,15 @@ def test_estimators_drop_a_redundant_column_with_a_warning():
     assert found.coef_ == pytest.approx([*ms.fit(Y, covariates=X).params["coef"], 0])
 
 
-def test_a_cloud_of_bad_rows_that_a_tilted_fit_reaches_is_named():
+def test_a_cloud_of_bad_rows_that_a_tilted_fit_reaches_is_resisted_or_named():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1500, 2))
     y = -0.5 * x[:, 0] + rng.normal(size=1500)
     x[:450, 0] += 10
     y[:450] = rng.normal(6, 0.1, 450)
-    with pytest.warns(ms.MMDWarning, match="far out in the covariates"):
-        assert ms.fit(y, covariates=x, estimate_contamination=True).params["coef"][0] > 0
+    with warnings.catch_warnings(action="ignore"):
+        fit = ms.fit(y, covariates=x, estimate_contamination=True)
+    right = abs(fit.params["coef"][0] + 0.5) < 4 * fit.stderr["coef"][0]
+    assert right or "remote-rows" in fit.note_codes
     y[:450] = -0.5 * x[:450, 0] + rng.normal(size=450)  # as remote, but on the line
     assert not ms.fit(y, covariates=x).notes

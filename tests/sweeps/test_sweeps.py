@@ -190,7 +190,7 @@ def test_a_failing_cell_is_retried_then_recorded_as_text(tmp_path, monkeypatch):
             raise RuntimeError("<script>bad</script>")
         return build_problem(*arguments)
 
-    monkeypatch.setattr(cells, "pose", flaky)
+    monkeypatch.setattr(cells, "build_problem", flaky)
     plan = planned(tmp_path)
     report = ms.Report(store := fill(plan, tmp_path / "s.zarr"))
     assert report.failures()["reason"].to_dict() == {

@@ -1,9 +1,12 @@
 """What is doubtful about an estimate. Every way of fitting or sampling reports these notes.
 
-No check reads the data again: each works on the subsample, or on a summary.
+A check takes the estimate of some groups, and yields each note with its group's place. Checks
+work on the subsample, or on a summary. Only a parameter at an extreme value costs a pass.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -11,24 +14,47 @@ from mmd_scale.engine.diagnostics import adequacy, convergence, covariates, depe
 from mmd_scale.engine.estimation.solving import Estimate
 from mmd_scale.notes import Note, Severity, doubts, ranked
 
+Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
+
 
 def notes(found: Estimate) -> list[Note]:
-    """The general checks speak only where no known cause has."""
-    found = found.bounded
+    """Return the notes on one group's estimate."""
+    return notes_by_group(found.bounded.take(None))[0]
+
+
+def faults(found: Estimate) -> list[Note]:
+    """Return the reasons why one group's estimate may be no minimum."""
+    own = [*found.problem.notes, *(each for _, each in convergence.faults(found.take(None)))]
+    return [each for each in own if each.severity == Severity.FAULT]
+
+
+def notes_by_group(found: Estimate) -> list[list[Note]]:
+    """Return each group's notes. The general checks speak only where no known cause has."""
+    faults: list[list[Note]] = [[] for _ in found.theta]
+    causes, remarks = [list(found.problem.notes) for _ in faults], [[*each] for each in faults]
+
+    def run(into: list[list[Note]], wanted: Iterable[bool], *checks: Check) -> None:
+        if len(groups := np.flatnonzero(list(wanted))):
+            some = found if len(groups) == len(into) else found.take(groups)
+            for check in checks:
+                for k, each in check(some):
+                    into[groups[k]].append(each)
+
+    def without(code: str, lists: list[list[Note]]) -> list[bool]:
+        return [all(each.code != code for each in own) for own in lists]
+
+    everywhere = [True] * len(faults)
     with np.errstate(all="ignore"):
-        faults = list(convergence.faults(found))
-        causes = [*found.problem.notes, *convergence.too_few(found), *ties.notes(found)]
-        if not any(each.code == "plateau" for each in faults):
-            causes += [*covariates.leverage(found), *adequacy.overdispersion(found)]
-        sound = not any(each.severity == Severity.FAULT for each in faults)
-        if sound:
-            causes += dependence.notes(found)
-        if sound and not any(each.code == "leverage" for each in causes):
-            causes += covariates.remote_rows(found)
-        if sound and not doubts(causes):
-            causes += [*convergence.shape(found), *adequacy.notes(found)]
+        run(faults, everywhere, convergence.faults)
+        run(causes, everywhere, convergence.too_few, ties.notes)
+        run(causes, without("plateau", faults), covariates.leverage, adequacy.overdispersion)
+        sound = np.array([all(each.severity < Severity.FAULT for each in own) for own in faults])
+        run(causes, sound, dependence.notes)
+        run(causes, sound & without("leverage", causes), covariates.remote_rows)
+        run(causes, sound & [not doubts(own) for own in causes], convergence.shape, adequacy.notes)
+        run(remarks, everywhere, convergence.remarks)
     # A cause comes before the fault that it led to.
     return [
-        *doubts(causes),
-        *ranked([*faults, *(c for c in causes if not c.severity), *convergence.remarks(found)]),
+        [*doubts(own), *ranked([*grave, *(each for each in own if not each.severity), *slight])]
+        for own, grave, slight in zip(causes, faults, remarks, strict=True)
     ]

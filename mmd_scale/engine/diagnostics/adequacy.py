@@ -6,128 +6,132 @@ where it is large as well as clear, and otherwise a remark.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
 
+from mmd_scale.arrays import first_places, pick, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.diagnostics.convergence import UNEXPLAINED
 from mmd_scale.engine.estimation.solving import Estimate
 from mmd_scale.kernels.rescaled import Rescaled
-from mmd_scale.notes import Note, Severity, note
+from mmd_scale.notes import NotesByGroup, Severity, note
 from mmd_scale.types import Array
 
-_ROWS, _PLACES = 2048, 256
+# Rows, quantiles of the law and draws from it, which each give a density to a few per cent.
+_ROWS, _PLACES, _DRAWS = 2048, 256, 8192
 CHANCE = 1e-4  # of a false alarm from each check
 _LARGE_MISFIT = 0.15  # the relative error of the smoothed density
 _LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
 OVERDISPERSED = 1.2  # a ratio of variances
 
 
-def notes(found: Estimate) -> Iterator[Note]:
-    problem = found.problem
-    if not problem.contamination.estimated and found.explained < 1 - UNEXPLAINED:
-        return  # that outliers have inflated it is known, and has its own remark
-    if (
-        law := problem.model.quadrature_points(
-            problem.contamination.own(found.theta), problem.rows.subsample[:1]
-        )
-    ) is None and not problem.model.coefficients:
+def notes(found: Estimate) -> NotesByGroup:
+    problem, model = found.problem, found.problem.model
+    # That outliers have inflated a fit is known, and has its own remark.
+    wanted = problem.contamination.estimated | (found.explained >= 1 - UNEXPLAINED)
+    if not len(groups := np.flatnonzero(wanted)):
         return
-    remarks = []
-    if gap := 0.0 if problem.model.coefficients or law is None else _misfit(found, law):
-        remarks.append((gap > _LARGE_MISFIT, note("misfit", model=problem.model.name, size=gap)))
-    if moved := _shift(found):
-        remarks.append((moved > _LARGE_SHIFT, note("bandwidth-dependent")))
-    if remarks:
-        large, gravest = max(remarks, key=lambda pair: pair[0])
+    found, gaps = found if wanted.all() else found.take(groups), np.zeros(len(groups))
+    if not model.coefficients:
+        own, problem = problem.contamination.own(found.theta), found.problem
+        if (law := problem.model.quadrature_points(own, problem.sample[:, :1])) is None:
+            return
+        gaps = _misfit(found, law)
+    moved = _shift(found)
+    for k in np.flatnonzero((gaps > 0) | (moved > 0)).tolist():
+        if gaps[k] > _LARGE_MISFIT or (gaps[k] and moved[k] <= _LARGE_SHIFT):
+            large, own_note = (
+                gaps[k] > _LARGE_MISFIT,
+                note("misfit", model=model.name, size=gaps[k]),
+            )
+        else:
+            large, own_note = moved[k] > _LARGE_SHIFT, note("bandwidth-dependent")
         # Values that the user has fixed are an assumption, and may well be meant as a rough one.
-        yield (
-            gravest
-            if large and not problem.model.constrained
-            else gravest._replace(severity=Severity.REMARK)
-        )
+        grave = large and not model.constrained
+        yield groups[k], own_note if grave else own_note._replace(severity=Severity.REMARK)
 
 
 def noisiness(found: Estimate) -> float:
-    """How much noisier the subsample is than independent rows, at the most."""
+    """Return how much noisier the subsample is than independent rows, at the most."""
     return max(float(found.effects.max()), 1.0)
 
 
-def _misfit(found: Estimate, law: Block) -> float:
-    """The relative gap between the rows' smoothed density and the law's, where the law has mass.
+def _misfit(found: Estimate, law: Block) -> Array:
+    """Return the relative gap between the rows' smoothed density and the law's, where it has mass.
 
     It is 0 where chance explains it. The law is scaled to fit best, so far outliers do not count.
     """
-    problem, sample = found.problem, found.problem.rows.subsample[:_ROWS]
-    counts = place_counts(law.weights)
-    places, kernel = law.x[counts > 0], problem.model.units.kernel
-    own = problem.contamination.own(found.theta)
-    expected = problem.objective().criterion.rows(own, places, False)[1, :, 0]
-    seen, squares = (kernel.field(places, sample, rates=r)[:, 0] / len(sample) for r in (1.0, 2.0))
-    size, evidence = misfit(counts[counts > 0], expected, seen, squares, len(sample))
-    return float(size) if evidence > noisiness(found) else 0.0
+    problem, sample = found.problem, found.problem.sample[:, :_ROWS]
+    counts, n, kernel = _place_counts(law.weights), sample.shape[1], problem.model.units.kernel
+    used = first_places(counts > 0, _PLACES)[0]
+    places, counts = pick(law.x, used), pick(counts, used)
+    expected = problem.objective().row_terms(found.theta, places, False)[1, ..., 0]
+    # The kernel at twice the rate is its square, or for the others at least that.
+    seen, squares = (kernel.field(places, sample, rates=rate)[..., 0] / n for rate in (1.0, 2.0))
+    scale = np.vecdot(counts, seen * expected) / np.vecdot(counts, expected**2)
+    expected = expected * scale[:, None]
+    gap, noise = np.vecdot(counts, (seen - expected) ** 2), np.vecdot(counts, squares - seen**2) / n
+    size = np.sqrt(np.abs(gap - noise) / np.vecdot(counts, expected**2))
+    return np.where(gap / (chdtri(1, CHANCE) / 2 * noise) > noisiness(found), size, 0.0)
 
 
-def place_counts(weights: Array) -> Array:
-    """How many of some evenly spaced quantiles fall on each of a law's points."""
-    totals = np.minimum(np.floor(weights.cumsum(axis=-1) * _PLACES + 0.5), _PLACES)
-    totals[..., -1] = _PLACES
+def _place_counts(weights: Array) -> Array:
+    """Return how many of some evenly spaced quantiles fall on each of a law's points."""
+    totals = np.floor(weights.cumsum(axis=1) / weights.sum(axis=1, keepdims=True) * _PLACES + 0.5)
     return np.diff(totals, prepend=0)
 
 
-def misfit(counts: Array, expected: Array, seen: Array, squares: Array, n: int) -> tuple[Any, Any]:
-    """Its size; and the evidence for it, which chance seldom takes past 1."""
-    scale = np.vecdot(counts, seen * expected) / np.vecdot(counts, expected**2)
-    expected = expected * scale[..., None]
-    # The kernel at twice the rate is its square, or for the others at least that.
-    gap, noise = np.vecdot(counts, (seen - expected) ** 2), np.vecdot(counts, squares - seen**2) / n
-    size = np.sqrt(np.abs(gap - noise) / np.vecdot(counts, expected**2))
-    return size, gap / (chdtri(1, CHANCE) / 2 * noise)
-
-
-def _shift(found: Estimate) -> float:
-    """How far the estimate would move at half the bandwidth; 0 where chance explains it."""
-    problem, sample = found.problem, found.problem.rows.subsample[: _ROWS // 2]
-    if len(sample) < 10 * found.local.movable.sum() or not found.local.movable.any():
-        return 0.0
-    model = problem.model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
-    scores = (
-        replace(problem, model=model)
-        .objective()
-        .scores(found.theta, sample)[:, found.local.movable]
+def _shift(found: Estimate) -> Array:
+    """Return how far the estimate would move at half the bandwidth, or 0 if by chance."""
+    problem, sample, movable = (
+        found.problem,
+        found.problem.sample[:, : _ROWS // 2],
+        found.local.movable,
     )
-    size, evidence = shift(scores)
-    return float(size) if evidence > noisiness(found) else 0.0
+    if sample.shape[1] < 10 * movable.sum() or not movable.any():
+        return np.zeros(len(sample))
+    model = problem.model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
+    scores = replace(problem, model=model).objective().scores(found.theta, sample)
+    size, evidence = shift(scores[..., movable], sample.shape[1])
+    return np.where(evidence > noisiness(found), size, 0.0)
 
 
-def shift(scores: Array) -> tuple[Any, Any]:
-    """How far from 0 the mean of some scores (..., row, p) is; and the evidence for that."""
-    n, p = scores.shape[-2:]
-    scores = scores / (np.sqrt((scores**2).mean(axis=-2, keepdims=True)) + 1e-300)
-    mean, inverse = scores.mean(axis=-2), np.linalg.pinv(scores.mT @ scores / n, 1e-8, True)
-    square = np.vecdot(mean, np.vecdot(inverse, mean[..., None, :]))
-    return np.sqrt(square), n * square / chdtri(p, CHANCE)
+def shift(scores: Array, count: Any) -> tuple[Array, Array]:
+    """Return how far from 0 the mean of scores (groups, rows, p) is, and the evidence for that.
+
+    Each group has ``count`` rows, and any others are 0. Chance seldom takes the evidence past 1.
+    """
+    scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300)
+    total, inverse = scores.sum(axis=1), np.linalg.pinv(scores.mT @ scores, 1e-8, True)
+    statistic = np.vecdot(total, times_vector(inverse, total))
+    return np.sqrt(statistic / count), statistic / chdtri(scores.shape[2], CHANCE)
 
 
-def overdispersion(found: Estimate) -> Iterator[Note]:
-    """Of the counts within six deviations of their means, beside counts from the fitted law."""
-    problem, sample = found.problem, found.problem.rows.subsample
-    own = problem.contamination.own(found.theta)
-    if problem.model.count_moments(own, sample[:1]) is None:
+def overdispersion(found: Estimate) -> NotesByGroup:
+    """Compare the counts within six deviations of their means with counts from the fitted law."""
+    model, sample = found.problem.model, found.problem.sample
+    own = found.problem.contamination.own(found.theta)
+    if model.count_moments(own, sample) is None:
         return
-    many, rng = np.resize(sample, (4 * _ROWS, sample.shape[1])), np.random.default_rng(0)
-    squares = []
-    for rows in (sample, problem.model.simulated(own, many, rng)):
-        mean, deviation = problem.model.count_moments(own, rows)  # type: ignore[misc]
+    if model.slopes or (law := model.quadrature_points(own, sample)) is None:
+        many = np.resize(sample, (_DRAWS, sample.shape[2]))
+        law = Block(model.simulated(own[0], many, np.random.default_rng(0))[None])
+
+    def squares(rows: Block) -> tuple[Array, Array, Array]:
+        """Return the mean and the deviation of the capped squares, and their weight."""
+        mean, deviation = model.count_moments(own, rows.x)  # type: ignore[misc]
         # With the unit added, one event where few are expected is not far out.
-        each = (rows[:, 0] - mean) ** 2 / (deviation**2 + problem.model.units.bandwidth[0] ** -2.0)
-        squares.append(np.minimum(each[each < 36], 9))
-    seen, drawn = squares
-    if len(seen) and len(drawn):
-        error = drawn.std() * np.sqrt(noisiness(found) / len(seen) + 1 / len(drawn))
-        if seen.mean() > max(OVERDISPERSED * drawn.mean(), drawn.mean() + 4.5 * error):
-            yield note("overdispersed", model=problem.model.name)
+        unit = model.units.bandwidth[..., :1] ** -2.0
+        each = (rows.x[..., 0] - mean) ** 2 / (deviation**2 + unit)
+        weights, each = rows.weights * (each < 36), np.fmin(each, 9)
+        first, second = (np.vecdot(weights, each**k) / weights.sum(axis=1) for k in (1, 2))
+        return first, np.sqrt(np.abs(second - first**2)), weights.sum(axis=1)
+
+    (seen, _, count), (expected, deviation, _) = squares(Block(sample)), squares(law)
+    error = deviation * np.sqrt(noisiness(found) / count + 1 / _DRAWS)
+    limit = np.maximum(OVERDISPERSED * expected, expected + 4.5 * error)
+    for k in np.flatnonzero(seen > limit).tolist():
+        yield k, note("overdispersed", model=model.name)

@@ -2,137 +2,160 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from mmd_scale.arrays import diagonal, pick, times_vector
 from mmd_scale.engine.estimation.solving import Estimate
 from mmd_scale.inference import lattice
 from mmd_scale.models.base import Model
-from mmd_scale.notes import Note, Severity, note
+from mmd_scale.notes import Note, NotesByGroup, Severity, note
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.types import Array
 
 # A fit is on a plateau if it explains under this share of the rows, or is under the second share
 # as close to them as they are to each other. A narrow law on one row can do the first alone.
 _PLATEAU, _DISTANT = 0.05, 0.02
 UNEXPLAINED = 0.05  # the share of outliers from which a scale is inflated by over 5%
 FEW_EVENTS = 4  # effective rows, under which no correction brings the coverage to 93%
-_PROBED, _MOST_PROBED = 8, 100  # coordinates; and parameters, past which a Hessian is dear
+_PROBED = 8  # coordinates, those with the largest errors
 # Two errors away, the loss may rise by this share of what H predicts at the least, and this
 # multiple at the most. Past either, the `trust` benchmark shows intervals that cover too little.
 LEAST_RISE, MOST_RISE = 0.33, 3.0
 LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
 _EXTREME = 5.0  # in theta: a shape is then within 1% of an end of its range, or over 150
-_RIVAL_ROWS = 500  # under which chance alone can put another minimum ahead
-_RIVAL_ODDS = 3.0  # on any number of rows: the logarithm of odds of 20 to 1
+_RIVAL_ODDS = 3.0  # the logarithm of odds of 20 to 1
+_RIVAL_ERRORS = 2.33  # a rival this far behind would be the best in 1% of new samples
 _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
 
 
-def faults(found: Estimate) -> Iterator[Note]:
-    problem, local, labels = found.problem, found.local, found.labels
-    closeness = problem.model.closeness(problem.rows.subsample)
-    if found.explained < _PLATEAU or local.at.terms[1] < _DISTANT * closeness:
-        yield note("plateau")
-    elif local.undetermined.any():
-        yield note("flat", names=found.names(local.undetermined))
-    elif not found.converged:
-        yield note("not-converged", name=labels[np.abs(local.step).argmax()])
+def faults(found: Estimate) -> NotesByGroup:
+    problem, local = found.problem, found.local
+    distant = local.at.terms[:, 1] < _DISTANT * problem.model.closeness(problem.sample)
+    plateau = (found.explained < _PLATEAU) | distant
+    for k in np.flatnonzero(plateau | ~local.determined | ~found.converged).tolist():
+        if plateau[k]:
+            yield k, note("plateau")
+        elif not local.determined[k]:
+            yield k, note("flat", names=found.names(local.undetermined[k]))
+        else:
+            yield k, note("not-converged", name=found.labels[np.abs(local.step[k]).argmax()])
     # Three whole numbers, as of an urn, have many far-apart sets that give nearly one law.
     integer = problem.space.integer
     if found.steps and (
         integer.sum() > 2 or len(found.steps.values) >= lattice.most_points(integer)
     ):
-        yield note("loose-integer", names=found.names(problem.space.integer))
+        yield 0, note("loose-integer", names=found.names(integer))
 
 
 def least_rows(model: Model) -> float:
     # Each shape after the first trades against the others, along ridges that few rows cannot show.
     shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
-    return max(3 + 2 * model.space.size / model.bandwidth.size, 25 * max(shapes, 0) ** 2)
+    return max(3 + 2 * model.space.size / model.responses, 25 * max(shapes, 0) ** 2)
 
 
-def too_few(found: Estimate) -> Iterator[Note]:
+def too_few(found: Estimate) -> NotesByGroup:
     model, count = found.problem.model, found.local.n
     if any(each.code == "few-rows" for each in found.problem.notes):
         return
     if count < least_rows(model):
         what = f"{model.space.size} parameter{'s' * (model.space.size > 1)}"
-        yield note("few-rows", count=count, what=what, more="")
-    elif found.small_sample.rows < FEW_EVENTS:
-        yield note("few-events")
-
-
-def rises(found: Estimate) -> tuple[np.ndarray, np.ndarray]:
-    """Some coordinates, and the loss's rise two errors to either side, over what H predicts."""
-    problem, local = found.problem, found.local
-    errors = np.sqrt(np.abs(np.diag(local.covariance)))
-    own = (errors > 0) & ~problem.contamination.coordinate(len(errors))
-    probed = np.flatnonzero(own)[np.argsort(-errors[own])[:_PROBED]]
-    moves = 2 * local.covariance[probed] / errors[probed, None] / found.small_sample.widening
-    objective = problem.objective()
-    if not objective.cheap:
-        objective = problem.small_objective()
-        at = objective.curvature(found.theta, local.stencil(objective.roughness or 1e-3))
-        hessian, slope = at.hessian, at.gradient
+        few = note("few-rows", count=count, what=what, more="")
+        yield from ((k, few) for k in range(len(found.theta)))
     else:
-        hessian, slope = (
-            local.at.hessian,
-            local.at.gradient + local.at.hessian @ (found.theta - local.at.theta),
-        )
-    values = objective.value(found.theta + np.vstack([0 * found.theta, moves, -moves]))
-    risen = (values[1:] - values[0]).reshape(2, -1) - np.outer([1, -1], moves @ slope)
-    return probed, risen / (np.vecdot(moves @ hessian, moves) / 2)
+        for k in np.flatnonzero(found.small_sample.rows < FEW_EVENTS).tolist():
+            yield k, note("few-events")
 
 
-def _at_an_end(found: Estimate) -> np.ndarray:
-    """Coordinates so extreme that the law no longer follows them, whose curvature is only noise.
+def _rises(objective: Objective, theta: Array, moves: Array) -> Array:
+    """Return the loss's rise along moves (groups, moves, p) and against them, on a first axis."""
+    values = objective.value(theta[:, None] + np.hstack([0 * moves[:, :1], moves, -moves]))
+    return np.array(np.split(values[:, 1:] - values[:, :1], 2, axis=1))
 
-    A move of four errors or more, with the others held, must lower the log posterior by over 2.
+
+def rises(found: Estimate) -> tuple[Array, Array]:
+    """Return some coordinates, and the loss's rise two errors each way over H's prediction."""
+    local, theta = found.local, found.theta
+    own = local.movable & ~found.problem.contamination.coordinate(theta.shape[1])
+    errors = np.sqrt(np.abs(diagonal(local.covariance)))
+    probed = np.flatnonzero(own)[np.argsort(-errors[:, own], axis=1)[:, :_PROBED]]
+    moves = 2 * pick(local.covariance / errors[..., None], probed)
+    moves = np.nan_to_num(moves / found.small_sample.widening[:, None, None], posinf=0, neginf=0)
+    bends = predicted = np.vecdot(moves @ local.at.hessian, moves)
+    slopes = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
+    slopes = times_vector(moves, slopes)
+    if not (objective := found.problem.objective()).cheap:
+        objective = found.problem.small_objective()  # which has slopes and bends of its own
+        short = np.minimum(1e-3 / np.abs(moves).max(axis=2), 0.1)
+        steps = moves * short[..., None]
+        gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))[1]
+        up, down = (np.vecdot(each, moves) for each in np.split(gradients, 2, axis=1))
+        slopes, bends = (up + down) / 2, (up - down) / (2 * short)
+    risen = _rises(objective, theta, moves) - np.multiply.outer([1, -1], slopes)
+    # A subsample says nothing of a rare level that it lacks, which the design's own check covers.
+    return probed, np.where(bends > predicted / 4, risen / (bends / 2), 1.0)
+
+
+def _at_an_end(found: Estimate) -> Array:
+    """Return which coordinates are so extreme that the law no longer follows them.
+
+    Their curvature is only noise. A move of four errors or more, with the others held, must lower
+    the log posterior by over 2. That takes a pass, since a subsample may hold few of a rare event.
     """
-    problem, local = found.problem, found.local
-    stuck = (np.abs(found.theta) > _EXTREME) & local.movable & (problem.model.law is not None)
-    if not (stuck.any() and problem.objective().cheap):
-        return np.zeros_like(stuck)
-    moves = np.diag(np.maximum(4 * np.sqrt(np.abs(np.diag(local.covariance))), 1.0))[stuck]
-    values = problem.objective().value(found.theta + np.vstack([0 * found.theta, moves, -moves]))
-    alpha = found.calibration.alpha if found.calibration else local.n  # J is often singular here
-    stuck[stuck] = alpha * (values[1:] - values[0]).reshape(2, -1).min(axis=0) < 2
+    local = found.local
+    stuck = (np.abs(found.theta) > _EXTREME) & local.movable & (found.problem.model.law is not None)
+    for k in np.flatnonzero(stuck.any(axis=1)):
+        one, lengths = found.take([k]), 4 * np.sqrt(np.abs(np.diag(local.covariance[k])))
+        moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
+        alpha = one.calibration.alpha if one.calibration else local.n  # J is often singular here
+        risen = _rises(one.problem.objective(), one.theta, moves[None])
+        stuck[k, stuck[k].copy()] = alpha * risen.min(axis=0)[0] < 2
     return stuck
 
 
-def shape(found: Estimate) -> Iterator[Note]:
+def shape(found: Estimate) -> NotesByGroup:
+    """Yield where the loss is not the parabola that the errors take it for."""
     problem, local = found.problem, found.local
-    own = ~problem.contamination.coordinate(len(found.theta))
-    size = local.in_errors(np.sqrt(np.diag(found.error)) * own)
-    if size > _NUMERICAL and not problem.model.numerics.random:
-        yield note("numerical-error", size=size)
-    if (stuck := _at_an_end(found)).any():
-        yield note("not-quadratic", names=found.names(stuck))
-        return
+    own = ~problem.contamination.coordinate(found.theta.shape[1])
+    sizes = local.in_errors(np.sqrt(diagonal(found.error)) * own)
+    for k in np.flatnonzero((sizes > _NUMERICAL) & (not problem.model.numerics.random)).tolist():
+        yield k, note("numerical-error", size=sizes[k])
+    stuck = _at_an_end(found)
+    for k in np.flatnonzero(stuck.any(axis=1)).tolist():
+        yield k, note("not-quadratic", names=found.names(stuck[k]))
     if problem.objective().roughness or not (local.movable & own).any():
-        return
-    if problem.model.coefficients and not problem.objective().cheap:
-        return  # a subsample says nothing of a rare level, which the design's own check covers
-    if len(own) > _MOST_PROBED and not problem.objective().cheap:
         return
     probed, ratios = rises(found)
     bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
-    bad |= np.diag(local.covariance)[probed] > (LOOSE * found.small_sample.widening) ** 2
-    if bad.any():
-        yield note("not-quadratic", names=found.names(probed[bad]))
+    loosest = (LOOSE * found.small_sample.widening[:, None]) ** 2
+    bad |= pick(diagonal(local.covariance), probed) > loosest
+    for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
+        yield k, note("not-quadratic", names=found.names(probed[k, bad[k]]))
 
 
-def remarks(found: Estimate) -> Iterator[Note]:
-    contamination = found.problem.contamination
-    if not contamination.estimated and _PLATEAU <= found.explained < 1 - UNEXPLAINED:
-        yield note("unexplained", share=1 - found.explained)
-    if contamination.estimated and contamination.share(found.theta) == 0:
-        yield note("no-contamination")
-    if not (len(found.rivals.values) and found.calibration):
-        return
-    if len(gaps := found.close_rivals(found.calibration.alpha).values):
-        # With a handful of rows even a law on one outlier is close, and nobody would take it.
-        serious = found.local.n < _RIVAL_ROWS and gaps.min() < found.local.at.terms[0] / 2
-        settled = found.converged and not found.local.undetermined.any()  # else a fault says why
-        serious |= settled and found.calibration.alpha * gaps.min() < _RIVAL_ODDS
-        rival = note("rival-minimum")
-        yield rival._replace(severity=Severity.WARNING) if serious else rival
+def remarks(found: Estimate) -> NotesByGroup:
+    contamination, explained = found.problem.contamination, found.explained
+    if contamination.estimated:
+        for k in np.flatnonzero(contamination.share(found.theta) == 0).tolist():
+            yield k, note("no-contamination")
+    else:
+        for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - UNEXPLAINED)).tolist():
+            yield k, note("unexplained", share=1 - explained[k])
+    for k in np.flatnonzero(np.isfinite(found.rivals.values).any(axis=1)).tolist():
+        if rival := _rival(found.take(k)):
+            yield k, rival
+
+
+def _rival(found: Estimate) -> Note | None:
+    """Return the note on one group's other minima, if any is close."""
+    if not (
+        found.calibration and len((close := found.close_rivals(found.calibration.alpha)).values)
+    ):
+        return None
+    # With a handful of rows even a law on one outlier is close, and nobody would take it.
+    serious = (
+        found.could_be_best(close, _RIVAL_ERRORS) & (close.values < found.local.at.terms[0] / 2)
+    ).any()
+    serious |= found.calibration.alpha * close.values.min() < _RIVAL_ODDS
+    settled = found.converged and found.local.determined  # else a fault says why
+    rival = note("rival-minimum")
+    return rival._replace(severity=Severity.WARNING) if serious and settled else rival

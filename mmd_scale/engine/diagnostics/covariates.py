@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 from scipy.special import chdtri
 
@@ -12,7 +9,7 @@ from mmd_scale.data.rows import Block
 from mmd_scale.engine.diagnostics.adequacy import CHANCE, noisiness, shift
 from mmd_scale.engine.estimation.solving import Estimate
 from mmd_scale.inference.newton import polish
-from mmd_scale.notes import Note, note
+from mmd_scale.notes import NotesByGroup, note
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
@@ -29,71 +26,72 @@ _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
 _DISOWNED, _SLIGHT_CHANCE = 0.25, 0.1
 
 
-def leverage(found: Estimate) -> Iterator[Note]:
+def leverage(found: Estimate) -> NotesByGroup:
     """Where a law's spread follows its mean, even a far outlier pulls on the estimates.
 
     The clean rows beside it make up for that, unless the outliers have covariates of their own.
     """
-    problem, sample = found.problem, found.problem.rows.subsample
+    problem = found.problem
     if not (problem.model.coefficients and problem.contamination.estimated):
         return
-    a, g = problem.objective().criterion.rows(problem.contamination.own(found.theta), sample, True)
-    far = g[:, 0] < _FAR * a[:, 0]
-    if not 0.005 <= far.mean() < 1 or not np.ptp(a[:, 0]) > 1e-9:
-        return
+    a, g = problem.objective().row_terms(found.theta, problem.sample, False)[..., 0]
+    share = (far := g < _FAR * a).mean(axis=1)
+    for k in np.flatnonzero((share >= 0.005) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)).tolist():
+        if _pulled(one := found.take(k), far[k]) or _held_by(one, far[k]):
+            yield k, note("leverage", model=problem.model.name)
+
+
+def _pulled(found: Estimate, far: Array) -> bool:
+    """Return whether one group's far rows pull its estimate more than typical rows would."""
+    sample = found.problem.rows.subsample
+    a = found.problem.objective().row_terms(found.theta, sample, True)[0]
     slopes = np.c_[a[:, 1:], -2 * a[:, 0] / (1 - far.mean())]  # the last is the contamination's
     pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
     shifts = pulls @ found.local.inverse
     mean = shifts.mean(axis=0)
     clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(found) / len(sample)) ** 0.5
-    if found.local.in_errors(mean * clear) > _MOVED or _held_by(found, far):
-        yield note("leverage", model=problem.model.name)
+    return bool(found.local.in_errors(mean * clear) > _MOVED)
 
 
 def _held_by(found: Estimate, far: Array) -> bool:
-    """Among few rows, remote outliers can pull the fit all the way, until they pull no more."""
-    if not found.problem.rows.all_sampled:
-        return False
+    """Remote outliers can pull the fit all the way, until they pull no more."""
     if (far & _remote_in(found)).sum() <= max(far.sum() / 2, 1):
         return False
-    theta = _fitted_to(found, ~far)
-    return theta is not None and _moved(found, theta)
+    without, whole = _fitted_to(found, ~far), _fitted_to(found, far | True)
+    if without is None or whole is None:
+        return False
+    return _large(found, (without - whole) * min(len(far) / found.local.n, 1) ** 0.5)
 
 
-def remote_rows(found: Estimate) -> Iterator[Note]:
+def remote_rows(found: Estimate) -> NotesByGroup:
     """A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
 
     It is then the loss's true minimum, and only the good rows' own gradient shows the tilt.
     """
-    problem, sample = found.problem, found.problem.rows.subsample
-    if not (k := problem.model.coefficients) or not testable(remote := _remote_in(found), k):
+    if not (k := found.problem.model.coefficients):
         return
-    own = problem.contamination.own(found.theta)
-    a, g = problem.objective().criterion.rows(own, sample[~remote], True)[..., : 1 + k]
+    others = (~(remote := _remote_in(found)).reshape(len(found.theta), -1)).sum(axis=1)
+    testable = (remote.mean(axis=-1) >= _LEAST_SHARE) & (others >= max(5 * k, remote.shape[-1] / 2))
+    if not len(groups := np.flatnonzero(testable)):
+        return
+    found, remote = found.take(groups), np.atleast_2d(remote)[groups]
+    problem = found.problem
+    terms = problem.objective().row_terms(found.theta, problem.sample, True)[..., : 1 + k]
+    a, g = np.where(remote[..., None], 0.0, terms)
     # Their share of outliers is not that of all the rows.
-    clean = g[:, 0].mean() / a[:, 0].mean() if problem.contamination.estimated else 1.0
-    size, evidence = shift(clean * a[:, 1:] - 2 * g[:, 1:])
+    clean = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
+    clean = clean if problem.contamination.estimated else 1.0
+    size, evidence = shift(clean * a[..., 1:] - 2 * g[..., 1:], others[groups])
     evidence /= noisiness(found)
-    if (size > _LARGE_SHIFT and evidence > 1) or (
-        evidence > slight(k) and _disowned(found, remote)
-    ):
-        yield note("remote-rows", share=remote.mean())
-
-
-def testable(remote: Array, coefficients: int) -> Any:
-    """Whether there are remote rows, and enough others to judge them. Rows are the last axis."""
-    least = max(5 * coefficients, remote.shape[-1] / 2)
-    return (remote.mean(axis=-1) >= _LEAST_SHARE) & ((~remote).sum(axis=-1) >= least)
-
-
-def slight(coefficients: int) -> float:
-    """The evidence that is enough where the remote rows are disowned."""
-    return float(chdtri(coefficients, _SLIGHT_CHANCE) / chdtri(coefficients, CHANCE))
+    clear = (size > _LARGE_SHIFT) & (evidence > 1)
+    for j in np.flatnonzero(evidence > chdtri(k, _SLIGHT_CHANCE) / chdtri(k, CHANCE)):
+        if clear[j] or _disowned(found.take(j), remote[j]):
+            yield groups[j], note("remote-rows", share=remote[j].mean())
 
 
 def _disowned(found: Estimate, remote: Array) -> bool:
     problem = found.problem
-    if (theta := _fitted_to(found, ~remote)) is None or not _moved(found, theta):
+    if (theta := _fitted_to(found, ~remote)) is None or not _large(found, theta - found.theta):
         return False
     criterion, rows = problem.objective().criterion, problem.rows.subsample[remote]
     terms = (
@@ -107,7 +105,7 @@ def _disowned(found: Estimate, remote: Array) -> bool:
 def _fitted_to(found: Estimate, kept: Array) -> Array | None:
     """The nearby minimiser on some rows of the subsample. None if they do not determine one."""
     problem, rows = found.problem, found.problem.rows.subsample[kept]
-    objective, share = problem.objective().on(Block(rows)), problem.contamination
+    objective, share = problem.objective().on(Block(rows[None])), problem.contamination
     own = share.own(found.theta)
     terms = objective.criterion.sums(own[None], rows, None, False)[..., 0]
     start = share.joined(own, share.best_share(*terms)[0])
@@ -115,15 +113,15 @@ def _fitted_to(found: Estimate, kept: Array) -> Array | None:
     return None if local.undetermined[: problem.model.coefficients].any() else theta
 
 
-def _moved(found: Estimate, theta: Array) -> bool:
-    coefficients = np.arange(len(theta)) < found.problem.model.coefficients
-    return found.local.in_errors((theta - found.theta) * coefficients) > _MOVED
+def _large(found: Estimate, move: Array) -> bool:
+    coefficients = np.arange(len(move)) < found.problem.model.coefficients
+    return bool(found.local.in_errors(move * coefficients) > _MOVED)
 
 
 def _remote_in(found: Estimate) -> Array:
     model, sample = found.problem.model, found.problem.rows.subsample
     assert isinstance(model, Regression)
-    return remote_among(sample[:, model.covariate_columns])
+    return remote_among(sample[..., model.covariate_columns])
 
 
 def remote_among(x: Array) -> Array:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mmd_scale.data.order import COORDINATES, clear_effect, telling_runs
+from mmd_scale.data.order import COORDINATES, clear_effect, runs_are_telling
 from mmd_scale.engine.estimation.solving import Estimate
-from mmd_scale.notes import Note, note
+from mmd_scale.notes import Note, NotesByGroup, note
 from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array
 
@@ -16,12 +16,19 @@ _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or a
 _STILL_CORRELATED = 0.5
 
 
-def notes(found: Estimate) -> Iterator[Note]:
+def notes(found: Estimate) -> NotesByGroup:
+    if found.problem.check_order:
+        effects = _order_effects(found)
+        for k in np.flatnonzero(effects > 1).tolist():
+            yield k, note("dependent-rows", factor=effects[k] ** 0.5)
+    if found.spread and found.spread.groups:
+        yield from ((0, each) for each in _of_the_errors(found.take(0)))
+
+
+def _of_the_errors(found: Estimate) -> Iterator[Note]:
+    """Yield what is doubtful about one group's errors for clusters, or for rows in serial order."""
     problem, spread = found.problem, found.spread
-    if problem.check_order and (effect := _order_effect(found)) > 1:
-        yield note("dependent-rows", factor=effect**0.5)
-    if spread is None or not spread.groups:
-        return
+    assert spread
     if spread.freedom < _FEW:
         what = "clusters" if problem.variance.clustered else "stretches of rows"
         yield note("few-clusters", count=spread.freedom + 1, what=what)
@@ -46,14 +53,14 @@ def _lone(found: Estimate) -> Array:
     return (own < 0.01 * plain) & found.local.movable
 
 
-def _order_effect(found: Estimate) -> float:
-    """How much more the mean scores of runs of rows vary than independent rows' would."""
-    problem = found.problem
-    if (runs := telling_runs(problem.data, problem.model.bandwidth.size)) is None:
-        return 1.0
-    units, inverse = problem.model.units, found.local.inverse
-    x = np.clip((runs.reshape(-1, runs.shape[2]) - units.centre) / units.bandwidth, -1e100, 1e100)
-    own = found.local.movable & ~problem.contamination.coordinate(len(inverse))
+def _order_effects(found: Estimate) -> Array:
+    """Return how much more the mean scores of runs of rows vary than independent rows' would."""
+    problem, (groups, p) = found.problem, found.theta.shape
+    telling = runs_are_telling(problem.data, problem.model.responses)
+    if (runs := problem.data.runs) is None or not telling.any():
+        return np.ones(groups)
+    x = problem.model.units.standardise(runs.reshape(groups, -1, runs.shape[-1]))
+    own = found.local.movable & ~problem.contamination.coordinate(p)
     chosen = np.flatnonzero(own)[:COORDINATES]
-    influence = problem.objective().scores(found.theta, x) @ inverse[:, chosen]
-    return clear_effect(influence.reshape(*runs.shape[:2], -1))
+    influence = problem.objective().scores(found.theta, x) @ found.local.inverse[..., chosen]
+    return np.where(telling, clear_effect(influence.reshape(groups, *runs.shape[-3:-1], -1)), 1.0)

@@ -2,85 +2,105 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import first_places, pick, sorted_quantiles, times_vector
 from mmd_scale.engine.estimation.solving import Estimate
-from mmd_scale.notes import Note, note
+from mmd_scale.notes import NotesByGroup, note
 from mmd_scale.types import Array
 
 PILE = 4  # a value that is this many times as common as its neighbours is no part of a density
 _DRAWS = 2048  # which give the effect of rounding to a hundredth of its step
+_EQUAL_ROWS = 128  # which, in a regression, stand for the covariates of a whole pile
+# Rounding adds a twelfth of the step squared to the variance. While the square of the step, in
+# widths of the law or the kernel, times the root of n is under this, that is far under an error.
+_FINE = 0.46
 
 
-def notes(found: Estimate) -> Iterator[Note]:
-    problem = found.problem
+def notes(found: Estimate) -> NotesByGroup:
+    problem, data = found.problem, found.problem.data
     if not problem.model.continuous:
         return
-    raw = problem.data.subsample[:, 0]
-    once = raw if problem.data.unrepeated is None else problem.data.unrepeated
-    values, counts = np.unique(once, return_counts=True)
-    if counts.max() < 3:
+    once = data.samples[..., 0] if data.unrepeated is None else data.unrepeated[None]
+    ordered, n = np.sort(once), once.shape[1]
+    if not len(groups := np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))):
         return
-    for k in np.argsort(-counts)[:3]:
-        neighbours = np.delete(counts, k)[max(k - 2, 0) : k + 2]
-        apart, most = counts[k] >= PILE * neighbours.max(initial=0), counts[k] > len(once) / 2
+    found, (values, counts) = found.take(groups), _distinct(ordered[groups])
+    piled = np.zeros(len(groups), bool)
+    for place in np.argsort(-counts, axis=1, kind="stable")[:, :3].T:
+        value, count = pick(values, place), pick(counts, place)
+        gaps = np.abs(np.arange(counts.shape[1]) - place[:, None])
+        apart = ~piled & (count >= PILE * (counts * (gaps > 0) * (gaps <= 2)).max(axis=1))
         # Where rounding makes other rows tie too, chance alone gives larger piles.
-        least = 3 + 2 * min(np.delete(counts, k).max(initial=1), 4)
-        if apart and (most or (counts[k] >= least and _moves(found, raw == values[k]))):
-            yield _pile(values[k], counts[k] / len(once))
-            return
-    coarse = counts.max() > len(once) / 2
-    if coarse or ((counts > 1).sum() > 1 and _rounding_matters(found, values, counts)):
-        yield note("rounded", step=_step(values, counts))
+        least = 3 + 2 * np.clip((counts * (gaps > 0)).max(axis=1), 1, 4)
+        pile = apart & (count > n / 2)
+        if (doubtful := apart & ~pile & (count >= least)).any():
+            pile[doubtful] = _moves(found.take(doubtful), value[doubtful])
+        for k in np.flatnonzero(pile):
+            what = "exact zeros" if value[k] == 0 else f"equal to {value[k]:.10g}"
+            yield groups[k], note("tied-rows", share=count[k] / n, what=what)
+        piled |= pile
+    coarse, steps, model = counts.max(axis=1) > n / 2, _steps(values, counts), found.problem.model
+    widths = model.bandwidth[..., 0] * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
+    visible = ((counts > 1).sum(axis=1) > 1) & ((steps / widths) ** 2 * found.local.n**0.5 > _FINE)
+    for k in np.flatnonzero(~piled & (coarse | visible)):
+        if coarse[k] or _rounding_matters(found.take(k), steps[k], values[k, counts[k].argmax()]):
+            yield groups[k], note("rounded", step=steps[k])
 
 
-def _pile(value: float, share: float) -> Note:
-    what = "exact zeros" if value == 0 else f"equal to {value:.10g}"
-    return note("tied-rows", share=share, what=what)
-
-
-def _matters(found: Estimate, mean_score: Array) -> bool:
-    """A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's."""
-    local = found.local
-    shift = local.inverse @ mean_score * ~found.problem.contamination.coordinate(len(mean_score))
-    return local.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
-
-
-def _moves(found: Estimate, which: Array) -> bool:
-    """Whether some rows lie within the law's reach, and move the estimate."""
-    problem, x = found.problem, found.problem.rows.subsample[which][:128]
-    if not len(x):  # their weights are too small
-        return False
-    objective = problem.objective()
-    a, g = objective.criterion.rows(problem.contamination.own(found.theta), x, False)[..., 0]
-    near = g.mean() > 0.02 * a.mean()
-    # They may have drawn the fit so close that their scores are 0. Their share then shows them.
-    many = which.mean() > max(3 / found.local.n**0.5, 0.01)
-    return bool(near) and (
-        many or _matters(found, which.mean() * objective.scores(found.theta, x).mean(axis=0))
+def _distinct(ordered: Array) -> tuple[Array, Array]:
+    """Return each group's distinct values and their counts. Infinity and 0 fill the places."""
+    n = ordered.shape[1]
+    places, real = first_places(np.diff(ordered, prepend=np.nan) != 0, n)
+    return np.where(real, pick(ordered, places), np.inf), np.diff(
+        np.where(real, places, n), append=n
     )
 
 
-def _step(values: Array, counts: Array) -> float:
-    """The usual gap between a value that repeats and its nearer neighbour."""
+def _steps(values: Array, counts: Array) -> Array:
+    """Return the usual gap between a value that repeats and its nearer neighbour.
+
+    It is no more than the median of all gaps, so that two far codes do not pass for a lattice.
+    """
     gaps = np.diff(values, prepend=-np.inf, append=np.inf)
-    return float(np.median(np.minimum(gaps[:-1], gaps[1:])[counts > 1]))
+    nearer = np.where(counts > 1, np.minimum(gaps[:, :-1], gaps[:, 1:]), np.inf)
+    usual = sorted_quantiles(np.sort(nearer), 0.5, 0, (counts > 1).sum(axis=1))
+    return np.fmin(usual, sorted_quantiles(np.sort(gaps), 0.5, 0, (counts > 0).sum(axis=1) - 1))
 
 
-def _rounding_matters(found: Estimate, values: Array, counts: Array) -> bool:
-    """Round draws from the fitted law as the rows are, and see how their scores change."""
+def _matters(found: Estimate, mean_score: Array) -> Any:
+    """A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's."""
+    local, own = found.local, ~found.problem.contamination.coordinate(mean_score.shape[-1])
+    shift = times_vector(local.inverse, mean_score) * own
+    return local.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
+
+
+def _moves(found: Estimate, value: Array) -> Array:
+    """Return whether each group's rows of one value lie within the law's reach, and move it."""
+    problem, objective = found.problem, found.problem.objective()
+    if not (equal := problem.data.samples[..., 0] == value[:, None]).any():
+        return equal.any(axis=1)  # their weights are too small
+    places, real = first_places(equal, _EQUAL_ROWS)
+    terms = objective.row_terms(found.theta, pick(problem.sample, places), True)
+    terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
+    near, share = terms[1, :, 0] > 0.02 * terms[0, :, 0], equal.mean(axis=1)
+    # They may have drawn the fit so close that their scores are 0. Their share then shows them.
+    many = share > max(3 / found.local.n**0.5, 0.01)
+    return near & (many | _matters(found, share[:, None] * objective.loss(found.theta, terms)[1]))
+
+
+def _rounding_matters(found: Estimate, step: float, commonest: float) -> bool:
+    """Round draws from one group's fitted law as its rows are, and see how their scores change."""
     problem, units = found.problem, found.problem.model.units
-    sample = problem.rows.subsample
-    sample = np.resize(sample, (_DRAWS, sample.shape[1]))
+    sample = np.resize(problem.rows.subsample, (_DRAWS, problem.rows.d))
     own = problem.contamination.own(found.theta)
     drawn = problem.model.simulated(own, sample, np.random.default_rng(0))
-    step = _step(values, counts) / units.bandwidth[0]
-    origin = (values[counts.argmax()] - units.centre[0]) / units.bandwidth[0]
+    step, origin = step / units.bandwidth[0], (commonest - units.centre[0]) / units.bandwidth[0]
     rounded = drawn.copy()
     rounded[:, 0] = origin + step * np.round((drawn[:, 0] - origin) / step)
     objective = problem.objective()
     change = objective.scores(found.theta, rounded) - objective.scores(found.theta, drawn)
     mean, error = change.mean(axis=0), change.std(axis=0) / _DRAWS**0.5
-    return bool((np.abs(mean) > 2.5 * error).any()) and _matters(found, mean)
+    return bool((np.abs(mean) > 2.5 * error).any() and _matters(found, mean))

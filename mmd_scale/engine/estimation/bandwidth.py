@@ -1,7 +1,8 @@
 """The default bandwidth, widened where a first fit shows that the rule sees only a spike.
 
-The fitted law holds no outliers, so its own efficiency can be asked for. The first fit always
-allows for contamination, and no bandwidth reaches past the bulk, so far outliers have no say.
+The bandwidths on offer form a ladder: rung k is 2^k times the rule's. The fitted law holds no
+outliers, so its own efficiency can be asked for. The first fit always allows for contamination,
+and no rung reaches past the bulk, so far outliers have no say.
 """
 
 from __future__ import annotations
@@ -9,14 +10,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mmd_scale.arrays import diagonal, pick, sorted_quantiles
 from mmd_scale.data.bandwidth import bulk_distances
-from mmd_scale.data.rows import Rows
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
-from mmd_scale.engine.batch.solving import NEARLY, SPIKE
 from mmd_scale.engine.estimation.search import search
 from mmd_scale.engine.problem import Problem
 from mmd_scale.kernels import GAUSSIAN
@@ -29,56 +30,91 @@ from mmd_scale.objectives.contamination import Contaminated
 from mmd_scale.regression import Regression
 from mmd_scale.types import Array
 
-_PILOT_ROWS, _PILOT_ITERATIONS = 1024, 50  # which place the law well within a rung of the ladder
-_PILOT_TOLERANCE = 1e-6
-_ROUNDS = 3
+# These place the law well within a rung.
+_PILOT_ROWS, _ROWS_TO_A_PARAMETER, _PILOT_ITERATIONS, _PILOT_TOLERANCE = 1024, 20, 50, 1e-6
+_BELIEVED, _ROUNDS = 2, 3  # a first fit is made again, up to twice, if it was more rungs away
 _RUNGS = 9  # the widest ones, under which efficiency only falls
+_NEARLY = 1.3  # times the best variance is as good. Normal data gets about that from the rule.
 _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail of a spike
+# The 90% quantile of the distances from the centre, over their median. A normal law has 2.4.
+_SPIKE = 30
 
-#: From a fitted theta, the standardised sample and a ladder of factors, to one of them.
-Advice = Callable[[Array, Array, Array], float]
 M = TypeVar("M", bound=Model)
 
 
-def select_bandwidth(model: M, sample: Array, rebuild: Callable[[float], M]) -> M:
-    """The model at a power of two times its bandwidth. ``rebuild`` gives it at any other."""
+class Ladder(NamedTuple):
+    """For each group: its present rung, its highest, and the bulk's 99% distance in rung 0's."""
+
+    rung: Array
+    top: Array
+    tail: Array
+
+    def under(self, width: Array) -> Array:
+        """Return the highest rung that is narrower than a width, given in present bandwidths."""
+        with np.errstate(all="ignore"):
+            rungs = np.nan_to_num(np.ceil(np.log2(width)) - 1) + self.rung
+        return np.clip(rungs, 0, self.top)
+
+
+#: From each group's fitted theta, its standardised sample and its ladder, to a rung.
+Advice = Callable[[Array, Array, Ladder], Array]
+
+
+def select_bandwidth(model: M, rows: Rows) -> M:
+    """Return the model on the rung that suits its rows, with the first fit's values as hints."""
     if adviser(model) is None:
         return model
-    least, sample = float(model.bandwidth[0]), sample[:_PILOT_ROWS]
-    distances = bulk_distances(sample[:, 0], least)
-    rungs = least * 2.0 ** np.arange(np.log2(max(distances[-1] / least, 1)) + 1e-9)
+    least = model.bandwidth[..., :1]
+    distances, count = bulk_distances(rows.samples[:, :_PILOT_ROWS, 0], least[..., 0])
+    middle, high, tail, end = sorted_quantiles(distances / least, [0.5, 0.9, 0.99, 1], 0, count)
+    ladder = Ladder(0 * tail, np.floor(np.log2(np.maximum(end, 1)) + 1e-9), tail)
     # Under a kernel that sees only a spike, even the first fit would take the rest for outliers.
-    middle, high, highest = np.quantile(distances, [0.5, 0.9, 0.99])
-    reach = highest if high > SPIKE * middle else high
-    if first := max(np.searchsorted(rungs, reach / 4) - 1, 0):
-        model = rebuild(rungs[first])
-    # A dear law is worth a first fit only where the rule may have missed its tails.
-    if model.is_expensive and not first:
+    rungs = ladder.under(np.where(high > _SPIKE * middle, tail, high) / 4)
+    # An expensive law is worth a first fit only where the rule may have missed its tails.
+    if model.is_expensive and not rungs.any():
         return model
+    groups, rows = np.arange(len(rungs)), _pilot_rows(rows, model)
+    hints: dict[str, Any] = {}
     for _ in range(_ROUNDS):
-        rows = Rows.of(sample, subsample=sample)
-        pilot = Problem(
-            model=model,
-            data=rows,
-            rows=rows,
-            contamination=Contaminated(),
-            rule=SummaryRule(None, None),
-        )
-        pilot, minima = search(pilot.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
-        theta, current = pilot.contamination.own(minima.thetas[0]), float(model.bandwidth[0])
-        advise = adviser(pilot.model)
+        own = _on_rung(model, rungs, hints).take(groups)
+        problem, theta = _first_fit(own, rows.take(groups))
+        for name, value in own.space.to_user(theta).items():
+            hints.setdefault(name, value.copy())[groups] = value
+        advise, before = adviser(problem.model), rungs[groups]
         assert advise
-        factor = advise(theta, pilot.rows.subsample, rungs / current)
-        hints = (model.space.to_user(theta[None]),)
-        model = (model if factor == 1 else rebuild(current * factor)).changed(hints=hints)
-        if 0.25 <= factor <= 4:  # the first fit was then good enough to be believed
+        rungs[groups] = advise(
+            theta, problem.sample, Ladder(before, ladder.top[groups], tail[groups])
+        )
+        if not len(groups := groups[np.abs(rungs[groups] - before) > _BELIEVED]):
             break
-    return model
+    return _on_rung(model, rungs, hints)
+
+
+def _on_rung(model: M, rungs: Array, hints: dict[str, Any]) -> M:
+    model = model.widened(2.0 ** (rungs if model.stacked else rungs[0]))
+    return model.changed(hints=(dict(hints),)) if hints else model
+
+
+def _pilot_rows(rows: Rows, model: Model) -> Rows:
+    """Return the rows of the first fit. A design of many levels keeps them packed."""
+    count = max(_PILOT_ROWS, _ROWS_TO_A_PARAMETER * model.space.size)
+    if rows.cleaner.packing and rows.pilot:
+        some = rows.pilot.cut(slice(None, None, -(-len(rows.pilot.x) // count)))
+        return replace(rows.holding(some), pilot=some, copied=True)
+    return Rows.of_block(Block(rows.subsample[..., :count, :]))
+
+
+def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
+    """Return the problem of a rough fit that allows for outliers, and the model's part of theta."""
+    share, rule = Contaminated(), SummaryRule(None, None)
+    problem = Problem(model=model, data=rows, rows=rows, contamination=share, rule=rule)
+    problem, minima = search(problem.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
+    return problem, share.own(minima.thetas[:, 0])
 
 
 @functools.singledispatch
 def adviser(model: Model) -> Advice | None:
-    """None where the rule needs no correction."""
+    """Return what chooses a rung for a model, or None where the rule needs no correction."""
     return None
 
 
@@ -93,50 +129,59 @@ def _(model: Regression) -> Advice | None:
     if model.family.deviation(np.full(1, 0.5), 1.0) is None:
         return None
 
-    def nearest(theta: Array, sample: Array, ladder: Array) -> float:
+    def nearest(theta: Array, sample: Array, ladder: Ladder) -> Array:
         """As for normal errors, the bandwidth is about the law's standard deviation."""
-        wanted = model.typical_deviation(theta, sample) / model.bandwidth[0]
-        return float(ladder[max(np.searchsorted(ladder, wanted) - 1, 0)])
+        return ladder.under(model.typical_deviation(theta[0], sample[0]) / model.bandwidth)
 
     return nearest
 
 
 def _by_variance(
-    model: QuantileModel | Discrete, theta: Array, sample: Array, ladder: Array
-) -> float:
-    """The least factor under which the parameters' variances are nearly the best."""
+    model: QuantileModel | Discrete, theta: Array, sample: Array, ladder: Ladder
+) -> Array:
+    """Return the lowest rung on which the parameters' variances are nearly the best."""
     law = model.quadrature_points(theta, sample)
     assert law
-    low, centre, high = _quantiles(law.x[:, 0], law.weights, [0.002, 0.5, 0.998])
+    low, centre, high = _quantiles(law.x[..., 0], law.weights, [0.002, 0.5, 0.998])
     # Few rows lie in a spike's tail. Under a narrow kernel each stands alone, as an outlier
     # does, and neither the first fit nor the asymptotic variance shows that.
-    middle, far = _quantiles(np.abs(law.x[:, 0] - centre), law.weights, [0.5, 0.9])
-    tail = np.quantile(bulk_distances(sample[:, 0], ladder[0]), 0.99) * (far > SPIKE * middle)
-    ladder = ladder[: max(np.searchsorted(ladder, max(high - low, 2 * tail) / 2), 1)][-_RUNGS:]
-    if len(ladder) == 1:
-        return float(ladder[0])
-    variances = np.array([_variances(model, theta, factor) for factor in ladder])
-    losses = (variances / variances.min(axis=0)).mean(axis=1)
-    least = ladder[(losses <= NEARLY * losses.min()).argmax()]
-    return float(
-        ladder[(ladder < 0.6 * tail) & (losses < _TOLERABLE * losses.min())].max(initial=least)
-    )
+    middle, far = _quantiles(np.abs(law.x[..., 0] - centre[:, None]), law.weights, [0.5, 0.9])
+    tail = ladder.tail * (far > _SPIKE * middle) / 2**ladder.rung
+    widest = ladder.under(np.maximum(high - low, 2 * tail) / 2)
+    rungs = widest[:, None] + np.arange(1 - _RUNGS, 1)
+    factors, tried = 2 ** (rungs - ladder.rung[:, None]), (rungs >= 0) & (widest[:, None] > 0)
+    variances = np.full((*rungs.shape, theta.shape[1]), 1e101)
+    for factor in np.unique(factors[tried]):
+        groups, places = np.nonzero(tried & (factors == factor))
+        variances[groups, places] = _variances(model.take(groups), theta[groups], factor)
+    losses = (variances / variances.min(axis=1, keepdims=True)).mean(axis=2)
+    losses /= losses.min(axis=1, keepdims=True)
+    lowest = np.where(tried & (losses <= _NEARLY), rungs, widest[:, None]).min(axis=1)
+    reaching = tried & (factors < 0.6 * tail[:, None]) & (losses < _TOLERABLE)
+    return np.where(reaching, rungs, lowest[:, None]).max(axis=1).clip(lowest)
 
 
 def _quantiles(x: Array, weights: Array, levels: list[float]) -> Array:
-    return np.quantile(x, levels, weights=weights, method="inverted_cdf")
+    """Return quantiles of each group's weighted points, with the levels on a first axis."""
+    order = np.argsort(x, axis=1)
+    totals = pick(weights, order).cumsum(axis=1)
+    places = (totals >= np.multiply.outer(levels, totals[:, -1:])).argmax(axis=2)
+    return pick(pick(x, order), places.T).T
 
 
 def _variances(model: Model, theta: Array, factor: float) -> Array:
-    """Of the estimates from one row of the fitted law. Every kernel is judged as the Gaussian."""
+    """Return those of the estimates from one row of the fitted law, under a wider kernel.
+
+    Every kernel is judged as the Gaussian.
+    """
     model = model.with_kernel(Rescaled(GAUSSIAN, factor))
-    model = model.changed(units=replace(model.units, n=_PILOT_ROWS)).tuned(theta[None], 0)
-    criterion, smooth = criterion_for(model), ~model.space.integer
-    law, gram = model.quadrature_points(theta, np.empty(0)), criterion.gram(theta[None])
+    model = model.changed(units=replace(model.units, n=_PILOT_ROWS)).tuned(theta[:, None], 0)
+    criterion = criterion_for(model)
+    law, gram = model.quadrature_points(theta, np.empty(0)), criterion.gram(theta)
     assert law and gram is not None
-    slopes = criterion.rows(theta, law.x, True)[1, :, 1:][:, smooth]
-    metric = gram[0, 1:, 1:][np.ix_(smooth, smooth)]
+    slopes, weights = criterion.rows_by_group(theta, law.x, True)[1, ..., 1:], law.weights[:, None]
+    metric = np.nan_to_num(gram[:, 1:, 1:])
     # The ridge stands for a direction that no bandwidth determines.
-    ridge = 1e-7 * np.diag(np.abs(np.diag(metric))) + 1e-150 * np.eye(len(metric))
-    influence = np.linalg.solve(metric + ridge, (slopes - law.weights @ slopes).T)
-    return np.clip(np.nan_to_num(influence**2 @ law.weights, nan=1e100), 1e-100, 1e100)
+    ridge = (1e-7 * np.abs(diagonal(metric)) + 1e-150)[..., None] * np.eye(theta.shape[1])
+    influence = np.linalg.solve(metric + ridge, (slopes - weights @ slopes).mT)
+    return np.clip(np.nan_to_num(np.vecdot(influence**2, weights), nan=1e100), 1e-100, 1e100)

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.early_summary import EarlySummary, settled
@@ -18,15 +16,14 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.data.summarised import Summarised, check_kernel
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
-from mmd_scale.data.survey import survey
+from mmd_scale.data.survey import SUBSAMPLE, stack_groups, survey
 from mmd_scale.design.design import Design, response_column
 from mmd_scale.design.formulas import MOST_PARAMETERS
-from mmd_scale.engine.batch import single
 from mmd_scale.engine.estimation.bandwidth import select_bandwidth
 from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
 from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
 from mmd_scale.engine.settings import Settings
-from mmd_scale.kernels import Kernel, kernel_named
+from mmd_scale.kernels import kernel_named
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.catalogue import as_fixed, resolve
 from mmd_scale.notes import note
@@ -42,7 +39,12 @@ _MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
 
-def check_model(model: Model) -> None:
+def check_model(model: Model, estimate_contamination: bool = False) -> None:
+    """Refuse a model that no rows could fit."""
+    if estimate_contamination and model.binary:
+        raise ValueError(
+            "estimate_contamination is impossible for responses that are 0 or 1: none is far out"
+        )
     if not model.space.size:
         raise ValueError(f"every parameter of the {model.name} model is fixed: nothing is left")
     if model.space.size > MOST_PARAMETERS:
@@ -64,7 +66,7 @@ def declare(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
     inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
     model = resolve(settings.model, _by_column(settings.fixed, rows.columns), rows.d)
-    check_model(model)
+    check_model(model, settings.estimate_contamination)
     return inputs, rows, model
 
 
@@ -109,7 +111,8 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
     if asked:
         raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
     check_kernel(kernel := kernel_named(settings.kernel), kept.d)
-    check_model(model := resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d))
+    model = resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d)
+    check_model(model, settings.estimate_contamination)
     ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
     model = bound(model, ruled, settings, known_bandwidth(model, settings, kept.columns))
     aim = aimed_bound(kept.n, kept.d, alpha) / 8
@@ -139,23 +142,42 @@ def known_bandwidth(model: Model, settings: Settings, columns: Any) -> Array | N
 
 
 def bound(model: Model, rows: Rows, settings: Settings, gamma: Array | None) -> Model:
-    """The model in standard units, at a known bandwidth or else at the rule's."""
+    """Return the model in standard units, at a known bandwidth or else at the rule's."""
+    searched = gamma is None and settings.bandwidth == "robust"
+    if gamma is None:
+        gamma = model.bandwidth_by_rule(settings.bandwidth, rows.subsample)
+    kernel = kernel_named(settings.kernel)
+    model = model.bound(Standardization.of(rows, gamma, kernel, settings.seed))
+    return select_bandwidth(model, rows) if searched else model
 
-    def at(bandwidth: Any) -> Model:
-        kernel = kernel_named(settings.kernel)
-        return model.bound(
-            _standardization(rows, np.zeros(rows.d) + bandwidth, kernel, settings.seed)
-        )
 
-    if settings.kernel == "gaussian" and (gamma is not None or settings.bandwidth == "robust"):
-        share = contamination(settings.estimate_contamination)
-        given = None if gamma is None else float(gamma[0])
-        if batched := single.prepared(model, rows.subsample, given, share, at):
-            return batched
-    if gamma is not None:
-        return at(gamma)
-    first = at(model.bandwidth_by_rule(settings.bandwidth, rows.subsample))
-    return select_bandwidth(first, rows.subsample, at) if settings.bandwidth == "robust" else first
+def longest_stacked(model: Model, settings: Settings) -> int:
+    """Return the most rows that groups may have to be fitted together, which is 0 if none may.
+
+    Stacking only saves time: a group gets the same estimate alone.
+    """
+    by_row = [getattr(settings, name) for name in (*ROW_METADATA, *GIVEN)]
+    if not model.stackable or settings.serial or any(each is not None for each in by_row):
+        return 0
+    rule = SummaryRule.of(settings.summary, kernel_named(settings.kernel), 1)
+    if settings.regression or rule.obstacle:
+        return SUBSAMPLE * (not settings.summary)
+    return (rule.pays_from[0] - 1) * (not settings.summary)
+
+
+def build_stacked(
+    x: Array, model: Model, columns: tuple[str, ...] | None, settings: Settings
+) -> Problem:
+    """Return the problem of finite rows (groups, rows, columns), under a declared model."""
+    rows, notes = stack_groups(x, columns), []
+    if isinstance(model, Regression):
+        notes = preparation.notes(rows, model)
+        rows, model = _bound_regression(rows, model, settings)
+    else:
+        rows = model.admitted(rows)
+        model = bound(model, rows, settings, known_bandwidth(model, settings, columns))
+    problem = _assemble(model, rows, settings, rule=SummaryRule(None, None), notes=tuple(notes))
+    return problem.on(Outcome(None, None))
 
 
 def build_regression(
@@ -168,20 +190,21 @@ def build_regression(
     inputs, rows, model = _declared_regression(data, settings)
     # A subsample holds too few rows of each of hundreds of levels.
     pilot = functools.partial(min, _MOST_PILOT) if model.design.packing else _pilot_size(rows.d)
-    rows, kernel = survey(rows, None, pilot)[0], kernel_named(settings.kernel)
-    rows, model = preparation.prepare(
-        rows, model, kernel, settings.bandwidth, settings.seed, allow_separation
-    )
-    if (
-        isinstance(settings.bandwidth, str)
-        and settings.bandwidth == "robust"
-        and not model.design.packing
-    ):
-        rebuild = functools.partial(preparation.at_bandwidth, model, rows)
-        model = select_bandwidth(model, rows.subsample, rebuild)
+    rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
     details = {"notes": tuple(preparation.notes(rows, model)), "named": inputs.named}
     problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, **details)
     return problem.on(rule.outcome(rows, None))
+
+
+def _bound_regression(
+    rows: Rows, model: Regression, settings: Settings, allow_separation: bool = False
+) -> tuple[Rows, Regression]:
+    kernel, bandwidth = kernel_named(settings.kernel), settings.bandwidth
+    rows, model = preparation.prepare(
+        rows, model, kernel, bandwidth, settings.seed, allow_separation
+    )
+    searched = isinstance(bandwidth, str) and bandwidth == "robust"
+    return rows, select_bandwidth(model, rows) if searched else model
 
 
 def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
@@ -213,12 +236,7 @@ def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, R
     model = Regression(
         family, fixed, design, tuple(k for k in GIVEN if k in inputs.options), constants
     )
-    check_model(model)
-    if settings.estimate_contamination and family.requirement:
-        raise ValueError(
-            f"estimate_contamination is impossible for responses that are {family.support}: "
-            "none is far out"
-        )
+    check_model(model, settings.estimate_contamination)
     return inputs, inputs.of_regression(model, settings.nan_policy), model
 
 
@@ -235,14 +253,4 @@ def _assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> P
         variance=Variance.of(rows, bool(settings.serial)),
         check_order=settings.serial is None and settings.clusters is None,
         **details,
-    )
-
-
-def _standardization(rows: Rows, gamma: Array, kernel: Kernel, seed: int) -> Standardization:
-    sample = rows.subsample
-    low, centre, high = np.quantile(sample, [0.25, 0.5, 0.75], axis=0)
-    sigma = np.array([bandwidths.sigma(column) for column in sample[:512].T])
-    sigma = np.where(sigma > 0, sigma, gamma)
-    return Standardization(
-        centre, gamma, sigma / gamma, (high - low) / gamma, kernel, rows.count, seed
     )

@@ -1,168 +1,253 @@
-"""The search for the loss's minima on few points, and the refinement of a model's numerics."""
+"""The search for the loss's minima on few points, and the refinement of a model's numerics.
+
+Every array has a first axis of groups, and no group's result depends on the others.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.data.rows import Rows
+from mmd_scale.arrays import diagonal, first_places, pick, times_vector
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.engine.problem import Problem
-from mmd_scale.inference.descent import Function, Minima, adam, distinct
+from mmd_scale.errors import Refusal
+from mmd_scale.inference.descent import Minima, adam, best_first, distinct
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.inference.newton import QuadraticApproximation, measure
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Model, clusters, least_places
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Function
 
 _SCREENING_ROWS = 1024  # which rank the candidates well enough to choose a few
-_MANY_PARAMETERS = 40
-_EXPENSIVE = 1000  # nanoseconds for one row and one theta
+_EXPENSIVE = 1000  # nanoseconds for one row and one theta, from which a descent takes a second
 _LEFT_OUT = 1e-4  # a row is, if it is this much less close to the law than the law's own are
-_REARRANGEMENTS = 3
+_REARRANGEMENTS = 3  # each frees one component of a mixture, and a fourth has not been seen to help
 _NOISE = 3.0  # fitting noise lowers the loss by up to so many times its size, over n
+# A minimum whose loss is higher by this much over n holds under a millionth of the posterior.
+_HOPELESS = 15.0
 
 
-def as_function(objective: Objective) -> Function:
-    return lambda thetas, _: objective.gradient(thetas)
+def as_function(objective: Objective, groups: Array | None = None) -> Function:
+    """Return the loss and its gradient as descents take them. ``groups`` has each start's group."""
+    if groups is None:
+        return lambda thetas, _: objective.gradient(thetas)
+    return lambda thetas, starts: objective.take(groups[starts]).gradient(thetas)
 
 
 def search(
     problem: Problem, iterations: int = 200, tolerance: float = 1e-10
 ) -> tuple[Problem, Minima]:
-    """The distinct minima, best first, from starts on all the rows and on each cluster."""
-    sample, iterations = (
-        problem.rows.subsample,
-        min(iterations, 100 if problem.model.is_expensive else 200),
-    )
-    problem = replace(problem, model=(model := problem.model.approached(sample, adam)))
-    groups = [model.candidates(subset) for subset in model.subsets(sample)]
-    starts = np.concatenate([_best(problem, group) for group in groups if len(group)] or groups)
-    if model.hints:
-        hinted = np.vstack([model.space.from_user(values) for values in model.hints])
-        starts = (
-            np.vstack([_best(problem, hinted), starts]) if len(starts) else _best(problem, hinted)
-        )
-    if not len(starts):
-        raise ValueError(
-            f"the {model.name} model gives no valid start for this data: most rows may lie outside "
-            "its support. Check the model and its fixed values"
-        )
+    """Return the problem with a rough tuning, and each group's distinct minima, best first."""
+    problem = replace(problem, model=problem.model.approached(problem.rows.subsample, adam))
+    model, starts = problem.model, _starts(problem)
+    iterations = min(iterations, 100) if model.is_expensive else iterations
     if not model.numerics.random:  # a coarse rule serves to find the valley
-        problem = problem.tuned(starts[:3], -1)
-    is_expensive = (
-        problem.objective().criterion.cost > _EXPENSIVE and not problem.rows.cleaner.packing
-    )
-    if is_expensive and problem.rows.size > (
-        count := max(_SCREENING_ROWS // 2, 40 * starts.shape[1])
-    ):
-        few = replace(problem, rows=Rows.of(sample[:count]))
-        starts = _minima(few, starts, 1e-5, iterations=min(iterations, 40)).thetas[:2]
+        problem = problem.tuned(starts[:, :3], -1)
+    few = max(_SCREENING_ROWS // 2, 40 * starts.shape[2])
+    if problem.rows.size > few and not problem.rows.cleaner.packing and _is_expensive(problem):
+        screening = replace(
+            problem, rows=Rows.of_block(Block(problem.rows.subsample[..., :few, :]))
+        )
+        rough = _minima(screening, starts, 1e-5, iterations=min(iterations, 40))
+        starts = np.where(np.isfinite(rough.values)[..., None], rough.thetas, np.nan)[:, :2]
         problem = problem.tuned(starts, -1 if model.numerics.levels else 0)
     minima = _minima(problem, starts, tolerance, iterations=iterations)
-    if problem.contamination.estimated and len(minima.values) > 1:
+    if problem.contamination.estimated:
         minima = _inclusive(problem, minima)
+    return problem, _rearranged(problem, minima)
+
+
+def _is_expensive(problem: Problem) -> bool:
+    return problem.objective().criterion.cost > _EXPENSIVE
+
+
+def _starts(problem: Problem) -> Array:
+    """Return the best of any hints, of the candidates from all the rows, and from each cluster."""
+    model, sample, found = problem.model, problem.sample, []
+    if model.hints:
+        shape = len(sample), -1, model.space.size
+        hints = np.hstack([model.space.from_user(each).reshape(shape) for each in model.hints])
+        found.append(_least(*_scored(problem, hints), model.tries))
+    thetas, losses = _scored(problem, model.candidates_by_group(sample))
+    found.append(_at(thetas, model.promising(thetas, losses)))
+    # A law that explains only a share s of the rows has a loss of at least minus s squared.
+    needed = -losses.min(axis=1, initial=0) - _HOPELESS / problem.rows.count
+    # A loss with kinks has many shallow minima, among which every start counts.
+    every = problem.all_minima or not model.units.kernel.smooth
+    for near in clusters(sample[:, :_SCREENING_ROWS]) if model.starts_on_clusters else ():
+        hopeful = near.any(axis=1) & (every | (near.mean(axis=1) ** 2 > needed))
+        if hopeful.any():
+            own = _from_cluster(problem.take(hopeful), near[hopeful])
+            found.append(np.full((len(sample), *own.shape[1:]), np.nan))
+            found[-1][hopeful] = own
+    starts = np.hstack(found)
+    if (none := ~(valid := np.isfinite(starts).all(axis=2)).any(axis=1)).any():
+        raise _no_start(model, none)
+    return pick(starts, first_places(valid, starts.shape[1])[0])
+
+
+def _no_start(model: Model, groups: Any) -> Refusal:
+    return Refusal(
+        f"the {model.name} model gives no valid start for this data: most rows may lie outside "
+        "its support. Check the model and its fixed values",
+        groups=groups,
+    )
+
+
+def _from_cluster(problem: Problem, near: Array) -> Array:
+    """Return the best candidates from the rows in each group's mask."""
+    rows, counts = pick(problem.sample, first_places(near, near.shape[1])[0]), near.sum(axis=1)
+    found = [
+        (
+            alike := counts == count,
+            problem.model.take(alike).candidates_by_group(rows[alike, :count]),
+        )
+        for count in np.unique(counts)
+    ]
+    candidates = np.full((len(rows), *found[0][1].shape[1:]), np.nan)
+    for alike, own in found:
+        candidates[alike] = own
+    thetas, losses = _scored(problem, candidates)
+    return _at(thetas, problem.model.promising(thetas, losses))
+
+
+def _scored(problem: Problem, candidates: Array) -> tuple[Array, Array]:
+    """Return the candidates, each with the contamination that suits it, and their losses."""
+    share, objective = problem.contamination, problem.objective()
+    sample = problem.rows.subsample[..., :_SCREENING_ROWS, :]
+    terms = objective.criterion.sums_by_group(candidates, sample, None, False) / sample.shape[-2]
+    thetas = share.joined(candidates, share.best_share(*terms[..., 0]))
+    return thetas, objective.loss(thetas, terms)[0]
+
+
+def _at(thetas: Array, places: Array) -> Array:
+    """Return each group's thetas at some places, with NaN where the place is -1."""
+    return np.where(places[..., None] < 0, np.nan, pick(thetas, places))
+
+
+def _least(thetas: Array, losses: Array, count: int) -> Array:
+    return _at(thetas, least_places(losses, count))
+
+
+def _rearranged(problem: Problem, minima: Minima) -> Minima:
+    """Add the minima from starts that the best one suggests. No stacked model has any."""
+    model, share = problem.model, problem.contamination
     for _ in range(_REARRANGEMENTS):
-        more = model.rearranged(problem.contamination.own(minima.thetas[0]), sample)
-        if not len(more):
+        best = minima.thetas[0, 0]
+        if not len(more := model.rearranged(share.own(best), problem.sample[0])):
             break
-        found = _minima(problem, _best(problem, more), 1e-10)
-        before, minima = minima.thetas[0], _inclusive(problem, minima, found)
-        if (minima.thetas[0] == before).all():
+        found = _minima(problem, _least(*_scored(problem, more[None]), model.tries), 1e-10)
+        both = Minima(*map(np.hstack, zip(minima, found, strict=True)))
+        minima = _inclusive(problem, distinct(both))
+        if (minima.thetas[0, 0] == best).all():
             break
-    return problem, minima
+    return minima
 
 
-def _inclusive(problem: Problem, *groups: Minima) -> Minima:
-    """All the minima, less those that leave out more rows than one that is as good but for noise.
+def _inclusive(problem: Problem, minima: Minima) -> Minima:
+    """Drop the minima that leave out more rows than one that is as good but for noise.
 
     A component of 2% lowers the loss by only 0.02 squared, and so may splitting a large one.
     """
-    minima = distinct(Minima(*(np.concatenate(each) for each in zip(*groups, strict=True))))
-    objective, sample = problem.small_objective(), problem.rows.subsample
-    tied = minima.values - minima.values[0] < _NOISE * abs(minima.values[0]) / len(sample)
-    tied[0] = True  # also where the loss is 0
-    own = problem.contamination.own(minima.thetas[tied])
-    terms = [objective.criterion.rows(theta, sample, False)[..., 0] for theta in own]
-    left_out = np.array([(g < _LEFT_OUT * a).sum() for a, g in terms])
-    kept = ~tied
-    kept[tied] = left_out < left_out.min() + 3
-    return Minima(*(a[kept] for a in minima))
-
-
-def _best(problem: Problem, thetas: Array) -> Array:
-    """The most promising candidates, each with the contamination that suits it."""
-    contamination = problem.contamination
-    if len(thetas) == 1 and not contamination.estimated:
-        return thetas
-    sample, objective = problem.rows.subsample[:_SCREENING_ROWS], problem.objective()
-    terms = objective.criterion.sums(thetas, sample, None, False) / len(sample)
-    thetas = contamination.joined(thetas, contamination.best_share(*terms[..., 0]))
-    values = objective.loss(thetas, terms)[0]
-    return thetas[problem.model.promising(thetas, values)]
+    best, sample = minima.values[:, :1], problem.sample
+    tied = minima.values - best <= _NOISE * np.abs(best) / sample.shape[1]
+    left_out, objective = np.full(tied.shape, np.inf), problem.objective()
+    for k, place in np.argwhere(tied := tied & (tied.sum(axis=1, keepdims=True) > 1)):
+        a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], False)[..., 0]
+        left_out[k, place] = (g < _LEFT_OUT * a).sum()
+    worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + 3)
+    return best_first(minima._replace(values=np.where(worse, np.inf, minima.values)))
 
 
 def _minima(
     problem: Problem,
     starts: Array,
     tolerance: float,
-    local: QuadraticApproximation | None = None,
+    inverse: Array | None = None,
     iterations: int = 200,
 ) -> Minima:
+    """Return the distinct ends of descents. ``inverse`` is a guess at each group's inverse H."""
     objective, integer = problem.small_objective(), problem.space.integer
-    is_expensive = len(integer) > _MANY_PARAMETERS or objective.criterion.cost > _EXPENSIVE
-    if local is None and objective.criterion.closed and is_expensive:
-        # BFGS would take as many steps to learn the Hessian, whose closed form needs no stencil.
-        at = objective.curvature(starts[0], np.empty((0, len(integer))))
-        local = QuadraticApproximation(
-            at._replace(hessian=_stiffened(at.hessian)), ~integer, objective.n
-        )
-    inverse = None if local is None or local.undetermined.any() else local.inverse
+    if inverse is None and objective.criterion.closed:
+        # BFGS would take as many steps as there are parameters to learn the Hessian.
+        no_steps = np.empty((len(starts), 0, len(integer)))
+        inverse = _stiffened_inverse(objective.curvature(starts[:, 0], no_steps).hessian)
+    groups, places = np.nonzero(np.isfinite(starts).all(axis=2))
     found = minimise(
-        as_function(objective),
-        starts,
+        as_function(objective, groups),
+        starts[groups, places],
         integer,
-        None,
-        inverse,
-        tolerance,
-        True,
-        objective.metric,
-        iterations,
+        inverse=None if inverse is None else inverse[groups],
+        tolerance=tolerance,
+        races=groups,
+        metric=lambda thetas, some: objective.take(groups[some]).metric(thetas),
+        iterations=iterations,
     )
-    return distinct(found._replace(thetas=problem.canonical(found.thetas)))
+    shape = starts.shape[:2]
+    ends = Minima(np.zeros(starts.shape), np.full(shape, np.inf), np.zeros(shape, bool))
+    for each, own in zip(ends, found._replace(thetas=problem.canonical(found.thetas)), strict=True):
+        each[groups, places] = own
+    if (none := ~np.isfinite(ends.values).any(axis=1)).any():
+        raise _no_start(problem.model, none)
+    return distinct(ends)
 
 
-def _stiffened(hessian: Array) -> Array:
-    """Positive definite, also at a start from which the loss curves down."""
-    values, axes = np.linalg.eigh(hessian)
-    return (axes * np.maximum(np.abs(values), 0.05 * np.median(np.abs(values)))) @ axes.T
+def _stiffened_inverse(hessians: Array) -> Array:
+    """Return inverses that are positive definite, also at a start where the loss curves down."""
+    values, axes = np.linalg.eigh(np.nan_to_num(hessians))
+    least = 0.05 * np.median(np.abs(values), axis=1, keepdims=True) + 1e-100
+    return (axes / np.maximum(np.abs(values), least)[:, None]) @ axes.mT
 
 
-def refine(problem: Problem, theta: Array) -> tuple[Problem, Array, QuadraticApproximation, Array]:
-    """Refine the model until its error hardly moves the estimate.
+class Refined(NamedTuple):
+    """Some ``groups`` whose numerics are equally fine, with their problem and its minimiser.
 
-    Returns the minimiser, the small loss around it, and the covariance of what error is left.
+    ``local`` is the loss on few points around it, and ``error`` the covariance of what numerical
+    error is left.
     """
+
+    groups: Array
+    problem: Problem
+    theta: Array
+    local: QuadraticApproximation
+    error: Array
+
+
+def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
+    """Refine each group's model until its error hardly moves the estimate."""
     movable, numerics = ~problem.space.integer, problem.model.numerics
-    local, error = None, np.zeros((len(theta),) * 2)
+    groups, inverse = np.arange(len(theta)), None
+    error = np.zeros((*theta.shape, len(movable)))
     for level in range(numerics.levels + 1):
-        problem = problem.tuned(theta[None], level)
+        problem = problem.tuned(theta[:, None], level)
         if numerics.levels and movable.all():  # with whole numbers, Newton's steps do that
-            theta = _minima(
-                problem, theta[None], 1e-12, local, 25 if problem.model.is_expensive else 100
-            ).thetas[0]
-        small = problem.small_objective()
-        if (local := measure(small, theta, movable)).n != problem.rows.count:
-            local = replace(local, n=problem.rows.count)  # a copy decomposes H again
-        if local.undetermined.any() or not (others := problem.model.replicates()):
-            break
-        slopes = np.array([_gradient(problem, model, theta) for model in [problem.model, *others]])
-        shifts = numerics.errors(slopes) @ local.inverse
-        error = shifts.T @ shifts / len(others)
-        if local.in_errors(np.sqrt(np.diag(error))) < numerics.tolerated:
-            break
-    assert local is not None
-    return problem, theta, local, error
+            iterations = 25 if problem.model.is_expensive else 100
+            theta = _minima(problem, theta[:, None], 1e-12, inverse, iterations).thetas[:, 0]
+        local = measure(problem.small_objective(), theta, movable)
+        local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
+        going = np.zeros(len(theta), bool)
+        if local.determined.any() and (others := problem.model.replicates()):
+            slopes = np.array(
+                [_gradient(problem, each, theta) for each in [problem.model, *others]]
+            )
+            shifts = times_vector(local.inverse, numerics.errors(slopes)).swapaxes(0, 1)
+            error = np.where(
+                local.determined[:, None, None], shifts.mT @ shifts / len(others), error
+            )
+            large = local.in_errors(np.sqrt(diagonal(error))) >= numerics.tolerated
+            going = local.determined & large & (level < numerics.levels)
+        if (done := ~going).any():
+            yield Refined(
+                groups[done], problem.take(done), theta[done], local.take(done), error[done]
+            )
+        if not going.any():
+            return
+        groups, problem, theta = groups[going], problem.take(going), theta[going]
+        inverse, error = local.inverse[going], error[going]
 
 
 def _gradient(problem: Problem, model: Model, theta: Array) -> Array:
@@ -170,4 +255,4 @@ def _gradient(problem: Problem, model: Model, theta: Array) -> Array:
     objective = other.objective()
     # A subsample's own kinks would pass for the model's error.
     use_all = objective.cheap or (objective.roughness and objective.exact)
-    return (objective if use_all else other.small_objective()).gradient(theta[None])[1][0]
+    return (objective if use_all else other.small_objective()).gradient(theta)[1]

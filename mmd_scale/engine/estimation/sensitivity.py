@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.inference.descent import descend
-from mmd_scale.objectives.criterion import cuts
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array
 

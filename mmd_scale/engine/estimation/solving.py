@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.estimation.search import as_function, refine, search
+from mmd_scale.arrays import take_each
+from mmd_scale.engine.estimation.search import Refined, as_function, refine, search
 from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection, corrected
 from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.simulation.exploring import explored
@@ -32,21 +35,43 @@ class Estimate:
     ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
     values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
     ``spread`` is what weighted or dependent rows make of J, and is already in ``local``.
+
+    Inside the engine every array has a first axis of groups. ``take(k)`` gives one group's estimate
+    without it, and ``take(None)`` adds it again.
     """
 
     problem: Problem
     theta: Array
     local: QuadraticApproximation
-    converged: bool
+    converged: Any
     error: Array
     rivals: Minima
     small_sample: SmallSampleCorrection
     spread: ScoreCovariance | None = None
     steps: Minima | None = None
 
+    def take(self, which: Any) -> Estimate:
+        """Return the estimate of some groups."""
+        rivals = take_each(self.rivals, which)
+        if rivals.values.ndim == 1:
+            rivals = take_each(rivals, np.isfinite(rivals.values))
+        return replace(
+            self,
+            problem=self.problem.take(which),
+            theta=self.theta[which],
+            local=self.local.take(which),
+            converged=np.asarray(self.converged)[which],
+            error=self.error[which],
+            rivals=rivals,
+            small_sample=take_each(self.small_sample, which),
+        )
+
     @cached_property
     def calibration(self) -> Calibration | None:
-        """Where J rests on few groups, a posterior is as wide as a t interval."""
+        """Of one group. Where J rests on few clusters, a posterior is as wide as a t interval."""
+        if self.theta.ndim > 1:
+            assert len(self.theta) == 1
+            return self.take(0).calibration
         at, integer = self.local.at, self.problem.space.integer
         used = ~integer & ~self.local.undetermined
         if integer.all():  # whole steps show the curvature
@@ -63,8 +88,9 @@ class Estimate:
     def effects(self) -> Array:
         """Each coordinate's variance, over that from as many independent and unweighted rows."""
         if self.spread is None:
-            return np.ones(len(self.theta))
-        own = ratios(self.spread.covariance, self.spread.independent, self.local.inverse)
+            return np.ones(self.theta.shape[-1])
+        inverse = self.local.inverse.reshape(self.spread.covariance.shape)
+        own = ratios(self.spread.covariance, self.spread.independent, inverse)
         return own * self.local.n / self.spread.rows
 
     @property
@@ -77,10 +103,10 @@ class Estimate:
         return total + (gaps.T * weights) @ gaps
 
     @property
-    def explained(self) -> float:
+    def explained(self) -> Any:
         """B / A: the share of the rows that the model accounts for."""
-        a, b = self.local.at.terms
-        return float(b / a) if a > 0 else 0.0
+        a, b = self.local.at.terms.T
+        return b / np.where(a > 0, a, np.inf)
 
     @property
     def kind_of_errors(self) -> str:
@@ -110,34 +136,18 @@ class Estimate:
 
     @cached_property
     def bounded(self) -> Estimate:
-        """The estimate with a negative contamination set to 0, and the rest fitted again.
-
-        The contamination keeps the standard error that it had when free.
-        """
-        problem, contamination = self.problem, self.problem.contamination
-        if contamination.share(self.theta) >= 0:
+        """One group's estimate, ``within_bounds``."""
+        if self.problem.contamination.share(self.theta) >= 0:
             return self
-        held = contamination.coordinate(len(self.theta))
-        start, movable = contamination.clipped(self.theta), self.local.movable & ~held
-        loss: Loss = problem.objective()
-        if (pilot := _pilot(problem)) and np.abs(start - self.theta).max() < 0.05:
-            loss = Surrogate.around(self.local, pilot)
-        elif problem.small or not problem.objective().criterion.closed:
-            function, integer = as_function(problem.small_objective()), problem.space.integer
-            start = lattice.minimise(
-                function, start[None], integer, movable, None, 1e-10, iterations=60
-            ).thetas[0]
-        theta, local, converged = polish(loss, start, movable)
-        error = self.error + self.local.covariance * np.outer(held, held)
-        local, small_sample = corrected(problem, local, self.spread)
-        return replace(
-            self,
-            theta=theta,
-            local=local,
-            converged=converged,
-            error=error,
-            small_sample=small_sample,
-        )
+        ((_, found),) = within_bounds(self.take(None))
+        return found.take(0)
+
+    def could_be_best(self, rivals: Minima, errors: float) -> Array:
+        """Return which of one group's rivals are behind by under so many standard errors."""
+        objective, sample = self.problem.small_objective(), self.problem.rows.subsample[:1024]
+        own = objective.by_row(self.theta, sample)
+        spreads = [(objective.by_row(theta, sample) - own).std() for theta in rivals.thetas]
+        return rivals.values < errors * np.array(spreads) / np.sqrt(self.local.n)
 
     def close_rivals(self, alpha: float) -> Minima:
         """The other minima that could hold a thousandth of the posterior.
@@ -151,45 +161,109 @@ class Estimate:
         return Minima(*(a[close] for a in self.rivals))
 
 
+#: The places of some of a problem's groups, and their estimate.
+Part = tuple[Array, Estimate]
+
+
 def estimate(problem: Problem) -> Estimate:
-    """Search on few points, then Newton steps on all. The summary ends up good for alpha."""
+    """Return the estimate of a problem that is not stacked."""
+    ((_, found),) = estimate_groups(problem)
+    return found.take(0)
+
+
+def estimate_groups(problem: Problem) -> Iterator[Part]:
+    """Yield every group's estimate: a search on few points, and then Newton steps on all.
+
+    Groups come in several parts where some need finer numerics than others.
+    """
     problem, minima = search(explored(problem))
-    found = _finish(problem, minima.thetas[0])
-    if not problem.small:
-        # A subsample cannot rank minima whose losses are this close.
-        close = np.flatnonzero(minima.values - minima.values[0] < 0.1 * abs(minima.values[0]))
-        others = [_finish(problem, theta) for theta in minima.thetas[close[1:3]]]
-        for index, each in zip(close, [found, *others], strict=False):
-            minima.thetas[index] = each.theta
-            minima.values[index] = minima.values[0] + each.local.at.value - found.local.at.value
-        found = min([found, *others], key=lambda each: each.local.at.value)
-    minima = distinct(minima)
-    rivals = Minima(*(a[1:] for a in minima._replace(values=minima.values - minima.values[0])))
-    if problem.summary:
-        needed = problem.alpha or (found.calibration or Calibration(problem.rows.count)).alpha
-        if (finer := found.problem.good_for(needed)) is not found.problem:
-            found = _finish(finer, found.theta)
-    return _with_steps(replace(found, rivals=rivals))
+    for refined in refine(problem, minima.thetas[:, 0]):
+        found, own = _polished(refined), take_each(minima, refined.groups)
+        if not problem.small:
+            found, own = _ranked_on_all_rows(problem, found, own)
+        if problem.summary:
+            found = _with_a_fine_summary(found)
+        own = own._replace(values=own.values - own.values[:, :1])
+        yield refined.groups, _with_steps(replace(found, rivals=take_each(own, np.s_[:, 1:])))
 
 
-def _finish(problem: Problem, theta: Array) -> Estimate:
-    problem, theta, guide, error = refine(problem, theta)
+def within_bounds(found: Estimate) -> Iterator[Part]:
+    """Yield the groups as they are, or with a negative contamination set to 0 and fitted again.
+
+    The contamination keeps the standard error that it had when free.
+    """
+    contamination = found.problem.contamination
+    if not (negative := contamination.share(found.theta) < 0).all():
+        yield np.flatnonzero(~negative), found.take(~negative) if negative.any() else found
+    if not negative.any():
+        return
+    found = found.take(negative)
+    problem, held = found.problem, contamination.coordinate(found.theta.shape[1])
+    start, movable = contamination.clipped(found.theta), found.local.movable & ~held
+    loss: Loss = problem.objective()
+    if (pilot := _pilot(problem)) and np.abs(start - found.theta).max() < 0.05:
+        loss = Surrogate.around(found.local.take(0), pilot)
+    elif problem.small or not problem.objective().criterion.closed:
+        function = as_function(problem.small_objective(), np.arange(len(start)))
+        free = QuadraticApproximation(found.local.at, movable, found.local.n)
+        inverse = np.where(free.determined[:, None, None], free.inverse, np.eye(len(held)))
+        integer = problem.space.integer
+        start = lattice.minimise(
+            function, start, integer, movable, inverse, 1e-10, iterations=60
+        ).thetas
+    theta, local, converged = polish(loss, start, movable)
+    error = found.error + found.local.covariance * np.outer(held, held)
+    local, correction = corrected(problem, local, found.spread)
+    changes = {"converged": converged, "error": error, "small_sample": correction}
+    yield np.flatnonzero(negative), replace(found, theta=theta, local=local, **changes)
+
+
+def _ranked_on_all_rows(
+    problem: Problem, first: Estimate, minima: Minima
+) -> tuple[Estimate, Minima]:
+    """Finish up to three minima of one group, which are too close for a subsample to rank."""
+    (thetas,), (values,), _ = minima
+    close = np.flatnonzero(values - values[0] < 0.1 * abs(values[0]))[1:3]
+    found = [first, *(_finished(problem, thetas[[place]]) for place in close)]
+    for place, each in zip([0, *close], found, strict=True):
+        thetas[place] = each.theta[0]
+        values[place] = values[0] + each.local.at.value[0] - first.local.at.value[0]
+    return min(found, key=lambda each: each.local.at.value[0]), distinct(minima)
+
+
+def _with_a_fine_summary(found: Estimate) -> Estimate:
+    """Return the estimate again, if its summary is too coarse for the posterior's alpha."""
+    problem = found.problem
+    needed = problem.alpha or (found.calibration or Calibration(problem.rows.count)).alpha
+    finer = problem.good_for(needed)
+    return found if finer is problem else _finished(finer, found.theta)
+
+
+def _finished(problem: Problem, theta: Array) -> Estimate:
+    (refined,) = refine(problem, theta)
+    return _polished(refined)
+
+
+def _polished(refined: Refined) -> Estimate:
+    """Return the estimate after Newton steps on all the rows, as yet without rivals."""
+    _, problem, theta, guide, error = refined
     objective, integer = problem.objective(), problem.space.integer
     if integer.any() and not problem.small:
-        theta = lattice.minimise(as_function(objective), theta[None], integer).thetas[0]
+        theta = lattice.minimise(as_function(objective), theta, integer).thetas
     if (pilot := _pilot(problem)) and (half := problem.pilot_objective(slice(None, None, 2))):
-        theta, local, converged = polish_in_few_passes(objective, pilot, half, theta, ~integer)
+        one, near, ended = polish_in_few_passes(objective, pilot, half, theta[0], ~integer)
+        theta, local, converged = one[None], near.take(None), np.array([ended])
     elif problem.small and objective.criterion.closed:  # the guide is the loss itself
         theta, local, converged = polish(objective, theta, ~integer, known=guide)
     else:
         theta, local, converged = polish(objective, theta, ~integer, guide)
-    spread = _of_the_model(problem, objective, local)
+    spread = None if problem.stacked else _of_the_model(problem, objective, local.take(0))
     if not problem.variance.plain:
         whole = problem.every_row()
-        spread = problem.variance.measured(scorer(whole, theta), whole.rows, local.inverse)
-    local, small_sample = corrected(problem, local, spread)
-    none = Minima(np.empty((0, len(theta))), np.empty(0), np.empty(0, bool))
-    return Estimate(problem, theta, local, converged, error, none, small_sample, spread)
+        spread = problem.variance.measured(scorer(whole, theta[0]), whole.rows, local.inverse[0])
+    local, correction = corrected(problem, local, spread)
+    none = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
+    return Estimate(problem, theta, local, converged, error, none, correction, spread)
 
 
 def _of_the_model(
@@ -213,13 +287,16 @@ def _pilot(problem: Problem) -> Objective | None:
 
 
 def _with_steps(found: Estimate) -> Estimate:
-    integer, objective = found.problem.space.integer, found.problem.objective()
-    if not integer.any():
+    """Return the estimate with the plausible values of any whole numbers, which are its rivals."""
+    if not (integer := found.problem.space.integer).any():
         return found
-    assert found.calibration
-    value, depth = found.local.at.value, (LOG_THOUSAND + 1) / found.calibration.alpha
-    inverse = None if found.local.undetermined.any() else found.local.inverse
-    steps = lattice.flood(as_function(objective), found.theta, value, integer, depth, inverse)
+    one, function = found.take(0), as_function(found.problem.objective())
+    assert one.calibration
+    value, depth = one.local.at.value, (LOG_THOUSAND + 1) / one.calibration.alpha
+    inverse = one.local.inverse if one.local.determined else None
+    steps = lattice.flood(function, one.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)
-    converged = found.converged and bool(steps.values.min() > -depth / 4)  # two errors away
-    return replace(found, steps=steps, rivals=Minima(*(a[:0] for a in steps)), converged=converged)
+    converged = found.converged & (steps.values.min() > -depth / 4)  # two errors away
+    return replace(
+        found, steps=steps, rivals=take_each(found.rivals, np.s_[:, :0]), converged=converged
+    )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.early_summary import EarlySummary
 from mmd_scale.data.rows import Block, Cleaner, Rows
@@ -18,16 +19,20 @@ from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.summary import Grid, Summary
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.data.survey import Empty, survey
-from mmd_scale.engine.diagnostics import convergence
-from mmd_scale.engine.estimation.building import ONE_COLUMN_TOLERANCE, aimed_bound, build_problem
+from mmd_scale.engine import diagnostics
+from mmd_scale.engine.estimation.building import (
+    ONE_COLUMN_TOLERANCE,
+    aimed_bound,
+    bound,
+    build_problem,
+    known_bandwidth,
+)
 from mmd_scale.engine.estimation.solving import Estimate, estimate
 from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import REFUSALS
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.catalogue import resolve
-from mmd_scale.notes import Severity
-from mmd_scale.objectives.criterion import cuts
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.types import Array
 
@@ -135,12 +140,7 @@ class CrossValidation:
             fits = [estimate(build_problem(data, entry)).bounded for data, _ in splits]
         except REFUSALS as error:
             return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
-        faults = [
-            each
-            for found in fits
-            for each in (*found.problem.notes, *convergence.faults(found))
-            if each.severity == Severity.FAULT
-        ]
+        faults = [each for found in fits for each in diagnostics.faults(found)]
         fits = list(map(_without_background, fits))
         losses = [_mean(found, rows) for found, (_, rows) in zip(fits, splits, strict=True)]
         if len(faults) * 2 < PARTS:
@@ -166,16 +166,15 @@ class CrossValidation:
 
 
 def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
-    """The narrowest that any model's rule gives, so that none has its detail blurred."""
+    """Return the narrowest that any model's own fit takes, so that none has its detail blurred."""
     if (given := bandwidths.given(settings.bandwidth, rows.d, rows.columns)) is not None:
         return given
     found = []
     for entry in entries:
         with contextlib.suppress(*REFUSALS):  # its own row will say why
             model = resolve(entry.model, entry.fixed, rows.d)
-            found.append(
-                model.bandwidth_by_rule(settings.bandwidth, model.admitted(rows).subsample)
-            )
+            known = known_bandwidth(model, settings, rows.columns)
+            found.append(bound(model, model.admitted(rows), settings, known).bandwidth)
     return np.min(found or [bandwidths.by_rule(settings.bandwidth, rows.subsample)], axis=0)
 
 

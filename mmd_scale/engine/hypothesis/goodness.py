@@ -14,7 +14,7 @@ import numpy as np
 
 from mmd_scale.data.rows import Block, Cleaner, Rows
 from mmd_scale.engine.estimation.solving import Estimate
-from mmd_scale.engine.hypothesis.two_sample_test import TestOutcome
+from mmd_scale.engine.hypothesis.two_sample_test import Outcome
 from mmd_scale.engine.simulation.exploring import mean_features
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.objectives.objective import Objective
@@ -69,7 +69,7 @@ class Refitter:
         return now
 
 
-def bootstrap_test(found: Estimate, replicates: int, seed: int) -> TestOutcome:
+def bootstrap_test(found: Estimate, replicates: int, seed: int) -> Outcome:
     found = found.bounded
     problem, rng = found.problem, np.random.default_rng([seed, 0x60F])
     model, n = problem.model, problem.data.count
@@ -105,7 +105,7 @@ def bootstrap_test(found: Estimate, replicates: int, seed: int) -> TestOutcome:
     samples_shown = problem.data.subsample, units.centre + units.bandwidth * drawn
     witness = Witness(function, units.kernel, units.bandwidth, samples_shown)
     pvalue = float((values >= values[0] * (1 - 1e-9)).mean())
-    return TestOutcome(float(values[0]), pvalue, witness, replicates, [problem.data], [])
+    return Outcome(float(values[0]), pvalue, witness, replicates, [problem.data], [])
 
 
 def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[Any]]) -> Array:

@@ -34,7 +34,7 @@ _TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
 _STILL_CORRELATED = 0.3  # the least correlation of neighbouring folds that earns a note
 
 
-class TestOutcome(NamedTuple):
+class Outcome(NamedTuple):
     """What a test found. ``rows`` are the samples as they were surveyed."""
 
     statistic: float
@@ -67,7 +67,7 @@ class TwoSampleTest:
         """Return the kernel that ``kernel_name`` names."""
         return kernel_named(self.kernel_name)
 
-    def run(self, x: Any, y: Any, nan_policy: str = "raise") -> TestOutcome:
+    def run(self, x: Any, y: Any, nan_policy: str = "raise") -> Outcome:
         """Return the outcome of testing x against y, of which one may be a summary.
 
         It takes one pass at a given bandwidth over counted rows, and otherwise two.
@@ -107,7 +107,7 @@ class TwoSampleTest:
         signed = Block(folds.points, order * folds.weights @ weights)
         samples = sides[0].subsample, sides[1].subsample
         witness = Witness.of(signed, self.kernel, gamma * factors[decision.rung], samples)
-        return TestOutcome(
+        return Outcome(
             decision.statistic, decision.pvalue, witness, self.permutations, sides, notes
         )
 

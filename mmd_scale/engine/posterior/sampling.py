@@ -14,6 +14,7 @@ from mmd_scale.engine.posterior.base import Posterior
 from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.methods.vi import APPROXIMATIONS
 from mmd_scale.engine.posterior.surrogate import posterior_on
+from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
@@ -79,9 +80,13 @@ class Sampling:
             return method.prepare(found, seed, **options)
         return posterior_on(found, lambda loss: method.prepare(found, seed, loss=loss, **options))
 
+    def posterior_of(self, problem: Problem, seed: int) -> Posterior:
+        """Return a problem's posterior, which starts from the estimate that ``fit`` gives."""
+        problem = replace(problem, model=problem.model.informed(self.prior), all_minima=True)
+        return self.prepare(estimate(problem), seed)
+
     def posterior(self, data: Any, settings: Settings) -> Posterior:
         problem = build_problem(data, settings, None if self.alpha is None else float(self.alpha))
         self.check(problem.space, problem.model.labels(problem.data.columns))
         self.check_with(settings)
-        problem = replace(problem, model=problem.model.informed(self.prior))
-        return self.prepare(estimate(problem), settings.seed)
+        return self.posterior_of(problem, settings.seed)

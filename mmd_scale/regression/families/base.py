@@ -47,9 +47,9 @@ class Scales(NamedTuple):
     """
 
     kernel: Kernel
-    bandwidth: float
-    shift: float
-    unit: float
+    bandwidth: Any
+    shift: Any
+    unit: Any
     tabulated: bool = False
 
     def eta(self, t: Array) -> Array:
@@ -68,9 +68,9 @@ class Scales(NamedTuple):
 class Start(NamedTuple):
     """The bandwidth, and of a robust start its spread on the link's scale and its typical mean."""
 
-    bandwidth: float
-    sigma: float
-    typical: float
+    bandwidth: Any
+    sigma: Any
+    typical: Any
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,8 @@ class ResponseFamily(ABC):
     support: ClassVar[str]
     #: Roughly the nanoseconds that one row costs for one theta.
     cost: ClassVar[float]
+    #: Whether ``terms`` takes ``Scales`` that differ by theta, as those of stacked groups do.
+    stackable: ClassVar[bool] = False
     #: What every response must meet. Without one, a response outside the support is an outlier.
     requirement: ClassVar[ResponseRequirement | None] = None
     #: A second positive parameter, in which the terms are differenced.
@@ -127,9 +129,9 @@ class ResponseFamily(ABC):
         """Responses on the scale of the linear predictor, for a start."""
         return self.link.apply(y)
 
-    def centre(self, linked: Array) -> float:
+    def centre(self, linked: Array) -> Any:
         """Where theta's intercept is 0."""
-        return float(np.median(linked))
+        return np.median(linked, axis=-1)
 
     def linear_starts(self, x: Array, linked: Array, rng: np.random.Generator) -> Array:
         return starts.high_breakdown(x, linked, rng)
@@ -142,12 +144,12 @@ class ResponseFamily(ABC):
         """On the response's scale. Those that are 0 on the link's are only rounding."""
         return (y - self.expected(self.link.inverse(eta), 0.0)) * (on_link != 0)
 
-    def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> float:
+    def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> Any:
         """The robust rule over the square root of 2, which is the residuals' sigma."""
-        if np.ptp(residuals) == 0:
-            return 1.0
-        gamma = float(bandwidths.by_rule(rule, residuals[:, None], counts=bool(self.atoms))[0])
-        return gamma / math.sqrt(2) if rule == "robust" else gamma
+        varied, found = np.ptp(residuals, axis=-1) > 0, np.ones(residuals.shape[:-1])
+        gamma = bandwidths.by_rule(rule, residuals[varied][..., None], counts=bool(self.atoms))
+        found[varied] = gamma[:, 0] / (math.sqrt(2) if rule == "robust" else 1)
+        return found
 
     def deviation(self, mean: Array, extra: Any) -> Array | None:
         """The law's standard deviation, for a family that can be too skewed for the rule."""
@@ -165,7 +167,7 @@ class ResponseFamily(ABC):
         """A change of eta that moves the law by about a bandwidth."""
         return min(start.sigma, 1.0)
 
-    def extra_unit(self, bandwidth: float) -> float:
+    def extra_unit(self, bandwidth: Any) -> Any:
         """The extra parameter at phi = 0."""
         return 1.0
 

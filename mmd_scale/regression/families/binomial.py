@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, gammaln
 
-from mmd_scale.objectives.criterion import cuts
+from mmd_scale.arrays import cuts
 from mmd_scale.regression.families.base import LOGIT, ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
 

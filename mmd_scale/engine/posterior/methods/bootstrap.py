@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Cleaner
 from mmd_scale.engine.estimation.solving import Estimate
 from mmd_scale.engine.posterior.base import Method, Posterior
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.notes import note
-from mmd_scale.objectives.criterion import cuts
 from mmd_scale.objectives.resampled import Resampled, group_weights
 from mmd_scale.objectives.variance import Groups
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Chains
 
+_CONTENDING = 3.5  # errors behind, from which a rival is best in under 1 of 4,000 resamples
 _TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
 _BATCH = 500  # draws, whose work dwarfs a task's cost
 
@@ -42,7 +43,7 @@ class PosteriorBootstrap(Method):
             if many_grouped_rows and found.local.movable.all()
             else Bootstrap.of(found, seed),
             seed=seed,
-            notes=[note("bootstrap-few-rows", widening=widening)] * (widening > _TOO_NARROW),
+            notes=[note("bootstrap-few-rows", widening=widening)] * bool(widening > _TOO_NARROW),
         )
 
 
@@ -124,7 +125,9 @@ class Bootstrap:
         elif problem.summary:
             rows = problem.data.kept().standardised(units.centre, units.bandwidth)
             objective = replace(objective, rows=rows)
-        starts = np.vstack([found.theta, found.rivals.thetas[_contenders(found)][:3]])
+        starts = np.vstack(
+            [found.theta, found.rivals.thetas[found.could_be_best(found.rivals, _CONTENDING)][:3]]
+        )
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
         # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
         typical = np.trace(local.at.hessian @ local.covariance) / len(found.theta)
@@ -175,16 +178,6 @@ class Bootstrap:
             on_bound = from_starts(contamination.clipped(thetas[negative]), negative, movable)
             thetas[negative], settled[negative] = on_bound.thetas, on_bound.settled
         return np.column_stack([thetas, settled])
-
-
-def _contenders(found: Estimate) -> Array:
-    """Return a mask of the rivals that some weights would make best: under 3.5 errors behind."""
-    objective, sample = found.problem.small_objective(), found.problem.rows.subsample[:1024]
-    row_losses = objective.by_row(found.theta, sample)
-    spreads = [
-        (objective.by_row(theta, sample) - row_losses).std() for theta in found.rivals.thetas
-    ]
-    return found.rivals.values < 3.5 * np.array(spreads) / np.sqrt(found.local.n)
 
 
 def _solve_serially(bootstrap: Bootstrap, numbers: Array) -> Array:

@@ -1,0 +1,77 @@
+"""Small operations on arrays whose first axis is of groups, or of thetas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+#: The most numbers that a temporary array should hold: 4 MB, which stays in a cache.
+BUDGET = 2**19
+
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
+
+
+def cuts(count: int, each: float) -> Iterator[slice]:
+    """Return slices of ``count`` items, each of which takes ``each`` numbers, within the budget."""
+    length = max(1, int(BUDGET // each))
+    return (slice(i, i + length) for i in range(0, count, length))
+
+
+def take_each(fields: Fields, which: Any) -> Fields:
+    """Return a named tuple of arrays with ``[which]`` of each. None adds a first axis."""
+    return type(fields)(*(np.asarray(each)[which] for each in fields))
+
+
+def put_each(fields: Fields, which: Any, others: Fields) -> Fields:
+    """Return a copy of a named tuple of arrays, with the ``others`` at some places."""
+    copies = [np.array(each) for each in fields]
+    for copy, other in zip(copies, others, strict=True):
+        copy[which] = other
+    return type(fields)(*copies)
+
+
+def pick(values: Array, places: Array) -> Array:
+    """Return each group's entries at its own places, which index the second axis."""
+    groups = np.arange(len(values)).reshape(-1, *[1] * (places.ndim - 1))
+    return values[groups, places]
+
+
+def first_places(mask: Array, most: int) -> tuple[Array, Array]:
+    """Return the first places at which each group's mask is set, and which of them are.
+
+    Every group gets as many as the one that has most, up to a limit.
+    """
+    places = np.argsort(~mask, axis=1, kind="stable")[:, : min(mask.sum(axis=1).max(), most)]
+    return places, pick(mask, places)
+
+
+def diagonal(matrices: Array) -> Array:
+    return np.diagonal(matrices, axis1=-2, axis2=-1)
+
+
+def outer(left: Array, right: Array) -> Array:
+    return left[..., :, None] * right[..., None, :]
+
+
+def times_vector(matrices: Array, vectors: Array) -> Array:
+    """Return each matrix times its vector."""
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = None) -> Array:
+    """Return ``np.quantile`` of numbers that are sorted along their last axis, levels first.
+
+    Each list may be cut to its own ``start`` and ``stop``.
+    """
+    stop = ordered.shape[-1] if stop is None else stop
+    last = np.broadcast_to(np.subtract(stop, 1), ordered.shape[:-1])[..., None]
+    first = np.minimum(np.expand_dims(start, -1), last)
+    places = first + np.ravel(levels) * (last - first)
+    below = places.astype(int)
+    low, high = (np.take_along_axis(ordered, k, -1) for k in (below, np.minimum(below + 1, last)))
+    found = np.moveaxis(low + (places - below) * (high - low), -1, 0)
+    return found.reshape((*np.shape(levels), *ordered.shape[:-1]))

@@ -1,0 +1,57 @@
+"""Quantiles as Chebyshev series in one shape, which many thetas share.
+
+SciPy's quantile functions solve an equation for each node. A sampler, or a stack of groups, asks
+for thousands of shapes that lie close together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from mmd_scale.types import Array
+
+#: On cells of this width in the shape's coordinate, so many terms give 1e-10 for usual shapes.
+_CELL, _TERMS = 0.125, 12
+_MOST_SERIES = 4096  # kept at a time, which take some megabytes
+_ANGLES = chebyshev.chebpts1(_TERMS)
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
+
+
+class Memory(dict[Any, Any]):
+    """Results that the copies of a model share. They do not travel to workers."""
+
+    def __reduce__(self) -> Any:
+        return Memory, ()
+
+
+def along_one_shape(
+    quantiles: Callable[[Array], Array], coordinates: Array, memory: Memory, key: Any, error: float
+) -> tuple[Array, Array]:
+    """Return which of some sorted coordinates of a shape a series serves, and their quantiles.
+
+    A series is made for a cell that holds as many coordinates as it has terms, and is used if its
+    last terms are under the relative ``error``. ``memory`` keeps it under the levels' ``key``.
+    """
+    places = coordinates / _CELL
+    cells, firsts, counts = np.unique(np.floor(places), return_index=True, return_counts=True)
+    served, found = np.zeros(len(places), bool), []
+    for cell, first, count in zip(
+        *(a[counts >= _TERMS] for a in (cells, firsts, counts)), strict=True
+    ):
+        if (series := memory.get((key, cell))) is None:
+            series = _TO_SERIES @ quantiles((cell + (1 + _ANGLES) / 2) * _CELL)
+            size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
+            series = (
+                series if (np.abs(series[-2:]).sum(axis=0) < error * size).all() else series[:0]
+            )
+            if len(memory) > _MOST_SERIES:
+                memory.clear()
+            memory[key, cell] = series
+        if len(series):
+            served[own := slice(first, first + count)] = True
+            found.append(chebyshev.chebvander(2 * (places[own] - cell) - 1, _TERMS - 1) @ series)
+    return served, np.concatenate(found) if found else np.empty((0, 1))
