@@ -31,7 +31,7 @@ from mmd_scale.types import Array
 
 #: What is kept of each group in words.
 TEXTS = ("note", "note_codes", "remark")
-_STACKED_NUMBERS = 2**16  # of the rows in one stack, so that its arrays stay in a cache
+_STACKED_NUMBERS = 2**17  # of the rows in one stack, so that its arrays stay in a cache
 
 
 class Table(NamedTuple):

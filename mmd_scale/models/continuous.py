@@ -42,33 +42,40 @@ class Continuous(Family, QuantileModel):
         return [*shape_parameters(self.law, 1.0), units.location(), units.scale()]
 
     def quantiles(self, values: Values, levels: Array) -> Array:
-        return values["loc"][:, None] + values["scale"][:, None] * self._unit(values, levels)
+        return self.quantiles_at(values, levels, np.arange(len(levels)))
 
-    def _unit(self, values: Values, levels: Array) -> Array:
-        """Return the quantiles at loc 0 and scale 1, computed once for each set of shapes."""
+    def quantiles_at(self, values: Values, levels: Array, places: Array) -> Array:
+        table, rows = self._unit(values, levels)
+        y = table.take(rows[:, None] * len(levels) + places) * values["scale"][:, None]
+        y += values["loc"][:, None]
+        return y
+
+    def _unit(self, values: Values, levels: Array) -> tuple[Array, Array]:
+        """Return a table of the quantiles at loc 0 and scale 1, and each theta's row in it."""
         columns = [values[name] for name in self.shapes]
         shapes = np.column_stack(columns) if columns else np.empty((1, 0))
         free = [k for k, name in enumerate(self.shapes) if name not in self.fixed]
         if len(free) != 1 or self.space.integer.any():
-            return self._remembered(shapes if free else shapes[:1], levels)
+            table = self._remembered(shapes if free else shapes[:1], levels)
+            return table, np.arange(len(table))
         parameter = self.space.parameters[free[0]]
 
         def with_free(shape: Array) -> Array:
             return np.where(np.arange(len(columns)) == free[0], shape[:, None], shapes[0])
 
-        distinct, where = np.unique(shapes[:, free[0]], return_inverse=True)
-        served, interpolated = along_one_shape(
+        distinct, rows = np.unique(shapes[:, free[0]], return_inverse=True)
+        table = np.empty((len(distinct), len(levels)))
+        served = along_one_shape(
             lambda coordinates: self._computed(with_free(parameter.decode(coordinates)), levels),
             parameter.encode(distinct)[:, 0],
+            table,
             self._memory,
             hash(levels.tobytes()),
             1e-7 if self._inverted else 1e-10,
         )
-        out = np.empty((len(distinct), len(levels)))
-        out[served] = interpolated
         if not served.all():
-            out[~served] = self._remembered(with_free(distinct[~served]), levels)
-        return out[where]
+            table[~served] = self._remembered(with_free(distinct[~served]), levels)
+        return table, rows
 
     def _remembered(self, shapes: Array, levels: Array) -> Array:
         """Return ``_computed``. A difference in loc or scale asks for the same shapes again."""
@@ -131,9 +138,9 @@ class Continuous(Family, QuantileModel):
         parameters = self.space.parameters[:-2]
         shapes = starts.shapes(self.name, parameters, plain, self.fixed, self.is_expensive)
         with np.errstate(all="ignore"):
-            unit = self._unit({name: each.ravel() for name, each in shapes.items()}, starts.LEVELS)
+            table, rows = self._unit({k: each.ravel() for k, each in shapes.items()}, starts.LEVELS)
         shape = next(iter(shapes.values()), x[:, :1]).shape
-        unit = np.broadcast_to(unit, (math.prod(shape), 3)).reshape(*shape, 3)
+        unit = np.broadcast_to(table[rows], (math.prod(shape), 3)).reshape(*shape, 3)
         return self.encode_by_group(starts.matched(shapes, unit, x, held))
 
     def promising(self, thetas: Array, losses: Array) -> Array:

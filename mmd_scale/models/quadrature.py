@@ -64,10 +64,14 @@ class Rule(NamedTuple):
         return Rule.on(np.sort(np.concatenate([self.edges, middles], axis=-1)))
 
 
-def blurred(shares: Array) -> Array:
-    """How many times wider a node's kernel is, from its distance times the blur."""
+def blurred(shares: Array) -> tuple[Array, Array]:
+    """Return how many times wider a node's kernel is, and the slope of that.
+
+    ``shares`` are the nodes' distances from the median, times the blur.
+    """
     t = np.maximum(np.abs(shares), 1)
-    return np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
+    widths = np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
+    return widths, np.sign(shares) * (1 - 1 / t) ** 2 * (t + 0.5) / widths
 
 
 def _gauss_legendre(low: Array, high: Array) -> tuple[Array, Array]:
@@ -126,20 +130,34 @@ class QuantileModel(PointModel):
     def _at(self, thetas: Array, levels: Array, places: Array) -> Array:
         """Return each theta's quantiles at its own ``places`` among some levels."""
         with np.errstate(all="ignore"):
-            y = self.quantiles(self.space.decode(thetas), levels)
-            y = y[:, places] if places.ndim == 1 else np.take_along_axis(y, places, 1)
-            return np.clip(y, -1e100, 1e100)
+            y = self.quantiles_at(self.space.decode(thetas), levels, places)
+            return np.clip(y, -1e100, 1e100, out=y)
 
-    def widths(self, y: Array) -> Array:
-        """Return how many times wider each node's kernel is, for nodes (..., thetas, nodes)."""
-        above = len(_NODES) * (self.rule.edges < 0.5).sum(axis=-1)
-        thetas = np.arange(y.shape[-2])
-        return self._widths(y - (y[..., thetas, above - 1] + y[..., thetas, above])[..., None] / 2)
+    def quantiles_at(self, values: Values, levels: Array, places: Array) -> Array:
+        """Return ``quantiles`` at some places among the levels, which may differ by theta."""
+        y = self.quantiles(values, levels)
+        return y[np.arange(len(y))[:, None], places]
 
-    def _widths(self, distances: Array) -> Array:
-        kernel = self.units.kernel
+    def narrowing(self, nodes: Array) -> Array:
+        """Return one over the widths of the nodes' kernels.
+
+        Both have the shape (thetas, 1 + p, nodes): values, and then any derivatives in theta.
+        """
+        above, thetas = len(_NODES) * (self.rule.edges < 0.5).sum(axis=-1), np.arange(len(nodes))
+        median = (nodes[thetas, :, above - 1] + nodes[thetas, :, above]) / 2
+        shares, out = (nodes[:, 0] - median[:, :1]) * self._blur, np.zeros(nodes.shape)
+        out[:, 0], (some, far) = 1.0, np.nonzero(np.abs(shares) > 1)
+        if len(some):
+            widths, slopes = blurred(shares[some, far])
+            moves = (nodes[some, :, far] - median[some]) * self._blur
+            out[some, :, far] = -moves / widths[:, None] * (slopes / widths)[:, None]
+            out[some, 0, far] = 1 / widths
+        return out
+
+    @property
+    def _blur(self) -> float:
         # A kernel with a cusp is differenced over wide steps, which evens out the ripple too.
-        return blurred(distances * (self.blur * math.sqrt(kernel.rate) * kernel.smooth))
+        return self.blur * math.sqrt(self.units.kernel.rate) * self.units.kernel.smooth
 
     def tuned(self, thetas: Array, level: int) -> Self:
         """Halve each group's panels that move furthest, in MMD, when they are halved."""
@@ -187,7 +205,10 @@ class QuantileModel(PointModel):
         y = np.nan_to_num(y)
         pair, panel = np.nonzero((high > low)[groups])
         y = (y[:, 1:] - y[:, :1]).reshape(len(y), *signed.shape[1:])[pair, panel]
-        widths, weights = self._widths(np.abs(y).min(axis=1)), signed[groups[pair], panel]
+        widths, weights = (
+            blurred(np.abs(y).min(axis=1) * self._blur)[0],
+            signed[groups[pair], panel],
+        )
         y = (y / widths[:, None])[..., None]
         squares = np.abs(np.vecdot(self.units.kernel.field(y, y, weights)[..., 0], weights))
         np.maximum.at(out, (groups[pair], panel), np.sqrt(squares / widths))

@@ -29,16 +29,21 @@ class Memory(dict[Any, Any]):
 
 
 def along_one_shape(
-    quantiles: Callable[[Array], Array], coordinates: Array, memory: Memory, key: Any, error: float
-) -> tuple[Array, Array]:
-    """Return which of some sorted coordinates of a shape a series serves, and their quantiles.
+    quantiles: Callable[[Array], Array],
+    coordinates: Array,
+    out: Array,
+    memory: Memory,
+    key: Any,
+    error: float,
+) -> Array:
+    """Return which sorted coordinates of a shape a series serves, and fill their rows of ``out``.
 
     A series is made for a cell that holds as many coordinates as it has terms, and is used if its
     last terms are under the relative ``error``. ``memory`` keeps it under the levels' ``key``.
     """
     places = coordinates / _CELL
     cells, firsts, counts = np.unique(np.floor(places), return_index=True, return_counts=True)
-    served, found = np.zeros(len(places), bool), []
+    served, terms = np.zeros(len(places), bool), None
     for cell, first, count in zip(
         *(a[counts >= _TERMS] for a in (cells, firsts, counts)), strict=True
     ):
@@ -53,5 +58,8 @@ def along_one_shape(
             memory[key, cell] = series
         if len(series):
             served[own := slice(first, first + count)] = True
-            found.append(chebyshev.chebvander(2 * (places[own] - cell) - 1, _TERMS - 1) @ series)
-    return served, np.concatenate(found) if found else np.empty((0, 1))
+            terms = (
+                chebyshev.chebvander(2 * (places % 1) - 1, _TERMS - 1) if terms is None else terms
+            )
+            np.matmul(terms[own], series, out=out[own])
+    return served

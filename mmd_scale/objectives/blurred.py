@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import times_vector
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.points import PointCriterion
 from mmd_scale.types import Array
+
+_NUDGE = 1e-3  # of a node, in its widths, which gives a slope to the Gram matrix's needs
+
+
+class Bumps(NamedTuple):
+    """The nodes' kernels, each height * k(rate (x - centre)^2), and which thetas are invalid.
+
+    The arrays have the shape (thetas, 1 + p, nodes): values, and then any derivatives in theta.
+    """
+
+    centres: Array
+    rates: Array
+    heights: Array
+    invalid: Array
+
+    def total(self, field: Array) -> Array:
+        """Return their sum over the sources of a ``field`` at the centres, (thetas, 1 + p)."""
+        total = times_vector(self.heights, field[..., 0])
+        if field.shape[2] > 1:
+            by_rate, by_centre = (self.heights[:, 0] * field[..., k] for k in (1, 2))
+            total[:, 1:] += times_vector(self.rates[:, 1:], by_rate)
+            total[:, 1:] += times_vector(self.centres[:, 1:], by_centre)
+        return total
 
 
 class BlurredCriterion(PointCriterion):
@@ -19,80 +44,71 @@ class BlurredCriterion(PointCriterion):
 
     model: QuantileModel
 
+    def _bumps(self, thetas: Array, gradient: bool) -> Bumps:
+        y = self.model.points(thetas, thetas)[0][..., 0]
+        if (invalid := np.isnan(y.sum(axis=1))).any():
+            y = np.nan_to_num(y)
+        centres = y[:, None]
+        if gradient:
+            moved = self.model.around(thetas)[0][..., 0]
+            if np.isnan(moved.sum()):  # an invalid step stays put
+                moved = np.where(np.isnan(moved).any(axis=-1, keepdims=True), y, moved)
+            slopes = (moved[0] - moved[1]) / (2 * self.model.steps[:, None, None])
+            centres = np.hstack([centres, slopes.swapaxes(0, 1)])
+        narrowing = self.model.narrowing(centres)
+        rates = narrowing * (2 * narrowing[:, :1])
+        rates[:, 0] /= 2
+        return Bumps(centres, rates, narrowing * self.model.rule.weights[..., None, :], invalid)
+
     def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        y, invalid = self._nodes(thetas)
-        p, widths = self.model.rule.weights, self.model.widths(y)
+        bumps = self._bumps(thetas, gradient)
+        y, rates = bumps.centres[:, 0], bumps.rates[:, 0]
         if x.ndim == 3:
-            field = self.kernel.field(
-                y[..., None], x, weights, rates=widths**-2.0, gradient=gradient
-            )
+            field = self.kernel.field(y[..., None], x, weights, rates=rates, gradient=gradient)
         else:
             by_theta = weights is not None and weights.ndim > 1
             owners = np.arange(y.size) // y.shape[1] if by_theta else None
-            options: Any = {"rates": widths.ravel() ** -2.0, "owners": owners, "gradient": gradient}
+            options: Any = {"rates": rates.ravel(), "owners": owners, "gradient": gradient}
             field = self.kernel.field(y.reshape(-1, 1), x, weights, **options).reshape(*y.shape, -1)
-        terms = np.stack([self._between(y, y, widths), np.vecdot(field[..., 0] / widths, p)])
-        terms = terms[..., None]
-        if gradient:
-            moved = self._around(thetas, y)
-            changed = self.model.widths(moved)
-            # Against the rows, the field's own slopes carry it to the moved nodes.
-            carried = field[..., 0] + field[..., 1] * (changed**-2.0 - widths**-2.0)
-            carried += field[..., 2] * (moved - y)
-            both = np.stack([self._between(moved, moved, changed), np.vecdot(carried / changed, p)])
-            slopes = (both[:, 0] - both[:, 1]).mT / (2 * self.model.steps)
-            terms = np.concatenate([terms, slopes], axis=-1)
-        terms[:, invalid] = np.nan
+        terms = np.stack([self._own(bumps), bumps.total(field)])
+        terms[:, bumps.invalid] = np.nan
         return terms
 
-    def _nodes(self, thetas: Array) -> tuple[Array, Array]:
-        """Return the nodes, of shape (thetas, nodes), and which thetas are invalid."""
-        y = self.model.points(thetas, thetas)[0][..., 0]
-        invalid = np.isnan(y.sum(axis=1))
-        return np.nan_to_num(y) if invalid.any() else y, invalid
+    def _own(self, bumps: Bumps) -> Array:
+        """Return E k(Y, Y') and any derivatives, for which the nodes move as sources too."""
+        y, rates, gradient = bumps.centres[:, 0], bumps.rates[:, 0], bumps.centres.shape[1] > 1
+        p = self.model.rule.weights
+        field = self.kernel.field(y[..., None], y[..., None], p, rates=rates, gradient=gradient)
+        total = bumps.total(field)
+        if gradient:
+            pulls = field[..., 2]  # by symmetry, unless some node is blurred
+            if (some := (rates != 1).any(axis=1)).any():
+                shifted = np.zeros((3, some.sum(), 2, y.shape[1]))
+                shifted[:, :, 0], shifted[0, :, 1] = [each[some, 0] for each in bumps[:3]], -1.0
+                pulls[some] = self._at(y[some], *shifted)[:, 1]
+            total[:, 1:] += times_vector(bumps.centres[:, 1:], p * pulls)
+        return total
 
-    def _around(self, thetas: Array, y: Array) -> Array:
-        """Return the nodes a step up and down, (2, p, thetas, nodes). An invalid step stays put."""
-        moved = self.model.around(thetas)[0][..., 0]
-        return np.where(np.isnan(moved).any(axis=-1, keepdims=True), y, moved)
-
-    def _between(self, y: Array, others: Array, widths: Array) -> Array:
-        """Return E k(Y, Y') for sets of nodes (..., thetas, nodes). The ``widths`` are y's."""
-        y, others, widths = np.broadcast_arrays(y, others, widths)
-        p, flat = self.model.rule.weights, (-1, y.shape[-1])
-        weights = p if p.ndim == 1 else np.broadcast_to(p, y.shape).reshape(flat)
-        queries, sources = (each.reshape(*flat, 1) for each in (y, others))
-        field = self.kernel.field(queries, sources, weights, rates=widths.reshape(flat) ** -2.0)
-        return np.vecdot(field.reshape(y.shape) / widths, p)
-
-    def _gram(self, thetas: Array) -> Array | None:
-        y = self._nodes(thetas)[0]
-        sets = np.concatenate([y[None], self._around(thetas, y)[0]])
-        products = self._between(sets[:, None], sets, self.model.widths(sets)[:, None]).T
-        differences = np.diag(np.r_[1, 1 / self.model.steps])
-        differences[1:, 0] = -1 / self.model.steps
-        return differences @ (products + products.mT) @ differences.T / 2
-
-    def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
-        """Each node is a Gaussian bump, or several under a kernel that is a mixture of them."""
+    def _at(self, x: Array, centres: Array, rates: Array, heights: Array) -> Array:
+        """Return the sum of some bumps at each theta's own points, (thetas, 1 + p, points)."""
         from mmd_scale.kernels.bump_loops import bump_sums
 
-        y, invalid = self._nodes(thetas)
-        moved = self._around(thetas, y) if gradient else np.empty((2, 0, *y.shape))
-        steps = 2 * self.model.steps[: moved.shape[1], None, None]
+        gaussians = zip(*self.kernel.as_gaussians(), strict=True)
+        each = (bump_sums(x, centres, rate * rates, share * heights) for rate, share in gaussians)
+        return functools.reduce(np.add, each)
 
-        def with_slopes(here: Array, there: Array) -> Array:
-            return np.concatenate([here[None], (there[0] - there[1]) / steps]).swapaxes(0, 1)
+    def _gram(self, thetas: Array) -> Array | None:
+        bumps, p = self._bumps(thetas, True), self.model.rule.weights[..., None, :]
+        y, nudges = bumps.centres[:, 0], _NUDGE * bumps.rates[:, 0] ** -0.5
+        up, down = np.split(self._at(np.hstack([y + nudges, y - nudges]), *bumps[:3]), 2, axis=2)
+        slopes = (up - down) / (2 * nudges[:, None])
+        first = ((up + down) * p).sum(axis=2, keepdims=True) / 2
+        products = np.dstack([first, slopes @ (p * bumps.centres[:, 1:]).mT])
+        return (products + products.mT) / 2
 
-        widths, changed, p = self.model.widths(y), self.model.widths(moved), self.model.rule.weights
-        centres, rates = with_slopes(y, moved), with_slopes(widths**-2.0, changed**-2.0)
-        heights = with_slopes(p / widths, p / changed)
-        cross = sum(
-            bump_sums(x[..., 0], centres, rate * rates, share * heights)
-            for rate, share in zip(*self.kernel.as_gaussians(), strict=True)
-        )
-        there = self._between(moved, moved, changed)[..., None] if gradient else moved[..., :1]
-        own = with_slopes(self._between(y, y, widths)[:, None], there)
-        terms = np.stack(np.broadcast_arrays(own, cross)).mT
-        terms[:, invalid] = np.nan
+    def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
+        bumps = self._bumps(thetas, gradient)
+        both = np.broadcast_arrays(self._own(bumps)[..., None], self._at(x[..., 0], *bumps[:3]))
+        terms = np.stack(both).mT
+        terms[:, bumps.invalid] = np.nan
         return terms

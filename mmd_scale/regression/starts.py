@@ -5,16 +5,20 @@ Inside, designs (set, row, column) and responses (set, row) come in sets that ar
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import diagonal, pick, sorted_quantiles
 from mmd_scale.types import Array
 
 # As in Rousseeuw and Van Driessen's FAST-LTS: many subsets, screened on few rows.
 _SUBSETS, _KEPT, _SCREENING_ROWS = 500, 10, 400
 _DENSE_ROWS = 4096  # of a sparse design, as many as a subsample has
+_RIDGE = 1e-12  # of the normal equations' diagonal: well above its rounding
+_SURVIVORS = 200, 60  # fits that take the first and the second step of screening
 #: With the seed, it gives the random numbers of the starts.
 STREAM = 0x175
 _MOST_DIRECTIONS = 12  # columns, those in which the rows lie most to one side
@@ -98,11 +102,12 @@ def _central(x: Array, share: float = 0.75) -> Array:
 
 
 def _least(values: Array, share: float) -> Array:
-    return (values <= np.quantile(values, share, axis=-1, keepdims=True)).astype(float)
+    return (values <= sorted_quantiles(np.sort(values), share)[..., None]).astype(float)
 
 
 def _residuals(x: Array, z: Array, beta: Array) -> Array:
-    return z[:, None] - beta @ x.mT
+    fitted = beta @ x.mT
+    return np.subtract(z[:, None], fitted, out=fitted)
 
 
 def _weighted(x: Array, z: Array, weights: Array, anchor: Array) -> Array:
@@ -111,15 +116,8 @@ def _weighted(x: Array, z: Array, weights: Array, anchor: Array) -> Array:
     return _solved(gram, (weights * _residuals(x, z, anchor)) @ x) + anchor
 
 
-def _on_rows(x: Array, z: Array, rows: Array, anchor: Array) -> Array:
-    """Least squares on each list of rows, (set, fit, row)."""
-    rows = rows + z.shape[1] * np.arange(len(x))[:, None, None]
-    own, rest = x.reshape(-1, x.shape[2]).take(rows, axis=0), _residuals(x, z, anchor).take(rows)
-    return anchor + _solved(own.mT @ own, (rest[..., None, :] @ own)[..., 0, :])
-
-
 def _solved(gram: Array, moment: Array) -> Array:
-    ridge = 1e-12 * np.einsum("...ii->...i", gram) + 1e-12
+    ridge = _RIDGE * (diagonal(gram) + 1)
     gram = gram + ridge[..., None] * np.eye(gram.shape[-1])
     return np.linalg.solve(gram, moment[..., None])[..., 0]
 
@@ -129,24 +127,66 @@ def _least_absolute(x: Array, z: Array, weights: Array) -> Array:
     beta = _weighted(x, clipped, weights, np.zeros((len(x), 1, x.shape[2])))
     for _ in range(25):
         gaps = np.abs(_residuals(x, z, beta))
-        floor = 0.05 * np.median(gaps, axis=2, keepdims=True) + 1e-300
+        floor = 0.05 * np.sort(gaps)[..., [z.shape[1] // 2]] + 1e-300
         beta = _weighted(x, z, weights * floor / np.maximum(gaps, floor), beta)
     return beta
+
+
+class _Trimming:
+    """Least squares on many subsets of each set's rows. What a subset leaves open stays at 0."""
+
+    def __init__(self, x: Array, z: Array) -> None:
+        self.x, self.z, self.half = x, z, min((z.shape[1] + x.shape[2] + 1) // 2, z.shape[1])
+
+    @functools.cached_property
+    def _products(self) -> Array:
+        both = np.hstack([self.x.mT, self.z[:, None]])
+        rows, columns = np.tril_indices(both.shape[1])
+        return both[:, rows] * both[:, columns]
+
+    def fits(self, weights: Array) -> Array:
+        """Where the subsets are many, one product of matrices gives all their normal equations."""
+        from mmd_scale.regression.start_loops import solve_packed
+
+        if (p := self.x.shape[2]) > 2 * weights.shape[1]:
+            return _weighted(self.x, self.z, weights, np.zeros((len(self.x), 1, p)))
+        return solve_packed(self._products @ weights.mT, p, _RIDGE).mT
+
+    def concentrated(self, beta: Array, counts: Sequence[int]) -> Array:
+        """Return the fits, best first, after some steps.
+
+        Each step keeps one of the ``counts`` of the best, and fits them to their best half.
+        """
+        for count in (*counts, None):
+            squares = _residuals(self.x, self.z, beta)
+            np.square(squares, out=squares)
+            least = np.partition(squares, self.half - 1, axis=2)[..., : self.half]
+            best = np.argsort(least.sum(axis=2), kind="stable")[:, :count]
+            if count:
+                squares, limits = pick(squares, best), pick(least[..., -1:], best)
+                beta = self.fits(np.less_equal(squares, limits, out=squares))
+        return pick(beta, best)
 
 
 def _least_trimmed(x: Array, z: Array, others: Array, rng: np.random.Generator) -> Array:
     """Exact fits to many small random subsets, each concentrated on its best half of the rows."""
     p, anchor = x.shape[2], others[:, :1]
-    count, most = int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS)), max(_SCREENING_ROWS, 10 * p)
-    few = x[:, :most], z[:, :most]
-    subsets = rng.random((count, few[1].shape[1])).argsort(axis=1)[:, :p]
-    beta = np.hstack([_on_rows(x, z, subsets, anchor), _weighted(*few, _halves(*few), anchor)])
-    beta = _concentrated(*few, beta, anchor, 2)[:, :_KEPT]
-    beta = _concentrated(x, z, np.hstack([beta, others]), anchor, 10)
+    count, few = int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS)), max(_SCREENING_ROWS, 10 * p)
+    halves, z = _halves(x[:, :few], z[:, :few]), _residuals(x, z, anchor)[:, 0]
+    subsets = np.zeros((count, halves.shape[2]))
+    np.put_along_axis(subsets, rng.random(subsets.shape).argsort(axis=1)[:, :p], 1.0, 1)
+    kept = []
+    for k in range(len(x)):  # a set at a time stays in the cache
+        one = _Trimming(x[[k], :few], z[[k], :few])
+        fits = one.fits(np.vstack([subsets, halves[k]])[None])
+        kept.append(one.concentrated(fits, _SURVIVORS)[0, :_KEPT])
+    beta = _Trimming(x, z).concentrated(
+        np.hstack([np.array(kept), others - anchor]), [_KEPT + 2] * 10
+    )
     # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
     residuals = _residuals(x, z, beta)
     apart = _differs(residuals - residuals[:, :1], residuals[:, :1], 6.0)
-    return np.stack([beta[:, 0], beta[np.arange(len(x)), apart.argmax(axis=1)]], axis=1)
+    return anchor + np.stack([beta[:, 0], pick(beta, apart.argmax(axis=1))], axis=1)
 
 
 def _halves(x: Array, z: Array) -> Array:
@@ -164,15 +204,3 @@ def _halves(x: Array, z: Array) -> Array:
     lopsided = np.argsort(-np.abs(signs.mean(axis=1, keepdims=True)))[..., :_MOST_DIRECTIONS]
     along = np.dstack([gaps @ axes, np.take_along_axis(gaps, lopsided, 2)])
     return _least(np.dstack([along, -along, np.abs(along), lengths]).mT, 0.5)
-
-
-def _concentrated(x: Array, z: Array, beta: Array, anchor: Array, steps: int) -> Array:
-    """The fits after some steps, best first."""
-    half = min((z.shape[1] + x.shape[2] + 1) // 2, z.shape[1])
-    for step in range(steps + 1):
-        squares = _residuals(x, z, beta) ** 2
-        kept = np.argpartition(squares, half - 1, axis=2)[..., :half]
-        if step < steps:
-            beta = _on_rows(x, z, kept, anchor)
-    order = np.argsort(np.take_along_axis(squares, kept, 2).sum(axis=2), kind="stable")
-    return np.take_along_axis(beta, order[..., None], 1)

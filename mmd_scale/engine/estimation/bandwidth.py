@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.kernels.rescaled import Rescaled
 from mmd_scale.models.base import Model
 from mmd_scale.models.discrete import Discrete
+from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.contamination import Contaminated
@@ -33,6 +34,7 @@ from mmd_scale.types import Array
 # These place the law well within a rung.
 _PILOT_ROWS, _ROWS_TO_A_PARAMETER, _PILOT_ITERATIONS, _PILOT_TOLERANCE = 1024, 20, 50, 1e-6
 _BELIEVED, _ROUNDS = 2, 3  # a first fit is made again, up to twice, if it was more rungs away
+_HINTS = 3  # minima of the first fit that become starts: the best, and two rivals
 _RUNGS = 9  # the widest ones, under which efficiency only falls
 _NEARLY = 1.3  # times the best variance is as good. Normal data gets about that from the rule.
 _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail of a spike
@@ -74,25 +76,26 @@ def select_bandwidth(model: M, rows: Rows) -> M:
     if model.is_expensive and not rungs.any():
         return model
     groups, rows = np.arange(len(rungs)), _pilot_rows(rows, model)
-    hints: dict[str, Any] = {}
+    hints: list[Values] = [{} for _ in range(_HINTS)]
     for _ in range(_ROUNDS):
         own = _on_rung(model, rungs, hints).take(groups)
-        problem, theta = _first_fit(own, rows.take(groups))
-        for name, value in own.space.to_user(theta).items():
-            hints.setdefault(name, value.copy())[groups] = value
+        problem, thetas = _first_fit(own, rows.take(groups))
+        for hint, theta in zip(hints, thetas, strict=True):
+            for name, value in own.space.to_user(theta).items():
+                hint.setdefault(name, value.copy())[groups] = value
         advise, before = adviser(problem.model), rungs[groups]
         assert advise
         rungs[groups] = advise(
-            theta, problem.sample, Ladder(before, ladder.top[groups], tail[groups])
+            thetas[0], problem.sample, Ladder(before, ladder.top[groups], tail[groups])
         )
         if not len(groups := groups[np.abs(rungs[groups] - before) > _BELIEVED]):
             break
     return _on_rung(model, rungs, hints)
 
 
-def _on_rung(model: M, rungs: Array, hints: dict[str, Any]) -> M:
+def _on_rung(model: M, rungs: Array, hints: list[Values]) -> M:
     model = model.widened(2.0 ** (rungs if model.stacked else rungs[0]))
-    return model.changed(hints=(dict(hints),)) if hints else model
+    return model.changed(hints=tuple(map(dict, hints))) if hints[0] else model
 
 
 def _pilot_rows(rows: Rows, model: Model) -> Rows:
@@ -105,11 +108,17 @@ def _pilot_rows(rows: Rows, model: Model) -> Rows:
 
 
 def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
-    """Return the problem of a rough fit that allows for outliers, and the model's part of theta."""
+    """Return the problem of a rough fit that allows for outliers, and its best minima.
+
+    They are the model's part of theta, of shape (minima, groups, p). NaN fills empty places.
+    """
     share, rule = Contaminated(), SummaryRule(None, None)
     problem = Problem(model=model, data=rows, rows=rows, contamination=share, rule=rule)
     problem, minima = search(problem.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
-    return problem, share.own(minima.thetas[:, 0])
+    found = np.full((_HINTS, len(minima.values), model.space.size), np.nan)
+    groups, places = np.nonzero(np.isfinite(minima.values[:, :_HINTS]))
+    found[places, groups] = share.own(minima.thetas[groups, places])
+    return problem, found
 
 
 @functools.singledispatch

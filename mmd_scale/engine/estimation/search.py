@@ -29,6 +29,9 @@ _REARRANGEMENTS = 3  # each frees one component of a mixture, and a fourth has n
 _NOISE = 3.0  # fitting noise lowers the loss by up to so many times its size, over n
 # A minimum whose loss is higher by this much over n holds under a millionth of the posterior.
 _HOPELESS = 15.0
+# Hints are the minima that the candidates led to at another bandwidth. The candidates are tried
+# again unless the best explains this share of the rows, so that the rest can hold no better fit.
+_MOST = 0.7
 
 
 def as_function(objective: Objective, groups: Array | None = None) -> Function:
@@ -68,22 +71,31 @@ def _is_expensive(problem: Problem) -> bool:
 def _starts(problem: Problem) -> Array:
     """Return the best of any hints, of the candidates from all the rows, and from each cluster."""
     model, sample, found = problem.model, problem.sample, []
+    best, unexplained = np.zeros(len(sample)), np.ones(len(sample), bool)
+
+    def add(groups: Array, thetas: Array) -> None:
+        found.append(np.full((len(sample), *thetas.shape[1:]), np.nan))
+        found[-1][groups] = thetas
+
     if model.hints:
         shape = len(sample), -1, model.space.size
         hints = np.hstack([model.space.from_user(each).reshape(shape) for each in model.hints])
-        found.append(_least(*_scored(problem, hints), model.tries))
-    thetas, losses = _scored(problem, model.candidates_by_group(sample))
-    found.append(_at(thetas, model.promising(thetas, losses)))
+        scored = _scored(problem, hints)
+        found.append(_at(scored.thetas, least_places(scored.losses, len(model.hints))))
+        best, unexplained = scored.losses.min(axis=1, initial=0), ~(scored.explained[:, 0] > _MOST)
+    if unexplained.any():
+        own = problem.take(unexplained)
+        scored = _scored(own, own.model.candidates_by_group(own.sample))
+        add(unexplained, _at(scored.thetas, own.model.promising(scored.thetas, scored.losses)))
+        best[unexplained] = np.minimum(best[unexplained], scored.losses.min(axis=1, initial=0))
     # A law that explains only a share s of the rows has a loss of at least minus s squared.
-    needed = -losses.min(axis=1, initial=0) - _HOPELESS / problem.rows.count
+    needed = -best - _HOPELESS / problem.rows.count
     # A loss with kinks has many shallow minima, among which every start counts.
     every = problem.all_minima or not model.units.kernel.smooth
     for near in clusters(sample[:, :_SCREENING_ROWS]) if model.starts_on_clusters else ():
         hopeful = near.any(axis=1) & (every | (near.mean(axis=1) ** 2 > needed))
         if hopeful.any():
-            own = _from_cluster(problem.take(hopeful), near[hopeful])
-            found.append(np.full((len(sample), *own.shape[1:]), np.nan))
-            found[-1][hopeful] = own
+            add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
     starts = np.hstack(found)
     if (none := ~(valid := np.isfinite(starts).all(axis=2)).any(axis=1)).any():
         raise _no_start(model, none)
@@ -111,26 +123,30 @@ def _from_cluster(problem: Problem, near: Array) -> Array:
     candidates = np.full((len(rows), *found[0][1].shape[1:]), np.nan)
     for alike, own in found:
         candidates[alike] = own
-    thetas, losses = _scored(problem, candidates)
+    thetas, losses, _ = _scored(problem, candidates)
     return _at(thetas, problem.model.promising(thetas, losses))
 
 
-def _scored(problem: Problem, candidates: Array) -> tuple[Array, Array]:
-    """Return the candidates, each with the contamination that suits it, and their losses."""
+class Scored(NamedTuple):
+    """Candidates, each with the contamination that suits it; its loss; the share it explains."""
+
+    thetas: Array
+    losses: Array
+    explained: Array
+
+
+def _scored(problem: Problem, candidates: Array) -> Scored:
     share, objective = problem.contamination, problem.objective()
     sample = problem.rows.subsample[..., :_SCREENING_ROWS, :]
     terms = objective.criterion.sums_by_group(candidates, sample, None, False) / sample.shape[-2]
     thetas = share.joined(candidates, share.best_share(*terms[..., 0]))
-    return thetas, objective.loss(thetas, terms)[0]
+    explained = terms[1, ..., 0] / np.maximum(terms[0, ..., 0], 1e-300)
+    return Scored(thetas, objective.loss(thetas, terms)[0], explained)
 
 
 def _at(thetas: Array, places: Array) -> Array:
     """Return each group's thetas at some places, with NaN where the place is -1."""
     return np.where(places[..., None] < 0, np.nan, pick(thetas, places))
-
-
-def _least(thetas: Array, losses: Array, count: int) -> Array:
-    return _at(thetas, least_places(losses, count))
 
 
 def _rearranged(problem: Problem, minima: Minima) -> Minima:
@@ -140,7 +156,8 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
         best = minima.thetas[0, 0]
         if not len(more := model.rearranged(share.own(best), problem.sample[0])):
             break
-        found = _minima(problem, _least(*_scored(problem, more[None]), model.tries), 1e-10)
+        thetas, losses, _ = _scored(problem, more[None])
+        found = _minima(problem, _at(thetas, least_places(losses, model.tries)), 1e-10)
         both = Minima(*map(np.hstack, zip(minima, found, strict=True)))
         minima = _inclusive(problem, distinct(both))
         if (minima.thetas[0, 0] == best).all():

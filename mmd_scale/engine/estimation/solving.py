@@ -253,7 +253,7 @@ def _polished(refined: Refined) -> Estimate:
     if (pilot := _pilot(problem)) and (half := problem.pilot_objective(slice(None, None, 2))):
         one, near, ended = polish_in_few_passes(objective, pilot, half, theta[0], ~integer)
         theta, local, converged = one[None], near.take(None), np.array([ended])
-    elif problem.small and objective.criterion.closed:  # the guide is the loss itself
+    elif problem.small and not objective.roughness:  # the guide is the loss itself
         theta, local, converged = polish(objective, theta, ~integer, known=guide)
     else:
         theta, local, converged = polish(objective, theta, ~integer, guide)
