@@ -17,7 +17,7 @@ from timing import heading, row
 from trust_cases import COMMON, Case, drawn
 
 import mmd_scale as ms
-from mmd_scale.regression.families import FAMILIES
+from mmd_scale.families.catalogue import response_family
 from mmd_scale.runtime.execution import serial
 
 WRONG, SLOW = 4.5, 5.0  # standard errors; seconds for up to 1,000 rows
@@ -61,7 +61,7 @@ def predictions(case: Case, found: ms.Fit) -> dict[str, float]:
     """The shares of true means, and of new responses, that their intervals hold."""
     x, given = case.options["covariates"], {k: case.options.get(k) for k in ("offset", "trials")}
     eta = case.truth["intercept"] + x @ case.truth["coef"] + case.options.get("offset", 0)
-    family = FAMILIES[case.model].given(trials=given["trials"], shape=case.truth.get("df"))
+    family = response_family(case.model).given(trials=given["trials"], shape=case.truth.get("df"))
     mean, extra = family.link.inverse(eta), case.truth.get(family.extra)
     true = {
         "mean": family.expected(mean, extra),

@@ -11,8 +11,8 @@ from mmd_scale.data.convert import Labelled
 from mmd_scale.engine.estimation.building import build_regression
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import require
+from mmd_scale.families.catalogue import response_family
 from mmd_scale.notes import note, warn_of
-from mmd_scale.regression.families import family_named
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fit_problem
 from mmd_scale.runtime.process import borrowed_settings
@@ -85,7 +85,7 @@ class _Linear(BaseEstimator):
                     warn_of([note("separation", fault=fault)])
                     separated = True
                 except ExactFit:
-                    family = family_named(settings["model"])
+                    family = response_family(settings["model"])
                     fixed[family.extra or ""] = family.noiseless(y)
             self.result_ = fit_problem(problem)
         warn_of(() if separated else self.result_._notes)
@@ -146,7 +146,7 @@ class MMDRegressor(RegressorMixin, _Linear):
 
     def predict(self, X: Any) -> Array:
         eta = self._linear(X)
-        family = family_named(self.result_.model)
+        family = response_family(self.result_.model)
         return family.expected(
             family.link.inverse(eta), self.result_.params.get(family.extra or "")
         )

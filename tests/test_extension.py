@@ -1,21 +1,20 @@
-"""A kernel, a response family and a method, each added from outside by one line."""
+"""A kernel, a family and a method, each added from outside by one line."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pytest
 from reference import assert_mean, contaminated, gram, vector
-from scipy import optimize
+from scipy import optimize, stats
 from sweeping import planned
 
 import mmd_scale as ms
 from mmd_scale.engine.posterior.base import Method, Posterior
 from mmd_scale.engine.posterior.methods import METHODS
+from mmd_scale.families.catalogue import FAMILIES, Family
 from mmd_scale.kernels import KERNELS, Kernel
-from mmd_scale.regression.families import FAMILIES
-from mmd_scale.regression.families.base import LOG
-from mmd_scale.regression.families.quadrature import SCORES, Density, IntegratedFamily
 from mmd_scale.sweeps import cells
 from mmd_scale.types import Chains
 
@@ -32,27 +31,20 @@ class TwoScales(Kernel):
         return np.array([1.0, 100.0]), np.array([0.5, 0.5])
 
 
-class Rayleigh(IntegratedFamily):
-    """exp(eta) is the root of the mean square."""
+class _RootOfExponential(stats.rv_continuous):
+    """Like any SciPy family, it is given by a few of its functions."""
 
-    name, link, support = "rayleigh", LOG, "positive"
+    def _pdf(self, x, power):
+        return power * x ** (power - 1) * np.exp(-(x**power))
 
-    def inside(self, y):
-        return y > 0
+    def _cdf(self, x, power):
+        return -np.expm1(-(x**power))
 
-    def draw(self, rng, mean, extra):
-        return mean * np.sqrt(rng.exponential(size=mean.shape))
+    def _ppf(self, level, power):
+        return (-np.log1p(-level)) ** (1 / power)
 
-    def variance(self, mean, extra):
-        return (1 - np.pi / 4) * mean**2
 
-    def spread(self, eta, phi):
-        below = SCORES + SCORES**2 / 2 + 0 * eta
-        return below / 2, np.log1p(below) / 2
-
-    def density(self, s, eta, phi):
-        square = np.exp(2 * s)
-        return Density(np.exp(eta + s), 2 * s - square, (2 * square, 0 * s), (-4 * square, 0, 0))
+ROOT = _RootOfExponential(a=0, name="root")
 
 
 @dataclass
@@ -77,7 +69,7 @@ class Sandwich(Method):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(KERNELS, "two_scales", TwoScales())
-    monkeypatch.setitem(FAMILIES, "rayleigh", Rayleigh())
+    monkeypatch.setitem(FAMILIES, "root", Family(ROOT))
     monkeypatch.setitem(METHODS, "sandwich", Sandwich())
 
 
@@ -101,15 +93,32 @@ def test_the_kernel_gives_the_dense_sums_and_its_own_summary(summary):
     assert vector(ms.fit(x, **options).params) == pytest.approx(direct, abs=1e-5)
 
 
+@pytest.mark.parametrize("model", ["root", ROOT], ids=["by name", "itself"])
+def test_the_family_works_alone_in_a_regression_and_by_group(model):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"key": np.arange(600) % 2, "x": rng.normal(size=600)})
+    table["y"] = ROOT.rvs(2, scale=np.exp(0.1 * table["x"]), size=600, random_state=rng)
+    first = table[table["key"] == 0]
+    law, known = ms.fit(first["y"], model), ms.fit(first["y"], "weibull_min")
+    assert vector(law.params) == pytest.approx(vector(known.params), rel=1e-4)
+    groups = ms.fit_groups(table[["key", "y"]], model, by="key")
+    assert groups["power"][0] == pytest.approx(law.params["power"], rel=1e-4)
+    line = ms.fit(first, model, formula="y ~ x")
+    assert (abs(vector(line.params) - [0, 0.1, 2]) < 4 * vector(line.stderr)).all()
+    lines = ms.fit_groups(table, model, by="key", formula="y ~ x")
+    assert lines["coef"][0].values == pytest.approx(line.params["coef"])
+    assert (ms.Fit.from_dict(line.to_dict(), model).predict(first) == line.predict(first)).all()
+
+
 def test_all_three_work_together():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 1))
-    y = Rayleigh().draw(rng, np.exp(0.5 + 0.3 * x[:, 0]), None)
+    y = ROOT.rvs(2, scale=np.exp(0.5 + 0.3 * x[:, 0]), random_state=rng)
     y[:100] = 1e4
     options = {"covariates": x, "kernel": "two_scales", "estimate_contamination": True}
-    fit = ms.fit(y, "rayleigh", **options)
-    assert (abs(vector(fit.params) - [0.5, 0.3, 0.1]) < 4 * vector(fit.stderr)).all()
-    draws = ms.sample(y, "rayleigh", method="sandwich", **options).posterior["intercept"]
+    fit = ms.fit(y, "root", **options)
+    assert (abs(vector(fit.params) - [0.5, 0.3, 2, 0.1]) < 4 * vector(fit.stderr)).all()
+    draws = ms.sample(y, "root", method="sandwich", **options).posterior["intercept"]
     assert_mean(((draws - fit.params["intercept"]) / fit.stderr["intercept"]) ** 2, 1)
 
 

@@ -14,12 +14,12 @@ from scipy import special, stats
 
 from mmd_scale.baselines.search import Rule, searched, undefined
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.families.laws.continuous import Continuous
+from mmd_scale.families.laws.discrete import Discrete
+from mmd_scale.families.laws.simple import Dirac
 from mmd_scale.models.base import Model
-from mmd_scale.models.continuous import Continuous
-from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
-from mmd_scale.models.simple import Dirac
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 

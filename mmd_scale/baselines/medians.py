@@ -11,12 +11,12 @@ from scipy import stats
 
 from mmd_scale.baselines.search import Rule, searched
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.families.laws.discrete import Discrete
+from mmd_scale.families.laws.simple import Dirac
 from mmd_scale.models.base import Model
-from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
-from mmd_scale.models.simple import Dirac
 from mmd_scale.types import Array
 
 

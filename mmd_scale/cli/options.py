@@ -122,7 +122,7 @@ def fixed(given: list[str] | None) -> dict[str, Any]:
 
 
 def priors(given: list[str] | None) -> dict[str, Any]:
-    from mmd_scale.models.catalogue import scipy_family
+    from mmd_scale.families.catalogue import scipy_family
 
     laws = {}
     for name, text in pairs(given, "--prior").items():

@@ -14,11 +14,11 @@ from mmd_scale.data.rows import Block
 from mmd_scale.design.design import Design
 from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
+from mmd_scale.families.responses.base import ResponseFamily, Scales, Start
 from mmd_scale.kernels import Kernel
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.gaussian import NORMAL_GRID
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
-from mmd_scale.regression.families.base import ResponseFamily, Scales, Start
 from mmd_scale.types import Array
 
 _FIRST_SHAPE = 5.0  # a start for the degrees of freedom of a t law
@@ -204,6 +204,7 @@ class Regression(Model):
         linear = self.linear_starts.reshape(len(samples), -1, 1 + self.width)
         whole = np.full((*linear.shape[:2], len(self.free)), np.log(_FIRST_SHAPE))
         whole[..., :-2] = linear / np.reshape(self.scales.unit, (-1, 1, 1))
+        whole[..., 0] -= self.family.median_offset(self.start) / self.scales.unit
         whole[..., -2] = np.log(self.family.extra_start(self.start))
         whole[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
         return whole[..., self.free]

@@ -14,13 +14,13 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import SUBSAMPLE, with_variation
 from mmd_scale.errors import Refusal
+from mmd_scale.families.responses.base import Start
 from mmd_scale.kernels import Kernel
 from mmd_scale.models.base import Standardization, robust_sigma
 from mmd_scale.notes import Note, note
 from mmd_scale.regression import identification, thin_designs
-from mmd_scale.regression.families.base import ResponseFamily, Start
 from mmd_scale.regression.model import Regression
-from mmd_scale.regression.starts import STREAM, by_levels
+from mmd_scale.regression.starts import STREAM, by_levels, high_breakdown, without_leverage
 from mmd_scale.types import Array
 
 
@@ -158,7 +158,7 @@ def _started(model: Regression, rows: Rows, bandwidth: Any) -> Regression:
     z, ones = family.linked(y), np.ones((*y.shape, 1))
     design = sparse.hstack([ones, x], "csr") if packed else np.concatenate([ones, x], axis=-1)
     shift = by_group(family.centre(z - offset) if model.free[0] else 0.0)
-    linear = _linear_starts(model, family, design, z - offset - shift)
+    linear = _linear_starts(model, design, z - offset - shift)
     etas = np.expand_dims(shift + offset, -1) + design @ linear.mT
     eta = etas[..., family.most_trusted(z[..., None] - etas)]
     on_link = _rounded(z - eta, z, z - shift)
@@ -178,7 +178,7 @@ def _started(model: Regression, rows: Rows, bandwidth: Any) -> Regression:
     return model.changed(linear_starts=linear).started(start, shift, family)
 
 
-def _linear_starts(model: Regression, family: ResponseFamily, design: Any, z: Array) -> Array:
+def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     """Return robust coefficients of the standardised design, of shape (..., starts, columns)."""
     free, coef = model.free[:-2], np.nan_to_num(model.fixed.get("coef", model.known))
     held = np.full((*z.shape[:-1], 1, len(free)), float(model.fixed.get("intercept", 0.0)))
@@ -186,10 +186,12 @@ def _linear_starts(model: Regression, family: ResponseFamily, design: Any, z: Ar
     if not free.any():
         return held
     rng, rest = np.random.default_rng([model.units.seed, STREAM]), z - (design @ held.mT)[..., 0]
+    # Half of a binary response's rows are equal, and trimmed squares would fit only those.
+    dense = without_leverage if model.binary else functools.partial(high_breakdown, rng=rng)
     if sparse.issparse(design):
-        found = by_levels(design[:, free], rest, functools.partial(family.linear_starts, rng=rng))
+        found = by_levels(design[:, free], rest, dense)
     else:
-        found = family.linear_starts(design[..., free], rest, rng)
+        found = dense(design[..., free], rest)
     starts = np.repeat(held, found.shape[-2], axis=-2)
     starts[..., free] = found
     return starts

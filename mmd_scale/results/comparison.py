@@ -15,7 +15,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.engine.hypothesis.cross_validation import CrossValidation
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import warn
-from mmd_scale.models.catalogue import as_fixed
+from mmd_scale.families.catalogue import as_fixed
 from mmd_scale.notes import note, warn_of
 
 # The options that may differ between entries.

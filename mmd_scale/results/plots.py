@@ -16,8 +16,8 @@ from mmd_scale.baselines import likelihood
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.inputs import Inputs
+from mmd_scale.families.catalogue import resolve
 from mmd_scale.models.base import Model, Standardization
-from mmd_scale.models.catalogue import resolve
 from mmd_scale.models.parameters import Values
 from mmd_scale.regression import Regression
 from mmd_scale.results import by_row, prediction

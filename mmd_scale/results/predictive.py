@@ -11,9 +11,9 @@ import numpy as np
 from mmd_scale.design.design import Design
 from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.errors import whole_number
+from mmd_scale.families.catalogue import response_family
 from mmd_scale.models.base import Model
 from mmd_scale.regression import Regression
-from mmd_scale.regression.families import family_named
 from mmd_scale.results import prediction, state
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.process import borrowed_settings
@@ -37,7 +37,7 @@ def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, An
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
     return Regression(
-        family_named(facts["model"]), fixed, Design.of_covariates(covariates)
+        response_family(facts["model"]), fixed, Design.of_covariates(covariates)
     ), named  # format 1
 
 

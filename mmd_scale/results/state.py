@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.design.saving import restore_design
+from mmd_scale.families.catalogue import resolve, response_family
+from mmd_scale.families.responses.base import Scales
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.base import Model, Standardization
-from mmd_scale.models.catalogue import resolve
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression import Regression
-from mmd_scale.regression.families import family_named
-from mmd_scale.regression.families.base import Scales
 from mmd_scale.results.entries import Entries
 
 VERSION = 1
@@ -50,10 +49,12 @@ def saved(estimates: Entries) -> dict[str, Any]:
     }
 
 
-def regression(name: str, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Regression:
+def regression(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Regression:
     """In the user's units."""
     design = restore_design(state["design"])
-    return Regression(family_named(name), fixed, design, tuple(state["tail"]), state["constants"])
+    return Regression(
+        response_family(model), fixed, design, tuple(state["tail"]), state["constants"]
+    )
 
 
 def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
@@ -75,7 +76,7 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     )
     share, fixed = contamination("contamination" in facts["params"]), json.loads(state["fixed"])
     if "design" in own:
-        model: Model = regression(facts["model"], fixed, own).changed(
+        model: Model = regression(definition or facts["model"], fixed, own).changed(
             scales=Scales(units.kernel, *own["scales"])
         )
     elif definition is None and facts["model"] in ("simulator", "score model"):

@@ -24,10 +24,10 @@ from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings, settings_from
 from mmd_scale.errors import one_of
+from mmd_scale.families.catalogue import scipy_family
 from mmd_scale.files.columns import Request
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
-from mmd_scale.models.catalogue import scipy_family
 from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds

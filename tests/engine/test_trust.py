@@ -119,7 +119,7 @@ def test_newer_distribution_objects_and_infinite_ends(rng):
     ("name", "shapes"), [("nct", (5, 1)), ("irwinhall", (40,)), ("genhyperbolic", (1, 2, 0.5))]
 )
 def test_our_quantiles_of_slow_families_equal_scipys(name, shapes):
-    from mmd_scale.models.catalogue import resolve
+    from mmd_scale.families.catalogue import resolve
 
     model, levels = resolve(name, None, 1), np.array([0.01, 0.3, 0.5, 0.9, 0.999])
     values = dict(zip([*model.shapes, "loc", "scale"], np.c_[[*shapes, 0, 1.0]], strict=True))

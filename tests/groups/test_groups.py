@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import mmd_scale as ms
-from mmd_scale.groups import dataset, fitting, sampling, storing
+from mmd_scale.groups import dataset, sampling, storing
 
 LAWS = {
     "normal": stats.norm(5, 2),
@@ -62,17 +62,42 @@ def test_each_group_gets_its_own_fit_and_quantiles(model, contaminated):
         assert own[f"{name}_upper"] == pytest.approx(fit.to_frame()["upper"][name], rel=1e-3)
 
 
+@quietly
+@pytest.mark.parametrize("model", LAWS)
+def test_groups_with_codes_equal_their_own_fits_at_any_length(model):
+    frame = table([9, 10, 1024, 1025, 1999, 2000], LAWS[model], epsilon=0)
+    frame.loc[frame.index % 20 == 0, "x"] = -9999
+    found = ms.fit_groups(frame, model, by="key", estimate_contamination=True)
+    for key, rows in frame.groupby("key"):
+        fit = ms.fit(rows["x"], model, estimate_contamination=True)
+        if fit.converged:
+            same_as_alone(found.sel(key=key), fit)
+        else:  # the steps along a flat loss end anywhere
+            assert not found["converged"].sel(key=key)
+
+
+@quietly
+@pytest.mark.parametrize("columns", [7, 8, 12])
+def test_regressions_with_codes_equal_their_own_fits_at_any_size(columns):
+    rng, sizes = np.random.default_rng(0), [60, 60, 200, 200]
+    frame = pd.DataFrame(rng.normal(size=(520, columns))).add_prefix("x")
+    y = np.where(rng.random(520) < 0.05, -9999, rng.normal(frame.sum(axis=1)))
+    options = {"covariates": list(frame), "estimate_contamination": True}
+    frame = frame.assign(y=y, key=np.repeat(range(4), sizes))
+    found = ms.fit_groups(frame, by="key", **options)
+    for key, rows in frame.groupby("key"):
+        same_as_alone(found.sel(key=key), ms.fit(rows.drop(columns="key"), **options))
+
+
+@quietly
 @pytest.mark.parametrize("model", list(LAWS)[:-1])
-def test_ordinary_groups_are_batched_and_near_the_truth(model, monkeypatch):
-    alone, law = [], LAWS[model]
-    monkeypatch.setattr(fitting.Fitter, "write_one", lambda self, table, k, *_: alone.append(k))
-    x = xr.DataArray(law.rvs((200, 200), random_state=1), dims=("cell", "time"))
-    with warnings.catch_warnings(action="ignore"):
-        found = ms.fit_groups(x, model, dim="time", quantiles=0.9).squeeze()
-    assert len(alone) < 20
-    truth, served = law.ppf(0.9), found["converged"]
+def test_the_intervals_of_groups_with_codes_cover(model):
+    x = xr.DataArray(LAWS[model].rvs((400, 200), random_state=1), dims=("cell", "time"))
+    x[:, ::20] = -9999
+    options = {"quantiles": 0.9, "estimate_contamination": True}
+    found, truth = ms.fit_groups(x, model, dim="time", **options).squeeze(), LAWS[model].ppf(0.9)
     held = (found["quantiles_lower"] <= truth) & (truth <= found["quantiles_upper"])
-    assert held.sum() / served.sum() > 0.95 - 4 * (0.95 * 0.05 / 180) ** 0.5
+    assert held.mean() > 0.95 - 3.5 * (0.95 * 0.05 / 400) ** 0.5
 
 
 @quietly

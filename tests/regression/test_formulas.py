@@ -19,9 +19,9 @@ from mmd_scale.design.design import Design
 from mmd_scale.design.saving import design_state, restore_design
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.settings import Settings
+from mmd_scale.families.catalogue import response_family
+from mmd_scale.families.responses.base import Scales
 from mmd_scale.kernels import kernel_named
-from mmd_scale.regression.families import FAMILIES
-from mmd_scale.regression.families.base import Scales
 
 
 def simulated(n=1000, seed=0):
@@ -119,7 +119,7 @@ def test_terms_equal_sums_over_the_law(kernel, family, given, eta, extra, gamma,
         mass = law.pmf(points := np.arange(2001.0))
     scales = Scales(kernel_named(kernel), gamma, eta, 1.0)
     a, g = (
-        FAMILIES[family]
+        response_family(family)
         .given(**given)
         .terms(scales, np.array([float(y)]), np.zeros((1, 1)), np.log([[extra]]), 0)
     )
@@ -186,6 +186,7 @@ def test_a_packed_factor_gives_the_fit_of_a_dense_one(monkeypatch, formula):
         + rng.normal(size=6000)
         + 99 * (rng.random(6000) < 0.1)
     )
+    table.loc[table.index % 7 == 0, ["x", "y"]] = rng.normal([5, -20], 0.5, (858, 2))
     options = {"formula": formula, "bandwidth": 1.0, "estimate_contamination": True, "serial": True}
 
     def fit_problem(rows):
@@ -197,6 +198,7 @@ def test_a_packed_factor_gives_the_fit_of_a_dense_one(monkeypatch, formula):
 
     packed = fit_problem(dd.from_pandas(table, 3))
     assert packed._model.design.packing
+    assert abs(packed.params["coef"][0] - 1) < 4 * packed.stderr["coef"][0]
     monkeypatch.setattr(encoding, "WIDE", 1000)
     dense = ms.fit(table["y"], covariates=table[["x", "shop"]], **options | {"formula": None})
     assert vector(packed.params) == pytest.approx(vector(dense.params), abs=2e-3)

@@ -11,9 +11,9 @@ from scipy.special import expit
 import mmd_scale as ms
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.settings import Settings
+from mmd_scale.families.catalogue import response_family
+from mmd_scale.families.responses.base import Scales
 from mmd_scale.kernels import kernel_named
-from mmd_scale.regression.families import FAMILIES
-from mmd_scale.regression.families.base import Scales
 
 LAWS = {
     "normal": lambda eta, extra: stats.norm(eta, extra),
@@ -83,7 +83,7 @@ def test_terms_equal_independent_integrals(kernel, family, eta, extra, gamma, y)
     arguments = np.array([y]), np.zeros((1, 1)), np.log([[extra]])
     for tabulated in (False, True):
         scales = Scales(kernel_named(kernel), gamma, eta, 1.0, tabulated)
-        a, g = FAMILIES[family].terms(scales, *arguments, 0)
+        a, g = response_family(family).terms(scales, *arguments, 0)
         assert (a[0].item(), g[0].item()) == pytest.approx(expected, abs=2e-5)
 
 
@@ -152,11 +152,16 @@ def test_logistic_fit_withstands_mislabelled_leverage_points():
 
 
 def test_intervals_cover():
-    hits = []
-    for seed in range(200):
-        y, x, truth = simulated("normal", 200, seed, coef=(1, -2, 0.5, 0, 3))
-        hits.append(errors_off(ms.fit(y, covariates=x), truth) < 1.96)
-    assert np.abs(np.mean(hits, axis=0) - 0.95).max() < 3.5 * np.sqrt(0.95 * 0.05 / 200)
+    count, (y, x, truth) = 1500, simulated("normal", 300_000, coef=(1, -2, 0.5, 0, 3))
+    table = pd.DataFrame(x).add_prefix("x").assign(y=y, key=np.arange(len(y)) % count)
+    with warnings.catch_warnings(action="ignore"):
+        found = ms.fit_groups(table, by="key", formula="y ~ x0 + x1 + x2 + x3 + x4")
+    low, high = (
+        np.column_stack([found[f"{name}_{end}"] for name in ("intercept", "coef", "scale")])
+        for end in ("lower", "upper")
+    )
+    covered = ((low <= truth) & (truth <= high)).mean(axis=0)
+    assert np.abs(covered - 0.95).max() < 3.5 * np.sqrt(0.95 * 0.05 / count)
 
 
 @pytest.mark.parametrize("family", ["normal", "gamma"])

@@ -20,10 +20,10 @@ from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.engine.estimation.search import search
 from mmd_scale.engine.problem import Problem
+from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.kernels.rescaled import Rescaled
 from mmd_scale.models.base import Model
-from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.choice import criterion_for

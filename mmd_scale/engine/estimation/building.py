@@ -23,14 +23,13 @@ from mmd_scale.engine.estimation.bandwidth import select_bandwidth
 from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
 from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
 from mmd_scale.engine.settings import Settings
+from mmd_scale.families.catalogue import as_fixed, resolve, response_family
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.base import Model, Standardization
-from mmd_scale.models.catalogue import as_fixed, resolve
 from mmd_scale.notes import note
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.regression import Regression, preparation
-from mmd_scale.regression.families import family_named
 from mmd_scale.types import Array
 
 _ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
@@ -208,7 +207,7 @@ def _bound_regression(
 
 
 def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
-    family, fixed = family_named(settings.model), dict(as_fixed(settings.fixed))
+    family, fixed = response_family(settings.model), dict(as_fixed(settings.fixed))
     given, formula = dict(vars(settings)), settings.formula
     if formula is not None and settings.covariates is not None:
         raise ValueError("give formula or covariates, not both")

@@ -31,8 +31,8 @@ from mmd_scale.engine.estimation.solving import Estimate, estimate
 from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import REFUSALS
+from mmd_scale.families.catalogue import resolve
 from mmd_scale.kernels import kernel_named
-from mmd_scale.models.catalogue import resolve
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.types import Array
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from mmd_scale.regression.families.base import LOGIT, Start
-from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
+from mmd_scale.families.responses.base import LOGIT, Start
+from mmd_scale.families.responses.quadrature import Density, IntegratedFamily, log_gamma_spread
 from mmd_scale.types import Array
 
 

@@ -14,7 +14,6 @@ from scipy.special import expit, logit
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.kernels import Kernel
-from mmd_scale.regression import starts
 from mmd_scale.types import Array
 
 #: The terms a = E k(Y, Y') and g = E k(y, Y) of some rows. Each lists the value; then its
@@ -133,8 +132,9 @@ class ResponseFamily(ABC):
         """Where theta's intercept is 0."""
         return np.median(linked, axis=-1)
 
-    def linear_starts(self, x: Array, linked: Array, rng: np.random.Generator) -> Array:
-        return starts.high_breakdown(x, linked, rng)
+    def median_offset(self, start: Start) -> Any:
+        """Return how far a typical response lies above eta, on the link's scale, for a start."""
+        return 0.0
 
     def most_trusted(self, residuals: Array) -> int:
         """Which start sets the bandwidth, from their residuals (n, starts) on the link's scale."""

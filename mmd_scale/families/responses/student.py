@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.special import polygamma, softmax
 
+from mmd_scale.families.responses.base import Scales, Terms
+from mmd_scale.families.responses.normal import Normal
 from mmd_scale.kernels.smoothing import smoothed
-from mmd_scale.regression.families.base import Scales, Terms
-from mmd_scale.regression.families.normal import Normal
 from mmd_scale.types import Array
 
 # Even steps in the logarithm of the variance, in its own deviations. From 2 degrees of freedom

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit, gammaln
 
 from mmd_scale.arrays import cuts
-from mmd_scale.regression.families.base import LOGIT, ResponseFamily, Scales, Start, Terms
+from mmd_scale.families.responses.base import LOGIT, ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
 
 _LONGEST = 512  # counts in a sum. A wider law is summed over every second one, or fewer.

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from mmd_scale.regression.families.base import DERIVATIVES
+from mmd_scale.families.responses.base import DERIVATIVES
 from mmd_scale.types import Array
 
 _OWN_TERMS, _FAR_TERMS = 11, 6  # over 2 units; right to 1e-6, and for wild rows to 1e-4
@@ -57,7 +57,7 @@ def cross(integrals: Integrator, y: Array, eta: Array, phi: Array, order: int) -
 
 
 def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Array:
-    from mmd_scale.regression.families.table_loops import evaluate, find_tiles
+    from mmd_scale.families.responses.table_loops import evaluate, find_tiles
 
     corners, tiles = find_tiles(*places)
     series = np.array([tile(*corner)[: max(3 * order, 1)] for corner in corners.tolist()])

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmd_scale.regression.families.base import LOG, Start
-from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
+from mmd_scale.families.responses.base import LOG, Start
+from mmd_scale.families.responses.quadrature import Density, IntegratedFamily, log_gamma_spread
 from mmd_scale.types import Array
 
 

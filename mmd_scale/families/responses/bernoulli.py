@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.rows import ResponseRequirement
-from mmd_scale.regression import starts
-from mmd_scale.regression.families.base import LOGIT, ResponseFamily, Scales, Start, Terms
+from mmd_scale.families.responses.base import LOGIT, ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
 
 
@@ -56,9 +55,6 @@ class Bernoulli(ResponseFamily):
 
     def centre(self, linked: Array) -> float:
         return 0.0
-
-    def linear_starts(self, x: Array, linked: Array, rng: np.random.Generator) -> Array:
-        return starts.without_leverage(x, linked)
 
     def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> float:
         return 1.0

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.regression.families.base import LOG, Scales, Terms
-from mmd_scale.regression.families.normal import Normal
+from mmd_scale.families.responses.base import LOG, Scales, Terms
+from mmd_scale.families.responses.normal import Normal
 from mmd_scale.types import Array
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.special import digamma, gammaln
 
-from mmd_scale.regression.families.base import Start
-from mmd_scale.regression.families.poisson import Poisson
-from mmd_scale.regression.families.quadrature import Density, log_gamma_spread
+from mmd_scale.families.responses.base import Start
+from mmd_scale.families.responses.poisson import Poisson
+from mmd_scale.families.responses.quadrature import Density, log_gamma_spread
 from mmd_scale.types import Array
 
 _MOST_ENUMERATED = 120

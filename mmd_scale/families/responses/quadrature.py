@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import legendre
 
+from mmd_scale.families.responses import tables
+from mmd_scale.families.responses.base import DERIVATIVES, ResponseFamily, Scales, Terms
 from mmd_scale.kernels import Kernel
-from mmd_scale.regression.families import tables
-from mmd_scale.regression.families.base import DERIVATIVES, ResponseFamily, Scales, Terms
 from mmd_scale.types import Array
 
 #: A law's own panels end at these normal scores. The mass beyond the last is 1e-10.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from mmd_scale.regression.families.base import LOG, Start
-from mmd_scale.regression.families.quadrature import Density, IntegratedFamily, log_gamma_spread
+from mmd_scale.families.responses.base import LOG, Start
+from mmd_scale.families.responses.quadrature import Density, IntegratedFamily, log_gamma_spread
 from mmd_scale.types import Array
 
 _ENUMERATED = 8.0  # the logarithm of the largest mean whose counts are summed one by one

@@ -49,7 +49,7 @@ def guarded(function: Callable[..., Array], shapes: list[Array], size: int) -> A
     return np.vstack([guarded(function, list(half), size) for half in halves])
 
 
-class Family(PointModel):
+class ScipyLaw(PointModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         self.law, self.name = law, law.name
         if self.name in _REFUSED:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from mmd_scale.families.responses.base import IDENTITY, ResponseFamily, Scales, Start, Terms
 from mmd_scale.kernels.smoothing import normal_terms
-from mmd_scale.regression.families.base import IDENTITY, ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
 
 

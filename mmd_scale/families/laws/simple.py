@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mmd_scale.data.rows import Block
-from mmd_scale.models import starts
+from mmd_scale.families.laws import starts
 from mmd_scale.models.base import PointModel, Standardization
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel

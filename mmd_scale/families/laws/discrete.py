@@ -14,9 +14,9 @@ import numpy as np
 from scipy import stats
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.models import starts
+from mmd_scale.families.laws import starts
+from mmd_scale.families.laws.base import ScipyLaw, guarded, shape_parameters
 from mmd_scale.models.base import Numerics, Standardization
-from mmd_scale.models.families import Family, guarded, shape_parameters
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.types import Array
 
@@ -43,7 +43,7 @@ def _run_starts(centre: float, bandwidth: float, spread: float, origin: float, l
     return np.unique(np.round(np.interp(np.arange(place[-1]), place, y)))
 
 
-class Discrete(Family):
+class Discrete(ScipyLaw):
     numerics = Numerics(4)
     fixed_points = True
     level = 0

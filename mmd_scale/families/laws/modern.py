@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from mmd_scale.models import starts
+from mmd_scale.families.laws import starts
+from mmd_scale.families.laws.continuous import Continuous
+from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.models.base import Model, Standardization
-from mmd_scale.models.continuous import Continuous
-from mmd_scale.models.discrete import Discrete
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.types import Array

@@ -11,13 +11,13 @@ import numpy as np
 from scipy import stats
 
 from mmd_scale.arrays import pick
-from mmd_scale.models import inversion, starts
+from mmd_scale.families.laws import inversion, starts
+from mmd_scale.families.laws.base import ScipyLaw, guarded, shape_parameters
+from mmd_scale.families.laws.shape_series import Memory, along_one_shape
+from mmd_scale.families.laws.slow_laws import DISTRIBUTION_FUNCTIONS, LOG_DENSITIES
 from mmd_scale.models.base import Standardization
-from mmd_scale.models.families import Family, guarded, shape_parameters
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel
-from mmd_scale.models.shape_series import Memory, along_one_shape
-from mmd_scale.models.slow_laws import DISTRIBUTION_FUNCTIONS, LOG_DENSITIES
 from mmd_scale.types import Array
 
 # These have a quantile function of their own, which for some shapes takes very long or fails.
@@ -28,7 +28,7 @@ _REMEMBERED, _TOGETHER = 4096, 256  # sets of shapes
 _NEARLY = 0.99  # of a loss, which is negative
 
 
-class Continuous(Family, QuantileModel):
+class Continuous(ScipyLaw, QuantileModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(law, fixed, d)
         self._memory, self.is_expensive = Memory(), self._inverted and len(self.shapes) > 1

@@ -1,0 +1,140 @@
+"""The one list of families, and the way from the ``model`` argument to a law or a response."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from mmd_scale.families.laws.simple import Dirac, GAndK
+from mmd_scale.families.responses import normal
+from mmd_scale.families.responses.base import ResponseFamily
+from mmd_scale.families.responses.bernoulli import Bernoulli
+from mmd_scale.families.responses.beta import Beta
+from mmd_scale.families.responses.binomial import Binomial
+from mmd_scale.families.responses.gamma import Exponential, Gamma
+from mmd_scale.families.responses.lognormal import LogNormal
+from mmd_scale.families.responses.negative_binomial import NegativeBinomial
+from mmd_scale.families.responses.poisson import Poisson
+from mmd_scale.families.responses.student import Student
+from mmd_scale.models.base import Model
+from mmd_scale.models.black_box import BlackBox
+from mmd_scale.models.custom import ScoreModel, Simulator
+from mmd_scale.models.gaussian import MultivariateNormal, Normal, NormalMixture
+from mmd_scale.models.simulated import Scored, Simulated
+
+
+class Family(NamedTuple):
+    """A SciPy distribution, from which both a law and a regression's response are made.
+
+    A ``model`` or a ``response`` takes the place of the one that would be made. It has a closed
+    form, or parameters of its own. Without a ``distribution``, SciPy's of that name is used.
+    """
+
+    distribution: Any = None
+    model: type[Model] | None = None
+    response: ResponseFamily | None = None
+
+
+#: Any other name is looked up in ``scipy.stats``.
+FAMILIES: dict[str, Family] = {
+    "normal": Family(model=Normal, response=normal.Normal()),
+    "mvnormal": Family(model=MultivariateNormal),
+    "normal_mixture": Family(model=NormalMixture),
+    "dirac": Family(model=Dirac),
+    "g_and_k": Family(model=GAndK),
+    "bernoulli": Family(response=Bernoulli()),
+    "poisson": Family(response=Poisson()),
+    "gamma": Family(response=Gamma()),
+    "expon": Family(response=Exponential()),
+    "beta": Family(response=Beta()),
+    "nbinom": Family(response=NegativeBinomial()),
+    "binom": Family(response=Binomial()),
+    "t": Family(response=Student()),
+    "lognorm": Family(response=LogNormal()),
+}
+
+
+def resolve(model: Any, fixed: Any, d: int) -> Model:
+    """Return the model for d columns, in the user's units."""
+    fixed = as_fixed(fixed)
+    if isinstance(model, Simulator):
+        return (BlackBox if model.noise == "rng" else Simulated)(model, fixed, d)
+    if isinstance(model, ScoreModel):
+        return Scored(model, fixed, d)
+    if (family := _listed(model)).model:
+        return family.model(fixed, d)
+
+    from scipy import stats
+
+    from mmd_scale.families.laws import modern
+    from mmd_scale.families.laws.continuous import Continuous
+    from mmd_scale.families.laws.discrete import Discrete
+
+    if modern.is_modern(model):
+        if (name := modern.classic_name(model)) is None:
+            return modern.own_model(model, fixed, d)
+        return resolve(name, fixed, d)
+    if isinstance(model, str) and model in modern.BY_NAME:
+        return modern.BY_NAME[model](fixed, d)
+    law = _distribution(model)
+    return (Continuous if isinstance(law, stats.rv_continuous) else Discrete)(law, fixed, d)
+
+
+def response_family(model: Any) -> ResponseFamily:
+    """Return a regression's response, from a name or a ``scipy.stats`` family."""
+    if (family := _listed(model)).response:
+        return family.response
+    if family.model or isinstance(model, Simulator | ScoreModel | type):
+        name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
+        raise ValueError(f"with covariates, model must be one of SciPy's families, not {name!r}")
+
+    from mmd_scale.families.responses.scipy_laws import from_scipy
+
+    return from_scipy(_distribution(model))
+
+
+def _listed(model: Any) -> Family:
+    """Return the entry of a name, or of one of SciPy's own families. Others have an empty one."""
+    if not isinstance(model, str):
+        from scipy import stats
+
+        name = str(getattr(model, "name", ""))
+        model = name if getattr(stats, name, None) is model else ""
+    return FAMILIES.get("normal" if model == "norm" else model, Family())
+
+
+def _distribution(model: Any) -> Any:
+    from scipy import stats
+
+    if isinstance(model, str):
+        others = tuple(name for name, each in FAMILIES.items() if each.model or each.distribution)
+        return _listed(model).distribution or scipy_family(model, "model", others)
+    if isinstance(model, stats.rv_continuous | stats.rv_discrete):
+        return model
+    frozen = hasattr(model, "dist") or hasattr(model, "icdf")
+    hint = "; pass the family itself, and its values as fixed" * frozen
+    raise TypeError(
+        f"model must be a name, a univariate scipy.stats family, a Simulator or a ScoreModel, "
+        f"not {type(model).__name__}{hint}"
+    )
+
+
+def as_fixed(fixed: Any) -> Mapping[str, Any]:
+    if fixed is not None and not isinstance(fixed, Mapping):
+        raise TypeError(f"fixed must be a dict such as {{'scale': 1.0}}, not {fixed!r}")
+    return fixed or {}
+
+
+def scipy_family(name: str, role: str, others: tuple[str, ...]) -> Any:
+    from scipy import stats
+
+    kinds = (stats.rv_continuous, stats.rv_discrete)
+    known = {key: law for key, law in vars(stats).items() if isinstance(law, kinds)}
+    if name not in known:
+        close = difflib.get_close_matches(name.lower(), [*others, *known], 1)
+        raise ValueError(
+            f"unknown {role} {name!r}{f' (did you mean {close[0]!r}?)' if close else ''}; "
+            f"choose from {', '.join(others)}, or a univariate scipy.stats family"
+        )
+    return known[name]

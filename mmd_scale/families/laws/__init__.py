@@ -1,0 +1,1 @@
+"""A family as the law of one column, whose parameters are the same in every row."""

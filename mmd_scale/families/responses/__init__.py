@@ -1,0 +1,1 @@
+"""A family as the law of a response, whose location or scale follows each row's covariates."""
