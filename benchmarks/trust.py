@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from timing import heading, row
-from trust_cases import COMMON, Case, drawn
+from trust_cases import ALL_KINDS_FROM, COMMON, Case, drawn
 
 import mmd_scale as ms
-from mmd_scale.families.catalogue import response_family
+from mmd_scale.families.catalogue import family_for
 from mmd_scale.runtime.execution import serial
 
 WRONG, SLOW = 4.5, 5.0  # standard errors; seconds for up to 1,000 rows
@@ -61,11 +61,11 @@ def predictions(case: Case, found: ms.Fit) -> dict[str, float]:
     """The shares of true means, and of new responses, that their intervals hold."""
     x, given = case.options["covariates"], {k: case.options.get(k) for k in ("offset", "trials")}
     eta = case.truth["intercept"] + x @ case.truth["coef"] + case.options.get("offset", 0)
-    family = response_family(case.model).given(trials=given["trials"], shape=case.truth.get("df"))
-    mean, extra = family.link.inverse(eta), case.truth.get(family.extra)
+    family = family_for(case.model, {})
+    values = [family.parts[0].link.inverse(eta), *(case.truth[p.name] for p in family.parts[1:])]
     true = {
-        "mean": family.expected(mean, extra),
-        "response": family.draw(np.random.default_rng(0), mean, extra),
+        "mean": family.mean(values, given["trials"]),
+        "response": family.draw(np.random.default_rng(0), values, given["trials"]),
     }
     ends = {
         kind: found.predict(x, interval=kind, **given)
@@ -143,23 +143,18 @@ def report(results: pd.DataFrame) -> None:
                 f"{100 * unwarned.mean():.1f} ± {100 * unwarned.sem():.1f}",
             )
     fits = results[results["method"] == "fit"]
-    ordinary = fits[
-        fits["group"].isin(["common", "counts", "regression"])
-        & (fits["n"] >= 100)
-        & fits["judged"]
-        & ~fits["rounded"]
-    ]
-    warned, levered = ordinary["outcome"] == "warned", ordinary["outliers"] == "leverage"
-    print(f"\nOrdinary fits that warn: {warned.mean():.1%}")
-    print(f"The same, with bad leverage points: {warned[levered].mean():.1%}")
-    print(f"The same, without them: {warned[~levered].mean():.1%}")
+    answerable = fits[(fits["n"] >= 100) & fits["judged"] & ~fits["rounded"]]
+    warned = answerable["outcome"] == "warned"
+    rare = answerable["group"].isin(["any SciPy family", "summary"])
+    print(f"\nJudged fits of 100 or more unrounded rows that warn: {warned.mean():.1%}")
+    print(f"The same, without the plain laws of any SciPy family: {warned[~rare].mean():.1%}")
     quiet = fits[(fits["outcome"] == "right") & (fits["n"] >= 30)]
     print(f"Intervals of a mean that hold it: {quiet['mean'].mean():.1%}")
     print(f"Intervals of a continuous response that hold it: {quiet['response'].mean():.1%}")
     print(f"Median error on clean rows, beside the MLE's: {fits['beside_mle'].median():.2f}")
 
 
-def main(cases: int = 5000, first: int = 0, file: str | None = None) -> None:
+def main(cases: int = 5000, first: int = ALL_KINDS_FROM, file: str | None = None) -> None:
     seeds = range(int(first), int(first) + int(cases))
     jobs = [
         (seed, method)

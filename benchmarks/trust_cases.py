@@ -7,6 +7,7 @@ from typing import Any
 
 import black_boxes
 import numpy as np
+import trust_rows
 from scipy import signal, special, stats
 from scipy.stats import sampling
 from scipy.stats._distr_params import distcont, distdiscrete
@@ -42,6 +43,8 @@ GROUPS = {
     "summary": 0.03,
     "simulator": 0.03,
 }
+#: Lower seeds, of which the tests keep some, draw only from ``GROUPS``.
+ALL_KINDS_FROM = 100_000
 RESPONSES = ("normal", "normal", "bernoulli", "poisson", "gamma", "expon", "beta")
 RESPONSES += ("nbinom", "binom", "t", "lognorm")
 
@@ -76,7 +79,9 @@ class Case:
     @property
     def judged(self) -> bool:
         """Whether the estimate should be the truth: any outliers are far, and allowed for."""
-        allowed = self.options.get("estimate_contamination") and self.outliers != "near"
+        follows_the_law = "covariates" in self.options or self.group in trust_rows.GROUPS
+        allowed = follows_the_law or self.options.get("estimate_contamination")
+        allowed = allowed and self.outliers != "near"
         return self.outliers == "none" or bool(allowed)
 
 
@@ -86,6 +91,11 @@ def between(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def drawn(seed: int) -> Case:
+    rng = np.random.default_rng([seed, 0x7A58])
+    if seed >= ALL_KINDS_FROM and rng.random() < 0.35:
+        group = str(rng.choice(trust_rows.GROUPS))
+        model, data, truth, options, outliers, share = trust_rows.drawn(rng, group)
+        return Case(group, model, data, truth, options, outliers=outliers, epsilon=share)
     rng = np.random.default_rng([seed, 0x7A57])
     group, n = str(rng.choice(list(GROUPS), p=list(GROUPS.values()))), round(between(rng, 10, 1e5))
     with warnings.catch_warnings(action="ignore"):

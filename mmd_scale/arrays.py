@@ -75,3 +75,19 @@ def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = No
     low, high = (np.take_along_axis(ordered, k, -1) for k in (below, np.minimum(below + 1, last)))
     found = np.moveaxis(low + (places - below) * (high - low), -1, 0)
     return found.reshape((*np.shape(levels), *ordered.shape[:-1]))
+
+
+def whitening(matrices: Array) -> Array:
+    """Return W with W M W' = I, for matrices M that are positive definite but for rounding.
+
+    Each coordinate is taken in its own scale, and one without any keeps the scale 1.
+    """
+    sizes = np.sqrt(np.abs(diagonal(matrices)))
+    sizes = np.where(sizes > 1e-150, sizes, 1.0)
+    values, axes = np.linalg.eigh(np.nan_to_num(matrices / outer(sizes, sizes)))
+    return (axes / np.sqrt(np.maximum(values, 1e-14))[..., None, :]).mT / sizes[..., None, :]
+
+
+def inverse_of_positive(matrices: Array) -> Array:
+    """Return the inverses of such matrices as ``whitening`` takes."""
+    return (white := whitening(matrices)).mT @ white

@@ -11,7 +11,7 @@ from mmd_scale.data.convert import Labelled
 from mmd_scale.engine.estimation.building import build_regression
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import require
-from mmd_scale.families.catalogue import response_family
+from mmd_scale.families.catalogue import family_for, response_family
 from mmd_scale.notes import note, warn_of
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fit_problem
@@ -85,8 +85,9 @@ class _Linear(BaseEstimator):
                     warn_of([note("separation", fault=fault)])
                     separated = True
                 except ExactFit:
-                    family = response_family(settings["model"])
-                    fixed[family.extra or ""] = family.noiseless(y)
+                    if not (response := response_family(settings["model"])):
+                        raise
+                    fixed[response.extra or ""] = response.noiseless(y)
             self.result_ = fit_problem(problem)
         warn_of(() if separated else self.result_._notes)
         coef = np.zeros(x.shape[1])
@@ -146,10 +147,9 @@ class MMDRegressor(RegressorMixin, _Linear):
 
     def predict(self, X: Any) -> Array:
         eta = self._linear(X)
-        family = response_family(self.result_.model)
-        return family.expected(
-            family.link.inverse(eta), self.result_.params.get(family.extra or "")
-        )
+        family, params = family_for(self.family, {}), self.result_.params
+        values = [family.parts[0].link.inverse(eta), *(params[p.name] for p in family.parts[1:])]
+        return family.mean(values, None)
 
 
 class MMDClassifier(ClassifierMixin, _Linear):

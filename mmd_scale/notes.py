@@ -42,8 +42,17 @@ _WARNINGS = {
     "few-events": "the estimate rests on a handful of rows, such as a rare count's events or a "
     "small component, so intervals may be too narrow. More rows, or fewer parameters, would help",
     "tied-rows": "{share:.0%} of the rows are {what}, which a continuous model cannot give, and "
-    "they move the fit. If that value is a code or a state of its own, leave those rows out; if "
-    "the rows are counts, use a discrete model",
+    "they move the fit. If that value is a limit, mark those rows with censored=; if it is a 0 of "
+    "its own, give zeros='hurdle'; if it is a code, leave them out; and if the rows are counts, "
+    "use a discrete model",
+    "excess-zeros": "{share:.0%} of the rows are 0, and the fitted {model} laws give "
+    "{expected:.0%}. Give zeros='inflated' or zeros='hurdle', or try a family with a longer tail",
+    "rejected-rows": "the fit leaves out {share:.0%} of the rows with {where}. They are outliers, "
+    "or have more noise than the others, or follow another relation, and the fit says little of "
+    "them. Give the spread a formula, such as 'scale ~ x', or add a term",
+    "long-tails": "the fitted {model} laws' 95% intervals hold only {share:.0%} of the rows, and "
+    "many of the others are no far outliers. Try a family with longer tails, such as t or lognorm, "
+    "or give the spread a formula, such as 'scale ~ x'",
     "rounded": "the rows are rounded to steps of {step:.4g}, which biases the fit by about a "
     "standard error or more. Use a discrete model, or a Simulator that rounds",
     "overdispersed": "the counts are overdispersed: they vary more than the {model} model allows, "
@@ -124,10 +133,9 @@ _WARNINGS = {
     "vi-tails": "q misses the posterior's mass far from its mode: use method='mcmc'",
 }
 _REMARKS = {
-    "outside-support": "{share:.1%} of the responses are not {support}, as the {model} model's "
-    "are. Any that lie near its support bias the fit",
-    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers can "
-    "inflate a scale or shift a rate, unless the contamination is estimated",
+    "outside-support": "{share:.1%} of the responses are not {support}, and so lie outside the "
+    "support of the {model} model: {count} in all{examples}{advice}",
+    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. {effect}",
     "no-contamination": "the contamination is at its bound of 0: the data shows no far outliers",
     "calls": "the simulator was called {calls:,} times, and the errors include its noise",
     "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",

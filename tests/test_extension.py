@@ -13,7 +13,7 @@ from sweeping import planned
 import mmd_scale as ms
 from mmd_scale.engine.posterior.base import Method, Posterior
 from mmd_scale.engine.posterior.methods import METHODS
-from mmd_scale.families.catalogue import FAMILIES, Family
+from mmd_scale.families.catalogue import FAMILIES, Entry
 from mmd_scale.kernels import KERNELS, Kernel
 from mmd_scale.sweeps import cells
 from mmd_scale.types import Chains
@@ -69,7 +69,7 @@ class Sandwich(Method):
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
     monkeypatch.setitem(KERNELS, "two_scales", TwoScales())
-    monkeypatch.setitem(FAMILIES, "root", Family(ROOT))
+    monkeypatch.setitem(FAMILIES, "root", Entry(ROOT))
     monkeypatch.setitem(METHODS, "sandwich", Sandwich())
 
 
@@ -110,16 +110,17 @@ def test_the_family_works_alone_in_a_regression_and_by_group(model):
     assert (ms.Fit.from_dict(line.to_dict(), model).predict(first) == line.predict(first)).all()
 
 
-def test_all_three_work_together():
+def test_the_method_works_with_the_kernel_and_with_the_family():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1000, 1))
-    y = ROOT.rvs(2, scale=np.exp(0.5 + 0.3 * x[:, 0]), random_state=rng)
+    y = ROOT.rvs(1, scale=np.exp(0.5 + 0.3 * x[:, 0]), random_state=rng)
     y[:100] = 1e4
-    options = {"covariates": x, "kernel": "two_scales", "estimate_contamination": True}
-    fit = ms.fit(y, "root", **options)
-    assert (abs(vector(fit.params) - [0.5, 0.3, 2, 0.1]) < 4 * vector(fit.stderr)).all()
-    draws = ms.sample(y, "root", method="sandwich", **options).posterior["intercept"]
-    assert_mean(((draws - fit.params["intercept"]) / fit.stderr["intercept"]) ** 2, 1)
+    for own in ({"model": "root"}, {"model": "gamma", "kernel": "two_scales"}):
+        options = {"covariates": x, "estimate_contamination": True, "serial": False, **own}
+        fit = ms.fit(y, **options)
+        assert (abs(vector(fit.params) - [0.5, 0.3, 1, 0.1]) < 4 * vector(fit.stderr)).all()
+        draws = ms.sample(y, method="sandwich", **options).posterior["intercept"]
+        assert_mean(((draws - fit.params["intercept"]) / fit.stderr["intercept"]) ** 2, 1)
 
 
 def test_sweeps_know_them(tmp_path):

@@ -46,6 +46,7 @@ def goodness_of_fit(
     (settings,) = settings_from_options("goodness_of_fit", options | {"model": model}, Settings)
     if settings.regression:
         raise ValueError("goodness_of_fit is for models without covariates or a formula")
+    settings = settings.on_the_response("goodness_of_fit", data)
     if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
     with borrowed_settings():
@@ -83,5 +84,6 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     (settings,) = settings_from_options(
         "compare", {"estimate_contamination": True} | options, Settings
     )
+    settings = settings if settings.regression else settings.on_the_response("compare", data)
     with borrowed_settings():
         return comparison.ranked(data, settings, comparison.entries(models, settings))[0]

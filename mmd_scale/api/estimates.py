@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmd_scale.design.formulas import with_callers_names
@@ -34,9 +35,15 @@ def fit(
     counts: Any = None,
     clusters: Any = None,
     serial: bool | None = None,
-    formula: str | None = None,
+    formula: str | Sequence[str] | None = None,
     offset: Any = None,
     trials: Any = None,
+    metric: str | None = None,
+    link: str | None = None,
+    censored: Any = None,
+    censored_to: Any = None,
+    truncated: Any = None,
+    zeros: str | None = None,
 ) -> Fit:
     """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
 
@@ -72,11 +79,28 @@ def fit(
     serial
         True if neighbouring rows may be dependent, and False if not. None warns where they look it.
     formula
-        Such as "claims ~ age + C(region)", with ``data`` the table.
+        Such as "claims ~ age + C(region)", with ``data`` the table. In a list, each further
+        formula is for another parameter, as in ["y ~ x", "scale ~ z"].
     offset
         What is added to a regression's linear predictor.
     trials
-        Each row's number of trials, in a "binom" regression.
+        Each row's number of trials, in a "binom" or "betabinom" regression.
+    metric
+        What the kernel measures distances in: "response", "scores" or "mahalanobis". By default a
+        regression takes normal scores, "mvnormal" its own distance, and any other model the
+        response. Without a metric, a ``bandwidth`` or another ``kernel`` means the response.
+    link
+        "identity", "log", "logit", "probit" or "cloglog", for a regression's first parameter.
+    censored
+        For each row "left" if the response is at most its value, "right" (or True) if it is at
+        least that, and "none" (or False) if it is exact.
+    censored_to
+        The upper end, for each row that is only known to lie between its value and that end.
+    truncated
+        A pair (low, high), outside which no row could have been seen. Each end is a number, a
+        column or None.
+    zeros
+        "hurdle" or "inflated": the model also has a share ``zero`` of exact zeros.
 
     Examples
     --------
@@ -108,9 +132,15 @@ def sample(
     counts: Any = None,
     clusters: Any = None,
     serial: bool | None = None,
-    formula: str | None = None,
+    formula: str | Sequence[str] | None = None,
     offset: Any = None,
     trials: Any = None,
+    metric: str | None = None,
+    link: str | None = None,
+    censored: Any = None,
+    censored_to: Any = None,
+    truncated: Any = None,
+    zeros: str | None = None,
     prior: Any = None,
     alpha: float | None = None,
     method: str = "mcmc",
@@ -120,7 +150,7 @@ def sample(
 ) -> xr.DataTree:
     """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
 
-    The arguments up to ``trials`` are those of ``fit``.
+    The arguments up to ``zeros`` are those of ``fit``.
 
     Parameters
     ----------

@@ -33,6 +33,12 @@ def fit(
     formula: o.Formula = None,
     offset: o.Offset = None,
     trials: o.Trials = None,
+    metric: o.Metric = None,
+    link: o.Link = None,
+    censored: o.Censored = None,
+    censored_to: o.CensoredTo = None,
+    truncated: o.Truncated = None,
+    zeros: o.Zeros = None,
     sensitivity: Annotated[
         float | None, Option(metavar="EPSILON", help="Also allow for this share of bad rows.")
     ] = None,
@@ -59,6 +65,8 @@ def fit(
     skip: o.Skip = None,
     sheet: o.Sheet = None,
     missing: o.Missing = None,
+    censored_cells: o.CensoredCells = False,
+    distances: o.Distances = None,
 ) -> None:
     """Estimate a model's parameters, with standard errors."""
     flags = dict(locals())
@@ -76,7 +84,7 @@ def fit(
         return groups.fit(flags, settings, levels)
     if out or overwrite:
         raise ValueError("--out and --overwrite are for the table that --by makes")
-    outputs.check([file], {"--plot": plot, "--scores": scores})
+    outputs.check([file], {"--plot": plot, "--scores": scores, "--distances": distances})
     check_epsilon(sensitivity or 0)
     with sources_of(flags, file) as (source,):
         problem = build_problem(source.data, with_source(source, settings))
@@ -84,8 +92,7 @@ def fit(
         result = fit_problem(problem)
         warn_of(result._notes)
         outputs.show_fit(result, source, sensitivity, levels, as_json)
-        if scores:
-            outputs.write_scores(result, source, scores)
+        outputs.write_by_row(result, source, scores, distances)
         if plot:
             outputs.draw_fit(result, source, plot)
 
@@ -109,6 +116,12 @@ def sample(
     formula: o.Formula = None,
     offset: o.Offset = None,
     trials: o.Trials = None,
+    metric: o.Metric = None,
+    link: o.Link = None,
+    censored: o.Censored = None,
+    censored_to: o.CensoredTo = None,
+    truncated: o.Truncated = None,
+    zeros: o.Zeros = None,
     prior: Annotated[
         list[str] | None, Option(metavar="NAME=LAW", help="Such as 'loc=norm(0,10)'. Repeatable.")
     ] = None,
@@ -132,6 +145,8 @@ def sample(
     skip: o.Skip = None,
     sheet: o.Sheet = None,
     missing: o.Missing = None,
+    censored_cells: o.CensoredCells = False,
+    distances: o.Distances = None,
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
@@ -144,7 +159,7 @@ def sample(
     settings = settings_of(flags)
     sampling = settings_from(Sampling, flags | {"prior": o.priors(prior)})
     pictures = {"--plot": plot, "--plot's second picture": outputs.predictive_name(plot)}
-    outputs.check([file], pictures | {"--scores": scores, "--out": out})
+    outputs.check([file], pictures | {"--scores": scores, "--distances": distances, "--out": out})
     with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):
         settings = with_source(source, settings)
         posterior = sampling.posterior(source.data, settings)
@@ -162,7 +177,6 @@ def sample(
         else:
             show(outputs.posterior_text(tree["posterior"], tree.attrs))
         store(tree)
-        if scores:
-            outputs.write_scores(result, source, scores)
+        outputs.write_by_row(result, source, scores, distances)
         if plot:
             outputs.draw_posterior(tree, source, plot)

@@ -28,7 +28,7 @@ _SHOWN = 30  # groups, where the whole table goes to a file
 
 
 def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
-    for name in ("plot", "scores", "sensitivity"):
+    for name in ("plot", "scores", "distances", "sensitivity"):
         if flags[name] is not None:
             raise ValueError(f"--{name} is for one fit, and cannot go with --by")
     out, overwrite = flags["out"], flags["overwrite"]

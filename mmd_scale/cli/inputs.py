@@ -10,7 +10,7 @@ from typing import Any
 from mmd_scale.cli import options as o
 from mmd_scale.cli.terminal import note, progress
 
-_BY_ROW_OPTIONS = ("weights", "counts", "clusters", "offset", "trials")
+_BY_ROW_OPTIONS = ("weights", "counts", "clusters", "offset", "trials", "censored", "censored_to")
 
 
 @contextlib.contextmanager
@@ -27,6 +27,7 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     given["row_metadata"] = {
         name: flags[name] for name in _BY_ROW_OPTIONS if flags.get(name) is not None
     }
+    given["row_metadata"] |= o.truncated(flags.get("truncated"))
     given["keys"] = flags.get("by") or []
     request = Request(**given)
     with contextlib.ExitStack() as stack:
@@ -39,7 +40,7 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
             _summary(file, request, len(files)) or stack.enter_context(opened(file, request))
             for file in files
         ]
-        for flag in ("by", "scores", "sensitivity", "plot")[: 3 + (len(files) == 1)]:
+        for flag in ("by", "scores", "distances", "sensitivity", "plot")[: 4 + (len(files) == 1)]:
             if flags.get(flag) and isinstance(sources[0].data, Summarised):
                 raise ValueError(f"--{flag} needs the rows themselves, and {files[0]} is a summary")
         for source in sources:
@@ -81,7 +82,7 @@ def settings_of(flags: dict[str, Any]) -> Any:
     from mmd_scale.engine.settings import Settings, settings_from
 
     parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
-    return settings_from(Settings, flags | parsed | {"nan_policy": "omit"})
+    return settings_from(Settings, flags | parsed | {"nan_policy": "omit", "truncated": None})
 
 
 def with_source(source: Any, settings: Any) -> Any:

@@ -59,12 +59,44 @@ Serial = Annotated[
     ),
 ]
 Formula = Annotated[
-    str | None, Option(metavar="'Y ~ X'", help="A regression, as 'y ~ x + C(site)'.")
+    list[str] | None,
+    Option(
+        metavar="'Y ~ X'",
+        help="A regression, as 'y ~ x + C(site)'. Again for another parameter, as 'scale ~ x'.",
+    ),
+]
+Metric = Annotated[
+    str | None,
+    Option(
+        help="response, scores or mahalanobis. By default the model chooses.", show_default=False
+    ),
+]
+Link = Annotated[
+    str | None, Option(help="identity, log, logit, probit or cloglog.", show_default=False)
+]
+Zeros = Annotated[
+    str | None, Option(help="hurdle or inflated: fit a share of exact zeros.", show_default=False)
+]
+Censored = Annotated[str | None, _rows("A column of left, right or none; true is right.")]
+CensoredTo = Annotated[str | None, _rows("A column with the upper end of each row's interval.")]
+CensoredCells = Annotated[
+    bool, _file("Read responses such as <0.5 and >90 as censored.", "--censored-cells")
+]
+Truncated = Annotated[
+    str | None,
+    Option(
+        metavar="LOW,HIGH",
+        help="No row outside could be seen. Each end is a number, a column or empty.",
+        show_default=False,
+    ),
+]
+Distances = Annotated[
+    str | None, Option(metavar="FILE", help="Write each row's robust distance: .csv or .parquet.")
 ]
 Offset = Annotated[
     str | None, _rows("A column, or such as 'log(exposure)', added to the predictor.")
 ]
-Trials = Annotated[str | None, _rows("A column of trials, or one number, for the binom model.")]
+Trials = Annotated[str | None, _rows("A column of trials, or one number, for binom and betabinom.")]
 Seed = Annotated[int, Option(help="For starts, simulations and draws.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")]
@@ -102,6 +134,16 @@ def numbers(text: str, flag: str) -> Any:
 
 def bandwidth(text: str) -> Any:
     return text if text.isalpha() else numbers(text, "--bandwidth")
+
+
+def truncated(text: str | None) -> dict[str, str]:
+    """Return the text of each end that is given, by its option's name."""
+    if text is None:
+        return {}
+    if len(ends := [end.strip() for end in text.split(",")]) != 2:
+        raise ValueError(f"--truncated takes LOW,HIGH, of which one may be empty, not {text!r}")
+    named = zip(("truncated_below", "truncated_above"), ends, strict=True)
+    return {name: end for name, end in named if end.lower().lstrip("+-") not in ("", "none", "inf")}
 
 
 def pairs(given: list[str] | None, flag: str) -> dict[str, str]:

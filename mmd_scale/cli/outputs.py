@@ -14,7 +14,11 @@ from mmd_scale.cli.terminal import note, show
 _STATISTICS = ("mean", "sd", "2.5%", "97.5%")
 
 
-_SUFFIXES = {"--plot": (".png", ".svg", ".pdf"), "--scores": (".csv", ".parquet")}
+_SUFFIXES: dict[str, tuple[str, ...]] = {
+    "--plot": (".png", ".svg", ".pdf"),
+    "--scores": (".csv", ".parquet"),
+}
+_SUFFIXES["--distances"] = _SUFFIXES["--scores"]
 
 
 def check(inputs: Sequence[str], outputs: Mapping[str, str | None]) -> None:
@@ -71,7 +75,7 @@ def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
     return {
         k: v
         for k, v in source.options.items()
-        if not isinstance(v, float) and (k in names or not names)
+        if not isinstance(v, float) and k != "formula" and (k in names or not names)
     }
 
 
@@ -129,26 +133,35 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + ".", *errors])
 
 
-def write_scores(fit: Any, source: Any, name: str) -> None:
-    """A line for each row of the file, in its order. A row that was left out has no score."""
+def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | None) -> None:
+    """Write the files that are asked for. A row that was left out has no value in them."""
+    from mmd_scale.regression.model import GIVEN
+
+    arguments, options = (source.data, source.covariates), _for_each_row(source, *GIVEN)
+    if scores:
+        _write_column(fit.outlier_scores(*arguments, **options), "outlier_score", scores)
+        note(f"Wrote the outlier scores to {scores}.")
+    if distances:
+        _write_column(fit.distances(*arguments, **options), "distance", distances)
+        note(f"Wrote the distances to {distances}. Outliers are over {fit.distance_cutoff:.3g}.")
+
+
+def _write_column(values: Any, heading: str, name: str) -> None:
+    """Write a line for each row of the data, in its order."""
     import numpy as np
     import pyarrow as pa
     from pyarrow import csv, parquet
 
     from mmd_scale.runtime import locations
 
-    scores = fit.outlier_scores(
-        source.data, source.covariates, **_for_each_row(source, "offset", "trials")
-    )
-    blocks = [scores] if isinstance(scores, np.ndarray) else (b.compute() for b in scores.blocks)
-    schema, first = pa.schema({"row": pa.int64(), "outlier_score": pa.float64()}), 1
+    blocks = [values] if isinstance(values, np.ndarray) else (b.compute() for b in values.blocks)
+    schema, first = pa.schema({"row": pa.int64(), heading: pa.float64()}), 1
     kind = csv.CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
     with locations.replacing(name) as draft, kind(str(draft), schema) as writer:
         for block in blocks:
             columns = np.arange(first, first + len(block)), pa.array(block, from_pandas=True)
             writer.write_table(pa.table(list(columns), schema=schema))
             first += len(block)
-    note(f"Wrote the outlier scores to {name}.")
 
 
 def draw_fit(fit: Any, source: Any, name: str) -> None:

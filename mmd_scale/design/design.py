@@ -83,7 +83,7 @@ class Design:
     ) -> Design:
         """Return a formula's design. An ``earlier`` one's means, knots and first levels stay."""
         text, context = formula if isinstance(formula, Formula) else (formula, {})
-        parsed, table = formulas.parse(text), _table(data, "data")
+        parsed, table = formulas.parse(text), table_of(data, "data")
         expressions = parsed.expressions(list(table.columns), context)
         check_size(parsed.terms, {k: each.least_width() for k, each in expressions.items()}, {})
         columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
@@ -131,7 +131,7 @@ class Design:
             return [response_column(data), self.covariates(covariates)]
         if covariates is not None:
             raise ValueError("the fit had a formula: give the table as data, and no covariates")
-        table = _chosen(_table(data, "data"), self.response_encoder, "data")
+        table = _chosen(table_of(data, "data"), self.response_encoder, "data")
         label = f"the response {str(self.formula).partition('~')[0].strip()!r}"
         encode = functools.partial(self.response_encoder.matrix, None, False)
         return [Columns("data", table, encode, 1, [label]), self.covariates(data)]
@@ -139,7 +139,7 @@ class Design:
     def covariates(self, source: Any) -> Columns:
         """Return the covariates, packed if there is a packing. A table's go by their names."""
         name = "the formula" if self.formula else "covariates"
-        source = _table(source, "covariates") if self.formula else as_pandas(source)
+        source = table_of(source, "covariates") if self.formula else as_pandas(source)
         labels = [f"column {each!r} of {name}" for each in self.names or range(self.width)]
         if self.encoder and is_frame(source):
             holder = "the table" if self.formula else name
@@ -240,12 +240,14 @@ def response_column(data: Any) -> Columns:
     columns = assembly.numbers("data", data)
     if columns.width != 1:
         raise ValueError(
-            f"with covariates, data must be one column of responses, not {columns.width}"
+            "with covariates or normal scores, data must be one column of responses, not "
+            f"{columns.width}"
         )
     return columns
 
 
-def _table(data: Any, argument: str) -> Any:
+def table_of(data: Any, argument: str) -> Any:
+    """Return a formula's table, with text for its columns' names."""
     import pandas as pd
 
     data = pd.DataFrame(data) if isinstance(data, Mapping) else as_pandas(data)

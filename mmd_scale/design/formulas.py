@@ -6,7 +6,7 @@ import ast
 import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,11 +27,73 @@ class Formula(NamedTuple):
 
 
 def formula_text(formula: Any) -> Any:
+    if isinstance(formula, list):
+        return list(map(formula_text, formula))
     return formula.text if isinstance(formula, Formula) else formula
+
+
+def listed(formula: Any) -> list[Formula]:
+    """Return one formula or several as a list, each with the caller's names that it may use."""
+    several = isinstance(formula, list | tuple) and not isinstance(formula, Formula)
+    if several and not formula:
+        raise ValueError("formula is an empty list: give one such as 'y ~ x'")
+    found = [
+        each if isinstance(each, Formula) else Formula(each, {})
+        for each in (formula if several else [formula])
+    ]
+    for each in found:
+        if not isinstance(each.text, str):
+            raise TypeError(f"formula must be text, such as 'y ~ x + C(site)', not {each.text!r}")
+    return found
+
+
+def _dots(text: str) -> list[int]:
+    """Return the places of each '.' that stands for all the other columns."""
+    from formulaic.errors import FormulaicError
+    from formulaic.parser.algos.tokenize import tokenize
+
+    try:
+        return [token.source_start or 0 for token in tokenize(text) if token.token == "."]
+    except FormulaicError:  # which the parser explains
+        return []
+
+
+def has_dot(formula: Any) -> bool:
+    return formula is not None and any(_dots(each.text) for each in listed(formula))
+
+
+def with_dot_as(text: str, columns: Sequence[str]) -> str:
+    """Return a formula with the sum of some columns in place of each '.'."""
+    for place in _dots(text)[::-1]:
+        if odd := [name for name in columns if "`" in name]:
+            raise ValueError(f"formula: '.' cannot stand for the column {odd[0]!r}. Rename it")
+        names = [name if name.isidentifier() else f"`{name}`" for name in columns]
+        text = f"{text[:place]}({' + '.join(names or ['1'])}){text[place + 1 :]}"
+    return text
+
+
+def spelt_out(formula: Any, columns: Sequence[str], aside: Collection[str]) -> list[Formula]:
+    """Return the formulas, with every column but the response's and those ``aside`` for a '.'."""
+    found = listed(formula)
+    used = {*parse(with_dot_as(found[0].text, [])).response_names, *aside}
+    others = [name for name in columns if name not in used]
+    return [Formula(with_dot_as(text, others), context) for text, context in found]
+
+
+def parameter_of(text: str) -> tuple[str, str]:
+    """Return the parameter that a further formula names on its left, and its right side."""
+    name, _, right = text.partition("~")
+    if not (right and name.strip().isidentifier()):
+        raise ValueError(
+            f"a further formula must name a parameter, as 'scale ~ x' does, and not be {text!r}"
+        )
+    return name.strip(), right
 
 
 def with_callers_names(formula: Any) -> Any:
     """Return a formula with the functions and values of the Python code that gave it."""
+    if isinstance(formula, list | tuple) and not isinstance(formula, Formula):
+        return list(map(with_callers_names, formula))
     if not isinstance(formula, str):
         return formula
     frame: Any = sys._getframe()
@@ -41,7 +103,8 @@ def with_callers_names(formula: Any) -> Any:
     # An array of the caller's would not follow the table's rows into its chunks.
     usable = {
         name: value
-        for name in _roots(parse(formula)) & visible.keys() - {*functions.ALLOWED, "contr"}
+        for name in _roots(parse(with_dot_as(formula, [])))
+        & visible.keys() - {*functions.ALLOWED, "contr"}
         if not hasattr(value := visible[name], "shape") or callable(value.shape) or callable(value)
     }
     return Formula(formula, usable)
@@ -71,6 +134,12 @@ class Parsed:
     def names(self) -> list[str]:
         """The names that it uses as values, which are columns as a rule."""
         return list(dict.fromkeys(name for tree in self.trees.values() for name in names_in(tree)))
+
+    @property
+    def response_names(self) -> list[str]:
+        """Those of them on its left."""
+        factors = (factor for term in self.response for factor in term.factors)
+        return [name for factor in factors for name in names_in(self.trees[factor])]
 
     def expressions(
         self, columns: Collection[str], context: Mapping[str, Any]
@@ -138,7 +207,7 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
     kinds, tokens = Token.Kind, list(tokenize(text))
     for token in tokens:
         if token.token == ".":
-            raise ValueError("formula has a '.' for all other columns: name each of them instead")
+            raise ValueError("formula has a '.' that stands for no columns")
         if token.kind is kinds.PYTHON:
             tree = syntax_tree(token.token, "formula")
             token.token = ast.unparse(tree)

@@ -15,13 +15,15 @@ from mmd_scale.data.convert import Labelled, as_matrix, as_rows
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.data.rows import CLUSTER, COUNT, WEIGHT, Rows
 from mmd_scale.design.offsets import is_expression, offset_column, parse_offset
+from mmd_scale.engine import censoring
+from mmd_scale.engine.settings import truncation_ends
 from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
-from mmd_scale.regression import Regression
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, GIVEN, HIGH, LOW, Regression
 
 ROW_METADATA = (WEIGHT, COUNT, CLUSTER)
-#: These are part of a regression's law for each row.
-GIVEN = ("offset", "trials")
+_READERS = {CLUSTER: assembly.labels, CENSORED: censoring.sides}
+_READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Inputs:
             if isinstance(value, str):
                 k, columns, value = _from_a_table(name, value, tables)
                 used[k] += columns
-            read = assembly.labels if name == CLUSTER else _one_column
+            read = _READERS.get(name, _one_column)
             options[name] = value if isinstance(value, Columns) else read(name, value)
         for k, columns in enumerate(used):
             if columns and not whole:
@@ -72,7 +74,15 @@ class Inputs:
         needed: Collection[str],
     ) -> Inputs:
         """New rows for a fitted model. Columns that its options named are found again."""
-        given = {name: value for name, value in given.items() if value is not None}
+        data, censored = censoring.taken_apart(tables[0], {})
+        tables, given = (data, tables[1]), {**given, **censored}
+        given |= truncation_ends(given.pop("truncated", None))
+        constants = model.specification.constants if isinstance(model, Regression) else {}
+        given = {
+            name: value
+            for name, value in given.items()
+            if value is not None and not (name not in named and _same(value, constants.get(name)))
+        }
         if extra := given.keys() - named.keys():
             raise ValueError(f"the fit had no {extra.pop()} for each row, so leave that out")
         tables = as_pandas(tables[0]), as_pandas(tables[1])
@@ -82,7 +92,9 @@ class Inputs:
             if name not in given and (at_hand or (text and frames and name in needed)):
                 given[name] = text
             if name not in given and name in needed:
-                raise ValueError(f"the fit had {name} for each row: give {name}= here too")
+                raise ValueError(
+                    f"the fit had {name} for each row: give {_argument(name)}= here too"
+                )
             if isinstance(given.get(name), numbers.Real):
                 given[name] = _constant(name, given[name], tables[tables[0] is None])
         whole = isinstance(model, Regression) and model.design.formula is not None
@@ -92,7 +104,7 @@ class Inputs:
     def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
         """All but the riders, checked against a fitted model and its columns' names."""
         if isinstance(model, Regression):
-            return [*model.design.columns(self.data, self.covariates), *self.some(model.tail)]
+            return [*model.columns(self.data, self.covariates), *self.some(model.tail)]
         if self.covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
         columns, own = assembly.numbers("data", self.data), as_matrix(self.data, "data")[1]
@@ -141,6 +153,14 @@ def column_names(value: Any) -> list[str]:
     """The names that an argument gives in place of values, if it does."""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
     return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def _same(value: Any, constant: float | None) -> bool:
+    return isinstance(value, numbers.Real) and value == constant
+
+
+def _argument(name: str) -> str:
+    return "truncated" if name in (LOW, HIGH) else name
 
 
 def _several_columns(value: Any, tables: list[Any]) -> bool:

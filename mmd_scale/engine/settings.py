@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import numbers
+from dataclasses import dataclass, replace
 from typing import Any
 
+from mmd_scale.data.frames import is_a
 from mmd_scale.errors import nearest, one_of, whole_number
+from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import kernel_named
+
+_ON_SCORES_ALONE = ("zeros", "censored", "censored_to", "truncated_below", "truncated_above")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +35,17 @@ class Settings:
     formula: Any = None
     offset: Any = None
     trials: Any = None
-    #: The design of a history's last entry, whose coefficients must keep their meaning.
-    _earlier_design: Any = None
+    metric: str | None = None
+    link: str | None = None
+    zeros: str | None = None
+    censored: Any = None
+    censored_to: Any = None
+    #: The pair is taken apart, so that each end is an option with a value for each row.
+    truncated: Any = None
+    truncated_below: Any = None
+    truncated_above: Any = None
+    #: The designs of a history's last entry, whose coefficients must keep their meaning.
+    _earlier_designs: Any = None
 
     def __post_init__(self) -> None:
         kernel_named(self.kernel)
@@ -38,10 +53,61 @@ class Settings:
         one_of("estimate_contamination", self.estimate_contamination, (True, False))
         one_of("serial", self.serial, (None, True, False))
         whole_number("seed", self.seed, 0)
+        one_of("metric", self.metric, (None, "response", "scores", "mahalanobis"))
+        one_of("link", self.link, (None, *LINKS))
+        one_of("zeros", self.zeros, (None, "hurdle", "inflated"))
+        vars(self).update(truncation_ends(self.truncated), truncated=None)
 
     @property
     def regression(self) -> bool:
         return self.covariates is not None or self.formula is not None
+
+    @property
+    def on_scores_alone(self) -> list[str]:
+        """The options given that only the metric of normal scores can serve."""
+        given = [name for name in _ON_SCORES_ALONE if getattr(self, name) is not None]
+        return [name.removesuffix("_below").removesuffix("_above") for name in given]
+
+    @property
+    def law_by_row(self) -> bool:
+        """Whether each row has a law of its own, as in a regression."""
+        return self.regression or self.metric == "scores" or bool(self.on_scores_alone)
+
+    def on_the_response(self, caller: str, data: Any) -> Settings:
+        """Return the settings with that metric, for a caller that has no other."""
+        asked = self.on_scores_alone + ["CensoredData"] * is_a(data, "scipy.stats", "CensoredData")
+        asked += [f"metric={self.metric!r}"] * (self.metric not in (None, "response"))
+        if asked or self.link:
+            raise ValueError(
+                f"{caller} has its kernel in the data's own units, and cannot take "
+                f"{[*asked, 'link'][0]}"
+            )
+        return replace(self, metric="response")
+
+    def needing_the_response_metric(self) -> list[str]:
+        """Return the options given that have always meant a kernel in the response's own units."""
+        ruled = isinstance(self.bandwidth, str) and self.bandwidth == "robust"
+        return ["bandwidth"] * (not ruled) + [f"kernel={self.kernel!r}"] * (
+            self.kernel != "gaussian"
+        )
+
+
+def truncation_ends(truncated: Any) -> dict[str, Any]:
+    """Return the two ends of ``truncated`` as options of their own, less any that is infinite."""
+    if truncated is None:
+        return {}
+    if not isinstance(truncated, tuple | list) or len(truncated) != 2:
+        raise TypeError(
+            "truncated must be a pair (low, high), of which each is a number, a column or None"
+        )
+    low, high = truncated
+    if isinstance(low, numbers.Real) and isinstance(high, numbers.Real) and not low < high:
+        raise ValueError(f"truncated must have its lower end first, not {tuple(truncated)}")
+    return {
+        name: end
+        for name, end in (("truncated_below", low), ("truncated_above", high))
+        if end is not None and not (isinstance(end, float) and math.isinf(end))
+    }
 
 
 def settings_from_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:

@@ -6,6 +6,8 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mmd_scale.families import by_mean
+from mmd_scale.families.family import Family
 from mmd_scale.families.laws.simple import Dirac, GAndK
 from mmd_scale.families.responses import normal
 from mmd_scale.families.responses.base import ResponseFamily
@@ -24,35 +26,40 @@ from mmd_scale.models.gaussian import MultivariateNormal, Normal, NormalMixture
 from mmd_scale.models.simulated import Scored, Simulated
 
 
-class Family(NamedTuple):
-    """A SciPy distribution, from which both a law and a regression's response are made.
+class Entry(NamedTuple):
+    """A SciPy distribution, from which a plain law and a regression's family are both made.
 
-    A ``model`` or a ``response`` takes the place of the one that would be made. It has a closed
-    form, or parameters of its own. Without a ``distribution``, SciPy's of that name is used.
+    A ``model`` or a ``family`` takes the place of the one that would be made. It has a closed
+    form, or parameters of its own. Without a ``distribution``, SciPy's of that name is used. Only
+    a family with a ``response`` has a regression with the kernel on the response's own scale.
     """
 
     distribution: Any = None
     model: type[Model] | None = None
+    family: Family | None = None
     response: ResponseFamily | None = None
 
 
 #: Any other name is looked up in ``scipy.stats``.
-FAMILIES: dict[str, Family] = {
-    "normal": Family(model=Normal, response=normal.Normal()),
-    "mvnormal": Family(model=MultivariateNormal),
-    "normal_mixture": Family(model=NormalMixture),
-    "dirac": Family(model=Dirac),
-    "g_and_k": Family(model=GAndK),
-    "bernoulli": Family(response=Bernoulli()),
-    "poisson": Family(response=Poisson()),
-    "gamma": Family(response=Gamma()),
-    "expon": Family(response=Exponential()),
-    "beta": Family(response=Beta()),
-    "nbinom": Family(response=NegativeBinomial()),
-    "binom": Family(response=Binomial()),
-    "t": Family(response=Student()),
-    "lognorm": Family(response=LogNormal()),
+FAMILIES: dict[str, Entry] = {
+    "normal": Entry(None, Normal, by_mean.Normal(), normal.Normal()),
+    "mvnormal": Entry(model=MultivariateNormal),
+    "normal_mixture": Entry(model=NormalMixture),
+    "dirac": Entry(model=Dirac),
+    "g_and_k": Entry(model=GAndK),
+    "bernoulli": Entry(family=by_mean.Bernoulli(), response=Bernoulli()),
+    "poisson": Entry(family=by_mean.Poisson(), response=Poisson()),
+    "gamma": Entry(family=by_mean.Gamma(), response=Gamma()),
+    "expon": Entry(family=by_mean.Exponential(), response=Exponential()),
+    "beta": Entry(family=by_mean.Beta(), response=Beta()),
+    "nbinom": Entry(family=by_mean.NegativeBinomial(), response=NegativeBinomial()),
+    "binom": Entry(family=by_mean.Binomial(), response=Binomial()),
+    "betabinom": Entry(family=by_mean.BetaBinomial()),
+    "t": Entry(family=by_mean.Student(), response=Student()),
+    "lognorm": Entry(family=by_mean.LogNormal(), response=LogNormal()),
 }
+# These have parameters of their own, and a law without covariates keeps SciPy's.
+_RENAMED = ("gamma", "beta", "nbinom", "binom", "betabinom")
 
 
 def resolve(model: Any, fixed: Any, d: int) -> Model:
@@ -62,8 +69,8 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
         return (BlackBox if model.noise == "rng" else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):
         return Scored(model, fixed, d)
-    if (family := _listed(model)).model:
-        return family.model(fixed, d)
+    if (entry := _listed(model)).model:
+        return entry.model(fixed, d)
 
     from scipy import stats
 
@@ -81,27 +88,35 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
     return (Continuous if isinstance(law, stats.rv_continuous) else Discrete)(law, fixed, d)
 
 
-def response_family(model: Any) -> ResponseFamily:
-    """Return a regression's response, from a name or a ``scipy.stats`` family."""
-    if (family := _listed(model)).response:
-        return family.response
-    if family.model or isinstance(model, Simulator | ScoreModel | type):
+def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Family:
+    """Return the family of a regression, or of a ``plain`` law that is fitted on normal scores."""
+    if (entry := _listed(model)).family and not (plain and entry.family.name in _RENAMED):
+        return entry.family
+    if entry.model or isinstance(model, Simulator | ScoreModel | type):
         name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
-        raise ValueError(f"with covariates, model must be one of SciPy's families, not {name!r}")
+        raise ValueError(
+            "with covariates, censoring, truncation, zeros or metric='scores', model must be one "
+            f"of SciPy's families, not {name!r}"
+        )
 
-    from mmd_scale.families.responses.scipy_laws import from_scipy
+    from mmd_scale.families.from_scipy import from_scipy
 
-    return from_scipy(_distribution(model))
+    return from_scipy(_distribution(model), fixed)
 
 
-def _listed(model: Any) -> Family:
+def response_family(model: Any) -> ResponseFamily | None:
+    """Return a family's terms under a kernel on the response's own scale, if it has any."""
+    return _listed(model).response
+
+
+def _listed(model: Any) -> Entry:
     """Return the entry of a name, or of one of SciPy's own families. Others have an empty one."""
     if not isinstance(model, str):
         from scipy import stats
 
         name = str(getattr(model, "name", ""))
         model = name if getattr(stats, name, None) is model else ""
-    return FAMILIES.get("normal" if model == "norm" else model, Family())
+    return FAMILIES.get("normal" if model == "norm" else model, Entry())
 
 
 def _distribution(model: Any) -> Any:

@@ -31,6 +31,10 @@ class Choice:
     covariates: list[str]
     options: dict[str, str]
     by: list[str]
+    #: The request's formulas, with the columns in place of any '.'.
+    spelt_out: list[str] | None
+    #: The response, if it is read as text for the signs of censoring before its numbers.
+    censored: str
 
     @classmethod
     def of(
@@ -49,12 +53,14 @@ class Choice:
             return columns[find(name, columns, label)]
 
         named, only_levels = _named_columns(request, columns), set[str]()
+        spelt_out, response = None, ""
         if request.formula:
-            parsed = formulas.parse(request.formula)
-            spelt = _columns_by_spelling(parsed.names, columns, label)
-            used = [n for term in parsed.expressions(spelt, {}).values() for n in term.columns]
-            fitted = [spelt[name] for name in dict.fromkeys(used)]
-            only_levels = _only_levels(parsed.trees.values())
+            spelt_out, parsed = _formulas(request, columns, named, label)
+            spelt = _columns_by_spelling([n for each in parsed for n in each.names], columns, label)
+            terms = (term for each in parsed for term in each.expressions(spelt, {}).values())
+            fitted = [spelt[name] for name in dict.fromkeys(n for t in terms for n in t.columns)]
+            only_levels = _only_levels(tree for each in parsed for tree in each.trees.values())
+            response = str(name_of(parsed[0].trees[parsed[0].response[0].factors[0]]) or "")
         elif request.columns:
             fitted = list(map(column, request.columns))
         else:
@@ -70,12 +76,19 @@ class Choice:
         only_levels |= {c.name for c in fitted if request.formula and c.kind in ("text", "date")}
         only_levels |= {c.name for c in covariates if c.kind == "text"} | {c.name for c in factors}
         roles: dict[str, Role] = {n: "level" if n in only_levels else "number" for n in used}
+        if request.censored_cells:
+            response = response if request.formula else fitted[0].name * (len(fitted) == 1)
+            if not response:
+                raise ValueError(
+                    "--censored-cells needs a response that is one column as it stands"
+                )
+            roles[response] = "level"
         options = dict(request.row_metadata) | {
             key: column(name).name for key, name in named.items()
         }
         for key, text in options.items():
             if key in named:
-                roles.setdefault(text, "key" if key == "clusters" else "number")
+                roles.setdefault(text, {"clusters": "key", "censored": "level"}.get(key, "number"))  # type: ignore[arg-type]
             elif not _is_number(text):
                 spelt = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
                 for name in parse_offset(text, spelt).columns:
@@ -83,7 +96,8 @@ class Choice:
         for key_column in by:
             roles.setdefault(key_column.name, "key")
         data = list(roles) if request.formula else [c.name for c in fitted]
-        return cls(roles, data, used[len(fitted) :], options, [c.name for c in by])
+        rest = [c.name for c in by], spelt_out, response * request.censored_cells
+        return cls(roles, data, used[len(fitted) :], options, *rest)
 
     def taken_apart(self, frame: Any) -> tuple[Any, Any]:
         """Return the data and the covariates. An expression's columns stay with the covariates."""
@@ -104,7 +118,25 @@ class Choice:
 
 
 def _is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"-?\d+(\.\d*)?", text))
+    return bool(re.fullmatch(r"-?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text))
+
+
+def _formulas(
+    request: Request, columns: list[Column], named: dict[str, str], label: str
+) -> tuple[list[str], list[formulas.Parsed]]:
+    """Return the formulas with any '.' spelt out; and parsed with the response on its left."""
+    aside = [columns[find(name, columns, label)].name for name in (*named.values(), *request.keys)]
+    if (
+        (offset := request.row_metadata.get("offset"))
+        and "offset" not in named
+        and is_expression(offset)
+    ):
+        aside += names_in(syntax_tree(offset, "offset"))
+    names = [column.name for column in columns if column.kind != "index"]
+    first, *further = (each.text for each in formulas.spelt_out(request.formula, names, aside))
+    left = first.partition("~")[0]
+    whole = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]
+    return [first, *further], list(map(formulas.parse, whole))
 
 
 def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:
@@ -114,7 +146,10 @@ def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:
         option: text
         for option, text in request.row_metadata.items()
         if text in names
-        or not (option in ("offset", "trials") and (is_expression(text) or _is_number(text)))
+        or (
+            not (option in ("offset", "trials") and is_expression(text))
+            and not (option.startswith(("offset", "trials", "truncated")) and _is_number(text))
+        )
     }
 
 

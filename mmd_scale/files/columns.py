@@ -37,7 +37,9 @@ class Request:
     missing: Sequence[str] = ()
     #: Options with a value for each row, each with the name of its column.
     row_metadata: Mapping[str, str] = field(default_factory=dict)
-    formula: str | None = None
+    formula: str | list[str] | None = None
+    #: Whether a response such as <0.5 is censored.
+    censored_cells: bool = False
     #: Further columns of labels, by which the rows are grouped.
     keys: Sequence[str] = ()
 
@@ -56,6 +58,8 @@ class Request:
             raise ValueError(
                 "--formula names the columns: give no --column, --covariate or --factor"
             )
+        if self.censored_cells and "censored" in self.row_metadata:
+            raise ValueError("give --censored or --censored-cells, not both")
         if self.all_columns and self.columns:
             raise ValueError("give --column or --all-columns, not both")
 

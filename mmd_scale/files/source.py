@@ -15,7 +15,8 @@ import dask
 import numpy as np
 
 from mmd_scale.data.convert import Labelled
-from mmd_scale.files import arrays, listing
+from mmd_scale.design import formulas
+from mmd_scale.files import arrays, censored_cells, listing
 from mmd_scale.files.choice import Choice
 from mmd_scale.files.columns import Column, NoRows, Request, find, folded, listed, masked
 from mmd_scale.runtime import locations
@@ -101,9 +102,13 @@ def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Sour
 
 
 def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
-    if request.factors or request.formula or request.keys:
-        flag = "--factor" if request.factors else "--formula" if request.formula else "--by"
-        raise ValueError(f"{flag} needs a table: CSV, Parquet or .xlsx")
+    flags = {"factor": request.factors, "formula": request.formula, "by": request.keys}
+    for flag in [
+        name
+        for name, given in (flags | {"censored-cells": request.censored_cells}).items()
+        if given
+    ]:
+        raise ValueError(f"--{flag} needs a table: CSV, Parquet or .xlsx")
     if request.row_metadata and not request.columns:
         raise ValueError(
             f"with --{next(iter(request.row_metadata))}, name the data of an array with --column"
@@ -191,7 +196,14 @@ def _read_tables(files: Sequence[str], label: str, request: Request, scratch: st
         raise NoRows(f"{label} has no rows")
     if request.formula or request.aside or any(labelled):
         values = _frame(pieces, choice)
-        options, keys = choice.option_values(values), choice.keys(values)
+        options = choice.option_values(values) | (
+            {"formula": choice.spelt_out} if formulas.has_dot(request.formula) else {}
+        )
+        if choice.censored:
+            values, options["censored"] = censored_cells.taken_apart(
+                values, choice.censored, request
+            )
+        keys = choice.keys(values)
         source = Source(*choice.taken_apart(values), {}, [], options, keys)
     else:
         lengths, names = [piece.length for piece in pieces], list(choice.roles)

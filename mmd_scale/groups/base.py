@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.inputs import column_names
+from mmd_scale.engine.inputs import ROW_METADATA, column_names
 from mmd_scale.engine.settings import Settings
+from mmd_scale.regression.model import GIVEN
 from mmd_scale.runtime import execution
 from mmd_scale.store import format
 from mmd_scale.types import Array
 
 #: The arguments that may have a value for each row.
-BY_ROW = ("covariates", "weights", "counts", "clusters", "offset", "trials")
+BY_ROW = ("covariates", *ROW_METADATA, *GIVEN)
 #: A group with more rows is not gathered in one place, but read block by block.
 HUGE = 2**22
 _MOST_STORED = 20_000_000

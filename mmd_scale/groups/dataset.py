@@ -40,7 +40,14 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
     """With a number in place of a bandwidth that is "shared": the median of the groups' own."""
     if not (isinstance(settings.bandwidth, str) and settings.bandwidth == "shared"):
         return Fitter.of(groups, settings, levels, level)
-    own = Fitter.of(groups, replace(settings, bandwidth="robust"), levels[:0], level)
+    if settings.metric not in (None, "response"):
+        raise ValueError(
+            f"bandwidth='shared' is in the response's units, and cannot go with "
+            f"metric={settings.metric!r}"
+        )
+    own = Fitter.of(
+        groups, replace(settings, bandwidth="robust", metric="response"), levels[:0], level
+    )
     codes = np.flatnonzero(groups.sizes)
     widths = tabulated(groups, own, codes[:: -(-len(codes) // _FOR_A_BANDWIDTH)]).facts[:, 2:]
     if not len(widths := widths[~np.isnan(widths).any(axis=1)]):

@@ -17,7 +17,8 @@ from mmd_scale.engine.estimation.building import (
     declare,
     longest_stacked,
 )
-from mmd_scale.engine.estimation.solving import Estimate, estimate_groups, within_bounds
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import estimate_groups, within_bounds
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import REFUSALS, Refusal
@@ -82,7 +83,7 @@ class Fitter:
         critical(level, math.inf)
         _, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
-        if len(levels) and (model.coefficients or model.d > 1):
+        if len(levels) and (model.coefficients or model.responses > 1):
             model.quantile(np.zeros(model.space.size), levels)  # which refuses them
         return cls(without_rows(settings), model, rows.columns, levels, level)
 
@@ -98,7 +99,9 @@ class Fitter:
     @cached_property
     def longest_stacked(self) -> int:
         """A design that learns from its rows, as a spline does, differs from group to group."""
-        learns = isinstance(self.model, Regression) and self.model.design.learns
+        learns = isinstance(self.model, Regression) and any(
+            each.design and each.design.learns for each in self.model.predictors
+        )
         return 0 if learns else longest_stacked(self.model, self.settings)
 
     def blank(self, count: int) -> Table:
@@ -173,7 +176,9 @@ class Fitter:
     def _write_estimate(self, table: Table, which: Array, found: Estimate) -> None:
         entries, notes = Entries.of(found), diagnostics.notes_by_group(found)
         values = entries.values(found.theta)
-        errors = entries.standard_errors(found.small_sample.strength, found.local.undetermined)
+        errors = entries.standard_errors(
+            found.small_sample.strength, diagnostics.without_errors(found, notes)
+        )
         own = np.stack([values, errors, *entries.ends(values, errors, self.level)], axis=-1)
         places = {entry.label: k for k, entry in enumerate(entries.entries)}
         for k, entry in enumerate(self.entries):
@@ -184,7 +189,7 @@ class Fitter:
             table.estimates[which, len(self.entries) :] = quantiles
         table.facts[which, 0], table.facts[which, 2:] = (
             found.problem.data.count,
-            entries.model.bandwidth,
+            entries.model.reported_bandwidth,
         )
         table.facts[which, 1] = [
             all(each.severity < Severity.FAULT for each in own) for own in notes

@@ -57,14 +57,15 @@ class GroupSampler:
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))
-        columns, facts = problem.data.columns, attributes(drawn)
+        columns, facts, values = problem.data.columns, attributes(drawn), drawn.values()
         found = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
-        known = self.fitter.columns or ()
-        for name, value in drawn.values().items():
-            places = (
-                [known.index(c) for c in columns] if name == "coef" and columns else slice(None)
-            )
-            found[f"posterior/{name}"][..., places] = value
+        own = own_axes(problem.space, columns)
+        for p, _ in problem.space.free:
+            places: Any = slice(None)
+            if p.name.endswith("coef") and columns:  # a group may lack some levels
+                known = self.axes[p.dims[0]].tolist()
+                places = [known.index(name) for name in own[p.dims[0]]]
+            found[f"posterior/{p.name}"][..., places] = values[p.name]
         return found | {f"sample_stats/{k}": np.mean(facts.get(k, np.nan)) for k in _FACTS}
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:

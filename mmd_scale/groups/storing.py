@@ -18,6 +18,7 @@ from mmd_scale.groups.dataset import tabulated
 from mmd_scale.groups.fitting import Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.models.custom import UserModel
+from mmd_scale.regression.model import Regression
 from mmd_scale.results.state import plain
 from mmd_scale.store import format, grid, lease, migrations
 from mmd_scale.store.axes import encode_axis
@@ -65,11 +66,15 @@ def _callers_values(groups: Groups, fitter: Fitter) -> Any:
 
     It is in single precision, since the last digits of a function differ between machines.
     """
-    design = getattr(fitter.model, "design", None)
-    if not design or not any(each.expression.context for each in design.variables.values()):
+    if not isinstance(model := fitter.model, Regression):
+        return None
+    variables = (
+        v for each in model.predictors if each.design for v in each.design.variables.values()
+    )
+    if not any(each.expression.context for each in variables):
         return None
     table = groups.example(fitter.settings)[0]
-    return side_by_side(design.columns(table, None))[0].astype(np.float32)
+    return side_by_side(model.columns(table, None))[0].astype(np.float32)
 
 
 def _on_earlier_axes(groups: Groups, layout: grid.Layout, location: str) -> grid.Layout:

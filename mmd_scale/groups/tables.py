@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.data.levels import merged_order
+from mmd_scale.design.formulas import has_dot
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
@@ -234,5 +235,6 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
             hint = nearest(name, list(map(str, data.columns)))
             raise ValueError(f"by names the column {name!r}, which the table lacks{hint}")
     named = {name for role in BY_ROW for name in column_names(getattr(settings, role))}
-    unused = [] if settings.formula is not None else [name for name in names if name not in named]
+    spelt = settings.formula is not None and not has_dot(settings.formula)
+    unused = [] if spelt else [name for name in names if name not in named]
     return data[names], data.drop(columns=unused)

@@ -32,6 +32,8 @@ class QuadraticApproximation:
     at: Curvature
     movable: Array
     n: int
+    #: Whether H is a sum of exact terms, in which only rounding is flat.
+    exact: bool = False
 
     def take(self, which: Any) -> QuadraticApproximation:
         """Return that of some groups, without decomposing their Hessians again."""
@@ -66,7 +68,7 @@ class QuadraticApproximation:
         values = self._eigen[0]
         # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
         determined = (values > np.sqrt(self._slope_variances)) & (values > _ROUNDING * self._size)
-        return (np.abs(values) > _FLAT * self._size) | determined
+        return (np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size) | determined
 
     @cached_property
     def _size(self) -> Array:

@@ -64,6 +64,32 @@ class Surrogate:
         return Curvature(theta, at.value + more, at.gradient + slope, *rest)
 
 
+@dataclass(frozen=True)
+class Quadratic:
+    """A loss that is its own quadratic at its minimum."""
+
+    at: Curvature
+    n: int
+
+    cheap = True
+    roughness = 0.0
+    stacked = False
+
+    def take(self, which: Any) -> Quadratic:
+        return self
+
+    def value(self, thetas: Array) -> Array:
+        return self.gradient(thetas)[0]
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        slopes = (gap := thetas - self.at.theta) @ self.at.hessian
+        return self.at.value + np.vecdot(gap, slopes) / 2, slopes
+
+    def curvature(self, theta: Array, steps: Array) -> Curvature:
+        (value,), (gradient,) = self.gradient(theta[None])
+        return self.at._replace(theta=theta, value=value, gradient=gradient)
+
+
 def polish_in_few_passes(
     loss: Loss, pilot: Loss, half: Loss, theta: Array, movable: Array
 ) -> tuple[Array, QuadraticApproximation, bool]:

@@ -145,6 +145,10 @@ class Model(ABC):
     is_expensive = False
     #: Frozen laws by name that come with the model, for the parameters that the user gives none.
     prior: Mapping[str, Any] = {}
+    #: What the kernel measures distances in. Any metric but "response" follows the fitted law.
+    metric = "response"
+    #: Which rung of its ladder of widths such a metric took, from 0, if it had the choice.
+    rung: int | None = None
     #: A closed form needs no refining and has no error.
     numerics = Numerics(0)
 
@@ -222,6 +226,21 @@ class Model(ABC):
     @property
     def bandwidth(self) -> Array:
         return self.units.bandwidth
+
+    @property
+    def reported_bandwidth(self) -> Array:
+        """The kernel's width in the user's units, at a typical row if it follows the law."""
+        return self.bandwidth
+
+    @property
+    def kernel_width(self) -> float:
+        """That width in the units of the ``metric``."""
+        return 1.0
+
+    @property
+    def starts_at_the_minimum(self) -> bool:
+        """Whether its first hint is the best minimum on the subsample, which spares a search."""
+        return False
 
     @property
     def responses(self) -> int:
@@ -319,6 +338,10 @@ class Model(ABC):
 
     def state(self) -> dict[str, Any]:
         """Return plain values that, with its units, make it again as it was tuned."""
+        return {}
+
+    def arrays(self) -> dict[str, Any]:
+        """Return what a saved fit needs beside the ``state``, and a posterior's draws do not."""
         return {}
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:

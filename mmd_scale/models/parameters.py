@@ -49,6 +49,8 @@ class Parameter:
     centring: Array | None = None
     closed: tuple[float, ...] = ()
     uniform_on: tuple[float, float] | None = None
+    #: The names of its entries, where they are not those of the data's columns.
+    labels: tuple[str, ...] | None = None
 
     @property
     def size(self) -> int:

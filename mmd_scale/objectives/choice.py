@@ -8,10 +8,11 @@ from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.models.base import Model, PointModel
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal, Normal, NormalMixture
+from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion
-from mmd_scale.objectives.full_covariance import FullCovarianceCriterion
+from mmd_scale.objectives.full_covariance import FullCovarianceCriterion, MahalanobisCriterion
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.objectives.linearised import LinearisedCriterion
 from mmd_scale.objectives.normal import NormalCriterion
@@ -29,6 +30,7 @@ def _(model: MultivariateNormal) -> Criterion:
     return FullCovarianceCriterion(model) if gaussian else GaussianCriterion(model)
 
 
+criterion_for.register(Mahalanobis, MahalanobisCriterion)
 criterion_for.register(GaussianModel, GaussianCriterion)
 criterion_for.register(BlackBox, LinearisedCriterion)
 criterion_for.register(PointModel, PointCriterion)

@@ -11,7 +11,8 @@ import numpy as np
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.models.gaussian import MultivariateNormal
-from mmd_scale.objectives.criterion import Moments, own_weights
+from mmd_scale.models.mahalanobis import Mahalanobis
+from mmd_scale.objectives.criterion import Moments, own_weights, total_weight
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
@@ -37,6 +38,10 @@ class FullCovarianceCriterion(GaussianCriterion):
         widened = np.eye(self.model.d) + times * cov
         return np.exp(-np.linalg.slogdet(widened)[1] / 2), np.linalg.inv(widened)
 
+    def _embedding(self, cov: Array) -> tuple[float, Array]:
+        """Return the height of g, and the inverse of M."""
+        return self._height_and_inverse(cov, 2)
+
     def _pull_back(self, theta: Array, by_mean: Array, by_cov: Array) -> Array:
         """Return gradients in the mean and the covariance as gradients in theta."""
         return self.model.space.pullback(theta[None], {"mean": by_mean, "cov": by_cov})
@@ -60,7 +65,7 @@ class FullCovarianceCriterion(GaussianCriterion):
             mean, cov = self._mean_and_covariance(theta)
             if not np.abs(cov).max() < 1e12:  # a law so wide is on the plateau, where all is 0
                 continue
-            height, inverse = self._height_and_inverse(cov, 2)
+            height, inverse = self._embedding(cov)
             row_weights = np.ones(len(x)) if weights is None else own_weights(weights, k)
             assert row_weights is not None
             total, first, second = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
@@ -90,7 +95,7 @@ class FullCovarianceCriterion(GaussianCriterion):
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         mean, cov = self._mean_and_covariance(theta)
-        height, inverse = self._height_and_inverse(cov, 2)
+        height, inverse = self._embedding(cov)
         g, u = self._embed_rows(mean, height, inverse, x)
         out = np.empty((2, len(x), 1 + len(theta) * gradient))
         out[0], out[1, :, 0] = self._own_terms(theta, cov)[: out.shape[2]], g
@@ -100,7 +105,7 @@ class FullCovarianceCriterion(GaussianCriterion):
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments:
         (mean, cov), size = self._mean_and_covariance(theta), len(theta)
-        (height, inverse), a = self._height_and_inverse(cov, 2), self._own_terms(theta, cov)
+        (height, inverse), a = self._embedding(cov), self._own_terms(theta, cov)
         cross, outer, squares = (
             np.zeros(1 + size),
             np.zeros((size, size)),
@@ -130,8 +135,12 @@ class FullCovarianceCriterion(GaussianCriterion):
         hessian_a += self._log_hessian(
             theta, self._height_and_inverse(cov, 4)[1], 4, a[0], None, 0 * second
         )
-        hessian = mass**2 * weight * hessian_a - 2 * mass * hessian_g
+        hessian = self._own_weight(mass, weight, cross[0]) * hessian_a - 2 * mass * hessian_g
         return Moments(np.array([weight * a, cross]), products, hessian)
+
+    def _own_weight(self, mass: float, weight: float, closeness: float) -> float:
+        """Return what multiplies the Hessian of a, from the sums of the weights and of g."""
+        return mass**2 * weight
 
     def _log_hessian(
         self,
@@ -167,6 +176,49 @@ class FullCovarianceCriterion(GaussianCriterion):
             mixed = -2 * t * by_mean @ inverse @ moved.T
             hessian += mixed + mixed.T - 2 * total * by_mean @ inverse @ by_mean.T
         return hessian
+
+
+class MahalanobisCriterion(FullCovarianceCriterion):
+    """The same in a frozen metric, with the law's embedding scaled to the length 1.
+
+    The first term is then 1. So far rows do not widen the law, whether or not their share is
+    estimated, and the minimum is that with the contamination.
+    """
+
+    model: Mahalanobis
+
+    def _height_and_inverse(self, cov: Array, times: float) -> tuple[float, Array]:
+        metric = self.model.width**2 * self.model.shape
+        logs = [np.linalg.slogdet(each)[1] for each in (metric, metric + times * cov)]
+        return np.exp((logs[0] - logs[1]) / 2), np.linalg.inv(metric + times * cov)
+
+    def _embedding(self, cov: Array) -> tuple[float, Array]:
+        """Its height is such that the mean of g is 1 for rows from the frozen law."""
+        height, inverse = self._height_and_inverse(cov, 2)
+        own, frozen = (self._height_and_inverse(each, 4)[0] for each in (cov, self.model.shape))
+        return height / max(np.sqrt(own * frozen), 1e-300), inverse
+
+    def _own_terms(self, theta: Array, cov: Array) -> Array:
+        return np.r_[1, np.zeros(len(theta))]
+
+    def _shrinking(self, theta: Array) -> Array:
+        """Return the gradient of the logarithm of the embedding's length."""
+        cov = self._mean_and_covariance(theta)[1]
+        inverse = self._height_and_inverse(cov, 4)[1]
+        return self._pull_back(theta, np.zeros((1, len(cov))), -inverse[None])[0]
+
+    def _log_slopes(self, theta: Array, inverse: Array, u: Array) -> Array:
+        return super()._log_slopes(theta, inverse, u) - self._shrinking(theta)
+
+    def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        out = super().sums(thetas, x, weights, gradient)
+        out[0, :, :1] = total_weight(x, weights)
+        for k in np.flatnonzero(out[1, :, 0]) if gradient else ():
+            out[1, k, 1:] -= out[1, k, 0] * self._shrinking(thetas[k])
+        return out
+
+    def _own_weight(self, mass: float, weight: float, closeness: float) -> float:
+        return mass * closeness
 
 
 def _gram(x: Array, weights: Array) -> Array:

@@ -1,6 +1,5 @@
-"""Regression: designs, starts, the per-row criterion, and a file for each response family."""
+"""Regression: a law for each row, under a kernel on normal scores or on the response's scale."""
 
-from mmd_scale.regression.criterion import RegressionCriterion
-from mmd_scale.regression.model import Regression
-
-__all__ = ["Regression", "RegressionCriterion"]
+from mmd_scale.regression import criterion as criterion  # which register themselves
+from mmd_scale.regression import frozen as frozen
+from mmd_scale.regression.model import Regression as Regression

@@ -10,7 +10,8 @@ from mmd_scale.arrays import BUDGET, cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import Criterion, Moments, own_weights
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.response_metric import ResponseRegression
 from mmd_scale.types import Array
 
 _TILE = 4096  # rows, whose terms for several thetas then stay in the cache
@@ -30,12 +31,12 @@ class _Term(NamedTuple):
 
 
 class RegressionCriterion(Criterion):
-    model: Regression
+    model: ResponseRegression
     closed = True
 
-    def __init__(self, model: Regression) -> None:
+    def __init__(self, model: ResponseRegression) -> None:
         self.model = model
-        self.cost = max(model.family.cost, 5.0 * len(model.units.kernel.as_gaussians()[0]))
+        self.cost = max(model.response.cost, 5.0 * len(model.units.kernel.as_gaussians()[0]))
 
     def _tabulated(self, thetas: Array) -> Array:
         """For which thetas a table pays. That must not depend on how the rows are chunked."""
@@ -51,7 +52,9 @@ class RegressionCriterion(Criterion):
         )
 
         def at(step: float) -> Any:
-            family = rows.family.given(shape=np.exp(whole[:, -1:] + step))
+            family = self.model.response.given(
+                shape=np.exp(whole[:, -1:] + step), trials=rows.trials
+            )
             return family.terms(scales, rows.y, t, whole[:, -2:-1], order)
 
         pairs = (0, 0), (0, 1), (1, 1)
@@ -157,7 +160,7 @@ class RegressionCriterion(Criterion):
         )
 
 
-criterion_for.register(Regression, RegressionCriterion)
+criterion_for.register(ResponseRegression, RegressionCriterion)
 
 
 def _tiles(x: Array, length: int) -> list[slice]:

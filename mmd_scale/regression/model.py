@@ -2,267 +2,342 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
-from mmd_scale.arrays import take_each, times_vector
-from mmd_scale.data.rows import Block
-from mmd_scale.design.design import Design
+from mmd_scale.arrays import times_vector
+from mmd_scale.data.assembly import Columns
+from mmd_scale.design.design import Design, response_column
 from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
-from mmd_scale.families.responses.base import ResponseFamily, Scales, Start
-from mmd_scale.kernels import Kernel
+from mmd_scale.families.family import Family, Part
+from mmd_scale.families.links import LOG, LOGIT, Link
+from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model, Standardization
-from mmd_scale.models.gaussian import NORMAL_GRID
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.types import Array
 
-_FIRST_SHAPE = 5.0  # a start for the degrees of freedom of a t law
+#: What a row may say of its law, and of how its response was seen, by the options' names.
+OFFSET, TRIALS, LOW, HIGH = "offset", "trials", "truncated_below", "truncated_above"
+CENSORED, CENSORED_TO = "censored", "censored_to"
+GIVEN = (OFFSET, TRIALS, LOW, HIGH, CENSORED, CENSORED_TO)
+ZERO = Part("zero", LOGIT)
+
+
+@dataclass(frozen=True)
+class Specification:
+    """What the user says of a regression.
+
+    ``design`` is that of the family's first parameter, which takes the ``link``. It is None for a
+    plain law. ``others`` are the designs of any further parameters, by name. A row ends with the
+    columns named in ``tail``, and ``constants`` are those that are the same in every row.
+    """
+
+    family: Family
+    design: Design | None
+    others: Mapping[str, Design] = field(default_factory=dict)
+    link: Link | None = None
+    zeros: str | None = None
+    tail: tuple[str, ...] = ()
+    constants: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (*self.family.parts, *[ZERO] * bool(self.zeros))
+
+
+class Predictor(NamedTuple):
+    """One of a law's parameters on its link's scale: a constant, or linear in a row's columns.
+
+    ``intercept`` and ``coef`` name its entries. A constant has no ``design``, and its
+    ``intercept`` is the parameter itself.
+    """
+
+    link: Link
+    intercept: str
+    coef: str
+    design: Design | None
+    columns: slice
+
+    @property
+    def labels(self) -> list[str]:
+        names = self.design and (self.design.names or range(self.design.width))
+        return [f"{self.coef}[{name}]" for name in names or ()]
 
 
 class Split(NamedTuple):
-    """Standardised rows taken apart. ``x`` may be sparse, and the family knows their trials."""
+    """Standardised rows taken apart, with each predictor's covariates. The first may be sparse."""
 
     y: Array
-    x: Any
-    offset: Any
-    family: ResponseFamily
+    covariates: list[Any]
+    given: dict[str, Any]
+
+    @property
+    def x(self) -> Any:
+        return self.covariates[0]
+
+    @property
+    def offset(self) -> Any:
+        return self.given.get(OFFSET, 0.0)
+
+    @property
+    def trials(self) -> Any:
+        return self.given.get(TRIALS)
 
 
 class Regression(Model):
-    """The linear predictor is ``shift + unit * (theta's intercept + standardised x . coef)``.
+    """Each predictor is ``origin + step * (theta's intercept + standardised x . coef)``.
 
-    ``units`` standardises the covariates and only shifts the response. ``scales`` holds the rest.
-    A row ends with the columns named in ``tail``: its offset and its trials, unless these are
-    among the ``constants``. For stacked groups, the numbers in ``scales`` are columns of one for
-    each group.
+    ``units`` standardises the covariates, and only shifts the response. ``origins`` and ``steps``
+    have the shape (groups, predictors).
     """
 
-    tries = 4
     starts_on_clusters = False
-    #: What a robust linear fit shows, and several such fits' coefficients, best guess first.
-    start: Start
-    linear_starts: Array
-    #: The theta near which most of the work will be, once the search has found it.
-    anchor: Array | None = None
+    #: The width of the default prior of a coefficient, in theta, unless that is the usual one.
+    prior_width: float | None = None
+    origins: Array
+    steps: Array
 
-    def __init__(
-        self,
-        family: ResponseFamily,
-        fixed: Mapping[str, Any],
-        design: Design,
-        tail: tuple[str, ...] = (),
-        constants: Mapping[str, float] | None = None,
-    ) -> None:
-        self.family, self.design, self.width = family, design, design.width
-        self.tail, self.constants = tail, {k: float(v) for k, v in (constants or {}).items()}
-        self.name, self.scales = family.name, Scales(Standardization.plain(1).kernel, 1.0, 0.0, 1.0)
+    def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
+        self.specification, self.family = specification, specification.family
+        self.plain = specification.design is None
+        self.design = specification.design or Design(width=0, names=None)
+        self.name, self.width, self.tail = self.family.name, self.design.width, specification.tail
+        self.predictors = _predictors(specification)
+        self.steps = np.ones((1, len(self.predictors)))
+        self.origins = 0 * self.steps
         self.known, rest = self._single(fixed)
-        super().__init__(rest, 1 + self.width + len(tail))
-        self.given, self.continuous = dict(fixed), not family.atoms
+        super().__init__(rest, self.predictors[-1].columns.stop + len(self.tail))
+        self.given, self.continuous = dict(fixed), not self.family.discrete
         flags = {p.name: p.moving for p in self.space.parameters}
-        own = [flags.get(name or "", False) for name in (family.extra, family.shape_name)]
-        #: Which of the whole values theta holds.
-        self.free = np.r_[flags["intercept"], flags["coef"], own].astype(bool)
-        self.coefficients, self.slopes = int(self.free[:-2].sum()), int(self.free[1:-2].sum())
-        self.binary = family.requirement is not None
-        self.stackable = family.stackable and not design.packing and self.free[:-2].all()
+        #: For each predictor, which of its intercept and its coefficients theta holds.
+        self.moving = [
+            np.r_[flags[each.intercept], flags.get(each.coef, [])].astype(bool)
+            for each in self.predictors
+        ]
+        self.coefficients = 0 if self.plain else int(self.moving[0].sum())
+        self.slopes, self.binary = int(self.moving[0][1:].sum()), bool(self.family.requirement)
 
-    def _single(self, fixed: Mapping[str, Any]) -> tuple[Array, dict[str, Any]]:
-        """The coefficients that are fixed one by one, with NaN for the others; and the rest."""
-        names = list(map(str, self.design.names or range(self.width)))
-        own = "intercept", "coef", self.family.extra, self.family.shape_name
+    def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Return the coefficients that are fixed one by one, NaN for the others; and the rest."""
+        own = [p.name for p in self._law_parameters()]
+        own += [name for p in self.predictors for name in (p.intercept, p.coef) if name]
         rest = {key: value for key, value in fixed.items() if key in own}
         single = {key: value for key, value in fixed.items() if key not in own}
-        if isinstance(rest.get("coef"), Mapping):
-            single |= {f"coef[{key}]": value for key, value in rest.pop("coef").items()}
-        known, labels = np.full(self.width, np.nan), [f"coef[{name}]" for name in names]
+        known = {p.coef: np.full(len(p.labels), np.nan) for p in self.predictors if p.coef}
+        places = {label: (p.coef, k) for p in self.predictors for k, label in enumerate(p.labels)}
+        for name in known:
+            if isinstance(rest.get(name), Mapping):
+                single |= {f"{name}[{key}]": value for key, value in rest.pop(name).items()}
         for key, value in single.items():
-            if key not in labels and key not in names:
-                listed = [*filter(None, own), *labels]
+            if not (place := places.get(key) or places.get(f"coef[{key}]")):
+                listed = [*dict.fromkeys(own), *places]
                 raise ValueError(
                     f"fixed names the unknown parameter {key!r}{nearest(key, listed)}; "
                     f"the {self.name} model has {', '.join(listed[:30])}"
                 )
-            if "coef" in rest:
-                raise ValueError(f"fixed names both 'coef' and {key!r}: give one")
+            if place[0] in rest:
+                raise ValueError(f"fixed names both {place[0]!r} and {key!r}: give one")
             if value is not None:
-                known[(labels if key in labels else names).index(key)] = (
-                    Parameter(key).hold(value).held
-                )
-        return known, rest if np.isnan(known).any() else rest | {"coef": known}
+                known[place[0]][place[1]] = Parameter(key).hold(value).held
+        whole = {name: each for name, each in known.items() if not np.isnan(each).any()}
+        return known, whole | rest
 
     @property
     def title(self) -> str:
-        return f"{self.name} regression"
+        words = {"hurdle": "hurdle ", "inflated": "zero-inflated "}
+        seen = {*self.tail, *self.specification.constants}
+        title = "censored " * bool(seen & {CENSORED, CENSORED_TO})
+        title += "truncated " * bool(seen & {LOW, HIGH}) + words.get(
+            self.specification.zeros or "", ""
+        )
+        link = f" with the {link.name} link" if (link := self.specification.link) else ""
+        return f"{title}{self.name}{' regression' * (not self.plain)}{link}"
 
     @property
     def bandwidth(self) -> Array:
-        return np.atleast_1d(self.scales.bandwidth)
+        """One number, for the response, which is 1 until a fit has set it."""
+        return np.ones(1)
 
     @property
     def covariate_columns(self) -> slice:
-        return slice(1, 1 + self.width)
+        """Those of the first predictor."""
+        return self.predictors[0].columns
+
+    def _law_parameters(self) -> list[Parameter]:
+        """Return those that a plain law has in SciPy, and that stay at their default here."""
+        names = {part.name for part in self.family.parts}
+        defaults = ["loc", "scale"][: 2 - self.family.discrete] if self.plain else []
+        return [Parameter(name) for name in defaults if name not in names]
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        centre, spread = (
-            each[..., self.covariate_columns] for each in (units.centre, units.bandwidth)
+        found, stacked = self._law_parameters(), units.centre.ndim > 1
+        for each, *placing in zip(self.predictors, self.origins.T, self.steps.T, strict=True):
+            origin, step = (own if stacked else own[0] for own in placing)
+            if each.design:
+                found += self._linear_parameters(each, units, origin, step)
+            elif each.link == LOG:
+                found.append(Parameter(each.intercept, lower=0.0, unit=np.exp(origin)))
+            else:
+                found.append(Parameter(each.intercept, (), *each.link[3:], origin, step))
+        order = {"loc": 1, "scale": 2, "zero": 3}  # SciPy's, after the shapes
+        return sorted(found, key=lambda p: order.get(p.name, 0)) if self.plain else found
+
+    def _linear_parameters(
+        self, predictor: Predictor, units: Standardization, origin: Any, step: Any
+    ) -> list[Parameter]:
+        centre, spread = (each[..., predictor.columns] for each in (units.centre, units.bandwidth))
+        known, first = self.known[predictor.coef], predictor is self.predictors[0]
+        coef = Parameter(
+            predictor.coef,
+            known.shape,
+            unit=np.expand_dims(step, -1) / spread,
+            width=self.prior_width,
+            dims=(predictor.coef.removesuffix("coef") + "covariate",),
+            labels=None if first or not predictor.design else predictor.design.names,
         )
-        bandwidth, shift, unit = (
-            np.ravel(each) if np.ndim(each) else each for each in self.scales[1:4]
-        )
-        moving, intercept = np.isnan(self.known), Parameter("intercept", shift=shift, unit=unit)
-        coef = Parameter("coef", (self.width,), unit=self.scales.unit / spread, dims=("covariate",))
-        if moving.any() and not moving.all():
-            coef = Coefficients(**vars(coef), known=coef.from_user(self.known))
-        parameters = [
-            replace(intercept, centring=(centre / spread)[..., moving])
-            if centre.any()
-            else intercept,
-            coef,
-        ]
-        if extra := self.family.extra:
-            own = self.family.extra_unit(bandwidth)
-            parameters.append(Parameter(extra, lower=0.0, unit=own))
-        if self.family.shape_name:
-            parameters.append(Parameter(self.family.shape_name, lower=0.0))
-        return parameters
+        if (moving := np.isnan(known)).any() and not moving.all():
+            coef = Coefficients(**vars(coef), known=coef.from_user(known))
+        centring = (centre / spread)[..., moving] if centre.any() else None
+        details = {"width": self.prior_width, "centring": centring}
+        return [Parameter(predictor.intercept, shift=origin, unit=step, **details), coef]  # type: ignore[arg-type]
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
-        names = iter(np.array(columns or range(self.width))[np.isnan(self.known)])
-        return [f"coef[{next(names)}]" if each == "coef" else each for each in self.space.labels]
+        free = {
+            p.coef: itertools.compress(p.labels, np.isnan(self.known[p.coef]))
+            for p in self.predictors
+            if p.coef
+        }
+        return [next(free[name]) if name in free else name for name in self.space.labels]
 
-    def whole(self, thetas: Array) -> Array:
-        """The intercept, the coefficients, and the logarithms of the extra parameter and shape."""
-        values, names = self.space.decode(thetas), (self.family.extra, self.family.shape_name)
-        last = (np.log(values[name]) if name else np.zeros(len(thetas)) for name in names)
-        return np.column_stack([values["intercept"], values["coef"], *last])
+    def columns(self, data: Any, covariates: Any) -> list[Columns]:
+        """Return the response and every predictor's covariates, from the arguments of a fit."""
+        if not self.plain:
+            others = (each.design.covariates(data) for each in self.predictors[1:] if each.design)
+            return [*self.design.columns(data, covariates), *others]
+        if covariates is not None:
+            raise ValueError("give covariates if the fit was a regression, and only then")
+        return [response_column(data)]
 
     def split(self, x: Array) -> Split:
         """Rows that are still packed are in the user's units."""
-        y, covariates, packing = x[..., 0], x[..., self.covariate_columns], self.design.packing
+        y, packing, centre = x[..., 0], self.design.packing, self.units.centre
+        covariates: list[Any] = [x[..., each.columns] for each in self.predictors]
         if packing and x.shape[-1] < self.d:
-            units = (
-                each[self.covariate_columns] for each in (self.units.centre, self.units.bandwidth)
-            )
-            y, covariates = y - self.units.centre[0], packing.sparse(x, *units)
-        given = self.constants | dict(
-            zip(self.tail, x[..., x.shape[-1] - len(self.tail) :].T, strict=True)
-        )
-        return Split(
-            y, covariates, given.get("offset", 0.0), self.family.given(trials=given.get("trials"))
-        )
+            units = [(centre[p.columns], self.units.bandwidth[p.columns]) for p in self.predictors]
+            y, covariates[0] = y - centre[0], packing.sparse(x, *units[0])
+            for k, each in enumerate(self.predictors[1:], 1):
+                own = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
+                covariates[k] = (own - units[k][0]) / units[k][1]
+        columns = np.moveaxis(x[..., x.shape[-1] - len(self.tail) :], -1, 0)
+        given = {**self.specification.constants, **dict(zip(self.tail, columns, strict=True))}
+        for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
+            given[name] = given[name] - centre[..., :1]
+        return Split(y, covariates, given)
 
-    def predictor(self, whole: Array, rows: Split) -> Array:
-        """Return t, the linear predictor in standard units, of shape (thetas, rows)."""
-        coef = whole[:, self.covariate_columns]
-        t = times_vector(rows.x, coef) if rows.x.ndim == 3 else coef @ rows.x.T
-        t += whole[:, :1]
-        return t + rows.offset / self.scales.unit if np.any(rows.offset) else t
+    def etas(self, thetas: Array, rows: Split) -> list[Array]:
+        """Return each predictor, of shape (thetas, rows or 1), less any shift of the response."""
+        values, found = self.space.decode(thetas), []
+        for k, (each, x) in enumerate(zip(self.predictors, rows.covariates, strict=True)):
+            own, origin = values[each.intercept][:, None], self.origins[:, [k]]
+            if not each.design:
+                own = each.link.apply(own)
+            elif each.design.width:
+                coef = values[each.coef]
+                own = own + (times_vector(x, coef) if x.ndim == 3 else coef @ x.T)
+            found.append(origin - (not k) * self.units.centre[..., :1] + self.steps[:, [k]] * own)
+        return [found[0] + rows.offset, *found[1:]]
 
-    def laws(self, theta: Array, x: Array) -> tuple[ResponseFamily, Array, Any]:
-        """Return, for standardised rows: the family, the inverse link of each eta, and the extra.
+    def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
+        """Return each predictor from values by name, for rows that are in the user's units."""
+        found = [
+            values[each.intercept] + x @ values[each.coef]
+            if each.design
+            else each.link.apply(values[each.intercept])
+            for each, x in zip(self.predictors, rows.covariates, strict=True)
+        ]
+        return [found[0] + rows.offset, *found[1:]]
 
-        With a theta for each group, the results have a first axis of groups too.
-        """
-        rows, values = (
-            self.split(x if self.stacked else x.reshape(x.shape[-2:])),
-            self.space.values_at(theta),
-        )
-        eta = self.scales.eta(self.predictor(self.whole(np.atleast_2d(theta)), rows))
-        if theta.ndim > 1:
-            values = {name: value[:, None] for name, value in values.items()}
-        family = rows.family.given(shape=values.get(self.family.shape_name or ""))
-        means = family.link.inverse(eta if theta.ndim > 1 else eta[0])
-        return family, means, values.get(family.extra or "")
+    def laws_at(self, etas: Sequence[Any], rows: Split) -> RowLaws:
+        """Return the rows' laws at some values of the predictors."""
+        first, low = etas[0], rows.given.get(LOW)
+        if link := self.specification.link:
+            with np.errstate(all="ignore"):
+                first = self.family.parts[0].link.apply(link.inverse(first))
+        if low is not None and self.family.discrete:
+            # A count at the limit can be seen. A limit of 0 would then say nothing.
+            low = np.where(low == 0, 0.0, np.ceil(low) - 1)
+        limits = low, rows.given.get(HIGH), self.specification.zeros
+        return RowLaws(self.family, [first, *etas[1:]], rows.trials, *limits)
 
-    def started(self, start: Start, shift: Any, family: ResponseFamily) -> Self:
-        """Return the model in the units that a start suggests. The family knows any trials."""
-        scales = Scales(self.units.kernel, start.bandwidth, shift, family.unit(start))
-        centre = self.units.centre.copy()
-        centre[..., :1] = family.origin(shift)
-        return self.changed(scales=scales, start=start).bound(replace(self.units, centre=centre))
-
-    def widened(self, factor: Any) -> Self:
-        start = self.start._replace(bandwidth=self.start.bandwidth * float(factor))
-        return self.started(start, self.scales.shift, self.family)
+    def laws(self, theta: Array, x: Array) -> RowLaws:
+        """Return the laws of standardised rows. Their arrays have a first axis of groups."""
+        rows = self.split(x if self.stacked else x.reshape(x.shape[-2:]))
+        return self.laws_at(self.etas(np.atleast_2d(theta), rows), rows)
 
     def take(self, which: Any) -> Self:
         if not self.stacked:
             return self
-        place = which if np.ndim(which) else (which, 0)
-        own = {name: getattr(self.scales, name)[place] for name in ("bandwidth", "shift", "unit")}
-        scales, start = self.scales._replace(**own), take_each(self.start, place)
-        model = super().take(which)
-        return model.changed(scales=scales, start=start, linear_starts=self.linear_starts[which])
-
-    def candidates_by_group(self, samples: Array) -> Array:
-        linear = self.linear_starts.reshape(len(samples), -1, 1 + self.width)
-        whole = np.full((*linear.shape[:2], len(self.free)), np.log(_FIRST_SHAPE))
-        whole[..., :-2] = linear / np.reshape(self.scales.unit, (-1, 1, 1))
-        whole[..., 0] -= self.family.median_offset(self.start) / self.scales.unit
-        whole[..., -2] = np.log(self.family.extra_start(self.start))
-        whole[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
-        return whole[..., self.free]
-
-    def tuned(self, thetas: Array, level: int) -> Self:
-        return self.changed(anchor=thetas[0]) if level >= 0 and not self.stacked else self
-
-    def with_kernel(self, kernel: Kernel) -> Self:
-        scales = self.scales._replace(kernel=kernel)
-        return super().with_kernel(kernel).changed(scales=scales, anchor=None)
-
-    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        """Each row of the sample gives several. With slopes, only a few outcomes are affordable."""
-        sample = sample if self.slopes or self.tail else sample[:, :1]
-        family, means, extra = self.laws(theta, sample)
-        if not self.stacked and (outcomes := family.outcomes(means[0])):
-            values, chances = outcomes[0], outcomes[1][None]
-        elif self.slopes:
-            return None
-        else:
-            scores = NORMAL_GRID[:, None]
-            values = np.moveaxis(family.law(means, extra).ppf(ndtr(scores)), 0, -1)
-            chances = np.broadcast_to(np.exp(-(scores.ravel() ** 2) / 2), values.shape)
-        x = np.repeat(sample[:, :, None], chances.shape[2], axis=2)
-        x[..., 0] = values - self.units.centre[..., None, :1]
-        chances = chances.reshape(len(x), -1)
-        return Block(x.reshape(len(x), -1, self.d), chances / chances.sum(axis=1, keepdims=True))
+        origins, steps = (np.atleast_2d(each[which]) for each in (self.origins, self.steps))
+        return super().take(which).changed(origins=origins, steps=steps)
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
-        family, means, extra = self.laws(theta, sample)
         return np.column_stack(
-            [family.draw(rng, means, extra) - self.units.centre[0], sample[:, 1:]]
+            [np.ravel(self.laws(theta, sample).draw(rng, len(sample))), sample[:, 1:]]
         )
-
-    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
-        family, means, _ = self.laws(theta, sample)
-        return family.count_moments(means)
-
-    def typical_deviation(self, theta: Array, sample: Array) -> float:
-        """Of a response under the fitted law. 0 where the family does not say."""
-        family, means, extra = self.laws(theta, sample)
-        each = family.deviation(means, extra)
-        return 0.0 if each is None else float(np.median(each))
 
     def closeness(self, sample: Array) -> float:
         """Rows with other covariates say nothing of it."""
         return 0.0
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        raise TypeError("a regression's rows cannot be drawn without its covariates")
+        return self.law_of(values).draw(rng, size)[:, None]
+
+    def law_of(self, values: Mapping[str, Any]) -> RowLaws:
+        """Return a plain law in the user's units, as it is before any truncation."""
+        if not self.plain:
+            raise ValueError(
+                "a regression has a law for each row: use predict(rows, quantiles=...)"
+            )
+        etas = [np.expand_dims(p.link.apply(values[p.intercept]), -1) for p in self.predictors]
+        return self.laws_at(etas, Split(np.empty(0), [], {}))
 
     def quantile(self, theta: Array, levels: Array) -> Array:
-        raise ValueError("a regression has a law for each row: use predict(interval='response')")
+        return self.law_of(self.space.values_at(theta)).quantile(ndtri(levels))
+
+    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
+        limits = dict(self.specification.constants)
+        laws = self.laws_at(self.law_of(values).coordinates, Split(x, [], limits))
+        return ndtr(laws.score(np.floor(x) if self.family.discrete else x))
+
+    @property
+    def stepped(self) -> bool:
+        return self.family.discrete
 
     def state(self) -> dict[str, Any]:
-        design = {
-            "design": design_state(self.design),
-            "tail": list(self.tail),
-            "constants": self.constants,
+        own = self.specification
+        return {
+            "design": own.design and design_state(own.design),
+            "others": {name: design_state(design) for name, design in own.others.items()},
+            "link": own.link and own.link.name,
+            "zeros": own.zeros,
+            "tail": list(own.tail),
+            "constants": dict(own.constants),
+            "metric": self.metric,
         }
-        return design | {"scales": list(map(float, self.scales[1:4]))}
+
+
+def _predictors(specification: Specification) -> list[Predictor]:
+    found, start = list[Predictor](), 1
+    for k, part in enumerate(specification.parts):
+        design = specification.others.get(part.name) if k else specification.design
+        prefix, link = (f"{part.name}_", part.link) if k else ("", specification.link or part.link)
+        names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
+        columns = slice(start, start := start + (design.width if design else 0))
+        found.append(Predictor(link, *names, design, columns))
+    return found

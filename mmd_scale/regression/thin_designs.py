@@ -20,14 +20,17 @@ def few_rows(rows: Rows, model: Regression) -> list[Note]:
     """Return a note if there are too few rows to a coefficient."""
     if rows.count >= FEW * (k := model.coefficients) or not model.slopes:
         return []
-    more = f", and {model.family.extra} shows too little noise" * bool(model.free[-2])
+    spread = [
+        each.intercept for each, own in zip(model.predictors, model.moving, strict=True) if own[0]
+    ][1:2]
+    more = "".join(f", and {name} shows too little noise" for name in spread)
     return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
 
 
 def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[int, Note]]:
     """Return a note for each group in which a contrast rests on a few rows."""
     x = rows.samples[..., model.covariate_columns]
-    indicators = ((x == 0) | (x == 1)).all(axis=1) & model.free[1:-2]
+    indicators = ((x == 0) | (x == 1)).all(axis=1) & model.moving[0][1:]
     return [
         (k, each)
         for k in np.flatnonzero(indicators.any(axis=1)).tolist()

@@ -3,31 +3,131 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.special import chdtri, ndtr
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Cleaner
+from mmd_scale.families.row_laws import RowLaws, normal_mass, score_of
 from mmd_scale.models.base import Model
+from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.regression import basis
+from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.observations import Scores, cut_off, normal_scores, possible, seen_exactly
+from mmd_scale.regression.scores_metric import NARROW
 from mmd_scale.types import Array
 
+#: From a model, its theta and standardised rows, to a number for each row.
+ByRow = Callable[[Model, Array, Array], Array]
+_BEYOND = 1e-3  # the share of a law's own rows whose distance is over the cut-off
 
-def outlier_scores(model: Model, theta: Array, x: Any) -> Any:
-    score = functools.partial(block_scores, model, theta)
+
+def for_each_row(function: ByRow, model: Model, theta: Array, x: Any) -> Any:
+    """Return a function's values for rows in the user's units, with NaN where one has a gap."""
+    work = functools.partial(of_block, function, model, theta)
     if isinstance(x, np.ndarray):
-        return score(x)
-    return x.map_blocks(score, drop_axis=1, meta=np.empty(0), token="outlier-scores")
+        return work(x)
+    token = function.__name__.replace("_", "-")
+    return x.map_blocks(work, drop_axis=1, meta=np.empty(0), token=token)
 
 
-def block_scores(model: Model, theta: Array, part: Any) -> Array:
-    """Rows that are still packed are standardised by the criterion."""
-    x, criterion = np.asarray(part, float), criterion_for(model)
-    units = {"centre": model.units.centre, "scale": model.units.bandwidth}
+def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
+    """Rows that are still packed are standardised by the model."""
+    x, units = (
+        np.asarray(part, float),
+        {"centre": model.units.centre, "scale": model.units.bandwidth},
+    )
     cleaner = Cleaner(**units if x.shape[1] == model.d else {})  # type: ignore[arg-type]
-    scores, known = np.full(len(x), np.nan), np.flatnonzero(~np.isnan(x).any(axis=1))
+    found, known = np.full(len(x), np.nan), np.flatnonzero(~np.isnan(x).any(axis=1))
     for cut in cuts(len(known), 4 * x.shape[1]):
-        a, g = criterion.rows(theta, cleaner.standardise(x[known[cut]]), False)[..., 0]
-        scores[known[cut]] = 1 - np.clip(g / np.maximum(a, 1e-300), 0, 1)
-    return scores
+        with np.errstate(all="ignore"):
+            found[known[cut]] = function(model, theta, cleaner.standardise(x[known[cut]]))
+    return found
+
+
+def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
+    """Return 1 less each row's closeness to its law. On normal scores the narrow kernel judges."""
+    if model.metric == "scores":
+        low, high = map(cut_off, score_intervals(model, theta, x))
+        closeness = basis.over_intervals(low, high, NARROW, 0).values[0]
+    else:
+        a, g = criterion_for(model).rows(theta, x, False)[..., 0]
+        closeness = g / np.maximum(a, 1e-300)
+    return 1 - np.clip(closeness, 0, 1)
+
+
+def residuals(model: Model, theta: Array, x: Array) -> Array:
+    """Return each row's normal score. A count or a censored row has its interval's median."""
+    low, high = score_intervals(model, theta, x)
+    half = normal_mass(low, high) / 2
+    middle = score_of(ndtr(low) + half, ndtr(-high) + half)
+    return np.where((high > low) & np.isfinite(middle), middle, _nearest_to_zero(low, high))
+
+
+def distances(model: Model, theta: Array, x: Array) -> Array:
+    """Return how many deviations each row lies from its law, or from its nearest component."""
+    if not isinstance(model, GaussianModel):
+        return np.abs(_nearest_to_zero(*score_intervals(model, theta, x)))
+    _, (means,), (variances,) = model.components(model.space.decode(theta[None]))
+    if variances.ndim == 1:
+        variances = variances[:, None, None] * np.eye(model.d)
+    scores = (x - means[:, None]) @ np.linalg.inv(np.linalg.cholesky(variances)).mT
+    return np.linalg.norm(scores, axis=2).min(axis=0)
+
+
+def distance_cutoff(model: Model) -> float:
+    return float(chdtri(model.responses, _BEYOND) ** 0.5)
+
+
+def check_distribution(model: Model, what: str) -> None:
+    """Refuse a model whose distribution function of one column is not known."""
+    if not (isinstance(model, Regression) or (model.law is not None and model.d == 1)):
+        raise ValueError(
+            f"{what} need the distribution function of one column, which the {model.name} model "
+            "lacks here: use outlier_scores"
+        )
+
+
+def _nearest_to_zero(low: Array, high: Array) -> Array:
+    return np.minimum(np.maximum(low, 0), high)
+
+
+def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]:
+    """Return the two ends of each row's normal score, which are infinite outside the support."""
+    if not isinstance(model, Regression):
+        y = model.units.centre + model.units.bandwidth * x[:, 0]
+        law = model.law(**model.space.values_at(theta))
+        ends = (score_of(law.cdf(at), law.sf(at)) for at in (y - (not model.continuous), y))
+        logs = law.logpdf(y) if model.continuous else law.logpmf(y)
+        return _far_too(Scores(*ends), logs)
+    rows, laws = model.split(x), model.laws(theta, x)
+    found = _far_too(normal_scores(laws.nonzero, rows), _log_densities(laws, rows))
+    if not laws.zeros:
+        return found
+    zero, at = (rows.y == 0) & seen_exactly(rows), (laws.score(np.full(1, y)) for y in (-1e-300, 0))
+    low, high = (np.where(zero, own[0], other) for own, other in zip(at, found, strict=True))
+    return low, high
+
+
+def _log_densities(laws: RowLaws, rows: Split) -> Array:
+    """Return each row's, or minus infinity for one that is truncated away."""
+    logs = laws.family.log_density(rows.y, laws.values, rows.trials)
+    return np.where(possible(laws, rows), logs, -np.inf)
+
+
+def _far_too(scores: Scores, log_densities: Array) -> tuple[Array, Array]:
+    """Return both ends. Where a tail's mass underflows, the density gives the score nearly."""
+    low, high = np.broadcast_arrays(scores.low, scores.low if scores.high is None else scores.high)
+    low, high = (np.where(np.isnan(end), np.inf, end) for end in (low, high))
+    far, lost = (
+        np.sqrt(2 * np.abs(np.nan_to_num(log_densities, nan=-np.inf, neginf=-np.inf))),
+        low == high,
+    )
+    lost &= np.isinf(low)
+    return np.ravel(np.where(lost, np.sign(low) * far, low)), np.ravel(
+        np.where(lost, np.sign(low) * far, high)
+    )

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit, logit, stdtr, stdtrit
 
 from mmd_scale.arrays import diagonal, outer
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Parameter, Space
 from mmd_scale.objectives.contamination import Uncontaminated
@@ -90,7 +90,7 @@ class Entries:
     @cached_property
     def entries(self) -> list[Entry]:
         return [
-            Entry(entry_name(p.name, index, p.dims, self.columns), p, index)
+            Entry(entry_name(p.name, index, p.dims, p.labels or self.columns), p, index)
             for p in self.space.parameters
             for index in np.ndindex(p.shape)
         ]
@@ -180,7 +180,8 @@ class Entries:
 
     def p_values(self, values: Array, stderr: Array) -> Array:
         """For a regression coefficient's being 0."""
-        names = ("intercept", "coef") if self.model.coefficients else ()
+        linear = (each for each in getattr(self.model, "predictors", ()) if each.design)
+        names = {name for each in linear for name in (each.intercept, each.coef)}
         tested = [entry.free and entry.parameter.name in names for entry in self.entries]
         with np.errstate(all="ignore"):
             return np.where(tested, 2 * stdtr(self.freedom, -np.abs(values / stderr)), np.nan)

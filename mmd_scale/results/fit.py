@@ -12,12 +12,15 @@ import numpy as np
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.engine import diagnostics
-from mmd_scale.engine.estimation.solving import Estimate, estimate
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import bounded, estimate
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.engine.problem import Problem
 from mmd_scale.models.base import Model
+from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
+from mmd_scale.regression.model import GIVEN
 from mmd_scale.results import by_row, state
 from mmd_scale.results.entries import COLUMNS, Entries, aligned, shown
 from mmd_scale.results.prediction import predicted
@@ -45,6 +48,9 @@ class Fit:
         The summary's distance from the data in MMD is at most this; or why there is no summary.
     notes, note_codes
         The warnings, and remarks on the fit; and for each, a short code that names its kind.
+    metric, rung, bandwidth
+        What the kernel measured distances in; the rung of its ladder of widths, from 0, or None if
+        there was no ladder; and that width in the data's units, at a typical row.
     errors, degrees_of_freedom
         Which kind of rows the errors are for; and those of the intervals' t quantiles.
     """
@@ -65,6 +71,8 @@ class Fit:
     note_codes: tuple[str, ...] = field(kw_only=True)
     errors: str = field(kw_only=True)
     degrees_of_freedom: float = field(kw_only=True)
+    metric: str = field(kw_only=True)
+    rung: int | None = field(kw_only=True)
     _entries: Entries = field(kw_only=True)
     _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
@@ -152,30 +160,68 @@ class Fit:
         offset: Any = None,
         trials: Any = None,
         interval: str | None = None,
+        quantiles: Any = None,
         level: float = 0.95,
         unseen: str = "raise",
     ) -> Any:
         """A regression's mean response for each row. Dask or zarr input gives a lazy result.
 
         With an ``interval``, of the "mean" or of a new "response", it is a table of estimate,
-        lower and upper. A level that the fit never saw is refused, unless ``unseen`` is "nan".
+        lower and upper. With ``quantiles``, such as [0.5, 0.99], it is that table for those
+        quantiles of each row's law. The laws are as they are before any censoring or truncation.
+
+        A level that the fit never saw is refused, unless ``unseen`` is "nan".
         A binomial's mean is its probability, unless there are trials or a response's interval.
         """
         given = {"offset": offset, "trials": trials}
-        return predicted(self._entries, self._named, covariates, given, interval, level, unseen)
+        levels = None if quantiles is None else checked_probabilities(quantiles)
+        return predicted(
+            self._entries, self._named, covariates, given, interval, levels, level, unseen
+        )
 
-    @borrowed_settings()
-    def outlier_scores(
-        self, data: Any, covariates: Any = None, *, offset: Any = None, trials: Any = None
-    ) -> Any:
+    def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """For each row, 1 - min(1, E k(x, Y) / E k(Y, Y')): 0 in the bulk, and 1 far from it.
 
         A row with a missing value scores NaN. Dask or zarr input gives a lazy Dask array.
+        ``options`` are any ``offset``, ``trials``, censoring or truncation that the fit had for
+        each row, unless they named a column of the table.
         """
-        given = {"offset": offset, "trials": trials}
-        inputs = Inputs.like(self._model, self._named, (data, covariates), given, given.keys())
+        return self._for_each_row(by_row.outlier_scores, data, covariates, options)
+
+    def distances(self, data: Any, covariates: Any = None, **options: Any) -> Any:
+        """Each row's robust distance from the fitted law, by which outliers can be ranked.
+
+        It is the size of the row's normal score, or its Mahalanobis distance. A row outside the
+        support has an infinite one. Rows beyond ``distance_cutoff`` are outliers. The arguments
+        are those of ``outlier_scores``.
+        """
+        if not isinstance(self._model, GaussianModel):
+            by_row.check_distribution(self._model, "distances")
+        return self._for_each_row(by_row.distances, data, covariates, options)
+
+    @property
+    def distance_cutoff(self) -> float:
+        """The distance that one in a thousand of the fitted law's own rows exceeds."""
+        return by_row.distance_cutoff(self._model)
+
+    def residuals(self, data: Any, covariates: Any = None, **options: Any) -> Any:
+        """Each row's normal score, which is standard normal if the model is right.
+
+        A count or a censored row stands for an interval of scores, and gets its median. The
+        arguments are those of ``outlier_scores``.
+        """
+        by_row.check_distribution(self._model, "residuals")
+        return self._for_each_row(by_row.residuals, data, covariates, options)
+
+    @borrowed_settings()
+    def _for_each_row(
+        self, function: by_row.ByRow, data: Any, covariates: Any, given: Mapping[str, Any]
+    ) -> Any:
+        for name in given.keys() - {*GIVEN, "truncated"}:
+            raise TypeError(f"{function.__name__}() has no argument {name!r}")
+        inputs = Inputs.like(self._model, self._named, (data, covariates), given, GIVEN)
         x = side_by_side(inputs.columns(self._model, self.columns))[0]
-        return by_row.outlier_scores(self._model, self._theta, x)
+        return by_row.for_each_row(function, self._model, self._theta, x)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
@@ -190,13 +236,14 @@ class Fit:
             raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
         try:
             estimates, own = state.restored(facts, model), facts["state"]
+            facts = {"metric": "response", "rung": None, **facts}  # as in version 1
             public = {f.name: facts[f.name] for f in fields(cls) if f.name[0] != "_"}
         except KeyError as error:
             raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
         notes = map(Note, facts["note_codes"], map(Severity, own["severities"]), facts["notes"])
         public |= {key: tuple(facts[key]) for key in ("notes", "note_codes")}
         public |= {"columns": estimates.columns, "degrees_of_freedom": estimates.freedom}
-        public["bandwidth"] = reported(estimates.model.bandwidth)
+        public["bandwidth"] = reported(estimates.model.reported_bandwidth)
         public["params"] = _simple(estimates.space.values_at(estimates.theta), estimates.space)
         errors = {
             k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
@@ -211,22 +258,20 @@ class Fit:
         for entry, value, error, *ends in zip(
             own.entries, values, errors, *own.ends(values, errors, 0.95), strict=True
         ):
-            rest = (
-                (f"{error:.3g}", *(shown(end, error) for end in ends))
-                if entry.free
-                else ("fixed", "", "")
-            )
+            rest = (f"{error:.3g}", *(shown(end, error) for end in ends))
+            if not entry.free or error == np.inf:
+                rest = ("unknown" if entry.free else "fixed", "", "")
             rows.append((entry.label, shown(value, error), *rest))
         return rows
 
     def _heading(self) -> str:
         width = ", ".join(f"{g:.6g}" for g in np.ravel(self.bandwidth)[:6])
         verdict = "converged" if self.converged else "NOT CONVERGED"
-        return (
-            f"MMD fit of {self._model.title} "
-            f"to {self.n:,} rows ({self.kernel} kernel, "
-            f"bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}): {verdict}"
-        )
+        kernel = f"{self.kernel} kernel, bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}"
+        if self.metric != "response":
+            unit = "normal scores" if self.metric == "scores" else "Mahalanobis distance"
+            kernel = f"{self.kernel} kernel of width {self._model.kernel_width:.3g} in {unit}"
+        return f"MMD fit of {self._model.title} to {self.n:,} rows ({kernel}): {verdict}"
 
     def _remarks(self) -> list[str]:
         freedom = self.degrees_of_freedom
@@ -235,6 +280,8 @@ class Fit:
             f"The errors are for {self.errors}{quantiles}.",
             *(f"Note: {note}." for note in self.notes),
         ]
+        if self.metric == "scores" and self.rung == 0 and self._model.slopes:
+            remarks.append("Any rows whose covariates lie far from the others' have no say.")
         if self.summary_bound is not None:
             remarks.append(f"From a summary within {self.summary_bound:.1e} of the data in MMD.")
         elif self.n >= 10**5:
@@ -281,10 +328,12 @@ def fit_problem(problem: Problem) -> Fit:
 
 
 def as_fit(found: Estimate) -> Fit:
-    notes, found = diagnostics.notes(found), found.bounded
+    notes = diagnostics.notes(found := bounded(found))
     problem, space = found.problem, found.problem.space
     entries = Entries.of(found)
-    errors = entries.standard_errors(found.small_sample.strength, found.local.undetermined)
+    errors = entries.standard_errors(
+        found.small_sample.strength, diagnostics.without_errors(found, [notes])
+    )
     return Fit(
         model=problem.model.name,
         params=_simple(space.values_at(found.theta), space),
@@ -293,7 +342,9 @@ def as_fit(found: Estimate) -> Fit:
         left_out=problem.data.left_out,
         columns=problem.data.columns,
         kernel=problem.model.units.kernel.name,
-        bandwidth=reported(problem.model.bandwidth),
+        bandwidth=reported(problem.model.reported_bandwidth),
+        metric=problem.model.metric,
+        rung=problem.model.rung,
         converged=all(each.severity < Severity.FAULT for each in notes),
         passes=problem.data.passes.count,
         summary_bound=problem.summary_bound,

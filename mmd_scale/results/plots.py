@@ -10,14 +10,14 @@ import json
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from mmd_scale.baselines import likelihood
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.families.catalogue import resolve
-from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Values
 from mmd_scale.regression import Regression
 from mmd_scale.results import by_row, prediction
@@ -28,7 +28,7 @@ from mmd_scale.results.tree import named_entries
 from mmd_scale.types import Array
 
 _MOST_COLUMNS, _MOST_ENTRIES = 4, 12
-_OUTLYING, _FURTHEST = 0.99, 6.0  # an outlier score; and the residual at which the picture ends
+_FURTHEST = 6.0  # the residual at which the picture ends
 
 
 def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any) -> Any:
@@ -39,11 +39,11 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
     """
     model = fit._model
     rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
-    if isinstance(model, Regression):
+    if isinstance(model, Regression) and (model.tail or not model.plain):
         return _residuals(model, fit._theta, rows.subsample, ax)
     own = model.space.values_at(fit._theta)
     curves = {"MMD fit": (BLUE, own, 1 - fit.params.get("contamination", 0.0))}
-    if rule := likelihood.mle(model):
+    if not isinstance(model, Regression) and (rule := likelihood.mle(model)):
         plain = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
         values = own | rule(plain)
         if all(np.isfinite(value).all() for value in values.values()):
@@ -110,7 +110,8 @@ def plot_predictive(
     if model is None and (
         "regression" in facts or "coef" in posterior or '"coef"' in facts["fixed"]
     ):
-        if covariates is None and '"formula"' not in facts.get("regression", ""):
+        state = json.loads(facts.get("regression", '{"design": {}}'))["design"]
+        if covariates is None and state is not None and "formula" not in state:
             raise ValueError("the draws are of a regression: give its covariates")
         law, named = regression_of(draws, covariates)
         sample, columns = (
@@ -148,14 +149,19 @@ def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any)
 
 def _residuals(model: Regression, theta: Array, sample: Array, ax: Any) -> Any:
     """Quantile residuals are standard normal under any family, if it is right."""
-    frame: Standardization = model.units
-    family, means, extra = model.laws(theta, (sample - frame.centre) / frame.bandwidth)
-    y, law, fitted = sample[:, 0], family.law(means, extra), family.expected(means, extra)
-    chance = law.cdf(y)
-    if family.atoms:  # spread evenly over each count's own step
-        chance -= np.random.default_rng(0).random(len(y)) * law.pmf(y)
+    x = model.units.standardise(sample)
+    with np.errstate(all="ignore"):
+        low, high = (ndtr(end) for end in by_row.score_intervals(model, theta, x))
+        laws = model.laws(theta, x)
+        if not np.isfinite(fitted := np.ravel(laws.mean() + 0 * low)).any():
+            fitted = np.ravel(laws.untruncated.quantile(np.zeros(1)) + 0 * low)
+    fitted = fitted + model.units.centre[0]
+    # A count or a censored row is spread evenly over its own interval.
+    chance = high - np.random.default_rng(0).random(len(x)) * (high - low)
     residuals = np.clip(ndtri(np.clip(chance, 0, 1)), -_FURTHEST, _FURTHEST)
-    far = (by_row.block_scores(model, theta, sample) > _OUTLYING) & (np.abs(residuals) > 3)
+    far = by_row.of_block(by_row.distances, model, theta, sample) > by_row.distance_cutoff(model)
+    if model.plain:
+        fitted = np.argsort(np.argsort(sample[:, 0])).astype(float)
     figure, ((axes,),) = panels(ax, (1, 1), (7, 4.4))
     axes.scatter(fitted[~far], residuals[~far], 7, BLUE, alpha=0.35, linewidth=0, label="rows")
     axes.scatter(
@@ -171,7 +177,10 @@ def _residuals(model: Regression, theta: Array, sample: Array, ax: Any) -> Any:
         axes.axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
     if fitted.min() > 0 and fitted.max() > 30 * fitted.min():
         axes.set_xscale("log")
-    axes.set(xlabel="fitted value", ylabel=f"quantile residual, cut off at ±{_FURTHEST:g}")
+    axes.set(
+        xlabel="rank of the value" if model.plain else "fitted value",
+        ylabel=f"quantile residual, cut off at ±{_FURTHEST:g}",
+    )
     axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
     return figure
 
@@ -205,7 +214,11 @@ def _law(model: Model, values: Values, drawn: list[tuple[Any, Array]]) -> list[t
     """Each column's density: exact where the model knows it, and otherwise from many draws."""
     curves, rows = [], None
     for k, (_, edges) in enumerate(drawn):
-        fine = edges if hasattr(model.law, "pmf") else np.linspace(edges[0], edges[-1], 400)
+        fine = (
+            edges
+            if model.stepped and not model.numerics.random
+            else np.linspace(edges[0], edges[-1], 400)
+        )
         if (below := model.cumulative(values, k, fine)) is not None:
             curves.append((_middles(fine), np.diff(below) / np.diff(fine)))
             continue

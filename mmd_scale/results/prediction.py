@@ -1,26 +1,30 @@
-"""A regression's responses at new covariates: their means, intervals and draws."""
+"""A regression's responses at new covariates: their means, quantiles, intervals and draws."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import cuts, times_vector
 from mmd_scale.data import assembly
 from mmd_scale.data.frames import is_a
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.errors import one_of
-from mmd_scale.models.base import Model, Standardization
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.families.links import IDENTITY
+from mmd_scale.families.row_laws import RowLaws
+from mmd_scale.models.base import Model
+from mmd_scale.regression.model import OFFSET, TRIALS, Regression, Split
 from mmd_scale.results.entries import Entries, critical
 from mmd_scale.types import Array
 
 _COLUMNS = ["estimate", "lower", "upper"]
+_STEP = 1e-4  # of central differences, in a predictor's standard errors
 
 
 def new_rows(
@@ -33,24 +37,24 @@ def new_rows(
 ) -> tuple[Regression, Any]:
     """The model in the user's units, and a matrix for it that lacks only the response.
 
-    Without trials a binomial's mean is its probability. They are needed for ``counts``.
+    Its laws are those before any censoring or truncation. Without trials a binomial's mean is its
+    probability. They are needed for ``counts``.
     """
-    if not isinstance(model, Regression):
+    if not isinstance(model, Regression) or model.plain:
         raise ValueError("predict is for a regression, and this fit had no covariates")
     one_of("unseen", unseen, ("raise", "nan"))
-    named = dict.fromkeys(name for name in model.constants if given.get(name) is not None) | dict(
+    own, lenient = model.specification, unseen == "nan"
+    named = dict.fromkeys(name for name in own.constants if given.get(name) is not None) | dict(
         named
     )
-    counts = counts or given.get("trials") is not None
-    tail = tuple(name for name in ("offset", "trials")[: 1 + counts] if name in named)
+    used = (OFFSET, TRIALS)[: 1 + (counts or given.get(TRIALS) is not None)]
+    tail = tuple(name for name in used if name in named)
     inputs = Inputs.like(model, named, (None, covariates), given, tail)
-    design = replace(model.design, lenient=unseen == "nan")
-    matrix = assembly.side_by_side([design.covariates(inputs.covariates), *inputs.some(tail)])[0]
-    constants = {k: v for k, v in model.constants.items() if counts or k != "trials"}
-    d = 1 + model.width + len(tail)
-    return model.changed(
-        tail=tail, constants=constants, d=d, units=Standardization.plain(d)
-    ), matrix
+    designs = (replace(each.design, lenient=lenient) for each in model.predictors if each.design)
+    columns = [*(design.covariates(inputs.covariates) for design in designs), *inputs.some(tail)]
+    constants = {name: value for name, value in own.constants.items() if name in used}
+    unbound = Regression(replace(own, tail=tail, constants=constants), model.given)
+    return unbound, assembly.side_by_side(columns)[0]
 
 
 def split(model: Regression, part: Any) -> Split:
@@ -63,110 +67,201 @@ def predicted(
     covariates: Any,
     given: Mapping[str, Any],
     interval: str | None,
+    quantiles: Array | None,
     level: float,
     unseen: str,
 ) -> Any:
+    """Return the means, or a table with intervals. Dask input gives a lazy result."""
     one_of("interval", interval, (None, "mean", "response"))
-    reach = critical(level, estimates.freedom)
-    model, x = new_rows(estimates.model, named, covariates, given, unseen, interval == "response")
-    values, covariance = estimates.space.values_at(estimates.theta), None
-    if interval:
-        covariance = estimates.entry_covariance
-    work = functools.partial(
-        _block, model, values, covariance, reach, level if interval == "response" else None
+    if interval and quantiles is not None:
+        raise ValueError("give interval or quantiles, not both: quantiles come with intervals")
+    reach, counts = (
+        critical(level, estimates.freedom),
+        interval == "response" or quantiles is not None,
     )
-    if isinstance(x, np.ndarray):
-        import pandas as pd
-
-        index = covariates.index if is_a(covariates, "pandas", "DataFrame", "Series") else None
-        return pd.DataFrame(work(x), index, _COLUMNS) if interval else work(x)
-    if not interval:
+    model, x = new_rows(estimates.model, named, covariates, given, unseen, counts)
+    values = estimates.space.values_at(estimates.theta)
+    if not interval and quantiles is None:
+        work = functools.partial(_by_tiles, _Forecast.mean, model, values, None, ())
+        if isinstance(x, np.ndarray):
+            return work(x)
         return x.map_blocks(work, drop_axis=1, meta=np.empty(0), token="predict")
+    if quantiles is not None:
+        method = functools.partial(_Forecast.quantiles, levels=quantiles, reach=reach)
+    elif interval == "mean":
+        method = functools.partial(_Forecast.mean_interval, reach=reach)
+    else:
+        method = functools.partial(_Forecast.response_interval, reach=reach, level=level)
+    work = functools.partial(_by_tiles, method, model, values, estimates.entry_covariance, (3,))
+    return _as_table(work, x, covariates, quantiles)
+
+
+def _as_table(
+    work: Callable[[Any], Array], x: Any, covariates: Any, quantiles: Array | None
+) -> Any:
+    """Return a line for each row, or for each row and quantile."""
+    import pandas as pd
+
+    if isinstance(x, np.ndarray):
+        labelled = is_a(covariates, "pandas", "DataFrame", "Series")
+        index = covariates.index if labelled else pd.RangeIndex(len(x))
+        if quantiles is not None:
+            rows = index.repeat(len(quantiles))
+            levels = [rows.get_level_values(k) for k in range(rows.nlevels)]
+            names = [name or "row" for name in index.names] if rows.nlevels == 1 else index.names
+            index = pd.MultiIndex.from_arrays(
+                [*levels, np.tile(quantiles, len(x))], names=[*names, "quantile"]
+            )
+        return pd.DataFrame(work(x), index, _COLUMNS)
     import dask.dataframe as dd
 
-    return dd.from_dask_array(
-        x.map_blocks(work, chunks=(x.chunks[0], (3,)), meta=np.empty((0, 0))), _COLUMNS
-    )
+    columns, lengths = _COLUMNS, x.chunks[0]
+    if quantiles is not None:
+        work = functools.partial(_with_levels, work, quantiles)
+        columns, lengths = ["quantile", *columns], tuple(n * len(quantiles) for n in lengths)
+    table = x.map_blocks(work, chunks=(lengths, (len(columns),)), meta=np.empty((0, 0)))
+    return dd.from_dask_array(table, columns)
 
 
-def _block(
+def _with_levels(work: Callable[[Any], Array], quantiles: Array, part: Any) -> Array:
+    return np.column_stack([np.tile(quantiles, len(part)), work(part)])
+
+
+def _by_tiles(
+    method: Callable[[_Forecast], Array],
     model: Regression,
     values: dict[str, Any],
     covariance: Array | None,
-    reach: float,
-    level: float | None,
+    shape: tuple[int, ...],
     part: Any,
 ) -> Array:
-    found = [np.empty((0,) if covariance is None else (0, 3))]
-    for cut in cuts(len(part), max(model.width, 1) / 4):
-        rows = split(model, part[cut])
-        family = rows.family.given(shape=values.get(rows.family.shape_name or ""))
-        eta, extra = (
-            values["intercept"] + rows.x @ values["coef"] + rows.offset,
-            values.get(family.extra or ""),
-        )
-        mean = family.expected(family.link.inverse(eta), extra)
-        if covariance is None:
-            found.append(mean)
-        elif level is None:
-            found.append(
-                np.column_stack(
-                    [mean, *_of_the_mean(family, rows.x, eta, extra, covariance, reach)]
-                )
-            )
-        else:
-            ends = _of_a_response(family, eta, reach * _errors(rows.x, covariance), extra, level)
-            found.append(np.column_stack([mean, *ends]))
+    found = [np.empty((0, *shape))]
+    for cut in cuts(len(part), model.d / 4):
+        with np.errstate(all="ignore"):
+            found.append(method(_Forecast(model, values, covariance, split(model, part[cut]))))
     return np.concatenate(found)
 
 
-def _errors(x: Any, covariance: Array, by_extra: float = 0.0) -> Array:
-    """Of eta, plus a multiple of the extra parameter."""
-    x = x if isinstance(x, np.ndarray) else x.toarray()
-    x = np.column_stack([np.ones(len(x)), x, np.full(len(x), by_extra)])[:, : len(covariance)]
-    return np.sqrt(np.abs(np.vecdot(x @ covariance[: x.shape[1], : x.shape[1]], x)))
+@dataclass(frozen=True)
+class _Forecast:
+    """Some new rows under a fit's values. ``covariance`` is that of all its entries."""
 
+    model: Regression
+    values: Mapping[str, Any]
+    covariance: Array | None
+    rows: Split
 
-def _of_the_mean(
-    family: Any, x: Any, eta: Array, extra: Any, covariance: Array, reach: float
-) -> list[Array]:
-    by_extra = 0.0
-    if extra is not None:  # a lognormal mean moves with it
-        moved = [family.link.apply(family.expected(0.5, extra * step)) for step in (0.999, 1.001)]
-        by_extra = float(moved[1] - moved[0]) / (0.002 * extra)
-    margin = reach * _errors(x, covariance, by_extra)
-    return [family.expected(family.link.inverse(eta + sign * margin), extra) for sign in (-1, 1)]
-
-
-def _of_a_response(family: Any, eta: Array, margin: Array, extra: Any, level: float) -> list[Array]:
-    """The law's own quantiles, each moved out as independent errors add, on the link's scale."""
-    ends, link = [], family.link
-    for sign in (-1, 1):
-        chance = (1 + sign * level) / 2
-        score, law = sign * -ndtri((1 - level) / 2), family.law(link.inverse(eta), extra)
-        own = _spread(family, eta, extra, law) * abs(score)
-        ends.append(
-            family.law(link.inverse(eta + sign * (np.hypot(own, margin) - own)), extra).ppf(chance)
+    @cached_property
+    def etas(self) -> Array:
+        """Each predictor, of shape (predictors, rows). A row with a gap is NaN in all of them."""
+        etas = np.array(
+            np.broadcast_arrays(self.rows.y, *self.model.etas_from(self.values, self.rows))[1:]
         )
-    return ends
+        return np.where(np.isnan(etas).any(axis=0), np.nan, etas)
+
+    def laws(self, change: Any = 0.0) -> RowLaws:
+        return self.model.laws_at(list(self.etas + change), self.rows)
+
+    @cached_property
+    def eta_covariance(self) -> Array:
+        """Of each row's predictors, of shape (rows, predictors, predictors)."""
+        assert self.covariance is not None
+        designs, size = [], len(self.rows.y)
+        for each, x in zip(self.model.predictors, self.rows.covariates, strict=True):
+            own = np.c_[np.ones(size), x if isinstance(x, np.ndarray) else x.toarray()]
+            if not each.design:  # whose entry is not on the link's scale
+                eta = each.link.apply(self.values[each.intercept])
+                own *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
+            designs.append(own)
+        ends = np.cumsum([0, *(x.shape[1] for x in designs)])
+        places, known = list(map(slice, ends, ends[1:])), np.nan_to_num(self.covariance)
+        pairs = list(zip(designs, places, strict=True))
+        return np.array([[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]).T
+
+    def _gradient(self, function: Callable[[RowLaws], Array]) -> Array:
+        """Return a function's slopes in the predictors, of shape (rows, predictors)."""
+        steps = _STEP * np.sqrt(np.abs(np.einsum("rkk->kr", self.eta_covariance)))
+        steps = np.minimum(steps, 1e-3 * (1 + np.abs(self.etas)))
+        moves = steps * np.eye(len(steps))[..., None]
+        gaps = np.array([function(self.laws(h)) - function(self.laws(-h)) for h in moves])
+        return np.nan_to_num(gaps / (2 * steps), posinf=0, neginf=0).T
+
+    def mean(self) -> Array:
+        return self.laws().mean()
+
+    def mean_interval(self, reach: float) -> Array:
+        """It is symmetric on the scale of the first link."""
+        link, trials = (
+            self.model.predictors[0].link,
+            1 if self.rows.trials is None else self.rows.trials,
+        )
+        link = link if self.model.family.central else IDENTITY
+        slopes = self._gradient(lambda laws: link.apply(laws.mean() / trials))
+        margin = reach * np.sqrt(
+            np.abs(np.vecdot(slopes, times_vector(self.eta_covariance, slopes)))
+        )
+        linked = link.apply((mean := self.mean()) / trials)
+        return np.column_stack(
+            [mean, *(trials * link.inverse(linked + s * margin) for s in (-1, 1))]
+        )
+
+    def response_interval(self, reach: float, level: float) -> Array:
+        """The law's quantiles, each moved out as independent errors add, on the link's scale."""
+        score, first = -ndtri((1 - level) / 2), np.eye(len(self.etas))[:, :1]
+        own, margin = self._spread() * score, reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
+        move = first * np.nan_to_num(np.hypot(own, margin) - own) * self._direction()
+        ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
+        return np.column_stack([self.mean(), *ends])
+
+    def _direction(self) -> Array:
+        """Return 1 where the first predictor moves the law up, and -1 where it moves it down."""
+        if self.model.family.central:
+            return np.ones(1)
+        median = self.laws().quantile(np.zeros(1))
+        return np.where(self._gradient(lambda laws: laws.score(median))[:, 0] > 0, -1.0, 1.0)
+
+    def _spread(self) -> Array:
+        """Return the law's deviation, as a change of the first predictor."""
+        family, laws, step = self.model.family, self.laws(), 1e-6 * (1 + np.abs(self.etas[0]))
+        sides = [
+            self.laws(np.eye(len(self.etas))[:, :1] * h).nonzero.untruncated for h in (step, -step)
+        ]
+        slope, deviation = (
+            sides[0].mean() - sides[1].mean(),
+            family.deviation(laws.values, laws.trials),
+        )
+        if not np.isfinite(deviation).all():
+            middles = [each.quantile(np.zeros(1)) for each in (*sides, laws)]
+            slope = np.where(np.isfinite(slope), slope, middles[0] - middles[1])
+            deviation = np.where(
+                np.isfinite(deviation), deviation, laws.quantile(np.ones(1)) - middles[2]
+            )
+        return deviation * 2 * step / np.maximum(np.abs(slope), 1e-300)
+
+    def quantiles(self, levels: Array, reach: float) -> Array:
+        """Return the ``_COLUMNS`` for each row and level.
+
+        An interval's ends are the quantiles where the predictors' ellipsoid takes them furthest.
+        """
+        found = []
+        for score in ndtri(levels)[:, None]:
+            at = self.laws().quantile(score)
+            slopes = self._gradient(functools.partial(_chance_of_more, at))
+            move = times_vector(self.eta_covariance, slopes)
+            move = reach * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
+            found.append([at, *(self.laws(side * move).quantile(score) for side in (-1, 1))])
+        return np.moveaxis(np.array(found), 2, 0).reshape(-1, 3)
 
 
-def _spread(family: Any, eta: Array, extra: Any, law: Any) -> Array:
-    """The law's deviation, as a change of eta."""
-    step = 1e-6 * (1 + np.abs(eta))
-    means = [family.expected(family.link.inverse(eta + each), extra) for each in (step, -step)]
-    deviation = law.std()
-    deviation = np.where(np.isfinite(deviation), deviation, law.ppf(ndtr(1)) - law.median())
-    return deviation * 2 * step / np.maximum(means[0] - means[1], 1e-300)
+def _chance_of_more(y: Array, laws: RowLaws) -> Array:
+    """That of y itself counts half, since a count may be the greatest that there is."""
+    return ndtr(-laws.score(y)) + laws.family.discrete * ndtr(-laws.score(y - 1))
 
 
 def responses(
     model: Regression, values: Mapping[str, Any], rows: Split, rng: np.random.Generator
 ) -> Array:
     """One for each row, and NaN for a row with a missing value."""
-    family = rows.family.given(shape=values.get(rows.family.shape_name or ""))
-    eta = values["intercept"] + rows.x @ values["coef"] + rows.offset
-    drawn = family.draw(
-        rng, family.link.inverse(np.nan_to_num(eta)), values.get(family.extra or "")
-    )
-    return np.where(np.isnan(eta), np.nan, drawn)
+    etas = _Forecast(model, values, None, rows).etas
+    laws = model.laws_at(list(np.nan_to_num(etas)), rows)
+    return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))

@@ -11,9 +11,9 @@ import numpy as np
 from mmd_scale.design.design import Design
 from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.errors import whole_number
-from mmd_scale.families.catalogue import response_family
+from mmd_scale.families.catalogue import family_for
 from mmd_scale.models.base import Model
-from mmd_scale.regression import Regression
+from mmd_scale.regression.model import Regression, Specification
 from mmd_scale.results import prediction, state
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.process import borrowed_settings
@@ -23,7 +23,9 @@ from mmd_scale.types import Array
 def one_posterior(draws: Any) -> Any:
     posterior = draws["posterior"].to_dataset()
     own = {"chain", "draw", "covariate", "column", "other_column", "component"}
-    if extra := [dim for dim in posterior.dims if dim not in own]:
+    if extra := [
+        dim for dim in posterior.dims if dim not in own and not str(dim).endswith("_covariate")
+    ]:
         raise ValueError(f"draws holds many posteriors: select one along {extra[0]} first")
     return posterior.transpose("chain", "draw", ...)
 
@@ -33,12 +35,12 @@ def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, An
     facts = draws.attrs
     fixed, named = json.loads(facts["fixed"]), json.loads(facts.get("options", "{}"))
     if "regression" in facts:
-        return state.regression(facts["model"], fixed, json.loads(facts["regression"])), named
+        own = state.specification(facts["model"], fixed, json.loads(facts["regression"]))
+        return Regression(own, fixed), named
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
-    return Regression(
-        response_family(facts["model"]), fixed, Design.of_covariates(covariates)
-    ), named  # format 1
+    own = Specification(family_for(facts["model"], fixed), Design.of_covariates(covariates))
+    return Regression(own, fixed), named  # format 1
 
 
 def each_draw(

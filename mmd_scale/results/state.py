@@ -9,15 +9,19 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.design.saving import restore_design
-from mmd_scale.families.catalogue import resolve, response_family
+from mmd_scale.families.catalogue import family_for, resolve, response_family
+from mmd_scale.families.links import LINKS
 from mmd_scale.families.responses.base import Scales
-from mmd_scale.kernels import kernel_named
+from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.objectives.contamination import contamination
-from mmd_scale.regression import Regression
+from mmd_scale.regression.model import Specification
+from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.results.entries import Entries
 
-VERSION = 1
+VERSION = 2
 _ARRAYS, _UNITS = ("theta", "covariance", "inverse"), ("centre", "bandwidth", "sigma", "reach")
 
 
@@ -44,17 +48,35 @@ def saved(estimates: Entries) -> dict[str, Any]:
         "version": VERSION,
         "fixed": fixed_text(model),
         "frame": {name: getattr(units, name) for name in (*_UNITS, "n", "seed")},
-        "model": model.state(),
+        "model": model.state() | model.arrays(),
         **{name: getattr(estimates, name) for name in _ARRAYS},
     }
 
 
-def regression(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Regression:
-    """In the user's units."""
-    design = restore_design(state["design"])
-    return Regression(
-        response_family(model), fixed, design, tuple(state["tail"]), state["constants"]
+def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Specification:
+    """Return what a regression's ``state`` says of it."""
+    design = state["design"] and restore_design(state["design"])
+    others = {name: restore_design(each) for name, each in state.get("others", {}).items()}
+    return Specification(
+        family_for(model, fixed, plain=not design),
+        design,
+        others,
+        LINKS.get(state.get("link") or ""),
+        state.get("zeros"),
+        tuple(state["tail"]),
+        state["constants"],
     )
+
+
+def _regression(
+    model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any], kernel: Kernel
+) -> Model:
+    own = specification(model, fixed, state)
+    if state.get("metric") == "scores":
+        return ScoresRegression(own, fixed).with_arrays(state)
+    response = response_family(model)
+    assert response
+    return ResponseRegression(own, fixed, response).scaled(Scales(kernel, *state["scales"]))
 
 
 def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
@@ -76,9 +98,9 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     )
     share, fixed = contamination("contamination" in facts["params"]), json.loads(state["fixed"])
     if "design" in own:
-        model: Model = regression(definition or facts["model"], fixed, own).changed(
-            scales=Scales(units.kernel, *own["scales"])
-        )
+        model = _regression(definition or facts["model"], fixed, own, units.kernel)
+    elif own.get("metric") == "mahalanobis":
+        model = Mahalanobis(fixed, units.d)
     elif definition is None and facts["model"] in ("simulator", "score model"):
         raise ValueError(
             f"the fit is of a {facts['model']}, which is code: pass it again as model="

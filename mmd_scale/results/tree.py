@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:
     """The coordinates of the free parameters' own dimensions."""
     return {
-        dim: np.array(columns, object) if columns and dim != "component" else np.arange(size)
+        dim: np.array(p.labels or columns, object)
+        if (p.labels or columns) and dim != "component"
+        else np.arange(size)
         for p, _ in space.free
         for dim, size in zip(p.dims, p.shape, strict=True)
     }
@@ -55,7 +57,9 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "method": posterior.method,
         "sampler": posterior.sampler.name,
         "kernel": units.kernel.name,
-        "bandwidth": np.asarray(reported(problem.model.bandwidth)).tolist(),
+        "metric": problem.model.metric,
+        "rung": problem.model.rung,
+        "bandwidth": np.asarray(reported(problem.model.reported_bandwidth)).tolist(),
         "alpha": posterior.target.calibration.alpha if posterior.target else None,
         "n": problem.data.count,
         "left_out": problem.data.left_out,

@@ -14,7 +14,8 @@ import numpy as np
 from mmd_scale.baselines import BASELINES, likelihood
 from mmd_scale.baselines.finite import Skeleton
 from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.solving import Estimate, estimate
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import estimate
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
@@ -97,6 +98,8 @@ class _Cell:
 
     def run(self) -> dict[str, Array]:
         model, out = self.problem.model, self.out
+        if model.metric != "response":  # distances compare cells, so they need one kind of kernel
+            model = self.plan.model.bound(model.units)
         distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
         free = [p.name for p, _ in self.plan.space.free]
         for i, name in enumerate(self.config.estimators):

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from mmd_scale.engine.inputs import GIVEN, ROW_METADATA
+from mmd_scale.engine.inputs import ROW_METADATA
 from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings, settings_from
@@ -28,6 +28,7 @@ from mmd_scale.families.catalogue import scipy_family
 from mmd_scale.files.columns import Request
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
+from mmd_scale.regression.model import GIVEN, HIGH, LOW
 from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds
@@ -119,12 +120,15 @@ class Data(Table):
     skip: Annotated[int, Field(ge=0)] | None = None
     sheet: str | None = None
     missing: list[str | float] = []
+    censored_cells: bool | None = None
 
     @property
     def request(self) -> Request:
         """Return the table's reading options as a ``Request``, with missing-value codes as text."""
         codes = [code if isinstance(code, str) else f"{code:.17g}" for code in self.missing]
-        return replace(Request(**self.model_dump(exclude={"path"})), missing=codes)
+        return replace(
+            Request(**self.model_dump(exclude={"path"}, exclude_none=True)), missing=codes
+        )
 
 
 class Cluster(Table):
@@ -175,6 +179,7 @@ class Job(Table):
     fixed: dict[str, Any] = {}
     kernel: str = "gaussian"
     bandwidth: Any = "robust"
+    metric: Literal["response", "scores", "mahalanobis"] | None = None
     estimate_contamination: bool = False
     summary: bool | None = None
     serial: bool | None = None
@@ -240,7 +245,7 @@ class Job(Table):
 
     def settings(self, seed: int, source: Any = None) -> Settings:
         """Return the settings of a fit, with the covariates and options of ``source`` if given."""
-        overrides = {"fixed": self.held, "nan_policy": "omit", "seed": seed}
+        overrides = {"fixed": self.held, "nan_policy": "omit", "seed": seed, "truncated": None}
         overrides |= {"covariates": source.covariates, **source.options} if source else {}
         return settings_from(Settings, dict(self) | overrides)
 
@@ -304,6 +309,8 @@ class Sweep(Job):
             raise ValueError("give either truth, or a data table whose fit is the truth")
         if self.data and (self.data.covariates or self.data.factors or self.dimension):
             raise ValueError("a sweep of data takes no covariates, factors or dimension")
+        if self.metric == "scores" or (self.data and self.data.censored_cells):
+            raise ValueError("a sweep takes neither metric = 'scores' nor censored_cells")
         if self.data and self.autocorrelation:
             raise ValueError("autocorrelation needs a truth: rows drawn from a file have no order")
         if self.outliers is None and max(self.epsilon) > 0:
@@ -313,6 +320,21 @@ class Sweep(Job):
                 f"epsilon x n x seeds is {cells:,} cells, and the limit is {MOST_CELLS:,}"
             )
         return self
+
+
+#: The keys that need the rows themselves.
+_OF_ROWS = (
+    *ROW_METADATA,
+    "offset",
+    "trials",
+    "censored",
+    "censored_to",
+    "truncated",
+    "zeros",
+    "formula",
+    "link",
+    "serial",
+)
 
 
 class DataJob(Job):
@@ -325,9 +347,15 @@ class DataJob(Job):
     weights: str | None = None
     counts: str | None = None
     clusters: str | None = None
-    formula: str | None = None
+    formula: str | list[str] | None = None
     offset: str | None = None
     trials: str | Count | None = None
+    link: str | None = None
+    zeros: str | None = None
+    censored: str | None = None
+    censored_to: str | None = None
+    #: TOML has no None, so an end that is open is "" or inf.
+    truncated: Annotated[list[str | float], Field(min_length=2, max_length=2)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -338,16 +366,17 @@ class DataJob(Job):
         """
         if not (isinstance(table, dict) and isinstance(data := table.get("data"), dict)):
             return table
-        keys = (*GIVEN, *ROW_METADATA, "formula", "serial")
-        lifted = {key: value for key, value in data.items() if key in keys and key not in table}
+        lifted = {key: value for key, value in data.items() if key in _OF_ROWS and key not in table}
         return table | lifted | {"data": {k: v for k, v in data.items() if k not in lifted}}
 
     @property
     def request(self) -> Request:
         """Return how to read the data, with the formula and the columns of row metadata."""
         row_metadata = {
-            k: str(v) for k in (*GIVEN, *ROW_METADATA) if (v := getattr(self, k)) is not None
+            k: str(v) for k in (*GIVEN, *ROW_METADATA) if (v := getattr(self, k, None)) is not None
         }
+        ends = zip((LOW, HIGH), map(str, self.truncated or ()), strict=False)
+        row_metadata |= {name: end for name, end in ends if end.lstrip("-") not in ("", "inf")}
         return replace(self.data.request, row_metadata=row_metadata, formula=self.formula)
 
     @model_validator(mode="after")
@@ -379,10 +408,11 @@ class RefitJob(DataJob):
             raise ValueError("reference is for drift = true")
         if (self.window or self.drift) and not self.incremental:
             raise ValueError(f"{'window' if self.window else 'drift'} needs incremental = true")
-        needing_rows = [
-            key for key in (*GIVEN, *ROW_METADATA, "formula", "serial") if getattr(self, key)
+        needing_rows = [key for key in _OF_ROWS if getattr(self, key)]
+        needing_rows += [f"metric = {self.metric!r}"] * (self.metric not in (None, "response"))
+        needing_rows += [
+            key for key in ("covariates", "factors", "censored_cells") if getattr(self.data, key)
         ]
-        needing_rows += [key for key in ("covariates", "factors") if getattr(self.data, key)]
         needing_rows += ["summary = false"] * (self.summary is False)
         if self.incremental and needing_rows:
             raise ValueError(

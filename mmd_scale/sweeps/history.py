@@ -49,12 +49,21 @@ class Entry:
         """Return the entry for the data as it is now. A regression reuses the store's design."""
         settings = job.settings(job.seed, source)
         if store and settings.regression and (earlier := _last_text(store, "design")):
-            settings = replace(settings, _earlier_design=restore_design(json.loads(earlier)))
+            first = json.loads(earlier)
+            designs = {
+                name: restore_design(own)
+                for name, own in {"": first, **first.get("others", {})}.items()
+            }
+            settings = replace(settings, _earlier_designs=designs)
         with borrowed_settings():
             posterior = job.sampling(job.chains).posterior(source.data, settings)
             drawn = Draws.of(posterior, job.chains, job.draws)
-        design = posterior.found.problem.model.state().get("design")
-        return cls(job, drawn, {"design": json.dumps(design)} if design else {})
+        state = posterior.found.problem.model.state()
+        if not state.get("design"):
+            return cls(job, drawn, {})
+        return cls(
+            job, drawn, {"design": json.dumps(state["design"] | {"others": state["others"]})}
+        )
 
     @classmethod
     def incremental(cls, job: RefitJob, store: str) -> Entry:
@@ -88,7 +97,7 @@ class Entry:
 
     def stored(self, microseconds: int, store: str) -> tuple[Layout, dict[str, Array]]:
         """Return the layout and the values that store this entry at a time since the epoch."""
-        job, bandwidth = self.job, self.drawn.posterior.found.problem.model.bandwidth
+        job, bandwidth = self.job, self.drawn.posterior.found.problem.model.reported_bandwidth
         variables, coordinates = parameter_variables(self.drawn, ("time",))
         values = {f"posterior/{name}": value[None] for name, value in self.drawn.values().items()}
         facts = attributes(self.drawn) | dict(self.facts)
@@ -115,11 +124,15 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
 
     A level that the entry lacks is NaN. Return the store's record of its first columns.
     """
-    group, entry_labels = format.group(store), axes["covariate"].tolist()
-    labels = list(dict.fromkeys([*group["posterior/covariate"][:].tolist(), *entry_labels]))
-    draws = np.full((*values["posterior/coef"].shape[:-1], len(labels)), np.nan)
-    draws[..., [labels.index(label) for label in entry_labels]] = values["posterior/coef"]
-    axes["covariate"], values["posterior/coef"] = np.array(labels, object), draws
+    group = format.group(store)
+    for axis in [
+        name for name in axes if name.endswith("covariate") and f"posterior/{name}" in group
+    ]:
+        path, entry_labels = f"posterior/{axis.removesuffix('covariate')}coef", axes[axis].tolist()
+        labels = list(dict.fromkeys([*group[f"posterior/{axis}"][:].tolist(), *entry_labels]))
+        draws = np.full((*values[path].shape[:-1], len(labels)), np.nan)
+        draws[..., [labels.index(label) for label in entry_labels]] = values[path]
+        axes[axis], values[path] = np.array(labels, object), draws
     return json.loads(group.attrs["configuration"])["data"]
 
 

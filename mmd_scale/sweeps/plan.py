@@ -16,7 +16,7 @@ from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.engine.estimation.building import build_problem, check_model
 from mmd_scale.engine.posterior.sampling import Sampling
-from mmd_scale.families.catalogue import FAMILIES, Family, resolve
+from mmd_scale.families.catalogue import FAMILIES, Entry, resolve
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
@@ -149,7 +149,7 @@ def _had_rows(population: Population, location: str, attributes: dict[str, Any])
 def _plan_from_truth(config: Sweep) -> Plan:
     """Return the plan of a sweep that simulates its rows from the configured truth."""
     truth = config.truth or {}
-    d, fixed = (FAMILIES.get(config.model, Family()).model or Model).shaped_like(truth, config.held)
+    d, fixed = (FAMILIES.get(config.model, Entry()).model or Model).shaped_like(truth, config.held)
     model = resolve(config.model, fixed, d := config.dimension or d)
     check_model(model)
     if absent := [p.name for p, _ in model.space.free if p.name not in truth]:

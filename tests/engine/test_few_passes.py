@@ -42,8 +42,9 @@ def test_one_column_takes_one_pass_at_the_default_bandwidth(rng, order):
     assert vector(fit.params) == pytest.approx(vector(exact.params), abs=1e-6)
 
 
+@pytest.mark.parametrize("metric", ["response", "scores"])
 @pytest.mark.parametrize("family", ["normal", "bernoulli", "poisson"])
-def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, family):
+def test_a_large_regression_takes_two_passes_and_at_most_one_more_to_sample(rng, family, metric):
     x = rng.normal(size=(300_000, 3))
     eta = 0.3 + x @ [0.5, -0.2, 0]
     y = {
@@ -53,11 +54,14 @@ def test_a_large_regression_takes_two_passes_and_one_more_to_sample(rng, family)
     }
     table, reads = counting(np.c_[y[family], x], (60_000, 4))
     with execution.streaming():
-        fit = ms.fit(table[:, 0], family, covariates=table[:, 1:])
+        fit = ms.fit(table[:, 0], family, covariates=table[:, 1:], metric=metric)
         assert reads() == fit.passes == 2
-        facts = ms.sample(table[:, 0], family, covariates=table[:, 1:], draws=200).attrs
-    assert reads() - 2 == facts["passes"] == 3 and facts["surrogate_error"] < 0.02
-    exact = ms.fit(y[family], family, covariates=x, summary=False)
+        facts = ms.sample(
+            table[:, 0], family, covariates=table[:, 1:], draws=200, metric=metric
+        ).attrs
+    assert reads() - 2 == facts["passes"] == 2 + (metric == "response")
+    assert facts.get("surrogate_error", 0) < 0.02
+    exact = ms.fit(y[family], family, covariates=x, summary=False, metric=metric)
     assert (np.abs(vector(fit.params) - vector(exact.params)) < 0.03 * vector(exact.stderr)).all()
     assert vector(fit.stderr) == pytest.approx(vector(exact.stderr), rel=2e-3)
 
@@ -67,7 +71,7 @@ def test_a_pilot_that_is_many_errors_off_still_leads_to_the_exact_estimate(rng, 
     """So is the usual pilot with 10^8 rows."""
     x = rng.normal(size=(600_000, 3))
     y = rng.normal(x.sum(axis=1)) + 50 * (rng.random(len(x)) < 0.1)
-    exact = estimate(build_problem(y, Settings(covariates=x, summary=False)))
+    exact = estimate(build_problem(y, Settings(covariates=x, summary=False, metric="response")))
     problem, movable = exact.problem, exact.local.movable
     pilot, half = (problem.pilot_objective(slice(None, None, k * thinning)) for k in (1, 2))
     before = problem.data.passes.count
@@ -80,7 +84,7 @@ def test_a_pilot_that_is_many_errors_off_still_leads_to_the_exact_estimate(rng, 
 
 @pytest.mark.parametrize("kind", ["rare level", "heavy tails", "clusters", "sorted", "fallback"])
 def test_surrogate_and_exact_posteriors_agree(rng, monkeypatch, kind):
-    x, options = rng.normal(size=(12_000, 2)), {"draws": 300}
+    x, options = rng.normal(size=(12_000, 2)), {"draws": 300, "metric": "response"}
     x[:, 1] = {
         "rare level": np.arange(12_000) % 400 == 0,
         "heavy tails": rng.standard_t(1.5, 12_000),
@@ -110,7 +114,8 @@ def test_surrogate_and_exact_posteriors_agree(rng, monkeypatch, kind):
 @pytest.mark.parametrize("fixed", [None, {"mean": [0, 0, 0]}])
 def test_the_full_covariance_has_the_derivatives_of_the_general_form(rng, fixed):
     x = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 3))
-    problem = build_problem(x, Settings(model="mvnormal", fixed=fixed, estimate_contamination=True))
+    options = {"fixed": fixed, "estimate_contamination": True, "metric": "response"}
+    problem = build_problem(x, Settings(model="mvnormal", **options))
     quick = problem.objective()
     general = type(quick)(GaussianCriterion(problem.model), quick.rows, quick.contamination)
     theta = np.r_[problem.model.candidates(problem.rows.subsample)[1] + 0.1, 0.2]

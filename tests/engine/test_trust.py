@@ -157,7 +157,9 @@ def test_leverage_that_biases_a_count_regression_is_named(rng):
     y = rng.poisson(np.exp(0.5 + 0.1 * x[:, 0])).astype(float)
     x[:1200] += 10
     with pytest.warns(ms.MMDWarning, match="unusual covariates"):
-        ms.fit(coded(y, 0.15, 500), "poisson", covariates=x, **SHARE)
+        ms.fit(coded(y, 0.15, 500), "poisson", covariates=x, metric="response", **SHARE)
+    fit = ms.fit(coded(y, 0.15, 500), "poisson", covariates=x, **SHARE)
+    assert_near(fit, coef=0.1, contamination=0.15)
 
 
 @pytest.mark.parametrize(
@@ -198,16 +200,21 @@ def test_a_narrow_peak_far_from_zero_has_honest_errors(rng):
     assert own.stderr["scale"] / 2 == pytest.approx(plain.stderr["scale"], rel=0.1)
 
 
-def test_leverage_that_moves_only_the_precision_warns():
-    assert "leverage" in trust.tried(42024)["detail"]
-
-
 @pytest.mark.parametrize(
     ("seed", "code"),
-    [(60013, "leverage"), (60565, "leverage"), (61556, "remote-rows"), (61921, "remote-rows")],
+    [
+        (42024, "leverage"),
+        (60013, "leverage"),
+        (60565, "leverage"),
+        (61556, "remote-rows"),
+        (61921, "remote-rows"),
+    ],
 )
-def test_leverage_points_among_few_or_noisy_rows_warn(seed, code):
-    assert code in trust.tried(seed)["detail"]
+def test_leverage_points_are_resisted_on_scores_and_warned_of_on_the_response(seed, code):
+    case = trust.drawn(seed)
+    with warnings.catch_warnings(action="ignore"):
+        assert code in ms.fit(*case.arguments, metric="response", **case.options).note_codes
+    assert trust.tried(seed)["off"] < trust.WRONG
 
 
 @pytest.mark.parametrize("seed", [70114, 74173])

@@ -138,9 +138,11 @@ def test_a_batch_warns_of_remote_rows_as_a_single_fit_does():
     cloud = (frame.index % 300 < 12) & (frame["key"] < 8)
     frame.loc[cloud, ["x", "y"]] = rng.normal([10, 1.5], 0.3, (cloud.sum(), 2))
     with warnings.catch_warnings(action="ignore"):
-        found = ms.fit_groups(frame, formula="y ~ x", by="key", serial=False)
+        found = ms.fit_groups(frame, formula="y ~ x", by="key", serial=False, metric="response")
         for key, rows in frame.groupby("key"):
-            same_as_alone(found.sel(key=key), ms.fit(rows, formula="y ~ x", serial=False))
+            same_as_alone(
+                found.sel(key=key), ms.fit(rows, formula="y ~ x", serial=False, metric="response")
+            )
     assert found["note"].str.contains("far out in the covariates").any()
 
 

@@ -144,7 +144,9 @@ def drawn(case, n=1500):
 class TestConformance:
     def test_loss_gradient_and_recovery(self, case, kernel):
         x = drawn(case)
-        found = estimate(build_problem(x, Settings(model=case.model, kernel=kernel)))
+        found = estimate(
+            build_problem(x, Settings(model=case.model, kernel=kernel, metric="response"))
+        )
         problem, objective = found.problem, found.problem.objective()
         assert not doubts(diagnostics.notes(found))
         entries = Entries.of(found)

@@ -135,7 +135,7 @@ def test_terms_equal_sums_over_the_law(kernel, family, given, eta, extra, gamma,
 def test_derivatives_equal_finite_differences(family):
     table = TABLE[:60].assign(nbinom=TABLE["nbinom"][:60] * 9)
     own = {"formula": f"{family} ~ x", "estimate_contamination": True, **OPTIONS.get(family, {})}
-    problem = build_problem(table, Settings(model=family, **own))
+    problem = build_problem(table, Settings(model=family, metric="response", **own))
     objective, theta = (
         problem.objective(),
         np.r_[problem.model.candidates(problem.rows.subsample)[0], 0.1],

@@ -91,7 +91,9 @@ def test_terms_equal_independent_integrals(kernel, family, eta, extra, gamma, y)
 @pytest.mark.parametrize("family", LAWS)
 def test_derivatives_equal_finite_differences(family, kernel):
     y, x, _ = simulated(family, 60)
-    problem = build_problem(y, Settings(model=family, covariates=x, kernel=kernel))
+    problem = build_problem(
+        y, Settings(model=family, covariates=x, kernel=kernel, metric="response")
+    )
     objective, theta = problem.objective(), problem.model.candidates(x)[0]
     steps = 1e-3 * np.eye(len(theta))
     (up, slopes_up), (down, slopes_down) = (objective.gradient(theta + s) for s in (steps, -steps))
@@ -119,7 +121,9 @@ def test_linear_fit_minimises_the_closed_form():
 def test_logistic_fit_minimises_the_brier_score():
     y, x, truth = simulated("bernoulli", 400)
     expected = optimize.least_squares(lambda v: y - expit(v[0] + x @ v[1:]), truth, ftol=1e-14).x
-    assert vector(ms.fit(y, "bernoulli", covariates=x).params) == pytest.approx(expected, abs=1e-4)
+    assert vector(ms.fit(y, "bernoulli", covariates=x, bandwidth=1).params) == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", LAWS)
@@ -256,16 +260,18 @@ def test_few_rows_to_a_coefficient_warn_and_impossible_responses_are_noted():
     y, x, _ = simulated("gamma", 200)
     with pytest.warns(ms.MMDWarning, match="25 rows are few for 3 coefficients"):
         ms.fit(y[:25], "expon", covariates=x[:25])
-    with pytest.warns(ms.MMDWarning, match="10% of the rows are exact zeros"):
+    with pytest.warns(ms.MMDWarning, match="20 in all, such as 0. If 0 is a state of its own"):
         fit = ms.fit(y * (np.arange(200) >= 20), "gamma", covariates=x)
     assert "10.0% of the responses are not positive" in repr(fit)
 
 
-def test_tied_responses_get_a_bandwidth_in_their_own_units():
+@pytest.mark.parametrize(("metric", "widest"), [("response", 1), ("scores", 4.5)])
+def test_tied_responses_get_a_bandwidth_in_their_own_units(metric, widest):
     y, x, _ = simulated("expon", 1000, intercept=0.0)
-    with pytest.warns(ms.MMDWarning, match="rounded to steps of 1,"):
-        fit = ms.fit(np.ceil(y), "expon", covariates=x)
-    assert 0.3 < fit.bandwidth < 3 and fit.converged
+    with pytest.warns(ms.MMDWarning) as caught:
+        fit = ms.fit(np.ceil(y), "expon", covariates=x, metric=metric)
+    assert "rounded to steps of 1," in str(caught[0].message)
+    assert 0.3 < fit.bandwidth < 3 * widest and fit.converged
 
 
 def test_flights_example_beats_least_squares_on_the_bulk():
@@ -299,7 +305,7 @@ Y, X, _ = simulated("normal", 50)
         (X @ [1, 2], X, {}, "exactly"),
         (np.round(Y) % 3, X, {"model": "bernoulli"}, "other than 0 or 1"),
         (Y, X, {"model": "poisson"}, "counts"),
-        (Y, X, {"model": "cauchy"}, "must be one of normal"),
+        (Y, X, {"model": "uniform"}, "does not suit"),
         (X, X, {}, "one column of responses"),
         (Y, X, {"summary": True}, "no summary"),
         (Y, np.r_[X[:-1], [[0, np.nan]]], {}, "column 1 of covariates holds NaN in row 49"),

@@ -55,7 +55,6 @@ def test_an_offset_is_any_arithmetic():
         ("I(flag + (x > 0) * flag)", "true and false"),
         ("I(-flag)", "true and false"),
         ("cr(x, df=4)", "constraints='center'"),
-        (".", "name each"),
         ("C(scale(x) > 0)", "Make it a column"),
         ("C(pd.cut(x, 3))", "depends on the other rows"),
         ("C(pd.qcut(x, 3))", "depends on the other rows"),

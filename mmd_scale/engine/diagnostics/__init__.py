@@ -10,22 +10,39 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from mmd_scale.engine.diagnostics import adequacy, convergence, covariates, dependence, ties
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.diagnostics import (
+    adequacy,
+    convergence,
+    covariates,
+    dependence,
+    residuals,
+    support,
+    ties,
+)
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import bounded
 from mmd_scale.notes import Note, Severity, doubts, ranked
+from mmd_scale.types import Array
 
 Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
 
 
 def notes(found: Estimate) -> list[Note]:
     """Return the notes on one group's estimate."""
-    return notes_by_group(found.bounded.take(None))[0]
+    return notes_by_group(bounded(found).take(None))[0]
 
 
 def faults(found: Estimate) -> list[Note]:
     """Return the reasons why one group's estimate may be no minimum."""
     own = [*found.problem.notes, *(each for _, each in convergence.faults(found.take(None)))]
     return [each for each in own if each.severity == Severity.FAULT]
+
+
+def without_errors(found: Estimate, notes: list[list[Note]]) -> Array:
+    """Return the coordinates that have no error: those left open, and all if it diverged."""
+    diverged = [any(each.code in ("plateau", "not-converged") for each in own) for own in notes]
+    loose = found.local.undetermined
+    return loose | np.reshape(diverged, (*loose.shape[:-1], 1))
 
 
 def notes_by_group(found: Estimate) -> list[list[Note]]:
@@ -43,15 +60,25 @@ def notes_by_group(found: Estimate) -> list[list[Note]]:
     def without(code: str, lists: list[list[Note]]) -> list[bool]:
         return [all(each.code != code for each in own) for own in lists]
 
-    everywhere = [True] * len(faults)
+    everywhere, metric = [True] * len(faults), found.problem.model.metric
+    for own, findings in zip(
+        causes, () if found.findings is None else found.findings, strict=False
+    ):
+        own += findings.notes
     with np.errstate(all="ignore"):
         run(faults, everywhere, convergence.faults)
-        run(causes, everywhere, convergence.too_few, ties.notes)
-        run(causes, without("plateau", faults), covariates.leverage, adequacy.overdispersion)
+        run(causes, everywhere, convergence.too_few, ties.notes, support.notes)
         sound = np.array([all(each.severity < Severity.FAULT for each in own) for own in faults])
+        if metric == "response":  # whose kernel does not follow the law, or leave out leverage
+            run(causes, without("plateau", faults), covariates.leverage, adequacy.overdispersion)
         run(causes, sound, dependence.notes)
-        run(causes, sound & without("leverage", causes), covariates.remote_rows)
-        run(causes, sound & [not doubts(own) for own in causes], convergence.shape, adequacy.notes)
+        if metric == "response":
+            run(causes, sound & without("leverage", causes), covariates.remote_rows)
+        unexplained = [not doubts(own) for own in causes]
+        if metric == "scores":
+            run(causes, without("tied-rows", causes), residuals.notes)
+        else:
+            run(causes, sound & unexplained, convergence.shape, adequacy.notes)
         run(remarks, everywhere, convergence.remarks)
     # A cause comes before the fault that it led to.
     return [

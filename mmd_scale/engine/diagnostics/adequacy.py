@@ -15,7 +15,7 @@ from scipy.special import chdtri
 from mmd_scale.arrays import first_places, pick, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.diagnostics.convergence import UNEXPLAINED
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.kernels.rescaled import Rescaled
 from mmd_scale.notes import NotesByGroup, Severity, note
 from mmd_scale.types import Array
@@ -32,7 +32,7 @@ def notes(found: Estimate) -> NotesByGroup:
     problem, model = found.problem, found.problem.model
     # That outliers have inflated a fit is known, and has its own remark.
     wanted = problem.contamination.estimated | (found.explained >= 1 - UNEXPLAINED)
-    if not len(groups := np.flatnonzero(wanted)):
+    if model.metric != "response" or not len(groups := np.flatnonzero(wanted)):
         return
     found, gaps = found if wanted.all() else found.take(groups), np.zeros(len(groups))
     if not model.coefficients:

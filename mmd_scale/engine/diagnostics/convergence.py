@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.arrays import diagonal, pick, times_vector
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.inference import lattice
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
@@ -127,19 +127,27 @@ def shape(found: Estimate) -> NotesByGroup:
     probed, ratios = rises(found)
     bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
     loosest = (LOOSE * found.small_sample.widening[:, None]) ** 2
-    bad |= pick(diagonal(local.covariance), probed) > loosest
+    # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
+    bad |= (pick(diagonal(local.covariance), probed) > loosest) & (
+        probed >= problem.model.coefficients
+    )
     for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
         yield k, note("not-quadratic", names=found.names(probed[k, bad[k]]))
 
 
 def remarks(found: Estimate) -> NotesByGroup:
     contamination, explained = found.problem.contamination, found.explained
+    effect = "Outliers can inflate a scale or shift a rate, unless the contamination is estimated"
+    if found.problem.model.metric != "response":
+        effect = (
+            "Far ones have no say in the fit. To report their share, estimate the contamination"
+        )
     if contamination.estimated:
         for k in np.flatnonzero(contamination.share(found.theta) == 0).tolist():
             yield k, note("no-contamination")
     else:
         for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - UNEXPLAINED)).tolist():
-            yield k, note("unexplained", share=1 - explained[k])
+            yield k, note("unexplained", share=1 - explained[k], effect=effect)
     for k in np.flatnonzero(np.isfinite(found.rivals.values).any(axis=1)).tolist():
         if rival := _rival(found.take(k)):
             yield k, rival

@@ -7,7 +7,7 @@ from scipy.special import chdtri
 
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.diagnostics.adequacy import CHANCE, noisiness, shift
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.inference.newton import polish
 from mmd_scale.notes import NotesByGroup, note
 from mmd_scale.regression.model import Regression

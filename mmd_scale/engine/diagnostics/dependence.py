@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mmd_scale.data.order import COORDINATES, clear_effect, runs_are_telling
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.notes import Note, NotesByGroup, note
 from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array

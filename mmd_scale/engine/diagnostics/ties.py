@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.arrays import first_places, pick, sorted_quantiles, times_vector
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.problem import Problem
 from mmd_scale.notes import NotesByGroup, note
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.types import Array
 
 PILE = 4  # a value that is this many times as common as its neighbours is no part of a density
@@ -24,6 +27,8 @@ def notes(found: Estimate) -> NotesByGroup:
     if not problem.model.continuous:
         return
     once = data.samples[..., 0] if data.unrepeated is None else data.unrepeated[None]
+    if not np.all(free := _unaccounted(problem)):
+        once = np.where(free, data.samples[..., 0], 1e100 * (1 + np.arange(len(free))))
     ordered, n = np.sort(once), once.shape[1]
     if not len(groups := np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))):
         return
@@ -43,11 +48,23 @@ def notes(found: Estimate) -> NotesByGroup:
             yield groups[k], note("tied-rows", share=count[k] / n, what=what)
         piled |= pile
     coarse, steps, model = counts.max(axis=1) > n / 2, _steps(values, counts), found.problem.model
-    widths = model.bandwidth[..., 0] * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
+    widths = (
+        model.bandwidth[..., 0]
+        / model.kernel_width
+        * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
+    )
     visible = ((counts > 1).sum(axis=1) > 1) & ((steps / widths) ** 2 * found.local.n**0.5 > _FINE)
     for k in np.flatnonzero(~piled & (coarse | visible)):
         if coarse[k] or _rounding_matters(found.take(k), steps[k], values[k, counts[k].argmax()]):
             yield groups[k], note("rounded", step=steps[k])
+
+
+def _unaccounted(problem: Problem) -> Array:
+    """Return which rows of the subsample are neither censored nor zeros of a share of their own."""
+    if not isinstance(problem.model, Regression):
+        return np.ones(1, bool)
+    rows = problem.model.split(problem.rows.subsample)
+    return seen_exactly(rows) & ((rows.y != 0) | (not problem.model.specification.zeros))
 
 
 def _distinct(ordered: Array) -> tuple[Array, Array]:
@@ -80,7 +97,8 @@ def _matters(found: Estimate, mean_score: Array) -> Any:
 def _moves(found: Estimate, value: Array) -> Array:
     """Return whether each group's rows of one value lie within the law's reach, and move it."""
     problem, objective = found.problem, found.problem.objective()
-    if not (equal := problem.data.samples[..., 0] == value[:, None]).any():
+    equal = problem.data.samples[..., 0] == value[:, None]
+    if not (equal := equal & _unaccounted(problem)).any():
         return equal.any(axis=1)  # their weights are too small
     places, real = first_places(equal, _EQUAL_ROWS)
     terms = objective.row_terms(found.theta, pick(problem.sample, places), True)

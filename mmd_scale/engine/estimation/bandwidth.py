@@ -28,7 +28,7 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.contamination import Contaminated
-from mmd_scale.regression import Regression
+from mmd_scale.regression.response_metric import ResponseRegression
 from mmd_scale.types import Array
 
 # These place the law well within a rung.
@@ -133,9 +133,9 @@ def _(model: QuantileModel | Discrete) -> Advice | None:
     return None if model.space.integer.any() else functools.partial(_by_variance, model)
 
 
-@adviser.register(Regression)
-def _(model: Regression) -> Advice | None:
-    if model.family.deviation(np.full(1, 0.5), 1.0) is None:
+@adviser.register(ResponseRegression)
+def _(model: ResponseRegression) -> Advice | None:
+    if model.response.deviation(np.full(1, 0.5), 1.0) is None:
         return None
 
     def nearest(theta: Array, sample: Array, ladder: Ladder) -> Array:

@@ -17,24 +17,33 @@ from mmd_scale.data.summarised import Summarised, check_kernel
 from mmd_scale.data.summary import Grid, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import SUBSAMPLE, stack_groups, survey
-from mmd_scale.design.design import Design, response_column
 from mmd_scale.design.formulas import MOST_PARAMETERS
+from mmd_scale.engine import censoring
 from mmd_scale.engine.estimation.bandwidth import select_bandwidth
-from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
+from mmd_scale.engine.estimation.declaring import declare_regression
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
 from mmd_scale.engine.settings import Settings
-from mmd_scale.families.catalogue import as_fixed, resolve, response_family
+from mmd_scale.families.catalogue import as_fixed, resolve
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.gaussian import MultivariateNormal
+from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.notes import note
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.objectives.variance import Variance
-from mmd_scale.regression import Regression, preparation
+from mmd_scale.regression import Regression, preparation, scores_starts
+from mmd_scale.regression.model import GIVEN
+from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
 _ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
 # From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
 _MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
+_LEAST_LADDER = 2**15  # rows, which give a Jacobian to about 1%
+_MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
 
@@ -53,15 +62,19 @@ def check_model(model: Model, estimate_contamination: bool = False) -> None:
         )
 
 
-def declare(data: Any, settings: Settings) -> tuple[Inputs, Rows, Model]:
+def declare(
+    data: Any, settings: Settings, alpha: float | None = None
+) -> tuple[Inputs, Rows, Model]:
     """Rows that no pass has checked yet, and the model in the user's units."""
-    if settings.regression:
-        return _declared_regression(data, settings)
-    for name in GIVEN:
+    for name in ("offset", "trials", "link") if not settings.regression else ():
         if getattr(settings, name) is not None:
             raise ValueError(
                 f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
             )
+    if settings.law_by_row:
+        inputs, regression = declare_regression(data, settings, alpha)
+        check_model(regression, settings.estimate_contamination)
+        return inputs, inputs.of_regression(regression, settings.nan_policy), regression
     inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
     model = resolve(settings.model, _by_column(settings.fixed, rows.columns), rows.d)
@@ -73,9 +86,13 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     """One pass, where the rows are counted and none is left out."""
     if isinstance(data, Summarised):
         return _build_from_summary(data, settings, alpha)
-    if settings.regression:
+    data, censored = censoring.taken_apart(data, vars(settings))
+    settings = replace(settings, serial=False, **censored) if censored else settings
+    if settings.law_by_row:
         return build_regression(data, settings, alpha)
     (inputs, rows, model), kernel = declare(data, settings), kernel_named(settings.kernel)
+    if _takes_mahalanobis(model, settings, alpha):
+        return _build_mahalanobis(inputs, rows, model, settings, alpha)
     gamma, rule = (
         known_bandwidth(model, settings, rows.columns),
         SummaryRule.of(settings.summary, kernel, rows.d),
@@ -101,9 +118,45 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     return problem.on(rule.outcome(rows, found))
 
 
+def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) -> bool:
+    """Return whether the metric is to be a multivariate normal law's own."""
+    if settings.metric != "mahalanobis":
+        asked = settings.metric or settings.needing_the_response_metric() or settings.summary
+        return isinstance(model, MultivariateNormal) and not asked and alpha is None
+    if not isinstance(model, MultivariateNormal):
+        raise ValueError(f"metric='mahalanobis' is for the mvnormal model, not for {model.name}")
+    if settings.kernel != "gaussian":
+        raise ValueError(f"metric='mahalanobis' takes the gaussian kernel, not {settings.kernel!r}")
+    return True
+
+
+def _build_mahalanobis(
+    inputs: Inputs, rows: Rows, model: Model, settings: Settings, alpha: float | None
+) -> Problem:
+    rule, width = (
+        SummaryRule(settings.summary, "the Mahalanobis metric has no summary"),
+        settings.bandwidth,
+    )
+    if not isinstance(width, numbers.Real) and not (isinstance(width, str) and width == "robust"):
+        raise ValueError(
+            f"with metric='mahalanobis', bandwidth is one distance or 'robust', and not {width!r}"
+        )
+    given = bandwidths.given(width, 1)
+    rows = model.admitted(survey(rows, None, _pilot_size(rows.d))[0])
+    own = bound(
+        Mahalanobis(model.given, model.d), rows, replace(settings, bandwidth="robust"), None
+    )
+    assert isinstance(own, Mahalanobis)
+    own = own.frozen_on(rows.subsample, None if given is None else float(given[0]))
+    problem = _assemble(own, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    return problem.on(rule.outcome(rows, None))
+
+
 def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
     by_row = "covariates", "formula", *GIVEN, *ROW_METADATA
     asked = [name for name in by_row if getattr(settings, name) is not None]
+    asked += [name for name in ("link", "zeros") if getattr(settings, name)]
+    asked += [f"metric={settings.metric!r}"] * (settings.metric not in (None, "response"))
     asked += ["serial=True"] * bool(settings.serial) + ["summary=False"] * (
         settings.summary is False
     )
@@ -159,7 +212,7 @@ def longest_stacked(model: Model, settings: Settings) -> int:
     if not model.stackable or settings.serial or any(each is not None for each in by_row):
         return 0
     rule = SummaryRule.of(settings.summary, kernel_named(settings.kernel), 1)
-    if settings.regression or rule.obstacle:
+    if settings.law_by_row or rule.obstacle:
         return SUBSAMPLE * (not settings.summary)
     return (rule.pays_from[0] - 1) * (not settings.summary)
 
@@ -186,9 +239,13 @@ def build_regression(
     allow_separation: bool = False,
 ) -> Problem:
     rule = SummaryRule(settings.summary, "a regression has no summary")
-    inputs, rows, model = _declared_regression(data, settings)
-    # A subsample holds too few rows of each of hundreds of levels.
-    pilot = functools.partial(min, _MOST_PILOT) if model.design.packing else _pilot_size(rows.d)
+    inputs, rows, model = declare(data, settings, alpha)
+    assert isinstance(model, Regression)
+    pilot = _pilot_size(rows.d) if model.metric == "response" else _ladder_size(rows.d)
+    if model.design.packing:  # a subsample holds too few rows of each of hundreds of levels
+        pilot = functools.partial(min, _MOST_PILOT)
+    if model.metric == "scores" and settings.summary is False:  # every step is on every row
+        pilot = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
     rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
     details = {"notes": tuple(preparation.notes(rows, model)), "named": inputs.named}
     problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, **details)
@@ -198,49 +255,36 @@ def build_regression(
 def _bound_regression(
     rows: Rows, model: Regression, settings: Settings, allow_separation: bool = False
 ) -> tuple[Rows, Regression]:
-    kernel, bandwidth = kernel_named(settings.kernel), settings.bandwidth
-    rows, model = preparation.prepare(
-        rows, model, kernel, bandwidth, settings.seed, allow_separation
-    )
-    searched = isinstance(bandwidth, str) and bandwidth == "robust"
+    given = bandwidths.given(settings.bandwidth, 1)
+    kernel = kernel_named(settings.kernel)
+    rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
+    if isinstance(model, ScoresRegression):
+        return rows, scores_starts.started(
+            model, rows, units, functools.partial(_plain_fit, model, settings)
+        )
+    assert isinstance(model, ResponseRegression)
+    model = model.started(rows, units, settings.bandwidth if given is None else given[0])
+    searched = given is None and settings.bandwidth == "robust"
     return rows, select_bandwidth(model, rows) if searched else model
 
 
-def _declared_regression(data: Any, settings: Settings) -> tuple[Inputs, Rows, Regression]:
-    family, fixed = response_family(settings.model), dict(as_fixed(settings.fixed))
-    given, formula = dict(vars(settings)), settings.formula
-    if formula is not None and settings.covariates is not None:
-        raise ValueError("give formula or covariates, not both")
-    if family.takes_trials and "n" in fixed and given["trials"] is None:
-        given["trials"] = fixed.pop("n")  # SciPy's name for them
-    if family.takes_trials != (given["trials"] is not None):
-        raise ValueError(
-            "the binom model needs trials, a number or one for each row"
-            if family.takes_trials
-            else f"trials is for the binom model, not for {family.name}"
-        )
-    constants = {k: given.pop(k) for k in GIVEN if isinstance(given[k], numbers.Real)}
-    inputs = Inputs.of(data, settings.covariates, given, whole=formula is not None)
-    others = inputs.some((*GIVEN, *ROW_METADATA))
-    if formula is None:
-        others = [response_column(inputs.data), *others]
-        design = Design.of_covariates(inputs.covariates, others, settings._earlier_design)
-    else:
-        design = Design.of_formula(formula, inputs.data, others, settings._earlier_design)
-    if settings._earlier_design:
-        design.check_same_meaning(settings._earlier_design)
-    fixed = _by_column(fixed, design.names)
-    if not design.intercept and fixed.setdefault("intercept", 0.0) != 0:
-        raise ValueError("the formula has no intercept, and fixed gives one")
-    model = Regression(
-        family, fixed, design, tuple(k for k in GIVEN if k in inputs.options), constants
-    )
-    check_model(model, settings.estimate_contamination)
-    return inputs, inputs.of_regression(model, settings.nan_policy), model
+def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Array]:
+    """Return the values of one law for some responses, with the kernel on their own scale."""
+    fixed = {k: v for k, v in model.fixed.items() if k in dict(model.family.parts)}
+    own = Settings(model=settings.model, fixed=fixed, estimate_contamination=True, serial=False)
+    found = estimate(build_problem(y[:SUBSAMPLE], own))
+    return found.problem.space.values_at(found.theta)
 
 
 def _pilot_size(d: int) -> Callable[[int], int]:
     return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) * (n > MANY_ROWS)
+
+
+def _ladder_size(d: int) -> Callable[[int], int]:
+    """The ladder takes about 15 steps, so that on a 64th of the rows it costs less than a pass."""
+    return lambda n: min(
+        max(n // 64, _LEAST_LADDER), _MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE)
+    )
 
 
 def _assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:

@@ -45,6 +45,11 @@ def search(
     problem: Problem, iterations: int = 200, tolerance: float = 1e-10
 ) -> tuple[Problem, Minima]:
     """Return the problem with a rough tuning, and each group's distinct minima, best first."""
+    if problem.model.starts_at_the_minimum:
+        thetas, losses, _ = _scored(
+            problem, problem.model.space.from_user(problem.model.hints[0])[None]
+        )
+        return problem, Minima(thetas, losses, np.ones(losses.shape, bool))
     problem = replace(problem, model=problem.model.approached(problem.rows.subsample, adam))
     model, starts = problem.model, _starts(problem)
     iterations = min(iterations, 100) if model.is_expensive else iterations

@@ -3,166 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from mmd_scale.arrays import take_each
+from mmd_scale.engine.estimation.estimate import LOG_THOUSAND, Estimate, Part
+from mmd_scale.engine.estimation.fixed_points import fixed_points
 from mmd_scale.engine.estimation.search import Refined, as_function, refine, search
-from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection, corrected
+from mmd_scale.engine.estimation.small_sample import corrected
 from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.simulation.exploring import explored
 from mmd_scale.inference import lattice
-from mmd_scale.inference.calibration import Calibration, calibrate
+from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.descent import Minima, distinct
 from mmd_scale.inference.newton import QuadraticApproximation, polish
-from mmd_scale.inference.proposal import normalised
 from mmd_scale.inference.surrogate import Surrogate, polish_in_few_passes
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.score_table import scorer
-from mmd_scale.objectives.variance import ScoreCovariance, ratios
+from mmd_scale.objectives.variance import ScoreCovariance
+from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array, Loss
-
-LOG_THOUSAND = 7
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """``theta`` may have a negative contamination, which a posterior's prior then cuts off.
-
-    ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
-    values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
-    ``spread`` is what weighted or dependent rows make of J, and is already in ``local``.
-
-    Inside the engine every array has a first axis of groups. ``take(k)`` gives one group's estimate
-    without it, and ``take(None)`` adds it again.
-    """
-
-    problem: Problem
-    theta: Array
-    local: QuadraticApproximation
-    converged: Any
-    error: Array
-    rivals: Minima
-    small_sample: SmallSampleCorrection
-    spread: ScoreCovariance | None = None
-    steps: Minima | None = None
-
-    def take(self, which: Any) -> Estimate:
-        """Return the estimate of some groups."""
-        rivals = take_each(self.rivals, which)
-        if rivals.values.ndim == 1:
-            rivals = take_each(rivals, np.isfinite(rivals.values))
-        return replace(
-            self,
-            problem=self.problem.take(which),
-            theta=self.theta[which],
-            local=self.local.take(which),
-            converged=np.asarray(self.converged)[which],
-            error=self.error[which],
-            rivals=rivals,
-            small_sample=take_each(self.small_sample, which),
-        )
-
-    @cached_property
-    def calibration(self) -> Calibration | None:
-        """Of one group. Where J rests on few clusters, a posterior is as wide as a t interval."""
-        if self.theta.ndim > 1:
-            assert len(self.theta) == 1
-            return self.take(0).calibration
-        at, integer = self.local.at, self.problem.space.integer
-        used = ~integer & ~self.local.undetermined
-        if integer.all():  # whole steps show the curvature
-            at, used = self.problem.objective().curvature(self.theta, np.eye(len(integer))), integer
-        spread = at.score_covariance
-        if self.spread:  # fewer groups than parameters leave directions in which J is 0
-            spread = self.spread.widening**2 * spread
-            if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(spread):
-                spread = spread + 0.01 * self.spread.independent
-        found = calibrate(at.hessian, spread, self.local.n, used)
-        return Calibration(found.alpha if found else self.local.n) if integer.any() else found
-
-    @cached_property
-    def effects(self) -> Array:
-        """Each coordinate's variance, over that from as many independent and unweighted rows."""
-        if self.spread is None:
-            return np.ones(self.theta.shape[-1])
-        inverse = self.local.inverse.reshape(self.spread.covariance.shape)
-        own = ratios(self.spread.covariance, self.spread.independent, inverse)
-        return own * self.local.n / self.spread.rows
-
-    @property
-    def covariance(self) -> Array:
-        total = self.local.covariance + self.error
-        if self.steps is None or self.calibration is None:
-            return total
-        weights = normalised(-self.calibration.alpha * self.steps.values)
-        gaps = self.steps.thetas - weights @ self.steps.thetas
-        return total + (gaps.T * weights) @ gaps
-
-    @property
-    def explained(self) -> Any:
-        """B / A: the share of the rows that the model accounts for."""
-        a, b = self.local.at.terms.T
-        return b / np.where(a > 0, a, np.inf)
-
-    @property
-    def kind_of_errors(self) -> str:
-        variance, groups = self.problem.variance, iter(self.spread.groups if self.spread else ())
-        kinds = []
-        if variance.clustered:
-            keys, _, folded = next(groups)
-            kinds.append(
-                f"in clusters, dealt into {len(keys):,} folds"
-                if folded
-                else f"in {len(keys):,} clusters"
-            )
-        if self.spread and variance.plain:
-            kinds.append("that depend on each other as the simulator's do")
-        kinds += ["in serial order"] * bool(variance.stretches)
-        rows = "weighted rows" if variance.weighted else "rows"
-        return f"{rows} {' and '.join(kinds)}" if kinds else f"independent {rows}"
-
-    @property
-    def labels(self) -> Array:
-        """What messages call each coordinate."""
-        own = self.problem.model.labels(self.problem.data.columns)
-        return np.array([*own, *self.problem.space.labels[len(own) :]], object)
-
-    def names(self, which: Array) -> str:
-        return ", ".join(dict.fromkeys(self.labels[which]))
-
-    @cached_property
-    def bounded(self) -> Estimate:
-        """One group's estimate, ``within_bounds``."""
-        if self.problem.contamination.share(self.theta) >= 0:
-            return self
-        ((_, found),) = within_bounds(self.take(None))
-        return found.take(0)
-
-    def could_be_best(self, rivals: Minima, errors: float) -> Array:
-        """Return which of one group's rivals are behind by under so many standard errors."""
-        objective, sample = self.problem.small_objective(), self.problem.rows.subsample[:1024]
-        own = objective.by_row(self.theta, sample)
-        spreads = [(objective.by_row(theta, sample) - own).std() for theta in rivals.thetas]
-        return rivals.values < errors * np.array(spreads) / np.sqrt(self.local.n)
-
-    def close_rivals(self, alpha: float) -> Minima:
-        """The other minima that could hold a thousandth of the posterior.
-
-        A descent that stopped within an error of the estimate found no other minimum.
-        """
-        close = alpha * self.rivals.values < LOG_THOUSAND + len(self.theta)
-        close &= np.array(
-            [self.local.in_errors(t - self.theta) > 1 for t in self.rivals.thetas], bool
-        )
-        return Minima(*(a[close] for a in self.rivals))
-
-
-#: The places of some of a problem's groups, and their estimate.
-Part = tuple[Array, Estimate]
 
 
 def estimate(problem: Problem) -> Estimate:
@@ -176,6 +37,9 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
 
     Groups come in several parts where some need finer numerics than others.
     """
+    if isinstance(problem.model, ScoresRegression):
+        yield from fixed_points(problem)
+        return
     problem, minima = search(explored(problem))
     for refined in refine(problem, minima.thetas[:, 0]):
         found, own = _polished(refined), take_each(minima, refined.groups)
@@ -185,6 +49,14 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
             found = _with_a_fine_summary(found)
         own = own._replace(values=own.values - own.values[:, :1])
         yield refined.groups, _with_steps(replace(found, rivals=take_each(own, np.s_[:, 1:])))
+
+
+def bounded(found: Estimate) -> Estimate:
+    """Return one group's estimate, ``within_bounds``."""
+    if found.problem.contamination.share(found.theta) >= 0:
+        return found
+    ((_, moved),) = within_bounds(found.take(None))
+    return moved.take(0)
 
 
 def within_bounds(found: Estimate) -> Iterator[Part]:
@@ -200,6 +72,9 @@ def within_bounds(found: Estimate) -> Iterator[Part]:
     found = found.take(negative)
     problem, held = found.problem, contamination.coordinate(found.theta.shape[1])
     start, movable = contamination.clipped(found.theta), found.local.movable & ~held
+    if problem.model.metric != "response":  # no other parameter depends on the contamination
+        yield np.flatnonzero(negative), replace(found, theta=start)
+        return
     loss: Loss = problem.objective()
     if (pilot := _pilot(problem)) and np.abs(start - found.theta).max() < 0.05:
         loss = Surrogate.around(found.local.take(0), pilot)

@@ -27,13 +27,15 @@ from mmd_scale.engine.estimation.building import (
     build_problem,
     known_bandwidth,
 )
-from mmd_scale.engine.estimation.solving import Estimate, estimate
-from mmd_scale.engine.inputs import GIVEN, ROW_METADATA, Inputs
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import bounded, estimate
+from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import REFUSALS
 from mmd_scale.families.catalogue import resolve
 from mmd_scale.kernels import kernel_named
 from mmd_scale.objectives.variance import Variance
+from mmd_scale.regression.model import GIVEN
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 24
@@ -137,7 +139,7 @@ class CrossValidation:
         entry = replace(entry, serial=False, summary=None if self.cells else False, **shared)
         splits = self._splits
         try:
-            fits = [estimate(build_problem(data, entry)).bounded for data, _ in splits]
+            fits = [bounded(estimate(build_problem(data, entry))) for data, _ in splits]
         except REFUSALS as error:
             return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
         faults = [each for found in fits for each in diagnostics.faults(found)]

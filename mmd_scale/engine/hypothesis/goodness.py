@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.rows import Block, Cleaner, Rows
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import bounded
 from mmd_scale.engine.hypothesis.two_sample_test import Outcome
 from mmd_scale.engine.simulation.exploring import mean_features
 from mmd_scale.kernels.landmarks import Landmarks
@@ -70,7 +71,7 @@ class Refitter:
 
 
 def bootstrap_test(found: Estimate, replicates: int, seed: int) -> Outcome:
-    found = found.bounded
+    found = bounded(found)
     problem, rng = found.problem, np.random.default_rng([seed, 0x60F])
     model, n = problem.model, problem.data.count
     theta = problem.contamination.own(found.theta)

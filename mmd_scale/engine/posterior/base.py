@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.inference.target import Target
 from mmd_scale.notes import Note
 from mmd_scale.types import Array, Chains, Sampler

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.newton import measure
 from mmd_scale.inference.proposal import normalised

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.solving import Estimate, estimate
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import estimate
 from mmd_scale.engine.posterior.base import Posterior
 from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.methods.vi import APPROXIMATIONS

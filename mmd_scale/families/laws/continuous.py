@@ -31,7 +31,7 @@ _NEARLY = 0.99  # of a loss, which is negative
 class Continuous(ScipyLaw, QuantileModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(law, fixed, d)
-        self._memory, self.is_expensive = Memory(), self._inverted and len(self.shapes) > 1
+        self._memory, self.is_expensive = Memory(), self.inverted and len(self.shapes) > 1
 
     def held_by_default(self) -> dict[str, float]:
         if self.name in _STANDARD:
@@ -66,24 +66,26 @@ class Continuous(ScipyLaw, QuantileModel):
         distinct, rows = np.unique(shapes[:, free[0]], return_inverse=True)
         table = np.empty((len(distinct), len(levels)))
         served = along_one_shape(
-            lambda coordinates: self._computed(with_free(parameter.decode(coordinates)), levels),
+            lambda coordinates: self.unit_quantiles(
+                with_free(parameter.decode(coordinates)), levels
+            ),
             parameter.encode(distinct)[:, 0],
             table,
             self._memory,
             hash(levels.tobytes()),
-            1e-7 if self._inverted else 1e-10,
+            1e-7 if self.inverted else 1e-10,
         )
         if not served.all():
             table[~served] = self._remembered(with_free(distinct[~served]), levels)
         return table, rows
 
     def _remembered(self, shapes: Array, levels: Array) -> Array:
-        """Return ``_computed``. A difference in loc or scale asks for the same shapes again."""
+        """Return ``unit_quantiles``, which a difference in loc or scale asks for again."""
         grid = hash(levels.tobytes())
         keys = [(grid, row.tobytes()) for row in shapes]
         found = {key: self._memory.get(key) for key in keys}
         if new := {key: row for key, row in zip(keys, shapes, strict=True) if found[key] is None}:
-            fresh = self._computed(np.array(list(new.values())), levels)
+            fresh = self.unit_quantiles(np.array(list(new.values())), levels)
             found |= zip(new, fresh, strict=True)
             if len(self._memory) > _REMEMBERED:
                 self._memory.clear()
@@ -91,13 +93,14 @@ class Continuous(ScipyLaw, QuantileModel):
         return np.array([found[key] for key in keys])
 
     @property
-    def _inverted(self) -> bool:
+    def inverted(self) -> bool:
         """Whether the quantiles are ours, and not SciPy's."""
         generic = type(self.law)._ppf is stats.rv_continuous._ppf
         return generic or self.name in (*_UNRELIABLE, *DISTRIBUTION_FUNCTIONS)
 
-    def _computed(self, shapes: Array, levels: Array) -> Array:
-        function = functools.partial(self._invert if self._inverted else self.law.ppf, levels)
+    def unit_quantiles(self, shapes: Array, levels: Array) -> Array:
+        """Return the quantiles at loc 0 and scale 1, of shape (sets of shapes, levels)."""
+        function = functools.partial(self._invert if self.inverted else self.law.ppf, levels)
         batches = (shapes[i : i + _TOGETHER] for i in range(0, len(shapes), _TOGETHER))
         return np.vstack([guarded(function, list(b.T[..., None]), len(levels)) for b in batches])
 
@@ -123,10 +126,10 @@ class Continuous(ScipyLaw, QuantileModel):
         )
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        if self._defines("_rvs") or not self._inverted:
+        if self._defines("_rvs") or not self.inverted:
             return super().draw(values, size, rng)
         shapes = np.array([[values[name] for name in self.shapes]], float)
-        return values["loc"] + values["scale"] * self._computed(shapes, rng.random(size)).T
+        return values["loc"] + values["scale"] * self.unit_quantiles(shapes, rng.random(size)).T
 
     def candidates_by_group(self, samples: Array) -> Array:
         """Return a grid of shapes three times over, each time with another loc and scale."""

@@ -1,1 +1,1 @@
-"""A family as the law of a response, whose location or scale follows each row's covariates."""
+"""The terms of the loss under a kernel on the response's own scale, for ten families."""

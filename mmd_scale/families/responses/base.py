@@ -1,18 +1,17 @@
-"""What a regression needs to know of the law of one response."""
+"""What a kernel on the response's own scale needs to know of a family."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, logit
 
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.rows import ResponseRequirement
+from mmd_scale.families.links import Link
 from mmd_scale.kernels import Kernel
 from mmd_scale.types import Array
 
@@ -21,22 +20,6 @@ from mmd_scale.types import Array
 Terms = tuple[list[Any], list[Any]]
 #: How often each entry of such a list is differentiated in t and in phi.
 DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))
-
-
-class Link(NamedTuple):
-    apply: Callable[[Any], Any]
-    inverse: Callable[[Any], Any]
-
-
-def _same(x: Any) -> Any:
-    return x
-
-
-def _exp(eta: Any) -> Any:
-    return np.exp(np.minimum(eta, 700.0))
-
-
-IDENTITY, LOG, LOGIT = Link(_same, _same), Link(np.log, _exp), Link(logit, expit)
 
 
 class Scales(NamedTuple):
@@ -79,20 +62,16 @@ class ResponseFamily(ABC):
     name: ClassVar[str]
     link: ClassVar[Link]
     extra: ClassVar[str | None] = None
-    #: What the responses are, for messages.
-    support: ClassVar[str]
     #: Roughly the nanoseconds that one row costs for one theta.
     cost: ClassVar[float]
     #: Whether ``terms`` takes ``Scales`` that differ by theta, as those of stacked groups do.
     stackable: ClassVar[bool] = False
-    #: What every response must meet. Without one, a response outside the support is an outlier.
-    requirement: ClassVar[ResponseRequirement | None] = None
     #: A second positive parameter, in which the terms are differenced.
     shape_name: ClassVar[str | None] = None
     #: Whether each response is out of some number of trials.
     takes_trials: ClassVar[bool] = False
-    #: The ends of the support that have mass of their own, so that covariates can separate them.
-    atoms: ClassVar[tuple[float, ...]] = ()
+    #: Whether the responses are whole numbers.
+    discrete: ClassVar[bool] = False
 
     #: The shape and the trials of the rows at hand. They take no part in comparisons.
     shape: Any = field(default=None, compare=False)
@@ -102,52 +81,29 @@ class ResponseFamily(ABC):
         return replace(self, **values) if self.shape_name or self.takes_trials else self
 
     @abstractmethod
-    def inside(self, y: Array) -> Array:
-        """Which responses lie in the support."""
-
-    @abstractmethod
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array: ...
-
-    @abstractmethod
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         """``t`` is (batch, n) and ``phi`` (batch, 1). The results broadcast to t's shape."""
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        """Each row's law, as a frozen ``scipy.stats`` distribution."""
-        raise ValueError(f"the {self.name} model has no intervals for a response")
-
-    def expected(self, mean: Array, extra: Any) -> Array:
-        """The response's expectation. ``mean`` is the inverse link of eta, as everywhere here."""
-        return mean
 
     def count_moments(self, mean: Array) -> tuple[Array, Array] | None:
         """The expectation and the deviation, where the mean alone sets the spread of counts."""
         return None
 
-    def linked(self, y: Array) -> Array:
-        """Responses on the scale of the linear predictor, for a start."""
-        return self.link.apply(y)
-
     def centre(self, linked: Array) -> Any:
         """Where theta's intercept is 0."""
         return np.median(linked, axis=-1)
-
-    def median_offset(self, start: Start) -> Any:
-        """Return how far a typical response lies above eta, on the link's scale, for a start."""
-        return 0.0
 
     def most_trusted(self, residuals: Array) -> int:
         """Which start sets the bandwidth, from their residuals (n, starts) on the link's scale."""
         return 0
 
-    def residuals(self, y: Array, eta: Array, on_link: Array) -> Array:
+    def residuals(self, y: Array, mean: Array, on_link: Array) -> Array:
         """On the response's scale. Those that are 0 on the link's are only rounding."""
-        return (y - self.expected(self.link.inverse(eta), 0.0)) * (on_link != 0)
+        return (y - mean) * (on_link != 0)
 
     def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> Any:
         """The robust rule over the square root of 2, which is the residuals' sigma."""
         varied, found = np.ptp(residuals, axis=-1) > 0, np.ones(residuals.shape[:-1])
-        gamma = bandwidths.by_rule(rule, residuals[varied][..., None], counts=bool(self.atoms))
+        gamma = bandwidths.by_rule(rule, residuals[varied][..., None], counts=self.discrete)
         found[varied] = gamma[:, 0] / (math.sqrt(2) if rule == "robust" else 1)
         return found
 

@@ -7,31 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.rows import ResponseRequirement
-from mmd_scale.families.responses.base import LOGIT, ResponseFamily, Scales, Start, Terms
+from mmd_scale.families.links import LOGIT
+from mmd_scale.families.responses.base import ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
 
 
-def _binary(y: Array) -> Array:
-    return (y == 0) | (y == 1)
-
-
 class Bernoulli(ResponseFamily):
-    name, link, support, cost, atoms = "bernoulli", LOGIT, "0 or 1", 20.0, (0.0, 1.0)
-    requirement = ResponseRequirement(
-        _binary, "a response other than 0 or 1", "recode it for bernoulli"
-    )
-
-    def inside(self, y: Array) -> Array:
-        return _binary(y)
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return rng.binomial(1, mean)
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.bernoulli(mean)
+    name, link, cost, discrete = "bernoulli", LOGIT, 20.0, True
 
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         """With c = 1 - k(0, 1): a = 1 - 2 c p (1 - p), and g = 1 - c P(Y is not y)."""
@@ -48,10 +30,6 @@ class Bernoulli(ResponseFamily):
 
     def outcomes(self, mean: Array) -> tuple[Array, Array] | None:
         return np.arange(2.0), np.column_stack([1 - mean, mean])
-
-    def linked(self, y: Array) -> Array:
-        """The logit's tangent at one half."""
-        return 4 * y - 2
 
     def centre(self, linked: Array) -> float:
         return 0.0

@@ -7,27 +7,17 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from mmd_scale.families.responses.base import LOGIT, Start
+from mmd_scale.families.links import LOGIT
+from mmd_scale.families.responses.base import Start
 from mmd_scale.families.responses.quadrature import Density, IntegratedFamily, log_gamma_spread
 from mmd_scale.types import Array
 
 
 class Beta(IntegratedFamily):
-    name, link, extra, support, top = "beta", LOGIT, "precision", "strictly between 0 and 1", 1.0
-
-    def inside(self, y: Array) -> Array:
-        return (y > 0) & (y < 1)
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return rng.beta(mean * extra + 1e-300, (1 - mean) * extra + 1e-300)
+    name, link, extra, top = "beta", LOGIT, "precision", 1.0
 
     def limits(self, bandwidth: float) -> tuple[float, float]:
         return -16, 16
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.beta(mean * extra, (1 - mean) * extra)
 
     def variance(self, mean: Array, extra: Array) -> Array:
         return mean * (1 - mean) / (1 + extra)

@@ -9,29 +9,16 @@ import numpy as np
 from scipy.special import expit, gammaln
 
 from mmd_scale.arrays import cuts
-from mmd_scale.families.responses.base import LOGIT, ResponseFamily, Scales, Start, Terms
+from mmd_scale.families.links import LOGIT
+from mmd_scale.families.responses.base import ResponseFamily, Scales, Start, Terms
 from mmd_scale.types import Array
 
 _LONGEST = 512  # counts in a sum. A wider law is summed over every second one, or fewer.
 
 
 class Binomial(ResponseFamily):
-    name, link, support, cost = "binom", LOGIT, "counts up to the trials", 1500.0
-    atoms, takes_trials = (0.0,), True
-
-    def inside(self, y: Array) -> Array:
-        return (y >= 0) & (y <= self.trials) & (y == np.round(y))
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return rng.binomial(np.asarray(self.trials).astype(int), mean)
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.binom(self.trials, mean)
-
-    def expected(self, mean: Array, extra: Any) -> Array:
-        return mean if self.trials is None else self.trials * mean
+    name, link, cost = "binom", LOGIT, 1500.0
+    discrete = takes_trials = True
 
     def count_moments(self, mean: Array) -> tuple[Array, Array] | None:
         return self.trials * mean, np.sqrt(self.trials * mean * (1 - mean))
@@ -63,9 +50,6 @@ class Binomial(ResponseFamily):
             for v, d, dd in out.reshape(2, 3, *t.shape)
         )
         return scales.in_t((a, g))
-
-    def linked(self, y: Array) -> Array:
-        return np.log((y + 0.5) / (self.trials - y + 0.5))
 
     def most_trusted(self, residuals: Array) -> int:
         return int(np.abs(residuals).mean(axis=0).argmin())

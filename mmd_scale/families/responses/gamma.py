@@ -6,28 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmd_scale.families.responses.base import LOG, Start
+from mmd_scale.families.links import LOG
+from mmd_scale.families.responses.base import Start
 from mmd_scale.families.responses.quadrature import Density, IntegratedFamily, log_gamma_spread
 from mmd_scale.types import Array
 
 
 class Gamma(IntegratedFamily):
-    name, link, support = "gamma", LOG, "positive"
+    name, link = "gamma", LOG
     scale_free = True
     extra: ClassVar[str | None] = "a"
-
-    def inside(self, y: Array) -> Array:
-        return y > 0
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        shape = 1.0 if extra is None else extra
-        return rng.gamma(shape, mean / shape)
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        shape = 1.0 if extra is None else extra
-        return stats.gamma(shape, scale=mean / shape)
 
     def variance(self, mean: Array, extra: Array) -> Array:
         return mean**2 / extra

@@ -7,27 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.families.responses.base import LOG, Scales, Terms
+from mmd_scale.families.links import LOG
+from mmd_scale.families.responses.base import Scales, Terms
 from mmd_scale.families.responses.normal import Normal
 from mmd_scale.types import Array
 
 
 class LogNormal(Normal):
-    name, link, extra, support = "lognorm", LOG, "s", "positive"
-
-    def inside(self, y: Array) -> Array:
-        return y > 0
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return mean * np.exp(extra * rng.standard_normal(np.shape(mean)))
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.lognorm(extra, scale=mean)
-
-    def expected(self, mean: Array, extra: Any) -> Array:
-        return mean * np.exp(extra**2 / 2)
+    name, link, extra = "lognorm", LOG, "s"
 
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         logs = np.where(y > 0, np.log(np.maximum(y, 1e-300)) - scales.shift, -1e30)

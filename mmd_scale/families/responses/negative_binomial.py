@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from scipy.special import digamma, gammaln
 
@@ -17,14 +15,6 @@ _MOST_ENUMERATED = 120
 
 class NegativeBinomial(Poisson):
     name, extra, head, phi_limits = "nbinom", "dispersion", 24, (-10, 4)
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return rng.poisson(np.minimum(rng.gamma(1 / extra, mean * extra), 1e18))
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.nbinom(1 / extra, 1 / (1 + extra * mean))
 
     def count_moments(self, mean: Array) -> tuple[Array, Array] | None:
         return None

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmd_scale.families.responses.base import IDENTITY, ResponseFamily, Scales, Start, Terms
+from mmd_scale.families.links import IDENTITY
+from mmd_scale.families.responses.base import ResponseFamily, Scales, Start, Terms
 from mmd_scale.kernels.smoothing import normal_terms
 from mmd_scale.types import Array
 
@@ -15,25 +16,14 @@ from mmd_scale.types import Array
 class Normal(ResponseFamily):
     """Responses, t and the scale are all in bandwidths from the responses' centre."""
 
-    name, link, support, cost = "normal", IDENTITY, "real", 5.0
+    name, link, cost = "normal", IDENTITY, 5.0
     extra: ClassVar[str | None] = "scale"
     stackable = True
-
-    def inside(self, y: Array) -> Array:
-        return np.isfinite(y)
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return rng.normal(mean, extra)
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.norm(mean, extra)
 
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         return normal_terms(scales.kernel, y / scales.bandwidth - t, np.exp(2 * phi), order)
 
-    def residuals(self, y: Array, eta: Array, on_link: Array) -> Array:
+    def residuals(self, y: Array, mean: Array, on_link: Array) -> Array:
         return on_link
 
     def bandwidth(self, rule: str, residuals: Array, fixed: Mapping[str, Any]) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from mmd_scale.families.responses.base import LOG, Start
+from mmd_scale.families.links import LOG
+from mmd_scale.families.responses.base import Start
 from mmd_scale.families.responses.quadrature import Density, IntegratedFamily, log_gamma_spread
 from mmd_scale.types import Array
 
@@ -23,18 +24,7 @@ def _window(mean: Array) -> tuple[Array, Array]:
 
 
 class Poisson(IntegratedFamily):
-    name, link, support, atoms = "poisson", LOG, "counts", (0.0,)
-
-    def inside(self, y: Array) -> Array:
-        return (y >= 0) & (y == np.round(y))
-
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return rng.poisson(np.minimum(mean, 1e18))
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.poisson(mean)
+    name, link, discrete = "poisson", LOG, True
 
     def count_moments(self, mean: Array) -> tuple[Array, Array] | None:
         return mean, np.sqrt(mean)
@@ -71,9 +61,6 @@ class Poisson(IntegratedFamily):
             return None
         counts = np.arange(int(4 + 5 * top))
         return counts, np.exp(xlogy(counts, mean[:, None]) - mean[:, None] - gammaln(counts + 1))
-
-    def linked(self, y: Array) -> Array:
-        return np.log(y + 0.5)
 
     def most_trusted(self, residuals: Array) -> int:
         """Half of the rows may be equal, and least trimmed squares then fits only those."""

@@ -20,14 +20,6 @@ _NODES = np.arange(-5.0, 11, 0.7)
 class Student(Normal):
     name, shape_name, cost = "t", "df", 300.0
 
-    def draw(self, rng: np.random.Generator, mean: Array, extra: Any) -> Array:
-        return mean + extra * rng.standard_t(self.shape, np.shape(mean))
-
-    def law(self, mean: Array, extra: Any) -> Any:
-        from scipy import stats
-
-        return stats.t(self.shape, mean, extra)
-
     def terms(self, scales: Scales, y: Array, t: Array, phi: Array, order: int) -> Terms:
         half = np.clip(self.shape, 0.2, 1e6) / 2
         logs = np.minimum(np.sqrt(polygamma(1, half)) * _NODES, 100)

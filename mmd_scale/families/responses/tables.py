@@ -66,7 +66,7 @@ def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Arr
 
 def _by_count(integrals: Integrator) -> bool:
     """Whether each whole number has a tile to itself."""
-    return bool(integrals.family.atoms) and integrals.gamma < _SMOOTH_FROM
+    return integrals.family.discrete and integrals.gamma < _SMOOTH_FROM
 
 
 class _Places:

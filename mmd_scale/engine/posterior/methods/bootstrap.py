@@ -11,7 +11,7 @@ import numpy as np
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Cleaner
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.posterior.base import Method, Posterior
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.lattice import minimise

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.estimation.solving import Estimate
+from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.posterior.base import Method, Posterior
 from mmd_scale.engine.posterior.gibbs import Gibbs
 from mmd_scale.inference import hamiltonian, metropolis

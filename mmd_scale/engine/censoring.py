@@ -1,0 +1,75 @@
+"""Columns that say how a response was censored or truncated, as finite numbers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import assembly
+from mmd_scale.data.assembly import Columns
+from mmd_scale.data.frames import is_a, is_frame
+from mmd_scale.families.row_laws import NO_LIMIT
+from mmd_scale.regression.model import CENSORED, CENSORED_TO
+from mmd_scale.types import Array
+
+_SIDES = {"left": -1.0, "none": 0.0, "right": 1.0, "true": 1.0, "false": 0.0}
+_SIDES |= {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0, "yes": 1.0, "no": 0.0}
+_BEYOND = 10 * NO_LIMIT
+
+
+def sides(name: str, source: Any) -> Columns:
+    """Return each row's side: -1 if the response is at most its value, 1 if at least, else 0."""
+    return assembly.labels(name, source)._replace(encode=_side_numbers)
+
+
+def _side_numbers(piece: Any) -> Array:
+    import pandas as pd
+
+    if piece.ndim == 2:
+        piece = piece.iloc[:, 0] if is_frame(piece) else piece[:, 0]
+    codes, distinct = pd.factorize(pd.Series(piece))
+    words = [str(label).strip().lower() for label in distinct]
+    if unknown := [
+        label for label, word in zip(distinct, words, strict=True) if word not in _SIDES
+    ]:
+        raise ValueError(
+            f"censored holds {str(unknown[0])!r}, and each row must have 'left', 'right' or "
+            "'none', or True for 'right' and False for 'none'"
+        )
+    return np.array([*map(_SIDES.get, words), np.nan])[codes, None]
+
+
+def limits(name: str, source: Any) -> Columns:
+    """Return a column of limits, which may be infinite. A gap in ``censored_to`` means none."""
+    columns = assembly.numbers(name, source, 1)
+    gap = -_BEYOND if name == CENSORED_TO else np.nan
+    return columns._replace(encode=functools.partial(_finite, columns.encode, gap))
+
+
+def _finite(encode: Any, gap: float, piece: Any) -> Array:
+    return np.nan_to_num(np.asarray(encode(piece), float), nan=gap, posinf=_BEYOND, neginf=-_BEYOND)
+
+
+def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the responses of SciPy's ``CensoredData`` and the options that go with them.
+
+    Any other data is returned as it is, with no options.
+    """
+    if not is_a(data, "scipy.stats", "CensoredData"):
+        return data, {}
+    by_row = ("covariates", "formula", "weights", "counts", "clusters", CENSORED, CENSORED_TO)
+    if clash := [name for name in by_row if given.get(name) is not None]:
+        raise ValueError(
+            f"CensoredData does not keep its rows' order, so it cannot go with {clash[0]}: give "
+            "the values as data, with censored= and censored_to="
+        )
+    if given.get("serial"):
+        raise ValueError("CensoredData does not keep its rows' order, so it cannot go with serial")
+    # SciPy has no public way to the parts.
+    parts = data._uncensored, data._left, data._right, data._interval[:, 0]
+    kinds, y = np.repeat(["none", "left", "right", "none"], list(map(len, parts))), np.hstack(parts)
+    upper = np.r_[y[: len(y) - len(data._interval)], data._interval[:, 1]]
+    return y, {CENSORED: kinds, CENSORED_TO: upper}

@@ -1,0 +1,181 @@
+"""From the user's settings to a model with a law for each row, and the rows that it reads."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmd_scale.data.alignment import in_column_order
+from mmd_scale.data.assembly import Columns
+from mmd_scale.design import formulas
+from mmd_scale.design.design import Design, response_column, table_of
+from mmd_scale.design.formulas import Formula
+from mmd_scale.design.offsets import is_expression, parse_offset
+from mmd_scale.engine.inputs import ROW_METADATA, Inputs
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import nearest
+from mmd_scale.families.catalogue import as_fixed, family_for, response_family
+from mmd_scale.families.family import Family
+from mmd_scale.families.links import LINKS, Link
+from mmd_scale.regression.model import GIVEN, HIGH, LOW, OFFSET, TRIALS, Regression, Specification
+from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+
+
+def declare_regression(
+    data: Any, settings: Settings, alpha: float | None
+) -> tuple[Inputs, Regression]:
+    """Return the inputs and the model, in the user's units. No row has been checked yet."""
+    fixed, given, plain = (
+        dict(as_fixed(settings.fixed)),
+        dict(vars(settings)),
+        not settings.regression,
+    )
+    family = family_for(settings.model, fixed, plain)
+    if settings.formula is not None and settings.covariates is not None:
+        raise ValueError("give formula or covariates, not both")
+    if family.takes_trials and "n" in fixed and given[TRIALS] is None:
+        given[TRIALS] = fixed.pop("n")  # SciPy's name for them
+    _check_options(family, settings, given[TRIALS] is not None)
+    single = (name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(given[name], numbers.Real))
+    constants = {name: float(given.pop(name)) for name in single}
+    inputs = Inputs.of(data, settings.covariates, given, whole=settings.formula is not None)
+    designs = _designs(inputs, settings, family)
+    for name, design in designs.items():
+        prefix = name and f"{name}_"
+        if earlier := (settings._earlier_designs or {}).get(name):
+            design.check_same_meaning(earlier)
+        if f"{prefix}coef" in fixed:
+            label = f"fixed[{prefix + 'coef'!r}]"
+            fixed[f"{prefix}coef"] = in_column_order(label, fixed[f"{prefix}coef"], design.names)
+        if not design.intercept and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
+            raise ValueError("the formula has no intercept, and fixed gives one")
+    tail = tuple(name for name in GIVEN if name in inputs.options)
+    first, link = designs.pop("", None), _link(family, settings.link)
+    specification = Specification(family, first, designs, link, settings.zeros, tail, constants)
+    return inputs, _with_a_metric(specification, fixed, settings, alpha)
+
+
+def _check_options(family: Family, settings: Settings, has_trials: bool) -> None:
+    """Refuse options that do not suit the family, or each other."""
+    if family.takes_trials != has_trials:
+        raise ValueError(
+            f"the {family.name} model needs trials, a number or one for each row"
+            if family.takes_trials
+            else f"trials is for the binom and betabinom models, not for {family.name}"
+        )
+    own = settings.on_scores_alone
+    if family.requirement and own:
+        raise ValueError(f"{own[0]} is impossible for responses that are 0 or 1")
+    if "zeros" in own and "truncated" in own:
+        raise ValueError("zeros cannot go with truncated: fit the rows that are not 0 apart")
+
+
+def _link(family: Family, name: str | None) -> Link | None:
+    """Return the link that the user names, unless it is the family's own."""
+    if name is None or (link := LINKS[name]) == family.parts[0].link:
+        return None
+    own = family.parts[0].link
+    if not family.central or (link.upper == 1 and own.upper != 1):
+        choices = "its own link" if not family.central else "the links 'identity' and 'log'"
+        raise ValueError(
+            f"link={name!r} does not suit the {family.name} model, which takes {choices}"
+        )
+    return link
+
+
+def _designs(inputs: Inputs, settings: Settings, family: Family) -> dict[str, Design]:
+    """Return each design by its parameter's name. That of the first has the name ""."""
+    others: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
+    earlier: Mapping[str, Design] = settings._earlier_designs or {}
+    if settings.formula is None:
+        if not settings.regression:
+            return {}
+        others = [response_column(inputs.data), *others]
+        return {"": Design.of_covariates(inputs.covariates, others, earlier.get(""))}
+    columns = list(table_of(inputs.data, "data").columns)
+    first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
+    designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""))}
+    names = [part.name for part in family.parts[1:]] + ["zero"] * bool(settings.zeros)
+    for text, context in further:
+        name, right = formulas.parameter_of(text)
+        if name not in names or name in designs:
+            raise _no_such_parameter(name, names, family)
+        own = Formula(f"{first.text.partition('~')[0]}~{right}", context)
+        design = Design.of_formula(own, inputs.data, others, earlier.get(name))
+        designs[name] = replace(design, packing=None)
+    return designs
+
+
+def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
+    """Return the columns that options with a value for each row name."""
+    given = (getattr(settings, name) for name in (*GIVEN, *ROW_METADATA))
+    names = [value for value in given if isinstance(value, str)]
+    if isinstance(text := settings.offset, str) and text not in columns and is_expression(text):
+        names += parse_offset(text, columns).columns
+    return names
+
+
+def _no_such_parameter(name: str, names: Sequence[str], family: Family) -> ValueError:
+    if name in names:
+        return ValueError(f"formula has two formulas for {name!r}: give one")
+    hint = ", and 'zero' needs zeros=" * (name == "zero") or nearest(name, names)
+    return ValueError(
+        f"formula names the parameter {name!r}{hint}. Beside that of the first formula, the "
+        f"{family.name} model has {', '.join(names) or 'none'}"
+    )
+
+
+def _with_a_metric(
+    specification: Specification, fixed: dict[str, Any], settings: Settings, alpha: float | None
+) -> Regression:
+    """Return the model on normal scores, unless an option asks for the response's own scale."""
+    if settings.metric == "mahalanobis":
+        raise ValueError("metric='mahalanobis' is for the mvnormal model")
+    response, asking = response_family(settings.model), settings.needing_the_response_metric()
+    needing = settings.on_scores_alone + ["link"] * bool(specification.link)
+    needing += ["a further formula"] * bool(specification.others)
+    needing += [f"a regression of the {specification.family.name} model"] * (response is None)
+    if settings.metric == "response" or (not settings.metric and asking):
+        if needing:
+            raise ValueError(
+                f"{needing[0]} needs the metric of normal scores, and so cannot go with "
+                f"{asking[0] if asking else f'metric={settings.metric!r}'}. With metric='scores', "
+                "a number in bandwidth is the width of the Gaussian kernel in normal scores"
+            )
+    elif settings.metric or needing or alpha is None:  # an alpha is for a loss in known units
+        return _on_scores(specification, fixed, settings)
+    assert response
+    return ResponseRegression(specification, fixed, response)
+
+
+def _on_scores(
+    specification: Specification, fixed: dict[str, Any], settings: Settings
+) -> Regression:
+    width, defaults = settings.bandwidth, {"loc": 0.0, "scale": 1.0}
+    if settings.kernel != "gaussian":
+        raise ValueError(f"metric='scores' takes the gaussian kernel, and not {settings.kernel!r}")
+    if not specification.design:
+        for name in defaults.keys() - {part.name for part in specification.family.parts}:
+            if fixed.get(name, defaults[name]) != defaults[name]:
+                raise ValueError(
+                    f"on normal scores the {name} of the {specification.family.name} model stays "
+                    f"{defaults[name]:g}: take it out of the data, and out of fixed"
+                )
+            if name == "loc" or not specification.family.discrete:
+                fixed[name] = defaults[name]
+    model = ScoresRegression(specification, fixed)
+    if isinstance(width, str) and width == "robust":
+        return model
+    if (
+        isinstance(width, bool)
+        or not isinstance(width, numbers.Real)
+        or not 1 <= float(width) <= 20
+    ):
+        raise ValueError(
+            "with metric='scores', bandwidth is a width in normal scores, from 1 to 20, or "
+            f"'robust', and not {width!r}"
+        )
+    return model.changed(ladder=(Rung(float(width)),))

@@ -1,0 +1,255 @@
+"""The fixed points of a regression on normal scores at several widths, and the choice among them.
+
+A narrow kernel resists near outliers and leverage, and a wide one is efficient. Each rung starts
+from the one before. The fit climbs while a rung agrees with every lower one, and takes the most
+precise of those that it reaches. Every array has a first axis of groups.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.arrays import diagonal, inverse_of_positive, outer, pick, times_vector, whitening
+from mmd_scale.families.links import IDENTITY
+from mmd_scale.inference.fixed_point import LEAST_SLOPE, Limits, Slopes, solve, stable_inverse
+from mmd_scale.regression.equations import Equations, Sums
+from mmd_scale.regression.scores_metric import LADDER, NARROW, Rung, ScoresRegression
+from mmd_scale.types import Array
+
+#: From some groups' thetas and their places, to their equations.
+SlopesFunction = Callable[[Array, Array], Slopes]
+_LEVEL = 0.01  # of the test whether two rungs agree
+#: Two rungs may differ by this share of an estimate's variance, even where their rows do not.
+SLACK = 0.02
+# A constant ends this far from its start, on its link's scale: a factor of 1,100 in a logarithm.
+_FURTHEST = 7.0
+_LOST, _SOUND = 0.02, 0.3  # shares of the rows explained: where steps stop, and where a rung counts
+# Leverage points are harmless if they move the other rows' laws by under so many normal scores,
+# and keep this share of their closeness under the fit to those rows alone.
+_SLIGHT, _OWNED = 0.12, 0.8
+_TYPICAL_ROWS = 64  # whose laws give the median spread
+
+
+class Solution(NamedTuple):
+    """A rung's fixed point, with the means of its equations there.
+
+    ``influence`` takes a row's scores and closeness to its effect on theta and on the share that
+    is ``explained``. ``products`` are those of the rows' scores, as a variance of their mean.
+    """
+
+    theta: Array
+    converged: Array
+    held: Array
+    explained: Array
+    information: Array
+    influence: Array
+    products: Array
+
+    @property
+    def covariance(self) -> Array:
+        return self.influence @ self.products @ self.influence.mT
+
+    @property
+    def sound(self) -> Array:
+        return self.converged & (self.explained > _SOUND)
+
+
+def limits(model: ScoresRegression, sample: Array) -> Limits:
+    """Return the bounds of the constant shapes, and which coordinates move laws on their own."""
+    labels, constant = np.array(model.space.labels), [p.intercept for p in model.predictors[1:]]
+    bounded = np.isin(labels, [p.intercept for p in model.predictors[1:] if not p.design])
+    separate = np.isin(labels, [model.predictors[0].intercept, *constant])
+    separate = np.tile(separate, (len(sample), 1))
+    for each, moving in zip(model.predictors, model.moving, strict=True):
+        ordered = np.sort(sample[:, :1024, each.columns][..., moving[1:]], axis=1)
+        separate[:, labels == each.coef] = (np.diff(ordered, axis=1) > 0).sum(axis=1) < 2
+    real = np.isin(labels, [p.intercept for p in model.predictors if p.link == IDENTITY])
+    reach = np.where(bounded, _FURTHEST * (1 + 6 * real), np.inf)
+    return Limits(-reach, reach, separate)
+
+
+def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
+    """Return the means of some sums over rows of a total weight, as the solver takes them."""
+    score, jacobian, information = (
+        each / np.reshape(weight, (-1, *[1] * (each.ndim - 1))) for each in sums
+    )
+    return Slopes(score[:, :-1], jacobian[:, :-1], information, ~(score[:, -1] > _LOST))
+
+
+def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:
+    def function(theta: Array, groups: Array) -> Slopes:
+        own = equations.take(groups)
+        sums = own.sums(own.terms(own.compared(theta), rung))
+        return slopes_of(sums, own.weights.sum(axis=1))
+
+    return function
+
+
+def best_start(equations: Equations, bounds: Limits) -> Array:
+    """Return the best of the fixed points that the starts lead to on the lowest rung.
+
+    They are compared under one metric, that of the narrowest which explains most rows. A law that
+    explains a share w, and is r times as wide, has a closeness of w (width^2 + 4 r^2)^(-1/4).
+    """
+    starts, function = equations.model.starts, slopes_function(equations, LADDER[0])
+    if np.isnan(starts[:, 1:]).all():
+        return starts[:, 0]
+    ends, (shares, spreads) = starts.copy(), np.full((2, *starts.shape[:2]), np.nan)
+    for k in range(starts.shape[1]):
+        theta, converged = solve(function, starts[:, k], bounds, equations.weights.shape[1] / 10)
+        if converged.any():
+            own, theta = equations.take(groups := np.flatnonzero(converged)), theta[converged]
+            closeness = own.compared(theta).terms(NARROW, False).lines[-1]
+            weights, ends[groups, k] = own.weights * own.bulk_weights, theta
+            shares[groups, k] = np.vecdot(closeness, weights) / weights.sum(axis=1)
+            spreads[groups, k] = typical_spread(own, theta, linked=True)
+    with np.errstate(all="ignore"):
+        unit = np.where(shares > 0.5, spreads, np.inf).min(axis=1, keepdims=True)
+        ratios = np.nan_to_num(spreads / unit, nan=1.0)
+        merits = np.minimum(shares, 1) * (NARROW**2 + 4 * ratios**2) ** -0.25 + (shares > 0.5)
+    return pick(ends, np.nan_to_num(merits).argmax(axis=1))
+
+
+def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
+    """Return the median change of the response, or of its link, over a unit of the normal score."""
+    model, x = equations.model, equations.block.x
+    rows = model.split(x[..., :: -(-x.shape[-2] // _TYPICAL_ROWS), :])
+    laws = model.laws_at(model.etas(theta, rows), rows).nonzero.untruncated
+    if model.binary:
+        return np.ones(len(theta))
+    with np.errstate(all="ignore"):
+        ends = [laws.quantile(np.full((1, 1), side)) for side in (-0.5, 0.5)]
+        if linked and model.family.discrete:  # rare counts have no spread at their middle
+            ends = [laws.quantile(np.full((1, 1), side)) for side in (-2.5, 2.5)]
+        low, high = (model.family.linked(each, rows.trials) if linked else each for each in ends)
+        return np.nan_to_num(np.median(high - low, axis=1))
+
+
+class Climb(NamedTuple):
+    """Each rung's solution and its rows' corrected lines, and the products of pairs of those.
+
+    In a group whose leverage points are ``harmless``, the rung that leaves them out does not count.
+    """
+
+    solutions: list[Solution]
+    lines: list[Array]
+    products: Mapping[tuple[int, int], Array]
+    harmless: Array
+
+
+def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Limits) -> Climb:
+    """Return the solution on each rung. A rung that fails is not started from."""
+    solutions, lines, weight = list[Solution](), list[Array](), equations.weights.sum(axis=1)
+    for rung in rungs:
+        function = slopes_function(equations, rung)
+        theta, converged = solve(function, start, bounds, equations.weights.shape[1])
+        terms = equations.terms(equations.compared(theta), rung)
+        sums = equations.sums(terms)
+        own, floors = equations.corrected(terms, sums.information * weight_scale(equations))
+        found = solution_at(
+            theta, converged, sums, equations.covariance(own, floors), weight, bounds
+        )
+        solutions.append(found := centred(found, equations.weights))
+        lines.append(own)
+        start = np.where(found.sound[:, None], found.theta, start)
+    pairs = ((low, high) for high in range(len(rungs)) for low in range(high + 1))
+    scale = weight[:, None, None] ** -2.0
+    products = {(a, b): equations.products(lines[a], lines[b]) * scale for a, b in pairs}
+    return Climb(solutions, lines, products, _harmless(equations, solutions, lines))
+
+
+def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequence[Array]) -> Array:
+    """Return where the leverage points neither move the other rows' laws nor are disowned by them.
+
+    No model is exactly right, so with enough rows the long tail of a covariate always differs
+    clearly from its bulk. Leaving it out for that would cost most of the precision.
+    """
+    if len(solutions) < 2:
+        return np.zeros(len(equations.weights), bool)
+    (without, whole), remote = solutions[:2], equations.weights * (equations.bulk_weights < 1)
+    gap = whole.theta - without.theta
+    shift = np.vecdot(gap, times_vector(without.information, gap))
+    if equations.model.binary:  # whose rows are all as close, and say less
+        return shift < _SLIGHT**2 / 10
+    before, after = (np.vecdot(each[-1], remote) for each in lines[:2])
+    return (shift < _SLIGHT**2) & (before >= _OWNED * after)
+
+
+def weight_scale(equations: Equations) -> Array:
+    """Return what makes a weighted sum over the rows that of rows whose mean weight is 1."""
+    return 1 / equations.weights.mean(axis=1)[:, None, None]
+
+
+def solution_at(
+    theta: Array, converged: Array, sums: Sums, products: Array, weight: Array, bounds: Limits
+) -> Solution:
+    """Return the solution after one more Newton step, from sums over rows of a total weight."""
+    at, total = slopes_of(sums, weight), weight[:, None, None]
+    held = bounds.held(theta, at.score) | ~(diagonal(at.information) > 0)
+    inverse = stable_inverse(at, held, LEAST_SLOPE / 10)
+    influence = np.zeros(products.shape)
+    influence[:, :-1, :-1], influence[:, -1, -1] = inverse, 1.0
+    influence[:, -1:, :-1] = -np.nan_to_num(sums.jacobian[:, -1:]) / total @ inverse
+    means = np.nan_to_num(sums.scores) / weight[:, None]
+    moved = times_vector(influence, means)
+    theta = np.where(converged[:, None], theta + moved[:, :-1], theta)
+    explained = np.where(converged, moved[:, -1], means[:, -1])
+    information = np.nan_to_num(at.information) * outer(~held, ~held)
+    return Solution(
+        theta,
+        converged,
+        held,
+        explained,
+        information,
+        influence,
+        np.nan_to_num(products) / total**2,
+    )
+
+
+def centred(found: Solution, weights: Array) -> Solution:
+    """Return the solution with the closeness taken from its mean, in the products."""
+    products = found.products.copy()
+    products[:, -1, -1] -= found.explained**2 * (weights**2).sum(axis=1) / weights.sum(axis=1) ** 2
+    return found._replace(products=products)
+
+
+def chosen_rungs(
+    found: Climb, thetas: Sequence[Array], rows: float, shrink: float, slack: float
+) -> Array:
+    """Return each group's rung, by Hausman's test on the rungs' ``thetas``.
+
+    The variances are those of so many ``rows``, times ``shrink``.
+    """
+    solutions = found.solutions
+    inverses = [each.influence[:, :-1] for each in solutions]
+
+    @functools.cache
+    def covariance(a: int, b: int) -> Array:
+        return inverses[a] @ np.nan_to_num(found.products[a, b]) @ inverses[b].mT
+
+    climbing, volumes = np.ones(len(thetas[0]), bool), []
+    for high, upper in enumerate(solutions):
+        for low, lower in enumerate(solutions[:high]):
+            free = ~(lower.held | upper.held)
+            own = covariance(low, low)
+            spread = own + covariance(high, high) - covariance(low, high) - covariance(low, high).mT
+            spread += slack * (own + inverse_of_positive(lower.information) / rows) / 2
+            gap = (thetas[high] - thetas[low]) * free
+            scores = times_vector(whitening(shrink * spread * outer(free, free)), gap)
+            differ = np.vecdot(scores, scores) > chdtri(np.maximum(free.sum(axis=1), 1), _LEVEL)
+            climbing &= ~(differ & lower.sound & upper.sound) | (found.harmless & (low == 0))
+        free = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
+        own = upper.covariance[:, :-1, :-1] * outer(free, free) + ~free[..., None] * np.eye(
+            free.shape[1]
+        )
+        volumes.append(np.where(climbing & upper.sound, np.linalg.slogdet(own)[1], np.inf))
+    if len(volumes) > 1:  # no row is left out for its covariates without cause
+        volumes[0] = np.where(volumes[1] < np.inf, np.inf, volumes[0])
+    # Where no rung is sound, the one that explains most says best what went wrong.
+    fallback = np.argmax([each.explained + each.converged for each in solutions], axis=0)
+    return np.where(np.isposinf(volumes).all(axis=0), fallback, np.argmin(volumes, axis=0))

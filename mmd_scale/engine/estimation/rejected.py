@@ -1,0 +1,153 @@
+"""Levels and regions of the covariates in which a fit on normal scores leaves out most rows.
+
+The sandwich then rests on the few rows that happen to lie together, and is far too narrow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.special import ndtri
+
+from mmd_scale.arrays import inverse_of_positive, outer, pick
+from mmd_scale.engine.estimation.ladder import Solution
+from mmd_scale.notes import Note, Severity, note
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.scores_metric import NARROW
+from mmd_scale.types import Array
+
+# Most of a set's rows are left out if their mean closeness is under this share of all rows'.
+# That is so for three times the noise, and seldom for twice.
+_MOST = 0.62
+_CHANCE = 0.002  # of a false note, where outliers fall at random
+_REGIONS = 5  # of equally many rows, along each covariate
+# Rows beyond the second score are plain outliers. Noise that only seems so leaves many between.
+_REJECTED, _FAR = 3.0, 6.0
+
+
+class _Set(NamedTuple):
+    """Some rows of a group, and what messages call them."""
+
+    group: int
+    name: str
+    rows: Array
+    level: bool
+
+
+def rejected_sets(equations: Equations, found: Solution) -> tuple[list[list[Note]], Array]:
+    """Return each group's notes, and the covariance that theta must have beside its sandwich.
+
+    That makes the interval of a set's fitted value hold the median of all the set's rows.
+    """
+    notes: list[list[Note]] = [[] for _ in found.theta]
+    model, extra = equations.model, np.zeros(found.information.shape)
+    if model.binary or not model.slopes:
+        return notes, extra
+    compared = equations.compared(found.theta)
+    closeness = compared.terms(NARROW, False).lines[-1]
+    if not (sets := [*_levels(equations, closeness), *_regions(equations, closeness)]):
+        return notes, extra
+    low, high = compared.scores
+    scores = low if high is None else np.clip(0, low, high)
+    information = compared.terms(NARROW).information
+    assert information is not None
+    for k, name, rows, level in sets:
+        own, weights = scores[k, rows], np.zeros((len(information) + 1, *closeness.shape))
+        far = np.abs(own[np.abs(own) > _REJECTED]) > _FAR
+        found_note = note("rejected-rows", where=name, share=1 - closeness[k, rows].mean())
+        if not level and 3 * far.sum() >= 2 * len(far):
+            notes[k].append(found_note._replace(severity=Severity.REMARK))
+            continue
+        notes[k].append(found_note)
+        weights[0, k, rows] = information[0, 0, k, rows]
+        shift = inverse_of_positive(found.information[k]) @ equations.total(weights)[k, :-1]
+        shift /= equations.weights[k].sum() * np.sqrt(
+            weights.sum() / (closeness[k, rows].sum() + 1e-300) + 1e-300
+        )
+        middle = np.median(own)
+        variance = middle**2 + (1.25 * 1.4826 * np.median(np.abs(own - middle))) ** 2 / len(own)
+        extra[k] += variance * outer(shift, shift)
+    return [each[:3] for each in notes], extra
+
+
+def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
+    """Return which of some sets' mean closeness is low, beyond what chance does to any of them."""
+    errors = -ndtri(_CHANCE / counts[0].size if counts.ndim > 1 else _CHANCE / counts.size)
+    return (means < _MOST * overall) & ((overall - means) * np.sqrt(counts) > errors * spread)
+
+
+def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
+    """Yield the levels that are mostly left out: an indicator's rows, or a factor's baseline."""
+    model, x = equations.model, equations.rows.x
+    names = model.design.names or [f"column {k}" for k in range(model.width)]
+    spans = (
+        model.design.encoder.spans
+        if model.design.encoder
+        else [(k, k + 1) for k in range(model.width)]
+    )
+    zero = np.atleast_2d(-model.units.centre / model.units.bandwidth)[:, model.covariate_columns]
+    if sparse.issparse(x):
+        own = sparse.csc_array(x @ sparse.diags_array(1.0 * (zero[0] == 0)))
+        own.eliminate_zeros()
+        single = own.max(axis=0).toarray() * np.diff(own.indptr) - own.sum(axis=0) < 1e-6 * own.sum(
+            axis=0
+        )
+        groups = [(0, single.ravel(), own != 0)]
+    else:
+        x = x.reshape(len(zero), -1, model.width)
+        on = np.abs(x - zero[:, None]) > 1e-9
+        single = ~(on & (x != x.max(axis=1, keepdims=True))).any(axis=1)
+        groups = [
+            (k, single[k], sparse.csc_array(on[k]))
+            for k in np.flatnonzero(single.any(axis=1)).tolist()
+        ]
+    for k, single, members in groups:
+        factors = [span for span in spans if span[1] > span[0] and single[slice(*span)].all()]
+        baselines = [members[:, slice(*span)].sum(axis=1) == 0 for span in factors]
+        sets = sparse.hstack(
+            [members[:, np.flatnonzero(single)], *(each[:, None] for each in baselines)], "csc"
+        )
+        labels = [f"the level {name!r}" for name in np.array(names)[single].tolist()]
+        labels += [f"the baseline of {names[span[0]]!r}" for span in factors]
+        counts = sets.sum(axis=0)
+        for j in np.flatnonzero(
+            _is_low(
+                closeness[k] @ sets / np.maximum(counts, 1),
+                counts,
+                closeness[k].mean(),
+                closeness[k].std(),
+            )
+        ):
+            yield _Set(k, labels[j], sets[:, [j]].nonzero()[0], True)
+
+
+def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
+    """Yield the fifths of a covariate that are mostly left out, leverage points aside."""
+    model, x = equations.model, equations.bulk_covariates
+    x, inside = x.reshape(len(closeness), *x.shape[-2:]), equations.bulk_weights == 1
+    if (length := x.shape[1] // _REGIONS) == 0 or not x.shape[2]:
+        return
+    order = np.argsort(x.mT)[..., np.linspace(0, x.shape[1] - 1, length * _REGIONS).astype(int)]
+    order = order.reshape(*order.shape[:2], _REGIONS, length)
+    sums, counts = (pick(each, order).sum(axis=3) for each in (closeness * inside, inside))
+    overall = ((closeness * inside).sum(axis=1) / inside.sum(axis=1))[:, None, None]
+    low = _is_low(
+        sums / np.maximum(counts, 1), counts, overall, closeness.std(axis=1)[:, None, None]
+    ) & model.bulk.whitening.any(axis=2, keepdims=True)
+    names = [
+        name
+        for each in model.predictors
+        if each.design
+        for name in each.design.names or map("column {}".format, range(each.design.width))
+    ]
+    for k, j, part in np.argwhere(low):
+        rows, place = order[k, j, part], model.bulk_columns[j]
+        units = (
+            np.atleast_2d(each)[k, place] for each in (model.units.centre, model.units.bandwidth)
+        )
+        rows = rows[inside[k, rows]]
+        first, last = next(units) + next(units) * x[k, rows[[0, -1]], j]
+        yield _Set(k, f"{names[place - 1]!r} from {first:.4g} to {last:.4g}", rows, False)

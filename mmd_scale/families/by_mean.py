@@ -1,0 +1,145 @@
+"""The families whose regressions are for the mean or the median, as in a generalised linear model.
+
+Where SciPy's distribution function is a thin wrapper, its special function is called directly.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from mmd_scale.data.rows import ResponseRequirement
+from mmd_scale.families.enumeration import Enumerated
+from mmd_scale.families.family import Family, Part, PartValues
+from mmd_scale.families.links import IDENTITY, LOG, LOGIT
+from mmd_scale.types import Array
+
+
+class Normal(Family):
+    name, parts = "normal", (Part("loc", IDENTITY), Part("scale", LOG))
+    moves = "loc"
+
+    @cached_property
+    def distribution(self) -> Any:
+        from scipy import stats
+
+        return stats.norm
+
+    def score(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return (y - values[0]) / values[1]
+
+    def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
+        return values[0] + values[1] * scores
+
+
+class Student(Family):
+    name, parts, moves = "t", (*Normal.parts, Part("df", LOG)), "loc"
+
+
+class LogNormal(Family):
+    """Its first parameter is the median."""
+
+    name, parts, support = "lognorm", (Part("scale", LOG), Part("s", LOG)), "positive"
+    moves = "scale"
+
+    def score(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.log(np.maximum(y, 0) / values[0]) / values[1]
+
+    def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
+        return values[0] * np.exp(values[1] * scores)
+
+    def mean(self, values: PartValues, trials: Any) -> Array:
+        return values[0] * np.exp(values[1] ** 2 / 2)
+
+
+class Gamma(Family):
+    name, parts, support, moves = "gamma", (Part("mean", LOG), Part("a", LOG)), "positive", "scale"
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        return {"a": values[1], "scale": values[0] / values[1]}
+
+    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return special.gammainc(values[1], np.maximum(y, 0) * (values[1] / values[0]))
+
+
+class Exponential(Family):
+    name, parts, support, moves = "expon", (Part("scale", LOG),), "positive", "scale"
+
+
+class Beta(Family):
+    """Its precision is the sum of the two shapes."""
+
+    name, support = "beta", "strictly between 0 and 1"
+    parts = Part("mean", LOGIT), Part("precision", LOG)
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        return {"a": values[0] * values[1] + 1e-300, "b": (1 - values[0]) * values[1] + 1e-300}
+
+
+class Poisson(Family):
+    name, support, discrete, atoms = "poisson", "counts", True, (0.0,)
+    parts: tuple[Part, ...] = (Part("mu", LOG),)
+
+    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.where(y < 0, 0.0, special.pdtr(y, values[0]))
+
+    def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
+        return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))
+
+
+class NegativeBinomial(Family):
+    """Its variance is mean + dispersion * mean^2."""
+
+    name, support, discrete, atoms = "nbinom", "counts", True, (0.0,)
+    parts = Part("mean", LOG), Part("dispersion", LOG)
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        return {"n": 1 / values[1], "p": 1 / (1 + values[0] * values[1])}
+
+    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """By the complement of SciPy's p, which keeps its digits where events are rare."""
+        odds = values[0] * values[1]
+        return np.where(y < 0, 0.0, special.betaincc(y + 1, 1 / values[1], odds / (1 + odds)))
+
+    def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
+        return rng.poisson(np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), 1e18))
+
+
+def _is_binary(y: Array) -> Array:
+    return (y == 0) | (y == 1)
+
+
+class Bernoulli(Family):
+    name, parts, support = "bernoulli", (Part("p", LOGIT),), "0 or 1"
+    discrete, atoms = True, (0.0, 1.0)
+    requirement = ResponseRequirement(
+        _is_binary, "a response other than 0 or 1", "recode it for bernoulli"
+    )
+
+    def inside(self, y: Array, trials: Any = None) -> Array:
+        return _is_binary(y)
+
+    def linked(self, y: Array, trials: Any = None) -> Array:
+        """The logit's tangent at one half."""
+        return 4 * y - 2
+
+
+class Binomial(Family):
+    name, support = "binom", "counts up to the trials"
+    parts: tuple[Part, ...] = (Part("p", LOGIT),)
+    discrete, atoms, takes_trials = True, (0.0,), True
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        return {"n": np.asarray(trials).astype(int), "p": values[0]}
+
+
+class BetaBinomial(Enumerated, Binomial):
+    """A binomial whose chance has a ``Beta`` law."""
+
+    name, parts = "betabinom", Beta.parts
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        return {"n": np.asarray(trials).astype(int), **Beta().arguments(values, trials)}

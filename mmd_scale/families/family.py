@@ -1,0 +1,119 @@
+"""A family of laws for a response: its parameters, its distribution function and its quantiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from mmd_scale.data.rows import ResponseRequirement
+from mmd_scale.families.links import IDENTITY, LOG, Link
+from mmd_scale.runtime.process import ignoring_warnings
+from mmd_scale.types import Array
+
+#: A value for each of a family's parameters. Each is a number, or has one for each row.
+PartValues = Sequence[Any]
+# Above this, the chance of a larger value is computed directly, since 1 - F has lost digits.
+_UPPER_TAIL = 0.9999
+
+
+class Part(NamedTuple):
+    """A parameter of a family, and the link that takes its range to the whole line."""
+
+    name: str
+    link: Link
+
+
+class Family:
+    """A SciPy distribution, with the parameter that a regression's first formula is for first.
+
+    ``trials`` is each row's number of trials where the family has any, and otherwise None.
+    """
+
+    name: str
+    parts: tuple[Part, ...]
+    #: What the responses are, for messages.
+    support = "real"
+    discrete = False
+    #: Whether the first parameter only shifts the law, or only scales it.
+    moves: Literal["loc", "scale"] | None = None
+    #: Whether the first parameter is about a typical response, so that a line through the
+    #: responses is a start for its coefficients.
+    central = True
+    takes_trials = False
+    #: What every response must meet. Without one, a response outside the support is an outlier.
+    requirement: ResponseRequirement | None = None
+    #: The ends of the support that have mass of their own, so that covariates can separate them.
+    atoms: tuple[float, ...] = ()
+
+    @cached_property
+    def distribution(self) -> Any:
+        from scipy import stats
+
+        return getattr(stats, self.name)
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        """Return the distribution's own arguments, by name."""
+        return {part.name: value for part, value in zip(self.parts, values, strict=True)}
+
+    @property
+    def response_link(self) -> Link:
+        """The scale on which the responses' errors are about additive."""
+        return self.parts[0].link if self.central else IDENTITY
+
+    def inside(self, y: Array, trials: Any = None) -> Array:
+        """Return which responses lie in the support, for some value of the parameters."""
+        if self.discrete:
+            return (y >= 0) & (y == np.round(y)) & (y <= (np.inf if trials is None else trials))
+        return (y > self.response_link.lower) & (y < self.response_link.upper)
+
+    def linked(self, y: Array, trials: Any = None) -> Array:
+        """Return responses on the scale of the ``response_link``. A count is moved off its ends."""
+        if self.takes_trials:
+            return np.log((y + 0.5) / (trials - y + 0.5))
+        return self.response_link.apply(y + 0.5 * (self.discrete and self.response_link == LOG))
+
+    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """Return the chance of y or less."""
+        return self._call("cdf", y, values, trials)
+
+    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """Return the chance of more than y."""
+        return self._call("sf", y, values, trials)
+
+    def score(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """Return the normal score of the chance of y or less."""
+        chance = np.asarray(self.below(y, values, trials))
+        scores = np.asarray(ndtri(chance))
+        if (high := chance > _UPPER_TAIL).any():
+            y, trials, *own = (_at(each, high) for each in (y, trials, *values))
+            scores[high] = -ndtri(self.above(y, own, trials))
+        return scores
+
+    def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
+        """Return the responses that have some normal scores."""
+        return self._call("ppf", ndtr(scores), values, trials)
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return self._call("logpmf" if self.discrete else "logpdf", y, values, trials)
+
+    def mean(self, values: PartValues, trials: Any) -> Array:
+        return np.asarray(values[0] if trials is None else trials * values[0])
+
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        with np.errstate(all="ignore"), ignoring_warnings():
+            return self.distribution.std(**self.arguments(values, trials))
+
+    def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
+        return self.distribution.rvs(**self.arguments(values, trials), random_state=rng)
+
+    def _call(self, method: str, at: Array, values: PartValues, trials: Any) -> Array:
+        with np.errstate(all="ignore"), ignoring_warnings():
+            return getattr(self.distribution, method)(at, **self.arguments(values, trials))
+
+
+def _at(values: Any, mask: Array) -> Any:
+    return np.broadcast_to(values, mask.shape)[mask] if np.ndim(values) else values

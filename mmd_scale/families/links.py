@@ -1,0 +1,66 @@
+"""Links: maps from a parameter's range to the whole line, on which a predictor is linear."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, ndtr, ndtri
+
+
+class Link(NamedTuple):
+    """A link and its inverse, which is defined between ``lower`` and ``upper``."""
+
+    name: str
+    apply: Callable[[Any], Any]
+    inverse: Callable[[Any], Any]
+    lower: float = -math.inf
+    upper: float = math.inf
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _exp(eta: Any) -> Any:
+    return np.exp(np.minimum(eta, 700.0))
+
+
+def _log_of_hazard(chance: Any) -> Any:
+    return np.log(-np.log1p(-chance))
+
+
+def _chance_of_log_hazard(eta: Any) -> Any:
+    return -np.expm1(-_exp(eta))
+
+
+IDENTITY = Link("identity", _same, _same)
+LOG = Link("log", np.log, _exp, 0.0)
+LOGIT = Link("logit", logit, expit, 0.0, 1.0)
+PROBIT = Link("probit", ndtri, ndtr, 0.0, 1.0)
+CLOGLOG = Link("cloglog", _log_of_hazard, _chance_of_log_hazard, 0.0, 1.0)
+LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, CLOGLOG)}
+
+
+def natural_link(lower: float, upper: float) -> Link:
+    """Return the usual link of a parameter between two bounds, either of which may be infinite."""
+    for link in (IDENTITY, LOG, LOGIT):
+        if (link.lower, link.upper) == (lower, upper):
+            return link
+    if math.isfinite(upper - lower):
+        base, end, unit = LOGIT, lower, upper - lower
+    else:
+        base, end, unit = (LOG, lower, 1.0) if math.isfinite(lower) else (LOG, upper, -1.0)
+    maps = (functools.partial(each, base, end, unit) for each in (_stretched, _unstretched))
+    return Link(base.name, next(maps), next(maps), lower, upper)
+
+
+def _stretched(base: Link, end: float, unit: float, value: Any) -> Any:
+    return np.sign(unit) * base.apply((value - end) / unit)
+
+
+def _unstretched(base: Link, end: float, unit: float, eta: Any) -> Any:
+    return end + unit * base.inverse(np.sign(unit) * eta)

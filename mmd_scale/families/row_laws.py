@@ -1,0 +1,143 @@
+"""A law for each row: a family at its parameters' values, perhaps truncated, perhaps with zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, ndtr, ndtri
+
+from mmd_scale.families.family import Family
+from mmd_scale.types import Array
+
+#: A limit this far out stands for none. Rows hold no infinite numbers.
+NO_LIMIT = 1e100
+
+
+@dataclass(frozen=True)
+class RowLaws:
+    """``coordinates`` are the parameters on their natural links, and broadcast against the rows.
+
+    A truncated law is that of the responses over ``low`` and up to ``high``. With ``zeros`` there
+    is one more coordinate, the logit of their share.
+    """
+
+    family: Family
+    coordinates: Sequence[Any]
+    trials: Any = None
+    low: Any = None
+    high: Any = None
+    zeros: str | None = None
+
+    @cached_property
+    def values(self) -> list[Any]:
+        """The family's own parameters."""
+        pairs = zip(self.family.parts, self.coordinates, strict=False)
+        return [part.link.inverse(coordinate) for part, coordinate in pairs]
+
+    def moved(self, k: int, step: Any) -> RowLaws:
+        """Return the laws with a step added to one coordinate."""
+        coordinates = list(self.coordinates)
+        coordinates[k] = coordinates[k] + step
+        return replace(self, coordinates=coordinates)
+
+    def unit(self, k: int) -> Any:
+        """Return a change of one coordinate that moves the law by about its spread, or more."""
+        return self.values[1] if k == 0 and self.family.moves == "loc" else 1.0
+
+    @property
+    def untruncated(self) -> RowLaws:
+        return replace(self, low=None, high=None)
+
+    @cached_property
+    def nonzero(self) -> RowLaws:
+        """The laws of the responses that are not exact zeros."""
+        if not self.zeros:
+            return self
+        low = 0.0 if self.family.discrete else None
+        return RowLaws(self.family, self.coordinates[:-1], self.trials, low)
+
+    @cached_property
+    def zero_logit(self) -> Array:
+        """The logit of the chance of a zero, which inflation adds to the family's own."""
+        logit = np.asarray(self.coordinates[-1])
+        if self.zeros == "hurdle" or not self.family.discrete:
+            return logit
+        score = self._plain_score(np.zeros(1))
+        return np.log((np.exp(np.minimum(logit, 300)) + ndtr(score)) / ndtr(-score))
+
+    def _plain_score(self, y: Any) -> Array:
+        return self.family.score(y, self.values, self.trials)
+
+    @cached_property
+    def limit_scores(self) -> tuple[Array, Array]:
+        """The untruncated law's normal scores at the two limits."""
+        low, high = (
+            np.asarray(side * np.inf)
+            if limit is None
+            else np.where(np.abs(limit) < NO_LIMIT, self._plain_score(limit), side * np.inf)
+            for limit, side in ((self.low, -1), (self.high, 1))
+        )
+        return low, high
+
+    def score(self, y: Any) -> Array:
+        """Return the normal score of the chance of y or less."""
+        if self.zeros:
+            own, zero = self.nonzero.score(y), expit(self.zero_logit)
+            below, above = ((1 - zero) * ndtr(side * own) for side in (1, -1))
+            return score_of(below + zero * (y >= 0), above + zero * (y < 0))
+        scores = self._plain_score(y)
+        if self.low is None and self.high is None:
+            return scores
+        low, high = self.limit_scores
+        scores = np.clip(scores, low, high)
+        below, above = normal_mass(low, scores), normal_mass(scores, high)
+        return score_of(below / (below + above), above / (below + above))
+
+    def quantile(self, scores: Any) -> Array:
+        """Return the responses that have some normal scores."""
+        if self.zeros:
+            level, zero = ndtr(scores), expit(self.zero_logit)
+            negative = (1 - zero) * ndtr(self.nonzero.score(np.zeros(1)))
+            own = np.where(level < negative, level, level - zero) / (1 - zero)
+            is_zero = (level >= negative) & (level <= negative + zero)
+            return np.where(is_zero, 0.0, self.nonzero.quantile(ndtri(np.where(is_zero, 0.5, own))))
+        if self.low is not None or self.high is not None:
+            low, high = self.limit_scores
+            mass = normal_mass(low, high)
+            scores = score_of(ndtr(low) + mass * ndtr(scores), ndtr(-high) + mass * ndtr(-scores))
+        found = self.family.quantile(scores, self.values, self.trials)
+        return (
+            np.maximum(found, self.low + 1)
+            if self.family.discrete and self.low is not None
+            else found
+        )
+
+    def mean(self) -> Array:
+        """Return the expected response, without any truncation."""
+        mean = self.family.mean(self.values, self.trials)
+        if not self.zeros:
+            return mean
+        positive = ndtr(-self._plain_score(np.zeros(1))) if self.family.discrete else 1.0
+        return mean * expit(-self.zero_logit) / positive
+
+    def draw(self, rng: np.random.Generator, size: int) -> Array:
+        """Return a response for each of so many rows."""
+        if self.zeros or self.low is not None or self.high is not None:
+            return self.quantile(rng.standard_normal(size))
+        values = [np.broadcast_to(np.ravel(value), size) for value in self.values]
+        return np.reshape(self.family.draw(rng, values, self.trials), size).astype(float)
+
+
+def normal_mass(low: Array, high: Array) -> Array:
+    """Return a standard normal law's mass between two scores, from the nearer tail."""
+    side = np.where(low > 0, -1.0, 1.0)
+    return side * (ndtr(side * high) - ndtr(side * low))
+
+
+def score_of(below: Array, above: Array) -> Array:
+    """Return a normal score from the masses on its two sides, of which the lesser is exact."""
+    return np.where(below < above, 1, -1) * ndtri(np.minimum(below, above))

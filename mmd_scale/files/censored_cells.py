@@ -1,0 +1,42 @@
+"""Responses that carry their own censoring, as <0.5 and >90 do."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from mmd_scale.data.frames import is_a
+from mmd_scale.files.columns import Request
+
+_SIDES = {"<": "left", "≤": "left", ">": "right", "≥": "right"}
+
+
+def taken_apart(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
+    """Return a table with numbers in a column of such cells, and each row's side."""
+    cells = frame[name]
+    if is_a(frame, "dask.dataframe", "DataFrame"):
+        numbers = cells.map_partitions(functools.partial(_numbers, request), meta=(name, float))
+        return frame.assign(**{name: numbers}), cells.map_partitions(_sides, meta=(name, object))
+    return frame.assign(**{name: _numbers(request, cells)}), _sides(cells)
+
+
+def _sides(cells: Any) -> Any:
+    return cells.astype("string").str.strip().str[:1].map(_SIDES).astype(object).fillna("none")
+
+
+def _numbers(request: Request, cells: Any) -> Any:
+    import pandas as pd
+
+    texts = cells.astype("string").str.replace(r"^\s*[<>≤≥]=?\s*", "", regex=True)
+    if request.thousands:
+        texts = texts.str.replace(request.thousands, "")
+    if request.decimal == ",":
+        texts = texts.str.translate(str.maketrans(",.", ".,"))
+    numbers = pd.to_numeric(texts.str.replace("−", "-"), errors="coerce").astype(float)
+    if (faulty := numbers.isna() & cells.notna()).any():
+        raise ValueError(
+            f"column {cells.name!r} holds {cells[faulty].iloc[0][:80]!r}, which is neither a "
+            "number nor one after < or >. Give it its limit, or if it marks a missing value, give "
+            "it to --missing"
+        )
+    return numbers.mask(numbers.isin(request.missing_numbers))

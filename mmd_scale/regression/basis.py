@@ -1,0 +1,127 @@
+"""The functions of a normal score z that the kernel's pull on a law is made of.
+
+Under the kernel exp(-(z - z')^2 / width^2), a row's closeness to a standard normal law is
+c(z) = exp(-rate z^2 / 2) times a constant that makes its mean 1, with rate = 2 / (width^2 + 2).
+Whatever moves that law, the row's pull is c(z) times a polynomial. So the basis is c(z) z^m.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import hermite_e
+from scipy.special import factorial, factorial2
+
+from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.regression.observations import FURTHEST
+from mmd_scale.types import Array
+
+#: The highest power. The kernel damps the next Hermite term to under 1% at any width from 1.4.
+DEGREE = 8
+_POINT = 1e-4  # an interval this short is taken as its lower end, before its ends cancel
+
+
+def rate_of(width: float) -> float:
+    return 2 / (width**2 + 2)
+
+
+def at_points(z: Array, width: float, degree: int) -> Array:
+    """Return the basis at scores that are cut off, along a new first axis."""
+    rate, out = rate_of(width), np.empty((degree + 1, *z.shape))
+    squares = z * z
+    np.exp(squares * (-rate / 2) + math.log1p(rate) / 2, out=out[0])
+    out[0] *= squares < FURTHEST**2
+    for m in range(degree):
+        np.multiply(out[m], z, out=out[m + 1])
+    return out
+
+
+def slopes_at_points(values: Array, width: float) -> Array:
+    """Return the derivatives in z of all but the last of the functions, from their values."""
+    slopes = -rate_of(width) * values[1:]
+    for m in range(1, len(slopes)):
+        slopes[m] += m * values[m - 1]
+    return slopes
+
+
+class Basis(NamedTuple):
+    """The functions' values along a first axis, and their derivatives in a row's two ends."""
+
+    values: Array
+    by_low: Array
+    by_high: Array | None
+
+
+def over_intervals(low: Array, high: Array | None, width: float, degree: int) -> Basis:
+    """Return the basis at exact scores, and its mean over the interval of any other row.
+
+    The means are moments of a truncated normal law, each of which follows from the last but one.
+    """
+    at_low = at_points(low, width, degree + 1)
+    if high is None:
+        return Basis(at_low[:-1], slopes_at_points(at_low, width), None)
+    wide, stretch = high - low > _POINT, math.sqrt(1 + rate_of(width))
+    mass = np.where(wide, normal_mass(low, high), 1.0)
+    ends = at_low[:-1], at_points(high, width, degree)
+    densities = [np.exp(-z * z / 2) / (mass * math.sqrt(2 * math.pi)) for z in (low, high)]
+    means = np.empty_like(ends[0])
+    means[0] = normal_mass(low * stretch, high * stretch) / mass
+    for m in range(degree):
+        edges = densities[0] * ends[0][m] - densities[1] * ends[1][m]
+        means[m + 1] = (edges + m * means[m - 1] if m else edges) / stretch**2
+    found = Basis(means, densities[0] * (means - ends[0]), densities[1] * (ends[1] - means))
+    if not wide.all():
+        assert found.by_high is not None
+        points = at_low[:, ~wide]
+        found.values[:, ~wide], found.by_high[:, ~wide] = points[:-1], 0.0
+        found.by_low[:, ~wide] = slopes_at_points(points, width)
+    return found
+
+
+class Moments(NamedTuple):
+    """Means under a standard normal law, for the basis up to ``DEGREE``.
+
+    ``centred`` has the coefficients of each function less its mean times c(z), for the powers from
+    1. A score made of those has mean 0, and is 0 far away. ``pulls`` has those of the kernel's pull
+    along each Hermite polynomial from the first, ``products`` the means of the functions' products,
+    and ``with_hermite`` those of their products with the polynomials.
+    """
+
+    centred: Array
+    pulls: Array
+    products: Array
+    with_hermite: Array
+
+
+@functools.lru_cache(maxsize=16)
+def moments(width: float) -> Moments:
+    rate, powers = rate_of(width), np.arange(DEGREE + 1)
+
+    def normal(power: Array, precision: float) -> Array:
+        return np.where(power % 2, 0, factorial2(np.maximum(power - 1, 1))) / precision ** (
+            power / 2
+        )
+
+    hermite = np.zeros((DEGREE + 1, DEGREE + 1))
+    for n in range(DEGREE + 1):
+        hermite[n, : n + 1] = hermite_e.herme2poly(np.eye(n + 1)[n])
+    both, centring = powers[:, None] + powers, np.eye(DEGREE + 1)
+    centring[:, 0] -= normal(powers, 1 + rate)
+    return Moments(
+        centred=centring[1:],
+        pulls=(hermite * rate ** (both / 2))[1:] @ centring,
+        products=normal(both, 1 + 2 * rate) * (1 + rate) / math.sqrt(1 + 2 * rate),
+        with_hermite=normal(both, 1 + rate) @ hermite[1:].T,
+    )
+
+
+NODES, _WEIGHTS = hermite_e.hermegauss(DEGREE + 2)
+#: From how fast a law's quantiles at the ``NODES`` move, in scores, to its Hermite coefficients.
+HERMITE_OF_VELOCITIES = (
+    hermite_e.hermevander(NODES, DEGREE - 1)
+    * (_WEIGHTS / _WEIGHTS.sum())[:, None]
+    / factorial(np.arange(DEGREE))
+)

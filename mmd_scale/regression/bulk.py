@@ -1,0 +1,60 @@
+"""Which rows have their covariates among those of most rows, and so are no leverage points."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.models.scatter import by_trimming, robust_scatter
+from mmd_scale.regression.model import Regression
+from mmd_scale.types import Array
+
+_OUTSIDE = 1e-3  # the share of normal covariates that lies outside the bulk
+_ROWS, _ROWS_TO_A_COLUMN = 1024, 5  # the first give the bulk's shape; fewer than the second cannot
+# A column in which one value holds this share of the rows is an indicator, or a product with one.
+_TIED = 0.45
+# A row outside counts this little, so that a level which lies wholly outside still has an estimate.
+_TRACE = 1e-6
+
+
+class Bulk(NamedTuple):
+    """An ellipsoid in all the covariates, for each group. Its radius is 1 after ``whitening``."""
+
+    centre: Array
+    whitening: Array
+
+    @classmethod
+    def of(cls, model: Regression, sample: Array) -> Bulk:
+        """Return that of standardised rows (groups, rows, columns)."""
+        x = sample[:, :_ROWS, columns(model)]
+        (groups, n, d), ordered = x.shape, np.sort(x, axis=1)
+        run = max(int(_TIED * n), 1)
+        continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
+        found = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
+        for kind in np.unique(continuous, axis=0) if d else ():
+            some, used = np.flatnonzero((continuous == kind).all(axis=1)), np.flatnonzero(kind)
+            if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
+                own = robust_scatter(x[some][..., used], by_trimming(len(used)), 0.02)
+                radius = np.where(own.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
+                found.centre[np.ix_(some, used)] = own.mean
+                found.whitening[np.ix_(some, used, used)] = own.whitening / radius[:, None, None]
+        return found
+
+    def weights(self, x: Array) -> Array:
+        """Return 1 for each row of covariates that is inside, and next to 0 for the others."""
+        scores = np.clip((x - self.centre[:, None]) @ self.whitening, -1e100, 1e100)
+        squares = np.vecdot(scores, scores)
+        return np.where(squares <= 1, 1.0, _TRACE / np.maximum(squares, 1.0))
+
+
+def columns(model: Regression) -> Array:
+    """Return the places in a row of the covariates that are not packed, each once."""
+    places: dict[str, int] = {}
+    for each in model.predictors:
+        if each.design:
+            names = each.design.names or list(map(str, range(each.design.width)))
+            own = each.design.packing.plain if each.design.packing else range(len(names))
+            places = {names[k]: each.columns.start + k for k in own} | places
+    return np.array(sorted(places.values()), int)

@@ -1,0 +1,178 @@
+"""For each parameter of a row's law, the polynomial that its score is made of.
+
+Any polynomial gives a score of mean 0, so these settle only the efficiency. Where the laws' shapes
+differ by row, they can therefore be interpolated from a coarse lattice of laws.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal, outer
+from mmd_scale.families.row_laws import RowLaws, normal_mass
+from mmd_scale.regression import basis
+from mmd_scale.regression.observations import cut_off
+from mmd_scale.types import Array
+
+_STEP = 1e-5  # of central differences, which leaves an error of 1e-10
+_NOISE = 1e-7  # of the largest Hermite coefficient. Smaller ones are 0, as for a normal law.
+_SPACING = 0.2  # of the lattice, on a link's scale. A weight is then right to 0.5%.
+_REACH = 36.0  # of the lattice, at which a chance or a mean differs from its limit by 2e-16
+_MOST_TRUNCATION = 6.0  # a limit's score, beyond which the truncated law hardly changes its shape
+# A count's law is cut into bins at these scores, and upwards that reaches rare events.
+_EDGES = np.arange(-4.5, 6.1, 0.5)
+_RIDGE = 1e-10  # of a correlation matrix, for directions that a law cannot tell apart
+
+
+class Directions(NamedTuple):
+    """``polynomials`` (parameters, powers, ...) and the ``information`` (parameters, parameters,
+    ...) that they give. Their last two axes are of groups, and of rows or of length 1.
+
+    Each is for a change of one ``unit`` of the laws.
+    """
+
+    polynomials: Array
+    information: Array
+
+
+def directions(laws: RowLaws, moving: Sequence[int], width: float, groups: int) -> Directions:
+    """Return the directions of some of the parameters, for every row."""
+    coordinates = [np.atleast_2d(each) for each in _shape_coordinates(laws)]
+    varying = [k for k, each in enumerate(coordinates) if each.shape[1] > 1]
+    shared = [np.broadcast_to(each[:, :1], (groups, 1)) for each in coordinates]
+    if not varying:
+        found = _of_laws(_laws_of_shape(laws, shared), moving, width)
+        return Directions(*(np.moveaxis(each, 0, -1)[..., None] for each in found))
+    corners, places, weights = _lattice([coordinates[k] for k in varying], groups)
+    own = [each[corners[0]] for each in shared]
+    for k, corner in zip(varying, corners[1:], strict=True):
+        own[k] = _SPACING * corner[:, None]
+    tables = (
+        np.moveaxis(each, 0, -1) for each in _of_laws(_laws_of_shape(laws, own), moving, width)
+    )
+    return Directions(
+        *(
+            sum(table.take(at, axis=2) * weight for at, weight in zip(places, weights, strict=True))  # type: ignore[arg-type]
+            for table in tables
+        )
+    )
+
+
+def _shape_coordinates(laws: RowLaws) -> list[Any]:
+    """Return all that settles the laws' shapes: the parameters, then the trials and the limits.
+
+    A location or a scale does not, and is set to 0.
+    """
+    free = {"loc": 2, "scale": 1, None: 0}[laws.family.moves]
+    found = [*[0.0] * free, *laws.coordinates[free:]]
+    found.append(0.0 if laws.trials is None else np.log(laws.trials))
+    for k, limit in enumerate((laws.low, laws.high)):
+        if limit is None:
+            found.append(0.0)
+        elif laws.family.discrete:
+            found.append(np.log(np.maximum(limit, -1) + 2))
+        else:
+            found.append(np.clip(laws.limit_scores[k], -_MOST_TRUNCATION, _MOST_TRUNCATION))
+    return found
+
+
+def _laws_of_shape(like: RowLaws, coordinates: list[Array]) -> RowLaws:
+    """Return the laws that have some ``_shape_coordinates``."""
+    *own, trials, low, high = coordinates
+    laws = RowLaws(like.family, own, None if like.trials is None else np.round(np.exp(trials)))
+
+    def limit(coordinate: Array) -> Array:
+        return (
+            np.round(np.exp(coordinate)) - 2 if like.family.discrete else laws.quantile(coordinate)
+        )
+
+    return replace(
+        laws,
+        low=None if like.low is None else limit(low),
+        high=None if like.high is None else limit(high),
+    )
+
+
+def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array], list[Array]]:
+    """Return the lattice's points that the rows lie among, as columns of a group and whole numbers.
+
+    For each corner of a cell there are also each row's point and its weight.
+    """
+    import pandas as pd
+
+    shape = groups, max(each.shape[1] for each in coordinates)
+    side = int(2 * _REACH / _SPACING) + 2
+    keys, shares = np.arange(groups)[:, None], []
+    for each in coordinates:
+        place = (np.fmax(np.fmin(each, _REACH), -_REACH) + _REACH) / _SPACING
+        below = place.astype(np.int64)
+        keys = keys * side + below
+        shares.append(place - below)
+    codes, cells = pd.factorize(np.broadcast_to(keys, shape).ravel())
+    corners = np.array(list(itertools.product((0, 1), repeat=len(coordinates))))
+    offsets = corners @ side ** np.arange(len(coordinates))[::-1]
+    points, places = np.unique(cells + offsets[:, None], return_inverse=True)
+    found = np.array(np.unravel_index(points, (groups, *[side] * len(coordinates))))
+    found[1:] -= round(_REACH / _SPACING)
+    weights = [
+        np.prod(
+            [share if up else 1 - share for share, up in zip(shares, corner, strict=True)], axis=0
+        )
+        for corner in corners
+    ]
+    return found, [each[codes].reshape(shape) for each in places.reshape(len(corners), -1)], weights
+
+
+def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
+    """Return the directions of a column of laws, with the laws on a first axis."""
+    with np.errstate(all="ignore"):
+        find = _of_counts if laws.family.discrete else _of_continuous_laws
+        functions, products, with_score = map(np.nan_to_num, find(laws, moving, width))
+    # Each function is weighted by its expected derivative over its variance.
+    slopes, variance = functions @ with_score, functions @ products @ functions.mT
+    sizes = np.sqrt(np.maximum(diagonal(variance), 1e-300))
+    correlation = variance / outer(sizes, sizes) + _RIDGE * np.eye(sizes.shape[1])
+    weights = np.linalg.solve(correlation, slopes / sizes[..., None]) / sizes[..., None]
+    return Directions(weights.mT @ functions, weights.mT @ slopes)
+
+
+def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
+    """Return how fast the responses' scores fall, of shape (laws, parameters, responses)."""
+    gaps = [laws.moved(k, -_STEP).score(y) - laws.moved(k, _STEP).score(y) for k in moving]
+    return np.nan_to_num(np.stack(gaps, axis=1), posinf=0, neginf=0) / (2 * _STEP)
+
+
+def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
+    """Return the kernel's pulls; the means of the basis's products; those with the true scores."""
+    hermite = _velocities(laws, moving, laws.quantile(basis.NODES)) @ basis.HERMITE_OF_VELOCITIES
+    hermite *= np.abs(hermite) > _NOISE * np.abs(hermite).max(axis=2, keepdims=True)
+    size = 2 + np.flatnonzero(hermite.any(axis=(0, 1))).max(initial=0)
+    known = basis.moments(width)
+    with_score = known.with_hermite[:size] @ hermite.mT
+    return [(hermite @ known.pulls)[..., :size], known.products[:size, :size], with_score]
+
+
+def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
+    """Return the same by sums over bins of counts. The pulls are a shift's and a widening's.
+
+    A third parameter and each further one add a power.
+    """
+    degree, counts = max(len(moving), 2), laws.quantile(_EDGES)
+    edges = cut_off(laws.score(counts))
+    flows = (
+        _velocities(laws, moving, counts) * np.exp(-(edges[:, None] ** 2) / 2) / np.sqrt(2 * np.pi)
+    )
+    edges = cut_off(np.pad(edges, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf)))
+    low, high = edges[:, :-1], edges[:, 1:]
+    values = basis.over_intervals(low, high, width, degree).values.swapaxes(0, 1)
+    products = (values * normal_mass(low, high)[:, None]) @ values.mT
+    return [
+        basis.moments(width).centred[:degree, : degree + 1],
+        products,
+        np.diff(values) @ flows.mT,
+    ]

@@ -1,0 +1,224 @@
+"""The estimating equations of a regression on normal scores, summed over rows, in theta.
+
+This is the one place of the chain rule from a row's predictors to their coefficients. Vectors end
+with the closeness, after theta's coordinates. Every array has a first axis of groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import cuts, inverse_of_positive, outer
+from mmd_scale.data.rows import Block
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.observations import check_given, possible
+from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.types import Array
+
+_MOST_LEVERAGE = 0.8  # at which a row's score counts five times, and is mostly rounding
+
+
+class Sums(NamedTuple):
+    """Weighted sums of the scores and the closeness; of minus their slopes; of the information."""
+
+    scores: Array
+    jacobian: Array
+    information: Array
+
+
+@dataclass(frozen=True)
+class Equations:
+    """The equations of a block of standardised rows, or of stacked groups' rows."""
+
+    model: ScoresRegression
+    block: Block
+
+    @cached_property
+    def rows(self) -> Split:
+        check_given(rows := self.model.split(self.block.x))
+        return rows
+
+    @cached_property
+    def weights(self) -> Array:
+        return np.atleast_2d(self.block.weights)
+
+    @property
+    def bulk_covariates(self) -> Array:
+        """Those that are not packed, in standard units."""
+        x, places, units = self.block.x, self.model.bulk_columns, self.model.units
+        if not (packing := self.model.design.packing) or x.shape[-1] == self.model.d:
+            return x[..., places]
+        packed = np.r_[1 : 1 + len(packing.plain), places[len(packing.plain) :] - packing.saved]
+        return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
+
+    @cached_property
+    def bulk_weights(self) -> Array:
+        return self.model.bulk.weights(self.bulk_covariates)
+
+    def take(self, groups: Array) -> Equations:
+        """Return those of some of the groups, which are given in rising order."""
+        if len(groups) == len(self.weights):
+            return self
+        other = Equations(self.model.take(groups), self.block.cut(groups))
+        vars(other)["bulk_weights"] = self.bulk_weights[groups]
+        return other
+
+    def compared(self, theta: Array) -> Comparison:
+        return Comparison(
+            self.model, self.rows, self.model.etas(theta, self.rows), self.model.stretch
+        )
+
+    def impossible(self) -> Array:
+        """Return which rows no law of the model could give."""
+        return np.atleast_2d(~possible(self.model.laws_at([0.0], self.rows), self.rows))
+
+    def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
+        """Return the rows' terms. A leverage point that is left out still has its closeness."""
+        found = compared.terms(rung.width, derivatives)
+        if rung.bulk_only:
+            for each, last in zip(found, (-1, -1, None), strict=True):
+                if each is not None:
+                    each[:last] *= self.bulk_weights
+        return found
+
+    @cached_property
+    def _designs(self) -> list[Any]:
+        """The covariates of each moving predictor, and none for the closeness."""
+        pairs = zip(self.rows.covariates, self.model.moving, strict=True)
+        own = [x for x, moving in pairs if moving.any()] + [self.block.x[..., :0]]
+        return [x[None] if isinstance(x, np.ndarray) and x.ndim == 2 else x for x in own]
+
+    @cached_property
+    def _chosen(self) -> tuple[Array, Array]:
+        """Theta's places among the designs' columns, and each predictor's slope in it."""
+        owners, places = self.model.layout
+        steps = np.c_[self.model.steps[:, owners], np.ones(len(self.model.steps))]
+        return np.r_[places, -1], steps
+
+    def total(self, lines: Array) -> Array:
+        """Return the weighted sum of the rows' scores and closeness, of shape (groups, p + 1)."""
+        places, steps = self._chosen
+        parts = map(_total, self._designs, self._weighted(lines))
+        return np.hstack(list(parts))[:, places] * steps
+
+    def _weighted(self, values: Array) -> Array:
+        return values if self.block.weight is None else values * self.weights
+
+    def matrix(self, entries: Sequence[Sequence[Array]] | Array) -> Array:
+        """Return the sum of the rows' matrices in the predictors, as one in theta.
+
+        A side that has an entry for the closeness gets it as its last coordinate.
+        """
+        places, steps = self._chosen
+        pairs = zip(self._designs, entries, strict=False)
+        found = np.block(
+            [
+                [_gram(x, *pair) for pair in zip(self._designs, row, strict=False)]
+                for x, row in pairs
+            ]
+        )
+        left, right = (
+            slice(None if count == len(self._designs) else -1)
+            for count in (len(entries), len(entries[0]))
+        )
+        return found[:, places[left]][..., places[right]] * outer(steps[:, left], steps[:, right])
+
+    def sums(self, terms: RowTerms) -> Sums:
+        assert terms.slopes is not None and terms.information is not None
+        matrices = (self.matrix(self._weighted(each)) for each in (terms.slopes, terms.information))
+        return Sums(self.total(terms.lines), *matrices)
+
+    def products(self, first: Array, second: Array) -> Array:
+        """Return the sum of the products of two sets of lines, each with the rows' weights."""
+        squares = self._weighted(self._weighted(first))
+        if self.block.extra:
+            squares = squares / self.block.counts
+        return self.matrix(squares[:, None] * second)
+
+    def by_row(self, lines: Array, matrices: Array) -> Array:
+        """Return matrices (groups, any, p + 1) times each row's scores, as (groups, rows, any)."""
+        places, steps = self._chosen
+        ends = np.cumsum([1 + x.shape[-1] for x in self._designs])
+        whole = np.zeros((len(matrices), ends[-1], matrices.shape[1]))
+        whole[:, places] = matrices.mT * steps[..., None]
+        parts = zip(self._designs, lines, np.split(whole, ends[:-1], axis=1), strict=True)
+        return sum(_times(x, own) * line[..., None] for x, line, own in parts)  # type: ignore[return-value]
+
+    def leverages(self, terms: RowTerms, information: Array) -> Array:
+        """Return each row's share in its own predictors, from the ``information`` of all rows."""
+        assert terms.information is not None
+        owners, found = self.model.layout[0], []
+        for k, (owner, x) in enumerate(zip(np.unique(owners), self._designs, strict=False)):
+            own, moving = np.flatnonzero(owners == owner), np.flatnonzero(self.model.moving[owner])
+            inverse = np.zeros((len(information), *[1 + x.shape[-1]] * 2))
+            inverse[:, moving[:, None], moving] = inverse_of_positive(
+                information[:, own[:, None], own]
+            )
+            inverse *= self.model.steps[:, owner, None, None] ** 2
+            found.append(terms.information[k, k] * _quadratic(x, inverse))
+        return np.clip(np.nan_to_num(found), 0, 1)
+
+    def corrected(self, terms: RowTerms, information: Array) -> tuple[Array, Array]:
+        """Return the lines as they would be had each row not been fitted, as in HC3.
+
+        A row that fits itself says nothing of its noise. So also return what the law says of
+        that, for the diagonal of each row's products.
+        """
+        assert terms.information is not None
+        shares, lines = self.leverages(terms, information), terms.lines.copy()
+        lines[:-1] /= 1 - np.minimum(shares, _MOST_LEVERAGE)
+        return lines, shares**2 * np.einsum("kk...->k...", terms.information)
+
+    def covariance(self, lines: Array, floors: Iterable[Array]) -> Array:
+        """Return the sum of the products of ``corrected`` lines."""
+        entries = lines[:, None] * lines
+        for k, floor in enumerate(floors):
+            entries[k, k] += floor
+        entries = self._weighted(self._weighted(entries))
+        return self.matrix(entries / self.block.counts if self.block.extra else entries)
+
+
+def _total(x: Any, line: Array) -> Array:
+    """Return the sums of a line (groups, rows) times 1 and times each covariate."""
+    own = (line[:, None] @ x)[:, 0] if x.ndim == 3 else line @ x
+    return np.concatenate([line.sum(axis=1, keepdims=True), own], axis=1)
+
+
+def _gram(x: Any, z: Any, weights: Array) -> Array:
+    """Return the weighted products of two sets of covariates, each after a column of ones."""
+    if not z.shape[-1]:
+        return _total(x, weights)[..., None]
+    first = _total(z, weights)[:, None]
+    if not x.shape[-1]:
+        return first
+    if x.ndim == z.ndim == 3:
+        inner = (x.mT * weights[:, None]) @ z
+    else:
+        x2, z2 = (each[0] if each.ndim == 3 else each for each in (x, z))
+        inner = (x2.T * weights[0]) @ z2
+        inner = (inner if isinstance(inner, np.ndarray) else inner.toarray())[None]
+    side = first[:, 0] if x is z else _total(x, weights)
+    return np.hstack([first, np.dstack([side[:, 1:], inner])])
+
+
+def _times(x: Any, matrices: Array) -> Array:
+    """Return the covariates, after a column of ones, times matrices."""
+    if not x.shape[-1]:
+        return matrices
+    return matrices[:, :1] + (x @ matrices[:, 1:] if x.ndim == 3 else x @ matrices[0, 1:])
+
+
+def _quadratic(x: Any, matrices: Array) -> Array:
+    """Return each row's quadratic form, after a column of ones."""
+    if not x.shape[-1]:
+        return matrices[:, 0]
+    if x.ndim == 3:
+        return (moved := _times(x, matrices))[..., 0] + np.vecdot(moved[..., 1:], x)
+    parts = ((x[cut], _times(x[cut], matrices)[0]) for cut in cuts(*x.shape))
+    return np.hstack([own[:, 0] + (some * own[:, 1:]).sum(axis=1) for some, own in parts])[None]

@@ -1,0 +1,69 @@
+"""The loss of a regression on normal scores, with its metric frozen at the estimate.
+
+The estimating equations are the gradient of no loss. So each row gets a quadratic loss whose
+gradient is the row's influence. Reweighting the rows then moves the minimum as it would move the
+fixed point, to first order, and the sandwich is that of the equations.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.arrays import cuts, times_vector
+from mmd_scale.data.rows import Block
+from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.objectives.criterion import Criterion
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+
+class FrozenCriterion(Criterion):
+    """Its first term is 1, and its second is a row's closeness."""
+
+    model: ScoresRegression
+    cost = 300.0
+
+    def __init__(self, model: ScoresRegression) -> None:
+        self.model = model
+
+    def _at_the_estimate(self, x: Array) -> Array:
+        """Return each row's second term and its gradient, of shape (groups, rows, 1 + p)."""
+        model, at = self.model, self.model.fixed_point
+        assert at is not None
+        equations = Equations(model, Block(x if model.stacked else x.reshape(x.shape[-2:])))
+        terms = equations.terms(equations.compared(at.theta), model.kernel_shape)
+        lines, _ = equations.corrected(terms, at.information * model.units.n)
+        matrices = np.hstack([at.influence[:, -1:], at.information @ at.influence[:, :-1] / 2])
+        return equations.by_row(lines, matrices)
+
+    def _moved(self, totals: Array, weight: Array | float, thetas: Array) -> Array:
+        """Return both terms at some thetas, from their sums at the estimate, of some weight."""
+        at = self.model.fixed_point
+        assert at is not None
+        gap = thetas - at.theta
+        bend = times_vector(at.information, gap) / 2
+        if totals.ndim > 2:
+            gap, bend = gap[:, None], bend[:, None]
+        out = np.zeros(
+            (2, *np.broadcast_shapes(totals.shape[:-1], gap.shape[:-1]), totals.shape[-1])
+        )
+        out[0, ..., 0] = weight
+        out[1, ..., 0] = (
+            totals[..., 0] + np.vecdot(totals[..., 1:], gap) - weight * np.vecdot(gap, bend) / 2
+        )
+        out[1, ..., 1:] = totals[..., 1:] - np.expand_dims(weight, -1) * bend
+        return out
+
+    def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
+        return self._moved(self._at_the_estimate(x), 1.0, thetas)[..., : None if gradient else 1]
+
+    def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
+        weights = np.ones(x.shape[-2]) if weights is None else weights
+        totals = np.zeros((len(thetas), 1 + thetas.shape[1]))
+        for cut in cuts(x.shape[-2], thetas.shape[1] + 8):
+            totals += (weights[..., None, cut] @ self._at_the_estimate(x[..., cut, :]))[:, 0]
+        return self._moved(totals, weights.sum(axis=-1), thetas)[..., : None if gradient else 1]
+
+
+criterion_for.register(ScoresRegression, FrozenCriterion)

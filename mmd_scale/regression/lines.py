@@ -1,0 +1,115 @@
+"""Robust linear fits of the responses on their link's scale, from which every regression starts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mmd_scale.arrays import pick, sorted_quantiles
+from mmd_scale.data.rows import Rows
+from mmd_scale.regression import identification
+from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.starts import STREAM, by_levels, high_breakdown, without_leverage
+from mmd_scale.types import Array
+
+
+class Lines(NamedTuple):
+    """Some fits to the ``rows`` that were used, best guess first.
+
+    ``coefficients`` are those of the standardised design, of shape (..., fits, columns), and are
+    added to ``shift``. ``etas`` and ``residuals`` have the shape (..., rows, fits).
+    """
+
+    rows: Split
+    shift: Any
+    coefficients: Array
+    etas: Array
+    residuals: Array
+
+    def check_inexact(self, model: Regression, residuals: Array) -> None:
+        """Refuse to estimate a spread where nearly all of some residuals are 0."""
+        exact = (residuals == 0).mean(axis=-1) > 0.9
+        if model.continuous and any(map(any, model.moving[1:2])) and exact.any():
+            raise identification.ExactFit(
+                "the covariates fit the response exactly, so there is no "
+                f"{model.specification.parts[1].name} to estimate: fix it",
+                groups=exact,
+            )
+
+
+def robust_lines(model: Regression, rows: Rows, centre: Callable[[Array], Any]) -> Lines:
+    """Return the fits to a sample of surveyed rows. ``centre`` gives the shift of the responses."""
+    packed = rows.pilot if model.design.packing else None
+    used = model.split(
+        _usable(model, packed.x if packed else model.units.standardise(rows.subsample))
+    )
+    z, ones = _linked(model, used), np.ones((*used.y.shape, 1))
+    design = sparse.hstack([ones, used.x], "csr") if packed else np.concatenate([ones, used.x], -1)
+    shift = np.expand_dims(centre(z - used.offset) if model.moving[0][0] else 0.0, -1)
+    coefficients = _linear_starts(model, design, z - used.offset - shift)
+    etas = np.expand_dims(shift + used.offset, -1) + design @ coefficients.mT
+    residuals = np.stack([_rounded(z - eta, z, z - shift) for eta in np.moveaxis(etas, -1, 0)], -1)
+    return Lines(used, shift[..., 0], coefficients, etas, residuals)
+
+
+def _linked(model: Regression, rows: Split) -> Array:
+    with np.errstate(all="ignore"):
+        z = model.family.linked(rows.y, rows.trials)
+        if link := model.specification.link:
+            return link.apply(model.family.response_link.inverse(z))
+    return z
+
+
+def _usable(model: Regression, sample: Array) -> Array:
+    """Return the sample with copies of other rows in place of those that a line cannot use.
+
+    They are rows outside the support, exact zeros that have a share of their own, and censored
+    rows, unless too few others are left.
+    """
+    rows = model.split(sample)
+    usable = model.family.inside(rows.y, rows.trials) & np.isfinite(_linked(model, rows))
+    if model.specification.zeros:
+        usable &= rows.y != 0
+    exact = usable & seen_exactly(rows)
+    usable = np.where(exact.sum(axis=-1, keepdims=True) > 2 * model.space.size, exact, usable)
+    if usable.all():
+        return sample
+    usable, groups = np.atleast_2d(usable), sample.reshape(-1, *sample.shape[-2:])
+    places = np.arange(usable.shape[1]) % np.maximum(usable.sum(axis=1, keepdims=True), 1)
+    return pick(groups, pick(np.argsort(~usable, kind="stable"), places)).reshape(sample.shape)
+
+
+def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
+    """Return robust coefficients of the standardised design, of shape (..., starts, columns)."""
+    free, first = model.moving[0], model.predictors[0]
+    held = np.zeros((*z.shape[:-1], 1, len(free)))
+    if first.intercept in model.fixed:
+        value = float(model.fixed[first.intercept])
+        held[..., 0] = value if first.design else first.link.apply(value)
+    coef = np.nan_to_num(model.fixed.get("coef", model.known.get("coef", 0.0)))
+    held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
+    if not free.any() or not model.family.central:
+        return held
+    rng, rest = np.random.default_rng([model.units.seed, STREAM]), z - (design @ held.mT)[..., 0]
+    # Half of a binary response's rows are equal, and trimmed squares would fit only those.
+    dense = without_leverage if model.binary else functools.partial(high_breakdown, rng=rng)
+    if sparse.issparse(design):
+        found = by_levels(design[:, free], rest, dense)
+    else:
+        found = dense(design[..., free], rest)
+    starts = np.repeat(held, found.shape[-2], axis=-2)
+    starts[..., free] = found
+    return starts
+
+
+def _rounded(residuals: Array, z: Array, centred: Array) -> Array:
+    """Return the residuals, with 0 for what is only rounding."""
+    sizes = np.sort(np.abs(centred))
+    typical = sorted_quantiles(sizes, 0.5, (sizes == 0).sum(axis=-1))
+    noise = 1e-9 * typical + 4e-16 * np.median(np.abs(z), axis=-1)
+    return np.where(np.abs(residuals) <= noise[..., None], 0.0, residuals)

@@ -1,0 +1,104 @@
+"""What was seen of each response, as a normal score or as an interval of them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.errors import Refusal
+from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, HIGH, LOW, Regression, Split
+from mmd_scale.types import Array
+
+#: Scores are cut off here, where a tail's mass is 1e-198. A row that lies further has no weight.
+FURTHEST = 30.0
+
+
+class Scores(NamedTuple):
+    """Each row's score lies between ``low`` and ``high``. ``high`` is None if all are exact."""
+
+    low: Array
+    high: Array | None
+
+
+def seen_exactly(rows: Split) -> Any:
+    """Return which rows are not censored."""
+    upper = rows.given.get(CENSORED_TO, -np.inf)
+    return (rows.given.get(CENSORED, 0) == 0) & (upper <= rows.y)
+
+
+def possible(laws: RowLaws, rows: Split) -> Array:
+    """Return which rows lie in the family's support and within any limits, or are censored."""
+    y = rows.y
+    inside = laws.family.inside(y, rows.trials) | (bool(laws.zeros) & (y == 0))
+    if laws.low is not None:
+        inside = inside & ((y > laws.low) if laws.family.discrete else (y >= laws.low))
+    if laws.high is not None:
+        inside = inside & (y <= laws.high)
+    return inside | ~np.asarray(seen_exactly(rows))
+
+
+def check_responses(model: Regression, rows: Split) -> None:
+    """Refuse a sample of rows, in the user's units, that contradicts the model or its options."""
+    check_given(rows)
+    exact = seen_exactly(rows) & np.isfinite(rows.y)
+    if np.all(sides := rows.given.get(CENSORED, 0)) and np.ptp(sides) == 0:
+        raise Refusal("every row is censored on one side, so the data sets no bound on the law")
+    zero = (rows.y == 0) & exact
+    if model.specification.zeros:
+        if np.any(rows.given.get(CENSORED, 0) < 0):
+            raise Refusal("zeros cannot go with rows censored on the left, which may be 0 or not")
+        if not zero.any():
+            raise Refusal("zeros is for responses of which some are exactly 0, and none is")
+    judged = exact & ~(zero & bool(model.specification.zeros))
+    inside = model.family.inside(rows.y, rows.trials)
+    if (outside := (judged & ~inside).sum(axis=-1) >= np.maximum(judged.sum(axis=-1) / 2, 1)).any():
+        advice = ". Many are exactly 0, for which give zeros='hurdle'" * bool(zero.mean() > 0.25)
+        raise Refusal(
+            f"the {model.name} model is for responses that are {model.family.support}, and most "
+            f"of data is not{advice}",
+            groups=outside,
+        )
+    beyond = (rows.y < rows.given.get(LOW, -np.inf)) | (rows.y > rows.given.get(HIGH, np.inf))
+    if (beyond & exact).mean() > 0.5:
+        raise Refusal("most responses lie outside truncated, which is the range that could be seen")
+
+
+def check_given(rows: Split) -> None:
+    """Refuse trials and limits that no row can have."""
+    if rows.trials is not None and np.any((rows.trials < 1) | (rows.trials % 1 > 0)):
+        raise Refusal("trials must be whole numbers, of at least 1")
+    if CENSORED_TO in rows.given:
+        upper = rows.given[CENSORED_TO]
+        if np.any((upper < rows.y) & (upper > -NO_LIMIT)):
+            raise Refusal("censored_to is under its row's value, and must be the upper end")
+    if LOW in rows.given and np.any(rows.given[LOW] > rows.given.get(HIGH, np.inf)):
+        raise Refusal("truncated has a row whose lower end is over its upper end")
+
+
+def normal_scores(laws: RowLaws, rows: Split) -> Scores:
+    """Return what each row says of its score, which is infinite or NaN for an impossible row.
+
+    A count stands for the whole interval of scores that would give it. A censored count may equal
+    its limits.
+    """
+    y, discrete = rows.y, laws.family.discrete
+    if not discrete and rows.given.keys().isdisjoint((CENSORED, CENSORED_TO)):
+        return Scores(laws.score(y), None)
+    side, upper = rows.given.get(CENSORED, 0), np.maximum(rows.given.get(CENSORED_TO, y), y)
+    if discrete:
+        low, high = laws.score(np.ceil(y) - 1), laws.score(np.floor(upper))
+    else:
+        low = laws.score(y)
+        high = np.where(upper > y, laws.score(upper), low) if CENSORED_TO in rows.given else low
+    low = np.where(side < 0, -np.inf, low)
+    high = np.where((side > 0) | (upper >= NO_LIMIT), np.inf, high)
+    if discrete:  # no law reaches a fraction
+        low, high = (np.where(possible(laws, rows), end, np.inf) for end in (low, high))
+    return Scores(low, high)
+
+
+def cut_off(scores: Array) -> Array:
+    """Return scores within ``FURTHEST``, which NaN takes too."""
+    return np.fmax(np.fmin(scores, FURTHEST), -FURTHEST)

@@ -1,0 +1,174 @@
+"""Each row's estimating equations under the kernel on normal scores, in its law's predictors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from mmd_scale.families.row_laws import RowLaws
+from mmd_scale.regression import basis
+from mmd_scale.regression.directions import directions
+from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.observations import Scores, cut_off, normal_scores, seen_exactly
+from mmd_scale.types import Array
+
+_STEP = 1e-6  # of forward differences, in a coordinate's unit, which leaves an error of about that
+
+
+class RowTerms(NamedTuple):
+    """For each moving predictor, and then for a row's closeness, arrays of (groups, rows).
+
+    ``lines`` are the scores, which point up the likelihood, and the closeness, whose mean is 1
+    for the law's own rows and 0 for far ones. ``slopes`` are minus their derivatives in each
+    predictor. ``information`` is what the scores' slopes would be for such a row of the law's own.
+    """
+
+    lines: Array
+    slopes: Array | None = None
+    information: Array | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Rows beside their laws at some values of the predictors, for a kernel of any width.
+
+    The exact scores of a continuous law are multiplied by ``stretch``.
+    """
+
+    model: Regression
+    rows: Split
+    etas: Sequence[Array]
+    stretch: float
+
+    @cached_property
+    def laws(self) -> RowLaws:
+        return self.model.laws_at(self.etas, self.rows)
+
+    @cached_property
+    def _moving(self) -> list[int]:
+        return [k for k, each in enumerate(self.model.moving) if each.any()]
+
+    @cached_property
+    def _own(self) -> list[int]:
+        """The moving predictors that are the family's, and not the share of zeros."""
+        return [k for k in self._moving if k < len(self.model.family.parts)]
+
+    @cached_property
+    def _shape(self) -> tuple[int, int]:
+        return len(self.etas[0]), self.rows.y.shape[-1]
+
+    def _scores_under(self, laws: RowLaws) -> Scores:
+        low, high = normal_scores(laws, self.rows)
+        if self.stretch != 1 and not laws.family.discrete:
+            factor = np.where(seen_exactly(self.rows), self.stretch, 1.0)
+            low, high = low * factor, None if high is None else high * factor
+        return Scores(cut_off(low), None if high is None else cut_off(high))
+
+    @cached_property
+    def scores(self) -> Scores:
+        """Those of the rows that are no exact zeros, if zeros have a share of their own."""
+        return self._scores_under(self.laws.nonzero)
+
+    @cached_property
+    def _falls(self) -> list[list[Array]]:
+        """For each of the family's predictors, how fast each end of the scores falls by unit."""
+        laws = self.laws.nonzero
+        moved = (self._scores_under(laws.moved(k, _STEP * laws.unit(k))) for k in self._own)
+        return [
+            [(a - b) / _STEP for a, b in zip(self.scores, each, strict=True) if a is not None]  # type: ignore[operator]
+            for each in moved
+        ]
+
+    @cached_property
+    def _factors(self) -> list[Any]:
+        """The units by which each moving coordinate changes, for a change of 1 in its predictor."""
+        factors = [1 / self.laws.unit(k) for k in self._moving]
+        if self.model.specification.link and self._moving[0] == 0:
+            step = _STEP * (np.abs(self.etas[0]) + self.model.steps[:, :1])
+            up, down = (self.model.laws_at([self.etas[0] + h], self.rows) for h in (step, -step))
+            slope = (up.coordinates[0] - down.coordinates[0]) / (2 * step)
+            factors[0] = factors[0] * np.nan_to_num(slope, posinf=0, neginf=0)
+        return factors
+
+    def terms(self, width: float, derivatives: bool = True) -> RowTerms:
+        with np.errstate(all="ignore"):
+            if self.model.binary:
+                found = self._of_an_event(None, derivatives)
+            else:
+                found = self._of_the_family(width, derivatives)
+                found = self._of_an_event(found, derivatives) if self.laws.zeros else found
+        for k, factor in enumerate(self._factors):
+            if np.ndim(factor):
+                found.lines[k] *= factor
+                for matrix in found[1:] if derivatives else ():
+                    assert matrix is not None
+                    matrix[k] *= factor
+                    matrix[:, k] *= factor
+        return found
+
+    def _of_the_family(self, width: float, derivatives: bool) -> RowTerms:
+        count, size = len(self._own), len(self._moving)
+        polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
+        if count:
+            polynomials, expected = directions(self.laws.nonzero, self._own, width, self._shape[0])
+        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1)
+        combined = functools.partial(_combined, polynomials, size)
+        lines = combined(functions.values)
+        if not derivatives:
+            return RowTerms(lines)
+        slopes, information = (np.zeros((rows, size, *self._shape)) for rows in (size + 1, size))
+        for end, by_end in enumerate(each for each in functions[1:] if each is not None):
+            own = combined(by_end)
+            for k, falls in enumerate(self._falls):
+                slopes[:, k] += own * falls[end]
+        np.multiply(expected, lines[-1], out=information[:count, :count])
+        if not np.all(exact := seen_exactly(self.rows)):
+            information = np.where(exact, information, lines[:-1, None] * lines[:-1])
+        return RowTerms(lines, slopes, information)
+
+    def _of_an_event(self, rest: RowTerms | None, derivatives: bool) -> RowTerms:
+        """Return the likelihood's terms for a 1, or for an exact zero with those of the ``rest``.
+
+        Any other row counts as often as its closeness says, so that a far one does not count.
+        """
+        laws = self.laws
+        if rest is None:
+            event, logit = self.rows.y == 1, np.nan_to_num(laws.coordinates[0])
+            gradient, closeness = np.ones((1, 1, 1)), np.ones(self._shape)
+        else:
+            event, logit = (self.rows.y == 0) & seen_exactly(self.rows), laws.zero_logit
+            gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
+            gradient = np.nan_to_num(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
+            rest = RowTerms(*(None if each is None else each * ~event for each in rest))  # type: ignore[arg-type]
+            closeness = rest.lines[-1] + event
+        chance = np.nan_to_num(expit(logit))
+        lines = np.concatenate([gradient * (event - chance * closeness), closeness[None]])
+        if rest is not None:
+            lines[:-1] += rest.lines[:-1]
+        if not derivatives:
+            return RowTerms(lines)
+        information = gradient[:, None] * gradient * (chance * (1 - chance) * closeness)
+        slopes = np.concatenate([information, 0 * information[:1]])
+        if rest is not None and rest.slopes is not None:
+            slopes += rest.slopes
+            slopes[:-1] -= gradient[:, None] * (chance * rest.slopes[-1])
+            information += rest.information
+        return RowTerms(lines, slopes, information)
+
+
+def _combined(polynomials: Array, size: int, functions: Array) -> Array:
+    """Return each polynomial's sum of the basis's functions, 0 up to ``size``, then the first."""
+    out = np.zeros((size + 1, *functions.shape[1:]))
+    if polynomials.shape[-1] == 1:
+        own = out[: len(polynomials)].swapaxes(0, 1)
+        np.matmul(np.moveaxis(polynomials[..., 0], 2, 0), functions.swapaxes(0, 1), out=own)
+    else:
+        np.einsum("kmgr,mgr->kgr", polynomials, functions, out=out[: len(polynomials)])
+    out[-1] = functions[0]
+    return out

@@ -1,0 +1,136 @@
+"""A regression whose kernel is on each row's normal score, so that it follows the row's law."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from mmd_scale.arrays import take_each
+from mmd_scale.regression import bulk
+from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.model import Regression, Specification
+from mmd_scale.types import Array
+
+#: The narrowest kernel, in normal scores. Outliers are judged under it, whatever the fit's is.
+NARROW = 2**0.5
+
+
+class Rung(NamedTuple):
+    """A kernel's width in normal scores, and whether it leaves out the leverage points."""
+
+    width: float
+    bulk_only: bool = False
+
+
+#: On clean normal rows these have errors of 1.09, 1.09, 1.03 and 1.01 times the likelihood's.
+LADDER = Rung(NARROW, True), Rung(NARROW), Rung(2.6), Rung(4.5)
+
+
+class FixedPoint(NamedTuple):
+    """What the estimating equations are like at each group's solution.
+
+    ``influence`` takes a row's scores and closeness to its effect on theta and on the share that
+    the laws explain. ``bandwidth`` is the kernel's width in the response's units, at a typical row.
+    """
+
+    theta: Array
+    information: Array
+    influence: Array
+    explained: Array
+    bandwidth: Array
+
+
+class ScoresRegression(Regression):
+    """The map to normal scores moves with the fit, so the estimate is a fixed point.
+
+    ``starts`` are thetas of shape (groups, starts, p), with NaN for one that adds nothing. Once
+    the estimate is found, the metric is frozen at its ``fixed_point``.
+    """
+
+    metric = "scores"
+    # Nearly collinear columns, such as a year and its square, have coefficients of hundreds.
+    prior_width = 1e3
+    #: The rungs to choose among. A width that the user gives is the only one.
+    ladder: tuple[Rung, ...] = LADDER
+    kernel_shape = LADDER[0]
+    bulk: Bulk
+    starts: Array
+    fixed_point: FixedPoint | None = None
+
+    def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
+        super().__init__(specification, fixed)
+        simple = self.continuous and self.family.central and not self.design.packing
+        self.stackable = simple and self.moving[0].all() and not specification.zeros
+
+    @property
+    def bandwidth(self) -> Array:
+        if self.fixed_point is None:
+            return np.ones(1)
+        return self.fixed_point.bandwidth[:, None] if self.stacked else self.fixed_point.bandwidth
+
+    @property
+    def kernel_width(self) -> float:
+        return self.kernel_shape.width
+
+    @property
+    def stretch(self) -> float:
+        """How much smaller the slopes make the residuals, which is made up for as in REML."""
+        return (1 - self.slopes / max(self.units.n, 2 * self.slopes, 1)) ** -0.5
+
+    @cached_property
+    def bulk_columns(self) -> Array:
+        return bulk.columns(self)
+
+    @cached_property
+    def layout(self) -> tuple[Array, Array]:
+        """For each coordinate of theta: its predictor, and its place among the moving predictors'
+        intercepts and coefficients.
+        """
+        owners, places, start = {}, dict[str, Any](), 0
+        for k, (each, moving) in enumerate(zip(self.predictors, self.moving, strict=True)):
+            places[each.intercept], places[each.coef] = (
+                [start],
+                start + 1 + np.flatnonzero(moving[1:]),
+            )
+            owners[each.intercept] = owners[each.coef] = k
+            start += len(moving) * moving.any()
+        own = np.concatenate([places[p.name] for p, _ in self.space.free])
+        return np.array([owners[name] for name in self.space.labels]), own
+
+    def take(self, which: Any) -> Self:
+        if not self.stacked:
+            return self
+        some = which if np.ndim(which) else [which]
+        return (
+            super()
+            .take(which)
+            .changed(
+                bulk=take_each(self.bulk, some),
+                starts=self.starts[some],
+                fixed_point=self.fixed_point and take_each(self.fixed_point, some),
+            )
+        )
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"rung": self.rung, "kernel": list(self.kernel_shape)}
+
+    def arrays(self) -> dict[str, Any]:
+        assert self.fixed_point
+        own = {"origins": self.origins, "steps": self.steps}
+        return own | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
+
+    def with_arrays(self, state: Mapping[str, Any]) -> Self:
+        """Return the model as it was when it gave its ``state`` and its ``arrays``."""
+        centre = np.array(state["bulk"][0], float)
+        whitening = np.array(state["bulk"][1], float).reshape(*centre.shape, centre.shape[1])
+        return self.changed(
+            origins=np.array(state["origins"], float),
+            steps=np.array(state["steps"], float),
+            bulk=Bulk(centre, whitening),
+            fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
+            rung=state["rung"],
+            kernel_shape=Rung(*state["kernel"]),
+        )

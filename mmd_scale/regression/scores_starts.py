@@ -1,0 +1,198 @@
+"""Starts for a regression on normal scores: slopes from robust lines, and constants that match the
+middle quantiles of their residuals.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.arrays import pick, sorted_quantiles
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.rows import Rows
+from mmd_scale.families.links import IDENTITY, LOG
+from mmd_scale.families.row_laws import RowLaws
+from mmd_scale.models.base import Standardization
+from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.lines import Lines, robust_lines
+from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+#: From responses, to the values by name of a plain law that fits them.
+PlainFit = Callable[[Array], Mapping[str, Any]]
+_SCORES = np.array([-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5])  # whose quantiles are matched
+_LEVELS = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
+_FAR = 4.0  # robust deviations, beyond which a residual has no say in them
+# The coordinates among which a shape starts: a real one, and a logarithm or a logit.
+_REAL = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
+_MODERATE, _ANY = np.arange(-1, 3.1, 0.5), np.r_[-3:6:0.5, 6:21]
+_MOST_SHAPES = 150  # sets of them, whose quantiles then take a few milliseconds
+_ALIKE = 0.7  # deviations, within which the fitted values of two starts lead to one estimate
+
+
+def started(
+    model: ScoresRegression, rows: Rows, units: Standardization, plain_fit: PlainFit
+) -> ScoresRegression:
+    """Return the model in standard units, with its ``starts`` and the bulk of its covariates."""
+    model = model.changed(units=units)
+    lines = robust_lines(model, rows, _middle if not model.binary else _nothing)
+    if model.family.central:
+        lines.check_inexact(model, lines.residuals[..., 0])
+    count, fits = len(rows.samples), lines.coefficients.shape[-2]
+    sample = units.standardise(rows.subsample)
+    residuals = np.moveaxis(lines.residuals.reshape(count, -1, fits), 2, 1)
+    sigma = bandwidths.sigma(residuals[:, 0])
+    sigma = np.where(sigma > 0, sigma, 1.0)
+
+    constants = _constants(model, lines, sample, plain_fit)
+    origins = constants[:, 0].copy()
+    origins[:, 0] = lines.shift + origins[:, 0] * (not model.family.central)
+    steps, first = np.ones(origins.shape), model.predictors[0]
+    if first.link == IDENTITY and model.family.central:
+        steps[:, 0] = sigma
+    for k, each in enumerate(model.predictors):
+        if not each.design and each.link not in (IDENTITY, LOG):
+            origins[:, k] = 0.0
+    centre = units.centre.copy()
+    if model.family.moves == "loc" and not (model.specification.link or model.specification.zeros):
+        centre[..., 0] = lines.shift
+    bulk = Bulk.of(model, sample.reshape(count, -1, model.d))
+    model = model.changed(origins=origins, steps=steps, bulk=bulk).bound(
+        replace(units, centre=centre)
+    )
+
+    starts = _thetas(model, lines, constants, sample)
+    gaps = np.abs(residuals[:, :, None] - residuals[:, None])
+    alike = np.quantile(gaps, 0.9, axis=3) < _ALIKE * sigma[:, None, None]
+    starts[np.tril(alike, -1).any(axis=2)] = np.nan
+    return model.changed(starts=starts)
+
+
+def _middle(linked: Array) -> Any:
+    return np.median(linked, axis=-1)
+
+
+def _nothing(linked: Array) -> float:
+    return 0.0
+
+
+def _constants(model: ScoresRegression, lines: Lines, sample: Array, plain_fit: PlainFit) -> Array:
+    """Return each predictor for each line, of shape (groups, lines, predictors).
+
+    The first is what must be added to the line.
+    """
+    family, rows = model.family, model.split(sample)
+    count, fits = (len(sample) if model.stacked else 1), lines.coefficients.shape[-2]
+    found = np.zeros((count, fits, len(model.predictors)))
+    held = {
+        k: float(each.link.apply(model.fixed[each.intercept]))
+        for k, each in enumerate(model.predictors)
+        if not each.design and each.intercept in model.fixed
+    }
+    if not family.central:
+        values = plain_fit(lines.rows.y)
+        with np.errstate(all="ignore"):
+            own = [
+                p.link.apply(values[part.name])
+                for p, part in zip(model.predictors, family.parts, strict=False)
+            ]
+        found[..., : len(own)] = np.clip(own, -20, 20)
+        found[..., 0] -= lines.shift
+    elif not model.binary:
+        found[..., : len(family.parts)] = _matched(model, lines, held).reshape(count, fits, -1)
+        if family.moves == "loc":  # the rows that are seen exactly vary less than all
+            found[..., 1] -= np.log(np.mean(seen_exactly(rows) | (0 * rows.y > 0)) + 0.01) / 2
+    if model.specification.zeros:
+        share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
+        share /= 1 + (family.discrete and model.specification.zeros == "inflated")
+        found[..., -1] = model.predictors[-1].link.apply(share)
+    for k, value in held.items():
+        found[..., k] = value if k else 0.0
+    return found
+
+
+def _matched(model: ScoresRegression, lines: Lines, held: Mapping[int, float]) -> Array:
+    """Return the family's coordinates whose quantiles are most like each line's residuals'."""
+    family, (y, trials) = model.family, (lines.rows.y, lines.rows.trials)
+    with np.errstate(all="ignore"):
+        fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
+        linked = family.linked(y, trials)[..., None]
+        residuals = linked - fitted if model.specification.link else lines.residuals
+    seen, count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
+    grid, by_scale = _grid(model, held), family.moves == "loc"
+    typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
+    trials = None if trials is None else np.round(np.median(trials))
+    laws = RowLaws(family, [typical, *grid.T[1:, :, None]], trials)
+    with np.errstate(all="ignore"):
+        expected = family.linked(laws.quantile(_SCORES), trials) - typical
+        expected = np.broadcast_to(expected, (len(seen), len(grid), len(_SCORES)))
+        gaps = [each - each.mean(axis=-1, keepdims=True) for each in (seen[:, None], expected)]
+        sizes = [np.sqrt((each**2).mean(axis=-1)) for each in gaps]
+        if by_scale:  # few rows say little of a shape, which then starts near a normal law's
+            shapes = gaps[1] / sizes[1][..., None]
+            cost = ((gaps[0] / (sizes[0][..., None] + 1e-300) - shapes) ** 2).mean(axis=2)
+            cost += 20 / count[:, None] * ((shapes - _SCORES) ** 2).mean(axis=2)
+        else:
+            floor = 0.3 * family.discrete / (1 + np.exp(np.minimum(typical, 50))) ** 0.5
+            cost = ((gaps[0] - gaps[1]) ** 2).mean(axis=2) / (
+                sizes[0] ** 2 + np.reshape(floor, (-1, 1)) ** 2 + 1e-300
+            )
+            cost += 1e-4 * (grid**2).sum(axis=1)
+        best = np.nan_to_num(cost, nan=np.inf).argmin(axis=1)
+    found, scale = grid[best], np.ones(len(best))
+    if by_scale:
+        scale = np.where(sizes[0][:, 0] > 0, sizes[0][:, 0], 1.0) / pick(sizes[1], best)
+        found[:, 1] = np.log(scale)
+    if family.moves and not model.specification.link:
+        found[:, 0] = seen[:, 3] - scale * pick(expected, best)[:, 3]
+    return np.nan_to_num(found)
+
+
+def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
+    """Return the quantiles of each list of residuals without its far ones, and their number."""
+    ordered = np.sort(residuals)
+    first, stop = np.zeros(len(ordered), int), np.full(len(ordered), ordered.shape[1])
+    for _ in range(2):
+        sigma = 1.4826 * sorted_quantiles(np.sort(np.abs(ordered)), 0.5, 0, stop - first)
+        reach = np.where(sigma > 0, _FAR * sigma, np.inf)[:, None]
+        first, stop = (ordered < -reach).sum(axis=1), (ordered <= reach).sum(axis=1)
+    return sorted_quantiles(ordered, _LEVELS, first, stop).T, stop - first
+
+
+def _grid(model: ScoresRegression, held: Mapping[int, float]) -> Array:
+    """Return sets of the family's coordinates, with any location and scale at 0."""
+    family, axes = model.family, []
+    for k, part in enumerate(family.parts):
+        if k < 1 + (family.moves == "loc"):
+            axes.append(np.zeros(1))
+        elif k in held:
+            axes.append(np.full(1, held[k]))
+        else:
+            moderate = family.moves == "loc" or part.link.name != "log"
+            axes.append(_REAL if part.link == IDENTITY else _MODERATE if moderate else _ANY)
+    while np.prod(list(map(len, axes))) > _MOST_SHAPES:
+        longest = int(np.argmax(list(map(len, axes))))
+        axes[longest] = axes[longest][axes[longest] < 6][::2]
+    return np.array(list(itertools.product(*axes)))
+
+
+def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Array) -> Array:
+    """Return a theta for each line, of shape (groups, lines, p)."""
+    owners, found = model.layout[0], np.zeros((*constants.shape[:2], model.space.size))
+    whole = np.zeros((*constants.shape[:2], 1 + model.width))
+    whole += lines.coefficients.reshape(len(constants), -1, 1 + model.width)
+    whole[..., 0] += constants[..., 0] + np.reshape(lines.shift, (-1, 1)) - model.origins[:, :1]
+    found[..., owners == 0] = (whole / model.steps[:, :1, None])[..., model.moving[0]]
+    rows = model.split(sample)
+    at_zero = model.etas(found[:, 0] * 0, rows)
+    for k in np.unique(owners[owners > 0]):
+        x = np.clip(rows.covariates[k], -10, 10).reshape(len(found), sample.shape[-2], -1)
+        x = np.dstack([np.ones(x.shape[:2]), x])[..., model.moving[k]]
+        wanted = constants[:, None, :, k] - at_zero[k][..., None] + 0 * x[..., :1]
+        found[..., owners == k] = (np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted).mT
+    return found
