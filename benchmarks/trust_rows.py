@@ -125,11 +125,12 @@ def _spoil(
     span = np.ptp(y) + np.abs(y).max() + 1
     if kind == "bad covariate":
         x[bad, 0] = -9999
-    elif kind == "cloud":
+        return kind, share
+    if kind == "cloud":
         x[bad] = rng.normal(0, 0.5, x[bad].shape) + rng.uniform(6, 12) * np.eye(x.shape[1])[0]
     if kind == "wrong unit":
         y[bad] = np.where(y[bad] == 0, span, y[bad]) * 1e6
-    elif kind != "bad covariate":
+    else:
         y[bad] = (
             np.round(1e6 * span)
             if kind == "code"

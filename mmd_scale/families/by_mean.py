@@ -64,6 +64,12 @@ class Gamma(Family):
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         return special.gammainc(values[1], np.maximum(y, 0) * (values[1] / values[0]))
 
+    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return special.gammaincc(values[1], y * (values[1] / values[0]))
+
+    def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
+        return special.gammaincinv(values[1], special.ndtr(scores)) * (values[0] / values[1])
+
 
 class Exponential(Family):
     name, parts, support, moves = "expon", (Part("scale", LOG),), "positive", "scale"
@@ -86,6 +92,12 @@ class Poisson(Family):
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.where(y < 0, 0.0, special.pdtr(y, values[0]))
 
+    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return special.pdtrc(y, values[0])
+
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        return np.sqrt(values[0])
+
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))
 
@@ -100,9 +112,14 @@ class NegativeBinomial(Family):
         return {"n": 1 / values[1], "p": 1 / (1 + values[0] * values[1])}
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
-        """By the complement of SciPy's p, which keeps its digits where events are rare."""
-        odds = values[0] * values[1]
-        return np.where(y < 0, 0.0, special.betaincc(y + 1, 1 / values[1], odds / (1 + odds)))
+        chance = special.betainc(1 / values[1], y + 1, 1 / (1 + values[0] * values[1]))
+        return np.where(y < 0, 0.0, chance)
+
+    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return special.betainc(y + 1, 1 / values[1], 1 / (1 + 1 / (values[0] * values[1])))
+
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        return np.sqrt(values[0] * (1 + values[0] * values[1]))
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return rng.poisson(np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), 1e18))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +18,7 @@ from mmd_scale.types import Array
 PartValues = Sequence[Any]
 # Above this, the chance of a larger value is computed directly, since 1 - F has lost digits.
 _UPPER_TAIL = 0.9999
+_LARGEST = 2.0**50  # a count, near which floats stop being whole numbers apart
 
 
 class Part(NamedTuple):
@@ -95,7 +96,17 @@ class Family:
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
         """Return the responses that have some normal scores."""
-        return self._call("ppf", ndtr(scores), values, trials)
+        if not self.discrete:
+            return self._call("ppf", ndtr(scores), values, trials)
+        # SciPy's search for a count can end the process, at values that a step of a fit may try.
+        with np.errstate(all="ignore"):
+            guess = self.mean(values, trials) + scores * self.deviation(values, trials)
+            known = np.isfinite(sum(values) + scores)
+
+            def reaches(y: Array) -> Array:
+                return ~(self.below(y, values, trials) < ndtr(scores) * (1 - 1e-12))
+
+            return np.where(known, _least_count(reaches, guess + 0 * known), np.nan)
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return self._call("logpmf" if self.discrete else "logpdf", y, values, trials)
@@ -113,6 +124,22 @@ class Family:
     def _call(self, method: str, at: Array, values: PartValues, trials: Any) -> Array:
         with np.errstate(all="ignore"), ignoring_warnings():
             return getattr(self.distribution, method)(at, **self.arguments(values, trials))
+
+
+def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
+    """Return the least whole numbers that pass a test, by a search outwards from a guess."""
+    high = np.round(np.clip(np.nan_to_num(guess, posinf=0, neginf=0), -_LARGEST, _LARGEST))
+    low, step = high - 1, 1.0
+    while step < _LARGEST and ((over := reaches(low)) | (under := ~reaches(high))).any():
+        low, high = (
+            np.select([over, under], [low - step, high], low),
+            np.select([over, under], [low, high + step], high),
+        )
+        step *= 4
+    while (high - low > 1).any():
+        passed = reaches(middle := np.floor((low + high) / 2))
+        low, high = np.where(passed, low, middle), np.where(passed & (high - low > 1), middle, high)
+    return high
 
 
 def _at(values: Any, mask: Array) -> Any:

@@ -36,9 +36,11 @@ class QuadraticApproximation:
     exact: bool = False
 
     def take(self, which: Any) -> QuadraticApproximation:
-        """Return that of some groups, without decomposing their Hessians again."""
+        """Return that of some groups, without working out their matrices again."""
         other = replace(self, at=take_each(self.at, which))
         vars(other)["_eigen"] = tuple(each[which] for each in self._eigen)
+        for name in vars(self).keys() & {"_curved", "inverse", "covariance"}:
+            vars(other)[name] = vars(self)[name][which]
         return other
 
     def with_score_covariance(self, matrix: Array, n: int | None = None) -> QuadraticApproximation:
@@ -66,9 +68,11 @@ class QuadraticApproximation:
     def _curved(self) -> Array:
         """Along which eigenvectors the loss is not flat."""
         values = self._eigen[0]
+        if (clear := np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size).all():
+            return clear
         # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
         determined = (values > np.sqrt(self._slope_variances)) & (values > _ROUNDING * self._size)
-        return (np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size) | determined
+        return clear | determined
 
     @cached_property
     def _size(self) -> Array:
@@ -99,7 +103,7 @@ class QuadraticApproximation:
         """Newton's step, and a fixed one down any flat direction that clearly slopes."""
         basis = self._eigen[1]
         slopes = times_vector(basis.mT, self.at.gradient)
-        clear = ~self._curved & (slopes**2 > 25 * self._slope_variances)
+        clear = ~self._curved & (self._curved.all() or slopes**2 > 25 * self._slope_variances)
         clear &= np.abs(slopes) > 1e-3 * _FLAT * self._size
         down = times_vector(basis, 0.5 * np.sign(slopes) * clear)
         return -times_vector(self.inverse, self.at.gradient) - down

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,36 +12,45 @@ from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.scatter import (
     Scatter,
     by_kernel,
+    by_trimming,
     efficient_width,
-    narrow_width,
     robust_scatter,
     settled,
 )
 from mmd_scale.types import Array
 
 _TOLERANCE = 1e-4  # of the fixed point, in deviations: under a hundredth of a subsample's error
+_MOST = 0.45  # of the rows. A kernel that explains fewer has closed in on some of them.
+_NARROW, _MOST_NARROW = 2**0.5, 3  # a width, and the directions that may have it
 _SINGULAR = 1e-11  # the least eigenvalue of a correlation matrix that is more than rounding
 
 
-class Mahalanobis(MultivariateNormal):
-    """The kernel is exp(-r' S^-1 r / width^2), for a gap r and the covariance S of the bulk.
+class _Kernel(NamedTuple):
+    """A fixed point, and the kernel's matrix there, its width in most directions, and its rung."""
 
-    S is ``shape``, in standard units. It is frozen at the fixed point on the subsample.
+    mean: Array
+    covariance: Array
+    matrix: Array
+    width: float
+    rung: int | None
+
+
+class Mahalanobis(MultivariateNormal):
+    """The kernel is exp(-r' M^-1 r), for a gap r and the ``matrix`` M, in standard units.
+
+    M is the squared ``width`` times ``shape``, which is the covariance at the fixed point on the
+    subsample. On rung 0 it is narrower along a few directions.
     """
 
     metric = "mahalanobis"
     shape: Array
+    matrix: Array
     width = 1.0
 
     def frozen_on(self, sample: Array, width: float | None) -> Self:
         """Return the model with the metric of some rows, whose fixed point is its hint."""
         x = self.units.standardise(sample)[None]
-        found, width, rung = (
-            _ladder(x)
-            if width is None
-            else (robust_scatter(x, by_kernel(width, self.d), _TOLERANCE), width, None)
-        )
-        (mean,), (shape,), _ = found
+        mean, shape, matrix, width, rung = _ladder(x) if width is None else _round(x, width)
         sizes = np.sqrt(np.diag(shape))
         if np.linalg.eigvalsh(shape / np.outer(sizes, sizes))[0] < _SINGULAR or sizes.min() < 1e-9:
             raise Refusal(
@@ -50,10 +59,9 @@ class Mahalanobis(MultivariateNormal):
             )
         values = {"mean": mean, "cov": shape}
         hint = {p.name: p.to_user(values[p.name])[None] for p in self.space.parameters}
-        held = self.space.parameters[1].held
-        return self.changed(
-            shape=shape if held is None else held, width=width, rung=rung, hints=(hint,)
-        )
+        if (held := self.space.parameters[1].held) is not None:
+            shape, matrix, rung = held, width**2 * held, None
+        return self.changed(shape=shape, matrix=matrix, width=width, rung=rung, hints=(hint,))
 
     @property
     def starts_at_the_minimum(self) -> bool:
@@ -75,28 +83,42 @@ class Mahalanobis(MultivariateNormal):
         return {"metric": self.metric, "width": self.width, "rung": self.rung}
 
     def arrays(self) -> dict[str, Any]:
-        return {"shape": self.shape}
+        return {"shape": self.shape, "matrix": self.matrix}
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
-        shape = np.array(state["shape"], float)
-        return self.changed(shape=shape, width=state["width"], rung=state["rung"])
+        arrays = {name: np.array(state[name], float) for name in ("shape", "matrix")}
+        return self.changed(**arrays, width=state["width"], rung=state["rung"])
 
 
-def _ladder(x: Array) -> tuple[Scatter, float, int]:
-    """Return the fixed point at the efficient width, unless a narrower one disagrees; the width;
-    and the rung.
+def _ladder(x: Array) -> _Kernel:
+    """Return the fixed point at the efficient width, or with a narrow one along a few directions.
 
-    The squared distances of clean rows vary by the root of twice the columns. So with many
-    columns the efficient width lets in rows that lie clearly apart, and the narrow one does not.
+    The squared distances of clean rows vary by the root of twice the columns. So with many columns
+    a round kernel lets in a cluster that lies well apart, and the covariance then grows towards it.
+    That shows beside the trimmed covariance, and only such directions need a narrow kernel.
     """
     n, d = x.shape[1:]
-    narrow, wide = narrow_width(n, d), efficient_width(d)
-    first = robust_scatter(x, by_kernel(narrow, d), 100 * _TOLERANCE)
-    if first.share[0] < 0.45:
-        return robust_scatter(x, by_kernel(wide, d), _TOLERANCE), wide, 1
-    second, white = settled(x, first, by_kernel(wide, d), _TOLERANCE), first.whitening[0]
-    growth = np.log(np.linalg.eigvalsh(white.T @ second.covariance[0] @ white)[-1])
-    # Each estimate's greatest error is about twice the root of d / n, and they share most of it.
-    if growth < 2 * ((d + 4) / n) ** 0.5:
-        return second, wide, 1
-    return settled(x, first, by_kernel(narrow, d), _TOLERANCE), narrow, 0
+    widths, trimmed = np.full(d, efficient_width(d)), robust_scatter(x, by_trimming(d), 0.01)
+    if trimmed.share[0] < _MOST:
+        return _round(x, widths[0])._replace(rung=1)
+    wide, white = settled(x, trimmed, by_kernel(widths), _TOLERANCE), trimmed.whitening[0]
+    growth, axes = np.linalg.eigh(white.T @ wide.covariance[0] @ white)
+    # Each estimate's greatest error is about twice the root of d / n.
+    if count := min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW):
+        rotation, own = white @ axes[:, ::-1], np.where(np.arange(d) < count, _NARROW, widths)
+        start = Scatter(trimmed.mean @ rotation, np.eye(d)[None], trimmed.share)
+        narrow = settled(x @ rotation, start, by_kernel(own), _TOLERANCE)
+        if narrow.share[0] > _MOST:
+            back = np.linalg.inv(rotation)
+            root = np.linalg.inv(narrow.whitening[0]) @ back
+            return _Kernel(
+                narrow.mean[0] @ back, root.T @ root, (root.T * own**2) @ root, widths[0], 0
+            )
+    return _Kernel(
+        wide.mean[0], wide.covariance[0], widths[0] ** 2 * wide.covariance[0], widths[0], 1
+    )
+
+
+def _round(x: Array, width: float) -> _Kernel:
+    (mean,), (covariance,), _ = robust_scatter(x, by_kernel(np.full(x.shape[2], width)), _TOLERANCE)
+    return _Kernel(mean, covariance, width**2 * covariance, width, None)

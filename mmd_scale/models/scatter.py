@@ -38,48 +38,38 @@ class Scatter(NamedTuple):
         ridge = _RIDGE * variances + 1e-24 * np.eye(self.mean.shape[-1])
         return np.linalg.inv(np.linalg.cholesky(self.covariance + ridge)).mT
 
-    def squared_distances(self, x: Array) -> Array:
-        scores = (x - self.mean[:, None]) @ self.whitening
-        return np.vecdot(scores, scores)
-
 
 def efficient_width(d: int) -> float:
     """Return the width at which clean rows of d columns lose under a tenth in their errors."""
     return (2 * d) ** 0.5
 
 
-def narrow_width(n: int, d: int) -> float:
-    """Return a width that keeps out a cluster at about five deviations, if the rows allow it.
-
-    Clean rows' squared distances vary by the root of 2d, which sets the first term. The second
-    keeps the kernel from closing in on some of a few rows.
-    """
-    return min((1.5 * d**0.5 + 20 * d * d / n) ** 0.5, efficient_width(d))
-
-
 class Weighting(NamedTuple):
-    """Weights by the squared distance; their mean and a variance's shrinking on clean rows."""
+    """Weights by a row's squared standard scores; and for clean rows their mean, and the factor by
+    which they shrink each score's variance.
+    """
 
     weights: Callable[[Array], Array]
     mean: float
-    shrinking: float
+    shrinking: Array
 
 
-def by_kernel(width: float, d: int) -> Weighting:
-    """Return the weights of the Gaussian kernel's fixed point."""
-    reach = width**2 + 2
+def by_kernel(widths: Array) -> Weighting:
+    """Return the weights of the fixed point of a Gaussian kernel, with a width for each score."""
+    reach = widths**2 + 2
     shrinking = reach / (reach + 2)
-    return Weighting(
-        lambda squares: np.exp(-np.minimum(squares / reach, 600)), shrinking ** (d / 2), shrinking
-    )
+
+    def weights(squares: Array) -> Array:
+        return np.exp(-np.minimum(squares @ (1 / reach), 600))
+
+    return Weighting(weights, float(np.prod(shrinking**0.5)), shrinking)
 
 
 def by_trimming(d: int) -> Weighting:
-    """Return weights of 1 or 0, which keep out a nearer cluster than a kernel does."""
-    cut = chdtri(d, _TRIMMED)
-    return Weighting(
-        lambda squares: (squares < cut) + 1e-300, 1 - _TRIMMED, chdtr(d + 2, cut) / (1 - _TRIMMED)
-    )
+    """Return weights of 1 or 0, which keep out a nearer cluster than a round kernel does."""
+    cut, kept = chdtri(d, _TRIMMED), 1 - _TRIMMED
+    shrinking = np.full(d, chdtr(d + 2, cut) / kept)
+    return Weighting(lambda squares: (squares.sum(axis=2) < cut) + 1e-300, kept, shrinking)
 
 
 def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
@@ -108,15 +98,18 @@ def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) ->
     """Return the fixed point that steps from a start lead to. Each group stops on its own."""
     found, groups, d = start, np.arange(len(x)), x.shape[2]
     for _ in range(_MOST_STEPS):
-        before, rows = take_each(found, groups), x[groups]
-        weights = weighting.weights(before.squared_distances(rows))
-        mean, covariance, _ = _weighted(rows, weights)
-        after = Scatter(
-            mean, covariance / weighting.shrinking, weights.mean(axis=1) / weighting.mean
+        before = take_each(found, groups)
+        scores = (x[groups] - before.mean[:, None]) @ (white := before.whitening)
+        weights = weighting.weights(scores * scores)
+        shift, covariance, _ = _weighted(scores, weights)
+        covariance /= np.sqrt(np.outer(weighting.shrinking, weighting.shrinking))
+        back = np.linalg.inv(white)
+        mean, share = (
+            before.mean + (shift[:, None] @ back)[:, 0],
+            weights.mean(axis=1) / weighting.mean,
         )
-        found, white = put_each(found, groups, after), before.whitening
-        change = np.abs(white.mT @ after.covariance @ white - np.eye(d)).max(axis=(1, 2))
-        change += np.abs((mean - before.mean)[:, None] @ white).max(axis=(1, 2))
+        found = put_each(found, groups, Scatter(mean, back.mT @ covariance @ back, share))
+        change = np.abs(covariance - np.eye(d)).max(axis=(1, 2)) + np.abs(shift).max(axis=1)
         if not len(groups := groups[change > tolerance]):
             break
     return found
@@ -133,7 +126,7 @@ def _inner_half(x: Array) -> Scatter:
     n, d = x.shape[1:]
     whole = _weighted(x, np.ones(x.shape[:2]))
     z = (x - whole.mean[:, None]) @ whole.whitening
-    skewed = peaked = z[:, : min(_DIRECTIONS, 2 * d)]
+    skewed = peaked = z[:, : min(_DIRECTIONS, d + 2)]
     for _ in range(6 + d // 2):
         skewed = _unit((skewed @ z.mT) ** 2 @ z)
         along = (peaked := _unit(peaked)) @ z.mT

@@ -188,7 +188,7 @@ class MahalanobisCriterion(FullCovarianceCriterion):
     model: Mahalanobis
 
     def _height_and_inverse(self, cov: Array, times: float) -> tuple[float, Array]:
-        metric = self.model.width**2 * self.model.shape
+        metric = self.model.matrix
         logs = [np.linalg.slogdet(each)[1] for each in (metric, metric + times * cov)]
         return np.exp((logs[0] - logs[1]) / 2), np.linalg.inv(metric + times * cov)
 

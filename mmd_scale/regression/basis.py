@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial import hermite_e
-from scipy.special import factorial, factorial2
+from scipy.special import factorial, factorial2, ndtr
 
-from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.regression.observations import FURTHEST
 from mmd_scale.types import Array
 
@@ -48,37 +47,54 @@ def slopes_at_points(values: Array, width: float) -> Array:
 
 
 class Basis(NamedTuple):
-    """The functions' values along a first axis, and their derivatives in a row's two ends."""
+    """The functions' values along a first axis, and any derivatives in a row's two ends."""
 
     values: Array
-    by_low: Array
-    by_high: Array | None
+    by_low: Array | None = None
+    by_high: Array | None = None
 
 
-def over_intervals(low: Array, high: Array | None, width: float, degree: int) -> Basis:
-    """Return the basis at exact scores, and its mean over the interval of any other row.
-
-    The means are moments of a truncated normal law, each of which follows from the last but one.
-    """
-    at_low = at_points(low, width, degree + 1)
-    if high is None:
-        return Basis(at_low[:-1], slopes_at_points(at_low, width), None)
-    wide, stretch = high - low > _POINT, math.sqrt(1 + rate_of(width))
-    mass = np.where(wide, normal_mass(low, high), 1.0)
-    ends = at_low[:-1], at_points(high, width, degree)
-    densities = [np.exp(-z * z / 2) / (mass * math.sqrt(2 * math.pi)) for z in (low, high)]
-    means = np.empty_like(ends[0])
-    means[0] = normal_mass(low * stretch, high * stretch) / mass
-    for m in range(degree):
-        edges = densities[0] * ends[0][m] - densities[1] * ends[1][m]
-        means[m + 1] = (edges + m * means[m - 1] if m else edges) / stretch**2
-    found = Basis(means, densities[0] * (means - ends[0]), densities[1] * (ends[1] - means))
-    if not wide.all():
-        assert found.by_high is not None
-        points = at_low[:, ~wide]
-        found.values[:, ~wide], found.by_high[:, ~wide] = points[:-1], 0.0
-        found.by_low[:, ~wide] = slopes_at_points(points, width)
+def over_intervals(
+    low: Array, high: Array | None, width: float, degree: int, derivatives: bool = True
+) -> Basis:
+    """Return the basis at exact scores, and its mean over the interval of any other row."""
+    wide = np.zeros(1, bool) if high is None else high - low > _POINT
+    if high is not None and wide.all():
+        return _means(low, high, width, degree, derivatives)
+    values = at_points(low, width, degree + derivatives)
+    found = Basis(values[:-1], slopes_at_points(values, width)) if derivatives else Basis(values)
+    if high is None or not wide.any():
+        return found
+    found = found._replace(by_high=np.zeros(found.values.shape)) if derivatives else found
+    for whole, own in zip(
+        found, _means(low[wide], high[wide], width, degree, derivatives), strict=True
+    ):
+        if whole is not None:
+            whole[:, wide] = own
     return found
+
+
+def _means(low: Array, high: Array, width: float, degree: int, derivatives: bool) -> Basis:
+    """They are moments of a truncated normal law, each of which follows from the last but one."""
+    precision, side = 1 + rate_of(width), np.where(low > 0, -1.0, 1.0)
+    near = low * side, high * side  # in the tail whose masses keep their digits
+    inverse_mass = side / (ndtr(near[1]) - ndtr(near[0]))
+    means = np.empty((degree + 1, *low.shape))
+    means[0] = side * inverse_mass * np.subtract(*(ndtr(z * precision**0.5) for z in near[::-1]))
+    # Each end's density within the interval, times the basis there.
+    ends = np.empty((2, *means.shape))
+    for own, z in zip(ends, (low, high), strict=True):
+        own[0] = np.exp(z * z * (-precision / 2) + math.log(precision / (2 * math.pi)) / 2)
+        own[0] *= inverse_mass
+        for m in range(degree - (not derivatives)):
+            np.multiply(own[m], z, out=own[m + 1])
+    for m in range(degree):
+        edges = ends[0, m] - ends[1, m]
+        means[m + 1] = (edges + m * means[m - 1] if m else edges) / precision
+    if not derivatives:
+        return Basis(means)
+    densities = [np.exp(-z * z / 2) * (inverse_mass / math.sqrt(2 * math.pi)) for z in (low, high)]
+    return Basis(means, densities[0] * means - ends[0], ends[1] - densities[1] * means)
 
 
 class Moments(NamedTuple):

@@ -44,8 +44,10 @@ class Bulk(NamedTuple):
 
     def weights(self, x: Array) -> Array:
         """Return 1 for each row of covariates that is inside, and next to 0 for the others."""
-        scores = np.clip((x - self.centre[:, None]) @ self.whitening, -1e100, 1e100)
-        squares = np.vecdot(scores, scores)
+        scores = self.whitening.mT @ x.mT
+        scores -= (self.centre[:, None] @ self.whitening).mT
+        with np.errstate(over="ignore"):
+            squares = np.einsum("gcr,gcr->gr", scores, scores)
         return np.where(squares <= 1, 1.0, _TRACE / np.maximum(squares, 1.0))
 
 

@@ -40,21 +40,30 @@ class Directions(NamedTuple):
     information: Array
 
 
-def directions(laws: RowLaws, moving: Sequence[int], width: float, groups: int) -> Directions:
-    """Return the directions of some of the parameters, for every row."""
+def directions(
+    laws: RowLaws, moving: Sequence[int], width: float, groups: int, memory: dict[Any, Directions]
+) -> Directions:
+    """Return the directions of some of the parameters, for every row.
+
+    The ``memory`` keeps those of each set of shapes, which other rows of one model often share.
+    """
+
+    def of_shapes(own: list[Array]) -> Directions:
+        if (key := (width, np.array(own).tobytes())) not in memory:
+            memory[key] = _of_laws(_laws_of_shape(laws, own), moving, width)
+        return memory[key]
+
     coordinates = [np.atleast_2d(each) for each in _shape_coordinates(laws)]
     varying = [k for k, each in enumerate(coordinates) if each.shape[1] > 1]
     shared = [np.broadcast_to(each[:, :1], (groups, 1)) for each in coordinates]
     if not varying:
-        found = _of_laws(_laws_of_shape(laws, shared), moving, width)
+        found = of_shapes(shared)
         return Directions(*(np.moveaxis(each, 0, -1)[..., None] for each in found))
     corners, places, weights = _lattice([coordinates[k] for k in varying], groups)
     own = [each[corners[0]] for each in shared]
     for k, corner in zip(varying, corners[1:], strict=True):
         own[k] = _SPACING * corner[:, None]
-    tables = (
-        np.moveaxis(each, 0, -1) for each in _of_laws(_laws_of_shape(laws, own), moving, width)
-    )
+    tables = (np.moveaxis(each, 0, -1) for each in of_shapes(own))
     return Directions(
         *(
             sum(table.take(at, axis=2) * weight for at, weight in zip(places, weights, strict=True))  # type: ignore[arg-type]
@@ -169,7 +178,7 @@ def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array
     )
     edges = cut_off(np.pad(edges, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf)))
     low, high = edges[:, :-1], edges[:, 1:]
-    values = basis.over_intervals(low, high, width, degree).values.swapaxes(0, 1)
+    values = basis.over_intervals(low, high, width, degree, False).values.swapaxes(0, 1)
     products = (values * normal_mass(low, high)[:, None]) @ values.mT
     return [
         basis.moments(width).centred[:degree, : degree + 1],

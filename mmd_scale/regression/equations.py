@@ -7,7 +7,7 @@ with the closeness, after theta's coordinates. Every array has a first axis of g
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from mmd_scale.arrays import cuts, inverse_of_positive, outer
 from mmd_scale.data.rows import Block
+from mmd_scale.regression.directions import Directions
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import check_given, possible
 from mmd_scale.regression.row_terms import Comparison, RowTerms
@@ -38,6 +39,8 @@ class Equations:
 
     model: ScoresRegression
     block: Block
+    #: The directions of the laws that have been met.
+    memory: dict[Any, Directions] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> Split:
@@ -53,7 +56,11 @@ class Equations:
         """Those that are not packed, in standard units."""
         x, places, units = self.block.x, self.model.bulk_columns, self.model.units
         if not (packing := self.model.design.packing) or x.shape[-1] == self.model.d:
-            return x[..., places]
+            return (
+                x[..., 1 : 1 + len(places)]
+                if places.max(initial=0) == len(places)
+                else x[..., places]
+            )
         packed = np.r_[1 : 1 + len(packing.plain), places[len(packing.plain) :] - packing.saved]
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
 
@@ -65,13 +72,17 @@ class Equations:
         """Return those of some of the groups, which are given in rising order."""
         if len(groups) == len(self.weights):
             return self
-        other = Equations(self.model.take(groups), self.block.cut(groups))
+        other = Equations(self.model.take(groups), self.block.cut(groups), self.memory)
         vars(other)["bulk_weights"] = self.bulk_weights[groups]
         return other
 
     def compared(self, theta: Array) -> Comparison:
         return Comparison(
-            self.model, self.rows, self.model.etas(theta, self.rows), self.model.stretch
+            self.model,
+            self.rows,
+            self.model.etas(theta, self.rows),
+            self.model.stretch,
+            self.memory,
         )
 
     def impossible(self) -> Array:

@@ -17,6 +17,9 @@ from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.starts import STREAM, by_levels, high_breakdown, without_leverage
 from mmd_scale.types import Array
 
+# The share of the usual search that serves where the first rung leaves out the leverage points.
+_BESIDE_A_BULK = 0.3
+
 
 class Lines(NamedTuple):
     """Some fits to the ``rows`` that were used, best guess first.
@@ -96,8 +99,13 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     if not free.any() or not model.family.central:
         return held
     rng, rest = np.random.default_rng([model.units.seed, STREAM]), z - (design @ held.mT)[..., 0]
+    effort = _BESIDE_A_BULK if model.metric == "scores" else 1.0
     # Half of a binary response's rows are equal, and trimmed squares would fit only those.
-    dense = without_leverage if model.binary else functools.partial(high_breakdown, rng=rng)
+    dense = (
+        without_leverage
+        if model.binary
+        else functools.partial(high_breakdown, rng=rng, effort=effort)
+    )
     if sparse.issparse(design):
         found = by_levels(design[:, free], rest, dense)
     else:

@@ -17,7 +17,7 @@ from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
 from mmd_scale.families.family import Family, Part
 from mmd_scale.families.links import LOG, LOGIT, Link
-from mmd_scale.families.row_laws import RowLaws
+from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.types import Array
@@ -287,9 +287,13 @@ class Regression(Model):
         return super().take(which).changed(origins=origins, steps=steps)
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
-        return np.column_stack(
+        """None of the rows is censored."""
+        drawn = np.column_stack(
             [np.ravel(self.laws(theta, sample).draw(rng, len(sample))), sample[:, 1:]]
         )
+        for k, name in enumerate(self.tail, -len(self.tail)):
+            drawn[:, k] = {CENSORED: 0.0, CENSORED_TO: -10 * NO_LIMIT}.get(name, drawn[:, k])
+        return drawn
 
     def closeness(self, sample: Array) -> float:
         """Rows with other covariates say nothing of it."""

@@ -24,8 +24,8 @@ class Scores(NamedTuple):
 
 def seen_exactly(rows: Split) -> Any:
     """Return which rows are not censored."""
-    upper = rows.given.get(CENSORED_TO, -np.inf)
-    return (rows.given.get(CENSORED, 0) == 0) & (upper <= rows.y)
+    exact = np.equal(rows.given.get(CENSORED, 0), 0)
+    return exact & (rows.given[CENSORED_TO] <= rows.y) if CENSORED_TO in rows.given else exact
 
 
 def possible(laws: RowLaws, rows: Split) -> Array:
@@ -84,7 +84,8 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
     its limits.
     """
     y, discrete = rows.y, laws.family.discrete
-    if not discrete and rows.given.keys().isdisjoint((CENSORED, CENSORED_TO)):
+    censored = not rows.given.keys().isdisjoint((CENSORED, CENSORED_TO))
+    if not (discrete or censored):
         return Scores(laws.score(y), None)
     side, upper = rows.given.get(CENSORED, 0), np.maximum(rows.given.get(CENSORED_TO, y), y)
     if discrete:
@@ -92,10 +93,11 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
     else:
         low = laws.score(y)
         high = np.where(upper > y, laws.score(upper), low) if CENSORED_TO in rows.given else low
-    low = np.where(side < 0, -np.inf, low)
-    high = np.where((side > 0) | (upper >= NO_LIMIT), np.inf, high)
-    if discrete:  # no law reaches a fraction
-        low, high = (np.where(possible(laws, rows), end, np.inf) for end in (low, high))
+    if censored:
+        low = np.where(side < 0, -np.inf, low)
+        high = np.where((side > 0) | (upper >= NO_LIMIT), np.inf, high)
+    if discrete and not (known := possible(laws, rows)).all():  # no law reaches a fraction
+        low, high = (np.where(known, end, np.inf) for end in (low, high))
     return Scores(low, high)
 
 

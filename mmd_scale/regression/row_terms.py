@@ -13,12 +13,13 @@ from scipy.special import expit
 
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import basis
-from mmd_scale.regression.directions import directions
+from mmd_scale.regression.directions import Directions, directions
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import Scores, cut_off, normal_scores, seen_exactly
 from mmd_scale.types import Array
 
 _STEP = 1e-6  # of forward differences, in a coordinate's unit, which leaves an error of about that
+_NARROWEST = 1e-120  # a scale, as a far covariate may give a row, whose square is still a float
 
 
 class RowTerms(NamedTuple):
@@ -45,6 +46,7 @@ class Comparison:
     rows: Split
     etas: Sequence[Array]
     stretch: float
+    memory: dict[Any, Directions]
 
     @cached_property
     def laws(self) -> RowLaws:
@@ -88,7 +90,7 @@ class Comparison:
     @cached_property
     def _factors(self) -> list[Any]:
         """The units by which each moving coordinate changes, for a change of 1 in its predictor."""
-        factors = [1 / self.laws.unit(k) for k in self._moving]
+        factors = [1 / np.fmax(self.laws.unit(k), _NARROWEST) for k in self._moving]
         if self.model.specification.link and self._moving[0] == 0:
             step = _STEP * (np.abs(self.etas[0]) + self.model.steps[:, :1])
             up, down = (self.model.laws_at([self.etas[0] + h], self.rows) for h in (step, -step))
@@ -103,7 +105,8 @@ class Comparison:
             else:
                 found = self._of_the_family(width, derivatives)
                 found = self._of_an_event(found, derivatives) if self.laws.zeros else found
-        for k, factor in enumerate(self._factors):
+            factors = self._factors
+        for k, factor in enumerate(factors):
             if np.ndim(factor):
                 found.lines[k] *= factor
                 for matrix in found[1:] if derivatives else ():
@@ -116,8 +119,10 @@ class Comparison:
         count, size = len(self._own), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
         if count:
-            polynomials, expected = directions(self.laws.nonzero, self._own, width, self._shape[0])
-        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1)
+            polynomials, expected = directions(
+                self.laws.nonzero, self._own, width, self._shape[0], self.memory
+            )
+        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, derivatives)
         combined = functools.partial(_combined, polynomials, size)
         lines = combined(functions.values)
         if not derivatives:

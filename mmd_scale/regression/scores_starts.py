@@ -32,6 +32,7 @@ _FAR = 4.0  # robust deviations, beyond which a residual has no say in them
 _REAL = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
 _MODERATE, _ANY = np.arange(-1, 3.1, 0.5), np.r_[-3:6:0.5, 6:21]
 _MOST_SHAPES = 150  # sets of them, whose quantiles then take a few milliseconds
+_LEAST_EXACT = 0.1  # with fewer exact rows, the lines use the censored ones too
 _ALIKE = 0.7  # deviations, within which the fitted values of two starts lead to one estimate
 
 
@@ -104,9 +105,10 @@ def _constants(model: ScoresRegression, lines: Lines, sample: Array, plain_fit: 
         found[..., : len(own)] = np.clip(own, -20, 20)
         found[..., 0] -= lines.shift
     elif not model.binary:
-        found[..., : len(family.parts)] = _matched(model, lines, held).reshape(count, fits, -1)
-        if family.moves == "loc":  # the rows that are seen exactly vary less than all
-            found[..., 1] -= np.log(np.mean(seen_exactly(rows) | (0 * rows.y > 0)) + 0.01) / 2
+        exact = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
+        found[..., : len(family.parts)] = _matched(model, lines, held, exact).reshape(
+            count, fits, -1
+        )
     if model.specification.zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
         share /= 1 + (family.discrete and model.specification.zeros == "inflated")
@@ -116,14 +118,20 @@ def _constants(model: ScoresRegression, lines: Lines, sample: Array, plain_fit: 
     return found
 
 
-def _matched(model: ScoresRegression, lines: Lines, held: Mapping[int, float]) -> Array:
-    """Return the family's coordinates whose quantiles are most like each line's residuals'."""
+def _matched(
+    model: ScoresRegression, lines: Lines, held: Mapping[int, float], exact: float
+) -> Array:
+    """Return the family's coordinates whose quantiles are most like each line's residuals'.
+
+    The share of the rows that is ``exact`` varies less than all, so the law starts wider.
+    """
     family, (y, trials) = model.family, (lines.rows.y, lines.rows.trials)
     with np.errstate(all="ignore"):
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
         linked = family.linked(y, trials)[..., None]
         residuals = linked - fitted if model.specification.link else lines.residuals
     seen, count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
+    seen = seen[:, [3]] + (seen - seen[:, [3]]) / exact**0.5
     grid, by_scale = _grid(model, held), family.moves == "loc"
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
     trials = None if trials is None else np.round(np.median(trials))
@@ -174,7 +182,8 @@ def _grid(model: ScoresRegression, held: Mapping[int, float]) -> Array:
             axes.append(np.full(1, held[k]))
         else:
             moderate = family.moves == "loc" or part.link.name != "log"
-            axes.append(_REAL if part.link == IDENTITY else _MODERATE if moderate else _ANY)
+            real = _REAL if family.moves == "loc" else _REAL[_REAL > -0.2]
+            axes.append(real if part.link == IDENTITY else _MODERATE if moderate else _ANY)
     while np.prod(list(map(len, axes))) > _MOST_SHAPES:
         longest = int(np.argmax(list(map(len, axes))))
         axes[longest] = axes[longest][axes[longest] < 6][::2]

@@ -31,16 +31,19 @@ def without_leverage(x: Array, z: Array) -> Array:
     return _weighted(x, z[None], weights, np.zeros((1, 1, x.shape[2])))[0]
 
 
-def high_breakdown(x: Array, z: Array, rng: np.random.Generator) -> Array:
-    """Return four fits to each set: two that resist anything and may be equal, and two others."""
+def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) -> Array:
+    """Return four fits to each set: two that resist anything and may be equal, and two others.
+
+    ``effort`` is the share of the usual random subsets that is tried.
+    """
     if z.ndim == 1:
-        return high_breakdown(x[None], z[None], rng)[0]
+        return high_breakdown(x[None], z[None], rng, effort)[0]
     x, sizes = np.clip(x, -1e8, 1e8), np.where(z != 0, np.abs(z), np.nan)
     sizes[~z.any(axis=1)] = 1.0
     unit = np.nanmedian(sizes, axis=1, keepdims=True)
     z = np.clip(z / unit, -1e8, 1e8)
     absolute = _least_absolute(x, z, np.stack([_central(x), np.ones(z.shape)], axis=1))
-    return unit[..., None] * np.hstack([_least_trimmed(x, z, absolute, rng), absolute])
+    return unit[..., None] * np.hstack([_least_trimmed(x, z, absolute, rng, effort), absolute])
 
 
 def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -> Array:
@@ -168,10 +171,15 @@ class _Trimming:
         return pick(beta, best)
 
 
-def _least_trimmed(x: Array, z: Array, others: Array, rng: np.random.Generator) -> Array:
+def _least_trimmed(
+    x: Array, z: Array, others: Array, rng: np.random.Generator, effort: float
+) -> Array:
     """Exact fits to many small random subsets, each concentrated on its best half of the rows."""
     p, anchor = x.shape[2], others[:, :1]
-    count, few = int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS)), max(_SCREENING_ROWS, 10 * p)
+    count, few = (
+        int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS * effort)),
+        max(_SCREENING_ROWS, 10 * p),
+    )
     halves, z = _halves(x[:, :few], z[:, :few]), _residuals(x, z, anchor)[:, 0]
     subsets = np.zeros((count, halves.shape[2]))
     np.put_along_axis(subsets, rng.random(subsets.shape).argsort(axis=1)[:, :p], 1.0, 1)
@@ -179,9 +187,11 @@ def _least_trimmed(x: Array, z: Array, others: Array, rng: np.random.Generator) 
     for k in range(len(x)):  # a set at a time stays in the cache
         one = _Trimming(x[[k], :few], z[[k], :few])
         fits = one.fits(np.vstack([subsets, halves[k]])[None])
-        kept.append(one.concentrated(fits, _SURVIVORS)[0, :_KEPT])
+        kept.append(
+            one.concentrated(fits, [round(effort * each) for each in _SURVIVORS])[0, :_KEPT]
+        )
     beta = _Trimming(x, z).concentrated(
-        np.hstack([np.array(kept), others - anchor]), [_KEPT + 2] * 10
+        np.hstack([np.array(kept), others - anchor]), [_KEPT + 2] * round(10 * effort)
     )
     # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
     residuals = _residuals(x, z, beta)

@@ -53,7 +53,7 @@ def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
     """Return 1 less each row's closeness to its law. On normal scores the narrow kernel judges."""
     if model.metric == "scores":
         low, high = map(cut_off, score_intervals(model, theta, x))
-        closeness = basis.over_intervals(low, high, NARROW, 0).values[0]
+        closeness = basis.over_intervals(low, high, NARROW, 0, False).values[0]
     else:
         a, g = criterion_for(model).rows(theta, x, False)[..., 0]
         closeness = g / np.maximum(a, 1e-300)

@@ -74,11 +74,15 @@ def notes_by_group(found: Estimate) -> list[list[Note]]:
         run(causes, sound, dependence.notes)
         if metric == "response":
             run(causes, sound & without("leverage", causes), covariates.remote_rows)
-        unexplained = [not doubts(own) for own in causes]
         if metric == "scores":
             run(causes, without("tied-rows", causes), residuals.notes)
-        else:
-            run(causes, sound & unexplained, convergence.shape, adequacy.notes)
+        elif metric == "response":
+            run(
+                causes,
+                sound & [not doubts(own) for own in causes],
+                convergence.shape,
+                adequacy.notes,
+            )
         run(remarks, everywhere, convergence.remarks)
     # A cause comes before the fault that it led to.
     return [

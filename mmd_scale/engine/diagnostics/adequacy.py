@@ -32,7 +32,7 @@ def notes(found: Estimate) -> NotesByGroup:
     problem, model = found.problem, found.problem.model
     # That outliers have inflated a fit is known, and has its own remark.
     wanted = problem.contamination.estimated | (found.explained >= 1 - UNEXPLAINED)
-    if model.metric != "response" or not len(groups := np.flatnonzero(wanted)):
+    if not len(groups := np.flatnonzero(wanted)):
         return
     found, gaps = found if wanted.all() else found.take(groups), np.zeros(len(groups))
     if not model.coefficients:

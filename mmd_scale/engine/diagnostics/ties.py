@@ -54,6 +54,7 @@ def notes(found: Estimate) -> NotesByGroup:
         * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
     )
     visible = ((counts > 1).sum(axis=1) > 1) & ((steps / widths) ** 2 * found.local.n**0.5 > _FINE)
+    visible &= (counts * (counts > 1)).sum(axis=1) > n / 2  # and not only some codes
     for k in np.flatnonzero(~piled & (coarse | visible)):
         if coarse[k] or _rounding_matters(found.take(k), steps[k], values[k, counts[k].argmax()]):
             yield groups[k], note("rounded", step=steps[k])

@@ -5,36 +5,28 @@ Where the pilot holds every row, no pass is needed.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, take_each, times_vector
+from mmd_scale.arrays import outer, take_each
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.estimate import Estimate, Findings, Part
-from mmd_scale.engine.estimation.ladder import Climb, Solution
+from mmd_scale.engine.estimation.every_row import on_every_row
+from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.engine.estimation.rejected import rejected_sets
 from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.descent import Minima
-from mmd_scale.inference.fixed_point import Limits, Slopes, solve
+from mmd_scale.inference.fixed_point import solve
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.objectives.score_table import scorer
 from mmd_scale.objectives.variance import t_over_normal
-from mmd_scale.regression.equations import Equations, Sums
+from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
 from mmd_scale.types import Array, Curvature
-
-_TILE = 2**14  # rows, whose terms then stay in a cache
-_MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
-# A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
-# account of that move is then right to about its cube.
-_SHORT = 0.1
-_NO_LEVERAGE = 1e-3  # of a row, whose score would then grow by a thousandth
 
 
 def fixed_points(problem: Problem) -> Iterator[Part]:
@@ -54,7 +46,7 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     chosen = ladder.chosen_rungs(found, thetas, size, 1.0, ladder.SLACK)
     solutions, outside = list(found.solutions), pilot.impossible().sum(axis=1)
     if size < rows.count:
-        chosen[0], solution, outside[0] = _on_every_row(
+        chosen[0], solution, outside[0] = on_every_row(
             problem, pilot, found, rungs, int(chosen[0]), bounds
         )
         solutions[chosen[0]] = solution
@@ -131,131 +123,3 @@ def _estimate(problem: Problem, found: Solution, freedom: Array, extra: Array) -
     correction = SmallSampleCorrection(rows, np.zeros(groups), factors.max(axis=1))
     none = Minima(theta[:, None][:, :0], theta[:, :0], found.converged[:, None][:, :0])
     return Estimate(problem, theta, local, found.converged, 0 * hessian, none, correction, spread)
-
-
-class _Totals(NamedTuple):
-    """A pass's sums on one rung; the products of its lines; the squared weights; the scores on
-    each lower rung; and the count of rows that are outside the support.
-    """
-
-    sums: Sums
-    products: Array
-    squares: float
-    lower: Array
-    outside: int
-
-
-def _on_every_row(
-    problem: Problem, pilot: Equations, found: Climb, rungs: Sequence[Rung], k: int, bounds: Limits
-) -> tuple[int, Solution, int]:
-    """Return the rung that all the rows take, its solution, and the count outside the support.
-
-    All the rows may show that a rung differs from a lower one where the pilot could not. The pass
-    that steps on the pilot's rung therefore also adds up the scores of those under it.
-    """
-    size, count = pilot.weights.shape[1], problem.rows.count
-    theta, weight = found.solutions[k].theta, problem.rows.total_weight
-    totals = _pass(problem, pilot, found.solutions[k], theta, rungs[k], rungs[:k])
-    compared, thetas = pilot.compared(theta), []
-    for rung, own, scores in zip(
-        rungs, found.solutions, [*totals.lower, totals.sums.scores], strict=False
-    ):
-        gap = (
-            scores / weight
-            - pilot.total(pilot.terms(compared, rung, False).lines) / pilot.weights.sum()
-        )
-        thetas.append(own.theta + times_vector(own.influence, gap)[:, :-1])
-    # The pilot's Jacobians are noisy, which leaves an error in those steps.
-    slack = ladder.SLACK + 0.3 * theta.shape[1] * count / size**2
-    lower = found._replace(solutions=found.solutions[: k + 1])
-    if (again := int(ladder.chosen_rungs(lower, thetas, size, size / count, slack)[0])) < k:
-        k, theta = again, thetas[again]
-        totals = _pass(problem, pilot, found.solutions[k], theta, rungs[k], ())
-    for _ in range(_MOST_PASSES):
-        full = ladder.slopes_of(totals.sums, weight)
-        moved, converged = solve(
-            _corrected(pilot, rungs[k], theta, full), theta, bounds, 100 * count
-        )
-        far = (
-            np.abs((moved - theta) * (bounds.separate + np.sqrt(diagonal(full.information))))
-            > _SHORT
-        )
-        if not (converged[0] and far.any()):
-            break
-        theta, totals = moved, _pass(problem, pilot, found.solutions[k], moved, rungs[k], ())
-    converged &= ~far.any()
-    solution = ladder.solution_at(
-        theta, converged, totals.sums, totals.products, np.array([weight]), bounds
-    )
-    solution.products[:, -1, -1] -= solution.explained**2 * totals.squares / weight**2
-    return k, solution._replace(theta=moved), totals.outside
-
-
-def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> ladder.SlopesFunction:
-    """Return the pilot's equations, with the value and the slopes of all the rows at an origin."""
-    function = ladder.slopes_function(pilot, rung)
-    own = function(origin, np.zeros(1, int))
-
-    def corrected(theta: Array, groups: Array) -> Slopes:
-        at, tilt = (
-            own if (theta == origin).all() else function(theta, groups),
-            full.jacobian - own.jacobian,
-        )
-        score = at.score + full.score - own.score - times_vector(tilt, theta - origin)
-        return Slopes(score, at.jacobian + tilt, full.information, at.lost)
-
-    return corrected
-
-
-def _pass(
-    problem: Problem,
-    pilot: Equations,
-    found: Solution,
-    theta: Array,
-    rung: Rung,
-    lower: Sequence[Rung],
-) -> _Totals:
-    """Return the sums over every row. Leverages are skipped where even the pilot's are slight."""
-    information = found.information * problem.rows.count
-    terms = pilot.terms(pilot.compared(theta), rung)
-    slight = pilot.leverages(terms, information).max() < _NO_LEVERAGE
-    look = functools.partial(
-        _look, pilot.model, theta, rung, lower, None if slight else information
-    )
-    return problem.rows.reduce(look, "equations", _added, packed=True)  # type: ignore[no-any-return]
-
-
-def _look(
-    model: ScoresRegression,
-    theta: Array,
-    rung: Rung,
-    lower: Sequence[Rung],
-    information: Array | None,
-    block: Block,
-) -> _Totals | None:
-    found = []
-    for first in range(0, len(block.x), _TILE):
-        own = Equations(model, block.cut(slice(first, first + _TILE)))
-        terms = own.terms(compared := own.compared(theta), rung)
-        lines, floors = (
-            (terms.lines, ()) if information is None else own.corrected(terms, information)
-        )
-        squares = (own.weights**2 / own.block.counts).sum()
-        scores = [own.total(own.terms(compared, each, False).lines) for each in lower]
-        found.append(
-            _Totals(
-                own.sums(terms),
-                own.covariance(lines, floors),
-                squares,
-                np.array(scores),
-                own.impossible()[0] @ own.block.counts,
-            )
-        )
-    return _added(found)
-
-
-def _added(totals: Sequence[_Totals | None]) -> _Totals | None:
-    if not (parts := [each for each in totals if each]):
-        return None
-    sums, *rest = zip(*parts, strict=True)
-    return _Totals(Sums(*map(sum, zip(*sums, strict=True))), *map(sum, rest))  # type: ignore[arg-type]

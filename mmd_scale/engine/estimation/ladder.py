@@ -78,7 +78,8 @@ def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
     score, jacobian, information = (
         each / np.reshape(weight, (-1, *[1] * (each.ndim - 1))) for each in sums
     )
-    return Slopes(score[:, :-1], jacobian[:, :-1], information, ~(score[:, -1] > _LOST))
+    lost = ~((score[:, -1] > _LOST) & np.isfinite(score + jacobian.sum(axis=2)).all(axis=1))
+    return Slopes(score[:, :-1], jacobian[:, :-1], information, lost)
 
 
 def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:

@@ -46,10 +46,15 @@ def search(
 ) -> tuple[Problem, Minima]:
     """Return the problem with a rough tuning, and each group's distinct minima, best first."""
     if problem.model.starts_at_the_minimum:
-        thetas, losses, _ = _scored(
-            problem, problem.model.space.from_user(problem.model.hints[0])[None]
+        own, objective = (
+            problem.model.space.from_user(problem.model.hints[0]),
+            problem.small_objective(),
         )
-        return problem, Minima(thetas, losses, np.ones(losses.shape, bool))
+        a, b = (terms := objective.terms(own))[..., 0]
+        thetas = problem.contamination.joined(own, 1 - b / a)
+        return problem, Minima(
+            thetas[None], objective.loss(thetas, terms)[0][None], np.ones((1, 1), bool)
+        )
     problem = replace(problem, model=problem.model.approached(problem.rows.subsample, adam))
     model, starts = problem.model, _starts(problem)
     iterations = min(iterations, 100) if model.is_expensive else iterations
