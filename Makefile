@@ -55,6 +55,7 @@ docs: $(VENV)/.with-docs
 figures: install $(VENV)/.with-servers
 	$(BIN)/python tests/manual.py --refresh
 	$(BIN)/python examples/digits.py docs/figures/digits.png
+	$(BIN)/python examples/normal_scores.py docs/figures/normal_scores.png
 	$(BIN)/mmd-scale sweep flows/error_against_epsilon.toml --out out/epsilon.zarr --overwrite
 	$(BIN)/python -c "import mmd_scale as ms; ms.Report('out/epsilon.zarr').plot_error()\
 	.savefig('docs/figures/error_against_epsilon.png')"
@@ -62,7 +63,7 @@ figures: install $(VENV)/.with-servers
 
 # One of them: make bench ONLY=pairs
 ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
-	groups two_samples simulators goodness trust
+	groups two_samples simulators goodness trust efficiency public_data
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 

@@ -21,6 +21,7 @@ nav:
       - models.md
       - intervals.md
       - regression.md
+      - responses.md
       - groups.md
       - monitoring.md
       - sweeps.md

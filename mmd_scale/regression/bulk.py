@@ -17,6 +17,9 @@ _ROWS, _ROWS_TO_A_COLUMN = 1024, 5  # the first give the bulk's shape; fewer tha
 _TIED = 0.45
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
 _TRACE = 1e-6
+# From this radius, which is about 55 deviations, a row has no say on any rung. A fit can pass
+# through a code such as -9999 with a slope that the other rows cannot tell from their own.
+_UNCHECKED = 15.0
 
 
 class Bulk(NamedTuple):
@@ -42,13 +45,18 @@ class Bulk(NamedTuple):
                 found.whitening[np.ix_(some, used, used)] = own.whitening / radius[:, None, None]
         return found
 
-    def weights(self, x: Array) -> Array:
-        """Return 1 for each row of covariates that is inside, and next to 0 for the others."""
+    def squared_radii(self, x: Array) -> Array:
+        """Return that of each row of covariates, which is at most 1 inside."""
         scores = self.whitening.mT @ x.mT
         scores -= (self.centre[:, None] @ self.whitening).mT
         with np.errstate(over="ignore"):
-            squares = np.einsum("gcr,gcr->gr", scores, scores)
-        return np.where(squares <= 1, 1.0, _TRACE / np.maximum(squares, 1.0))
+            return np.einsum("gcr,gcr->gr", scores, scores)
+
+
+def weights(squared_radii: Array, bulk_only: bool) -> Array:
+    """Return 1 for each row that has a say, and next to 0 for the others."""
+    limit = 1.0 if bulk_only else _UNCHECKED**2
+    return np.where(squared_radii <= limit, 1.0, _TRACE / np.maximum(squared_radii, 1.0))
 
 
 def columns(model: Regression) -> Array:

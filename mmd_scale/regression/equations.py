@@ -15,6 +15,7 @@ import numpy as np
 
 from mmd_scale.arrays import cuts, inverse_of_positive, outer
 from mmd_scale.data.rows import Block
+from mmd_scale.regression import bulk
 from mmd_scale.regression.directions import Directions
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import check_given, possible
@@ -65,15 +66,19 @@ class Equations:
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
 
     @cached_property
-    def bulk_weights(self) -> Array:
-        return self.model.bulk.weights(self.bulk_covariates)
+    def squared_radii(self) -> Array:
+        return self.model.bulk.squared_radii(self.bulk_covariates)
+
+    def say(self, rung: Rung) -> Array:
+        """Return each row's weight on a rung, which depends on its covariates alone."""
+        return bulk.weights(self.squared_radii, rung.bulk_only)
 
     def take(self, groups: Array) -> Equations:
         """Return those of some of the groups, which are given in rising order."""
         if len(groups) == len(self.weights):
             return self
         other = Equations(self.model.take(groups), self.block.cut(groups), self.memory)
-        vars(other)["bulk_weights"] = self.bulk_weights[groups]
+        vars(other)["squared_radii"] = self.squared_radii[groups]
         return other
 
     def compared(self, theta: Array) -> Comparison:
@@ -92,10 +97,10 @@ class Equations:
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
         """Return the rows' terms. A leverage point that is left out still has its closeness."""
         found = compared.terms(rung.width, derivatives)
-        if rung.bulk_only:
+        if ((say := self.say(rung)) < 1).any():
             for each, last in zip(found, (-1, -1, None), strict=True):
                 if each is not None:
-                    each[:last] *= self.bulk_weights
+                    each[:last] *= say
         return found
 
     @cached_property

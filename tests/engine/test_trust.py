@@ -244,3 +244,30 @@ def test_small_count_regressions_cover():
 
 def test_a_search_whose_best_loss_is_zero_ends_in_a_warning():
     assert trust.tried(53730)["outcome"] == "warned"
+
+
+@pytest.mark.parametrize("n", [400, 787, 3000])
+def test_a_trend_is_warned_of_at_any_length(rng, n):
+    with pytest.warns(ms.MMDWarning, match="Model the trend"):
+        ms.fit(np.linspace(0, 100, n) + rng.normal(size=n), serial=True)
+
+
+@pytest.mark.parametrize("model", ["gamma", "weibull_min", "fisk"])
+def test_sound_rows_under_the_support_are_counted_and_name_loc(rng, model):
+    x = rng.gamma(4, 10, 500) - 20
+    with pytest.warns(ms.MMDWarning, match=f"{(x < 0).sum()} in all.*free loc"):
+        ms.fit(x, model, **SHARE)
+
+
+def test_counts_with_outliers_are_not_taken_for_overdispersed(rng):
+    x = np.r_[rng.poisson(30, 900), rng.poisson(60, 100)]
+    assert not ms.fit(x, "poisson", serial=False, **SHARE).notes
+
+
+@pytest.mark.parametrize("seed", [100050, 100679, 100848, 101153, 101619, 102252])
+def test_codes_in_a_covariate_and_heavy_censoring_leave_a_regression_right(seed):
+    assert trust.tried(seed)["outcome"] == "right"
+
+
+def test_rounding_is_seen_beside_many_outliers_that_are_not_rounded():
+    assert trust.tried(101551)["detail"] == "rounded"

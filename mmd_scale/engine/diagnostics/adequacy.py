@@ -26,6 +26,7 @@ CHANCE = 1e-4  # of a false alarm from each check
 _LARGE_MISFIT = 0.15  # the relative error of the smoothed density
 _LARGE_SHIFT = 0.4  # in standard deviations of the estimate from one row
 OVERDISPERSED = 1.2  # a ratio of variances
+_ROOM = 2.0  # a variance of counts, under which the lower side has only one or two values
 
 
 def notes(found: Estimate) -> NotesByGroup:
@@ -120,18 +121,28 @@ def overdispersion(found: Estimate) -> NotesByGroup:
         many = np.resize(sample, (_DRAWS, sample.shape[2]))
         law = Block(model.simulated(own[0], many, np.random.default_rng(0))[None])
 
-    def squares(rows: Block) -> tuple[Array, Array, Array]:
+    def squares(rows: Block, below: bool) -> tuple[Array, Array, Array]:
         """Return the mean and the deviation of the capped squares, and their weight."""
         mean, deviation = model.count_moments(own, rows.x)  # type: ignore[misc]
         # With the unit added, one event where few are expected is not far out.
         unit = model.units.bandwidth[..., :1] ** -2.0
         each = (rows.x[..., 0] - mean) ** 2 / (deviation**2 + unit)
         weights, each = rows.weights * (each < 36), np.fmin(each, 9)
+        if below:
+            weights = weights * (rows.x[..., 0] < mean + np.sqrt(deviation**2 + unit))
         first, second = (np.vecdot(weights, each**k) / weights.sum(axis=1) for k in (1, 2))
         return first, np.sqrt(np.abs(second - first**2)), weights.sum(axis=1)
 
-    (seen, _, count), (expected, deviation, _) = squares(Block(sample)), squares(law)
-    error = deviation * np.sqrt(noisiness(found) / count + 1 / _DRAWS)
-    limit = np.maximum(OVERDISPERSED * expected, expected + 4.5 * error)
-    for k in np.flatnonzero(seen > limit).tolist():
+    def excess(below: bool, errors: float, ratio: float) -> Array:
+        (seen, _, count), (expected, deviation, _) = (
+            squares(Block(sample), below),
+            squares(law, below),
+        )
+        error = deviation * np.sqrt(noisiness(found) / count + 1 / _DRAWS)
+        return seen > np.maximum(ratio * expected, expected + errors * error)
+
+    # Outliers lie over the counts. A larger spread shows under them too, if they have room there.
+    deviations = model.count_moments(own, sample)[1] * model.units.bandwidth[..., :1]  # type: ignore[index]
+    both_sides = excess(True, 1.5, 1.0) | (np.median(deviations, axis=-1) ** 2 < _ROOM)
+    for k in np.flatnonzero(excess(False, 4.5, OVERDISPERSED) & both_sides).tolist():
         yield k, note("overdispersed", model=model.name)

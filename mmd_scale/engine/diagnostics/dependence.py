@@ -36,10 +36,14 @@ def _of_the_errors(found: Estimate) -> Iterator[Note]:
         inside = ratios(spread.covariance, spread.independent, found.local.inverse) < 0.05
         if inside.any() or (lone := _lone(found)).any():
             yield note("within-cluster", names=found.names(inside if inside.any() else lone))
-    if problem.variance.stretches >= 2 * _FEW:
+    if (count := problem.variance.stretches) > _FEW:
         sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ found.local.inverse
-        lagged = np.vecdot(sums[1:].T, sums[:-1].T) / (np.vecdot(sums.T, sums.T) + 1e-300)
-        if lagged.max() > max(_STILL_CORRELATED, 3.2 / len(sums) ** 0.5):
+        # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
+        lagged = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (2 * (sums**2).sum(axis=0) + 1e-300)
+        varying = (sums**2).any(axis=0)
+        if (lagged * varying).max() > max(
+            _STILL_CORRELATED, 3 * ((count - 2) / (count**2 - 1)) ** 0.5
+        ):
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 

@@ -16,7 +16,7 @@ from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.observations import Scores
+from mmd_scale.regression.observations import Scores, seen_exactly
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
@@ -39,7 +39,7 @@ def notes(found: Estimate) -> NotesByGroup:
         return
     equations = Equations(model, Block(found.problem.rows.subsample))
     compared, y = equations.compared(model.fixed_point.theta), equations.rows.y
-    used = np.atleast_2d((y != 0) | (not model.specification.zeros))
+    used = (equations.say(model.kernel_shape) == 1) & ((y != 0) | (not model.specification.zeros))
     counts = (_shares_by_bin(compared.scores) * used).sum(axis=2).T
     kept, noise = counts.sum(axis=1), noisiness(found)
     shares = counts / np.maximum(kept, 1e-300)[:, None]
@@ -48,14 +48,18 @@ def notes(found: Estimate) -> NotesByGroup:
     gaps, tails = np.abs(shares - _EXPECTED).sum(axis=1) / 2, shares[:, [0, -1]].sum(axis=1)
     spread = _shoulders(shares) / _shoulders(_EXPECTED[None])
     rigid = model.family.discrete and len(model.family.parts) == 1
-    if model.family.discrete and not model.specification.zeros:
+    if (
+        model.family.discrete
+        and not model.specification.zeros
+        and np.all(seen_exactly(equations.rows))
+    ):
         yield from ((0, each) for each in _excess_zeros(compared, noise))
     for k in np.flatnonzero(clear).tolist():
         if rigid and spread[k] > _OVERDISPERSED:
             yield k, note("overdispersed", model=model.name)
             continue
         if tails[k] > _LONG_TAILS:
-            held = counts[k, 1:-1].sum() / used[min(k, len(used) - 1)].sum()
+            held = counts[k, 1:-1].sum() / used[k].sum()
             own = note("long-tails", model=model.name, share=held)
         elif gaps[k] > _VISIBLE:
             own = note("misfit", model=model.name, size=2 * gaps[k])

@@ -53,6 +53,8 @@ def notes(found: Estimate) -> NotesByGroup:
         / model.kernel_width
         * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
     )
+    if model.name == "lognorm" and isinstance(model, Regression):  # its bandwidth is in logs
+        widths = widths * np.abs(np.median(once[groups], axis=1))
     visible = ((counts > 1).sum(axis=1) > 1) & ((steps / widths) ** 2 * found.local.n**0.5 > _FINE)
     visible &= (counts * (counts > 1)).sum(axis=1) > n / 2  # and not only some codes
     for k in np.flatnonzero(~piled & (coarse | visible)):
@@ -78,14 +80,10 @@ def _distinct(ordered: Array) -> tuple[Array, Array]:
 
 
 def _steps(values: Array, counts: Array) -> Array:
-    """Return the usual gap between a value that repeats and its nearer neighbour.
-
-    It is no more than the median of all gaps, so that two far codes do not pass for a lattice.
-    """
+    """Return the usual gap between a value that repeats and its nearer neighbour."""
     gaps = np.diff(values, prepend=-np.inf, append=np.inf)
     nearer = np.where(counts > 1, np.minimum(gaps[:, :-1], gaps[:, 1:]), np.inf)
-    usual = sorted_quantiles(np.sort(nearer), 0.5, 0, (counts > 1).sum(axis=1))
-    return np.fmin(usual, sorted_quantiles(np.sort(gaps), 0.5, 0, (counts > 0).sum(axis=1) - 1))
+    return sorted_quantiles(np.sort(nearer), 0.5, 0, (counts > 1).sum(axis=1))
 
 
 def _matters(found: Estimate, mean_score: Array) -> Any:

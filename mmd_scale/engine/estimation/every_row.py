@@ -193,8 +193,8 @@ def _scores(equations: Equations, theta: Array, rungs: Sequence[Rung]) -> Array:
     }
     for rung in rungs:
         lines = by_width[rung.width]
-        if rung.bulk_only:
-            lines = np.concatenate([lines[:-1] * equations.bulk_weights, lines[-1:]])
+        if ((say := equations.say(rung)) < 1).any():
+            lines = np.concatenate([lines[:-1] * say, lines[-1:]])
         found.append(equations.total(lines))
     return np.array(found)
 

@@ -106,7 +106,7 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
         if converged.any():
             own, theta = equations.take(groups := np.flatnonzero(converged)), theta[converged]
             closeness = own.compared(theta).terms(NARROW, False).lines[-1]
-            weights, ends[groups, k] = own.weights * own.bulk_weights, theta
+            weights, ends[groups, k] = own.weights * own.say(LADDER[0]), theta
             shares[groups, k] = np.vecdot(closeness, weights) / weights.sum(axis=1)
             spreads[groups, k] = typical_spread(own, theta, linked=True)
     with np.errstate(all="ignore"):
@@ -172,7 +172,10 @@ def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequen
     """
     if len(solutions) < 2:
         return np.zeros(len(equations.weights), bool)
-    (without, whole), remote = solutions[:2], equations.weights * (equations.bulk_weights < 1)
+    (without, whole), remote = (
+        solutions[:2],
+        equations.weights * (equations.say(LADDER[1]) - equations.say(LADDER[0])),
+    )
     gap = whole.theta - without.theta
     shift = np.vecdot(gap, times_vector(without.information, gap))
     if equations.model.binary:  # whose rows are all as close, and say less

@@ -127,7 +127,7 @@ def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
 def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
     """Yield the fifths of a covariate that are mostly left out, leverage points aside."""
     model, x = equations.model, equations.bulk_covariates
-    x, inside = x.reshape(len(closeness), *x.shape[-2:]), equations.bulk_weights == 1
+    x, inside = x.reshape(len(closeness), *x.shape[-2:]), equations.squared_radii <= 1
     if (length := x.shape[1] // _REGIONS) == 0 or not x.shape[2]:
         return
     order = np.argsort(x.mT)[..., np.linspace(0, x.shape[1] - 1, length * _REGIONS).astype(int)]
