@@ -47,6 +47,7 @@ def _check_estimator(name: str) -> str:
 
 Estimator = Annotated[str, AfterValidator(_check_estimator)]
 Count = Annotated[int, Field(ge=1)]
+_End = Annotated[float, Field(allow_inf_nan=True)]
 
 
 class Table(BaseModel):
@@ -355,7 +356,7 @@ class DataJob(Job):
     censored: str | None = None
     censored_to: str | None = None
     #: TOML has no None, so an end that is open is "" or inf.
-    truncated: Annotated[list[str | float], Field(min_length=2, max_length=2)] | None = None
+    truncated: Annotated[list[str | _End], Field(min_length=2, max_length=2)] | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -13,7 +13,8 @@ from mmd_scale.objectives.variance import ratios
 from mmd_scale.types import Array
 
 _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
-_STILL_CORRELATED = 0.5
+# Correlations of neighbouring stretches: one that matters, and one that chance hardly gives to 9.
+_STILL_CORRELATED, _A_TREND = 0.5, 0.85
 
 
 def notes(found: Estimate) -> NotesByGroup:
@@ -41,9 +42,7 @@ def _of_the_errors(found: Estimate) -> Iterator[Note]:
         # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
         lagged = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (2 * (sums**2).sum(axis=0) + 1e-300)
         varying = (sums**2).any(axis=0)
-        if (lagged * varying).max() > max(
-            _STILL_CORRELATED, 3 * ((count - 2) / (count**2 - 1)) ** 0.5
-        ):
+        if (lagged * varying).max() > np.clip(3.6 / count**0.5, _STILL_CORRELATED, _A_TREND):
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 

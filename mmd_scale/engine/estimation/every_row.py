@@ -72,7 +72,8 @@ def on_every_row(
         scale = weight / totals.weight
         sums = Sums(totals.scores[-1], *(scale * each for each in totals.sums[1:]))
         full, precise = ladder.slopes_of(sums, weight), 100 * problem.rows.count
-        moved, converged = solve(_corrected(pilot, rungs[k], theta, full), theta, bounds, precise)
+        function = _corrected(pilot, rungs[k], theta, full)
+        moved, converged = solve(function, theta, bounds, precise)
         far = (
             np.abs(moved - theta) * (bounds.separate + np.sqrt(diagonal(full.information))) > _SHORT
         )
@@ -80,10 +81,20 @@ def on_every_row(
             break
         theta, totals = moved, run(found.solutions[k], moved, [rungs[k]])
     products, converged = scale * totals.products, converged & ~far.any()
+    if converged[0]:  # the pilot says how the sandwich changes over the last move
+        sums.jacobian[:, :-1] = weight * function(moved, np.zeros(1, int)).jacobian
+        before, after = (_products(pilot, at, rungs[k]) for at in (theta, moved))
+        products[:, :-1, :-1] += (after - before) * scale * totals.squares
     solution = ladder.solution_at(theta, converged, sums, products, np.array([weight]), bounds)
     mean = totals.sums.scores[:, -1] / totals.weight
     solution.products[:, -1, -1] -= mean**2 * scale * totals.squares / weight**2
     return k, solution._replace(theta=moved), round(totals.outside)
+
+
+def _products(pilot: Equations, theta: Array, rung: Rung) -> Array:
+    """Return the mean product of the pilot's scores."""
+    lines = pilot.terms(pilot.compared(theta), rung, False).lines
+    return pilot.products(lines, lines)[:, :-1, :-1] / (pilot.weights**2).sum()
 
 
 def _stepped(

@@ -242,10 +242,14 @@ def chosen_rungs(
             free = ~(lower.held | upper.held)
             own = covariance(low, low)
             spread = own + covariance(high, high) - covariance(low, high) - covariance(low, high).mT
-            spread += slack * (own + inverse_of_positive(lower.information) / rows) / 2
+            own = (own + inverse_of_positive(lower.information) / rows) / 2
             gap = (thetas[high] - thetas[low]) * free
-            scores = times_vector(whitening(shrink * spread * outer(free, free)), gap)
-            differ = np.vecdot(scores, scores) > chdtri(np.maximum(free.sum(axis=1), 1), _LEVEL)
+            # A leap to another root inflates the first variance. The second is then a bound on it.
+            variances = shrink * np.array([spread + slack * own, (1 + slack) * own])
+            scores = times_vector(whitening(variances * outer(free, free)), gap)
+            differ = np.vecdot(scores, scores).max(axis=0) > chdtri(
+                np.maximum(free.sum(axis=1), 1), _LEVEL
+            )
             climbing &= ~(differ & lower.sound & upper.sound) | (found.harmless & (low == 0))
         free = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
         own = upper.covariance[:, :-1, :-1] * outer(free, free) + ~free[..., None] * np.eye(
