@@ -39,6 +39,13 @@ _WARNINGS = {
     "few-rows": "{count} rows are few for {what}: intervals may be too narrow{more}",
     "rare-level": "the contrast of {names} rests on {rows}, so its interval is "
     "too narrow. Merge rare levels",
+    "single-rows": "nearly every level of {name!r} has a single row, so its effects cannot be told "
+    "from the rows' own noise. Leave the factor out, or use a coarser one",
+    "short-levels": "the absorbed levels of {name!r} have {rows:.1f} rows of 0 or 1 on average, "
+    "which biases the coefficients. Use the term (1 | {name})",
+    "vague-effects": "with {rows:.1f} rows to a level, the effects of {name!r} are far from the "
+    "normal laws that stand for them. Their standard deviation may be a tenth or more too low, and "
+    "the coefficients a little. More rows to a level would help",
     "few-events": "the estimate rests on a handful of rows, such as a rare count's events or a "
     "small component, so intervals may be too narrow. More rows, or fewer parameters, would help",
     "tied-rows": "{share:.0%} of the rows are {what}, which a continuous model cannot give, and "
@@ -136,6 +143,14 @@ _REMARKS = {
     "outside-support": "{share:.1%} of the responses are not {support}, and so lie outside the "
     "support of the {model} model: {count} in all{examples}{advice}",
     "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. {effect}",
+    "few-levels": "{name!r} has {count} levels, which say little of their variance, and are too "
+    "few for one to stand out as an outlier",
+    "zero-variance": "the variance of the random {terms} of {name!r} is 0: its levels differ no "
+    "more than their rows' noise explains",
+    "outlying-levels": "{count:,} of the levels of {name!r} are outliers, and have no say in the "
+    "fit: {labels}",
+    "full-smooth": "{name} uses nearly all of its {count} degrees of freedom. A larger k may "
+    "follow more detail",
     "no-contamination": "the contamination is at its bound of 0: the data shows no far outliers",
     "calls": "the simulator was called {calls:,} times, and the errors include its noise",
     "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",

@@ -44,6 +44,7 @@ def fit(
     censored_to: Any = None,
     truncated: Any = None,
     zeros: str | None = None,
+    absorb: Any = None,
 ) -> Fit:
     """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
 
@@ -75,12 +76,13 @@ def fit(
     counts
         How many equal rows each row stands for.
     clusters
-        A label for each row. Rows that share one may be dependent.
+        A label for each row, or two. Rows that share one may be dependent.
     serial
         True if neighbouring rows may be dependent, and False if not. None warns where they look it.
     formula
         Such as "claims ~ age + C(region)", with ``data`` the table. In a list, each further
-        formula is for another parameter, as in ["y ~ x", "scale ~ z"].
+        formula is for another parameter, as in ["y ~ x", "scale ~ z"]. The term (1 + x | g) gives
+        each level of g a random intercept and slope, and s(x) is a smooth.
     offset
         What is added to a regression's linear predictor.
     trials
@@ -101,6 +103,8 @@ def fit(
         column or None.
     zeros
         "hurdle" or "inflated": the model also has a share ``zero`` of exact zeros.
+    absorb
+        Factors, by name or as labels, whose fixed effects are fitted and not listed.
 
     Examples
     --------
@@ -141,6 +145,7 @@ def sample(
     censored_to: Any = None,
     truncated: Any = None,
     zeros: str | None = None,
+    absorb: Any = None,
     prior: Any = None,
     alpha: float | None = None,
     method: str = "mcmc",
@@ -150,7 +155,7 @@ def sample(
 ) -> xr.DataTree:
     """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
 
-    The arguments up to ``zeros`` are those of ``fit``.
+    The arguments up to ``absorb`` are those of ``fit``.
 
     Parameters
     ----------

@@ -22,7 +22,10 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 def check_levels(levels: Sequence[str], name: str) -> None:
     """Refuse too many levels or a single one, and warn of those that look like one another."""
     if len(levels) > MOST_LEVELS:
-        raise ValueError(f"the factor {name!r} has more than the limit of {MOST_LEVELS} levels")
+        raise ValueError(
+            f"the factor {name!r} has more than the limit of {MOST_LEVELS} levels. For any number, "
+            f"give absorb={name!r} or the term (1 | {name})"
+        )
     if len(levels) < 2:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
@@ -77,17 +80,18 @@ def places(values: Iterable[Any], levels: Sequence[str]) -> list[int]:
     2.0 are one level, and so are a date and its midnight.
     """
     by_text, by_meaning = {level: k for k, level in enumerate(levels)}, dict[Any, int]()
-    for k, meaning in enumerate(map(_meaning, levels)):
-        by_meaning[meaning] = -1 if meaning in by_meaning else k
+    for k, own in enumerate(map(meaning, levels)):
+        by_meaning[own] = -1 if own in by_meaning else k
     return [
         by_text.get(value, -1)
         if isinstance(value, str)
-        else by_meaning.get(_meaning(str(value)), -1)
+        else by_meaning.get(meaning(str(value)), -1)
         for value in values
     ]
 
 
-def _meaning(text: str) -> Any:
+def meaning(text: str) -> Any:
+    """Return the number or the time that a level's text stands for, or else it in lower case."""
     if NUMBER.fullmatch(text):
         return Decimal(text)
     try:

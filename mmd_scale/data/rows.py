@@ -25,6 +25,8 @@ _MOST_BLOCKS, _LEAST_BLOCK = 256, 2**14
 _FAR = 1e140
 #: Riders: a row's sampling weight, how many equal rows it stands for, and its cluster's number.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
+#: A row may be in a cluster of each of two factors.
+CLUSTERS = (CLUSTER, SECOND_CLUSTER := "second_clusters")
 #: With counts, this rides along too: each point's place among the rows that they stand for.
 _PLACE = "place"
 _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time
@@ -135,7 +137,7 @@ class Cleaner:
         own = [
             k
             for k, name in enumerate(self.row_metadata, -len(self.row_metadata))
-            if name != CLUSTER
+            if name not in CLUSTERS
         ]
         return np.isnan(x) & x[:, own].all(axis=1, keepdims=True)
 
@@ -148,7 +150,7 @@ class Cleaner:
             )
         d = x.shape[1] - len(self.row_metadata)
         for k, name in enumerate(self.row_metadata, d):
-            if name != CLUSTER:
+            if name not in CLUSTERS:
                 self._refuse(x[:, k : k + 1] < 0, start, "a negative value", "correct it", k)
             if name == COUNT:
                 parts = x[:, k : k + 1] > np.floor(x[:, k : k + 1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,15 @@ from mmd_scale.data.convert import as_matrix, column_labels
 from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.data.packing import Packing
 from mmd_scale.design import evidence, formulas, variables
-from mmd_scale.design.encoding import Encoder, Part, Product, check_size, lay_out
+from mmd_scale.design.encoding import (
+    Encoder,
+    Part,
+    Product,
+    Smooth,
+    check_size,
+    lay_out,
+    smooths_of,
+)
 from mmd_scale.design.expressions import Expression
 from mmd_scale.design.formulas import Formula, Parsed, Term
 from mmd_scale.design.variables import Variable
@@ -46,6 +55,11 @@ class Design:
         """Whether a column rests on statistics of the rows, as a spline's knots do."""
         encoders = filter(None, (self.encoder, self.response_encoder))
         return any(each.learnt for encoder in encoders for each in encoder.variables.values())
+
+    @cached_property
+    def smooths(self) -> list[Smooth]:
+        """Each curve that has a smoothness of its own."""
+        return smooths_of(self.encoder, self.names or ()) if self.encoder else []
 
     @classmethod
     def of_covariates(

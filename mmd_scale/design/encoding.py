@@ -13,6 +13,7 @@ import numpy as np
 
 from mmd_scale.data.packing import WIDE, Packing
 from mmd_scale.design.formulas import MOST_PARAMETERS, Term, too_large
+from mmd_scale.design.smooths import is_smooth
 from mmd_scale.design.variables import Variable
 from mmd_scale.types import Array
 
@@ -122,6 +123,32 @@ class Encoder:
             _write(out, packing, start, *product.entries(values))
         out[absent] = np.nan
         return out
+
+
+class Smooth(NamedTuple):
+    """A curve's ``columns`` in its design, and those of them that are ``penalised``."""
+
+    name: str
+    columns: Array
+    penalised: Array
+
+
+def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
+    """Return a curve for each smooth, and for each column that it is multiplied by."""
+    found = []
+    for product, span in zip(encoder.products, encoder.spans, strict=True):
+        variables = [encoder.variables[part.variable] for part in product.parts]
+        places = [k for k, each in enumerate(variables) if is_smooth(each.expression.tree)]
+        if len(places) > 1:
+            raise ValueError("formula multiplies two smooths, and only one may be in a term")
+        for k in places:
+            grid = np.arange(*span).reshape([part.width for part in product.parts], order="F")
+            text = product.parts[k].variable
+            straight = not variables[k].learnt[text]["cyclic"]
+            for columns in np.moveaxis(grid, k, -1).reshape(-1, grid.shape[k]):
+                name = names[columns[0]].replace(f"{text}[1]", text)
+                found.append(Smooth(name, columns, columns[straight:]))
+    return found
 
 
 def _write(out: Array, packing: Packing | None, start: int, columns: Array, values: Array) -> None:

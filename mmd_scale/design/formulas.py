@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mmd_scale.design import functions
-from mmd_scale.design.expressions import Expression, calls_in, names_in, syntax_tree
+from mmd_scale.design import functions, smooths
+from mmd_scale.design.expressions import Expression, calls_in, name_of, names_in, syntax_tree
 
 #: The Hessian of so many parameters takes 32 MB, and seconds to decompose.
 MOST_PARAMETERS = 2_000
@@ -75,7 +76,8 @@ def with_dot_as(text: str, columns: Sequence[str]) -> str:
 def spelt_out(formula: Any, columns: Sequence[str], aside: Collection[str]) -> list[Formula]:
     """Return the formulas, with every column but the response's and those ``aside`` for a '.'."""
     found = listed(formula)
-    used = {*parse(with_dot_as(found[0].text, [])).response_names, *aside}
+    first = parse(with_dot_as(found[0].text, []))
+    used = {*first.response_names, *aside, *(name for bar in first.bars for name in bar.columns)}
     others = [name for name in columns if name not in used]
     return [Formula(with_dot_as(text, others), context) for text, context in found]
 
@@ -111,7 +113,8 @@ def with_callers_names(formula: Any) -> Any:
 
 
 def _roots(parsed: Parsed) -> set[str]:
-    nodes = (node for tree in parsed.trees.values() for node in ast.walk(tree))
+    sides = [parsed, *(parse(f"y ~ {bar.left}") for bar in parsed.bars)]
+    nodes = (node for side in sides for tree in side.trees.values() for node in ast.walk(tree))
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
 
@@ -122,6 +125,17 @@ class Term(NamedTuple):
     multiplier: float = 1.0
 
 
+class Bar(NamedTuple):
+    """A term such as (1 + x | g): the text on its ``left``, and the columns that give the levels.
+
+    With two bars, the effects of one level are ``independent`` of each other.
+    """
+
+    left: str
+    columns: tuple[str, ...]
+    independent: bool
+
+
 @dataclass(frozen=True)
 class Parsed:
     """The terms of a formula's two sides, and the syntax tree of each of their factors."""
@@ -129,6 +143,7 @@ class Parsed:
     response: tuple[Term, ...]
     terms: tuple[Term, ...]
     trees: Mapping[str, ast.expr]
+    bars: tuple[Bar, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -181,14 +196,64 @@ def _parse(text: str) -> Parsed:
 
     trees: dict[str, ast.expr] = {}
     try:
-        root: Any = tokens_to_ast(_tokens(text, trees), _bounded_operators())
+        plain, bars = _without_bars(text)
+        root: Any = tokens_to_ast(_tokens(plain, trees), _bounded_operators())
         if str(getattr(root, "operator", "")) != "~" or len(root.args) != 2:
             raise _wrong_form(text)
         response, terms = (_terms(side.to_terms(), text) for side in root.args)
     except FormulaicError as error:
         raise ValueError(f"formula: {re.sub(chr(27) + '[^m]*m|[⧛⧚]', '', str(error))}") from None
     used = (factor for term in (*response, *terms) for factor in term.factors)
-    return Parsed(response, terms, {factor: trees[factor] for factor in used})
+    return Parsed(response, terms, {factor: trees[factor] for factor in used}, bars)
+
+
+def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
+    """Return a formula without its terms of random effects, and those."""
+    from formulaic.parser.algos.tokenize import tokenize
+
+    tokens = list(tokenize(text))
+    signs = ["" if each.kind is each.Kind.NAME else each.token for each in tokens]
+    if (bar := next((k for k, sign in enumerate(signs) if sign in ("|", "||")), None)) is None:
+        return text, ()
+    depths = list(itertools.accumulate((sign == "(") - (sign == ")") for sign in signs))
+    first = max((k for k in range(bar) if not depths[k]), default=0)
+    last = next((k for k in range(bar, len(signs)) if not depths[k]), bar)
+    after = signs[last + 1] if last + 1 < len(signs) else "+"
+    if depths[bar] != 1 or signs[first] not in ("+", "~") or after not in ("+", "-"):
+        raise ValueError(
+            "formula: random effects stand in brackets and are added to the other terms, as in "
+            f"'y ~ x + (1 | g)', and not as in {text!r}"
+        )
+    before, opening, middle, closing = (
+        tokens[k].source_start or 0 for k in (first, first + 1, bar, last)
+    )
+    left, right = text[opening + 1 : middle].strip(), text[middle:closing].lstrip("|")
+    if not (left and right.strip()):
+        raise ValueError(f"formula: {text[opening : closing + 1]} needs both sides, as (1 | g) has")
+    factors = _parse(f"y ~ 0 + {right}")
+    own = [
+        Bar(left, tuple(_column_of(factors.trees[f]) for f in term.factors), signs[bar] == "||")
+        for term in factors.terms
+    ]
+    if factors.bars or not own or not all(each.columns for each in own):
+        raise ValueError(f"formula: {right.strip()!r} after a bar must be columns, as g or a/b are")
+    rest, others = _without_bars(
+        text[:before] + "~ 1" * (signs[first] == "~") + text[closing + 1 :]
+    )
+    return rest, (*own, *others)
+
+
+def _column_of(tree: ast.expr) -> str:
+    """Return the column that a factor after a bar names, with or without C()."""
+    is_factor = isinstance(tree, ast.Call) and name_of(tree.func) == "C" and len(tree.args) == 1
+    if (name := name_of(tree.args[0] if is_factor else tree)) is None:  # type: ignore[attr-defined]
+        raise ValueError(f"formula: {ast.unparse(tree)} after a bar is no column. Make it one")
+    return name
+
+
+def with_right_side(text: str, right: str) -> str:
+    """Return the formula of another right side, for the same response."""
+    return f"{text.partition('~')[0]}~ {right}"
 
 
 def _wrong_form(text: str) -> ValueError:
@@ -204,16 +269,30 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
     from formulaic.parser.algos.tokenize import tokenize
     from formulaic.parser.types import Token
 
-    kinds, tokens = Token.Kind, list(tokenize(text))
-    for token in tokens:
+    kinds, tokens = Token.Kind, list[Any]()
+
+    def factor(tree: ast.expr) -> Any:
+        text = name_of(tree) if isinstance(tree, ast.Name) else ast.unparse(tree)
+        trees[str(text)] = ast.Name(f"`{text}`") if isinstance(tree, ast.Name) else tree
+        return Token(str(text), kind=kinds.PYTHON)
+
+    for token in tokenize(text):
         if token.token == ".":
             raise ValueError("formula has a '.' that stands for no columns")
-        if token.kind is kinds.PYTHON:
-            tree = syntax_tree(token.token, "formula")
-            token.token = ast.unparse(tree)
-            trees[token.token] = tree
-        elif token.kind is kinds.NAME:
+        if token.kind is kinds.NAME:
             trees.setdefault(token.token, ast.Name(f"`{token.token}`"))
+        if token.kind is not kinds.PYTHON:
+            tokens.append(token)
+            continue
+        tree = syntax_tree(token.token, "formula")
+        if any(map(smooths.is_smooth, list(ast.walk(tree))[1:])):
+            raise ValueError(f"formula: s() is a term, and cannot stand inside {token.token}")
+        if smooths.is_smooth(tree) and (by := smooths.without_by(tree)):  # it is by + s(x):by
+            plus, colon = (Token(sign, kind=kinds.OPERATOR) for sign in "+:")
+            opening, closing = (Token(sign, kind=kinds.CONTEXT) for sign in "()")
+            tokens += [opening, factor(by), plus, factor(tree), colon, factor(by), closing]
+        else:
+            tokens.append(factor(tree))
     one, minus = Token("1", kind=kinds.VALUE), Token("-", kind=kinds.OPERATOR)
     with_one = utils.insert_tokens_after(
         utils.replace_tokens(tokens, "0", [minus, one], kind=kinds.VALUE),

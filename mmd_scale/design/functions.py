@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.design import smooths
+
 #: NumPy's, with or without ``np.``.
 ELEMENTWISE = (
     *("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "square", "abs", "sign"),
@@ -15,8 +17,8 @@ ELEMENTWISE = (
 )
 #: These learn a mean, and perhaps a standard deviation.
 CENTRING = ("center", "scale", "standardize")
-#: formulaic's, which learn something of the whole column.
-STATEFUL = (*CENTRING, "poly", "bs", "cr", "cc")
+#: These learn something of the whole column. All but the smooth are formulaic's.
+STATEFUL = (*CENTRING, "poly", "bs", "cr", "cc", "s")
 CONTRASTS = (
     *("Treatment", "Sum", "Helmert", "Diff", "Poly"),
     *(f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly")),
@@ -42,6 +44,8 @@ def listed(name: str) -> Any:
     """Return the function or constant of a listed name."""
     if name.removeprefix("np.") in (*ELEMENTWISE, "pi"):
         return getattr(np, name.removeprefix("np."))
+    if name == "s":
+        return smooths.columns
     from formulaic.transforms import TRANSFORMS
 
     root, *attributes = name.split(".")

@@ -13,7 +13,7 @@ from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import Labelled, as_matrix, as_rows
 from mmd_scale.data.frames import as_pandas, is_frame
-from mmd_scale.data.rows import CLUSTER, COUNT, WEIGHT, Rows
+from mmd_scale.data.rows import CLUSTER, CLUSTERS, COUNT, WEIGHT, Rows
 from mmd_scale.design.offsets import is_expression, offset_column, parse_offset
 from mmd_scale.engine import censoring
 from mmd_scale.engine.settings import truncation_ends
@@ -21,8 +21,8 @@ from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, GIVEN, HIGH, LOW, Regression
 
-ROW_METADATA = (WEIGHT, COUNT, CLUSTER)
-_READERS = {CLUSTER: assembly.labels, CENSORED: censoring.sides}
+ROW_METADATA = (WEIGHT, COUNT, *CLUSTERS)
+_READERS = dict.fromkeys(CLUSTERS, assembly.labels) | {CENSORED: censoring.sides}
 _READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
 
 
@@ -49,10 +49,7 @@ class Inputs:
             if (value := given.get(name)) is None:
                 continue
             if name == CLUSTER and _several_columns(value, tables):
-                raise ValueError(
-                    f"clusters takes one label for each row, and not the columns {value}: join "
-                    "them into one"
-                )
+                raise ValueError(f"clusters takes one factor or two, and not the columns {value}")
             named[name] = value if isinstance(value, str) else None
             if isinstance(value, str):
                 k, columns, value = _from_a_table(name, value, tables)

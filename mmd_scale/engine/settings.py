@@ -7,7 +7,9 @@ import numbers
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmd_scale.data.frames import is_a
+import numpy as np
+
+from mmd_scale.data.frames import as_pandas, is_a, is_frame
 from mmd_scale.errors import nearest, one_of, whole_number
 from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import kernel_named
@@ -31,6 +33,9 @@ class Settings:
     weights: Any = None
     counts: Any = None
     clusters: Any = None
+    #: Two factors of clusters are taken apart, as the ends of ``truncated`` are.
+    second_clusters: Any = None
+    absorb: Any = None
     serial: bool | None = None
     formula: Any = None
     offset: Any = None
@@ -57,6 +62,10 @@ class Settings:
         one_of("link", self.link, (None, *LINKS))
         one_of("zeros", self.zeros, (None, "hurdle", "inflated"))
         vars(self).update(truncation_ends(self.truncated), truncated=None)
+        if pair := _two_factors(self.clusters):
+            vars(self).update(clusters=pair[0], second_clusters=pair[1])
+        if self.serial and self.second_clusters is not None:
+            raise ValueError("serial cannot go with two factors of clusters: give one of them")
 
     @property
     def regression(self) -> bool:
@@ -90,6 +99,18 @@ class Settings:
         return ["bandwidth"] * (not ruled) + [f"kernel={self.kernel!r}"] * (
             self.kernel != "gaussian"
         )
+
+
+def _two_factors(clusters: Any) -> list[Any]:
+    """Return the two names or the two columns that clusters are given as, if they are."""
+    if getattr(clusters, "ndim", 1) == 2 or is_a(clusters, "polars", "DataFrame"):
+        table = as_pandas(clusters)
+        columns = table.iloc if is_frame(table) else table
+        width = len(table.columns) if is_frame(table) else table.shape[1]
+        return [columns[:, k] for k in range(width)] if width == 2 else []
+    if not isinstance(clusters, list | tuple) or len(clusters) != 2:
+        return []
+    return list(clusters) if all(isinstance(c, str) or np.ndim(c) == 1 for c in clusters) else []
 
 
 def truncation_ends(truncated: Any) -> dict[str, Any]:

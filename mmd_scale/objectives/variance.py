@@ -16,7 +16,7 @@ from scipy.special import ndtri, stdtrit
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.hashing import hash_numbers
-from mmd_scale.data.rows import CLUSTER, WEIGHT, Block, Rows
+from mmd_scale.data.rows import CLUSTER, CLUSTERS, SECOND_CLUSTER, WEIGHT, Block, Rows
 from mmd_scale.types import Array
 
 # Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
@@ -80,6 +80,17 @@ def t_over_normal(freedom: Any) -> Any:
     return stdtrit(freedom, 0.975) / ndtri(0.975)
 
 
+def freedom_of(slopes: Array, variances: Array, doubts: Array) -> Array:
+    """Return Satterthwaite's degrees of freedom for some linear functions of theta.
+
+    Each of the ``doubts`` is an estimated share in theta's covariance, over its freedom's root.
+    """
+    shares = np.einsum("ia,fab,ib->fi", slopes, doubts, slopes, optimize=True)
+    with np.errstate(all="ignore"):
+        found = 1 / ((shares / variances) ** 2).sum(axis=0)
+    return np.where(found < 1e6, np.maximum(found, 1.0), np.inf)
+
+
 @dataclass(frozen=True)
 class Variance:
     """``stretches`` is how many runs of neighbouring rows are taken as independent, if any."""
@@ -88,13 +99,20 @@ class Variance:
     clustered: bool = False
     stretches: int = 0
     size: int = 0
+    two_way: bool = False
 
     @classmethod
     def of(cls, rows: Rows, serial: bool) -> Variance:
         # The cube root balances the bias from a stretch's ends against the noise of few stretches.
         stretches = min(round(1.5 * rows.count ** (1 / 3)), _MOST_STRETCHES) if serial else 0
         row_metadata = rows.cleaner.row_metadata
-        return cls(WEIGHT in row_metadata, CLUSTER in row_metadata, stretches, rows.count)
+        return cls(
+            WEIGHT in row_metadata,
+            CLUSTER in row_metadata,
+            stretches,
+            rows.count,
+            SECOND_CLUSTER in row_metadata,
+        )
 
     @property
     def plain(self) -> bool:
@@ -105,12 +123,13 @@ class Variance:
         return self.clustered or bool(self.stretches)
 
     def keys(self, block: Block) -> list[Array]:
-        """Each row's cluster, its stretch, and with both, their pair."""
-        keys = [block.extra[CLUSTER]] if self.clustered else []
+        """Each row's clusters, its stretch, and with two of those, their pair."""
+        keys = [block.extra[name] for name in CLUSTERS if name in block.extra]
         if self.stretches:
             keys.append((block.places * self.stretches // self.size).astype(float))
         if len(keys) == 2:
-            keys.append((hash_numbers(keys[0]) >> np.uint64(20)).astype(float) * 512 + keys[1])
+            pairs = hash_numbers(hash_numbers(keys[0]) + np.uint64(3) * hash_numbers(keys[1]))
+            keys.append((pairs >> np.uint64(11)).astype(float))
         return keys
 
     def measured(

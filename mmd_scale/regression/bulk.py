@@ -60,11 +60,15 @@ def weights(squared_radii: Array, bulk_only: bool) -> Array:
 
 
 def columns(model: Regression) -> Array:
-    """Return the places in a row of the covariates that are not packed, each once."""
+    """Return the places in a row of the covariates that are not packed, each once.
+
+    A smooth's are left out, since it follows its rows only locally.
+    """
     places: dict[str, int] = {}
     for each in model.predictors:
         if each.design:
             names = each.design.names or list(map(str, range(each.design.width)))
             own = each.design.packing.plain if each.design.packing else range(len(names))
+            own = np.setdiff1d(own, [k for smooth in each.design.smooths for k in smooth.columns])
             places = {names[k]: each.columns.start + k for k in own} | places
     return np.array(sorted(places.values()), int)

@@ -57,12 +57,10 @@ class Equations:
         """Those that are not packed, in standard units."""
         x, places, units = self.block.x, self.model.bulk_columns, self.model.units
         if not (packing := self.model.design.packing) or x.shape[-1] == self.model.d:
-            return (
-                x[..., 1 : 1 + len(places)]
-                if places.max(initial=0) == len(places)
-                else x[..., places]
-            )
-        packed = np.r_[1 : 1 + len(packing.plain), places[len(packing.plain) :] - packing.saved]
+            in_a_row = (places == 1 + np.arange(len(places))).all()
+            return x[..., 1 : 1 + len(places)] if in_a_row else x[..., places]
+        within = 1 + np.searchsorted(packing.plain, places - 1)
+        packed = np.where(places <= packing.width, within, places - packing.saved)
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
 
     @cached_property
@@ -144,6 +142,20 @@ class Equations:
             for count in (len(entries), len(entries[0]))
         )
         return found[:, places[left]][..., places[right]] * outer(steps[:, left], steps[:, right])
+
+    def by_level(self, members: Any, entries: Array) -> Array:
+        """Return a sparse matrix (any, rows) times the rows' entries for each predictor, in theta.
+
+        It is for one group, and the rows' weights are left out.
+        """
+        places, steps = self._chosen
+        parts = []
+        for x, entry in zip(self._designs, entries, strict=False):
+            own = members.copy()
+            own.data *= np.repeat(entry[0], np.diff(own.indptr))
+            product = own @ (x[0] if x.ndim == 3 else x)
+            parts += [own.sum(axis=1), product if x.ndim == 3 else product.toarray()]
+        return np.column_stack(parts)[:, places[:-1]] * steps[0, :-1]
 
     def sums(self, terms: RowTerms) -> Sums:
         assert terms.slopes is not None and terms.information is not None

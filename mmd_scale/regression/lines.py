@@ -21,6 +21,13 @@ from mmd_scale.types import Array
 _BESIDE_A_BULK = 0.3
 
 
+class Known(NamedTuple):
+    """``coefficients`` of the standardised design, and what gives some rows' sums of effects."""
+
+    coefficients: Array
+    effects: Callable[[Split], Array]
+
+
 class Lines(NamedTuple):
     """Some fits to the ``rows`` that were used, best guess first.
 
@@ -45,27 +52,43 @@ class Lines(NamedTuple):
             )
 
 
-def robust_lines(model: Regression, rows: Rows, centre: Callable[[Array], Any]) -> Lines:
-    """Return the fits to a sample of surveyed rows. ``centre`` gives the shift of the responses."""
+def robust_lines(
+    model: Regression, rows: Rows, centre: Callable[[Array], Any], known: Known | None = None
+) -> Lines:
+    """Return the fits to a sample of surveyed rows. ``centre`` gives the shift of the responses.
+
+    A model with penalties has one line: that which is ``known``, or else a flat one.
+    """
     packed = rows.pilot if model.design.packing else None
     used = model.split(
         _usable(model, packed.x if packed else model.units.standardise(rows.subsample))
     )
-    z, ones = _linked(model, used), np.ones((*used.y.shape, 1))
+    z, ones = linked_responses(model, used), np.ones((*used.y.shape, 1))
     design = sparse.hstack([ones, used.x], "csr") if packed else np.concatenate([ones, used.x], -1)
     shift = np.expand_dims(centre(z - used.offset) if model.moving[0][0] else 0.0, -1)
     coefficients = _linear_starts(model, design, z - used.offset - shift)
-    etas = np.expand_dims(shift + used.offset, -1) + design @ coefficients.mT
+    offset = used.offset
+    if known:
+        shift = np.full(1, known.coefficients[0] * model.moving[0][0])
+        coefficients[0, 1:], offset = known.coefficients[1:], offset + known.effects(used)
+    etas = np.expand_dims(shift + offset, -1) + design @ coefficients.mT
     residuals = np.stack([_rounded(z - eta, z, z - shift) for eta in np.moveaxis(etas, -1, 0)], -1)
     return Lines(used, shift[..., 0], coefficients, etas, residuals)
 
 
-def _linked(model: Regression, rows: Split) -> Array:
+def linked_responses(model: Regression, rows: Split) -> Array:
+    """Return the responses on the scale of the first predictor."""
     with np.errstate(all="ignore"):
         z = model.family.linked(rows.y, rows.trials)
         if link := model.specification.link:
             return link.apply(model.family.response_link.inverse(z))
     return z
+
+
+def on_the_link(model: Regression, rows: Split) -> Array:
+    """Return which rows have a value on the first predictor's scale."""
+    usable = model.family.inside(rows.y, rows.trials) & np.isfinite(linked_responses(model, rows))
+    return usable & (rows.y != 0) if model.specification.zeros else usable
 
 
 def _usable(model: Regression, sample: Array) -> Array:
@@ -74,10 +97,7 @@ def _usable(model: Regression, sample: Array) -> Array:
     They are rows outside the support, exact zeros that have a share of their own, and censored
     rows, unless too few others are left.
     """
-    rows = model.split(sample)
-    usable = model.family.inside(rows.y, rows.trials) & np.isfinite(_linked(model, rows))
-    if model.specification.zeros:
-        usable &= rows.y != 0
+    usable = on_the_link(model, rows := model.split(sample))
     exact = usable & seen_exactly(rows)
     usable = np.where(exact.sum(axis=-1, keepdims=True) > 2 * model.space.size, exact, usable)
     if usable.all():
@@ -96,7 +116,7 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
         held[..., 0] = value if first.design else first.link.apply(value)
     coef = np.nan_to_num(model.fixed.get("coef", model.known.get("coef", 0.0)))
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
-    if not free.any() or not model.family.central:
+    if not free.any() or not model.family.central or model.specification.penalties:
         return held
     rng, rest = np.random.default_rng([model.units.seed, STREAM]), z - (design @ held.mT)[..., 0]
     effort = _BESIDE_A_BULK if model.metric == "scores" else 1.0

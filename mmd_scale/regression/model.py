@@ -13,6 +13,7 @@ from scipy.special import ndtr, ndtri
 from mmd_scale.arrays import times_vector
 from mmd_scale.data.assembly import Columns
 from mmd_scale.design.design import Design, response_column
+from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
 from mmd_scale.families.family import Family, Part
@@ -20,6 +21,7 @@ from mmd_scale.families.links import LOG, LOGIT, Link
 from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
+from mmd_scale.regression.effects import Effects, Membership, memberships
 from mmd_scale.types import Array
 
 #: What a row may say of its law, and of how its response was seen, by the options' names.
@@ -35,7 +37,8 @@ class Specification:
 
     ``design`` is that of the family's first parameter, which takes the ``link``. It is None for a
     plain law. ``others`` are the designs of any further parameters, by name. A row ends with the
-    columns named in ``tail``, and ``constants`` are those that are the same in every row.
+    columns of the ``groupings``, whose levels have effects on the first parameter, and with those
+    named in ``tail``. ``constants`` are those that are the same in every row.
     """
 
     family: Family
@@ -45,6 +48,14 @@ class Specification:
     zeros: str | None = None
     tail: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)
+    groupings: tuple[Grouping, ...] = ()
+
+    @property
+    def penalties(self) -> list[str]:
+        """What it has of the terms whose effects are not plain coefficients."""
+        designs = (each for each in (self.design, *self.others.values()) if each)
+        found = ["absorb" if each.absorbed else "random effects" for each in self.groupings]
+        return found + ["a smooth"] * any(each.smooths for each in designs)
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -76,6 +87,7 @@ class Split(NamedTuple):
     y: Array
     covariates: list[Any]
     given: dict[str, Any]
+    members: Sequence[Membership] = ()
 
     @property
     def x(self) -> Any:
@@ -102,6 +114,8 @@ class Regression(Model):
     prior_width: float | None = None
     origins: Array
     steps: Array
+    #: Those of each grouping, once they are fitted. They are then part of every row's offset.
+    effects: Sequence[Effects] = ()
 
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         self.specification, self.family = specification, specification.family
@@ -112,7 +126,10 @@ class Regression(Model):
         self.steps = np.ones((1, len(self.predictors)))
         self.origins = 0 * self.steps
         self.known, rest = self._single(fixed)
-        super().__init__(rest, self.predictors[-1].columns.stop + len(self.tail))
+        self.groupings = specification.groupings
+        self.grouping_width = sum(each.width for each in self.groupings)
+        width = self.predictors[-1].columns.stop + self.grouping_width + len(self.tail)
+        super().__init__(rest, width)
         self.given, self.continuous = dict(fixed), not self.family.discrete
         flags = {p.name: p.moving for p in self.space.parameters}
         #: For each predictor, which of its intercept and its coefficients theta holds.
@@ -120,7 +137,12 @@ class Regression(Model):
             np.r_[flags[each.intercept], flags.get(each.coef, [])].astype(bool)
             for each in self.predictors
         ]
-        self.coefficients = 0 if self.plain else int(self.moving[0].sum())
+        #: Those of them that the rows alone must determine, since they have no penalty.
+        self.unpenalised = [moving.copy() for moving in self.moving]
+        for each, own in zip(self.predictors, self.unpenalised, strict=True):
+            for smooth in each.design.smooths if each.design else ():
+                own[1 + smooth.penalised] = False
+        self.coefficients = 0 if self.plain else int(self.unpenalised[0].sum())
         self.slopes, self.binary = int(self.moving[0][1:].sum()), bool(self.family.requirement)
 
     def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -157,6 +179,7 @@ class Regression(Model):
             self.specification.zeros or "", ""
         )
         link = f" with the {link.name} link" if (link := self.specification.link) else ""
+        title += "multilevel " * any(not each.absorbed for each in self.groupings)
         return f"{title}{self.name}{' regression' * (not self.plain)}{link}"
 
     @property
@@ -219,7 +242,9 @@ class Regression(Model):
         """Return the response and every predictor's covariates, from the arguments of a fit."""
         if not self.plain:
             others = (each.design.covariates(data) for each in self.predictors[1:] if each.design)
-            return [*self.design.columns(data, covariates), *others]
+            table = data if self.design.formula else covariates
+            levels = (own for each in self.groupings for own in each.encoded(table))
+            return [*self.design.columns(data, covariates), *others, *levels]
         if covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
         return [response_column(data)]
@@ -238,7 +263,14 @@ class Regression(Model):
         given = {**self.specification.constants, **dict(zip(self.tail, columns, strict=True))}
         for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
             given[name] = given[name] - centre[..., :1]
-        return Split(y, covariates, given)
+        if not self.groupings:
+            return Split(y, covariates, given)
+        end = x.shape[-1] - len(self.tail)
+        own = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
+        members = memberships(self.groupings, own)
+        for rows, each in zip(members, self.effects, strict=False):
+            given[OFFSET] = given.get(OFFSET, 0.0) + rows.times(each.values)
+        return Split(y, covariates, given, members)
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
         """Return each predictor, of shape (thetas, rows or 1), less any shift of the response."""
@@ -333,6 +365,8 @@ class Regression(Model):
             "tail": list(own.tail),
             "constants": dict(own.constants),
             "metric": self.metric,
+            "groupings": [each.state() for each in self.groupings],
+            "effects": [[array.tolist() for array in each] for each in self.effects],
         }
 
 

@@ -27,7 +27,7 @@ def prepare(
     """Return surveyed rows whose designs can be fitted, and their covariates' standard units."""
     rows = _checked(_with_every_level(rows), model)
     units = _standardization(rows, model, kernel, seed)
-    for each, moving in zip(model.predictors, model.moving, strict=True):
+    for each, moving in zip(model.predictors, model.unpenalised, strict=True):
         if not (each.design and moving.any()):
             continue
         designer = functools.partial(_design, units, each.columns, moving)
@@ -76,10 +76,10 @@ def _names(model: Regression, predictor: Predictor) -> list[str]:
 
 
 def _checked(rows: Rows, model: Regression) -> Rows:
-    if rows.count <= model.space.size:
+    if rows.count <= (size := sum(int(each.sum()) for each in model.unpenalised)):
         raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
-            f"{model.space.size} parameters",
+            f"{size} parameters",
             model.width - 1,
             "tiny",
             groups=True,
@@ -89,7 +89,7 @@ def _checked(rows: Rows, model: Regression) -> Rows:
     if flat[:, 0].any():
         value = sample[flat[:, 0].argmax(), 0, 0]
         raise Refusal(f"data is constant: every response is {value:g}", "constant", flat[:, 0])
-    for each, moving in zip(model.predictors, model.moving, strict=True):
+    for each, moving in zip(model.predictors, model.unpenalised, strict=True):
         if moving[0] and (own := flat[:, each.columns] & moving[1:]).any():
             column = int(own.any(axis=0).argmax())
             raise identification.Redundant(

@@ -98,37 +98,39 @@ class Comparison:
             factors[0] = factors[0] * np.nan_to_num(slope, posinf=0, neginf=0)
         return factors
 
-    def terms(self, width: float, derivatives: bool = True) -> RowTerms:
+    def terms(self, width: float, derivatives: bool = True, slopes: bool = True) -> RowTerms:
+        """Return the terms. With ``derivatives`` and no ``slopes`` there is the information."""
         with np.errstate(all="ignore"):
             if self.model.binary:
                 found = self._of_an_event(None, derivatives)
             else:
-                found = self._of_the_family(width, derivatives)
+                found = self._of_the_family(width, derivatives, derivatives and slopes)
                 found = self._of_an_event(found, derivatives) if self.laws.zeros else found
             factors = self._factors
         for k, factor in enumerate(factors):
             if np.ndim(factor):
                 found.lines[k] *= factor
-                for matrix in found[1:] if derivatives else ():
-                    assert matrix is not None
+                for matrix in (each for each in found[1:] if each is not None):
                     matrix[k] *= factor
                     matrix[:, k] *= factor
         return found
 
-    def _of_the_family(self, width: float, derivatives: bool) -> RowTerms:
+    def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
         count, size = len(self._own), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
         if count:
             polynomials, expected = directions(
                 self.laws.nonzero, self._own, width, self._shape[0], self.memory
             )
-        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, derivatives)
+        functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, sloped)
         combined = functools.partial(_combined, polynomials, size)
         lines = combined(functions.values)
         if not derivatives:
             return RowTerms(lines)
-        slopes, information = (np.zeros((rows, size, *self._shape)) for rows in (size + 1, size))
+        slopes = np.zeros((size + 1, size, *self._shape)) if sloped else None
+        information = np.zeros((size, size, *self._shape))
         for end, by_end in enumerate(each for each in functions[1:] if each is not None):
+            assert slopes is not None
             own = combined(by_end)
             for k, falls in enumerate(self._falls):
                 slopes[:, k] += own * falls[end]
@@ -163,6 +165,7 @@ class Comparison:
         if rest is not None and rest.slopes is not None:
             slopes += rest.slopes
             slopes[:-1] -= gradient[:, None] * (chance * rest.slopes[-1])
+        if rest is not None:
             information += rest.information
         return RowTerms(lines, slopes, information)
 

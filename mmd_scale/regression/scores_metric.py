@@ -11,11 +11,14 @@ import numpy as np
 from mmd_scale.arrays import take_each
 from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.model import Regression, Specification
 from mmd_scale.types import Array
 
 #: The narrowest kernel, in normal scores. Outliers are judged under it, whatever the fit's is.
 NARROW = 2**0.5
+#: A wider kernel is taken as this one, whose weights differ from 1 by under a thousandth.
+WIDEST = 1e3
 
 
 class Rung(NamedTuple):
@@ -59,11 +62,18 @@ class ScoresRegression(Regression):
     bulk: Bulk
     starts: Array
     fixed_point: FixedPoint | None = None
+    #: The effective degrees of freedom of each smooth, by its name, once it is fitted.
+    smoothness: Mapping[str, float] = {}
+    #: For each random factor: its share in theta's covariance, over the root of its freedom.
+    doubts: Array | None = None
+    #: The kernel's width in the response's units, where the user gave it so.
+    response_width: float | None = None
 
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         super().__init__(specification, fixed)
         simple = self.continuous and self.family.central and not self.design.packing
         self.stackable = simple and self.moving[0].all() and not specification.zeros
+        self.stackable &= not specification.penalties
 
     @property
     def bandwidth(self) -> Array:
@@ -78,7 +88,8 @@ class ScoresRegression(Regression):
     @property
     def stretch(self) -> float:
         """How much smaller the slopes make the residuals, which is made up for as in REML."""
-        return (1 - self.slopes / max(self.units.n, 2 * self.slopes, 1)) ** -0.5
+        slopes = max(self.coefficients - 1, 0) if self.specification.penalties else self.slopes
+        return (1 - slopes / max(self.units.n, 2 * slopes, 1)) ** -0.5
 
     @cached_property
     def bulk_columns(self) -> Array:
@@ -119,7 +130,8 @@ class ScoresRegression(Regression):
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
-        own = {"origins": self.origins, "steps": self.steps}
+        own = {"origins": self.origins, "steps": self.steps, "doubts": self.doubts}
+        own["smoothness"] = self.smoothness  # type: ignore[assignment]
         return own | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
@@ -132,5 +144,8 @@ class ScoresRegression(Regression):
             bulk=Bulk(centre, whitening),
             fixed_point=FixedPoint(*(np.array(each, float) for each in state["fixed_point"])),
             rung=state["rung"],
+            smoothness=state.get("smoothness", {}),
+            doubts=None if state.get("doubts") is None else np.array(state["doubts"], float),
+            effects=[Effects.restored(each) for each in state.get("effects", ())],
             kernel_shape=Rung(*state["kernel"]),
         )

@@ -18,7 +18,7 @@ from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Standardization
 from mmd_scale.regression.bulk import Bulk
-from mmd_scale.regression.lines import Lines, robust_lines
+from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -37,11 +37,15 @@ _ALIKE = 0.7  # deviations, within which the fitted values of two starts lead to
 
 
 def started(
-    model: ScoresRegression, rows: Rows, units: Standardization, plain_fit: PlainFit
+    model: ScoresRegression,
+    rows: Rows,
+    units: Standardization,
+    plain_fit: PlainFit | None,
+    known: Known | None = None,
 ) -> ScoresRegression:
     """Return the model in standard units, with its ``starts`` and the bulk of its covariates."""
     model = model.changed(units=units)
-    lines = robust_lines(model, rows, _middle if not model.binary else _nothing)
+    lines = robust_lines(model, rows, _middle if not model.binary else _nothing, known)
     if model.family.central:
         lines.check_inexact(model, lines.residuals[..., 0])
     count, fits = len(rows.samples), lines.coefficients.shape[-2]
@@ -82,7 +86,9 @@ def _nothing(linked: Array) -> float:
     return 0.0
 
 
-def _constants(model: ScoresRegression, lines: Lines, sample: Array, plain_fit: PlainFit) -> Array:
+def _constants(
+    model: ScoresRegression, lines: Lines, sample: Array, plain_fit: PlainFit | None
+) -> Array:
     """Return each predictor for each line, of shape (groups, lines, predictors).
 
     The first is what must be added to the line.
@@ -96,6 +102,7 @@ def _constants(model: ScoresRegression, lines: Lines, sample: Array, plain_fit: 
         if not each.design and each.intercept in model.fixed
     }
     if not family.central:
+        assert plain_fit
         values = plain_fit(lines.rows.y)
         with np.errstate(all="ignore"):
             own = [

@@ -106,11 +106,27 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
         return _far_too(Scores(*ends), logs)
     rows, laws = model.split(x), model.laws(theta, x)
     found = _far_too(normal_scores(laws.nonzero, rows), _log_densities(laws, rows))
+    if any(each.new.any() for each in rows.members):
+        widening = _widening_of_new_levels(model, theta, rows)
+        found = found[0] / widening, found[1] / widening
     if not laws.zeros:
         return found
     zero, at = (rows.y == 0) & seen_exactly(rows), (laws.score(np.full(1, y)) for y in (-1e-300, 0))
     low, high = (np.where(zero, own[0], other) for own, other in zip(at, found, strict=True))
     return low, high
+
+
+def _widening_of_new_levels(model: Regression, theta: Array, rows: Split) -> Array:
+    """Return how much more each row's score varies for the effects of levels that are new."""
+    pairs = zip(rows.members, model.effects, strict=True)
+    variance = sum(own.variance(0 * each.variances, each.covariance) for own, each in pairs)
+    first, *others = model.etas(theta[None], rows)
+    below, above = (
+        model.laws_at([first + side * np.sqrt(np.abs(variance)), *others], rows).nonzero
+        for side in (-1, 1)
+    )
+    middle = model.laws_at([first, *others], rows).nonzero.quantile(np.zeros(1))
+    return np.hypot(1, (cut_off(below.score(middle)) - cut_off(above.score(middle))) / 2).ravel()
 
 
 def _log_densities(laws: RowLaws, rows: Split) -> Array:

@@ -17,6 +17,7 @@ from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Parameter, Space
 from mmd_scale.objectives.contamination import Uncontaminated
+from mmd_scale.objectives.variance import freedom_of
 from mmd_scale.types import Array
 
 COLUMNS = ("estimate", "stderr", "lower", "upper")
@@ -168,13 +169,32 @@ class Entries:
             own[:, moving] = np.where(each, np.inf, own[:, moving])
         return flat.reshape(self._tangent_errors.shape)
 
+    def freedom_along(self, slopes: Array) -> Array:
+        """Return the degrees of freedom of linear functions of theta. Few levels leave few."""
+        if (doubts := getattr(self.model, "doubts", None)) is None:
+            return np.full(len(slopes), self.freedom)
+        variances = np.vecdot(slopes @ np.squeeze(self.covariance), slopes)
+        return np.minimum(freedom_of(slopes[:, : doubts.shape[1]], variances, doubts), self.freedom)
+
+    @cached_property
+    def freedoms(self) -> Array:
+        """Those of each entry."""
+        return self.freedom_along(self._slopes.reshape(-1, *self._slopes.shape[-2:])[0])
+
+    @cached_property
+    def in_smooths(self) -> set[str]:
+        """The labels of the smooths' coefficients, which mean nothing one by one."""
+        linear = (each for each in getattr(self.model, "predictors", ()) if each.design)
+        return {p.labels[k] for p in linear for each in p.design.smooths for k in each.columns}
+
     def ends(self, values: Array, stderr: Array, level: float) -> Array:
         """Return the intervals' ends on a first axis. An infinite error gives the whole range."""
-        reach, out = critical(level, self.freedom), np.empty((2, *values.shape))
+        critical(level, self.freedom)
+        reaches, out = stdtrit(self.freedoms, (1 + level) / 2), np.empty((2, *values.shape))
         # A small sample's stderr is that of the longer side, and here each side has its own.
         errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
         for k, (_, p, place) in enumerate(self.entries):
-            ends = interval(values[..., k], errors[..., k], *p.range(place), reach)
+            ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k])
             out[..., k] = np.clip(ends, *p.uniform_on) if p.uniform_on else ends
         return out
 
@@ -184,7 +204,7 @@ class Entries:
         names = {name for each in linear for name in (each.intercept, each.coef)}
         tested = [entry.free and entry.parameter.name in names for entry in self.entries]
         with np.errstate(all="ignore"):
-            return np.where(tested, 2 * stdtr(self.freedom, -np.abs(values / stderr)), np.nan)
+            return np.where(tested, 2 * stdtr(self.freedoms, -np.abs(values / stderr)), np.nan)
 
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
         """Return the ``COLUMNS`` of some functions of the model's theta."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
+from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.engine import diagnostics
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.solving import bounded, estimate
@@ -20,8 +21,9 @@ from mmd_scale.models.base import Model
 from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
-from mmd_scale.regression.model import GIVEN
+from mmd_scale.regression.model import GIVEN, Regression
 from mmd_scale.results import by_row, state
+from mmd_scale.results import levels as factors
 from mmd_scale.results.entries import COLUMNS, Entries, aligned, shown
 from mmd_scale.results.prediction import predicted
 from mmd_scale.results.sensitivity import check_epsilon, widened
@@ -119,6 +121,30 @@ class Fit:
             ratios = own.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
 
+    def variance_components(self, level: float = 0.95) -> pd.DataFrame:
+        """The random effects' standard deviations by factor and term: estimate, lower and upper.
+
+        They are on the scale of the first parameter's link. The rows' own spread is in ``params``.
+        """
+        return factors.as_frame(factors.deviations(self._model, level), "random effects")
+
+    def correlations(self, level: float = 0.95) -> pd.DataFrame:
+        """The same table for the correlation of each two random effects of one level."""
+        return factors.as_frame(factors.correlations(self._model, level), "correlated effects")
+
+    def effects(self, factor: str) -> pd.DataFrame:
+        """A random or absorbed factor's effects by level: estimate, stderr and outlier_score.
+
+        Random effects are shrunken towards 0, but for those of outlying levels. With random
+        slopes there is a row for each level and term.
+        """
+        return factors.effects_frame(self._model, factor)
+
+    @property
+    def edf(self) -> dict[str, float]:
+        """The effective degrees of freedom of each smooth, which are 1 for a straight line."""
+        return dict(getattr(self._model, "smoothness", {}))
+
     def quantiles(self, probabilities: Any, level: float = 0.95) -> pd.DataFrame:
         """Quantiles of the fitted law, each with its estimate, stderr, lower and upper.
 
@@ -144,7 +170,9 @@ class Fit:
         Give the fit's own rows, with any ``weights``, ``counts``, ``offset`` or ``trials``.
         """
         check_epsilon(epsilon)
-        needed = self._named.keys() - {"clusters"}
+        if isinstance(self._model, Regression) and (terms := self._model.specification.penalties):
+            raise ValueError(f"sensitivity cannot go with {terms[0]}")
+        needed = self._named.keys() - set(CLUSTERS)
         inputs = Inputs.like(self._model, self._named, (data, covariates), options, needed)
         frame = self.to_frame(level)
         with borrowed_settings():
@@ -170,7 +198,8 @@ class Fit:
         lower and upper. With ``quantiles``, such as [0.5, 0.99], it is that table for those
         quantiles of each row's law. The laws are as they are before any censoring or truncation.
 
-        A level that the fit never saw is refused, unless ``unseen`` is "nan".
+        A level that the fit never saw is refused, unless ``unseen`` is "nan". A new level of a
+        random factor has an effect of 0, and its intervals allow for the effects' variance.
         A binomial's mean is its probability, unless there are trials or a response's interval.
         """
         given = {"offset": offset, "trials": trials}
@@ -258,11 +287,13 @@ class Fit:
         for entry, value, error, *ends in zip(
             own.entries, values, errors, *own.ends(values, errors, 0.95), strict=True
         ):
+            if entry.label in own.in_smooths:
+                continue
             rest = (f"{error:.3g}", *(shown(end, error) for end in ends))
             if not entry.free or error == np.inf:
                 rest = ("unknown" if entry.free else "fixed", "", "")
             rows.append((entry.label, shown(value, error), *rest))
-        return rows
+        return rows + factors.printed(self._model)
 
     def _heading(self) -> str:
         width = ", ".join(f"{g:.6g}" for g in np.ravel(self.bandwidth)[:6])
@@ -277,6 +308,7 @@ class Fit:
         freedom = self.degrees_of_freedom
         quantiles = f", with t intervals on {freedom:,.0f} degrees of freedom" * (freedom < np.inf)
         remarks = [
+            *factors.remarks(self._model),
             f"The errors are for {self.errors}{quantiles}.",
             *(f"Note: {note}." for note in self.notes),
         ]

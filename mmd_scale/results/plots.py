@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from mmd_scale.baselines import likelihood
-from mmd_scale.data.rows import Rows
+from mmd_scale.data.rows import CLUSTERS, Rows
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.families.catalogue import resolve
@@ -120,7 +120,7 @@ def plot_predictive(
         )
     else:
         named = json.loads(facts.get("options", "{}"))
-        inputs = Inputs.like(None, named, (data, covariates), options, named.keys() - {"clusters"})
+        inputs = Inputs.like(None, named, (data, covariates), options, named.keys() - set(CLUSTERS))
         rows = survey(inputs.rows("omit"))[0]
         sample, columns = rows.subsample, rows.columns  # type: ignore[assignment]
         law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
@@ -143,7 +143,7 @@ def plot_predictive(
 
 
 def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any) -> Rows:
-    inputs = Inputs.like(model, named, tables, options, named.keys() - {"clusters"})
+    inputs = Inputs.like(model, named, tables, options, named.keys() - set(CLUSTERS))
     return survey(inputs.for_model(model, columns))[0]
 
 

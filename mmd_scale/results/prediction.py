@@ -51,10 +51,13 @@ def new_rows(
     tail = tuple(name for name in used if name in named)
     inputs = Inputs.like(model, named, (None, covariates), given, tail)
     designs = (replace(each.design, lenient=lenient) for each in model.predictors if each.design)
-    columns = [*(design.covariates(inputs.covariates) for design in designs), *inputs.some(tail)]
+    groupings = tuple(each.for_new_rows(lenient) for each in own.groupings)
+    columns = [design.covariates(inputs.covariates) for design in designs]
+    columns += [each for grouping in groupings for each in grouping.encoded(inputs.covariates)]
+    columns += inputs.some(tail)
     constants = {name: value for name, value in own.constants.items() if name in used}
     unbound = Regression(replace(own, tail=tail, constants=constants), model.given)
-    return unbound, assembly.side_by_side(columns)[0]
+    return unbound.changed(effects=model.effects), assembly.side_by_side(columns)[0]
 
 
 def split(model: Regression, part: Any) -> Split:
@@ -76,7 +79,7 @@ def predicted(
     if interval and quantiles is not None:
         raise ValueError("give interval or quantiles, not both: quantiles come with intervals")
     reach, counts = (
-        critical(level, estimates.freedom),
+        critical(level, estimates.freedoms.min()),
         interval == "response" or quantiles is not None,
     )
     model, x = new_rows(estimates.model, named, covariates, given, unseen, counts)
@@ -173,10 +176,16 @@ class _Forecast:
                 eta = each.link.apply(self.values[each.intercept])
                 own *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
             designs.append(own)
+        variance = np.zeros(size)
+        for rows, effects in zip(self.rows.members, self.model.effects, strict=True):
+            designs[0] = designs[0] - rows.times(effects.loadings)
+            variance += rows.variance(effects.variances, effects.covariance)
         ends = np.cumsum([0, *(x.shape[1] for x in designs)])
         places, known = list(map(slice, ends, ends[1:])), np.nan_to_num(self.covariance)
         pairs = list(zip(designs, places, strict=True))
-        return np.array([[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]).T
+        found = np.array([[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]).T
+        found[:, 0, 0] += variance
+        return found
 
     def _gradient(self, function: Callable[[RowLaws], Array]) -> Array:
         """Return a function's slopes in the predictors, of shape (rows, predictors)."""
@@ -263,5 +272,10 @@ def responses(
 ) -> Array:
     """One for each row, and NaN for a row with a missing value."""
     etas = _Forecast(model, values, None, rows).etas
+    for own, effects in zip(rows.members, model.effects, strict=True):
+        coefficients = np.r_[values["intercept"], values["coef"]]
+        etas[0] += own.times(effects.drawn(coefficients, rng) - effects.values)
+        unknown = own.variance(0 * effects.variances, effects.covariance)
+        etas[0] += np.sqrt(np.abs(unknown)) * rng.standard_normal(len(unknown))
     laws = model.laws_at(list(np.nan_to_num(etas)), rows)
     return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))

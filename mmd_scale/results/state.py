@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.saving import restore_design
 from mmd_scale.families.catalogue import family_for, resolve, response_family
 from mmd_scale.families.links import LINKS
@@ -65,6 +66,7 @@ def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]
         state.get("zeros"),
         tuple(state["tail"]),
         state["constants"],
+        tuple(map(Grouping.restored, state.get("groupings", ()))),
     )
 
 

@@ -6,6 +6,7 @@ No model is exactly right, so a misfit is a warning only where it is large as we
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import chdtri, ndtr
@@ -39,6 +40,11 @@ def notes(found: Estimate) -> NotesByGroup:
         return
     equations = Equations(model, Block(found.problem.rows.subsample))
     compared, y = equations.compared(model.fixed_point.theta), equations.rows.y
+    if model.effects:  # fitting them took some noise from the rows, which is given back
+        pairs = zip(equations.rows.members, model.effects, strict=True)
+        deviations = np.sqrt(np.abs(sum(rows.variance(each.variances) for rows, each in pairs)))
+        noise = deviations * np.random.default_rng(0).standard_normal(len(y))
+        compared = replace(compared, etas=[compared.etas[0] + noise, *compared.etas[1:]])
     used = (equations.say(model.kernel_shape) == 1) & ((y != 0) | (not model.specification.zeros))
     counts = (_shares_by_bin(compared.scores) * used).sum(axis=2).T
     kept, noise = counts.sum(axis=1), noisiness(found)

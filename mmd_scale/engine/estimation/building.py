@@ -66,7 +66,7 @@ def declare(
     data: Any, settings: Settings, alpha: float | None = None
 ) -> tuple[Inputs, Rows, Model]:
     """Rows that no pass has checked yet, and the model in the user's units."""
-    for name in ("offset", "trials", "link") if not settings.regression else ():
+    for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
         if getattr(settings, name) is not None:
             raise ValueError(
                 f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
@@ -155,7 +155,7 @@ def _build_mahalanobis(
 def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
     by_row = "covariates", "formula", *GIVEN, *ROW_METADATA
     asked = [name for name in by_row if getattr(settings, name) is not None]
-    asked += [name for name in ("link", "zeros") if getattr(settings, name)]
+    asked += [name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None]
     asked += [f"metric={settings.metric!r}"] * (settings.metric not in (None, "response"))
     asked += ["serial=True"] * bool(settings.serial) + ["summary=False"] * (
         settings.summary is False
@@ -249,6 +249,8 @@ def build_regression(
     rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
     details = {"notes": tuple(preparation.notes(rows, model)), "named": inputs.named}
     problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, **details)
+    if model.specification.penalties:  # whose start settles the standard units
+        return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
     return problem.on(rule.outcome(rows, None))
 
 

@@ -7,12 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.assembly import Columns
-from mmd_scale.design import formulas
+from mmd_scale.design import formulas, groupings
 from mmd_scale.design.design import Design, response_column, table_of
 from mmd_scale.design.formulas import Formula
+from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.offsets import is_expression, parse_offset
+from mmd_scale.engine import absorbing
 from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
@@ -21,7 +26,7 @@ from mmd_scale.families.family import Family
 from mmd_scale.families.links import LINKS, Link
 from mmd_scale.regression.model import GIVEN, HIGH, LOW, OFFSET, TRIALS, Regression, Specification
 from mmd_scale.regression.response_metric import ResponseRegression
-from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.regression.scores_metric import WIDEST, Rung, ScoresRegression
 
 
 def declare_regression(
@@ -41,7 +46,9 @@ def declare_regression(
     _check_options(family, settings, given[TRIALS] is not None)
     single = (name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(given[name], numbers.Real))
     constants = {name: float(given.pop(name)) for name in single}
-    inputs = Inputs.of(data, settings.covariates, given, whole=settings.formula is not None)
+    data, covariates, absorbed = absorbing.with_columns(data, settings)
+    inputs = Inputs.of(data, covariates, given, whole=settings.formula is not None)
+    settings = replace(settings, absorb=absorbed)
     designs = _designs(inputs, settings, family)
     for name, design in designs.items():
         prefix = name and f"{name}_"
@@ -54,7 +61,16 @@ def declare_regression(
             raise ValueError("the formula has no intercept, and fixed gives one")
     tail = tuple(name for name in GIVEN if name in inputs.options)
     first, link = designs.pop("", None), _link(family, settings.link)
-    specification = Specification(family, first, designs, link, settings.zeros, tail, constants)
+    specification = Specification(
+        family,
+        first,
+        designs,
+        link,
+        settings.zeros,
+        tail,
+        constants,
+        _groupings(inputs, settings, first),
+    )
     return inputs, _with_a_metric(specification, fixed, settings, alpha)
 
 
@@ -94,7 +110,8 @@ def _designs(inputs: Inputs, settings: Settings, family: Family) -> dict[str, De
         if not settings.regression:
             return {}
         others = [response_column(inputs.data), *others]
-        return {"": Design.of_covariates(inputs.covariates, others, earlier.get(""))}
+        covariates = absorbing.without(inputs.covariates, settings.absorb)
+        return {"": Design.of_covariates(covariates, others, earlier.get(""))}
     columns = list(table_of(inputs.data, "data").columns)
     first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
     designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""))}
@@ -104,9 +121,28 @@ def _designs(inputs: Inputs, settings: Settings, family: Family) -> dict[str, De
         if name not in names or name in designs:
             raise _no_such_parameter(name, names, family)
         own = Formula(f"{first.text.partition('~')[0]}~{right}", context)
+        if formulas.parse(own.text).bars:
+            raise ValueError(f"random effects are for the first formula, and not that of {name!r}")
         design = Design.of_formula(own, inputs.data, others, earlier.get(name))
         designs[name] = replace(design, packing=None)
     return designs
+
+
+def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tuple[Grouping, ...]:
+    """Return the factors of the first formula's random effects, and the absorbed ones."""
+    text = design and design.formula
+    if not (bars := formulas.parse(text).bars if text else ()) and not settings.absorb:
+        return ()
+    table = table_of(inputs.data if text else inputs.covariates, "data")
+
+    def design_of(left: str) -> Design:
+        own = (
+            formulas.with_right_side(str(text), left),
+            formulas.listed(settings.formula)[0].context,
+        )
+        return Design.of_formula(Formula(*own), table, ())
+
+    return groupings.learn(bars, settings.absorb, table, design_of)
 
 
 def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
@@ -115,7 +151,7 @@ def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
     names = [value for value in given if isinstance(value, str)]
     if isinstance(text := settings.offset, str) and text not in columns and is_expression(text):
         names += parse_offset(text, columns).columns
-    return names
+    return names + absorbing.columns_of(settings.absorb)
 
 
 def _no_such_parameter(name: str, names: Sequence[str], family: Family) -> ValueError:
@@ -136,7 +172,15 @@ def _with_a_metric(
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
     response, asking = response_family(settings.model), settings.needing_the_response_metric()
     needing = settings.on_scores_alone + ["link"] * bool(specification.link)
-    needing += ["a further formula"] * bool(specification.others)
+    needing += ["a further formula"] * bool(specification.others) + specification.penalties
+    if (
+        specification.penalties
+        and not settings.metric
+        and isinstance(settings.bandwidth, numbers.Real)
+    ):
+        width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
+        own = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
+        return own.changed(response_width=width)
     needing += [f"a regression of the {specification.family.name} model"] * (response is None)
     if settings.metric == "response" or (not settings.metric and asking):
         if needing:
@@ -172,10 +216,10 @@ def _on_scores(
     if (
         isinstance(width, bool)
         or not isinstance(width, numbers.Real)
-        or not 1 <= float(width) <= 20
+        or not 1 <= float(width) < np.inf
     ):
         raise ValueError(
-            "with metric='scores', bandwidth is a width in normal scores, from 1 to 20, or "
+            "with metric='scores', bandwidth is a width in normal scores, from 1 up, or "
             f"'robust', and not {width!r}"
         )
-    return model.changed(ladder=(Rung(float(width)),))
+    return model.changed(ladder=(Rung(min(float(width), WIDEST)),))

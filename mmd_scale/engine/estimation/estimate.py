@@ -16,7 +16,7 @@ from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.inference.proposal import normalised
 from mmd_scale.notes import Note
-from mmd_scale.objectives.variance import ScoreCovariance, ratios
+from mmd_scale.objectives.variance import ScoreCovariance, freedom_of, ratios, t_over_normal
 from mmd_scale.types import Array
 
 LOG_THOUSAND = 7
@@ -82,6 +82,11 @@ class Estimate:
         if integer.all():  # whole steps show the curvature
             at, used = self.problem.objective().curvature(self.theta, np.eye(len(integer))), integer
         spread = at.score_covariance
+        if (doubts := getattr(self.problem.model, "doubts", None)) is not None:
+            own = np.eye(len(spread), doubts.shape[1])
+            factors = t_over_normal(freedom_of(own, np.diag(self.local.covariance), doubts))
+            spread = at.hessian @ (self.local.covariance * np.outer(factors, factors)) @ at.hessian
+            spread = spread * self.local.n
         if self.spread:  # fewer groups than parameters leave directions in which J is 0
             spread = self.spread.widening**2 * spread
             if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(spread):
@@ -117,7 +122,7 @@ class Estimate:
     def kind_of_errors(self) -> str:
         variance, groups = self.problem.variance, iter(self.spread.groups if self.spread else ())
         kinds = []
-        if variance.clustered:
+        for _ in range(variance.clustered + variance.two_way):
             keys, _, folded = next(groups)
             kinds.append(
                 f"in clusters, dealt into {len(keys):,} folds"

@@ -23,7 +23,7 @@ from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.fixed_point import solve
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.objectives.score_table import scorer
-from mmd_scale.objectives.variance import t_over_normal
+from mmd_scale.objectives.variance import ScoreCovariance, t_over_normal
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
 from mmd_scale.types import Array, Curvature
@@ -53,17 +53,17 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     for k in np.unique(chosen).tolist():
         groups = np.flatnonzero(chosen == k)
         own, solution = pilot.take(groups), take_each(solutions[k], groups)
-        frozen = _frozen(own, solution, rungs[k], k if len(model.ladder) > 1 else None)
+        held = frozen(own, solution, rungs[k], k if len(model.ladder) > 1 else None)
         freedom = _degrees_of_freedom(own, found.lines[k][:, groups], solution) * rows.count / size
         notes, extra = rejected_sets(own, solution)
         findings = np.empty(len(groups), object)
         for j, count in enumerate(outside[groups]):
             findings[j] = Findings(int(count), notes[j])
-        estimate = _estimate(replace(problem.take(groups), model=frozen), solution, freedom, extra)
+        estimate = estimate_at(replace(problem.take(groups), model=held), solution, freedom, extra)
         yield groups, replace(estimate, findings=findings)
 
 
-def _frozen(
+def frozen(
     equations: Equations, found: Solution, rung: Rung, place: int | None
 ) -> ScoresRegression:
     """Return the model with its metric frozen at a solution."""
@@ -93,8 +93,17 @@ def _degrees_of_freedom(equations: Equations, lines: Array, found: Solution) -> 
         return np.nan_to_num(2 * second**2 / fourth, nan=np.inf)
 
 
-def _estimate(problem: Problem, found: Solution, freedom: Array, extra: Array) -> Estimate:
-    """Return the estimate whose loss has the solution's sandwich, widened as t intervals are."""
+def estimate_at(
+    problem: Problem,
+    found: Solution,
+    freedom: Array,
+    extra: Array,
+    spread: ScoreCovariance | None = None,
+) -> Estimate:
+    """Return the estimate whose loss has the solution's sandwich, widened as t intervals are.
+
+    With a ``spread``, the solution allows for any weights and dependence already.
+    """
     contamination, (groups, p) = problem.contamination, found.theta.shape
     size, explained = p + contamination.estimated, np.maximum(found.explained, 1e-300)
     theta = contamination.joined(found.theta, 1 - explained)
@@ -106,9 +115,9 @@ def _estimate(problem: Problem, found: Solution, freedom: Array, extra: Array) -
     terms, n = np.c_[np.ones(groups), explained], problem.rows.count
     value = mass * (mass - 2 * explained)
     at = Curvature(theta, value, 0 * theta, hessian, n * hessian @ covariance @ hessian, terms)
-    local, spread = QuadraticApproximation(at, np.ones(size, bool), n, exact=True), None
+    local = QuadraticApproximation(at, np.ones(size, bool), n, exact=True)
     factors = t_over_normal(np.maximum(np.c_[freedom, np.full(groups, np.inf)], 2))[:, :size]
-    if problem.variance.grouped or problem.variance.weighted:
+    if not (spread or problem.variance.plain):
         whole = problem.objective()
         spread = problem.variance.measured(scorer(whole, theta[0]), whole.rows, local.inverse[0])
         covariance = local.with_score_covariance(spread.covariance[None]).covariance

@@ -244,8 +244,10 @@ def chosen_rungs(
             spread = own + covariance(high, high) - covariance(low, high) - covariance(low, high).mT
             own = (own + inverse_of_positive(lower.information) / rows) / 2
             gap = (thetas[high] - thetas[low]) * free
-            # A leap to another root inflates the first variance. The second is then a bound on it.
-            variances = shrink * np.array([spread + slack * own, (1 + slack) * own])
+            # A leap to another root inflates the first variance. The second bounds it: no width
+            # is twice as efficient as another, but leverage points can add any precision.
+            bound = (slack + (0.5 if low else 1.0)) * own
+            variances = shrink * np.array([spread + slack * own, bound])
             scores = times_vector(whitening(variances * outer(free, free)), gap)
             differ = np.vecdot(scores, scores).max(axis=0) > chdtri(
                 np.maximum(free.sum(axis=1), 1), _LEVEL

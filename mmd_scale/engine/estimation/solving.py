@@ -12,6 +12,7 @@ from mmd_scale.engine.estimation.estimate import LOG_THOUSAND, Estimate, Part
 from mmd_scale.engine.estimation.fixed_points import fixed_points
 from mmd_scale.engine.estimation.search import Refined, as_function, refine, search
 from mmd_scale.engine.estimation.small_sample import corrected
+from mmd_scale.engine.multilevel.solving import penalised_estimate
 from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.simulation.exploring import explored
 from mmd_scale.inference import lattice
@@ -38,7 +39,10 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     Groups come in several parts where some need finer numerics than others.
     """
     if isinstance(problem.model, ScoresRegression):
-        yield from fixed_points(problem)
+        if problem.model.specification.penalties:
+            yield np.zeros(1, int), penalised_estimate(problem)
+        else:
+            yield from fixed_points(problem)
         return
     problem, minima = search(explored(problem))
     for refined in refine(problem, minima.thetas[:, 0]):

@@ -71,6 +71,8 @@ class Sampling:
             )
 
     def check_with(self, settings: Settings) -> None:
+        if settings.second_clusters is not None and self.method == "bootstrap":
+            raise ValueError("method='bootstrap' takes one factor of clusters, and not two")
         if settings.serial and settings.clusters is not None and self.method == "bootstrap":
             raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
 

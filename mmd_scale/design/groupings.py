@@ -1,0 +1,237 @@
+"""Factors whose levels each have effects of their own: random ones, or absorbed fixed ones.
+
+Such a factor may have millions of levels, so a row holds only its level's number.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+
+from mmd_scale.data import alignment
+from mmd_scale.data import levels as level_rules
+from mmd_scale.data.assembly import Columns
+from mmd_scale.design.design import Design, table_of
+from mmd_scale.design.formulas import Bar
+from mmd_scale.design.saving import design_state, restore_design
+from mmd_scale.errors import nearest
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+#: The number of a level that the fit never saw.
+NEW = -1
+_MOST_EFFECTS = 12  # of one level, whose covariance then has 78 numbers
+
+
+class Side(NamedTuple):
+    """What one level's effects multiply: the ``design`` on the left of a bar."""
+
+    design: Design
+    independent: bool
+
+    @property
+    def names(self) -> list[str]:
+        return ["intercept"] * self.design.intercept + list(self.design.names or ())
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """The ``levels`` of one column, or of the combinations of several, as a pandas index.
+
+    An absorbed factor has no ``sides``. If it is ``lenient``, its new levels count as missing.
+    """
+
+    columns: tuple[str, ...]
+    levels: Any
+    sides: tuple[Side, ...] = ()
+    lenient: bool = False
+
+    @property
+    def name(self) -> str:
+        return ":".join(self.columns)
+
+    @property
+    def absorbed(self) -> bool:
+        return not self.sides
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of one level's effects."""
+        return [name for side in self.sides for name in side.names] or ["intercept"]
+
+    @property
+    def width(self) -> int:
+        """The columns that it takes in a row: the level's number, and the slopes' covariates."""
+        return 1 + sum(side.design.width for side in self.sides)
+
+    @property
+    def blocks(self) -> list[Array]:
+        """The sets of one level's effects that may be correlated."""
+        found, start = list[Array](), 0
+        for side in self.sides:
+            own = np.arange(start, start := start + len(side.names))
+            found += list(own[:, None]) if side.independent else [own]
+        return found
+
+    def encoded(self, table: Any) -> list[Columns]:
+        """Return its columns of a table's rows."""
+        table = _with_columns(table_of(table, "the factor's table"), self.columns, "the table")
+        label = f"the factor {self.name!r}"
+        numbers = Columns(label, table[list(self.columns)], self._numbers, 1, [label])
+        return [numbers, *(s.design.covariates(table) for s in self.sides if s.design.width)]
+
+    def _numbers(self, table: Any) -> Array:
+        found = np.full(len(table), np.nan)
+        present = table.notna().all(axis=1).to_numpy()
+        labels = _labels(table if present.all() else table[present])
+        places = _like(labels, self.levels)
+        found[present] = self.levels.get_indexer(places)
+        if self.absorbed and (new := found == NEW).any():
+            if not self.lenient:
+                raise ValueError(
+                    f"the absorbed factor {self.name!r} has the level "
+                    f"{str(labels[new[present].argmax()])!r}, which the fit never saw. With "
+                    "unseen='nan', predict gives NaN for it"
+                )
+            found[new] = np.nan
+        return found[:, None]
+
+    def taken_apart(self, columns: Array) -> tuple[Array, Array]:
+        """Return each row's level, and what its effects multiply, from its ``encoded`` columns."""
+        ones, parts, start = np.ones((len(columns), 1)), list[Array](), 1
+        for design, _ in self.sides:
+            parts += [ones] * design.intercept + [
+                columns[:, start : (start := start + design.width)]
+            ]
+        levels = np.nan_to_num(columns[:, 0], nan=NEW).astype(np.intp)
+        return levels, np.hstack(parts or [ones]) + 0 * columns[:, :1]
+
+    def state(self) -> dict[str, Any]:
+        """Return the plain values from which ``restored`` makes it again."""
+        each = [self.levels.get_level_values(k) for k in range(self.levels.nlevels)]
+        return {
+            "columns": list(self.columns),
+            "levels": [
+                (own if own.dtype.kind in "biuf" else own.astype(str)).tolist() for own in each
+            ],
+            "sides": [[design_state(side.design), side.independent] for side in self.sides],
+        }
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any]) -> Grouping:
+        import pandas as pd
+
+        levels = _labels(pd.DataFrame(dict(zip(state["columns"], state["levels"], strict=True))))
+        sides = tuple(Side(restore_design(design), flag) for design, flag in state["sides"])
+        return cls(tuple(state["columns"]), levels, sides)
+
+    def for_new_rows(self, lenient: bool) -> Grouping:
+        sides = (Side(replace(design, lenient=lenient), flag) for design, flag in self.sides)
+        return replace(self, sides=tuple(sides), lenient=lenient)
+
+
+def learn(
+    bars: Sequence[Bar], absorbed: Sequence[str], table: Any, design_of: Callable[[str], Design]
+) -> tuple[Grouping, ...]:
+    """Return a grouping for each factor, in one pass. ``design_of`` takes the left of a bar."""
+    sides: dict[tuple[str, ...], list[Side]] = {}
+    for bar in bars:
+        columns = next((key for key in sides if set(key) == set(bar.columns)), bar.columns)
+        sides.setdefault(columns, []).append(Side(design_of(bar.left), bar.independent))
+    for name in absorbed:
+        if (columns := (name,) if name in table.columns else tuple(name.split(":"))) in sides:
+            raise ValueError(f"the factor {name!r} is absorbed, and named once more: give it once")
+        sides[columns] = []
+    for columns, own in sides.items():
+        _with_columns(table, columns, "formula" if own else "absorb")
+    table = table[list(dict.fromkeys(name for columns in sides for name in columns))]
+    look = functools.partial(_distinct, list(sides))
+    if dask.is_dask_collection(table):
+        parts = [(part,) for part in alignment.map_partitions(look, table)]
+        levels = execution.map_reduce("levels", list, parts, _merged)
+    else:
+        levels = look(table)
+    pairs = zip(sides.items(), levels, strict=True)
+    return tuple(_checked(Grouping(key, _in_order(own), tuple(each))) for (key, each), own in pairs)
+
+
+def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
+    for name in names:
+        if name not in table.columns:
+            hint = nearest(name, list(table.columns))
+            if argument == "the table":
+                raise ValueError(f"the table lacks the column {name!r}, which the fit had{hint}")
+            raise ValueError(f"{argument} names the column {name!r}, which the table lacks{hint}")
+    return table
+
+
+def _checked(found: Grouping) -> Grouping:
+    terms, name = found.terms, found.name
+    if len(found.levels) < 2:
+        raise ValueError(
+            f"the factor {name!r} is constant, so it cannot be told from the intercept"
+        )
+    if len(set(terms)) < len(terms):
+        twice = next(each for each in terms if terms.count(each) > 1)
+        raise ValueError(
+            f"formula gives {name!r} the random {twice} twice. A further term needs a 0, as in "
+            f"(1 | {name}) + (0 + x | {name})"
+        )
+    if len(terms) > _MOST_EFFECTS:
+        raise ValueError(
+            f"formula gives each level of {name!r} {len(terms)} effects, and the limit is "
+            f"{_MOST_EFFECTS}. For a factor f within it, use (1 | {name}) + (1 | {name}:f)"
+        )
+    if any(side.design.smooths or side.design.packing for side in found.sides):
+        raise ValueError(f"formula has a smooth before a bar. Use s(x, by={name})")
+    return found
+
+
+def _labels(table: Any) -> Any:
+    """Return the rows' labels as an index, with the values of any categories."""
+    import pandas as pd
+
+    each = [pd.Index(column) for _, column in table.items()]
+    each = [own.astype(own.categories.dtype) if own.dtype == "category" else own for own in each]
+    return each[0] if len(each) == 1 else pd.MultiIndex.from_arrays(each)
+
+
+def _like(labels: Any, levels: Any) -> Any:
+    """Return labels in the levels' own kind, where one side is text and the other is not."""
+    import pandas as pd
+
+    if levels.nlevels > 1:
+        pairs = ((labels.get_level_values(k), own) for k, own in enumerate(levels.levels))
+        return pd.MultiIndex.from_arrays([_like(*pair) for pair in pairs])
+    kinds = {"f" if (kind := each.dtype.kind) in "iuf" else kind for each in (labels, levels)}
+    if len(kinds) == 1:
+        return labels
+    where, distinct = pd.factorize(labels)
+    plain = distinct.tolist() if distinct.dtype.kind == "O" else list(distinct)
+    texts = list(map(str, levels))
+    if distinct.dtype.kind == "O":  # whose text stands for numbers or dates
+        places = level_rules.places(map(level_rules.meaning, map(str, plain)), texts)
+    else:
+        places = level_rules.places(plain, texts)
+    known = np.array([*levels.tolist(), None], object)[places]
+    return pd.Index(known[where], dtype=object)
+
+
+def _distinct(keys: Sequence[Sequence[str]], table: Any) -> list[Any]:
+    return [_labels(table[list(columns)].dropna().drop_duplicates()) for columns in keys]
+
+
+def _merged(parts: Sequence[list[Any]]) -> list[Any]:
+    return [first.append(rest).unique() for first, *rest in zip(*parts, strict=True)]
+
+
+def _in_order(levels: Any) -> Any:
+    try:
+        return levels.sort_values()
+    except TypeError:  # labels of several types
+        return levels[np.argsort(list(map(repr, levels)))]

@@ -1,0 +1,100 @@
+"""The columns of a penalised smooth, s(x): a cubic spline whose roughness is a sum of squares.
+
+The first column is x itself, unless the smooth is cyclic. The others have no straight part, and
+are scaled so that the squares of their coefficients add up to the integral of the squared second
+derivative. A smooth is then a set of random effects with one variance.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+#: The default size of a basis, which can follow about five waves.
+SIZE, _LARGEST = 20, 200
+#: Counts of whole numbers that are one turn of a calendar or a dial, whose last is not its first.
+_TURNS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
+_OPTIONS = ("k", "bs", "cyclic", "period", "by")
+_CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names
+
+
+def is_smooth(tree: ast.AST) -> bool:
+    """Return whether a factor of a formula is a call of s()."""
+    return isinstance(tree, ast.Call) and getattr(tree.func, "id", None) == "s"
+
+
+def without_by(call: Any) -> ast.expr | None:
+    """Check a call's arguments. Take any ``by`` out of it, and return that."""
+    text = ast.unparse(call)
+    if len(call.args) != 1:
+        raise ValueError(f"formula: {text} must smooth one covariate, and name its other arguments")
+    if odd := [each.arg for each in call.keywords if each.arg not in _OPTIONS]:
+        raise ValueError(f"formula: s() has no argument {odd[0]!r}. It takes {', '.join(_OPTIONS)}")
+    by = next((each.value for each in call.keywords if each.arg == "by"), None)
+    call.keywords = [each for each in call.keywords if each.arg != "by"]
+    return by
+
+
+def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
+    """Return the smooth's columns. An empty ``_state`` is filled from these values of x."""
+    x = np.asarray(x, float)
+    if not _state:
+        _state |= _learnt(np.unique(x), **options)
+    found = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x)
+    return dict(enumerate(found.T, 1))
+
+
+def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0) -> Array:
+    """Return the cubic splines that have some values at the knots. They go on straight outside."""
+    from scipy.interpolate import CubicSpline
+
+    if cyclic:
+        return CubicSpline(knots, np.vstack([values, values[:1]]), bc_type="periodic")(x, order)
+    spline, inside = CubicSpline(knots, values, bc_type="natural"), np.clip(x, *knots[[0, -1]])
+    found, beyond = spline(inside, order), np.flatnonzero(x != inside)
+    found[beyond] += spline(inside[beyond], 1) * (x - inside)[beyond, None]
+    return found
+
+
+def _learnt(
+    x: Array, k: Any = SIZE, bs: Any = "cr", cyclic: Any = False, period: Any = None
+) -> dict[str, Any]:
+    """Return the knots, at quantiles of the different values, and each column's values there."""
+    from scipy import linalg
+
+    if not isinstance(k, int) or not 3 <= k <= _LARGEST:
+        raise ValueError(f"k must be a whole number from 3 to {_LARGEST}")
+    if bs not in (*_CYCLIC, *_OPEN):
+        raise ValueError(f"bs must be one of {', '.join((*_OPEN, *_CYCLIC))}")
+    if len(x) < 3:
+        raise ValueError("a smooth needs three different values or more")
+    if cyclic := bool(cyclic or bs in _CYCLIC or period is not None):
+        period = _period(x) if period is None else period
+        if not 0 < period < np.inf:
+            raise ValueError("period must be a positive number")
+        x = np.r_[np.unique(x[0] + np.round((x - x[0]) / period, 12) % 1 * period), x[0] + period]
+    knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
+    unit, gaps = np.eye(len(knots) - cyclic), np.diff(knots)
+    x = np.quantile(x, np.linspace(0, 1, 50 * len(knots)))
+    gram = (basis := _spline(knots, unit, cyclic, x)).T @ basis / len(x)
+    # The second derivative is straight between knots, so two Gauss points integrate its square.
+    points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
+    bends = _spline(knots, unit, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
+    straight = np.c_[np.ones(len(unit)), knots[: len(unit)] - np.median(x)][:, : 2 - cyclic]
+    curved = linalg.null_space((straight / np.abs(straight).max(axis=0)).T @ gram)
+    curved = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
+    _, roughness, axes = np.linalg.svd(bends @ curved, full_matrices=False)
+    curved = (curved @ axes.T * (roughness[-1] / roughness))[:, ::-1]
+    curved *= np.sign(curved[np.abs(curved).argmax(axis=0), np.arange(curved.shape[1])])
+    return {"knots": knots, "coefficients": np.c_[straight[:, 1:], curved], "cyclic": cyclic}
+
+
+def _period(x: Array) -> float:
+    """Return the range of the values, whose ends are then one point, unless they are a turn."""
+    span = x[-1] - x[0]
+    whole = (x == np.round(x)).all() and span + 1 in _TURNS
+    return float(span + whole)

@@ -1,0 +1,162 @@
+"""From the fixed point of a regression with effects or smooths to its ``Estimate``.
+
+Theta's covariance has two parts. That of the rows is a sandwich, and that of the effects and the
+smooths follows from their variances.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.data.hashing import hash_numbers
+from mmd_scale.data.rows import CLUSTERS, Block, Rows
+from mmd_scale.engine.estimation.estimate import Estimate, Findings
+from mmd_scale.engine.estimation.fixed_points import estimate_at, frozen
+from mmd_scale.engine.estimation.ladder import Solution
+from mmd_scale.engine.multilevel import findings
+from mmd_scale.engine.multilevel.passes import LevelSums, Point, View
+from mmd_scale.engine.multilevel.scoring import State, integrated, judgement
+from mmd_scale.engine.multilevel.system import System
+from mmd_scale.engine.problem import Problem
+from mmd_scale.objectives.variance import ScoreCovariance
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.scores_metric import LADDER
+from mmd_scale.types import Array
+
+
+def estimate_from(
+    problem: Problem, state: State, system: System, pilot: Block, converged: bool
+) -> Estimate:
+    """Return the estimate at a state, from the system of the step that led there."""
+    point, model, weight = state.point, state.point.model, system.tallies.weight
+    assert point.rung
+    view, covariance = View(point, pilot), integrated(system)
+    judgements = {
+        k: judgement(system, k, covariance)
+        for k, each in enumerate(model.groupings)
+        if not each.absorbed
+    }
+    nested = _nested_in_clusters(point, problem.rows)
+    explained, spread = _spread(problem, view, system, nested)
+    size, inverse = len(spread.covariance), _inverse(system)
+    products = np.pad(spread.covariance, (0, len(inverse) - size)) / problem.rows.count
+    whole = inverse @ products @ inverse
+    effects, doubts = findings.effects(point, system, judgements, whole[:-1, :-1])
+    arrays = point.theta, converged, system.held, explained, system.information / weight
+    solution = Solution(*(np.array([each]) for each in (*arrays, inverse, products)))
+    smoothness = system.curve_freedoms(state.curves)
+    model = model.changed(effects=effects, smoothness=smoothness, doubts=doubts)
+    place = LADDER.index(point.rung) if len(model.ladder) > 1 and not model.response_width else None
+    equations = Equations(model, pilot)
+    model = frozen(equations, solution, point.rung, place)
+    freedom, none = np.full((1, len(point.theta)), np.inf), np.zeros(solution.information.shape)
+    problem = replace(problem, model=model, check_order=problem.check_order and not effects)
+    found = estimate_at(problem, solution, freedom, none, spread)
+    outside = equations.impossible().mean() * problem.rows.count
+    own = np.empty(1, object)
+    own[0] = Findings(round(outside), list(findings.notes(model, system, state.curves)))
+    return replace(found, findings=own, spread=None if problem.variance.plain else spread)
+
+
+def _inverse(system: System) -> Array:
+    """Return the inverse of a row's mean information, with a last coordinate for the closeness."""
+    found = np.eye(len(system.held) + 1)
+    found[:-1, :-1] = system.covariance * system.tallies.weight
+    return found
+
+
+def _spread(
+    problem: Problem, view: View, system: System, nested: Array
+) -> tuple[float, ScoreCovariance]:
+    """Return the share of the rows that is explained, and J with the priors' part, in one pass."""
+    assert view.point.rung
+    rows, weight, size = problem.rows, system.tallies.weight, problem.space.size
+    terms, weights = view.terms(view.point.rung, slopes=True), view.block.weights * view.trust
+    assert terms.slopes is not None and terms.information is not None
+    expected, seen = (
+        np.einsum("kkgr,r->k", m, weights) for m in (terms.information, terms.slopes[:-1])
+    )
+    ratios = np.clip(np.nan_to_num(expected / np.maximum(seen, 1e-300), nan=1.0), 0.5, 3.0)
+    import os
+
+    os.environ.get("DBG") and print("ratios", ratios)
+    freedoms = np.array([each.sum() for each in system.freedoms])
+    share = freedoms[~nested].sum() / max(freedoms.sum(), 1e-300)
+    scores = _Scores(view.point, system.loadings, system.covariance, ratios, share, size)
+    spread = problem.variance.measured(scores, rows, _inverse(system)[:size, :size])
+    prior = np.zeros((size, size))
+    own = prior[: len(system.held), : len(system.held)]
+    own += system.prior_information
+    for k in np.flatnonzero(nested):  # a cluster's sum lacks what shrunken effects took from it
+        pulled = system.levels[k].prior @ system.loadings[k]
+        own += np.tensordot(pulled, system.given_theta[k] @ pulled, ([0, 1], [0, 1]))
+    if system.centred is not None and nested[system.centred]:  # whose sums are all 0
+        own += np.outer(first := system.information[0], first) / system.information[0, 0]
+    prior *= rows.count / weight**2
+    explained = system.tallies.scores[-1] * view.point.unit / rows.total_weight
+    changes = {"covariance": spread.covariance + prior, "independent": spread.independent + prior}
+    return explained, spread._replace(**changes)  # type: ignore[arg-type]
+
+
+class _Scores(NamedTuple):
+    """Gives rows' scores for theta with the effects following it, as if they had not been fitted.
+
+    ``ratios`` are each predictor's information over its slope. Only a ``share`` of a row's
+    leverage in its effects is made up for, since a cluster's sum has the rest.
+    """
+
+    point: Point
+    loadings: list[Array]
+    covariance: Array
+    ratios: Array
+    share: float
+    size: int
+
+    def __call__(self, x: Array) -> Array:
+        assert self.point.rung
+        view, p = View(self.point, Block(x)), len(self.point.theta)
+        lines, _, information = terms = view.terms(self.point.rung)
+        assert information is not None
+        own, unit = np.einsum("kkgr->kgr", information), np.eye(p + 1)[None, :p]
+        followed = sum(r.times(g) for r, g in zip(view.members, self.loadings, strict=True))
+        design = view.plain.by_row(np.eye(len(lines))[:, :1, None], unit)[0] - followed
+        shares = np.zeros(own.shape) + self.share * view.leverages(terms)
+        shares[0] += own[0] * np.vecdot(design @ self.covariance, design) * view.trust
+        own = own * np.r_[np.ones((1, 1, len(x))), 1 - shares[1:]]
+        shares = np.minimum(shares, 1)
+        # A row that mostly fits itself says little of its noise, and its law says the rest.
+        squares = (
+            lines[:-1] ** 2 / (1 - np.minimum(shares, 0.5)) + np.maximum(2 * shares - 1, 0) * own
+        )
+        lines[:-1] = np.copysign(np.sqrt(squares), lines[:-1]) * self.ratios[:, None, None]
+        lines *= view.trust
+        found = view.plain.by_row(lines, unit)[0] - followed * lines[0, 0, :, None]
+        return np.c_[found, lines[-1, 0]][:, : self.size]
+
+
+def _nested_in_clusters(point: Point, rows: Rows) -> Array:
+    """Return which factors have each level within one cluster. That takes a pass."""
+    names = [name for name in CLUSTERS if name in rows.cleaner.row_metadata]
+    if not (names and point.factors):
+        return np.zeros(len(point.factors), bool)
+    look = functools.partial(_cluster_moments, point, names)
+    found = []
+    for _, sums in rows.reduce(look, "clusters", _merged, packed=True):
+        means, squares = np.split(sums[:, 1:] / sums[:, :1], 2, axis=1)
+        found.append((squares - means**2 < 1e-12).all(axis=0).any())
+    return np.array(found)
+
+
+def _cluster_moments(point: Point, names: list[str], block: Block) -> list[LevelSums]:
+    keys = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
+    sums = np.c_[np.ones(len(keys)), keys, keys**2]
+    members = point.model.split(block.x).members
+    return [LevelSums.merged([LevelSums(each.levels, sums)]) for each in members]
+
+
+def _merged(parts: list[list[LevelSums]]) -> list[LevelSums]:
+    return [LevelSums.merged(each) for each in zip(*parts, strict=True)]

@@ -1,0 +1,160 @@
+"""Steps of Fisher's scoring in theta, the effects and their variances, at one pass each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmd_scale.arrays import times_vector
+from mmd_scale.data.rows import Rows
+from mmd_scale.engine.multilevel.passes import Factor, Point
+from mmd_scale.engine.multilevel.system import Curve, System
+from mmd_scale.inference import components
+from mmd_scale.inference.components import Judgement
+from mmd_scale.inference.fixed_point import Limits
+from mmd_scale.regression.scores_metric import LADDER, ScoresRegression
+from mmd_scale.types import Array
+
+USUAL = LADDER[2]
+_LONGEST = 1.5  # of an effect's step, in the first predictor's unit
+# Under this weight a level's rows lose their say too, since they may be codes that follow no slope.
+_DISTRUSTED, _LEAST_TRUST = 0.02, 1e-6
+_EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
+# The largest variance of an effect that rows are averaged over, in that unit. An absorbed level
+# without any event has no bound to its own.
+_WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
+_SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
+
+
+@dataclass(frozen=True)
+class State:
+    """A point with the ``variances`` of its smooths, and how it was reached.
+
+    The last step was so many standard errors long. Only a share of a step, its ``length``, is
+    taken after steps that turned back from their ``direction``.
+    """
+
+    point: Point
+    curves: Sequence[Curve]
+    variances: Array
+    moved: float = np.inf
+    length: float = 1.0
+    direction: Array | None = None
+
+    def system(self, rows: Rows, bounds: Limits | None = None) -> System:
+        """Return the system at this point, from one pass."""
+        point, tallies = self.point, self.point.tallies(rows)
+        penalty = np.zeros(len(point.theta))
+        for each, variance in zip(self.curves, self.variances, strict=True):
+            penalty[each.penalised] = each.units**2 / variance
+        held = ~(np.diag(tallies.information) + penalty > 0)
+        if bounds:
+            held |= bounds.held(point.theta, tallies.scores[:-1])
+        return System(point, tallies, penalty, held)
+
+    def smoothed(self, system: System) -> tuple[Array, Array]:
+        """Return the smooths' next variances, and each step in standard errors."""
+        theta, found = self.point.theta + system.step, np.zeros((2, len(self.curves)))
+        for k, (_, _, places, units) in enumerate(self.curves):
+            own = system.covariance[np.ix_(places, places)] * np.outer(units, units)
+            found[:, k] = components.smoothness_step(theta[places] * units, own, self.variances[k])
+        return found[0], found[1]
+
+
+def integrated(system: System) -> Array:
+    """Return the covariance of those coordinates that the variances are estimated without.
+
+    For a location or a scale they are all of the first predictor's, as in REML. Otherwise they are
+    the smooths', as in maximum likelihood.
+    """
+    model = system.point.model
+    chosen = (system.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
+    own, found = np.ix_(*[chosen & ~system.held] * 2), np.zeros(system.information.shape)
+    found[own] = np.linalg.inv(system.information[own])
+    return found
+
+
+def judgement(system: System, k: int, covariance: Array) -> Judgement:
+    """Return that of one random factor, where theta has some covariance."""
+    point, model = system.point, system.point.model
+    assert point.rung
+    return components.judged(
+        *system.evidence(k, covariance),
+        point.factors[k].covariance,
+        model.groupings[k].blocks,
+        max(point.rung.width / USUAL.width, 1.0),
+        _EVENTS * model.family.discrete,
+    )
+
+
+def advanced(state: State, system: System, bounds: Limits) -> State:
+    """Return the state after one step."""
+    point, model = state.point, state.point.model
+    variances, sizes = state.smoothed(system)
+    errors = np.sqrt(np.diag(system.covariance)) + 1e-300
+    direction = [system.step / errors, sizes * np.sign(variances - state.variances)]
+    covariance, wanted = integrated(system), []
+    for k in range(len(point.factors)):
+        factor, own = _wanted(system, k, covariance)
+        wanted.append(factor)
+        direction.append(own)
+    whole, length = np.concatenate(direction), state.length
+    if state.direction is not None:
+        turned = whole @ state.direction < -0.5 * state.direction @ state.direction
+        length = max(length / 2, _SHORTEST) if turned else min(length * 1.2, 1.0)
+    in_scores = np.sqrt(abs(system.step @ system.information @ system.step) / system.tallies.weight)
+    furthest = max(in_scores, np.abs(system.step * bounds.separate[0]).max(), 1.0)
+    theta = np.clip(point.theta + system.step * length / furthest, bounds.lower, bounds.upper)
+    factors = [
+        _between(old, new, length, furthest) for old, new in zip(point.factors, wanted, strict=True)
+    ]
+    freedom = np.trace(covariance @ (system.information - system.prior_information))
+    stretch = (1 - min(freedom / system.tallies.weight, 0.5)) ** -0.5 if model.continuous else 1.0
+    return State(
+        replace(point, theta=theta, factors=factors, stretch=stretch),
+        state.curves,
+        state.variances * (variances / state.variances) ** length,
+        float(np.abs(whole).max() * length),
+        length,
+        whole,
+    )
+
+
+def _wanted(system: System, k: int, covariance: Array) -> tuple[Factor, Array]:
+    """Return a factor after a whole step, and how far its variances and effects go, in errors."""
+    model, old, step = system.point.model, system.point.factors[k], system.steps[k]
+    unit, grouping = model.steps[0, 0], model.groupings[k]
+    squares = np.vecdot(step, times_vector(system.levels[k].information, step))
+    # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
+    moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
+    step = step / np.maximum(np.linalg.norm(step, axis=1) / (_LONGEST * unit), 1)[:, None]
+    new = old._replace(values=old.values + step, variances=_capped(model, k, system.shares(k)))
+    if grouping.absorbed:
+        return new, np.array(moved)
+    found = judgement(system, k, covariance)
+    following, size = components.stepped(found, old.covariance, grouping.blocks)
+    moved.append(size * np.sign(np.trace(found.precision @ (following - old.covariance))))
+    return weighted(new._replace(covariance=following), found.weights), np.array(moved)
+
+
+def weighted(factor: Factor, weights: Array) -> Factor:
+    """Return the factor with its levels' weights, and the trust that follows from them."""
+    trust = np.clip(weights / _DISTRUSTED, _LEAST_TRUST, 1.0)
+    return factor._replace(weights=np.maximum(weights, _LEAST_TRUST**2), trust=trust)
+
+
+def _capped(model: ScoresRegression, k: int, variances: Array) -> Array:
+    unbounded = model.groupings[k].absorbed and model.family.discrete
+    most = (_WIDEST_ABSORBED if unbounded else _WIDEST) * model.steps[0, 0] ** 2
+    return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]
+
+
+def _between(old: Factor, new: Factor, length: float, furthest: float) -> Factor:
+    """Return a factor that is some of the way to another. Its effects keep pace with theta."""
+    found = new._replace(
+        values=old.values + (new.values - old.values) * length / furthest,
+        covariance=old.covariance + (new.covariance - old.covariance) * length,
+    )
+    return weighted(found, old.weights + (new.weights - old.weights) * length)

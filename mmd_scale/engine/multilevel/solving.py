@@ -1,0 +1,105 @@
+"""The fixed point of a regression with effects or smooths, and the choice of its kernel's width."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.engine.estimation import ladder
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.multilevel import start
+from mmd_scale.engine.multilevel.errors import estimate_from
+from mmd_scale.engine.multilevel.passes import View
+from mmd_scale.engine.multilevel.scoring import USUAL, State, advanced
+from mmd_scale.engine.multilevel.system import System
+from mmd_scale.engine.problem import Problem
+from mmd_scale.inference.fixed_point import Limits
+from mmd_scale.regression import scores_starts
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.scores_metric import LADDER, WIDEST, Rung, ScoresRegression
+
+_NARROW = LADDER[1]
+# Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
+_ROUGH, _MOST_ROUGH = 2.0, 8
+_CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last one. About ten are usual.
+_LEVEL = 0.01  # of the test whether the two kernels agree
+
+
+def penalised_estimate(problem: Problem) -> Estimate:
+    """Return the estimate of one group, with a first axis of groups."""
+    first, data = problem.model, problem.data.kept()
+    assert isinstance(first, ScoresRegression)
+    if not first.moving[0].any():
+        raise ValueError("effects and smooths need a coefficient of the first formula that is free")
+    units = replace(first.units, centre=first.units.centre * (np.arange(first.d) > 0))
+    state = start.started(
+        first, data, lambda line: scores_starts.started(first, data, units, None, line)
+    )
+    model = state.point.model
+    rows = start.standardised(data, model)
+    bounds = ladder.limits(model, rows.samples)
+    cleaner = replace(data.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
+    pilot = Block(rows.subsample) if data.pilot is None else cleaner(data.pilot)
+    tolerance = _ROUGH * (rows.count / len(pilot.x)) ** 0.5
+    state, system = _solved(state, rows, bounds, _NARROW, tolerance, _MOST_ROUGH)
+    start.check_absorbed(system)
+    rung = _chosen_rung(View(state.point, pilot))
+    state, system = _solved(state, rows, bounds, rung, _CLOSE, _MOST_STEPS)
+    problem = replace(problem, model=model, rows=rows)
+    return estimate_from(problem, state, system, pilot, state.moved < _CLOSE)
+
+
+def _solved(
+    state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most: int
+) -> tuple[State, System]:
+    """Return the state after steps on a rung, and the system that gave the last of them."""
+    state = State(replace(state.point, rung=rung), state.curves, state.variances)
+    for count in range(most):
+        state = advanced(state, system := state.system(rows, bounds), bounds)
+        import os
+
+        os.environ.get("DBG") and print(
+            rung.width,
+            count,
+            state.length,
+            state.direction.round(3)[-8:],
+            state.point.theta[-1],
+            [f.covariance.ravel().round(4) for f in state.point.factors],
+            [int((f.trust < 1).sum()) for f in state.point.factors],
+            state.variances,
+        )
+        if state.moved < tolerance and count:
+            break
+    return state, system
+
+
+def _chosen_rung(view: View) -> Rung:
+    """Return the user's kernel, or else the usual one unless the narrow one disagrees with it.
+
+    The test is Hausman's, on each predictor as a whole.
+    """
+    model = view.point.model
+    if model.response_width:
+        equations = Equations(model, view.block)
+        spread = ladder.typical_spread(equations, view.point.theta[None], model.name == "lognorm")
+        return Rung(float(np.clip(model.response_width / max(spread[0], 1e-300), 1, WIDEST)))
+    if len(model.ladder) == 1:
+        return model.ladder[0]
+    if model.binary:
+        return _NARROW
+    weights, moves = view.block.weights * view.trust, []
+    for rung in (_NARROW, USUAL):
+        lines, _, information = view.terms(rung)
+        assert information is not None
+        sizes = np.einsum("kkgr,r->k", information, weights)[:, None]
+        moves.append(lines[:-1, 0] * weights / np.maximum(sizes, 1e-300))
+    gaps = moves[1] - moves[0]
+    variances = (gaps**2 + ladder.SLACK * moves[0] ** 2).sum(axis=1) + 1e-300
+    differ = (gaps.sum(axis=1) ** 2 / variances).sum() > chdtri(len(gaps), _LEVEL)
+    import os
+
+    os.environ.get("DBG") and print("haus", gaps.sum(axis=1) ** 2 / variances)
+    return _NARROW if differ else USUAL

@@ -1,0 +1,217 @@
+"""The linear system of one step of Fisher's scoring, in theta and in all the effects."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mmd_scale.arrays import inverse_of_positive, outer, times_vector
+from mmd_scale.engine.multilevel.passes import Factor, LevelSums, Point, Tallies
+from mmd_scale.inference.components import Evidence
+from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+#: An absorbed level has no prior. This share of its information keeps a step finite where two
+#: factors could trade their effects.
+RIDGE = 1e-9
+
+
+class Curve(NamedTuple):
+    """A smooth's ``columns`` in theta, and its ``penalised`` ones.
+
+    Times their ``units``, those are the coefficients that share one variance.
+    """
+
+    name: str
+    columns: Array
+    penalised: Array
+    units: Array
+
+
+def curves(model: ScoresRegression) -> list[Curve]:
+    found, labels = [], np.array(model.space.labels)
+    for k, (each, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
+        for name, columns, penalised in each.design.smooths if each.design else ():
+            if not moving[1 + columns].all():
+                raise ValueError(f"fixed names a coefficient of the smooth {name}, which it cannot")
+            places = np.flatnonzero(labels == each.coef)[0] + np.cumsum(moving[1:]) - 1
+            units = model.steps[0, k] / model.units.bandwidth[each.columns][penalised]
+            name = f"{each.coef.removesuffix('_coef')}: {name}" if k else name
+            found.append(Curve(name, places[columns], places[penalised], units))
+    return found
+
+
+class Level(NamedTuple):
+    """A factor's sums for every level, and the precision of each level's ``prior``."""
+
+    score: Array
+    information: Array
+    cross: Array
+    rows: Array
+    closeness: Array
+    prior: Array
+
+    @classmethod
+    def of(cls, found: LevelSums, factor: Factor, absorbed: bool) -> Level:
+        levels, width = factor.values.shape
+        whole = np.zeros((levels, found.sums.shape[1]))
+        whole[found.keys] = found.sums
+        own = whole[:, :-2].reshape(levels, width, -1)
+        score, information = own[..., 0], own[..., 1 : 1 + width]
+        if absorbed:
+            prior = RIDGE * (information + 1e-3 * information.mean())
+        else:
+            prior = (factor.weights * factor.trust)[:, None, None] * np.linalg.inv(
+                factor.covariance
+            )
+            score = score - times_vector(prior, factor.values)
+        return cls(score, information, own[..., 1 + width :], *whole[:, -2:].T, prior)
+
+
+@dataclass(frozen=True)
+class System:
+    """The effects are eliminated first, which leaves a small dense system in theta.
+
+    ``penalty`` is the precision of each coordinate's prior. Those that are ``held`` do not move.
+    """
+
+    point: Point
+    tallies: Tallies
+    penalty: Array
+    held: Array
+
+    @cached_property
+    def levels(self) -> list[Level]:
+        each = self.tallies.levels, self.point.factors, self.point.model.groupings
+        return [Level.of(a, b, c.absorbed) for a, b, c in zip(*each, strict=True)]
+
+    @cached_property
+    def elimination(self) -> Elimination:
+        count = len(self.levels)
+        blocks: list[list[Any]] = [[None] * count for _ in range(count)]
+        for k, each in enumerate(self.levels):
+            blocks[k][k] = block_diagonal(each.information + each.prior)
+        pairs = zip(itertools.combinations(range(count), 2), self.tallies.pairs, strict=True)
+        for (a, b), between in pairs:
+            blocks[a][b] = between.tocsr()
+            blocks[b][a] = blocks[a][b].T.tocsr()
+        shapes = [Shape(*each.score.shape) for each in self.levels]
+        return Elimination(sparse.block_array(blocks, format="csr"), shapes)
+
+    @cached_property
+    def _reduced(self) -> tuple[list[Array], Array]:
+        """Return the effects' solutions for theta's columns and the score; and the system left."""
+        score = self.tallies.scores[:-1] - self.penalty * self.point.theta
+        dense = np.c_[self.tallies.information + np.diag(self.penalty), score]
+        if not self.levels:
+            return [], dense
+        sides = [np.dstack([each.cross, each.score]) for each in self.levels]
+        right = np.concatenate([each.reshape(-1, dense.shape[1]) for each in sides])
+        solved = self.elimination.solve(right)
+        pairs = zip(self.elimination.places, sides, strict=True)
+        found = [solved[place].reshape(each.shape) for place, each in pairs]
+        if (k := self.centred) is not None:
+            found[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
+            weights, values = self.levels[k].information.ravel(), self.point.factors[k].values
+            found[k][..., -1] -= weights @ values / weights.sum()
+        return found, dense - right[:, :-1].T @ solved
+
+    @property
+    def centred(self) -> int | None:
+        """The absorbed factor whose effects keep a mean of 0, so that there is an intercept.
+
+        That is theta's first coordinate.
+        """
+        model = self.point.model
+        absorbed = (k for k, each in enumerate(model.groupings) if each.absorbed)
+        return next(absorbed, None) if model.moving[0][0] else None
+
+    @property
+    def loadings(self) -> list[Array]:
+        """How fast each effect falls as theta rises, of shape (levels, terms, p)."""
+        return [each[..., :-1] for each in self._reduced[0]]
+
+    @property
+    def information(self) -> Array:
+        """Of theta, with the effects following it."""
+        own = self._reduced[1][:, :-1] * outer(~self.held, ~self.held)
+        return (own + own.T) / 2
+
+    @cached_property
+    def covariance(self) -> Array:
+        """The inverse of that."""
+        free = outer(~self.held, ~self.held)
+        return inverse_of_positive(self.information + np.diag(self.held)) * free
+
+    @cached_property
+    def prior_information(self) -> Array:
+        """The part of theta's information that comes from the random effects and the smooths."""
+        found = np.diag(self.penalty)
+        for own, level, each in zip(
+            self.loadings, self.levels, self.point.model.groupings, strict=True
+        ):
+            if not each.absorbed:
+                found += np.tensordot(own, level.prior @ own, ([0, 1], [0, 1]))
+        return found
+
+    @cached_property
+    def step(self) -> Array:
+        return self.covariance @ self._reduced[1][:, -1]
+
+    @cached_property
+    def steps(self) -> list[Array]:
+        """Those of the effects."""
+        return [each[..., -1] - each[..., :-1] @ self.step for each in self._reduced[0]]
+
+    @cached_property
+    def given_theta(self) -> list[Array]:
+        """The covariance of each level's effects, were theta known."""
+        return self.elimination.diagonal() if self.levels else []
+
+    def marginal(self, k: int, covariance: Array) -> Array:
+        """Return that of one factor where theta has some covariance, as if each level counted."""
+        own, trust = self.loadings[k], self.point.factors[k].trust[:, None, None]
+        moved = (own.reshape(-1, len(covariance)) @ covariance).reshape(own.shape)
+        return trust * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, own))
+
+    def evidence(self, k: int, covariance: Array) -> tuple[Evidence, Array]:
+        """Return what the rows say of each level, and its precision given the coarser effects."""
+        factor = self.point.factors[k]
+        trust, prior = factor.trust[:, None, None], self.levels[k].prior
+        found = Evidence.of(
+            factor.values + self.steps[k], self.marginal(k, covariance), prior / trust
+        )
+        return found, (self.elimination.conditional[k] - prior) / trust
+
+    @cached_property
+    def freedoms(self) -> list[Array]:
+        """The degrees of freedom that each level takes from its rows."""
+        pairs = zip(self.given_theta, self.levels, strict=True)
+        found = [own.shape[1] - np.einsum("jab,jba->j", own, each.prior) for own, each in pairs]
+        if (k := self.centred) is not None:
+            found[k] -= 1 / len(found[k])
+        return [np.maximum(each, 0) for each in found]
+
+    def shares(self, k: int) -> Array:
+        """Return each level's share in the variance of its rows' fitted values.
+
+        It is the variance that the level's effects would have alone, scaled so that the rows'
+        leverages add up to the level's degrees of freedom.
+        """
+        each = self.levels[k]
+        alone = inverse_blocks(each.information + each.prior)
+        own = np.einsum("jab,jba->j", alone, each.information)
+        ratios = np.where(own > 1e-6, np.minimum(self.freedoms[k] / np.maximum(own, 1e-6), 1), 1)
+        return alone * (ratios * self.point.factors[k].trust)[:, None, None]
+
+    def curve_freedoms(self, found: Sequence[Curve]) -> dict[str, float]:
+        """Return each smooth's effective degrees of freedom."""
+        own = 1 - np.diag(self.covariance) * self.penalty
+        return {each.name: float(own[each.columns].sum()) for each in found}

@@ -1,0 +1,181 @@
+"""The covariance of a factor's random effects, from what the rows say of each level.
+
+Given all the other levels, a level's rows amount to one observation of its effects, with a known
+precision. Each level gets a weight that is 1 until it lies far out, and then falls to 0. The
+covariance solves the equations of REML with those weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from mmd_scale.arrays import outer, times_vector, whitening
+from mmd_scale.inference.elimination import inverse_blocks
+from mmd_scale.types import Array
+
+# A level's weight is 1 / e at the distance that this share of the levels exceeds. A Gaussian
+# weight would bias the variance of counts, whose levels' estimates are far from normal.
+_BEYOND = 2e-4
+# Shares of the variance of a level's estimate: the least that the effects have, and what is 0.
+_FLOOR, _NONE = 1e-7, 1e-3
+_INEFFICIENCY = 1.08  # of the weighted equations, in variance
+
+
+class Evidence(NamedTuple):
+    """For each level: the ``precision`` of its rows' estimate, and that times the estimate."""
+
+    precision: Array
+    pull: Array
+
+    @classmethod
+    def of(cls, means: Array, variances: Array, prior: Array) -> Evidence:
+        """Return it from the effects' posterior, and the precision of their prior."""
+        whole = inverse_blocks(variances)
+        return cls(whole - prior, times_vector(whole, means))
+
+    def beside(self, covariance: Array) -> Evidence:
+        """Return that of estimates that also vary as the effects do."""
+        shrink = inverse_blocks(np.eye(len(covariance)) + self.precision @ covariance)
+        return Evidence(shrink @ self.precision, times_vector(shrink, self.pull))
+
+
+class Judgement(NamedTuple):
+    """Each level's squared distance and weight, and the equations of the covariance.
+
+    The covariance is a sum of the ``basis`` matrices, and the ``gradient`` and the ``information``
+    are in their coefficients. ``precision`` is that of a typical level's estimate, about 0.
+    """
+
+    distances: Array
+    weights: Array
+    basis: Array
+    gradient: Array
+    information: Array
+    precision: Array
+
+    @property
+    def error_covariance(self) -> Array:
+        """Of the coefficients."""
+        return 2 * _INEFFICIENCY * np.linalg.pinv(self.information, hermitian=True)
+
+
+def judged(
+    evidence: Evidence,
+    conditional: Array,
+    covariance: Array,
+    blocks: Sequence[Array],
+    widening: float,
+    least_precision: float,
+) -> Judgement:
+    """Return the judgement of a covariance, whose entries outside some ``blocks`` are 0.
+
+    ``conditional`` is each level's precision were coarser effects known, from which follows how
+    much the levels' equations repeat each other. An estimate that is less precise than
+    ``least_precision`` is too far from normal to be judged by its own error.
+    """
+    (levels, width), (precision, pull) = evidence.pull.shape, evidence.beside(covariance)
+    upper = Evidence(conditional, pull).beside(covariance).precision
+    least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + 1e-300
+    spread = covariance + inverse_blocks(evidence.precision + least * np.eye(width))
+    distances = np.abs(np.vecdot(pull, times_vector(spread, pull)))
+    reach = widening**2 * width * special.fdtri(width, max(levels - 1, 3), 1 - _BEYOND)
+    weights = np.exp(-(np.minimum(distances / reach, 10) ** 3))
+    shares = np.clip(np.einsum("jab,jba->j", precision, spread) / width, 0, 1)
+    kept = 1 - _lost_variance(width, float(reach)) * shares**3
+    basis = _basis(blocks, width)
+    excess = (pull.T * weights) @ pull - np.tensordot(weights * kept, precision, 1)
+    products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))
+    information = np.einsum("abcd,kbc,lda->kl", products, basis, basis)
+    typical = np.tensordot(weights, upper, 1) / max(weights.sum(), 1e-300)
+    gradient, information = np.tensordot(basis, excess, 2), (information + information.T) / 2
+    return Judgement(distances, weights, basis, gradient, information, typical)
+
+
+@functools.lru_cache(maxsize=64)
+def _lost_variance(width: int, reach: float) -> float:
+    """Return the share of a normal law's variance that the weights take from it."""
+    points, masses = special.roots_genlaguerre(60, width / 2 - 1)
+    masses = masses * np.exp(-((2 * points / reach) ** 3))
+    return float(1 - 2 * points @ masses / masses.sum() / width)
+
+
+def _basis(blocks: Sequence[Array], width: int) -> Array:
+    unit = np.eye(width)
+    pairs = [(a, b) for block in blocks for a in block for b in block if a <= b]
+    return np.array(
+        [np.maximum(outer(unit[a], unit[b]), outer(unit[b], unit[a])) for a, b in pairs]
+    )
+
+
+def stepped(found: Judgement, covariance: Array, blocks: Sequence[Array]) -> tuple[Array, float]:
+    """Return the covariance after a step of Fisher's scoring, and that step in standard errors.
+
+    A step that would leave the positive matrices goes most of the way to the nearest of them.
+    """
+    step = np.linalg.pinv(found.information, hermitian=True) @ found.gradient
+    wanted = covariance + np.tensordot(step, found.basis, 1)
+    allowed = _at_least(wanted, found.precision, blocks, _FLOOR, _FLOOR)
+    if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
+        allowed = 0.9 * allowed + 0.1 * covariance
+    taken = np.tensordot(found.basis, allowed - covariance, 2) / found.basis.sum(axis=(1, 2))
+    return allowed, float(np.sqrt(abs(taken @ found.information @ taken) / 2))
+
+
+def settled(found: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
+    """Return the covariance with 0 in any direction that steps were taking there."""
+    step = np.linalg.pinv(found.information, hermitian=True) @ found.gradient
+    wanted = covariance + np.tensordot(step, found.basis, 1)
+    return _at_least(wanted, found.precision, blocks, _NONE, 0.0)
+
+
+def _at_least(
+    covariance: Array, precision: Array, blocks: Sequence[Array], limit: float, value: float
+) -> Array:
+    """Return it with a value for its eigenvalues under a limit, in the units of a precision."""
+    found = np.zeros(covariance.shape)
+    for block in blocks:
+        own = np.ix_(block, block)
+        white = whitening(precision[own])
+        inverse = np.linalg.inv(white)
+        values, axes = np.linalg.eigh(inverse.T @ covariance[own] @ inverse)
+        found[own] = white.T @ (axes * np.where(values < limit, value, values)) @ axes.T @ white
+    return found
+
+
+def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> tuple[float, float]:
+    """Return a smooth's next variance, and that step in standard errors.
+
+    It is Fellner and Schall's update, lengthened towards Fisher's where that is the longer.
+    """
+    hat = np.eye(len(covariance)) - covariance / variance
+    freedom, squares = max(np.trace(hat), 1e-12), max((hat * hat).sum(), 1e-24)
+    ratio = max(coefficients @ coefficients / (variance * freedom), 1e-12)
+    step = np.clip(np.log(ratio) * min(freedom / squares, 2.0), -2.3 * (freedom > _NONE), 4.6)
+    # From a straight line even a long step is slight in errors, and more would follow it.
+    return variance * float(np.exp(step)), max(abs(step) * (squares / 2) ** 0.5, step / 50)
+
+
+class Spread(NamedTuple):
+    """What is known of one variance, as of a mean square in an analysis of variance.
+
+    The ``estimate`` plus the ``noise`` is taken as a chi-squared with some degrees of ``freedom``.
+    """
+
+    estimate: float
+    noise: float
+    freedom: float
+
+    def ends(self, level: float) -> Array:
+        """Return the interval of the standard deviation."""
+        chances = np.array([1 - level, 1 + level]) / 2
+        totals = (self.estimate + self.noise) * self.freedom / special.chdtri(self.freedom, chances)
+        return np.sqrt(np.maximum(totals - self.noise, 0))
+
+    def log_likelihood(self, deviations: Array) -> Array:
+        ratios = (self.estimate + self.noise) / (deviations**2 + self.noise)
+        return self.freedom / 2 * (np.log(ratios) - ratios)

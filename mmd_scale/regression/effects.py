@@ -1,0 +1,95 @@
+"""What a fit has found of the effects of a factor's levels, in the user's units."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import times_vector
+from mmd_scale.design.groupings import NEW, Grouping
+from mmd_scale.inference.components import Spread
+from mmd_scale.types import Array
+
+
+class Effects(NamedTuple):
+    """One factor's ``values``, of shape (levels, terms), and the ``errors`` of each.
+
+    A level's share in the variance of a fitted value is in ``variances``. Its effects fall by
+    their ``loadings`` times any rise of the first predictor's intercept and coefficients from
+    their estimates, the ``centre``. ``covariance`` is that of a new level's effects, and
+    ``spreads`` has each term's ``Spread`` as a row. ``correlations`` has a row for each correlated
+    pair: its estimate, and the error of its Fisher transform.
+    """
+
+    values: Array
+    errors: Array
+    outlier_scores: Array
+    variances: Array
+    loadings: Array
+    centre: Array
+    covariance: Array
+    spreads: Array
+    correlations: Array
+
+    @classmethod
+    def restored(cls, state: Sequence[Any]) -> Effects:
+        return cls(*(np.array(each, float) for each in state))
+
+    def drawn(self, coefficients: Array, rng: np.random.Generator) -> Array:
+        """Return a draw of the values, given one of the intercept and the coefficients."""
+        sizes, axes = np.linalg.eigh(self.variances)
+        noise = times_vector(axes, np.sqrt(np.abs(sizes)) * rng.standard_normal(sizes.shape))
+        return self.values - self.loadings @ (coefficients - self.centre) + noise
+
+
+class Membership(NamedTuple):
+    """Some rows' ``levels`` of one factor, and the covariates that a level's effects multiply."""
+
+    levels: Array
+    covariates: Array
+
+    @property
+    def new(self) -> Array:
+        return self.levels == NEW
+
+    def times(self, values: Array) -> Array:
+        """Return each row's covariates times its level's values, and 0 for a new level."""
+        own = values.take(self.levels, axis=0)
+        found = np.einsum("rq,rq...->r...", self.covariates, own)
+        found[self.new] *= 0
+        return found
+
+    def variance(self, by_level: Array, of_new: Array | None = None) -> Array:
+        """Return the variance of each row's sum of effects, from each level's covariance."""
+        own = by_level.take(self.levels, axis=0)
+        if of_new is not None:
+            own[self.new] = of_new
+        return np.einsum("ra,rab,rb->r", self.covariates, own, self.covariates)
+
+
+def memberships(groupings: Sequence[Grouping], columns: Array) -> list[Membership]:
+    """Return those of rows that have each grouping's columns, one after another."""
+    ends = np.cumsum([0, *(each.width for each in groupings)])
+    pairs = zip(groupings, ends, ends[1:], strict=False)
+    return [Membership(*each.taken_apart(columns[:, start:end])) for each, start, end in pairs]
+
+
+def correlated_pairs(grouping: Grouping) -> list[tuple[int, int]]:
+    return [(a, b) for block in grouping.blocks for a in block for b in block if a < b]
+
+
+def component_names(groupings: Sequence[Grouping]) -> Mapping[str, list[str]]:
+    """Return the labels of the standard deviations and of the correlations, as draws have them."""
+    names: dict[str, list[str]] = {"sd": [], "correlation": []}
+    for each in (each for each in groupings if not each.absorbed):
+        terms = each.terms
+        names["sd"] += [each.name if t == "intercept" else f"{t} | {each.name}" for t in terms]
+        pairs = correlated_pairs(each)
+        names["correlation"] += [f"{terms[a]}, {terms[b]} | {each.name}" for a, b in pairs]
+    return {name: labels for name, labels in names.items() if labels}
+
+
+def spreads_of(effects: Sequence[Effects]) -> list[Spread]:
+    return [Spread(*row) for each in effects for row in each.spreads]

@@ -1,0 +1,105 @@
+"""The tables of a fit's random and absorbed effects, and of their variances."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mmd_scale.errors import nearest
+from mmd_scale.inference.components import Spread
+from mmd_scale.models.base import Model
+from mmd_scale.regression.effects import correlated_pairs
+from mmd_scale.results.entries import critical
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: A factor's name, the name of a term or of two, an estimate, and its interval's ends.
+Component = tuple[str, str, float, float, float]
+
+
+def _factors(model: Model) -> list[tuple[Any, Any]]:
+    return list(zip(getattr(model, "groupings", ()), getattr(model, "effects", ()), strict=True))
+
+
+def deviations(model: Model, level: float) -> list[Component]:
+    """Return the standard deviation of each random effect."""
+    critical(level, np.inf)
+    return [
+        (grouping.name, term, row[0] ** 0.5, *Spread(*row).ends(level))
+        for grouping, effects in _factors(model)
+        for term, row in zip(grouping.terms, effects.spreads, strict=False)
+    ]
+
+
+def correlations(model: Model, level: float) -> list[Component]:
+    """Return the correlation of each pair of effects that may have one, by Fisher's transform."""
+    found = []
+    for grouping, effects in _factors(model):
+        pairs = zip(correlated_pairs(grouping), effects.correlations, strict=True)
+        for (a, b), (value, error) in pairs:
+            margin = critical(level, effects.spreads[[a, b], 2].min()) * error
+            low, high = np.tanh(np.arctanh(value * (1 - 1e-12)) + np.array([-margin, margin]))
+            terms = f"{grouping.terms[a]}, {grouping.terms[b]}"
+            found.append((grouping.name, terms, value, min(low, value), max(high, value)))
+    return found
+
+
+def as_frame(components: list[Component], missing: str) -> pd.DataFrame:
+    import pandas as pd
+
+    if not components:
+        raise ValueError(f"the fit has no {missing}")
+    columns = ["factor", "term", "estimate", "lower", "upper"]
+    return pd.DataFrame(components, columns=columns).set_index(columns[:2])
+
+
+def effects_frame(model: Model, name: str) -> pd.DataFrame:
+    """Return one factor's effects by level, and by term too if a level has several."""
+    import pandas as pd
+
+    known = {grouping.name: (grouping, effects) for grouping, effects in _factors(model)}
+    swapped = {
+        ":".join(grouping.columns[::-1]): pair for pair in known.values() for grouping in pair[:1]
+    }
+    if not (pair := known.get(name) or swapped.get(name)):
+        raise ValueError(
+            f"the fit has no effects of {name!r}{nearest(str(name), list(known))}. Its random and "
+            f"absorbed factors are: {', '.join(known) or 'none'}"
+        )
+    grouping, effects = pair
+    levels, terms = grouping.levels.set_names(list(grouping.columns)), grouping.terms
+    if len(terms) > 1:
+        each = [levels.get_level_values(k).repeat(len(terms)) for k in range(levels.nlevels)]
+        names = [*grouping.columns, "term"]
+        levels = pd.MultiIndex.from_arrays([*each, terms * len(levels)], names=names)
+    scores = effects.outlier_scores.repeat(len(terms))
+    columns = {"estimate": effects.values.ravel(), "stderr": effects.errors.ravel()}
+    return pd.DataFrame(columns | {"outlier_score": scores}, levels)[~np.isnan(scores)]
+
+
+def printed(model: Model) -> list[tuple[str, ...]]:
+    """Return the lines that a fit's table has for its random effects."""
+    lines = []
+    for kind, found in (("sd", deviations), ("correlation", correlations)):
+        for name, term, *numbers in found(model, 0.95):
+            estimate, low, high = (f"{each:.4g}" for each in numbers)
+            label = name if term == "intercept" else f"{term} | {name}"
+            lines.append((f"{kind}[{label}]", estimate, "", low, high))
+    return lines
+
+
+def remarks(model: Model) -> list[str]:
+    """Return what a fit's report says of its factors and its smooths."""
+    found = []
+    for absorbed, heading in ((False, "Random effects"), (True, "Absorbed")):
+        counts = [
+            f"{np.isfinite(effects.outlier_scores).sum():,} levels of {grouping.name}"
+            for grouping, effects in _factors(model)
+            if grouping.absorbed == absorbed
+        ]
+        found += [f"{heading}: {', '.join(counts)}."] * bool(counts)
+    smoothness = getattr(model, "smoothness", {})
+    curves = [f"{name} has {freedom:.1f}" for name, freedom in smoothness.items()]
+    return found + [f"Effective degrees of freedom: {', '.join(curves)}."] * bool(curves)
