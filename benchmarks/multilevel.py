@@ -1,5 +1,6 @@
-"""Multilevel fits and smooths beside REML on the good rows: python benchmarks/multilevel.py [SETS] [WORD].
+"""Multilevel fits and smooths beside REML on the good rows.
 
+Run python benchmarks/multilevel.py [SETS] [WORD].
 The reference is the same model under a very wide kernel, which the tests show to be REML.
 """
 
@@ -103,7 +104,7 @@ CASES = [
 if __name__ == "__main__":
     sets, word = int((sys.argv[1:] or [100])[0]), (sys.argv[2:] or [""])[0]
     print(
-        "| case | error | coverage | deviations | beside the truth | its coverage | warned | passes |"
+        "| case | error | coverage | deviations | to the truth | its coverage | warned | passes |"
     )
     for case in [
         *((*c, s) for c in CASES for s in ("none", "rows", "groups")),

@@ -4,6 +4,7 @@ import json
 import os
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -65,3 +66,8 @@ def cli():
         return Result(ended.value.code or 0, out.getvalue(), err.getvalue())
 
     return run
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

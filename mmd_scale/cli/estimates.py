@@ -39,6 +39,7 @@ def fit(
     censored_to: o.CensoredTo = None,
     truncated: o.Truncated = None,
     zeros: o.Zeros = None,
+    absorb: o.Absorb = None,
     sensitivity: Annotated[
         float | None, Option(metavar="EPSILON", help="Also allow for this share of bad rows.")
     ] = None,
@@ -122,6 +123,7 @@ def sample(
     censored_to: o.CensoredTo = None,
     truncated: o.Truncated = None,
     zeros: o.Zeros = None,
+    absorb: o.Absorb = None,
     prior: Annotated[
         list[str] | None, Option(metavar="NAME=LAW", help="Such as 'loc=norm(0,10)'. Repeatable.")
     ] = None,

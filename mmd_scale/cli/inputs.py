@@ -10,14 +10,14 @@ from typing import Any
 from mmd_scale.cli import options as o
 from mmd_scale.cli.terminal import note, progress
 
-_BY_ROW_OPTIONS = ("weights", "counts", "clusters", "offset", "trials", "censored", "censored_to")
+_BY_ROW_OPTIONS = ("weights", "counts", "offset", "trials", "censored", "censored_to")
 
 
 @contextlib.contextmanager
 def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
     """The files, opened as the flags say, with any cluster joined and checked."""
     from mmd_scale.data.summarised import Summarised
-    from mmd_scale.files.columns import Request
+    from mmd_scale.files.columns import Request, cluster_columns
     from mmd_scale.files.source import opened
     from mmd_scale.runtime.process import borrowed_settings
 
@@ -28,6 +28,8 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
         name: flags[name] for name in _BY_ROW_OPTIONS if flags.get(name) is not None
     }
     given["row_metadata"] |= o.truncated(flags.get("truncated"))
+    given["row_metadata"] |= cluster_columns(flags.get("clusters") or [])
+    given["absorb"] = flags.get("absorb") or []
     given["keys"] = flags.get("by") or []
     request = Request(**given)
     with contextlib.ExitStack() as stack:
@@ -82,7 +84,9 @@ def settings_of(flags: dict[str, Any]) -> Any:
     from mmd_scale.engine.settings import Settings, settings_from
 
     parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
-    return settings_from(Settings, flags | parsed | {"nan_policy": "omit", "truncated": None})
+    return settings_from(
+        Settings, flags | parsed | {"nan_policy": "omit", "truncated": None, "clusters": None}
+    )
 
 
 def with_source(source: Any, settings: Any) -> Any:

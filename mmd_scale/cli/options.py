@@ -49,7 +49,12 @@ Summary = Annotated[
 ]
 Weights = Annotated[str | None, _rows("A column of sampling weights.")]
 Counts = Annotated[str | None, _rows("A column of how many equal rows each stands for.")]
-Clusters = Annotated[str | None, _rows("A column of labels. Rows that share one may be dependent.")]
+Clusters = Annotated[
+    list[str] | None, _rows("A column of labels. Rows that share one may be dependent. Up to two.")
+]
+Absorb = Annotated[
+    list[str] | None, _rows("A factor whose fixed effects are not listed. Repeatable.")
+]
 Serial = Annotated[
     bool | None,
     Option(
@@ -62,7 +67,7 @@ Formula = Annotated[
     list[str] | None,
     Option(
         metavar="'Y ~ X'",
-        help="A regression, as 'y ~ x + C(site)'. Again for another parameter, as 'scale ~ x'.",
+        help="A regression, as 'y ~ s(x) + (1 | site)'. Again for another parameter: 'scale ~ x'.",
     ),
 ]
 Metric = Annotated[

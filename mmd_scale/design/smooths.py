@@ -44,6 +44,8 @@ def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
     x = np.asarray(x, float)
     if not _state:
         _state |= _learnt(np.unique(x), **options)
+        means = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x).mean(axis=0)
+        _state["coefficients"] -= means  # so that the intercept is the curve's mean over the rows
     found = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x)
     return dict(enumerate(found.T, 1))
 

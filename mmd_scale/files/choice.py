@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.design import formulas
 from mmd_scale.design.expressions import calls_in, later_arguments, name_of, names_in, syntax_tree
 from mmd_scale.design.offsets import is_expression, parse_offset
@@ -16,6 +17,7 @@ from mmd_scale.files.columns import Column, Request, by_default, find, folded
 
 #: A column is read as numbers, as a factor's levels in text, or as keys of their own type.
 Role = Literal["number", "level", "key"]
+_ROLES: dict[str, Role] = {"censored": "level", **dict.fromkeys(CLUSTERS, "key")}
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,14 @@ class Choice:
             return columns[find(name, columns, label)]
 
         named, only_levels = _named_columns(request, columns), set[str]()
+        known = {each.name for each in columns}
+        levels = [
+            p for name in request.absorb for p in ([name] if name in known else name.split(":"))
+        ]
         spelt_out, response = None, ""
         if request.formula:
-            spelt_out, parsed = _formulas(request, columns, named, label)
+            spelt_out, parsed = _formulas(request, columns, [*named.values(), *levels], label)
+            levels += [name for bar in parsed[0].bars for name in bar.columns]
             spelt = _columns_by_spelling([n for each in parsed for n in each.names], columns, label)
             terms = (term for each in parsed for term in each.expressions(spelt, {}).values())
             fitted = [spelt[name] for name in dict.fromkeys(n for t in terms for n in t.columns)]
@@ -88,11 +95,14 @@ class Choice:
         }
         for key, text in options.items():
             if key in named:
-                roles.setdefault(text, {"clusters": "key", "censored": "level"}.get(key, "number"))  # type: ignore[arg-type]
+                roles.setdefault(text, _ROLES.get(key, "number"))
             elif not _is_number(text):
                 spelt = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
                 for name in parse_offset(text, spelt).columns:
                     roles.setdefault(name, "level" if spelt[name].kind == "text" else "number")
+        for name in levels:
+            column(name)  # which says what is near a name that is wrong
+            roles.setdefault(name, "key")
         for key_column in by:
             roles.setdefault(key_column.name, "key")
         data = list(roles) if request.formula else [c.name for c in fitted]
@@ -122,13 +132,13 @@ def _is_number(text: str) -> bool:
 
 
 def _formulas(
-    request: Request, columns: list[Column], named: dict[str, str], label: str
+    request: Request, columns: list[Column], named: list[str], label: str
 ) -> tuple[list[str], list[formulas.Parsed]]:
     """Return the formulas with any '.' spelt out; and parsed with the response on its left."""
-    aside = [columns[find(name, columns, label)].name for name in (*named.values(), *request.keys)]
+    aside = [columns[find(name, columns, label)].name for name in (*named, *request.keys)]
     if (
         (offset := request.row_metadata.get("offset"))
-        and "offset" not in named
+        and offset not in named
         and is_expression(offset)
     ):
         aside += names_in(syntax_tree(offset, "offset"))
@@ -136,6 +146,7 @@ def _formulas(
     first, *further = (each.text for each in formulas.spelt_out(request.formula, names, aside))
     left = first.partition("~")[0]
     whole = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]
+    whole += [formulas.with_right_side(first, bar.left) for bar in formulas.parse(first).bars]
     return [first, *further], list(map(formulas.parse, whole))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.errors import nearest
 from mmd_scale.types import Array
 
@@ -42,6 +43,8 @@ class Request:
     censored_cells: bool = False
     #: Further columns of labels, by which the rows are grouped.
     keys: Sequence[str] = ()
+    #: Factors whose fixed effects are not listed.
+    absorb: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.decimal not in (".", ","):
@@ -81,7 +84,7 @@ class Request:
     @property
     def aside(self) -> list[str]:
         """Return the names of the columns that are not data: by-row options and keys of groups."""
-        return [*self.row_metadata.values(), *self.keys]
+        return [*self.row_metadata.values(), *self.keys, *self.absorb]
 
     @property
     def named(self) -> list[str]:
@@ -195,3 +198,10 @@ def _doubt(column: Column, among_others: bool) -> str | None:
     if among_others and (head == np.round(head)).all():
         return "holds whole numbers, as an id or a code would"
     return None
+
+
+def cluster_columns(names: str | Sequence[str]) -> dict[str, str]:
+    """Return the one or two columns of clusters, by their options' names."""
+    if len(names := [names] if isinstance(names, str) else names) > len(CLUSTERS):
+        raise ValueError(f"clusters takes one factor or two, and not {', '.join(names)}")
+    return dict(zip(CLUSTERS, names, strict=False))

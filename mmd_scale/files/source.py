@@ -102,7 +102,12 @@ def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Sour
 
 
 def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
-    flags = {"factor": request.factors, "formula": request.formula, "by": request.keys}
+    flags = {
+        "factor": request.factors,
+        "formula": request.formula,
+        "by": request.keys,
+        "absorb": request.absorb,
+    }
     for flag in [
         name
         for name, given in (flags | {"censored-cells": request.censored_cells}).items()

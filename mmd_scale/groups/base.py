@@ -18,7 +18,7 @@ from mmd_scale.store import format
 from mmd_scale.types import Array
 
 #: The arguments that may have a value for each row.
-BY_ROW = ("covariates", *ROW_METADATA, *GIVEN)
+BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN)
 #: A group with more rows is not gathered in one place, but read block by block.
 HUGE = 2**22
 _MOST_STORED = 20_000_000

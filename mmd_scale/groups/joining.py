@@ -12,6 +12,7 @@ import pandas as pd
 from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix, column_labels
 from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, is_a, is_frame
+from mmd_scale.data.rows import CLUSTERS
 
 #: For each argument, what the user calls its columns; by their names in the one joined table.
 Roles = dict[str, dict[str, Any]]
@@ -29,7 +30,7 @@ def as_table(role: str, value: Any) -> Any:
     if is_a(value, "xarray", "DataArray"):
         columns = columns or ((value.name,) if value.ndim == 1 else column_labels(value))
         value = value.data
-    if role not in ("by", "clusters") or is_a(value, "zarr", "Array"):
+    if role not in ("by", "absorb", *CLUSTERS) or is_a(value, "zarr", "Array"):
         value = as_matrix(value, role)[0]
     if is_lazy(value):
         import dask.dataframe as dd

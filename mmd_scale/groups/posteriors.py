@@ -23,7 +23,7 @@ def posteriors(
     groups: Groups, fitter: Fitter, sampling: Sampling, out: Any, overwrite: bool
 ) -> xr.DataTree:
     sampler, space = GroupSampler(fitter, sampling), fitter.layout.space
-    sampling.check(space, fitter.model.labels(fitter.columns))
+    sampling.check(space, fitter.model, fitter.columns)
     sampling.check_with(fitter.settings)
     check_names(
         groups, fitter, [*sampler.axes, *(name.partition("/")[2] for name in sampler.variables)]

@@ -11,9 +11,10 @@ import numpy as np
 
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.engine.posterior.sampling import Sampling
+from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
 from mmd_scale.groups.fitting import EMPTY, REFUSALS, TEXTS, Fitter, posed, refusal, texts
-from mmd_scale.results.tree import attributes, own_axes
+from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.store import grid
 from mmd_scale.types import Array
 
@@ -29,17 +30,21 @@ class GroupSampler:
     sampling: Sampling
 
     @functools.cached_property
+    def _layout(self) -> tuple[dict[str, tuple[str, ...]], dict[str, Array]]:
+        return drawn_layout(self.fitter.layout.space, self.fitter.model, self.fitter.columns)
+
+    @functools.cached_property
     def variables(self) -> dict[str, grid.Variable]:
         """Without the groups' own dimensions."""
-        free = self.fitter.layout.space.free
-        found = {f"posterior/{p.name}": grid.Variable(("chain", "draw", *p.dims)) for p, _ in free}
+        dims = self._layout[0].items()
+        found = {f"posterior/{name}": grid.Variable(("chain", "draw", *own)) for name, own in dims}
         found |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
         return found | {f"sample_stats/{name}": grid.Variable((), str) for name in TEXTS}
 
     @functools.cached_property
     def axes(self) -> dict[str, Array]:
         own = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
-        return own | own_axes(self.fitter.layout.space, self.fitter.columns)
+        return own | self._layout[1]
 
     def blank(self, words: Any) -> Results:
         found: Results = {
@@ -59,13 +64,13 @@ class GroupSampler:
             return self.blank(refusal(error))
         columns, facts, values = problem.data.columns, attributes(drawn), drawn.values()
         found = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
-        own = own_axes(problem.space, columns)
-        for p, _ in problem.space.free:
+        dims, own = drawn_layout(problem.space, problem.model, columns)
+        for name, each in dims.items():
             places: Any = slice(None)
-            if p.name.endswith("coef") and columns:  # a group may lack some levels
-                known = self.axes[p.dims[0]].tolist()
-                places = [known.index(name) for name in own[p.dims[0]]]
-            found[f"posterior/{p.name}"][..., places] = values[p.name]
+            if (name.endswith("coef") and columns) or name in DIMENSIONS:  # it may lack some levels
+                known = self.axes[each[0]].tolist()
+                places = [known.index(label) for label in own[each[0]]]
+            found[f"posterior/{name}"][..., places] = values[name]
         return found | {f"sample_stats/{k}": np.mean(facts.get(k, np.nan)) for k in _FACTS}
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:

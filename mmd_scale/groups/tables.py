@@ -25,7 +25,7 @@ from mmd_scale.types import Array
 
 def _argument(frame: Any, role: str, roles: Roles) -> Any:
     own = frame[list(roles[role])].rename(columns=roles[role])
-    return own if role in ("data", "covariates") else own[own.columns[0]]
+    return own if role in ("data", "covariates", "absorb") else own[own.columns[0]]
 
 
 def _arguments(frame: Any, roles: Roles, settings: Settings) -> Arguments:
@@ -60,7 +60,7 @@ class TableGroups(Groups):
         given = {role: getattr(settings, role) for role in BY_ROW}
         tables |= {role: as_table(role, value) for role, value in given.items() if has_rows(value)}
         for role, table in tables.items():
-            if role not in ("data", "by", "covariates") and len(table.columns) != 1:
+            if role not in ("data", "by", "covariates", "absorb") and len(table.columns) != 1:
                 raise ValueError(f"{role} must be one column, with a value for each row")
         self.roles: Roles = {
             role: {f"{role} {k}": name for k, name in enumerate(table.columns)}

@@ -83,10 +83,10 @@ def judged(
     least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + 1e-300
     spread = covariance + inverse_blocks(evidence.precision + least * np.eye(width))
     distances = np.abs(np.vecdot(pull, times_vector(spread, pull)))
-    reach = widening**2 * width * special.fdtri(width, max(levels - 1, 3), 1 - _BEYOND)
-    weights = np.exp(-(np.minimum(distances / reach, 10) ** 3))
+    reach = widening**2 * _reach(levels, width)
+    weights = weights_at(distances / widening**2, width)
     shares = np.clip(np.einsum("jab,jba->j", precision, spread) / width, 0, 1)
-    kept = 1 - _lost_variance(width, float(reach)) * shares**3
+    kept = 1 - _lost_variance(width, reach) * shares**3
     basis = _basis(blocks, width)
     excess = (pull.T * weights) @ pull - np.tensordot(weights * kept, precision, 1)
     products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))
@@ -94,6 +94,15 @@ def judged(
     typical = np.tensordot(weights, upper, 1) / max(weights.sum(), 1e-300)
     gradient, information = np.tensordot(basis, excess, 2), (information + information.T) / 2
     return Judgement(distances, weights, basis, gradient, information, typical)
+
+
+def _reach(levels: int, width: int) -> float:
+    return float(width * special.fdtri(width, max(levels - 1, 3), 1 - _BEYOND))
+
+
+def weights_at(distances: Array, width: int) -> Array:
+    """Return the weights of all of a factor's levels, from their squared distances."""
+    return np.exp(-(np.minimum(distances / _reach(len(distances), width), 10) ** 3))
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,9 +10,11 @@ import numpy as np
 
 from mmd_scale.design.design import Design
 from mmd_scale.engine.posterior.sampling import MOST_DRAWS
+from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.errors import whole_number
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.models.base import Model
+from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.model import Regression, Specification
 from mmd_scale.results import prediction, state
 from mmd_scale.results.tree import own_axes
@@ -22,7 +24,15 @@ from mmd_scale.types import Array
 
 def one_posterior(draws: Any) -> Any:
     posterior = draws["posterior"].to_dataset()
-    own = {"chain", "draw", "covariate", "column", "other_column", "component"}
+    own = {
+        "chain",
+        "draw",
+        "covariate",
+        "column",
+        "other_column",
+        "component",
+        *DIMENSIONS.values(),
+    }
     if extra := [
         dim for dim in posterior.dims if dim not in own and not str(dim).endswith("_covariate")
     ]:
@@ -35,8 +45,11 @@ def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, An
     facts = draws.attrs
     fixed, named = json.loads(facts["fixed"]), json.loads(facts.get("options", "{}"))
     if "regression" in facts:
-        own = state.specification(facts["model"], fixed, json.loads(facts["regression"]))
-        return Regression(own, fixed), named
+        if (saved := json.loads(facts["regression"])).get("too_many_levels"):
+            raise ValueError("the draws do not hold the effects of so many levels: use Fit.predict")
+        effects = list(map(Effects.restored, saved.get("effects", ())))
+        own = state.specification(facts["model"], fixed, saved)
+        return Regression(own, fixed).changed(effects=effects), named
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
     own = Specification(family_for(facts["model"], fixed), Design.of_covariates(covariates))

@@ -10,7 +10,9 @@ import numpy as np
 
 from mmd_scale import __version__
 from mmd_scale.data.bandwidth import reported
+from mmd_scale.engine.posterior import variances
 from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
@@ -18,6 +20,9 @@ from mmd_scale.types import Array
 
 if TYPE_CHECKING:
     import xarray as xr
+
+
+_MOST_EFFECTS = 10**6  # numbers, which are 20 MB of text
 
 
 def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:
@@ -29,6 +34,24 @@ def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:
         for p, _ in space.free
         for dim, size in zip(p.dims, p.shape, strict=True)
     }
+
+
+def drawn_layout(
+    space: Space, model: Model, columns: tuple[str, ...] | None
+) -> tuple[dict[str, tuple[str, ...]], dict[str, Array]]:
+    """Return the own dimensions of each variable of a posterior, and their coordinates."""
+    dims, axes = {p.name: p.dims for p, _ in space.free}, own_axes(space, columns)
+    for name, labels in variances.labels(model).items():
+        dims[name] = (variances.DIMENSIONS[name],)
+        axes[variances.DIMENSIONS[name]] = np.array(labels, object)
+    return dims, axes
+
+
+def _state(model: Model) -> dict[str, Any]:
+    """Return a model's state, without the levels where they are too many for an attribute."""
+    if sum(each.loadings.size for each in getattr(model, "effects", ())) <= _MOST_EFFECTS:
+        return model.state()
+    return model.changed(effects=(), groupings=()).state() | {"too_many_levels": True}
 
 
 def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
@@ -45,7 +68,7 @@ def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
 
 def attributes(drawn: Draws) -> dict[str, Any]:
     posterior, problem = drawn.posterior, drawn.posterior.found.problem
-    units, notes, own = problem.model.units, drawn.notes, problem.model.state()
+    units, notes, own = problem.model.units, drawn.notes, _state(problem.model)
     facts = {
         "inference_library": "mmd_scale",
         "inference_library_version": __version__,
@@ -81,11 +104,9 @@ def as_tree(drawn: Draws) -> xr.DataTree:
     problem = drawn.posterior.found.problem
     axes, facts, values = ("chain", "draw"), attributes(drawn), drawn.values()
     coords = dict(zip(axes, map(np.arange, drawn.chains.draws.shape), strict=False))
-    variables = {
-        p.name: ((*axes, *p.dims), values[p.name].astype(int) if p.integer else values[p.name])
-        for p, _ in problem.space.free
-    }
-    own = own_axes(problem.space, problem.data.columns)
+    values |= {p.name: values[p.name].astype(int) for p, _ in problem.space.free if p.integer}
+    dims, own = drawn_layout(problem.space, problem.model, problem.data.columns)
+    variables = {name: ((*axes, *each), values[name]) for name, each in dims.items()}
     groups = {"/": xr.Dataset(attrs=stamp("posterior") | facts)}
     groups["posterior"] = xr.Dataset(variables, coords | own, facts)
     if stats := drawn.chains.stats:

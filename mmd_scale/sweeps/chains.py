@@ -16,7 +16,7 @@ from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.files.source import Source
 from mmd_scale.inference.diagnostics import Mixing, mixing
 from mmd_scale.notes import note, warn_of
-from mmd_scale.results.tree import attributes, own_axes
+from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.runtime import execution
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.store import format
@@ -66,11 +66,9 @@ def parameter_variables(
 ) -> tuple[dict[str, Variable], dict[str, Array]]:
     """Return the store's variable for each free parameter, and the parameters' own coordinates."""
     problem = drawn.posterior.found.problem
-    variables = {
-        f"posterior/{p.name}": Variable((*leading, "chain", "draw", *p.dims))
-        for p, _ in problem.space.free
-    }
-    return variables, own_axes(problem.space, problem.data.columns)
+    dims, axes = drawn_layout(problem.space, problem.model, problem.data.columns)
+    own = {f"posterior/{k}": Variable((*leading, "chain", "draw", *v)) for k, v in dims.items()}
+    return own, axes
 
 
 def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:

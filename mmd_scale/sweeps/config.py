@@ -19,13 +19,12 @@ from pydantic import (
     model_validator,
 )
 
-from mmd_scale.engine.inputs import ROW_METADATA
 from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings, settings_from
 from mmd_scale.errors import one_of
 from mmd_scale.families.catalogue import scipy_family
-from mmd_scale.files.columns import Request
+from mmd_scale.files.columns import Request, cluster_columns
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
 from mmd_scale.regression.model import GIVEN, HIGH, LOW
@@ -246,7 +245,13 @@ class Job(Table):
 
     def settings(self, seed: int, source: Any = None) -> Settings:
         """Return the settings of a fit, with the covariates and options of ``source`` if given."""
-        overrides = {"fixed": self.held, "nan_policy": "omit", "seed": seed, "truncated": None}
+        overrides = {
+            "fixed": self.held,
+            "nan_policy": "omit",
+            "seed": seed,
+            "truncated": None,
+            "clusters": None,
+        }
         overrides |= {"covariates": source.covariates, **source.options} if source else {}
         return settings_from(Settings, dict(self) | overrides)
 
@@ -325,7 +330,7 @@ class Sweep(Job):
 
 #: The keys that need the rows themselves.
 _OF_ROWS = (
-    *ROW_METADATA,
+    *("weights", "counts", "clusters", "absorb"),
     "offset",
     "trials",
     "censored",
@@ -347,7 +352,8 @@ class DataJob(Job):
     chains: Annotated[int, Field(ge=1, le=1_000_000)] = 4
     weights: str | None = None
     counts: str | None = None
-    clusters: str | None = None
+    clusters: str | list[str] | None = None
+    absorb: str | list[str] | None = None
     formula: str | list[str] | None = None
     offset: str | None = None
     trials: str | Count | None = None
@@ -374,11 +380,16 @@ class DataJob(Job):
     def request(self) -> Request:
         """Return how to read the data, with the formula and the columns of row metadata."""
         row_metadata = {
-            k: str(v) for k in (*GIVEN, *ROW_METADATA) if (v := getattr(self, k, None)) is not None
-        }
+            k: str(v)
+            for k in (*GIVEN, "weights", "counts")
+            if (v := getattr(self, k, None)) is not None
+        } | cluster_columns(self.clusters or [])
         ends = zip((LOW, HIGH), map(str, self.truncated or ()), strict=False)
         row_metadata |= {name: end for name, end in ends if end.lstrip("-") not in ("", "inf")}
-        return replace(self.data.request, row_metadata=row_metadata, formula=self.formula)
+        absorb = [self.absorb] if isinstance(self.absorb, str) else self.absorb or []
+        return replace(
+            self.data.request, row_metadata=row_metadata, formula=self.formula, absorb=absorb
+        )
 
     @model_validator(mode="after")
     def _check_possible(self) -> Self:

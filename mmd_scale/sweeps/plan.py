@@ -60,7 +60,7 @@ class Plan:
                 raise ValueError(f"outliers.{key} must be a number, or one for each of {d} columns")
         for name in config.estimators:
             if name in posterior_estimators():
-                config.sampling(name).check(plan.space)
+                config.sampling(name).check(plan.space, plan.model, plan.columns)
             if why := _obstacle(name, config, model):
                 raise ValueError(f"estimators: {name!r} is impossible here, as {why}")
         if config.grid and {"yatracos", "rho"} & set(config.estimators):

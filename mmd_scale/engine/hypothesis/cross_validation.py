@@ -75,6 +75,8 @@ class CrossValidation:
         """One pass for one column whose rows are counted, and two for other summaries."""
         if settings.regression or any(getattr(settings, name) is not None for name in GIVEN):
             raise ValueError("compare is for models without covariates, a formula or an offset")
+        if settings.second_clusters is not None:
+            raise ValueError("compare takes one factor of clusters, and not two")
         rows = Inputs.of(data, None, vars(settings)).rows(settings.nan_policy)
         kernel = kernel_named(settings.kernel)
         rule = SummaryRule.of(settings.summary, kernel, rows.d)

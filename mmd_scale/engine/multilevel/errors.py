@@ -81,9 +81,6 @@ def _spread(
         np.einsum("kkgr,r->k", m, weights) for m in (terms.information, terms.slopes[:-1])
     )
     ratios = np.clip(np.nan_to_num(expected / np.maximum(seen, 1e-300), nan=1.0), 0.5, 3.0)
-    import os
-
-    os.environ.get("DBG") and print("ratios", ratios)
     freedoms = np.array([each.sum() for each in system.freedoms])
     share = freedoms[~nested].sum() / max(freedoms.sum(), 1e-300)
     scores = _Scores(view.point, system.loadings, system.covariance, ratios, share, size)

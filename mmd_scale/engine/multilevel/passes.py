@@ -16,6 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.regression.basis import rate_of
 from mmd_scale.regression.effects import Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.lines import linked_responses, on_the_link
@@ -142,8 +143,10 @@ class View:
     def _compared(self) -> list[tuple[Comparison, float]]:
         point, (first, *others) = self.point, self.etas
         found = []
+        assert point.rung
+        widening = 1 + _self_pull(point.rung.width) * point.model.continuous
         for node, mass in _NODES if point.factors else [(0.0, 1.0)]:
-            etas = [first + node * np.sqrt(self.variance), *others]
+            etas = [first + node * np.sqrt(widening * self.variance), *others]
             own = Comparison(point.model, self.plain.rows, etas, point.stretch, point.memory)
             found.append((own, mass))
         return found
@@ -215,6 +218,16 @@ class View:
         ]
         totals = equations.total(lines)[0], equations.matrix(information)[0]
         return Tallies(*totals, float(weights.sum()), levels, pairs)
+
+
+def _self_pull(width: float) -> float:
+    """Return the share of an effect's variance that makes up for a kernel's steep middle.
+
+    A central row pulls its own effect harder than under a likelihood, and so looks too near. This
+    takes that bias out of a normal law's scale, to first order in the leverage.
+    """
+    rate = rate_of(width)
+    return (2 - 3 * rate / (1 + 2 * rate) + rate / (1 + rate)) * (1 + rate) - 2
 
 
 def _adding(levels: Array, covariates: Array) -> tuple[Array, Any]:

@@ -25,7 +25,9 @@ _NARROW = LADDER[1]
 # Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
 _ROUGH, _MOST_ROUGH = 2.0, 8
 _CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last one. About ten are usual.
-_LEVEL = 0.01  # of the test whether the two kernels agree
+_BY_LEVERAGE = 0.05  # normal scores, for a leverage of 1
+_CHEAP = 5000  # rows, under which passes cost so little that the steps go on
+_LEVEL = 0.001  # of the test whether the two kernels agree
 
 
 def penalised_estimate(problem: Problem) -> Estimate:
@@ -47,9 +49,10 @@ def penalised_estimate(problem: Problem) -> Estimate:
     state, system = _solved(state, rows, bounds, _NARROW, tolerance, _MOST_ROUGH)
     start.check_absorbed(system)
     rung = _chosen_rung(View(state.point, pilot))
-    state, system = _solved(state, rows, bounds, rung, _CLOSE, _MOST_STEPS)
-    problem = replace(problem, model=model, rows=rows)
-    return estimate_from(problem, state, system, pilot, state.moved < _CLOSE)
+    tolerance = _CLOSE * (rows.count / (rows.count + _CHEAP)) ** 0.5
+    state, system = _solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
+    problem, state = replace(problem, model=model, rows=rows), _centred(state, system)
+    return estimate_from(problem, state, system, pilot, state.moved < 5 * _CLOSE)
 
 
 def _solved(
@@ -59,21 +62,23 @@ def _solved(
     state = State(replace(state.point, rung=rung), state.curves, state.variances)
     for count in range(most):
         state = advanced(state, system := state.system(rows, bounds), bounds)
-        import os
-
-        os.environ.get("DBG") and print(
-            rung.width,
-            count,
-            state.length,
-            state.direction.round(3)[-8:],
-            state.point.theta[-1],
-            [f.covariance.ravel().round(4) for f in state.point.factors],
-            [int((f.trust < 1).sum()) for f in state.point.factors],
-            state.variances,
-        )
         if state.moved < tolerance and count:
             break
     return state, system
+
+
+def _centred(state: State, system: System) -> State:
+    """Return the state with each absorbed factor's mean over the rows moved to the intercept."""
+    if system.centred is None:
+        return state
+    point, theta, factors = state.point, state.point.theta.copy(), []
+    for each, level, grouping in zip(
+        point.factors, system.levels, point.model.groupings, strict=True
+    ):
+        mean = level.closeness @ each.values[:, 0] / level.closeness.sum() * grouping.absorbed
+        factors.append(each._replace(values=each.values - mean))
+        theta[0] += mean / point.model.steps[0, 0]
+    return replace(state, point=replace(point, theta=theta, factors=factors))
 
 
 def _chosen_rung(view: View) -> Rung:
@@ -92,14 +97,13 @@ def _chosen_rung(view: View) -> Rung:
         return _NARROW
     weights, moves = view.block.weights * view.trust, []
     for rung in (_NARROW, USUAL):
-        lines, _, information = view.terms(rung)
+        lines, _, information = terms = View(replace(view.point, rung=rung), view.block).terms(rung)
         assert information is not None
         sizes = np.einsum("kkgr,r->k", information, weights)[:, None]
         moves.append(lines[:-1, 0] * weights / np.maximum(sizes, 1e-300))
     gaps = moves[1] - moves[0]
     variances = (gaps**2 + ladder.SLACK * moves[0] ** 2).sum(axis=1) + 1e-300
+    # The effects were fitted under the narrow kernel, which leaves a gap that follows the leverage.
+    variances += (_BY_LEVERAGE * view.leverages(terms).mean()) ** 2 * weights.sum() / sizes[:, 0]
     differ = (gaps.sum(axis=1) ** 2 / variances).sum() > chdtri(len(gaps), _LEVEL)
-    import os
-
-    os.environ.get("DBG") and print("haus", gaps.sum(axis=1) ** 2 / variances)
     return _NARROW if differ else USUAL

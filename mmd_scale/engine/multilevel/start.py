@@ -17,6 +17,7 @@ from mmd_scale.engine.multilevel.passes import Factor, Point, View
 from mmd_scale.engine.multilevel.scoring import State, weighted
 from mmd_scale.engine.multilevel.system import System, curves
 from mmd_scale.errors import Refusal
+from mmd_scale.inference.components import weights_at
 from mmd_scale.regression.lines import Known
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
@@ -130,7 +131,9 @@ def _advanced(state: State, system: System) -> tuple[State, float]:
     point, factors, pulled = state.point, [], 0.0
     for k, old in enumerate(point.factors):
         values = old.values + system.steps[k]
-        sizes, steps = (np.linalg.norm(each, axis=1) for each in (values, system.steps[k]))
+        # A far level's leap drags the intercept for one step, and all the others with it.
+        gaps = values - np.median(values, axis=0)
+        sizes, steps = (np.linalg.norm(each, axis=1) for each in (gaps, system.steps[k]))
         spread = _WEAK * max(_MAD * np.median(sizes), point.scale)
         pulled = max(pulled, float((steps / np.maximum(sizes, spread)).max()))
         factors.append(
@@ -138,7 +141,7 @@ def _advanced(state: State, system: System) -> tuple[State, float]:
                 values=values,
                 variances=system.shares(k),
                 covariance=spread**2 * np.eye(values.shape[1]),
-                weights=spread / np.maximum(sizes, spread),
+                weights=spread / np.maximum(2 * sizes, spread),
             )
         )
     point = replace(point, theta=point.theta + system.step, factors=factors)
@@ -160,15 +163,11 @@ def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) 
     coefficients[0] += old.origins[0, 0]
     model = restart(Known(coefficients, functools.partial(_left_out_effects, point)))
     factors = []
-    for each in point.factors:
+    for each, grouping in zip(point.factors, model.groupings, strict=True):
         spreads = np.maximum(_MAD * np.median(np.abs(each.values), axis=0), 0.1 * point.scale)
-        squares = np.vecdot(each.values, each.values / spreads**2) / each.values.shape[1]
+        distances = np.vecdot(each.values, each.values / spreads**2) * (not grouping.absorbed)
         own = each._replace(covariance=np.diag(spreads**2), variances=0.5 * each.variances)
-        factors.append(weighted(own, np.exp(-(np.minimum(squares / 50, 10) ** 3))))
-    factors = [
-        new._replace(trust=np.ones(len(new.trust))) if grouping.absorbed else new
-        for new, grouping in zip(factors, model.groupings, strict=True)
-    ]
+        factors.append(weighted(own, weights_at(distances, len(spreads))))
     point = Point(model, model.starts[0, 0], factors, point.unit)
     return State(point, curves(model), state.variances)
 

@@ -119,13 +119,11 @@ class System:
         found = [solved[place].reshape(each.shape) for place, each in pairs]
         if (k := self.centred) is not None:
             found[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
-            weights, values = self.levels[k].information.ravel(), self.point.factors[k].values
-            found[k][..., -1] -= weights @ values / weights.sum()
         return found, dense - right[:, :-1].T @ solved
 
     @property
     def centred(self) -> int | None:
-        """The absorbed factor whose effects keep a mean of 0, so that there is an intercept.
+        """The absorbed factor whose effects keep their mean, so that there is an intercept.
 
         That is theta's first coordinate.
         """

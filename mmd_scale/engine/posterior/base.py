@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.posterior.variances import Variances
 from mmd_scale.inference.target import Target
 from mmd_scale.notes import Note
 from mmd_scale.types import Array, Chains, Sampler
@@ -32,6 +33,7 @@ class Posterior:
     fallback: Callable[[], Sampler] | None = None
     notes: Sequence[Note] = ()
     facts: Mapping[str, Any] = field(default_factory=dict)
+    variances: Variances = field(default_factory=lambda: Variances({}))
     traces: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
 
     def run(self, chains: Sequence[int], draws: int) -> Chains:

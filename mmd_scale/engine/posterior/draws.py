@@ -58,7 +58,8 @@ class Draws:
         return sorted(notes, key=lambda each: not each.severity)
 
     def values(self) -> dict[str, Array]:
-        """The free parameters in the user's units, shaped (chain, draw, ...)."""
+        """The parameters and any variances, in the user's units and shaped (chain, draw, ...)."""
         shape = self.chains.draws.shape
         values = self.posterior.found.problem.space.to_user(self.chains.draws.reshape(-1, shape[2]))
-        return {name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()}
+        own = {name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()}
+        return own | self.posterior.variances.beside(self.chains.draws)

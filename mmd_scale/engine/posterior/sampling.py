@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.posterior import variances
 from mmd_scale.engine.posterior.base import Posterior
 from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.methods.vi import APPROXIMATIONS
@@ -19,7 +19,9 @@ from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
+from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
+from mmd_scale.regression.model import Regression
 
 #: The most chains x draws x parameters that ``sample`` holds in memory.
 MOST_DRAWS = 50_000_000
@@ -60,8 +62,12 @@ class Sampling:
                 f". {advice}"
             )
 
-    def check(self, space: Space, labels: Sequence[str] = ()) -> None:
+    def check(self, space: Space, model: Model, columns: tuple[str, ...] | None) -> None:
         """Refuse what cannot be done with these parameters."""
+        labels = [*model.labels(columns), *variances.prior_names(model)]
+        terms = model.specification.penalties if isinstance(model, Regression) else []
+        if terms and self.method == "bootstrap":
+            raise ValueError(f"method='bootstrap' cannot go with {terms[0]}: use 'mcmc' or 'vi'")
         self.check_size(space.size)
         priors.check(self.prior, list(dict.fromkeys([*space.labels, *labels])))
         if space.integer.any() and not METHODS[self.method].integers:
@@ -77,11 +83,17 @@ class Sampling:
             raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
 
     def prepare(self, found: Estimate, seed: int) -> Posterior:
-        options = {"prior": self.prior, "approximation": self.approximation}
-        method = METHODS[self.method]
+        model, method = found.problem.model, METHODS[self.method]
+        given, aside = self.prior or {}, variances.prior_names(model)
+        prior = {name: law for name, law in given.items() if name not in aside}
+        options = {"prior": prior, "approximation": self.approximation}
         if not method.approximable:
-            return method.prepare(found, seed, **options)
-        return posterior_on(found, lambda loss: method.prepare(found, seed, loss=loss, **options))
+            posterior = method.prepare(found, seed, **options)
+        else:
+            posterior = posterior_on(
+                found, lambda loss: method.prepare(found, seed, loss=loss, **options)
+            )
+        return replace(posterior, variances=variances.Variances.of(model, given))
 
     def posterior_of(self, problem: Problem, seed: int) -> Posterior:
         """Return a problem's posterior, which starts from the estimate that ``fit`` gives."""
@@ -90,6 +102,6 @@ class Sampling:
 
     def posterior(self, data: Any, settings: Settings) -> Posterior:
         problem = build_problem(data, settings, None if self.alpha is None else float(self.alpha))
-        self.check(problem.space, problem.model.labels(problem.data.columns))
+        self.check(problem.space, problem.model, problem.data.columns)
         self.check_with(settings)
         return self.posterior_of(problem, settings.seed)
