@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from timing import heading, row
-from trust_cases import ALL_KINDS_FROM, COMMON, Case, drawn
+from trust_cases import COMMON, EVERY_MODEL_FROM, Case, drawn
 
 import mmd_scale as ms
 from mmd_scale.families.catalogue import family_for
@@ -27,9 +27,12 @@ SAMPLED = 10  # one case in so many is sampled too
 def by_fit(case: Case) -> dict[str, Any]:
     found = ms.fit(*case.arguments, **case.options)
     names = [
-        name for name in case.truth if np.any(found.stderr[name]) or name not in ("loc", "scale")
+        name for name in case.truth if name not in ("loc", "scale") or np.any(found.stderr[name])
     ]
     table = found.sensitivity(case.x) if case.group == "sensitivity" else found.to_frame()
+    table = table[~table.index.str.startswith("coef[s(")]
+    if "sd" in names:
+        table = pd.concat([table, (own := found.variance_components()).set_axis(["sd"] * len(own))])
     own = pd.concat([table[table.index.str.split("[").str[0] == name] for name in names])
     truth = np.concatenate([np.ravel(case.truth[name]) for name in names])
     gaps = own["estimate"].to_numpy() - truth
@@ -39,7 +42,7 @@ def by_fit(case: Case) -> dict[str, Any]:
     )
     # A whole number that is certain has no error, and one that is nearly so is within a step.
     whole = np.array(
-        [isinstance(found.params[k], int) for k in names for _ in np.ravel(case.truth[k])]
+        [isinstance(found.params.get(k), int) for k in names for _ in np.ravel(case.truth[k])]
     )
     off = np.maximum(np.abs(gaps) - 0.5 * whole, 0) / np.maximum(errors, 1e-300)
     result = {
@@ -81,7 +84,8 @@ def predictions(case: Case, found: ms.Fit) -> dict[str, float]:
 def by_sample(case: Case) -> dict[str, Any]:
     posterior = ms.sample(*case.arguments, chains=2, draws=300, **case.options).posterior
     names = [name for name in case.truth if name in posterior]
-    draws = np.hstack([posterior[k].values.reshape(600, -1) for k in names]).astype(float)
+    each = (posterior[k].values.reshape(600, -1)[:, : np.size(case.truth[k])] for k in names)
+    draws = np.hstack(list(each)).astype(float)
     truth = np.concatenate([np.ravel(case.truth[k]) for k in names])
     whole = (draws == np.round(draws)).all(axis=0)
     low, middle, high = np.quantile(draws, [0.025, 0.5, 0.975], axis=0, method="weibull")
@@ -154,7 +158,7 @@ def report(results: pd.DataFrame) -> None:
     print(f"Median error on clean rows, beside the MLE's: {fits['beside_mle'].median():.2f}")
 
 
-def main(cases: int = 5000, first: int = ALL_KINDS_FROM, file: str | None = None) -> None:
+def main(cases: int = 5000, first: int = EVERY_MODEL_FROM, file: str | None = None) -> None:
     seeds = range(int(first), int(first) + int(cases))
     jobs = [
         (seed, method)

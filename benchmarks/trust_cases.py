@@ -7,6 +7,7 @@ from typing import Any
 
 import black_boxes
 import numpy as np
+import trust_levels
 import trust_rows
 from scipy import signal, special, stats
 from scipy.stats import sampling
@@ -44,6 +45,7 @@ GROUPS = {
     "simulator": 0.03,
 }
 #: Lower seeds, of which the tests keep some, draw only from ``GROUPS``.
+EVERY_MODEL_FROM = 300_000
 ALL_KINDS_FROM = 100_000
 RESPONSES = ("normal", "normal", "bernoulli", "poisson", "gamma", "expon", "beta")
 RESPONSES += ("nbinom", "binom", "t", "lognorm")
@@ -79,7 +81,10 @@ class Case:
     @property
     def judged(self) -> bool:
         """Whether the estimate should be the truth: any outliers are far, and allowed for."""
-        follows_the_law = "covariates" in self.options or self.group in trust_rows.GROUPS
+        follows_the_law = "covariates" in self.options or self.group in (
+            *trust_rows.GROUPS,
+            *trust_levels.GROUPS,
+        )
         allowed = follows_the_law or self.options.get("estimate_contamination")
         allowed = allowed and self.outliers != "near"
         return self.outliers == "none" or bool(allowed)
@@ -91,6 +96,11 @@ def between(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def drawn(seed: int) -> Case:
+    rng = np.random.default_rng([seed, 0x7A59])
+    if seed >= EVERY_MODEL_FROM and rng.random() < 0.2:
+        group = str(rng.choice(trust_levels.GROUPS, p=[0.75, 0.25]))
+        model, data, truth, options, outliers, share = trust_levels.drawn(rng, group)
+        return Case(group, model, data, truth, options, outliers=outliers, epsilon=share)
     rng = np.random.default_rng([seed, 0x7A58])
     if seed >= ALL_KINDS_FROM and rng.random() < 0.35:
         group = str(rng.choice(trust_rows.GROUPS))

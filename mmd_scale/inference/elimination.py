@@ -84,7 +84,7 @@ class Elimination:
     def _plan(self) -> tuple[list[int], list[int], list[int]]:
         """Return the factors that are eliminated in turn, the dense ones, and the loose ones."""
         first, *left = sorted(range(len(self.shapes)), key=lambda k: -self.shapes[k].levels)
-        chain, loose = [first], []
+        chain, loose = [first], list[int]()
         while sum(self.shapes[k].size for k in left) > MOST_DENSE:
             k = left.pop(0)
             touched = np.diff(self.matrix[self.places[chain[-1]], self.places[k]].indptr)

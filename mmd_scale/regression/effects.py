@@ -12,6 +12,9 @@ from mmd_scale.design.groupings import NEW, Grouping
 from mmd_scale.inference.components import Spread
 from mmd_scale.types import Array
 
+#: The outlier score from which a level has no say in a fit.
+OUTLYING = 0.99
+
 
 class Effects(NamedTuple):
     """One factor's ``values``, of shape (levels, terms), and the ``errors`` of each.

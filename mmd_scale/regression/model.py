@@ -21,7 +21,7 @@ from mmd_scale.families.links import LOG, LOGIT, Link
 from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
-from mmd_scale.regression.effects import Effects, Membership, memberships
+from mmd_scale.regression.effects import OUTLYING, Effects, Membership, memberships
 from mmd_scale.types import Array
 
 #: What a row may say of its law, and of how its response was seen, by the options' names.
@@ -268,9 +268,16 @@ class Regression(Model):
         end = x.shape[-1] - len(self.tail)
         own = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
         members = memberships(self.groupings, own)
-        for rows, each in zip(members, self.effects, strict=False):
-            given[OFFSET] = given.get(OFFSET, 0.0) + rows.times(each.values)
+        for rows, effects in zip(members, self.effects, strict=False):
+            given[OFFSET] = given.get(OFFSET, 0.0) + rows.times(effects.values)
         return Split(y, covariates, given, members)
+
+    def heeded(self, rows: Split) -> Any:
+        """Return which rows are in no level that the fit has found to be an outlier."""
+        pairs = zip(rows.members, self.effects, strict=False)
+        return np.all(
+            [~(each.outlier_scores[own.levels] > OUTLYING) | own.new for own, each in pairs], axis=0
+        )
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
         """Return each predictor, of shape (thetas, rows or 1), less any shift of the response."""

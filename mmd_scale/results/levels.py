@@ -81,7 +81,7 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
 
 def printed(model: Model) -> list[tuple[str, ...]]:
     """Return the lines that a fit's table has for its random effects."""
-    lines = []
+    lines: list[tuple[str, ...]] = []
     for kind, found in (("sd", deviations), ("correlation", correlations)):
         for name, term, *numbers in found(model, 0.95):
             estimate, low, high = (f"{each:.4g}" for each in numbers)

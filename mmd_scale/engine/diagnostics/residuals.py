@@ -43,9 +43,10 @@ def notes(found: Estimate) -> NotesByGroup:
     if model.effects:  # fitting them took some noise from the rows, which is given back
         pairs = zip(equations.rows.members, model.effects, strict=True)
         deviations = np.sqrt(np.abs(sum(rows.variance(each.variances) for rows, each in pairs)))
-        noise = deviations * np.random.default_rng(0).standard_normal(len(y))
-        compared = replace(compared, etas=[compared.etas[0] + noise, *compared.etas[1:]])
+        jitter = deviations * np.random.default_rng(0).standard_normal(len(y))
+        compared = replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]])
     used = (equations.say(model.kernel_shape) == 1) & ((y != 0) | (not model.specification.zeros))
+    used = used & model.heeded(equations.rows)
     counts = (_shares_by_bin(compared.scores) * used).sum(axis=2).T
     kept, noise = counts.sum(axis=1), noisiness(found)
     shares = counts / np.maximum(kept, 1e-300)[:, None]

@@ -63,11 +63,15 @@ def notes(found: Estimate) -> NotesByGroup:
 
 
 def _unaccounted(problem: Problem) -> Array:
-    """Return which rows of the subsample are neither censored nor zeros of a share of their own."""
+    """Return which rows of the subsample are not censored, in an outlying level, or zeros apart."""
     if not isinstance(problem.model, Regression):
         return np.ones(1, bool)
     rows = problem.model.split(problem.rows.subsample)
-    return seen_exactly(rows) & ((rows.y != 0) | (not problem.model.specification.zeros))
+    return (
+        seen_exactly(rows)
+        & problem.model.heeded(rows)
+        & ((rows.y != 0) | (not problem.model.specification.zeros))
+    )
 
 
 def _distinct(ordered: Array) -> tuple[Array, Array]:

@@ -7,8 +7,7 @@ smooths follows from their variances.
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -99,7 +98,8 @@ def _spread(
     return explained, spread._replace(**changes)  # type: ignore[arg-type]
 
 
-class _Scores(NamedTuple):
+@dataclass(frozen=True)
+class _Scores:
     """Gives rows' scores for theta with the effects following it, as if they had not been fitted.
 
     ``ratios`` are each predictor's information over its slope. Only a ``share`` of a row's

@@ -179,7 +179,7 @@ class View:
 
     def huber_terms(self) -> RowTerms:
         """A row's weight falls with its distance from the bulk of the covariates."""
-        model, scale = self.point.model, self.point.scale
+        model, scale = self.point.model, np.asarray(self.point.scale)
         if model.family.discrete:
             scale = np.maximum(scale, (np.abs(self.plain.rows.y) + 0.5) ** -0.5)
         size = sum(each.any() for each in model.moving)

@@ -72,7 +72,7 @@ class Level(NamedTuple):
                 factor.covariance
             )
             score = score - times_vector(prior, factor.values)
-        return cls(score, information, own[..., 1 + width :], *whole[:, -2:].T, prior)
+        return cls(score, information, own[..., 1 + width :], whole[:, -2], whole[:, -1], prior)
 
 
 @dataclass(frozen=True)
