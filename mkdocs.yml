@@ -22,6 +22,7 @@ nav:
       - intervals.md
       - regression.md
       - responses.md
+      - multilevel.md
       - groups.md
       - monitoring.md
       - sweeps.md

@@ -9,7 +9,8 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.optimize import minimize
+from scipy.special import expit, logsumexp
 
 import mmd_scale as ms
 
@@ -95,6 +96,25 @@ def smooth(sets, family, n, share):
     return f"{(own / best) ** 0.5:.2f} | {100 * np.mean(covered):.0f}"
 
 
+def beside_quadrature(size, deviation):
+    """Return a slope and a deviation over the likelihood's, on 3,000 levels of 0 or 1."""
+    rng, nodes = np.random.default_rng(0), np.linspace(-5, 5, 61)
+    x = rng.normal(size=(3000, size))
+    y = rng.logistic(-0.5 + x + deviation * rng.normal(size=(3000, 1))) > 0
+    table = pd.DataFrame({"y": y.ravel(), "x": x.ravel(), "g": np.arange(3000).repeat(size)})
+    with warnings.catch_warnings(action="ignore"):
+        fit = ms.fit(table, "bernoulli", formula="y ~ x + (1 | g)")
+
+    def deviance(p):
+        eta = p[0] + p[1] * x + p[2] * nodes[:, None, None]
+        logs = (y * eta - np.logaddexp(0, eta)).sum(axis=2) - nodes[:, None] ** 2 / 2
+        return -logsumexp(logs, axis=0).mean()
+
+    found = np.r_[fit.to_frame().estimate, fit.variance_components().estimate]
+    ratios = found / minimize(deviance, found).x
+    return f"{ratios[1]:.2f} | {ratios[2]:.2f} | {'vague-effects' in fit.note_codes}"
+
+
 CASES = [
     *(("intercepts", "normal", *shape) for shape in ((30, 10), (100, 4), (200, 2))),
     *((kind, "normal", 50, 12) for kind in ("slopes", "nested", "crossed")),
@@ -115,3 +135,6 @@ if __name__ == "__main__":
     for case in [(f, n, s) for f in ("normal", "poisson") for n in (100, 1000) for s in (0, 0.1)]:
         if word in (name := f"smooth, {', '.join(map(str, case))}"):
             print(f"| {name} | {smooth(sets, *case)} |", flush=True)
+    for case in [(size, deviation) for size in (2, 4, 10) for deviation in (0.5, 1, 2, 3)]:
+        if word in (name := f"quadrature, {', '.join(map(str, case))}"):
+            print(f"| {name} | {beside_quadrature(*case)} |", flush=True)

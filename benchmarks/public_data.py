@@ -77,7 +77,7 @@ def likelihoods() -> None:
     beside("votes, probit", "statsmodels", ours, theirs.params, theirs.bse)
 
 
-#: lme4's results (Bates and others, 2015, and its manual): coefficients, deviations and any scale.
+#: lme4's results: coefficients, deviations and any scale.
 #: For cbpp they are from adaptive quadrature.
 LME4: list[tuple[str, str, dict[str, Any], list[float]]] = [
     (
@@ -91,7 +91,7 @@ LME4: list[tuple[str, str, dict[str, Any], list[float]]] = [
         "InstEval",
         "y ~ service + (1 | s) + (1 | d) + (1 | dept:service)",
         {},
-        [3.2807, -0.0535, 1.1769, 0.3247, 0.5124, 0.1101],
+        [3.2807, -0.0535, 1.1768, 0.3247, 0.5124, 0.1097],
     ),
     (
         "cbpp",

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import dask
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
@@ -61,6 +62,9 @@ def declare_regression(
             raise ValueError("the formula has no intercept, and fixed gives one")
     tail = tuple(name for name in GIVEN if name in inputs.options)
     first, link = designs.pop("", None), _link(family, settings.link)
+    factors = _groupings(inputs, settings, first)
+    if factors and first and dask.is_dask_collection(inputs.data):  # whose levels took a pass
+        first = replace(first, reads=first.reads + 1)
     specification = Specification(
         family,
         first,
@@ -69,7 +73,7 @@ def declare_regression(
         settings.zeros,
         tail,
         constants,
-        _groupings(inputs, settings, first),
+        factors,
     )
     return inputs, _with_a_metric(specification, fixed, settings, alpha)
 

@@ -23,8 +23,8 @@ from mmd_scale.types import Array
 _FULL = 0.95  # the share of its basis from which a smooth might bend more if it could
 _FEW_LEVELS = 5  # under which no level can be told from the others as an outlier
 # The variance of a level's effect, given its rows, from which the normal law that stands for it
-# leaves a bias of about a tenth in the standard deviation of 0/1 rows' effects.
-_VAGUE = 0.9
+# leaves a bias of over 3% in the standard deviation of 0/1 rows' effects.
+_VAGUE = 1.5
 _SHORT = 15  # rows of 0 or 1 to an absorbed level, under which a slope is biased by over 3%
 
 
