@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from mmd_scale.estimators import MMDClassifier as MMDClassifier
     from mmd_scale.estimators import MMDRegressor as MMDRegressor
     from mmd_scale.models.custom import ScoreModel, Simulator
-    from mmd_scale.results.fit import Fit
+    from mmd_scale.results.fit import Fit, open_fit
     from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
     from mmd_scale.results.predictive import posterior_predictive
     from mmd_scale.results.summary import Summary
+    from mmd_scale.results.term_plots import plot_terms
     from mmd_scale.results.verdict import Verdict
     from mmd_scale.store.reading import open_draws
     from mmd_scale.sweeps.report import Report
@@ -41,10 +42,12 @@ __all__ = [
     "mmd2_and_grad",
     "mmd_test",
     "open_draws",
+    "open_fit",
     "open_summary",
     "plot_fit",
     "plot_posterior",
     "plot_predictive",
+    "plot_terms",
     "posterior_predictive",
     "sample",
     "sample_groups",
@@ -70,6 +73,8 @@ _HOMES = {
     "mmd2_and_grad": "api.distances",
     "mmd_test": "api.distances",
     "open_draws": "store.reading",
+    "open_fit": "results.fit",
+    "plot_terms": "results.term_plots",
     "open_summary": "api.summaries",
     "plot_fit": "results.plots",
     "plot_posterior": "results.plots",

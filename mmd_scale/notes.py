@@ -44,7 +44,8 @@ _WARNINGS = {
     "short-levels": "the absorbed levels of {name!r} have {rows:.1f} rows of 0 or 1 on average, "
     "which biases the coefficients. Use the term (1 | {name})",
     "vague-effects": "with {rows:.1f} rows to a level, the effects of {name!r} are far from the "
-    "normal laws that stand for them. Their standard deviation and the coefficients may be off by a "
+    "normal laws that stand for them. Their standard deviation and the coefficients may be off by "
+    "a "
     "tenth. More rows to a level would help",
     "few-events": "the estimate rests on a handful of rows, such as a rare count's events or a "
     "small component, so intervals may be too narrow. More rows, or fewer parameters, would help",

@@ -6,9 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from mmd_scale.design.formulas import with_callers_names
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.hypothesis import goodness
+from mmd_scale.engine.hypothesis import goodness, regression_checks
 from mmd_scale.engine.settings import Settings, settings_from_options
 from mmd_scale.errors import whole_number
 from mmd_scale.notes import doubts, warn_of
@@ -19,22 +20,36 @@ from mmd_scale.runtime.process import borrowed_settings
 
 _MOST_REPLICATES = 100_000
 #: The warnings of a fit that the test itself answers, or that are only about intervals.
-_ANSWERED = ("misfit", "simulator-misfit", "bandwidth-dependent", "few-events", "not-quadratic")
+_ANSWERED = (
+    "misfit",
+    "simulator-misfit",
+    "bandwidth-dependent",
+    "few-events",
+    "not-quadratic",
+    "long-tails",
+    "overdispersed",
+    "excess-zeros",
+)
+
+
+def _with_names(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"formula": with_callers_names(options.get("formula"))}
 
 
 def goodness_of_fit(
     data: Any, model: Any = "normal", *, replicates: int = 499, **options: Any
 ) -> Verdict:
-    """Test whether the rows come from some law of the model, by a bootstrap that refits.
+    """Test whether the rows come from some law of the model.
 
-    With ``estimate_contamination``, rows far from the fitted law do not count against it.
+    With ``estimate_contamination``, rows far from the fitted law do not count against it. They
+    never do in a regression, whose verdict says where the model fails, in ``by_check``.
 
     Parameters
     ----------
     replicates
         Bootstrap samples. The p-value is at least 1 / (1 + replicates).
     **options
-        Those of ``fit``, but for a regression's.
+        Those of ``fit``.
 
     Examples
     --------
@@ -43,22 +58,32 @@ def goodness_of_fit(
     >>> goodness_of_fit(x, "normal").pvalue, goodness_of_fit(x, "gamma").pvalue > 0.05
     (0.002, True)
     """
-    (settings,) = settings_from_options("goodness_of_fit", options | {"model": model}, Settings)
-    if settings.regression:
-        raise ValueError("goodness_of_fit is for models without covariates or a formula")
-    settings = settings.on_the_response("goodness_of_fit", data)
+    (settings,) = settings_from_options(
+        "goodness_of_fit", _with_names(options) | {"model": model}, Settings
+    )
+    verdict = tested(data, settings, replicates)
+    warn_of(verdict._notes)
+    return verdict
+
+
+def tested(data: Any, settings: Settings, replicates: int) -> Verdict:
+    """Return the verdict of ``goodness_of_fit``, without its warnings."""
+    settings = settings.for_a_test("goodness_of_fit", data)
     if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
     with borrowed_settings():
         found = estimate(build_problem(data, settings))
-        finding, fit = goodness.bootstrap_test(found, replicates, settings.seed), as_fit(found)
+        if settings.law_by_row:
+            finding, checks = regression_checks.checked(found, replicates, settings.seed)
+        else:
+            finding, checks = goodness.bootstrap_test(found, replicates, settings.seed), None
+        fit = as_fit(found)
     notes = [each for each in doubts(fit._notes) if each.code not in _ANSWERED]
-    warn_of(notes)
-    return Verdict.of(finding._replace(notes=notes), fit)
+    return Verdict.of(finding._replace(notes=notes), fit, by_check=checks)
 
 
 def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
-    """Models ranked by their loss on held-out rows, at one bandwidth, best first.
+    """Models ranked by their loss on held-out rows, under one metric, best first.
 
     ``difference`` is a model's loss less the best one's. Under twice ``difference_stderr``, the
     data does not tell the two apart. A model that fails comes last, with the reason in ``note``.
@@ -67,9 +92,9 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     ----------
     models
         A list, or a dict by label. An entry is a model, or a pair such as
-        ``("normal_mixture", {"fixed": {"k": 3}})``.
+        ``("normal_mixture", {"fixed": {"k": 3}})``, or options such as ``{"formula": "y ~ s(x)"}``.
     **options
-        Those of ``fit``, but for a regression's. ``estimate_contamination`` is True by default,
+        Those of ``fit``. ``estimate_contamination`` is True by default,
         since outliers would otherwise favour whichever model has the longest tail.
 
     Examples
@@ -79,11 +104,9 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     >>> compare(x, ["gamma", "lognorm"]).index[0]
     'lognorm'
     """
-    if "model" in options:
-        raise TypeError("compare() takes models, and no model")
-    (settings,) = settings_from_options(
-        "compare", {"estimate_contamination": True} | options, Settings
-    )
-    settings = settings if settings.regression else settings.on_the_response("compare", data)
+    given = {"estimate_contamination": True} | _with_names(options)
+    (settings,) = settings_from_options("compare", given, Settings)
     with borrowed_settings():
-        return comparison.ranked(data, settings, comparison.entries(models, settings))[0]
+        return comparison.ranked(
+            data, settings, comparison.entries(models, settings, "model" in options)
+        )[0]

@@ -152,6 +152,8 @@ def sample(
     approximation: str = "full-rank",
     chains: int = 4,
     draws: int = 1000,
+    predictive: bool | None = None,
+    log_likelihood: bool = False,
 ) -> xr.DataTree:
     """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
 
@@ -167,6 +169,11 @@ def sample(
         "mcmc", "vi" or "bootstrap".
     approximation
         For "vi": a "full-rank" or a "mean-field" Gaussian.
+    predictive
+        Whether to add the groups ``observed_data`` and ``posterior_predictive``. None adds them
+        to a regression with up to 10^7 chains x draws x rows, unless it has truncation or zeros.
+    log_likelihood
+        Add each row's log likelihood under each draw, as ArviZ's ``loo`` needs.
 
     Examples
     --------
@@ -181,4 +188,4 @@ def sample(
     with borrowed_settings():
         drawn = Draws.of(sampling.posterior(data, settings), chains, draws)
         warn_of(drawn.notes)
-    return as_tree(drawn)
+        return as_tree(drawn, predictive, log_likelihood)

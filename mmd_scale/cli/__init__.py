@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from mmd_scale import __version__
-from mmd_scale.cli import comparison, estimates, jobs, samples
+from mmd_scale.cli import comparison, estimates, jobs, predictions, samples
 from mmd_scale.cli.terminal import note
 from mmd_scale.errors import CellsFailed, MMDWarning
 
@@ -18,10 +18,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     estimates.fit,
     estimates.sample,
+    predictions.predict,
     samples.mmd,
     samples.test,
     samples.summarize,
     comparison.compare,
+    comparison.check,
 ):
     app.command(no_args_is_help=True)(command)
 for job in (jobs.sweep, jobs.report, jobs.chains, jobs.refit):

@@ -68,6 +68,16 @@ def fit(
     missing: o.Missing = None,
     censored_cells: o.CensoredCells = False,
     distances: o.Distances = None,
+    save: Annotated[
+        str | None, Option(metavar="FILE", help="Keep the fit as JSON, for predict.")
+    ] = None,
+    test_terms: Annotated[bool, Option("--test-terms", help="Test each term as a whole.")] = False,
+    contrast: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="Also give such as '2 * x - z'. Repeatable.")
+    ] = None,
+    plot_terms: Annotated[
+        str | None, Option(metavar="FILE", help="Draw each term: .png, .svg or .pdf.")
+    ] = None,
 ) -> None:
     """Estimate a model's parameters, with standard errors."""
     flags = dict(locals())
@@ -85,17 +95,22 @@ def fit(
         return groups.fit(flags, settings, levels)
     if out or overwrite:
         raise ValueError("--out and --overwrite are for the table that --by makes")
-    outputs.check([file], {"--plot": plot, "--scores": scores, "--distances": distances})
+    written = {"--scores": scores, "--distances": distances, "--save": save}
+    outputs.check([file], {"--plot": plot, "--plot-terms": plot_terms, **written})
     check_epsilon(sensitivity or 0)
     with sources_of(flags, file) as (source,):
         problem = build_problem(source.data, with_source(source, settings))
         tell_count(file, source, problem.data)
         result = fit_problem(problem)
         warn_of(result._notes)
-        outputs.show_fit(result, source, sensitivity, levels, as_json)
+        if save:
+            outputs.save_fit(result, source, save)
+        outputs.show_fit(result, source, flags, levels)
         outputs.write_by_row(result, source, scores, distances)
         if plot:
             outputs.draw_fit(result, source, plot)
+        if plot_terms:
+            outputs.draw_fit(result, source, plot_terms, terms=True)
 
 
 def sample(
@@ -149,6 +164,12 @@ def sample(
     missing: o.Missing = None,
     censored_cells: o.CensoredCells = False,
     distances: o.Distances = None,
+    predictive: Annotated[
+        bool, Option("--predictive", help="Store the rows and new responses too, for ArviZ.")
+    ] = False,
+    log_likelihood: Annotated[
+        bool, Option("--log-likelihood", help="Store each row's log likelihood too.")
+    ] = False,
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
@@ -160,6 +181,8 @@ def sample(
 
     settings = settings_of(flags)
     sampling = settings_from(Sampling, flags | {"prior": o.priors(prior)})
+    if (predictive or log_likelihood) and not out:
+        raise ValueError("--predictive and --log-likelihood are for the store that --out writes")
     pictures = {"--plot": plot, "--plot's second picture": outputs.predictive_name(plot)}
     outputs.check([file], pictures | {"--scores": scores, "--distances": distances, "--out": out})
     with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):
@@ -171,7 +194,7 @@ def sample(
         for each in drawn.notes:
             if each.severity == Severity.REMARK:
                 note(f"Note: {each.text}.")
-        tree, result = as_tree(drawn), as_fit(posterior.found)
+        tree, result = as_tree(drawn, predictive, log_likelihood), as_fit(posterior.found)
         if as_json:
             facts = {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
             facts["posterior"] = outputs.posterior_summary(tree["posterior"])

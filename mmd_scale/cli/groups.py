@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import csv
 import json
-import os
 import re
 from typing import Any
 
@@ -12,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mmd_scale.cli import outputs
+from mmd_scale.cli import outputs, tables
 from mmd_scale.cli.inputs import sources_of, with_source
 from mmd_scale.cli.terminal import note, show, table
 from mmd_scale.data.levels import sorted_levels
@@ -20,7 +18,6 @@ from mmd_scale.groups import dataset
 from mmd_scale.groups.base import check_storable
 from mmd_scale.groups.tables import TableGroups
 from mmd_scale.results.state import plain
-from mmd_scale.runtime import locations
 from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.format import stamp
 
@@ -28,9 +25,18 @@ _SHOWN = 30  # groups, where the whole table goes to a file
 
 
 def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
-    for name in ("plot", "scores", "distances", "sensitivity"):
-        if flags[name] is not None:
-            raise ValueError(f"--{name} is for one fit, and cannot go with --by")
+    for name in (
+        "plot",
+        "scores",
+        "distances",
+        "sensitivity",
+        "save",
+        "test_terms",
+        "contrast",
+        "plot_terms",
+    ):
+        if flags[name] is not None and flags[name] is not False:
+            raise ValueError(f"--{name.replace('_', '-')} is for one fit, and cannot go with --by")
     out, overwrite = flags["out"], flags["overwrite"]
     store = out if out and out.rstrip("/").lower().endswith(".zarr") else None
     if out and not store:
@@ -56,7 +62,8 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         "missing value."
     )
     if out and not store:
-        _write(frame.reset_index(), out)
+        tables.write([frame.reset_index()], out)
+        note(f"Wrote {out}.")
     if flags["as_json"]:
         return show(json.dumps(plain(frame.reset_index().to_dict("records")), default=_json_key))
     held = [c.replace("_stderr", "") for c in frame if "_stderr" in c and not frame[c].any()]
@@ -93,27 +100,6 @@ def _by_size(keys: pd.Index) -> pd.Index:
     if not all(isinstance(key, str) for key in keys) or keys.dtype == "category":
         return keys
     return pd.CategoricalIndex(keys, sorted_levels(keys.unique().tolist()), ordered=True)
-
-
-def _write(frame: pd.DataFrame, name: str) -> None:
-    with locations.replacing(name) as draft:
-        if os.path.splitext(name)[1].lower() == ".parquet":
-            frame.to_parquet(draft, index=False)
-        else:
-            texts = frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"])
-            cells = texts.astype(object).map(_inert)
-            # Python's csv module leaves a lone carriage return unquoted, where it ends a row.
-            returns = any("\r" in str(cell) for cell in [*frame.columns, *cells.to_numpy().flat])
-            frame = frame.assign(**cells).rename(columns=_inert)
-            quoting = csv.QUOTE_NONNUMERIC if returns else csv.QUOTE_MINIMAL
-            frame.to_csv(draft, index=False, encoding="utf-8", quoting=quoting)
-    note(f"Wrote {name}.")
-
-
-def _inert(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
-    risky = isinstance(cell, str) and re.match(r"(?!-\d+(\.\d+)?\Z)(\s*[=+@-]|[\t\r])", cell)
-    return f"'{cell}" if risky else cell
 
 
 def _json_key(key: Any) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmd_scale.cli.terminal import note, show
+from mmd_scale.cli.terminal import note, show, table
 
 _STATISTICS = ("mean", "sd", "2.5%", "97.5%")
 
@@ -18,7 +18,8 @@ _SUFFIXES: dict[str, tuple[str, ...]] = {
     "--plot": (".png", ".svg", ".pdf"),
     "--scores": (".csv", ".parquet"),
 }
-_SUFFIXES["--distances"] = _SUFFIXES["--scores"]
+_SUFFIXES |= {"--distances": _SUFFIXES["--scores"], "--plot-terms": _SUFFIXES["--plot"]}
+_SUFFIXES["--save"] = (".json",)
 
 
 def check(inputs: Sequence[str], outputs: Mapping[str, str | None]) -> None:
@@ -79,12 +80,22 @@ def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
     }
 
 
-def show_fit(fit: Any, source: Any, epsilon: float | None, levels: Any, as_json: bool) -> None:
+def save_fit(fit: Any, source: Any, name: str) -> None:
+    """Save a fit with the names of the columns that it was given as values."""
+    from dataclasses import replace
+
+    named = {key: text or source.named.get(key) for key, text in fit._named.items()}
+    columns = source.data.columns if source.covariates is not None else None
+    replace(fit, _named=named, _response=None if columns is None else columns[0]).save(name)
+    note(f"Saved the fit in {name}.")
+
+
+def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> None:
     from mmd_scale.results.entries import aligned, shown
     from mmd_scale.results.state import plain
 
     facts, text = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}, repr(fit)
-    if epsilon is not None:
+    if (epsilon := flags["sensitivity"]) is not None:
         wide = fit.sensitivity(
             source.data, epsilon, covariates=source.covariates, **_for_each_row(source)
         )
@@ -102,7 +113,12 @@ def show_fit(fit: Any, source: Any, epsilon: float | None, levels: Any, as_json:
         lines = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in found.itertuples()]
         heading = "Quantiles of the fitted law, with 95% intervals:"
         text = "\n".join([text, heading, *aligned([("", *found.columns), *lines])])
-    show(json.dumps(facts) if as_json else text)
+    tests = {"terms": fit.test_terms()} if flags["test_terms"] else {}
+    tests |= {"contrasts": fit.contrast(flags["contrast"])} if flags["contrast"] else {}
+    for key, found in tests.items():
+        facts[key] = plain(found.to_dict("index"))
+        text = "\n".join([text, f"Tests of the {key}:", table(found.rename_axis(key[:-1]))])
+    show(json.dumps(facts) if flags["as_json"] else text)
 
 
 def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
@@ -164,10 +180,11 @@ def _write_column(values: Any, heading: str, name: str) -> None:
             first += len(block)
 
 
-def draw_fit(fit: Any, source: Any, name: str) -> None:
-    from mmd_scale.results import plots
+def draw_fit(fit: Any, source: Any, name: str, terms: bool = False) -> None:
+    from mmd_scale.results import plots, term_plots
 
-    figure = plots.plot_fit(fit, source.data, source.covariates, **_for_each_row(source))
+    plot = term_plots.plot_terms if terms else plots.plot_fit
+    figure = plot(fit, source.data, source.covariates, **_for_each_row(source))
     save_figure(figure, name)
     note(f"Drew {name}.")
 

@@ -76,15 +76,15 @@ def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
 def places(values: Iterable[Any], levels: Sequence[str]) -> list[int]:
     """Return each value's place among levels that are written as text, or -1.
 
-    Text must match to the letter. Any other value goes by its meaning, so that the numbers 2 and
-    2.0 are one level, and so are a date and its midnight.
+    Text but a date must match to the letter. Any other value goes by its meaning, so that the
+    numbers 2 and 2.0 are one level, and so are a date and its midnight.
     """
     by_text, by_meaning = {level: k for k, level in enumerate(levels)}, dict[Any, int]()
     for k, own in enumerate(map(meaning, levels)):
         by_meaning[own] = -1 if own in by_meaning else k
     return [
         by_text.get(value, -1)
-        if isinstance(value, str)
+        if isinstance(value, str) and (value in by_text or not _DATE.fullmatch(value))
         else by_meaning.get(meaning(str(value)), -1)
         for value in values
     ]

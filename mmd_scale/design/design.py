@@ -29,6 +29,7 @@ from mmd_scale.design.expressions import Expression
 from mmd_scale.design.formulas import Formula, Parsed, Term
 from mmd_scale.design.variables import Variable
 from mmd_scale.errors import nearest
+from mmd_scale.types import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,18 @@ class Design:
         """Whether a column rests on statistics of the rows, as a spline's knots do."""
         encoders = filter(None, (self.encoder, self.response_encoder))
         return any(each.learnt for encoder in encoders for each in encoder.variables.values())
+
+    @cached_property
+    def terms(self) -> dict[str, Array]:
+        """The columns of each term, by its name."""
+        if not self.encoder:
+            return {
+                str(name): np.array([k]) for k, name in enumerate(self.names or range(self.width))
+            }
+        found: dict[str, list[int]] = {}
+        for product, span in zip(self.encoder.products, self.encoder.spans, strict=True):
+            found.setdefault(product.term, []).extend(range(*span))
+        return {name: np.array(columns) for name, columns in found.items() if columns}
 
     @cached_property
     def smooths(self) -> list[Smooth]:
@@ -88,7 +101,7 @@ class Design:
             else:
                 parts.append(Part(name, len(variable.levels) - 1, variable.coding(True)))
                 names += [f"{name}={level}" for level in variable.levels[1:]]
-        encoder = Encoder(found, [Product((part,)) for part in parts])
+        encoder = Encoder(found, [Product((part,), term=part.variable) for part in parts])
         return cls(width=len(names), names=tuple(names), encoder=encoder, packing=encoder.packing())
 
     @classmethod

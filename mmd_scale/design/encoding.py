@@ -51,6 +51,8 @@ class Product(NamedTuple):
 
     parts: tuple[Part, ...]
     multiplier: float = 1.0
+    #: The name of the formula's term that it belongs to.
+    term: str = ""
 
     @property
     def width(self) -> int:
@@ -105,6 +107,11 @@ class Encoder:
     def matrix(self, packing: Packing | None, lenient: bool, table: Any) -> Array:
         """Return the columns of a pandas table's rows. A row with a missing value is NaN."""
         present = table.notna().all(axis=1).to_numpy()
+        for variable in self.variables.values() if present.all() else ():
+            if beyond := variable.beyond_range(table):
+                if not lenient:
+                    raise ValueError(f"{beyond[1]}. With unseen='nan', predict gives NaN for it")
+                present = present & ~beyond[0]
         if not present.all():
             out = np.full((len(table), self.width - (packing.saved if packing else 0)), np.nan)
             out[present] = self.matrix(packing, lenient, table[present])
@@ -123,6 +130,24 @@ class Encoder:
             _write(out, packing, start, *product.entries(values))
         out[absent] = np.nan
         return out
+
+
+def faults(encoder: Encoder, table: Any) -> Array:
+    """Return for each row why it cannot be encoded, or an empty text if it can."""
+    found = np.full(len(table), "", object)
+    for name in encoder.columns:
+        found[table[name].isna().to_numpy() & (found == "")] = f"{name} is missing"
+    for each in encoder.variables.values():
+        rows = table.iloc[places := np.flatnonzero(found == "")]
+        if beyond := each.beyond_range(rows):
+            found[places[beyond[0]]] = f"{each.expression.columns[0]} is beyond the spline's range"
+        elif each.levels is not None:
+            found[places[each.codes(rows, True) < 0]] = f"the fit never saw this {each.name}"
+        elif len(rows):
+            found[places[~np.isfinite(each.numbers(rows)).all(axis=1)]] = (
+                f"{each.name} is not finite"
+            )
+    return found
 
 
 class Smooth(NamedTuple):
@@ -241,7 +266,7 @@ def lay_out(
     for term, structure in zip(terms, spec.structure, strict=True):
         for scoped in structure.scoped_terms if term.factors else ():
             parts = [_part(variables, widths, f.factor.expr, f.reduced) for f in scoped.factors]
-            products.append(Product(tuple(parts), term.multiplier))
+            products.append(Product(tuple(parts), term.multiplier, ":".join(term.factors)))
         names += structure.columns if term.factors else []
     return Encoder(variables, products), names
 

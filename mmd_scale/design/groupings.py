@@ -82,10 +82,11 @@ class Grouping:
         """Return its columns of a table's rows."""
         table = _with_columns(table_of(table, "the factor's table"), self.columns, "the table")
         label = f"the factor {self.name!r}"
-        numbers = Columns(label, table[list(self.columns)], self._numbers, 1, [label])
+        numbers = Columns(label, table[list(self.columns)], self.numbers, 1, [label])
         return [numbers, *(s.design.covariates(table) for s in self.sides if s.design.width)]
 
-    def _numbers(self, table: Any) -> Array:
+    def numbers(self, table: Any) -> Array:
+        """Return each row's level from its columns, or NaN where one is missing."""
         found = np.full(len(table), np.nan)
         present = table.notna().all(axis=1).to_numpy()
         labels = _labels(table if present.all() else table[present])

@@ -15,7 +15,7 @@ from mmd_scale.data import levels as level_rules
 from mmd_scale.data.frames import as_floats
 from mmd_scale.design import functions
 from mmd_scale.design.evidence import MOST_SAMPLED, TIMES, Evidence, Moments
-from mmd_scale.design.expressions import Expression, Learnt, name_of
+from mmd_scale.design.expressions import Expression, Learnt, calls_in, name_of
 from mmd_scale.errors import nearest
 from mmd_scale.notes import note, warn_of
 from mmd_scale.types import Array
@@ -54,6 +54,21 @@ class Variable:
         if np.shape(value) != (len(table),):
             raise ValueError(f"{self.expression.argument}: {self.name} has no value for each row")
         return as_floats(value, f"{self.expression.argument}: {self.name}")[:, None]
+
+    def beyond_range(self, table: Any) -> tuple[Array, str] | None:
+        """Return any rows that lie outside a B-spline's ends, and words for the first of them."""
+        for call in calls_in(self.expression.tree, ["bs"]) if self.learnt else ():
+            state = self.learnt[text := ast.unparse(call)]
+            if state.get("extend") or "extrapolation" in text:
+                continue
+            x = np.asarray(self.expression.evaluate(table, self.learnt, call.args[0]), float)
+            low, high = state["lower_bound"], state["upper_bound"]
+            if (outside := (x < low) | (x > high)).any():
+                return outside, (
+                    f"row {table.index[first := outside.argmax()]} has {x[first]:g}, which is "
+                    f"beyond the range of {text}, from {low:g} to {high:g}"
+                )
+        return None
 
     def codes(self, table: Any, lenient: bool) -> Array:
         """Return each row's place among the levels, or -1 where it counts as missing."""

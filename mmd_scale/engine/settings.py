@@ -82,16 +82,18 @@ class Settings:
         """Whether each row has a law of its own, as in a regression."""
         return self.regression or self.metric == "scores" or bool(self.on_scores_alone)
 
-    def on_the_response(self, caller: str, data: Any) -> Settings:
-        """Return the settings with that metric, for a caller that has no other."""
-        asked = self.on_scores_alone + ["CensoredData"] * is_a(data, "scipy.stats", "CensoredData")
-        asked += [f"metric={self.metric!r}"] * (self.metric not in (None, "response"))
-        if asked or self.link:
+    def for_a_test(self, caller: str, data: Any) -> Settings:
+        """Return the settings on normal scores if each row has a law, and else on the response."""
+        by_row = self.law_by_row or is_a(data, "scipy.stats", "CensoredData")
+        asked = self.needing_the_response_metric() * (self.metric != "scores")
+        if by_row and (asked or self.metric == "response"):
             raise ValueError(
-                f"{caller} has its kernel in the data's own units, and cannot take "
-                f"{[*asked, 'link'][0]}"
+                f"{caller} takes such a model on normal scores, and so cannot take "
+                f"{asked[0] if asked else 'metric=' + repr(self.metric)}"
             )
-        return replace(self, metric="response")
+        if self.metric == "mahalanobis":
+            raise ValueError(f"{caller} cannot take metric='mahalanobis'")
+        return replace(self, metric="scores" if by_row else "response")
 
     def needing_the_response_metric(self) -> list[str]:
         """Return the options given that have always meant a kernel in the response's own units."""

@@ -124,11 +124,14 @@ class RowLaws:
         positive = ndtr(-self._plain_score(np.zeros(1))) if self.family.discrete else 1.0
         return mean * expit(-self.zero_logit) / positive
 
-    def draw(self, rng: np.random.Generator, size: int) -> Array:
-        """Return a response for each of so many rows."""
+    def draw(self, rng: np.random.Generator, size: Any) -> Array:
+        """Return a response for each of so many rows, or for each place of a shape."""
         if self.zeros or self.low is not None or self.high is not None:
             return self.quantile(rng.standard_normal(size))
-        values = [np.broadcast_to(np.ravel(value), size) for value in self.values]
+        values = [
+            np.broadcast_to(value if np.ndim(size) else np.ravel(value), size)
+            for value in self.values
+        ]
         return np.reshape(self.family.draw(rng, values, self.trials), size).astype(float)
 
 

@@ -54,6 +54,15 @@ class Choice:
         def column(name: str) -> Column:
             return columns[find(name, columns, label)]
 
+        if request.wanted or request.optional:
+            present = {folded(each.name) for each in columns}
+            asked = {n: role for n, role in request.optional.items() if folded(n) in present}
+            own: Any = {
+                name: role if role != "any" else "level" if kind in ("text", "date") else "number"
+                for name, role in (asked | dict(request.wanted)).items()
+                for kind in [column(name).kind]
+            }
+            return cls(own or {columns[0].name: "key"}, list(own), [], {}, [], None, "")
         named, only_levels = _named_columns(request, columns), set[str]()
         known = {each.name for each in columns}
         levels = [
@@ -62,7 +71,7 @@ class Choice:
         spelt_out, response = None, ""
         if request.formula:
             spelt_out, parsed = _formulas(request, columns, [*named.values(), *levels], label)
-            levels += [name for bar in parsed[0].bars for name in bar.columns]
+            levels += [name for each in parsed for bar in each.bars for name in bar.columns]
             spelt = _columns_by_spelling([n for each in parsed for n in each.names], columns, label)
             terms = (term for each in parsed for term in each.expressions(spelt, {}).values())
             fitted = [spelt[name] for name in dict.fromkeys(n for t in terms for n in t.columns)]
@@ -146,7 +155,10 @@ def _formulas(
     first, *further = (each.text for each in formulas.spelt_out(request.formula, names, aside))
     left = first.partition("~")[0]
     whole = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]
-    whole += [formulas.with_right_side(first, bar.left) for bar in formulas.parse(first).bars]
+    whole += [
+        formulas.with_right_side(first, bar.left)
+        for bar in [bar for each in whole for bar in formulas.parse(each).bars]
+    ]
     return [first, *further], list(map(formulas.parse, whole))
 
 

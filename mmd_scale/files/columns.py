@@ -45,6 +45,9 @@ class Request:
     keys: Sequence[str] = ()
     #: Factors whose fixed effects are not listed.
     absorb: Sequence[str] = ()
+    #: In place of all that: how to read each column that is ``wanted``, or is there.
+    wanted: Mapping[str, str] = field(default_factory=dict)
+    optional: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.decimal not in (".", ","):
@@ -84,7 +87,7 @@ class Request:
     @property
     def aside(self) -> list[str]:
         """Return the names of the columns that are not data: by-row options and keys of groups."""
-        return [*self.row_metadata.values(), *self.keys, *self.absorb]
+        return [*self.row_metadata.values(), *self.keys, *self.absorb, *self.wanted, *self.optional]
 
     @property
     def named(self) -> list[str]:

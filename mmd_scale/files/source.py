@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,8 @@ class Source:
     remarks: list[str]
     options: dict[str, Any] = field(default_factory=dict)
     keys: Any = None
+    #: The column or the expression that each of the options came from.
+    named: Mapping[str, str] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -71,7 +73,7 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
             source = _read_array(arrays.from_store, path, label, request)
         else:
             source = _read_tables(only or listing.files(path, label), label, request, scratch)
-        yield source
+        yield replace(source, named=request.row_metadata)
 
 
 def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list[str]]:
@@ -114,6 +116,8 @@ def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
         if given
     ]:
         raise ValueError(f"--{flag} needs a table: CSV, Parquet or .xlsx")
+    if request.wanted or request.optional:
+        raise ValueError(f"{label} is an array, and this needs a table: CSV, Parquet or .xlsx")
     if request.row_metadata and not request.columns:
         raise ValueError(
             f"with --{next(iter(request.row_metadata))}, name the data of an array with --column"
@@ -230,7 +234,7 @@ def _choose_columns(tables: Sequence[Any], request: Request) -> Choice:
         return headed if enough else _pool_columns([table.with_heads() for table in tables])
 
     choice = Choice.of(columns, with_heads, first.label, request)
-    if not (request.formula or request.covariates):
+    if not (request.formula or request.covariates or request.wanted):
         return choice
     for k in (find(name, columns, first.label) for name in choice.roles):
         if columns[k].kind == "unknown":  # it starts empty in every file, and may yet be a factor

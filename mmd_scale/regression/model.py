@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -248,6 +248,16 @@ class Regression(Model):
         if covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
         return [response_column(data)]
+
+    def lenient(self) -> Self:
+        """Return the model for which a row is missing if it has a level or a value too new."""
+        predictors = [
+            each._replace(design=each.design and replace(each.design, lenient=True))
+            for each in self.predictors
+        ]
+        groupings = tuple(each.for_new_rows(True) for each in self.groupings)
+        design = replace(self.design, lenient=True)
+        return self.changed(predictors=predictors, design=design, groupings=groupings)
 
     def split(self, x: Array) -> Split:
         """Rows that are still packed are in the user's units."""

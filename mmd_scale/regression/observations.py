@@ -101,6 +101,22 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
     return Scores(low, high)
 
 
+def widening_by_effects(model: Regression, theta: Array, rows: Split, known: bool) -> Array:
+    """Return how much more new rows' scores vary for what is unknown of their levels' effects.
+
+    That of the levels that are ``known`` to the fit may be left out.
+    """
+    pairs = zip(rows.members, model.effects, strict=True)
+    variance = sum(own.variance(known * each.variances, each.covariance) for own, each in pairs)
+    first, *others = model.etas(theta[None], rows)
+    below, at, above = (
+        model.laws_at([first + side * np.sqrt(np.abs(variance)), *others], rows).nonzero
+        for side in (-1, 0, 1)
+    )
+    middle = at.quantile(np.zeros(1))
+    return np.hypot(1, (cut_off(below.score(middle)) - cut_off(above.score(middle))) / 2).ravel()
+
+
 def cut_off(scores: Array) -> Array:
     """Return scores within ``FURTHEST``, which NaN takes too."""
     return np.fmax(np.fmin(scores, FURTHEST), -FURTHEST)

@@ -115,6 +115,20 @@ class Comparison:
                     matrix[:, k] *= factor
         return found
 
+    def of_polynomials(self, polynomials: Array, width: float) -> tuple[Array, Array]:
+        """Return some polynomials of the scores times the closeness, and minus their slopes.
+
+        The shapes are (polynomials, groups, rows) and (polynomials, predictors, groups, rows).
+        """
+        with np.errstate(all="ignore"):
+            values, *ends = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1)
+            slopes = np.zeros((len(polynomials), len(self._moving), *self._shape))
+            for end, by_end in enumerate(each for each in ends if each is not None):
+                own = np.tensordot(polynomials, by_end, 1)
+                for k, falls in enumerate(self._falls):
+                    slopes[:, k] += own * falls[end] * self._factors[k]
+        return np.tensordot(polynomials, values, 1), np.nan_to_num(slopes)
+
     def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
         count, size = len(self._own), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))

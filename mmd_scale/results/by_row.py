@@ -17,7 +17,14 @@ from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.regression import basis
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.regression.observations import Scores, cut_off, normal_scores, possible, seen_exactly
+from mmd_scale.regression.observations import (
+    Scores,
+    cut_off,
+    normal_scores,
+    possible,
+    seen_exactly,
+    widening_by_effects,
+)
 from mmd_scale.regression.scores_metric import NARROW
 from mmd_scale.types import Array
 
@@ -102,12 +109,13 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
         y = model.units.centre + model.units.bandwidth * x[:, 0]
         law = model.law(**model.space.values_at(theta))
         ends = (score_of(law.cdf(at), law.sf(at)) for at in (y - (not model.continuous), y))
-        logs = law.logpdf(y) if model.continuous else law.logpmf(y)
-        return _far_too(Scores(*ends), logs)
+        return _far_too(Scores(*ends), lambda: (law.logpdf if model.continuous else law.logpmf)(y))
     rows, laws = model.split(x), model.laws(theta, x)
-    found = _far_too(normal_scores(laws.nonzero, rows), _log_densities(laws, rows))
+    found = _far_too(
+        normal_scores(laws.nonzero, rows), functools.partial(_log_densities, laws, rows)
+    )
     if any(each.new.any() for each in rows.members):
-        widening = _widening_of_new_levels(model, theta, rows)
+        widening = widening_by_effects(model, theta, rows, known=False)
         found = found[0] / widening, found[1] / widening
     if not laws.zeros:
         return found
@@ -116,34 +124,17 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
     return low, high
 
 
-def _widening_of_new_levels(model: Regression, theta: Array, rows: Split) -> Array:
-    """Return how much more each row's score varies for the effects of levels that are new."""
-    pairs = zip(rows.members, model.effects, strict=True)
-    variance = sum(own.variance(0 * each.variances, each.covariance) for own, each in pairs)
-    first, *others = model.etas(theta[None], rows)
-    below, above = (
-        model.laws_at([first + side * np.sqrt(np.abs(variance)), *others], rows).nonzero
-        for side in (-1, 1)
-    )
-    middle = model.laws_at([first, *others], rows).nonzero.quantile(np.zeros(1))
-    return np.hypot(1, (cut_off(below.score(middle)) - cut_off(above.score(middle))) / 2).ravel()
-
-
 def _log_densities(laws: RowLaws, rows: Split) -> Array:
     """Return each row's, or minus infinity for one that is truncated away."""
     logs = laws.family.log_density(rows.y, laws.values, rows.trials)
     return np.where(possible(laws, rows), logs, -np.inf)
 
 
-def _far_too(scores: Scores, log_densities: Array) -> tuple[Array, Array]:
+def _far_too(scores: Scores, log_densities: Callable[[], Array]) -> tuple[Array, Array]:
     """Return both ends. Where a tail's mass underflows, the density gives the score nearly."""
-    low, high = np.broadcast_arrays(scores.low, scores.low if scores.high is None else scores.high)
-    low, high = (np.where(np.isnan(end), np.inf, end) for end in (low, high))
-    far, lost = (
-        np.sqrt(2 * np.abs(np.nan_to_num(log_densities, nan=-np.inf, neginf=-np.inf))),
-        low == high,
-    )
-    lost &= np.isinf(low)
-    return np.ravel(np.where(lost, np.sign(low) * far, low)), np.ravel(
-        np.where(lost, np.sign(low) * far, high)
-    )
+    ends = np.broadcast_arrays(scores.low, scores.low if scores.high is None else scores.high)
+    low, high = (np.where(np.isnan(end), np.inf, end).ravel() for end in ends)
+    if (lost := (low == high) & np.isinf(low)).any():
+        logs = np.nan_to_num(np.ravel(log_densities())[lost], nan=-np.inf, neginf=-np.inf)
+        low[lost] = high[lost] = np.sign(low[lost]) * np.sqrt(2 * np.abs(logs))
+    return low, high

@@ -12,6 +12,8 @@ import pandas as pd
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.order import order_effect
 from mmd_scale.data.rows import Rows
+from mmd_scale.design.formulas import listed, with_callers_names
+from mmd_scale.engine.hypothesis import held_out_laws
 from mmd_scale.engine.hypothesis.cross_validation import CrossValidation
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import warn
@@ -19,10 +21,21 @@ from mmd_scale.families.catalogue import as_fixed
 from mmd_scale.notes import note, warn_of
 
 # The options that may differ between entries.
-_OWN = ("model", "fixed", "estimate_contamination", "seed")
+_OWN = (
+    "model",
+    "fixed",
+    "estimate_contamination",
+    "seed",
+    "formula",
+    "covariates",
+    "link",
+    "zeros",
+    "offset",
+    "absorb",
+)
 
 
-def entries(models: Any, settings: Settings) -> dict[str, Settings]:
+def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict[str, Settings]:
     """Return the settings of each model that is to be compared, by its label in the table."""
     if not isinstance(models, Mapping | list | tuple) or not models:
         raise TypeError("models must be a list such as ['gamma', 'lognorm'], or a dict of them")
@@ -31,13 +44,18 @@ def entries(models: Any, settings: Settings) -> dict[str, Settings]:
     for label, entry in pairs:
         if isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping):
             entry = {"model": entry[0], **entry[1]}
-        options = dict(entry) if isinstance(entry, Mapping) else {"model": entry}
-        if "model" not in options or options.keys() - set(_OWN):
+        key = "formula" if isinstance(entry, str) and "~" in entry else "model"
+        options = dict(entry) if isinstance(entry, Mapping) else {key: entry}
+        if not options.keys() & {"model", "formula", "covariates"} or options.keys() - set(_OWN):
             raise ValueError(
-                f"an entry has a model, and may have {', '.join(_OWN[1:])}; all entries share the "
-                f"other options. This one has {', '.join(options)}"
+                f"an entry has a model or a formula, and may have {', '.join(_OWN)}; all entries "
+                f"share the other options. This one has {', '.join(options)}"
             )
+        if shared_model and "model" in options:
+            raise TypeError("compare() takes models, and no model beside entries that have one")
         label = _default_label(options) if label is None else label
+        if "formula" in options:
+            options["formula"] = with_callers_names(options["formula"])
         options["fixed"] = {**as_fixed(settings.fixed), **as_fixed(options.get("fixed"))}
         by_label[f"{label} #{len(by_label) + 1}" if label in by_label else label] = replace(
             settings, **options
@@ -47,11 +65,20 @@ def entries(models: Any, settings: Settings) -> dict[str, Settings]:
 
 def _default_label(options: Mapping[str, Any]) -> str:
     """Return an entry's label: its model's name, and any options of its own in brackets."""
-    model = options["model"]
+    model = options.get("model", "")
     function = getattr(model, "simulate", None) or getattr(model, "sample", None) or model
     name = model if isinstance(model, str) else getattr(model, "name", None)
     name = name or getattr(model, "__name__", None) or getattr(function, "__name__", repr(function))
-    given = dict(options.get("fixed") or {}) | {k: options[k] for k in _OWN[2:] if k in options}
+    given = dict(options.get("fixed") or {})
+    given |= {
+        k: options[k]
+        for k in _OWN[2:]
+        if k in options and k != "formula" and np.isscalar(options[k])
+    }
+    formulas = (
+        "; ".join(each.text for each in listed(options["formula"])) if "formula" in options else ""
+    )
+    name = ": ".join(filter(None, [model and name, formulas]))
     return name + f"({', '.join(f'{k}={v}' for k, v in given.items())})" * bool(given)
 
 
@@ -59,25 +86,49 @@ def ranked(
     data: Any, settings: Settings, by_label: dict[str, Settings]
 ) -> tuple[pd.DataFrame, Rows]:
     """Return the models' table, by rising cross-validated loss, and the rows as surveyed."""
-    validation = CrossValidation.of(data, settings, list(by_label.values()))
-    standings = {label: validation.standing(entry) for label, entry in by_label.items()}
-    table = pd.DataFrame({"loss": {label: standing.loss for label, standing in standings.items()}})
-    table = table.sort_values("loss", kind="stable").rename_axis("model")
-    order, errors = [standings[label] for label in table.index], np.full(len(table), np.nan)
-    if fitted := int(table["loss"].notna().sum()):
-        errors[:fitted] = np.r_[0, validation.errors(order[0], order[1:fitted])]
+    own = {label: each.for_a_test("compare", data) for label, each in by_label.items()}
+    if any(each.law_by_row for each in own.values()):
+        if plain := [label for label, each in own.items() if not each.regression]:
+            if len(plain) < len(own):
+                raise ValueError(
+                    f"the entry {plain[0]!r} has no formula. Give it one, such as 'y ~ 1'"
+                )
+            own = {label: replace(each, metric="scores") for label, each in own.items()}
+        (found, rows), facts = held_out_laws.standings(data, own), {}
     else:
-        warn(f"no model could be fitted. For {table.index[0]}: {order[0].note}")
-    table["difference"], table["difference_stderr"] = table["loss"] - table["loss"].min(), errors
-    table["parameters"] = pd.array(
-        [e.fits[0].problem.space.size if e.fits else None for e in order]
-    )
-    table["note"] = [standing.note for standing in order]
-    rows = validation.rows
-    table.attrs = {
-        "n": rows.count,
-        "bandwidth": np.asarray(reported(validation.bandwidth)).tolist(),
-    }
+        found, rows, facts = _of_plain_laws(data, replace(settings, metric="response"), own)
+    columns = ["loss", "difference_stderr", "parameters", "note"]
+    table = pd.DataFrame(found.values(), list(found), columns).rename_axis("model")
+    table = table.sort_values("loss", kind="stable").astype({"parameters": "Int64"})
+    table.insert(1, "difference", table["loss"] - table["loss"].min())
+    if table["loss"].isna().all():
+        warn(f"no model could be fitted. For {table.index[0]}: {table['note'].iloc[0]}")
+    table.attrs = {"n": rows.count, **facts}
+    if any(each.law_by_row for each in own.values()):  # whose order may follow the covariates
+        return table, rows
     if settings.serial is None and settings.clusters is None and (effect := order_effect(rows)) > 1:
         warn_of([note("dependent-rows", factor=effect**0.5)])
     return table, rows
+
+
+def _of_plain_laws(
+    data: Any, settings: Settings, by_label: dict[str, Settings]
+) -> tuple[dict[str, Any], Rows, dict[str, Any]]:
+    """Return the laws' standings under one kernel, the rows, and that kernel's bandwidth."""
+    validation = CrossValidation.of(data, settings, list(by_label.values()))
+    standings = {label: validation.standing(entry) for label, entry in by_label.items()}
+    fitted = (label for label, each in standings.items() if not np.isnan(each.loss))
+    order, errors = sorted(fitted, key=lambda label: standings[label].loss), {}
+    if order:
+        best, *others = (standings[label] for label in order)
+        errors = dict(zip(order, [0.0, *validation.errors(best, others)], strict=True))
+    found = {
+        label: (each.loss, errors.get(label, np.nan), size, each.note)
+        for label, each in standings.items()
+        for size in [each.fits[0].problem.space.size if each.fits else None]
+    }
+    return (
+        found,
+        validation.rows,
+        {"bandwidth": np.asarray(reported(validation.bandwidth)).tolist()},
+    )

@@ -114,7 +114,7 @@ class Entries:
         return {p.name: part.reshape((*flat.shape[:-1], *p.shape)) for p, part in parts}
 
     @cached_property
-    def _slopes(self) -> Array:
+    def slopes(self) -> Array:
         """Each entry's derivatives in theta, in standard units, whose squares cannot underflow."""
         thetas, cuts, slopes = (
             np.atleast_2d(self.theta),
@@ -139,11 +139,11 @@ class Entries:
     @property
     def entry_covariance(self) -> Array:
         """By the delta method."""
-        return self._slopes @ self.covariance @ self._slopes.mT * outer(self._units, self._units)
+        return self.slopes @ self.covariance @ self.slopes.mT * outer(self._units, self._units)
 
     @cached_property
     def _tangent_errors(self) -> Array:
-        variances = np.vecdot(self._slopes @ self.covariance, self._slopes)
+        variances = np.vecdot(self.slopes @ self.covariance, self.slopes)
         return np.abs(self._units) * np.sqrt(np.abs(variances))
 
     def standard_errors(self, skew: Array, undetermined: Array) -> Array:
@@ -179,7 +179,7 @@ class Entries:
     @cached_property
     def freedoms(self) -> Array:
         """Those of each entry."""
-        return self.freedom_along(self._slopes.reshape(-1, *self._slopes.shape[-2:])[0])
+        return self.freedom_along(self.slopes.reshape(-1, *self.slopes.shape[-2:])[0])
 
     @cached_property
     def in_smooths(self) -> set[str]:

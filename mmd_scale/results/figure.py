@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import textwrap
 from typing import Any
 
 import matplotlib.figure
@@ -39,3 +40,10 @@ def panels(
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
     return grid[0, 0].figure, grid
+
+
+def caption(figure: Any, *sentences: str) -> None:
+    """Write under a figure what it leaves out, if anything."""
+    if text := " ".join(dict.fromkeys(each.strip() for each in sentences if each)):
+        width = int(figure.bbox.width / figure.dpi * 15)
+        figure.supxlabel(textwrap.fill(text, width), fontsize=9, color="#444444", parse_math=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import html
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
@@ -22,11 +22,13 @@ from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
 from mmd_scale.regression.model import GIVEN, Regression
-from mmd_scale.results import by_row, state
+from mmd_scale.results import by_row, hypotheses, report, state
 from mmd_scale.results import levels as factors
-from mmd_scale.results.entries import COLUMNS, Entries, aligned, shown
+from mmd_scale.results.entries import COLUMNS, Entries
+from mmd_scale.results.explained import r_squared
 from mmd_scale.results.prediction import predicted
 from mmd_scale.results.sensitivity import check_epsilon, widened
+from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
@@ -53,6 +55,8 @@ class Fit:
     metric, rung, bandwidth
         What the kernel measured distances in; the rung of its ladder of widths, from 0, or None if
         there was no ladder; and that width in the data's units, at a typical row.
+    r_squared
+        The share of the variation that a regression explains, among the rows that are no outliers.
     errors, degrees_of_freedom
         Which kind of rows the errors are for; and those of the intervals' t quantiles.
     """
@@ -75,9 +79,12 @@ class Fit:
     degrees_of_freedom: float = field(kw_only=True)
     metric: str = field(kw_only=True)
     rung: int | None = field(kw_only=True)
+    r_squared: float | None = field(kw_only=True)
     _entries: Entries = field(kw_only=True)
     _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
+    #: The name of the response's column, where a regression without a formula came from a file.
+    _response: str | None = field(default=None, kw_only=True)
 
     @property
     def _model(self) -> Model:
@@ -120,6 +127,22 @@ class Fit:
         with np.errstate(all="ignore"):
             ratios = own.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
+
+    def test_terms(self) -> pd.DataFrame:
+        """For each term of a regression, Wald's test that it is absent: statistic, df and p_value.
+
+        A factor is tested as a whole, and so are a smooth and a random effect's variance. Beside
+        an interaction, a term is tested where the interaction's other columns are 0.
+        """
+        return hypotheses.term_tests(self._entries, self._entries.flat(self.stderr))
+
+    def contrast(self, function: Any, level: float = 0.95) -> Any:
+        """A function of the entries: its estimate, stderr, lower, upper and p_value for being 0.
+
+        It is text such as "2 * x - z", "exp(x)" or "x = z", in which a covariate's name stands for
+        its coefficient; or a Python function of ``params``. A list or a dict of them gives a table.
+        """
+        return hypotheses.contrasts(self._entries, self._entries.flat(self.stderr), function, level)
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
         """The random effects' standard deviations by factor and term: estimate, lower and upper.
@@ -255,8 +278,16 @@ class Fit:
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
-        own = {"options": self._named, "severities": [int(each.severity) for each in self._notes]}
+        own = {
+            "options": self._named,
+            "severities": [int(each.severity) for each in self._notes],
+            "response": self._response,
+        }
         return dict(state.plain(facts | {"state": state.saved(self._entries) | own}))
+
+    def save(self, path: Any) -> None:
+        """Write ``to_dict`` as JSON to a path or a URL, which ``open_fit`` reads."""
+        locations.overwrite(locations.absolute(path), json.dumps(self.to_dict()).encode())
 
     @classmethod
     def from_dict(cls, facts: Mapping[str, Any], model: Any = None) -> Fit:
@@ -265,7 +296,12 @@ class Fit:
             raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
         try:
             estimates, own = state.restored(facts, model), facts["state"]
-            facts = {"metric": "response", "rung": None, **facts}  # as in version 1
+            facts = {
+                "metric": "response",
+                "rung": None,
+                "r_squared": None,
+                **facts,
+            }  # as in version 1
             public = {f.name: facts[f.name] for f in fields(cls) if f.name[0] != "_"}
         except KeyError as error:
             raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
@@ -278,63 +314,37 @@ class Fit:
             k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
         }
         public["stderr"] = _simple(errors)
-        return cls(**public, _entries=estimates, _named=own["options"], _notes=list(notes))
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("", "estimate", "std. error", "2.5%", "97.5%")]
-        own = self._entries
-        values, errors = own.flat(self.params), own.flat(self.stderr)
-        for entry, value, error, *ends in zip(
-            own.entries, values, errors, *own.ends(values, errors, 0.95), strict=True
-        ):
-            if entry.label in own.in_smooths:
-                continue
-            rest = (f"{error:.3g}", *(shown(end, error) for end in ends))
-            if not entry.free or error == np.inf:
-                rest = ("unknown" if entry.free else "fixed", "", "")
-            rows.append((entry.label, shown(value, error), *rest))
-        return rows + factors.printed(self._model)
-
-    def _heading(self) -> str:
-        width = ", ".join(f"{g:.6g}" for g in np.ravel(self.bandwidth)[:6])
-        verdict = "converged" if self.converged else "NOT CONVERGED"
-        kernel = f"{self.kernel} kernel, bandwidth {width}{', ...' * (np.size(self.bandwidth) > 6)}"
-        if self.metric != "response":
-            unit = "normal scores" if self.metric == "scores" else "Mahalanobis distance"
-            kernel = f"{self.kernel} kernel of width {self._model.kernel_width:.3g} in {unit}"
-        return f"MMD fit of {self._model.title} to {self.n:,} rows ({kernel}): {verdict}"
-
-    def _remarks(self) -> list[str]:
-        freedom = self.degrees_of_freedom
-        quantiles = f", with t intervals on {freedom:,.0f} degrees of freedom" * (freedom < np.inf)
-        remarks = [
-            *factors.remarks(self._model),
-            f"The errors are for {self.errors}{quantiles}.",
-            *(f"Note: {note}." for note in self.notes),
-        ]
-        if self.metric == "scores" and self.rung == 0 and self._model.slopes:
-            remarks.append("Any rows whose covariates lie far from the others' have no say.")
-        if self.summary_bound is not None:
-            remarks.append(f"From a summary within {self.summary_bound:.1e} of the data in MMD.")
-        elif self.n >= 10**5:
-            passes = f"{self.passes} pass{'es' * (self.passes != 1)}"
-            remarks.append(f"From every row, in {passes}: {self.exact_because}.")
-        return remarks
+        return cls(
+            **public,
+            _entries=estimates,
+            _named=own["options"],
+            _notes=list(notes),
+            _response=own.get("response"),
+        )
 
     def __repr__(self) -> str:
-        return "\n".join([self._heading(), *aligned(self._rows()), *self._remarks()])
+        return report.as_text(self)
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for k, row in enumerate(self._rows())
-            for tag in ["td" if k else "th"]
-        )
-        return (
-            f"<p>{html.escape(self._heading())}</p>"
-            f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-            + "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
-        )
+        return report.as_html(self)
+
+
+def open_fit(path: Any, model: Any = None) -> Fit:
+    """The fit that ``Fit.save`` wrote to a path or a URL. Nothing in the file is run as code.
+
+    A model of your own is code, and must be given again as ``model``.
+    """
+    system, inner = locations.filesystem(location := locations.absolute(path))
+    if not locations.exists(location):
+        raise FileNotFoundError(f"{path}: no such file")
+    try:
+        facts = json.loads(system.cat_file(inner))
+    except ValueError as error:
+        raise ValueError(f"{path} is no saved fit, since it is not JSON: {error}") from None
+    try:
+        return Fit.from_dict(facts, model)
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} cannot be opened as a fit: {error}") from None
 
 
 def checked_probabilities(probabilities: Any) -> Array:
@@ -377,6 +387,9 @@ def as_fit(found: Estimate) -> Fit:
         bandwidth=reported(problem.model.reported_bandwidth),
         metric=problem.model.metric,
         rung=problem.model.rung,
+        r_squared=r_squared(
+            problem.model, problem.contamination.own(found.theta), problem.rows.subsample
+        ),
         converged=all(each.severity < Severity.FAULT for each in notes),
         passes=problem.data.passes.count,
         summary_bound=problem.summary_bound,

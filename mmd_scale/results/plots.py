@@ -5,42 +5,43 @@ Given ``ax``, which is one Axes or as many as the picture has panels, it draws t
 
 from __future__ import annotations
 
-import itertools
+import functools
 import json
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
 
 from mmd_scale.baselines import likelihood
-from mmd_scale.data.rows import CLUSTERS, Rows
+from mmd_scale.data.rows import CLUSTERS, Block, Rows
 from mmd_scale.data.survey import survey
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.families.catalogue import resolve
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Values
 from mmd_scale.regression import Regression
-from mmd_scale.results import by_row, prediction
-from mmd_scale.results.figure import BLUE, GREY, ORANGE, panels
+from mmd_scale.results import prediction
+from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, panels
 from mmd_scale.results.fit import Fit
 from mmd_scale.results.predictive import each_draw, one_posterior, regression_of
+from mmd_scale.results.residual_plots import plot_residuals
+from mmd_scale.results.shown_rows import shown_rows
 from mmd_scale.results.tree import named_entries
 from mmd_scale.types import Array
 
-_MOST_COLUMNS, _MOST_ENTRIES = 4, 12
-_FURTHEST = 6.0  # the residual at which the picture ends
+_MOST_COLUMNS, _MOST_ENTRIES, _MOST_CHAINS = 4, 12, 4
 
 
 def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any) -> Any:
     """The data, with the MMD fit and any maximum-likelihood fit over it.
 
-    For a regression: each row's residual against its fitted value, with the outliers marked.
+    For a regression: the rows' normal scores against their fitted values and against a normal
+    law's quantiles, and their spread, with the outliers marked. One ``ax`` gets the first panel.
     ``options`` are any ``weights``, ``counts``, ``offset`` or ``trials`` that the fit had.
     """
     model = fit._model
-    rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
     if isinstance(model, Regression) and (model.tail or not model.plain):
-        return _residuals(model, fit._theta, rows.subsample, ax)
+        return plot_residuals(model, fit._theta, shown_rows(fit, data, covariates, options), ax)
+    rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
     own = model.space.values_at(fit._theta)
     curves = {"MMD fit": (BLUE, own, 1 - fit.params.get("contamination", 0.0))}
     if not isinstance(model, Regression) and (rule := likelihood.mle(model)):
@@ -49,6 +50,7 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
         if all(np.isfinite(value).all() for value in values.values()):
             curves["maximum likelihood"] = ORANGE, values, 1.0
     figure, drawn = _histograms(rows.subsample, rows.columns, ax)
+    _further_out(rows, drawn)
     for label, (colour, values, mass) in curves.items():
         for (axes, _), (x, heights) in zip(drawn, _law(model, values, drawn), strict=True):
             top = 1.6 * max(patch.get_data().values.max() for patch in axes.patches)
@@ -64,9 +66,10 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     """
     from arviz_stats.base import array_stats
 
-    entries = list(
-        itertools.islice(named_entries(one_posterior(draws).isel(chain=slice(4))), _MOST_ENTRIES)
-    )
+    posterior = one_posterior(draws)
+    everything = list(named_entries(posterior.isel(chain=slice(_MOST_CHAINS))))
+    # A smooth's coefficients mean nothing one by one, and so come last.
+    entries = sorted(everything, key=lambda entry: "coef[s(" in entry[0])[:_MOST_ENTRIES]
     shape = len(entries), 1 if ax is not None and np.size(ax) == len(entries) else 2
     figure, grid = panels(ax, shape, (10, 0.3 + 1.8 * len(entries)), width_ratios=(2, 3))
     for (name, chains), (density, *traces) in zip(entries, grid, strict=True):
@@ -89,6 +92,12 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     if shape[1] > 1:
         grid[0, 1].set_title("trace", fontsize=10)
         grid[-1, 1].set_xlabel("draw")
+    total, count = len(everything), posterior.sizes["chain"]
+    caption(
+        figure,
+        f"Drawn: {len(entries)} of the {total} parameters." * (total > len(entries)),
+        f"Drawn: {_MOST_CHAINS} of the {count} chains." * (count > _MOST_CHAINS),
+    )
     return figure
 
 
@@ -114,10 +123,8 @@ def plot_predictive(
         if covariates is None and state is not None and "formula" not in state:
             raise ValueError("the draws are of a regression: give its covariates")
         law, named = regression_of(draws, covariates)
-        sample, columns = (
-            _surveyed(law, named, (data, covariates), options, None).subsample,
-            ("response",),
-        )
+        rows = _surveyed(law, named, (data, covariates), options, None)
+        sample, columns = rows.subsample, ("response",)
     else:
         named = json.loads(facts.get("options", "{}"))
         inputs = Inputs.like(None, named, (data, covariates), options, named.keys() - set(CLUSTERS))
@@ -125,6 +132,7 @@ def plot_predictive(
         sample, columns = rows.subsample, rows.columns  # type: ignore[assignment]
         law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
     figure, drawn = _histograms(sample[:, : law.bandwidth.size], columns, ax)
+    _further_out(rows, drawn)
     some = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=30))
     names = law.design.names if isinstance(law, Regression) else columns
     for i, values in enumerate(each_draw(law, some, names)):
@@ -147,42 +155,28 @@ def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any)
     return survey(inputs.for_model(model, columns))[0]
 
 
-def _residuals(model: Regression, theta: Array, sample: Array, ax: Any) -> Any:
-    """Quantile residuals are standard normal under any family, if it is right."""
-    x = model.units.standardise(sample)
-    with np.errstate(all="ignore"):
-        low, high = (ndtr(end) for end in by_row.score_intervals(model, theta, x))
-        laws = model.laws(theta, x)
-        if not np.isfinite(fitted := np.ravel(laws.mean() + 0 * low)).any():
-            fitted = np.ravel(laws.untruncated.quantile(np.zeros(1)) + 0 * low)
-    fitted = fitted + model.units.centre[0]
-    # A count or a censored row is spread evenly over its own interval.
-    chance = high - np.random.default_rng(0).random(len(x)) * (high - low)
-    residuals = np.clip(ndtri(np.clip(chance, 0, 1)), -_FURTHEST, _FURTHEST)
-    far = by_row.of_block(by_row.distances, model, theta, sample) > by_row.distance_cutoff(model)
-    if model.plain:
-        fitted = np.argsort(np.argsort(sample[:, 0])).astype(float)
-    figure, ((axes,),) = panels(ax, (1, 1), (7, 4.4))
-    axes.scatter(fitted[~far], residuals[~far], 7, BLUE, alpha=0.35, linewidth=0, label="rows")
-    axes.scatter(
-        fitted[far],
-        residuals[far],
-        16,
-        ORANGE,
-        marker="x",
-        linewidth=0.9,
-        label=f"outliers ({far.mean():.1%})",
-    )
-    for height in (-1.96, 0, 1.96):
-        axes.axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
-    if fitted.min() > 0 and fitted.max() > 30 * fitted.min():
-        axes.set_xscale("log")
-    axes.set(
-        xlabel="rank of the value" if model.plain else "fitted value",
-        ylabel=f"quantile residual, cut off at ±{_FURTHEST:g}",
-    )
-    axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
-    return figure
+def _further_out(rows: Rows, drawn: list[tuple[Any, Array]]) -> None:
+    """Say under each histogram how many of all the rows lie beyond it, and how far."""
+    ends = np.array([edges[[0, -1]] for _, edges in drawn]).T
+    counts, lows, highs = rows.reduce(functools.partial(_beyond, ends), "extremes", _joined)
+    for (axes, edges), count, low, high in zip(drawn, counts, lows, highs, strict=True):
+        reached = [f"{end:.6g}" for end in (low, high) if not edges[0] <= end <= edges[-1]]
+        words = (
+            f"\n{count:,.0f} rows ({count / rows.count:.1%}) lie further out, to "
+            f"{' and '.join(reached)}"
+        )
+        axes.set_xlabel((axes.get_xlabel() + words * bool(count)).strip(), parse_math=False)
+
+
+def _beyond(ends: Array, block: Block) -> Array:
+    x = block.x[:, : ends.shape[1]]
+    outside = block.counts @ ((x < ends[0]) | (x > ends[1]))
+    return np.array([outside, x.min(axis=0, initial=np.inf), x.max(axis=0, initial=-np.inf)])
+
+
+def _joined(parts: list[Array]) -> Array:
+    counts, lows, highs = np.moveaxis(np.array(parts), 1, 0)
+    return np.array([counts.sum(axis=0), lows.min(axis=0), highs.max(axis=0)])
 
 
 def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[Any, Array]]]:
@@ -200,13 +194,11 @@ def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[A
             low, step = np.floor(low) - 0.5, np.ceil(step)
         edges = np.arange(low, high + step, step)
         axes.stairs(_density(x, edges), edges, fill=True, color=GREY, label="data")
-        beyond = (gaps > reach).mean()
         name = columns[k] if columns else f"column {k}" * (sample.shape[1] > 1)
-        axes.set_xlabel(
-            name + f"  ({beyond:.1%} of the rows lie further out)" * bool(beyond), parse_math=False
-        )
+        axes.set_xlabel(name, parse_math=False)
         axes.set_ylabel("" if k else "density")
         drawn.append((axes, edges))
+    caption(figure, f"Drawn: {count} of the {sample.shape[1]} columns." * (count < sample.shape[1]))
     return figure, drawn
 
 

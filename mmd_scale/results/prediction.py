@@ -85,16 +85,16 @@ def predicted(
     model, x = new_rows(estimates.model, named, covariates, given, unseen, counts)
     values = estimates.space.values_at(estimates.theta)
     if not interval and quantiles is None:
-        work = functools.partial(_by_tiles, _Forecast.mean, model, values, None, ())
+        work = functools.partial(_by_tiles, Forecast.mean, model, values, None, ())
         if isinstance(x, np.ndarray):
             return work(x)
         return x.map_blocks(work, drop_axis=1, meta=np.empty(0), token="predict")
     if quantiles is not None:
-        method = functools.partial(_Forecast.quantiles, levels=quantiles, reach=reach)
+        method = functools.partial(Forecast.quantiles, levels=quantiles, reach=reach)
     elif interval == "mean":
-        method = functools.partial(_Forecast.mean_interval, reach=reach)
+        method = functools.partial(Forecast.mean_interval, reach=reach)
     else:
-        method = functools.partial(_Forecast.response_interval, reach=reach, level=level)
+        method = functools.partial(Forecast.response_interval, reach=reach, level=level)
     work = functools.partial(_by_tiles, method, model, values, estimates.entry_covariance, (3,))
     return _as_table(work, x, covariates, quantiles)
 
@@ -131,7 +131,7 @@ def _with_levels(work: Callable[[Any], Array], quantiles: Array, part: Any) -> A
 
 
 def _by_tiles(
-    method: Callable[[_Forecast], Array],
+    method: Callable[[Forecast], Array],
     model: Regression,
     values: dict[str, Any],
     covariance: Array | None,
@@ -141,12 +141,12 @@ def _by_tiles(
     found = [np.empty((0, *shape))]
     for cut in cuts(len(part), model.d / 4):
         with np.errstate(all="ignore"):
-            found.append(method(_Forecast(model, values, covariance, split(model, part[cut]))))
+            found.append(method(Forecast(model, values, covariance, split(model, part[cut]))))
     return np.concatenate(found)
 
 
 @dataclass(frozen=True)
-class _Forecast:
+class Forecast:
     """Some new rows under a fit's values. ``covariance`` is that of all its entries."""
 
     model: Regression
@@ -217,19 +217,19 @@ class _Forecast:
     def response_interval(self, reach: float, level: float) -> Array:
         """The law's quantiles, each moved out as independent errors add, on the link's scale."""
         score, first = -ndtri((1 - level) / 2), np.eye(len(self.etas))[:, :1]
-        own, margin = self._spread() * score, reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
-        move = first * np.nan_to_num(np.hypot(own, margin) - own) * self._direction()
+        own, margin = self.spread() * score, reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
+        move = first * np.nan_to_num(np.hypot(own, margin) - own) * self.direction()
         ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
         return np.column_stack([self.mean(), *ends])
 
-    def _direction(self) -> Array:
+    def direction(self) -> Array:
         """Return 1 where the first predictor moves the law up, and -1 where it moves it down."""
         if self.model.family.central:
             return np.ones(1)
         median = self.laws().quantile(np.zeros(1))
         return np.where(self._gradient(lambda laws: laws.score(median))[:, 0] > 0, -1.0, 1.0)
 
-    def _spread(self) -> Array:
+    def spread(self) -> Array:
         """Return the law's deviation, as a change of the first predictor."""
         family, laws, step = self.model.family, self.laws(), 1e-6 * (1 + np.abs(self.etas[0]))
         sides = [
@@ -271,7 +271,7 @@ def responses(
     model: Regression, values: Mapping[str, Any], rows: Split, rng: np.random.Generator
 ) -> Array:
     """One for each row, and NaN for a row with a missing value."""
-    etas = _Forecast(model, values, None, rows).etas
+    etas = Forecast(model, values, None, rows).etas
     for own, effects in zip(rows.members, model.effects, strict=True):
         coefficients = np.r_[values["intercept"], values["coef"]]
         etas[0] += own.times(effects.drawn(coefficients, rng) - effects.values)

@@ -14,6 +14,7 @@ from mmd_scale.engine.posterior import variances
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
+from mmd_scale.results import pointwise
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
@@ -98,7 +99,9 @@ def attributes(drawn: Draws) -> dict[str, Any]:
     return {key: value for key, value in facts.items() if value is not None and value == value}
 
 
-def as_tree(drawn: Draws) -> xr.DataTree:
+def as_tree(
+    drawn: Draws, predictive: bool | None = False, log_likelihood: bool = False
+) -> xr.DataTree:
     import xarray as xr
 
     problem = drawn.posterior.found.problem
@@ -117,4 +120,4 @@ def as_tree(drawn: Draws) -> xr.DataTree:
         groups["calibration"] = xr.Dataset({"correction": correction}, labels)
     for name, traces in drawn.posterior.traces.items():
         groups[name] = xr.Dataset({key: ("iteration", trace) for key, trace in traces.items()})
-    return xr.DataTree.from_dict(groups)
+    return xr.DataTree.from_dict(groups | pointwise.groups(drawn, predictive, log_likelihood))

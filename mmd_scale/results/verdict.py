@@ -17,6 +17,8 @@ from mmd_scale.results import state
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
+_LEVEL, _MOST_NAMED = 0.05, 8  # of the parts that a report names
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Verdict:
@@ -35,6 +37,9 @@ class Verdict:
         The number of rows in each sample.
     fit
         The fit that ``goodness_of_fit`` tested.
+    by_check
+        For a regression, a table of the ways in which it could fail, worst first. The p-values
+        allow for their number, and ``statistic`` and ``pvalue`` are those of the first.
     """
 
     statistic: float
@@ -46,12 +51,13 @@ class Verdict:
     notes: tuple[str, ...]
     note_codes: tuple[str, ...]
     fit: Fit | None
+    by_check: Any = field(default=None, kw_only=True)
     _witness: Witness = field(kw_only=True)
     _columns: tuple[str, ...] | None = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
 
     @classmethod
-    def of(cls, found: Outcome, fit: Fit | None = None) -> Verdict:
+    def of(cls, found: Outcome, fit: Fit | None = None, by_check: Any = None) -> Verdict:
         """Return the verdict of a test's outcome, with the fit that was tested if there is one."""
         return cls(
             found.statistic,
@@ -63,8 +69,9 @@ class Verdict:
             tuple(note.text for note in found.notes),
             tuple(note.code for note in found.notes),
             fit,
+            by_check=by_check,
             _witness=found.witness,
-            _columns=found.rows[0].columns,
+            _columns=found.rows[0].columns if by_check is None else ("normal score",),
             _notes=found.notes,
         )
 
@@ -94,6 +101,9 @@ class Verdict:
         """Return the fields as plain lists and numbers, fit for JSON."""
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
         del facts["fit"]
+        for name in ("by_check",):
+            if (table := facts.pop(name)) is not None:
+                facts[name] = table.to_dict("index")
         return dict(state.plain(facts)) | ({"fit": self.fit.to_dict()} if self.fit else {})
 
     def __repr__(self) -> str:
@@ -101,10 +111,29 @@ class Verdict:
         rows = " against ".join(f"{n:,}" for n in self.n)
         what = f"Goodness of fit of {self.fit.model} to" if self.fit else "MMD test of"
         least = ", the least that they can give" * (self.pvalue * (self.replicates + 1) < 1.5)
-        how = "bootstrap samples" if self.fit else "permutations"
+        how = (
+            "permutations"
+            if not self.fit
+            else "bootstrap samples"
+            if self.by_check is None
+            else "simulations"
+        )
         lines = [
             f"{what} {rows} rows ({self.kernel} kernel, bandwidth {width})",
             f"statistic {self.statistic:.4g}",
             f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {how}{least}",
         ]
+        if self.by_check is not None:
+            assert self.fit
+            lines[0] = f"Goodness of fit of {self.fit._model.title} to {rows} rows"
+            failed = self.by_check[self.by_check["p_value"] <= _LEVEL]
+            places = [
+                f"  {name} (p = {p:.3g})" for name, p in failed["p_value"][:_MOST_NAMED].items()
+            ]
+            places += [f"  and {len(failed) - _MOST_NAMED} more"] * (len(failed) > _MOST_NAMED)
+            lines += (
+                ["It fails in:", *places]
+                if places
+                else [f"It passes all {len(self.by_check)} checks."]
+            )
         return "\n".join([*lines, *(f"Note: {text}." for text in self.notes)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmd_scale.data.bandwidth import bulk_distances
 from mmd_scale.objectives.witness import Witness
-from mmd_scale.results.figure import BLUE, ORANGE, panels
+from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
 from mmd_scale.types import Array
 
 _MOST_COLUMNS = 4  # of the data, which are drawn side by side
@@ -61,6 +61,7 @@ def plot_witness(
     for axes in grid[:, 0]:
         axes.legend(frameon=False)
     grid[0, 0].set_title(title, fontsize=10, loc="left")
+    caption(figure, f"Drawn: {shape[1]} of the {d} columns." * (shape[1] < d))
     return figure
 
 

@@ -238,17 +238,26 @@ def build_regression(
     alpha: float | None = None,
     allow_separation: bool = False,
 ) -> Problem:
-    rule = SummaryRule(settings.summary, "a regression has no summary")
     inputs, rows, model = declare(data, settings, alpha)
     assert isinstance(model, Regression)
+    return replace(
+        regression_on(rows, model, settings, alpha, allow_separation), named=inputs.named
+    )
+
+
+def regression_on(
+    rows: Rows, model: Regression, settings: Settings, alpha: float | None, allow_separation: bool
+) -> Problem:
+    """Return the problem of a declared model, on rows that are not yet surveyed."""
+    rule = SummaryRule(settings.summary, "a regression has no summary")
     pilot = _pilot_size(rows.d) if model.metric == "response" else _ladder_size(rows.d)
     if model.design.packing:  # a subsample holds too few rows of each of hundreds of levels
         pilot = functools.partial(min, _MOST_PILOT)
     if model.metric == "scores" and settings.summary is False:  # every step is on every row
         pilot = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
     rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
-    details = {"notes": tuple(preparation.notes(rows, model)), "named": inputs.named}
-    problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, **details)
+    notes = tuple(preparation.notes(rows, model))
+    problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     if model.specification.penalties:  # whose start settles the standard units
         return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
     return problem.on(rule.outcome(rows, None))

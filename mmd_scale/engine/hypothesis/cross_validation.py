@@ -73,8 +73,10 @@ class CrossValidation:
     @classmethod
     def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> CrossValidation:
         """One pass for one column whose rows are counted, and two for other summaries."""
-        if settings.regression or any(getattr(settings, name) is not None for name in GIVEN):
-            raise ValueError("compare is for models without covariates, a formula or an offset")
+        for name in (
+            name for name in (*GIVEN, "link", "absorb") if getattr(settings, name) is not None
+        ):
+            raise ValueError(f"{name} is for a regression: give covariates, or a formula")
         if settings.second_clusters is not None:
             raise ValueError("compare takes one factor of clusters, and not two")
         rows = Inputs.of(data, None, vars(settings)).rows(settings.nan_policy)

@@ -1,0 +1,135 @@
+"""predict: a saved fit's predictions and outlier scores for a file."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from mmd_scale.cli import options as o
+from mmd_scale.cli import outputs
+from mmd_scale.cli.inputs import sources_of
+from mmd_scale.cli.terminal import note
+
+_MOST_NAMED = 5  # reasons, each with its first row
+
+
+def predict(
+    fit: Annotated[str, Argument(help="A fit that --save or Fit.save wrote.")],
+    file: o.File,
+    out: Annotated[str, Option(metavar="FILE", help="The table to write: .csv or .parquet.")],
+    id_columns: Annotated[
+        list[str] | None, Option("--id", metavar="NAME", help="A column to keep. Repeatable.")
+    ] = None,
+    interval: Annotated[
+        str | None, Option(help="response, mean or none. By default response, or for 0/1 the mean.")
+    ] = None,
+    level: Annotated[float, Option(help="Of the intervals.")] = 0.95,
+    quantile: Annotated[
+        list[float] | None, Option(metavar="P", help="Also give this quantile. Repeatable.")
+    ] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="NAME", help="The response, if the fit does not name it.")
+    ] = None,
+    delimiter: o.Delimiter = None,
+    decimal: o.Decimal = ".",
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = None,
+    header: o.Header = None,
+    skip: o.Skip = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+) -> None:
+    """Predict a file's rows from a saved fit, and score any responses that it has."""
+    flags = dict(locals()) | {"column": None, "scheduler": None}
+    from mmd_scale.cli import tables
+
+    outputs.check_file("--out", out, (".csv", ".parquet"))
+    outputs.check([fit, file], {"--out": out})
+    scorer, ids = _scorer(fit, column or [], interval, quantile or [], level), id_columns or []
+    flags["optional"] = {} if column else scorer.for_scores
+    flags["wanted"] = (
+        dict.fromkeys(ids, "key") | (scorer.for_scores if column else {}) | scorer.needed
+    )
+    with sources_of(flags, file) as (source,):
+        if scorer.regression and not scorer.can_score(source.data.columns):
+            note("Note: there are no outlier scores, since the file lacks the response.")
+        tally = _Tally(ids)
+        tables.write(map(tally.numbered, _in_order(source.data, scorer, ids)), out)
+    note(f"Wrote {tally.rows:,} rows to {out}.")
+    for reason, count in tally.reasons.most_common(_MOST_NAMED):
+        note(
+            f"Note: {count:,} of them are empty, since {reason}. The first is "
+            f"{tally.firsts[reason]}."
+        )
+
+
+def _scorer(
+    path: str, columns: list[str], interval: str | None, quantiles: Any, level: float
+) -> Any:
+    from mmd_scale.errors import one_of
+    from mmd_scale.results.fit import open_fit
+    from mmd_scale.results.scoring import Scorer
+
+    one_of("--interval", interval, (None, "response", "mean", "none"))
+    found = open_fit(path)
+    regression = Scorer(found, (), None, [], level).regression
+    if regression and regression.design.formula and columns:
+        raise ValueError("the fit's formula names the response: give no --column")
+    if not regression and (interval or quantiles):
+        raise ValueError("--interval and --quantile are for a regression, and this fit is of a law")
+    known = [found._response] if found._response else () if regression else found.columns or ()
+    if not (responses := tuple(columns or known)) and not regression:
+        raise ValueError("the fit does not name its columns: give them with --column")
+    interval = interval or ("mean" if found._model.binary else "response")
+    return Scorer(found, responses, None if interval == "none" else interval, quantiles, level)
+
+
+def _in_order(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Iterator[Any]:
+    """Yield each partition's results. Only a few are in memory at a time."""
+    import pandas as pd
+
+    from mmd_scale.runtime import execution
+
+    def scored(part: Any) -> Any:
+        with execution.serial():
+            part = part.compute(scheduler="synchronous") if hasattr(part, "dask") else part
+            found = scorer(part)
+        if clash := [name for name in ids if name in found]:
+            raise ValueError(f"--id {clash[0]} has the name of a result's column: rename it")
+        return pd.DataFrame({name: part[name].array for name in ids} | found, copy=False)
+
+    parts = table.to_delayed() if hasattr(table, "dask") else [table]
+    waiting, report = collections.deque[Future[Any]](), execution.progress.get()
+    with ThreadPoolExecutor(threads := min(execution.threads(), 8)) as pool:
+        for k in range(len(parts) + threads):
+            waiting.extend(pool.submit(scored, each) for each in parts[k : k + 1])
+            if k >= threads:
+                yield waiting.popleft().result()
+                if report and len(parts) > 1:
+                    report("predict", k + 1 - threads, len(parts))
+
+
+class _Tally:
+    """Counts the rows, and those that have no result by their reason."""
+
+    def __init__(self, ids: list[str]) -> None:
+        self.ids, self.rows = ids, 0
+        self.reasons, self.firsts = collections.Counter[str](), dict[str, str]()
+
+    def numbered(self, part: Any) -> Any:
+        """Return a part of the results, with its rows' numbers from 1 if it has no ids."""
+        import numpy as np
+
+        if not self.ids:
+            part.insert(0, "row", np.arange(self.rows + 1, self.rows + len(part) + 1))
+        self.rows += len(part)
+        failed = part[part["note"].notna()]
+        self.reasons.update(failed["note"].value_counts().to_dict())
+        firsts = failed.drop_duplicates("note")
+        for reason, label in zip(firsts["note"], firsts.iloc[:, 0], strict=True):
+            self.firsts.setdefault(reason, f"{part.columns[0]} {label}")
+        return part

@@ -1,0 +1,43 @@
+"""The share of a response's variation that a regression explains, without its outliers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.models.base import Model
+from mmd_scale.regression.model import Regression
+from mmd_scale.results import by_row
+from mmd_scale.types import Array
+
+_TYPICAL_ROWS = 64  # whose quantiles give the laws' spread
+_FAR = 50.0  # times the middle 80% of the fitted values, from which one is that of a code
+
+
+def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
+    """Return the fitted values' variance, over that plus the variance of a row's law.
+
+    It is on the link's scale for a continuous response, and on its own for counts.
+    """
+    if not isinstance(model, Regression) or model.plain or not model.family.central:
+        return None
+    with np.errstate(all="ignore"):
+        sample = sample[by_row.distances(model, theta, sample) <= by_row.distance_cutoff(model)]
+        if (
+            len(sample := sample[model.heeded(model.split(sample)) & np.ones(len(sample), bool)])
+            < 2
+        ):
+            return None
+        laws, family = model.laws(theta, sample), model.family
+        low, middle, high = np.quantile(
+            etas := np.ravel(laws.coordinates[0] + 0 * sample[:, 0]), [0.1, 0.5, 0.9]
+        )
+        near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
+        if family.discrete:
+            each = (f(laws.values, laws.trials) for f in (family.mean, family.deviation))
+            fitted, spreads = (np.ravel(own + 0 * etas)[near] for own in each)
+        else:
+            few = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
+            ends = (family.linked(few.quantile(np.full(1, side))) for side in (1.0, -1.0))
+            fitted, spreads = etas[near], np.subtract(*ends) / 2
+        found = fitted.var() / (fitted.var() + np.mean(spreads**2))
+    return float(found) if np.isfinite(found) else None

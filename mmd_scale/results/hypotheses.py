@@ -1,0 +1,160 @@
+"""Wald's tests of a regression's terms, and functions of any fit's entries."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import special
+
+from mmd_scale.arrays import whitening
+from mmd_scale.design.expressions import Expression, syntax_tree
+from mmd_scale.errors import nearest
+from mmd_scale.inference.components import Spread
+from mmd_scale.regression.model import Regression
+from mmd_scale.results.entries import COLUMNS, Entries, critical, derived
+from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: A test's statistic, its degrees of freedom and its p-value.
+Test = tuple[float, float, float]
+
+
+def term_tests(entries: Entries, errors: Array) -> pd.DataFrame:
+    """Return the test that each term is absent. ``errors`` are those of the entries."""
+    import pandas as pd
+
+    if not isinstance(model := entries.model, Regression) or model.plain:
+        raise ValueError("test_terms is for a regression, and this fit had no covariates")
+    tests = dict(_coefficient_tests(entries, errors))
+    for grouping, effects in zip(model.groupings, model.effects, strict=True):
+        for term, row in zip(grouping.terms, effects.spreads, strict=False):
+            tests[f"({term.replace('intercept', '1')} | {grouping.name})"] = _variance_test(
+                Spread(*row)
+            )
+    found = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])
+    return found.rename_axis("term")
+
+
+def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, Test]]:
+    model: Any = entries.model
+    places = {entry.label: k for k, entry in enumerate(entries.entries) if entry.free}
+    for each in (each for each in model.predictors if each.design):
+        prefix, labels = each.coef.removesuffix("coef").replace("_", ": "), each.labels
+        curves = {curve.name: curve.columns for curve in each.design.smooths}
+        curved = {k for columns in curves.values() for k in columns}
+        terms = {name: own for name, own in each.design.terms.items() if own[0] not in curved}
+        for name, columns in sorted((terms | curves).items(), key=lambda pair: pair[1][0]):
+            if not (own := [places[labels[k]] for k in columns if labels[k] in places]):
+                continue
+            freedom = model.smoothness[prefix + name] if name in curves else None
+            known = np.isfinite(errors[own]).all()
+            yield (
+                prefix + name,
+                _wald(entries, own, freedom) if known else (np.nan, len(own), np.nan),
+            )
+
+
+def _wald(entries: Entries, places: list[int], smoothness: float | None) -> Test:
+    """A smooth is tested along the directions that its penalty has left free, as in Wood (2013)."""
+    slopes = entries.slopes[places]
+    values, covariance = slopes @ entries.theta, slopes @ entries.covariance @ slopes.T
+    if smoothness is None:
+        axes = whitening(covariance)
+    else:
+        sizes, axes = np.linalg.eigh(covariance)
+        rank = int(np.clip(np.ceil(1.25 * smoothness - 0.3), 1, len(places)))
+        axes = (axes / np.sqrt(np.abs(sizes))).T[-rank:]
+    statistic, count = float(((axes @ values) ** 2).sum()), len(axes)
+    if (freedom := entries.freedom_along(axes @ slopes).min()) == np.inf:
+        return statistic, count, float(special.chdtrc(count, statistic))
+    if count > freedom:  # too few clusters to say anything
+        return statistic, count, np.nan
+    left = freedom - (count - 1) * (entries.freedom == freedom)  # Hotelling's, for clusters
+    return statistic, count, float(special.fdtrc(count, left, statistic / count * left / freedom))
+
+
+def _variance_test(spread: Spread) -> Test:
+    statistic = spread.freedom * (spread.estimate + spread.noise) / spread.noise
+    chance = special.chdtrc(spread.freedom, statistic) if spread.estimate else 1.0
+    return statistic, spread.freedom, float(chance)
+
+
+def contrasts(entries: Entries, errors: Array, given: Any, level: float) -> Any:
+    """Return the numbers of one function of the entries, or a table for a list or a dict."""
+    import pandas as pd
+
+    if isinstance(given, list | tuple | Mapping):
+        named = given if isinstance(given, Mapping) else {_name(each): each for each in given}
+        rows = {name: contrasts(entries, errors, each, level) for name, each in named.items()}
+        return pd.DataFrame(rows).T
+    critical(level, np.inf)
+    function = _of_values(entries, given)
+
+    def of_theta(theta: Array) -> Array:
+        return np.array([function(entries.values(theta[None])[0])], float)
+
+    theta, values = entries.theta, entries.values(entries.theta[None])[0]
+    if not np.isfinite(estimate := of_theta(theta)[0]):
+        raise ValueError(f"the contrast {_name(given)!r} is {estimate} at the estimate")
+    steps = np.diag(1e-3 * np.sqrt(np.abs(np.diag(entries.covariance))) + 1e-12)
+    slopes = np.array([(of_theta(theta + h) - of_theta(theta - h))[0] / h.sum() for h in steps])
+    freedom = float(entries.freedom_along(slopes[None])[0])
+    ((_, error, *ends),) = derived(
+        of_theta, theta, entries.covariance, critical(level, freedom), False
+    )
+    if function(np.where(np.isfinite(errors), values, values + 1)) != estimate:
+        error, ends = np.inf, [-np.inf, np.inf]
+    elif not ends[0] <= estimate <= ends[1]:  # it turns or has a pole within the interval
+        ends = list(estimate + error * critical(level, freedom) * np.array([-1, 1]))
+    chance = 2 * special.stdtr(freedom, -abs(estimate) / error) if error else np.nan
+    return pd.Series([estimate, error, *ends, chance], [*COLUMNS, "p_value"], name=_name(given))
+
+
+def _name(given: Any) -> str:
+    return given if isinstance(given, str) else getattr(given, "__name__", repr(given))
+
+
+def _of_values(entries: Entries, given: Any) -> Callable[[Array], float]:
+    """Return a contrast as a function of all the entries' values."""
+    import pandas as pd
+
+    if callable(given):
+        return lambda values: float(given(entries.by_name(values)))
+    if not isinstance(given, str):
+        raise TypeError(f"a contrast is text such as '2 * x - z', or a function, and not {given!r}")
+    labels = [entry.label for entry in entries.entries]
+    short = {label[5:-1]: k for k, label in enumerate(labels) if label.startswith("coef[")}
+    short = {name: k for name, k in short.items() if not name.isdecimal()}
+    places, used = short | {label: k for k, label in enumerate(labels)}, dict[str, int]()
+
+    def placeholder(match: re.Match[str]) -> str:
+        if (name := match[2]) in short and short[name] != places[name]:
+            raise ValueError(
+                f"in a contrast, {name!r} is both a parameter and a covariate. For the covariate, "
+                f"write coef[{name}]"
+            )
+        used[own := f"_{places[name]}"] = places[name]
+        return own
+
+    names = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+    text = re.sub(rf"(?<![\w.])(`?)({names})\1(?![\w\[(])", placeholder, given)
+    if unknown := re.search(r"(?<![\w.])(?!_\d|np\.)[^\W\d]\w*\b(?!\s*\()(\[.*?\]+)?", text):
+        raise ValueError(
+            f"the contrast names {unknown[0]!r}, which is no "
+            f"entry{nearest(unknown[0], list(places))}"
+            f". The entries are {', '.join(labels[:30])}"
+        )
+    text = "({}) - ({})".format(*sides) if len(sides := re.split("==?", text)) == 2 else text
+    expression = Expression.checked(given, syntax_tree(text, "contrast"), "contrast", used, {})
+    if expression.learning_calls or expression.factor_call or not used:
+        raise ValueError(f"the contrast {given!r} must be arithmetic on the fit's entries")
+    return lambda values: float(
+        np.ravel(expression.evaluate(pd.DataFrame({n: values[[k]] for n, k in used.items()}), {}))[
+            0
+        ]
+    )

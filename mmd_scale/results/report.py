@@ -1,0 +1,84 @@
+"""A fit as a report, in text and as a notebook's table."""
+
+from __future__ import annotations
+
+import html
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.regression.model import Regression
+from mmd_scale.results import levels
+from mmd_scale.results.entries import aligned, shown
+
+_MOST_WIDTHS = 6  # of several columns' bandwidths, that a heading lists
+
+
+def as_text(fit: Any) -> str:
+    return "\n".join([*_headings(fit), *aligned(_rows(fit)), *_remarks(fit)])
+
+
+def as_html(fit: Any) -> str:
+    rows = (
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+        for k, row in enumerate(_rows(fit))
+        for tag in ["td" if k else "th"]
+    )
+    above, below = (
+        "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+        for lines in (_headings(fit), _remarks(fit))
+    )
+    return f"{above}<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{below}"
+
+
+def chance(value: float) -> str:
+    """Return a p-value as a report shows it."""
+    return "" if np.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def _rows(fit: Any) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("", "estimate", "std. error", "2.5%", "97.5%", "p-value")]
+    own = fit._entries
+    values, errors = own.flat(fit.params), own.flat(fit.stderr)
+    columns = values, errors, own.p_values(values, errors), *own.ends(values, errors, 0.95)
+    for entry, value, error, p_value, *ends in zip(own.entries, *columns, strict=True):
+        rest = (f"{error:.3g}", *(shown(end, error) for end in ends), chance(p_value))
+        if not entry.free or error == np.inf:
+            rest = ("unknown" if entry.free else "fixed", "", "", "")
+        if entry.label not in own.in_smooths:
+            rows.append((entry.label, shown(value, error), *rest))
+    rows += [(*row, "") for row in levels.printed(fit._model)]
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
+
+
+def _headings(fit: Any) -> list[str]:
+    model, widths = fit._model, np.ravel(fit.bandwidth)
+    width = ", ".join(f"{g:.6g}" for g in widths[:_MOST_WIDTHS])
+    kernel = f"{fit.kernel} kernel, bandwidth {width}{', ...' * (len(widths) > _MOST_WIDTHS)}"
+    if fit.metric != "response":
+        unit = "normal scores" if fit.metric == "scores" else "Mahalanobis distance"
+        kernel = f"{fit.kernel} kernel of width {model.kernel_width:.3g} in {unit}"
+    verdict = "converged" if fit.converged else "NOT CONVERGED"
+    found = [f"MMD fit of {model.title} to {fit.n:,} rows ({kernel}): {verdict}"]
+    if isinstance(model, Regression) and model.design.formula:
+        others = model.specification.others.items()
+        further = (f"{name} ~{str(each.formula).partition('~')[2]}" for name, each in others)
+        found.append(f"Formula: {'; '.join([model.design.formula, *further])}")
+    return found
+
+
+def _remarks(fit: Any) -> list[str]:
+    freedom, remarks = fit.degrees_of_freedom, levels.remarks(fit._model)
+    if fit.r_squared is not None and fit._model.slopes + len(fit._model.effects):
+        remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
+    quantiles = f", with t intervals on {freedom:,.0f} degrees of freedom" * (freedom < np.inf)
+    remarks.append(f"The errors are for {fit.errors}{quantiles}.")
+    remarks += [f"Note: {note}." for note in fit.notes]
+    if fit.metric == "scores" and fit.rung == 0 and fit._model.slopes:
+        remarks.append("Any rows whose covariates lie far from the others' have no say.")
+    if fit.summary_bound is not None:
+        remarks.append(f"From a summary within {fit.summary_bound:.1e} of the data in MMD.")
+    elif fit.n >= 10**5:
+        passes = f"{fit.passes} pass{'es' * (fit.passes != 1)}"
+        remarks.append(f"From every row, in {passes}: {fit.exact_because}.")
+    return remarks

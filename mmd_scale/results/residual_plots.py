@@ -1,0 +1,99 @@
+"""The picture of a regression's normal scores."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from mmd_scale.regression.model import Regression
+from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
+from mmd_scale.results.shown_rows import Shown
+from mmd_scale.types import Array
+
+_FURTHEST = 6.0  # the score at which the picture ends
+_ROWS_TO_A_BIN, _MOST_BINS = 40, 12
+
+
+def scatter(axes: Any, x: Array, y: Array, far: Array, colour: Any = BLUE, label: str = "") -> None:
+    """Draw rows as dots, and outliers as crosses."""
+    style = {"rasterized": len(x) > 5000}
+    axes.scatter(x[~far], y[~far], 7, colour, alpha=0.3, linewidth=0, **style)
+    axes.scatter(
+        x[far], y[far], 16, ORANGE, marker="x", linewidth=0.8, label=label or None, **style
+    )
+
+
+def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> Any:
+    """Return the scores against the fitted values, against a normal law's, and their spread."""
+    with np.errstate(all="ignore"):
+        laws, zeros = model.laws(theta, shown.x), np.zeros(len(shown.x))
+        if not np.isfinite(fitted := np.ravel(laws.mean() + zeros)).any():
+            fitted = np.ravel(laws.untruncated.quantile(np.zeros(1)) + zeros)
+    fitted, name = fitted + model.units.centre[0], "fitted value"
+    if model.plain:
+        fitted, name = shown.places.astype(float), "row"
+    fitted, limits = within_view(fitted, shown.far)
+    scores, alone = (
+        np.clip(shown.scores, -_FURTHEST, _FURTHEST),
+        np.size(ax) == 1 and ax is not None,
+    )
+    figure, (row,) = panels(ax, (1, 1 if alone else 3), (12.5, 4.2))
+    share = shown.weight[shown.far].sum() / shown.weight.sum()
+    scatter(row[0], fitted, scores, shown.far, label=f"outliers ({share:.1%})")
+    for height in (-1.96, 0, 1.96):
+        row[0].axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
+    row[0].set(xlabel=name, ylabel=f"normal score, cut off at ±{_FURTHEST:g}")
+    row[0].legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1))
+    if not alone:
+        _quantiles(row[1], scores, shown)
+        _spread(row[2], fitted, scores, shown)
+        row[2].set_xlabel(name)
+    for axes in row[::2] if fitted.min() > 0 and fitted.max() > 30 * fitted.min() else ():
+        axes.set_xscale("log")
+    caption(figure, shown.caption, limits)
+    return figure
+
+
+def within_view(values: Array, far: Array) -> tuple[Array, str]:
+    """Return values with those far beyond the ordinary rows' at the edge, and words if any are."""
+    ordinary = values[~far & np.isfinite(values)]
+    low, high = np.quantile(ordinary if len(ordinary) else [0, 1], [0.25, 0.75])
+    ordinary = ordinary[np.abs(ordinary - (low + high) / 2) <= (200 * (high - low) or np.inf)]
+    low, high = (ordinary.min(), ordinary.max()) if len(ordinary) else (low, high)
+    margin = 0.3 * (high - low)
+    found = np.clip(
+        np.nan_to_num(values, nan=high),
+        max(low - margin, low / 2 if low > 0 else -np.inf),
+        high + margin,
+    )
+    return found, "Points that lie further out are drawn at the edge." * bool(
+        (found != values).any()
+    )
+
+
+def _quantiles(axes: Any, scores: Array, shown: Shown) -> None:
+    """The outliers take no rank, so that the others lie on the line if the model suits them."""
+    order, ordinary = np.argsort(scores), shown.weight * ~shown.far
+    chances = (np.cumsum(ordinary[order]) - ordinary[order] / 2) / max(ordinary.sum(), 1e-300)
+    least = 0.25 / max((~shown.far).sum(), 1)
+    expected = ndtri(np.clip(chances, least, 1 - least))
+    scatter(axes, expected, scores[order], shown.far[order])
+    axes.axline((0, 0), slope=1, color="black", linewidth=0.7)
+    axes.set(xlabel="quantile of a standard normal law", ylabel="normal score")
+
+
+def _spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
+    scatter(axes, fitted, np.abs(scores), shown.far)
+    order = np.flatnonzero(~shown.far)[np.argsort(fitted[~shown.far])]
+    bins = np.array_split(order, int(np.clip(len(order) // _ROWS_TO_A_BIN, 1, _MOST_BINS)))
+    points = [
+        (np.median(fitted[own]), np.average(scores[own] ** 2, weights=shown.weight[own]) ** 0.5)
+        for own in bins
+        if len(own)
+    ]
+    axes.plot(*np.transpose(points), "o-", color="black", markersize=4, label="root mean square")
+    axes.axhline(1, color="black", linewidth=0.7, linestyle=":")
+    axes.set(ylabel="size of the normal score", ylim=(0, None))
+    axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1))

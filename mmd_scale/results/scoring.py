@@ -1,0 +1,125 @@
+"""What a saved fit says of a table's rows, with the reason for any that it cannot serve."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmd_scale.design import encoding
+from mmd_scale.design.expressions import names_in, syntax_tree
+from mmd_scale.design.groupings import NEW
+from mmd_scale.design.offsets import is_expression
+from mmd_scale.regression.model import CENSORED, GIVEN, OFFSET, TRIALS, Regression
+from mmd_scale.results.fit import Fit
+from mmd_scale.types import Array
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """``responses`` are the columns that were fitted, unless a formula names them."""
+
+    fit: Fit
+    responses: tuple[str, ...]
+    interval: str | None
+    quantiles: list[float]
+    level: float
+
+    @cached_property
+    def regression(self) -> Regression | None:
+        model = self.fit._model
+        return model if isinstance(model, Regression) and not model.plain else None
+
+    @cached_property
+    def _designs(self) -> list[Any]:
+        if not (model := self.regression):
+            return []
+        sides = (side.design for each in model.groupings for side in each.sides)
+        return [*(each.design for each in model.predictors if each.design), *sides]
+
+    def _options(self, *names: str) -> dict[str, str]:
+        """Return how to read the columns of some of the options that have a value for each row."""
+        found = {}
+        for name in self.fit._named.keys() & names:
+            if (text := self.fit._named[name]) is None:
+                raise ValueError(
+                    f"the fit was given {name} as values: fit again with its column's name"
+                )
+            spelt = name == OFFSET and is_expression(text)
+            columns = names_in(syntax_tree(text, name)) if spelt else [text]
+            found |= dict.fromkeys(columns, "level" if name == CENSORED else "number")
+        return found
+
+    @cached_property
+    def needed(self) -> dict[str, str]:
+        """How to read each column that a prediction needs. "any" goes by what the file holds."""
+        if not (model := self.regression):
+            return dict.fromkeys(self.responses, "number")
+        found = self._options(OFFSET, TRIALS)
+        for design in self._designs:
+            if not design.encoder and not design.names:
+                raise ValueError("the fit's covariates had no names: fit again with a table")
+            found |= dict.fromkeys(() if design.encoder else design.names, "number")
+            for each in design.encoder.variables.values() if design.encoder else ():
+                labels = (
+                    each.levels and each.expression.column and not isinstance(each.levels[0], float)
+                )
+                role = "key" if labels else "number" if each.expression.column else "any"
+                found = dict.fromkeys(each.expression.columns, role) | found
+        return {name: "key" for each in model.groupings for name in each.columns} | found
+
+    @cached_property
+    def for_scores(self) -> dict[str, str]:
+        """The same for the further columns that outlier scores need, if the file has them."""
+        encoder = self.regression and self.regression.design.response_encoder
+        found = dict.fromkeys(encoder.columns if encoder else self.responses, "number")
+        with contextlib.suppress(ValueError):
+            return found and found | self._options(*GIVEN)
+        return {}
+
+    def can_score(self, columns: Any) -> bool:
+        return bool(self.for_scores) and set(self.for_scores) <= set(columns)
+
+    def __call__(self, table: pd.DataFrame) -> dict[str, Array]:
+        """Return the new columns of some rows, by name."""
+        found = self._predictions(table) if self.regression else {}
+        if self.can_score(table.columns):
+            found["outlier_score"] = self._scores(table)
+        first, notes = next(iter(found.values())), np.full(len(table), None, object)
+        if (failed := ~np.isfinite(first)).any():
+            notes[failed] = self._reasons(table[failed])
+        return found | {"note": notes}
+
+    def _predictions(self, table: pd.DataFrame) -> dict[str, Array]:
+        found = self.fit.predict(table, interval=self.interval, level=self.level, unseen="nan")
+        columns = (
+            {k: v.to_numpy() for k, v in found.items()} if self.interval else {"estimate": found}
+        )
+        for each in self.quantiles:
+            own = self.fit.predict(table, quantiles=[each], level=self.level, unseen="nan")
+            for name, values in own.items():
+                columns[f"q{each:g}_{name}".removesuffix("_estimate")] = values.to_numpy()
+        return columns
+
+    def _scores(self, table: pd.DataFrame) -> Array:
+        if not (model := self.regression):
+            given = {name: table[text] for name, text in self.fit._named.items() if name in GIVEN}
+            return self.fit.outlier_scores(table[list(self.responses)], **given)
+        fit = replace(self.fit, _entries=replace(self.fit._entries, model=model.lenient()))
+        data = (table,) if model.design.formula else (table[self.responses[0]], table)
+        return fit.outlier_scores(*data)
+
+    def _reasons(self, table: pd.DataFrame) -> Array:
+        found = np.full(len(table), "", object)
+        for name in self.needed:
+            found[(found == "") & table[name].isna().to_numpy()] = f"{name} is missing"
+        for design in (each for each in self._designs if each.encoder):
+            found = np.where(found == "", encoding.faults(design.encoder, table), found)
+        for each in self.regression.groupings if self.regression else ():
+            new = replace(each, lenient=True).numbers(table[list(each.columns)])[:, 0]
+            found[(found == "") & ~(new >= NEW)] = f"the fit never saw this {each.name}"
+        return np.where(found == "", "the prediction is not finite", found)

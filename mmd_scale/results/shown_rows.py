@@ -1,0 +1,109 @@
+"""The rows that a regression's picture draws: its outliers, and an even sample of the others."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import dask
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from mmd_scale.data import alignment
+from mmd_scale.data.assembly import side_by_side
+from mmd_scale.data.rows import CLUSTERS, COUNT, WEIGHT
+from mmd_scale.engine.inputs import Inputs
+from mmd_scale.regression.model import Regression
+from mmd_scale.results import by_row
+from mmd_scale.results.fit import Fit
+from mmd_scale.types import Array
+
+# So many points still show their density, and so many marks are drawn in a few seconds.
+_ORDINARY, _OUTLIERS = 4096, 100_000
+
+
+class Shown(NamedTuple):
+    """The rows' ``places`` in the data, their standardised columns, and their normal ``scores``.
+
+    Each has the ``weight`` of the rows that it stands for. ``caption`` says what is left out.
+    """
+
+    places: Array
+    x: Array
+    scores: Array
+    far: Array
+    weight: Array
+    caption: str
+
+
+def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any]) -> Shown:
+    model, theta, named = fit._model, fit._theta, fit._named
+    assert isinstance(model, Regression)
+    inputs = Inputs.like(model, named, (data, covariates), options, named.keys() - set(CLUSTERS))
+    columns = inputs.columns(model, None)
+    width, x = (
+        sum(each.width for each in columns),
+        side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0],
+    )
+    measure = functools.partial(_distances, model, theta, width)
+    blocks = [x] if isinstance(x, np.ndarray) else list(x.to_delayed().ravel())
+    pieces = (
+        [measure(x)]
+        if isinstance(x, np.ndarray)
+        else dask.compute(*map(dask.delayed(measure), blocks))
+    )
+    distances, ends = np.concatenate(pieces), np.cumsum([0, *map(len, pieces)])
+    near, far = (
+        np.flatnonzero(f(distances, fit.distance_cutoff)) for f in (np.less_equal, np.greater)
+    )
+    if not len(near) + len(far):
+        raise ValueError("data is empty: every row has a missing value")
+    rng = np.random.default_rng(0)
+    some = rng.choice(near, min(len(near), _ORDINARY), replace=False)
+    furthest = far[np.argsort(distances[far])][
+        np.linspace(0, len(far) - 1, min(len(far), _OUTLIERS)).astype(int)
+    ]
+    places = np.sort(np.r_[some, furthest])
+    rows = np.vstack(_picked(blocks, ends, places))
+    is_far, weight = distances[places] > fit.distance_cutoff, rows[:, width:].prod(axis=1)
+    weight *= np.where(is_far, len(far) / max(len(furthest), 1), len(near) / max(len(some), 1))
+    rows = rows[:, :width] if width == model.d else model.design.packing.dense(rows[:, :width])  # type: ignore[union-attr]
+    with np.errstate(all="ignore"):
+        low, high = by_row.score_intervals(model, theta, rows := model.units.standardise(rows))
+        # A count or a censored row is spread evenly over its own interval.
+        spread = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
+    scores = np.where(np.isfinite(spread), np.clip(spread, low, high), np.clip(0, low, high))
+    outliers = (
+        f"all {len(far):,}"
+        if len(far) == len(furthest)
+        else f"{len(furthest):,} of the {len(far):,}"
+    )
+    caption = f"Drawn: {outliers} outliers, and {len(some):,} of the {len(near):,} other rows."
+    return Shown(
+        places, rows, scores, is_far, weight, caption * (len(places) < len(near) + len(far))
+    )
+
+
+def _distances(model: Regression, theta: Array, width: int, x: Array) -> Array:
+    """Return each row's, or NaN for one that has a gap or no weight."""
+    found = by_row.of_block(by_row.distances, model, theta, x[:, :width])
+    return np.where(x[:, width:].prod(axis=1) > 0, found, np.nan).astype(np.float32)
+
+
+def _picked(blocks: list[Any], ends: Array, places: Array) -> tuple[Any, ...]:
+    """Return the rows at some rising places of each block, which may be lazy."""
+    own = np.split(places, np.searchsorted(places, ends[1:-1]))
+    each = zip(blocks, own, ends, strict=False)
+    return dask.compute(*(block.take(at - start, axis=0) for block, at, start in each))  # type: ignore[no-any-return]
+
+
+def table_rows(table: Any, places: Array) -> Any:
+    """Return the rows at some rising places of a table of pandas or Dask."""
+    import pandas as pd
+
+    if not alignment.is_lazy_frame(table):
+        return table.iloc[places].reset_index(drop=True)
+    blocks = table.to_delayed()
+    ends = np.cumsum([0, *dask.compute(*map(dask.delayed(len), blocks))])
+    return pd.concat(_picked(blocks, ends, places), ignore_index=True)

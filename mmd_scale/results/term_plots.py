@@ -1,0 +1,276 @@
+"""The picture of what each term of a regression does."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmd_scale.data.assembly import side_by_side
+from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
+from mmd_scale.design.design import Design, table_of
+from mmd_scale.engine.inputs import column_names
+from mmd_scale.errors import nearest
+from mmd_scale.regression.lines import linked_responses, on_the_link
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.results import prediction
+from mmd_scale.results.entries import critical
+from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, panels
+from mmd_scale.results.fit import Fit
+from mmd_scale.results.residual_plots import scatter, within_view
+from mmd_scale.results.shown_rows import Shown, shown_rows, table_rows
+from mmd_scale.runtime.process import borrowed_settings
+from mmd_scale.types import Array
+
+_MOST_PANELS, _ACROSS = 12, 3
+_MOST_TICKS, _MOST_BARS = 24, 400  # levels that are named on an axis, and that get intervals
+_COLOURS = (BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_POINTS = 120  # of a curve
+
+
+@borrowed_settings()
+def plot_terms(
+    fit: Fit,
+    data: Any,
+    covariates: Any = None,
+    *,
+    terms: Sequence[str] | None = None,
+    level: float = 0.95,
+    ax: Any = None,
+    **options: Any,
+) -> Any:
+    """Each covariate's curve with its band and its partial residuals, and each factor's effects.
+
+    The other covariates are held at their medians or their commonest levels. One that interacts
+    gets a curve for each of a few values. ``terms`` chooses the panels by their columns' names.
+    The other arguments are those of ``plot_fit``.
+    """
+    if not isinstance(model := fit._model, Regression) or model.plain:
+        raise ValueError("plot_terms is for a regression, and this fit had no covariates")
+    shown = shown_rows(fit, data, covariates, options)
+    table = _table(model, data, covariates, shown.places)
+    view = _View(fit, model, shown, table, critical(level, fit._entries.freedoms.min()))
+    drawings = dict(view.drawings())
+    for name in (wanted := column_names(terms or list(drawings))):
+        if name not in drawings:
+            raise ValueError(
+                f"terms names {name!r}{nearest(name, list(drawings))}. The fit has "
+                f"{', '.join(drawings)}"
+            )
+    if not wanted:
+        raise ValueError("the fit has no terms but its intercept")
+    count = min(len(wanted), _MOST_PANELS if ax is None else np.size(ax))
+    shape = (math.ceil(count / _ACROSS), min(count, _ACROSS)) if ax is None else (1, np.size(ax))
+    figure, grid = panels(ax, shape, (0.6 + 4.2 * shape[1], 0.4 + 3.4 * shape[0]))
+    remarks = [drawings[name](axes) for name, axes in zip(wanted[:count], grid.flat, strict=False)]
+    for axes in grid.flat[count:] if ax is None else ():
+        axes.remove()
+    left = f"Not drawn: {', '.join(wanted[count:][:8])}{', ...' * (len(wanted) > count + 8)}."
+    caption(figure, shown.caption, *remarks, left * (len(wanted) > count))
+    return figure
+
+
+def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.DataFrame:
+    """Return the covariates of the rows that are shown, as the user has them."""
+    source = as_pandas(data if model.design.formula or column_names(covariates) else covariates)
+    if not (model.design.formula or is_frame(source)):
+        rows = np.asarray(as_matrix(source, "covariates")[0][places])
+        return pd.DataFrame(rows, columns=list(model.design.terms))
+    designs = (each.design for each in model.predictors if each.design)
+    columns = list(dict.fromkeys(name for each in designs for name in _partners(each)))
+    table = table_of(source, "data")
+    table = (
+        table[columns] if set(columns) <= set(table.columns) else table.set_axis(columns, axis=1)
+    )
+    return with_numbers(table_rows(table, places))
+
+
+def _partners(design: Design) -> dict[str, list[str]]:
+    """Return each column of the table that a design reads, and those that it interacts with."""
+    if not design.encoder:
+        return {name: [] for name in design.terms}
+    found: dict[str, list[str]] = {name: [] for name in design.encoder.columns}
+    for product in design.encoder.products:
+        own = [
+            c for part in product.parts for c in design.variables[part.variable].expression.columns
+        ]
+        for name in own:
+            found[name] += [other for other in own if other != name]
+    return found
+
+
+@dataclass(frozen=True)
+class _View:
+    """A fit and its shown rows. Bands ``reach`` so many errors to either side."""
+
+    fit: Fit
+    model: Regression
+    shown: Shown
+    table: pd.DataFrame
+    reach: float
+
+    def drawings(self) -> Iterator[tuple[str, Callable[[Any], str]]]:
+        """Yield each panel's name, and what draws it and returns any remark."""
+        for k, each in enumerate(self.model.predictors):
+            prefix = each.coef.removesuffix("coef").replace("_", ": ")
+            for name, partners in _partners(each.design).items() if each.design else ():
+                yield prefix + name, functools.partial(self._covariate, k, name, partners[:1])
+        for grouping in self.model.groupings:
+            for term in grouping.terms:
+                name = f"{term} | " * (term != "intercept") + grouping.name
+                yield name, functools.partial(self._effects, grouping, term)
+
+    def _levels(self, name: str) -> list[Any] | None:
+        """Return a column's values in their order, if it is a factor."""
+        designs = (each.design for each in self.model.predictors if each.design)
+        own = (v for d in designs for v in d.variables.values() if v.expression.column == name)
+        if found := next((each for each in own if each.levels), None):
+            firsts = self.table[[name]].drop_duplicates()
+            return list(firsts[name].iloc[np.argsort(found.codes(firsts, True))])
+        column = self.table[name]
+        return None if column.dtype.kind in "iuf" else sorted(column.unique(), key=str)
+
+    @functools.cached_property
+    def _typical(self) -> dict[str, Any]:
+        table = self.table[~self.shown.far | self.shown.far.all()]
+        return {
+            name: own.mode().iloc[0] if self._levels(str(name)) else own.quantile(0.5, "nearest")
+            for name, own in table.items()
+        }  # type: ignore[misc]
+
+    def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
+        """Return a predictor and its error, with all but some columns at their typical values."""
+        bare = replace(self.model.specification, tail=(), constants={}, groupings=())
+        model, rows = (
+            Regression(bare, self.model.given).lenient(),
+            pd.DataFrame(self._typical | columns),
+        )
+        parts = [each.design.covariates(rows) for each in model.predictors if each.design]
+        split, entries = prediction.split(model, side_by_side(parts)[0]), self.fit._entries
+        found = prediction.Forecast(model, self.fit.params, entries.entry_covariance, split)
+        return found.etas[k], np.sqrt(np.abs(found.eta_covariance[:, k, k]))
+
+    @functools.cached_property
+    def _residuals(self) -> Array:
+        """On the first predictor's scale."""
+        model, x = self.model, self.shown.x
+        rows = model.split(x)
+        with np.errstate(all="ignore"):
+            plain = Regression(model.specification, model.given).changed(effects=model.effects)
+            raw = plain.split(model.units.centre + model.units.bandwidth * x)
+            forecast = prediction.Forecast(
+                plain, self.fit.params, self.fit._entries.entry_covariance, raw
+            )
+            found = self.shown.scores * forecast.spread() * forecast.direction()
+            direct = linked_responses(model, rows) - model.etas(self.fit._theta[None], rows)[0][0]
+        exact = (
+            on_the_link(model, rows) & seen_exactly(rows) & model.continuous & model.family.central
+        )
+        return np.where(exact, direct, found)
+
+    def _covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
+        levels, far, column = self._levels(name), self.shown.far, self.table[name]
+        if levels:
+            grid, at = levels, np.arange(len(levels), dtype=float)
+            x, remark = (
+                pd.Index(levels).get_indexer(column)
+                + np.random.default_rng(0).uniform(-0.3, 0.3, len(far)),
+                "",
+            )
+            step = -(-len(levels) // _MOST_TICKS)
+            labels = list(map(str, levels[::step]))
+            axes.set_xticks(
+                at[::step], labels, rotation=90 * (len("".join(labels)) > 36), parse_math=False
+            )
+        else:
+            x, remark = within_view(column.to_numpy(float), far)
+            seen = x[(x == column.to_numpy(float)) & (~far | far.all())]
+            grid = at = np.linspace(seen.min(), seen.max(), _POINTS)  # type: ignore[assignment]
+        cases, own = self._cases(partners)
+        if k == 0:
+            held = {
+                other: np.array([each[other] for each in cases], object)[own].tolist()
+                for other in partners
+            }
+            y, beyond = within_view(
+                self._predictor(0, {name: column, **held})[0] + self._residuals, far
+            )
+            colours = np.array(_COLOURS)[own[~far]].tolist() if partners else "#6b7580"
+            scatter(axes, x, y, far, colours)
+            remark = remark or beyond
+        for j, (case, colour) in enumerate(zip(cases, _COLOURS, strict=False)):
+            eta, error = self._predictor(k, {name: grid, **case})
+            label = ", ".join(
+                f"{key} = {value:.4g}" if isinstance(value, float) else f"{key} = {value}"
+                for key, value in case.items()
+            )
+            style = {"color": colour, "label": label.replace("$", r"\$") or None}
+            if levels:
+                shift = 0.6 * (j + 0.5) / len(cases) - 0.3
+                axes.errorbar(at + shift, eta, self.reach * error, fmt="o", markersize=4, **style)
+            else:
+                axes.plot(at, eta, linewidth=2, **style)
+                band = eta - self.reach * error, eta + self.reach * error
+                axes.fill_between(at, *band, color=colour, alpha=0.25, linewidth=0)
+        if partners:
+            axes.legend(frameon=False, fontsize=8)
+            remark += self._left_out(partners[0])
+        axes.set_xlabel(name, parse_math=False)
+        axes.set_ylabel(self._scale(k), parse_math=False)
+        return remark
+
+    def _cases(self, partners: list[str]) -> tuple[list[dict[str, Any]], Array]:
+        """Return the values of an interacting column that get a curve, and each row's nearest."""
+        if not partners:
+            return [{}], np.zeros(len(self.table), int)
+        column = self.table[name := partners[0]]
+        if levels := self._levels(name):
+            common = set(column.value_counts().index[: len(_COLOURS)])
+            values = [each for each in levels if each in common]
+            own = np.maximum(pd.Index(values).get_indexer(column), 0)
+        else:
+            values = sorted(set(column.quantile([0.1, 0.5, 0.9], "nearest").astype(float)))
+            own = np.abs(column.to_numpy(float)[:, None] - values).argmin(axis=1)
+        return [{name: value} for value in values], own
+
+    def _left_out(self, name: str) -> str:
+        count = len(self._levels(name) or ())
+        return f" Curves are for {len(_COLOURS)} of the {count} levels of {name}." * (
+            count > len(_COLOURS)
+        )
+
+    def _scale(self, k: int) -> str:
+        """Return what a predictor is, such as log(mean)."""
+        link, name = self.model.predictors[k].link.name, self.model.specification.parts[k].name
+        if k == 0 and self.model.family.moves and self.model.design.formula:
+            name = self.model.design.formula.partition("~")[0].strip()
+        return name if link == "identity" else f"{link}({name})"
+
+    def _effects(self, grouping: Any, term: str, axes: Any) -> str:
+        found = self.fit.effects(grouping.name)
+        found = found.xs(term, level="term") if len(grouping.terms) > 1 else found
+        found, ranks = found.sort_values("estimate"), np.arange(len(found))
+        far = (found["outlier_score"] > 0.99).to_numpy()
+        y, remark = within_view(found["estimate"].to_numpy(), far)
+        some = ~far & (ranks % -(-len(found) // _MOST_BARS) == 0)
+        margins = self.reach * found["stderr"].to_numpy()
+        axes.vlines(ranks[some], (y - margins)[some], (y + margins)[some], color=GREY)
+        axes.plot(ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > 5000)
+        axes.plot(ranks[far], y[far], "x", color=ORANGE, markersize=5)
+        axes.axhline(0, color="black", linewidth=0.7)
+        if len(found) <= _MOST_TICKS:
+            axes.set_xticks(ranks, list(map(str, found.index)), rotation=90, parse_math=False)
+        axes.set_xlabel(f"{grouping.name}, by rank", parse_math=False)
+        axes.set_ylabel(
+            f"effect on the {term}" if term == "intercept" else f"slope in {term}", parse_math=False
+        )
+        return remark + f" Intervals are for {some.sum():,} levels of {grouping.name}." * bool(
+            len(y) > _MOST_BARS
+        )
