@@ -94,7 +94,7 @@ def ranked(
                     f"the entry {plain[0]!r} has no formula. Give it one, such as 'y ~ 1'"
                 )
             own = {label: replace(each, metric="scores") for label, each in own.items()}
-        (found, rows), facts = held_out_laws.standings(data, own), {}
+        (found, rows), facts = held_out_laws.standings(data, own), dict[str, Any]()
     else:
         found, rows, facts = _of_plain_laws(data, replace(settings, metric="response"), own)
     columns = ["loss", "difference_stderr", "parameters", "note"]

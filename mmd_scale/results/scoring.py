@@ -43,7 +43,7 @@ class Scorer:
 
     def _options(self, *names: str) -> dict[str, str]:
         """Return how to read the columns of some of the options that have a value for each row."""
-        found = {}
+        found = dict[str, str]()
         for name in self.fit._named.keys() & names:
             if (text := self.fit._named[name]) is None:
                 raise ValueError(

@@ -10,9 +10,9 @@ import numpy as np
 from mmd_scale.arrays import take_each
 from mmd_scale.engine.estimation.estimate import LOG_THOUSAND, Estimate, Part
 from mmd_scale.engine.estimation.fixed_points import fixed_points
+from mmd_scale.engine.estimation.multilevel.solving import penalised_estimate
 from mmd_scale.engine.estimation.search import Refined, as_function, refine, search
 from mmd_scale.engine.estimation.small_sample import corrected
-from mmd_scale.engine.multilevel.solving import penalised_estimate
 from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.simulation.exploring import explored
 from mmd_scale.inference import lattice

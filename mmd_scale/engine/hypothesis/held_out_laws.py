@@ -213,7 +213,7 @@ class _Losses:
             x = units.standardise(x)
         rows, counts = model.split(x), any(own[0][0].family.discrete for _, own in self.fits)
         half = _NARROW * np.minimum(self.spread, np.where(y, np.abs(y), np.inf)) + 1e-14 * np.abs(y)
-        half = 0.5 if counts else half * seen_exactly(rows)
+        half = np.where(counts, 0.5, half * seen_exactly(rows))
         low, high = rows.y - half, np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half
         if model.family.discrete:
             low, high = np.floor(low), np.floor(high)

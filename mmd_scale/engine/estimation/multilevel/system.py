@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.arrays import inverse_of_positive, outer, times_vector
-from mmd_scale.engine.multilevel.passes import Factor, LevelSums, Point, Tallies
+from mmd_scale.engine.estimation.multilevel.passes import Factor, LevelSums, Point, Tallies
 from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
 from mmd_scale.regression.scores_metric import ScoresRegression

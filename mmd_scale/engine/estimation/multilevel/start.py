@@ -13,9 +13,9 @@ import numpy as np
 
 from mmd_scale.arrays import whitening
 from mmd_scale.data.rows import WEIGHT, Block, Rows
-from mmd_scale.engine.multilevel.passes import Factor, Point, View
-from mmd_scale.engine.multilevel.scoring import State, weighted
-from mmd_scale.engine.multilevel.system import System, curves
+from mmd_scale.engine.estimation.multilevel.passes import Factor, Point, View
+from mmd_scale.engine.estimation.multilevel.scoring import State, weighted
+from mmd_scale.engine.estimation.multilevel.system import System, curves
 from mmd_scale.errors import Refusal
 from mmd_scale.inference.components import weights_at
 from mmd_scale.regression.lines import Known

@@ -10,11 +10,11 @@ from scipy.special import chdtri
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.multilevel import start
-from mmd_scale.engine.multilevel.errors import estimate_from
-from mmd_scale.engine.multilevel.passes import View
-from mmd_scale.engine.multilevel.scoring import USUAL, State, advanced
-from mmd_scale.engine.multilevel.system import System
+from mmd_scale.engine.estimation.multilevel import start
+from mmd_scale.engine.estimation.multilevel.errors import estimate_from
+from mmd_scale.engine.estimation.multilevel.passes import View
+from mmd_scale.engine.estimation.multilevel.scoring import USUAL, State, advanced
+from mmd_scale.engine.estimation.multilevel.system import System
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.regression import scores_starts

@@ -16,10 +16,10 @@ from mmd_scale.data.rows import CLUSTERS, Block, Rows
 from mmd_scale.engine.estimation.estimate import Estimate, Findings
 from mmd_scale.engine.estimation.fixed_points import estimate_at, frozen
 from mmd_scale.engine.estimation.ladder import Solution
-from mmd_scale.engine.multilevel import findings
-from mmd_scale.engine.multilevel.passes import LevelSums, Point, View
-from mmd_scale.engine.multilevel.scoring import State, integrated, judgement
-from mmd_scale.engine.multilevel.system import System
+from mmd_scale.engine.estimation.multilevel import findings
+from mmd_scale.engine.estimation.multilevel.passes import LevelSums, Point, View
+from mmd_scale.engine.estimation.multilevel.scoring import State, integrated, judgement
+from mmd_scale.engine.estimation.multilevel.system import System
 from mmd_scale.engine.problem import Problem
 from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.regression.equations import Equations

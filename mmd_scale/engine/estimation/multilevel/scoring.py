@@ -9,8 +9,8 @@ import numpy as np
 
 from mmd_scale.arrays import times_vector
 from mmd_scale.data.rows import Rows
-from mmd_scale.engine.multilevel.passes import Factor, Point
-from mmd_scale.engine.multilevel.system import Curve, System
+from mmd_scale.engine.estimation.multilevel.passes import Factor, Point
+from mmd_scale.engine.estimation.multilevel.system import Curve, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
