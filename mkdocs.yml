@@ -23,6 +23,7 @@ nav:
       - regression.md
       - responses.md
       - multilevel.md
+      - decisions.md
       - groups.md
       - monitoring.md
       - sweeps.md

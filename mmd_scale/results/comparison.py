@@ -49,7 +49,7 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
         if not options.keys() & {"model", "formula", "covariates"} or options.keys() - set(_OWN):
             raise ValueError(
                 f"an entry has a model or a formula, and may have {', '.join(_OWN)}; all entries "
-                f"share the other options. This one has {', '.join(options)}"
+                f"share the other options. This one has {', '.join(options) or 'nothing'}"
             )
         if shared_model and "model" in options:
             raise TypeError("compare() takes models, and no model beside entries that have one")
