@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mmd_scale.api.choices import compare, goodness_of_fit
+    from mmd_scale.api.curves import curve_fit
     from mmd_scale.api.distances import mmd2, mmd2_and_grad, mmd_test
     from mmd_scale.api.estimates import fit, sample
     from mmd_scale.api.groups import fit_groups, sample_groups
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
     from mmd_scale.errors import MMDWarning
     from mmd_scale.estimators import MMDClassifier as MMDClassifier
     from mmd_scale.estimators import MMDRegressor as MMDRegressor
+    from mmd_scale.models.conditional import Conditional
     from mmd_scale.models.custom import ScoreModel, Simulator
+    from mmd_scale.models.programs import from_numpyro
     from mmd_scale.results.fit import Fit, open_fit
     from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
     from mmd_scale.results.predictive import posterior_predictive
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 # The two estimators are left out, since they need an optional extra.
 __all__ = [
+    "Conditional",
     "Fit",
     "MMDWarning",
     "Report",
@@ -35,8 +39,10 @@ __all__ = [
     "Summary",
     "Verdict",
     "compare",
+    "curve_fit",
     "fit",
     "fit_groups",
+    "from_numpyro",
     "goodness_of_fit",
     "mmd2",
     "mmd2_and_grad",
@@ -56,6 +62,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
+    "Conditional": "models.conditional",
     "Fit": "results.fit",
     "MMDClassifier": "estimators",
     "MMDRegressor": "estimators",
@@ -66,8 +73,10 @@ _HOMES = {
     "Summary": "results.summary",
     "Verdict": "results.verdict",
     "compare": "api.choices",
+    "curve_fit": "api.curves",
     "fit": "api.estimates",
     "fit_groups": "api.groups",
+    "from_numpyro": "models.programs",
     "goodness_of_fit": "api.choices",
     "mmd2": "api.distances",
     "mmd2_and_grad": "api.distances",

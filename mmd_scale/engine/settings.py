@@ -13,6 +13,7 @@ from mmd_scale.data.frames import as_pandas, is_a, is_frame
 from mmd_scale.errors import nearest, one_of, whole_number
 from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import kernel_named
+from mmd_scale.models.conditional import Conditional
 
 _ON_SCORES_ALONE = ("zeros", "censored", "censored_to", "truncated_below", "truncated_above")
 
@@ -80,7 +81,8 @@ class Settings:
     @property
     def law_by_row(self) -> bool:
         """Whether each row has a law of its own, as in a regression."""
-        return self.regression or self.metric == "scores" or bool(self.on_scores_alone)
+        asked = self.metric == "scores" or bool(self.on_scores_alone)
+        return self.regression or asked or isinstance(self.model, Conditional)
 
     def for_a_test(self, caller: str, data: Any) -> Settings:
         """Return the settings on normal scores if each row has a law, and else on the response."""

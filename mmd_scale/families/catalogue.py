@@ -130,8 +130,8 @@ def _distribution(model: Any) -> Any:
     frozen = hasattr(model, "dist") or hasattr(model, "icdf")
     hint = "; pass the family itself, and its values as fixed" * frozen
     raise TypeError(
-        f"model must be a name, a univariate scipy.stats family, a Simulator or a ScoreModel, "
-        f"not {type(model).__name__}{hint}"
+        f"model must be a name, a univariate scipy.stats family, a Conditional, a Simulator or a "
+        f"ScoreModel, not {type(model).__name__}{hint}"
     )
 
 

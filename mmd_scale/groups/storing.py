@@ -17,6 +17,7 @@ from mmd_scale.groups.base import Groups, Piece, check_storable
 from mmd_scale.groups.dataset import tabulated
 from mmd_scale.groups.fitting import Fitter
 from mmd_scale.groups.sampling import GroupSampler
+from mmd_scale.models.conditional import Conditional
 from mmd_scale.models.custom import UserModel
 from mmd_scale.regression.model import Regression
 from mmd_scale.results.state import plain
@@ -123,7 +124,7 @@ def _recorded(sampler: GroupSampler) -> dict[str, Any]:
     given = vars(sampler.fitter.settings) | vars(sampler.sampling)
     laws = (sampler.sampling.prior or {}).items()
     given["prior"] = {name: _described(law) for name, law in laws}
-    if isinstance(given["model"], UserModel):
+    if isinstance(given["model"], UserModel | Conditional):
         given["definition"] = given["model"].fingerprint()
     given["model"], given["formula"] = sampler.fitter.model.name, formula_text(given["formula"])
     return dict(plain({key: value for key, value in given.items() if value is not None}))

@@ -19,31 +19,74 @@ _LAST_STEP, _SHORT = 0.03, 0.05
 _LONGEST = 1.0  # of a step, in normal scores or in a coordinate that moves a law on its own
 #: A Jacobian is taken as at least this share of the information in every direction.
 LEAST_SLOPE = 0.01
+_SINGULAR = 3e-14  # an eigenvalue of a correlation matrix, under which it is rounding
 
 
 class Slopes(NamedTuple):
     """A mean score, which is 0 at the root, and minus its ``jacobian``.
 
     The ``information`` is what that would be for rows from the fitted laws. A group that is
-    ``lost`` has left its rows behind.
+    ``lost`` has left its rows behind. ``bending`` takes a step and the held coordinates to the
+    step that has the effect which the Jacobian expects.
     """
 
     score: Array
     jacobian: Array
     information: Array
     lost: Array
+    bending: Callable[[Array, Array], Array] | None = None
 
 
 class Limits(NamedTuple):
-    """Bounds on theta, and for each group the coordinates that each move laws on their own."""
+    """Bounds on theta, and for each group the coordinates that each move laws on their own.
+
+    The bounds of a ``curved`` model are the user's, and differ by group. No check of a design has
+    shown that its coordinates can be told apart.
+    """
 
     lower: Array
     upper: Array
     separate: Array
+    curved: bool = False
 
-    def held(self, theta: Array, score: Array) -> Array:
-        """Return the coordinates that the score presses against a bound."""
-        return ((theta <= self.lower) & (score <= 0)) | ((theta >= self.upper) & (score >= 0))
+    def take(self, groups: Array) -> Limits:
+        if not self.curved:
+            return self
+        return self._replace(lower=self.lower[groups], upper=self.upper[groups])
+
+    def held(self, theta: Array, at: Slopes) -> Array:
+        """Return the coordinates that stay where they are. Others can stand for a redundant one."""
+        held = self.pressing(theta, np.nan_to_num(at.score))
+        if self.curved:
+            held |= redundant(at.information)
+            if ((theta <= self.lower) | (theta >= self.upper)).any():
+                step = times_vector(stable_inverse(at, held, 1.0), np.nan_to_num(at.score))
+                held |= self.pressing(theta, step)
+        return held
+
+    def pressing(self, theta: Array, pull: Array) -> Array:
+        """Return the coordinates that a pull presses against a bound."""
+        return ((theta <= self.lower) & (pull <= 0)) | ((theta >= self.upper) & (pull >= 0))
+
+    def shortened(self, theta: Array, step: Array) -> Array:
+        """Return a step that ends just past the first bound on its way."""
+        room = np.where(step > 0, self.upper, self.lower) - theta
+        step = step * ~self.pressing(theta, step)
+        with np.errstate(all="ignore"):
+            shares = np.where(step == 0, 1.0, room / step * (1 + 1e-9))
+        return step * np.minimum(shares.min(axis=1, keepdims=True), 1.0)
+
+
+def redundant(information: Array) -> Array:
+    """Return one coordinate for each direction in which the rows say nothing."""
+    sizes = np.sqrt(np.abs(diagonal(information := np.nan_to_num(information))))
+    found, unit = ~(sizes > 1e-150), np.eye(sizes.shape[1])
+    while True:
+        own = np.where(found, np.inf, sizes)
+        values, axes = np.linalg.eigh(information / outer(own, own) + found[..., None] * unit)
+        if not (flat := np.flatnonzero(values[:, 0] < _SINGULAR)).size:
+            return found
+        found[flat, np.abs(axes[flat, :, 0]).argmax(axis=1)] = True
 
 
 def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
@@ -76,21 +119,26 @@ def solve(
         if not len(groups):
             break
         at = function(theta[groups], groups)
-        held = limits.held(theta[groups], score := np.nan_to_num(at.score))
+        bounds, score = limits.take(groups), np.nan_to_num(at.score)
+        held = bounds.held(theta[groups], at)
         own = diagonal(at.information)
         size[groups] = np.abs(score * ~held / np.sqrt(own + 1e-300)).max(axis=1)
         least = np.clip(4 * size[groups], LEAST_SLOPE, 1)
         step = times_vector(stable_inverse(at, held, least), score)
         pulled = times_vector(np.nan_to_num(at.information), step)
         moved = np.sqrt(np.abs(np.vecdot(step, pulled)))
-        ended = (moved * n**0.5 < _LAST_STEP) & (np.abs(step).max(axis=1) < _SHORT)
+        ended = (moved * n**0.5 < _LAST_STEP) & (
+            limits.curved | (np.abs(step).max(axis=1) < _SHORT)
+        )
         # A step that undoes most of the last one was too long.
         undone = np.vecdot(last[groups], pulled) < -0.8 * moved**2 * length[groups]
         undone &= np.vecdot(last[groups], times_vector(at.information, last[groups])) < 4 * moved**2
         length[groups] = np.minimum(length[groups] * np.where(undone, 0.5, 1.3), 1)
         furthest = np.maximum(moved, np.abs(step * limits.separate[groups]).max(axis=1))
         last[groups] = step * (length[groups] / np.maximum(furthest / _LONGEST, 1))[:, None]
-        theta[groups] = np.clip(theta[groups] + last[groups], limits.lower, limits.upper)
+        if at.bending:
+            last[groups] = at.bending(bounds.shortened(theta[groups], last[groups]), held)
+        theta[groups] = np.clip(theta[groups] + last[groups], bounds.lower, bounds.upper)
         converged[groups] = ended & ~at.lost
         groups = groups[~(ended | at.lost)]
     return theta, converged

@@ -1,4 +1,4 @@
-"""The two ways for users to define a model."""
+"""Models that users define by the rows that they make."""
 
 from __future__ import annotations
 

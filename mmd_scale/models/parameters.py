@@ -40,7 +40,7 @@ class Parameter:
     upper: float = math.inf
     shift: Any = 0.0
     unit: Any = 1.0
-    origin: float = 0.0
+    origin: Any = 0.0
     spread: Any = 1.0
     width: Any = None
     integer: bool = False
@@ -128,6 +128,11 @@ class Parameter:
         """The bounds of one entry in the user's units, which keep 0 where they scale."""
         return (-math.inf, math.inf) if self.linear else (self.lower, self.upper)
 
+    @property
+    def box(self) -> tuple[Any, Any]:
+        """The bounds of its coordinates, which a logarithm or a logit does without."""
+        return -math.inf, math.inf
+
     def to_user(self, value: Array) -> Array:
         return self.shift + self.unit * value
 
@@ -186,6 +191,25 @@ class Coefficients(Parameter):
 
     def pullback(self, u: Array, cotangent: Array) -> Array:
         return cotangent[:, self.moving]
+
+
+@dataclass(frozen=True)
+class Boxed(Parameter):
+    """Numbers that are linear in their coordinates, and may lie at either of two ``ends``."""
+
+    ends: tuple[float, float] = field(kw_only=True)
+
+    def range(self, place: tuple[int, ...]) -> tuple[float, float]:
+        return self.ends
+
+    @property
+    def box(self) -> tuple[Any, Any]:
+        low, high = ((end - self.origin) / self.spread for end in self.ends)
+        return low, high
+
+    def fault(self, value: Array) -> str | None:
+        inside = ((value >= self.ends[0]) & (value <= self.ends[1])).all()
+        return super().fault(value) if inside else "between {:g} and {:g}".format(*self.ends)
 
 
 @dataclass(frozen=True)
@@ -325,6 +349,14 @@ class Space:
 
     def pullback(self, thetas: Array, cotangents: Values) -> Array:
         return np.hstack([p.pullback(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])
+
+    def box(self, groups: int = 1) -> Array:
+        """Return the lower and the upper bounds of theta, of shape (2, groups, size)."""
+        found = np.empty((2, groups, self.size))
+        for p, cut in self.free:
+            for side, end in enumerate(p.box):
+                found[side, :, cut] = np.reshape(end, (-1, p.size if np.ndim(end) else 1))
+        return found
 
     def uncentred(self, thetas: Array, sign: int = 1) -> Array:
         """Thetas whose intercept is at covariates of 0; a sign of -1 undoes that."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Space
 from mmd_scale.types import Array
@@ -46,7 +47,7 @@ class Prior:
     ) -> None:
         self.space, self.laws, self.centre = space, laws, centre
         self.single = _coefficient_laws(space, laws, labels)
-        self.lower, self.upper = np.full(space.size, -np.inf), np.full(space.size, np.inf)
+        self.lower, self.upper = space.box()[:, 0]
         self.width = np.empty(space.size)
         self.normal = np.array(
             [not (p.name in laws or p.uniform_on) for p, _ in space.free for _ in range(p.size)]
@@ -107,7 +108,10 @@ class Prior:
 
     def draw(self, size: int, rng: np.random.Generator) -> Array:
         """Return up to ``size`` thetas from the prior: those that are impossible are dropped."""
-        thetas = self.centre + self.width * rng.standard_normal((size, self.space.size))
+        scores = rng.standard_normal((size, self.space.size))
+        low, high = ndtr((self.space.box() - self.centre) / self.width)
+        scores = np.where(high - low < 1, ndtri(low + (high - low) * ndtr(scores)), scores)
+        thetas = self.centre + self.width * scores
         for p, cut in self.space.free:
             if law := self.laws.get(p.name):
                 values = law.rvs(

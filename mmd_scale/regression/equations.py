@@ -6,9 +6,9 @@ with the closeness, after theta's coordinates. Every array has a first axis of g
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,14 @@ class Equations:
         other = Equations(self.model.take(groups), self.block.cut(groups), self.memory)
         vars(other)["squared_radii"] = self.squared_radii[groups]
         return other
+
+    def at(self, theta: Array) -> Equations:
+        """Return the equations whose chain rule holds at a theta. A line's holds everywhere."""
+        return chain_rule(self.model, self, theta)
+
+    def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array] | None:
+        """Return what corrects a step for the predictors' curvature, if they have any."""
+        return None
 
     def compared(self, theta: Array) -> Comparison:
         return Comparison(
@@ -162,8 +170,11 @@ class Equations:
         matrices = (self.matrix(self._weighted(each)) for each in (terms.slopes, terms.information))
         return Sums(self.total(terms.lines), *matrices)
 
-    def products(self, first: Array, second: Array) -> Array:
-        """Return the sum of the products of two sets of lines, each with the rows' weights."""
+    def products(self, first: Array, second: Array, other: Equations | None = None) -> Array:
+        """Return the sum of the products of two sets of lines, each with the rows' weights.
+
+        The second may be those of the same rows at an ``other`` theta.
+        """
         squares = self._weighted(self._weighted(first))
         if self.block.extra:
             squares = squares / self.block.counts
@@ -210,6 +221,12 @@ class Equations:
             entries[k, k] += floor
         entries = self._weighted(self._weighted(entries))
         return self.matrix(entries / self.block.counts if self.block.extra else entries)
+
+
+@singledispatch
+def chain_rule(model: ScoresRegression, equations: Equations, theta: Array) -> Equations:
+    """Return a model's equations at a theta."""
+    return equations
 
 
 def _total(x: Any, line: Array) -> Array:

@@ -31,7 +31,9 @@ class FrozenCriterion(Criterion):
         """Return each row's second term and its gradient, of shape (groups, rows, 1 + p)."""
         model, at = self.model, self.model.fixed_point
         assert at is not None
-        equations = Equations(model, Block(x if model.stacked else x.reshape(x.shape[-2:])))
+        equations = Equations(model, Block(x if model.stacked else x.reshape(x.shape[-2:]))).at(
+            at.theta
+        )
         terms = equations.terms(equations.compared(at.theta), model.kernel_shape)
         lines, _ = equations.corrected(terms, at.information * model.units.n)
         matrices = np.hstack([at.influence[:, -1:], at.information @ at.influence[:, :-1] / 2])

@@ -49,6 +49,8 @@ class Specification:
     tail: tuple[str, ...] = ()
     constants: Mapping[str, float] = field(default_factory=dict)
     groupings: tuple[Grouping, ...] = ()
+    #: A user's function that gives the predictors from the design's columns, in place of lines.
+    function: Any = None
 
     @property
     def penalties(self) -> list[str]:
@@ -122,7 +124,7 @@ class Regression(Model):
         self.plain = specification.design is None
         self.design = specification.design or Design(width=0, names=None)
         self.name, self.width, self.tail = self.family.name, self.design.width, specification.tail
-        self.predictors = _predictors(specification)
+        self.predictors = self._predictors()
         self.steps = np.ones((1, len(self.predictors)))
         self.origins = 0 * self.steps
         self.known, rest = self._single(fixed)
@@ -131,12 +133,8 @@ class Regression(Model):
         width = self.predictors[-1].columns.stop + self.grouping_width + len(self.tail)
         super().__init__(rest, width)
         self.given, self.continuous = dict(fixed), not self.family.discrete
-        flags = {p.name: p.moving for p in self.space.parameters}
         #: For each predictor, which of its intercept and its coefficients theta holds.
-        self.moving = [
-            np.r_[flags[each.intercept], flags.get(each.coef, [])].astype(bool)
-            for each in self.predictors
-        ]
+        self.moving = self._moving()
         #: Those of them that the rows alone must determine, since they have no penalty.
         self.unpenalised = [moving.copy() for moving in self.moving]
         for each, own in zip(self.predictors, self.unpenalised, strict=True):
@@ -144,6 +142,23 @@ class Regression(Model):
                 own[1 + smooth.penalised] = False
         self.coefficients = 0 if self.plain else int(self.unpenalised[0].sum())
         self.slopes, self.binary = int(self.moving[0][1:].sum()), bool(self.family.requirement)
+
+    def _predictors(self) -> list[Predictor]:
+        found, start, own = list[Predictor](), 1, self.specification
+        for k, part in enumerate(own.parts):
+            design = own.others.get(part.name) if k else own.design
+            prefix, link = (f"{part.name}_", part.link) if k else ("", own.link or part.link)
+            names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
+            columns = slice(start, start := start + (design.width if design else 0))
+            found.append(Predictor(link, *names, design, columns))
+        return found
+
+    def _moving(self) -> list[Array]:
+        flags = {p.name: p.moving for p in self.space.parameters}
+        return [
+            np.r_[flags[each.intercept], flags.get(each.coef, [])].astype(bool)
+            for each in self.predictors
+        ]
 
     def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return the coefficients that are fixed one by one, NaN for the others; and the rest."""
@@ -312,6 +327,26 @@ class Regression(Model):
         ]
         return [found[0] + rows.offset, *found[1:]]
 
+    def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
+        """Return that of each row's predictors from that of all entries, as (rows, k, k)."""
+        designs, size = [], len(rows.y)
+        for each, x in zip(self.predictors, rows.covariates, strict=True):
+            own = np.c_[np.ones(size), x if isinstance(x, np.ndarray) else x.toarray()]
+            if not each.design:  # whose entry is not on the link's scale
+                eta = each.link.apply(values[each.intercept])
+                own *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
+            designs.append(own)
+        variance = np.zeros(size)
+        for members, effects in zip(rows.members, self.effects, strict=True):
+            designs[0] = designs[0] - members.times(effects.loadings)
+            variance += members.variance(effects.variances, effects.covariance)
+        ends = np.cumsum([0, *(x.shape[1] for x in designs)])
+        places, known = list(map(slice, ends, ends[1:])), np.nan_to_num(covariance)
+        pairs = list(zip(designs, places, strict=True))
+        found = np.array([[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]).T
+        found[:, 0, 0] += variance
+        return found
+
     def laws_at(self, etas: Sequence[Any], rows: Split) -> RowLaws:
         """Return the rows' laws at some values of the predictors."""
         first, low = etas[0], rows.given.get(LOW)
@@ -385,14 +420,3 @@ class Regression(Model):
             "groupings": [each.state() for each in self.groupings],
             "effects": [[array.tolist() for array in each] for each in self.effects],
         }
-
-
-def _predictors(specification: Specification) -> list[Predictor]:
-    found, start = list[Predictor](), 1
-    for k, part in enumerate(specification.parts):
-        design = specification.others.get(part.name) if k else specification.design
-        prefix, link = (f"{part.name}_", part.link) if k else ("", specification.link or part.link)
-        names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
-        columns = slice(start, start := start + (design.width if design else 0))
-        found.append(Predictor(link, *names, design, columns))
-    return found

@@ -48,15 +48,24 @@ def critical(level: float, freedom: float) -> float:
     return float(stdtrit(freedom, (1 + level) / 2))
 
 
-def interval(values: Array, errors: Array, lower: float, upper: float, reach: float) -> Array:
-    """Symmetric on the scale of a logarithm or a logit, so that it stays within the bounds."""
-    steps = reach * np.multiply.outer([-1, 1], errors)
+def interval(
+    values: Array, errors: Array, lower: Any, upper: Any, reach: float, closed: bool = False
+) -> Array:
+    """Symmetric on the scale of a logarithm or a logit, so that it stays within the bounds.
+
+    A value may lie at a ``closed`` bound. That scale then takes the bound as two errors away.
+    """
+    steps, below, above = reach * np.multiply.outer([-1, 1], errors), *np.isfinite([lower, upper])
     with np.errstate(all="ignore"):
-        if math.isfinite(upper - lower):
+        if closed:
+            room = 2 * np.nan_to_num(errors, posinf=0)
+            lower, upper = np.minimum(lower, values - room), np.maximum(upper, values + room)
+        if below and above:
             share = (values - lower) / (upper - lower)
             moved = logit(share) + steps / (share * (1 - share) * (upper - lower))
             ends = lower + (upper - lower) * expit(moved)
-        elif math.isfinite(end := lower if math.isfinite(lower) else upper):
+        elif below or above:
+            end = lower if below else upper
             ends = end + (values - end) * np.exp(steps / (values - end))
         else:
             ends = values + steps
@@ -194,8 +203,8 @@ class Entries:
         # A small sample's stderr is that of the longer side, and here each side has its own.
         errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
         for k, (_, p, place) in enumerate(self.entries):
-            ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k])
-            out[..., k] = np.clip(ends, *p.uniform_on) if p.uniform_on else ends
+            ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k], p.linear)
+            out[..., k] = np.clip(ends, *(p.uniform_on or p.range(place)))
         return out
 
     def p_values(self, values: Array, stderr: Array) -> Array:

@@ -122,7 +122,7 @@ def plot_predictive(
         state = json.loads(facts.get("regression", '{"design": {}}'))["design"]
         if covariates is None and state is not None and "formula" not in state:
             raise ValueError("the draws are of a regression: give its covariates")
-        law, named = regression_of(draws, covariates)
+        law, named = regression_of(draws, covariates, model)
         rows = _surveyed(law, named, (data, covariates), options, None)
         sample, columns = rows.subsample, ("response",)
     else:

@@ -19,6 +19,7 @@ from mmd_scale.errors import one_of
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model
+from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.model import OFFSET, TRIALS, Regression, Split
 from mmd_scale.results.entries import Entries, critical
 from mmd_scale.types import Array
@@ -56,7 +57,7 @@ def new_rows(
     columns += [each for grouping in groupings for each in grouping.encoded(inputs.covariates)]
     columns += inputs.some(tail)
     constants = {name: value for name, value in own.constants.items() if name in used}
-    unbound = Regression(replace(own, tail=tail, constants=constants), model.given)
+    unbound = regression_for(replace(own, tail=tail, constants=constants), model.given)
     return unbound.changed(effects=model.effects), assembly.side_by_side(columns)[0]
 
 
@@ -169,23 +170,7 @@ class Forecast:
     def eta_covariance(self) -> Array:
         """Of each row's predictors, of shape (rows, predictors, predictors)."""
         assert self.covariance is not None
-        designs, size = [], len(self.rows.y)
-        for each, x in zip(self.model.predictors, self.rows.covariates, strict=True):
-            own = np.c_[np.ones(size), x if isinstance(x, np.ndarray) else x.toarray()]
-            if not each.design:  # whose entry is not on the link's scale
-                eta = each.link.apply(self.values[each.intercept])
-                own *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
-            designs.append(own)
-        variance = np.zeros(size)
-        for rows, effects in zip(self.rows.members, self.model.effects, strict=True):
-            designs[0] = designs[0] - rows.times(effects.loadings)
-            variance += rows.variance(effects.variances, effects.covariance)
-        ends = np.cumsum([0, *(x.shape[1] for x in designs)])
-        places, known = list(map(slice, ends, ends[1:])), np.nan_to_num(self.covariance)
-        pairs = list(zip(designs, places, strict=True))
-        found = np.array([[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]).T
-        found[:, 0, 0] += variance
-        return found
+        return self.model.eta_covariance(self.values, self.covariance, self.rows)
 
     def _gradient(self, function: Callable[[RowLaws], Array]) -> Array:
         """Return a function's slopes in the predictors, of shape (rows, predictors)."""

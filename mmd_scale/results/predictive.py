@@ -14,6 +14,7 @@ from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.errors import whole_number
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.models.base import Model
+from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.model import Regression, Specification
 from mmd_scale.results import prediction, state
@@ -40,7 +41,9 @@ def one_posterior(draws: Any) -> Any:
     return posterior.transpose("chain", "draw", ...)
 
 
-def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, Any]]:
+def regression_of(
+    draws: Any, covariates: Any, model: Any = None
+) -> tuple[Regression, dict[str, Any]]:
     """The model, and its options with a value for each row."""
     facts = draws.attrs
     fixed, named = json.loads(facts["fixed"]), json.loads(facts.get("options", "{}"))
@@ -48,8 +51,8 @@ def regression_of(draws: Any, covariates: Any) -> tuple[Regression, dict[str, An
         if (saved := json.loads(facts["regression"])).get("too_many_levels"):
             raise ValueError("the draws do not hold the effects of so many levels: use Fit.predict")
         effects = list(map(Effects.restored, saved.get("effects", ())))
-        own = state.specification(facts["model"], fixed, saved)
-        return Regression(own, fixed).changed(effects=effects), named
+        own = state.specification(model or facts["model"], fixed, saved)
+        return regression_for(own, fixed).changed(effects=effects), named
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
     own = Specification(family_for(facts["model"], fixed), Design.of_covariates(covariates))
@@ -98,12 +101,14 @@ def posterior_predictive(
     offset: Any = None,
     trials: Any = None,
     unseen: str = "raise",
+    model: Any = None,
     seed: int = 0,
 ) -> Any:
     """A new response for each draw of a regression's posterior and each row of covariates.
 
     The result is a DataArray over (chain, draw, row). The responses are clean: an estimated
-    contamination adds no outliers. The other arguments are those of ``Fit.predict``.
+    contamination adds no outliers. A ``Conditional`` is code, which draws do not hold, so give it
+    again as ``model``. The other arguments are those of ``Fit.predict``.
 
     Examples
     --------
@@ -117,8 +122,8 @@ def posterior_predictive(
     import xarray as xr
 
     posterior, given = one_posterior(draws), {"offset": offset, "trials": trials}
-    model, x = prediction.new_rows(
-        *regression_of(draws, covariates), covariates, given, unseen, True
+    law, x = prediction.new_rows(
+        *regression_of(draws, covariates, model), covariates, given, unseen, True
     )
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     rows = len(x) if isinstance(x, np.ndarray) else len(x.compute_chunk_sizes())
@@ -127,12 +132,12 @@ def posterior_predictive(
             f"chains x draws x rows is {rows * np.prod(shape):,}, and the limit is {MOST_DRAWS:,}"
         )
     split, rng = (
-        prediction.split(model, np.asarray(x)),
+        prediction.split(law, np.asarray(x)),
         np.random.default_rng(whole_number("seed", seed, 0)),
     )
     found = [
-        prediction.responses(model, values, split, rng)
-        for values in each_draw(model, posterior, model.design.names)
+        prediction.responses(law, values, split, rng)
+        for values in each_draw(law, posterior, law.design.names)
     ]
     coords = {dim: posterior[dim] for dim in ("chain", "draw")}
     return xr.DataArray(

@@ -17,9 +17,9 @@ from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.objectives.contamination import contamination
+from mmd_scale.regression.conditional.model import regression_for, restored_function
 from mmd_scale.regression.model import Specification
 from mmd_scale.regression.response_metric import ResponseRegression
-from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.results.entries import Entries
 
 VERSION = 2
@@ -58,8 +58,9 @@ def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]
     """Return what a regression's ``state`` says of it."""
     design = state["design"] and restore_design(state["design"])
     others = {name: restore_design(each) for name, each in state.get("others", {}).items()}
+    function = state.get("function") and restored_function(model, design, state["function"])
     return Specification(
-        family_for(model, fixed, plain=not design),
+        function.family if function else family_for(model, fixed, plain=not design),
         design,
         others,
         LINKS.get(state.get("link") or ""),
@@ -67,6 +68,7 @@ def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]
         tuple(state["tail"]),
         state["constants"],
         tuple(map(Grouping.restored, state.get("groupings", ()))),
+        function,
     )
 
 
@@ -75,7 +77,7 @@ def _regression(
 ) -> Model:
     own = specification(model, fixed, state)
     if state.get("metric") == "scores":
-        return ScoresRegression(own, fixed).with_arrays(state)
+        return regression_for(own, fixed).with_arrays(state)
     response = response_family(model)
     assert response
     return ResponseRegression(own, fixed, response).scaled(Scales(kernel, *state["scales"]))

@@ -17,6 +17,7 @@ from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.design.design import Design, table_of
 from mmd_scale.engine.inputs import column_names
 from mmd_scale.errors import nearest
+from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.lines import linked_responses, on_the_link
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -163,7 +164,7 @@ class _View:
         model, x = self.model, self.shown.x
         rows = model.split(x)
         with np.errstate(all="ignore"):
-            plain = Regression(model.specification, model.given).changed(effects=model.effects)
+            plain = regression_for(model.specification, model.given).changed(effects=model.effects)
             raw = plain.split(model.units.centre + model.units.bandwidth * x)
             forecast = prediction.Forecast(
                 plain, self.fit.params, self.fit._entries.entry_covariance, raw

@@ -34,6 +34,8 @@ from mmd_scale.notes import note
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.regression import Regression, preparation, scores_starts
+from mmd_scale.regression.conditional import starts as conditional_starts
+from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.model import GIVEN
 from mmd_scale.regression.response_metric import ResponseRegression
 from mmd_scale.regression.scores_metric import ScoresRegression
@@ -269,6 +271,8 @@ def _bound_regression(
     given = bandwidths.given(settings.bandwidth, 1)
     kernel = kernel_named(settings.kernel)
     rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
+    if isinstance(model, ConditionalRegression):
+        return rows, conditional_starts.started(model, rows, units)
     if isinstance(model, ScoresRegression):
         return rows, scores_starts.started(
             model, rows, units, functools.partial(_plain_fit, model, settings)

@@ -13,7 +13,9 @@ import numpy as np
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
 from mmd_scale.data.assembly import Columns
+from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.design import formulas, groupings
+from mmd_scale.design.decoding import Decoder, first_rows
 from mmd_scale.design.design import Design, response_column, table_of
 from mmd_scale.design.formulas import Formula
 from mmd_scale.design.groupings import Grouping
@@ -25,15 +27,20 @@ from mmd_scale.errors import nearest
 from mmd_scale.families.catalogue import as_fixed, family_for, response_family
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import LINKS, Link
+from mmd_scale.models.conditional import Conditional
+from mmd_scale.regression.conditional import probing
+from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.model import GIVEN, HIGH, LOW, OFFSET, TRIALS, Regression, Specification
 from mmd_scale.regression.response_metric import ResponseRegression
-from mmd_scale.regression.scores_metric import WIDEST, Rung, ScoresRegression
+from mmd_scale.regression.scores_metric import WIDEST, Rung
 
 
 def declare_regression(
     data: Any, settings: Settings, alpha: float | None
 ) -> tuple[Inputs, Regression]:
     """Return the inputs and the model, in the user's units. No row has been checked yet."""
+    if isinstance(settings.model, Conditional):
+        return _declare_conditional(data, settings, alpha)
     fixed, given, plain = (
         dict(as_fixed(settings.fixed)),
         dict(vars(settings)),
@@ -45,8 +52,7 @@ def declare_regression(
     if family.takes_trials and "n" in fixed and given[TRIALS] is None:
         given[TRIALS] = fixed.pop("n")  # SciPy's name for them
     _check_options(family, settings, given[TRIALS] is not None)
-    single = (name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(given[name], numbers.Real))
-    constants = {name: float(given.pop(name)) for name in single}
+    constants = _taken_constants(given)
     data, covariates, absorbed = absorbing.with_columns(data, settings)
     inputs = Inputs.of(data, covariates, given, whole=settings.formula is not None)
     settings = replace(settings, absorb=absorbed)
@@ -76,6 +82,41 @@ def declare_regression(
         factors,
     )
     return inputs, _with_a_metric(specification, fixed, settings, alpha)
+
+
+def _taken_constants(given: dict[str, Any]) -> dict[str, float]:
+    """Take the options that are one number for all rows out of those given, and return them."""
+    single = [name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(given[name], numbers.Real)]
+    return {name: float(given.pop(name)) for name in single}
+
+
+def _declare_conditional(
+    data: Any, settings: Settings, alpha: float | None
+) -> tuple[Inputs, Regression]:
+    """The user's function is tried on the first rows. Columns that it does not use are not read."""
+    for name in ("formula", OFFSET, TRIALS, "link", "zeros", "absorb"):
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"{name} cannot go with a model that is your own function: give the response as "
+                "data and the table as covariates, and let the function say the whole law"
+            )
+    if settings.covariates is None:
+        raise ValueError("a model that is your own function needs covariates, which it takes")
+    constants = _taken_constants(given := dict(vars(settings)))
+    inputs = Inputs.of(data, settings.covariates, given, whole=False)
+    covariates = as_pandas(inputs.covariates)
+    definition = settings.model.for_table(head := first_rows(covariates))
+    if is_frame(covariates):
+        head = head[used := probing.used_columns(definition, head)]
+        covariates = covariates[[name for name in covariates.columns if str(name) in used]]
+    others = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]
+    earlier = (settings._earlier_designs or {}).get("")
+    design = replace(Design.of_covariates(covariates, others, earlier), packing=None)
+    function = probing.probed(definition, head, Decoder.of(design, head))
+    _check_options(function.family, settings, function.family.takes_trials)
+    tail = tuple(name for name in GIVEN if name in inputs.options)
+    own = Specification(function.family, design, tail=tail, constants=constants, function=function)
+    return inputs, _with_a_metric(own, dict(as_fixed(settings.fixed)), settings, alpha)
 
 
 def _check_options(family: Family, settings: Settings, has_trials: bool) -> None:
@@ -185,6 +226,7 @@ def _with_a_metric(
         width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
         own = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return own.changed(response_width=width)
+    needing += ["your own function"] * bool(specification.function)
     needing += [f"a regression of the {specification.family.name} model"] * (response is None)
     if settings.metric == "response" or (not settings.metric and asking):
         if needing:
@@ -214,7 +256,7 @@ def _on_scores(
                 )
             if name == "loc" or not specification.family.discrete:
                 fixed[name] = defaults[name]
-    model = ScoresRegression(specification, fixed)
+    model = regression_for(specification, fixed)
     if isinstance(width, str) and width == "robust":
         return model
     if (

@@ -93,6 +93,7 @@ def on_every_row(
 
 def _products(pilot: Equations, theta: Array, rung: Rung) -> Array:
     """Return the mean product of the pilot's scores."""
+    pilot = pilot.at(theta)
     lines = pilot.terms(pilot.compared(theta), rung, False).lines
     return pilot.products(lines, lines)[:, :-1, :-1] / (pilot.weights**2).sum()
 
@@ -134,7 +135,7 @@ def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> lad
     def corrected(theta: Array, groups: Array) -> Slopes:
         at = own if (theta == origin).all() else function(theta, groups)
         score = at.score + full.score - own.score - times_vector(tilt, theta - origin)
-        return Slopes(score, at.jacobian + tilt, full.information, at.lost)
+        return Slopes(score, at.jacobian + tilt, full.information, at.lost, at.bending)
 
     return corrected
 
@@ -143,7 +144,7 @@ def _pass(
     problem: Problem, pilot: Equations, found: Solution, theta: Array, rungs: Sequence[Rung]
 ) -> _Totals:
     """Return the sums over every row. Leverages are skipped where even the pilot's are slight."""
-    count = problem.rows.count
+    count, pilot = problem.rows.count, pilot.at(theta)
     information, terms = found.information * count, pilot.terms(pilot.compared(theta), rungs[-1])
     if found.held.any() or pilot.leverages(terms, information).max() > _NO_LEVERAGE:
         look = _Look(pilot.model, theta, rungs, information, 1.0)
@@ -186,6 +187,7 @@ class _Look:
         return (Equations(self.model, block.cut(slice(k, k + _TILE)), self.memory) for k in firsts)
 
     def _matrices(self, own: Equations) -> _Totals:
+        own = own.at(self.theta)
         terms = own.terms(own.compared(self.theta), self.rungs[-1])
         lines, floors = (
             (terms.lines, ())
@@ -198,6 +200,7 @@ class _Look:
 
 def _scores(equations: Equations, theta: Array, rungs: Sequence[Rung]) -> Array:
     """Return the sums of the scores and the closeness on some rungs, at one theta."""
+    equations = equations.at(theta)
     compared, found = equations.compared(theta), []
     by_width = {
         width: compared.terms(width, False).lines for width in {rung.width for rung in rungs}

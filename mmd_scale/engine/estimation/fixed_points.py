@@ -87,7 +87,9 @@ def _degrees_of_freedom(equations: Equations, lines: Array, found: Solution) -> 
             if size >= lines.shape[2]
             else replace(equations, block=equations.block.cut(cut))
         )
-        squares = own.by_row(lines[..., cut] * own.weights, found.influence[:, :-1]) ** 2
+        squares = (
+            own.at(found.theta).by_row(lines[..., cut] * own.weights, found.influence[:, :-1]) ** 2
+        )
         second, fourth = second + squares.sum(axis=1), fourth + (squares * squares).sum(axis=1)
     with np.errstate(all="ignore"):
         return np.nan_to_num(2 * second**2 / fourth, nan=np.inf)

@@ -16,7 +16,14 @@ from scipy.special import chdtri
 
 from mmd_scale.arrays import diagonal, inverse_of_positive, outer, pick, times_vector, whitening
 from mmd_scale.families.links import IDENTITY
-from mmd_scale.inference.fixed_point import LEAST_SLOPE, Limits, Slopes, solve, stable_inverse
+from mmd_scale.inference.fixed_point import (
+    LEAST_SLOPE,
+    Limits,
+    Slopes,
+    redundant,
+    solve,
+    stable_inverse,
+)
 from mmd_scale.regression.equations import Equations, Sums
 from mmd_scale.regression.scores_metric import LADDER, NARROW, Rung, ScoresRegression
 from mmd_scale.types import Array
@@ -28,6 +35,7 @@ _LEVEL = 0.01  # of the test whether two rungs agree
 SLACK = 0.02
 # A constant ends this far from its start, on its link's scale: a factor of 1,100 in a logarithm.
 _FURTHEST = 7.0
+_INSIDE = 1e-6  # normal scores from a user's bound, at which a function may have no value
 _LOST, _SOUND = 0.02, 0.3  # shares of the rows explained: where steps stop, and where a rung counts
 # Leverage points are harmless if they move the other rows' laws by under so many normal scores,
 # and keep this share of their closeness under the fit to those rows alone.
@@ -61,6 +69,9 @@ class Solution(NamedTuple):
 
 def limits(model: ScoresRegression, sample: Array) -> Limits:
     """Return the bounds of the constant shapes, and which coordinates move laws on their own."""
+    if model.specification.function:
+        lower, upper = model.space.box(len(sample))
+        return Limits(lower + _INSIDE, upper - _INSIDE, np.zeros(lower.shape, bool), curved=True)
     labels, constant = np.array(model.space.labels), [p.intercept for p in model.predictors[1:]]
     bounded = np.isin(labels, [p.intercept for p in model.predictors[1:] if not p.design])
     separate = np.isin(labels, [model.predictors[0].intercept, *constant])
@@ -84,9 +95,10 @@ def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
 
 def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:
     def function(theta: Array, groups: Array) -> Slopes:
-        own = equations.take(groups)
-        sums = own.sums(own.terms(own.compared(theta), rung))
-        return slopes_of(sums, own.weights.sum(axis=1))
+        own = equations.take(groups).at(theta)
+        terms = own.terms(own.compared(theta), rung)
+        found = slopes_of(own.sums(terms), own.weights.sum(axis=1))
+        return found._replace(bending=own.bending(terms))
 
     return function
 
@@ -146,21 +158,21 @@ class Climb(NamedTuple):
 def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Limits) -> Climb:
     """Return the solution on each rung. A rung that fails is not started from."""
     solutions, lines, weight = list[Solution](), list[Array](), equations.weights.sum(axis=1)
+    chains = []
     for rung in rungs:
         function = slopes_function(equations, rung)
         theta, converged = solve(function, start, bounds, equations.weights.shape[1])
-        terms = equations.terms(equations.compared(theta), rung)
-        sums = equations.sums(terms)
-        own, floors = equations.corrected(terms, sums.information * weight_scale(equations))
-        found = solution_at(
-            theta, converged, sums, equations.covariance(own, floors), weight, bounds
-        )
+        chains.append(at := equations.at(theta))
+        terms = at.terms(at.compared(theta), rung)
+        sums = at.sums(terms)
+        own, floors = at.corrected(terms, sums.information * weight_scale(at))
+        found = solution_at(theta, converged, sums, at.covariance(own, floors), weight, bounds)
         solutions.append(found := centred(found, equations.weights))
         lines.append(own)
         start = np.where(found.sound[:, None], found.theta, start)
     pairs = ((low, high) for high in range(len(rungs)) for low in range(high + 1))
     scale = weight[:, None, None] ** -2.0
-    products = {(a, b): equations.products(lines[a], lines[b]) * scale for a, b in pairs}
+    products = {(a, b): chains[a].products(lines[a], lines[b], chains[b]) * scale for a, b in pairs}
     return Climb(solutions, lines, products, _harmless(equations, solutions, lines))
 
 
@@ -194,16 +206,21 @@ def solution_at(
 ) -> Solution:
     """Return the solution after one more Newton step, from sums over rows of a total weight."""
     at, total = slopes_of(sums, weight), weight[:, None, None]
-    held = bounds.held(theta, at.score) | ~(diagonal(at.information) > 0)
-    inverse = stable_inverse(at, held, LEAST_SLOPE / 10)
+    blind = ~(diagonal(at.information) > 0)
+    held = bounds.held(theta, at) | blind
+    # A user's bound may be the truth, or just beside it. So a value there keeps its error.
+    certain = redundant(at.information) | blind if bounds.curved else held
+    inverse = stable_inverse(at, certain, LEAST_SLOPE / 10)
     influence = np.zeros(products.shape)
     influence[:, :-1, :-1], influence[:, -1, -1] = inverse, 1.0
     influence[:, -1:, :-1] = -np.nan_to_num(sums.jacobian[:, -1:]) / total @ inverse
     means = np.nan_to_num(sums.scores) / weight[:, None]
     moved = times_vector(influence, means)
-    theta = np.where(converged[:, None], theta + moved[:, :-1], theta)
-    explained = np.where(converged, moved[:, -1], means[:, -1])
-    information = np.nan_to_num(at.information) * outer(~held, ~held)
+    last = converged & (held == certain).all(axis=1)
+    theta = np.where(last[:, None], theta + moved[:, :-1], theta)
+    theta = np.clip(theta, bounds.lower, bounds.upper) if bounds.curved else theta
+    explained = np.where(last, moved[:, -1], means[:, -1])
+    information = np.nan_to_num(at.information) * (outer(~held, ~held) | bounds.curved)
     return Solution(
         theta,
         converged,

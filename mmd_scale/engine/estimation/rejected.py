@@ -46,6 +46,7 @@ def rejected_sets(equations: Equations, found: Solution) -> tuple[list[list[Note
     model, extra = equations.model, np.zeros(found.information.shape)
     if model.binary or not model.slopes:
         return notes, extra
+    equations = equations.at(found.theta)
     compared = equations.compared(found.theta)
     closeness = compared.terms(NARROW, False).lines[-1]
     if not (sets := [*_levels(equations, closeness), *_regions(equations, closeness)]):
@@ -136,7 +137,7 @@ def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
     overall = ((closeness * inside).sum(axis=1) / inside.sum(axis=1))[:, None, None]
     low = _is_low(
         sums / np.maximum(counts, 1), counts, overall, closeness.std(axis=1)[:, None, None]
-    ) & model.bulk.whitening.any(axis=2, keepdims=True)
+    ) & (model.bulk.whitening.any(axis=2, keepdims=True) | bool(model.specification.function))
     names = [
         name
         for each in model.predictors

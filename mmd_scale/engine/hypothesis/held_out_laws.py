@@ -27,6 +27,7 @@ from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import REFUSALS
 from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.objectives.variance import Variance
+from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.identification import Redundant
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, Regression
 from mmd_scale.regression.observations import cut_off, seen_exactly, widening_by_effects
@@ -170,7 +171,7 @@ def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
         except Redundant as fault:
             if fault.code == "tiny" or not (label := _indicator(model, str(fault))):
                 raise
-            fresh = ScoresRegression(model.specification, model.given | {label: 0.0})
+            fresh = regression_for(model.specification, model.given | {label: 0.0})
             model = fresh.changed(ladder=model.ladder)
 
 

@@ -57,7 +57,7 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
         assert each.design
         straight = {c.columns[0] for c in each.design.smooths if len(c.columns) > len(c.penalised)}
         terms = dict(each.design.terms)
-        if len(terms) > 1 and not k:
+        if len(terms) > 1 and each.coef and not k:
             terms["the fitted value"] = np.arange(each.design.width)
         for name, columns in terms.items():
             if name in seen:
@@ -66,7 +66,10 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
             curve = each.design.terms.get(name) is not None and columns[0] in straight
             columns = np.array([c for c in columns if c in straight]) if curve else columns
             plain = curve or len(columns) == 1
-            weights = np.ones(len(columns)) if plain else values[each.coef][0, columns]
+            if plain or not each.coef:  # a function's levels go in their order
+                weights = 1.0 + np.arange(len(columns)) * (not plain)
+            else:
+                weights = values[each.coef][0, columns]
             distinct, counts = np.unique(_number(rows, k, columns, weights), return_counts=True)
             ranks = (2 * counts.cumsum() - counts) / counts.sum() - 1
             yield Ranking(name, k, columns, weights, distinct, ranks)
@@ -101,7 +104,7 @@ class Checks:
     def _at(self, block: Block, sloped: bool) -> tuple[Array, Array]:
         """Return the functions and the scores by row; and with ``sloped``, their summed slopes."""
         model, p = self.model, len(self.theta)
-        equations = Equations(model, block, self.memory)
+        equations = Equations(model, block, self.memory).at(self.theta[None])
         rows, compared = equations.rows, equations.compared(self.theta[None])
         say = equations.say(model.kernel_shape)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)

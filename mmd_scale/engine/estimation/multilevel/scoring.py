@@ -51,7 +51,7 @@ class State:
             penalty[each.penalised] = each.units**2 / variance
         held = ~(np.diag(tallies.information) + penalty > 0)
         if bounds:
-            held |= bounds.held(point.theta, tallies.scores[:-1])
+            held |= bounds.pressing(point.theta, tallies.scores[:-1])
         return System(point, tallies, penalty, held)
 
     def smoothed(self, system: System) -> tuple[Array, Array]:

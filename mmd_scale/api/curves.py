@@ -1,0 +1,225 @@
+"""SciPy's ``curve_fit``, as a ``Conditional`` with normal noise."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.arrays import inverse_of_positive
+from mmd_scale.engine import diagnostics
+from mmd_scale.engine.estimation.building import build_problem
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import one_of
+from mmd_scale.models.conditional import Conditional, Law
+from mmd_scale.notes import warn_of
+from mmd_scale.regression.conditional.function import FAILURES, quietly
+from mmd_scale.results.entries import Entries
+from mmd_scale.runtime.process import borrowed_settings
+from mmd_scale.types import Array
+
+_NOISE = "the noise"  # which can be no argument's name
+_LEAST_NOISE = 1e-11  # of the responses, so that rows without any noise have an answer
+_KEPT = 4.0  # normal scores, within which a row counts in an absolute covariance
+
+
+@borrowed_settings()
+def curve_fit(
+    f: Callable[..., Any],
+    xdata: Any,
+    ydata: Any,
+    p0: Any = None,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    check_finite: bool | None = None,
+    bounds: Any = (-np.inf, np.inf),
+    method: str | None = None,
+    jac: Any = None,
+    *,
+    full_output: bool = False,
+    nan_policy: str | None = None,
+    **kwargs: Any,
+) -> tuple[Array, Array]:
+    """Fit ``f(xdata, *params)`` to ``ydata`` despite outliers, and return ``popt`` and ``pcov``.
+
+    The arguments are those of ``scipy.optimize.curve_fit``. ``p0`` may be rough, since the search
+    also starts around it. ``sigma`` is a number or has one for each point. ``method``, ``jac``,
+    ``full_output`` and the options of SciPy's solvers, such as ``maxfev``, are refused.
+
+    Parameters that the data cannot tell apart are named in a warning, and their variances are
+    infinite. For intervals, outlier scores and other noise than normal, fit a ``Conditional``.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 4, 50)
+    >>> y = 2.5 * np.exp(-1.3 * x) + np.random.default_rng(0).normal(0, 0.02, 50)
+    >>> y[7] = 100.0
+    >>> popt, pcov = curve_fit(lambda x, a, b: a * np.exp(-b * x), x, y)
+    >>> popt.round(1)
+    array([2.5, 1.3])
+    """
+    given = {"method": method, "jac": jac, "full_output": full_output or None}
+    if refused := [name for name, value in given.items() if value is not None] + list(kwargs):
+        raise ValueError(
+            f"curve_fit cannot honour {refused[0]}, which is for SciPy's solvers: leave it out. It "
+            "takes p0, sigma, absolute_sigma, check_finite, bounds and nan_policy"
+        )
+    x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
+    start, ends = _parameters(f, p0, bounds)
+    function = _Function.of(f, x, sigma, list(start.values()))
+    least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
+    noise = max(float(np.std(y / sigma)), 2 * least)
+    model = _Curve(function, start=start | {_NOISE: noise}, bounds=ends | {_NOISE: (least, None)})
+    found = estimate(
+        build_problem(y, Settings(model=model, covariates=function.table, serial=False))
+    )
+    entries = Entries.of(found)
+    values, pcov = entries.values(found.theta[None])[0], entries.entry_covariance[:-1, :-1]
+    if absolute_sigma:
+        pcov = _absolute_covariance(found, y, sigma * values[-1]) / values[-1] ** 2
+    loose = np.flatnonzero(found.local.undetermined[:-1])
+    pcov[loose], pcov[:, loose] = np.inf, np.inf
+    exact = values[-1] < 10 * least  # and then the residuals are rounding, which has no law
+    warn_of(diagnostics.faults(found) if exact else diagnostics.notes(found))
+    return values[:-1], pcov
+
+
+class _Curve(Conditional):
+    """Its function returns the law's parts, which spares the cost of a frozen law."""
+
+    def __call__(self, params: dict[str, Any], table: Any) -> Law:
+        return self.law(params, table)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class _Function:
+    """Gives the law of some rows of a ``table``, which has any numbers of x and then each place.
+
+    Unless ``f`` works ``by_point``, as one that solves an equation along x does not, it gets all
+    of x in every call.
+    """
+
+    f: Callable[..., Any]
+    x: Any
+    sigma: Array
+    by_point: bool
+
+    @classmethod
+    def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _Function:
+        n, values = len(sigma), np.array(start) * 1.01 + 0.01 * np.equal(start, 0)
+        some = np.arange(n)[::-2]
+        with quietly():
+            try:
+                whole = np.asarray(f(x, *values))
+            except ArithmeticError:
+                whole = np.full(n, np.nan)
+            if whole.shape not in ((), (1,), (n,)):
+                raise ValueError(f"f returns the shape {whole.shape}, and ydata has {n} points")
+            try:
+                part, whole = f(x[..., some], *values), np.broadcast_to(whole, n)[some]
+                same = np.allclose(part, whole, 1e-12, 0, equal_nan=True)
+                by_point = same and np.isfinite(whole).all() and np.ptp(whole) > 0
+            except (*FAILURES, LookupError, TypeError):
+                by_point = False
+        return cls(f, x, sigma, bool(by_point) and _has_points(x, n))
+
+    @property
+    def table(self) -> Array:
+        n = len(self.sigma)
+        columns = self.x.reshape(-1, n)[:8].T if _has_points(self.x, n) else np.empty((n, 0))
+        return np.c_[columns, np.arange(n)]
+
+    def __call__(self, params: dict[str, Any], table: Array) -> Law:
+        from scipy import stats
+
+        places, (*values, noise) = table[:, -1].astype(int), params.values()
+        if self.by_point:
+            curve = self.f(self.x[..., places], *values)
+        elif np.ndim(noise):
+            raise ValueError("f takes one value of each parameter")
+        else:
+            curve = np.broadcast_to(self.f(self.x, *values), len(self.sigma))[places]
+        return Law(stats.norm, {"loc": curve, "scale": noise * self.sigma[places]})
+
+
+def _has_points(x: Any, n: int) -> bool:
+    return isinstance(x, np.ndarray) and x.shape[-1:] == (n,)
+
+
+def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple[Any, Array, Array]:
+    """Return x, y and each point's sigma, without the points that ``nan_policy`` omits."""
+    one_of("nan_policy", nan_policy, (None, "raise", "omit"))
+    y = np.ma.filled(np.ma.asarray(ydata, float), np.nan)
+    if y.ndim != 1 or not y.size:
+        raise ValueError(f"ydata must have one axis and some points, and has the shape {y.shape}")
+    listed = isinstance(xdata, list | tuple | np.ndarray) or getattr(xdata, "ndim", 0) == 1
+    x = np.ma.filled(np.ma.asarray(xdata, float), np.nan) if listed else xdata
+    own = np.asarray(1.0 if sigma is None else sigma, float)
+    if own.shape not in ((), (1,), y.shape):
+        raise ValueError(
+            f"sigma must be a number or have one for each of the {y.size} points, and has the "
+            f"shape {own.shape}. A covariance matrix cannot be honoured: an outlier is one point's"
+        )
+    own, kept = np.broadcast_to(own, y.shape), ~np.isnan(y)
+    if nan_policy == "omit" and _has_points(x, y.size):
+        kept &= ~np.isnan(x.reshape(-1, y.size)).any(axis=0)
+        x, y, own = x[..., kept], y[kept], own[kept]
+    elif nan_policy == "omit" and not kept.all():
+        raise ValueError(
+            "nan_policy='omit' needs xdata as an array with the points on its last axis"
+        )
+    for name, values in (("ydata", y), ("xdata", x if listed else 0.0)):
+        if not np.isfinite(values).all():
+            raise ValueError(f"{name} holds NaN or infinite values; nan_policy='omit' omits NaN")
+    if not ((own > 0) & (own < np.inf)).all():
+        raise ValueError("sigma must be positive and finite")
+    return x, y, own
+
+
+def _parameters(
+    f: Callable[..., Any], p0: Any, bounds: Any
+) -> tuple[dict[str, float], dict[str, Any]]:
+    """Return the start and the bounds, by the names of the function's arguments."""
+    try:
+        own = list(inspect.signature(f).parameters.values())[1:]
+    except ValueError:  # compiled code may have no signature
+        own = []
+    names = [p.name for p in own if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if not (count := len(names) if p0 is None else np.size(p0)):
+        raise ValueError("the number of parameters does not show in f: give p0")
+    names = [f"{name}_" if name in ("contamination", "chain", "draw") else name for name in names]
+    names = (names + [f"p[{k}]" for k in range(len(names), count)])[:count]
+    try:
+        ends = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
+        low, high = (np.broadcast_to(np.asarray(end, float), count) for end in ends)
+    except ValueError:
+        raise ValueError(
+            f"bounds must be (lower, upper), each a number or {count} of them"
+        ) from None
+    with quietly():
+        width = np.where(np.isfinite(high - low), high - low, 2.0)
+        usual = np.select([np.isfinite(low), np.isfinite(high)], [low + width / 2, high - 1], 1.0)
+        start = usual if p0 is None else np.ravel(np.asarray(p0, float))
+        for end, side in ((low, 1), (high, -1)):  # SciPy lets a start lie on a bound
+            start = np.where(start == end, end + side * 1e-3 * width, start)
+    pairs = zip(low.tolist(), high.tolist(), strict=True)
+    return dict(zip(names, start.tolist(), strict=True)), dict(zip(names, pairs, strict=True))
+
+
+def _absolute_covariance(found: Estimate, y: Array, scales: Array) -> Array:
+    """Return least squares' covariance on the kept points, over the kernel's efficiency."""
+    model: Any = found.problem.model
+    entries, x = model.entries(found.theta[None]), model.function.definition.law.table
+    kept = np.abs(y - model.function.predictors(entries, x)[0, 0]) < _KEPT * scales
+    slopes = (
+        model.function.slopes(entries, model.differences, x)[0, 0, kept, :-1] / scales[kept, None]
+    )
+    narrowness = 1 / (1 + model.kernel_width**2 / 2)
+    return (
+        inverse_of_positive(slopes.T @ slopes) * (1 + narrowness) ** 3 / (1 + 2 * narrowness) ** 1.5
+    )

@@ -1,0 +1,78 @@
+"""From a design's columns back to the table or the array that a user's function expects."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.frames import is_frame, with_numbers
+from mmd_scale.design.design import Design
+from mmd_scale.runtime.process import ignoring_warnings
+from mmd_scale.types import Array
+
+_FEW = 64
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """``types`` are those of a table's columns by name, or that of an array under the name "".
+
+    A ``flat`` array had one axis.
+    """
+
+    design: Design
+    types: Mapping[str, str]
+    flat: bool
+
+    @classmethod
+    def of(cls, design: Design, head: Any) -> Decoder:
+        """Return that of covariates whose first rows are given."""
+        if isinstance(head, np.ndarray):
+            return cls(design, {"": _kind(head.dtype)}, head.ndim == 1)
+        return cls(design, {name: _kind(each) for name, each in head.dtypes.items()}, False)
+
+    def __call__(self, x: Array) -> Any:
+        """Return a copy of some rows, as the user gave them."""
+        if not (encoder := self.design.encoder):
+            return _typed(x[:, 0] if self.flat else x, self.types[""])
+        import pandas as pd
+
+        columns = {}
+        for (name, variable), span in zip(encoder.variables.items(), encoder.spans, strict=True):
+            own = x[:, slice(*span)]
+            if variable.levels is None:
+                columns[name] = _typed(own[:, 0], self.types[name])
+            else:
+                codes = np.c_[np.full(len(x), 0.5), own].argmax(axis=1)
+                columns[name] = pd.Index(list(variable.levels)).to_numpy()[codes]
+        return pd.DataFrame(columns, copy=False)
+
+
+def _kind(dtype: Any) -> str:
+    return {"b": "bool", "i": "int64", "u": "int64"}.get(dtype.kind, "float64")
+
+
+def _typed(values: Array, kind: str) -> Array:
+    """Whole numbers may serve as indices. New rows may have fractions, which stay."""
+    whole = kind != "float64" and (values == np.round(values)).all()
+    return values.astype(kind if whole else float)
+
+
+def first_rows(covariates: Any) -> Any:
+    """Return a few rows of a table or an array, in memory, and with few gaps."""
+    if not is_frame(covariates):
+        few = covariates.head(_FEW) if hasattr(covariates, "head") else covariates[:_FEW]
+        return np.asarray(few)
+    lazy = (
+        {"npartitions": min(covariates.npartitions, 8)}
+        if hasattr(covariates, "npartitions")
+        else {}
+    )
+    with ignoring_warnings():
+        head = with_numbers(covariates.head(16 * _FEW, **lazy)).rename(columns=str)
+    head = head.iloc[np.argsort(head.isna().sum(axis=1).to_numpy(), kind="stable")[:_FEW]]
+    labels = {name: object for name, each in head.dtypes.items() if each.kind == "O"}
+    return head.astype(labels).infer_objects().reset_index(drop=True)

@@ -1,0 +1,147 @@
+"""A NumPyro program as a ``Conditional``. JAX is imported only once a program is given."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.models import program_sites as sites
+from mmd_scale.models.conditional import Conditional, Law
+from mmd_scale.models.parameters import Parameter
+from mmd_scale.types import Array
+
+_LEAST_ROWS = 64  # rows are padded to this times a power of 8, since JAX compiles for each length
+
+
+def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditional:
+    """Return the model of a NumPyro program, for ``fit``, ``sample`` and all that takes a model.
+
+    Parameters
+    ----------
+    program
+        ``program(table)`` takes some rows of the covariates: a dict of columns, or a DataFrame if
+        it asks for more than that, or an array. Its other sample sites are the parameters, with
+        their priors, which must not depend on each other.
+    response
+        The name of the one site that stands for the data. It needs no ``obs``.
+
+    Examples
+    --------
+    >>> import mmd_scale as ms
+    >>> import numpyro
+    >>> import numpyro.distributions as dist
+    >>> def program(x):
+    ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
+    ...     numpyro.sample("y", dist.Normal(slope * x, 1))
+    >>> rng = np.random.default_rng(0)
+    >>> x = rng.normal(size=500)
+    >>> round(ms.fit(rng.normal(2 * x), from_numpyro(program), covariates=x).params["slope"])
+    2
+    """
+    if not callable(program):
+        raise TypeError("program must be a NumPyro model: a function of the table of covariates")
+    try:
+        import numpyro  # noqa: F401
+    except ImportError as error:
+        raise ImportError("from_numpyro needs NumPyro: install mmd-scale[numpyro]") from error
+    return Program(program, start={}, response=response)
+
+
+@dataclass(frozen=True)
+class Program(Conditional):
+    """Its parameters are ``latent``, once it has seen a table.
+
+    It is ``compiled`` if it works on a dict of JAX's arrays, and else it gets a DataFrame.
+    """
+
+    response: str = field(kw_only=True)
+    latent: Mapping[str, sites.Latent] = field(default_factory=dict, kw_only=True)
+    compiled: bool = field(default=True, kw_only=True)
+    distribution: str = field(default="", kw_only=True)
+    differentiable = True
+
+    def __post_init__(self) -> None:
+        """The sites have been checked."""
+
+    @property
+    def prior(self) -> Mapping[str, Any]:
+        return {name: own.prior for name, own in self.latent.items() if own.prior}
+
+    def parameters(self) -> list[Parameter]:
+        return [own.parameter for own in self.latent.values()]
+
+    def for_table(self, table: Any) -> Conditional:
+        import jax
+
+        with sites.in_double_precision():
+            model, run = self, functools.partial(sites.traced, self.law, self.response, {})
+            try:
+                jax.eval_shape(lambda own: run(own) and None, self._given(table))
+            except Exception:  # whatever the user's code raises; a true fault comes again below
+                model = replace(self, compiled=False)
+            tables = (
+                model._given(_repeated(table, size)) for size in (_LEAST_ROWS, 8 * _LEAST_ROWS)
+            )
+            latent, name = sites.read(self.law, self.response, *tables)
+        start = {key: own.start for key, own in latent.items()}
+        bounds = {key: own.parameter.range(()) for key, own in latent.items()}
+        return replace(model, latent=latent, start=start, bounds=bounds, distribution=name)
+
+    def _given(self, table: Any) -> Any:
+        """Return the table as the program takes it, with a stand-in for the response."""
+        if isinstance(table, np.ndarray):
+            return table
+        table = table.reset_index(drop=True).assign(**{self.response: 1.0})
+        return {name: own.to_numpy() for name, own in table.items()} if self.compiled else table
+
+    def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
+        import jax
+
+        n, size = len(table), _LEAST_ROWS
+        while size < n:
+            size *= 8 if size < 2**15 else 2
+        table = _repeated(table, size)
+        function = _evaluator(self.law, self.response, derivatives, self.compiled)
+        with sites.in_double_precision():
+            found = function(
+                {name: np.asarray(own) for name, own in params.items()}, self._given(table)
+            )
+        return jax.tree.map(lambda own: np.asarray(own)[:n], found)
+
+    def _law(self, arguments: dict[str, Any]) -> Law:
+        from scipy import stats
+
+        return Law(getattr(stats, self.distribution), arguments)
+
+    def __call__(self, params: dict[str, Any], table: Any) -> Law:
+        return self._law(self._run(params, table, False))
+
+    def linearised(self, params: dict[str, Any], table: Any) -> tuple[Law, dict[str, Array]]:
+        slopes, arguments = self._run(params, table, True)
+        return self._law(arguments), {
+            key: np.hstack([own[name].reshape(len(own[name]), -1) for name in params]).T
+            for key, own in slopes.items()
+        }
+
+
+def _repeated(table: Any, size: int) -> Any:
+    places = np.arange(size) % len(table)
+    return table[places] if isinstance(table, np.ndarray) else table.iloc[places]
+
+
+@functools.lru_cache(16)
+def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool) -> Any:
+    """Return the function from parameters and a table to SciPy's arguments, and any derivatives."""
+    import jax
+
+    def arguments(params: dict[str, Any], table: Any) -> Any:
+        found = sites.scipy_law(sites.traced(program, response, params, table)[response])[1]
+        found = {name: jax.numpy.atleast_1d(own) * 1.0 for name, own in found.items()}
+        return (found, found) if derivatives else found
+
+    function = jax.jacfwd(arguments, has_aux=True) if derivatives else arguments
+    return jax.jit(function) if compiled else function

@@ -1,0 +1,245 @@
+"""A function's curve through the rows, by a robust form of Levenberg and Marquardt's method.
+
+Many starts of many groups descend together. Each is a place in the batch, and has a group.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy.special import gammaln, ndtri
+
+from mmd_scale.arrays import diagonal, pick
+from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
+from mmd_scale.types import Array
+
+_CAUCHY = 3.5  # median residuals: the width of the loss, which is then 95% efficient
+_DAMPINGS = np.array([0.03, 1.0])  # tried at each step, as multiples of the last one
+_LEFT = 1e-3  # of the loss, whose unit is a sixth of a log-likelihood: a smaller gain is none
+_HUGE = 1e100  # stands for the residual of a row at which the function has no value
+_EXACT = 1e-15  # of the responses: the least scale of the residuals
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Rows with a first axis of groups, and their ``weights``. Only ``used`` coordinates move.
+
+    Residuals are on the scale of the response's link, and for counts on that of their root.
+    """
+
+    model: ConditionalRegression
+    rows: Split
+    used: Array
+    weights: Array
+
+    @cached_property
+    def _seen(self) -> Array:
+        """The ends of what each row says of its response, or NaN if no law could give it."""
+        y, given, family = self.rows.y, self.rows.given, self.model.family
+        ends = np.array([y, np.maximum(given.get(CENSORED_TO, y), y)])
+        with np.errstate(all="ignore"):
+            ends = 2 * np.sqrt(ends + 0.375) if family.discrete else family.linked(ends)
+        side = given.get(CENSORED, 0)
+        ends[0], ends[1] = np.where(side < 0, -np.inf, ends[0]), np.where(side > 0, np.inf, ends[1])
+        return np.where(np.isfinite(ends).any(axis=0), ends, np.nan)
+
+    @cached_property
+    def _sizes(self) -> tuple[Array, Array]:
+        """Each group's least scale of residuals, and the range over which outliers may lie."""
+        y = np.nan_to_num(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
+        low, high = np.quantile(y, [0.05, 0.95], axis=1)
+        size = np.quantile(np.abs(y * self.weights), 0.75, axis=1)
+        least = np.ones(len(y)) if self.model.family.discrete else _EXACT * size + 1e-150
+        return least, 2 * (high - low) + least
+
+    def _middle(self, groups: Array, predictors: Array) -> Array:
+        """Return a typical response of each law."""
+        family, trials = self.model.family, self.rows.trials
+        if not family.discrete:
+            return predictors[0]
+        values = [
+            part.link.inverse(own) for part, own in zip(family.parts, predictors, strict=True)
+        ]
+        return 2 * np.sqrt(family.mean(values, None if trials is None else trials[groups]) + 0.375)
+
+    def middles(self, thetas: Array, groups: Array) -> Array:
+        found = self.model.function.predictors(self.model.entries(thetas), self.rows.x[groups])
+        with np.errstate(all="ignore"):
+            return self._middle(groups, found)
+
+    def residuals(self, middles: Array, groups: Array) -> Array:
+        """Return the weighted residuals, which are 0 for a row that no law could give."""
+        low, high = self._seen[:, groups]
+        with np.errstate(all="ignore"):
+            found = (np.minimum(np.maximum(middles, low), high) - middles) * self.weights[groups]
+        found[~(np.abs(found) < _HUGE)] = _HUGE
+        found[np.isnan(low)] = 0.0
+        return found
+
+    @cached_property
+    def _half(self) -> int:
+        """The place of the residual that sets the scale. A curve can pass through some rows."""
+        n = self.rows.y.shape[1]
+        return min((n + int(self.used.sum())) // 2, n - 1)
+
+    def descend(
+        self,
+        thetas: Array,
+        groups: Array,
+        steps: int,
+        shares: Array | float = 0.5,
+        rows: Array | None = None,
+    ) -> Array:
+        """Return where at most so many steps lead, under Cauchy's loss on some ``rows``.
+
+        Its width follows a quantile of the residuals, at first at the given ``shares``. With a
+        share of 1 it is like least squares, which a narrow peak needs.
+        """
+        thetas, n = thetas.copy(), self.rows.y.shape[1]
+        places = np.maximum(np.zeros(len(thetas)) + shares * (n - 1), self._half).astype(int)
+        state = _Descent(self, thetas, groups, np.ones((len(thetas), n)) if rows is None else rows)
+        active = np.flatnonzero((np.abs(state.residuals) < _HUGE).mean(axis=1) > 0.5)
+        for _ in range(steps):
+            if not len(active):
+                break
+            done = state.step(active, places[active])
+            ended = done & (places[active] == self._half)
+            places[active[done]], state.damping[active[done]] = self._half, 1e-3
+            active = active[~ended]
+        return thetas
+
+    def merits(self, thetas: Array, groups: Array) -> Array:
+        """Return the log-likelihood of the best division of the rows into normal ones and outliers.
+
+        It allows for the curve's parameters as REML does, so a few rows on a curve gain nothing.
+        """
+        residuals = self.residuals(self.middles(thetas, groups), groups)
+        n, p = residuals.shape[1], self.used.sum()
+        (least, span), kept = (
+            (own[groups, None] for own in self._sizes),
+            np.arange(self._half, n) + 1,
+        )
+        sums = np.sort(residuals**2, axis=1).cumsum(axis=1)[:, self._half :]
+        variances = np.maximum(sums / np.maximum(kept - p, 1), least**2)
+        inside = -(kept - p) / 2 * np.log(2 * np.pi * variances) - sums / variances / 2
+        outside = -(n - kept) * np.log(np.maximum(span, 8 * np.sqrt(variances)))
+        found = (inside + outside + gammaln(kept + 1) + gammaln(n - kept + 1)).max(axis=1)
+        return found - 20.0 * (residuals == _HUGE).sum(axis=1)
+
+    def patterned(self, thetas: Array) -> Array:
+        """Return the groups whose neighbouring residuals, along a covariate, may be alike."""
+        residuals, x = (
+            self.residuals(self.middles(thetas, groups := np.arange(len(thetas))), groups),
+            self.rows.x,
+        )
+        limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + 1e-150
+        scores = pick(np.clip(residuals / limit, -1, 1), np.argsort(x.mT, kind="stable"))
+        likeness = np.vecdot(scores[..., 1:], scores[..., :-1]) / (
+            np.vecdot(scores, scores) + 1e-300
+        )
+        n, d = x.shape[1:]
+        # Under 30 rows only a gross pattern would show.
+        return (likeness.max(axis=1, initial=0) * n**0.5 > -ndtri(0.07 / max(d, 1))) | (n < 30)
+
+    def weighted(self, thetas: Array) -> Curves:
+        """Return the curves whose rows count by their laws' scales, where those have a location."""
+        if self.model.family.moves != "loc":
+            return self
+        logs = self.model.function.predictors(self.model.entries(thetas), self.rows.x)[1]
+        logs = np.where(np.isfinite(logs).all(axis=1, keepdims=True), logs, 0.0)
+        return replace(
+            self, weights=np.exp(np.clip(np.median(logs, 1, keepdims=True) - logs, -30, 30))
+        )
+
+
+class _Descent:
+    """The state of a batch of descents. It moves the ``thetas`` that it is given."""
+
+    def __init__(self, curves: Curves, thetas: Array, groups: Array, rows: Array) -> None:
+        self.curves, self.thetas, self.groups, self.rows = curves, thetas, groups, rows
+        self.middles = curves.middles(thetas, groups)
+        self.residuals = curves.residuals(self.middles, groups) * rows
+        self.damping, self.sizes = np.full(len(thetas), 1e-2), np.zeros(thetas.shape)
+        self.reach = np.full((len(thetas), len(curves.model.function.start)), np.inf)
+        self.box = curves.model.space.box()[:, 0]
+
+    def _jacobian(self, some: Array) -> Array:
+        curves, model, groups = self.curves, self.curves.model, self.groups[some]
+        entries, chain = model.entries(self.thetas[some]), model.entry_slopes(self.thetas[some])
+        steps = differences(entries, model.function.start, self.reach[some], 1e-7)
+        steps *= chain[..., curves.used].any(axis=2)
+        view, middles = partial(curves._middle, groups), self.middles[some]
+        slopes = model.function.slopes(entries, steps, curves.rows.x[groups], view, middles)
+        with np.errstate(all="ignore"):
+            extent = np.ptp(middles, axis=1) + 1e-4 * np.abs(middles).max(axis=1)
+            self.reach[some] = extent[:, None] / np.abs(slopes).max(axis=1)
+        beyond = (self.residuals[some] == 0) & (curves._seen[0, groups] != curves._seen[1, groups])
+        weights = curves.weights[groups] * self.rows[some] * ~beyond
+        return np.clip(slopes @ (chain * curves.used) * weights[..., None], -_HUGE, _HUGE)
+
+    def step(self, some: Array, places: Array) -> Array:
+        """Take one step in some descents, and return which of them have ended."""
+        curves, theta, residuals = self.curves, self.thetas[some], self.residuals[some]
+        scale = pick(np.sort(np.abs(residuals), axis=1), places)
+        scale = _CAUCHY * np.maximum(scale, curves._sizes[0][self.groups[some]])[:, None]
+        jacobian, scores = self._jacobian(some) / scale[..., None], residuals / scale
+        with np.errstate(all="ignore"):
+            weighted = (jacobian / (1 + scores**2)[..., None]).mT
+            gram = np.nan_to_num(weighted @ jacobian, posinf=1e300, neginf=-1e300)
+            pull = np.nan_to_num((weighted @ scores[..., None])[..., 0])
+        room = np.where(pull > 0, self.box[1] - theta, theta - self.box[0])
+        own = np.sqrt(diagonal(gram))
+        # A coordinate keeps the largest effect that it has had, or it would leap onto a plateau.
+        self.sizes[some] = np.maximum(0.8 * self.sizes[some], own * scale)
+        sizes = np.where(
+            (own > 0) & (np.minimum(room, _HUGE) * own > 1e-6), self.sizes[some] / scale, np.inf
+        )
+        values, axes = np.linalg.eigh(gram / sizes[:, None] / sizes[..., None])
+        values, axes = np.maximum(values, 0), axes / sizes[..., None]
+        left = (((pull[:, None] @ axes)[:, 0]) ** 2 / (values + 1e-14)).sum(axis=1)
+        dampings = _DAMPINGS[:, None] * self.damping[some]
+        solver = (axes / (values + dampings[..., None])[:, :, None]) @ axes.mT @ weighted
+
+        # Each step is tried as it is, and with a correction for the curvature that it met.
+        plain = self._inside(theta, (solver @ scores[..., None])[..., 0])
+        first = self._tried(some, theta + plain)
+        with np.errstate(all="ignore"):
+            miss = first[1] / scale - scores + (jacobian @ plain[..., None])[..., 0]
+            bent = self._inside(theta, plain + (solver @ miss[..., None])[..., 0])
+            second = self._tried(some, theta + bent)
+            middles, tried = (np.concatenate(pair) for pair in zip(first, second, strict=True))
+            gains = (np.log1p(scores**2) - np.log1p((tried / scale) ** 2)).sum(axis=2)
+        best, each = np.nan_to_num(gains, nan=-np.inf).argmax(axis=0), np.arange(len(some))
+        better = gains[best, each] > 0
+        taken, at = some[better], (best[better], each[better])
+        self.thetas[taken] += np.concatenate([plain, bent])[at]
+        self.middles[taken], self.residuals[taken] = middles[at], tried[at]
+        kept = np.maximum(dampings[best % len(_DAMPINGS), each], 1e-13)
+        self.damping[some] = np.where(better, kept, self.damping[some] * 30)
+        return (left < _LEFT) | (self.damping[some] > 1e9)
+
+    def _inside(self, theta: Array, step: Array) -> Array:
+        """Return a step that goes at most nine tenths of the way to a bound."""
+        return np.clip(
+            np.nan_to_num(step, posinf=0, neginf=0), *(0.9 * (end - theta) for end in self.box)
+        )
+
+    def _tried(self, some: Array, thetas: Array) -> tuple[Array, Array]:
+        groups, shape = np.tile(self.groups[some], len(thetas)), (*thetas.shape[:2], -1)
+        middles = self.curves.middles(thetas.reshape(len(groups), -1), groups)
+        residuals = self.curves.residuals(middles, groups).reshape(shape) * self.rows[some]
+        return middles.reshape(shape), residuals
+
+
+def differences(entries: Array, start: Array, reach: Array, share: float) -> Array:
+    """Return the steps of derivatives: a share of an entry, or of the ``reach`` if that is less.
+
+    The reach is the change in an entry that moves some row by the whole extent of the curve.
+    """
+    size = np.maximum(np.abs(entries), np.where(start, np.abs(start), 1.0))
+    return np.maximum(
+        share * np.fmin(np.where(reach > 0, reach, np.inf), size), 1e-12 * np.abs(entries)
+    )

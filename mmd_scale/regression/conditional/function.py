@@ -1,0 +1,151 @@
+"""A user's function as a map from a flat vector of entries to each row's predictors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.design.decoding import Decoder
+from mmd_scale.families.family import Family
+from mmd_scale.families.of_a_law import coordinates_of
+from mmd_scale.models.conditional import Conditional
+from mmd_scale.runtime.process import ignoring_warnings
+from mmd_scale.types import Array
+
+#: What a function may raise at values that a search tries, which then count as impossible.
+FAILURES = (ArithmeticError, ValueError, RuntimeError)
+_LONG = 2048  # rows, whose arithmetic costs as much as a call
+_ROUNDING = 2e-15  # of a value: a smaller change in it is none
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    with np.errstate(all="ignore"), ignoring_warnings():
+        yield
+
+
+@dataclass(frozen=True)
+class LawFunction:
+    """Entries have the shape (batch, entries), and covariates (rows, d) or (batch, rows, d).
+
+    If the function ``broadcasts``, a whole batch takes one call, with parameters for each row.
+    """
+
+    definition: Conditional
+    family: Family
+    decoder: Decoder
+    broadcasts: bool
+
+    @cached_property
+    def start(self) -> Array:
+        return np.concatenate([np.ravel(value) for value in self.definition.start.values()])
+
+    @cached_property
+    def ends(self) -> Array:
+        """The entries' lower and upper bounds, of shape (2, entries)."""
+        own = self.definition.parameters()
+        return np.array([p.range(()) for p in own for _ in range(math.prod(p.shape))]).T
+
+    def named(self, entries: Array) -> dict[str, Any]:
+        """Return one vector of entries by name."""
+        found, first = {}, 0
+        for name, value in self.definition.start.items():
+            own = entries[first : (first := first + value.size)]
+            found[name] = own.reshape(value.shape).copy()[()]
+        return found
+
+    def trials(self, x: Array) -> Array:
+        """Return each row's, which cannot depend on the parameters."""
+        with quietly():
+            law = self.definition(self.named(self.start), self._table(x))
+        own = np.asarray(law.arguments["n"], float)
+        return np.broadcast_to(own, math.prod(x.shape[:-1])).reshape(x.shape[:-1])
+
+    def predictors(self, entries: Array, x: Array) -> Array:
+        """Return them as (predictors, batch, rows), with NaN where the function has no value."""
+        entries, (count, n) = np.clip(entries, *self.ends), (len(entries), x.shape[-2])
+        found = np.full((len(self.family.parts), count, n), np.nan)
+        with quietly():
+            if self.broadcasts and count > 1 and n < _LONG:
+                params = dict(zip(self.definition.start, entries.T.repeat(n, axis=1), strict=True))
+                table = self._table(np.broadcast_to(x, (count, *x.shape[-2:])))
+                if self._fill(found.reshape(len(found), -1), params, table):
+                    return found
+            for k, own in enumerate(entries):
+                self._fill(found[:, k], self.named(own), self._table(x[k] if x.ndim > 2 else x))
+        return found
+
+    def _table(self, x: Array) -> Any:
+        return self.decoder(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
+
+    def _fill(self, out: Array, params: dict[str, Any], table: Any) -> bool:
+        """Write the predictors of one call, and return whether it gave any."""
+        try:
+            arguments = self.definition(params, table).arguments
+        except FAILURES:
+            return False
+        for k, own in enumerate(self._linked(arguments)):
+            out[k] = own
+        return True
+
+    def _linked(self, arguments: dict[str, Any]) -> list[Array]:
+        """A complex value, as a root of a negative number is, counts as none."""
+        arrays = {name: np.asarray(value) for name, value in arguments.items()}
+        for name, own in arrays.items():
+            real = np.where(own.imag == 0, own.real, np.nan) if own.dtype.kind == "c" else own
+            arrays[name] = real.astype(float, copy=False)
+        return coordinates_of(self.family, arrays)
+
+    def slopes(
+        self,
+        entries: Array,
+        steps: Array,
+        x: Array,
+        view: Callable[[Array], Array] | None = None,
+        at: Array | None = None,
+    ) -> Array:
+        """Return the derivatives of the predictors, or of a ``view`` of them, on a last axis.
+
+        They are differences over the ``steps``: central ones, or one-sided ones from the value
+        ``at`` the entries. An entry whose steps are all 0 is left out, and its derivative is 0.
+        """
+        used, (low, high) = np.flatnonzero(steps.any(axis=0)), self.ends
+        moves = np.eye(entries.shape[1])[used, None] * steps
+        if at is None:
+            ends = np.clip([entries + moves, entries - moves], low, high)
+        else:
+            ends = np.where(entries + moves > high, entries - moves, entries + moves)[None]
+        values = self._near(entries, ends, x)
+        with np.errstate(all="ignore"):
+            values = np.moveaxis(view(values) if view else values, (-4, -3), (0, -1))
+            first, second = values[0], values[1] if at is None else at[..., None]
+            widths = (ends[0] - (ends[1] if at is None else entries)).sum(axis=2).T
+            change = first - second
+            change[~(np.abs(change) > _ROUNDING * np.abs(first))] = 0.0
+            found = np.zeros((*change.shape[:-1], entries.shape[1]))
+            found[..., used] = change / np.where(widths == 0, 1.0, widths)[:, None]
+        found[~np.isfinite(found)] = 0.0
+        return found
+
+    def _near(self, entries: Array, ends: Array, x: Array) -> Array:
+        """Return the predictors at ``ends`` (sides, moves, batch, entries), near the entries."""
+        shape = (len(self.family.parts), *ends.shape[:-1], x.shape[-2])
+        if not self.definition.differentiable:
+            x = np.tile(x, (math.prod(ends.shape[:2]), 1, 1)) if x.ndim > 2 else x
+            return self.predictors(ends.reshape(-1, ends.shape[-1]), x).reshape(shape)
+        found = np.empty(shape)
+        with quietly():
+            for j, own in enumerate(entries):
+                table = self._table(x[j] if x.ndim > 2 else x)
+                law, slopes = self.definition.linearised(self.named(own), table)
+                moves = ends[:, :, j] - own
+                moved = {name: law.arguments[name] + moves @ each for name, each in slopes.items()}
+                for k, each in enumerate(self._linked(moved)):
+                    found[k, :, :, j] = each
+        return found

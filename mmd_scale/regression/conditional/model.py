@@ -1,0 +1,181 @@
+"""A regression on normal scores whose predictors are those of a user's function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from mmd_scale.design.decoding import Decoder
+from mmd_scale.design.design import Design
+from mmd_scale.families.of_a_law import family_of
+from mmd_scale.models.base import Standardization
+from mmd_scale.models.conditional import Conditional
+from mmd_scale.models.parameters import Parameter
+from mmd_scale.regression.conditional.function import LawFunction, quietly
+from mmd_scale.regression.conditional.probing import off_the_start
+from mmd_scale.regression.model import TRIALS, Predictor, Specification, Split
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+
+class ConditionalRegression(ScoresRegression):
+    """Rows stay in the user's units. A step of 1 in theta moves the laws by about a normal score.
+
+    ``placing`` has each parameter's origin and spread, and ``differences`` (groups, entries) the
+    steps of the function's derivatives.
+    """
+
+    # Parameters that trade against each other have errors of thousands of such steps.
+    prior_width = 1e6
+    placing: Mapping[str, Any] = {}
+    differences: Array
+
+    def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
+        self.function: LawFunction = specification.function
+        super().__init__(specification, fixed)
+        self.prior = {
+            k: v for k, v in self.function.definition.prior.items() if k not in self.fixed
+        }
+        self.stackable = self.continuous
+
+    def _predictors(self) -> list[Predictor]:
+        """The covariates count as the first one's."""
+        end = 1 + self.width
+        first, *others = (part.link for part in self.family.parts)
+        found = [Predictor(first, "", "", self.design, slice(1, end))]
+        return found + [Predictor(link, "", "", None, slice(end, end)) for link in others]
+
+    def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+        return {}, dict(fixed)
+
+    def _moving(self) -> list[Array]:
+        """Each predictor is like an intercept that differs by row."""
+        return [np.arange(1 + len(each.labels)) == 0 for each in self.predictors]
+
+    def moved_by(self, predictors: Any, coefficients: int) -> Self:
+        """Return the model in which only some predictors move, the first by so many entries."""
+        moving = [own & moves for own, moves in zip(self._moving(), predictors, strict=True)]
+        return self.changed(
+            moving=moving, coefficients=coefficients, slopes=max(coefficients - 1, 0)
+        )
+
+    @property
+    def title(self) -> str:
+        return f"{super().title} by {self.function.definition.label}"
+
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        found = []
+        for p in self.function.definition.parameters():
+            origin, spread = map(np.asarray, self.placing.get(p.name, (0.0, 1.0)))
+            width = self.prior_width if p.linear else None
+            found.append(replace(p, origin=origin[()], spread=spread[()], width=width))
+        return found
+
+    def labels(self, columns: tuple[str, ...] | None) -> list[str]:
+        return [
+            p.name + f"[{', '.join(map(str, place))}]" * bool(place)
+            for p, _ in self.space.free
+            for place in list(np.ndindex(p.shape))[: p.size]
+        ]
+
+    def entries(self, thetas: Array) -> Array:
+        """Return every parameter's values side by side, of shape (thetas, entries)."""
+        values = self.space.decode(thetas)
+        return np.hstack([values[p.name].reshape(len(thetas), -1) for p in self.space.parameters])
+
+    def entry_slopes(self, thetas: Array) -> Array:
+        """Return the derivatives of ``entries``, of shape (thetas, entries, p)."""
+        cuts, parts = {p.name: cut for p, cut in self.space.free}, []
+        for p in self.space.parameters:
+            parts.append(own := np.zeros((len(thetas), math.prod(p.shape), self.space.size)))
+            if cut := cuts.get(p.name):
+                own[..., cut] = p.jacobian(thetas[:, cut])
+        return np.hstack(parts)
+
+    def split(self, x: Array) -> Split:
+        rows = super().split(x)
+        if self.family.takes_trials:
+            rows.given[TRIALS] = self.function.trials(rows.x)
+        return rows
+
+    def etas(self, thetas: Array, rows: Split) -> list[Array]:
+        first, *others = self.function.predictors(self.entries(thetas), rows.x)
+        return [first, *(own[:, :1] if (own == own[:, :1]).all() else own for own in others)]
+
+    def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
+        """A row with a gap is NaN."""
+        found = self.function.predictors(self._flat(values), np.nan_to_num(rows.x))[:, 0]
+        return list(np.where(np.isnan(rows.x).any(axis=1), np.nan, found))
+
+    def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
+        entries = self._flat(values)
+        known = np.nan_to_num(covariance[: entries.size, : entries.size])
+        errors = np.sqrt(np.abs(np.diag(known)))
+        steps = np.maximum(1e-4 * errors, 1e-9 * np.abs(entries) * (errors > 0))
+        slopes = self.function.slopes(entries, steps, np.nan_to_num(rows.x))[:, 0].swapaxes(0, 1)
+        return slopes @ known @ slopes.mT
+
+    def _flat(self, values: Mapping[str, Any]) -> Array:
+        return np.concatenate([np.ravel(values[p.name]) for p in self.space.parameters])[None]
+
+    def take(self, which: Any) -> Self:
+        if not self.stacked:
+            return self
+        other = super().take(which)
+        placing = {p.name: (p.origin, p.spread) for p in other.space.parameters}
+        return other.changed(placing=placing, differences=np.atleast_2d(self.differences[which]))
+
+    def state(self) -> dict[str, Any]:
+        decoder = self.function.decoder
+        own = {"types": dict(decoder.types), "flat": decoder.flat, "mark": _mark(self.function)}
+        return super().state() | {"function": own | {"broadcasts": self.function.broadcasts}}
+
+    def arrays(self) -> dict[str, Any]:
+        moves = [bool(own[0]) for own in self.moving], self.coefficients
+        own = {"placing": self.placing, "differences": self.differences, "moves": moves}
+        return super().arrays() | own
+
+    def with_arrays(self, state: Mapping[str, Any]) -> Self:
+        own = {"placing": state["placing"], "differences": np.array(state["differences"], float)}
+        return super().with_arrays(state).moved_by(*state["moves"]).changed(**own)
+
+
+def regression_for(specification: Specification, fixed: Mapping[str, Any]) -> ScoresRegression:
+    """Return the regression on normal scores of a specification, in the user's units."""
+    kind = ConditionalRegression if specification.function else ScoresRegression
+    return kind(specification, fixed)
+
+
+def restored_function(definition: Any, design: Design, state: Mapping[str, Any]) -> LawFunction:
+    """Return the function of a saved model, or refuse another ``definition`` than it had."""
+    if not isinstance(definition, Conditional):
+        raise ValueError("the model is a function of yours, which is code: pass it again as model=")
+    decoder = Decoder(design, state["types"], state["flat"])
+    definition = definition.for_table(table := decoder(np.ones((2, design.width))))
+    with quietly():
+        family = family_of(*definition(off_the_start(definition), table))
+    function = LawFunction(definition, family, decoder, state["broadcasts"])
+    shapes, entries, expected = state["mark"]
+    if _mark(function)[0] != shapes or not np.allclose(_at_ones(function, entries), expected, 1e-6):
+        raise ValueError("model is not the function that was fitted: it gives another law")
+    return function
+
+
+def _mark(function: LawFunction) -> list[Any]:
+    """Return the family and the parameters, some values of them, and the predictors there."""
+    entries = np.concatenate([np.ravel(v) for v in off_the_start(function.definition).values()])
+    shapes = [f"{name}{value.shape}" for name, value in function.definition.start.items()]
+    return [[function.family.name, *shapes], entries.tolist(), _at_ones(function, entries)]
+
+
+def _at_ones(function: LawFunction, entries: Any) -> list[float]:
+    x = np.ones((2, function.decoder.design.width)) * [[1], [2]]
+    try:
+        found = function.predictors(np.array([entries], float), x)
+    except LookupError:  # such rows may have codes that the function does not know
+        return []
+    return np.nan_to_num(found, posinf=0, neginf=0).ravel().tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,86 @@
+"""What a user's function is like, from calls on a few rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.design.decoding import Decoder
+from mmd_scale.families.of_a_law import family_of
+from mmd_scale.models.conditional import Conditional, Law
+from mmd_scale.regression.conditional.function import LawFunction, quietly
+from mmd_scale.types import Array
+
+
+def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
+    """Return values near the start, which is often 0 or 1 and so hides a term."""
+    rng, found = np.random.default_rng(seed), {}
+    for name, value in definition.start.items():
+        room = np.minimum(definition.bounds[name][1] - value, np.where(value, np.abs(value), 1.0))
+        found[name] = (value + rng.uniform(0.01, 0.1, value.shape) * room)[()]
+    return found
+
+
+def used_columns(definition: Conditional, head: Any) -> list[str]:
+    """Return the columns of a table without which the function fails or gives another law."""
+    params = off_the_start(definition)
+    whole = _arguments(definition, params, head)
+    used = [
+        name
+        for name in head.columns
+        if not _gives(whole, definition, params, head.drop(columns=name))
+    ]
+    return used if used and _gives(whole, definition, params, head[used]) else list(head.columns)
+
+
+def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
+    """Return the function, or refuse one whose law for a row depends on the other rows."""
+    params, other = off_the_start(definition), off_the_start(definition, 1)
+    with quietly():
+        law = definition(params, head.copy())
+    family, whole = family_of(*law), _by_row(law, len(head))
+    some = np.arange(len(head))[::-1][: len(head) // 2 + 1]
+    if not _gives(whole[:, some], definition, params, _rows(head, some)):
+        raise ValueError(
+            "the law of a row changes with the other rows of the table, or with their order. Rows "
+            "come in blocks, so compute any mean, lag or count of levels beforehand"
+        )
+    second = _arguments(definition, other, head)
+    counts = [k for k, name in enumerate(law.arguments) if name == "n" and family.takes_trials]
+    if not np.array_equal(whole[counts], second[counts], equal_nan=True):
+        raise ValueError(f"the n of a {family.name} law must be known, and not a parameter")
+    odd = np.arange(len(head)) % 2 == 1
+    broadcasts = not (definition.differentiable or any(map(np.ndim, params.values())))
+    if broadcasts:
+        mixed = {name: np.where(odd, other[name], params[name]) for name in params}
+        broadcasts = len(head) > 1 and _gives(np.where(odd, second, whole), definition, mixed, head)
+    return LawFunction(definition, family, decoder, broadcasts)
+
+
+def _rows(table: Any, places: Array) -> Any:
+    if isinstance(table, np.ndarray):
+        return table[places]
+    return table.iloc[places].reset_index(drop=True)
+
+
+def _by_row(law: Law, n: int) -> Array:
+    for name, value in law.arguments.items():
+        if np.shape(value) not in ((), (1,), (n,)):
+            raise ValueError(
+                f"the law's {name} has the shape {np.shape(value)} on {n} rows, and must be a "
+                "number or have one for each row. Take the covariates from the function's table"
+            )
+    return np.array([np.broadcast_to(np.real(value), n) for value in law.arguments.values()], float)
+
+
+def _arguments(definition: Conditional, params: dict[str, Any], table: Any) -> Array:
+    with quietly():
+        return _by_row(definition(params, table.copy()), len(table))
+
+
+def _gives(expected: Array, definition: Conditional, params: dict[str, Any], table: Any) -> bool:
+    try:
+        return np.allclose(_arguments(definition, params, table), expected, 1e-6, 0, equal_nan=True)
+    except Exception:  # whatever the user's code raises
+        return False

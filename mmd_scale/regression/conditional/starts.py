@@ -1,0 +1,234 @@
+"""The start of a user's function: a wide search for its curve, and then for its noise."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mmd_scale.arrays import pick
+from mmd_scale.data.rows import Rows
+from mmd_scale.errors import Refusal
+from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.models.base import Standardization
+from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.conditional.curves import Curves, differences
+from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.observations import normal_scores, seen_exactly
+from mmd_scale.types import Array
+
+_ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
+#: The rounds of scattered starts, as their number and their steps. A group goes on to the next
+#: while its residuals show a pattern.
+_ROUNDS = (3, 10), (16, 40), (48, 40), (96, 40)
+_STEPS = 300  # from the user's own start, and at the end: a narrow valley may take so many
+_TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
+_FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
+_EXACT = 1e-13  # of the responses: a smaller noise is rounding
+
+
+def started(
+    model: ConditionalRegression, rows: Rows, units: Standardization
+) -> ConditionalRegression:
+    """Return the model in standard units about its start."""
+    sample, rng = rows.samples, np.random.default_rng([units.seed, 0xC0])
+    if rows.count <= model.space.size:
+        raise Refusal(
+            f"too few rows: there are {rows.count}, and the model needs more than its "
+            f"{model.space.size} parameters",
+            "tiny",
+            True,
+        )
+    size = max(_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
+    few = model.split(sample[:, :: -(-sample.shape[1] // size)])
+    start = np.repeat(model.space.encode(model.function.definition.start), len(sample), axis=0)
+    moves = _moves(model, few, start, rng)
+    curves = Curves(model, few, moves[0], np.ones(few.y.shape))
+    if not moves[1:2, moves[0]].any():  # the rows' relative scales are known beforehand
+        curves = curves.weighted(start)
+    theta = _searched(curves, start, rng) if moves[0].any() else start
+    theta = _with_noise(model, few, theta, ~moves[0])
+    if moves[0].any():
+        every = model.split(sample)
+        curves = Curves(model, every, moves[0], np.ones(every.y.shape)).weighted(theta)
+        theta = curves.descend(theta, np.arange(len(theta)), _STEPS)
+        theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
+    _check(model, model.split(sample), theta)
+    placed = _placed(model.moved_by(moves.any(axis=1), int(moves[0].sum())), few, theta, units)
+    shape = len(sample), len(model.bulk_columns)
+    ones = np.ones((len(sample), len(model.predictors)))
+    # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
+    return placed.changed(
+        bulk=Bulk(np.zeros(shape), np.zeros((*shape, shape[1]))), origins=0 * ones, steps=ones
+    )
+
+
+def _scattered(
+    model: ConditionalRegression, rows: Split, start: Array, count: int, rng: np.random.Generator
+) -> Array:
+    """Return thetas (count, groups, p): multiples of the start, and sizes that the rows suggest."""
+    shape, (low, high) = (count, 1, start.shape[1]), model.space.box()[:, 0]
+    noise = rng.standard_normal(shape) * rng.choice([0.1, 0.7, 2.5], (count, 1, 1))
+    signs = np.where(rng.random(shape) < 0.08, -1.0, 1.0)
+    found = np.where(start == 0, noise, start * signs * np.exp(noise))
+    columns = np.sort(np.dstack([rows.y, rows.x]), axis=1)
+    which = (
+        rng.integers(1, max(columns.shape[2], 2), shape)
+        * (rng.random(shape) < 0.7)
+        % columns.shape[2]
+    )
+    typical = columns[:, rng.integers(columns.shape[1], size=shape), which][:, :, 0].swapaxes(0, 1)
+    with np.errstate(all="ignore"):
+        typical = np.where((rng.random(shape) < 0.4) & (which > 0), 1 / typical, typical)
+        found = np.where(rng.random(shape) < 0.25, typical, found)
+        spare = np.where(np.isfinite(high - low), low + (high - low) * rng.random(shape), start)
+    return np.where((found > low) & (found < high), found, spare)
+
+
+def _moves(
+    model: ConditionalRegression, rows: Split, start: Array, rng: np.random.Generator
+) -> Array:
+    """Return whether each coordinate moves each predictor, of shape (predictors, p)."""
+    p, high = start.shape[1], model.space.box()[1, 0]
+    found, x = np.zeros((len(model.predictors), p), bool), rows.x[:8]
+    for base in [start[:8], *_scattered(model, rows, start, 5, rng)[:, :8]]:
+        step = 0.1 * np.minimum(high - base, np.where(base, np.abs(base), 1.0))
+        thetas = base + np.eye(p + 1, p)[:, None] * step
+        own = model.function.predictors(
+            model.entries(thetas.reshape(-1, p)), np.tile(x, (p + 1, 1, 1))
+        )
+        own = own.reshape(len(own), p + 1, -1)
+        with np.errstate(all="ignore"):
+            rounding = 1e-14 * (np.abs(own[:, -1:]) + (model.family.moves != "loc"))
+            found |= (np.abs(own[:, :-1] - own[:, -1:]) > rounding).any(axis=2)
+    if not found.any():
+        raise Refusal(
+            "the law has no finite value near the start, or no parameter changes it. Check the "
+            "function on the start, and give bounds"
+        )
+    return found
+
+
+def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
+    """Return each group's best curve, from the start itself and from starts around it."""
+    every, x = np.arange(len(start)), curves.rows.x
+    # One descent is without the rows of remote covariates, which may be bad leverage points.
+    gaps = np.abs(x - np.median(x, axis=1, keepdims=True))
+    typical = np.quantile(gaps, 0.6, axis=1, keepdims=True)
+    central = ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
+    shares, rows = np.repeat([0.5, 1.0, 0.75], len(start)), np.ones((3, *central.shape))
+    rows[2] = central
+    own = curves.descend(np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.vstack(rows))
+    best, groups = _best(curves, own.reshape(3, *start.shape), every, start), every
+    for k, (count, steps) in enumerate(_ROUNDS):
+        if k and not len(groups := groups[curves.patterned(best)[groups]]):
+            break
+        tried = np.where(
+            curves.used, _scattered(curves.model, curves.rows, start, count, rng), start
+        )
+        shares = np.resize([0.85, 1.0, 0.5], count).repeat(len(groups))
+        own = curves.descend(np.vstack(tried[:, groups]), np.tile(groups, count), steps, shares)
+        own = own.reshape(count, len(groups), -1)
+        best[groups] = _best(
+            curves, np.concatenate([best[None, groups], own]), groups, start[groups]
+        )
+    return best
+
+
+def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
+    """Return each group's best theta. Of equal curves, that is the nearest to the start."""
+    merits = curves.merits(np.vstack(thetas), np.tile(groups, len(thetas))).reshape(len(thetas), -1)
+    merits, unit = np.nan_to_num(merits, nan=-np.inf), np.where(start, np.abs(start), 1.0)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(np.arcsinh(3 * thetas / unit) - np.arcsinh(3 * start / unit)).sum(axis=2)
+    gaps = np.where(merits >= merits.max(axis=0) - _TIE, gaps, np.inf)
+    return pick(thetas.swapaxes(0, 1), gaps.argmin(axis=0))
+
+
+def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -> Array:
+    """Return that of thetas (tries, groups, p), where any row may be an outlier."""
+    entries = model.entries(np.vstack(thetas))
+    etas = model.function.predictors(entries, np.tile(rows.x, (len(thetas), 1, 1)))
+    laws = model.laws_at(list(etas.reshape(len(etas), *thetas.shape[:2], -1)), rows)
+    with np.errstate(all="ignore"):
+        span = 5 * np.ptp(np.quantile(rows.y, [0.1, 0.9], axis=1), axis=0)[:, None]
+        span = np.where(span > 0, span, np.ptp(rows.y, axis=1, keepdims=True))
+        logs = model.family.log_density(rows.y, laws.values, rows.trials) + np.log(span)
+        if not np.all(exact := seen_exactly(rows)):
+            low, high = normal_scores(laws, rows)
+            logs = np.where(exact, logs, np.log(100 * normal_mass(low, high)))  # type: ignore[arg-type]
+        return np.logaddexp(np.nan_to_num(logs, nan=-np.inf, posinf=0), np.log(0.1)).sum(axis=2)
+
+
+def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: Array) -> Array:
+    """Return thetas whose ``used`` coordinates are about the likeliest, by a search along each."""
+    theta, (low, high) = theta.copy(), model.space.box()[:, 0]
+    moves, moving = np.r_[0, _FACTORS, -_FACTORS][:, None], np.ones(len(theta), bool)
+    for _ in range(10):
+        before = theta.copy()
+        for j in np.flatnonzero(used):
+            end = next(filter(np.isfinite, (low[j], high[j], 0.0)))
+            values = end + (theta[:, j] - end) * np.exp(moves)
+            if np.isinf([low[j], high[j]]).all():  # it may be a logarithm already
+                values = np.vstack([values, theta[:, j] + moves[1:]])
+            tries = np.repeat(theta[None], len(values), axis=0)
+            tries[..., j] = np.where((values > low[j]) & (values < high[j]), values, theta[:, j])
+            # A long move must gain more, or a shape would run off to where it has no effect.
+            costs = np.r_[0, np.resize(0.2 + 0.3 * _FACTORS, len(values) - 1)][:, None]
+            merits = _log_likelihoods(model, rows, tries) - costs
+            theta[moving] = pick(tries.swapaxes(0, 1), merits.argmax(axis=0))[moving]
+        if not (moving := (theta != before).any(axis=1)).any():
+            break
+    return theta
+
+
+def _check(model: ConditionalRegression, rows: Split, theta: Array) -> None:
+    """Refuse a best curve that lacks a value at some row, or that leaves no noise."""
+    etas = model.function.predictors(model.entries(theta), rows.x)
+    if (lacking := ~np.isfinite(etas)).any():
+        k, group, row = np.argwhere(lacking)[0]
+        table = model.function.decoder(rows.x[group, [row]])
+        where = table[0] if isinstance(table, np.ndarray) else table.iloc[0].to_dict()
+        raise Refusal(
+            f"the law has no possible {model.family.parts[k].name} at the covariates {where}, with "
+            "the best values that the search found. Check the function there, or give a nearer "
+            "start or bounds",
+            groups=lacking.any(axis=(0, 2)),
+        )
+    if model.family.moves == "loc":
+        exact = np.median(np.exp(etas[1]), axis=1) < _EXACT * np.median(np.abs(rows.y), axis=1)
+        if exact.any():
+            raise Refusal(
+                "most rows lie exactly on the curve, so its noise is 0. Fix the noise, or give it "
+                "a lower bound",
+                groups=exact,
+            )
+
+
+def _placed(
+    model: ConditionalRegression, rows: Split, theta: Array, units: Standardization
+) -> ConditionalRegression:
+    """Return the model whose theta is 0 at a start, and whose steps move the laws alike."""
+    function, entries, chain = model.function, model.entries(theta), model.entry_slopes(theta)
+    etas, reach = function.predictors(entries, rows.x), np.full(entries.shape, np.inf)
+    scales = np.ones(etas.shape)
+    scales[0] = model.laws_at(list(etas), rows).unit(0)
+    extents = np.ptp(etas, axis=2) + np.median(scales, axis=2)
+    for _ in range(2):
+        steps = differences(entries, function.start, reach, 6e-6) * chain.any(axis=2)
+        slopes = function.slopes(entries, steps, rows.x)
+        with np.errstate(all="ignore"):
+            reach = (extents[..., None] / np.abs(slopes).max(axis=2)).min(axis=0)
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(((slopes @ chain / scales[..., None]) ** 2).sum(axis=0).mean(axis=1))
+        spread = np.where(sizes > 1e-100, 1 / sizes, np.maximum(np.abs(theta), 1.0))
+    placing, start = {}, theta.copy()
+    stacked = units.centre.ndim > 1
+    for p, cut in model.space.free:
+        if p.size == np.prod(p.shape):  # weights that add up to 1 keep their own coordinates
+            shape = (len(theta),) * stacked + p.shape
+            placing[p.name] = theta[:, cut].reshape(shape), spread[:, cut].reshape(shape)
+            start[:, cut] = 0.0
+    plain = replace(units, centre=0 * units.centre, bandwidth=np.ones(units.bandwidth.shape))
+    return model.changed(placing=placing, differences=steps, starts=start[:, None]).bound(plain)

@@ -1,0 +1,155 @@
+"""The chain rule from a function's predictors to theta, which holds at one theta only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from mmd_scale.arrays import inverse_of_positive, times_vector
+from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.equations import Equations, chain_rule
+from mmd_scale.regression.model import CENSORED_TO, HIGH, LOW
+from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.scores_metric import Rung
+from mmd_scale.types import Array
+
+_REJECTED = 1e-3  # the closeness under which a row says nothing, however steep the function there
+_MISS = 0.3  # of a step's effect on the rows, by which the function's own may differ
+_CORRECTIONS, _SHORTENINGS = 3, 10
+
+
+@dataclass(frozen=True)
+class Tangent(Equations):
+    """The equations of a function taken as linear about ``theta``, as by Gauss and Newton."""
+
+    model: ConditionalRegression
+    theta: Array = field(kw_only=True)
+
+    @cached_property
+    def _moves(self) -> list[int]:
+        return [k for k, own in enumerate(self.model.moving) if own.any()]
+
+    @cached_property
+    def _etas(self) -> list[Array]:
+        return self.model.etas(self.theta, self.rows)
+
+    @cached_property
+    def _slopes(self) -> Array:
+        """Those of the moving predictors and of the closeness: (lines, groups, rows, p + 1)."""
+        model, p = self.model, self.theta.shape[1]
+        own = model.function.slopes(model.entries(self.theta), model.differences, self.rows.x)
+        found = np.zeros((len(self._moves) + 1, *own.shape[1:3], p + 1))
+        found[:-1, ..., :p], found[-1, ..., p] = (
+            own[self._moves] @ model.entry_slopes(self.theta),
+            1,
+        )
+        found[:-1, ~np.isfinite(sum(self._etas))] = 0.0
+        return found
+
+    def compared(self, theta: Array) -> Comparison:
+        """A location is taken out of the rows, lest a step in it be lost in rounding."""
+        rows, etas = (
+            self.rows,
+            self._etas if theta is self.theta else self.model.etas(theta, self.rows),
+        )
+        if self.model.family.moves == "loc":
+            ends = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
+            given = rows.given | {name: rows.given[name] - etas[0] for name in ends}
+            rows = rows._replace(y=rows.y - etas[0], given=given)
+            etas = [np.zeros(etas[0].shape), *etas[1:]]
+        return Comparison(self.model, rows, etas, self.model.stretch, self.memory)
+
+    def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
+        """The rows that are not rejected stand for all in the information."""
+        found = compared.terms(rung.width, derivatives)
+        if found.information is None:
+            return found
+        kept = found.lines[-1] > _REJECTED
+        share = np.maximum(kept.mean(axis=1, keepdims=True), 0.5)
+        return found._replace(information=np.where(kept, found.information, 0.0) / share)
+
+    def total(self, lines: Array) -> Array:
+        return (self._weighted(lines)[:, :, None] @ self._slopes).sum(axis=0)[:, 0]
+
+    def matrix(self, entries: Sequence[Sequence[Array]] | Array) -> Array:
+        sides = (
+            self._slopes if count > len(self._moves) else self._slopes[:-1, ..., :-1]
+            for count in (len(entries), len(entries[0]))
+        )
+        left, right = sides
+        pulled = np.einsum("abgr,bgrp->agrp", np.asarray(entries), right)
+        return (left.mT @ pulled).sum(axis=0)
+
+    def products(self, first: Array, second: Array, other: Equations | None = None) -> Array:
+        squares = self._weighted(self._weighted(first)) / self.block.counts
+        other = other or self
+        assert isinstance(other, Tangent)
+        return self._scores(squares).mT @ other._scores(second)
+
+    def _scores(self, lines: Array) -> Array:
+        return np.einsum("kgr,kgrp->grp", lines, self._slopes)
+
+    def by_row(self, lines: Array, matrices: Array) -> Array:
+        return self._scores(lines) @ matrices.mT
+
+    def leverages(self, terms: RowTerms, information: Array) -> Array:
+        assert terms.information is not None
+        slopes = self._slopes[:-1, ..., :-1]
+        variances = np.vecdot(slopes @ inverse_of_positive(information), slopes)
+        return np.clip(np.nan_to_num(np.einsum("kk...->k...", terms.information) * variances), 0, 1)
+
+    def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array]:
+        """Return what takes a step to one that moves the rows' laws as the tangent says.
+
+        It follows a curved valley by a few corrections, and shortens a step where they fail.
+        """
+        assert terms.information is not None
+        metric = self._weighted(terms.information) / self.weights.sum(axis=1)[:, None]
+        return _Bending(self, np.einsum("kk...->k...", metric))
+
+
+@dataclass(frozen=True)
+class _Bending:
+    """``metric`` weighs a change in each moving predictor of each row."""
+
+    tangent: Tangent
+    metric: Array
+
+    def __call__(self, step: Array, held: Array) -> Array:
+        tangent, found, groups = self.tangent, 0 * step, np.arange(len(step))
+        slopes, slight = tangent._slopes[:-1, ..., :-1], 1e-4 / self.metric.shape[-1]
+        for shortened in range(_SHORTENINGS):
+            tried = step[groups] / 3**shortened
+            wanted = (slopes[:, groups] @ tried[..., None])[..., 0]
+            allowed = _MISS**2 * (self.metric[:, groups] * wanted**2).sum(axis=(0, 2)) + slight
+            for _ in range(_CORRECTIONS):
+                metric = self.metric[:, groups]
+                with np.errstate(all="ignore"):
+                    miss = np.where(metric > 0, self._change(groups, tried) - wanted, 0.0)
+                    near = (metric * miss**2).sum(axis=(0, 2)) <= allowed
+                found[groups[near]] = tried[near]
+                if near.all():
+                    return found
+                groups, tried, allowed = groups[~near], tried[~near], allowed[~near]
+                wanted, miss = wanted[:, ~near], np.clip(np.nan_to_num(miss[:, ~near]), -1e99, 1e99)
+                free = slopes[:, groups] * ~held[groups, None]
+                weighted = (free * metric[:, ~near, :, None]).mT
+                inverse = inverse_of_positive((weighted @ free).sum(axis=0))
+                tried = tried - times_vector(
+                    inverse, (weighted @ miss[..., None]).sum(axis=0)[..., 0]
+                )
+        return found
+
+    def _change(self, groups: Array, step: Array) -> Array:
+        tangent, x = self.tangent, self.tangent.rows.x
+        entries = tangent.model.take(groups).entries(tangent.theta[groups] + step)
+        moved = tangent.model.function.predictors(entries, x[groups] if x.ndim > 2 else x)
+        return np.array([moved[k] - tangent._etas[k][groups] for k in tangent._moves])
+
+
+@chain_rule.register
+def _(model: ConditionalRegression, equations: Equations, theta: Array) -> Equations:
+    return Tangent(model, equations.block, equations.memory, theta=theta)
