@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.data.convert import Labelled
 from mmd_scale.data.frames import is_frame, with_numbers
 from mmd_scale.design.design import Design
 from mmd_scale.runtime.process import ignoring_warnings
@@ -64,6 +65,7 @@ def _typed(values: Array, kind: str) -> Array:
 def first_rows(covariates: Any) -> Any:
     """Return a few rows of a table or an array, in memory, and with few gaps."""
     if not is_frame(covariates):
+        covariates = covariates.values if isinstance(covariates, Labelled) else covariates
         few = covariates.head(_FEW) if hasattr(covariates, "head") else covariates[:_FEW]
         return np.asarray(few)
     lazy = (

@@ -18,7 +18,11 @@ FEW = 10  # rows, to a coefficient or in a level, under which intervals cover le
 
 def few_rows(rows: Rows, model: Regression) -> list[Note]:
     """Return a note if there are too few rows to a coefficient."""
-    if rows.count >= FEW * (k := model.coefficients) or not model.slopes:
+    if (
+        rows.count >= FEW * (k := model.coefficients)
+        or not model.slopes
+        or model.specification.function
+    ):
         return []
     spread = [
         each.intercept for each, own in zip(model.predictors, model.moving, strict=True) if own[0]

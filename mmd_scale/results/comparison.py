@@ -18,6 +18,7 @@ from mmd_scale.engine.hypothesis.cross_validation import CrossValidation
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import warn
 from mmd_scale.families.catalogue import as_fixed
+from mmd_scale.models.conditional import Conditional
 from mmd_scale.notes import note, warn_of
 
 # The options that may differ between entries.
@@ -68,6 +69,7 @@ def _default_label(options: Mapping[str, Any]) -> str:
     model = options.get("model", "")
     function = getattr(model, "simulate", None) or getattr(model, "sample", None) or model
     name = model if isinstance(model, str) else getattr(model, "name", None)
+    name = model.label if isinstance(model, Conditional) else name
     name = name or getattr(model, "__name__", None) or getattr(function, "__name__", repr(function))
     given = dict(options.get("fixed") or {})
     given |= {

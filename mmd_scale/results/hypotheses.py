@@ -30,6 +30,8 @@ def term_tests(entries: Entries, errors: Array) -> pd.DataFrame:
 
     if not isinstance(model := entries.model, Regression) or model.plain:
         raise ValueError("test_terms is for a regression, and this fit had no covariates")
+    if model.specification.function:
+        raise ValueError("a function of your own has no terms: test its parameters with contrast")
     tests = dict(_coefficient_tests(entries, errors))
     for grouping, effects in zip(model.groupings, model.effects, strict=True):
         for term, row in zip(grouping.terms, effects.spreads, strict=False):

@@ -116,8 +116,8 @@ def plot_predictive(
     """
     posterior, facts, rng = one_posterior(draws), draws.attrs, np.random.default_rng(0)
     law: Model
-    if model is None and (
-        "regression" in facts or "coef" in posterior or '"coef"' in facts["fixed"]
+    if "regression" in facts or (
+        model is None and ("coef" in posterior or '"coef"' in facts["fixed"])
     ):
         state = json.loads(facts.get("regression", '{"design": {}}'))["design"]
         if covariates is None and state is not None and "formula" not in state:

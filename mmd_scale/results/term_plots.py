@@ -55,6 +55,8 @@ def plot_terms(
     """
     if not isinstance(model := fit._model, Regression) or model.plain:
         raise ValueError("plot_terms is for a regression, and this fit had no covariates")
+    if model.specification.function:
+        raise ValueError("a function of your own has no terms: use plot_fit, or draw fit.predict")
     shown = shown_rows(fit, data, covariates, options)
     table = _table(model, data, covariates, shown.places)
     view = _View(fit, model, shown, table, critical(level, fit._entries.freedoms.min()))

@@ -39,7 +39,7 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     size, bounds = pilot.weights.shape[1], ladder.limits(model, problem.sample)
     start = ladder.best_start(pilot if model.design.packing else few, bounds)
     rungs = model.ladder[: 2 if model.binary else None]
-    if rungs[0] != LADDER[0]:
+    if rungs[0] != LADDER[0] and not model.specification.function:  # whose search has done that
         start = solve(ladder.slopes_function(few, LADDER[0]), start, bounds, size)[0]
     found = ladder.climb(pilot, start, rungs, bounds)
     thetas = [each.theta for each in found.solutions]
@@ -130,6 +130,7 @@ def estimate_at(
     constants = np.isin(
         problem.model.space.labels, [p.name for p, _ in problem.model.space.free if not p.shape]
     )
+    constants &= not getattr(problem.model, "function", None)  # which has no constants apart
     rows = np.where(constants & ~found.held, freedom, np.inf).min(axis=1)
     correction = SmallSampleCorrection(rows, np.zeros(groups), factors.max(axis=1))
     none = Minima(theta[:, None][:, :0], theta[:, :0], found.converged[:, None][:, :0])

@@ -19,6 +19,7 @@ from mmd_scale.types import Array
 _CAUCHY = 3.5  # median residuals: the width of the loss, which is then 95% efficient
 _DAMPINGS = np.array([0.03, 1.0])  # tried at each step, as multiples of the last one
 _LEFT = 1e-3  # of the loss, whose unit is a sixth of a log-likelihood: a smaller gain is none
+_CHANCE = 0.07  # of seeing a pattern where there is none
 _HUGE = 1e100  # stands for the residual of a row at which the function has no value
 _EXACT = 1e-15  # of the responses: the least scale of the residuals
 
@@ -131,18 +132,10 @@ class Curves:
 
     def patterned(self, thetas: Array) -> Array:
         """Return the groups whose neighbouring residuals, along a covariate, may be alike."""
-        residuals, x = (
-            self.residuals(self.middles(thetas, groups := np.arange(len(thetas))), groups),
-            self.rows.x,
-        )
+        residuals = self.residuals(self.middles(thetas, groups := np.arange(len(thetas))), groups)
         limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + 1e-150
-        scores = pick(np.clip(residuals / limit, -1, 1), np.argsort(x.mT, kind="stable"))
-        likeness = np.vecdot(scores[..., 1:], scores[..., :-1]) / (
-            np.vecdot(scores, scores) + 1e-300
-        )
-        n, d = x.shape[1:]
         # Under 30 rows only a gross pattern would show.
-        return (likeness.max(axis=1, initial=0) * n**0.5 > -ndtri(0.07 / max(d, 1))) | (n < 30)
+        return alike(np.clip(residuals / limit, -1, 1), self.rows.x) | (residuals.shape[1] < 30)
 
     def weighted(self, thetas: Array) -> Curves:
         """Return the curves whose rows count by their laws' scales, where those have a location."""
@@ -243,3 +236,10 @@ def differences(entries: Array, start: Array, reach: Array, share: float) -> Arr
     return np.maximum(
         share * np.fmin(np.where(reach > 0, reach, np.inf), size), 1e-12 * np.abs(entries)
     )
+
+
+def alike(values: Array, x: Array) -> Array:
+    """Return the groups whose values, of mean 0, are like their neighbours' along a covariate."""
+    ordered, (n, d) = pick(values, np.argsort(x.mT, kind="stable")), x.shape[1:]
+    products = np.vecdot(ordered[..., 1:], ordered[..., :-1]).max(axis=1, initial=0)
+    return products * n**0.5 > -ndtri(_CHANCE / max(d, 1)) * np.vecdot(values, values)

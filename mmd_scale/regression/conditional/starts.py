@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import combinations, combinations_with_replacement, product
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from mmd_scale.regression.conditional.curves import Curves, differences
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import normal_scores, seen_exactly
+from mmd_scale.regression.scores_metric import LADDER
 from mmd_scale.types import Array
 
 _ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
@@ -25,6 +27,9 @@ _ROUNDS = (3, 10), (16, 40), (48, 40), (96, 40)
 _STEPS = 300  # from the user's own start, and at the end: a narrow valley may take so many
 _TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
 _FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
+_MOST_RELABELLED = 15  # parameters, which give some 350 swaps and changes of sign
+# With fewer rows beyond the curve's parameters, a narrow kernel finds some that fit too well.
+_FEW = 16
 _EXACT = 1e-13  # of the responses: a smaller noise is rounding
 
 
@@ -56,6 +61,8 @@ def started(
         theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
     _check(model, model.split(sample), theta)
     placed = _placed(model.moved_by(moves.any(axis=1), int(moves[0].sum())), few, theta, units)
+    if model.ladder == LADDER and rows.count - placed.coefficients < _FEW:
+        placed = placed.changed(ladder=LADDER[-1:])
     shape = len(sample), len(model.bulk_columns)
     ones = np.ones((len(sample), len(model.predictors)))
     # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
@@ -130,19 +137,58 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
         shares = np.resize([0.85, 1.0, 0.5], count).repeat(len(groups))
         own = curves.descend(np.vstack(tried[:, groups]), np.tile(groups, count), steps, shares)
         own = own.reshape(count, len(groups), -1)
-        best[groups] = _best(
-            curves, np.concatenate([best[None, groups], own]), groups, start[groups]
+        own = _best(curves, own, groups, start[groups])
+        better = curves.merits(own, groups) > curves.merits(best[groups], groups) + _TIE
+        best[groups[better]] = own[better]
+    return _relabelled(curves, best, start)
+
+
+def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
+    """Return the same curves, with signs, phases and the order of terms nearest to the start."""
+    used, (low, high) = np.flatnonzero(curves.used), curves.model.space.box()[:, 0]
+    p, every = theta.shape[1], np.arange(len(theta))
+    if len(used) > _MOST_RELABELLED:
+        return theta
+    maps = [
+        np.diag(np.where(np.isin(np.arange(p), pair), -1.0, 1.0))
+        for pair in combinations_with_replacement(used, 2)
+    ]
+    for size, (a, b) in product((1, 2, 3), combinations(range(len(used)), 2)):
+        if a + size <= b <= len(used) - size:
+            order, first, second = np.arange(p), used[a : a + size], used[b : b + size]
+            order[first], order[second] = second, first
+            maps.append(np.eye(p)[order])
+    middles, theta = curves.middles(theta, every), theta.copy()
+    for _ in used:
+        turns = 2 * np.pi * np.round((theta - start) / (2 * np.pi)) * np.eye(p)[used, None]
+        tries = np.concatenate([theta @ np.array(maps), theta - turns])
+        gaps = _gaps(tries, start)
+        which, groups = np.nonzero(
+            (gaps < _gaps(theta, start)) & ((tries >= low) & (tries <= high)).all(axis=2)
         )
-    return best
+        if not len(groups):
+            break
+        same = np.isclose(
+            curves.middles(tries[which, groups], groups), middles[groups], 1e-9, 0
+        ).all(axis=1)
+        if not same.any():
+            break
+        theta[groups[same]] = tries[which[same], groups[same]]
+    return theta
+
+
+def _gaps(thetas: Array, start: Array) -> Array:
+    """Return distances from the start, in which large factors count by their logarithms."""
+    unit = np.where(start, np.abs(start), 1.0) / 3
+    with np.errstate(all="ignore"):
+        return ((np.arcsinh(thetas / unit) - np.arcsinh(start / unit)) ** 2).sum(axis=-1)
 
 
 def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
     """Return each group's best theta. Of equal curves, that is the nearest to the start."""
     merits = curves.merits(np.vstack(thetas), np.tile(groups, len(thetas))).reshape(len(thetas), -1)
-    merits, unit = np.nan_to_num(merits, nan=-np.inf), np.where(start, np.abs(start), 1.0)
-    with np.errstate(all="ignore"):
-        gaps = np.abs(np.arcsinh(3 * thetas / unit) - np.arcsinh(3 * start / unit)).sum(axis=2)
-    gaps = np.where(merits >= merits.max(axis=0) - _TIE, gaps, np.inf)
+    merits = np.nan_to_num(merits, nan=-np.inf)
+    gaps = np.where(merits >= merits.max(axis=0) - _TIE, _gaps(thetas, start), np.inf)
     return pick(thetas.swapaxes(0, 1), gaps.argmin(axis=0))
 
 

@@ -84,7 +84,8 @@ class Tangent(Equations):
         return (left.mT @ pulled).sum(axis=0)
 
     def products(self, first: Array, second: Array, other: Equations | None = None) -> Array:
-        squares = self._weighted(self._weighted(first)) / self.block.counts
+        squares = self._weighted(self._weighted(first))
+        squares = squares / self.block.counts if self.block.extra else squares
         other = other or self
         assert isinstance(other, Tangent)
         return self._scores(squares).mT @ other._scores(second)
