@@ -24,6 +24,7 @@ nav:
       - responses.md
       - multilevel.md
       - decisions.md
+      - own_model.md
       - groups.md
       - monitoring.md
       - sweeps.md

@@ -7,6 +7,7 @@ from typing import Any
 
 import black_boxes
 import numpy as np
+import trust_curves
 import trust_levels
 import trust_rows
 from scipy import signal, special, stats
@@ -96,6 +97,10 @@ def between(rng: np.random.Generator, low: float, high: float) -> float:
 
 
 def drawn(seed: int) -> Case:
+    rng = np.random.default_rng([seed, 0x7A5A])
+    if seed >= EVERY_MODEL_FROM and rng.random() < 0.1:
+        name, own, y, truth, x, outliers, share = trust_curves.drawn(rng)
+        return Case("curves", name, y, truth, {"covariates": x}, None, outliers, share, False, own)
     rng = np.random.default_rng([seed, 0x7A59])
     if seed >= EVERY_MODEL_FROM and rng.random() < 0.2:
         group = str(rng.choice(trust_levels.GROUPS, p=[0.75, 0.25]))

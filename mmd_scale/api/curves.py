@@ -102,9 +102,7 @@ def _estimate(y: Array, settings: Settings) -> Estimate:
     wide = estimate(replace(problem, model=problem.model.changed(ladder=(_WIDE,))))
     model: Any = wide.problem.model
     rows = model.split(sample := problem.rows.subsample)
-    narrow, broad = (
-        each.problem.model.laws(each.theta, sample).score(rows.y)[0] for each in (found, wide)
-    )
+    narrow, broad = (model.laws(each.theta, sample).score(rows.y)[0] for each in (found, wide))
     # The points that only the wide kernel keeps decide: outliers would lie at random.
     scores, x = np.clip(narrow, -_KEPT, _KEPT)[kept := np.abs(broad) < _KEPT], rows.x[None, kept]
     uneven = any(alike((each - each.mean())[None], x)[0] for each in (scores, scores**2))
@@ -163,12 +161,15 @@ class _Function:
         from scipy import stats
 
         places, (*values, noise) = table[:, -1].astype(int), params.values()
-        if self.by_point:
-            curve = self.f(self.x[..., places], *values)
-        elif np.ndim(noise):
+        if np.ndim(noise) and not self.by_point:
             raise ValueError("f takes one value of each parameter")
-        else:
-            curve = np.broadcast_to(self.f(self.x, *values), len(self.sigma))[places]
+        try:
+            curve = self.f(self.x[..., places] if self.by_point else self.x, *values)
+        except ArithmeticError:
+            if np.ndim(noise):  # whose values are then tried one at a time
+                raise
+            curve = np.nan
+        curve = curve if self.by_point else np.broadcast_to(curve, len(self.sigma))[places]
         return Law(stats.norm, {"loc": curve, "scale": noise * self.sigma[places]})
 
 
@@ -179,7 +180,7 @@ def _has_points(x: Any, n: int) -> bool:
 def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple[Any, Array, Array]:
     """Return x, y and each point's sigma, without the points that ``nan_policy`` omits."""
     one_of("nan_policy", nan_policy, (None, "raise", "omit"))
-    y = np.ma.filled(np.ma.asarray(ydata, float), np.nan)
+    y: Array = np.ma.filled(np.ma.asarray(ydata, float), np.nan)
     if y.ndim != 1 or not y.size:
         raise ValueError(f"ydata must have one axis and some points, and has the shape {y.shape}")
     listed = isinstance(xdata, list | tuple | np.ndarray) or getattr(xdata, "ndim", 0) == 1

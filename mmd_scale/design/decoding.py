@@ -48,7 +48,7 @@ class Decoder:
                 columns[name] = _typed(own[:, 0], self.types[name])
             else:
                 codes = np.c_[np.full(len(x), 0.5), own].argmax(axis=1)
-                columns[name] = pd.Index(list(variable.levels)).to_numpy()[codes]
+                columns[name] = pd.Index(list(variable.levels)).array.take(codes)
         return pd.DataFrame(columns, copy=False)
 
 

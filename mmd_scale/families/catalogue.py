@@ -66,7 +66,7 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
     """Return the model for d columns, in the user's units."""
     fixed = as_fixed(fixed)
     if isinstance(model, Simulator):
-        return (BlackBox if model.noise == "rng" else Simulated)(model, fixed, d)
+        return (BlackBox if model.is_black_box else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):
         return Scored(model, fixed, d)
     if (entry := _listed(model)).model:

@@ -13,7 +13,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.base import Model, Numerics, Standardization
 from mmd_scale.models.custom import Simulator
-from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.models.parameters import Parameter, Rounded, Values
 from mmd_scale.types import Array
 
 #: The most rows that a fit asks of one call.
@@ -69,7 +69,12 @@ class BlackBox(Model):
             low, high = max(ends[0], float(low)), min(ends[1], float(high))
             if not low < high:
                 raise ValueError(f"prior[{name!r}] has no mass within the bounds {ends}")
-            p, (origin, spread) = Parameter(name, (), low, high), self.region[name]
+            whole, (origin, spread) = name in self.definition.integer, self.region[name]
+            p = (
+                Rounded(name, (), low - 0.5, high + 0.5)
+                if whole
+                else Parameter(name, (), low, high)
+            )
             width = 10.0 if p.linear else 2.5
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters
@@ -88,9 +93,10 @@ class BlackBox(Model):
     def length(self) -> int:
         """Return the number of rows in one call: as many as the data has, up to ``LONGEST``.
 
-        The law of dependent rows may change with their number.
+        The law of dependent rows may change with their number. With covariates it is all of them.
         """
-        return min(self.units.n, LONGEST)
+        inputs = self.definition._inputs
+        return len(inputs[1]) if inputs else min(self.units.n, LONGEST)
 
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``."""
@@ -98,17 +104,18 @@ class BlackBox(Model):
         at = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
         try:
             with np.errstate(all="ignore"):
-                out = self.definition.simulate(vector, rng, size)
+                out = self.definition.rows(vector, rng, size)
         except Exception as error:  # whatever the user's code raises
             return Failure(f"at {at} it raised {type(error).__name__}: {error}")
         rows = np.asarray(out, float)
         if np.isnan(rows).any():
             return Failure(f"at {at} it returned {'None' if out is None else 'NaN'}")
-        if rows.shape != (size, self.d) and (self.d > 1 or rows.shape != (size,)):
+        x = self.definition._inputs[1] if self.definition._inputs else np.empty((size, 0))
+        if rows.shape != (size, d := self.d - x.shape[1]) and (d > 1 or rows.shape != (size,)):
             raise ValueError(
-                f"simulate returned shape {rows.shape}; the data calls for ({size}, {self.d})"
+                f"simulate returned shape {rows.shape}; the data calls for ({size}, {d})"
             )
-        return rows.reshape(size, self.d)
+        return np.hstack([rows.reshape(size, d), x])
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         length = self.length if self.units.n > 1 else size

@@ -72,7 +72,8 @@ class UserModel:
             low, high = (-math.inf if low is None else low), (math.inf if high is None else high)
             if not low < high:
                 raise ValueError(f"bounds for {name!r} must be (low, high), not {ends}")
-            if self.needs_start if value is None else not low < value < high:
+            room = 0.5 * (name in getattr(self, "integer", ()))
+            if self.needs_start if value is None else not low - room < value < high + room:
                 raise ValueError(f"start for {name!r} must lie inside ({low}, {high}), not {value}")
             bounds.append((float(low), float(high)))
         start = [None if value is None else float(value) for value in start]
@@ -103,7 +104,8 @@ class Simulator(UserModel):
         ``simulate(theta, noise)``, where theta is an array in the order of ``names`` and noise
         has shape (m, noise_dim). It returns m rows and uses no other randomness.
         With ``noise="rng"`` it is ``simulate(theta, rng, n)``, and returns n rows that it draws
-        with the NumPy generator in any way. They may depend on each other.
+        with the NumPy generator in any way. They may depend on each other. With
+        ``covariates``, it gets them as a last argument, and returns a response for each row.
     names, start, bounds
         Lists in one order, or dicts by name. A bound is (low, high), and None is open.
         With ``noise="rng"``, bounds or a prior may stand in for the start.
@@ -112,6 +114,8 @@ class Simulator(UserModel):
     prior, budget
         For ``noise="rng"``: frozen ``scipy.stats`` laws by name, which say where to search and are
         the default prior of ``sample``; and the most calls that a fit may make, 4,000 by default.
+    integer
+        The names of the parameters that are whole numbers. Their bounds are values too.
     pullback
         ``pullback(theta, noise, cotangent)``: the gradient in theta of
         ``(cotangent * simulate(theta, noise)).sum()``. Without it, finite differences serve.
@@ -131,15 +135,30 @@ class Simulator(UserModel):
     pullback: Callable[[Array, Array, Array], Any] | None = field(default=None, kw_only=True)
     prior: Mapping[str, Any] | None = field(default=None, kw_only=True)
     budget: int | None = field(default=None, kw_only=True)
+    integer: Sequence[str] = field(default=(), kw_only=True)
+    #: Any covariates, as the user has them and as numbers.
+    _inputs: tuple[Any, Array] | None = field(default=None, kw_only=True, repr=False)
+
+    @property
+    def is_black_box(self) -> bool:
+        """Return whether it is fitted by its calls alone, with no derivative of any row."""
+        return self.noise == "rng" or bool(self.integer) or self._inputs is not None
+
+    def rows(self, theta: Array, rng: np.random.Generator, size: int) -> Any:
+        """Return one call's result. Between two whole numbers, the nearer is the likelier."""
+        theta, table = theta.copy(), [self._inputs[0].copy()] if self._inputs else []
+        for k in map(self.names.index, self.integer):
+            theta[k] = np.clip(np.floor(theta[k] + rng.random()), *self.bounds[k])  # type: ignore[index]
+        if self.noise == "rng":
+            return self.simulate(theta, rng, size, *table)
+        return self.simulate(theta, getattr(rng, self.noise)(size=(size, self.noise_dim)), *table)
 
     @property
     def needs_start(self) -> bool:
         return self.noise != "rng"
 
     def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
-        if self.noise == "rng":
-            return self.simulate(theta, rng, _PROBE)
-        return self.simulate(theta, getattr(rng, self.noise)(size=(_PROBE, self.noise_dim)))
+        return self.rows(theta, rng, _PROBE)
 
     def __post_init__(self) -> None:
         one_of("noise", self.noise, ("normal", "uniform", "rng"))
@@ -147,6 +166,14 @@ class Simulator(UserModel):
         if not callable(self.simulate):
             raise TypeError("simulate must be a function of (theta, noise), or of (theta, rng, n)")
         whole_number("noise_dim", self.noise_dim, 1)
+        whole = [self.integer] if isinstance(self.integer, str) else self.integer
+        object.__setattr__(self, "integer", tuple(whole))
+        for name in self.integer:
+            one_of("integer", name, tuple(self.names))
+            if any(end % 1 > 0 for end in self.bounds[self.names.index(name)]):  # type: ignore[index]
+                raise ValueError(f"the bounds of {name!r} must be whole numbers, as it is")
+        if self.pullback and self.is_black_box and self.noise != "rng":
+            raise ValueError("pullback cannot go with whole-number parameters or covariates")
         if self.noise != "rng" and (self.prior is not None or self.budget is not None):
             raise ValueError("prior and budget are for noise='rng'")
         if self.noise == "rng" and (self.noise_dim > 1 or self.pullback):

@@ -213,6 +213,17 @@ class Boxed(Parameter):
 
 
 @dataclass(frozen=True)
+class Rounded(Parameter):
+    """A whole number that is estimated as a real one, whose bounds are a half beyond its own."""
+
+    def to_user(self, value: Array) -> Array:
+        return np.clip(np.round(value), *self.range(()))
+
+    def range(self, place: tuple[int, ...]) -> tuple[float, float]:
+        return self.lower + 0.5, self.upper - 0.5
+
+
+@dataclass(frozen=True)
 class Simplex(Parameter):
     """Positive weights that add up to 1; the coordinates are log ratios to the last."""
 

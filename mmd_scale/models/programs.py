@@ -28,19 +28,6 @@ def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditio
         their priors, which must not depend on each other.
     response
         The name of the one site that stands for the data. It needs no ``obs``.
-
-    Examples
-    --------
-    >>> import mmd_scale as ms
-    >>> import numpyro
-    >>> import numpyro.distributions as dist
-    >>> def program(x):
-    ...     slope = numpyro.sample("slope", dist.Normal(0, 10))
-    ...     numpyro.sample("y", dist.Normal(slope * x, 1))
-    >>> rng = np.random.default_rng(0)
-    >>> x = rng.normal(size=500)
-    >>> round(ms.fit(rng.normal(2 * x), from_numpyro(program), covariates=x).params["slope"])
-    2
     """
     if not callable(program):
         raise TypeError("program must be a NumPyro model: a function of the table of covariates")
@@ -48,7 +35,7 @@ def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditio
         import numpyro  # noqa: F401
     except ImportError as error:
         raise ImportError("from_numpyro needs NumPyro: install mmd-scale[numpyro]") from error
-    return Program(program, start={}, response=response)
+    return Program(program, start={}, response=response)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

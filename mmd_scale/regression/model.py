@@ -134,7 +134,7 @@ class Regression(Model):
         super().__init__(rest, width)
         self.given, self.continuous = dict(fixed), not self.family.discrete
         #: For each predictor, which of its intercept and its coefficients theta holds.
-        self.moving = self._moving()
+        self.moving: list[Any] = self._moving()
         #: Those of them that the rows alone must determine, since they have no penalty.
         self.unpenalised = [moving.copy() for moving in self.moving]
         for each, own in zip(self.predictors, self.unpenalised, strict=True):

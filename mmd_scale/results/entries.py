@@ -15,7 +15,7 @@ from scipy.special import expit, logit, stdtr, stdtrit
 from mmd_scale.arrays import diagonal, outer
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.models.base import Model
-from mmd_scale.models.parameters import Parameter, Space
+from mmd_scale.models.parameters import Boxed, Parameter, Rounded, Space
 from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.variance import freedom_of
 from mmd_scale.types import Array
@@ -203,7 +203,9 @@ class Entries:
         # A small sample's stderr is that of the longer side, and here each side has its own.
         errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
         for k, (_, p, place) in enumerate(self.entries):
-            ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k], p.linear)
+            closed = isinstance(p, Boxed | Rounded)
+            ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k], closed)
+            ends = np.round(ends) if isinstance(p, Rounded) else ends
             out[..., k] = np.clip(ends, *(p.uniform_on or p.range(place)))
         return out
 

@@ -42,7 +42,8 @@ def new_rows(
     probability. They are needed for ``counts``.
     """
     if not isinstance(model, Regression) or model.plain:
-        raise ValueError("predict is for a regression, and this fit had no covariates")
+        cause = "is a simulator's" if model.name == "simulator" else "had no covariates"
+        raise ValueError(f"predict is for a regression, and this fit {cause}")
     one_of("unseen", unseen, ("raise", "nan"))
     own, lenient = model.specification, unseen == "nan"
     named = dict.fromkeys(name for name in own.constants if given.get(name) is not None) | dict(

@@ -15,6 +15,7 @@ from mmd_scale.families.links import LINKS
 from mmd_scale.families.responses.base import Scales
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression.conditional.model import regression_for, restored_function
@@ -109,6 +110,8 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
         raise ValueError(
             f"the fit is of a {facts['model']}, which is code: pass it again as model="
         )
+    elif "plane" in own:
+        model = BlackBox(definition, fixed, units.d)
     else:
         model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
     model = model.bound(units).restored(own, share.own(theta))

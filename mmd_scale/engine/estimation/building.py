@@ -25,6 +25,7 @@ from mmd_scale.engine.estimation.solving import estimate
 from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.problem import MANY_ROWS, Problem, tolerance
 from mmd_scale.engine.settings import Settings
+from mmd_scale.engine.simulation.with_covariates import as_whole_rows
 from mmd_scale.families.catalogue import as_fixed, resolve
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.base import Model, Standardization
@@ -68,6 +69,7 @@ def declare(
     data: Any, settings: Settings, alpha: float | None = None
 ) -> tuple[Inputs, Rows, Model]:
     """Rows that no pass has checked yet, and the model in the user's units."""
+    data, settings = as_whole_rows(data, settings)
     for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
         if getattr(settings, name) is not None:
             raise ValueError(
@@ -88,6 +90,7 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     """One pass, where the rows are counted and none is left out."""
     if isinstance(data, Summarised):
         return _build_from_summary(data, settings, alpha)
+    data, settings = as_whole_rows(data, settings)
     data, censored = censoring.taken_apart(data, vars(settings))
     settings = replace(settings, serial=False, **censored) if censored else settings
     if settings.law_by_row:

@@ -65,7 +65,8 @@ def _run_calls(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: 
     results, units = [], model.units
     for theta, number in zip(thetas, numbers.tolist(), strict=True):
         rng = np.random.default_rng([units.seed, _STREAM, number])
-        rows = model.called(model.space.values_at(theta), size, rng)
+        values = {name: own[0] for name, own in model.space.decode(theta[None]).items()}
+        rows = model.called(values, size, rng)
         if not isinstance(rows, Failure):
             with np.errstate(over="ignore"):
                 rows = reduce(np.clip((rows - units.centre) / units.bandwidth, -1e100, 1e100))

@@ -149,6 +149,8 @@ def _linearise(model: BlackBox, marks: Landmarks, last: Round, linear: Array) ->
     region = model.region | dict(zip(model.space.labels, origins_and_spreads, strict=True))
     effects = np.diag(last.covariance) / (np.diag(last.apart(model.length)) + 1e-300)
     dependent = np.abs(np.log(effects + 1e-300)).max() > 3.3 * (2 / len(last.calls)) ** 0.5
+    # The rows' own scatter holds that of their covariates, which every call has alike.
+    dependent |= model.definition._inputs is not None
     facts = {"region": region, "landmarks": marks, "plane": plane, "dependent": bool(dependent)}
     return model.changed(**facts).bound(model.units)
 

@@ -22,8 +22,9 @@ from mmd_scale.types import Array
 
 _ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
 #: The rounds of scattered starts, as their number and their steps. A group goes on to the next
-#: while its residuals show a pattern.
+#: while its residuals show a pattern, unless a share of a round has found its curve again.
 _ROUNDS = (3, 10), (16, 40), (48, 40), (96, 40)
+_AGREED = 0.5
 _STEPS = 300  # from the user's own start, and at the end: a narrow valley may take so many
 _TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
 _FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
@@ -126,7 +127,9 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
     central = ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
     shares, rows = np.repeat([0.5, 1.0, 0.75], len(start)), np.ones((3, *central.shape))
     rows[2] = central
-    own = curves.descend(np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.vstack(rows))
+    own = curves.descend(
+        np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.concatenate(rows)
+    )
     best, groups = _best(curves, own.reshape(3, *start.shape), every, start), every
     for k, (count, steps) in enumerate(_ROUNDS):
         if k and not len(groups := groups[curves.patterned(best)[groups]]):
@@ -135,11 +138,15 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
             curves.used, _scattered(curves.model, curves.rows, start, count, rng), start
         )
         shares = np.resize([0.85, 1.0, 0.5], count).repeat(len(groups))
-        own = curves.descend(np.vstack(tried[:, groups]), np.tile(groups, count), steps, shares)
+        own = curves.descend(
+            np.concatenate(tried[:, groups]), np.tile(groups, count), steps, shares
+        )
         own = own.reshape(count, len(groups), -1)
-        own = _best(curves, own, groups, start[groups])
-        better = curves.merits(own, groups) > curves.merits(best[groups], groups) + _TIE
-        best[groups[better]] = own[better]
+        gains = curves.merits(np.concatenate(own), np.tile(groups, count)).reshape(count, -1)
+        gains -= curves.merits(best[groups], groups)
+        better = (gains > _TIE).any(axis=0)
+        best[groups[better]] = _best(curves, own, groups, start[groups])[better]
+        groups = groups[better | ((np.abs(gains) < _TIE).sum(axis=0) < max(count * _AGREED, 4))]
     return _relabelled(curves, best, start)
 
 
@@ -186,7 +193,9 @@ def _gaps(thetas: Array, start: Array) -> Array:
 
 def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
     """Return each group's best theta. Of equal curves, that is the nearest to the start."""
-    merits = curves.merits(np.vstack(thetas), np.tile(groups, len(thetas))).reshape(len(thetas), -1)
+    merits = curves.merits(np.concatenate(thetas), np.tile(groups, len(thetas))).reshape(
+        len(thetas), -1
+    )
     merits = np.nan_to_num(merits, nan=-np.inf)
     gaps = np.where(merits >= merits.max(axis=0) - _TIE, _gaps(thetas, start), np.inf)
     return pick(thetas.swapaxes(0, 1), gaps.argmin(axis=0))
@@ -194,7 +203,7 @@ def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
 
 def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -> Array:
     """Return that of thetas (tries, groups, p), where any row may be an outlier."""
-    entries = model.entries(np.vstack(thetas))
+    entries = model.entries(np.concatenate(thetas))
     etas = model.function.predictors(entries, np.tile(rows.x, (len(thetas), 1, 1)))
     laws = model.laws_at(list(etas.reshape(len(etas), *thetas.shape[:2], -1)), rows)
     with np.errstate(all="ignore"):

@@ -1,0 +1,288 @@
+"""A user's function, against SciPy's least squares, certified values and the linear regressions."""
+
+import math
+import subprocess
+import sys
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, optimize, stats
+
+import mmd_scale as ms
+
+
+def decay(x, height, rate):
+    return height * np.exp(-rate * x)
+
+
+def decay_law(params, table):
+    height = np.where(table["kind"] == "b", params["other"], params["height"])
+    return stats.norm(decay(table["x"], height, params["rate"]), params["noise"])
+
+
+START = {"height": 1.0, "other": 1.0, "rate": 5.0, "noise": 1.0}
+DECAY = ms.Conditional(decay_law, start=START, bounds={"noise": (0, None)})
+TRUTH = {"height": 30.0, "other": 20.0, "rate": 0.7, "noise": 0.5}
+
+
+@pytest.fixture
+def table(rng):
+    found = pd.DataFrame({"x": rng.uniform(0, 5, 600), "kind": rng.choice(["a", "b"], 600)})
+    return found.assign(
+        y=decay_law(TRUTH, found).rvs(random_state=rng), label=list(map(str, range(600)))
+    )
+
+
+@pytest.fixture
+def points(rng):
+    x = np.linspace(0, 5, 60)
+    return x, decay(x, 3, 1) + rng.normal(0, 0.05, 60)
+
+
+def assert_near(fit, truth):
+    for name, value in truth.items():
+        assert np.all(np.abs(fit.params[name] - value) < 4 * fit.stderr[name]), name
+
+
+@pytest.mark.parametrize(
+    ("family", "law", "draw"),
+    [
+        ("normal", lambda eta, k: stats.norm(eta, k), lambda rng, eta: rng.normal(eta)),
+        (
+            "poisson",
+            lambda eta, k: stats.poisson(np.exp(eta)),
+            lambda rng, eta: rng.poisson(np.exp(eta)),
+        ),
+        (
+            "gamma",
+            lambda eta, k: stats.gamma(k, scale=np.exp(eta) / k),
+            lambda rng, eta: rng.gamma(4, np.exp(eta)),
+        ),
+    ],
+)
+def test_a_line_as_a_function_is_the_regression(family, law, draw, rng):
+    x = rng.uniform(-1, 1, 800)
+    y = draw(rng, 2 + x) * 1.0
+    start = {"a": 0.0, "b": 0.0}
+    start |= {} if family == "poisson" else {"k": 1.0}
+    model = ms.Conditional(lambda p, x: law(p["a"] + p["b"] * x, p.get("k")), start=start)
+    options = {"covariates": x, "metric": "scores", "bandwidth": 2.6}
+    own, line = ms.fit(y, model, **options), ms.fit(y, family, **options)
+    error = line.stderr["coef"][0]
+    assert own.params["b"] == pytest.approx(line.params["coef"][0], abs=0.01 * error)
+    assert own.stderr["b"] == pytest.approx(error, rel=0.01)
+    np.testing.assert_allclose(*(f.predict(x[:3], interval="mean") for f in (own, line)), 1e-3)
+
+
+# NIST's Statistical Reference Datasets BoxBOD and Rat42: the far start, certified values, errors.
+@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
+@pytest.mark.parametrize(
+    ("f", "x", "y", "start", "values", "errors"),
+    [
+        (
+            lambda x, a, b: a * (1 - np.exp(-b * x)),
+            [1, 2, 3, 5, 7, 10],
+            [109, 149, 149, 191, 213, 224],
+            [1, 1],
+            [213.80940889, 0.54723748542],
+            [12.354515176, 0.10455993237],
+        ),
+        (
+            lambda x, a, b, c: a / (1 + np.exp(b - c * x)),
+            [9, 14, 21, 28, 42, 57, 63, 70, 79],
+            [8.93, 10.8, 18.59, 22.33, 39.35, 56.11, 61.73, 64.62, 67.08],
+            [100, 1, 0.1],
+            [72.462237576, 2.6180768402, 0.067359200066],
+            [1.7340283401, 0.088295217536, 0.0034465663377],
+        ),
+    ],
+)
+def test_certified_values(f, x, y, start, values, errors):
+    assert (np.abs(ms.curve_fit(f, x, y, start)[0] - values) < errors).all()
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
+def test_a_spoilt_curve_is_least_squares_on_the_good_points(points, unit):
+    x, y = points
+    good = np.arange(60) % 10 != 3
+    best, covariance = optimize.curve_fit(decay, x[good], y[good], [3, 1])
+    popt, pcov = ms.curve_fit(decay, x, np.where(good, y, 40.0) * unit)
+    errors = np.sqrt(np.diag(covariance))
+    assert (np.abs(popt / [unit, 1] - best) < errors / 2).all()
+    assert np.sqrt(pcov[1, 1]) == pytest.approx(errors[1], rel=0.7)
+
+
+def test_sigma_and_omitted_points_are_scipys(points, rng):
+    x, sigma = points[0], rng.uniform(0.02, 0.5, 60)
+    y = np.where(np.arange(60) == 7, np.nan, decay(x, 3, 1) + rng.normal(0, sigma))
+    options = {"sigma": 3 * sigma, "absolute_sigma": True, "nan_policy": "omit"}
+    (popt, pcov), (best, covariance) = (
+        fit(decay, x, y, [3, 1], **options) for fit in (ms.curve_fit, optimize.curve_fit)
+    )
+    assert (np.abs(popt - best) < np.sqrt(np.diag(covariance)) / 3).all()
+    np.testing.assert_allclose(pcov, covariance, 0.1)
+
+
+def test_exact_points_and_a_large_offset(points):
+    x, y = points
+    np.testing.assert_allclose(ms.curve_fit(decay, x, decay(x, 3, 1))[0], [3, 1], 1e-8)
+    near, far = (
+        ms.curve_fit(lambda x, a, b, c=c: c + decay(x, a, b), x, y + c, [1, 1]) for c in (0, 1e7)
+    )
+    np.testing.assert_allclose(far[0], near[0], 1e-3)
+    np.testing.assert_allclose(far[1], near[1], 0.05)
+
+
+def test_a_parameter_on_its_bound_keeps_an_error(points):
+    x, y = points
+
+    def f(x, a, b, c):
+        return decay(x, a, b) + c
+
+    popt, pcov = ms.curve_fit(f, x, y - 0.05, bounds=(0, np.inf))
+    best, covariance = optimize.curve_fit(f, x, y - 0.05, bounds=(0, np.inf))
+    assert (np.abs(popt - best) < np.sqrt(np.diag(covariance))).all() and 0 <= popt[2] < 1e-6
+    assert 0 < pcov[2, 2] < np.inf
+
+
+def test_functions_that_fail_or_need_every_point(points):
+    x, y = points
+    expected = ms.curve_fit(decay, x, y)[0]
+
+    def solved(x, height, rate):
+        return integrate.odeint(lambda y, _: -rate * y, height, x)[:, 0]
+
+    def overflowing(x, height, rate):
+        return np.array([height * math.exp(-rate * each) for each in x])
+
+    np.testing.assert_allclose(ms.curve_fit(solved, x, y)[0], expected, 1e-3)
+    np.testing.assert_allclose(ms.curve_fit(overflowing, x, y, [1, -200])[0], expected, 1e-3)
+
+
+def test_the_search_finds_a_frequency_and_keeps_the_order_of_terms(rng):
+    x = np.linspace(0, 5, 80)
+    y = 2 * np.sin(4.3 * x) + rng.normal(0, 0.2, 80)
+    np.testing.assert_allclose(
+        ms.curve_fit(lambda x, a, w: a * np.sin(w * x), x, y)[0], [2, 4.3], 0.05
+    )
+    y = decay(x, 1, 0.5) + decay(x, 2, 4) + rng.normal(0, 1e-3, 80)
+    found = ms.curve_fit(lambda x, a, b, c, d: decay(x, a, b) + decay(x, c, d), x, y, [5, 9, 5, 1])
+    np.testing.assert_allclose(found[0], [2, 4, 1, 0.5], 0.05)
+
+
+def test_parameters_that_cannot_be_told_apart_are_named(points):
+    with pytest.warns(ms.MMDWarning, match="flat in a, b:"):
+        popt, pcov = ms.curve_fit(lambda x, a, b, rate: decay(x, a * b, rate), *points)
+    expected, covariance = ms.curve_fit(decay, *points)
+    np.testing.assert_allclose([popt[0] * popt[1], popt[2]], expected, 1e-3)
+    assert np.isinf(pcov[:2]).all() and pcov[2, 2] == pytest.approx(covariance[1, 1], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": "lm"}, {"jac": decay}, {"maxfev": 9}, {"full_output": True}, {"sigma": np.eye(60)}],
+)
+def test_what_curve_fit_cannot_honour_is_named(points, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        ms.curve_fit(decay, *points, **options)
+
+
+def test_censoring_contamination_and_clusters(table):
+    y = table["y"].where(table.index % 10 > 0, 500.0)
+    sides = np.where(y < 2, "left", "none")
+    options = {"censored": sides, "clusters": table.index // 3, "estimate_contamination": True}
+    fit = ms.fit(y.clip(lower=2), DECAY, covariates=table, **options)
+    assert_near(fit, TRUTH | {"contamination": 0.1})
+
+
+def test_groups_and_dask_give_what_a_fit_gives(table):
+    by = table.index % 6
+    groups = ms.fit_groups(table["y"], DECAY, by=pd.Series(by), covariates=table[["x", "kind"]])
+    alone = ms.fit(table["y"][by == 2], DECAY, covariates=table[by == 2])
+    assert groups["rate"].values[2] == pytest.approx(alone.params["rate"], rel=1e-5)
+    assert groups["rate_stderr"].values[2] == pytest.approx(alone.stderr["rate"], rel=1e-3)
+    lazy = dd.from_pandas(table, 3)
+    found, whole = (ms.fit(each["y"], DECAY, covariates=each) for each in (lazy, table))
+    assert found.params == pytest.approx(whole.params, rel=1e-6)
+
+
+def test_more_rows_than_the_pilot(rng):
+    x = rng.uniform(0, 5, 50_000)
+    y = decay(x, 3, 1) + rng.normal(0, 0.5, len(x))
+    (popt, pcov), (best, covariance) = (
+        fit(decay, x, y) for fit in (ms.curve_fit, optimize.curve_fit)
+    )
+    assert (np.abs(popt - best) < np.sqrt(np.diag(covariance)) / 2).all()
+    np.testing.assert_allclose(pcov, covariance, 0.1)
+
+
+def test_a_saved_fit_needs_its_own_function(table, tmp_path):
+    fit = ms.fit(table["y"], DECAY, covariates=table)
+    fit.save(path := tmp_path / "fit.json")
+    saved, new = ms.open_fit(path, model=DECAY), table[["kind", "x"]].head(4)
+    pd.testing.assert_frame_equal(*(f.predict(new, interval="response") for f in (saved, fit)))
+    np.testing.assert_allclose(fit.predict(new), decay_law(fit.params, new).mean())
+    other = ms.Conditional(lambda p, t: decay_law(p, t.assign(x=2 * t["x"])), start=START)
+    for model, message in ((None, "pass it again"), (other, "another law")):
+        with pytest.raises(ValueError, match=message):
+            ms.open_fit(path, model=model)
+
+
+def test_the_posterior_the_check_and_the_comparison(table):
+    given = {"covariates": table[["x", "kind"]]}
+    fit, draws = ms.fit(table["y"], DECAY, **given), ms.sample(table["y"], DECAY, **given)
+    assert float(draws["posterior"]["rate"].std()) == pytest.approx(fit.stderr["rate"], rel=0.1)
+    new = ms.posterior_predictive(draws, table.head(2), model=DECAY).mean(("chain", "draw"))
+    np.testing.assert_allclose(new, fit.predict(table.head(2)), atol=0.05)
+
+    def hyperbola(params, table):
+        return stats.norm(params["height"] / (1 + params["rate"] * table["x"]), params["noise"])
+
+    wrong = ms.Conditional(hyperbola, start={"height": 1, "rate": 1, "noise": 1})
+    assert list(ms.compare(table["y"], [wrong, DECAY], **given).index) == ["decay_law", "hyperbola"]
+    assert ms.goodness_of_fit(table["y"], DECAY, **given).pvalue > 0.01
+
+
+@pytest.mark.parametrize(
+    ("law", "options", "message"),
+    [
+        (lambda p, x: stats.norm(p["a"] * (x - x.mean())), {}, "changes with the other rows"),
+        (lambda p, x: stats.norm(p["a"] * np.ones(60 + 1)), {}, "has the shape"),
+        (lambda p, x: p["a"] * x, {}, "frozen scipy.stats law"),
+        (lambda p, x: stats.gamma(2, p["a"] * x), {}, "loc of a gamma law must stay 0"),
+        (lambda p, x: stats.uniform(0, p["a"] * x), {}, "uniform model does not suit"),
+        (lambda p, x: stats.norm(p["a"] * np.log(x - 1)), {}, "no possible loc at the covariates"),
+        (lambda p, x: stats.norm(p["a"] * x), {"offset": 1.0}, "offset cannot go with"),
+        (lambda p, x: stats.norm(p["a"] * x), {"bandwidth": 1.0}, "your own function needs"),
+        (lambda p, x: stats.norm(p["a"] * x), {"covariates": None}, "needs covariates"),
+    ],
+)
+def test_refusals(points, law, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ms.fit(
+            points[1], ms.Conditional(law, start={"a": 1.0}), **{"covariates": points[0]} | options
+        )
+
+
+def test_importing_the_package_does_not_import_jax():
+    code = "import sys, mmd_scale as ms; ms.from_numpyro, ms.fit; assert 'jax' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_simulator_with_covariates_and_a_whole_number(rng):
+    def survivors(theta, rng, n, table):
+        assert theta[1] == round(theta[1])
+        return rng.binomial(30, stats.poisson.cdf(theta[1] - 1, theta[0] * table["dose"]))
+
+    table = pd.DataFrame({"dose": rng.uniform(0, 6, 300)})
+    y, bounds = survivors([1.2, 3], rng, 300, table), [(0.1, 5), (1, 8)]
+    model = ms.Simulator(
+        survivors, names=["rate", "hits"], bounds=bounds, noise="rng", integer=["hits"]
+    )
+    fit = ms.fit(y, model, covariates=table)
+    assert_near(fit, {"rate": 1.2})
+    assert fit.params["hits"] == 3
+    with pytest.raises(ValueError, match="weights cannot go with"):
+        ms.fit(y, model, covariates=table, weights=np.ones(300))
