@@ -63,7 +63,7 @@ figures: install $(VENV)/.with-servers
 
 # One of them: make bench ONLY=pairs
 ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
-	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves
+	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves drift
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 

@@ -93,6 +93,8 @@ _WARNINGS = {
     "dependent-sample": "neighbouring rows of {name} look dependent, so the p-value may be far too "
     "small. Give serial=True (--serial) for rows in time order, or serial=False if the order "
     "means nothing",
+    "unequal-gaps": "{first:.0%} of the first sample's rows have a gap and {second:.0%} of the "
+    "second's, and leaving them out hides that. Give nan_policy='keep' (--nan-policy keep)",
     "dependent-folds": "the dependence lasts longer than the stretches of {rows:,} rows that the "
     "test takes as independent, so the p-value may be too small. Remove the trend or the season",
     "few-clusters": "the errors rest on the equal of {count:.0f} {what}, which is too few even for "

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 ROOT = Path(__file__).parent.parent
 KERNELS = {
@@ -86,3 +87,17 @@ def asymptotic_errors(family, truth, bandwidth, n):
     fields = slopes @ gram(y, y, bandwidth=bandwidth)
     influence = np.linalg.solve(fields @ slopes.T, fields)
     return np.sqrt(np.diag(np.atleast_2d(np.cov(influence, aweights=masses(values), ddof=0))) / n)
+
+
+def mixed_table(rng, n):
+    """Independent columns of numbers, numbers with gaps, text, flags, dates and unique ids."""
+    return pd.DataFrame(
+        {
+            "size": rng.normal(size=n),
+            "price": np.where(rng.random(n) < 0.05, np.nan, rng.lognormal(size=n)),
+            "city": rng.choice(["Lima", "Oslo", "Pune", "Rome"], n),
+            "paid": rng.random(n) < 0.5,
+            "day": pd.Timestamp("2024") + pd.to_timedelta(rng.integers(100, size=n), "D"),
+            "code": [f"k{each}" for each in rng.integers(10**9, size=n)],
+        }
+    )

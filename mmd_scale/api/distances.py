@@ -11,6 +11,7 @@ from mmd_scale.data.summarised import Summarised
 from mmd_scale.engine.hypothesis.distance import TwoSampleDistance
 from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.notes import warn_of
+from mmd_scale.results.two_samples import verdict_on
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
@@ -102,13 +103,16 @@ def mmd_test(
     Parameters
     ----------
     x, y
-        As for ``mmd2``. One of them may be a ``Summary``.
+        As for ``mmd2``. One of them may be a ``Summary``. Tables may also hold text, booleans
+        and dates, and the verdict's ``by_column`` then says which columns differ.
     bandwidth
         As for ``mmd2``. None tries a ladder of them, and the p-value allows for that.
     permutations
         The p-value is at least 1 / (1 + permutations).
     serial
         True if neighbouring rows may be dependent, and False if not. None warns where they look it.
+    nan_policy
+        "raise" refuses gaps, "omit" leaves out their rows, and "keep" tests them as values.
 
     Examples
     --------
@@ -118,6 +122,6 @@ def mmd_test(
     """
     with borrowed_settings():
         test = TwoSampleTest(kernel, bandwidth, permutations, serial, seed)
-        found = Verdict.of(test.run(x, y, nan_policy))
+        found = verdict_on(test, x, y, nan_policy)
     warn_of(found._notes)
     return found

@@ -94,21 +94,22 @@ def with_source(source: Any, settings: Any) -> Any:
 
 
 def tell_count(file: str, source: Any, rows: Any) -> None:
-    names = (
-        () if source.data.columns is None or rows.columns is None else tuple(source.data.columns)
-    )
+    tell_counts(file, rows.columns and source.data.columns, rows.count, rows.left_out)
+
+
+def tell_counts(file: str, columns: Any, used: int, left_out: int) -> None:
+    names = () if columns is None else tuple(columns)
     which = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
     which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
-    note(
-        f"Used {rows.count:,} rows of {file}{which}; "
-        f"left out {rows.left_out:,} with a missing value."
-    )
+    note(f"Used {used:,} rows of {file}{which}; left out {left_out:,} with a missing value.")
 
 
 def matched(first: Any, second: Any) -> Any:
     """The second file's columns in the order of the first's, where both name several."""
     from mmd_scale.files.columns import folded
 
+    if hasattr(first, "dtypes") or hasattr(second, "dtypes"):  # whose columns go by their names
+        return second
     a, b = ([folded(name) for name in each.columns or ()] for each in (first, second))
     if a == b or min(len(a), len(b)) < 2 or "1" in (a[0], b[0]):
         return second

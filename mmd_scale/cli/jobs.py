@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from mmd_scale.cli import options as o
 from mmd_scale.cli import outputs
@@ -45,6 +48,29 @@ def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
 
         with server.api(), progress():
             yield flows
+
+
+def _needs_flows(scheduler: str | None, table: Any) -> bool:
+    """Return whether a job names a cluster, or the user has a Prefect API that should record it.
+
+    Importing Prefect takes seconds, so it is asked only if it has any settings.
+    """
+    if scheduler or table != type(table)():
+        return True
+    files = [
+        Path.home() / ".prefect/profiles.toml",
+        *map(Path, ("prefect.toml", ".env", "pyproject.toml")),
+    ]
+    texts = (file.read_bytes().lower() for file in files if file.is_file())
+    if not any(name.startswith("PREFECT_") for name in os.environ) and not any(
+        re.search(rb"prefect_api_url|api\.url|api\]", text) for text in texts
+    ):
+        return False
+    from prefect.settings import get_current_settings
+
+    from mmd_scale import flows  # noqa: F401  (which silences Prefect's telemetry first)
+
+    return bool(get_current_settings().api.url)
 
 
 def sweep(
@@ -134,27 +160,44 @@ def chains(
     """Sample one data set with many chains across a cluster."""
     from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
+    from mmd_scale.sweeps import running
     from mmd_scale.sweeps.chains import stored_mixing
     from mmd_scale.sweeps.config import DataJob
 
     job = DataJob.load(config, out)
-    with _start_flows(out, scheduler, job.cluster) as flows:
-        flows.chains(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
+    if _needs_flows(scheduler, job.cluster):
+        with _start_flows(out, scheduler, job.cluster) as flows:
+            flows.chains(locations.absolute(config), locations.absolute(out), scheduler, overwrite)
+    else:
+        with progress():
+            running.chains(running.Runner(), job, out, overwrite)
     tree = open_draws(out)
     posterior, mixing = stored_mixing(tree)
     _tell_row_counts(tree.attrs["n"], tree.attrs["left_out"])
     show(outputs.posterior_text(posterior, {**tree.attrs, **mixing}))
 
 
-def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
-    """Append the posterior of a data path, as it is now, to a store."""
+def refit(
+    config: o.Config,
+    out: o.Out,
+    scheduler: o.Scheduler = None,
+    fail_on_drift: o.FailOnDrift = False,
+) -> None:
+    """Append the posterior of a data path, as it is now, to a store, and test it for drift."""
     from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
+    from mmd_scale.sweeps import running
     from mmd_scale.sweeps.config import RefitJob
 
     job = RefitJob.load(config, out)
-    with _start_flows(out, scheduler, job.cluster) as flows:
-        flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
+    if fail_on_drift and not job.drift:
+        raise ValueError("--fail-on-drift needs drift = true in the configuration")
+    if _needs_flows(scheduler, job.cluster):
+        with _start_flows(out, scheduler, job.cluster) as flows:
+            flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
+    else:
+        with progress():
+            running.refit(running.Runner(), job, out)
     tree = open_draws(out).isel(time=-1)
     facts = {
         str(name): value.values.item()
@@ -162,23 +205,38 @@ def refit(config: o.Config, out: o.Out, scheduler: o.Scheduler = None) -> None:
         if not value.ndim
     }
     facts = {name: value for name, value in facts.items() if value == value}
-    _tell_row_counts(int(facts["n"]), int(facts["left_out"]))
-    if job.incremental:
+    if job.posterior:
+        _tell_row_counts(int(facts["n"]), int(facts["left_out"]))
+    if "files_read" in facts:
         note(
             "Read {files_read:,.0f} files. Since the last entry {files_new:,.0f} are new, "
             "{files_changed:,.0f} changed and {files_removed:,.0f} gone.".format(**facts)
         )
     for line in facts["notes"].splitlines():
         note(f"Note: {line}.")
-    facts |= {"n": int(facts["n"]), "model": job.model, "sampler": job.method}
-    show(outputs.posterior_text(tree["posterior"], facts))
+    if job.posterior:
+        facts |= {"n": int(facts["n"]), "model": job.model, "sampler": job.method}
+        show(outputs.posterior_text(tree["posterior"], facts))
     if "drift_pvalue" in facts:
-        show(
-            "Drift of the {drift_rows:,.0f} new rows: squared MMD {drift_statistic:.3g}, "
-            "p-value {drift_pvalue:.3g}.".format(**facts)
-        )
+        show(_drift_text(facts))
     elif job.drift:
         note("No test of drift: it needs both new rows and earlier ones.")
+    if fail_on_drift and facts["drift_in"]:
+        raise Exit(o.DRIFTED)
+
+
+def _drift_text(facts: dict[str, Any]) -> str:
+    first = "Drift of the {drift_rows:,.0f} new rows: squared MMD {drift_statistic:.3g}, "
+    first += "p-value {drift_pvalue:.3g}."
+    lines = [
+        first.format(**facts),
+        f"Drift in {facts['drift_in']}." if facts["drift_in"] else "That is no drift that counts.",
+    ]
+    moved = [row for row in json.loads(facts["drift_by_column"]) if row["drift"]]
+    return "\n".join(
+        lines
+        + ["  {column}: p = {p_value:.3g}, effect {effect_size:.2g}".format(**row) for row in moved]
+    )
 
 
 def _tell_row_counts(used: int, left_out: int) -> None:

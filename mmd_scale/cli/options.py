@@ -182,3 +182,9 @@ def priors(given: list[str] | None) -> dict[str, Any]:
                 f"--prior {name}: {family} does not take {len(arguments)} numbers"
             ) from None
     return laws
+
+
+DRIFTED = 3  # the exit status
+FailOnDrift = Annotated[
+    bool, Option("--fail-on-drift", help=f"End with the exit status {DRIFTED} if there is drift.")
+]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from mmd_scale.cli import options as o
 from mmd_scale.cli import outputs
-from mmd_scale.cli.inputs import matched, sources_of, tell_count
+from mmd_scale.cli.inputs import matched, sources_of, tell_count, tell_counts
 from mmd_scale.cli.terminal import note, show
 from mmd_scale.notes import warn_of
 
@@ -80,6 +80,13 @@ def test(
     ] = None,
     permutations: Annotated[int, Option(metavar="N", help="The least p-value is 1/(N+1).")] = 999,
     serial: o.Serial = None,
+    whole_table: Annotated[
+        bool, Option("--whole-table", help="Test every column, with those of text and dates.")
+    ] = False,
+    nan_policy: Annotated[
+        str, Option(metavar="omit|keep", help="Leave out rows with gaps, or test gaps as values.")
+    ] = "omit",
+    fail_on_drift: o.FailOnDrift = False,
     seed: o.Seed = 0,
     as_json: o.Json = False,
     plot: o.Plot = None,
@@ -97,21 +104,29 @@ def test(
     """Test whether two samples come from one law."""
     flags = dict(locals())
     from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
-    from mmd_scale.results.verdict import Verdict
+    from mmd_scale.errors import one_of
+    from mmd_scale.results.two_samples import verdict_on
+    from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 
+    one_of("--nan-policy", nan_policy, ("omit", "keep"))
     width = None if bandwidth is None else o.bandwidth(bandwidth)
     two_sample_test = TwoSampleTest(kernel, width, permutations, serial, seed)
     outputs.check([file, other], {"--plot": plot})
-    with sources_of(flags, file, other) as sources:
-        outcome = two_sample_test.run(*_as_named_samples(sources[0], sources[1], file, other))
-    for name, source, rows in zip((file, other), sources, outcome.rows, strict=True):
-        tell_count(name, source, rows)
-    warn_of(outcome.notes)
-    verdict, left_out = Verdict.of(outcome), [rows.left_out for rows in outcome.rows]
+    with sources_of(flags | {"mixed": True}, file, other) as sources:
+        samples = sources[0].data, matched(sources[0].data, sources[1].data)
+        verdict = verdict_on(two_sample_test, *samples, nan_policy, (file, other))
+    for name, source, *counts in zip(
+        (file, other), sources, verdict.n, verdict._left_out, strict=True
+    ):
+        tell_counts(name, source.data.columns, *counts)
+    warn_of(verdict._notes)
+    left_out = list(verdict._left_out)
     show(json.dumps(verdict.to_dict() | {"left_out": left_out}) if as_json else verdict)
     if plot:
         outputs.save_figure(verdict.plot(names=(file, other)), plot)
         note(f"Drew {plot}.")
+    if fail_on_drift and verdict._drifted(DRIFT_LEVEL, MIN_EFFECT):
+        raise Exit(o.DRIFTED)
 
 
 def summarize(

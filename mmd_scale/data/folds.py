@@ -33,7 +33,8 @@ class FoldAssignment:
         """Return the number of rows in each fold, of shape (count + 1,)."""
         return np.r_[np.full(self.count, self.size), self.n - self.count * self.size]
 
-    def _folds(self, start: int, length: int) -> Array:
+    def folds(self, start: int, length: int) -> Array:
+        """Return the fold of each of some neighbouring rows."""
         from mmd_scale.data.fold_loops import dealt
 
         if self.seed is None:
@@ -46,7 +47,7 @@ class FoldAssignment:
 
     def summarise(self, block: Block) -> Any:
         """Return a block's summary by fold or, with no grid, its rows with their folds' numbers."""
-        block = Block(block.x, None, {FOLD: self._folds(block.start, len(block.x))})
+        block = Block(block.x, None, {FOLD: self.folds(block.start, len(block.x))})
         return self.grid.summarise(block, self.count + 1) if self.grid else block
 
     def merge(self, group: Sequence[Any]) -> Any:

@@ -19,6 +19,8 @@ from mmd_scale.files.columns import Column, Request, by_default, find, folded
 Role = Literal["number", "level", "key"]
 _ROLES: dict[str, Role] = {"censored": "level", **dict.fromkeys(CLUSTERS, "key")}
 
+_MIXED: dict[str, Role] = {"text": "level", "date": "key", "empty": "level"}
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -62,6 +64,10 @@ class Choice:
                 for name, role in (asked | dict(request.wanted)).items()
                 for kind in [column(name).kind]
             }
+            if request.mixed:
+                more = [each for each in columns if each.kind != "index" and request.whole_table]
+                more += map(column, request.columns)
+                own = {each.name: _MIXED.get(each.kind, "number") for each in more} | own
             return cls(own or {columns[0].name: "key"}, list(own), [], {}, [], None, "")
         named, only_levels = _named_columns(request, columns), set[str]()
         known = {each.name for each in columns}
@@ -77,6 +83,8 @@ class Choice:
             fitted = [spelt[name] for name in dict.fromkeys(n for t in terms for n in t.columns)]
             only_levels = _only_levels(tree for each in parsed for tree in each.trees.values())
             response = str(name_of(parsed[0].trees[parsed[0].response[0].factors[0]]) or "")
+        elif request.whole_table:
+            fitted = [each for each in columns if each.kind != "index"]
         elif request.columns:
             fitted = list(map(column, request.columns))
         else:
@@ -92,6 +100,8 @@ class Choice:
         only_levels |= {c.name for c in fitted if request.formula and c.kind in ("text", "date")}
         only_levels |= {c.name for c in covariates if c.kind == "text"} | {c.name for c in factors}
         roles: dict[str, Role] = {n: "level" if n in only_levels else "number" for n in used}
+        if request.mixed:
+            roles |= {c.name: _MIXED[c.kind] for c in fitted if c.kind in _MIXED}
         if request.censored_cells:
             response = response if request.formula else fitted[0].name * (len(fitted) == 1)
             if not response:

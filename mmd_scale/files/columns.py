@@ -45,6 +45,9 @@ class Request:
     keys: Sequence[str] = ()
     #: Factors whose fixed effects are not listed.
     absorb: Sequence[str] = ()
+    #: Whether the ``columns`` may hold text and dates, and whether all of them are read.
+    mixed: bool = False
+    whole_table: bool = False
     #: In place of all that: how to read each column that is ``wanted``, or is there.
     wanted: Mapping[str, str] = field(default_factory=dict)
     optional: Mapping[str, str] = field(default_factory=dict)
@@ -66,6 +69,8 @@ class Request:
             )
         if self.censored_cells and "censored" in self.row_metadata:
             raise ValueError("give --censored or --censored-cells, not both")
+        if self.whole_table and (self.columns or self.all_columns):
+            raise ValueError("--whole-table takes every column: give no --column or --all-columns")
         if self.all_columns and self.columns:
             raise ValueError("give --column or --all-columns, not both")
 

@@ -234,7 +234,7 @@ def _choose_columns(tables: Sequence[Any], request: Request) -> Choice:
         return headed if enough else _pool_columns([table.with_heads() for table in tables])
 
     choice = Choice.of(columns, with_heads, first.label, request)
-    if not (request.formula or request.covariates or request.wanted):
+    if not (request.formula or request.covariates or request.wanted or request.mixed):
         return choice
     for k in (find(name, columns, first.label) for name in choice.roles):
         if columns[k].kind == "unknown":  # it starts empty in every file, and may yet be a factor

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -18,9 +18,11 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from prefect_dask import DaskTaskRunner
 
 from mmd_scale.flows import server
+from mmd_scale.notes import Note, doubts
 from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.sweeps.config import Cluster
+from mmd_scale.sweeps.running import Needs, Runner
 
 _DASK_SETTINGS = {
     # Its sampling thread competes with cells for the GIL.
@@ -120,15 +122,33 @@ def _task_name(grid: Grid, batch: Batch) -> str:
     return " ".join([*leading, f"{grid.dims[-1]}s {batch.last_values[0]}-{batch.last_values[-1]}"])
 
 
-@contextlib.contextmanager
-def explaining_a_full_disk(store: str) -> Iterator[None]:
-    """Turn the error of a full disk or quota into one that says how to resume."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise OSError(
-            f"the disk is full ({error.strerror}) at {store}. Finished cells are safe: make room, "
-            "and the same command resumes"
-        ) from None
+@dataclass
+class OnACluster(Runner):
+    """Does a job's work on the cluster of its ``table``, within a flow.
+
+    One that is ``optional`` works in this process unless a cluster is named.
+    """
+
+    table: Cluster
+    scheduler: str | None
+    optional: bool = False
+    client: Any = None
+
+    def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
+        if self.scheduler or self.table != Cluster() or not self.optional:
+            self.client = stack.enter_context(connected(self.table, self.scheduler))
+            cluster.check(self.client, needs)
+
+    def run(
+        self,
+        work: Callable[[Batch], int],
+        grid: Grid,
+        batches: Iterator[Batch],
+        cells: int,
+        needs: Needs,
+    ) -> None:
+        run(self.client, work, grid, batches, cells, needs)
+
+    def log(self, notes: list[Note]) -> None:
+        for each in doubts(notes):
+            get_run_logger().warning("%s", each.text)

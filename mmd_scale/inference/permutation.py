@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +15,16 @@ _ROUNDING = 1e-13  # of a mean of the kernel, under which two statistics tie
 
 
 class Decision(NamedTuple):
-    """A test's p-value, and its statistic at ``rung``: the bandwidth with the most evidence."""
+    """A test's p-value, and its statistic at ``rung``: the bandwidth with the most evidence.
+
+    ``by_rung`` are the p-values of each, allowing for their number, and ``evidence`` ranks them.
+    """
 
     pvalue: float
     rung: int
     statistic: float
+    by_rung: Array
+    evidence: Array
 
 
 def _squared_mmds(sums: Array, weights: Array) -> Array:
@@ -28,17 +35,28 @@ def _squared_mmds(sums: Array, weights: Array) -> Array:
 def permuted(
     sums: Array, weights: Array, movable: Array, count: int, rng: np.random.Generator
 ) -> Decision:
-    """Return the decision of a test with ``count`` permutations of the folds.
+    """Return the decision of a test on the kernel sums between folds."""
+    return decided(replicated(functools.partial(_squared_mmds, sums), weights, movable, count, rng))
+
+
+def replicated(
+    statistics: Callable[[Array], Array],
+    weights: Array,
+    movable: Array,
+    count: int,
+    rng: np.random.Generator,
+) -> Array:
+    """Return the statistics of the folds' weights, and then of ``count`` permutations of them.
 
     The ``movable`` folds, which have one size, trade their ``weights``, 1 / n or -1 / m. The others
     stay in place. That is a group of permutations of the rows, so the level is exact.
     """
-    statistics = [_squared_mmds(sums, weights[None])]
+    found = [statistics(weights[None])]
     for done in range(0, count, _BATCH):
         shuffled = np.tile(weights, (min(_BATCH, count - done), 1))
         shuffled[:, movable] = rng.permuted(shuffled[:, movable], axis=1)
-        statistics.append(_squared_mmds(sums, shuffled))
-    return decided(np.hstack(statistics))
+        found.append(statistics(shuffled))
+    return np.hstack(found)
 
 
 def flipped(sums: Array, sizes: Array, count: int, rng: np.random.Generator) -> Decision:
@@ -67,7 +85,11 @@ def decided(statistics: Array) -> Decision:
     z = (tied - tied.mean(axis=1, keepdims=True)) / (tied.std(axis=1, keepdims=True) + 1)
     scores = ranks + np.arctan(z) / np.pi
     best, rung = scores.max(axis=0), int(scores[:, 0].argmax())
-    return Decision(float((best >= best[0]).mean()), rung, max(float(statistics[rung, 0]), 0.0))
+    by_rung = 1 - np.searchsorted(np.sort(best), scores[:, 0]) / len(best)
+    statistic = max(float(statistics[rung, 0]), 0.0)
+    return Decision(
+        float((best >= best[0]).mean()), rung, statistic, by_rung.round(12), scores[:, 0]
+    )
 
 
 def neighbours_alike(sums: Array) -> float:

@@ -105,13 +105,17 @@ class Scorer:
                 columns[f"q{each:g}_{name}".removesuffix("_estimate")] = values.to_numpy()
         return columns
 
-    def _scores(self, table: pd.DataFrame) -> Array:
+    def residuals(self, table: pd.DataFrame) -> Array:
+        """Return each row's normal score, or NaN if it has a gap or a level that is new."""
+        return self._scores(table, Fit.residuals)
+
+    def _scores(self, table: pd.DataFrame, method: Any = Fit.outlier_scores) -> Array:
         if not (model := self.regression):
             given = {name: table[text] for name, text in self.fit._named.items() if name in GIVEN}
-            return self.fit.outlier_scores(table[list(self.responses)], **given)
+            return method(self.fit, table[list(self.responses)], **given)
         fit = replace(self.fit, _entries=replace(self.fit._entries, model=model.lenient()))
         data = (table,) if model.design.formula else (table[self.responses[0]], table)
-        return fit.outlier_scores(*data)
+        return method(fit, *data)
 
     def _reasons(self, table: pd.DataFrame) -> Array:
         found = np.full(len(table), "", object)

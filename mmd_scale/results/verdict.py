@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +17,13 @@ from mmd_scale.results import state
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
+if TYPE_CHECKING:
+    from mmd_scale.engine.hypothesis.table_test import TableOutcome
+
+#: What stands for the kernel where each column has its own.
+BY_COLUMN = "by column"
+#: What a difference must reach to count as drift: a p-value, and an effect size.
+DRIFT_LEVEL, MIN_EFFECT = 0.01, 0.02
 _LEVEL, _MOST_NAMED = 0.05, 8  # of the parts that a report names
 
 
@@ -40,6 +47,13 @@ class Verdict:
     by_check
         For a regression, a table of the ways in which it could fail, worst first. The p-values
         allow for their number, and ``statistic`` and ``pvalue`` are those of the first.
+    by_column
+        For two tables, each column's ``statistic``, its ``p_value``, which allows for their
+        number, and its ``effect_size``, clearest first. That is the largest difference between
+        the samples in the share of rows in any range of numbers, any set of labels, or the gaps.
+    dependence
+        For two tables, the two ``columns`` whose correlation changed most clearly, that change as
+        ``effect_size``, and the ``p_value`` of any change in dependence.
     """
 
     statistic: float
@@ -52,7 +66,11 @@ class Verdict:
     note_codes: tuple[str, ...]
     fit: Fit | None
     by_check: Any = field(default=None, kw_only=True)
-    _witness: Witness = field(kw_only=True)
+    by_column: Any = field(default=None, kw_only=True)
+    dependence: Any = field(default=None, kw_only=True)
+    _shown: Any = field(default=None, kw_only=True)
+    _left_out: tuple[int, ...] = field(default=(), kw_only=True)
+    _witness: Witness | None = field(kw_only=True)
     _columns: tuple[str, ...] | None = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
 
@@ -73,13 +91,40 @@ class Verdict:
             _witness=found.witness,
             _columns=found.rows[0].columns if by_check is None else ("normal score",),
             _notes=found.notes,
+            _left_out=tuple(rows.left_out for rows in found.rows),
         )
+
+    @classmethod
+    def of_tables(cls, found: TableOutcome, replicates: int) -> Verdict:
+        """Return the verdict on two tables, whose columns each have their own kernel."""
+        return cls(
+            found.statistic,
+            found.pvalue,
+            np.nan,
+            BY_COLUMN,
+            tuple(own.count for own in found.tables),
+            replicates,
+            tuple(note.text for note in found.notes),
+            tuple(note.code for note in found.notes),
+            None,
+            _witness=None,
+            _columns=tuple(found.cells),
+            _notes=found.notes,
+            _left_out=tuple(own.left_out for own in found.tables),
+        ).with_columns(found)
+
+    def with_columns(self, found: TableOutcome) -> Verdict:
+        """Return the verdict with what each column says."""
+        shown = {name: (cells, found.shares[name]) for name, cells in found.cells.items()}
+        return replace(self, by_column=found.by_column, dependence=found.dependence, _shown=shown)
 
     def witness(self, points: Any) -> Array:
         """Return mean k(t, x) - mean k(t, y) at each point t, positive where x has more mass.
 
         For a fit, x is the data and y the fitted law.
         """
+        if self._witness is None:
+            raise ValueError("a witness is for numbers without gaps: see by_column, and plot")
         d = len(self._witness.bandwidth)
         x = np.asarray(as_matrix(np.atleast_1d(points), "points")[0], float)
         x = x.T if np.ndim(points) == 1 and len(x) == d else x
@@ -90,8 +135,14 @@ class Verdict:
     def plot(self, *, ax: Any = None, names: Sequence[str] | None = None) -> Any:
         """Return a figure of the first four columns, with both laws above and the witness below.
 
-        ``ax`` is one Axes, for the witness alone, or two for each column.
+        ``ax`` is one Axes, for the witness alone, or two for each column. Tables that were tested
+        by column show the columns that moved, each in one Axes.
         """
+        if self.kernel == BY_COLUMN:
+            from mmd_scale.results.column_plot import plot_columns
+
+            return plot_columns(self.by_column, self._shown, names or ("x", "y"), ax)
+        assert self._witness
         from mmd_scale.results.witness_plot import plot_witness
 
         names = names or (("data", f"fitted {self.fit.model}") if self.fit else ("x", "y"))
@@ -101,10 +152,43 @@ class Verdict:
         """Return the fields as plain lists and numbers, fit for JSON."""
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
         del facts["fit"]
-        for name in ("by_check",):
+        if dependence := facts.pop("dependence"):
+            facts["dependence"] = dependence._asdict()
+        for name in ("by_check", "by_column"):
             if (table := facts.pop(name)) is not None:
                 facts[name] = table.to_dict("index")
         return dict(state.plain(facts)) | ({"fit": self.fit.to_dict()} if self.fit else {})
+
+    def _drifted(self, level: float, min_effect: float) -> list[str]:
+        """Return what differs both clearly and by enough to matter.
+
+        A shift that moves some share of the rows is like a correlation of twice that. Without
+        columns, the effect size is the MMD.
+        """
+        if self.by_column is None:
+            return ["the rows"] * (self.pvalue <= level and self.statistic**0.5 >= min_effect)
+        table, pair = self.by_column, self.dependence
+        found = list(
+            table.index[(table["p_value"] <= level) & (table["effect_size"] >= min_effect)]
+        )
+        if pair and pair.p_value <= level and pair.effect_size >= 2 * min_effect:
+            found.append(f"the dependence of {' and '.join(pair.columns)}")
+        return found
+
+    def _moved(self) -> list[str]:
+        """Return the lines on the columns that differ."""
+        moved, pair = self.by_column[self.by_column["p_value"] <= _LEVEL], self.dependence
+        lines = [
+            f"  {name} (p = {row.p_value:.3g}, effect {row.effect_size:.2g})"
+            for name, row in moved.head(_MOST_NAMED).iterrows()
+        ]
+        lines += [f"  and {len(moved) - _MOST_NAMED} more"] * (len(moved) > _MOST_NAMED)
+        if pair and pair.p_value <= _LEVEL:
+            lines.append(
+                f"  the dependence, most of {' and '.join(pair.columns)} "
+                f"(p = {pair.p_value:.3g}, effect {pair.effect_size:.2g})"
+            )
+        return ["They differ in:", *lines] if lines else ["No column differs clearly."]
 
     def __repr__(self) -> str:
         width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
@@ -136,4 +220,8 @@ class Verdict:
                 if places
                 else [f"It passes all {len(self.by_check)} checks."]
             )
+        if self.kernel == BY_COLUMN:
+            lines[0] = f"MMD test of {rows} rows, in {len(self.by_column)} columns"
+        if self.by_column is not None:
+            lines += self._moved()
         return "\n".join([*lines, *(f"Note: {text}." for text in self.notes)])

@@ -28,6 +28,7 @@ from mmd_scale.files.columns import Request, cluster_columns
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
 from mmd_scale.regression.model import GIVEN, HIGH, LOW
+from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 from mmd_scale.runtime import locations
 
 MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds
@@ -199,8 +200,8 @@ class Job(Table):
     def load(cls, path: Any, out: str | None = None) -> Self:
         """Return the job in a TOML file. Refuse a store ``out`` that overlaps what it reads."""
         job = cls._read(path)
-        data, reference = getattr(job, "data", None), getattr(job, "reference", None)
-        check_apart({"--out": out}, [path, data and data.path, reference])
+        data, *others = (getattr(job, key, None) for key in ("data", "reference", "residuals"))
+        check_apart({"--out": out}, [path, data and data.path, *others])
         return job
 
     @classmethod
@@ -213,7 +214,11 @@ class Job(Table):
         try:
             table = tomllib.loads(system.cat_file(inner).decode("utf-8-sig"))
             folder = os.path.dirname(location) if locations.is_local(location) else "."
-            for owner, key in ((table.get("data"), "path"), (table, "reference")):
+            for owner, key in (
+                (table.get("data"), "path"),
+                (table, "reference"),
+                (table, "residuals"),
+            ):
                 if isinstance(owner, dict) and isinstance(owner.get(key), str):
                     owner[key] = locations.absolute(owner[key], folder)
             return cls.model_validate(table)
@@ -401,32 +406,53 @@ class DataJob(Job):
         return settings_from(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
 
 
+_OF_DRIFT = ("reference", "watch", "ignore", "residuals", "nan_policy", "drift_level", "min_effect")
+
+
 class RefitJob(DataJob):
     """A job that appends the posterior of the data as it is now to a history.
 
     An ``incremental`` refit keeps a summary of each file, and reads only what has changed. It fits
     the last ``window`` files, or all. With ``drift`` it tests the new ones against the rest, or
-    against a ``reference``, which is a stored summary.
+    against a ``reference``. Without a ``posterior`` it does only that.
     """
 
     incremental: bool = False
     window: Count | None = None
+    posterior: bool = True
     drift: bool = False
     reference: str | None = None
+    watch: list[str] | Literal["all"] | None = None
+    ignore: list[str] = []
+    residuals: str | None = None
+    nan_policy: Literal["keep", "omit"] = "keep"
+    drift_level: Annotated[float, Field(ge=0.001, lt=1)] = DRIFT_LEVEL
+    min_effect: Annotated[float, Field(ge=0, le=1)] = MIN_EFFECT
+
+    @model_validator(mode="after")
+    def _check_drift(self) -> Self:
+        given = self.model_fields_set
+        if not self.drift and (keys := [key for key in _OF_DRIFT if key in given]):
+            raise ValueError(f"{keys[0]} is for drift = true")
+        if not (self.posterior or self.drift):
+            raise ValueError("posterior = false leaves nothing to do without drift = true")
+        of_a_fit = given & DataJob.model_fields.keys() - {"data", "seed", "serial", "cluster"}
+        of_a_fit |= {key for key in ("covariates", "censored_cells") if getattr(self.data, key)}
+        if of_a_fit and not self.posterior:
+            raise ValueError(f"{min(of_a_fit)} is for a fit, and there is posterior = false")
+        return self
 
     @model_validator(mode="after")
     def _check_incremental(self) -> Self:
-        if self.reference and not self.drift:
-            raise ValueError("reference is for drift = true")
-        if (self.window or self.drift) and not self.incremental:
-            raise ValueError(f"{'window' if self.window else 'drift'} needs incremental = true")
+        if self.window and self.posterior and not self.incremental:
+            raise ValueError("window needs incremental = true")
         needing_rows = [key for key in _OF_ROWS if getattr(self, key)]
         needing_rows += [f"metric = {self.metric!r}"] * (self.metric not in (None, "response"))
         needing_rows += [
             key for key in ("covariates", "factors", "censored_cells") if getattr(self.data, key)
         ]
         needing_rows += ["summary = false"] * (self.summary is False)
-        if self.incremental and needing_rows:
+        if self.incremental and self.posterior and needing_rows:
             raise ValueError(
                 f"{needing_rows[0]} needs the rows, and incremental keeps only summaries"
             )
@@ -438,4 +464,5 @@ class RefitJob(DataJob):
         Those may change, since each entry of a history records its own files.
         """
         refit_keys = RefitJob.model_fields.keys() - DataJob.model_fields.keys()
-        return {key: value for key, value in super().recorded().items() if key not in refit_keys}
+        own = {key: value for key, value in super().recorded().items() if key not in refit_keys}
+        return own if self.posterior else {"posterior": False}

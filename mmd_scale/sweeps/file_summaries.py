@@ -54,13 +54,7 @@ class FileSummaries:
     @classmethod
     def of(cls, job: RefitJob, store: str) -> FileSummaries:
         """Return the summaries of the job's files, reading only the files that have none stored."""
-        path = job.data.path
-        if path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json"):
-            raise ValueError("incremental needs CSV, Parquet or .xlsx files, not one array")
-        files = listing.files(path, path)[-(job.window or 0) :]
-        file_summaries = cls(
-            job, f"{store}.summaries", {file: _file_key(file, job) for file in files}
-        )
+        file_summaries = cls(job, f"{store}.summaries", files := file_keys(job))
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
         for done, file in enumerate(files, 1):
@@ -146,6 +140,14 @@ class FileSummaries:
         for name in set(locations.contents(self.folder)) - wanted:
             if _OURS.fullmatch(name):
                 locations.remove(f"{self.folder}/{name}")
+
+
+def file_keys(job: RefitJob) -> dict[str, str]:
+    """Return the digest of each file in the job's window, in the files' order."""
+    path = job.data.path
+    if path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json"):
+        raise ValueError("incremental and drift need CSV, Parquet or .xlsx files, not one array")
+    return {file: _file_key(file, job) for file in listing.files(path, path)[-(job.window or 0) :]}
 
 
 def _file_key(file: str, job: RefitJob) -> str:

@@ -9,38 +9,39 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.data.convert import as_rows
-from mmd_scale.data.order import CLEAR_EFFECT
-from mmd_scale.data.summarised import Summarised, TooCoarse
+from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.design.saving import restore_design
-from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.engine.posterior.draws import Draws
-from mmd_scale.files.source import Source, opened
+from mmd_scale.files.source import Source
 from mmd_scale.notes import Note
 from mmd_scale.results.tree import attributes
+from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
-from mmd_scale.store import format, summaries
+from mmd_scale.store import format
 from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.store.losses import DONE
 from mmd_scale.sweeps.chains import parameter_variables, stored_settings
 from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.file_summaries import FileSummaries
+from mmd_scale.sweeps.file_summaries import FileSummaries, file_keys
+from mmd_scale.sweeps.watching import drift_of
 from mmd_scale.types import Array
 
 #: The names of an entry's statistics on files and on drift. Each is NaN in an entry that lacks it.
 FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
-_TEXTS = ("notes", "files", "design")
+_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column")
+#: What stands among the columns for the dependence between them.
+DEPENDENCE = "(dependence)"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One refit: its job, its draws, and the further facts and notes that are stored with them."""
+    """One refit: its job, any draws, and the further facts and notes that are stored with them."""
 
     job: RefitJob
-    drawn: Draws
+    drawn: Draws | None
     facts: Mapping[str, Any] = field(default_factory=dict)
     drift_notes: tuple[Note, ...] = ()
 
@@ -71,52 +72,66 @@ class Entry:
 
         A file is new if the last finished entry lacks it, even if a killed refit has read it.
         """
-        file_summaries, before = (
-            FileSummaries.of(job, store),
-            json.loads(_last_text(store, "files") or "{}"),
-        )
+        file_summaries = FileSummaries.of(job, store)
         try:
             drawn = _sample_from_summaries(job, file_summaries)
         except TooCoarse as error:
             if not file_summaries.refine(error.bandwidth):
                 raise
             drawn = _sample_from_summaries(job, file_summaries)
-        fresh, changed, gone = file_summaries.changes(before)
-        counts = len(file_summaries.read), len(fresh) - changed, changed, gone
-        facts = dict(zip(FILES, counts, strict=True)) | {
-            "files": json.dumps(file_summaries.fingerprints)
-        }
-        drift, notes = _test_drift(job, file_summaries, fresh) if job.drift else ({}, [])
+        entry = cls(job, drawn).with_files(store, file_summaries, len(file_summaries.read))
         file_summaries.tidy()
-        return cls(job, drawn, facts | drift, tuple(notes))
+        return entry
+
+    def watched(self, store: str) -> Entry:
+        """Return the entry with a test of drift. Without summaries, a touched file is new too."""
+        keys = file_keys(self.job)
+        known = FileSummaries(self.job, "", keys, fingerprints=keys)
+        return self.with_files(store, known, len(keys) if self.drawn else None)
+
+    def with_files(self, store: str, files: FileSummaries, read: int | None) -> Entry:
+        """Return the entry with its record of files, and any test of the new ones."""
+        fresh, changed, gone = files.changes(json.loads(_last_text(store, "files") or "{}"))
+        counts = len(fresh) if read is None else read, len(fresh) - changed, changed, gone
+        facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(files.fingerprints)}
+        with borrowed_settings():
+            verdict = drift_of(self.job, store, files.keys, fresh) if self.job.drift else None
+        facts = {**self.facts, **facts, **_drift_facts(self.job, verdict)}
+        return replace(self, facts=facts, drift_notes=tuple(verdict._notes if verdict else ()))
 
     @property
     def notes(self) -> list[Note]:
         """Return the posterior's notes, followed by those of the test of drift."""
-        return [*self.drawn.notes, *self.drift_notes]
+        return [*(self.drawn.notes if self.drawn else ()), *self.drift_notes]
 
     def stored(self, microseconds: int, store: str) -> tuple[Layout, dict[str, Array]]:
         """Return the layout and the values that store this entry at a time since the epoch."""
-        job, bandwidth = self.job, self.drawn.posterior.found.problem.model.reported_bandwidth
-        variables, coordinates = parameter_variables(self.drawn, ("time",))
-        values = {f"posterior/{name}": value[None] for name, value in self.drawn.values().items()}
-        facts = attributes(self.drawn) | dict(self.facts)
+        facts = (attributes(self.drawn) if self.drawn else {}) | dict(self.facts)
         facts["notes"] = "\n".join(note.text for note in self.notes)
+        layout, values = self._posterior(store)
         for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
             for name in names:
-                variables[f"sample_stats/{name}"] = Variable(("time",), kind)
+                layout.variables[f"sample_stats/{name}"] = Variable(("time",), kind)
                 value = [facts.get(name, absent)]
                 values[f"sample_stats/{name}"] = np.array(value, float if kind is float else object)
+        time, units = encode_axis("time", np.array([microseconds], "datetime64[us]"))
+        return replace(layout, axes={"time": time}, axis_attributes={"time": units}), values
+
+    def _posterior(self, store: str) -> tuple[Layout, dict[str, Array]]:
+        """Return the layout, without its times, and the values of the posterior alone."""
+        if not (drawn := self.drawn):
+            return Layout("history", {}, {}, 1, {}, self.job.recorded()), {}
+        job, bandwidth = self.job, drawn.posterior.found.problem.model.reported_bandwidth
+        variables, coordinates = parameter_variables(drawn, ("time",))
+        values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
         variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
         values["sample_stats/bandwidth"] = bandwidth[None]
         coordinates["bandwidth_column"] = np.arange(len(bandwidth))
         coordinates |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
-        settings = stored_settings(job, self.drawn)
+        settings = stored_settings(job, drawn)
         if "covariate" in coordinates and _last_text(store, "design"):
             settings["data"] = _keep_coefficients(store, coordinates, values)
-        time, units = encode_axis("time", np.array([microseconds], "datetime64[us]"))
-        layout = Layout("history", {"time": time}, coordinates, 1, variables, settings)
-        return replace(layout, axis_attributes={"time": units}), values
+        return Layout("history", {}, coordinates, 1, variables, settings), values
 
 
 def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:
@@ -136,7 +151,7 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
     return json.loads(group.attrs["configuration"])["data"]
 
 
-def _sample_from_summaries(job: RefitJob, file_summaries: FileSummaries) -> Draws:
+def _sample_from_summaries(job: RefitJob, file_summaries: FileSummaries) -> Draws | None:
     if (total := file_summaries.total()) is None:
         raise ValueError(f"{job.data.path} has no rows: all its files are empty")
     return Entry.of(job, Source(total, None, {}, [])).drawn
@@ -152,23 +167,16 @@ def _last_text(store: str, name: str) -> str:
     return str(group[path][done[-1] : done[-1] + 1][0])
 
 
-def _test_drift(
-    job: RefitJob, file_summaries: FileSummaries, fresh: list[str]
-) -> tuple[dict[str, float], list[Note]]:
-    """Return the statistics and notes of a test of the new files against the reference.
-
-    Both are empty where there are no new rows, or none to compare them with.
-    """
-    reference, new = (
-        file_summaries.total([f for f in file_summaries.keys if f not in fresh]),
-        file_summaries.total(fresh),
-    )
-    if job.reference:
-        reference = summaries.read(job.reference, Summarised)
-    if new is None or reference is None:
-        return {}, []
-    serial = job.serial is None and max(new.order_effect, reference.order_effect) > CLEAR_EFFECT
-    with opened(job.data.path, job.request, fresh) as source, borrowed_settings():
-        test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
-        outcome = test.run(as_rows(source.data, "the new files", "omit"), reference)
-    return dict(zip(DRIFT, (outcome.statistic, outcome.pvalue, new.n), strict=True)), outcome.notes
+def _drift_facts(job: RefitJob, verdict: Verdict | None) -> dict[str, Any]:
+    """Return what an entry records of a test, which is nothing if there was none."""
+    if verdict is None:
+        return {}
+    drifted = verdict._drifted(job.drift_level, job.min_effect)
+    table = [] if verdict.by_column is None else verdict.by_column.reset_index().to_dict("records")
+    rows = [row | {"drift": row["column"] in drifted} for row in table]
+    if pair := verdict.dependence:
+        moved = len(drifted) > sum(row["drift"] for row in rows)
+        own = {"statistic": None, "p_value": pair.p_value, "effect_size": pair.effect_size}
+        rows.append({"column": DEPENDENCE, **own, "drift": moved})
+    numbers = dict(zip(DRIFT, (verdict.statistic, verdict.pvalue, verdict.n[1]), strict=True))
+    return numbers | {"drift_in": ", ".join(drifted), "drift_by_column": json.dumps(rows)}

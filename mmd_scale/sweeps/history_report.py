@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mmd_scale.sweeps.pages import rendered
 
 # The most parameter entries shown, and the customary level under which a p-value is highlighted.
 _MOST_PANELS, _LEVEL = 12, 0.05
+_MOST_COLUMNS, _MOST_TESTS, _MOST_LISTED = 40, 120, 200  # on the map of drift, and in its table
 
 
 class HistoryReport:
@@ -22,7 +24,9 @@ class HistoryReport:
 
     def __init__(self, tree: Any) -> None:
         self.attrs, done = tree.attrs, np.flatnonzero(tree["status"]["done"].values)
-        self.posterior = tree["posterior"].to_dataset().isel(time=done)
+        self.posterior = (
+            tree["posterior"].to_dataset().isel(time=done) if "posterior" in tree else {}
+        )
         self.stats = tree["sample_stats"].to_dataset().isel(time=done)
         self.tested = DRIFT[1] in self.stats and bool(self.stats[DRIFT[1]].notnull().any())
 
@@ -48,11 +52,57 @@ class HistoryReport:
         if not self.stats.sizes["time"]:
             return pd.DataFrame()
         means = {label: values[0] for label, values in self.parameters().items()}
-        names = [name for name in (*DRIFT, *FILES, "notes") if name in self.stats]
+        names = [
+            name
+            for name in (*DRIFT[1:], "drift_in", DRIFT[0], *FILES, "notes")
+            if name in self.stats
+        ]
         columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
         times = self.stats.indexes["time"].strftime("%Y-%m-%d %H:%M:%S").rename("time")
         table = pd.DataFrame({name: np.asarray(x) for name, x in columns.items()}, times)
         return table.dropna(axis=1, how="all")
+
+    def by_column(self) -> pd.DataFrame:
+        """Return a row for each test and column: its p-value, its effect size and if it drifted."""
+        texts = self.stats.get("drift_by_column", self.stats["time"][:0])
+        rows = [
+            {"time": time, **row}
+            for time, text in zip(texts["time"].values, texts.values, strict=True)
+            for row in json.loads(text or "[]")
+        ]
+        return pd.DataFrame(rows, columns=["time", "column", "p_value", "effect_size", "drift"])
+
+    def drifted(self) -> pd.DataFrame:
+        """Return the rows of ``by_column`` that are drift, newest first."""
+        found = (
+            self.by_column()
+            .query("drift == True")
+            .sort_values("time", ascending=False, kind="stable")
+        )
+        times = pd.DatetimeIndex(found.pop("time")).strftime("%Y-%m-%d %H:%M:%S")
+        return found.set_index(times).drop(columns="drift").head(_MOST_LISTED)
+
+    def plot_columns(self) -> Any:
+        """Return a map of the effect sizes by column and test, in which drift has a cross."""
+        table = self.by_column().astype({"drift": float})
+        effects, drift = (
+            table.pivot(index="column", columns="time", values=name).iloc[:, -_MOST_TESTS:]
+            for name in ("effect_size", "drift")
+        )
+        order = np.lexsort((-effects.max(axis=1), -drift.sum(axis=1)))[:_MOST_COLUMNS]
+        effects, drift = effects.iloc[order], drift.iloc[order]
+        figure, ((axes,),) = panels(None, (1, 1), (9, 1.6 + 0.26 * len(order)))
+        most = max(float(effects.max(axis=None)), 0.2)
+        image = axes.imshow(effects, cmap="Oranges", vmin=0, vmax=1.3 * most, aspect="auto")
+        axes.scatter(*np.nonzero(drift.to_numpy() == 1)[::-1], s=24, c="black", marker="x")
+        axes.set_yticks(range(len(order)), [name[:40] for name in effects.index], parse_math=False)
+        ticks = np.unique(np.linspace(0, effects.shape[1] - 1, 6).round().astype(int))
+        axes.set_xticks(
+            ticks, pd.DatetimeIndex(effects.columns[ticks]).strftime("%Y-%m-%d\n%H:%M:%S")
+        )
+        axes.grid(False)
+        figure.colorbar(image, label="effect size")
+        return figure
 
     def plot(self) -> Any:
         """Return a figure of each parameter over time, and of the p-values of drift if any."""

@@ -31,6 +31,7 @@ _SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, by the numbe
 # A summary treats all folds alike, so its error cannot change the level, only the statistic.
 # These bound that error, by the number of columns: at one bandwidth, and at a ladder's finest.
 _TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
+_UNEQUAL = 0.05  # the least difference in the shares of rows left out that earns a note
 _STILL_CORRELATED = 0.3  # the least correlation of neighbouring folds that earns a note
 
 
@@ -92,7 +93,7 @@ class TwoSampleTest:
                 widest = gamma * factors[-1]
                 raise TooCoarse(widest, grid.bound(self.kernel, widest), max(_FINEST_TOLERANCE))
             factors = factors[served]
-        dealers = self._fold_assignments(sides, grid, bool(summary))
+        dealers = self.fold_assignments([rows.count for rows in sides[: 2 - bool(summary)]], grid)
         sides, folds = _deal_into_folds(sides, dealers, cells)
         sums = fold_sums(folds, self.kernel, gamma, factors)
         sizes = [dealer.sizes for dealer in dealers] + [np.array([sides[1].count])] * bool(summary)
@@ -104,6 +105,7 @@ class TwoSampleTest:
             movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
             decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
         notes, sides = self._notes(sides, dealers, sums[decision.rung]), sides[::order]
+        notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
         signed = Block(folds.points, order * folds.weights @ weights)
         samples = sides[0].subsample, sides[1].subsample
         witness = Witness.of(signed, self.kernel, gamma * factors[decision.rung], samples)
@@ -143,11 +145,9 @@ class TwoSampleTest:
         cells = kept.serving(self.kernel, finest, aim, np.inf) if kept else None
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
-    def _fold_assignments(
-        self, sides: list[Rows], grid: Grid | None, alone: bool
-    ) -> list[FoldAssignment]:
-        """Return how each sample's rows are dealt into folds; only the first's if ``alone``."""
-        counts = [rows.count for rows in sides[: 2 - alone]]
+    def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
+        """Return how so many rows of each sample are dealt into folds. A summary has no count."""
+        alone = len(counts) == 1
         if self.serial:  # the cube root balances the bias from a fold's ends against their number
             folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + alone)
         else:
@@ -172,6 +172,15 @@ class TwoSampleTest:
             if alike > max(_STILL_CORRELATED, 2 / dealer.count**0.5 - 0.2):
                 return [note("dependent-folds", rows=dealer.size)]
         return []
+
+
+def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
+    """Return a note if the samples' rows, used and left out, are in clearly unequal shares."""
+    totals, gaps = np.sum(counts, axis=1), np.array(counts)[:, 1]
+    shares, both = gaps / totals, gaps.sum() / totals.sum()
+    if np.ptp(shares) <= max(_UNEQUAL, 4 * (both * (1 - both) * (1 / totals).sum()) ** 0.5):
+        return []
+    return [note("unequal-gaps", first=shares[0], second=shares[1])]
 
 
 def _deal_into_folds(

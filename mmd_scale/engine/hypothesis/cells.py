@@ -1,0 +1,168 @@
+"""A column of any type, cut into a few cells. The last cell holds its gaps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr, ndtri
+
+from mmd_scale.types import Array
+
+Kind = Literal["numbers", "dates", "labels"]
+_LEVELS = ndtr(np.linspace(-3, 3, 25))  # of the edges, so that the tails have cells of their own
+# A label has its own cell if it is among the commonest, with a few rows. The rest share cells.
+_MOST_LABELS, _LEAST_ROWS, _SHARED = 48, 5, 8
+_CODINGS = 3  # of a column of labels, in which its dependence on other columns is sought
+_UNITS = ("s", "ms", "us", "ns")
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal"), "numbers"),
+    **dict.fromkeys(("timedelta", "timedelta64"), "numbers"),
+    **dict.fromkeys(("date", "datetime", "datetime64", "period"), "dates"),
+}
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Numbers and dates are cut at ``edges``, each of which ends its cell. ``labels`` are as text.
+
+    Values are first rounded to a ``precision``: a type of float, or a unit of time.
+    """
+
+    kind: Kind
+    edges: Array
+    labels: tuple[str, ...] = ()
+    precision: Any = float
+
+    @classmethod
+    def of(cls, name: str, samples: Sequence[pd.Series]) -> Cells:
+        """Return the cells that some rows of each sample suggest, whichever sample they are of."""
+        present = [each.dropna() for each in samples]
+        kinds = {kind_of(each) for each in present if len(each)} or {"numbers"}
+        texts = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
+        if "labels" in kinds and (all(texts) or not (any(texts) or "dates" in kinds)):
+            kinds = {"labels"}  # as flags are beside 0 and 1, and categories beside their codes
+        if len(kinds) > 1:
+            raise TypeError(
+                f"column {name!r} holds {' in one sample and '.join(sorted(kinds))} in the other"
+            )
+        if (kind := kinds.pop()) == "labels":
+            counts = pd.concat([_texts(each) for each in present]).value_counts().sort_index()
+            common = counts[counts >= _LEAST_ROWS].sort_values(ascending=False, kind="stable")
+            return cls(kind, np.empty(0), tuple(common.index[:_MOST_LABELS]))
+        precision = coarser(present) if kind == "numbers" else _coarser_unit(present)
+        cells = cls(kind, np.empty(0), precision=precision)
+        if not len(values := np.concatenate([cells.numbers(each) for each in present])):
+            return cells
+        edges, repeats = np.unique(np.quantile(values, _LEVELS, method="lower"), return_counts=True)
+        tied = np.nextafter(edges[repeats > 1], -np.inf)  # such a value gets a cell to itself
+        return cls(kind, np.unique(np.r_[edges, tied]), precision=precision)
+
+    @property
+    def size(self) -> int:
+        return 1 + (len(self.labels) + _SHARED if self.kind == "labels" else len(self.edges) + 1)
+
+    def numbers(self, column: pd.Series) -> Array:
+        """Return floats, with NaN for a gap. Dates are seconds since 1970."""
+        if self.kind == "dates":
+            times = _times(column).dt.floor(self.precision)
+            return np.asarray((times - pd.Timestamp(0, tz="UTC").as_unit("s")).dt.total_seconds())
+        if column.dtype.kind == "m":
+            column = column.dt.total_seconds()
+        with np.errstate(over="ignore"):
+            return column.to_numpy(float, na_value=np.nan).astype(self.precision).astype(float)
+
+    def codes(self, column: pd.Series) -> Array:
+        """Return each row's cell."""
+        if self.kind != "labels":
+            values = self.numbers(column)
+            return np.where(np.isnan(values), self.size - 1, np.searchsorted(self.edges, values))
+        places, distinct = pd.factorize(column)
+        texts = _texts(pd.Series(distinct))
+        own = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
+        shared = pd.util.hash_array(texts.to_numpy(object)[own < 0], categorize=False) % _SHARED
+        own[own < 0] = len(self.labels) + shared
+        return np.r_[own, self.size - 1][places]
+
+    def features(self, shares: Array) -> list[Array]:
+        """Return matrices (cells, any), each the feature map of a kernel on the column.
+
+        One kernel tells each cell from every other, as in Pearson's test. The other follows the
+        order of the cells, as in that of Anderson and Darling, and for labels sees gaps alone.
+        """
+        below = shares[:-1].cumsum()
+        steps = np.arange(self.size)[:, None] <= np.arange(self.size - 1)
+        ordered = (
+            steps * np.sqrt(shares[:-1] * _inverse(below * (1 - below))) * (self.kind != "labels")
+        )
+        apart = np.diag(np.sqrt(_inverse(shares)))
+        return [np.c_[ordered, apart[:, -1]], apart]
+
+    def scores(self, shares: Array, most: int) -> Array:
+        """Return a few standardised scores of the cells, of shape (scores, cells)."""
+        present, unit = np.arange(self.size) < self.size - 1, np.eye(self.size)
+        if self.kind != "labels":
+            ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), 1e-300)
+            normal = ndtri(np.clip(ranks, 1e-3, 1 - 1e-3)) * present
+            own = [normal, np.abs(normal)][: 1 + (np.count_nonzero(shares[:-1]) > 2)]
+        elif (count := np.count_nonzero(shares[:-1])) <= _CODINGS + 1:
+            own = list(unit[np.argsort(-shares[:-1], kind="stable")[: max(count - 1, 1)]])
+        else:
+            own = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
+        found = np.array([own[0], unit[-1], *own[1:]])
+        found -= (found @ shares)[:, None]
+        spreads = np.sqrt(found**2 @ shares)
+        return (found[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)
+
+    def effect(self, gaps: Array) -> float:
+        """Return the largest difference of two samples' shares in a range or a set of labels."""
+        if self.kind == "labels":
+            return float(np.abs(gaps).sum() / 2)
+        return float(max(np.ptp(np.r_[0, gaps[:-1].cumsum()]), abs(gaps[-1])))
+
+
+def _inverse(values: Array) -> Array:
+    return np.divide(1, values, np.zeros(len(values)), where=values > 1e-15)
+
+
+def kind_of(present: pd.Series) -> Kind:
+    """Return the kind of some values. Text is dates if all of it is in the form of ISO 8601."""
+    inferred = pd.api.types.infer_dtype(present)
+    if inferred == "string" and present.str.match(r"\d{4}-\d\d-\d\d([ T]|$)").all():
+        return "dates" if _times(present).notna().all() else "labels"
+    return _KINDS.get(inferred, "labels")
+
+
+def _texts(values: pd.Series) -> pd.Series:
+    """Return labels as text, in which 1, 1.0 and True are the same."""
+    if pd.api.types.infer_dtype(values) == "string":
+        return values.astype(object)
+    whole = (bool, np.bool_, float, np.floating)
+    own = (int(v) if isinstance(v, whole) and v % 1 == 0 else v for v in values.astype(object))
+    return pd.Series(list(map(str, own)), dtype=object)
+
+
+def _times(column: pd.Series) -> pd.Series:
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.start_time
+    return pd.to_datetime(column, utc=True, format="ISO8601", errors="coerce")
+
+
+def _coarser_unit(samples: Sequence[pd.Series]) -> str:
+    return min((_times(each).dt.unit for each in samples if len(each)), key=_UNITS.index)
+
+
+def coarser(samples: Sequence[pd.Series]) -> Any:
+    """Return the coarsest type of float that a sample has, or had before it was read as another."""
+    if any(each.dtype == np.float16 for each in samples):
+        return np.float16
+    for each in samples:
+        if len(each) and each.dtype.kind == "f":
+            values = each.to_numpy(float, na_value=np.nan)
+            with np.errstate(over="ignore"):
+                if np.array_equal(values.astype(np.float32), values, equal_nan=True):
+                    return np.float32
+    return float

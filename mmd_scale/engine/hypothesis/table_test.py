@@ -1,0 +1,181 @@
+"""The test of whether two tables differ: in any column, or in the dependence of any two.
+
+Every kernel here has a short feature map, so each fold needs only sums, and the time is linear in
+the rows. All the statistics share one set of permutations, and so allow for each other.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mmd_scale.arrays import cuts
+from mmd_scale.data.folds import FoldAssignment
+from mmd_scale.engine.hypothesis.cells import Cells
+from mmd_scale.engine.hypothesis.tables import Table
+from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest, unequal_gaps
+from mmd_scale.inference import permutation
+from mmd_scale.notes import Note, note
+from mmd_scale.types import Array
+
+_SAMPLE, _LEAST_SAMPLE = 8192, 256  # rows of both tables, and of each, that settle the cells
+_SCORES = 200  # in all columns, unless those are more: each pair of them has a sum in each fold
+_TILE = 2**17  # rows
+_ALIKE = 0.2  # a correlation of neighbouring rows, from which the level is out by half
+
+
+class Dependence(NamedTuple):
+    """The two columns whose correlation changed most clearly, and by how much, on their ranks.
+
+    The p-value is that of any change in dependence, and allows for the columns' own tests.
+    """
+
+    columns: tuple[str, str]
+    p_value: float
+    effect_size: float
+
+
+class TableOutcome(NamedTuple):
+    """What the test found. ``shares`` are those of each column's cells, of shape (2, cells)."""
+
+    statistic: float
+    pvalue: float
+    by_column: pd.DataFrame
+    dependence: Dependence | None
+    cells: dict[str, Cells]
+    shares: dict[str, Array]
+    tables: list[Table]
+    samples: list[pd.DataFrame]
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Gives each fold's counts by cell, its products of scores, and those with the row before."""
+
+    cells: dict[str, Cells]
+    scores: list[Array]
+
+    @cached_property
+    def owners(self) -> Array:
+        """Each score's column."""
+        return np.repeat(np.arange(len(self.scores)), list(map(len, self.scores)))
+
+    @cached_property
+    def pairs(self) -> tuple[Array, ...]:
+        """The pairs of scores that are of two columns."""
+        return np.nonzero(self.owners[:, None] < self.owners)
+
+    @cached_property
+    def ends(self) -> Array:
+        return np.cumsum([0, *(own.size for own in self.cells.values()), len(self.pairs[0])])
+
+    def __call__(self, dealer: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
+        count, (*_, first, last) = dealer.count + 1, self.ends
+        found = np.zeros((count, last + 2 * len(self.owners)))
+        for cut in range(0, len(part), size := _TILE * _SCORES // max(len(self.owners), _SCORES)):
+            tile = part.iloc[cut : cut + size]
+            folds, scores = dealer.folds(start + cut, len(tile)).astype(np.intp), []
+            for k, (name, cells) in enumerate(self.cells.items()):
+                codes = cells.codes(tile[name])
+                counts = np.bincount(folds * cells.size + codes, minlength=count * cells.size)
+                found[:, self.ends[k] : self.ends[k + 1]] += counts.reshape(count, -1)
+                scores.append(self.scores[k].take(codes, axis=1))
+            own = np.concatenate(scores)
+            centred = own - own.mean(axis=1, keepdims=True)
+            found[0, last:] += np.r_[
+                np.vecdot(centred[:, 1:], centred[:, :-1]), np.vecdot(centred, centred)
+            ]
+            own = own.take(np.argsort(folds, kind="stable"), axis=1)
+            groups = np.split(own, np.bincount(folds, minlength=count).cumsum()[:-1], axis=1)
+            for fold, rows in enumerate(groups):
+                if rows.size:
+                    found[fold, first:last] += (rows @ rows.T)[self.pairs]
+        return found
+
+
+def tested(test: TwoSampleTest, x: pd.DataFrame, y: pd.DataFrame, nan_policy: str) -> TableOutcome:
+    """Return the outcome for two tables with the same columns. It takes three passes."""
+    tables = [Table.of(own, name, nan_policy) for own, name in ((x, "x"), (y, "y"))]
+    counts = [own.count for own in tables]
+    samples = [own.sample(max(_SAMPLE / sum(counts), _LEAST_SAMPLE / own.count)) for own in tables]
+    cells = {name: Cells.of(name, [own[name] for own in samples]) for name in x.columns}
+    scores = []
+    for name, own in cells.items():
+        codes = np.concatenate([own.codes(each[name]) for each in samples])
+        shares = np.bincount(codes, minlength=own.size) / len(codes)
+        scores.append(own.scores(shares, max(_SCORES // len(cells), 1)))
+    tally, dealers = _Tally(cells, scores), test.fold_assignments(counts, None)
+    pairs = zip(tables, dealers, strict=True)
+    sums = [own.reduce("tally", functools.partial(tally, dealer)) for own, dealer in pairs]
+    *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
+
+    weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
+    sizes = np.concatenate([dealer.sizes for dealer in dealers])
+    movable = np.concatenate([np.arange(own.count + 1) < own.count for own in dealers])
+    features = [
+        own @ feature
+        for own, each in zip(by_cell, cells.values(), strict=True)
+        for feature in each.features(own.sum(axis=0) / sum(counts))
+    ]
+    products = products - np.outer(sizes, products.sum(axis=0) / sum(counts))
+    spreads = np.sqrt((products**2 / np.maximum(sizes, 1)[:, None]).mean(axis=0))
+    standard = np.divide(products, spreads, np.zeros(products.shape), where=spreads > 1e-4)
+    statistics = permutation.replicated(
+        functools.partial(_statistics, features, standard),
+        *(weights, movable, test.permutations, np.random.default_rng([test.seed, 2])),
+    )
+    decision = permutation.decided(statistics)
+
+    by_side = (weights * [[1], [-1]]).clip(0)
+    shares_by_name = {name: by_side @ own for name, own in zip(cells, by_cell, strict=True)}
+    rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
+    effects = [own.effect(np.subtract(*shares_by_name[name])) for name, own in cells.items()]
+    table = pd.DataFrame(
+        {
+            "statistic": statistics[rungs, 0],
+            "p_value": decision.by_rung[rungs],
+            "effect_size": effects,
+        },
+        pd.Index(list(cells), name="column"),
+    ).sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
+    dependence = None
+    if products.size:
+        k = np.abs(weights @ standard).argmax()
+        first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
+        change = float(abs(weights @ products[:, k]))
+        dependence = Dependence((first, second), float(decision.by_rung[-2:].min()), change)
+    notes = unequal_gaps([(own.count, own.left_out) for own in tables])
+    notes += _on_order(tally, sums, counts) if test.serial is None else []
+    facts = table, dependence, cells, shares_by_name, tables, samples, notes
+    return TableOutcome(decision.statistic, decision.pvalue, *facts)
+
+
+def _statistics(features: list[Array], products: Array, weights: Array) -> Array:
+    """Return each kernel's squared MMD; then the mean and the largest of those of the pairs."""
+    total, largest = np.zeros((2, len(weights)))
+    for cut in cuts(products.shape[1], len(weights) / 16):
+        squares = (weights @ products[:, cut]) ** 2
+        total, largest = (
+            total + squares.sum(axis=1),
+            np.maximum(largest, squares.max(axis=1, initial=0)),
+        )
+    own = [((weights @ each) ** 2).sum(axis=1) for each in features]
+    return np.array([*own, total / max(products.shape[1], 1), largest])
+
+
+def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:
+    """Return a note if a column is like its row before. Dates are in order as a rule."""
+    dates = np.array([own.kind == "dates" for own in tally.cells.values()])[tally.owners]
+    names = []
+    for name, own, count in zip("xy", sums, counts, strict=True):
+        lagged, squares = own[0, tally.ends[-1] :].reshape(2, -1)
+        # A rare value that happens to come twice in a row shows nothing.
+        if ((lagged > max(_ALIKE, 6 / count**0.5) * squares + 0.02 * count) & ~dates).any():
+            names.append(name)
+    return [note("dependent-sample", name=" and ".join(names))] * bool(names)

@@ -1,0 +1,130 @@
+"""A table as a sample: its rows counted, a few of them in memory, and a pass over all of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from mmd_scale.data.convert import Labelled
+from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+#: The pairs of columns then take some hundred megabytes.
+MOST_COLUMNS = 500
+_GOLDEN = (5**0.5 - 1) / 2  # whose multiples spread evenly, and follow no period of the rows
+
+
+def as_table(data: Any) -> Any:
+    """Return any rows as a DataFrame of pandas or of Dask, whose columns' names are text."""
+    data, names = data if isinstance(data, Labelled) else (as_pandas(data), None)
+    if is_frame(data):
+        table = data.to_frame() if data.ndim == 1 else data
+    elif dask.is_dask_collection(data):
+        import dask.dataframe as dd
+
+        table = dd.from_dask_array(data.reshape(len(data), -1))
+    else:
+        table = pd.DataFrame(data)
+    names = [str(name) for name in names or table.columns]
+    return (
+        table
+        if names == list(table.columns)
+        else table.rename(columns=dict(zip(table.columns, names, strict=True)))
+    )
+
+
+def matched(x: Any, y: Any) -> list[Any]:
+    """Return two tables with their columns in one order. A single column may have any name."""
+    if len(x.columns) == len(y.columns) == 1:
+        return [x, y.rename(columns={y.columns[0]: x.columns[0]})]
+    if len(x.columns) > MOST_COLUMNS:
+        raise ValueError(f"x has {len(x.columns):,} columns, and the limit is {MOST_COLUMNS}")
+    if x.columns.has_duplicates:
+        raise ValueError(f"two columns have the name {x.columns[x.columns.duplicated()][0]!r}")
+    if lone := sorted(set(x.columns) ^ set(y.columns)):
+        raise ValueError(f"only one of the two samples has the columns {', '.join(lone[:8])}")
+    return [x, y[list(x.columns)]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """``lengths`` are those of its parts, once any rows with a gap have been left out."""
+
+    parts: list[Any]
+    lengths: list[int]
+    left_out: int
+    omit: bool
+
+    @classmethod
+    def of(cls, table: Any, name: str, nan_policy: str) -> Table:
+        """Return the counted table, or refuse one that is empty, or has gaps and may not."""
+        parts = list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
+        count = functools.partial(_counted, nan_policy != "keep")
+        totals, whole, gaps = zip(*_each("count", count, [(part,) for part in parts]), strict=True)
+        if nan_policy == "raise" and (first := next((own for own in gaps if own), None)):
+            raise ValueError(
+                f"column {first[0]!r} of {name} has missing values. Give nan_policy='keep' to test "
+                "them as values, or nan_policy='omit' to leave their rows out"
+            )
+        if not sum(whole):
+            raise ValueError(f"{name} has no rows{' without a missing value' * bool(sum(totals))}")
+        return cls(parts, list(whole), sum(totals) - sum(whole), sum(totals) > sum(whole))
+
+    @property
+    def count(self) -> int:
+        return sum(self.lengths)
+
+    def each(self, label: str, function: Callable[[pd.DataFrame, int], Any]) -> list[Any]:
+        """Return a function of each part and of the number of its first row."""
+        starts = np.cumsum([0, *self.lengths]).tolist()
+        run = functools.partial(_on_a_part, function, self.omit)
+        return _each(label, run, list(zip(self.parts, starts, strict=False)))
+
+    def reduce(self, label: str, function: Callable[[pd.DataFrame, int], Array]) -> Array:
+        """Return the sum of such a function over the parts."""
+        jobs = list(zip(self.parts, np.cumsum([0, *self.lengths]).tolist(), strict=False))
+        run = functools.partial(_on_a_part, function, self.omit)
+        return execution.map_reduce(label, run, jobs, sum)  # type: ignore[no-any-return]
+
+    def sample(self, share: float) -> pd.DataFrame:
+        """Return about a share of the rows, which do not depend on the parts."""
+        return pd.concat(self.each("sample", functools.partial(_thinned, share)), ignore_index=True)
+
+
+def _each(label: str, function: Callable[..., Any], jobs: list[tuple[Any, ...]]) -> list[Any]:
+    return execution.map_reduce(label, functools.partial(_listed, function), jobs, _joined)  # type: ignore[no-any-return]
+
+
+def _listed(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    return [function(*arguments)]
+
+
+def _joined(lists: Any) -> list[Any]:
+    return [item for each in lists for item in each]
+
+
+def _counted(look: bool, part: pd.DataFrame) -> tuple[int, int, list[str]]:
+    if not look:
+        return len(part), len(part), []
+    gaps = part.isna()
+    return len(part), int((~gaps.any(axis=1)).sum()), list(part.columns[gaps.any()])
+
+
+def _on_a_part(function: Callable[..., Any], omit: bool, part: pd.DataFrame, start: int) -> Any:
+    return function(part.dropna() if omit else part, start)
+
+
+def _thinned(share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
+    return part.iloc[np.flatnonzero(spread_evenly(start, len(part)) < share)]
+
+
+def spread_evenly(start: int, count: int) -> Array:
+    """Return a number from 0 to 1 for each of some rows, by which any share may be chosen."""
+    return (start + np.arange(count)) * _GOLDEN % 1

@@ -1,0 +1,58 @@
+"""The columns in which two tables differ most."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmd_scale.engine.hypothesis.cells import Cells
+from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
+from mmd_scale.types import Array
+
+_MOST_PANELS, _ACROSS, _MOST_BARS, _LEVEL = 6, 3, 8, 0.05
+
+
+def plot_columns(
+    by_column: pd.DataFrame, shown: dict[str, tuple[Cells, Array]], names: Sequence[str], ax: Any
+) -> Any:
+    """Return a figure of the columns that moved, or else of those that came nearest to it."""
+    moved = int((by_column["p_value"] <= _LEVEL).sum())
+    count = min(moved or _ACROSS, len(by_column), _MOST_PANELS if ax is None else np.size(ax))
+    shape = (math.ceil(count / _ACROSS), min(count, _ACROSS)) if ax is None else (1, np.size(ax))
+    figure, grid = panels(ax, shape, (1.2 + 4.0 * shape[1], 0.6 + 3.2 * shape[0]))
+    for (name, row), axes in zip(by_column.head(count).iterrows(), grid.flat, strict=False):
+        cells, shares = shown[str(name)]
+        (_bars if cells.kind == "labels" else _curves)(axes, cells, shares, names)
+        title = f"{name}: p = {row['p_value']:.3g}, effect {row['effect_size']:.2f}"
+        axes.set_title(title, parse_math=False)
+        for text in axes.legend(fontsize="small").get_texts():
+            text.set_parse_math(False)
+    for axes in grid.flat[count:] if ax is None else ():
+        axes.remove()
+    caption(figure, f"{moved} of the {len(by_column)} columns moved, at the level of 5%.")
+    return figure
+
+
+def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+    edges: Any = pd.to_datetime(cells.edges, unit="s") if cells.kind == "dates" else cells.edges
+    for own, name, colour in zip(shares, names, (BLUE, ORANGE), strict=True):
+        label = f" {name}" + f" ({own[-1]:.0%} gaps)" * bool(shares[:, -1].any())
+        axes.plot(edges, own.cumsum()[: len(edges)], color=colour, marker=".", label=label)
+    axes.set(ylabel="share of rows up to it", ylim=(-0.02, 1.02))
+    axes.tick_params("x", labelrotation=30 * (cells.kind == "dates"))
+
+
+def _bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+    count, labels = len(cells.labels), np.array([*cells.labels, "(rare labels)", "(gap)"])
+    shares = np.c_[shares[:, :count], shares[:, count:-1].sum(axis=1), shares[:, -1]]
+    order = np.argsort(-np.abs(shares[0] - shares[1]), kind="stable")
+    order = order[shares[:, order].any(axis=0)][:_MOST_BARS]
+    places = -np.arange(len(order))
+    for own, name, colour, side in zip(shares, names, (BLUE, ORANGE), (0.2, -0.2), strict=True):
+        axes.barh(places + side, own[order], 0.4, color=colour, label=f" {name}")
+    axes.set_yticks(places, [label[:24] for label in labels[order]], parse_math=False)
+    axes.set_xlabel("share of rows")

@@ -1,0 +1,122 @@
+"""From two samples to a ``Verdict``, by a kernel on whole rows, or column by column."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.convert import Labelled, as_rows
+from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
+from mmd_scale.errors import one_of
+from mmd_scale.results.verdict import Verdict
+
+#: Up to so many columns of numbers, summaries make the kernel on whole rows as fast.
+_FEW_COLUMNS = 3
+
+
+def verdict_on(
+    test: TwoSampleTest, x: Any, y: Any, nan_policy: str, names: tuple[str, str] = ("x", "y")
+) -> Verdict:
+    """Return the verdict on two samples, which messages call by their ``names``."""
+    one_of("nan_policy", nan_policy, ("raise", "omit", "keep"))
+    samples = [own if isinstance(own, Summarised | Labelled) else as_pandas(own) for own in (x, y)]
+    mixed = nan_policy == "keep" or not all(map(_holds_numbers, samples))
+    asked = ["a summary"] * any(isinstance(own, Summarised) for own in samples)
+    asked += ["bandwidth"] * (test.bandwidth is not None)
+    asked += [f"kernel={test.kernel_name!r}"] * (test.kernel_name != "gaussian")
+    if mixed and asked:
+        what = "nan_policy='keep'" if nan_policy == "keep" else "columns that are not numbers"
+        raise ValueError(
+            f"{asked[0]} cannot go with {what}, for which each column has its own kernel"
+        )
+    width = min(
+        len(own.columns or ()) if isinstance(own, Labelled) else _width(own) for own in samples
+    )
+    if not mixed and width < 2:
+        return _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
+
+    from mmd_scale.engine.hypothesis import table_test, tables
+
+    if not mixed and (asked or width <= _FEW_COLUMNS):
+        found = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
+        first, second = map(tables.as_table, samples)
+        if width > tables.MOST_COLUMNS or first.columns.has_duplicates:
+            return found
+        second = second.rename(columns=dict(zip(second.columns, first.columns, strict=True)))
+        return found.with_columns(table_test.tested(test, first, second, nan_policy))
+    first, second = tables.matched(*map(tables.as_table, samples))
+    outcome = table_test.tested(test, first, second, nan_policy)
+    found = Verdict.of_tables(outcome, test.permutations)
+    if mixed:
+        return found
+    few = (own.replace([-np.inf, np.inf], np.nan).head(1024) for own in outcome.samples)
+    witness = replace(test, permutations=19).run(*few, "omit").witness
+    return replace(found, bandwidth=witness.bandwidth, _witness=witness)
+
+
+def _width(sample: Any) -> int:
+    return len(sample.columns) if is_frame(sample) and sample.ndim == 2 else 0
+
+
+def _holds_numbers(sample: Any) -> bool:
+    """Python's own numbers count, and so do lists and all else that is no table or array."""
+    if not is_frame(sample):
+        return getattr(getattr(sample, "dtype", None), "kind", "f") not in "USMm"
+    from mmd_scale.data.frames import with_numbers
+
+    table = with_numbers((sample.to_frame() if sample.ndim == 1 else sample).rename(columns=str))
+    return all(dtype.kind in "biufc" for dtype in table.dtypes)
+
+
+def _on_whole_rows(
+    test: TwoSampleTest, samples: list[Any], nan_policy: str, names: tuple[str, str]
+) -> Verdict:
+    x, y = (
+        own if isinstance(own, Summarised) or name in ("x", "y") else as_rows(own, name, nan_policy)
+        for own, name in zip(samples, names, strict=True)
+    )
+    return Verdict.of(test.run(x, y, nan_policy))
+
+
+def _rounded_alike(samples: list[Any]) -> list[Any]:
+    """Return the samples with each column in the coarser of its two types of float."""
+    types = [_types(own) for own in samples]
+    if len(types[0]) != len(types[1]) or types[0] == types[1] or not types[0]:
+        return samples
+    coarse = [min(pair, key=lambda dtype: dtype.itemsize) for pair in zip(*types, strict=True)]
+    return [
+        own if kinds == coarse else _cast(own, coarse)
+        for own, kinds in zip(samples, types, strict=True)
+    ]
+
+
+def _types(sample: Any) -> list[Any]:
+    """Return each column's type of float. A file's reader has widened it, so its values say."""
+    if isinstance(sample, Labelled):
+        head = np.asarray(sample.values[:1024], float)
+        with np.errstate(over="ignore"):
+            single = ((head.astype(np.float32) == head) | np.isnan(head)).all(axis=0)
+        return [np.dtype("f4" if own else "f8") for own in single & (head % 1 > 0).any(axis=0)]
+    if _width(sample):
+        own = list(sample.dtypes)
+    else:
+        own = (
+            [sample.dtype] * (sample.shape[1] if sample.ndim > 1 else 1)
+            if hasattr(sample, "dtype")
+            else []
+        )
+    return [np.dtype(f"f{each.itemsize}" if each.kind == "f" else "f8") for each in own]
+
+
+def _cast(sample: Any, types: list[Any]) -> Any:
+    if isinstance(sample, Labelled):
+        single, values = np.array([own.itemsize < 8 for own in types]), sample.values
+        return sample._replace(values=np.where(single, values.astype(np.float32), values))
+    if _width(sample):
+        pairs = zip(sample.columns, types, strict=True)
+        return sample.astype({name: own for name, own in pairs if own.itemsize < 8})
+    return sample.astype(types[0]) if len(set(types)) == 1 else sample

@@ -1,0 +1,209 @@
+"""The test of a refit's new files against its reference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from mmd_scale.data.convert import as_rows
+from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.data.order import CLEAR_EFFECT
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.survey import Empty
+from mmd_scale.engine.hypothesis.cells import kind_of
+from mmd_scale.engine.hypothesis.table_test import tested
+from mmd_scale.engine.hypothesis.tables import as_table, matched
+from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
+from mmd_scale.errors import nearest
+from mmd_scale.files.columns import NoRows, Request, folded
+from mmd_scale.files.source import opened
+from mmd_scale.results.fit import open_fit
+from mmd_scale.results.scoring import Scorer
+from mmd_scale.results.verdict import Verdict
+from mmd_scale.runtime import locations
+from mmd_scale.store import summaries
+from mmd_scale.sweeps.config import RefitJob
+from mmd_scale.sweeps.reference_rows import ReferenceRows
+
+RESIDUAL = "(residual)"
+
+
+def drift_of(
+    job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str]
+) -> Verdict | None:
+    """Return the verdict on the ``fresh`` files, or None without both new rows and a reference."""
+    if job.reference and summaries.is_summary(job.reference):
+        return _against_a_summary(job, fresh)
+    with contextlib.ExitStack() as stack:
+        reader, kept = _Reader(job), None
+        if job.reference:
+            reference = reader.read(stack, job.reference)
+        else:
+            kept = _earlier_rows(reader, store, {k: v for k, v in keys.items() if k not in fresh})
+            reference = kept.table if len(kept.rows) else None
+        like, new = None if reference is None else _head(reference), []
+        for file in fresh:
+            with contextlib.ExitStack() as own:
+                # Without a reference nothing is tested, and a file need not stay open.
+                table = reader.read(own if reference is None else stack, job.data.path, file, like)
+                like = like if like is not None or table is None else _head(table)
+                new += [table] * (table is not None)
+                if kept:
+                    kept.add(keys[file], table)
+        verdict = _verdict(job, reference, new) if new and reference is not None else None
+    if kept:
+        kept.save()
+    return verdict
+
+
+def _earlier_rows(reader: _Reader, store: str, keys: Mapping[str, str]) -> ReferenceRows:
+    kept = ReferenceRows.of(store, reader.recipe, keys)
+    for file, key in keys.items():
+        if key not in kept.files:
+            with contextlib.ExitStack() as stack:
+                like = kept.table if len(kept.rows) else None
+                kept.add(key, reader.read(stack, reader.job.data.path, file, like))
+    return kept
+
+
+def _head(table: Any) -> pd.DataFrame:
+    return table.head(1000) if dask.is_dask_collection(table) else table
+
+
+def _verdict(job: RefitJob, reference: Any, new: list[Any]) -> Verdict:
+    """Rows that look dependent are tested again as a series, unless ``serial`` says otherwise."""
+    if any(map(dask.is_dask_collection, new)):
+        from dask.dataframe import concat
+    else:
+        concat = pd.concat
+    tables = matched(reference, concat(new))
+    test = TwoSampleTest(serial=job.serial, seed=job.seed)
+    found = tested(test, *tables, job.nan_policy)  # type: ignore[call-arg]
+    if any(each.code == "dependent-sample" for each in found.notes):
+        found = tested(replace(test, serial=True), *tables, job.nan_policy)  # type: ignore[call-arg]
+    return Verdict.of_tables(found, test.permutations)
+
+
+def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
+    """It holds the fitted columns alone, and no gaps."""
+    if asked := sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set):
+        raise ValueError(f"{asked[0]} needs a table as the reference, and that is a summary")
+    reference = summaries.read(job.reference, Summarised)
+    if not fresh:
+        return None
+    with contextlib.suppress(NoRows, Empty), opened(job.data.path, job.data.request, fresh) as new:
+        rows, serial = as_rows(new.data, "the new files", "omit"), job.serial
+        if serial is None and reference.order_effect > CLEAR_EFFECT:
+            serial = True
+        test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
+        found = test.run(reference, rows)
+        if any(each.code == "dependent-sample" for each in found.notes):
+            found = replace(test, serial=True).run(reference, rows)
+        return Verdict.of(found)
+    return None
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Gives the watched columns of a file, as numbers or as text."""
+
+    job: RefitJob
+
+    @cached_property
+    def _named(self) -> list[str] | None:
+        """The columns to watch, or None for all."""
+        job, data = self.job, self.job.data
+        if job.watch is not None:
+            return None if job.watch == "all" else list(job.watch)
+        return [*data.columns, *data.covariates, *data.factors] if data.columns else None
+
+    @cached_property
+    def _scorer(self) -> Scorer | None:
+        if not self.job.residuals:
+            return None
+        fit = open_fit(self.job.residuals)
+        responses = (fit._response,) if fit._response else tuple(fit.columns or ())[:1]
+        scorer = Scorer(fit, responses, None, [], 0.95)
+        if not (scorer.regression and scorer.for_scores):
+            raise ValueError("residuals needs a saved regression whose columns have names")
+        return scorer
+
+    @cached_property
+    def _request(self) -> Request:
+        wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
+        chosen: dict[str, Any] = {"columns": self._named or [], "whole_table": self._named is None}
+        unused: dict[str, Any] = {"covariates": [], "factors": [], "all_columns": False}
+        return replace(self.job.data.request, mixed=True, wanted=wanted, **chosen, **unused)
+
+    @property
+    def recipe(self) -> str:
+        """What the rows that it gives depend on, beside their files."""
+        fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
+        return fingerprint([self._named, self.job.ignore, fit])
+
+    def read(self, stack: contextlib.ExitStack, path: str, file: str = "", like: Any = None) -> Any:
+        """Return a table that is open as long as the stack, or None if it has no rows.
+
+        It gets the columns and the kinds of one that it must be ``like``.
+        """
+        system, inner = locations.filesystem(file or path)
+        if file and not system.size(inner):
+            return None
+        try:
+            table = as_table(
+                stack.enter_context(opened(path, self._request, [file] * bool(file))).data
+            )
+        except NoRows:
+            return None
+        if like is None:
+            for name in set(self.job.ignore) - set(table.columns):
+                hint = nearest(name, list(table.columns))
+                raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
+        head = _head(table)
+        kinds = {name: kind_of(own.dropna()) for name, own in head.items() if own.notna().any()}
+        named = None if self._named is None else set(map(folded, self._named))
+        watched = [name for name in table.columns if named is None or folded(name) in named]
+        watched = [name for name in watched if name not in self.job.ignore]
+        # New rows always have new dates. So unless they are named, only their gaps are watched.
+        dates = [name for name in watched if kinds.get(name) == "dates" and named is None]
+        texts = {
+            name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
+        }
+        texts |= dict.fromkeys([*dates, *[RESIDUAL] * bool(self._scorer)], False)
+        if like is not None:
+            known = {name: own.dtype.kind != "f" for name, own in like.items() if own.notna().any()}
+            texts = {name: known.get(name, texts.get(name, False)) for name in like.columns}
+        if not texts:
+            raise ValueError("watch and ignore leave no column to test")
+        tidy = functools.partial(_tidied, texts, dates, self._scorer)
+        if not dask.is_dask_collection(table):
+            return tidy(table)
+        return table.map_partitions(
+            tidy, meta={k: object if v else float for k, v in texts.items()}
+        )
+
+
+def _tidied(
+    texts: dict[str, bool], dates: list[str], scorer: Scorer | None, part: pd.DataFrame
+) -> pd.DataFrame:
+    """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
+    residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
+    part, columns = part.assign(**residuals).reindex(columns=list(texts)), {}
+    for name, own in part.items():
+        if name in dates:
+            columns[name] = pd.Series(np.where(own.isna(), np.nan, 1.0), own.index)
+        elif not texts[str(name)]:
+            columns[name] = pd.to_numeric(own, errors="coerce").astype(float)
+        else:
+            text = own.map("{:.15g}".format) if own.dtype.kind == "f" else own.astype(str)
+            columns[name] = text.astype(object).where(own.notna(), None)
+    return pd.DataFrame(columns)

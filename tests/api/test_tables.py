@@ -1,0 +1,103 @@
+"""The test of two whole tables."""
+
+import json
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from reference import mixed_table
+from scipy import stats
+
+import mmd_scale as ms
+
+
+def kept(x, y, **options):
+    return ms.mmd_test(x, y, nan_policy="keep", **options)
+
+
+def named(verdict):
+    return set(verdict.by_column.index[verdict.by_column["p_value"] <= 0.01])
+
+
+def test_the_level(rng):
+    found = [kept(mixed_table(rng, 40), mixed_table(rng, 70), permutations=39) for _ in range(100)]
+    assert (
+        stats.kstest([each.pvalue - rng.random() / 40 for each in found], "uniform").pvalue > 0.001
+    )
+    assert all(each.by_column["p_value"].min() >= each.pvalue for each in found)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "effect"),
+    [
+        ("size", lambda own, rng: own + 0.3, 2 * stats.norm.cdf(0.15) - 1),
+        ("price", lambda own, rng: own.where(rng.random(len(own)) > 0.35), 0.35 * 0.95),
+        ("city", lambda own, rng: own.where(rng.random(len(own)) > 0.1, "new"), 0.1),
+        ("paid", lambda own, rng: own & (rng.random(len(own)) > 0.4), 0.2),
+        ("day", lambda own, rng: own + pd.Timedelta(days=20), 0.2),
+    ],
+)
+def test_the_column_that_moved_is_named_with_its_effect(name, change, effect, rng):
+    x, y = mixed_table(rng, 4000), mixed_table(rng, 4000)
+    verdict = kept(x, y.assign(**{name: change(y[name], rng)}))
+    assert named(verdict) == {name} and verdict.pvalue <= 0.002 and name in repr(verdict)
+    assert verdict.by_column.loc[name, "effect_size"] == pytest.approx(
+        effect, abs=0.045
+    )  # 4 errors
+    assert verdict.plot().axes[0].get_title().startswith(name)
+    assert json.loads(json.dumps(verdict.to_dict()))["by_column"][name]["p_value"] <= 0.01
+
+
+def test_a_change_in_dependence_alone(rng):
+    x, y = mixed_table(rng, 2000), mixed_table(rng, 2000)
+    y["paid"] = y["size"] + 2 * rng.normal(size=2000) > 0
+    verdict = kept(x, y)
+    assert verdict.pvalue <= 0.002 and not named(verdict)
+    assert set(verdict.dependence.columns) == {"size", "paid"}
+
+
+@pytest.mark.parametrize("width", [1, 2, 6])
+def test_rounding_to_a_coarser_type_is_no_difference(width, rng):
+    x = pd.DataFrame(np.where(rng.random((3000, width)) < 0.9, 0.1, 0.7))
+    assert ms.mmd_test(x, x.astype("float32")).pvalue > 0.5
+    assert ms.mmd_test(x.to_numpy(), x.to_numpy("float32")).pvalue > 0.5
+
+
+def test_types_chunks_and_the_order_of_columns_do_not_matter(rng):
+    x, y = mixed_table(rng, 900), mixed_table(rng, 700)
+    expected = kept(x, y).by_column
+    as_read = y.assign(
+        day=y["day"].astype(str), paid=y["paid"] * 1, city=y["city"].astype("category")
+    )
+    for first, second in [(dd.from_pandas(x, 4), y.iloc[:, ::-1]), (pl.from_pandas(x), as_read)]:
+        pd.testing.assert_frame_equal(kept(first, second).by_column, expected)
+
+
+def test_gaps_and_what_is_refused(rng):
+    x, y = mixed_table(rng, 1000), mixed_table(rng, 1000)
+    y.loc[:400, "price"] = np.nan
+    with pytest.warns(ms.MMDWarning, match="nan_policy='keep'"):
+        assert ms.mmd_test(x, y, nan_policy="omit").n[1] == y["price"].count()
+    with pytest.raises(ValueError, match="'price' of x has missing"):
+        ms.mmd_test(x, y)
+    with pytest.raises(ValueError, match="bandwidth cannot go with"):
+        kept(x, y, bandwidth=1.0)
+    with pytest.raises(ValueError, match="only one of the two samples has the columns city"):
+        kept(x, y.drop(columns="city"))
+    with pytest.raises(TypeError, match="'size' holds labels in one sample and numbers"):
+        kept(x, y.assign(size="big"))
+
+
+def test_the_command_line(tmp_path, cli, rng):
+    x, y = mixed_table(rng, 2000), mixed_table(rng, 2000)
+    x.to_csv(first := tmp_path / "x.csv", index=False)
+    y.assign(city=y["city"].replace("Oslo", "Rome")).to_parquet(second := tmp_path / "y.parquet")
+    options = "--whole-table", "--nan-policy", "keep", "--fail-on-drift"
+    result = cli("test", first, second, *options, "--json")
+    moved = {k for k, v in json.loads(result.out)["by_column"].items() if v["p_value"] <= 0.01}
+    assert result.status == 3 and moved == {"city"}
+    assert (
+        cli("test", first, second, "--column", "size", "--column", "day", *options[1:]).status == 0
+    )
