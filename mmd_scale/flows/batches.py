@@ -21,7 +21,7 @@ from mmd_scale.flows import server
 from mmd_scale.notes import Note, doubts
 from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
-from mmd_scale.sweeps.config import Cluster
+from mmd_scale.sweeps.config_tables import Cluster
 from mmd_scale.sweeps.running import Needs, Runner
 
 _DASK_SETTINGS = {

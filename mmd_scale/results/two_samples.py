@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import Labelled, as_rows
-from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.errors import one_of
@@ -53,8 +53,8 @@ def verdict_on(
     found = Verdict.of_tables(outcome, test.permutations)
     if mixed:
         return found
-    few = (own.replace([-np.inf, np.inf], np.nan).head(1024) for own in outcome.samples)
-    witness = replace(test, permutations=19).run(*few, "omit").witness
+    x, y = (own.replace([-np.inf, np.inf], np.nan).head(1024) for own in outcome.samples)
+    witness = replace(test, permutations=19).run(x, y, "omit").witness
     return replace(found, bandwidth=witness.bandwidth, _witness=witness)
 
 
@@ -66,8 +66,6 @@ def _holds_numbers(sample: Any) -> bool:
     """Python's own numbers count, and so do lists and all else that is no table or array."""
     if not is_frame(sample):
         return getattr(getattr(sample, "dtype", None), "kind", "f") not in "USMm"
-    from mmd_scale.data.frames import with_numbers
-
     table = with_numbers((sample.to_frame() if sample.ndim == 1 else sample).rename(columns=str))
     return all(dtype.kind in "biufc" for dtype in table.dtypes)
 

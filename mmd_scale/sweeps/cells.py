@@ -24,7 +24,8 @@ from mmd_scale.results.fit import as_fit
 from mmd_scale.runtime import execution
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.store.grid import Batch, Grid
-from mmd_scale.sweeps.plan import CELL, Plan
+from mmd_scale.sweeps import regression_estimators
+from mmd_scale.sweeps.plan import CELL, Plan, variances_of
 from mmd_scale.sweeps.population import DistanceFromP0
 from mmd_scale.types import Array
 
@@ -79,11 +80,12 @@ class _Cell:
         entropy = np.random.SeedSequence([seed, n, round(epsilon * 10**12), 2])
         self.seed = int(entropy.generate_state(1)[0])
         settings = replace(self.config.settings(self.seed), fixed=plan.model.given)
-        if not (self.config.autocorrelation or getattr(self.config.outliers, "burst", None)):
+        if self.config.formula:
+            settings = plan.population.settings(self.seed)
+        elif not (self.config.autocorrelation or getattr(self.config.outliers, "burst", None)):
             settings = replace(settings, serial=bool(settings.serial))  # no order needs checking
-        self.problem = build_problem(
-            plan.population.rows(epsilon, n, seed), settings, self.config.alpha
-        )
+        self.data = plan.population.rows(epsilon, n, seed)
+        self.problem = build_problem(self.data, settings, self.config.alpha)
         self.out, self.doubts = _blank(plan), list[str]()
 
     @functools.cached_property
@@ -97,37 +99,50 @@ class _Cell:
         self.doubts += [f"{estimator}: [{each.code}] {each.text}" for each in doubts(notes)]
 
     def run(self) -> dict[str, Array]:
-        model, out = self.problem.model, self.out
-        if model.metric != "response":  # distances compare cells, so they need one kind of kernel
-            model = self.plan.model.bound(model.units)
-        distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
-        free = [p.name for p, _ in self.plan.space.free]
+        out, points, clouds = self.out, [], {}
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()
             if name in self.plan.groups:
-                draws = self._draws(name)
-                flat = {k: v.reshape(-1, *v.shape[2:]) for k, v in draws.items()}
+                draws = self._aligned(self._draws(name))
+                flat = {
+                    k: v.reshape(v.shape[0] * v.shape[1], *v.shape[2:]) for k, v in draws.items()
+                }
                 values = {k: v.mean(axis=0) for k, v in flat.items()}
                 ends = {k: np.quantile(v, _ENDS, axis=0, method="weibull") for k, v in flat.items()}
+                clouds[i] = {k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in flat.items()}
                 for key, value in draws.items():
                     out[f"{self.plan.groups[name]}/{key}"] = value.astype(float)
             else:
-                values, ends = self._point(name)
+                values, ends = map(self._aligned, self._point(name))
             self._stat("estimator_seconds", time.perf_counter() - began, i)
-            for key in free:
+            for key in self.plan.dims:
                 out[f"estimates/{key}"][i] = values.get(key, np.nan)
                 out[f"intervals/{key}"][i] = ends.get(key, np.nan)
-            point = {key: out[f"estimates/{key}"][i : i + 1] for key in free}
-            self._stat("distance", distance.of_values(model, point)[0], i)
-            if name in self.plan.groups:
-                some = {k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in flat.items()}
-                self._stat("posterior_distance", distance.of_values(model, some).mean(), i)
-        by_column = out["sample_stats/bandwidth"].ndim
-        self._stat("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
-        self._stat("truth_distance", distance.of_truth())
+            points.append({key: out[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
+        if not self.config.formula:
+            self._distances(points, clouds)
+        elif "found" in vars(self):
+            self._stat("bandwidth", self.found.problem.model.bandwidth[0])
         self._stat("warnings", "\n".join(self.doubts))
         self._stat("seconds", time.perf_counter() - self.began)
         return out
+
+    def _aligned(self, values: Values) -> Values:
+        return regression_estimators.aligned(values, self.problem.model, self.plan.model)
+
+    def _distances(self, points: list[Values], clouds: dict[int, Values]) -> None:
+        """Record how far one law's estimates, and some draws, are from the contaminated law."""
+        model = self.problem.model
+        if model.metric != "response":  # distances compare cells, so they need one kind of kernel
+            model = self.plan.model.bound(model.units)
+        distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
+        for i, point in enumerate(points):
+            self._stat("distance", distance.of_values(model, point)[0], i)
+        for i, some in clouds.items():
+            self._stat("posterior_distance", distance.of_values(model, some).mean(), i)
+        by_column = self.out["sample_stats/bandwidth"].ndim
+        self._stat("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
+        self._stat("truth_distance", distance.of_truth())
 
     def _point(self, name: str) -> tuple[Values, Values]:
         """An estimate, and its 95% intervals if it has any."""
@@ -136,12 +151,20 @@ class _Cell:
             serial = replace(self.problem, variance=Variance.of(rows, True), check_order=False)
             fit = as_fit(self.found if name == "mmd" else estimate(serial))
             self._record(name, fit._notes)
-            return fit.params, fit._intervals(0.95)
+            more = variances_of(fit)
+            values = {**fit.params, **{key: own[0] for key, own in more.items()}}
+            return values, fit._intervals(0.95) | {key: own[1:] for key, own in more.items()}
+        if self.config.formula:
+            theta = self._own_theta
+            return regression_estimators.baseline(name, self.problem, self.data, theta)
         if name in ("yatracos", "rho"):
             return {self.skeleton.name: getattr(self.skeleton, name)(rows)}, {}
         rule = BASELINES[name](model)
         assert rule  # the plan has checked it
         return rule(rows), {}
+
+    def _own_theta(self) -> Array:
+        return self.problem.contamination.own(self.found.theta)
 
     def _draws(self, name: str) -> Values:
         config = self.config

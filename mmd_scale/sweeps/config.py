@@ -1,5 +1,6 @@
 """The TOML files of sweeps and of sampling jobs."""
 
+# ruff: noqa: RUF012 (pydantic copies a default for each instance)
 from __future__ import annotations
 
 import difflib
@@ -8,11 +9,8 @@ import tomllib
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     ValidationError,
     field_validator,
@@ -23,16 +21,27 @@ from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings, settings_from
 from mmd_scale.errors import one_of
-from mmd_scale.families.catalogue import scipy_family
 from mmd_scale.files.columns import Request, cluster_columns
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
 from mmd_scale.regression.model import GIVEN, HIGH, LOW
 from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 from mmd_scale.runtime import locations
+from mmd_scale.sweeps.config_tables import (
+    Censoring,
+    Cluster,
+    Count,
+    Data,
+    DesignColumn,
+    FiniteGrid,
+    Law,
+    Outliers,
+    Table,
+)
 
 MOST_CELLS = 10_000_000  # a round limit on a sweep's epsilon x n x seeds
-POINT_ESTIMATORS = ("mle", "median", "moments", "yatracos", "rho", "mmd", "mmd_serial")
+MOST_TABLE_ROWS = 10_000_000  # of a regression's cell, which one worker holds
+POINT_ESTIMATORS = ("mle", "median", "huber", "moments", "yatracos", "rho", "mmd", "mmd_serial")
 
 
 def posterior_estimators() -> dict[str, str]:
@@ -46,131 +55,7 @@ def _check_estimator(name: str) -> str:
 
 
 Estimator = Annotated[str, AfterValidator(_check_estimator)]
-Count = Annotated[int, Field(ge=1)]
 _End = Annotated[float, Field(allow_inf_nan=True)]
-
-
-class Table(BaseModel):
-    """A TOML table that refuses unknown keys, values of the wrong type, NaN and infinity."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-class Law(Table):
-    """A ``scipy.stats`` family, with its arguments as further keys."""
-
-    model_config = ConfigDict(extra="allow")
-    dist: str
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """Return the family's arguments, which are all the keys but the declared ones."""
-        return dict(self.model_extra or {})
-
-    def frozen_law(self) -> Any:
-        """Return the frozen ``scipy.stats`` law, or refuse its arguments if they are wrong."""
-        family = scipy_family(self.dist, "dist", ("point",) * isinstance(self, Outliers))
-        argument_names = [*(family.shapes or "").replace(",", " ").split(), "loc"]
-        self._check_keys(argument_names + ["scale"] * hasattr(family, "pdf"))
-        if absent := [name for name in argument_names[:-1] if name not in self.arguments]:
-            raise ValueError(f"{self.dist} needs the key {absent[0]!r}")
-        law = family(**self.arguments)
-        with np.errstate(all="ignore"):
-            if np.isnan(law.support()).any():
-                raise ValueError(f"{self.arguments} is impossible for {self.dist}")
-        return law
-
-    def _check_keys(self, known: list[str]) -> None:
-        for key, value in self.arguments.items():
-            if key not in known:
-                raise ValueError(f"unknown key {key!r}; {self.dist} takes {', '.join(known)}")
-            if np.asarray(value).dtype.kind not in "if" or not np.isfinite(value).all():
-                raise ValueError(f"{key} must be a finite number, not {value!r}")
-
-    @model_validator(mode="after")
-    def _check_possible(self) -> Self:
-        if self.dist == "point" and isinstance(self, Outliers):
-            self._check_keys(["loc"])
-            if not self.arguments:
-                raise ValueError("a point needs the key 'loc'")
-        else:
-            self.frozen_law()
-        return self
-
-
-class Outliers(Law):
-    """The ``outliers`` table: the law of a sweep's outliers, and how they fall among the rows."""
-
-    count: Literal["binomial", "exact"] = "binomial"
-    burst: Count | None = None
-
-
-class Data(Table):
-    """The ``data`` table: the path of the data, and how to read it."""
-
-    path: str
-    columns: list[str] = []
-    covariates: list[str] = []
-    factors: list[str] = []
-    all_columns: bool = False
-    delimiter: str | None = None
-    decimal: str = "."
-    thousands: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    skip: Annotated[int, Field(ge=0)] | None = None
-    sheet: str | None = None
-    missing: list[str | float] = []
-    censored_cells: bool | None = None
-
-    @property
-    def request(self) -> Request:
-        """Return the table's reading options as a ``Request``, with missing-value codes as text."""
-        codes = [code if isinstance(code, str) else f"{code:.17g}" for code in self.missing]
-        return replace(
-            Request(**self.model_dump(exclude={"path"}, exclude_none=True)), missing=codes
-        )
-
-
-class Cluster(Table):
-    """The ``cluster`` table. Work runs in local processes unless it has a scheduler or slurm."""
-
-    scheduler: str | None = None
-    workers: Count | None = None
-    slurm: dict[str, Any] | None = None
-    minimum: Count = 1
-    maximum: Count = 8
-    wait: Annotated[float, Field(gt=0)] | None = None
-    dashboard: str | None = None
-
-    @model_validator(mode="after")
-    def _check_one_kind(self) -> Self:
-        if sum(choice is not None for choice in (self.scheduler, self.workers, self.slurm)) > 1:
-            raise ValueError("give only one of scheduler, workers and slurm")
-        if self.slurm is None and {"minimum", "maximum"} & self.model_fields_set:
-            raise ValueError("minimum and maximum count SLURM jobs, and there is no slurm table")
-        if self.minimum > self.maximum:
-            raise ValueError("minimum exceeds maximum")
-        return self
-
-
-class FiniteGrid(Table):
-    """The ``grid`` table: the parameter values among which Yatracos' and the ρ-estimator choose."""
-
-    low: float
-    high: float
-    points: Annotated[int, Field(ge=2, le=301)] = 101
-
-    @property
-    def values(self) -> Any:
-        """Return ``points`` evenly spaced values from ``low`` to ``high``."""
-        return np.linspace(self.low, self.high, self.points)
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.low >= self.high:
-            raise ValueError("low must be under high")
-        return self
 
 
 class Job(Table):
@@ -288,6 +173,19 @@ class Sweep(Job):
     outliers: Outliers | None = None
     grid: FiniteGrid | None = None
     autocorrelation: Annotated[float, Field(gt=-1, lt=1)] | None = None
+    formula: str | list[str] | None = None
+    design: dict[str, DesignColumn] | None = None
+    censoring: Censoring | None = None
+    link: str | None = None
+    trials: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_estimators(cls, table: Any) -> Any:
+        """Not every regression has a median."""
+        if isinstance(table, dict) and "formula" in table:
+            return {"estimators": ["mle", "mmd", "mmd_bayes"]} | table
+        return table
 
     def sampling(self, estimator: str) -> Sampling:
         """Return a posterior estimator's sampling settings, with only the options that it uses."""
@@ -316,14 +214,13 @@ class Sweep(Job):
 
     @model_validator(mode="after")
     def _check_consistent(self) -> Self:
-        if (self.truth is None) == (self.data is None):
-            raise ValueError("give either truth, or a data table whose fit is the truth")
         if self.data and (self.data.covariates or self.data.factors or self.dimension):
-            raise ValueError("a sweep of data takes no covariates, factors or dimension")
-        if self.metric == "scores" or (self.data and self.data.censored_cells):
-            raise ValueError("a sweep takes neither metric = 'scores' nor censored_cells")
-        if self.data and self.autocorrelation:
-            raise ValueError("autocorrelation needs a truth: rows drawn from a file have no order")
+            raise ValueError(
+                "a sweep of data takes no covariates, factors or dimension: give a formula"
+            )
+        if self.data and self.data.censored_cells:
+            raise ValueError("a sweep takes no censored_cells: give a censoring table")
+        (self._check_regression if self.formula else self._check_law)()
         if self.outliers is None and max(self.epsilon) > 0:
             raise ValueError("an epsilon above 0 needs an outliers table")
         if (cells := len(self.epsilon) * len(self.n) * self.seeds) > MOST_CELLS:
@@ -331,6 +228,26 @@ class Sweep(Job):
                 f"epsilon x n x seeds is {cells:,} cells, and the limit is {MOST_CELLS:,}"
             )
         return self
+
+    def _check_law(self) -> None:
+        own = [key for key in ("design", "censoring", "link", "trials") if getattr(self, key)]
+        own += [f"outliers.{k}" for k in ("where", "columns") if getattr(self.outliers, k, None)]
+        if own := own + ["metric = 'scores'"] * (self.metric == "scores"):
+            raise ValueError(f"in a sweep {own[0]} needs a formula, which may be 'y ~ 1'")
+        if (self.truth is None) == (self.data is None):
+            raise ValueError("give either truth, or a data table whose fit is the truth")
+        if self.data and self.autocorrelation:
+            raise ValueError("autocorrelation needs a truth: rows drawn from a file have no order")
+
+    def _check_regression(self) -> None:
+        if own := [key for key in ("dimension", "grid", "autocorrelation") if getattr(self, key)]:
+            raise ValueError(f"{own[0]} cannot go with a formula")
+        if self.design and self.data:
+            raise ValueError("give the covariates as a design table or as a data table, not both")
+        if self.truth is None and self.data is None:
+            raise ValueError("give truth, or a data table whose fit is the truth")
+        if max(self.n) > MOST_TABLE_ROWS:
+            raise ValueError(f"with a formula, n is at most {MOST_TABLE_ROWS:,}")
 
 
 #: The keys that need the rows themselves.

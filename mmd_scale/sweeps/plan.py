@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,25 @@ from mmd_scale.data import bandwidth
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summary_rule import SummaryRule
 from mmd_scale.engine.estimation.building import build_problem, check_model
+from mmd_scale.engine.posterior import variances
 from mmd_scale.engine.posterior.sampling import Sampling
+from mmd_scale.errors import nearest
 from mmd_scale.families.catalogue import FAMILIES, Entry, resolve
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.objectives.contamination import contamination
-from mmd_scale.results.fit import fit_problem
-from mmd_scale.results.tree import own_axes
+from mmd_scale.regression.model import Regression
+from mmd_scale.results.fit import Fit, fit_problem
+from mmd_scale.results.tree import drawn_layout
 from mmd_scale.runtime import execution
 from mmd_scale.store import migrations
 from mmd_scale.store.grid import Layout, Variable
+from mmd_scale.sweeps import regression_estimators
 from mmd_scale.sweeps.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.sweeps.population import Population, file_rows
+from mmd_scale.sweeps.regression_rows import RegressionRows
 
 CELL = ("epsilon", "n", "seed")
 # Limits on a batch: the bytes of its draws, which are one chunk (32 MiB), and the numbers in its
@@ -42,17 +48,20 @@ class Plan:
 
     config: Sweep
     model: Model
-    population: Population
+    population: Any  # a Population, or for a regression its RegressionRows
     columns: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, config: Sweep) -> Plan:
         """Return the plan of a sweep. Whatever can be refused is refused before any cell runs."""
-        plan = _plan_from_file(config) if config.data else _plan_from_truth(config)
-        model, d = plan.model, plan.model.d
+        if config.formula:
+            plan = _plan_from_formula(config)
+        else:
+            plan = _plan_from_file(config) if config.data else _plan_from_truth(config)
+        model, d = plan.model, 1 if config.formula else plan.model.d
         bandwidth.given(config.bandwidth, d)
         SummaryRule.of(config.summary, kernel_named(config.kernel), d)
-        priors.check(config.laws, [p.name for p, _ in plan.space.free])
+        priors.check(config.laws, [*plan.dims, *model.labels(plan.columns)])
         if plan.groups:
             Sampling(chains=config.chains, draws=config.draws).check_size(plan.space.size)
         for key, value in config.outliers.arguments.items() if config.outliers else ():
@@ -74,6 +83,11 @@ class Plan:
         """Return the parameter space, which includes the contamination if that is estimated."""
         return contamination(self.config.estimate_contamination).space(self.model.space)
 
+    @functools.cached_property
+    def dims(self) -> dict[str, tuple[str, ...]]:
+        """Return the own dimensions of all that is estimated, by name."""
+        return drawn_layout(self.space, self.model, self.columns)[0]
+
     @property
     def groups(self) -> dict[str, str]:
         """Return the store's group for each posterior estimator's draws, by estimator."""
@@ -84,18 +98,18 @@ class Plan:
     def layout(self) -> Layout:
         """Return the axes, variables and recorded settings of the sweep's store."""
         config, per_estimator = self.config, ("estimator", *CELL)
-        coordinates = own_axes(self.space, self.columns) | {
+        coordinates = drawn_layout(self.space, self.model, self.columns)[1] | {
             "estimator": np.array(config.estimators)
         }
         coordinates |= {"end": np.array(["lower", "upper"]), "column": self._column_axis}
         if self.groups:
             coordinates |= {"chain": np.arange(config.chains), "draw": np.arange(config.draws)}
         variables = {}
-        for p, _ in self.space.free:
-            variables[f"estimates/{p.name}"] = Variable((*per_estimator, *p.dims))
-            variables[f"intervals/{p.name}"] = Variable((*per_estimator, "end", *p.dims))
+        for name, dims in self.dims.items():
+            variables[f"estimates/{name}"] = Variable((*per_estimator, *dims))
+            variables[f"intervals/{name}"] = Variable((*per_estimator, "end", *dims))
             for group in self.groups.values():
-                variables[f"{group}/{p.name}"] = Variable((*CELL, "chain", "draw", *p.dims))
+                variables[f"{group}/{name}"] = Variable((*CELL, "chain", "draw", *dims))
         by_column = self.model.bandwidth_by_column or np.ndim(config.bandwidth) > 0
         stats = dict.fromkeys(
             ["alpha", "r_hat", "ess_bulk", "seconds", "truth_distance"], Variable(CELL)
@@ -185,8 +199,60 @@ def _plan_from_file(config: Sweep) -> Plan:
     )
 
 
+def _plan_from_formula(config: Sweep) -> Plan:
+    """Return the plan of a regression's sweep. Without a truth, the fit to its file is that."""
+    source = RegressionRows.of(config)
+    model, truth = source.model, dict(config.truth or {})
+    if not config.truth:
+        with execution.serial():
+            whole = fit_problem(build_problem(source.file(), source.settings(0)))
+        if not whole.converged:
+            raise ValueError(f"the fit to all of data.path cannot be the truth: {whole.notes[0]}")
+        truth = {name: own for name, own in whole.params.items() if name != "contamination"}
+        truth |= {name: ends[0] for name, ends in variances_of(whole).items()}
+    dims, axes = drawn_layout(model.space, model, model.design.names)
+    for name in truth.keys() - dims.keys() - model.fixed.keys():
+        raise ValueError(
+            f"truth names {name!r}{nearest(name, list(dims))}; the model has {', '.join(dims)}"
+        )
+    values = model.space.values_at(np.zeros(model.space.size))
+    if config.truth and "correlation" in dims and np.any(truth.setdefault("correlation", 0.0)):
+        raise ValueError("a sweep's random effects are independent: leave out truth.correlation")
+    for name, own in dims.items():
+        values[name] = _true_value(name, truth.get(name), axes[own[0]].tolist() if own else None)
+    for p, _ in model.space.free:
+        if fault := p.fault(values[p.name]):
+            raise ValueError(f"truth.{p.name} must be {fault}")
+    return Plan(config, model, replace(source, values=values), model.design.names)
+
+
+def variances_of(fit: Fit) -> dict[str, Any]:
+    """Return the estimates, and the lower and upper ends, of any deviations and correlations."""
+    tables = {"sd": fit.variance_components, "correlation": fit.correlations}
+    return {
+        name: tables[name]()[["estimate", "lower", "upper"]].to_numpy().T
+        for name in variances.labels(fit._model)
+    }
+
+
+def _true_value(name: str, given: Any, labels: list[str] | None) -> Any:
+    """Return a parameter's, from a number, a list in its entries' order, or a table by label."""
+    if isinstance(given, dict) and labels is not None and set(given) == set(labels):
+        given = [given[label] for label in labels]
+    with contextlib.suppress(ValueError, TypeError):
+        if given is not None or labels == []:
+            own = np.array(0.0 if given is None else given, float)
+            return np.broadcast_to(own, () if labels is None else len(labels))
+    entries = f" for each of {', '.join(labels)}" if labels else ""
+    raise ValueError(f"truth.{name} must give a number{entries}")
+
+
 def _obstacle(name: str, config: Sweep, model: Model) -> str | None:
     """Return why an estimator cannot run in this sweep, or None if it can."""
+    if isinstance(model, Regression):
+        return regression_estimators.obstacle(name, model)
+    if name == "huber":
+        return "it is for a regression: give a formula, which may be 'y ~ 1'"
     free = model.space.labels
     if name in BASELINES and BASELINES[name](model) is None:
         return f"it has no form for the {model.name} model with these free parameters"

@@ -16,7 +16,7 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.runtime import execution
-from mmd_scale.sweeps.config import Data, Outliers
+from mmd_scale.sweeps.config_tables import Data, Outliers
 from mmd_scale.types import Array
 
 MOST_NUMBERS = 200_000_000  # of a file, which every worker holds
@@ -88,7 +88,9 @@ class Population:
         if self.outliers and epsilon:
             exact = round(epsilon * end) - round(epsilon * start)
             count = exact if self.outliers.count == "exact" else rng.binomial(size, epsilon)
-            x[_places(size, count, self.outliers.burst or 1, rng)] = self._outlying(count, rng)
+            x[outlying_places(size, count, self.outliers.burst or 1, rng)] = self._outlying(
+                count, rng
+            )
         return x
 
     def _clean(self, size: int, rng: np.random.Generator) -> Array:
@@ -107,9 +109,7 @@ class Population:
 
     def _outlying(self, count: int, rng: np.random.Generator) -> Array:
         assert self.outliers
-        if self._law is None:
-            return np.zeros((count, self.truth.d)) + self.outliers.arguments["loc"]
-        return self._law.rvs(size=(count, self.truth.d), random_state=rng)
+        return self.outliers.draw((count, self.truth.d), rng)
 
     @functools.cached_property
     def outlier_points(self) -> Array:
@@ -130,7 +130,7 @@ class Population:
         return np.random.default_rng(0).choice(x, _FILE_STAND_INS, replace=False)
 
 
-def _places(size: int, count: int, burst: int, rng: np.random.Generator) -> Array:
+def outlying_places(size: int, count: int, burst: int, rng: np.random.Generator) -> Array:
     """So many rows, in runs of a burst's length that do not overlap."""
     if burst == 1:
         return rng.choice(size, count, replace=False)

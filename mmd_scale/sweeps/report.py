@@ -17,6 +17,7 @@ _COLOURS = {
     "moments": "#e69f00",
     "bayes": "#8c510a",
     "median": "#777777",
+    "huber": "#e69f00",
     "yatracos": "#cc79a7",
     "rho": "#7b3294",
     "mmd": "#0072b2",

@@ -27,7 +27,9 @@ class Errors:
         self._truth = json.loads(attributes["truth"])
         self._entries, self._status = self._load("estimates"), self._load("status")
         self._done = self._status["done"]
-        self.parameters = [name for name in self._entries.data_vars if name in self._truth]
+        self.parameters = [
+            name for name in self._entries.data_vars if np.size(self._truth.get(name, ()))
+        ]
 
     def _load(self, group: str) -> xr.Dataset:
         return self.tree[group].to_dataset().compute()
@@ -105,6 +107,8 @@ class Tables(Errors):
         The truth's own distance from P0 stands for the infimum over the model.
         """
         stats, config, rows = self._stats, self.configuration, {}
+        if "formula" in config:
+            return pd.DataFrame()
         epsilon, n, best = stats["epsilon"], stats["n"], _mean_and_error(stats["truth_distance"])[0]
 
         def add(name: str, measured: xr.DataArray, bound: Any) -> None:

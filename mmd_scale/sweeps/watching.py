@@ -85,11 +85,11 @@ def _verdict(job: RefitJob, reference: Any, new: list[Any]) -> Verdict:
         from dask.dataframe import concat
     else:
         concat = pd.concat
-    tables = matched(reference, concat(new))
+    x, y = matched(reference, concat(new))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
-    found = tested(test, *tables, job.nan_policy)  # type: ignore[call-arg]
+    found = tested(test, x, y, job.nan_policy)
     if any(each.code == "dependent-sample" for each in found.notes):
-        found = tested(replace(test, serial=True), *tables, job.nan_policy)  # type: ignore[call-arg]
+        found = tested(replace(test, serial=True), x, y, job.nan_policy)
     return Verdict.of_tables(found, test.permutations)
 
 

@@ -13,8 +13,8 @@ import httpx
 import numpy as np
 import pytest
 import xarray as xr
-from processes import COMMAND, gone, run, started, until, workers_of
-from reference import ROOT, newcomb
+from processes import BIN, COMMAND, free_port, gone, listening, run, started, until, workers_of
+from reference import ROOT, mixed_table, newcomb
 from sweeping import assert_same_results, configure, fill, planned, write_toml
 
 import mmd_scale as ms
@@ -212,3 +212,49 @@ def test_a_released_history_grows_incrementally(tmp_path, prefect_api, cli):
     assert latest(prefect_api, "artifacts")["key"] == "mmd-scale-drift"
     assert np.isnan(after["sample_stats/drift_pvalue"][:-1]).all()
     assert cli("report", store, "--out", tmp_path / "h.html").status == 0
+
+
+SERVED = """
+import sys
+from mmd_scale import flows
+
+if __name__ == "__main__":
+    parameters = dict(zip(("config", "out"), sys.argv[1:]))
+    flows.refit.serve("watch", interval=5, parameters=parameters, limit=1)
+"""
+
+
+@pytest.mark.servers
+def test_a_served_schedule_names_a_spoilt_column(tmp_path, prefect_home, cli, rng):
+    def arrive(day, table):
+        table.to_parquet(tmp_path / "arriving")
+        (tmp_path / "arriving").rename(tmp_path / f"days/{day}.parquet")
+
+    def artifacts():
+        query = {"artifacts": {"key": {"any_": ["mmd-scale-drift-by-column"]}}}
+        return httpx.post(f"{api}/artifacts/filter", json=query, timeout=60).json()
+
+    (tmp_path / "days").mkdir()
+    (tmp_path / "serve.py").write_text(SERVED)
+    job = {"posterior": False, "drift": True, "data": {"path": "days"}}
+    config, store, port = write_toml(tmp_path / "job.toml", job), tmp_path / "h.zarr", free_port()
+    api = f"http://127.0.0.1:{port}/api"
+    environment = os.environ | {
+        "PREFECT_HOME": str(tmp_path / "home"),
+        "PREFECT_API_URL": api,
+        "PREFECT_RUNNER_POLL_FREQUENCY": "1",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "1",
+        "DO_NOT_TRACK": "1",
+    }
+    options = {"env": environment, "cwd": tmp_path}
+    server = "server", "start", "--host", "127.0.0.1", "--port", port, "--analytics-off", "--no-ui"
+    arrive(1, mixed_table(rng, 2000))
+    with started(BIN / "prefect", *server, **options):
+        until(lambda: listening(port))
+        with started(sys.executable, "serve.py", config, store, **options):
+            until(lambda: batches_done(store))
+            arrive(2, mixed_table(rng, 2000).assign(city="Oslo"))
+            (artifact,) = until(artifacts, pause=0.5)
+    assert {row["column"] for row in json.loads(artifact["data"]) if row["drift"]} >= {"city"}
+    assert cli("report", store, "--out", page := tmp_path / "h.html").status == 0
+    assert ">city<" in page.read_text()

@@ -23,7 +23,7 @@ _GOLDEN = (5**0.5 - 1) / 2  # whose multiples spread evenly, and follow no perio
 
 def as_table(data: Any) -> Any:
     """Return any rows as a DataFrame of pandas or of Dask, whose columns' names are text."""
-    data, names = data if isinstance(data, Labelled) else (as_pandas(data), None)
+    data, given = data if isinstance(data, Labelled) else (as_pandas(data), None)
     if is_frame(data):
         table = data.to_frame() if data.ndim == 1 else data
     elif dask.is_dask_collection(data):
@@ -32,7 +32,7 @@ def as_table(data: Any) -> Any:
         table = dd.from_dask_array(data.reshape(len(data), -1))
     else:
         table = pd.DataFrame(data)
-    names = [str(name) for name in names or table.columns]
+    names = [str(name) for name in given or table.columns]
     return (
         table
         if names == list(table.columns)

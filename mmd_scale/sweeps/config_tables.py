@@ -1,0 +1,187 @@
+"""The tables within the TOML file of a sweep or of a sampling job."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+
+from mmd_scale.families.catalogue import scipy_family
+from mmd_scale.files.columns import Request
+
+Count = Annotated[int, Field(ge=1)]
+
+
+class Table(BaseModel):
+    """A TOML table that refuses unknown keys, values of the wrong type, NaN and infinity."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Law(Table):
+    """A ``scipy.stats`` family, with its arguments as further keys."""
+
+    model_config = ConfigDict(extra="allow")
+    dist: str
+    may_be_a_point: ClassVar[bool] = False
+
+    def draw(self, size: Any, rng: np.random.Generator) -> Any:
+        if self.dist == "point":
+            return np.zeros(size) + self.arguments["loc"]
+        return self.frozen_law().rvs(size=size, random_state=rng).astype(float)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Return the family's arguments, which are all the keys but the declared ones."""
+        return dict(self.model_extra or {})
+
+    def frozen_law(self) -> Any:
+        """Return the frozen ``scipy.stats`` law, or refuse its arguments if they are wrong."""
+        family = scipy_family(self.dist, "dist", ("point",) * self.may_be_a_point)
+        argument_names = [*(family.shapes or "").replace(",", " ").split(), "loc"]
+        self._check_keys(argument_names + ["scale"] * hasattr(family, "pdf"))
+        if absent := [name for name in argument_names[:-1] if name not in self.arguments]:
+            raise ValueError(f"{self.dist} needs the key {absent[0]!r}")
+        law = family(**self.arguments)
+        with np.errstate(all="ignore"):
+            if np.isnan(law.support()).any():
+                raise ValueError(f"{self.arguments} is impossible for {self.dist}")
+        return law
+
+    def _check_keys(self, known: list[str]) -> None:
+        for key, value in self.arguments.items():
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; {self.dist} takes {', '.join(known)}")
+            if np.asarray(value).dtype.kind not in "if" or not np.isfinite(value).all():
+                raise ValueError(f"{key} must be a finite number, not {value!r}")
+
+    @model_validator(mode="after")
+    def _check_possible(self) -> Self:
+        if self.dist == "point" and self.may_be_a_point:
+            self._check_keys(["loc"])
+            if not self.arguments:
+                raise ValueError("a point needs the key 'loc'")
+        else:
+            self.frozen_law()
+        return self
+
+
+class Outliers(Law):
+    """The ``outliers`` table: the law of a sweep's outliers, and how they fall among the rows."""
+
+    count: Literal["binomial", "exact"] = "binomial"
+    burst: Count | None = None
+    #: In a regression: what they replace, and in which ``columns`` of covariates or of groups.
+    where: Literal["response", "covariates", "group"] | None = None
+    columns: list[str] | None = None
+    may_be_a_point = True
+
+
+class Censoring(Law):
+    """The ``censoring`` table: the law of each row's limit, and the side that it hides."""
+
+    side: Literal["right", "left"] = "right"
+    may_be_a_point = True
+
+
+class Factor(Table):
+    """A column of a ``design``, with so many ``levels``, or levels of a ``size``, in turn."""
+
+    levels: Count | Annotated[list[str], Field(min_length=1)] | None = None
+    size: Count | None = None
+
+    @model_validator(mode="after")
+    def _check_one(self) -> Self:
+        if (self.levels is None) == (self.size is None):
+            raise ValueError("a column of the design needs one of dist, levels and size")
+        return self
+
+
+def _kind_of_column(table: Any) -> str:
+    return (
+        "law"
+        if isinstance(table, Law) or (isinstance(table, dict) and "dist" in table)
+        else "factor"
+    )
+
+
+DesignColumn = Annotated[
+    Annotated[Law, Tag("law")] | Annotated[Factor, Tag("factor")], Discriminator(_kind_of_column)
+]
+
+
+class Data(Table):
+    """The ``data`` table: the path of the data, and how to read it."""
+
+    path: str
+    columns: list[str] = []
+    covariates: list[str] = []
+    factors: list[str] = []
+    all_columns: bool = False
+    delimiter: str | None = None
+    decimal: str = "."
+    thousands: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip: Annotated[int, Field(ge=0)] | None = None
+    sheet: str | None = None
+    missing: list[str | float] = []
+    censored_cells: bool | None = None
+
+    @property
+    def request(self) -> Request:
+        """Return the table's reading options as a ``Request``, with missing-value codes as text."""
+        codes = [code if isinstance(code, str) else f"{code:.17g}" for code in self.missing]
+        return replace(
+            Request(**self.model_dump(exclude={"path"}, exclude_none=True)), missing=codes
+        )
+
+
+class Cluster(Table):
+    """The ``cluster`` table. Work runs in local processes unless it has a scheduler or slurm."""
+
+    scheduler: str | None = None
+    workers: Count | None = None
+    slurm: dict[str, Any] | None = None
+    minimum: Count = 1
+    maximum: Count = 8
+    wait: Annotated[float, Field(gt=0)] | None = None
+    dashboard: str | None = None
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if sum(choice is not None for choice in (self.scheduler, self.workers, self.slurm)) > 1:
+            raise ValueError("give only one of scheduler, workers and slurm")
+        if self.slurm is None and {"minimum", "maximum"} & self.model_fields_set:
+            raise ValueError("minimum and maximum count SLURM jobs, and there is no slurm table")
+        if self.minimum > self.maximum:
+            raise ValueError("minimum exceeds maximum")
+        return self
+
+
+class FiniteGrid(Table):
+    """The ``grid`` table: the parameter values among which Yatracos' and the ρ-estimator choose."""
+
+    low: float
+    high: float
+    points: Annotated[int, Field(ge=2, le=301)] = 101
+
+    @property
+    def values(self) -> Any:
+        """Return ``points`` evenly spaced values from ``low`` to ``high``."""
+        return np.linspace(self.low, self.high, self.points)
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError("low must be under high")
+        return self

@@ -1,0 +1,81 @@
+"""A regression's baselines in a sweep, and its estimates under the labels of the sweep's truth."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mmd_scale.baselines import regression as baselines
+from mmd_scale.engine.problem import Problem
+from mmd_scale.models.parameters import Values
+from mmd_scale.objectives.contamination import contamination
+from mmd_scale.regression.model import Regression
+from mmd_scale.results.entries import Entries
+from mmd_scale.sweeps.regression_rows import levels_and_columns, without_effects
+from mmd_scale.types import Array
+
+BASELINES = ("mle", "median", "huber")
+
+
+def obstacle(name: str, model: Regression) -> str | None:
+    """Return why an estimator cannot fit a regression, or None if it can."""
+    if name.startswith("mmd") or (name == "mle" and not model.groupings):
+        return None
+    own = model.specification
+    if name not in BASELINES:
+        return "it is for one law, and this is a regression"
+    families = ("normal",) if name == "mle" else ("normal", "t", "laplace", "logistic", "lognorm")
+    if model.name not in families or own.link or own.others or own.tail:
+        return (
+            f"here it is for one formula of uncensored rows, and the {' or '.join(families)} model"
+        )
+    if any(key != "intercept" or model.design.intercept for key in model.fixed) and (
+        name == "mle" or not model.moving[0].all()
+    ):
+        return "it takes no fixed values"
+    return None
+
+
+def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tuple[Values, Values]:
+    """Return an estimate, and its 95% intervals if it has any. ``start`` gives a theta."""
+    model = problem.model
+    assert isinstance(model, Regression)
+    if name == "mle" and not model.groupings:
+        x = problem.rows.reduce(lambda block: block.x, "rows", np.concatenate)
+        theta, covariance = baselines.likeliest(model, model.split(x), start())
+        entries = Entries(model, contamination(False), theta, covariance, covariance, np.inf, None)
+        values = entries.values(theta[None])[0]
+        ends = entries.ends(values, np.zeros(len(values)), 0.95)
+        return entries.by_name(values), entries.by_name(ends)
+    rows, first = without_effects(model, table)[1], int(model.design.intercept)
+    x = np.c_[np.ones((len(table), first)), rows.x.toarray() if sparse.issparse(rows.x) else rows.x]
+
+    def named(own: Array) -> Values:
+        return {"intercept": own[..., 0] * first, "coef": own[..., first:]}
+
+    if name != "mle":
+        inside = model.family.inside(rows.y)
+        line, spread = getattr(baselines, name)(x[inside], model.family.linked(rows.y[inside]))
+        return named(line) | {"scale": np.array(spread if model.name == "normal" else np.nan)}, {}
+    factors = [levels_and_columns(each, table) for each in model.groupings]
+    line, errors, scale, spreads = baselines.restricted_likeliest(x, rows.y, factors)
+    ends = line + np.outer([-1.96, 1.96], errors)
+    return named(line) | {"scale": np.array(scale), "sd": spreads}, named(ends)
+
+
+def aligned(values: Values, own: Any, wanted: Any) -> Values:
+    """Return a cell's values with the ``wanted`` model's coefficients, NaN for an absent one."""
+    found = dict(values)
+    for mine, theirs in zip(
+        *(getattr(each, "predictors", ()) for each in (own, wanted)), strict=True
+    ):
+        if mine.coef in found:
+            places = pd.Index(mine.labels).get_indexer(pd.Index(theirs.labels))
+            given = np.asarray(found[mine.coef])
+            found[mine.coef] = np.concatenate([given, np.full((*given.shape[:-1], 1), np.nan)], -1)[
+                ..., places
+            ]
+    return found

@@ -1,0 +1,250 @@
+"""The tables of a regression's sweep: a design, responses at the truth, censoring and outliers."""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from mmd_scale.data.assembly import side_by_side
+from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.design import formulas
+from mmd_scale.engine.estimation.building import declare
+from mmd_scale.engine.hypothesis.tables import as_table
+from mmd_scale.engine.settings import Settings
+from mmd_scale.errors import nearest
+from mmd_scale.files.source import opened
+from mmd_scale.models.parameters import Values
+from mmd_scale.regression.model import Regression, Split
+from mmd_scale.sweeps.config import MOST_TABLE_ROWS, Sweep
+from mmd_scale.sweeps.config_tables import Data, Factor
+from mmd_scale.sweeps.population import outlying_places
+from mmd_scale.types import Array
+
+SIDE = "censored on"  # the column that says it
+_WORD = re.compile(r"`([^`]*)`|([\w.]+)")  # of a formula
+_PILOT = 2000  # rows of a simulated design, which settle its levels, means and knots
+
+
+@dataclass(frozen=True)
+class RegressionRows:
+    """The ``model`` is declared on the whole file or on a pilot design. ``values`` are the truth.
+
+    A file has a ``digest``. Its responses stay unless the configuration has a truth.
+    """
+
+    config: Sweep
+    model: Regression
+    values: Values
+    digest: str = ""
+
+    @classmethod
+    def of(cls, config: Sweep) -> RegressionRows:
+        """Return the source, whose values are still to be set."""
+        if config.data:
+            table = _file_table(
+                config.data.model_dump_json(), _formulas(config), bool(config.truth)
+            )
+            if max(config.n) > len(table):
+                raise ValueError(
+                    f"n = {max(config.n):,} exceeds the {len(table):,} complete rows of data.path"
+                )
+        else:
+            levels = (
+                own.levels for own in (config.design or {}).values() if isinstance(own, Factor)
+            )
+            most = max([_PILOT, *(own for own in levels if isinstance(own, int))])
+            table = _simulated(config, most, np.random.default_rng(0))
+        table = table.assign(**{SIDE: "none"} if config.censoring else {})
+        own = table.assign(**{response_of(config): 1.0} if config.truth else {})
+        model = declare(own, settings_of(config, 0))[2]
+        assert isinstance(model, Regression)
+        if "a smooth" in model.specification.penalties:
+            raise ValueError("a sweep cannot take a smooth, whose coefficients have no truth")
+        found = cls(config, model, {}, fingerprint(table) if config.data else "")
+        found._spoilt_columns(table)
+        return found
+
+    def file(self) -> pd.DataFrame | None:
+        if not (data := self.config.data):
+            return None
+        table = _file_table(data.model_dump_json(), _formulas(self.config), bool(self.config.truth))
+        table = table.assign(**{SIDE: "none"} if self.config.censoring else {})
+        if fingerprint(table) != self.digest:
+            raise OSError("data.path has changed since the sweep began")
+        return table
+
+    @functools.cached_property
+    def _file(self) -> pd.DataFrame | None:
+        return self.file()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each worker reads the file itself."""
+        return {name: value for name, value in vars(self).items() if name != "_file"}
+
+    def settings(self, seed: int) -> Settings:
+        """Return those of a cell, in which every coefficient means what it does in the truth."""
+        own = self.model.specification
+        return replace(
+            settings_of(self.config, seed), _earlier_designs={"": own.design, **own.others}
+        )
+
+    def rows(self, epsilon: float, n: int, seed: int) -> pd.DataFrame:
+        """Return a cell's table, which is a function of the arguments alone."""
+        config, rng = self.config, np.random.default_rng([seed, n, round(epsilon * 10**12), 3])
+        if (file := self._file) is None:
+            table = _simulated(config, n, rng)
+        else:
+            table = file.iloc[rng.choice(len(file), n, replace=False)].reset_index(drop=True)
+        outliers, response = config.outliers, response_of(config)
+        where = (outliers.where or "response") if outliers and epsilon else None
+        shifts = np.zeros(n)
+        if outliers and where == "group":
+            codes = table.groupby(self._spoilt_columns(table), sort=False).ngroup().to_numpy()
+            by_level = np.zeros(codes.max() + 1)
+            bad = self._places(len(by_level), epsilon, rng)
+            by_level[bad] = outliers.draw(len(bad), rng)
+            shifts = by_level[codes]
+        y = (
+            self._responses(table, shifts, rng)
+            if config.truth
+            else table[response].to_numpy() + shifts
+        )
+        sides = np.full(n, "none", object)
+        if censoring := config.censoring:
+            limits = censoring.draw(n, rng)
+            hidden = y > limits if censoring.side == "right" else y < limits
+            y, sides[hidden] = np.where(hidden, limits, y), censoring.side
+        if outliers and where in ("response", "covariates"):
+            bad = self._places(n, epsilon, rng)
+            if where == "response":
+                y[bad], sides[bad] = outliers.draw(len(bad), rng), "none"
+            for name in self._spoilt_columns(table):
+                table[name] = table[name].astype(float)
+                table.loc[bad, name] = outliers.draw(len(bad), rng)
+        return table.assign(**{response: y}, **{SIDE: sides} if censoring else {})
+
+    def _places(self, size: int, epsilon: float, rng: np.random.Generator) -> Array:
+        outliers = self.config.outliers
+        assert outliers
+        count = round(epsilon * size) if outliers.count == "exact" else rng.binomial(size, epsilon)
+        return outlying_places(size, count, outliers.burst or 1, rng)
+
+    def _spoilt_columns(self, table: pd.DataFrame) -> list[str]:
+        """Return the covariates that outliers replace, or the columns of their groups."""
+        outliers, design = self.config.outliers, self.model.design
+        if not outliers or outliers.where in (None, "response"):
+            if outliers and outliers.columns:
+                raise ValueError("outliers.columns needs where = 'covariates' or 'group'")
+            return []
+        if outliers.where == "group":
+            usual, possible = (
+                [own for each in self.model.groupings[:1] for own in each.columns],
+                list(table),
+            )
+        else:
+            numbers = (own for own in design.variables.values() if own.levels is None)
+            names = [name for own in numbers for name in own.expression.columns]
+            names = [name for name in names if name != response_of(self.config)]
+            usual = possible = [n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"]
+        for name in set(outliers.columns or ()) - set(possible):
+            raise ValueError(
+                f"outliers.columns names {name!r}{nearest(name, possible)}, "
+                "which cannot be spoilt so"
+            )
+        if not (found := outliers.columns or usual):
+            raise ValueError(
+                f"outliers with where = {outliers.where!r} have no column here: "
+                "name one in outliers.columns"
+            )
+        return found
+
+    def _responses(self, table: pd.DataFrame, shifts: Array, rng: np.random.Generator) -> Array:
+        """The effects of a level are normal, and independent of each other."""
+        model, spreads = self.model, iter(self.values.get("sd", ()))
+        for grouping in model.groupings:
+            codes, columns = levels_and_columns(grouping, table)
+            effects = rng.normal(size=(codes.max() + 1, columns.shape[1]))
+            shifts = shifts + np.vecdot(
+                effects[codes], columns * [next(spreads) for _ in grouping.terms]
+            )
+        bare, rows = without_effects(model, table.assign(**{response_of(self.config): 1.0}))
+        first, *others = bare.etas_from(self.values, rows)
+        return np.array(
+            bare.laws_at([first + shifts, *others], rows).draw(rng, len(table)), float
+        ).ravel()
+
+
+def without_effects(model: Regression, table: pd.DataFrame) -> tuple[Regression, Split]:
+    """Return the model in the user's units, without random effects or censoring, and its rows."""
+    bare = Regression(replace(model.specification, groupings=(), tail=()), model.given)
+    return bare, bare.split(np.asarray(side_by_side(bare.columns(table, None))[0], float))
+
+
+def levels_and_columns(grouping: Any, table: pd.DataFrame) -> tuple[Array, Array]:
+    """Return each row's level of a factor, and what the level's effects multiply."""
+    columns = []
+    for side in grouping.sides:
+        columns += [np.ones((len(table), 1))] * side.design.intercept
+        if side.design.width:
+            columns.append(side_by_side([side.design.covariates(table)])[0])
+    return table.groupby(list(grouping.columns), sort=False).ngroup().to_numpy(), np.hstack(columns)
+
+
+def settings_of(config: Sweep, seed: int) -> Settings:
+    return replace(
+        config.settings(seed),
+        serial=bool(config.serial),
+        censored=SIDE if config.censoring else None,
+    )
+
+
+def _formulas(config: Sweep) -> tuple[str, ...]:
+    return tuple(each.text for each in formulas.listed(config.formula))
+
+
+def response_of(config: Sweep) -> str:
+    """Return the response's column."""
+    name = _formulas(config)[0].partition("~")[0].strip()
+    if not name.isidentifier() and not (name[:1] == name[-1:] == "`" and name.count("`") == 2):
+        raise ValueError(f"in a sweep the response must be one column as it stands, not {name!r}")
+    return name.strip("`")
+
+
+def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
+    """Levels are equally common. Those of a ``size`` follow each other, and the rest are mixed."""
+    columns: dict[str, Any] = {}
+    for name, own in (config.design or {}).items():
+        if not isinstance(own, Factor):
+            columns[name] = own.draw(n, rng)
+        elif isinstance(own.levels, list):
+            columns[name] = np.array(own.levels)[rng.permutation(n) % len(own.levels)]
+        else:
+            codes = np.arange(n) // own.size if own.size else rng.permutation(n) % (own.levels or 1)
+            columns[name] = np.char.add(name, codes.astype(str))
+    return pd.DataFrame(columns, pd.RangeIndex(n))
+
+
+@functools.lru_cache(maxsize=1)
+def _file_table(text: str, texts: tuple[str, ...], simulated: bool) -> pd.DataFrame:
+    """Return a file's complete rows. It needs no response if that is ``simulated``."""
+    data, (first, *others) = Data.model_validate_json(text), texts
+    request = (
+        replace(data.request, whole_table=True, mixed=True)
+        if simulated
+        else replace(data.request, formula=[first, *others])
+    )
+    with opened(data.path, request) as source:
+        table = as_table(source.data)
+        words = {word for each in texts for pair in _WORD.findall(each) for word in pair}
+        used = [name for name in table.columns if not simulated or words & {name, "."}]
+        if len(table) > MOST_TABLE_ROWS:
+            raise ValueError(
+                f"data.path has {len(table):,} rows, and a formula's limit is {MOST_TABLE_ROWS:,}"
+            )
+        return dask.compute(table[used], scheduler="synchronous")[0].dropna().reset_index(drop=True)

@@ -1,0 +1,118 @@
+"""Sweeps of regressions. Their baselines are checked against statsmodels."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from reference import ROOT
+from scipy import stats
+from sweeping import assert_same_results, fill, planned
+
+import mmd_scale as ms
+from mmd_scale.sweeps.cells import compute
+from mmd_scale.sweeps.config import Sweep
+from mmd_scale.sweeps.plan import Plan
+
+LINE = {
+    "formula": "y ~ x + f",
+    "truth": {"intercept": 1.0, "coef": {"x": 2.0, "f[T.b]": -1.0}, "scale": 0.5},
+    "fixed": None,
+    "design": {"x": {"dist": "norm"}, "f": {"levels": ["a", "b"]}},
+    "n": [300],
+    "estimators": ["mle", "huber", "median", "mmd", "mmd_bayes"],
+    "outliers": {"dist": "norm", "loc": 30.0, "count": "exact"},
+}
+
+
+def one_cell(plan, epsilon, n):
+    values, errors = compute(plan, epsilon, n, [0])
+    assert errors == [""]
+    return plan.population.rows(epsilon, n, 0), {name: own[0] for name, own in values.items()}
+
+
+def test_the_baselines_of_a_line(tmp_path):
+    table, cell = one_cell(planned(tmp_path, **LINE), 0.1, 300)
+    assert (table["y"] > 20).sum() == 30
+    for k, model in enumerate((smf.ols, smf.rlm, smf.quantreg)):
+        expected = model("y ~ x + f", table).fit()
+        np.testing.assert_allclose(
+            cell["estimates/coef"][k], expected.params[["x", "f[T.b]"]], atol=0.01
+        )
+    ends = smf.ols("y ~ x + f", table).fit().conf_int().loc["x"]
+    np.testing.assert_allclose(cell["intervals/coef"][0, :, 0], ends, atol=0.02)
+
+
+def test_the_likeliest_counts_and_mixed_model(tmp_path):
+    counts = {"model": "poisson", "truth": {"intercept": 1.0, "coef": 0.5}, "estimators": ["mle"]}
+    table, cell = one_cell(planned(tmp_path, **LINE | counts), 0.0, 300)
+    expected = smf.glm("y ~ x + f", table, family=sm.families.Poisson()).fit()
+    assert cell["estimates/coef"][0, 0] == pytest.approx(expected.params["x"], rel=1e-4)
+    table, cell = one_cell(Plan.of(Sweep.load(ROOT / "flows/multilevel.toml")), 0.1, 400)
+    expected = smf.mixedlm("y ~ x", table, groups="group").fit()
+    assert cell["estimates/intercept"][0] == pytest.approx(expected.params["Intercept"], rel=1e-3)
+    assert cell["estimates/sd"][0, 0] ** 2 == pytest.approx(expected.cov_re.iloc[0, 0], rel=0.01)
+
+
+def test_the_likeliest_censored_law(tmp_path):
+    law = {"model": "weibull_min", "formula": "y ~ 1", "truth": {"intercept": 1.0, "c": 2.0}}
+    law |= {
+        "design": None,
+        "censoring": {"dist": "point", "loc": 3.0},
+        "estimators": ["mle", "mmd"],
+    }
+    table, cell = one_cell(planned(tmp_path, **LINE | law), 0.0, 300)
+    data = stats.CensoredData.right_censored(table["y"], table["y"] == 3)
+    shape, _, scale = stats.weibull_min.fit(data, floc=0)
+    assert cell["estimates/c"][0] == pytest.approx(shape, rel=1e-3)
+    assert cell["estimates/intercept"][0] == pytest.approx(np.log(scale), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("leverage", "coef"), ("censored", "intercept"), ("multilevel", "sd")]
+)
+def test_the_shipped_sweeps_move_the_likelihood_alone(name, key):
+    plan = Plan.of(Sweep.load(ROOT / f"flows/{name}.toml"))
+    _, cell = one_cell(plan, 0.1, 2000)
+    true, k = plan.population.values[key], plan.config.estimators.index("mmd")
+    errors = np.ptp(cell[f"intervals/{key}"][k], axis=0) / 3.92
+    assert (np.abs(cell[f"estimates/{key}"][k] - true) < 4 * errors).all()
+    assert (np.abs(cell[f"estimates/{key}"][0] - true) > 10 * errors).any()
+
+
+def test_a_store_resumes_and_has_a_report(tmp_path):
+    plan = planned(tmp_path, **LINE)
+    tree = ms.open_draws(fill(plan, fill(plan, tmp_path / "a.zarr", 1)))
+    assert_same_results(tree, ms.open_draws(fill(plan, tmp_path / "b.zarr")))
+    assert tree["posterior/coef"].dims == ("epsilon", "n", "seed", "chain", "draw", "covariate")
+    assert "y ~ x + f" in ms.Report(tree).html()
+
+
+@pytest.mark.parametrize("simulated", [False, True])
+def test_a_design_from_a_file(tmp_path, simulated):
+    table = planned(tmp_path, **LINE).population.rows(0.0, 1000, 0)
+    table.drop(columns=["y"] * simulated).assign(unused=np.nan).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    own = {"design": None, "data": {"path": "a.csv"}} | ({} if simulated else {"truth": None})
+    plan = planned(tmp_path, **LINE | own)
+    rows, cell = one_cell(plan, 0.1, 300)
+    assert pd.Series(rows["x"].round(9)).isin(table["x"].round(9)).all()
+    np.testing.assert_allclose(cell["estimates/coef"][3], [2, -1], atol=0.25)  # four errors
+    np.testing.assert_allclose(plan.population.values["coef"], [2, -1], atol=0.13)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"truth": {"intercept": 1.0, "coef": [1, 2, 3], "scale": 1}}, r"each of x, f\[T.b\]"),
+        ({"truth": {"intercept": 1.0, "coef": 1.0, "scale": -1}}, "truth.scale must be between"),
+        ({"model": "poisson", "truth": {"intercept": 1.0, "coef": 1.0}}, "'huber' is impossible"),
+        ({"outliers": {"dist": "norm", "where": "group"}}, "have no column here"),
+        ({"formula": "log(y) ~ x + f"}, "one column as it stands"),
+        ({"formula": None}, "design needs a formula"),
+    ],
+)
+def test_refusals(tmp_path, change, message):
+    with pytest.raises(ValueError, match=message):
+        planned(tmp_path, **LINE | change)
