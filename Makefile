@@ -63,7 +63,8 @@ figures: install $(VENV)/.with-servers
 
 # One of them: make bench ONLY=pairs
 ONLY ?= pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
-	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves drift
+	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves \
+	drift pipeline
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 

@@ -31,7 +31,7 @@ NUMBER = re.compile(r"(-?\d+\.\d+(?:e[-+]\d+)?)")
 
 def study():
     """The sweep that sweeps.md has its reader run, without the wait for Prefect."""
-    (config,) = re.findall(r"^```toml\n(.*?)^```", SWEEPS.read_text("utf-8"), re.S | re.M)
+    config, *_ = re.findall(r"^```toml\n(.*?)^```", SWEEPS.read_text("utf-8"), re.S | re.M)
     Path("study.toml").write_text(config)
     fill(Plan.of(Sweep.load("study.toml")), Path("study.zarr").absolute())
 

@@ -4,33 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.arrays import inverse_of_positive
-from mmd_scale.engine import diagnostics
-from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.settings import Settings
+from mmd_scale.engine.unknown_noise import KEPT, curve_estimate
 from mmd_scale.errors import one_of
 from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.notes import warn_of
-from mmd_scale.regression.conditional.curves import alike
-from mmd_scale.regression.conditional.function import FAILURES, quietly
-from mmd_scale.regression.scores_metric import Rung
+from mmd_scale.regression.conditional.function import quietly
 from mmd_scale.results.entries import Entries
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
-
-_NOISE = "the noise"  # which can be no argument's name
-_LEAST_NOISE = 1e-11  # of the responses, so that rows without any noise have an answer
-# Over the root of the rows: how far the logarithms of two kernels' noise differ once in 500 fits.
-_CHANCE = 1.7
-_WIDE = Rung(6.5)  # under which a point 14 deviations out counts 1%
-_KEPT = 4.0  # normal scores, within which a row counts in an absolute covariance
 
 
 @borrowed_settings()
@@ -77,39 +65,17 @@ def curve_fit(
     x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
     start, ends = _parameters(f, p0, bounds)
     function = _Function.of(f, x, sigma, list(start.values()))
-    least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
-    noise = max(float(np.std(y / sigma)), 2 * least)
-    model = _Curve(function, start=start | {_NOISE: noise}, bounds=ends | {_NOISE: (least, None)})
-    found = _estimate(y, Settings(model=model, covariates=function.table, serial=False))
+    found, notes = curve_estimate(
+        _Curve(function, start=start, bounds=ends), function.table, y, sigma
+    )
     entries = Entries.of(found)
     values, pcov = entries.values(found.theta[None])[0], entries.entry_covariance[:-1, :-1]
     if absolute_sigma:
         pcov = _absolute_covariance(found, y, sigma * values[-1]) / values[-1] ** 2
     loose = np.flatnonzero(found.local.undetermined[:-1])
     pcov[loose], pcov[:, loose] = np.inf, np.inf
-    exact = values[-1] < 10 * least  # and then the residuals are rounding, which has no law
-    warn_of(diagnostics.faults(found) if exact else diagnostics.notes(found))
+    warn_of(notes)
     return values[:-1], pcov
-
-
-def _estimate(y: Array, settings: Settings) -> Estimate:
-    """Return the usual estimate, or that of the widest kernel if the noise is uneven.
-
-    A caller has said nothing of the noise. Where it grows along x, or the curve is a little off,
-    a narrow kernel would take whole stretches of good points for outliers.
-    """
-    found = estimate(problem := build_problem(y, settings))
-    wide = estimate(replace(problem, model=problem.model.changed(ladder=(_WIDE,))))
-    model: Any = wide.problem.model
-    rows = model.split(sample := problem.rows.subsample)
-    narrow, broad = (model.laws(each.theta, sample).score(rows.y)[0] for each in (found, wide))
-    # The points that only the wide kernel keeps decide: outliers would lie at random.
-    scores, x = np.clip(narrow, -_KEPT, _KEPT)[kept := np.abs(broad) < _KEPT], rows.x[None, kept]
-    uneven = any(alike((each - each.mean())[None], x)[0] for each in (scores, scores**2))
-    # With few rows a narrower kernel often seems more precise by chance.
-    noises = (Entries.of(each).values(each.theta[None])[0, -1] for each in (wide, found))
-    same = np.log(next(noises) / next(noises)) < _CHANCE / (len(y) - model.coefficients) ** 0.5
-    return wide if (uneven or same) and wide.converged else found
 
 
 class _Curve(Conditional):
@@ -147,7 +113,7 @@ class _Function:
                 part, whole = f(x[..., some], *values), np.broadcast_to(whole, n)[some]
                 same = np.allclose(part, whole, 1e-12, 0, equal_nan=True)
                 by_point = same and np.isfinite(whole).all() and np.ptp(whole) > 0
-            except (*FAILURES, LookupError, TypeError):
+            except Exception:  # whatever the user's code raises
                 by_point = False
         return cls(f, x, sigma, bool(by_point) and _has_points(x, n))
 
@@ -241,7 +207,7 @@ def _absolute_covariance(found: Estimate, y: Array, scales: Array) -> Array:
     """Return least squares' covariance on the kept points, over the kernel's efficiency."""
     model: Any = found.problem.model
     entries, x = model.entries(found.theta[None]), model.function.definition.law.table
-    kept = np.abs(y - model.function.predictors(entries, x)[0, 0]) < _KEPT * scales
+    kept = np.abs(y - model.function.predictors(entries, x)[0, 0]) < KEPT * scales
     slopes = (
         model.function.slopes(entries, model.differences, x)[0, 0, kept, :-1] / scales[kept, None]
     )

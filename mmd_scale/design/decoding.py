@@ -37,7 +37,10 @@ class Decoder:
 
     def __call__(self, x: Array) -> Any:
         """Return a copy of some rows, as the user gave them."""
-        if not (encoder := self.design.encoder):
+        encoder = self.design.encoder
+        if not encoder or (
+            "" in self.types and not any(v.levels for v in encoder.variables.values())
+        ):
             return _typed(x[:, 0] if self.flat else x, self.types[""])
         import pandas as pd
 
@@ -49,7 +52,8 @@ class Decoder:
             else:
                 codes = np.c_[np.full(len(x), 0.5), own].argmax(axis=1)
                 columns[name] = pd.Index(list(variable.levels)).array.take(codes)
-        return pd.DataFrame(columns, copy=False)
+        table = pd.DataFrame(columns, copy=False)
+        return table.iloc[:, 0].to_numpy() if self.flat else table
 
 
 def _kind(dtype: Any) -> str:
@@ -64,10 +68,11 @@ def _typed(values: Array, kind: str) -> Array:
 
 def first_rows(covariates: Any) -> Any:
     """Return a few rows of a table or an array, in memory, and with few gaps."""
-    if not is_frame(covariates):
-        covariates = covariates.values if isinstance(covariates, Labelled) else covariates
-        few = covariates.head(_FEW) if hasattr(covariates, "head") else covariates[:_FEW]
-        return np.asarray(few)
+    if isinstance(covariates, Labelled):
+        few = np.asarray(covariates.values[:_FEW])
+        return few[:, 0] if few.shape[1] == 1 else few
+    if not is_frame(covariates) or covariates.ndim == 1:
+        return np.asarray(covariates.head(_FEW) if is_frame(covariates) else covariates[:_FEW])
     lazy = (
         {"npartitions": min(covariates.npartitions, 8)}
         if hasattr(covariates, "npartitions")

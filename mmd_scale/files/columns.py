@@ -125,6 +125,17 @@ class Column(NamedTuple):
         return first._replace(name=each_file[0].name, kind=kind)
 
 
+class NotNumbers(ValueError):
+    """A ``column`` that was to be read as numbers holds text."""
+
+    def __init__(self, column: str, message: str) -> None:
+        super().__init__(column, message)
+        self.column = column
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class NoRows(ValueError):
     """A file holds no data. Among other files, it is passed over."""
 

@@ -16,7 +16,7 @@ import duckdb
 
 from mmd_scale.data.frames import ANSWERS
 from mmd_scale.errors import warn
-from mmd_scale.files.columns import Column, Request
+from mmd_scale.files.columns import Column, NotNumbers, Request
 from mmd_scale.files.parquet import ParquetTable, Piece
 from mmd_scale.files.text_layout import (
     LONGEST_LINE,
@@ -228,9 +228,10 @@ class TextTable:
             hint = "Recode the column as numbers, such as 0 and 1; a covariate may be a --factor"
         elif row == 1:
             hint += ". If it is the header or a line of units, give the lines above it with --skip"
-        return ValueError(
+        return NotNumbers(
+            self.columns[k].name,
             f"{self.label}: column {self.columns[k].name!r} holds {cell[:80]!r} in row {row} "
-            f"(line {row + self.layout.skip} if none is empty), which is not a number. {hint}"
+            f"(line {row + self.layout.skip} if none is empty), which is not a number. {hint}",
         )
 
 

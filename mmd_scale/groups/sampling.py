@@ -67,7 +67,8 @@ class GroupSampler:
         dims, own = drawn_layout(problem.space, problem.model, columns)
         for name, each in dims.items():
             places: Any = slice(None)
-            if (name.endswith("coef") and columns) or name in DIMENSIONS:  # it may lack some levels
+            by_level = name.endswith("coef") and columns
+            if each and (by_level or name in DIMENSIONS):  # it may lack some levels
                 known = self.axes[each[0]].tolist()
                 places = [known.index(label) for label in own[each[0]]]
             found[f"posterior/{name}"][..., places] = values[name]

@@ -222,6 +222,9 @@ class Rounded(Parameter):
     def range(self, place: tuple[int, ...]) -> tuple[float, float]:
         return self.lower + 0.5, self.upper - 0.5
 
+    def fault(self, value: Array) -> str | None:
+        return "a whole number" if value % 1 else super().fault(value)
+
 
 @dataclass(frozen=True)
 class Simplex(Parameter):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -81,9 +82,14 @@ def traced(program: Any, response: str, values: Mapping[str, Any], table: Any) -
         ones = np.ones(law.shape(site["kwargs"].get("sample_shape", ())))
         return ones if site["name"] == response else law.support.feasible_like(ones)
 
+    # A program such as f(x, y=None) names the columns that it takes.
+    wanted = list(inspect.signature(program).parameters) if hasattr(table, "keys") else []
+    named = {name: table[name] for name in wanted if wanted[0] in table and name in table}
+    named = {name: own.to_numpy() if hasattr(own, "iloc") else own for name, own in named.items()}
+    arguments = [] if named else [table]
     with validation_enabled(False):
         own = handlers.substitute(handlers.seed(program, 0), substitute_fn=value_of)
-        return dict(handlers.trace(own).get_trace(table))
+        return dict(handlers.trace(own).get_trace(*arguments, **named))
 
 
 def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

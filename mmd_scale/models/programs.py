@@ -94,9 +94,11 @@ class Program(Conditional):
         table = _repeated(table, size)
         function = _evaluator(self.law, self.response, derivatives, self.compiled)
         with sites.in_double_precision():
-            found = function(
+            fault, found = function(
                 {name: np.asarray(own) for name, own in params.items()}, self._given(table)
             )
+        if text := fault.get():
+            raise IndexError(f"the program cannot take some row: {text}")
         return jax.tree.map(lambda own: np.asarray(own)[:n], found)
 
     def _law(self, arguments: dict[str, Any]) -> Law:
@@ -124,6 +126,7 @@ def _repeated(table: Any, size: int) -> Any:
 def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool) -> Any:
     """Return the function from parameters and a table to SciPy's arguments, and any derivatives."""
     import jax
+    from jax.experimental import checkify
 
     def arguments(params: dict[str, Any], table: Any) -> Any:
         found = sites.scipy_law(sites.traced(program, response, params, table)[response])[1]
@@ -131,4 +134,6 @@ def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool) -
         return (found, found) if derivatives else found
 
     function = jax.jacfwd(arguments, has_aux=True) if derivatives else arguments
-    return jax.jit(function) if compiled else function
+    # JAX would take an index that is too large as the last one.
+    checked = checkify.checkify(function, checkify.index_checks)
+    return jax.jit(checked) if compiled else checked

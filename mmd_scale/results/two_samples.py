@@ -39,7 +39,7 @@ def verdict_on(
     if not mixed and width < 2:
         return _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
 
-    from mmd_scale.engine.hypothesis import table_test, tables
+    from mmd_scale.engine.hypothesis import by_column, tables
 
     if not mixed and (asked or width <= _FEW_COLUMNS):
         found = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
@@ -47,9 +47,9 @@ def verdict_on(
         if width > tables.MOST_COLUMNS or first.columns.has_duplicates:
             return found
         second = second.rename(columns=dict(zip(second.columns, first.columns, strict=True)))
-        return found.with_columns(table_test.tested(test, first, second, nan_policy))
+        return found.with_columns(by_column.compared(test, first, second, nan_policy))
     first, second = tables.matched(*map(tables.as_table, samples))
-    outcome = table_test.tested(test, first, second, nan_policy)
+    outcome = by_column.compared(test, first, second, nan_policy)
     found = Verdict.of_tables(outcome, test.permutations)
     if mixed:
         return found

@@ -18,7 +18,7 @@ from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
-    from mmd_scale.engine.hypothesis.table_test import TableOutcome
+    from mmd_scale.engine.hypothesis.by_column import TableOutcome
 
 #: What stands for the kernel where each column has its own.
 BY_COLUMN = "by column"

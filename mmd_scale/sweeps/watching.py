@@ -19,12 +19,12 @@ from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import Empty
+from mmd_scale.engine.hypothesis.by_column import compared
 from mmd_scale.engine.hypothesis.cells import kind_of
-from mmd_scale.engine.hypothesis.table_test import tested
 from mmd_scale.engine.hypothesis.tables import as_table, matched
 from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.errors import nearest
-from mmd_scale.files.columns import NoRows, Request, folded
+from mmd_scale.files.columns import NoRows, NotNumbers, Request, folded
 from mmd_scale.files.source import opened
 from mmd_scale.results.fit import open_fit
 from mmd_scale.results.scoring import Scorer
@@ -87,9 +87,9 @@ def _verdict(job: RefitJob, reference: Any, new: list[Any]) -> Verdict:
         concat = pd.concat
     x, y = matched(reference, concat(new))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
-    found = tested(test, x, y, job.nan_policy)
+    found = compared(test, x, y, job.nan_policy)
     if any(each.code == "dependent-sample" for each in found.notes):
-        found = tested(replace(test, serial=True), x, y, job.nan_policy)
+        found = compared(replace(test, serial=True), x, y, job.nan_policy)
     return Verdict.of_tables(found, test.permutations)
 
 
@@ -158,18 +158,25 @@ class _Reader:
         system, inner = locations.filesystem(file or path)
         if file and not system.size(inner):
             return None
-        try:
-            table = as_table(
-                stack.enter_context(opened(path, self._request, [file] * bool(file))).data
-            )
-        except NoRows:
-            return None
+        request, table = self._request, None
+        while table is None:
+            try:
+                table = as_table(
+                    stack.enter_context(opened(path, request, [file] * bool(file))).data
+                )
+            except NoRows:
+                return None
+            except NotNumbers as error:  # a stray word is a gap, and must not stop the watch
+                if error.column in request.wanted:
+                    raise
+                request = replace(request, wanted={**request.wanted, error.column: "level"})
         if like is None:
             for name in set(self.job.ignore) - set(table.columns):
                 hint = nearest(name, list(table.columns))
                 raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
         head = _head(table)
         kinds = {name: kind_of(own.dropna()) for name, own in head.items() if own.notna().any()}
+        kinds |= dict.fromkeys(request.wanted.keys() - self._request.wanted.keys(), "numbers")
         named = None if self._named is None else set(map(folded, self._named))
         watched = [name for name in table.columns if named is None or folded(name) in named]
         watched = [name for name in watched if name not in self.job.ignore]

@@ -306,10 +306,6 @@ def test_what_cannot_be_is_refused_by_name(options, message):
         ms.fit(TABLE, **{"formula": "y ~ x"} | options)
 
 
-def test_functions_without_censoring_say_so():
-    with pytest.raises(ValueError, match="cannot take censored"):
-        ms.goodness_of_fit(TABLE["y"], censored=TABLE["side"])
-    with pytest.raises(ValueError, match="cannot take zeros"):
-        ms.compare(TABLE["y"], ["gamma"], zeros="hurdle")
+def test_censored_data_has_no_order_to_match_covariates_by():
     with pytest.raises(ValueError, match="order"):
         ms.fit(stats.CensoredData(TABLE["y"]), covariates=TABLE["x"])

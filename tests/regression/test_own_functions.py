@@ -286,3 +286,50 @@ def test_a_simulator_with_covariates_and_a_whole_number(rng):
     assert fit.params["hits"] == 3
     with pytest.raises(ValueError, match="weights cannot go with"):
         ms.fit(y, model, covariates=table, weights=np.ones(300))
+
+
+@pytest.mark.parametrize("background", [0.2, 20.0])
+def test_noise_that_grows_with_the_signal(background, rng):
+    def peak(x, height, centre, width, rest):
+        return height * np.exp(-((x - centre) ** 2) / 2 / width**2) + rest
+
+    x, truth = np.linspace(400, 700, 200), [1000, 532, 6, background]
+    y = rng.poisson(peak(x, *truth))
+    best = optimize.curve_fit(peak, x, y, truth)[0]
+    errors = np.sqrt(
+        np.diag(optimize.curve_fit(peak, x, y, truth, peak(x, *truth) ** 0.5, True)[1])
+    )
+    popt = ms.curve_fit(peak, x, np.where(np.arange(200) % 20 == 3, 3000, y), truth)[0]
+    assert (np.abs(popt - best)[:3] < 2 * errors[:3]).all()
+
+
+def test_rounded_replicates_and_a_far_origin(rng):
+    def line(x, slope, intercept):
+        return slope * x + intercept
+
+    rounded = np.repeat([0, 1, 2.0], 5), [0, 0, 0, 0, 1, 2, 2, 2, 2, 1, 4, 4, 4, 4, 3]
+    own, theirs = (
+        fit(line, *rounded)[1][0, 0] ** 0.5 for fit in (ms.curve_fit, optimize.curve_fit)
+    )
+    assert theirs / 2 < own < 2 * theirs
+    y = 2 * np.arange(30) + rng.normal(size=30)
+    near, far = (ms.curve_fit(line, origin + np.arange(30), y) for origin in (0, 246e4))
+    assert far[0][0] == pytest.approx(near[0][0], rel=1e-3)
+    assert far[1][0, 0] == pytest.approx(near[1][0, 0], rel=0.1)
+
+
+def test_other_forms_of_covariates(points):
+    x, y = points
+    expected = ms.curve_fit(decay, x, y)[0]
+    found = ms.curve_fit(lambda t, a, b: decay(t["x"], a, b), pd.DataFrame({"x": x}), y)[0]
+    np.testing.assert_allclose(found, expected, 1e-4)
+    model = ms.Conditional(
+        lambda p, x: stats.norm(decay(x, p["a"], p["b"]), p["sd"]), start={"a": 1, "b": 2, "sd": 1}
+    )
+    assert ms.fit(y, model, covariates=pd.Series(x, name="x")).params["b"] == pytest.approx(
+        expected[1], rel=0.01
+    )
+    draws = ms.sample_groups(
+        pd.Series(y), model, covariates=pd.Series(x), by=pd.Series(np.arange(60) % 2), draws=300
+    )
+    np.testing.assert_allclose(draws["posterior"]["b"].mean(["chain", "draw"]), 1, atol=0.1)

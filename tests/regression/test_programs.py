@@ -76,3 +76,17 @@ def test_what_cannot_be_served_is_named(table, more, message):
 
     with pytest.raises(ValueError, match=message):
         ms.fit(table["y"], ms.from_numpyro(program), covariates=table)
+
+
+def test_columns_as_arguments_and_an_index_that_is_too_large(table):
+    def program(u, g, y=None):
+        heights = numpyro.sample("heights", dist.Normal(0, 10).expand([3]))
+        numpyro.sample("y", dist.Normal(heights[g] + u, 1), obs=y)
+
+    table = table.assign(g=np.arange(400) % 3)
+    fit = ms.fit(
+        table["y"] + 2 * table["v"] + table["g"], ms.from_numpyro(program), covariates=table
+    )
+    np.testing.assert_allclose(fit.params["heights"], [0, 1, 2], atol=0.35)  # four errors
+    with pytest.raises(IndexError, match="cannot take some row"):
+        fit.predict(pd.DataFrame({"u": [0.0], "g": [7]}))

@@ -126,9 +126,9 @@ def test_a_level_without_weight_is_absent():
     assert vector(weighted.params) == pytest.approx(vector(without.params), abs=1e-6)
 
 
-def test_several_columns_are_no_clusters():
-    with pytest.raises(ValueError, match="join them into one"):
-        ms.fit(TABLE, formula="y ~ x", clusters=["site", "age"])
+def test_three_columns_are_no_clusters():
+    with pytest.raises(ValueError, match="one factor or two"):
+        ms.fit(TABLE, formula="y ~ x", clusters=["site", "age", "x"])
 
 
 def test_far_rows_that_move_a_centre_are_named():

@@ -1,6 +1,7 @@
 """A refit that watches whole tables, from the command line and without Prefect."""
 
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -43,7 +44,8 @@ class Folder:
 
 @pytest.fixture
 def folder(tmp_path, cli, rng, monkeypatch):
-    monkeypatch.delenv("PREFECT_API_URL", raising=False)
+    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        monkeypatch.delenv(name)
     return Folder(tmp_path, cli, rng)
 
 
@@ -72,7 +74,18 @@ def test_a_lost_reference_large_files_and_changed_columns(folder, monkeypatch):
     assert not folder.drifted()
     folder.store.with_suffix(".zarr.reference").write_text("damaged")
     folder.arrive(lambda t: t.drop(columns="paid").assign(code=1.5, extra=1))
-    assert folder.drifted() - {"(dependence)"} == {"paid", "code"}
+    assert folder.drifted() == {"paid", "code"}
+
+
+def test_a_stray_word_does_not_stop_the_watch(folder):
+    def stray(table):
+        return table.assign(size=table["size"].astype(object).where(table.index != 2500, "K1A"))
+
+    for _ in range(2):
+        folder.arrive(stray, suffix="csv")
+        assert not folder.drifted()
+    folder.arrive(lambda t: stray(t.assign(size=t["size"] + 1)), suffix="csv")
+    assert folder.drifted() == {"size"}
 
 
 def test_a_small_effect_is_no_drift_however_clear(folder):
@@ -101,7 +114,7 @@ def test_a_new_level_is_drift_and_does_not_block_a_history(folder, formula):
     folder.arrive(n=600)
     assert not folder.drifted(keys)
     folder.arrive(lambda t: t.assign(city=t["city"].replace("Lima", "Agra")), n=600)
-    assert folder.drifted(keys) - {"(dependence)"} == {"city"}
+    assert folder.drifted(keys) == {"city"}
     slopes = ms.open_draws(folder.store)["posterior/coef"].sel(covariate="size")
     np.testing.assert_allclose(slopes.mean(["chain", "draw"]), 2, atol=0.17)  # four errors
 

@@ -103,10 +103,12 @@ def _declare_conditional(
     if settings.covariates is None:
         raise ValueError("a model that is your own function needs covariates, which it takes")
     constants = _taken_constants(given := dict(vars(settings)))
+    if isinstance(settings.covariates, Mapping):
+        raise TypeError("covariates must be a table or an array: give pandas.DataFrame(covariates)")
     inputs = Inputs.of(data, settings.covariates, given, whole=False)
     covariates = as_pandas(inputs.covariates)
-    definition = settings.model.for_table(head := first_rows(covariates))
-    if is_frame(covariates):
+    definition, head = probing.first_call(settings.model, first_rows(covariates))
+    if is_frame(head):
         head = head[used := probing.used_columns(definition, head)]
         covariates = covariates[[name for name in covariates.columns if str(name) in used]]
     others = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]

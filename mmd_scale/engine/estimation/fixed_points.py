@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import outer, take_each
+from mmd_scale.arrays import diagonal, outer, take_each
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.estimate import Estimate, Findings, Part
@@ -124,13 +124,19 @@ def estimate_at(
         spread = problem.variance.measured(scorer(whole, theta[0]), whole.rows, local.inverse[0])
         covariance = local.with_score_covariance(spread.covariance[None]).covariance
         factors = np.maximum(factors / spread.widening, 1.0)
+    if function := getattr(problem.model, "function", None):  # unequal ones would turn a valley
+        factors[:, :p] = np.exp(np.log(factors[:, :p]).mean(axis=1, keepdims=True))
     covariance = covariance * outer(factors, factors)
     covariance[:, :p, :p] += extra
-    local = local.with_score_covariance(n * hessian @ covariance @ hessian)
+    # By its root, since H C H would round away a direction in which parameters trade off.
+    sizes = np.sqrt(diagonal(covariance).clip(1e-150))
+    values, axes = np.linalg.eigh(np.nan_to_num(covariance / outer(sizes, sizes)))
+    root = hessian @ (sizes[..., None] * axes * np.sqrt(values.clip(0))[:, None])
+    local = local.with_score_covariance(n * root @ root.mT)
     constants = np.isin(
         problem.model.space.labels, [p.name for p, _ in problem.model.space.free if not p.shape]
     )
-    constants &= not getattr(problem.model, "function", None)  # which has no constants apart
+    constants &= not function  # which has no constants apart
     rows = np.where(constants & ~found.held, freedom, np.inf).min(axis=1)
     correction = SmallSampleCorrection(rows, np.zeros(groups), factors.max(axis=1))
     none = Minima(theta[:, None][:, :0], theta[:, :0], found.converged[:, None][:, :0])

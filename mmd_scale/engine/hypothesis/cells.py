@@ -41,6 +41,8 @@ class Cells:
     def of(cls, name: str, samples: Sequence[pd.Series]) -> Cells:
         """Return the cells that some rows of each sample suggest, whichever sample they are of."""
         present = [each.dropna() for each in samples]
+        if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
+            raise TypeError(f"column {name!r} holds lists, which cannot be compared: leave it out")
         kinds = {kind_of(each) for each in present if len(each)} or {"numbers"}
         texts = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
         if "labels" in kinds and (all(texts) or not (any(texts) or "dates" in kinds)):

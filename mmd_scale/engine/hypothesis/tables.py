@@ -74,7 +74,8 @@ class Table:
                 "them as values, or nan_policy='omit' to leave their rows out"
             )
         if not sum(whole):
-            raise ValueError(f"{name} has no rows{' without a missing value' * bool(sum(totals))}")
+            advice = " without a missing value. Give nan_policy='keep' (--nan-policy keep)"
+            raise ValueError(f"the sample {name} has no rows{advice * bool(sum(totals))}")
         return cls(parts, list(whole), sum(totals) - sum(whole), sum(totals) > sum(whole))
 
     @property

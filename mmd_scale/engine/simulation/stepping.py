@@ -14,6 +14,7 @@ import numpy as np
 
 from mmd_scale.engine.simulation.calls import Calls
 from mmd_scale.kernels.landmarks import Landmarks
+from mmd_scale.models.parameters import Rounded
 from mmd_scale.types import Array
 
 #: The ellipsoid's size, in errors of an estimate from one call's rows.
@@ -141,6 +142,24 @@ class Surveyor:
     contaminated: bool
     rng: np.random.Generator
 
+    def _whole(self, thetas: Array, axes: Array, together: int) -> Array:
+        """Return thetas whose whole numbers are rounded at random, and which are right on average.
+
+        The other coordinates follow along the ellipsoid, so that a call stays in the loss's valley.
+        So many neighbours share their random numbers.
+        """
+        free = self.calls.model.space.free
+        if not (places := [k for k, (p, _) in enumerate(free) if isinstance(p, Rounded)]):
+            return thetas
+        gaps, spread = [], axes @ axes.T
+        for k in places:
+            p, chances = free[k][0], self.rng.random(len(thetas) // together).repeat(together)
+            whole = np.clip(np.floor(p.decode(thetas[:, k]) + chances), *p.range(()))
+            gaps.append(p.encode(whole)[:, 0] - thetas[:, k])
+        return thetas + np.array(gaps).T @ np.linalg.solve(
+            spread[np.ix_(places, places)], spread[places]
+        )
+
     def around(self, centre: Array, axes: Array, allowed: int, central: float) -> Round | None:
         """Return a round of about ``allowed`` calls, or None if too many fail.
 
@@ -151,9 +170,11 @@ class Surveyor:
         frames = max(int(allowed * (1 - central)) // (4 * p), 1)
         z = np.linalg.qr(self.rng.standard_normal((2 * frames, p, p)))[0].reshape(-1, p) * p**0.5
         thetas = centre + np.stack([z, -z], axis=1).reshape(-1, p) @ axes.T
-        ring = self.calls(thetas, self.landmarks.mean, paired=True)
+        ring = self.calls(self._whole(thetas, axes, 2), self.landmarks.mean, paired=True)
         middle = np.tile(centre, (max(allowed - len(thetas), 3), 1))
-        central_results = self.calls(middle, functools.partial(_mean_and_moments, self.landmarks))
+        central_results = self.calls(
+            self._whole(middle, axes, 1), functools.partial(_mean_and_moments, self.landmarks)
+        )
         central_results = [result for result in central_results if result is not None]
         complete_pairs = [
             k for k in range(len(z)) if ring[2 * k] is not None and ring[2 * k + 1] is not None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy.special import gammaln, ndtri
@@ -35,6 +36,8 @@ class Curves:
     rows: Split
     used: Array
     weights: Array
+    #: For each group, the least noise that the model allows.
+    least: Any = 0.0
 
     @cached_property
     def _seen(self) -> Array:
@@ -53,7 +56,9 @@ class Curves:
         y = np.nan_to_num(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
         low, high = np.quantile(y, [0.05, 0.95], axis=1)
         size = np.quantile(np.abs(y * self.weights), 0.75, axis=1)
-        least = np.ones(len(y)) if self.model.family.discrete else _EXACT * size + 1e-150
+        least = (
+            np.ones(len(y)) if self.model.family.discrete else _EXACT * size + self.least + 1e-150
+        )
         return least, 2 * (high - low) + least
 
     def _middle(self, groups: Array, predictors: Array) -> Array:
@@ -238,8 +243,8 @@ def differences(entries: Array, start: Array, reach: Array, share: float) -> Arr
     )
 
 
-def alike(values: Array, x: Array) -> Array:
+def alike(values: Array, x: Array, chance: float = _CHANCE) -> Array:
     """Return the groups whose values, of mean 0, are like their neighbours' along a covariate."""
     ordered, (n, d) = pick(values, np.argsort(x.mT, kind="stable")), x.shape[1:]
     products = np.vecdot(ordered[..., 1:], ordered[..., :-1]).max(axis=1, initial=0)
-    return products * n**0.5 > -ndtri(_CHANCE / max(d, 1)) * np.vecdot(values, values)
+    return products * n**0.5 > -ndtri(chance / max(d, 1)) * np.vecdot(values, values)

@@ -22,6 +22,24 @@ def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
     return found
 
 
+def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
+    """Return the model once it has seen some rows, and those rows in the form that it takes.
+
+    Groups make a table of any covariates. A function that was written for an array gets one.
+    """
+    forms, faults = [head], []
+    if not isinstance(head, np.ndarray) and all(each.kind in "biuf" for each in head.dtypes):
+        forms.append(head.to_numpy()[:, 0] if head.shape[1] == 1 else head.to_numpy())
+    for form in forms:
+        try:
+            _arguments(definition := model.for_table(form), off_the_start(definition), form)
+        except Exception as error:  # whatever the user's code raises
+            faults.append(error)
+        else:
+            return definition, form
+    raise faults[0]
+
+
 def used_columns(definition: Conditional, head: Any) -> list[str]:
     """Return the columns of a table without which the function fails or gives another law."""
     params = off_the_start(definition)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import combinations, combinations_with_replacement, product
+from typing import Any
 
 import numpy as np
 
@@ -52,12 +53,14 @@ def started(
     moves = _moves(model, few, start, rng)
     curves = Curves(model, few, moves[0], np.ones(few.y.shape))
     if not moves[1:2, moves[0]].any():  # the rows' relative scales are known beforehand
-        curves = curves.weighted(start)
+        curves = replace(curves.weighted(start), least=_least_noise(model, few, start, ~moves[0]))
     theta = _searched(curves, start, rng) if moves[0].any() else start
     theta = _with_noise(model, few, theta, ~moves[0])
     if moves[0].any():
         every = model.split(sample)
-        curves = Curves(model, every, moves[0], np.ones(every.y.shape)).weighted(theta)
+        curves = Curves(model, every, moves[0], np.ones(every.y.shape), curves.least).weighted(
+            theta
+        )
         theta = curves.descend(theta, np.arange(len(theta)), _STEPS)
         theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
     _check(model, model.split(sample), theta)
@@ -70,6 +73,15 @@ def started(
     return placed.changed(
         bulk=Bulk(np.zeros(shape), np.zeros((*shape, shape[1]))), origins=0 * ones, steps=ones
     )
+
+
+def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy: Array) -> Any:
+    """Return a typical row's scale where the ``noisy`` coordinates are at their lower bounds."""
+    lowest = np.where(noisy, model.space.box()[0], start)
+    if model.family.moves != "loc" or not np.isfinite(lowest).all():
+        return 0.0
+    logs = (model.function.predictors(model.entries(own), rows.x)[1] for own in (lowest, start))
+    return np.nan_to_num(np.exp(np.median(np.minimum(*logs), axis=1)))
 
 
 def _scattered(

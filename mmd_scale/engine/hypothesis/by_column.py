@@ -26,6 +26,8 @@ from mmd_scale.types import Array
 _SAMPLE, _LEAST_SAMPLE = 8192, 256  # rows of both tables, and of each, that settle the cells
 _SCORES = 200  # in all columns, unless those are more: each pair of them has a sum in each fold
 _TILE = 2**17  # rows
+_CONSTANT = 0.02  # a score's variance in one table, as a share of that in both
+_MOVED = 0.01  # a p-value
 _ALIKE = 0.2  # a correlation of neighbouring rows, from which the level is out by half
 
 
@@ -99,7 +101,9 @@ class _Tally:
         return found
 
 
-def tested(test: TwoSampleTest, x: pd.DataFrame, y: pd.DataFrame, nan_policy: str) -> TableOutcome:
+def compared(
+    test: TwoSampleTest, x: pd.DataFrame, y: pd.DataFrame, nan_policy: str
+) -> TableOutcome:
     """Return the outcome for two tables with the same columns. It takes three passes."""
     tables = [Table.of(own, name, nan_policy) for own, name in ((x, "x"), (y, "y"))]
     counts = [own.count for own in tables]
@@ -123,37 +127,65 @@ def tested(test: TwoSampleTest, x: pd.DataFrame, y: pd.DataFrame, nan_policy: st
         for own, each in zip(by_cell, cells.values(), strict=True)
         for feature in each.features(own.sum(axis=0) / sum(counts))
     ]
-    products = products - np.outer(sizes, products.sum(axis=0) / sum(counts))
+    products = _correlations(tally, by_cell, products, len(sums[0]))
+    products -= np.outer(sizes, products.sum(axis=0) / sum(counts))
     spreads = np.sqrt((products**2 / np.maximum(sizes, 1)[:, None]).mean(axis=0))
     standard = np.divide(products, spreads, np.zeros(products.shape), where=spreads > 1e-4)
-    statistics = permutation.replicated(
-        functools.partial(_statistics, features, standard),
-        *(weights, movable, test.permutations, np.random.default_rng([test.seed, 2])),
-    )
-    decision = permutation.decided(statistics)
 
+    def decided(standard: Array) -> tuple[Array, permutation.Decision]:
+        rng, each = (
+            np.random.default_rng([test.seed, 2]),
+            functools.partial(_statistics, features, standard),
+        )
+        statistics = permutation.replicated(each, weights, movable, test.permutations, rng)
+        return statistics[:, 0], permutation.decided(statistics)
+
+    statistics, decision = decided(standard)
     by_side = (weights * [[1], [-1]]).clip(0)
     shares_by_name = {name: by_side @ own for name, own in zip(cells, by_cell, strict=True)}
     rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
     effects = [own.effect(np.subtract(*shares_by_name[name])) for name, own in cells.items()]
     table = pd.DataFrame(
         {
-            "statistic": statistics[rungs, 0],
+            "statistic": statistics[rungs],
             "p_value": decision.by_rung[rungs],
             "effect_size": effects,
         },
         pd.Index(list(cells), name="column"),
     ).sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
     dependence = None
-    if products.size:
+    # A column that has moved has other scores, and so seems to depend otherwise on the rest.
+    moved = (decision.by_rung[rungs] <= _MOVED)[tally.owners]
+    standard[:, moved[tally.pairs[0]] | moved[tally.pairs[1]]] = 0.0
+    if standard.any():
+        rest = decided(standard)[1] if moved.any() else decision
         k = np.abs(weights @ standard).argmax()
         first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
         change = float(abs(weights @ products[:, k]))
-        dependence = Dependence((first, second), float(decision.by_rung[-2:].min()), change)
+        dependence = Dependence((first, second), float(rest.by_rung[-2:].min()), change)
     notes = unequal_gaps([(own.count, own.left_out) for own in tables])
     notes += _on_order(tally, sums, counts) if test.serial is None else []
     facts = table, dependence, cells, shares_by_name, tables, samples, notes
     return TableOutcome(decision.statistic, decision.pvalue, *facts)
+
+
+def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: int) -> Array:
+    """Return the folds' products as of scores that are standardised within each table.
+
+    A change in a column's own law is then none in its dependence. A pair counts for nothing if
+    one of its scores is all but constant in either table, which has so many ``first`` folds.
+    """
+    pairs = list(zip(by_cell, (own.astype(float) for own in tally.scores), strict=True))
+    sums, squares = (np.hstack([own @ (each**power).T for own, each in pairs]) for power in (1, 2))
+    (a, b), sizes, found = tally.pairs, by_cell[0].sum(axis=1, keepdims=True), []
+    varying = np.ones(sums.shape[1], bool)
+    for side in (slice(first), slice(first, None)):
+        means, seconds = (each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares))
+        varying &= (variances := seconds - means**2) > _CONSTANT
+        centred = sums[side] - sizes[side] * means
+        own = products[side] - means[a] * centred[:, b] - means[b] * sums[side][:, a]
+        found.append(own / np.sqrt(np.maximum(variances[a] * variances[b], _CONSTANT**2)))
+    return np.vstack(found) * (varying[a] & varying[b])
 
 
 def _statistics(features: list[Array], products: Array, weights: Array) -> Array:
