@@ -15,6 +15,7 @@ from scipy import optimize, stats
 from timing import heading, row
 
 import mmd_scale as ms
+from mmd_scale.inference.diagnostics import mixing
 
 CURVES, ROWS = 1000, 10**5
 TRUTH = {"bottom": 5.0, "top": 100.0, "half": 1.0, "hill": 1.2}
@@ -60,7 +61,6 @@ def dose_response():
 
 def beside_nuts():
     """Both times hold JAX's compilation. NUTS has one chain of 1,000 draws after 500."""
-    import arviz
     import jax
     import numpyro
     import numpyro.distributions as dist
@@ -75,8 +75,7 @@ def beside_nuts():
     def summary(draws, began):
         seconds = time.perf_counter() - began
         flat = np.dstack([np.atleast_3d(draws[name]) for name in ("intercept", "slopes", "noise")])
-        least = min(float(arviz.ess(flat[..., k])) for k in range(7))
-        return flat.mean(axis=(0, 1)), flat.std(axis=(0, 1)), least / seconds
+        return flat.mean(axis=(0, 1)), flat.std(axis=(0, 1)), mixing(flat).ess_bulk / seconds
 
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(ROWS, 5))).add_prefix("x")

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from reference import mixed_table
+from reference import ROOT, mixed_table
 
 import mmd_scale as ms
 from mmd_scale.files import arrays
@@ -142,3 +143,17 @@ def test_chains_without_prefect_resume(folder):
         assert result.status == 0 and "Prefect" not in result.err
         found.append(ms.open_draws(folder.store)["posterior/loc"].values)
     assert np.isfinite(found[1]).all() and (found[1][:3] == found[0]).all()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_history_grows_and_is_watched(folder, version):
+    shutil.copytree(ROOT / f"tests/stores/{version}/history.zarr", folder.store)
+    before = ms.open_draws(folder.store).load()
+    job = json.loads(before.attrs["configuration"])
+    keys = f"incremental = true\nchains = {job['chains']}\ndraws = {job['draws']}"
+    for shift, expected in ((0, set()), (1, {"passage_time"})):
+        folder.arrive(lambda t, shift=shift: pd.DataFrame({"passage_time": t["size"] + shift}))
+        assert folder.drifted(keys) == expected
+    after = ms.open_draws(folder.store)
+    np.testing.assert_array_equal(after["posterior/loc"][:-2], before["posterior/loc"])
+    assert "passage_time" in HistoryReport(after).html()
