@@ -50,6 +50,7 @@ def drift_of(
         else:
             kept = _earlier_rows(reader, store, {k: v for k, v in keys.items() if k not in fresh})
             reference = kept.table if len(kept.rows) else None
+        unchanged = kept and replace(kept, files=[*kept.files, *(keys[file] for file in fresh)])
         like, new = None if reference is None else _head(reference), []
         for file in fresh:
             with contextlib.ExitStack() as own:
@@ -60,6 +61,8 @@ def drift_of(
                 if kept:
                     kept.add(keys[file], table)
         verdict = _verdict(job, reference, new) if new and reference is not None else None
+    if verdict and verdict._drifted(job.drift_level, job.min_effect):
+        kept = unchanged  # or one bad day would make the good ones after it look odd
     if kept:
         kept.save()
     return verdict

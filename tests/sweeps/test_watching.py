@@ -64,7 +64,10 @@ def test_only_new_files_are_read_and_a_spoilt_column_is_named(folder, suffix, mo
         lambda t: t.assign(price=t["price"].where(folder.rng.random(3000) > 0.4)), suffix=suffix
     )
     assert folder.drifted() == {"price"}
-    assert len(pd.read_parquet(f"{folder.store}.reference")) == 4000
+    reference = pd.read_parquet(f"{folder.store}.reference")
+    assert (
+        len(reference) == 4000 and reference["price"].isna().mean() < 0.07
+    )  # a bad day is not in it
     report = HistoryReport(ms.open_draws(folder.store))
     assert report.drifted()["column"].tolist() == ["price"] and "price" in report.html()
 
