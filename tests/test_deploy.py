@@ -107,7 +107,7 @@ def test_kubernetes_manifests_fit_their_schemas():
 
     folder = ROOT / "deploy/kubernetes"
     subprocess.run([BIN / "kubernetes-validate", "--strict", folder / "sweep.yaml"], check=True)
-    files = importlib.metafiles("dask-kubernetes")
+    files = importlib.metadata.files("dask-kubernetes")
     for manifest in yaml.safe_load_all((folder / "cluster.yaml").read_text()):
         (definition,) = (f for f in files if f.match(f"crds/{manifest['kind'].lower()}.yaml"))
         version = yaml.safe_load(definition.read_text())["spec"]["versions"][0]
