@@ -35,6 +35,8 @@ _TOP = 7  # points at least, whose median a few outliers cannot move
 # The chances of taking outliers that lie at random for a pattern. The second holds where a wide
 # kernel finds so many times the noise, since a mistake then costs most.
 _UNEVEN, _CLEARLY_UNEVEN, _MUCH_WIDER = 0.05, 1e-3, 2.0
+# Normal scores have a median size of 0.67. Under this one, a few outliers have set the noise.
+_HOLLOW = 0.2
 
 
 def curve_estimate(
@@ -97,6 +99,8 @@ def _on_the_best_kernel(problem: Problem) -> tuple[Estimate, bool]:
     widening = _values(wide)[-1] / _values(found)[-1]
     chance = _UNEVEN if widening < _MUCH_WIDER else _CLEARLY_UNEVEN
     uneven = any(alike((each - each.mean())[None], x, chance)[0] for each in (scores, scores**2))
+    floored = _values(found)[-1] < 2 * model.function.ends[0, -1]  # so most residuals are slight
+    uneven &= bool(floored or widening < _MUCH_WIDER or np.median(np.abs(broad)) > _HOLLOW)
     # With few rows a narrower kernel often seems more precise by chance.
     same = np.log(widening) < _CHANCE / (problem.rows.count - model.coefficients) ** 0.5
     return (wide, not uneven) if (uneven or same) and wide.converged else (found, True)
