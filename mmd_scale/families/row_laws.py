@@ -132,6 +132,9 @@ class RowLaws:
             np.broadcast_to(value if np.ndim(size) else np.ravel(value), size)
             for value in self.values
         ]
+        # A far covariate may take a positive parameter to 0 by rounding, which SciPy refuses.
+        pairs = zip(self.family.parts, values, strict=True)
+        values = [np.maximum(own, 1e-300) if part.link.lower == 0 else own for part, own in pairs]
         return np.reshape(self.family.draw(rng, values, self.trials), size).astype(float)
 
 

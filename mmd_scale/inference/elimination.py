@@ -46,7 +46,10 @@ def block_diagonal(blocks: Array) -> Any:
 
 
 def inverse_blocks(blocks: Array) -> Array:
-    return 1 / blocks if blocks.shape[-1] == 1 else np.linalg.inv(blocks)
+    """A trace on the diagonal keeps a block invertible where one huge count swamps the rest."""
+    if (size := blocks.shape[-1]) == 1:
+        return 1 / blocks
+    return np.linalg.inv(blocks * (1 + 1e-14 * np.eye(size)))
 
 
 class Elimination:

@@ -228,6 +228,13 @@ def test_a_tiny_shape_that_the_rows_determine_does_not_warn(rng):
     assert not fit.notes
 
 
+@pytest.mark.parametrize(
+    ("seed", "method"), [(300875, "fit"), (300456, "fit"), (301318, "fit"), (301020, "sample")]
+)
+def test_variances_and_scales_that_round_to_nothing(seed, method):
+    assert trust.tried(seed, method)["outcome"] == "right"
+
+
 def test_a_whole_number_is_found_far_from_every_start():
     assert trust.tried(60554)["outcome"] == "right"
 

@@ -129,10 +129,11 @@ def estimate_at(
     covariance = covariance * outer(factors, factors)
     covariance[:, :p, :p] += extra
     # By its root, since H C H would round away a direction in which parameters trade off.
-    sizes = np.sqrt(diagonal(covariance).clip(1e-150))
+    sizes = np.sqrt(np.abs(diagonal(covariance)))
+    sizes = np.where(sizes > 1e-10 * sizes.max(axis=1, keepdims=True), sizes, 1.0)
     values, axes = np.linalg.eigh(np.nan_to_num(covariance / outer(sizes, sizes)))
-    root = hessian @ (sizes[..., None] * axes * np.sqrt(values.clip(0))[:, None])
-    local = local.with_score_covariance(n * root @ root.mT)
+    root = hessian @ (sizes[..., None] * axes)
+    local = local.with_score_covariance(n * (root * values[:, None]) @ root.mT)
     constants = np.isin(
         problem.model.space.labels, [p.name for p, _ in problem.model.space.free if not p.shape]
     )
