@@ -91,3 +91,16 @@ def whitening(matrices: Array) -> Array:
 def inverse_of_positive(matrices: Array) -> Array:
     """Return the inverses of such matrices as ``whitening`` takes."""
     return (white := whitening(matrices)).mT @ white
+
+
+def sandwiched(outside: Array, inside: Array) -> Array:
+    """Return A M A' for symmetric matrices M, from their roots.
+
+    The plain product squares A's condition, and so rounds away the well-determined directions of
+    parameters that trade against each other.
+    """
+    sizes = np.sqrt(np.abs(diagonal(inside := np.nan_to_num(inside))))
+    sizes = np.where(sizes > 1e-10 * sizes.max(axis=-1, keepdims=True), sizes, 1.0)
+    values, axes = np.linalg.eigh(inside / outer(sizes, sizes))
+    root = outside @ (sizes[..., None] * axes)
+    return (root * values[..., None, :]) @ root.mT

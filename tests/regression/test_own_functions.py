@@ -318,6 +318,19 @@ def test_rounded_replicates_and_a_far_origin(rng):
     assert far[1][0, 0] == pytest.approx(near[1][0, 0], rel=0.1)
 
 
+def test_predictions_of_parameters_that_trade_against_each_other(rng):
+    model = ms.Conditional(
+        lambda p, x: stats.norm(p["a"] + p["b"] * x, p["s"]), start={"a": 1, "b": 1, "s": 1}
+    )
+    x, kernel = np.arange(100.0), {"metric": "scores", "bandwidth": 4.5}
+    y = 2 * x + rng.normal(size=100)
+    near, far = (
+        ms.fit(y, model, covariates=origin + x, **kernel).predict(origin + x[::33], interval="mean")
+        for origin in (0, 1e6)
+    )
+    np.testing.assert_allclose(*(each["upper"] - each["lower"] for each in (far, near)), 0.05)
+
+
 def test_other_forms_of_covariates(points):
     x, y = points
     expected = ms.curve_fit(decay, x, y)[0]

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, take_each
+from mmd_scale.arrays import outer, sandwiched, take_each
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.estimate import Estimate, Findings, Part
@@ -128,12 +128,7 @@ def estimate_at(
         factors[:, :p] = np.exp(np.log(factors[:, :p]).mean(axis=1, keepdims=True))
     covariance = covariance * outer(factors, factors)
     covariance[:, :p, :p] += extra
-    # By its root, since H C H would round away a direction in which parameters trade off.
-    sizes = np.sqrt(np.abs(diagonal(covariance)))
-    sizes = np.where(sizes > 1e-10 * sizes.max(axis=1, keepdims=True), sizes, 1.0)
-    values, axes = np.linalg.eigh(np.nan_to_num(covariance / outer(sizes, sizes)))
-    root = hessian @ (sizes[..., None] * axes)
-    local = local.with_score_covariance(n * (root * values[:, None]) @ root.mT)
+    local = local.with_score_covariance(n * sandwiched(hessian, covariance))
     constants = np.isin(
         problem.model.space.labels, [p.name for p, _ in problem.model.space.free if not p.shape]
     )

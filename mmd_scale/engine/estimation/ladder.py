@@ -14,7 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from mmd_scale.arrays import diagonal, inverse_of_positive, outer, pick, times_vector, whitening
+from mmd_scale.arrays import (
+    diagonal,
+    inverse_of_positive,
+    outer,
+    pick,
+    sandwiched,
+    times_vector,
+    whitening,
+)
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.inference.fixed_point import (
     LEAST_SLOPE,
@@ -60,7 +68,7 @@ class Solution(NamedTuple):
 
     @property
     def covariance(self) -> Array:
-        return self.influence @ self.products @ self.influence.mT
+        return sandwiched(self.influence, self.products)
 
     @property
     def sound(self) -> Array:
