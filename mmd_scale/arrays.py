@@ -104,3 +104,11 @@ def sandwiched(outside: Array, inside: Array) -> Array:
     values, axes = np.linalg.eigh(inside / outer(sizes, sizes))
     root = outside @ (sizes[..., None] * axes)
     return (root * values[..., None, :]) @ root.mT
+
+
+def spread_evenly(start: int, count: int) -> Array:
+    """Return a number from 0 to 1 for each of some rows, by which any share may be chosen.
+
+    They are multiples of the golden ratio, which follow no period of the rows.
+    """
+    return (start + np.arange(count)) * ((5**0.5 - 1) / 2) % 1

@@ -66,9 +66,8 @@ def _needs_flows(scheduler: str | None, table: Any) -> bool:
         re.search(rb"prefect_api_url|api\.url|api\]", text) for text in texts
     ):
         return False
+    importlib.import_module("mmd_scale.flows")  # which silences Prefect's telemetry first
     from prefect.settings import get_current_settings
-
-    from mmd_scale import flows  # noqa: F401  (which silences Prefect's telemetry first)
 
     return bool(get_current_settings().api.url)
 

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmd_scale.engine.hypothesis.tables import Table, spread_evenly
+from mmd_scale.arrays import spread_evenly
+from mmd_scale.engine.hypothesis.tables import Table
 from mmd_scale.runtime import locations
 
 #: Its shares are then right to 0.007, which is a third of the least effect that counts as drift.

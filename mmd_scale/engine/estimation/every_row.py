@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, times_vector
+from mmd_scale.arrays import diagonal, spread_evenly, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.ladder import Climb, Solution
@@ -28,7 +28,6 @@ _NO_LEVERAGE = 1e-3  # of a row, whose score would then grow by a thousandth
 # Where no row has leverage, the matrices come from so many of the rows, or this share if that is
 # more. They are then right to half a per cent, and the estimate to a twentieth of its error.
 _FOR_MATRICES, _LEAST_SHARE = 2**19, 1 / 8
-_GOLDEN = (5**0.5 - 1) / 2  # whose multiples spread evenly, and follow no period of the rows
 
 
 class _Totals(NamedTuple):
@@ -173,8 +172,8 @@ class _Look:
             scores = scores + _scores(own, self.theta, self.rungs)
             outside += own.block.counts[own.impossible()[0]].sum()
         if self.share < 1:
-            places = block.start + np.arange(len(block.x))
-            block = block.cut(np.flatnonzero(places * _GOLDEN % 1 < self.share))
+            numbers = spread_evenly(block.start, len(block.x))
+            block = block.cut(np.flatnonzero(numbers < self.share))
         size = self.theta.shape[1]
         none = Sums(
             np.zeros((1, size + 1)), np.zeros((1, size + 1, size)), np.zeros((1, size, size))

@@ -11,14 +11,13 @@ import dask
 import numpy as np
 import pandas as pd
 
+from mmd_scale.arrays import spread_evenly
 from mmd_scale.data.convert import Labelled
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.runtime import execution
-from mmd_scale.types import Array
 
 #: The pairs of columns then take some hundred megabytes.
 MOST_COLUMNS = 500
-_GOLDEN = (5**0.5 - 1) / 2  # whose multiples spread evenly, and follow no period of the rows
 
 
 def as_table(data: Any) -> Any:
@@ -84,15 +83,15 @@ class Table:
 
     def each(self, label: str, function: Callable[[pd.DataFrame, int], Any]) -> list[Any]:
         """Return a function of each part and of the number of its first row."""
-        starts = np.cumsum([0, *self.lengths]).tolist()
-        run = functools.partial(_on_a_part, function, self.omit)
-        return _each(label, run, list(zip(self.parts, starts, strict=False)))
+        return self.reduce(label, functools.partial(_listed, function), _joined)  # type: ignore[no-any-return]
 
-    def reduce(self, label: str, function: Callable[[pd.DataFrame, int], Array]) -> Array:
-        """Return the sum of such a function over the parts."""
+    def reduce(
+        self, label: str, function: Callable[[pd.DataFrame, int], Any], combine: Any = sum
+    ) -> Any:
+        """Return the sum, or another combination, of such a function over the parts."""
         jobs = list(zip(self.parts, np.cumsum([0, *self.lengths]).tolist(), strict=False))
         run = functools.partial(_on_a_part, function, self.omit)
-        return execution.map_reduce(label, run, jobs, sum)  # type: ignore[no-any-return]
+        return execution.map_reduce(label, run, jobs, combine)
 
     def sample(self, share: float) -> pd.DataFrame:
         """Return about a share of the rows, which do not depend on the parts."""
@@ -124,8 +123,3 @@ def _on_a_part(function: Callable[..., Any], omit: bool, part: pd.DataFrame, sta
 
 def _thinned(share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
     return part.iloc[np.flatnonzero(spread_evenly(start, len(part)) < share)]
-
-
-def spread_evenly(start: int, count: int) -> Array:
-    """Return a number from 0 to 1 for each of some rows, by which any share may be chosen."""
-    return (start + np.arange(count)) * _GOLDEN % 1
