@@ -6,11 +6,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from reference import ROOT
+from scipy import stats
 
 import mmd_scale as ms
 
 ROWS = pd.read_csv(ROOT / "tests/saved_fits/1/rows.csv")[:8]
-SHIFTED = ms.Simulator(lambda theta, z: theta[0] + z[:, 0], names=["shift"], start=[0.0])
+#: The models that are code, and so must be given again.
+DEFINITIONS = {
+    "simulator": ms.Simulator(lambda theta, z: theta[0] + z[:, 0], names=["shift"], start=[0.0]),
+    "curve": ms.Conditional(
+        lambda p, table: stats.norm(p["a"] * np.exp(p["b"] * table["x"]), p["s"]),
+        start={"a": 1.0, "b": 0.1, "s": 1.0},
+        bounds={"s": (0, None)},
+    ),
+}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +30,7 @@ SHIFTED = ms.Simulator(lambda theta, z: theta[0] + z[:, 0], names=["shift"], sta
 def test_a_saved_fit_gives_the_numbers_that_it_gave(path):
     saved, expected = json.loads(path.read_text()).values()
     assert saved["state"]["version"] == int(path.parent.name)
-    model = SHIFTED if saved["model"] == "simulator" else None
+    model = DEFINITIONS.get(path.stem)
     first = ms.Fit.from_dict(saved, model)
     data = ROWS if expected["data"] is None else ROWS[expected["data"]]
     covariates = expected["covariates"] and ROWS[expected["covariates"]]
