@@ -49,6 +49,12 @@ def first_places(mask: Array, most: int) -> tuple[Array, Array]:
     return places, pick(mask, places)
 
 
+def histogram(bins: Array, masses: Array, size: int) -> Array:
+    """Return each group's mass in each of so many bins, from its rows' bins and masses."""
+    places = bins + size * np.arange(len(bins))[:, None]
+    return np.bincount(places.ravel(), masses.ravel(), size * len(bins)).reshape(-1, size)
+
+
 def diagonal(matrices: Array) -> Array:
     return np.diagonal(matrices, axis1=-2, axis2=-1)
 
@@ -75,6 +81,14 @@ def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = No
     low, high = (np.take_along_axis(ordered, k, -1) for k in (below, np.minimum(below + 1, last)))
     found = np.moveaxis(low + (places - below) * (high - low), -1, 0)
     return found.reshape((*np.shape(levels), *ordered.shape[:-1]))
+
+
+def weighted_quantile(values: Array, masses: Array, level: float) -> Array:
+    """Return each group's quantile of the values that have mass, or 0 if none has."""
+    order = np.argsort(values, axis=1)
+    totals = pick(masses, order).cumsum(axis=1)
+    place = (totals >= level * totals[:, -1:]).argmax(axis=1)
+    return np.where(totals[:, -1] > 0, pick(pick(values, order), place), 0.0)
 
 
 def whitening(matrices: Array) -> Array:

@@ -120,7 +120,8 @@ class MMDRegressor(RegressorMixin, _Linear):
         fit_intercept: bool = True,
         kernel: str = "gaussian",
         bandwidth: Any = "robust",
-        estimate_contamination: bool = False,
+        estimate_contamination: bool | None = None,
+        tails: str = "keep",
         random_state: Any = 0,
     ) -> None:
         self.family = family
@@ -128,6 +129,7 @@ class MMDRegressor(RegressorMixin, _Linear):
         self.kernel = kernel
         self.bandwidth = bandwidth
         self.estimate_contamination = estimate_contamination
+        self.tails = tails
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -141,6 +143,7 @@ class MMDRegressor(RegressorMixin, _Linear):
             kernel=self.kernel,
             bandwidth=self.bandwidth,
             estimate_contamination=self.estimate_contamination,
+            tails=self.tails,
             seed=_seed(self.random_state),
         )
         return self

@@ -49,22 +49,21 @@ _WARNINGS = {
     "tenth. More rows to a level would help",
     "few-events": "the estimate rests on a handful of rows, such as a rare count's events or a "
     "small component, so intervals may be too narrow. More rows, or fewer parameters, would help",
-    "tied-rows": "{share:.0%} of the rows are {what}, which a continuous model cannot give, and "
-    "they move the fit. If that value is a limit, mark those rows with censored=; if it is a 0 of "
+    "tied-rows": "{share:.0%} of the rows are {what}, which a continuous model cannot give. "
+    "If that value is a limit, mark those rows with censored=; if it is a 0 of "
     "its own, give zeros='hurdle'; if it is a code, leave them out; and if the rows are counts, "
     "use a discrete model",
     "excess-zeros": "{share:.0%} of the rows are 0, and the fitted {model} laws give "
     "{expected:.0%}. Give zeros='inflated' or zeros='hurdle', or try a family with a longer tail",
     "rejected-rows": "the fit leaves out {share:.0%} of the rows with {where}. They are outliers, "
     "or have more noise than the others, or follow another relation, and the fit says little of "
-    "them. Give the spread a formula, such as 'scale ~ x', or add a term",
+    "them. If they are sound, {advice}",
     "long-tails": "the fitted {model} laws' 95% intervals hold only {share:.0%} of the rows, and "
-    "many of the others are no far outliers. Try a family with longer tails, such as t or lognorm, "
-    "or give the spread a formula, such as 'scale ~ x'",
+    "many of the others are no far outliers. {advice}",
     "rounded": "the rows are rounded to steps of {step:.4g}, which biases the fit by about a "
     "standard error or more. Use a discrete model, or a Simulator that rounds",
     "overdispersed": "the counts are overdispersed: they vary more than the {model} model allows, "
-    "and that spread is no contamination. Try nbinom, or betabinom for counts out of n",
+    "and that spread is no contamination. Try {advice}",
     "leverage": "the outliers have unusual covariates too. In {model} regression, where the spread "
     "follows the mean, they then move the estimates by more than an error. Leave out the rows "
     "whose outlier_scores are near 1, and fit again",
@@ -145,7 +144,8 @@ _WARNINGS = {
 _REMARKS = {
     "outside-support": "{share:.1%} of the responses are not {support}, and so lie outside the "
     "support of the {model} model: {count} in all{examples}{advice}",
-    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. {effect}",
+    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers can inflate "
+    "a scale or shift a rate, unless the contamination is estimated",
     "few-levels": "{name!r} has {count} levels, which say little of their variance, and are too "
     "few for one to stand out as an outlier",
     "zero-variance": "the variance of the random {terms} of {name!r} is 0: its levels differ no "

@@ -10,15 +10,23 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.arrays import inverse_of_positive
+from mmd_scale.engine import diagnostics
+from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.unknown_noise import KEPT, curve_estimate
+from mmd_scale.engine.estimation.solving import estimate
+from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import one_of
 from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.notes import warn_of
+from mmd_scale.regression.basis import rate_of
 from mmd_scale.regression.conditional.function import quietly
 from mmd_scale.results.entries import Entries
+from mmd_scale.results.left_out import apart
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
+
+_NOISE = "the noise"  # a multiple of sigma, under a name that no argument can have
+_LEAST_NOISE = 1e-11  # of the responses, so that points without any noise have an answer
 
 
 @borrowed_settings()
@@ -65,16 +73,19 @@ def curve_fit(
     x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
     start, ends = _parameters(f, p0, bounds)
     function = _Function.of(f, x, sigma, list(start.values()))
-    found, notes = curve_estimate(
-        _Curve(function, start=start, bounds=ends), function.table, y, sigma
+    least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
+    start[_NOISE], ends[_NOISE] = max(float(np.std(y / sigma)), 2 * least), (least, None)
+    curve = _Curve(function, start=start, bounds=ends)
+    found = estimate(
+        build_problem(y, Settings(model=curve, covariates=function.table, serial=False))
     )
     entries = Entries.of(found)
     values, pcov = entries.values(found.theta[None])[0], entries.entry_covariance[:-1, :-1]
     if absolute_sigma:
-        pcov = _absolute_covariance(found, y, sigma * values[-1]) / values[-1] ** 2
+        pcov = _absolute_covariance(found, np.c_[y, function.table], sigma)
     loose = np.flatnonzero(found.local.undetermined[:-1])
     pcov[loose], pcov[:, loose] = np.inf, np.inf
-    warn_of(notes)
+    warn_of(diagnostics.notes(found))
     return values[:-1], pcov
 
 
@@ -203,15 +214,11 @@ def _parameters(
     return dict(zip(names, start.tolist(), strict=True)), dict(zip(names, pairs, strict=True))
 
 
-def _absolute_covariance(found: Estimate, y: Array, scales: Array) -> Array:
-    """Return least squares' covariance on the kept points, over the kernel's efficiency."""
+def _absolute_covariance(found: Estimate, rows: Array, sigma: Array) -> Array:
+    """Return least squares' covariance on the kept rows, over any kernel's efficiency."""
     model: Any = found.problem.model
-    entries, x = model.entries(found.theta[None]), model.function.definition.law.table
-    kept = np.abs(y - model.function.predictors(entries, x)[0, 0]) < KEPT * scales
-    slopes = (
-        model.function.slopes(entries, model.differences, x)[0, 0, kept, :-1] / scales[kept, None]
-    )
-    narrowness = 1 / (1 + model.kernel_width**2 / 2)
-    return (
-        inverse_of_positive(slopes.T @ slopes) * (1 + narrowness) ** 3 / (1 + 2 * narrowness) ** 1.5
-    )
+    kept, entries = ~apart(model, found.theta, rows), model.entries(found.theta[None])
+    slopes = model.function.slopes(entries, model.differences, rows[kept, 1:])[0, 0, :, :-1]
+    slopes /= sigma[kept, None]
+    rate = rate_of(model.kernel_width)
+    return inverse_of_positive(slopes.T @ slopes) * (1 + rate) ** 3 / (1 + 2 * rate) ** 1.5

@@ -27,7 +27,7 @@ def fit(
     covariates: Any = None,
     kernel: str = "gaussian",
     bandwidth: Any = "robust",
-    estimate_contamination: bool = False,
+    estimate_contamination: bool | None = None,
     nan_policy: str = "raise",
     summary: bool | None = None,
     seed: int = 0,
@@ -45,6 +45,7 @@ def fit(
     truncated: Any = None,
     zeros: str | None = None,
     absorb: Any = None,
+    tails: str = "keep",
 ) -> Fit:
     """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
 
@@ -63,7 +64,8 @@ def fit(
     bandwidth
         A number, one for each column, "robust" or "median".
     estimate_contamination
-        Fit w P_theta, and report 1 - w. Far outliers then leave a scale alone too.
+        By default a law is fitted as w P_theta, so that far outliers leave its scale alone. True
+        also makes their share, 1 - w, an entry of ``params``. False is the plain estimator.
     nan_policy
         "raise", or "omit" to leave out rows with a missing value.
     summary
@@ -105,6 +107,9 @@ def fit(
         "hurdle" or "inflated": the model also has a share ``zero`` of exact zeros.
     absorb
         Factors, by name or as labels, whose fixed effects are fitted and not listed.
+    tails
+        "keep" fits a regression to all the rows that are attached to its bulk, however long their
+        tail. "trim" describes the bulk alone.
 
     Examples
     --------
@@ -128,7 +133,7 @@ def sample(
     covariates: Any = None,
     kernel: str = "gaussian",
     bandwidth: Any = "robust",
-    estimate_contamination: bool = False,
+    estimate_contamination: bool | None = None,
     nan_policy: str = "raise",
     summary: bool | None = None,
     seed: int = 0,
@@ -146,6 +151,7 @@ def sample(
     truncated: Any = None,
     zeros: str | None = None,
     absorb: Any = None,
+    tails: str = "keep",
     prior: Any = None,
     alpha: float | None = None,
     method: str = "mcmc",
@@ -157,7 +163,7 @@ def sample(
 ) -> xr.DataTree:
     """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
 
-    The arguments up to ``absorb`` are those of ``fit``.
+    The arguments up to ``tails`` are those of ``fit``.
 
     Parameters
     ----------

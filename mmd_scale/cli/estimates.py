@@ -23,7 +23,7 @@ def fit(
     fixed: o.Fixed = None,
     kernel: o.Kernel = "gaussian",
     bandwidth: o.Bandwidth = "robust",
-    estimate_contamination: o.Contamination = False,
+    estimate_contamination: o.Contamination = None,
     summary: o.Summary = None,
     seed: o.Seed = 0,
     weights: o.Weights = None,
@@ -40,6 +40,7 @@ def fit(
     truncated: o.Truncated = None,
     zeros: o.Zeros = None,
     absorb: o.Absorb = None,
+    tails: o.Tails = "keep",
     sensitivity: Annotated[
         float | None, Option(metavar="EPSILON", help="Also allow for this share of bad rows.")
     ] = None,
@@ -122,7 +123,7 @@ def sample(
     fixed: o.Fixed = None,
     kernel: o.Kernel = "gaussian",
     bandwidth: o.Bandwidth = "robust",
-    estimate_contamination: o.Contamination = False,
+    estimate_contamination: o.Contamination = None,
     summary: o.Summary = None,
     seed: o.Seed = 0,
     weights: o.Weights = None,
@@ -139,6 +140,7 @@ def sample(
     truncated: o.Truncated = None,
     zeros: o.Zeros = None,
     absorb: o.Absorb = None,
+    tails: o.Tails = "keep",
     prior: Annotated[
         list[str] | None, Option(metavar="NAME=LAW", help="Such as 'loc=norm(0,10)'. Repeatable.")
     ] = None,

@@ -39,7 +39,14 @@ Bandwidth = Annotated[
     str, Option(metavar="G", help="A number, one for each column (1,2.5), robust or median.")
 ]
 Contamination = Annotated[
-    bool, Option("--estimate-contamination", help="Estimate the share of outliers too.")
+    bool | None,
+    Option(
+        "--estimate-contamination/--no-estimate-contamination",
+        help="Make the share of outliers a parameter; or make no room for them in a law.",
+    ),
+]
+Tails = Annotated[
+    str, Option(help="keep a regression's attached tails, or trim them to describe the bulk.")
 ]
 Summary = Annotated[
     bool | None,

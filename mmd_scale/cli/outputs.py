@@ -134,6 +134,8 @@ def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
 
 
 def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
+    from mmd_scale.regression.scores_metric import LADDER
+    from mmd_scale.results import left_out
     from mmd_scale.results.entries import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
@@ -145,6 +147,9 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
     model = facts["model"] + " regression" * ("covariate" in posterior.dims)
     errors = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
+    exact = facts.get("rung") == len(LADDER)
+    share, events = facts.get("contamination", float("nan")), facts.get("events")
+    errors += left_out.in_words(share, facts["n"], events, exact)
     heading = f"MMD posterior of {model} from {facts['n']:,} rows ({facts['sampler']})"
     return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + ".", *errors])
 

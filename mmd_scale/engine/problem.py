@@ -88,6 +88,11 @@ class Problem:
         """The model's parameters, and the contamination if it is estimated."""
         return self.contamination.space(self.model.space)
 
+    @cached_property
+    def reported_space(self) -> Space:
+        """Those of them that results show."""
+        return self.contamination.reported_space(self.model.space)
+
     @property
     def summary_bound(self) -> float | None:
         units = self.model.units

@@ -27,7 +27,8 @@ class Settings:
     covariates: Any = None
     kernel: str = "gaussian"
     bandwidth: Any = "robust"
-    estimate_contamination: bool = False
+    estimate_contamination: bool | None = None
+    tails: str = "keep"
     nan_policy: str = "raise"
     summary: bool | None = None
     seed: int = 0
@@ -56,7 +57,8 @@ class Settings:
     def __post_init__(self) -> None:
         kernel_named(self.kernel)
         one_of("summary", self.summary, (None, True, False))
-        one_of("estimate_contamination", self.estimate_contamination, (True, False))
+        one_of("estimate_contamination", self.estimate_contamination, (None, True, False))
+        one_of("tails", self.tails, ("keep", "trim"))
         one_of("serial", self.serial, (None, True, False))
         whole_number("seed", self.seed, 0)
         one_of("metric", self.metric, (None, "response", "scores", "mahalanobis"))
@@ -95,7 +97,10 @@ class Settings:
             )
         if self.metric == "mahalanobis":
             raise ValueError(f"{caller} cannot take metric='mahalanobis'")
-        return replace(self, metric="scores" if by_row else "response")
+        # A test makes room for outliers only on request, since they speak against a plain law.
+        asked_for_room = bool(self.estimate_contamination)
+        metric = "scores" if by_row else "response"
+        return replace(self, metric=metric, estimate_contamination=asked_for_room)
 
     def needing_the_response_metric(self) -> list[str]:
         """Return the options given that have always meant a kernel in the response's own units."""

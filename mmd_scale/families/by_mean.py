@@ -17,10 +17,13 @@ from mmd_scale.families.family import Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOG, LOGIT
 from mmd_scale.types import Array
 
+_ROOT_TWO_PI = (2 * np.pi) ** 0.5
+_STIRLING = 1e3  # a gamma shape, from which two terms of Stirling's series are exact to 1e-12
+
 
 class Normal(Family):
     name, parts = "normal", (Part("loc", IDENTITY), Part("scale", LOG))
-    moves = "loc"
+    moves, symmetric = "loc", True
 
     @cached_property
     def distribution(self) -> Any:
@@ -34,6 +37,9 @@ class Normal(Family):
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
         return values[0] + values[1] * scores
 
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return -(self.score(y, values, trials) ** 2) / 2 - np.log(values[1] * _ROOT_TWO_PI)
+
 
 class Student(Family):
     name, parts, moves = "t", (*Normal.parts, Part("df", LOG)), "loc"
@@ -43,7 +49,7 @@ class LogNormal(Family):
     """Its first parameter is the median."""
 
     name, parts, support = "lognorm", (Part("scale", LOG), Part("s", LOG)), "positive"
-    moves = "scale"
+    moves, symmetric = "scale", True
 
     def score(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.log(np.maximum(y, 0) / values[0]) / values[1]
@@ -69,6 +75,17 @@ class Gamma(Family):
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
         return special.gammaincinv(values[1], special.ndtr(scores)) * (values[0] / values[1])
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """It is written so that no large terms cancel, however large the shape."""
+        mean, shape = values
+        constant = np.where(
+            shape < _STIRLING,
+            shape * (np.log(shape) - 1) - special.gammaln(shape),
+            np.log(shape**0.5 / _ROOT_TWO_PI) - 1 / (12 * shape),
+        )
+        ratio = y / mean
+        return np.where(y > 0, shape * (np.log(ratio) + 1 - ratio) - np.log(y) + constant, -np.inf)
 
 
 class Exponential(Family):

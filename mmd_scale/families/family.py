@@ -45,6 +45,10 @@ class Family:
     #: responses is a start for its coefficients.
     central = True
     takes_trials = False
+    #: Whether the log density has two derivatives in the parameters, as Newton's steps need.
+    smooth = True
+    #: Whether the law is symmetric on the first link's scale, so that any kernel centres it alike.
+    symmetric = False
     #: What every response must meet. Without one, a response outside the support is an outlier.
     requirement: ResponseRequirement | None = None
     #: The ends of the support that have mass of their own, so that covariates can separate them.

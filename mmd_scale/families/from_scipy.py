@@ -30,6 +30,8 @@ _WITH_AN_EDGE = (
     "irwinhall",
     "truncexpon",
 )
+# The log density of each of these has a corner or a cusp, or may have one.
+_WITH_A_CORNER = ("laplace", "laplace_asymmetric", "loglaplace", "dgamma", "dweibull", "gennorm")
 # These have a distribution function of their own, which integrates anew for each row.
 _SLOW = ("levy_stable", "studentized_range", "genhyperbolic", "geninvgauss", "norminvgauss")
 
@@ -66,6 +68,7 @@ class ScipyFamily(Family):
 
     def __init__(self, law: Any, fixed: Mapping[str, Any]) -> None:
         self.distribution, self.name = law, law.name
+        self.smooth = law.name not in _WITH_A_CORNER
         self.discrete, shapes = isinstance(law, stats.rv_discrete), shape_parameters(law, 1.0)
         if unknown := [p.name for p in shapes if p.integer and fixed.get(p.name) is None]:
             raise ValueError(

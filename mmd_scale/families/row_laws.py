@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, ndtr, ndtri
+from scipy.special import expit, log_ndtr, ndtr, ndtri
 
 from mmd_scale.families.family import Family
 from mmd_scale.types import Array
@@ -142,6 +142,14 @@ def normal_mass(low: Array, high: Array) -> Array:
     """Return a standard normal law's mass between two scores, from the nearer tail."""
     side = np.where(low > 0, -1.0, 1.0)
     return side * (ndtr(side * high) - ndtr(side * low))
+
+
+def log_normal_mass(low: Array, high: Array) -> Array:
+    """Return the logarithm of ``normal_mass``, which keeps its digits far out in a tail."""
+    upper_tail = low > 0
+    outer = log_ndtr(np.where(upper_tail, -high, low))
+    inner = log_ndtr(np.where(upper_tail, -low, high))
+    return inner + np.log1p(-np.exp(outer - inner))
 
 
 def score_of(below: Array, above: Array) -> Array:

@@ -61,8 +61,8 @@ def posed(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
 
 
 def _with_enough_rows(problem: Problem) -> Problem:
-    if (count := problem.data.count) * problem.model.responses <= problem.space.size:
-        message = f"too few rows: there are {count}, for {problem.space.size} parameters"
+    if (count := problem.data.count) * problem.model.responses <= problem.reported_space.size:
+        message = f"too few rows: there are {count}, for {problem.reported_space.size} parameters"
         raise Refusal(message, "tiny", groups=True)
     return problem
 

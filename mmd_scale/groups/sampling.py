@@ -64,7 +64,7 @@ class GroupSampler:
             return self.blank(refusal(error))
         columns, facts, values = problem.data.columns, attributes(drawn), drawn.values()
         found = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
-        dims, own = drawn_layout(problem.space, problem.model, columns)
+        dims, own = drawn_layout(problem.reported_space, problem.model, columns)
         for name, each in dims.items():
             places: Any = slice(None)
             by_level = name.endswith("coef") and columns

@@ -17,20 +17,21 @@ class Calibration(NamedTuple):
     correction: Array | None = None
 
 
-def calibrate(hessian: Array, score_covariance: Array, n: int, used: Array) -> Calibration | None:
-    """alpha and C with alpha C'HC = n H J^-1 H and det C = 1; None if H or J is singular.
+def calibrate(hessian: Array, covariance: Array, used: Array) -> Calibration | None:
+    """Return alpha and C of determinant 1, for which alpha C'HC is the covariance's inverse.
 
-    C is the solution nearest to the identity. Neither depends on how theta is scaled.
+    C is the solution nearest to the identity. Neither depends on how theta is scaled. The result is
+    None if either matrix is singular.
     """
     block = np.ix_(used, used)
     try:
-        ratios, axes = eigh(score_covariance[block], hessian[block])
+        ratios, axes = eigh(covariance[block], hessian[block], type=2)
     except np.linalg.LinAlgError:
         return None
-    # A ratio this far under the largest, or under 1e-15, is rounding.
-    if not used.any() or ratios[0] <= 1e-10 * max(ratios[-1], 1e-5):
+    # A ratio this far under the largest is rounding, and so is one that no count of rows gives.
+    if not used.any() or ratios[0] <= max(1e-10 * ratios[-1], 1e-20):
         return None
-    alpha = n / np.exp(np.log(ratios).mean())
+    alpha = 1 / np.exp(np.log(ratios).mean())
     correction = np.eye(len(used))
-    correction[block] = (axes * np.sqrt(n / ratios / alpha)) @ axes.T @ hessian[block]
+    correction[block] = (axes / np.sqrt(ratios * alpha)) @ axes.T @ hessian[block]
     return Calibration(float(alpha), correction if used.sum() > 1 else None)

@@ -100,7 +100,10 @@ def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
     white = whitening(np.where(free, slopes.information, apart))
     relative = white @ np.where(free, np.nan_to_num(slopes.jacobian), apart) @ white.mT
     values, axes = np.linalg.eigh((relative + relative.mT) / 2)
-    relative += (axes * np.maximum(np.reshape(least, (-1, 1)) - values, 0)[:, None]) @ axes.mT
+    least = np.maximum(
+        np.reshape(least, (-1, 1)), _SINGULAR * np.abs(relative).max(axis=(1, 2))[:, None]
+    )
+    relative += (axes * np.maximum(least - values, 0)[:, None]) @ axes.mT
     return white.mT @ np.linalg.solve(relative, white) * free
 
 

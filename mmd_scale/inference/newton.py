@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, put_each, sandwiched, take_each, times_vector
+from mmd_scale.arrays import diagonal, put_each, take_each, times_vector
 from mmd_scale.types import Array, Curvature, Loss
 
 # Curvature under this share of the loss cannot be told from the error of its differences.
@@ -111,8 +111,6 @@ class QuadraticApproximation:
     @cached_property
     def covariance(self) -> Array:
         """The sandwich, H^-1 J H^-1 / n."""
-        if self.exact:  # whose Hessian may be all but singular
-            return sandwiched(self.inverse, self.at.score_covariance) / self.n
         return self.inverse @ self.at.score_covariance @ self.inverse / self.n
 
     def in_errors(self, moves: Array) -> Any:

@@ -21,7 +21,12 @@ _LEAST_MASS = 0.05  # of a start, which at w = 0 would have no gradient
 class Uncontaminated:
     """L = A - 2B."""
 
-    estimated = False
+    #: Whether theta holds the contamination, and whether it is one of the reported parameters.
+    estimated = reported = False
+
+    def reported_space(self, model: Space) -> Space:
+        """Return the parameters that results show, which come first in theta."""
+        return self.space(model) if self.reported else model
 
     def space(self, model: Space, least: float = 0.0) -> Space:
         """Return the model's parameters and any contamination, uniform from ``least`` to 1."""
@@ -66,7 +71,7 @@ class Uncontaminated:
 class Contaminated(Uncontaminated):
     """L = w^2 A - 2wB. The loss itself lets w pass 1, so that it is smooth at that bound."""
 
-    estimated = True
+    estimated = reported = True
 
     def space(self, model: Space, least: float = 0.0) -> Space:
         share = Parameter(CONTAMINATION, uniform_on=(least, 1.0))
@@ -98,5 +103,14 @@ class Contaminated(Uncontaminated):
         return 2 * np.roll(gram, -1, axis=(1, 2)) * factors[:, None] * factors[:, :, None]
 
 
-def contamination(estimated: bool) -> Uncontaminated:
-    return Contaminated() if estimated else Uncontaminated()
+class AllowedFor(Contaminated):
+    """The default of a law: far outliers are allowed for, and their share is no parameter."""
+
+    reported = False
+
+
+def contamination(asked: bool | None, by_default: bool = False) -> Uncontaminated:
+    """Return what ``estimate_contamination`` means. None allows for outliers ``by_default``."""
+    if asked is None and by_default:
+        return AllowedFor()
+    return Contaminated() if asked else Uncontaminated()

@@ -12,14 +12,15 @@ from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
 _OUTSIDE = 1e-3  # the share of normal covariates that lies outside the bulk
+_EDGE_SCORE = float(chdtri(1, _OUTSIDE)) ** 0.5  # the normal score that is as rare
 _ROWS, _ROWS_TO_A_COLUMN = 1024, 5  # the first give the bulk's shape; fewer than the second cannot
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
 _TRACE = 1e-6
-# From this radius, which is about 55 deviations, a row has no say on any rung. A fit can pass
-# through a code such as -9999 with a slope that the other rows cannot tell from their own.
-_UNCHECKED = 15.0
+#: From this radius, which is about 55 deviations, a row has no weight under any kernel. A fit
+#: can pass through a code such as -9999 with a slope that the other rows cannot tell from theirs.
+UNCHECKED = 15.0
 
 
 class Bulk(NamedTuple):
@@ -52,10 +53,24 @@ class Bulk(NamedTuple):
         with np.errstate(over="ignore"):
             return np.einsum("gcr,gcr->gr", scores, scores)
 
+    @property
+    def _edge(self) -> Array:
+        """The Mahalanobis distance of each group's radius of 1, as (groups, 1)."""
+        columns = self.whitening.any(axis=2).sum(axis=1, keepdims=True)
+        return chdtri(np.maximum(columns, 1), _OUTSIDE) ** 0.5
+
+    def scores(self, squared_radii: Array) -> Array:
+        """Return distances whose tail is about a normal score's, however many the covariates."""
+        return (np.sqrt(squared_radii) - 1) * self._edge + _EDGE_SCORE
+
+    def squared_radii_at(self, scores: Array) -> Array:
+        """Return the inverse of ``scores``, for one score of each group."""
+        return np.maximum((scores - _EDGE_SCORE) / self._edge[:, 0] + 1, 0) ** 2
+
 
 def weights(squared_radii: Array, bulk_only: bool) -> Array:
-    """Return 1 for each row that has a say, and next to 0 for the others."""
-    limit = 1.0 if bulk_only else _UNCHECKED**2
+    """Return 1 for each row that counts, and next to 0 for the others."""
+    limit = 1.0 if bulk_only else UNCHECKED**2
     return np.where(squared_radii <= limit, 1.0, _TRACE / np.maximum(squared_radii, 1.0))
 
 

@@ -31,13 +31,15 @@ _RIDGE = 1e-10  # of a correlation matrix, for directions that a law cannot tell
 
 class Directions(NamedTuple):
     """``polynomials`` (parameters, powers, ...) and the ``information`` (parameters, parameters,
-    ...) that they give. Their last two axes are of groups, and of rows or of length 1.
+    ...) that they give. Their last two axes are of groups, and of rows or of length 1. ``widening``
+    (parameters, 1, ...) is how fast the logarithm of a continuous law's spread grows.
 
     Each is for a change of one ``unit`` of the laws.
     """
 
     polynomials: Array
     information: Array
+    widening: Array
 
 
 def directions(
@@ -141,13 +143,13 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
     """Return the directions of a column of laws, with the laws on a first axis."""
     with np.errstate(all="ignore"):
         find = _of_counts if laws.family.discrete else _of_continuous_laws
-        functions, products, with_score = map(np.nan_to_num, find(laws, moving, width))
+        functions, products, with_score, widening = map(np.nan_to_num, find(laws, moving, width))
     # Each function is weighted by its expected derivative over its variance.
     slopes, variance = functions @ with_score, functions @ products @ functions.mT
     sizes = np.sqrt(np.maximum(diagonal(variance), 1e-300))
     correlation = variance / outer(sizes, sizes) + _RIDGE * np.eye(sizes.shape[1])
     weights = np.linalg.solve(correlation, slopes / sizes[..., None]) / sizes[..., None]
-    return Directions(weights.mT @ functions, weights.mT @ slopes)
+    return Directions(weights.mT @ functions, weights.mT @ slopes, widening)
 
 
 def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
@@ -157,13 +159,16 @@ def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
 
 
 def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
-    """Return the kernel's pulls; the means of the basis's products; those with the true scores."""
+    """Return the kernel's pulls; the means of the basis's products; those with the true scores; and
+    the widening.
+    """
     hermite = _velocities(laws, moving, laws.quantile(basis.NODES)) @ basis.HERMITE_OF_VELOCITIES
     hermite *= np.abs(hermite) > _NOISE * np.abs(hermite).max(axis=2, keepdims=True)
     size = 2 + np.flatnonzero(hermite.any(axis=(0, 1))).max(initial=0)
     known = basis.moments(width)
     with_score = known.with_hermite[:size] @ hermite.mT
-    return [(hermite @ known.pulls)[..., :size], known.products[:size, :size], with_score]
+    pulls = (hermite @ known.pulls)[..., :size]
+    return [pulls, known.products[:size, :size], with_score, hermite[..., 1:2]]
 
 
 def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
@@ -184,4 +189,5 @@ def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array
         basis.moments(width).centred[:degree, : degree + 1],
         products,
         np.diff(values) @ flows.mT,
+        np.zeros((len(values), len(moving), 1)),
     ]

@@ -6,7 +6,7 @@ with the closeness, after theta's coordinates. Every array has a first axis of g
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, singledispatch
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ import numpy as np
 
 from mmd_scale.arrays import cuts, inverse_of_positive, outer
 from mmd_scale.data.rows import Block
+from mmd_scale.families.row_laws import NO_LIMIT
 from mmd_scale.regression import bulk
 from mmd_scale.regression.directions import Directions
-from mmd_scale.regression.model import Split
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
 from mmd_scale.regression.observations import check_given, possible
 from mmd_scale.regression.row_terms import Comparison, RowTerms
-from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.regression.scores_metric import Attachment, Rung, ScoresRegression
 from mmd_scale.types import Array
 
 _MOST_LEVERAGE = 0.8  # at which a row's score counts five times, and is mostly rounding
@@ -42,6 +43,8 @@ class Equations:
     block: Block
     #: The directions of the laws that have been met.
     memory: dict[Any, Directions] = field(default_factory=dict)
+    #: The rows of the top rung. Without them, each row's score says whether it is attached.
+    kept: Array | None = None
 
     @cached_property
     def rows(self) -> Split:
@@ -51,6 +54,16 @@ class Equations:
     @cached_property
     def weights(self) -> Array:
         return np.atleast_2d(self.block.weights)
+
+    @cached_property
+    def counts(self) -> Array:
+        """How many rows of data each stands for."""
+        return np.atleast_2d(self.block.counts) if self.block.extra else np.ones(self.weights.shape)
+
+    @cached_property
+    def mean_weight(self) -> Array:
+        """That of a row of data, of shape (groups, 1)."""
+        return self.weights.sum(axis=1, keepdims=True) / self.counts.sum(axis=1, keepdims=True)
 
     @property
     def bulk_covariates(self) -> Array:
@@ -67,15 +80,19 @@ class Equations:
     def squared_radii(self) -> Array:
         return self.model.bulk.squared_radii(self.bulk_covariates)
 
-    def say(self, rung: Rung) -> Array:
-        """Return each row's weight on a rung, which depends on its covariates alone."""
+    def leverage_weights(self, rung: Rung) -> Array:
+        """Return the weight that each row has on a rung for its covariates."""
+        if rung.flat:
+            assert self.model.attachment
+            return 1.0 * (self.squared_radii <= self.model.attachment.squared_radius[:, None])
         return bulk.weights(self.squared_radii, rung.bulk_only)
 
     def take(self, groups: Array) -> Equations:
         """Return those of some of the groups, which are given in rising order."""
         if len(groups) == len(self.weights):
             return self
-        other = Equations(self.model.take(groups), self.block.cut(groups), self.memory)
+        kept = None if self.kept is None else self.kept[groups]
+        other = Equations(self.model.take(groups), self.block.cut(groups), self.memory, kept)
         vars(other)["squared_radii"] = self.squared_radii[groups]
         return other
 
@@ -96,18 +113,56 @@ class Equations:
             self.memory,
         )
 
-    def impossible(self) -> Array:
-        """Return which rows no law of the model could give."""
-        return np.atleast_2d(~possible(self.model.laws_at([0.0], self.rows), self.rows))
+    def census(self) -> Array:
+        """Return how many rows no law of the model could give, and how many are events.
+
+        The shape is (groups, 2). An event was seen exactly, or between two finite ends.
+        """
+        rows = self.rows
+        impossible = ~possible(self.model.laws_at([0.0], rows), rows)
+        events = np.equal(rows.given.get(CENSORED, 0), 0)
+        events = events & (np.asarray(rows.given.get(CENSORED_TO, 0.0)) < NO_LIMIT)
+        return np.column_stack([(self.counts * each).sum(axis=1) for each in (impossible, events)])
+
+    def within(self, squared_radius: Array, lowest: Array, highest: Array) -> Array:
+        """Return which rows lie within each group's limits on the covariates and the response."""
+        inside = (self.rows.y >= lowest[:, None]) & (self.rows.y <= highest[:, None])
+        return inside & (self.squared_radii <= squared_radius[:, None])
+
+    def kept_by(self, limits: Attachment, compared: Comparison) -> Array:
+        """Return which rows lie within some limits of the top rung."""
+        scores = compared.plain_scores.nearest
+        near = (scores > limits.low[:, None]) & (scores < limits.high[:, None])
+        return near & self.within(limits.squared_radius, limits.lowest, limits.highest)
+
+    def attached(self, compared: Comparison) -> Array:
+        """Return which rows the top rung keeps."""
+        assert self.model.attachment
+        return self.kept_by(self.model.attachment, compared) if self.kept is None else self.kept
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
-        """Return the rows' terms. A leverage point that is left out still has its closeness."""
-        found = compared.terms(rung.width, derivatives)
-        if ((say := self.say(rung)) < 1).any():
-            for each, last in zip(found, (-1, -1, None), strict=True):
+        """Return the rows' terms. Under a kernel, a leverage point still has its closeness."""
+        if rung.flat:
+            assert self.model.attachment
+            terms = compared.likelihood_terms(self.model.attachment.leverage, derivatives)
+            apart = ~self.attached(compared)
+            for each in terms:
                 if each is not None:
-                    each[:last] *= say
-        return found
+                    np.copyto(each, 0.0, where=apart)
+            return terms
+        terms = compared.terms(rung.width, derivatives)
+        weights = self.leverage_weights(rung)
+        if (weights < 1).any():
+            for each, last in zip(terms, (-1, -1, None), strict=True):
+                if each is not None:
+                    each[:last] *= weights
+        return terms
+
+    def first_lines(self, values: Array) -> Array:
+        """Return lines that have some values for the first moving predictor, and 0 elsewhere."""
+        lines = np.zeros((1 + sum(each.any() for each in self.model.moving), *values.shape))
+        lines[0] = values
+        return lines
 
     @cached_property
     def _designs(self) -> list[Any]:
@@ -189,38 +244,33 @@ class Equations:
         parts = zip(self._designs, lines, np.split(whole, ends[:-1], axis=1), strict=True)
         return sum(_times(x, own) * line[..., None] for x, line, own in parts)  # type: ignore[return-value]
 
+    def variances(self, information: Array) -> Array:
+        """Return the variance of each row's moving predictors, from the ``information`` in theta."""
+        owners, variances = self.model.layout[0], []
+        for owner, x in zip(np.unique(owners), self._designs, strict=False):
+            places, moving = (
+                np.flatnonzero(owners == owner),
+                np.flatnonzero(self.model.moving[owner]),
+            )
+            inverse = np.zeros((len(information), *[1 + x.shape[-1]] * 2))
+            block = information[:, places[:, None], places]
+            inverse[:, moving[:, None], moving] = inverse_of_positive(block)
+            inverse *= self.model.steps[:, owner, None, None] ** 2
+            variances.append(np.broadcast_to(_quadratic(x, inverse), self.weights.shape))
+        return np.array(variances)
+
     def leverages(self, terms: RowTerms, information: Array) -> Array:
         """Return each row's share in its own predictors, from the ``information`` of all rows."""
         assert terms.information is not None
-        owners, found = self.model.layout[0], []
-        for k, (owner, x) in enumerate(zip(np.unique(owners), self._designs, strict=False)):
-            own, moving = np.flatnonzero(owners == owner), np.flatnonzero(self.model.moving[owner])
-            inverse = np.zeros((len(information), *[1 + x.shape[-1]] * 2))
-            inverse[:, moving[:, None], moving] = inverse_of_positive(
-                information[:, own[:, None], own]
-            )
-            inverse *= self.model.steps[:, owner, None, None] ** 2
-            found.append(terms.information[k, k] * _quadratic(x, inverse))
-        return np.clip(np.nan_to_num(found), 0, 1)
+        with np.errstate(all="ignore"):
+            shares = np.einsum("kk...->k...", terms.information) * self.variances(information)
+        return np.clip(np.nan_to_num(shares), 0, 1)
 
-    def corrected(self, terms: RowTerms, information: Array) -> tuple[Array, Array]:
-        """Return the lines as they would be had each row not been fitted, as in HC3.
-
-        A row that fits itself says nothing of its noise. So also return what the law says of
-        that, for the diagonal of each row's products.
-        """
-        assert terms.information is not None
-        shares, lines = self.leverages(terms, information), terms.lines.copy()
-        lines[:-1] /= 1 - np.minimum(shares, _MOST_LEVERAGE)
-        return lines, shares**2 * np.einsum("kk...->k...", terms.information)
-
-    def covariance(self, lines: Array, floors: Iterable[Array]) -> Array:
-        """Return the sum of the products of ``corrected`` lines."""
-        entries = lines[:, None] * lines
-        for k, floor in enumerate(floors):
-            entries[k, k] += floor
-        entries = self._weighted(self._weighted(entries))
-        return self.matrix(entries / self.block.counts if self.block.extra else entries)
+    def left_out_lines(self, terms: RowTerms, information: Array) -> Array:
+        """Return the lines as they would be had each row not been fitted, as in HC3."""
+        lines = terms.lines.copy()
+        lines[:-1] /= 1 - np.minimum(self.leverages(terms, information), _MOST_LEVERAGE)
+        return lines
 
 
 @singledispatch

@@ -35,7 +35,7 @@ class FrozenCriterion(Criterion):
             at.theta
         )
         terms = equations.terms(equations.compared(at.theta), model.kernel_shape)
-        lines, _ = equations.corrected(terms, at.information * model.units.n)
+        lines = equations.left_out_lines(terms, at.information * model.units.n)
         matrices = np.hstack([at.influence[:, -1:], at.information @ at.influence[:, :-1] / 2])
         return equations.by_row(lines, matrices)
 

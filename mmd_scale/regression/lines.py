@@ -15,6 +15,7 @@ from mmd_scale.regression import identification
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.starts import STREAM, by_levels, high_breakdown, without_leverage
+from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 # The share of the usual search that serves where the first rung leaves out the leverage points.
@@ -41,9 +42,20 @@ class Lines(NamedTuple):
     etas: Array
     residuals: Array
 
+    @property
+    def ties(self) -> Ties:
+        y = np.atleast_2d(self.rows.y)
+        return Ties.of(y, np.ones(y.shape))
+
+    def least_spread(self) -> Array:
+        """Return each group's least spread of residuals, which a heap of ties cannot take to 0."""
+        distances = np.abs(np.atleast_2d(self.residuals[..., 0]))
+        return self.ties.nearest_others(distances, np.ones(distances.shape))
+
     def check_inexact(self, model: Regression, residuals: Array) -> None:
-        """Refuse to estimate a spread where nearly all of some residuals are 0."""
-        exact = (residuals == 0).mean(axis=-1) > 0.9
+        """Refuse to estimate a spread where nearly all residuals are 0, outside any heap of ties."""
+        others = ~self.ties.heap.reshape(residuals.shape)
+        exact = ((residuals == 0) & others).sum(axis=-1) > 0.9 * others.sum(axis=-1)
         if model.continuous and any(map(any, model.moving[1:2])) and exact.any():
             raise identification.ExactFit(
                 "the covariates fit the response exactly, so there is no "
@@ -94,10 +106,12 @@ def on_the_link(model: Regression, rows: Split) -> Array:
 def _usable(model: Regression, sample: Array) -> Array:
     """Return the sample with copies of other rows in place of those that a line cannot use.
 
-    They are rows outside the support, exact zeros that have a share of their own, and censored
-    rows, unless too few others are left.
+    They are rows outside the support, codes, exact zeros that have a share of their own, and
+    censored rows, unless too few others are left.
     """
-    usable = on_the_link(model, rows := model.split(sample))
+    rows = model.split(sample)
+    y = np.atleast_2d(rows.y)
+    usable = on_the_link(model, rows) & ~Ties.of(y, np.ones(y.shape)).coded(y).reshape(rows.y.shape)
     exact = usable & seen_exactly(rows)
     usable = np.where(exact.sum(axis=-1, keepdims=True) > 2 * model.space.size, exact, usable)
     if usable.all():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.errors import Refusal
-from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
+from mmd_scale.families.row_laws import NO_LIMIT, RowLaws, normal_mass
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, HIGH, LOW, Regression, Split
 from mmd_scale.types import Array
 
@@ -20,6 +22,11 @@ class Scores(NamedTuple):
 
     low: Array
     high: Array | None
+
+    @property
+    def nearest(self) -> Array:
+        """The score in each row's interval that is nearest to 0."""
+        return self.low if self.high is None else np.clip(0, self.low, self.high)
 
 
 def seen_exactly(rows: Split) -> Any:
@@ -99,6 +106,56 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
     if discrete and not (known := possible(laws, rows)).all():  # no law reaches a fraction
         low, high = (np.where(known, end, np.inf) for end in (low, high))
     return Scores(low, high)
+
+
+def however_far(scores: Scores, log_densities: Callable[[], Array]) -> Scores:
+    """Return the scores with no NaN. Where a tail's mass underflows, the density gives them nearly.
+
+    They are infinite only for a row that the law cannot give.
+    """
+    low = np.where(np.isnan(scores.low), np.inf, scores.low)
+    high = low if scores.high is None else np.where(np.isnan(scores.high), np.inf, scores.high)
+    low, high = np.broadcast_arrays(low, high)
+    lost = (low == high) & np.isinf(low)
+    if lost.any():
+        logs = np.nan_to_num(log_densities(), nan=-np.inf, neginf=-np.inf)
+        far = np.sign(low) * np.maximum(np.sqrt(2 * np.abs(logs)), FURTHEST)
+        low, high = np.where(lost, far, low), np.where(lost, far, high)
+    return Scores(low, None if scores.high is None else high)
+
+
+def row_scores(laws: RowLaws, rows: Split) -> Scores:
+    """Return the rows' scores, ``however_far``, under the laws of the rows that are not zeros."""
+
+    def log_densities() -> Array:
+        logs = laws.family.log_density(rows.y, laws.values, rows.trials)
+        return np.where(possible(laws, rows), logs, -np.inf)
+
+    return however_far(normal_scores(laws.nonzero, rows), log_densities)
+
+
+def shares_by_bin(scores: Scores, edges: Array) -> Array:
+    """Return the share of each row that lies between each two edges, as (bins, groups, rows)."""
+    edges = edges[:, None, None]
+    below = 1.0 * (scores.low <= edges)
+    if scores.high is not None:
+        low, high = cut_off(scores.low), cut_off(scores.high)
+        with np.errstate(all="ignore"):
+            inside = normal_mass(low, np.clip(edges, low, high)) / normal_mass(low, high)
+        below = np.where(high - low > 1e-4, inside, below)
+    return np.diff(below, axis=0)
+
+
+def about_zero(laws: RowLaws, rows: Split) -> tuple[RowLaws, Split]:
+    """Return laws and rows less any location, lest a small step in it be lost in rounding."""
+    if laws.family.moves != "loc":
+        return laws, rows
+    location, *others = laws.coordinates
+    limits = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
+    given = rows.given | {name: rows.given[name] - location for name in limits}
+    centred = [np.zeros(np.shape(location)), *others]
+    laws = replace(laws, coordinates=centred, low=given.get(LOW), high=given.get(HIGH))
+    return laws, rows._replace(y=rows.y - location, given=given)
 
 
 def widening_by_effects(model: Regression, theta: Array, rows: Split, known: bool) -> Array:

@@ -43,6 +43,8 @@ def prepare(
 
 def notes(rows: Rows, model: Regression) -> list[Note]:
     """Return what the design alone shows. Stacked groups with notes of their own are refused."""
+    if model.metric == "scores":  # whose errors allow for few rows, in all or in a level
+        return []
     if found := thin_designs.few_rows(rows, model):
         rare = []
     else:

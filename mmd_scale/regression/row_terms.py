@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,14 +12,21 @@ import numpy as np
 from scipy.special import expit
 
 from mmd_scale.families.row_laws import RowLaws
-from mmd_scale.regression import basis
+from mmd_scale.regression import basis, likelihood
 from mmd_scale.regression.directions import Directions, directions
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.regression.observations import Scores, cut_off, normal_scores, seen_exactly
+from mmd_scale.regression.observations import (
+    Scores,
+    cut_off,
+    normal_scores,
+    row_scores,
+    seen_exactly,
+)
 from mmd_scale.types import Array
 
 _STEP = 1e-6  # of forward differences, in a coordinate's unit, which leaves an error of about that
 _NARROWEST = 1e-120  # a scale, as a far covariate may give a row, whose square is still a float
+_NEARLY_FLAT = 30.0  # a kernel's width, whose information is the likelihood's to five digits
 
 
 class RowTerms(NamedTuple):
@@ -98,22 +105,79 @@ class Comparison:
             factors[0] = factors[0] * np.nan_to_num(slope, posinf=0, neginf=0)
         return factors
 
+    @cached_property
+    def plain_scores(self) -> Scores:
+        """The scores, neither stretched nor cut off. A 0 or 1, or an exact zero, may have any."""
+        anywhere = np.full(self._shape, np.inf)
+        if self.model.binary:
+            return Scores(-anywhere, anywhere)
+        with np.errstate(all="ignore"):
+            low, high = row_scores(self.laws, self.rows)
+        if not self.laws.zeros:
+            return Scores(low, high)
+        zero = (self.rows.y == 0) & seen_exactly(self.rows)
+        high = low if high is None else high
+        return Scores(np.where(zero, -anywhere, low), np.where(zero, anywhere, high))
+
     def terms(self, width: float, derivatives: bool = True, slopes: bool = True) -> RowTerms:
         """Return the terms. With ``derivatives`` and no ``slopes`` there is the information."""
+        return self._completed(
+            functools.partial(self._of_the_family, width, derivatives, derivatives and slopes),
+            derivatives,
+        )
+
+    def likelihood_terms(self, leverage: Array, derivatives: bool = True) -> RowTerms:
+        """Return the terms of the likelihood, under which every row's closeness is 1.
+
+        Fitting takes a share of each row's noise, which is each group's mean ``leverage``. That is
+        made up for as in REML, so a normal law's variance has the usual divisor.
+        """
+        family_terms = functools.partial(self._of_the_likelihood, leverage, derivatives)
+        return self._completed(family_terms, derivatives)
+
+    def _completed(self, family_terms: Callable[[], RowTerms], derivatives: bool) -> RowTerms:
+        """Return a family's terms with those of any zeros, and in the predictors' own units."""
         with np.errstate(all="ignore"):
             if self.model.binary:
-                found = self._of_an_event(None, derivatives)
+                terms = self._of_an_event(None, derivatives)
+            elif self.laws.zeros:
+                terms = self._of_an_event(family_terms(), derivatives)
             else:
-                found = self._of_the_family(width, derivatives, derivatives and slopes)
-                found = self._of_an_event(found, derivatives) if self.laws.zeros else found
-            factors = self._factors
-        for k, factor in enumerate(factors):
-            if np.ndim(factor):
-                found.lines[k] *= factor
-                for matrix in (each for each in found[1:] if each is not None):
-                    matrix[k] *= factor
-                    matrix[:, k] *= factor
-        return found
+                terms = family_terms()
+            for k, factor in enumerate(self._factors):
+                if np.ndim(factor):
+                    terms.lines[k] *= factor
+                    for matrix in (each for each in terms[1:] if each is not None):
+                        matrix[k] *= factor
+                        matrix[:, k] *= factor
+        return terms
+
+    def _of_the_likelihood(self, leverage: Array, derivatives: bool) -> RowTerms:
+        count, size = len(self._own), len(self._moving)
+        lines = np.zeros((size + 1, *self._shape))
+        lines[-1] = 1.0
+        terms = RowTerms(lines)
+        if derivatives:
+            slopes = np.zeros((size + 1, size, *self._shape))
+            terms = RowTerms(lines, slopes, np.zeros_like(slopes[:-1]))
+        if not count:
+            return terms
+        laws, exact = self.laws.nonzero, seen_exactly(self.rows)
+        lines[:count], hessians = likelihood.derivatives(laws, self.rows, self._own, derivatives)
+        if laws.family.discrete and not derivatives:
+            return terms
+        _, expected, widening = directions(
+            laws, self._own, _NEARLY_FLAT, self._shape[0], self.memory
+        )
+        shapes = np.greater(self._own, 0)[:, None, None]
+        lines[:count] += shapes * widening[:, 0] * leverage[:, None] * exact
+        if terms.slopes is not None and terms.information is not None:
+            assert hessians is not None
+            terms.slopes[:count, :count] = hessians
+            # A censored row has a share of an exact one's information.
+            share = np.clip(np.nan_to_num(hessians[0, 0] / expected[0, 0]), 0, 1)
+            terms.information[:count, :count] = expected * np.where(exact, 1.0, share)
+        return terms
 
     def of_polynomials(self, polynomials: Array, width: float) -> tuple[Array, Array]:
         """Return some polynomials of the scores times the closeness, and minus their slopes.
@@ -133,7 +197,7 @@ class Comparison:
         count, size = len(self._own), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
         if count:
-            polynomials, expected = directions(
+            polynomials, expected, _ = directions(
                 self.laws.nonzero, self._own, width, self._shape[0], self.memory
             )
         functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, sloped)

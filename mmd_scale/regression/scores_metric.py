@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -27,9 +28,45 @@ class Rung(NamedTuple):
     width: float
     bulk_only: bool = False
 
+    @property
+    def flat(self) -> bool:
+        """Whether it is the top rung, on which every attached row has its full weight."""
+        return self.width == math.inf
+
 
 #: On clean normal rows these have errors of 1.09, 1.09, 1.03 and 1.01 times the likelihood's.
 LADDER = Rung(NARROW, True), Rung(NARROW), Rung(2.6), Rung(4.5)
+TOP = Rung(math.inf)
+# Where there are few rows to a coefficient, a narrow kernel finds some that fit too well, and the
+# scale collapses. So it is blurred by this many normal scores, times the root of the coefficients
+# over the rows that they leave. That is the least that stops it from 8 rows to 100, in `few_rows`.
+_BLUR = 31.0
+
+
+class Attachment(NamedTuple):
+    """What the top rung keeps in each group.
+
+    Those are the rows whose scores lie between ``low`` and ``high``, whose covariates lie within a
+    ``squared_radius`` of their bulk, and whose responses lie from ``lowest`` to ``highest``. They
+    have a mean ``leverage``, and their scores a ``spread``. ``likeness`` is the p-value that they
+    are like the model's own.
+    """
+
+    low: Array
+    high: Array
+    squared_radius: Array
+    lowest: Array
+    highest: Array
+    leverage: Array
+    spread: Array
+    likeness: Array
+
+    @classmethod
+    def restored(cls, state: Any) -> Attachment:
+        """Return it from lists, in which None stands for no limit."""
+        none = cls(-np.inf, np.inf, np.inf, -np.inf, np.inf, *np.zeros(3))  # type: ignore[arg-type]
+        arrays = (np.array(each, float) for each in state)
+        return cls(*map(lambda each, end: np.where(np.isnan(each), end, each), arrays, none))
 
 
 class FixedPoint(NamedTuple):
@@ -58,7 +95,10 @@ class ScoresRegression(Regression):
     prior_width = 1e3
     #: The rungs to choose among. A width that the user gives is the only one.
     ladder: tuple[Rung, ...] = LADDER
+    #: Whether the ladder ends with the top rung, which keeps a tail that is attached to the bulk.
+    keeps_tails = True
     kernel_shape = LADDER[0]
+    attachment: Attachment | None = None
     bulk: Bulk
     starts: Array
     fixed_point: FixedPoint | None = None
@@ -86,6 +126,16 @@ class ScoresRegression(Regression):
         return self.kernel_shape.width
 
     @property
+    def fits_a_spread(self) -> bool:
+        """Whether any of the family's parameters but the first is free."""
+        return any(each.any() for each in self.moving[1 : len(self.family.parts)])
+
+    def blurred(self, rung: Rung) -> Rung:
+        """Return a rung of the ladder, as wide as the rows to a coefficient need it."""
+        blur = _BLUR * self.coefficients**0.5 / max(self.units.n - self.coefficients, 1)
+        return rung._replace(width=min(math.hypot(rung.width, blur), WIDEST))
+
+    @property
     def stretch(self) -> float:
         """How much smaller the slopes make the residuals, which is made up for as in REML."""
         slopes = max(self.coefficients - 1, 0) if self.specification.penalties else self.slopes
@@ -111,6 +161,11 @@ class ScoresRegression(Regression):
         own = np.concatenate([places[p.name] for p, _ in self.space.free])
         return np.array([owners[name] for name in self.space.labels]), own
 
+    @property
+    def predictor_places(self) -> Array:
+        """For each coordinate of theta, its predictor's place among the moving ones."""
+        return np.unique(self.layout[0], return_inverse=True)[1]
+
     def take(self, which: Any) -> Self:
         if not self.stacked:
             return self
@@ -121,17 +176,20 @@ class ScoresRegression(Regression):
             .changed(
                 bulk=take_each(self.bulk, some),
                 starts=self.starts[some],
+                attachment=self.attachment and take_each(self.attachment, some),
                 fixed_point=self.fixed_point and take_each(self.fixed_point, some),
             )
         )
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"rung": self.rung, "kernel": list(self.kernel_shape)}
+        width = None if self.kernel_shape.flat else self.kernel_shape.width
+        return super().state() | {"rung": self.rung, "kernel": [width, self.kernel_shape.bulk_only]}
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
         own = {"origins": self.origins, "steps": self.steps, "doubts": self.doubts}
         own["smoothness"] = self.smoothness  # type: ignore[assignment]
+        own["attachment"] = self.attachment  # type: ignore[assignment]
         return own | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
@@ -147,5 +205,11 @@ class ScoresRegression(Regression):
             smoothness=state.get("smoothness", {}),
             doubts=None if state.get("doubts") is None else np.array(state["doubts"], float),
             effects=[Effects.restored(each) for each in state.get("effects", ())],
-            kernel_shape=Rung(*state["kernel"]),
+            kernel_shape=Rung(*state["kernel"]) if state["kernel"][0] else TOP,
+            attachment=state.get("attachment") and Attachment.restored(state["attachment"]),
         )
+
+
+def on_the_top_rung(model: object) -> bool:
+    """Return whether a model was fitted by the likelihood of its attached rows."""
+    return isinstance(model, ScoresRegression) and model.kernel_shape.flat

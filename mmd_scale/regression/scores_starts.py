@@ -51,7 +51,7 @@ def started(
     count, fits = len(rows.samples), lines.coefficients.shape[-2]
     sample = units.standardise(rows.subsample)
     residuals = np.moveaxis(lines.residuals.reshape(count, -1, fits), 2, 1)
-    sigma = bandwidths.sigma(residuals[:, 0])
+    sigma = np.maximum(bandwidths.sigma(residuals[:, 0]), lines.least_spread())
     sigma = np.where(sigma > 0, sigma, 1.0)
 
     constants = _constants(model, lines, sample, plain_fit)
@@ -138,6 +138,10 @@ def _matched(
         linked = family.linked(y, trials)[..., None]
         residuals = linked - fitted if model.specification.link else lines.residuals
     seen, count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
+    if model.continuous:
+        least = np.repeat(lines.least_spread(), len(seen) // len(np.atleast_2d(y)))[:, None]
+        collapsed = seen[:, [5]] - seen[:, [1]] < 2 * least
+        seen = np.where(collapsed, seen[:, [3]] + least * _SCORES, seen)
     seen = seen[:, [3]] + (seen - seen[:, [3]]) / exact**0.5
     grid, by_scale = _grid(model, held), family.moves == "loc"
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)

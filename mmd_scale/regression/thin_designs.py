@@ -1,4 +1,4 @@
-"""Designs with so few rows, in all or in a level, that no correction makes the intervals right."""
+"""Designs with so few rows, in all or in a level, that a kernel on the response cannot serve."""
 
 from __future__ import annotations
 
@@ -18,11 +18,8 @@ FEW = 10  # rows, to a coefficient or in a level, under which intervals cover le
 
 def few_rows(rows: Rows, model: Regression) -> list[Note]:
     """Return a note if there are too few rows to a coefficient."""
-    if (
-        rows.count >= FEW * (k := model.coefficients)
-        or not model.slopes
-        or model.specification.function
-    ):
+    k = model.coefficients
+    if rows.count >= FEW * k or not model.slopes:
         return []
     spread = [
         each.intercept for each, own in zip(model.predictors, model.moving, strict=True) if own[0]

@@ -11,17 +11,17 @@ from scipy.special import chdtri, ndtr
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Cleaner
-from mmd_scale.families.row_laws import RowLaws, normal_mass, score_of
+from mmd_scale.families.row_laws import normal_mass, score_of
 from mmd_scale.models.base import Model
 from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.regression import basis
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import (
     Scores,
     cut_off,
-    normal_scores,
-    possible,
+    however_far,
+    row_scores,
     seen_exactly,
     widening_by_effects,
 )
@@ -72,13 +72,13 @@ def residuals(model: Model, theta: Array, x: Array) -> Array:
     low, high = score_intervals(model, theta, x)
     half = normal_mass(low, high) / 2
     middle = score_of(ndtr(low) + half, ndtr(-high) + half)
-    return np.where((high > low) & np.isfinite(middle), middle, _nearest_to_zero(low, high))
+    return np.where((high > low) & np.isfinite(middle), middle, Scores(low, high).nearest)
 
 
 def distances(model: Model, theta: Array, x: Array) -> Array:
     """Return how many deviations each row lies from its law, or from its nearest component."""
     if not isinstance(model, GaussianModel):
-        return np.abs(_nearest_to_zero(*score_intervals(model, theta, x)))
+        return np.abs(Scores(*score_intervals(model, theta, x)).nearest)
     _, (means,), (variances,) = model.components(model.space.decode(theta[None]))
     if variances.ndim == 1:
         variances = variances[:, None, None] * np.eye(model.d)
@@ -99,21 +99,16 @@ def check_distribution(model: Model, what: str) -> None:
         )
 
 
-def _nearest_to_zero(low: Array, high: Array) -> Array:
-    return np.minimum(np.maximum(low, 0), high)
-
-
 def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]:
     """Return the two ends of each row's normal score, which are infinite outside the support."""
     if not isinstance(model, Regression):
         y = model.units.centre + model.units.bandwidth * x[:, 0]
         law = model.law(**model.space.values_at(theta))
         ends = (score_of(law.cdf(at), law.sf(at)) for at in (y - (not model.continuous), y))
-        return _far_too(Scores(*ends), lambda: (law.logpdf if model.continuous else law.logpmf)(y))
+        log_density = law.logpdf if model.continuous else law.logpmf
+        return _both_ends(however_far(Scores(*ends), lambda: log_density(y)))
     rows, laws = model.split(x), model.laws(theta, x)
-    found = _far_too(
-        normal_scores(laws.nonzero, rows), functools.partial(_log_densities, laws, rows)
-    )
+    found = _both_ends(row_scores(laws, rows))
     if any(each.new.any() for each in rows.members):
         widening = widening_by_effects(model, theta, rows, known=False)
         found = found[0] / widening, found[1] / widening
@@ -124,17 +119,5 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
     return low, high
 
 
-def _log_densities(laws: RowLaws, rows: Split) -> Array:
-    """Return each row's, or minus infinity for one that is truncated away."""
-    logs = laws.family.log_density(rows.y, laws.values, rows.trials)
-    return np.where(possible(laws, rows), logs, -np.inf)
-
-
-def _far_too(scores: Scores, log_densities: Callable[[], Array]) -> tuple[Array, Array]:
-    """Return both ends. Where a tail's mass underflows, the density gives the score nearly."""
-    ends = np.broadcast_arrays(scores.low, scores.low if scores.high is None else scores.high)
-    low, high = (np.where(np.isnan(end), np.inf, end).ravel() for end in ends)
-    if (lost := (low == high) & np.isinf(low)).any():
-        logs = np.nan_to_num(np.ravel(log_densities())[lost], nan=-np.inf, neginf=-np.inf)
-        low[lost] = high[lost] = np.sign(low[lost]) * np.sqrt(2 * np.abs(logs))
-    return low, high
+def _both_ends(scores: Scores) -> tuple[Array, Array]:
+    return scores.low.ravel(), (scores.low if scores.high is None else scores.high).ravel()

@@ -33,6 +33,7 @@ _OWN = (
     "zeros",
     "offset",
     "absorb",
+    "tails",
 )
 
 
@@ -127,7 +128,7 @@ def _of_plain_laws(
     found = {
         label: (each.loss, errors.get(label, np.nan), size, each.note)
         for label, each in standings.items()
-        for size in [each.fits[0].problem.space.size if each.fits else None]
+        for size in [each.fits[0].problem.reported_space.size if each.fits else None]
     }
     return (
         found,

@@ -95,7 +95,7 @@ class Entries:
 
     @cached_property
     def space(self) -> Space:
-        return self.contamination.space(self.model.space)
+        return self.contamination.reported_space(self.model.space)
 
     @cached_property
     def entries(self) -> list[Entry]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
-from mmd_scale.results import by_row
+from mmd_scale.results.left_out import apart
 from mmd_scale.types import Array
 
 _TYPICAL_ROWS = 64  # whose quantiles give the laws' spread
@@ -21,11 +21,8 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
     if not isinstance(model, Regression) or model.plain or not model.family.central:
         return None
     with np.errstate(all="ignore"):
-        sample = sample[by_row.distances(model, theta, sample) <= by_row.distance_cutoff(model)]
-        if (
-            len(sample := sample[model.heeded(model.split(sample)) & np.ones(len(sample), bool)])
-            < 2
-        ):
+        sample = sample[~apart(model, theta, sample)]
+        if len(sample) < 2:
             return None
         laws, family = model.laws(theta, sample), model.family
         low, middle, high = np.quantile(

@@ -22,7 +22,7 @@ from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
 from mmd_scale.regression.model import GIVEN, Regression
-from mmd_scale.results import by_row, hypotheses, report, state
+from mmd_scale.results import by_row, hypotheses, left_out, report, state
 from mmd_scale.results import levels as factors
 from mmd_scale.results.entries import COLUMNS, Entries
 from mmd_scale.results.explained import r_squared
@@ -35,6 +35,11 @@ from mmd_scale.types import Array
 if TYPE_CHECKING:
     import pandas as pd
 
+_ABSENT_IN_EARLIER_VERSIONS: dict[str, Any] = {
+    "metric": "response",
+    **dict.fromkeys(("rung", "r_squared", "contamination", "events")),
+}
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit:
@@ -46,6 +51,9 @@ class Fit:
         By name. A fixed parameter's error is 0, and that of one the data leaves open is infinite.
     n, left_out
         The rows used, and those left out for a missing value.
+    contamination, events
+        The share of the rows that stand apart, and so are left out of the estimate; and for a
+        censored response, how many rows are not censored.
     passes
         How often the data was read.
     summary_bound, exact_because
@@ -53,8 +61,8 @@ class Fit:
     notes, note_codes
         The warnings, and remarks on the fit; and for each, a short code that names its kind.
     metric, rung, bandwidth
-        What the kernel measured distances in; the rung of its ladder of widths, from 0, or None if
-        there was no ladder; and that width in the data's units, at a typical row.
+        What the kernel measured distances in; the rung of its ladder of widths, from 0 to the top
+        rung 4, or None if there was no ladder; and that width in the data's units, at a typical row.
     r_squared
         The share of the variation that a regression explains, among the rows that are no outliers.
     errors, degrees_of_freedom
@@ -80,6 +88,8 @@ class Fit:
     metric: str = field(kw_only=True)
     rung: int | None = field(kw_only=True)
     r_squared: float | None = field(kw_only=True)
+    contamination: float = field(kw_only=True)
+    events: int | None = field(kw_only=True)
     _entries: Entries = field(kw_only=True)
     _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
@@ -240,6 +250,14 @@ class Fit:
         """
         return self._for_each_row(by_row.outlier_scores, data, covariates, options)
 
+    def apart(self, data: Any, covariates: Any = None, **options: Any) -> Any:
+        """For each row, whether it stands apart, so that the fit leaves it out.
+
+        A row in a long tail may have a high outlier score, and yet be kept. The arguments are those
+        of ``outlier_scores``.
+        """
+        return self._for_each_row(left_out.apart, data, covariates, options) == 1
+
     def distances(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """Each row's robust distance from the fitted law, by which outliers can be ranked.
 
@@ -296,18 +314,15 @@ class Fit:
             raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
         try:
             estimates, own = state.restored(facts, model), facts["state"]
-            facts = {
-                "metric": "response",
-                "rung": None,
-                "r_squared": None,
-                **facts,
-            }  # as in version 1
+            facts = _ABSENT_IN_EARLIER_VERSIONS | dict(facts)
             public = {f.name: facts[f.name] for f in fields(cls) if f.name[0] != "_"}
         except KeyError as error:
             raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
         notes = map(Note, facts["note_codes"], map(Severity, own["severities"]), facts["notes"])
         public |= {key: tuple(facts[key]) for key in ("notes", "note_codes")}
         public |= {"columns": estimates.columns, "degrees_of_freedom": estimates.freedom}
+        if public["contamination"] is None:
+            public["contamination"] = facts["params"].get("contamination", np.nan)
         public["bandwidth"] = reported(estimates.model.reported_bandwidth)
         public["params"] = _simple(estimates.space.values_at(estimates.theta), estimates.space)
         errors = {
@@ -371,7 +386,7 @@ def fit_problem(problem: Problem) -> Fit:
 
 def as_fit(found: Estimate) -> Fit:
     notes = diagnostics.notes(found := bounded(found))
-    problem, space = found.problem, found.problem.space
+    problem, space = found.problem, found.problem.reported_space
     entries = Entries.of(found)
     errors = entries.standard_errors(
         found.small_sample.strength, diagnostics.without_errors(found, [notes])
@@ -390,6 +405,8 @@ def as_fit(found: Estimate) -> Fit:
         r_squared=r_squared(
             problem.model, problem.contamination.own(found.theta), problem.rows.subsample
         ),
+        contamination=left_out.share_apart(found),
+        events=left_out.events(found),
         converged=all(each.severity < Severity.FAULT for each in notes),
         passes=problem.data.passes.count,
         summary_bound=problem.summary_bound,

@@ -43,7 +43,8 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
         return plot_residuals(model, fit._theta, shown_rows(fit, data, covariates, options), ax)
     rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
     own = model.space.values_at(fit._theta)
-    curves = {"MMD fit": (BLUE, own, 1 - fit.params.get("contamination", 0.0))}
+    outliers = fit.contamination if fit._entries.contamination.estimated else 0.0
+    curves = {"MMD fit": (BLUE, own, 1 - outliers)}
     if not isinstance(model, Regression) and (rule := likelihood.mle(model)):
         plain = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
         values = own | rule(plain)
@@ -143,7 +144,8 @@ def plot_predictive(
                 {p.name: values[p.name] for p in law.space.parameters}, len(sample), rng
             )
         for column, (axes, edges) in zip(made.T, drawn, strict=False):
-            heights = (1 - values.get("contamination", 0.0)) * _density(column, edges)
+            outliers = values.get("contamination", facts.get("contamination", 0.0))
+            heights = (1 - outliers) * _density(column, edges)
             label = None if i else "posterior predictive"
             axes.plot(_middles(edges), heights, color=BLUE, alpha=0.3, linewidth=0.8, label=label)
     drawn[0][0].legend(frameon=False)

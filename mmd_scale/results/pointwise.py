@@ -12,9 +12,8 @@ from mmd_scale.data.rows import Block
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.errors import one_of
-from mmd_scale.families.row_laws import RowLaws, normal_mass
+from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.regression.observations import normal_scores, possible, seen_exactly
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
@@ -102,7 +101,7 @@ def _by_draws(
                 if new:
                     found["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
                 if logs:
-                    found["log_likelihood"] = _log_likelihoods(laws, rows) + np.zeros(shape)
+                    found["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
         yield found
 
 
@@ -114,17 +113,3 @@ def _etas(model: Regression, thetas: Array, rows: Split, rng: np.random.Generato
         drawn = (each.drawn(c, rng) for c in np.c_[values["intercept"], values["coef"]])
         first = first + np.array([own.times(one - each.values) for one in drawn])
     return [first, *others]
-
-
-def _log_likelihoods(laws: RowLaws, rows: Split) -> Array:
-    own = laws.nonzero
-    found = own.family.log_density(rows.y, own.values, rows.trials) - np.log(
-        normal_mass(*own.limit_scores)
-    )
-    if not np.all(exact := seen_exactly(rows)):
-        low, high = normal_scores(own, rows)
-        found = np.where(exact, found, np.log(normal_mass(low, high)))  # type: ignore[arg-type]
-    if laws.zeros:
-        zero, logit = (rows.y == 0) & exact, laws.zero_logit
-        found = np.where(zero, -np.logaddexp(0, -logit), found - np.logaddexp(0, logit))
-    return np.where(possible(laws, rows), found, -np.inf)

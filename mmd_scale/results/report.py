@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.regression.model import Regression
-from mmd_scale.results import levels
+from mmd_scale.regression.scores_metric import on_the_top_rung
+from mmd_scale.results import left_out, levels
 from mmd_scale.results.entries import aligned, shown
 
 _MOST_WIDTHS = 6  # of several columns' bandwidths, that a heading lists
@@ -55,7 +56,9 @@ def _headings(fit: Any) -> list[str]:
     model, widths = fit._model, np.ravel(fit.bandwidth)
     width = ", ".join(f"{g:.6g}" for g in widths[:_MOST_WIDTHS])
     kernel = f"{fit.kernel} kernel, bandwidth {width}{', ...' * (len(widths) > _MOST_WIDTHS)}"
-    if fit.metric != "response":
+    if on_the_top_rung(model):
+        kernel = "the likelihood of the rows that are attached to the bulk"
+    elif fit.metric != "response":
         unit = "normal scores" if fit.metric == "scores" else "Mahalanobis distance"
         kernel = f"{fit.kernel} kernel of width {model.kernel_width:.3g} in {unit}"
     verdict = "converged" if fit.converged else "NOT CONVERGED"
@@ -71,6 +74,7 @@ def _remarks(fit: Any) -> list[str]:
     freedom, remarks = fit.degrees_of_freedom, levels.remarks(fit._model)
     if fit.r_squared is not None and fit._model.slopes + len(fit._model.effects):
         remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
+    remarks += left_out.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(fit._model))
     quantiles = f", with t intervals on {freedom:,.0f} degrees of freedom" * (freedom < np.inf)
     remarks.append(f"The errors are for {fit.errors}{quantiles}.")
     remarks += [f"Note: {note}." for note in fit.notes]

@@ -23,7 +23,7 @@ from mmd_scale.regression.model import Specification
 from mmd_scale.regression.response_metric import ResponseRegression
 from mmd_scale.results.entries import Entries
 
-VERSION = 2
+VERSION = 3
 _ARRAYS, _UNITS = ("theta", "covariance", "inverse"), ("centre", "bandwidth", "sigma", "reach")
 
 
@@ -101,7 +101,7 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
         saved_units["n"],
         saved_units["seed"],
     )
-    share, fixed = contamination("contamination" in facts["params"]), json.loads(state["fixed"])
+    fixed = json.loads(state["fixed"])
     if "design" in own:
         model = _regression(definition or facts["model"], fixed, own, units.kernel)
     elif own.get("metric") == "mahalanobis":
@@ -114,6 +114,8 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
         model = BlackBox(definition, fixed, units.d)
     else:
         model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
+    reported = "contamination" in facts["params"]
+    share = contamination(reported or None, by_default=len(theta) > model.space.size)
     model = model.bound(units).restored(own, share.own(theta))
     columns, freedom = facts["columns"] and tuple(facts["columns"]), facts["degrees_of_freedom"]
     return Entries(model, share, theta, covariance, inverse, freedom or np.inf, columns)

@@ -14,7 +14,7 @@ from mmd_scale.engine.posterior import variances
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
-from mmd_scale.results import pointwise
+from mmd_scale.results import left_out, pointwise
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
@@ -87,6 +87,8 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "alpha": posterior.target.calibration.alpha if posterior.target else None,
         "n": problem.data.count,
         "left_out": problem.data.left_out,
+        "contamination": left_out.share_apart(posterior.found),
+        "events": left_out.events(posterior.found),
         "seed": int(posterior.seed),
         "passes": problem.data.passes.count,
         "summary_bound": problem.summary_bound,
@@ -108,7 +110,7 @@ def as_tree(
     axes, facts, values = ("chain", "draw"), attributes(drawn), drawn.values()
     coords = dict(zip(axes, map(np.arange, drawn.chains.draws.shape), strict=False))
     values |= {p.name: values[p.name].astype(int) for p, _ in problem.space.free if p.integer}
-    dims, own = drawn_layout(problem.space, problem.model, problem.data.columns)
+    dims, own = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
     variables = {name: ((*axes, *each), values[name]) for name, each in dims.items()}
     groups = {"/": xr.Dataset(attrs=stamp("posterior") | facts)}
     groups["posterior"] = xr.Dataset(variables, coords | own, facts)

@@ -18,7 +18,7 @@ from mmd_scale.runtime.process import ignoring_warnings
 #: Raised whenever the layout of a store changes. Stores of earlier formats must still open.
 FORMAT_VERSION = 3
 #: Raised whenever the same settings and rows give other numbers, as when a default rule changes.
-REVISION = 3
+REVISION = 4
 
 
 def stamp(kind: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ import zarr
 from mmd_scale.store import format
 from mmd_scale.store.lease import Lease
 from mmd_scale.store.losses import DONE, ERROR, REVISION, lost_cells
+from mmd_scale.store.migrations import stored_settings
 from mmd_scale.types import Array
 
 #: Up to format 2, the configuration held a digest of the data under one of these keys.
@@ -94,7 +95,7 @@ def check(location: str, layout: Layout) -> bool:
     advice = "Use another store, or give --overwrite to discard this one"
     if attributes["kind"] != layout.kind:
         raise ValueError(f"{location} is a {attributes['kind']} store, not {layout.kind}. {advice}")
-    stored = _flatten(json.loads(attributes["configuration"]))
+    stored = _flatten(stored_settings(attributes, layout.settings))
     wanted = _flatten(json.loads(json.dumps(layout.settings)))
     free = {*layout.growing.values(), *_EARLIER_DIGESTS}
     for key in sorted((stored.keys() | wanted.keys()) - free):

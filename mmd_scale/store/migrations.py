@@ -1,6 +1,6 @@
-"""The digests by which stores of formats 1 and 2 knew their data, so that those still resume.
+"""What lets the stores of earlier releases resume: their settings, and the digests of their data.
 
-They miss some changes that ``data.fingerprints`` sees, and no new store has them.
+The digests of formats 1 and 2 miss some changes that ``data.fingerprints`` sees.
 """
 
 from __future__ import annotations
@@ -15,6 +15,19 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.types import Array
+
+
+def stored_settings(attributes: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a store's configuration as it would be recorded today, beside the ``wanted`` one.
+
+    Up to revision 3 there was no ``tails``, and a default ``estimate_contamination`` was false.
+    """
+    stored: dict[str, Any] = json.loads(attributes["configuration"])
+    if attributes.get("revision", 1) <= 3:
+        stored.setdefault("tails", "keep")
+        if "estimate_contamination" not in wanted and not stored.get("estimate_contamination"):
+            stored.pop("estimate_contamination", None)
+    return stored
 
 
 def stored_digest(attributes: Mapping[str, Any]) -> str | None:

@@ -43,12 +43,17 @@ def _outdated_attributes(location: str) -> dict[str, Any] | None:
 
 
 def resumed(job: DataJob, location: str) -> DataJob:
-    """Return the job, with the store's bandwidth if an earlier revision began the store.
+    """Return the job, with the rules of any earlier revision that began the store.
 
-    All the chains of a store must share one bandwidth, even where the rule for it has changed.
+    All the chains of a store must be of one posterior, even where the defaults have changed.
     """
     facts = _outdated_attributes(location)
-    return job.model_copy(update={"bandwidth": facts["bandwidth"]}) if facts else job
+    if not facts:
+        return job
+    rules = {"estimate_contamination": bool(job.estimate_contamination), "tails": "trim"}
+    if facts.get("revision", 1) < 3:
+        rules["bandwidth"] = facts["bandwidth"]
+    return job.model_copy(update=rules)
 
 
 def portable(posterior: Posterior) -> Posterior:
@@ -66,7 +71,7 @@ def parameter_variables(
 ) -> tuple[dict[str, Variable], dict[str, Array]]:
     """Return the store's variable for each free parameter, and the parameters' own coordinates."""
     problem = drawn.posterior.found.problem
-    dims, axes = drawn_layout(problem.space, problem.model, problem.data.columns)
+    dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
     own = {f"posterior/{k}": Variable((*leading, "chain", "draw", *v)) for k, v in dims.items()}
     return own, axes
 

@@ -66,7 +66,8 @@ class Job(Table):
     kernel: str = "gaussian"
     bandwidth: Any = "robust"
     metric: Literal["response", "scores", "mahalanobis"] | None = None
-    estimate_contamination: bool = False
+    estimate_contamination: bool | None = None
+    tails: Literal["keep", "trim"] = "keep"
     summary: bool | None = None
     serial: bool | None = None
     prior: dict[str, Law] = {}

@@ -17,7 +17,7 @@ from mmd_scale.data.rows import Block
 from mmd_scale.engine.diagnostics.convergence import UNEXPLAINED
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.kernels.rescaled import Rescaled
-from mmd_scale.notes import NotesByGroup, Severity, note
+from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.types import Array
 
 # Rows, quantiles of the law and draws from it, which each give a density to a few per cent.
@@ -145,4 +145,11 @@ def overdispersion(found: Estimate) -> NotesByGroup:
     deviations = model.count_moments(own, sample)[1] * model.units.bandwidth[..., :1]  # type: ignore[index]
     both_sides = excess(True, 1.5, 1.0) | (np.median(deviations, axis=-1) ** 2 < _ROOM)
     for k in np.flatnonzero(excess(False, 4.5, OVERDISPERSED) & both_sides).tolist():
-        yield k, note("overdispersed", model=model.name)
+        yield k, overdispersed(model.name)
+
+
+def overdispersed(family: str) -> Note:
+    """Return the note on counts that vary too much, with the family that allows for that."""
+    wider = "betabinom" if family in ("binom", "bernoulli") else "nbinom"
+    advice = "a family with a longer tail" if family in ("nbinom", "betabinom") else wider
+    return note("overdispersed", model=family, advice=advice)

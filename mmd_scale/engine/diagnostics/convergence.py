@@ -10,6 +10,7 @@ from mmd_scale.inference import lattice
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.regression.scores_metric import on_the_top_rung
 from mmd_scale.types import Array
 
 # A fit is on a plateau if it explains under this share of the rows, or is under the second share
@@ -48,6 +49,8 @@ def faults(found: Estimate) -> NotesByGroup:
 
 
 def least_rows(model: Model) -> float:
+    if on_the_top_rung(model):  # whose t intervals need two degrees of freedom
+        return model.space.size + 1
     # Each shape after the first trades against the others, along ridges that few rows cannot show.
     shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
     return max(3 + 2 * model.space.size / model.responses, 25 * max(shapes, 0) ** 2)
@@ -76,9 +79,9 @@ def rises(found: Estimate) -> tuple[Array, Array]:
     """Return some coordinates, and the loss's rise two errors each way over H's prediction."""
     local, theta = found.local, found.theta
     own = local.movable & ~found.problem.contamination.coordinate(theta.shape[1])
-    errors = np.sqrt(np.abs(diagonal(local.covariance)))
+    errors = np.sqrt(np.abs(diagonal(found.sandwich)))
     probed = np.flatnonzero(own)[np.argsort(-errors[:, own], axis=1)[:, :_PROBED]]
-    moves = 2 * pick(local.covariance / errors[..., None], probed)
+    moves = 2 * pick(found.sandwich / errors[..., None], probed)
     moves = np.nan_to_num(moves / found.small_sample.widening[:, None, None], posinf=0, neginf=0)
     bends = predicted = np.vecdot(moves @ local.at.hessian, moves)
     slopes = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
@@ -104,7 +107,7 @@ def _at_an_end(found: Estimate) -> Array:
     local = found.local
     stuck = (np.abs(found.theta) > _EXTREME) & local.movable & (found.problem.model.law is not None)
     for k in np.flatnonzero(stuck.any(axis=1)):
-        one, lengths = found.take([k]), 4 * np.sqrt(np.abs(np.diag(local.covariance[k])))
+        one, lengths = found.take([k]), 4 * np.sqrt(np.abs(np.diag(found.sandwich[k])))
         moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
         alpha = one.calibration.alpha if one.calibration else local.n  # J is often singular here
         risen = _rises(one.problem.objective(), one.theta, moves[None])
@@ -116,7 +119,7 @@ def shape(found: Estimate) -> NotesByGroup:
     """Yield where the loss is not the parabola that the errors take it for."""
     problem, local = found.problem, found.local
     own = ~problem.contamination.coordinate(found.theta.shape[1])
-    sizes = local.in_errors(np.sqrt(diagonal(found.error)) * own)
+    sizes = found.in_errors(np.sqrt(diagonal(found.error)) * own)
     for k in np.flatnonzero((sizes > _NUMERICAL) & (not problem.model.numerics.random)).tolist():
         yield k, note("numerical-error", size=sizes[k])
     stuck = _at_an_end(found)
@@ -128,7 +131,7 @@ def shape(found: Estimate) -> NotesByGroup:
     bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
     loosest = (LOOSE * found.small_sample.widening[:, None]) ** 2
     # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
-    bad |= (pick(diagonal(local.covariance), probed) > loosest) & (
+    bad |= (pick(diagonal(found.sandwich), probed) > loosest) & (
         probed >= problem.model.coefficients
     )
     for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
@@ -137,17 +140,12 @@ def shape(found: Estimate) -> NotesByGroup:
 
 def remarks(found: Estimate) -> NotesByGroup:
     contamination, explained = found.problem.contamination, found.explained
-    effect = "Outliers can inflate a scale or shift a rate, unless the contamination is estimated"
-    if found.problem.model.metric != "response":
-        effect = (
-            "Far ones have no say in the fit. To report their share, estimate the contamination"
-        )
-    if contamination.estimated:
+    if contamination.reported:
         for k in np.flatnonzero(contamination.share(found.theta) == 0).tolist():
             yield k, note("no-contamination")
-    else:
+    elif not contamination.estimated and found.problem.model.metric == "response":
         for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - UNEXPLAINED)).tolist():
-            yield k, note("unexplained", share=1 - explained[k], effect=effect)
+            yield k, note("unexplained", share=1 - explained[k])
     for k in np.flatnonzero(np.isfinite(found.rivals.values).any(axis=1)).tolist():
         if rival := _rival(found.take(k)):
             yield k, rival

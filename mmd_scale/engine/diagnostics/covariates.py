@@ -50,7 +50,7 @@ def _pulled(found: Estimate, far: Array) -> bool:
     shifts = pulls @ found.local.inverse
     mean = shifts.mean(axis=0)
     clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(found) / len(sample)) ** 0.5
-    return bool(found.local.in_errors(mean * clear) > _MOVED)
+    return bool(found.in_errors(mean * clear) > _MOVED)
 
 
 def _held_by(found: Estimate, far: Array) -> bool:
@@ -115,7 +115,7 @@ def _fitted_to(found: Estimate, kept: Array) -> Array | None:
 
 def _large(found: Estimate, move: Array) -> bool:
     coefficients = np.arange(len(move)) < found.problem.model.coefficients
-    return bool(found.local.in_errors(move * coefficients) > _MOVED)
+    return bool(found.in_errors(move * coefficients) > _MOVED)
 
 
 def _remote_in(found: Estimate) -> Array:

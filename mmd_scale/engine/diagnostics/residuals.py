@@ -12,12 +12,11 @@ import numpy as np
 from scipy.special import chdtri, ndtr
 
 from mmd_scale.data.rows import Block
-from mmd_scale.engine.diagnostics.adequacy import CHANCE, noisiness
+from mmd_scale.engine.diagnostics.adequacy import CHANCE, noisiness, overdispersed
 from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.observations import Scores, seen_exactly
+from mmd_scale.regression.observations import seen_exactly, shares_by_bin
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
@@ -45,9 +44,11 @@ def notes(found: Estimate) -> NotesByGroup:
         deviations = np.sqrt(np.abs(sum(rows.variance(each.variances) for rows, each in pairs)))
         jitter = deviations * np.random.default_rng(0).standard_normal(len(y))
         compared = replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]])
-    used = (equations.say(model.kernel_shape) == 1) & ((y != 0) | (not model.specification.zeros))
+    used = (equations.leverage_weights(model.kernel_shape) == 1) & (
+        (y != 0) | (not model.specification.zeros)
+    )
     used = used & model.heeded(equations.rows)
-    counts = (_shares_by_bin(compared.scores) * used).sum(axis=2).T
+    counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
     kept, noise = counts.sum(axis=1), noisiness(found)
     shares = counts / np.maximum(kept, 1e-300)[:, None]
     evidence = kept * ((shares - _EXPECTED) ** 2 / _EXPECTED).sum(axis=1)
@@ -55,25 +56,31 @@ def notes(found: Estimate) -> NotesByGroup:
     gaps, tails = np.abs(shares - _EXPECTED).sum(axis=1) / 2, shares[:, [0, -1]].sum(axis=1)
     spread = _shoulders(shares) / _shoulders(_EXPECTED[None])
     rigid = model.family.discrete and len(model.family.parts) == 1
-    if (
-        model.family.discrete
-        and not model.specification.zeros
-        and np.all(seen_exactly(equations.rows))
-    ):
+    plain_counts = model.family.discrete and not model.specification.zeros
+    if plain_counts and np.all(seen_exactly(equations.rows)):
         yield from ((0, each) for each in _excess_zeros(compared, noise))
     for k in np.flatnonzero(clear).tolist():
         if rigid and spread[k] > _OVERDISPERSED:
-            yield k, note("overdispersed", model=model.name)
+            yield k, overdispersed(model.name)
             continue
         if tails[k] > _LONG_TAILS:
             held = counts[k, 1:-1].sum() / used[k].sum()
-            own = note("long-tails", model=model.name, share=held)
+            cause = note("long-tails", model=model.name, share=held, advice=_for_long_tails(model))
         elif gaps[k] > _VISIBLE:
-            own = note("misfit", model=model.name, size=2 * gaps[k])
+            cause = note("misfit", model=model.name, size=2 * gaps[k])
         else:
             continue
         grave = (tails[k] > _LONG_TAILS or gaps[k] > _LARGE) and not _has_a_fixed_shape(model)
-        yield k, own if grave else own._replace(severity=Severity.REMARK)
+        yield k, cause if grave else cause._replace(severity=Severity.REMARK)
+
+
+def _for_long_tails(model: ScoresRegression) -> str:
+    """Return what could give the model longer tails."""
+    longer = {"normal": "t", "gamma": "lognorm", "expon": "gamma", "lognorm": "fisk"}
+    family = f"Try {longer.get(model.name, 'a family with longer tails')}"
+    if model.plain or model.specification.function or not model.fits_a_spread:
+        return family
+    return f"{family}, or give the spread a formula, such as '{model.family.parts[1].name} ~ x'"
 
 
 def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
@@ -96,13 +103,3 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
 
 def _shoulders(shares: Array) -> Array:
     return shares[:, [1, -2]].sum(axis=1) / np.maximum(shares[:, 2:-2].sum(axis=1), 1e-300)
-
-
-def _shares_by_bin(scores: Scores) -> Array:
-    """Return the share of each row that lies in each bin, of shape (bins, groups, rows)."""
-    low, high = scores
-    below = 1.0 * (low <= (edges := _EDGES[:, None, None]))
-    if high is not None:
-        inside = normal_mass(low, np.clip(edges, low, high)) / normal_mass(low, high)
-        below = np.where(high - low > 1e-4, inside, below)
-    return np.diff(below, axis=0)

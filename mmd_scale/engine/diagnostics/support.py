@@ -80,6 +80,6 @@ def _graded(found: Estimate, own: Note, y: Array, outside: Array, zeros: float) 
     inner, outer = y[~outside], y[outside]
     gap = np.abs(outer - np.clip(outer, inner.min(), inner.max())) if len(inner) else outer
     near = outer[gap < np.subtract(*np.quantile(inner, [0.75, 0.25]))] if len(inner) else outer
-    heaped = zeros >= _HEAP and not found.problem.contamination.estimated
+    heaped = zeros >= _HEAP and not found.problem.contamination.reported
     adjoining = len(np.unique(near)) > max(2 * _HEAP * len(y), 4)
     return own._replace(severity=Severity.WARNING) if heaped or adjoining else own

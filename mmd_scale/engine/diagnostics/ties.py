@@ -94,7 +94,7 @@ def _matters(found: Estimate, mean_score: Array) -> Any:
     """A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's."""
     local, own = found.local, ~found.problem.contamination.coordinate(mean_score.shape[-1])
     shift = times_vector(local.inverse, mean_score) * own
-    return local.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
+    return found.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
 
 
 def _moves(found: Estimate, value: Array) -> Array:

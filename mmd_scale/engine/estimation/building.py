@@ -50,7 +50,7 @@ _MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
 
-def check_model(model: Model, estimate_contamination: bool = False) -> None:
+def check_model(model: Model, estimate_contamination: bool | None = None) -> None:
     """Refuse a model that no rows could fit."""
     if estimate_contamination and model.binary:
         raise ValueError(
@@ -306,11 +306,14 @@ def _ladder_size(d: int) -> Callable[[int], int]:
 
 
 def _assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
+    # The other metrics always allow for far outliers, and an alpha is for the plain loss.
+    law = model.metric == "response" and not isinstance(model, Regression)
+    by_default = law and details.get("alpha") is None
     return Problem(
         model=model,
         data=rows,
         rows=rows,
-        contamination=contamination(settings.estimate_contamination),
+        contamination=contamination(settings.estimate_contamination, by_default),
         variance=Variance.of(rows, bool(settings.serial)),
         check_order=settings.serial is None and settings.clusters is None,
         **details,

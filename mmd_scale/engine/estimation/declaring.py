@@ -258,7 +258,7 @@ def _on_scores(
                 )
             if name == "loc" or not specification.family.discrete:
                 fixed[name] = defaults[name]
-    model = regression_for(specification, fixed)
+    model = regression_for(specification, fixed).changed(keeps_tails=settings.tails == "keep")
     if isinstance(width, str) and width == "robust":
         return model
     if (

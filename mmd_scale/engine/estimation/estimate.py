@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import take_each
+from mmd_scale.arrays import diagonal, sandwiched, take_each
 from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.calibration import Calibration, calibrate
@@ -24,9 +24,12 @@ LOG_THOUSAND = 7
 
 @dataclass(frozen=True)
 class Findings:
-    """How many of a group's rows lie ``outside`` the support, and notes on any left out."""
+    """How many of a group's rows lie ``outside`` the support, how many are ``events`` that no
+    censoring hid, and notes on any left out.
+    """
 
     outside: int
+    events: int
     notes: list[Note]
 
 
@@ -36,7 +39,8 @@ class Estimate:
 
     ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
     values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
-    ``spread`` is what weighted or dependent rows make of J, and is already in ``local``.
+    ``sandwich`` is that of the rows' noise. It allows for few rows, and for the ``spread`` that
+    weighted or dependent rows give their scores.
 
     Inside the engine every array has a first axis of groups. ``take(k)`` gives one group's estimate
     without it, and ``take(None)`` adds it again.
@@ -45,6 +49,7 @@ class Estimate:
     problem: Problem
     theta: Array
     local: QuadraticApproximation
+    sandwich: Array
     converged: Any
     error: Array
     rivals: Minima
@@ -64,6 +69,7 @@ class Estimate:
             problem=self.problem.take(which),
             theta=self.theta[which],
             local=self.local.take(which),
+            sandwich=self.sandwich[which],
             converged=np.asarray(self.converged)[which],
             error=self.error[which],
             rivals=rivals,
@@ -77,22 +83,32 @@ class Estimate:
         if self.theta.ndim > 1:
             assert len(self.theta) == 1
             return self.take(0).calibration
-        at, integer = self.local.at, self.problem.space.integer
-        used = ~integer & ~self.local.undetermined
+        integer, n = self.problem.space.integer, self.local.n
         if integer.all():  # whole steps show the curvature
-            at, used = self.problem.objective().curvature(self.theta, np.eye(len(integer))), integer
-        spread = at.score_covariance
-        if (doubts := getattr(self.problem.model, "doubts", None)) is not None:
-            own = np.eye(len(spread), doubts.shape[1])
-            factors = t_over_normal(freedom_of(own, np.diag(self.local.covariance), doubts))
-            spread = at.hessian @ (self.local.covariance * np.outer(factors, factors)) @ at.hessian
-            spread = spread * self.local.n
-        if self.spread:  # fewer groups than parameters leave directions in which J is 0
-            spread = self.spread.widening**2 * spread
-            if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(spread):
-                spread = spread + 0.01 * self.spread.independent
-        found = calibrate(at.hessian, spread, self.local.n, used)
-        return Calibration(found.alpha if found else self.local.n) if integer.any() else found
+            at = self.problem.objective().curvature(self.theta, np.eye(len(integer)))
+            hessian, used = at.hessian, integer
+            covariance = sandwiched(np.linalg.pinv(hessian), at.score_covariance) / n
+        else:
+            hessian, used = self.local.at.hessian, ~integer & ~self.local.undetermined
+            covariance = self.sandwich
+        doubts = getattr(self.problem.model, "doubts", None)
+        if doubts is not None:
+            coordinates = np.eye(len(covariance), doubts.shape[1])
+            factors = t_over_normal(freedom_of(coordinates, np.diag(covariance), doubts))
+            covariance = covariance * np.outer(factors, factors)
+        if self.spread:  # fewer groups than parameters leave directions without any variance
+            covariance = self.spread.widening**2 * covariance
+            if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
+                independent = sandwiched(self.local.inverse, self.spread.independent) / n
+                covariance = covariance + 0.01 * independent
+        calibration = calibrate(hessian, covariance, used)
+        if integer.any():
+            return Calibration(calibration.alpha if calibration else n)
+        return calibration
+
+    def in_errors(self, moves: Array) -> Any:
+        """Return the largest coordinate of a move in theta, in standard errors."""
+        return (np.abs(moves) / np.sqrt(np.abs(diagonal(self.sandwich)) + 1e-20)).max(axis=-1)
 
     @cached_property
     def effects(self) -> Array:
@@ -105,7 +121,7 @@ class Estimate:
 
     @property
     def covariance(self) -> Array:
-        total = self.local.covariance + self.error
+        total = self.sandwich + self.error
         if self.steps is None or self.calibration is None:
             return total
         weights = normalised(-self.calibration.alpha * self.steps.values)
@@ -157,9 +173,7 @@ class Estimate:
         A descent that stopped within an error of the estimate found no other minimum.
         """
         close = alpha * self.rivals.values < LOG_THOUSAND + len(self.theta)
-        close &= np.array(
-            [self.local.in_errors(t - self.theta) > 1 for t in self.rivals.thetas], bool
-        )
+        close &= np.array([self.in_errors(t - self.theta) > 1 for t in self.rivals.thetas], bool)
         return Minima(*(a[close] for a in self.rivals))
 
 

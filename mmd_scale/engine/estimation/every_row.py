@@ -1,25 +1,26 @@
-"""From the ladder on a pilot to the fixed point on all the rows, usually in one pass."""
+"""From a solution on a pilot to that on all the rows, usually in one pass."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, spread_evenly, times_vector
-from mmd_scale.data.rows import Block
-from mmd_scale.engine.estimation import ladder
+from mmd_scale.arrays import diagonal, times_vector
+from mmd_scale.engine.estimation import ladder, top_rung
+from mmd_scale.engine.estimation.far_rows import Zone
 from mmd_scale.engine.estimation.ladder import Climb, Solution
+from mmd_scale.engine.estimation.row_sums import Matrices, Pass, Totals, added, scores_on
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.fixed_point import Limits, Slopes, solve
 from mmd_scale.regression.equations import Equations, Sums
-from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.regression.sandwich import Meat, Pooled
+from mmd_scale.regression.scores_metric import TOP, Attachment, Rung
 from mmd_scale.types import Array
 
-_TILE = 2**15  # rows: few enough for a cache, and so many that threads seldom wait for the GIL
 _MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
 # A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
 # account of that move is then right to about its cube.
@@ -30,78 +31,137 @@ _NO_LEVERAGE = 1e-3  # of a row, whose score would then grow by a thousandth
 _FOR_MATRICES, _LEAST_SHARE = 2**19, 1 / 8
 
 
-class _Totals(NamedTuple):
-    """What a pass adds up.
+class Ending(NamedTuple):
+    """A rung's ``place``, and its solution on all the rows.
 
-    ``scores`` are those of each rung, and ``outside`` counts the rows outside the support. The
-    rest is from the rows that give the matrices, on the last rung: its ``sums``, the products of
-    its lines, the weights, and their squares.
+    The rows have a ``census``, and their scores may be ``skewed``.
     """
 
-    scores: Array
-    outside: float
-    sums: Sums
-    products: Array
-    weight: float
-    squares: float
+    place: int
+    solution: Solution
+    census: Array
+    skewed: bool
 
 
-def on_every_row(
-    problem: Problem, pilot: Equations, found: Climb, rungs: Sequence[Rung], k: int, bounds: Limits
-) -> tuple[int, Solution, int]:
-    """Return the rung that all the rows take, its solution, and the count outside the support.
+def under_a_kernel(
+    problem: Problem, pilot: Equations, climb: Climb, rungs: Sequence[Rung], k: int, bounds: Limits
+) -> Ending:
+    """Return the ending on the rung that all the rows take, where the pilot took rung k.
 
     All the rows may show that a rung differs from a lower one where the pilot could not. So the
     pass on the pilot's rung also adds up the scores of the narrowest kernel. Only if those
     disagree are the rungs between looked at.
     """
-    theta, weight = found.solutions[k].theta, problem.rows.total_weight
-    run = functools.partial(_pass, problem, pilot)
-    for places in dict.fromkeys([(*range(min(k, 2)), k), tuple(range(k + 1))]):
-        totals = run(found.solutions[k], theta, [rungs[j] for j in places])
-        thetas = _stepped(
-            pilot, found, rungs, theta, dict(zip(places, totals.scores / weight, strict=True))
-        )
-        if (again := _chosen(problem, pilot, found, thetas)) == k:
+
+    def totals_at(places: Sequence[int], theta: Array) -> Totals:
+        some = [rungs[j] for j in places]
+        return _over_all(problem, _pass(problem, pilot, climb.solutions[places[-1]], some, theta))
+
+    theta, weight = climb.solutions[k].theta, problem.rows.total_weight
+    narrowest_and_chosen, all_up_to_chosen = (*range(min(k, 2)), k), tuple(range(k + 1))
+    for places in dict.fromkeys([narrowest_and_chosen, all_up_to_chosen]):
+        totals = totals_at(places, theta)
+        means = dict(zip(places, totals.tally.scores / weight, strict=True))
+        thetas = _stepped(pilot, climb, rungs, theta, means)
+        chosen = _chosen(problem, pilot, climb, thetas)
+        if chosen == k:
             break
-    if again != k:
-        k, theta = again, thetas[again]
-        totals = run(found.solutions[k], theta, [rungs[k]])
+    if chosen != k:
+        theta = thetas[chosen]
+        totals = totals_at([chosen], theta)
+    again = functools.partial(totals_at, [chosen])
+    solution = _finished(problem, pilot, rungs[chosen], theta, totals, again, bounds)
+    skewed = pilot.model.family.symmetric and top_rung.skewed(totals.tally.sides)[0]
+    return Ending(chosen, solution, totals.tally.census, bool(skewed))
+
+
+def on_top(
+    problem: Problem, pilot: Equations, solution: Solution, bounds: Limits
+) -> tuple[Equations, Solution, Array]:
+    """Return the pilot with the limits that all the rows give; their solution on the top rung; and
+    their census.
+    """
+    limits, count = pilot.model.attachment, problem.rows.count
+    assert limits
+    limits = limits._replace(leverage=limits.leverage * pilot.counts.sum() / count)
+    pilot = _within(pilot, limits)
+
+    def totals_at(theta: Array) -> Totals:
+        nonlocal limits
+        zone = Zone.of(pilot, theta, count)
+        look = _pass(problem, pilot, solution, [TOP], theta)
+        inner = look.model.changed(attachment=zone.inner)
+        totals, limits = (
+            _over_all(problem, replace(look, model=inner, outer=zone.outer)),
+            zone.outer,
+        )
+        for gathered in totals.unsettled:
+            limits = zone.settled(look.model, theta, gathered)
+            far = replace(look, model=look.model.changed(attachment=limits), share=1.0)(gathered)
+            assert far and far.matrices
+            # Their weights are in the sums of the pass already.
+            far = far._replace(matrices=far.matrices._replace(weight=0.0, squares=0.0))
+            totals = added([totals, far]) or totals
+        return totals
+
+    totals = totals_at(solution.theta)
+    solution = _finished(problem, pilot, TOP, solution.theta, totals, totals_at, bounds)
+    return _within(pilot, limits), solution, totals.tally.census
+
+
+def _within(pilot: Equations, limits: Attachment) -> Equations:
+    return replace(pilot, model=pilot.model.changed(attachment=limits))
+
+
+def _finished(
+    problem: Problem,
+    pilot: Equations,
+    rung: Rung,
+    theta: Array,
+    totals: Totals,
+    totals_at: Callable[[Array], Totals],
+    bounds: Limits,
+) -> Solution:
+    """Return the solution from a pass's totals at a theta, with more passes if it lies far."""
+    weight = problem.rows.total_weight
     for _ in range(_MOST_PASSES):
-        scale = weight / totals.weight
-        sums = Sums(totals.scores[-1], *(scale * each for each in totals.sums[1:]))
-        full, precise = ladder.slopes_of(sums, weight), 100 * problem.rows.count
-        function = _corrected(pilot, rungs[k], theta, full)
-        moved, converged = solve(function, theta, bounds, precise)
-        far = (
-            np.abs(moved - theta) * (bounds.separate + np.sqrt(diagonal(full.information))) > _SHORT
-        )
-        if not (converged[0] and far.any()):
+        assert totals.matrices
+        sums = totals.matrices.sums._replace(scores=totals.tally.scores[-1])
+        full = ladder.in_real_noise(ladder.slopes_of(sums, weight), pilot.model, rung)
+        function = _corrected(pilot, rung, theta, full)
+        moved, converged = solve(function, theta, bounds, 100 * problem.rows.count)
+        sizes = bounds.separate + np.sqrt(diagonal(full.information))
+        far = (np.abs(moved - theta) * sizes > _SHORT).any()
+        if not (converged[0] and far):
             break
-        theta, totals = moved, run(found.solutions[k], moved, [rungs[k]])
-    products, converged = scale * totals.products, converged & ~far.any()
+        theta, totals = moved, totals_at(moved)
+    assert totals.matrices
+    meat, squares, converged = totals.matrices.meat, totals.matrices.squares, converged & ~far
     if converged[0]:  # the pilot says how the sandwich changes over the last move
-        sums.jacobian[:, :-1] = weight * function(moved, np.zeros(1, int)).jacobian
-        before, after = (_products(pilot, at, rungs[k]) for at in (theta, moved))
-        products[:, :-1, :-1] += (after - before) * scale * totals.squares
-    solution = ladder.solution_at(theta, converged, sums, products, np.array([weight]), bounds)
-    mean = totals.sums.scores[:, -1] / totals.weight
-    solution.products[:, -1, -1] -= mean**2 * scale * totals.squares / weight**2
-    return k, solution._replace(theta=moved), round(totals.outside)
+        before, after = (_per_row(pilot, each, rung) for each in (theta, moved))
+        sums.jacobian[:, :-1] += (after[0] - before[0]) * weight
+        meat.products[:, :-1, :-1] += (after[1] - before[1]) * squares
+    solution = ladder.solution_at(theta, converged, sums, meat, np.array([weight]), bounds)
+    mean = totals.matrices.sums.scores[:, -1] / weight
+    solution.products[:, -1, -1] -= mean**2 * squares / weight**2
+    return solution._replace(theta=moved)
 
 
-def _products(pilot: Equations, theta: Array, rung: Rung) -> Array:
-    """Return the mean product of the pilot's scores."""
-    pilot = pilot.at(theta)
-    lines = pilot.terms(pilot.compared(theta), rung, False).lines
-    return pilot.products(lines, lines)[:, :-1, :-1] / (pilot.weights**2).sum()
+def _per_row(pilot: Equations, theta: Array, rung: Rung) -> tuple[Array, Array]:
+    """Return the pilot's mean Jacobian, and the mean product of its scores."""
+    at = pilot.at(theta)
+    terms = at.terms(at.compared(theta), rung)
+    jacobian = at.sums(terms).jacobian[:, :-1] / at.weights.sum()
+    products = at.products(terms.lines, terms.lines)[:, :-1, :-1]
+    return jacobian, products / (at.weights**2 / at.counts).sum()
 
 
 def _stepped(
     pilot: Equations, found: Climb, rungs: Sequence[Rung], theta: Array, scores: dict[int, Array]
 ) -> dict[int, Array]:
     """Return each rung's estimate after one step, from all the rows' mean scores at a theta."""
-    own = _scores(pilot, theta, [rungs[k] for k in scores]) / pilot.weights.sum()
+    at = pilot.at(theta)
+    own = scores_on([rungs[k] for k in scores], at, at.compared(theta)) / pilot.weights.sum()
     return {
         k: found.solutions[k].theta
         + times_vector(found.solutions[k].influence, full - part)[:, :-1]
@@ -140,81 +200,22 @@ def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> lad
 
 
 def _pass(
-    problem: Problem, pilot: Equations, found: Solution, theta: Array, rungs: Sequence[Rung]
-) -> _Totals:
-    """Return the sums over every row. Leverages are skipped where even the pilot's are slight."""
-    count, pilot = problem.rows.count, pilot.at(theta)
-    information, terms = found.information * count, pilot.terms(pilot.compared(theta), rungs[-1])
-    if found.held.any() or pilot.leverages(terms, information).max() > _NO_LEVERAGE:
-        look = _Look(pilot.model, theta, rungs, information, 1.0)
-    else:
-        share = 1.0 if problem.rows.totals else max(_FOR_MATRICES / count, _LEAST_SHARE)
-        look = _Look(pilot.model, theta, rungs, None, share)
-    return problem.rows.reduce(look, "equations", _added, packed=True)  # type: ignore[no-any-return]
+    problem: Problem, pilot: Equations, solution: Solution, rungs: Sequence[Rung], theta: Array
+) -> Pass:
+    """Return the pass at a theta. Leverages are skipped where even the pilot's are slight."""
+    count, at = problem.rows.count, pilot.at(theta)
+    information, terms = solution.information * count, at.terms(at.compared(theta), rungs[-1])
+    if solution.held.any() or at.leverages(terms, information).max() > _NO_LEVERAGE:
+        return Pass(at.model, theta, rungs, Pooled.of(at, terms, rungs[-1], information), 1.0)
+    share = 1.0 if problem.rows.totals else max(_FOR_MATRICES / count, _LEAST_SHARE)
+    return Pass(at.model, theta, rungs, None, share)
 
 
-@dataclass(frozen=True)
-class _Look:
-    """Gives a block's totals. The matrices come from a ``share`` of its rows."""
-
-    model: ScoresRegression
-    theta: Array
-    rungs: Sequence[Rung]
-    information: Array | None
-    share: float
-    memory: dict[Any, Any] = field(default_factory=dict)
-
-    def __call__(self, block: Block) -> _Totals | None:
-        if not len(block.x):
-            return None
-        scores, outside = np.zeros(1), 0.0
-        for own in self._tiles(block):
-            scores = scores + _scores(own, self.theta, self.rungs)
-            outside += own.block.counts[own.impossible()[0]].sum()
-        if self.share < 1:
-            numbers = spread_evenly(block.start, len(block.x))
-            block = block.cut(np.flatnonzero(numbers < self.share))
-        size = self.theta.shape[1]
-        none = Sums(
-            np.zeros((1, size + 1)), np.zeros((1, size + 1, size)), np.zeros((1, size, size))
-        )
-        first = _Totals(scores, outside, none, np.zeros((1, size + 1, size + 1)), 0.0, 0.0)
-        return _added([first, *map(self._matrices, self._tiles(block))])
-
-    def _tiles(self, block: Block) -> Iterator[Equations]:
-        firsts = range(0, len(block.x), _TILE)
-        return (Equations(self.model, block.cut(slice(k, k + _TILE)), self.memory) for k in firsts)
-
-    def _matrices(self, own: Equations) -> _Totals:
-        own = own.at(self.theta)
-        terms = own.terms(own.compared(self.theta), self.rungs[-1])
-        lines, floors = (
-            (terms.lines, ())
-            if self.information is None
-            else own.corrected(terms, self.information)
-        )
-        weights = own.weights.sum(), (own.weights**2 / own.block.counts).sum()
-        return _Totals(np.zeros(1), 0.0, own.sums(terms), own.covariance(lines, floors), *weights)
-
-
-def _scores(equations: Equations, theta: Array, rungs: Sequence[Rung]) -> Array:
-    """Return the sums of the scores and the closeness on some rungs, at one theta."""
-    equations = equations.at(theta)
-    compared, found = equations.compared(theta), []
-    by_width = {
-        width: compared.terms(width, False).lines for width in {rung.width for rung in rungs}
-    }
-    for rung in rungs:
-        lines = by_width[rung.width]
-        if ((say := equations.say(rung)) < 1).any():
-            lines = np.concatenate([lines[:-1] * say, lines[-1:]])
-        found.append(equations.total(lines))
-    return np.array(found)
-
-
-def _added(totals: Sequence[_Totals | None]) -> _Totals | None:
-    if not (parts := [each for each in totals if each]):
-        return None
-    scores, outside, sums, *rest = zip(*parts, strict=True)
-    added = Sums(*map(sum, zip(*sums, strict=True)))  # type: ignore[arg-type]
-    return _Totals(sum(scores), sum(outside), added, *map(sum, rest))  # type: ignore[arg-type]
+def _over_all(problem: Problem, look: Pass) -> Totals:
+    """Return the totals of a pass, with matrices that stand for all the rows."""
+    totals: Totals = problem.rows.reduce(look, "equations", added, packed=True)
+    assert totals.matrices
+    sums, meat, weight, squares = totals.matrices
+    scale = problem.rows.total_weight / weight
+    sums, meat = Sums(*(scale * each for each in sums)), Meat(*(scale * each for each in meat))
+    return totals._replace(matrices=Matrices(sums, meat, scale * weight, scale * squares))

@@ -33,6 +33,7 @@ from mmd_scale.inference.fixed_point import (
     stable_inverse,
 )
 from mmd_scale.regression.equations import Equations, Sums
+from mmd_scale.regression.sandwich import Meat, Pooled
 from mmd_scale.regression.scores_metric import LADDER, NARROW, Rung, ScoresRegression
 from mmd_scale.types import Array
 
@@ -55,7 +56,8 @@ class Solution(NamedTuple):
     """A rung's fixed point, with the means of its equations there.
 
     ``influence`` takes a row's scores and closeness to its effect on theta and on the share that
-    is ``explained``. ``products`` are those of the rows' scores, as a variance of their mean.
+    is ``explained``. ``products`` are those of the rows' scores, as a variance of their mean,
+    and each predictor's variance has so many degrees of ``freedom``.
     """
 
     theta: Array
@@ -65,6 +67,7 @@ class Solution(NamedTuple):
     information: Array
     influence: Array
     products: Array
+    freedom: Array
 
     @property
     def covariance(self) -> Array:
@@ -101,12 +104,28 @@ def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
     return Slopes(score[:, :-1], jacobian[:, :-1], information, lost)
 
 
+def in_real_noise(slopes: Slopes, model: ScoresRegression, rung: Rung) -> Slopes:
+    """Return the equations of a quasi-likelihood, where rows vary more than their family allows.
+
+    They have the same root, but the solver measures its steps in standard errors.
+    """
+    if not rung.flat or model.fits_a_spread:
+        return slopes
+    assert model.attachment
+    dispersion = model.attachment.spread[:, None] ** 2
+    return slopes._replace(
+        score=slopes.score / dispersion,
+        jacobian=slopes.jacobian / dispersion[..., None],
+        information=slopes.information / dispersion[..., None],
+    )
+
+
 def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:
     def function(theta: Array, groups: Array) -> Slopes:
-        own = equations.take(groups).at(theta)
-        terms = own.terms(own.compared(theta), rung)
-        found = slopes_of(own.sums(terms), own.weights.sum(axis=1))
-        return found._replace(bending=own.bending(terms))
+        at = equations.take(groups).at(theta)
+        terms = at.terms(at.compared(theta), rung)
+        slopes = slopes_of(at.sums(terms), at.weights.sum(axis=1))
+        return in_real_noise(slopes, at.model, rung)._replace(bending=at.bending(terms))
 
     return function
 
@@ -117,7 +136,8 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
     They are compared under one metric, that of the narrowest which explains most rows. A law that
     explains a share w, and is r times as wide, has a closeness of w (width^2 + 4 r^2)^(-1/4).
     """
-    starts, function = equations.model.starts, slopes_function(equations, LADDER[0])
+    starts = equations.model.starts
+    function = slopes_function(equations, equations.model.blurred(LADDER[0]))
     if np.isnan(starts[:, 1:]).all():
         return starts[:, 0]
     ends, (shares, spreads) = starts.copy(), np.full((2, *starts.shape[:2]), np.nan)
@@ -126,7 +146,7 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
         if converged.any():
             own, theta = equations.take(groups := np.flatnonzero(converged)), theta[converged]
             closeness = own.compared(theta).terms(NARROW, False).lines[-1]
-            weights, ends[groups, k] = own.weights * own.say(LADDER[0]), theta
+            weights, ends[groups, k] = own.weights * own.leverage_weights(LADDER[0]), theta
             shares[groups, k] = np.vecdot(closeness, weights) / weights.sum(axis=1)
             spreads[groups, k] = typical_spread(own, theta, linked=True)
     with np.errstate(all="ignore"):
@@ -152,36 +172,52 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
 
 
 class Climb(NamedTuple):
-    """Each rung's solution and its rows' corrected lines, and the products of pairs of those.
+    """Each rung's solution, and the products of the rows' scores on each two rungs.
 
     In a group whose leverage points are ``harmless``, the rung that leaves them out does not count.
     """
 
     solutions: list[Solution]
-    lines: list[Array]
     products: Mapping[tuple[int, int], Array]
     harmless: Array
 
 
+class Step(NamedTuple):
+    """One rung's solution, the equations that hold there, and their rows' left-out lines."""
+
+    solution: Solution
+    equations: Equations
+    lines: Array
+
+
+def step_to(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> Step:
+    """Return a rung's solution near a start."""
+    function = slopes_function(equations, rung)
+    theta, converged = solve(function, start, bounds, equations.weights.shape[1])
+    at = equations.at(theta)
+    terms = at.terms(at.compared(theta), rung)
+    sums = at.sums(terms)
+    pooled = Pooled.of(at, terms, rung, sums.information / at.mean_weight[..., None])
+    meat = Meat.of(at, terms, rung, pooled)
+    solution = solution_at(theta, converged, sums, meat, at.weights.sum(axis=1), bounds)
+    return Step(centred(solution, at), at, at.left_out_lines(terms, pooled.information))
+
+
 def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Limits) -> Climb:
     """Return the solution on each rung. A rung that fails is not started from."""
-    solutions, lines, weight = list[Solution](), list[Array](), equations.weights.sum(axis=1)
-    chains = []
+    steps = list[Step]()
     for rung in rungs:
-        function = slopes_function(equations, rung)
-        theta, converged = solve(function, start, bounds, equations.weights.shape[1])
-        chains.append(at := equations.at(theta))
-        terms = at.terms(at.compared(theta), rung)
-        sums = at.sums(terms)
-        own, floors = at.corrected(terms, sums.information * weight_scale(at))
-        found = solution_at(theta, converged, sums, at.covariance(own, floors), weight, bounds)
-        solutions.append(found := centred(found, equations.weights))
-        lines.append(own)
-        start = np.where(found.sound[:, None], found.theta, start)
-    pairs = ((low, high) for high in range(len(rungs)) for low in range(high + 1))
-    scale = weight[:, None, None] ** -2.0
-    products = {(a, b): chains[a].products(lines[a], lines[b], chains[b]) * scale for a, b in pairs}
-    return Climb(solutions, lines, products, _harmless(equations, solutions, lines))
+        steps.append(step_to(equations, start, rung, bounds))
+        solution = steps[-1].solution
+        start = np.where(solution.sound[:, None], solution.theta, start)
+    scale = equations.weights.sum(axis=1)[:, None, None] ** -2.0
+    products = {
+        (a, b): low.equations.products(low.lines, high.lines, high.equations) * scale
+        for b, high in enumerate(steps)
+        for a, low in enumerate(steps[: b + 1])
+    }
+    solutions, lines = [each.solution for each in steps], [each.lines for each in steps]
+    return Climb(solutions, products, _harmless(equations, solutions, lines))
 
 
 def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequence[Array]) -> Array:
@@ -194,7 +230,8 @@ def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequen
         return np.zeros(len(equations.weights), bool)
     (without, whole), remote = (
         solutions[:2],
-        equations.weights * (equations.say(LADDER[1]) - equations.say(LADDER[0])),
+        equations.weights
+        * (equations.leverage_weights(LADDER[1]) - equations.leverage_weights(LADDER[0])),
     )
     gap = whole.theta - without.theta
     shift = np.vecdot(gap, times_vector(without.information, gap))
@@ -204,13 +241,8 @@ def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequen
     return (shift < _SLIGHT**2) & (before >= _OWNED * after)
 
 
-def weight_scale(equations: Equations) -> Array:
-    """Return what makes a weighted sum over the rows that of rows whose mean weight is 1."""
-    return 1 / equations.weights.mean(axis=1)[:, None, None]
-
-
 def solution_at(
-    theta: Array, converged: Array, sums: Sums, products: Array, weight: Array, bounds: Limits
+    theta: Array, converged: Array, sums: Sums, meat: Meat, weight: Array, bounds: Limits
 ) -> Solution:
     """Return the solution after one more Newton step, from sums over rows of a total weight."""
     at, total = slopes_of(sums, weight), weight[:, None, None]
@@ -219,7 +251,7 @@ def solution_at(
     # A user's bound may be the truth, or just beside it. So a value there keeps its error.
     certain = redundant(at.information) | blind if bounds.curved else held
     inverse = stable_inverse(at, certain, LEAST_SLOPE / 10)
-    influence = np.zeros(products.shape)
+    influence = np.zeros(meat.products.shape)
     influence[:, :-1, :-1], influence[:, -1, -1] = inverse, 1.0
     influence[:, -1:, :-1] = -np.nan_to_num(sums.jacobian[:, -1:]) / total @ inverse
     means = np.nan_to_num(sums.scores) / weight[:, None]
@@ -236,15 +268,17 @@ def solution_at(
         explained,
         information,
         influence,
-        np.nan_to_num(products) / total**2,
+        np.nan_to_num(meat.products) / total**2,
+        meat.freedom,
     )
 
 
-def centred(found: Solution, weights: Array) -> Solution:
+def centred(solution: Solution, equations: Equations) -> Solution:
     """Return the solution with the closeness taken from its mean, in the products."""
-    products = found.products.copy()
-    products[:, -1, -1] -= found.explained**2 * (weights**2).sum(axis=1) / weights.sum(axis=1) ** 2
-    return found._replace(products=products)
+    weights, products = equations.weights, solution.products.copy()
+    squares = (weights**2 / equations.counts).sum(axis=1)
+    products[:, -1, -1] -= solution.explained**2 * squares / weights.sum(axis=1) ** 2
+    return solution._replace(products=products)
 
 
 def chosen_rungs(

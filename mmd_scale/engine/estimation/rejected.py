@@ -16,7 +16,7 @@ from mmd_scale.arrays import inverse_of_positive, outer, pick
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.notes import Note, Severity, note
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.scores_metric import NARROW
+from mmd_scale.regression.scores_metric import NARROW, Rung, ScoresRegression
 from mmd_scale.types import Array
 
 # Most of a set's rows are left out if their mean closeness is under this share of all rows'.
@@ -37,7 +37,9 @@ class _Set(NamedTuple):
     level: bool
 
 
-def rejected_sets(equations: Equations, found: Solution) -> tuple[list[list[Note]], Array]:
+def rejected_sets(
+    equations: Equations, found: Solution, rung: Rung
+) -> tuple[list[list[Note]], Array]:
     """Return each group's notes, and the covariance that theta must have beside its sandwich.
 
     That makes the interval of a set's fitted value hold the median of all the set's rows.
@@ -48,7 +50,10 @@ def rejected_sets(equations: Equations, found: Solution) -> tuple[list[list[Note
         return notes, extra
     equations = equations.at(found.theta)
     compared = equations.compared(found.theta)
-    closeness = compared.terms(NARROW, False).lines[-1]
+    if rung.flat:
+        closeness = 1.0 * equations.attached(compared)
+    else:
+        closeness = compared.terms(NARROW, False).lines[-1]
     if not (sets := [*_levels(equations, closeness), *_regions(equations, closeness)]):
         return notes, extra
     low, high = compared.scores
@@ -58,7 +63,9 @@ def rejected_sets(equations: Equations, found: Solution) -> tuple[list[list[Note
     for k, name, rows, level in sets:
         own, weights = scores[k, rows], np.zeros((len(information) + 1, *closeness.shape))
         far = np.abs(own[np.abs(own) > _REJECTED]) > _FAR
-        found_note = note("rejected-rows", where=name, share=1 - closeness[k, rows].mean())
+        found_note = note(
+            "rejected-rows", where=name, share=1 - closeness[k, rows].mean(), advice=_advice(model)
+        )
         if not level and 3 * far.sum() >= 2 * len(far):
             notes[k].append(found_note._replace(severity=Severity.REMARK))
             continue
@@ -72,6 +79,15 @@ def rejected_sets(equations: Equations, found: Solution) -> tuple[list[list[Note
         variance = middle**2 + (1.25 * 1.4826 * np.median(np.abs(own - middle))) ** 2 / len(own)
         extra[k] += variance * outer(shift, shift)
     return [each[:3] for each in notes], extra
+
+
+def _advice(model: ScoresRegression) -> str:
+    """Return how the model could take in rows that are louder, or follow another relation."""
+    if model.specification.function:
+        return "change the function"
+    if not model.fits_a_spread:
+        return "add a term"
+    return f"add a term, or give the spread a formula, such as '{model.family.parts[1].name} ~ x'"
 
 
 def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:

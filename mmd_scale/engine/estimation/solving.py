@@ -91,10 +91,13 @@ def within_bounds(found: Estimate) -> Iterator[Part]:
             function, start, integer, movable, inverse, 1e-10, iterations=60
         ).thetas
     theta, local, converged = polish(loss, start, movable)
-    error = found.error + found.local.covariance * np.outer(held, held)
-    local, correction = corrected(problem, local, found.spread)
+    error = found.error + found.sandwich * np.outer(held, held)
+    sandwich, correction = corrected(problem, local, found.spread)
     changes = {"converged": converged, "error": error, "small_sample": correction}
-    yield np.flatnonzero(negative), replace(found, theta=theta, local=local, **changes)
+    yield (
+        np.flatnonzero(negative),
+        replace(found, theta=theta, local=local, sandwich=sandwich, **changes),
+    )
 
 
 def _ranked_on_all_rows(
@@ -140,9 +143,9 @@ def _polished(refined: Refined) -> Estimate:
     if not problem.variance.plain:
         whole = problem.every_row()
         spread = problem.variance.measured(scorer(whole, theta[0]), whole.rows, local.inverse[0])
-    local, correction = corrected(problem, local, spread)
+    sandwich, correction = corrected(problem, local, spread)
     none = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
-    return Estimate(problem, theta, local, converged, error, none, correction, spread)
+    return Estimate(problem, theta, local, sandwich, converged, error, none, correction, spread)
 
 
 def _of_the_model(

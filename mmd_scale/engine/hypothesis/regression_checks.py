@@ -106,7 +106,7 @@ class Checks:
         model, p = self.model, len(self.theta)
         equations = Equations(model, block, self.memory).at(self.theta[None])
         rows, compared = equations.rows, equations.compared(self.theta[None])
-        say = equations.say(model.kernel_shape)[0] * model.heeded(rows)
+        say = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
         used = say * ((rows.y != 0) | (not model.specification.zeros))
         unit, functions, sums = np.eye(p + 1)[None, :p], [], []

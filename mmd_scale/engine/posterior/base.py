@@ -41,8 +41,8 @@ class Posterior:
         rngs = {chain: np.random.default_rng([self.seed, 0xC4, chain]) for chain in chains}
         drawn, stats = self.sampler.run(rngs, draws)
         thetas, problem = drawn.reshape(-1, drawn.shape[2]), self.found.problem
-        local, error = self.found.local, self.found.error
-        if local.in_errors(np.sqrt(np.diag(error))) > _VISIBLE:
+        error = self.found.error
+        if self.found.in_errors(np.sqrt(np.diag(error))) > _VISIBLE:
             values, axes = np.linalg.eigh(error)
             noise = np.concatenate([r.standard_normal((draws, len(error))) for r in rngs.values()])
             thetas = thetas + noise @ (axes * np.sqrt(np.abs(values))).T

@@ -60,6 +60,8 @@ class Draws:
     def values(self) -> dict[str, Array]:
         """The parameters and any variances, in the user's units and shaped (chain, draw, ...)."""
         shape = self.chains.draws.shape
-        values = self.posterior.found.problem.space.to_user(self.chains.draws.reshape(-1, shape[2]))
+        values = self.posterior.found.problem.reported_space.to_user(
+            self.chains.draws.reshape(-1, shape[2])
+        )
         own = {name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()}
         return own | self.posterior.variances.beside(self.chains.draws)

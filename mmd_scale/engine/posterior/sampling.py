@@ -102,6 +102,6 @@ class Sampling:
 
     def posterior(self, data: Any, settings: Settings) -> Posterior:
         problem = build_problem(data, settings, None if self.alpha is None else float(self.alpha))
-        self.check(problem.space, problem.model, problem.data.columns)
+        self.check(problem.reported_space, problem.model, problem.data.columns)
         self.check_with(settings)
         return self.posterior_of(problem, settings.seed)

@@ -64,6 +64,11 @@ class ConditionalRegression(ScoresRegression):
         )
 
     @property
+    def predictor_places(self) -> Array:
+        """A coordinate may move several predictors, so the first speaks for all."""
+        return np.zeros(self.space.size, int)
+
+    @property
     def title(self) -> str:
         return f"{super().title} by {self.function.definition.label}"
 

@@ -11,14 +11,13 @@ import numpy as np
 from mmd_scale.arrays import pick
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
-from mmd_scale.families.row_laws import normal_mass
 from mmd_scale.models.base import Standardization
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.conditional.curves import Curves, differences
 from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Split
-from mmd_scale.regression.observations import normal_scores, seen_exactly
-from mmd_scale.regression.scores_metric import LADDER
+from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.types import Array
 
 _ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
@@ -30,8 +29,6 @@ _STEPS = 300  # from the user's own start, and at the end: a narrow valley may t
 _TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
 _FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
 _MOST_RELABELLED = 15  # parameters, which give some 350 swaps and changes of sign
-# With fewer rows beyond the curve's parameters, a narrow kernel finds some that fit too well.
-_FEW = 16
 _EXACT = 1e-13  # of the responses: a smaller noise is rounding
 
 
@@ -65,8 +62,6 @@ def started(
         theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
     _check(model, model.split(sample), theta)
     placed = _placed(model.moved_by(moves.any(axis=1), int(moves[0].sum())), few, theta, units)
-    if model.ladder == LADDER and rows.count - placed.coefficients < _FEW:
-        placed = placed.changed(ladder=LADDER[-1:])
     shape = len(sample), len(model.bulk_columns)
     ones = np.ones((len(sample), len(model.predictors)))
     # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
@@ -221,10 +216,7 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
     with np.errstate(all="ignore"):
         span = 5 * np.ptp(np.quantile(rows.y, [0.1, 0.9], axis=1), axis=0)[:, None]
         span = np.where(span > 0, span, np.ptp(rows.y, axis=1, keepdims=True))
-        logs = model.family.log_density(rows.y, laws.values, rows.trials) + np.log(span)
-        if not np.all(exact := seen_exactly(rows)):
-            low, high = normal_scores(laws, rows)
-            logs = np.where(exact, logs, np.log(100 * normal_mass(low, high)))  # type: ignore[arg-type]
+        logs = log_likelihoods(laws, rows) + np.log(np.where(seen_exactly(rows), span, 100))
         return np.logaddexp(np.nan_to_num(logs, nan=-np.inf, posinf=0), np.log(0.1)).sum(axis=2)
 
 

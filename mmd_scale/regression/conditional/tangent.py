@@ -64,6 +64,8 @@ class Tangent(Equations):
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
         """The rows that are not rejected stand for all in the information."""
+        if rung.flat:
+            return super().terms(compared, rung, derivatives)
         found = compared.terms(rung.width, derivatives)
         if found.information is None:
             return found
@@ -96,11 +98,9 @@ class Tangent(Equations):
     def by_row(self, lines: Array, matrices: Array) -> Array:
         return self._scores(lines) @ matrices.mT
 
-    def leverages(self, terms: RowTerms, information: Array) -> Array:
-        assert terms.information is not None
+    def variances(self, information: Array) -> Array:
         slopes = self._slopes[:-1, ..., :-1]
-        variances = np.vecdot(slopes @ inverse_of_positive(information), slopes)
-        return np.clip(np.nan_to_num(np.einsum("kk...->k...", terms.information) * variances), 0, 1)
+        return np.vecdot(slopes @ inverse_of_positive(information), slopes)
 
     def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array]:
         """Return what takes a step to one that moves the rows' laws as the tangent says.
@@ -153,4 +153,4 @@ class _Bending:
 
 @chain_rule.register
 def _(model: ConditionalRegression, equations: Equations, theta: Array) -> Equations:
-    return Tangent(model, equations.block, equations.memory, theta=theta)
+    return Tangent(model, equations.block, equations.memory, equations.kept, theta=theta)

@@ -14,7 +14,7 @@ import numpy as np
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTERS, Block, Rows
 from mmd_scale.engine.estimation.estimate import Estimate, Findings
-from mmd_scale.engine.estimation.fixed_points import estimate_at, frozen
+from mmd_scale.engine.estimation.freezing import estimate_at, frozen
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.engine.estimation.multilevel import findings
 from mmd_scale.engine.estimation.multilevel.passes import LevelSums, Point, View
@@ -46,18 +46,20 @@ def estimate_from(
     whole = inverse @ products @ inverse
     effects, doubts = findings.effects(point, system, judgements, whole[:-1, :-1])
     arrays = point.theta, converged, system.held, explained, system.information / weight
-    solution = Solution(*(np.array([each]) for each in (*arrays, inverse, products)))
+    freedom = np.full(len(model.moving), np.inf)
+    solution = Solution(*(np.array([each]) for each in (*arrays, inverse, products, freedom)))
     smoothness = system.curve_freedoms(state.curves)
     model = model.changed(effects=effects, smoothness=smoothness, doubts=doubts)
     place = LADDER.index(point.rung) if len(model.ladder) > 1 and not model.response_width else None
     equations = Equations(model, pilot)
     model = frozen(equations, solution, point.rung, place)
-    freedom, none = np.full((1, len(point.theta)), np.inf), np.zeros(solution.information.shape)
     problem = replace(problem, model=model, check_order=problem.check_order and not effects)
-    found = estimate_at(problem, solution, freedom, none, spread)
-    outside = equations.impossible().mean() * problem.rows.count
+    found = estimate_at(problem, solution, np.zeros(solution.information.shape), spread)
+    outside, events = equations.census()[0] * problem.rows.count / equations.counts.sum()
     own = np.empty(1, object)
-    own[0] = Findings(round(outside), list(findings.notes(model, system, state.curves)))
+    own[0] = Findings(
+        round(outside), round(events), list(findings.notes(model, system, state.curves))
+    )
     return replace(found, findings=own, spread=None if problem.variance.plain else spread)
 
 

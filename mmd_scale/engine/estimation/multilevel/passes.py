@@ -160,7 +160,7 @@ class View:
         lines, own_slopes, information = sums
         if self.point.model.continuous:
             lines[0] /= self.point.stretch
-        if ((say := self.plain.say(rung)) < 1).any():
+        if ((say := self.plain.leverage_weights(rung)) < 1).any():
             lines[:-1], information = lines[:-1] * say, information * say
             own_slopes = own_slopes * say if slopes else None
         return RowTerms(lines, own_slopes, information)

@@ -130,7 +130,7 @@ class Bootstrap:
         )
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
         # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
-        typical = np.trace(local.at.hessian @ local.covariance) / len(found.theta)
+        typical = np.trace(local.at.hessian @ found.sandwich) / len(found.theta)
         tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
         losses = Resampled(objective, seed, noisy, problem.variance)
         return cls(

@@ -1,0 +1,89 @@
+"""The top rung's limits on all the rows, where a pilot has too few far ones to settle them.
+
+The pilot settles all but a zone about the end of each tail. The pass gathers the rows in that
+zone, and they show where the tail ends, so no further pass is needed. It is for one group.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmd_scale.data.rows import Block
+from mmd_scale.regression import attachment, bulk, tails
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.observations import Scores
+from mmd_scale.regression.scores_metric import Attachment, ScoresRegression
+from mmd_scale.types import Array
+
+# The pilot's rows in the zone, on each side of a limit. Fewer already show a valley.
+_ZONE = 32
+
+
+@dataclass(frozen=True)
+class Zone:
+    """Rows within the ``inner`` limits are attached, and those beyond the ``outer`` ones are apart.
+
+    ``beyond`` has about how many rows lie beyond the outer ones, under the fit and over it.
+    """
+
+    inner: Attachment
+    outer: Attachment
+    beyond: Array
+
+    @classmethod
+    def of(cls, pilot: Equations, theta: Array, count: int) -> Zone:
+        """Return it from a pilot of so many rows, on the top rung."""
+        limits, at = pilot.model.attachment, pilot.at(theta)
+        assert limits
+        compared = at.compared(theta)
+        kept, radii = at.attached(compared)[0], pilot.squared_radii[0]
+        scores = compared.plain_scores.nearest[0]
+        eligible = pilot.within(limits.squared_radius, limits.lowest, limits.highest)[0]
+        apart = eligible & ~kept & np.isfinite(scores)
+        inner, outer, beyond = np.zeros((3, 2, 1))
+        for k, sizes in enumerate((-scores, scores)):
+            inner[k] = max(-_at_rank(-sizes[kept]), tails.NEAREST * limits.spread[0])
+            outer[k] = max(_at_rank(sizes[apart & (sizes > 0)]), inner[k, 0])
+            beyond[k] = pilot.counts[0, apart & (sizes >= outer[k])].sum()
+        radius = np.minimum(limits.squared_radius, max(-_at_rank(-radii[kept]), bulk.UNCHECKED**2))
+        return cls(
+            limits._replace(low=-inner[0], high=inner[1], squared_radius=radius),
+            limits._replace(low=-outer[0], high=outer[1]),
+            beyond * count / pilot.counts.sum(),
+        )
+
+    def settled(self, model: ScoresRegression, theta: Array, gathered: Block) -> Attachment:
+        """Return the limits that the rows in the zone give."""
+        equations, outer = Equations(model, gathered).at(theta), self.outer
+        nearest = self.inner.squared_radius[0]
+        radius = np.clip(
+            attachment.covariate_limits(equations, nearest), nearest, outer.squared_radius
+        )
+        masses = equations.counts * (equations.squared_radii <= radius)
+        scores = equations.compared(theta).plain_scores
+        points = attachment.points_of(scores, outer.spread, masses, np.zeros(masses.shape, bool))
+        sides = (
+            (points.mirrored(), -self.inner.low, -outer.low),
+            (points, self.inner.high, outer.high),
+        )
+        below, above = (
+            self._reach(*side, count) for side, count in zip(sides, self.beyond, strict=True)
+        )
+        return outer._replace(low=-below, high=above, squared_radius=radius)
+
+    def _reach(self, points: tails.Points, inner: Array, outer: Array, beyond: Array) -> Array:
+        """Return one side's limit, in the fit's own scores."""
+        spread = self.outer.spread
+        last = attachment.points_of(Scores(outer[None], None), spread, beyond[None], np.True_)
+        points = tails.Points(*map(np.hstack, zip(points, last, strict=True)))
+        reach = tails.reach(
+            points, tails.RESPONSES, self.outer.likeness, float(inner[0] / spread[0])
+        )
+        return np.minimum(reach * spread, outer)
+
+
+def _at_rank(values: Array) -> float:
+    """Return the value that the zone's count of the others lie under, or infinity if too few."""
+    return float(np.partition(values, _ZONE)[_ZONE]) if len(values) > _ZONE else np.inf

@@ -1,0 +1,296 @@
+"""Which rows are attached to the bulk of a fit, and which stand apart from it.
+
+Each row is scored against the other rows that are kept: by its residual had it been left out, in
+the spread of the others. Every array has a first axis of groups.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtrc, chdtri, ndtri, stdtrit
+
+from mmd_scale.arrays import inverse_of_positive, times_vector, weighted_quantile
+from mmd_scale.regression import basis, bulk, tails
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly
+from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.scores_metric import NARROW, WIDEST, Attachment
+from mmd_scale.regression.tails import Points
+from mmd_scale.regression.ties import Ties
+from mmd_scale.types import Array
+
+_FIRST_REACH = 3.0  # deviations, within which rows are kept at the start
+_HALF_BAD = 0.6745  # the lower quartile of the normal scores' sizes, where half of the rows are far
+_PLACES = (np.arange(4) + 0.5) / 4  # along an interval of scores, which stand for all of it
+# The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
+# level whose rows are all left out would take any of them back.
+_VAGUEST = 100.0
+# A compact bulk has at most this share of its covariates beyond this score, or twice a normal law's.
+_IN_TAIL, _TAIL = 0.04, 2.5
+_TIGHT = 2.0  # the ratio of the quartiles of a cloud's distances, at the most
+# Where this share of the rows may lie anywhere in the bulk, as censored rows and the zeros of a
+# rare count may, nothing shows that the bulk has the model's shape.
+_MOST_UNSEEN = 0.5
+_RARE = 0.005  # the chance of a score at which a t law is matched to a normal one
+_CHANCE = 0.01  # of seeing a pattern where there is none
+# Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
+# scores to a row. No model is exactly right, so with enough rows they always differ a little.
+_DISOWNED, _SLIGHT_CHANCE = 1.5, 0.05
+
+
+class Eligibility(NamedTuple):
+    """Each group's limits on the covariates and on the responses, beyond which no row is kept."""
+
+    squared_radius: Array
+    lowest: Array
+    highest: Array
+
+    def rows(self, equations: Equations) -> Array:
+        """Return which rows lie within them."""
+        return equations.within(*self)
+
+
+def points_of(scores: Scores, units: Array, masses: Array, heap: Array) -> Points:
+    """Return the rows' scores over their ``units``. An interval off 0 gives several points."""
+    nearest = scores.nearest
+    points = (nearest / units)[..., None]
+    if scores.high is not None:
+        with np.errstate(all="ignore"):
+            ratios = np.where(nearest > 0, scores.high, scores.low) / nearest
+        points = points * np.where(np.isfinite(ratios), ratios, 1.0)[..., None] ** _PLACES
+    masses = (masses * np.isfinite(nearest) / points.shape[2])[..., None]
+    arrays = np.broadcast_arrays(points, masses, masses * ~heap[..., None])
+    return Points(*(each.reshape(len(points), -1) for each in arrays))
+
+
+def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
+    """Return each group's squared radius beyond which covariates stand apart from the others.
+
+    Those within the squared radius ``attached`` do not. A tight cloud beside a compact bulk needs
+    only a valley. Otherwise a covariate may be merely skewed, and it takes a wide gap.
+    """
+    shape, counts = equations.model.bulk, equations.counts
+    scores = shape.scores(equations.squared_radii)
+    nearest = shape.scores(np.full((len(scores), 1), attached)).max()
+
+    def limits_at(likeness: float) -> Array:
+        points, each = Points(scores, counts, counts), np.full(len(scores), likeness)
+        reach = tails.reach(points, tails.COVARIATES, each, nearest)
+        return np.maximum(shape.squared_radii_at(reach), 1.0)
+
+    near, far = limits_at(1.0), limits_at(0.0)
+    inside = counts * (equations.squared_radii <= near[:, None])
+    in_tail, total = (inside * (scores > _TAIL)).sum(axis=1), inside.sum(axis=1)
+    compact_bulk = bdtrc(np.round(in_tail) - 1, np.round(total), _IN_TAIL) > _CHANCE
+    between = counts * (equations.squared_radii <= far[:, None]) - inside
+    first, third = (weighted_quantile(scores, between, level) for level in (0.25, 0.75))
+    return np.where(compact_bulk & (third < _TIGHT * first), near, far)
+
+
+def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
+    """Return the ``eligible`` rows that lie near a robust fit."""
+    sizes = np.abs(equations.compared(theta).plain_scores.nearest)
+    spread = np.maximum(weighted_quantile(sizes, equations.counts * eligible, 0.25) / _HALF_BAD, 1)
+    return eligible & (sizes < _FIRST_REACH * spread[:, None])
+
+
+def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
+    """Return the groups in which the sizes of the ``used`` rows' scores follow no covariate."""
+    high = None if scores.high is None else cut_off(scores.high)
+    closeness = basis.over_intervals(cut_off(scores.low), high, NARROW, 0, False).values[0]
+    weights = equations.weights * used
+    total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    deviations = (closeness - np.vecdot(closeness, weights)[:, None] / total) * used
+    variance = np.vecdot(deviations**2, weights) / total[:, 0]
+    pull = equations.total(equations.first_lines(deviations))[:, :-1]
+    ones = equations.first_lines(used)
+    gram = equations.products(ones, ones)[:, :-1, :-1]
+    statistic = np.vecdot(pull, times_vector(inverse_of_positive(gram), pull))
+    return statistic <= variance * chdtri(max(equations.model.slopes, 1), _CHANCE)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Rows beside a fit to those that are ``kept``. Only rows within ``limits`` may be kept next.
+
+    The ``equations`` hold at the fit's theta, at which the rows are ``compared``.
+    """
+
+    equations: Equations
+    compared: Comparison
+    kept: Array
+    limits: Eligibility
+    ties: Ties
+
+    @cached_property
+    def eligible(self) -> Array:
+        return self.limits.rows(self.equations)
+
+    @cached_property
+    def _terms(self) -> RowTerms:
+        return self.compared.likelihood_terms(np.zeros(len(self.kept)))
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return self.compared.plain_scores
+
+    @cached_property
+    def _kept_count(self) -> Array:
+        return (self.equations.counts * self.kept).sum(axis=1)
+
+    @cached_property
+    def _freedom(self) -> Array:
+        return np.maximum(self._kept_count - self.equations.model.coefficients, 1)[:, None]
+
+    def _information(self, rows: Array) -> Array:
+        """Return the information of some rows in theta."""
+        assert self._terms.information is not None
+        entries = np.where(rows, self._terms.information, 0.0)
+        return self.equations.matrix(entries * self.equations.weights)
+
+    @cached_property
+    def _residual_variances(self) -> Array:
+        """Each score's variance over that of the noise: under 1 if it is fitted, and else over."""
+        assert self._terms.information is not None
+        information = self._information(self.kept) / self.equations.mean_weight[..., None]
+        leverages = self.equations.variances(information)[0] * self._terms.information[0, 0]
+        leverages = np.clip(np.nan_to_num(leverages), 0, _VAGUEST)
+        fitted = np.maximum(1 - leverages, 1 / _VAGUEST)
+        return np.where(self.kept, fitted, 1 + leverages)
+
+    @cached_property
+    def _squares(self) -> Array:
+        """Each kept row's expected squared score, and 0 for the others."""
+        low, high = self._scores
+        squares = np.where(self.kept, self._scores.nearest, 0.0) ** 2
+        if high is None:
+            return squares
+        means = basis.over_intervals(cut_off(low), cut_off(high), WIDEST, 2, False).values[2]
+        return np.where(self.kept, np.fmax(means, squares), 0.0)
+
+    @cached_property
+    def _least_spread(self) -> Array:
+        """A heap of ties has no spread, so the nearest of the other rows are always attached.
+
+        A count's law, and one of a fixed spread, cannot collapse onto a heap, and so need less of
+        this help. Their spread is at least their own, as that of censored rows is.
+        """
+        model, sizes = self.equations.model, np.abs(self._scores.nearest)
+        others = self.eligible & (sizes > 0) & np.isfinite(sizes)
+        least = self.ties.nearest_others(sizes, self.equations.counts * others) / tails.NEAREST
+        if not (model.continuous and model.fits_a_spread):
+            return np.clip(least, 1.0, 2.0)[:, None]
+        return np.maximum(least, 1e-100 if self._scores.high is None else 1.0)[:, None]
+
+    @cached_property
+    def _sum_of_squares(self) -> Array:
+        return (self._squares * self.equations.counts).sum(axis=1, keepdims=True)
+
+    @cached_property
+    def spread(self) -> Array:
+        """The deviation of the kept rows' scores, of shape (groups, 1)."""
+        return np.maximum(np.sqrt(self._sum_of_squares / self._freedom), self._least_spread)
+
+    @cached_property
+    def _units(self) -> Array:
+        """What each row's score is divided by, to score it against the other rows."""
+        freedom = np.maximum(self._freedom - self.kept, 1)
+        others = np.maximum(self._sum_of_squares - self._squares / self._residual_variances, 0)
+        spreads = np.maximum(np.sqrt(others / freedom), self._least_spread)
+        return spreads * np.sqrt(self._residual_variances) * self._widening
+
+    @cached_property
+    def _widening(self) -> Array:
+        """A spread from few rows is itself in doubt."""
+        return stdtrit(np.maximum(self._freedom - 1, 2), _RARE) / ndtri(_RARE)
+
+    def _unrounded_scores(self) -> Scores:
+        """Return the scores, with the intervals that any exact rows were rounded from."""
+        if not (self.equations.model.continuous and self.ties.step.any()):
+            return self._scores
+        rows, (low, high) = self.compared.rows, self._scores
+        with np.errstate(all="ignore"):
+            half = self.ties.step[:, None] / 2
+            below, above = (self.compared.laws.nonzero.score(rows.y + h) for h in (-half, half))
+        high = low if high is None else high
+        rounded = seen_exactly(rows) & (low == high) & np.isfinite(below - above)
+        return Scores(np.where(rounded, below, low), np.where(rounded, above, high))
+
+    def _likeness(self) -> Array:
+        """Return the p-value that each group's rows are like the model's own."""
+        low, high = self._scores
+        units = self._units / self._widening
+        scores = Scores(low / units, None if high is None else high / units)
+        shape = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
+        if high is not None:
+            counts = self.equations.counts
+            unseen = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
+            shape = np.where(unseen > _MOST_UNSEEN, 0.0, shape)
+        # Far rows that follow a covariate may be only louder ones, so they need a real valley.
+        at_random = lies_at_random(self.equations, scores, self.eligible)
+        return np.where(at_random, shape, np.minimum(shape, tails.RESPONSES[1].alike))
+
+    def next_kept(self) -> tuple[Array, Attachment]:
+        """Return the rows that are attached, and the limits that tell them from the others."""
+        masses, likeness = self.equations.counts * self.eligible, self._likeness()
+        points = points_of(self._unrounded_scores(), self._units, masses, self.ties.heap)
+        below, above = (
+            tails.reach(each, tails.RESPONSES, likeness) for each in (points.mirrored(), points)
+        )
+        scores = self._scores.nearest / self._units
+        kept = self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
+        unit = (self.spread * self._widening)[:, 0]
+        count = np.maximum((self.equations.counts * kept).sum(axis=1), 1)
+        leverage = np.minimum(self.equations.model.coefficients / count, 0.9)
+        limits = -below * unit, above * unit, *self.limits
+        return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness)
+
+    def with_agreeing_rows(self) -> Scoring:
+        """Return the scoring without each limit beyond which the rows agree with the fit.
+
+        Covariates so remote that the other rows could not check them stay out. So do codes among
+        censored rows, whose law past the last event is a guess.
+        """
+        limits, radius = self.limits, np.maximum(self.limits.squared_radius, bulk.UNCHECKED**2)
+        lifts = {"squared_radius": radius}
+        if np.all(seen_exactly(self.equations.rows)):
+            lifts |= {"lowest": np.array(-np.inf), "highest": np.array(np.inf)}
+        for name, lifted in lifts.items():
+            wider = limits._replace(**{name: np.broadcast_to(lifted, radius.shape)})
+            remote = wider.rows(self.equations) & ~limits.rows(self.equations)
+            if remote.any():
+                agree = remote.any(axis=1) & ~self._disowns(remote)
+                limits = Eligibility(*np.where(agree, wider, limits))
+        return self if np.array_equal(limits, self.limits) else replace(self, limits=limits)
+
+    def _disowns(self, remote: Array) -> Array:
+        """Return the groups whose ``remote`` rows disagree with the fit.
+
+        That is judged by regressing their scores on their covariates.
+        """
+        assert self._terms.information is not None
+        equations = self.equations
+        scores = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]
+        scores = np.where(
+            np.abs(self._scores.nearest) < FURTHEST,
+            scores,
+            FURTHEST * np.sign(self._scores.nearest),
+        )
+        pulls = np.where(remote, scores * np.sqrt(self._terms.information[0, 0]), 0.0)
+        pull = equations.total(equations.first_lines(pulls))[:, :-1] / self.spread
+        noise = self._information(remote)
+        doubt = noise @ inverse_of_positive(self._information(self.kept)) @ noise
+        size, evidence = (
+            np.vecdot(pull, times_vector(inverse_of_positive(each), pull))
+            / equations.mean_weight[:, 0]
+            for each in (noise, noise + doubt)
+        )
+        count = (equations.counts * remote).sum(axis=1)
+        freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
+        bound = chdtri(freedom, _SLIGHT_CHANCE) * self._widening[:, 0] ** 2
+        slight = (size < _DISOWNED**2 * count) | (evidence < bound)
+        return ~slight

@@ -1,0 +1,168 @@
+"""Where a tail of scores ends, and rows that stand apart begin.
+
+Let S(z) be the share of the rows beyond a score z. A law with a variance has a tail that falls at
+least as fast as 1/z^2. Before a group of bad rows S stays level instead, and the density of log z
+has a valley. Rows beyond a valley in such a stretch stand apart. Every array has a first axis of
+groups, and the constants were chosen with the benchmark ``real_data``.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc, ndtr, xlogy
+
+from mmd_scale.arrays import histogram
+from mmd_scale.regression.observations import Scores, shares_by_bin
+from mmd_scale.types import Array
+
+#: No row stands apart within this score.
+NEAREST = 2.0
+# The histogram of log z: the width of a bin, and the edges from z = 0.5 to 1e5.
+_BIN = 0.1
+_EDGES = np.log(NEAREST) + _BIN * np.arange(-14, 110)
+_SMOOTHING = 0.15  # the deviation of the kernel that makes the histogram a density, in log z
+_STRETCHES = np.arange(3, 25)  # the lengths of the stretches that are tried, in bins
+_SURPRISE = 3.0  # the log likelihood ratio from which too many rows survive a stretch
+_EMPTY = 0.1  # a valley under this share of its sides is one, however few rows they have
+# The bins in which the bulk is compared with a normal law, for its skew and its peak. Beside
+# chance, it may differ by a slight divergence, which is a third of that of t(3) noise.
+_BULK_EDGES = np.linspace(-2.6, 2.6, 14)
+_SLIGHT_DIVERGENCE = 0.003
+
+
+class Evidence(NamedTuple):
+    """What shows that rows stand apart, where the rows are ``alike`` enough to the model's own.
+
+    That is the least p-value of the tests of their likeness. Before the rows, the tail falls
+    clearly more slowly than z to the minus ``power``. And beyond the ``nearest`` score it has a
+    valley, which is under a ``share`` of its sides, and has a ``depth`` in standard errors.
+    """
+
+    alike: float
+    power: float
+    nearest: float
+    share: float
+    depth: float
+
+
+#: A bulk of another shape than the model's may have any tail. Where it has the model's shape, even
+#: a shallow valley is contamination.
+RESPONSES = (
+    Evidence(alike=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
+    Evidence(alike=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5),
+    Evidence(alike=0.005, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
+    Evidence(alike=0.005, power=4.0, nearest=NEAREST, share=1.0, depth=0.5),
+)
+#: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
+#: covariate has, only a gap of about a factor of 4 counts.
+COVARIATES = (
+    Evidence(alike=0.0, power=2.0, nearest=4.0, share=1e-5, depth=0.0),
+    Evidence(alike=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
+)
+
+
+class Points(NamedTuple):
+    """Scores of shape (groups, points), and how many rows each stands for.
+
+    The ``spread_masses`` leave out a heap of ties, which says nothing of how far good rows spread.
+    """
+
+    scores: Array
+    masses: Array
+    spread_masses: Array
+
+    def mirrored(self) -> Points:
+        return self._replace(scores=-self.scores)
+
+
+def bulk_likeness(scores: Scores, masses: Array) -> Array:
+    """Return the p-value that each group's central scores have a normal law's skew and peak."""
+    counts = np.vecdot(shares_by_bin(scores, _BULK_EDGES), masses).T
+    total = np.maximum(counts.sum(axis=1), 1)
+    statistic = ((counts @ _shape_polynomials()) ** 2).sum(axis=1) / total
+    return chdtrc(2, np.maximum(statistic - 2 * _SLIGHT_DIVERGENCE * total, 0))
+
+
+@functools.cache
+def _shape_polynomials() -> Array:
+    """Return the cubic and the quartic that are orthonormal under the bins' normal masses."""
+    masses = np.diff(ndtr(_BULK_EDGES))
+    roots = np.sqrt(masses / masses.sum())[:, None]
+    powers = np.vander((_BULK_EDGES[1:] + _BULK_EDGES[:-1]) / 2, 5, increasing=True)
+    return (np.linalg.qr(powers * roots)[0] / roots)[:, 3:]
+
+
+def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: float = 0) -> Array:
+    """Return the score beyond which rows stand apart, or infinity if the upper tail is attached.
+
+    Any of the ``rules`` may show that, given each group's ``likeness``. The rows within ``nearest``
+    are attached.
+    """
+    logs = np.log(np.clip(points.scores, 1e-300, np.exp(_EDGES[-2])))
+    bins = np.maximum((logs - _EDGES[0]) // _BIN + 1, 0).astype(int)
+    size = bins.max(initial=0) + 1
+    counts, spread_counts = (histogram(bins, masses, size)[:, 1:] for masses in points[1:])
+    first = int(np.searchsorted(_EDGES, np.log(max(nearest, NEAREST)) - 1e-9))
+    limits, groups = np.full(len(counts), np.inf), np.arange(len(counts))
+    # Far rows level the whole tail before them, so it is looked at again without them.
+    while len(groups) and counts.shape[1] > first + _STRETCHES[0]:
+        ends = _deepest_valley(counts, spread_counts, rules, likeness[groups], first)
+        cut = ends > 0
+        groups, ends = groups[cut], ends[cut]
+        limits[groups] = np.exp(_EDGES[ends])
+        inside = np.arange(ends.max(initial=0)) < ends[:, None]
+        counts = counts[cut, : inside.shape[1]] * inside
+        spread_counts = spread_counts[cut, : inside.shape[1]] * inside
+    return limits
+
+
+def _deepest_valley(
+    counts: Array, spread_counts: Array, rules: Sequence[Evidence], likeness: Array, first: int
+) -> Array:
+    """Return the edge at each group's deepest valley with enough evidence, or 0 for none."""
+    smoother, broad = (
+        _smoother(k * _SMOOTHING)[: counts.shape[1], : counts.shape[1]] for k in (1, 2)
+    )
+    density = counts @ smoother
+    inner_peak = np.maximum.accumulate(np.maximum(spread_counts @ smoother, 1.0), axis=1)
+    outer_peak = np.maximum.accumulate(density[:, ::-1], axis=1)[:, ::-1] + 1e-300
+    sides = np.minimum(inner_peak, outer_peak)
+    # The variance of a smoothed count is its mean over the root of 2.
+    depth = (sides - density) / np.sqrt((sides + density) / np.sqrt(2))
+    depth[density < _EMPTY * sides] = np.inf
+    powers = {rule.power for rule in rules}
+    level = {power: _level_stretches(counts, power, first) for power in powers}
+    apart = np.zeros(counts.shape, bool)
+    for rule in rules:
+        valley = (density < rule.share * sides) & (depth > rule.depth)
+        far = _EDGES[: counts.shape[1]] >= np.log(rule.nearest)
+        apart |= (likeness[:, None] >= rule.alike) & level[rule.power] & valley & far
+    lowest = np.where(apart, (density + counts @ broad / 2) / outer_peak, np.inf).argmin(axis=1)
+    return np.where(apart.any(axis=1), lowest, 0)
+
+
+@functools.cache
+def _smoother(width: float) -> Array:
+    """Return the weight of each bin in the density at each edge. A row on an edge adds 1."""
+    gaps = _EDGES[:, None] + _BIN / 2 - _EDGES
+    return np.exp(-((gaps / width) ** 2) / 2)
+
+
+def _level_stretches(counts: Array, power: float, first: int) -> Array:
+    """Return the edges within a stretch that clearly more rows survive than a power law allows."""
+    size = counts.shape[1]
+    beyond = np.pad(counts[:, ::-1].cumsum(axis=1)[:, ::-1], ((0, 0), (0, _STRETCHES[-1])))
+    starts = np.arange(first, size)
+    entering = beyond[:, starts, None] + 1e-300
+    surviving = beyond[:, starts[:, None] + _STRETCHES]
+    allowed = np.exp(-power * _BIN * _STRETCHES)
+    share = np.minimum(surviving / entering, 1.0)
+    divergence = xlogy(share, share / allowed) + xlogy(1 - share, (1 - share) / (1 - allowed))
+    level = (share > allowed) & (entering * divergence > _SURPRISE)
+    ends = np.where(level, starts[:, None] + _STRETCHES, -1).max(axis=2)
+    within = np.maximum.accumulate(ends, axis=1) >= starts
+    return np.pad(within, ((0, 0), (first, 0)))

@@ -1,0 +1,73 @@
+"""Which rows a fit leaves out because they stand apart, and their share."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.data.rows import Block
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.models.base import Model
+from mmd_scale.regression.effects import OUTLYING
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, Regression
+from mmd_scale.regression.scores_metric import ScoresRegression, on_the_top_rung
+from mmd_scale.results import by_row
+from mmd_scale.types import Array
+
+
+def apart(model: Model, theta: Array, x: Array) -> Array:
+    """Return which standardised rows are left out: under a kernel, those of next to no weight."""
+    if not isinstance(model, ScoresRegression):
+        return by_row.outlier_scores(model, theta, x) > OUTLYING
+    equations = Equations(model, Block(x)).at(theta[None])
+    if on_the_top_rung(model):
+        kept = equations.attached(equations.compared(theta[None]))[0]
+    else:
+        kept = equations.leverage_weights(model.kernel_shape)[0] == 1
+        kept &= by_row.outlier_scores(model, theta, x) <= OUTLYING
+    return ~(kept & model.heeded(equations.rows))
+
+
+def share_apart(estimate: Estimate) -> float:
+    """Return the share of the rows that one group's estimate leaves out.
+
+    A kernel gives it with a noise of about a quarter over the root of the rows. Within four such
+    errors, the subsample's rows that stand apart are the better count.
+    """
+    problem, contamination = estimate.problem, estimate.problem.contamination
+    share = (
+        contamination.share(estimate.theta) if contamination.estimated else 1 - estimate.explained
+    )
+    share = float(np.clip(share, 0, 1))
+    if on_the_top_rung(problem.model) or contamination.reported:
+        return round(share, 12)
+    with np.errstate(all="ignore"):
+        rows = apart(problem.model, contamination.own(estimate.theta), problem.rows.subsample)
+    counted = float(rows.mean())
+    return counted if abs(counted - share) < problem.data.count**-0.5 else share
+
+
+def events(estimate: Estimate) -> int | None:
+    """Return how many of one group's rows are events, or None if the model has no censoring."""
+    model = estimate.problem.model
+    if not isinstance(model, Regression) or {CENSORED, CENSORED_TO}.isdisjoint(model.tail):
+        return None
+    assert estimate.findings is not None
+    return int(estimate.findings.item().events)
+
+
+def in_words(share: float, count: int, events: int | None, exact: bool) -> list[str]:
+    """Return what a report says of the rows left out, and of any events."""
+    sentences = (
+        []
+        if events is None
+        else [f"The rows hold {events:,} events, and {count - events:,} are censored."]
+    )
+    if np.isnan(share):  # which the saved fits of versions 1 and 2 do not hold
+        return sentences
+    rows = round(share * count)
+    if not rows:
+        return [*sentences, "No rows stand apart."]
+    number = f"{rows:,}" if exact else f"About {rows:,}"
+    verbs = "stands apart, and is" if rows == 1 else "stand apart, and are"
+    return [*sentences, f"{number} of the rows ({100 * share:.2g}%) {verbs} left out."]
