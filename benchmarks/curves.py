@@ -59,6 +59,28 @@ def dose_response():
         row(shift, str(ratios.round(2)), str(covered.round(1)), seconds, theirs)
 
 
+def decaying_counts():
+    """Counts whose mean falls from 200 to about 0, so that their noise is far from even."""
+
+    def decay(x, height, rate):
+        return height * np.exp(-rate * x)
+
+    heading("points", "error over least squares'", "coverage %", "least squares'")
+    true = np.array([200, 0.6])
+    for size in (30, 100):
+        x, rng = np.linspace(0, 10, size), np.random.default_rng(size)
+        ys = rng.poisson(decay(x, *true), (200, size))
+        errors, covered = [], []
+        for fit in (ms.curve_fit, optimize.curve_fit):
+            popts, pcovs = map(
+                np.array, zip(*(fit(decay, x, y, [100, 1]) for y in ys), strict=True)
+            )
+            errors.append(np.sqrt(((popts - true) ** 2).mean(axis=0)))
+            inside = np.abs(popts - true) < 1.96 * np.sqrt(np.diagonal(pcovs, axis1=1, axis2=2))
+            covered.append(str((100 * inside.mean(axis=0)).round(1)))
+        row(size, str((errors[0] / errors[1]).round(2)), *covered)
+
+
 def beside_nuts():
     """Both times hold JAX's compilation. NUTS has one chain of 1,000 draws after 500."""
     import jax
@@ -126,6 +148,7 @@ def certified(folder):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dose_response()
+    decaying_counts()
     beside_nuts()
     for each in sys.argv[1:]:
         certified(each)

@@ -60,8 +60,9 @@ _WARNINGS = {
     "them. If they are sound, {advice}",
     "long-tails": "the fitted {model} laws' 95% intervals hold only {share:.0%} of the rows, and "
     "many of the others are no far outliers. {advice}",
-    "rounded": "the rows are rounded to steps of {step:.4g}, which biases the fit by about a "
-    "standard error or more. Use a discrete model, or a Simulator that rounds",
+    "rounded": "the rows are rounded to steps of {step:.4g}, which biases the fitted spread by "
+    "about a standard error or more. Use a discrete model, or give each row's interval with "
+    "censored_to=",
     "overdispersed": "the counts are overdispersed: they vary more than the {model} model allows, "
     "and that spread is no contamination. Try {advice}",
     "leverage": "the outliers have unusual covariates too. In {model} regression, where the spread "

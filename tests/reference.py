@@ -12,6 +12,9 @@ KERNELS = {
     "cauchy": lambda u: 1 / (1 + u**2),
 }
 
+#: The talk's own estimator, which makes no room for outliers.
+PLAIN = {"estimate_contamination": False}
+
 
 def gram(x, y, kernel="gaussian", bandwidth=1.0):
     x, y = (np.asarray(a, float).reshape(len(a), -1) for a in (x, y))

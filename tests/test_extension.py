@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pytest
-from reference import assert_mean, contaminated, gram, vector
+from reference import PLAIN, assert_mean, contaminated, gram, vector
 from scipy import optimize, stats
 from sweeping import planned
 
@@ -90,7 +90,7 @@ def test_the_kernel_gives_the_dense_sums_and_its_own_summary(summary):
         return np.mean([1, 0.1] / (widths + 2 * v[1] ** 2) ** 0.5) - 2 * near.mean()
 
     direct = optimize.minimize(loss, [0, 1], method="Nelder-Mead", tol=1e-10).x
-    assert vector(ms.fit(x, **options).params) == pytest.approx(direct, abs=1e-5)
+    assert vector(ms.fit(x, **options, **PLAIN).params) == pytest.approx(direct, abs=1e-5)
 
 
 @pytest.mark.parametrize("model", ["root", ROOT], ids=["by name", "itself"])

@@ -85,7 +85,8 @@ def curve_fit(
         pcov = _absolute_covariance(found, np.c_[y, function.table], sigma)
     loose = np.flatnonzero(found.local.undetermined[:-1])
     pcov[loose], pcov[:, loose] = np.inf, np.inf
-    warn_of(diagnostics.notes(found))
+    # Rounding biases the noise, which is not returned.
+    warn_of(each for each in diagnostics.notes(found) if each.code != "rounded")
     return values[:-1], pcov
 
 

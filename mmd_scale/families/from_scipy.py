@@ -112,8 +112,15 @@ class ScipyFamily(Family):
     def mean(self, values: PartValues, trials: Any) -> Array:
         given = self.arguments(values, trials)
         loc, scale = given.pop("loc", 0.0), given.pop("scale", 1.0)
+        # SciPy may integrate for each row, and most rows share their shapes.
+        shapes = {
+            name: value if np.ptp(value) else np.ravel(value)[0]
+            for name, value in given.items()
+            if np.size(value)
+        }
         with np.errstate(all="ignore"), ignoring_warnings():
-            return loc + scale * self.distribution.mean(**given)
+            means = loc + scale * self.distribution.mean(**given | shapes)
+        return means + np.zeros(np.broadcast_shapes(*map(np.shape, values)))
 
 
 class _Summed(Enumerated, ScipyFamily):

@@ -109,6 +109,14 @@ class AllowedFor(Contaminated):
     reported = False
 
 
+def least_clear_share(rows: float) -> float:
+    """Return the least share of outliers that so many rows show.
+
+    A normal law's estimate of it has an error of a quarter over the root of the rows.
+    """
+    return 0.4 / rows**0.5
+
+
 def contamination(asked: bool | None, by_default: bool = False) -> Uncontaminated:
     """Return what ``estimate_contamination`` means. None allows for outliers ``by_default``."""
     if asked is None and by_default:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
 from mmd_scale.arrays import inverse_of_positive, times_vector, weighted_quantile
-from mmd_scale.regression import basis, bulk, tails
+from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly
 from mmd_scale.regression.row_terms import Comparison, RowTerms
@@ -184,6 +184,13 @@ class Scoring:
         least = self.ties.nearest_others(sizes, self.equations.counts * others) / tails.NEAREST
         if not (model.continuous and model.fits_a_spread):
             return np.clip(least, 1.0, 2.0)[:, None]
+        low, high = self._unrounded_scores
+        if high is not None and self.ties.step.any():  # nor is a spread under half a step
+            widths = np.subtract(
+                high, low, out=np.zeros(low.shape), where=np.isfinite(low) & np.isfinite(high)
+            )
+            rounded = self.equations.counts * self.kept * seen_exactly(self.equations.rows)
+            least = np.maximum(least, weighted_quantile(widths, rounded, 0.5) / 2)
         return np.maximum(least, 1e-100 if self._scores.high is None else 1.0)[:, None]
 
     @cached_property
@@ -208,6 +215,7 @@ class Scoring:
         """A spread from few rows is itself in doubt."""
         return stdtrit(np.maximum(self._freedom - 1, 2), _RARE) / ndtri(_RARE)
 
+    @cached_property
     def _unrounded_scores(self) -> Scores:
         """Return the scores, with the intervals that any exact rows were rounded from."""
         if not (self.equations.model.continuous and self.ties.step.any()):
@@ -217,7 +225,7 @@ class Scoring:
             half = self.ties.step[:, None] / 2
             below, above = (self.compared.laws.nonzero.score(rows.y + h) for h in (-half, half))
         high = low if high is None else high
-        rounded = seen_exactly(rows) & (low == high) & np.isfinite(below - above)
+        rounded = seen_exactly(rows) & (low == high) & np.isfinite(below) & np.isfinite(above)
         return Scores(np.where(rounded, below, low), np.where(rounded, above, high))
 
     def _likeness(self) -> Array:
@@ -234,15 +242,35 @@ class Scoring:
         at_random = lies_at_random(self.equations, scores, self.eligible)
         return np.where(at_random, shape, np.minimum(shape, tails.RESPONSES[1].alike))
 
+    def _between(self, below: Array, above: Array) -> Array:
+        """Return the eligible rows that lie under so far below and above the others' fit."""
+        scores = self._scores.nearest / self._units
+        return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
+
+    def _continued(self, below: Array, above: Array) -> tuple[Array, Array]:
+        """Return the limits, moved past any rows that continue those of about their fitted value."""
+        if np.isinf(below).all() and np.isinf(above).all():
+            return below, above
+        sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
+        order, kept = (
+            neighbours.by_fitted_value(self.compared, sizes.shape),
+            self._between(below, above),
+        )
+        furthest = np.maximum(
+            neighbours.continued_to(sizes, kept, order, np.minimum(below, above)),
+            neighbours.loudest(sizes, self.equations.counts * kept, order),
+        )
+        return np.maximum(below, 1.001 * furthest), np.maximum(above, 1.001 * furthest)
+
     def next_kept(self) -> tuple[Array, Attachment]:
         """Return the rows that are attached, and the limits that tell them from the others."""
         masses, likeness = self.equations.counts * self.eligible, self._likeness()
-        points = points_of(self._unrounded_scores(), self._units, masses, self.ties.heap)
+        points = points_of(self._unrounded_scores, self._units, masses, self.ties.heap)
         below, above = (
             tails.reach(each, tails.RESPONSES, likeness) for each in (points.mirrored(), points)
         )
-        scores = self._scores.nearest / self._units
-        kept = self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
+        below, above = self._continued(below, above)
+        kept = self._between(below, above)
         unit = (self.spread * self._widening)[:, 0]
         count = np.maximum((self.equations.counts * kept).sum(axis=1), 1)
         leverage = np.minimum(self.equations.model.coefficients / count, 0.9)

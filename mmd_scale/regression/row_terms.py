@@ -54,6 +54,13 @@ class Comparison:
     etas: Sequence[Array]
     stretch: float
     memory: dict[Any, Directions]
+    #: A location that has been taken out of the rows and of the first predictor.
+    origin: Any = 0.0
+
+    @property
+    def fitted(self) -> Array:
+        """The first predictor, with its origin."""
+        return self.etas[0] + self.origin
 
     @cached_property
     def laws(self) -> RowLaws:

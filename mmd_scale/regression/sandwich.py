@@ -7,10 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.inference.few_rows import restored_share
+from mmd_scale.regression import neighbours
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.row_terms import RowTerms
+from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
+
+_LEAST_LEFT = 0.2  # of a row's noise in its residual, under which the residual is mostly rounding
+_SLIGHT = 0.02  # a leverage under which the pooled noise is at most 4% of a row's
 
 
 class Pooled(NamedTuple):
@@ -25,20 +29,45 @@ class Pooled(NamedTuple):
     dispersions: Array
 
     @classmethod
-    def of(cls, equations: Equations, terms: RowTerms, rung: Rung, information: Array) -> Pooled:
-        """Return it from some rows' terms. ``information`` is that of all the rows."""
-        seen = (terms.lines[:-1] ** 2 * equations.weights).sum(axis=2)
-        expected = (_diagonals(_typical(terms, rung)) * equations.weights).sum(axis=2)
+    def of(
+        cls,
+        equations: Equations,
+        compared: Comparison,
+        terms: RowTerms,
+        rung: Rung,
+        information: Array,
+    ) -> Pooled:
+        """Return it from some rows' terms. ``information`` is that of all the rows.
+
+        The rows of most leverage may be louder than the others, and then their noise counts. It
+        shows in their own residuals, or in a trend of the spread along the fitted values.
+        """
+        leverages = equations.leverages(terms, information)
+        squares = terms.lines[:-1] ** 2
+        expected = _diagonals(_typical(terms, rung)) * np.maximum(1 - leverages, _LEAST_LEFT)
+        dispersions = np.ones(leverages.shape[:2])
         with np.errstate(all="ignore"):
-            ratios = np.where(expected > 0, seen / expected, 1.0)
-        return cls(information, np.fmax(ratios, 1.0)[..., None])
+            for weights in (equations.weights, equations.weights * leverages**2):
+                seen, left = ((weights * each).sum(axis=2) for each in (squares, expected))
+                dispersions = np.fmax(dispersions, np.where(left > 0, seen / left, 1.0))
+            if rung.flat and equations.model.continuous and leverages[0].max() > _SLIGHT:
+                sizes, masses = (
+                    np.sqrt(squares[0] / expected[0]),
+                    equations.counts * (expected[0] > 0),
+                )
+                order = neighbours.by_fitted_value(compared, sizes.shape)
+                spreads, statistic = neighbours.trend_of(sizes, masses, order)
+                by_trend = np.vecdot(spreads**2, weights[0]) / weights[0].sum(axis=1)
+                clear = np.abs(statistic) > neighbours.CLEAR_TREND
+                dispersions[0] = np.fmax(dispersions[0], by_trend * clear)
+        return cls(information, dispersions[..., None])
 
 
 class Meat(NamedTuple):
     """Sums over rows, which add across blocks.
 
     ``products`` are those of the scores and the closeness. Each row has a share in the variance of
-    each predictor. ``shares`` adds those up, and ``noise`` the squares of their random parts. Both
+    each predictor. ``shares`` adds those up, and ``noise`` their squares. Both
     have the shape (groups, predictors).
     """
 
@@ -56,6 +85,7 @@ class Meat(NamedTuple):
             assert terms.information is not None
             variances = equations.variances(pooled.information)
             leverages = variances * _diagonals(terms.information)
+            squares = squares / np.maximum(1 - leverages, _LEAST_LEFT)
             leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
             roots = np.sqrt(restored_share(leverages) * pooled.dispersions)
             entries[:-1, :-1] += roots[:, None] * roots * _typical(terms, rung)
@@ -63,7 +93,7 @@ class Meat(NamedTuple):
         weighted = np.nan_to_num(variances) * equations.weights
         return cls(
             equations.matrix(entries * (equations.weights**2 / counts)),
-            (_diagonals(entries[:-1, :-1]) * weighted).sum(axis=2).T,
+            (squares * weighted).sum(axis=2).T,
             ((squares * weighted) ** 2 / counts).sum(axis=2).T,
         )
 

@@ -62,7 +62,8 @@ class Fit:
         The warnings, and remarks on the fit; and for each, a short code that names its kind.
     metric, rung, bandwidth
         What the kernel measured distances in; the rung of its ladder of widths, from 0 to the top
-        rung 4, or None if there was no ladder; and that width in the data's units, at a typical row.
+        rung 4, or None if there was no ladder; and that width in the data's units, at a typical
+        row. The top rung gives that of the widest kernel.
     r_squared
         The share of the variation that a regression explains, among the rows that are no outliers.
     errors, degrees_of_freedom

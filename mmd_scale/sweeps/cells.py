@@ -164,7 +164,7 @@ class _Cell:
         return rule(rows), {}
 
     def _own_theta(self) -> Array:
-        return self.problem.contamination.own(self.found.theta)
+        return self.found.problem.contamination.own(self.found.theta)
 
     def _draws(self, name: str) -> Values:
         config = self.config

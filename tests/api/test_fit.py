@@ -4,17 +4,17 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
-from reference import ROOT, contaminated, newcomb, normal_loss, vector
+from reference import PLAIN, ROOT, contaminated, newcomb, normal_loss, vector
 from scipy import optimize, stats
 
 import mmd_scale as ms
 
 
 def test_newcomb():
-    assert vector(ms.fit(newcomb(), bandwidth=5).params) == pytest.approx(
+    assert vector(ms.fit(newcomb(), bandwidth=5, **PLAIN).params) == pytest.approx(
         [27.45551, 4.92968], abs=1e-5
     )
-    found = ms.fit(newcomb())
+    found = ms.fit(newcomb(), **PLAIN)
     assert found.bandwidth == pytest.approx(9.41503, abs=1e-5)
     assert vector(found.params) == pytest.approx([27.59592, 5.15528], abs=1e-5)
     assert found.converged
@@ -24,7 +24,7 @@ def test_newcomb():
 @pytest.mark.parametrize("summary", [True, False])
 def test_flights(summary):
     delays = pd.read_csv(ROOT / "examples/flights_jfk_lax.csv")["arr_delay"]
-    found = ms.fit(delays, bandwidth=20, nan_policy="omit", summary=summary, serial=False)
+    found = ms.fit(delays, bandwidth=20, nan_policy="omit", summary=summary, serial=False, **PLAIN)
     assert (found.n, found.left_out) == (11159, len(delays) - 11159)
     assert vector(found.params) == pytest.approx([-10.11695, 22.01203], abs=1e-5)
 
@@ -32,7 +32,7 @@ def test_flights(summary):
 @pytest.mark.parametrize("d", [1, 3, 12])
 def test_estimate_and_sandwich_match_a_direct_computation(d):
     x, gamma = contaminated(300, 0.1, d=d), np.sqrt(2 * d)
-    found = ms.fit(x, bandwidth=gamma)
+    found = ms.fit(x, bandwidth=gamma, **PLAIN)
     theta, h = vector(found.params), 1e-4
 
     def slopes(function, at):
@@ -56,7 +56,7 @@ def test_either_parameter_can_be_fixed(held):
         bounds=(0.05 if free == "scale" else -2, 3),
         options={"xatol": 1e-9},
     )
-    found = ms.fit(x, fixed=fixed, bandwidth=1.5)
+    found = ms.fit(x, fixed=fixed, bandwidth=1.5, **PLAIN)
     assert found.params == pytest.approx({free: direct.x, **fixed}, abs=1e-6)
     assert found.stderr[held] == 0
 
@@ -77,17 +77,20 @@ def test_units_change_nothing(n, factor, offset):
 
 @pytest.mark.parametrize("at", [50, 1e8, 1e300])
 @pytest.mark.parametrize("d", [None, 10])
-def test_forty_percent_of_far_outliers_leave_the_location(at, d):
-    found = ms.fit(contaminated(1000, 0.4, d=d, at=at))
+def test_forty_percent_of_far_outliers_leave_the_location_and_the_scale(at, d):
+    found = ms.fit(x := contaminated(1000, 0.4, d=d, at=at))
+    assert abs(found.params["scale"] - 1) < 4 * found.stderr["scale"]
+    assert set(found.params) == {"loc", "scale"} and found.contamination == pytest.approx(0.4)
+    assert "About 400 of the rows (40%) stand apart" in repr(found) and found.apart(x).sum() == 400
     assert (np.abs(found.params["loc"]) < 4 * found.stderr["loc"]).all()
     assert found.converged
-    assert "unexplained" in repr(found)
+    assert "unexplained" in ms.fit(x, **PLAIN).note_codes
 
 
 def test_ties():
     x = np.r_[np.full(800, 7.0), np.random.default_rng(0).normal(7, size=200)]
     with pytest.warns(ms.MMDWarning, match="80% of the rows are equal to 7"):
-        found = ms.fit(x)
+        found = ms.fit(x, **PLAIN)
     direct = optimize.minimize(
         lambda t: normal_loss(x, *t, found.bandwidth).mean(), [7, 1], method="Nelder-Mead", tol=1e-9
     )

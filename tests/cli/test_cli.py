@@ -14,7 +14,16 @@ NEWCOMB, FLIGHTS = ROOT / "examples/newcomb.csv", ROOT / "examples/flights_jfk_l
 
 
 def test_fit_gives_the_published_values_and_counts_the_rows(cli):
-    result = cli("fit", FLIGHTS, "--column", "arr_delay", "--bandwidth", 20, "--json")
+    result = cli(
+        "fit",
+        FLIGHTS,
+        "--column",
+        "arr_delay",
+        "--bandwidth",
+        20,
+        "--no-estimate-contamination",
+        "--json",
+    )
     assert result.json["params"] == pytest.approx({"loc": -10.11695, "scale": 22.01203}, abs=1e-4)
     assert (result.json["n"], result.json["left_out"]) == (11_159, 103)
     assert "Used 11,159 rows" in result.err and "left out 103" in result.err

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from reference import ROOT, vector
+from reference import PLAIN, ROOT, vector
 from scipy import signal, stats
 from sweeping import fill, planned
 
@@ -37,17 +37,17 @@ def series(rng, rho, n):
 
 
 def test_the_flights_errors_by_date(cli):
-    fit = ms.fit(FLIGHTS[["arr_delay", "date"]], clusters="date", bandwidth=20)
+    fit = ms.fit(FLIGHTS[["arr_delay", "date"]], clusters="date", bandwidth=20, **PLAIN)
     assert vector(fit.stderr) == pytest.approx([0.6757, 0.4452], abs=2e-4)
     assert "365 clusters" in repr(fit) and "365 clusters" in fit._repr_html_()
     flags = "--column", "arr_delay", "--clusters", "date", "--bandwidth", 20, "--sensitivity", 0.05
-    found = cli("fit", PATH, *flags, "--json").json
+    found = cli("fit", PATH, *flags, "--no-estimate-contamination", "--json").json
     assert found["stderr"] == pytest.approx(fit.stderr)
     assert found["sensitivity"]["intervals"]["loc"]["lower"] < found["intervals"]["loc"]["lower"]
 
 
 def test_labels_of_any_type_order_and_chunking(rng):
-    expected = ms.fit(DELAYS, clusters=FLIGHTS["date"].to_numpy(), bandwidth=20)
+    expected = ms.fit(DELAYS, clusters=FLIGHTS["date"].to_numpy(), bandwidth=20, **PLAIN)
     order, dates = rng.permutation(len(DELAYS)), pd.to_datetime(FLIGHTS["date"])
     for labels in (
         dates,
@@ -56,10 +56,11 @@ def test_labels_of_any_type_order_and_chunking(rng):
         dates.map(str).map(tuple),
     ):
         assert_same(
-            ms.fit(DELAYS[order], clusters=list(labels.iloc[order]), bandwidth=20), expected
+            ms.fit(DELAYS[order], clusters=list(labels.iloc[order]), bandwidth=20, **PLAIN),
+            expected,
         )
     lazy = dd.from_pandas(FLIGHTS[["arr_delay", "date"]], 7)
-    assert_same(ms.fit(lazy, clusters="date", bandwidth=20), expected)
+    assert_same(ms.fit(lazy, clusters="date", bandwidth=20, **PLAIN), expected)
 
 
 def test_many_clusters_are_folded_whatever_the_chunks(rng, monkeypatch):

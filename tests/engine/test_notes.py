@@ -11,7 +11,7 @@ import mmd_scale as ms
 
 CASES = {
     "plateau": (contaminated(200, 0), {"fixed": {"loc": 1e6}, "bandwidth": 1}),
-    "few-rows": (contaminated(15, 0), {"covariates": contaminated(15, 0, seed=1, d=2)}),
+    "few-rows": (contaminated(6, 0), {}),
 }
 
 

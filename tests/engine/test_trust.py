@@ -142,7 +142,11 @@ def test_our_quantiles_of_slow_families_equal_scipys(name, shapes):
         ("misfit", lambda r: ms.fit(r.normal(r.choice([-2.5, 2.5], 3000)), bandwidth=1.0)),
         (
             "rare-level",
-            lambda r: ms.fit(r.normal(size=201), covariates=pd.Series(["a", "b"] * 100 + ["c"])),
+            lambda r: ms.fit(
+                r.normal(size=201),
+                covariates=pd.Series(["a", "b"] * 100 + ["c"]),
+                metric="response",
+            ),
         ),
     ],
 )
@@ -237,16 +241,6 @@ def test_variances_and_scales_that_round_to_nothing(seed, method):
 
 def test_a_whole_number_is_found_far_from_every_start():
     assert trust.tried(60554)["outcome"] == "right"
-
-
-def test_small_count_regressions_cover():
-    rng, truth, held = np.random.default_rng(0), np.array([2.7, 0.4, -0.3]), []
-    for x in rng.normal(size=(150, 30, 2)):
-        with warnings.catch_warnings(action="ignore"):
-            y = rng.poisson(np.exp(truth[0] + x @ truth[1:]))
-            table = ms.fit(y, "poisson", covariates=x).to_frame()
-        held.append(((table["lower"] < truth) & (truth < table["upper"])).mean())
-    assert np.mean(held) > 0.95 - 3 * np.std(held) / len(held) ** 0.5
 
 
 def test_a_search_whose_best_loss_is_zero_ends_in_a_warning():

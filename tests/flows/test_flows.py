@@ -194,7 +194,7 @@ def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_pa
         environment["http_proxy"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
         result = run("chains", config, "--out", store, env=environment)
     assert result.returncode == 0 and "earlier release" in result.stderr, result.stderr
-    assert ms.open_draws(store)["status/revision"].values.tolist() == [1, 1, 3]
+    assert ms.open_draws(store)["status/revision"].values.tolist() == [1, 1, 4]
 
 
 @pytest.mark.servers

@@ -59,9 +59,8 @@ def test_whole_numbers_are_searched_and_their_neighbours_listed():
 
 
 def test_calibration_gives_the_sandwich():
-    hessian, spread = COVARIANCE, np.array([[3.0, -1.0], [-1.0, 0.5]])
-    alpha, correction = calibrate(hessian, spread, 50, BOTH)
-    expected = 50 * hessian @ np.linalg.inv(spread) @ hessian
-    np.testing.assert_allclose(alpha * correction.T @ hessian @ correction, expected)
+    hessian, sandwich = COVARIANCE, np.array([[3.0, -1.0], [-1.0, 0.5]]) / 50
+    alpha, correction = calibrate(hessian, sandwich, BOTH)
+    np.testing.assert_allclose(alpha * correction.T @ hessian @ correction, np.linalg.inv(sandwich))
     assert np.linalg.det(correction) == pytest.approx(1)
-    assert calibrate(hessian, np.ones((2, 2)), 50, BOTH) is None
+    assert calibrate(hessian, np.ones((2, 2)), BOTH) is None

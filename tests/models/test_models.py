@@ -145,7 +145,12 @@ class TestConformance:
     def test_loss_gradient_and_recovery(self, case, kernel):
         x = drawn(case)
         found = estimate(
-            build_problem(x, Settings(model=case.model, kernel=kernel, metric="response"))
+            build_problem(
+                x,
+                Settings(
+                    model=case.model, kernel=kernel, metric="response", estimate_contamination=False
+                ),
+            )
         )
         problem, objective = found.problem, found.problem.objective()
         assert not doubts(diagnostics.notes(found))

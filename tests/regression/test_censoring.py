@@ -63,9 +63,7 @@ def test_a_limit_of_detection_is_cured_by_censoring_and_named_without(rng):
 
     fit = ms.fit(y, "lognorm", covariates=X, censored=np.where(y == 0.8, "left", "none"))
     assert_like_the_likelihood(fit, logs, [0, 0.8, 0.7])
-    with pytest.warns(ms.MMDWarning) as caught:
-        ms.fit(y, "lognorm", covariates=X)
-    assert any("censored=" in str(each.message) for each in caught)
+    assert any("censored=" in each for each in ms.fit(y, "lognorm", covariates=X).notes)
 
 
 def test_claims_with_deductibles_and_a_limit(rng):

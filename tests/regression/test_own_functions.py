@@ -312,10 +312,10 @@ def test_rounded_replicates_and_a_far_origin(rng):
         fit(line, *rounded)[1][0, 0] ** 0.5 for fit in (ms.curve_fit, optimize.curve_fit)
     )
     assert theirs / 2 < own < 2 * theirs
-    y = 2 * np.arange(30) + rng.normal(size=30)
-    near, far = (ms.curve_fit(line, origin + np.arange(30), y) for origin in (0, 246e4))
-    assert far[0][0] == pytest.approx(near[0][0], rel=1e-3)
-    assert far[1][0, 0] == pytest.approx(near[1][0, 0], rel=0.1)
+    for y in 2 * np.arange(30) + rng.normal(size=(5, 30)):
+        near, far = (ms.curve_fit(line, origin + np.arange(30), y) for origin in (0, 246e4))
+        assert far[0][0] == pytest.approx(near[0][0], abs=1e-3 * near[1][0, 0] ** 0.5)
+        assert far[1][0, 0] == pytest.approx(near[1][0, 0], rel=1e-3)
 
 
 def test_predictions_of_parameters_that_trade_against_each_other(rng):

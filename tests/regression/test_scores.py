@@ -112,7 +112,7 @@ def test_rows_in_a_wrong_unit_cost_nothing_where_means_span_decades(rng):
     y = rng.gamma(5, np.exp(3 + 1.8 * x) / 5) * np.where(bad, 1000, 1)
     fit, best = ms.fit(y, "gamma", covariates=x), (5 * x[~bad].var() * (~bad).sum()) ** -0.5
     assert abs(fit.params["coef"][0] - 1.8) < 4 * best and fit.stderr["coef"][0] < 1.15 * best
-    assert (fit.metric, fit.rung) == ("scores", 3)
+    assert (fit.metric, fit.rung) == ("scores", 4)
     assert fit.bandwidth == pytest.approx(4.5 * np.exp(3) / 5**0.5, rel=0.5)
 
 
@@ -149,7 +149,7 @@ def test_a_cloud_of_leverage_points_is_resisted(distance):
 def test_outliers_that_only_all_the_rows_show_lower_the_rung(rng):
     x = rng.normal(size=400_000)
     y = rng.normal(x) + 6 * (rng.random(len(x)) < 0.001)
-    fit = ms.fit(y, covariates=x)
+    fit = ms.fit(y, covariates=x, tails="trim")
     assert fit.rung < 3 and errors_off(fit, [0, 1, 1]).max() < 4
 
 
@@ -178,7 +178,7 @@ def test_a_noisy_level_is_named_and_gets_a_wide_interval(rng, noisy, levels):
     rows = pd.DataFrame({"g": rng.permutation(np.repeat(names, sizes))})
     rows["y"] = rng.normal(0, np.where(rows["g"] == noisy, 5, 1))
     with pytest.warns(ms.MMDWarning, match="baseline" if noisy == "a" else r"level 'g\[T.d"):
-        fit = ms.fit(rows, formula="y ~ g")
+        fit = ms.fit(rows, formula="y ~ g", tails="trim")
     assert fit.stderr["coef"][2] > 0.7 * 5 / 40**0.5
     if levels == 4:
         cured = ms.fit(rows, formula=["y ~ g", "scale ~ g"])
@@ -189,14 +189,14 @@ def test_a_region_that_is_left_out_is_named(rng):
     x = rng.uniform(0, 10, 1500)
     y = rng.normal(x, np.where(x > 8, 5, 1))
     with pytest.warns(ms.MMDWarning) as caught:
-        ms.fit(pd.DataFrame({"x": x, "y": y}), formula="y ~ x")
+        ms.fit(pd.DataFrame({"x": x, "y": y}), formula="y ~ x", tails="trim")
     assert any("rows with 'x' from" in str(each.message) for each in caught)
 
 
 def test_intervals_that_hold_too_few_rows_are_warned_of(rng):
     x = rng.normal(size=3000)
     with pytest.warns(ms.MMDWarning) as caught:
-        ms.fit(x + rng.standard_t(1, 3000), covariates=x)
+        ms.fit(x + rng.standard_t(1, 3000), covariates=x, tails="trim")
     assert "long-tails" in [each.message.code for each in caught]
 
 
@@ -204,10 +204,10 @@ def test_counts_warn_of_spread_and_of_zeros_but_not_of_outliers(rng):
     x = rng.normal(size=2000)
     mean = np.exp(1.5 + 0.3 * x)
     with pytest.warns(ms.MMDWarning, match="overdispersed|zeros="):
-        fit = ms.fit(rng.poisson(rng.gamma(3, mean / 3)), "poisson", covariates=x)
+        fit = ms.fit(rng.poisson(rng.gamma(3, mean / 3)), "poisson", covariates=x, tails="trim")
     assert "overdispersed" in fit.note_codes
     with pytest.warns(ms.MMDWarning) as caught:
-        ms.fit(rng.poisson(mean) * (rng.random(2000) > 0.2), "poisson", covariates=x)
+        ms.fit(rng.poisson(mean) * (rng.random(2000) > 0.2), "poisson", covariates=x, tails="trim")
     assert "zeros='inflated'" in str(caught[0].message)
     y = rng.poisson(mean) + 15 * (rng.random(2000) < 0.15)
     assert ms.fit(y, "poisson", covariates=x, **SHARE).converged
@@ -235,7 +235,7 @@ def test_far_rows_are_ranked_and_impossible_ones_counted(rng):
 def test_a_fit_that_diverges_has_no_errors(rng):
     x = rng.normal(size=300)
     with warnings.catch_warnings(action="ignore"):
-        fit = ms.fit(rng.normal(x), covariates=x, fixed={"scale": 1e-4})
+        fit = ms.fit(rng.normal(x), covariates=x, fixed={"scale": 1e-4}, tails="trim")
     assert not fit.converged and np.isinf(fit.stderr["coef"]).all() and "unknown" in repr(fit)
 
 

@@ -94,7 +94,7 @@ def test_stores_of_every_format_open_whole(store):
     assert {name: float(tree[name].sum()) for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_released_sweep_still_grows(tmp_path, version):
     store = shutil.copytree(ROOT / f"tests/stores/{version}/sweep.zarr", tmp_path / "s.zarr")
     assert ms.open_draws(fill(planned(tmp_path, seeds=4), store))["status/done"].sum() == 8

@@ -160,6 +160,7 @@ def test_a_file_as_the_clean_data(tmp_path):
         "truth": None,
         "fixed": {},
         "bandwidth": 20.0,
+        "estimate_contamination": False,
         "data": {"path": "a.csv", "columns": ["arr_delay"]},
     }
     plan = planned(tmp_path, **options)
@@ -168,7 +169,10 @@ def test_a_file_as_the_clean_data(tmp_path):
     assert np.isin(x, pd.read_csv(tmp_path / "a.csv")["arr_delay"]).sum() == 450
     store = fill(plan, tmp_path / "s.zarr")
     misses = [
-        ms.fit(plan.population.rows(0.1, 50, seed), bandwidth=20).params["loc"] + 10.11695
+        ms.fit(
+            plan.population.rows(0.1, 50, seed), bandwidth=20, estimate_contamination=False
+        ).params["loc"]
+        + 10.11695
         for seed in range(3)
     ]
     report = ms.Report(store)

@@ -22,7 +22,7 @@ from mmd_scale.engine.diagnostics import (
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.solving import bounded
 from mmd_scale.notes import Note, Severity, doubts, ranked
-from mmd_scale.regression.scores_metric import on_the_top_rung
+from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
 _MISFITS = ("excess-zeros", "long-tails", "misfit", "overdispersed", "tied-rows")
@@ -34,6 +34,12 @@ def notes(found: Estimate) -> list[Note]:
     return notes_by_group(bounded(found).take(None))[0]
 
 
+def faults(found: Estimate) -> list[Note]:
+    """Return the reasons why one group's estimate may be no minimum."""
+    own = [*found.problem.notes, *(each for _, each in convergence.faults(found.take(None)))]
+    return [each for each in own if each.severity == Severity.FAULT]
+
+
 def without_errors(found: Estimate, notes: list[list[Note]]) -> Array:
     """Return the coordinates that have no error: those left open, and all if it diverged."""
     diverged = [any(each.code in ("plateau", "not-converged") for each in own) for own in notes]
@@ -41,8 +47,16 @@ def without_errors(found: Estimate, notes: list[list[Note]]) -> Array:
     return loose | np.reshape(diverged, (*loose.shape[:-1], 1))
 
 
+def _keeps_tails(found: Estimate) -> bool:
+    """Return whether the fit had the top rung to choose, so that a misfit does not bias it."""
+    model = found.problem.model
+    if not isinstance(model, ScoresRegression) or model.specification.penalties:
+        return False
+    return model.keeps_tails and model.rung is not None
+
+
 def _as_of_the_law(cause: Note) -> Note:
-    """Return a misfit as a remark. The top rung's estimates are the usual ones in spite of it."""
+    """Return a misfit as a remark. The estimates are the usual ones in spite of it."""
     if cause.code not in _MISFITS:
         return cause
     text = f"{cause.text}. The errors allow for this, and intervals for new responses do not"
@@ -88,10 +102,8 @@ def notes_by_group(found: Estimate) -> list[list[Note]]:
                 adequacy.notes,
             )
         run(remarks, everywhere, convergence.remarks)
-    if on_the_top_rung(found.problem.model):
-        causes = [
-            [_as_of_the_law(each) for each in own if each.code != "rounded"] for own in causes
-        ]
+    if _keeps_tails(found):
+        causes = [[_as_of_the_law(each) for each in own] for own in causes]
     # A cause comes before the fault that it led to.
     return [
         [*doubts(own), *ranked([*grave, *(each for each in own if not each.severity), *slight])]

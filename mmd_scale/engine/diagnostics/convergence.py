@@ -9,6 +9,7 @@ from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.inference import lattice
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
+from mmd_scale.objectives.contamination import least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.regression.scores_metric import on_the_top_rung
 from mmd_scale.types import Array
@@ -144,7 +145,8 @@ def remarks(found: Estimate) -> NotesByGroup:
         for k in np.flatnonzero(contamination.share(found.theta) == 0).tolist():
             yield k, note("no-contamination")
     elif not contamination.estimated and found.problem.model.metric == "response":
-        for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - UNEXPLAINED)).tolist():
+        least = max(UNEXPLAINED, least_clear_share(found.local.n))
+        for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - least)).tolist():
             yield k, note("unexplained", share=1 - explained[k])
     for k in np.flatnonzero(np.isfinite(found.rivals.values).any(axis=1)).tolist():
         if rival := _rival(found.take(k)):

@@ -204,9 +204,12 @@ def _pass(
 ) -> Pass:
     """Return the pass at a theta. Leverages are skipped where even the pilot's are slight."""
     count, at = problem.rows.count, pilot.at(theta)
-    information, terms = solution.information * count, at.terms(at.compared(theta), rungs[-1])
+    information, compared = solution.information * count, at.compared(theta)
+    terms = at.terms(compared, rungs[-1])
     if solution.held.any() or at.leverages(terms, information).max() > _NO_LEVERAGE:
-        return Pass(at.model, theta, rungs, Pooled.of(at, terms, rungs[-1], information), 1.0)
+        return Pass(
+            at.model, theta, rungs, Pooled.of(at, compared, terms, rungs[-1], information), 1.0
+        )
     share = 1.0 if problem.rows.totals else max(_FOR_MATRICES / count, _LEAST_SHARE)
     return Pass(at.model, theta, rungs, None, share)
 

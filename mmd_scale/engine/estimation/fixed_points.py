@@ -22,6 +22,8 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, ScoresRegression
 from mmd_scale.types import Array
 
+_COLLAPSED = 0.1  # of a robust start's spread, which is seldom off by a factor of 2
+
 
 def fixed_points(problem: Problem) -> Iterator[Part]:
     """Yield the estimates of the groups that take each rung."""
@@ -41,11 +43,11 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
     robust = ladder.step_to(pilot, start, lowest, bounds).solution
-    collapsed = robust.held.any(axis=1)  # onto a heap of ties, until a bound held it
-    start = np.where((robust.sound & ~collapsed)[:, None], robust.theta, start)
+    usable = robust.sound & ~_collapsed(pilot, start, robust)
+    start = np.where(usable[:, None], robust.theta, start)
     attached, theta = top_rung.attached(pilot, start, bounds)
     top = ladder.step_to(attached, theta, TOP, bounds).solution
-    on_top = top.sound & ~top_rung.kernel_is_better(attached, robust, top)
+    on_top = top.sound & ~(usable & top_rung.kernel_is_better(attached, robust, top))
     groups = np.flatnonzero(on_top)
     if len(groups):
         solution = take_each(top, groups)
@@ -59,10 +61,19 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
         yield from ((groups[some], estimate) for some, estimate in parts)
 
 
+def _collapsed(pilot: Equations, start: Array, solution: Solution) -> Array:
+    """Return the groups whose laws have shrunk onto ties, which a bound may then have held."""
+    held = solution.held.any(axis=1)
+    if not pilot.model.continuous:
+        return held
+    before, after = (ladder.typical_spread(pilot, each, True) for each in (start, solution.theta))
+    return held | (after < _COLLAPSED * before)
+
+
 def _on_top(problem: Problem, pilot: Equations, solution: Solution, bounds: Limits) -> Estimate:
     """Return the estimate on the top rung, from the pilot's."""
     census = pilot.census()
-    if pilot.weights.shape[1] < problem.rows.size:
+    if pilot.weights.shape[1] < problem.rows.count:
         pilot, solution, census[0] = every_row.on_top(problem, pilot, solution, bounds)
     return estimate_on(problem, pilot, solution, TOP, len(LADDER), census)
 
@@ -86,7 +97,7 @@ def _under_a_kernel(
     thetas = [each.theta for each in climb.solutions]
     chosen = ladder.chosen_rungs(climb, thetas, size, 1.0, ladder.SLACK)
     solutions, census = list(climb.solutions), pilot.census()
-    if size < problem.rows.size:
+    if size < problem.rows.count:
         ending = every_row.under_a_kernel(problem, pilot, climb, rungs, int(chosen[0]), bounds)
         if rival and ending.skewed:
             yield np.zeros(1, int), _on_top(problem, *rival, bounds)

@@ -19,7 +19,7 @@ from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.objectives.score_table import scorer
 from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.scores_metric import FixedPoint, Rung, ScoresRegression
+from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
 from mmd_scale.types import Array, Curvature
 
 
@@ -48,12 +48,9 @@ def frozen(
     equations: Equations, solution: Solution, rung: Rung, place: int | None
 ) -> ScoresRegression:
     """Return the model with its metric frozen at a solution."""
-    model, theta, width = equations.model, solution.theta, rung.width
+    model, theta = equations.model, solution.theta
     spread = ladder.typical_spread(equations, theta, linked=model.name == "lognorm")
-    if rung.flat:  # whose kernel is flat out to the furthest row that it keeps
-        compared = equations.at(theta).compared(theta)
-        sizes = np.where(equations.attached(compared), np.abs(compared.plain_scores.nearest), 0)
-        width = np.maximum(sizes.max(axis=1), 1.0)
+    width = LADDER[-1].width if rung.flat else rung.width  # a flat kernel has none of its own
     bandwidth = spread if model.binary else np.maximum(width * spread, model.family.discrete)
     at = FixedPoint(theta, solution.information, solution.influence, solution.explained, bandwidth)
     return model.changed(fixed_point=at, kernel_shape=rung, rung=place)

@@ -32,6 +32,7 @@ _HOPELESS = 15.0
 # Hints are the minima that the candidates led to at another bandwidth. The candidates are tried
 # again unless the best explains this share of the rows, so that the rest can hold no better fit.
 _MOST = 0.7
+_TOLERANCE = 1e-10  # of the loss, at which a descent ends
 
 
 def as_function(objective: Objective, groups: Array | None = None) -> Function:
@@ -42,7 +43,7 @@ def as_function(objective: Objective, groups: Array | None = None) -> Function:
 
 
 def search(
-    problem: Problem, iterations: int = 200, tolerance: float = 1e-10
+    problem: Problem, iterations: int = 200, tolerance: float = _TOLERANCE
 ) -> tuple[Problem, Minima]:
     """Return the problem with a rough tuning, and each group's distinct minima, best first."""
     if problem.model.starts_at_the_minimum:
@@ -72,6 +73,12 @@ def search(
     if problem.contamination.estimated:
         minima = _inclusive(problem, minima)
     return problem, _rearranged(problem, minima)
+
+
+def without_contamination(problem: Problem, minima: Minima) -> Minima:
+    """Return the minima of a problem that has no contamination, from those with one."""
+    starts = np.where(np.isfinite(minima.values)[..., None], minima.thetas[..., :-1], np.nan)
+    return _minima(problem, starts, _TOLERANCE)
 
 
 def _is_expensive(problem: Problem) -> bool:

@@ -20,8 +20,8 @@ from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.types import Array
 
 _STEP = 0.05  # in theta: wide, since the gain is itself made of differences
-_MANY = 250  # effective rows, from which a parameter's interval is about symmetric
-_NEGLIGIBLE = 0.005  # a share of the model's variance that is not worth its quadrature
+# From this many effective rows the plain sandwich covers 94%. The correction is whole at half.
+_MANY = 250
 _BIAS_MATTERS = 1000  # rows over the coefficients squared, past which the bias is 4% of an error
 _GAIN_ROWS = 100  # to a coefficient, at which a subsample gives that bias to about 1%
 _ROWS = 512  # of covariates, which stand for all of them
@@ -72,25 +72,27 @@ def _for_independent_rows(
     rows = bulk = worth * (1 - share) * model.least_share(contamination.own(theta))
     parameters, one_column = free.sum() / model.responses, model.responses == 1
     local, law = _with_the_scales_bias(problem, plain), None
-    if one_column or (restored_share(parameters / bulk) > _NEGLIGIBLE).any():
+    if one_column or (bulk < _MANY).any():
         law = _fitted_law(problem, theta, share)
     if law and free.any() and one_column:
         influence = law.scores(theta, law.rows.samples) @ local.inverse[..., free]
         rows = np.minimum(rows, worth * _steadiness(influence, law.rows.parts[0].weights))
     rows = np.where(usable, np.maximum(rows, 1e-9), np.inf)
-    restored = restored_share(np.maximum(1 / rows, usable * (parameters - 1) / bulk))
-    restored[restored < _NEGLIGIBLE] = 0.0
+    strength = np.clip(_MANY / rows - 1, 0, 1)
+    if not strength.any():
+        return local.covariance, SmallSampleCorrection(rows, strength, ones)
     expected = local.covariance
-    if law and restored.any():
+    if law:
         ideal = measure(law, theta, local.movable, local)
-        expected = np.where(
-            ideal.determined[:, None, None], ideal.covariance * local.n / worth, expected
-        )
-    covariance = local.covariance + restored[:, None, None] * np.nan_to_num(expected)
-    factors = t_widening(np.where(usable, bulk - parameters, np.inf))
-    covariance = covariance * factors[:, None, None] ** 2
-    widening = np.where(usable, plain.in_errors(np.sqrt(np.abs(diagonal(covariance)))), 1.0)
-    return covariance, SmallSampleCorrection(rows, np.clip(_MANY / rows - 1, 0, 1), widening)
+        of_the_law = np.nan_to_num(ideal.covariance) * local.n / worth
+        expected = np.where(ideal.determined[:, None, None], of_the_law, expected)
+    restored = strength * restored_share(np.maximum(1 / rows, (parameters - 1) / bulk))
+    factors = 1 + strength * (t_widening(bulk - parameters) - 1)
+    covariance = (local.covariance + restored[:, None, None] * expected) * factors[
+        :, None, None
+    ] ** 2
+    widening = np.where(strength > 0, plain.in_errors(np.sqrt(np.abs(diagonal(covariance)))), 1.0)
+    return covariance, SmallSampleCorrection(rows, strength, widening)
 
 
 def _steadiness(influence: Array, weights: Array) -> Array:
@@ -115,7 +117,7 @@ def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | Non
 def _with_the_scales_bias(
     problem: Problem, local: QuadraticApproximation
 ) -> QuadraticApproximation:
-    """Return the loss of a regression with the square of the scale's bias in its J.
+    """Return the loss of a regression whose J allows for the coefficients and the scale's bias.
 
     Fitting the coefficients lowers the loss by tr(H^-1 J) / 2n, over their block. That gain
     depends on the scale and the contamination, and its slope in them is what biases them.
@@ -136,6 +138,6 @@ def _with_the_scales_bias(
     for j in range(k, theta.shape[1]) if n < _BIAS_MATTERS * k * k else ():
         step = _STEP * steps[:, j]
         slope[:, j] = (gain(theta + step) - gain(theta - step)) / (2 * _STEP)
-    spread = local.at.score_covariance + outer(slope, slope) / n
+    spread = local.at.score_covariance * n / (n - k) + outer(slope, slope) / n
     changed = np.where(local.determined[:, None, None], spread, local.at.score_covariance)
     return local.with_score_covariance(changed)

@@ -11,7 +11,13 @@ from mmd_scale.arrays import take_each
 from mmd_scale.engine.estimation.estimate import LOG_THOUSAND, Estimate, Part
 from mmd_scale.engine.estimation.fixed_points import fixed_points
 from mmd_scale.engine.estimation.multilevel.solving import penalised_estimate
-from mmd_scale.engine.estimation.search import Refined, as_function, refine, search
+from mmd_scale.engine.estimation.search import (
+    Refined,
+    as_function,
+    refine,
+    search,
+    without_contamination,
+)
 from mmd_scale.engine.estimation.small_sample import corrected
 from mmd_scale.engine.problem import MANY_ROWS, Problem
 from mmd_scale.engine.simulation.exploring import explored
@@ -20,6 +26,8 @@ from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.descent import Minima, distinct
 from mmd_scale.inference.newton import QuadraticApproximation, polish
 from mmd_scale.inference.surrogate import Surrogate, polish_in_few_passes
+from mmd_scale.models.black_box import BlackBox
+from mmd_scale.objectives.contamination import AllowedFor, Uncontaminated, least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.score_table import scorer
 from mmd_scale.objectives.variance import ScoreCovariance
@@ -45,6 +53,33 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
             yield from fixed_points(problem)
         return
     problem, minima = search(explored(problem))
+    if not isinstance(problem.contamination, AllowedFor) or isinstance(problem.model, BlackBox):
+        yield from _from_minima(problem, minima)
+        return
+    # Room for outliers costs precision, so a law gives it up unless its rows show some.
+    shares = problem.contamination.share(minima.thetas[:, 0])
+    needed = shares > least_clear_share(problem.small_objective().n)
+    groups = np.flatnonzero(~needed)
+    for some, found in _plain(problem, minima, groups):
+        clean = 1 - found.explained <= least_clear_share(found.local.n)
+        needed[groups[some[~clean]]] = True
+        if clean.any():
+            yield groups[some[clean]], found if clean.all() else found.take(clean)
+    groups = np.flatnonzero(needed)
+    if len(groups):
+        parts = _from_minima(problem.take(groups), take_each(minima, groups))
+        yield from ((groups[some], found) for some, found in parts)
+
+
+def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
+    """Yield some groups' estimates without any contamination, from their minima with it."""
+    if len(groups):
+        plain = replace(problem.take(groups), contamination=Uncontaminated())
+        yield from _from_minima(plain, without_contamination(plain, take_each(minima, groups)))
+
+
+def _from_minima(problem: Problem, minima: Minima) -> Iterator[Part]:
+    """Yield every group's estimate on all the rows, from the minima of a search on few."""
     for refined in refine(problem, minima.thetas[:, 0]):
         found, own = _polished(refined), take_each(minima, refined.groups)
         if not problem.small:

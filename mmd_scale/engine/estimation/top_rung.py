@@ -16,7 +16,7 @@ from mmd_scale.arrays import histogram, put_each, sandwiched, take_each
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.inference.fixed_point import Limits, solve
-from mmd_scale.regression import attachment
+from mmd_scale.regression import attachment, neighbours
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, Attachment
@@ -91,7 +91,12 @@ def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> A
     better = kernel.sound & ((flat > _CLEAR_GAIN**2 * narrow) | overlapping)
     if not better.any():
         return better
-    scores = at.compared(kernel.theta).plain_scores
+    compared = at.compared(kernel.theta)
+    scores, order = compared.plain_scores, neighbours.by_fitted_value(compared, used.shape)
+    sizes = np.minimum(np.abs(scores.nearest), _NEAR)
+    better &= (
+        np.abs(neighbours.trend_of(sizes, at.counts * used, order)[1]) < neighbours.CLEAR_TREND
+    )
     sides = counts_by_side(scores.nearest, at.counts * used)
     both_tails = sides[..., _TAILS:].any(axis=2).all(axis=1)
     return better & both_tails & ~skewed(sides) & attachment.lies_at_random(at, scores, used)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from scipy.special import gammaln, ndtri
 
-from mmd_scale.arrays import diagonal, pick
+from mmd_scale.arrays import diagonal, pick, put_each, take_each
 from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.conditional.stencils import Stencil
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
 from mmd_scale.types import Array
 
@@ -161,19 +162,21 @@ class _Descent:
         self.middles = curves.middles(thetas, groups)
         self.residuals = curves.residuals(self.middles, groups) * rows
         self.damping, self.sizes = np.full(len(thetas), 1e-2), np.zeros(thetas.shape)
-        self.reach = np.full((len(thetas), len(curves.model.function.start)), np.inf)
+        self.stencil = Stencil.of_axes(curves.model.entries(thetas))
         self.box = curves.model.space.box()[:, 0]
 
     def _jacobian(self, some: Array) -> Array:
         curves, model, groups = self.curves, self.curves.model, self.groups[some]
         entries, chain = model.entries(self.thetas[some]), model.entry_slopes(self.thetas[some])
-        steps = differences(entries, model.function.start, self.reach[some], 1e-7)
-        steps *= chain[..., curves.used].any(axis=2)
+        stencil = take_each(self.stencil, some)
+        steps = stencil.steps(entries, model.function.start, 1e-7)
+        steps *= chain[..., curves.used].any(axis=2, keepdims=True)
         view, middles = partial(curves._middle, groups), self.middles[some]
         slopes = model.function.slopes(entries, steps, curves.rows.x[groups], view, middles)
         with np.errstate(all="ignore"):
             extent = np.ptp(middles, axis=1) + 1e-4 * np.abs(middles).max(axis=1)
-            self.reach[some] = extent[:, None] / np.abs(slopes).max(axis=1)
+            refined = stencil.refined(slopes / extent[:, None, None], entries)
+        self.stencil = put_each(self.stencil, some, refined)
         beyond = (self.residuals[some] == 0) & (curves._seen[0, groups] != curves._seen[1, groups])
         weights = curves.weights[groups] * self.rows[some] * ~beyond
         return np.clip(slopes @ (chain * curves.used) * weights[..., None], -_HUGE, _HUGE)
@@ -230,17 +233,6 @@ class _Descent:
         middles = self.curves.middles(thetas.reshape(len(groups), -1), groups)
         residuals = self.curves.residuals(middles, groups).reshape(shape) * self.rows[some]
         return middles.reshape(shape), residuals
-
-
-def differences(entries: Array, start: Array, reach: Array, share: float) -> Array:
-    """Return the steps of derivatives: a share of an entry, or of the ``reach`` if that is less.
-
-    The reach is the change in an entry that moves some row by the whole extent of the curve.
-    """
-    size = np.maximum(np.abs(entries), np.where(start, np.abs(start), 1.0))
-    return np.maximum(
-        share * np.fmin(np.where(reach > 0, reach, np.inf), size), 1e-12 * np.abs(entries)
-    )
 
 
 def alike(values: Array, x: Array, chance: float = _CHANCE) -> Array:

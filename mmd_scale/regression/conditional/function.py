@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import diagonal
 from mmd_scale.design.decoding import Decoder
 from mmd_scale.families.family import Family
 from mmd_scale.families.of_a_law import coordinates_of
@@ -112,26 +113,32 @@ class LawFunction:
     ) -> Array:
         """Return the derivatives of the predictors, or of a ``view`` of them, on a last axis.
 
-        They are differences over the ``steps``: central ones, or one-sided ones from the value
-        ``at`` the entries. An entry whose steps are all 0 is left out, and its derivative is 0.
+        They are differences over the ``steps`` (batch, entries, entries), of which each moves its
+        own entry and perhaps earlier ones. They are central, or one-sided from the value ``at`` the
+        entries. An entry whose steps are all 0 is left out, and its derivative is 0.
         """
-        used, (low, high) = np.flatnonzero(steps.any(axis=0)), self.ends
-        moves = np.eye(entries.shape[1])[used, None] * steps
+        used, (low, high) = np.flatnonzero(diagonal(steps).any(axis=0)), self.ends
+        moves = steps[:, used].swapaxes(0, 1)
         if at is None:
             ends = np.clip([entries + moves, entries - moves], low, high)
         else:
-            ends = np.where(entries + moves > high, entries - moves, entries + moves)[None]
+            inside = (entries + moves <= high).all(axis=2, keepdims=True)
+            ends = np.clip(np.where(inside, entries + moves, entries - moves), low, high)[None]
         values = self._near(entries, ends, x)
+        widths = (ends[0] - (ends[1] if at is None else entries))[..., used].swapaxes(0, 1)
+        lengths = np.where(diagonal(widths) == 0, 1.0, diagonal(widths))
+        dragged = np.tril(widths / lengths[..., None], -1)
         with np.errstate(all="ignore"):
             values = np.moveaxis(view(values) if view else values, (-4, -3), (0, -1))
             first, second = values[0], values[1] if at is None else at[..., None]
-            widths = (ends[0] - (ends[1] if at is None else entries)).sum(axis=2).T
             change = first - second
-            change[~(np.abs(change) > _ROUNDING * np.abs(first))] = 0.0
-            found = np.zeros((*change.shape[:-1], entries.shape[1]))
-            found[..., used] = change / np.where(widths == 0, 1.0, widths)[:, None]
-        found[~np.isfinite(found)] = 0.0
-        return found
+            real = np.isfinite(change) & (np.abs(change) > _ROUNDING * np.abs(first))
+            change = np.where(real, change, 0.0) / lengths[:, None]
+            for j in np.flatnonzero(dragged.any(axis=(0, 2))):
+                change[..., j] -= np.vecdot(change, dragged[:, None, j])
+        slopes = np.zeros((*change.shape[:-1], entries.shape[1]))
+        slopes[..., used] = np.where(np.isfinite(change), change, 0.0)
+        return slopes
 
     def _near(self, entries: Array, ends: Array, x: Array) -> Array:
         """Return the predictors at ``ends`` (sides, moves, batch, entries), near the entries."""

@@ -17,6 +17,7 @@ from mmd_scale.models.conditional import Conditional
 from mmd_scale.models.parameters import Parameter
 from mmd_scale.regression.conditional.function import LawFunction, quietly
 from mmd_scale.regression.conditional.probing import off_the_start
+from mmd_scale.regression.conditional.stencils import along_axes
 from mmd_scale.regression.model import TRIALS, Predictor, Specification, Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -25,8 +26,8 @@ from mmd_scale.types import Array
 class ConditionalRegression(ScoresRegression):
     """Rows stay in the user's units. A step of 1 in theta moves the laws by about a normal score.
 
-    ``placing`` has each parameter's origin and spread, and ``differences`` (groups, entries) the
-    steps of the function's derivatives.
+    ``placing`` has each parameter's origin and spread, and ``differences`` (groups, entries,
+    entries) the steps of the function's derivatives.
     """
 
     # Parameters that trade against each other have errors of thousands of such steps.
@@ -121,7 +122,9 @@ class ConditionalRegression(ScoresRegression):
         known = np.nan_to_num(covariance[: entries.size, : entries.size])
         errors = np.sqrt(np.abs(np.diag(known)))
         steps = np.maximum(1e-4 * errors, 1e-9 * np.abs(entries) * (errors > 0))
-        slopes = self.function.slopes(entries, steps, np.nan_to_num(rows.x))[:, 0].swapaxes(0, 1)
+        slopes = self.function.slopes(entries, along_axes(steps), np.nan_to_num(rows.x))[
+            :, 0
+        ].swapaxes(0, 1)
         return slopes @ known @ slopes.mT
 
     def _flat(self, values: Mapping[str, Any]) -> Array:
@@ -132,7 +135,7 @@ class ConditionalRegression(ScoresRegression):
             return self
         other = super().take(which)
         placing = {p.name: (p.origin, p.spread) for p in other.space.parameters}
-        return other.changed(placing=placing, differences=np.atleast_2d(self.differences[which]))
+        return other.changed(placing=placing, differences=self.differences[np.atleast_1d(which)])
 
     def state(self) -> dict[str, Any]:
         decoder = self.function.decoder
@@ -145,7 +148,10 @@ class ConditionalRegression(ScoresRegression):
         return super().arrays() | own
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
-        own = {"placing": state["placing"], "differences": np.array(state["differences"], float)}
+        steps = np.array(state["differences"], float)
+        if steps.ndim == 2:  # as in version 2
+            steps = along_axes(steps)
+        own = {"placing": state["placing"], "differences": steps}
         return super().with_arrays(state).moved_by(*state["moves"]).changed(**own)
 
 

@@ -13,11 +13,13 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.base import Standardization
 from mmd_scale.regression.bulk import Bulk
-from mmd_scale.regression.conditional.curves import Curves, differences
+from mmd_scale.regression.conditional.curves import Curves
 from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.conditional.stencils import Stencil
 from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.observations import seen_exactly
+from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 _ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
@@ -29,6 +31,8 @@ _STEPS = 300  # from the user's own start, and at the end: a narrow valley may t
 _TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
 _FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
 _MOST_RELABELLED = 15  # parameters, which give some 350 swaps and changes of sign
+_REFINEMENTS = 4  # of the steps of derivatives: for their sizes, and then for their directions
+_MANY_TIES = 0.2  # the share of the rows that equal an earlier one
 _EXACT = 1e-13  # of the responses: a smaller noise is rounding
 
 
@@ -51,6 +55,7 @@ def started(
     curves = Curves(model, few, moves[0], np.ones(few.y.shape))
     if not moves[1:2, moves[0]].any():  # the rows' relative scales are known beforehand
         curves = replace(curves.weighted(start), least=_least_noise(model, few, start, ~moves[0]))
+    curves = replace(curves, least=np.maximum(curves.least, _rounding(model, few) / 2))
     theta = _searched(curves, start, rng) if moves[0].any() else start
     theta = _with_noise(model, few, theta, ~moves[0])
     if moves[0].any():
@@ -68,6 +73,13 @@ def started(
     return placed.changed(
         bulk=Bulk(np.zeros(shape), np.zeros((*shape, shape[1]))), origins=0 * ones, steps=ones
     )
+
+
+def _rounding(model: ConditionalRegression, rows: Split) -> Array:
+    """Return each group's step where its responses mostly tie, lest a fit shrink onto the ties."""
+    ties = Ties.of(rows.y, np.ones(rows.y.shape))
+    mostly = (np.diff(np.sort(rows.y)) == 0).mean(axis=1) > _MANY_TIES
+    return ties.step * mostly * (model.family.moves == "loc")
 
 
 def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy: Array) -> Any:
@@ -216,7 +228,9 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
     with np.errstate(all="ignore"):
         span = 5 * np.ptp(np.quantile(rows.y, [0.1, 0.9], axis=1), axis=0)[:, None]
         span = np.where(span > 0, span, np.ptp(rows.y, axis=1, keepdims=True))
-        logs = log_likelihoods(laws, rows) + np.log(np.where(seen_exactly(rows), span, 100))
+        logs = log_likelihoods(laws, rows)
+        rounded = np.minimum(logs, -np.log(_rounding(model, rows))[:, None])  # a mass is at most 1
+        logs = np.where(seen_exactly(rows), rounded + np.log(span), logs + np.log(100))
         return np.logaddexp(np.nan_to_num(logs, nan=-np.inf, posinf=0), np.log(0.1)).sum(axis=2)
 
 
@@ -270,15 +284,15 @@ def _placed(
 ) -> ConditionalRegression:
     """Return the model whose theta is 0 at a start, and whose steps move the laws alike."""
     function, entries, chain = model.function, model.entries(theta), model.entry_slopes(theta)
-    etas, reach = function.predictors(entries, rows.x), np.full(entries.shape, np.inf)
+    etas, stencil = function.predictors(entries, rows.x), Stencil.of_axes(entries)
     scales = np.ones(etas.shape)
     scales[0] = model.laws_at(list(etas), rows).unit(0)
     extents = np.ptp(etas, axis=2) + np.median(scales, axis=2)
-    for _ in range(2):
-        steps = differences(entries, function.start, reach, 6e-6) * chain.any(axis=2)
+    for _ in range(_REFINEMENTS):
+        steps = stencil.steps(entries, function.start, 6e-6) * chain.any(axis=2, keepdims=True)
         slopes = function.slopes(entries, steps, rows.x)
         with np.errstate(all="ignore"):
-            reach = (extents[..., None] / np.abs(slopes).max(axis=2)).min(axis=0)
+            stencil = stencil.refined(np.hstack(slopes / extents[..., None, None]), entries)
     with np.errstate(all="ignore"):
         sizes = np.sqrt(((slopes @ chain / scales[..., None]) ** 2).sum(axis=0).mean(axis=1))
         spread = np.where(sizes > 1e-100, 1 / sizes, np.maximum(np.abs(theta), 1.0))

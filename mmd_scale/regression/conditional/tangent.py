@@ -59,7 +59,8 @@ class Tangent(Equations):
             ends = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
             given = rows.given | {name: rows.given[name] - etas[0] for name in ends}
             rows = rows._replace(y=rows.y - etas[0], given=given)
-            etas = [np.zeros(etas[0].shape), *etas[1:]]
+            centred = [np.zeros(etas[0].shape), *etas[1:]]
+            return Comparison(self.model, rows, centred, self.model.stretch, self.memory, etas[0])
         return Comparison(self.model, rows, etas, self.model.stretch, self.memory)
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:

@@ -1,0 +1,67 @@
+"""The steps over which a user's function is differenced. Arrays have a first axis of a batch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal
+from mmd_scale.types import Array
+
+# An entry trades against the earlier ones if they can undo all but this share of its effect, as a
+# slope and an intercept do where x is a date. Rounding would then swamp what tells them apart.
+_TRADES = 1e-3
+_RIDGE = 1e-9  # the least share that is told from none
+_DRAGGED = 1e3  # times its own step, which is the furthest that an entry moves in another's step
+
+
+class Stencil(NamedTuple):
+    """For each entry, a direction in all the entries, and its ``reach``.
+
+    The direction is the entry's own axis, unless it trades against others: it then lets them undo
+    what they can. The reach is how far along it some row moves by the whole extent of the curve.
+    """
+
+    directions: Array
+    reach: Array
+
+    @classmethod
+    def of_axes(cls, entries: Array) -> Stencil:
+        """Return the first guess, in which each entry's reach is its own size."""
+        size = entries.shape[1]
+        return cls(np.tile(np.eye(size), (len(entries), 1, 1)), np.abs(entries))
+
+    def refined(self, slopes: Array, entries: Array) -> Stencil:
+        """Return the stencil that suits the ``slopes`` (batch, rows, entries) that this one gave.
+
+        They are in units of the curve's extent. An entry that showed no slope tries another size.
+        """
+        slopes = np.clip(np.nan_to_num(slopes), -1e150, 1e150)
+        norms, unit = np.linalg.norm(slopes, axis=1), np.eye(slopes.shape[2])
+        norms = np.where(norms > 0, norms, 1.0)
+        ridge = np.broadcast_to(_RIDGE * unit, (len(slopes), *unit.shape))
+        triangle = np.linalg.qr(np.hstack([slopes / norms[:, None], ridge]), "r")
+        left = diagonal(triangle)
+        directions = np.tile(unit, (len(slopes), 1, 1))
+        trades = np.abs(left) < _TRADES
+        if trades.any():
+            undoing = np.linalg.inv(triangle).mT * (left * norms)[..., None] / norms[:, None]
+            directions = np.where(trades[..., None], np.tril(undoing, -1) + unit, directions)
+        with np.errstate(all="ignore"):
+            reach = 1 / np.abs(slopes @ directions.mT).max(axis=1)
+        retried = np.isinf(reach) & np.isinf(self.reach)
+        return Stencil(directions, np.where(retried, np.abs(entries), reach))
+
+    def steps(self, entries: Array, start: Array, share: float) -> Array:
+        """Return a step along each direction: a share of its reach, or of its entry if less."""
+        sizes = np.maximum(np.abs(entries), np.where(start, np.abs(start), 1.0))
+        with np.errstate(all="ignore"):
+            room = _DRAGGED * (sizes[:, None] / np.abs(self.directions)).min(axis=2)
+        lengths = np.fmin(np.where(self.reach > 0, self.reach, np.inf), np.fmin(sizes, room))
+        return np.maximum(share * lengths, 1e-12 * np.abs(entries))[..., None] * self.directions
+
+
+def along_axes(lengths: Array) -> Array:
+    """Return the steps of some ``lengths`` (batch, entries), each along its entry's own axis."""
+    return lengths[..., None] * np.eye(lengths.shape[1])

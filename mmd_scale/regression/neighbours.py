@@ -1,0 +1,90 @@
+"""Far rows that continue their neighbours, and so are a misfit or a loud stretch, and no outliers.
+
+The flanks of a peak that a curve fits badly rise step by step from the rows beside them. Bad rows
+lie among quiet neighbours, or begin with a leap. Every array has a first axis of groups.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from mmd_scale.arrays import pick
+from mmd_scale.data.hashing import hash_numbers
+from mmd_scale.regression.row_terms import Comparison
+from mmd_scale.types import Array
+
+# A row continues so many neighbours on each side if its score is under this multiple of the second
+# largest of theirs. By chance that holds for one in ten rows that lie five deviations out.
+_NEIGHBOURS, _GROWTH = 4, 2.5
+# Chance does not take in half of the far rows, nor any that lie this many times beyond the limit.
+_RAMP = 3.0
+_MOST_ROWS, _MOST_STEPS = 1024, 32  # more rows are thinned, so that so many steps climb a flank
+#: The t statistic of a trend in the spread that chance gives one time in a hundred.
+CLEAR_TREND = 2.6
+_FLOOR = 0.1  # of the mean size, which keeps a residual of 0 from ruling the logarithms
+_ORDINARY = 4.0  # local spreads, which the trend gives only roughly
+
+
+def by_fitted_value(compared: Comparison, shape: tuple[int, ...]) -> Array:
+    """Return the order of the rows' fitted values. Ties fall at random, whatever the file's order."""
+    fitted, y = (np.broadcast_to(each, shape) for each in (compared.fitted, compared.rows.y))
+    return np.lexsort([hash_numbers(np.ascontiguousarray(y)), fitted])
+
+
+def continued_to(sizes: Array, kept: Array, order: Array, limits: Array) -> Array:
+    """Return the largest score that each group's rows reach step by step, or 0 if only by chance.
+
+    ``sizes`` are those of the scores, and ``order`` puts neighbours side by side. Rows beyond the
+    ``limits`` are not ``kept``, and those of an infinite size never can be.
+    """
+    order = order[:, :: -(-order.shape[1] // _MOST_ROWS)]
+    sizes, kept = pick(sizes, order), pick(kept, order)
+    far, joined = ~kept & np.isfinite(sizes), np.zeros(kept.shape, bool)
+    groups = np.flatnonzero(far.any(axis=1))
+    for _ in range(_MOST_STEPS):
+        if not len(groups):
+            break
+        inside = kept[groups] | joined[groups]
+        padded = np.pad(np.where(inside, sizes[groups], 0), ((0, 0), (_NEIGHBOURS,) * 2), "reflect")
+        windows = sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1)
+        which, rows = np.nonzero(far[groups] & ~inside)
+        second = np.sort(windows[which, rows], axis=1)[:, -2]
+        near = sizes[groups[which], rows] < _GROWTH * second
+        joined[groups[which[near]], rows[near]] = True
+        groups = np.unique(groups[which[near]])
+    furthest = np.where(joined, sizes, 0).max(axis=1)
+    clear = (2 * joined.sum(axis=1) > far.sum(axis=1)) | (furthest > _RAMP * limits)
+    return np.where(clear, furthest, 0.0)
+
+
+def trend_of(sizes: Array, masses: Array, order: Array) -> tuple[Array, Array]:
+    """Return each row's spread by a trend in the scores' sizes along an order, and its t statistic.
+
+    The trend is a line in the logarithms of the sizes, through the rows that have mass.
+    """
+    places = np.empty(order.shape)
+    np.put_along_axis(places, order, np.linspace(0, 1, order.shape[1]), axis=1)
+    total = np.maximum(masses.sum(axis=1, keepdims=True), 1e-300)
+
+    def mean(values: Array) -> Array:
+        return np.vecdot(values, masses)[:, None] / total
+
+    sizes = np.where(masses > 0, sizes, 0.0)
+    logs = np.log(sizes + _FLOOR * mean(sizes) + 1e-300)
+    logs, places = logs - mean(logs), places - mean(places)
+    slope = mean(logs * places) / (mean(places**2) + 1e-300)
+    noise = mean((logs - slope * places) ** 2) / np.maximum(total - 2, 1)
+    shape = np.exp(slope * places)
+    statistic = slope * np.sqrt(mean(places**2) / (noise + 1e-300))
+    return shape * np.sqrt(mean((sizes / shape) ** 2)), statistic[:, 0]
+
+
+def loudest(sizes: Array, masses: Array, order: Array) -> Array:
+    """Return the largest score that is ordinary for its place, where the spread has a clear trend.
+
+    That is 0 for the other groups. The trend is that of the rows which have mass.
+    """
+    spreads, statistic = trend_of(sizes, masses, order)
+    ordinary = (sizes < _ORDINARY * spreads) & (np.abs(statistic) > CLEAR_TREND)[:, None]
+    return np.where(ordinary, sizes, 0).max(axis=1)
