@@ -78,7 +78,7 @@ def search(
 def without_contamination(problem: Problem, minima: Minima) -> Minima:
     """Return the minima of a problem that has no contamination, from those with one."""
     starts = np.where(np.isfinite(minima.values)[..., None], minima.thetas[..., :-1], np.nan)
-    return _minima(problem, starts, _TOLERANCE)
+    return _minima(problem, starts, _TOLERANCE / 1e4)  # a descent from so near ends too soon
 
 
 def _is_expensive(problem: Problem) -> bool:
