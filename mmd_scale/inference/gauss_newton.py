@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from mmd_scale.inference.descent import best_of_race
+from mmd_scale.inference.levenberg import damped_steps, levenberg_marquardt
 from mmd_scale.types import Array, Function
 
 #: For some thetas and their starts' numbers, positive semi-definite stand-ins for the Hessian.
 Metric = Callable[[Array, Array], Array | None]
-# Multiples of the largest curvature. Under the least, the metric itself is rounding.
-_DAMPINGS = 10.0 ** np.arange(-9, 7, 0.5)
-_LONGEST, _SHORTEST = 2.0, 1e-3  # steps in theta; a bounded loss has plateaus to fall on
+_SHORTEST = 1e-3  # of a step in theta
 _LEAD = 0.02  # a start whose loss is this share behind the best, and hardly gains, is given up
 
 
-def levenberg_marquardt(
+def closed_in(
     function: Function, metric: Metric, starts: Array, movable: Array, iterations: int, races: Array
 ) -> tuple[Array, Array | None]:
     """Return where Levenberg-Marquardt steps from each start end, and an inverse Hessian at each.
@@ -26,28 +26,52 @@ def levenberg_marquardt(
     follows. With no metric, or nothing movable, the result is the starts and None. Starts with
     one number in ``races`` share a loss, and lie next to each other.
     """
-    if not movable.any() or (metrics := metric(starts, np.arange(len(starts)))) is None:
+    every, ones = np.arange(len(starts)), np.ones(len(starts))
+    metrics = metric(starts, every) if movable.any() else None
+    if metrics is None:
         return starts, None
-    x, mask = starts.copy(), np.outer(movable, movable)
-    f, g = function(x, np.arange(len(x)))
-    radius, active = np.ones(len(x)), np.flatnonzero(np.isfinite(f))
-    for _ in range(iterations if len(active) else 0):
-        move = _damped_steps(metrics[active] * mask, g[active] * movable, radius[active])[0]
-        gain, best = -(move * g[active]).sum(axis=1), best_of_race(f, races)[active]
-        going = f[active] - best < _LEAD * np.abs(best) + 20 * gain
-        going &= (np.abs(move).max(axis=1) > _SHORTEST) & ~_met(x[active], races[active])
-        active, move, gain = active[going], move[going], gain[going]
-        if not len(active):
-            break
-        new_f, new_g = function(x[active] + move, active)
-        share, length = (f[active] - new_f) / gain, np.linalg.norm(move, axis=1)
-        # A quadratic loss gains half of what its slope predicts.
-        factor = np.select([share > 0.35, share > 0.1], [2.0, 0.8], 0.25)
-        radius[active] = np.minimum(factor * np.where(factor > 1, radius[active], length), _LONGEST)
-        if len(moved := active[better := share > 1e-3]):
-            x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g[better]
-            metrics[moved] = metric(x[moved], moved)
-    return x, _damped_steps(metrics * mask, g * movable, np.ones(len(x)))[1]
+    descents = _Racing(
+        function, metric, starts.copy(), *function(starts, every), metrics, movable, races
+    )
+    levenberg_marquardt(descents, np.flatnonzero(np.isfinite(descents.values)), ones, iterations)
+    return descents.thetas, damped_steps(*descents.local(every), ones, descents.dampings)[1]
+
+
+@dataclass
+class _Racing:
+    """Descents of a loss, of which those far behind the best of their race are given up."""
+
+    function: Function
+    metric: Metric
+    thetas: Array
+    values: Array
+    gradients: Array
+    metrics: Array
+    movable: Array
+    races: Array
+    longest = 2.0  # in theta, since a bounded loss has plateaus to fall on
+    dampings = 10.0 ** np.arange(-9, 7, 0.5)  # under the least, the metric itself is rounding
+
+    def local(self, some: Array) -> tuple[Array, Array]:
+        movable = self.movable
+        return self.metrics[some] * np.outer(movable, movable), self.gradients[some] * movable
+
+    def going(self, some: Array, moves: Array, promised: Array) -> Array:
+        best = best_of_race(self.values, self.races)[some]
+        hopeful = self.values[some] - best < _LEAD * np.abs(best) + 20 * promised
+        moving = np.abs(moves).max(axis=1) > _SHORTEST
+        return hopeful & moving & ~_met(self.thetas[some], self.races[some])
+
+    def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
+        values, gradients = self.function(self.thetas[some] + moves, some)
+        gains = self.values[some] - values
+        better = gains > least
+        moved = some[better]
+        if len(moved):
+            self.thetas[moved] += moves[better]
+            self.values[moved], self.gradients[moved] = values[better], gradients[better]
+            self.metrics[moved] = self.metric(self.thetas[moved], moved)
+        return gains
 
 
 def _met(thetas: Array, races: Array) -> Array:
@@ -57,15 +81,3 @@ def _met(thetas: Array, races: Array) -> Array:
         near = np.abs(thetas[lag:] - thetas[:-lag]).max(axis=1) < 0.02
         met[lag:] |= near & (races[lag:] == races[:-lag])
     return met
-
-
-def _damped_steps(metrics: Array, gradients: Array, radii: Array) -> tuple[Array, Array]:
-    """Return the least damped steps within the radii, and the damped inverses that give them."""
-    values, axes = np.linalg.eigh(np.nan_to_num(metrics))
-    values, along = np.abs(values), np.einsum("bij,bi->bj", axes, gradients)
-    unit = np.maximum(values.max(axis=1), 1e-6 * np.abs(along).max(axis=1) + 1e-100)
-    damped = values[:, None] + unit[:, None, None] * _DAMPINGS[:, None]
-    too_long = np.linalg.norm(along[:, None] / damped, axis=2) > radii[:, None]
-    chosen = damped[np.arange(len(radii)), np.minimum(too_long.sum(axis=1), len(_DAMPINGS) - 1)]
-    inverses = (axes / chosen[:, None]) @ axes.mT
-    return -np.einsum("bij,bj->bi", inverses, gradients), inverses

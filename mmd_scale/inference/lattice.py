@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.inference.descent import Function, Minima, descend
-from mmd_scale.inference.gauss_newton import Metric, levenberg_marquardt
+from mmd_scale.inference.gauss_newton import Metric, closed_in
 from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
@@ -77,9 +77,7 @@ def _descend(
 ) -> Minima:
     if metric and inverse is None:
         together = np.zeros(len(starts), int) if races is None else races
-        starts, inverse = levenberg_marquardt(
-            function, metric, starts, smooth, iterations // 5, together
-        )
+        starts, inverse = closed_in(function, metric, starts, smooth, iterations // 5, together)
         iterations = iterations if inverse is None else iterations // 5
     return descend(function, starts, smooth, inverse, tolerance, iterations, races)
 

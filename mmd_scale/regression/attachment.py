@@ -85,7 +85,7 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     near, far = limits_at(1.0), limits_at(0.0)
     inside = counts * (equations.squared_radii <= near[:, None])
     in_tail, total = (inside * (scores > _TAIL)).sum(axis=1), inside.sum(axis=1)
-    compact_bulk = bdtrc(np.round(in_tail) - 1, np.round(total), _IN_TAIL) > _CHANCE
+    compact_bulk = bdtrc(np.round(in_tail) - 1, np.round(total).astype(int), _IN_TAIL) > _CHANCE
     between = counts * (equations.squared_radii <= far[:, None]) - inside
     first, third = (weighted_quantile(scores, between, level) for level in (0.25, 0.75))
     return np.where(compact_bulk & (third < _TIGHT * first), near, far)

@@ -1,4 +1,4 @@
-"""A function's curve through the rows, by a robust form of Levenberg and Marquardt's method.
+"""A function's curve through the rows, by descents of a robust loss.
 
 Many starts of many groups descend together. Each is a place in the batch, and has a group.
 """
@@ -7,19 +7,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln, ndtri
 
-from mmd_scale.arrays import diagonal, pick, put_each, take_each
+from mmd_scale.arrays import pick, put_each, take_each, times_vector
+from mmd_scale.inference.levenberg import damped_steps, levenberg_marquardt
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.conditional.stencils import Stencil
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
 from mmd_scale.types import Array
 
 _CAUCHY = 3.5  # median residuals: the width of the loss, which is then 95% efficient
-_DAMPINGS = np.array([0.03, 1.0])  # tried at each step, as multiples of the last one
+_FIRST_RADIUS = 1.0  # of a step, in widths of the loss for each row
 _LEFT = 1e-3  # of the loss, whose unit is a sixth of a log-likelihood: a smaller gain is none
 _CHANCE = 0.07  # of seeing a pattern where there is none
 _HUGE = 1e100  # stands for the residual of a row at which the function has no value
@@ -107,15 +108,14 @@ class Curves:
         """
         thetas, n = thetas.copy(), self.rows.y.shape[1]
         places = np.maximum(np.zeros(len(thetas)) + shares * (n - 1), self._half).astype(int)
-        state = _Descent(self, thetas, groups, np.ones((len(thetas), n)) if rows is None else rows)
-        active = np.flatnonzero((np.abs(state.residuals) < _HUGE).mean(axis=1) > 0.5)
-        for _ in range(steps):
-            if not len(active):
-                break
-            done = state.step(active, places[active])
-            ended = done & (places[active] == self._half)
-            places[active[done]], state.damping[active[done]] = self._half, 1e-3
-            active = active[~ended]
+        used = np.ones((len(thetas), n)) if rows is None else rows
+        descents = _Descents(self, thetas, groups, used, places)
+        active = np.flatnonzero((np.abs(descents.residuals) < _HUGE).mean(axis=1) > 0.5)
+        radii = np.full(len(thetas), _FIRST_RADIUS * n**0.5)
+        levenberg_marquardt(descents, active, radii, steps)
+        active = active[places[active] > self._half]
+        descents.places = np.full(len(thetas), self._half)
+        levenberg_marquardt(descents, active, radii, steps)
         return thetas
 
     def merits(self, thetas: Array, groups: Array) -> Array:
@@ -154,14 +154,35 @@ class Curves:
         )
 
 
-class _Descent:
-    """The state of a batch of descents. It moves the ``thetas`` that it is given."""
+class _Linear(NamedTuple):
+    """Some descents' residuals taken as linear: their ``scale``, the ``units`` of the coordinates,
+    and the Jacobian in those, plain and with Cauchy's weights.
+    """
 
-    def __init__(self, curves: Curves, thetas: Array, groups: Array, rows: Array) -> None:
+    scale: Array
+    units: Array
+    jacobian: Array
+    weighted: Array
+
+
+class _Descents:
+    """A batch of descents, which moves the ``thetas`` that it is given.
+
+    The residual at each one's place among its sorted residuals sets the width of its loss.
+    """
+
+    longest = 1e12
+    dampings = 10.0 ** np.arange(-14, 10, 0.5)  # a narrow valley needs the least
+    linear: _Linear
+
+    def __init__(
+        self, curves: Curves, thetas: Array, groups: Array, rows: Array, places: Array
+    ) -> None:
         self.curves, self.thetas, self.groups, self.rows = curves, thetas, groups, rows
+        self.places = places
         self.middles = curves.middles(thetas, groups)
         self.residuals = curves.residuals(self.middles, groups) * rows
-        self.damping, self.sizes = np.full(len(thetas), 1e-2), np.zeros(thetas.shape)
+        self.effects = np.zeros(thetas.shape)
         self.stencil = Stencil.of_axes(curves.model.entries(thetas))
         self.box = curves.model.space.box()[:, 0]
 
@@ -181,46 +202,52 @@ class _Descent:
         weights = curves.weights[groups] * self.rows[some] * ~beyond
         return np.clip(slopes @ (chain * curves.used) * weights[..., None], -_HUGE, _HUGE)
 
-    def step(self, some: Array, places: Array) -> Array:
-        """Take one step in some descents, and return which of them have ended."""
+    def local(self, some: Array) -> tuple[Array, Array]:
+        """Return the metric and the gradient, in coordinates that each move the rows alike."""
         curves, theta, residuals = self.curves, self.thetas[some], self.residuals[some]
-        scale = pick(np.sort(np.abs(residuals), axis=1), places)
+        scale = pick(np.sort(np.abs(residuals), axis=1), self.places[some])
         scale = _CAUCHY * np.maximum(scale, curves._sizes[0][self.groups[some]])[:, None]
         jacobian, scores = self._jacobian(some) / scale[..., None], residuals / scale
         with np.errstate(all="ignore"):
-            weighted = (jacobian / (1 + scores**2)[..., None]).mT
-            gram = np.nan_to_num(weighted @ jacobian, posinf=1e300, neginf=-1e300)
-            pull = np.nan_to_num((weighted @ scores[..., None])[..., 0])
+            weighted = jacobian / (1 + scores**2)[..., None]
+            effects = np.sqrt(np.nan_to_num((weighted * jacobian).sum(axis=1)))
+            pull = np.nan_to_num((weighted * scores[..., None]).sum(axis=1))
         room = np.where(pull > 0, self.box[1] - theta, theta - self.box[0])
-        own = np.sqrt(diagonal(gram))
         # A coordinate keeps the largest effect that it has had, or it would leap onto a plateau.
-        self.sizes[some] = np.maximum(0.8 * self.sizes[some], own * scale)
-        sizes = np.where(
-            (own > 0) & (np.minimum(room, _HUGE) * own > 1e-6), self.sizes[some] / scale, np.inf
-        )
-        values, axes = np.linalg.eigh(gram / sizes[:, None] / sizes[..., None])
-        values, axes = np.maximum(values, 0), axes / sizes[..., None]
-        left = (((pull[:, None] @ axes)[:, 0]) ** 2 / (values + 1e-14)).sum(axis=1)
-        dampings = _DAMPINGS[:, None] * self.damping[some]
-        solver = (axes / (values + dampings[..., None])[:, :, None]) @ axes.mT @ weighted
+        self.effects[some] = np.maximum(0.8 * self.effects[some], effects * scale)
+        free = (effects > 0) & (np.minimum(room, _HUGE) * effects > 1e-6)
+        units = np.where(free, self.effects[some] / scale, np.inf)
+        jacobian, weighted = (np.nan_to_num(each / units[:, None]) for each in (jacobian, weighted))
+        self.linear = _Linear(scale, units, jacobian, weighted)
+        return weighted.mT @ jacobian, -pull / units
 
-        # Each step is tried as it is, and with a correction for the curvature that it met.
-        plain = self._inside(theta, (solver @ scores[..., None])[..., 0])
+    def going(self, some: Array, moves: Array, promised: Array) -> Array:
+        metrics = self.linear.weighted.mT @ self.linear.jacobian
+        scores = self.residuals[some] / self.linear.scale
+        pull = times_vector(self.linear.weighted.mT, scores)
+        undamped = damped_steps(metrics, -pull, np.full(len(some), np.inf), self.dampings[:1])[0]
+        going = (np.vecdot(undamped, pull) > _LEFT) & (promised > 1e-12)
+        self.linear = take_each(self.linear, going)
+        return going
+
+    def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
+        """Each move is tried as it is, and with a correction for the curvature that it met."""
+        scale, units, jacobian, weighted = self.linear
+        theta, scores = self.thetas[some], self.residuals[some] / scale
+        plain = self._inside(theta, moves / units)
         first = self._tried(some, theta + plain)
-        with np.errstate(all="ignore"):
-            miss = first[1] / scale - scores + (jacobian @ plain[..., None])[..., 0]
-            bent = self._inside(theta, plain + (solver @ miss[..., None])[..., 0])
-            second = self._tried(some, theta + bent)
-            middles, tried = (np.concatenate(pair) for pair in zip(first, second, strict=True))
-            gains = (np.log1p(scores**2) - np.log1p((tried / scale) ** 2)).sum(axis=2)
-        best, each = np.nan_to_num(gains, nan=-np.inf).argmax(axis=0), np.arange(len(some))
-        better = gains[best, each] > 0
-        taken, at = some[better], (best[better], each[better])
-        self.thetas[taken] += np.concatenate([plain, bent])[at]
-        self.middles[taken], self.residuals[taken] = middles[at], tried[at]
-        kept = np.maximum(dampings[best % len(_DAMPINGS), each], 1e-13)
-        self.damping[some] = np.where(better, kept, self.damping[some] * 30)
-        return (left < _LEFT) | (self.damping[some] > 1e9)
+        expected = times_vector(jacobian, plain * np.where(np.isinf(units), 0, units))
+        miss = first[1] / scale - scores + expected
+        bent = self._inside(theta, plain + times_vector(inverses @ weighted.mT, miss) / units)
+        second = self._tried(some, theta + bent)
+        middles, residuals = (np.array(pair) for pair in zip(first, second, strict=True))
+        gains = (np.log1p(scores**2) - np.log1p((residuals / scale) ** 2)).sum(axis=2) / 2
+        gains = np.nan_to_num(gains, nan=-np.inf)
+        better = np.flatnonzero(gains.max(axis=0) > least)
+        best = gains.argmax(axis=0)[better], better
+        self.thetas[some[better]] += np.array([plain, bent])[best]
+        self.middles[some[better]], self.residuals[some[better]] = middles[best], residuals[best]
+        return gains.max(axis=0)
 
     def _inside(self, theta: Array, step: Array) -> Array:
         """Return a step that goes at most nine tenths of the way to a bound."""
@@ -229,10 +256,9 @@ class _Descent:
         )
 
     def _tried(self, some: Array, thetas: Array) -> tuple[Array, Array]:
-        groups, shape = np.tile(self.groups[some], len(thetas)), (*thetas.shape[:2], -1)
-        middles = self.curves.middles(thetas.reshape(len(groups), -1), groups)
-        residuals = self.curves.residuals(middles, groups).reshape(shape) * self.rows[some]
-        return middles.reshape(shape), residuals
+        """Return the middles and the residuals at some descents' trial thetas."""
+        middles = self.curves.middles(thetas, self.groups[some])
+        return middles, self.curves.residuals(middles, self.groups[some]) * self.rows[some]
 
 
 def alike(values: Array, x: Array, chance: float = _CHANCE) -> Array:

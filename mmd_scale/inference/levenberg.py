@@ -1,0 +1,72 @@
+"""Levenberg and Marquardt's method: Gauss-Newton steps within a radius that follows their success.
+
+Many descents run together. Each is a place in a batch, and none depends on the others.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+
+class Descents(Protocol):
+    """What is particular to one kind of loss. It keeps the descents' thetas.
+
+    A step is at most ``longest``. The ``dampings`` that are tried are rising multiples of the
+    largest curvature.
+    """
+
+    longest: float
+    dampings: Array
+
+    def local(self, some: Array) -> tuple[Array, Array]:
+        """Return some descents' positive semi-definite stand-ins for the Hessian, and gradients."""
+
+    def going(self, some: Array, moves: Array, promised: Array) -> Array:
+        """Return which of them go on, given their next moves and the gains that the slopes promise."""
+
+    def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
+        """Return the moves' gains, and take those over the ``least``.
+
+        The damped ``inverses`` took the gradients to the moves.
+        """
+
+
+def levenberg_marquardt(descents: Descents, active: Array, radii: Array, iterations: int) -> None:
+    """Take at most so many steps in the ``active`` descents, each first within its radius."""
+    radii = radii.copy()
+    for _ in range(iterations):
+        if not len(active):
+            break
+        metrics, gradients = descents.local(active)
+        moves, inverses = damped_steps(metrics, gradients, radii[active], descents.dampings)
+        promised = -np.vecdot(moves, gradients)
+        going = descents.going(active, moves, promised)
+        active, moves, inverses, promised = (
+            each[going] for each in (active, moves, inverses, promised)
+        )
+        if not len(active):
+            break
+        with np.errstate(all="ignore"):
+            shares = descents.tried(active, moves, inverses, 1e-3 * promised) / promised
+        # A quadratic loss gains half of what its slope promises.
+        factors = np.select([shares > 0.35, shares > 0.1], [2.0, 0.8], 0.25)
+        lengths = np.where(factors > 1, radii[active], np.linalg.norm(moves, axis=1))
+        radii[active] = np.minimum(factors * lengths, descents.longest)
+
+
+def damped_steps(
+    metrics: Array, gradients: Array, radii: Array, dampings: Array
+) -> tuple[Array, Array]:
+    """Return the least damped steps within the radii, and the damped inverses that give them."""
+    values, axes = np.linalg.eigh(np.nan_to_num(metrics))
+    values, along = np.abs(values), np.einsum("bij,bi->bj", axes, gradients)
+    unit = np.maximum(values.max(axis=1), 1e-6 * np.abs(along).max(axis=1) + 1e-100)
+    damped = values[:, None] + unit[:, None, None] * dampings[:, None]
+    too_long = np.linalg.norm(along[:, None] / damped, axis=2) > radii[:, None]
+    chosen = damped[np.arange(len(radii)), np.minimum(too_long.sum(axis=1), len(dampings) - 1)]
+    inverses = (axes / chosen[:, None]) @ axes.mT
+    return -np.einsum("bij,bj->bi", inverses, gradients), inverses
