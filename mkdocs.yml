@@ -36,6 +36,7 @@ nav:
       - interface.md
       - reference.md
       - architecture.md
+      - CHANGELOG.md
 markdown_extensions:
   - tables
   - toc

@@ -124,11 +124,13 @@ def main() -> None:
             some = every[half::2]
             counts = sum(each.off for each in some), sum(each.off_by_a_half for each in some)
             row(name, "a tenth coded" if coded else "as published", len(some), *counts)
-    heading("off as published", "rows", "left out", "gap, in errors", "ratio of totals")
-    for regression, outcome in zip(regressions, outcomes[False], strict=True):
-        if outcome.off:
-            left_out = round(outcome.fit.contamination * outcome.fit.n)
-            row(regression.name, outcome.fit.n, left_out, outcome.gap, outcome.total)
+    for coded, every in outcomes.items():
+        title = "off with codes" if coded else "off as published"
+        heading(title, "rows", "left out", "gap, in errors", "ratio of totals")
+        for regression, outcome in zip(regressions, every, strict=True):
+            if outcome.off:
+                left_out = round(outcome.fit.contamination * outcome.fit.n)
+                row(regression.name, outcome.fit.n, left_out, outcome.gap, outcome.total)
 
 
 if __name__ == "__main__":

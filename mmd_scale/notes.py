@@ -145,8 +145,8 @@ _WARNINGS = {
 _REMARKS = {
     "outside-support": "{share:.1%} of the responses are not {support}, and so lie outside the "
     "support of the {model} model: {count} in all{examples}{advice}",
-    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers can inflate "
-    "a scale or shift a rate, unless the contamination is estimated",
+    "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers "
+    "can inflate a scale or shift a rate, unless the contamination is estimated",
     "few-levels": "{name!r} has {count} levels, which say little of their variance, and are too "
     "few for one to stand out as an outlier",
     "zero-variance": "the variance of the random {terms} of {name!r} is 0: its levels differ no "

@@ -15,6 +15,7 @@ FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>',
 def on_files(files: Files, config: Any) -> Files:
     readme = (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")
     files.append(File.generated(config, "index.md", content=readme))
+    files.append(File.generated(config, "CHANGELOG.md", abs_src_path=str(ROOT / "CHANGELOG.md")))
     for path in (ROOT / "examples").glob("*.csv"):
         files.append(File.generated(config, f"examples/{path.name}", abs_src_path=str(path)))
     return files

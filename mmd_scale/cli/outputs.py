@@ -164,7 +164,8 @@ def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | Non
         note(f"Wrote the outlier scores to {scores}.")
     if distances:
         _write_column(fit.distances(*arguments, **options), "distance", distances)
-        note(f"Wrote the distances to {distances}. Outliers are over {fit.distance_cutoff:.3g}.")
+        cutoff = f"{fit.distance_cutoff:.3g}"
+        note(f"Wrote the distances to {distances}. The law's own rows are seldom over {cutoff}.")
 
 
 def _write_column(values: Any, heading: str, name: str) -> None:

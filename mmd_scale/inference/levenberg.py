@@ -26,7 +26,7 @@ class Descents(Protocol):
         """Return some descents' positive semi-definite stand-ins for the Hessian, and gradients."""
 
     def going(self, some: Array, moves: Array, promised: Array) -> Array:
-        """Return which of them go on, given their next moves and the gains that the slopes promise."""
+        """Return which of them go on, given their next moves and the gains that those promise."""
 
     def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
         """Return the moves' gains, and take those over the ``least``.

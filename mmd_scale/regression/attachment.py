@@ -29,7 +29,7 @@ _PLACES = (np.arange(4) + 0.5) / 4  # along an interval of scores, which stand f
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
 _VAGUEST = 100.0
-# A compact bulk has at most this share of its covariates beyond this score, or twice a normal law's.
+# A compact bulk has at most this share of its covariates beyond this score: twice a normal law's.
 _IN_TAIL, _TAIL = 0.04, 2.5
 _TIGHT = 2.0  # the ratio of the quartiles of a cloud's distances, at the most
 # Where this share of the rows may lie anywhere in the bulk, as censored rows and the zeros of a
@@ -248,7 +248,7 @@ class Scoring:
         return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
 
     def _continued(self, below: Array, above: Array) -> tuple[Array, Array]:
-        """Return the limits, moved past any rows that continue those of about their fitted value."""
+        """Return the limits, moved past any rows that continue those of a like fitted value."""
         if np.isinf(below).all() and np.isinf(above).all():
             return below, above
         sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
@@ -302,14 +302,11 @@ class Scoring:
         """
         assert self._terms.information is not None
         equations = self.equations
-        scores = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]
-        scores = np.where(
-            np.abs(self._scores.nearest) < FURTHEST,
-            scores,
-            FURTHEST * np.sign(self._scores.nearest),
-        )
+        means = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]
+        nearest = self._scores.nearest
+        scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / self.spread)
         pulls = np.where(remote, scores * np.sqrt(self._terms.information[0, 0]), 0.0)
-        pull = equations.total(equations.first_lines(pulls))[:, :-1] / self.spread
+        pull = equations.total(equations.first_lines(pulls))[:, :-1]
         noise = self._information(remote)
         doubt = noise @ inverse_of_positive(self._information(self.kept)) @ noise
         size, evidence = (

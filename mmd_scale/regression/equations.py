@@ -245,7 +245,7 @@ class Equations:
         return sum(_times(x, own) * line[..., None] for x, line, own in parts)  # type: ignore[return-value]
 
     def variances(self, information: Array) -> Array:
-        """Return the variance of each row's moving predictors, from the ``information`` in theta."""
+        """Return the variance of each row's moving predictors, from theta's ``information``."""
         owners, variances = self.model.layout[0], []
         for owner, x in zip(np.unique(owners), self._designs, strict=False):
             places, moving = (

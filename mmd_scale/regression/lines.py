@@ -53,7 +53,7 @@ class Lines(NamedTuple):
         return self.ties.nearest_others(distances, np.ones(distances.shape))
 
     def check_inexact(self, model: Regression, residuals: Array) -> None:
-        """Refuse to estimate a spread where nearly all residuals are 0, outside any heap of ties."""
+        """Refuse to estimate a spread where nearly all residuals outside a heap of ties are 0."""
         others = ~self.ties.heap.reshape(residuals.shape)
         exact = ((residuals == 0) & others).sum(axis=-1) > 0.9 * others.sum(axis=-1)
         if model.continuous and any(map(any, model.moving[1:2])) and exact.any():

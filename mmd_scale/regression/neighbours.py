@@ -27,7 +27,7 @@ _ORDINARY = 4.0  # local spreads, which the trend gives only roughly
 
 
 def by_fitted_value(compared: Comparison, shape: tuple[int, ...]) -> Array:
-    """Return the order of the rows' fitted values. Ties fall at random, whatever the file's order."""
+    """Return the order of the rows' fitted values, with ties in a random order."""
     fitted, y = (np.broadcast_to(each, shape) for each in (compared.fitted, compared.rows.y))
     return np.lexsort([hash_numbers(np.ascontiguousarray(y)), fitted])
 

@@ -39,7 +39,7 @@ LADDER = Rung(NARROW, True), Rung(NARROW), Rung(2.6), Rung(4.5)
 TOP = Rung(math.inf)
 # Where there are few rows to a coefficient, a narrow kernel finds some that fit too well, and the
 # scale collapses. So it is blurred by this many normal scores, times the root of the coefficients
-# over the rows that they leave. That is the least that stops it from 8 rows to 100, in `few_rows`.
+# over the rows that they leave. Less does not stop it in the benchmark `tails`.
 _BLUR = 31.0
 
 

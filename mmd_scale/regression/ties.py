@@ -13,8 +13,8 @@ from mmd_scale.arrays import histogram, pick, sorted_quantiles, weighted_quantil
 from mmd_scale.types import Array
 
 # Codes are up to so many values, each of them repeated, that lie so many times further from the
-# lower quartile of the values than all the others. A heavily censored or long-tailed law can reach them with a small
-# score, but gives no heap there.
+# lower quartile of the values than all the others. A heavily censored or long-tailed law can reach
+# them with a small score, but gives no heap there.
 _MOST_CODES, _FURTHER = 3, 5.0
 
 

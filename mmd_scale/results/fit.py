@@ -263,8 +263,8 @@ class Fit:
         """Each row's robust distance from the fitted law, by which outliers can be ranked.
 
         It is the size of the row's normal score, or its Mahalanobis distance. A row outside the
-        support has an infinite one. Rows beyond ``distance_cutoff`` are outliers. The arguments
-        are those of ``outlier_scores``.
+        support has an infinite one. The law's own rows seldom pass ``distance_cutoff``. The
+        arguments are those of ``outlier_scores``.
         """
         if not isinstance(self._model, GaussianModel):
             by_row.check_distribution(self._model, "distances")

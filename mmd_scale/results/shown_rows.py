@@ -15,7 +15,7 @@ from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.rows import CLUSTERS, COUNT, WEIGHT
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.regression.model import Regression
-from mmd_scale.results import by_row
+from mmd_scale.results import by_row, left_out
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
@@ -46,7 +46,7 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
         sum(each.width for each in columns),
         side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0],
     )
-    measure = functools.partial(_distances, model, theta, width)
+    measure = functools.partial(_distances_apart, model, theta, width)
     blocks = [x] if isinstance(x, np.ndarray) else list(x.to_delayed().ravel())
     pieces = (
         [measure(x)]
@@ -54,9 +54,7 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
         else dask.compute(*map(dask.delayed(measure), blocks))
     )
     distances, ends = np.concatenate(pieces), np.cumsum([0, *map(len, pieces)])
-    near, far = (
-        np.flatnonzero(f(distances, fit.distance_cutoff)) for f in (np.less_equal, np.greater)
-    )
+    near, far = np.flatnonzero(distances < 0), np.flatnonzero(distances >= 0)
     if not len(near) + len(far):
         raise ValueError("data is empty: every row has a missing value")
     rng = np.random.default_rng(0)
@@ -66,7 +64,7 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
     ]
     places = np.sort(np.r_[some, furthest])
     rows = np.vstack(_picked(blocks, ends, places))
-    is_far, weight = distances[places] > fit.distance_cutoff, rows[:, width:].prod(axis=1)
+    is_far, weight = distances[places] >= 0, rows[:, width:].prod(axis=1)
     weight *= np.where(is_far, len(far) / max(len(furthest), 1), len(near) / max(len(some), 1))
     rows = rows[:, :width] if width == model.d else model.design.packing.dense(rows[:, :width])  # type: ignore[union-attr]
     with np.errstate(all="ignore"):
@@ -85,10 +83,15 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
     )
 
 
-def _distances(model: Regression, theta: Array, width: int, x: Array) -> Array:
-    """Return each row's, or NaN for one that has a gap or no weight."""
-    found = by_row.of_block(by_row.distances, model, theta, x[:, :width])
-    return np.where(x[:, width:].prod(axis=1) > 0, found, np.nan).astype(np.float32)
+def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> Array:
+    """Return the distance of each row that stands apart, and -1 for one that is kept.
+
+    A row that has a gap or no weight gets NaN.
+    """
+    distances = by_row.of_block(by_row.distances, model, theta, x[:, :width])
+    apart = by_row.of_block(left_out.apart, model, theta, x[:, :width])
+    distances = np.where(apart == 0, -1.0, distances)
+    return np.where(x[:, width:].prod(axis=1) > 0, distances, np.nan).astype(np.float32)
 
 
 def _picked(blocks: list[Any], ends: Array, places: Array) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""A fit is the usual one, less any rows that stand apart. The usual one is statsmodels' or SciPy's."""
+"""A fit is that of statsmodels or SciPy, less any rows that stand apart."""
 
 import json
 
@@ -267,3 +267,13 @@ def test_a_law_allows_for_far_outliers_unless_told_not_to(rng):
     plain = ms.fit(x, estimate_contamination=False).params["scale"]
     talks = float(ms.sample(x, alpha=3000, draws=200).posterior["scale"].mean())
     assert plain > 1.5 and talks == pytest.approx(plain, abs=0.03)
+
+
+def test_codes_stay_out_while_the_first_fits_are_far_off(rng):
+    """Beside a skewed covariate, the bulk's own fit sends the remote rows' means far too high."""
+    x = rng.lognormal(sigma=1.7, size=250)
+    y = rng.poisson(rng.gamma(1.0, 8 * x**0.4)) * 1.0
+    bad = np.arange(250) % 10 == 0
+    fit = ms.fit(np.where(bad, 30 * y.max(), y), "poisson", covariates=x)
+    assert fit.contamination >= 0.1
+    assert abs(fit.params["intercept"] - usual("poisson", x[~bad], y[~bad]).params[0]) < 0.5

@@ -148,7 +148,7 @@ def test_chains_without_prefect_resume(folder):
     assert np.isfinite(found[1]).all() and (found[1][:3] == found[0]).all()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_released_history_grows_and_is_watched(folder, version):
     shutil.copytree(ROOT / f"tests/stores/{version}/history.zarr", folder.store)
     before = ms.open_draws(folder.store).load()

@@ -76,7 +76,8 @@ class Zone:
     def _reach(self, points: tails.Points, inner: Array, outer: Array, beyond: Array) -> Array:
         """Return one side's limit, in the fit's own scores."""
         spread = self.outer.spread
-        last = attachment.points_of(Scores(outer[None], None), spread, beyond[None], np.True_)
+        as_a_heap = np.array(True)
+        last = attachment.points_of(Scores(outer[None], None), spread, beyond[None], as_a_heap)
         points = tails.Points(*map(np.hstack, zip(points, last, strict=True)))
         reach = tails.reach(
             points, tails.RESPONSES, self.outer.likeness, float(inner[0] / spread[0])

@@ -63,7 +63,7 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
 
 def _collapsed(pilot: Equations, start: Array, solution: Solution) -> Array:
     """Return the groups whose laws have shrunk onto ties, which a bound may then have held."""
-    held = solution.held.any(axis=1)
+    held = np.asarray(solution.held.any(axis=1))
     if not pilot.model.continuous:
         return held
     before, after = (ladder.typical_spread(pilot, each, True) for each in (start, solution.theta))

@@ -98,7 +98,7 @@ def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> A
         np.abs(neighbours.trend_of(sizes, at.counts * used, order)[1]) < neighbours.CLEAR_TREND
     )
     sides = counts_by_side(scores.nearest, at.counts * used)
-    both_tails = sides[..., _TAILS:].any(axis=2).all(axis=1)
+    both_tails = sides[..., _TAILS:].sum(axis=2).min(axis=1) > 0
     return better & both_tails & ~skewed(sides) & attachment.lies_at_random(at, scores, used)
 
 

@@ -41,7 +41,7 @@ class Stencil(NamedTuple):
         norms, unit = np.linalg.norm(slopes, axis=1), np.eye(slopes.shape[2])
         norms = np.where(norms > 0, norms, 1.0)
         ridge = np.broadcast_to(_RIDGE * unit, (len(slopes), *unit.shape))
-        triangle = np.linalg.qr(np.hstack([slopes / norms[:, None], ridge]), "r")
+        triangle = np.linalg.qr(np.hstack([slopes / norms[:, None], ridge])).R
         left = diagonal(triangle)
         directions = np.tile(unit, (len(slopes), 1, 1))
         trades = np.abs(left) < _TRADES
