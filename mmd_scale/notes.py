@@ -39,10 +39,8 @@ _WARNINGS = {
     "few-rows": "{count} rows are few for {what}: intervals may be too narrow{more}",
     "rare-level": "the contrast of {names} rests on {rows}, so its interval is "
     "too narrow. Merge rare levels",
-    "single-rows": "nearly every level of {name!r} has a single row, so its effects cannot be told "
-    "from the rows' own noise. Leave the factor out, or use a coarser one",
-    "short-levels": "the absorbed levels of {name!r} have {rows:.1f} rows of 0 or 1 on average, "
-    "which biases the coefficients. Use the term (1 | {name})",
+    "single-rows": "nearly every level of {name!r} has no more rows than effects, so their spread "
+    "cannot be told from the rows' own noise. Read only the two together, or use a coarser factor",
     "vague-effects": "with {rows:.1f} rows to a level, the effects of {name!r} are far from the "
     "normal laws that stand for them. Their standard deviation and the coefficients may be off by "
     "a "

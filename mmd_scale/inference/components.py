@@ -1,14 +1,12 @@
 """The covariance of a factor's random effects, from what the rows say of each level.
 
 Given all the other levels, a level's rows amount to one observation of its effects, with a known
-precision. Each level gets a weight that is 1 until it lies far out, and then falls to 0. The
-covariance solves the equations of REML with those weights.
+precision. The covariance solves the equations of REML for the levels that do not stand apart.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +16,8 @@ from mmd_scale.arrays import outer, times_vector, whitening
 from mmd_scale.inference.elimination import inverse_blocks
 from mmd_scale.types import Array
 
-# A level's weight is 1 / e at the distance that this share of the levels exceeds. A Gaussian
-# weight would bias the variance of counts, whose levels' estimates are far from normal.
-_BEYOND = 2e-4
 # Shares of the variance of a level's estimate: the least that the effects have, and what is 0.
 _FLOOR, _NONE = 1e-7, 1e-3
-_INEFFICIENCY = 1.08  # of the weighted equations, in variance
 
 
 class Evidence(NamedTuple):
@@ -61,7 +55,7 @@ class Judgement(NamedTuple):
     @property
     def error_covariance(self) -> Array:
         """Of the coefficients."""
-        return 2 * _INEFFICIENCY * np.linalg.pinv(self.information, hermitian=True)
+        return 2 * np.linalg.pinv(self.information, hermitian=True)
 
 
 def judged(
@@ -69,48 +63,29 @@ def judged(
     conditional: Array,
     covariance: Array,
     blocks: Sequence[Array],
-    widening: float,
+    weigh: Callable[[Array], Array],
     least_precision: float,
 ) -> Judgement:
     """Return the judgement of a covariance, whose entries outside some ``blocks`` are 0.
 
     ``conditional`` is each level's precision were coarser effects known, from which follows how
     much the levels' equations repeat each other. An estimate that is less precise than
-    ``least_precision`` is too far from normal to be judged by its own error.
+    ``least_precision`` is too far from normal to be judged by its own error. ``weigh``
+    gives the levels' weights from their squared distances.
     """
-    (levels, width), (precision, pull) = evidence.pull.shape, evidence.beside(covariance)
+    width, (precision, pull) = evidence.pull.shape[1], evidence.beside(covariance)
     upper = Evidence(conditional, pull).beside(covariance).precision
     least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + 1e-300
     spread = covariance + inverse_blocks(evidence.precision + least * np.eye(width))
     distances = np.abs(np.vecdot(pull, times_vector(spread, pull)))
-    reach = widening**2 * _reach(levels, width)
-    weights = weights_at(distances / widening**2, width)
-    shares = np.clip(np.einsum("jab,jba->j", precision, spread) / width, 0, 1)
-    kept = 1 - _lost_variance(width, reach) * shares**3
+    weights = weigh(distances)
     basis = _basis(blocks, width)
-    excess = (pull.T * weights) @ pull - np.tensordot(weights * kept, precision, 1)
+    excess = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
     products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))
     information = np.einsum("abcd,kbc,lda->kl", products, basis, basis)
     typical = np.tensordot(weights, upper, 1) / max(weights.sum(), 1e-300)
     gradient, information = np.tensordot(basis, excess, 2), (information + information.T) / 2
     return Judgement(distances, weights, basis, gradient, information, typical)
-
-
-def _reach(levels: int, width: int) -> float:
-    return float(width * special.fdtri(width, max(levels - 1, 3), 1 - _BEYOND))
-
-
-def weights_at(distances: Array, width: int) -> Array:
-    """Return the weights of all of a factor's levels, from their squared distances."""
-    return np.exp(-(np.minimum(distances / _reach(len(distances), width), 10) ** 3))
-
-
-@functools.lru_cache(maxsize=64)
-def _lost_variance(width: int, reach: float) -> float:
-    """Return the share of a normal law's variance that the weights take from it."""
-    points, masses = special.roots_genlaguerre(60, width / 2 - 1)
-    masses = masses * np.exp(-((2 * points / reach) ** 3))
-    return float(1 - 2 * points @ masses / masses.sum() / width)
 
 
 def _basis(blocks: Sequence[Array], width: int) -> Array:

@@ -91,6 +91,17 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     return np.where(compact_bulk & (third < _TIGHT * first), near, far)
 
 
+def attached_levels(distances: Array, width: int) -> Array:
+    """Return which levels of a factor are attached, from the squared distances of their effects.
+
+    Each level has so many effects. The rule is that for rows, of which few can hardly show a valley.
+    """
+    widening = stdtrit(max(len(distances) / 2, 2), _RARE) / ndtri(_RARE)
+    scores = (np.sqrt(distances[None]) - np.sqrt(width) + 1) / widening
+    ones = np.ones(scores.shape)
+    return scores[0] < tails.reach(Points(scores, ones, ones), tails.LEVELS, np.ones(1))
+
+
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
     """Return the ``eligible`` rows that lie near a robust fit."""
     sizes = np.abs(equations.compared(theta).plain_scores.nearest)
@@ -144,7 +155,16 @@ class Scoring:
 
     @cached_property
     def _freedom(self) -> Array:
-        return np.maximum(self._kept_count - self.equations.model.coefficients, 1)[:, None]
+        spent = (self.equations.counts * self.kept * self._effects_leverages).sum(axis=1)
+        return np.maximum(self._kept_count - self.equations.model.coefficients - spent, 1)[:, None]
+
+    @cached_property
+    def _effects_leverages(self) -> Array:
+        """Each row's share in its own effects, if it has any."""
+        assert self._terms.information is not None
+        pairs = zip(self.equations.rows.members, self.equations.model.effects, strict=True)
+        variances = sum(members.variance(effects.variances) for members, effects in pairs)
+        return np.nan_to_num(variances * self._terms.information[0, 0])
 
     def _information(self, rows: Array) -> Array:
         """Return the information of some rows in theta."""
@@ -158,7 +178,7 @@ class Scoring:
         assert self._terms.information is not None
         information = self._information(self.kept) / self.equations.mean_weight[..., None]
         leverages = self.equations.variances(information)[0] * self._terms.information[0, 0]
-        leverages = np.clip(np.nan_to_num(leverages), 0, _VAGUEST)
+        leverages = np.clip(np.nan_to_num(leverages) + self._effects_leverages, 0, _VAGUEST)
         fitted = np.maximum(1 - leverages, 1 / _VAGUEST)
         return np.where(self.kept, fitted, 1 + leverages)
 
@@ -304,7 +324,8 @@ class Scoring:
         equations = self.equations
         means = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]
         nearest = self._scores.nearest
-        scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / self.spread)
+        units = self.spread * np.sqrt(1 + self._effects_leverages)
+        scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / units)
         pulls = np.where(remote, scores * np.sqrt(self._terms.information[0, 0]), 0.0)
         pull = equations.total(equations.first_lines(pulls))[:, :-1]
         noise = self._information(remote)

@@ -86,4 +86,9 @@ def columns(model: Regression) -> Array:
             own = each.design.packing.plain if each.design.packing else range(len(names))
             own = np.setdiff1d(own, [k for smooth in each.design.smooths for k in smooth.columns])
             places = {names[k]: each.columns.start + k for k in own} | places
+    start = model.predictors[-1].columns.stop
+    for grouping in model.groupings:  # whose columns are its level, and then those of its slopes
+        slopes = [name for side in grouping.sides for name in side.design.names or ()]
+        places = {name: start + 1 + k for k, name in enumerate(slopes)} | places
+        start += grouping.width
     return np.array(sorted(places.values()), int)

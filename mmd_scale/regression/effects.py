@@ -40,6 +40,12 @@ class Effects(NamedTuple):
     def restored(cls, state: Sequence[Any]) -> Effects:
         return cls(*(np.array(each, float) for each in state))
 
+    @classmethod
+    def known(cls, values: Array, variances: Array) -> Effects:
+        """Return effects of which only so much is known, as it is while they are fitted."""
+        none = np.zeros(0)
+        return cls(values, none, none, variances, none, none, none, none, none)
+
     def drawn(self, coefficients: Array, rng: np.random.Generator) -> Array:
         """Return a draw of the values, given one of the intercept and the coefficients."""
         sizes, axes = np.linalg.eigh(self.variances)

@@ -53,6 +53,14 @@ class Specification:
     function: Any = None
 
     @property
+    def censored(self) -> bool:
+        return not {CENSORED, CENSORED_TO}.isdisjoint(self.tail)
+
+    @property
+    def truncated(self) -> bool:
+        return not {LOW, HIGH}.isdisjoint([*self.tail, *self.constants])
+
+    @property
     def penalties(self) -> list[str]:
         """What it has of the terms whose effects are not plain coefficients."""
         designs = (each for each in (self.design, *self.others.values()) if each)

@@ -18,7 +18,7 @@ from mmd_scale.types import Array
 # largest of theirs. By chance that holds for one in ten rows that lie five deviations out.
 _NEIGHBOURS, _GROWTH = 4, 2.5
 # Chance does not take in half of the far rows, nor any that lie this many times beyond the limit.
-_RAMP = 3.0
+_RAMP = 6.0
 _MOST_ROWS, _MOST_STEPS = 1024, 32  # more rows are thinned, so that so many steps climb a flank
 #: The t statistic of a trend in the spread that chance gives one time in a hundred.
 CLEAR_TREND = 2.6

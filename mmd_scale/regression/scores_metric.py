@@ -130,6 +130,12 @@ class ScoresRegression(Regression):
         """Whether any of the family's parameters but the first is free."""
         return any(each.any() for each in self.moving[1 : len(self.family.parts)])
 
+    @property
+    def has_a_top_rung(self) -> bool:
+        """Whether the user left the kernel to the ladder, and the likelihood is smooth."""
+        chosen = self.ladder == LADDER and not self.response_width
+        return chosen and self.keeps_tails and self.family.smooth
+
     def blurred(self, rung: Rung) -> Rung:
         """Return a rung of the ladder, as wide as the rows to a coefficient need it."""
         blur = _BLUR * self.coefficients**0.5 / max(self.units.n - self.coefficients, 1)
@@ -143,7 +149,8 @@ class ScoresRegression(Regression):
 
     @cached_property
     def bulk_columns(self) -> Array:
-        return bulk.columns(self)
+        """A saved fit of version 2 has a bulk without the last ones, those of random slopes."""
+        return bulk.columns(self)[: self.bulk.centre.shape[1]]
 
     @cached_property
     def layout(self) -> tuple[Array, Array]:

@@ -182,7 +182,7 @@ class Entries:
         """Return the degrees of freedom of linear functions of theta. Few levels leave few."""
         if (doubts := getattr(self.model, "doubts", None)) is None:
             return np.full(len(slopes), self.freedom)
-        variances = np.vecdot(slopes @ np.squeeze(self.covariance), slopes)
+        variances = np.vecdot(slopes @ self.covariance.reshape(slopes.shape[1], -1), slopes)
         return np.minimum(freedom_of(slopes[:, : doubts.shape[1]], variances, doubts), self.freedom)
 
     @cached_property

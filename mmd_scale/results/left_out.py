@@ -9,7 +9,7 @@ from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.models.base import Model
 from mmd_scale.regression.effects import OUTLYING
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, Regression
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import ScoresRegression, on_the_top_rung
 from mmd_scale.results import by_row
 from mmd_scale.types import Array
@@ -50,7 +50,7 @@ def share_apart(estimate: Estimate) -> float:
 def events(estimate: Estimate) -> int | None:
     """Return how many of one group's rows are events, or None if the model has no censoring."""
     model = estimate.problem.model
-    if not isinstance(model, Regression) or {CENSORED, CENSORED_TO}.isdisjoint(model.tail):
+    if not isinstance(model, Regression) or not model.specification.censored:
         return None
     assert estimate.findings is not None
     return int(estimate.findings.item().events)

@@ -177,7 +177,7 @@ def test_pictures_keep_every_outlier_and_say_what_they_leave_out(rng):
     t = table_of(rng, 30_000)
     t.loc[[5, 29_000], "y"] = [1e6, -1e6]
     fit = ms.fit(t, formula="y ~ x + s(z) + f + (1 | g)")
-    count = int((fit.distances(t) > fit.distance_cutoff).sum())
+    count = int(fit.apart(t).sum())
     residuals, terms = ms.plot_fit(fit, t), ms.plot_terms(fit, dd.from_pandas(t, 3))
     assert [crosses(axes) for axes in [*residuals.axes, *terms.axes[:3]]] == [count] * 6
     assert all(

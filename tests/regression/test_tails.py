@@ -10,6 +10,7 @@ import statsmodels.api as sm
 from scipy import optimize, stats
 
 import mmd_scale as ms
+from mmd_scale.regression import neighbours
 
 GLM = {
     "normal": sm.families.Gaussian(),
@@ -277,3 +278,13 @@ def test_codes_stay_out_while_the_first_fits_are_far_off(rng):
     fit = ms.fit(np.where(bad, 30 * y.max(), y), "poisson", covariates=x)
     assert fit.contamination >= 0.1
     assert abs(fit.params["intercept"] - usual("poisson", x[~bad], y[~bad]).params[0]) < 0.5
+
+
+def test_a_few_far_rows_side_by_side_are_no_flank():
+    """Outliers 3 to 10 deviations out now and then have neighbours that lie nearly as far."""
+    sizes, order, limit = np.ones((1, 300)), np.arange(300)[None], np.array([3.0])
+    sizes[0, ::10] = 7.0
+    sizes[0, 102:107] = 2.5, 2.5, 5, 6, 10
+    assert neighbours.continued_to(sizes, sizes < limit, order, limit) == 0
+    sizes[0, 107:110] = 14, 22, 30
+    assert neighbours.continued_to(sizes, sizes < limit, order, limit) == 30

@@ -17,6 +17,7 @@ from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.inference.proposal import normalised
 from mmd_scale.notes import Note
 from mmd_scale.objectives.variance import ScoreCovariance, freedom_of, ratios, t_over_normal
+from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
 LOG_THOUSAND = 7
@@ -148,6 +149,10 @@ class Estimate:
         if self.spread and variance.plain:
             kinds.append("that depend on each other as the simulator's do")
         kinds += ["in serial order"] * bool(variance.stretches)
+        model = self.problem.model
+        if isinstance(model, Regression) and not kinds:
+            random = [each.name for each in model.groupings if not each.absorbed]
+            kinds += [f"that share the random effects of {' and '.join(random)}"] * bool(random)
         rows = "weighted rows" if variance.weighted else "rows"
         return f"{rows} {' and '.join(kinds)}" if kinds else f"independent {rows}"
 

@@ -6,11 +6,12 @@ zone, and they show where the tail ends, so no further pass is needed. It is for
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
-from mmd_scale.data.rows import Block
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.regression import attachment, bulk, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import Scores
@@ -83,6 +84,23 @@ class Zone:
             points, tails.RESPONSES, self.outer.likeness, float(inner[0] / spread[0])
         )
         return np.minimum(reach * spread, outer)
+
+
+def limits_of_all(rows: Rows, pilot: Equations, theta: Array) -> Attachment:
+    """Return the limits that all the rows give, from a pass that only gathers the zone."""
+    zone = Zone.of(pilot, theta, rows.count)
+    look = functools.partial(_in_the_zone, zone, pilot.model, theta)
+    gathered = rows.reduce(look, "far-rows", Block.joined, packed=True)
+    return zone.settled(pilot.model, theta, gathered) if len(gathered.x) else zone.outer
+
+
+def _in_the_zone(zone: Zone, model: ScoresRegression, theta: Array, block: Block) -> Block:
+    if not len(block.x):
+        return block
+    equations = Equations(model, block)
+    compared = equations.compared(theta)
+    inner, outer = (equations.kept_by(each, compared) for each in (zone.inner, zone.outer))
+    return block.cut((outer & ~inner)[0])
 
 
 def _at_rank(values: Array) -> float:

@@ -22,8 +22,6 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, ScoresRegression
 from mmd_scale.types import Array
 
-_COLLAPSED = 0.1  # of a robust start's spread, which is seldom off by a factor of 2
-
 
 def fixed_points(problem: Problem) -> Iterator[Part]:
     """Yield the estimates of the groups that take each rung."""
@@ -39,13 +37,13 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
             start = solve(ladder.slopes_function(few, lowest), start, bounds, rows.count)[0]
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
-    if not (model.keeps_tails and model.family.smooth):
+    if not model.has_a_top_rung:
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
     robust = ladder.step_to(pilot, start, lowest, bounds).solution
-    usable = robust.sound & ~_collapsed(pilot, start, robust)
+    usable = robust.sound & ~robust.held.any(axis=1) & ~ladder.collapsed(pilot, start, robust.theta)
     start = np.where(usable[:, None], robust.theta, start)
-    attached, theta = top_rung.attached(pilot, start, bounds)
+    attached, theta = top_rung.attached(pilot, start, top_rung.dense_refit(bounds))
     top = ladder.step_to(attached, theta, TOP, bounds).solution
     on_top = top.sound & ~(usable & top_rung.kernel_is_better(attached, robust, top))
     groups = np.flatnonzero(on_top)
@@ -59,15 +57,6 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
             problem.take(groups), pilot.take(groups), start[groups], bounds.take(groups), rival
         )
         yield from ((groups[some], estimate) for some, estimate in parts)
-
-
-def _collapsed(pilot: Equations, start: Array, solution: Solution) -> Array:
-    """Return the groups whose laws have shrunk onto ties, which a bound may then have held."""
-    held = np.asarray(solution.held.any(axis=1))
-    if not pilot.model.continuous:
-        return held
-    before, after = (ladder.typical_spread(pilot, each, True) for each in (start, solution.theta))
-    return held | (after < _COLLAPSED * before)
 
 
 def _on_top(problem: Problem, pilot: Equations, solution: Solution, bounds: Limits) -> Estimate:

@@ -49,6 +49,7 @@ _LOST, _SOUND = 0.02, 0.3  # shares of the rows explained: where steps stop, and
 # Leverage points are harmless if they move the other rows' laws by under so many normal scores,
 # and keep this share of their closeness under the fit to those rows alone.
 _SLIGHT, _OWNED = 0.12, 0.8
+_COLLAPSED = 0.1  # of a robust start's spread, which is seldom off by a factor of 2
 _TYPICAL_ROWS = 64  # whose laws give the median spread
 
 
@@ -169,6 +170,14 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
             ends = [laws.quantile(np.full((1, 1), side)) for side in (-2.5, 2.5)]
         low, high = (model.family.linked(each, rows.trials) if linked else each for each in ends)
         return np.nan_to_num(np.median(high - low, axis=1))
+
+
+def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
+    """Return the groups whose laws have shrunk onto ties since a robust start."""
+    if not equations.model.continuous:
+        return np.zeros(len(theta), bool)
+    before, after = (typical_spread(equations, each, True) for each in (start, theta))
+    return after < _COLLAPSED * before
 
 
 class Climb(NamedTuple):

@@ -7,6 +7,7 @@ overdispersion. Every array has a first axis of groups.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.inference.fixed_point import Limits, solve
 from mmd_scale.regression import attachment, neighbours
 from mmd_scale.regression.attachment import Eligibility, Scoring
+from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, Attachment
 from mmd_scale.regression.thin_designs import FEW
@@ -37,7 +39,23 @@ _VAGUE = 1.25
 _CHANCE = 0.01  # of seeing skew where there is none
 
 
-def attached(equations: Equations, start: Array, bounds: Limits) -> tuple[Equations, Array]:
+#: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
+#: and any effects.
+Refit = Callable[[Equations, Array, Array], tuple[Array, Sequence[Effects]]]
+
+
+def dense_refit(bounds: Limits) -> Refit:
+    """Return the refit of a regression that has no effects."""
+
+    def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
+        function = ladder.slopes_function(equations.take(groups), TOP)
+        rows = equations.weights.shape[1]
+        return solve(function, theta[groups], bounds.take(groups), rows / 10)[0], ()
+
+    return refit
+
+
+def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equations, Array]:
     """Return the equations of the attached rows, and a theta near their root.
 
     From a robust ``start``, rows are scored and the attached ones fitted, until they stay the same.
@@ -56,13 +74,19 @@ def attached(equations: Equations, start: Array, bounds: Limits) -> tuple[Equati
         following, judged = scoring.next_kept()
         if count >= _FREE_ROUNDS:
             following |= kept[groups]
+            low, high = (
+                np.minimum(judged.low, state.low[groups]),
+                np.maximum(judged.high, state.high[groups]),
+            )
+            judged = judged._replace(low=low, high=high)
         changed = (following != kept[groups]).any(axis=1) | (count == 0)
         kept[groups], state = following, put_each(state, groups, judged)
         limits, groups = put_each(limits, groups, scoring.limits), groups[changed]
         if not len(groups):
             break
-        function = ladder.slopes_function(_keeping(equations, kept, state).take(groups), TOP)
-        theta[groups] = solve(function, theta[groups], bounds.take(groups), kept.shape[1] / 10)[0]
+        theta[groups], effects = refit(_keeping(equations, kept, state), theta, groups)
+        if effects:
+            equations = replace(equations, model=equations.model.changed(effects=effects))
     return _keeping(equations, kept, state), theta
 
 

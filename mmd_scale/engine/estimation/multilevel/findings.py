@@ -25,7 +25,6 @@ _FEW_LEVELS = 5  # under which no level can be told from the others as an outlie
 # The variance of a level's effect, given its rows, from which the normal law that stands for it
 # leaves a bias of over 3% in the standard deviation of 0/1 rows' effects.
 _VAGUE = 1.5
-_SHORT = 15  # rows of 0 or 1 to an absorbed level, under which a slope is biased by over 3%
 
 
 def effects(
@@ -119,17 +118,15 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
     spreads = [p.intercept for p, own in zip(model.predictors, model.moving, strict=True) if own[0]]
     for k, (grouping, own) in enumerate(zip(model.groupings, model.effects, strict=True)):
         name, level, factor = grouping.name, system.levels[k], system.point.factors[k]
-        used = level.rows > 0
+        used, shaped = level.rows > 0, system.point.shapes and system.point.shapes.factor == k
         rows = level.rows.sum() / used.sum()
-        if rows < 1.05 and (grouping.absorbed or model.binary or spreads[1:]):
+        if rows < 1.05 * len(grouping.terms) and (grouping.absorbed or model.binary or spreads[1:]):
             yield note("single-rows", name=name)
-        elif grouping.absorbed:
-            if model.binary and rows < _SHORT:
-                yield note("short-levels", name=name, rows=rows)
-        elif model.family.discrete and np.median(factor.variances[used, 0, 0]) > _VAGUE:
-            yield note("vague-effects", name=name, rows=rows)
         if grouping.absorbed:
             continue
+        vague = np.median(factor.variances[used, 0, 0]) > _VAGUE
+        if model.family.discrete and vague and not shaped:
+            yield note("vague-effects", name=name, rows=rows)
         if used.sum() < _FEW_LEVELS:
             yield note("few-levels", name=name, count=used.sum())
         if zero := [t for t, v in zip(grouping.terms, own.spreads[:, 0], strict=True) if not v]:

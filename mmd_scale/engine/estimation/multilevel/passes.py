@@ -1,7 +1,8 @@
 """One pass over the rows of a model with effects, which adds up their terms by level.
 
-A row's effects are not known exactly. So its terms are averaged over a normal law for their sum,
-as in a Gaussian variational approximation. That gives REML for normal rows under a wide kernel.
+A row's effects are not known exactly. So its terms are averaged over a law for their sum. A normal
+law gives REML for normal rows. For counts and censored rows, the law takes the shape of the finest
+factor's posterior, which gives maximum likelihood if that is the only factor.
 """
 
 from __future__ import annotations
@@ -16,25 +17,28 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.inference.level_shapes import FEW_NODES, MANY_NODES
 from mmd_scale.regression.basis import rate_of
-from mmd_scale.regression.effects import Membership
+from mmd_scale.regression.effects import Effects, Membership
 from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.lines import linked_responses, on_the_link
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.types import Array
 
-_NODES = (0.0, 2 / 3), (-(3**0.5), 1 / 6), (3**0.5, 1 / 6)  # Gauss and Hermite's, with masses
 _TILE = 2**15  # rows
 _MOST_LEVERAGE = 0.95  # of a row in its own effects, which leaves a scale's equation some slope
+_SHARP = 1e-3  # the deviation of effects, in their unit, over which a score is a straight line
 
 
 class Factor(NamedTuple):
     """One factor's effects as they stand, for covariates that are multiplied by a ``basis``.
 
     ``variances`` are each level's share in the variance of a fitted value. A level's rows count
-    by its ``trust``, and its prior by its ``weights`` too.
+    by its ``trust``, and its prior by its ``weights`` too. Its ``masses`` are the part of its rows'
+    sampling weights that they share, which makes the level count more and its rows no more precise.
     """
 
     basis: Array
@@ -43,6 +47,12 @@ class Factor(NamedTuple):
     covariance: Array
     weights: Array
     trust: Array
+    masses: Array
+
+    @property
+    def counted(self) -> Array:
+        """How many times each level counts."""
+        return self.trust * self.masses
 
 
 class LevelSums(NamedTuple):
@@ -57,13 +67,18 @@ class LevelSums(NamedTuple):
         keys, adding = _adding(keys, np.ones((len(keys), 1)))
         return cls(keys, adding @ sums)
 
+    @classmethod
+    def merged_by_factor(cls, parts: Sequence[Sequence[LevelSums]]) -> list[LevelSums]:
+        return [cls.merged(each) for each in zip(*parts, strict=True)]
+
 
 class Tallies(NamedTuple):
     """Sums of the scores and the closeness, of the information, and of the rows' weights.
 
     ``levels`` has each factor's sums. For each effect they are its score; its information with
     the level's effects and with theta; and the level's rows and their closeness. ``pairs`` has the
-    information between the effects of each two factors.
+    information between the effects of each two factors. If a factor has shapes, ``profiles`` holds
+    its levels' log likelihoods at the nodes, and then their scores in each further predictor.
     """
 
     scores: Array
@@ -71,6 +86,25 @@ class Tallies(NamedTuple):
     weight: float
     levels: list[LevelSums]
     pairs: list[Any]
+    profiles: list[LevelSums]
+
+
+class Shapes(NamedTuple):
+    """The place of one ``factor``, and the ``masses`` of each level's posterior on the nodes."""
+
+    factor: int
+    masses: Array
+
+
+class Judged(NamedTuple):
+    """A fit with its effects and its attachment, by which the top rung's rows are chosen."""
+
+    model: ScoresRegression
+    theta: Array
+
+    def kept(self, block: Block) -> Array:
+        equations = Equations(self.model, block)
+        return equations.attached(equations.compared(self.theta[None]))[0]
 
 
 @dataclass(frozen=True)
@@ -78,7 +112,8 @@ class Point:
     """The state at which rows are compared with their laws.
 
     Without a ``rung`` the terms are Huber's, for residuals of some ``scale`` on the first link.
-    Weights are divided by their ``unit``, and ``stretch`` makes up for theta's degrees of freedom.
+    Weights are divided by their ``unit``. ``leverage`` is the mean share of a row's noise that is
+    taken by what the terms are not averaged over.
     """
 
     model: ScoresRegression
@@ -87,8 +122,27 @@ class Point:
     unit: float
     rung: Rung | None = None
     scale: float = 1.0
-    stretch: float = 1.0
+    leverage: float = 0.0
+    judged: Judged | None = None
+    shapes: Shapes | None = None
     memory: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def on_top(self) -> bool:
+        return self.rung is not None and self.rung.flat
+
+    @property
+    def observed_information(self) -> bool:
+        """Whether the rows' curvature serves, since censoring ties the scale to the effects."""
+        return self.on_top and self.model.specification.censored
+
+    def with_effects(self) -> ScoresRegression:
+        """Return the model as a plain regression, whose offsets are the effects as they stand."""
+        effects = [
+            Effects.known(each.values @ each.basis.T, each.basis @ each.variances @ each.basis.T)
+            for each in self.factors
+        ]
+        return self.model.changed(effects=effects)
 
     def members(self, rows: Split) -> list[Membership]:
         pairs = zip(rows.members, self.factors, strict=True)
@@ -134,36 +188,91 @@ class View:
         return [first + sum(rows.times(each.values) for rows, each in self._by_factor), *others]
 
     @cached_property
-    def variance(self) -> Array:
-        """Of each row's sum of effects."""
-        found = sum(rows.variance(each.variances) for rows, each in self._by_factor)
-        return np.maximum(found + np.zeros(len(self.block.x)), 0)
+    def _variances(self) -> list[Array]:
+        """Those of each factor's effects in each row."""
+        return [np.maximum(rows.variance(each.variances), 0) for rows, each in self._by_factor]
 
     @cached_property
-    def _compared(self) -> list[tuple[Comparison, float]]:
-        point, (first, *others) = self.point, self.etas
-        found = []
+    def variance(self) -> Array:
+        """Of each row's sum of effects."""
+        return sum(self._variances, np.zeros(len(self.block.x)))
+
+    @cached_property
+    def random_variance(self) -> Array:
+        """The part of that which comes from the random effects."""
+        pairs = zip(self._variances, self.point.model.groupings, strict=True)
+        return sum((own for own, each in pairs if not each.absorbed), np.zeros(len(self.block.x)))
+
+    @cached_property
+    def kept(self) -> Array:
+        """Which rows the top rung keeps."""
+        assert self.point.judged
+        return self.point.judged.kept(self.block)
+
+    @cached_property
+    def _deviation(self) -> Array:
+        """That of the law over which each row's terms are averaged.
+
+        On the top rung absorbed effects are coefficients like any others, and have no such law.
+        """
+        point = self.point
         assert point.rung
-        widening = 1 + _self_pull(point.rung.width) * point.model.continuous
-        for node, mass in _NODES if point.factors else [(0.0, 1.0)]:
-            etas = [first + node * np.sqrt(widening * self.variance), *others]
-            own = Comparison(point.model, self.plain.rows, etas, point.stretch, point.memory)
-            found.append((own, mass))
-        return found
+        if point.on_top:
+            return np.sqrt(self.random_variance)
+        return np.sqrt((1 + _self_pull(point.rung.width) * point.model.continuous) * self.variance)
+
+    @cached_property
+    def _nodes(self) -> tuple[Array, Array]:
+        """The nodes of that law, and their masses, which may differ by row."""
+        if shapes := self.point.shapes:
+            return MANY_NODES[0], shapes.masses.take(self.members[shapes.factor].levels, axis=0).T
+        return FEW_NODES if self._deviation.any() else (np.zeros(1), np.ones(1))
+
+    @property
+    def _stretch(self) -> float:
+        """What makes up for the leverage under a kernel."""
+        return 1.0 if self.point.on_top else (1 - min(self.point.leverage, 0.5)) ** -0.5
+
+    @cached_property
+    def _compared(self) -> list[Comparison]:
+        point, rows, (first, *others) = self.point, self.plain.rows, self.etas
+        by_node = ([first + node * self._deviation, *others] for node in self._nodes[0])
+        return [
+            Comparison(point.model, rows, each, self._stretch, point.memory) for each in by_node
+        ]
 
     def terms(self, rung: Rung, slopes: bool = False) -> RowTerms:
         """Return the rows' terms on a rung, averaged over their effects."""
-        sums: list[Any] = [0.0, 0.0, 0.0]
-        for compared, mass in self._compared:
-            for k, each in enumerate(compared.terms(rung.width, slopes=slopes)):
-                sums[k] = None if each is None else sums[k] + mass * each
-        lines, own_slopes, information = sums
-        if self.point.model.continuous:
-            lines[0] /= self.point.stretch
-        if ((say := self.plain.leverage_weights(rung)) < 1).any():
-            lines[:-1], information = lines[:-1] * say, information * say
-            own_slopes = own_slopes * say if slopes else None
+        if rung.flat:
+            return self._likelihood_terms()
+        by_node = [each.terms(rung.width, slopes=slopes) for each in self._compared]
+        lines, own_slopes, information = _averaged(by_node, self._nodes[1])
+        lines[0] /= self._stretch
+        if ((weights := self.plain.leverage_weights(rung)) < 1).any():
+            lines[:-1], information = lines[:-1] * weights, information * weights
+            own_slopes = own_slopes * weights if slopes else None
         return RowTerms(lines, own_slopes, information)
+
+    @cached_property
+    def _likelihood_terms_by_node(self) -> list[RowTerms]:
+        return [each.likelihood_terms(np.array([self.point.leverage])) for each in self._compared]
+
+    def _likelihood_terms(self) -> RowTerms:
+        point, (nodes, masses) = self.point, self._nodes
+        by_node = self._likelihood_terms_by_node
+        with np.errstate(all="ignore"):
+            lines, slopes, information = _averaged(by_node, masses)
+            if point.observed_information:
+                information = slopes[:-1].copy()
+            if point.shapes:
+                # By Stein's identity, these slopes of the scores give the posterior its variance.
+                parts = zip(nodes, masses, by_node, strict=True)
+                falls = -sum(node * mass * terms.lines[:-1] for node, mass, terms in parts)
+                vague = self._deviation > _SHARP * point.model.steps[0, 0]
+                first = np.where(vague, falls / self._deviation, information[0])
+                information[0], information[:, 0] = first, first
+        information[0, 0] = np.maximum(information[0, 0], 0)
+        return RowTerms(*(np.where(self.kept, each, 0.0) for each in (lines, slopes, information)))
 
     def leverages(self, terms: RowTerms) -> Array:
         """Return each row's share in its own effects."""
@@ -195,10 +304,11 @@ class View:
         terms = self.terms(point.rung) if point.rung else self.huber_terms()
         lines, information = terms.lines, terms.information
         assert information is not None
-        if point.factors:  # what a row spends on its effects says nothing of the other parameters
-            left = np.sqrt(1 - self.leverages(terms))
-            information[1:] *= left
-            information[:, 1:] *= left
+        # What a row spends on its effects says nothing of the other parameters. Observed
+        # information shows that loss as their tie to the effects.
+        if point.factors and not point.observed_information:
+            left = 1 - self.leverages(terms)
+            information[1:, 1:] *= left
         plain = self.block.weights / point.unit
         weights = plain * self.trust
         equations = replace(self.plain, block=self.block._replace(weight=weights))
@@ -217,7 +327,28 @@ class View:
             for first, second in itertools.combinations(self._by_factor, 2)
         ]
         totals = equations.total(lines)[0], equations.matrix(information)[0]
-        return Tallies(*totals, float(weights.sum()), levels, pairs)
+        return Tallies(*totals, float(weights.sum()), levels, pairs, self._profiles(plain))
+
+    def _profiles(self, weights: Array) -> list[LevelSums]:
+        """Return each shaped level's log likelihood at each node, and its further scores there."""
+        if not self.point.shapes:
+            return []
+        with np.errstate(all="ignore"):
+            logs = np.vstack([log_likelihoods(each.laws, each.rows) for each in self._compared]).T
+        scores = np.array([each.lines[1:-1, 0] for each in self._likelihood_terms_by_node])
+        sums = np.c_[logs, scores.T.reshape(len(logs), -1)]
+        usable = self.kept & np.isfinite(sums).all(axis=1)
+        sums = np.where(usable[:, None], sums, 0.0) * weights[:, None]
+        levels = self.members[self.point.shapes.factor].levels
+        return [LevelSums.merged([LevelSums(levels, sums)])]
+
+
+def _averaged(by_node: Sequence[RowTerms], masses: Array) -> list[Any]:
+    """Return the mean of each of the terms' arrays over the nodes."""
+    return [
+        None if arrays[0] is None else sum(map(np.multiply, masses, arrays))
+        for arrays in zip(*by_node, strict=True)
+    ]
 
 
 def _self_pull(width: float) -> float:
@@ -255,10 +386,15 @@ def _between(first: tuple[Membership, Factor], second: Any, information: Array) 
 def _added(parts: Sequence[Tallies | None]) -> Tallies | None:
     if len(tallies := [each for each in parts if each]) < 2:
         return tallies[0] if tallies else None
-    scores, information, weight, levels, pairs = zip(*tallies, strict=True)
-    levels_added = [LevelSums.merged(each) for each in zip(*levels, strict=True)]
-    pairs_added = [_sum_of(each) for each in zip(*pairs, strict=True)]
-    return Tallies(sum(scores), sum(information), sum(weight), levels_added, pairs_added)  # type: ignore[arg-type]
+    scores, information, weight, levels, pairs, profiles = zip(*tallies, strict=True)
+    return Tallies(
+        np.sum(scores, axis=0),
+        np.sum(information, axis=0),
+        sum(weight),
+        LevelSums.merged_by_factor(levels),
+        [_sum_of(each) for each in zip(*pairs, strict=True)],
+        LevelSums.merged_by_factor(profiles),
+    )
 
 
 def _sum_of(matrices: Sequence[Any]) -> Any:

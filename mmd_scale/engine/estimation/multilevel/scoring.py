@@ -9,22 +9,24 @@ import numpy as np
 
 from mmd_scale.arrays import times_vector
 from mmd_scale.data.rows import Rows
-from mmd_scale.engine.estimation.multilevel.passes import Factor, Point
+from mmd_scale.engine.estimation.multilevel.passes import Factor, Point, Shapes
 from mmd_scale.engine.estimation.multilevel.system import Curve, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
-from mmd_scale.regression.scores_metric import LADDER, ScoresRegression
+from mmd_scale.inference.level_shapes import shapes_from
+from mmd_scale.regression.attachment import attached_levels
+from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
-USUAL = LADDER[2]
 _LONGEST = 1.5  # of an effect's step, in the first predictor's unit
 # Under this weight a level's rows lose their say too, since they may be codes that follow no slope.
 _DISTRUSTED, _LEAST_TRUST = 0.02, 1e-6
 _EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
-# The largest variance of an effect that rows are averaged over, in that unit. An absorbed level
-# without any event has no bound to its own.
+# The largest variance of an effect that a kernel's terms are averaged over, in that unit. An absorbed
+# level without any event has no bound to its own.
 _WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
+_MOST_SPENT = 0.99  # of the rows' noise, which leaves a scale something to go by
 _SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 
 
@@ -42,6 +44,8 @@ class State:
     moved: float = np.inf
     length: float = 1.0
     direction: Array | None = None
+    #: The place of a random factor whose covariance the steps leave as it is.
+    held_factor: int | None = None
 
     def system(self, rows: Rows, bounds: Limits | None = None) -> System:
         """Return the system at this point, from one pass."""
@@ -79,25 +83,25 @@ def integrated(system: System) -> Array:
 def judgement(system: System, k: int, covariance: Array) -> Judgement:
     """Return that of one random factor, where theta has some covariance."""
     point, model = system.point, system.point.model
-    assert point.rung
+    width = len(model.groupings[k].terms)
     return components.judged(
         *system.evidence(k, covariance),
         point.factors[k].covariance,
         model.groupings[k].blocks,
-        max(point.rung.width / USUAL.width, 1.0),
+        lambda distances: point.factors[k].masses * attached_levels(distances, width),
         _EVENTS * model.family.discrete,
     )
 
 
 def advanced(state: State, system: System, bounds: Limits) -> State:
     """Return the state after one step."""
-    point, model = state.point, state.point.model
+    point = state.point
     variances, sizes = state.smoothed(system)
     errors = np.sqrt(np.diag(system.covariance)) + 1e-300
     direction = [system.step / errors, sizes * np.sign(variances - state.variances)]
     covariance, wanted = integrated(system), []
     for k in range(len(point.factors)):
-        factor, own = _wanted(system, k, covariance)
+        factor, own = _wanted(system, k, covariance, k == state.held_factor)
         wanted.append(factor)
         direction.append(own)
     whole, length = np.concatenate(direction), state.length
@@ -105,38 +109,77 @@ def advanced(state: State, system: System, bounds: Limits) -> State:
         turned = whole @ state.direction < -0.5 * state.direction @ state.direction
         length = max(length / 2, _SHORTEST) if turned else min(length * 1.2, 1.0)
     in_scores = np.sqrt(abs(system.step @ system.information @ system.step) / system.tallies.weight)
-    furthest = max(in_scores, np.abs(system.step * bounds.separate[0]).max(), 1.0)
+    # Effects make up for a move of a location, which may then be many times the noise.
+    located = (point.model.layout[0] == 0) & (point.model.family.moves == "loc")
+    furthest = max(in_scores, np.abs(system.step * bounds.separate[0] * ~located).max(), 1.0)
     theta = np.clip(point.theta + system.step * length / furthest, bounds.lower, bounds.upper)
     factors = [
         _between(old, new, length, furthest) for old, new in zip(point.factors, wanted, strict=True)
     ]
-    freedom = np.trace(covariance @ (system.information - system.prior_information))
-    stretch = (1 - min(freedom / system.tallies.weight, 0.5)) ** -0.5 if model.continuous else 1.0
+    leverage, shapes = _leverage(system), _shapes(system)
     return State(
-        replace(point, theta=theta, factors=factors, stretch=stretch),
+        replace(point, theta=theta, factors=factors, leverage=leverage, shapes=shapes),
         state.curves,
         state.variances * (variances / state.variances) ** length,
         float(np.abs(whole).max() * length),
         length,
         whole,
+        state.held_factor,
     )
 
 
-def _wanted(system: System, k: int, covariance: Array) -> tuple[Factor, Array]:
+def solved(
+    state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most: int
+) -> tuple[State, System]:
+    """Return the state after steps on a rung, and the system that gave the last of them."""
+    state = replace(state, point=replace(state.point, rung=rung), length=1.0, direction=None)
+    for count in range(most):
+        state = advanced(state, system := state.system(rows, bounds), bounds)
+        if state.moved < tolerance and count:
+            break
+    return state, system
+
+
+def _leverage(system: System) -> float:
+    """Return the mean leverage of theta, and on the top rung that of the absorbed effects too."""
+    point = system.point
+    freedom = np.trace(integrated(system) @ (system.information - system.prior_information))
+    if not point.on_top:
+        return freedom / system.tallies.weight * point.model.continuous
+    pairs = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
+    freedom += sum(own @ factor.masses for own, factor, each in pairs if each.absorbed)
+    return min(freedom / system.tallies.scores[-1], _MOST_SPENT)
+
+
+def _shapes(system: System) -> Shapes | None:
+    """Return the shapes of the levels' posteriors, from the profiles of the system's pass."""
+    if not (shapes := system.point.shapes):
+        return None
+    return shapes._replace(masses=shapes_from(system.profiles[:, 0]))
+
+
+def _wanted(system: System, k: int, covariance: Array, held: bool) -> tuple[Factor, Array]:
     """Return a factor after a whole step, and how far its variances and effects go, in errors."""
     model, old, step = system.point.model, system.point.factors[k], system.steps[k]
     unit, grouping = model.steps[0, 0], model.groupings[k]
     squares = np.vecdot(step, times_vector(system.levels[k].information, step))
     # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
     moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
-    step = step / np.maximum(np.linalg.norm(step, axis=1) / (_LONGEST * unit), 1)[:, None]
-    new = old._replace(values=old.values + step, variances=_capped(model, k, system.shares(k)))
-    if grouping.absorbed:
+    following_theta = -system.loadings[k] @ system.step
+    own = step - following_theta
+    step = (
+        following_theta
+        + own / np.maximum(np.linalg.norm(own, axis=1) / (_LONGEST * unit), 1)[:, None]
+    )
+    new = old._replace(
+        values=old.values + step, variances=_capped(system.point, k, system.shares(k))
+    )
+    if grouping.absorbed or held:
         return new, np.array(moved)
     found = judgement(system, k, covariance)
     following, size = components.stepped(found, old.covariance, grouping.blocks)
     moved.append(size * np.sign(np.trace(found.precision @ (following - old.covariance))))
-    return weighted(new._replace(covariance=following), found.weights), np.array(moved)
+    return weighted(new._replace(covariance=following), found.weights / old.masses), np.array(moved)
 
 
 def weighted(factor: Factor, weights: Array) -> Factor:
@@ -145,7 +188,10 @@ def weighted(factor: Factor, weights: Array) -> Factor:
     return factor._replace(weights=np.maximum(weights, _LEAST_TRUST**2), trust=trust)
 
 
-def _capped(model: ScoresRegression, k: int, variances: Array) -> Array:
+def _capped(point: Point, k: int, variances: Array) -> Array:
+    if point.on_top:
+        return variances
+    model = point.model
     unbounded = model.groupings[k].absorbed and model.family.discrete
     most = (_WIDEST_ABSORBED if unbounded else _WIDEST) * model.steps[0, 0] ** 2
     return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import chdtri
 
 from mmd_scale.data.rows import Block, Rows
-from mmd_scale.engine.estimation import ladder
+from mmd_scale.engine.estimation import far_rows, ladder, top_rung
 from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.estimation.multilevel import start
+from mmd_scale.engine.estimation.multilevel import refusals, start
 from mmd_scale.engine.estimation.multilevel.errors import estimate_from
-from mmd_scale.engine.estimation.multilevel.passes import View
-from mmd_scale.engine.estimation.multilevel.scoring import USUAL, State, advanced
+from mmd_scale.engine.estimation.multilevel.passes import Judged, Shapes, View
+from mmd_scale.engine.estimation.multilevel.profile import variance_profile
+from mmd_scale.engine.estimation.multilevel.scoring import State, solved
 from mmd_scale.engine.estimation.multilevel.system import System
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.fixed_point import Limits
+from mmd_scale.inference.level_shapes import MANY_NODES
 from mmd_scale.regression import scores_starts
+from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.scores_metric import LADDER, WIDEST, Rung, ScoresRegression
+from mmd_scale.regression.scores_metric import LADDER, TOP, WIDEST, Rung, ScoresRegression
+from mmd_scale.types import Array
 
-_NARROW = LADDER[1]
+_NARROW, _USUAL = LADDER[1:3]
 # Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
 _ROUGH, _MOST_ROUGH = 2.0, 8
 _CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last one. About ten are usual.
@@ -34,8 +39,7 @@ def penalised_estimate(problem: Problem) -> Estimate:
     """Return the estimate of one group, with a first axis of groups."""
     first, data = problem.model, problem.data.kept()
     assert isinstance(first, ScoresRegression)
-    if not first.moving[0].any():
-        raise ValueError("effects and smooths need a coefficient of the first formula that is free")
+    refusals.check_terms(first, data)
     units = replace(first.units, centre=first.units.centre * (np.arange(first.d) > 0))
     state = start.started(
         first, data, lambda line: scores_starts.started(first, data, units, None, line)
@@ -46,25 +50,59 @@ def penalised_estimate(problem: Problem) -> Estimate:
     cleaner = replace(data.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
     pilot = Block(rows.subsample) if data.pilot is None else cleaner(data.pilot)
     tolerance = _ROUGH * (rows.count / len(pilot.x)) ** 0.5
-    state, system = _solved(state, rows, bounds, _NARROW, tolerance, _MOST_ROUGH)
-    start.check_absorbed(system)
-    rung = _chosen_rung(View(state.point, pilot))
+    robust, _ = solved(state, rows, bounds, model.blurred(LADDER[0]), tolerance, _MOST_ROUGH)
+    thetas = state.point.theta[None], robust.point.theta[None]
+    if not (model.has_a_top_rung and ladder.collapsed(Equations(model, pilot), *thetas)[0]):
+        state = robust
+    if model.has_a_top_rung:
+        state, rung = _attached(state, rows, pilot, bounds, tolerance / 4), TOP
+    else:
+        rung = _chosen_rung(View(state.point, pilot))
     tolerance = _CLOSE * (rows.count / (rows.count + _CHEAP)) ** 0.5
-    state, system = _solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
+    state, system = solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
+    refusals.check_absorbed(system)
+    profile = variance_profile(state, system, rows, bounds)
     problem, state = replace(problem, model=model, rows=rows), _centred(state, system)
-    return estimate_from(problem, state, system, pilot, state.moved < 5 * _CLOSE)
+    converged = state.moved < 5 * _CLOSE
+    return estimate_from(problem, state, system.for_errors(), pilot, converged, profile)
 
 
-def _solved(
-    state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most: int
-) -> tuple[State, System]:
-    """Return the state after steps on a rung, and the system that gave the last of them."""
-    state = State(replace(state.point, rung=rung), state.curves, state.variances)
-    for count in range(most):
-        state = advanced(state, system := state.system(rows, bounds), bounds)
-        if state.moved < tolerance and count:
-            break
-    return state, system
+def _attached(state: State, rows: Rows, pilot: Block, bounds: Limits, tolerance: float) -> State:
+    """Return the state near the top rung's root, with the rows that it keeps.
+
+    Given their effects, the rows are those of a plain regression, and the same rule judges them.
+    """
+
+    def judged_by(equations: Equations, theta: Array) -> State:
+        model = equations.model
+        if len(pilot.x) < rows.count:
+            model = model.changed(attachment=far_rows.limits_of_all(rows, equations, theta))
+        return replace(state, point=replace(state.point, judged=Judged(model, theta[0].copy())))
+
+    def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
+        nonlocal state
+        state, _ = solved(judged_by(equations, theta), rows, bounds, TOP, tolerance, _MOST_ROUGH)
+        return state.point.theta[None], state.point.with_effects().effects
+
+    state = replace(state, point=replace(state.point, shapes=_normal_shapes(state.point.model)))
+    equations = Equations(state.point.with_effects(), pilot)
+    return judged_by(*top_rung.attached(equations, state.point.theta[None], refit))
+
+
+def _normal_shapes(model: ScoresRegression) -> Shapes | None:
+    """Return the first shapes of the finest random factor, if its posteriors need any and can have.
+
+    Exact continuous rows leave them about normal, and several effects to a level have no shape.
+    """
+    random = [k for k, each in enumerate(model.groupings) if not each.absorbed]
+    specification = model.specification
+    exact = not (specification.censored or specification.truncated or specification.zeros)
+    if not random or (model.continuous and exact):
+        return None
+    k = max(random, key=lambda k: len(model.groupings[k].levels))
+    if model.groupings[k].terms != ["intercept"]:
+        return None
+    return Shapes(k, np.tile(MANY_NODES[1], (len(model.groupings[k].levels), 1)))
 
 
 def _centred(state: State, system: System) -> State:
@@ -96,7 +134,7 @@ def _chosen_rung(view: View) -> Rung:
     if model.binary:
         return _NARROW
     weights, moves = view.block.weights * view.trust, []
-    for rung in (_NARROW, USUAL):
+    for rung in (_NARROW, _USUAL):
         lines, _, information = terms = View(replace(view.point, rung=rung), view.block).terms(rung)
         assert information is not None
         sizes = np.einsum("kkgr,r->k", information, weights)[:, None]
@@ -106,4 +144,4 @@ def _chosen_rung(view: View) -> Rung:
     # The effects were fitted under the narrow kernel, which leaves a gap that follows the leverage.
     variances += (_BY_LEVERAGE * view.leverages(terms).mean()) ** 2 * weights.sum() / sizes[:, 0]
     differ = (gaps.sum(axis=1) ** 2 / variances).sum() > chdtri(len(gaps), _LEVEL)
-    return _NARROW if differ else USUAL
+    return _NARROW if differ else _USUAL

@@ -13,23 +13,25 @@ import numpy as np
 
 from mmd_scale.arrays import whitening
 from mmd_scale.data.rows import WEIGHT, Block, Rows
-from mmd_scale.engine.estimation.multilevel.passes import Factor, Point, View
+from mmd_scale.design.groupings import Grouping
+from mmd_scale.engine.estimation.multilevel import refusals
+from mmd_scale.engine.estimation.multilevel.passes import Factor, LevelSums, Point, View
 from mmd_scale.engine.estimation.multilevel.scoring import State, weighted
 from mmd_scale.engine.estimation.multilevel.system import System, curves
-from mmd_scale.errors import Refusal
-from mmd_scale.inference.components import weights_at
-from mmd_scale.regression.lines import Known
+from mmd_scale.regression import bulk
+from mmd_scale.regression.attachment import attached_levels
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.lines import Known, linked_responses
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 _MOST_PASSES = 25  # three or four are usual. Each brings a far level three times as near.
 _SETTLED = 0.3  # scales, by which a step may still move the fitted values of all but a few rows
 _WEAK = 3.0  # times the effects' robust deviation, so that a single row can move its level
 _MAD = 1.4826
-_ABSORBED = 1e-6  # the share of a covariate's information under which absorbed levels leave none
-#: The most numbers that the levels' sums may hold, which take 0.8 GB.
-_MOST_SUMS = 10**8
+_LEAST_LEFT = 0.3  # of a row's noise in its residual, under which it says little of the scale
 
 
 def standardised(rows: Rows, model: ScoresRegression) -> Rows:
@@ -38,49 +40,53 @@ def standardised(rows: Rows, model: ScoresRegression) -> Rows:
 
 def first_state(model: ScoresRegression, rows: Rows) -> State:
     """Return the state of a started model without any effects."""
-    if (
-        size := sum(len(g.levels) * len(g.terms) for g in model.groupings) * model.space.size
-    ) > _MOST_SUMS:
-        raise ValueError(
-            f"the effects times the parameters are {size:,}, and the limit is {_MOST_SUMS:,}. Give "
-            "any factor with many coefficients as a random effect, or absorb it"
-        )
     unit, factors = model.steps[0, 0], []
-    members = model.split(rows.subsample).members
-    for grouping, own in zip(model.groupings, members, strict=True):
+    sample = Equations(model, Block(model.units.standardise(rows.subsample)))
+    members, near = sample.rows.members, sample.squared_radii[0] <= bulk.UNCHECKED**2
+    unit_of_weights, masses = _weights_of_levels(model, rows)
+    for grouping, own, mass in zip(model.groupings, members, masses, strict=True):
         levels, width = len(grouping.levels), len(grouping.terms)
-        basis, ones = _basis(grouping.name, own.covariates, grouping.blocks), np.ones(levels)
+        basis, ones = _basis(grouping, own.covariates[near]), np.ones(levels)
         none = np.zeros((levels, width)), np.zeros((levels, width, width))
-        factors.append(Factor(basis, *none, unit**2 * np.eye(width), ones, ones))
-    point = Point(model, model.starts[0, 0], factors, _unit_of_weights(rows), scale=unit)
+        factors.append(Factor(basis, *none, unit**2 * np.eye(width), ones, ones, mass))
+    point = Point(model, model.starts[0, 0], factors, unit_of_weights, scale=unit)
     found = curves(model)
     # A smooth starts with about half of its degrees of freedom.
     return State(point, found, np.array([np.median(c.units**2) / rows.count for c in found]))
 
 
-def _basis(name: str, covariates: Array, blocks: list[Array]) -> Array:
-    """Return the matrix that makes the covariates of each block orthonormal, far rows aside."""
-    found = np.eye(covariates.shape[1])
-    for block in blocks:
+def _basis(grouping: Grouping, covariates: Array) -> Array:
+    """Return the matrix that makes the covariates of each block orthonormal."""
+    refusals.check_random_terms(grouping, covariates)
+    basis = np.eye(covariates.shape[1])
+    for block in grouping.blocks:
         own = covariates[:, block]
-        low, high = np.quantile(own, [0.02, 0.98], axis=0)
-        own = np.where(high > low, np.clip(own, 3 * low - 2 * high, 3 * high - 2 * low), own)
-        sizes = np.sqrt((own**2).mean(axis=0))
-        if not sizes.all() or np.linalg.matrix_rank(own / sizes) < len(block):
-            raise Refusal(f"the covariates of the random effects of {name!r} are collinear or 0")
-        found[np.ix_(block, block)] = whitening(own.T @ own / len(own)).T
-    return found
+        basis[np.ix_(block, block)] = whitening(own.T @ own / len(own)).T
+    return basis
 
 
-def _unit_of_weights(rows: Rows) -> float:
-    """Return the unit in which the weights add up to the rows that they are worth."""
+def _weights_of_levels(model: ScoresRegression, rows: Rows) -> tuple[float, list[Array]]:
+    """Return the unit of the weights, and each level's own in that unit.
+
+    In its unit, the weights of some rows add up to the rows that they are worth.
+    """
+    masses = [np.ones(len(each.levels)) for each in model.groupings]
     if WEIGHT not in rows.cleaner.row_metadata:
-        return 1.0
-    return float(rows.reduce(_squared_weights, "weights", packed=True) / rows.total_weight)
+        return 1.0, masses
+    look = functools.partial(_weights_by_level, model)
+    whole, *factors = rows.reduce(look, "weights", LevelSums.merged_by_factor, packed=True)
+    unit = float(whole.sums[0, 1] / whole.sums[0, 0])
+    for mass, (keys, sums) in zip(masses, factors, strict=True):
+        weighted = sums[:, 0] > 0
+        mass[keys[weighted]] = sums[weighted, 1] / sums[weighted, 0] / unit
+    return unit, masses
 
 
-def _squared_weights(block: Block) -> float:
-    return float((block.weights**2 / block.counts).sum())
+def _weights_by_level(model: ScoresRegression, block: Block) -> list[LevelSums]:
+    """Return the sums of the weights and of their squares: of all the rows, and then by level."""
+    sums = np.c_[block.weights, block.weights**2 / block.counts]
+    levels = [np.zeros(len(sums), int), *(each.levels for each in model.split(block.x).members)]
+    return [LevelSums.merged([LevelSums(each, sums)]) for each in levels]
 
 
 def started(
@@ -96,7 +102,7 @@ def started(
         before = View(state.point, sample).etas[0]
         system = state.system(rows)
         if not count:
-            check_absorbed(system)
+            refusals.check_absorbed(system)
         state, pulled = _advanced(state, system)
         view = View(state.point, sample)
         scale = max(_scale(view), 1e-9 * first)
@@ -106,24 +112,6 @@ def started(
         if max(moved, pulled) < _SETTLED and not shrinking:
             break
     return _for_the_kernel(state, restart)
-
-
-def check_absorbed(system: System) -> None:
-    """Refuse a covariate that the absorbed factors explain."""
-    model = system.point.model
-    if not (names := [each.name for each in model.groupings if each.absorbed]):
-        return
-    own = np.flatnonzero(~system.held & (model.layout[0] == 0))
-    sizes = np.sqrt(np.diag(system.tallies.information) + system.penalty)[own]
-    values, axes = np.linalg.eigh(system.information[np.ix_(own, own)] / np.outer(sizes, sizes))
-    if values[0] < _ABSORBED:
-        labels = np.array(model.labels(None))[own]
-        label = labels[np.abs(axes[:, 0] * (labels != "intercept")).argmax()]
-        raise Refusal(
-            f"the covariate {label.removeprefix('coef[').removesuffix(']')!r} does not vary within "
-            f"the levels of {' and '.join(map(repr, names))}, which absorb it. Leave it out, or "
-            f"use the term (1 | {names[0]})"
-        )
 
 
 def _advanced(state: State, system: System) -> tuple[State, float]:
@@ -149,11 +137,18 @@ def _advanced(state: State, system: System) -> tuple[State, float]:
 
 
 def _scale(view: View) -> float:
-    """Return the residuals' robust deviation, as it would be had each not been fitted."""
+    """Return the residuals' robust deviation, as it would be had each not been fitted.
+
+    Where the effects fit nearly every row, the scale stays as it is. Ties cannot take it to 0.
+    """
     left = 1 - np.minimum(view.variance / view.point.scale**2, 1)
-    sizes = np.abs(view.residuals) / np.sqrt(np.maximum(left, 0.1))
-    sizes = sizes[np.isfinite(sizes) & (left >= min(0.3, np.quantile(left, 0.9)))]
-    return _MAD * float(np.median(sizes)) if len(sizes) else view.point.scale
+    telling = np.isfinite(view.residuals) & (left >= _LEAST_LEFT)
+    if not telling.any():
+        return view.point.scale
+    sizes = (np.abs(view.residuals[telling]) / np.sqrt(left[telling]))[None]
+    linked = linked_responses(view.point.model, view.plain.rows)[None, telling]
+    ties = Ties.of(linked, ones := np.ones(sizes.shape))
+    return max(_MAD * np.median(sizes), ties.nearest_others(sizes, ones)[0], ties.step[0] / 2)
 
 
 def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) -> State:
@@ -167,7 +162,7 @@ def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) 
         spreads = np.maximum(_MAD * np.median(np.abs(each.values), axis=0), 0.1 * point.scale)
         distances = np.vecdot(each.values, each.values / spreads**2) * (not grouping.absorbed)
         own = each._replace(covariance=np.diag(spreads**2), variances=0.5 * each.variances)
-        factors.append(weighted(own, weights_at(distances, len(spreads))))
+        factors.append(weighted(own, 1.0 * attached_levels(distances, len(spreads))))
     point = Point(model, model.starts[0, 0], factors, point.unit)
     return State(point, curves(model), state.variances)
 

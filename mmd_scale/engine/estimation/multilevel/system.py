@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from mmd_scale.arrays import inverse_of_positive, outer, times_vector
 from mmd_scale.engine.estimation.multilevel.passes import Factor, LevelSums, Point, Tallies
 from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
+from mmd_scale.inference.level_shapes import curved_variances
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
@@ -68,7 +69,7 @@ class Level(NamedTuple):
         if absorbed:
             prior = RIDGE * (information + 1e-3 * information.mean())
         else:
-            prior = (factor.weights * factor.trust)[:, None, None] * np.linalg.inv(
+            prior = (factor.weights * factor.counted)[:, None, None] * np.linalg.inv(
                 factor.covariance
             )
             score = score - times_vector(prior, factor.values)
@@ -151,13 +152,21 @@ class System:
     @cached_property
     def prior_information(self) -> Array:
         """The part of theta's information that comes from the random effects and the smooths."""
-        found = np.diag(self.penalty)
-        for own, level, each in zip(
-            self.loadings, self.levels, self.point.model.groupings, strict=True
-        ):
-            if not each.absorbed:
-                found += np.tensordot(own, level.prior @ own, ([0, 1], [0, 1]))
-        return found
+        return self._from_priors([np.ones(1)] * len(self.levels))
+
+    @property
+    def prior_variance(self) -> Array:
+        """That part of the variance of its score, in which a level's mass counts twice."""
+        return self._from_priors([each.masses for each in self.point.factors])
+
+    def _from_priors(self, multiples: Sequence[Array]) -> Array:
+        total = np.diag(self.penalty)
+        each = self.loadings, self.levels, self.point.model.groupings, multiples
+        for loadings, level, grouping, multiple in zip(*each, strict=True):
+            if not grouping.absorbed:
+                pulls = multiple[:, None, None] * level.prior @ loadings
+                total += np.tensordot(loadings, pulls, ([0, 1], [0, 1]))
+        return total
 
     @cached_property
     def step(self) -> Array:
@@ -175,18 +184,18 @@ class System:
 
     def marginal(self, k: int, covariance: Array) -> Array:
         """Return that of one factor where theta has some covariance, as if each level counted."""
-        own, trust = self.loadings[k], self.point.factors[k].trust[:, None, None]
+        own, counted = self.loadings[k], self.point.factors[k].counted[:, None, None]
         moved = (own.reshape(-1, len(covariance)) @ covariance).reshape(own.shape)
-        return trust * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, own))
+        return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, own))
 
     def evidence(self, k: int, covariance: Array) -> tuple[Evidence, Array]:
         """Return what the rows say of each level, and its precision given the coarser effects."""
         factor = self.point.factors[k]
-        trust, prior = factor.trust[:, None, None], self.levels[k].prior
+        counted, prior = factor.counted[:, None, None], self.levels[k].prior
         found = Evidence.of(
-            factor.values + self.steps[k], self.marginal(k, covariance), prior / trust
+            factor.values + self.steps[k], self.marginal(k, covariance), prior / counted
         )
-        return found, (self.elimination.conditional[k] - prior) / trust
+        return found, (self.elimination.conditional[k] - prior) / counted
 
     @cached_property
     def freedoms(self) -> list[Array]:
@@ -207,7 +216,34 @@ class System:
         alone = inverse_blocks(each.information + each.prior)
         own = np.einsum("jab,jba->j", alone, each.information)
         ratios = np.where(own > 1e-6, np.minimum(self.freedoms[k] / np.maximum(own, 1e-6), 1), 1)
-        return alone * (ratios * self.point.factors[k].trust)[:, None, None]
+        return alone * (ratios * self.point.factors[k].counted)[:, None, None]
+
+    @property
+    def profiles(self) -> Array:
+        """The tallies' profiles, of shape (levels, 1 + further predictors, nodes)."""
+        assert self.point.shapes
+        (keys, sums), (levels, nodes) = self.tallies.profiles[0], self.point.shapes.masses.shape
+        whole = np.zeros((levels, sums.shape[1]))
+        whole[keys] = sums
+        masses = self.point.factors[self.point.shapes.factor].masses
+        return whole.reshape(levels, -1, nodes) / masses[:, None, None]
+
+    def for_errors(self) -> System:
+        """Return the system without the information that Louis's formula calls missing.
+
+        Elimination has taken out the part of a score that is linear in an effect. Steps are safer
+        while the rest stays in.
+        """
+        point, model = self.point, self.point.model
+        if not (point.shapes and point.observed_information):
+            return self
+        counted = point.factors[point.shapes.factor].counted
+        missing = counted @ curved_variances(self.profiles[:, 1:], point.shapes.masses)
+        information = self.tallies.information.copy()
+        for k, own in zip(np.unique(model.layout[0])[1:], missing, strict=True):
+            intercept = np.array(model.space.labels) == model.predictors[k].intercept
+            information -= np.diag(intercept * own * model.steps[0, k] ** 2)
+        return replace(self, tallies=self.tallies._replace(information=information))
 
     def curve_freedoms(self, found: Sequence[Curve]) -> dict[str, float]:
         """Return each smooth's effective degrees of freedom."""
