@@ -10,7 +10,7 @@ import warnings
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, ndtri
 
 import mmd_scale as ms
 
@@ -112,7 +112,30 @@ def beside_quadrature(size, deviation):
 
     found = np.r_[fit.to_frame().estimate, fit.variance_components().estimate]
     ratios = found / minimize(deviance, found).x
-    return f"{ratios[1]:.2f} | {ratios[2]:.2f} | {'vague-effects' in fit.note_codes}"
+    return f"{ratios[1]:.2f} | {ratios[2]:.2f}"
+
+
+def short_levels(sets, kind):
+    """Return the bias of a slope and of the effects' deviation, and the coverages, in per cent."""
+    rng, g, estimates, covered = np.random.default_rng(0), np.arange(300).repeat(5), [], []
+    for _ in range(sets):
+        x = rng.normal(size=len(g))
+        eta, table = x + rng.normal(size=300)[g], pd.DataFrame({"x": x, "g": g})
+        family, options = kind, {}
+        if kind == "bernoulli":
+            table["y"] = rng.logistic(eta) > 0
+        elif kind == "poisson":
+            table["y"] = rng.poisson(np.exp(eta - 2))
+        else:
+            y, limit = rng.normal(eta), 3**0.5 * ndtri(1 - kind)
+            table["y"], family, options = np.minimum(y, limit), "normal", {"censored": y > limit}
+        with warnings.catch_warnings(action="ignore"):
+            fit = ms.fit(table, family, formula="y ~ x + (1 | g)", **options)
+        both = pd.concat([fit.to_frame().loc[["coef[x]"]], fit.variance_components()])
+        estimates.append(both.estimate)
+        covered.append((both.lower < 1) & (both.upper > 1))
+    figures = [*(np.mean(estimates, axis=0) - 1), *np.mean(covered, axis=0)]
+    return " | ".join(f"{100 * each:.1f}" for each in figures)
 
 
 CASES = [
@@ -138,3 +161,6 @@ if __name__ == "__main__":
     for case in [(size, deviation) for size in (2, 4, 10) for deviation in (0.5, 1, 2, 3)]:
         if word in (name := f"quadrature, {', '.join(map(str, case))}"):
             print(f"| {name} | {beside_quadrature(*case)} |", flush=True)
+    for kind in ("bernoulli", "poisson", 0.5, 0.8, 0.9):  # a number is the share that is censored
+        if word in (name := f"short levels, {kind}"):
+            print(f"| {name} | {short_levels(sets, kind)} |", flush=True)

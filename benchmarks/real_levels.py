@@ -86,6 +86,8 @@ def lme4_fits(examples: list[Example]) -> list[dict]:
 def gap_and_ratio(example: Example, usual: dict) -> tuple[float, float]:
     """Return the largest gap in lme4's errors, and the least ratio of our error to lme4's."""
     fit = ms.fit(example.table, example.family, formula=example.formula, serial=False)
+    if not fit.converged:
+        return np.inf, np.nan
     ours = fit.to_frame()[: len(usual["errors"])]
     gaps = (ours["estimate"] - usual["estimates"]).abs() / usual["errors"]
     return gaps.max(), (ours["stderr"] / usual["errors"]).min()

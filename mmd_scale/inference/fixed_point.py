@@ -16,6 +16,8 @@ from mmd_scale.types import Array
 _MOST_STEPS = 60  # from a fair start 3 to 10 suffice
 # A step this short, in standard errors and in theta, is the last. What is left is its square.
 _LAST_STEP, _SHORT = 0.03, 0.05
+# So is a step of any length that gains this little, as where a level without events runs off.
+_NO_GAIN = 1e-4
 _LONGEST = 1.0  # of a step, in normal scores or in a coordinate that moves a law on its own
 #: A Jacobian is taken as at least this share of the information in every direction.
 LEAST_SLOPE = 0.01
@@ -130,9 +132,8 @@ def solve(
         step = times_vector(stable_inverse(at, held, least), score)
         pulled = times_vector(np.nan_to_num(at.information), step)
         moved = np.sqrt(np.abs(np.vecdot(step, pulled)))
-        ended = (moved * n**0.5 < _LAST_STEP) & (
-            limits.curved | (np.abs(step).max(axis=1) < _SHORT)
-        )
+        in_errors, short = moved * n**0.5, np.abs(step).max(axis=1) < _SHORT
+        ended = (in_errors < _NO_GAIN) | ((in_errors < _LAST_STEP) & (limits.curved | short))
         # A step that undoes most of the last one was too long.
         undone = np.vecdot(last[groups], pulled) < -0.8 * moved**2 * length[groups]
         undone &= np.vecdot(last[groups], times_vector(at.information, last[groups])) < 4 * moved**2

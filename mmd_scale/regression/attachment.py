@@ -94,7 +94,7 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
 def attached_levels(distances: Array, width: int) -> Array:
     """Return which levels of a factor are attached, from the squared distances of their effects.
 
-    Each level has so many effects. The rule is that for rows, of which few can hardly show a valley.
+    Each level has so many effects. As with rows, a few levels can hardly show a valley.
     """
     widening = stdtrit(max(len(distances) / 2, 2), _RARE) / ndtri(_RARE)
     scores = (np.sqrt(distances[None]) - np.sqrt(width) + 1) / widening

@@ -64,7 +64,7 @@ COVARIATES = (
     Evidence(alike=1.0, power=3.0, nearest=2.5, share=0.8, depth=0.5),
 )
 #: Real effects are often skewed, and too few to show it, so they always need a real valley.
-LEVELS = (Evidence(alike=0.0, power=2.0, nearest=3.0, share=0.5, depth=1.5),)
+LEVELS = (Evidence(alike=0.0, power=3.0, nearest=3.0, share=0.5, depth=1.5),)
 
 
 class Points(NamedTuple):

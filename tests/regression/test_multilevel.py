@@ -111,13 +111,6 @@ def test_counts_are_near_the_maximum_likelihood_by_quadrature(rng, family):
     assert (np.abs(found - best.x) < 0.3 * np.diag(best.hess_inv) ** 0.5).all()
 
 
-def test_pairs_of_0_or_1_with_large_effects_warn(rng):
-    g = np.arange(600).repeat(2)
-    t = pd.DataFrame({"y": rng.logistic(2.5 * rng.normal(size=600)[g]) > 0, "g": g})
-    with pytest.warns(ms.MMDWarning, match="far from the normal laws"):
-        ms.fit(t, "bernoulli", formula="y ~ (1 | g)")
-
-
 @pytest.mark.parametrize("spoil", [lambda y: y + 20, lambda y: 0 * y - 9999, lambda y: y + 1e12])
 @pytest.mark.parametrize("terms", ["(1 | g)", "(x | g) + (1 | h)", "(1 | g/k)"])
 def test_bad_rows_and_bad_groups_move_nothing_and_are_scored(rng, terms, spoil):

@@ -50,7 +50,7 @@ def without_errors(found: Estimate, notes: list[list[Note]]) -> Array:
 def _keeps_tails(found: Estimate) -> bool:
     """Return whether the fit had the top rung to choose, so that a misfit does not bias it."""
     model = found.problem.model
-    if not isinstance(model, ScoresRegression) or model.specification.penalties:
+    if not isinstance(model, ScoresRegression):
         return False
     return model.keeps_tails and model.rung is not None
 

@@ -17,10 +17,12 @@ from mmd_scale.engine.estimation.estimate import Estimate, Findings
 from mmd_scale.engine.estimation.freezing import estimate_at, frozen
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.engine.estimation.multilevel import findings
-from mmd_scale.engine.estimation.multilevel.passes import LevelSums, Point, View
+from mmd_scale.engine.estimation.multilevel.passes import LevelSums
+from mmd_scale.engine.estimation.multilevel.point import Point
 from mmd_scale.engine.estimation.multilevel.profile import Profile
-from mmd_scale.engine.estimation.multilevel.scoring import State, integrated, judgement
+from mmd_scale.engine.estimation.multilevel.scoring import State, judgement
 from mmd_scale.engine.estimation.multilevel.system import System
+from mmd_scale.engine.estimation.multilevel.view import View
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.few_rows import restored_share
 from mmd_scale.objectives.variance import ScoreCovariance
@@ -43,13 +45,11 @@ def estimate_from(
     """Return the estimate at a state, from the system of the step that led there."""
     point, model, weight = state.point, state.point.model, system.tallies.weight
     assert point.rung
-    view, covariance = View(point, pilot), integrated(system)
+    view = View(point, pilot)
     judgements = {
-        k: judgement(system, k, covariance)
-        for k, each in enumerate(model.groupings)
-        if not each.absorbed
+        k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
     }
-    extra = np.zeros(system.information.shape)
+    extra: Array = np.zeros(system.information.shape)
     if profile:
         k, extra = profile.factor, np.outer(profile.move, profile.move)
         information = profile.share * judgements[k].information
@@ -181,7 +181,7 @@ class _Scores:
         leverages[0] += own[0] * np.vecdot(design @ self.covariance, design) * view.trust
         shares = np.minimum(random + restored_share(leverages), 1)
         own = own * np.r_[np.ones((1, 1, len(x))), 1 - view.leverages(terms) + 0 * shares[1:]]
-        squares = lines[:-1] ** 2 + shares * own * self.dispersions[:, None, None]
+        squares = lines[:-1] ** 2 + shares * np.maximum(own, 0) * self.dispersions[:, None, None]
         if self.grouped:  # where noise that is added to each row would add up in a cluster's sum
             squares = lines[:-1] ** 2 / (1 - np.minimum(shares, _MOST_RESTORED))
         lines[:-1] = np.copysign(np.sqrt(squares), lines[:-1]) * self.ratios[:, None, None]

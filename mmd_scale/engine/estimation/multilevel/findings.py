@@ -9,7 +9,7 @@ from scipy.special import chdtrc, ndtri
 
 from mmd_scale.arrays import diagonal, inverse_of_positive
 from mmd_scale.design.groupings import Grouping
-from mmd_scale.engine.estimation.multilevel.passes import Point
+from mmd_scale.engine.estimation.multilevel.point import Point
 from mmd_scale.engine.estimation.multilevel.system import Curve, Level, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement

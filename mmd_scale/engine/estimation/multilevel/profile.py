@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.data.rows import Rows
-from mmd_scale.engine.estimation.multilevel.scoring import State, integrated, judgement, solved
+from mmd_scale.engine.estimation.multilevel.scoring import State, judgement, solved
 from mmd_scale.engine.estimation.multilevel.system import System
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.regression.scores_metric import TOP
@@ -37,12 +37,12 @@ def variance_profile(state: State, system: System, rows: Rows, bounds: Limits) -
     if not state.point.shapes:
         return None
     k, factors = state.point.shapes.factor, list(state.point.factors)
-    before = judgement(system, k, integrated(system))
+    before = judgement(system, k)
     step = np.sqrt(before.error_covariance)
     factors[k] = factors[k]._replace(covariance=system.point.factors[k].covariance + step)
     start = replace(state, point=replace(state.point, factors=factors), held_factor=k)
     moved, system = solved(start, rows, bounds, TOP, _CLOSE, _MOST_STEPS)
-    after = judgement(system, k, integrated(system))
+    after = judgement(system, k)
     # Each gradient over its information is a step, and the two steps would be the whole way apart.
     steps = [each.gradient.item() / each.information.item() for each in (before, after)]
     share = float(np.clip((steps[0] - steps[1]) / step.item(), _LEAST_SHARE, 1.0))

@@ -77,10 +77,8 @@ def check_random_terms(grouping: Grouping, covariates: Array) -> None:
         raise Refusal(f"the covariates of the random effects of {name!r} are collinear or 0")
     for inner, outer in itertools.permutations(grouping.blocks, 2):
         if np.linalg.matrix_rank(x[:, np.r_[inner, outer]]) == len(outer):
-            raise Refusal(
-                f"the term {_written(grouping, inner)} adds nothing to {_written(grouping, outer)}, "
-                "whose effects can do the same. Leave it out"
-            )
+            terms = _written(grouping, inner), _written(grouping, outer)
+            raise Refusal(f"the term {terms[0]} adds nothing to {terms[1]}. Leave it out")
 
 
 def _written(grouping: Grouping, block: Array) -> str:

@@ -9,7 +9,8 @@ import numpy as np
 
 from mmd_scale.arrays import times_vector
 from mmd_scale.data.rows import Rows
-from mmd_scale.engine.estimation.multilevel.passes import Factor, Point, Shapes
+from mmd_scale.engine.estimation.multilevel.passes import tallies_at
+from mmd_scale.engine.estimation.multilevel.point import Factor, Point, Shapes
 from mmd_scale.engine.estimation.multilevel.system import Curve, System
 from mmd_scale.inference import components
 from mmd_scale.inference.components import Judgement
@@ -23,10 +24,11 @@ _LONGEST = 1.5  # of an effect's step, in the first predictor's unit
 # Under this weight a level's rows lose their say too, since they may be codes that follow no slope.
 _DISTRUSTED, _LEAST_TRUST = 0.02, 1e-6
 _EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
-# The largest variance of an effect that a kernel's terms are averaged over, in that unit. An absorbed
-# level without any event has no bound to its own.
+# The largest variance of an effect that a kernel's terms are averaged over, in that unit. An
+# absorbed level without any event has no bound to its own.
 _WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
 _MOST_SPENT = 0.99  # of the rows' noise, which leaves a scale something to go by
+_FREE_STEPS = 12  # after which levels may only join the fit, which ends any cycle
 _SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 
 
@@ -49,7 +51,7 @@ class State:
 
     def system(self, rows: Rows, bounds: Limits | None = None) -> System:
         """Return the system at this point, from one pass."""
-        point, tallies = self.point, self.point.tallies(rows)
+        point, tallies = self.point, tallies_at(self.point, rows)
         penalty = np.zeros(len(point.theta))
         for each, variance in zip(self.curves, self.variances, strict=True):
             penalty[each.penalised] = each.units**2 / variance
@@ -67,65 +69,54 @@ class State:
         return found[0], found[1]
 
 
-def integrated(system: System) -> Array:
-    """Return the covariance of those coordinates that the variances are estimated without.
-
-    For a location or a scale they are all of the first predictor's, as in REML. Otherwise they are
-    the smooths', as in maximum likelihood.
-    """
-    model = system.point.model
-    chosen = (system.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
-    own, found = np.ix_(*[chosen & ~system.held] * 2), np.zeros(system.information.shape)
-    found[own] = np.linalg.inv(system.information[own])
-    return found
-
-
-def judgement(system: System, k: int, covariance: Array) -> Judgement:
-    """Return that of one random factor, where theta has some covariance."""
-    point, model = system.point, system.point.model
-    width = len(model.groupings[k].terms)
+def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
+    """Return that of one random factor after a step of its effects, by default the system's."""
+    factor, model = system.point.factors[k], system.point.model
+    grouping = model.groupings[k]
     return components.judged(
-        *system.evidence(k, covariance),
-        point.factors[k].covariance,
-        model.groupings[k].blocks,
-        lambda distances: point.factors[k].masses * attached_levels(distances, width),
+        *system.evidence(k, system.steps[k] if step is None else step),
+        factor.covariance,
+        grouping.blocks,
+        lambda distances: factor.masses * attached_levels(distances, len(grouping.terms)),
         _EVENTS * model.family.discrete,
     )
 
 
-def advanced(state: State, system: System, bounds: Limits) -> State:
-    """Return the state after one step."""
-    point = state.point
+def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -> State:
+    """Return the state after one step. If ``only_joining``, no further level is left out."""
+    point, excess = state.point, _excess(system, bounds)
     variances, sizes = state.smoothed(system)
     errors = np.sqrt(np.diag(system.covariance)) + 1e-300
-    direction = [system.step / errors, sizes * np.sign(variances - state.variances)]
-    covariance, wanted = integrated(system), []
+    moves, wanted = [system.step / errors, sizes * np.sign(variances - state.variances)], []
     for k in range(len(point.factors)):
-        factor, own = _wanted(system, k, covariance, k == state.held_factor)
+        factor, own = _wanted(system, k, excess, k == state.held_factor)
+        if only_joining:
+            factor = weighted(factor, np.maximum(factor.weights, point.factors[k].weights))
         wanted.append(factor)
-        direction.append(own)
-    whole, length = np.concatenate(direction), state.length
+        moves.append(own)
+    direction, length = np.concatenate(moves), state.length
     if state.direction is not None:
-        turned = whole @ state.direction < -0.5 * state.direction @ state.direction
+        turned = direction @ state.direction < -0.5 * state.direction @ state.direction
         length = max(length / 2, _SHORTEST) if turned else min(length * 1.2, 1.0)
-    in_scores = np.sqrt(abs(system.step @ system.information @ system.step) / system.tallies.weight)
-    # Effects make up for a move of a location, which may then be many times the noise.
-    located = (point.model.layout[0] == 0) & (point.model.family.moves == "loc")
-    furthest = max(in_scores, np.abs(system.step * bounds.separate[0] * ~located).max(), 1.0)
-    theta = np.clip(point.theta + system.step * length / furthest, bounds.lower, bounds.upper)
-    factors = [
-        _between(old, new, length, furthest) for old, new in zip(point.factors, wanted, strict=True)
-    ]
-    leverage, shapes = _leverage(system), _shapes(system)
-    return State(
-        replace(point, theta=theta, factors=factors, leverage=leverage, shapes=shapes),
-        state.curves,
-        state.variances * (variances / state.variances) ** length,
-        float(np.abs(whole).max() * length),
-        length,
-        whole,
-        state.held_factor,
+    point = replace(
+        point,
+        theta=np.clip(point.theta + system.step * length / excess, bounds.lower, bounds.upper),
+        factors=[_between(*pair, length) for pair in zip(point.factors, wanted, strict=True)],
+        leverage=_leverage(system),
+        shapes=_shapes(system),
     )
+    variances = state.variances * (variances / state.variances) ** length
+    moved = float(np.abs(direction).max() * length)
+    return State(point, state.curves, variances, moved, length, direction, state.held_factor)
+
+
+def _excess(system: System, bounds: Limits) -> float:
+    """Return how many times theta's step is too long, and at least 1."""
+    model, step = system.point.model, system.step
+    in_scores = np.sqrt(abs(step @ system.information @ step) / system.tallies.weight)
+    # Effects make up for a move of a location, which may then be many times the noise.
+    located = (model.layout[0] == 0) & (model.family.moves == "loc")
+    return max(in_scores, np.abs(step * bounds.separate[0] * ~located).max(), 1.0)
 
 
 def solved(
@@ -134,7 +125,8 @@ def solved(
     """Return the state after steps on a rung, and the system that gave the last of them."""
     state = replace(state, point=replace(state.point, rung=rung), length=1.0, direction=None)
     for count in range(most):
-        state = advanced(state, system := state.system(rows, bounds), bounds)
+        system = state.system(rows, bounds)
+        state = advanced(state, system, bounds, only_joining=count >= _FREE_STEPS)
         if state.moved < tolerance and count:
             break
     return state, system
@@ -143,7 +135,7 @@ def solved(
 def _leverage(system: System) -> float:
     """Return the mean leverage of theta, and on the top rung that of the absorbed effects too."""
     point = system.point
-    freedom = np.trace(integrated(system) @ (system.information - system.prior_information))
+    freedom = np.trace(system.integrated @ (system.information - system.prior_information))
     if not point.on_top:
         return freedom / system.tallies.weight * point.model.continuous
     pairs = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
@@ -158,25 +150,23 @@ def _shapes(system: System) -> Shapes | None:
     return shapes._replace(masses=shapes_from(system.profiles[:, 0]))
 
 
-def _wanted(system: System, k: int, covariance: Array, held: bool) -> tuple[Factor, Array]:
-    """Return a factor after a whole step, and how far its variances and effects go, in errors."""
-    model, old, step = system.point.model, system.point.factors[k], system.steps[k]
-    unit, grouping = model.steps[0, 0], model.groupings[k]
-    squares = np.vecdot(step, times_vector(system.levels[k].information, step))
+def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, Array]:
+    """Return a factor after a step, and how far its variances and effects would go, in errors.
+
+    The effects keep pace with theta, whose step is shortened by its ``excess``.
+    """
+    model, old, whole = system.point.model, system.point.factors[k], system.steps[k]
+    squares = np.vecdot(whole, times_vector(system.levels[k].information, whole))
     # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
     moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
-    following_theta = -system.loadings[k] @ system.step
-    own = step - following_theta
-    step = (
-        following_theta
-        + own / np.maximum(np.linalg.norm(own, axis=1) / (_LONGEST * unit), 1)[:, None]
-    )
-    new = old._replace(
-        values=old.values + step, variances=_capped(system.point, k, system.shares(k))
-    )
+    with_theta = -system.loadings[k] @ system.step
+    lengths = np.linalg.norm(whole - with_theta, axis=1) / (_LONGEST * model.steps[0, 0])
+    step = (with_theta + (whole - with_theta) / np.maximum(lengths, 1)[:, None]) / excess
+    variances = _capped(system.point, k, system.shares(k))
+    new, grouping = old._replace(values=old.values + step, variances=variances), model.groupings[k]
     if grouping.absorbed or held:
         return new, np.array(moved)
-    found = judgement(system, k, covariance)
+    found = judgement(system, k, step)
     following, size = components.stepped(found, old.covariance, grouping.blocks)
     moved.append(size * np.sign(np.trace(found.precision @ (following - old.covariance))))
     return weighted(new._replace(covariance=following), found.weights / old.masses), np.array(moved)
@@ -197,10 +187,10 @@ def _capped(point: Point, k: int, variances: Array) -> Array:
     return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]
 
 
-def _between(old: Factor, new: Factor, length: float, furthest: float) -> Factor:
-    """Return a factor that is some of the way to another. Its effects keep pace with theta."""
+def _between(old: Factor, new: Factor, length: float) -> Factor:
+    """Return a factor that is some of the way to another."""
     found = new._replace(
-        values=old.values + (new.values - old.values) * length / furthest,
+        values=old.values + (new.values - old.values) * length,
         covariance=old.covariance + (new.covariance - old.covariance) * length,
     )
     return weighted(found, old.weights + (new.weights - old.weights) * length)

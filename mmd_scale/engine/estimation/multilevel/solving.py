@@ -13,10 +13,11 @@ from mmd_scale.engine.estimation import far_rows, ladder, top_rung
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.multilevel import refusals, start
 from mmd_scale.engine.estimation.multilevel.errors import estimate_from
-from mmd_scale.engine.estimation.multilevel.passes import Judged, Shapes, View
+from mmd_scale.engine.estimation.multilevel.point import Judged, Shapes
 from mmd_scale.engine.estimation.multilevel.profile import variance_profile
 from mmd_scale.engine.estimation.multilevel.scoring import State, solved
 from mmd_scale.engine.estimation.multilevel.system import System
+from mmd_scale.engine.estimation.multilevel.view import View
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.inference.level_shapes import MANY_NODES

@@ -15,9 +15,11 @@ from mmd_scale.arrays import whitening
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.engine.estimation.multilevel import refusals
-from mmd_scale.engine.estimation.multilevel.passes import Factor, LevelSums, Point, View
+from mmd_scale.engine.estimation.multilevel.passes import LevelSums
+from mmd_scale.engine.estimation.multilevel.point import Factor, Point
 from mmd_scale.engine.estimation.multilevel.scoring import State, weighted
 from mmd_scale.engine.estimation.multilevel.system import System, curves
+from mmd_scale.engine.estimation.multilevel.view import View
 from mmd_scale.regression import bulk
 from mmd_scale.regression.attachment import attached_levels
 from mmd_scale.regression.equations import Equations

@@ -12,7 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from mmd_scale.arrays import inverse_of_positive, outer, times_vector
-from mmd_scale.engine.estimation.multilevel.passes import Factor, LevelSums, Point, Tallies
+from mmd_scale.engine.estimation.multilevel.passes import LevelSums, Tallies
+from mmd_scale.engine.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
 from mmd_scale.inference.level_shapes import curved_variances
@@ -150,6 +151,19 @@ class System:
         return inverse_of_positive(self.information + np.diag(self.held)) * free
 
     @cached_property
+    def integrated(self) -> Array:
+        """The covariance of those coordinates that the variances are estimated without.
+
+        For a location or a scale they are all of the first predictor's, as in REML. Otherwise they
+        are the smooths', as in maximum likelihood.
+        """
+        model = self.point.model
+        chosen = (self.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
+        own, covariance = np.ix_(*[chosen & ~self.held] * 2), np.zeros(self.information.shape)
+        covariance[own] = inverse_of_positive(self.information[own])
+        return covariance
+
+    @cached_property
     def prior_information(self) -> Array:
         """The part of theta's information that comes from the random effects and the smooths."""
         return self._from_priors([np.ones(1)] * len(self.levels))
@@ -188,12 +202,14 @@ class System:
         moved = (own.reshape(-1, len(covariance)) @ covariance).reshape(own.shape)
         return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, own))
 
-    def evidence(self, k: int, covariance: Array) -> tuple[Evidence, Array]:
-        """Return what the rows say of each level, and its precision given the coarser effects."""
+    def evidence(self, k: int, step: Array) -> tuple[Evidence, Array]:
+        """Return what the rows say of each level after a step of the effects, and its precision
+        given the coarser effects.
+        """
         factor = self.point.factors[k]
         counted, prior = factor.counted[:, None, None], self.levels[k].prior
         found = Evidence.of(
-            factor.values + self.steps[k], self.marginal(k, covariance), prior / counted
+            factor.values + step, self.marginal(k, self.integrated), prior / counted
         )
         return found, (self.elimination.conditional[k] - prior) / counted
 

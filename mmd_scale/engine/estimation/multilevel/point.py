@@ -1,0 +1,96 @@
+"""Where a fit with effects stands: theta, each factor's effects, and the rows that are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from mmd_scale.data.rows import Block
+from mmd_scale.regression.effects import Effects, Membership
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.types import Array
+
+
+class Factor(NamedTuple):
+    """One factor's effects as they stand, for covariates that are multiplied by a ``basis``.
+
+    ``variances`` are each level's share in the variance of a fitted value. A level's rows count
+    by its ``trust``, and its prior by its ``weights`` too. Its ``masses`` are the part of its rows'
+    sampling weights that they share, which makes the level count more and its rows no more precise.
+    """
+
+    basis: Array
+    values: Array
+    variances: Array
+    covariance: Array
+    weights: Array
+    trust: Array
+    masses: Array
+
+    @property
+    def counted(self) -> Array:
+        """How many times each level counts."""
+        return self.trust * self.masses
+
+
+class Shapes(NamedTuple):
+    """The place of one ``factor``, and the ``masses`` of each level's posterior on the nodes."""
+
+    factor: int
+    masses: Array
+
+
+class Judged(NamedTuple):
+    """A fit with its effects and its attachment, by which the top rung's rows are chosen."""
+
+    model: ScoresRegression
+    theta: Array
+
+    def kept(self, block: Block) -> Array:
+        equations = Equations(self.model, block)
+        return equations.attached(equations.compared(self.theta[None]))[0]
+
+
+@dataclass(frozen=True)
+class Point:
+    """The state at which rows are compared with their laws.
+
+    Without a ``rung`` the terms are Huber's, for residuals of some ``scale`` on the first link.
+    Weights are divided by their ``unit``. ``leverage`` is the mean share of a row's noise that is
+    taken by what the terms are not averaged over.
+    """
+
+    model: ScoresRegression
+    theta: Array
+    factors: Sequence[Factor]
+    unit: float
+    rung: Rung | None = None
+    scale: float = 1.0
+    leverage: float = 0.0
+    judged: Judged | None = None
+    shapes: Shapes | None = None
+    memory: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def on_top(self) -> bool:
+        return self.rung is not None and self.rung.flat
+
+    @property
+    def observed_information(self) -> bool:
+        """Whether the rows' curvature serves, since censoring ties the scale to the effects."""
+        return self.on_top and self.model.specification.censored
+
+    def with_effects(self) -> ScoresRegression:
+        """Return the model as a plain regression, whose offsets are the effects as they stand."""
+        effects = [
+            Effects.known(each.values @ each.basis.T, each.basis @ each.variances @ each.basis.T)
+            for each in self.factors
+        ]
+        return self.model.changed(effects=effects)
+
+    def members(self, rows: Split) -> list[Membership]:
+        pairs = zip(rows.members, self.factors, strict=True)
+        return [Membership(own.levels, own.covariates @ each.basis) for own, each in pairs]

@@ -1,0 +1,213 @@
+"""By default a fit with effects is the usual one, less any rows or levels that stand apart."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from scipy import optimize, special
+from statsmodels.tools.numdiff import approx_hess
+
+import mmd_scale as ms
+from mmd_scale.inference.few_rows import t_widening
+
+pytestmark = pytest.mark.filterwarnings("ignore:the rows are rounded")
+
+
+def panel(rng, levels, rows):
+    """The slope, the noise and the effects' deviation are all 1."""
+    g, (x, noise) = np.arange(levels).repeat(rows), rng.normal(size=(2, levels * rows))
+    table = pd.DataFrame({"g": g, "x": x, "effect": rng.normal(size=levels)[g], "noise": noise})
+    return table.assign(visit=table.index % rows, y=x + table.effect + noise)
+
+
+def slope(fit):
+    return fit.to_frame().loc["coef[x]"]
+
+
+def deviation(fit):
+    return fit.variance_components().estimate.iloc[0]
+
+
+#: Families, and responses that they need not describe.
+RESPONSES = {
+    "normal": ("normal", lambda t, rng: t.y),
+    "skewed": ("normal", lambda t, rng: t.x + t.effect + rng.exponential(size=len(t))),
+    "0 or 1": ("normal", lambda t, rng: 1.0 * (t.y > 1.3)),
+    "coded": ("normal", lambda t, rng: t.y.mask(t.index % 10 == 0, -999)),
+    "counts": ("poisson", lambda t, rng: rng.poisson(np.exp(2 + t.y / 3))),
+    "gamma": ("gamma", lambda t, rng: rng.gamma(2, np.exp(t.x + t.effect))),
+}
+
+
+@pytest.mark.parametrize("kind", RESPONSES)
+def test_an_absorbed_factor_is_the_same_model_as_its_dummies(rng, kind):
+    (family, draw), t = RESPONSES[kind], panel(rng, 20, 30)
+    t["y"] = draw(t, rng)
+    dummies = ms.fit(t, family, formula="y ~ x + C(g)")
+    absorbed = ms.fit(t, family, formula="y ~ x", absorb="g")
+    assert slope(absorbed).estimate == pytest.approx(slope(dummies).estimate, abs=1e-3)
+    assert slope(absorbed).stderr == pytest.approx(slope(dummies).stderr, rel=0.1)
+    assert absorbed.contamination == pytest.approx(dummies.contamination)
+    assert absorbed.rung == dummies.rung == 4
+
+
+@pytest.mark.parametrize("terms", [(" + (1 | g)", None), ("", "g"), (" + s(noise)", None)])
+def test_a_cloud_of_leverage_points_moves_no_slope(rng, terms):
+    t = panel(rng, 10, 100).assign(y=lambda t: 2 * t.x + rng.normal(size=1000))
+    t.loc[::10, ["x", "y"]] = rng.normal([4.5, 5], 0.3, (100, 2))
+    found = slope(ms.fit(t, formula="y ~ x" + terms[0], absorb=terms[1]))
+    assert abs(found.estimate - 2) < 3.5 * found.stderr < 0.15
+
+
+def test_skewed_noise_and_skewed_effects_give_reml(rng):
+    t = panel(rng, 40, 10)
+    t["y"] = t.x + np.exp(t.effect / 2) + rng.gamma(2, 0.7, size=400)
+    fit = ms.fit(t, formula="y ~ x + (1 | g)")
+    peer = smf.mixedlm("y ~ x", t, groups=t.g).fit(method="powell")
+    assert fit.to_frame().estimate[:2].to_numpy() == pytest.approx(peer.fe_params, abs=1e-3)
+    assert deviation(fit) == pytest.approx(peer.cov_re.iloc[0, 0] ** 0.5, rel=5e-3)
+    assert "independent" not in fit.errors and fit.contamination == 0
+
+
+def test_one_of_six_levels_must_lie_very_far_to_stand_apart(rng):
+    t = panel(rng, 6, 9)
+    effects = np.array([-0.5, -0.2, 0, 0.2, 0.6, 4])[t.g]
+    near, far = (
+        ms.fit(t.assign(y=t.noise / 5 + effects + shift * (t.g == 5)), formula="y ~ 1 + (1 | g)")
+        for shift in (0, 1000)
+    )
+    assert near.contamination == 0 and far.contamination == pytest.approx(1 / 6, abs=1e-5)
+    means = (t.noise / 5 + effects).groupby(t.g).mean()
+    assert near.stderr["intercept"] == pytest.approx(means.sem() * t_widening(53), rel=0.02)
+
+
+def test_levels_of_one_row_leave_the_scale_alone(rng):
+    pairs = panel(rng, 300, 2)
+    singles = panel(rng, 1000, 1).assign(g=lambda t: t.g + 300)
+    fit = ms.fit(pd.concat([pairs, singles], ignore_index=True), formula="y ~ x", absorb="g")
+    peer = smf.ols("y ~ x + C(g)", pairs).fit()
+    assert fit.params["scale"] == pytest.approx(peer.scale**0.5, rel=2e-3)
+
+
+def test_clustered_errors_of_a_panel_are_those_of_least_squares(rng):
+    t = panel(rng, 50, 11)
+    t["x"] = 1.0 * (t.visit >= rng.integers(2, 20, 50)[t.g])
+    t["y"] = t.effect + t.noise.groupby(t.g).cumsum() * np.exp(t.effect / 3)
+    fit = ms.fit(t, formula="y ~ x", absorb=["g", "visit"], clusters="g")
+    options = {"groups": t.g, "use_correction": False}
+    peer = smf.ols("y ~ x + C(g) + C(visit)", t).fit(cov_type="cluster", cov_kwds=options)
+    assert slope(fit).estimate == pytest.approx(peer.params["x"], abs=1e-3)
+    # The corrections for 50 clusters and for the visits' leverage add about 3%.
+    assert slope(fit).stderr == pytest.approx(1.03 * peer.bse["x"], rel=0.03)
+
+
+@pytest.mark.parametrize("kind", ["bernoulli", "poisson", "censored"])
+def test_short_levels_give_the_maximum_likelihood_by_quadrature(rng, kind):
+    t, nodes = panel(rng, 300, 5), np.linspace(-5, 5, 121)
+    family, options = kind, {}
+    if kind == "censored":  # four rows in five
+        family, options = "normal", {"censored": "capped"}
+        t = t.assign(y=t.y.clip(upper=-1.45), capped=t.y > -1.45)
+    elif kind == "poisson":
+        t["y"] = rng.poisson(np.exp(t.x + t.effect - 2))
+    else:
+        t["y"] = 1 * (rng.logistic(t.x + 2 * t.effect) > 0)
+    x, y = (t[name].to_numpy().reshape(-1, 5) for name in "xy")
+
+    def deviance(p):
+        eta = p[0] + p[1] * x + p[-1] * nodes[:, None, None]
+        if kind == "censored":
+            z = (y - eta) / p[2]
+            logs = np.where(y == y.max(), special.log_ndtr(-z), -(z**2) / 2 - np.log(p[2]))
+        else:
+            logs = y * eta - (np.exp(eta) if kind == "poisson" else np.logaddexp(0, eta))
+        return -special.logsumexp(logs.sum(axis=2) - nodes[:, None] ** 2 / 2, 0).sum()
+
+    fit = ms.fit(t, family, formula="y ~ x + (1 | g)", **options)
+    found = np.r_[fit.to_frame().estimate, deviation(fit)]
+    best = optimize.minimize(deviance, found).x
+    errors = np.diag(np.linalg.inv(approx_hess(best, deviance))) ** 0.5
+    # Censored normal rows get REML's correction, which is a tenth of an error here.
+    assert (np.abs(found - best) < 0.2 * errors).all()
+    assert fit.to_frame().stderr.to_numpy() == pytest.approx(errors[:-1], rel=0.15)
+
+
+def test_a_level_without_events_leaves_the_other_coefficients_alone(rng):
+    t = panel(rng, 8, 12).assign(y=lambda t: t.y + 9 * (t.g == 3))
+    t = t.assign(y=t.y.clip(upper=0.5), capped=t.y > 0.5)
+    without = slope(ms.fit(t[t.g != 3], formula="y ~ x + C(g)", censored="capped"))
+    for formula, absorb in (("y ~ x + C(g)", None), ("y ~ x", "g")):
+        fit = ms.fit(t, formula=formula, absorb=absorb, censored="capped")
+        assert fit.converged and abs(slope(fit).estimate - without.estimate) < 0.1 * without.stderr
+        assert slope(fit).stderr == pytest.approx(without.stderr, rel=0.15)
+
+
+def test_weights_between_levels_count_as_copies_of_those_levels(rng):
+    t = panel(rng, 200, 4).assign(w=lambda t: 1 + 4 * (t.g % 2))
+    copies = pd.concat([t[t.w > k].assign(g=lambda t, k=k: 5 * t.g + k) for k in range(5)])
+    weighted = ms.fit(t, formula="y ~ x + (1 | g)", weights="w")
+    peer = smf.mixedlm("y ~ x", copies.reset_index(), groups="g").fit()
+    assert weighted.params["scale"] == pytest.approx(peer.scale**0.5, rel=0.01)
+    assert deviation(weighted) == pytest.approx(peer.cov_re.iloc[0, 0] ** 0.5, rel=0.01)
+
+
+def test_codes_in_the_covariate_of_a_random_slope_are_left_out(rng):
+    t = panel(rng, 100, 20).assign(z=rng.normal(size=2000))
+    t["y"], bad = t.x + t.effect * t.z + t.noise, t.index % 20 == 0
+    spoilt, good = t.assign(z=t.z.mask(bad, -9999)), t[~bad]
+    fit, wanted = (ms.fit(each, formula="y ~ x + (0 + z | g)") for each in (spoilt, good))
+    assert deviation(fit) == pytest.approx(deviation(wanted), rel=5e-3)
+    assert (fit.apart(spoilt) == bad).all()
+
+
+def test_a_code_that_the_pilot_lacks_is_left_out(rng):
+    t = panel(rng, 20_000, 5)
+    t.loc[[5, 77_777], "y"] = 1e7
+    fit = ms.fit(dd.from_pandas(t, 3), formula="y ~ x + (1 | g)")
+    assert round(fit.contamination * len(t)) == 2
+    assert abs(fit.params["scale"] - 1) < 4 * fit.stderr["scale"] < 0.02
+
+
+def test_effects_may_be_far_larger_than_the_noise(rng):
+    t = panel(rng, 100, 20).assign(y=lambda t: t.x + 1e4 * t.effect + t.noise)
+    fit, peer = ms.fit(t, formula="y ~ x + (1 | g)"), smf.ols("y ~ x + C(g)", t).fit()
+    assert fit.converged and slope(fit).estimate == pytest.approx(peer.params["x"], abs=1e-3)
+    assert deviation(fit) == pytest.approx(t.groupby("g").y.mean().std(), rel=2e-3)
+
+
+def test_a_known_scale_needs_only_one_row_to_a_level(rng):
+    t = panel(rng, 30, 1).assign(y=lambda t: 2 * t.effect + t.noise)
+    fit = ms.fit(t, formula="y ~ 1 + (1 | g)", fixed={"scale": 1.0})
+    assert deviation(fit) == pytest.approx((t.y.var() - 1) ** 0.5, rel=5e-3)
+    assert fit.stderr["intercept"] == pytest.approx(t.y.sem(), rel=0.05)
+
+
+def test_an_effect_for_each_visit_gives_the_errors_of_paired_means(rng):
+    t = panel(rng, 100, 3).assign(y=lambda t: t.visit + (t.effect + t.noise) * (1 + t.visit))
+    with pytest.warns(ms.MMDWarning, match="no more rows than effects"):
+        fit = ms.fit(t, formula="y ~ C(visit) + (0 + C(visit) | g)")
+    wide = t.pivot(index="g", columns="visit", values="y")
+    changes = wide[[1, 2]].sub(wide[0], axis=0)
+    assert fit.params["coef"] == pytest.approx(changes.mean().to_numpy(), abs=1e-3)
+    assert fit.stderr["coef"] == pytest.approx(changes.sem().to_numpy(), rel=0.03)
+
+
+def test_a_model_of_counts_without_covariates_prints(rng):
+    t = panel(rng, 20, 10).assign(y=lambda t: rng.poisson(np.exp(1 + t.effect / 2)))
+    assert "sd[g]" in str(ms.fit(t, "poisson", formula="y ~ 1 + (1 | g)"))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("normal", {"formula": "y ~ (1 | g) + (0 + C(visit) | g)"}, r"\(1 \| g\) adds nothing"),
+        ("normal", {"formula": "effect ~ x + (1 | g)"}, "constant within each level of 'g'"),
+        ("bernoulli", {"formula": "high ~ x", "absorb": "g"}, r"Use the term \(1 \| g\)"),
+        ("normal", {"formula": "y ~ x", "absorb": "g", "censored": "high"}, "would bias"),
+        ("normal", {"formula": "y ~ x", "absorb": "g", "truncated": (-9, None)}, "would bias"),
+    ],
+)
+def test_a_term_that_the_rows_cannot_carry_is_refused_by_name(rng, family, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        ms.fit(panel(rng, 100, 4).assign(high=lambda t: t.y > 0), family, **options)
