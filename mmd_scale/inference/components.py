@@ -6,7 +6,7 @@ precision. The covariance solves the equations of REML for the levels that do no
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,27 +58,35 @@ class Judgement(NamedTuple):
         return 2 * np.linalg.pinv(self.information, hermitian=True)
 
 
+def distances(
+    evidence: Evidence, conditional: Array, covariance: Array, least_precision: float
+) -> Array:
+    """Return each level's squared distance from 0, in the spread of its estimate.
+
+    An estimate that is less precise than ``least_precision`` is too far from normal to be judged by
+    its own error.
+    """
+    pull = evidence.beside(covariance).pull
+    least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + 1e-300
+    spread = covariance + inverse_blocks(evidence.precision + least * np.eye(len(covariance)))
+    return np.abs(np.vecdot(pull, times_vector(spread, pull)))
+
+
 def judged(
     evidence: Evidence,
     conditional: Array,
     covariance: Array,
     blocks: Sequence[Array],
-    weigh: Callable[[Array], Array],
-    least_precision: float,
+    distances: Array,
+    weights: Array,
 ) -> Judgement:
     """Return the judgement of a covariance, whose entries outside some ``blocks`` are 0.
 
     ``conditional`` is each level's precision were coarser effects known, from which follows how
-    much the levels' equations repeat each other. An estimate that is less precise than
-    ``least_precision`` is too far from normal to be judged by its own error. ``weigh``
-    gives the levels' weights from their squared distances.
+    much the levels' equations repeat each other.
     """
-    width, (precision, pull) = evidence.pull.shape[1], evidence.beside(covariance)
+    width, (precision, pull) = len(covariance), evidence.beside(covariance)
     upper = Evidence(conditional, pull).beside(covariance).precision
-    least = least_precision + 1e-6 * abs(np.trace(conditional.mean(axis=0))) + 1e-300
-    spread = covariance + inverse_blocks(evidence.precision + least * np.eye(width))
-    distances = np.abs(np.vecdot(pull, times_vector(spread, pull)))
-    weights = weigh(distances)
     basis = _basis(blocks, width)
     excess = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
     products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))

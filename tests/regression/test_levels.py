@@ -211,3 +211,11 @@ def test_a_model_of_counts_without_covariates_prints(rng):
 def test_a_term_that_the_rows_cannot_carry_is_refused_by_name(rng, family, options, cause):
     with pytest.raises(ValueError, match=cause):
         ms.fit(panel(rng, 100, 4).assign(high=lambda t: t.y > 0), family, **options)
+
+
+def test_large_counts_of_an_outlying_level_stay_out(rng):
+    t = panel(rng, 40, 12)
+    mean = np.exp(5 + t.effect / 2 + t.x / 3)
+    t["y"] = rng.poisson(mean) * np.where(t.g < 2, 10_000, 1)
+    fit, good = (ms.fit(each, "poisson", formula="y ~ x + (x | g)") for each in (t, t[t.g >= 2]))
+    assert deviation(fit) == pytest.approx(deviation(good), rel=0.01)

@@ -14,6 +14,8 @@ import mmd_scale as ms
 from mmd_scale.store import format, grid
 from mmd_scale.store.lease import writing
 from mmd_scale.sweeps import cells
+from mmd_scale.sweeps.config import Sweep
+from mmd_scale.sweeps.plan import Plan
 
 
 def test_growth_gives_the_results_of_one_run(tmp_path, monkeypatch):
@@ -97,7 +99,13 @@ def test_stores_of_every_format_open_whole(store):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_released_sweep_still_grows(tmp_path, version):
     store = shutil.copytree(ROOT / f"tests/stores/{version}/sweep.zarr", tmp_path / "s.zarr")
-    assert ms.open_draws(fill(planned(tmp_path, seeds=4), store))["status/done"].sum() == 8
+    configuration = json.loads(ms.open_draws(store).attrs["configuration"]) | {"seeds": 4}
+    assert (
+        ms.open_draws(fill(Plan.of(Sweep.model_validate(configuration)), store))[
+            "status/done"
+        ].sum()
+        == 8
+    )
 
 
 def test_a_stored_summary_still_gives_the_fit_of_its_rows():

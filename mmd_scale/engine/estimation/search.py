@@ -19,6 +19,7 @@ from mmd_scale.inference.descent import Minima, adam, best_first, distinct
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.inference.newton import QuadraticApproximation, measure
 from mmd_scale.models.base import Model, clusters, least_places
+from mmd_scale.objectives.contamination import Contaminated, least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.types import Array, Function
 
@@ -76,8 +77,13 @@ def search(
 
 
 def without_contamination(problem: Problem, minima: Minima) -> Minima:
-    """Return the minima of a problem that has no contamination, from those with one."""
-    starts = np.where(np.isfinite(minima.values)[..., None], minima.thetas[..., :-1], np.nan)
+    """Return the minima of a problem that has no contamination, from those with one.
+
+    A rival that leaves many rows unexplained has no counterpart there.
+    """
+    shares, rows = Contaminated().share(minima.thetas), problem.small_objective().n
+    usable = np.isfinite(minima.values) & (shares <= least_clear_share(rows))
+    starts = np.where(usable[..., None], minima.thetas[..., :-1], np.nan)
     return _minima(problem, starts, _TOLERANCE / 1e4)  # a descent from so near ends too soon
 
 

@@ -12,6 +12,7 @@ from mmd_scale.arrays import pick
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.base import Standardization
+from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.conditional.curves import Curves
 from mmd_scale.regression.conditional.model import ConditionalRegression
@@ -67,7 +68,7 @@ def started(
         theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
     _check(model, model.split(sample), theta)
     placed = _placed(model.moved_by(moves.any(axis=1), int(moves[0].sum())), few, theta, units)
-    shape = len(sample), len(model.bulk_columns)
+    shape = len(sample), len(bulk.columns(model))
     ones = np.ones((len(sample), len(model.predictors)))
     # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
     return placed.changed(

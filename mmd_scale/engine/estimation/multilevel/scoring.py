@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mmd_scale.arrays import times_vector
+from mmd_scale.arrays import inverse_of_positive, times_vector
 from mmd_scale.data.rows import Rows
 from mmd_scale.engine.estimation.multilevel.passes import tallies_at
 from mmd_scale.engine.estimation.multilevel.point import Factor, Point, Shapes
@@ -70,16 +70,20 @@ class State:
 
 
 def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
-    """Return that of one random factor after a step of its effects, by default the system's."""
-    factor, model = system.point.factors[k], system.point.model
-    grouping = model.groupings[k]
-    return components.judged(
-        *system.evidence(k, system.steps[k] if step is None else step),
-        factor.covariance,
-        grouping.blocks,
-        lambda distances: factor.masses * attached_levels(distances, len(grouping.terms)),
-        _EVENTS * model.family.discrete,
-    )
+    """Return that of one random factor after a step of its effects, by default the system's.
+
+    An outlying level whose rows are mostly left out is judged by where its effects stand.
+    """
+    factor, level, model = system.point.factors[k], system.levels[k], system.point.model
+    evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
+    least_precision = _EVENTS * model.family.discrete
+    distances = components.distances(evidence, conditional, factor.covariance, least_precision)
+    standing = np.vecdot(factor.values, factor.values @ inverse_of_positive(factor.covariance))
+    silent = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
+    distances = np.where(silent, standing, distances)
+    weights = factor.masses * attached_levels(distances, factor.values.shape[1])
+    blocks = model.groupings[k].blocks
+    return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
 
 
 def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -> State:
@@ -179,11 +183,13 @@ def weighted(factor: Factor, weights: Array) -> Factor:
 
 
 def _capped(point: Point, k: int, variances: Array) -> Array:
+    """Return the variances within a bound, which an outlying level has no prior to give."""
+    model, absorbed = point.model, point.model.groupings[k].absorbed
     if point.on_top:
-        return variances
-    model = point.model
-    unbounded = model.groupings[k].absorbed and model.family.discrete
-    most = (_WIDEST_ABSORBED if unbounded else _WIDEST) * model.steps[0, 0] ** 2
+        most = np.inf if absorbed else np.trace(point.factors[k].covariance)
+    else:
+        widest = _WIDEST_ABSORBED if absorbed and model.family.discrete else _WIDEST
+        most = widest * model.steps[0, 0] ** 2
     return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]
 
 
