@@ -239,6 +239,10 @@ def test_variances_and_scales_that_round_to_nothing(seed, method):
     assert trust.tried(seed, method)["outcome"] == "right"
 
 
+def test_bad_rows_in_levels_of_large_counts_stay_out():
+    assert trust.tried(300662, "fit")["outcome"] == "right"
+
+
 def test_a_whole_number_is_found_far_from_every_start():
     assert trust.tried(60554)["outcome"] == "right"
 

@@ -79,6 +79,8 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
                 np.maximum(judged.high, state.high[groups]),
             )
             judged = judged._replace(low=low, high=high)
+        if at.model.effects:  # whose passes over the rows know only the limits
+            following &= at.kept_by(judged, compared)
         changed = (following != kept[groups]).any(axis=1) | (count == 0)
         kept[groups], state = following, put_each(state, groups, judged)
         limits, groups = put_each(limits, groups, scoring.limits), groups[changed]
