@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from mmd_scale.arrays import inverse_of_positive
 from mmd_scale.engine import diagnostics
@@ -27,6 +29,10 @@ from mmd_scale.types import Array
 
 _NOISE = "the noise"  # a multiple of sigma, under a name that no argument can have
 _LEAST_NOISE = 1e-11  # of the responses, so that points without any noise have an answer
+#: These say how SciPy's solvers work, and not what they find.
+_SOLVER_OPTIONS = {"maxfev", "max_nfev", "ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "Dfun"}
+_SOLVER_OPTIONS |= {"col_deriv", "x_scale", "diff_step", "tr_solver", "tr_options", "jac_sparsity"}
+_SOLVER_OPTIONS |= {"verbose", "workers"}
 
 
 @borrowed_settings()
@@ -45,12 +51,12 @@ def curve_fit(
     full_output: bool = False,
     nan_policy: str | None = None,
     **kwargs: Any,
-) -> tuple[Array, Array]:
+) -> tuple[Any, ...]:
     """Fit ``f(xdata, *params)`` to ``ydata`` despite outliers, and return ``popt`` and ``pcov``.
 
     The arguments are those of ``scipy.optimize.curve_fit``. ``p0`` may be rough, since the search
-    also starts around it. ``sigma`` is a number or has one for each point. ``method``, ``jac``,
-    ``full_output`` and the options of SciPy's solvers, such as ``maxfev``, are refused.
+    also starts around it. ``f`` gets all of ``xdata`` in every call. ``method``, ``jac`` and the
+    options that steer SciPy's solvers, such as ``maxfev``, are accepted and have no effect.
 
     Parameters that the data cannot tell apart are named in a warning, and their variances are
     infinite. For intervals, outlier scores and other noise than normal, fit a ``Conditional``.
@@ -64,15 +70,12 @@ def curve_fit(
     >>> popt.round(1)
     array([2.5, 1.3])
     """
-    given = {"method": method, "jac": jac, "full_output": full_output or None}
-    if refused := [name for name, value in given.items() if value is not None] + list(kwargs):
-        raise ValueError(
-            f"curve_fit cannot honour {refused[0]}, which is for SciPy's solvers: leave it out. It "
-            "takes p0, sigma, absolute_sigma, check_finite, bounds and nan_policy"
-        )
+    if unknown := kwargs.keys() - _SOLVER_OPTIONS:
+        raise ValueError(f"curve_fit cannot honour {min(unknown)}: leave it out")
     x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
     start, ends = _parameters(f, p0, bounds)
     function = _Function.of(f, x, sigma, list(start.values()))
+    y, sigma = function.decorrelated(y), function.deviations
     least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
     start[_NOISE], ends[_NOISE] = max(float(np.std(y / sigma)), 2 * least), (least, None)
     curve = _Curve(function, start=start, bounds=ends)
@@ -87,7 +90,12 @@ def curve_fit(
     pcov[loose], pcov[:, loose] = np.inf, np.inf
     # Rounding biases the noise, which is not returned.
     warn_of(each for each in diagnostics.notes(found) if each.code != "rounded")
-    return values[:-1], pcov
+    if not full_output:
+        return values[:-1], pcov
+    residuals = (function.curve(values[:-1]) - y) / sigma
+    message = "The fit converged." if found.converged else "The fit did not converge."
+    facts = {"fvec": residuals, "nfev": function.calls}
+    return values[:-1], pcov, facts, message, 1 if found.converged else 5
 
 
 class _Curve(Conditional):
@@ -97,58 +105,65 @@ class _Curve(Conditional):
         return self.law(params, table)  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Function:
     """Gives the law of some rows of a ``table``, which has any numbers of x and then each place.
 
-    Unless ``f`` works ``by_point``, as one that solves an equation along x does not, it gets all
-    of x in every call.
+    If the points' noise is correlated, ``root`` is the Cholesky factor of its covariance.
     """
 
     f: Callable[..., Any]
     x: Any
-    sigma: Array
-    by_point: bool
+    deviations: Array
+    root: Array | None
+    calls: int = 0
 
     @classmethod
     def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _Function:
-        n, values = len(sigma), np.array(start) * 1.01 + 0.01 * np.equal(start, 0)
-        some = np.arange(n)[::-2]
-        with quietly():
-            try:
-                whole = np.asarray(f(x, *values))
-            except ArithmeticError:
-                whole = np.full(n, np.nan)
-            if whole.shape not in ((), (1,), (n,)):
-                raise ValueError(f"f returns the shape {whole.shape}, and ydata has {n} points")
-            try:
-                part, whole = f(x[..., some], *values), np.broadcast_to(whole, n)[some]
-                same = np.allclose(part, whole, 1e-12, 0, equal_nan=True)
-                by_point = same and np.isfinite(whole).all() and np.ptp(whole) > 0
-            except Exception:  # whatever the user's code raises
-                by_point = False
-        return cls(f, x, sigma, bool(by_point) and _has_points(x, n))
+        with quietly(), contextlib.suppress(ArithmeticError):
+            if (shape := np.shape(f(x, *start))) not in ((), (1,), (len(sigma),)):
+                raise ValueError(f"f returns the shape {shape}, and ydata has {len(sigma)} points")
+        if sigma.ndim == 1:
+            return cls(f, x, sigma, None)
+        try:
+            return cls(f, x, np.ones(len(sigma)), np.linalg.cholesky(sigma))
+        except np.linalg.LinAlgError:
+            raise ValueError("sigma must be positive definite, if it is a matrix") from None
 
     @property
     def table(self) -> Array:
-        n = len(self.sigma)
-        columns = self.x.reshape(-1, n)[:8].T if _has_points(self.x, n) else np.empty((n, 0))
-        return np.c_[columns, np.arange(n)]
+        n = len(self.deviations)
+        return np.c_[_numbers_in(self.x, n)[:8].T, np.arange(n)]
+
+    def decorrelated(self, values: Array) -> Array:
+        """Return what each point adds to those before it, in units of its noise."""
+        if self.root is None:
+            return values
+        return solve_triangular(self.root, values, lower=True, check_finite=False)  # type: ignore[no-any-return]
+
+    def curve(self, values: Any) -> Array:
+        self.calls += 1
+        try:
+            curve = self.f(self.x, *values)
+        except ArithmeticError:
+            curve = np.nan
+        return self.decorrelated(np.broadcast_to(curve, len(self.deviations)))
 
     def __call__(self, params: dict[str, Any], table: Array) -> Law:
         from scipy import stats
 
         places, (*values, noise) = table[:, -1].astype(int), params.values()
-        if np.ndim(noise) and not self.by_point:
+        if np.ndim(noise):
             raise ValueError("f takes one value of each parameter")
-        try:
-            curve = self.f(self.x[..., places] if self.by_point else self.x, *values)
-        except ArithmeticError:
-            if np.ndim(noise):  # whose values are then tried one at a time
-                raise
-            curve = np.nan
-        curve = curve if self.by_point else np.broadcast_to(curve, len(self.sigma))[places]
-        return Law(stats.norm, {"loc": curve, "scale": noise * self.sigma[places]})
+        curve = self.curve(values)[places]
+        return Law(stats.norm, {"loc": curve, "scale": noise * self.deviations[places]})
+
+
+def _numbers_in(x: Any, n: int) -> Array:
+    """Return any numbers that x has for each of n points, as (columns, points)."""
+    if getattr(x, "ndim", 0) == 1 and x.dtype.kind in "biuf":  # such as a pandas series
+        x = np.asarray(x, float)
+    return x.reshape(-1, n) if _has_points(x, n) else np.empty((0, n))  # type: ignore[no-any-return]
 
 
 def _has_points(x: Any, n: int) -> bool:
@@ -161,26 +176,26 @@ def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple
     y: Array = np.ma.filled(np.ma.asarray(ydata, float), np.nan)
     if y.ndim != 1 or not y.size:
         raise ValueError(f"ydata must have one axis and some points, and has the shape {y.shape}")
-    listed = isinstance(xdata, list | tuple | np.ndarray) or getattr(xdata, "ndim", 0) == 1
+    listed = isinstance(xdata, list | tuple | np.ndarray) or nan_policy == "omit"
     x = np.ma.filled(np.ma.asarray(xdata, float), np.nan) if listed else xdata
     own = np.asarray(1.0 if sigma is None else sigma, float)
-    if own.shape not in ((), (1,), y.shape):
+    if own.shape not in ((), (1,), y.shape, 2 * y.shape):
         raise ValueError(
-            f"sigma must be a number or have one for each of the {y.size} points, and has the "
-            f"shape {own.shape}. A covariance matrix cannot be honoured: an outlier is one point's"
+            f"sigma must be a number, have one for each of the {y.size} points, or be their "
+            f"covariance matrix, and has the shape {own.shape}"
         )
-    own, kept = np.broadcast_to(own, y.shape), ~np.isnan(y)
+    own, kept = own if own.ndim == 2 else np.broadcast_to(own, y.shape), ~np.isnan(y)
     if nan_policy == "omit" and _has_points(x, y.size):
         kept &= ~np.isnan(x.reshape(-1, y.size)).any(axis=0)
-        x, y, own = x[..., kept], y[kept], own[kept]
+        x, y, own = x[..., kept], y[kept], own[np.ix_(*[kept] * own.ndim)]
     elif nan_policy == "omit" and not kept.all():
         raise ValueError(
             "nan_policy='omit' needs xdata as an array with the points on its last axis"
         )
-    for name, values in (("ydata", y), ("xdata", x if listed else 0.0)):
+    for name, values in (("ydata", y), ("xdata", _numbers_in(x, len(y)))):
         if not np.isfinite(values).all():
             raise ValueError(f"{name} holds NaN or infinite values; nan_policy='omit' omits NaN")
-    if not ((own > 0) & (own < np.inf)).all():
+    if not (np.isfinite(own).all() and (own.ndim == 2 or (own > 0).all())):
         raise ValueError("sigma must be positive and finite")
     return x, y, own
 

@@ -218,6 +218,8 @@ def refit(
         show(outputs.posterior_text(tree["posterior"], facts))
     if "drift_pvalue" in facts:
         show(_drift_text(facts))
+    elif facts["drift_in"]:
+        show(f"No files are new, and the drift in {facts['drift_in']} still stands.")
     elif job.drift:
         note("No test of drift: it needs both new rows and earlier ones.")
     if fail_on_drift and facts["drift_in"]:

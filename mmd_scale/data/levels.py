@@ -17,6 +17,7 @@ from mmd_scale.notes import note, warn_of
 MOST_LEVELS = 500
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
+_DURATION = re.compile(r"-?\d+ days?,?( \+?\d+:\d\d:[\d.]+)?|\d+:\d\d:\d\d(\.\d+)?")
 
 
 def check_levels(levels: Sequence[str], name: str) -> None:
@@ -30,6 +31,11 @@ def check_levels(levels: Sequence[str], name: str) -> None:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
         )
+    warn_of_similar(levels, name)
+
+
+def warn_of_similar(levels: Sequence[str], name: str) -> None:
+    """Warn of levels that differ only in case, spaces or Unicode form."""
     alike: dict[str, list[str]] = {}
     for level in sorted(levels):
         key = "".join(unicodedata.normalize("NFKC", level).casefold().split())
@@ -73,28 +79,39 @@ def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
         ) from None
 
 
-def places(values: Iterable[Any], levels: Sequence[str]) -> list[int]:
+def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -> list[int]:
     """Return each value's place among levels that are written as text, or -1.
 
-    Text but a date must match to the letter. Any other value goes by its meaning, so that the
-    numbers 2 and 2.0 are one level, and so are a date and its midnight.
+    If the levels may be ``of_text``, text but a time must match to the letter. Any other value goes
+    by its meaning, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight.
     """
     by_text, by_meaning = {level: k for k, level in enumerate(levels)}, dict[Any, int]()
     for k, own in enumerate(map(meaning, levels)):
         by_meaning[own] = -1 if own in by_meaning else k
     return [
         by_text.get(value, -1)
-        if isinstance(value, str) and (value in by_text or not _DATE.fullmatch(value))
+        if isinstance(value, str) and (value in by_text or (of_text and not is_time(value)))
         else by_meaning.get(meaning(str(value)), -1)
         for value in values
     ]
 
 
+def is_time(text: str) -> bool:
+    """Return whether a text is a date or a duration, which can be written in several ways."""
+    return bool(_DATE.fullmatch(text) or _DURATION.fullmatch(text))
+
+
 def meaning(text: str) -> Any:
     """Return the number or the time that a level's text stands for, or else it in lower case."""
+    import pandas as pd
+
     if NUMBER.fullmatch(text):
         return Decimal(text)
+    if text.lower() in ("true", "false"):  # which a file's reader gives as 1 and 0
+        return Decimal(text.lower() == "true")
     try:
+        if _DURATION.fullmatch(text):
+            return pd.Timedelta(text)
         return datetime.datetime.fromisoformat(text) if _DATE.fullmatch(text) else text.lower()
     except ValueError:
         return text

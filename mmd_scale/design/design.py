@@ -27,6 +27,7 @@ from mmd_scale.design.encoding import (
 )
 from mmd_scale.design.expressions import Expression
 from mmd_scale.design.formulas import Formula, Parsed, Term
+from mmd_scale.design.r_rules import as_in_r
 from mmd_scale.design.variables import Variable
 from mmd_scale.errors import nearest
 from mmd_scale.types import Array
@@ -68,6 +69,14 @@ class Design:
         for product, span in zip(self.encoder.products, self.encoder.spans, strict=True):
             found.setdefault(product.term, []).extend(range(*span))
         return {name: np.array(columns) for name, columns in found.items() if columns}
+
+    def columns_of_terms_with(self, name: str) -> list[int]:
+        """Return the columns of the interactions that contain a term."""
+        factors: dict[str, set[str]] = {}
+        for product in self.encoder.products if self.encoder else ():
+            factors.setdefault(product.term, set()).update(part.variable for part in product.parts)
+        wider = (term for term, own in factors.items() if name in factors and own > factors[name])
+        return [k for term in wider for k in self.terms.get(term, ())]
 
     @cached_property
     def smooths(self) -> list[Smooth]:
@@ -116,7 +125,8 @@ class Design:
         columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
         table, left = with_numbers(table[list(columns)]), _factors_of(parsed.response)
         found, examples, reads = _learn(table, expressions, others, earlier, responses=left)
-        return replace(cls.of_terms(text, parsed, found, examples), reads=reads)
+        _check_booleans(parsed.terms, found, examples)
+        return replace(cls.of_terms(as_in_r(text), parsed, found, examples), reads=reads)
 
     @classmethod
     def of_terms(
@@ -256,6 +266,27 @@ def _learn(
         if each.text in seen.levels and each.text not in responses:
             found[each.text] = variables.learn_levels(each, seen, by_name, before)
     return found, seen.examples[:1], reads
+
+
+def _check_booleans(terms: Sequence[Term], found: Mapping[str, Variable], examples: Any) -> None:
+    """Refuse a boolean that R, to which it is a factor, would give a column for each value.
+
+    That is so in a term whose other factors are no term themselves.
+    """
+    present = {frozenset(term.factors) for term in terms}
+    if any(len(term.factors) == 1 and found[term.factors[0]].levels for term in terms):
+        present.add(frozenset())  # the levels stand for the intercept
+    for term in terms:
+        for text in term.factors:
+            if frozenset(term.factors) - {text} in present or found[text].levels:
+                continue
+            values = found[text].expression.evaluate(examples, found[text].learnt)
+            if getattr(getattr(values, "dtype", None), "kind", "") == "b":
+                raise ValueError(
+                    f"formula: {text} is true or false, so the term {':'.join(term.factors)} is "
+                    f"ambiguous. Write C({text}) for a coefficient for each value, or "
+                    f"I(1 * {text}) for one where it is true"
+                )
 
 
 def _factors_of(terms: Sequence[Term]) -> list[str]:

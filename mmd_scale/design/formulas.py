@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from mmd_scale.design import functions, smooths
 from mmd_scale.design.expressions import Expression, calls_in, name_of, names_in, syntax_tree
+from mmd_scale.design.r_rules import as_in_r
 
 #: The Hessian of so many parameters takes 32 MB, and seconds to decompose.
 MOST_PARAMETERS = 2_000
@@ -186,11 +187,12 @@ def parse(text: Any) -> Parsed:
     """Return a formula's terms in the order of their columns. Too many are refused at once."""
     if not isinstance(text, str):
         raise TypeError(f"formula must be text, such as 'y ~ x + C(site)', not {text!r}")
-    return _parse(text)
+    return parse_as_stored(as_in_r(text))
 
 
 @functools.lru_cache(maxsize=16)
-def _parse(text: str) -> Parsed:
+def parse_as_stored(text: str) -> Parsed:
+    """Return the terms of a design's own formula, to which R's rules were applied already."""
     from formulaic.errors import FormulaicError
     from formulaic.parser.algos.tokens_to_ast import tokens_to_ast
 
@@ -230,7 +232,7 @@ def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
     left, right = text[opening + 1 : middle].strip(), text[middle:closing].lstrip("|")
     if not (left and right.strip()):
         raise ValueError(f"formula: {text[opening : closing + 1]} needs both sides, as (1 | g) has")
-    factors = _parse(f"y ~ 0 + {right}")
+    factors = parse_as_stored(f"y ~ 0 + {right}")
     own = [
         Bar(left, tuple(_column_of(factors.trees[f]) for f in term.factors), signs[bar] == "||")
         for term in factors.terms

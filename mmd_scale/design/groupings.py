@@ -117,9 +117,7 @@ class Grouping:
         each = [self.levels.get_level_values(k) for k in range(self.levels.nlevels)]
         return {
             "columns": list(self.columns),
-            "levels": [
-                (own if own.dtype.kind in "biuf" else own.astype(str)).tolist() for own in each
-            ],
+            "levels": list(map(_stored, each)),
             "sides": [[design_state(side.design), side.independent] for side in self.sides],
         }
 
@@ -177,6 +175,8 @@ def _checked(found: Grouping) -> Grouping:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
         )
+    if found.levels.inferred_type == "string":
+        level_rules.warn_of_similar(found.levels.tolist(), name)
     if len(set(terms)) < len(terms):
         twice = next(each for each in terms if terms.count(each) > 1)
         raise ValueError(
@@ -203,24 +203,38 @@ def _labels(table: Any) -> Any:
 
 
 def _like(labels: Any, levels: Any) -> Any:
-    """Return labels in the levels' own kind, where one side is text and the other is not."""
+    """Return labels in the levels' own type, where the two differ, or None for a new one."""
     import pandas as pd
 
     if levels.nlevels > 1:
         pairs = ((labels.get_level_values(k), own) for k, own in enumerate(levels.levels))
         return pd.MultiIndex.from_arrays([_like(*pair) for pair in pairs])
-    kinds = {"f" if (kind := each.dtype.kind) in "iuf" else kind for each in (labels, levels)}
-    if len(kinds) == 1:
+    written_times = isinstance(levels[0], str) and level_rules.is_time(levels[0])
+    if _type_of(labels) == _type_of(levels) and not written_times:
         return labels
     where, distinct = pd.factorize(labels)
-    plain = distinct.tolist() if distinct.dtype.kind == "O" else list(distinct)
-    texts = list(map(str, levels))
-    if distinct.dtype.kind == "O":  # whose text stands for numbers or dates
-        places = level_rules.places(map(level_rules.meaning, map(str, plain)), texts)
-    else:
-        places = level_rules.places(plain, texts)
+    places = level_rules.places(_texts(distinct), _texts(levels), of_text=False)
     known = np.array([*levels.tolist(), None], object)[places]
     return pd.Index(known[where], dtype=object)
+
+
+def _type_of(labels: Any) -> str:
+    """Return a name that is the same for labels that pandas can match with each other."""
+    if labels.dtype.kind in "iuf":
+        return "single precision" if str(labels.dtype).lower() == "float32" else "number"
+    return str(labels.inferred_type if labels.dtype.kind == "O" else labels.dtype)
+
+
+def _texts(labels: Any) -> list[str]:
+    """A number in single precision is written with no more digits than it has."""
+    return list(map(str, labels.to_numpy() if labels.dtype.kind == "f" else labels))
+
+
+def _stored(labels: Any) -> list[Any]:
+    """Return labels as JSON holds them."""
+    if labels.dtype.kind == "f":
+        return list(map(float, _texts(labels)))
+    return labels.tolist() if labels.dtype.kind in "biu" else _texts(labels)  # type: ignore[no-any-return]
 
 
 def _distinct(keys: Sequence[Sequence[str]], table: Any) -> list[Any]:

@@ -59,7 +59,8 @@ def restore_design(state: Mapping[str, Any]) -> Design:
 def _restore_formula(state: Mapping[str, Any]) -> Design:
     import pandas as pd
 
-    parsed, columns = formulas.parse(state["formula"]), {n for side in state["uses"] for n in side}
+    parsed = formulas.parse_as_stored(state["formula"])
+    columns = {name for side in state["uses"] for name in side}
     expressions = parsed.expressions(columns, {})
     check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
     learnt = {k: v for side in state["transforms"] for k, v in _restored(side).items()}

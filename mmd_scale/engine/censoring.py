@@ -43,7 +43,7 @@ def _side_numbers(piece: Any) -> Array:
 
 
 def limits(name: str, source: Any) -> Columns:
-    """Return a column of limits, which may be infinite. A gap in ``censored_to`` means none."""
+    """Return a column of limits, which may be infinite. A gap in ``censored_to`` is the lowest."""
     columns = assembly.numbers(name, source, 1)
     gap = -_BEYOND if name == CENSORED_TO else np.nan
     return columns._replace(encode=functools.partial(_finite, columns.encode, gap))

@@ -76,12 +76,16 @@ class Request:
 
     @property
     def missing_numbers(self) -> list[float]:
-        """Return the numeric codes for a missing value, each also rounded to single precision."""
+        """Return the numeric codes for a missing value, also as single precision holds them.
+
+        A whole number is not rounded so, since that would make it another one.
+        """
         numbers = []
         for code in self.missing:
             with contextlib.suppress(ValueError), np.errstate(over="ignore"):
                 value = float(code.replace(self.decimal, "."))
-                numbers += [value, float(np.float32(value))]
+                whole = value.is_integer() and abs(value) < 2**53
+                numbers += [value] if whole else [value, float(np.float32(value))]
         return numbers
 
     @property

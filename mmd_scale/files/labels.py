@@ -13,6 +13,8 @@ from mmd_scale.data.frames import from_arrow
 from mmd_scale.data.levels import merged_order
 from mmd_scale.files.parquet import Piece
 
+_UNITS = ("s", "ms", "us", "ns")
+
 
 class Labels(NamedTuple):
     """The rule for reading one column of labels.
@@ -44,8 +46,10 @@ class Labels(NamedTuple):
             return cls(types.pop() if len(types) == 1 else pa.float64(), typed)
         if types == {pa.bool_()} or (types and all(map(pa.types.is_date, types))):
             return cls(types.pop(), typed)
-        if types and all(map(pa.types.is_timestamp, types)) and len({t.tz for t in types}) == 1:
-            return cls(max(types, key=lambda t: ["s", "ms", "us", "ns"].index(t.unit)), typed)
+        if types and all(map(pa.types.is_timestamp, types)) and len({not t.tz for t in types}) == 1:
+            return cls(max(types, key=lambda t: (_UNITS.index(t.unit), t.tz or "")), typed)
+        if len(types) > 1 and all(map(pa.types.is_decimal, types)):
+            return cls(pa.decimal256(76, max(each.scale for each in types)))
         untyped = len(types) > 1 or any(piece.parsed or piece.constants for piece in pieces)
         return cls(pa.string(), whole=untyped and _spelt_two_ways(pieces, k))
 

@@ -61,11 +61,18 @@ class Piece(NamedTuple):
     def numbers(self, values: Any, k: int) -> Array:
         """Return the k-th field's values as floats, with NaN for a missing one."""
         if self.fields[k] in self.constants or not _is_text(values.type):
-            return masked(_floats(values), self.request.missing_numbers)
+            return self._masked(values)
         try:
             return as_floats(self.present(values).to_pandas(), f"column {self.fields[k]!r}")
         except TypeError as error:
             raise ValueError(f"{self.path}: {error}") from None
+
+    def _masked(self, values: Any) -> Array:
+        codes = self.request.missing_numbers
+        if pa.types.is_float32(values.type):
+            with np.errstate(over="ignore"):
+                codes = np.array(codes, np.float32).tolist()
+        return masked(_floats(values), codes)  # type: ignore[no-any-return]
 
     def present(self, values: Any) -> Any:
         """Return values of their own type, and null where one is NaN or a code for a gap."""
@@ -73,7 +80,7 @@ class Piece(NamedTuple):
             values = values.cast(values.type.value_type)
         codes, words = self.request.missing_numbers, self.request.missing_words
         if pa.types.is_floating(values.type) or (codes and pa.types.is_integer(values.type)):
-            return pc.if_else(np.isnan(masked(_floats(values), codes)), None, values)
+            return pc.if_else(np.isnan(self._masked(values)), None, values)
         if words and (_is_text(values.type) or pa.types.is_temporal(values.type)):
             text = pc.utf8_lower(pc.utf8_trim_whitespace(values.cast(pa.string())))
             return pc.if_else(pc.is_in(text, pa.array(words)), None, values)

@@ -134,7 +134,7 @@ def _open_table(path: str, label: str, request: Request, scratch: Path) -> Any:
     suffix = listing.suffix(path)
     if suffix in (*_REFUSED, ".npy"):
         raise ValueError(
-            f"{label}: {suffix} files are not read here. Give CSV, Parquet or .xlsx files, "
+            f"{label}: {suffix} files are not read here. Give CSV, Parquet, .xlsx or .dta files, "
             "one .npy file or a zarr store"
         )
     if suffix in listing.PARQUET:
@@ -142,6 +142,10 @@ def _open_table(path: str, label: str, request: Request, scratch: Path) -> Any:
 
         return ParquetTable(path, label, request)
     scratch.mkdir()
+    if suffix == ".dta":
+        from mmd_scale.files.stata import stata_table
+
+        return stata_table(path, label, request, scratch)
     if suffix in (".xlsx", ".xlsm"):
         from mmd_scale.files.workbook import sheet_table
 

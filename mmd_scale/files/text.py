@@ -186,7 +186,13 @@ class TextTable:
         return [piece._replace(parsed=True) for piece in pieces]
 
     def _number(self, k: int) -> str:
-        """Return SQL for the number in column k, which is NULL where the cell holds none."""
+        """Return SQL for the number in column k, which is NULL where the cell holds none.
+
+        DuckDB would read 1_7 as 17.
+        """
+        return f"CASE WHEN NOT contains(c{k}, '_') THEN {self._cast(k)} END"
+
+    def _cast(self, k: int) -> str:
         cell, marks = f"c{k}", self.request
         if self.columns[k].kind in ("flag", "text"):
             answers = " ".join(f"WHEN '{word}' THEN {value}" for word, value in ANSWERS.items())

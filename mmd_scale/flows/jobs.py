@@ -60,13 +60,20 @@ def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool 
 
 
 @flow(name="mmd-scale-refit", persist_result=False)
-def refit(config: str, out: str, scheduler: str | None = None) -> str:
-    """Append the posterior of the data as it is now to a store, stamped with the time in UTC."""
+def refit(config: str, out: str, scheduler: str | None = None, fail_on_drift: bool = False) -> str:
+    """Append the posterior of the data as it is now to a store, stamped with the time in UTC.
+
+    With ``fail_on_drift``, drift fails the flow once the entry is stored.
+    """
     job = RefitJob.load(config, out)
+    if fail_on_drift and not job.drift:
+        raise ValueError("fail_on_drift needs drift = true in the configuration")
     facts = running.refit(batches.OnACluster(job.cluster, scheduler, True), job, out).facts
     if DRIFT[0] in facts:
         row = {key: facts[key] for key in (*DRIFT, "drift_in", *FILES)}
         create_table_artifact([row], "mmd-scale-drift", "The new rows against the reference")
     if rows := json.loads(facts.get("drift_by_column", "[]")):
         create_table_artifact(rows, "mmd-scale-drift-by-column", "Each column, clearest first")
+    if fail_on_drift and facts.get("drift_in"):
+        raise RuntimeError(f"drift in {facts['drift_in']}")
     return locations.absolute(out)

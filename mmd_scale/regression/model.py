@@ -18,7 +18,7 @@ from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
 from mmd_scale.families.family import Family, Part
 from mmd_scale.families.links import LOG, LOGIT, Link
-from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
+from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
 from mmd_scale.regression.effects import OUTLYING, Effects, Membership, memberships
@@ -384,7 +384,9 @@ class Regression(Model):
             [np.ravel(self.laws(theta, sample).draw(rng, len(sample))), sample[:, 1:]]
         )
         for k, name in enumerate(self.tail, -len(self.tail)):
-            drawn[:, k] = {CENSORED: 0.0, CENSORED_TO: -10 * NO_LIMIT}.get(name, drawn[:, k])
+            drawn[:, k] = {CENSORED: 0.0, CENSORED_TO: drawn[:, 0] + self.units.centre[..., 0]}.get(
+                name, drawn[:, k]
+            )
         return drawn
 
     def closeness(self, sample: Array) -> float:

@@ -78,6 +78,11 @@ def check_given(rows: Split) -> None:
         raise Refusal("trials must be whole numbers, of at least 1")
     if CENSORED_TO in rows.given:
         upper = rows.given[CENSORED_TO]
+        if CENSORED not in rows.given and np.any(upper < -NO_LIMIT):
+            raise Refusal(
+                "censored_to has a blank, which may mean an exact value or no upper end. For an "
+                "exact row repeat its value, and for one that is still alive give inf"
+            )
         if np.any((upper < rows.y) & (upper > -NO_LIMIT)):
             raise Refusal("censored_to is under its row's value, and must be the upper end")
     if LOW in rows.given and np.any(rows.given[LOW] > rows.given.get(HIGH, np.inf)):

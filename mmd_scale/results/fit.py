@@ -147,13 +147,17 @@ class Fit:
         """
         return hypotheses.term_tests(self._entries, self._entries.flat(self.stderr))
 
-    def contrast(self, function: Any, level: float = 0.95) -> Any:
-        """A function of the entries: its estimate, stderr, lower, upper and p_value for being 0.
+    def contrast(self, function: Any, level: float = 0.95, *, null: float | None = None) -> Any:
+        """A function of the entries: its estimate, stderr, lower, upper and p_value.
 
         It is text such as "2 * x - z", "exp(x)" or "x = z", in which a covariate's name stands for
         its coefficient; or a Python function of ``params``. A list or a dict of them gives a table.
+
+        The p-value is for its being ``null``. By default that is 0 for an equation or a linear
+        function, and otherwise its value when the coefficients are 0, such as 1 for "exp(x)".
         """
-        return hypotheses.contrasts(self._entries, self._entries.flat(self.stderr), function, level)
+        errors = self._entries.flat(self.stderr)
+        return hypotheses.contrasts(self._entries, errors, function, level, null)
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
         """The random effects' standard deviations by factor and term: estimate, lower and upper.

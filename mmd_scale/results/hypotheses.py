@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from mmd_scale.arrays import whitening
 from mmd_scale.design.expressions import Expression, syntax_tree
@@ -55,15 +55,26 @@ def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, T
                 continue
             freedom = model.smoothness[prefix + name] if name in curves else None
             known = np.isfinite(errors[own]).all()
+            wider = (labels[k] for k in each.design.columns_of_terms_with(name))
+            relatives = [places[label] for label in wider if label in places]
             yield (
                 prefix + name,
-                _wald(entries, own, freedom) if known else (np.nan, len(own), np.nan),
+                _wald(entries, own, relatives, freedom) if known else (np.nan, len(own), np.nan),
             )
 
 
-def _wald(entries: Entries, places: list[int], smoothness: float | None) -> Test:
-    """A smooth is tested along the directions that its penalty has left free, as in Wood (2013)."""
+def _wald(
+    entries: Entries, places: list[int], relatives: list[int], smoothness: float | None
+) -> Test:
+    """Return the test of some entries, were their ``relatives`` 0. That is a test of type II.
+
+    A smooth is tested along the directions that its penalty has left free, as in Wood (2013).
+    """
     slopes = entries.slopes[places]
+    if relatives:
+        others = entries.slopes[relatives]
+        others = whitening(others @ entries.covariance @ others.T) @ others
+        slopes = slopes - slopes @ entries.covariance @ others.T @ others
     values, covariance = slopes @ entries.theta, slopes @ entries.covariance @ slopes.T
     if smoothness is None:
         axes = whitening(covariance)
@@ -86,13 +97,13 @@ def _variance_test(spread: Spread) -> Test:
     return statistic, spread.freedom, float(chance)
 
 
-def contrasts(entries: Entries, errors: Array, given: Any, level: float) -> Any:
+def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: float | None) -> Any:
     """Return the numbers of one function of the entries, or a table for a list or a dict."""
     import pandas as pd
 
     if isinstance(given, list | tuple | Mapping):
         named = given if isinstance(given, Mapping) else {_name(each): each for each in given}
-        rows = {name: contrasts(entries, errors, each, level) for name, each in named.items()}
+        rows = {name: contrasts(entries, errors, each, level, null) for name, each in named.items()}
         return pd.DataFrame(rows).T
     critical(level, np.inf)
     function = _of_values(entries, given)
@@ -113,8 +124,49 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float) -> Any:
         error, ends = np.inf, [-np.inf, np.inf]
     elif not ends[0] <= estimate <= ends[1]:  # it turns or has a pole within the interval
         ends = list(estimate + error * critical(level, freedom) * np.array([-1, 1]))
-    chance = 2 * special.stdtr(freedom, -abs(estimate) / error) if error else np.nan
+    null = _null_value(entries, given, function) if null is None else null
+    chance = np.nan
+    if error:
+        distance = (
+            _errors_to(null, of_theta, theta, entries.covariance, slopes) if error < np.inf else 0
+        )
+        chance = 2 * special.stdtr(freedom, -distance)
     return pd.Series([estimate, error, *ends, chance], [*COLUMNS, "p_value"], name=_name(given))
+
+
+def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]) -> float:
+    """Return a function's value when the coefficients are 0, such as 1 for an odds ratio.
+
+    An equation is tested as it stands, and so is a straight line such as "x - 1".
+    """
+    if isinstance(given, str) and "=" in given:
+        return 0.0
+    values = entries.values(entries.theta[None])[0]
+    labels = (entry.label.partition("[")[0] for entry in entries.entries)
+    coefficients = np.array([label.endswith(("coef", "intercept")) for label in labels])
+    with np.errstate(all="ignore"):
+        none, half, whole = (
+            function(np.where(coefficients, k * values, values)) for k in (0, 0.5, 1)
+        )
+    straight = np.isclose(half - none, whole - half, rtol=1e-9, atol=0)
+    return none if np.isfinite(none) and not straight else 0.0
+
+
+def _errors_to(
+    null: float, function: Callable[[Array], Array], theta: Array, covariance: Array, slopes: Array
+) -> float:
+    """Return how many errors theta must move for a function to reach a value, as for its ends."""
+    error, gap = np.sqrt(slopes @ covariance @ slopes), function(theta)[0] - null
+    direction, tangent = -np.sign(gap) * covariance @ slopes / error, abs(gap) / error
+
+    def left(distance: float) -> float:
+        return float(function(theta + distance * direction)[0] - null)
+
+    with np.errstate(all="ignore"):
+        for end in tangent * np.array([1.001, 1.5, 3, 10, 100]):
+            if left(end) * gap < 0:
+                return float(optimize.brentq(left, 0, end))
+    return float(tangent)
 
 
 def _name(given: Any) -> str:

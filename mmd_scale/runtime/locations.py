@@ -31,10 +31,10 @@ def absolute(location: Any, folder: str = ".") -> str:
         text = text if os.path.exists(text) else unquote(text)
     if is_local(text):
         return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
-    if re.search(r"://[^/]*:[^/]*@|\?[^/]*=", text):
+    if re.search(r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=", text):
         raise ValueError(
-            "a URL with a password or a query is refused, as it would be logged and stored. "
-            "Give credentials through the environment or fsspec's configuration"
+            "a URL with a password, a token or a query is refused, as it would be logged and "
+            "stored. Give credentials through the environment or fsspec's configuration"
         )
     if "::" in text.partition("://")[2].partition("/")[2]:
         raise ValueError(f"{text} is refused: in a URL, fsspec takes '::' for a chain of two")

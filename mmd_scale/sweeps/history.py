@@ -24,7 +24,7 @@ from mmd_scale.store.losses import DONE
 from mmd_scale.sweeps.chains import parameter_variables, stored_settings
 from mmd_scale.sweeps.config import RefitJob
 from mmd_scale.sweeps.file_summaries import FileSummaries, file_keys
-from mmd_scale.sweeps.watching import drift_of
+from mmd_scale.sweeps.watching import accepted, drift_of
 from mmd_scale.types import Array
 
 #: The names of an entry's statistics on files and on drift. Each is NaN in an entry that lacks it.
@@ -94,6 +94,8 @@ class Entry:
         fresh, changed, gone = files.changes(json.loads(_last_text(store, "files") or "{}"))
         counts = len(fresh) if read is None else read, len(fresh) - changed, changed, gone
         facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(files.fingerprints)}
+        if self.job.drift and not fresh and not accepted(self.job, store):
+            facts["drift_in"] = _last_text(store, "drift_in")  # so that a retry clears no alert
         with borrowed_settings():
             verdict = drift_of(self.job, store, files.keys, fresh) if self.job.drift else None
         facts = {**self.facts, **facts, **_drift_facts(self.job, verdict)}

@@ -24,6 +24,11 @@ from mmd_scale.runtime import locations
 #: Its shares are then right to 0.007, which is a third of the least effect that counts as drift.
 MOST_ROWS = 20_000
 _FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
+_RUN = 4  # neighbouring rows share a number, so that the sample still shows any serial dependence
+
+
+def location_beside(store: str) -> str:
+    return f"{store}.reference"
 
 
 @dataclass
@@ -39,7 +44,7 @@ class ReferenceRows:
     @classmethod
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
         """Return what is stored of the files with some digests, if that is enough and of use."""
-        empty = cls(f"{store}.reference", recipe)
+        empty = cls(location_beside(store), recipe)
         system, path = locations.filesystem(empty.location)
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent or damaged
             rows = pd.read_parquet(io.BytesIO(system.cat_file(path)))
@@ -74,5 +79,6 @@ class ReferenceRows:
 
 
 def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
-    numbers = spread_evenly(int(key[:6], 16) + start, len(part))
+    runs = (start + np.arange(len(part))) // _RUN - start // _RUN
+    numbers = spread_evenly(int(key[:6], 16) + start // _RUN, len(part) // _RUN + 2)[runs]
     return part.assign(**{_FILE: key, _NUMBER: numbers})[numbers < share]

@@ -26,13 +26,14 @@ from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.errors import nearest
 from mmd_scale.files.columns import NoRows, NotNumbers, Request, folded
 from mmd_scale.files.source import opened
+from mmd_scale.notes import note
 from mmd_scale.results.fit import open_fit
 from mmd_scale.results.scoring import Scorer
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime import locations
 from mmd_scale.store import summaries
 from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.reference_rows import ReferenceRows
+from mmd_scale.sweeps.reference_rows import ReferenceRows, location_beside
 
 RESIDUAL = "(residual)"
 
@@ -68,6 +69,11 @@ def drift_of(
     return verdict
 
 
+def accepted(job: RefitJob, store: str) -> bool:
+    """Return whether the user has accepted all the files so far, by deleting the reference."""
+    return not (job.reference or locations.exists(location_beside(store)))
+
+
 def _earlier_rows(reader: _Reader, store: str, keys: Mapping[str, str]) -> ReferenceRows:
     kept = ReferenceRows.of(store, reader.recipe, keys)
     for file, key in keys.items():
@@ -83,7 +89,10 @@ def _head(table: Any) -> pd.DataFrame:
 
 
 def _verdict(job: RefitJob, reference: Any, new: list[Any]) -> Verdict:
-    """Rows that look dependent are tested again as a series, unless ``serial`` says otherwise."""
+    """Rows are tested as a series if the reference's look dependent, unless ``serial`` is given.
+
+    If only the new rows do, that is itself a change, as where a feed breaks partway.
+    """
     if any(map(dask.is_dask_collection, new)):
         from dask.dataframe import concat
     else:
@@ -91,7 +100,8 @@ def _verdict(job: RefitJob, reference: Any, new: list[Any]) -> Verdict:
     x, y = matched(reference, concat(new))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
     found = compared(test, x, y, job.nan_policy)
-    if any(each.code == "dependent-sample" for each in found.notes):
+    only_the_new = note("dependent-sample", name="y")
+    if any(each.code == only_the_new.code and each != only_the_new for each in found.notes):
         found = compared(replace(test, serial=True), x, y, job.nan_policy)
     return Verdict.of_tables(found, test.permutations)
 

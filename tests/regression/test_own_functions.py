@@ -180,13 +180,38 @@ def test_parameters_that_cannot_be_told_apart_are_named(points):
     assert np.isinf(pcov[:2]).all() and pcov[2, 2] == pytest.approx(covariance[1, 1], rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"method": "lm"}, {"jac": decay}, {"maxfev": 9}, {"full_output": True}, {"sigma": np.eye(60)}],
-)
-def test_what_curve_fit_cannot_honour_is_named(points, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        ms.curve_fit(decay, *points, **options)
+def test_options_of_scipys_solvers_change_nothing_and_a_loss_is_refused(points):
+    popt, pcov = ms.curve_fit(decay, *points)
+    options = {"method": "trf", "jac": "3-point", "maxfev": 9, "full_output": True}
+    same, _, facts, _, status = ms.curve_fit(decay, *points, **options)
+    assert (same == popt).all() and status == 1 and np.isfinite(pcov).all()
+    assert facts["fvec"] == pytest.approx(decay(points[0], *popt) - points[1])
+    with pytest.raises(ValueError, match="cannot honour loss"):
+        ms.curve_fit(decay, *points, loss="huber")
+
+
+def test_a_curve_gets_all_of_a_series_and_correlated_noise(rng):
+    def shifted(x, height, rate):
+        return height * np.exp(-rate * (x.values - x.min()))
+
+    x, places = pd.Series(np.linspace(10, 14, 51)), np.arange(51)
+    sigma = 0.02**2 * 0.6 ** np.abs(places - places[:, None])
+    y = rng.multivariate_normal(shifted(x, 2.5, 1.3), sigma)
+    ours, theirs = (
+        fit(shifted, x, y, [2, 1], sigma, absolute_sigma=True)
+        for fit in (ms.curve_fit, optimize.curve_fit)
+    )
+    assert ours[0] == pytest.approx(theirs[0], rel=1e-5)
+    assert ours[1] == pytest.approx(theirs[1], rel=1e-3)
+
+
+def test_a_law_that_reads_other_rows_is_refused_on_a_sorted_table(rng):
+    def law(params, rows):
+        return stats.norm(params["a"] + params["b"] * (rows["x"] - rows["x"].mean()))
+
+    rows = pd.DataFrame({"x": np.repeat([0.0, 1, 2, 5], 100)})
+    with pytest.raises(ValueError, match="other rows"):
+        ms.fit(rng.normal(rows.x), ms.Conditional(law, start={"a": 1.0, "b": 1.0}), covariates=rows)
 
 
 def test_censoring_contamination_and_clusters(table):

@@ -160,3 +160,14 @@ def test_a_released_history_grows_and_is_watched(folder, version):
     after = ms.open_draws(folder.store)
     np.testing.assert_array_equal(after["posterior/loc"][:-2], before["posterior/loc"])
     assert "passage_time" in HistoryReport(after).html()
+
+
+def test_a_feed_that_breaks_partway_is_drift_and_a_retry_does_not_clear_it(folder):
+    folder.arrive()
+    assert folder.run().status == 0
+    folder.arrive(lambda t: t.assign(cost=t.cost * np.where(t.index < 2400, 1, 100)))
+    assert "cost" in folder.drifted()
+    again = folder.run()
+    assert again.status == 3 and "still stands" in again.out
+    os.remove(f"{folder.store}.reference")
+    assert folder.run().status == folder.run().status == 0

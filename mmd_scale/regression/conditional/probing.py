@@ -59,7 +59,8 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
         law = definition(params, head.copy())
     family, whole = family_of(*law), _by_row(law, len(head))
     some = np.arange(len(head))[::-1][: len(head) // 2 + 1]
-    if not _gives(whole[:, some], definition, params, _rows(head, some)):
+    alone = _gives(whole[:, some], definition, params, _rows(head, some))
+    if not (alone and _same_beside_others(whole, definition, params, head)):
         raise ValueError(
             "the law of a row changes with the other rows of the table, or with their order. Rows "
             "come in blocks, so compute any mean, lag or count of levels beforehand"
@@ -74,6 +75,27 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
         mixed = {name: np.where(odd, other[name], params[name]) for name in params}
         broadcasts = len(head) > 1 and _gives(np.where(odd, second, whole), definition, mixed, head)
     return LawFunction(definition, family, decoder, broadcasts)
+
+
+def _same_beside_others(
+    whole: Array, definition: Conditional, params: dict[str, Any], head: Any
+) -> bool:
+    """Return whether rows keep their laws beside rows of other numbers.
+
+    The first rows of a sorted table are all alike, and so would hide a mean.
+    """
+    import pandas as pd
+
+    if isinstance(head, np.ndarray):
+        longer = np.concatenate([head, 2 * head + 1 if head.dtype.kind in "iuf" else head])
+    else:
+        moved = {name: 2 * own + 1 for name, own in head.items() if own.dtype.kind in "iuf"}
+        longer = pd.concat([head, head.assign(**moved)], ignore_index=True)
+    try:
+        beside = _arguments(definition, params, longer)[:, : len(head)]
+    except Exception:  # the function may have no law for those numbers
+        return True
+    return np.allclose(beside, whole, 1e-6, 0, equal_nan=True)
 
 
 def _rows(table: Any, places: Array) -> Any:

@@ -1,0 +1,55 @@
+"""Where formulaic's grammar differs from R's, a formula is rewritten to mean R's, or refused."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+
+def as_in_r(text: str) -> str:
+    """Return a formula that formulaic reads as R would read the text."""
+    from formulaic.errors import FormulaicError
+    from formulaic.parser.algos.tokenize import tokenize
+
+    try:
+        tokens = list(tokenize(text))
+    except FormulaicError:  # which the parser explains
+        return text
+    tildes = [k for k, each in enumerate(tokens) if _is_operator(each) and "~" in each.token]
+    if len(tildes) != 1:
+        return text
+    left, right = tokens[: tildes[0]], tokens[tildes[0] :]
+    _check_numbers(right, text)
+    place = text.index("~", right[0].source_start or 0)
+    response, rest = text[:place], text[place:]
+    for token in reversed(right):
+        if _is_operator(token) and token.token == "in":
+            start = text.index("%", token.source_start - 1)
+            rest = f"{rest[: start - place]}:{rest[text.index('%', start + 1) + 1 - place :]}"
+    if any(map(_is_operator, left)):  # on the left, R's operators are arithmetic
+        response = f"I({response.strip()}) "
+    return response + rest
+
+
+def _is_operator(token: Any) -> bool:
+    return bool(token.kind is token.Kind.OPERATOR)
+
+
+def _check_numbers(tokens: list[Any], text: str) -> None:
+    """Refuse a 0 or a 1 that formulaic would drop without a word."""
+    signs = ["" if each.kind is each.Kind.NAME else each.token for each in tokens]
+    depths = list(itertools.accumulate((sign == "(") - (sign == ")") for sign in signs))
+    for k, sign in enumerate(signs):
+        if sign not in ("0", "1") or signs[k - 1] in ("^", "**"):
+            continue
+        if {signs[k - 1], *signs[k + 1 : k + 2]} & {"/", "*", ":"}:
+            raise ValueError(
+                f"formula: a {sign} cannot be multiplied or divided in {text!r}. For arithmetic, "
+                "use I(), as in I(1 / x)"
+            )
+        end = next((j for j in range(k, len(signs)) if depths[j] < depths[k]), len(signs))
+        before_a_bar = depths[k] == 1 and {"|", "||"} & set(signs[k:end])
+        if depths[k] and not before_a_bar and (sign == "0" or signs[k - 1].endswith("-")):
+            raise ValueError(
+                f"formula: remove the intercept outside any brackets, and not as in {text!r}"
+            )

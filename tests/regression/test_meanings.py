@@ -1,0 +1,142 @@
+"""Formulas, levels, files and tests mean what their writer meant, or are refused by name."""
+
+import json
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import mmd_scale as ms
+
+
+@pytest.fixture
+def table(rng):
+    t = pd.DataFrame(rng.normal(size=(400, 3)), columns=["x", "pre", "noise"])
+    t = t.assign(k=rng.integers(8, size=400), flag=rng.random(400) < 0.5)
+    t["f"] = t.k.map(lambda k: "abc"[k % 3])
+    return t.assign(y=5 + 2 * t.x + 2 * rng.normal(size=8)[t.k] + t.noise)
+
+
+@pytest.mark.parametrize(
+    ("formula", "meant"),
+    [
+        ("y - pre ~ x", "I(y - pre) ~ x"),
+        ("y + 2 * pre ~ x", "I(y + 2 * pre) ~ x"),
+        ("-y / 2 ~ x", "I(-y / 2) ~ x"),
+        ("y ~ x %in% f", "y ~ x:f"),
+        ("y ~ flag + x%in%f + pre %in% f", "y ~ flag + x:f + pre:f"),
+        ("y ~ flag * x", "y ~ flag * x"),
+        ("y ~ 0 + f + flag", "y ~ 0 + f + flag"),
+    ],
+)
+def test_a_formula_fits_what_it_would_in_r(table, formula, meant):
+    fit, peer = ms.fit(table, formula=formula), smf.ols(meant, table).fit()
+    saved = ms.Fit.from_dict(json.loads(json.dumps(fit.to_dict())))
+    assert fit.predict(table) == pytest.approx(peer.fittedvalues, abs=1e-4)
+    assert saved.residuals(table) == pytest.approx(fit.residuals(table))
+
+
+@pytest.mark.parametrize(
+    ("formula", "cause"),
+    [
+        ("y ~ (x - 1)", "intercept outside"),
+        ("y ~ pre + (0 + x)", "intercept outside"),
+        ("y ~ 1/x", "use I"),
+        ("y ~ flag/x", r"C\(flag\)"),
+        ("y ~ I(pre > 0):x", "true or false"),
+    ],
+)
+def test_what_r_would_read_otherwise_is_refused(table, formula, cause):
+    with pytest.raises(ValueError, match=cause):
+        ms.fit(table, formula=formula)
+
+
+def test_a_saved_formula_keeps_the_meaning_that_it_had(table):
+    fit = ms.fit(table, formula="y ~ x")
+    saved = json.loads(json.dumps(fit.to_dict()).replace("y ~ x", "y ~ (x - 1)"))
+    assert ms.Fit.from_dict(saved).predict(table) == pytest.approx(fit.predict(table))
+
+
+DAY = pd.Timestamp("2020-01-01")
+KEYS = {
+    "date": lambda k: (DAY + pd.to_timedelta(k, "D")).dt.date,
+    "zoned time": lambda k: (DAY + pd.to_timedelta(k, "h")).dt.tz_localize("Europe/Paris"),
+    "period": lambda k: (DAY + pd.to_timedelta(40 * k, "D")).dt.to_period("M"),
+    "duration": lambda k: pd.to_timedelta(k, "D"),
+    "decimal": lambda k: k.map(lambda each: Decimal(each) / 10),
+    "interval": lambda k: pd.cut(k, np.arange(-1, 8)),
+    "boolean": lambda k: k > 3,
+    "float32": lambda k: (k / 10).astype("float32"),
+    "objects": lambda k: k.map(lambda each: each if each % 2 else f"s{each}"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.errors.MMDWarning")
+@pytest.mark.parametrize("kind", KEYS)
+def test_a_level_is_the_same_in_memory_saved_and_from_the_shell(table, kind, cli, tmp_path):
+    table = table.assign(k=KEYS[kind](table.k), y=table.y + table.k)[["x", "y", "k"]]
+    fit = ms.fit(table, formula="y ~ x + (1 | k)")
+    wanted, (saved, rows, out) = (
+        fit.predict(table),
+        (tmp_path / n for n in ("f.json", "t.csv", "o.csv")),
+    )
+    fit.save(saved)
+    table.to_csv(rows, index=False)
+    assert np.std(wanted - fit.params["coef"][0] * table.x) > 0.1
+    assert ms.open_fit(saved).predict(table) == pytest.approx(wanted)
+    assert cli("predict", saved, rows, "--out", out).status == 0
+    assert pd.read_csv(out).estimate.to_numpy() == pytest.approx(wanted)
+
+
+def test_random_levels_that_look_alike_are_named(table):
+    table["g"] = table.k.map(dict(enumerate(["north", "North ", *"abcdef"])))
+    with pytest.warns(ms.MMDWarning, match="'North ' and 'north'"):
+        ms.fit(table, formula="y ~ x + (1 | g)")
+
+
+def test_a_ratio_is_tested_against_1_and_a_line_against_0(table):
+    fit = ms.fit(table, formula="y ~ x + pre")
+    p_value = fit.contrast(["pre", "exp(pre)", "exp(pre) = 1", "x - 2", "x = 2"]).p_value
+    assert p_value[:3].tolist() == pytest.approx([fit.to_frame().p_value["coef[pre]"]] * 3)
+    assert p_value["x - 2"] == pytest.approx(p_value["x = 2"])
+    assert fit.contrast("exp(x)", null=np.exp(2)).p_value == pytest.approx(p_value["x = 2"])
+
+
+def test_a_main_effect_is_tested_alike_in_any_order_of_the_levels(table):
+    orders = (table.assign(f=pd.Categorical(table.f, [*order])) for order in ("abc", "cab"))
+    first, second = (ms.fit(each, formula="y ~ x * f").test_terms() for each in orders)
+    pd.testing.assert_frame_equal(first, second, rtol=1e-5)
+
+
+def test_a_blank_upper_end_is_refused(table):
+    table["upper"] = table.y.where(table.k > 0)
+    with pytest.raises(ValueError, match="repeat its value"):
+        ms.fit(table, formula="y ~ x", censored_to="upper")
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("int64", 400), ("float32", 300)])
+def test_a_missing_code_takes_only_what_the_file_holds_for_it(table, cli, tmp_path, dtype, rows):
+    amounts = np.array([0, 3e7, 6e7, 1e8], dtype)[np.arange(400) % 4]
+    table.assign(amount=amounts).to_parquet(path := tmp_path / "t.parquet")
+    printed = cli("fit", path, "--formula", "y ~ amount", "--missing", "99999999").out
+    assert f"to {rows} rows" in printed
+
+
+def test_a_cell_with_an_underscore_is_no_number(table, cli, tmp_path):
+    (path := tmp_path / "t.csv").write_text("\n".join(["y", *map(str, table.y), "1_7"]))
+    result = cli("fit", path)
+    assert result.status == 2 and "'1_7'" in result.err
+
+
+def test_a_stata_file_gives_the_fit_of_its_table(table, cli, tmp_path):
+    table[["y", "x", "f"]].to_stata(path := tmp_path / "t.dta", write_index=False)
+    printed = json.loads(cli("fit", path, "--formula", "y ~ x + f", "--json").out)
+    wanted = ms.fit(table, formula="y ~ x + f").params["coef"]
+    assert printed["params"]["coef"] == pytest.approx(wanted)
+
+
+def test_a_token_in_a_url_is_refused_and_not_shown(cli):
+    result = cli("fit", "http://MADEUP@127.0.0.1:1/t.csv")
+    assert result.status == 2 and "token" in result.err and "MADEUP" not in result.err + result.out
