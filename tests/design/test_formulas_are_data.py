@@ -107,7 +107,7 @@ def test_a_call_that_depends_on_the_chunk_is_refused(right, lazy):
     "right",
     [
         "(x + z + site) ** 9",
-        "site / x + z %in% site - 1",
+        "site / x + z:site - 1",
         "0 + site:C(z > 0) + 2:x",
         "bs(x, df=5, include_intercept=True) * site + {z + 1}",
         "C(site, Helmert):poly(x, 2, raw=True) + C(site, levels=['c', 'a', 'b'])",

@@ -33,12 +33,16 @@ def test_a_term_is_tested_by_walds_statistic(rng):
         2,
         2,
     ]
-    own = ["coef[f[T.b]]", "coef[f[T.c]]"]
-    statistic = values.estimate[own] @ np.linalg.solve(
-        covariance.loc[own, own], values.estimate[own]
-    )
+
+    def wald(labels):
+        estimates = values.estimate[labels]
+        return estimates @ np.linalg.solve(covariance.loc[labels, labels], estimates)
+
+    # A test of type II is what a term adds to the statistic of the interactions that contain it.
+    interaction = ["coef[z:f[T.b]]", "coef[z:f[T.c]]"]
+    statistic = wald(["coef[f[T.b]]", "coef[f[T.c]]", *interaction]) - wald(interaction)
     assert found.loc["f"].tolist() == pytest.approx([statistic, 2, stats.chi2(2).sf(statistic)])
-    assert found.p_value["z"] == pytest.approx(values.p_value["coef[z]"])
+    assert found.p_value["x"] == pytest.approx(values.p_value["coef[x]"])
     clustered = ms.fit(t, formula="y ~ z", clusters="g")
     assert clustered.test_terms().p_value["z"] == pytest.approx(
         clustered.to_frame().p_value["coef[z]"]
