@@ -105,7 +105,7 @@ def _seen(
         step = np.subtract(*np.quantile(y, [0.6, 0.4]))
         step, hidden = np.ceil(step + 1) if name in COUNTS else step, rng.random(len(y)) < share
         y = np.where(hidden, step * np.floor(y / step), y)
-        options["censored_to"] = np.where(hidden, y + step - (name in COUNTS), np.nan)
+        options["censored_to"] = np.where(hidden, y + step - (name in COUNTS), y)
         return y
     limit = np.quantile(y, share if side == "left" else 1 - share, method="nearest")
     hidden = y <= limit if side == "left" else y >= limit
@@ -139,7 +139,7 @@ def _spoil(
     if "censored" in options:
         options["censored"][bad] = "none"
     if "censored_to" in options:
-        options["censored_to"][bad] = np.nan
+        options["censored_to"][bad] = y[bad]
     return kind, share
 
 

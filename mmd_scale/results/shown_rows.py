@@ -78,6 +78,8 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
         else f"{len(furthest):,} of the {len(far):,}"
     )
     caption = f"Drawn: {outliers} outliers, and {len(some):,} of the {len(near):,} other rows."
+    if not len(far):
+        caption = f"Drawn: {len(some):,} of the {len(near):,} rows, of which none stands apart."
     return Shown(
         places, rows, scores, is_far, weight, caption * (len(places) < len(near) + len(far))
     )
