@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
 .PHONY: install demo test test-lowest test-all test-servers lint wheel-check docs figures bench \
-	constraints
+	bench-r constraints
 
 install: $(VENV)/.with-dev
 
@@ -67,6 +67,10 @@ ONLY ?= real_data tails pairs scale samplers regmmd_speed text_file sweep regres
 	drift pipeline
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# The benchmark real_data compares with R's lme4. This installs it on Debian, as root.
+bench-r:
+	apt-get install -y r-cran-lme4 r-cran-jsonlite
 
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \

@@ -70,7 +70,8 @@ def curve_fit(
     >>> popt.round(1)
     array([2.5, 1.3])
     """
-    if unknown := kwargs.keys() - _SOLVER_OPTIONS:
+    unknown = kwargs.keys() - _SOLVER_OPTIONS
+    if unknown:
         raise ValueError(f"curve_fit cannot honour {min(unknown)}: leave it out")
     x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
     start, ends = _parameters(f, p0, bounds)
@@ -121,7 +122,8 @@ class _Function:
     @classmethod
     def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _Function:
         with quietly(), contextlib.suppress(ArithmeticError):
-            if (shape := np.shape(f(x, *start))) not in ((), (1,), (len(sigma),)):
+            shape = np.shape(f(x, *start))
+            if shape not in ((), (1,), (len(sigma),)):
                 raise ValueError(f"f returns the shape {shape}, and ydata has {len(sigma)} points")
         if sigma.ndim == 1:
             return cls(f, x, sigma, None)

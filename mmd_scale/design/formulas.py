@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mmd_scale.design import functions, smooths
 from mmd_scale.design.expressions import Expression, calls_in, name_of, names_in, syntax_tree
-from mmd_scale.design.r_rules import as_in_r
+from mmd_scale.design.r_rules import as_in_r, signs_and_depths
 
 #: The Hessian of so many parameters takes 32 MB, and seconds to decompose.
 MOST_PARAMETERS = 2_000
@@ -214,10 +213,9 @@ def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
     from formulaic.parser.algos.tokenize import tokenize
 
     tokens = list(tokenize(text))
-    signs = ["" if each.kind is each.Kind.NAME else each.token for each in tokens]
+    signs, depths = signs_and_depths(tokens)
     if (bar := next((k for k, sign in enumerate(signs) if sign in ("|", "||")), None)) is None:
         return text, ()
-    depths = list(itertools.accumulate((sign == "(") - (sign == ")") for sign in signs))
     first = max((k for k in range(bar) if not depths[k]), default=0)
     last = next((k for k in range(bar, len(signs)) if not depths[k]), bar)
     after = signs[last + 1] if last + 1 < len(signs) else "+"

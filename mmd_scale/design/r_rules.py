@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
 
+@functools.lru_cache(maxsize=16)
 def as_in_r(text: str) -> str:
     """Return a formula that formulaic reads as R would read the text."""
     from formulaic.errors import FormulaicError
@@ -31,14 +33,19 @@ def as_in_r(text: str) -> str:
     return response + rest
 
 
+def signs_and_depths(tokens: list[Any]) -> tuple[list[str], list[int]]:
+    """Return each token's text, which is empty for a name, and how many brackets are open there."""
+    signs = ["" if each.kind is each.Kind.NAME else each.token for each in tokens]
+    return signs, list(itertools.accumulate((sign == "(") - (sign == ")") for sign in signs))
+
+
 def _is_operator(token: Any) -> bool:
     return bool(token.kind is token.Kind.OPERATOR)
 
 
 def _check_numbers(tokens: list[Any], text: str) -> None:
     """Refuse a 0 or a 1 that formulaic would drop without a word."""
-    signs = ["" if each.kind is each.Kind.NAME else each.token for each in tokens]
-    depths = list(itertools.accumulate((sign == "(") - (sign == ")") for sign in signs))
+    signs, depths = signs_and_depths(tokens)
     for k, sign in enumerate(signs):
         if sign not in ("0", "1") or signs[k - 1] in ("^", "**"):
             continue

@@ -91,12 +91,17 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     return np.where(compact_bulk & (third < _TIGHT * first), near, far)
 
 
+def _tail_widening(freedom: Array | float) -> Array:
+    """Return how much further a rare score lies when its spread has so many degrees of freedom."""
+    return stdtrit(np.maximum(freedom, 2), _RARE) / ndtri(_RARE)
+
+
 def attached_levels(distances: Array, width: int) -> Array:
     """Return which levels of a factor are attached, from the squared distances of their effects.
 
     Each level has so many effects. As with rows, a few levels can hardly show a valley.
     """
-    widening = stdtrit(max(len(distances) / 2, 2), _RARE) / ndtri(_RARE)
+    widening = _tail_widening(len(distances) / 2)
     scores = (np.sqrt(distances[None]) - np.sqrt(width) + 1) / widening
     ones = np.ones(scores.shape)
     return scores[0] < tails.reach(Points(scores, ones, ones), tails.LEVELS, np.ones(1))
@@ -233,7 +238,7 @@ class Scoring:
     @cached_property
     def _widening(self) -> Array:
         """A spread from few rows is itself in doubt."""
-        return stdtrit(np.maximum(self._freedom - 1, 2), _RARE) / ndtri(_RARE)
+        return _tail_widening(self._freedom - 1)
 
     @cached_property
     def _unrounded_scores(self) -> Scores:

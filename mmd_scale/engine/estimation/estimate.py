@@ -152,7 +152,8 @@ class Estimate:
         model = self.problem.model
         if isinstance(model, Regression) and not kinds:
             random = [each.name for each in model.groupings if not each.absorbed]
-            kinds += [f"that share the random effects of {' and '.join(random)}"] * bool(random)
+            if random:
+                kinds.append(f"that share the random effects of {' and '.join(random)}")
         rows = "weighted rows" if variance.weighted else "rows"
         return f"{rows} {' and '.join(kinds)}" if kinds else f"independent {rows}"
 

@@ -80,11 +80,11 @@ def estimate_from(
     problem = replace(problem, model=model, check_order=problem.check_order and not effects)
     found = estimate_at(problem, solution, extra[None], spread)
     outside, events = equations.census()[0] * problem.rows.count / equations.counts.sum()
-    own = np.empty(1, object)
-    own[0] = Findings(
+    by_group = np.empty(1, object)
+    by_group[0] = Findings(
         round(outside), round(events), list(findings.notes(model, system, state.curves))
     )
-    return replace(found, findings=own, spread=None if problem.variance.plain else spread)
+    return replace(found, findings=by_group, spread=None if problem.variance.plain else spread)
 
 
 def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
@@ -180,10 +180,12 @@ class _Scores:
         )
         leverages[0] += own[0] * np.vecdot(design @ self.covariance, design) * view.trust
         shares = np.minimum(random + restored_share(leverages), 1)
-        own = own * np.r_[np.ones((1, 1, len(x))), 1 - view.leverages(terms) + 0 * shares[1:]]
-        squares = lines[:-1] ** 2 + shares * np.maximum(own, 0) * self.dispersions[:, None, None]
         if self.grouped:  # where noise that is added to each row would add up in a cluster's sum
             squares = lines[:-1] ** 2 / (1 - np.minimum(shares, _MOST_RESTORED))
+        else:
+            expected = np.maximum(own, 0)
+            expected[1:] *= 1 - view.leverages(terms)
+            squares = lines[:-1] ** 2 + shares * expected * self.dispersions[:, None, None]
         lines[:-1] = np.copysign(np.sqrt(squares), lines[:-1]) * self.ratios[:, None, None]
         lines *= view.trust
         found = view.plain.by_row(lines, unit)[0] - followed * lines[0, 0, :, None]

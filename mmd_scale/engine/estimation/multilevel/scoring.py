@@ -76,7 +76,7 @@ def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
     """
     factor, level, model = system.point.factors[k], system.levels[k], system.point.model
     evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
-    least_precision = _EVENTS * model.family.discrete
+    least_precision = _EVENTS if model.family.discrete else 0.0
     distances = components.distances(evidence, conditional, factor.covariance, least_precision)
     standing = np.vecdot(factor.values, factor.values @ inverse_of_positive(factor.covariance))
     silent = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
@@ -93,11 +93,11 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     errors = np.sqrt(np.diag(system.covariance)) + 1e-300
     moves, wanted = [system.step / errors, sizes * np.sign(variances - state.variances)], []
     for k in range(len(point.factors)):
-        factor, own = _wanted(system, k, excess, k == state.held_factor)
+        factor, move = _wanted(system, k, excess, k == state.held_factor)
         if only_joining:
             factor = weighted(factor, np.maximum(factor.weights, point.factors[k].weights))
         wanted.append(factor)
-        moves.append(own)
+        moves.append(move)
     direction, length = np.concatenate(moves), state.length
     if state.direction is not None:
         turned = direction @ state.direction < -0.5 * state.direction @ state.direction
@@ -141,7 +141,7 @@ def _leverage(system: System) -> float:
     point = system.point
     freedom = np.trace(system.integrated @ (system.information - system.prior_information))
     if not point.on_top:
-        return freedom / system.tallies.weight * point.model.continuous
+        return freedom / system.tallies.weight if point.model.continuous else 0.0
     pairs = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
     freedom += sum(own @ factor.masses for own, factor, each in pairs if each.absorbed)
     return min(freedom / system.tallies.scores[-1], _MOST_SPENT)
@@ -149,7 +149,8 @@ def _leverage(system: System) -> float:
 
 def _shapes(system: System) -> Shapes | None:
     """Return the shapes of the levels' posteriors, from the profiles of the system's pass."""
-    if not (shapes := system.point.shapes):
+    shapes = system.point.shapes
+    if not shapes:
         return None
     return shapes._replace(masses=shapes_from(system.profiles[:, 0]))
 

@@ -149,7 +149,8 @@ def _scale(view: View) -> float:
         return view.point.scale
     sizes = (np.abs(view.residuals[telling]) / np.sqrt(left[telling]))[None]
     linked = linked_responses(view.point.model, view.plain.rows)[None, telling]
-    ties = Ties.of(linked, ones := np.ones(sizes.shape))
+    ones = np.ones(sizes.shape)
+    ties = Ties.of(linked, ones)
     return max(_MAD * np.median(sizes), ties.nearest_others(sizes, ones)[0], ties.step[0] / 2)
 
 
