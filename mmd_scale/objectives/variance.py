@@ -9,14 +9,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTER, CLUSTERS, SECOND_CLUSTER, WEIGHT, Block, Rows
+from mmd_scale.few_rows import t_widening
 from mmd_scale.types import Array
 
 # Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
@@ -72,12 +72,7 @@ class ScoreCovariance(NamedTuple):
     @property
     def widening(self) -> float:
         """How much longer a 95% interval is than a normal one."""
-        return float(t_over_normal(self.freedom))
-
-
-def t_over_normal(freedom: Any) -> Any:
-    """Return how much longer a 95% t interval is than a normal one."""
-    return stdtrit(freedom, 0.975) / ndtri(0.975)
+        return float(t_widening(self.freedom))
 
 
 def freedom_of(slopes: Array, variances: Array, doubts: Array) -> Array:

@@ -297,7 +297,9 @@ class Scoring:
         below, above = self._continued(below, above)
         kept = self._between(below, above)
         unit = (self.spread * self._widening)[:, 0]
-        count = np.maximum((self.equations.counts * kept).sum(axis=1), 1)
+        weights = self.equations.weights * kept
+        squares = (weights**2 / self.equations.counts).sum(axis=1)
+        count = np.maximum(weights.sum(axis=1) ** 2 / np.maximum(squares, 1e-300), 1)
         leverage = np.minimum(self.equations.model.coefficients / count, 0.9)
         limits = -below * unit, above * unit, *self.limits
         return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from mmd_scale.arrays import times_vector
 from mmd_scale.design.groupings import NEW, Grouping
@@ -62,6 +63,11 @@ class Membership(NamedTuple):
     @property
     def new(self) -> Array:
         return self.levels == NEW
+
+    def indicators(self, levels: int) -> Any:
+        """Return a sparse matrix that marks each row's level among so many. None may be new."""
+        count = len(self.levels)
+        return sparse.csr_array((np.ones(count), (np.arange(count), self.levels)), (count, levels))
 
     def times(self, values: Array) -> Array:
         """Return each row's covariates times its level's values, and 0 for a new level."""

@@ -12,6 +12,7 @@ from functools import cached_property, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from mmd_scale.arrays import cuts, inverse_of_positive, outer
 from mmd_scale.data.rows import Block
@@ -76,6 +77,15 @@ class Equations:
         packed = np.where(places <= packing.width, within, places - packing.saved)
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
 
+    def nonzero_covariates(self, group: int = 0) -> Any:
+        """Return where one group's first covariates are not 0 in the user's units, sparsely."""
+        units, x = self.model.units, self.rows.x
+        zero = np.atleast_2d(-units.centre / units.bandwidth)[group, self.model.covariate_columns]
+        if sparse.issparse(x):  # whose centred columns are no indicators
+            everywhere = sparse.csc_array(np.ones((x.shape[0], 1))) @ sparse.csc_array([zero != 0])
+            return sparse.csc_array(abs(x) + everywhere) != 0
+        return sparse.csc_array(np.abs((x[group] if x.ndim == 3 else x) - zero) > 1e-9)
+
     @cached_property
     def squared_radii(self) -> Array:
         return self.model.bulk.squared_radii(self.bulk_covariates)
@@ -99,6 +109,11 @@ class Equations:
     def at(self, theta: Array) -> Equations:
         """Return the equations whose chain rule holds at a theta. A line's holds everywhere."""
         return chain_rule(self.model, self, theta)
+
+    @property
+    def kind(self) -> Callable[..., Equations]:
+        """What makes such equations from a model and other rows."""
+        return Equations
 
     def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array] | None:
         """Return what corrects a step for the predictors' curvature, if they have any."""
@@ -265,6 +280,10 @@ class Equations:
         with np.errstate(all="ignore"):
             shares = np.einsum("kk...->k...", terms.information) * self.variances(information)
         return np.clip(np.nan_to_num(shares), 0, 1)
+
+    def random_leverages(self, terms: RowTerms) -> Array:
+        """Return each row's share in its own random effects."""
+        return np.zeros(self.weights.shape)
 
     def left_out_lines(self, terms: RowTerms, information: Array) -> Array:
         """Return the lines as they would be had each row not been fitted, as in HC3."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.inference.few_rows import restored_share
+from mmd_scale.few_rows import restored_share
 from mmd_scale.regression import neighbours
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.row_terms import Comparison, RowTerms
@@ -14,6 +14,8 @@ from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
 _LEAST_LEFT = 0.2  # of a row's noise in its residual, under which the residual is mostly rounding
+#: A row's leverage under which its score would grow by a thousandth.
+NO_LEVERAGE = 1e-3
 _SLIGHT = 0.02  # a leverage under which the pooled noise is at most 4% of a row's
 
 
@@ -86,8 +88,7 @@ class Meat(NamedTuple):
             variances = equations.variances(pooled.information)
             leverages = variances * _diagonals(terms.information)
             squares = squares / np.maximum(1 - leverages, _LEAST_LEFT)
-            leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
-            roots = np.sqrt(restored_share(leverages) * pooled.dispersions)
+            roots = np.sqrt(_restored(equations, terms, leverages) * pooled.dispersions)
             entries[:-1, :-1] += roots[:, None] * roots * _typical(terms, rung)
         counts = equations.counts
         weighted = np.nan_to_num(variances) * equations.weights
@@ -102,6 +103,37 @@ class Meat(NamedTuple):
         """Satterthwaite's degrees of freedom for each predictor's variance."""
         with np.errstate(all="ignore"):
             return np.nan_to_num(2 * self.shares**2 / self.noise, nan=np.inf, posinf=np.inf)
+
+
+def restored_lines(
+    equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled, counted: float, grouped: bool
+) -> Array:
+    """Return lines whose squares have the noise that the ``Meat`` restores.
+
+    Only a share of each leverage is ``counted``. Noise that is added to each row would add up in
+    the sums of ``grouped`` rows, so their lines are stretched instead.
+    """
+    leverages = equations.leverages(terms, pooled.information)
+    shares, lines = _restored(equations, terms, leverages, counted), terms.lines.copy()
+    if grouped:
+        lines[:-1] /= np.sqrt(np.maximum(1 - shares, _LEAST_LEFT))
+    else:
+        added = shares * pooled.dispersions * _diagonals(_typical(terms, rung))
+        lines[:-1] = np.copysign(np.sqrt(np.maximum(lines[:-1] ** 2 + added, 0)), lines[:-1])
+    return lines
+
+
+def _restored(
+    equations: Equations, terms: RowTerms, leverages: Array, counted: float = 1.0
+) -> Array:
+    """Return the share of the model's variance that each row's scores get back.
+
+    The model says just how much of it a row's random effects take.
+    """
+    leverages = leverages.copy()
+    leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
+    random = equations.random_leverages(terms)
+    return np.minimum(counted * random + restored_share(counted * (leverages - random)), 1)
 
 
 def _typical(terms: RowTerms, rung: Rung) -> Array:

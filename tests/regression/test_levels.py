@@ -9,7 +9,7 @@ from scipy import optimize, special
 from statsmodels.tools.numdiff import approx_hess
 
 import mmd_scale as ms
-from mmd_scale.inference.few_rows import t_widening
+from mmd_scale.few_rows import t_widening
 
 pytestmark = pytest.mark.filterwarnings("ignore:the rows are rounded")
 

@@ -39,11 +39,8 @@ def notes(found: Estimate) -> NotesByGroup:
         return
     equations = Equations(model, Block(found.problem.rows.subsample))
     compared, y = equations.compared(model.fixed_point.theta), equations.rows.y
-    if model.effects:  # fitting them took some noise from the rows, which is given back
-        pairs = zip(equations.rows.members, model.effects, strict=True)
-        deviations = np.sqrt(np.abs(sum(rows.variance(each.variances) for rows, each in pairs)))
-        jitter = deviations * np.random.default_rng(0).standard_normal(len(y))
-        compared = replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]])
+    if model.effects:
+        compared = _with_the_effects_noise(compared, found.problem.rows.count)
     used = (equations.leverage_weights(model.kernel_shape) == 1) & (
         (y != 0) | (not model.specification.zeros)
     )
@@ -103,3 +100,18 @@ def _has_a_fixed_shape(model: ScoresRegression) -> bool:
 
 def _shoulders(shares: Array) -> Array:
     return shares[:, [1, -2]].sum(axis=1) / np.maximum(shares[:, 2:-2].sum(axis=1), 1e-300)
+
+
+def _with_the_effects_noise(compared: Comparison, count: int) -> Comparison:
+    """Return the comparison with the noise that fitting the effects took from so many rows."""
+    model, variances, levels = compared.model, np.zeros(len(compared.rows.y)), 0
+    assert isinstance(model, ScoresRegression)
+    factors = zip(model.groupings, compared.rows.members, model.effects, strict=True)
+    for grouping, members, effects in factors:
+        if grouping.absorbed:
+            levels += len(grouping.levels) - 1
+        else:
+            variances += np.abs(members.variance(effects.variances))
+    jitter = np.sqrt(variances) * np.random.default_rng(0).standard_normal(len(variances))
+    stretch = (1 - min((model.coefficients - 1 + levels) / count, 0.5)) ** -0.5
+    return replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]], stretch=stretch)

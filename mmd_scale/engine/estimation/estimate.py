@@ -11,12 +11,13 @@ import numpy as np
 from mmd_scale.arrays import diagonal, sandwiched, take_each
 from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.engine.problem import Problem
+from mmd_scale.few_rows import t_widening
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.inference.proposal import normalised
 from mmd_scale.notes import Note
-from mmd_scale.objectives.variance import ScoreCovariance, freedom_of, ratios, t_over_normal
+from mmd_scale.objectives.variance import ScoreCovariance, freedom_of, ratios
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
@@ -95,7 +96,7 @@ class Estimate:
         doubts = getattr(self.problem.model, "doubts", None)
         if doubts is not None:
             coordinates = np.eye(len(covariance), doubts.shape[1])
-            factors = t_over_normal(freedom_of(coordinates, np.diag(covariance), doubts))
+            factors = t_widening(freedom_of(coordinates, np.diag(covariance), doubts))
             covariance = covariance * np.outer(factors, factors)
         if self.spread:  # fewer groups than parameters leave directions without any variance
             covariance = self.spread.widening**2 * covariance

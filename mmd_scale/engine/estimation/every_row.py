@@ -13,11 +13,17 @@ from mmd_scale.arrays import diagonal, times_vector
 from mmd_scale.engine.estimation import ladder, top_rung
 from mmd_scale.engine.estimation.far_rows import Zone
 from mmd_scale.engine.estimation.ladder import Climb, Solution
-from mmd_scale.engine.estimation.row_sums import Matrices, Pass, Totals, added, scores_on
+from mmd_scale.engine.estimation.row_sums import (
+    Pass,
+    Totals,
+    added,
+    scores_on,
+    totals_over,
+)
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.fixed_point import Limits, Slopes, solve
-from mmd_scale.regression.equations import Equations, Sums
-from mmd_scale.regression.sandwich import Meat, Pooled
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
 from mmd_scale.regression.scores_metric import TOP, Attachment, Rung
 from mmd_scale.types import Array
 
@@ -25,7 +31,6 @@ _MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
 # A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
 # account of that move is then right to about its cube.
 _SHORT = 0.1
-_NO_LEVERAGE = 1e-3  # of a row, whose score would then grow by a thousandth
 # Where no row has leverage, the matrices come from so many of the rows, or this share if that is
 # more. They are then right to half a per cent, and the estimate to a twentieth of its error.
 _FOR_MATRICES, _LEAST_SHARE = 2**19, 1 / 8
@@ -55,7 +60,9 @@ def under_a_kernel(
 
     def totals_at(places: Sequence[int], theta: Array) -> Totals:
         some = [rungs[j] for j in places]
-        return _over_all(problem, _pass(problem, pilot, climb.solutions[places[-1]], some, theta))
+        return totals_over(
+            problem.rows, _pass(problem, pilot, climb.solutions[places[-1]], some, theta)
+        )
 
     theta, weight = climb.solutions[k].theta, problem.rows.total_weight
     narrowest_and_chosen, all_up_to_chosen = (*range(min(k, 2)), k), tuple(range(k + 1))
@@ -92,7 +99,7 @@ def on_top(
         look = _pass(problem, pilot, solution, [TOP], theta)
         inner = look.model.changed(attachment=zone.inner)
         totals, limits = (
-            _over_all(problem, replace(look, model=inner, outer=zone.outer)),
+            totals_over(problem.rows, replace(look, model=inner, outer=zone.outer)),
             zone.outer,
         )
         for gathered in totals.unsettled:
@@ -206,19 +213,9 @@ def _pass(
     count, at = problem.rows.count, pilot.at(theta)
     information, compared = solution.information * count, at.compared(theta)
     terms = at.terms(compared, rungs[-1])
-    if solution.held.any() or at.leverages(terms, information).max() > _NO_LEVERAGE:
+    if solution.held.any() or at.leverages(terms, information).max() > NO_LEVERAGE:
         return Pass(
             at.model, theta, rungs, Pooled.of(at, compared, terms, rungs[-1], information), 1.0
         )
     share = 1.0 if problem.rows.totals else max(_FOR_MATRICES / count, _LEAST_SHARE)
     return Pass(at.model, theta, rungs, None, share)
-
-
-def _over_all(problem: Problem, look: Pass) -> Totals:
-    """Return the totals of a pass, with matrices that stand for all the rows."""
-    totals: Totals = problem.rows.reduce(look, "equations", added, packed=True)
-    assert totals.matrices
-    sums, meat, weight, squares = totals.matrices
-    scale = problem.rows.total_weight / weight
-    sums, meat = Sums(*(scale * each for each in sums)), Meat(*(scale * each for each in meat))
-    return totals._replace(matrices=Matrices(sums, meat, scale * weight, scale * squares))

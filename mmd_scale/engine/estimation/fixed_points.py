@@ -78,13 +78,8 @@ def _under_a_kernel(
 
     The ``rival`` is the pilot's top rung, which serves if only all the rows show a skew.
     """
-    model, size = pilot.model, pilot.weights.shape[1]
-    rungs = model.ladder
-    if rungs == LADDER:
-        rungs = tuple(map(model.blurred, LADDER[: 2 if model.binary else None]))
-    climb = ladder.climb(pilot, start, rungs, bounds)
-    thetas = [each.theta for each in climb.solutions]
-    chosen = ladder.chosen_rungs(climb, thetas, size, 1.0, ladder.SLACK)
+    size = pilot.weights.shape[1]
+    rungs, climb, chosen = ladder.choice(pilot, start, bounds)
     solutions, census = list(climb.solutions), pilot.census()
     if size < problem.rows.count:
         ending = every_row.under_a_kernel(problem, pilot, climb, rungs, int(chosen[0]), bounds)

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from mmd_scale.arrays import outer, sandwiched
 from mmd_scale.engine.estimation import ladder, top_rung
+from mmd_scale.engine.estimation.dependent_rows import RowScores, within_one_cluster
 from mmd_scale.engine.estimation.estimate import Estimate, Findings
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.engine.estimation.rejected import rejected_sets
 from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.engine.problem import Problem
+from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
 from mmd_scale.inference.descent import Minima
-from mmd_scale.inference.few_rows import t_widening
 from mmd_scale.inference.newton import QuadraticApproximation
-from mmd_scale.objectives.score_table import scorer
 from mmd_scale.objectives.variance import ScoreCovariance
 from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
 from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
 from mmd_scale.types import Array, Curvature
+
+
+class Penalties(NamedTuple):
+    """What effects and smooths add to theta's errors.
+
+    ``products`` are those of their priors' scores, as a ``Solution`` has the rows'. ``covariance``
+    is the doubt of their variances. The effects take some degrees of ``freedom``. So many of those
+    and of the coefficients are ``nested`` within a cluster.
+    """
+
+    products: Array
+    covariance: Array
+    freedom: float
+    nested: float
 
 
 def estimate_on(
@@ -30,6 +46,7 @@ def estimate_on(
     rung: Rung,
     place: int | None,
     census: Array,
+    penalties: Penalties | None = None,
 ) -> Estimate:
     """Return the estimate on a rung, which has a ``place`` on the ladder, with its findings."""
     notes, extra = rejected_sets(pilot, solution, rung)
@@ -39,9 +56,89 @@ def estimate_on(
     for k, (outside, events) in enumerate(census):
         findings[k] = Findings(round(outside), round(events), notes[k])
     problem = replace(problem, model=frozen(pilot, solution, rung, place))
-    estimate = estimate_at(problem, solution, extra)
-    few = estimate.small_sample._replace(rows=census[:, 1])
-    return replace(estimate, findings=findings, small_sample=few)
+    penalties = penalties or _without_penalties(problem)
+    local = _frozen_loss(problem, solution)
+    signs = np.r_[np.ones(solution.theta.shape[1]), -1.0]  # contamination falls as closeness rises
+    influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
+    if problem.variance.plain:
+        spread, sandwich = None, sandwiched(influence, solution.products)
+    else:
+        spread = _spread(problem, pilot, solution, rung, local.at.hessian @ influence, penalties)
+        sandwich = sandwiched(local.inverse, spread.covariance) / problem.rows.count
+    factors = _widening(problem, solution, penalties.freedom, spread)
+    sandwich = sandwich * outer(factors, factors)
+    size = solution.theta.shape[1]
+    sandwich[:, :size, :size] += extra + penalties.covariance
+    if problem.contamination.estimated:  # a count of no bad rows is no proof that there are none
+        sandwich[:, size, size] = np.maximum(sandwich[:, size, size], problem.rows.count**-2.0)
+    theta, converged = local.at.theta, solution.converged
+    return Estimate(
+        problem,
+        theta,
+        local,
+        sandwich,
+        converged,
+        error=np.zeros(sandwich.shape),
+        rivals=Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0]),
+        small_sample=SmallSampleCorrection(census[:, 1], np.zeros(len(theta)), factors.max(axis=1)),
+        spread=spread,
+        findings=findings,
+    )
+
+
+def _without_penalties(problem: Problem) -> Penalties:
+    """Return those of a plain regression, whose columns may still be nested in clusters."""
+    model, nested = problem.model, 0
+    assert isinstance(model, ScoresRegression)
+    if model.slopes > NO_LEVERAGE * problem.rows.count and not model.specification.function:
+        nested = within_one_cluster(model, problem.rows)[0].sum()
+    none = np.zeros((model.space.size, model.space.size))
+    return Penalties(none, none, 0.0, nested)
+
+
+def _spread(
+    problem: Problem,
+    pilot: Equations,
+    solution: Solution,
+    rung: Rung,
+    gradients: Array,
+    penalties: Penalties,
+) -> ScoreCovariance:
+    """Return J for weighted or dependent rows, from one pass.
+
+    ``gradients`` takes a row's scores to minus the gradient of its frozen loss.
+    """
+    theta, count = solution.theta, problem.rows.count
+    at = pilot.at(theta)
+    compared = at.compared(theta)
+    pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, solution.information * count)
+    counted = 1 - penalties.nested / max(pilot.model.coefficients + penalties.freedom, 1)
+    grouped = problem.variance.grouped
+    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, grouped, -gradients)
+    inverse = _frozen_loss(problem, solution).inverse[0]
+    spread = problem.variance.measured(scores, problem.rows, inverse)
+    priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
+    return spread._replace(
+        covariance=spread.covariance + priors, independent=spread.independent + priors
+    )
+
+
+def _widening(
+    problem: Problem, solution: Solution, spent: float, spread: ScoreCovariance | None
+) -> Array:
+    """Return the factors that widen each error as a t interval is, beyond what a spread does.
+
+    Any effects have ``spent`` so many degrees of freedom.
+    """
+    model = problem.model
+    assert isinstance(model, ScoresRegression)
+    left = problem.rows.count * solution.explained - model.coefficients - spent
+    freedom = np.minimum(solution.freedom, left[:, None])[:, model.predictor_places]
+    factors = np.pad(
+        t_widening(np.maximum(freedom, LEAST_FREEDOM)),
+        [(0, 0), (0, int(problem.contamination.estimated))],
+    )
+    return np.maximum(factors / (spread.widening if spread else 1.0), 1.0)
 
 
 def frozen(
@@ -54,41 +151,6 @@ def frozen(
     bandwidth = spread if model.binary else np.maximum(width * spread, model.family.discrete)
     at = FixedPoint(theta, solution.information, solution.influence, solution.explained, bandwidth)
     return model.changed(fixed_point=at, kernel_shape=rung, rung=place)
-
-
-def estimate_at(
-    problem: Problem, solution: Solution, extra: Array, spread: ScoreCovariance | None = None
-) -> Estimate:
-    """Return the estimate with the solution's sandwich, widened as t intervals are, plus ``extra``.
-
-    With a ``spread``, the solution allows for any weights and dependence already.
-    """
-    model, n = problem.model, problem.rows.count
-    assert isinstance(model, ScoresRegression)
-    local, p = _frozen_loss(problem, solution), solution.theta.shape[1]
-    theta, size = local.at.theta, local.at.theta.shape[1]
-    signs = np.r_[np.ones(p), -1.0]  # the contamination falls as the closeness rises
-    sandwich = (solution.covariance * np.outer(signs, signs))[:, :size, :size]
-    left = n * solution.explained - model.coefficients
-    freedom = np.minimum(solution.freedom, left[:, None])[:, model.predictor_places]
-    factors = np.ones(theta.shape)
-    factors[:, :p] = t_widening(freedom)
-    if not (spread or problem.variance.plain):
-        loss = problem.objective()
-        spread = problem.variance.measured(scorer(loss, theta[0]), loss.rows, local.inverse[0])
-        sandwich = sandwiched(local.inverse, spread.covariance) / n
-        factors = np.maximum(factors / spread.widening, 1.0)
-    sandwich = sandwich * outer(factors, factors)
-    sandwich[:, :p, :p] += extra
-    if size > p:  # a count of no bad rows is no proof that there could be none
-        sandwich[:, p, p] = np.maximum(sandwich[:, p, p], 1 / n**2)
-    rows = np.full(len(theta), np.inf)
-    correction = SmallSampleCorrection(rows, np.zeros(len(theta)), factors.max(axis=1))
-    no_rivals = Minima(theta[:, None][:, :0], theta[:, :0], solution.converged[:, None][:, :0])
-    exact = np.zeros(sandwich.shape)
-    return Estimate(
-        problem, theta, local, sandwich, solution.converged, exact, no_rivals, correction, spread
-    )
 
 
 def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation:

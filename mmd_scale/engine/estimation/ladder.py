@@ -230,6 +230,18 @@ def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Lim
     return Climb(solutions, products, _harmless(equations, solutions, lines))
 
 
+def choice(
+    equations: Equations, start: Array, bounds: Limits
+) -> tuple[Sequence[Rung], Climb, Array]:
+    """Return the model's kernels, the climb through them, and each group's place among them."""
+    model, rungs = equations.model, equations.model.ladder
+    if rungs == LADDER:
+        rungs = tuple(map(model.blurred, LADDER[: 2 if model.binary else None]))
+    climbed = climb(equations, start, rungs, bounds)
+    thetas = [each.theta for each in climbed.solutions]
+    return rungs, climbed, chosen_rungs(climbed, thetas, equations.weights.shape[1], 1.0, SLACK)
+
+
 def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequence[Array]) -> Array:
     """Return where the leverage points neither move the other rows' laws nor are disowned by them.
 

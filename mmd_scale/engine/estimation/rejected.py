@@ -5,7 +5,8 @@ The sandwich then rests on the few rows that happen to lie together, and is far 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from mmd_scale.arrays import inverse_of_positive, outer, pick
+from mmd_scale.design.groupings import Grouping
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.notes import Note, Severity, note
 from mmd_scale.regression.equations import Equations
@@ -26,6 +28,10 @@ _CHANCE = 0.002  # of a false note, where outliers fall at random
 _REGIONS = 5  # of equally many rows, along each covariate
 # Rows beyond the second score are plain outliers. Noise that only seems so leaves many between.
 _REJECTED, _FAR = 3.0, 6.0
+
+
+#: A sparse matrix of which rows are in each of some levels, and what names a level by its place.
+_Levels = tuple[Any, Callable[[int], str]]
 
 
 class _Set(NamedTuple):
@@ -46,7 +52,7 @@ def rejected_sets(
     """
     notes: list[list[Note]] = [[] for _ in found.theta]
     model, extra = equations.model, np.zeros(found.information.shape)
-    if model.binary or not model.slopes:
+    if model.binary or not (model.slopes or model.groupings):
         return notes, extra
     equations = equations.at(found.theta)
     compared = equations.compared(found.theta)
@@ -97,48 +103,48 @@ def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
 
 
 def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
-    """Yield the levels that are mostly left out: an indicator's rows, or a factor's baseline."""
-    model, x = equations.model, equations.rows.x
-    names = model.design.names or [f"column {k}" for k in range(model.width)]
-    spans = (
-        model.design.encoder.spans
-        if model.design.encoder
-        else [(k, k + 1) for k in range(model.width)]
-    )
-    zero = np.atleast_2d(-model.units.centre / model.units.bandwidth)[:, model.covariate_columns]
+    """Yield the levels that are mostly left out: of indicators, baselines and absorbed factors."""
+    for k, own in enumerate(closeness):
+        for members, label in (*_indicators(equations, k), *_absorbed_levels(equations)):
+            counts = members.sum(axis=0)
+            means = own @ members / np.maximum(counts, 1)
+            for j in np.flatnonzero(_is_low(means, counts, own.mean(), own.std())):
+                yield _Set(k, label(j), members[:, [j]].nonzero()[0], True)
+
+
+def _indicators(equations: Equations, group: int) -> Iterator[_Levels]:
+    """Yield one group's indicator columns and their factors' baselines, if it has any."""
+    design, x = equations.model.design, equations.rows.x
     if sparse.issparse(x):
-        own = sparse.csc_array(x @ sparse.diags_array(1.0 * (zero[0] == 0)))
-        own.eliminate_zeros()
-        single = own.max(axis=0).toarray() * np.diff(own.indptr) - own.sum(axis=0) < 1e-6 * own.sum(
-            axis=0
-        )
-        groups = [(0, single.ravel(), own != 0)]
+        members = equations.nonzero_covariates(group)
+        tops, totals = x.max(axis=0).toarray().ravel(), x.sum(axis=0)
+        single = np.abs(tops * members.sum(axis=0) - totals) < 1e-6 * totals
     else:
-        x = x.reshape(len(zero), -1, model.width)
-        on = np.abs(x - zero[:, None]) > 1e-9
-        single = ~(on & (x != x.max(axis=1, keepdims=True))).any(axis=1)
-        groups = [
-            (k, single[k], sparse.csc_array(on[k]))
-            for k in np.flatnonzero(single.any(axis=1)).tolist()
-        ]
-    for k, single, members in groups:
-        factors = [span for span in spans if span[1] > span[0] and single[slice(*span)].all()]
-        baselines = [members[:, slice(*span)].sum(axis=1) == 0 for span in factors]
-        sets = sparse.hstack(
-            [members[:, np.flatnonzero(single)], *(each[:, None] for each in baselines)], "csc"
-        )
-        labels = [f"the level {name!r}" for name in np.array(names)[single].tolist()]
-        labels += [f"the baseline of {names[span[0]]!r}" for span in factors]
-        counts = sets.sum(axis=0)
-        for j in np.flatnonzero(
-            _is_low(
-                closeness[k] @ sets / np.maximum(counts, 1),
-                counts,
-                closeness[k].mean(),
-                closeness[k].std(),
-            )
-        ):
-            yield _Set(k, labels[j], sets[:, [j]].nonzero()[0], True)
+        x = x[group] if x.ndim == 3 else x
+        if not ((x == x.min(axis=0)) | (x == x.max(axis=0))).all(axis=0).any():
+            return
+        members = equations.nonzero_covariates(group)
+        single = ~(members.toarray() & (x != x.max(axis=0))).any(axis=0)
+    names = design.names or [f"column {k}" for k in range(design.width)]
+    spans = design.encoder.spans if design.encoder else [(k, k + 1) for k in range(design.width)]
+    factors = [slice(*span) for span in spans if span[1] > span[0] and single[slice(*span)].all()]
+    baselines = [members[:, factor].sum(axis=1)[:, None] == 0 for factor in factors]
+    labels = [f"the level {name!r}" for name in np.array(names)[single].tolist()]
+    labels += [f"the baseline of {names[factor.start]!r}" for factor in factors]
+    if labels:
+        sets = sparse.hstack([members[:, np.flatnonzero(single)], *baselines], "csc")
+        yield sets, labels.__getitem__
+
+
+def _absorbed_levels(equations: Equations) -> Iterator[_Levels]:
+    for grouping, rows in zip(equations.model.groupings, equations.rows.members, strict=True):
+        if grouping.absorbed:
+            members = rows.indicators(len(grouping.levels)).tocsc()
+            yield members, functools.partial(_absorbed_label, grouping)
+
+
+def _absorbed_label(grouping: Grouping, place: int) -> str:
+    return f"the level {str(grouping.levels[place])!r} of {grouping.name!r}"
 
 
 def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:

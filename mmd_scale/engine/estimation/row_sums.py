@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.arrays import spread_evenly
-from mmd_scale.data.rows import Block
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.engine.estimation.top_rung import counts_by_side
 from mmd_scale.regression.equations import Equations, Sums
 from mmd_scale.regression.row_terms import Comparison
@@ -64,6 +64,7 @@ class Pass:
     pooled: Pooled | None
     share: float
     outer: Attachment | None = None
+    kind: Callable[..., Equations] = Equations
     memory: dict[Any, Any] = field(default_factory=dict)
 
     def __call__(self, block: Block) -> Totals | None:
@@ -85,7 +86,7 @@ class Pass:
     def _tiles(self, block: Block) -> Iterator[Equations]:
         for first in range(0, len(block.x), _TILE):
             tile = block.cut(slice(first, first + _TILE))
-            yield Equations(self.model, tile, self.memory).at(self.theta)
+            yield self.kind(self.model, tile, self.memory).at(self.theta)
 
     def _tally(self, equations: Equations, compared: Comparison) -> Tally:
         sides = np.zeros(1)
@@ -100,6 +101,16 @@ class Pass:
         meat = Meat.of(equations, terms, rung, self.pooled)
         squares = (weights**2 / equations.counts).sum()
         return Matrices(equations.sums(terms), meat, weights.sum(), squares)
+
+
+def totals_over(rows: Rows, look: Pass) -> Totals:
+    """Return the totals of a pass, with matrices that stand for all the rows."""
+    totals: Totals = rows.reduce(look, "equations", added, packed=True)
+    assert totals.matrices
+    sums, meat, weight, squares = totals.matrices
+    scale = rows.total_weight / weight
+    sums, meat = Sums(*(scale * each for each in sums)), Meat(*(scale * each for each in meat))
+    return totals._replace(matrices=Matrices(sums, meat, scale * weight, scale * squares))
 
 
 def scores_on(rungs: Sequence[Rung], equations: Equations, compared: Comparison) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from mmd_scale.arrays import diagonal, outer
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.problem import Problem
-from mmd_scale.inference.few_rows import restored_share, t_widening
+from mmd_scale.few_rows import LEAST_FREEDOM, restored_share, t_widening
 from mmd_scale.inference.newton import QuadraticApproximation, measure
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.variance import ScoreCovariance
@@ -87,7 +87,7 @@ def _for_independent_rows(
         of_the_law = np.nan_to_num(ideal.covariance) * local.n / worth
         expected = np.where(ideal.determined[:, None, None], of_the_law, expected)
     restored = strength * restored_share(np.maximum(1 / rows, (parameters - 1) / bulk))
-    factors = 1 + strength * (t_widening(bulk - parameters) - 1)
+    factors = 1 + strength * (t_widening(np.maximum(bulk - parameters, LEAST_FREEDOM)) - 1)
     covariance = (local.covariance + restored[:, None, None] * expected) * factors[
         :, None, None
     ] ** 2

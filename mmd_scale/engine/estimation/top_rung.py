@@ -21,7 +21,7 @@ from mmd_scale.regression import attachment, neighbours
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.scores_metric import LADDER, TOP, Attachment
+from mmd_scale.regression.scores_metric import LADDER, TOP, Attachment, ScoresRegression
 from mmd_scale.regression.thin_designs import FEW
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
@@ -96,15 +96,19 @@ def _keeping(equations: Equations, kept: Array, state: Attachment) -> Equations:
     return replace(equations, model=equations.model.changed(attachment=state), kept=kept)
 
 
+def kernel_may_be_better(model: ScoresRegression) -> bool:
+    """With few rows to a coefficient or an effect, a kernel too often seems precise by chance."""
+    effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
+    return model.family.symmetric and model.units.n >= FEW * (model.coefficients + effects)
+
+
 def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> Array:
     """Return the groups in which a kernel estimates the same as the likelihood, and more precisely.
 
     That is so where the noise has two long tails that are alike, and that follow no covariate. If
     the top rung's limits are near, they cut through rows that a kernel weighs more steadily.
-    With few rows to a coefficient, a kernel too often seems precise by chance.
     """
-    model = equations.model
-    if not model.family.symmetric or model.units.n < FEW * model.coefficients:
+    if not kernel_may_be_better(equations.model):
         return np.zeros(len(top.theta), bool)
     limits, at = equations.model.attachment, equations.at(kernel.theta)
     assert limits

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,6 +12,7 @@ from mmd_scale.arrays import inverse_of_positive, times_vector
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.equations import Equations, chain_rule
 from mmd_scale.regression.model import CENSORED_TO, HIGH, LOW
+from mmd_scale.regression.pullback import Pullback
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
@@ -22,7 +23,7 @@ _CORRECTIONS, _SHORTENINGS = 3, 10
 
 
 @dataclass(frozen=True)
-class Tangent(Equations):
+class Tangent(Pullback):
     """The equations of a function taken as linear about ``theta``, as by Gauss and Newton."""
 
     model: ConditionalRegression
@@ -36,18 +37,12 @@ class Tangent(Equations):
     def _etas(self) -> list[Array]:
         return self.model.etas(self.theta, self.rows)
 
-    @cached_property
-    def _slopes(self) -> Array:
-        """Those of the moving predictors and of the closeness: (lines, groups, rows, p + 1)."""
-        model, p = self.model, self.theta.shape[1]
-        own = model.function.slopes(model.entries(self.theta), model.differences, self.rows.x)
-        found = np.zeros((len(self._moves) + 1, *own.shape[1:3], p + 1))
-        found[:-1, ..., :p], found[-1, ..., p] = (
-            own[self._moves] @ model.entry_slopes(self.theta),
-            1,
-        )
-        found[:-1, ~np.isfinite(sum(self._etas))] = 0.0
-        return found
+    def predictor_slopes(self) -> Array:
+        model, entries = self.model, self.model.entries(self.theta)
+        by_entry = model.function.slopes(entries, model.differences, self.rows.x)
+        slopes = by_entry[self._moves] @ model.entry_slopes(self.theta)
+        slopes[:, ~np.isfinite(sum(self._etas))] = 0.0
+        return slopes
 
     def compared(self, theta: Array) -> Comparison:
         """A location is taken out of the rows, lest a step in it be lost in rounding."""
@@ -73,35 +68,6 @@ class Tangent(Equations):
         kept = found.lines[-1] > _REJECTED
         share = np.maximum(kept.mean(axis=1, keepdims=True), 0.5)
         return found._replace(information=np.where(kept, found.information, 0.0) / share)
-
-    def total(self, lines: Array) -> Array:
-        return (self._weighted(lines)[:, :, None] @ self._slopes).sum(axis=0)[:, 0]
-
-    def matrix(self, entries: Sequence[Sequence[Array]] | Array) -> Array:
-        sides = (
-            self._slopes if count > len(self._moves) else self._slopes[:-1, ..., :-1]
-            for count in (len(entries), len(entries[0]))
-        )
-        left, right = sides
-        pulled = np.einsum("abgr,bgrp->agrp", np.asarray(entries), right)
-        return (left.mT @ pulled).sum(axis=0)
-
-    def products(self, first: Array, second: Array, other: Equations | None = None) -> Array:
-        squares = self._weighted(self._weighted(first))
-        squares = squares / self.block.counts if self.block.extra else squares
-        other = other or self
-        assert isinstance(other, Tangent)
-        return self._scores(squares).mT @ other._scores(second)
-
-    def _scores(self, lines: Array) -> Array:
-        return np.einsum("kgr,kgrp->grp", lines, self._slopes)
-
-    def by_row(self, lines: Array, matrices: Array) -> Array:
-        return self._scores(lines) @ matrices.mT
-
-    def variances(self, information: Array) -> Array:
-        slopes = self._slopes[:-1, ..., :-1]
-        return np.vecdot(slopes @ inverse_of_positive(information), slopes)
 
     def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array]:
         """Return what takes a step to one that moves the rows' laws as the tangent says.

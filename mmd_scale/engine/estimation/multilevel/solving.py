@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtri
 
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.engine.estimation import far_rows, ladder, top_rung
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.multilevel import refusals, start
 from mmd_scale.engine.estimation.multilevel.errors import estimate_from
-from mmd_scale.engine.estimation.multilevel.point import Judged, Shapes
+from mmd_scale.engine.estimation.multilevel.point import Judged, Point, Shapes
 from mmd_scale.engine.estimation.multilevel.profile import variance_profile
 from mmd_scale.engine.estimation.multilevel.scoring import State, solved
 from mmd_scale.engine.estimation.multilevel.system import System
-from mmd_scale.engine.estimation.multilevel.view import View
 from mmd_scale.engine.problem import Problem
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.inference.level_shapes import MANY_NODES
@@ -27,13 +25,10 @@ from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, WIDEST, Rung, ScoresRegression
 from mmd_scale.types import Array
 
-_NARROW, _USUAL = LADDER[1:3]
 # Steps on the narrow kernel end under this many standard errors of a pilot, or at this count.
 _ROUGH, _MOST_ROUGH = 2.0, 8
 _CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last one. About ten are usual.
-_BY_LEVERAGE = 0.05  # normal scores, for a leverage of 1
 _CHEAP = 5000  # rows, under which passes cost so little that the steps go on
-_LEVEL = 0.001  # of the test whether the two kernels agree
 
 
 def penalised_estimate(problem: Problem) -> Estimate:
@@ -55,21 +50,25 @@ def penalised_estimate(problem: Problem) -> Estimate:
     thetas = state.point.theta[None], robust.point.theta[None]
     if not (model.has_a_top_rung and ladder.collapsed(Equations(model, pilot), *thetas)[0]):
         state = robust
-    if model.has_a_top_rung:
-        state, rung = _attached(state, rows, pilot, bounds, tolerance / 4), TOP
-    else:
-        rung = _chosen_rung(View(state.point, pilot))
+    on_top = model.has_a_top_rung
+    if on_top:
+        state, attached = _attached(state, rows, pilot, bounds, tolerance / 4)
+        on_top = not _kernel_is_better(attached, state.point.theta[None], bounds)
+    rung, place = (TOP, len(LADDER)) if on_top else _chosen_kernel(robust.point, pilot, bounds)
+    state = state if on_top else robust
     tolerance = _CLOSE * (rows.count / (rows.count + _CHEAP)) ** 0.5
     state, system = solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
     refusals.check_absorbed(system)
     profile = variance_profile(state, system, rows, bounds)
     problem, state = replace(problem, model=model, rows=rows), _centred(state, system)
     converged = state.moved < 5 * _CLOSE
-    return estimate_from(problem, state, system.for_errors(), pilot, converged, profile)
+    return estimate_from(problem, state, system.for_errors(), pilot, converged, profile, place)
 
 
-def _attached(state: State, rows: Rows, pilot: Block, bounds: Limits, tolerance: float) -> State:
-    """Return the state near the top rung's root, with the rows that it keeps.
+def _attached(
+    state: State, rows: Rows, pilot: Block, bounds: Limits, tolerance: float
+) -> tuple[State, Equations]:
+    """Return the state near the top rung's root, and the equations of the pilot's kept rows.
 
     Given their effects, the rows are those of a plain regression, and the same rule judges them.
     """
@@ -87,7 +86,8 @@ def _attached(state: State, rows: Rows, pilot: Block, bounds: Limits, tolerance:
 
     state = replace(state, point=replace(state.point, shapes=_normal_shapes(state.point.model)))
     equations = Equations(state.point.with_effects(), pilot)
-    return judged_by(*top_rung.attached(equations, state.point.theta[None], refit))
+    equations, theta = top_rung.attached(equations, state.point.theta[None], refit)
+    return judged_by(equations, theta), equations
 
 
 def _normal_shapes(model: ScoresRegression) -> Shapes | None:
@@ -120,29 +120,24 @@ def _centred(state: State, system: System) -> State:
     return replace(state, point=replace(point, theta=theta, factors=factors))
 
 
-def _chosen_rung(view: View) -> Rung:
-    """Return the user's kernel, or else the usual one unless the narrow one disagrees with it.
+def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool:
+    """Return whether a kernel beats the top rung on the attached rows, given their effects."""
+    model = attached.model
+    if not top_rung.kernel_may_be_better(model):
+        return False
+    kernel = ladder.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
+    top = ladder.step_to(attached, theta, TOP, bounds).solution
+    return bool(top_rung.kernel_is_better(attached, kernel, top)[0])
 
-    The test is Hausman's, on each predictor as a whole.
-    """
-    model = view.point.model
+
+def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, int | None]:
+    """Return the user's kernel, or the ladder's choice given the effects, with its place there."""
+    model, theta = point.with_effects(), point.theta[None]
+    equations = Equations(model, pilot)
     if model.response_width:
-        equations = Equations(model, view.block)
-        spread = ladder.typical_spread(equations, view.point.theta[None], model.name == "lognorm")
-        return Rung(float(np.clip(model.response_width / max(spread[0], 1e-300), 1, WIDEST)))
+        spread = ladder.typical_spread(equations, theta, model.name == "lognorm")[0]
+        return Rung(float(np.clip(model.response_width / max(spread, 1e-300), 1, WIDEST))), None
     if len(model.ladder) == 1:
-        return model.ladder[0]
-    if model.binary:
-        return _NARROW
-    weights, moves = view.block.weights * view.trust, []
-    for rung in (_NARROW, _USUAL):
-        lines, _, information = terms = View(replace(view.point, rung=rung), view.block).terms(rung)
-        assert information is not None
-        sizes = np.einsum("kkgr,r->k", information, weights)[:, None]
-        moves.append(lines[:-1, 0] * weights / np.maximum(sizes, 1e-300))
-    gaps = moves[1] - moves[0]
-    variances = (gaps**2 + ladder.SLACK * moves[0] ** 2).sum(axis=1) + 1e-300
-    # The effects were fitted under the narrow kernel, which leaves a gap that follows the leverage.
-    variances += (_BY_LEVERAGE * view.leverages(terms).mean()) ** 2 * weights.sum() / sizes[:, 0]
-    differ = (gaps.sum(axis=1) ** 2 / variances).sum() > chdtri(len(gaps), _LEVEL)
-    return _NARROW if differ else _USUAL
+        return model.ladder[0], None
+    rungs, _, (place,) = ladder.choice(equations, theta, bounds)
+    return rungs[place], int(place)

@@ -32,10 +32,11 @@ _SHARP = 1e-3  # the deviation of effects, in their unit, over which a score is 
 
 @dataclass(frozen=True)
 class View:
-    """Some standardised rows at a point."""
+    """Some standardised rows at a point. Any ``chosen`` ones stand for those that it keeps."""
 
     point: Point
     block: Block
+    chosen: Array | None = None
 
     @cached_property
     def plain(self) -> Equations:
@@ -81,17 +82,17 @@ class View:
     def kept(self) -> Array:
         """Which rows the top rung keeps."""
         assert self.point.judged
-        return self.point.judged.kept(self.block)
+        return self.point.judged.kept(self.block) if self.chosen is None else self.chosen
 
     @cached_property
     def _deviation(self) -> Array:
         """That of the law over which each row's terms are averaged.
 
-        On the top rung absorbed effects are coefficients like any others, and have no such law.
+        Under a likelihood, absorbed effects are coefficients like any others, and have no such law.
         """
         point = self.point
         assert point.rung
-        if point.on_top:
+        if point.on_top or point.model.binary:
             return np.sqrt(self.random_variance)
         return np.sqrt((1 + _self_pull(point.rung.width) * point.model.continuous) * self.variance)
 

@@ -15,7 +15,8 @@ from scipy.special import ndtri, stdtrit
 
 from mmd_scale.types import Array
 
-_LEAST_FREEDOM = 2  # under which a t law has no variance
+#: The degrees of freedom under which a t law has no variance.
+LEAST_FREEDOM = 2
 
 
 def restored_share(leverages: Array) -> Array:
@@ -25,4 +26,4 @@ def restored_share(leverages: Array) -> Array:
 
 def t_widening(freedom: Any) -> Array:
     """Return how much longer a 95% interval is for an error with so many degrees of freedom."""
-    return stdtrit(np.maximum(freedom, _LEAST_FREEDOM), 0.975) / ndtri(0.975)
+    return stdtrit(freedom, 0.975) / ndtri(0.975)

@@ -1,0 +1,71 @@
+"""The sandwich's meat for a regression whose rows are weighted, clustered or in time order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mmd_scale.data.hashing import hash_numbers
+from mmd_scale.data.rows import CLUSTERS, Block, Rows
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.sandwich import Pooled, restored_lines
+from mmd_scale.regression.scores_metric import Rung, ScoresRegression
+from mmd_scale.types import Array
+
+
+@dataclass(frozen=True)
+class RowScores:
+    """Gives ``matrices`` times each row's scores, with the noise that fitting took from the row.
+
+    A cluster's sum loses nothing to a coefficient that lies within it, so only a share of each
+    leverage is ``counted``.
+    """
+
+    kind: Callable[..., Equations]
+    model: ScoresRegression
+    theta: Array
+    rung: Rung
+    pooled: Pooled
+    counted: float
+    grouped: bool
+    matrices: Array
+
+    def __call__(self, x: Array) -> Array:
+        equations = self.kind(self.model, Block(x)).at(self.theta)
+        terms = equations.terms(equations.compared(self.theta), self.rung)
+        lines = restored_lines(equations, terms, self.rung, self.pooled, self.counted, self.grouped)
+        return equations.by_row(lines, self.matrices)[0]
+
+
+def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
+    """Return which of the first formula's columns are 0 outside one cluster, and then which levels
+    of each factor lie in one. That takes a pass, if there are clusters.
+    """
+    sizes = [model.width, *(len(each.levels) for each in model.groupings)]
+    names = [name for name in CLUSTERS if name in rows.cleaner.row_metadata]
+    nested = np.zeros(sum(sizes), bool)
+    if names:
+        look = functools.partial(_moments_of_clusters, model, names)
+        sums = rows.reduce(look, "clusters", _added, packed=True).toarray()
+        means, squares = np.split(sums[:, 1:] / np.maximum(sums[:, :1], 1), 2, axis=1)
+        nested = (squares - means**2 < 1e-12).any(axis=1)
+    return np.split(nested, np.cumsum(sizes)[:-1])
+
+
+def _moments_of_clusters(model: ScoresRegression, names: list[str], block: Block) -> Any:
+    """Return the count of each column's and level's rows, and two moments of their clusters."""
+    keys = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
+    equations, count = Equations(model, block), len(keys)
+    members = [equations.nonzero_covariates()]
+    for grouping, rows in zip(model.groupings, equations.rows.members, strict=True):
+        members.append(rows.indicators(len(grouping.levels)))
+    return sparse.hstack(members).T @ sparse.csr_array(np.c_[np.ones(count), keys, keys**2])
+
+
+def _added(matrices: Sequence[Any]) -> Any:
+    return sum(matrices[1:], matrices[0])
