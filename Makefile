@@ -36,8 +36,8 @@ test-lowest: | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
 		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120" \
 		"netCDF4>=1.7.2"
-	$(LOWEST)/bin/pytest -q -n 2 mmd_scale tests/cli tests/store tests/files/test_files.py \
-		tests/flows/test_flows.py::test_a_sweep_is_a_flow_with_an_artifact
+	$(LOWEST)/bin/pytest -q -n 2 mmd_scale tests/cli tests/store tests/files/test_files.py
+	$(LOWEST)/bin/pytest -q -m servers tests/flows/test_flows.py::test_a_sweep_is_a_flow_with_an_artifact
 
 lint: install
 	$(BIN)/ruff check .

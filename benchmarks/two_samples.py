@@ -17,6 +17,7 @@ from timing import best, heading, row, timed
 import mmd_scale as ms
 from mmd_scale.files.source import opened
 from mmd_scale.runtime import execution
+from mmd_scale.sweeps import running
 from mmd_scale.sweeps.config import RefitJob
 from mmd_scale.sweeps.history import Entry
 
@@ -118,13 +119,15 @@ def refit():
 
         def full():
             with opened(job.data.path, job.request) as source:
-                Entry.of(job, source)
+                Entry(job, None).with_posterior(source)
 
         for k in range(364):
             day(k)
         for label in ("first incremental refit", "after one new day"):
             start = time.perf_counter()
-            read = Entry.incremental(job, f"{folder}/history.zarr").facts["files_read"]
+            read = running.refit(running.Runner(), job, f"{folder}/history.zarr").facts[
+                "files_read"
+            ]
             print(f"{label}: {time.perf_counter() - start:.2f} s, {read} files of 1e6 rows read")
             day(364)
         print(f"full refit: {timed(full)[0]:.2f} s")

@@ -103,6 +103,8 @@ _WARNINGS = {
     "takes as independent, so the errors are still too small. Model the trend or the season",
     "similar-levels": "the factor {name!r} has levels that differ only in case, spaces or "
     "spelling of a character: {levels}. They are fitted apart: if they are one, recode them",
+    "unseen-levels": "{count:,} of the {total:,} rows have a level of {name!r} that the fit never "
+    "saw, so their effect is taken as 0",
     "moved-centre": "the formula centres or scales {name!r}, whose mean and spread are set by far "
     "rows: the mean is {mean:.4g} and the median {median:.4g}. Predictions are right, but the "
     "coefficients are in those units. Give the numbers yourself, as in I(x - {median:.4g})",
@@ -153,6 +155,8 @@ _REMARKS = {
     "fit: {labels}",
     "full-smooth": "{name} uses nearly all of its {count} degrees of freedom. A larger k may "
     "follow more detail",
+    "drifted-files": "the fit leaves out {count:,} of the files, which have drifted: {names}. "
+    "Give --accept-drift once to take them in",
     "no-contamination": "the contamination is at its bound of 0: the data shows no far outliers",
     "calls": "the simulator was called {calls:,} times, and the errors include its noise",
     "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",

@@ -73,10 +73,15 @@ def curve_fit(
     unknown = kwargs.keys() - _SOLVER_OPTIONS
     if unknown:
         raise ValueError(f"curve_fit cannot honour {min(unknown)}: leave it out")
-    x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
     start, ends = _parameters(f, p0, bounds)
-    function = _Function.of(f, x, sigma, list(start.values()))
-    y, sigma = function.decorrelated(y), function.deviations
+    f, first = _Remembering(f), list(start.values())
+    if np.ndim(ydata) == 0:
+        ydata = np.full(np.shape(f(_as_scipy_takes(xdata), *first)), ydata, float)
+    x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
+    function = _Function.of(f, x, sigma, first)
+    if np.ptp(y) == 0:  # f gives residuals, whose sizes at the start say what is small
+        function.origin = np.nan_to_num(f(x, *first), posinf=0, neginf=0) + np.zeros(len(y))
+    y, sigma = function.decorrelated(y - function.origin), function.deviations
     least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
     start[_NOISE], ends[_NOISE] = max(float(np.std(y / sigma)), 2 * least), (least, None)
     curve = _Curve(function, start=start, bounds=ends)
@@ -95,8 +100,23 @@ def curve_fit(
         return values[:-1], pcov
     residuals = (function.curve(values[:-1]) - y) / sigma
     message = "The fit converged." if found.converged else "The fit did not converge."
-    facts = {"fvec": residuals, "nfev": function.calls}
+    facts = {"fvec": residuals, "nfev": f.calls}
     return values[:-1], pcov, facts, message, 1 if found.converged else 5
+
+
+@dataclass
+class _Remembering:
+    """Counts a function's calls, and repeats none with the last parameters, as SciPy promises."""
+
+    f: Callable[..., Any]
+    calls: int = 0
+    last: tuple[Any, Any] = (None, None)
+
+    def __call__(self, x: Any, *values: float) -> Any:
+        if values != self.last[0]:
+            self.calls += 1
+            self.last = values, np.array(self.f(x, *values))
+        return self.last[1]
 
 
 class _Curve(Conditional):
@@ -117,7 +137,8 @@ class _Function:
     x: Any
     deviations: Array
     root: Array | None
-    calls: int = 0
+    #: What is taken from both the curve and the points.
+    origin: Any = 0.0
 
     @classmethod
     def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _Function:
@@ -144,9 +165,8 @@ class _Function:
         return solve_triangular(self.root, values, lower=True, check_finite=False)  # type: ignore[no-any-return]
 
     def curve(self, values: Any) -> Array:
-        self.calls += 1
         try:
-            curve = self.f(self.x, *values)
+            curve = self.f(self.x, *values) - self.origin
         except ArithmeticError:
             curve = np.nan
         return self.decorrelated(np.broadcast_to(curve, len(self.deviations)))
@@ -172,14 +192,20 @@ def _has_points(x: Any, n: int) -> bool:
     return isinstance(x, np.ndarray) and x.shape[-1:] == (n,)
 
 
+def _as_scipy_takes(xdata: Any) -> Any:
+    """Return a list, a tuple or an array as floats, and anything else as it is."""
+    if not isinstance(xdata, list | tuple | np.ndarray):
+        return xdata
+    return np.ma.filled(np.ma.asarray(xdata, float), np.nan)
+
+
 def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple[Any, Array, Array]:
     """Return x, y and each point's sigma, without the points that ``nan_policy`` omits."""
     one_of("nan_policy", nan_policy, (None, "raise", "omit"))
     y: Array = np.ma.filled(np.ma.asarray(ydata, float), np.nan)
     if y.ndim != 1 or not y.size:
         raise ValueError(f"ydata must have one axis and some points, and has the shape {y.shape}")
-    listed = isinstance(xdata, list | tuple | np.ndarray) or nan_policy == "omit"
-    x = np.ma.filled(np.ma.asarray(xdata, float), np.nan) if listed else xdata
+    x = _as_scipy_takes(np.ma.asarray(xdata) if nan_policy == "omit" else xdata)
     own = np.asarray(1.0 if sigma is None else sigma, float)
     if own.shape not in ((), (1,), y.shape, 2 * y.shape):
         raise ValueError(

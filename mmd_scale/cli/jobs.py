@@ -36,6 +36,7 @@ def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
     format.root(locations.absolute(out))
     with lease.writing(locations.absolute(out)):
         if address := scheduler or table.scheduler:
+            locations.refuse_secrets(address)
             from mmd_scale.runtime import cluster
 
             with cluster.running(address, None, table.wait or 0):
@@ -181,6 +182,9 @@ def refit(
     out: o.Out,
     scheduler: o.Scheduler = None,
     fail_on_drift: o.FailOnDrift = False,
+    accept_drift: Annotated[
+        bool, Option("--accept-drift", help="Take in the files that have drifted so far.")
+    ] = False,
 ) -> None:
     """Append the posterior of a data path, as it is now, to a store, and test it for drift."""
     from mmd_scale.runtime import locations
@@ -189,14 +193,20 @@ def refit(
     from mmd_scale.sweeps.config import RefitJob
 
     job = RefitJob.load(config, out)
-    if fail_on_drift and not job.drift:
-        raise ValueError("--fail-on-drift needs drift = true in the configuration")
+    if (fail_on_drift or accept_drift) and not job.drift:
+        flag = "--fail-on-drift" if fail_on_drift else "--accept-drift"
+        raise ValueError(f"{flag} needs drift = true in the configuration")
     if _needs_flows(scheduler, job.cluster):
         with _start_flows(out, scheduler, job.cluster) as flows:
-            flows.refit(locations.absolute(config), locations.absolute(out), scheduler)
+            flows.refit(
+                locations.absolute(config),
+                locations.absolute(out),
+                scheduler,
+                accept_drift=accept_drift,
+            )
     else:
         with progress():
-            running.refit(running.Runner(), job, out)
+            running.refit(running.Runner(), job, out, accept_drift)
     tree = open_draws(out).isel(time=-1)
     facts = {
         str(name): value.values.item()

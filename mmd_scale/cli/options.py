@@ -116,7 +116,9 @@ Scores = Annotated[
     str | None, Option(metavar="FILE", help="Write each row's outlier score: .csv or .parquet.")
 ]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="A running Dask scheduler.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Discard what the store holds.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace what the store holds, once the new result is whole.")
+]
 
 AllColumns = Annotated[bool, _file("Use every numeric column.", "--all-columns")]
 Delimiter = Annotated[str | None, _file("One character, tab or space.")]

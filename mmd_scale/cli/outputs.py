@@ -85,8 +85,13 @@ def save_fit(fit: Any, source: Any, name: str) -> None:
     from dataclasses import replace
 
     named = {key: text or source.named.get(key) for key, text in fit._named.items()}
-    columns = source.data.columns if source.covariates is not None else None
-    replace(fit, _named=named, _response=None if columns is None else columns[0]).save(name)
+    one_response = source.covariates is not None or fit.columns is None
+    columns = source.data.columns if one_response else None
+    replace(
+        fit,
+        _named=named,
+        _response=columns[0] if columns is not None and len(columns) == 1 else None,
+    ).save(name)
     note(f"Saved the fit in {name}.")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -46,6 +47,7 @@ def predict(
     """Predict a file's rows from a saved fit, and score any responses that it has."""
     flags = dict(locals()) | {"column": None, "scheduler": None}
     from mmd_scale.cli import tables
+    from mmd_scale.results.scoring import SIDES, UNSEEN
 
     outputs.check_file("--out", out, (".csv", ".parquet"))
     outputs.check([fit, file], {"--out": out})
@@ -57,14 +59,16 @@ def predict(
     with sources_of(flags, file) as (source,):
         if scorer.regression and not scorer.can_score(source.data.columns):
             note("Note: there are no outlier scores, since the file lacks the response.")
-        tally = _Tally(ids)
-        tables.write(map(tally.numbered, _in_order(source.data, scorer, ids)), out)
+        tally, table = _Tally(ids), source.data
+        if "censored" in source.options:
+            table = table.assign(**{SIDES: source.options["censored"]})
+        tables.write(map(tally.numbered, _in_order(table, scorer, ids)), out)
     note(f"Wrote {tally.rows:,} rows to {out}.")
     for reason, count in tally.reasons.most_common(_MOST_NAMED):
-        note(
-            f"Note: {count:,} of them are empty, since {reason}. The first is "
-            f"{tally.firsts[reason]}."
-        )
+        what = f"are empty, since {reason}"
+        if reason.startswith(UNSEEN):
+            what = f"have an unseen level: {reason}"
+        note(f"Note: {count:,} of them {what}. The first is {tally.firsts[reason]}.")
 
 
 def _scorer(
@@ -72,10 +76,12 @@ def _scorer(
 ) -> Any:
     from mmd_scale.errors import one_of
     from mmd_scale.results.fit import open_fit
-    from mmd_scale.results.scoring import Scorer
+    from mmd_scale.results.scoring import SIDES, Scorer
 
     one_of("--interval", interval, (None, "response", "mean", "none"))
     found = open_fit(path)
+    if found._named.get("censored", "") is None:  # no column said it, so the cells may
+        found = replace(found, _named={**found._named, "censored": SIDES})
     regression = Scorer(found, (), None, [], level).regression
     if regression and regression.design.formula and columns:
         raise ValueError("the fit's formula names the response: give no --column")

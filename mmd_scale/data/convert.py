@@ -143,6 +143,8 @@ def _in_memory(data: Any, name: str) -> Array:
         array = np.asarray(data)
     except ValueError as error:
         raise ValueError(f"{name} must have rows of one length: {error}") from None
+    if array.dtype.kind == "m":
+        return as_floats(array.ravel(), name).reshape(array.shape)
     if array.dtype.kind not in "OU":
         return array
     return as_floats(array.astype(object).ravel(), name).reshape(array.shape)

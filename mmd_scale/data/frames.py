@@ -18,6 +18,7 @@ from mmd_scale.types import Array
 POSITIONAL = "mmd_scale_positional"
 #: The words that stand for numbers where numbers are needed, in any case.
 ANSWERS = {"yes": 1, "no": 0, "true": 1, "false": 0}
+_DAY = 86_400  # seconds
 
 
 def is_a(value: Any, module: str, *names: str) -> bool:
@@ -150,10 +151,32 @@ def _as_exact_numbers(column: Any) -> Any:
     return pd.Series(integers, column.index, object)
 
 
-def as_floats(values: Any, name: str) -> Array:
-    """Return one column as floats, with NaN for a gap. Yes and true are 1, and no and false 0."""
+def in_days(values: Any) -> Any:
+    """Return a column of durations in days, and one of dates in days since 1970, as R does.
+
+    Anything else is returned as it is.
+    """
     import pandas as pd
 
+    if not isinstance(values, pd.Series):
+        return values
+    kind = pd.api.types.infer_dtype(values)
+    if kind in ("date", "datetime", "datetime64"):
+        values = pd.to_datetime(values, utc=True) - pd.Timestamp(0, tz="UTC").as_unit("s")
+    elif kind not in ("timedelta", "timedelta64"):
+        return values
+    return pd.to_timedelta(values).dt.total_seconds().astype(float) / _DAY
+
+
+def as_floats(values: Any, name: str) -> Array:
+    """Return one column as floats, with NaN for a gap.
+
+    Yes and true are 1, and no and false 0. A duration is in days.
+    """
+    import pandas as pd
+
+    if values.dtype.kind == "m":
+        values = in_days(pd.Series(values))
     if values.dtype.kind in "biuf" or str(values.dtype).startswith("decimal"):
         plain = isinstance(values.dtype, np.dtype)
         return np.asarray(values, float) if plain else values.to_numpy(float, na_value=np.nan)

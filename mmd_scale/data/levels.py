@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import graphlib
 import itertools
 import re
@@ -101,6 +102,7 @@ def is_time(text: str) -> bool:
     return bool(_DATE.fullmatch(text) or _DURATION.fullmatch(text))
 
 
+@functools.lru_cache(maxsize=2**17)  # since each block of rows meets the same levels
 def meaning(text: str) -> Any:
     """Return the number or the time that a level's text stands for, or else it in lower case."""
     import pandas as pd

@@ -181,7 +181,8 @@ class Design:
         if self.encoder and is_frame(source):
             holder = "the table" if self.formula else name
             source = _chosen(_with_text_names(source, name), self.encoder, holder)
-            if self.formula or any(each.levels for each in self.variables.values()):
+            numeric = all(dtype.kind in "biuf" for dtype in source.dtypes)
+            if self.formula or not numeric or any(each.levels for each in self.variables.values()):
                 if self.packing:
                     labels = [labels[k] for k in self.packing.plain]
                     labels += [f"a factor of {name}"] * 2 * len(self.packing.spans)
@@ -247,9 +248,6 @@ def _learn(
     """Return each expression's variable, a few complete rows, and the reads that they took."""
     wanted = []
     for text, each in expressions.items():
-        dates = [name for name in each.columns if table[name].dtype.kind in "mM"]
-        if dates and not each.factor_call and not by_name:
-            raise TypeError(f"formula: column {dates[0]!r} holds dates. Use C(), or recode it")
         may_have_levels = text not in responses and evidence.may_be_factor(each, table)
         wanted += [each] if may_have_levels or each.learning_calls or each.context else []
     found = {text: Variable(each) for text, each in expressions.items()}

@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.data.frames import in_days
+from mmd_scale.data.levels import is_time, meaning
 from mmd_scale.design import functions
 from mmd_scale.design.functions import ALLOWED, ELEMENTWISE, STATEFUL
 from mmd_scale.errors import nearest
@@ -170,7 +172,7 @@ class Expression:
             return table[self.column]  # so that an id never passes through a float
         try:
             with np.errstate(all="ignore"):
-                return _Evaluation(self, table, learnt).value(node or self.core)
+                return _Evaluation(self, table, learnt).number(node or self.core)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             advice = " If it depends on the other rows, make it a column." * bool(self.context)
             raise ValueError(
@@ -295,14 +297,30 @@ class _Evaluation:
             case ast.List(elts=parts) | ast.Tuple(elts=parts):
                 return [self.value(part) for part in parts]
             case ast.BinOp(left=left, op=op, right=right):
-                return _arithmetic(op, self.value(left), self.value(right))
+                return _arithmetic(op, self.number(left), self.number(right))
             case ast.UnaryOp(op=op, operand=operand):
-                return _arithmetic(op, self.value(operand))
+                return _arithmetic(op, self.number(operand))
             case ast.Compare(left=left, ops=[op], comparators=[right]):
-                return _OPERATORS[type(op)](self.value(left), self.value(right))
+                return _OPERATORS[type(op)](*self._comparable(left, right))
             case ast.Call():
                 return self._call(node)
         raise TypeError(f"{ast.unparse(node)} is not allowed")
+
+    def number(self, node: ast.AST) -> Any:
+        """Return a value with any dates and durations in days, unless they are to be levels."""
+        return self.value(node) if self.expression.factor_call else in_days(self.value(node))
+
+    def _comparable(self, left: ast.AST, right: ast.AST) -> tuple[Any, Any]:
+        """Return two values, of which a date's text is in days if the other is a number."""
+        import pandas as pd
+
+        first, second = self.value(left), self.value(right)
+        if isinstance(first, str) == isinstance(second, str):
+            return in_days(first), in_days(second)
+        text, other = (first, second) if isinstance(first, str) else (second, first)
+        if is_time(text) and getattr(in_days(other), "dtype", None) == np.float64:
+            text, other = in_days(pd.Series([meaning(text)])).item(), in_days(other)
+        return (text, other) if isinstance(first, str) else (other, text)
 
     def _column(self, name: str) -> Any:
         """Return numbers in double precision, since integers overflow without a word."""
@@ -319,7 +337,8 @@ class _Evaluation:
 
     def _call(self, call: ast.Call) -> Any:
         name = str(name_of(call.func))
-        arguments = [self.value(each) for each in call.args]
+        value = self.number if functions.is_listed(name) else self.value
+        arguments = [value(each) for each in call.args]
         options = {str(each.arg): self.value(each.value) for each in call.keywords}
         if name in STATEFUL:
             state = copy.deepcopy(self.learnt[ast.unparse(call)])

@@ -6,7 +6,7 @@ import ast
 import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -194,14 +194,15 @@ def parse_as_stored(text: str) -> Parsed:
     """Return the terms of a design's own formula, to which R's rules were applied already."""
     from formulaic.errors import FormulaicError
     from formulaic.parser.algos.tokens_to_ast import tokens_to_ast
+    from formulaic.parser.parser import DefaultOperatorResolver
 
     trees: dict[str, ast.expr] = {}
     try:
         plain, bars = _without_bars(text)
-        root: Any = tokens_to_ast(_tokens(plain, trees), _bounded_operators())
+        root: Any = tokens_to_ast(_tokens(plain, trees), DefaultOperatorResolver())
         if str(getattr(root, "operator", "")) != "~" or len(root.args) != 2:
             raise _wrong_form(text)
-        response, terms = (_terms(side.to_terms(), text) for side in root.args)
+        response, terms = (_terms(_expanded(side, text)) for side in root.args)
     except FormulaicError as error:
         raise ValueError(f"formula: {re.sub(chr(27) + '[^m]*m|[⧛⧚]', '', str(error))}") from None
     used = (factor for term in (*response, *terms) for factor in term.factors)
@@ -305,11 +306,7 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
     return utils.merge_operator_tokens(with_one, symbols={"+", "-"})
 
 
-def _terms(side: Any, text: str) -> tuple[Term, ...]:
-    from formulaic.parser.types import OrderedSet
-
-    if not isinstance(side, OrderedSet):
-        raise _wrong_form(text)
+def _terms(side: Any) -> tuple[Term, ...]:
     terms = []
     for term in side:
         numbers = [f.expr for f in term.factors if f.eval_method.value == "literal"]
@@ -320,22 +317,30 @@ def _terms(side: Any, text: str) -> tuple[Term, ...]:
     return tuple(sorted(terms, key=lambda term: len(term.factors)))
 
 
-def _bounded_operators() -> Any:
-    """Return formulaic's operators, changed to count their terms before they make them."""
-    from formulaic.parser.parser import DefaultOperatorResolver
+def _expanded(side: Any, text: str) -> Any:
+    """Return the terms of one side's tree. It is walked without recursion, as it may be deep."""
+    nodes = [side]
+    for node in nodes:
+        nodes += getattr(node, "args", ())
+    terms = {}
+    for node in reversed(nodes):
+        if not hasattr(node, "operator"):
+            terms[id(node)] = node.to_terms()
+        elif node.operator.structural:
+            raise _wrong_form(text)
+        else:
+            terms[id(node)] = _applied(node.operator, [terms[id(each)] for each in node.args])
+    return terms[id(side)]
 
-    resolver = DefaultOperatorResolver()
-    for symbol in ("+", "*", ":", "**", "^"):
-        for each in resolver.operator_table[symbol]:
-            expand = _power if symbol in ("**", "^") else each._to_terms
-            each._to_terms = functools.partial(_bounded, expand, symbol in ("*", ":"))
-    return resolver
 
-
-def _bounded(expand: Callable[..., Any], multiplies: bool, *sides: Any) -> Any:
-    if multiplies and (count := len(sides[0]) * len(sides[1])) > _MOST_PRODUCTS:
-        raise too_large(f"up to {count:,} terms")
-    if len(terms := expand(*sides)) > MOST_PARAMETERS:
+def _applied(operator: Any, sides: list[Any]) -> Any:
+    """Return an operator's terms. They are counted first, so that too many are refused at once."""
+    if operator.symbol in ("*", "/", ":") and not all(sides):
+        raise ValueError(f"formula: no term is left on one side of a {operator.symbol}")
+    if operator.symbol in ("*", ":") and len(sides[0]) * len(sides[1]) > _MOST_PRODUCTS:
+        raise too_large(f"up to {len(sides[0]) * len(sides[1]):,} terms")
+    terms = _power(*sides) if operator.symbol in ("**", "^") else operator.to_terms(*sides)
+    if len(terms) > MOST_PARAMETERS:
         raise too_large(f"{len(terms):,} terms or more")
     return terms
 

@@ -1,56 +1,127 @@
-"""Counts whose distribution function SciPy would add up one row at a time."""
+"""Counts whose distribution function SciPy would add up one row at a time.
+
+The masses are computed at nodes. Those are every count up to 2,048, and then counts a thousandth
+apart, between which a mass is taken as linear. That is right to a millionth of the tail.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
-from mmd_scale.arrays import BUDGET
-from mmd_scale.families.family import Family, PartValues
+from mmd_scale.arrays import cuts, pick
+from mmd_scale.families.family import LARGEST_COUNT, Family, PartValues
 from mmd_scale.types import Array
 
-#: Masses are added up to this count, at a millisecond for each row. Larger ones are outliers.
-MOST_COUNTS = 2**13
-_FOR_QUANTILES = 2**9  # counts, where no trials end them. They only place the kernel's bins.
+_FINENESS = 1024
+
+
+@functools.cache
+def _nodes() -> Array:
+    nodes = [0]
+    while nodes[-1] < LARGEST_COUNT:
+        nodes.append(nodes[-1] + max(nodes[-1] // _FINENESS, 1))
+    return np.array(nodes, float)
+
+
+def _nodes_up_to(end: float) -> Array:
+    return _nodes()[: np.searchsorted(_nodes(), end) + 2]
+
+
+class _Masses(NamedTuple):
+    """Each law's ``counts`` and their ``masses``, of shape (laws, nodes)."""
+
+    counts: Array
+    masses: Array
+
+    @property
+    def steps(self) -> Array:
+        """The mass of each node's count and of those since the node before."""
+        before = np.pad(self.masses[:, :-1], [(0, 0), (1, 0)])
+        widths = np.diff(self.counts, prepend=-1)
+        return (widths * (self.masses + before) + self.masses - before) / 2
+
+    def _from_last_node(self, y: Array) -> tuple[Array, Array]:
+        """Return the place of the last node up to each y, and the mass from there to y."""
+        place = np.clip((self.counts <= y[:, None]).sum(axis=1) - 1, 0, self.counts.shape[1] - 2)
+        low, high = (pick(self.counts, place + k) for k in (0, 1))
+        first, second = (pick(self.masses, place + k) for k in (0, 1))
+        steps = np.clip(y, low, high) - low
+        slope = (second - first) / np.maximum(high - low, 1)
+        return place, steps * first + slope * steps * (steps + 1) / 2
+
+    def below(self, y: Array) -> Array:
+        place, part = self._from_last_node(y)
+        return pick(self.steps.cumsum(axis=1), place) + part
+
+    def above(self, y: Array) -> Array:
+        place, part = self._from_last_node(y)
+        return pick(self.steps[:, ::-1].cumsum(axis=1)[:, ::-1], place + 1) - part
+
+    def quantile(self, chances: Array) -> Array:
+        """Return the least count with each chance, or NaN where the nodes do not reach it."""
+        steps, chances = self.steps, chances - 1e-12
+        totals = steps.cumsum(axis=1)
+        place = np.minimum((totals < chances[:, None]).sum(axis=1), totals.shape[1] - 1)
+        width = pick(np.diff(self.counts, prepend=-1), place)
+        excess = pick(totals, place) - chances
+        back = np.floor(width * excess / np.maximum(pick(steps, place), 1e-300))
+        return np.where(excess >= 0, pick(self.counts, place) - np.minimum(back, width - 1), np.nan)
 
 
 class Enumerated(Family):
     """Adds up the masses of many rows at once."""
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
-        def total(counts: Array, totals: Array, at: Array) -> Array:
-            return (totals * (counts == np.floor(at))).sum(axis=1)
-
-        beyond = y >= (MOST_COUNTS if trials is None else np.minimum(trials, MOST_COUNTS))
-        ends = np.where(beyond, 0, y)
-        return np.where(beyond, 1.0, self._by_row(total, y, ends, values, trials))
+        chances = self._by_row(_Masses.below, np.floor(y), y, values, trials)
+        last = LARGEST_COUNT if trials is None else trials
+        return np.select([y < 0, y >= last], [0.0, 1.0], np.minimum(chances, 1.0))
 
     def above(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return 1 - self.below(y, values, trials)
+        chances = self._by_row(_Masses.above, np.floor(y), LARGEST_COUNT, values, trials)
+        return np.where(y < 0, 1.0, np.clip(chances, 0.0, 1.0))
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        def first(counts: Array, totals: Array, at: Array) -> Array:
-            return (totals < at - 1e-12).sum(axis=1)
-
-        ends = _FOR_QUANTILES if trials is None else trials
-        return self._by_row(first, ndtr(scores), ends, values, trials)
+        """Most quantiles are small, so the masses are added up further only where they must be."""
+        chances, limits, *values = np.broadcast_arrays(
+            ndtr(scores), LARGEST_COUNT if trials is None else trials, *values
+        )
+        quantiles = np.full(chances.shape, np.nan)
+        known = np.isfinite(chances + sum(values))
+        for end in (2**6, 2**9, 2**13, 2**20, LARGEST_COUNT):
+            left = known & np.isnan(quantiles)
+            laws = [each[left] for each in values], None if trials is None else limits[left]
+            quantiles[left] = self._by_row(_Masses.quantile, chances[left], end, *laws)
+        return np.where(known & np.isnan(quantiles), limits, quantiles)
 
     def _by_row(
-        self, reduce: Callable[..., Array], at: Array, ends: Any, values: PartValues, trials: Any
+        self, method: Callable[..., Array], at: Array, ends: Any, values: PartValues, trials: Any
     ) -> Array:
-        """Return ``reduce`` of the counts up to ``ends``, their running masses, and ``at``."""
-        given = np.broadcast_arrays(at, ends, *values, 0 if trials is None else trials)
-        at, ends, *values, each = (np.ravel(column)[:, None] for column in given)
+        """Return a method of each row's masses, which reach its end, at its value ``at``."""
+        given = np.broadcast_arrays(at, ends, LARGEST_COUNT if trials is None else trials, *values)
+        at, ends, limits, *values = map(np.ravel, given)
         # Rows whose ends have as many binary digits are added up together.
-        lengths = 2 ** np.ceil(np.log2(np.clip(np.nan_to_num(ends[:, 0]), 0, MOST_COUNTS) + 1))
-        out = np.empty(len(at))
-        for length in np.unique(lengths):
-            rows, counts = np.flatnonzero(lengths == length), np.arange(length)
-            for some in np.array_split(rows, -(-len(rows) * int(length) // BUDGET)):
-                own = [value[some] for value in values], None if trials is None else each[some]
-                totals = np.exp(self.log_density(counts, *own)).cumsum(axis=1)
-                out[some] = reduce(counts, np.minimum(totals, 1.0), at[some])
-        return out.reshape(given[0].shape)
+        ends = 2 ** np.ceil(np.log2(np.clip(np.nan_to_num(ends), 1, np.maximum(limits, 1))))
+        results = np.empty(len(at))
+        for end in np.unique(ends):
+            rows = np.flatnonzero(ends == end)
+            for cut in cuts(len(rows), 2 * len(_nodes_up_to(end))):
+                some = rows[cut]
+                own_trials = None if trials is None else limits[some, None]
+                masses = self._masses(end, [each[some, None] for each in values], own_trials)
+                results[some] = method(masses, at[some])
+        return results.reshape(given[0].shape)
+
+    def _masses(self, end: float, values: PartValues, trials: Any) -> _Masses:
+        """Return the masses up to an end. Nodes are as close near the trials as near 0."""
+        counts = _nodes_up_to(end)[None]
+        if trials is not None and counts[0, -1] > 2 * _FINENESS:
+            ends = np.minimum(trials, end)
+            nodes, middle = _nodes_up_to(end / 2), ends // 2
+            counts = np.hstack([np.minimum(nodes, middle), np.maximum(ends - nodes[::-1], middle)])
+        masses = np.exp(self.log_density(counts, values, trials))
+        return _Masses(np.broadcast_to(counts, masses.shape), masses)

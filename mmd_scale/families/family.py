@@ -18,7 +18,8 @@ from mmd_scale.types import Array
 PartValues = Sequence[Any]
 # Above this, the chance of a larger value is computed directly, since 1 - F has lost digits.
 _UPPER_TAIL = 0.9999
-_LARGEST = 2.0**50  # a count, near which floats stop being whole numbers apart
+#: A count near which floats stop being whole numbers apart.
+LARGEST_COUNT = 2.0**50
 
 
 class Part(NamedTuple):
@@ -132,9 +133,11 @@ class Family:
 
 def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
     """Return the least whole numbers that pass a test, by a search outwards from a guess."""
-    high = np.round(np.clip(np.nan_to_num(guess, posinf=0, neginf=0), -_LARGEST, _LARGEST))
+    high = np.round(
+        np.clip(np.nan_to_num(guess, posinf=0, neginf=0), -LARGEST_COUNT, LARGEST_COUNT)
+    )
     low, step = high - 1, 1.0
-    while step < _LARGEST and ((over := reaches(low)) | (under := ~reaches(high))).any():
+    while step < LARGEST_COUNT and ((over := reaches(low)) | (under := ~reaches(high))).any():
         low, high = (
             np.select([over, under], [low - step, high], low),
             np.select([over, under], [low, high + step], high),

@@ -15,11 +15,11 @@ from mmd_scale.design.expressions import calls_in, later_arguments, name_of, nam
 from mmd_scale.design.offsets import is_expression, parse_offset
 from mmd_scale.files.columns import Column, Request, by_default, find, folded
 
-#: A column is read as numbers, as a factor's levels in text, or as keys of their own type.
-Role = Literal["number", "level", "key"]
+#: A column is read as numbers, as levels in text, as keys of their own type, or as times.
+Role = Literal["number", "level", "key", "date", "duration"]
 _ROLES: dict[str, Role] = {"censored": "level", **dict.fromkeys(CLUSTERS, "key")}
 
-_MIXED: dict[str, Role] = {"text": "level", "date": "key", "empty": "level"}
+_MIXED: dict[str, Role] = {"text": "level", "date": "key", "duration": "duration", "empty": "level"}
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,16 @@ class Choice:
             present = {folded(each.name) for each in columns}
             asked = {n: role for n, role in request.optional.items() if folded(n) in present}
             own: Any = {
-                name: role if role != "any" else "level" if kind in ("text", "date") else "number"
+                name: _role_of(column(name), role)
                 for name, role in (asked | dict(request.wanted)).items()
-                for kind in [column(name).kind]
             }
+            censored = next((name for name, role in own.items() if role == "censored"), "")
+            own |= {censored: "level"} if censored else {}
             if request.mixed:
                 more = [each for each in columns if each.kind != "index" and request.whole_table]
                 more += map(column, request.columns)
                 own = {each.name: _MIXED.get(each.kind, "number") for each in more} | own
-            return cls(own or {columns[0].name: "key"}, list(own), [], {}, [], None, "")
+            return cls(own or {columns[0].name: "key"}, list(own), [], {}, [], None, censored)
         named, only_levels = _named_columns(request, columns), set[str]()
         known = {each.name for each in columns}
         levels = [
@@ -97,9 +98,10 @@ class Choice:
         used = [c.name for c in [*fitted, *covariates, *factors]]
         if len(set(used)) < len(used):
             raise ValueError(f"a column is named twice among {', '.join(map(repr, used))}")
-        only_levels |= {c.name for c in fitted if request.formula and c.kind in ("text", "date")}
+        only_levels |= {c.name for c in fitted if request.formula and c.kind == "text"}
         only_levels |= {c.name for c in covariates if c.kind == "text"} | {c.name for c in factors}
         roles: dict[str, Role] = {n: "level" if n in only_levels else "number" for n in used}
+        roles |= {c.name: _role_of(c, roles[c.name]) for c in [*fitted, *covariates]}
         if request.mixed:
             roles |= {c.name: _MIXED[c.kind] for c in fitted if c.kind in _MIXED}
         if request.censored_cells:
@@ -114,11 +116,11 @@ class Choice:
         }
         for key, text in options.items():
             if key in named:
-                roles.setdefault(text, _ROLES.get(key, "number"))
+                roles.setdefault(text, _role_of(column(text), _ROLES.get(key, "number")))
             elif not _is_number(text):
                 spelt = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
                 for name in parse_offset(text, spelt).columns:
-                    roles.setdefault(name, "level" if spelt[name].kind == "text" else "number")
+                    roles.setdefault(name, _role_of(spelt[name], "any"))
         for name in levels:
             column(name)  # which says what is near a name that is wrong
             roles.setdefault(name, "key")
@@ -146,6 +148,15 @@ class Choice:
         return frame[self.by] if self.by else None
 
 
+def _role_of(column: Column, wanted: str) -> Any:
+    """Return how to read a column. "any" goes by what it holds, and times serve as numbers."""
+    if wanted in ("any", "number") and column.kind in ("date", "duration"):
+        return column.kind
+    if wanted == "any":
+        return "level" if column.kind == "text" else "number"
+    return wanted
+
+
 def _is_number(text: str) -> bool:
     return bool(re.fullmatch(r"-?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", text))
 
@@ -161,7 +172,7 @@ def _formulas(
         and is_expression(offset)
     ):
         aside += names_in(syntax_tree(offset, "offset"))
-    names = [column.name for column in columns if column.kind != "index"]
+    names = [column.name for column in columns if column.kind != "index" or column.in_folder]
     first, *further = (each.text for each in formulas.spelt_out(request.formula, names, aside))
     left = first.partition("~")[0]
     whole = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]

@@ -112,10 +112,12 @@ class Column(NamedTuple):
     """
 
     name: str
-    kind: Literal["number", "flag", "text", "date", "index", "unknown", "empty"]
+    kind: Literal["number", "flag", "text", "date", "duration", "index", "unknown", "empty"]
     head: Array = np.empty(0)
     cells: float = 0
     words: float = 0
+    #: Whether it is a key in the names of the file's folders.
+    in_folder: bool = False
 
     @classmethod
     def pooled(cls, each_file: Sequence[Column]) -> Column:
@@ -125,7 +127,7 @@ class Column(NamedTuple):
         kinds, kind = {column.kind for column in seen}, first.kind
         if len(kinds) > 1:
             wordy = 2 * sum(c.words for c in seen) >= sum(c.cells for c in seen) > 0
-            kind = "text" if wordy or kinds <= {"text", "date", "flag"} else "number"
+            kind = "text" if wordy or kinds <= {"text", "date", "duration", "flag"} else "number"
         return first._replace(name=each_file[0].name, kind=kind)
 
 

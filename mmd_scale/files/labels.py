@@ -1,4 +1,4 @@
-"""How a column of labels is read, decided once over all the files so that equal labels agree."""
+"""How a column of labels or times is read, decided once over all the files."""
 
 from __future__ import annotations
 
@@ -68,6 +68,38 @@ class Labels(NamedTuple):
         if self.whole:
             values = pc.replace_substring_regex(values, r"\.0$", "")
         return from_arrow(values if self.typed else values.cast(pa.string())).astype(self.dtype)
+
+
+class Times(NamedTuple):
+    """The rule for reading a column of dates, which are taken in UTC, or of durations."""
+
+    name: str
+    dates: bool
+
+    @property
+    def dtype(self) -> str:
+        return "datetime64[us]" if self.dates else "timedelta64[us]"
+
+    def read(self, values: Any) -> Any:
+        """Return a column of pandas, from one of Arrow that holds times or their text."""
+        import pandas as pd
+
+        column = from_arrow(values)
+        try:
+            if not self.dates:
+                return pd.to_timedelta(column).astype(self.dtype)
+            dates = pd.to_datetime(column, utc=True, format="ISO8601")
+        except ValueError as error:
+            cause = str(error).partition(". You might")[0]
+            raise ValueError(f"column {self.name!r} holds more than times: {cause}") from None
+        return dates.dt.tz_localize(None).astype(self.dtype)
+
+
+def rule_for(role: str, pieces: Sequence[Piece], k: int, name: str) -> Labels | Times | None:
+    """Return the rule for the k-th column of some pieces, or None for one of numbers."""
+    if role in ("date", "duration"):
+        return Times(name, role == "date")
+    return None if role == "number" else Labels.of(pieces, k, name, role == "key")
 
 
 def _as_text(values: Any) -> Any:

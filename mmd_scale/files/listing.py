@@ -88,7 +88,7 @@ def split_glob(pattern: str) -> tuple[str, str]:
     """Return the deepest folder that exists, whose name may hold brackets, and the rest."""
     system, inner = locations.filesystem(pattern)
     root = inner
-    while not system.isdir(root) and root != os.path.dirname(root):
+    while not system.isdir(root) and "/" in root.split("://")[-1].rstrip("/"):
         root = os.path.dirname(root)
     folder = root if locations.is_local(pattern) else system.unstrip_protocol(root)
     return folder, inner[len(root) :].lstrip("/" + os.sep)
@@ -96,12 +96,16 @@ def split_glob(pattern: str) -> tuple[str, str]:
 
 def matches(pattern: str) -> list[str]:
     """Return the files and folders that a glob matches, less hidden ones that it does not name."""
+    if not glob.has_magic(pattern):
+        return []
     folder, rest = split_glob(pattern)
     if locations.is_local(pattern):
         names = glob.glob(rest, root_dir=folder, recursive=True)
     else:
         system, root = locations.filesystem(folder)
-        names = [name[len(root) :].lstrip("/") for name in system.glob(f"{root}/{rest}")]
+        names = [
+            name[len(root) :].lstrip("/") for name in system.glob(f"{glob.escape(root)}/{rest}")
+        ]
     return [
         f"{folder.rstrip('/')}/{name}" for name in names if _is_hidden(rest) or not _is_hidden(name)
     ]

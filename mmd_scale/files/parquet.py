@@ -140,8 +140,12 @@ class ParquetTable:
 
     def _kind(self, field: Any) -> Any:
         numeric = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
-        if pa.types.is_temporal(field.type) or pa.types.is_null(field.type):
-            return "empty" if pa.types.is_null(field.type) else "date"
+        if pa.types.is_null(field.type):
+            return "empty"
+        if pa.types.is_duration(field.type):
+            return "duration"
+        if pa.types.is_date(field.type) or pa.types.is_timestamp(field.type):
+            return "date"
         if not any(test(field.type) for test in numeric):
             return "flag" if pa.types.is_boolean(field.type) else "text"
         return "index" if field.name in self.index or field.name == "Unnamed: 0" else "number"
@@ -167,7 +171,7 @@ class ParquetTable:
         ``factors`` says which of them are read as labels.
         """
         for k, factor in zip(chosen, factors, strict=True):
-            if self.columns[k].kind in ("text", "date") and not (
+            if self.columns[k].kind in ("text", "date", "duration") and not (
                 factor or _is_text(self.schema[k].type)
             ):
                 name, kind = self.schema[k].name, self.schema[k].type

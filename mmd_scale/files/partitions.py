@@ -20,7 +20,9 @@ class Partitioned:
         self.table, self.label, self.remark = table, table.label, table.remark
         stored = {column.name for column in table.columns}
         self.keys = {name: value for name, value in keys.items() if name not in stored}
-        self.added = [Column(name, "text" if name in texts else "index") for name in self.keys]
+        self.added = [
+            Column(name, "text" if name in texts else "index", in_folder=True) for name in self.keys
+        ]
         self.columns = [*table.columns, *self.added]
 
     def looked_further(self, k: int) -> Column:

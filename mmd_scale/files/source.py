@@ -66,7 +66,7 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
     regression = bool(request.covariates or request.factors)
     if regression and len(request.columns) != 1:
         raise ValueError("with covariates, name the one response with --column")
-    with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="mmd-scale-") as scratch, locations.reaching(path):
         if path.lower().endswith(".npy") and locations.exists(path):
             source = _read_array(arrays.from_npy, path, label, request)
         elif listing.is_store(path):
@@ -134,18 +134,18 @@ def _open_table(path: str, label: str, request: Request, scratch: Path) -> Any:
     suffix = listing.suffix(path)
     if suffix in (*_REFUSED, ".npy"):
         raise ValueError(
-            f"{label}: {suffix} files are not read here. Give CSV, Parquet, .xlsx or .dta files, "
-            "one .npy file or a zarr store"
+            f"{label}: {suffix} files are not read here. Give CSV, Parquet, .xlsx, .dta or .sav "
+            "files, one .npy file or a zarr store"
         )
     if suffix in listing.PARQUET:
         from mmd_scale.files.parquet import ParquetTable
 
         return ParquetTable(path, label, request)
     scratch.mkdir()
-    if suffix == ".dta":
-        from mmd_scale.files.stata import stata_table
+    if suffix in (".dta", ".sav", ".zsav"):
+        from mmd_scale.files.statistics_packages import package_table
 
-        return stata_table(path, label, request, scratch)
+        return package_table(path, label, request, scratch, stata=suffix == ".dta")
     if suffix in (".xlsx", ".xlsm"):
         from mmd_scale.files.workbook import sheet_table
 
@@ -266,11 +266,10 @@ def _pool_columns(each_file: Sequence[list[Column]]) -> list[Column]:
 def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
     import pandas as pd
 
-    from mmd_scale.files.labels import Labels
+    from mmd_scale.files.labels import rule_for
 
     labels = {
-        name: None if role == "number" else Labels.of(pieces, k, name, role == "key")
-        for k, (name, role) in enumerate(choice.roles.items())
+        name: rule_for(role, pieces, k, name) for k, (name, role) in enumerate(choice.roles.items())
     }
     loaders = [functools.partial(piece.frame, labels) for piece in pieces]
     if sum(piece.length for piece in pieces) * len(labels) <= arrays.IN_MEMORY:

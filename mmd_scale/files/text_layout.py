@@ -6,7 +6,7 @@ import collections
 import csv
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,13 @@ _NUMERIC = re.compile(
     r"(e[-+]?\d+)?\s?[%$€£)-]?",
     re.IGNORECASE,
 )
-_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}")
+# Dates as in ISO 8601, since no other form says which is the month; and pandas' durations.
+_TIMES = {
+    "date": re.compile(r"\d{4}-\d\d-\d\d([ T].*)?"),
+    "duration": re.compile(r"-?\d+ days( \+?\d+:\d\d:[\d.]+)?"),
+}
+# R's write.table starts a line with a name in quotes, and parts its cells by spaces.
+_FROM_R = re.compile(r'"[^"]*"( ("(\\.|[^"\\])*"|[^\s",;|]+))+\s*')
 _ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _REMARK = re.compile(r"#( |#|$)")
 _WHOLE = re.compile(r"\d+")
@@ -82,7 +88,10 @@ class Layout:
     @classmethod
     def of(cls, lines: list[str], whole: bool, request: Request, path: str) -> Layout:
         """Return the layout that a file's first lines show. ``whole`` says that they are all."""
-        first, spaced = request.skip or 0, request.delimiter == "space"
+        first = request.skip or 0
+        if request.delimiter is None and any(map(_FROM_R.fullmatch, lines[first : first + 2])):
+            request = replace(request, delimiter="space")
+        spaced = request.delimiter == "space"
         lines = [" ".join(line.split()) + "\n" for line in lines] if spaced else lines
         lines, named = _without_comments(lines, first)
         if not "".join(lines[first:]).strip():
@@ -108,6 +117,8 @@ class Layout:
             names = [cell.strip() for cell in next(csv.reader([named[1]], delimiter=delimiter))]
             fits = len(names) == len(body[0].cells) and (len(names) > 1 or " " not in names[0])
             header = _Row(named[0], names) if fits else None
+        if header and body and _has_row_names(header, body, lines[body[0].line - 1], delimiter):
+            header = header._replace(cells=["", *header.cells])
         units = body[0] if header and _are_units(header, body) else None
         body = body[bool(units) :]
         if not body and whole:
@@ -147,6 +158,17 @@ class Layout:
         return _second_table(
             [r for r in rows if any(r.cells)], [c.name for c in self.columns], path
         )
+
+
+def _has_row_names(header: _Row, body: list[_Row], first_line: str, delimiter: str) -> bool:
+    """Return whether each row starts with a name that the header has no cell for, as R writes.
+
+    Decimal commas also make rows too long, so beside commas the names must be in quotes.
+    """
+    one_more = all(len(row.cells) == len(header.cells) + 1 and row.cells[-1] for row in body)
+    distinct = len({row.cells[0] for row in body}) == len(body)
+    numbered = all(_WHOLE.fullmatch(row.cells[0]) for row in body) and delimiter in " \t"
+    return one_more and distinct and (first_line.startswith('"') or numbered)
 
 
 def _without_remark(cells: list[str], width: int) -> list[str]:
@@ -306,6 +328,12 @@ def _split_header(rows: list[_Row], request: Request, path: str) -> tuple[_Row |
         return bool(asked & set(map(folded, row.cells))), words, not title
 
     top = max(range(len(lead) if request.skip is None else min(len(lead), 1)), key=merit, default=0)
+    rest = rows[len(lead) :]
+    if lead and 2 * merit(top)[1] < len(numeric) and rest[1:] and _names_by_number(rest, numeric):
+        raise ValueError(
+            f"{path}: line {rest[0].line} may be a header of numbers, or data: give "
+            f"--skip {rest[0].line - 1} with --header or --no-header"
+        )
     if lead and merit(top)[1]:
         return rows[top], rows[top + 1 :]
     if rows[0].cells == ["", *map(str, range(width - 1))] and width > 1:  # as pandas writes
@@ -372,7 +400,8 @@ def column_of(label: str, cells: list[str], request: Request, path: str) -> Colu
     if all(cell.lower() in FLAGS for cell in cells):
         return seen._replace(kind="flag")
     if not _is_mostly_numeric(cells):
-        return seen._replace(kind="date" if all(map(_DATE.match, cells)) else "text")
+        kinds = (kind for kind, form in _TIMES.items() if all(map(form.fullmatch, cells)))
+        return seen._replace(kind=next(kinds, "text"))  # type: ignore[arg-type]
     if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
         raise ValueError(
             f"{path}: the points in column {label!r} may group thousands. If they do, give "

@@ -136,7 +136,7 @@ class OnACluster(Runner):
 
     def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
         if self.scheduler or self.table != Cluster() or not self.optional:
-            self.client = stack.enter_context(connected(self.table, self.scheduler))
+            self.client = self.client or stack.enter_context(connected(self.table, self.scheduler))
             cluster.check(self.client, needs)
 
     def run(

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Callable
+from typing import Any
 
-from prefect import flow
+from prefect import Flow
 from prefect.artifacts import create_table_artifact
 
 from mmd_scale.errors import CellsFailed
@@ -18,7 +20,21 @@ from mmd_scale.sweeps.history import DRIFT, FILES
 from mmd_scale.sweeps.plan import Plan
 
 
-@flow(name="mmd-scale-sweep", persist_result=False)
+class _CheckedFlow(Flow[..., str]):
+    """Refuses a secret in an address before Prefect's server gets it as a parameter."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, str):
+                locations.refuse_secrets(value)
+        return super().__call__(*args, **kwargs)
+
+
+def _flow(function: Callable[..., str]) -> _CheckedFlow:
+    return _CheckedFlow(function, name=f"mmd-scale-{function.__name__}", persist_result=False)
+
+
+@_flow
 def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
     """Run, resume or grow the sweep of a TOML file, and return the store's location."""
     plan = Plan.of(Sweep.load(config, out))
@@ -34,8 +50,9 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
             with batches.connected(plan.config.cluster, scheduler) as client:
                 work = functools.partial(cells.run_batch, plan, grid)
                 batches.run(client, work, grid, grids.pending(lease.store, layout), count, needs)
-        _conclude(lease.store, grids.remaining(lease.store, layout))
-    return lease.store
+        left = grids.remaining(lease.store, layout)
+    _conclude(locations.absolute(out), left)
+    return locations.absolute(out)
 
 
 def _conclude(store: str, left: int) -> None:
@@ -52,23 +69,32 @@ def _conclude(store: str, left: int) -> None:
         raise CellsFailed(f"{left:,} cells failed, and the rest are stored.{first}")
 
 
-@flow(name="mmd-scale-chains", persist_result=False)
+@_flow
 def chains(config: str, out: str, scheduler: str | None = None, overwrite: bool = False) -> str:
     """Sample one data set with many chains, a batch to a task. It resumes, and can add chains."""
     job = DataJob.load(config, out)
     return running.chains(batches.OnACluster(job.cluster, scheduler), job, out, overwrite)
 
 
-@flow(name="mmd-scale-refit", persist_result=False)
-def refit(config: str, out: str, scheduler: str | None = None, fail_on_drift: bool = False) -> str:
+@_flow
+def refit(
+    config: str,
+    out: str,
+    scheduler: str | None = None,
+    fail_on_drift: bool = False,
+    accept_drift: bool = False,
+) -> str:
     """Append the posterior of the data as it is now to a store, stamped with the time in UTC.
 
-    With ``fail_on_drift``, drift fails the flow once the entry is stored.
+    With ``fail_on_drift``, drift fails the flow once the entry is stored. ``accept_drift`` takes
+    in the files that have drifted so far.
     """
     job = RefitJob.load(config, out)
-    if fail_on_drift and not job.drift:
-        raise ValueError("fail_on_drift needs drift = true in the configuration")
-    facts = running.refit(batches.OnACluster(job.cluster, scheduler, True), job, out).facts
+    if (fail_on_drift or accept_drift) and not job.drift:
+        raise ValueError("fail_on_drift and accept_drift need drift = true in the configuration")
+    facts = running.refit(
+        batches.OnACluster(job.cluster, scheduler, True), job, out, accept_drift
+    ).facts
     if DRIFT[0] in facts:
         row = {key: facts[key] for key in (*DRIFT, "drift_in", *FILES)}
         create_table_artifact([row], "mmd-scale-drift", "The new rows against the reference")

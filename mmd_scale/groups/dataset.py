@@ -169,7 +169,7 @@ def _variables(
         ((), facts[..., 0].astype(int)),
         ((), facts[..., 1] > 0),
     )
-    several = fitter.model.bandwidth_by_column or np.unique(fitter.settings.bandwidth).size > 1
+    several = fitter.several_bandwidths
     variables["bandwidth"] = (("column",), facts[..., 2:]) if several else ((), facts[..., 2])
     return variables | {name: ((), texts[..., k]) for k, name in enumerate(TEXTS)}
 

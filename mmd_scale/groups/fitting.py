@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -76,16 +77,18 @@ class Fitter:
     columns: tuple[str, ...] | None
     levels: Array
     level: float
+    #: The options with a value for each row, each with its column if it named one.
+    named: Mapping[str, str | None]
 
     @classmethod
     def of(cls, groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
         """A fault of the arguments is raised here, once, and not noted for every group."""
         critical(level, math.inf)
-        _, rows, model = declare(*groups.example(settings))
+        inputs, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
         if len(levels) and (model.coefficients or model.responses > 1):
             model.quantile(np.zeros(model.space.size), levels)  # which refuses them
-        return cls(without_rows(settings), model, rows.columns, levels, level)
+        return cls(without_rows(settings), model, rows.columns, levels, level, inputs.named)
 
     @cached_property
     def layout(self) -> Entries:
@@ -95,6 +98,11 @@ class Fitter:
     @property
     def entries(self) -> list[Entry]:
         return self.layout.entries
+
+    @property
+    def several_bandwidths(self) -> bool:
+        """Whether each column has a bandwidth of its own."""
+        return self.model.bandwidth_by_column or np.unique(self.settings.bandwidth).size > 1
 
     @cached_property
     def longest_stacked(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mmd_scale.groups.fitting import EMPTY, Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.storing import stored_posteriors
+from mmd_scale.results.state import fixed_text
 from mmd_scale.runtime import locations
 from mmd_scale.store import format
 from mmd_scale.types import Array
@@ -32,6 +34,8 @@ def posteriors(
         "model": fitter.model.name,
         "method": sampling.method,
         "kernel": fitter.settings.kernel,
+        "fixed": fixed_text(fitter.model),
+        "options": json.dumps(fitter.named),
     }
     if out is None:
         if overwrite:

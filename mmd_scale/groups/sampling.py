@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,12 @@ from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
 from mmd_scale.groups.fitting import EMPTY, REFUSALS, TEXTS, Fitter, posed, refusal, texts
+from mmd_scale.regression import Regression
 from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.store import grid
 from mmd_scale.types import Array
 
-_FACTS = ("n", "bandwidth", "alpha", "r_hat", "ess_bulk", "seed")
+_FACTS = ("n", "alpha", "r_hat", "ess_bulk", "seed")
 
 #: One group's results, or several's, by "group/name".
 Results = dict[str, Any]
@@ -28,6 +30,8 @@ Results = dict[str, Any]
 class GroupSampler:
     fitter: Fitter
     sampling: Sampling
+    #: Whether the store has room for only the mean of a group's bandwidths.
+    one_bandwidth: bool = False
 
     @functools.cached_property
     def _layout(self) -> tuple[dict[str, tuple[str, ...]], dict[str, Array]]:
@@ -39,11 +43,24 @@ class GroupSampler:
         dims = self._layout[0].items()
         found = {f"posterior/{name}": grid.Variable(("chain", "draw", *own)) for name, own in dims}
         found |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
-        return found | {f"sample_stats/{name}": grid.Variable((), str) for name in TEXTS}
+        by_column = ("bandwidth_column",) * self._several_bandwidths
+        found["sample_stats/bandwidth"] = grid.Variable(by_column)
+        return found | {f"sample_stats/{name}": grid.Variable((), str) for name in self._texts}
+
+    @property
+    def _several_bandwidths(self) -> bool:
+        return self.fitter.several_bandwidths and not self.one_bandwidth
+
+    @property
+    def _texts(self) -> tuple[str, ...]:
+        """A group's regression is kept too, since it may have its own levels and knots."""
+        return (*TEXTS, "regression") if isinstance(self.fitter.model, Regression) else TEXTS
 
     @functools.cached_property
     def axes(self) -> dict[str, Array]:
         own = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
+        if self._several_bandwidths:
+            own["bandwidth_column"] = np.arange(self.fitter.model.bandwidth.size)
         return own | self._layout[1]
 
     def blank(self, words: Any) -> Results:
@@ -51,9 +68,8 @@ class GroupSampler:
             name: np.full([len(self.axes[dim]) for dim in variable.dims], np.nan)
             for name, variable in self.variables.items()
         }
-        return found | {
-            f"sample_stats/{k}": np.array(v, object) for k, v in zip(TEXTS, words, strict=True)
-        }
+        pairs = itertools.zip_longest(self._texts, words, fillvalue="")
+        return found | {f"sample_stats/{name}": np.array(text, object) for name, text in pairs}
 
     def one(self, arguments: Arguments, seed: int) -> Results:
         try:
@@ -72,7 +88,11 @@ class GroupSampler:
                 known = self.axes[each[0]].tolist()
                 places = [known.index(label) for label in own[each[0]]]
             found[f"posterior/{name}"][..., places] = values[name]
-        return found | {f"sample_stats/{k}": np.mean(facts.get(k, np.nan)) for k in _FACTS}
+        bandwidth = facts["bandwidth"] if self._several_bandwidths else np.mean(facts["bandwidth"])
+        found["sample_stats/bandwidth"][...] = bandwidth
+        if "regression" in facts:
+            found["sample_stats/regression"][...] = facts["regression"]
+        return found | {f"sample_stats/{name}": facts.get(name, np.nan) + 0.0 for name in _FACTS}
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
         """Return a piece's results, with those that are ``known`` put in at their places."""

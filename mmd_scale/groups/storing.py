@@ -35,6 +35,8 @@ def stored_posteriors(
     if not groups.axes:
         raise ValueError("out is for several groups, and data has no dimension but dim")
     check_storable(groups)
+    if not overwrite and _has_one_bandwidth(location, len(groups.axes)):
+        sampler = replace(sampler, one_bandwidth=True)
     encoded = {name: encode_axis(name, axis) for name, axis in groups.axes.items()}
     variables = {k: v._replace(dims=(*encoded, *v.dims)) for k, v in sampler.variables.items()}
     each = sampler.sampling.chains * sampler.sampling.draws * sampler.fitter.layout.space.size
@@ -50,16 +52,22 @@ def stored_posteriors(
         fingerprint=fingerprint(groups.contents(), _callers_values(groups, sampler.fitter)),
         had_this_data=functools.partial(_had_these_rows, groups, sampler.fitter),
     )
-    with lease.writing(location) as held:
-        if overwrite:
-            format.clear(location)
-        layout = _on_earlier_axes(groups, layout, location)
+    with lease.writing(location) as earlier, earlier.anew(overwrite) as held:
+        layout = _on_earlier_axes(groups, layout, held.store)
         store = grid.Grid.prepared(held, layout)
-        batches = list(grid.pending(location, layout))
+        batches = list(grid.pending(held.store, layout))
         cells = (np.ravel_multi_index((*b.leading, b.last), groups.shape) for b in batches)
         plan = list(map(groups.codes_at, cells))
         sampler.run(groups, plan, functools.partial(_written, sampler, store), batches)
     return open_draws(location)
+
+
+def _has_one_bandwidth(location: str, keys: int) -> bool:
+    """Return whether there is a store of groups with so many keys, and one bandwidth for each."""
+    metadata = format.root(location)
+    if not (metadata and format.committed(metadata) and metadata["attributes"]["kind"] == "groups"):
+        return False
+    return bool(format.group(location)["sample_stats/bandwidth"].ndim == keys)
 
 
 def _callers_values(groups: Groups, fitter: Fitter) -> Any:

@@ -34,7 +34,8 @@ class Linearisation(NamedTuple):
 
     ``excess`` is what the slopes' noise adds to their square. ``calls`` are the mean features of
     single calls at 0, and ``moments`` the mean products of single rows'. ``reach`` maps theta to
-    units of the region that was simulated.
+    units of the region that was simulated. ``open_shift`` is the error of the mean that a
+    parameter at its bound leaves.
     """
 
     mean: Array
@@ -43,6 +44,7 @@ class Linearisation(NamedTuple):
     calls: Array
     moments: Array
     reach: Array
+    open_shift: Array
 
 
 class BlackBox(Model):
@@ -135,6 +137,7 @@ class BlackBox(Model):
         """Return copies whose mean features have as much simulation noise again added to them."""
         plane = self.plane
         noise = (plane.calls[:_REPLICATES] - plane.mean) / math.sqrt(len(plane.calls))
+        noise += np.resize([1, -1], len(noise))[:, None] * plane.open_shift
         return [self.changed(plane=plane._replace(mean=plane.mean + shift)) for shift in noise]
 
     def unexplored(self, thetas: Array) -> float:
@@ -150,7 +153,7 @@ class BlackBox(Model):
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
         landmarks = Landmarks(self.units.kernel, *map(np.array, state["landmarks"]))
-        plane = Linearisation._make([*map(np.array, state["plane"]), *np.empty((3, 0))])
+        plane = Linearisation._make([*map(np.array, state["plane"]), *np.empty((4, 0))])
         return self.changed(region=state["units"], landmarks=landmarks, plane=plane).bound(
             self.units
         )

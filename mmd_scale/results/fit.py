@@ -238,6 +238,7 @@ class Fit:
 
         A level that the fit never saw is refused, unless ``unseen`` is "nan". A new level of a
         random factor has an effect of 0, and its intervals allow for the effects' variance.
+        A warning counts such rows, unless ``unseen`` is "nan".
         A binomial's mean is its probability, unless there are trials or a response's interval.
         """
         given = {"offset": offset, "trials": trials}

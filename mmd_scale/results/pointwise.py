@@ -30,7 +30,7 @@ def groups(drawn: Draws, predictive: bool | None, log_likelihood: bool) -> dict[
     one_of("predictive", predictive, (None, True, False))
     one_of("log_likelihood", log_likelihood, (True, False))
     problem, thetas = drawn.posterior.found.problem, drawn.chains.draws
-    model, size = problem.model, problem.data.size * thetas[..., 0].size
+    model, size = problem.model, problem.data.count * thetas[..., 0].size
     asked = "predictive" if predictive else "log_likelihood" if log_likelihood else None
     if asked and (
         problem.rule.rows_gone
@@ -64,7 +64,8 @@ def groups(drawn: Draws, predictive: bool | None, log_likelihood: bool) -> dict[
 
 
 def _rows_of(block: Block) -> Array:
-    return block.x
+    """Return each row as often as it counts."""
+    return block.x.repeat(block.counts.astype(int), axis=0)
 
 
 def _draws_directly(model: Any) -> bool:

@@ -19,6 +19,7 @@ from mmd_scale.errors import one_of
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model
+from mmd_scale.notes import note, warn_of
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.model import OFFSET, TRIALS, Regression, Split
 from mmd_scale.results.entries import Entries, critical
@@ -62,6 +63,15 @@ def new_rows(
     return unbound.changed(effects=model.effects), assembly.side_by_side(columns)[0]
 
 
+def warn_of_unseen_levels(model: Regression, x: Any) -> None:
+    """Say how many of some ``new_rows`` in memory have a random factor's level that is new."""
+    if isinstance(x, np.ndarray) and model.groupings:
+        x = x[~np.isnan(x).any(axis=1)]
+        for grouping, members in zip(model.groupings, split(model, x).members, strict=True):
+            if count := members.new.sum():
+                warn_of([note("unseen-levels", count=count, total=len(x), name=grouping.name)])
+
+
 def split(model: Regression, part: Any) -> Split:
     return model.split(np.column_stack([np.zeros(len(part)), part]).astype(float))
 
@@ -85,6 +95,8 @@ def predicted(
         interval == "response" or quantiles is not None,
     )
     model, x = new_rows(estimates.model, named, covariates, given, unseen, counts)
+    if unseen == "raise":
+        warn_of_unseen_levels(model, x)
     values = estimates.space.values_at(estimates.theta)
     if not interval and quantiles is None:
         work = functools.partial(_by_tiles, Forecast.mean, model, values, None, ())

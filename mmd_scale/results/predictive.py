@@ -45,7 +45,12 @@ def regression_of(
     draws: Any, covariates: Any, model: Any = None
 ) -> tuple[Regression, dict[str, Any]]:
     """The model, and its options with a value for each row."""
-    facts = draws.attrs
+    facts = dict(draws.attrs)
+    if facts.get("kind") == "groups":
+        stats = draws["sample_stats"].to_dataset()
+        facts["regression"] = str(stats["regression"].values) if "regression" in stats else ""
+        if not facts["regression"]:
+            raise ValueError("the draws of this group hold no regression to predict from")
     fixed, named = json.loads(facts["fixed"]), json.loads(facts.get("options", "{}"))
     if "regression" in facts:
         if (saved := json.loads(facts["regression"])).get("too_many_levels"):
@@ -125,6 +130,8 @@ def posterior_predictive(
     law, x = prediction.new_rows(
         *regression_of(draws, covariates, model), covariates, given, unseen, True
     )
+    if unseen == "raise":
+        prediction.warn_of_unseen_levels(law, x)
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     rows = len(x) if isinstance(x, np.ndarray) else len(x.compute_chunk_sizes())
     if rows * np.prod(shape) > MOST_DRAWS:

@@ -18,6 +18,11 @@ from mmd_scale.regression.model import CENSORED, GIVEN, OFFSET, TRIALS, Regressi
 from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
+#: How the note starts on a row that is predicted without a random effect.
+UNSEEN = "the fit has no such level of"
+#: The column that says how each row is censored, where the response's own cells said it.
+SIDES = "(censored)"
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -58,7 +63,7 @@ class Scorer:
     def needed(self) -> dict[str, str]:
         """How to read each column that a prediction needs. "any" goes by what the file holds."""
         if not (model := self.regression):
-            return dict.fromkeys(self.responses, "number")
+            return self.for_scores or dict.fromkeys(self.responses, "number")
         found = self._options(OFFSET, TRIALS)
         for design in self._designs:
             if not design.encoder and not design.names:
@@ -77,8 +82,11 @@ class Scorer:
         """The same for the further columns that outlier scores need, if the file has them."""
         encoder = self.regression and self.regression.design.response_encoder
         found = dict.fromkeys(encoder.columns if encoder else self.responses, "number")
+        given = set(GIVEN)
+        if self.fit._named.get(CENSORED) == SIDES and len(found) == 1:
+            found, given = dict.fromkeys(found, "censored"), given - {CENSORED}
         with contextlib.suppress(ValueError):
-            return found and found | self._options(*GIVEN)
+            return found and found | self._options(*given)
         return {}
 
     def can_score(self, columns: Any) -> bool:
@@ -90,6 +98,10 @@ class Scorer:
         if self.can_score(table.columns):
             found["outlier_score"] = self._scores(table)
         first, notes = next(iter(found.values())), np.full(len(table), None, object)
+        for each in self.regression.groupings if self.regression else ():
+            if not each.absorbed:
+                new = each.numbers(table[list(each.columns)])[:, 0] == NEW
+                notes[new] = f"{UNSEEN} {each.name}, so its effect is 0"
         if (failed := ~np.isfinite(first)).any():
             notes[failed] = self._reasons(table[failed])
         return found | {"note": notes}

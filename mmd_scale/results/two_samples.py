@@ -24,6 +24,7 @@ def verdict_on(
     """Return the verdict on two samples, which messages call by their ``names``."""
     one_of("nan_policy", nan_policy, ("raise", "omit", "keep"))
     samples = [own if isinstance(own, Summarised | Labelled) else as_pandas(own) for own in (x, y)]
+    samples = _about_one_origin(samples)
     mixed = nan_policy == "keep" or not all(map(_holds_numbers, samples))
     asked = ["a summary"] * any(isinstance(own, Summarised) for own in samples)
     asked += ["bandwidth"] * (test.bandwidth is not None)
@@ -56,6 +57,34 @@ def verdict_on(
     x, y = (own.replace([-np.inf, np.inf], np.nan).head(1024) for own in outcome.samples)
     witness = replace(test, permutations=19).run(x, y, "omit").witness
     return replace(found, bandwidth=witness.bandwidth, _witness=witness)
+
+
+def _about_one_origin(samples: list[Any]) -> list[Any]:
+    """Return the samples with whole numbers that floats would merge taken from one of them."""
+    if all(map(_width, samples)):
+        for name in samples[0].columns.intersection(samples[1].columns).drop_duplicates():
+            columns = [each[name] for each in samples]
+            moved = _about_one_origin(columns) if columns[0].ndim == 1 else columns
+            if moved is not columns:
+                samples = [each.copy() for each in samples]
+                samples[0][name], samples[1][name] = moved
+        return samples
+    arrays = [np.asarray(each) if isinstance(each, list) else each for each in samples]
+    types = [getattr(each, "dtype", np.dtype(float)) for each in arrays]
+    if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
+        return samples
+    head = arrays[0].dropna().head(1024) if is_frame(arrays[0]) else arrays[0][:1024]
+    if not len(head := np.sort(np.asarray(head.tolist() if is_frame(head) else head), axis=0)):
+        return samples
+    origin = head[len(head) // 2]
+    if np.abs(origin.astype(float)).max() < 2**52:
+        return samples
+    # The two halves of each number are exact as floats, and so is a small difference.
+    high, low = (part.astype(float) for part in np.divmod(origin, 2**32))
+    return [
+        ((each // 2**32).astype(float) - high) * 2**32 + ((each % 2**32).astype(float) - low)
+        for each in arrays
+    ]
 
 
 def _width(sample: Any) -> int:

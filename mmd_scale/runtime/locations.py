@@ -6,16 +6,24 @@ import contextlib
 import os
 import re
 import shutil
+import socket
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import fsspec
+import psutil
 from fsspec.implementations.local import LocalFileSystem
 
 from mmd_scale.errors import require
+
+# A draft's name has its writer's host and process. Those of other hosts are stale after a day.
+_DRAFT = re.compile(r"\.(?:(\d+)-(\d+)-)?[0-9a-f]{32}\.partial")
+_HOST, _DAY = zlib.crc32(socket.gethostname().encode()), 86_400
 
 
 def is_local(location: str) -> bool:
@@ -31,14 +39,21 @@ def absolute(location: Any, folder: str = ".") -> str:
         text = text if os.path.exists(text) else unquote(text)
     if is_local(text):
         return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
-    if re.search(r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=", text):
+    refuse_secrets(text)
+    if "::" in text.partition("://")[2].partition("/")[2]:
+        raise ValueError(f"{text} is refused: in a URL, fsspec takes '::' for a chain of two")
+    return text.rstrip("/")
+
+
+def refuse_secrets(address: str) -> None:
+    """Refuse an address that holds credentials, without repeating it."""
+    if not is_local(address) and re.search(
+        r"://[^/]*:[^/]*@|(?i:https?)://[^/]*@|\?[^/]*=", address
+    ):
         raise ValueError(
             "a URL with a password, a token or a query is refused, as it would be logged and "
             "stored. Give credentials through the environment or fsspec's configuration"
         )
-    if "::" in text.partition("://")[2].partition("/")[2]:
-        raise ValueError(f"{text} is refused: in a URL, fsspec takes '::' for a chain of two")
-    return text.rstrip("/")
 
 
 def filesystem(location: str) -> tuple[Any, str]:
@@ -55,11 +70,28 @@ def exists(location: str) -> bool:
     system, path = filesystem(location)
     try:
         system.info(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if _is_of_http(cause := error.__cause__) and getattr(cause, "status", None) != 404:
+            raise OSError(f"cannot reach {location}: {cause}") from None
         return False
     except Exception as error:  # each back end has errors of its own
         raise OSError(f"cannot reach {location}: {error}") from None
     return True
+
+
+def _is_of_http(error: BaseException | None) -> bool:
+    return type(error).__module__.startswith("aiohttp")
+
+
+@contextlib.contextmanager
+def reaching(location: str) -> Iterator[None]:
+    """Return a context in which a web server's failure is an OSError that names the location."""
+    try:
+        yield
+    except Exception as error:
+        if not _is_of_http(error):
+            raise
+        raise OSError(f"cannot reach {location}: {error}") from None
 
 
 def create(location: str, content: bytes) -> bool:
@@ -90,25 +122,30 @@ def make_folder(location: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a draft's path, and then move the finished draft onto a local file or folder.
+    """Yield a draft's path, and then move the finished draft onto a local file.
 
     A kill leaves what was there before. The draft's name is hidden, so that no reader of a folder
-    takes it for data.
+    takes it for data, and the next write to that folder removes it.
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))
-    draft, earlier = (target.with_name(f".{uuid.uuid4().hex}.partial") for _ in range(2))
+    _remove_stale_drafts(target.parent)
+    draft = target.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}.partial")
     try:
         yield draft
         if target.exists():
             shutil.copymode(target, draft)
-        if target.is_dir() and draft.is_dir():  # which cannot be replaced in one step
-            target.replace(earlier)
         draft.replace(target)
     finally:
-        if earlier.exists() and not target.exists():
-            earlier.replace(target)
-        for leftover in (draft, earlier):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
+
+
+def _remove_stale_drafts(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # such as another user's draft
+        for name in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
+            draft = folder / name[0]
+            dead = name[1] == str(_HOST) and not psutil.pid_exists(int(name[2]))
+            if dead or time.time() - draft.stat().st_mtime > _DAY:
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def overwrite(location: str, content: bytes) -> None:

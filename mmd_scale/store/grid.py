@@ -113,6 +113,11 @@ def check(location: str, layout: Layout) -> bool:
             f"{location} was made with other data: the rows, their order, their names or their "
             f"labels have changed. {advice}"
         )
+    dims = format.group(location)[DONE].metadata.dimension_names
+    if dims != tuple(layout.axes):
+        raise ValueError(
+            f"{location} has the dimensions {dims}, and the data has {tuple(layout.axes)}. {advice}"
+        )
     for dim, key in layout.growing.items():
         known = format.group(location)[f"status/{dim}"][:]
         if len(lost := known[~np.isin(known, layout.axes[dim])]):

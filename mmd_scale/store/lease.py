@@ -16,12 +16,13 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 
 from mmd_scale.runtime import locations
+from mmd_scale.store import replacement
 
 # Seconds between renewals, and without any before a lease counts as abandoned: ten missed renewals.
 _RENEWAL, _PATIENCE = 2.0, 20.0
@@ -34,11 +35,17 @@ class Lease:
 
     store: str
     token: str
+    #: That of the lease's file, which is beside the store.
+    location: str
 
-    @property
-    def location(self) -> str:
-        """Return the location of the lease's file, which is beside the store."""
-        return f"{self.store}.lease"
+    @contextlib.contextmanager
+    def anew(self, overwrite: bool = True) -> Iterator[Lease]:
+        """Yield this lease, or with ``overwrite`` that of a store which then replaces this one."""
+        if not overwrite:
+            yield self
+            return
+        with replacement.drafting(self.store) as draft:
+            yield replace(self, store=draft)
 
     def check(self) -> None:
         """Raise PermissionError unless this is still the store's lease."""
@@ -88,7 +95,7 @@ def writing(store: str) -> Iterator[Lease]:
     if (held := _held.get()) and held.store == store:
         yield held
         return
-    lease, stop = Lease(store, uuid.uuid4().hex), threading.Event()
+    lease, stop = Lease(store, uuid.uuid4().hex, f"{store}.lease"), threading.Event()
     lease._take(lease.location)
 
     def renew() -> None:
@@ -101,6 +108,7 @@ def writing(store: str) -> Iterator[Lease]:
     thread.start()
     token = _held.set(lease)
     try:
+        replacement.settle(store)
         yield lease
     finally:
         _held.reset(token)

@@ -10,7 +10,7 @@ import xarray as xr
 from mmd_scale.notes import note, warn_of
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
-from mmd_scale.store import format
+from mmd_scale.store import format, replacement
 from mmd_scale.store.axes import restore_axes
 from mmd_scale.store.losses import check_whole, lost_cells
 
@@ -31,7 +31,7 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
     >>> tree.posterior["loc"].dims
     ('epsilon', 'n', 'seed', 'chain', 'draw')
     """
-    location = locations.absolute(path_or_url)
+    location = replacement.current(locations.absolute(path_or_url))
     metadata = format.root(location)
     if metadata is None:
         raise FileNotFoundError(f"there is no store at {path_or_url}")

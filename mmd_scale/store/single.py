@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mmd_scale.runtime import locations
-from mmd_scale.store import format
+from mmd_scale.store import format, replacement
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -13,20 +12,14 @@ if TYPE_CHECKING:
 
 def check_free(location: str, overwrite: bool) -> None:
     """Refuse a location that already holds results, unless ``overwrite`` is given."""
-    if format.committed(format.root(location)) and not overwrite:
+    if format.committed(format.root(replacement.current(location))) and not overwrite:
         raise FileExistsError(f"{location} already holds results: give --overwrite to discard them")
 
 
 def write(tree: xr.DataTree, location: str) -> None:
-    """Write a tree as a store. The caller must hold the store's lease.
-
-    On a local disk, a kill leaves the earlier store whole.
-    """
-    if not locations.is_local(location):
-        return _write_in_place(tree, location)
-    format.root(location)  # which refuses to replace what is not ours
-    with locations.replacing(location) as draft:
-        _write_in_place(tree, str(draft))
+    """Write a tree as a store, in place of any other. The caller must hold the store's lease."""
+    with replacement.drafting(location) as draft:
+        _write_in_place(tree, draft)
 
 
 def _write_in_place(tree: xr.DataTree, location: str) -> None:

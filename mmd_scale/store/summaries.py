@@ -14,7 +14,7 @@ from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.summary import ORDER, Grid, Summary
 from mmd_scale.kernels import kernel_named
 from mmd_scale.runtime import locations
-from mmd_scale.store import format, single
+from mmd_scale.store import format, lease, single
 from mmd_scale.types import Array
 
 KIND = "summary"
@@ -82,10 +82,11 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
 def write(kept: Summarised, location: str, overwrite: bool) -> None:
     """Write a summary as a store. An existing store is replaced only with ``overwrite``."""
     single.check_free(location, overwrite)
-    if not is_summary(location):
-        format.clear(location)
-    locations.make_folder(location)
-    locations.overwrite(f"{location}/zarr.json", encoded(kept))
+    with lease.writing(location) as held, held.anew(not is_summary(location)) as new:
+        if not is_summary(new.store):
+            format.clear(new.store)
+        locations.make_folder(new.store)
+        locations.overwrite(f"{new.store}/zarr.json", encoded(kept))
 
 
 def is_summary(location: str) -> bool:

@@ -53,8 +53,14 @@ class FileSummaries:
 
     @classmethod
     def of(cls, job: RefitJob, store: str) -> FileSummaries:
-        """Return the summaries of the job's files, reading only the files that have none stored."""
-        file_summaries = cls(job, f"{store}.summaries", files := file_keys(job))
+        """Return the summaries of the job's files, reading only the files that have none stored.
+
+        A job that fits no summaries gets none, and a file that was touched is then new too.
+        """
+        files = file_keys(job)
+        if not (job.incremental and job.posterior):
+            return cls(job, "", files, fingerprints=files)
+        file_summaries = cls(job, f"{store}.summaries", files)
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
         for done, file in enumerate(files, 1):

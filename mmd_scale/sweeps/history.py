@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +14,7 @@ from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.design.saving import restore_design
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.files.source import Source
-from mmd_scale.notes import Note
+from mmd_scale.notes import Note, note
 from mmd_scale.results.tree import attributes
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
@@ -23,7 +24,7 @@ from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.store.losses import DONE
 from mmd_scale.sweeps.chains import parameter_variables, stored_settings
 from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.file_summaries import FileSummaries, file_keys
+from mmd_scale.sweeps.file_summaries import FileSummaries
 from mmd_scale.sweeps.watching import accepted, drift_of
 from mmd_scale.types import Array
 
@@ -31,7 +32,7 @@ from mmd_scale.types import Array
 FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
-_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column")
+_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column", "drifted_files")
 #: What stands among the columns for the dependence between them.
 DEPENDENCE = "(dependence)"
 
@@ -44,10 +45,12 @@ class Entry:
     drawn: Draws | None
     facts: Mapping[str, Any] = field(default_factory=dict)
     drift_notes: tuple[Note, ...] = ()
+    #: The files that have drifted, and have not been accepted.
+    drifted: tuple[str, ...] = ()
 
-    @classmethod
-    def of(cls, job: RefitJob, source: Source, store: str | None = None) -> Entry:
-        """Return the entry for the data as it is now. A regression reuses the store's design."""
+    def with_posterior(self, source: Source, store: str | None = None) -> Entry:
+        """Return the entry with a posterior of some data. A regression reuses a store's design."""
+        job = self.job
         settings = job.settings(job.seed, source)
         if store and settings.regression and (earlier := _last_text(store, "design")):
             first = json.loads(earlier)
@@ -60,46 +63,61 @@ class Entry:
             posterior = job.sampling(job.chains).posterior(source.data, settings)
             drawn = Draws.of(posterior, job.chains, job.draws)
         state = posterior.found.problem.model.state()
-        if not state.get("design"):
-            return cls(job, drawn, {})
-        return cls(
-            job, drawn, {"design": json.dumps(state["design"] | {"others": state["others"]})}
-        )
+        facts = dict(self.facts)
+        if state.get("design"):
+            facts["design"] = json.dumps(state["design"] | {"others": state["others"]})
+        return replace(self, drawn=drawn, facts=facts)
 
-    @classmethod
-    def incremental(cls, job: RefitJob, store: str) -> Entry:
-        """Return the entry from the files' summaries, with a test of drift if the job asks.
+    def from_summaries(self, files: FileSummaries) -> Entry:
+        """Return the entry with the posterior of its files' summaries."""
+
+        def sampled() -> Entry:
+            if (total := files.total(self.files_to_fit(files))) is None:
+                raise ValueError(f"{self.job.data.path} has no rows: all its files are empty")
+            return self.with_posterior(Source(total, None, {}, []))
+
+        try:
+            entry = sampled()
+        except TooCoarse as error:
+            if not files.refine(error.bandwidth):
+                raise
+            entry = sampled()
+        files.tidy()
+        return replace(entry, facts={**entry.facts, "files_read": len(files.read)})
+
+    def files_to_fit(self, files: FileSummaries) -> list[str]:
+        """Return the files that have not drifted, or all if every one has."""
+        return [file for file in files.keys if file not in self.drifted] or list(files.keys)
+
+    def with_files(self, store: str, files: FileSummaries, accept_drift: bool) -> Entry:
+        """Return the entry with its record of files, and any test of the new ones.
 
         A file is new if the last finished entry lacks it, even if a killed refit has read it.
         """
-        file_summaries = FileSummaries.of(job, store)
-        try:
-            drawn = _sample_from_summaries(job, file_summaries)
-        except TooCoarse as error:
-            if not file_summaries.refine(error.bandwidth):
-                raise
-            drawn = _sample_from_summaries(job, file_summaries)
-        entry = cls(job, drawn).with_files(store, file_summaries, len(file_summaries.read))
-        file_summaries.tidy()
-        return entry
-
-    def watched(self, store: str) -> Entry:
-        """Return the entry with a test of drift. Without summaries, a touched file is new too."""
-        keys = file_keys(self.job)
-        known = FileSummaries(self.job, "", keys, fingerprints=keys)
-        return self.with_files(store, known, len(keys) if self.drawn else None)
-
-    def with_files(self, store: str, files: FileSummaries, read: int | None) -> Entry:
-        """Return the entry with its record of files, and any test of the new ones."""
+        job, digests = self.job, files.fingerprints
         fresh, changed, gone = files.changes(json.loads(_last_text(store, "files") or "{}"))
-        counts = len(fresh) if read is None else read, len(fresh) - changed, changed, gone
-        facts = dict(zip(FILES, counts, strict=True)) | {"files": json.dumps(files.fingerprints)}
-        if self.job.drift and not fresh and not accepted(self.job, store):
-            facts["drift_in"] = _last_text(store, "drift_in")  # so that a retry clears no alert
+        counts = len(files.keys if job.posterior else fresh), len(fresh) - changed, changed, gone
+        facts: dict[str, Any] = dict(zip(FILES, counts, strict=True))
+        facts["files"] = json.dumps(digests)
+        if not job.drift:
+            return replace(self, facts=facts)
+        drifted = []
+        if not (accept_drift or accepted(job, store)):
+            earlier = json.loads(_last_text(store, "drifted_files") or "{}").values()
+            drifted = [f for f in files.keys if digests[f] in earlier and f not in fresh]
+            if not fresh:  # so that a retry clears no alert
+                facts["drift_in"] = _last_text(store, "drift_in")
+        sound = {file: key for file, key in files.keys.items() if file not in drifted}
         with borrowed_settings():
-            verdict = drift_of(self.job, store, files.keys, fresh) if self.job.drift else None
-        facts = {**self.facts, **facts, **_drift_facts(self.job, verdict)}
-        return replace(self, facts=facts, drift_notes=tuple(verdict._notes if verdict else ()))
+            verdict, newly_drifted = drift_of(job, store, sound, fresh)
+        drifted += newly_drifted
+        facts |= _drift_facts(job, verdict)
+        facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
+        notes = list(verdict._notes if verdict else ())
+        if job.posterior and 0 < len(drifted) < len(files.keys):
+            names = ", ".join(map(os.path.basename, drifted[:3])) + ", ..." * (len(drifted) > 3)
+            notes.append(note("drifted-files", count=len(drifted), names=names))
+        return replace(self, facts=facts, drift_notes=tuple(notes), drifted=tuple(drifted))
 
     @property
     def notes(self) -> list[Note]:
@@ -151,12 +169,6 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
         draws[..., [labels.index(label) for label in entry_labels]] = values[path]
         axes[axis], values[path] = np.array(labels, object), draws
     return json.loads(group.attrs["configuration"])["data"]
-
-
-def _sample_from_summaries(job: RefitJob, file_summaries: FileSummaries) -> Draws | None:
-    if (total := file_summaries.total()) is None:
-        raise ValueError(f"{job.data.path} has no rows: all its files are empty")
-    return Entry.of(job, Source(total, None, {}, [])).drawn
 
 
 def _last_text(store: str, name: str) -> str:

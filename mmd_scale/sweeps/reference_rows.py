@@ -10,6 +10,7 @@ import contextlib
 import functools
 import io
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,26 +34,30 @@ def location_beside(store: str) -> str:
 
 @dataclass
 class ReferenceRows:
-    """``files`` are the digests of those that it holds, and ``recipe`` says how they were read."""
+    """``files`` are the digests of those that it holds, and ``recipe`` says how they were read.
+
+    Labels are held as hashes under a ``hash_key`` of its own, so that no name is copied.
+    """
 
     location: str
     recipe: str
     rows: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({_FILE: [], _NUMBER: []}))
     files: list[str] = field(default_factory=list)
     share: float = 1.0
+    hash_key: str = field(default_factory=lambda: secrets.token_urlsafe(12))
 
     @classmethod
     def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
         """Return what is stored of the files with some digests, if that is enough and of use."""
         empty = cls(location_beside(store), recipe)
         system, path = locations.filesystem(empty.location)
-        with contextlib.suppress(OSError, ValueError, KeyError):  # absent or damaged
+        with contextlib.suppress(OSError, ValueError, KeyError):  # absent, damaged or older
             rows = pd.read_parquet(io.BytesIO(system.cat_file(path)))
-            made_by, files, share = json.loads(rows.attrs.pop("mmd_scale"))
+            made_by, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
             files = sorted(set(files) & set(keys.values()))
             rows = rows[rows[_FILE].isin(files)]
             if made_by == recipe and (share == 1 or len(rows) > MOST_ROWS / 4):
-                return cls(empty.location, recipe, rows, files, share)
+                return cls(empty.location, recipe, rows, files, share, hash_key)
         return empty
 
     @property
@@ -74,7 +79,7 @@ class ReferenceRows:
 
     def save(self) -> None:
         rows = self.rows.reset_index(drop=True)
-        rows.attrs = {"mmd_scale": json.dumps([self.recipe, self.files, self.share])}
+        rows.attrs = {"mmd_scale": json.dumps([self.recipe, self.files, self.share, self.hash_key])}
         locations.overwrite(self.location, rows.to_parquet())
 
 

@@ -18,6 +18,7 @@ from mmd_scale.store.grid import Batch, Grid
 from mmd_scale.store.lease import Lease, writing
 from mmd_scale.sweeps import chains as posteriors
 from mmd_scale.sweeps.config import DataJob, RefitJob
+from mmd_scale.sweeps.file_summaries import FileSummaries
 from mmd_scale.sweeps.history import Entry
 
 #: The paths that workers must reach, under the advice to give if they cannot.
@@ -28,7 +29,7 @@ class Runner:
     """Does a job's work in this process."""
 
     def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
-        """Reach any workers, for as long as the stack is open."""
+        """Reach any workers, for as long as the stack is open. A later call only checks needs."""
 
     def run(
         self,
@@ -48,13 +49,11 @@ class Runner:
 
 @contextlib.contextmanager
 def leased(out: str, overwrite: bool = False) -> Iterator[Lease]:
-    """Yield the writer's lease on a store, which is cleared first if ``overwrite`` is set."""
+    """Yield the writer's lease on a store, or with ``overwrite`` on the one that replaces it."""
     location = locations.absolute(out)
     format.root(location)
     try:
-        with writing(location) as lease:
-            if overwrite:
-                format.clear(lease.store)
+        with writing(location) as held, held.anew(overwrite) as lease:
             yield lease
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -76,13 +75,11 @@ def warn_of_mixed_revisions(runner: Runner, store: str, once: bool = False) -> N
 def chains(runner: Runner, job: DataJob, out: str, overwrite: bool) -> str:
     """Sample the chains that a store lacks, and return its location."""
     with contextlib.ExitStack() as stack:
-        lease = stack.enter_context(leased(out))
+        lease = stack.enter_context(leased(out, overwrite))
         source = stack.enter_context(opened(job.data.path, job.request))
         runner.connect(stack, source.needs)
-        pilot = posteriors.pilot(job if overwrite else posteriors.resumed(job, lease.store), source)
+        pilot = posteriors.pilot(posteriors.resumed(job, lease.store), source)
         warn_of(pilot.notes)
-        if overwrite:
-            format.clear(lease.store)
         layout = posteriors.chains_layout(job, pilot, source)
         count = grids.remaining(lease.store, layout)
         grid = Grid.prepared(lease, layout)
@@ -91,23 +88,32 @@ def chains(runner: Runner, job: DataJob, out: str, overwrite: bool) -> str:
         posterior = posteriors.portable(pilot.posterior)
         work = functools.partial(posteriors.run_chains, posterior, job.draws, grid)
         runner.run(work, grid, grids.pending(lease.store, layout), count, source.needs)
-        if left := grids.remaining(lease.store, layout):
-            raise CellsFailed(f"{left:,} chains failed: see status/error in {out}")
-    return lease.store
+        left = grids.remaining(lease.store, layout)
+    if left:
+        raise CellsFailed(f"{left:,} chains failed: see status/error in {out}")
+    return locations.absolute(out)
 
 
-def refit(runner: Runner, job: RefitJob, out: str) -> Entry:
-    """Append an entry to a history, stamped with the time in UTC, and return it."""
+def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -> Entry:
+    """Append an entry to a history, stamped with the time in UTC, and return it.
+
+    Files that have drifted are left out of the fit, until a run is told to ``accept_drift``.
+    """
     with contextlib.ExitStack() as stack:
         lease, now = stack.enter_context(leased(out)), time.time_ns() // 1000
-        whole = job.posterior and not job.incremental
-        source = stack.enter_context(opened(job.data.path, job.request)) if whole else None
-        runner.connect(stack, source.needs if source else {})
-        if job.posterior and not source:
-            entry = Entry.incremental(job, lease.store)
-        else:
-            entry = Entry.of(job, source, lease.store) if source else Entry(job, None)
-            entry = entry.watched(lease.store) if job.drift else entry
+        runner.connect(stack, {})
+        entry, files = Entry(job, None), None
+        if job.drift or job.incremental:
+            files = FileSummaries.of(job, lease.store)
+            entry = entry.with_files(lease.store, files, accept_drift)
+        if job.posterior and job.incremental:
+            assert files
+            entry = entry.from_summaries(files)
+        elif job.posterior:
+            only = entry.files_to_fit(files) if files else ()
+            source = stack.enter_context(opened(job.data.path, job.request, only))
+            runner.connect(stack, source.needs)
+            entry = entry.with_posterior(source, lease.store)
         runner.log(entry.notes)
         layout, values = entry.stored(now, lease.store)
         grid = Grid.prepared(lease, layout)

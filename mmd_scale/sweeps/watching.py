@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,11 +16,12 @@ import pandas as pd
 
 from mmd_scale.data.convert import as_rows
 from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.data.frames import in_days
 from mmd_scale.data.order import CLEAR_EFFECT
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import Empty
 from mmd_scale.engine.hypothesis.by_column import compared
-from mmd_scale.engine.hypothesis.cells import kind_of
+from mmd_scale.engine.hypothesis.cells import ISO_DATE, kind_of
 from mmd_scale.engine.hypothesis.tables import as_table, matched
 from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.errors import nearest
@@ -40,33 +41,54 @@ RESIDUAL = "(residual)"
 
 def drift_of(
     job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str]
-) -> Verdict | None:
-    """Return the verdict on the ``fresh`` files, or None without both new rows and a reference."""
+) -> tuple[Verdict | None, list[str]]:
+    """Return the verdict on the ``fresh`` files, and those of them that have drifted.
+
+    There is no verdict without both new rows and a reference. ``keys`` has the sound files too.
+    """
     if job.reference and summaries.is_summary(job.reference):
-        return _against_a_summary(job, fresh)
+        return _judged(job, fresh, functools.partial(_against_a_summary, job))
     with contextlib.ExitStack() as stack:
-        reader, kept = _Reader(job), None
+        reader, kept, tables = _Reader(job), None, {}
         if job.reference:
             reference = reader.read(stack, job.reference)
         else:
-            kept = _earlier_rows(reader, store, {k: v for k, v in keys.items() if k not in fresh})
+            earlier = {file: key for file, key in keys.items() if file not in fresh}
+            kept = ReferenceRows.of(store, reader.recipe, earlier)
+            reader = replace(reader, hash_key=kept.hash_key)
+            _take_in(kept, reader, earlier)
             reference = kept.table if len(kept.rows) else None
-        unchanged = kept and replace(kept, files=[*kept.files, *(keys[file] for file in fresh)])
-        like, new = None if reference is None else _head(reference), []
-        for file in fresh:
-            with contextlib.ExitStack() as own:
-                # Without a reference nothing is tested, and a file need not stay open.
-                table = reader.read(own if reference is None else stack, job.data.path, file, like)
-                like = like if like is not None or table is None else _head(table)
-                new += [table] * (table is not None)
-                if kept:
-                    kept.add(keys[file], table)
-        verdict = _verdict(job, reference, new) if new and reference is not None else None
-    if verdict and verdict._drifted(job.drift_level, job.min_effect):
-        kept = unchanged  # or one bad day would make the good ones after it look odd
-    if kept:
-        kept.save()
-    return verdict
+        verdict, drifted = None, list[str]()
+        if reference is not None:
+            like = _head(reference)
+            tables = {file: reader.read(stack, job.data.path, file, like) for file in fresh}
+            verdict, drifted = _judged(
+                job, fresh, functools.partial(_verdict, job, reference, tables)
+            )
+        if kept:  # a bad day stays out, or it would make the good ones after it look odd
+            for file in (file for file in tables if file not in drifted):
+                kept.add(keys[file], tables[file])
+            _take_in(kept, reader, {file: keys[file] for file in fresh if file not in drifted})
+            kept.save()
+    return verdict, drifted
+
+
+def _judged(
+    job: RefitJob, fresh: list[str], test: Callable[[list[str]], Verdict | None]
+) -> tuple[Verdict | None, list[str]]:
+    """Return a test's verdict on all the new files, and those that have drifted.
+
+    If they drift together and none does alone, then all have.
+    """
+
+    def drifts(verdict: Verdict | None) -> bool:
+        return bool(verdict and verdict._drifted(job.drift_level, job.min_effect))
+
+    verdict = test(fresh)
+    if not drifts(verdict):
+        return verdict, []
+    alone = [file for file in fresh if len(fresh) > 1 and drifts(test([file]))]
+    return verdict, alone or fresh
 
 
 def accepted(job: RefitJob, store: str) -> bool:
@@ -74,25 +96,31 @@ def accepted(job: RefitJob, store: str) -> bool:
     return not (job.reference or locations.exists(location_beside(store)))
 
 
-def _earlier_rows(reader: _Reader, store: str, keys: Mapping[str, str]) -> ReferenceRows:
-    kept = ReferenceRows.of(store, reader.recipe, keys)
+def _take_in(kept: ReferenceRows, reader: _Reader, keys: Mapping[str, str]) -> None:
+    """Add the files that the reference lacks, with one of them open at a time."""
     for file, key in keys.items():
         if key not in kept.files:
             with contextlib.ExitStack() as stack:
                 like = kept.table if len(kept.rows) else None
                 kept.add(key, reader.read(stack, reader.job.data.path, file, like))
-    return kept
 
 
 def _head(table: Any) -> pd.DataFrame:
     return table.head(1000) if dask.is_dask_collection(table) else table
 
 
-def _verdict(job: RefitJob, reference: Any, new: list[Any]) -> Verdict:
-    """Rows are tested as a series if the reference's look dependent, unless ``serial`` is given.
+def _verdict(
+    job: RefitJob, reference: Any, tables: Mapping[str, Any], files: list[str]
+) -> Verdict | None:
+    """Return the verdict on some files' tables, or None if they have no rows.
+
+    Rows are tested as a series if the reference's look dependent, unless ``serial`` is given.
 
     If only the new rows do, that is itself a change, as where a feed breaks partway.
     """
+    new = [tables[file] for file in files if tables[file] is not None]
+    if not new:
+        return None
     if any(map(dask.is_dask_collection, new)):
         from dask.dataframe import concat
     else:
@@ -127,9 +155,13 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
 
 @dataclass(frozen=True)
 class _Reader:
-    """Gives the watched columns of a file, as numbers or as text."""
+    """Gives the watched columns of a file, as numbers or as text.
+
+    With a ``hash_key``, labels are replaced by their keyed hashes.
+    """
 
     job: RefitJob
+    hash_key: str = ""
 
     @cached_property
     def _named(self) -> list[str] | None:
@@ -204,7 +236,7 @@ class _Reader:
             texts = {name: known.get(name, texts.get(name, False)) for name in like.columns}
         if not texts:
             raise ValueError("watch and ignore leave no column to test")
-        tidy = functools.partial(_tidied, texts, dates, self._scorer)
+        tidy = functools.partial(_tidied, texts, dates, self._scorer, self.hash_key)
         if not dask.is_dask_collection(table):
             return tidy(table)
         return table.map_partitions(
@@ -213,7 +245,11 @@ class _Reader:
 
 
 def _tidied(
-    texts: dict[str, bool], dates: list[str], scorer: Scorer | None, part: pd.DataFrame
+    texts: dict[str, bool],
+    dates: list[str],
+    scorer: Scorer | None,
+    hash_key: str,
+    part: pd.DataFrame,
 ) -> pd.DataFrame:
     """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
     residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
@@ -222,8 +258,18 @@ def _tidied(
         if name in dates:
             columns[name] = pd.Series(np.where(own.isna(), np.nan, 1.0), own.index)
         elif not texts[str(name)]:
-            columns[name] = pd.to_numeric(own, errors="coerce").astype(float)
+            columns[name] = pd.to_numeric(in_days(own), errors="coerce").astype(float)
         else:
             text = own.map("{:.15g}".format) if own.dtype.kind == "f" else own.astype(str)
+            text = _hashed(text, hash_key) if hash_key else text
             columns[name] = text.astype(object).where(own.notna(), None)
     return pd.DataFrame(columns)
+
+
+def _hashed(texts: pd.Series, key: str) -> pd.Series:
+    """Return labels as their keyed hashes. Dates stay, since the test needs their order."""
+    places, distinct = pd.factorize(texts.fillna(""))
+    labels = pd.Series(distinct, dtype=object)
+    hashes = pd.util.hash_array(labels.to_numpy(), hash_key=key, categorize=False)
+    shown = np.where(labels.str.match(ISO_DATE), labels, [f"#{each:x}" for each in hashes])
+    return pd.Series(shown[places], texts.index, dtype=object)

@@ -101,3 +101,27 @@ def test_the_command_line(tmp_path, cli, rng):
     assert (
         cli("test", first, second, "--column", "size", "--column", "day", *options[1:]).status == 0
     )
+
+
+@pytest.mark.parametrize("rows", [(4000, 2000), (40_000, 40_000), (2000, 4000)])
+@pytest.mark.parametrize("change", ["some rows of each", "all rows of some"])
+def test_unseen_labels_among_hundreds_are_found_at_their_size(rng, rows, change):
+    old, new = (pd.DataFrame({"town": rng.integers(300, size=n)}) for n in rows)
+    renamed = new.town < 45 if change == "all rows of some" else rng.random(len(new)) < 0.15
+    new["town"] += 1000 * renamed
+    result = ms.mmd_test(old.astype(str), new.astype(str)).by_column.loc["town"]
+    assert result.p_value <= 0.01 and 0.13 < result.effect_size < 0.22
+
+
+def test_a_difference_in_the_last_bit_is_none(rng):
+    old = pd.DataFrame(rng.integers(-2, 5, (4000, 4)) / 10, columns=list("abcd"))
+    assert ms.mmd_test(old[:2000], (old[2000:] + 0.3) - 0.3).by_column.effect_size.max() < 0.06
+
+
+@pytest.mark.parametrize(
+    "form", [np.array, list, pd.Series, lambda x: pd.DataFrame({"id": x, "a": "a"})]
+)
+def test_whole_numbers_beyond_the_precision_of_floats_stay_apart(rng, form):
+    first, second, third = (2**60 + k + rng.integers(5, size=300) for k in (0, 0, 2))
+    assert ms.mmd_test(form(first), form(third)).pvalue <= 0.01
+    assert ms.mmd_test(form(first), form(second)).pvalue > 0.01

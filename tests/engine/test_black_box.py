@@ -114,3 +114,23 @@ def test_the_result_serves_as_any_other():
     assert found.quantiles(0.5)["estimate"].item() == pytest.approx(found.params["loc"], abs=0.03)
     assert ms.plot_fit(found, x).axes[0].lines
     assert ms.goodness_of_fit(x, model, estimate_contamination=True, replicates=99).pvalue > 0.01
+
+
+def test_a_parameter_at_its_bound_leaves_the_others_their_errors():
+    """The noise of this data set runs to 0. Were it taken as known, phi's error would be 0.14."""
+    rows, model, truth = case("Ricker", 17)
+    with pytest.warns(ms.MMDWarning, match="flat in sigma"):
+        fit = ms.fit(rows, model, seed=17)
+    assert all(abs(fit.params[k] - truth[k]) < 2 * fit.stderr[k] for k in ("log_r", "phi"))
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_whole_number_that_is_all_but_certain_converges(rng, stages):
+    def waits(theta, rng, n):
+        return rng.gamma(theta[0], theta[1], n)
+
+    bounds = {"stages": (1, 10), "mean": (0.1, 10)}
+    model = ms.Simulator(waits, noise="rng", names=list(bounds), bounds=bounds, integer=["stages"])
+    fit = ms.fit(waits([stages, 2], rng, 3000), model)
+    assert fit.converged and fit.params["stages"] == stages
+    assert abs(fit.params["mean"] - 2) < 3.5 * fit.stderr["mean"] < 0.4

@@ -154,15 +154,15 @@ def test_a_total_row_is_pointed_out(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
-def test_none_is_a_level_and_a_date_is_no_factor_unasked(tmp_path, kind):
+def test_none_is_a_level_and_a_date_stays_a_date(tmp_path, kind):
     frame = pd.DataFrame(
         {"y": X, "dose": ["None", "high"] * 20, "day": pd.date_range("2024", periods=40)}
     )
     getattr(frame, f"to_{kind}")(path := tmp_path / f"a.{kind}")
     with opened(path, Request(["y"], ["dose"])) as source:
         assert source.covariates["dose"].tolist() == ["None", "high"] * 20
-    with pytest.raises(ValueError, match="'day' holds"):
-        read(path, columns=["y"], covariates=["day"])
+    with opened(path, Request(["y"], ["day"])) as source:
+        assert source.covariates["day"].tolist() == frame["day"].tolist()
 
 
 def test_an_endless_line_is_refused_in_little_memory(tmp_path):

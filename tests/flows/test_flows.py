@@ -39,6 +39,7 @@ def latest(environment, what, **query):
     return max(response.raise_for_status().json(), key=lambda each: each["created"])
 
 
+@pytest.mark.servers
 def test_a_sweep_is_a_flow_with_an_artifact(tmp_path, prefect_api):
     result = run("sweep", configure(tmp_path), "--out", tmp_path / "s.zarr", env=prefect_api)
     assert result.returncode == 0 and "mmd_bayes" in result.stdout, result.stderr
@@ -81,6 +82,7 @@ def test_chains_are_the_same_on_any_number_of_workers_and_resume(tmp_path, prefe
     )
 
 
+@pytest.mark.servers
 def test_refits_append(tmp_path, prefect_api):
     config = write_toml(tmp_path / "r.toml", JOB | {"data": {"path": "x.npy"}})
     for shift in (0, 100):
@@ -258,3 +260,22 @@ def test_a_served_schedule_names_a_spoilt_column(tmp_path, prefect_home, cli, rn
     assert {row["column"] for row in json.loads(artifact["data"]) if row["drift"]} >= {"city"}
     assert cli("report", store, "--out", page := tmp_path / "h.html").status == 0
     assert ">city<" in page.read_text()
+
+
+@pytest.mark.servers
+def test_a_flow_fails_on_drift_and_no_password_reaches_the_server(tmp_path, prefect_api, rng):
+    from mmd_scale import flows
+
+    (tmp_path / "days").mkdir()
+    keys = {"drift": True, "posterior": False, "data": {"path": "days"}}
+    job, store = str(write_toml(tmp_path / "job.toml", keys)), str(tmp_path / "h.zarr")
+    mixed_table(rng, 2000).to_parquet(tmp_path / "days/1.parquet")
+    flows.refit(job, store, fail_on_drift=True)
+    mixed_table(rng, 2000).assign(size=-5.0).to_parquet(tmp_path / "days/2.parquet")
+    with pytest.raises(RuntimeError, match="drift in size"):
+        flows.refit(job, store, fail_on_drift=True)
+    for arguments in (["s3://me:MADEUP@bucket/h.zarr"], [store, "tcp://me:MADEUP@127.0.0.1:1"]):
+        with pytest.raises(ValueError, match="password"):
+            flows.refit(job, *arguments)
+    last = latest(prefect_api, "flow_runs")
+    assert last["state_type"] == "FAILED" and "MADEUP" not in json.dumps(last)

@@ -273,3 +273,21 @@ def test_the_command(cli, tmp_path):
         assert own["loc"].values == pytest.approx(expected)
     assert json.loads(cli("fit", file, "--by", "key", "--json").out)[1]["key"] == "=1+1"
     assert "cannot go with --by" in cli("fit", file, "--by", "key", "--plot", "a.png").err
+
+
+def test_a_groups_posterior_predicts_and_has_a_bandwidth_for_each_column(rng, tmp_path):
+    t = pd.DataFrame({"x": rng.normal(size=400), "g": np.arange(400) % 2, "o": 10.0})
+    t["y"] = 10 + 5 * t.g * t.x + rng.normal(size=400)
+    for out in (None, tmp_path / "s.zarr"):
+        tree = ms.sample_groups(t, by="g", formula="y ~ scale(x)", offset="o", draws=100, out=out)
+        new = ms.posterior_predictive(tree.sel(g=1), pd.DataFrame({"x": [2.0], "o": 0.0}))
+        assert new.mean() == pytest.approx(10, abs=0.6)
+    tree = ms.sample_groups(t[["x", "y", "g"]], by="g", bandwidth=[1.0, 7.0], draws=200)
+    assert tree["sample_stats/bandwidth"].values.tolist() == [[1, 7]] * 2
+
+
+def test_a_store_of_a_square_grid_notices_swapped_names(rng, tmp_path):
+    values, options = rng.normal(size=(2, 2, 40)), {"dim": "t", "out": tmp_path / "s", "draws": 200}
+    ms.sample_groups(xr.DataArray(values, dims=["a", "b", "t"]), **options)
+    with pytest.raises(ValueError, match="has the dimensions"):
+        ms.sample_groups(xr.DataArray(values, dims=["b", "a", "t"]), **options)

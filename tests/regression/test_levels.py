@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from scipy import optimize, special
+from scipy import optimize, special, stats
 from statsmodels.tools.numdiff import approx_hess
 
 import mmd_scale as ms
@@ -41,13 +41,15 @@ RESPONSES = {
 
 
 @pytest.mark.parametrize("kind", RESPONSES)
-def test_an_absorbed_factor_is_the_same_model_as_its_dummies(rng, kind):
+@pytest.mark.filterwarnings("ignore:the clusters' sums say nothing")
+@pytest.mark.parametrize("options", [{}, {"clusters": "g"}, {"weights": "w"}])
+def test_an_absorbed_factor_is_the_same_model_as_its_dummies(rng, kind, options):
     (family, draw), t = RESPONSES[kind], panel(rng, 20, 30)
-    t["y"] = draw(t, rng)
-    dummies = ms.fit(t, family, formula="y ~ x + C(g)")
-    absorbed = ms.fit(t, family, formula="y ~ x", absorb="g")
+    t["y"], t["w"] = draw(t, rng), rng.uniform(0.5, 2, len(t))
+    dummies = ms.fit(t, family, formula="y ~ x + C(g)", **options)
+    absorbed = ms.fit(t, family, formula="y ~ x", absorb="g", **options)
     assert slope(absorbed).estimate == pytest.approx(slope(dummies).estimate, abs=1e-3)
-    assert slope(absorbed).stderr == pytest.approx(slope(dummies).stderr, rel=0.1)
+    assert slope(absorbed).stderr == pytest.approx(slope(dummies).stderr, rel=0.025)
     assert absorbed.contamination == pytest.approx(dummies.contamination)
     assert absorbed.rung == dummies.rung == 4
 
@@ -219,3 +221,29 @@ def test_large_counts_of_an_outlying_level_stay_out(rng):
     t["y"] = rng.poisson(mean) * np.where(t.g < 2, 10_000, 1)
     fit, good = (ms.fit(each, "poisson", formula="y ~ x + (x | g)") for each in (t, t[t.g >= 2]))
     assert deviation(fit) == pytest.approx(deviation(good), rel=0.01)
+
+
+def test_a_line_is_the_same_as_a_formula_and_as_a_function(rng):
+    t = panel(rng, 20, 10).assign(y=lambda t: t.y.mask(t.index % 10 == 0, -999))
+    line = ms.Conditional(
+        lambda params, rows: stats.norm(params["a"] + params["b"] * rows["x"], params["s"]),
+        start={"a": 0.0, "b": 0.0, "s": 1.0},
+        bounds={"s": (0, None)},
+    )
+    first, second = (
+        ms.fit(t, formula="y ~ x", serial=False),
+        ms.fit(t.y, line, covariates=t[["x"]], serial=False),
+    )
+    assert second.to_frame().to_numpy()[:, :2] == pytest.approx(
+        first.to_frame().to_numpy()[:, :2], rel=0.01
+    )
+    assert (second.contamination, second.note_codes) == (first.contamination, first.note_codes)
+
+
+def test_two_long_tails_take_a_kernel_with_dummies_and_with_effects(rng):
+    t = panel(rng, 10, 200).assign(y=lambda t: t.x + t.effect + rng.standard_t(2, 2000))
+    dummies = ms.fit(t, formula="y ~ x + C(g)")
+    for fit in ms.fit(t, formula="y ~ x", absorb="g"), ms.fit(t, formula="y ~ x + (1 | g)"):
+        assert fit.rung == dummies.rung < 4
+        assert abs(slope(fit).estimate - slope(dummies).estimate) < 0.05 * slope(dummies).stderr
+        assert slope(fit).stderr == pytest.approx(slope(dummies).stderr, rel=0.025)

@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from scipy import optimize, stats
 
 import mmd_scale as ms
+from mmd_scale.families.catalogue import family_for
 
 
 @pytest.fixture
@@ -140,3 +142,50 @@ def test_a_stata_file_gives_the_fit_of_its_table(table, cli, tmp_path):
 def test_a_token_in_a_url_is_refused_and_not_shown(cli):
     result = cli("fit", "http://MADEUP@127.0.0.1:1/t.csv")
     assert result.status == 2 and "token" in result.err and "MADEUP" not in result.err + result.out
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "trials", "peer"),
+    [
+        ("logser", [0.9999], None, stats.logser(0.9999)),
+        ("zipf", [1.7], None, stats.zipf(1.7)),
+        ("betabinom", [0.3, 2.0], 50_000, stats.betabinom(50_000, 0.6, 1.4)),
+        ("betabinom", [0.9, 3.0], 40, stats.betabinom(40, 2.7, 0.3)),
+    ],
+)
+def test_large_counts_have_the_chances_of_a_plain_sum(name, values, trials, peer):
+    family, counts = family_for(name, {}), np.arange(trials + 1 if trials else 300_000)
+    totals, chances = peer.pmf(counts).cumsum(), np.array([0.01, 0.5, 0.9, 0.999])
+    some = np.unique(np.geomspace(1, counts[-1], 60).astype(int))
+    assert family.below(some, values, trials) == pytest.approx(totals[some], abs=1e-6)
+    assert family.above(some, values, trials) == pytest.approx(1 - totals[some], abs=1e-6)
+    quantiles = family.quantile(stats.norm.ppf(chances), values, trials)
+    assert quantiles == pytest.approx(np.searchsorted(totals, chances), rel=1e-4)
+
+
+def test_a_long_tail_of_large_counts_is_kept(rng):
+    y = stats.logser(0.99999).rvs(200, random_state=rng)
+    fit = ms.fit({"y": y}, "logser", formula="y ~ 1")
+    assert (y > 8192).mean() > 0.1 and fit.contamination == 0
+    assert abs(fit.params["intercept"] - np.log(99999)) < 3.5 * fit.stderr["intercept"]
+
+
+def test_counted_rows_have_a_log_likelihood_each(table):
+    counts = 1 + table.k % 3
+    tree = ms.sample(table, formula="y ~ x", counts=counts, log_likelihood=True, draws=100)
+    rows, draw = table.loc[table.index.repeat(counts)], tree.posterior.isel(chain=0, draw=0)
+    law = stats.norm(draw["intercept"].item() + draw["coef"].item() * rows.x, draw["scale"].item())
+    assert tree.log_likelihood["y"][0, 0].values == pytest.approx(law.logpdf(rows.y))
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
+@pytest.mark.parametrize("case", ["three points", "four points", "residuals", "unix time"])
+def test_curve_fit_takes_what_scipys_does(rng, case):
+    x = np.arange({"three points": 3.0, "four points": 4.0}.get(case, 30.0))
+    y, origin = 2 + 3 * x + rng.normal(size=len(x)), 1.7e9 * (case == "unix time")
+
+    def line(x, a, b):
+        return a + b * (x - origin) / 3600 - y * (case == "residuals")
+
+    arguments = line, origin + 3600 * x, 0 if case == "residuals" else y
+    assert ms.curve_fit(*arguments)[0] == pytest.approx(optimize.curve_fit(*arguments)[0], abs=1e-3)

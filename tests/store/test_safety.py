@@ -16,6 +16,7 @@ from reference import ROOT
 from sweeping import assert_same_results, fill, planned
 
 import mmd_scale as ms
+from mmd_scale.runtime import locations
 from mmd_scale.store import format, grid, lease
 
 RACER = """
@@ -139,3 +140,65 @@ def test_a_grown_store_records_each_cells_revision(tmp_path):
     after = ms.open_draws(fill(planned(tmp_path, seeds=4), store))
     assert (after["status/revision"] == [1, 1, 1, format.REVISION]).all()
     xr.testing.assert_equal(after["posterior/loc"].isel(seed=slice(3)), before["posterior/loc"])
+
+
+KILLED = """
+import os, sys
+import mmd_scale as ms
+from mmd_scale.cli import main
+from mmd_scale.store import format, grid, replacement
+
+step, command, store = sys.argv[1:4]
+owner = {"write": grid.Grid, "commit": format, "_move": replacement}[step]
+plain = getattr(owner, step)
+
+def killed(*arguments):
+    if step == "_move":
+        format.begin(arguments[1], format.stamp("replacement"))
+    else:
+        plain(*arguments)
+    os._exit(9)
+
+setattr(owner, step, killed)
+if command == "groups":
+    ms.sample_groups([1, 2, 3, 4, 6] * 2, by=[0] * 5 + [1] * 5, out=store, overwrite=True, draws=7)
+main(["sample", sys.argv[4], "--out", store, "--overwrite", "--draws", "7"])
+"""
+
+
+@pytest.mark.filterwarnings("ignore::mmd_scale.MMDWarning")
+@pytest.mark.parametrize(
+    ("step", "command", "draws"),
+    [("commit", "sample", 20), ("write", "groups", 20), ("_move", "groups", 7)],
+)
+@pytest.mark.servers
+def test_a_killed_overwrite_leaves_one_whole_result(cli, place, step, command, draws):
+    store, file = f"{place}/s.zarr", ROOT / "examples/newcomb.csv"
+    assert cli("sample", file, "--out", store, "--draws", 20).status == 0
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED, step, command, store, file]).returncode == 9
+    )
+    left = ms.open_draws(store).load()
+    assert left.posterior.sizes["draw"] == draws and left.posterior["loc"].notnull().all()
+    with lease.writing(store):
+        pass
+    xr.testing.assert_identical(ms.open_draws(store).load(), left)
+    assert {name.split("/")[0] for name in locations.contents(place)} == {"s.zarr"}
+
+
+def test_the_draft_of_a_killed_write_goes_with_the_next(tmp_path):
+    code = "import os, sys; from mmd_scale.runtime import locations\n"
+    code += "with locations.replacing(sys.argv[1]) as draft: draft.touch(); os._exit(9)"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "a.json"])
+    assert len(list(tmp_path.iterdir())) == 1
+    with locations.replacing(tmp_path / "b.json") as live:
+        live.touch()
+        locations.overwrite(str(tmp_path / "c.json"), b"")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["b.json", "c.json"]
+
+
+def test_a_remote_glob_may_have_brackets_in_its_folder(cli, place, rng):
+    for name in ("run[1]/a.csv", "run[1]/b.csv", "run1/c.csv"):
+        locations.make_folder(f"{place}/{name}"[:-6])
+        locations.overwrite(f"{place}/{name}", "\n".join(map(str, rng.normal(size=50))).encode())
+    assert cli("fit", f"{place}/run[1]/*.csv", "--json").json["n"] == 100

@@ -10,6 +10,7 @@ from mmd_scale.files.source import opened
 from mmd_scale.store import grid as grids
 from mmd_scale.store.lease import writing
 from mmd_scale.sweeps.config import RefitJob
+from mmd_scale.sweeps.file_summaries import FileSummaries
 from mmd_scale.sweeps.history import FILES, Entry
 from mmd_scale.sweeps.history_report import HistoryReport
 
@@ -27,7 +28,9 @@ class Days:
     def entry(self, keys=""):
         text = f'incremental = true\ndraws = 400\n{keys}\n[data]\npath = "days"\n'
         (self.folder / "job.toml").write_text(text)
-        return Entry.incremental(RefitJob.load(self.folder / "job.toml"), self.store)
+        job = RefitJob.load(self.folder / "job.toml")
+        files = FileSummaries.of(job, self.store)
+        return Entry(job, None).with_files(self.store, files, False).from_summaries(files)
 
     def refit(self, keys="", days=None):
         entry, self.time = self.entry(keys), self.time + 86_400 * 10**6
@@ -62,11 +65,11 @@ def test_only_new_and_changed_files_are_read(days):
     days.write(2, loc=0.3)
     days.write(11, n=0)
     (days.folder / "days/1.parquet").unlink(), days.rows.pop(1)
-    assert days.refit("drift = true") == ([2, 1, 1, 1], 0.001)
+    assert days.refit("drift = true", [3, 4, 10, 11]) == ([2, 1, 1, 1], 0.001)
     assert days.refit("window = 3", [4, 10])[0] == [0, 0, 0, 2]
     assert len(list(Path(days.store + ".summaries").iterdir())) == 3
     report = HistoryReport(ms.open_draws(days.store))
-    assert report.entries()["n"].tolist() == [12_000, 12_000, 15_000, 12_000, 6000]
+    assert report.entries()["n"].tolist() == [12_000, 12_000, 15_000, 9000, 6000]
     assert "drift: p-value" in report.html()
 
 
@@ -74,7 +77,7 @@ def test_a_kill_or_a_damaged_summary_loses_nothing(days):
     days.refit()
     days.write(5, loc=0.3)
     days.entry()  # killed once it has read the new file, and before it stores anything
-    assert days.refit("drift = true") == ([0, 1, 0, 0], 0.001)
+    assert days.refit("drift = true", [1, 2, 3, 4]) == ([0, 1, 0, 0], 0.001)
     next(Path(days.store + ".summaries").iterdir()).write_text('{"attributes": ')
     assert days.refit()[0] == [1, 0, 0, 0]
     shutil.rmtree(days.store + ".summaries")
@@ -117,7 +120,7 @@ def regress(folder, formula, levels, day):
     (folder / "job.toml").write_text(text)
     job, store = RefitJob.load(folder / "job.toml"), str(folder / "h.zarr")
     with opened(job.data.path, job.request) as source:
-        layout, values = Entry.of(job, source, store).stored(day, store)
+        layout, values = Entry(job, None).with_posterior(source, store).stored(day, store)
     with writing(store) as lease:
         grid = grids.Grid.prepared(lease, layout)
         for batch in grids.pending(store, layout):

@@ -171,3 +171,50 @@ def test_a_feed_that_breaks_partway_is_drift_and_a_retry_does_not_clear_it(folde
     assert again.status == 3 and "still stands" in again.out
     os.remove(f"{folder.store}.reference")
     assert folder.run().status == folder.run().status == 0
+
+
+@pytest.mark.parametrize("keys", ["", "incremental = true"])
+def test_a_drifted_file_stays_out_of_the_fit_until_it_is_accepted(folder, keys):
+    def rows():
+        return ms.open_draws(folder.store)["sample_stats/n"].values[-1]
+
+    settings = f"draws = 100\n{keys}", 'columns = ["cost"]'
+    folder.arrive()
+    assert not folder.drifted(*settings)
+    folder.arrive(lambda table: table.assign(cost=table.cost + 3))
+    folder.arrive()
+    assert folder.drifted(*settings) == {"cost"} and rows() == 6000
+    folder.arrive()
+    result = folder.run(*settings)
+    assert result.status == 0 and rows() == 9000 and "drifted: 2.parquet" in result.err
+    job = folder.path / "job.toml"
+    assert folder.cli("refit", job, "--out", folder.store, "--accept-drift").status == 0
+    assert rows() == 12000
+
+
+def test_the_reference_holds_no_label_and_still_shows_a_new_one(folder):
+    def named(table):
+        return table.assign(name=[f"customer {k}" for k in folder.rng.integers(1e6, size=3000)])
+
+    for _ in range(2):
+        folder.arrive(named)
+        assert not folder.drifted()
+    kept = pd.read_parquet(f"{folder.store}.reference").to_csv()
+    assert "customer" not in kept and "Oslo" not in kept
+    folder.arrive(lambda table: named(table).replace("Oslo", "Olso"))
+    assert folder.drifted() == {"city"}
+
+
+@pytest.mark.parametrize("order", ["shuffled", "first", "last", "middle", "sorted"])
+def test_a_change_is_caught_in_any_order_of_the_rows(folder, order):
+    def spoilt(table):
+        start = {"first": 0, "last": 2700}.get(order, 1000)
+        table.loc[start : start + 299, "cost"] += 6
+        if order == "sorted":
+            return table.sort_values("cost")
+        return table.sample(frac=1, random_state=0) if order == "shuffled" else table
+
+    folder.arrive()
+    assert not folder.drifted()
+    folder.arrive(spoilt)
+    assert "cost" in folder.drifted()

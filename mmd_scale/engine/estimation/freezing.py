@@ -65,7 +65,7 @@ def estimate_on(
     else:
         spread = _spread(problem, pilot, solution, rung, local.at.hessian @ influence, penalties)
         sandwich = sandwiched(local.inverse, spread.covariance) / problem.rows.count
-    factors = _widening(problem, solution, penalties.freedom, spread)
+    factors = _widening(problem, solution, spread)
     sandwich = sandwich * outer(factors, factors)
     size = solution.theta.shape[1]
     sandwich[:, :size, :size] += extra + penalties.covariance
@@ -123,16 +123,11 @@ def _spread(
     )
 
 
-def _widening(
-    problem: Problem, solution: Solution, spent: float, spread: ScoreCovariance | None
-) -> Array:
-    """Return the factors that widen each error as a t interval is, beyond what a spread does.
-
-    Any effects have ``spent`` so many degrees of freedom.
-    """
+def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | None) -> Array:
+    """Return the factors that widen each error as a t interval is, beyond what a spread does."""
     model = problem.model
     assert isinstance(model, ScoresRegression)
-    left = problem.rows.count * solution.explained - model.coefficients - spent
+    left = problem.rows.count * solution.explained - model.coefficients
     freedom = np.minimum(solution.freedom, left[:, None])[:, model.predictor_places]
     factors = np.pad(
         t_widening(np.maximum(freedom, LEAST_FREEDOM)),

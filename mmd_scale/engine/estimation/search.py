@@ -270,14 +270,13 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
         local = measure(problem.small_objective(), theta, movable)
         local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
         going = np.zeros(len(theta), bool)
-        if local.determined.any() and (others := problem.model.replicates()):
+        measurable = local.determined | numerics.random
+        if measurable.any() and (others := problem.model.replicates()):
             slopes = np.array(
                 [_gradient(problem, each, theta) for each in [problem.model, *others]]
             )
             shifts = times_vector(local.inverse, numerics.errors(slopes)).swapaxes(0, 1)
-            error = np.where(
-                local.determined[:, None, None], shifts.mT @ shifts / len(others), error
-            )
+            error = np.where(measurable[:, None, None], shifts.mT @ shifts / len(others), error)
             large = local.in_errors(np.sqrt(diagonal(error))) >= numerics.tolerated
             going = local.determined & large & (level < numerics.levels)
         if (done := ~going).any():

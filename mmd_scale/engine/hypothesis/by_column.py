@@ -108,7 +108,9 @@ def compared(
     tables = [Table.of(own, name, nan_policy) for own, name in ((x, "x"), (y, "y"))]
     counts = [own.count for own in tables]
     samples = [own.sample(max(_SAMPLE / sum(counts), _LEAST_SAMPLE / own.count)) for own in tables]
-    cells = {name: Cells.of(name, [own[name] for own in samples]) for name in x.columns}
+    cells = {
+        name: Cells.of(name, [own[name] for own in samples], len(x.columns)) for name in x.columns
+    }
     scores = []
     for name, own in cells.items():
         codes = np.concatenate([own.codes(each[name]) for each in samples])
@@ -144,7 +146,7 @@ def compared(
     by_side = (weights * [[1], [-1]]).clip(0)
     shares_by_name = {name: by_side @ own for name, own in zip(cells, by_cell, strict=True)}
     rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
-    effects = [own.effect(np.subtract(*shares_by_name[name])) for name, own in cells.items()]
+    effects = [own.effect(shares_by_name[name], counts) for name, own in cells.items()]
     table = pd.DataFrame(
         {
             "statistic": statistics[rungs],

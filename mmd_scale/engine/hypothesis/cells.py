@@ -14,8 +14,13 @@ from mmd_scale.types import Array
 
 Kind = Literal["numbers", "dates", "labels"]
 _LEVELS = ndtr(np.linspace(-3, 3, 25))  # of the edges, so that the tails have cells of their own
-# A label has its own cell if it is among the commonest, with a few rows. The rest share cells.
-_MOST_LABELS, _LEAST_ROWS, _SHARED = 48, 5, 8
+# A label has its own cell if it is among the commonest, with a few rows. The rest share so many
+# cells if they were seen twice, and as many if they were not.
+_FEW_LABELS, _LEAST_ROWS, _SHARED = 48, 5, 8
+_ALL_LABELS, _MOST_LABELS = 24_000, 1024  # cells in a table and in a column, for memory's sake
+_CLEAR = 3.0  # standard errors, from which one cell's difference is no chance
+_LAST_DIGITS = 1e-14  # the share of a number that is lost when it is written with 15 digits
+ISO_DATE = r"\d{4}-\d\d-\d\d([ T]|$)"
 _CODINGS = 3  # of a column of labels, in which its dependence on other columns is sought
 _UNITS = ("s", "ms", "us", "ns")
 _KINDS: dict[str, Kind] = {
@@ -36,10 +41,15 @@ class Cells:
     edges: Array
     labels: tuple[str, ...] = ()
     precision: Any = float
+    #: The further labels that were seen more than once.
+    repeated: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, name: str, samples: Sequence[pd.Series]) -> Cells:
-        """Return the cells that some rows of each sample suggest, whichever sample they are of."""
+    def of(cls, name: str, samples: Sequence[pd.Series], columns: int) -> Cells:
+        """Return the cells that some rows of each sample suggest, whichever sample they are of.
+
+        The tables have so many ``columns``.
+        """
         present = [each.dropna() for each in samples]
         if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
             raise TypeError(f"column {name!r} holds lists, which cannot be compared: leave it out")
@@ -53,19 +63,21 @@ class Cells:
             )
         if (kind := kinds.pop()) == "labels":
             counts = pd.concat([_texts(each) for each in present]).value_counts().sort_index()
-            common = counts[counts >= _LEAST_ROWS].sort_values(ascending=False, kind="stable")
-            return cls(kind, np.empty(0), tuple(common.index[:_MOST_LABELS]))
+            counts = counts[counts > 1].sort_values(ascending=False, kind="stable")
+            most = min((counts >= _LEAST_ROWS).sum(), _ALL_LABELS // columns, _MOST_LABELS)
+            labels = tuple(counts.index)
+            return cls(kind, np.empty(0), labels[:most], repeated=labels[most:])
         precision = coarser(present) if kind == "numbers" else _coarser_unit(present)
         cells = cls(kind, np.empty(0), precision=precision)
         if not len(values := np.concatenate([cells.numbers(each) for each in present])):
             return cells
-        edges, repeats = np.unique(np.quantile(values, _LEVELS, method="lower"), return_counts=True)
-        tied = np.nextafter(edges[repeats > 1], -np.inf)  # such a value gets a cell to itself
-        return cls(kind, np.unique(np.r_[edges, tied]), precision=precision)
+        return cls(kind, _edges(values), precision=precision)
 
     @property
     def size(self) -> int:
-        return 1 + (len(self.labels) + _SHARED if self.kind == "labels" else len(self.edges) + 1)
+        return 1 + (
+            len(self.labels) + 2 * _SHARED if self.kind == "labels" else len(self.edges) + 1
+        )
 
     def numbers(self, column: pd.Series) -> Array:
         """Return floats, with NaN for a gap. Dates are seconds since 1970."""
@@ -86,20 +98,22 @@ class Cells:
         texts = _texts(pd.Series(distinct))
         own = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
         shared = pd.util.hash_array(texts.to_numpy(object)[own < 0], categorize=False) % _SHARED
-        own[own < 0] = len(self.labels) + shared
+        single = ~texts[own < 0].isin(self.repeated).to_numpy()
+        own[own < 0] = len(self.labels) + shared + _SHARED * single
         return np.r_[own, self.size - 1][places]
 
     def features(self, shares: Array) -> list[Array]:
         """Return matrices (cells, any), each the feature map of a kernel on the column.
 
         One kernel tells each cell from every other, as in Pearson's test. The other follows the
-        order of the cells, as in that of Anderson and Darling, and for labels sees gaps alone.
+        order of the cells, as in that of Anderson and Darling, and labels go from common to rare.
         """
-        below = shares[:-1].cumsum()
-        steps = np.arange(self.size)[:, None] <= np.arange(self.size - 1)
-        ordered = (
-            steps * np.sqrt(shares[:-1] * _inverse(below * (1 - below))) * (self.kind != "labels")
-        )
+        ends = np.arange(self.size - 1)
+        if self.kind == "labels":
+            ends = len(self.labels) - 1 + _SHARED * np.arange(2)
+        steps = np.arange(self.size)[:, None] <= ends
+        below, masses = shares @ steps, 1.0 if self.kind == "labels" else shares[:-1]
+        ordered = steps * np.sqrt(masses * _inverse(below * (1 - below)))
         apart = np.diag(np.sqrt(_inverse(shares)))
         return [np.c_[ordered, apart[:, -1]], apart]
 
@@ -119,11 +133,35 @@ class Cells:
         spreads = np.sqrt(found**2 @ shares)
         return (found[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)
 
-    def effect(self, gaps: Array) -> float:
-        """Return the largest difference of two samples' shares in a range or a set of labels."""
-        if self.kind == "labels":
-            return float(np.abs(gaps).sum() / 2)
-        return float(max(np.ptp(np.r_[0, gaps[:-1].cumsum()]), abs(gaps[-1])))
+    def effect(self, shares: Array, counts: Sequence[int]) -> float:
+        """Return the largest difference of two samples' shares in a range or a set of labels.
+
+        Chance alone would make that large among many labels. So but for the commonest, they count
+        only together, or where they clearly differ. The samples have ``counts`` of rows.
+        """
+        gaps = shares[0] - shares[1]
+        if self.kind != "labels":
+            return float(max(np.ptp(np.r_[0, gaps[:-1].cumsum()]), abs(gaps[-1])))
+        common = min(len(self.labels), _FEW_LABELS)
+        starts = np.unique(np.r_[: common + 1, len(self.labels) + _SHARED * np.arange(3)])
+        clear = gaps * (gaps**2 > _CLEAR**2 * (shares.T @ np.reciprocal(counts, dtype=float)))
+        together = np.abs(np.add.reduceat(gaps, starts)).sum() / 2
+        return float(max(together, clear.clip(0).sum(), (-clear).clip(0).sum()))
+
+
+def _edges(values: Array) -> Array:
+    """Return edges at some values' quantiles. A value that is tied gets a cell to itself.
+
+    Values that differ only in their last digits share a cell, unless all are whole numbers.
+    """
+    with np.errstate(invalid="ignore"):
+        quantiles = np.quantile(values, _LEVELS, method="lower")
+        sizes = np.maximum(np.abs(quantiles), np.median(np.abs(quantiles)))
+        margins = np.nan_to_num(sizes, posinf=0) * _LAST_DIGITS * (values % 1 > 0).any()
+        joined = quantiles[1:] - margins[1:] <= quantiles[:-1] + margins[:-1]
+    first, last = np.r_[True, ~joined], np.r_[~joined, True]
+    under_ties = np.nextafter((quantiles - margins)[first & ~last], -np.inf)
+    return np.unique(np.r_[(quantiles + margins)[last], under_ties])
 
 
 def _inverse(values: Array) -> Array:
@@ -133,7 +171,7 @@ def _inverse(values: Array) -> Array:
 def kind_of(present: pd.Series) -> Kind:
     """Return the kind of some values. Text is dates if all of it is in the form of ISO 8601."""
     inferred = pd.api.types.infer_dtype(present)
-    if inferred == "string" and present.str.match(r"\d{4}-\d\d-\d\d([ T]|$)").all():
+    if inferred == "string" and present.str.match(ISO_DATE).all():
         return "dates" if _times(present).notna().all() else "labels"
     return _KINDS.get(inferred, "labels")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from scipy.linalg import orth
 
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.engine.problem import Problem
@@ -22,6 +23,8 @@ _ROUND, _LAST_ROUND = 0.03, 0.2  # shares of the budget, for a small round and f
 # Lengths of a step in z, by its largest coordinate: the longest that is taken, one short enough
 # to end the small rounds, and one short enough for a last round to count as converged.
 _LONGEST_STEP, _SETTLED, _INSIDE = 3.0, 0.7, 1.5
+# The share of the budget that follows a parameter back from its bound, and the moves in its logit.
+_PROFILE, _INWARDS = 0.1, np.arange(1, 11) * 0.6
 _WIDEST = 0.7  # in a logarithm or a logit, over which a plane still follows a smooth function
 # Thresholds for notes: the misfit, as a share of the mean features' norm; and the shift that
 # curvature gives the estimate, in errors of an estimate from one call's rows.
@@ -54,7 +57,7 @@ def explored(problem: Problem) -> Problem:
     surveyor = Surveyor(calls, landmarks, mean_features(landmarks, problem.rows), contaminated, rng)
     last, converged = _descend(surveyor, best, widest)
 
-    model = _linearise(model, landmarks, last, linear)
+    model = _linearise(model, landmarks, last, linear, _open_shift(surveyor, last, linear))
     notes = [note("budget", budget=calls.budget)] * (not converged)
     notes += _diagnose(model, calls, last)
     if failed := len(calls.failures):
@@ -99,13 +102,15 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
         np.zeros(p),
     )
     last, settled, tried = None, False, 0
-    while calls.left > 6 * p + 4:
-        final = settled or calls.left < large + small + 1
-        allowed = small if not final else large if calls.left > 2 * large else calls.left - 1
+    reserve = 0
+    while (left := calls.left - reserve) > 6 * p + 4:
+        final = settled or left < large + small + 1
+        allowed = small if not final else large if left > 2 * large else left - 1
         if (latest := surveyor.around(centre, axes, allowed, 0.35 if final else 0.25)) is None:
             centre, axes = (centre + (last.centre if last else best[0])) / 2, axes / 2
             continue
         last, lost, tried = latest, latest.lost(), tried + 1
+        reserve = int(_PROFILE * calls.budget) if lost.size else 0
         step = latest.step - lost @ (lost.T @ latest.step)
         length = np.abs(step).max()
         if final and length < _INSIDE:
@@ -130,7 +135,39 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
     return last, False
 
 
-def _linearise(model: BlackBox, marks: Landmarks, last: Round, linear: Array) -> BlackBox:
+def _open_shift(surveyor: Surveyor, last: Round, linear: Array) -> Array:
+    """Return the change of the mean features that a parameter at its bound leaves open.
+
+    Its slope is 0 there, so the others' errors would take it as known. It is moved inwards for as
+    long as the data allows, as in a profile likelihood. That change is taken as two errors.
+    """
+    lost, shift = last.lost(), np.zeros(len(last.mean))
+    count = min(int(_PROFILE * surveyor.calls.budget), surveyor.calls.left) // len(_INWARDS)
+    moves = (last.axes @ lost) * ~linear[:, None]
+    if not moves.any() or count < 8:
+        return shift
+    k = np.abs(moves).max(axis=1).argmax()
+    live = last.slopes @ (np.eye(len(linear)) - lost @ lost.T)
+    basis = orth(np.column_stack([live, last.mean * last.contaminated]), 1e-9)
+    for distance in _INWARDS:
+        theta = last.centre - np.sign(last.centre[k]) * distance * np.eye(len(linear))[k]
+        means = surveyor.calls(np.tile(theta, (count, 1)), surveyor.landmarks.mean)
+        changes = np.array([each - last.mean for each in means if each is not None])
+        if len(changes) < count:
+            break
+        # Half of the calls give the direction that the other parameters cannot make up for.
+        direction = changes[::2].mean(axis=0)
+        direction -= basis @ (basis.T @ direction)
+        misfits = (changes[1::2] - last.residual) @ direction
+        shift = changes.mean(axis=0)
+        if misfits.mean() > 2 * (last.calls @ direction).std():
+            break
+    return shift / 2
+
+
+def _linearise(
+    model: BlackBox, marks: Landmarks, last: Round, linear: Array, open_shift: Array
+) -> BlackBox:
     """Return the model linearised at the last round, with theta measured from that round's centre.
 
     The slopes are 0 in the directions that the calls left undetermined.
@@ -143,7 +180,13 @@ def _linearise(model: BlackBox, marks: Landmarks, last: Round, linear: Array) ->
     spreads = np.where(linear, 1 / np.maximum(sizes, 0.1 / widths * bool(lost.size) + 1e-100), 1.0)
     halves, noise = halves * spreads, (halves[0] - halves[1]) * spreads / 2
     plane = Linearisation(
-        last.mean, halves.mean(axis=0), noise.T @ noise, last.calls, last.moments, reach * spreads
+        last.mean,
+        halves.mean(axis=0),
+        noise.T @ noise,
+        last.calls,
+        last.moments,
+        reach * spreads,
+        open_shift,
     )
     origins_and_spreads = zip(last.centre.tolist(), spreads.tolist(), strict=True)
     region = model.region | dict(zip(model.space.labels, origins_and_spreads, strict=True))

@@ -23,6 +23,7 @@ _GROWTH = 2.5  # the most that an axis changes in a round
 # A direction is lost in noise where under this share of its slope's square is real, or where its
 # error is this many times the largest ellipsoid allowed.
 _REAL, _TOO_WIDE = 0.3, 2.5
+_LEAST_STEPS = 0.3  # of a whole number, by which half of the pairs then differ
 
 
 @dataclass(frozen=True)
@@ -142,19 +143,41 @@ class Surveyor:
     contaminated: bool
     rng: np.random.Generator
 
-    def _whole(self, thetas: Array, axes: Array, together: int) -> Array:
-        """Return thetas whose whole numbers are rounded at random, and which are right on average.
+    @property
+    def _whole_places(self) -> list[int]:
+        return [k for k, (p, _) in enumerate(self.calls.model.space.free) if isinstance(p, Rounded)]
+
+    def _across_whole_steps(self, centre: Array, axes: Array) -> tuple[Array, Array]:
+        """Return a centre and axes that make the calls differ in each whole number."""
+        centre = centre.copy()
+        for k in self._whole_places:
+            parameter = self.calls.model.space.free[k][0]
+            centre[k] = np.clip(centre[k], *parameter.encode(np.array(parameter.range(())))[:, 0])
+            slope = parameter.slope(centre[None, [k]]).item()
+            length = np.linalg.norm(axes[k])
+            wanted = min(_LEAST_STEPS / max(slope, 1e-300), 1.0)
+            along = np.outer(axes[k], axes[k]) / length**2
+            axes = axes @ (np.eye(len(axes)) + max(wanted / length - 1, 0) * along)
+        return centre, axes
+
+    def _chances(self, count: int, size: int) -> Array:
+        """Return uniform numbers for the whole numbers, whose rounding is then right on average."""
+        chances = np.zeros((count, size))
+        chances[:, self._whole_places] = self.rng.random((count, len(self._whole_places)))
+        return chances
+
+    def _whole(self, thetas: Array, axes: Array, chances: Array) -> Array:
+        """Return thetas whose whole numbers are rounded down after adding ``chances``.
 
         The other coordinates follow along the ellipsoid, so that a call stays in the loss's valley.
-        So many neighbours share their random numbers.
         """
-        free = self.calls.model.space.free
-        if not (places := [k for k, (p, _) in enumerate(free) if isinstance(p, Rounded)]):
+        free, places = self.calls.model.space.free, self._whole_places
+        if not places:
             return thetas
         gaps, spread = [], axes @ axes.T
         for k in places:
-            p, chances = free[k][0], self.rng.random(len(thetas) // together).repeat(together)
-            whole = np.clip(np.floor(p.decode(thetas[:, k]) + chances), *p.range(()))
+            p = free[k][0]
+            whole = np.clip(np.floor(p.decode(thetas[:, k]) + chances[:, k]), *p.range(()))
             gaps.append(p.encode(whole)[:, 0] - thetas[:, k])
         return thetas + np.array(gaps).T @ np.linalg.solve(
             spread[np.ix_(places, places)], spread[places]
@@ -166,16 +189,19 @@ class Surveyor:
         A share ``central`` of them is at the centre, and the rest are mirrored pairs on the
         ellipsoid.
         """
-        p = len(centre)
+        p, (centre, axes) = len(centre), self._across_whole_steps(centre, axes)
         frames = max(int(allowed * (1 - central)) // (4 * p), 1)
         z = np.linalg.qr(self.rng.standard_normal((2 * frames, p, p)))[0].reshape(-1, p) * p**0.5
         thetas = centre + np.stack([z, -z], axis=1).reshape(-1, p) @ axes.T
-        ring = self.calls(self._whole(thetas, axes, 2), self.landmarks.mean, paired=True)
-        middle = np.tile(centre, (max(allowed - len(thetas), 3), 1))
-        central_results = self.calls(
-            self._whole(middle, axes, 1), functools.partial(_mean_and_moments, self.landmarks)
+        thetas = self._whole(thetas, axes, self._chances(len(z), p).repeat(2, axis=0))
+        ring = self.calls(thetas, self.landmarks.mean, paired=True)
+        z = np.linalg.solve(axes, (thetas[::2] - thetas[1::2]).T / 2).T
+        middle = self._whole(
+            np.tile(centre, (max(allowed - len(thetas), 3), 1)), axes, np.full((1, p), 0.5)
         )
-        central_results = [result for result in central_results if result is not None]
+        results = self.calls(middle, functools.partial(_mean_and_moments, self.landmarks))
+        middle = middle[[result is not None for result in results]]
+        central_results = [result for result in results if result is not None]
         complete_pairs = [
             k for k in range(len(z)) if ring[2 * k] is not None and ring[2 * k + 1] is not None
         ]
@@ -183,9 +209,15 @@ class Surveyor:
         if len(central_results) < 3 or len(parts[1]) < max(p, len(z) // 8):
             return None
         up, down = (np.array([ring[2 * k + side] for k in complete_pairs]) for side in (0, 1))
-        gaps = np.array_split((up - down) / 2, 2)
+        # A whole step is too long to be straight, so such pairs say nothing of the other slopes.
+        stepped = (np.abs(thetas[::2] - thetas[1::2])[:, self._whole_places] > 1e-9).any(axis=1)
+        weights = np.where(stepped, 1e-2, 1.0)[:, None]
+        z, gaps = z * weights, np.array_split(weights[complete_pairs] * (up - down) / 2, 2)
         halves = np.array([np.linalg.lstsq(z[k], g)[0].T for k, g in zip(parts, gaps, strict=True)])
         means = np.array([mean for mean, _ in central_results])
+        means -= np.linalg.solve(axes, (middle - centre).T).T @ halves.mean(axis=0).T
         moments = np.mean([call_moments for _, call_moments in central_results], axis=0)
-        bend = (up + down).mean(axis=0) / 2 - means.mean(axis=0)
+        off_centre = np.linalg.solve(axes, ((thetas[::2] + thetas[1::2]) / 2 - centre).T).T
+        middles = (up + down) / 2 - off_centre[complete_pairs] @ halves.mean(axis=0).T
+        bend = np.average(middles, 0, weights[complete_pairs, 0]) - means.mean(axis=0)
         return Round(centre, axes, halves, means, moments, bend, self.seen, self.contaminated)

@@ -42,17 +42,14 @@ def started(
 ) -> ConditionalRegression:
     """Return the model in standard units about its start."""
     sample, rng = rows.samples, np.random.default_rng([units.seed, 0xC0])
-    if rows.count <= model.space.size:
-        raise Refusal(
-            f"too few rows: there are {rows.count}, and the model needs more than its "
-            f"{model.space.size} parameters",
-            "tiny",
-            True,
-        )
     size = max(_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
     few = model.split(sample[:, :: -(-sample.shape[1] // size)])
     start = np.repeat(model.space.encode(model.function.definition.start), len(sample), axis=0)
     moves = _moves(model, few, start, rng)
+    needed = max(moves[0].sum() + 1, model.space.size)
+    if rows.count < needed:
+        message = f"too few rows: there are {rows.count}, and the model's parameters need {needed}"
+        raise Refusal(message, "tiny", True)
     curves = Curves(model, few, moves[0], np.ones(few.y.shape))
     if not moves[1:2, moves[0]].any():  # the rows' relative scales are known beforehand
         curves = replace(curves.weighted(start), least=_least_noise(model, few, start, ~moves[0]))

@@ -60,8 +60,11 @@ def estimate_from(
         judgements[k] = judgements[k]._replace(information=information, gradient=gradient)
     if point.shapes and problem.variance.plain:
         extra += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
+    spent = model.coefficients + sum(each.sum() for each in system.freedoms)
+    freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - spent)
     if judgements:  # whose levels say how sure the errors are
-        solution = solution._replace(freedom=np.full(solution.freedom.shape, np.inf))
+        freedom = np.full(freedom.shape, np.inf)
+    solution = solution._replace(freedom=freedom)
     problem = replace(problem, check_order=problem.check_order and not model.groupings)
     penalties = _penalties(problem, system, extra)
     estimate = estimate_on(problem, equations, solution, point.rung, place, census, penalties)

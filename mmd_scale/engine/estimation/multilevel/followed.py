@@ -58,7 +58,7 @@ class Followed(Pullback):
             return RowTerms(terms.lines * view.trust)
         lines, slopes, information = terms
         assert slopes is not None and information is not None
-        if not self.point.observed_information:
+        if self.point.shapes or not self.point.observed_information:
             slopes[1:-1, 1:] *= 1 - self.random_leverages(terms)
             information[1:, 1:] *= 1 - view.leverages(terms)
         if self.point.shapes:  # whose information is what was seen

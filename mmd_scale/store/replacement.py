@@ -1,0 +1,84 @@
+"""Replacing a store, so that the old result stays whole until the new one is.
+
+The new store is written beside the old, and then marked as whole. Only after that is the old one
+cleared and the new one moved in. After a kill between those steps readers find the marked one, and
+the next writer finishes the move.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from mmd_scale.runtime import locations
+from mmd_scale.store import format
+
+
+def _draft_of(store: str) -> str:
+    return f"{store}.overwrite.partial"
+
+
+def _mark_of(store: str) -> str:
+    return f"{store}.overwrite.whole"
+
+
+def current(store: str) -> str:
+    """Return where a store's result lies, which is beside it while a replacement moves in."""
+    name = os.path.realpath(store) if locations.is_local(store) else store
+    if format.committed(format.root(store)) or not locations.exists(_mark_of(name)):
+        return store
+    return _draft_of(name)
+
+
+@contextlib.contextmanager
+def drafting(store: str) -> Iterator[str]:
+    """Yield where to write a store's replacement, which takes its place if the block ends well.
+
+    The caller must hold the store's lease.
+    """
+    if not format.committed(format.root(store)):
+        yield store
+        return
+    try:
+        yield _draft_of(store)
+        locations.overwrite(_mark_of(store), b"")
+        format.clear(store)
+    finally:
+        settle(store)
+
+
+def settle(store: str) -> None:
+    """Finish or discard any replacement, and remove the drafts of killed writes in the store."""
+    draft = current(store)
+    if draft != store and format.committed(format.root(draft)):
+        format.clear(store)
+        _move(draft, store)
+    locations.remove(_mark_of(store))
+    if format.root(_draft_of(store)):
+        format.clear(_draft_of(store))
+    if locations.is_local(store):
+        for leftover in [
+            *Path(store).rglob("*.partial"),
+            *Path(_draft_of(store)).glob("*.partial"),
+        ]:
+            leftover.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.rmdir(_draft_of(store))
+
+
+def _move(draft: str, store: str) -> None:
+    """Move a store to an empty place. On a remote one it counts as unfinished until the end."""
+    if locations.is_local(store):
+        return os.replace(draft, store)
+    (system, source), target = locations.filesystem(draft), locations.filesystem(store)[1]
+
+    def copy(name: str) -> None:
+        system.cp_file(f"{source}/{name}", f"{target}/{name}")
+
+    format.begin(store, format.stamp("replacement"))
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(copy, set(locations.contents(draft)) - {"zarr.json"}))
+    copy("zarr.json")
