@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from black_boxes import case
 from scipy import signal, stats
 
 import mmd_scale as ms
