@@ -152,6 +152,8 @@ def _shapes(rng: np.random.Generator, name: str) -> list[float]:
 def _sampled(law: Any, n: int, rng: np.random.Generator) -> np.ndarray:
     """By SciPy's own means. Where those take a millisecond a row, from a table of its cdf."""
     kind = type(law.dist)
+    if law.dist.name == "gausshyper":  # whose table may take hours to set up
+        raise Undrawable
     if law.dist.name in ("ksone", "kstwo", "studentized_range"):
         x = np.geomspace(*law.ppf([1e-5, 1 - 1e-5]) - law.kwds["loc"], 160) + law.kwds["loc"]
         return np.interp(rng.normal(size=n), special.ndtri(law.cdf(x)), x)

@@ -31,6 +31,15 @@ class Refusal(ValueError):
         super().__init__(message)
         self.code, self.groups = code, groups
 
+    @property
+    def lacks_information(self) -> bool:
+        """Whether the rows are sound, and only say too little, so that a prior could help."""
+        return self.code in ("tiny", "constant")
+
+    def add_advice(self, advice: str) -> None:
+        """Add a sentence to the message."""
+        self.args = (f"{self.args[0]}. {advice}",)
+
 
 class CellsFailed(RuntimeError):
     """A flow stored all that it could, and some of its cells failed."""

@@ -157,6 +157,8 @@ _REMARKS = {
     "follow more detail",
     "drifted-files": "the fit leaves out {count:,} of the files, which have drifted: {names}. "
     "Give --accept-drift once to take them in",
+    "many-effects": "the posterior leaves out the draws of the effects, since chains x draws x "
+    "effects is over {most:,}. Take fewer draws to get them",
     "no-contamination": "the contamination is at its bound of 0: the data shows no far outliers",
     "calls": "the simulator was called {calls:,} times, and the errors include its noise",
     "rival-minimum": "another minimum fits almost as well, which the standard errors ignore",

@@ -42,12 +42,11 @@ class Sampler(Protocol):
         """A chain of thetas for each number, whose generator is its only source of randomness."""
 
 
-class Loss(Protocol):
-    """What inference sees of an objective. Each call is one pass, for a batch of thetas.
+class SampledLoss(Protocol):
+    """What a sampler sees of an objective. Each call is one pass, for a batch of thetas.
 
     Passes over a ``cheap`` loss can be spent freely. A loss with kinks has a ``roughness``: the
-    width in theta over which its curvature must be taken. A ``stacked`` loss is that of several
-    groups, and takes one theta for each.
+    width in theta over which its curvature must be taken.
     """
 
     @property
@@ -56,13 +55,18 @@ class Loss(Protocol):
     def cheap(self) -> bool: ...
     @property
     def roughness(self) -> float: ...
+
+    def value(self, thetas: Array) -> Array: ...
+    def gradient(self, thetas: Array) -> tuple[Array, Array]: ...
+
+
+class Loss(SampledLoss, Protocol):
+    """What a minimiser sees. A ``stacked`` loss is of several groups, with a theta for each."""
+
     @property
     def stacked(self) -> bool: ...
 
     def take(self, which: Any) -> "Loss": ...
-
-    def value(self, thetas: Array) -> Array: ...
-    def gradient(self, thetas: Array) -> tuple[Array, Array]: ...
     def curvature(self, theta: Array, steps: Array) -> Curvature: ...
 
 
@@ -76,3 +80,4 @@ class PriorDensity(Protocol):
     plain: bool
 
     def log_density(self, thetas: Array) -> Array: ...
+    def gradient(self, thetas: Array, steps: Array) -> Array: ...

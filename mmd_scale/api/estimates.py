@@ -10,8 +10,11 @@ from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.settings import Settings, settings_from
+from mmd_scale.models.programs import Program
 from mmd_scale.notes import warn_of
+from mmd_scale.results import program_tree
 from mmd_scale.results.fit import Fit, fit_problem
+from mmd_scale.results.pointwise import Extras
 from mmd_scale.results.tree import as_tree
 from mmd_scale.runtime.process import borrowed_settings
 
@@ -160,17 +163,20 @@ def sample(
     draws: int = 1000,
     predictive: bool | None = None,
     log_likelihood: bool = False,
+    prior_predictive: bool = False,
+    log_prior: bool | None = None,
 ) -> xr.DataTree:
-    """Draws from exp(-alpha L(theta)) prior(theta), laid out as ArviZ expects.
+    """Draws from a posterior that bad rows cannot move, laid out as ArviZ expects.
 
-    The arguments up to ``tails`` are those of ``fit``.
+    By default that is exact Bayes on the good rows where they are few, and it has the fit's centre
+    and errors where they are many. The arguments up to ``tails`` are those of ``fit``.
 
     Parameters
     ----------
     prior
         Frozen ``scipy.stats`` laws by name. The default is proper, wide and scaled to the data.
     alpha
-        A number gives exactly the posterior above. None calibrates every parameter's interval.
+        A number gives exactly exp(-alpha L(theta)) prior(theta), where L is the MMD loss.
     method
         "mcmc", "vi" or "bootstrap".
     approximation
@@ -180,6 +186,10 @@ def sample(
         to a regression with up to 10^7 chains x draws x rows, unless it has truncation or zeros.
     log_likelihood
         Add each row's log likelihood under each draw, as ArviZ's ``loo`` needs.
+    prior_predictive
+        Add the groups ``prior`` and ``prior_predictive``, with as many draws as one chain has.
+    log_prior
+        Add each variable's log prior density at each draw. None adds it with ``log_likelihood``.
 
     Examples
     --------
@@ -191,7 +201,15 @@ def sample(
     formula = with_callers_names(formula)
     arguments = dict(locals())
     settings, sampling = settings_from(Settings, arguments), settings_from(Sampling, arguments)
+    extras = Extras(predictive, log_likelihood, prior_predictive, log_prior)
+    extras.check()
     with borrowed_settings():
-        drawn = Draws.of(sampling.posterior(data, settings), chains, draws)
+        if isinstance(model, Program):
+            posterior = program_tree.row_by_row(data, settings, sampling)
+            if posterior is None:
+                return program_tree.sampled(data, settings, sampling, extras)
+        else:
+            posterior = sampling.posterior(data, settings)
+        drawn = Draws.of(posterior, chains, draws)
         warn_of(drawn.notes)
-        return as_tree(drawn, predictive, log_likelihood)
+        return as_tree(drawn, extras)

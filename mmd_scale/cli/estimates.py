@@ -172,6 +172,12 @@ def sample(
     log_likelihood: Annotated[
         bool, Option("--log-likelihood", help="Store each row's log likelihood too.")
     ] = False,
+    prior_predictive: Annotated[
+        bool, Option("--prior-predictive", help="Store draws from the prior and their responses.")
+    ] = False,
+    log_prior: Annotated[
+        bool, Option("--log-prior", help="Store each draw's log prior density too.")
+    ] = False,
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
@@ -179,12 +185,15 @@ def sample(
     from mmd_scale.engine.posterior.sampling import Sampling
     from mmd_scale.engine.settings import settings_from
     from mmd_scale.results.fit import as_fit
+    from mmd_scale.results.pointwise import Extras
     from mmd_scale.results.tree import as_tree
 
     settings = settings_of(flags)
     sampling = settings_from(Sampling, flags | {"prior": o.priors(prior)})
-    if (predictive or log_likelihood) and not out:
-        raise ValueError("--predictive and --log-likelihood are for the store that --out writes")
+    extras = Extras(predictive, log_likelihood, prior_predictive, log_prior or None)
+    if any(extras) and not out:
+        flag = next(name for name in extras._fields if getattr(extras, name)).replace("_", "-")
+        raise ValueError(f"--{flag} is for the store that --out writes")
     pictures = {"--plot": plot, "--plot's second picture": outputs.predictive_name(plot)}
     outputs.check([file], pictures | {"--scores": scores, "--distances": distances, "--out": out})
     with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):
@@ -196,7 +205,7 @@ def sample(
         for each in drawn.notes:
             if each.severity == Severity.REMARK:
                 note(f"Note: {each.text}.")
-        tree, result = as_tree(drawn, predictive, log_likelihood), as_fit(posterior.found)
+        tree, result = as_tree(drawn, extras), as_fit(posterior.found)
         if as_json:
             facts = {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
             facts["posterior"] = outputs.posterior_summary(tree["posterior"])

@@ -152,7 +152,7 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
     model = facts["model"] + " regression" * ("covariate" in posterior.dims)
     errors = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
-    exact = facts.get("rung") == len(LADDER)
+    exact = facts.get("rung") == len(LADDER) or facts.get("loss") == "likelihood"
     share, events = facts.get("contamination", float("nan")), facts.get("events")
     errors += left_out.in_words(share, facts["n"], events, exact)
     heading = f"MMD posterior of {model} from {facts['n']:,} rows ({facts['sampler']})"

@@ -59,6 +59,8 @@ class Problem:
     check_order: bool = False
     named: Mapping[str, str | None] = field(default_factory=dict)
     all_minima: bool = False
+    #: Whether the posterior is to be that of the loss, even for a law that has a likelihood.
+    wants_the_loss: bool = False
 
     @property
     def stacked(self) -> bool:

@@ -86,6 +86,12 @@ class Settings:
         asked = self.metric == "scores" or bool(self.on_scores_alone)
         return self.regression or asked or isinstance(self.model, Conditional)
 
+    @property
+    def names_a_loss(self) -> bool:
+        """Whether the options spell out a plain law's loss, whose posterior is then wanted."""
+        spelt_out = self.metric == "response" or self.estimate_contamination is False
+        return spelt_out or bool(self.needing_the_response_metric())
+
     def for_a_test(self, caller: str, data: Any) -> Settings:
         """Return the settings on normal scores if each row has a law, and else on the response."""
         by_row = self.law_by_row or is_a(data, "scipy.stats", "CensoredData")

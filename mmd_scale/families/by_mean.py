@@ -57,6 +57,12 @@ class LogNormal(Family):
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
         return values[0] * np.exp(values[1] * scores)
 
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        logs = (
+            -(self.score(y, values, trials) ** 2) / 2 - np.log(y) - np.log(values[1] * _ROOT_TWO_PI)
+        )
+        return np.where(y > 0, logs, -np.inf)
+
     def mean(self, values: PartValues, trials: Any) -> Array:
         return values[0] * np.exp(values[1] ** 2 / 2)
 
@@ -115,6 +121,9 @@ class Poisson(Family):
     def deviation(self, values: PartValues, trials: Any) -> Array:
         return np.sqrt(values[0])
 
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return special.xlogy(y, values[0]) - values[0] - special.gammaln(y + 1)
+
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))
 
@@ -160,6 +169,9 @@ class Bernoulli(Family):
         """The logit's tangent at one half."""
         return 4 * y - 2
 
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.log(1 - y + (2 * y - 1) * values[0])
+
 
 class Binomial(Family):
     name, support = "binom", "counts up to the trials"
@@ -169,6 +181,10 @@ class Binomial(Family):
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
         return {"n": np.asarray(trials).astype(int), "p": values[0]}
 
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        ways = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
+        return ways + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
+
 
 class BetaBinomial(Enumerated, Binomial):
     """A binomial whose chance has a ``Beta`` law."""
@@ -177,3 +193,6 @@ class BetaBinomial(Enumerated, Binomial):
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
         return {"n": np.asarray(trials).astype(int), **Beta().arguments(values, trials)}
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return Family.log_density(self, y, values, trials)

@@ -73,11 +73,11 @@ class GroupSampler:
 
     def one(self, arguments: Arguments, seed: int) -> Results:
         try:
-            problem = posed(*arguments, self.sampling.alpha)
-            posterior = self.sampling.posterior_of(problem, seed)
+            posterior = self.sampling.posterior(*arguments, posed, seed)
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))
+        problem = posterior.found.problem
         columns, facts, values = problem.data.columns, attributes(drawn), drawn.values()
         found = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
         dims, own = drawn_layout(problem.reported_space, problem.model, columns)

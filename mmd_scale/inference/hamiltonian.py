@@ -12,9 +12,10 @@ from mmd_scale.inference.proposal import Mixture
 from mmd_scale.inference.target import Target
 from mmd_scale.types import Array, Chains
 
-# Chains start from the proposal, so near the posterior. With a fitted metric a step is about 0.5,
-# and 8 of them cross it.
-_WARM_UP, _LEAPS = 100, 8
+_WARM_UP = 100  # chains start from the proposal, so near the posterior
+# With a fitted metric, a trajectory of this length crosses the posterior. The most leaps bound
+# its cost where the step must be tiny.
+_LENGTH, _FEWEST_LEAPS, _MOST_LEAPS = 3.0, 6, 32
 _DIVERGENCE = 1000.0  # the error in energy from which Stan, too, calls a trajectory divergent
 _ACCEPTANCE = 0.8  # the chance of acceptance that tuning aims at; it is Stan's default too
 #: Positions, their log densities, and the gradients of those.
@@ -57,11 +58,12 @@ class Hamiltonian:
         uniforms = np.array([rng.random(3) for rng in rngs])
         step = self.step * (0.3 + uniforms[:, :1])  # varied, so that no trajectory is periodic
         energy = density - 0.5 * (momentum**2).sum(axis=1)
-        for _ in range(_LEAPS):
+        for _ in range(np.clip(round(_LENGTH / self.step), _FEWEST_LEAPS, _MOST_LEAPS)):
             momentum = momentum + step / 2 * (slope @ self.factor)
             z = np.clip(z + step * (momentum @ self.factor.T), -1e6, 1e6)
-            density, slope = self.target.gradient(z)
+            losses, slope = self.target.loss_and_slope(z)
             momentum = momentum + step / 2 * (slope @ self.factor)
+        density = self.target.log_prior(z) - self.target.calibration.alpha * losses
         with np.errstate(invalid="ignore", over="ignore"):
             gain = density - 0.5 * (momentum**2).sum(axis=1) - energy
             chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
@@ -88,7 +90,8 @@ def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamilt
 
     The step is tuned in each of three windows, and the metric between them.
     """
-    p, rngs = proposal.means.shape[1], rng.spawn(6)
+    p = proposal.means.shape[1]
+    rngs = rng.spawn(np.clip(p, 6, 32) if target.loss.cheap else 6)
     sampler = Hamiltonian(target, proposal, proposal.factors[0], 0.5 * p**-0.25)
     state = sampler._start(rngs)
     for window in range(3):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.inference.newton import QuadraticApproximation, measure, polish
-from mmd_scale.types import Array, Curvature, Loss
+from mmd_scale.types import Array, Curvature, Loss, SampledLoss
 
 _REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows stand alone.
 # One pass has finished if its step is this short in theta, and the remainder moves its end by
@@ -66,28 +66,54 @@ class Surrogate:
 
 @dataclass(frozen=True)
 class Quadratic:
-    """A loss that is its own quadratic at its minimum."""
+    """A loss that is its own quadratic about one theta."""
 
     at: Curvature
     n: int
 
     cheap = True
     roughness = 0.0
-    stacked = False
 
-    def take(self, which: Any) -> Quadratic:
-        return self
+    @classmethod
+    def of(cls, loss: SampledLoss, theta: Array, steps: Array) -> Quadratic:
+        """Return a loss's quadratic, by differences of its gradient in each coordinate."""
+        moves = np.diag(steps)
+        values, gradients = loss.gradient(np.vstack([theta, theta + moves, theta - moves]))
+        up, down = np.split(gradients[1:], 2)
+        hessian = (up - down) / (2 * steps[:, None])
+        hessian = (hessian + hessian.T) / 2
+        return cls(Curvature(theta, values[0], gradients[0], hessian, hessian, np.ones(2)), loss.n)
 
     def value(self, thetas: Array) -> Array:
         return self.gradient(thetas)[0]
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
-        slopes = (gap := thetas - self.at.theta) @ self.at.hessian
-        return self.at.value + np.vecdot(gap, slopes) / 2, slopes
+        gaps = thetas - self.at.theta
+        bends = gaps @ self.at.hessian
+        return self.at.value + np.vecdot(
+            gaps, self.at.gradient + bends / 2
+        ), self.at.gradient + bends
 
-    def curvature(self, theta: Array, steps: Array) -> Curvature:
-        (value,), (gradient,) = self.gradient(theta[None])
-        return self.at._replace(theta=theta, value=value, gradient=gradient)
+
+@dataclass(frozen=True)
+class Shifted:
+    """A loss whose minimum is moved by a ``shift``."""
+
+    loss: SampledLoss
+    shift: Array
+
+    cheap = True
+    roughness = 0.0
+
+    @property
+    def n(self) -> int:
+        return self.loss.n
+
+    def value(self, thetas: Array) -> Array:
+        return self.loss.value(thetas - self.shift)
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        return self.loss.gradient(thetas - self.shift)
 
 
 def polish_in_few_passes(

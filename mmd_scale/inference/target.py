@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.special import log_expit
+from scipy.special import expit, log_expit
 
 from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.descent import descend
-from mmd_scale.types import Array, Chains, Loss, PriorDensity
+from mmd_scale.types import Array, Chains, PriorDensity, SampledLoss
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Target:
     Theta is z, clipped smoothly to the prior's bounds over a width of ``softness``.
     """
 
-    loss: Loss
+    loss: SampledLoss
     prior: PriorDensity
     calibration: Calibration
     centre: Array
@@ -28,20 +29,27 @@ class Target:
 
     @classmethod
     def around(
-        cls, loss: Loss, prior: PriorDensity, calibration: Calibration, mode: Array, hessian: Array
+        cls,
+        loss: SampledLoss,
+        prior: PriorDensity,
+        calibration: Calibration,
+        mode: Array,
+        hessian: Array,
     ) -> Target:
         """Return a target whose bounds are about as soft as the posterior is wide at a mode.
 
         That keeps it nearest to normal.
         """
         target = cls(loss, prior, calibration, mode, prior.spread)
-        return replace(
-            target, softness=np.sqrt(np.diag(target._precision_and_covariance(hessian)[1]))
-        )
+        return replace(target, softness=np.sqrt(np.diag(target.covariance_for(hessian))))
+
+    @cached_property
+    def _bounded(self) -> bool:
+        return bool(np.isfinite([self.prior.lower, self.prior.upper]).any())
 
     def theta(self, z: Array) -> tuple[Array, Array]:
         """Return the thetas at z, and the log of each coordinate's slope up to a constant."""
-        if self.prior.plain:
+        if not self._bounded:
             return z, np.zeros(z.shape)
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
         above, below = (z - low) / soft, (high - z) / soft
@@ -81,16 +89,31 @@ class Target:
 
     def gradient(self, z: Array) -> tuple[Array, Array]:
         """Return ``log_density`` and its gradient in z, in one pass."""
-        density, slope = _value_and_slope(self.log_prior, z, 1e-4 * self.softness)
-        if (possible := np.isfinite(density)).any():
-            alpha, correction = self.calibration
-            theta, log_stretch = self.theta(z[possible])
-            value, loss_gradient = self.loss.gradient(self.corrected(theta))
-            density[possible] -= alpha * value
-            loss_gradient = loss_gradient if correction is None else loss_gradient @ correction
-            span = (self.prior.upper - self.prior.lower) / self.softness
-            slope[possible] -= alpha * loss_gradient * np.exp(log_stretch) * -np.expm1(-span)
+        density, slope = self.log_prior(z), np.zeros(z.shape)
+        possible = np.isfinite(density)
+        if possible.any():
+            losses, slope[possible] = self.loss_and_slope(z[possible])
+            density[possible] -= self.calibration.alpha * losses
         return density, slope
+
+    def loss_and_slope(self, z: Array) -> tuple[Array, Array]:
+        """Return the loss, and the gradient of ``log_density``. That spares the prior's density."""
+        alpha, correction = self.calibration
+        theta, log_stretch = self.theta(z)
+        losses, gradients = self.loss.gradient(self.corrected(theta))
+        if correction is not None:
+            gradients = gradients @ correction
+        in_theta = self.prior.gradient(theta, 1e-4 * self.softness) - alpha * gradients
+        if not self._bounded:
+            return losses, in_theta
+        low, high, soft = self.prior.lower, self.prior.upper, self.softness
+        stretch = np.exp(log_stretch) * -np.expm1((low - high) / soft)
+        of_the_stretch = (expit((low - z) / soft) - expit((z - high) / soft)) / soft
+        return losses, in_theta * stretch + of_the_stretch
+
+    def covariance_for(self, hessian: Array) -> Array:
+        """Return roughly the posterior's covariance in theta, where the loss has a Hessian."""
+        return self._precision_and_covariance(hessian)[1]
 
     def _precision_and_covariance(self, hessian: Array) -> tuple[Array, Array]:
         """Return the loss's part of the precision, and the covariance once the prior's is added."""

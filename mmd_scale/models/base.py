@@ -21,6 +21,8 @@ from mmd_scale.types import Array
 
 _MOST_CLUSTERS = 5  # beyond which none can hold more than a sixth of the rows
 _QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
+# These have a density that may be infinite at their location, and so no likelihood's maximum.
+_SPIKED = ("dgamma", "dweibull")
 
 
 @dataclass(frozen=True)
@@ -260,6 +262,15 @@ class Model(ABC):
     def stepped(self) -> bool:
         """Whether its quantiles move in steps, as those of counts and of simulations do."""
         return hasattr(self.law, "pmf") or self.numerics.random
+
+    @property
+    def has_a_regular_likelihood(self) -> bool:
+        """Whether it is a law of one column whose density is quick, and whose support stays put."""
+        if self.law is None or self.d > 1 or self.is_expensive or self.space.integer.any():
+            return False
+        thetas = np.outer([0.1, 0.3], np.ones(self.space.size))
+        ends = np.broadcast_arrays(*self.law.support(**self.space.with_held(thetas)))
+        return all(end.min() == end.max() for end in ends) and self.law.name not in _SPIKED
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
         """What messages call each coordinate of theta."""

@@ -106,6 +106,34 @@ class Prior:
         inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(axis=1)
         return np.where(inside & np.isfinite(total), total, -np.inf)
 
+    def by_name(self, thetas: Array) -> dict[str, Array]:
+        """Return each parameter's log density in the user's units. A default's lacks a constant."""
+        values, logs = self.space.to_user(thetas), {}
+        by_coordinate = -0.5 * self.normal * ((thetas - self.centre) / self.width) ** 2
+        for k, (p, law) in self.single.items():
+            by_coordinate[:, k] = law.logpdf(p.to_user(thetas[:, k]))
+        for p, cut in self.space.free:
+            if p.name in self.laws:
+                logs[p.name] = _log_density(p, self.laws[p.name], values[p.name])
+            else:
+                logs[p.name] = by_coordinate[:, cut].sum(axis=1) - p.log_jacobian(thetas[:, cut])
+        return logs
+
+    def gradient(self, thetas: Array, steps: Array) -> Array:
+        """Return the gradients of ``log_density``. Those of the user's laws are by differences."""
+        uncentred, slopes = self.space.uncentred(thetas), np.zeros(thetas.shape)
+        with np.errstate(all="ignore"):
+            for p, cut in self.space.free:
+                if law := self.laws.get(p.name):
+                    slopes[:, cut] = _slopes(p, law, uncentred[:, cut], steps[cut])
+            for k, (p, law) in self.single.items():
+                slopes[:, [k]] = _slopes(p, law, thetas[:, [k]], steps[[k]])
+        slopes = np.where(np.isfinite(slopes), slopes, 0.0)
+        for p, cut in self.space.free:
+            if p.centring is not None:  # the user's intercept also moves with the coefficients
+                slopes[:, cut.stop : cut.stop + len(p.centring)] -= slopes[:, cut] * p.centring
+        return slopes - self.normal * (thetas - self.centre) / self.width**2
+
     def draw(self, size: int, rng: np.random.Generator) -> Array:
         """Return up to ``size`` thetas from the prior: those that are impossible are dropped."""
         scores = rng.standard_normal((size, self.space.size))
@@ -143,6 +171,19 @@ def _coefficient_laws(
                 unit = np.broadcast_to(p.unit, p.shape)[p.moving][k - cut.start]
                 by_coordinate[k] = Parameter(label, unit=unit), laws[label]
     return by_coordinate
+
+
+def _slopes(p: Parameter, law: Any, coordinates: Array, steps: Array) -> Array:
+    """Return the derivatives of a law's log density in one parameter's coordinates."""
+    if p.linear and type(p) is Parameter and not _is_joint(law):  # all entries can move at once
+        moved = p.to_user(p.decode(np.vstack([coordinates + steps, coordinates - steps])))
+        up, down = law.logpdf(moved).reshape(2, *coordinates.shape)
+    else:
+        moves = np.array([np.diag(steps), -np.diag(steps)])[:, None]
+        moved = (coordinates[:, None] + moves).reshape(-1, len(steps))
+        logs = _log_density(p, law, p.to_user(p.decode(moved))) + p.log_jacobian(moved)
+        up, down = logs.reshape(2, *coordinates.shape)
+    return (up - down) / (2 * steps)
 
 
 def _is_joint(law: Any) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -69,12 +69,43 @@ def in_double_precision() -> Any:
     return jax.enable_x64(True)
 
 
-def traced(program: Any, response: str, values: Mapping[str, Any], table: Any) -> dict[str, Any]:
+class NeedsAWholeRun(ValueError):
+    """A program whose sites are more than parameters with fixed priors, and a law for each row."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}, so the program must be run whole, which only sample does"
+
+
+def call(program: Any, response: str, table: Any, y: Any = None) -> None:
+    """Run a program. One such as f(x, y=None) gets the columns that it names, and the data."""
+    first, *others = inspect.signature(program).parameters.values()
+    columns = table if hasattr(table, "keys") else {}
+    if y is None and response in columns:
+        y = columns[response]
+    named = {p.name: columns[p.name] for p in (first, *others) if p.name in columns}
+    positional = [] if first.name in columns else [table]
+    if positional:
+        named = {}
+    optional = [p.name for p in others if p.default is None and p.name not in named]
+    if y is not None and response not in named and len(optional) == 1:
+        named[optional[0]] = y
+    named = {name: own.to_numpy() if hasattr(own, "iloc") else own for name, own in named.items()}
+    program(*positional, **named)
+
+
+def is_latent(site: Mapping[str, Any]) -> bool:
+    """Return whether a site is drawn, and not observed."""
+    return bool(site["type"] == "sample" and not site["is_observed"])
+
+
+def traced(
+    program: Any, response: str, values: Mapping[str, Any], table: Any, y: Any = None
+) -> dict[str, Any]:
     """Return the program's sites. A parameter without a value gets one that is possible."""
     from numpyro import handlers, validation_enabled
 
     def value_of(site: dict[str, Any]) -> Any:
-        if site["type"] != "sample" or site["is_observed"]:
+        if not is_latent(site):
             return None
         if site["name"] in values:
             return values[site["name"]]
@@ -82,14 +113,9 @@ def traced(program: Any, response: str, values: Mapping[str, Any], table: Any) -
         ones = np.ones(law.shape(site["kwargs"].get("sample_shape", ())))
         return ones if site["name"] == response else law.support.feasible_like(ones)
 
-    # A program such as f(x, y=None) names the columns that it takes.
-    wanted = list(inspect.signature(program).parameters) if hasattr(table, "keys") else []
-    named = {name: table[name] for name in wanted if wanted[0] in table and name in table}
-    named = {name: own.to_numpy() if hasattr(own, "iloc") else own for name, own in named.items()}
-    arguments = [] if named else [table]
     with validation_enabled(False):
-        own = handlers.substitute(handlers.seed(program, 0), substitute_fn=value_of)
-        return dict(handlers.trace(own).get_trace(*arguments, **named))
+        model = handlers.substitute(handlers.seed(call, 0), substitute_fn=value_of)
+        return dict(handlers.trace(model).get_trace(program, response, table, y))
 
 
 def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -99,11 +125,7 @@ def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         law = law.base_dist
     kind = _ALIASES.get(name := type(law).__name__, name)
     if kind not in _LAWS:
-        raise ValueError(
-            f"the site {site['name']!r} has a {name} law, which from_numpyro cannot serve. It "
-            f"serves {', '.join(sorted(each.removesuffix('Probs') for each in _LAWS))} and the "
-            "negative binomials. For limits, give censored= or truncated= to the fit"
-        )
+        raise NeedsAWholeRun(f"the site {site['name']!r} has a {name} law, which SciPy lacks")
     return _LAWS[kind](law)
 
 
@@ -144,60 +166,83 @@ class Latent(NamedTuple):
     prior: SitePrior | None
 
 
-def read(program: Any, response: str, table: Any, longer: Any) -> tuple[dict[str, Latent], str]:
-    """Return the parameters and the name of the response's law, or refuse the program."""
-    found, again = (traced(program, response, {}, own) for own in (table, longer))
-    samples = {name: site for name, site in found.items() if site["type"] == "sample"}
+def check(trace: Mapping[str, Any], response: str) -> None:
+    """Refuse the sites that no fit and no sampler can serve."""
+    samples = [name for name, site in trace.items() if site["type"] == "sample"]
     if response not in samples:
         raise ValueError(
-            f"response names {response!r}{nearest(response, list(samples))}, and the program's "
+            f"response names {response!r}{nearest(response, samples)}, and the program's "
             f"sample sites are {', '.join(samples) or 'none'}"
         )
-    for name, site in found.items():
-        if cause := _obstacle(site, again.get(name, site), name == response):
+    for name, site in trace.items():
+        if cause := _fault(site, name == response):
             raise ValueError(f"from_numpyro cannot serve the site {name!r}: {cause}")
-    law = scipy_law(samples.pop(response))[0]
-    if not samples:
+    if not any(is_latent(site) for name, site in trace.items() if name != response):
         raise ValueError("the program has no sample site but the response, so nothing to estimate")
-    latent = {name: _latent(site) for name, site in samples.items()}
-    start = {name: own.start for name, own in latent.items()}
-    before = traced(program, response, start, table)
-    for parent, value in start.items():
-        after = traced(program, response, start | {parent: value * 0.9 + 0.01}, table)
-        for name in latent:
-            if not _alike(before[name]["fn"], after[name]["fn"]):
-                raise ValueError(
-                    f"from_numpyro cannot serve the site {name!r}: its prior depends on "
-                    f"{parent!r}. For effects that vary by group, use a formula with (1 | group)"
-                )
-    return latent, law
+
+
+def _fault(site: Mapping[str, Any], is_response: bool) -> str | None:
+    if site["name"] in ("contamination", "chain", "draw") and site["type"] != "plate":
+        return "it needs another name, since results use that one"
+    if site["type"] in ("param", "mutable"):
+        return "it has no prior. Make it a sample site"
+    if site["type"] != "sample":
+        return None
+    if site["scale"] is not None:
+        return "it is scaled or subsampled. Every row is used; for weights, give weights="
+    if is_response:
+        return "it must have one number for each row" if len(site["fn"].shape()) > 1 else None
+    if site["is_observed"]:
+        is_factor = type(getattr(site["fn"], "base_dist", site["fn"])).__name__ == "Unit"
+        return None if is_factor else "it is observed, and only the response may be"
+    return "it is discrete" if site["fn"].support.is_discrete else None
+
+
+def read(program: Any, response: str, tables: Sequence[Any]) -> tuple[dict[str, Latent], str]:
+    """Return the parameters and the name of the response's law, for a fit row by row.
+
+    That needs priors that stay the same, and a site that observes the data as they are. So the
+    program is run on three ``tables``: the second has other responses, and the third other rows.
+    """
+    first = traced(program, response, {}, tables[0])
+    check(first, response)
+    others = {name: site for name, site in first.items() if site["type"] == "sample"}
+    observed = others.pop(response)
+    for name, site in others.items():
+        if site["is_observed"]:
+            raise NeedsAWholeRun(f"the site {name!r} is a factor")
+    third = traced(program, response, {}, tables[2])
+    for name in others:
+        if np.shape(first[name]["value"]) != np.shape(third[name]["value"]):
+            raise NeedsAWholeRun(f"the site {name!r} has a value for each row or level")
+    latent = {name: _latent(site) for name, site in others.items()}
+    moved = {name: 0.9 * each.start + 0.01 for name, each in latent.items()}
+    third = traced(program, response, moved, tables[2])
+    for name in others:
+        if not _alike(first[name]["fn"], third[name]["fn"]):
+            raise NeedsAWholeRun(f"the prior of {name!r} depends on another site or on the table")
+    starts = {name: each.start for name, each in latent.items()}
+    laws = (traced(program, response, starts, table)[response]["fn"] for table in tables[:2])
+    if not _alike(*laws):
+        raise NeedsAWholeRun(f"the law of {response!r} reads the response")
+    if _is_an_expression(observed["value"], third[response]["value"], tables[0]):
+        raise NeedsAWholeRun(f"the site {response!r} observes an expression")
+    return latent, scipy_law(observed)[0]
+
+
+def _is_an_expression(observed: Any, on_other_rows: Any, table: Any) -> bool:
+    """Return whether what a site observes comes from the table, and is none of its columns."""
+    if isinstance(table, np.ndarray) or np.array_equal(observed, on_other_rows):
+        return False
+    if (np.asarray(observed) == 1).all():  # the value that ``traced`` gives an unobserved site
+        return False
+    return not any(np.array_equal(observed, table[name]) for name in table)
 
 
 def _alike(first: Any, second: Any) -> bool:
     import jax
 
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
-
-
-def _obstacle(site: Mapping[str, Any], on_more_rows: Mapping[str, Any], is_response: bool) -> str:
-    """Return why a site cannot be served, if it cannot."""
-    if site["type"] in ("param", "mutable"):
-        return "it has no prior. Make it a sample site"
-    if site["type"] != "sample":
-        return ""
-    if site["scale"] is not None:
-        return (
-            "it is scaled or subsampled. Every row is used; for weights, give weights= to the fit"
-        )
-    if is_response:
-        return "it must have one number for each row" * (len(site["fn"].shape()) > 1)
-    if site["is_observed"]:
-        return "it is observed or a factor, and only the response may be"
-    if site["fn"].support.is_discrete:
-        return "it is discrete"
-    if np.shape(site["value"]) != np.shape(on_more_rows["value"]):
-        return "it has a value for each row. Take such noise into the response's law"
-    return ""
 
 
 def _latent(site: Mapping[str, Any]) -> Latent:
@@ -213,22 +258,15 @@ def _latent(site: Mapping[str, Any]) -> Latent:
         np.unique(getattr(support, f"{side}_bound", end))
         for side, end in (("lower", -np.inf), ("upper", np.inf))
     ]
-    if name in ("contamination", "chain", "draw"):
-        raise ValueError(f"the site {name!r} needs another name, since results use that one")
     if not (simplex or (support.event_dim == 0 and all(len(end) == 1 for end in ends))):
-        raise ValueError(
-            f"from_numpyro cannot serve the site {name!r}: its constraint is {support}. It serves "
-            "real numbers, with bounds that all of a site's entries share, and a simplex"
-        )
+        raise NeedsAWholeRun(f"the site {name!r} has the constraint {support}")
     prior: SitePrior | None = SitePrior(law, simplex)
     try:
         draws = SitePrior(law, simplex).rvs(256, 0)
         value = draws.mean(axis=0) if simplex else np.asarray(np.median(draws, axis=0))
     except NotImplementedError:
         if "Improper" not in type(getattr(law, "base_dist", law)).__name__:
-            raise ValueError(
-                f"from_numpyro cannot serve the site {name!r}: its prior has no sampler"
-            ) from None
+            raise NeedsAWholeRun(f"the prior of {name!r} has no sampler") from None
         prior = None
     low, high = (float(end[0]) for end in ends)
     if not simplex:  # a vague prior's median may be far out, or all but on a bound

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +26,7 @@ def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditio
     program
         ``program(table)`` takes some rows of the covariates: a dict of columns, or a DataFrame if
         it asks for more than that, or an array. Its other sample sites are the parameters, with
-        their priors, which must not depend on each other.
+        their priors. ``sample`` runs it as it is written, and ``fit`` needs priors that are fixed.
     response
         The name of the one site that stands for the data. It needs no ``obs``.
     """
@@ -49,6 +50,7 @@ class Program(Conditional):
     latent: Mapping[str, sites.Latent] = field(default_factory=dict, kw_only=True)
     compiled: bool = field(default=True, kw_only=True)
     distribution: str = field(default="", kw_only=True)
+    version: str = field(default="", kw_only=True)
     differentiable = True
 
     def __post_init__(self) -> None:
@@ -65,24 +67,42 @@ class Program(Conditional):
         import jax
 
         with sites.in_double_precision():
-            model, run = self, functools.partial(sites.traced, self.law, self.response, {})
+            model = self
             try:
-                jax.eval_shape(lambda own: run(own) and None, self._given(table))
+                jax.eval_shape(lambda own: self._sites({}, own) and None, self._given(table))
             except Exception:  # whatever the user's code raises; a true fault comes again below
                 model = replace(self, compiled=False)
-            tables = (
-                model._given(_repeated(table, size)) for size in (_LEAST_ROWS, 8 * _LEAST_ROWS)
-            )
-            latent, name = sites.read(self.law, self.response, *tables)
+            rows, others = _repeated(table, _LEAST_ROWS), _repeated(table[1:], 8 * _LEAST_ROWS)
+            tables = [model._given(rows, 1), model._given(rows, 2), model._given(others, 3)]
+            latent, name = sites.read(self.law, self.response, tables)
+            values = {key: own.start for key, own in latent.items()}
+            version = model._version(values, tables[0]) if model.compiled else ""
         start = {key: own.start for key, own in latent.items()}
         bounds = {key: own.parameter.range(()) for key, own in latent.items()}
-        return replace(model, latent=latent, start=start, bounds=bounds, distribution=name)
+        learnt = {"latent": latent, "distribution": name, "version": version}
+        return replace(model, start=start, bounds=bounds, **learnt)  # type: ignore[arg-type]
 
-    def _given(self, table: Any) -> Any:
-        """Return the table as the program takes it, with a stand-in for the response."""
+    def _sites(self, values: Mapping[str, Any], table: Any) -> dict[str, Any]:
+        return sites.traced(self.law, self.response, values, table)
+
+    def _version(self, values: Mapping[str, Any], table: Any) -> str:
+        """Return a digest of what the program computes now, with the globals that it reads."""
+        import jax
+
+        traced = jax.make_jaxpr(lambda *both: self._sites(*both)[self.response]["fn"])(
+            values, table
+        )
+        constants = b"".join(
+            np.asarray(each).tobytes() for each in traced.consts if not _is_key(each)
+        )
+        return hashlib.sha256(str(traced).encode() + constants).hexdigest()
+
+    def _given(self, table: Any, step: int = 0) -> Any:
+        """Return the table as the program takes it, with responses that stand in for the data."""
         if isinstance(table, np.ndarray):
             return table
-        table = table.reset_index(drop=True).assign(**{self.response: 1.0})
+        responses = 1.0 + step * (np.arange(len(table)) % 2)
+        table = table.reset_index(drop=True).assign(**{self.response: responses})
         return {name: own.to_numpy() for name, own in table.items()} if self.compiled else table
 
     def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
@@ -92,7 +112,7 @@ class Program(Conditional):
         while size < n:
             size *= 8 if size < 2**15 else 2
         table = _repeated(table, size)
-        function = _evaluator(self.law, self.response, derivatives, self.compiled)
+        function = _evaluator(self.law, self.response, derivatives, self.compiled, self.version)
         with sites.in_double_precision():
             fault, found = function(
                 {name: np.asarray(own) for name, own in params.items()}, self._given(table)
@@ -117,14 +137,23 @@ class Program(Conditional):
         }
 
 
+def _is_key(value: Any) -> bool:
+    import jax
+
+    return bool(jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
 def _repeated(table: Any, size: int) -> Any:
     places = np.arange(size) % len(table)
     return table[places] if isinstance(table, np.ndarray) else table.iloc[places]
 
 
 @functools.lru_cache(16)
-def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool) -> Any:
-    """Return the function from parameters and a table to SciPy's arguments, and any derivatives."""
+def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool, version: str) -> Any:
+    """Return the function from parameters and a table to SciPy's arguments, and any derivatives.
+
+    The ``version`` keeps a program whose globals have changed from meeting its old compiled code.
+    """
     import jax
     from jax.experimental import checkify
 

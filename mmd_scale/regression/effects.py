@@ -106,5 +106,27 @@ def component_names(groupings: Sequence[Grouping]) -> Mapping[str, list[str]]:
     return {name: labels for name, labels in names.items() if labels}
 
 
+def covariances(groupings: Sequence[Grouping], values: Mapping[str, Array]) -> list[Array | None]:
+    """Return each random factor's covariances (draws, terms, terms), from "sd" and "correlation".
+
+    An absorbed factor has None.
+    """
+    found: list[Array | None] = []
+    deviations = iter(values["sd"].T if "sd" in values else ())
+    correlations = iter(values["correlation"].T if "correlation" in values else ())
+    for grouping in groupings:
+        if grouping.absorbed:
+            found.append(None)
+            continue
+        scales = np.column_stack([next(deviations) for _ in grouping.terms])
+        matrices = np.tile(np.eye(scales.shape[1]), (len(scales), 1, 1))
+        for a, b in correlated_pairs(grouping):
+            matrices[:, a, b] = matrices[:, b, a] = next(correlations)
+        sizes, axes = np.linalg.eigh(matrices)  # three correlations may not fit together
+        matrices = axes * np.maximum(sizes, 0)[:, None] @ axes.mT
+        found.append(matrices * scales[:, None] * scales[..., None])
+    return found
+
+
 def spreads_of(effects: Sequence[Effects]) -> list[Spread]:
     return [Spread(*row) for each in effects for row in each.spreads]

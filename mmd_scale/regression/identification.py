@@ -22,6 +22,8 @@ _ROUNDS, _WITNESSES = 8, 32
 class Redundant(Refusal):
     """A covariate, numbered from 0, adds nothing to the others."""
 
+    lacks_information = True
+
     def __init__(
         self, message: str, column: int = 0, code: str = "refused", groups: Any = None
     ) -> None:
@@ -32,9 +34,13 @@ class Redundant(Refusal):
 class ExactFit(Refusal):
     """The residuals vanish, so there is no scale to estimate."""
 
+    lacks_information = True
+
 
 class Separated(Refusal):
     """Covariates predict a response so well that the best coefficients are infinite."""
+
+    lacks_information = True
 
 
 def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:

@@ -26,7 +26,7 @@ def prepare(
 ) -> tuple[Rows, Standardization]:
     """Return surveyed rows whose designs can be fitted, and their covariates' standard units."""
     rows = _checked(_with_every_level(rows), model)
-    units = _standardization(rows, model, kernel, seed)
+    units = standardization(rows, model, kernel, seed)
     for each, moving in zip(model.predictors, model.unpenalised, strict=True):
         if not (each.design and moving.any()):
             continue
@@ -105,7 +105,7 @@ def _checked(rows: Rows, model: Regression) -> Rows:
     return rows
 
 
-def _standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Standardization:
+def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Standardization:
     """Covariates are centred only if the intercept and the coefficients can make up for it."""
     own = ..., slice(1, model.predictors[-1].columns.stop)
     x, centred = rows.subsample[own], np.concatenate([each[1:] & each[0] for each in model.moving])

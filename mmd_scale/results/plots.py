@@ -19,7 +19,7 @@ from mmd_scale.families.catalogue import resolve
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Values
 from mmd_scale.regression import Regression
-from mmd_scale.results import prediction
+from mmd_scale.results import prediction, program_tree
 from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, panels
 from mmd_scale.results.fit import Fit
 from mmd_scale.results.predictive import each_draw, one_posterior, regression_of
@@ -113,9 +113,11 @@ def plot_predictive(
 ) -> Any:
     """The data, under 30 data sets simulated from the posterior.
 
-    ``model`` is needed only for a ``Simulator`` or a ``ScoreModel``.
+    ``model`` is needed only where it is code of your own.
     """
     posterior, facts, rng = one_posterior(draws), draws.attrs, np.random.default_rng(0)
+    if program_tree.is_of_a_whole_run(draws):
+        return _predictive_of_a_program(draws, data, model, covariates, ax)
     law: Model
     if "regression" in facts or (
         model is None and ("coef" in posterior or '"coef"' in facts["fixed"])
@@ -149,6 +151,21 @@ def plot_predictive(
             label = None if i else "posterior predictive"
             axes.plot(_middles(edges), heights, color=BLUE, alpha=0.3, linewidth=0.8, label=label)
     drawn[0][0].legend(frameon=False)
+    return figure
+
+
+def _predictive_of_a_program(draws: Any, data: Any, model: Any, covariates: Any, ax: Any) -> Any:
+    """Return the figure of what a program's site observes, which may be a function of the data."""
+    some = one_posterior(draws).isel(chain=[0])
+    some = some.isel(draw=np.random.default_rng(0).integers(some.sizes["draw"], size=30))
+    (new,) = program_tree.new_responses(some, model, covariates, 0, data)
+    observed = program_tree.observed(model, data, covariates)
+    figure, ((axes, edges),) = _histograms(observed[:, None], [model.response], ax)
+    for k, responses in enumerate(new):
+        heights = (1 - draws.attrs["contamination"]) * _density(responses, edges)
+        label = None if k else "posterior predictive"
+        axes.plot(_middles(edges), heights, color=BLUE, alpha=0.3, linewidth=0.8, label=label)
+    axes.legend(frameon=False)
     return figure
 
 

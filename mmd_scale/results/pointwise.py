@@ -1,15 +1,16 @@
-"""The groups of a posterior that have a value for each row, as ArviZ's checks need them."""
+"""The further groups of a posterior that ArviZ's checks need: by row, and of the prior."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.engine.posterior.priors import PriorDraws
 from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.errors import one_of
 from mmd_scale.regression.likelihood import log_likelihoods
@@ -23,44 +24,110 @@ if TYPE_CHECKING:
 _UNASKED = 10**7
 
 
-def groups(drawn: Draws, predictive: bool | None, log_likelihood: bool) -> dict[str, xr.Dataset]:
+class Extras(NamedTuple):
+    """The arguments of ``sample`` that ask for further groups."""
+
+    predictive: bool | None = False
+    log_likelihood: bool = False
+    prior_predictive: bool = False
+    log_prior: bool | None = False
+
+    def check(self) -> None:
+        for name in ("predictive", "log_prior"):
+            one_of(name, getattr(self, name), (None, True, False))
+        for name in ("log_likelihood", "prior_predictive"):
+            one_of(name, getattr(self, name), (True, False))
+
+    @property
+    def by_row(self) -> list[str]:
+        """The names of those that are asked for, and have a value for each row."""
+        return [name for name in self._fields[:3] if getattr(self, name)]
+
+    def settled(self, size: int, predictive_by_default: bool) -> Extras:
+        """Return them without a None, for so many chains x draws x rows, or refuse too many."""
+        if self.by_row and size > MOST_DRAWS:
+            raise ValueError(
+                f"for {self.by_row[0]}, chains x draws x rows is {size:,}, and the limit is "
+                f"{MOST_DRAWS:,}. Take fewer draws"
+            )
+        unasked = predictive_by_default and size <= _UNASKED
+        return self._replace(
+            predictive=unasked if self.predictive is None else self.predictive,
+            log_prior=self.log_likelihood if self.log_prior is None else self.log_prior,
+        )
+
+
+def settled(extras: Extras, drawn: Draws) -> Extras:
+    """Return the further groups that some draws get, or refuse those that they cannot have."""
+    problem = drawn.posterior.found.problem
+    model, regression = problem.model, isinstance(problem.model, Regression)
+    if extras.by_row and (
+        problem.rule.rows_gone or not (regression or (model.law and model.d == 1))
+    ):
+        raise ValueError(
+            f"{extras.by_row[0]} needs the rows of a regression, or of a law of one column"
+        )
+    if drawn.posterior.target is None:
+        if extras.prior_predictive or extras.log_prior:
+            raise ValueError(f"method={drawn.posterior.method!r} has no prior to draw or to score")
+        extras = extras._replace(log_prior=False)
+    by_default = regression and not problem.data.lazy and _draws_directly(model)
+    return extras.settled(problem.data.count * drawn.chains.draws[..., 0].size, by_default)
+
+
+def groups(
+    drawn: Draws, extras: Extras, share_apart: float, prior: PriorDraws | None
+) -> dict[str, xr.Dataset]:
     """Return the observed data, and any draws of new responses and log likelihoods, by group."""
+    if not extras.by_row:
+        return {}
+    problem, thetas = drawn.posterior.found.problem, drawn.chains.draws
+    model, x = problem.model, problem.data.reduce(_rows_of, "rows", np.concatenate)
+    rng, by_row = np.random.default_rng([drawn.posterior.seed, 0x99]), {}
+    if extras.predictive or extras.log_likelihood:
+        own = problem.contamination.own(thetas.reshape(-1, thetas.shape[2]))
+        parts = list(_by_draws(model, own, x, rng, drawn.effects, extras))
+        for group in parts[0]:
+            values = np.concatenate([each[group] for each in parts])
+            by_row[group] = values.reshape(*thetas.shape[:2], -1)
+    if extras.log_likelihood:
+        apart = round(share_apart * len(x))
+        by_row["log_likelihood"] = floored(by_row["log_likelihood"], x[:, 0], apart, rng)
+    if prior:
+        parts = list(_by_draws(model, prior.thetas, x, rng, prior.effects, Extras(predictive=True)))
+        new = np.concatenate([each["posterior_predictive"] for each in parts])
+        by_row["prior_predictive"] = new[None]
+    whole = not model.continuous and (x[:, 0] % 1 == 0).all()
+    observed = x[:, 0].astype(int) if whole else x[:, 0]
+    return datasets(_response_name(model, problem.data.columns), observed, by_row)
+
+
+def datasets(name: str, observed: Array, by_row: dict[str, Array]) -> dict[str, xr.Dataset]:
+    """Return the observed data and arrays of (chain, draw, row), each as a group of its own."""
     import xarray as xr
 
-    one_of("predictive", predictive, (None, True, False))
-    one_of("log_likelihood", log_likelihood, (True, False))
-    problem, thetas = drawn.posterior.found.problem, drawn.chains.draws
-    model, size = problem.model, problem.data.count * thetas[..., 0].size
-    asked = "predictive" if predictive else "log_likelihood" if log_likelihood else None
-    if asked and (
-        problem.rule.rows_gone
-        or not (isinstance(model, Regression) or (model.law and model.d == 1))
-    ):
-        raise ValueError(f"{asked} needs the rows of a regression, or of a law of one column")
-    if asked and size > MOST_DRAWS:
-        raise ValueError(
-            f"for {asked}, chains x draws x rows is {size:,}, and the limit is {MOST_DRAWS:,}. "
-            "Take fewer draws"
-        )
-    if predictive is None:
-        plain = isinstance(model, Regression) and not problem.data.lazy and size <= _UNASKED
-        predictive = plain and _draws_directly(model)
-    if not (predictive or log_likelihood):
-        return {}
-    x = problem.data.reduce(_rows_of, "rows", np.concatenate)
-    name = _response_name(model, problem.data.columns)
-    own = problem.contamination.own(thetas.reshape(-1, thetas.shape[2]))
-    rng, found = np.random.default_rng([drawn.posterior.seed, 0x99]), {}
-    parts = list(_by_draws(model, own, x, rng, predictive, log_likelihood))
-    coords = dict(zip(("chain", "draw"), map(np.arange, thetas.shape), strict=False))
-    for group in parts[0]:
-        values = np.concatenate([each[group] for each in parts]).reshape(*thetas.shape[:2], -1)
-        found[group] = xr.Dataset({name: ((*coords, "row"), values)}, coords)
-    whole = not model.continuous and (x[:, 0] % 1 == 0).all()
-    found["observed_data"] = xr.Dataset({name: ("row", x[:, 0].astype(int) if whole else x[:, 0])})
-    if whole and predictive:
-        found["posterior_predictive"] = found["posterior_predictive"].astype(int)
-    return {key: each.assign_coords(row=np.arange(len(x))) for key, each in found.items()}
+    rows = {"row": np.arange(len(observed))}
+    found = {"observed_data": xr.Dataset({name: ("row", observed)}, rows)}
+    for group, values in by_row.items():
+        if observed.dtype.kind in "iu" and group.endswith("predictive") and (values % 1 == 0).all():
+            values = values.astype(int)
+        coords = {"chain": np.arange(len(values)), "draw": np.arange(values.shape[1])} | rows
+        found[group] = xr.Dataset({name: (tuple(coords), values)}, coords)
+    return found
+
+
+def floored(logs: Array, observed: Array, apart: int, rng: np.random.Generator) -> Array:
+    """Return log likelihoods that are no lower than that of being one of the rows ``apart``.
+
+    Such a row may lie anywhere in the responses' range, whatever the model. Without this floor,
+    a comparison of models would favour the one that spreads widest.
+    """
+    if not apart:
+        return logs
+    shares = rng.beta(apart, 1 + len(observed) - apart, (*logs.shape[:2], 1))
+    finite = observed[np.isfinite(observed)]
+    span = np.ptp(finite) + (finite % 1 == 0).all()
+    return np.fmax(logs, np.log(shares / span))
 
 
 def _rows_of(block: Block) -> Array:
@@ -82,35 +149,41 @@ def _response_name(model: Any, columns: Any) -> str:
 
 
 def _by_draws(
-    model: Any, thetas: Array, x: Array, rng: np.random.Generator, new: bool, logs: bool
+    model: Any,
+    thetas: Array,
+    x: Array,
+    rng: np.random.Generator,
+    effects: list[Array],
+    extras: Extras,
 ) -> Iterator[dict[str, Array]]:
-    """Yield the groups' values for some draws at a time, of shape (draws, rows)."""
+    """Yield the groups' values for some draws at a time, of shape (draws, rows).
+
+    ``effects`` has each factor's draws, of shape (draws, levels, terms).
+    """
     rows = model.split(model.units.standardise(x)) if isinstance(model, Regression) else None
     for cut in cuts(len(thetas), len(x)):
         shape, found = (len(thetas[cut]), len(x)), {}
         if rows is None:
-            law = model.law(
-                **{k: v[:, None] for k, v in model.space.with_held(thetas[cut]).items()}
-            )
-            if new:
+            values = model.space.with_held(thetas[cut])
+            law = model.law(**{name: value[:, None] for name, value in values.items()})
+            if extras.predictive:
                 found["posterior_predictive"] = law.rvs(shape, random_state=rng)
-            if logs:
+            if extras.log_likelihood:
                 found["log_likelihood"] = (law.logpdf if model.continuous else law.logpmf)(x[:, 0])
         else:
             with np.errstate(all="ignore"):
-                laws = model.laws_at(_etas(model, thetas[cut], rows, rng), rows)
-                if new:
+                etas = _etas(model, thetas[cut], rows, [each[cut] for each in effects])
+                laws = model.laws_at(etas, rows)
+                if extras.predictive:
                     found["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
-                if logs:
+                if extras.log_likelihood:
                     found["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
         yield found
 
 
-def _etas(model: Regression, thetas: Array, rows: Split, rng: np.random.Generator) -> list[Array]:
-    """Return the predictors, with a draw of any effects for each theta."""
+def _etas(model: Regression, thetas: Array, rows: Split, effects: list[Array]) -> list[Array]:
+    """Return the predictors, with the draws of any effects in place of their estimates."""
     first, *others = model.etas(thetas, rows)
-    values = model.space.with_held(thetas)
-    for own, each in zip(rows.members, model.effects, strict=True):
-        drawn = (each.drawn(c, rng) for c in np.c_[values["intercept"], values["coef"]])
-        first = first + np.array([own.times(one - each.values) for one in drawn])
+    for members, fitted, drawn in zip(rows.members, model.effects, effects, strict=False):
+        first = first + np.array([members.times(one - fitted.values) for one in drawn])
     return [first, *others]

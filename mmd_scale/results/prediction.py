@@ -15,13 +15,16 @@ from mmd_scale.arrays import cuts, times_vector
 from mmd_scale.data import assembly
 from mmd_scale.data.frames import is_a
 from mmd_scale.engine.inputs import Inputs
+from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.errors import one_of
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model
 from mmd_scale.notes import note, warn_of
 from mmd_scale.regression.conditional.model import regression_for
+from mmd_scale.regression.effects import covariances
 from mmd_scale.regression.model import OFFSET, TRIALS, Regression, Split
+from mmd_scale.results import effect_variables
 from mmd_scale.results.entries import Entries, critical
 from mmd_scale.types import Array
 
@@ -270,10 +273,16 @@ def responses(
 ) -> Array:
     """One for each row, and NaN for a row with a missing value."""
     etas = Forecast(model, values, None, rows).etas
-    for own, effects in zip(rows.members, model.effects, strict=True):
-        coefficients = np.r_[values["intercept"], values["coef"]]
-        etas[0] += own.times(effects.drawn(coefficients, rng) - effects.values)
-        unknown = own.variance(0 * effects.variances, effects.covariance)
+    factors = zip(model.groupings, rows.members, model.effects, strict=True)
+    for k, (grouping, members, effects) in enumerate(factors):
+        drawn, covariance = values.get(effect_variables.name_of(grouping)), effects.covariance
+        if drawn is None:  # as for an absorbed factor, or one of very many levels
+            drawn = effects.drawn(np.r_[values["intercept"], values["coef"]], rng)
+        etas[0] += members.times(drawn.reshape(effects.values.shape) - effects.values)
+        if members.new.any() and "sd" in values and not grouping.absorbed:
+            spreads = {name: values[name][None] for name in DIMENSIONS if name in values}
+            (covariance,) = covariances(model.groupings, spreads)[k]  # type: ignore[misc]
+        unknown = members.variance(0 * effects.variances, covariance)
         etas[0] += np.sqrt(np.abs(unknown)) * rng.standard_normal(len(unknown))
     laws = model.laws_at(list(np.nan_to_num(etas)), rows)
     return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,10 +18,12 @@ from mmd_scale.models.base import Model
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.model import Regression, Specification
-from mmd_scale.results import prediction, state
+from mmd_scale.results import effect_variables, prediction, program_tree, state
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
+
+_OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")  # of a further formula, or of an array
 
 
 def one_posterior(draws: Any) -> Any:
@@ -34,9 +37,8 @@ def one_posterior(draws: Any) -> Any:
         "component",
         *DIMENSIONS.values(),
     }
-    if extra := [
-        dim for dim in posterior.dims if dim not in own and not str(dim).endswith("_covariate")
-    ]:
+    dims = effect_variables.without_effects(posterior).dims
+    if extra := [dim for dim in dims if dim not in own and not _OWN_AXIS.search(str(dim))]:
         raise ValueError(f"draws holds many posteriors: select one along {extra[0]} first")
     return posterior.transpose("chain", "draw", ...)
 
@@ -82,7 +84,9 @@ def each_draw(
         for dim in parameter.dims:
             variable = _in_order(variable, dim, axes[dim])
         drawn[parameter.name] = variable.transpose(*dims).values
-    drawn |= {name: posterior[name].values for name in ["contamination"] if name in posterior}
+    further = ["contamination", *DIMENSIONS]
+    further += map(effect_variables.name_of, getattr(model, "groupings", ()))
+    drawn |= {name: posterior[name].values for name in further if name in posterior}
     for place in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
         yield values | {name: each[place] for name, each in drawn.items()}
 
@@ -127,6 +131,14 @@ def posterior_predictive(
     import xarray as xr
 
     posterior, given = one_posterior(draws), {"offset": offset, "trials": trials}
+    coords = {dim: posterior[dim] for dim in ("chain", "draw")}
+    if program_tree.is_of_a_whole_run(draws):
+        if offset is not None or trials is not None:
+            raise ValueError("offset and trials cannot go with a program, which says the whole law")
+        new = program_tree.new_responses(
+            posterior, model, covariates, whole_number("seed", seed, 0)
+        )
+        return xr.DataArray(new, coords, ("chain", "draw", "row"), "response")
     law, x = prediction.new_rows(
         *regression_of(draws, covariates, model), covariates, given, unseen, True
     )
@@ -146,7 +158,6 @@ def posterior_predictive(
         prediction.responses(law, values, split, rng)
         for values in each_draw(law, posterior, law.design.names)
     ]
-    coords = {dim: posterior[dim] for dim in ("chain", "draw")}
     return xr.DataArray(
         np.reshape(found, (*shape, rows)), coords, ("chain", "draw", "row"), "response"
     )

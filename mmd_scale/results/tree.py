@@ -10,11 +10,14 @@ import numpy as np
 
 from mmd_scale import __version__
 from mmd_scale.data.bandwidth import reported
-from mmd_scale.engine.posterior import variances
+from mmd_scale.engine.posterior import priors, variances
+from mmd_scale.engine.posterior.base import Posterior
 from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
-from mmd_scale.results import left_out, pointwise
+from mmd_scale.notes import note
+from mmd_scale.results import effect_variables, left_out, pointwise
+from mmd_scale.results.pointwise import Extras
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
@@ -56,8 +59,8 @@ def _state(model: Model) -> dict[str, Any]:
 
 
 def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
-    """Each number of a posterior dataset, as its label and its draws (chain, draw)."""
-    for name, variable in posterior.data_vars.items():
+    """Each parameter of a posterior dataset, as its label and its draws (chain, draw)."""
+    for name, variable in effect_variables.without_effects(posterior).data_vars.items():
         values, axes = (
             variable.values.astype(float),
             [variable[d].values for d in variable.dims[2:]],
@@ -65,6 +68,13 @@ def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
         for index in np.ndindex(variable.shape[2:]):
             labels = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
             yield f"{name}[{labels}]" if index else name, values[:, :, *index]
+
+
+def share_apart(posterior: Posterior) -> float:
+    """Return the share of the rows that a posterior leaves out."""
+    if posterior.good_rows:
+        return round(1 - posterior.good_rows.kept / posterior.good_rows.total, 12)
+    return left_out.share_apart(posterior.found)
 
 
 def attributes(drawn: Draws) -> dict[str, Any]:
@@ -79,6 +89,7 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "options": json.dumps(problem.named) if problem.named else None,
         "errors": posterior.found.kind_of_errors,
         "method": posterior.method,
+        "loss": "mmd",
         "sampler": posterior.sampler.name,
         "kernel": units.kernel.name,
         "metric": problem.model.metric,
@@ -87,7 +98,7 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "alpha": posterior.target.calibration.alpha if posterior.target else None,
         "n": problem.data.count,
         "left_out": problem.data.left_out,
-        "contamination": left_out.share_apart(posterior.found),
+        "contamination": share_apart(posterior),
         "events": left_out.events(posterior.found),
         "seed": int(posterior.seed),
         "passes": problem.data.passes.count,
@@ -101,25 +112,67 @@ def attributes(drawn: Draws) -> dict[str, Any]:
     return {key: value for key, value in facts.items() if value is not None and value == value}
 
 
-def as_tree(
-    drawn: Draws, predictive: bool | None = False, log_likelihood: bool = False
-) -> xr.DataTree:
+def _dataset(values: dict[str, Array], drawn: Draws) -> xr.Dataset:
+    """Return some of a posterior's variables, each of shape (chain, draw, ...), with their axes."""
     import xarray as xr
 
     problem = drawn.posterior.found.problem
-    axes, facts, values = ("chain", "draw"), attributes(drawn), drawn.values()
+    dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
+    whole = {p.name for p, _ in problem.space.free if p.integer}
+    variables = {
+        name: (("chain", "draw", *dims[name]), values[name].astype(int if name in whole else float))
+        for name in dims
+        if name in values
+    }
+    chains, draws = next(iter(values.values())).shape[:2]
+    used = {dim for dims, _ in variables.values() for dim in dims}
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws)} | axes
+    return xr.Dataset(variables, {dim: labels for dim, labels in coords.items() if dim in used})
+
+
+def _of_the_prior(
+    drawn: Draws, extras: Extras
+) -> tuple[dict[str, xr.Dataset], priors.PriorDraws | None]:
+    """Return the groups of the prior that are asked for, and any draws from it."""
+    import xarray as xr
+
+    groups, draws = {}, None
+    if extras.log_prior:
+        logs = {name: (("chain", "draw"), each) for name, each in priors.log_priors(drawn).items()}
+        coords = dict(
+            zip(("chain", "draw"), map(np.arange, drawn.chains.draws.shape), strict=False)
+        )
+        groups["log_prior"] = xr.Dataset(logs, coords)
+    if extras.prior_predictive:
+        draws = priors.prior_draws(drawn)
+        groups["prior"] = _dataset({name: each[None] for name, each in draws.values.items()}, drawn)
+    return groups, draws
+
+
+def as_tree(drawn: Draws, extras: Extras | None = None) -> xr.DataTree:
+    """Return the draws, with the further groups that ``extras`` asks for."""
+    import xarray as xr
+
+    extras = pointwise.settled(extras or Extras(), drawn)
+    problem, axes, facts = drawn.posterior.found.problem, ("chain", "draw"), attributes(drawn)
     coords = dict(zip(axes, map(np.arange, drawn.chains.draws.shape), strict=False))
-    values |= {p.name: values[p.name].astype(int) for p, _ in problem.space.free if p.integer}
-    dims, own = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
-    variables = {name: ((*axes, *each), values[name]) for name, each in dims.items()}
+    posterior = effect_variables.added_to(_dataset(drawn.values(), drawn), drawn)
+    if effect_variables.count_of(drawn) > effect_variables.MOST_NUMBERS:
+        remark = note("many-effects", most=effect_variables.MOST_NUMBERS)
+        facts["notes"] = f"{facts['notes']}\n{remark.text}".strip()
+        facts["note_codes"] = f"{facts['note_codes']} {remark.code}".strip()
     groups = {"/": xr.Dataset(attrs=stamp("posterior") | facts)}
-    groups["posterior"] = xr.Dataset(variables, coords | own, facts)
+    groups["posterior"] = posterior.assign_attrs(facts)
     if stats := drawn.chains.stats:
         groups["sample_stats"] = xr.Dataset({k: (axes, v) for k, v in stats.items()}, coords)
     if (target := drawn.posterior.target) and target.calibration.correction is not None:
         correction = (("theta", "other_theta"), target.calibration.correction)
-        labels = {"parameter": ("theta", np.array(problem.space.labels, object))}
+        labels = {
+            "parameter": ("theta", np.array(problem.space.labels[: len(target.centre)], object))
+        }
         groups["calibration"] = xr.Dataset({"correction": correction}, labels)
     for name, traces in drawn.posterior.traces.items():
         groups[name] = xr.Dataset({key: ("iteration", trace) for key, trace in traces.items()})
-    return xr.DataTree.from_dict(groups | pointwise.groups(drawn, predictive, log_likelihood))
+    of_the_prior, prior_draws = _of_the_prior(drawn, extras)
+    by_row = pointwise.groups(drawn, extras, facts.get("contamination", 0.0), prior_draws)
+    return xr.DataTree.from_dict(groups | of_the_prior | by_row)

@@ -31,6 +31,8 @@ Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
 
 def notes(found: Estimate) -> list[Note]:
     """Return the notes on one group's estimate."""
+    if found.by_prior:
+        return []
     return notes_by_group(bounded(found).take(None))[0]
 
 

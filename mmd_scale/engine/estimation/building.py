@@ -119,7 +119,7 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     if rule.wants(rows) and not isinstance(early, Grid):
         grid = grid_for(rows, model.bandwidth)
         found = settled(found, rows, grid) if early else summarise(rows, grid)
-    problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    problem = assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
     return problem.on(rule.outcome(rows, found))
 
 
@@ -153,7 +153,7 @@ def _build_mahalanobis(
     )
     assert isinstance(own, Mahalanobis)
     own = own.frozen_on(rows.subsample, None if given is None else float(given[0]))
-    problem = _assemble(own, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    problem = assemble(own, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
     return problem.on(rule.outcome(rows, None))
 
 
@@ -177,7 +177,7 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
     notes = [note("dependent-summary", factor=kept.order_effect**0.5)]
     notes *= settings.serial is None and kept.order_effect > CLEAR_EFFECT
     rule = SummaryRule(True, None, rows_gone=True)
-    problem = _assemble(
+    problem = assemble(
         model, kept.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
     )
     return problem.on(Outcome(cells, None))
@@ -233,7 +233,7 @@ def build_stacked(
     else:
         rows = model.admitted(rows)
         model = bound(model, rows, settings, known_bandwidth(model, settings, columns))
-    problem = _assemble(model, rows, settings, rule=SummaryRule(None, None), notes=tuple(notes))
+    problem = assemble(model, rows, settings, rule=SummaryRule(None, None), notes=tuple(notes))
     return problem.on(Outcome(None, None))
 
 
@@ -262,7 +262,7 @@ def regression_on(
         pilot = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
     rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
     notes = tuple(preparation.notes(rows, model))
-    problem = _assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
+    problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     if model.specification.penalties:  # whose start settles the standard units
         return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
     return problem.on(rule.outcome(rows, None))
@@ -305,7 +305,8 @@ def _ladder_size(d: int) -> Callable[[int], int]:
     )
 
 
-def _assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
+def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
+    """Return the problem of a bound model and its rows, which are still in the user's units."""
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     law = model.metric == "response" and not isinstance(model, Regression)
     by_default = law and details.get("alpha") is None
@@ -315,6 +316,7 @@ def _assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> P
         rows=rows,
         contamination=contamination(settings.estimate_contamination, by_default),
         variance=Variance.of(rows, bool(settings.serial)),
+        wants_the_loss=by_default and settings.names_a_loss,
         check_order=settings.serial is None and settings.clusters is None,
         **details,
     )

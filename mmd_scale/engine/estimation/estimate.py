@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.arrays import diagonal, sandwiched, take_each
 from mmd_scale.engine.estimation.small_sample import SmallSampleCorrection
 from mmd_scale.engine.problem import Problem
-from mmd_scale.few_rows import t_widening
 from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.inference.proposal import normalised
 from mmd_scale.notes import Note
-from mmd_scale.objectives.variance import ScoreCovariance, freedom_of, ratios
+from mmd_scale.objectives.variance import ScoreCovariance, ratios
 from mmd_scale.regression.model import Regression
-from mmd_scale.types import Array
+from mmd_scale.types import Array, Curvature
 
 LOG_THOUSAND = 7
 
@@ -33,6 +32,16 @@ class Findings:
     outside: int
     events: int
     notes: list[Note]
+
+
+class ByVariance(NamedTuple):
+    """How theta depends on the variance of each random term.
+
+    Its covariance has ``slopes`` (terms, p, p) in them, and it ``moves`` for one error of each.
+    """
+
+    slopes: Array
+    moves: Array
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,9 @@ class Estimate:
     steps: Minima | None = None
     #: For each group, the ``Findings`` of an estimation that looks at each row.
     findings: Array | None = None
+    #: Whether the rows alone give no estimate, so that this is the centre of a posterior.
+    by_prior: bool = False
+    by_variance: ByVariance | None = None
 
     def take(self, which: Any) -> Estimate:
         """Return the estimate of some groups."""
@@ -81,32 +93,37 @@ class Estimate:
 
     @cached_property
     def calibration(self) -> Calibration | None:
-        """Of one group. Where J rests on few clusters, a posterior is as wide as a t interval."""
+        """What gives one group's posterior on the loss its ``calibrated_covariance``."""
         if self.theta.ndim > 1:
             assert len(self.theta) == 1
             return self.take(0).calibration
-        integer, n = self.problem.space.integer, self.local.n
-        if integer.all():  # whole steps show the curvature
-            at = self.problem.objective().curvature(self.theta, np.eye(len(integer)))
-            hessian, used = at.hessian, integer
-            covariance = sandwiched(np.linalg.pinv(hessian), at.score_covariance) / n
-        else:
-            hessian, used = self.local.at.hessian, ~integer & ~self.local.undetermined
-            covariance = self.sandwich
-        doubts = getattr(self.problem.model, "doubts", None)
-        if doubts is not None:
-            coordinates = np.eye(len(covariance), doubts.shape[1])
-            factors = t_widening(freedom_of(coordinates, np.diag(covariance), doubts))
-            covariance = covariance * np.outer(factors, factors)
+        integer = self.problem.space.integer
+        used = integer if integer.all() else ~integer & ~self.local.undetermined
+        calibration = calibrate(self._curvature.hessian, self.calibrated_covariance, used)
+        if integer.any():
+            return Calibration(calibration.alpha if calibration else self.local.n)
+        return calibration
+
+    @cached_property
+    def _curvature(self) -> Curvature:
+        """Where all the parameters are whole numbers, whole steps show it."""
+        integer = self.problem.space.integer
+        if integer.all():
+            return self.problem.objective().curvature(self.theta, np.eye(len(integer)))
+        return self.local.at
+
+    @cached_property
+    def calibrated_covariance(self) -> Array:
+        """The covariance of one group's posterior, given the variances of any random effects."""
+        covariance, n, at = self.sandwich, self.local.n, self._curvature
+        if self.problem.space.integer.all():
+            covariance = sandwiched(np.linalg.pinv(at.hessian), at.score_covariance) / n
         if self.spread:  # fewer groups than parameters leave directions without any variance
             covariance = self.spread.widening**2 * covariance
             if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
                 independent = sandwiched(self.local.inverse, self.spread.independent) / n
                 covariance = covariance + 0.01 * independent
-        calibration = calibrate(hessian, covariance, used)
-        if integer.any():
-            return Calibration(calibration.alpha if calibration else n)
-        return calibration
+        return covariance
 
     def in_errors(self, moves: Array) -> Any:
         """Return the largest coordinate of a move in theta, in standard errors."""

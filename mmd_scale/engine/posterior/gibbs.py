@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.posterior.scale_mixture import ScaleMixture
 from mmd_scale.inference.calibration import Calibration
 from mmd_scale.inference.newton import measure
 from mmd_scale.inference.proposal import normalised
@@ -15,23 +16,32 @@ from mmd_scale.inference.target import Target
 from mmd_scale.models.priors import Prior
 from mmd_scale.notes import Note, note
 from mmd_scale.objectives.contamination import CONTAMINATION
-from mmd_scale.types import Array, Loss
+from mmd_scale.types import Array, SampledLoss
 
 # Each mode is a component of the proposal, whose cost grows with their number.
 _MOST_STEPS, _MOST_RIVALS = 60, 6
+# A model that spreads out without end has a loss of 0. Unless the log posterior there is this
+# far under its peak, the plateau's great volume can hold some of the mass.
+_SHALLOW = 30
 
 
 class Gibbs(NamedTuple):
-    """``normals`` are means and covariances in z, and ``masses`` their rough shares."""
+    """``normals`` are means and covariances in z, and ``masses`` their rough shares.
+
+    The posterior is ``shallow`` if the loss's plateau may hold some of its mass.
+    """
 
     target: Target
     normals: list[tuple[Array, Array]]
     masses: Array
     prior_draws: Array
     notes: list[Note]
+    shallow: bool = False
 
     @classmethod
-    def of(cls, found: Estimate, laws: Mapping[str, Any] | None, loss: Loss | None = None) -> Gibbs:
+    def of(
+        cls, found: Estimate, laws: Mapping[str, Any] | None, loss: SampledLoss | None = None
+    ) -> Gibbs:
         """On every row, unless another ``loss`` stands for them."""
         problem = found.problem
         calibration, notes = _calibration(found)
@@ -41,11 +51,16 @@ class Gibbs(NamedTuple):
         exact = problem.alpha or CONTAMINATION in laws
         space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
         prior = Prior(space, laws, found.theta, list(found.labels))
+        if isinstance(loss, ScaleMixture):  # which is calibrated as it stands
+            target = Target.around(loss, prior, Calibration(loss.n), found.theta, loss.hessian)
+            normal = target.normal_near(found.theta, loss.hessian)
+            return cls(target, [normal], np.ones(1), target.z(prior.draws), [])
         hessian = found.local.at.hessian
         target = Target.around(
             loss or problem.objective(), prior, calibration, found.theta, hessian
         )
-        return cls(target, *_modes(found, target, prior), target.z(prior.draws), notes)
+        shallow = -calibration.alpha * found.local.at.value < _SHALLOW and found.steps is None
+        return cls(target, *_modes(found, target, prior), target.z(prior.draws), notes, shallow)
 
 
 def _calibration(found: Estimate) -> tuple[Calibration, list[Note]]:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.posterior import variances
+from mmd_scale.engine.posterior import bayes, from_the_prior, variances
 from mmd_scale.engine.posterior.base import Posterior
+from mmd_scale.engine.posterior.gibbs import Gibbs
 from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.engine.posterior.methods.vi import APPROXIMATIONS
 from mmd_scale.engine.posterior.surrogate import posterior_on
 from mmd_scale.engine.problem import Problem
 from mmd_scale.engine.settings import Settings
-from mmd_scale.errors import one_of, whole_number
+from mmd_scale.errors import Refusal, one_of, whole_number
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
+from mmd_scale.models.programs import Program
 from mmd_scale.regression.model import Regression
 
 #: The most chains x draws x parameters that ``sample`` holds in memory.
@@ -87,21 +90,72 @@ class Sampling:
         given, aside = self.prior or {}, variances.prior_names(model)
         prior = {name: law for name, law in given.items() if name not in aside}
         options = {"prior": prior, "approximation": self.approximation}
-        if not method.approximable:
+
+        def on(gibbs: Gibbs) -> Posterior:
+            return method.prepare(found, seed, gibbs=gibbs, **options)
+
+        spreads = variances.Variances.of(found, given)
+        if not method.takes_a_density:
             posterior = method.prepare(found, seed, **options)
+        elif spreads.mixture:
+            posterior = on(Gibbs.of(found, prior, spreads.mixture))
+        elif bayes.suits(found):
+            posterior = bayes.posterior_on_good_rows(found, prior, on)
         else:
-            posterior = posterior_on(
-                found, lambda loss: method.prepare(found, seed, loss=loss, **options)
-            )
-        return replace(posterior, variances=variances.Variances.of(model, given))
+            posterior = posterior_on(found, lambda loss: on(Gibbs.of(found, prior, loss)))
+        return replace(posterior, variances=spreads)
 
-    def posterior_of(self, problem: Problem, seed: int) -> Posterior:
-        """Return a problem's posterior, which starts from the estimate that ``fit`` gives."""
-        problem = replace(problem, model=problem.model.informed(self.prior), all_minima=True)
-        return self.prepare(estimate(problem), seed)
+    def posterior(
+        self,
+        data: Any,
+        settings: Settings,
+        build: Callable[[Any, Settings, float | None], Problem] | None = None,
+        seed: int | None = None,
+    ) -> Posterior:
+        """Return the posterior, which starts from the estimate that ``fit`` gives, if it gives one.
 
-    def posterior(self, data: Any, settings: Settings) -> Posterior:
-        problem = build_problem(data, settings, None if self.alpha is None else float(self.alpha))
+        A caller with its own way to ``build`` the problem has checked the options. The
+        ``seed`` of the draws is that of the settings by default.
+        """
+        seed = settings.seed if seed is None else seed
+        try:
+            problem = (build or self._checked_problem)(data, settings, self.alpha)
+            problem = replace(problem, model=problem.model.informed(self.prior), all_minima=True)
+            found = estimate(problem)
+        except Refusal as refusal:
+            return self._without_an_estimate(data, settings, seed, refusal)
+        return self.prepare(found, seed)
+
+    def _checked_problem(self, data: Any, settings: Settings, alpha: float | None) -> Problem:
+        problem = build_problem(data, settings, None if alpha is None else float(alpha))
         self.check(problem.reported_space, problem.model, problem.data.columns)
         self.check_with(settings)
-        return self.posterior_of(problem, settings.seed)
+        return problem
+
+    def _without_an_estimate(
+        self, data: Any, settings: Settings, seed: int, refusal: Refusal
+    ) -> Posterior:
+        """Return the posterior of rows that a fit refuses. It is refused too without a prior."""
+        has_a_prior = self.prior or isinstance(settings.model, Program)
+        if self.alpha or not has_a_prior or not refusal.lacks_information:
+            raise refusal
+        problem = from_the_prior.rough_problem(data, settings)
+        if not bayes.has_a_likelihood(problem):
+            raise refusal
+        if not problem.variance.plain:
+            refusal.add_advice(
+                "Without an estimate, a posterior takes no weights, clusters or serial"
+            )
+            raise refusal
+        if problem.data.size * problem.data.d > from_the_prior.MOST_NUMBERS:
+            refusal.add_advice(
+                f"Without an estimate, a posterior takes at most {from_the_prior.MOST_NUMBERS:,} "
+                "rows times columns"
+            )
+            raise refusal
+        self.check(problem.reported_space, problem.model, problem.data.columns)
+        posterior = self.prepare(from_the_prior.stand_in(problem), seed)
+        if posterior.good_rows and posterior.good_rows.unheld:
+            refusal.add_advice("The prior leaves some of these parameters free: give each a law")
+            raise refusal
+        return posterior

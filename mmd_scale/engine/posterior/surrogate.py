@@ -11,7 +11,7 @@ from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.posterior.base import Posterior
 from mmd_scale.inference.surrogate import Quadratic, Surrogate
-from mmd_scale.types import Loss
+from mmd_scale.types import SampledLoss
 
 #: The spread of the error in the log posterior, which moves a mean by at most so many deviations.
 TOLERATED = 0.05
@@ -19,7 +19,7 @@ _CHECKED, _AMONG = 16, 200  # draws
 _DEEP = 200  # how far the plateau must lie under the peak, in the log posterior
 
 
-def posterior_on(found: Estimate, prepare: Callable[[Loss | None], Posterior]) -> Posterior:
+def posterior_on(found: Estimate, prepare: Callable[[SampledLoss | None], Posterior]) -> Posterior:
     """``prepare`` makes the posterior on a loss that stands for every row, or on every row."""
     if found.problem.model.metric == "scores":  # whose frozen loss is known without any row
         return prepare(Quadratic(found.local.at, found.local.n))

@@ -1,25 +1,32 @@
 """Draws of the random effects' standard deviations and correlations.
 
 The effects are integrated out, so a variance near 0 leaves no funnel. Each standard deviation has
-the likelihood that gives its interval in a fit, and is drawn independently from a fine grid.
+the likelihood that gives its interval in a fit, on a fine grid. A draw of theta picks among slices
+of that by how likely each makes it.
 """
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
+from mmd_scale.arrays import cuts
+from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.posterior.scale_mixture import ScaleMixture
 from mmd_scale.inference.components import Spread
 from mmd_scale.models.base import Model
 from mmd_scale.regression.effects import component_names, spreads_of
 from mmd_scale.types import Array
 
 DIMENSIONS = {"sd": "variance_component", "correlation": "correlated_pair"}
+_RANGES = {"sd": (0.0, np.inf), "correlation": (-1.0, 1.0)}
 _POINTS = 4001  # of a grid
+_SLICES = 1024  # of equal mass, which are then narrower than the draws' own noise
 # The default prior of a deviation is half a t law of 3 degrees of freedom, so many times as wide
 # as the levels' own estimates. A correlation's is uniform.
 _WIDE = 2.5
@@ -38,43 +45,97 @@ def prior_names(model: Model) -> list[str]:
 
 @dataclass(frozen=True)
 class Variances:
-    """For each variable and each of its entries: a grid, and the posterior's mass up to there."""
+    """For each variable and each of its entries: a grid, and the posterior's mass up to there.
+
+    Their mass is cut into slices, and the ``mixture`` has theta's law in each set of slices.
+    """
 
     tables: Mapping[str, list[tuple[Array, Array]]]
+    #: The prior of each entry.
+    laws: Mapping[str, list[Any]] = field(default_factory=dict)
+    mixture: ScaleMixture | None = None
 
     @classmethod
-    def of(cls, model: Any, prior: Mapping[str, Any]) -> Variances:
-        tables = {}
+    def of(cls, estimate: Estimate, prior: Mapping[str, Any]) -> Variances:
+        model: Any = estimate.problem.model
+        tables, priors = {}, {}
         for name, own in labels(model).items():
             laws = [prior.get(f"{name}[{label}]", prior.get(name)) for label in own]
+            defaults = _default_priors(name, model, len(own))
+            priors[name] = laws = [
+                law or default for law, default in zip(laws, defaults, strict=True)
+            ]
             if name == "sd":
                 found = map(_deviation, spreads_of(model.effects), laws)
             else:
                 found = map(_correlation, np.vstack([e.correlations for e in model.effects]), laws)
             tables[name] = [
-                _table(f"{name}[{k}]", *pair) for k, pair in zip(own, found, strict=True)
+                cumulated(f"{name}[{k}]", *pair) for k, pair in zip(own, found, strict=True)
             ]
-        return cls(tables)
+        variances = cls(tables, priors)
+        if not estimate.by_variance or estimate.problem.alpha or not estimate.calibration:
+            return variances
+        if estimate.local.undetermined.any():
+            return variances
+        middles = variances._at(np.arange(_SLICES), np.full(1, 0.5))
+        return cls(tables, priors, ScaleMixture.of(estimate, middles["sd"]))
+
+    def _at(self, slices: Array, within: Array) -> dict[str, Array]:
+        """Return each variable's values, a share of the way ``within`` some sets of slices."""
+        rng, values = np.random.default_rng(0), {}
+        for name, tables in self.tables.items():
+            chances = [(rng.permutation(_SLICES)[slices] + within) / _SLICES for _ in tables]
+            pairs = zip(chances, tables, strict=True)
+            columns = [np.interp(chance, masses, grid) for chance, (grid, masses) in pairs]
+            values[name] = np.stack(columns, axis=-1)
+        return values
+
+    def from_the_prior(self, count: int, rng: np.random.Generator) -> dict[str, Array]:
+        """Return draws of shape (count, entries), each from where its law and its range overlap."""
+        values = {}
+        for name, laws in self.laws.items():
+            levels = (rng.uniform(*law.cdf(_RANGES[name]), count) for law in laws)
+            values[name] = np.column_stack(
+                [law.ppf(q) for law, q in zip(laws, levels, strict=True)]
+            )
+        return values
+
+    def log_priors(self, values: Mapping[str, Array]) -> dict[str, Array]:
+        """Return the log prior density of each variable at some draws."""
+        return {
+            name: np.sum([law.logpdf(values[name][..., k]) for k, law in enumerate(laws)], axis=0)
+            for name, laws in self.laws.items()
+        }
 
     def beside(self, thetas: Array) -> dict[str, Array]:
         """Return draws for chains of thetas. A chain's own thetas are the seed of its draws."""
-        seeds = (hashlib.sha256(chain.tobytes()).digest() for chain in thetas if self.tables)
-        rngs, found = [np.random.default_rng(list(seed)) for seed in seeds], {}
-        for name, tables in self.tables.items():
-            chances = np.array([rng.random((len(tables), thetas.shape[1])) for rng in rngs])
-            each = (
-                np.interp(chances[:, k], masses, grid) for k, (grid, masses) in enumerate(tables)
-            )
-            found[name] = np.stack(list(each), axis=-1)
-        return found
+        if not self.tables:
+            return {}
+        slices, within = np.empty(thetas.shape[:2], int), np.empty(thetas.shape[:2])
+        for k, chain in enumerate(thetas):
+            rng = np.random.default_rng(list(hashlib.sha256(chain.tobytes()).digest()))
+            chances, within[k] = rng.random((2, len(chain)))
+            slices[k] = chances * _SLICES
+            for cut in cuts(len(chain), _SLICES) if self.mixture else ():
+                assert self.mixture
+                masses = softmax(self.mixture.log_densities(chain[cut]), axis=1).cumsum(axis=1)
+                slices[k, cut] = (masses[:, :-1] < chances[cut, None]).sum(axis=1)
+        return self._at(slices, within)
+
+
+def _default_priors(name: str, model: Any, count: int) -> list[Any]:
+    from scipy import stats
+
+    if name == "correlation":
+        return [stats.uniform(-1, 2)] * count
+    totals = (spread.estimate + spread.noise for spread in spreads_of(model.effects))
+    return [stats.t(3, scale=_WIDE * total**0.5) for total in totals]
 
 
 def _deviation(spread: Spread, law: Any) -> tuple[Array, Array]:
     """Return a grid that covers both the likelihood and the prior, and the log density on it."""
-    from scipy import stats
-
     total = (spread.estimate + spread.noise) ** 0.5
-    law, chances = law or stats.t(3, scale=_WIDE * total), np.linspace(0, 1, _POINTS)[1:-1]
+    chances = np.linspace(0, 1, _POINTS)[1:-1]
     low, high = np.minimum(spread.ends(1 - 1e-9), 10 * total)
     own = np.linspace(low, high, _POINTS), total * np.geomspace(1e-4, 1e3, _POINTS)
     grid = np.unique(np.maximum(np.r_[0, *own, law.ppf(chances)], 0))
@@ -85,10 +146,11 @@ def _correlation(found: Array, law: Any) -> tuple[Array, Array]:
     value, error = found
     grid = np.tanh(np.linspace(-6, 6, 10 * _POINTS))
     logs = -(((np.arctanh(grid) - np.arctanh(value * (1 - 1e-12))) / error) ** 2) / 2
-    return grid, logs + (law.logpdf(grid) if law else 0.0)
+    return grid, logs + law.logpdf(grid)
 
 
-def _table(label: str, grid: Array, logs: Array) -> tuple[Array, Array]:
+def cumulated(label: str, grid: Array, logs: Array) -> tuple[Array, Array]:
+    """Return a grid and the mass up to each of its points, from a log density on it."""
     if not np.isfinite(logs).any():
         raise ValueError(f"the prior of {label} has no mass where that is possible")
     density = np.exp(logs - logs[np.isfinite(logs)].max())

@@ -13,7 +13,7 @@ import numpy as np
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.estimation import ladder
 from mmd_scale.engine.estimation.dependent_rows import within_one_cluster
-from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.engine.estimation.estimate import ByVariance, Estimate
 from mmd_scale.engine.estimation.freezing import Penalties, estimate_on
 from mmd_scale.engine.estimation.ladder import Solution
 from mmd_scale.engine.estimation.multilevel import findings
@@ -77,7 +77,21 @@ def estimate_from(
     fitted = fitted.changed(effects=effects, smoothness=smoothness, doubts=doubts)
     assert isinstance(fitted, ScoresRegression) and estimate.findings is not None
     estimate.findings[0].notes.extend(findings.notes(fitted, system, state.curves))
-    return replace(estimate, problem=replace(estimate.problem, model=fitted))
+    problem = replace(estimate.problem, model=fitted)
+    return replace(estimate, problem=problem, by_variance=_by_variance(system, profile))
+
+
+def _by_variance(system: System, profile: Profile | None) -> ByVariance | None:
+    """Return how theta depends on the variances of the random terms, if there are any."""
+    slopes, moves = [], []
+    for k, grouping in enumerate(system.point.model.groupings):
+        if grouping.absorbed:
+            continue
+        pulled = system.levels[k].prior @ system.loadings[k] @ system.covariance
+        for by_level in (np.linalg.inv(system.point.factors[k].basis).T @ pulled).swapaxes(0, 1):
+            slopes.append(by_level.T @ by_level)
+            moves.append(profile.move if profile and profile.factor == k else 0 * by_level[0])
+    return ByVariance(np.array(slopes), np.array(moves)) if slopes else None
 
 
 def _solution(

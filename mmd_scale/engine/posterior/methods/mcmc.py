@@ -9,28 +9,19 @@ import numpy as np
 
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.posterior.base import Method, Posterior
-from mmd_scale.engine.posterior.gibbs import Gibbs
 from mmd_scale.inference import hamiltonian, metropolis
 from mmd_scale.inference.proposal import covering
 
 _POOR = 0.08  # the efficiency under which no thinning makes up for the proposal
-# A model that spreads out without end has a loss of 0. Unless the log posterior there is this
-# far under its peak, the plateau's great volume can hold some of the mass.
-_SHALLOW = 30
 
 
 class MarkovChains(Method):
     """The method "mcmc": independence Metropolis, with Hamiltonian chains to fall back on."""
 
-    name, approximable = "mcmc", True
+    name, takes_a_density = "mcmc", True
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
-        target, normals, masses, prior_draws, notes = Gibbs.of(
-            found, options.get("prior"), options.get("loss")
-        )
-        shallow = (
-            -target.calibration.alpha * found.local.at.value < _SHALLOW and found.steps is None
-        )
+        target, normals, masses, prior_draws, notes, shallow = options["gibbs"]
         proposal = covering(normals, masses, prior_draws, shallow)
         sampler = metropolis.adapt(target, proposal, np.random.default_rng([seed, 0xAD]), shallow)
         posterior = Posterior(

@@ -9,7 +9,6 @@ import numpy as np
 
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.posterior.base import Method, Posterior
-from mmd_scale.engine.posterior.gibbs import Gibbs
 from mmd_scale.inference import variational
 from mmd_scale.inference.diagnostics import pareto_k
 from mmd_scale.inference.proposal import covering, normalised
@@ -25,16 +24,14 @@ class VariationalFit(Method):
     """The method "vi": a Gaussian approximation, with notes where it misses the posterior."""
 
     name, options, integers = "vi", ("prior", "alpha", "approximation"), False
-    approximable = True
+    takes_a_density = True
 
     def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
-        target, normals, masses, prior_draws, notes = Gibbs.of(
-            found, options.get("prior"), options.get("loss")
-        )
+        target, normals, masses, prior_draws, notes, _ = options["gibbs"]
         approximation = options.get("approximation", APPROXIMATIONS[0])
         rng, narrow = (
             np.random.default_rng([seed, 0x71]),
-            target.calibration.alpha > _NARROW and not found.problem.objective().cheap,
+            target.calibration.alpha > _NARROW and not target.loss.cheap,
         )
         mean, covariance = normals[masses.argmax()]
         q = variational.approximate(target, mean, covariance, approximation == "full-rank", rng)

@@ -1,0 +1,49 @@
+"""How clearly the rows show that exact Bayes would have the wrong centre or spread, from 0 to 1.
+
+The posterior moves that share of the way to the fit's centre and sandwich, so it has no jump.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtri
+
+from mmd_scale.types import Array
+
+# Evidence starts where a right model shows as much with this chance, and is whole after so many
+# more standard errors.
+_CHANCE, _RISE = 0.006, 1.5
+# A kernel's estimate of clean rows lies within about this share of an error of the likelihood's.
+_USUAL_GAP = 0.6
+# A fit under a kernel takes over between these numbers of rows. From the second, a law's rows are
+# replaced by their summary.
+FEW_ROWS, MANY_ROWS = 500, 2000
+
+
+def from_errors(errors: Array) -> float:
+    """Return the evidence of the largest of some statistics, which are in standard errors."""
+    start = -ndtri(_CHANCE / len(errors))
+    return float(np.clip((np.nan_to_num(errors).max() - start) / _RISE, 0, 1))
+
+
+def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
+    """Return the evidence that the rows' ``influences`` (rows, p) do not give the ``variances``.
+
+    Fitting shrinks the rows' influences, so too little spread must show after that is made up for.
+    """
+    squares = influences**2
+    totals = np.maximum(counts @ squares, 1e-300)
+    noise = np.sqrt(counts @ (squares / totals) ** 2) + 1e-300
+    ratios = totals / variances
+    left = max(1 - len(variances) / counts.sum(), 1e-3)
+    return from_errors(np.maximum(np.log(ratios), 1 - ratios / left) / noise)
+
+
+def of_the_centre(gaps: Array, variances: Array) -> float:
+    """Return the evidence that a kernel's estimate differs from the likelihood's."""
+    return from_errors(np.abs(gaps) / (_USUAL_GAP * np.sqrt(variances)))
+
+
+def of_many_rows(count: int) -> float:
+    """Return the share that a fit under a kernel has for the number of rows alone."""
+    return float(np.clip(np.log(count / FEW_ROWS) / np.log(MANY_ROWS / FEW_ROWS), 0, 1))

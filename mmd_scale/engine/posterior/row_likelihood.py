@@ -1,0 +1,171 @@
+"""The likelihood of some rows in memory, as a loss that samplers can take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from mmd_scale.arrays import cuts
+from mmd_scale.data.rows import Block
+from mmd_scale.models.base import Model
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.likelihood import log_likelihoods
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+_STEP = 1e-5  # of central differences. A step of 1 in theta moves a law by about its spread.
+_CACHED = 16  # a batch of thetas is this much smaller than memory allows, to stay in the cache
+
+
+@dataclass(frozen=True)
+class RowLikelihood:
+    """Minus the mean log likelihood of a law of one column, for standardised rows."""
+
+    model: Model
+    block: Block
+
+    cheap = True
+    roughness = 0.0
+
+    @staticmethod
+    def of(model: Model, block: Block) -> RowLikelihood:
+        """Return the likelihood of the kind that a model needs."""
+        if not isinstance(model, ScoresRegression):
+            return RowLikelihood(model, block)
+        if model.specification.function:
+            return _OfRegression(model, block)
+        return _OfLinearPredictors(model, block)
+
+    @cached_property
+    def n(self) -> int:
+        """The number of rows of data."""
+        return round(self.block.counts.sum())
+
+    @cached_property
+    def shares(self) -> Array:
+        """The rows' weights, which add up to 1."""
+        return self.block.weights / self.block.weights.sum()
+
+    def by_row(self, thetas: Array) -> Array:
+        """Return each row's log likelihood, of shape (thetas, rows)."""
+        law, y = self._law(thetas)
+        return law.logpdf(y) if self.model.continuous else law.logpmf(y)
+
+    def tail_chances(self, thetas: Array) -> Array:
+        """Return the chances of a response as low and as high as each row's: (2, thetas, rows)."""
+        law, y = self._law(thetas)
+        at_least = law.sf(y) if self.model.continuous else law.sf(y - 1)
+        return np.array([law.cdf(y), at_least])
+
+    def _law(self, thetas: Array) -> tuple[Any, Array]:
+        """Return the laws at some thetas and the responses, both in the user's units."""
+        values, units = self.model.space.with_held(thetas), self.model.units
+        y = units.centre + units.bandwidth * self.block.x[:, 0]
+        if not self.model.continuous:  # standard units leave a count with a rounding error
+            y = np.round(y, 9)
+        law = _Arguments(self.model.law, {name: value[:, None] for name, value in values.items()})
+        return law, y
+
+    def value(self, thetas: Array) -> Array:
+        """Return the loss at each theta, which is infinite where some row is impossible."""
+        batches = cuts(len(thetas), _CACHED * len(self.shares))
+        with np.errstate(all="ignore"):
+            losses = np.concatenate([-self.by_row(thetas[cut]) @ self.shares for cut in batches])
+        return np.where(np.isfinite(losses), losses, np.inf)
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        """Return the losses and their gradients."""
+        steps = _STEP * np.eye(thetas.shape[1])
+        moves = np.vstack([0 * steps[0], steps, -steps])
+        losses = self.value((thetas[:, None] + moves).reshape(-1, len(steps)))
+        at, up, down = np.split(losses.reshape(len(thetas), -1), [1, 1 + len(steps)], axis=1)
+        with np.errstate(invalid="ignore"):
+            return at[:, 0], _finite((up - down) / (2 * _STEP))
+
+    def row_gradients(self, theta: Array) -> Array:
+        """Return the gradient of each row's log likelihood, of shape (rows, p)."""
+        steps = _STEP * np.eye(len(theta))
+        with np.errstate(all="ignore"):
+            gaps = self.by_row(theta + steps) - self.by_row(theta - steps)
+        return _finite(gaps.T / (2 * _STEP))
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """A SciPy family with its arguments. Freezing it would take a millisecond."""
+
+    family: Any
+    arguments: dict[str, Array]
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda y: getattr(self.family, method)(y, **self.arguments)
+
+
+@dataclass(frozen=True)
+class _OfRegression(RowLikelihood):
+    """That of a model in which each row has a law of its own."""
+
+    model: ScoresRegression
+
+    @cached_property
+    def _rows(self) -> Split:
+        return self.model.split(self.block.x)
+
+    def _at(self, etas: list[Array]) -> Array:
+        return log_likelihoods(self.model.laws_at(etas, self._rows), self._rows)
+
+    def by_row(self, thetas: Array) -> Array:
+        logs = self._at(self.model.etas(thetas, self._rows))
+        return np.broadcast_to(logs, (len(thetas), len(self.shares)))
+
+    def tail_chances(self, thetas: Array) -> Array:
+        low, high = Equations(self.model, self.block).compared(thetas).plain_scores
+        return ndtr(np.array([low if high is None else high, -low]))
+
+
+@dataclass(frozen=True)
+class _OfLinearPredictors(_OfRegression):
+    """The predictors are linear in theta, so a gradient costs a difference for each predictor."""
+
+    @cached_property
+    def _slopes(self) -> list[Array]:
+        """Each predictor's derivatives in theta, of shape (p, rows or 1)."""
+        size = self.model.space.size
+        etas = self.model.etas(np.eye(size + 1, size), self._rows)
+        return [eta[:-1] - eta[-1] for eta in etas]
+
+    def _by_predictor(self, etas: list[Array]) -> list[tuple[Array, Array]]:
+        """Return the rows' derivatives in each moving predictor, with that one's ``_slopes``."""
+        pairs = []
+        for k, slopes in enumerate(self._slopes):
+            if slopes.any():
+                step = _STEP * self.model.steps[0, k]
+                up, down = ([*etas[:k], etas[k] + h, *etas[k + 1 :]] for h in (step, -step))
+                pairs.append((_finite((self._at(up) - self._at(down)) / (2 * step)), slopes))
+        return pairs
+
+    def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        gradients = np.zeros(thetas.shape)
+        for cut in cuts(len(thetas), _CACHED * len(self.shares)):
+            with np.errstate(all="ignore"):
+                pairs = self._by_predictor(self.model.etas(thetas[cut], self._rows))
+            for derivatives, slopes in pairs:
+                weighted = derivatives * self.shares
+                if slopes.shape[1] == 1:
+                    weighted = weighted.sum(axis=1, keepdims=True)
+                gradients[cut] -= weighted @ slopes.T
+        return self.value(thetas), gradients
+
+    def row_gradients(self, theta: Array) -> Array:
+        with np.errstate(all="ignore"):
+            pairs = self._by_predictor(self.model.etas(theta[None], self._rows))
+        return np.sum([derivatives * slopes for derivatives, slopes in pairs], axis=0).T
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0.0)

@@ -1,0 +1,61 @@
+"""The draws of random effects, as variables of a posterior."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.design.groupings import Grouping
+from mmd_scale.engine.posterior.draws import Draws
+
+PREFIX = "effect_"
+#: So many numbers take 80 MB. With more chains x draws x effects, the effects are left out.
+MOST_NUMBERS = 10**7
+
+
+def name_of(grouping: Grouping) -> str:
+    """Return the name of a factor's variable. A tree takes a slash as a path."""
+    return PREFIX + grouping.name.replace("/", "_")
+
+
+def count_of(drawn: Draws) -> int:
+    """Return how many numbers the draws of all random effects would be."""
+    groupings = getattr(drawn.posterior.found.problem.model, "groupings", ())
+    effects = sum(len(each.levels) * len(each.terms) for each in groupings if not each.absorbed)
+    return int(effects * drawn.chains.draws[..., 0].size)
+
+
+def added_to(posterior: Any, drawn: Draws) -> Any:
+    """Return a posterior's dataset with each random factor's effects, along its levels."""
+    if not 0 < count_of(drawn) <= MOST_NUMBERS:
+        return posterior
+    groupings = drawn.posterior.found.problem.model.groupings  # type: ignore[attr-defined]
+    for grouping, effects in zip(groupings, drawn.effects, strict=True):
+        if grouping.absorbed:
+            continue
+        levels = name_of(grouping).removeprefix(PREFIX)
+        if levels in posterior.variables:
+            levels += "_level"
+        axes = {levels: _labels(grouping), f"{levels}_term": np.array(grouping.terms, object)}
+        if len(grouping.terms) == 1:
+            axes.popitem()
+        values = effects.reshape(*drawn.chains.draws.shape[:2], *map(len, axes.values()))
+        posterior = posterior.assign({name_of(grouping): (("chain", "draw", *axes), values)})
+        posterior = posterior.assign_coords(axes)
+    return posterior
+
+
+def _labels(grouping: Grouping) -> Any:
+    """Return the levels as numbers or as text, which every store can hold."""
+    if grouping.levels.dtype.kind in "iuf":
+        return np.asarray(grouping.levels)
+    parts = (level if isinstance(level, tuple) else [level] for level in grouping.levels)
+    return np.array([":".join(map(str, each)) for each in parts], object)
+
+
+def without_effects(posterior: Any) -> Any:
+    """Return a posterior's dataset without the draws of random effects, or their axes."""
+    if "sd" not in posterior:
+        return posterior
+    return posterior[[name for name in posterior.data_vars if not name.startswith(PREFIX)]]
