@@ -11,7 +11,7 @@ from mmd_scale.data.convert import Labelled
 from mmd_scale.engine.estimation.building import build_regression
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import require
-from mmd_scale.families.catalogue import family_for, response_family
+from mmd_scale.families.catalogue import family_for
 from mmd_scale.notes import note, warn_of
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fit_problem
@@ -85,9 +85,9 @@ class _Linear(BaseEstimator):
                     warn_of([note("separation", fault=fault)])
                     separated = True
                 except ExactFit:
-                    if not (response := response_family(settings["model"])):
+                    if not (noiseless := _noiseless(settings["model"], y)):
                         raise
-                    fixed[response.extra or ""] = response.noiseless(y)
+                    fixed |= noiseless
             self.result_ = fit_problem(problem)
         warn_of(() if separated else self.result_._notes)
         coef = np.zeros(x.shape[1])
@@ -97,6 +97,16 @@ class _Linear(BaseEstimator):
     def _linear(self, X: Any) -> Array:
         check_is_fitted(self)
         return validate_data(self, X, reset=False) @ np.ravel(self.coef_) + self.intercept_
+
+
+def _noiseless(model: Any, y: Array) -> dict[str, float]:
+    """Return the value of a family's spread that stands for no noise, if that is known."""
+    family = family_for(model, {})
+    if family.moves == "loc":
+        return {"scale": 1e-3 * float(np.std(y))}
+    return {"lognorm": {"s": 1e-3}, "gamma": {"a": 1e6}, "beta": {"precision": 1e6}}.get(
+        family.name, {}
+    )
 
 
 class MMDRegressor(RegressorMixin, _Linear):

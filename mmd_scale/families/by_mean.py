@@ -44,6 +44,11 @@ class Normal(Family):
 class Student(Family):
     name, parts, moves = "t", (*Normal.parts, Part("df", LOG)), "loc"
 
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        loc, scale, df = values
+        constant = special.betaln(df / 2, 0.5) + np.log(scale * np.sqrt(df))
+        return -(df + 1) / 2 * np.log1p(((y - loc) / scale) ** 2 / df) - constant
+
 
 class LogNormal(Family):
     """Its first parameter is the median."""
@@ -93,6 +98,9 @@ class Gamma(Family):
         ratio = y / mean
         return np.where(y > 0, shape * (np.log(ratio) + 1 - ratio) - np.log(y) + constant, -np.inf)
 
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        return values[0] / np.sqrt(values[1])
+
 
 class Exponential(Family):
     name, parts, support, moves = "expon", (Part("scale", LOG),), "positive", "scale"
@@ -106,6 +114,14 @@ class Beta(Family):
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
         return {"a": values[0] * values[1] + 1e-300, "b": (1 - values[0]) * values[1] + 1e-300}
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        a, b = self.arguments(values, trials).values()
+        logs = (a - 1) * np.log(y) + (b - 1) * np.log1p(-y) - special.betaln(a, b)
+        return np.where((y > 0) & (y < 1), logs, -np.inf)
+
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        return np.sqrt(values[0] * (1 - values[0]) / (1 + values[1]))
 
 
 class Poisson(Family):
@@ -122,7 +138,7 @@ class Poisson(Family):
         return np.sqrt(values[0])
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return special.xlogy(y, values[0]) - values[0] - special.gammaln(y + 1)
+        return y * np.log(values[0] + 1e-300) - values[0] - special.gammaln(y + 1)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))
@@ -146,6 +162,11 @@ class NegativeBinomial(Family):
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
         return np.sqrt(values[0] * (1 + values[0] * values[1]))
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        size, odds = 1 / values[1], values[0] * values[1]
+        ways = -np.log(y + size) - special.betaln(size, y + 1)
+        return ways + y * np.log(odds + 1e-300) - (y + size) * np.log1p(odds)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return rng.poisson(np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), 1e18))
@@ -185,6 +206,9 @@ class Binomial(Family):
         ways = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
         return ways + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
 
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        return np.sqrt(trials * values[0] * (1 - values[0]))
+
 
 class BetaBinomial(Enumerated, Binomial):
     """A binomial whose chance has a ``Beta`` law."""
@@ -196,3 +220,7 @@ class BetaBinomial(Enumerated, Binomial):
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return Family.log_density(self, y, values, trials)
+
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        widening = (values[1] + trials) / (values[1] + 1)
+        return super().deviation(values, trials) * np.sqrt(widening)

@@ -9,16 +9,6 @@ from typing import Any, NamedTuple
 from mmd_scale.families import by_mean
 from mmd_scale.families.family import Family
 from mmd_scale.families.laws.simple import Dirac, GAndK
-from mmd_scale.families.responses import normal
-from mmd_scale.families.responses.base import ResponseFamily
-from mmd_scale.families.responses.bernoulli import Bernoulli
-from mmd_scale.families.responses.beta import Beta
-from mmd_scale.families.responses.binomial import Binomial
-from mmd_scale.families.responses.gamma import Exponential, Gamma
-from mmd_scale.families.responses.lognormal import LogNormal
-from mmd_scale.families.responses.negative_binomial import NegativeBinomial
-from mmd_scale.families.responses.poisson import Poisson
-from mmd_scale.families.responses.student import Student
 from mmd_scale.models.base import Model
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.custom import ScoreModel, Simulator
@@ -30,33 +20,31 @@ class Entry(NamedTuple):
     """A SciPy distribution, from which a plain law and a regression's family are both made.
 
     A ``model`` or a ``family`` takes the place of the one that would be made. It has a closed
-    form, or parameters of its own. Without a ``distribution``, SciPy's of that name is used. Only
-    a family with a ``response`` has a regression with the kernel on the response's own scale.
+    form, or parameters of its own. Without a ``distribution``, SciPy's of that name is used.
     """
 
     distribution: Any = None
     model: type[Model] | None = None
     family: Family | None = None
-    response: ResponseFamily | None = None
 
 
 #: Any other name is looked up in ``scipy.stats``.
 FAMILIES: dict[str, Entry] = {
-    "normal": Entry(None, Normal, by_mean.Normal(), normal.Normal()),
+    "normal": Entry(None, Normal, by_mean.Normal()),
     "mvnormal": Entry(model=MultivariateNormal),
     "normal_mixture": Entry(model=NormalMixture),
     "dirac": Entry(model=Dirac),
     "g_and_k": Entry(model=GAndK),
-    "bernoulli": Entry(family=by_mean.Bernoulli(), response=Bernoulli()),
-    "poisson": Entry(family=by_mean.Poisson(), response=Poisson()),
-    "gamma": Entry(family=by_mean.Gamma(), response=Gamma()),
-    "expon": Entry(family=by_mean.Exponential(), response=Exponential()),
-    "beta": Entry(family=by_mean.Beta(), response=Beta()),
-    "nbinom": Entry(family=by_mean.NegativeBinomial(), response=NegativeBinomial()),
-    "binom": Entry(family=by_mean.Binomial(), response=Binomial()),
+    "bernoulli": Entry(family=by_mean.Bernoulli()),
+    "poisson": Entry(family=by_mean.Poisson()),
+    "gamma": Entry(family=by_mean.Gamma()),
+    "expon": Entry(family=by_mean.Exponential()),
+    "beta": Entry(family=by_mean.Beta()),
+    "nbinom": Entry(family=by_mean.NegativeBinomial()),
+    "binom": Entry(family=by_mean.Binomial()),
     "betabinom": Entry(family=by_mean.BetaBinomial()),
-    "t": Entry(family=by_mean.Student(), response=Student()),
-    "lognorm": Entry(family=by_mean.LogNormal(), response=LogNormal()),
+    "t": Entry(family=by_mean.Student()),
+    "lognorm": Entry(family=by_mean.LogNormal()),
 }
 # These have parameters of their own, and a law without covariates keeps SciPy's.
 _RENAMED = ("gamma", "beta", "nbinom", "binom", "betabinom")
@@ -102,11 +90,6 @@ def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Fam
     from mmd_scale.families.from_scipy import from_scipy
 
     return from_scipy(_distribution(model), fixed)
-
-
-def response_family(model: Any) -> ResponseFamily | None:
-    """Return a family's terms under a kernel on the response's own scale, if it has any."""
-    return _listed(model).response
 
 
 def _listed(model: Any) -> Entry:

@@ -51,6 +51,7 @@ class Hamiltonian:
         z = Independence(self.target, self.proposal, 1.0).walk(rngs, 1).draws[:, 0]
         return (z, *self.target.gradient(z))
 
+    @np.errstate(invalid="ignore", over="ignore")  # a trajectory may diverge
     def _move(self, state: State, rngs: list[np.random.Generator]) -> tuple[State, Array, Array]:
         """Return the next state, each trajectory's chance of acceptance, and if it diverged."""
         z, density, slope = state
@@ -60,13 +61,12 @@ class Hamiltonian:
         energy = density - 0.5 * (momentum**2).sum(axis=1)
         for _ in range(np.clip(round(_LENGTH / self.step), _FEWEST_LEAPS, _MOST_LEAPS)):
             momentum = momentum + step / 2 * (slope @ self.factor)
-            z = np.clip(z + step * (momentum @ self.factor.T), -1e6, 1e6)
+            z = np.clip(np.nan_to_num(z + step * (momentum @ self.factor.T)), -1e9, 1e9)
             losses, slope = self.target.loss_and_slope(z)
             momentum = momentum + step / 2 * (slope @ self.factor)
         density = self.target.log_prior(z) - self.target.calibration.alpha * losses
-        with np.errstate(invalid="ignore", over="ignore"):
-            gain = density - 0.5 * (momentum**2).sum(axis=1) - energy
-            chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
+        gain = density - 0.5 * (momentum**2).sum(axis=1) - energy
+        chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
         state = _select_state(uniforms[:, 1] < chance, (z, density, slope), state)
 
         z = np.concatenate([self.proposal.draw(1, rng) for rng in rngs])

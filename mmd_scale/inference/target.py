@@ -84,7 +84,8 @@ class Target:
         density = self.log_prior(z)
         if (possible := np.isfinite(density)).any():
             theta = self.corrected(self.theta(z[possible])[0])
-            density[possible] -= self.calibration.alpha * self.loss.value(theta)
+            with np.errstate(over="ignore"):  # a likelihood's loss has no bound
+                density[possible] -= self.calibration.alpha * self.loss.value(theta)
         return density
 
     def gradient(self, z: Array) -> tuple[Array, Array]:
@@ -92,8 +93,9 @@ class Target:
         density, slope = self.log_prior(z), np.zeros(z.shape)
         possible = np.isfinite(density)
         if possible.any():
-            losses, slope[possible] = self.loss_and_slope(z[possible])
-            density[possible] -= self.calibration.alpha * losses
+            with np.errstate(over="ignore", invalid="ignore"):
+                losses, slope[possible] = self.loss_and_slope(z[possible])
+                density[possible] -= self.calibration.alpha * losses
         return density, slope
 
     def loss_and_slope(self, z: Array) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Standardization
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.lines import Known, Lines, robust_lines
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -45,16 +46,14 @@ def started(
 ) -> ScoresRegression:
     """Return the model in standard units, with its ``starts`` and the bulk of its covariates."""
     model = model.changed(units=units)
-    lines = robust_lines(model, rows, _middle if not model.binary else _nothing, known)
-    if model.family.central:
-        lines.check_inexact(model, lines.residuals[..., 0])
+    lines = starting_lines(model, rows, known)
     count, fits = len(rows.samples), lines.coefficients.shape[-2]
     sample = units.standardise(rows.subsample)
     residuals = np.moveaxis(lines.residuals.reshape(count, -1, fits), 2, 1)
     sigma = np.maximum(bandwidths.sigma(residuals[:, 0]), lines.least_spread())
     sigma = np.where(sigma > 0, sigma, 1.0)
 
-    constants = _constants(model, lines, sample, plain_fit)
+    constants = matched_constants(model, lines, sample, plain_fit)
     origins = constants[:, 0].copy()
     origins[:, 0] = lines.shift + origins[:, 0] * (not model.family.central)
     steps, first = np.ones(origins.shape), model.predictors[0]
@@ -78,6 +77,14 @@ def started(
     return model.changed(starts=starts)
 
 
+def starting_lines(model: Regression, rows: Rows, known: Known | None = None) -> Lines:
+    """Return robust lines through the linked responses, or refuse rows that lie on one exactly."""
+    lines = robust_lines(model, rows, _middle if not model.binary else _nothing, known)
+    if model.family.central:
+        lines.check_inexact(model, lines.residuals[..., 0])
+    return lines
+
+
 def _middle(linked: Array) -> Any:
     return np.median(linked, axis=-1)
 
@@ -86,8 +93,8 @@ def _nothing(linked: Array) -> float:
     return 0.0
 
 
-def _constants(
-    model: ScoresRegression, lines: Lines, sample: Array, plain_fit: PlainFit | None
+def matched_constants(
+    model: Regression, lines: Lines, sample: Array, plain_fit: PlainFit | None
 ) -> Array:
     """Return each predictor for each line, of shape (groups, lines, predictors).
 
@@ -125,9 +132,7 @@ def _constants(
     return found
 
 
-def _matched(
-    model: ScoresRegression, lines: Lines, held: Mapping[int, float], exact: float
-) -> Array:
+def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: float) -> Array:
     """Return the family's coordinates whose quantiles are most like each line's residuals'.
 
     The share of the rows that is ``exact`` varies less than all, so the law starts wider.
@@ -183,7 +188,7 @@ def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
     return sorted_quantiles(ordered, _LEVELS, first, stop).T, stop - first
 
 
-def _grid(model: ScoresRegression, held: Mapping[int, float]) -> Array:
+def _grid(model: Regression, held: Mapping[int, float]) -> Array:
     """Return sets of the family's coordinates, with any location and scale at 0."""
     family, axes = model.family, []
     for k, part in enumerate(family.parts):

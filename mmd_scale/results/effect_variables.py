@@ -56,6 +56,8 @@ def _labels(grouping: Grouping) -> Any:
 
 def without_effects(posterior: Any) -> Any:
     """Return a posterior's dataset without the draws of random effects, or their axes."""
-    if "sd" not in posterior:
-        return posterior
-    return posterior[[name for name in posterior.data_vars if not name.startswith(PREFIX)]]
+    import xarray as xr
+
+    names = [name for name in posterior.data_vars if name.startswith(PREFIX) and "sd" in posterior]
+    dims = {dim for name in names for dim in posterior[name].dims[2:]}
+    return xr.Dataset(dict(posterior.data_vars)).drop_dims(dims) if names else posterior

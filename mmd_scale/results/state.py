@@ -10,9 +10,8 @@ import numpy as np
 
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.saving import restore_design
-from mmd_scale.families.catalogue import family_for, resolve, response_family
+from mmd_scale.families.catalogue import family_for, resolve
 from mmd_scale.families.links import LINKS
-from mmd_scale.families.responses.base import Scales
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.black_box import BlackBox
@@ -20,7 +19,8 @@ from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression.conditional.model import regression_for, restored_function
 from mmd_scale.regression.model import Specification
-from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.on_response.model import ResponseRegression
+from mmd_scale.regression.on_response.terms import Scales
 from mmd_scale.results.entries import Entries
 
 VERSION = 3
@@ -79,9 +79,7 @@ def _regression(
     own = specification(model, fixed, state)
     if state.get("metric") == "scores":
         return regression_for(own, fixed).with_arrays(state)
-    response = response_family(model)
-    assert response
-    return ResponseRegression(own, fixed, response).scaled(Scales(kernel, *state["scales"]))
+    return ResponseRegression(own, fixed).scaled(Scales(kernel, *state["scales"]))
 
 
 def restored(facts: Mapping[str, Any], definition: Any) -> Entries:

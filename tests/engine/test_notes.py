@@ -11,7 +11,7 @@ import mmd_scale as ms
 
 CASES = {
     "plateau": (contaminated(200, 0), {"fixed": {"loc": 1e6}, "bandwidth": 1}),
-    "few-rows": (contaminated(6, 0), {}),
+    "few-rows": (contaminated(6, 0), {"estimate_contamination": False}),
 }
 
 

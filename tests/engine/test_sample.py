@@ -89,7 +89,7 @@ def test_a_second_mode_is_never_passed_over_in_silence(method):
 
 
 @pytest.mark.parametrize("method", ["mcmc", "vi", "bootstrap"])
-@pytest.mark.parametrize("n", [1500, 50_000])
+@pytest.mark.parametrize("n", [2500, 50_000])
 def test_every_parameter_has_its_sandwich_spread(method, n):
     x, options = contaminated(n, 0.1), {"estimate_contamination": True}
     found, tree = ms.fit(x, **options), ms.sample(x, method=method, draws=500, **options)

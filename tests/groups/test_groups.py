@@ -282,6 +282,7 @@ def test_a_groups_posterior_predicts_and_has_a_bandwidth_for_each_column(rng, tm
         tree = ms.sample_groups(t, by="g", formula="y ~ scale(x)", offset="o", draws=100, out=out)
         new = ms.posterior_predictive(tree.sel(g=1), pd.DataFrame({"x": [2.0], "o": 0.0}))
         assert new.mean() == pytest.approx(10, abs=0.6)
+    t["y"] = rng.normal(size=400)
     tree = ms.sample_groups(t[["x", "y", "g"]], by="g", bandwidth=[1.0, 7.0], draws=200)
     assert tree["sample_stats/bandwidth"].values.tolist() == [[1, 7]] * 2
 

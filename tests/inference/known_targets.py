@@ -44,6 +44,9 @@ class FlatPrior:
     def log_density(self, thetas):
         return np.zeros(len(thetas))
 
+    def gradient(self, thetas, steps):
+        return np.zeros(thetas.shape)
+
 
 def quadratic(thetas):
     gaps = thetas - MEAN

@@ -19,9 +19,9 @@ from mmd_scale.design.design import Design
 from mmd_scale.design.saving import design_state, restore_design
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.settings import Settings
-from mmd_scale.families.catalogue import response_family
-from mmd_scale.families.responses.base import Scales
+from mmd_scale.families.catalogue import family_for
 from mmd_scale.kernels import kernel_named
+from mmd_scale.regression.on_response.terms import Scales, terms
 
 
 def simulated(n=1000, seed=0):
@@ -108,21 +108,21 @@ def test_coefficients_agree_with_statsmodels_and_intervals_cover(family):
             520,
             stats.binom(2000, special.expit(-1)),
         ),
-        ("t", {"shape": np.array([[4.0]])}, 0.0, 1.0, 1.0, 1.5, stats.t(4)),
+        ("t", {"shapes": [4.0]}, 0.0, 1.0, 1.0, 1.5, stats.t(4)),
+        ("weibull_min", {}, 0.5, 1.5, 0.7, 1.0, stats.weibull_min(1.5, scale=np.exp(0.5))),
+        ("skewnorm", {"shapes": [np.e**3]}, 0.0, 2.0, 1.0, 0.5, stats.skewnorm(3, scale=2)),
     ],
 )
 def test_terms_equal_sums_over_the_law(kernel, family, given, eta, extra, gamma, y, law):
-    if family == "t":
+    if hasattr(law, "pdf"):
         points = np.sinh(np.linspace(-6, 6, 3001))
         mass = law.pdf(points) * np.gradient(points)
     else:
         mass = law.pmf(points := np.arange(2001.0))
     scales = Scales(kernel_named(kernel), gamma, eta, 1.0)
-    a, g = (
-        response_family(family)
-        .given(**given)
-        .terms(scales, np.array([float(y)]), np.zeros((1, 1)), np.log([[extra]]), 0)
-    )
+    others = np.log([[extra, *given.get("shapes", ())]])
+    row = np.array([float(y)]), given.get("trials")
+    a, g = terms(family_for(family, {}), scales, *row, np.zeros((1, 1)), others, 0)
     k = KERNELS[kernel]
     expected = (
         mass @ k(np.abs(points[:, None] - points) / gamma) @ mass,

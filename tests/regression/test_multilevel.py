@@ -161,7 +161,8 @@ def test_predictions_serve_new_levels_and_survive_saving(rng):
     t = table_of(rng).assign(g=lambda t: pd.Timestamp("2020-01-01") + pd.to_timedelta(t.g, "D"))
     fit = ms.fit(t, formula="y ~ s(x) + (x | g) + (1 | h)")
     new = pd.DataFrame({"x": 0.0, "g": pd.to_datetime(["2020-01-03", "2030-01-01"]), "h": 2})
-    found = fit.predict(new, interval="mean")
+    with pytest.warns(ms.MMDWarning, match="1 of the 2 rows have a level of 'g'"):
+        found = fit.predict(new, interval="mean")
     effect = fit.effects("g").estimate[new.g[0], "intercept"]
     assert found.estimate[0] - found.estimate[1] == pytest.approx(effect)
     widths = found.upper - found.lower

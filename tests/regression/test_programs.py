@@ -58,15 +58,15 @@ def test_a_program_on_a_dataframe_is_the_same_function(table, rng):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (lambda a, t: numpyro.sample("b", dist.Normal(a, 1)), "'b': its prior depends on 'a'"),
+        (lambda a, t: numpyro.sample("b", dist.Normal(a, 1)), "'b' depends on another site"),
         (lambda a, t: numpyro.sample("b", dist.Bernoulli(0.5)), "'b': it is discrete"),
-        (lambda a, t: numpyro.factor("b", -(a**2)), "'b': it is observed or a factor"),
+        (lambda a, t: numpyro.factor("b", -(a**2)), "'b' is a factor"),
         (lambda a, t: numpyro.param("b", 1.0), "'b': it has no prior"),
         (
             lambda a, t: numpyro.sample("b", dist.Normal(0 * t["u"], 1)),
-            "'b': it has a value for each",
+            "'b' has a value for each",
         ),
-        (lambda a, t: numpyro.sample("b", dist.LKJ(2)), "'b': its constraint"),
+        (lambda a, t: numpyro.sample("b", dist.LKJ(2)), "'b' has the constraint"),
     ],
 )
 def test_what_cannot_be_served_is_named(table, more, message):

@@ -11,9 +11,9 @@ from scipy.special import expit
 import mmd_scale as ms
 from mmd_scale.engine.estimation.building import build_problem
 from mmd_scale.engine.settings import Settings
-from mmd_scale.families.catalogue import response_family
-from mmd_scale.families.responses.base import Scales
+from mmd_scale.families.catalogue import family_for
 from mmd_scale.kernels import kernel_named
+from mmd_scale.regression.on_response.terms import Scales, terms
 
 LAWS = {
     "normal": lambda eta, extra: stats.norm(eta, extra),
@@ -80,10 +80,10 @@ def test_terms_equal_independent_integrals(kernel, family, eta, extra, gamma, y)
 
         own = integrate.tanhsinh(lambda u: near(law.ppf(u)), 0, 1, atol=1e-7, maxlevel=4).integral
         expected = own, near(np.array(y))
-    arguments = np.array([y]), np.zeros((1, 1)), np.log([[extra]])
+    arguments = np.array([y]), None, np.zeros((1, 1)), np.log([[extra]])
     for tabulated in (False, True):
         scales = Scales(kernel_named(kernel), gamma, eta, 1.0, tabulated)
-        a, g = response_family(family).terms(scales, *arguments, 0)
+        a, g = terms(family_for(family, {}), scales, *arguments, 0)
         assert (a[0].item(), g[0].item()) == pytest.approx(expected, abs=2e-5)
 
 

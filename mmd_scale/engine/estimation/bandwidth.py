@@ -28,7 +28,8 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.contamination import Contaminated
-from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.on_response.model import ResponseRegression
+from mmd_scale.regression.on_response.terms import in_bandwidths
 from mmd_scale.types import Array
 
 # These place the law well within a rung.
@@ -135,7 +136,7 @@ def _(model: QuantileModel | Discrete) -> Advice | None:
 
 @adviser.register(ResponseRegression)
 def _(model: ResponseRegression) -> Advice | None:
-    if model.response.deviation(np.full(1, 0.5), 1.0) is None:
+    if in_bandwidths(model.family) or model.family.discrete:  # for which the rule is enough
         return None
 
     def nearest(theta: Array, sample: Array, ladder: Ladder) -> Array:

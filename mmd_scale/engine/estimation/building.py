@@ -38,7 +38,7 @@ from mmd_scale.regression import Regression, preparation, scores_starts
 from mmd_scale.regression.conditional import starts as conditional_starts
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.model import GIVEN
-from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
@@ -276,12 +276,11 @@ def _bound_regression(
     rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
     if isinstance(model, ConditionalRegression):
         return rows, conditional_starts.started(model, rows, units)
+    plain_fit = functools.partial(_plain_fit, model, settings)
     if isinstance(model, ScoresRegression):
-        return rows, scores_starts.started(
-            model, rows, units, functools.partial(_plain_fit, model, settings)
-        )
+        return rows, scores_starts.started(model, rows, units, plain_fit)
     assert isinstance(model, ResponseRegression)
-    model = model.started(rows, units, settings.bandwidth if given is None else given[0])
+    model = model.started(rows, units, settings.bandwidth if given is None else given[0], plain_fit)
     searched = given is None and settings.bandwidth == "robust"
     return rows, select_bandwidth(model, rows) if searched else model
 

@@ -24,14 +24,14 @@ from mmd_scale.engine import absorbing
 from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
-from mmd_scale.families.catalogue import as_fixed, family_for, response_family
+from mmd_scale.families.catalogue import as_fixed, family_for
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import LINKS, Link
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.regression.conditional import probing
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.model import GIVEN, HIGH, LOW, OFFSET, TRIALS, Regression, Specification
-from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.scores_metric import WIDEST, Rung
 
 
@@ -217,7 +217,7 @@ def _with_a_metric(
     """Return the model on normal scores, unless an option asks for the response's own scale."""
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
-    response, asking = response_family(settings.model), settings.needing_the_response_metric()
+    asking = settings.needing_the_response_metric()
     needing = settings.on_scores_alone + ["link"] * bool(specification.link)
     needing += ["a further formula"] * bool(specification.others) + specification.penalties
     if (
@@ -229,7 +229,6 @@ def _with_a_metric(
         own = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return own.changed(response_width=width)
     needing += ["your own function"] * bool(specification.function)
-    needing += [f"a regression of the {specification.family.name} model"] * (response is None)
     if settings.metric == "response" or (not settings.metric and asking):
         if needing:
             raise ValueError(
@@ -239,8 +238,7 @@ def _with_a_metric(
             )
     elif settings.metric or needing or alpha is None:  # an alpha is for a loss in known units
         return _on_scores(specification, fixed, settings)
-    assert response
-    return ResponseRegression(specification, fixed, response)
+    return ResponseRegression(specification, fixed)
 
 
 def _on_scores(

@@ -33,6 +33,7 @@ from mmd_scale.types import Array
 # Beyond so many rows, or rows times parameters, the fit's quadratic stands for the likelihood.
 _MOST_ROWS, _MOST_NUMBERS = 2**15, 2**21
 _ROUNDS, _TRIAL_DRAWS = 4, 400  # of letting rows rejoin; one round is usual
+_MAJORITY = 2 / 3  # of the rows, which no other cluster can rival
 _CHECKED = 64  # draws, at which the likelihood is compared with its quadratic
 _ONE_NUMBER = 0.03  # the error in a deviation that tempering alone may leave
 # A default prior that leaves a coefficient this share of its width is all that holds it.
@@ -68,8 +69,12 @@ def has_a_likelihood(problem: Problem) -> bool:
 
 def posterior_on_good_rows(
     found: Estimate, laws: Mapping[str, Any], prepare: Callable[[Gibbs], Posterior]
-) -> Posterior:
-    """Return the posterior, after any rows have rejoined that its own draws can explain."""
+) -> Posterior | None:
+    """Return the posterior, after any rows have rejoined that its own draws can explain.
+
+    It is None if the rows that are left out might as well be the good ones. Only the loss has a
+    mode for each such set.
+    """
     problem, units = found.problem, found.problem.model.units
     rows = problem.data.standardised(units.centre, units.bandwidth)
     block = rows.reduce(_itself, "rows", Block.joined)
@@ -84,6 +89,9 @@ def posterior_on_good_rows(
         if not joining.any():
             break
         apart = apart & ~joining
+    contested = good.kept < _MAJORITY * good.total and found.calibration
+    if contested and len(found.close_rivals(contested.alpha).values):
+        return None
     facts = {**posterior.facts, "loss": "likelihood", "share_of_the_fit": bayes.share}
     if found.by_prior:
         found = bayes.as_estimate()
@@ -106,7 +114,7 @@ def _first_apart(found: Estimate, block: Block) -> tuple[Array, Array]:
     likelihood = RowLikelihood.of(model, block)
     with np.errstate(all="ignore"):
         possible = np.isfinite(likelihood.by_row(theta[None])[0])
-        chances = likelihood.tail_chances(theta[None])[:, 0]
+        chances = likelihood.tail_chances(theta[None])
     if found.by_prior:
         return ~possible | good_rows.far_from_the_rest(block.x[:, 0], block.counts), possible
     if isinstance(model, ScoresRegression):
@@ -123,7 +131,7 @@ def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:
         thetas = posterior.sampler.run(rngs, _TRIAL_DRAWS).draws[0]
         likelihood = RowLikelihood.of(posterior.found.problem.model, block.cut(suspects))
         with np.errstate(all="ignore"):
-            chances = np.nan_to_num(likelihood.tail_chances(thetas)).mean(axis=1)
+            chances = likelihood.tail_chances(thetas)
         counts = block.counts
         explained[suspects] = ~good_rows.in_either_tail(chances, counts[suspects], counts.sum())
     return explained
@@ -188,7 +196,7 @@ class _Bayes:
     def _used(self) -> Array:
         """The coordinates for which the fit has errors."""
         undetermined = self.found.problem.contamination.own(self.found.local.undetermined)
-        return ~undetermined & ~self.found.by_prior
+        return ~(undetermined | self.found.by_prior)
 
     @cached_property
     def _fit_covariance(self) -> Array:
@@ -214,7 +222,8 @@ class _Bayes:
         shares = [evidence.of_the_spread(influences[:, used], variances[used], counts)]
         if not on_the_top_rung(model):
             widest = np.maximum(variances, np.diag(self._fit_covariance))
-            shares.append(evidence.of_the_centre((self._estimate - theta)[used], widest[used]))
+            gaps = (self._estimate - theta)[used]
+            shares.append(evidence.of_the_centre(gaps, widest[used], self.likelihood.n))
             shares.append(evidence.of_many_rows(self.found.problem.data.count))
         return max(shares)
 

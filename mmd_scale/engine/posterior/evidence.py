@@ -14,7 +14,8 @@ from mmd_scale.types import Array
 # more standard errors.
 _CHANCE, _RISE = 0.006, 1.5
 # A kernel's estimate of clean rows lies within about this share of an error of the likelihood's.
-_USUAL_GAP = 0.6
+# With so few rows it lies twice as far, since it may settle on some that are close by chance.
+_USUAL_GAP, _WILD_ROWS = 0.6, 20
 # A fit under a kernel takes over between these numbers of rows. From the second, a law's rows are
 # replaced by their summary.
 FEW_ROWS, MANY_ROWS = 500, 2000
@@ -39,9 +40,9 @@ def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
     return from_errors(np.maximum(np.log(ratios), 1 - ratios / left) / noise)
 
 
-def of_the_centre(gaps: Array, variances: Array) -> float:
+def of_the_centre(gaps: Array, variances: Array, count: int) -> float:
     """Return the evidence that a kernel's estimate differs from the likelihood's."""
-    return from_errors(np.abs(gaps) / (_USUAL_GAP * np.sqrt(variances)))
+    return from_errors(np.abs(gaps) / (_USUAL_GAP * (1 + _WILD_ROWS / count) * np.sqrt(variances)))
 
 
 def of_many_rows(count: int) -> float:

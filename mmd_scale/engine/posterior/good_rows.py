@@ -16,18 +16,19 @@ _FAR = 5.0
 def improbable(chances: Array, counts: Array, total: float) -> Array:
     """Return which rows lie further out in one tail than chance allows, among ``total`` rows.
 
-    ``chances`` are those of a response at least as far out as each row's. A row that no other is
-    expected beyond is improbable if too many lie there, and so is every row beyond it.
+    ``chances`` (draws, rows) are those of a response at least as far out as each row's. A row that
+    no other is expected beyond is improbable if too many lie there, and so is every row beyond it.
     """
-    order = np.argsort(chances)
-    beyond = np.cumsum(counts[order])
-    surprise = bdtrc(np.round(beyond) - 1, round(total), chances[order]) < _LEVEL
-    surprise &= total * chances[order] < 1
-    return chances <= chances[order][surprise].max(initial=-1.0)
+    means = chances.mean(axis=0)
+    order = np.argsort(means)
+    beyond = np.round(np.cumsum(counts[order]))
+    rare = total * means[order] < 1
+    p_values = bdtrc(beyond[rare] - 1, round(total), chances[:, order[rare]]).mean(axis=0)
+    return means <= means[order[rare]][p_values < _LEVEL].max(initial=-1.0)
 
 
 def in_either_tail(chances: Array, counts: Array, total: float) -> Array:
-    """Return the ``improbable`` rows, from chances of shape (2, rows). NaN is an impossible row."""
+    """Return the ``improbable`` rows, from chances (2, draws, rows). NaN is an impossible row."""
     low, high = (improbable(tail, counts, total) for tail in np.nan_to_num(chances))
     return low | high
 

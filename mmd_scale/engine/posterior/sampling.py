@@ -94,15 +94,14 @@ class Sampling:
         def on(gibbs: Gibbs) -> Posterior:
             return method.prepare(found, seed, gibbs=gibbs, **options)
 
-        spreads = variances.Variances.of(found, given)
+        spreads, posterior = variances.Variances.of(found, given), None
         if not method.takes_a_density:
             posterior = method.prepare(found, seed, **options)
         elif spreads.mixture:
             posterior = on(Gibbs.of(found, prior, spreads.mixture))
         elif bayes.suits(found):
             posterior = bayes.posterior_on_good_rows(found, prior, on)
-        else:
-            posterior = posterior_on(found, lambda loss: on(Gibbs.of(found, prior, loss)))
+        posterior = posterior or posterior_on(found, lambda loss: on(Gibbs.of(found, prior, loss)))
         return replace(posterior, variances=spreads)
 
     def posterior(

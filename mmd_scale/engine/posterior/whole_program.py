@@ -201,7 +201,7 @@ class _Judged:
             chances = np.maximum(chances, np.exp(self.logs))
         out, ones = ~self.kept, np.ones((1, len(self.kept)))
         improbable = np.zeros(len(out), bool)
-        improbable[out] = good_rows.improbable(chances.mean(axis=0)[out], ones[0, out], len(out))
+        improbable[out] = good_rows.improbable(chances[:, out], ones[0, out], len(out))
         likeness = tails.bulk_likeness(Scores(self._scores[None], None), ones)
         points = tails.Points(self._scores[None], ones, ones)
         below, above = (

@@ -25,6 +25,7 @@ _ROUND, _LAST_ROUND = 0.03, 0.2  # shares of the budget, for a small round and f
 _LONGEST_STEP, _SETTLED, _INSIDE = 3.0, 0.7, 1.5
 # The share of the budget that follows a parameter back from its bound, and the moves in its logit.
 _PROFILE, _INWARDS = 0.1, np.arange(1, 11) * 0.6
+_ALONE = 0.95  # the cosine from which a flat direction is that of one parameter
 _WIDEST = 0.7  # in a logarithm or a logit, over which a plane still follows a smooth function
 # Thresholds for notes: the misfit, as a share of the mean features' norm; and the shift that
 # curvature gives the estimate, in errors of an estimate from one call's rows.
@@ -147,6 +148,8 @@ def _open_shift(surveyor: Surveyor, last: Round, linear: Array) -> Array:
     if not moves.any() or count < 8:
         return shift
     k = np.abs(moves).max(axis=1).argmax()
+    if np.linalg.norm(orth(last.axes @ lost)[k]) < _ALONE:  # it only trades against another
+        return shift
     live = last.slopes @ (np.eye(len(linear)) - lost @ lost.T)
     basis = orth(np.column_stack([live, last.mean * last.contaminated]), 1e-9)
     for distance in _INWARDS:

@@ -34,6 +34,8 @@ class ConditionalRegression(ScoresRegression):
     prior_width = 1e6
     placing: Mapping[str, Any] = {}
     differences: Array
+    #: For each coordinate of theta, the first predictor that it moves.
+    first_moved: Array
 
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         self.function: LawFunction = specification.function
@@ -66,8 +68,9 @@ class ConditionalRegression(ScoresRegression):
 
     @property
     def predictor_places(self) -> Array:
-        """A coordinate may move several predictors, so the first speaks for all."""
-        return np.zeros(self.space.size, int)
+        """A coordinate may move several predictors, of which the first speaks for all."""
+        moving = np.flatnonzero([each.any() for each in self.moving])
+        return np.searchsorted(moving, self.first_moved)
 
     @property
     def title(self) -> str:

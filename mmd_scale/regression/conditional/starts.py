@@ -64,7 +64,8 @@ def started(
         theta = curves.descend(theta, np.arange(len(theta)), _STEPS)
         theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
     _check(model, model.split(sample), theta)
-    placed = _placed(model.moved_by(moves.any(axis=1), int(moves[0].sum())), few, theta, units)
+    model = model.moved_by(moves.any(axis=1), int(moves[0].sum()))
+    placed = _placed(model.changed(first_moved=moves.argmax(axis=0)), few, theta, units)
     shape = len(sample), len(bulk.columns(model))
     ones = np.ones((len(sample), len(model.predictors)))
     # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.

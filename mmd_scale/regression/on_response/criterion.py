@@ -11,7 +11,8 @@ from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import Criterion, Moments, own_weights
 from mmd_scale.regression.model import Split
-from mmd_scale.regression.response_metric import ResponseRegression
+from mmd_scale.regression.on_response.model import ResponseRegression
+from mmd_scale.regression.on_response.terms import Terms, has_a_closed_form, terms
 from mmd_scale.types import Array
 
 _TILE = 4096  # rows, whose terms for several thetas then stay in the cache
@@ -19,7 +20,8 @@ _TILE = 4096  # rows, whose terms for several thetas then stay in the cache
 _LONG_TILE = 2**15
 _MANY_ROWS, _MANY_THETAS = 1500, 64
 _NEAR = 1.0  # in theta. Those further off would each need tiles of their own.
-_SHAPE_STEP = 1e-3  # of differences in the logarithm of a family's shape
+_SHAPE_STEP = 1e-2  # of differences in a family's further shapes, on their links
+_QUADRATURE_COST = 2000.0  # nanoseconds for a row
 
 
 class _Term(NamedTuple):
@@ -36,7 +38,8 @@ class RegressionCriterion(Criterion):
 
     def __init__(self, model: ResponseRegression) -> None:
         self.model = model
-        self.cost = max(model.response.cost, 5.0 * len(model.units.kernel.as_gaussians()[0]))
+        gaussians = len(model.units.kernel.as_gaussians()[0])
+        self.cost = 5.0 * gaussians if has_a_closed_form(model.family) else _QUADRATURE_COST
 
     def _tabulated(self, thetas: Array) -> Array:
         """For which thetas a table pays. That must not depend on how the rows are chunked."""
@@ -46,32 +49,48 @@ class RegressionCriterion(Criterion):
         return np.abs(thetas - self.model.anchor).max(axis=1) < _NEAR
 
     def _terms(self, whole: Array, rows: Split, order: int, tabulated: bool) -> list[_Term]:
-        scales, t = (
-            self.model.scales._replace(tabulated=tabulated),
-            self.model.predictor(whole, rows),
-        )
+        model, count = self.model, len(self.model.predictors)
+        scales, t = model.scales._replace(tabulated=tabulated), model.predictor(whole, rows)
+        others, steps = whole[:, 1 + model.width :], _SHAPE_STEP * np.eye(count)[:, 1:]
 
-        def at(step: float) -> Any:
-            family = self.model.response.given(
-                shape=np.exp(whole[:, -1:] + step), trials=rows.trials
-            )
-            return family.terms(scales, rows.y, t, whole[:, -2:-1], order)
+        def at(move: Any, order: int) -> Terms:
+            return terms(model.family, scales, rows.y, rows.trials, t, others + move, order)
 
-        pairs = (0, 0), (0, 1), (1, 1)
-        both = [_Term(e[0], e[1:3], dict(zip(pairs, e[3:], strict=False))) for e in at(0.0)]
-        if order and self.model.free[-1]:
-            for term, up, down in zip(both, at(_SHAPE_STEP), at(-_SHAPE_STEP), strict=True):
+        pairs = [(0, 0), (0, 1), (1, 1)][: 1 if count == 1 else 3]
+        first = slice(1, min(count, 2) + 1)
+        both = [
+            _Term(e[0], e[first], dict(zip(pairs, e[3:], strict=False))) for e in at(0.0, order)
+        ]
+        for k in range(2, count if order else 0):  # further shapes, by differences
+            if not model.moving[k][0]:
+                for term in both:
+                    term.first.append(0.0)
+                continue
+            moved = (at(sign * steps[k], order - 1) for sign in (1, -1))
+            for term, up, down in zip(both, *moved, strict=True):
                 value, *slopes = (
-                    (a - b) / (2 * _SHAPE_STEP) for a, b in zip(up[:3], down, strict=False)
+                    (a - b) / (2 * _SHAPE_STEP) for a, b in zip(up, down, strict=True)
                 )
-                bend = (up[0] - 2 * term.value + down[0]) / _SHAPE_STEP**2
                 term.first.append(value)
-                term.second.update({(0, 2): slopes[0], (1, 2): slopes[1], (2, 2): bend})
+                term.second.update({(j, k): slope for j, slope in enumerate(slopes)})
+                term.second[k, k] = (up[0] - 2 * term.value + down[0]) / _SHAPE_STEP**2
+            for j in range(2, k if order > 1 else 0):
+                moved = (at(sign * (steps[j] + steps[k]), 0) for sign in (1, -1))
+                for term, (up,), (down,) in zip(both, *moved, strict=True):
+                    bend = (up - 2 * term.value + down) / _SHAPE_STEP**2
+                    if (j, j) in term.second:
+                        term.second[j, k] = (bend - term.second[j, j] - term.second[k, k]) / 2
         return both
 
-    def _places(self, count: int) -> list[int]:
-        """Where the intercept and the family's parameters are, among a model's whole values."""
-        return [0, 1 + self.model.width, 2 + self.model.width][:count]
+    @property
+    def _places(self) -> list[int]:
+        """Where the intercept and the family's other parameters are among the whole values."""
+        return [0, *range(1 + self.model.width, len(self.model.free))]
+
+    @property
+    def _slopes(self) -> slice:
+        """Where the coefficients are in a list of a value and its derivatives."""
+        return slice(2, 2 + self.model.width)
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
@@ -93,14 +112,14 @@ class RegressionCriterion(Criterion):
             for cut in [slice(None)] if self.model.stacked else cuts(len(thetas), 8 * n):
                 w = np.ones(n) if weights is None else weights[..., tile]
                 w, shape = w[cut] if w.ndim > 1 else w, (len(whole[cut]), 1, n)
-                terms = self._terms(whole[cut], rows, gradient, tabulated)
-                for total, term in zip(out, terms, strict=True):
+                both = self._terms(whole[cut], rows, gradient, tabulated)
+                for total, term in zip(out, both, strict=True):
                     total[cut, 0] += _total(term.value, w)
-                    for place, slope in zip(self._places(3), term.first, strict=False):
+                    for place, slope in zip(self._places, term.first, strict=False):
                         total[cut, 1 + place] += _total(slope, w)
                     if gradient and np.ndim(term.first[0]):
                         slopes = np.broadcast_to((term.first[0] * w)[:, None], shape)
-                        total[cut, 2:-2] += _times(slopes, rows.x)[:, 0]
+                        total[cut, self._slopes] += _times(slopes, rows.x)[:, 0]
         return out[..., np.r_[True, self.model.free]] if gradient else out
 
     def _at(self, thetas: Array, rows: Split, order: int) -> list[_Term]:
@@ -112,30 +131,30 @@ class RegressionCriterion(Criterion):
             rows = self.model.split(x[slice(None) if self.model.stacked else 0, tile])
             for each, term in zip(out[..., tile], self._at(thetas, rows, gradient), strict=True):
                 each[0] = term.value
-                for place, slope in zip(self._places(3), term.first, strict=False):
+                for place, slope in zip(self._places, term.first, strict=False):
                     each[1 + place] = slope
                 if gradient:
                     dense = rows.x if isinstance(rows.x, np.ndarray) else rows.x.toarray()
                     dense = dense.reshape(*each.shape[1:], self.model.width)
-                    np.multiply(each[1], np.moveaxis(dense, 2, 0), out=each[2:-2])
+                    np.multiply(each[1], np.moveaxis(dense, 2, 0), out=each[self._slopes])
         return np.moveaxis(out[:, np.r_[True, self.model.free]] if gradient else out, 1, 3)
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
         """In one sweep of tiles. No row's gradient is laid out: each is a number times its row."""
         free, coefs, groups = self.model.free, slice(1, 1 + self.model.width), len(thetas)
-        terms, mass = np.zeros((groups, 2, 1 + len(free))), masses[:, None, None]
+        totals, mass = np.zeros((groups, 2, 1 + len(free))), masses[:, None, None]
         hessian, products = (np.zeros((groups, size, size)) for size in len(free) + np.arange(2))
         weights = block.weights.reshape(groups, 1, -1)
         for tile in _tiles(block.x, int(np.clip(BUDGET // block.x.shape[-1], _TILE, _LONG_TILE))):
             rows, w = self.model.split(block.x[..., tile, :]), weights[..., tile]
             a, g = self._at(thetas, rows, 2)
-            places = self._places(count := len(a.first))
+            places, count = self._places, len(a.first)
             each = np.empty((groups, 2, 1 + count, w.shape[2]))
             for k, term in enumerate((a, g)):
                 for line, values in enumerate((term.value, *term.first)):
                     each[:, k, line] = values
-            terms[..., [0, *np.add(places, 1)]] += (each @ w.mT[:, None])[..., 0]
-            terms[..., 2:-2] += _times(each[:, :, 1] * w, rows.x)
+            totals[..., [0, *np.add(places, 1)]] += (each @ w.mT[:, None])[..., 0]
+            totals[..., self._slopes] += _times(each[:, :, 1] * w, rows.x)
             by_mass = 2 * (each[:, 1, :1] - mass * each[:, 0, :1])
             scores = np.hstack([mass**2 * each[:, 0, 1:] - 2 * mass * each[:, 1, 1:], by_mass])
             weighted = scores * w
@@ -147,7 +166,7 @@ class RegressionCriterion(Criterion):
                 weighted @ scores.mT,
                 weighted * scores[:, :1],
             )
-            bends, small = np.empty((groups, count, w.shape[2])), np.empty((groups, count, count))
+            bends, small = np.zeros((groups, count, w.shape[2])), np.zeros((groups, count, count))
             for (i, j), bend in a.second.items():
                 line = (mass[:, 0] ** 2 * bend - 2 * mass[:, 0] * g.second[i, j]) * w[:, 0]
                 small[:, i, j] = small[:, j, i] = line.sum(axis=1)
@@ -156,7 +175,9 @@ class RegressionCriterion(Criterion):
             _add(hessian, places, coefs, rows.x, small, bends)
         kept = np.r_[free, True]
         return Moments(
-            terms[..., np.r_[True, free]], products[:, kept][..., kept], hessian[:, free][..., free]
+            totals[..., np.r_[True, free]],
+            products[:, kept][..., kept],
+            hessian[:, free][..., free],
         )
 
 

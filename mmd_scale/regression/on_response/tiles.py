@@ -9,15 +9,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
 
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from mmd_scale.families.responses.base import DERIVATIVES
+from mmd_scale.regression.on_response.quadrature import Integrals
 from mmd_scale.types import Array
 
-_OWN_TERMS, _FAR_TERMS = 11, 6  # over 2 units; right to 1e-6, and for wild rows to 1e-4
+#: How often each entry of a list of terms is differentiated in eta and in phi.
+DERIVATIVES = ((0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (0, 2))
+_OWN_TERMS, _FAR_TERMS = 11, 5  # over 2 units; right to 1e-6, and for wild rows to 1e-3
 _CROSS_TERMS = (7, 10, 12)  # in phi, eta and w, over one unit of each
 _COUNT_TERMS = (7, 16, 1)  # a single count's chance changes faster with eta
 _TOLERANCE = 2e-5  # of a series' last terms beside its size. What they leave out is a tenth.
@@ -26,26 +27,14 @@ _WIDE, _FURTHEST = 1.5, 400.0  # widths: of a tile in the bulk, and beyond which
 _SMOOTH_FROM = 1.5  # the bandwidth from which a sum over whole numbers has no ripple
 
 
-class Integrator(Protocol):
-    """Hashable, so that its tiles can be kept."""
-
-    @property
-    def family(self) -> Any: ...
-    @property
-    def gamma(self) -> float: ...
-    def __hash__(self) -> int: ...
-    def own(self, eta: Array, phi: Array) -> Array: ...
-    def cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array: ...
-
-
-def own(integrals: Integrator, eta: Array, phi: Array, order: int, typical: float) -> Array:
+def own(integrals: Integrals, eta: Array, phi: Array, order: int, typical: float) -> Array:
     def tile(j: int, _: int, i: int) -> Array:
-        return _own_tile(integrals, i, j, abs(2 * i + 1 - typical) > _NEAR)
+        return _own_tile(integrals, i, j, max(abs(2 * i + 1 - typical), abs(2 * j + 1) - 2) > _NEAR)
 
     return _interpolated(tile, order, phi / 2, np.zeros(len(eta)), eta / 2)
 
 
-def cross(integrals: Integrator, y: Array, eta: Array, phi: Array, order: int) -> Array:
+def cross(integrals: Integrals, y: Array, eta: Array, phi: Array, order: int) -> Array:
     w = _Places(integrals, eta, phi).of(y)
     out = _interpolated(functools.partial(_cross_tile, integrals), order, phi, eta, w)
     rest = np.isnan(out[0])
@@ -57,14 +46,14 @@ def cross(integrals: Integrator, y: Array, eta: Array, phi: Array, order: int) -
 
 
 def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Array:
-    from mmd_scale.families.responses.table_loops import evaluate, find_tiles
+    from mmd_scale.regression.on_response.tile_loops import evaluate, find_tiles
 
     corners, tiles = find_tiles(*places)
     series = np.array([tile(*corner)[: max(3 * order, 1)] for corner in corners.tolist()])
     return evaluate(series, tiles, *places)
 
 
-def _by_count(integrals: Integrator) -> bool:
+def _by_count(integrals: Integrals) -> bool:
     """Whether each whole number has a tile to itself."""
     return integrals.family.discrete and integrals.gamma < _SMOOTH_FROM
 
@@ -72,16 +61,18 @@ def _by_count(integrals: Integrator) -> bool:
 class _Places:
     """Between responses and w."""
 
-    def __init__(self, integrals: Integrator, eta: Array, phi: Array) -> None:
+    def __init__(self, integrals: Integrals, eta: Array, phi: Array) -> None:
         family, self.gamma = integrals.family, integrals.gamma
-        self.top, self.by_count = family.top, _by_count(integrals)
+        self.top, self.by_count = integrals.top, _by_count(integrals)
         if not self.by_count:
-            mean = family.link.inverse(eta)
+            values = integrals.values(eta, phi)
+            mean = np.nan_to_num(family.mean(values, integrals.trials), nan=1.0, posinf=1.0)
+            deviation = np.fmin(family.deviation(values, integrals.trials), 1e3 * (1 + mean))
             slope = 1 / np.sqrt(self.gamma**2 + mean**2)
             if self.top < np.inf:
                 slope += 1 / np.sqrt(self.gamma**2 + (self.top - mean) ** 2)
             self.centre = self._stretched(mean)
-            width = slope * np.sqrt(self.gamma**2 + 2 * family.variance(mean, np.exp(phi)))
+            width = slope * np.sqrt(self.gamma**2 + 2 * deviation**2)
             self.width = width / np.sqrt(1 + width**2)
 
     def _stretched(self, y: Array) -> Array:
@@ -121,12 +112,12 @@ def _series(values: Array, terms: tuple[int, ...]) -> Array:
 
 
 @functools.lru_cache(maxsize=2048)
-def _own_tile(integrals: Integrator, i: int, j: int, far: bool) -> Array:
+def _own_tile(integrals: Integrals, i: int, j: int, far: bool) -> Array:
     """a and its derivatives, for eta in [2i, 2i + 2] and phi likewise."""
     count = _FAR_TERMS if far else _OWN_TERMS
-    terms = (count if integrals.family.extra else 1, count)
+    terms = (count if integrals.has_phi else 1, count)
     phi, eta = _nodes((j, i), terms)
-    (series,) = _series(integrals.own(2 * eta, 2 * phi * bool(integrals.family.extra)), terms)
+    (series,) = _series(integrals.own(2 * eta, 2 * phi * integrals.has_phi), terms)
     out = np.zeros((len(DERIVATIVES), _OWN_TERMS, 1, _OWN_TERMS))
     for each, (m, n) in zip(out, DERIVATIVES, strict=True):
         derived = chebyshev.chebder(chebyshev.chebder(series, n), m, axis=1)
@@ -135,9 +126,9 @@ def _own_tile(integrals: Integrator, i: int, j: int, far: bool) -> Array:
 
 
 @functools.lru_cache(maxsize=2048)
-def _cross_tile(integrals: Integrator, *corners: int) -> Array:
+def _cross_tile(integrals: Integrals, *corners: int) -> Array:
     """g and its derivatives. NaN where the series would be wrong."""
-    extra = bool(integrals.family.extra)
+    extra = integrals.has_phi
     varying = extra, True, not _by_count(integrals)
     terms = tuple(
         n if own else 1

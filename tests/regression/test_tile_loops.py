@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.polynomial.chebyshev import chebval3d
 
-from mmd_scale.families.responses.table_loops import evaluate, find_tiles
+from mmd_scale.regression.on_response.tile_loops import evaluate, find_tiles
 
 
 @pytest.mark.parametrize("terms", [(1, 16, 1), (11, 1, 11), (7, 10, 12)])

@@ -1,0 +1,207 @@
+"""A regression whose kernel is on the response's own scale, with one bandwidth for all rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from mmd_scale.arrays import times_vector
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.survey import SUBSAMPLE
+from mmd_scale.families.row_laws import RowLaws
+from mmd_scale.kernels import Kernel
+from mmd_scale.models.base import Standardization
+from mmd_scale.models.gaussian import NORMAL_GRID
+from mmd_scale.regression.lines import Lines
+from mmd_scale.regression.model import Regression, Specification, Split
+from mmd_scale.regression.on_response.terms import Scales, has_a_closed_form, in_bandwidths
+from mmd_scale.regression.scores_starts import PlainFit, matched_constants, starting_lines
+from mmd_scale.types import Array
+
+_FEW_OUTCOMES = 15  # of counts, which a small-sample correction can then sum over
+_ALMOST_ALL = 4.0  # the normal score under which nearly all outcomes lie
+
+
+class ResponseRegression(Regression):
+    """Only the first parameter has covariates, and ``scales`` holds its origin and its step.
+
+    For stacked groups, the numbers in ``scales`` are columns of one for each group.
+    """
+
+    tries = 4
+    #: Some robust fits, best guess first, of shape (groups, fits, intercept + slopes + others).
+    #: They are on the links' scales, and the intercept is less the shift.
+    linear_starts: Array
+    #: How fast a typical row's mean rises with its linear predictor.
+    steepness: Any = 1.0
+    #: The theta near which most of the work will be, once the search has found it.
+    anchor: Array | None = None
+
+    def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
+        super().__init__(specification, fixed)
+        self.scales = Scales(self.units.kernel, 1.0, 0.0, 1.0)
+        #: Which of the ``whole`` values theta holds.
+        self.free = np.concatenate(self.moving)
+        simple = has_a_closed_form(self.family) and not self.design.packing
+        self.stackable = simple and self.moving[0].all()
+
+    @property
+    def bandwidth(self) -> Array:
+        return np.atleast_1d(self.scales.bandwidth)
+
+    def scaled(self, scales: Scales) -> Self:
+        """Return the model with other scales. It must then be ``bound`` again."""
+        shape = np.size(scales.bandwidth), len(self.predictors)
+        origins, steps = np.zeros(shape), np.ones(shape)
+        origins[:, 0], steps[:, 0] = np.ravel(scales.shift), np.ravel(scales.unit)
+        if in_bandwidths(self.family):
+            origins[:, 1] = np.log(np.ravel(scales.bandwidth))
+        return self.changed(scales=scales, origins=origins, steps=steps)
+
+    def whole(self, thetas: Array) -> Array:
+        """The intercept, the coefficients, and the family's other parameters on their links."""
+        values = self.space.decode(thetas)
+        others = (each.link.apply(values[each.intercept]) for each in self.predictors[1:])
+        return np.column_stack([values["intercept"], values["coef"], *others])
+
+    def predictor(self, whole: Array, rows: Split) -> Array:
+        """Return t, the linear predictor in standard units, of shape (thetas, rows)."""
+        coef = whole[:, self.covariate_columns]
+        t = times_vector(rows.x, coef) if rows.x.ndim == 3 else coef @ rows.x.T
+        t += whole[:, :1]
+        return t + rows.offset / self.scales.unit if np.any(rows.offset) else t
+
+    def started(
+        self, rows: Rows, units: Standardization, bandwidth: Any, plain_fit: PlainFit
+    ) -> Self:
+        """Return the model with its robust linear starts, and a bandwidth from their residuals."""
+        model = self.changed(units=units)
+        lines = starting_lines(model, rows)
+        groups, fits = len(rows.samples), lines.coefficients.shape[-2]
+        constants = matched_constants(model, lines, units.standardise(rows.subsample), plain_fit)
+        starts = np.dstack([lines.coefficients.reshape(groups, fits, -1), constants[..., 1:]])
+        starts[..., 0] += constants[..., 0]
+        # Half of some counts may be equal, and least trimmed squares then fits only those.
+        trusted = np.abs(lines.residuals).mean(axis=-2).argmin() if self.family.discrete else 0
+        means, steepness = model._typical(lines, trusted)
+        if isinstance(bandwidth, str):
+            bandwidth = self._by_rule(
+                bandwidth, lines.rows.y - means, lines.residuals[..., trusted]
+            )
+
+        def by_group(value: Any) -> Any:
+            return (
+                np.zeros((groups, 1)) + np.reshape(value, (-1, 1)) if rows.stacked else float(value)
+            )
+
+        model = model.changed(linear_starts=starts, steepness=steepness)
+        return model._at(by_group(bandwidth), by_group(lines.shift))
+
+    def _typical(self, lines: Lines, fit: Any) -> tuple[Array, float]:
+        """Return each row's typical response under one of the lines, and the ``steepness``."""
+        if not self.family.central:
+            return np.median(lines.rows.y, axis=-1, keepdims=True), 0.0
+        link, etas = self.family.parts[0].link, lines.etas[..., fit]
+        trials = 1.0 if lines.rows.trials is None else lines.rows.trials
+        rises = (link.inverse(etas + 1e-3) - link.inverse(etas - 1e-3)) / 2e-3
+        return trials * link.inverse(etas), float(np.median(trials * rises))
+
+    def _by_rule(self, rule: str, residuals: Array, on_the_link: Array) -> Any:
+        """Return the bandwidth. The robust rule gives the residuals' sigma, or a known scale."""
+        if self.binary:
+            return 1.0
+        # Residuals that are 0 on the link's scale are only rounding on the response's.
+        residuals = on_the_link if in_bandwidths(self.family) else residuals * (on_the_link != 0)
+        residuals = residuals[..., :: max(residuals.shape[-1] // SUBSAMPLE, 1)]
+        varied, widths = np.ptp(residuals, axis=-1) > 0, np.ones(residuals.shape[:-1])
+        gamma = bandwidths.by_rule(rule, residuals[varied][..., None], counts=self.family.discrete)
+        widths[varied] = gamma[:, 0] / (2**0.5 if rule == "robust" else 1)
+        if in_bandwidths(self.family):
+            known = self.fixed.get(self.predictors[1].intercept, widths)
+            return np.where((rule == "robust") | ~varied, known, widths)
+        return np.maximum(widths, self.family.discrete)
+
+    def _at(self, bandwidth: Any, shift: Any) -> Self:
+        """Return the model in units in which a step of 1 moves a typical law by a bandwidth."""
+        unit = (
+            bandwidth if in_bandwidths(self.family) else bandwidth / max(self.steepness, bandwidth)
+        )
+        centre = self.units.centre.copy()
+        centre[..., :1] = shift if self.family.moves == "loc" else 0.0
+        scales = Scales(self.units.kernel, bandwidth, shift, unit)
+        return self.scaled(scales).bound(replace(self.units, centre=centre))
+
+    def widened(self, factor: Any) -> Self:
+        return self._at(self.scales.bandwidth * float(factor), self.scales.shift)
+
+    def take(self, which: Any) -> Self:
+        if not self.stacked:
+            return self
+        place = which if np.ndim(which) else (which, 0)
+        own = {name: getattr(self.scales, name)[place] for name in ("bandwidth", "shift", "unit")}
+        starts = self.linear_starts[np.atleast_1d(which)]
+        return super().take(which).changed(scales=self.scales._replace(**own), linear_starts=starts)
+
+    def candidates_by_group(self, samples: Array) -> Array:
+        whole, linear = self.linear_starts.copy(), self.linear_starts[..., : 1 + self.width]
+        whole[..., : 1 + self.width] /= self.steps[:, :1, None]
+        whole[..., 1 + self.width :] -= self.origins[:, None, 1:]
+        whole[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
+        return whole[..., self.free]
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        return self.changed(anchor=thetas[0]) if level >= 0 and not self.stacked else self
+
+    def with_kernel(self, kernel: Kernel) -> Self:
+        scales = self.scales._replace(kernel=kernel)
+        return super().with_kernel(kernel).changed(scales=scales, anchor=None)
+
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
+        """Each row of the sample gives several. With slopes, only a few outcomes are affordable."""
+        sample = sample if self.slopes or self.tail else sample[:, :1]
+        laws = self.laws(theta, sample)
+        means = np.broadcast_to(laws.values[0], sample.shape[:2])
+        outcomes = None if self.stacked else self._outcomes(laws)
+        if outcomes is not None:
+            values = outcomes
+            logs = self.family.log_density(values, [means[0, :, None]], None)
+            chances = np.exp(logs)[None]
+        elif self.slopes:
+            return None
+        else:
+            values = np.moveaxis(laws.quantile(NORMAL_GRID.reshape(-1, 1, 1)) + 0 * means, 0, -1)
+            chances = np.broadcast_to(np.exp(-(NORMAL_GRID.ravel() ** 2) / 2), values.shape)
+        x = np.repeat(sample[:, :, None], chances.shape[2], axis=2)
+        x[..., 0] = values
+        chances = chances.reshape(len(x), -1)
+        return Block(x.reshape(len(x), -1, self.d), chances / chances.sum(axis=1, keepdims=True))
+
+    @property
+    def _mean_sets_the_spread(self) -> bool:
+        return self.family.discrete and self.family.central and len(self.family.parts) == 1
+
+    def _outcomes(self, laws: RowLaws) -> Array | None:
+        """Return the counts that most rows' laws give, if those are few."""
+        if not self._mean_sets_the_spread or self.family.takes_trials:
+            return None
+        most = self.family.quantile(np.array(_ALMOST_ALL), [np.quantile(laws.values[0], 0.9)], None)
+        return np.arange(max(most, 1) + 1) if most < _FEW_OUTCOMES else None
+
+    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
+        if self.binary or not self._mean_sets_the_spread:
+            return None
+        laws = self.laws(theta, sample)
+        return laws.mean(), self.family.deviation(laws.values, laws.trials)
+
+    def typical_deviation(self, theta: Array, sample: Array) -> float:
+        """Return that of a response under the fitted law, or 0 if it has none."""
+        laws = self.laws(theta, sample)
+        deviations = self.family.deviation(laws.values, laws.trials)
+        return float(np.nan_to_num(np.median(deviations), posinf=0))
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"scales": list(map(float, self.scales[1:4]))}

@@ -1,0 +1,132 @@
+"""Each row's terms a and g under a kernel on the response, with their derivatives."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.families import by_mean
+from mmd_scale.families.family import Family
+from mmd_scale.families.links import LOG
+from mmd_scale.kernels import Kernel
+from mmd_scale.kernels.smoothing import normal_terms
+from mmd_scale.regression.on_response import tiles
+from mmd_scale.regression.on_response.quadrature import Integrals, differences
+from mmd_scale.regression.on_response.tiles import DERIVATIVES
+from mmd_scale.types import Array
+
+#: The terms a = E k(Y, Y') and g = E k(y, Y) of some rows. Each lists the value and its
+#: derivatives in t and phi, as far as is asked, in the sequence of ``DERIVATIVES``.
+Terms = tuple[list[Any], list[Any]]
+# Beyond these, a law is all but a point at an end of its support, or no longer changes.
+_ETA_LIMITS, _PHI_LIMITS = (-20.0, 20.0), (-12.0, 20.0)
+_STEP = 1e-2  # of differences of a, whose quadrature has a little noise
+
+
+class Scales(NamedTuple):
+    """The kernel and its bandwidth. The linear predictor is eta = shift + unit * t.
+
+    ``tabulated`` says that so many like terms will be asked for that a table of them pays.
+    """
+
+    kernel: Kernel
+    bandwidth: Any
+    shift: Any
+    unit: Any
+    tabulated: bool = False
+
+
+def in_bandwidths(family: Family) -> bool:
+    """Return whether t and the second parameter are measured in bandwidths.
+
+    That is so for a location and its scale. A log-normal law's kernel is on the logarithm.
+    """
+    return family.moves == "loc" or isinstance(family, by_mean.LogNormal)
+
+
+def has_a_closed_form(family: Family) -> bool:
+    return isinstance(family, by_mean.Normal | by_mean.LogNormal)
+
+
+def terms(
+    family: Family, scales: Scales, y: Array, trials: Any, t: Array, others: Array, order: int
+) -> Terms:
+    """Return the terms at t, of shape (thetas, rows), and the ``others`` of each theta.
+
+    Those are the family's further coordinates, of which the first is phi.
+    """
+    phi = others[:, :1] if others.size else np.zeros((len(t), 1))
+    if isinstance(family, by_mean.LogNormal):
+        y = np.where(y > 0, np.log(np.maximum(y, 1e-300)) - scales.shift, -1e30)
+    if has_a_closed_form(family):
+        return normal_terms(scales.kernel, y / scales.bandwidth - t, np.exp(2 * phi), order)
+    if trials is not None and np.any((trials < 1) | (trials % 1 > 0)):
+        raise ValueError("trials must be whole numbers, of at least 1")
+
+    gamma, shift, unit = scales.bandwidth, scales.shift, scales.unit
+    if family.moves == "loc":
+        y, gamma, shift, unit = y / gamma, 1.0, 0.0, 1.0
+    elif family.moves == "scale":  # so that one table serves every bandwidth
+        y, gamma, shift = y / gamma, 1.0, shift - math.log(gamma)
+    y, eta, phi, counts = np.broadcast_arrays(
+        y, shift + unit * t, phi, trials if trials is not None else 0
+    )
+    out = np.empty((2, max(3 * order, 1), *eta.shape))
+    shapes, owners = np.unique(others[:, 1:], axis=0, return_inverse=True)
+    for k, shape in enumerate(shapes):
+        for count in np.unique(counts[0]):
+            some = (owners.reshape(-1, 1) == k) & (counts == count)
+            integrals = Integrals(family, scales.kernel, gamma, tuple(shape), count or None)
+            tabulated = scales.tabulated and not shape.size and np.ndim(trials) == 0
+            out[:, :, some] = _integrated(
+                integrals, y[some], eta[some], phi[some], order, tabulated, shift
+            )
+    in_t = [unit**by_eta for by_eta, _ in DERIVATIVES]
+    a, g = ([part * factor for part, factor in zip(each, in_t, strict=False)] for each in out)
+    return a, g
+
+
+def _integrated(
+    integrals: Integrals,
+    y: Array,
+    eta: Array,
+    phi: Array,
+    order: int,
+    tabulated: bool,
+    typical: float,
+) -> Array:
+    """Return a and g with their derivatives in eta and phi, which are 0 beyond the limits."""
+    held_phi = np.clip(phi, *_PHI_LIMITS)
+    if integrals.family.moves == "loc":  # whose location only moves the response
+        y, eta = np.clip(y - eta, -1e30, 1e30), 0 * eta
+    middle = math.log(integrals.gamma) if integrals.family.parts[0].link == LOG else 0.0
+    held_eta = np.clip(eta, middle + _ETA_LIMITS[0], middle + _ETA_LIMITS[1])
+    if integrals.family.moves == "loc":
+        a, g = (
+            _own_of_a_location(integrals, held_phi, order),
+            integrals.cross(y, eta, held_phi, order),
+        )
+    else:
+        cross = functools.partial(tiles.cross, integrals) if tabulated else integrals.cross
+        a, g = (
+            tiles.own(integrals, held_eta, held_phi, order, typical),
+            cross(y, held_eta, held_phi, order),
+        )
+    out = np.array([a, g])
+    for k, (by_eta, by_phi) in enumerate(DERIVATIVES[: len(a)]):
+        out[:, k, (by_eta * (held_eta != eta) + by_phi * (held_phi != phi)) > 0] = 0.0
+    return out
+
+
+def _own_of_a_location(integrals: Integrals, phi: Array, order: int) -> Array:
+    """Return a, which is the same at every location."""
+    distinct, places = np.unique(phi, return_inverse=True)
+
+    @functools.cache
+    def at(by_phi: int) -> Array:
+        return integrals.own(0 * distinct, distinct + by_phi * _STEP)
+
+    return differences(lambda _, by_phi: at(by_phi), 1.0, _STEP, order)[:, places]
