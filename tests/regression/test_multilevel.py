@@ -157,6 +157,7 @@ def test_the_interval_and_the_posterior_of_a_variance_are_those_of_an_analysis_o
     assert tree.posterior["sd"].mean() == pytest.approx(grid @ density / density.sum(), rel=0.03)
 
 
+@pytest.mark.filterwarnings("ignore:1 of the 2 rows have a level")
 def test_predictions_serve_new_levels_and_survive_saving(rng):
     t = table_of(rng).assign(g=lambda t: pd.Timestamp("2020-01-01") + pd.to_timedelta(t.g, "D"))
     fit = ms.fit(t, formula="y ~ s(x) + (x | g) + (1 | h)")

@@ -1,10 +1,12 @@
 """NumPyro programs, against the exact normal posterior and the same model as a function."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from reference import assert_mean
 from scipy import special, stats
 
 import mmd_scale as ms
@@ -90,3 +92,83 @@ def test_columns_as_arguments_and_an_index_that_is_too_large(table):
     np.testing.assert_allclose(fit.params["heights"], [0, 1, 2], atol=0.35)  # four errors
     with pytest.raises(IndexError, match="cannot take some row"):
         fit.predict(pd.DataFrame({"u": [0.0], "g": [7]}))
+
+
+def test_eight_schools_has_its_exact_posterior():
+    def program(se, y=None):
+        mu, tau = numpyro.sample("mu", dist.Normal(0, 5)), numpyro.sample("tau", dist.HalfCauchy(5))
+        with numpyro.plate("schools", 8):
+            theta = numpyro.deterministic("theta", mu + tau * numpyro.sample("z", dist.Normal()))
+            numpyro.sample("obs", dist.Normal(theta, se), obs=y)
+
+    y, se = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+    model, table = ms.from_numpyro(program, "obs"), pd.DataFrame({"se": se})
+    extras = {"log_likelihood": True, "prior_predictive": True}
+    draws = ms.sample(y, model, covariates=table, **extras)
+    taus = np.linspace(0.025, 40, 800)
+    laws = (stats.multivariate_normal(cov=25 + np.diag(se**2 + tau**2)) for tau in taus)
+    masses = special.softmax([law.logpdf(y) for law in laws] + stats.halfcauchy(0, 5).logpdf(taus))
+    assert_mean(draws.posterior["tau"], masses @ taus)
+    expected = stats.norm(draws.posterior["theta"].values, se).logpdf(y)
+    np.testing.assert_allclose(draws.log_likelihood["obs"], expected)
+    np.testing.assert_allclose(
+        draws.log_prior["mu"], stats.norm(0, 5).logpdf(draws.posterior["mu"])
+    )
+    assert_mean(draws.prior_predictive["obs"][..., 0] > 0, 0.5)
+    assert ms.posterior_predictive(draws, table, model=model).shape == (4, 1000, 8)
+    assert len(ms.plot_predictive(draws, y, model, table).axes[0].lines) == 30
+    with pytest.raises(ValueError, match=r"'z'.*run whole, and such a run takes no weights="):
+        ms.sample(y, ms.from_numpyro(_with_a_factor), covariates=table, weights=se)
+
+
+def _with_a_factor(table):
+    mean = numpyro.sample("mean", dist.Normal())
+    numpyro.factor("z", -(mean**2))
+    numpyro.sample("y", dist.Normal(mean, table["se"]))
+
+
+@pytest.mark.parametrize("n", [200, 2500])
+def test_an_expression_is_observed_and_rows_off_the_line_are_left_out(rng, n):
+    def program(table):
+        slope = numpyro.sample("slope", dist.Normal(0, 10 * jnp.std(table["x"])))
+        noise = numpyro.sample("noise", dist.HalfNormal(5))
+        numpyro.sample("y", dist.Normal(slope * table["x"], noise), obs=jnp.log(table["y"]))
+
+    x, good = rng.uniform(-4, 4, n), np.arange(n) % 10 > 0
+    logs = x + rng.normal(0, 0.1, n) + 2 * ~good  # within the responses' own range
+    arguments = np.exp(logs), ms.from_numpyro(program)
+    draws = ms.sample(*arguments, covariates=pd.DataFrame({"x": x}), chains=2)
+    assert draws.attrs["contamination"] == 0.1
+    assert_mean(draws.posterior["slope"], x[good] @ logs[good] / (x[good] @ x[good]))
+    with pytest.raises(ValueError, match="run whole"):
+        ms.fit(*arguments, covariates=pd.DataFrame({"x": x}))
+
+
+def test_every_draw_of_a_curved_ridge_passes_through_the_data(rng):
+    def program(x, y=None):
+        top = numpyro.sample("top", dist.LogNormal(5, 1.5))
+        half = numpyro.sample("half", dist.LogNormal(0, 1.5))
+        numpyro.sample("y", dist.Normal(top * x / (half + x), 2.0), obs=y)
+
+    x = np.repeat(np.linspace(0.05, 0.5, 8), 3)
+    y = rng.normal(200 * x / (2 + x), 2)
+    draws = ms.sample(y, ms.from_numpyro(program), covariates=pd.DataFrame({"x": x})).posterior
+    heights, halves = np.meshgrid(np.linspace(20, 32, 200), np.geomspace(0.1, 500, 300))
+    tops = heights * (halves + 0.3) / 0.3
+    logs = stats.norm(tops[..., None] * x / (halves[..., None] + x), 2).logpdf(y).sum(axis=2)
+    logs -= ((np.log(tops) - 5) ** 2 + np.log(halves) ** 2) / 4.5 + np.log(heights)
+    height = draws["top"] * 0.3 / (draws["half"] + 0.3)
+    assert_mean(height**2, (special.softmax(logs) * heights**2).sum())
+
+
+def test_a_global_that_changes_between_fits_is_read_again(table):
+    setting = {"unit": 1.0}
+
+    def program(table):
+        slope = numpyro.sample("slope", dist.Normal(0, 10))
+        numpyro.sample("y", dist.Normal(slope * setting["unit"] * table["v"], 1.5), obs=table["y"])
+
+    first = ms.fit(table.y, ms.from_numpyro(program), covariates=table).params["slope"]
+    setting["unit"] = 10.0
+    second = ms.fit(table.y, ms.from_numpyro(program), covariates=table).params["slope"]
+    assert second == pytest.approx(first / 10, rel=1e-3)

@@ -11,6 +11,7 @@ from scipy.special import chdtrc
 
 from mmd_scale.engine.posterior import evidence, good_rows
 from mmd_scale.models.bound_program import BoundProgram
+from mmd_scale.models.program_sites import is_latent
 from mmd_scale.regression import tails
 from mmd_scale.regression.observations import Scores
 from mmd_scale.types import Array
@@ -19,6 +20,7 @@ from mmd_scale.types import Array
 MOST_ROWS = 100_000
 _WARM_UP, _LEAST_DRAWS = 700, 500  # of a chain; fewer draws would judge the rows too roughly
 _ACCEPTANCE = 0.9  # above NumPyro's 0.8, since hierarchical posteriors have narrow necks
+_MOST_DENSE = 20  # parameters, whose whole covariance the warm-up can learn
 _ROUNDS = 6  # of trial chains; clean rows take one, and bad rows two or three
 _SUSPECT = 3.5  # robust deviations of the scores, beyond which a row is tried without
 _JUDGED = 2**22  # draws times rows, on which the rows are judged
@@ -53,7 +55,11 @@ class Runner:
         import jax
         from numpyro.infer import NUTS
 
-        kernel = NUTS(self.program, target_accept_prob=_ACCEPTANCE)
+        latent = [site for site in self.program.sites().values() if is_latent(site)]
+        size = sum(
+            np.size(site["value"]) for site in latent if site["name"] != self.program.response
+        )
+        kernel = NUTS(self.program, target_accept_prob=_ACCEPTANCE, dense_mass=size <= _MOST_DENSE)
 
         def chain(key: Any, *weights: Any) -> Any:
             def step(state: Any, _: None) -> tuple[Any, Any]:
@@ -144,7 +150,7 @@ def _possible(program: BoundProgram) -> Array:
     for seed in range(2):
         law = program.at({}, jax.random.key(seed))[1]
         inside.append(np.asarray(law.support(program.observed)))
-    return np.isfinite(program.observed) & (inside[0] | ~np.array_equal(*inside))
+    return np.isfinite(program.observed) & (inside[0] | (inside[0] != inside[1]).any())
 
 
 @dataclass(frozen=True)

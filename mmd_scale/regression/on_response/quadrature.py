@@ -27,6 +27,8 @@ _COUNT_NODES = legendre.leggauss(8)[0][4:]  # the upper half of those of a sum o
 # All the mass that is nearer than the last counts as one point.
 _NEAR_AN_END = np.array([0.3, 0.03, 1e-3, 1e-6])
 _STEP = 1e-3  # of differences, in a coordinate's unit
+#: The step of differences between integrals on different nodes, which have a little noise.
+LONG_STEP = 1e-2
 _NEGLIGIBLE = 1e-8  # a node's mass
 _NUMBERS_TO_A_ROW = 2048  # so that a batch of rows stays in the cache
 
@@ -96,7 +98,17 @@ class Integrals:
     def cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array:
         """Return g, and its derivatives to an order, in the sequence of ``tiles.DERIVATIVES``."""
         with np.errstate(all="ignore"):
-            return self._in_batches(y, eta, phi, self.quantiles(eta, phi), order)
+            quantiles = self.quantiles(eta, phi)
+            if self.family.smooth or not order:
+                return self._in_batches(y, eta, phi, quantiles, order)
+        step = LONG_STEP * self._unit(quantiles)[:, 0]
+
+        @functools.cache
+        def at(by_eta: int, by_phi: int) -> Array:
+            """The nodes must move with a density's corner."""
+            return self.cross(y, eta + by_eta * step, phi + by_phi * LONG_STEP, 0)[0]
+
+        return differences(at, step, LONG_STEP, order)
 
     def _in_batches(self, y: Array, eta: Array, phi: Array, quantiles: Array, order: int) -> Array:
         out = np.zeros((max(3 * order, 1), len(y)))
@@ -107,7 +119,9 @@ class Integrals:
 
     def _cross(self, quantiles: Array, order: int, y: Array, eta: Array, phi: Array) -> Array:
         reaches = self.gamma * np.array(self.kernel.panel_ends)
-        rule = self._rule(quantiles, y + np.r_[-reaches, 0, reaches])
+        rule = self._rule(
+            quantiles, np.hstack([y + np.r_[-reaches, 0, reaches], self._corner(eta)])
+        )
         kernel = self.kernel(np.minimum(((rule.points - y) / self.gamma) ** 2, self.kernel.far))
         step = _STEP * self._unit(quantiles)
 
@@ -124,13 +138,17 @@ class Integrals:
         """Return a."""
         with np.errstate(all="ignore"):
             quantiles = self.quantiles(eta, phi)
-            rule = self._rule(quantiles, quantiles[:, :0])
+            rule = self._rule(quantiles, self._corner(eta[:, None]))
             masses = self._masses(rule, eta[:, None], phi[:, None])
             rows, places = np.nonzero(np.abs(masses) > _NEGLIGIBLE)
             laws = eta[rows], phi[rows], quantiles[rows]
             g = np.zeros(masses.shape)
             g[rows, places] = self._in_batches(rule.points[rows, places], *laws, 0)[0]
         return np.vecdot(g, masses)
+
+    def _corner(self, eta: Array) -> Array:
+        """Return a column of where each density has a corner, or no column if it has none."""
+        return eta[:, :0] if self.family.smooth else self.family.parts[0].link.inverse(eta)
 
     def _unit(self, quantiles: Array) -> Array:
         """Return a change of eta that moves each law by about its spread, or less."""

@@ -14,7 +14,7 @@ from mmd_scale.families.links import LOG
 from mmd_scale.kernels import Kernel
 from mmd_scale.kernels.smoothing import normal_terms
 from mmd_scale.regression.on_response import tiles
-from mmd_scale.regression.on_response.quadrature import Integrals, differences
+from mmd_scale.regression.on_response.quadrature import LONG_STEP, Integrals, differences
 from mmd_scale.regression.on_response.tiles import DERIVATIVES
 from mmd_scale.types import Array
 
@@ -23,7 +23,6 @@ from mmd_scale.types import Array
 Terms = tuple[list[Any], list[Any]]
 # Beyond these, a law is all but a point at an end of its support, or no longer changes.
 _ETA_LIMITS, _PHI_LIMITS = (-20.0, 20.0), (-12.0, 20.0)
-_STEP = 1e-2  # of differences of a, whose quadrature has a little noise
 
 
 class Scales(NamedTuple):
@@ -127,6 +126,6 @@ def _own_of_a_location(integrals: Integrals, phi: Array, order: int) -> Array:
 
     @functools.cache
     def at(by_phi: int) -> Array:
-        return integrals.own(0 * distinct, distinct + by_phi * _STEP)
+        return integrals.own(0 * distinct, distinct + by_phi * LONG_STEP)
 
-    return differences(lambda _, by_phi: at(by_phi), 1.0, _STEP, order)[:, places]
+    return differences(lambda _, by_phi: at(by_phi), 1.0, LONG_STEP, order)[:, places]
