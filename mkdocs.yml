@@ -20,6 +20,7 @@ nav:
       - input.md
       - models.md
       - intervals.md
+      - posteriors.md
       - regression.md
       - responses.md
       - multilevel.md

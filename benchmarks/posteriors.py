@@ -3,6 +3,7 @@
 The parts are intervals, calibration, many_rows and speed.
 """
 
+import importlib
 import subprocess
 import sys
 import time
@@ -111,7 +112,12 @@ def many_rows() -> None:
 
 
 def timed_once(name: str, rows: int, tool: str) -> None:
-    """Print the seconds of one first call, and its least effective sample size."""
+    """Print the seconds of one first call, and its least effective sample size.
+
+    Both tools' imports come before the clock starts, and their compiling does not.
+    """
+    for module in ("mmd_scale.api.estimates", "xarray", "arviz_stats"):
+        importlib.import_module(module)
     case = CASES[name]
     if rows:
         case = case._replace(covariates=cases._normals(rows, 9), truth={"coef": np.full(9, 0.3)})

@@ -40,6 +40,7 @@ _CHANCE = 0.01  # of seeing a pattern where there is none
 # Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
 # scores to a row. No model is exactly right, so with enough rows they always differ a little.
 _DISOWNED, _SLIGHT_CHANCE = 1.5, 0.05
+_FAR_BY_ITSELF = 12.0  # a score against the other rows, which always lies beyond a valley
 
 
 class Eligibility(NamedTuple):
@@ -74,13 +75,14 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     only a valley. Otherwise a covariate may be merely skewed, and it takes a wide gap.
     """
     shape, counts = equations.model.bulk, equations.counts
-    scores = shape.scores(equations.squared_radii)
-    nearest = shape.scores(np.full((len(scores), 1), attached)).max()
+    widening = _tail_widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
+    scores = shape.scores(equations.squared_radii) / widening
+    nearest = shape.scores(np.full((len(scores), 1), attached)).max() / widening
 
     def limits_at(likeness: float) -> Array:
         points, each = Points(scores, counts, counts), np.full(len(scores), likeness)
         reach = tails.reach(points, tails.COVARIATES, each, nearest)
-        return np.maximum(shape.squared_radii_at(reach), 1.0)
+        return np.maximum(shape.squared_radii_at(widening * reach), 1.0)
 
     near, far = limits_at(1.0), limits_at(0.0)
     inside = counts * (equations.squared_radii <= near[:, None])
@@ -325,10 +327,14 @@ class Scoring:
     def _disowns(self, remote: Array) -> Array:
         """Return the groups whose ``remote`` rows disagree with the fit.
 
-        That is judged by regressing their scores on their covariates.
+        That is judged by regressing their scores on their covariates. A few of them whose
+        responses are far out by themselves have no say, since they stand apart anyway.
         """
         assert self._terms.information is not None
         equations = self.equations
+        far = remote & (np.abs(self._scores.nearest) > _FAR_BY_ITSELF * self._units)
+        minority = 2 * np.vecdot(far, equations.counts) <= np.vecdot(remote, equations.counts)
+        remote = remote & ~(far & minority[:, None])
         means = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]
         nearest = self._scores.nearest
         units = self.spread * np.sqrt(1 + self._effects_leverages)
