@@ -62,7 +62,7 @@ figures: install $(VENV)/.with-servers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 # One of them: make bench ONLY=pairs
-ONLY ?= real_data tails posteriors pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
+ONLY ?= real_data tails posteriors peers pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
 	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves \
 	drift pipeline
 bench: $(VENV)/.with-bench

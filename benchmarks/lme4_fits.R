@@ -1,7 +1,7 @@
 # lme4's fits of some tables: Rscript lme4_fits.R JOBS.json RESULTS.json
 #
 # Each job has the path of a CSV file, a family and a formula. Each result has the coefficients'
-# names, estimates and standard errors.
+# names, estimates and standard errors, and the fit's seconds.
 
 suppressMessages(library(lme4))
 
@@ -19,8 +19,8 @@ fit_of <- function(job) {
 }
 
 result_of <- function(job) {
-  table <- coef(summary(suppressMessages(suppressWarnings(fit_of(job)))))
-  list(names = rownames(table), estimates = table[, 1], errors = table[, 2])
+  time <- system.time(table <- coef(summary(suppressMessages(suppressWarnings(fit_of(job))))))
+  list(names = rownames(table), estimates = table[, 1], errors = table[, 2], seconds = time[[3]])
 }
 
 paths <- commandArgs(trailingOnly = TRUE)

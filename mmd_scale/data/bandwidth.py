@@ -21,6 +21,8 @@ FEW_TIES = 0.02  # a share of tied pairs that cannot push the quartile out of th
 _TOO_FAR = 4.0
 _VOID = 8.0  # a row this many times further out than the next one is apart from the bulk
 
+_FEW_NUMBERS = 256  # whose pairs are listed in less time than a compiled loop takes to load
+
 
 def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
     """One bandwidth for each column, or None where a rule is named."""
@@ -94,13 +96,13 @@ def _step_beside_a_pile(sample: Array) -> float:
 
 def _distance_quantiles(samples: Array, levels: Any) -> Array:
     """Return a quantile of each sample's non-zero distances. One column comes sorted."""
-    from mmd_scale.data.bandwidth_loops import gap_quantiles
-
     if (constant := (samples == samples[:, :1]).all(axis=(1, 2))).any():
         message = "the data is constant, so no bandwidth can be derived from it"
         raise Refusal(message, "constant", constant)
     levels = np.full(len(samples), levels, float)
-    if samples.shape[2] == 1:
+    if samples.shape[2] == 1 and samples.size > _FEW_NUMBERS:
+        from mmd_scale.data.bandwidth_loops import gap_quantiles
+
         return gap_quantiles(np.array(samples[..., 0], order="C"), levels)
     return np.array(list(map(_pairwise_quantile, samples, levels)))
 

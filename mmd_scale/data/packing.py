@@ -55,4 +55,6 @@ class Packing:
         columns, values = self._entries(x)
         values = np.clip((values - centre[columns]) / scale[columns], -1e140, 1e140)
         starts = np.arange(len(x) + 1) * columns.shape[1]
-        return csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
+        matrix = csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
+        matrix.eliminate_zeros()  # as of a smooth for each level, which would slow every product
+        return matrix

@@ -13,7 +13,7 @@ from scipy import special
 
 from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.families.enumeration import Enumerated
-from mmd_scale.families.family import Family, Part, PartValues
+from mmd_scale.families.family import Derivatives, Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOG, LOGIT
 from mmd_scale.types import Array
 
@@ -39,6 +39,10 @@ class Normal(Family):
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return -(self.score(y, values, trials) ** 2) / 2 - np.log(values[1] * _ROOT_TWO_PI)
+
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
+        z = self.score(y, values, trials)
+        return Derivatives([z, z * z - 1], [[1.0, 2 * z], [2 * z, 2 * z * z]])
 
 
 class Student(Family):
@@ -101,6 +105,28 @@ class Gamma(Family):
     def deviation(self, values: PartValues, trials: Any) -> Array:
         return values[0] / np.sqrt(values[1])
 
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
+        ratio, shape = y / values[0], values[1]
+        large = shape > _STIRLING
+        first = np.where(
+            large, 0.5 + 1 / (12 * shape), shape * (np.log(shape) - special.digamma(shape))
+        )
+        second = np.where(
+            large, 0.5 + 1 / (6 * shape), shape * (shape * special.zeta(2, shape) - 1)
+        )
+        by_mean = np.where(y > 0, shape * (ratio - 1), np.nan)
+        by_shape = shape * np.log(ratio) - by_mean + first
+        return Derivatives(
+            [by_mean, by_shape], [[by_mean + shape, -by_mean], [-by_mean, second - by_shape]]
+        )
+
+    def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """The score lies between the deviance's signed root, and about 1 / (3 sqrt(a)) more."""
+        ratio, shape = y / values[0], values[1]
+        return np.sqrt(2 * shape * (ratio - 1 - np.log(ratio))) + 0.5 / np.sqrt(
+            np.where(shape > 0.1, shape, 0.0)
+        )
+
 
 class Exponential(Family):
     name, parts, support, moves = "expon", (Part("scale", LOG),), "positive", "scale"
@@ -127,6 +153,7 @@ class Beta(Family):
 class Poisson(Family):
     name, support, discrete, atoms = "poisson", "counts", True, (0.0,)
     parts: tuple[Part, ...] = (Part("mu", LOG),)
+    canonical = True
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.where(y < 0, 0.0, special.pdtr(y, values[0]))
@@ -139,6 +166,13 @@ class Poisson(Family):
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return y * np.log(values[0] + 1e-300) - values[0] - special.gammaln(y + 1)
+
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
+        return Derivatives([y - values[0]], [[values[0]]])
+
+    def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """By Chernoff's bound as Zubkov and Serov sharpened it, the deviance's root is one."""
+        return np.sqrt(2 * (y * np.log(np.maximum(y, 1) / values[0]) - y + values[0]))
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))

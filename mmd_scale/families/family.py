@@ -29,6 +29,16 @@ class Part(NamedTuple):
     link: Link
 
 
+class Derivatives(NamedTuple):
+    """A log density's gradient in the parameters on their links, and minus its Hessian.
+
+    A location's are for a step of one scale. Each entry is a number, or has one for each row.
+    """
+
+    gradient: Sequence[Any]
+    curvature: Sequence[Sequence[Any]]
+
+
 class Family:
     """A SciPy distribution, with the parameter that a regression's first formula is for first.
 
@@ -50,6 +60,8 @@ class Family:
     smooth = True
     #: Whether the law is symmetric on the first link's scale, so that any kernel centres it alike.
     symmetric = False
+    #: Whether the log density's curvature is the same for every response, and so is its mean.
+    canonical = False
     #: What every response must meet. Without one, a response outside the support is an outlier.
     requirement: ResponseRequirement | None = None
     #: The ends of the support that have mass of their own, so that covariates can separate them.
@@ -115,6 +127,14 @@ class Family:
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return self._call("logpmf" if self.discrete else "logpdf", y, values, trials)
+
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives | None:
+        """Return those of the log density, or None if differences must serve."""
+        return None
+
+    def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array | None:
+        """Return a quick bound on the size of each response's nearest score, if there is one."""
+        return None
 
     def mean(self, values: PartValues, trials: Any) -> Array:
         return np.asarray(values[0] if trials is None else trials * values[0])

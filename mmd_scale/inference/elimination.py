@@ -18,12 +18,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import cuts, times_vector
 from mmd_scale.types import Array
 
 #: So many unknowns are inverted as a dense matrix, in a third of a second.
 MOST_DENSE = 2_000
-_DENSE_SHARE = 0.03  # of entries that are not 0, from which a dense product is the quicker
+_DENSE_SHARE = 0.12  # of entries that are not 0, from which a dense product is the quicker
 _RESIDUAL = 1e-9  # where conjugate gradients stop, relative to the right side
 
 
@@ -144,12 +144,28 @@ class Elimination:
                     continue
                 for cut in cuts(levels, width * len(inverse)):
                     some = own[cut.start * width : cut.stop * width]
+                    if width == 1 and some.nnz < _DENSE_SHARE * np.prod(some.shape):
+                        blocks[cut, 0, 0] += _quadratic_forms(some, inverse)
+                        continue
                     rows = some.toarray()
                     dense = some.nnz > _DENSE_SHARE * rows.size
                     moved = (rows if dense else some) @ inverse
                     shape = -1, width, len(inverse)
                     blocks[cut] += moved.reshape(shape) @ rows.reshape(shape).mT
         return found
+
+
+def _quadratic_forms(rows: Any, matrix: Array) -> Array:
+    """Return each sparse row times a matrix times that row, from its entries that are not 0."""
+    counts = np.diff(rows.indptr)
+    forms = np.zeros(len(counts))
+    for count in np.unique(counts):
+        which = np.flatnonzero(counts == count)
+        entries = rows.indptr[which, None] + np.arange(count)
+        columns, values = rows.indices[entries], rows.data[entries]
+        blocks = matrix.take(columns[:, :, None] * len(matrix) + columns[:, None])
+        forms[which] = np.vecdot(values, times_vector(blocks, values))
+    return forms
 
 
 def _diagonal_blocks(matrix: Any, width: int) -> Array:

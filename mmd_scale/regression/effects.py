@@ -118,7 +118,7 @@ def covariances(groupings: Sequence[Grouping], values: Mapping[str, Array]) -> l
         if grouping.absorbed:
             found.append(None)
             continue
-        scales = np.column_stack([next(deviations) for _ in grouping.terms])
+        scales: Array = np.column_stack([next(deviations) for _ in grouping.terms])
         matrices = np.tile(np.eye(scales.shape[1]), (len(scales), 1, 1))
         for a, b in correlated_pairs(grouping):
             matrices[:, a, b] = matrices[:, b, a] = next(correlations)

@@ -146,7 +146,7 @@ class Equations:
 
     def kept_by(self, limits: Attachment, compared: Comparison) -> Array:
         """Return which rows lie within some limits of the top rung."""
-        scores = compared.plain_scores.nearest
+        scores = compared.nearest_scores(unless_under=np.minimum(-limits.low, limits.high))
         near = (scores > limits.low[:, None]) & (scores < limits.high[:, None])
         return near & self.within(limits.squared_radius, limits.lowest, limits.highest)
 

@@ -51,6 +51,23 @@ def derivatives(
     The coordinates are on the first axes, each in its unit. The laws have no share of zeros. The
     Hessians are None unless ``second`` asks for them. A row that has no derivative gets 0.
     """
+    plain = laws.low is None and laws.high is None and np.all(seen_exactly(rows))
+    closed = laws.family.derivatives(rows.y, laws.values, rows.trials) if plain else None
+    if closed is None:
+        return _by_differences(laws, rows, moving, second)
+    shape = np.broadcast_shapes(*map(np.shape, closed.gradient))
+    gradients = np.empty((len(moving), *shape))
+    hessians = np.empty((len(moving), *gradients.shape)) if second else None
+    for i, k in enumerate(moving):
+        gradients[i] = closed.gradient[k]
+        for j, other in enumerate(moving if second else ()):
+            hessians[i, j] = closed.curvature[k][other]  # type: ignore[index]
+    return _finite(gradients), None if hessians is None else _finite(hessians)
+
+
+def _by_differences(
+    laws: RowLaws, rows: Split, moving: Sequence[int], second: bool
+) -> tuple[Array, Array | None]:
     laws, rows = about_zero(laws, rows)
     steps = [_SHAPE_STEP if k else _FIRST_STEP for k in moving]
 
@@ -78,4 +95,5 @@ def derivatives(
 
 
 def _finite(values: Array) -> Array:
-    return np.where(np.isfinite(values), values, 0.0)
+    np.copyto(values, 0.0, where=~np.isfinite(values))
+    return values

@@ -14,7 +14,7 @@ from scipy.special import expit
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import basis, likelihood
 from mmd_scale.regression.directions import Directions, directions
-from mmd_scale.regression.model import Regression, Split
+from mmd_scale.regression.model import OFFSET, Regression, Split
 from mmd_scale.regression.observations import (
     Scores,
     cut_off,
@@ -126,6 +126,32 @@ class Comparison:
         high = low if high is None else high
         return Scores(np.where(zero, -anywhere, low), np.where(zero, anywhere, high))
 
+    def nearest_scores(self, unless_under: Array) -> Array:
+        """Return the nearest of each row's ``plain_scores``, or 0 if that is surely under a size.
+
+        Distribution functions are dear, and most rows are far from any limit.
+        """
+        known = vars(self).get("_nearest")
+        if known is None or (known[0] > unless_under).any():
+            known = vars(self)["_nearest"] = unless_under, self._screened_scores(unless_under)
+        return known[1]
+
+    def _screened_scores(self, unless_under: Array) -> Array:
+        laws, rows = self.laws, self.rows
+        plain = not (laws.zeros or rows.given.keys() - {OFFSET})
+        with np.errstate(all="ignore"):
+            needed = plain and "plain_scores" not in vars(self)
+            bounds = laws.family.score_bound(rows.y, laws.values, rows.trials) if needed else None
+            if bounds is None:
+                return self.plain_scores.nearest
+            unsure = ~(bounds < unless_under[:, None]) | ~laws.family.inside(rows.y, rows.trials)
+            y, *coordinates = (
+                np.broadcast_to(each, unsure.shape)[unsure] for each in (rows.y, *laws.coordinates)
+            )
+            scores = np.zeros(unsure.shape)
+            scores[unsure] = row_scores(RowLaws(laws.family, coordinates), Split(y, [], {})).nearest
+        return scores
+
     def terms(self, width: float, derivatives: bool = True, slopes: bool = True) -> RowTerms:
         """Return the terms. With ``derivatives`` and no ``slopes`` there is the information."""
         return self._completed(
@@ -172,6 +198,10 @@ class Comparison:
         laws, exact = self.laws.nonzero, seen_exactly(self.rows)
         lines[:count], hessians = likelihood.derivatives(laws, self.rows, self._own, derivatives)
         if laws.family.discrete and not derivatives:
+            return terms
+        if laws.family.canonical and not self.rows.given.keys() - {OFFSET} and laws.low is None:
+            assert terms.slopes is not None and terms.information is not None
+            terms.slopes[:count, :count] = terms.information[:count, :count] = hessians
             return terms
         _, expected, widening = directions(
             laws, self._own, _NEARLY_FLAT, self._shape[0], self.memory

@@ -149,11 +149,15 @@ class _Trimming:
 
     def fits(self, weights: Array) -> Array:
         """Where the subsets are many, one product of matrices gives all their normal equations."""
-        from mmd_scale.regression.start_loops import solve_packed
-
         if (p := self.x.shape[2]) > 2 * weights.shape[1]:
             return _weighted(self.x, self.z, weights, np.zeros((len(self.x), 1, p)))
-        return solve_packed(self._products @ weights.mT, p, _RIDGE).mT
+        sums = self._products @ weights.mT
+        if len(sums) == 1:  # for which loading the compiled loop would take longer than it saves
+            return _solved_by_lapack(sums[0], p)[None]
+
+        from mmd_scale.regression.start_loops import solve_packed
+
+        return solve_packed(sums, p, _RIDGE).mT
 
     def concentrated(self, beta: Array, counts: Sequence[int]) -> Array:
         """Return the fits, best first, after some steps.
@@ -169,6 +173,15 @@ class _Trimming:
                 squares, limits = pick(squares, best), pick(least[..., -1:], best)
                 beta = self.fits(np.less_equal(squares, limits, out=squares))
         return pick(beta, best)
+
+
+def _solved_by_lapack(sums: Array, p: int) -> Array:
+    """Return what ``solve_packed`` gives for one set, as (fits, p)."""
+    rows, columns = np.tril_indices(p + 1)
+    products = np.empty((sums.shape[1], p + 1, p + 1))
+    products[:, rows, columns] = products[:, columns, rows] = sums.T
+    products[:, range(p), range(p)] += _RIDGE * (products[:, range(p), range(p)] + 1)
+    return np.linalg.solve(products[:, :p, :p], products[:, :p, p:])[..., 0]
 
 
 def _least_trimmed(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from mmd_scale.arrays import whitening
 from mmd_scale.design.expressions import Expression, syntax_tree
@@ -165,6 +165,8 @@ def _errors_to(
     with np.errstate(all="ignore"):
         for end in tangent * np.array([1.001, 1.5, 3, 10, 100]):
             if left(end) * gap < 0:
+                from scipy import optimize
+
                 return float(optimize.brentq(left, 0, end))
     return float(tangent)
 

@@ -103,7 +103,7 @@ def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") 
 def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
     """Return the rows with a gap in some column without which the program does not run."""
     if isinstance(table, np.ndarray):
-        return np.isnan(table.reshape(len(y), -1)).any(axis=1)
+        return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
     needed, whole = [], ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
     rows = whole if whole.any() else ~np.isnan(y)
     for name in table.columns[table.isna().any()]:

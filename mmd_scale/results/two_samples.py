@@ -69,7 +69,7 @@ def _about_one_origin(samples: list[Any]) -> list[Any]:
                 samples = [each.copy() for each in samples]
                 samples[0][name], samples[1][name] = moved
         return samples
-    arrays = [np.asarray(each) if isinstance(each, list) else each for each in samples]
+    arrays: list[Any] = [np.asarray(each) if isinstance(each, list) else each for each in samples]
     types = [getattr(each, "dtype", np.dtype(float)) for each in arrays]
     if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
         return samples

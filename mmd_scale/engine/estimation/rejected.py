@@ -109,7 +109,7 @@ def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
             counts = members.sum(axis=0)
             means = own @ members / np.maximum(counts, 1)
             for j in np.flatnonzero(_is_low(means, counts, own.mean(), own.std())):
-                yield _Set(k, label(j), members[:, [j]].nonzero()[0], True)
+                yield _Set(k, label(int(j)), members[:, [j]].nonzero()[0], True)
 
 
 def _indicators(equations: Equations, group: int) -> Iterator[_Levels]:

@@ -99,7 +99,8 @@ def _keeping(equations: Equations, kept: Array, state: Attachment) -> Equations:
 def kernel_may_be_better(model: ScoresRegression) -> bool:
     """With few rows to a coefficient or an effect, a kernel too often seems precise by chance."""
     effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
-    return model.family.symmetric and model.units.n >= FEW * (model.coefficients + effects)
+    columns = 0 if model.plain else max(model.coefficients, int(model.moving[0].sum()))
+    return model.family.symmetric and model.units.n >= FEW * (columns + effects)
 
 
 def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> Array:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import inverse_of_positive
 from mmd_scale.data.rows import Block
 from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.posterior import evidence, good_rows
@@ -38,7 +39,7 @@ _CHECKED = 64  # draws, at which the likelihood is compared with its quadratic
 _ONE_NUMBER = 0.03  # the error in a deviation that tempering alone may leave
 # A default prior that leaves a coefficient this share of its width is all that holds it.
 _UNHELD = 0.05
-_SHORT_STEP = 0.1  # of differences, in rough errors
+_SHORT_STEP = 0.01  # of differences, in rough errors
 _DEEPEST_FALL, _MOST_HALVINGS = 2.0, 30  # of the log density, a deviation from a start
 #: A mean and a covariance, in a target's unbounded coordinates.
 Normal = tuple[Array, Array]
@@ -185,12 +186,13 @@ class _Bayes:
         return self._fitted({}, Calibration(self.likelihood.n), self._estimate, 0 * self._estimate)
 
     @cached_property
-    def _centre(self) -> Array:
-        """The likelihood's own centre. On the top rung that is the estimate."""
-        target, (mean, _) = self._plain
+    def _own_law(self) -> Normal:
+        """The likelihood's own centre and covariance in theta. On the top rung that is the fit."""
         if on_the_top_rung(self.found.problem.model):
-            return self._estimate
-        return target.theta(mean[None])[0][0]
+            information = self.likelihood.n * self._quadratic.at.hessian
+            return self._estimate, inverse_of_positive(information)
+        target, (mean, covariance) = self._plain
+        return target.theta(mean[None])[0][0], covariance
 
     @cached_property
     def _used(self) -> Array:
@@ -214,9 +216,9 @@ class _Bayes:
         )
         if self.found.spread or asked_for_a_kernel:
             return 1.0
-        if not self.found.converged:
+        if not (self.found.converged and used.all()):
             return 0.0
-        theta, covariance = self._centre, self._plain[1][1]
+        theta, covariance = self._own_law
         variances, counts = np.diag(covariance), self.likelihood.block.counts
         influences = self.likelihood.row_gradients(theta) @ covariance
         shares = [evidence.of_the_spread(influences[:, used], variances[used], counts)]
@@ -229,9 +231,11 @@ class _Bayes:
 
     def _calibration(self) -> Calibration:
         """Return what takes the likelihood's covariance its ``share`` of the way to the fit's."""
-        exact, n = self._plain[1][1], self.likelihood.n
+        exact, n = self._own_law[1], self.likelihood.n
         covariance = exact + self.share * (self._fit_covariance - exact)
-        calibration = calibrate(np.linalg.inv(exact) / n, covariance, self._used) or Calibration(n)
+        calibration = calibrate(
+            inverse_of_positive(exact) / n, covariance, self._used
+        ) or Calibration(n)
         tempered = np.diag(exact) * n / calibration.alpha
         if np.abs(np.log(tempered / np.diag(covariance)))[self._used].max() < 2 * _ONE_NUMBER:
             return Calibration(calibration.alpha)  # a linear map would bend a ridge
@@ -244,8 +248,9 @@ class _Bayes:
         if not self.share:
             exact = Calibration(self.likelihood.n)
             return self._fitted(self.laws, exact, self._estimate, 0 * self._estimate)
-        shift = self.share * (self._estimate - self._centre) * self._used
-        return self._fitted(self.laws, self._calibration(), self._centre + shift, shift)
+        centre = self._own_law[0]
+        shift = self.share * (self._estimate - centre) * self._used
+        return self._fitted(self.laws, self._calibration(), centre + shift, shift)
 
     def gibbs(self) -> Gibbs:
         """Return the posterior's density, and the normal law nearest to it."""

@@ -13,7 +13,7 @@ from scipy.special import logsumexp, softmax
 
 from mmd_scale.arrays import cuts
 from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.regression.effects import spreads_of
+from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
 
@@ -42,7 +42,9 @@ class ScaleMixture:
         extra = size - found.by_variance.moves.shape[1]  # for any contamination
         slopes = np.pad(found.by_variance.slopes, [(0, 0), (0, extra), (0, extra)])
         moves = np.pad(found.by_variance.moves, [(0, 0), (0, extra)])
-        estimates, noises, freedoms = np.array(spreads_of(found.problem.model.effects)).T  # type: ignore[attr-defined]
+        model = found.problem.model
+        assert isinstance(model, Regression)
+        estimates, noises, freedoms = np.vstack([each.spreads for each in model.effects]).T
         totals = estimates + noises
         ratios = (deviations**2 + noises) / totals
 

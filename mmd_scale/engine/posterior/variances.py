@@ -94,7 +94,8 @@ class Variances:
         """Return draws of shape (count, entries), each from where its law and its range overlap."""
         values = {}
         for name, laws in self.laws.items():
-            levels = (rng.uniform(*law.cdf(_RANGES[name]), count) for law in laws)
+            low, high = _RANGES[name]
+            levels = (rng.uniform(law.cdf(low), law.cdf(high), count) for law in laws)
             values[name] = np.column_stack(
                 [law.ppf(q) for law, q in zip(laws, levels, strict=True)]
             )

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-from scipy import stats
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.families.laws import starts
@@ -132,6 +131,8 @@ class Discrete(ScipyLaw):
         runs = np.diff(edges)
         if runs.max() <= 1:
             return runs * self.law.pmf(edges[:, :-1], *arguments)
+        from scipy import stats
+
         if type(self.law)._cdf is not stats.rv_discrete._cdf:
             return np.diff(self.law.cdf(edges - 1, *arguments))
         middle = edges[:, :-1] + (runs - 1) / 2  # SciPy's own cdf would add up every integer

@@ -189,7 +189,7 @@ class ResponseRegression(Regression):
         if not self._mean_sets_the_spread or self.family.takes_trials:
             return None
         most = self.family.quantile(np.array(_ALMOST_ALL), [np.quantile(laws.values[0], 0.9)], None)
-        return np.arange(max(most, 1) + 1) if most < _FEW_OUTCOMES else None
+        return np.arange(max(float(most), 1) + 1) if most < _FEW_OUTCOMES else None
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
         if self.binary or not self._mean_sets_the_spread:

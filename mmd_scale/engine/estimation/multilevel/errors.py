@@ -52,7 +52,7 @@ def estimate_from(
     judgements = {
         k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
     }
-    extra = np.zeros(system.information.shape)
+    extra: Array = np.zeros(system.information.shape)
     if profile:
         k, extra = profile.factor, np.outer(profile.move, profile.move)
         information = profile.share * judgements[k].information
