@@ -62,15 +62,15 @@ figures: install $(VENV)/.with-servers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 # One of them: make bench ONLY=pairs
-ONLY ?= real_data tails posteriors peers pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
+ONLY ?= real_data tails posteriors reports peers pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
 	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves \
 	drift pipeline
 bench: $(VENV)/.with-bench
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 
-# The benchmark real_data compares with R's lme4. This installs it on Debian, as root.
+# The benchmarks real_data, reports and peers compare with R. This installs it on Debian, as root.
 bench-r:
-	apt-get install -y r-cran-lme4 r-cran-jsonlite
+	apt-get install -y r-cran-lme4 r-cran-jsonlite r-cran-emmeans r-cran-metafor
 
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \

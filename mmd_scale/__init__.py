@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mmd_scale.models.conditional import Conditional
     from mmd_scale.models.custom import ScoreModel, Simulator
     from mmd_scale.models.programs import from_numpyro
+    from mmd_scale.results.estimates_plot import plot_estimates
     from mmd_scale.results.fit import Fit, open_fit
     from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
     from mmd_scale.results.predictive import posterior_predictive
@@ -50,6 +51,7 @@ __all__ = [
     "open_draws",
     "open_fit",
     "open_summary",
+    "plot_estimates",
     "plot_fit",
     "plot_posterior",
     "plot_predictive",
@@ -85,6 +87,7 @@ _HOMES = {
     "open_fit": "results.fit",
     "plot_terms": "results.term_plots",
     "open_summary": "api.summaries",
+    "plot_estimates": "results.estimates_plot",
     "plot_fit": "results.plots",
     "plot_posterior": "results.plots",
     "plot_predictive": "results.plots",

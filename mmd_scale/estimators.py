@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import softmax
 
 from mmd_scale.data.convert import Labelled
 from mmd_scale.engine.estimation.building import build_regression
@@ -21,7 +21,7 @@ from mmd_scale.types import Array
 require("sklearn", "sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.utils.multiclass import check_classification_targets, type_of_target  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 
@@ -59,14 +59,21 @@ class _Linear(BaseEstimator):
 
     def _solve(
         self, x: Array, y: Array, fit_intercept: bool, sample_weight: Any, **settings: Any
-    ) -> tuple[float, Array]:
+    ) -> tuple[Any, Array]:
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
         x, y, row_metadata = _weighted(x, y, sample_weight)
-        if settings["model"] == "bernoulli":
+        classes, seen = (
+            len(getattr(self, "classes_", ())),
+            next(iter(row_metadata.values()), 1) + 0 * y > 0,
+        )
+        if classes:  # a class whose rows all lack weight is left out
+            x, y, row_metadata = x[seen], y[seen], {k: v[seen] for k, v in row_metadata.items()}
             _check_classes(y)
         settings |= row_metadata | {"serial": False}
         kept, separated = list(range(x.shape[1])), False
-        fixed: dict[str, float] = {} if fit_intercept else {"intercept": 0.0}
+        multinomial = settings["model"] == "multinomial"
+        prefixes = [f"{k}_" for k in np.unique(y)[1:]] if multinomial else [""]
+        fixed = {} if fit_intercept else {f"{prefix}intercept": 0.0 for prefix in prefixes}
         with borrowed_settings():
             while True:
                 covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
@@ -90,13 +97,22 @@ class _Linear(BaseEstimator):
                     fixed |= noiseless
             self.result_ = fit_problem(problem)
         warn_of(() if separated else self.result_._notes)
-        coef = np.zeros(x.shape[1])
-        coef[kept] = self.result_.params["coef"]
-        return self.result_.params["intercept"], coef
+        params = self.result_.params
+        if not multinomial:
+            coef = np.zeros(x.shape[1])
+            coef[kept] = params["coef"]
+            return params["intercept"], coef
+        intercepts, coefs = np.full(classes, -np.inf), np.zeros((classes, x.shape[1]))
+        first, *others = np.unique(y).tolist()
+        intercepts[first] = 0.0
+        for k in others:
+            intercepts[k], coefs[k, kept] = params[f"{k}_intercept"], params[f"{k}_coef"]
+        return intercepts, coefs
 
     def _linear(self, X: Any) -> Array:
         check_is_fitted(self)
-        return validate_data(self, X, reset=False) @ np.ravel(self.coef_) + self.intercept_
+        coef = np.ravel(self.coef_) if np.size(self.intercept_) == 1 else self.coef_.T
+        return validate_data(self, X, reset=False) @ coef + self.intercept_
 
 
 def _noiseless(model: Any, y: Array) -> dict[str, float]:
@@ -166,7 +182,7 @@ class MMDRegressor(RegressorMixin, _Linear):
 
 
 class MMDClassifier(ClassifierMixin, _Linear):
-    """Logistic regression for two classes, fitted by MMD. ``result_`` is the ``Fit``.
+    """Logistic regression for any number of classes, fitted by MMD. ``result_`` is the ``Fit``.
 
     Examples
     --------
@@ -180,30 +196,24 @@ class MMDClassifier(ClassifierMixin, _Linear):
     def __init__(self, *, fit_intercept: bool = True) -> None:
         self.fit_intercept = fit_intercept
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
-        return tags
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(y)
-        if (kind := type_of_target(y, input_name="y")) != "binary":
-            raise ValueError(f"Only binary classification is supported, and y is {kind}")
         self.classes_, codes = np.unique(y, return_inverse=True)
         _check_classes(codes)
-        intercept, coef = self._solve(
-            X, codes, self.fit_intercept, sample_weight, model="bernoulli"
-        )
-        self.intercept_, self.coef_ = np.array([intercept]), coef[None]
+        model = "bernoulli" if len(self.classes_) == 2 else "multinomial"
+        intercept, coef = self._solve(X, codes, self.fit_intercept, sample_weight, model=model)
+        self.intercept_, self.coef_ = np.atleast_1d(intercept), np.atleast_2d(coef)
         return self
 
     def decision_function(self, X: Any) -> Array:
+        """The log odds of the second of two classes, or else of each class against the first."""
         return self._linear(X)
 
     def predict_proba(self, X: Any) -> Array:
-        return expit(np.outer(self._linear(X), [-1, 1]))
+        odds = self._linear(X)
+        return softmax(np.c_[0 * odds, odds] if odds.ndim == 1 else odds, axis=1)
 
     def predict(self, X: Any) -> Array:
-        positive = self._linear(X) > 0
-        return self.classes_[positive.astype(int)]
+        likeliest = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]

@@ -147,6 +147,7 @@ _REMARKS = {
     "support of the {model} model: {count} in all{examples}{advice}",
     "unexplained": "the model leaves at least {share:.0%} of the rows unexplained. Outliers "
     "can inflate a scale or shift a rate, unless the contamination is estimated",
+    "at-zero": "{name} is 0 as far as the data shows, so the fit is that without it",
     "few-levels": "{name!r} has {count} levels, which say little of their variance, and are too "
     "few for one to stand out as an outlier",
     "zero-variance": "the variance of the random {terms} of {name!r} is 0: its levels differ no "

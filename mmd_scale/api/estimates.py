@@ -49,6 +49,8 @@ def fit(
     zeros: str | None = None,
     absorb: Any = None,
     tails: str = "keep",
+    event: Any = None,
+    se: Any = None,
 ) -> Fit:
     """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
 
@@ -69,6 +71,7 @@ def fit(
     estimate_contamination
         By default a law is fitted as w P_theta, so that far outliers leave its scale alone. True
         also makes their share, 1 - w, an entry of ``params``. False is the plain estimator.
+        For a response of classes, True fits the share of wrong labels.
     nan_policy
         "raise", or "omit" to leave out rows with a missing value.
     summary
@@ -113,6 +116,10 @@ def fit(
     tails
         "keep" fits a regression to all the rows that are attached to its bulk, however long their
         tail. "trim" describes the bulk alone.
+    event
+        For each row, True or 1 if its event was seen, and False or 0 if it was still to come.
+    se
+        Each row's known standard error, as in a meta-analysis. ``scale`` is the spread beyond it.
 
     Examples
     --------
@@ -155,6 +162,8 @@ def sample(
     zeros: str | None = None,
     absorb: Any = None,
     tails: str = "keep",
+    event: Any = None,
+    se: Any = None,
     prior: Any = None,
     alpha: float | None = None,
     method: str = "mcmc",
@@ -169,7 +178,7 @@ def sample(
     """Draws from a posterior that bad rows cannot move, laid out as ArviZ expects.
 
     By default that is exact Bayes on the good rows where they are few, and it has the fit's centre
-    and errors where they are many. The arguments up to ``tails`` are those of ``fit``.
+    and errors where they are many. The arguments up to ``se`` are those of ``fit``.
 
     Parameters
     ----------

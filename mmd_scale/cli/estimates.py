@@ -37,6 +37,8 @@ def fit(
     link: o.Link = None,
     censored: o.Censored = None,
     censored_to: o.CensoredTo = None,
+    event: o.Event = None,
+    se: o.Se = None,
     truncated: o.Truncated = None,
     zeros: o.Zeros = None,
     absorb: o.Absorb = None,
@@ -79,6 +81,19 @@ def fit(
     plot_terms: Annotated[
         str | None, Option(metavar="FILE", help="Draw each term: .png, .svg or .pdf.")
     ] = None,
+    means: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also give this covariate's adjusted means.")
+    ] = None,
+    average_effects: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also give this covariate's average effects.")
+    ] = None,
+    within: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Give those for each value of this covariate."),
+    ] = None,
+    plot_averages: Annotated[
+        str | None, Option(metavar="FILE", help="Draw the first of those: .png, .svg or .pdf.")
+    ] = None,
 ) -> None:
     """Estimate a model's parameters, with standard errors."""
     flags = dict(locals())
@@ -90,6 +105,11 @@ def fit(
 
     settings = settings_of(flags)
     levels = checked_probabilities(quantile or np.empty(0))
+    averages = means or average_effects
+    if (within or plot_averages) and not averages:
+        raise ValueError("--within and --plot-averages are for --means or --average-effects")
+    if by and averages:
+        raise ValueError("--means and --average-effects cannot go with --by: give --within")
     if by:
         from mmd_scale.cli import groups
 
@@ -97,7 +117,10 @@ def fit(
     if out or overwrite:
         raise ValueError("--out and --overwrite are for the table that --by makes")
     written = {"--scores": scores, "--distances": distances, "--save": save}
-    outputs.check([file], {"--plot": plot, "--plot-terms": plot_terms, **written})
+    outputs.check(
+        [file],
+        {"--plot": plot, "--plot-terms": plot_terms, "--plot-averages": plot_averages, **written},
+    )
     check_epsilon(sensitivity or 0)
     with sources_of(flags, file) as (source,):
         problem = build_problem(source.data, with_source(source, settings))
@@ -137,6 +160,8 @@ def sample(
     link: o.Link = None,
     censored: o.Censored = None,
     censored_to: o.CensoredTo = None,
+    event: o.Event = None,
+    se: o.Se = None,
     truncated: o.Truncated = None,
     zeros: o.Zeros = None,
     absorb: o.Absorb = None,

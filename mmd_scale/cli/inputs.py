@@ -10,7 +10,16 @@ from typing import Any
 from mmd_scale.cli import options as o
 from mmd_scale.cli.terminal import note, progress
 
-_BY_ROW_OPTIONS = ("weights", "counts", "offset", "trials", "censored", "censored_to")
+_BY_ROW_OPTIONS = (
+    "weights",
+    "counts",
+    "offset",
+    "trials",
+    "censored",
+    "censored_to",
+    "event",
+    "se",
+)
 
 
 @contextlib.contextmanager

@@ -91,6 +91,8 @@ Zeros = Annotated[
 ]
 Censored = Annotated[str | None, _rows("A column of left, right or none; true is right.")]
 CensoredTo = Annotated[str | None, _rows("A column with the upper end of each row's interval.")]
+Event = Annotated[str | None, _rows("A column that is 1 or true where the event was seen.")]
+Se = Annotated[str | None, _rows("A column of known standard errors, as in a meta-analysis.")]
 CensoredCells = Annotated[
     bool, _file("Read responses such as <0.5 and >90 as censored.", "--censored-cells")
 ]

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ _SUFFIXES: dict[str, tuple[str, ...]] = {
     "--scores": (".csv", ".parquet"),
 }
 _SUFFIXES |= {"--distances": _SUFFIXES["--scores"], "--plot-terms": _SUFFIXES["--plot"]}
-_SUFFIXES["--save"] = (".json",)
+_SUFFIXES |= {"--plot-averages": _SUFFIXES["--plot"], "--save": (".json",)}
+
+_AVERAGES = {"means": "Adjusted means", "average_effects": "Average effects"}
 
 
 def check(inputs: Sequence[str], outputs: Mapping[str, str | None]) -> None:
@@ -82,14 +85,10 @@ def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
 
 def save_fit(fit: Any, source: Any, name: str) -> None:
     """Save a fit with the names of the columns that it was given as values."""
-    from dataclasses import replace
-
-    named = {key: text or source.named.get(key) for key, text in fit._named.items()}
     one_response = source.covariates is not None or fit.columns is None
     columns = source.data.columns if one_response else None
     replace(
-        fit,
-        _named=named,
+        _with_column_names(fit, source),
         _response=columns[0] if columns is not None and len(columns) == 1 else None,
     ).save(name)
     note(f"Saved the fit in {name}.")
@@ -123,7 +122,36 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> No
     for key, found in tests.items():
         facts[key] = plain(found.to_dict("index"))
         text = "\n".join([text, f"Tests of the {key}:", table(found.rename_axis(key[:-1]))])
+    averages = list(_averages(fit, source, flags))
+    for key, name, found in averages:
+        facts.setdefault(key, {})[name] = json.loads(
+            found.reset_index().to_json(orient="records", double_precision=15)
+        )
+        heading = f"{_AVERAGES[key]} of {name}, with 95% intervals:"
+        labels = (", ".join(map(str, each)) for each in found.index.to_frame().to_numpy())
+        named = found.set_axis(list(labels)).rename_axis(", ".join(found.index.names))
+        text = "\n".join([text, heading, table(named)])
     show(json.dumps(facts) if flags["as_json"] else text)
+    if flags["plot_averages"]:
+        from mmd_scale.results.estimates_plot import plot_estimates
+
+        save_figure(plot_estimates(averages[0][2]), flags["plot_averages"])
+        note(f"Drew {flags['plot_averages']}.")
+
+
+def _averages(fit: Any, source: Any, flags: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Yield the kind, the covariate and the table of each average that the flags ask for."""
+    for key in _AVERAGES:
+        for name in flags[key] or ():
+            if source.covariates is not None:
+                raise ValueError(f"--{key.replace('_', '-')} needs a --formula")
+            named = _with_column_names(fit, source)
+            yield key, name, getattr(named, key)(source.data, name, by=flags["within"])
+
+
+def _with_column_names(fit: Any, source: Any) -> Any:
+    """Return the fit with the names of the columns that it was given as values."""
+    return replace(fit, _named={k: text or source.named.get(k) for k, text in fit._named.items()})
 
 
 def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
@@ -161,9 +189,9 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
 
 def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | None) -> None:
     """Write the files that are asked for. A row that was left out has no value in them."""
-    from mmd_scale.regression.model import GIVEN
+    from mmd_scale.regression.model import GIVEN_OPTIONS
 
-    arguments, options = (source.data, source.covariates), _for_each_row(source, *GIVEN)
+    arguments, options = (source.data, source.covariates), _for_each_row(source, *GIVEN_OPTIONS)
     if scores:
         _write_column(fit.outlier_scores(*arguments, **options), "outlier_score", scores)
         note(f"Wrote the outlier scores to {scores}.")

@@ -35,6 +35,9 @@ def predict(
     column: Annotated[
         list[str] | None, Option(metavar="NAME", help="The response, if the fit does not name it.")
     ] = None,
+    effects: Annotated[
+        bool, Option("--effects/--no-effects", help="Whether to add each row's random effects.")
+    ] = True,
     delimiter: o.Delimiter = None,
     decimal: o.Decimal = ".",
     thousands: o.Thousands = None,
@@ -52,12 +55,13 @@ def predict(
     outputs.check_file("--out", out, (".csv", ".parquet"))
     outputs.check([fit, file], {"--out": out})
     scorer, ids = _scorer(fit, column or [], interval, quantile or [], level), id_columns or []
+    scorer = replace(scorer, effects=effects)
     flags["optional"] = {} if column else scorer.for_scores
     flags["wanted"] = (
         dict.fromkeys(ids, "key") | (scorer.for_scores if column else {}) | scorer.needed
     )
     with sources_of(flags, file) as (source,):
-        if scorer.regression and not scorer.can_score(source.data.columns):
+        if effects and scorer.regression and not scorer.can_score(source.data.columns):
             note("Note: there are no outlier scores, since the file lacks the response.")
         tally, table = _Tally(ids), source.data
         if "censored" in source.options:
@@ -90,7 +94,8 @@ def _scorer(
     known = [found._response] if found._response else () if regression else found.columns or ()
     if not (responses := tuple(columns or known)) and not regression:
         raise ValueError("the fit does not name its columns: give them with --column")
-    interval = interval or ("mean" if found._model.binary else "response")
+    usual = "none" if found.model in ("ordinal", "multinomial") else "mean"
+    interval = interval or (usual if found._model.binary else "response")
     return Scorer(found, responses, None if interval == "none" else interval, quantiles, level)
 
 

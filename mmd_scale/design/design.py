@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data import assembly
+from mmd_scale.data import levels as level_rules
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.convert import as_matrix, column_labels
 from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
@@ -124,7 +125,8 @@ class Design:
         check_size(parsed.terms, {k: each.least_width() for k, each in expressions.items()}, {})
         columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
         table, left = with_numbers(table[list(columns)]), _factors_of(parsed.response)
-        found, examples, reads = _learn(table, expressions, others, earlier, responses=left)
+        numbers = [text for text in left if not expressions[text].factor_call]
+        found, examples, reads = _learn(table, expressions, others, earlier, responses=numbers)
         _check_booleans(parsed.terms, found, examples)
         return replace(cls.of_terms(as_in_r(text), parsed, found, examples), reads=reads)
 
@@ -138,11 +140,14 @@ class Design:
             for side in (parsed.response, parsed.terms)
         )
         one_term = len(parsed.response) == 1 and left
-        if not one_term or any(each.numbers(examples).shape[1] > 1 for each in left.values()):
+        numbers = (each.numbers(examples) for each in left.values() if not each.levels)
+        if not one_term or any(each.shape[1] > 1 for each in numbers):
             raise ValueError("the left of formula must be one column of numbers")
         if not parsed.terms:
             raise ValueError("formula has neither a covariate nor an intercept")
-        product = Product(tuple(Part(name, 1) for name in left), parsed.response[0].multiplier)
+        places = {k: np.arange(len(v.levels))[:, None] for k, v in left.items() if v.levels}
+        parts = tuple(Part(name, 1, places.get(name)) for name in left)
+        product = Product(parts, parsed.response[0].multiplier)
         encoder, names = lay_out(parsed.terms, right, examples)
         return cls(
             width=encoder.width,
@@ -155,17 +160,26 @@ class Design:
         )
 
     @property
+    def labels(self) -> Sequence[Any]:
+        """The levels of a formula's response, if that is a factor."""
+        variables = self.response_encoder.variables.values() if self.response_encoder else ()
+        return next((each.levels for each in variables if each.levels), ())
+
+    @property
     def variables(self) -> dict[str, Variable]:
         """Those of the response and of the covariates, by their texts."""
         sides = filter(None, (self.response_encoder, self.encoder))
         return {text: variable for side in sides for text, variable in side.variables.items()}
 
-    def columns(self, data: Any, covariates: Any) -> list[Columns]:
-        """Return the response and the covariates, from the arguments of a fit."""
+    def columns(self, data: Any, covariates: Any, labels: Sequence[Any] = ()) -> list[Columns]:
+        """Return the response and the covariates, from the arguments of a fit.
+
+        A response without a formula may be one of some ``labels``.
+        """
         if self.response_encoder is None:
             if covariates is None:
                 raise ValueError("give covariates if the fit was a regression, and only then")
-            return [response_column(data), self.covariates(covariates)]
+            return [response_column(data, labels), self.covariates(covariates)]
         if covariates is not None:
             raise ValueError("the fit had a formula: give the table as data, and no covariates")
         table = _chosen(table_of(data, "data"), self.response_encoder, "data")
@@ -291,8 +305,24 @@ def _factors_of(terms: Sequence[Term]) -> list[str]:
     return list(dict.fromkeys(factor for term in terms for factor in term.factors))
 
 
-def response_column(data: Any) -> Columns:
-    """Return the response of a regression that has no formula."""
+def _places_among(labels: list[str], piece: Any) -> Array:
+    import pandas as pd
+
+    if piece.ndim == 2:
+        piece = piece.iloc[:, 0] if is_frame(piece) else piece[:, 0]
+    codes, distinct = pd.factorize(piece)
+    places = level_rules.places(distinct, labels)
+    if -1 in places:
+        unknown = str(distinct[places.index(-1)])
+        raise ValueError(f"the response has the class {unknown!r}, which the fit never saw")
+    return np.array([*places, np.nan])[codes, None]
+
+
+def response_column(data: Any, labels: Sequence[Any] = ()) -> Columns:
+    """Return the response of a regression that has no formula. A label becomes its place."""
+    if labels:
+        encode = functools.partial(_places_among, list(map(str, labels)))
+        return assembly.labels("data", data)._replace(encode=encode)
     columns = assembly.numbers("data", data)
     if columns.width != 1:
         raise ValueError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -80,6 +81,31 @@ def spelt_out(formula: Any, columns: Sequence[str], aside: Collection[str]) -> l
     used = {*first.response_names, *aside, *(name for bar in first.bars for name in bar.columns)}
     others = [name for name in columns if name not in used]
     return [Formula(with_dot_as(text, others), context) for text, context in found]
+
+
+def without_offsets(formula: Any) -> tuple[Any, str | None]:
+    """Return the formulas without the first one's terms offset(...), and the sum of those."""
+    if formula is None or not any("offset" in each.text for each in listed(formula)):
+        return formula, None
+    first, *further = listed(formula)
+    text, offsets = first.text, []
+    while start := re.search(r"([+~])\s*offset\s*\(", text):
+        depths = itertools.accumulate((c == "(") - (c == ")") for c in text[start.end() - 1 :])
+        end = start.end() + next((k for k, depth in enumerate(depths) if not depth), len(text))
+        offsets.append(text[start.end() : end - 1].strip())
+        text = text[: start.start()].rstrip() + " ~ 1" * (start[1] == "~") + text[end:]
+    if any(
+        re.search(r"(?<![\w.`])offset\s*\(", each) for each in (text, *(f.text for f in further))
+    ):
+        raise ValueError(
+            "formula: offset(...) must be added to the other terms of the first formula"
+        )
+    if not offsets:
+        return formula, None
+    rest = [Formula(text, first.context) if first.context else text]
+    rest += [each if each.context else each.text for each in further]
+    total = " + ".join(f"({each})" for each in offsets) if len(offsets) > 1 else offsets[0]
+    return rest if further else rest[0], total
 
 
 def parameter_of(text: str) -> tuple[str, str]:

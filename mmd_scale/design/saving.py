@@ -64,7 +64,7 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     expressions = parsed.expressions(columns, {})
     check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
     learnt = {k: v for side in state["transforms"] for k, v in _restored(side).items()}
-    levels = {text: _restored(own) for text, (_, own) in state["factors"][1].items()}
+    levels = {text: _restored(own) for side in state["factors"] for text, (_, own) in side.items()}
     found = {
         text: Variable(each, _learnt_by(each, learnt), levels.get(text))
         for text, each in expressions.items()

@@ -12,11 +12,12 @@ from mmd_scale.data import assembly
 from mmd_scale.data.assembly import Columns
 from mmd_scale.data.frames import is_a, is_frame
 from mmd_scale.families.row_laws import NO_LIMIT
-from mmd_scale.regression.model import CENSORED, CENSORED_TO
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, EVENT
 from mmd_scale.types import Array
 
 _SIDES = {"left": -1.0, "none": 0.0, "right": 1.0, "true": 1.0, "false": 0.0}
 _SIDES |= {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0, "yes": 1.0, "no": 0.0}
+_EVENTS = {word: 1 - side for word, side in _SIDES.items() if word not in ("left", "none", "right")}
 _BEYOND = 10 * NO_LIMIT
 
 
@@ -25,21 +26,33 @@ def sides(name: str, source: Any) -> Columns:
     return assembly.labels(name, source)._replace(encode=_side_numbers)
 
 
-def _side_numbers(piece: Any) -> Array:
+def events(name: str, source: Any) -> Columns:
+    """Return the same sides from a column that is true, or 1, where the event was seen."""
+    return assembly.labels(name, source)._replace(
+        encode=functools.partial(_side_numbers, events=True)
+    )
+
+
+def _side_numbers(piece: Any, events: bool = False) -> Array:
     import pandas as pd
 
     if piece.ndim == 2:
         piece = piece.iloc[:, 0] if is_frame(piece) else piece[:, 0]
     codes, distinct = pd.factorize(pd.Series(piece))
     words = [str(label).strip().lower() for label in distinct]
-    if unknown := [
-        label for label, word in zip(distinct, words, strict=True) if word not in _SIDES
-    ]:
+    meanings = _EVENTS if events else _SIDES
+    unknown = [label for label, word in zip(distinct, words, strict=True) if word not in meanings]
+    if unknown and events:
+        raise ValueError(
+            f"event holds {str(unknown[0])!r}, and each row must have 1 or True if its event was "
+            "seen, and 0 or False if not"
+        )
+    if unknown:
         raise ValueError(
             f"censored holds {str(unknown[0])!r}, and each row must have 'left', 'right' or "
             "'none', or True for 'right' and False for 'none'"
         )
-    return np.array([*map(_SIDES.get, words), np.nan])[codes, None]
+    return np.array([*map(meanings.get, words), np.nan])[codes, None]
 
 
 def limits(name: str, source: Any) -> Columns:
@@ -60,7 +73,16 @@ def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any
     """
     if not is_a(data, "scipy.stats", "CensoredData"):
         return data, {}
-    by_row = ("covariates", "formula", "weights", "counts", "clusters", CENSORED, CENSORED_TO)
+    by_row = (
+        "covariates",
+        "formula",
+        "weights",
+        "counts",
+        "clusters",
+        CENSORED,
+        CENSORED_TO,
+        EVENT,
+    )
     if clash := [name for name in by_row if given.get(name) is not None]:
         raise ValueError(
             f"CensoredData does not keep its rows' order, so it cannot go with {clash[0]}: give "

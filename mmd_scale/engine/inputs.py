@@ -19,10 +19,19 @@ from mmd_scale.engine import censoring
 from mmd_scale.engine.settings import truncation_ends
 from mmd_scale.errors import nearest
 from mmd_scale.models.base import Model
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, GIVEN, HIGH, LOW, Regression
+from mmd_scale.regression.model import (
+    CENSORED,
+    CENSORED_TO,
+    EVENT,
+    GIVEN_OPTIONS,
+    HIGH,
+    LOW,
+    Regression,
+)
 
 ROW_METADATA = (WEIGHT, COUNT, *CLUSTERS)
 _READERS = dict.fromkeys(CLUSTERS, assembly.labels) | {CENSORED: censoring.sides}
+_READERS |= {EVENT: censoring.events}
 _READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
 
 
@@ -45,17 +54,18 @@ class Inputs:
         if names := column_names(covariates):
             used[0] = [_from_a_table("covariates", name, tables[:1])[1][0] for name in names]
             tables[1] = tables[0][list(used[0])]
-        for name in (*GIVEN, *ROW_METADATA):
+        for name in (*GIVEN_OPTIONS, *ROW_METADATA):
             if (value := given.get(name)) is None:
                 continue
             if name == CLUSTER and _several_columns(value, tables):
                 raise ValueError(f"clusters takes one factor or two, and not the columns {value}")
             named[name] = value if isinstance(value, str) else None
             if isinstance(value, str):
-                k, columns, value = _from_a_table(name, value, tables)
-                used[k] += columns
+                k, read_from, value = _from_a_table(name, value, tables)
+                used[k] += read_from
             read = _READERS.get(name, _one_column)
-            options[name] = value if isinstance(value, Columns) else read(name, value)
+            columns = value if isinstance(value, Columns) else read(name, value)
+            options[CENSORED if name == EVENT else name] = columns
         for k, columns in enumerate(used):
             if columns and not whole:
                 tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))
@@ -71,6 +81,7 @@ class Inputs:
         needed: Collection[str],
     ) -> Inputs:
         """New rows for a fitted model. Columns that its options named are found again."""
+        needed = {*needed, EVENT} if CENSORED in needed else needed
         data, censored = censoring.taken_apart(tables[0], {})
         tables, given = (data, tables[1]), {**given, **censored}
         given |= truncation_ends(given.pop("truncated", None))

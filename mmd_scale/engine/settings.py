@@ -10,12 +10,21 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.frames import as_pandas, is_a, is_frame
+from mmd_scale.design.formulas import without_offsets
 from mmd_scale.errors import nearest, one_of, whole_number
 from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.conditional import Conditional
 
-_ON_SCORES_ALONE = ("zeros", "censored", "censored_to", "truncated_below", "truncated_above")
+_ON_SCORES_ALONE = (
+    "zeros",
+    "censored",
+    "event",
+    "censored_to",
+    "truncated_below",
+    "truncated_above",
+    "se",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +56,8 @@ class Settings:
     zeros: str | None = None
     censored: Any = None
     censored_to: Any = None
+    event: Any = None
+    se: Any = None
     #: The pair is taken apart, so that each end is an option with a value for each row.
     truncated: Any = None
     truncated_below: Any = None
@@ -65,6 +76,12 @@ class Settings:
         one_of("link", self.link, (None, *LINKS))
         one_of("zeros", self.zeros, (None, "hurdle", "inflated"))
         vars(self).update(truncation_ends(self.truncated), truncated=None)
+        if self.event is not None and self.censored is not None:
+            raise ValueError("give event or censored, not both: each is the other's opposite")
+        formula, offset = without_offsets(self.formula)
+        if offset and self.offset is not None:
+            raise ValueError("give offset= or offset(...) in the formula, not both")
+        vars(self).update(formula=formula, offset=offset or self.offset)
         if pair := _two_factors(self.clusters):
             vars(self).update(clusters=pair[0], second_clusters=pair[1])
         if self.serial and self.second_clusters is not None:

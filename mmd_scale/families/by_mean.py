@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.families.enumeration import Enumerated
 from mmd_scale.families.family import Derivatives, Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOG, LOGIT
@@ -32,17 +31,42 @@ class Normal(Family):
         return stats.norm
 
     def score(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return (y - values[0]) / values[1]
+        return (y - values[0]) / self.spread(values, trials)
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        return values[0] + values[1] * scores
+        return values[0] + self.spread(values, trials) * scores
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return -(self.score(y, values, trials) ** 2) / 2 - np.log(values[1] * _ROOT_TWO_PI)
+        spread = self.spread(values, trials)
+        return -(self.score(y, values, trials) ** 2) / 2 - np.log(spread * _ROOT_TWO_PI)
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
         z = self.score(y, values, trials)
         return Derivatives([z, z * z - 1], [[1.0, 2 * z], [2 * z, 2 * z * z]])
+
+
+class NormalWithErrors(Normal):
+    """Each row has a known standard error, and ``scale`` is the spread beyond that.
+
+    The errors take the place of the trials. A row without one is a true value.
+    """
+
+    vanishing = "scale"
+    symmetric = False  # a kernel's errors are too rough for the few rows of a meta-analysis
+
+    def spread(self, values: PartValues, trials: Any) -> Any:
+        return values[1] if trials is None else np.hypot(values[1], trials)
+
+    def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
+        return {"loc": values[0], "scale": self.spread(values, trials)}
+
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
+        """The scale's curvature is the expected one, which stays positive near a scale of 0."""
+        z, share = self.score(y, values, trials), (values[1] / self.spread(values, trials)) ** 2
+        return Derivatives([z, share * (z * z - 1)], [[1.0, 0.0], [0.0, 2 * share**2]])
+
+    def mean(self, values: PartValues, trials: Any) -> Array:
+        return np.asarray(values[0])
 
 
 class Student(Family):
@@ -151,9 +175,13 @@ class Beta(Family):
 
 
 class Poisson(Family):
-    name, support, discrete, atoms = "poisson", "counts", True, (0.0,)
+    name, support, discrete, atoms = "poisson", "0 or positive", True, (0.0,)
     parts: tuple[Part, ...] = (Part("mu", LOG),)
     canonical = True
+
+    def inside(self, y: Array, trials: Any = None) -> Array:
+        """Amounts that are not whole serve too, since the equation of the mean holds for any."""
+        return y >= 0
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         return np.where(y < 0, 0.0, special.pdtr(y, values[0]))
@@ -172,7 +200,8 @@ class Poisson(Family):
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
         """By Chernoff's bound as Zubkov and Serov sharpened it, the deviance's root is one."""
-        return np.sqrt(2 * (y * np.log(np.maximum(y, 1) / values[0]) - y + values[0]))
+        roots = np.sqrt(2 * (y * np.log(np.maximum(y, 1) / values[0]) - y + values[0]))
+        return np.where(y == np.floor(y), roots, np.inf)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))
@@ -204,28 +233,6 @@ class NegativeBinomial(Family):
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return rng.poisson(np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), 1e18))
-
-
-def _is_binary(y: Array) -> Array:
-    return (y == 0) | (y == 1)
-
-
-class Bernoulli(Family):
-    name, parts, support = "bernoulli", (Part("p", LOGIT),), "0 or 1"
-    discrete, atoms = True, (0.0, 1.0)
-    requirement = ResponseRequirement(
-        _is_binary, "a response other than 0 or 1", "recode it for bernoulli"
-    )
-
-    def inside(self, y: Array, trials: Any = None) -> Array:
-        return _is_binary(y)
-
-    def linked(self, y: Array, trials: Any = None) -> Array:
-        """The logit's tangent at one half."""
-        return 4 * y - 2
-
-    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        return np.log(1 - y + (2 * y - 1) * values[0])
 
 
 class Binomial(Family):

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mmd_scale.families import by_mean
+import numpy as np
+
+from mmd_scale.errors import Refusal
+from mmd_scale.families import by_mean, classes
 from mmd_scale.families.family import Family
 from mmd_scale.families.laws.simple import Dirac, GAndK
+from mmd_scale.families.links import LINKS, LOGIT
+from mmd_scale.families.tweedie import Tweedie
 from mmd_scale.models.base import Model
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.custom import ScoreModel, Simulator
@@ -35,7 +41,10 @@ FAMILIES: dict[str, Entry] = {
     "normal_mixture": Entry(model=NormalMixture),
     "dirac": Entry(model=Dirac),
     "g_and_k": Entry(model=GAndK),
-    "bernoulli": Entry(family=by_mean.Bernoulli()),
+    "bernoulli": Entry(family=classes.Bernoulli()),
+    "ordinal": Entry(family=classes.Ordinal()),
+    "multinomial": Entry(family=classes.Multinomial()),
+    "tweedie": Entry(family=Tweedie()),
     "poisson": Entry(family=by_mean.Poisson()),
     "gamma": Entry(family=by_mean.Gamma()),
     "expon": Entry(family=by_mean.Exponential()),
@@ -46,17 +55,94 @@ FAMILIES: dict[str, Entry] = {
     "t": Entry(family=by_mean.Student()),
     "lognorm": Entry(family=by_mean.LogNormal()),
 }
+#: What other tools call some of them.
+ALIASES = {
+    alias: name
+    for name, aliases in {
+        "normal": "norm gaussian linear ols",
+        "bernoulli": "logit binary",
+        "binom": "binomial",
+        "betabinom": "betabinomial beta_binomial",
+        "nbinom": "negbin negbinomial negativebinomial negative_binomial nbinom2",
+        "poisson": "quasipoisson",
+        "expon": "exponential",
+        "lognorm": "lognormal log_normal",
+        "t": "student student_t studentt",
+        "weibull_min": "weibull",
+        "fisk": "loglogistic log_logistic",
+        "gumbel_r": "gumbel",
+        "genextreme": "gev",
+        "invgauss": "inverse_gaussian inversegaussian",
+        "ordinal": "ordered cumulative polr",
+        "multinomial": "categorical mnlogit",
+    }.items()
+    for alias in aliases.split()
+}
+#: These have no law of SciPy's, and so need a formula or covariates.
+ONLY_REGRESSIONS = ("ordinal", "multinomial", "tweedie")
 # These have parameters of their own, and a law without covariates keeps SciPy's.
 _RENAMED = ("gamma", "beta", "nbinom", "binom", "betabinom")
 
 
+def usual_name(model: Any) -> Any:
+    """Return this package's name for another tool's, in any case. Anything else stays as it is."""
+    if not isinstance(model, str) or model in FAMILIES:
+        return model
+    word = re.sub(r"[ .-]", "_", model.strip().lower())
+    if word in ("probit", "cloglog"):
+        raise ValueError(f"{model!r} is a link: give the model 'bernoulli' with link={word!r}")
+    return ALIASES.get(word, word if word in FAMILIES else model)
+
+
+def as_seen(
+    family: Family, labels: Sequence[Any], link: str | None, mislabelled: bool, errors: bool
+) -> Family:
+    """Return a family for the ``labels`` of its classes, or for rows with known ``errors``."""
+    if errors:
+        if family.name != "normal":
+            raise ValueError(f"se is for the normal model, and not for {family.name}")
+        return by_mean.NormalWithErrors()
+    if not isinstance(family, classes.Classes):
+        return family
+    if len(labels) == 1:
+        raise Refusal(f"data is constant: every response is {labels[0]}", "constant")
+    if len(labels) > classes.MOST_CLASSES:
+        raise ValueError(
+            f"the response has {len(labels):,} classes, and the limit is {classes.MOST_CLASSES}"
+        )
+    if isinstance(family, classes.Ordinal):
+        if link in ("identity", "log"):
+            raise ValueError(f"link={link!r} does not suit the ordinal model, which is for chances")
+        seen: classes.Classes = classes.Ordinal(labels, LINKS[link] if link else LOGIT)
+    else:
+        seen = type(family)(labels)  # type: ignore[call-arg]
+    return classes.Mislabelled(seen) if mislabelled else seen
+
+
+def family_state(family: Family) -> dict[str, Any]:
+    """Return the arguments of ``as_seen`` that give a family of classes again."""
+    if not isinstance(family, classes.Classes):
+        return {}
+    clean = getattr(family, "clean", family)
+    labels = [_plain(each) for each in clean.labels]
+    link = clean.link.name if isinstance(clean, classes.Ordinal) else None
+    return {"classes": {"labels": labels, "link": link, "mislabelled": clean is not family}}
+
+
+def _plain(label: Any) -> Any:
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if isinstance(label, int | float) else str(label)
+
+
 def resolve(model: Any, fixed: Any, d: int) -> Model:
     """Return the model for d columns, in the user's units."""
-    fixed = as_fixed(fixed)
+    fixed, model = as_fixed(fixed), usual_name(model)
     if isinstance(model, Simulator):
         return (BlackBox if model.is_black_box else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):
         return Scored(model, fixed, d)
+    if isinstance(model, str) and model in ONLY_REGRESSIONS:
+        raise ValueError(f"the {model} model needs covariates, or a formula such as 'y ~ 1'")
     if (entry := _listed(model)).model:
         return entry.model(fixed, d)
 
@@ -78,6 +164,7 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
 
 def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Family:
     """Return the family of a regression, or of a ``plain`` law that is fitted on normal scores."""
+    model = usual_name(model)
     if (entry := _listed(model)).family and not (plain and entry.family.name in _RENAMED):
         return entry.family
     if entry.model or isinstance(model, Simulator | ScoreModel | type):
@@ -99,7 +186,7 @@ def _listed(model: Any) -> Entry:
 
         name = str(getattr(model, "name", ""))
         model = name if getattr(stats, name, None) is model else ""
-    return FAMILIES.get("normal" if model == "norm" else model, Entry())
+    return FAMILIES.get(ALIASES.get(model, model), Entry())
 
 
 def _distribution(model: Any) -> Any:
@@ -107,6 +194,7 @@ def _distribution(model: Any) -> Any:
 
     if isinstance(model, str):
         others = tuple(name for name, each in FAMILIES.items() if each.model or each.distribution)
+        others += ONLY_REGRESSIONS
         return _listed(model).distribution or scipy_family(model, "model", others)
     if isinstance(model, stats.rv_continuous | stats.rv_discrete):
         return model

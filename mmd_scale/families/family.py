@@ -42,7 +42,8 @@ class Derivatives(NamedTuple):
 class Family:
     """A SciPy distribution, with the parameter that a regression's first formula is for first.
 
-    ``trials`` is each row's number of trials where the family has any, and otherwise None.
+    ``trials`` is each row's number of trials or its known standard error, where the family
+    takes either, and otherwise None.
     """
 
     name: str
@@ -62,6 +63,12 @@ class Family:
     symmetric = False
     #: Whether the log density's curvature is the same for every response, and so is its mean.
     canonical = False
+    #: Whether a response is one of a few classes, so that none is far out.
+    categorical = False
+    #: Whether its parameters give a chance of exact zeros. Its methods are then those of the rest.
+    implies_zeros = False
+    #: A parameter that real data often puts at 0, where it drops out of the model.
+    vanishing: str | None = None
     #: What every response must meet. Without one, a response outside the support is an outlier.
     requirement: ResponseRequirement | None = None
     #: The ends of the support that have mass of their own, so that covariates can separate them.
@@ -81,6 +88,18 @@ class Family:
     def response_link(self) -> Link:
         """The scale on which the responses' errors are about additive."""
         return self.parts[0].link if self.central else IDENTITY
+
+    def spread(self, values: PartValues, trials: Any) -> Any:
+        """Return a change of a location that moves the law by about its spread."""
+        return values[1]
+
+    def zero_logit(self, values: PartValues) -> Array:
+        """Return the logit of the chance of a zero, if it ``implies_zeros``."""
+        raise NotImplementedError
+
+    def start(self, y: Array) -> list[float]:
+        """Return coordinates to start from, or none if matching the residuals' quantiles serves."""
+        return []
 
     def inside(self, y: Array, trials: Any = None) -> Array:
         """Return which responses lie in the support, for some value of the parameters."""

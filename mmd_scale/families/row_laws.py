@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, log_ndtr, ndtr, ndtri
 
+from mmd_scale.families.classes import Classes
 from mmd_scale.families.family import Family
 from mmd_scale.types import Array
 
@@ -46,7 +47,8 @@ class RowLaws:
 
     def unit(self, k: int) -> Any:
         """Return a change of one coordinate that moves the law by about its spread, or more."""
-        return self.values[1] if k == 0 and self.family.moves == "loc" else 1.0
+        is_location = k == 0 and self.family.moves == "loc"
+        return self.family.spread(self.values, self.trials) if is_location else 1.0
 
     @property
     def untruncated(self) -> RowLaws:
@@ -58,11 +60,13 @@ class RowLaws:
         if not self.zeros:
             return self
         low = 0.0 if self.family.discrete else None
-        return RowLaws(self.family, self.coordinates[:-1], self.trials, low)
+        return RowLaws(self.family, self.coordinates[: len(self.family.parts)], self.trials, low)
 
     @cached_property
     def zero_logit(self) -> Array:
         """The logit of the chance of a zero, which inflation adds to the family's own."""
+        if self.family.implies_zeros:
+            return self.family.zero_logit(self.values)
         logit = np.asarray(self.coordinates[-1])
         if self.zeros == "hurdle" or not self.family.discrete:
             return logit
@@ -123,6 +127,12 @@ class RowLaws:
             return mean
         positive = ndtr(-self._plain_score(np.zeros(1))) if self.family.discrete else 1.0
         return mean * expit(-self.zero_logit) / positive
+
+    def outcomes(self) -> Array:
+        """Return the mean, or the chance of each ordinal or multinomial class, on a first axis."""
+        if isinstance(self.family, Classes) and self.family.name != "bernoulli":
+            return self.family.true_chances(self.values)[self.family.places]
+        return np.asarray(self.mean())[None]
 
     def draw(self, rng: np.random.Generator, size: Any) -> Array:
         """Return a response for each of so many rows, or for each place of a shape."""

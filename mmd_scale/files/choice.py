@@ -17,7 +17,7 @@ from mmd_scale.files.columns import Column, Request, by_default, find, folded
 
 #: A column is read as numbers, as levels in text, as keys of their own type, or as times.
 Role = Literal["number", "level", "key", "date", "duration"]
-_ROLES: dict[str, Role] = {"censored": "level", **dict.fromkeys(CLUSTERS, "key")}
+_ROLES: dict[str, Role] = {"censored": "level", "event": "level", **dict.fromkeys(CLUSTERS, "key")}
 
 _MIXED: dict[str, Role] = {"text": "level", "date": "key", "duration": "duration", "empty": "level"}
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mmd_scale.data.rows import CLUSTERS
+from mmd_scale.design.formulas import without_offsets
 from mmd_scale.errors import nearest
 from mmd_scale.types import Array
 
@@ -67,8 +68,11 @@ class Request:
             raise ValueError(
                 "--formula names the columns: give no --column, --covariate or --factor"
             )
-        if self.censored_cells and "censored" in self.row_metadata:
-            raise ValueError("give --censored or --censored-cells, not both")
+        for name in self.row_metadata.keys() & {"censored", "event"} if self.censored_cells else ():
+            raise ValueError(f"give --{name} or --censored-cells, not both")
+        formula, offset = without_offsets(self.formula)
+        if offset:
+            vars(self).update(formula=formula, row_metadata={"offset": offset, **self.row_metadata})
         if self.whole_table and (self.columns or self.all_columns):
             raise ValueError("--whole-table takes every column: give no --column or --all-columns")
         if self.all_columns and self.columns:

@@ -12,13 +12,13 @@ import numpy as np
 
 from mmd_scale.engine.inputs import ROW_METADATA, column_names
 from mmd_scale.engine.settings import Settings
-from mmd_scale.regression.model import GIVEN
+from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.runtime import execution
 from mmd_scale.store import format
 from mmd_scale.types import Array
 
 #: The arguments that may have a value for each row.
-BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN)
+BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN_OPTIONS)
 #: A group with more rows is not gathered in one place, but read block by block.
 HUGE = 2**22
 _MOST_STORED = 20_000_000

@@ -135,7 +135,7 @@ class Model(ABC):
     hints: tuple[Values, ...] = ()
     #: Whether one model can stand for several groups at once, each in units of its own.
     stackable = False
-    #: Whether the law can only give 0 and 1, so that no row is far out.
+    #: Whether the law gives one of a few classes, so that no row is far out.
     binary = False
     #: How many of the ``coefficients`` belong to covariates.
     slopes = 0

@@ -81,7 +81,8 @@ def _shape_coordinates(laws: RowLaws) -> list[Any]:
     """
     free = {"loc": 2, "scale": 1, None: 0}[laws.family.moves]
     found = [*[0.0] * free, *laws.coordinates[free:]]
-    found.append(0.0 if laws.trials is None else np.log(laws.trials))
+    scale = laws.coordinates[1] if laws.family.moves == "loc" else 0.0  # of known errors
+    found.append(0.0 if laws.trials is None else np.log(laws.trials) - scale)
     for k, limit in enumerate((laws.low, laws.high)):
         if limit is None:
             found.append(0.0)
@@ -95,7 +96,8 @@ def _shape_coordinates(laws: RowLaws) -> list[Any]:
 def _laws_of_shape(like: RowLaws, coordinates: list[Array]) -> RowLaws:
     """Return the laws that have some ``_shape_coordinates``."""
     *own, trials, low, high = coordinates
-    laws = RowLaws(like.family, own, None if like.trials is None else np.round(np.exp(trials)))
+    trials = np.round(np.exp(trials)) if like.family.discrete else np.exp(trials)
+    laws = RowLaws(like.family, own, None if like.trials is None else trials)
 
     def limit(coordinate: Array) -> Array:
         return (

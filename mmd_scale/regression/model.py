@@ -16,8 +16,10 @@ from mmd_scale.design.design import Design, response_column
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.saving import design_state
 from mmd_scale.errors import nearest
+from mmd_scale.families.catalogue import family_state
+from mmd_scale.families.classes import Classes
 from mmd_scale.families.family import Family, Part
-from mmd_scale.families.links import LOG, LOGIT, Link
+from mmd_scale.families.links import IDENTITY, LOG, LOGIT, Link
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
@@ -27,7 +29,11 @@ from mmd_scale.types import Array
 #: What a row may say of its law, and of how its response was seen, by the options' names.
 OFFSET, TRIALS, LOW, HIGH = "offset", "trials", "truncated_below", "truncated_above"
 CENSORED, CENSORED_TO = "censored", "censored_to"
-GIVEN = (OFFSET, TRIALS, LOW, HIGH, CENSORED, CENSORED_TO)
+SE = "se"
+GIVEN = (OFFSET, TRIALS, LOW, HIGH, CENSORED, CENSORED_TO, SE)
+#: This option says the opposite of ``censored``, whose column it becomes.
+EVENT = "event"
+GIVEN_OPTIONS = (*GIVEN, EVENT)
 ZERO = Part("zero", LOGIT)
 
 
@@ -69,7 +75,7 @@ class Specification:
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return (*self.family.parts, *[ZERO] * bool(self.zeros))
+        return (*self.family.parts, *[ZERO] * (bool(self.zeros) and not self.family.implies_zeros))
 
 
 class Predictor(NamedTuple):
@@ -109,7 +115,8 @@ class Split(NamedTuple):
 
     @property
     def trials(self) -> Any:
-        return self.given.get(TRIALS)
+        """Each row's trials or its known standard error, if the family takes either."""
+        return self.given.get(TRIALS, self.given.get(SE))
 
 
 class Regression(Model):
@@ -149,13 +156,15 @@ class Regression(Model):
             for smooth in each.design.smooths if each.design else ():
                 own[1 + smooth.penalised] = False
         self.coefficients = 0 if self.plain else int(self.unpenalised[0].sum())
-        self.slopes, self.binary = int(self.moving[0][1:].sum()), bool(self.family.requirement)
+        self.slopes, self.binary = int(self.moving[0][1:].sum()), self.family.categorical
 
     def _predictors(self) -> list[Predictor]:
         found, start, own = list[Predictor](), 1, self.specification
         for k, part in enumerate(own.parts):
             design = own.others.get(part.name) if k else own.design
             prefix, link = (f"{part.name}_", part.link) if k else ("", own.link or part.link)
+            if own.family.name == "multinomial":  # whose first class is like any other
+                prefix = f"{part.name}_"
             names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
             columns = slice(start, start := start + (design.width if design else 0))
             found.append(Predictor(link, *names, design, columns))
@@ -203,7 +212,8 @@ class Regression(Model):
         )
         link = f" with the {link.name} link" if (link := self.specification.link) else ""
         title += "multilevel " * any(not each.absorbed for each in self.groupings)
-        return f"{title}{self.name}{' regression' * (not self.plain)}{link}"
+        errors = " with known errors" * (SE in self.tail)
+        return f"{title}{self.name}{' regression' * (not self.plain)}{link}{errors}"
 
     @property
     def bandwidth(self) -> Array:
@@ -230,7 +240,10 @@ class Regression(Model):
             elif each.link == LOG:
                 found.append(Parameter(each.intercept, lower=0.0, unit=np.exp(origin)))
             else:
-                found.append(Parameter(each.intercept, (), *each.link[3:], origin, step))
+                width = self.prior_width if self.binary and each.link == IDENTITY else None
+                found.append(
+                    Parameter(each.intercept, (), *each.link[3:], origin, step, width=width)
+                )
         order = {"loc": 1, "scale": 2, "zero": 3}  # SciPy's, after the shapes
         return sorted(found, key=lambda p: order.get(p.name, 0)) if self.plain else found
 
@@ -264,13 +277,17 @@ class Regression(Model):
     def columns(self, data: Any, covariates: Any) -> list[Columns]:
         """Return the response and every predictor's covariates, from the arguments of a fit."""
         if not self.plain:
-            others = (each.design.covariates(data) for each in self.predictors[1:] if each.design)
             table = data if self.design.formula else covariates
+            others = (each.design.covariates(table) for each in self.predictors[1:] if each.design)
             levels = (own for each in self.groupings for own in each.encoded(table))
-            return [*self.design.columns(data, covariates), *others, *levels]
+            return [*self.design.columns(data, covariates, self._labels), *others, *levels]
         if covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
-        return [response_column(data)]
+        return [response_column(data, self._labels)]
+
+    @property
+    def _labels(self) -> Sequence[Any]:
+        return self.family.labels if isinstance(self.family, Classes) else ()
 
     def lenient(self) -> Self:
         """Return the model for which a row is missing if it has a level or a value too new."""
@@ -419,7 +436,7 @@ class Regression(Model):
 
     def state(self) -> dict[str, Any]:
         own = self.specification
-        return {
+        return family_state(self.family) | {
             "design": own.design and design_state(own.design),
             "others": {name: design_state(design) for name, design in own.others.items()},
             "link": own.link and own.link.name,

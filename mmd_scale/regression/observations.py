@@ -10,7 +10,16 @@ import numpy as np
 
 from mmd_scale.errors import Refusal
 from mmd_scale.families.row_laws import NO_LIMIT, RowLaws, normal_mass
-from mmd_scale.regression.model import CENSORED, CENSORED_TO, HIGH, LOW, Regression, Split
+from mmd_scale.regression.model import (
+    CENSORED,
+    CENSORED_TO,
+    HIGH,
+    LOW,
+    SE,
+    TRIALS,
+    Regression,
+    Split,
+)
 from mmd_scale.types import Array
 
 #: Scores are cut off here, where a tail's mass is 1e-198. A row that lies further has no weight.
@@ -56,7 +65,7 @@ def check_responses(model: Regression, rows: Split) -> None:
     if model.specification.zeros:
         if np.any(rows.given.get(CENSORED, 0) < 0):
             raise Refusal("zeros cannot go with rows censored on the left, which may be 0 or not")
-        if not zero.any():
+        if not (zero.any() or model.family.implies_zeros):
             raise Refusal("zeros is for responses of which some are exactly 0, and none is")
     judged = exact & ~(zero & bool(model.specification.zeros))
     inside = model.family.inside(rows.y, rows.trials)
@@ -74,7 +83,9 @@ def check_responses(model: Regression, rows: Split) -> None:
 
 def check_given(rows: Split) -> None:
     """Refuse trials and limits that no row can have."""
-    if rows.trials is not None and np.any((rows.trials < 1) | (rows.trials % 1 > 0)):
+    if np.any(rows.given.get(SE, 1.0) <= 0):
+        raise Refusal("se must be positive in every row")
+    if TRIALS in rows.given and np.any((rows.trials < 1) | (rows.trials % 1 > 0)):
         raise Refusal("trials must be whole numbers, of at least 1")
     if CENSORED_TO in rows.given:
         upper = rows.given[CENSORED_TO]

@@ -114,10 +114,11 @@ class Comparison:
 
     @cached_property
     def plain_scores(self) -> Scores:
-        """The scores, neither stretched nor cut off. A 0 or 1, or an exact zero, may have any."""
+        """The scores, neither stretched nor cut off. A class, or an exact zero, may have any."""
         anywhere = np.full(self._shape, np.inf)
         if self.model.binary:
-            return Scores(-anywhere, anywhere)
+            inside = self.model.family.inside(self.rows.y)
+            return Scores(np.where(inside, -anywhere, anywhere), anywhere)
         with np.errstate(all="ignore"):
             low, high = row_scores(self.laws, self.rows)
         if not self.laws.zeros:
@@ -172,9 +173,9 @@ class Comparison:
         """Return a family's terms with those of any zeros, and in the predictors' own units."""
         with np.errstate(all="ignore"):
             if self.model.binary:
-                terms = self._of_an_event(None, derivatives)
+                terms = self._of_a_class(derivatives)
             elif self.laws.zeros:
-                terms = self._of_an_event(family_terms(), derivatives)
+                terms = self._with_zeros(family_terms(), derivatives)
             else:
                 terms = family_terms()
             for k, factor in enumerate(self._factors):
@@ -254,35 +255,39 @@ class Comparison:
             information = np.where(exact, information, lines[:-1, None] * lines[:-1])
         return RowTerms(lines, slopes, information)
 
-    def _of_an_event(self, rest: RowTerms | None, derivatives: bool) -> RowTerms:
-        """Return the likelihood's terms for a 1, or for an exact zero with those of the ``rest``.
+    def _of_a_class(self, derivatives: bool) -> RowTerms:
+        """Return the likelihood's terms, under any kernel, since no class is far from another."""
+        gradients, information = likelihood.derivatives(
+            self.laws, self.rows, self._moving, derivatives
+        )
+        inside = self.model.family.inside(self.rows.y)
+        lines = np.concatenate([gradients, np.ones((1, *gradients.shape[1:]))]) * inside
+        if information is None:
+            return RowTerms(lines)
+        information *= inside
+        return RowTerms(lines, np.concatenate([information, 0 * information[:1]]), information)
+
+    def _with_zeros(self, rest: RowTerms, derivatives: bool) -> RowTerms:
+        """Return the likelihood's terms for an exact zero, with those of the ``rest``.
 
         Any other row counts as often as its closeness says, so that a far one does not count.
         """
         laws = self.laws
-        if rest is None:
-            event, logit = self.rows.y == 1, np.nan_to_num(laws.coordinates[0])
-            gradient, closeness = np.ones((1, 1, 1)), np.ones(self._shape)
-        else:
-            event, logit = (self.rows.y == 0) & seen_exactly(self.rows), laws.zero_logit
-            gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
-            gradient = np.nan_to_num(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
-            rest = RowTerms(*(None if each is None else each * ~event for each in rest))  # type: ignore[arg-type]
-            closeness = rest.lines[-1] + event
-        chance = np.nan_to_num(expit(logit))
-        lines = np.concatenate([gradient * (event - chance * closeness), closeness[None]])
-        if rest is not None:
-            lines[:-1] += rest.lines[:-1]
+        zero, logit = (self.rows.y == 0) & seen_exactly(self.rows), laws.zero_logit
+        gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
+        gradient = np.nan_to_num(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
+        rest = RowTerms(*(None if each is None else each * ~zero for each in rest))  # type: ignore[arg-type]
+        closeness, chance = rest.lines[-1] + zero, np.nan_to_num(expit(logit))
+        lines = np.concatenate([gradient * (zero - chance * closeness), closeness[None]])
+        lines[:-1] += rest.lines[:-1]
         if not derivatives:
             return RowTerms(lines)
         information = gradient[:, None] * gradient * (chance * (1 - chance) * closeness)
         slopes = np.concatenate([information, 0 * information[:1]])
-        if rest is not None and rest.slopes is not None:
+        if rest.slopes is not None:
             slopes += rest.slopes
             slopes[:-1] -= gradient[:, None] * (chance * rest.slopes[-1])
-        if rest is not None:
-            information += rest.information
-        return RowTerms(lines, slopes, information)
+        return RowTerms(lines, slopes, information + rest.information)
 
 
 def _combined(polynomials: Array, size: int, functions: Array) -> Array:

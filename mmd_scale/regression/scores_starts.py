@@ -108,7 +108,9 @@ def matched_constants(
         for k, each in enumerate(model.predictors)
         if not each.design and each.intercept in model.fixed
     }
-    if not family.central:
+    if start := family.start(rows.y):
+        found[..., : len(start)] = start
+    elif not family.central:
         assert plain_fit
         values = plain_fit(lines.rows.y)
         with np.errstate(all="ignore"):
@@ -123,7 +125,7 @@ def matched_constants(
         found[..., : len(family.parts)] = _matched(model, lines, held, exact).reshape(
             count, fits, -1
         )
-    if model.specification.zeros:
+    if model.specification.zeros and not family.implies_zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
         share /= 1 + (family.discrete and model.specification.zeros == "inflated")
         found[..., -1] = model.predictors[-1].link.apply(share)
@@ -150,7 +152,7 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
     seen = seen[:, [3]] + (seen - seen[:, [3]]) / exact**0.5
     grid, by_scale = _grid(model, held), family.moves == "loc"
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
-    trials = None if trials is None else np.round(np.median(trials))
+    trials = np.round(np.median(trials)) if family.takes_trials else None
     laws = RowLaws(family, [typical, *grid.T[1:, :, None]], trials)
     with np.errstate(all="ignore"):
         expected = family.linked(laws.quantile(_SCORES), trials) - typical

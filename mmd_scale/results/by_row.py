@@ -11,6 +11,7 @@ from scipy.special import chdtri, ndtr
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Cleaner
+from mmd_scale.families.classes import Mislabelled, Multinomial
 from mmd_scale.families.row_laws import normal_mass, score_of
 from mmd_scale.models.base import Model
 from mmd_scale.models.gaussian import GaussianModel
@@ -58,6 +59,8 @@ def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
 
 def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
     """Return 1 less each row's closeness to its law. On normal scores the narrow kernel judges."""
+    if isinstance(model, Regression) and isinstance(model.family, Multinomial | Mislabelled):
+        return np.ravel(model.family.doubt(x[:, 0], model.laws(theta, x).values))
     if model.metric == "scores":
         low, high = map(cut_off, score_intervals(model, theta, x))
         closeness = basis.over_intervals(low, high, NARROW, 0, False).values[0]

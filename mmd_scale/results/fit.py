@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,16 +17,16 @@ from mmd_scale.engine.estimation.estimate import Estimate
 from mmd_scale.engine.estimation.solving import bounded, estimate
 from mmd_scale.engine.inputs import Inputs
 from mmd_scale.engine.problem import Problem
+from mmd_scale.errors import one_of
 from mmd_scale.models.base import Model
 from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
-from mmd_scale.regression.model import GIVEN, Regression
-from mmd_scale.results import by_row, hypotheses, left_out, report, state
+from mmd_scale.regression.model import GIVEN, GIVEN_OPTIONS, Regression
+from mmd_scale.results import averages, by_row, hypotheses, left_out, prediction, report, state
 from mmd_scale.results import levels as factors
 from mmd_scale.results.entries import COLUMNS, Entries
 from mmd_scale.results.explained import r_squared
-from mmd_scale.results.prediction import predicted
 from mmd_scale.results.sensitivity import check_epsilon, widened
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
@@ -229,6 +229,7 @@ class Fit:
         quantiles: Any = None,
         level: float = 0.95,
         unseen: str = "raise",
+        effects: bool = True,
     ) -> Any:
         """A regression's mean response for each row. Dask or zarr input gives a lazy result.
 
@@ -240,12 +241,65 @@ class Fit:
         random factor has an effect of 0, and its intervals allow for the effects' variance.
         A warning counts such rows, unless ``unseen`` is "nan".
         A binomial's mean is its probability, unless there are trials or a response's interval.
+        An ordinal or a multinomial model gives a table with each class's chance.
+
+        With ``effects=False`` every random effect is 0, and its columns are not needed.
         """
+        one_of("effects", effects, (True, False))
+        entries = self._entries
+        if not effects:
+            model = prediction.regression_of(self._model, "predict")
+            entries = replace(entries, model=prediction.without_random_effects(model))
         given = {"offset": offset, "trials": trials}
         levels = None if quantiles is None else checked_probabilities(quantiles)
-        return predicted(
-            self._entries, self._named, covariates, given, interval, levels, level, unseen
-        )
+        arguments = covariates, given, interval, levels, level, unseen
+        return prediction.predicted(entries, self._named, *arguments)
+
+    @borrowed_settings()
+    def means(
+        self,
+        table: Any,
+        column: str,
+        by: Any = None,
+        level: float = 0.95,
+        *,
+        at: Any = None,
+        response: Any = None,
+    ) -> pd.DataFrame:
+        """The mean response if every row had each level of a column, with its error and interval.
+
+        The mean is over the table's rows, or over those with each value of the columns ``by``, and
+        over the law of any random effects. ``at`` chooses the column's values. Rows that stand
+        apart are left out if the table has the formula's response, or if ``response`` gives it.
+        """
+        return averages.means(self, table, column, by, at, level, response)
+
+    @borrowed_settings()
+    def average_effects(
+        self, table: Any, column: str, by: Any = None, level: float = 0.95, *, response: Any = None
+    ) -> pd.DataFrame:
+        """The mean response's slope in a column, or each level's ``means`` less the first's.
+
+        The table has estimate, stderr, lower, upper and p_value. The rows are as for ``means``.
+        """
+        return averages.average_effects(self, table, column, by, level, response)
+
+    @borrowed_settings()
+    def survival(
+        self,
+        covariates: Any = None,
+        times: Any = None,
+        level: float = 0.95,
+        *,
+        offset: Any = None,
+        unseen: str = "raise",
+    ) -> Any:
+        """For each row and time, the chance that the response is later: estimate, lower and upper.
+
+        A law without covariates takes only the ``times``.
+        """
+        arguments = covariates, offset, times, level, unseen
+        return prediction.survival(self._entries, self._named, *arguments)
 
     def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> Any:
         """For each row, 1 - min(1, E k(x, Y) / E k(Y, Y')): 0 in the bulk, and 1 far from it.
@@ -293,7 +347,7 @@ class Fit:
     def _for_each_row(
         self, function: by_row.ByRow, data: Any, covariates: Any, given: Mapping[str, Any]
     ) -> Any:
-        for name in given.keys() - {*GIVEN, "truncated"}:
+        for name in given.keys() - {*GIVEN_OPTIONS, "truncated"}:
             raise TypeError(f"{function.__name__}() has no argument {name!r}")
         inputs = Inputs.like(self._model, self._named, (data, covariates), given, GIVEN)
         x = side_by_side(inputs.columns(self._model, self.columns))[0]

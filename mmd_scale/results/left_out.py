@@ -24,7 +24,7 @@ def apart(model: Model, theta: Array, x: Array) -> Array:
         kept = equations.attached(equations.compared(theta[None]))[0]
     else:
         kept = equations.leverage_weights(model.kernel_shape)[0] == 1
-        kept &= by_row.outlier_scores(model, theta, x) <= OUTLYING
+        kept &= model.binary | (by_row.outlier_scores(model, theta, x) <= OUTLYING)
     return ~(kept & model.heeded(equations.rows))
 
 

@@ -32,6 +32,33 @@ _COLUMNS = ["estimate", "lower", "upper"]
 _STEP = 1e-4  # of central differences, in a predictor's standard errors
 
 
+def regression_of(model: Model, what: str) -> Regression:
+    """Return a model that has covariates, or refuse ``what`` needs them."""
+    if not isinstance(model, Regression) or model.plain:
+        cause = "is a simulator's" if model.name == "simulator" else "had no covariates"
+        raise ValueError(f"{what} is for a regression, and this fit {cause}")
+    return model
+
+
+def without_random_effects(model: Regression) -> Regression:
+    """Return the model for predictions in which every random effect is 0."""
+    pairs = zip(model.groupings, model.effects, strict=True)
+    absorbed = [(grouping, effects) for grouping, effects in pairs if grouping.absorbed]
+    groupings = tuple(grouping for grouping, _ in absorbed)
+    return model.changed(
+        specification=replace(model.specification, groupings=groupings),
+        groupings=groupings,
+        effects=[effects for _, effects in absorbed],
+    )
+
+
+def class_labels(model: Any) -> list[Any]:
+    """Return the labels of an ordinal or a multinomial model's classes, and none for any other."""
+    if not model.binary or model.name == "bernoulli":
+        return []
+    return [model.family.labels[k] for k in model.family.places]
+
+
 def new_rows(
     model: Model,
     named: Mapping[str, Any],
@@ -45,9 +72,7 @@ def new_rows(
     Its laws are those before any censoring or truncation. Without trials a binomial's mean is its
     probability. They are needed for ``counts``.
     """
-    if not isinstance(model, Regression) or model.plain:
-        cause = "is a simulator's" if model.name == "simulator" else "had no covariates"
-        raise ValueError(f"predict is for a regression, and this fit {cause}")
+    model = regression_of(model, "predict")
     one_of("unseen", unseen, ("raise", "nan"))
     own, lenient = model.specification, unseen == "nan"
     named = dict.fromkeys(name for name in own.constants if given.get(name) is not None) | dict(
@@ -101,6 +126,14 @@ def predicted(
     if unseen == "raise":
         warn_of_unseen_levels(model, x)
     values = estimates.space.values_at(estimates.theta)
+    if labels := class_labels(model):
+        if interval or quantiles is not None:
+            raise ValueError(
+                f"the {model.name} model predicts each class's chance, without interval or "
+                "quantiles. For intervals, use means"
+            )
+        work = functools.partial(_by_tiles, Forecast.chances, model, values, None, (len(labels),))
+        return _as_table(work, x, covariates, None, labels)
     if not interval and quantiles is None:
         work = functools.partial(_by_tiles, Forecast.mean, model, values, None, ())
         if isinstance(x, np.ndarray):
@@ -116,10 +149,61 @@ def predicted(
     return _as_table(work, x, covariates, quantiles)
 
 
-def _as_table(
-    work: Callable[[Any], Array], x: Any, covariates: Any, quantiles: Array | None
+def survival(
+    estimates: Entries,
+    named: Mapping[str, Any],
+    covariates: Any,
+    offset: Any,
+    times: Any,
+    level: float,
+    unseen: str,
 ) -> Any:
-    """Return a line for each row, or for each row and quantile."""
+    """Return the chance that each row's response is over each time, with its interval."""
+    import pandas as pd
+
+    times = np.atleast_1d(np.asarray(times, float))
+    if times.ndim > 1 or not np.isfinite(times).all():
+        raise ValueError("times must be a list of numbers, such as [30, 365]")
+    if estimates.model.binary:
+        raise ValueError(
+            "survival is for times or amounts, and the response is one of some classes"
+        )
+    if covariates is None:
+        chances = functools.partial(_survival_of_a_law, estimates.model, times)
+        table = estimates.derived(chances, level, False)[:, [0, 2, 3]]
+        return pd.DataFrame(table, pd.Index(times, name="time"), _COLUMNS)
+    model, x = new_rows(estimates.model, named, covariates, {"offset": offset}, unseen, True)
+    if unseen == "raise":
+        warn_of_unseen_levels(model, x)
+    values, reach = (
+        estimates.space.values_at(estimates.theta),
+        critical(level, estimates.freedoms.min()),
+    )
+    method = functools.partial(Forecast.survival, times=times, reach=reach)
+    work = functools.partial(_by_tiles, method, model, values, estimates.entry_covariance, (3,))
+    return _as_table(work, x, covariates, times, name="time")
+
+
+def _survival_of_a_law(model: Model, times: Array, theta: Array) -> Array:
+    values = model.space.values_at(theta)
+    if isinstance(model, Regression) and not model.plain:
+        raise ValueError("the fit is a regression: give the covariates of the rows")
+    if isinstance(model, Regression):
+        return ndtr(-model.law_of(values).score(times))
+    if model.law is None or model.d > 1:
+        raise ValueError(f"survival needs a law of one column, and the model is {model.name}")
+    return np.asarray(model.law.sf(times, **values))
+
+
+def _as_table(
+    work: Callable[[Any], Array],
+    x: Any,
+    covariates: Any,
+    quantiles: Array | None,
+    columns: list[Any] = _COLUMNS,
+    name: str = "quantile",
+) -> Any:
+    """Return a line for each row, or for each row and each of the levels that have a ``name``."""
     import pandas as pd
 
     if isinstance(x, np.ndarray):
@@ -128,17 +212,17 @@ def _as_table(
         if quantiles is not None:
             rows = index.repeat(len(quantiles))
             levels = [rows.get_level_values(k) for k in range(rows.nlevels)]
-            names = [name or "row" for name in index.names] if rows.nlevels == 1 else index.names
+            names = [each or "row" for each in index.names] if rows.nlevels == 1 else index.names
             index = pd.MultiIndex.from_arrays(
-                [*levels, np.tile(quantiles, len(x))], names=[*names, "quantile"]
+                [*levels, np.tile(quantiles, len(x))], names=[*names, name]
             )
-        return pd.DataFrame(work(x), index, _COLUMNS)
+        return pd.DataFrame(work(x), index, columns)
     import dask.dataframe as dd
 
-    columns, lengths = _COLUMNS, x.chunks[0]
+    lengths = x.chunks[0]
     if quantiles is not None:
         work = functools.partial(_with_levels, work, quantiles)
-        columns, lengths = ["quantile", *columns], tuple(n * len(quantiles) for n in lengths)
+        columns, lengths = [name, *columns], tuple(n * len(quantiles) for n in lengths)
     table = x.map_blocks(work, chunks=(lengths, (len(columns),)), meta=np.empty((0, 0)))
     return dd.from_dask_array(table, columns)
 
@@ -198,6 +282,21 @@ class Forecast:
 
     def mean(self) -> Array:
         return self.laws().mean()
+
+    def chances(self) -> Array:
+        """Return each class's, of shape (rows, classes)."""
+        return self.laws().outcomes().T
+
+    def survival(self, times: Array, reach: float) -> Array:
+        """Return the ``_COLUMNS`` of the chance to outlast each time, symmetric in its score."""
+        found = []
+        for time in times[:, None]:
+            score = functools.partial(RowLaws.score, y=time)
+            slopes = self._gradient(score)
+            variances = np.vecdot(slopes, times_vector(self.eta_covariance, slopes))
+            margins = np.multiply.outer([0, 1, -1], reach * np.sqrt(np.abs(variances)))
+            found.append(ndtr(-(score(self.laws()) + margins)))
+        return np.moveaxis(np.array(found), 2, 0).reshape(-1, 3)
 
     def mean_interval(self, reach: float) -> Array:
         """It is symmetric on the scale of the first link."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.families.classes import Classes
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
 from mmd_scale.results import left_out, levels
@@ -64,14 +65,29 @@ def _headings(fit: Any) -> list[str]:
     verdict = "converged" if fit.converged else "NOT CONVERGED"
     found = [f"MMD fit of {model.title} to {fit.n:,} rows ({kernel}): {verdict}"]
     if isinstance(model, Regression) and model.design.formula:
-        others = model.specification.others.items()
+        others = () if model.name == "multinomial" else model.specification.others.items()
         further = (f"{name} ~{str(each.formula).partition('~')[2]}" for name, each in others)
         found.append(f"Formula: {'; '.join([model.design.formula, *further])}")
     return found
 
 
+def _on_classes(family: Any) -> list[str]:
+    """Return what says how the labels of a response were taken, if it has any."""
+    if not (isinstance(family, Classes) and family.labels):
+        return []
+    labels = [str(family.labels[k]) for k in family.places]
+    codes = [str(label) for k, label in enumerate(family.labels) if k not in family.places]
+    sentence = {
+        "bernoulli": f"The response is 1 for {labels[1]}, and 0 for {labels[0]}.",
+        "ordinal": f"The classes are {' < '.join(labels)}, with a cut between each two.",
+        "multinomial": f"Each class's coefficients are for its log odds against {labels[0]}.",
+    }[family.name]
+    return [sentence, *(f"{code} is taken as a code, and no class." for code in codes)]
+
+
 def _remarks(fit: Any) -> list[str]:
     freedom, remarks = fit.degrees_of_freedom, levels.remarks(fit._model)
+    remarks += _on_classes(getattr(fit._model, "family", None))
     if fit.r_squared is not None and fit._model.slopes + len(fit._model.effects):
         remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
     remarks += left_out.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(fit._model))

@@ -14,8 +14,9 @@ from mmd_scale.design import encoding
 from mmd_scale.design.expressions import names_in, syntax_tree
 from mmd_scale.design.groupings import NEW
 from mmd_scale.design.offsets import is_expression
-from mmd_scale.regression.model import CENSORED, GIVEN, OFFSET, TRIALS, Regression
+from mmd_scale.regression.model import CENSORED, EVENT, GIVEN_OPTIONS, OFFSET, TRIALS, Regression
 from mmd_scale.results.fit import Fit
+from mmd_scale.results.prediction import without_random_effects
 from mmd_scale.types import Array
 
 #: How the note starts on a row that is predicted without a random effect.
@@ -33,11 +34,14 @@ class Scorer:
     interval: str | None
     quantiles: list[float]
     level: float
+    effects: bool = True
 
     @cached_property
     def regression(self) -> Regression | None:
         model = self.fit._model
-        return model if isinstance(model, Regression) and not model.plain else None
+        if not isinstance(model, Regression) or model.plain:
+            return None
+        return model if self.effects else without_random_effects(model)
 
     @cached_property
     def _designs(self) -> list[Any]:
@@ -56,7 +60,7 @@ class Scorer:
                 )
             spelt = name == OFFSET and is_expression(text)
             columns = names_in(syntax_tree(text, name)) if spelt else [text]
-            found |= dict.fromkeys(columns, "level" if name == CENSORED else "number")
+            found |= dict.fromkeys(columns, "level" if name in (CENSORED, EVENT) else "number")
         return found
 
     @cached_property
@@ -80,14 +84,21 @@ class Scorer:
     @cached_property
     def for_scores(self) -> dict[str, str]:
         """The same for the further columns that outlier scores need, if the file has them."""
+        if not self.effects:  # a row is scored beside its own level
+            return {}
         encoder = self.regression and self.regression.design.response_encoder
-        found = dict.fromkeys(encoder.columns if encoder else self.responses, "number")
-        given = set(GIVEN)
+        found = dict.fromkeys(encoder.columns if encoder else self.responses, self._response_role)
+        given = set(GIVEN_OPTIONS)
         if self.fit._named.get(CENSORED) == SIDES and len(found) == 1:
             found, given = dict.fromkeys(found, "censored"), given - {CENSORED}
         with contextlib.suppress(ValueError):
             return found and found | self._options(*given)
         return {}
+
+    @property
+    def _response_role(self) -> str:
+        labels = getattr(self.regression and self.regression.family, "labels", ())
+        return "key" if labels else "number"
 
     def can_score(self, columns: Any) -> bool:
         return bool(self.for_scores) and set(self.for_scores) <= set(columns)
@@ -107,12 +118,14 @@ class Scorer:
         return found | {"note": notes}
 
     def _predictions(self, table: pd.DataFrame) -> dict[str, Array]:
-        found = self.fit.predict(table, interval=self.interval, level=self.level, unseen="nan")
-        columns = (
-            {k: v.to_numpy() for k, v in found.items()} if self.interval else {"estimate": found}
-        )
+        options: dict[str, Any] = {"level": self.level, "unseen": "nan", "effects": self.effects}
+        found = self.fit.predict(table, interval=self.interval, **options)
+        if isinstance(found, np.ndarray):
+            columns = {"estimate": found}
+        else:  # an interval, or each class's chance
+            columns = {f"{'p_' * (not self.interval)}{k}": v.to_numpy() for k, v in found.items()}
         for each in self.quantiles:
-            own = self.fit.predict(table, quantiles=[each], level=self.level, unseen="nan")
+            own = self.fit.predict(table, quantiles=[each], **options)
             for name, values in own.items():
                 columns[f"q{each:g}_{name}".removesuffix("_estimate")] = values.to_numpy()
         return columns
@@ -123,7 +136,9 @@ class Scorer:
 
     def _scores(self, table: pd.DataFrame, method: Any = Fit.outlier_scores) -> Array:
         if not (model := self.regression):
-            given = {name: table[text] for name, text in self.fit._named.items() if name in GIVEN}
+            given = {
+                name: table[text] for name, text in self.fit._named.items() if name in GIVEN_OPTIONS
+            }
             return method(self.fit, table[list(self.responses)], **given)
         fit = replace(self.fit, _entries=replace(self.fit._entries, model=model.lenient()))
         data = (table,) if model.design.formula else (table[self.responses[0]], table)

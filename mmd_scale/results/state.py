@@ -10,7 +10,8 @@ import numpy as np
 
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.saving import restore_design
-from mmd_scale.families.catalogue import family_for, resolve
+from mmd_scale.families.catalogue import as_seen, family_for, resolve
+from mmd_scale.families.family import Family
 from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import Kernel, kernel_named
 from mmd_scale.models.base import Model, Standardization
@@ -18,7 +19,7 @@ from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression.conditional.model import regression_for, restored_function
-from mmd_scale.regression.model import Specification
+from mmd_scale.regression.model import SE, Specification
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Scales
 from mmd_scale.results.entries import Entries
@@ -55,13 +56,19 @@ def saved(estimates: Entries) -> dict[str, Any]:
     }
 
 
+def _family(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Family:
+    family = family_for(model, fixed, plain=not state["design"])
+    classes = state.get("classes", {"labels": (), "link": None, "mislabelled": False})
+    return as_seen(family, **classes, errors=SE in state["tail"])
+
+
 def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Specification:
     """Return what a regression's ``state`` says of it."""
     design = state["design"] and restore_design(state["design"])
     others = {name: restore_design(each) for name, each in state.get("others", {}).items()}
     function = state.get("function") and restored_function(model, design, state["function"])
     return Specification(
-        function.family if function else family_for(model, fixed, plain=not design),
+        function.family if function else _family(model, fixed, state),
         design,
         others,
         LINKS.get(state.get("link") or ""),
@@ -112,7 +119,7 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
         model = BlackBox(definition, fixed, units.d)
     else:
         model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
-    reported = "contamination" in facts["params"]
+    reported = "contamination" in facts["params"] and not model.binary
     share = contamination(reported or None, by_default=len(theta) > model.space.size)
     model = model.bound(units).restored(own, share.own(theta))
     columns, freedom = facts["columns"] and tuple(facts["columns"]), facts["degrees_of_freedom"]

@@ -24,7 +24,7 @@ from mmd_scale.errors import one_of
 from mmd_scale.files.columns import Request, cluster_columns
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.kernels import kernel_named
-from mmd_scale.regression.model import GIVEN, HIGH, LOW
+from mmd_scale.regression.model import GIVEN_OPTIONS, HIGH, LOW
 from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 from mmd_scale.runtime import locations
 from mmd_scale.sweeps.config_tables import (
@@ -258,6 +258,8 @@ _OF_ROWS = (
     "trials",
     "censored",
     "censored_to",
+    "event",
+    "se",
     "truncated",
     "zeros",
     "formula",
@@ -284,6 +286,8 @@ class DataJob(Job):
     zeros: str | None = None
     censored: str | None = None
     censored_to: str | None = None
+    event: str | None = None
+    se: str | None = None
     #: TOML has no None, so an end that is open is "" or inf.
     truncated: Annotated[list[str | _End], Field(min_length=2, max_length=2)] | None = None
 
@@ -304,7 +308,7 @@ class DataJob(Job):
         """Return how to read the data, with the formula and the columns of row metadata."""
         row_metadata = {
             k: str(v)
-            for k in (*GIVEN, "weights", "counts")
+            for k in (*GIVEN_OPTIONS, "weights", "counts")
             if (v := getattr(self, k, None)) is not None
         } | cluster_columns(self.clusters or [])
         ends = zip((LOW, HIGH), map(str, self.truncated or ()), strict=False)

@@ -11,6 +11,7 @@ from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.objectives.contamination import least_clear_share
 from mmd_scale.objectives.objective import Objective
+from mmd_scale.regression.model import Regression
 from mmd_scale.regression.scores_metric import on_the_top_rung
 from mmd_scale.types import Array
 
@@ -37,6 +38,8 @@ def faults(found: Estimate) -> NotesByGroup:
     for k in np.flatnonzero(plateau | ~local.determined | ~found.converged).tolist():
         if plateau[k]:
             yield k, note("plateau")
+        elif found.converged[k] and _has_vanished(found, k):
+            yield k, note("at-zero", name=found.names(local.undetermined[k]))
         elif not local.determined[k]:
             yield k, note("flat", names=found.names(local.undetermined[k]))
         else:
@@ -47,6 +50,13 @@ def faults(found: Estimate) -> NotesByGroup:
         integer.sum() > 2 or len(found.steps.values) >= lattice.most_points(integer)
     ):
         yield 0, note("loose-integer", names=found.names(integer))
+
+
+def _has_vanished(found: Estimate, k: int) -> bool:
+    """Return whether all that a group leaves open is a parameter that may be 0, and is."""
+    model, loose = found.problem.model, found.local.undetermined[k]
+    name = model.family.vanishing if isinstance(model, Regression) else None
+    return list(found.labels[loose]) == [name] and bool(found.theta[k, loose] < 0)
 
 
 def least_rows(model: Model) -> float:

@@ -32,12 +32,12 @@ from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.mahalanobis import Mahalanobis
 from mmd_scale.notes import note
-from mmd_scale.objectives.contamination import contamination
+from mmd_scale.objectives.contamination import CONTAMINATION, contamination
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.regression import Regression, preparation, scores_starts
 from mmd_scale.regression.conditional import starts as conditional_starts
 from mmd_scale.regression.conditional.model import ConditionalRegression
-from mmd_scale.regression.model import GIVEN
+from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -52,9 +52,10 @@ ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
 def check_model(model: Model, estimate_contamination: bool | None = None) -> None:
     """Refuse a model that no rows could fit."""
-    if estimate_contamination and model.binary:
+    if estimate_contamination and model.binary and CONTAMINATION not in model.space.labels:
         raise ValueError(
-            "estimate_contamination is impossible for responses that are 0 or 1: none is far out"
+            "estimate_contamination is impossible here for responses that are 0 or 1: none is far "
+            "out, and only a formula or covariates can show wrong labels"
         )
     if not model.space.size:
         raise ValueError(f"every parameter of the {model.name} model is fixed: nothing is left")
@@ -158,7 +159,7 @@ def _build_mahalanobis(
 
 
 def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
-    by_row = "covariates", "formula", *GIVEN, *ROW_METADATA
+    by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA
     asked = [name for name in by_row if getattr(settings, name) is not None]
     asked += [name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None]
     asked += [f"metric={settings.metric!r}"] * (settings.metric not in (None, "response"))
@@ -213,7 +214,7 @@ def longest_stacked(model: Model, settings: Settings) -> int:
 
     Stacking only saves time: a group gets the same estimate alone.
     """
-    by_row = [getattr(settings, name) for name in (*ROW_METADATA, *GIVEN)]
+    by_row = [getattr(settings, name) for name in (*ROW_METADATA, *GIVEN_OPTIONS)]
     if not model.stackable or settings.serial or any(each is not None for each in by_row):
         return 0
     rule = SummaryRule.of(settings.summary, kernel_named(settings.kernel), 1)
@@ -309,11 +310,12 @@ def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Pr
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     law = model.metric == "response" and not isinstance(model, Regression)
     by_default = law and details.get("alpha") is None
+    asked = False if model.binary else settings.estimate_contamination  # the family has its own
     return Problem(
         model=model,
         data=rows,
         rows=rows,
-        contamination=contamination(settings.estimate_contamination, by_default),
+        contamination=contamination(asked, by_default),
         variance=Variance.of(rows, bool(settings.serial)),
         wants_the_loss=by_default and settings.names_a_loss,
         check_order=settings.serial is None and settings.clusters is None,

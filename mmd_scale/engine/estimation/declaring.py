@@ -21,16 +21,27 @@ from mmd_scale.design.formulas import Formula
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.design.offsets import is_expression, parse_offset
 from mmd_scale.engine import absorbing
+from mmd_scale.engine.estimation import responses
 from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
-from mmd_scale.families.catalogue import as_fixed, family_for
+from mmd_scale.families.catalogue import ONLY_REGRESSIONS, as_fixed, as_seen, family_for
+from mmd_scale.families.classes import Mislabelled
 from mmd_scale.families.family import Family
-from mmd_scale.families.links import LINKS, Link
+from mmd_scale.families.links import IDENTITY, LINKS, Link
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.regression.conditional import probing
 from mmd_scale.regression.conditional.model import regression_for
-from mmd_scale.regression.model import GIVEN, HIGH, LOW, OFFSET, TRIALS, Regression, Specification
+from mmd_scale.regression.model import (
+    GIVEN,
+    GIVEN_OPTIONS,
+    HIGH,
+    LOW,
+    OFFSET,
+    TRIALS,
+    Regression,
+    Specification,
+)
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.scores_metric import WIDEST, Rung
 
@@ -56,19 +67,30 @@ def declare_regression(
     data, covariates, absorbed = absorbing.with_columns(data, settings)
     inputs = Inputs.of(data, covariates, given, whole=settings.formula is not None)
     settings = replace(settings, absorb=absorbed)
-    designs = _designs(inputs, settings, family)
+    if settings.formula is not None:
+        formula = responses.with_a_factor_on_the_left(settings.formula, inputs.data, family)
+        settings = replace(settings, formula=formula)
+    labels = responses.labels_of(inputs.data, family) if settings.formula is None else []
+    designs = _designs(inputs, settings, family, labels)
+    family = _as_seen(family, designs[""].labels or labels if designs else labels, settings)
+    if family.name == "multinomial":
+        designs = _one_for_each_class(designs, family)
     for name, design in designs.items():
-        prefix = name and f"{name}_"
+        prefix = f"{name or family.parts[0].name}_" if name or family.name == "multinomial" else ""
         if earlier := (settings._earlier_designs or {}).get(name):
             design.check_same_meaning(earlier)
         if f"{prefix}coef" in fixed:
             label = f"fixed[{prefix + 'coef'!r}]"
             fixed[f"{prefix}coef"] = in_column_order(label, fixed[f"{prefix}coef"], design.names)
-        if not design.intercept and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
+        # The cuts of an ordinal model take the place of its intercept.
+        lacks_one = not design.intercept or (family.name == "ordinal" and not name)
+        if lacks_one and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
             raise ValueError("the formula has no intercept, and fixed gives one")
     tail = tuple(name for name in GIVEN if name in inputs.options)
     first, link = designs.pop("", None), _link(family, settings.link)
     factors = _groupings(inputs, settings, first)
+    if family.name == "multinomial" and (factors or (first and first.smooths)):
+        raise ValueError("the multinomial model takes no random effects, absorb or smooth")
     if factors and first and dask.is_dask_collection(inputs.data):  # whose levels took a pass
         first = replace(first, reads=first.reads + 1)
     specification = Specification(
@@ -76,12 +98,31 @@ def declare_regression(
         first,
         designs,
         link,
-        settings.zeros,
+        "implied" if family.implies_zeros else settings.zeros,
         tail,
         constants,
         factors,
     )
     return inputs, _with_a_metric(specification, fixed, settings, alpha)
+
+
+def _as_seen(family: Family, labels: Sequence[Any], settings: Settings) -> Family:
+    """Return the family for the response's labels, any wrong ones, and any known errors."""
+    if labels and not family.categorical:
+        raise ValueError(
+            f"the response is a factor, which the {family.name} model cannot take: use "
+            "'bernoulli', 'ordinal' or 'multinomial'"
+        )
+    if family.categorical and not (labels or family.requirement):
+        raise ValueError(f"the response of the {family.name} model must be one column as it stands")
+    mislabelled, errors = bool(settings.estimate_contamination), settings.se is not None
+    return as_seen(family, labels, settings.link, mislabelled, errors)
+
+
+def _one_for_each_class(designs: dict[str, Design], family: Family) -> dict[str, Design]:
+    """Return the first design for every class of a multinomial model."""
+    design = replace(designs[""], packing=None)
+    return {"": design} | {part.name: design for part in family.parts[1:] if part.link == IDENTITY}
 
 
 def _taken_constants(given: dict[str, Any]) -> dict[str, float]:
@@ -94,7 +135,7 @@ def _declare_conditional(
     data: Any, settings: Settings, alpha: float | None
 ) -> tuple[Inputs, Regression]:
     """The user's function is tried on the first rows. Columns that it does not use are not read."""
-    for name in ("formula", OFFSET, TRIALS, "link", "zeros", "absorb"):
+    for name in ("formula", OFFSET, TRIALS, "link", "zeros", "absorb", "se"):
         if getattr(settings, name) is not None:
             raise ValueError(
                 f"{name} cannot go with a model that is your own function: give the response as "
@@ -130,33 +171,42 @@ def _check_options(family: Family, settings: Settings, has_trials: bool) -> None
             else f"trials is for the binom and betabinom models, not for {family.name}"
         )
     own = settings.on_scores_alone
-    if family.requirement and own:
-        raise ValueError(f"{own[0]} is impossible for responses that are 0 or 1")
+    if family.categorical and own:
+        raise ValueError(f"{own[0]} is impossible for responses that are {family.support}")
+    if family.implies_zeros and own:
+        raise ValueError(f"{own[0]} cannot go with the {family.name} model")
+    if family.name in ONLY_REGRESSIONS and not settings.regression:
+        raise ValueError(f"the {family.name} model needs covariates, or a formula such as 'y ~ 1'")
     if "zeros" in own and "truncated" in own:
         raise ValueError("zeros cannot go with truncated: fit the rows that are not 0 apart")
 
 
 def _link(family: Family, name: str | None) -> Link | None:
     """Return the link that the user names, unless it is the family's own."""
-    if name is None or (link := LINKS[name]) == family.parts[0].link:
+    if name is None or family.name == "ordinal":  # whose link is the family's own
+        return None
+    if (link := LINKS[name]) == family.parts[0].link:
         return None
     own = family.parts[0].link
-    if not family.central or (link.upper == 1 and own.upper != 1):
-        choices = "its own link" if not family.central else "the links 'identity' and 'log'"
+    free = family.central or family.name == "bernoulli"
+    if not free or (link.upper == 1 and own.upper != 1):
+        choices = "its own link" if not free else "the links 'identity' and 'log'"
         raise ValueError(
             f"link={name!r} does not suit the {family.name} model, which takes {choices}"
         )
     return link
 
 
-def _designs(inputs: Inputs, settings: Settings, family: Family) -> dict[str, Design]:
+def _designs(
+    inputs: Inputs, settings: Settings, family: Family, labels: Sequence[Any]
+) -> dict[str, Design]:
     """Return each design by its parameter's name. That of the first has the name ""."""
     others: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
     earlier: Mapping[str, Design] = settings._earlier_designs or {}
     if settings.formula is None:
         if not settings.regression:
             return {}
-        others = [response_column(inputs.data), *others]
+        others = [response_column(inputs.data, labels), *others]
         covariates = absorbing.without(inputs.covariates, settings.absorb)
         return {"": Design.of_covariates(covariates, others, earlier.get(""))}
     columns = list(table_of(inputs.data, "data").columns)
@@ -194,7 +244,7 @@ def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tup
 
 def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
     """Return the columns that options with a value for each row name."""
-    given = (getattr(settings, name) for name in (*GIVEN, *ROW_METADATA))
+    given = (getattr(settings, name) for name in (*GIVEN_OPTIONS, *ROW_METADATA))
     names = [value for value in given if isinstance(value, str)]
     if isinstance(text := settings.offset, str) and text not in columns and is_expression(text):
         names += parse_offset(text, columns).columns
@@ -228,6 +278,9 @@ def _with_a_metric(
         width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
         own = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return own.changed(response_width=width)
+    family = specification.family
+    needing += [f"the {family.name} model"] * (family.name in ONLY_REGRESSIONS)
+    needing += ["a share of wrong labels"] * isinstance(family, Mislabelled)
     needing += ["your own function"] * bool(specification.function)
     if settings.metric == "response" or (not settings.metric and asking):
         if needing:

@@ -92,6 +92,9 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
         ordered = np.sort(sample[:, :1024, each.columns][..., moving[1:]], axis=1)
         separate[:, labels == each.coef] = (np.diff(ordered, axis=1) > 0).sum(axis=1) < 2
     real = np.isin(labels, [p.intercept for p in model.predictors if p.link == IDENTITY])
+    if model.binary:  # the cuts between ordered classes move with the covariates' means
+        cuts = np.isin(labels, [p.intercept for p in model.predictors if not p.design]) & real
+        bounded, separate = bounded & ~cuts, separate & ~cuts
     reach = np.where(bounded, _FURTHEST * (1 + 6 * real), np.inf)
     return Limits(-reach, reach, separate)
 

@@ -35,7 +35,7 @@ from mmd_scale.errors import REFUSALS
 from mmd_scale.families.catalogue import resolve
 from mmd_scale.kernels import kernel_named
 from mmd_scale.objectives.variance import Variance
-from mmd_scale.regression.model import GIVEN
+from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 24
@@ -74,7 +74,9 @@ class CrossValidation:
     def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> CrossValidation:
         """One pass for one column whose rows are counted, and two for other summaries."""
         for name in (
-            name for name in (*GIVEN, "link", "absorb") if getattr(settings, name) is not None
+            name
+            for name in (*GIVEN_OPTIONS, "link", "absorb")
+            if getattr(settings, name) is not None
         ):
             raise ValueError(f"{name} is for a regression: give covariates, or a formula")
         if settings.second_clusters is not None:

@@ -18,7 +18,7 @@ from mmd_scale.design.design import Design
 from mmd_scale.engine.inputs import ROW_METADATA, Inputs
 from mmd_scale.engine.settings import Settings
 from mmd_scale.models.custom import Simulator
-from mmd_scale.regression.model import GIVEN
+from mmd_scale.regression.model import GIVEN_OPTIONS
 
 #: Each of thousands of calls simulates every row, and a hundred landmarks must span the columns.
 MOST_ROWS, MOST_COLUMNS = 20_000, 10
@@ -28,7 +28,7 @@ def as_whole_rows(data: Any, settings: Settings) -> tuple[Any, Settings]:
     """Return the rows and their simulator. Any other model's arguments stay as they are."""
     if not isinstance(settings.model, Simulator) or settings.covariates is None:
         return data, settings
-    for name in ("formula", "serial", *GIVEN, *ROW_METADATA):
+    for name in ("formula", "serial", *GIVEN_OPTIONS, *ROW_METADATA):
         if (value := getattr(settings, name)) is not None and value is not False:
             raise ValueError(f"{name} cannot go with a simulator's covariates: simulate that too")
     inputs = Inputs.of(data, settings.covariates, {})

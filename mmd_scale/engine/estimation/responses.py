@@ -1,0 +1,75 @@
+"""The family that a response's own values and the options settle, beyond the model's name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import numpy as np
+
+from mmd_scale.data import assembly
+from mmd_scale.data import levels as level_rules
+from mmd_scale.data.frames import holds_labels, is_frame
+from mmd_scale.design import formulas
+from mmd_scale.design.design import table_of
+from mmd_scale.design.formulas import Formula
+from mmd_scale.families.family import Family
+
+
+def with_a_factor_on_the_left(formula: Any, data: Any, family: Family) -> Any:
+    """Return the formulas with their response in C(), if its values are the labels of classes."""
+    first, *further = formulas.listed(formula)
+    left, tilde, right = first.text.partition("~")
+    table, name = table_of(data, "data"), left.strip().strip("`")
+    if not family.categorical or name not in table.columns:
+        return formula
+    if not _has_labels(table[name].dtype, family):
+        return formula
+    _check_order(table[name], family)
+    return [Formula(f"C({left.strip()}) {tilde}{right}", first.context), *further]
+
+
+def labels_of(data: Any, family: Family) -> list[Any]:
+    """Return the labels of a response that has no formula, in their order, if it has any."""
+    import pandas as pd
+
+    if not family.categorical:
+        return []
+    column = assembly.labels("data", data).source
+    column = column.iloc[:, 0] if is_frame(column) and column.ndim == 2 else column
+    if not _has_labels(column.dtype, family):
+        return []
+    _check_order(column, family)
+    distinct = (
+        column.drop_duplicates()
+        if is_frame(column)
+        else np.unique(column)
+        if dask.is_dask_collection(column)
+        else pd.unique(np.ravel(column) if column.ndim > 1 else column)
+    )
+    seen = pd.Series(dask.compute(distinct)[0]).dropna()
+    if isinstance(seen.dtype, pd.CategoricalDtype):
+        return list(seen.sort_values())
+    return level_rules.sorted_levels(seen.tolist())
+
+
+def _has_labels(dtype: Any, family: Family) -> bool:
+    """Numbers are labels too, unless they are to be 0 or 1."""
+    return family.requirement is None or holds_labels(dtype)
+
+
+def _check_order(column: Any, family: Family) -> None:
+    """Refuse text as ordered classes, unless its order is known."""
+    if family.name != "ordinal" or not holds_labels(column.dtype):
+        return
+    if getattr(column.dtype, "ordered", False):
+        return
+    head: Sequence[Any] = (
+        column.head(1000).dropna() if is_frame(column) else np.ravel(column[:1000])
+    )
+    if not all(level_rules.NUMBER.fullmatch(str(label)) for label in head):
+        raise ValueError(
+            "the response is text, whose order is not known. Make it an ordered Categorical, or "
+            "write the formula as \"C(y, levels=['low', 'middle', 'high']) ~ x\""
+        )

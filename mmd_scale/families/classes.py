@@ -1,0 +1,256 @@
+"""The families of a response that is one of a few classes: two, ordered or unordered.
+
+A response is its class's place among the ``labels``, from 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import logit, softmax
+
+from mmd_scale.data.rows import ResponseRequirement
+from mmd_scale.families.family import Derivatives, Family, Part, PartValues
+from mmd_scale.families.links import IDENTITY, LOGIT, Link
+from mmd_scale.types import Array
+
+#: Every class has a row of parameters, and costs its square in each row's information.
+MOST_CLASSES = 30
+_FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts
+_STEP = 1e-5  # of the differences that give a link's slope
+# A number is a code, and no grade, if it lies this many times the grades' range beyond them.
+_CODE_GAP = 1.5
+
+
+class Classes(Family):
+    """A subclass gives each class's chance, and the slopes of those. The rest follows from them."""
+
+    discrete, categorical, central = True, True, False
+    support = "one of its classes"
+    labels: tuple[Any, ...] = ()
+
+    @property
+    def places(self) -> range:
+        """Those of the labels that are classes. Any others are codes, which stand apart."""
+        return range(len(self.labels))
+
+    def chances(self, values: PartValues) -> Array:
+        """Return the chance that a row is given each label, with the labels on a first axis."""
+        raise NotImplementedError
+
+    def slopes(self, values: PartValues, chances: Array) -> Array:
+        """Return the derivatives of the chances in each coordinate: (coordinates, labels, ...)."""
+        raise NotImplementedError
+
+    def true_chances(self, values: PartValues) -> Array:
+        """Return the chances before any label is mistaken."""
+        return self.chances(values)
+
+    def doubt(self, y: Array, values: PartValues) -> Array:
+        """Return how unlikely each label is beside the likeliest, from 0 to 1."""
+        chances = self.chances(values)
+        return 1 - _of_the_label(chances, y) / chances.max(axis=0)
+
+    def inside(self, y: Array, trials: Any = None) -> Array:
+        return (y >= self.places[0]) & (y <= self.places[-1]) & (y == np.round(y))
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.log(_of_the_label(self.chances(values), y))
+
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
+        """The curvature is the expected one, which is never negative."""
+        chances = self.chances(values)
+        slopes = self.slopes(values, chances)
+        scores = slopes / np.maximum(chances, 1e-150)
+        gradient = [_of_the_label(each, y) for each in scores]
+        return Derivatives(gradient, np.einsum("ak...,bk...->ab...", scores, slopes))  # type: ignore[arg-type]
+
+    def below(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.clip(sum(p * (y >= k) for k, p in enumerate(self.chances(values))), 0, 1)
+
+    def above(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.clip(sum(p * (y < k) for k, p in enumerate(self.chances(values))), 0, 1)
+
+    def mean(self, values: PartValues, trials: Any) -> Array:
+        return np.asarray(sum(k * p for k, p in enumerate(self.true_chances(values))))
+
+    def deviation(self, values: PartValues, trials: Any) -> Array:
+        mean = self.mean(values, trials)
+        return np.sqrt(sum((k - mean) ** 2 * p for k, p in enumerate(self.true_chances(values))))
+
+    def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
+        cumulative = self.chances(values).cumsum(axis=0)[:-1]
+        return (rng.random(cumulative.shape[1:]) > cumulative).sum(axis=0)
+
+    def _shares(self, y: Array) -> Array:
+        """Return each class's share of some rows, with half a row added to each."""
+        counts = np.array([(y == k).sum() + 0.5 for k in self.places])
+        return counts / counts.sum()
+
+
+def _of_the_label(by_label: Array, y: Array) -> Array:
+    """Return each row's entry of an array whose first axis is the labels."""
+    return np.asarray(sum(np.where(y == k, each, 0.0) for k, each in enumerate(by_label)))
+
+
+def _is_binary(y: Array) -> Array:
+    return (y == 0) | (y == 1)
+
+
+class Bernoulli(Classes):
+    """Its parameter is the chance of the second label."""
+
+    name, parts, support = "bernoulli", (Part("p", LOGIT),), "0 or 1"
+    central, atoms = True, (0.0, 1.0)
+    requirement = ResponseRequirement(
+        _is_binary, "a response other than 0 or 1", "recode it for bernoulli"
+    )
+
+    def __init__(self, labels: Sequence[Any] = ()) -> None:
+        if len(labels) not in (0, 2):
+            raise ValueError(
+                f"the response has {len(labels)} different values, and the bernoulli model takes "
+                "two: use 'ordinal' or 'multinomial'"
+            )
+        self.labels = tuple(labels)
+
+    @property
+    def places(self) -> range:
+        return range(2)
+
+    def chances(self, values: PartValues) -> Array:
+        return np.array([1 - values[0], values[0]])
+
+    def slopes(self, values: PartValues, chances: Array) -> Array:
+        return np.multiply.outer([[-1, 1]], chances[0] * chances[1])
+
+    def linked(self, y: Array, trials: Any = None) -> Array:
+        """The logit's tangent at one half."""
+        return 4 * y - 2
+
+    def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        return np.log(1 - y + (2 * y - 1) * values[0])
+
+    def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
+        return Derivatives([y - values[0]], [[values[0] * (1 - values[0])]])
+
+
+class Ordinal(Classes):
+    """On the link's scale, the chance of at most class k is cut k less the predictor."""
+
+    name = "ordinal"
+
+    def __init__(self, labels: Sequence[Any] = (0, 1), link: Link = LOGIT) -> None:
+        self.labels, self.link = tuple(labels), link
+        self._places = _without_codes(self.labels)
+        cuts = (Part(f"cut{k}", IDENTITY) for k in range(1, len(self._places)))
+        self.parts = Part("loc", IDENTITY), *cuts
+
+    @property
+    def places(self) -> range:
+        return self._places
+
+    def _gaps(self, values: PartValues) -> Array:
+        return np.array(np.broadcast_arrays(*(cut - values[0] for cut in values[1:])))
+
+    def chances(self, values: PartValues) -> Array:
+        cumulative = self.link.inverse(self._gaps(values))
+        chances = np.zeros((len(self.labels), *cumulative.shape[1:]))
+        chances[self.places] = np.diff(cumulative, axis=0, prepend=0.0, append=1.0)
+        return np.where(chances < -1e-12, np.nan, np.maximum(chances, 0))  # cuts must be in order
+
+    def slopes(self, values: PartValues, chances: Array) -> Array:
+        gaps = self._gaps(values)
+        heights = (self.link.inverse(gaps + _STEP) - self.link.inverse(gaps - _STEP)) / (2 * _STEP)
+        slopes = np.zeros((len(self.parts), *chances.shape))
+        for cut, (place, height) in enumerate(zip(self.places, heights, strict=False), 1):
+            slopes[cut, place], slopes[cut, place + 1] = height, -height
+        slopes[0] = -slopes[1:].sum(axis=0)
+        return slopes
+
+    def start(self, y: Array) -> list[float]:
+        return [0.0, *self.link.apply(self._shares(y).cumsum()[:-1])]
+
+
+def _without_codes(labels: Sequence[Any]) -> range:
+    """Return the places of the grades among labels. Numbers such as 99 or -9 are none."""
+    try:
+        numbers = np.array(labels, float)
+    except (TypeError, ValueError):
+        return range(len(labels))
+    steps = np.diff(numbers)
+    if len(numbers) < 3 or (steps <= 0).any() or steps.min() != 1:
+        return range(len(labels))
+    runs = np.split(np.arange(len(numbers)), np.flatnonzero(steps > 1) + 1)
+    grades = max(runs, key=len)
+    gaps = np.r_[steps[: grades[0]][-1:], steps[grades[-1] :][:1]]
+    apart = (gaps > max(_CODE_GAP * (len(grades) - 1), 5)).all()
+    return range(grades[0], grades[-1] + 1) if apart else range(len(labels))
+
+
+class Multinomial(Classes):
+    """Each class but the first has a predictor, which is the log of its odds against the first."""
+
+    name = "multinomial"
+
+    def __init__(self, labels: Sequence[Any] = (0, 1)) -> None:
+        self.labels = tuple(labels)
+        self.parts = tuple(Part(str(label).replace("/", "_"), IDENTITY) for label in labels[1:])
+
+    def chances(self, values: PartValues) -> Array:
+        return softmax(np.array(np.broadcast_arrays(0.0, *values)), axis=0)
+
+    def slopes(self, values: PartValues, chances: Array) -> Array:
+        slopes = -chances[1:, None] * chances
+        slopes[range(len(slopes)), range(1, len(chances))] += chances[1:]
+        return slopes
+
+    def start(self, y: Array) -> list[float]:
+        shares = self._shares(y)
+        return list(np.log(shares[1:] / shares[0]))
+
+
+class Mislabelled(Classes):
+    """A family in which a share of the rows has the label of another class, picked at random."""
+
+    vanishing = "contamination"
+
+    def __init__(self, clean: Classes) -> None:
+        self.clean, self.name, self.labels = clean, clean.name, clean.labels
+        self.parts = *clean.parts, Part("contamination", LOGIT)
+        self.requirement, self.support = clean.requirement, clean.support
+
+    @property
+    def places(self) -> range:
+        return self.clean.places
+
+    def true_chances(self, values: PartValues) -> Array:
+        return self.clean.chances(np.broadcast_arrays(*values)[:-1])
+
+    def _if_wrong(self, true: Array) -> Array:
+        """Return the chance of each label for a row whose label is wrong."""
+        wrong = np.zeros(true.shape)
+        wrong[self.places] = (1 - true[self.places]) / (len(self.places) - 1)
+        return wrong
+
+    def chances(self, values: PartValues) -> Array:
+        true = self.true_chances(values)
+        return true + values[-1] * (self._if_wrong(true) - true)
+
+    def slopes(self, values: PartValues, chances: Array) -> Array:
+        true, share = self.true_chances(values), values[-1]
+        kept = 1 - share * len(self.places) / (len(self.places) - 1)
+        by_share = (self._if_wrong(true) - true) * share * (1 - share)
+        clean = self.clean.slopes(np.broadcast_arrays(*values)[:-1], true)
+        return np.concatenate([kept * clean, by_share[None]])
+
+    def doubt(self, y: Array, values: PartValues) -> Array:
+        """That is the chance that the label is wrong."""
+        wrong = values[-1] * self._if_wrong(self.true_chances(values))
+        return np.where(self.inside(y), _of_the_label(wrong / self.chances(values), y), 1.0)
+
+    def start(self, y: Array) -> list[float]:
+        clean = self.clean.start(y) or [logit(self._shares(y)[1])]
+        return [*clean, logit(_FIRST_SHARE)]

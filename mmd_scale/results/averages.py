@@ -1,0 +1,272 @@
+"""Adjusted means and average effects: a regression's mean response over a table's rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import dask
+import numpy as np
+from numpy.polynomial import hermite_e
+from scipy.special import stdtr, stdtrit
+
+from mmd_scale.data import levels as level_rules
+from mmd_scale.design.design import table_of
+from mmd_scale.errors import nearest
+from mmd_scale.families.links import IDENTITY, LOGIT, Link
+from mmd_scale.regression.model import OFFSET, Regression
+from mmd_scale.results import prediction
+from mmd_scale.results.entries import COLUMNS, critical
+from mmd_scale.types import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from mmd_scale.results.fit import Fit
+
+_MOST_VALUES = 30  # of a column of numbers, at each of which a mean is given unasked
+_STEP = 1e-4  # of differences: in a coordinate's errors, and in a covariate's spread
+_NODES, _MASSES = hermite_e.hermegauss(15)  # over which random effects are averaged
+
+
+class Setting(NamedTuple):
+    """What a column is set to in every row: a value, or a function of the column."""
+
+    column: str
+    value: Any
+
+    def of(self, table: pd.DataFrame) -> pd.DataFrame:
+        value = self.value(table[self.column]) if callable(self.value) else self.value
+        return table.assign(**{self.column: value})
+
+
+def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, response: Any) -> Any:
+    """Return the mean response if every row had each value of a column."""
+    rows = _Rows.of(fit, table, column, by, response)
+    values = rows.values(column) if at is None else list(np.atleast_1d(at))
+    keys, averages = rows.averages([Setting(column, value) for value in values])
+    return _frame(fit, averages, {column: values}, keys, level, _link_of_means(fit._model))
+
+
+def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, response: Any) -> Any:
+    """Return the mean slope in a column of numbers, or each level's mean less the first's."""
+    rows = _Rows.of(fit, table, column, by, response)
+    if rows.is_a_factor(column):
+        first, *others = values = rows.values(column)
+        keys, averages = rows.averages([Setting(column, value) for value in values])
+        effects, names = averages[:, 1:] - averages[:, :1], [f"{each} - {first}" for each in others]
+    else:
+        low, high, spread = rows.extent(column)
+        step = _STEP * spread
+
+        def moved(sign: int) -> Callable[[Any], Any]:
+            """A spline has no values beyond its range, so the ends are moved inwards first."""
+            return lambda x: x.astype(float).clip(low + 2 * step, high - 2 * step) + sign * step
+
+        keys, averages = rows.averages([Setting(column, moved(sign)) for sign in (-1, 1)])
+        effects, names = np.diff(averages, axis=1) / (2 * step), ["slope"]
+    return _frame(fit, effects, {column: names}, keys, level, None)
+
+
+def _link_of_means(model: Any) -> Link:
+    """Return the scale on which a mean's interval is symmetric."""
+    if model.family.categorical:
+        return LOGIT
+    return model.family.parts[0].link if model.family.central else IDENTITY
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The ``parts`` of a table, without the rows that stand apart. They may be lazy."""
+
+    fit: Fit
+    model: Regression
+    parts: Sequence[Any]
+    by: list[str]
+
+    @classmethod
+    def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
+        model, table = prediction.regression_of(fit._model, "an average"), table_of(table, "table")
+        by = [] if by is None else [by] if isinstance(by, str) else list(by)
+        for name in (column, *by):
+            if name not in table.columns:
+                raise ValueError(f"table lacks the column {name!r}{nearest(name, table.columns)}")
+        covariates = _covariates(model)
+        if column not in covariates:
+            raise ValueError(f"{column!r} is no covariate of the fit, which has {covariates}")
+        if column in by:
+            raise ValueError(f"by names {column!r}, which is the column that is varied")
+        if response is not None:
+            table, response = table.assign(**{"(response)": response}), "(response)"
+        parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
+        kept = functools.partial(_without_rows_apart, fit, response)
+        return cls(fit, model, [_applied(kept, part) for part in parts], by)
+
+    def _each(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
+        return list(dask.compute(*(_applied(function, part) for part in self.parts)))
+
+    def _levels(self, column: str) -> Sequence[Any] | None:
+        designs = (each.design for each in self.model.predictors if each.design)
+        variables = (variable for design in designs for variable in design.variables.values())
+        factors = (each for each in variables if each.levels and each.expression.column == column)
+        return next((each.levels for each in factors), None)
+
+    def is_a_factor(self, column: str) -> bool:
+        kinds = self._each(lambda part: part[column].dtype.kind)
+        return self._levels(column) is not None or kinds[0] not in "iuf"
+
+    def values(self, column: str) -> list[Any]:
+        """Return a factor's levels, or the few different values of another column."""
+        if (levels := self._levels(column)) is not None:
+            return list(levels)
+        firsts = self._each(
+            lambda part: part[column].dropna().unique()[: _MOST_VALUES + 1].tolist()
+        )
+        values = {value for each in firsts for value in each}
+        if len(values) > _MOST_VALUES:
+            raise ValueError(f"{column!r} has over {_MOST_VALUES} values: choose some with at=")
+        return level_rules.sorted_levels(list(values))
+
+    def extent(self, column: str) -> tuple[float, float, float]:
+        """Return a column's least and greatest values, and about its spread."""
+        levels = [0, 0.1, 0.9, 1]
+        quantiles = np.array(self._each(lambda part: part[column].astype(float).quantile(levels)))
+        low, high = np.nanmin(quantiles), np.nanmax(quantiles)
+        if not low < high:
+            raise ValueError(f"{column!r} is constant in the table, so it has no slope there")
+        return low, high, np.nanmean(quantiles[:, 2] - quantiles[:, 1]) or high - low
+
+    def averages(self, settings: list[Setting]) -> tuple[Any, Array]:
+        """Return the groups' keys, and their means, of shape (groups, settings, classes, 1 + p).
+
+        The last axis has the mean and its slopes in theta.
+        """
+        import pandas as pd
+
+        sums = pd.concat(self._each(functools.partial(_sums, self.fit, self.by, settings)))
+        sums = sums.groupby(level=list(range(sums.index.nlevels)), observed=True).sum()
+        sums = sums[sums[0] > 0]
+        if sums.empty:
+            raise ValueError("table has no row without a missing value")
+        means = sums.to_numpy()[:, 1:] / sums.to_numpy()[:, :1]
+        shape = len(sums), len(settings), -1, 1 + self.model.space.size
+        return sums.index if self.by else None, means.reshape(shape)
+
+
+def _applied(function: Callable[[Any], Any], part: Any) -> Any:
+    return dask.delayed(function)(part) if dask.is_dask_collection(part) else function(part)
+
+
+def _covariates(model: Regression) -> list[str]:
+    """Return the columns that the linear predictors or a user's function read."""
+    designs = [each.design for each in model.predictors if each.design]
+    names = (each.encoder.columns if each.encoder else each.names or () for each in designs)
+    return list(dict.fromkeys(name for each in names for name in each))
+
+
+def _without_rows_apart(fit: Fit, response: str | None, table: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows that the fit keeps. Without their responses, that is all of them."""
+    encoder = fit._model.design.response_encoder  # type: ignore[attr-defined]
+    if encoder and set(encoder.columns) <= set(table.columns):
+        return table[~fit.apart(table)]
+    return table if response is None else table[~fit.apart(table[response], table)]
+
+
+def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame) -> pd.DataFrame:
+    """Return each group's weight in column 0, and then its weighted sums of means and slopes."""
+    import pandas as pd
+
+    weights = np.ones(len(table))
+    for name in ("weights", "counts"):
+        if fit._named.get(name) in table.columns:
+            weights = weights * table[fit._named[name]].to_numpy(float, na_value=np.nan)
+    groups = table.groupby(by or np.zeros(len(table)), observed=True)
+    codes, keys = groups.ngroup().fillna(-1).to_numpy(int), groups.size().index
+    theta, errors = fit._theta, np.sqrt(np.abs(np.diag(fit._entries.covariance)))
+    steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + 1e-12
+    columns = []
+    for setting in settings:
+        mean_at = _mean_function(fit, setting.of(table))
+        at_the_estimate = mean_at(theta)
+        if not columns:
+            used = np.isfinite(at_the_estimate[0] + weights) & (codes >= 0)
+            total = functools.partial(_total, codes[used], weights[used], used, len(keys))
+            columns.append(total(np.ones((1, len(table)))))
+        moves = zip(np.diag(steps), steps, strict=True)
+        slopes = [total(mean_at(theta + h) - mean_at(theta - h)) / (2 * step) for h, step in moves]
+        columns.append(np.dstack([total(at_the_estimate), *slopes]).reshape(len(keys), -1))
+    return pd.DataFrame(np.hstack(columns), keys)
+
+
+def _total(codes: Array, weights: Array, used: Array, groups: int, values: Array) -> Array:
+    """Return each group's weighted sums of values (classes, rows), as (groups, classes)."""
+    return np.column_stack([np.bincount(codes, weights * each[used], groups) for each in values])
+
+
+def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
+    """Return what takes a theta to the rows' mean responses, of shape (classes, rows).
+
+    A row's mean is averaged over the law of the random effects, and keeps its absorbed effects.
+    """
+    model, x = prediction.new_rows(fit._model, fit._named, table, {}, "nan", False)
+    rows, spread = prediction.split(model, x), np.zeros(len(table))
+    absorbed = []
+    for grouping, members, effects in zip(
+        model.groupings, rows.members, model.effects, strict=True
+    ):
+        if grouping.absorbed:
+            absorbed.append((members.times(effects.loadings), effects.centre))
+        else:
+            rows = rows._replace(
+                given=rows.given | {OFFSET: rows.offset - members.times(effects.values)}
+            )
+            spread += np.vecdot(members.covariates @ effects.covariance, members.covariates)
+    nodes = list(zip(_NODES, _MASSES / _MASSES.sum(), strict=True)) if spread.any() else [(0, 1)]
+
+    def mean_at(theta: Array) -> Array:
+        values = fit._model.space.values_at(theta)
+        forecast = prediction.Forecast(model, values, None, rows)
+        change = np.zeros(forecast.etas.shape)
+        for loadings, centre in absorbed:
+            change[0] -= loadings @ (np.r_[values["intercept"], values["coef"]] - centre)
+        first = np.eye(len(change))[:, :1] * np.sqrt(spread)
+        with np.errstate(all="ignore"):
+            means = [mass * forecast.laws(change + node * first).outcomes() for node, mass in nodes]
+        return np.sum(means, axis=0)
+
+    return mean_at
+
+
+def _frame(
+    fit: Fit, averages: Array, labels: dict[str, Any], keys: Any, level: float, link: Link | None
+) -> pd.DataFrame:
+    """Return the table of some averages. Without a ``link`` they are effects, and have p-values."""
+    import pandas as pd
+
+    critical(level, np.inf)
+    entries, flat = fit._entries, averages.reshape(-1, averages.shape[-1])
+    slopes = np.zeros((len(flat), len(entries.theta)))
+    estimates, slopes[:, : flat.shape[1] - 1] = flat[:, 0], flat[:, 1:]
+    errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
+    if not np.isfinite(entries.flat(fit.stderr)).all():
+        loose = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
+        errors = np.where(np.abs(slopes[:, loose]).sum(axis=1) > 0, np.inf, errors)
+    freedom = entries.freedom_along(slopes)
+    margins = np.multiply.outer([-1, 1], stdtrit(freedom, (1 + level) / 2) * errors)
+    scale = link or IDENTITY
+    with np.errstate(all="ignore"):
+        linked = scale.apply(estimates)
+        stretch = 2e-6 / (scale.inverse(linked + 1e-6) - scale.inverse(linked - 1e-6))
+        ends = scale.inverse(linked + margins * (1.0 if scale == IDENTITY else stretch))
+        p_values = 2 * stdtr(freedom, -np.abs(estimates / errors))
+    if averages.shape[2] > 1:
+        labels = labels | {"class": prediction.class_labels(fit._model)}
+    index = pd.MultiIndex.from_product(labels.values(), names=list(labels)).to_frame(index=False)
+    if keys is not None:
+        index = keys.to_frame(index=False).merge(index, how="cross")
+    columns = dict(zip(COLUMNS, (estimates, errors, *ends), strict=True))
+    columns |= {} if link else {"p_value": p_values}
+    rows = pd.MultiIndex.from_frame(index) if index.shape[1] > 1 else pd.Index(index.iloc[:, 0])
+    return pd.DataFrame(columns, rows)

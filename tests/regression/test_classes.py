@@ -1,0 +1,162 @@
+"""Ordered and unordered classes, and wrong labels, against their likelihoods maximised by SciPy."""
+
+import json
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, special
+
+import mmd_scale as ms
+
+GRADES = ["poor", "fair", "good", "great"]
+
+
+@pytest.fixture
+def survey(rng):
+    table = pd.DataFrame({"age": rng.normal(45, 12, 1500), "town": rng.choice(["a", "b"], 1500)})
+    liking = 0.08 * table.age + 0.7 * (table.town == "b") + rng.logistic(size=1500)
+    table["grade"] = pd.cut(liking, [-np.inf, 2.5, 4, 5, np.inf], labels=GRADES)
+    utilities = np.c_[0 * table.age, 0.05 * table.age - 2, 1.0 * (table.town == "b")]
+    choices = (utilities + rng.gumbel(size=(1500, 3))).argmax(axis=1)
+    return table.assign(mode=np.array(["bike", "bus", "car"])[choices])
+
+
+def design(table):
+    return np.c_[table.age, table.town == "b"]
+
+
+def maximised(chances, labels, start):
+    """Return the maximum of a likelihood, and its errors by BFGS's own curvature there."""
+
+    def loss(v):
+        return -np.log(np.maximum(chances(v)[np.arange(len(labels)), labels], 1e-300)).sum()
+
+    best = optimize.minimize(loss, start, method="SLSQP", options={"ftol": 1e-10, "maxiter": 500}).x
+    hessian = optimize.approx_fprime(best, lambda v: optimize.approx_fprime(v, loss, 1e-5), 1e-5)
+    return best, np.sqrt(np.diag(np.linalg.inv(hessian)))
+
+
+def assert_same(fit, best, errors, within=0.05):
+    free = fit.to_frame().query("stderr > 0")
+    np.testing.assert_array_less(np.abs(free["estimate"] - best), within * errors)
+    np.testing.assert_allclose(free["stderr"], errors, 0.15)
+
+
+@pytest.mark.parametrize(("link", "inverse"), [(None, special.expit), ("probit", special.ndtr)])
+def test_ordinal_is_the_cumulative_model(survey, link, inverse):
+    def chances(v):
+        return np.diff(inverse(v[2:] - (design(survey) @ v[:2])[:, None]), prepend=0, append=1)
+
+    best, errors = maximised(chances, survey.grade.cat.codes, [0, 0, -1, 0, 1])
+    fit = ms.fit(survey, "ordinal", formula="grade ~ age + town", link=link)
+    assert_same(fit, best, errors)
+    assert "poor < fair < good < great" in repr(fit)
+    predicted = ms.Fit.from_dict(json.loads(json.dumps(fit.to_dict()))).predict(survey)
+    assert list(predicted) == GRADES
+    np.testing.assert_allclose(predicted, chances(best), atol=2e-3)
+
+
+def test_multinomial_is_the_softmax_model(survey):
+    def chances(v):
+        odds = np.c_[np.ones(1500), design(survey)] @ v.reshape(2, 3).T
+        return special.softmax(np.c_[np.zeros(1500), odds], axis=1)
+
+    best, errors = maximised(chances, pd.factorize(survey["mode"], sort=True)[0], np.zeros(6))
+    fit = ms.fit(survey, "multinomial", formula="mode ~ age + town")
+    assert_same(fit, best, errors)
+    assert list(fit.params) == ["bus_intercept", "bus_coef", "car_intercept", "car_coef"]
+    np.testing.assert_allclose(fit.predict(survey), chances(best), atol=2e-3)
+    classifier = ms.MMDClassifier().fit(design(survey), survey["mode"])
+    np.testing.assert_allclose(classifier.predict_proba(design(survey)), chances(best), atol=2e-3)
+
+
+@pytest.mark.parametrize(("model", "response"), [("ordinal", "grade"), ("multinomial", "mode")])
+def test_classes_work_with_everything(survey, model, response, tmp_path):
+    formula = f"{response} ~ age + town"
+    fit = ms.fit(survey, model, formula=formula)
+    expected = fit.to_frame()["estimate"].to_numpy()
+    others = (
+        ms.fit(dd.from_pandas(survey, 3), model, formula=formula),
+        ms.fit(survey[response], model, covariates=survey[["age", "town"]]),
+        ms.fit(survey, model, formula=formula, clusters=np.arange(1500) // 3),
+    )
+    for other in others:
+        np.testing.assert_allclose(other.to_frame()["estimate"], expected, 1e-4, 1e-6)
+    draws = ms.sample(survey, model, formula=formula, draws=500)
+    for name, error in fit.stderr.items():
+        if np.any(error):
+            np.testing.assert_allclose(draws.posterior[name].std(("chain", "draw")), error, 0.15)
+    new = ms.posterior_predictive(draws, survey[:1])
+    assert (new == 1).mean() == pytest.approx(fit.predict(survey[:1]).iloc[0, 1], abs=0.04)
+    groups = ms.fit_groups(survey.assign(key=1), model, formula=formula, by="key")
+    for name, value in fit.params.items():
+        np.testing.assert_allclose(np.ravel(groups[name]), value, 1e-4, 1e-6)
+    means = fit.means(survey, "town")["estimate"]
+    np.testing.assert_allclose(means["b"], fit.predict(survey.assign(town="b")).mean())
+    assert len(fit.test_terms()) and len(ms.plot_terms(fit, survey).axes)
+    assert (
+        len(ms.plot_fit(fit, survey).axes)
+        and ms.goodness_of_fit(survey, model, formula=formula).pvalue > 0.001
+    )
+
+
+@pytest.mark.parametrize("coded", ["age", "score"])
+def test_codes_leave_an_ordinal_fit_alone(survey, coded):
+    table = survey.assign(score=survey.grade.cat.codes + 1.0)
+    good = ms.fit(table[table.index % 10 > 0], "ordinal", formula="score ~ age")
+    table[coded] = table[coded].mask(table.index % 10 == 0, 999)
+    fit = ms.fit(table, "ordinal", formula="score ~ age")
+    assert fit.contamination == pytest.approx(0.1, abs=0.002)
+    assert fit.params["coef"] == pytest.approx(
+        good.params["coef"], abs=0.2 * good.stderr["coef"][0]
+    )
+
+
+def test_text_needs_an_order_and_two_texts_are_0_and_1(survey):
+    text = survey.astype({"grade": str})
+    with pytest.raises(ValueError, match="order is not known"):
+        ms.fit(text, "ordinal", formula="grade ~ age")
+    spelt = ms.fit(text, "ordinal", formula=f"C(grade, levels={GRADES}) ~ age")
+    assert spelt.params["cut1"] == pytest.approx(
+        ms.fit(survey, "ordinal", formula="grade ~ age").params["cut1"]
+    )
+    table = survey.assign(
+        answer=np.where(survey.grade > "fair", "yes", "no"), one=survey.grade > "fair"
+    )
+    fit, plain = (ms.fit(table, "logit", formula=f"{y} ~ age") for y in ("answer", "one"))
+    assert fit.params["coef"] == pytest.approx(plain.params["coef"])
+    assert "1 for yes, and 0 for no" in repr(fit)
+    with pytest.raises(ValueError, match="use 'ordinal' or 'multinomial'"):
+        ms.fit(survey, "bernoulli", formula="mode ~ age")
+
+
+def test_the_share_of_wrong_labels_is_fitted(rng):
+    x, flipped = rng.normal(size=5000), rng.random(5000) < 0.05
+    y = 1 * ((rng.logistic(size=5000) < 3 * x) ^ flipped)
+
+    def chances(v):
+        seen = v[2] + (1 - 2 * v[2]) * special.expit(v[0] + v[1] * x)
+        return np.c_[1 - seen, seen]
+
+    fit = ms.fit(y, "bernoulli", covariates=x, estimate_contamination=True)
+    assert_same(fit, *maximised(chances, y, [0, 3, 0.05]))
+    scores = ms.Fit.from_dict(json.loads(json.dumps(fit.to_dict()))).outlier_scores(y, x)
+    assert flipped[scores > 0.9].mean() > 0.9 and scores.mean() == pytest.approx(0.05, abs=0.015)
+    assert fit.predict([5.0]) > 0.999
+
+
+@pytest.mark.parametrize(("model", "response"), [("ordinal", "grade"), ("multinomial", "mode")])
+def test_right_labels_get_no_share_of_wrong_ones(survey, model, response):
+    fit = ms.fit(survey, model, formula=f"{response} ~ age + town", estimate_contamination=True)
+    assert fit.to_frame()["lower"]["contamination"] < 0.02
+
+
+def test_an_ordinal_model_takes_random_effects(rng):
+    judge, x = np.arange(2000) % 50, rng.normal(size=2000)
+    liking = x + rng.normal(size=50)[judge] + rng.logistic(size=2000)
+    table = pd.DataFrame({"x": x, "judge": judge, "y": np.digitize(liking, [-1, 0.5, 2])})
+    fit = ms.fit(table, "ordinal", formula="y ~ x + (1 | judge)")
+    assert abs(fit.params["coef"][0] - 1) < 3 * fit.stderr["coef"][0]
+    assert fit.variance_components().eval("lower < 1 < upper").all()

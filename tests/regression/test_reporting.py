@@ -1,0 +1,219 @@
+"""Adjusted means, average effects, survival, known errors and amounts with zeros."""
+
+import json
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, special, stats
+
+import mmd_scale as ms
+from mmd_scale.families.tweedie import Tweedie
+
+
+@pytest.fixture
+def tariff(rng):
+    table = pd.DataFrame({"age": rng.uniform(20, 70, 3000), "zone": rng.choice(list("abc"), 3000)})
+    table["years"] = rng.uniform(0.2, 1, 3000)
+    table["rate"] = np.exp(1 - 0.02 * table.age + 0.4 * (table.zone == "c"))
+    table["claims"] = rng.poisson(table.years * table.rate)
+    return table.assign(cost=rng.gamma(2 * table.claims, 500))
+
+
+def test_means_and_effects_are_those_of_the_delta_method(tariff):
+    fit = ms.fit(tariff, "poisson", formula="claims ~ age + zone + offset(log(years))")
+    beta, covariance = np.r_[fit.params["intercept"], fit.params["coef"]], fit.covariance.to_numpy()
+
+    def mean_and_slopes(table):
+        x = np.c_[np.ones(len(table)), table.age, table.zone == "b", table.zone == "c"]
+        means = table.years.to_numpy() * np.exp(x @ beta)
+        return np.r_[means.mean(), means @ x / len(x)]
+
+    def assert_row(row, both):
+        expected = both[0], (both[1:] @ covariance @ both[1:]) ** 0.5
+        assert (row["estimate"], row["stderr"]) == pytest.approx(expected, rel=1e-3)
+
+    a, c = (mean_and_slopes(tariff.assign(zone=zone)) for zone in "ac")
+    assert_row(fit.means(tariff, "zone").loc["c"], c)
+    assert_row(fit.average_effects(tariff, "zone").loc["c - a"], c - a)
+    up, down = (
+        mean_and_slopes(tariff.query("zone == 'b'").eval(f"age = age + {h}")) for h in (0.01, -0.01)
+    )
+    for table in (tariff, dd.from_pandas(tariff, 3)):
+        assert_row(
+            fit.average_effects(table, "age", by="zone").loc["b", "slope"], (up - down) / 0.02
+        )
+    assert_row(fit.means(tariff, "age", at=[30]).iloc[0], mean_and_slopes(tariff.assign(age=30)))
+    with pytest.raises(ValueError, match="choose some with at="):
+        fit.means(tariff, "age")
+    assert len(ms.plot_estimates(fit.means(tariff, "zone")).axes[0].get_yticks()) == 3
+
+
+def test_rows_that_stand_apart_are_in_no_average(rng):
+    table = pd.DataFrame({"x": rng.normal(size=500), "arm": np.arange(500) % 2 == 0})
+    table["y"] = table.x + 2 * table.arm + rng.normal(size=500)
+    coded = table.assign(x=table.x.mask(table.index < 50, 9999))
+    found, good = (ms.fit(t, formula="y ~ x + arm").means(t, "arm") for t in (coded, table[50:]))
+    np.testing.assert_allclose(found, good, atol=0.01)
+
+
+def test_a_trials_means_are_those_of_its_patients_means(rng):
+    """In a balanced trial, an arm's mean has the error of a pooled t test on the patients."""
+    patient = np.arange(160) // 4
+    table = pd.DataFrame({"patient": patient, "arm": np.where(patient % 2, "drug", "placebo")})
+    table["y"] = 20 + rng.normal(0, 5, 40)[patient] + rng.normal(size=160)
+    fit = ms.fit(table, formula="y ~ arm + (1 | patient)")
+    by_patient = table.groupby(["arm", "patient"])["y"].mean().groupby("arm")
+    error = (by_patient.var().mean() / 20) ** 0.5
+    means = fit.means(table, "arm")
+    np.testing.assert_allclose(means["estimate"], by_patient.mean(), 1e-4)
+    np.testing.assert_allclose(
+        means["upper"] - means["estimate"], stats.t(38).ppf(0.975) * error, 0.03
+    )
+    plain = fit.predict(pd.DataFrame({"arm": ["drug"]}), effects=False, interval="mean")
+    np.testing.assert_allclose(plain.iloc[0], means.loc["drug", list(plain)], 1e-3)
+
+
+def test_absorbed_effects_give_the_means_of_their_dummies(rng):
+    table = pd.DataFrame({"g": np.arange(600) % 12, "x": rng.normal(size=600)})
+    table["y"] = rng.poisson(np.exp(1 + table.g / 10 + 0.3 * table.x))
+    dummies = ms.fit(table, "poisson", formula="y ~ x + C(g)")
+    absorbed = ms.fit(table, "poisson", formula="y ~ x", absorb="g")
+    np.testing.assert_allclose(*(f.means(table, "x", at=[0, 1]) for f in (absorbed, dummies)), 0.05)
+
+
+def test_event_is_the_opposite_of_censored_and_gives_survival(rng):
+    table = pd.DataFrame({"x": rng.normal(size=500)})
+    life = np.exp(5 + 0.5 * table.x) * rng.weibull(1.5, 500)
+    table = table.assign(days=np.minimum(life, 200), died=1 * (life < 200))
+    fit = ms.fit(table, "weibull", formula="days ~ x", event="died")
+    same = ms.fit(table, "weibull_min", formula="days ~ x", censored=table.died == 0)
+    assert fit.to_frame().equals(same.to_frame()) and fit.events == table.died.sum()
+    again = ms.Fit.from_dict(json.loads(json.dumps(fit.to_dict())))
+    assert again.residuals(table) == pytest.approx(same.residuals(table, censored=table.died == 0))
+    found = again.survival(pd.DataFrame({"x": [0.0, 1.0]}), times=[100, 365])
+    scale = np.exp(fit.params["intercept"] + fit.params["coef"][0])
+    assert found["estimate"][1, 365] == pytest.approx(np.exp(-((365 / scale) ** fit.params["c"])))
+    assert found.eval("lower < estimate < upper").all()
+    law = ms.fit(table.days, "expon", event=table.died)
+    expected = np.exp(-100 * table.died.sum() / table.days.sum())
+    assert law.survival(times=[100])["estimate"].item() == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(ValueError, match="event holds '2'"):
+        ms.fit(table, "weibull", formula="days ~ x", event=table.died + 1)
+
+
+@pytest.mark.parametrize(("spread", "far"), [(0.3, 0), (0.3, 3), (0.0, 0)])
+@pytest.mark.parametrize("unit", [1.0, 1e4])
+def test_known_errors_give_the_meta_analysis_by_reml(rng, spread, far, unit):
+    se = unit * rng.uniform(0.05, 0.5, 30)
+    y = rng.normal(unit, np.hypot(se, unit * spread))
+
+    def pooled(tau):
+        weights = 1 / (se**2 + tau**2)
+        mean = weights @ y / weights.sum()
+        return (
+            weights @ (y - mean) ** 2 - np.log(weights).sum() + np.log(weights.sum()),
+            mean,
+            weights.sum() ** -0.5,
+        )
+
+    tau = optimize.minimize_scalar(lambda tau: pooled(tau)[0], bounds=(0, unit)).x
+    fit = ms.fit(np.r_[y, [99 * unit] * far], se=np.r_[se, se[:far]])
+    _, mean, error = pooled(tau)
+    assert fit.params["loc"] == pytest.approx(mean, abs=0.1 * error)
+    assert fit.params["scale"] == pytest.approx(tau, abs=0.02 * unit)
+    assert fit.stderr["loc"] == pytest.approx(error, rel=0.35)
+
+
+@pytest.mark.parametrize("values", [(300.0, 200.0, 1.4), (5.0, 0.02, 1.7), (1.0, 1.0, 1.15)])
+def test_tweedies_law_is_a_sum_of_gamma_amounts(values):
+    mean, dispersion, power = values
+    counts = np.arange(1, 2000)[:, None]
+    masses = stats.poisson(mean ** (2 - power) / dispersion / (2 - power)).pmf(counts)
+    law = stats.gamma(
+        counts * (2 - power) / (power - 1), scale=dispersion * (power - 1) * mean ** (power - 1)
+    )
+    family, scores = Tweedie(), np.array([-2.0, 0.0, 3.0])
+    y = family.quantile(scores, values, None)
+    assert (masses * law.cdf(y)).sum(axis=0) / masses.sum() == pytest.approx(
+        special.ndtr(scores), 1e-5
+    )
+    expected = np.log((masses * law.pdf(y)).sum(axis=0) / masses.sum())
+    assert family.log_density(y, values, None) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("coded", [False, True])
+@pytest.mark.parametrize("model", ["tweedie", "poisson"])
+def test_amounts_with_zeros_solve_the_equations_of_their_mean(tariff, model, coded):
+    good = tariff[300:] if coded else tariff
+    table = tariff.assign(cost=tariff.cost.mask(coded & (tariff.index < 300), 999_999))
+    fit = ms.fit(table, model, formula="cost ~ age + offset(log(years))")
+    x, power = np.c_[np.ones(len(good)), good.age], fit.params.get("power", 1.0)
+
+    def equations(beta):
+        means = good.years * np.exp(x @ beta)
+        return ((good.cost - means) * means ** (1 - power)) @ x
+
+    frame = fit.to_frame()[:2]
+    gaps = frame["estimate"] - optimize.root(equations, [8.0, -0.02]).x
+    np.testing.assert_array_less(gaps.abs(), 0.2 * frame["stderr"])
+    assert fit.predict(good).sum() == pytest.approx(good.cost.sum(), rel=0.01)
+
+
+def test_usual_names_work_or_lead_to_the_right_one(rng):
+    y = rng.weibull(2, 100)
+    assert [ms.fit(y, name).model for name in ("Weibull", "gaussian")] == ["weibull_min", "normal"]
+    with pytest.raises(ValueError, match="'bernoulli' with link='probit'"):
+        ms.fit(y, "probit")
+    with pytest.raises(ValueError, match="needs covariates"):
+        ms.fit(y, "ordinal")
+
+
+def test_the_command_line_gives_the_tables_for_a_report(tariff, cli, tmp_path):
+    file, saved, out = (tmp_path / name for name in ("tariff.csv", "fit.json", "out.csv"))
+    tariff.assign(
+        size=np.array(["none", "one", "more"])[np.minimum(tariff.claims, 2)], seen=tariff.claims > 0
+    ).to_csv(file, index=False)
+    formula = "claims ~ age + zone + offset(log(years))"
+    asked = "--means", "zone", "--average-effects", "age", "--plot-averages", tmp_path / "means.png"
+    facts = json.loads(
+        cli("fit", file, "--model", "poisson", "--formula", formula, *asked, "--json").out
+    )
+    expected = ms.fit(tariff, "poisson", formula=formula).means(tariff, "zone")["estimate"]
+    assert [row["estimate"] for row in facts["means"]["zone"]] == pytest.approx(list(expected))
+    ordinal = "C(size, levels=['none', 'one', 'more']) ~ age + zone"
+    text = cli(
+        "fit",
+        file,
+        "--model",
+        "ordinal",
+        "--formula",
+        ordinal,
+        "--save",
+        saved,
+        *asked[2:4],
+        "--within",
+        "zone",
+    ).out
+    assert "c, slope, more" in text
+    cli("predict", saved, file, "--out", out)
+    assert pd.read_csv(out)[["p_none", "p_one", "p_more"]].sum(axis=1).to_numpy() == pytest.approx(
+        1
+    )
+    cli(
+        "fit",
+        file,
+        "--model",
+        "weibull",
+        "--formula",
+        "years ~ age + (1 | zone)",
+        "--event",
+        "seen",
+        "--save",
+        saved,
+    )
+    tariff[["age"]].to_csv(file, index=False)
+    cli("predict", saved, file, "--out", out, "--no-effects")
+    expected = ms.open_fit(saved).predict(tariff[["age"]], effects=False)
+    assert pd.read_csv(out)["estimate"].to_numpy() == pytest.approx(expected)
