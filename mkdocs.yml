@@ -25,6 +25,7 @@ nav:
       - responses.md
       - multilevel.md
       - decisions.md
+      - reporting.md
       - own_model.md
       - groups.md
       - monitoring.md

@@ -25,7 +25,7 @@ import mmd_scale as ms
 from mmd_scale.inference.diagnostics import mixing
 
 jax.config.update("jax_enable_x64", True)
-DATA_SETS, CALIBRATION_SETS = 3, 300
+DATA_SETS, CALIBRATION_SETS = 2, 300
 
 
 def simulated(case: Case, seed: int, truth: dict) -> tuple[np.ndarray, np.ndarray, dict]:

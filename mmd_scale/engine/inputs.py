@@ -64,8 +64,8 @@ class Inputs:
                 k, read_from, value = _from_a_table(name, value, tables)
                 used[k] += read_from
             read = _READERS.get(name, _one_column)
-            columns = value if isinstance(value, Columns) else read(name, value)
-            options[CENSORED if name == EVENT else name] = columns
+            option = value if isinstance(value, Columns) else read(name, value)
+            options[CENSORED if name == EVENT else name] = option
         for k, columns in enumerate(used):
             if columns and not whole:
                 tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))

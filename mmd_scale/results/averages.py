@@ -186,7 +186,7 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
     codes, keys = groups.ngroup().fillna(-1).to_numpy(int), groups.size().index
     theta, errors = fit._theta, np.sqrt(np.abs(np.diag(fit._entries.covariance)))
     steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + 1e-12
-    columns = []
+    columns: list[Array] = []
     for setting in settings:
         mean_at = _mean_function(fit, setting.of(table))
         at_the_estimate = mean_at(theta)

@@ -124,6 +124,7 @@ def sampled(data: Any, settings: Settings, sampling: Sampling, extras: Extras) -
         runner = Runner(program, sampling.draws, settings.seed)
         run = whole_program.run(runner, sampling.chains)
         values = _stacked([chain.values for chain in run.chains], sampling.draws)
+        values = {name: values[name] for name in program.sites() if name in values}
         stats = _stacked([chain.stats for chain in run.chains], sampling.draws)
         facts = _facts(settings, run, values, stats) | {"left_out": len(data) - len(run.kept)}
         groups = {

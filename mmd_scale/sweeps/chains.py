@@ -51,6 +51,8 @@ def resumed(job: DataJob, location: str) -> DataJob:
     if not facts:
         return job
     rules = {"estimate_contamination": bool(job.estimate_contamination), "tails": "trim"}
+    if facts.get("metric", "response") == "response":  # whose posterior was that of the loss
+        rules["metric"] = "response"
     if facts.get("revision", 1) < 3:
         rules["bandwidth"] = facts["bandwidth"]
     return job.model_copy(update=rules)

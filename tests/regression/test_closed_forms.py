@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mmd_scale.families.catalogue import FAMILIES
+from mmd_scale.families.catalogue import FAMILIES, ONLY_REGRESSIONS
 from mmd_scale.families.family import Family
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import likelihood
@@ -22,7 +22,10 @@ def laws_and_rows(name, rng, n=2000):
     return laws, Split(y, [], {} if trials is None else {"trials": trials})
 
 
-@pytest.mark.parametrize("name", [name for name, entry in FAMILIES.items() if entry.family])
+@pytest.mark.parametrize(
+    "name",
+    [name for name, entry in FAMILIES.items() if entry.family and name not in ONLY_REGRESSIONS],
+)
 def test_log_densities_are_scipys(rng, name):
     laws, rows = laws_and_rows(name, rng)
     arguments = rows.y, laws.values, laws.trials

@@ -292,7 +292,7 @@ Y, X, _ = simulated("normal", 50)
         (Y[:3], X[:3], {}, "too few rows"),
         (X @ [1, 2], X, {}, "exactly"),
         (np.round(Y) % 3, X, {"model": "bernoulli"}, "other than 0 or 1"),
-        (Y, X, {"model": "poisson"}, "counts"),
+        (Y - 5, X, {"model": "poisson"}, "0 or positive"),
         (Y, X, {"model": "uniform"}, "does not suit"),
         (X, X, {}, "one column of responses"),
         (Y, X, {"summary": True}, "no summary"),

@@ -258,8 +258,8 @@ def test_chunks_and_saving_change_nothing(rng):
         ({"metric": "scores", "bandwidth": "median"}, "a width in normal scores"),
         ({"metric": "mahalanobis"}, "is for the mvnormal model"),
         (
-            {"model": "logistic", "bandwidth": 1.0},
-            "logistic model needs the metric.*with bandwidth",
+            {"link": "log", "bandwidth": 1.0},
+            "link needs the metric.*with bandwidth",
         ),
         ({"metric": "euclid"}, "unknown metric"),
     ],

@@ -46,7 +46,9 @@ def test_a_saved_fit_gives_the_numbers_that_it_gave(path):
         if "quantiles" in expected:
             found["quantiles"] = fit.quantiles([0.5, 0.9])
         for name, values in found.items():
-            np.testing.assert_allclose(values, expected[name], rtol=1e-6, atol=1e-6, err_msg=name)
+            # Version 1 summed a t law's kernel means with an error of up to 1e-5.
+            error = 1e-5 if (fit.model, fit.metric, name) == ("t", "response", "scores") else 1e-6
+            np.testing.assert_allclose(values, expected[name], rtol=1e-6, atol=error, err_msg=name)
 
 
 def test_a_released_posterior_of_a_regression_still_predicts():

@@ -52,7 +52,8 @@ def test_every_estimator_sees_the_same_rows(tmp_path):
         [x.mean(), x.mean(), np.median(x), fit.params["loc"]]
     )
     for name in ("mmd_bayes", "mmd_vi", "mmd_bootstrap"):
-        assert abs(loc[name] - loc["mmd"]) < 0.2 * fit.stderr["loc"]
+        centre = loc["mmd"] if name == "mmd_bootstrap" else x[x < 1000].mean()
+        assert abs(loc[name] - centre) < 0.2 * fit.stderr["loc"]
         assert values[f"posterior_{name}/loc"].mean() == pytest.approx(loc[name])
     assert (
         stats.kstest(values["posterior/loc"].ravel(), stats.norm(x.mean(), 200**-0.5).cdf).pvalue

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import dask
@@ -41,13 +40,12 @@ def labels_of(data: Any, family: Family) -> list[Any]:
     if not _has_labels(column.dtype, family):
         return []
     _check_order(column, family)
-    distinct = (
-        column.drop_duplicates()
-        if is_frame(column)
-        else np.unique(column)
-        if dask.is_dask_collection(column)
-        else pd.unique(np.ravel(column) if column.ndim > 1 else column)
-    )
+    if is_frame(column):
+        distinct = column.drop_duplicates()
+    elif dask.is_dask_collection(column):
+        distinct = np.unique(column)
+    else:
+        distinct = pd.unique(column.ravel() if column.ndim > 1 else column)
     seen = pd.Series(dask.compute(distinct)[0]).dropna()
     if isinstance(seen.dtype, pd.CategoricalDtype):
         return list(seen.sort_values())
@@ -65,9 +63,7 @@ def _check_order(column: Any, family: Family) -> None:
         return
     if getattr(column.dtype, "ordered", False):
         return
-    head: Sequence[Any] = (
-        column.head(1000).dropna() if is_frame(column) else np.ravel(column[:1000])
-    )
+    head = column.head(1000).dropna() if is_frame(column) else np.ravel(column[:1000])
     if not all(level_rules.NUMBER.fullmatch(str(label)) for label in head):
         raise ValueError(
             "the response is text, whose order is not known. Make it an ordered Categorical, or "

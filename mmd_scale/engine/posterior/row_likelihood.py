@@ -63,11 +63,14 @@ class RowLikelihood:
         return np.array([law.cdf(y), at_least])
 
     def _law(self, thetas: Array) -> tuple[Any, Array]:
-        """Return the laws at some thetas and the responses, both in the user's units."""
+        """Return the laws at some thetas and the responses, both on the user's scale."""
         values, units = self.model.space.with_held(thetas), self.model.units
         y = units.centre + units.bandwidth * self.block.x[:, 0]
         if not self.model.continuous:  # standard units leave a count with a rounding error
             y = np.round(y, 9)
+        elif "loc" in self.model.space.labels:  # a large centre would swamp its differences
+            y = units.bandwidth * self.block.x[:, 0]
+            values["loc"] = units.bandwidth * self.model.space.decode(thetas)["loc"]
         law = _Arguments(self.model.law, {name: value[:, None] for name, value in values.items()})
         return law, y
 
