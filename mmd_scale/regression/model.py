@@ -155,7 +155,9 @@ class Regression(Model):
         for each, own in zip(self.predictors, self.unpenalised, strict=True):
             for smooth in each.design.smooths if each.design else ():
                 own[1 + smooth.penalised] = False
-        self.coefficients = 0 if self.plain else int(self.unpenalised[0].sum())
+        # A plain law is fitted by maximum likelihood, but the mean of studies by REML.
+        by_reml = not self.plain or SE in self.tail
+        self.coefficients = int(self.unpenalised[0].sum()) if by_reml else 0
         self.slopes, self.binary = int(self.moving[0][1:].sum()), self.family.categorical
 
     def _predictors(self) -> list[Predictor]:

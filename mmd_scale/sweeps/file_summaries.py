@@ -148,10 +148,16 @@ class FileSummaries:
                 locations.remove(f"{self.folder}/{name}")
 
 
+def is_one_array(job: RefitJob) -> bool:
+    """Return whether a job's data is an array, whose files say nothing of what has changed."""
+    path = job.data.path
+    return path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json")
+
+
 def file_keys(job: RefitJob) -> dict[str, str]:
     """Return the digest of each file in the job's window, in the files' order."""
     path = job.data.path
-    if path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json"):
+    if is_one_array(job):
         raise ValueError("incremental and drift need CSV, Parquet or .xlsx files, not one array")
     return {file: _file_key(file, job) for file in listing.files(path, path)[-(job.window or 0) :]}
 

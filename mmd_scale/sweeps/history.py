@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from mmd_scale import __version__
 from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.design.saving import restore_design
 from mmd_scale.engine.posterior.draws import Draws
@@ -24,7 +27,7 @@ from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.store.losses import DONE
 from mmd_scale.sweeps.chains import parameter_variables, stored_settings
 from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.file_summaries import FileSummaries
+from mmd_scale.sweeps.file_summaries import FileSummaries, file_keys, is_one_array
 from mmd_scale.sweeps.watching import accepted, drift_of
 from mmd_scale.types import Array
 
@@ -32,7 +35,9 @@ from mmd_scale.types import Array
 FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
-_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column", "drifted_files")
+_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column", "drifted_files", "inputs")
+# What an entry says of its posterior, which holds again if the same inputs come again.
+_OF_THE_POSTERIOR = ("n", "left_out", "alpha", "r_hat", "ess_bulk", "notes", "design")
 #: What stands among the columns for the dependence between them.
 DEPENDENCE = "(dependence)"
 
@@ -47,6 +52,21 @@ class Entry:
     drift_notes: tuple[Note, ...] = ()
     #: The files that have drifted, and have not been accepted.
     drifted: tuple[str, ...] = ()
+
+    def with_inputs(self, only: Sequence[str]) -> Entry:
+        """Return the entry with a digest of its job and of some files, or of all. None is read."""
+        # A web server's file may change without any sign but its content.
+        if is_one_array(self.job) or re.search("https?://", self.job.data.path):
+            return self
+        keys = [key for file, key in file_keys(self.job).items() if not only or file in only]
+        inputs = repr((keys, self.job.recorded(), format.REVISION, __version__))
+        return replace(
+            self, facts={**self.facts, "inputs": hashlib.sha256(inputs.encode()).hexdigest()}
+        )
+
+    def repeats(self, store: str) -> bool:
+        """Return whether the last entry had the same inputs, so that its posterior serves again."""
+        return self.facts.get("inputs") == _last_text(store, "inputs")
 
     def with_posterior(self, source: Source, store: str | None = None) -> Entry:
         """Return the entry with a posterior of some data. A regression reuses a store's design."""
@@ -128,7 +148,13 @@ class Entry:
         """Return the layout and the values that store this entry at a time since the epoch."""
         facts = (attributes(self.drawn) if self.drawn else {}) | dict(self.facts)
         facts["notes"] = "\n".join(note.text for note in self.notes)
-        layout, values = self._posterior(store)
+        if self.job.posterior and not self.drawn:
+            layout, values, earlier = _last_posterior(store)
+            facts |= earlier
+            if "files_read" in facts:
+                facts["files_read"] = 0
+        else:
+            layout, values = self._posterior(store)
         for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
             for name in names:
                 layout.variables[f"sample_stats/{name}"] = Variable(("time",), kind)
@@ -152,6 +178,25 @@ class Entry:
         if "covariate" in coordinates and _last_text(store, "design"):
             settings["data"] = _keep_coefficients(store, coordinates, values)
         return Layout("history", {}, coordinates, 1, variables, settings), values
+
+
+def _last_posterior(store: str) -> tuple[Layout, dict[str, Array], dict[str, Any]]:
+    """Return the layout, the values and the facts of the last finished entry's posterior."""
+    group = format.group(store)
+    place = np.flatnonzero(group[DONE][:])[-1]
+    last = slice(place, place + 1)
+    paths = [f"posterior/{name}" for name in group["posterior"].array_keys()]
+    variables, values, coordinates = {}, {}, {}
+    for path in [*paths, "sample_stats/bandwidth"]:
+        dims = group[path].metadata.dimension_names
+        if len(dims) > 1:
+            variables[path], values[path] = Variable(dims), group[path][last]
+            for dim in dims[1:]:
+                labels = group[f"{path.partition('/')[0]}/{dim}"][:]
+                coordinates[dim] = labels if labels.dtype.kind in "iuf" else labels.astype(object)
+    facts = {name: group[f"sample_stats/{name}"][last][0] for name in _OF_THE_POSTERIOR}
+    settings = json.loads(group.attrs["configuration"])
+    return Layout("history", {}, coordinates, 1, variables, settings), values, facts
 
 
 def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:

@@ -111,9 +111,11 @@ def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -
             entry = entry.from_summaries(files)
         elif job.posterior:
             only = entry.files_to_fit(files) if files else ()
-            source = stack.enter_context(opened(job.data.path, job.request, only))
-            runner.connect(stack, source.needs)
-            entry = entry.with_posterior(source, lease.store)
+            entry = entry.with_inputs(only)
+            if not entry.repeats(lease.store):
+                source = stack.enter_context(opened(job.data.path, job.request, only))
+                runner.connect(stack, source.needs)
+                entry = entry.with_posterior(source, lease.store)
         runner.log(entry.notes)
         layout, values = entry.stored(now, lease.store)
         grid = Grid.prepared(lease, layout)

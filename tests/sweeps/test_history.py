@@ -143,3 +143,23 @@ def test_contrasts_whose_meaning_would_change_are_refused(tmp_path):
     regress(tmp_path, "y ~ x + C(f, Sum)", "abc", 0)
     with pytest.raises(ValueError, match="levels of 'f' have changed"):
         regress(tmp_path, "y ~ x + C(f, Sum)", "abcd", 1)
+
+
+def test_a_refit_of_the_same_files_reads_nothing(tmp_path, cli, rng, monkeypatch):
+    def write(name):
+        table = pd.DataFrame({"x": rng.normal(size=200), "g": rng.choice(["a", "b"], 200)})
+        table.assign(y=table.x + rng.normal(size=200)).to_csv(tmp_path / "days" / name, index=False)
+
+    (tmp_path / "days").mkdir()
+    write("1.csv")
+    (tmp_path / "job.toml").write_text('formula = "y ~ x + g"\n[data]\npath = "days"\n')
+    command = "refit", tmp_path / "job.toml", "--out", tmp_path / "history.zarr"
+    first = cli(*command)
+    with monkeypatch.context() as patch:
+        patch.setattr("mmd_scale.sweeps.running.opened", None)
+        assert cli(*command).out == first.out
+    write("2.csv")
+    cli(*command)
+    history = ms.open_draws(tmp_path / "history.zarr")
+    assert history["sample_stats/n"].values.tolist() == [200, 200, 400]
+    np.testing.assert_array_equal(*history["posterior/coef"].values[:2])
