@@ -79,8 +79,8 @@ def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = No
     places = first + np.ravel(levels) * (last - first)
     below = places.astype(int)
     low, high = (np.take_along_axis(ordered, k, -1) for k in (below, np.minimum(below + 1, last)))
-    found = np.moveaxis(low + (places - below) * (high - low), -1, 0)
-    return found.reshape((*np.shape(levels), *ordered.shape[:-1]))
+    quantiles = np.moveaxis(low + (places - below) * (high - low), -1, 0)
+    return quantiles.reshape((*np.shape(levels), *ordered.shape[:-1]))
 
 
 def weighted_quantile(values: Array, masses: Array, level: float) -> Array:
@@ -104,7 +104,8 @@ def whitening(matrices: Array) -> Array:
 
 def inverse_of_positive(matrices: Array) -> Array:
     """Return the inverses of such matrices as ``whitening`` takes."""
-    return (white := whitening(matrices)).mT @ white
+    white = whitening(matrices)
+    return white.mT @ white
 
 
 def sandwiched(outside: Array, inside: Array) -> Array:

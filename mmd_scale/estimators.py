@@ -40,13 +40,13 @@ def _weighted(x: Array, y: Array, sample_weight: Any) -> tuple[Array, Array, dic
     weights = np.broadcast_to(given, y.shape)
     if not weights.any():
         raise ValueError("sample_weight is zero in every row")
-    whole = (weights == np.round(np.abs(weights))).all()
-    if whole and weights.sum() <= x.shape[1] + 2:
+    all_integers = (weights == np.round(np.abs(weights))).all()
+    if all_integers and weights.sum() <= x.shape[1] + 2:
         # Many answers fit so few rows, and the rows' order is not to choose among them.
         order = np.lexsort(x.T)
         rows = np.repeat(order, weights[order].astype(int))
         return x[rows], y[rows], {}
-    return x, y, {} if sample_weight is None else {"counts" if whole else "weights": weights}
+    return x, y, {} if sample_weight is None else {"counts" if all_integers else "weights": weights}
 
 
 def _check_classes(y: Array) -> None:
@@ -62,12 +62,16 @@ class _Linear(BaseEstimator):
     ) -> tuple[Any, Array]:
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
         x, y, row_metadata = _weighted(x, y, sample_weight)
-        classes, seen = (
+        classes, has_weight = (
             len(getattr(self, "classes_", ())),
             next(iter(row_metadata.values()), 1) + 0 * y > 0,
         )
         if classes:  # a class whose rows all lack weight is left out
-            x, y, row_metadata = x[seen], y[seen], {k: v[seen] for k, v in row_metadata.items()}
+            x, y, row_metadata = (
+                x[has_weight],
+                y[has_weight],
+                {k: v[has_weight] for k, v in row_metadata.items()},
+            )
             _check_classes(y)
         settings |= row_metadata | {"serial": False}
         kept, separated = list(range(x.shape[1])), False
@@ -92,7 +96,8 @@ class _Linear(BaseEstimator):
                     warn_of([note("separation", fault=fault)])
                     separated = True
                 except ExactFit:
-                    if not (noiseless := _noiseless(settings["model"], y)):
+                    noiseless = _noiseless(settings["model"], y)
+                    if not noiseless:
                         raise
                     fixed |= noiseless
             self.result_ = fit_problem(problem)

@@ -72,12 +72,12 @@ def tested(data: Any, settings: Settings, replicates: int) -> Verdict:
     if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
     with borrowed_settings():
-        found = estimate(build_problem(data, settings))
+        fitted = estimate(build_problem(data, settings))
         if settings.law_by_row:
-            finding, checks = regression_checks.checked(found, replicates, settings.seed)
+            finding, checks = regression_checks.checked(fitted, replicates, settings.seed)
         else:
-            finding, checks = goodness.bootstrap_test(found, replicates, settings.seed), None
-        fit = as_fit(found)
+            finding, checks = goodness.bootstrap_test(fitted, replicates, settings.seed), None
+        fit = as_fit(fitted)
     notes = [each for each in doubts(fit._notes) if each.code not in _ANSWERED]
     return Verdict.of(finding._replace(notes=notes), fit, by_check=checks)
 

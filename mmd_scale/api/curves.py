@@ -85,23 +85,23 @@ def curve_fit(
     least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
     start[_NOISE], ends[_NOISE] = max(float(np.std(y / sigma)), 2 * least), (least, None)
     curve = _Curve(function, start=start, bounds=ends)
-    found = estimate(
+    fitted = estimate(
         build_problem(y, Settings(model=curve, covariates=function.table, serial=False))
     )
-    entries = Entries.of(found)
-    values, pcov = entries.values(found.theta[None])[0], entries.entry_covariance[:-1, :-1]
+    entries = Entries.of(fitted)
+    values, pcov = entries.values(fitted.theta[None])[0], entries.entry_covariance[:-1, :-1]
     if absolute_sigma:
-        pcov = _absolute_covariance(found, np.c_[y, function.table], sigma)
-    loose = np.flatnonzero(found.local.undetermined[:-1])
+        pcov = _absolute_covariance(fitted, np.c_[y, function.table], sigma)
+    loose = np.flatnonzero(fitted.local.undetermined[:-1])
     pcov[loose], pcov[:, loose] = np.inf, np.inf
     # Rounding biases the noise, which is not returned.
-    warn_of(each for each in diagnostics.notes(found) if each.code != "rounded")
+    warn_of(each for each in diagnostics.notes(fitted) if each.code != "rounded")
     if not full_output:
         return values[:-1], pcov
     residuals = (function.curve(values[:-1]) - y) / sigma
-    message = "The fit converged." if found.converged else "The fit did not converge."
+    message = "The fit converged." if fitted.converged else "The fit did not converge."
     facts = {"fvec": residuals, "nfev": f.calls}
-    return values[:-1], pcov, facts, message, 1 if found.converged else 5
+    return values[:-1], pcov, facts, message, 1 if fitted.converged else 5
 
 
 @dataclass
@@ -206,16 +206,16 @@ def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple
     if y.ndim != 1 or not y.size:
         raise ValueError(f"ydata must have one axis and some points, and has the shape {y.shape}")
     x = _as_scipy_takes(np.ma.asarray(xdata) if nan_policy == "omit" else xdata)
-    own = np.asarray(1.0 if sigma is None else sigma, float)
-    if own.shape not in ((), (1,), y.shape, 2 * y.shape):
+    sigmas = np.asarray(1.0 if sigma is None else sigma, float)
+    if sigmas.shape not in ((), (1,), y.shape, 2 * y.shape):
         raise ValueError(
             f"sigma must be a number, have one for each of the {y.size} points, or be their "
-            f"covariance matrix, and has the shape {own.shape}"
+            f"covariance matrix, and has the shape {sigmas.shape}"
         )
-    own, kept = own if own.ndim == 2 else np.broadcast_to(own, y.shape), ~np.isnan(y)
+    sigmas, kept = sigmas if sigmas.ndim == 2 else np.broadcast_to(sigmas, y.shape), ~np.isnan(y)
     if nan_policy == "omit" and _has_points(x, y.size):
         kept &= ~np.isnan(x.reshape(-1, y.size)).any(axis=0)
-        x, y, own = x[..., kept], y[kept], own[np.ix_(*[kept] * own.ndim)]
+        x, y, sigmas = x[..., kept], y[kept], sigmas[np.ix_(*[kept] * sigmas.ndim)]
     elif nan_policy == "omit" and not kept.all():
         raise ValueError(
             "nan_policy='omit' needs xdata as an array with the points on its last axis"
@@ -223,9 +223,9 @@ def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple
     for name, values in (("ydata", y), ("xdata", _numbers_in(x, len(y)))):
         if not np.isfinite(values).all():
             raise ValueError(f"{name} holds NaN or infinite values; nan_policy='omit' omits NaN")
-    if not (np.isfinite(own).all() and (own.ndim == 2 or (own > 0).all())):
+    if not (np.isfinite(sigmas).all() and (sigmas.ndim == 2 or (sigmas > 0).all())):
         raise ValueError("sigma must be positive and finite")
-    return x, y, own
+    return x, y, sigmas
 
 
 def _parameters(
@@ -233,11 +233,12 @@ def _parameters(
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """Return the start and the bounds, by the names of the function's arguments."""
     try:
-        own = list(inspect.signature(f).parameters.values())[1:]
+        parameters = list(inspect.signature(f).parameters.values())[1:]
     except ValueError:  # compiled code may have no signature
-        own = []
-    names = [p.name for p in own if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    if not (count := len(names) if p0 is None else np.size(p0)):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    count = len(names) if p0 is None else np.size(p0)
+    if not count:
         raise ValueError("the number of parameters does not show in f: give p0")
     names = [f"{name}_" if name in ("contamination", "chain", "draw") else name for name in names]
     names = (names + [f"p[{k}]" for k in range(len(names), count)])[:count]
@@ -258,10 +259,10 @@ def _parameters(
     return dict(zip(names, start.tolist(), strict=True)), dict(zip(names, pairs, strict=True))
 
 
-def _absolute_covariance(found: Estimate, rows: Array, sigma: Array) -> Array:
+def _absolute_covariance(estimate: Estimate, rows: Array, sigma: Array) -> Array:
     """Return least squares' covariance on the kept rows, over any kernel's efficiency."""
-    model: Any = found.problem.model
-    kept, entries = ~apart(model, found.theta, rows), model.entries(found.theta[None])
+    model: Any = estimate.problem.model
+    kept, entries = ~apart(model, estimate.theta, rows), model.entries(estimate.theta[None])
     slopes = model.function.slopes(entries, model.differences, rows[kept, 1:])[0, 0, :, :-1]
     slopes /= sigma[kept, None]
     rate = rate_of(model.kernel_width)

@@ -80,9 +80,9 @@ def mmd2_and_grad(
         x, y, kernel, bandwidth, unbiased, summary, nan_policy
     ).value_and_gradient()
     if nan_policy == "omit":
-        whole = ~np.asarray(np.isnan(as_matrix(y, "y")[0]).any(axis=1))
-        gradient, known = np.zeros((len(whole), gradient.shape[1])), gradient
-        gradient[whole] = known
+        complete = ~np.asarray(np.isnan(as_matrix(y, "y")[0]).any(axis=1))
+        gradient, known = np.zeros((len(complete), gradient.shape[1])), gradient
+        gradient[complete] = known
     flat = (y.ndim if hasattr(y, "ndim") else np.ndim(y)) == 1
     return value, gradient[:, 0] if flat else gradient
 
@@ -122,6 +122,6 @@ def mmd_test(
     """
     with borrowed_settings():
         test = TwoSampleTest(kernel, bandwidth, permutations, serial, seed)
-        found = verdict_on(test, x, y, nan_policy)
-    warn_of(found._notes)
-    return found
+        verdict = verdict_on(test, x, y, nan_policy)
+    warn_of(verdict._notes)
+    return verdict

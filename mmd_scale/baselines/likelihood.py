@@ -106,7 +106,7 @@ def _fit_binom(model: Discrete, rows: Rows) -> Values:
     """
     top = rows.reduce(_extremes, "likelihood", _extremes)[1]
     roomy = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
-    return _fit_discrete(model, rows, *[roomy] * ("n" not in model.fixed))
+    return _fit_discrete(model, rows, *([roomy] if "n" not in model.fixed else []))
 
 
 #: The families whose likelihood is largest where their support is tightest.
@@ -126,11 +126,11 @@ def _match_moments(model: Any, rows: Rows) -> Values:
     mean = _mean(rows, lambda x: x[:, 0])
     second, third, fourth = _mean(rows, lambda x: (x - mean) ** np.arange(2, 5))
     sd = np.sqrt(second)
-    seen = np.array([mean / sd, 1.0, third / sd**3, fourth / sd**4 - 3])
+    observed = np.array([mean / sd, 1.0, third / sd**3, fourth / sd**4 - 3])
 
     def cost(values: Values) -> float:
         m, v, s, k = model.law.stats(**values, moments="mvsk")
-        gaps = np.array([m / sd, np.sqrt(v) / sd, s, k]) - seen
+        gaps = np.array([m / sd, np.sqrt(v) / sd, s, k]) - observed
         return float((gaps[: model.space.size] ** 2).sum())
 
     values = searched(model, rows, cost)

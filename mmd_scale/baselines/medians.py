@@ -67,7 +67,8 @@ def geometric_median(rows: Rows) -> Array:
 
     for _ in range(500):
         sums = rows.reduce(pull, "geometric-median")
-        centre = centre + (step := sums[:-1] / sums[-1])
+        step = sums[:-1] / sums[-1]
+        centre = centre + step
         if np.linalg.norm(step) < 1e-8 * unit:
             break
     return centre
@@ -93,17 +94,17 @@ def _match_quantiles(gaps: Callable[..., Array], model: Model, rows: Rows) -> Va
     One parameter matches the median. Several match as many quantiles, from 1/4 to 3/4.
     """
     levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
-    seen = np.array([quantile(rows, level) for level in levels])
-    return searched(model, rows, lambda v: float((gaps(model, v, levels, seen) ** 2).sum()))
+    observed = np.array([quantile(rows, level) for level in levels])
+    return searched(model, rows, lambda v: float((gaps(model, v, levels, observed) ** 2).sum()))
 
 
-def _level_gaps(model: Discrete, values: Values, levels: Array, seen: Array) -> Array:
-    return model.law.cdf(seen, **values) - model.law.pmf(seen, **values) / 2 - levels
+def _level_gaps(model: Discrete, values: Values, levels: Array, observed: Array) -> Array:
+    return model.law.cdf(observed, **values) - model.law.pmf(observed, **values) / 2 - levels
 
 
-def _value_gaps(model: QuantileModel, values: Values, levels: Array, seen: Array) -> Array:
+def _value_gaps(model: QuantileModel, values: Values, levels: Array, observed: Array) -> Array:
     quantiles = model.quantiles({name: value[None] for name, value in values.items()}, levels)
-    return (quantiles[0] - seen) / model.units.bandwidth
+    return (quantiles[0] - observed) / model.units.bandwidth
 
 
 @functools.singledispatch

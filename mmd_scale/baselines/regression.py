@@ -34,7 +34,7 @@ def likeliest(model: Regression, rows: Split, start: Array) -> tuple[Array, Arra
             return start * np.nan, np.full((len(start),) * 2, np.nan)
         # Outliers make the loss huge at the start, and its logarithm tames the first steps.
         theta = optimize.minimize(
-            lambda own: np.arcsinh(loss(own)), start, jac="3-point", tol=1e-8
+            lambda theta: np.arcsinh(loss(theta)), start, jac="3-point", tol=1e-8
         ).x
         steps = np.eye(len(theta)) * 1e-3 * np.maximum(np.abs(theta), 1)
         corners = [
@@ -82,7 +82,9 @@ def restricted_likeliest(
     """
     n, p = x.shape
     blocks = [
-        sparse.csc_array((own, (np.arange(n), codes))) for codes, each in factors for own in each.T
+        sparse.csc_array((column, (np.arange(n), codes)))
+        for codes, each in factors
+        for column in each.T
     ]
     z, sizes = sparse.hstack(blocks, "csc"), [each.shape[1] for each in blocks]
     both = np.c_[x, y]
@@ -99,7 +101,7 @@ def restricted_likeliest(
 
     start = np.zeros(len(blocks))
     logs = optimize.minimize(
-        lambda own: profiled(own)[0],
+        lambda log_ratios: profiled(log_ratios)[0],
         start,
         method="Nelder-Mead",
         bounds=[(-9, 9)] * len(start),

@@ -18,7 +18,7 @@ from mmd_scale.notes import warn_of
 
 def _entries(models: list[str], formulas: list[str]) -> dict[str, dict[str, Any]]:
     """Return each model with each formula. Further formulas follow the first after a semicolon."""
-    found = {}
+    by_label = {}
     for model, formula in itertools.product(models or ["normal"], formulas or [""]):
         name, *held = model.split(":")
         label = ": ".join(
@@ -27,9 +27,9 @@ def _entries(models: list[str], formulas: list[str]) -> dict[str, dict[str, Any]
                 [model * (len(models) > 1 or len(formulas) < 2), formula * (len(formulas) > 1)],
             )
         )
-        found[label] = {"model": name, "fixed": o.fixed(held)}
-        found[label] |= {"formula": formula.split(";")} if formula else {}
-    return found
+        by_label[label] = {"model": name, "fixed": o.fixed(held)}
+        by_label[label] |= {"formula": formula.split(";")} if formula else {}
+    return by_label
 
 
 def compare(
@@ -98,14 +98,16 @@ def compare(
     settings = settings_of(flags | {"formula": None})
     with sources_of(flags, file) as (source,):
         settings = dataclasses.replace(with_source(source, settings), formula=None)
-        found, rows = comparison.ranked(source.data, settings, comparison.entries(models, settings))
+        ranking, rows = comparison.ranked(
+            source.data, settings, comparison.entries(models, settings)
+        )
     tell_count(file, source, rows)
     if as_json:
         return show(
-            json.dumps(found.attrs | {"models": plain(found.reset_index().to_dict("records"))})
+            json.dumps(ranking.attrs | {"models": plain(ranking.reset_index().to_dict("records"))})
         )
-    show(table(found.drop(columns="note")))
-    for label, text in found["note"][found["note"] != ""].items():
+    show(table(ranking.drop(columns="note")))
+    for label, text in ranking["note"][ranking["note"] != ""].items():
         note(f"Note on {label}: {text}.")
     note("The best is first. A difference under twice its error is too small to tell.")
 

@@ -50,11 +50,11 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
             dataset.check_names(groups, fitter)
             if store:
                 check_storable(groups)
-            found = dataset.by_group(groups, fitter)
+            results = dataset.by_group(groups, fitter)
         if store:
-            write(xr.DataTree(_storable(groups, dataset.as_dataset(groups, fitter, found))))
+            write(xr.DataTree(_storable(groups, dataset.as_dataset(groups, fitter, results))))
     ordered = [getattr(dtype, "ordered", False) for dtype in source.keys.dtypes]
-    frame = _flat(groups, found, dataset.own_coordinates(fitter), ordered)
+    frame = _flat(groups, results, dataset.own_coordinates(fitter), ordered)
     used = frame["n"].sum()
     note(
         f"Fitted {len(frame):,} groups, with {used:,} rows of {flags['file']}; left out "
@@ -74,23 +74,23 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         note(f"{len(frame) - _SHOWN:,} more groups are in {out}.")
 
 
-def _storable(groups: TableGroups, found: xr.Dataset) -> xr.Dataset:
+def _storable(groups: TableGroups, results: xr.Dataset) -> xr.Dataset:
     axes = {name: (name, *encode_axis(name, axis)) for name, axis in groups.axes.items()}
-    return found.assign_coords(axes).assign_attrs(stamp("estimates"))
+    return results.assign_coords(axes).assign_attrs(stamp("estimates"))
 
 
 def _flat(
-    groups: TableGroups, found: dataset.Variables, coords: dict[str, Any], ordered: list[bool]
+    groups: TableGroups, variables: dataset.Variables, coords: dict[str, Any], ordered: list[bool]
 ) -> pd.DataFrame:
     """Return a line for each group, and a column for each number, such as coef[age]."""
     columns = {}
-    for name, (dims, values) in found.items():
+    for name, (dims, values) in variables.items():
         for index in np.ndindex(values.shape[1:]):
             places = zip(dims, index, strict=True)
             labels = ", ".join(str(coords[d][i] if d in coords else i) for d, i in places)
             columns[f"{name}[{labels}]" if dims else name] = values[:, *index]
     axes = zip(groups.labels(), groups.axes.values(), ordered, strict=True)
-    keys = [pd.Categorical(own, axis, True) if kept else own for own, axis, kept in axes]
+    keys = [pd.Categorical(dim, axis, True) if kept else dim for dim, axis, kept in axes]
     frame = pd.DataFrame(columns, pd.MultiIndex.from_arrays(keys, names=list(groups.axes)))
     return frame.sort_index(key=_by_size)
 

@@ -108,7 +108,7 @@ def tell_count(file: str, source: Any, rows: Any) -> None:
 
 def tell_counts(file: str, columns: Any, used: int, left_out: int) -> None:
     names = () if columns is None else tuple(columns)
-    which = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+    which = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
     which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
     note(f"Used {used:,} rows of {file}{which}; left out {left_out:,} with a missing value.")
 

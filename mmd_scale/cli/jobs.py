@@ -35,7 +35,8 @@ def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
 
     format.root(locations.absolute(out))
     with lease.writing(locations.absolute(out)):
-        if address := scheduler or table.scheduler:
+        address = scheduler or table.scheduler
+        if address:
             locations.refuse_secrets(address)
             from mmd_scale.runtime import cluster
 

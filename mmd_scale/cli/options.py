@@ -156,20 +156,21 @@ def truncated(text: str | None) -> dict[str, str]:
     """Return the text of each end that is given, by its option's name."""
     if text is None:
         return {}
-    if len(ends := [end.strip() for end in text.split(",")]) != 2:
+    ends = [end.strip() for end in text.split(",")]
+    if len(ends) != 2:
         raise ValueError(f"--truncated takes LOW,HIGH, of which one may be empty, not {text!r}")
     named = zip(("truncated_below", "truncated_above"), ends, strict=True)
     return {name: end for name, end in named if end.lower().lstrip("+-") not in ("", "none", "inf")}
 
 
 def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
-    found = {}
+    by_name = {}
     for each in given or ():
         name, equals, value = (part.strip() for part in each.partition("="))
-        if not equals or name in found:
+        if not equals or name in by_name:
             raise ValueError(f"{flag} takes NAME=VALUE, once for each name, not {each!r}")
-        found[name] = value
-    return found
+        by_name[name] = value
+    return by_name
 
 
 def fixed(given: list[str] | None) -> dict[str, Any]:

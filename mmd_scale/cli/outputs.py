@@ -30,7 +30,8 @@ def check(inputs: Sequence[str], outputs: Mapping[str, str | None]) -> None:
     from mmd_scale.files.overlap import check_apart
 
     for flag, suffixes in _SUFFIXES.items():
-        if (name := outputs.get(flag)) is not None:
+        name = outputs.get(flag)
+        if name is not None:
             check_file(flag, name, suffixes)
     check_apart(outputs, inputs)
 
@@ -99,7 +100,8 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> No
     from mmd_scale.results.state import plain
 
     facts, text = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}, repr(fit)
-    if (epsilon := flags["sensitivity"]) is not None:
+    epsilon = flags["sensitivity"]
+    if epsilon is not None:
         wide = fit.sensitivity(
             source.data, epsilon, covariates=source.covariates, **_for_each_row(source)
         )
@@ -112,24 +114,24 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> No
         heading = f"95% intervals that allow for {100 * epsilon:g}% of bad rows, wherever they lie:"
         text = "\n".join([text, heading, *aligned([("", "lower", "upper"), *rows])])
     if len(levels):
-        found = fit.quantiles(levels)
-        facts["quantiles"] = plain(found.reset_index().to_dict("records"))
-        lines = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in found.itertuples()]
+        frame = fit.quantiles(levels)
+        facts["quantiles"] = plain(frame.reset_index().to_dict("records"))
+        lines = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in frame.itertuples()]
         heading = "Quantiles of the fitted law, with 95% intervals:"
-        text = "\n".join([text, heading, *aligned([("", *found.columns), *lines])])
+        text = "\n".join([text, heading, *aligned([("", *frame.columns), *lines])])
     tests = {"terms": fit.test_terms()} if flags["test_terms"] else {}
     tests |= {"contrasts": fit.contrast(flags["contrast"])} if flags["contrast"] else {}
-    for key, found in tests.items():
-        facts[key] = plain(found.to_dict("index"))
-        text = "\n".join([text, f"Tests of the {key}:", table(found.rename_axis(key[:-1]))])
+    for key, frame in tests.items():
+        facts[key] = plain(frame.to_dict("index"))
+        text = "\n".join([text, f"Tests of the {key}:", table(frame.rename_axis(key[:-1]))])
     averages = list(_averages(fit, source, flags))
-    for key, name, found in averages:
+    for key, name, frame in averages:
         facts.setdefault(key, {})[name] = json.loads(
-            found.reset_index().to_json(orient="records", double_precision=15)
+            frame.reset_index().to_json(orient="records", double_precision=15)
         )
         heading = f"{_AVERAGES[key]} of {name}, with 95% intervals:"
-        labels = (", ".join(map(str, each)) for each in found.index.to_frame().to_numpy())
-        named = found.set_axis(list(labels)).rename_axis(", ".join(found.index.names))
+        labels = (", ".join(map(str, each)) for each in frame.index.to_frame().to_numpy())
+        named = frame.set_axis(list(labels)).rename_axis(", ".join(frame.index.names))
         text = "\n".join([text, heading, table(named)])
     show(json.dumps(facts) if flags["as_json"] else text)
     if flags["plot_averages"]:
@@ -172,13 +174,16 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     from mmd_scale.results.entries import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
-        (label, *(f"{v:.3g}" if key == "sd" else shown(v, own["sd"]) for key, v in own.items()))
-        for label, own in posterior_summary(posterior).items()
+        (
+            label,
+            *(f"{v:.3g}" if key == "sd" else shown(v, summary["sd"]) for key, v in summary.items()),
+        )
+        for label, summary in posterior_summary(posterior).items()
     ]
     shapes = {"alpha": "alpha {:.4g}", "r_hat": "R-hat {:.3f}", "ess_bulk": "bulk ESS {:,.0f}"}
     details = [shape.format(facts[key]) for key, shape in shapes.items() if key in facts]
     sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
-    model = facts["model"] + " regression" * ("covariate" in posterior.dims)
+    model = facts["model"] + (" regression" if "covariate" in posterior.dims else "")
     errors = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
     exact = facts.get("rung") == len(LADDER) or facts.get("loss") == "likelihood"
     share, events = facts.get("contamination", float("nan")), facts.get("events")

@@ -83,20 +83,21 @@ def _scorer(
     from mmd_scale.results.scoring import SIDES, Scorer
 
     one_of("--interval", interval, (None, "response", "mean", "none"))
-    found = open_fit(path)
-    if found._named.get("censored", "") is None:  # no column said it, so the cells may
-        found = replace(found, _named={**found._named, "censored": SIDES})
-    regression = Scorer(found, (), None, [], level).regression
+    saved = open_fit(path)
+    if saved._named.get("censored", "") is None:  # no column said it, so the cells may
+        saved = replace(saved, _named={**saved._named, "censored": SIDES})
+    regression = Scorer(saved, (), None, [], level).regression
     if regression and regression.design.formula and columns:
         raise ValueError("the fit's formula names the response: give no --column")
     if not regression and (interval or quantiles):
         raise ValueError("--interval and --quantile are for a regression, and this fit is of a law")
-    known = [found._response] if found._response else () if regression else found.columns or ()
-    if not (responses := tuple(columns or known)) and not regression:
+    known = [saved._response] if saved._response else () if regression else saved.columns or ()
+    responses = tuple(columns or known)
+    if not responses and not regression:
         raise ValueError("the fit does not name its columns: give them with --column")
-    usual = "none" if found.model in ("ordinal", "multinomial") else "mean"
-    interval = interval or (usual if found._model.binary else "response")
-    return Scorer(found, responses, None if interval == "none" else interval, quantiles, level)
+    usual = "none" if saved.model in ("ordinal", "multinomial") else "mean"
+    interval = interval or (usual if saved._model.binary else "response")
+    return Scorer(saved, responses, None if interval == "none" else interval, quantiles, level)
 
 
 def _in_order(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Iterator[Any]:
@@ -108,10 +109,11 @@ def _in_order(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Itera
     def scored(part: Any) -> Any:
         with execution.serial():
             part = part.compute(scheduler="synchronous") if hasattr(part, "dask") else part
-            found = scorer(part)
-        if clash := [name for name in ids if name in found]:
+            results = scorer(part)
+        clash = [name for name in ids if name in results]
+        if clash:
             raise ValueError(f"--id {clash[0]} has the name of a result's column: rename it")
-        return pd.DataFrame({name: part[name].array for name in ids} | found, copy=False)
+        return pd.DataFrame({name: part[name].array for name in ids} | results, copy=False)
 
     parts = table.to_delayed() if hasattr(table, "dask") else [table]
     waiting, report = collections.deque[Future[Any]](), execution.progress.get()

@@ -98,7 +98,8 @@ def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
         matrices[k] = matrices[k].copy()
         matrices[k]._chunks = (counted.get(k) or known[columns[k].name], matrices[k].chunks[1])
     alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
-    if not (lazy := [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]):
+    lazy = [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]
+    if not lazy:
         return _join_columns(*matrices), 0
     import dask.array as da
 

@@ -52,7 +52,8 @@ def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = Fa
 
     if sample.ndim == 2:
         return by_rule(rule, sample[None], pair_share, counts)[0]
-    ones = np.ones(d := sample.shape[-1])
+    d = sample.shape[-1]
+    ones = np.ones(d)
     sample = np.sort(sample, axis=1) if d == 1 else sample
     if rule == "median":
         return np.outer(_distance_quantiles(sample, 0.5), ones)
@@ -96,7 +97,8 @@ def _step_beside_a_pile(sample: Array) -> float:
 
 def _distance_quantiles(samples: Array, levels: Any) -> Array:
     """Return a quantile of each sample's non-zero distances. One column comes sorted."""
-    if (constant := (samples == samples[:, :1]).all(axis=(1, 2))).any():
+    constant = (samples == samples[:, :1]).all(axis=(1, 2))
+    if constant.any():
         message = "the data is constant, so no bandwidth can be derived from it"
         raise Refusal(message, "constant", constant)
     levels = np.full(len(samples), levels, float)
@@ -136,9 +138,8 @@ def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
     # In a very skewed law even neighbours differ by large factors.
     real = gaps[..., 1:] > floor
     ordered = np.sort(np.where(real, jumps[..., :-1], 1e300)) if real.shape[-1] else gaps
-    usual = sorted_quantiles(ordered, 0.5, 0, np.maximum(count := real.sum(axis=-1), 1)) * (
-        count > 2
-    )
+    count = real.sum(axis=-1)
+    usual = sorted_quantiles(ordered, 0.5, 0, np.maximum(count, 1)) * (count > 2)
     void = (jumps > np.maximum(math.log(_VOID), 12 * usual)[..., None]).argmax(axis=-1)
     return distances, (distances <= np.take_along_axis(gaps, void[..., None], -1)).sum(axis=-1)
 

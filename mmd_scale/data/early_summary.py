@@ -76,7 +76,8 @@ class EarlySummary:
                 waiting.setdefault(width, []).append(Layer(summary, [before + k for k in parts]))
             before += layers.parts
         while waiting:
-            same = waiting.pop(width := min(waiting))
+            width = min(waiting)
+            same = waiting.pop(width)
             summaries, parts = [layer.summary for layer in same], [k for e in same for k in e.parts]
             summary = Grid(np.array([width])).merge(summaries) if width < math.inf else None
             if width < math.inf and (summary is None or summary.sums.size > _MOST_POINTS):
@@ -96,7 +97,8 @@ def settled(layers: Layers, rows: Rows, grid: Grid) -> Summary | None:
     if coarse and len(rows.parts) != layers.parts:  # the rows have since been gathered
         return summarise(rows, grid)
     summaries = [layer.summary for width, layer in layers.by_width.items() if width not in coarse]
-    if to_reread := sorted(k for width in coarse for k in layers.by_width[width].parts):
+    to_reread = sorted(k for width in coarse for k in layers.by_width[width].parts)
+    if to_reread:
         coarse_rows = replace(rows, parts=[rows.parts[k] for k in to_reread], lengths=None)
         summaries.append(summarise(coarse_rows, grid))
     return grid.merge(summaries)

@@ -85,7 +85,8 @@ class Folds(NamedTuple):
             sums = np.pad(side.sums, ((0, 0), (nodes * ends[k], nodes * (ends[-1] - ends[k + 1]))))
             loose = Block(x, None, {FOLD: labels}).cut(slice(0 if k else None))
             wide.append(replace(side, sums=sums, sparse=loose))
-        if (both := Summary.merge(wide)) is None:
+        both = Summary.merge(wide)
+        if both is None:
             return None
         full = both.nodes()
         shared = full.weights.reshape(-1, ends[-1], nodes).mT.reshape(-1, ends[-1])

@@ -41,9 +41,8 @@ def warn_of_similar(levels: Sequence[str], name: str) -> None:
     for level in sorted(levels):
         key = "".join(unicodedata.normalize("NFKC", level).casefold().split())
         alike.setdefault(key, []).append(level)
-    if groups := [
-        " and ".join(map(_quote_level, names)) for names in alike.values() if len(names) > 1
-    ]:
+    groups = [" and ".join(map(_quote_level, names)) for names in alike.values() if len(names) > 1]
+    if groups:
         warn_of([note("similar-levels", name=name, levels="; ".join(groups[:5]))])
 
 
@@ -87,8 +86,8 @@ def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -
     by its meaning, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight.
     """
     by_text, by_meaning = {level: k for k, level in enumerate(levels)}, dict[Any, int]()
-    for k, own in enumerate(map(meaning, levels)):
-        by_meaning[own] = -1 if own in by_meaning else k
+    for k, level_meaning in enumerate(map(meaning, levels)):
+        by_meaning[level_meaning] = -1 if level_meaning in by_meaning else k
     return [
         by_text.get(value, -1)
         if isinstance(value, str) and (value in by_text or (of_text and not is_time(value)))

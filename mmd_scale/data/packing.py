@@ -37,9 +37,13 @@ class Packing:
     def _entries(self, x: Array) -> tuple[Array, Array]:
         """Each packed row's columns and values."""
         plain, count = self.plain, len(self.spans)
-        own, columns, values = np.split(x[:, 1:], len(plain) + count * np.arange(3), axis=1)[:3]
-        columns = np.hstack([np.broadcast_to(plain, own.shape), np.nan_to_num(columns).astype(int)])
-        return columns, np.hstack([own, values])
+        plain_values, columns, values = np.split(
+            x[:, 1:], len(plain) + count * np.arange(3), axis=1
+        )[:3]
+        columns = np.hstack(
+            [np.broadcast_to(plain, plain_values.shape), np.nan_to_num(columns).astype(int)]
+        )
+        return columns, np.hstack([plain_values, values])
 
     def dense(self, x: Array) -> Array:
         out = np.zeros((len(x), x.shape[1] + self.saved))

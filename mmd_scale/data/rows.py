@@ -26,7 +26,8 @@ _FAR = 1e140
 #: Riders: a row's sampling weight, how many equal rows it stands for, and its cluster's number.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
 #: A row may be in a cluster of each of two factors.
-CLUSTERS = (CLUSTER, SECOND_CLUSTER := "second_clusters")
+SECOND_CLUSTER = "second_clusters"
+CLUSTERS = (CLUSTER, SECOND_CLUSTER)
 #: With counts, this rides along too: each point's place among the rows that they stand for.
 _PLACE = "place"
 _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time
@@ -134,12 +135,12 @@ class Cleaner:
 
     def missing(self, x: Array) -> Array:
         """Which values of a raw part are missing, in rows whose weight or count is not 0."""
-        own = [
+        places = [
             k
             for k, name in enumerate(self.row_metadata, -len(self.row_metadata))
             if name not in CLUSTERS
         ]
-        return np.isnan(x) & x[:, own].all(axis=1, keepdims=True)
+        return np.isnan(x) & x[:, places].all(axis=1, keepdims=True)
 
     def _checked(self, part: Any, start: int | None) -> Block:
         x = np.asarray(part, dtype=np.float64)

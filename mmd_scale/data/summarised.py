@@ -134,7 +134,8 @@ class Summarised:
         check_kernel(kernel, self.d)
         grid = Grid.within(aim, kernel, bandwidth)
         cells = _require_cells(grid.merge([self.cells or grid.summarise(Block(self.sample))]))
-        if (bound := cells.grid.bound(kernel, bandwidth)) > most:
+        bound = cells.grid.bound(kernel, bandwidth)
+        if bound > most:
             raise TooCoarse(bandwidth, bound, most)
         return cells
 
@@ -163,7 +164,8 @@ class TooCoarse(ValueError):
 
 def check_kernel(kernel: Kernel, d: int) -> None:
     """Refuse a kernel, or a number of columns, for which there can be no summary."""
-    if obstacle := SummaryRule.of(None, kernel, d).obstacle:
+    obstacle = SummaryRule.of(None, kernel, d).obstacle
+    if obstacle:
         raise ValueError(f"{obstacle}: use the rows themselves")
 
 

@@ -136,7 +136,8 @@ class Summary:
         given = [summary for summary in summaries if summary is not None]
         if len(given) < len(summaries):
             return None
-        if len(sizes := {len(summary.grid.widths) for summary in given}) > 1:
+        sizes = {len(summary.grid.widths) for summary in given}
+        if len(sizes) > 1:
             raise ValueError(f"summaries of {min(sizes)} and {max(sizes)} columns cannot be merged")
         grid = Grid(np.max([summary.grid.widths for summary in given], axis=0))
         by_grid: dict[bytes, list[Summary]] = {}
@@ -219,7 +220,8 @@ class Summary:
         order = np.lexsort(centres.T)
         weights = np.r_[weight[:, 0], self.sparse.weights][order]
         levels = (np.arange(size) + 0.5) / size * weights.sum()
-        which = np.searchsorted(ends := weights.cumsum(), levels)
+        ends = weights.cumsum()
+        which = np.searchsorted(ends, levels)
         places = np.random.default_rng(0).random((size, d))
         places[:, 0] = 1 - (ends[which] - levels) / weights[which]
         return centres[order[which]] + (places - 0.5) * spans[order[which]]

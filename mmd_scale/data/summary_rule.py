@@ -65,18 +65,18 @@ class SummaryRule:
             return False
         return bool(self.asked) or rows.lengths is None or rows.size >= self.pays_from[rows.d - 1]
 
-    def outcome(self, rows: Rows, found: Summary | None) -> Outcome:
+    def outcome(self, rows: Rows, summary: Summary | None) -> Outcome:
         """Return the summary to use for counted rows, or the reason for using every row.
 
-        ``found`` is the summary that was made, or None if it was too large or not wanted.
+        ``summary`` is the summary that was made, or None if it was too large or not wanted.
         """
         if not self.wants(rows):
             return self.exact(self.obstacle or "there are too few rows for a summary to pay")
-        if found is None:
+        if summary is None:
             return self.exact(f"a summary would exceed {summaries.MOST_POINTS:,} points")
-        if not self.asked and found.size > rows.size / 2:
+        if not self.asked and summary.size > rows.size / 2:
             return self.exact("a summary would be nearly as large as the data")
-        return Outcome(found, None)
+        return Outcome(summary, None)
 
     def exact(self, why: str) -> Outcome:
         """Return the outcome that uses every row, or refuse if the user demanded a summary."""

@@ -54,20 +54,20 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     places = _places(rows.size, pilot) if known and not counted else []
     # Data that proves small comes back whole, which spares it every later pass.
     room = _GATHERED if not known else SMALL * (len(rows.parts) == 1)
-    seen = _read(rows, places, {}, room // len(rows.parts) if room else -1, summariser)
-    _check(rows, seen)
-    settled, count = seen.lengths == rows.lengths and not counted, sum(seen.counts)
-    rows = replace(rows, lengths=seen.lengths, left_out=rows.left_out + seen.left_out)
+    reading = _read(rows, places, {}, room // len(rows.parts) if room else -1, summariser)
+    _check(rows, reading)
+    settled, count = reading.lengths == rows.lengths and not counted, sum(reading.counts)
+    rows = replace(rows, lengths=reading.lengths, left_out=rows.left_out + reading.left_out)
     if counted or WEIGHT in rows.cleaner.row_metadata:
-        rows = replace(rows, totals=Totals(count, seen.weight))
-    picked, places = seen.picked, _places(count, pilot)
-    if seen.whole is not None:
-        block = Block.joined(seen.whole).placed(0)
+        rows = replace(rows, totals=Totals(count, reading.weight))
+    picked, places = reading.picked, _places(count, pilot)
+    if reading.whole is not None:
+        block = Block.joined(reading.whole).placed(0)
         local, copied = Rows.of(block), rows.copied or rows.lazy
         rows = replace(rows, parts=local.parts, lengths=local.lengths, copied=copied)
         picked = _picked(block, places, 0)
     elif not settled:
-        before = dict(zip(rows.starts, np.cumsum([0, *seen.counts[:-1]]).tolist(), strict=True))
+        before = dict(zip(rows.starts, np.cumsum([0, *reading.counts[:-1]]).tolist(), strict=True))
         picked = _read(rows, places, before, -1, None).picked
         rows = replace(rows, cleaner=replace(rows.cleaner, counted_before=before))
     sample, runs = (rows.cleaner.spread(block) for block in picked[:2])
@@ -78,7 +78,7 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
         unrepeated=sample.x[:, 0].copy() if WEIGHT in sample.extra else None,
         runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not counted else None,
         pilot=Block(picked[2].x, picked[2].extra.get(WEIGHT)) if len(picked[2].x) else None,
-    ), seen.summary
+    ), reading.summary
 
 
 def stack_groups(x: Array, columns: tuple[str, ...] | None) -> Rows:
@@ -87,7 +87,8 @@ def stack_groups(x: Array, columns: tuple[str, ...] | None) -> Rows:
     The groups must be no longer than a subsample.
     """
     n = x.shape[1]
-    runs = x[:, places] if (places := run_places(n)).size else None
+    places = run_places(n)
+    runs = x[:, places] if places.size else None
     return replace(Rows.of_block(Block(x)), columns=columns, subsample=x[:, shuffled(n)], runs=runs)
 
 
@@ -102,17 +103,17 @@ def run_places(n: int) -> Array:
     return (np.arange(count) * (n // max(count, 1)))[:, None] + np.arange(length)
 
 
-def _check(rows: Rows, seen: _Seen) -> None:
+def _check(rows: Rows, reading: _Seen) -> None:
     name, weighted = (
         rows.cleaner.name,
         [r for r in rows.cleaner.row_metadata if r in (WEIGHT, COUNT)],
     )
-    if not sum(seen.lengths):
-        if weighted and not seen.left_out:
+    if not sum(reading.lengths):
+        if weighted and not reading.left_out:
             raise Refusal(f"{' or '.join(weighted)} are all zero, so {name} has no rows", "empty")
-        cause = "every row has a missing value" if seen.left_out else "it has no rows"
-        raise Empty(f"{name} is empty: {cause}", seen.left_out)
-    if sum(seen.counts) > 2**50 or not np.isfinite(seen.weight):
+        cause = "every row has a missing value" if reading.left_out else "it has no rows"
+        raise Empty(f"{name} is empty: {cause}", reading.left_out)
+    if sum(reading.counts) > 2**50 or not np.isfinite(reading.weight):
         raise ValueError(f"{' and '.join(weighted)} add up to more than can be counted")
 
 
@@ -121,8 +122,8 @@ def with_variation(rows: Rows) -> Rows:
     if rows.all_sampled or not (flat := (rows.subsample == rows.subsample[0]).all(axis=0)).any():
         return rows
     look = functools.partial(_unusual, rows.subsample[0], flat)
-    found = rows.reduce(look, "find-variation", lambda each: look(Block(np.concatenate(each))))
-    return replace(rows, subsample=np.concatenate([found, rows.subsample]))
+    differing = rows.reduce(look, "find-variation", lambda each: look(Block(np.concatenate(each))))
+    return replace(rows, subsample=np.concatenate([differing, rows.subsample]))
 
 
 def _unusual(usual: Array, flat: Array, block: Block) -> Array:
@@ -152,8 +153,10 @@ def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
     """A row that stands for several is picked as they would be."""
     ends = np.cumsum(block.extra[COUNT]) if COUNT in block.extra and len(block.x) else None
     span = [before, before + (len(block.x) if ends is None else int(ends[-1]))]
-    own = (each[slice(*np.searchsorted(each, span))] - before for each in places)
-    return [block.cut(at if ends is None else np.searchsorted(ends, at, "right")) for at in own]
+    block_places = (each[slice(*np.searchsorted(each, span))] - before for each in places)
+    return [
+        block.cut(at if ends is None else np.searchsorted(ends, at, "right")) for at in block_places
+    ]
 
 
 def _in_proportion(weights: Array | None) -> Any:
@@ -194,13 +197,13 @@ def _look(
 
 
 def _join(by: Summariser | None, group: list[_Seen]) -> _Seen:
-    complete = all(seen.whole is not None for seen in group)
+    complete = all(reading.whole is not None for reading in group)
     return _Seen(
-        [length for seen in group for length in seen.lengths],
-        [count for seen in group for count in seen.counts],
-        sum(seen.left_out for seen in group),
-        sum(seen.weight for seen in group),
-        [Block.joined(each) for each in zip(*(seen.picked for seen in group), strict=True)],
-        [x for seen in group for x in seen.whole or ()] if complete else None,
-        by.merge([seen.summary for seen in group]) if by else None,
+        [length for reading in group for length in reading.lengths],
+        [count for reading in group for count in reading.counts],
+        sum(reading.left_out for reading in group),
+        sum(reading.weight for reading in group),
+        [Block.joined(each) for each in zip(*(reading.picked for reading in group), strict=True)],
+        [x for reading in group for x in reading.whole or ()] if complete else None,
+        by.merge([reading.summary for reading in group]) if by else None,
     )

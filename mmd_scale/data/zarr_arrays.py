@@ -40,7 +40,8 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
     coding = {key: stored.attrs[key] for key in keys if key in stored.attrs}
     if " since " not in str(coding.get("units")):
         coding.pop("units", None)
-    if isinstance(fill := coding.get("_FillValue"), str):  # format 3 keeps a float's bytes
+    fill = coding.get("_FillValue")
+    if isinstance(fill, str):  # format 3 keeps a float's bytes
         coding["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
     # Format 2 keeps it as the array's own. But 0 is zarr's default there, and a real count.
     array_fill = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
@@ -58,7 +59,8 @@ def without_unwritten_chunks(stored: Any, lazy: Any) -> Any:
     fill = stored.fill_value
     if stored.dtype.kind not in "iuf" or fill is None or fill != fill:
         return lazy
-    if (absent := stored.nchunks - stored.nchunks_initialized) <= 0:
+    absent = stored.nchunks - stored.nchunks_initialized
+    if absent <= 0:
         return lazy
     warn(
         f"{absent:,} of the zarr array's {stored.nchunks:,} chunks were never written, or hold "

@@ -46,11 +46,11 @@ class Decoder:
 
         columns = {}
         for (name, variable), span in zip(encoder.variables.items(), encoder.spans, strict=True):
-            own = x[:, slice(*span)]
+            encoded = x[:, slice(*span)]
             if variable.levels is None:
-                columns[name] = _typed(own[:, 0], self.types[name])
+                columns[name] = _typed(encoded[:, 0], self.types[name])
             else:
-                codes = np.c_[np.full(len(x), 0.5), own].argmax(axis=1)
+                codes = np.c_[np.full(len(x), 0.5), encoded].argmax(axis=1)
                 columns[name] = pd.Index(list(variable.levels)).array.take(codes)
         table = pd.DataFrame(columns, copy=False)
         return table.iloc[:, 0].to_numpy() if self.flat else table
@@ -62,8 +62,8 @@ def _kind(dtype: Any) -> str:
 
 def _typed(values: Array, kind: str) -> Array:
     """Whole numbers may serve as indices. New rows may have fractions, which stay."""
-    whole = kind != "float64" and (values == np.round(values)).all()
-    return values.astype(kind if whole else float)
+    all_integers = kind != "float64" and (values == np.round(values)).all()
+    return values.astype(kind if all_integers else float)
 
 
 def first_rows(covariates: Any) -> Any:

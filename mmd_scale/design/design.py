@@ -66,17 +66,21 @@ class Design:
             return {
                 str(name): np.array([k]) for k, name in enumerate(self.names or range(self.width))
             }
-        found: dict[str, list[int]] = {}
+        columns_by_term: dict[str, list[int]] = {}
         for product, span in zip(self.encoder.products, self.encoder.spans, strict=True):
-            found.setdefault(product.term, []).extend(range(*span))
-        return {name: np.array(columns) for name, columns in found.items() if columns}
+            columns_by_term.setdefault(product.term, []).extend(range(*span))
+        return {name: np.array(columns) for name, columns in columns_by_term.items() if columns}
 
     def columns_of_terms_with(self, name: str) -> list[int]:
         """Return the columns of the interactions that contain a term."""
         factors: dict[str, set[str]] = {}
         for product in self.encoder.products if self.encoder else ():
             factors.setdefault(product.term, set()).update(part.variable for part in product.parts)
-        wider = (term for term, own in factors.items() if name in factors and own > factors[name])
+        wider = (
+            term
+            for term, term_factors in factors.items()
+            if name in factors and term_factors > factors[name]
+        )
         return [k for term in wider for k in self.terms.get(term, ())]
 
     @cached_property
@@ -97,21 +101,21 @@ class Design:
             return cls(width=matrix.shape[1], names=names)
         table = with_numbers(_with_text_names(covariates, "covariates"))
         expressions = {name: Expression.of_column(name, "covariates") for name in table.columns}
-        found, _, reads = _learn(table, expressions, others, earlier, by_name=True)
-        return replace(cls.of_columns(found), reads=reads)
+        learnt, _, reads = _learn(table, expressions, others, earlier, by_name=True)
+        return replace(cls.of_columns(learnt), reads=reads)
 
     @classmethod
-    def of_columns(cls, found: Mapping[str, Variable]) -> Design:
+    def of_columns(cls, learnt: Mapping[str, Variable]) -> Design:
         """Return the design with a column for each number, and for each level but the first."""
         parts, names = [], []
-        for name, variable in found.items():
+        for name, variable in learnt.items():
             if variable.levels is None:
                 parts.append(Part(name, 1))
                 names.append(name)
             else:
                 parts.append(Part(name, len(variable.levels) - 1, variable.coding(True)))
                 names += [f"{name}={level}" for level in variable.levels[1:]]
-        encoder = Encoder(found, [Product((part,), term=part.variable) for part in parts])
+        encoder = Encoder(learnt, [Product((part,), term=part.variable) for part in parts])
         return cls(width=len(names), names=tuple(names), encoder=encoder, packing=encoder.packing())
 
     @classmethod
@@ -126,17 +130,17 @@ class Design:
         columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
         table, left = with_numbers(table[list(columns)]), _factors_of(parsed.response)
         numbers = [text for text in left if not expressions[text].factor_call]
-        found, examples, reads = _learn(table, expressions, others, earlier, responses=numbers)
-        _check_booleans(parsed.terms, found, examples)
-        return replace(cls.of_terms(as_in_r(text), parsed, found, examples), reads=reads)
+        learnt, examples, reads = _learn(table, expressions, others, earlier, responses=numbers)
+        _check_booleans(parsed.terms, learnt, examples)
+        return replace(cls.of_terms(as_in_r(text), parsed, learnt, examples), reads=reads)
 
     @classmethod
     def of_terms(
-        cls, text: str, parsed: Parsed, found: Mapping[str, Variable], examples: Any
+        cls, text: str, parsed: Parsed, learnt: Mapping[str, Variable], examples: Any
     ) -> Design:
         """Return the design of a formula whose variables have learnt all that they need."""
         left, right = (
-            {factor: found[factor] for factor in _factors_of(side)}
+            {factor: learnt[factor] for factor in _factors_of(side)}
             for side in (parsed.response, parsed.terms)
         )
         one_term = len(parsed.response) == 1 and left
@@ -264,35 +268,35 @@ def _learn(
     for text, each in expressions.items():
         may_have_levels = text not in responses and evidence.may_be_factor(each, table)
         wanted += [each] if may_have_levels or each.learning_calls or each.context else []
-    found = {text: Variable(each) for text, each in expressions.items()}
+    learnt = {text: Variable(each) for text, each in expressions.items()}
     if not wanted:
-        return found, getattr(table, "_meta", table)[:0], 0
-    seen, reads = evidence.gather(table, wanted, others)
-    if not seen.complete:
+        return learnt, getattr(table, "_meta", table)[:0], 0
+    gathered, reads = evidence.gather(table, wanted, others)
+    if not gathered.complete:
         raise ValueError("data is empty: every row has a missing value")
     for each in wanted:
         before = earlier.variables.get(each.text) if earlier else None
-        found[each.text] = variables.learn_numbers(each, seen, before)
+        learnt[each.text] = variables.learn_numbers(each, gathered, before)
         if each.context:
-            variables.check_row_by_row(each, found[each.text].learnt, seen.examples)
-        if each.text in seen.levels and each.text not in responses:
-            found[each.text] = variables.learn_levels(each, seen, by_name, before)
-    return found, seen.examples[:1], reads
+            variables.check_row_by_row(each, learnt[each.text].learnt, gathered.examples)
+        if each.text in gathered.levels and each.text not in responses:
+            learnt[each.text] = variables.learn_levels(each, gathered, by_name, before)
+    return learnt, gathered.examples[:1], reads
 
 
-def _check_booleans(terms: Sequence[Term], found: Mapping[str, Variable], examples: Any) -> None:
+def _check_booleans(terms: Sequence[Term], learnt: Mapping[str, Variable], examples: Any) -> None:
     """Refuse a boolean that R, to which it is a factor, would give a column for each value.
 
     That is so in a term whose other factors are no term themselves.
     """
     present = {frozenset(term.factors) for term in terms}
-    if any(len(term.factors) == 1 and found[term.factors[0]].levels for term in terms):
+    if any(len(term.factors) == 1 and learnt[term.factors[0]].levels for term in terms):
         present.add(frozenset())  # the levels stand for the intercept
     for term in terms:
         for text in term.factors:
-            if frozenset(term.factors) - {text} in present or found[text].levels:
+            if frozenset(term.factors) - {text} in present or learnt[text].levels:
                 continue
-            values = found[text].expression.evaluate(examples, found[text].learnt)
+            values = learnt[text].expression.evaluate(examples, learnt[text].learnt)
             if getattr(getattr(values, "dtype", None), "kind", "") == "b":
                 raise ValueError(
                     f"formula: {text} is true or false, so the term {':'.join(term.factors)} is "
@@ -351,7 +355,8 @@ def _with_text_names(table: Any, argument: str) -> Any:
 
 
 def _chosen(table: Any, encoder: Encoder, argument: str) -> Any:
-    if absent := [name for name in encoder.columns if name not in table.columns]:
+    absent = [name for name in encoder.columns if name not in table.columns]
+    if absent:
         hint = nearest(absent[0], list(table.columns))
         raise ValueError(f"{argument} lacks the column {absent[0]!r}, which the fit had{hint}")
     return with_numbers(table[encoder.columns])

@@ -62,9 +62,12 @@ class Product(NamedTuple):
         columns, numbers = self.parts[0].entries(values[self.parts[0].variable])
         width = self.parts[0].width
         for part in self.parts[1:]:
-            own_columns, own = part.entries(values[part.variable])
+            own_columns, part_numbers = part.entries(values[part.variable])
             columns = _flat(columns[:, None, :] + width * own_columns[:, :, None])
-            numbers, width = _flat(numbers[:, None, :] * own[:, :, None]), width * part.width
+            numbers, width = (
+                _flat(numbers[:, None, :] * part_numbers[:, :, None]),
+                width * part.width,
+            )
         return columns, numbers if self.multiplier == 1 else self.multiplier * numbers
 
 
@@ -108,7 +111,8 @@ class Encoder:
         """Return the columns of a pandas table's rows. A row with a missing value is NaN."""
         present = table.notna().all(axis=1).to_numpy()
         for variable in self.variables.values() if present.all() else ():
-            if beyond := variable.beyond_range(table):
+            beyond = variable.beyond_range(table)
+            if beyond:
                 if not lenient:
                     raise ValueError(f"{beyond[1]}. With unseen='nan', predict gives NaN for it")
                 present = present & ~beyond[0]
@@ -134,20 +138,24 @@ class Encoder:
 
 def faults(encoder: Encoder, table: Any) -> Array:
     """Return for each row why it cannot be encoded, or an empty text if it can."""
-    found = np.full(len(table), "", object)
+    reasons = np.full(len(table), "", object)
     for name in encoder.columns:
-        found[table[name].isna().to_numpy() & (found == "")] = f"{name} is missing"
+        reasons[table[name].isna().to_numpy() & (reasons == "")] = f"{name} is missing"
     for each in encoder.variables.values():
-        rows = table.iloc[places := np.flatnonzero(found == "")]
-        if beyond := each.beyond_range(rows):
-            found[places[beyond[0]]] = f"{each.expression.columns[0]} is beyond the spline's range"
+        places = np.flatnonzero(reasons == "")
+        rows = table.iloc[places]
+        beyond = each.beyond_range(rows)
+        if beyond:
+            reasons[places[beyond[0]]] = (
+                f"{each.expression.columns[0]} is beyond the spline's range"
+            )
         elif each.levels is not None:
-            found[places[each.codes(rows, True) < 0]] = f"the fit never saw this {each.name}"
+            reasons[places[each.codes(rows, True) < 0]] = f"the fit never saw this {each.name}"
         elif len(rows):
-            found[places[~np.isfinite(each.numbers(rows)).all(axis=1)]] = (
+            reasons[places[~np.isfinite(each.numbers(rows)).all(axis=1)]] = (
                 f"{each.name} is not finite"
             )
-    return found
+    return reasons
 
 
 class Smooth(NamedTuple):
@@ -160,7 +168,7 @@ class Smooth(NamedTuple):
 
 def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
     """Return a curve for each smooth, and for each column that it is multiplied by."""
-    found = []
+    smooths = []
     for product, span in zip(encoder.products, encoder.spans, strict=True):
         variables = [encoder.variables[part.variable] for part in product.parts]
         places = [k for k, each in enumerate(variables) if is_smooth(each.expression.tree)]
@@ -172,8 +180,8 @@ def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
             straight = not variables[k].learnt[text]["cyclic"]
             for columns in np.moveaxis(grid, k, -1).reshape(-1, grid.shape[k]):
                 name = names[columns[0]].replace(f"{text}[1]", text)
-                found.append(Smooth(name, columns, columns[straight:]))
-    return found
+                smooths.append(Smooth(name, columns, columns[straight:]))
+    return smooths
 
 
 def _write(out: Array, packing: Packing | None, start: int, columns: Array, values: Array) -> None:
@@ -187,11 +195,11 @@ def _write(out: Array, packing: Packing | None, start: int, columns: Array, valu
             )
             value += values.sum(axis=1)
             return
-    own = out[:, start - sum(end - first for first, end in spans if end <= start) :]
+    target = out[:, start - sum(end - first for first, end in spans if end <= start) :]
     if len(columns) == 1:
-        own[:, columns[0]] = values
+        target[:, columns[0]] = values
     else:
-        np.put_along_axis(own, columns, values, axis=1)
+        np.put_along_axis(target, columns, values, axis=1)
 
 
 def check_size(
@@ -204,18 +212,20 @@ def check_size(
     """
     counts: dict[frozenset[str], int] = {}
     for term in terms:
-        own = [text for text in term.factors if text in factors]
+        term_factors = [text for text in term.factors if text in factors]
         numeric = [text for text in term.factors if text not in factors]
         width = math.prod(widths[text] for text in numeric)
-        if (whole := width * math.prod(factors[text] for text in own)) > MOST_PARAMETERS:
-            raise too_large(f"{whole:,} columns or more")
-        for size in range(len(own) + 1):
-            for some in itertools.combinations(own, size):
+        full_width = width * math.prod(factors[text] for text in term_factors)
+        if full_width > MOST_PARAMETERS:
+            raise too_large(f"{full_width:,} columns or more")
+        for size in range(len(term_factors) + 1):
+            for some in itertools.combinations(term_factors, size):
                 contrasts = math.prod(factors[text] - 1 for text in some)
                 counts[frozenset([*numeric, *some])] = width * contrasts
         if len(counts) > MOST_PARAMETERS:
             break
-    if (total := sum(counts.values())) > MOST_PARAMETERS:
+    total = sum(counts.values())
+    if total > MOST_PARAMETERS:
         raise too_large(f"{total:,} columns or more")
 
 

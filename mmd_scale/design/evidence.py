@@ -66,17 +66,21 @@ class Evidence:
 
         examples = _examples(pd.concat([part.examples for part in parts], ignore_index=True))
         total = cls(sum(part.complete for part in parts), examples)
-        if samples := [part.sample for part in parts if part.sample is not None]:
+        samples = [part.sample for part in parts if part.sample is not None]
+        if samples:
             total.sample = _thinned(pd.concat(samples, ignore_index=True))
         for part in parts:
-            for text, found in part.levels.items():
+            for text, part_levels in part.levels.items():
                 known = total.levels.setdefault(text, {})
-                known |= {value: seen or known.get(value, False) for value, seen in found.items()}
+                known |= {
+                    value: is_complete or known.get(value, False)
+                    for value, is_complete in part_levels.items()
+                }
                 total.levels[text] = _few_enough(known)
             for text, orders in part.orders.items():
                 total.orders[text] = list(dict.fromkeys([*total.orders.get(text, ()), *orders]))
-            for text, own in part.moments.items():
-                both = np.array([own, total.moments.get(text, Moments(0, 0, 0))])
+            for text, part_moments in part.moments.items():
+                both = np.array([part_moments, total.moments.get(text, Moments(0, 0, 0))])
                 total.moments[text] = Moments.of(*both.T)
         return total
 
@@ -118,13 +122,13 @@ def _look(
             times = times * np.nan_to_num(values, posinf=1) if each.name == COUNT else times
     complete = table if times.all() else table[times > 0]
     tried = any(each.context for each in expressions)
-    found = Evidence(times.sum(), _examples(complete) if tried else complete[:1])
+    evidence = Evidence(times.sum(), _examples(complete) if tried else complete[:1])
     for expression in expressions:
         if may_be_factor(expression, table):
-            _note_levels(found, expression, table, times > 0, unordered)
+            _note_levels(evidence, expression, table, times > 0, unordered)
     if len(complete):
-        _note_numbers(found, expressions, complete, times[times > 0])
-    return found
+        _note_numbers(evidence, expressions, complete, times[times > 0])
+    return evidence
 
 
 def may_be_factor(expression: Expression, table: Any) -> bool:
@@ -137,7 +141,11 @@ def may_be_factor(expression: Expression, table: Any) -> bool:
 
 
 def _note_levels(
-    found: Evidence, expression: Expression, table: Any, complete: Array, unordered: Collection[str]
+    evidence: Evidence,
+    expression: Expression,
+    table: Any,
+    complete: Array,
+    unordered: Collection[str],
 ) -> None:
     import pandas as pd
 
@@ -150,12 +158,12 @@ def _note_levels(
     if not (expression.factor_call or holds_labels(values.dtype)):
         return
     codes, distinct = pd.factorize(values)
-    seen = np.bincount(codes[complete[present]] + 1, minlength=len(distinct) + 1)[1:] > 0
-    kept = np.argsort(~seen, kind="stable")[: 20 * MOST_LEVELS]
-    pairs = zip(distinct[kept].tolist(), seen[kept].tolist(), strict=True)
-    found.levels[expression.text] = dict(pairs)
+    complete_counts = np.bincount(codes[complete[present]] + 1, minlength=len(distinct) + 1)[1:] > 0
+    kept = np.argsort(~complete_counts, kind="stable")[: 20 * MOST_LEVELS]
+    pairs = zip(distinct[kept].tolist(), complete_counts[kept].tolist(), strict=True)
+    evidence.levels[expression.text] = dict(pairs)
     if values.dtype == "category" and (values.dtype.ordered or expression.column not in unordered):
-        found.orders[expression.text] = [tuple(values.dtype.categories)]
+        evidence.orders[expression.text] = [tuple(values.dtype.categories)]
 
 
 def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
@@ -164,7 +172,7 @@ def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
 
 
 def _note_numbers(
-    found: Evidence, expressions: Sequence[Expression], table: Any, times: Array
+    evidence: Evidence, expressions: Sequence[Expression], table: Any, times: Array
 ) -> None:
     import pandas as pd
 
@@ -181,11 +189,11 @@ def _note_numbers(
                 np.shape(x) == times.shape
                 and (finite := np.isfinite(x := np.asarray(x, float))).any()
             ):
-                found.moments[ast.unparse(call)] = Moments.of(times[finite], x[finite])
+                evidence.moments[ast.unparse(call)] = Moments.of(times[finite], x[finite])
                 ends += np.flatnonzero(finite)[[x[finite].argmin(), x[finite].argmax()]].tolist()
     rows = table[columns]
     extremes = rows.iloc[ends].assign(**{TIMES: 0.0})
-    found.sample = _thinned(pd.concat([rows.assign(**{TIMES: times}), extremes]))
+    evidence.sample = _thinned(pd.concat([rows.assign(**{TIMES: times}), extremes]))
 
 
 def _thinned(rows: Any) -> Any:

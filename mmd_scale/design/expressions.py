@@ -87,7 +87,8 @@ def name_of(node: ast.AST) -> str | None:
         case ast.Name(id=name):
             return name.removeprefix("`").removesuffix("`")
         case ast.Attribute(value=ast.Name() | ast.Attribute() as owner, attr=attribute):
-            return (path := name_of(owner)) and f"{path}.{attribute}"
+            path = name_of(owner)
+            return path and f"{path}.{attribute}"
         case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=name)], keywords=[]):
             return str(name)
     return None
@@ -95,7 +96,8 @@ def name_of(node: ast.AST) -> str | None:
 
 def names_in(node: ast.AST) -> Iterator[str]:
     """Yield the names that a tree uses as values, from left to right."""
-    if (name := name_of(node)) is not None:
+    name = name_of(node)
+    if name is not None:
         yield name
         return
     for child in ast.iter_child_nodes(node):
@@ -160,7 +162,8 @@ class Expression:
     @cached_property
     def column(self) -> str | None:
         """The column whose values it takes as they are, if it does."""
-        return name if (name := name_of(self.core)) in self.columns else None
+        name = name_of(self.core)
+        return name if name in self.columns else None
 
     @cached_property
     def learning_calls(self) -> list[ast.Call]:
@@ -174,7 +177,7 @@ class Expression:
             with np.errstate(all="ignore"):
                 return _Evaluation(self, table, learnt).number(node or self.core)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            advice = " If it depends on the other rows, make it a column." * bool(self.context)
+            advice = " If it depends on the other rows, make it a column." if self.context else ""
             raise ValueError(
                 f"{self.argument}: {self.text} cannot be computed: {error}.{advice}"
             ) from None
@@ -202,7 +205,8 @@ class _Check:
         self.borrowed: dict[str, Any] = {}
 
     def visit(self, node: ast.AST, top: bool = False, may_be_list: bool = False) -> None:
-        if (name := name_of(node)) is not None:
+        name = name_of(node)
+        if name is not None:
             return self._name(node, name)
         match node:
             case ast.Call():
@@ -248,7 +252,8 @@ class _Check:
         if name is None or not (functions.is_listed(name) or self._borrows(name)):
             raise ValueError(
                 f"{self.argument} calls {ast.unparse(call.func)}, which is not allowed. It may "
-                f"call {', '.join(ALLOWED)}" + ". An offset has its own option" * (name == "offset")
+                f"call {', '.join(ALLOWED)}"
+                + (". An offset has its own option" if name == "offset" else "")
             )
         keywords, plain = [keyword.arg for keyword in call.keywords], name.removeprefix("np.")
         if None in keywords or name == "Q" or (name == "C" and not top):
@@ -289,7 +294,8 @@ class _Evaluation:
     learnt: Learnt
 
     def value(self, node: ast.AST) -> Any:
-        if (name := name_of(node)) is not None:
+        name = name_of(node)
+        if name is not None:
             return self._column(name) if name in self.expression.columns else self._lookup(name)
         match node:
             case ast.Constant(value=constant):
@@ -359,6 +365,7 @@ def _arithmetic(op: ast.AST, *operands: Any) -> Any:
     if not kinds <= {int, float} or isinstance(op, ast.BitAnd | ast.BitOr | ast.Invert):
         return function(*operands)
     # In double precision first, since Python's own 9 ** 9 ** 9 would never end.
-    if not np.isfinite(result := function(*map(np.float64, operands))):
+    result = function(*map(np.float64, operands))
+    if not np.isfinite(result):
         raise ValueError("a constant that is not finite is not allowed")
     return function(*operands) if abs(result) >= 1 or not result else float(result)

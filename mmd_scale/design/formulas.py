@@ -39,14 +39,14 @@ def listed(formula: Any) -> list[Formula]:
     several = isinstance(formula, list | tuple) and not isinstance(formula, Formula)
     if several and not formula:
         raise ValueError("formula is an empty list: give one such as 'y ~ x'")
-    found = [
+    formulas = [
         each if isinstance(each, Formula) else Formula(each, {})
         for each in (formula if several else [formula])
     ]
-    for each in found:
+    for each in formulas:
         if not isinstance(each.text, str):
             raise TypeError(f"formula must be text, such as 'y ~ x + C(site)', not {each.text!r}")
-    return found
+    return formulas
 
 
 def _dots(text: str) -> list[int]:
@@ -67,7 +67,8 @@ def has_dot(formula: Any) -> bool:
 def with_dot_as(text: str, columns: Sequence[str]) -> str:
     """Return a formula with the sum of some columns in place of each '.'."""
     for place in _dots(text)[::-1]:
-        if odd := [name for name in columns if "`" in name]:
+        odd = [name for name in columns if "`" in name]
+        if odd:
             raise ValueError(f"formula: '.' cannot stand for the column {odd[0]!r}. Rename it")
         names = [name if name.isidentifier() else f"`{name}`" for name in columns]
         text = f"{text[:place]}({' + '.join(names or ['1'])}){text[place + 1 :]}"
@@ -76,11 +77,11 @@ def with_dot_as(text: str, columns: Sequence[str]) -> str:
 
 def spelt_out(formula: Any, columns: Sequence[str], aside: Collection[str]) -> list[Formula]:
     """Return the formulas, with every column but the response's and those ``aside`` for a '.'."""
-    found = listed(formula)
-    first = parse(with_dot_as(found[0].text, []))
+    formulas = listed(formula)
+    first = parse(with_dot_as(formulas[0].text, []))
     used = {*first.response_names, *aside, *(name for bar in first.bars for name in bar.columns)}
     others = [name for name in columns if name not in used]
-    return [Formula(with_dot_as(text, others), context) for text, context in found]
+    return [Formula(with_dot_as(text, others), context) for text, context in formulas]
 
 
 def without_offsets(formula: Any) -> tuple[Any, str | None]:
@@ -93,7 +94,7 @@ def without_offsets(formula: Any) -> tuple[Any, str | None]:
         depths = itertools.accumulate((c == "(") - (c == ")") for c in text[start.end() - 1 :])
         end = start.end() + next((k for k, depth in enumerate(depths) if not depth), len(text))
         offsets.append(text[start.end() : end - 1].strip())
-        text = text[: start.start()].rstrip() + " ~ 1" * (start[1] == "~") + text[end:]
+        text = text[: start.start()].rstrip() + (" ~ 1" if start[1] == "~" else "") + text[end:]
     if any(
         re.search(r"(?<![\w.`])offset\s*\(", each) for each in (text, *(f.text for f in further))
     ):
@@ -186,11 +187,11 @@ class Parsed:
         self, columns: Collection[str], context: Mapping[str, Any]
     ) -> dict[str, Expression]:
         """Return each factor by its text, checked against a table's columns."""
-        found = {
+        by_text = {
             text: Expression.checked(text, tree, "formula", columns, context)
             for text, tree in self.trees.items()
         }
-        for text, expression in found.items():
+        for text, expression in by_text.items():
             if not expression.columns:
                 raise ValueError(f"formula: {text} reads no column of the table")
             free_spline = calls_in(expression.tree, ("cr", "cc")) and "constraints" not in text
@@ -199,7 +200,7 @@ class Parsed:
                     f"formula: the columns of {text} add up to the intercept. Give the spline "
                     "constraints='center'"
                 )
-        return found
+        return by_text
 
 
 def too_large(count: str) -> ValueError:
@@ -241,7 +242,8 @@ def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
 
     tokens = list(tokenize(text))
     signs, depths = signs_and_depths(tokens)
-    if (bar := next((k for k, sign in enumerate(signs) if sign in ("|", "||")), None)) is None:
+    bar = next((k for k, sign in enumerate(signs) if sign in ("|", "||")), None)
+    if bar is None:
         return text, ()
     first = max((k for k in range(bar) if not depths[k]), default=0)
     last = next((k for k in range(bar, len(signs)) if not depths[k]), bar)
@@ -258,22 +260,23 @@ def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
     if not (left and right.strip()):
         raise ValueError(f"formula: {text[opening : closing + 1]} needs both sides, as (1 | g) has")
     factors = parse_as_stored(f"y ~ 0 + {right}")
-    own = [
+    bars = [
         Bar(left, tuple(_column_of(factors.trees[f]) for f in term.factors), signs[bar] == "||")
         for term in factors.terms
     ]
-    if factors.bars or not own or not all(each.columns for each in own):
+    if factors.bars or not bars or not all(each.columns for each in bars):
         raise ValueError(f"formula: {right.strip()!r} after a bar must be columns, as g or a/b are")
     rest, others = _without_bars(
-        text[:before] + "~ 1" * (signs[first] == "~") + text[closing + 1 :]
+        text[:before] + ("~ 1" if signs[first] == "~" else "") + text[closing + 1 :]
     )
-    return rest, (*own, *others)
+    return rest, (*bars, *others)
 
 
 def _column_of(tree: ast.expr) -> str:
     """Return the column that a factor after a bar names, with or without C()."""
     is_factor = isinstance(tree, ast.Call) and name_of(tree.func) == "C" and len(tree.args) == 1
-    if (name := name_of(tree.args[0] if is_factor else tree)) is None:  # type: ignore[attr-defined]
+    name = name_of(tree.args[0] if is_factor else tree)  # type: ignore[attr-defined]
+    if name is None:
         raise ValueError(f"formula: {ast.unparse(tree)} after a bar is no column. Make it one")
     return name
 
@@ -385,9 +388,9 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _distinct(terms: Iterable[Any]) -> Iterator[Any]:
-    seen = set()
+    earlier = set()
     for term in terms:
-        seen.add(term)
-        if len(seen) > MOST_PARAMETERS:
+        earlier.add(term)
+        if len(earlier) > MOST_PARAMETERS:
             raise too_large(f"over {MOST_PARAMETERS:,} terms")
         yield term

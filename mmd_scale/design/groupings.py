@@ -72,11 +72,11 @@ class Grouping:
     @property
     def blocks(self) -> list[Array]:
         """The sets of one level's effects that may be correlated."""
-        found, start = list[Array](), 0
+        blocks, start = list[Array](), 0
         for side in self.sides:
-            own = np.arange(start, start := start + len(side.names))
-            found += list(own[:, None]) if side.independent else [own]
-        return found
+            side_effects = np.arange(start, start := start + len(side.names))
+            blocks += list(side_effects[:, None]) if side.independent else [side_effects]
+        return blocks
 
     def encoded(self, table: Any) -> list[Columns]:
         """Return its columns of a table's rows."""
@@ -87,20 +87,20 @@ class Grouping:
 
     def numbers(self, table: Any) -> Array:
         """Return each row's level from its columns, or NaN where one is missing."""
-        found = np.full(len(table), np.nan)
+        numbers = np.full(len(table), np.nan)
         present = table.notna().all(axis=1).to_numpy()
         labels = _labels(table if present.all() else table[present])
         places = _like(labels, self.levels)
-        found[present] = self.levels.get_indexer(places)
-        if self.absorbed and (new := found == NEW).any():
+        numbers[present] = self.levels.get_indexer(places)
+        if self.absorbed and (new := numbers == NEW).any():
             if not self.lenient:
                 raise ValueError(
                     f"the absorbed factor {self.name!r} has the level "
                     f"{str(labels[new[present].argmax()])!r}, which the fit never saw. With "
                     "unseen='nan', predict gives NaN for it"
                 )
-            found[new] = np.nan
-        return found[:, None]
+            numbers[new] = np.nan
+        return numbers[:, None]
 
     def taken_apart(self, columns: Array) -> tuple[Array, Array]:
         """Return each row's level, and what its effects multiply, from its ``encoded`` columns."""
@@ -143,11 +143,12 @@ def learn(
         columns = next((key for key in sides if set(key) == set(bar.columns)), bar.columns)
         sides.setdefault(columns, []).append(Side(design_of(bar.left), bar.independent))
     for name in absorbed:
-        if (columns := (name,) if name in table.columns else tuple(name.split(":"))) in sides:
+        columns = (name,) if name in table.columns else tuple(name.split(":"))
+        if columns in sides:
             raise ValueError(f"the factor {name!r} is absorbed, and named once more: give it once")
         sides[columns] = []
-    for columns, own in sides.items():
-        _with_columns(table, columns, "formula" if own else "absorb")
+    for columns, factor_sides in sides.items():
+        _with_columns(table, columns, "formula" if factor_sides else "absorb")
     table = table[list(dict.fromkeys(name for columns in sides for name in columns))]
     look = functools.partial(_distinct, list(sides))
     if dask.is_dask_collection(table):
@@ -156,7 +157,10 @@ def learn(
     else:
         levels = look(table)
     pairs = zip(sides.items(), levels, strict=True)
-    return tuple(_checked(Grouping(key, _in_order(own), tuple(each))) for (key, each), own in pairs)
+    return tuple(
+        _checked(Grouping(key, _in_order(level_sets), tuple(each)))
+        for (key, each), level_sets in pairs
+    )
 
 
 def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
@@ -169,14 +173,14 @@ def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
     return table
 
 
-def _checked(found: Grouping) -> Grouping:
-    terms, name = found.terms, found.name
-    if len(found.levels) < 2:
+def _checked(grouping: Grouping) -> Grouping:
+    terms, name = grouping.terms, grouping.name
+    if len(grouping.levels) < 2:
         raise ValueError(
             f"the factor {name!r} is constant, so it cannot be told from the intercept"
         )
-    if found.levels.inferred_type == "string":
-        level_rules.warn_of_similar(found.levels.tolist(), name)
+    if grouping.levels.inferred_type == "string":
+        level_rules.warn_of_similar(grouping.levels.tolist(), name)
     if len(set(terms)) < len(terms):
         twice = next(each for each in terms if terms.count(each) > 1)
         raise ValueError(
@@ -188,9 +192,9 @@ def _checked(found: Grouping) -> Grouping:
             f"formula gives each level of {name!r} {len(terms)} effects, and the limit is "
             f"{_MOST_EFFECTS}. For a factor f within it, use (1 | {name}) + (1 | {name}:f)"
         )
-    if any(side.design.smooths or side.design.packing for side in found.sides):
+    if any(side.design.smooths or side.design.packing for side in grouping.sides):
         raise ValueError(f"formula has a smooth before a bar. Use s(x, by={name})")
-    return found
+    return grouping
 
 
 def _labels(table: Any) -> Any:
@@ -198,7 +202,12 @@ def _labels(table: Any) -> Any:
     import pandas as pd
 
     each = [pd.Index(column) for _, column in table.items()]
-    each = [own.astype(own.categories.dtype) if own.dtype == "category" else own for own in each]
+    each = [
+        column_labels.astype(column_labels.categories.dtype)
+        if column_labels.dtype == "category"
+        else column_labels
+        for column_labels in each
+    ]
     return each[0] if len(each) == 1 else pd.MultiIndex.from_arrays(each)
 
 
@@ -207,7 +216,7 @@ def _like(labels: Any, levels: Any) -> Any:
     import pandas as pd
 
     if levels.nlevels > 1:
-        pairs = ((labels.get_level_values(k), own) for k, own in enumerate(levels.levels))
+        pairs = ((labels.get_level_values(k), values) for k, values in enumerate(levels.levels))
         return pd.MultiIndex.from_arrays([_like(*pair) for pair in pairs])
     written_times = isinstance(levels[0], str) and level_rules.is_time(levels[0])
     if _type_of(labels) == _type_of(levels) and not written_times:

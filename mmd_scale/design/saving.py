@@ -22,8 +22,8 @@ from mmd_scale.design.variables import Variable
 def design_state(design: Design) -> dict[str, Any]:
     """Return the plain values from which ``restore_design`` makes a design again."""
     if not (design.encoder and design.response_encoder):
-        found = design.variables.items()
-        levels = {name: each.levels and list(map(str, each.levels)) for name, each in found}
+        variables = design.variables.items()
+        levels = {name: each.levels and list(map(str, each.levels)) for name, each in variables}
         return {"levels": levels, "width": design.width, "names": design.names and [*design.names]}
     sides = design.response_encoder, design.encoder
     return {
@@ -64,13 +64,17 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     expressions = parsed.expressions(columns, {})
     check_size(parsed.terms, {text: each.least_width() for text, each in expressions.items()}, {})
     learnt = {k: v for side in state["transforms"] for k, v in _restored(side).items()}
-    levels = {text: _restored(own) for side in state["factors"] for text, (_, own) in side.items()}
-    found = {
+    levels = {
+        text: _restored(saved_levels)
+        for side in state["factors"]
+        for text, (_, saved_levels) in side.items()
+    }
+    variables = {
         text: Variable(each, _learnt_by(each, learnt), levels.get(text))
         for text, each in expressions.items()
     }
     no_rows = pd.DataFrame({name: np.empty(0) for name in columns})
-    design = Design.of_terms(state["formula"], parsed, found, no_rows)
+    design = Design.of_terms(state["formula"], parsed, variables, no_rows)
     names, spans = tuple(state["columns"][design.intercept :]), tuple(map(tuple, state["spans"]))
     if len(names) != design.width:
         raise ValueError("the saved fit is damaged: its formula does not give its columns")
@@ -78,13 +82,14 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
 
 
 def _learnt_by(expression: Expression, learnt: Learnt) -> Learnt:
-    found = {}
+    states = {}
     for call in expression.learning_calls:
         text = ast.unparse(call)
-        if (state := learnt.get(text, learnt.get(_first_spelling(call)))) is None:
+        state = learnt.get(text, learnt.get(_first_spelling(call)))
+        if state is None:
             raise ValueError(f"the saved fit lacks what {text} learnt: fit again")
-        found[text] = state
-    return found
+        states[text] = state
+    return states
 
 
 def _first_spelling(call: ast.Call) -> str:

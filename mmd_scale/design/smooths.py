@@ -32,7 +32,8 @@ def without_by(call: Any) -> ast.expr | None:
     text = ast.unparse(call)
     if len(call.args) != 1:
         raise ValueError(f"formula: {text} must smooth one covariate, and name its other arguments")
-    if odd := [each.arg for each in call.keywords if each.arg not in _OPTIONS]:
+    odd = [each.arg for each in call.keywords if each.arg not in _OPTIONS]
+    if odd:
         raise ValueError(f"formula: s() has no argument {odd[0]!r}. It takes {', '.join(_OPTIONS)}")
     by = next((each.value for each in call.keywords if each.arg == "by"), None)
     call.keywords = [each for each in call.keywords if each.arg != "by"]
@@ -46,8 +47,8 @@ def columns(x: Any, _state: dict[str, Any], **options: Any) -> dict[int, Array]:
         _state |= _learnt(np.unique(x), **options)
         means = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x).mean(axis=0)
         _state["coefficients"] -= means  # so that the intercept is the curve's mean over the rows
-    found = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x)
-    return dict(enumerate(found.T, 1))
+    basis = _spline(_state["knots"], _state["coefficients"], _state["cyclic"], x)
+    return dict(enumerate(basis.T, 1))
 
 
 def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0) -> Array:
@@ -57,9 +58,9 @@ def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0)
     if cyclic:
         return CubicSpline(knots, np.vstack([values, values[:1]]), bc_type="periodic")(x, order)
     spline, inside = CubicSpline(knots, values, bc_type="natural"), np.clip(x, *knots[[0, -1]])
-    found, beyond = spline(inside, order), np.flatnonzero(x != inside)
-    found[beyond] += spline(inside[beyond], 1) * (x - inside)[beyond, None]
-    return found
+    heights, beyond = spline(inside, order), np.flatnonzero(x != inside)
+    heights[beyond] += spline(inside[beyond], 1) * (x - inside)[beyond, None]
+    return heights
 
 
 def _learnt(
@@ -82,7 +83,8 @@ def _learnt(
     knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
     unit, gaps = np.eye(len(knots) - cyclic), np.diff(knots)
     x = np.quantile(x, np.linspace(0, 1, 50 * len(knots)))
-    gram = (basis := _spline(knots, unit, cyclic, x)).T @ basis / len(x)
+    basis = _spline(knots, unit, cyclic, x)
+    gram = basis.T @ basis / len(x)
     # The second derivative is straight between knots, so two Gauss points integrate its square.
     points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
     bends = _spline(knots, unit, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
@@ -98,5 +100,5 @@ def _learnt(
 def _period(x: Array) -> float:
     """Return the range of the values, whose ends are then one point, unless they are a turn."""
     span = x[-1] - x[0]
-    whole = (x == np.round(x)).all() and span + 1 in _TURNS
-    return float(span + whole)
+    is_a_turn = (x == np.round(x)).all() and span + 1 in _TURNS
+    return float(span + is_a_turn)

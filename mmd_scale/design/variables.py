@@ -58,14 +58,17 @@ class Variable:
     def beyond_range(self, table: Any) -> tuple[Array, str] | None:
         """Return any rows that lie outside a B-spline's ends, and words for the first of them."""
         for call in calls_in(self.expression.tree, ["bs"]) if self.learnt else ():
-            state = self.learnt[text := ast.unparse(call)]
+            text = ast.unparse(call)
+            state = self.learnt[text]
             if state.get("extend") or "extrapolation" in text:
                 continue
             x = np.asarray(self.expression.evaluate(table, self.learnt, call.args[0]), float)
             low, high = state["lower_bound"], state["upper_bound"]
-            if (outside := (x < low) | (x > high)).any():
+            outside = (x < low) | (x > high)
+            if outside.any():
+                first = outside.argmax()
                 return outside, (
-                    f"row {table.index[first := outside.argmax()]} has {x[first]:g}, which is "
+                    f"row {table.index[first]} has {x[first]:g}, which is "
                     f"beyond the range of {text}, from {low:g} to {high:g}"
                 )
         return None
@@ -90,7 +93,8 @@ class Variable:
     @cached_property
     def factor_options(self) -> dict[str, Any]:
         """The contrasts and the like that C() was given."""
-        if not (call := self.expression.factor_call):
+        call = self.expression.factor_call
+        if not call:
             return {}
         positional, named = self.expression.options(call)
         if len(positional) > 1 or named.keys() - {"contrasts", "levels", "spans_intercept"}:
@@ -119,8 +123,8 @@ def learn_levels(
     That is the order of its categories if it has any. Otherwise levels go by size, or ``by_name``
     as a person would sort them. The levels of an ``earlier`` fit stay first.
     """
-    found, plain = evidence.levels[expression.text], Variable(expression)
-    levels = [value for value, complete in found.items() if complete]
+    completeness, plain = evidence.levels[expression.text], Variable(expression)
+    levels = [value for value, complete in completeness.items() if complete]
     if not expression.factor_call and any(isinstance(each, numbers.Number) for each in levels):
         has_text = any(isinstance(each, str) for each in levels)
         if has_text and expression.text not in evidence.orders:
@@ -129,12 +133,14 @@ def learn_levels(
                 "categorical"
             )
     level_rules.check_levels(list(map(str, levels)), plain.name)
-    if (given := plain.factor_options.get("levels")) is not None:
-        if -1 in (places := level_rules.places(levels, list(map(str, given)))):
+    given = plain.factor_options.get("levels")
+    if given is not None:
+        places = level_rules.places(levels, list(map(str, given)))
+        if -1 in places:
             raise ValueError(f"formula: {expression.text} lacks {levels[places.index(-1)]!r}")
         levels = list(given)
     elif orders := evidence.orders.get(expression.text):
-        levels = [v for v in level_rules.merged_order(orders, plain.name) if found.get(v)]
+        levels = [v for v in level_rules.merged_order(orders, plain.name) if completeness.get(v)]
     else:
         levels = level_rules.sorted_levels(levels, by_name)
     if earlier and earlier.levels:
@@ -143,7 +149,9 @@ def learn_levels(
             level: k % (len(earlier.levels) + 1) for level, k in zip(levels, ranks, strict=True)
         }
         levels = sorted(levels, key=rank.__getitem__)  # new ones, at -1, come last
-    return Variable(expression, {}, levels, frozenset(str(v) for v in found if not found[v]))
+    return Variable(
+        expression, {}, levels, frozenset(str(v) for v in completeness if not completeness[v])
+    )
 
 
 def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable | None) -> Variable:
@@ -165,7 +173,8 @@ def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable 
                 functions.transform(name, state, x, *positional, **named)
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"formula: {text} cannot be computed: {error}") from None
-        if (moments := evidence.moments.get(text)) and name in functions.CENTRING:
+        moments = evidence.moments.get(text)
+        if moments and name in functions.CENTRING:
             asked = dict(zip(("center", "scale"), positional, strict=False)) | named
             _set_from_all_rows(state, moments, asked)
             _check_centre(ast.unparse(call.args[0]), x)
@@ -211,13 +220,13 @@ def check_row_by_row(expression: Expression, learnt: Learnt, examples: Any) -> N
         *np.array_split(np.arange(count), 2),
         *np.arange(count)[:, None],
     ]
-    whole = _comparable(expression.evaluate(examples, learnt))
+    together = _comparable(expression.evaluate(examples, learnt))
     for part in filter(len, parts):
         try:
-            own = _comparable(expression.evaluate(examples.iloc[part], learnt))
+            of_the_part = _comparable(expression.evaluate(examples.iloc[part], learnt))
         except ValueError:
-            own = np.empty(0)
-        if len(whole) != count or not _same(whole[part], own):
+            of_the_part = np.empty(0)
+        if len(together) != count or not _same(together[part], of_the_part):
             raise ValueError(
                 f"formula: a row's value of {expression.text} depends on the other rows, so it "
                 "would change with the chunks and in predict. Make it a column, or use center() "

@@ -30,8 +30,10 @@ def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
         names = []
     if settings.formula is None and (listed := column_names(covariates)):
         table = table_of(data, "data")
-        own = [name for name in columns_of(names) if name in table.columns and name not in listed]
-        data, covariates = table.drop(columns=[*listed, *own]), table[[*listed, *own]]
+        present = [
+            name for name in columns_of(names) if name in table.columns and name not in listed
+        ]
+        data, covariates = table.drop(columns=[*listed, *present]), table[[*listed, *present]]
     if names:
         if settings.formula is None and not is_frame(covariates):
             raise TypeError(f"absorb names {names[0]!r}, and covariates is no dataframe")
@@ -69,8 +71,8 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
         alignment.check_lengths({"the covariates": len(table), "absorb": len(labels)})
     table, labels = table_of(table, "data"), labels.to_frame() if labels.ndim == 1 else labels
     names = [
-        name if isinstance(name, str) else "absorb" + f"_{k}" * (len(labels.columns) > 1)
+        name if isinstance(name, str) else "absorb" + (f"_{k}" if len(labels.columns) > 1 else "")
         for k, name in enumerate(labels.columns)
     ]
-    own = (labels[name] if lazy else labels[name].array for name in labels.columns)
-    return table.assign(**dict(zip(names, own, strict=True))), names
+    label_columns = (labels[name] if lazy else labels[name].array for name in labels.columns)
+    return table.assign(**dict(zip(names, label_columns, strict=True))), names

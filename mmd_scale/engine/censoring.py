@@ -83,7 +83,8 @@ def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any
         CENSORED_TO,
         EVENT,
     )
-    if clash := [name for name in by_row if given.get(name) is not None]:
+    clash = [name for name in by_row if given.get(name) is not None]
+    if clash:
         raise ValueError(
             f"CensoredData does not keep its rows' order, so it cannot go with {clash[0]}: give "
             "the values as data, with censored= and censored_to="

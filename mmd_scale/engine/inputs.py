@@ -46,16 +46,18 @@ class Inputs:
 
     @classmethod
     def of(
-        cls, data: Any, covariates: Any, given: Mapping[str, Any], whole: bool = False
+        cls, data: Any, covariates: Any, given: Mapping[str, Any], keep_columns: bool = False
     ) -> Inputs:
-        """A column that an option names is taken out of its table, unless that stays ``whole``."""
+        """A column that an option names is taken out of its table, unless ``keep_columns``."""
         tables, options, named = [as_pandas(data), as_pandas(covariates)], {}, {}
         used: list[list[Any]] = [[], []]
-        if names := column_names(covariates):
+        names = column_names(covariates)
+        if names:
             used[0] = [_from_a_table("covariates", name, tables[:1])[1][0] for name in names]
             tables[1] = tables[0][list(used[0])]
         for name in (*GIVEN_OPTIONS, *ROW_METADATA):
-            if (value := given.get(name)) is None:
+            value = given.get(name)
+            if value is None:
                 continue
             if name == CLUSTER and _several_columns(value, tables):
                 raise ValueError(f"clusters takes one factor or two, and not the columns {value}")
@@ -67,7 +69,7 @@ class Inputs:
             option = value if isinstance(value, Columns) else read(name, value)
             options[CENSORED if name == EVENT else name] = option
         for k, columns in enumerate(used):
-            if columns and not whole:
+            if columns and not keep_columns:
                 tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))
         return cls(tables[0], tables[1], options, named)
 
@@ -91,7 +93,8 @@ class Inputs:
             for name, value in given.items()
             if value is not None and not (name not in named and _same(value, constants.get(name)))
         }
-        if extra := given.keys() - named.keys():
+        extra = given.keys() - named.keys()
+        if extra:
             raise ValueError(f"the fit had no {extra.pop()} for each row, so leave that out")
         tables = as_pandas(tables[0]), as_pandas(tables[1])
         frames = [table for table in tables if is_frame(table) and table.ndim == 2]
@@ -105,9 +108,9 @@ class Inputs:
                 )
             if isinstance(given.get(name), numbers.Real):
                 given[name] = _constant(name, given[name], tables[tables[0] is None])
-        whole = isinstance(model, Regression) and model.design.formula is not None
-        found = cls.of(*tables, given, whole=whole)
-        return replace(found, options={k: v for k, v in found.options.items() if k in needed})
+        keep_columns = isinstance(model, Regression) and model.design.formula is not None
+        inputs = cls.of(*tables, given, keep_columns=keep_columns)
+        return replace(inputs, options={k: v for k, v in inputs.options.items() if k in needed})
 
     def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
         """All but the riders, checked against a fitted model and its columns' names."""
@@ -115,11 +118,11 @@ class Inputs:
             return [*model.columns(self.data, self.covariates), *self.some(model.tail)]
         if self.covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
-        columns, own = assembly.numbers("data", self.data), as_matrix(self.data, "data")[1]
+        columns, given_names = assembly.numbers("data", self.data), as_matrix(self.data, "data")[1]
         if columns.width != model.d:
             raise ValueError(f"data has {columns.width} columns, and the fit had {model.d}")
-        if own and names and own != names and len(own) > 1:
-            raise ValueError(f"data has the columns {own}, and the fit had {names}")
+        if given_names and names and given_names != names and len(given_names) > 1:
+            raise ValueError(f"data has the columns {given_names}, and the fit had {names}")
         return [columns]
 
     def of_regression(self, model: Regression, nan_policy: str) -> Rows:
@@ -154,7 +157,8 @@ class Inputs:
         more["labels"] = tuple(label for each in columns for label in each.labels)
         more["row_metadata"] = tuple(each.name for each in row_metadata)
         rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + again, **more)
-        return replace(rows, d=rows.d + packing.saved) if (packing := more.get("packing")) else rows
+        packing = more.get("packing")
+        return replace(rows, d=rows.d + packing.saved) if packing else rows
 
 
 def column_names(value: Any) -> list[str]:
@@ -201,7 +205,7 @@ def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[An
         expression = parse_offset(text, [column for each in known for column in each])
         for k, columns in enumerate(known):
             if expression.columns and columns.keys() >= set(expression.columns):
-                own = [columns[each] for each in expression.columns]
-                return k, own, offset_column(expression, tables[k][own])
+                read_columns = [columns[each] for each in expression.columns]
+                return k, read_columns, offset_column(expression, tables[k][read_columns])
     hint = nearest(text, [column for each in known for column in each])
     raise ValueError(f"{name} names the column {text!r}, which the table lacks{hint}")

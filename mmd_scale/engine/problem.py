@@ -80,10 +80,10 @@ class Problem:
 
     def on(self, outcome: Outcome) -> Problem:
         """This problem on a summary, or on every row."""
-        found, units = outcome.summary, self.model.units
-        rows = found.standing_for(self.data) if found else self.data.kept()
+        summary, units = outcome.summary, self.model.units
+        rows = summary.standing_for(self.data) if summary else self.data.kept()
         rows = rows.standardised(units.centre, units.bandwidth)
-        return replace(self, rows=rows, summary=found, why_exact=outcome.why_exact)
+        return replace(self, rows=rows, summary=summary, why_exact=outcome.why_exact)
 
     @cached_property
     def space(self) -> Space:
@@ -130,13 +130,15 @@ class Problem:
 
     def tuned(self, thetas: Array, level: int) -> Problem:
         """Return it with the model's numerics fitted to thetas, of shape ([groups,] thetas, p)."""
-        own = self.contamination.own(thetas)
-        own = own if self.stacked else own[np.isfinite(own).all(axis=-1)]
-        return replace(self, model=self.model.tuned(own, level))
+        model_thetas = self.contamination.own(thetas)
+        model_thetas = (
+            model_thetas if self.stacked else model_thetas[np.isfinite(model_thetas).all(axis=-1)]
+        )
+        return replace(self, model=self.model.tuned(model_thetas, level))
 
     def canonical(self, thetas: Array) -> Array:
-        own = self.model.canonical(self.contamination.own(thetas))
-        return self.contamination.joined(own, self.contamination.share(thetas))
+        model_thetas = self.model.canonical(self.contamination.own(thetas))
+        return self.contamination.joined(model_thetas, self.contamination.share(thetas))
 
     def good_for(self, alpha: float) -> Problem:
         """This problem, summarised again or exact if its summary is too coarse for alpha."""

@@ -82,7 +82,8 @@ class Settings:
         if offset and self.offset is not None:
             raise ValueError("give offset= or offset(...) in the formula, not both")
         vars(self).update(formula=formula, offset=offset or self.offset)
-        if pair := _two_factors(self.clusters):
+        pair = _two_factors(self.clusters)
+        if pair:
             vars(self).update(clusters=pair[0], second_clusters=pair[1])
         if self.serial and self.second_clusters is not None:
             raise ValueError("serial cannot go with two factors of clusters: give one of them")
@@ -128,8 +129,8 @@ class Settings:
     def needing_the_response_metric(self) -> list[str]:
         """Return the options given that have always meant a kernel in the response's own units."""
         ruled = isinstance(self.bandwidth, str) and self.bandwidth == "robust"
-        return ["bandwidth"] * (not ruled) + [f"kernel={self.kernel!r}"] * (
-            self.kernel != "gaussian"
+        return (["bandwidth"] if not ruled else []) + (
+            [f"kernel={self.kernel!r}"] if self.kernel != "gaussian" else []
         )
 
 

@@ -113,10 +113,10 @@ def as_seen(
     if isinstance(family, classes.Ordinal):
         if link in ("identity", "log"):
             raise ValueError(f"link={link!r} does not suit the ordinal model, which is for chances")
-        seen: classes.Classes = classes.Ordinal(labels, LINKS[link] if link else LOGIT)
+        settled: classes.Classes = classes.Ordinal(labels, LINKS[link] if link else LOGIT)
     else:
-        seen = type(family)(labels)  # type: ignore[call-arg]
-    return classes.Mislabelled(seen) if mislabelled else seen
+        settled = type(family)(labels)  # type: ignore[call-arg]
+    return classes.Mislabelled(settled) if mislabelled else settled
 
 
 def family_state(family: Family) -> dict[str, Any]:
@@ -143,7 +143,8 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
         return Scored(model, fixed, d)
     if isinstance(model, str) and model in ONLY_REGRESSIONS:
         raise ValueError(f"the {model} model needs covariates, or a formula such as 'y ~ 1'")
-    if (entry := _listed(model)).model:
+    entry = _listed(model)
+    if entry.model:
         return entry.model(fixed, d)
 
     from scipy import stats
@@ -153,7 +154,8 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
     from mmd_scale.families.laws.discrete import Discrete
 
     if modern.is_modern(model):
-        if (name := modern.classic_name(model)) is None:
+        name = modern.classic_name(model)
+        if name is None:
             return modern.own_model(model, fixed, d)
         return resolve(name, fixed, d)
     if isinstance(model, str) and model in modern.BY_NAME:
@@ -165,7 +167,8 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
 def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Family:
     """Return the family of a regression, or of a ``plain`` law that is fitted on normal scores."""
     model = usual_name(model)
-    if (entry := _listed(model)).family and not (plain and entry.family.name in _RENAMED):
+    entry = _listed(model)
+    if entry.family and not (plain and entry.family.name in _RENAMED):
         return entry.family
     if entry.model or isinstance(model, Simulator | ScoreModel | type):
         name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)

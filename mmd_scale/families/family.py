@@ -125,9 +125,10 @@ class Family:
         """Return the normal score of the chance of y or less."""
         chance = np.asarray(self.below(y, values, trials))
         scores = np.asarray(ndtri(chance))
-        if (high := chance > _UPPER_TAIL).any():
-            y, trials, *own = (_at(each, high) for each in (y, trials, *values))
-            scores[high] = -ndtri(self.above(y, own, trials))
+        high = chance > _UPPER_TAIL
+        if high.any():
+            y, trials, *tail_values = (_at(each, high) for each in (y, trials, *values))
+            scores[high] = -ndtri(self.above(y, tail_values, trials))
         return scores
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
@@ -183,7 +184,8 @@ def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
         )
         step *= 4
     while (high - low > 1).any():
-        passed = reaches(middle := np.floor((low + high) / 2))
+        middle = np.floor((low + high) / 2)
+        passed = reaches(middle)
         low, high = np.where(passed, low, middle), np.where(passed & (high - low > 1), middle, high)
     return high
 

@@ -70,7 +70,8 @@ class ScipyFamily(Family):
         self.distribution, self.name = law, law.name
         self.smooth = law.name not in _WITH_A_CORNER
         self.discrete, shapes = isinstance(law, stats.rv_discrete), shape_parameters(law, 1.0)
-        if unknown := [p.name for p in shapes if p.integer and fixed.get(p.name) is None]:
+        unknown = [p.name for p in shapes if p.integer and fixed.get(p.name) is None]
+        if unknown:
             raise ValueError(
                 f"{unknown[0]} of the {law.name} model is a whole number, which normal scores "
                 "cannot estimate: give it in fixed"

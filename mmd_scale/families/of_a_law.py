@@ -24,8 +24,12 @@ def family_of(distribution: Any, arguments: Mapping[str, Any]) -> Family:
     """Return the family of a law, or refuse one that is shifted or scaled where it cannot be."""
     from scipy import stats
 
-    own = getattr(stats, distribution.name, None)  # a frozen law has a copy of its distribution
-    family = family_for(own if type(own) is type(distribution) else distribution, arguments)
+    standard = getattr(
+        stats, distribution.name, None
+    )  # a frozen law has a copy of its distribution
+    family = family_for(
+        standard if type(standard) is type(distribution) else distribution, arguments
+    )
     free = {part.name for part in family.parts} | {family.moves}
     for name in _DEFAULTS.keys() - free:
         if np.any(np.not_equal(arguments.get(name, _DEFAULTS[name]), _DEFAULTS[name])):
@@ -46,7 +50,7 @@ def coordinates_of(family: Family, arguments: Mapping[str, Any]) -> list[Any]:
         values = _BY_MEAN[family.name](**given)
     else:
         values = tuple(given[part.name] for part in family.parts)
-    found = [part.link.apply(value) for part, value in zip(family.parts, values, strict=True)]
+    coordinates = [part.link.apply(value) for part, value in zip(family.parts, values, strict=True)]
     if family.discrete:
-        found[0] = np.clip(found[0], -300, 300)
-    return found
+        coordinates[0] = np.clip(coordinates[0], -300, 300)
+    return coordinates

@@ -90,8 +90,8 @@ class RowLaws:
     def score(self, y: Any) -> Array:
         """Return the normal score of the chance of y or less."""
         if self.zeros:
-            own, zero = self.nonzero.score(y), expit(self.zero_logit)
-            below, above = ((1 - zero) * ndtr(side * own) for side in (1, -1))
+            nonzero_score, zero = self.nonzero.score(y), expit(self.zero_logit)
+            below, above = ((1 - zero) * ndtr(side * nonzero_score) for side in (1, -1))
             return score_of(below + zero * (y >= 0), above + zero * (y < 0))
         scores = self._plain_score(y)
         if self.low is None and self.high is None:
@@ -106,18 +106,20 @@ class RowLaws:
         if self.zeros:
             level, zero = ndtr(scores), expit(self.zero_logit)
             negative = (1 - zero) * ndtr(self.nonzero.score(np.zeros(1)))
-            own = np.where(level < negative, level, level - zero) / (1 - zero)
+            nonzero_level = np.where(level < negative, level, level - zero) / (1 - zero)
             is_zero = (level >= negative) & (level <= negative + zero)
-            return np.where(is_zero, 0.0, self.nonzero.quantile(ndtri(np.where(is_zero, 0.5, own))))
+            return np.where(
+                is_zero, 0.0, self.nonzero.quantile(ndtri(np.where(is_zero, 0.5, nonzero_level)))
+            )
         if self.low is not None or self.high is not None:
             low, high = self.limit_scores
             mass = normal_mass(low, high)
             scores = score_of(ndtr(low) + mass * ndtr(scores), ndtr(-high) + mass * ndtr(-scores))
-        found = self.family.quantile(scores, self.values, self.trials)
+        quantiles = self.family.quantile(scores, self.values, self.trials)
         return (
-            np.maximum(found, self.low + 1)
+            np.maximum(quantiles, self.low + 1)
             if self.family.discrete and self.low is not None
-            else found
+            else quantiles
         )
 
     def mean(self) -> Array:
@@ -144,7 +146,9 @@ class RowLaws:
         ]
         # A far covariate may take a positive parameter to 0 by rounding, which SciPy refuses.
         pairs = zip(self.family.parts, values, strict=True)
-        values = [np.maximum(own, 1e-300) if part.link.lower == 0 else own for part, own in pairs]
+        values = [
+            np.maximum(value, 1e-300) if part.link.lower == 0 else value for part, value in pairs
+        ]
         return np.reshape(self.family.draw(rng, values, self.trials), size).astype(float)
 
 

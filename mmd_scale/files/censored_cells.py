@@ -33,7 +33,8 @@ def _numbers(request: Request, cells: Any) -> Any:
     if request.decimal == ",":
         texts = texts.str.translate(str.maketrans(",.", ".,"))
     numbers = pd.to_numeric(texts.str.replace("−", "-"), errors="coerce").astype(float)
-    if (faulty := numbers.isna() & cells.notna()).any():
+    faulty = numbers.isna() & cells.notna()
+    if faulty.any():
         raise ValueError(
             f"column {cells.name!r} holds {cells[faulty].iloc[0][:80]!r}, which is neither a "
             "number nor one after < or >. Give it its limit, or if it marks a missing value, give "

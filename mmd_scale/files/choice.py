@@ -59,17 +59,27 @@ class Choice:
         if request.wanted or request.optional:
             present = {folded(each.name) for each in columns}
             asked = {n: role for n, role in request.optional.items() if folded(n) in present}
-            own: Any = {
+            wanted_roles: Any = {
                 name: _role_of(column(name), role)
                 for name, role in (asked | dict(request.wanted)).items()
             }
-            censored = next((name for name, role in own.items() if role == "censored"), "")
-            own |= {censored: "level"} if censored else {}
+            censored = next((name for name, role in wanted_roles.items() if role == "censored"), "")
+            wanted_roles |= {censored: "level"} if censored else {}
             if request.mixed:
                 more = [each for each in columns if each.kind != "index" and request.whole_table]
                 more += map(column, request.columns)
-                own = {each.name: _MIXED.get(each.kind, "number") for each in more} | own
-            return cls(own or {columns[0].name: "key"}, list(own), [], {}, [], None, censored)
+                wanted_roles = {
+                    each.name: _MIXED.get(each.kind, "number") for each in more
+                } | wanted_roles
+            return cls(
+                wanted_roles or {columns[0].name: "key"},
+                list(wanted_roles),
+                [],
+                {},
+                [],
+                None,
+                censored,
+            )
         named, only_levels = _named_columns(request, columns), set[str]()
         known = {each.name for each in columns}
         levels = [
@@ -166,21 +176,18 @@ def _formulas(
 ) -> tuple[list[str], list[formulas.Parsed]]:
     """Return the formulas with any '.' spelt out; and parsed with the response on its left."""
     aside = [columns[find(name, columns, label)].name for name in (*named, *request.keys)]
-    if (
-        (offset := request.row_metadata.get("offset"))
-        and offset not in named
-        and is_expression(offset)
-    ):
+    offset = request.row_metadata.get("offset")
+    if offset and offset not in named and is_expression(offset):
         aside += names_in(syntax_tree(offset, "offset"))
     names = [column.name for column in columns if column.kind != "index" or column.in_folder]
     first, *further = (each.text for each in formulas.spelt_out(request.formula, names, aside))
     left = first.partition("~")[0]
-    whole = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]
-    whole += [
+    with_responses = [first, *(f"{left}~{formulas.parameter_of(text)[1]}" for text in further)]
+    with_responses += [
         formulas.with_right_side(first, bar.left)
-        for bar in [bar for each in whole for bar in formulas.parse(each).bars]
+        for bar in [bar for each in with_responses for bar in formulas.parse(each).bars]
     ]
-    return [first, *further], list(map(formulas.parse, whole))
+    return [first, *further], list(map(formulas.parse, with_responses))
 
 
 def _named_columns(request: Request, columns: list[Column]) -> dict[str, str]:

@@ -88,8 +88,8 @@ class Request:
         for code in self.missing:
             with contextlib.suppress(ValueError), np.errstate(over="ignore"):
                 value = float(code.replace(self.decimal, "."))
-                whole = value.is_integer() and abs(value) < 2**53
-                numbers += [value] if whole else [value, float(np.float32(value))]
+                is_integer = value.is_integer() and abs(value) < 2**53
+                numbers += [value] if is_integer else [value, float(np.float32(value))]
         return numbers
 
     @property
@@ -126,11 +126,11 @@ class Column(NamedTuple):
     @classmethod
     def pooled(cls, each_file: Sequence[Column]) -> Column:
         """Return the column of several files, of the kind that one file of all their rows has."""
-        seen = [column for column in each_file if column.kind not in ("unknown", "empty")]
-        first = (seen or sorted(each_file, key=lambda column: column.kind == "empty"))[0]
-        kinds, kind = {column.kind for column in seen}, first.kind
+        informative = [column for column in each_file if column.kind not in ("unknown", "empty")]
+        first = (informative or sorted(each_file, key=lambda column: column.kind == "empty"))[0]
+        kinds, kind = {column.kind for column in informative}, first.kind
         if len(kinds) > 1:
-            wordy = 2 * sum(c.words for c in seen) >= sum(c.cells for c in seen) > 0
+            wordy = 2 * sum(c.words for c in informative) >= sum(c.cells for c in informative) > 0
             kind = "text" if wordy or kinds <= {"text", "date", "duration", "flag"} else "number"
         return first._replace(name=each_file[0].name, kind=kind)
 
@@ -163,7 +163,7 @@ def folded(name: str) -> str:
 
 def listed(columns: Sequence[Column]) -> str:
     """Return the names of the first 40 columns, quoted, for a message."""
-    return ", ".join(repr(c.name) for c in columns[:40]) + ", ..." * (len(columns) > 40)
+    return ", ".join(repr(c.name) for c in columns[:40]) + (", ..." if len(columns) > 40 else "")
 
 
 def check_width(count: int, path: str) -> None:
@@ -191,9 +191,9 @@ def by_default(columns: Sequence[Column], request: Request, path: str) -> list[i
 
     A doubtful choice, such as a column that looks like an id, is refused.
     """
-    taken = {find(name, columns, path) for name in [*request.named, *request.aside]}
+    excluded = {find(name, columns, path) for name in [*request.named, *request.aside]}
     unused = [
-        i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in taken
+        i for i, c in enumerate(columns) if c.kind in ("number", "unknown") and i not in excluded
     ]
     candidates = [columns[i] for i in unused]
     if not candidates:
@@ -207,7 +207,8 @@ def by_default(columns: Sequence[Column], request: Request, path: str) -> list[i
         len(c.head) and (c.head % 1 == 0).all() for c in columns
     )
     for column in candidates:
-        if doubt := _doubt(column, len(candidates) > 1):
+        doubt = _doubt(column, len(candidates) > 1)
+        if doubt:
             raise ValueError(
                 f"{path}: column {column.name!r} {doubt}. Choose from {listed(candidates)} with "
                 "--column, or give --all-columns"

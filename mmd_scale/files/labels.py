@@ -33,7 +33,8 @@ class Labels(NamedTuple):
     def of(cls, pieces: Sequence[Piece], k: int, name: str, typed: bool) -> Labels:
         """Return the rule for the k-th column of some pieces."""
         types = {piece.types[k] for piece in pieces} - {pa.null()}
-        if nested := [kind for kind in types if pa.types.is_nested(kind)]:
+        nested = [kind for kind in types if pa.types.is_nested(kind)]
+        if nested:
             raise ValueError(f"column {name!r} holds {nested[0]}, which cannot be labels")
         if any(pa.types.is_dictionary(kind) and kind.ordered for kind in types):
             return cls(pa.string(), order=merged_order(_orders(pieces, k), name))

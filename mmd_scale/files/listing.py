@@ -41,7 +41,8 @@ def files(path: str, label: str) -> list[str]:
         ]
     elif _is_folder(path):
         paths = _table_files(path)
-        if len(kinds := {suffix(name) in PARQUET for name in paths}) != 1:
+        kinds = {suffix(name) in PARQUET for name in paths}
+        if len(kinds) != 1:
             kind = "both Parquet and text files: give a glob" if kinds else "no Parquet or CSV file"
             raise ValueError(f"the folder {label} holds {kind}")
     else:
@@ -120,27 +121,28 @@ def _table_files(folder: str) -> list[str]:
     readable = [name for name in visible if suffix(name) in (*PARQUET, *TEXT)]
     others = [name for name in visible if suffix(name) not in (*PARQUET, *TEXT, ".md", ".crc")]
     if readable and others:
-        shown = ", ".join(sorted(others)[:3]) + ", ..." * (len(others) > 3)
+        shown = ", ".join(sorted(others)[:3]) + (", ..." if len(others) > 3 else "")
         warn(f"{folder} also holds files that are not read: {shown}. A glob chooses the files")
     return [f"{folder}/{name}" for name in readable]
 
 
-def walk(folder: str, prefix: str = "", seen: set[str] | None = None) -> Iterator[str]:
+def walk(folder: str, prefix: str = "", visited: set[str] | None = None) -> Iterator[str]:
     """Yield the files under a local folder, through links but not round a circle of them."""
-    seen = set() if seen is None else seen
-    if (real := os.path.realpath(folder)) not in seen:
-        seen.add(real)
+    visited = set() if visited is None else visited
+    real = os.path.realpath(folder)
+    if real not in visited:
+        visited.add(real)
         for entry in sorted(os.scandir(folder), key=lambda each: each.name):
             if entry.is_dir() and not _is_hidden(entry.name):
-                yield from walk(entry.path, f"{prefix}{entry.name}/", seen)
+                yield from walk(entry.path, f"{prefix}{entry.name}/", visited)
             else:
                 yield prefix + entry.name
 
 
-def _refuse_logged_tables(found: list[str]) -> None:
+def _refuse_logged_tables(paths: list[str]) -> None:
     """Look for a table's log beside the Parquet files, and beside each folder above them."""
     roots: set[str] = set()
-    for folder in {os.path.dirname(name) for name in found if suffix(name) in PARQUET}:
+    for folder in {os.path.dirname(name) for name in paths if suffix(name) in PARQUET}:
         while folder not in roots:
             roots.add(folder)
             if "/" not in folder.split("://")[-1]:  # a bucket

@@ -36,7 +36,8 @@ def check_apart(outputs: Mapping[str, Any], inputs: Iterable[Any]) -> None:
                     f"it: write {outputs[option]} somewhere else"
                 )
     for option, target in targets.items():
-        if others := [o for o in targets if o != option and _is_within(target, targets[o])]:
+        others = [o for o in targets if o != option and _is_within(target, targets[o])]
+        if others:
             raise ValueError(f"{option} and {others[0]} overlap: give each a place of its own")
 
 

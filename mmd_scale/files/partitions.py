@@ -52,7 +52,7 @@ class Partitioned:
         return pieces
 
 
-def text_keys(found: Sequence[Mapping[str, str | None]]) -> set[str]:
+def text_keys(folder_keys: Sequence[Mapping[str, str | None]]) -> set[str]:
     """Return the keys that have a value which is not a number, in any of the files."""
     number = re.compile(r"[-+]?\d+(\.\d*)?([eE][-+]?\d+)?")
-    return {key for keys in found for key, v in keys.items() if v and not number.fullmatch(v)}
+    return {key for keys in folder_keys for key, v in keys.items() if v and not number.fullmatch(v)}

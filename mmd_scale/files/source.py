@@ -183,7 +183,7 @@ def _open_tables(
     if not tables:
         raise NoRows(f"{label} has no rows: all its files are empty")
     empty = len(files) - len(tables)
-    return tables, [f"{empty} of the {len(files)} files hold no rows"] * bool(empty)
+    return tables, ([f"{empty} of the {len(files)} files hold no rows"] if empty else [])
 
 
 def _read_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:

@@ -18,7 +18,8 @@ def package_table(
 ) -> ParquetTable:
     """Return a file's table. A column with labels for its values keeps its numbers."""
     system, inner = locations.filesystem(path)
-    system.get_file(inner, local := str(scratch / "original"))
+    local = str(scratch / "original")
+    system.get_file(inner, local)
     read, package = (pd.read_stata, "Stata") if stata else (pd.read_spss, "SPSS")
     try:
         table = read(local, convert_categoricals=False)
@@ -26,5 +27,6 @@ def package_table(
         raise ValueError(f"{label} cannot be read as a file of {package}: {error}") from None
     table = table.mask(table.eq(""))  # their missing text is empty
     table.attrs = {}
-    table.to_parquet(copy := scratch / "table.parquet", index=False)
+    copy = scratch / "table.parquet"
+    table.to_parquet(copy, index=False)
     return ParquetTable(str(copy), label, request)

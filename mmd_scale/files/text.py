@@ -46,7 +46,8 @@ class TextTable:
         self.path, self.label, self.request, self.scratch = path, label, request, scratch
         head, size = [], 0
         with decoded(path, label, request.encoding) as text:
-            for line in (rest := lines(text, label)):
+            rest = lines(text, label)
+            for line in rest:
                 head.append(line.removeprefix("\ufeff"))
                 # Comments above the table do not count.
                 size += 0 if line.startswith("#") and not size else max(len(line), _LEAST_LINE)
@@ -81,7 +82,8 @@ class TextTable:
         """Return an error that puts one of DuckDB's messages in terms of the user's file."""
         line = re.search(r"on Line: (\d+)", message)
         where = f"line {line[1]}" if line else "a line"
-        if cells := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
+        cells = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message)
+        if cells:
             if line and (second := self._second_table(lambda n, _: n == int(line[1]))):
                 return second
             cause = f"is ragged or truncated: {where} has {cells[2]} cells, not {cells[1]}"
@@ -147,7 +149,8 @@ class TextTable:
 
     def looked_further(self, k: int) -> Column:
         """Return a column that starts empty, as its first values show it wherever they lie."""
-        if (column := self.columns[k]).kind != "unknown":
+        column = self.columns[k]
+        if column.kind != "unknown":
             return column
         rows, values = self._rows()
         with self._database() as db:
@@ -176,7 +179,8 @@ class TextTable:
                     values | {"out": str(out)},
                 )
             except duckdb.Error as error:
-                if not (failed := re.search(r"^[\w ]+: no number in c(\d+)\.", str(error))):
+                failed = re.search(r"^[\w ]+: no number in c(\d+)\.", str(error))
+                if not failed:
                     raise
                 raise self._first_text(db, rows, values, int(failed[1])) from None
         (self.scratch / "body.csv").unlink(missing_ok=True)
@@ -218,9 +222,8 @@ class TextTable:
             f"WHERE {self._number(k)} IS NULL AND NOT {_missing(k)} LIMIT 1",
             values,
         ).fetchall()
-        if second := self._second_table(
-            lambda n, line: n >= row + self.layout.skip and cell in line
-        ):
+        second = self._second_table(lambda n, line: n >= row + self.layout.skip and cell in line)
+        if second:
             return second
         hint = "Correct it, or if it marks a missing value, give it to --missing"
         if re.match(r"\s*[<>≤≥]", cell):

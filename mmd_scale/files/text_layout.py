@@ -86,8 +86,8 @@ class Layout:
         return quoted or line.startswith(self.quote) or self.delimiter + self.quote in line
 
     @classmethod
-    def of(cls, lines: list[str], whole: bool, request: Request, path: str) -> Layout:
-        """Return the layout that a file's first lines show. ``whole`` says that they are all."""
+    def of(cls, lines: list[str], is_whole_file: bool, request: Request, path: str) -> Layout:
+        """Return the layout that a file's first lines show, which may be the whole file."""
         first = request.skip or 0
         if request.delimiter is None and any(map(_FROM_R.fullmatch, lines[first : first + 2])):
             request = replace(request, delimiter="space")
@@ -107,7 +107,7 @@ class Layout:
             skipinitialspace=True,
         )
         rows = [_Row(first + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        rows = [row for row in rows[: None if whole else -1] or rows if any(row.cells)]
+        rows = [row for row in rows[: None if is_whole_file else -1] or rows if any(row.cells)]
         rows = [row._replace(absent=(*MISSING, *request.missing_words)) for row in rows]
         if not rows:
             raise NoRows(f"{path} is empty")
@@ -121,7 +121,7 @@ class Layout:
             header = header._replace(cells=["", *header.cells])
         units = body[0] if header and _are_units(header, body) else None
         body = body[bool(units) :]
-        if not body and whole:
+        if not body and is_whole_file:
             raise NoRows(f"{path} has no rows under its header")
         if spaced and body:
             count = len((header or body[0]).cells)
@@ -131,7 +131,7 @@ class Layout:
             _check_delimiter(body, path)
         names = [*(header.cells if header else []), *[""] * width][:width]
         columns = [
-            _column(name, k, body, header is not None, whole, request, path)
+            _column(name, k, body, header is not None, is_whole_file, request, path)
             for k, name in enumerate(names)
         ]
         remark = None if header else f"{path} has no header, so its columns are numbered from 1"
@@ -262,7 +262,8 @@ def _delimiter(lines: list[str], request: Request) -> str:
     """
     if request.delimiter:
         return {"tab": "\t", "space": " "}.get(request.delimiter, request.delimiter)
-    if commas := "," in (request.decimal, request.thousands):
+    commas = "," in (request.decimal, request.thousands)
+    if commas:
         lines = [re.sub(r"(?<=\d),(?=\d)", "", line) for line in lines]
 
     def agreement(delimiter: str) -> tuple[int, int]:
@@ -381,7 +382,13 @@ def _check_delimiter(body: list[_Row], path: str) -> None:
 
 
 def _column(
-    name: str, k: int, body: list[_Row], headed: bool, whole: bool, request: Request, path: str
+    name: str,
+    k: int,
+    body: list[_Row],
+    headed: bool,
+    is_whole_file: bool,
+    request: Request,
+    path: str,
 ) -> Column:
     cells = [cell for row in body if (cell := row.at(k))]
     label = name or str(k + 1)
@@ -390,25 +397,25 @@ def _column(
     ):
         return Column(label, "index")
     if not cells:
-        return Column(label, "empty" if whole else "unknown")
+        return Column(label, "empty" if is_whole_file else "unknown")
     return column_of(label, cells, request, path)
 
 
 def column_of(label: str, cells: list[str], request: Request, path: str) -> Column:
     """Return a column as some of its cells show it, none of which is missing."""
-    seen = Column(label, "number", cells=len(cells), words=sum(map(_is_text, cells)))
+    tally = Column(label, "number", cells=len(cells), words=sum(map(_is_text, cells)))
     if all(cell.lower() in FLAGS for cell in cells):
-        return seen._replace(kind="flag")
+        return tally._replace(kind="flag")
     if not _is_mostly_numeric(cells):
         kinds = (kind for kind, form in _TIMES.items() if all(map(form.fullmatch, cells)))
-        return seen._replace(kind=next(kinds, "text"))  # type: ignore[arg-type]
+        return tally._replace(kind=next(kinds, "text"))  # type: ignore[arg-type]
     if request.thousands is None and request.decimal == "." and _dotted_thousands(cells):
         raise ValueError(
             f"{path}: the points in column {label!r} may group thousands. If they do, give "
             "--thousands . --decimal , and if not, give --thousands _"
         )
     plain = (cell.replace(request.thousands or "_", "").replace(",", ".") for cell in cells)
-    return seen._replace(head=np.array([float(c) for c in plain if _is_float(c)]))
+    return tally._replace(head=np.array([float(c) for c in plain if _is_float(c)]))
 
 
 def _is_float(cell: str) -> bool:

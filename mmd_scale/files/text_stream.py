@@ -56,7 +56,7 @@ def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWr
 def _only_member(archive: zipfile.ZipFile, label: str) -> Any:
     names = [n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/|$)", n)]
     if len(names) != 1:
-        shown = ", ".join(names[:10]) + ", ..." * (len(names) > 10)
+        shown = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
         raise ValueError(
             f"{label} holds {len(names)} files ({shown}), and not one: unpack it, and give a "
             "file, the folder or a glob"
@@ -94,4 +94,5 @@ def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple
         for line in block.split("\n"):
             kept.append(line if quoted else layout.tidy(line))
             quoted ^= kept[-1].count(layout.quote) % 2 == 1 and layout.may_span(line, quoted)
-        yield (tidy := "\n".join(kept)), tidy != block
+        tidy = "\n".join(kept)
+        yield tidy, tidy != block

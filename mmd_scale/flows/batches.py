@@ -38,7 +38,8 @@ _DASK_SETTINGS = {
 @contextlib.contextmanager
 def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
     """Yield a client of the given scheduler, of the configured cluster, or the caller's own."""
-    if address := scheduler or table.scheduler:
+    address = scheduler or table.scheduler
+    if address:
         context = cluster.running(address, table.wait or 20, table.wait or 0)
     elif table.slurm is not None:
         jobs = table.minimum, table.maximum
@@ -49,7 +50,8 @@ def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
         context = cluster.local(table.workers, table.dashboard)
     with dask.config.set(_DASK_SETTINGS), context as client:
         get_run_logger().info("The Dask dashboard is at %s", client.dashboard_link)
-        if report := execution.progress.get():
+        report = execution.progress.get()
+        if report:
             report(f"dashboard: {client.dashboard_link}", 0, 0)
         yield client
 

@@ -40,7 +40,8 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
     plan = Plan.of(Sweep.load(config, out))
     with running.leased(out, overwrite) as lease:
         grid, layout = grids.Grid.prepared(lease, plan.layout), plan.layout
-        if count := grids.remaining(lease.store, layout):
+        count = grids.remaining(lease.store, layout)
+        if count:
             running.warn_of_mixed_revisions(
                 batches.OnACluster(plan.config.cluster, scheduler), lease.store
             )
@@ -98,7 +99,8 @@ def refit(
     if DRIFT[0] in facts:
         row = {key: facts[key] for key in (*DRIFT, "drift_in", *FILES)}
         create_table_artifact([row], "mmd-scale-drift", "The new rows against the reference")
-    if rows := json.loads(facts.get("drift_by_column", "[]")):
+    rows = json.loads(facts.get("drift_by_column", "[]"))
+    if rows:
         create_table_artifact(rows, "mmd-scale-drift-by-column", "Each column, clearest first")
     if fail_on_drift and facts.get("drift_in"):
         raise RuntimeError(f"drift in {facts['drift_in']}")

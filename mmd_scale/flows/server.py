@@ -41,7 +41,8 @@ uvicorn.Server(config).run([listener])
 @contextlib.contextmanager
 def api() -> Iterator[None]:
     """Provide a Prefect API within the context: the user's, or else a temporary local server."""
-    if url := get_current_settings().api.url:
+    url = get_current_settings().api.url
+    if url:
         try:
             described(url).probe()
         except (OSError, httpx.HTTPError) as error:

@@ -83,7 +83,9 @@ class Groups(ABC):
     def labels(self) -> list[Any]:
         """Return each group's label on each axis."""
         places = np.unravel_index(self.cells, self.shape) if self.shape else ()
-        return [axis[own] for axis, own in zip(self.axes.values(), places, strict=True)]
+        return [
+            axis[axis_places] for axis, axis_places in zip(self.axes.values(), places, strict=True)
+        ]
 
     def codes_at(self, cells: Array) -> Array:
         """Return the group at each flat place, or -1 where there is none."""
@@ -102,8 +104,8 @@ class Groups(ABC):
     ) -> Any:
         """``work`` of each piece, and of its entry in each of the other lists, in order."""
         calls = [
-            (work, make, len(own), *own, *more)
-            for (make, own), *more in zip(self.pieces(plan), *each, strict=True)
+            (work, make, len(arguments), *arguments, *more)
+            for (make, arguments), *more in zip(self.pieces(plan), *each, strict=True)
         ]
         return execution.map_reduce(label, _worked, calls, _chained) if calls else []
 
@@ -119,8 +121,8 @@ def _chained(lists: list[list[Any]]) -> list[Any]:
 
 def without_rows(settings: Settings) -> Settings:
     """Settings that are small enough to go with every task. Pieces put the rows back."""
-    own = {name: getattr(settings, name) for name in BY_ROW}
-    marks: dict[str, Any] = {name: True for name, value in own.items() if has_rows(value)}
+    by_row = {name: getattr(settings, name) for name in BY_ROW}
+    marks: dict[str, Any] = {name: True for name, value in by_row.items() if has_rows(value)}
     return replace(settings, **marks)
 
 
@@ -132,7 +134,8 @@ def has_rows(value: Any) -> bool:
 def check_storable(groups: Groups) -> None:
     """Refuse groups that a store cannot hold. It has room for every combination of the keys."""
     format.check_names([*groups.axes, *groups.coords])
-    if (count := math.prod(groups.shape)) > _MOST_STORED:
+    count = math.prod(groups.shape)
+    if count > _MOST_STORED:
         raise ValueError(
             f"the keys {', '.join(groups.axes)} have {count:,} combinations, and a store's limit "
             f"is {_MOST_STORED:,}. If few of them occur, join the keys into one column"

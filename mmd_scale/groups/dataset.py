@@ -45,11 +45,13 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
             f"bandwidth='shared' is in the response's units, and cannot go with "
             f"metric={settings.metric!r}"
         )
-    own = Fitter.of(
+    trial_fitter = Fitter.of(
         groups, replace(settings, bandwidth="robust", metric="response"), levels[:0], level
     )
     codes = np.flatnonzero(groups.sizes)
-    widths = tabulated(groups, own, codes[:: -(-len(codes) // _FOR_A_BANDWIDTH)]).facts[:, 2:]
+    widths = tabulated(groups, trial_fitter, codes[:: -(-len(codes) // _FOR_A_BANDWIDTH)]).facts[
+        :, 2:
+    ]
     if not len(widths := widths[~np.isnan(widths).any(axis=1)]):
         raise ValueError("bandwidth='shared' found no group that can be fitted: give a number")
     return Fitter.of(groups, replace(settings, bandwidth=np.median(widths, 0)), levels, level)
@@ -59,10 +61,10 @@ def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
     """A row for every group, which is blank unless its code is given."""
     table, huge = fitter.blank(len(groups.sizes)), groups.sizes[codes] > HUGE
     plan = groups.planned(codes[~huge], 1 if fitter.longest_stacked else _ONE_BY_ONE)
-    found = groups.mapped("fit-groups", fitter.table, plan)
-    for some, part in zip(plan, found, strict=True):
-        for whole, own in zip(table, part, strict=True):
-            whole[some] = own
+    tables = groups.mapped("fit-groups", fitter.table, plan)
+    for some, part in zip(plan, tables, strict=True):
+        for column, part_column in zip(table, part, strict=True):
+            column[some] = part_column
     for code in codes[huge]:
         fitter.write_one(table, code, groups.alone(code, fitter.settings), groups.sizes[code])
     return table
@@ -143,8 +145,9 @@ def variable_name(parameter: str) -> str:
 def check_names(groups: Groups, fitter: Fitter, more: Iterable[str] = ()) -> None:
     """Refuse a key or a coordinate whose name the estimates need."""
     needed = more or [*_variables(fitter, (1,), *fitter.blank(1)), *own_coordinates(fitter)]
-    if taken := sorted({*groups.axes, *groups.coords} & set(needed)):
-        raise ValueError(f"the result needs the name {taken[0]!r}: rename that key or coordinate")
+    clashes = sorted({*groups.axes, *groups.coords} & set(needed))
+    if clashes:
+        raise ValueError(f"the result needs the name {clashes[0]!r}: rename that key or coordinate")
 
 
 def own_coordinates(fitter: Fitter) -> dict[str, Array]:
@@ -157,14 +160,14 @@ def _variables(
     fitter: Fitter, shape: tuple[int, ...], estimates: Any, facts: Any, texts: Any
 ) -> Variables:
     blocks = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
-    blocks += [("quantiles", ("probability",), fitter.levels.shape)] * bool(len(fitter.levels))
+    blocks += [("quantiles", ("probability",), fitter.levels.shape)] if len(fitter.levels) else []
     variables: Variables = {}
     first = 0
-    for name, dims, own in blocks:
+    for name, dims, given_values in blocks:
         for k, suffix in enumerate(_SUFFIXES):
-            values = estimates[..., first : first + math.prod(own), k]
-            variables[name + suffix] = dims, values.reshape((*shape, *own))
-        first += math.prod(own)
+            values = estimates[..., first : first + math.prod(given_values), k]
+            variables[name + suffix] = dims, values.reshape((*shape, *given_values))
+        first += math.prod(given_values)
     variables["n"], variables["converged"] = (
         ((), facts[..., 0].astype(int)),
         ((), facts[..., 1] > 0),

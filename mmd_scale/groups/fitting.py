@@ -62,7 +62,8 @@ def posed(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
 
 
 def _with_enough_rows(problem: Problem) -> Problem:
-    if (count := problem.data.count) * problem.model.responses <= problem.reported_space.size:
+    count = problem.data.count
+    if count * problem.model.responses <= problem.reported_space.size:
         message = f"too few rows: there are {count}, for {problem.reported_space.size} parameters"
         raise Refusal(message, "tiny", groups=True)
     return problem
@@ -134,13 +135,13 @@ class Fitter:
             x = np.concatenate(rows.parts, dtype=float)
         except REFUSALS:  # each group will say why
             return np.flatnonzero(left)
-        whole, groups = ~np.isnan(x).any(axis=1), np.repeat(np.arange(len(left)), piece.sizes)
-        counts = np.bincount(groups[whole], minlength=len(left))
+        complete, groups = ~np.isnan(x).any(axis=1), np.repeat(np.arange(len(left)), piece.sizes)
+        counts = np.bincount(groups[complete], minlength=len(left))
         table.texts[left & (counts == 0)], left = ALL_MISSING, counts > 0
         usable = (counts == piece.sizes) | (self.settings.nan_policy == "omit")
         usable[groups[np.isinf(x).any(axis=1)]] = False
         usable &= left & (piece.sizes <= longest_stacked(model, self.settings))
-        x, starts = x[whole], counts.cumsum() - counts
+        x, starts = x[complete], counts.cumsum() - counts
         for n in np.unique(counts[usable]).tolist():
             same = np.flatnonzero(usable & (counts == n))
             for which in np.array_split(same, -(-len(same) * n * rows.d // _STACKED_NUMBERS)):
@@ -163,7 +164,8 @@ class Fitter:
             elif refused is True or len(which) == 1:
                 return which[:0]
             else:  # halving finds the groups at fault
-                parts = [first := np.arange(len(which)) < len(which) // 2, ~first]
+                first = np.arange(len(which)) < len(which) // 2
+                parts = [first, ~first]
             return np.hstack(
                 [self._write_stack(table, which[k], x[k], model, names) for k in parts]
             )
@@ -178,36 +180,36 @@ class Fitter:
 
     def _write(self, table: Table, which: Array, problem: Problem) -> None:
         for some, free in estimate_groups(problem):
-            for places, found in within_bounds(free):
-                self._write_estimate(table, which[some[places]], found)
+            for places, fitted in within_bounds(free):
+                self._write_estimate(table, which[some[places]], fitted)
 
-    def _write_estimate(self, table: Table, which: Array, found: Estimate) -> None:
-        entries, notes = Entries.of(found), diagnostics.notes_by_group(found)
-        values = entries.values(found.theta)
+    def _write_estimate(self, table: Table, which: Array, estimate: Estimate) -> None:
+        entries, notes = Entries.of(estimate), diagnostics.notes_by_group(estimate)
+        values = entries.values(estimate.theta)
         errors = entries.standard_errors(
-            found.small_sample.strength, diagnostics.without_errors(found, notes)
+            estimate.small_sample.strength, diagnostics.without_errors(estimate, notes)
         )
-        own = np.stack([values, errors, *entries.ends(values, errors, self.level)], axis=-1)
+        columns = np.stack([values, errors, *entries.ends(values, errors, self.level)], axis=-1)
         places = {entry.label: k for k, entry in enumerate(entries.entries)}
         for k, entry in enumerate(self.entries):
             if entry.label in places:
-                table.estimates[which, k] = own[:, places[entry.label]]
+                table.estimates[which, k] = columns[:, places[entry.label]]
         if len(self.levels):
             quantiles = entries.quantiles(self.levels, errors, self.level)
             table.estimates[which, len(self.entries) :] = quantiles
         table.facts[which, 0], table.facts[which, 2:] = (
-            found.problem.data.count,
+            estimate.problem.data.count,
             entries.model.reported_bandwidth,
         )
         table.facts[which, 1] = [
-            all(each.severity < Severity.FAULT for each in own) for own in notes
+            all(each.severity < Severity.FAULT for each in group_notes) for group_notes in notes
         ]
         absent = self.absent(entries.columns)
-        table.texts[which] = [texts([*own, *absent]) for own in notes]
+        table.texts[which] = [texts([*group_notes, *absent]) for group_notes in notes]
 
     def absent(self, columns: tuple[str, ...] | None) -> list[Note]:
         names = [name for name in self.columns or () if name not in (columns or (name,))]
-        return [note("absent-levels", names=", ".join(names[:5]))] * bool(names)
+        return [note("absent-levels", names=", ".join(names[:5]))] if names else []
 
 
 EMPTY = "the group has no rows", "empty", ""

@@ -80,7 +80,8 @@ class GridGroups(Groups):
         if not data.chunks and not data.variable._in_memory:
             data = data.chunk({})
         for role, value in ({"data": data} | {k: getattr(settings, k) for k in BY_ROW}).items():
-            if names := column_names(value):
+            names = column_names(value)
+            if names:
                 value = _coordinates(role, names, data)
             if isinstance(value, xr.DataArray):
                 self.arrays[role] = self._spread(role, value, data, dims)
@@ -117,7 +118,9 @@ class GridGroups(Groups):
                 if max(values.numblocks[len(self.shape) :]) > 1
                 else values
             )
-        return values.reshape(*self.shape, -1, *[len(self.names or ())] * (role == "covariates"))
+        return values.reshape(
+            *self.shape, -1, *([len(self.names or ())] if role == "covariates" else [])
+        )
 
     @property
     def lazy(self) -> bool:
@@ -135,8 +138,8 @@ class GridGroups(Groups):
 
     def alone(self, code: int, settings: Settings) -> Arguments:
         place = np.unravel_index(code, self.shape)
-        own = (values[place][None] for values in self.arrays.values())
-        return self.maker()(np.array([code]), *own).arguments(0, settings)
+        group_values = (values[place][None] for values in self.arrays.values())
+        return self.maker()(np.array([code]), *group_values).arguments(0, settings)
 
     def pieces(self, plan: Sequence[Array]) -> list[Any]:
         flat = self._flat(slice(None))

@@ -62,9 +62,9 @@ def joined(tables: dict[str, Any], roles: Roles, originals: dict[str, Any]) -> A
             )
     alignment.check_lengths({role: sum(lengths[role]) for role in tables})
     if lead is None:
-        whole = _side_by_side(*renamed.values())
-        whole.attrs = {POSITIONAL: True}
-        return whole
+        all_columns = _side_by_side(*renamed.values())
+        all_columns.attrs = {POSITIONAL: True}
+        return all_columns
     return _joined_by_position(renamed, lengths)
 
 
@@ -84,9 +84,9 @@ def _joined_by_position(tables: dict[str, Any], lengths: dict[str, tuple[int, ..
     return dd.from_delayed(parts, _side_by_side(*metas), verify_meta=False)
 
 
-def _cut(table: Any, own: tuple[int, ...], lengths: tuple[int, ...]) -> list[Any]:
-    """Return a table, whose partitions have their ``own`` lengths, in parts of some others."""
-    ends, wanted = np.cumsum([0, *own]), np.cumsum([0, *lengths])
+def _cut(table: Any, part_lengths: tuple[int, ...], lengths: tuple[int, ...]) -> list[Any]:
+    """Return a table, whose partitions have the ``part_lengths``, in parts of other lengths."""
+    ends, wanted = np.cumsum([0, *part_lengths]), np.cumsum([0, *lengths])
     spans = list(itertools.pairwise(wanted))
     if not is_lazy(table):
         return [table.iloc[a:b] for a, b in spans]

@@ -55,12 +55,14 @@ def _in_memory(
 ) -> tuple[xr.DataTree, Array]:
     """Return the posteriors, and each group's note codes."""
     plan = groups.planned(np.arange(len(groups.sizes)), 64)
-    found, order = sampler.run(groups, plan, sampler.of_piece), np.argsort(np.concatenate(plan))
-    values = {path: np.concatenate([each[path] for each in found])[order] for path in found[0]}
+    parts, order = sampler.run(groups, plan, sampler.of_piece), np.argsort(np.concatenate(plan))
+    values = {path: np.concatenate([each[path] for each in parts])[order] for path in parts[0]}
     nodes, blank = {"/": xr.Dataset(attrs=format.stamp("groups") | facts)}, sampler.blank(EMPTY)
     for path, variable in sampler.variables.items():
         node, name = path.split("/")
         coords = {**groups.coords, **{dim: sampler.axes[dim] for dim in variable.dims}}
-        own = (*groups.axes, *variable.dims), spread(groups, values[path], blank[path])
-        nodes[node] = nodes.get(node, xr.Dataset()).assign({name: own}).assign_coords(coords)
+        variable_values = (*groups.axes, *variable.dims), spread(groups, values[path], blank[path])
+        nodes[node] = (
+            nodes.get(node, xr.Dataset()).assign({name: variable_values}).assign_coords(coords)
+        )
     return xr.DataTree.from_dict(nodes), values["sample_stats/note_codes"]

@@ -41,11 +41,14 @@ class GroupSampler:
     def variables(self) -> dict[str, grid.Variable]:
         """Without the groups' own dimensions."""
         dims = self._layout[0].items()
-        found = {f"posterior/{name}": grid.Variable(("chain", "draw", *own)) for name, own in dims}
-        found |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
+        variables = {
+            f"posterior/{name}": grid.Variable(("chain", "draw", *further_dims))
+            for name, further_dims in dims
+        }
+        variables |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
         by_column = ("bandwidth_column",) * self._several_bandwidths
-        found["sample_stats/bandwidth"] = grid.Variable(by_column)
-        return found | {f"sample_stats/{name}": grid.Variable((), str) for name in self._texts}
+        variables["sample_stats/bandwidth"] = grid.Variable(by_column)
+        return variables | {f"sample_stats/{name}": grid.Variable((), str) for name in self._texts}
 
     @property
     def _several_bandwidths(self) -> bool:
@@ -58,18 +61,18 @@ class GroupSampler:
 
     @functools.cached_property
     def axes(self) -> dict[str, Array]:
-        own = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
+        axes = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
         if self._several_bandwidths:
-            own["bandwidth_column"] = np.arange(self.fitter.model.bandwidth.size)
-        return own | self._layout[1]
+            axes["bandwidth_column"] = np.arange(self.fitter.model.bandwidth.size)
+        return axes | self._layout[1]
 
     def blank(self, words: Any) -> Results:
-        found: Results = {
+        results: Results = {
             name: np.full([len(self.axes[dim]) for dim in variable.dims], np.nan)
             for name, variable in self.variables.items()
         }
         pairs = itertools.zip_longest(self._texts, words, fillvalue="")
-        return found | {f"sample_stats/{name}": np.array(text, object) for name, text in pairs}
+        return results | {f"sample_stats/{name}": np.array(text, object) for name, text in pairs}
 
     def one(self, arguments: Arguments, seed: int) -> Results:
         try:
@@ -79,28 +82,30 @@ class GroupSampler:
             return self.blank(refusal(error))
         problem = posterior.found.problem
         columns, facts, values = problem.data.columns, attributes(drawn), drawn.values()
-        found = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
-        dims, own = drawn_layout(problem.reported_space, problem.model, columns)
+        results = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
+        dims, coordinates = drawn_layout(problem.reported_space, problem.model, columns)
         for name, each in dims.items():
             places: Any = slice(None)
             by_level = name.endswith("coef") and columns
             if each and (by_level or name in DIMENSIONS):  # it may lack some levels
                 known = self.axes[each[0]].tolist()
-                places = [known.index(label) for label in own[each[0]]]
-            found[f"posterior/{name}"][..., places] = values[name]
+                places = [known.index(label) for label in coordinates[each[0]]]
+            results[f"posterior/{name}"][..., places] = values[name]
         bandwidth = facts["bandwidth"] if self._several_bandwidths else np.mean(facts["bandwidth"])
-        found["sample_stats/bandwidth"][...] = bandwidth
+        results["sample_stats/bandwidth"][...] = bandwidth
         if "regression" in facts:
-            found["sample_stats/regression"][...] = facts["regression"]
-        return found | {f"sample_stats/{name}": facts.get(name, np.nan) + 0.0 for name in _FACTS}
+            results["sample_stats/regression"][...] = facts["regression"]
+        return results | {f"sample_stats/{name}": facts.get(name, np.nan) + 0.0 for name in _FACTS}
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
         """Return a piece's results, with those that are ``known`` put in at their places."""
         settings = self.fitter.settings
-        found = [self.one(piece.arguments(k, settings), seed) for k, seed in enumerate(seeds)]
+        results_by_name = [
+            self.one(piece.arguments(k, settings), seed) for k, seed in enumerate(seeds)
+        ]
         for place, results in known.items():
-            found.insert(place, results)
-        return {name: np.stack([each[name] for each in found]) for name in self.variables}
+            results_by_name.insert(place, results)
+        return {name: np.stack([each[name] for each in results_by_name]) for name in self.variables}
 
     def run(self, groups: Groups, plan: list[Array], work: Any, *each: Any) -> list[Any]:
         """Return ``work`` of each list of codes, in which -1 stands for a place with no group.
@@ -117,10 +122,10 @@ class GroupSampler:
 
         usual = [(codes >= 0) & (groups.sizes[codes] <= HUGE) for codes in plan]
         known = [
-            {k: apart(codes[k]) for k in np.flatnonzero(~own).tolist()}
-            for codes, own in zip(plan, usual, strict=True)
+            {k: apart(codes[k]) for k in np.flatnonzero(~is_usual).tolist()}
+            for codes, is_usual in zip(plan, usual, strict=True)
         ]
-        plan = [codes[own] for codes, own in zip(plan, usual, strict=True)]
+        plan = [codes[is_usual] for codes, is_usual in zip(plan, usual, strict=True)]
         own_seeds = [[seeds[code] for code in codes] for codes in plan]
         return list(groups.mapped("sample-groups", work, plan, own_seeds, known, *each))
 
@@ -129,5 +134,5 @@ def _seeds(groups: Groups, seed: int) -> list[int]:
     """Return a seed for each group from its own labels, so that no other changes its draws."""
     axes = groups.labels()
     labels = ([str(axis[k]) for axis in axes] for k in range(len(groups.sizes)))
-    texts = (repr([int(seed), own]).encode() for own in labels)
+    texts = (repr([int(seed), group_labels]).encode() for group_labels in labels)
     return [int.from_bytes(hashlib.sha256(text).digest()[:4]) for text in texts]

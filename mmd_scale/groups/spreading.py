@@ -41,9 +41,9 @@ class _Sparse(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        places = [np.arange(size)[own] for size, own in zip(self.shape, key, strict=True)]
+        places = [np.arange(size)[index] for size, index in zip(self.shape, key, strict=True)]
         mesh, count = np.ix_(*map(np.atleast_1d, places)), len(self.axes)
         wanted = np.ravel_multi_index(mesh[:count], self.axes)
         codes = np.minimum(np.searchsorted(self.cells, wanted), len(self.cells) - 1)
-        found = self.rows[np.where(self.cells[codes] == wanted, codes, -1), *mesh[count:]]
-        return found.reshape([len(each) for each in places if np.ndim(each)])
+        selected = self.rows[np.where(self.cells[codes] == wanted, codes, -1), *mesh[count:]]
+        return selected.reshape([len(each) for each in places if np.ndim(each)])

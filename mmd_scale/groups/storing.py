@@ -48,7 +48,7 @@ def stored_posteriors(
         variables,
         _recorded(sampler),
         attributes=facts,
-        axis_attributes={name: own for name, (_, own) in encoded.items()},
+        axis_attributes={name: attributes for name, (_, attributes) in encoded.items()},
         fingerprint=fingerprint(groups.contents(), _callers_values(groups, sampler.fitter)),
         had_this_data=functools.partial(_had_these_rows, groups, sampler.fitter),
     )
@@ -75,7 +75,8 @@ def _callers_values(groups: Groups, fitter: Fitter) -> Any:
 
     It is in single precision, since the last digits of a function differ between machines.
     """
-    if not isinstance(model := fitter.model, Regression):
+    model = fitter.model
+    if not isinstance(model, Regression):
         return None
     variables = (
         v for each in model.predictors if each.design for v in each.design.variables.values()
@@ -88,7 +89,8 @@ def _callers_values(groups: Groups, fitter: Fitter) -> Any:
 
 def _on_earlier_axes(groups: Groups, layout: grid.Layout, location: str) -> grid.Layout:
     """Return the layout with keys as text, where a store of format 2 has them so."""
-    if not format.committed(metadata := format.root(location)) or not metadata:
+    metadata = format.root(location)
+    if not format.committed(metadata) or not metadata:
         return layout
     if metadata["attributes"]["kind"] != "groups" or "fingerprint" in metadata["attributes"]:
         return layout

@@ -24,8 +24,12 @@ from mmd_scale.types import Array
 
 
 def _argument(frame: Any, role: str, roles: Roles) -> Any:
-    own = frame[list(roles[role])].rename(columns=roles[role])
-    return own if role in ("data", "covariates", "absorb") else own[own.columns[0]]
+    role_columns = frame[list(roles[role])].rename(columns=roles[role])
+    return (
+        role_columns
+        if role in ("data", "covariates", "absorb")
+        else role_columns[role_columns.columns[0]]
+    )
 
 
 def _arguments(frame: Any, roles: Roles, settings: Settings) -> Arguments:
@@ -78,7 +82,8 @@ class TableGroups(Groups):
         parts = dask.compute(*map(dask.delayed(_counted), keys.to_delayed())) if self.lazy else ()
         parts = parts or (_counted(keys),)
         counts = pd.concat(parts)
-        if (missing := counts[self.keys].isna().any(axis=1)).any() and nan_policy != "omit":
+        missing = counts[self.keys].isna().any(axis=1)
+        if missing.any() and nan_policy != "omit":
             raise ValueError(
                 f"by has no label in {counts['size'][missing].sum():,} rows: remove them, or give "
                 "nan_policy='omit'"
@@ -88,7 +93,7 @@ class TableGroups(Groups):
             raise ValueError("data is empty: no row has a label")
         names = [name if isinstance(name, str) else None for name in self.roles["by"].values()]
         self.axes = {
-            name or "group" + f"_{k}" * (len(names) > 1): _levels(
+            name or "group" + (f"_{k}" if len(names) > 1 else ""): _levels(
                 counts[key], [part[key].dtype for part in parts], name
             )
             for k, (name, key) in enumerate(zip(names, self.keys, strict=True))
@@ -114,10 +119,10 @@ class TableGroups(Groups):
 
     def alone(self, code: int, settings: Settings) -> Arguments:
         if self.lazy:
-            own = self.frame.map_partitions(_only, self._coded, code, meta=self.frame._meta)
+            group_rows = self.frame.map_partitions(_only, self._coded, code, meta=self.frame._meta)
         else:
-            own = self.frame.iloc[self._places[0][slice(*self._places[1][code : code + 2])]]
-        return _arguments(own, self.roles, settings)
+            group_rows = self.frame.iloc[self._places[0][slice(*self._places[1][code : code + 2])]]
+        return _arguments(group_rows, self.roles, settings)
 
     def pieces(self, plan: Sequence[Array]) -> list[Any]:
         sizes = [self.sizes[codes] for codes in plan]
@@ -146,7 +151,9 @@ class TableGroups(Groups):
         return [dask.delayed(_in_order)(part) for part in parts]
 
     def contents(self) -> Any:
-        return {role: list(map(str, own.values())) for role, own in self.roles.items()}, self.frame
+        return {
+            role: list(map(str, columns.values())) for role, columns in self.roles.items()
+        }, self.frame
 
     def earlier_digest(self) -> str:
         return migrations.table_digest(self.frame)
@@ -223,7 +230,7 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
             several = {f"key {k}": as_table("by", each) for k, each in enumerate(by)}
             if not isinstance(by[0], tuple):
                 roles = {role: {role: table.columns[0]} for role, table in several.items()}
-                labels = [own[role] for role, own in roles.items()]
+                labels = [columns[role] for role, columns in roles.items()]
                 both = joined(several, roles, dict(zip(several, by, strict=True)))
                 both.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
                 return both, data

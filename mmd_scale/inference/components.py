@@ -29,8 +29,8 @@ class Evidence(NamedTuple):
     @classmethod
     def of(cls, means: Array, variances: Array, prior: Array) -> Evidence:
         """Return it from the effects' posterior, and the precision of their prior."""
-        whole = inverse_blocks(variances)
-        return cls(whole - prior, times_vector(whole, means))
+        total_precision = inverse_blocks(variances)
+        return cls(total_precision - prior, times_vector(total_precision, means))
 
     def beside(self, covariance: Array) -> Evidence:
         """Return that of estimates that also vary as the effects do."""
@@ -104,39 +104,45 @@ def _basis(blocks: Sequence[Array], width: int) -> Array:
     )
 
 
-def stepped(found: Judgement, covariance: Array, blocks: Sequence[Array]) -> tuple[Array, float]:
+def stepped(
+    judgement: Judgement, covariance: Array, blocks: Sequence[Array]
+) -> tuple[Array, float]:
     """Return the covariance after a step of Fisher's scoring, and that step in standard errors.
 
     A step that would leave the positive matrices goes most of the way to the nearest of them.
     """
-    step = np.linalg.pinv(found.information, hermitian=True) @ found.gradient
-    wanted = covariance + np.tensordot(step, found.basis, 1)
-    allowed = _at_least(wanted, found.precision, blocks, _FLOOR, _FLOOR)
+    step = np.linalg.pinv(judgement.information, hermitian=True) @ judgement.gradient
+    wanted = covariance + np.tensordot(step, judgement.basis, 1)
+    allowed = _at_least(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
     if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
         allowed = 0.9 * allowed + 0.1 * covariance
-    taken = np.tensordot(found.basis, allowed - covariance, 2) / found.basis.sum(axis=(1, 2))
-    return allowed, float(np.sqrt(abs(taken @ found.information @ taken) / 2))
+    steps_taken = np.tensordot(judgement.basis, allowed - covariance, 2) / judgement.basis.sum(
+        axis=(1, 2)
+    )
+    return allowed, float(np.sqrt(abs(steps_taken @ judgement.information @ steps_taken) / 2))
 
 
-def settled(found: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
+def settled(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
     """Return the covariance with 0 in any direction that steps were taking there."""
-    step = np.linalg.pinv(found.information, hermitian=True) @ found.gradient
-    wanted = covariance + np.tensordot(step, found.basis, 1)
-    return _at_least(wanted, found.precision, blocks, _NONE, 0.0)
+    step = np.linalg.pinv(judgement.information, hermitian=True) @ judgement.gradient
+    wanted = covariance + np.tensordot(step, judgement.basis, 1)
+    return _at_least(wanted, judgement.precision, blocks, _NONE, 0.0)
 
 
 def _at_least(
     covariance: Array, precision: Array, blocks: Sequence[Array], limit: float, value: float
 ) -> Array:
     """Return it with a value for its eigenvalues under a limit, in the units of a precision."""
-    found = np.zeros(covariance.shape)
+    floored = np.zeros(covariance.shape)
     for block in blocks:
-        own = np.ix_(block, block)
-        white = whitening(precision[own])
+        places = np.ix_(block, block)
+        white = whitening(precision[places])
         inverse = np.linalg.inv(white)
-        values, axes = np.linalg.eigh(inverse.T @ covariance[own] @ inverse)
-        found[own] = white.T @ (axes * np.where(values < limit, value, values)) @ axes.T @ white
-    return found
+        values, axes = np.linalg.eigh(inverse.T @ covariance[places] @ inverse)
+        floored[places] = (
+            white.T @ (axes * np.where(values < limit, value, values)) @ axes.T @ white
+        )
+    return floored
 
 
 def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> tuple[float, float]:

@@ -47,7 +47,8 @@ def block_diagonal(blocks: Array) -> Any:
 
 def inverse_blocks(blocks: Array) -> Array:
     """A trace on the diagonal keeps a block invertible where one huge count swamps the rest."""
-    if (size := blocks.shape[-1]) == 1:
+    size = blocks.shape[-1]
+    if size == 1:
         return 1 / blocks
     return np.linalg.inv(blocks * (1 + 1e-14 * np.eye(size)))
 
@@ -104,12 +105,14 @@ class Elimination:
         pulled = inverse @ coupling
         carry, kept = (carry[:, n:] - carry[:, :n] @ pulled).tocsc(), rest.shape[0]
         for k in loose[::-1]:
-            own = slice(kept - self.shapes[k].size, kept)
-            kept, width = own.start, self.shapes[k].width
-            blocks = _diagonal_blocks(rest[own, own], width)
-            blocks -= _row_products(coupling[:, own].T.tocsr(), pulled[:, own].T.tocsr(), width)
+            columns = slice(kept - self.shapes[k].size, kept)
+            kept, width = columns.start, self.shapes[k].width
+            blocks = _diagonal_blocks(rest[columns, columns], width)
+            blocks -= _row_products(
+                coupling[:, columns].T.tocsr(), pulled[:, columns].T.tocsr(), width
+            )
             self.conditional[k] = blocks
-            self.stages.append((carry[:, own].tocsr(), block_diagonal(inverse_blocks(blocks))))
+            self.stages.append((carry[:, columns].tocsr(), block_diagonal(inverse_blocks(blocks))))
         if not kept:
             return carry, rest
         if loose:
@@ -128,22 +131,26 @@ class Elimination:
         if not self.loose:
             return self._staged(right)
         guide = LinearOperator(self.matrix.shape, self._staged, dtype=float)
-        found = [cg(self.matrix, each, rtol=_RESIDUAL, maxiter=500, M=guide)[0] for each in right.T]
-        return np.column_stack(found)
+        solutions = [
+            cg(self.matrix, each, rtol=_RESIDUAL, maxiter=500, M=guide)[0] for each in right.T
+        ]
+        return np.column_stack(solutions)
 
     def diagonal(self) -> list[Array]:
         """Return each factor's blocks of the inverse, of shape (levels, width, width)."""
-        found = []
+        by_factor = []
         for (levels, width), place in zip(self.shapes, self.places, strict=True):
-            found.append(blocks := np.zeros((levels, width, width)))
+            blocks = np.zeros((levels, width, width))
+            by_factor.append(blocks)
             for carry, inverse in self.stages:
-                if not (own := carry[place]).nnz:
+                factor_carry = carry[place]
+                if not factor_carry.nnz:
                     continue
                 if sparse.issparse(inverse):
-                    blocks += _row_products(own @ inverse, own, width)
+                    blocks += _row_products(factor_carry @ inverse, factor_carry, width)
                     continue
                 for cut in cuts(levels, width * len(inverse)):
-                    some = own[cut.start * width : cut.stop * width]
+                    some = factor_carry[cut.start * width : cut.stop * width]
                     if width == 1 and some.nnz < _DENSE_SHARE * np.prod(some.shape):
                         blocks[cut, 0, 0] += _quadratic_forms(some, inverse)
                         continue
@@ -152,7 +159,7 @@ class Elimination:
                     moved = (rows if dense else some) @ inverse
                     shape = -1, width, len(inverse)
                     blocks[cut] += moved.reshape(shape) @ rows.reshape(shape).mT
-        return found
+        return by_factor
 
 
 def _quadratic_forms(rows: Any, matrix: Array) -> Array:

@@ -82,13 +82,16 @@ class Limits(NamedTuple):
 def redundant(information: Array) -> Array:
     """Return one coordinate for each direction in which the rows say nothing."""
     sizes = np.sqrt(np.abs(diagonal(information := np.nan_to_num(information))))
-    found, unit = ~(sizes > 1e-150), np.eye(sizes.shape[1])
+    is_redundant, unit = ~(sizes > 1e-150), np.eye(sizes.shape[1])
     while True:
-        own = np.where(found, np.inf, sizes)
-        values, axes = np.linalg.eigh(information / outer(own, own) + found[..., None] * unit)
-        if not (flat := np.flatnonzero(values[:, 0] < _SINGULAR)).size:
-            return found
-        found[flat, np.abs(axes[flat, :, 0]).argmax(axis=1)] = True
+        remaining = np.where(is_redundant, np.inf, sizes)
+        values, axes = np.linalg.eigh(
+            information / outer(remaining, remaining) + is_redundant[..., None] * unit
+        )
+        flat = np.flatnonzero(values[:, 0] < _SINGULAR)
+        if not flat.size:
+            return is_redundant
+        is_redundant[flat, np.abs(axes[flat, :, 0]).argmax(axis=1)] = True
 
 
 def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
@@ -126,8 +129,8 @@ def solve(
         at = function(theta[groups], groups)
         bounds, score = limits.take(groups), np.nan_to_num(at.score)
         held = bounds.held(theta[groups], at)
-        own = diagonal(at.information)
-        size[groups] = np.abs(score * ~held / np.sqrt(own + 1e-300)).max(axis=1)
+        sizes = diagonal(at.information)
+        size[groups] = np.abs(score * ~held / np.sqrt(sizes + 1e-300)).max(axis=1)
         least = np.clip(4 * size[groups], LEAST_SLOPE, 1)
         step = times_vector(stable_inverse(at, held, least), score)
         pulled = times_vector(np.nan_to_num(at.information), step)

@@ -35,7 +35,8 @@ def minimise(
     active = np.flatnonzero(np.isfinite(best.values))
     if race:
         active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
-    if several := integer.sum() > 1:  # they trade against each other, along ridges without end
+    several = integer.sum() > 1
+    if several:  # they trade against each other, along ridges without end
         active = active[np.argsort(best.values[active])[:1]] if race else active
     for _ in range(_ROUNDS // (1 + several)):
         if not len(active):
@@ -44,14 +45,14 @@ def minimise(
         jumps = np.vstack([size * _neighbours(integer) for size in sizes])
         owners = np.repeat(active, len(jumps))
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
-        own = _for_owners(function, owners), metric and _for_owners(metric, owners)
+        functions = _for_owners(function, owners), metric and _for_owners(metric, owners)
         first = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
-        found = _descend(*own, tries, smooth, first, 1e-9, 30, None)
-        pick = found.values.reshape(len(active), -1).argmin(axis=1)
+        minima = _descend(*functions, tries, smooth, first, 1e-9, 30, None)
+        pick = minima.values.reshape(len(active), -1).argmin(axis=1)
         pick += len(jumps) * np.arange(len(active))
-        better = found.values[pick] < best.values[active] - 1e-10 * np.abs(best.values[active])
+        better = minima.values[pick] < best.values[active] - 1e-10 * np.abs(best.values[active])
         active = active[better]
-        for old, new in zip(best, found, strict=True):
+        for old, new in zip(best, minima, strict=True):
             old[active] = new[pick[better]]
     best.settled[active] = False
     return best
@@ -101,22 +102,22 @@ def flood(
 ) -> Minima:
     """The connected lattice points whose least loss is within ``depth`` of ``value``."""
     thetas, values, edge = [theta], [value], theta[None]
-    seen = {tuple(theta[integer])}
+    visited = {tuple(theta[integer])}
     while len(edge) and len(thetas) < most_points(integer):
         # The longer the ridge has proved to be, the more of it is tried at once.
         sizes = range(1, 2 + len(thetas) // 4 * (integer.sum() == 1))
         moves = np.vstack([size * _neighbours(integer) for size in sizes])
         around = (edge[:, None] + moves).reshape(-1, len(theta))
-        fresh = {tuple(at[integer]): at for at in around if tuple(at[integer]) not in seen}
+        fresh = {tuple(at[integer]): at for at in around if tuple(at[integer]) not in visited}
         if not fresh:
             break
-        seen.update(fresh)
+        visited.update(fresh)
         tries, tolerance = np.array(list(fresh.values())), 1e-3 * depth / abs(value)
-        found = descend(function, tries, ~integer, inverse, tolerance, 25)
-        near = found.values < value + depth
-        edge = found.thetas[near]
+        minima = descend(function, tries, ~integer, inverse, tolerance, 25)
+        near = minima.values < value + depth
+        edge = minima.thetas[near]
         thetas.extend(edge)
-        values.extend(found.values[near])
+        values.extend(minima.values[near])
     return Minima(np.array(thetas), np.array(values), np.full(len(values), True))
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import roots_hermitenorm, softmax
 
+from mmd_scale.arrays import outer
 from mmd_scale.types import Array
 
 _MOST_STEPS, _CLOSE = 30, 1e-6
@@ -49,8 +50,8 @@ def shapes_from(log_likelihoods: Array) -> Array:
     return np.where(settled, shapes, masses)
 
 
-def curved_variances(values: Array, shapes: Array) -> Array:
-    """Return the variance of functions (levels, any, nodes) that a line in the effect leaves."""
-    masses = shapes[:, None]
-    means, slopes = np.vecdot(values, masses), np.vecdot(values * MANY_NODES[0], masses)
-    return np.vecdot(values**2, masses) - means**2 - slopes**2
+def curved_covariances(values: Array, shapes: Array) -> Array:
+    """Return the covariance of functions (levels, any, nodes) that a line in the effect leaves."""
+    weighted = values * shapes[:, None]
+    means, slopes = weighted.sum(axis=2), weighted @ MANY_NODES[0]
+    return weighted @ values.mT - outer(means, means) - outer(slopes, slopes)

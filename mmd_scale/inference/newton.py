@@ -68,7 +68,8 @@ class QuadraticApproximation:
     def _curved(self) -> Array:
         """Along which eigenvectors the loss is not flat."""
         values = self._eigen[0]
-        if (clear := np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size).all():
+        clear = np.abs(values) > (_ROUNDING if self.exact else _FLAT) * self._size
+        if clear.all():
             return clear
         # A rare event's rate barely moves the loss, but it moves the rows' scores as little.
         determined = (values > np.sqrt(self._slope_variances)) & (values > _ROUNDING * self._size)
@@ -176,8 +177,8 @@ def polish(
     local = known or measure(loss, theta, movable, guide)
     length, (converged, stepped) = np.ones(len(theta)), np.zeros((2, len(theta)), bool)
     active = np.ones(len(theta), bool)
-    for taken in range(_MOST_STEPS):
-        active &= local.determined | (taken <= _STEPS_ON_A_FLAT)
+    for step_count in range(_MOST_STEPS):
+        active &= local.determined | (step_count <= _STEPS_ON_A_FLAT)
         size, errors = np.abs(local.step).max(axis=1), local.in_errors(local.step)
         # No smooth step can be trusted among kinks.
         rough = active & bool(loss.roughness) & ((errors < _NEGLIGIBLE) | (length < 0.01))
@@ -185,7 +186,8 @@ def polish(
         stalled = active & (length < 1e-3)
         converged |= rough | last | (stalled & (errors < _NEGLIGIBLE))
         stepped |= last
-        if not len(some := np.flatnonzero(active := active & ~(rough | last | stalled))):
+        some = np.flatnonzero(active := active & ~(rough | last | stalled))
+        if not len(some):
             break
         trial = local.at.theta + local.step * (length / np.maximum(size, 1.0))[:, None]
         near = measure(loss.take(some), trial[some], movable, local.take(some))

@@ -51,12 +51,12 @@ def replicated(
     The ``movable`` folds, which have one size, trade their ``weights``, 1 / n or -1 / m. The others
     stay in place. That is a group of permutations of the rows, so the level is exact.
     """
-    found = [statistics(weights[None])]
+    replicates = [statistics(weights[None])]
     for done in range(0, count, _BATCH):
         shuffled = np.tile(weights, (min(_BATCH, count - done), 1))
         shuffled[:, movable] = rng.permuted(shuffled[:, movable], axis=1)
-        found.append(statistics(shuffled))
-    return np.hstack(found)
+        replicates.append(statistics(shuffled))
+    return np.hstack(replicates)
 
 
 def flipped(sums: Array, sizes: Array, count: int, rng: np.random.Generator) -> Decision:

@@ -59,7 +59,8 @@ class Surrogate:
     def curvature(self, theta: Array, steps: Array) -> Curvature:
         at, ((more,), (slope,)) = self.few.curvature(theta, steps), self._correction(theta[None])
         rest = (
-            a + full - own for a, full, own in zip(at[3:], self.full[3:], self.own[3:], strict=True)
+            a + full - of_the_few
+            for a, full, of_the_few in zip(at[3:], self.full[3:], self.own[3:], strict=True)
         )
         return Curvature(theta, at.value + more, at.gradient + slope, *rest)
 

@@ -82,7 +82,8 @@ class Target:
     def log_density(self, z: Array) -> Array:
         """Return the log posterior at each row of z, up to a constant, in one pass."""
         density = self.log_prior(z)
-        if (possible := np.isfinite(density)).any():
+        possible = np.isfinite(density)
+        if possible.any():
             theta = self.corrected(self.theta(z[possible])[0])
             with np.errstate(over="ignore"):  # a likelihood's loss has no bound
                 density[possible] -= self.calibration.alpha * self.loss.value(theta)

@@ -27,9 +27,11 @@ def normal_terms(
 
     ``gap`` is x less the mean. Each list is as for ``smoothed``.
     """
-    own = smoothed(kernel, 0 * variance, 2 * variance, order)
-    own = [0.0 if k in (1, 3, 4) else part for k, part in enumerate(own)]  # the mean has no say
-    return own, smoothed(kernel, np.clip(gap, -1e30, 1e30), variance, order)
+    between_draws = smoothed(kernel, 0 * variance, 2 * variance, order)
+    between_draws = [
+        0.0 if k in (1, 3, 4) else part for k, part in enumerate(between_draws)
+    ]  # the mean has no say
+    return between_draws, smoothed(kernel, np.clip(gap, -1e30, 1e30), variance, order)
 
 
 def smoothed(kernel: Kernel, gap: Array, variance: Array, order: int) -> list[Any]:

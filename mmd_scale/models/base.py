@@ -159,7 +159,8 @@ class Model(ABC):
         self.fixed = {name: value for name, value in fixed.items() if value is not None}
         parameters = self.parameters(Standardization.plain(d))
         names = [p.name for p in parameters]
-        if unknown := [name for name in fixed if name not in names]:
+        unknown = [name for name in fixed if name not in names]
+        if unknown:
             raise ValueError(
                 f"fixed names the unknown parameter {unknown[0]!r}; "
                 f"the {self.name} model has {', '.join(names)}"
@@ -288,7 +289,8 @@ class Model(ABC):
             raise Refusal(f"data has only one row, of {rows.d} columns: rows come first", "tiny")
         if (rows.subsample == rows.subsample[..., :1, :]).all():
             rows = with_variation(rows)
-        if (constant := (rows.subsample == rows.subsample[..., :1, :]).all(axis=(-2, -1))).any():
+        constant = (rows.subsample == rows.subsample[..., :1, :]).all(axis=(-2, -1))
+        if constant.any():
             value = rows.subsample[constant][0, 0].squeeze().tolist()
             raise Refusal(f"data is constant: every row is {value}", "constant", constant)
         return rows
@@ -488,12 +490,12 @@ def clusters(samples: Array) -> Iterator[Array]:
     probes = samples[:, :128]
     density = GAUSSIAN.field(probes, samples)[..., 0]
     least = np.maximum(0.04 * density.max(axis=1), 0.02 * samples.shape[1])
-    found = np.zeros(len(samples))
-    while (alive := (density.max(axis=1) > least) & (found < _MOST_CLUSTERS)).any():
+    cluster_counts = np.zeros(len(samples))
+    while (alive := (density.max(axis=1) > least) & (cluster_counts < _MOST_CLUSTERS)).any():
         peaks = pick(probes, density.argmax(axis=1))[:, None]
         near = ((samples - peaks) ** 2).sum(axis=2) < 6.25
         density[near[:, :128]] = 0
         alive &= near.mean(axis=1) < 0.9
-        found += alive
+        cluster_counts += alive
         if alive.any():
             yield near & alive[:, None]

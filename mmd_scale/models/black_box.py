@@ -71,10 +71,10 @@ class BlackBox(Model):
             low, high = max(ends[0], float(low)), min(ends[1], float(high))
             if not low < high:
                 raise ValueError(f"prior[{name!r}] has no mass within the bounds {ends}")
-            whole, (origin, spread) = name in self.definition.integer, self.region[name]
+            is_integer, (origin, spread) = name in self.definition.integer, self.region[name]
             p = (
                 Rounded(name, (), low - 0.5, high + 0.5)
-                if whole
+                if is_integer
                 else Parameter(name, (), low, high)
             )
             width = 10.0 if p.linear else 2.5
@@ -113,7 +113,8 @@ class BlackBox(Model):
         if np.isnan(rows).any():
             return Failure(f"at {at} it returned {'None' if out is None else 'NaN'}")
         x = self.definition._inputs[1] if self.definition._inputs else np.empty((size, 0))
-        if rows.shape != (size, d := self.d - x.shape[1]) and (d > 1 or rows.shape != (size,)):
+        d = self.d - x.shape[1]
+        if rows.shape != (size, d) and (d > 1 or rows.shape != (size,)):
             raise ValueError(
                 f"simulate returned shape {rows.shape}; the data calls for ({size}, {d})"
             )
@@ -124,7 +125,8 @@ class BlackBox(Model):
         parts: list[Array] = []
         failed = 0
         while len(parts) * length < size:
-            if not isinstance(rows := self.called(values, length, rng), Failure):
+            rows = self.called(values, length, rng)
+            if not isinstance(rows, Failure):
                 parts.append(rows)
             elif (failed := failed + 1) > _RETRIES * (1 + len(parts)):
                 raise ValueError(f"simulate keeps failing: {rows.text}")

@@ -109,7 +109,8 @@ class BoundProgram:
         fault, _ = jax.jit(checkify.checkify(log_densities, checkify.index_checks))(
             jax.random.key(0)
         )
-        if text := fault.get():
+        text = fault.get()
+        if text:
             raise IndexError(f"the program cannot take some row: {text}")
 
     def log_priors(self, values: Mapping[str, Any]) -> dict[str, Any]:

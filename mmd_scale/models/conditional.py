@@ -63,8 +63,9 @@ class Conditional:
         if not callable(self.law):
             raise TypeError("law must be a function of (params, table)")
         for name in ("start", "bounds"):
-            if not isinstance(own := getattr(self, name), Mapping):
-                raise TypeError(f"{name} must be a dict by the parameters' names, not {own!r}")
+            given = getattr(self, name)
+            if not isinstance(given, Mapping):
+                raise TypeError(f"{name} must be a dict by the parameters' names, not {given!r}")
         start = {name: np.array(value, float) for name, value in self.start.items()}
         for extreme in (np.min, np.max):
             ends = {name: extreme(value) for name, value in start.items()}

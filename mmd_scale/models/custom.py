@@ -62,8 +62,9 @@ class UserModel:
         text = not isinstance(self.names, str) and all(isinstance(name, str) for name in names)
         if not (text and names and len(set(names)) == len(names)):
             raise ValueError(f"names must be a list of distinct strings, not {self.names!r}")
-        if taken := {"contamination", "chain", "draw"} & set(names):
-            raise ValueError(f"names cannot hold {taken.pop()!r}, which results use")
+        clashes = {"contamination", "chain", "draw"} & set(names)
+        if clashes:
+            raise ValueError(f"names cannot hold {clashes.pop()!r}, which results use")
         start, bounds = _order_by_names("start", self.start, names), []
         for name, value, ends in zip(
             names, start, _order_by_names("bounds", self.bounds, names), strict=True
@@ -89,7 +90,8 @@ def _order_by_names(argument: str, values: Any, names: tuple[str, ...]) -> list[
         if len(values) != len(names):
             raise ValueError(f"{argument} has {len(values)} entries for {len(names)} names")
         return list(values)
-    if unknown := [key for key in values if key not in names]:
+    unknown = [key for key in values if key not in names]
+    if unknown:
         raise ValueError(f"{argument} names the unknown parameter {unknown[0]!r}")
     return [values.get(name) for name in names]
 
@@ -166,8 +168,8 @@ class Simulator(UserModel):
         if not callable(self.simulate):
             raise TypeError("simulate must be a function of (theta, noise), or of (theta, rng, n)")
         whole_number("noise_dim", self.noise_dim, 1)
-        whole = [self.integer] if isinstance(self.integer, str) else self.integer
-        object.__setattr__(self, "integer", tuple(whole))
+        integer_names = [self.integer] if isinstance(self.integer, str) else self.integer
+        object.__setattr__(self, "integer", tuple(integer_names))
         for name in self.integer:
             one_of("integer", name, tuple(self.names))
             if any(end % 1 > 0 for end in self.bounds[self.names.index(name)]):  # type: ignore[index]

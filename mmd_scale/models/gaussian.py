@@ -46,8 +46,10 @@ class GaussianModel(Model):
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         from scipy.special import ndtr
 
-        own = {p.name: p.from_user(np.asarray(values[p.name]))[None] for p in self.space.parameters}
-        weight, mean, variance = (a[0] for a in self.components(own))
+        standard_values = {
+            p.name: p.from_user(np.asarray(values[p.name]))[None] for p in self.space.parameters
+        }
+        weight, mean, variance = (a[0] for a in self.components(standard_values))
         deviation = np.sqrt(variance if variance.ndim == 1 else variance[:, column, column])
         z = (x[:, None] - self.units.centre[column]) / self.units.bandwidth[column]
         return ndtr((z - mean[:, column]) / deviation) @ weight
@@ -106,7 +108,8 @@ class Normal(GaussianModel):
         return weight, mean, variance if shape is None else variance[..., None, None] * shape
 
     def cotangents(self, values: Values, weight: Array, mean: Array, variance: Array) -> Values:
-        if (shape := self._shape) is not None:
+        shape = self._shape
+        if shape is not None:
             variance = (variance * shape).sum(axis=(-1, -2))
         return {
             "weights": weight,
@@ -139,7 +142,8 @@ class NormalMixture(Normal):
 
     @classmethod
     def shaped_like(cls, truth: Mapping[str, Any], fixed: Mapping[str, Any]) -> tuple[int, Any]:
-        if not np.ndim(loc := truth.get("loc", 0)):
+        loc = truth.get("loc", 0)
+        if not np.ndim(loc):
             return 1, fixed
         centres = np.reshape(loc, (len(loc), -1))
         if fixed.get("k", len(loc)) != len(loc):
@@ -256,7 +260,8 @@ class MultivariateNormal(GaussianModel):
 
     def admitted(self, rows: Rows) -> Rows:
         rows = super().admitted(with_variation(rows))
-        if (flat := (rows.subsample == rows.subsample[0]).all(axis=0)).any():
+        flat = (rows.subsample == rows.subsample[0]).all(axis=0)
+        if flat.any():
             column = repr(rows.columns[flat.argmax()]) if rows.columns else flat.argmax()
             raise ValueError(f"column {column} of data is constant, so its covariance is singular")
         return rows

@@ -59,7 +59,8 @@ class Mahalanobis(MultivariateNormal):
             )
         values = {"mean": mean, "cov": shape}
         hint = {p.name: p.to_user(values[p.name])[None] for p in self.space.parameters}
-        if (held := self.space.parameters[1].held) is not None:
+        held = self.space.parameters[1].held
+        if held is not None:
             shape, matrix, rung = held, width**2 * held, None
         return self.changed(shape=shape, matrix=matrix, width=width, rung=rung, hints=(hint,))
 
@@ -104,15 +105,19 @@ def _ladder(x: Array) -> _Kernel:
     wide, white = settled(x, trimmed, by_kernel(widths), _TOLERANCE), trimmed.whitening[0]
     growth, axes = np.linalg.eigh(white.T @ wide.covariance[0] @ white)
     # Each estimate's greatest error is about twice the root of d / n.
-    if count := min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW):
-        rotation, own = white @ axes[:, ::-1], np.where(np.arange(d) < count, _NARROW, widths)
+    count = min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW)
+    if count:
+        rotation, rung_widths = (
+            white @ axes[:, ::-1],
+            np.where(np.arange(d) < count, _NARROW, widths),
+        )
         start = Scatter(trimmed.mean @ rotation, np.eye(d)[None], trimmed.share)
-        narrow = settled(x @ rotation, start, by_kernel(own), _TOLERANCE)
+        narrow = settled(x @ rotation, start, by_kernel(rung_widths), _TOLERANCE)
         if narrow.share[0] > _MOST:
             back = np.linalg.inv(rotation)
             root = np.linalg.inv(narrow.whitening[0]) @ back
             return _Kernel(
-                narrow.mean[0] @ back, root.T @ root, (root.T * own**2) @ root, widths[0], 0
+                narrow.mean[0] @ back, root.T @ root, (root.T * rung_widths**2) @ root, widths[0], 0
             )
     return _Kernel(
         wide.mean[0], wide.covariance[0], widths[0] ** 2 * wide.covariance[0], widths[0], 1

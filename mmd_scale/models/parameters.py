@@ -149,7 +149,8 @@ class Parameter:
             value = np.broadcast_to(value.astype(float), self.shape)
         except ValueError:
             raise ValueError(f"{label} must have shape {self.shape}, not {value.shape}") from None
-        if fault := self.fault(self.from_user(value)):
+        fault = self.fault(self.from_user(value))
+        if fault:
             raise ValueError(f"{label} must be {fault}, not {given!r}")
         return replace(self, held=self.from_user(value))
 
@@ -366,11 +367,11 @@ class Space:
 
     def box(self, groups: int = 1) -> Array:
         """Return the lower and the upper bounds of theta, of shape (2, groups, size)."""
-        found = np.empty((2, groups, self.size))
+        bounds = np.empty((2, groups, self.size))
         for p, cut in self.free:
             for side, end in enumerate(p.box):
-                found[side, :, cut] = np.reshape(end, (-1, p.size if np.ndim(end) else 1))
-        return found
+                bounds[side, :, cut] = np.reshape(end, (-1, p.size if np.ndim(end) else 1))
+        return bounds
 
     def uncentred(self, thetas: Array, sign: int = 1) -> Array:
         """Thetas whose intercept is at covariates of 0; a sign of -1 undoes that."""

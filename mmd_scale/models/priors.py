@@ -97,7 +97,8 @@ class Prior:
         z = (thetas - self.centre)[:, self.normal] / self.width[self.normal]
         total, uncentred = -0.5 * (z * z).sum(axis=1), self.space.uncentred(thetas)
         for p, cut in self.space.free:
-            if law := self.laws.get(p.name):
+            law = self.laws.get(p.name)
+            if law:
                 with np.errstate(all="ignore"):
                     density = _log_density(p, law, p.to_user(p.decode(uncentred[:, cut])))
                     total += density + p.log_jacobian(thetas[:, cut])
@@ -124,7 +125,8 @@ class Prior:
         uncentred, slopes = self.space.uncentred(thetas), np.zeros(thetas.shape)
         with np.errstate(all="ignore"):
             for p, cut in self.space.free:
-                if law := self.laws.get(p.name):
+                law = self.laws.get(p.name)
+                if law:
                     slopes[:, cut] = _slopes(p, law, uncentred[:, cut], steps[cut])
             for k, (p, law) in self.single.items():
                 slopes[:, [k]] = _slopes(p, law, thetas[:, [k]], steps[[k]])
@@ -141,7 +143,8 @@ class Prior:
         scores = np.where(high - low < 1, ndtri(low + (high - low) * ndtr(scores)), scores)
         thetas = self.centre + self.width * scores
         for p, cut in self.space.free:
-            if law := self.laws.get(p.name):
+            law = self.laws.get(p.name)
+            if law:
                 values = law.rvs(
                     size=size if _is_joint(law) else (size, *p.shape), random_state=rng
                 )

@@ -89,7 +89,10 @@ def call(program: Any, response: str, table: Any, y: Any = None) -> None:
     optional = [p.name for p in others if p.default is None and p.name not in named]
     if y is not None and response not in named and len(optional) == 1:
         named[optional[0]] = y
-    named = {name: own.to_numpy() if hasattr(own, "iloc") else own for name, own in named.items()}
+    named = {
+        name: column.to_numpy() if hasattr(column, "iloc") else column
+        for name, column in named.items()
+    }
     program(*positional, **named)
 
 
@@ -123,7 +126,8 @@ def scipy_law(site: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     law = site["fn"]
     while type(law).__name__ in ("ExpandedDistribution", "Independent"):
         law = law.base_dist
-    kind = _ALIASES.get(name := type(law).__name__, name)
+    name = type(law).__name__
+    kind = _ALIASES.get(name, name)
     if kind not in _LAWS:
         raise NeedsAWholeRun(f"the site {site['name']!r} has a {name} law, which SciPy lacks")
     return _LAWS[kind](law)
@@ -147,8 +151,8 @@ class SitePrior:
         values = values.T if self.simplex else values
         padded = np.resize(values, (4 ** math.ceil(math.log(len(values), 4)), *values.shape[1:]))
         with in_double_precision():
-            found = np.asarray(_log_density()(self.law, padded))
-        return found[: len(values)].reshape(len(values), -1).sum(axis=1)
+            logs = np.asarray(_log_density()(self.law, padded))
+        return logs[: len(values)].reshape(len(values), -1).sum(axis=1)
 
 
 @functools.cache
@@ -175,7 +179,8 @@ def check(trace: Mapping[str, Any], response: str) -> None:
             f"sample sites are {', '.join(samples) or 'none'}"
         )
     for name, site in trace.items():
-        if cause := _fault(site, name == response):
+        cause = _fault(site, name == response)
+        if cause:
             raise ValueError(f"from_numpyro cannot serve the site {name!r}: {cause}")
     if not any(is_latent(site) for name, site in trace.items() if name != response):
         raise ValueError("the program has no sample site but the response, so nothing to estimate")
@@ -275,5 +280,7 @@ def _latent(site: Mapping[str, Any]) -> Latent:
             (np.abs(value - plain) < 0.25 * draws.std(axis=0)) | (value - low < 1e-9)
         )
         value = np.where(vague, plain, value)
-    own = Simplex(name, value.shape) if simplex else Boxed(name, value.shape, ends=(low, high))
-    return Latent(with_axes(own), value, prior)
+    parameter = (
+        Simplex(name, value.shape) if simplex else Boxed(name, value.shape, ends=(low, high))
+    )
+    return Latent(with_axes(parameter), value, prior)

@@ -58,10 +58,10 @@ class Program(Conditional):
 
     @property
     def prior(self) -> Mapping[str, Any]:
-        return {name: own.prior for name, own in self.latent.items() if own.prior}
+        return {name: site.prior for name, site in self.latent.items() if site.prior}
 
     def parameters(self) -> list[Parameter]:
-        return [own.parameter for own in self.latent.values()]
+        return [site.parameter for site in self.latent.values()]
 
     def for_table(self, table: Any) -> Conditional:
         import jax
@@ -69,16 +69,18 @@ class Program(Conditional):
         with sites.in_double_precision():
             model = self
             try:
-                jax.eval_shape(lambda own: self._sites({}, own) and None, self._given(table))
+                jax.eval_shape(
+                    lambda columns: self._sites({}, columns) and None, self._given(table)
+                )
             except Exception:  # whatever the user's code raises; a true fault comes again below
                 model = replace(self, compiled=False)
             rows, others = _repeated(table, _LEAST_ROWS), _repeated(table[1:], 8 * _LEAST_ROWS)
             tables = [model._given(rows, 1), model._given(rows, 2), model._given(others, 3)]
             latent, name = sites.read(self.law, self.response, tables)
-            values = {key: own.start for key, own in latent.items()}
+            values = {key: site.start for key, site in latent.items()}
             version = model._version(values, tables[0]) if model.compiled else ""
-        start = {key: own.start for key, own in latent.items()}
-        bounds = {key: own.parameter.range(()) for key, own in latent.items()}
+        start = {key: site.start for key, site in latent.items()}
+        bounds = {key: site.parameter.range(()) for key, site in latent.items()}
         learnt = {"latent": latent, "distribution": name, "version": version}
         return replace(model, start=start, bounds=bounds, **learnt)  # type: ignore[arg-type]
 
@@ -103,7 +105,9 @@ class Program(Conditional):
             return table
         responses = 1.0 + step * (np.arange(len(table)) % 2)
         table = table.reset_index(drop=True).assign(**{self.response: responses})
-        return {name: own.to_numpy() for name, own in table.items()} if self.compiled else table
+        return (
+            {name: column.to_numpy() for name, column in table.items()} if self.compiled else table
+        )
 
     def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
         import jax
@@ -114,12 +118,13 @@ class Program(Conditional):
         table = _repeated(table, size)
         function = _evaluator(self.law, self.response, derivatives, self.compiled, self.version)
         with sites.in_double_precision():
-            fault, found = function(
-                {name: np.asarray(own) for name, own in params.items()}, self._given(table)
+            fault, results = function(
+                {name: np.asarray(value) for name, value in params.items()}, self._given(table)
             )
-        if text := fault.get():
+        text = fault.get()
+        if text:
             raise IndexError(f"the program cannot take some row: {text}")
-        return jax.tree.map(lambda own: np.asarray(own)[:n], found)
+        return jax.tree.map(lambda values: np.asarray(values)[:n], results)
 
     def _law(self, arguments: dict[str, Any]) -> Law:
         from scipy import stats
@@ -132,8 +137,10 @@ class Program(Conditional):
     def linearised(self, params: dict[str, Any], table: Any) -> tuple[Law, dict[str, Array]]:
         slopes, arguments = self._run(params, table, True)
         return self._law(arguments), {
-            key: np.hstack([own[name].reshape(len(own[name]), -1) for name in params]).T
-            for key, own in slopes.items()
+            key: np.hstack(
+                [by_parameter[name].reshape(len(by_parameter[name]), -1) for name in params]
+            ).T
+            for key, by_parameter in slopes.items()
         }
 
 
@@ -158,9 +165,9 @@ def _evaluator(program: Any, response: str, derivatives: bool, compiled: bool, v
     from jax.experimental import checkify
 
     def arguments(params: dict[str, Any], table: Any) -> Any:
-        found = sites.scipy_law(sites.traced(program, response, params, table)[response])[1]
-        found = {name: jax.numpy.atleast_1d(own) * 1.0 for name, own in found.items()}
-        return (found, found) if derivatives else found
+        by_name = sites.scipy_law(sites.traced(program, response, params, table)[response])[1]
+        by_name = {name: jax.numpy.atleast_1d(value) * 1.0 for name, value in by_name.items()}
+        return (by_name, by_name) if derivatives else by_name
 
     function = jax.jacfwd(arguments, has_aux=True) if derivatives else arguments
     # JAX would take an index that is too large as the last one.

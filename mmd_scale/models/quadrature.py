@@ -110,8 +110,13 @@ class QuantileModel(PointModel):
         from scipy.special import ndtr
 
         scores = np.linspace(-6, 6, 4001)
-        own = {p.name: p.from_user(np.full(1, values[p.name])) for p in self.space.parameters}
-        places = self.units.centre + self.units.bandwidth * self.quantiles(own, ndtr(scores))[0]
+        standard_values = {
+            p.name: p.from_user(np.full(1, values[p.name])) for p in self.space.parameters
+        }
+        places = (
+            self.units.centre
+            + self.units.bandwidth * self.quantiles(standard_values, ndtr(scores))[0]
+        )
         return ndtr(np.interp(x, places, scores))
 
     def state(self) -> dict[str, Any]:
@@ -173,7 +178,8 @@ class QuantileModel(PointModel):
             worst = np.argsort(-errors, axis=1, kind="stable")
             split = pick(errors, worst) > np.maximum(tolerance, errors.max(axis=1)[:, None] / 8)
             split &= np.arange(split.shape[1]) < most - (low < 1).sum(axis=1, keepdims=True)
-            if not len(some := np.flatnonzero(split.any(axis=1))):
+            some = np.flatnonzero(split.any(axis=1))
+            if not len(some):
                 break
             count = split.sum(axis=1).max()
             worst, split = worst[:, :count], split[:, :count]

@@ -88,18 +88,19 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
     return Scatter(centre + sigma * mean, covariance * sigma[:, None] * sigma[..., None], share)
 
 
-def _merit(found: Scatter) -> Array:
+def _merit(scatter: Scatter) -> Array:
     """Return the logarithm of how closely a law fits, which is least for under half of the rows."""
-    volume = -np.log(diagonal(found.whitening)).sum(axis=1)
-    return 2 * np.log(np.clip(found.share, 1e-300, 1)) - volume - 1e6 * (found.share < 0.45)
+    volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
+    return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - volume - 1e6 * (scatter.share < 0.45)
 
 
 def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
     """Return the fixed point that steps from a start lead to. Each group stops on its own."""
-    found, groups, d = start, np.arange(len(x)), x.shape[2]
+    scatter, groups, d = start, np.arange(len(x)), x.shape[2]
     for _ in range(_MOST_STEPS):
-        before = take_each(found, groups)
-        scores = (x[groups] - before.mean[:, None]) @ (white := before.whitening)
+        before = take_each(scatter, groups)
+        white = before.whitening
+        scores = (x[groups] - before.mean[:, None]) @ white
         weights = weighting.weights(scores * scores)
         shift, covariance, _ = _weighted(scores, weights)
         covariance /= np.sqrt(np.outer(weighting.shrinking, weighting.shrinking))
@@ -108,24 +109,25 @@ def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) ->
             before.mean + (shift[:, None] @ back)[:, 0],
             weights.mean(axis=1) / weighting.mean,
         )
-        found = put_each(found, groups, Scatter(mean, back.mT @ covariance @ back, share))
+        scatter = put_each(scatter, groups, Scatter(mean, back.mT @ covariance @ back, share))
         change = np.abs(covariance - np.eye(d)).max(axis=(1, 2)) + np.abs(shift).max(axis=1)
         if not len(groups := groups[change > tolerance]):
             break
-    return found
+    return scatter
 
 
 def _weighted(x: Array, weights: Array) -> Scatter:
     weights = weights / weights.sum(axis=1, keepdims=True)
-    gaps = x - (mean := weights[:, None] @ x)
+    mean = weights[:, None] @ x
+    gaps = x - mean
     return Scatter(mean[:, 0], (gaps.mT * weights[:, None]) @ gaps, np.ones(len(x)))
 
 
 def _inner_half(x: Array) -> Scatter:
     """Return the law of the least outlying half, along directions from steps as in FastICA."""
     n, d = x.shape[1:]
-    whole = _weighted(x, np.ones(x.shape[:2]))
-    z = (x - whole.mean[:, None]) @ whole.whitening
+    of_all_rows = _weighted(x, np.ones(x.shape[:2]))
+    z = (x - of_all_rows.mean[:, None]) @ of_all_rows.whitening
     skewed = peaked = z[:, : min(_DIRECTIONS, d + 2)]
     for _ in range(6 + d // 2):
         skewed = _unit((skewed @ z.mT) ** 2 @ z)

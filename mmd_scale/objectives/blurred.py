@@ -46,7 +46,8 @@ class BlurredCriterion(PointCriterion):
 
     def _bumps(self, thetas: Array, gradient: bool) -> Bumps:
         y = self.model.points(thetas, thetas)[0][..., 0]
-        if (invalid := np.isnan(y.sum(axis=1))).any():
+        invalid = np.isnan(y.sum(axis=1))
+        if invalid.any():
             y = np.nan_to_num(y)
         centres = y[:, None]
         if gradient:
@@ -82,7 +83,8 @@ class BlurredCriterion(PointCriterion):
         total = bumps.total(field)
         if gradient:
             pulls = field[..., 2]  # by symmetry, unless some node is blurred
-            if (some := (rates != 1).any(axis=1)).any():
+            some = (rates != 1).any(axis=1)
+            if some.any():
                 shifted = np.zeros((3, some.sum(), 2, y.shape[1]))
                 shifted[:, :, 0], shifted[0, :, 1] = [each[some, 0] for each in bumps[:3]], -1.0
                 pulls[some] = self._at(y[some], *shifted)[:, 1]

@@ -36,9 +36,9 @@ class Uncontaminated:
         """Return the model's part of thetas."""
         return thetas
 
-    def joined(self, own: Array, shares: Array) -> Array:
+    def joined(self, model_thetas: Array, shares: Array) -> Array:
         """Return thetas, from the model's part and the contamination."""
-        return own
+        return model_thetas
 
     def share(self, thetas: Array) -> Array:
         """Return the contamination of each theta."""
@@ -59,9 +59,9 @@ class Uncontaminated:
         """Return the losses, and then any gradients, along the last axis."""
         return terms[0] - 2 * terms[1]
 
-    def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
+    def hessian(self, theta: Array, terms: Array, model_hessian: Array) -> Array:
         """Return the Hessian in all of theta, from that in the model's own parameters."""
-        return own
+        return model_hessian
 
     def metric(self, thetas: Array, gram: Array) -> Array:
         """Return what the Hessian would be if the rows came from each theta."""
@@ -80,8 +80,8 @@ class Contaminated(Uncontaminated):
     def own(self, thetas: Array) -> Array:
         return thetas[..., :-1]
 
-    def joined(self, own: Array, shares: Array) -> Array:
-        return np.concatenate([own, np.asarray(shares)[..., None]], axis=-1)
+    def joined(self, model_thetas: Array, shares: Array) -> Array:
+        return np.concatenate([model_thetas, np.asarray(shares)[..., None]], axis=-1)
 
     def share(self, thetas: Array) -> Array:
         return thetas[..., -1]
@@ -93,10 +93,10 @@ class Contaminated(Uncontaminated):
         (a, b), w = terms, 1 - thetas[..., -1:]
         return np.concatenate([w * w * a - 2 * w * b, 2 * (b[..., :1] - w * a[..., :1])], axis=-1)
 
-    def hessian(self, theta: Array, terms: Array, own: Array) -> Array:
+    def hessian(self, theta: Array, terms: Array, model_hessian: Array) -> Array:
         (a, b), w = terms, 1 - theta[..., -1:]
         mixed = 2 * (b[..., None, 1:] - w[..., None] * a[..., None, 1:])
-        return np.block([[own, mixed.mT], [mixed, 2 * a[..., None, :1]]])
+        return np.block([[model_hessian, mixed.mT], [mixed, 2 * a[..., None, :1]]])
 
     def metric(self, thetas: Array, gram: Array) -> Array:
         factors = np.where(self.coordinate(thetas.shape[1]), -1.0, 1 - thetas[:, -1:])

@@ -83,15 +83,15 @@ class Criterion(ABC):
         stacked = self.model.stacked
         for cut in cuts(len(groups), x[0].size if stacked else 1):
             some = groups[cut]
-            rows, own = (x[some], own_weights(weights, some)) if stacked else (x, weights)
-            found = self.take(some).sums(thetas[some, places[cut]], rows, own, gradient)
-            out[:, some, places[cut]] = found
+            rows, row_weights = (x[some], own_weights(weights, some)) if stacked else (x, weights)
+            sums = self.take(some).sums(thetas[some, places[cut]], rows, row_weights, gradient)
+            out[:, some, places[cut]] = sums
         return out
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments | None:
         """Return ``moments`` with a first axis of groups."""
-        found = self.moments(thetas[0], block, float(masses[0]))
-        return found and take_each(found, None)
+        moments = self.moments(thetas[0], block, float(masses[0]))
+        return moments and take_each(moments, None)
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments | None:
         """Return all that a Newton step needs of a block, if the Hessian has a closed form."""

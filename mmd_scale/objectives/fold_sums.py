@@ -78,7 +78,8 @@ def _add_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, o
         gap = np.maximum(
             np.maximum(y.min(axis=0) - x.max(axis=0), x.min(axis=0) - y.max(axis=0)), 0
         )
-        if (near := kernel(gap @ gap * rates) > _NEGLIGIBLE).any():
+        near = kernel(gap @ gap * rates) > _NEGLIGIBLE
+        if near.any():
             squares = cdist(x, y, "sqeuclidean")
             others = folds.weights[start : start + _TILE].toarray() / (1 + (start == low))
             for k in np.flatnonzero(near):

@@ -195,8 +195,8 @@ class MahalanobisCriterion(FullCovarianceCriterion):
     def _embedding(self, cov: Array) -> tuple[float, Array]:
         """Its height is such that the mean of g is 1 for rows from the frozen law."""
         height, inverse = self._height_and_inverse(cov, 2)
-        own, frozen = (self._height_and_inverse(each, 4)[0] for each in (cov, self.model.shape))
-        return height / max(np.sqrt(own * frozen), 1e-300), inverse
+        current, frozen = (self._height_and_inverse(each, 4)[0] for each in (cov, self.model.shape))
+        return height / max(np.sqrt(current * frozen), 1e-300), inverse
 
     def _own_terms(self, theta: Array, cov: Array) -> Array:
         return np.r_[1, np.zeros(len(theta))]

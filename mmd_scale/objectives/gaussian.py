@@ -49,30 +49,30 @@ class GaussianCriterion(Criterion):
             a.reshape(*weight.shape, *a.shape[1:])
             for a in over_rows(*flat, x, weights, owners, gradient)
         ]
-        own = self._own(weight, mean, variance, gradient)
-        terms = self._terms(thetas, values, weight, own, cross)
+        between_draws = self._own(weight, mean, variance, gradient)
+        terms = self._terms(thetas, values, weight, between_draws, cross)
         terms[0] *= total_weight(x, weights)
         return terms
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         values = self.model.space.decode(theta[None])
         weight, mean, variance = self.model.components(values)
-        own = self._own(weight, mean, variance, gradient)
+        between_draws = self._own(weight, mean, variance, gradient)
         each = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
         parts = []
         for cut in cuts(len(x), each):
             cross = self._at(mean[0][:, None] - x[cut], variance[0], gradient)
             cross = [np.swapaxes(a, 0, 1) for a in cross]
-            parts.append(self._terms(theta[None], values, weight, own, cross))
+            parts.append(self._terms(theta[None], values, weight, between_draws, cross))
         return np.concatenate(parts, axis=1)
 
     def against(self, thetas: Array, other: GaussianModel) -> Array:
         weight, mean, variance = (a[0] for a in other.components(other.space.decode(NO_THETA)))
-        own = self.model.components(self.model.space.decode(thetas))
-        gaps = (own[1][:, :, None] - mean).reshape(-1, 1, self.model.d)
-        spread = (own[2][:, :, None] + variance).reshape(-1, *variance.shape[1:])
+        components = self.model.components(self.model.space.decode(thetas))
+        gaps = (components[1][:, :, None] - mean).reshape(-1, 1, self.model.d)
+        spread = (components[2][:, :, None] + variance).reshape(-1, *variance.shape[1:])
         pairs = self._at(gaps, spread, False)[0].reshape(len(thetas), self.k, -1)
-        return np.einsum("bij,bi,j->b", pairs, own[0], weight)
+        return np.einsum("bij,bi,j->b", pairs, components[0], weight)
 
     def _own(self, weight: Array, mean: Array, variance: Array, gradient: bool) -> Smoothed:
         """Each component smoothed against the whole mixture."""
@@ -84,10 +84,15 @@ class GaussianCriterion(Criterion):
         ]
 
     def _terms(
-        self, thetas: Array, values: dict[str, Array], weight: Array, own: Smoothed, cross: Smoothed
+        self,
+        thetas: Array,
+        values: dict[str, Array],
+        weight: Array,
+        between_draws: Smoothed,
+        cross: Smoothed,
     ) -> Array:
-        out = np.empty((2, len(cross[0]), 1 + thetas.shape[1] * (len(own) > 1)))
-        for term, (value, *slopes), factor in zip(out, (own, cross), (2, 1), strict=True):
+        out = np.empty((2, len(cross[0]), 1 + thetas.shape[1] * (len(between_draws) > 1)))
+        for term, (value, *slopes), factor in zip(out, (between_draws, cross), (2, 1), strict=True):
             term[:, 0] = (weight * value).sum(axis=1)
             if slopes:
                 scaled = [a * weight.reshape(weight.shape + (1,) * (a.ndim - 2)) for a in slopes]
@@ -151,8 +156,8 @@ class GaussianCriterion(Criterion):
         totals = [np.zeros(len(mean)), np.zeros(mean.shape), np.zeros(cov.shape)]
         for tile in cuts(len(x), 16 * self.model.d):
             for cut in cuts(len(mean), 4 * x[tile].size):
-                own = weights[owners[cut], tile]
-                sums = self._full(mean[cut, None] - x[tile], cov[cut], own, gradient)
+                tile_weights = weights[owners[cut], tile]
+                sums = self._full(mean[cut, None] - x[tile], cov[cut], tile_weights, gradient)
                 for total, part in zip(totals, sums, strict=False):
                     total[cut] += part
         return totals if gradient else totals[:1]

@@ -36,10 +36,10 @@ class NormalCriterion(GaussianCriterion):
         count, n = parts[1][0].shape
         free, slopes = self._chain(count) if len(parts[1]) > 1 else ([], np.empty((count, 0)))
         out = np.empty((2, count, 1 + len(free), n))
-        for term, own in zip(out, parts, strict=True):
-            term[:, 0] = own[0]
+        for term, part in zip(out, parts, strict=True):
+            term[:, 0] = part[0]
             for place, k in enumerate(free):
-                np.multiply(own[1 + k], slopes[:, place, None], out=term[:, 1 + place])
+                np.multiply(part[1 + k], slopes[:, place, None], out=term[:, 1 + place])
         return out
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
@@ -59,7 +59,8 @@ class NormalCriterion(GaussianCriterion):
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
         parts, weights, mass = self._parts(thetas, block.x, 2), block.weights, masses[:, None]
-        (a, g), (free, slopes) = (each := self._by_row(parts)), self._chain(len(thetas))
+        each = self._by_row(parts)
+        (a, g), (free, slopes) = each, self._chain(len(thetas))
         by_mass = 2 * (g[:, :1] - mass[..., None] * a[:, :1])
         scores = np.hstack([mass[..., None] * (mass[..., None] * a[:, 1:] - 2 * g[:, 1:]), by_mass])
         bends = (mass * (mass * parts[0][k] - 2 * parts[1][k]) for k in (3, 4, 5))

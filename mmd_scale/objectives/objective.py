@@ -71,12 +71,12 @@ class Objective:
         """Return the loss and its gradient, at thetas as for ``value``."""
         return self._pass(thetas, True)
 
-    def terms(self, own: Array, gradient: bool = False) -> Array:
+    def terms(self, model_thetas: Array, gradient: bool = False) -> Array:
         """Return A and B on a first axis, at the model's own part of thetas. It takes one pass."""
-        count = math.prod(own.shape[self.stacked : -1])
+        count = math.prod(model_thetas.shape[self.stacked : -1])
         work = f"Scoring {count:,} points against {self.rows.size:,} rows"
         execution.announce(self.seconds * count, work, "Fewer draws would be quicker.")
-        sums = functools.partial(_sums, self.criterion, own, gradient)
+        sums = functools.partial(_sums, self.criterion, model_thetas, gradient)
         total = self.rows.reduce(sums, "loss-gradient" if gradient else "loss", packed=True)
         return total / self.rows.total_weight
 
@@ -149,15 +149,16 @@ def _curvature(
     criterion: Criterion, contamination: Uncontaminated, thetas: Array, stencil: Array, block: Block
 ) -> list[Array]:
     """Return a block's sums of the terms, of the scores' products, and of what gives H."""
-    own, nothing, (count, p) = contamination.own(thetas), np.empty(0), thetas.shape
-    terms, moments = np.zeros((2, count, 1 + own.shape[1])), np.zeros((count, p, p))
+    model_thetas, nothing, (count, p) = contamination.own(thetas), np.empty(0), thetas.shape
+    terms, moments = np.zeros((2, count, 1 + model_thetas.shape[1])), np.zeros((count, p, p))
     if not block.x.size:
         return [terms, moments, nothing, nothing]
-    if closed := criterion.moments_by_group(own, block, 1 - contamination.share(thetas)):
+    closed = criterion.moments_by_group(model_thetas, block, 1 - contamination.share(thetas))
+    if closed:
         return [closed.terms.swapaxes(0, 1), closed.products[:, :p, :p], closed.hessian, nothing]
     x, weights = block.x.reshape(count, *block.x.shape[-2:]), block.weights.reshape(count, 1, -1)
     for cut in cuts(x.shape[1], 4 * (1 + p)):
-        each = criterion.rows_by_group(own, x[:, cut], True)
+        each = criterion.rows_by_group(model_thetas, x[:, cut], True)
         scores = contamination.loss(thetas[:, None], each)[..., 1:]
         terms += (weights[..., cut] @ each)[:, :, 0]
         moments += (scores.mT * weights[..., cut]) @ scores

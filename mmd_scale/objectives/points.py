@@ -39,7 +39,8 @@ class PointCriterion(Criterion):
         for size in np.unique(sizes):
             alike = np.flatnonzero(sizes == size)
             for cut in cuts(len(alike), 2**size * self.model.d * width):
-                yield (some := alike[cut]), self if len(some) == len(thetas) else self.take(some)
+                some = alike[cut]
+                yield some, self if len(some) == len(thetas) else self.take(some)
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         if gradient and self.model.discontinuous:
@@ -62,7 +63,8 @@ class PointCriterion(Criterion):
     def gram(self, thetas: Array) -> Array | None:
         out = np.empty((len(thetas), *[1 + thetas.shape[1]] * 2))
         for some, criterion in self._like_sizes(thetas, out[0].size):
-            if (products := criterion._gram(thetas[some])) is None:
+            products = criterion._gram(thetas[some])
+            if products is None:
                 return None
             out[some] = products
         return out
@@ -95,18 +97,18 @@ class PointCriterion(Criterion):
     def _gram(self, thetas: Array) -> Array | None:
         if not self.model.fixed_points or self.model.numerics.random:
             return None
-        (y, own), w = self.model.points(thetas, thetas), self.model.around(thetas)[1]
+        (y, points), w = self.model.points(thetas, thetas), self.model.around(thetas)[1]
         slopes = (w[0] - w[1]) / (2 * self.model.steps[:, None, None])
-        signed = np.nan_to_num(np.concatenate([own[None], slopes]))
+        signed = np.nan_to_num(np.concatenate([points[None], slopes]))
         fields = np.array([self.kernel.embedding(y, y, each, False)[..., 0] for each in signed])
         return np.einsum("ibm,jbm->bij", signed, fields)
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
         def terms(at: Array) -> Array:
             y, p = self.model.points(at, thetas)
-            own = np.vecdot(self.model.own_embedding(y, p, False)[..., 0], p)
+            between_draws = np.vecdot(self.model.own_embedding(y, p, False)[..., 0], p)
             cross = self.kernel.embedding(x, y, p, False)[..., 0]
-            return np.stack([np.broadcast_to(own[:, None], cross.shape), cross])
+            return np.stack([np.broadcast_to(between_draws[:, None], cross.shape), cross])
 
         return (
             differenced(terms, thetas, self.model.steps) if gradient else terms(thetas)[..., None]

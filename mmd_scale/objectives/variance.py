@@ -82,8 +82,8 @@ def freedom_of(slopes: Array, variances: Array, doubts: Array) -> Array:
     """
     shares = np.einsum("ia,fab,ib->fi", slopes, doubts, slopes, optimize=True)
     with np.errstate(all="ignore"):
-        found = 1 / ((shares / variances) ** 2).sum(axis=0)
-    return np.where(found < 1e6, np.maximum(found, 1.0), np.inf)
+        freedom = 1 / ((shares / variances) ** 2).sum(axis=0)
+    return np.where(freedom < 1e6, np.maximum(freedom, 1.0), np.inf)
 
 
 @dataclass(frozen=True)
@@ -142,13 +142,14 @@ class Variance:
         freedom = max(steady, 2.0) if steady < n / 2 else np.inf
         covariance, kept = 0 * independent if groups else independent, list[Groups]()
         for sign, (keys, sums, folded) in zip((1, 1, -1), groups, strict=False):
-            keys, sums = keys[order := np.argsort(keys)], sums[order]
+            order = np.argsort(keys)
+            keys, sums = keys[order], sums[order]
             sums[:, 2:] -= np.outer(sums[:, 0], mean)
             if len(keys) < 2:
                 raise ValueError("clusters has a single label, and errors need several clusters")
-            own = sums[:, 2:].T @ sums[:, 2:] / n
-            factor, degrees = _unbiased(sums, ratios(own, independent, inverse).max())
-            covariance = covariance + sign * factor * own
+            products = sums[:, 2:].T @ sums[:, 2:] / n
+            factor, degrees = _unbiased(sums, ratios(products, independent, inverse).max())
+            covariance = covariance + sign * factor * products
             freedom = degrees if not kept else min(freedom, degrees)
             kept.append(Groups(keys, sums, folded))
         values, axes = np.linalg.eigh(covariance)  # a difference can have negative directions
@@ -158,7 +159,7 @@ class Variance:
     def _sums(
         self, scores: Callable[[Array], Array], unit: float, size: int, block: Block
     ) -> tuple[Array, list[Groups]]:
-        found = []
+        parts = []
         for cut in [*cuts(len(block.x), 4 + size)] or [slice(0, 0)]:
             some = block.cut(cut)._replace(start=block.start + cut.start)
             w, counts = some.weights / unit, some.counts
@@ -170,8 +171,8 @@ class Variance:
             moments[-2] = squares.sum(), *weighted[1:].sum(axis=1)
             moments[-1, 0] = squares @ (squares / counts)
             g[0], g[1], g[2:] = w, squares, weighted[1:]
-            found.append((moments, [Groups.of(keys, g.T) for keys in self.keys(some)]))
-        return _add(found)
+            parts.append((moments, [Groups.of(keys, g.T) for keys in self.keys(some)]))
+        return _add(parts)
 
 
 def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Groups]]:
@@ -181,8 +182,8 @@ def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Group
 
 def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
     """Each coordinate's variance over that from independent rows: its design effect."""
-    own, plain = (np.vecdot(inverse @ each, inverse) for each in (covariance, independent))
-    return np.where(plain > 0, own / np.maximum(plain, 1e-300), 1.0)
+    dependent, plain = (np.vecdot(inverse @ each, inverse) for each in (covariance, independent))
+    return np.where(plain > 0, dependent / np.maximum(plain, 1e-300), 1.0)
 
 
 def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
@@ -195,7 +196,7 @@ def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
     pairs = np.maximum(sizes**2 - squares, 0)
     correlation = np.clip((effect - 1) * squares.sum() / max(pairs.sum(), 1e-300), 0, 1)
     variances, shares = squares + correlation * pairs, sizes / sizes.sum()
-    seen = variances * (1 - 2 * shares) + shares**2 * variances.sum()
-    return variances.sum() / seen.sum(), max(
+    expected = variances * (1 - 2 * shares) + shares**2 * variances.sum()
+    return variances.sum() / expected.sum(), max(
         variances.sum() ** 2 / (variances @ variances) - 1, 1.0
     )

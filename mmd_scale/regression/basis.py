@@ -62,16 +62,20 @@ def over_intervals(
     if high is not None and wide.all():
         return _means(low, high, width, degree, derivatives)
     values = at_points(low, width, degree + derivatives)
-    found = Basis(values[:-1], slopes_at_points(values, width)) if derivatives else Basis(values)
+    functions = (
+        Basis(values[:-1], slopes_at_points(values, width)) if derivatives else Basis(values)
+    )
     if high is None or not wide.any():
-        return found
-    found = found._replace(by_high=np.zeros(found.values.shape)) if derivatives else found
-    for whole, own in zip(
-        found, _means(low[wide], high[wide], width, degree, derivatives), strict=True
+        return functions
+    functions = (
+        functions._replace(by_high=np.zeros(functions.values.shape)) if derivatives else functions
+    )
+    for every_row, wide_rows in zip(
+        functions, _means(low[wide], high[wide], width, degree, derivatives), strict=True
     ):
-        if whole is not None:
-            whole[:, wide] = own
-    return found
+        if every_row is not None:
+            every_row[:, wide] = wide_rows
+    return functions
 
 
 def _means(low: Array, high: Array, width: float, degree: int, derivatives: bool) -> Basis:
@@ -83,11 +87,11 @@ def _means(low: Array, high: Array, width: float, degree: int, derivatives: bool
     means[0] = side * inverse_mass * np.subtract(*(ndtr(z * precision**0.5) for z in near[::-1]))
     # Each end's density within the interval, times the basis there.
     ends = np.empty((2, *means.shape))
-    for own, z in zip(ends, (low, high), strict=True):
-        own[0] = np.exp(z * z * (-precision / 2) + math.log(precision / (2 * math.pi)) / 2)
-        own[0] *= inverse_mass
+    for end, z in zip(ends, (low, high), strict=True):
+        end[0] = np.exp(z * z * (-precision / 2) + math.log(precision / (2 * math.pi)) / 2)
+        end[0] *= inverse_mass
         for m in range(degree - (not derivatives)):
-            np.multiply(own[m], z, out=own[m + 1])
+            np.multiply(end[m], z, out=end[m + 1])
     for m in range(degree):
         edges = ends[0, m] - ends[1, m]
         means[m + 1] = (edges + m * means[m - 1] if m else edges) / precision

@@ -36,15 +36,15 @@ class Bulk(NamedTuple):
         (groups, n, d), ordered = x.shape, np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
         continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
-        found = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
+        bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
         for kind in np.unique(continuous, axis=0) if d else ():
             some, used = np.flatnonzero((continuous == kind).all(axis=1)), np.flatnonzero(kind)
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
-                own = robust_scatter(x[some][..., used], by_trimming(len(used)), 0.02)
-                radius = np.where(own.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
-                found.centre[np.ix_(some, used)] = own.mean
-                found.whitening[np.ix_(some, used, used)] = own.whitening / radius[:, None, None]
-        return found
+                scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), 0.02)
+                radius = np.where(scatter.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
+                bulk.centre[np.ix_(some, used)] = scatter.mean
+                bulk.whitening[np.ix_(some, used, used)] = scatter.whitening / radius[:, None, None]
+        return bulk
 
     def squared_radii(self, x: Array) -> Array:
         """Return that of each row of covariates, which is at most 1 inside."""
@@ -83,9 +83,11 @@ def columns(model: Regression) -> Array:
     for each in model.predictors:
         if each.design:
             names = each.design.names or list(map(str, range(each.design.width)))
-            own = each.design.packing.plain if each.design.packing else range(len(names))
-            own = np.setdiff1d(own, [k for smooth in each.design.smooths for k in smooth.columns])
-            places = {names[k]: each.columns.start + k for k in own} | places
+            plain = each.design.packing.plain if each.design.packing else range(len(names))
+            plain = np.setdiff1d(
+                plain, [k for smooth in each.design.smooths for k in smooth.columns]
+            )
+            places = {names[k]: each.columns.start + k for k in plain} | places
     start = model.predictors[-1].columns.stop
     for grouping in model.groupings:  # whose columns are its level, and then those of its slopes
         slopes = [name for side in grouping.sides for name in side.design.names or ()]

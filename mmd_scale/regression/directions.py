@@ -50,22 +50,23 @@ def directions(
     The ``memory`` keeps those of each set of shapes, which other rows of one model often share.
     """
 
-    def of_shapes(own: list[Array]) -> Directions:
-        if (key := (width, np.array(own).tobytes())) not in memory:
-            memory[key] = _of_laws(_laws_of_shape(laws, own), moving, width)
+    def of_shapes(shapes: list[Array]) -> Directions:
+        key = (width, np.array(shapes).tobytes())
+        if key not in memory:
+            memory[key] = _of_laws(_laws_of_shape(laws, shapes), moving, width)
         return memory[key]
 
     coordinates = [np.atleast_2d(each) for each in _shape_coordinates(laws)]
     varying = [k for k, each in enumerate(coordinates) if each.shape[1] > 1]
     shared = [np.broadcast_to(each[:, :1], (groups, 1)) for each in coordinates]
     if not varying:
-        found = of_shapes(shared)
-        return Directions(*(np.moveaxis(each, 0, -1)[..., None] for each in found))
+        by_group = of_shapes(shared)
+        return Directions(*(np.moveaxis(each, 0, -1)[..., None] for each in by_group))
     corners, places, weights = _lattice([coordinates[k] for k in varying], groups)
-    own = [each[corners[0]] for each in shared]
+    at_the_corners = [each[corners[0]] for each in shared]
     for k, corner in zip(varying, corners[1:], strict=True):
-        own[k] = _SPACING * corner[:, None]
-    tables = (np.moveaxis(each, 0, -1) for each in of_shapes(own))
+        at_the_corners[k] = _SPACING * corner[:, None]
+    tables = (np.moveaxis(each, 0, -1) for each in of_shapes(at_the_corners))
     return Directions(
         *(
             sum(table.take(at, axis=2) * weight for at, weight in zip(places, weights, strict=True))  # type: ignore[arg-type]
@@ -80,24 +81,24 @@ def _shape_coordinates(laws: RowLaws) -> list[Any]:
     A location or a scale does not, and is set to 0.
     """
     free = {"loc": 2, "scale": 1, None: 0}[laws.family.moves]
-    found = [*[0.0] * free, *laws.coordinates[free:]]
+    coordinates = [*[0.0] * free, *laws.coordinates[free:]]
     scale = laws.coordinates[1] if laws.family.moves == "loc" else 0.0  # of known errors
-    found.append(0.0 if laws.trials is None else np.log(laws.trials) - scale)
+    coordinates.append(0.0 if laws.trials is None else np.log(laws.trials) - scale)
     for k, limit in enumerate((laws.low, laws.high)):
         if limit is None:
-            found.append(0.0)
+            coordinates.append(0.0)
         elif laws.family.discrete:
-            found.append(np.log(np.maximum(limit, -1) + 2))
+            coordinates.append(np.log(np.maximum(limit, -1) + 2))
         else:
-            found.append(np.clip(laws.limit_scores[k], -_MOST_TRUNCATION, _MOST_TRUNCATION))
-    return found
+            coordinates.append(np.clip(laws.limit_scores[k], -_MOST_TRUNCATION, _MOST_TRUNCATION))
+    return coordinates
 
 
 def _laws_of_shape(like: RowLaws, coordinates: list[Array]) -> RowLaws:
     """Return the laws that have some ``_shape_coordinates``."""
-    *own, trials, low, high = coordinates
+    *parameters, trials, low, high = coordinates
     trials = np.round(np.exp(trials)) if like.family.discrete else np.exp(trials)
-    laws = RowLaws(like.family, own, None if like.trials is None else trials)
+    laws = RowLaws(like.family, parameters, None if like.trials is None else trials)
 
     def limit(coordinate: Array) -> Array:
         return (
@@ -130,15 +131,19 @@ def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array],
     corners = np.array(list(itertools.product((0, 1), repeat=len(coordinates))))
     offsets = corners @ side ** np.arange(len(coordinates))[::-1]
     points, places = np.unique(cells + offsets[:, None], return_inverse=True)
-    found = np.array(np.unravel_index(points, (groups, *[side] * len(coordinates))))
-    found[1:] -= round(_REACH / _SPACING)
+    lattice = np.array(np.unravel_index(points, (groups, *[side] * len(coordinates))))
+    lattice[1:] -= round(_REACH / _SPACING)
     weights = [
         np.prod(
             [share if up else 1 - share for share, up in zip(shares, corner, strict=True)], axis=0
         )
         for corner in corners
     ]
-    return found, [each[codes].reshape(shape) for each in places.reshape(len(corners), -1)], weights
+    return (
+        lattice,
+        [each[codes].reshape(shape) for each in places.reshape(len(corners), -1)],
+        weights,
+    )
 
 
 def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:

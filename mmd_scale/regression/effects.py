@@ -71,17 +71,17 @@ class Membership(NamedTuple):
 
     def times(self, values: Array) -> Array:
         """Return each row's covariates times its level's values, and 0 for a new level."""
-        own = values.take(self.levels, axis=0)
-        found = np.einsum("rq,rq...->r...", self.covariates, own)
-        found[self.new] *= 0
-        return found
+        row_values = values.take(self.levels, axis=0)
+        products = np.einsum("rq,rq...->r...", self.covariates, row_values)
+        products[self.new] *= 0
+        return products
 
     def variance(self, by_level: Array, of_new: Array | None = None) -> Array:
         """Return the variance of each row's sum of effects, from each level's covariance."""
-        own = by_level.take(self.levels, axis=0)
+        row_covariances = by_level.take(self.levels, axis=0)
         if of_new is not None:
-            own[self.new] = of_new
-        return np.einsum("ra,rab,rb->r", self.covariates, own, self.covariates)
+            row_covariances[self.new] = of_new
+        return np.einsum("ra,rab,rb->r", self.covariates, row_covariances, self.covariates)
 
 
 def memberships(groupings: Sequence[Grouping], columns: Array) -> list[Membership]:
@@ -111,12 +111,12 @@ def covariances(groupings: Sequence[Grouping], values: Mapping[str, Array]) -> l
 
     An absorbed factor has None.
     """
-    found: list[Array | None] = []
+    by_factor: list[Array | None] = []
     deviations = iter(values["sd"].T if "sd" in values else ())
     correlations = iter(values["correlation"].T if "correlation" in values else ())
     for grouping in groupings:
         if grouping.absorbed:
-            found.append(None)
+            by_factor.append(None)
             continue
         scales: Array = np.column_stack([next(deviations) for _ in grouping.terms])
         matrices = np.tile(np.eye(scales.shape[1]), (len(scales), 1, 1))
@@ -124,8 +124,8 @@ def covariances(groupings: Sequence[Grouping], values: Mapping[str, Array]) -> l
             matrices[:, a, b] = matrices[:, b, a] = next(correlations)
         sizes, axes = np.linalg.eigh(matrices)  # three correlations may not fit together
         matrices = axes * np.maximum(sizes, 0)[:, None] @ axes.mT
-        found.append(matrices * scales[:, None] * scales[..., None])
-    return found
+        by_factor.append(matrices * scales[:, None] * scales[..., None])
+    return by_factor
 
 
 def spreads_of(effects: Sequence[Effects]) -> list[Spread]:

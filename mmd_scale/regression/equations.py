@@ -49,7 +49,8 @@ class Equations:
 
     @cached_property
     def rows(self) -> Split:
-        check_given(rows := self.model.split(self.block.x))
+        rows = self.model.split(self.block.x)
+        check_given(rows)
         return rows
 
     @cached_property
@@ -70,7 +71,8 @@ class Equations:
     def bulk_covariates(self) -> Array:
         """Those that are not packed, in standard units."""
         x, places, units = self.block.x, self.model.bulk_columns, self.model.units
-        if not (packing := self.model.design.packing) or x.shape[-1] == self.model.d:
+        packing = self.model.design.packing
+        if not packing or x.shape[-1] == self.model.d:
             in_a_row = (places == 1 + np.arange(len(places))).all()
             return x[..., 1 : 1 + len(places)] if in_a_row else x[..., places]
         within = 1 + np.searchsorted(packing.plain, places - 1)
@@ -183,8 +185,8 @@ class Equations:
     def _designs(self) -> list[Any]:
         """The covariates of each moving predictor, and none for the closeness."""
         pairs = zip(self.rows.covariates, self.model.moving, strict=True)
-        own = [x for x, moving in pairs if moving.any()] + [self.block.x[..., :0]]
-        return [x[None] if isinstance(x, np.ndarray) and x.ndim == 2 else x for x in own]
+        designs = [x for x, moving in pairs if moving.any()] + [self.block.x[..., :0]]
+        return [x[None] if isinstance(x, np.ndarray) and x.ndim == 2 else x for x in designs]
 
     @cached_property
     def _chosen(self) -> tuple[Array, Array]:
@@ -209,7 +211,7 @@ class Equations:
         """
         places, steps = self._chosen
         pairs = zip(self._designs, entries, strict=False)
-        found = np.block(
+        blocks = np.block(
             [
                 [_gram(x, *pair) for pair in zip(self._designs, row, strict=False)]
                 for x, row in pairs
@@ -219,7 +221,7 @@ class Equations:
             slice(None if count == len(self._designs) else -1)
             for count in (len(entries), len(entries[0]))
         )
-        return found[:, places[left]][..., places[right]] * outer(steps[:, left], steps[:, right])
+        return blocks[:, places[left]][..., places[right]] * outer(steps[:, left], steps[:, right])
 
     def by_level(self, members: Any, entries: Array) -> Array:
         """Return a sparse matrix (any, rows) times the rows' entries for each predictor, in theta.
@@ -229,10 +231,10 @@ class Equations:
         places, steps = self._chosen
         parts = []
         for x, entry in zip(self._designs, entries, strict=False):
-            own = members.copy()
-            own.data *= np.repeat(entry[0], np.diff(own.indptr))
-            product = own @ (x[0] if x.ndim == 3 else x)
-            parts += [own.sum(axis=1), product if x.ndim == 3 else product.toarray()]
+            weighted = members.copy()
+            weighted.data *= np.repeat(entry[0], np.diff(weighted.indptr))
+            product = weighted @ (x[0] if x.ndim == 3 else x)
+            parts += [weighted.sum(axis=1), product if x.ndim == 3 else product.toarray()]
         return np.column_stack(parts)[:, places[:-1]] * steps[0, :-1]
 
     def sums(self, terms: RowTerms) -> Sums:
@@ -254,10 +256,10 @@ class Equations:
         """Return matrices (groups, any, p + 1) times each row's scores, as (groups, rows, any)."""
         places, steps = self._chosen
         ends = np.cumsum([1 + x.shape[-1] for x in self._designs])
-        whole = np.zeros((len(matrices), ends[-1], matrices.shape[1]))
-        whole[:, places] = matrices.mT * steps[..., None]
-        parts = zip(self._designs, lines, np.split(whole, ends[:-1], axis=1), strict=True)
-        return sum(_times(x, own) * line[..., None] for x, line, own in parts)  # type: ignore[return-value]
+        padded = np.zeros((len(matrices), ends[-1], matrices.shape[1]))
+        padded[:, places] = matrices.mT * steps[..., None]
+        parts = zip(self._designs, lines, np.split(padded, ends[:-1], axis=1), strict=True)
+        return sum(_times(x, matrix) * line[..., None] for x, line, matrix in parts)  # type: ignore[return-value]
 
     def variances(self, information: Array) -> Array:
         """Return the variance of each row's moving predictors, from theta's ``information``."""
@@ -300,8 +302,8 @@ def chain_rule(model: ScoresRegression, equations: Equations, theta: Array) -> E
 
 def _total(x: Any, line: Array) -> Array:
     """Return the sums of a line (groups, rows) times 1 and times each covariate."""
-    own = (line[:, None] @ x)[:, 0] if x.ndim == 3 else line @ x
-    return np.concatenate([line.sum(axis=1, keepdims=True), own], axis=1)
+    by_covariate = (line[:, None] @ x)[:, 0] if x.ndim == 3 else line @ x
+    return np.concatenate([line.sum(axis=1, keepdims=True), by_covariate], axis=1)
 
 
 def _gram(x: Any, z: Any, weights: Array) -> Array:
@@ -333,6 +335,9 @@ def _quadratic(x: Any, matrices: Array) -> Array:
     if not x.shape[-1]:
         return matrices[:, 0]
     if x.ndim == 3:
-        return (moved := _times(x, matrices))[..., 0] + np.vecdot(moved[..., 1:], x)
+        moved = _times(x, matrices)
+        return moved[..., 0] + np.vecdot(moved[..., 1:], x)
     parts = ((x[cut], _times(x[cut], matrices)[0]) for cut in cuts(*x.shape))
-    return np.hstack([own[:, 0] + (some * own[:, 1:]).sum(axis=1) for some, own in parts])[None]
+    return np.hstack(
+        [moved_rows[:, 0] + (some * moved_rows[:, 1:]).sum(axis=1) for some, moved_rows in parts]
+    )[None]

@@ -48,11 +48,13 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
     for _ in range(_ROUNDS):
         # The triangle of a QR decomposition has the design's singular values, and is small.
         _, sizes, axes = np.linalg.svd(np.linalg.qr(_levelled(designer(rows.subsample)), "r"))
-        null = axes[lacking := sizes < 1e-6 * sizes[..., :1]]
+        lacking = sizes < 1e-6 * sizes[..., :1]
+        null = axes[lacking]
         if not len(null):
             return rows
         test = functools.partial(_off_the_plane, designer, null)
-        if (more := _with_witnesses(rows, test)) is None:
+        more = _with_witnesses(rows, test)
+        if more is None:
             break
         rows = more
     involved = np.flatnonzero(np.abs(null).max(axis=0) > 1e-4)
@@ -76,12 +78,13 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[f
         if counts and np.linalg.matrix_rank(signed[positive]) == signed.shape[1]:
             return rows
         limits = np.vstack([-signed, signed[positive & counts]])
-        found = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
-        if not found.success or -found.fun < 1e-4:
+        solution = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
+        if not solution.success or -solution.fun < 1e-4:
             return rows
-        test = functools.partial(_on_the_wrong_side, designer, found.x, counts)
-        if (more := _with_witnesses(rows, test)) is None:
-            involved = [name for name, v in zip(names, found.x, strict=True) if abs(v) > 1e-3]
+        test = functools.partial(_on_the_wrong_side, designer, solution.x, counts)
+        more = _with_witnesses(rows, test)
+        if more is None:
+            involved = [name for name, v in zip(names, solution.x, strict=True) if abs(v) > 1e-3]
             raise Separated(
                 f"separation: {', '.join(involved)} predict{'s' * (len(involved) == 1)} some "
                 "responses perfectly, so a coefficient is infinite. "
@@ -114,8 +117,12 @@ def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
     if rows.all_sampled:
         return None
     look = functools.partial(_first, test)
-    found = rows.reduce(look, "check-design", lambda each: look(Block(np.concatenate(each))))
-    return replace(rows, subsample=np.concatenate([found, rows.subsample])) if len(found) else None
+    witnesses = rows.reduce(look, "check-design", lambda each: look(Block(np.concatenate(each))))
+    return (
+        replace(rows, subsample=np.concatenate([witnesses, rows.subsample]))
+        if len(witnesses)
+        else None
+    )
 
 
 def _first(test: Callable[[Array], Array], block: Block) -> Array:

@@ -92,7 +92,8 @@ def linked_responses(model: Regression, rows: Split) -> Array:
     """Return the responses on the scale of the first predictor."""
     with np.errstate(all="ignore"):
         z = model.family.linked(rows.y, rows.trials)
-        if link := model.specification.link:
+        link = model.specification.link
+        if link:
             return link.apply(model.family.response_link.inverse(z))
     return z
 
@@ -141,11 +142,11 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
         else functools.partial(high_breakdown, rng=rng, effort=effort)
     )
     if sparse.issparse(design):
-        found = by_levels(design[:, free], rest, dense)
+        coefficients_found = by_levels(design[:, free], rest, dense)
     else:
-        found = dense(design[..., free], rest)
-    starts = np.repeat(held, found.shape[-2], axis=-2)
-    starts[..., free] = found
+        coefficients_found = dense(design[..., free], rest)
+    starts = np.repeat(held, coefficients_found.shape[-2], axis=-2)
+    starts[..., free] = coefficients_found
     return starts
 
 

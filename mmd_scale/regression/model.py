@@ -70,12 +70,15 @@ class Specification:
     def penalties(self) -> list[str]:
         """What it has of the terms whose effects are not plain coefficients."""
         designs = (each for each in (self.design, *self.others.values()) if each)
-        found = ["absorb" if each.absorbed else "random effects" for each in self.groupings]
-        return found + ["a smooth"] * any(each.smooths for each in designs)
+        kinds = ["absorb" if each.absorbed else "random effects" for each in self.groupings]
+        return kinds + ["a smooth"] * any(each.smooths for each in designs)
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return (*self.family.parts, *[ZERO] * (bool(self.zeros) and not self.family.implies_zeros))
+        return (
+            *self.family.parts,
+            *([ZERO] if bool(self.zeros) and not self.family.implies_zeros else []),
+        )
 
 
 class Predictor(NamedTuple):
@@ -152,25 +155,27 @@ class Regression(Model):
         self.moving: list[Any] = self._moving()
         #: Those of them that the rows alone must determine, since they have no penalty.
         self.unpenalised = [moving.copy() for moving in self.moving]
-        for each, own in zip(self.predictors, self.unpenalised, strict=True):
+        for each, unpenalised in zip(self.predictors, self.unpenalised, strict=True):
             for smooth in each.design.smooths if each.design else ():
-                own[1 + smooth.penalised] = False
+                unpenalised[1 + smooth.penalised] = False
         # A plain law is fitted by maximum likelihood, but the mean of studies by REML.
         by_reml = not self.plain or SE in self.tail
         self.coefficients = int(self.unpenalised[0].sum()) if by_reml else 0
         self.slopes, self.binary = int(self.moving[0][1:].sum()), self.family.categorical
 
     def _predictors(self) -> list[Predictor]:
-        found, start, own = list[Predictor](), 1, self.specification
-        for k, part in enumerate(own.parts):
-            design = own.others.get(part.name) if k else own.design
-            prefix, link = (f"{part.name}_", part.link) if k else ("", own.link or part.link)
-            if own.family.name == "multinomial":  # whose first class is like any other
+        predictors, start, specification = list[Predictor](), 1, self.specification
+        for k, part in enumerate(specification.parts):
+            design = specification.others.get(part.name) if k else specification.design
+            prefix, link = (
+                (f"{part.name}_", part.link) if k else ("", specification.link or part.link)
+            )
+            if specification.family.name == "multinomial":  # whose first class is like any other
                 prefix = f"{part.name}_"
             names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
             columns = slice(start, start := start + (design.width if design else 0))
-            found.append(Predictor(link, *names, design, columns))
-        return found
+            predictors.append(Predictor(link, *names, design, columns))
+        return predictors
 
     def _moving(self) -> list[Array]:
         flags = {p.name: p.moving for p in self.space.parameters}
@@ -181,18 +186,19 @@ class Regression(Model):
 
     def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
         """Return the coefficients that are fixed one by one, NaN for the others; and the rest."""
-        own = [p.name for p in self._law_parameters()]
-        own += [name for p in self.predictors for name in (p.intercept, p.coef) if name]
-        rest = {key: value for key, value in fixed.items() if key in own}
-        single = {key: value for key, value in fixed.items() if key not in own}
+        names = [p.name for p in self._law_parameters()]
+        names += [name for p in self.predictors for name in (p.intercept, p.coef) if name]
+        rest = {key: value for key, value in fixed.items() if key in names}
+        single = {key: value for key, value in fixed.items() if key not in names}
         known = {p.coef: np.full(len(p.labels), np.nan) for p in self.predictors if p.coef}
         places = {label: (p.coef, k) for p in self.predictors for k, label in enumerate(p.labels)}
         for name in known:
             if isinstance(rest.get(name), Mapping):
                 single |= {f"{name}[{key}]": value for key, value in rest.pop(name).items()}
         for key, value in single.items():
-            if not (place := places.get(key) or places.get(f"coef[{key}]")):
-                listed = [*dict.fromkeys(own), *places]
+            place = places.get(key) or places.get(f"coef[{key}]")
+            if not place:
+                listed = [*dict.fromkeys(names), *places]
                 raise ValueError(
                     f"fixed names the unknown parameter {key!r}{nearest(key, listed)}; "
                     f"the {self.name} model has {', '.join(listed[:30])}"
@@ -201,21 +207,26 @@ class Regression(Model):
                 raise ValueError(f"fixed names both {place[0]!r} and {key!r}: give one")
             if value is not None:
                 known[place[0]][place[1]] = Parameter(key).hold(value).held
-        whole = {name: each for name, each in known.items() if not np.isnan(each).any()}
-        return known, whole | rest
+        wholly_fixed = {name: each for name, each in known.items() if not np.isnan(each).any()}
+        return known, wholly_fixed | rest
 
     @property
     def title(self) -> str:
-        words = {"hurdle": "hurdle ", "inflated": "zero-inflated "}
-        seen = {*self.tail, *self.specification.constants}
-        title = "censored " * bool(seen & {CENSORED, CENSORED_TO})
-        title += "truncated " * bool(seen & {LOW, HIGH}) + words.get(
-            self.specification.zeros or "", ""
-        )
-        link = f" with the {link.name} link" if (link := self.specification.link) else ""
-        title += "multilevel " * any(not each.absorbed for each in self.groupings)
-        errors = " with known errors" * (SE in self.tail)
-        return f"{title}{self.name}{' regression' * (not self.plain)}{link}{errors}"
+        specification = self.specification
+        given = {*self.tail, *specification.constants}
+        words = {
+            "censored": given & {CENSORED, CENSORED_TO},
+            "truncated": given & {LOW, HIGH},
+            "hurdle": specification.zeros == "hurdle",
+            "zero-inflated": specification.zeros == "inflated",
+            "multilevel": any(not each.absorbed for each in self.groupings),
+            self.name: True,
+            "regression": not self.plain,
+        }
+        title = " ".join(word for word, applies in words.items() if applies)
+        if specification.link:
+            title += f" with the {specification.link.name} link"
+        return f"{title} with known errors" if SE in self.tail else title
 
     @property
     def bandwidth(self) -> Array:
@@ -234,20 +245,20 @@ class Regression(Model):
         return [Parameter(name) for name in defaults if name not in names]
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        found, stacked = self._law_parameters(), units.centre.ndim > 1
+        parameters, stacked = self._law_parameters(), units.centre.ndim > 1
         for each, *placing in zip(self.predictors, self.origins.T, self.steps.T, strict=True):
-            origin, step = (own if stacked else own[0] for own in placing)
+            origin, step = (by_group if stacked else by_group[0] for by_group in placing)
             if each.design:
-                found += self._linear_parameters(each, units, origin, step)
+                parameters += self._linear_parameters(each, units, origin, step)
             elif each.link == LOG:
-                found.append(Parameter(each.intercept, lower=0.0, unit=np.exp(origin)))
+                parameters.append(Parameter(each.intercept, lower=0.0, unit=np.exp(origin)))
             else:
                 width = self.prior_width if self.binary and each.link == IDENTITY else None
-                found.append(
+                parameters.append(
                     Parameter(each.intercept, (), *each.link[3:], origin, step, width=width)
                 )
         order = {"loc": 1, "scale": 2, "zero": 3}  # SciPy's, after the shapes
-        return sorted(found, key=lambda p: order.get(p.name, 0)) if self.plain else found
+        return sorted(parameters, key=lambda p: order.get(p.name, 0)) if self.plain else parameters
 
     def _linear_parameters(
         self, predictor: Predictor, units: Standardization, origin: Any, step: Any
@@ -262,7 +273,8 @@ class Regression(Model):
             dims=(predictor.coef.removesuffix("coef") + "covariate",),
             labels=None if first or not predictor.design else predictor.design.names,
         )
-        if (moving := np.isnan(known)).any() and not moving.all():
+        moving = np.isnan(known)
+        if moving.any() and not moving.all():
             coef = Coefficients(**vars(coef), known=coef.from_user(known))
         centring = (centre / spread)[..., moving] if centre.any() else None
         details = {"width": self.prior_width, "centring": centring}
@@ -281,7 +293,7 @@ class Regression(Model):
         if not self.plain:
             table = data if self.design.formula else covariates
             others = (each.design.covariates(table) for each in self.predictors[1:] if each.design)
-            levels = (own for each in self.groupings for own in each.encoded(table))
+            levels = (columns for each in self.groupings for columns in each.encoded(table))
             return [*self.design.columns(data, covariates, self._labels), *others, *levels]
         if covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
@@ -309,8 +321,8 @@ class Regression(Model):
             units = [(centre[p.columns], self.units.bandwidth[p.columns]) for p in self.predictors]
             y, covariates[0] = y - centre[0], packing.sparse(x, *units[0])
             for k, each in enumerate(self.predictors[1:], 1):
-                own = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
-                covariates[k] = (own - units[k][0]) / units[k][1]
+                block = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
+                covariates[k] = (block - units[k][0]) / units[k][1]
         columns = np.moveaxis(x[..., x.shape[-1] - len(self.tail) :], -1, 0)
         given = {**self.specification.constants, **dict(zip(self.tail, columns, strict=True))}
         for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
@@ -318,8 +330,8 @@ class Regression(Model):
         if not self.groupings:
             return Split(y, covariates, given)
         end = x.shape[-1] - len(self.tail)
-        own = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
-        members = memberships(self.groupings, own)
+        block = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
+        members = memberships(self.groupings, block)
         for rows, effects in zip(members, self.effects, strict=False):
             given[OFFSET] = given.get(OFFSET, 0.0) + rows.times(effects.values)
         return Split(y, covariates, given, members)
@@ -328,41 +340,47 @@ class Regression(Model):
         """Return which rows are in no level that the fit has found to be an outlier."""
         pairs = zip(rows.members, self.effects, strict=False)
         return np.all(
-            [~(each.outlier_scores[own.levels] > OUTLYING) | own.new for own, each in pairs], axis=0
+            [
+                ~(each.outlier_scores[members.levels] > OUTLYING) | members.new
+                for members, each in pairs
+            ],
+            axis=0,
         )
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
         """Return each predictor, of shape (thetas, rows or 1), less any shift of the response."""
-        values, found = self.space.decode(thetas), []
+        values, etas = self.space.decode(thetas), []
         for k, (each, x) in enumerate(zip(self.predictors, rows.covariates, strict=True)):
-            own, origin = values[each.intercept][:, None], self.origins[:, [k]]
+            predictor, origin = values[each.intercept][:, None], self.origins[:, [k]]
             if not each.design:
-                own = each.link.apply(own)
+                predictor = each.link.apply(predictor)
             elif each.design.width:
                 coef = values[each.coef]
-                own = own + (times_vector(x, coef) if x.ndim == 3 else coef @ x.T)
-            found.append(origin - (not k) * self.units.centre[..., :1] + self.steps[:, [k]] * own)
-        return [found[0] + rows.offset, *found[1:]]
+                predictor = predictor + (times_vector(x, coef) if x.ndim == 3 else coef @ x.T)
+            etas.append(
+                origin - (not k) * self.units.centre[..., :1] + self.steps[:, [k]] * predictor
+            )
+        return [etas[0] + rows.offset, *etas[1:]]
 
     def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
         """Return each predictor from values by name, for rows that are in the user's units."""
-        found = [
+        etas = [
             values[each.intercept] + x @ values[each.coef]
             if each.design
             else each.link.apply(values[each.intercept])
             for each, x in zip(self.predictors, rows.covariates, strict=True)
         ]
-        return [found[0] + rows.offset, *found[1:]]
+        return [etas[0] + rows.offset, *etas[1:]]
 
     def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
         """Return that of each row's predictors from that of all entries, as (rows, k, k)."""
         designs, size = [], len(rows.y)
         for each, x in zip(self.predictors, rows.covariates, strict=True):
-            own = np.c_[np.ones(size), x if isinstance(x, np.ndarray) else x.toarray()]
+            design = np.c_[np.ones(size), x if isinstance(x, np.ndarray) else x.toarray()]
             if not each.design:  # whose entry is not on the link's scale
                 eta = each.link.apply(values[each.intercept])
-                own *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
-            designs.append(own)
+                design *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
+            designs.append(design)
         variance = np.zeros(size)
         for members, effects in zip(rows.members, self.effects, strict=True):
             designs[0] = designs[0] - members.times(effects.loadings)
@@ -370,14 +388,17 @@ class Regression(Model):
         ends = np.cumsum([0, *(x.shape[1] for x in designs)])
         places, known = list(map(slice, ends, ends[1:])), np.nan_to_num(covariance)
         pairs = list(zip(designs, places, strict=True))
-        found = np.array([[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]).T
-        found[:, 0, 0] += variance
-        return found
+        covariances = np.array(
+            [[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]
+        ).T
+        covariances[:, 0, 0] += variance
+        return covariances
 
     def laws_at(self, etas: Sequence[Any], rows: Split) -> RowLaws:
         """Return the rows' laws at some values of the predictors."""
         first, low = etas[0], rows.given.get(LOW)
-        if link := self.specification.link:
+        link = self.specification.link
+        if link:
             with np.errstate(all="ignore"):
                 first = self.family.parts[0].link.apply(link.inverse(first))
         if low is not None and self.family.discrete:
@@ -437,14 +458,14 @@ class Regression(Model):
         return self.family.discrete
 
     def state(self) -> dict[str, Any]:
-        own = self.specification
+        specification = self.specification
         return family_state(self.family) | {
-            "design": own.design and design_state(own.design),
-            "others": {name: design_state(design) for name, design in own.others.items()},
-            "link": own.link and own.link.name,
-            "zeros": own.zeros,
-            "tail": list(own.tail),
-            "constants": dict(own.constants),
+            "design": specification.design and design_state(specification.design),
+            "others": {name: design_state(design) for name, design in specification.others.items()},
+            "link": specification.link and specification.link.name,
+            "zeros": specification.zeros,
+            "tail": list(specification.tail),
+            "constants": dict(specification.constants),
             "metric": self.metric,
             "groupings": [each.state() for each in self.groupings],
             "effects": [[array.tolist() for array in each] for each in self.effects],

@@ -59,7 +59,8 @@ def check_responses(model: Regression, rows: Split) -> None:
     """Refuse a sample of rows, in the user's units, that contradicts the model or its options."""
     check_given(rows)
     exact = seen_exactly(rows) & np.isfinite(rows.y)
-    if np.all(sides := rows.given.get(CENSORED, 0)) and np.ptp(sides) == 0:
+    sides = rows.given.get(CENSORED, 0)
+    if np.all(sides) and np.ptp(sides) == 0:
         raise Refusal("every row is censored on one side, so the data sets no bound on the law")
     zero = (rows.y == 0) & exact
     if model.specification.zeros:
@@ -69,8 +70,9 @@ def check_responses(model: Regression, rows: Split) -> None:
             raise Refusal("zeros is for responses of which some are exactly 0, and none is")
     judged = exact & ~(zero & bool(model.specification.zeros))
     inside = model.family.inside(rows.y, rows.trials)
-    if (outside := (judged & ~inside).sum(axis=-1) >= np.maximum(judged.sum(axis=-1) / 2, 1)).any():
-        advice = ". Many are exactly 0, for which give zeros='hurdle'" * bool(zero.mean() > 0.25)
+    outside = (judged & ~inside).sum(axis=-1) >= np.maximum(judged.sum(axis=-1) / 2, 1)
+    if outside.any():
+        advice = ". Many are exactly 0, for which give zeros='hurdle'" if zero.mean() > 0.25 else ""
         raise Refusal(
             f"the {model.name} model is for responses that are {model.family.support}, and most "
             f"of data is not{advice}",
@@ -180,7 +182,9 @@ def widening_by_effects(model: Regression, theta: Array, rows: Split, known: boo
     That of the levels that are ``known`` to the fit may be left out.
     """
     pairs = zip(rows.members, model.effects, strict=True)
-    variance = sum(own.variance(known * each.variances, each.covariance) for own, each in pairs)
+    variance = sum(
+        members.variance(known * each.variances, each.covariance) for members, each in pairs
+    )
     first, *others = model.etas(theta[None], rows)
     below, at, above = (
         model.laws_at([first + side * np.sqrt(np.abs(variance)), *others], rows).nonzero

@@ -45,18 +45,23 @@ def notes(rows: Rows, model: Regression) -> list[Note]:
     """Return what the design alone shows. Stacked groups with notes of their own are refused."""
     if model.metric == "scores":  # whose errors allow for few rows, in all or in a level
         return []
-    if found := thin_designs.few_rows(rows, model):
+    few_rows = thin_designs.few_rows(rows, model)
+    if few_rows:
         rare = []
     else:
         rare = thin_designs.rare_levels(rows, model, _names(model, model.predictors[0]))
-    if rows.stacked and (own := np.isin(np.arange(len(rows.samples)), [k for k, _ in rare])).any():
-        raise Refusal("some groups have rare levels", groups=own)
-    return found + [each for _, each in rare]
+    if (
+        rows.stacked
+        and (has_rare_levels := np.isin(np.arange(len(rows.samples)), [k for k, _ in rare])).any()
+    ):
+        raise Refusal("some groups have rare levels", groups=has_rare_levels)
+    return few_rows + [each for _, each in rare]
 
 
 def _with_every_level(rows: Rows) -> Rows:
     """A packed factor's rarer levels join the subsample from the pilot, which spares passes."""
-    if not (packing := rows.cleaner.packing) or rows.pilot is None or rows.all_sampled:
+    packing = rows.cleaner.packing
+    if not packing or rows.pilot is None or rows.all_sampled:
         return rows
     x = packing.sparse(rows.pilot.x, np.zeros(packing.width), np.ones(packing.width)).tocsc()
     x.eliminate_zeros()
@@ -71,14 +76,18 @@ def _with_every_level(rows: Rows) -> Rows:
 
 def _names(model: Regression, predictor: Predictor) -> list[str]:
     """Return what messages call a predictor's covariates."""
-    design, of = predictor.design, f" of {predictor.coef}" * (predictor is not model.predictors[0])
+    design, of = (
+        predictor.design,
+        (f" of {predictor.coef}" if predictor is not model.predictors[0] else ""),
+    )
     if not design or not design.names:
         return [f"column {k}" for k in range(len(predictor.labels))]
     return [f"{name!r}{of}" for name in design.names]
 
 
 def _checked(rows: Rows, model: Regression) -> Rows:
-    if rows.count <= (size := sum(int(each.sum()) for each in model.unpenalised)):
+    size = sum(int(each.sum()) for each in model.unpenalised)
+    if rows.count <= size:
         raise identification.Redundant(
             f"too few rows: there are {rows.count}, and a regression needs more than its "
             f"{size} parameters",
@@ -92,14 +101,14 @@ def _checked(rows: Rows, model: Regression) -> Rows:
         value = sample[flat[:, 0].argmax(), 0, 0]
         raise Refusal(f"data is constant: every response is {value:g}", "constant", flat[:, 0])
     for each, moving in zip(model.predictors, model.unpenalised, strict=True):
-        if moving[0] and (own := flat[:, each.columns] & moving[1:]).any():
-            column = int(own.any(axis=0).argmax())
+        if moving[0] and (constant := flat[:, each.columns] & moving[1:]).any():
+            column = int(constant.any(axis=0).argmax())
             raise identification.Redundant(
                 f"the covariate {_names(model, each)[column]} is constant, so it cannot be told "
                 "from the intercept, which is always added. Leave it out",
                 column,
                 "constant",
-                own.any(axis=1),
+                constant.any(axis=1),
             )
     check_responses(model, model.split(rows.subsample))
     return rows
@@ -107,14 +116,18 @@ def _checked(rows: Rows, model: Regression) -> Rows:
 
 def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Standardization:
     """Covariates are centred only if the intercept and the coefficients can make up for it."""
-    own = ..., slice(1, model.predictors[-1].columns.stop)
-    x, centred = rows.subsample[own], np.concatenate([each[1:] & each[0] for each in model.moving])
-    if packing := model.design.packing:  # which keeps its zeros
+    covariates = ..., slice(1, model.predictors[-1].columns.stop)
+    x, centred = (
+        rows.subsample[covariates],
+        np.concatenate([each[1:] & each[0] for each in model.moving]),
+    )
+    packing = model.design.packing
+    if packing:  # which keeps its zeros
         centred[: model.width] &= np.isin(np.arange(model.width), packing.plain)
     ones = np.ones((*x.shape[:-2], rows.d))
     centre, spread = 0 * ones, ones.copy()
-    centre[own] = np.median(x, axis=-2) * centred
-    spread[own] = _widths(x.mT, robust_sigma(x, centre[own]))
+    centre[covariates] = np.median(x, axis=-2) * centred
+    spread[covariates] = _widths(x.mT, robust_sigma(x, centre[covariates]))
     return Standardization(centre, spread, ones, ones, kernel, rows.count, seed)
 
 

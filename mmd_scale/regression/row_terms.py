@@ -226,9 +226,9 @@ class Comparison:
             values, *ends = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1)
             slopes = np.zeros((len(polynomials), len(self._moving), *self._shape))
             for end, by_end in enumerate(each for each in ends if each is not None):
-                own = np.tensordot(polynomials, by_end, 1)
+                combined = np.tensordot(polynomials, by_end, 1)
                 for k, falls in enumerate(self._falls):
-                    slopes[:, k] += own * falls[end] * self._factors[k]
+                    slopes[:, k] += combined * falls[end] * self._factors[k]
         return np.tensordot(polynomials, values, 1), np.nan_to_num(slopes)
 
     def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
@@ -247,11 +247,12 @@ class Comparison:
         information = np.zeros((size, size, *self._shape))
         for end, by_end in enumerate(each for each in functions[1:] if each is not None):
             assert slopes is not None
-            own = combined(by_end)
+            at_the_end = combined(by_end)
             for k, falls in enumerate(self._falls):
-                slopes[:, k] += own * falls[end]
+                slopes[:, k] += at_the_end * falls[end]
         np.multiply(expected, lines[-1], out=information[:count, :count])
-        if not np.all(exact := seen_exactly(self.rows)):
+        exact = seen_exactly(self.rows)
+        if not np.all(exact):
             information = np.where(exact, information, lines[:-1, None] * lines[:-1])
         return RowTerms(lines, slopes, information)
 
@@ -294,8 +295,8 @@ def _combined(polynomials: Array, size: int, functions: Array) -> Array:
     """Return each polynomial's sum of the basis's functions, 0 up to ``size``, then the first."""
     out = np.zeros((size + 1, *functions.shape[1:]))
     if polynomials.shape[-1] == 1:
-        own = out[: len(polynomials)].swapaxes(0, 1)
-        np.matmul(np.moveaxis(polynomials[..., 0], 2, 0), functions.swapaxes(0, 1), out=own)
+        view = out[: len(polynomials)].swapaxes(0, 1)
+        np.matmul(np.moveaxis(polynomials[..., 0], 2, 0), functions.swapaxes(0, 1), out=view)
     else:
         np.einsum("kmgr,mgr->kgr", polynomials, functions, out=out[: len(polynomials)])
     out[-1] = functions[0]

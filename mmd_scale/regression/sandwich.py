@@ -50,8 +50,8 @@ class Pooled(NamedTuple):
         dispersions = np.ones(leverages.shape[:2])
         with np.errstate(all="ignore"):
             for weights in (equations.weights, equations.weights * leverages**2):
-                seen, left = ((weights * each).sum(axis=2) for each in (squares, expected))
-                dispersions = np.fmax(dispersions, np.where(left > 0, seen / left, 1.0))
+                observed, left = ((weights * each).sum(axis=2) for each in (squares, expected))
+                dispersions = np.fmax(dispersions, np.where(left > 0, observed / left, 1.0))
             if rung.flat and equations.model.continuous and leverages[0].max() > _SLIGHT:
                 sizes, masses = (
                     np.sqrt(squares[0] / expected[0]),

@@ -165,8 +165,8 @@ class ScoresRegression(Regression):
             )
             owners[each.intercept] = owners[each.coef] = k
             start += len(moving) * moving.any()
-        own = np.concatenate([places[p.name] for p, _ in self.space.free])
-        return np.array([owners[name] for name in self.space.labels]), own
+        theta_places = np.concatenate([places[p.name] for p, _ in self.space.free])
+        return np.array([owners[name] for name in self.space.labels]), theta_places
 
     @property
     def predictor_places(self) -> Array:
@@ -194,10 +194,10 @@ class ScoresRegression(Regression):
 
     def arrays(self) -> dict[str, Any]:
         assert self.fixed_point
-        own = {"origins": self.origins, "steps": self.steps, "doubts": self.doubts}
-        own["smoothness"] = self.smoothness  # type: ignore[assignment]
-        own["attachment"] = self.attachment  # type: ignore[assignment]
-        return own | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
+        arrays = {"origins": self.origins, "steps": self.steps, "doubts": self.doubts}
+        arrays["smoothness"] = self.smoothness  # type: ignore[assignment]
+        arrays["attachment"] = self.attachment  # type: ignore[assignment]
+        return arrays | {"bulk": list(self.bulk), "fixed_point": list(self.fixed_point)}
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
         """Return the model as it was when it gave its ``state`` and its ``arrays``."""

@@ -102,36 +102,37 @@ def matched_constants(
     """
     family, rows = model.family, model.split(sample)
     count, fits = (len(sample) if model.stacked else 1), lines.coefficients.shape[-2]
-    found = np.zeros((count, fits, len(model.predictors)))
+    constants = np.zeros((count, fits, len(model.predictors)))
     held = {
         k: float(each.link.apply(model.fixed[each.intercept]))
         for k, each in enumerate(model.predictors)
         if not each.design and each.intercept in model.fixed
     }
-    if start := family.start(rows.y):
-        found[..., : len(start)] = start
+    start = family.start(rows.y)
+    if start:
+        constants[..., : len(start)] = start
     elif not family.central:
         assert plain_fit
         values = plain_fit(lines.rows.y)
         with np.errstate(all="ignore"):
-            own = [
+            coordinates = [
                 p.link.apply(values[part.name])
                 for p, part in zip(model.predictors, family.parts, strict=False)
             ]
-        found[..., : len(own)] = np.clip(own, -20, 20)
-        found[..., 0] -= lines.shift
+        constants[..., : len(coordinates)] = np.clip(coordinates, -20, 20)
+        constants[..., 0] -= lines.shift
     elif not model.binary:
         exact = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
-        found[..., : len(family.parts)] = _matched(model, lines, held, exact).reshape(
+        constants[..., : len(family.parts)] = _matched(model, lines, held, exact).reshape(
             count, fits, -1
         )
     if model.specification.zeros and not family.implies_zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
         share /= 1 + (family.discrete and model.specification.zeros == "inflated")
-        found[..., -1] = model.predictors[-1].link.apply(share)
+        constants[..., -1] = model.predictors[-1].link.apply(share)
     for k, value in held.items():
-        found[..., k] = value if k else 0.0
-    return found
+        constants[..., k] = value if k else 0.0
+    return constants
 
 
 def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: float) -> Array:
@@ -144,20 +145,20 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
         linked = family.linked(y, trials)[..., None]
         residuals = linked - fitted if model.specification.link else lines.residuals
-    seen, count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
+    observed, count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
     if model.continuous:
-        least = np.repeat(lines.least_spread(), len(seen) // len(np.atleast_2d(y)))[:, None]
-        collapsed = seen[:, [5]] - seen[:, [1]] < 2 * least
-        seen = np.where(collapsed, seen[:, [3]] + least * _SCORES, seen)
-    seen = seen[:, [3]] + (seen - seen[:, [3]]) / exact**0.5
+        least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
+        collapsed = observed[:, [5]] - observed[:, [1]] < 2 * least
+        observed = np.where(collapsed, observed[:, [3]] + least * _SCORES, observed)
+    observed = observed[:, [3]] + (observed - observed[:, [3]]) / exact**0.5
     grid, by_scale = _grid(model, held), family.moves == "loc"
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
     trials = np.round(np.median(trials)) if family.takes_trials else None
     laws = RowLaws(family, [typical, *grid.T[1:, :, None]], trials)
     with np.errstate(all="ignore"):
         expected = family.linked(laws.quantile(_SCORES), trials) - typical
-        expected = np.broadcast_to(expected, (len(seen), len(grid), len(_SCORES)))
-        gaps = [each - each.mean(axis=-1, keepdims=True) for each in (seen[:, None], expected)]
+        expected = np.broadcast_to(expected, (len(observed), len(grid), len(_SCORES)))
+        gaps = [each - each.mean(axis=-1, keepdims=True) for each in (observed[:, None], expected)]
         sizes = [np.sqrt((each**2).mean(axis=-1)) for each in gaps]
         if by_scale:  # few rows say little of a shape, which then starts near a normal law's
             shapes = gaps[1] / sizes[1][..., None]
@@ -170,13 +171,13 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
             )
             cost += 1e-4 * (grid**2).sum(axis=1)
         best = np.nan_to_num(cost, nan=np.inf).argmin(axis=1)
-    found, scale = grid[best], np.ones(len(best))
+    coordinates, scale = grid[best], np.ones(len(best))
     if by_scale:
         scale = np.where(sizes[0][:, 0] > 0, sizes[0][:, 0], 1.0) / pick(sizes[1], best)
-        found[:, 1] = np.log(scale)
+        coordinates[:, 1] = np.log(scale)
     if family.moves and not model.specification.link:
-        found[:, 0] = seen[:, 3] - scale * pick(expected, best)[:, 3]
-    return np.nan_to_num(found)
+        coordinates[:, 0] = observed[:, 3] - scale * pick(expected, best)[:, 3]
+    return np.nan_to_num(coordinates)
 
 
 def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
@@ -210,16 +211,18 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
 
 def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Array) -> Array:
     """Return a theta for each line, of shape (groups, lines, p)."""
-    owners, found = model.layout[0], np.zeros((*constants.shape[:2], model.space.size))
-    whole = np.zeros((*constants.shape[:2], 1 + model.width))
-    whole += lines.coefficients.reshape(len(constants), -1, 1 + model.width)
-    whole[..., 0] += constants[..., 0] + np.reshape(lines.shift, (-1, 1)) - model.origins[:, :1]
-    found[..., owners == 0] = (whole / model.steps[:, :1, None])[..., model.moving[0]]
+    owners, thetas = model.layout[0], np.zeros((*constants.shape[:2], model.space.size))
+    coefficients = np.zeros((*constants.shape[:2], 1 + model.width))
+    coefficients += lines.coefficients.reshape(len(constants), -1, 1 + model.width)
+    coefficients[..., 0] += (
+        constants[..., 0] + np.reshape(lines.shift, (-1, 1)) - model.origins[:, :1]
+    )
+    thetas[..., owners == 0] = (coefficients / model.steps[:, :1, None])[..., model.moving[0]]
     rows = model.split(sample)
-    at_zero = model.etas(found[:, 0] * 0, rows)
+    at_zero = model.etas(thetas[:, 0] * 0, rows)
     for k in np.unique(owners[owners > 0]):
-        x = np.clip(rows.covariates[k], -10, 10).reshape(len(found), sample.shape[-2], -1)
+        x = np.clip(rows.covariates[k], -10, 10).reshape(len(thetas), sample.shape[-2], -1)
         x = np.dstack([np.ones(x.shape[:2]), x])[..., model.moving[k]]
         wanted = constants[:, None, :, k] - at_zero[k][..., None] + 0 * x[..., :1]
-        found[..., owners == k] = (np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted).mT
-    return found
+        thetas[..., owners == k] = (np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted).mT
+    return thetas

@@ -37,11 +37,11 @@ def solve_packed(sums: Array, p: int, ridge: float) -> Array:
                     for f in range(fits):
                         entry[f] *= pivot[f]
         for j in range(p - 1, -1, -1):
-            own, pivot = a[p * (p + 1) // 2 + j], a[j * (j + 1) // 2 + j]
+            entry_j, pivot = a[p * (p + 1) // 2 + j], a[j * (j + 1) // 2 + j]
             for i in range(j + 1, p):
                 entry, known = a[i * (i + 1) // 2 + j], beta[i]
                 for f in range(fits):
-                    own[f] -= entry[f] * known[f]
+                    entry_j[f] -= entry[f] * known[f]
             for f in range(fits):
-                beta[j, f] = own[f] * pivot[f]
+                beta[j, f] = entry_j[f] * pivot[f]
     return out

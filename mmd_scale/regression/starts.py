@@ -57,18 +57,22 @@ def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -
     central = np.maximum(_central(np.clip(columns, -1e8, 1e8)[None], 0.5)[0], 1e-6)
     absolute = _sparse_fit(x, np.clip(z, *np.quantile(z, [0.1, 0.9])), central)
     for _ in range(10):
-        floor = 0.05 * np.median(gaps := np.abs(z - x @ absolute)) + 1e-300
+        gaps = np.abs(z - x @ absolute)
+        floor = 0.05 * np.median(gaps) + 1e-300
         absolute = _sparse_fit(x, z, central * floor / np.maximum(gaps, floor))
     levels, fits = np.where(np.isin(np.arange(len(absolute)), full), 0, absolute), []
     tries = [absolute]
     for known in (levels, 0 * levels) if len(full) else ():  # bad rows may have moved the levels
-        for own in dense_starts(columns[few], (z - x @ known)[few])[:2]:
-            if all(_differs(columns @ (own - each[full]), z - x @ absolute, 1.0) for each in tries):
+        for start in dense_starts(columns[few], (z - x @ known)[few])[:2]:
+            if all(
+                _differs(columns @ (start - each[full]), z - x @ absolute, 1.0) for each in tries
+            ):
                 tries.append(known.copy())
-                tries[-1][full] = own
+                tries[-1][full] = start
     for beta in tries:
         for _ in range(4):  # Gaussian weights, 2 deviations wide. The floor places a far level.
-            width = 3 * np.median(gaps := np.abs(z - x @ beta)) + 1e-300
+            gaps = np.abs(z - x @ beta)
+            width = 3 * np.median(gaps) + 1e-300
             far = np.minimum(gaps / width, 1e50)
             beta = _sparse_fit(x, z, np.exp(-(far**2)) + 1e-6 / (1 + far**2))
         fits.append(beta)
@@ -97,8 +101,8 @@ def graded(x: Array) -> Array:
 
 def _central(x: Array, share: float = 0.75) -> Array:
     """Weights that leave out the rows of most leverage. An indicator gives no row leverage."""
-    own = graded(x)
-    x = (x * own[:, None])[..., own.any(axis=0)]
+    grades = graded(x)
+    x = (x * grades[:, None])[..., grades.any(axis=0)]
     gaps = x - np.median(x, axis=1, keepdims=True)
     inner = gaps * _least((gaps**2).sum(axis=2), share)[..., None]
     return _least(np.vecdot(gaps @ np.linalg.pinv(inner.mT @ inner, hermitian=True), gaps), share)
@@ -149,7 +153,8 @@ class _Trimming:
 
     def fits(self, weights: Array) -> Array:
         """Where the subsets are many, one product of matrices gives all their normal equations."""
-        if (p := self.x.shape[2]) > 2 * weights.shape[1]:
+        p = self.x.shape[2]
+        if p > 2 * weights.shape[1]:
             return _weighted(self.x, self.z, weights, np.zeros((len(self.x), 1, p)))
         sums = self._products @ weights.mT
         if len(sums) == 1:  # for which loading the compiled loop would take longer than it saves

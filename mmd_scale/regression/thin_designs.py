@@ -22,7 +22,9 @@ def few_rows(rows: Rows, model: Regression) -> list[Note]:
     if rows.count >= FEW * k or not model.slopes:
         return []
     spread = [
-        each.intercept for each, own in zip(model.predictors, model.moving, strict=True) if own[0]
+        each.intercept
+        for each, moving in zip(model.predictors, model.moving, strict=True)
+        if moving[0]
     ][1:2]
     more = "".join(f", and {name} shows too little noise" for name in spread)
     return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
@@ -47,14 +49,14 @@ def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -
     if _leverages(design, gram).max() > 1 / FEW and not rows.all_sampled:
         count_in = functools.partial(_gram, flags, model.design.packing)
         gram = count_in(rows.pilot) if rows.pilot else gram
-        whole = rows.pilot is not None and len(rows.pilot.x) == rows.count
-        if not whole and _leverages(design, gram).max() > 1 / FEW:
+        pilot_has_all = rows.pilot is not None and len(rows.pilot.x) == rows.count
+        if not pilot_has_all and _leverages(design, gram).max() > 1 / FEW:
             gram = rows.reduce(count_in, "count-levels", packed=True)
     leverages = _leverages(design, gram)
     if leverages.max() < 1 / (FEW - 0.5):
         return []
     pull = np.abs(np.linalg.pinv(gram) @ design[leverages.argmax()])[1:]
-    involved = [names[j - 1] for j, own in zip(flags, pull, strict=True) if own > pull.max() / 2]
+    involved = [names[j - 1] for j, size in zip(flags, pull, strict=True) if size > pull.max() / 2]
     count = round(1 / leverages.max())
     rows_text = "a single row" if count == 1 else f"about {count} rows"
     return [note("rare-level", names=", ".join(involved[:5]), rows=rows_text)]

@@ -119,7 +119,8 @@ class _Rows:
 
     def values(self, column: str) -> list[Any]:
         """Return a factor's levels, or the few different values of another column."""
-        if (levels := self._levels(column)) is not None:
+        levels = self._levels(column)
+        if levels is not None:
             return list(levels)
         firsts = self._each(
             lambda part: part[column].dropna().unique()[: _MOST_VALUES + 1].tolist()

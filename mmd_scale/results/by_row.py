@@ -50,11 +50,11 @@ def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
         {"centre": model.units.centre, "scale": model.units.bandwidth},
     )
     cleaner = Cleaner(**units if x.shape[1] == model.d else {})  # type: ignore[arg-type]
-    found, known = np.full(len(x), np.nan), np.flatnonzero(~np.isnan(x).any(axis=1))
+    values, known = np.full(len(x), np.nan), np.flatnonzero(~np.isnan(x).any(axis=1))
     for cut in cuts(len(known), 4 * x.shape[1]):
         with np.errstate(all="ignore"):
-            found[known[cut]] = function(model, theta, cleaner.standardise(x[known[cut]]))
-    return found
+            values[known[cut]] = function(model, theta, cleaner.standardise(x[known[cut]]))
+    return values
 
 
 def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
@@ -111,14 +111,16 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
         log_density = law.logpdf if model.continuous else law.logpmf
         return _both_ends(however_far(Scores(*ends), lambda: log_density(y)))
     rows, laws = model.split(x), model.laws(theta, x)
-    found = _both_ends(row_scores(laws, rows))
+    scores = _both_ends(row_scores(laws, rows))
     if any(each.new.any() for each in rows.members):
         widening = widening_by_effects(model, theta, rows, known=False)
-        found = found[0] / widening, found[1] / widening
+        scores = scores[0] / widening, scores[1] / widening
     if not laws.zeros:
-        return found
+        return scores
     zero, at = (rows.y == 0) & seen_exactly(rows), (laws.score(np.full(1, y)) for y in (-1e-300, 0))
-    low, high = (np.where(zero, own[0], other) for own, other in zip(at, found, strict=True))
+    low, high = (
+        np.where(zero, of_a_zero[0], other) for of_a_zero, other in zip(at, scores, strict=True)
+    )
     return low, high
 
 

@@ -39,9 +39,11 @@ def plot_columns(
 
 def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
     edges: Any = pd.to_datetime(cells.edges, unit="s") if cells.kind == "dates" else cells.edges
-    for own, name, colour in zip(shares, names, (BLUE, ORANGE), strict=True):
-        label = f" {name}" + f" ({own[-1]:.0%} gaps)" * bool(shares[:, -1].any())
-        axes.plot(edges, own.cumsum()[: len(edges)], color=colour, marker=".", label=label)
+    for sample_shares, name, colour in zip(shares, names, (BLUE, ORANGE), strict=True):
+        label = f" {name}" + (f" ({sample_shares[-1]:.0%} gaps)" if shares[:, -1].any() else "")
+        axes.plot(
+            edges, sample_shares.cumsum()[: len(edges)], color=colour, marker=".", label=label
+        )
     axes.set(ylabel="share of rows up to it", ylim=(-0.02, 1.02))
     axes.tick_params("x", labelrotation=30 * (cells.kind == "dates"))
 
@@ -52,7 +54,9 @@ def _bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
     order = np.argsort(-np.abs(shares[0] - shares[1]), kind="stable")
     order = order[shares[:, order].any(axis=0)][:_MOST_BARS]
     places = -np.arange(len(order))
-    for own, name, colour, side in zip(shares, names, (BLUE, ORANGE), (0.2, -0.2), strict=True):
-        axes.barh(places + side, own[order], 0.4, color=colour, label=f" {name}")
+    for sample_shares, name, colour, side in zip(
+        shares, names, (BLUE, ORANGE), (0.2, -0.2), strict=True
+    ):
+        axes.barh(places + side, sample_shares[order], 0.4, color=colour, label=f" {name}")
     axes.set_yticks(places, [label[:24] for label in labels[order]], parse_math=False)
     axes.set_xlabel("share of rows")

@@ -82,32 +82,44 @@ def _default_label(options: Mapping[str, Any]) -> str:
         "; ".join(each.text for each in listed(options["formula"])) if "formula" in options else ""
     )
     name = ": ".join(filter(None, [model and name, formulas]))
-    return name + f"({', '.join(f'{k}={v}' for k, v in given.items())})" * bool(given)
+    return name + (f"({', '.join(f'{k}={v}' for k, v in given.items())})" if given else "")
 
 
 def ranked(
     data: Any, settings: Settings, by_label: dict[str, Settings]
 ) -> tuple[pd.DataFrame, Rows]:
     """Return the models' table, by rising cross-validated loss, and the rows as surveyed."""
-    own = {label: each.for_a_test("compare", data) for label, each in by_label.items()}
-    if any(each.law_by_row for each in own.values()):
-        if plain := [label for label, each in own.items() if not each.regression]:
-            if len(plain) < len(own):
+    settings_by_label = {
+        label: each.for_a_test("compare", data) for label, each in by_label.items()
+    }
+    if any(each.law_by_row for each in settings_by_label.values()):
+        plain = [label for label, each in settings_by_label.items() if not each.regression]
+        if plain:
+            if len(plain) < len(settings_by_label):
                 raise ValueError(
                     f"the entry {plain[0]!r} has no formula. Give it one, such as 'y ~ 1'"
                 )
-            own = {label: replace(each, metric="scores") for label, each in own.items()}
-        (found, rows), facts = held_out_laws.standings(data, own), dict[str, Any]()
+            settings_by_label = {
+                label: replace(each, metric="scores") for label, each in settings_by_label.items()
+            }
+        (standings, rows), facts = (
+            held_out_laws.standings(data, settings_by_label),
+            dict[str, Any](),
+        )
     else:
-        found, rows, facts = _of_plain_laws(data, replace(settings, metric="response"), own)
+        standings, rows, facts = _of_plain_laws(
+            data, replace(settings, metric="response"), settings_by_label
+        )
     columns = ["loss", "difference_stderr", "parameters", "note"]
-    table = pd.DataFrame(found.values(), list(found), columns).rename_axis("model")
+    table = pd.DataFrame(standings.values(), list(standings), columns).rename_axis("model")
     table = table.sort_values("loss", kind="stable").astype({"parameters": "Int64"})
     table.insert(1, "difference", table["loss"] - table["loss"].min())
     if table["loss"].isna().all():
         warn(f"no model could be fitted. For {table.index[0]}: {table['note'].iloc[0]}")
     table.attrs = {"n": rows.count, **facts}
-    if any(each.law_by_row for each in own.values()):  # whose order may follow the covariates
+    if any(
+        each.law_by_row for each in settings_by_label.values()
+    ):  # whose order may follow the covariates
         return table, rows
     if settings.serial is None and settings.clusters is None and (effect := order_effect(rows)) > 1:
         warn_of([note("dependent-rows", factor=effect**0.5)])
@@ -125,13 +137,13 @@ def _of_plain_laws(
     if order:
         best, *others = (standings[label] for label in order)
         errors = dict(zip(order, [0.0, *validation.errors(best, others)], strict=True))
-    found = {
+    row_standings = {
         label: (each.loss, errors.get(label, np.nan), size, each.note)
         for label, each in standings.items()
         for size in [each.fits[0].problem.reported_space.size if each.fits else None]
     }
     return (
-        found,
+        row_standings,
         validation.rows,
         {"bandwidth": np.asarray(reported(validation.bandwidth)).tolist()},
     )

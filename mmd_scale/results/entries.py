@@ -88,9 +88,9 @@ class Entries:
     columns: tuple[str, ...] | None
 
     @classmethod
-    def of(cls, found: Estimate) -> Entries:
-        problem, freedom = found.problem, found.spread.freedom if found.spread else np.inf
-        arrays = found.theta, found.covariance, found.local.inverse
+    def of(cls, estimate: Estimate) -> Entries:
+        problem, freedom = estimate.problem, estimate.spread.freedom if estimate.spread else np.inf
+        arrays = estimate.theta, estimate.covariance, estimate.local.inverse
         return cls(problem.model, problem.contamination, *arrays, freedom, problem.data.columns)
 
     @cached_property
@@ -131,12 +131,14 @@ class Entries:
             [],
         )
         for p in self.space.parameters:
-            slopes.append(own := np.zeros((len(thetas), math.prod(p.shape), thetas.shape[1])))
-            if cut := cuts.get(p.name):
-                own[..., cut] = p.jacobian(thetas[:, cut])
+            block = np.zeros((len(thetas), math.prod(p.shape), thetas.shape[1]))
+            slopes.append(block)
+            cut = cuts.get(p.name)
+            if cut:
+                block[..., cut] = p.jacobian(thetas[:, cut])
                 if p.centring is not None:
                     following = slice(cut.stop, cut.stop + p.centring.shape[-1])
-                    own[..., following] = -own[..., cut] * p.centring[..., None, :]
+                    block[..., following] = -block[..., cut] * p.centring[..., None, :]
         return np.hstack(slopes).reshape(*self.theta.shape[:-1], -1, thetas.shape[1])
 
     @cached_property
@@ -165,22 +167,25 @@ class Entries:
         steps = np.minimum(np.sqrt(np.abs(diagonal(self.covariance))), 3.0).reshape(thetas.shape)
         errors, loose = self.by_name(flat), np.atleast_2d(undetermined)  # views of flat
         for p, cut in self.space.free:
-            own = errors[p.name].reshape(len(thetas), -1)
-            if not p.linear and p.size == own.shape[1]:
+            parameter_errors = errors[p.name].reshape(len(thetas), -1)
+            if not p.linear and p.size == parameter_errors.shape[1]:
                 ends = (thetas[:, cut] + side * steps[:, cut] for side in (-1, 0, 1))
-                low, middle, high = (p.to_user(p.decode(u)).reshape(own.shape) for u in ends)
-                longer = np.maximum(np.maximum(high - middle, middle - low) - own, 0)
-                own += np.where(
+                low, middle, high = (
+                    p.to_user(p.decode(u)).reshape(parameter_errors.shape) for u in ends
+                )
+                longer = np.maximum(np.maximum(high - middle, middle - low) - parameter_errors, 0)
+                parameter_errors += np.where(
                     np.reshape(skew, (-1, 1)) > 0, np.reshape(skew, (-1, 1)) * longer, 0
                 )
             moving = p.moving.ravel()
             each = loose[:, cut] if p.size == moving.sum() else loose[:, cut].any(1, keepdims=True)
-            own[:, moving] = np.where(each, np.inf, own[:, moving])
+            parameter_errors[:, moving] = np.where(each, np.inf, parameter_errors[:, moving])
         return flat.reshape(self._tangent_errors.shape)
 
     def freedom_along(self, slopes: Array) -> Array:
         """Return the degrees of freedom of linear functions of theta. Few levels leave few."""
-        if (doubts := getattr(self.model, "doubts", None)) is None:
+        doubts = getattr(self.model, "doubts", None)
+        if doubts is None:
             return np.full(len(slopes), self.freedom)
         variances = np.vecdot(slopes @ self.covariance.reshape(slopes.shape[1], -1), slopes)
         return np.minimum(freedom_of(slopes[:, : doubts.shape[1]], variances, doubts), self.freedom)
@@ -213,9 +218,9 @@ class Entries:
         """For a regression coefficient's being 0."""
         linear = (each for each in getattr(self.model, "predictors", ()) if each.design)
         names = {name for each in linear for name in (each.intercept, each.coef)}
-        tested = [entry.free and entry.parameter.name in names for entry in self.entries]
+        has_a_test = [entry.free and entry.parameter.name in names for entry in self.entries]
         with np.errstate(all="ignore"):
-            return np.where(tested, 2 * stdtr(self.freedoms, -np.abs(values / stderr)), np.nan)
+            return np.where(has_a_test, 2 * stdtr(self.freedoms, -np.abs(values / stderr)), np.nan)
 
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
         """Return the ``COLUMNS`` of some functions of the model's theta."""

@@ -29,5 +29,8 @@ def plot_estimates(table: Any, *, ax: Any = None) -> Any:
     axes.set_yticks(places, [", ".join(map(str, key)) for key in keys], parse_math=False)
     axes.set_ylabel(", ".join(str(name) for name in shown.index.names if name), parse_math=False)
     axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel="estimate and interval")
-    caption(figure, f"Drawn: {len(shown)} of the {len(table):,} rows." * (len(shown) < len(table)))
+    caption(
+        figure,
+        (f"Drawn: {len(shown)} of the {len(table):,} rows." if len(shown) < len(table) else ""),
+    )
     return figure

@@ -44,6 +44,7 @@ def panels(
 
 def caption(figure: Any, *sentences: str) -> None:
     """Write under a figure what it leaves out, if anything."""
-    if text := " ".join(dict.fromkeys(each.strip() for each in sentences if each)):
+    text = " ".join(dict.fromkeys(each.strip() for each in sentences if each))
+    if text:
         width = int(figure.bbox.width / figure.dpi * 15)
         figure.supxlabel(textwrap.fill(text, width), fontsize=9, color="#444444", parse_math=False)

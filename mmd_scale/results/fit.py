@@ -107,8 +107,10 @@ class Fit:
 
     def _intervals(self, level: float) -> dict[str, Array]:
         """By name, with the two ends on a first axis."""
-        own = self._entries
-        return own.by_name(own.ends(own.flat(self.params), own.flat(self.stderr), level))
+        entries = self._entries
+        return entries.by_name(
+            entries.ends(entries.flat(self.params), entries.flat(self.stderr), level)
+        )
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """A row for each entry: its estimate, stderr, lower, upper and p_value.
@@ -118,10 +120,15 @@ class Fit:
         """
         import pandas as pd
 
-        own = self._entries
-        values, errors = own.flat(self.params), own.flat(self.stderr)
-        columns = values, errors, *own.ends(values, errors, level), own.p_values(values, errors)
-        labels = [entry.label for entry in own.entries]
+        entries = self._entries
+        values, errors = entries.flat(self.params), entries.flat(self.stderr)
+        columns = (
+            values,
+            errors,
+            *entries.ends(values, errors, level),
+            entries.p_values(values, errors),
+        )
+        labels = [entry.label for entry in entries.entries]
         return pd.DataFrame(np.column_stack(columns), labels, [*COLUMNS, "p_value"])
 
     @property
@@ -129,14 +136,14 @@ class Fit:
         """Of the free entries, whose ``stderr`` are the roots of its diagonal."""
         import pandas as pd
 
-        own = self._entries
-        free = [k for k, entry in enumerate(own.entries) if entry.free]
+        entries = self._entries
+        free = [k for k, entry in enumerate(entries.entries) if entry.free]
         matrix, labels = (
-            own.entry_covariance[np.ix_(free, free)],
-            [own.entries[k].label for k in free],
+            entries.entry_covariance[np.ix_(free, free)],
+            [entries.entries[k].label for k in free],
         )
         with np.errstate(all="ignore"):
-            ratios = own.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
+            ratios = entries.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
 
     def test_terms(self) -> pd.DataFrame:
@@ -356,12 +363,12 @@ class Fit:
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
-        own = {
+        further = {
             "options": self._named,
             "severities": [int(each.severity) for each in self._notes],
             "response": self._response,
         }
-        return dict(state.plain(facts | {"state": state.saved(self._entries) | own}))
+        return dict(state.plain(facts | {"state": state.saved(self._entries) | further}))
 
     def save(self, path: Any) -> None:
         """Write ``to_dict`` as JSON to a path or a URL, which ``open_fit`` reads."""
@@ -373,12 +380,12 @@ class Fit:
         if not isinstance(facts, Mapping) or "state" not in facts:
             raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
         try:
-            estimates, own = state.restored(facts, model), facts["state"]
+            estimates, saved = state.restored(facts, model), facts["state"]
             facts = _ABSENT_IN_EARLIER_VERSIONS | dict(facts)
             public = {f.name: facts[f.name] for f in fields(cls) if f.name[0] != "_"}
         except KeyError as error:
             raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
-        notes = map(Note, facts["note_codes"], map(Severity, own["severities"]), facts["notes"])
+        notes = map(Note, facts["note_codes"], map(Severity, saved["severities"]), facts["notes"])
         public |= {key: tuple(facts[key]) for key in ("notes", "note_codes")}
         public |= {"columns": estimates.columns, "degrees_of_freedom": estimates.freedom}
         if public["contamination"] is None:
@@ -392,9 +399,9 @@ class Fit:
         return cls(
             **public,
             _entries=estimates,
-            _named=own["options"],
+            _named=saved["options"],
             _notes=list(notes),
-            _response=own.get("response"),
+            _response=saved.get("response"),
         )
 
     def __repr__(self) -> str:
@@ -409,7 +416,8 @@ def open_fit(path: Any, model: Any = None) -> Fit:
 
     A model of your own is code, and must be given again as ``model``.
     """
-    system, inner = locations.filesystem(location := locations.absolute(path))
+    location = locations.absolute(path)
+    system, inner = locations.filesystem(location)
     if not locations.exists(location):
         raise FileNotFoundError(f"{path}: no such file")
     try:
@@ -433,9 +441,9 @@ def checked_probabilities(probabilities: Any) -> Array:
 
 def _simple(values: Mapping[str, Array], space: Space | None = None) -> dict[str, Any]:
     """With Python's own numbers for single ones, and whole ones where the space says so."""
-    whole = {p.name for p in space.parameters if p.integer} if space else ()
+    integers = {p.name for p in space.parameters if p.integer} if space else ()
     return {
-        k: np.array(v) if np.ndim(v) else int(v) if k in whole else float(v)
+        k: np.array(v) if np.ndim(v) else int(v) if k in integers else float(v)
         for k, v in values.items()
     }
 
@@ -444,16 +452,16 @@ def fit_problem(problem: Problem) -> Fit:
     return as_fit(estimate(problem))
 
 
-def as_fit(found: Estimate) -> Fit:
-    notes = diagnostics.notes(found := bounded(found))
-    problem, space = found.problem, found.problem.reported_space
-    entries = Entries.of(found)
+def as_fit(estimate: Estimate) -> Fit:
+    notes = diagnostics.notes(estimate := bounded(estimate))
+    problem, space = estimate.problem, estimate.problem.reported_space
+    entries = Entries.of(estimate)
     errors = entries.standard_errors(
-        found.small_sample.strength, diagnostics.without_errors(found, [notes])
+        estimate.small_sample.strength, diagnostics.without_errors(estimate, [notes])
     )
     return Fit(
         model=problem.model.name,
-        params=_simple(space.values_at(found.theta), space),
+        params=_simple(space.values_at(estimate.theta), space),
         stderr=_simple(entries.by_name(errors)),
         n=problem.data.count,
         left_out=problem.data.left_out,
@@ -463,10 +471,10 @@ def as_fit(found: Estimate) -> Fit:
         metric=problem.model.metric,
         rung=problem.model.rung,
         r_squared=r_squared(
-            problem.model, problem.contamination.own(found.theta), problem.rows.subsample
+            problem.model, problem.contamination.own(estimate.theta), problem.rows.subsample
         ),
-        contamination=left_out.share_apart(found),
-        events=left_out.events(found),
+        contamination=left_out.share_apart(estimate),
+        events=left_out.events(estimate),
         converged=all(each.severity < Severity.FAULT for each in notes),
         passes=problem.data.passes.count,
         summary_bound=problem.summary_bound,
@@ -474,7 +482,7 @@ def as_fit(found: Estimate) -> Fit:
         notes=tuple(each.text for each in notes),
         note_codes=tuple(each.code for each in notes),
         _notes=notes,
-        errors=found.kind_of_errors,
+        errors=estimate.kind_of_errors,
         degrees_of_freedom=float(entries.freedom),
         _named=problem.named,
         _entries=entries,

@@ -28,7 +28,8 @@ def term_tests(entries: Entries, errors: Array) -> pd.DataFrame:
     """Return the test that each term is absent. ``errors`` are those of the entries."""
     import pandas as pd
 
-    if not isinstance(model := entries.model, Regression) or model.plain:
+    model = entries.model
+    if not isinstance(model, Regression) or model.plain:
         raise ValueError("test_terms is for a regression, and this fit had no covariates")
     if model.specification.function:
         raise ValueError("a function of your own has no terms: test its parameters with contrast")
@@ -38,8 +39,8 @@ def term_tests(entries: Entries, errors: Array) -> pd.DataFrame:
             tests[f"({term.replace('intercept', '1')} | {grouping.name})"] = _variance_test(
                 Spread(*row)
             )
-    found = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])
-    return found.rename_axis("term")
+    table = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])
+    return table.rename_axis("term")
 
 
 def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, Test]]:
@@ -49,17 +50,24 @@ def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, T
         prefix, labels = each.coef.removesuffix("coef").replace("_", ": "), each.labels
         curves = {curve.name: curve.columns for curve in each.design.smooths}
         curved = {k for columns in curves.values() for k in columns}
-        terms = {name: own for name, own in each.design.terms.items() if own[0] not in curved}
+        terms = {
+            name: term_columns
+            for name, term_columns in each.design.terms.items()
+            if term_columns[0] not in curved
+        }
         for name, columns in sorted((terms | curves).items(), key=lambda pair: pair[1][0]):
-            if not (own := [places[labels[k]] for k in columns if labels[k] in places]):
+            entry_places = [places[labels[k]] for k in columns if labels[k] in places]
+            if not entry_places:
                 continue
             freedom = model.smoothness[prefix + name] if name in curves else None
-            known = np.isfinite(errors[own]).all()
+            known = np.isfinite(errors[entry_places]).all()
             wider = (labels[k] for k in each.design.columns_of_terms_with(name))
             relatives = [places[label] for label in wider if label in places]
             yield (
                 prefix + name,
-                _wald(entries, own, relatives, freedom) if known else (np.nan, len(own), np.nan),
+                _wald(entries, entry_places, relatives, freedom)
+                if known
+                else (np.nan, len(entry_places), np.nan),
             )
 
 
@@ -83,7 +91,8 @@ def _wald(
         rank = int(np.clip(np.ceil(1.25 * smoothness - 0.3), 1, len(places)))
         axes = (axes / np.sqrt(np.abs(sizes))).T[-rank:]
     statistic, count = float(((axes @ values) ** 2).sum()), len(axes)
-    if (freedom := entries.freedom_along(axes @ slopes).min()) == np.inf:
+    freedom = entries.freedom_along(axes @ slopes).min()
+    if freedom == np.inf:
         return statistic, count, float(special.chdtrc(count, statistic))
     if count > freedom:  # too few clusters to say anything
         return statistic, count, np.nan
@@ -112,7 +121,8 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: f
         return np.array([function(entries.values(theta[None])[0])], float)
 
     theta, values = entries.theta, entries.values(entries.theta[None])[0]
-    if not np.isfinite(estimate := of_theta(theta)[0]):
+    estimate = of_theta(theta)[0]
+    if not np.isfinite(estimate):
         raise ValueError(f"the contrast {_name(given)!r} is {estimate} at the estimate")
     steps = np.diag(1e-3 * np.sqrt(np.abs(np.diag(entries.covariance))) + 1e-12)
     slopes = np.array([(of_theta(theta + h) - of_theta(theta - h))[0] / h.sum() for h in steps])
@@ -145,10 +155,10 @@ def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]
     labels = (entry.label.partition("[")[0] for entry in entries.entries)
     coefficients = np.array([label.endswith(("coef", "intercept")) for label in labels])
     with np.errstate(all="ignore"):
-        none, half, whole = (
+        none, half, full = (
             function(np.where(coefficients, k * values, values)) for k in (0, 0.5, 1)
         )
-    straight = np.isclose(half - none, whole - half, rtol=1e-9, atol=0)
+    straight = np.isclose(half - none, full - half, rtol=1e-9, atol=0)
     return none if np.isfinite(none) and not straight else 0.0
 
 
@@ -189,23 +199,26 @@ def _of_values(entries: Entries, given: Any) -> Callable[[Array], float]:
     places, used = short | {label: k for k, label in enumerate(labels)}, dict[str, int]()
 
     def placeholder(match: re.Match[str]) -> str:
-        if (name := match[2]) in short and short[name] != places[name]:
+        name = match[2]
+        if name in short and short[name] != places[name]:
             raise ValueError(
                 f"in a contrast, {name!r} is both a parameter and a covariate. For the covariate, "
                 f"write coef[{name}]"
             )
-        used[own := f"_{places[name]}"] = places[name]
-        return own
+        used[variable := f"_{places[name]}"] = places[name]
+        return variable
 
     names = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
     text = re.sub(rf"(?<![\w.])(`?)({names})\1(?![\w\[(])", placeholder, given)
-    if unknown := re.search(r"(?<![\w.])(?!_\d|np\.)[^\W\d]\w*\b(?!\s*\()(\[.*?\]+)?", text):
+    unknown = re.search(r"(?<![\w.])(?!_\d|np\.)[^\W\d]\w*\b(?!\s*\()(\[.*?\]+)?", text)
+    if unknown:
         raise ValueError(
             f"the contrast names {unknown[0]!r}, which is no "
             f"entry{nearest(unknown[0], list(places))}"
             f". The entries are {', '.join(labels[:30])}"
         )
-    text = "({}) - ({})".format(*sides) if len(sides := re.split("==?", text)) == 2 else text
+    sides = re.split("==?", text)
+    text = "({}) - ({})".format(*sides) if len(sides) == 2 else text
     expression = Expression.checked(given, syntax_tree(text, "contrast"), "contrast", used, {})
     if expression.learning_calls or expression.factor_call or not used:
         raise ValueError(f"the contrast {given!r} must be arithmetic on the fit's entries")

@@ -35,15 +35,15 @@ def deviations(model: Model, level: float) -> list[Component]:
 
 def correlations(model: Model, level: float) -> list[Component]:
     """Return the correlation of each pair of effects that may have one, by Fisher's transform."""
-    found = []
+    components = []
     for grouping, effects in _factors(model):
         pairs = zip(correlated_pairs(grouping), effects.correlations, strict=True)
         for (a, b), (value, error) in pairs:
             margin = critical(level, effects.spreads[[a, b], 2].min()) * error
             low, high = np.tanh(np.arctanh(value * (1 - 1e-12)) + np.array([-margin, margin]))
             terms = f"{grouping.terms[a]}, {grouping.terms[b]}"
-            found.append((grouping.name, terms, value, min(low, value), max(high, value)))
-    return found
+            components.append((grouping.name, terms, value, min(low, value), max(high, value)))
+    return components
 
 
 def as_frame(components: list[Component], missing: str) -> pd.DataFrame:
@@ -63,7 +63,8 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
     swapped = {
         ":".join(grouping.columns[::-1]): pair for pair in known.values() for grouping in pair[:1]
     }
-    if not (pair := known.get(name) or swapped.get(name)):
+    pair = known.get(name) or swapped.get(name)
+    if not pair:
         raise ValueError(
             f"the fit has no effects of {name!r}{nearest(str(name), list(known))}. Its random and "
             f"absorbed factors are: {', '.join(known) or 'none'}"
@@ -82,8 +83,8 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
 def printed(model: Model) -> list[tuple[str, ...]]:
     """Return the lines that a fit's table has for its random effects."""
     lines: list[tuple[str, ...]] = []
-    for kind, found in (("sd", deviations), ("correlation", correlations)):
-        for name, term, *numbers in found(model, 0.95):
+    for kind, components_of in (("sd", deviations), ("correlation", correlations)):
+        for name, term, *numbers in components_of(model, 0.95):
             estimate, low, high = (f"{each:.4g}" for each in numbers)
             label = name if term == "intercept" else f"{term} | {name}"
             lines.append((f"{kind}[{label}]", estimate, "", low, high))
@@ -92,14 +93,14 @@ def printed(model: Model) -> list[tuple[str, ...]]:
 
 def remarks(model: Model) -> list[str]:
     """Return what a fit's report says of its factors and its smooths."""
-    found = []
+    remarks = []
     for absorbed, heading in ((False, "Random effects"), (True, "Absorbed")):
         counts = [
             f"{np.isfinite(effects.outlier_scores).sum():,} levels of {grouping.name}"
             for grouping, effects in _factors(model)
             if grouping.absorbed == absorbed
         ]
-        found += [f"{heading}: {', '.join(counts)}."] * bool(counts)
+        remarks += [f"{heading}: {', '.join(counts)}."] if counts else []
     smoothness = getattr(model, "smoothness", {})
     curves = [f"{name} has {freedom:.1f}" for name, freedom in smoothness.items()]
-    return found + [f"Effective degrees of freedom: {', '.join(curves)}."] * bool(curves)
+    return remarks + ([f"Effective degrees of freedom: {', '.join(curves)}."] if curves else [])

@@ -42,12 +42,12 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
     if isinstance(model, Regression) and (model.tail or not model.plain):
         return plot_residuals(model, fit._theta, shown_rows(fit, data, covariates, options), ax)
     rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
-    own = model.space.values_at(fit._theta)
+    entry_values = model.space.values_at(fit._theta)
     outliers = fit.contamination if fit._entries.contamination.estimated else 0.0
-    curves = {"MMD fit": (BLUE, own, 1 - outliers)}
+    curves = {"MMD fit": (BLUE, entry_values, 1 - outliers)}
     if not isinstance(model, Regression) and (rule := likelihood.mle(model)):
         plain = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
-        values = own | rule(plain)
+        values = entry_values | rule(plain)
         if all(np.isfinite(value).all() for value in values.values()):
             curves["maximum likelihood"] = ORANGE, values, 1.0
     figure, drawn = _histograms(rows.subsample, rows.columns, ax)
@@ -96,8 +96,8 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     total, count = len(everything), posterior.sizes["chain"]
     caption(
         figure,
-        f"Drawn: {len(entries)} of the {total} parameters." * (total > len(entries)),
-        f"Drawn: {_MOST_CHAINS} of the {count} chains." * (count > _MOST_CHAINS),
+        (f"Drawn: {len(entries)} of the {total} parameters." if total > len(entries) else ""),
+        (f"Drawn: {_MOST_CHAINS} of the {count} chains." if count > _MOST_CHAINS else ""),
     )
     return figure
 
@@ -140,12 +140,12 @@ def plot_predictive(
     names = law.design.names if isinstance(law, Regression) else columns
     for i, values in enumerate(each_draw(law, some, names)):
         if isinstance(law, Regression):
-            made = prediction.responses(law, values, law.split(sample), rng)[:, None]
+            responses = prediction.responses(law, values, law.split(sample), rng)[:, None]
         else:
-            made = law.draw(
+            responses = law.draw(
                 {p.name: values[p.name] for p in law.space.parameters}, len(sample), rng
             )
-        for column, (axes, edges) in zip(made.T, drawn, strict=False):
+        for column, (axes, edges) in zip(responses.T, drawn, strict=False):
             outliers = values.get("contamination", facts.get("contamination", 0.0))
             heights = (1 - outliers) * _density(column, edges)
             label = None if i else "posterior predictive"
@@ -213,11 +213,14 @@ def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[A
             low, step = np.floor(low) - 0.5, np.ceil(step)
         edges = np.arange(low, high + step, step)
         axes.stairs(_density(x, edges), edges, fill=True, color=GREY, label="data")
-        name = columns[k] if columns else f"column {k}" * (sample.shape[1] > 1)
+        name = columns[k] if columns else (f"column {k}" if sample.shape[1] > 1 else "")
         axes.set_xlabel(name, parse_math=False)
         axes.set_ylabel("" if k else "density")
         drawn.append((axes, edges))
-    caption(figure, f"Drawn: {count} of the {sample.shape[1]} columns." * (count < sample.shape[1]))
+    caption(
+        figure,
+        (f"Drawn: {count} of the {sample.shape[1]} columns." if count < sample.shape[1] else ""),
+    )
     return figure, drawn
 
 
@@ -230,7 +233,8 @@ def _law(model: Model, values: Values, drawn: list[tuple[Any, Array]]) -> list[t
             if model.stepped and not model.numerics.random
             else np.linspace(edges[0], edges[-1], 400)
         )
-        if (below := model.cumulative(values, k, fine)) is not None:
+        below = model.cumulative(values, k, fine)
+        if below is not None:
             curves.append((_middles(fine), np.diff(below) / np.diff(fine)))
             continue
         rows = (

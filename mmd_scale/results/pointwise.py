@@ -85,8 +85,8 @@ def groups(
     model, x = problem.model, problem.data.reduce(_rows_of, "rows", np.concatenate)
     rng, by_row = np.random.default_rng([drawn.posterior.seed, 0x99]), {}
     if extras.predictive or extras.log_likelihood:
-        own = problem.contamination.own(thetas.reshape(-1, thetas.shape[2]))
-        parts = list(_by_draws(model, own, x, rng, drawn.effects, extras))
+        model_thetas = problem.contamination.own(thetas.reshape(-1, thetas.shape[2]))
+        parts = list(_by_draws(model, model_thetas, x, rng, drawn.effects, extras))
         for group in parts[0]:
             values = np.concatenate([each[group] for each in parts])
             by_row[group] = values.reshape(*thetas.shape[:2], -1)
@@ -97,8 +97,8 @@ def groups(
         parts = list(_by_draws(model, prior.thetas, x, rng, prior.effects, Extras(predictive=True)))
         new = np.concatenate([each["posterior_predictive"] for each in parts])
         by_row["prior_predictive"] = new[None]
-    whole = not model.continuous and (x[:, 0] % 1 == 0).all()
-    observed = x[:, 0].astype(int) if whole else x[:, 0]
+    all_counts = not model.continuous and (x[:, 0] % 1 == 0).all()
+    observed = x[:, 0].astype(int) if all_counts else x[:, 0]
     return datasets(_response_name(model, problem.data.columns), observed, by_row)
 
 
@@ -107,13 +107,13 @@ def datasets(name: str, observed: Array, by_row: dict[str, Array]) -> dict[str, 
     import xarray as xr
 
     rows = {"row": np.arange(len(observed))}
-    found = {"observed_data": xr.Dataset({name: ("row", observed)}, rows)}
+    by_group = {"observed_data": xr.Dataset({name: ("row", observed)}, rows)}
     for group, values in by_row.items():
         if observed.dtype.kind in "iu" and group.endswith("predictive") and (values % 1 == 0).all():
             values = values.astype(int)
         coords = {"chain": np.arange(len(values)), "draw": np.arange(values.shape[1])} | rows
-        found[group] = xr.Dataset({name: (tuple(coords), values)}, coords)
-    return found
+        by_group[group] = xr.Dataset({name: (tuple(coords), values)}, coords)
+    return by_group
 
 
 def floored(logs: Array, observed: Array, apart: int, rng: np.random.Generator) -> Array:
@@ -162,23 +162,25 @@ def _by_draws(
     """
     rows = model.split(model.units.standardise(x)) if isinstance(model, Regression) else None
     for cut in cuts(len(thetas), len(x)):
-        shape, found = (len(thetas[cut]), len(x)), {}
+        shape, by_group = (len(thetas[cut]), len(x)), {}
         if rows is None:
             values = model.space.with_held(thetas[cut])
             law = model.law(**{name: value[:, None] for name, value in values.items()})
             if extras.predictive:
-                found["posterior_predictive"] = law.rvs(shape, random_state=rng)
+                by_group["posterior_predictive"] = law.rvs(shape, random_state=rng)
             if extras.log_likelihood:
-                found["log_likelihood"] = (law.logpdf if model.continuous else law.logpmf)(x[:, 0])
+                by_group["log_likelihood"] = (law.logpdf if model.continuous else law.logpmf)(
+                    x[:, 0]
+                )
         else:
             with np.errstate(all="ignore"):
                 etas = _etas(model, thetas[cut], rows, [each[cut] for each in effects])
                 laws = model.laws_at(etas, rows)
                 if extras.predictive:
-                    found["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
+                    by_group["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
                 if extras.log_likelihood:
-                    found["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
-        yield found
+                    by_group["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
+        yield by_group
 
 
 def _etas(model: Regression, thetas: Array, rows: Split, effects: list[Array]) -> list[Array]:

@@ -74,20 +74,20 @@ def new_rows(
     """
     model = regression_of(model, "predict")
     one_of("unseen", unseen, ("raise", "nan"))
-    own, lenient = model.specification, unseen == "nan"
-    named = dict.fromkeys(name for name in own.constants if given.get(name) is not None) | dict(
-        named
-    )
+    specification, lenient = model.specification, unseen == "nan"
+    named = dict.fromkeys(
+        name for name in specification.constants if given.get(name) is not None
+    ) | dict(named)
     used = (OFFSET, TRIALS)[: 1 + (counts or given.get(TRIALS) is not None)]
     tail = tuple(name for name in used if name in named)
     inputs = Inputs.like(model, named, (None, covariates), given, tail)
     designs = (replace(each.design, lenient=lenient) for each in model.predictors if each.design)
-    groupings = tuple(each.for_new_rows(lenient) for each in own.groupings)
+    groupings = tuple(each.for_new_rows(lenient) for each in specification.groupings)
     columns = [design.covariates(inputs.covariates) for design in designs]
     columns += [each for grouping in groupings for each in grouping.encoded(inputs.covariates)]
     columns += inputs.some(tail)
-    constants = {name: value for name, value in own.constants.items() if name in used}
-    unbound = regression_for(replace(own, tail=tail, constants=constants), model.given)
+    constants = {name: value for name, value in specification.constants.items() if name in used}
+    unbound = regression_for(replace(specification, tail=tail, constants=constants), model.given)
     return unbound.changed(effects=model.effects), assembly.side_by_side(columns)[0]
 
 
@@ -96,7 +96,8 @@ def warn_of_unseen_levels(model: Regression, x: Any) -> None:
     if isinstance(x, np.ndarray) and model.groupings:
         x = x[~np.isnan(x).any(axis=1)]
         for grouping, members in zip(model.groupings, split(model, x).members, strict=True):
-            if count := members.new.sum():
+            count = members.new.sum()
+            if count:
                 warn_of([note("unseen-levels", count=count, total=len(x), name=grouping.name)])
 
 
@@ -126,7 +127,8 @@ def predicted(
     if unseen == "raise":
         warn_of_unseen_levels(model, x)
     values = estimates.space.values_at(estimates.theta)
-    if labels := class_labels(model):
+    labels = class_labels(model)
+    if labels:
         if interval or quantiles is not None:
             raise ValueError(
                 f"the {model.name} model predicts each class's chance, without interval or "
@@ -239,11 +241,11 @@ def _by_tiles(
     shape: tuple[int, ...],
     part: Any,
 ) -> Array:
-    found = [np.empty((0, *shape))]
+    results = [np.empty((0, *shape))]
     for cut in cuts(len(part), model.d / 4):
         with np.errstate(all="ignore"):
-            found.append(method(Forecast(model, values, covariance, split(model, part[cut]))))
-    return np.concatenate(found)
+            results.append(method(Forecast(model, values, covariance, split(model, part[cut]))))
+    return np.concatenate(results)
 
 
 @dataclass(frozen=True)
@@ -289,14 +291,14 @@ class Forecast:
 
     def survival(self, times: Array, reach: float) -> Array:
         """Return the ``_COLUMNS`` of the chance to outlast each time, symmetric in its score."""
-        found = []
+        chances = []
         for time in times[:, None]:
             score = functools.partial(RowLaws.score, y=time)
             slopes = self._gradient(score)
             variances = np.vecdot(slopes, times_vector(self.eta_covariance, slopes))
             margins = np.multiply.outer([0, 1, -1], reach * np.sqrt(np.abs(variances)))
-            found.append(ndtr(-(score(self.laws()) + margins)))
-        return np.moveaxis(np.array(found), 2, 0).reshape(-1, 3)
+            chances.append(ndtr(-(score(self.laws()) + margins)))
+        return np.moveaxis(np.array(chances), 2, 0).reshape(-1, 3)
 
     def mean_interval(self, reach: float) -> Array:
         """It is symmetric on the scale of the first link."""
@@ -309,7 +311,8 @@ class Forecast:
         margin = reach * np.sqrt(
             np.abs(np.vecdot(slopes, times_vector(self.eta_covariance, slopes)))
         )
-        linked = link.apply((mean := self.mean()) / trials)
+        mean = self.mean()
+        linked = link.apply(mean / trials)
         return np.column_stack(
             [mean, *(trials * link.inverse(linked + s * margin) for s in (-1, 1))]
         )
@@ -317,8 +320,11 @@ class Forecast:
     def response_interval(self, reach: float, level: float) -> Array:
         """The law's quantiles, each moved out as independent errors add, on the link's scale."""
         score, first = -ndtri((1 - level) / 2), np.eye(len(self.etas))[:, :1]
-        own, margin = self.spread() * score, reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
-        move = first * np.nan_to_num(np.hypot(own, margin) - own) * self.direction()
+        law_margin, margin = (
+            self.spread() * score,
+            reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0])),
+        )
+        move = first * np.nan_to_num(np.hypot(law_margin, margin) - law_margin) * self.direction()
         ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
         return np.column_stack([self.mean(), *ends])
 
@@ -352,14 +358,14 @@ class Forecast:
 
         An interval's ends are the quantiles where the predictors' ellipsoid takes them furthest.
         """
-        found = []
+        by_level = []
         for score in ndtri(levels)[:, None]:
             at = self.laws().quantile(score)
             slopes = self._gradient(functools.partial(_chance_of_more, at))
             move = times_vector(self.eta_covariance, slopes)
             move = reach * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
-            found.append([at, *(self.laws(side * move).quantile(score) for side in (-1, 1))])
-        return np.moveaxis(np.array(found), 2, 0).reshape(-1, 3)
+            by_level.append([at, *(self.laws(side * move).quantile(score) for side in (-1, 1))])
+        return np.moveaxis(np.array(by_level), 2, 0).reshape(-1, 3)
 
 
 def _chance_of_more(y: Array, laws: RowLaws) -> Array:

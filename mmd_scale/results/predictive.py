@@ -28,7 +28,7 @@ _OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")  # of a further formula, or of
 
 def one_posterior(draws: Any) -> Any:
     posterior = draws["posterior"].to_dataset()
-    own = {
+    known_dims = {
         "chain",
         "draw",
         "covariate",
@@ -38,7 +38,8 @@ def one_posterior(draws: Any) -> Any:
         *DIMENSIONS.values(),
     }
     dims = effect_variables.without_effects(posterior).dims
-    if extra := [dim for dim in dims if dim not in own and not _OWN_AXIS.search(str(dim))]:
+    extra = [dim for dim in dims if dim not in known_dims and not _OWN_AXIS.search(str(dim))]
+    if extra:
         raise ValueError(f"draws holds many posteriors: select one along {extra[0]} first")
     return posterior.transpose("chain", "draw", ...)
 
@@ -55,15 +56,18 @@ def regression_of(
             raise ValueError("the draws of this group hold no regression to predict from")
     fixed, named = json.loads(facts["fixed"]), json.loads(facts.get("options", "{}"))
     if "regression" in facts:
-        if (saved := json.loads(facts["regression"])).get("too_many_levels"):
+        saved = json.loads(facts["regression"])
+        if saved.get("too_many_levels"):
             raise ValueError("the draws do not hold the effects of so many levels: use Fit.predict")
         effects = list(map(Effects.restored, saved.get("effects", ())))
-        own = state.specification(model or facts["model"], fixed, saved)
-        return regression_for(own, fixed).changed(effects=effects), named
+        specification = state.specification(model or facts["model"], fixed, saved)
+        return regression_for(specification, fixed).changed(effects=effects), named
     if "coef" not in draws["posterior"] and "coef" not in fixed:
         raise ValueError("the draws are not of a regression")
-    own = Specification(family_for(facts["model"], fixed), Design.of_covariates(covariates))
-    return Regression(own, fixed), named  # format 1
+    specification = Specification(
+        family_for(facts["model"], fixed), Design.of_covariates(covariates)
+    )
+    return Regression(specification, fixed), named  # format 1
 
 
 def each_draw(
@@ -154,10 +158,10 @@ def posterior_predictive(
         prediction.split(law, np.asarray(x)),
         np.random.default_rng(whole_number("seed", seed, 0)),
     )
-    found = [
+    responses = [
         prediction.responses(law, values, split, rng)
         for values in each_draw(law, posterior, law.design.names)
     ]
     return xr.DataArray(
-        np.reshape(found, (*shape, rows)), coords, ("chain", "draw", "row"), "response"
+        np.reshape(responses, (*shape, rows)), coords, ("chain", "draw", "row"), "response"
     )

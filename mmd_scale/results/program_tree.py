@@ -49,8 +49,8 @@ def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior |
             message = f"{need.args[0]}, so the program must be run whole, and such a run {obstacle}"
             raise ValueError(message) from None
         return None
-    found = posterior.found
-    determined = found.converged and not (found.by_prior or found.local.undetermined.any())
+    estimate = posterior.found
+    determined = estimate.converged and not (estimate.by_prior or estimate.local.undetermined.any())
     return posterior if obstacle or determined else None
 
 
@@ -104,8 +104,8 @@ def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
     """Return the rows with a gap in some column without which the program does not run."""
     if isinstance(table, np.ndarray):
         return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
-    needed, whole = [], ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
-    rows = whole if whole.any() else ~np.isnan(y)
+    needed, complete = [], ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
+    rows = complete if complete.any() else ~np.isnan(y)
     for name in table.columns[table.isna().any()]:
         try:
             BoundProgram.of(model.law, model.response, table.drop(columns=name)[rows], y[rows])

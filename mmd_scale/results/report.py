@@ -40,14 +40,14 @@ def chance(value: float) -> str:
 
 def _rows(fit: Any) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [("", "estimate", "std. error", "2.5%", "97.5%", "p-value")]
-    own = fit._entries
-    values, errors = own.flat(fit.params), own.flat(fit.stderr)
-    columns = values, errors, own.p_values(values, errors), *own.ends(values, errors, 0.95)
-    for entry, value, error, p_value, *ends in zip(own.entries, *columns, strict=True):
+    entries = fit._entries
+    values, errors = entries.flat(fit.params), entries.flat(fit.stderr)
+    columns = values, errors, entries.p_values(values, errors), *entries.ends(values, errors, 0.95)
+    for entry, value, error, p_value, *ends in zip(entries.entries, *columns, strict=True):
         rest = (f"{error:.3g}", *(shown(end, error) for end in ends), chance(p_value))
         if not entry.free or error == np.inf:
             rest = ("unknown" if entry.free else "fixed", "", "", "")
-        if entry.label not in own.in_smooths:
+        if entry.label not in entries.in_smooths:
             rows.append((entry.label, shown(value, error), *rest))
     rows += [(*row, "") for row in levels.printed(fit._model)]
     return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
@@ -63,12 +63,12 @@ def _headings(fit: Any) -> list[str]:
         unit = "normal scores" if fit.metric == "scores" else "Mahalanobis distance"
         kernel = f"{fit.kernel} kernel of width {model.kernel_width:.3g} in {unit}"
     verdict = "converged" if fit.converged else "NOT CONVERGED"
-    found = [f"MMD fit of {model.title} to {fit.n:,} rows ({kernel}): {verdict}"]
+    headings = [f"MMD fit of {model.title} to {fit.n:,} rows ({kernel}): {verdict}"]
     if isinstance(model, Regression) and model.design.formula:
         others = () if model.name == "multinomial" else model.specification.others.items()
         further = (f"{name} ~{str(each.formula).partition('~')[2]}" for name, each in others)
-        found.append(f"Formula: {'; '.join([model.design.formula, *further])}")
-    return found
+        headings.append(f"Formula: {'; '.join([model.design.formula, *further])}")
+    return headings
 
 
 def _on_classes(family: Any) -> list[str]:
@@ -91,7 +91,9 @@ def _remarks(fit: Any) -> list[str]:
     if fit.r_squared is not None and fit._model.slopes + len(fit._model.effects):
         remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
     remarks += left_out.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(fit._model))
-    quantiles = f", with t intervals on {freedom:,.0f} degrees of freedom" * (freedom < np.inf)
+    quantiles = (
+        f", with t intervals on {freedom:,.0f} degrees of freedom" if freedom < np.inf else ""
+    )
     remarks.append(f"The errors are for {fit.errors}{quantiles}.")
     remarks += [f"Note: {note}." for note in fit.notes]
     if fit.metric == "scores" and fit.rung == 0 and fit._model.slopes:

@@ -29,7 +29,8 @@ def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> An
     """Return the scores against the fitted values, against a normal law's, and their spread."""
     with np.errstate(all="ignore"):
         laws, zeros = model.laws(theta, shown.x), np.zeros(len(shown.x))
-        if not np.isfinite(fitted := np.ravel(laws.mean() + zeros)).any():
+        fitted = np.ravel(laws.mean() + zeros)
+        if not np.isfinite(fitted).any():
             fitted = np.ravel(laws.untruncated.quantile(np.zeros(1)) + zeros)
     fitted, name = fitted + model.units.centre[0], "fitted value"
     if model.plain:
@@ -63,13 +64,13 @@ def within_view(values: Array, far: Array) -> tuple[Array, str]:
     ordinary = ordinary[np.abs(ordinary - (low + high) / 2) <= (200 * (high - low) or np.inf)]
     low, high = (ordinary.min(), ordinary.max()) if len(ordinary) else (low, high)
     margin = 0.3 * (high - low)
-    found = np.clip(
+    clipped = np.clip(
         np.nan_to_num(values, nan=high),
         max(low - margin, low / 2 if low > 0 else -np.inf),
         high + margin,
     )
-    return found, "Points that lie further out are drawn at the edge." * bool(
-        (found != values).any()
+    return clipped, (
+        "Points that lie further out are drawn at the edge." if (clipped != values).any() else ""
     )
 
 
@@ -89,9 +90,12 @@ def _spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
     order = np.flatnonzero(~shown.far)[np.argsort(fitted[~shown.far])]
     bins = np.array_split(order, int(np.clip(len(order) // _ROWS_TO_A_BIN, 1, _MOST_BINS)))
     points = [
-        (np.median(fitted[own]), np.average(scores[own] ** 2, weights=shown.weight[own]) ** 0.5)
-        for own in bins
-        if len(own)
+        (
+            np.median(fitted[bin_rows]),
+            np.average(scores[bin_rows] ** 2, weights=shown.weight[bin_rows]) ** 0.5,
+        )
+        for bin_rows in bins
+        if len(bin_rows)
     ]
     axes.plot(*np.transpose(points), "o-", color="black", markersize=4, label="root mean square")
     axes.axhline(1, color="black", linewidth=0.7, linestyle=":")

@@ -45,41 +45,44 @@ class Scorer:
 
     @cached_property
     def _designs(self) -> list[Any]:
-        if not (model := self.regression):
+        model = self.regression
+        if not model:
             return []
         sides = (side.design for each in model.groupings for side in each.sides)
         return [*(each.design for each in model.predictors if each.design), *sides]
 
     def _options(self, *names: str) -> dict[str, str]:
         """Return how to read the columns of some of the options that have a value for each row."""
-        found = dict[str, str]()
+        roles = dict[str, str]()
         for name in self.fit._named.keys() & names:
-            if (text := self.fit._named[name]) is None:
+            text = self.fit._named[name]
+            if text is None:
                 raise ValueError(
                     f"the fit was given {name} as values: fit again with its column's name"
                 )
             spelt = name == OFFSET and is_expression(text)
             columns = names_in(syntax_tree(text, name)) if spelt else [text]
-            found |= dict.fromkeys(columns, "level" if name in (CENSORED, EVENT) else "number")
-        return found
+            roles |= dict.fromkeys(columns, "level" if name in (CENSORED, EVENT) else "number")
+        return roles
 
     @cached_property
     def needed(self) -> dict[str, str]:
         """How to read each column that a prediction needs. "any" goes by what the file holds."""
-        if not (model := self.regression):
+        model = self.regression
+        if not model:
             return self.for_scores or dict.fromkeys(self.responses, "number")
-        found = self._options(OFFSET, TRIALS)
+        roles = self._options(OFFSET, TRIALS)
         for design in self._designs:
             if not design.encoder and not design.names:
                 raise ValueError("the fit's covariates had no names: fit again with a table")
-            found |= dict.fromkeys(() if design.encoder else design.names, "number")
+            roles |= dict.fromkeys(() if design.encoder else design.names, "number")
             for each in design.encoder.variables.values() if design.encoder else ():
                 labels = (
                     each.levels and each.expression.column and not isinstance(each.levels[0], float)
                 )
                 role = "key" if labels else "number" if each.expression.column else "any"
-                found = dict.fromkeys(each.expression.columns, role) | found
-        return {name: "key" for each in model.groupings for name in each.columns} | found
+                roles = dict.fromkeys(each.expression.columns, role) | roles
+        return {name: "key" for each in model.groupings for name in each.columns} | roles
 
     @cached_property
     def for_scores(self) -> dict[str, str]:
@@ -87,12 +90,12 @@ class Scorer:
         if not self.effects:  # a row is scored beside its own level
             return {}
         encoder = self.regression and self.regression.design.response_encoder
-        found = dict.fromkeys(encoder.columns if encoder else self.responses, self._response_role)
+        roles = dict.fromkeys(encoder.columns if encoder else self.responses, self._response_role)
         given = set(GIVEN_OPTIONS)
-        if self.fit._named.get(CENSORED) == SIDES and len(found) == 1:
-            found, given = dict.fromkeys(found, "censored"), given - {CENSORED}
+        if self.fit._named.get(CENSORED) == SIDES and len(roles) == 1:
+            roles, given = dict.fromkeys(roles, "censored"), given - {CENSORED}
         with contextlib.suppress(ValueError):
-            return found and found | self._options(*given)
+            return roles and roles | self._options(*given)
         return {}
 
     @property
@@ -105,28 +108,31 @@ class Scorer:
 
     def __call__(self, table: pd.DataFrame) -> dict[str, Array]:
         """Return the new columns of some rows, by name."""
-        found = self._predictions(table) if self.regression else {}
+        columns = self._predictions(table) if self.regression else {}
         if self.can_score(table.columns):
-            found["outlier_score"] = self._scores(table)
-        first, notes = next(iter(found.values())), np.full(len(table), None, object)
+            columns["outlier_score"] = self._scores(table)
+        first, notes = next(iter(columns.values())), np.full(len(table), None, object)
         for each in self.regression.groupings if self.regression else ():
             if not each.absorbed:
                 new = each.numbers(table[list(each.columns)])[:, 0] == NEW
                 notes[new] = f"{UNSEEN} {each.name}, so its effect is 0"
-        if (failed := ~np.isfinite(first)).any():
+        failed = ~np.isfinite(first)
+        if failed.any():
             notes[failed] = self._reasons(table[failed])
-        return found | {"note": notes}
+        return columns | {"note": notes}
 
     def _predictions(self, table: pd.DataFrame) -> dict[str, Array]:
         options: dict[str, Any] = {"level": self.level, "unseen": "nan", "effects": self.effects}
-        found = self.fit.predict(table, interval=self.interval, **options)
-        if isinstance(found, np.ndarray):
-            columns = {"estimate": found}
+        predicted = self.fit.predict(table, interval=self.interval, **options)
+        if isinstance(predicted, np.ndarray):
+            columns = {"estimate": predicted}
         else:  # an interval, or each class's chance
-            columns = {f"{'p_' * (not self.interval)}{k}": v.to_numpy() for k, v in found.items()}
+            columns = {
+                f"{'p_' * (not self.interval)}{k}": v.to_numpy() for k, v in predicted.items()
+            }
         for each in self.quantiles:
-            own = self.fit.predict(table, quantiles=[each], **options)
-            for name, values in own.items():
+            at_the_quantile = self.fit.predict(table, quantiles=[each], **options)
+            for name, values in at_the_quantile.items():
                 columns[f"q{each:g}_{name}".removesuffix("_estimate")] = values.to_numpy()
         return columns
 
@@ -135,7 +141,8 @@ class Scorer:
         return self._scores(table, Fit.residuals)
 
     def _scores(self, table: pd.DataFrame, method: Any = Fit.outlier_scores) -> Array:
-        if not (model := self.regression):
+        model = self.regression
+        if not model:
             given = {
                 name: table[text] for name, text in self.fit._named.items() if name in GIVEN_OPTIONS
             }
@@ -145,12 +152,12 @@ class Scorer:
         return method(fit, *data)
 
     def _reasons(self, table: pd.DataFrame) -> Array:
-        found = np.full(len(table), "", object)
+        reasons = np.full(len(table), "", object)
         for name in self.needed:
-            found[(found == "") & table[name].isna().to_numpy()] = f"{name} is missing"
+            reasons[(reasons == "") & table[name].isna().to_numpy()] = f"{name} is missing"
         for design in (each for each in self._designs if each.encoder):
-            found = np.where(found == "", encoding.faults(design.encoder, table), found)
+            reasons = np.where(reasons == "", encoding.faults(design.encoder, table), reasons)
         for each in self.regression.groupings if self.regression else ():
             new = replace(each, lenient=True).numbers(table[list(each.columns)])[:, 0]
-            found[(found == "") & ~(new >= NEW)] = f"the fit never saw this {each.name}"
-        return np.where(found == "", "the prediction is not finite", found)
+            reasons[(reasons == "") & ~(new >= NEW)] = f"the fit never saw this {each.name}"
+        return np.where(reasons == "", "the prediction is not finite", reasons)

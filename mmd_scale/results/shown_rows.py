@@ -98,8 +98,8 @@ def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> A
 
 def _picked(blocks: list[Any], ends: Array, places: Array) -> tuple[Any, ...]:
     """Return the rows at some rising places of each block, which may be lazy."""
-    own = np.split(places, np.searchsorted(places, ends[1:-1]))
-    each = zip(blocks, own, ends, strict=False)
+    places_by_part = np.split(places, np.searchsorted(places, ends[1:-1]))
+    each = zip(blocks, places_by_part, ends, strict=False)
     return dask.compute(*(block.take(at - start, axis=0) for block, at, start in each))  # type: ignore[no-any-return]
 
 

@@ -83,10 +83,10 @@ def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]
 def _regression(
     model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any], kernel: Kernel
 ) -> Model:
-    own = specification(model, fixed, state)
+    described = specification(model, fixed, state)
     if state.get("metric") == "scores":
-        return regression_for(own, fixed).with_arrays(state)
-    return ResponseRegression(own, fixed).scaled(Scales(kernel, *state["scales"]))
+        return regression_for(described, fixed).with_arrays(state)
+    return ResponseRegression(described, fixed).scaled(Scales(kernel, *state["scales"]))
 
 
 def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
@@ -95,7 +95,7 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     if state["version"] > VERSION:
         raise ValueError("the dictionary is from a newer release: upgrade mmd-scale")
     theta, covariance, inverse = (np.array(state[name], float) for name in _ARRAYS)
-    saved_units, own = state["frame"], state["model"]
+    saved_units, model_state = state["frame"], state["model"]
     centre, bandwidth, sigma, reach = (np.array(saved_units[name], float) for name in _UNITS)
     units = Standardization(
         centre,
@@ -107,20 +107,20 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
         saved_units["seed"],
     )
     fixed = json.loads(state["fixed"])
-    if "design" in own:
-        model = _regression(definition or facts["model"], fixed, own, units.kernel)
-    elif own.get("metric") == "mahalanobis":
+    if "design" in model_state:
+        model = _regression(definition or facts["model"], fixed, model_state, units.kernel)
+    elif model_state.get("metric") == "mahalanobis":
         model = Mahalanobis(fixed, units.d)
     elif definition is None and facts["model"] in ("simulator", "score model"):
         raise ValueError(
             f"the fit is of a {facts['model']}, which is code: pass it again as model="
         )
-    elif "plane" in own:
+    elif "plane" in model_state:
         model = BlackBox(definition, fixed, units.d)
     else:
         model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
     reported = "contamination" in facts["params"] and not model.binary
     share = contamination(reported or None, by_default=len(theta) > model.space.size)
-    model = model.bound(units).restored(own, share.own(theta))
+    model = model.bound(units).restored(model_state, share.own(theta))
     columns, freedom = facts["columns"] and tuple(facts["columns"]), facts["degrees_of_freedom"]
     return Entries(model, share, theta, covariance, inverse, freedom or np.inf, columns)

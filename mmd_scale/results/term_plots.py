@@ -53,7 +53,8 @@ def plot_terms(
     gets a curve for each of a few values. ``terms`` chooses the panels by their columns' names.
     The other arguments are those of ``plot_fit``.
     """
-    if not isinstance(model := fit._model, Regression) or model.plain:
+    model = fit._model
+    if not isinstance(model, Regression) or model.plain:
         raise ValueError("plot_terms is for a regression, and this fit had no covariates")
     if model.specification.function:
         raise ValueError("a function of your own has no terms: use plot_fit, or draw fit.predict")
@@ -61,7 +62,8 @@ def plot_terms(
     table = _table(model, data, covariates, shown.places)
     view = _View(fit, model, shown, table, critical(level, fit._entries.freedoms.min()))
     drawings = dict(view.drawings())
-    for name in (wanted := column_names(terms or list(drawings))):
+    wanted = column_names(terms or list(drawings))
+    for name in wanted:
         if name not in drawings:
             raise ValueError(
                 f"terms names {name!r}{nearest(name, list(drawings))}. The fit has "
@@ -99,14 +101,14 @@ def _partners(design: Design) -> dict[str, list[str]]:
     """Return each column of the table that a design reads, and those that it interacts with."""
     if not design.encoder:
         return {name: [] for name in design.terms}
-    found: dict[str, list[str]] = {name: [] for name in design.encoder.columns}
+    partners: dict[str, list[str]] = {name: [] for name in design.encoder.columns}
     for product in design.encoder.products:
-        own = [
+        columns = [
             c for part in product.parts for c in design.variables[part.variable].expression.columns
         ]
-        for name in own:
-            found[name] += [other for other in own if other != name]
-    return found
+        for name in columns:
+            partners[name] += [other for other in columns if other != name]
+    return partners
 
 
 @dataclass(frozen=True)
@@ -127,16 +129,19 @@ class _View:
                 yield prefix + name, functools.partial(self._covariate, k, name, partners[:1])
         for grouping in self.model.groupings:
             for term in grouping.terms:
-                name = f"{term} | " * (term != "intercept") + grouping.name
+                name = (f"{term} | " if term != "intercept" else "") + grouping.name
                 yield name, functools.partial(self._effects, grouping, term)
 
     def _levels(self, name: str) -> list[Any] | None:
         """Return a column's values in their order, if it is a factor."""
         designs = (each.design for each in self.model.predictors if each.design)
-        own = (v for d in designs for v in d.variables.values() if v.expression.column == name)
-        if found := next((each for each in own if each.levels), None):
+        variables = (
+            v for d in designs for v in d.variables.values() if v.expression.column == name
+        )
+        factor = next((each for each in variables if each.levels), None)
+        if factor:
             firsts = self.table[[name]].drop_duplicates()
-            return list(firsts[name].iloc[np.argsort(found.codes(firsts, True))])
+            return list(firsts[name].iloc[np.argsort(factor.codes(firsts, True))])
         column = self.table[name]
         return None if column.dtype.kind in "iuf" else sorted(column.unique(), key=str)
 
@@ -144,8 +149,10 @@ class _View:
     def _typical(self) -> dict[str, Any]:
         table = self.table[~self.shown.far | self.shown.far.all()]
         return {
-            name: own.mode().iloc[0] if self._levels(str(name)) else own.quantile(0.5, "nearest")
-            for name, own in table.items()
+            name: column.mode().iloc[0]
+            if self._levels(str(name))
+            else column.quantile(0.5, "nearest")
+            for name, column in table.items()
         }  # type: ignore[misc]
 
     def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
@@ -157,8 +164,8 @@ class _View:
         )
         parts = [each.design.covariates(rows) for each in model.predictors if each.design]
         split, entries = prediction.split(model, side_by_side(parts)[0]), self.fit._entries
-        found = prediction.Forecast(model, self.fit.params, entries.entry_covariance, split)
-        return found.etas[k], np.sqrt(np.abs(found.eta_covariance[:, k, k]))
+        forecast = prediction.Forecast(model, self.fit.params, entries.entry_covariance, split)
+        return forecast.etas[k], np.sqrt(np.abs(forecast.eta_covariance[:, k, k]))
 
     @functools.cached_property
     def _residuals(self) -> Array:
@@ -171,12 +178,12 @@ class _View:
             forecast = prediction.Forecast(
                 plain, self.fit.params, self.fit._entries.entry_covariance, raw
             )
-            found = self.shown.scores * forecast.spread() * forecast.direction()
+            residuals = self.shown.scores * forecast.spread() * forecast.direction()
             direct = linked_responses(model, rows) - model.etas(self.fit._theta[None], rows)[0][0]
         exact = (
             on_the_link(model, rows) & seen_exactly(rows) & model.continuous & model.family.central
         )
-        return np.where(exact, direct, found)
+        return np.where(exact, direct, residuals)
 
     def _covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
         levels, far, column = self._levels(name), self.shown.far, self.table[name]
@@ -194,18 +201,18 @@ class _View:
             )
         else:
             x, remark = within_view(column.to_numpy(float), far)
-            seen = x[(x == column.to_numpy(float)) & (~far | far.all())]
-            grid = at = np.linspace(seen.min(), seen.max(), _POINTS)  # type: ignore[assignment]
-        cases, own = self._cases(partners)
+            shown_values = x[(x == column.to_numpy(float)) & (~far | far.all())]
+            grid = at = np.linspace(shown_values.min(), shown_values.max(), _POINTS)  # type: ignore[assignment]
+        cases, row_cases = self._cases(partners)
         if k == 0:
             held = {
-                other: np.array([each[other] for each in cases], object)[own].tolist()
+                other: np.array([each[other] for each in cases], object)[row_cases].tolist()
                 for other in partners
             }
             y, beyond = within_view(
                 self._predictor(0, {name: column, **held})[0] + self._residuals, far
             )
-            colours = np.array(_COLOURS)[own[~far]].tolist() if partners else "#6b7580"
+            colours = np.array(_COLOURS)[row_cases[~far]].tolist() if partners else "#6b7580"
             scatter(axes, x, y, far, colours)
             remark = remark or beyond
         for j, (case, colour) in enumerate(zip(cases, _COLOURS, strict=False)):
@@ -233,20 +240,24 @@ class _View:
         """Return the values of an interacting column that get a curve, and each row's nearest."""
         if not partners:
             return [{}], np.zeros(len(self.table), int)
-        column = self.table[name := partners[0]]
-        if levels := self._levels(name):
+        name = partners[0]
+        column = self.table[name]
+        levels = self._levels(name)
+        if levels:
             common = set(column.value_counts().index[: len(_COLOURS)])
             values = [each for each in levels if each in common]
-            own = np.maximum(pd.Index(values).get_indexer(column), 0)
+            places = np.maximum(pd.Index(values).get_indexer(column), 0)
         else:
             values = sorted(set(column.quantile([0.1, 0.5, 0.9], "nearest").astype(float)))
-            own = np.abs(column.to_numpy(float)[:, None] - values).argmin(axis=1)
-        return [{name: value} for value in values], own
+            places = np.abs(column.to_numpy(float)[:, None] - values).argmin(axis=1)
+        return [{name: value} for value in values], places
 
     def _left_out(self, name: str) -> str:
         count = len(self._levels(name) or ())
-        return f" Curves are for {len(_COLOURS)} of the {count} levels of {name}." * (
-            count > len(_COLOURS)
+        return (
+            f" Curves are for {len(_COLOURS)} of the {count} levels of {name}."
+            if count > len(_COLOURS)
+            else ""
         )
 
     def _scale(self, k: int) -> str:
@@ -257,23 +268,25 @@ class _View:
         return name if link == "identity" else f"{link}({name})"
 
     def _effects(self, grouping: Any, term: str, axes: Any) -> str:
-        found = self.fit.effects(grouping.name)
-        found = found.xs(term, level="term") if len(grouping.terms) > 1 else found
-        found, ranks = found.sort_values("estimate"), np.arange(len(found))
-        far = (found["outlier_score"] > 0.99).to_numpy()
-        y, remark = within_view(found["estimate"].to_numpy(), far)
-        some = ~far & (ranks % -(-len(found) // _MOST_BARS) == 0)
-        margins = self.reach * found["stderr"].to_numpy()
+        effects = self.fit.effects(grouping.name)
+        effects = effects.xs(term, level="term") if len(grouping.terms) > 1 else effects
+        effects, ranks = effects.sort_values("estimate"), np.arange(len(effects))
+        far = (effects["outlier_score"] > 0.99).to_numpy()
+        y, remark = within_view(effects["estimate"].to_numpy(), far)
+        some = ~far & (ranks % -(-len(effects) // _MOST_BARS) == 0)
+        margins = self.reach * effects["stderr"].to_numpy()
         axes.vlines(ranks[some], (y - margins)[some], (y + margins)[some], color=GREY)
         axes.plot(ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > 5000)
         axes.plot(ranks[far], y[far], "x", color=ORANGE, markersize=5)
         axes.axhline(0, color="black", linewidth=0.7)
-        if len(found) <= _MOST_TICKS:
-            axes.set_xticks(ranks, list(map(str, found.index)), rotation=90, parse_math=False)
+        if len(effects) <= _MOST_TICKS:
+            axes.set_xticks(ranks, list(map(str, effects.index)), rotation=90, parse_math=False)
         axes.set_xlabel(f"{grouping.name}, by rank", parse_math=False)
         axes.set_ylabel(
             f"effect on the {term}" if term == "intercept" else f"slope in {term}", parse_math=False
         )
-        return remark + f" Intervals are for {some.sum():,} levels of {grouping.name}." * bool(
-            len(y) > _MOST_BARS
+        return remark + (
+            f" Intervals are for {some.sum():,} levels of {grouping.name}."
+            if len(y) > _MOST_BARS
+            else ""
         )

@@ -79,13 +79,13 @@ def share_apart(posterior: Posterior) -> float:
 
 def attributes(drawn: Draws) -> dict[str, Any]:
     posterior, problem = drawn.posterior, drawn.posterior.found.problem
-    units, notes, own = problem.model.units, drawn.notes, _state(problem.model)
+    units, notes, model_state = problem.model.units, drawn.notes, _state(problem.model)
     facts = {
         "inference_library": "mmd_scale",
         "inference_library_version": __version__,
         "model": problem.model.name,
         "fixed": fixed_text(problem.model),
-        "regression": json.dumps(own) if "design" in own else None,
+        "regression": json.dumps(model_state) if "design" in model_state else None,
         "options": json.dumps(problem.named) if problem.named else None,
         "errors": posterior.found.kind_of_errors,
         "method": posterior.method,
@@ -118,9 +118,12 @@ def _dataset(values: dict[str, Array], drawn: Draws) -> xr.Dataset:
 
     problem = drawn.posterior.found.problem
     dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
-    whole = {p.name for p, _ in problem.space.free if p.integer}
+    integers = {p.name for p, _ in problem.space.free if p.integer}
     variables = {
-        name: (("chain", "draw", *dims[name]), values[name].astype(int if name in whole else float))
+        name: (
+            ("chain", "draw", *dims[name]),
+            values[name].astype(int if name in integers else float),
+        )
         for name in dims
         if name in values
     }
@@ -163,9 +166,11 @@ def as_tree(drawn: Draws, extras: Extras | None = None) -> xr.DataTree:
         facts["note_codes"] = f"{facts['note_codes']} {remark.code}".strip()
     groups = {"/": xr.Dataset(attrs=stamp("posterior") | facts)}
     groups["posterior"] = posterior.assign_attrs(facts)
-    if stats := drawn.chains.stats:
+    stats = drawn.chains.stats
+    if stats:
         groups["sample_stats"] = xr.Dataset({k: (axes, v) for k, v in stats.items()}, coords)
-    if (target := drawn.posterior.target) and target.calibration.correction is not None:
+    target = drawn.posterior.target
+    if target and target.calibration.correction is not None:
         correction = (("theta", "other_theta"), target.calibration.correction)
         labels = {
             "parameter": ("theta", np.array(problem.space.labels[: len(target.centre)], object))

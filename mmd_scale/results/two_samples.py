@@ -23,19 +23,23 @@ def verdict_on(
 ) -> Verdict:
     """Return the verdict on two samples, which messages call by their ``names``."""
     one_of("nan_policy", nan_policy, ("raise", "omit", "keep"))
-    samples = [own if isinstance(own, Summarised | Labelled) else as_pandas(own) for own in (x, y)]
+    samples = [
+        sample if isinstance(sample, Summarised | Labelled) else as_pandas(sample)
+        for sample in (x, y)
+    ]
     samples = _about_one_origin(samples)
     mixed = nan_policy == "keep" or not all(map(_holds_numbers, samples))
-    asked = ["a summary"] * any(isinstance(own, Summarised) for own in samples)
-    asked += ["bandwidth"] * (test.bandwidth is not None)
-    asked += [f"kernel={test.kernel_name!r}"] * (test.kernel_name != "gaussian")
+    asked = ["a summary"] * any(isinstance(sample, Summarised) for sample in samples)
+    asked += ["bandwidth"] if test.bandwidth is not None else []
+    asked += [f"kernel={test.kernel_name!r}"] if test.kernel_name != "gaussian" else []
     if mixed and asked:
         what = "nan_policy='keep'" if nan_policy == "keep" else "columns that are not numbers"
         raise ValueError(
             f"{asked[0]} cannot go with {what}, for which each column has its own kernel"
         )
     width = min(
-        len(own.columns or ()) if isinstance(own, Labelled) else _width(own) for own in samples
+        len(sample.columns or ()) if isinstance(sample, Labelled) else _width(sample)
+        for sample in samples
     )
     if not mixed and width < 2:
         return _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
@@ -43,20 +47,20 @@ def verdict_on(
     from mmd_scale.engine.hypothesis import by_column, tables
 
     if not mixed and (asked or width <= _FEW_COLUMNS):
-        found = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
+        verdict = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
         first, second = map(tables.as_table, samples)
         if width > tables.MOST_COLUMNS or first.columns.has_duplicates:
-            return found
+            return verdict
         second = second.rename(columns=dict(zip(second.columns, first.columns, strict=True)))
-        return found.with_columns(by_column.compared(test, first, second, nan_policy))
+        return verdict.with_columns(by_column.compared(test, first, second, nan_policy))
     first, second = tables.matched(*map(tables.as_table, samples))
     outcome = by_column.compared(test, first, second, nan_policy)
-    found = Verdict.of_tables(outcome, test.permutations)
+    verdict = Verdict.of_tables(outcome, test.permutations)
     if mixed:
-        return found
-    x, y = (own.replace([-np.inf, np.inf], np.nan).head(1024) for own in outcome.samples)
+        return verdict
+    x, y = (sample.replace([-np.inf, np.inf], np.nan).head(1024) for sample in outcome.samples)
     witness = replace(test, permutations=19).run(x, y, "omit").witness
-    return replace(found, bandwidth=witness.bandwidth, _witness=witness)
+    return replace(verdict, bandwidth=witness.bandwidth, _witness=witness)
 
 
 def _about_one_origin(samples: list[Any]) -> list[Any]:
@@ -103,21 +107,23 @@ def _on_whole_rows(
     test: TwoSampleTest, samples: list[Any], nan_policy: str, names: tuple[str, str]
 ) -> Verdict:
     x, y = (
-        own if isinstance(own, Summarised) or name in ("x", "y") else as_rows(own, name, nan_policy)
-        for own, name in zip(samples, names, strict=True)
+        sample
+        if isinstance(sample, Summarised) or name in ("x", "y")
+        else as_rows(sample, name, nan_policy)
+        for sample, name in zip(samples, names, strict=True)
     )
     return Verdict.of(test.run(x, y, nan_policy))
 
 
 def _rounded_alike(samples: list[Any]) -> list[Any]:
     """Return the samples with each column in the coarser of its two types of float."""
-    types = [_types(own) for own in samples]
+    types = [_types(sample) for sample in samples]
     if len(types[0]) != len(types[1]) or types[0] == types[1] or not types[0]:
         return samples
     coarse = [min(pair, key=lambda dtype: dtype.itemsize) for pair in zip(*types, strict=True)]
     return [
-        own if kinds == coarse else _cast(own, coarse)
-        for own, kinds in zip(samples, types, strict=True)
+        sample if kinds == coarse else _cast(sample, coarse)
+        for sample, kinds in zip(samples, types, strict=True)
     ]
 
 
@@ -127,23 +133,26 @@ def _types(sample: Any) -> list[Any]:
         head = np.asarray(sample.values[:1024], float)
         with np.errstate(over="ignore"):
             single = ((head.astype(np.float32) == head) | np.isnan(head)).all(axis=0)
-        return [np.dtype("f4" if own else "f8") for own in single & (head % 1 > 0).any(axis=0)]
+        return [
+            np.dtype("f4" if is_single else "f8")
+            for is_single in single & (head % 1 > 0).any(axis=0)
+        ]
     if _width(sample):
-        own = list(sample.dtypes)
+        dtypes = list(sample.dtypes)
     else:
-        own = (
+        dtypes = (
             [sample.dtype] * (sample.shape[1] if sample.ndim > 1 else 1)
             if hasattr(sample, "dtype")
             else []
         )
-    return [np.dtype(f"f{each.itemsize}" if each.kind == "f" else "f8") for each in own]
+    return [np.dtype(f"f{each.itemsize}" if each.kind == "f" else "f8") for each in dtypes]
 
 
 def _cast(sample: Any, types: list[Any]) -> Any:
     if isinstance(sample, Labelled):
-        single, values = np.array([own.itemsize < 8 for own in types]), sample.values
+        single, values = np.array([dtype.itemsize < 8 for dtype in types]), sample.values
         return sample._replace(values=np.where(single, values.astype(np.float32), values))
     if _width(sample):
         pairs = zip(sample.columns, types, strict=True)
-        return sample.astype({name: own for name, own in pairs if own.itemsize < 8})
+        return sample.astype({name: dtype for name, dtype in pairs if dtype.itemsize < 8})
     return sample.astype(types[0]) if len(set(types)) == 1 else sample

@@ -75,48 +75,50 @@ class Verdict:
     _notes: Sequence[Note] = field(kw_only=True)
 
     @classmethod
-    def of(cls, found: Outcome, fit: Fit | None = None, by_check: Any = None) -> Verdict:
+    def of(cls, outcome: Outcome, fit: Fit | None = None, by_check: Any = None) -> Verdict:
         """Return the verdict of a test's outcome, with the fit that was tested if there is one."""
         return cls(
-            found.statistic,
-            found.pvalue,
-            reported(found.witness.bandwidth),
-            found.witness.kernel.name,
-            tuple(rows.count for rows in found.rows),
-            found.replicates,
-            tuple(note.text for note in found.notes),
-            tuple(note.code for note in found.notes),
+            outcome.statistic,
+            outcome.pvalue,
+            reported(outcome.witness.bandwidth),
+            outcome.witness.kernel.name,
+            tuple(rows.count for rows in outcome.rows),
+            outcome.replicates,
+            tuple(note.text for note in outcome.notes),
+            tuple(note.code for note in outcome.notes),
             fit,
             by_check=by_check,
-            _witness=found.witness,
-            _columns=found.rows[0].columns if by_check is None else ("normal score",),
-            _notes=found.notes,
-            _left_out=tuple(rows.left_out for rows in found.rows),
+            _witness=outcome.witness,
+            _columns=outcome.rows[0].columns if by_check is None else ("normal score",),
+            _notes=outcome.notes,
+            _left_out=tuple(rows.left_out for rows in outcome.rows),
         )
 
     @classmethod
-    def of_tables(cls, found: TableOutcome, replicates: int) -> Verdict:
+    def of_tables(cls, outcome: TableOutcome, replicates: int) -> Verdict:
         """Return the verdict on two tables, whose columns each have their own kernel."""
         return cls(
-            found.statistic,
-            found.pvalue,
+            outcome.statistic,
+            outcome.pvalue,
             np.nan,
             BY_COLUMN,
-            tuple(own.count for own in found.tables),
+            tuple(table.count for table in outcome.tables),
             replicates,
-            tuple(note.text for note in found.notes),
-            tuple(note.code for note in found.notes),
+            tuple(note.text for note in outcome.notes),
+            tuple(note.code for note in outcome.notes),
             None,
             _witness=None,
-            _columns=tuple(found.cells),
-            _notes=found.notes,
-            _left_out=tuple(own.left_out for own in found.tables),
-        ).with_columns(found)
+            _columns=tuple(outcome.cells),
+            _notes=outcome.notes,
+            _left_out=tuple(table.left_out for table in outcome.tables),
+        ).with_columns(outcome)
 
-    def with_columns(self, found: TableOutcome) -> Verdict:
+    def with_columns(self, outcome: TableOutcome) -> Verdict:
         """Return the verdict with what each column says."""
-        shown = {name: (cells, found.shares[name]) for name, cells in found.cells.items()}
-        return replace(self, by_column=found.by_column, dependence=found.dependence, _shown=shown)
+        shown = {name: (cells, outcome.shares[name]) for name, cells in outcome.cells.items()}
+        return replace(
+            self, by_column=outcome.by_column, dependence=outcome.dependence, _shown=shown
+        )
 
     def witness(self, points: Any) -> Array:
         """Return mean k(t, x) - mean k(t, y) at each point t, positive where x has more mass.
@@ -152,10 +154,12 @@ class Verdict:
         """Return the fields as plain lists and numbers, fit for JSON."""
         facts = {name: value for name, value in vars(self).items() if name[0] != "_"}
         del facts["fit"]
-        if dependence := facts.pop("dependence"):
+        dependence = facts.pop("dependence")
+        if dependence:
             facts["dependence"] = dependence._asdict()
         for name in ("by_check", "by_column"):
-            if (table := facts.pop(name)) is not None:
+            table = facts.pop(name)
+            if table is not None:
                 facts[name] = table.to_dict("index")
         return dict(state.plain(facts)) | ({"fit": self.fit.to_dict()} if self.fit else {})
 
@@ -166,14 +170,16 @@ class Verdict:
         columns, the effect size is the MMD.
         """
         if self.by_column is None:
-            return ["the rows"] * (self.pvalue <= level and self.statistic**0.5 >= min_effect)
+            return (
+                ["the rows"] if self.pvalue <= level and self.statistic**0.5 >= min_effect else []
+            )
         table, pair = self.by_column, self.dependence
-        found = list(
+        drifted = list(
             table.index[(table["p_value"] <= level) & (table["effect_size"] >= min_effect)]
         )
         if pair and pair.p_value <= level and pair.effect_size >= 2 * min_effect:
-            found.append(f"the dependence of {' and '.join(pair.columns)}")
-        return found
+            drifted.append(f"the dependence of {' and '.join(pair.columns)}")
+        return drifted
 
     def _moved(self) -> list[str]:
         """Return the lines on the columns that differ."""
@@ -182,7 +188,7 @@ class Verdict:
             f"  {name} (p = {row.p_value:.3g}, effect {row.effect_size:.2g})"
             for name, row in moved.head(_MOST_NAMED).iterrows()
         ]
-        lines += [f"  and {len(moved) - _MOST_NAMED} more"] * (len(moved) > _MOST_NAMED)
+        lines += [f"  and {len(moved) - _MOST_NAMED} more"] if len(moved) > _MOST_NAMED else []
         if pair and pair.p_value <= _LEVEL:
             lines.append(
                 f"  the dependence, most of {' and '.join(pair.columns)} "
@@ -194,7 +200,9 @@ class Verdict:
         width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
         rows = " against ".join(f"{n:,}" for n in self.n)
         what = f"Goodness of fit of {self.fit.model} to" if self.fit else "MMD test of"
-        least = ", the least that they can give" * (self.pvalue * (self.replicates + 1) < 1.5)
+        least = (
+            ", the least that they can give" if self.pvalue * (self.replicates + 1) < 1.5 else ""
+        )
         how = (
             "permutations"
             if not self.fit
@@ -214,7 +222,9 @@ class Verdict:
             places = [
                 f"  {name} (p = {p:.3g})" for name, p in failed["p_value"][:_MOST_NAMED].items()
             ]
-            places += [f"  and {len(failed) - _MOST_NAMED} more"] * (len(failed) > _MOST_NAMED)
+            places += (
+                [f"  and {len(failed) - _MOST_NAMED} more"] if len(failed) > _MOST_NAMED else []
+            )
             lines += (
                 ["It fails in:", *places]
                 if places

@@ -57,11 +57,13 @@ def plot_witness(
                 below.scatter(t[sign * values > 0], values[sign * values > 0], 8, **style)
         below.axhline(0, color="black", linewidth=0.7)
         below.set(xlim=(low, high), ylabel="" if k else "witness")
-        below.set_xlabel(columns[k] if columns else f"column {k}" * (d > 1), parse_math=False)
+        below.set_xlabel(
+            columns[k] if columns else (f"column {k}" if d > 1 else ""), parse_math=False
+        )
     for axes in grid[:, 0]:
         axes.legend(frameon=False)
     grid[0, 0].set_title(title, fontsize=10, loc="left")
-    caption(figure, f"Drawn: {shape[1]} of the {d} columns." * (shape[1] < d))
+    caption(figure, (f"Drawn: {shape[1]} of the {d} columns." if shape[1] < d else ""))
     return figure
 
 

@@ -61,7 +61,8 @@ def client() -> Any:
 
 def threads() -> int:
     """Return the number of threads that work can run on, on the cluster if there is one."""
-    if cluster := client():
+    cluster = client()
+    if cluster:
         return max(1, sum(cluster.nthreads().values()))
     return 1 if _serial.get() else CPU_COUNT
 
@@ -73,7 +74,8 @@ def fits_in_memory(nbytes: float) -> bool:
     """
     if _streaming.get() or _serial.get():
         return False
-    if cluster := client():
+    cluster = client()
+    if cluster:
         workers = cluster.scheduler_info(n_workers=-1)["workers"].values()
         limits = [worker["memory_limit"] or 4e9 for worker in workers]
     else:

@@ -71,7 +71,8 @@ def exists(location: str) -> bool:
     try:
         system.info(path)
     except (FileNotFoundError, NotADirectoryError) as error:
-        if _is_of_http(cause := error.__cause__) and getattr(cause, "status", None) != 404:
+        cause = error.__cause__
+        if _is_of_http(cause) and getattr(cause, "status", None) != 404:
             raise OSError(f"cannot reach {location}: {cause}") from None
         return False
     except Exception as error:  # each back end has errors of its own

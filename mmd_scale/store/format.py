@@ -95,7 +95,8 @@ def commit(location: str, attributes: dict[Any, Any]) -> None:
 
 def clear(location: str) -> None:
     """Remove a store. Its root goes last, so a partial removal leaves an unfinished store."""
-    if (metadata := root(location)) is None:
+    metadata = root(location)
+    if metadata is None:
         return
     root_group = group(location, "r+", use_consolidated=False)
     root_group.attrs.put(metadata["attributes"] | {"unfinished": True})
@@ -117,9 +118,11 @@ def quiet() -> contextlib.AbstractContextManager[None]:
     return ignoring_warnings("Consolidated metadata is currently not part", "Object at ")
 
 
-def check_names(names: Iterable[Any], taken: Collection[str] = ()) -> None:
+def check_names(names: Iterable[Any], reserved_names: Collection[str] = ()) -> None:
     """Refuse a name that a store cannot give to a variable or a dimension."""
     for name in map(str, names):
-        reserved = name in (*taken, "zarr.json") or name.startswith("__") or not name.strip(". ")
+        reserved = (
+            name in (*reserved_names, "zarr.json") or name.startswith("__") or not name.strip(". ")
+        )
         if reserved or re.search(r"[/\\\0]", name) or len(name.encode()) > 255:
             raise ValueError(f"a store cannot hold the name {name!r}: rename that key or parameter")

@@ -120,7 +120,8 @@ def check(location: str, layout: Layout) -> bool:
         )
     for dim, key in layout.growing.items():
         known = format.group(location)[f"status/{dim}"][:]
-        if len(lost := known[~np.isin(known, layout.axes[dim])]):
+        lost = known[~np.isin(known, layout.axes[dim])]
+        if len(lost):
             raise ValueError(
                 f"{key} may only grow: {location} has {dim} {lost[-1]}, and the configuration "
                 f"does not. {advice}"
@@ -159,7 +160,8 @@ class Grid:
                 for dim, values in layout.axes.items():
                     known = old[f"status/{dim}"][:]
                     axes[dim] = np.r_[known, values[~np.isin(values, known)]]
-                if (lost := lost_cells(location)[0]).any():
+                lost = lost_cells(location)[0]
+                if lost.any():
                     format.group(location, "r+")[DONE][...] = old[DONE][...] & ~lost
                 # What the first cells were computed from stays on record.
                 attributes |= {key: old.attrs[key] for key in layout.attributes if key in old.attrs}

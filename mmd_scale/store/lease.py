@@ -59,26 +59,29 @@ class Lease:
     def _take(self, location: str) -> None:
         """Create the file, or replace one whose writer is dead."""
         while not locations.create(location, self._text()):
-            if (seen := _read(location)) is None or not self._is_abandoned(location, seen):
+            record = _read(location)
+            if record is None or not self._is_abandoned(location, record):
                 continue
             # Of several that find it abandoned, only one at a time may replace it.
-            self._take(claim := f"{location}.claim")
+            claim = f"{location}.claim"
+            self._take(claim)
             try:
-                if _read(location) == seen:
+                if _read(location) == record:
                     return locations.overwrite(location, self._text())
             finally:
                 locations.remove(claim)
 
-    def _is_abandoned(self, location: str, seen: bytes) -> bool:
+    def _is_abandoned(self, location: str, record: bytes) -> bool:
         """Return True if the holder is dead, or False if it releases the lease. Refuse if alive."""
-        holder, deadline = _parse_lease(seen), time.monotonic() + _PATIENCE
+        holder, deadline = _parse_lease(record), time.monotonic() + _PATIENCE
         if holder.get("host") == _host() and not _is_running(holder["pid"]):
             return True
         while time.monotonic() < deadline:
             time.sleep(0.1)
-            if (now := _read(location)) is None:
+            now = _read(location)
+            if now is None:
                 return False
-            if now != seen:
+            if now != record:
                 holder = _parse_lease(now) or holder
                 host = holder.get("host", "").split("/")[0]
                 who = f" (process {holder['pid']} on {host})" if holder else ""
@@ -92,7 +95,8 @@ def writing(store: str) -> Iterator[Lease]:
     if locations.is_local(store):
         store = os.path.realpath(store)
         os.makedirs(os.path.dirname(store), exist_ok=True)
-    if (held := _held.get()) and held.store == store:
+    held = _held.get()
+    if held and held.store == store:
         yield held
         return
     lease, stop = Lease(store, uuid.uuid4().hex, f"{store}.lease"), threading.Event()

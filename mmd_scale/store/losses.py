@@ -48,7 +48,8 @@ def check_whole(location: str) -> None:
             continue
         sizes = zip(array.shape, array.shards or array.chunks, strict=True)
         for place in itertools.product(*(range(math.ceil(n / size)) for n, size in sizes)):
-            if (key := f"{name}/{array.metadata.encode_chunk_key(place)}") not in files:
+            key = f"{name}/{array.metadata.encode_chunk_key(place)}"
+            if key not in files:
                 raise ValueError(
                     f"{location} is damaged: it has lost the chunk {key}. Restore it from a copy, "
                     "or run its command again with --overwrite"

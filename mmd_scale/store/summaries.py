@@ -44,7 +44,8 @@ def encoded(kept: Summarised) -> bytes:
         "sample": _encode_array(kept.sample),
         "priorities": _encode_array(kept.priorities, "<f4"),
     }
-    if cells := kept.cells:
+    cells = kept.cells
+    if cells:
         arrays = {"cells": cells.cells, "sums": cells.sums, "sparse": cells.sparse.x}
         facts |= {name: _encode_array(array) for name, array in arrays.items()}
         facts["widths"] = cells.grid.widths.tolist()
@@ -100,8 +101,10 @@ def is_summary(location: str) -> bool:
 
 def read(path: Any, kind: type[S]) -> S:
     """Return the summary that is stored at a path or a URL, as an instance of ``kind``."""
-    if (metadata := format.root(locations.absolute(path))) is None:
+    metadata = format.root(locations.absolute(path))
+    if metadata is None:
         raise FileNotFoundError(f"there is no summary at {path}")
-    if (stored_kind := metadata["attributes"].get("kind")) != KIND:
+    stored_kind = metadata["attributes"].get("kind")
+    if stored_kind != KIND:
         raise ValueError(f"{path} is a {stored_kind} store, not a summary: use open_draws")
     return decoded(metadata, kind, path)

@@ -152,8 +152,10 @@ class _Cell:
             fit = as_fit(self.found if name == "mmd" else estimate(serial))
             self._record(name, fit._notes)
             more = variances_of(fit)
-            values = {**fit.params, **{key: own[0] for key, own in more.items()}}
-            return values, fit._intervals(0.95) | {key: own[1:] for key, own in more.items()}
+            values = {**fit.params, **{key: component[0] for key, component in more.items()}}
+            return values, fit._intervals(0.95) | {
+                key: component[1:] for key, component in more.items()
+            }
         if self.config.formula:
             theta = self._own_theta
             return regression_estimators.baseline(name, self.problem, self.data, theta)

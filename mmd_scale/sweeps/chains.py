@@ -74,8 +74,10 @@ def parameter_variables(
     """Return the store's variable for each free parameter, and the parameters' own coordinates."""
     problem = drawn.posterior.found.problem
     dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
-    own = {f"posterior/{k}": Variable((*leading, "chain", "draw", *v)) for k, v in dims.items()}
-    return own, axes
+    variables = {
+        f"posterior/{k}": Variable((*leading, "chain", "draw", *v)) for k, v in dims.items()
+    }
+    return variables, axes
 
 
 def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:

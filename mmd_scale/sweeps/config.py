@@ -126,7 +126,7 @@ class Job(Table):
         if fault["type"] == "missing":
             return f"the key {key!r} is missing"
         if fault["type"] == "value_error":
-            return f"{key}: " * bool(key) + str(fault["ctx"]["error"])
+            return (f"{key}: " if key else "") + str(fault["ctx"]["error"])
         return f"{key}: {fault['msg'].replace('Input ', '')}, not {fault['input']!r}"
 
     @property
@@ -224,25 +224,29 @@ class Sweep(Job):
         (self._check_regression if self.formula else self._check_law)()
         if self.outliers is None and max(self.epsilon) > 0:
             raise ValueError("an epsilon above 0 needs an outliers table")
-        if (cells := len(self.epsilon) * len(self.n) * self.seeds) > MOST_CELLS:
+        cells = len(self.epsilon) * len(self.n) * self.seeds
+        if cells > MOST_CELLS:
             raise ValueError(
                 f"epsilon x n x seeds is {cells:,} cells, and the limit is {MOST_CELLS:,}"
             )
         return self
 
     def _check_law(self) -> None:
-        own = [key for key in ("design", "censoring", "link", "trials") if getattr(self, key)]
-        own += [f"outliers.{k}" for k in ("where", "columns") if getattr(self.outliers, k, None)]
-        if own := own + ["metric = 'scores'"] * (self.metric == "scores"):
-            raise ValueError(f"in a sweep {own[0]} needs a formula, which may be 'y ~ 1'")
+        misplaced = [key for key in ("design", "censoring", "link", "trials") if getattr(self, key)]
+        misplaced += [
+            f"outliers.{k}" for k in ("where", "columns") if getattr(self.outliers, k, None)
+        ]
+        if misplaced := misplaced + (["metric = 'scores'"] if self.metric == "scores" else []):
+            raise ValueError(f"in a sweep {misplaced[0]} needs a formula, which may be 'y ~ 1'")
         if (self.truth is None) == (self.data is None):
             raise ValueError("give either truth, or a data table whose fit is the truth")
         if self.data and self.autocorrelation:
             raise ValueError("autocorrelation needs a truth: rows drawn from a file have no order")
 
     def _check_regression(self) -> None:
-        if own := [key for key in ("dimension", "grid", "autocorrelation") if getattr(self, key)]:
-            raise ValueError(f"{own[0]} cannot go with a formula")
+        misplaced = [key for key in ("dimension", "grid", "autocorrelation") if getattr(self, key)]
+        if misplaced:
+            raise ValueError(f"{misplaced[0]} cannot go with a formula")
         if self.design and self.data:
             raise ValueError("give the covariates as a design table or as a data table, not both")
         if self.truth is None and self.data is None:
@@ -369,11 +373,13 @@ class RefitJob(DataJob):
         if self.window and self.posterior and not self.incremental:
             raise ValueError("window needs incremental = true")
         needing_rows = [key for key in _OF_ROWS if getattr(self, key)]
-        needing_rows += [f"metric = {self.metric!r}"] * (self.metric not in (None, "response"))
+        needing_rows += (
+            [f"metric = {self.metric!r}"] if self.metric not in (None, "response") else []
+        )
         needing_rows += [
             key for key in ("covariates", "factors", "censored_cells") if getattr(self.data, key)
         ]
-        needing_rows += ["summary = false"] * (self.summary is False)
+        needing_rows += ["summary = false"] if self.summary is False else []
         if self.incremental and self.posterior and needing_rows:
             raise ValueError(
                 f"{needing_rows[0]} needs the rows, and incremental keeps only summaries"
@@ -386,5 +392,7 @@ class RefitJob(DataJob):
         Those may change, since each entry of a history records its own files.
         """
         refit_keys = RefitJob.model_fields.keys() - DataJob.model_fields.keys()
-        own = {key: value for key, value in super().recorded().items() if key not in refit_keys}
-        return own if self.posterior else {"posterior": False}
+        settings = {
+            key: value for key, value in super().recorded().items() if key not in refit_keys
+        }
+        return settings if self.posterior else {"posterior": False}

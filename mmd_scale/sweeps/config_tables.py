@@ -49,7 +49,8 @@ class Law(Table):
         family = scipy_family(self.dist, "dist", ("point",) * self.may_be_a_point)
         argument_names = [*(family.shapes or "").replace(",", " ").split(), "loc"]
         self._check_keys(argument_names + ["scale"] * hasattr(family, "pdf"))
-        if absent := [name for name in argument_names[:-1] if name not in self.arguments]:
+        absent = [name for name in argument_names[:-1] if name not in self.arguments]
+        if absent:
             raise ValueError(f"{self.dist} needs the key {absent[0]!r}")
         law = family(**self.arguments)
         with np.errstate(all="ignore"):

@@ -124,7 +124,8 @@ class FileSummaries:
     def total(self, files: list[str] | None = None) -> Summarised | None:
         """Return the summary of some files together, or of all. None if they have no rows."""
         entries = [self.held[file] for file in (self.keys if files is None else files)]
-        if not (parts := [entry for entry in entries if not isinstance(entry, int)]):
+        parts = [entry for entry in entries if not isinstance(entry, int)]
+        if not parts:
             return None
         total = Summarised.total(parts)
         return replace(

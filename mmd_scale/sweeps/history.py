@@ -75,8 +75,8 @@ class Entry:
         if store and settings.regression and (earlier := _last_text(store, "design")):
             first = json.loads(earlier)
             designs = {
-                name: restore_design(own)
-                for name, own in {"": first, **first.get("others", {})}.items()
+                name: restore_design(state)
+                for name, state in {"": first, **first.get("others", {})}.items()
             }
             settings = replace(settings, _earlier_designs=designs)
         with borrowed_settings():
@@ -92,7 +92,8 @@ class Entry:
         """Return the entry with the posterior of its files' summaries."""
 
         def sampled() -> Entry:
-            if (total := files.total(self.files_to_fit(files))) is None:
+            total = files.total(self.files_to_fit(files))
+            if total is None:
                 raise ValueError(f"{self.job.data.path} has no rows: all its files are empty")
             return self.with_posterior(Source(total, None, {}, []))
 
@@ -135,7 +136,9 @@ class Entry:
         facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
         notes = list(verdict._notes if verdict else ())
         if job.posterior and 0 < len(drifted) < len(files.keys):
-            names = ", ".join(map(os.path.basename, drifted[:3])) + ", ..." * (len(drifted) > 3)
+            names = ", ".join(map(os.path.basename, drifted[:3])) + (
+                ", ..." if len(drifted) > 3 else ""
+            )
             notes.append(note("drifted-files", count=len(drifted), names=names))
         return replace(self, facts=facts, drift_notes=tuple(notes), drifted=tuple(drifted))
 
@@ -165,7 +168,8 @@ class Entry:
 
     def _posterior(self, store: str) -> tuple[Layout, dict[str, Array]]:
         """Return the layout, without its times, and the values of the posterior alone."""
-        if not (drawn := self.drawn):
+        drawn = self.drawn
+        if not drawn:
             return Layout("history", {}, {}, 1, {}, self.job.recorded()), {}
         job, bandwidth = self.job, drawn.posterior.found.problem.model.reported_bandwidth
         variables, coordinates = parameter_variables(drawn, ("time",))
@@ -233,9 +237,10 @@ def _drift_facts(job: RefitJob, verdict: Verdict | None) -> dict[str, Any]:
     drifted = verdict._drifted(job.drift_level, job.min_effect)
     table = [] if verdict.by_column is None else verdict.by_column.reset_index().to_dict("records")
     rows = [row | {"drift": row["column"] in drifted} for row in table]
-    if pair := verdict.dependence:
+    pair = verdict.dependence
+    if pair:
         moved = len(drifted) > sum(row["drift"] for row in rows)
-        own = {"statistic": None, "p_value": pair.p_value, "effect_size": pair.effect_size}
-        rows.append({"column": DEPENDENCE, **own, "drift": moved})
+        facts = {"statistic": None, "p_value": pair.p_value, "effect_size": pair.effect_size}
+        rows.append({"column": DEPENDENCE, **facts, "drift": moved})
     numbers = dict(zip(DRIFT, (verdict.statistic, verdict.pvalue, verdict.n[1]), strict=True))
     return numbers | {"drift_in": ", ".join(drifted), "drift_by_column": json.dumps(rows)}

@@ -74,13 +74,13 @@ class HistoryReport:
 
     def drifted(self) -> pd.DataFrame:
         """Return the rows of ``by_column`` that are drift, newest first."""
-        found = (
+        drifted = (
             self.by_column()
             .query("drift == True")
             .sort_values("time", ascending=False, kind="stable")
         )
-        times = pd.DatetimeIndex(found.pop("time")).strftime("%Y-%m-%d %H:%M:%S")
-        return found.set_index(times).drop(columns="drift").head(_MOST_LISTED)
+        times = pd.DatetimeIndex(drifted.pop("time")).strftime("%Y-%m-%d %H:%M:%S")
+        return drifted.set_index(times).drop(columns="drift").head(_MOST_LISTED)
 
     def plot_columns(self) -> Any:
         """Return a map of the effect sizes by column and test, in which drift has a cross."""

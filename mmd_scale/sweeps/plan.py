@@ -70,7 +70,8 @@ class Plan:
         for name in config.estimators:
             if name in posterior_estimators():
                 config.sampling(name).check(plan.space, plan.model, plan.columns)
-            if why := _obstacle(name, config, model):
+            why = _obstacle(name, config, model)
+            if why:
                 raise ValueError(f"estimators: {name!r} is impossible here, as {why}")
         if config.grid and {"yatracos", "rho"} & set(config.estimators):
             true = plan.population.values[Skeleton(model, config.grid.values).name]
@@ -166,7 +167,8 @@ def _plan_from_truth(config: Sweep) -> Plan:
     d, fixed = (FAMILIES.get(config.model, Entry()).model or Model).shaped_like(truth, config.held)
     model = resolve(config.model, fixed, d := config.dimension or d)
     check_model(model)
-    if absent := [p.name for p, _ in model.space.free if p.name not in truth]:
+    absent = [p.name for p, _ in model.space.free if p.name not in truth]
+    if absent:
         raise ValueError(f"truth lacks {absent[0]!r}, a free parameter of the {model.name} model")
     try:
         true_model = resolve(config.model, model.given | truth, d)
@@ -205,11 +207,11 @@ def _plan_from_formula(config: Sweep) -> Plan:
     model, truth = source.model, dict(config.truth or {})
     if not config.truth:
         with execution.serial():
-            whole = fit_problem(build_problem(source.file(), source.settings(0)))
-        if not whole.converged:
-            raise ValueError(f"the fit to all of data.path cannot be the truth: {whole.notes[0]}")
-        truth = {name: own for name, own in whole.params.items() if name != "contamination"}
-        truth |= {name: ends[0] for name, ends in variances_of(whole).items()}
+            fitted = fit_problem(build_problem(source.file(), source.settings(0)))
+        if not fitted.converged:
+            raise ValueError(f"the fit to all of data.path cannot be the truth: {fitted.notes[0]}")
+        truth = {name: value for name, value in fitted.params.items() if name != "contamination"}
+        truth |= {name: ends[0] for name, ends in variances_of(fitted).items()}
     dims, axes = drawn_layout(model.space, model, model.design.names)
     for name in truth.keys() - dims.keys() - model.fixed.keys():
         raise ValueError(
@@ -218,10 +220,13 @@ def _plan_from_formula(config: Sweep) -> Plan:
     values = model.space.values_at(np.zeros(model.space.size))
     if config.truth and "correlation" in dims and np.any(truth.setdefault("correlation", 0.0)):
         raise ValueError("a sweep's random effects are independent: leave out truth.correlation")
-    for name, own in dims.items():
-        values[name] = _true_value(name, truth.get(name), axes[own[0]].tolist() if own else None)
+    for name, further_dims in dims.items():
+        values[name] = _true_value(
+            name, truth.get(name), axes[further_dims[0]].tolist() if further_dims else None
+        )
     for p, _ in model.space.free:
-        if fault := p.fault(values[p.name]):
+        fault = p.fault(values[p.name])
+        if fault:
             raise ValueError(f"truth.{p.name} must be {fault}")
     return Plan(config, model, replace(source, values=values), model.design.names)
 
@@ -241,8 +246,8 @@ def _true_value(name: str, given: Any, labels: list[str] | None) -> Any:
         given = [given[label] for label in labels]
     with contextlib.suppress(ValueError, TypeError):
         if given is not None or labels == []:
-            own = np.array(0.0 if given is None else given, float)
-            return np.broadcast_to(own, () if labels is None else len(labels))
+            value = np.array(0.0 if given is None else given, float)
+            return np.broadcast_to(value, () if labels is None else len(labels))
     entries = f" for each of {', '.join(labels)}" if labels else ""
     raise ValueError(f"truth.{name} must give a number{entries}")
 

@@ -95,7 +95,8 @@ class Population:
 
     def _clean(self, size: int, rng: np.random.Generator) -> Array:
         """Dependent rows are the truth's quantiles at a normal AR(1) series."""
-        if not (rho := self.autocorrelation):
+        rho = self.autocorrelation
+        if not rho:
             return self.truth.draw(self.values, size, rng)
         from scipy.signal import lfilter
         from scipy.special import ndtr
@@ -122,7 +123,8 @@ class Population:
 
     @functools.cached_property
     def file_points(self) -> Array | None:
-        if (x := self.file()) is None or len(x) <= _FILE_STAND_INS:
+        x = self.file()
+        if x is None or len(x) <= _FILE_STAND_INS:
             return x
         if x.shape[1] == 1:
             levels = (np.arange(_FILE_STAND_INS) + 0.5) / _FILE_STAND_INS
@@ -159,9 +161,9 @@ class DistanceFromP0:
     def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:
         """Of each P_theta with itself, with P0's points, and with its share of the truth."""
         criterion = criterion_for(model)
-        own = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
+        between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
         points = criterion.sums(thetas, self.x, self.w, False)[1, :, 0]
-        return own, points, self.share * criterion.against(thetas, self.truth)
+        return between_draws, points, self.share * criterion.against(thetas, self.truth)
 
     def of_truth(self) -> float:
         return float(self._distances(self.truth, NO_THETA)[0])
@@ -179,5 +181,5 @@ class DistanceFromP0:
             return self._distances(model.tuned(thetas[:2], 0), thetas)
 
     def _distances(self, model: Model, thetas: Array) -> Array:
-        own, points, smooth = self._products(model, thetas)
-        return np.sqrt(np.maximum(own - 2 * (points + smooth) + self.norm, 0))
+        between_draws, points, smooth = self._products(model, thetas)
+        return np.sqrt(np.maximum(between_draws - 2 * (points + smooth) + self.norm, 0))

@@ -24,11 +24,16 @@ def obstacle(name: str, model: Regression) -> str | None:
     """Return why an estimator cannot fit a regression, or None if it can."""
     if name.startswith("mmd") or (name == "mle" and not model.groupings):
         return None
-    own = model.specification
+    specification = model.specification
     if name not in BASELINES:
         return "it is for one law, and this is a regression"
     families = ("normal",) if name == "mle" else ("normal", "t", "laplace", "logistic", "lognorm")
-    if model.name not in families or own.link or own.others or own.tail:
+    if (
+        model.name not in families
+        or specification.link
+        or specification.others
+        or specification.tail
+    ):
         return (
             f"here it is for one formula of uncensored rows, and the {' or '.join(families)} model"
         )
@@ -53,8 +58,8 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     rows, first = without_effects(model, table)[1], int(model.design.intercept)
     x = np.c_[np.ones((len(table), first)), rows.x.toarray() if sparse.issparse(rows.x) else rows.x]
 
-    def named(own: Array) -> Values:
-        return {"intercept": own[..., 0] * first, "coef": own[..., first:]}
+    def named(values: Array) -> Values:
+        return {"intercept": values[..., 0] * first, "coef": values[..., first:]}
 
     if name != "mle":
         inside = model.family.inside(rows.y)
@@ -66,16 +71,16 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     return named(line) | {"scale": np.array(scale), "sd": spreads}, named(ends)
 
 
-def aligned(values: Values, own: Any, wanted: Any) -> Values:
+def aligned(values: Values, value: Any, wanted: Any) -> Values:
     """Return a cell's values with the ``wanted`` model's coefficients, NaN for an absent one."""
-    found = dict(values)
+    by_name = dict(values)
     for mine, theirs in zip(
-        *(getattr(each, "predictors", ()) for each in (own, wanted)), strict=True
+        *(getattr(each, "predictors", ()) for each in (value, wanted)), strict=True
     ):
-        if mine.coef in found:
+        if mine.coef in by_name:
             places = pd.Index(mine.labels).get_indexer(pd.Index(theirs.labels))
-            given = np.asarray(found[mine.coef])
-            found[mine.coef] = np.concatenate([given, np.full((*given.shape[:-1], 1), np.nan)], -1)[
-                ..., places
-            ]
-    return found
+            given = np.asarray(by_name[mine.coef])
+            by_name[mine.coef] = np.concatenate(
+                [given, np.full((*given.shape[:-1], 1), np.nan)], -1
+            )[..., places]
+    return by_name

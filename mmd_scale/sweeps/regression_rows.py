@@ -56,22 +56,30 @@ class RegressionRows:
                 )
         else:
             levels = (
-                own.levels for own in (config.design or {}).values() if isinstance(own, Factor)
+                column.levels
+                for column in (config.design or {}).values()
+                if isinstance(column, Factor)
             )
-            most = max([_PILOT, *(own for own in levels if isinstance(own, int))])
+            most = max(
+                [
+                    _PILOT,
+                    *(column_levels for column_levels in levels if isinstance(column_levels, int)),
+                ]
+            )
             table = _simulated(config, most, np.random.default_rng(0))
         table = table.assign(**{SIDE: "none"} if config.censoring else {})
-        own = table.assign(**{response_of(config): 1.0} if config.truth else {})
-        model = declare(own, settings_of(config, 0))[2]
+        with_a_response = table.assign(**{response_of(config): 1.0} if config.truth else {})
+        model = declare(with_a_response, settings_of(config, 0))[2]
         assert isinstance(model, Regression)
         if "a smooth" in model.specification.penalties:
             raise ValueError("a sweep cannot take a smooth, whose coefficients have no truth")
-        found = cls(config, model, {}, fingerprint(table) if config.data else "")
-        found._spoilt_columns(table)
-        return found
+        source = cls(config, model, {}, fingerprint(table) if config.data else "")
+        source._spoilt_columns(table)
+        return source
 
     def file(self) -> pd.DataFrame | None:
-        if not (data := self.config.data):
+        data = self.config.data
+        if not data:
             return None
         table = _file_table(data.model_dump_json(), _formulas(self.config), bool(self.config.truth))
         table = table.assign(**{SIDE: "none"} if self.config.censoring else {})
@@ -89,15 +97,17 @@ class RegressionRows:
 
     def settings(self, seed: int) -> Settings:
         """Return those of a cell, in which every coefficient means what it does in the truth."""
-        own = self.model.specification
+        specification = self.model.specification
         return replace(
-            settings_of(self.config, seed), _earlier_designs={"": own.design, **own.others}
+            settings_of(self.config, seed),
+            _earlier_designs={"": specification.design, **specification.others},
         )
 
     def rows(self, epsilon: float, n: int, seed: int) -> pd.DataFrame:
         """Return a cell's table, which is a function of the arguments alone."""
         config, rng = self.config, np.random.default_rng([seed, n, round(epsilon * 10**12), 3])
-        if (file := self._file) is None:
+        file = self._file
+        if file is None:
             table = _simulated(config, n, rng)
         else:
             table = file.iloc[rng.choice(len(file), n, replace=False)].reset_index(drop=True)
@@ -116,7 +126,8 @@ class RegressionRows:
             else table[response].to_numpy() + shifts
         )
         sides = np.full(n, "none", object)
-        if censoring := config.censoring:
+        censoring = config.censoring
+        if censoring:
             limits = censoring.draw(n, rng)
             hidden = y > limits if censoring.side == "right" else y < limits
             y, sides[hidden] = np.where(hidden, limits, y), censoring.side
@@ -144,12 +155,14 @@ class RegressionRows:
             return []
         if outliers.where == "group":
             usual, possible = (
-                [own for each in self.model.groupings[:1] for own in each.columns],
+                [name for each in self.model.groupings[:1] for name in each.columns],
                 list(table),
             )
         else:
-            numbers = (own for own in design.variables.values() if own.levels is None)
-            names = [name for own in numbers for name in own.expression.columns]
+            numbers = (
+                variable for variable in design.variables.values() if variable.levels is None
+            )
+            names = [name for entry_name in numbers for name in entry_name.expression.columns]
             names = [name for name in names if name != response_of(self.config)]
             usual = possible = [n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"]
         for name in set(outliers.columns or ()) - set(possible):
@@ -157,12 +170,13 @@ class RegressionRows:
                 f"outliers.columns names {name!r}{nearest(name, possible)}, "
                 "which cannot be spoilt so"
             )
-        if not (found := outliers.columns or usual):
+        columns = outliers.columns or usual
+        if not columns:
             raise ValueError(
                 f"outliers with where = {outliers.where!r} have no column here: "
                 "name one in outliers.columns"
             )
-        return found
+        return columns
 
     def _responses(self, table: pd.DataFrame, shifts: Array, rng: np.random.Generator) -> Array:
         """The effects of a level are normal, and independent of each other."""
@@ -219,13 +233,17 @@ def response_of(config: Sweep) -> str:
 def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
     """Levels are equally common. Those of a ``size`` follow each other, and the rest are mixed."""
     columns: dict[str, Any] = {}
-    for name, own in (config.design or {}).items():
-        if not isinstance(own, Factor):
-            columns[name] = own.draw(n, rng)
-        elif isinstance(own.levels, list):
-            columns[name] = np.array(own.levels)[rng.permutation(n) % len(own.levels)]
+    for name, column in (config.design or {}).items():
+        if not isinstance(column, Factor):
+            columns[name] = column.draw(n, rng)
+        elif isinstance(column.levels, list):
+            columns[name] = np.array(column.levels)[rng.permutation(n) % len(column.levels)]
         else:
-            codes = np.arange(n) // own.size if own.size else rng.permutation(n) % (own.levels or 1)
+            codes = (
+                np.arange(n) // column.size
+                if column.size
+                else rng.permutation(n) % (column.levels or 1)
+            )
             columns[name] = np.char.add(name, codes.astype(str))
     return pd.DataFrame(columns, pd.RangeIndex(n))
 

@@ -40,7 +40,8 @@ class Runner:
         needs: Needs,
     ) -> None:
         """Run ``work``, which computes and stores one batch, on every batch."""
-        if jobs := [(batch,) for batch in batches]:
+        jobs = [(batch,) for batch in batches]
+        if jobs:
             execution.map_reduce("batches", work, jobs, sum)
 
     def log(self, notes: list[Note]) -> None:
@@ -68,7 +69,8 @@ def warn_of_mixed_revisions(runner: Runner, store: str, once: bool = False) -> N
     """Warn if the store has cells of an earlier revision; with ``once``, only if all are."""
     earlier, current = grids.revisions(store)
     if earlier and not (once and current):
-        runner.log(mixed := [note("mixed-revisions", count=earlier)])
+        mixed = [note("mixed-revisions", count=earlier)]
+        runner.log(mixed)
         warn_of(mixed)
 
 

@@ -131,7 +131,8 @@ class Tables(Errors):
             ):
                 d, variance = self.tree.attrs["dimension"], self._truth["scale"] ** 2
                 squared, rate = self._squared_error("loc").sel(estimator="mmd"), 1 / n + epsilon**2
-                width = 4 * variance + (gamma := _mean_and_error(stats["bandwidth"])[0]) ** 2
+                gamma = _mean_and_error(stats["bandwidth"])[0]
+                width = 4 * variance + gamma**2
                 bracket = 1 - 4 * rate * (width / gamma**2) ** (d / 2)
                 add(
                     "normal mean: E squared error",

@@ -127,16 +127,17 @@ def _verdict(
         concat = pd.concat
     x, y = matched(reference, concat(new))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
-    found = compared(test, x, y, job.nan_policy)
+    outcome = compared(test, x, y, job.nan_policy)
     only_the_new = note("dependent-sample", name="y")
-    if any(each.code == only_the_new.code and each != only_the_new for each in found.notes):
-        found = compared(replace(test, serial=True), x, y, job.nan_policy)
-    return Verdict.of_tables(found, test.permutations)
+    if any(each.code == only_the_new.code and each != only_the_new for each in outcome.notes):
+        outcome = compared(replace(test, serial=True), x, y, job.nan_policy)
+    return Verdict.of_tables(outcome, test.permutations)
 
 
 def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
     """It holds the fitted columns alone, and no gaps."""
-    if asked := sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set):
+    asked = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
+    if asked:
         raise ValueError(f"{asked[0]} needs a table as the reference, and that is a summary")
     reference = summaries.read(job.reference, Summarised)
     if not fresh:
@@ -146,10 +147,10 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
         if serial is None and reference.order_effect > CLEAR_EFFECT:
             serial = True
         test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
-        found = test.run(reference, rows)
-        if any(each.code == "dependent-sample" for each in found.notes):
-            found = replace(test, serial=True).run(reference, rows)
-        return Verdict.of(found)
+        outcome = test.run(reference, rows)
+        if any(each.code == "dependent-sample" for each in outcome.notes):
+            outcome = replace(test, serial=True).run(reference, rows)
+        return Verdict.of(outcome)
     return None
 
 
@@ -207,7 +208,7 @@ class _Reader:
         while table is None:
             try:
                 table = as_table(
-                    stack.enter_context(opened(path, request, [file] * bool(file))).data
+                    stack.enter_context(opened(path, request, ([file] if file else []))).data
                 )
             except NoRows:
                 return None
@@ -220,7 +221,9 @@ class _Reader:
                 hint = nearest(name, list(table.columns))
                 raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
         head = _head(table)
-        kinds = {name: kind_of(own.dropna()) for name, own in head.items() if own.notna().any()}
+        kinds = {
+            name: kind_of(column.dropna()) for name, column in head.items() if column.notna().any()
+        }
         kinds |= dict.fromkeys(request.wanted.keys() - self._request.wanted.keys(), "numbers")
         named = None if self._named is None else set(map(folded, self._named))
         watched = [name for name in table.columns if named is None or folded(name) in named]
@@ -230,9 +233,13 @@ class _Reader:
         texts = {
             name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
         }
-        texts |= dict.fromkeys([*dates, *[RESIDUAL] * bool(self._scorer)], False)
+        texts |= dict.fromkeys([*dates, *([RESIDUAL] if self._scorer else [])], False)
         if like is not None:
-            known = {name: own.dtype.kind != "f" for name, own in like.items() if own.notna().any()}
+            known = {
+                name: column.dtype.kind != "f"
+                for name, column in like.items()
+                if column.notna().any()
+            }
             texts = {name: known.get(name, texts.get(name, False)) for name in like.columns}
         if not texts:
             raise ValueError("watch and ignore leave no column to test")
@@ -254,15 +261,15 @@ def _tidied(
     """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
     residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
     part, columns = part.assign(**residuals).reindex(columns=list(texts)), {}
-    for name, own in part.items():
+    for name, column in part.items():
         if name in dates:
-            columns[name] = pd.Series(np.where(own.isna(), np.nan, 1.0), own.index)
+            columns[name] = pd.Series(np.where(column.isna(), np.nan, 1.0), column.index)
         elif not texts[str(name)]:
-            columns[name] = pd.to_numeric(in_days(own), errors="coerce").astype(float)
+            columns[name] = pd.to_numeric(in_days(column), errors="coerce").astype(float)
         else:
-            text = own.map("{:.15g}".format) if own.dtype.kind == "f" else own.astype(str)
+            text = column.map("{:.15g}".format) if column.dtype.kind == "f" else column.astype(str)
             text = _hashed(text, hash_key) if hash_key else text
-            columns[name] = text.astype(object).where(own.notna(), None)
+            columns[name] = text.astype(object).where(column.notna(), None)
     return pd.DataFrame(columns)
 
 

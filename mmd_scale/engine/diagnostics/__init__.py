@@ -29,29 +29,35 @@ _MISFITS = ("excess-zeros", "long-tails", "misfit", "overdispersed", "tied-rows"
 Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
 
 
-def notes(found: Estimate) -> list[Note]:
+def notes(estimate: Estimate) -> list[Note]:
     """Return the notes on one group's estimate."""
-    if found.by_prior:
+    if estimate.by_prior:
         return []
-    return notes_by_group(bounded(found).take(None))[0]
+    return notes_by_group(bounded(estimate).take(None))[0]
 
 
-def faults(found: Estimate) -> list[Note]:
+def faults(estimate: Estimate) -> list[Note]:
     """Return the reasons why one group's estimate may be no minimum."""
-    own = [*found.problem.notes, *(each for _, each in convergence.faults(found.take(None)))]
-    return [each for each in own if each.severity == Severity.FAULT]
+    candidates = [
+        *estimate.problem.notes,
+        *(each for _, each in convergence.faults(estimate.take(None))),
+    ]
+    return [each for each in candidates if each.severity == Severity.FAULT]
 
 
-def without_errors(found: Estimate, notes: list[list[Note]]) -> Array:
+def without_errors(estimate: Estimate, notes: list[list[Note]]) -> Array:
     """Return the coordinates that have no error: those left open, and all if it diverged."""
-    diverged = [any(each.code in ("plateau", "not-converged") for each in own) for own in notes]
-    loose = found.local.undetermined
+    diverged = [
+        any(each.code in ("plateau", "not-converged") for each in group_notes)
+        for group_notes in notes
+    ]
+    loose = estimate.local.undetermined
     return loose | np.reshape(diverged, (*loose.shape[:-1], 1))
 
 
-def _keeps_tails(found: Estimate) -> bool:
+def _keeps_tails(estimate: Estimate) -> bool:
     """Return whether the fit had the top rung to choose, so that a misfit does not bias it."""
-    model = found.problem.model
+    model = estimate.problem.model
     if not isinstance(model, ScoresRegression):
         return False
     return model.keeps_tails and model.rung is not None
@@ -65,30 +71,33 @@ def _as_of_the_law(cause: Note) -> Note:
     return Note(cause.code, Severity.REMARK, text)
 
 
-def notes_by_group(found: Estimate) -> list[list[Note]]:
+def notes_by_group(estimate: Estimate) -> list[list[Note]]:
     """Return each group's notes. The general checks speak only where no known cause has."""
-    faults: list[list[Note]] = [[] for _ in found.theta]
-    causes, remarks = [list(found.problem.notes) for _ in faults], [[*each] for each in faults]
+    faults: list[list[Note]] = [[] for _ in estimate.theta]
+    causes, remarks = [list(estimate.problem.notes) for _ in faults], [[*each] for each in faults]
 
     def run(into: list[list[Note]], wanted: Iterable[bool], *checks: Check) -> None:
-        if len(groups := np.flatnonzero(list(wanted))):
-            some = found if len(groups) == len(into) else found.take(groups)
+        groups = np.flatnonzero(list(wanted))
+        if len(groups):
+            some = estimate if len(groups) == len(into) else estimate.take(groups)
             for check in checks:
                 for k, each in check(some):
                     into[groups[k]].append(each)
 
     def without(code: str, lists: list[list[Note]]) -> list[bool]:
-        return [all(each.code != code for each in own) for own in lists]
+        return [all(each.code != code for each in group_notes) for group_notes in lists]
 
-    everywhere, metric = [True] * len(faults), found.problem.model.metric
-    for own, findings in zip(
-        causes, () if found.findings is None else found.findings, strict=False
+    everywhere, metric = [True] * len(faults), estimate.problem.model.metric
+    for notes_of_group, findings in zip(
+        causes, () if estimate.findings is None else estimate.findings, strict=False
     ):
-        own += findings.notes
+        notes_of_group += findings.notes
     with np.errstate(all="ignore"):
         run(faults, everywhere, convergence.faults)
         run(causes, everywhere, convergence.too_few, ties.notes, support.notes)
-        sound = np.array([all(each.severity < Severity.FAULT for each in own) for own in faults])
+        sound = np.array(
+            [all(each.severity < Severity.FAULT for each in group_notes) for group_notes in faults]
+        )
         if metric == "response":  # whose kernel does not follow the law, or leave out leverage
             run(causes, without("plateau", faults), covariates.leverage, adequacy.overdispersion)
         run(causes, sound, dependence.notes)
@@ -99,15 +108,18 @@ def notes_by_group(found: Estimate) -> list[list[Note]]:
         elif metric == "response":
             run(
                 causes,
-                sound & [not doubts(own) for own in causes],
+                sound & [not doubts(group_notes) for group_notes in causes],
                 convergence.shape,
                 adequacy.notes,
             )
         run(remarks, everywhere, convergence.remarks)
-    if _keeps_tails(found):
-        causes = [[_as_of_the_law(each) for each in own] for own in causes]
+    if _keeps_tails(estimate):
+        causes = [[_as_of_the_law(each) for each in group_notes] for group_notes in causes]
     # A cause comes before the fault that it led to.
     return [
-        [*doubts(own), *ranked([*grave, *(each for each in own if not each.severity), *slight])]
-        for own, grave, slight in zip(causes, faults, remarks, strict=True)
+        [
+            *doubts(group_causes),
+            *ranked([*grave, *(each for each in group_causes if not each.severity), *slight]),
+        ]
+        for group_causes, grave, slight in zip(causes, faults, remarks, strict=True)
     ]

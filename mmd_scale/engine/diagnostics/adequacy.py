@@ -29,19 +29,21 @@ OVERDISPERSED = 1.2  # a ratio of variances
 _ROOM = 2.0  # a variance of counts, under which the lower side has only one or two values
 
 
-def notes(found: Estimate) -> NotesByGroup:
-    problem, model = found.problem, found.problem.model
+def notes(estimate: Estimate) -> NotesByGroup:
+    problem, model = estimate.problem, estimate.problem.model
     # That outliers have inflated a fit is known, and has its own remark.
-    wanted = problem.contamination.estimated | (found.explained >= 1 - UNEXPLAINED)
-    if not len(groups := np.flatnonzero(wanted)):
+    wanted = problem.contamination.estimated | (estimate.explained >= 1 - UNEXPLAINED)
+    groups = np.flatnonzero(wanted)
+    if not len(groups):
         return
-    found, gaps = found if wanted.all() else found.take(groups), np.zeros(len(groups))
+    estimate, gaps = estimate if wanted.all() else estimate.take(groups), np.zeros(len(groups))
     if not model.coefficients:
-        own, problem = problem.contamination.own(found.theta), found.problem
-        if (law := problem.model.quadrature_points(own, problem.sample[:, :1])) is None:
+        model_theta, problem = problem.contamination.own(estimate.theta), estimate.problem
+        law = problem.model.quadrature_points(model_theta, problem.sample[:, :1])
+        if law is None:
             return
-        gaps = _misfit(found, law)
-    moved = _shift(found)
+        gaps = _misfit(estimate, law)
+    moved = _shift(estimate)
     for k in np.flatnonzero((gaps > 0) | (moved > 0)).tolist():
         if gaps[k] > _LARGE_MISFIT or (gaps[k] and moved[k] <= _LARGE_SHIFT):
             large, own_note = (
@@ -55,28 +57,33 @@ def notes(found: Estimate) -> NotesByGroup:
         yield groups[k], own_note if grave else own_note._replace(severity=Severity.REMARK)
 
 
-def noisiness(found: Estimate) -> float:
+def noisiness(estimate: Estimate) -> float:
     """Return how much noisier the subsample is than independent rows, at the most."""
-    return max(float(found.effects.max()), 1.0)
+    return max(float(estimate.effects.max()), 1.0)
 
 
-def _misfit(found: Estimate, law: Block) -> Array:
+def _misfit(estimate: Estimate, law: Block) -> Array:
     """Return the relative gap between the rows' smoothed density and the law's, where it has mass.
 
     It is 0 where chance explains it. The law is scaled to fit best, so far outliers do not count.
     """
-    problem, sample = found.problem, found.problem.sample[:, :_ROWS]
+    problem, sample = estimate.problem, estimate.problem.sample[:, :_ROWS]
     counts, n, kernel = _place_counts(law.weights), sample.shape[1], problem.model.units.kernel
     used = first_places(counts > 0, _PLACES)[0]
     places, counts = pick(law.x, used), pick(counts, used)
-    expected = problem.objective().row_terms(found.theta, places, False)[1, ..., 0]
+    expected = problem.objective().row_terms(estimate.theta, places, False)[1, ..., 0]
     # The kernel at twice the rate is its square, or for the others at least that.
-    seen, squares = (kernel.field(places, sample, rates=rate)[..., 0] / n for rate in (1.0, 2.0))
-    scale = np.vecdot(counts, seen * expected) / np.vecdot(counts, expected**2)
+    observed, squares = (
+        kernel.field(places, sample, rates=rate)[..., 0] / n for rate in (1.0, 2.0)
+    )
+    scale = np.vecdot(counts, observed * expected) / np.vecdot(counts, expected**2)
     expected = expected * scale[:, None]
-    gap, noise = np.vecdot(counts, (seen - expected) ** 2), np.vecdot(counts, squares - seen**2) / n
+    gap, noise = (
+        np.vecdot(counts, (observed - expected) ** 2),
+        np.vecdot(counts, squares - observed**2) / n,
+    )
     size = np.sqrt(np.abs(gap - noise) / np.vecdot(counts, expected**2))
-    return np.where(gap / (chdtri(1, CHANCE) / 2 * noise) > noisiness(found), size, 0.0)
+    return np.where(gap / (chdtri(1, CHANCE) / 2 * noise) > noisiness(estimate), size, 0.0)
 
 
 def _place_counts(weights: Array) -> Array:
@@ -85,19 +92,19 @@ def _place_counts(weights: Array) -> Array:
     return np.diff(totals, prepend=0)
 
 
-def _shift(found: Estimate) -> Array:
+def _shift(estimate: Estimate) -> Array:
     """Return how far the estimate would move at half the bandwidth, or 0 if by chance."""
     problem, sample, movable = (
-        found.problem,
-        found.problem.sample[:, : _ROWS // 2],
-        found.local.movable,
+        estimate.problem,
+        estimate.problem.sample[:, : _ROWS // 2],
+        estimate.local.movable,
     )
     if sample.shape[1] < 10 * movable.sum() or not movable.any():
         return np.zeros(len(sample))
     model = problem.model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
-    scores = replace(problem, model=model).objective().scores(found.theta, sample)
+    scores = replace(problem, model=model).objective().scores(estimate.theta, sample)
     size, evidence = shift(scores[..., movable], sample.shape[1])
-    return np.where(evidence > noisiness(found), size, 0.0)
+    return np.where(evidence > noisiness(estimate), size, 0.0)
 
 
 def shift(scores: Array, count: Any) -> tuple[Array, Array]:
@@ -111,19 +118,19 @@ def shift(scores: Array, count: Any) -> tuple[Array, Array]:
     return np.sqrt(statistic / count), statistic / chdtri(scores.shape[2], CHANCE)
 
 
-def overdispersion(found: Estimate) -> NotesByGroup:
+def overdispersion(estimate: Estimate) -> NotesByGroup:
     """Compare the counts within six deviations of their means with counts from the fitted law."""
-    model, sample = found.problem.model, found.problem.sample
-    own = found.problem.contamination.own(found.theta)
-    if model.count_moments(own, sample) is None:
+    model, sample = estimate.problem.model, estimate.problem.sample
+    model_theta = estimate.problem.contamination.own(estimate.theta)
+    if model.count_moments(model_theta, sample) is None:
         return
-    if model.slopes or (law := model.quadrature_points(own, sample)) is None:
+    if model.slopes or (law := model.quadrature_points(model_theta, sample)) is None:
         many = np.resize(sample, (_DRAWS, sample.shape[2]))
-        law = Block(model.simulated(own[0], many, np.random.default_rng(0))[None])
+        law = Block(model.simulated(model_theta[0], many, np.random.default_rng(0))[None])
 
     def squares(rows: Block, below: bool) -> tuple[Array, Array, Array]:
         """Return the mean and the deviation of the capped squares, and their weight."""
-        mean, deviation = model.count_moments(own, rows.x)  # type: ignore[misc]
+        mean, deviation = model.count_moments(model_theta, rows.x)  # type: ignore[misc]
         # With the unit added, one event where few are expected is not far out.
         unit = model.units.bandwidth[..., :1] ** -2.0
         each = (rows.x[..., 0] - mean) ** 2 / (deviation**2 + unit)
@@ -134,15 +141,15 @@ def overdispersion(found: Estimate) -> NotesByGroup:
         return first, np.sqrt(np.abs(second - first**2)), weights.sum(axis=1)
 
     def excess(below: bool, errors: float, ratio: float) -> Array:
-        (seen, _, count), (expected, deviation, _) = (
+        (observed, _, count), (expected, deviation, _) = (
             squares(Block(sample), below),
             squares(law, below),
         )
-        error = deviation * np.sqrt(noisiness(found) / count + 1 / _DRAWS)
-        return seen > np.maximum(ratio * expected, expected + errors * error)
+        error = deviation * np.sqrt(noisiness(estimate) / count + 1 / _DRAWS)
+        return observed > np.maximum(ratio * expected, expected + errors * error)
 
     # Outliers lie over the counts. A larger spread shows under them too, if they have room there.
-    deviations = model.count_moments(own, sample)[1] * model.units.bandwidth[..., :1]  # type: ignore[index]
+    deviations = model.count_moments(model_theta, sample)[1] * model.units.bandwidth[..., :1]  # type: ignore[index]
     both_sides = excess(True, 1.5, 1.0) | (np.median(deviations, axis=-1) ** 2 < _ROOM)
     for k in np.flatnonzero(excess(False, 4.5, OVERDISPERSED) & both_sides).tolist():
         yield k, overdispersed(model.name)

@@ -31,32 +31,32 @@ _RIVAL_ERRORS = 2.33  # a rival this far behind would be the best in 1% of new s
 _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
 
 
-def faults(found: Estimate) -> NotesByGroup:
-    problem, local = found.problem, found.local
+def faults(estimate: Estimate) -> NotesByGroup:
+    problem, local = estimate.problem, estimate.local
     distant = local.at.terms[:, 1] < _DISTANT * problem.model.closeness(problem.sample)
-    plateau = (found.explained < _PLATEAU) | distant
-    for k in np.flatnonzero(plateau | ~local.determined | ~found.converged).tolist():
+    plateau = (estimate.explained < _PLATEAU) | distant
+    for k in np.flatnonzero(plateau | ~local.determined | ~estimate.converged).tolist():
         if plateau[k]:
             yield k, note("plateau")
-        elif found.converged[k] and _has_vanished(found, k):
-            yield k, note("at-zero", name=found.names(local.undetermined[k]))
+        elif estimate.converged[k] and _has_vanished(estimate, k):
+            yield k, note("at-zero", name=estimate.names(local.undetermined[k]))
         elif not local.determined[k]:
-            yield k, note("flat", names=found.names(local.undetermined[k]))
+            yield k, note("flat", names=estimate.names(local.undetermined[k]))
         else:
-            yield k, note("not-converged", name=found.labels[np.abs(local.step[k]).argmax()])
+            yield k, note("not-converged", name=estimate.labels[np.abs(local.step[k]).argmax()])
     # Three whole numbers, as of an urn, have many far-apart sets that give nearly one law.
     integer = problem.space.integer
-    if found.steps and (
-        integer.sum() > 2 or len(found.steps.values) >= lattice.most_points(integer)
+    if estimate.steps and (
+        integer.sum() > 2 or len(estimate.steps.values) >= lattice.most_points(integer)
     ):
-        yield 0, note("loose-integer", names=found.names(integer))
+        yield 0, note("loose-integer", names=estimate.names(integer))
 
 
-def _has_vanished(found: Estimate, k: int) -> bool:
+def _has_vanished(estimate: Estimate, k: int) -> bool:
     """Return whether all that a group leaves open is a parameter that may be 0, and is."""
-    model, loose = found.problem.model, found.local.undetermined[k]
+    model, loose = estimate.problem.model, estimate.local.undetermined[k]
     name = model.family.vanishing if isinstance(model, Regression) else None
-    return list(found.labels[loose]) == [name] and bool(found.theta[k, loose] < 0)
+    return list(estimate.labels[loose]) == [name] and bool(estimate.theta[k, loose] < 0)
 
 
 def least_rows(model: Model) -> float:
@@ -67,16 +67,16 @@ def least_rows(model: Model) -> float:
     return max(3 + 2 * model.space.size / model.responses, 25 * max(shapes, 0) ** 2)
 
 
-def too_few(found: Estimate) -> NotesByGroup:
-    model, count = found.problem.model, found.local.n
-    if any(each.code == "few-rows" for each in found.problem.notes):
+def too_few(estimate: Estimate) -> NotesByGroup:
+    model, count = estimate.problem.model, estimate.local.n
+    if any(each.code == "few-rows" for each in estimate.problem.notes):
         return
     if count < least_rows(model):
         what = f"{model.space.size} parameter{'s' * (model.space.size > 1)}"
         few = note("few-rows", count=count, what=what, more="")
-        yield from ((k, few) for k in range(len(found.theta)))
+        yield from ((k, few) for k in range(len(estimate.theta)))
     else:
-        for k in np.flatnonzero(found.small_sample.rows < FEW_EVENTS).tolist():
+        for k in np.flatnonzero(estimate.small_sample.rows < FEW_EVENTS).tolist():
             yield k, note("few-events")
 
 
@@ -86,19 +86,20 @@ def _rises(objective: Objective, theta: Array, moves: Array) -> Array:
     return np.array(np.split(values[:, 1:] - values[:, :1], 2, axis=1))
 
 
-def rises(found: Estimate) -> tuple[Array, Array]:
+def rises(estimate: Estimate) -> tuple[Array, Array]:
     """Return some coordinates, and the loss's rise two errors each way over H's prediction."""
-    local, theta = found.local, found.theta
-    own = local.movable & ~found.problem.contamination.coordinate(theta.shape[1])
-    errors = np.sqrt(np.abs(diagonal(found.sandwich)))
-    probed = np.flatnonzero(own)[np.argsort(-errors[:, own], axis=1)[:, :_PROBED]]
-    moves = 2 * pick(found.sandwich / errors[..., None], probed)
-    moves = np.nan_to_num(moves / found.small_sample.widening[:, None, None], posinf=0, neginf=0)
+    local, theta = estimate.local, estimate.theta
+    eligible = local.movable & ~estimate.problem.contamination.coordinate(theta.shape[1])
+    errors = np.sqrt(np.abs(diagonal(estimate.sandwich)))
+    probed = np.flatnonzero(eligible)[np.argsort(-errors[:, eligible], axis=1)[:, :_PROBED]]
+    moves = 2 * pick(estimate.sandwich / errors[..., None], probed)
+    moves = np.nan_to_num(moves / estimate.small_sample.widening[:, None, None], posinf=0, neginf=0)
     bends = predicted = np.vecdot(moves @ local.at.hessian, moves)
     slopes = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
     slopes = times_vector(moves, slopes)
-    if not (objective := found.problem.objective()).cheap:
-        objective = found.problem.small_objective()  # which has slopes and bends of its own
+    objective = estimate.problem.objective()
+    if not objective.cheap:
+        objective = estimate.problem.small_objective()  # which has slopes and bends of its own
         short = np.minimum(1e-3 / np.abs(moves).max(axis=2), 0.1)
         steps = moves * short[..., None]
         gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))[1]
@@ -109,16 +110,20 @@ def rises(found: Estimate) -> tuple[Array, Array]:
     return probed, np.where(bends > predicted / 4, risen / (bends / 2), 1.0)
 
 
-def _at_an_end(found: Estimate) -> Array:
+def _at_an_end(estimate: Estimate) -> Array:
     """Return which coordinates are so extreme that the law no longer follows them.
 
     Their curvature is only noise. A move of four errors or more, with the others held, must lower
     the log posterior by over 2. That takes a pass, since a subsample may hold few of a rare event.
     """
-    local = found.local
-    stuck = (np.abs(found.theta) > _EXTREME) & local.movable & (found.problem.model.law is not None)
+    local = estimate.local
+    stuck = (
+        (np.abs(estimate.theta) > _EXTREME)
+        & local.movable
+        & (estimate.problem.model.law is not None)
+    )
     for k in np.flatnonzero(stuck.any(axis=1)):
-        one, lengths = found.take([k]), 4 * np.sqrt(np.abs(np.diag(found.sandwich[k])))
+        one, lengths = estimate.take([k]), 4 * np.sqrt(np.abs(np.diag(estimate.sandwich[k])))
         moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
         alpha = one.calibration.alpha if one.calibration else local.n  # J is often singular here
         risen = _rises(one.problem.objective(), one.theta, moves[None])
@@ -126,54 +131,57 @@ def _at_an_end(found: Estimate) -> Array:
     return stuck
 
 
-def shape(found: Estimate) -> NotesByGroup:
+def shape(estimate: Estimate) -> NotesByGroup:
     """Yield where the loss is not the parabola that the errors take it for."""
-    problem, local = found.problem, found.local
-    own = ~problem.contamination.coordinate(found.theta.shape[1])
-    sizes = found.in_errors(np.sqrt(diagonal(found.error)) * own)
+    problem, local = estimate.problem, estimate.local
+    of_the_model = ~problem.contamination.coordinate(estimate.theta.shape[1])
+    sizes = estimate.in_errors(np.sqrt(diagonal(estimate.error)) * of_the_model)
     for k in np.flatnonzero((sizes > _NUMERICAL) & (not problem.model.numerics.random)).tolist():
         yield k, note("numerical-error", size=sizes[k])
-    stuck = _at_an_end(found)
+    stuck = _at_an_end(estimate)
     for k in np.flatnonzero(stuck.any(axis=1)).tolist():
-        yield k, note("not-quadratic", names=found.names(stuck[k]))
-    if problem.objective().roughness or not (local.movable & own).any():
+        yield k, note("not-quadratic", names=estimate.names(stuck[k]))
+    if problem.objective().roughness or not (local.movable & of_the_model).any():
         return
-    probed, ratios = rises(found)
+    probed, ratios = rises(estimate)
     bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
-    loosest = (LOOSE * found.small_sample.widening[:, None]) ** 2
+    loosest = (LOOSE * estimate.small_sample.widening[:, None]) ** 2
     # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
-    bad |= (pick(diagonal(found.sandwich), probed) > loosest) & (
+    bad |= (pick(diagonal(estimate.sandwich), probed) > loosest) & (
         probed >= problem.model.coefficients
     )
     for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
-        yield k, note("not-quadratic", names=found.names(probed[k, bad[k]]))
+        yield k, note("not-quadratic", names=estimate.names(probed[k, bad[k]]))
 
 
-def remarks(found: Estimate) -> NotesByGroup:
-    contamination, explained = found.problem.contamination, found.explained
+def remarks(estimate: Estimate) -> NotesByGroup:
+    contamination, explained = estimate.problem.contamination, estimate.explained
     if contamination.reported:
-        for k in np.flatnonzero(contamination.share(found.theta) == 0).tolist():
+        for k in np.flatnonzero(contamination.share(estimate.theta) == 0).tolist():
             yield k, note("no-contamination")
-    elif not contamination.estimated and found.problem.model.metric == "response":
-        least = max(UNEXPLAINED, least_clear_share(found.local.n))
+    elif not contamination.estimated and estimate.problem.model.metric == "response":
+        least = max(UNEXPLAINED, least_clear_share(estimate.local.n))
         for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - least)).tolist():
             yield k, note("unexplained", share=1 - explained[k])
-    for k in np.flatnonzero(np.isfinite(found.rivals.values).any(axis=1)).tolist():
-        if rival := _rival(found.take(k)):
+    for k in np.flatnonzero(np.isfinite(estimate.rivals.values).any(axis=1)).tolist():
+        rival = _rival(estimate.take(k))
+        if rival:
             yield k, rival
 
 
-def _rival(found: Estimate) -> Note | None:
+def _rival(estimate: Estimate) -> Note | None:
     """Return the note on one group's other minima, if any is close."""
     if not (
-        found.calibration and len((close := found.close_rivals(found.calibration.alpha)).values)
+        estimate.calibration
+        and len((close := estimate.close_rivals(estimate.calibration.alpha)).values)
     ):
         return None
     # With a handful of rows even a law on one outlier is close, and nobody would take it.
     serious = (
-        found.could_be_best(close, _RIVAL_ERRORS) & (close.values < found.local.at.terms[0] / 2)
+        estimate.could_be_best(close, _RIVAL_ERRORS)
+        & (close.values < estimate.local.at.terms[0] / 2)
     ).any()
-    serious |= found.calibration.alpha * close.values.min() < _RIVAL_ODDS
-    settled = found.converged and found.local.determined  # else a fault says why
+    serious |= estimate.calibration.alpha * close.values.min() < _RIVAL_ODDS
+    settled = estimate.converged and estimate.local.determined  # else a fault says why
     rival = note("rival-minimum")
     return rival._replace(severity=Severity.WARNING) if serious and settled else rival

@@ -26,100 +26,106 @@ _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
 _DISOWNED, _SLIGHT_CHANCE = 0.25, 0.1
 
 
-def leverage(found: Estimate) -> NotesByGroup:
+def leverage(estimate: Estimate) -> NotesByGroup:
     """Where a law's spread follows its mean, even a far outlier pulls on the estimates.
 
     The clean rows beside it make up for that, unless the outliers have covariates of their own.
     """
-    problem = found.problem
+    problem = estimate.problem
     if not (problem.model.coefficients and problem.contamination.estimated):
         return
-    a, g = problem.objective().row_terms(found.theta, problem.sample, False)[..., 0]
-    share = (far := g < _FAR * a).mean(axis=1)
+    a, g = problem.objective().row_terms(estimate.theta, problem.sample, False)[..., 0]
+    far = g < _FAR * a
+    share = far.mean(axis=1)
     for k in np.flatnonzero((share >= 0.005) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)).tolist():
-        if _pulled(one := found.take(k), far[k]) or _held_by(one, far[k]):
+        one = estimate.take(k)
+        if _pulled(one, far[k]) or _held_by(one, far[k]):
             yield k, note("leverage", model=problem.model.name)
 
 
-def _pulled(found: Estimate, far: Array) -> bool:
+def _pulled(estimate: Estimate, far: Array) -> bool:
     """Return whether one group's far rows pull its estimate more than typical rows would."""
-    sample = found.problem.rows.subsample
-    a = found.problem.objective().row_terms(found.theta, sample, True)[0]
+    sample = estimate.problem.rows.subsample
+    a = estimate.problem.objective().row_terms(estimate.theta, sample, True)[0]
     slopes = np.c_[a[:, 1:], -2 * a[:, 0] / (1 - far.mean())]  # the last is the contamination's
     pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
-    shifts = pulls @ found.local.inverse
+    shifts = pulls @ estimate.local.inverse
     mean = shifts.mean(axis=0)
-    clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(found) / len(sample)) ** 0.5
-    return bool(found.in_errors(mean * clear) > _MOVED)
+    clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(estimate) / len(sample)) ** 0.5
+    return bool(estimate.in_errors(mean * clear) > _MOVED)
 
 
-def _held_by(found: Estimate, far: Array) -> bool:
+def _held_by(estimate: Estimate, far: Array) -> bool:
     """Remote outliers can pull the fit all the way, until they pull no more."""
-    if (far & _remote_in(found)).sum() <= max(far.sum() / 2, 1):
+    if (far & _remote_in(estimate)).sum() <= max(far.sum() / 2, 1):
         return False
-    without, whole = _fitted_to(found, ~far), _fitted_to(found, far | True)
-    if without is None or whole is None:
+    without, of_all_rows = _fitted_to(estimate, ~far), _fitted_to(estimate, far | True)
+    if without is None or of_all_rows is None:
         return False
-    return _large(found, (without - whole) * min(len(far) / found.local.n, 1) ** 0.5)
+    return _large(estimate, (without - of_all_rows) * min(len(far) / estimate.local.n, 1) ** 0.5)
 
 
-def remote_rows(found: Estimate) -> NotesByGroup:
+def remote_rows(estimate: Estimate) -> NotesByGroup:
     """A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
 
     It is then the loss's true minimum, and only the good rows' own gradient shows the tilt.
     """
-    if not (k := found.problem.model.coefficients):
+    k = estimate.problem.model.coefficients
+    if not k:
         return
-    others = (~(remote := _remote_in(found)).reshape(len(found.theta), -1)).sum(axis=1)
+    remote = _remote_in(estimate)
+    others = (~remote.reshape(len(estimate.theta), -1)).sum(axis=1)
     testable = (remote.mean(axis=-1) >= _LEAST_SHARE) & (others >= max(5 * k, remote.shape[-1] / 2))
-    if not len(groups := np.flatnonzero(testable)):
+    groups = np.flatnonzero(testable)
+    if not len(groups):
         return
-    found, remote = found.take(groups), np.atleast_2d(remote)[groups]
-    problem = found.problem
-    terms = problem.objective().row_terms(found.theta, problem.sample, True)[..., : 1 + k]
+    estimate, remote = estimate.take(groups), np.atleast_2d(remote)[groups]
+    problem = estimate.problem
+    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)[..., : 1 + k]
     a, g = np.where(remote[..., None], 0.0, terms)
     # Their share of outliers is not that of all the rows.
     clean = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
     clean = clean if problem.contamination.estimated else 1.0
     size, evidence = shift(clean * a[..., 1:] - 2 * g[..., 1:], others[groups])
-    evidence /= noisiness(found)
+    evidence /= noisiness(estimate)
     clear = (size > _LARGE_SHIFT) & (evidence > 1)
     for j in np.flatnonzero(evidence > chdtri(k, _SLIGHT_CHANCE) / chdtri(k, CHANCE)):
-        if clear[j] or _disowned(found.take(j), remote[j]):
+        if clear[j] or _disowned(estimate.take(j), remote[j]):
             yield groups[j], note("remote-rows", share=remote[j].mean())
 
 
-def _disowned(found: Estimate, remote: Array) -> bool:
-    problem = found.problem
-    if (theta := _fitted_to(found, ~remote)) is None or not _large(found, theta - found.theta):
+def _disowned(estimate: Estimate, remote: Array) -> bool:
+    problem = estimate.problem
+    theta = _fitted_to(estimate, ~remote)
+    if theta is None or not _large(estimate, theta - estimate.theta):
         return False
     criterion, rows = problem.objective().criterion, problem.rows.subsample[remote]
     terms = (
         criterion.rows(problem.contamination.own(each), rows, False)
-        for each in (found.theta, theta)
+        for each in (estimate.theta, theta)
     )
     before, after = (np.mean(g / a) for a, g in terms)
     return bool(before > 10 * _FAR and after < _DISOWNED * before)
 
 
-def _fitted_to(found: Estimate, kept: Array) -> Array | None:
+def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
     """The nearby minimiser on some rows of the subsample. None if they do not determine one."""
-    problem, rows = found.problem, found.problem.rows.subsample[kept]
+    problem, rows = estimate.problem, estimate.problem.rows.subsample[kept]
     objective, share = problem.objective().on(Block(rows[None])), problem.contamination
-    own = share.own(found.theta)
-    terms = objective.criterion.sums(own[None], rows, None, False)[..., 0]
-    start = share.joined(own, share.best_share(*terms)[0])
-    theta, local, _ = polish(objective, start, found.local.movable)
+    model_theta = share.own(estimate.theta)
+    terms = objective.criterion.sums(model_theta[None], rows, None, False)[..., 0]
+    start = share.joined(model_theta, share.best_share(*terms)[0])
+    theta, local, _ = polish(objective, start, estimate.local.movable)
     return None if local.undetermined[: problem.model.coefficients].any() else theta
 
 
-def _large(found: Estimate, move: Array) -> bool:
-    coefficients = np.arange(len(move)) < found.problem.model.coefficients
-    return bool(found.in_errors(move * coefficients) > _MOVED)
+def _large(estimate: Estimate, move: Array) -> bool:
+    coefficients = np.arange(len(move)) < estimate.problem.model.coefficients
+    return bool(estimate.in_errors(move * coefficients) > _MOVED)
 
 
-def _remote_in(found: Estimate) -> Array:
-    model, sample = found.problem.model, found.problem.rows.subsample
+def _remote_in(estimate: Estimate) -> Array:
+    model, sample = estimate.problem.model, estimate.problem.rows.subsample
     assert isinstance(model, Regression)
     return remote_among(sample[..., model.covariate_columns])
 

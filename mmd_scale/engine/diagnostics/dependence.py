@@ -17,28 +17,29 @@ _FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or a
 _STILL_CORRELATED, _A_TREND = 0.5, 0.85
 
 
-def notes(found: Estimate) -> NotesByGroup:
-    if found.problem.check_order:
-        effects = _order_effects(found)
+def notes(estimate: Estimate) -> NotesByGroup:
+    if estimate.problem.check_order:
+        effects = _order_effects(estimate)
         for k in np.flatnonzero(effects > 1).tolist():
             yield k, note("dependent-rows", factor=effects[k] ** 0.5)
-    if found.spread and found.spread.groups:
-        yield from ((0, each) for each in _of_the_errors(found.take(0)))
+    if estimate.spread and estimate.spread.groups:
+        yield from ((0, each) for each in _of_the_errors(estimate.take(0)))
 
 
-def _of_the_errors(found: Estimate) -> Iterator[Note]:
+def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
     """Yield what is doubtful about one group's errors for clusters, or for rows in serial order."""
-    problem, spread = found.problem, found.spread
+    problem, spread = estimate.problem, estimate.spread
     assert spread
     if spread.freedom < _FEW:
         what = "clusters" if problem.variance.clustered else "stretches of rows"
         yield note("few-clusters", count=spread.freedom + 1, what=what)
     elif problem.variance.clustered:
-        inside = ratios(spread.covariance, spread.independent, found.local.inverse) < 0.05
-        if inside.any() or (lone := _lone(found)).any():
-            yield note("within-cluster", names=found.names(inside if inside.any() else lone))
-    if (count := problem.variance.stretches) > _FEW:
-        sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ found.local.inverse
+        inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < 0.05
+        if inside.any() or (lone := _lone(estimate)).any():
+            yield note("within-cluster", names=estimate.names(inside if inside.any() else lone))
+    count = problem.variance.stretches
+    if count > _FEW:
+        sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse
         # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
         lagged = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (2 * (sums**2).sum(axis=0) + 1e-300)
         varying = (sums**2).any(axis=0)
@@ -46,24 +47,27 @@ def _of_the_errors(found: Estimate) -> Iterator[Note]:
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 
-def _lone(found: Estimate) -> Array:
+def _lone(estimate: Estimate) -> Array:
     """The coefficients of indicators that, in the subsample, are hardly ever 1 outside a cluster.
 
     Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
     """
-    assert found.spread
-    own, plain = (np.diag(each) for each in (found.spread.covariance, found.spread.independent))
-    return (own < 0.01 * plain) & found.local.movable
+    assert estimate.spread
+    as_grouped, plain = (
+        np.diag(each) for each in (estimate.spread.covariance, estimate.spread.independent)
+    )
+    return (as_grouped < 0.01 * plain) & estimate.local.movable
 
 
-def _order_effects(found: Estimate) -> Array:
+def _order_effects(estimate: Estimate) -> Array:
     """Return how much more the mean scores of runs of rows vary than independent rows' would."""
-    problem, (groups, p) = found.problem, found.theta.shape
+    problem, (groups, p) = estimate.problem, estimate.theta.shape
     telling = runs_are_telling(problem.data, problem.model.responses)
-    if (runs := problem.data.runs) is None or not telling.any():
+    runs = problem.data.runs
+    if runs is None or not telling.any():
         return np.ones(groups)
     x = problem.model.units.standardise(runs.reshape(groups, -1, runs.shape[-1]))
-    own = found.local.movable & ~problem.contamination.coordinate(p)
-    chosen = np.flatnonzero(own)[:COORDINATES]
-    influence = problem.objective().scores(found.theta, x) @ found.local.inverse[..., chosen]
+    eligible = estimate.local.movable & ~problem.contamination.coordinate(p)
+    chosen = np.flatnonzero(eligible)[:COORDINATES]
+    influence = problem.objective().scores(estimate.theta, x) @ estimate.local.inverse[..., chosen]
     return np.where(telling, clear_effect(influence.reshape(groups, *runs.shape[-3:-1], -1)), 1.0)

@@ -32,21 +32,21 @@ _OVERDISPERSED = 1.35
 _EXCESS = 0.03  # a share of the rows that are zeros beyond the law's own
 
 
-def notes(found: Estimate) -> NotesByGroup:
-    model = found.problem.model
+def notes(estimate: Estimate) -> NotesByGroup:
+    model = estimate.problem.model
     assert isinstance(model, ScoresRegression) and model.fixed_point
     if model.binary:
         return
-    equations = Equations(model, Block(found.problem.rows.subsample))
+    equations = Equations(model, Block(estimate.problem.rows.subsample))
     compared, y = equations.compared(model.fixed_point.theta), equations.rows.y
     if model.effects:
-        compared = _with_the_effects_noise(compared, found.problem.rows.count)
+        compared = _with_the_effects_noise(compared, estimate.problem.rows.count)
     used = (equations.leverage_weights(model.kernel_shape) == 1) & (
         (y != 0) | (not model.specification.zeros)
     )
     used = used & model.heeded(equations.rows)
     counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
-    kept, noise = counts.sum(axis=1), noisiness(found)
+    kept, noise = counts.sum(axis=1), noisiness(estimate)
     shares = counts / np.maximum(kept, 1e-300)[:, None]
     evidence = kept * ((shares - _EXPECTED) ** 2 / _EXPECTED).sum(axis=1)
     clear = evidence > noise * chdtri(len(_EXPECTED) - 1, CHANCE)
@@ -86,11 +86,11 @@ def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
     chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0])) + 0 * closeness
     least = max(_EXCESS, 4.5 * (noise * zero.mean() / len(zero)) ** 0.5)
     if zero.mean() - chances.mean() > least:
-        own = note(
+        excess = note(
             "excess-zeros", share=zero.mean(), expected=chances.mean(), model=compared.model.name
         )
         near = np.mean((zero - chances) * (closeness > 0.05)) > least
-        yield own if near else own._replace(severity=Severity.REMARK)
+        yield excess if near else excess._replace(severity=Severity.REMARK)
 
 
 def _has_a_fixed_shape(model: ScoresRegression) -> bool:

@@ -13,40 +13,40 @@ from mmd_scale.types import Array
 _HEAP = 0.01  # a share of exact zeros that is no slip
 
 
-def notes(found: Estimate) -> NotesByGroup:
-    problem = found.problem
-    y, (outside, support) = problem.data.samples[..., 0], _outside(found)
-    known = found.findings is not None or problem.data.all_sampled
+def notes(estimate: Estimate) -> NotesByGroup:
+    problem = estimate.problem
+    y, (outside, support) = problem.data.samples[..., 0], _outside(estimate)
+    known = estimate.findings is not None or problem.data.all_sampled
     counts = np.round(outside.mean(axis=1) * problem.data.count)
-    if found.findings is not None:
-        counts = np.array([each.outside for each in found.findings])
+    if estimate.findings is not None:
+        counts = np.array([each.outside for each in estimate.findings])
     for k in np.flatnonzero(counts).tolist():
         values, times = np.unique(y[k, outside[k]], return_counts=True)
         examples = ", ".join(
             f"{value:.10g}" for value in values[np.argsort(-times, kind="stable")[:3]]
         )
         share, zeros = counts[k] / problem.data.count, times[values == 0].sum() / y.shape[1]
-        own = note(
+        outside_note = note(
             "outside-support",
             count=f"{'' if known else 'about '}{counts[k]:,.0f}",
             share=share,
             support=support,
             model=problem.model.name,
             examples=examples and f", such as {examples}",
-            advice=_advice(found, zeros >= _HEAP),
+            advice=_advice(estimate, zeros >= _HEAP),
         )
-        yield k, _graded(found, own, y[k], outside[k], zeros)
+        yield k, _graded(estimate, outside_note, y[k], outside[k], zeros)
 
 
-def _outside(found: Estimate) -> tuple[Array, str]:
+def _outside(estimate: Estimate) -> tuple[Array, str]:
     """Return which rows of each group's subsample are outside the support, and the support."""
-    model, sample = found.problem.model, found.problem.sample
+    model, sample = estimate.problem.model, estimate.problem.sample
     if isinstance(model, Regression):
-        rows = model.split(found.problem.rows.subsample)
+        rows = model.split(estimate.problem.rows.subsample)
         limited = not rows.given.keys().isdisjoint((LOW, HIGH))
         support = "within the limits of truncated" if limited else model.family.support
         return np.atleast_2d(~possible(model.laws_at([0.0], rows), rows)), support
-    y, law = found.problem.data.samples[..., 0], model.law
+    y, law = estimate.problem.data.samples[..., 0], model.law
     if (
         law is None
         or "loc" not in model.fixed
@@ -60,18 +60,18 @@ def _outside(found: Estimate) -> tuple[Array, str]:
     ), f"{'over' if model.continuous else 'at least'} {end:g}"
 
 
-def _advice(found: Estimate, heaped: bool) -> str:
+def _advice(estimate: Estimate, heaped: bool) -> str:
     if heaped:
         return (
             ". If 0 is a state of its own, give zeros='hurdle', and if it stands for a value under "
             "a limit, censored="
         )
-    if found.problem.model.law is None:
+    if estimate.problem.model.law is None:
         return ""
     return ". If they are sound, free loc, with fixed={'loc': None}"
 
 
-def _graded(found: Estimate, own: Note, y: Array, outside: Array, zeros: float) -> Note:
+def _graded(estimate: Estimate, outside_note: Note, y: Array, outside: Array, zeros: float) -> Note:
     """Return the note as a warning if the rows look like part of the data, and not like faults.
 
     They do if they are a heap of zeros for which the user has not allowed, or if they are many,
@@ -80,6 +80,6 @@ def _graded(found: Estimate, own: Note, y: Array, outside: Array, zeros: float) 
     inner, outer = y[~outside], y[outside]
     gap = np.abs(outer - np.clip(outer, inner.min(), inner.max())) if len(inner) else outer
     near = outer[gap < np.subtract(*np.quantile(inner, [0.75, 0.25]))] if len(inner) else outer
-    heaped = zeros >= _HEAP and not found.problem.contamination.reported
+    heaped = zeros >= _HEAP and not estimate.problem.contamination.reported
     adjoining = len(np.unique(near)) > max(2 * _HEAP * len(y), 4)
-    return own._replace(severity=Severity.WARNING) if heaped or adjoining else own
+    return outside_note._replace(severity=Severity.WARNING) if heaped or adjoining else outside_note

@@ -22,17 +22,19 @@ _EQUAL_ROWS = 128  # which, in a regression, stand for the covariates of a whole
 _FINE = 0.46
 
 
-def notes(found: Estimate) -> NotesByGroup:
-    problem, data = found.problem, found.problem.data
+def notes(estimate: Estimate) -> NotesByGroup:
+    problem, data = estimate.problem, estimate.problem.data
     if not problem.model.continuous:
         return
     once = data.samples[..., 0] if data.unrepeated is None else data.unrepeated[None]
-    if not np.all(free := _unaccounted(problem)):
+    free = _unaccounted(problem)
+    if not np.all(free):
         once = np.where(free, data.samples[..., 0], 1e100 * (1 + np.arange(len(free))))
     ordered, n = np.sort(once), once.shape[1]
-    if not len(groups := np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))):
+    groups = np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))
+    if not len(groups):
         return
-    found, (values, counts) = found.take(groups), _distinct(ordered[groups])
+    estimate, (values, counts) = estimate.take(groups), _distinct(ordered[groups])
     piled = np.zeros(len(groups), bool)
     for place in np.argsort(-counts, axis=1, kind="stable")[:, :3].T:
         value, count = pick(values, place), pick(counts, place)
@@ -41,13 +43,18 @@ def notes(found: Estimate) -> NotesByGroup:
         # Where rounding makes other rows tie too, chance alone gives larger piles.
         least = 3 + 2 * np.clip((counts * (gaps > 0)).max(axis=1), 1, 4)
         pile = apart & (count > n / 2)
-        if (doubtful := apart & ~pile & (count >= least)).any():
-            pile[doubtful] = _moves(found.take(doubtful), value[doubtful])
+        doubtful = apart & ~pile & (count >= least)
+        if doubtful.any():
+            pile[doubtful] = _moves(estimate.take(doubtful), value[doubtful])
         for k in np.flatnonzero(pile):
             what = "exact zeros" if value[k] == 0 else f"equal to {value[k]:.10g}"
             yield groups[k], note("tied-rows", share=count[k] / n, what=what)
         piled |= pile
-    coarse, steps, model = counts.max(axis=1) > n / 2, _steps(values, counts), found.problem.model
+    coarse, steps, model = (
+        counts.max(axis=1) > n / 2,
+        _steps(values, counts),
+        estimate.problem.model,
+    )
     widths = (
         model.bandwidth[..., 0]
         / model.kernel_width
@@ -55,10 +62,14 @@ def notes(found: Estimate) -> NotesByGroup:
     )
     if model.name == "lognorm" and isinstance(model, Regression):  # its bandwidth is in logs
         widths = widths * np.abs(np.median(once[groups], axis=1))
-    visible = ((counts > 1).sum(axis=1) > 1) & ((steps / widths) ** 2 * found.local.n**0.5 > _FINE)
+    visible = ((counts > 1).sum(axis=1) > 1) & (
+        (steps / widths) ** 2 * estimate.local.n**0.5 > _FINE
+    )
     visible &= (counts * (counts > 1)).sum(axis=1) > n / 2  # and not only some codes
     for k in np.flatnonzero(~piled & (coarse | visible)):
-        if coarse[k] or _rounding_matters(found.take(k), steps[k], values[k, counts[k].argmax()]):
+        if coarse[k] or _rounding_matters(
+            estimate.take(k), steps[k], values[k, counts[k].argmax()]
+        ):
             yield groups[k], note("rounded", step=steps[k])
 
 
@@ -90,38 +101,43 @@ def _steps(values: Array, counts: Array) -> Array:
     return sorted_quantiles(np.sort(nearer), 0.5, 0, (counts > 1).sum(axis=1))
 
 
-def _matters(found: Estimate, mean_score: Array) -> Any:
+def _matters(estimate: Estimate, mean_score: Array) -> Any:
     """A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's."""
-    local, own = found.local, ~found.problem.contamination.coordinate(mean_score.shape[-1])
-    shift = times_vector(local.inverse, mean_score) * own
-    return found.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
+    local, of_the_model = (
+        estimate.local,
+        ~estimate.problem.contamination.coordinate(mean_score.shape[-1]),
+    )
+    shift = times_vector(local.inverse, mean_score) * of_the_model
+    return estimate.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
 
 
-def _moves(found: Estimate, value: Array) -> Array:
+def _moves(estimate: Estimate, value: Array) -> Array:
     """Return whether each group's rows of one value lie within the law's reach, and move it."""
-    problem, objective = found.problem, found.problem.objective()
+    problem, objective = estimate.problem, estimate.problem.objective()
     equal = problem.data.samples[..., 0] == value[:, None]
     if not (equal := equal & _unaccounted(problem)).any():
         return equal.any(axis=1)  # their weights are too small
     places, real = first_places(equal, _EQUAL_ROWS)
-    terms = objective.row_terms(found.theta, pick(problem.sample, places), True)
+    terms = objective.row_terms(estimate.theta, pick(problem.sample, places), True)
     terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
     near, share = terms[1, :, 0] > 0.02 * terms[0, :, 0], equal.mean(axis=1)
     # They may have drawn the fit so close that their scores are 0. Their share then shows them.
-    many = share > max(3 / found.local.n**0.5, 0.01)
-    return near & (many | _matters(found, share[:, None] * objective.loss(found.theta, terms)[1]))
+    many = share > max(3 / estimate.local.n**0.5, 0.01)
+    return near & (
+        many | _matters(estimate, share[:, None] * objective.loss(estimate.theta, terms)[1])
+    )
 
 
-def _rounding_matters(found: Estimate, step: float, commonest: float) -> bool:
+def _rounding_matters(estimate: Estimate, step: float, commonest: float) -> bool:
     """Round draws from one group's fitted law as its rows are, and see how their scores change."""
-    problem, units = found.problem, found.problem.model.units
+    problem, units = estimate.problem, estimate.problem.model.units
     sample = np.resize(problem.rows.subsample, (_DRAWS, problem.rows.d))
-    own = problem.contamination.own(found.theta)
-    drawn = problem.model.simulated(own, sample, np.random.default_rng(0))
+    model_theta = problem.contamination.own(estimate.theta)
+    drawn = problem.model.simulated(model_theta, sample, np.random.default_rng(0))
     step, origin = step / units.bandwidth[0], (commonest - units.centre[0]) / units.bandwidth[0]
     rounded = drawn.copy()
     rounded[:, 0] = origin + step * np.round((drawn[:, 0] - origin) / step)
     objective = problem.objective()
-    change = objective.scores(found.theta, rounded) - objective.scores(found.theta, drawn)
+    change = objective.scores(estimate.theta, rounded) - objective.scores(estimate.theta, drawn)
     mean, error = change.mean(axis=0), change.std(axis=0) / _DRAWS**0.5
-    return bool((np.abs(mean) > 2.5 * error).any() and _matters(found, mean))
+    return bool((np.abs(mean) > 2.5 * error).any() and _matters(estimate, mean))

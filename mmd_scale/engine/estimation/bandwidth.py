@@ -79,10 +79,10 @@ def select_bandwidth(model: M, rows: Rows) -> M:
     groups, rows = np.arange(len(rungs)), _pilot_rows(rows, model)
     hints: list[Values] = [{} for _ in range(_HINTS)]
     for _ in range(_ROUNDS):
-        own = _on_rung(model, rungs, hints).take(groups)
-        problem, thetas = _first_fit(own, rows.take(groups))
+        widened = _on_rung(model, rungs, hints).take(groups)
+        problem, thetas = _first_fit(widened, rows.take(groups))
         for hint, theta in zip(hints, thetas, strict=True):
-            for name, value in own.space.to_user(theta).items():
+            for name, value in widened.space.to_user(theta).items():
                 hint.setdefault(name, value.copy())[groups] = value
         advise, before = adviser(problem.model), rungs[groups]
         assert advise
@@ -116,10 +116,10 @@ def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
     share, rule = Contaminated(), SummaryRule(None, None)
     problem = Problem(model=model, data=rows, rows=rows, contamination=share, rule=rule)
     problem, minima = search(problem.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
-    found = np.full((_HINTS, len(minima.values), model.space.size), np.nan)
+    thetas = np.full((_HINTS, len(minima.values), model.space.size), np.nan)
     groups, places = np.nonzero(np.isfinite(minima.values[:, :_HINTS]))
-    found[places, groups] = share.own(minima.thetas[groups, places])
-    return problem, found
+    thetas[places, groups] = share.own(minima.thetas[groups, places])
+    return problem, thetas
 
 
 @functools.singledispatch

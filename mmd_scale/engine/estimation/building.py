@@ -114,14 +114,14 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
         early = grid_for(rows, gamma)
     elif rule.wants(rows) and rows.d == 1 and len(rows.parts) > 1:
         early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE)
-    rows, found = survey(rows, early, None if rule.wants(rows) else _pilot_size(rows.d))
+    rows, summary = survey(rows, early, None if rule.wants(rows) else _pilot_size(rows.d))
     rows = model.admitted(rows)
     model = bound(model, rows, settings, gamma)
     if rule.wants(rows) and not isinstance(early, Grid):
         grid = grid_for(rows, model.bandwidth)
-        found = settled(found, rows, grid) if early else summarise(rows, grid)
+        summary = settled(summary, rows, grid) if early else summarise(rows, grid)
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
-    return problem.on(rule.outcome(rows, found))
+    return problem.on(rule.outcome(rows, summary))
 
 
 def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) -> bool:
@@ -149,12 +149,12 @@ def _build_mahalanobis(
         )
     given = bandwidths.given(width, 1)
     rows = model.admitted(survey(rows, None, _pilot_size(rows.d))[0])
-    own = bound(
+    mahalanobis = bound(
         Mahalanobis(model.given, model.d), rows, replace(settings, bandwidth="robust"), None
     )
-    assert isinstance(own, Mahalanobis)
-    own = own.frozen_on(rows.subsample, None if given is None else float(given[0]))
-    problem = assemble(own, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    assert isinstance(mahalanobis, Mahalanobis)
+    mahalanobis = mahalanobis.frozen_on(rows.subsample, None if given is None else float(given[0]))
+    problem = assemble(mahalanobis, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
     return problem.on(rule.outcome(rows, None))
 
 
@@ -162,13 +162,14 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
     by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA
     asked = [name for name in by_row if getattr(settings, name) is not None]
     asked += [name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None]
-    asked += [f"metric={settings.metric!r}"] * (settings.metric not in (None, "response"))
-    asked += ["serial=True"] * bool(settings.serial) + ["summary=False"] * (
-        settings.summary is False
+    asked += [f"metric={settings.metric!r}"] if settings.metric not in (None, "response") else []
+    asked += (["serial=True"] if settings.serial else []) + (
+        ["summary=False"] if settings.summary is False else []
     )
     if asked:
         raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
-    check_kernel(kernel := kernel_named(settings.kernel), kept.d)
+    kernel = kernel_named(settings.kernel)
+    check_kernel(kernel, kept.d)
     model = resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d)
     check_model(model, settings.estimate_contamination)
     ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
@@ -289,9 +290,11 @@ def _bound_regression(
 def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Array]:
     """Return the values of one law for some responses, with the kernel on their own scale."""
     fixed = {k: v for k, v in model.fixed.items() if k in dict(model.family.parts)}
-    own = Settings(model=settings.model, fixed=fixed, estimate_contamination=True, serial=False)
-    found = estimate(build_problem(y[:SUBSAMPLE], own))
-    return found.problem.space.values_at(found.theta)
+    law_settings = Settings(
+        model=settings.model, fixed=fixed, estimate_contamination=True, serial=False
+    )
+    fitted = estimate(build_problem(y[:SUBSAMPLE], law_settings))
+    return fitted.problem.space.values_at(fitted.theta)
 
 
 def _pilot_size(d: int) -> Callable[[int], int]:

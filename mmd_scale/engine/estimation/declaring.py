@@ -65,7 +65,7 @@ def declare_regression(
     _check_options(family, settings, given[TRIALS] is not None)
     constants = _taken_constants(given)
     data, covariates, absorbed = absorbing.with_columns(data, settings)
-    inputs = Inputs.of(data, covariates, given, whole=settings.formula is not None)
+    inputs = Inputs.of(data, covariates, given, keep_columns=settings.formula is not None)
     settings = replace(settings, absorb=absorbed)
     if settings.formula is not None:
         formula = responses.with_a_factor_on_the_left(settings.formula, inputs.data, family)
@@ -77,7 +77,8 @@ def declare_regression(
         designs = _one_for_each_class(designs, family)
     for name, design in designs.items():
         prefix = f"{name or family.parts[0].name}_" if name or family.name == "multinomial" else ""
-        if earlier := (settings._earlier_designs or {}).get(name):
+        earlier = (settings._earlier_designs or {}).get(name)
+        if earlier:
             design.check_same_meaning(earlier)
         if f"{prefix}coef" in fixed:
             label = f"fixed[{prefix + 'coef'!r}]"
@@ -143,14 +144,16 @@ def _declare_conditional(
             )
     if settings.covariates is None:
         raise ValueError("a model that is your own function needs covariates, which it takes")
-    constants = _taken_constants(given := dict(vars(settings)))
+    given = dict(vars(settings))
+    constants = _taken_constants(given)
     if isinstance(settings.covariates, Mapping):
         raise TypeError("covariates must be a table or an array: give pandas.DataFrame(covariates)")
-    inputs = Inputs.of(data, settings.covariates, given, whole=False)
+    inputs = Inputs.of(data, settings.covariates, given, keep_columns=False)
     covariates = as_pandas(inputs.covariates)
     definition, head = probing.first_call(settings.model, first_rows(covariates))
     if is_frame(head):
-        head = head[used := probing.used_columns(definition, head)]
+        used = probing.used_columns(definition, head)
+        head = head[used]
         covariates = covariates[[name for name in covariates.columns if str(name) in used]]
     others = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]
     earlier = (settings._earlier_designs or {}).get("")
@@ -158,8 +161,10 @@ def _declare_conditional(
     function = probing.probed(definition, head, Decoder.of(design, head))
     _check_options(function.family, settings, function.family.takes_trials)
     tail = tuple(name for name in GIVEN if name in inputs.options)
-    own = Specification(function.family, design, tail=tail, constants=constants, function=function)
-    return inputs, _with_a_metric(own, dict(as_fixed(settings.fixed)), settings, alpha)
+    specification = Specification(
+        function.family, design, tail=tail, constants=constants, function=function
+    )
+    return inputs, _with_a_metric(specification, dict(as_fixed(settings.fixed)), settings, alpha)
 
 
 def _check_options(family: Family, settings: Settings, has_trials: bool) -> None:
@@ -170,14 +175,14 @@ def _check_options(family: Family, settings: Settings, has_trials: bool) -> None
             if family.takes_trials
             else f"trials is for the binom and betabinom models, not for {family.name}"
         )
-    own = settings.on_scores_alone
-    if family.categorical and own:
-        raise ValueError(f"{own[0]} is impossible for responses that are {family.support}")
-    if family.implies_zeros and own:
-        raise ValueError(f"{own[0]} cannot go with the {family.name} model")
+    options = settings.on_scores_alone
+    if family.categorical and options:
+        raise ValueError(f"{options[0]} is impossible for responses that are {family.support}")
+    if family.implies_zeros and options:
+        raise ValueError(f"{options[0]} cannot go with the {family.name} model")
     if family.name in ONLY_REGRESSIONS and not settings.regression:
         raise ValueError(f"the {family.name} model needs covariates, or a formula such as 'y ~ 1'")
-    if "zeros" in own and "truncated" in own:
+    if "zeros" in options and "truncated" in options:
         raise ValueError("zeros cannot go with truncated: fit the rows that are not 0 apart")
 
 
@@ -185,11 +190,12 @@ def _link(family: Family, name: str | None) -> Link | None:
     """Return the link that the user names, unless it is the family's own."""
     if name is None or family.name == "ordinal":  # whose link is the family's own
         return None
-    if (link := LINKS[name]) == family.parts[0].link:
+    link = LINKS[name]
+    if link == family.parts[0].link:
         return None
-    own = family.parts[0].link
+    natural = family.parts[0].link
     free = family.central or family.name == "bernoulli"
-    if not free or (link.upper == 1 and own.upper != 1):
+    if not free or (link.upper == 1 and natural.upper != 1):
         choices = "its own link" if not free else "the links 'identity' and 'log'"
         raise ValueError(
             f"link={name!r} does not suit the {family.name} model, which takes {choices}"
@@ -212,15 +218,15 @@ def _designs(
     columns = list(table_of(inputs.data, "data").columns)
     first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
     designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""))}
-    names = [part.name for part in family.parts[1:]] + ["zero"] * bool(settings.zeros)
+    names = [part.name for part in family.parts[1:]] + (["zero"] if settings.zeros else [])
     for text, context in further:
         name, right = formulas.parameter_of(text)
         if name not in names or name in designs:
             raise _no_such_parameter(name, names, family)
-        own = Formula(f"{first.text.partition('~')[0]}~{right}", context)
-        if formulas.parse(own.text).bars:
+        formula = Formula(f"{first.text.partition('~')[0]}~{right}", context)
+        if formulas.parse(formula.text).bars:
             raise ValueError(f"random effects are for the first formula, and not that of {name!r}")
-        design = Design.of_formula(own, inputs.data, others, earlier.get(name))
+        design = Design.of_formula(formula, inputs.data, others, earlier.get(name))
         designs[name] = replace(design, packing=None)
     return designs
 
@@ -228,16 +234,17 @@ def _designs(
 def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tuple[Grouping, ...]:
     """Return the factors of the first formula's random effects, and the absorbed ones."""
     text = design and design.formula
-    if not (bars := formulas.parse(text).bars if text else ()) and not settings.absorb:
+    bars = formulas.parse(text).bars if text else ()
+    if not bars and not settings.absorb:
         return ()
     table = table_of(inputs.data if text else inputs.covariates, "data")
 
     def design_of(left: str) -> Design:
-        own = (
+        formula = (
             formulas.with_right_side(str(text), left),
             formulas.listed(settings.formula)[0].context,
         )
-        return Design.of_formula(Formula(*own), table, ())
+        return Design.of_formula(Formula(*formula), table, ())
 
     return groupings.learn(bars, settings.absorb, table, design_of)
 
@@ -246,7 +253,8 @@ def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
     """Return the columns that options with a value for each row name."""
     given = (getattr(settings, name) for name in (*GIVEN_OPTIONS, *ROW_METADATA))
     names = [value for value in given if isinstance(value, str)]
-    if isinstance(text := settings.offset, str) and text not in columns and is_expression(text):
+    text = settings.offset
+    if isinstance(text, str) and text not in columns and is_expression(text):
         names += parse_offset(text, columns).columns
     return names + absorbing.columns_of(settings.absorb)
 
@@ -254,7 +262,7 @@ def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
 def _no_such_parameter(name: str, names: Sequence[str], family: Family) -> ValueError:
     if name in names:
         return ValueError(f"formula has two formulas for {name!r}: give one")
-    hint = ", and 'zero' needs zeros=" * (name == "zero") or nearest(name, names)
+    hint = (", and 'zero' needs zeros=" if name == "zero" else "") or nearest(name, names)
     return ValueError(
         f"formula names the parameter {name!r}{hint}. Beside that of the first formula, the "
         f"{family.name} model has {', '.join(names) or 'none'}"
@@ -268,20 +276,20 @@ def _with_a_metric(
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
     asking = settings.needing_the_response_metric()
-    needing = settings.on_scores_alone + ["link"] * bool(specification.link)
-    needing += ["a further formula"] * bool(specification.others) + specification.penalties
+    needing = settings.on_scores_alone + (["link"] if specification.link else [])
+    needing += (["a further formula"] if specification.others else []) + specification.penalties
     if (
         specification.penalties
         and not settings.metric
         and isinstance(settings.bandwidth, numbers.Real)
     ):
         width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
-        own = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
-        return own.changed(response_width=width)
+        model = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
+        return model.changed(response_width=width)
     family = specification.family
-    needing += [f"the {family.name} model"] * (family.name in ONLY_REGRESSIONS)
+    needing += [f"the {family.name} model"] if family.name in ONLY_REGRESSIONS else []
     needing += ["a share of wrong labels"] * isinstance(family, Mislabelled)
-    needing += ["your own function"] * bool(specification.function)
+    needing += ["your own function"] if specification.function else []
     if settings.metric == "response" or (not settings.metric and asking):
         if needing:
             raise ValueError(

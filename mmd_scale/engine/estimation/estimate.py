@@ -135,8 +135,8 @@ class Estimate:
         if self.spread is None:
             return np.ones(self.theta.shape[-1])
         inverse = self.local.inverse.reshape(self.spread.covariance.shape)
-        own = ratios(self.spread.covariance, self.spread.independent, inverse)
-        return own * self.local.n / self.spread.rows
+        variance_ratios = ratios(self.spread.covariance, self.spread.independent, inverse)
+        return variance_ratios * self.local.n / self.spread.rows
 
     @property
     def covariance(self) -> Array:
@@ -166,7 +166,7 @@ class Estimate:
             )
         if self.spread and variance.plain:
             kinds.append("that depend on each other as the simulator's do")
-        kinds += ["in serial order"] * bool(variance.stretches)
+        kinds += ["in serial order"] if variance.stretches else []
         model = self.problem.model
         if isinstance(model, Regression) and not kinds:
             random = [each.name for each in model.groupings if not each.absorbed]
@@ -178,8 +178,8 @@ class Estimate:
     @property
     def labels(self) -> Array:
         """What messages call each coordinate."""
-        own = self.problem.model.labels(self.problem.data.columns)
-        return np.array([*own, *self.problem.space.labels[len(own) :]], object)
+        model_labels = self.problem.model.labels(self.problem.data.columns)
+        return np.array([*model_labels, *self.problem.space.labels[len(model_labels) :]], object)
 
     def names(self, which: Array) -> str:
         return ", ".join(dict.fromkeys(self.labels[which]))
@@ -187,8 +187,8 @@ class Estimate:
     def could_be_best(self, rivals: Minima, errors: float) -> Array:
         """Return which of one group's rivals are behind by under so many standard errors."""
         objective, sample = self.problem.small_objective(), self.problem.rows.subsample[:1024]
-        own = objective.by_row(self.theta, sample)
-        spreads = [(objective.by_row(theta, sample) - own).std() for theta in rivals.thetas]
+        row_losses = objective.by_row(self.theta, sample)
+        spreads = [(objective.by_row(theta, sample) - row_losses).std() for theta in rivals.thetas]
         return rivals.values < errors * np.array(spreads) / np.sqrt(self.local.n)
 
     def close_rivals(self, alpha: float) -> Minima:

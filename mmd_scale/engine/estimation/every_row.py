@@ -164,30 +164,32 @@ def _per_row(pilot: Equations, theta: Array, rung: Rung) -> tuple[Array, Array]:
 
 
 def _stepped(
-    pilot: Equations, found: Climb, rungs: Sequence[Rung], theta: Array, scores: dict[int, Array]
+    pilot: Equations, climb: Climb, rungs: Sequence[Rung], theta: Array, scores: dict[int, Array]
 ) -> dict[int, Array]:
     """Return each rung's estimate after one step, from all the rows' mean scores at a theta."""
     at = pilot.at(theta)
-    own = scores_on([rungs[k] for k in scores], at, at.compared(theta)) / pilot.weights.sum()
+    pilot_means = (
+        scores_on([rungs[k] for k in scores], at, at.compared(theta)) / pilot.weights.sum()
+    )
     return {
-        k: found.solutions[k].theta
-        + times_vector(found.solutions[k].influence, full - part)[:, :-1]
-        for (k, full), part in zip(scores.items(), own, strict=True)
+        k: climb.solutions[k].theta
+        + times_vector(climb.solutions[k].influence, full - part)[:, :-1]
+        for (k, full), part in zip(scores.items(), pilot_means, strict=True)
     }
 
 
-def _chosen(problem: Problem, pilot: Equations, found: Climb, thetas: dict[int, Array]) -> int:
+def _chosen(problem: Problem, pilot: Equations, climb: Climb, thetas: dict[int, Array]) -> int:
     """Return the rung that the test takes, among those that have an estimate from all the rows."""
     size, count = pilot.weights.shape[1], problem.rows.count
     solutions = [
         each._replace(converged=each.converged & (k in thetas))
-        for k, each in enumerate(found.solutions[: max(thetas) + 1])
+        for k, each in enumerate(climb.solutions[: max(thetas) + 1])
     ]
     # The pilot's Jacobians are noisy, which leaves an error in those estimates.
     slack = ladder.SLACK + 0.3 * solutions[0].theta.shape[1] * count / size**2
     estimates = [thetas.get(k, each.theta) for k, each in enumerate(solutions)]
     chosen = ladder.chosen_rungs(
-        found._replace(solutions=solutions), estimates, size, size / count, slack
+        climb._replace(solutions=solutions), estimates, size, size / count, slack
     )
     return int(chosen[0]) if chosen[0] in thetas else max(thetas)
 
@@ -195,12 +197,12 @@ def _chosen(problem: Problem, pilot: Equations, found: Climb, thetas: dict[int, 
 def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> ladder.SlopesFunction:
     """Return the pilot's equations, with the value and the slopes of all the rows at an origin."""
     function = ladder.slopes_function(pilot, rung)
-    own = function(origin, np.zeros(1, int))
-    tilt = full.jacobian - own.jacobian
+    at_the_origin = function(origin, np.zeros(1, int))
+    tilt = full.jacobian - at_the_origin.jacobian
 
     def corrected(theta: Array, groups: Array) -> Slopes:
-        at = own if (theta == origin).all() else function(theta, groups)
-        score = at.score + full.score - own.score - times_vector(tilt, theta - origin)
+        at = at_the_origin if (theta == origin).all() else function(theta, groups)
+        score = at.score + full.score - at_the_origin.score - times_vector(tilt, theta - origin)
         return Slopes(score, at.jacobian + tilt, full.information, at.lost, at.bending)
 
     return corrected

@@ -148,11 +148,15 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
     for k in range(starts.shape[1]):
         theta, converged = solve(function, starts[:, k], bounds, equations.weights.shape[1] / 10)
         if converged.any():
-            own, theta = equations.take(groups := np.flatnonzero(converged)), theta[converged]
-            closeness = own.compared(theta).terms(NARROW, False).lines[-1]
-            weights, ends[groups, k] = own.weights * own.leverage_weights(LADDER[0]), theta
+            groups = np.flatnonzero(converged)
+            group_equations, theta = equations.take(groups), theta[converged]
+            closeness = group_equations.compared(theta).terms(NARROW, False).lines[-1]
+            weights, ends[groups, k] = (
+                group_equations.weights * group_equations.leverage_weights(LADDER[0]),
+                theta,
+            )
             shares[groups, k] = np.vecdot(closeness, weights) / weights.sum(axis=1)
-            spreads[groups, k] = typical_spread(own, theta, linked=True)
+            spreads[groups, k] = typical_spread(group_equations, theta, linked=True)
     with np.errstate(all="ignore"):
         unit = np.where(shares > 0.5, spreads, np.inf).min(axis=1, keepdims=True)
         ratios = np.nan_to_num(spreads / unit, nan=1.0)
@@ -253,12 +257,12 @@ def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequen
     """
     if len(solutions) < 2:
         return np.zeros(len(equations.weights), bool)
-    (without, whole), remote = (
+    (without, totals), remote = (
         solutions[:2],
         equations.weights
         * (equations.leverage_weights(LADDER[1]) - equations.leverage_weights(LADDER[0])),
     )
-    gap = whole.theta - without.theta
+    gap = totals.theta - without.theta
     shift = np.vecdot(gap, times_vector(without.information, gap))
     if equations.model.binary:  # whose rows are all as close, and say less
         return shift < _SLIGHT**2 / 10
@@ -307,41 +311,50 @@ def centred(solution: Solution, equations: Equations) -> Solution:
 
 
 def chosen_rungs(
-    found: Climb, thetas: Sequence[Array], rows: float, shrink: float, slack: float
+    climb: Climb, thetas: Sequence[Array], rows: float, shrink: float, slack: float
 ) -> Array:
     """Return each group's rung, by Hausman's test on the rungs' ``thetas``.
 
     The variances are those of so many ``rows``, times ``shrink``.
     """
-    solutions = found.solutions
+    solutions = climb.solutions
     inverses = [each.influence[:, :-1] for each in solutions]
 
     @functools.cache
     def covariance(a: int, b: int) -> Array:
-        return inverses[a] @ np.nan_to_num(found.products[a, b]) @ inverses[b].mT
+        return inverses[a] @ np.nan_to_num(climb.products[a, b]) @ inverses[b].mT
 
     climbing, volumes = np.ones(len(thetas[0]), bool), []
     for high, upper in enumerate(solutions):
         for low, lower in enumerate(solutions[:high]):
             free = ~(lower.held | upper.held)
-            own = covariance(low, low)
-            spread = own + covariance(high, high) - covariance(low, high) - covariance(low, high).mT
-            own = (own + inverse_of_positive(lower.information) / rows) / 2
+            lower_covariance = covariance(low, low)
+            spread = (
+                lower_covariance
+                + covariance(high, high)
+                - covariance(low, high)
+                - covariance(low, high).mT
+            )
+            lower_covariance = (
+                lower_covariance + inverse_of_positive(lower.information) / rows
+            ) / 2
             gap = (thetas[high] - thetas[low]) * free
             # A leap to another root inflates the first variance. The second bounds it: no width
             # is twice as efficient as another, but leverage points can add any precision.
-            bound = (slack + (0.5 if low else 1.0)) * own
-            variances = shrink * np.array([spread + slack * own, bound])
+            bound = (slack + (0.5 if low else 1.0)) * lower_covariance
+            variances = shrink * np.array([spread + slack * lower_covariance, bound])
             scores = times_vector(whitening(variances * outer(free, free)), gap)
             differ = np.vecdot(scores, scores).max(axis=0) > chdtri(
                 np.maximum(free.sum(axis=1), 1), _LEVEL
             )
-            climbing &= ~(differ & lower.sound & upper.sound) | (found.harmless & (low == 0))
+            climbing &= ~(differ & lower.sound & upper.sound) | (climb.harmless & (low == 0))
         free = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
-        own = upper.covariance[:, :-1, :-1] * outer(free, free) + ~free[..., None] * np.eye(
-            free.shape[1]
+        lower_covariance = upper.covariance[:, :-1, :-1] * outer(free, free) + ~free[
+            ..., None
+        ] * np.eye(free.shape[1])
+        volumes.append(
+            np.where(climbing & upper.sound, np.linalg.slogdet(lower_covariance)[1], np.inf)
         )
-        volumes.append(np.where(climbing & upper.sound, np.linalg.slogdet(own)[1], np.inf))
     if len(volumes) > 1:  # no row is left out for its covariates without cause
         volumes[0] = np.where(volumes[1] < np.inf, np.inf, volumes[0])
     # Where no rung is sound, the one that explains most says best what went wrong.

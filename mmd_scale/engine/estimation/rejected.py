@@ -44,31 +44,32 @@ class _Set(NamedTuple):
 
 
 def rejected_sets(
-    equations: Equations, found: Solution, rung: Rung
+    equations: Equations, solution: Solution, rung: Rung
 ) -> tuple[list[list[Note]], Array]:
     """Return each group's notes, and the covariance that theta must have beside its sandwich.
 
     That makes the interval of a set's fitted value hold the median of all the set's rows.
     """
-    notes: list[list[Note]] = [[] for _ in found.theta]
-    model, extra = equations.model, np.zeros(found.information.shape)
+    notes: list[list[Note]] = [[] for _ in solution.theta]
+    model, extra = equations.model, np.zeros(solution.information.shape)
     if model.binary or not (model.slopes or model.groupings):
         return notes, extra
-    equations = equations.at(found.theta)
-    compared = equations.compared(found.theta)
+    equations = equations.at(solution.theta)
+    compared = equations.compared(solution.theta)
     if rung.flat:
         closeness = 1.0 * equations.attached(compared)
     else:
         closeness = compared.terms(NARROW, False).lines[-1]
-    if not (sets := [*_levels(equations, closeness), *_regions(equations, closeness)]):
+    sets = [*_levels(equations, closeness), *_regions(equations, closeness)]
+    if not sets:
         return notes, extra
     low, high = compared.scores
     scores = low if high is None else np.clip(0, low, high)
     information = compared.terms(NARROW).information
     assert information is not None
     for k, name, rows, level in sets:
-        own, weights = scores[k, rows], np.zeros((len(information) + 1, *closeness.shape))
-        far = np.abs(own[np.abs(own) > _REJECTED]) > _FAR
+        set_scores, weights = scores[k, rows], np.zeros((len(information) + 1, *closeness.shape))
+        far = np.abs(set_scores[np.abs(set_scores) > _REJECTED]) > _FAR
         found_note = note(
             "rejected-rows", where=name, share=1 - closeness[k, rows].mean(), advice=_advice(model)
         )
@@ -77,12 +78,14 @@ def rejected_sets(
             continue
         notes[k].append(found_note)
         weights[0, k, rows] = information[0, 0, k, rows]
-        shift = inverse_of_positive(found.information[k]) @ equations.total(weights)[k, :-1]
+        shift = inverse_of_positive(solution.information[k]) @ equations.total(weights)[k, :-1]
         shift /= equations.weights[k].sum() * np.sqrt(
             weights.sum() / (closeness[k, rows].sum() + 1e-300) + 1e-300
         )
-        middle = np.median(own)
-        variance = middle**2 + (1.25 * 1.4826 * np.median(np.abs(own - middle))) ** 2 / len(own)
+        middle = np.median(set_scores)
+        variance = middle**2 + (1.25 * 1.4826 * np.median(np.abs(set_scores - middle))) ** 2 / len(
+            set_scores
+        )
         extra[k] += variance * outer(shift, shift)
     return [each[:3] for each in notes], extra
 
@@ -104,11 +107,13 @@ def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
 
 def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
     """Yield the levels that are mostly left out: of indicators, baselines and absorbed factors."""
-    for k, own in enumerate(closeness):
+    for k, group_closeness in enumerate(closeness):
         for members, label in (*_indicators(equations, k), *_absorbed_levels(equations)):
             counts = members.sum(axis=0)
-            means = own @ members / np.maximum(counts, 1)
-            for j in np.flatnonzero(_is_low(means, counts, own.mean(), own.std())):
+            means = group_closeness @ members / np.maximum(counts, 1)
+            for j in np.flatnonzero(
+                _is_low(means, counts, group_closeness.mean(), group_closeness.std())
+            ):
                 yield _Set(k, label(int(j)), members[:, [j]].nonzero()[0], True)
 
 
@@ -151,7 +156,8 @@ def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
     """Yield the fifths of a covariate that are mostly left out, leverage points aside."""
     model, x = equations.model, equations.bulk_covariates
     x, inside = x.reshape(len(closeness), *x.shape[-2:]), equations.squared_radii <= 1
-    if (length := x.shape[1] // _REGIONS) == 0 or not x.shape[2]:
+    length = x.shape[1] // _REGIONS
+    if length == 0 or not x.shape[2]:
         return
     order = np.argsort(x.mT)[..., np.linspace(0, x.shape[1] - 1, length * _REGIONS).astype(int)]
     order = order.reshape(*order.shape[:2], _REGIONS, length)

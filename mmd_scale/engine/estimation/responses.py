@@ -46,10 +46,10 @@ def labels_of(data: Any, family: Family) -> list[Any]:
         distinct = np.unique(column)
     else:
         distinct = pd.unique(column.ravel() if column.ndim > 1 else column)
-    seen = pd.Series(dask.compute(distinct)[0]).dropna()
-    if isinstance(seen.dtype, pd.CategoricalDtype):
-        return list(seen.sort_values())
-    return level_rules.sorted_levels(seen.tolist())
+    labels = pd.Series(dask.compute(distinct)[0]).dropna()
+    if isinstance(labels.dtype, pd.CategoricalDtype):
+        return list(labels.sort_values())
+    return level_rules.sorted_levels(labels.tolist())
 
 
 def _has_labels(dtype: Any, family: Family) -> bool:

@@ -48,12 +48,13 @@ def search(
 ) -> tuple[Problem, Minima]:
     """Return the problem with a rough tuning, and each group's distinct minima, best first."""
     if problem.model.starts_at_the_minimum:
-        own, objective = (
+        hinted, objective = (
             problem.model.space.from_user(problem.model.hints[0]),
             problem.small_objective(),
         )
-        a, b = (terms := objective.terms(own))[..., 0]
-        thetas = problem.contamination.joined(own, 1 - b / a)
+        terms = objective.terms(hinted)
+        a, b = terms[..., 0]
+        thetas = problem.contamination.joined(hinted, 1 - b / a)
         return problem, Minima(
             thetas[None], objective.loss(thetas, terms)[0][None], np.ones((1, 1), bool)
         )
@@ -93,23 +94,29 @@ def _is_expensive(problem: Problem) -> bool:
 
 def _starts(problem: Problem) -> Array:
     """Return the best of any hints, of the candidates from all the rows, and from each cluster."""
-    model, sample, found = problem.model, problem.sample, []
+    model, sample, every_start = problem.model, problem.sample, []
     best, unexplained = np.zeros(len(sample)), np.ones(len(sample), bool)
 
     def add(groups: Array, thetas: Array) -> None:
-        found.append(np.full((len(sample), *thetas.shape[1:]), np.nan))
-        found[-1][groups] = thetas
+        every_start.append(np.full((len(sample), *thetas.shape[1:]), np.nan))
+        every_start[-1][groups] = thetas
 
     if model.hints:
         shape = len(sample), -1, model.space.size
         hints = np.hstack([model.space.from_user(each).reshape(shape) for each in model.hints])
         scored = _scored(problem, hints)
-        found.append(_at(scored.thetas, least_places(scored.losses, len(model.hints))))
+        every_start.append(_at(scored.thetas, least_places(scored.losses, len(model.hints))))
         best, unexplained = scored.losses.min(axis=1, initial=0), ~(scored.explained[:, 0] > _MOST)
     if unexplained.any():
-        own = problem.take(unexplained)
-        scored = _scored(own, own.model.candidates_by_group(own.sample))
-        add(unexplained, _at(scored.thetas, own.model.promising(scored.thetas, scored.losses)))
+        unexplained_problem = problem.take(unexplained)
+        scored = _scored(
+            unexplained_problem,
+            unexplained_problem.model.candidates_by_group(unexplained_problem.sample),
+        )
+        add(
+            unexplained,
+            _at(scored.thetas, unexplained_problem.model.promising(scored.thetas, scored.losses)),
+        )
         best[unexplained] = np.minimum(best[unexplained], scored.losses.min(axis=1, initial=0))
     # A law that explains only a share s of the rows has a loss of at least minus s squared.
     needed = -best - _HOPELESS / problem.rows.count
@@ -119,8 +126,10 @@ def _starts(problem: Problem) -> Array:
         hopeful = near.any(axis=1) & (every | (near.mean(axis=1) ** 2 > needed))
         if hopeful.any():
             add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
-    starts = np.hstack(found)
-    if (none := ~(valid := np.isfinite(starts).all(axis=2)).any(axis=1)).any():
+    starts = np.hstack(every_start)
+    valid = np.isfinite(starts).all(axis=2)
+    none = ~valid.any(axis=1)
+    if none.any():
         raise _no_start(model, none)
     return pick(starts, first_places(valid, starts.shape[1])[0])
 
@@ -136,16 +145,16 @@ def _no_start(model: Model, groups: Any) -> Refusal:
 def _from_cluster(problem: Problem, near: Array) -> Array:
     """Return the best candidates from the rows in each group's mask."""
     rows, counts = pick(problem.sample, first_places(near, near.shape[1])[0]), near.sum(axis=1)
-    found = [
+    by_size = [
         (
             alike := counts == count,
             problem.model.take(alike).candidates_by_group(rows[alike, :count]),
         )
         for count in np.unique(counts)
     ]
-    candidates = np.full((len(rows), *found[0][1].shape[1:]), np.nan)
-    for alike, own in found:
-        candidates[alike] = own
+    candidates = np.full((len(rows), *by_size[0][1].shape[1:]), np.nan)
+    for alike, thetas_of_size in by_size:
+        candidates[alike] = thetas_of_size
     thetas, losses, _ = _scored(problem, candidates)
     return _at(thetas, problem.model.promising(thetas, losses))
 
@@ -177,11 +186,12 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
     model, share = problem.model, problem.contamination
     for _ in range(_REARRANGEMENTS):
         best = minima.thetas[0, 0]
-        if not len(more := model.rearranged(share.own(best), problem.sample[0])):
+        more = model.rearranged(share.own(best), problem.sample[0])
+        if not len(more):
             break
         thetas, losses, _ = _scored(problem, more[None])
-        found = _minima(problem, _at(thetas, least_places(losses, model.tries)), 1e-10)
-        both = Minima(*map(np.hstack, zip(minima, found, strict=True)))
+        rearranged = _minima(problem, _at(thetas, least_places(losses, model.tries)), 1e-10)
+        both = Minima(*map(np.hstack, zip(minima, rearranged, strict=True)))
         minima = _inclusive(problem, distinct(both))
         if (minima.thetas[0, 0] == best).all():
             break
@@ -217,7 +227,7 @@ def _minima(
         no_steps = np.empty((len(starts), 0, len(integer)))
         inverse = _stiffened_inverse(objective.curvature(starts[:, 0], no_steps).hessian)
     groups, places = np.nonzero(np.isfinite(starts).all(axis=2))
-    found = minimise(
+    minima = minimise(
         as_function(objective, groups),
         starts[groups, places],
         integer,
@@ -229,9 +239,12 @@ def _minima(
     )
     shape = starts.shape[:2]
     ends = Minima(np.zeros(starts.shape), np.full(shape, np.inf), np.zeros(shape, bool))
-    for each, own in zip(ends, found._replace(thetas=problem.canonical(found.thetas)), strict=True):
-        each[groups, places] = own
-    if (none := ~np.isfinite(ends.values).any(axis=1)).any():
+    for each, values in zip(
+        ends, minima._replace(thetas=problem.canonical(minima.thetas)), strict=True
+    ):
+        each[groups, places] = values
+    none = ~np.isfinite(ends.values).any(axis=1)
+    if none.any():
         raise _no_start(problem.model, none)
     return distinct(ends)
 
@@ -279,7 +292,8 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
             error = np.where(measurable[:, None, None], shifts.mT @ shifts / len(others), error)
             large = local.in_errors(np.sqrt(diagonal(error))) >= numerics.tolerated
             going = local.determined & large & (level < numerics.levels)
-        if (done := ~going).any():
+        done = ~going
+        if done.any():
             yield Refined(
                 groups[done], problem.take(done), theta[done], local.take(done), error[done]
             )

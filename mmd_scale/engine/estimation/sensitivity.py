@@ -44,8 +44,10 @@ def shifts(
 
     def refitted(each: Array) -> Array:
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
-            own = objective.contamination.own(thetas)
-            return objective.loss(thetas, objective.criterion.sums(own, x, each[index], True))
+            model_thetas = objective.contamination.own(thetas)
+            return objective.loss(
+                thetas, objective.criterion.sums(model_thetas, x, each[index], True)
+            )
 
         starts = np.tile(theta, (len(each), 1))
         return entries(descend(function, starts, movable, inverse, 1e-10, 60).thetas)

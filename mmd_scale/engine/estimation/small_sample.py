@@ -104,8 +104,9 @@ def _steadiness(influence: Array, weights: Array) -> Array:
 
 def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:
     """Return the loss on stand-ins for rows from the fitted law, with a share of them far away."""
-    own = problem.contamination.own(theta)
-    if (law := problem.model.quadrature_points(own, problem.sample[:, :_ROWS])) is None:
+    model_theta = problem.contamination.own(theta)
+    law = problem.model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
+    if law is None:
         return None
     far = law.x[:, :1].copy()
     far[..., 0] = 1e100

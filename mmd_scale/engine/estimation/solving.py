@@ -37,8 +37,8 @@ from mmd_scale.types import Array, Loss
 
 def estimate(problem: Problem) -> Estimate:
     """Return the estimate of a problem that is not stacked."""
-    ((_, found),) = estimate_groups(problem)
-    return found.take(0)
+    ((_, fitted),) = estimate_groups(problem)
+    return fitted.take(0)
 
 
 def estimate_groups(problem: Problem) -> Iterator[Part]:
@@ -60,15 +60,15 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
     shares = problem.contamination.share(minima.thetas[:, 0])
     needed = shares > least_clear_share(problem.small_objective().n)
     groups = np.flatnonzero(~needed)
-    for some, found in _plain(problem, minima, groups):
-        clean = 1 - found.explained <= least_clear_share(found.local.n)
+    for some, fitted in _plain(problem, minima, groups):
+        clean = 1 - fitted.explained <= least_clear_share(fitted.local.n)
         needed[groups[some[~clean]]] = True
         if clean.any():
-            yield groups[some[clean]], found if clean.all() else found.take(clean)
+            yield groups[some[clean]], fitted if clean.all() else fitted.take(clean)
     groups = np.flatnonzero(needed)
     if len(groups):
         parts = _from_minima(problem.take(groups), take_each(minima, groups))
-        yield from ((groups[some], found) for some, found in parts)
+        yield from ((groups[some], refitted) for some, refitted in parts)
 
 
 def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
@@ -81,57 +81,64 @@ def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
 def _from_minima(problem: Problem, minima: Minima) -> Iterator[Part]:
     """Yield every group's estimate on all the rows, from the minima of a search on few."""
     for refined in refine(problem, minima.thetas[:, 0]):
-        found, own = _polished(refined), take_each(minima, refined.groups)
+        fitted, group_minima = _polished(refined), take_each(minima, refined.groups)
         if not problem.small:
-            found, own = _ranked_on_all_rows(problem, found, own)
+            fitted, group_minima = _ranked_on_all_rows(problem, fitted, group_minima)
         if problem.summary:
-            found = _with_a_fine_summary(found)
-        own = own._replace(values=own.values - own.values[:, :1])
-        yield refined.groups, _with_steps(replace(found, rivals=take_each(own, np.s_[:, 1:])))
+            fitted = _with_a_fine_summary(fitted)
+        group_minima = group_minima._replace(
+            values=group_minima.values - group_minima.values[:, :1]
+        )
+        yield (
+            refined.groups,
+            _with_steps(replace(fitted, rivals=take_each(group_minima, np.s_[:, 1:]))),
+        )
 
 
-def bounded(found: Estimate) -> Estimate:
+def bounded(estimate: Estimate) -> Estimate:
     """Return one group's estimate, ``within_bounds``."""
-    if found.problem.contamination.share(found.theta) >= 0:
-        return found
-    ((_, moved),) = within_bounds(found.take(None))
+    if estimate.problem.contamination.share(estimate.theta) >= 0:
+        return estimate
+    ((_, moved),) = within_bounds(estimate.take(None))
     return moved.take(0)
 
 
-def within_bounds(found: Estimate) -> Iterator[Part]:
+def within_bounds(estimate: Estimate) -> Iterator[Part]:
     """Yield the groups as they are, or with a negative contamination set to 0 and fitted again.
 
     The contamination keeps the standard error that it had when free.
     """
-    contamination = found.problem.contamination
-    if not (negative := contamination.share(found.theta) < 0).all():
-        yield np.flatnonzero(~negative), found.take(~negative) if negative.any() else found
+    contamination = estimate.problem.contamination
+    negative = contamination.share(estimate.theta) < 0
+    if not negative.all():
+        yield np.flatnonzero(~negative), estimate.take(~negative) if negative.any() else estimate
     if not negative.any():
         return
-    found = found.take(negative)
-    problem, held = found.problem, contamination.coordinate(found.theta.shape[1])
-    start, movable = contamination.clipped(found.theta), found.local.movable & ~held
+    estimate = estimate.take(negative)
+    problem, held = estimate.problem, contamination.coordinate(estimate.theta.shape[1])
+    start, movable = contamination.clipped(estimate.theta), estimate.local.movable & ~held
     if problem.model.metric != "response":  # no other parameter depends on the contamination
-        yield np.flatnonzero(negative), replace(found, theta=start)
+        yield np.flatnonzero(negative), replace(estimate, theta=start)
         return
     loss: Loss = problem.objective()
-    if (pilot := _pilot(problem)) and np.abs(start - found.theta).max() < 0.05:
-        loss = Surrogate.around(found.local.take(0), pilot)
+    pilot = _pilot(problem)
+    if pilot and np.abs(start - estimate.theta).max() < 0.05:
+        loss = Surrogate.around(estimate.local.take(0), pilot)
     elif problem.small or not problem.objective().criterion.closed:
         function = as_function(problem.small_objective(), np.arange(len(start)))
-        free = QuadraticApproximation(found.local.at, movable, found.local.n)
+        free = QuadraticApproximation(estimate.local.at, movable, estimate.local.n)
         inverse = np.where(free.determined[:, None, None], free.inverse, np.eye(len(held)))
         integer = problem.space.integer
         start = lattice.minimise(
             function, start, integer, movable, inverse, 1e-10, iterations=60
         ).thetas
     theta, local, converged = polish(loss, start, movable)
-    error = found.error + found.sandwich * np.outer(held, held)
-    sandwich, correction = corrected(problem, local, found.spread)
+    error = estimate.error + estimate.sandwich * np.outer(held, held)
+    sandwich, correction = corrected(problem, local, estimate.spread)
     changes = {"converged": converged, "error": error, "small_sample": correction}
     yield (
         np.flatnonzero(negative),
-        replace(found, theta=theta, local=local, sandwich=sandwich, **changes),
+        replace(estimate, theta=theta, local=local, sandwich=sandwich, **changes),
     )
 
 
@@ -141,19 +148,19 @@ def _ranked_on_all_rows(
     """Finish up to three minima of one group, which are too close for a subsample to rank."""
     (thetas,), (values,), _ = minima
     close = np.flatnonzero(values - values[0] < 0.1 * abs(values[0]))[1:3]
-    found = [first, *(_finished(problem, thetas[[place]]) for place in close)]
-    for place, each in zip([0, *close], found, strict=True):
+    finished = [first, *(_finished(problem, thetas[[place]]) for place in close)]
+    for place, each in zip([0, *close], finished, strict=True):
         thetas[place] = each.theta[0]
         values[place] = values[0] + each.local.at.value[0] - first.local.at.value[0]
-    return min(found, key=lambda each: each.local.at.value[0]), distinct(minima)
+    return min(finished, key=lambda each: each.local.at.value[0]), distinct(minima)
 
 
-def _with_a_fine_summary(found: Estimate) -> Estimate:
+def _with_a_fine_summary(estimate: Estimate) -> Estimate:
     """Return the estimate again, if its summary is too coarse for the posterior's alpha."""
-    problem = found.problem
-    needed = problem.alpha or (found.calibration or Calibration(problem.rows.count)).alpha
+    problem = estimate.problem
+    needed = problem.alpha or (estimate.calibration or Calibration(problem.rows.count)).alpha
     finer = problem.good_for(needed)
-    return found if finer is problem else _finished(finer, found.theta)
+    return estimate if finer is problem else _finished(finer, estimate.theta)
 
 
 def _finished(problem: Problem, theta: Array) -> Estimate:
@@ -167,7 +174,8 @@ def _polished(refined: Refined) -> Estimate:
     objective, integer = problem.objective(), problem.space.integer
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta, integer).thetas
-    if (pilot := _pilot(problem)) and (half := problem.pilot_objective(slice(None, None, 2))):
+    pilot = _pilot(problem)
+    if pilot and (half := problem.pilot_objective(slice(None, None, 2))):
         one, near, ended = polish_in_few_passes(objective, pilot, half, theta[0], ~integer)
         theta, local, converged = one[None], near.take(None), np.array([ended])
     elif problem.small and not objective.roughness:  # the guide is the loss itself
@@ -176,8 +184,10 @@ def _polished(refined: Refined) -> Estimate:
         theta, local, converged = polish(objective, theta, ~integer, guide)
     spread = None if problem.stacked else _of_the_model(problem, objective, local.take(0))
     if not problem.variance.plain:
-        whole = problem.every_row()
-        spread = problem.variance.measured(scorer(whole, theta[0]), whole.rows, local.inverse[0])
+        on_every_row = problem.every_row()
+        spread = problem.variance.measured(
+            scorer(on_every_row, theta[0]), on_every_row.rows, local.inverse[0]
+        )
     sandwich, correction = corrected(problem, local, spread)
     none = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
     return Estimate(problem, theta, local, sandwich, converged, error, none, correction, spread)
@@ -189,10 +199,11 @@ def _of_the_model(
     """Where the model itself says how its rows depend on each other."""
     theta, (a, b), share = local.at.theta, local.at.terms, problem.contamination
     mass, kept = 1 - float(share.share(theta)), float(np.clip(b / max(a, 1e-300), 0.05, 1))
-    if (found := objective.criterion.own_spread(share.own(theta), mass, kept)) is None:
+    covariances = objective.criterion.own_spread(share.own(theta), mass, kept)
+    if covariances is None:
         return None
-    own, plain = (each[: len(theta), : len(theta)] for each in found)
-    return ScoreCovariance(own, plain, local.n, np.inf, [])
+    dependent, plain = (each[: len(theta), : len(theta)] for each in covariances)
+    return ScoreCovariance(dependent, plain, local.n, np.inf, [])
 
 
 def _pilot(problem: Problem) -> Objective | None:
@@ -203,17 +214,18 @@ def _pilot(problem: Problem) -> Objective | None:
     return pilot if pilot and not pilot.roughness and not problem.space.integer.any() else None
 
 
-def _with_steps(found: Estimate) -> Estimate:
+def _with_steps(estimate: Estimate) -> Estimate:
     """Return the estimate with the plausible values of any whole numbers, which are its rivals."""
-    if not (integer := found.problem.space.integer).any():
-        return found
-    one, function = found.take(0), as_function(found.problem.objective())
+    integer = estimate.problem.space.integer
+    if not integer.any():
+        return estimate
+    one, function = estimate.take(0), as_function(estimate.problem.objective())
     assert one.calibration
     value, depth = one.local.at.value, (LOG_THOUSAND + 1) / one.calibration.alpha
     inverse = one.local.inverse if one.local.determined else None
     steps = lattice.flood(function, one.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)
-    converged = found.converged & (steps.values.min() > -depth / 4)  # two errors away
+    converged = estimate.converged & (steps.values.min() > -depth / 4)  # two errors away
     return replace(
-        found, steps=steps, rivals=take_each(found.rivals, np.s_[:, :0]), converged=converged
+        estimate, steps=steps, rivals=take_each(estimate.rivals, np.s_[:, :0]), converged=converged
     )

@@ -75,59 +75,66 @@ class _Tally:
 
     @cached_property
     def ends(self) -> Array:
-        return np.cumsum([0, *(own.size for own in self.cells.values()), len(self.pairs[0])])
+        return np.cumsum(
+            [0, *(column_cells.size for column_cells in self.cells.values()), len(self.pairs[0])]
+        )
 
     def __call__(self, dealer: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
         count, (*_, first, last) = dealer.count + 1, self.ends
-        found = np.zeros((count, last + 2 * len(self.owners)))
+        totals = np.zeros((count, last + 2 * len(self.owners)))
         for cut in range(0, len(part), size := _TILE * _SCORES // max(len(self.owners), _SCORES)):
             tile = part.iloc[cut : cut + size]
             folds, scores = dealer.folds(start + cut, len(tile)).astype(np.intp), []
             for k, (name, cells) in enumerate(self.cells.items()):
                 codes = cells.codes(tile[name])
                 counts = np.bincount(folds * cells.size + codes, minlength=count * cells.size)
-                found[:, self.ends[k] : self.ends[k + 1]] += counts.reshape(count, -1)
+                totals[:, self.ends[k] : self.ends[k + 1]] += counts.reshape(count, -1)
                 scores.append(self.scores[k].take(codes, axis=1))
-            own = np.concatenate(scores)
-            centred = own - own.mean(axis=1, keepdims=True)
-            found[0, last:] += np.r_[
+            scores_by_row = np.concatenate(scores)
+            centred = scores_by_row - scores_by_row.mean(axis=1, keepdims=True)
+            totals[0, last:] += np.r_[
                 np.vecdot(centred[:, 1:], centred[:, :-1]), np.vecdot(centred, centred)
             ]
-            own = own.take(np.argsort(folds, kind="stable"), axis=1)
-            groups = np.split(own, np.bincount(folds, minlength=count).cumsum()[:-1], axis=1)
+            scores_by_row = scores_by_row.take(np.argsort(folds, kind="stable"), axis=1)
+            groups = np.split(
+                scores_by_row, np.bincount(folds, minlength=count).cumsum()[:-1], axis=1
+            )
             for fold, rows in enumerate(groups):
                 if rows.size:
-                    found[fold, first:last] += (rows @ rows.T)[self.pairs]
-        return found
+                    totals[fold, first:last] += (rows @ rows.T)[self.pairs]
+        return totals
 
 
 def compared(
     test: TwoSampleTest, x: pd.DataFrame, y: pd.DataFrame, nan_policy: str
 ) -> TableOutcome:
     """Return the outcome for two tables with the same columns. It takes three passes."""
-    tables = [Table.of(own, name, nan_policy) for own, name in ((x, "x"), (y, "y"))]
-    counts = [own.count for own in tables]
-    samples = [own.sample(max(_SAMPLE / sum(counts), _LEAST_SAMPLE / own.count)) for own in tables]
+    tables = [Table.of(sample, name, nan_policy) for sample, name in ((x, "x"), (y, "y"))]
+    counts = [table.count for table in tables]
+    samples = [
+        table.sample(max(_SAMPLE / sum(counts), _LEAST_SAMPLE / table.count)) for table in tables
+    ]
     cells = {
-        name: Cells.of(name, [own[name] for own in samples], len(x.columns)) for name in x.columns
+        name: Cells.of(name, [sample[name] for sample in samples], len(x.columns))
+        for name in x.columns
     }
     scores = []
-    for name, own in cells.items():
-        codes = np.concatenate([own.codes(each[name]) for each in samples])
-        shares = np.bincount(codes, minlength=own.size) / len(codes)
-        scores.append(own.scores(shares, max(_SCORES // len(cells), 1)))
+    for name, column_cells in cells.items():
+        codes = np.concatenate([column_cells.codes(each[name]) for each in samples])
+        shares = np.bincount(codes, minlength=column_cells.size) / len(codes)
+        scores.append(column_cells.scores(shares, max(_SCORES // len(cells), 1)))
     tally, dealers = _Tally(cells, scores), test.fold_assignments(counts, None)
     pairs = zip(tables, dealers, strict=True)
-    sums = [own.reduce("tally", functools.partial(tally, dealer)) for own, dealer in pairs]
+    sums = [table.reduce("tally", functools.partial(tally, dealer)) for table, dealer in pairs]
     *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
 
     weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
     sizes = np.concatenate([dealer.sizes for dealer in dealers])
-    movable = np.concatenate([np.arange(own.count + 1) < own.count for own in dealers])
+    movable = np.concatenate([np.arange(dealer.count + 1) < dealer.count for dealer in dealers])
     features = [
-        own @ feature
-        for own, each in zip(by_cell, cells.values(), strict=True)
-        for feature in each.features(own.sum(axis=0) / sum(counts))
+        cell_counts @ feature
+        for cell_counts, each in zip(by_cell, cells.values(), strict=True)
+        for feature in each.features(cell_counts.sum(axis=0) / sum(counts))
     ]
     products = _correlations(tally, by_cell, products, len(sums[0]))
     products -= np.outer(sizes, products.sum(axis=0) / sum(counts))
@@ -144,9 +151,12 @@ def compared(
 
     statistics, decision = decided(standard)
     by_side = (weights * [[1], [-1]]).clip(0)
-    shares_by_name = {name: by_side @ own for name, own in zip(cells, by_cell, strict=True)}
+    shares_by_name = {name: by_side @ counts for name, counts in zip(cells, by_cell, strict=True)}
     rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
-    effects = [own.effect(shares_by_name[name], counts) for name, own in cells.items()]
+    effects = [
+        cells_of_column.effect(shares_by_name[name], counts)
+        for name, cells_of_column in cells.items()
+    ]
     table = pd.DataFrame(
         {
             "statistic": statistics[rungs],
@@ -165,7 +175,7 @@ def compared(
         first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
         change = float(abs(weights @ products[:, k]))
         dependence = Dependence((first, second), float(rest.by_rung[-2:].min()), change)
-    notes = unequal_gaps([(own.count, own.left_out) for own in tables])
+    notes = unequal_gaps([(table.count, table.left_out) for table in tables])
     notes += _on_order(tally, sums, counts) if test.serial is None else []
     facts = table, dependence, cells, shares_by_name, tables, samples, notes
     return TableOutcome(decision.statistic, decision.pvalue, *facts)
@@ -177,17 +187,22 @@ def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: i
     A change in a column's own law is then none in its dependence. A pair counts for nothing if
     one of its scores is all but constant in either table, which has so many ``first`` folds.
     """
-    pairs = list(zip(by_cell, (own.astype(float) for own in tally.scores), strict=True))
-    sums, squares = (np.hstack([own @ (each**power).T for own, each in pairs]) for power in (1, 2))
-    (a, b), sizes, found = tally.pairs, by_cell[0].sum(axis=1, keepdims=True), []
+    pairs = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
+    sums, squares = (
+        np.hstack([scores @ (each**power).T for scores, each in pairs]) for power in (1, 2)
+    )
+    (a, b), sizes, correlations = tally.pairs, by_cell[0].sum(axis=1, keepdims=True), []
     varying = np.ones(sums.shape[1], bool)
     for side in (slice(first), slice(first, None)):
         means, seconds = (each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares))
-        varying &= (variances := seconds - means**2) > _CONSTANT
+        variances = seconds - means**2
+        varying &= variances > _CONSTANT
         centred = sums[side] - sizes[side] * means
-        own = products[side] - means[a] * centred[:, b] - means[b] * sums[side][:, a]
-        found.append(own / np.sqrt(np.maximum(variances[a] * variances[b], _CONSTANT**2)))
-    return np.vstack(found) * (varying[a] & varying[b])
+        centred_products = products[side] - means[a] * centred[:, b] - means[b] * sums[side][:, a]
+        correlations.append(
+            centred_products / np.sqrt(np.maximum(variances[a] * variances[b], _CONSTANT**2))
+        )
+    return np.vstack(correlations) * (varying[a] & varying[b])
 
 
 def _statistics(features: list[Array], products: Array, weights: Array) -> Array:
@@ -199,17 +214,17 @@ def _statistics(features: list[Array], products: Array, weights: Array) -> Array
             total + squares.sum(axis=1),
             np.maximum(largest, squares.max(axis=1, initial=0)),
         )
-    own = [((weights @ each) ** 2).sum(axis=1) for each in features]
-    return np.array([*own, total / max(products.shape[1], 1), largest])
+    own_squares = [((weights @ each) ** 2).sum(axis=1) for each in features]
+    return np.array([*own_squares, total / max(products.shape[1], 1), largest])
 
 
 def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:
     """Return a note if a column is like its row before. Dates are in order as a rule."""
-    dates = np.array([own.kind == "dates" for own in tally.cells.values()])[tally.owners]
+    dates = np.array([counts.kind == "dates" for counts in tally.cells.values()])[tally.owners]
     names = []
-    for name, own, count in zip("xy", sums, counts, strict=True):
-        lagged, squares = own[0, tally.ends[-1] :].reshape(2, -1)
+    for name, side_sums, count in zip("xy", sums, counts, strict=True):
+        lagged, squares = side_sums[0, tally.ends[-1] :].reshape(2, -1)
         # A rare value that happens to come twice in a row shows nothing.
         if ((lagged > max(_ALIKE, 6 / count**0.5) * squares + 0.02 * count) & ~dates).any():
             names.append(name)
-    return [note("dependent-sample", name=" and ".join(names))] * bool(names)
+    return [note("dependent-sample", name=" and ".join(names))] if names else []

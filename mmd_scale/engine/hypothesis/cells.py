@@ -61,7 +61,8 @@ class Cells:
             raise TypeError(
                 f"column {name!r} holds {' in one sample and '.join(sorted(kinds))} in the other"
             )
-        if (kind := kinds.pop()) == "labels":
+        kind = kinds.pop()
+        if kind == "labels":
             counts = pd.concat([_texts(each) for each in present]).value_counts().sort_index()
             counts = counts[counts > 1].sort_values(ascending=False, kind="stable")
             most = min((counts >= _LEAST_ROWS).sum(), _ALL_LABELS // columns, _MOST_LABELS)
@@ -69,7 +70,8 @@ class Cells:
             return cls(kind, np.empty(0), labels[:most], repeated=labels[most:])
         precision = coarser(present) if kind == "numbers" else _coarser_unit(present)
         cells = cls(kind, np.empty(0), precision=precision)
-        if not len(values := np.concatenate([cells.numbers(each) for each in present])):
+        values = np.concatenate([cells.numbers(each) for each in present])
+        if not len(values):
             return cells
         return cls(kind, _edges(values), precision=precision)
 
@@ -96,11 +98,13 @@ class Cells:
             return np.where(np.isnan(values), self.size - 1, np.searchsorted(self.edges, values))
         places, distinct = pd.factorize(column)
         texts = _texts(pd.Series(distinct))
-        own = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
-        shared = pd.util.hash_array(texts.to_numpy(object)[own < 0], categorize=False) % _SHARED
-        single = ~texts[own < 0].isin(self.repeated).to_numpy()
-        own[own < 0] = len(self.labels) + shared + _SHARED * single
-        return np.r_[own, self.size - 1][places]
+        entry_places = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
+        shared = (
+            pd.util.hash_array(texts.to_numpy(object)[entry_places < 0], categorize=False) % _SHARED
+        )
+        single = ~texts[entry_places < 0].isin(self.repeated).to_numpy()
+        entry_places[entry_places < 0] = len(self.labels) + shared + _SHARED * single
+        return np.r_[entry_places, self.size - 1][places]
 
     def features(self, shares: Array) -> list[Array]:
         """Return matrices (cells, any), each the feature map of a kernel on the column.
@@ -123,15 +127,15 @@ class Cells:
         if self.kind != "labels":
             ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), 1e-300)
             normal = ndtri(np.clip(ranks, 1e-3, 1 - 1e-3)) * present
-            own = [normal, np.abs(normal)][: 1 + (np.count_nonzero(shares[:-1]) > 2)]
+            by_order = [normal, np.abs(normal)][: 1 + (np.count_nonzero(shares[:-1]) > 2)]
         elif (count := np.count_nonzero(shares[:-1])) <= _CODINGS + 1:
-            own = list(unit[np.argsort(-shares[:-1], kind="stable")[: max(count - 1, 1)]])
+            by_order = list(unit[np.argsort(-shares[:-1], kind="stable")[: max(count - 1, 1)]])
         else:
-            own = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
-        found = np.array([own[0], unit[-1], *own[1:]])
-        found -= (found @ shares)[:, None]
-        spreads = np.sqrt(found**2 @ shares)
-        return (found[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)
+            by_order = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
+        scores = np.array([by_order[0], unit[-1], *by_order[1:]])
+        scores -= (scores @ shares)[:, None]
+        spreads = np.sqrt(scores**2 @ shares)
+        return (scores[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)
 
     def effect(self, shares: Array, counts: Sequence[int]) -> float:
         """Return the largest difference of two samples' shares in a range or a set of labels.
@@ -180,9 +184,11 @@ def _texts(values: pd.Series) -> pd.Series:
     """Return labels as text, in which 1, 1.0 and True are the same."""
     if pd.api.types.infer_dtype(values) == "string":
         return values.astype(object)
-    whole = (bool, np.bool_, float, np.floating)
-    own = (int(v) if isinstance(v, whole) and v % 1 == 0 else v for v in values.astype(object))
-    return pd.Series(list(map(str, own)), dtype=object)
+    maybe_integers = (bool, np.bool_, float, np.floating)
+    plain_values = (
+        int(v) if isinstance(v, maybe_integers) and v % 1 == 0 else v for v in values.astype(object)
+    )
+    return pd.Series(list(map(str, plain_values)), dtype=object)
 
 
 def _times(column: pd.Series) -> pd.Series:

@@ -57,7 +57,7 @@ class HeldOutLoss(NamedTuple):
 
     def by_row(self, x: Array) -> Array:
         """The mean of the fits' losses at rows in the user's units."""
-        return np.mean([_row_losses(found, x) for found in self.fits], axis=0)
+        return np.mean([_row_losses(fitted, x) for fitted in self.fits], axis=0)
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,10 @@ class CrossValidation:
         cells: Any = None
         if rule.wants(rows):
             grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, gamma)
-            if layers and all(max(own.by_width) <= grid.widths[0] for own in layers):
-                cells = [grid.merge([a.summary for a in own.by_width.values()]) for own in layers]
+            if layers and all(max(layer.by_width) <= grid.widths[0] for layer in layers):
+                cells = [
+                    grid.merge([a.summary for a in layer.by_width.values()]) for layer in layers
+                ]
             else:
                 cells = rows.reduce(splitter(grid).summarise, "summarise", splitter(grid).merge)
         served = rule.outcome(rows, cells and Summary.merge(cells)).summary
@@ -116,17 +118,17 @@ class CrossValidation:
         width = min(-(-_ENOUGH * PARTS // self.rows.count), PARTS // 2)
         turns = [np.roll(np.arange(PARTS), -k).tolist() for k in range(PARTS)]
         try:
-            return [(self._to_fit(own[:width]), self._points(own[width:])) for own in turns]
+            return [(self._to_fit(turn[:width]), self._points(turn[width:])) for turn in turns]
         except Empty:
             raise ValueError("there are too few clusters or rows to hold some out") from None
 
     def _merged(self, which: Sequence[int]) -> Summary:
         assert self.cells
-        found = Summary.merge([self.cells[k] for k in which])
-        assert found
-        if not found.count:
+        merged = Summary.merge([self.cells[k] for k in which])
+        assert merged
+        if not merged.count:
             raise Empty("a part has no rows")
-        return found
+        return merged
 
     def _points(self, which: Sequence[int]) -> Rows:
         if self.cells:
@@ -148,9 +150,9 @@ class CrossValidation:
             fits = [bounded(estimate(build_problem(data, entry))) for data, _ in splits]
         except REFUSALS as error:
             return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
-        faults = [each for found in fits for each in diagnostics.faults(found)]
+        faults = [each for fitted in fits for each in diagnostics.faults(fitted)]
         fits = list(map(_without_background, fits))
-        losses = [_mean(found, rows) for found, (_, rows) in zip(fits, splits, strict=True)]
+        losses = [_mean(fitted, rows) for fitted, (_, rows) in zip(fits, splits, strict=True)]
         if len(faults) * 2 < PARTS:
             return HeldOutLoss(np.array(losses), fits, "")
         failed = sum(each.code == "plateau" for each in faults) * 2 >= PARTS
@@ -175,42 +177,43 @@ class CrossValidation:
 
 def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
     """Return the narrowest that any model's own fit takes, so that none has its detail blurred."""
-    if (given := bandwidths.given(settings.bandwidth, rows.d, rows.columns)) is not None:
+    given = bandwidths.given(settings.bandwidth, rows.d, rows.columns)
+    if given is not None:
         return given
-    found = []
+    candidates = []
     for entry in entries:
         with contextlib.suppress(*REFUSALS):  # its own row will say why
             model = resolve(entry.model, entry.fixed, rows.d)
             known = known_bandwidth(model, settings, rows.columns)
-            found.append(bound(model, model.admitted(rows), settings, known).bandwidth)
-    return np.min(found or [bandwidths.by_rule(settings.bandwidth, rows.subsample)], axis=0)
+            candidates.append(bound(model, model.admitted(rows), settings, known).bandwidth)
+    return np.min(candidates or [bandwidths.by_rule(settings.bandwidth, rows.subsample)], axis=0)
 
 
-def _without_background(found: Estimate) -> Estimate:
+def _without_background(estimate: Estimate) -> Estimate:
     """Where outliers are allowed for, a model gains nothing by describing them."""
-    share, model = found.problem.contamination, found.problem.model
-    own = model.without_background(share.own(found.theta))
+    share, model = estimate.problem.contamination, estimate.problem.model
+    theta = model.without_background(share.own(estimate.theta))
     return (
-        replace(found, theta=share.joined(own, share.share(found.theta)))
+        replace(estimate, theta=share.joined(theta, share.share(estimate.theta)))
         if share.estimated
-        else found
+        else estimate
     )
 
 
-def _row_losses(found: Estimate, x: Array) -> Array:
-    units, objective = found.problem.model.units, found.problem.objective()
+def _row_losses(estimate: Estimate, x: Array) -> Array:
+    units, objective = estimate.problem.model.units, estimate.problem.objective()
     z = Cleaner(centre=units.centre, scale=units.bandwidth).standardise(x)
     return np.concatenate(
-        [objective.by_row(found.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
+        [objective.by_row(estimate.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
     )
 
 
-def _mean(found: Estimate, rows: Rows) -> float:
-    units = found.problem.model.units
+def _mean(estimate: Estimate, rows: Rows) -> float:
+    units = estimate.problem.model.units
     objective = replace(
-        found.problem.objective(), rows=rows.standardised(units.centre, units.bandwidth)
+        estimate.problem.objective(), rows=rows.standardised(units.centre, units.bandwidth)
     )
-    return float(objective.value(found.theta[None])[0])
+    return float(objective.value(estimate.theta[None])[0])
 
 
 def _gaps(best: HeldOutLoss, others: Sequence[HeldOutLoss], x: Array) -> Array:
@@ -218,5 +221,5 @@ def _gaps(best: HeldOutLoss, others: Sequence[HeldOutLoss], x: Array) -> Array:
 
 
 def _powers(gaps: Any, block: Block) -> Array:
-    found = gaps(block.x)
-    return np.stack([block.weights @ found, block.weights @ found**2])
+    differences = gaps(block.x)
+    return np.stack([block.weights @ differences, block.weights @ differences**2])

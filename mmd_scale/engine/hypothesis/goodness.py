@@ -42,40 +42,40 @@ class Refitter:
         """The mean features and their slopes, (feature, 1 + p), at a mass of 1."""
         with np.errstate(all="ignore"):
             terms = self.objective.criterion.rows(theta, self.landmarks.points, True)
-        found = self.landmarks.whitening @ terms[1]
-        found[:, 0] += self.offset
-        return found
+        features = self.landmarks.whitening @ terms[1]
+        features[:, 0] += self.offset
+        return features
 
-    def _linear(self, law: Array, seen: Array) -> tuple[float, float, Array]:
+    def _linear(self, law: Array, observed: Array) -> tuple[float, float, Array]:
         """The squared distance now; that after a Gauss-Newton step; and the step."""
         free, mean = self.objective.contamination.estimated, law[:, 0]
-        mass = max(mean @ seen / (mean @ mean + 1e-300), 0.05) if free else 1.0
-        basis, gap = law * np.r_[free, mass * self.movable], seen - mass * mean
+        mass = max(mean @ observed / (mean @ mean + 1e-300), 0.05) if free else 1.0
+        basis, gap = law * np.r_[free, mass * self.movable], observed - mass * mean
         step = np.linalg.lstsq(basis, gap, 1e-5)[0]
         return float(gap @ gap), float(np.sum((gap - basis @ step) ** 2)), step[1:]
 
-    def distance(self, first: Array, seen: Array) -> float:
+    def distance(self, first: Array, observed: Array) -> float:
         """Squared, from some mean features to the law that fits them best."""
         theta, length = self.theta, 1.0
-        now, after, step = self._linear(first, seen)
+        now, after, step = self._linear(first, observed)
         for _ in range(_ITERATIONS):
             if now - after <= _GAIN * after or np.abs(step).max() < 0.01:
                 return after
             trial = theta + length * step / max(np.abs(step).max(), 1.0)
             law = self.law(trial)
-            if np.isfinite(law).all() and (found := self._linear(law, seen))[0] < now:
-                theta, (now, after, step), length = trial, found, min(2 * length, 1.0)
+            if np.isfinite(law).all() and (linear_part := self._linear(law, observed))[0] < now:
+                theta, (now, after, step), length = trial, linear_part, min(2 * length, 1.0)
             else:
                 length /= 3
         return now
 
 
-def bootstrap_test(found: Estimate, replicates: int, seed: int) -> Outcome:
-    found = bounded(found)
-    problem, rng = found.problem, np.random.default_rng([seed, 0x60F])
+def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
+    estimate = bounded(estimate)
+    problem, rng = estimate.problem, np.random.default_rng([seed, 0x60F])
     model, n = problem.model, problem.data.count
-    theta = problem.contamination.own(found.theta)
-    mass = 1 - float(problem.contamination.share(found.theta))
+    theta = problem.contamination.own(estimate.theta)
+    mass = 1 - float(problem.contamination.share(estimate.theta))
     drawn = model.simulated(theta, np.empty((4096, 0)), rng)
     marks = Landmarks.among(model.units.kernel, drawn, rng)
     refitter = Refitter(problem.objective().on_nothing(), marks, theta, ~model.space.integer)
@@ -118,22 +118,22 @@ def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[Any]
 
 def _samples(refitter: Refitter, mass: float, length: int, seed: int, numbers: range) -> Array:
     """The mean features of samples from the fitted law, with its share of the rows far away."""
-    found = []
+    samples = []
     for number in numbers:
         rng = np.random.default_rng([seed, 0x60F, 1 + number])
         x = refitter.objective.criterion.model.simulated(refitter.theta, np.empty((length, 0)), rng)
-        found.append(refitter.landmarks.total(x[rng.random(length) < mass]) / length)
-    return np.array(found)
+        samples.append(refitter.landmarks.total(x[rng.random(length) < mass]) / length)
+    return np.array(samples)
 
 
 def _distances(refitter: Refitter, first: Array, samples: Array) -> Array:
-    return np.array([refitter.distance(first, seen) for seen in samples])
+    return np.array([refitter.distance(first, observed) for observed in samples])
 
 
 def _witness(refitter: Refitter, mass: float, rows: Rows, cleaner: Cleaner, points: Array) -> Array:
     x, criterion = cleaner.standardise(points), refitter.objective.criterion
-    seen = rows.reduce(functools.partial(_field, refitter.landmarks, x), "witness")
-    return seen / rows.total_weight - mass * criterion.rows(refitter.theta, x, False)[1, :, 0]
+    observed = rows.reduce(functools.partial(_field, refitter.landmarks, x), "witness")
+    return observed / rows.total_weight - mass * criterion.rows(refitter.theta, x, False)[1, :, 0]
 
 
 def _field(landmarks: Landmarks, x: Array, block: Block) -> Array:

@@ -71,27 +71,29 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     folded, fits = _with_folds(rows, splitter), {}
     for label, each in candidates.items():
         try:
-            own = [_fitted(each, folded, fold) for fold in range(FOLDS)]
+            fold_fits = [_fitted(each, folded, fold) for fold in range(FOLDS)]
         except REFUSALS as error:
             notes[label] = str(error)
             continue
-        faults = [fault.text for found in own for fault in diagnostics.faults(found)]
+        faults = [fault.text for fitted in fold_fits for fault in diagnostics.faults(fitted)]
         notes[label] = faults[0] * (2 * len(faults) > FOLDS) if faults else ""
-        fits[label] = [(found.problem.model, found.theta) for found in own]
-    found = {label: (np.nan, np.nan, None, notes[label]) for label in entries}
+        fits[label] = [(fitted.problem.model, fitted.theta) for fitted in fold_fits]
+    by_label = {label: (np.nan, np.nan, None, notes[label]) for label in entries}
     if not fits:
-        return Standings(found, rows)  # type: ignore[arg-type]
+        return Standings(by_label, rows)  # type: ignore[arg-type]
     y = rows.subsample[:, 0]
     spread = np.median(np.abs(y - np.median(y))) or np.abs(y - np.median(y)).mean()
-    losses = _Losses([(candidates[label].columns, own) for label, own in fits.items()], spread)
+    losses = _Losses(
+        [(candidates[label].columns, fits_by_fold) for label, fits_by_fold in fits.items()], spread
+    )
     means = folded.reduce(losses.total, "held-out") / folded.total_weight
     gaps = functools.partial(_gaps, losses, int(means.argmin()))
     measured = Variance.of(rows, bool(shared.serial)).measured(gaps, folded, np.eye(len(fits)))
     errors = np.sqrt(np.abs(np.diag(measured.covariance)) / rows.count) * measured.widening
     errors[means.argmin()] = 0.0
     for label, mean, error_of_gap in zip(fits, means, errors, strict=True):
-        found[label] = mean, error_of_gap, _parameters(fits[label][0][0]), notes[label]  # type: ignore[assignment]
-    return Standings(found, rows)  # type: ignore[arg-type]
+        by_label[label] = mean, error_of_gap, _parameters(fits[label][0][0]), notes[label]  # type: ignore[assignment]
+    return Standings(by_label, rows)  # type: ignore[arg-type]
 
 
 def _parameters(model: Any) -> int:
@@ -110,15 +112,16 @@ def _declared(
     candidates, columns, notes, start = {}, [], {}, 0
     inputs: Inputs | None = None
     for label, settings in entries.items():
-        own, censored = censoring.taken_apart(data, vars(settings))
+        fold_responses, censored = censoring.taken_apart(data, vars(settings))
         settings = replace(settings, estimate_contamination=False, **censored)
         try:
-            inputs, rows, model = declare(own, settings)
+            inputs, rows, model = declare(fold_responses, settings)
         except REFUSALS as error:
             notes[label] = str(error)
             continue
         assert isinstance(model, ScoresRegression)
-        columns += (mine := inputs.columns(model, None))
+        mine = inputs.columns(model, None)
+        columns += mine
         place = slice(start, start := start + sum(each.width for each in mine))
         settings = replace(settings, serial=False, clusters=None)
         candidates[label] = Candidate(model, settings, rows.cleaner, rows.columns, place)
@@ -149,13 +152,13 @@ def _with_folds(rows: Rows, splitter: Splitter) -> Rows:
 def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Block:
     parts = enumerate(splitter.parts(cleaner(part, start)))
     return Block.joined(
-        [own._replace(x=np.c_[own.x, np.full(len(own.x), k % FOLDS)]) for k, own in parts]
+        [part._replace(x=np.c_[part.x, np.full(len(part.x), k % FOLDS)]) for k, part in parts]
     )
 
 
 def _training(columns: slice, riders: Sequence[str], fold: int, block: Block, _: Any) -> Array:
-    own = np.column_stack([block.x[:, columns], *(block.extra[name] for name in riders)])
-    return own[block.x[:, -1] != fold]
+    training_rows = np.column_stack([block.x[:, columns], *(block.extra[name] for name in riders)])
+    return training_rows[block.x[:, -1] != fold]
 
 
 def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
@@ -177,14 +180,14 @@ def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
 
 def _indicator(model: Regression, message: str) -> str | None:
     """Return the last free coefficient of a factor's level that a refusal names."""
-    found = [
+    factor_labels = [
         label
         for each in model.predictors
         if each.design and any(variable.levels for variable in each.design.variables.values())
         for name, label in zip(each.design.names or (), each.labels, strict=True)
         if repr(name) in message and label not in model.given
     ]
-    return found[-1] if found else None
+    return factor_labels[-1] if factor_labels else None
 
 
 @dataclass(frozen=True)
@@ -197,10 +200,11 @@ class _Losses:
     def __call__(self, x: Array) -> Array:
         ends = np.zeros((2, len(self.fits), len(x)))
         for fold in range(FOLDS):
-            if (own := x[:, -1] == fold).any():
-                rows = x[own]
+            in_the_fold = x[:, -1] == fold
+            if in_the_fold.any():
+                rows = x[in_the_fold]
                 for k, (columns, fits) in enumerate(self.fits):
-                    ends[:, k, own] = self._scores(*fits[fold], rows[:, columns])
+                    ends[:, k, in_the_fold] = self._scores(*fits[fold], rows[:, columns])
         low, high = cut_off(ends)
         # Each law says how many scores wide the row is. Those that find it near have the say.
         near = np.abs(np.clip(0, low, high)) < _FAR
@@ -212,7 +216,7 @@ class _Losses:
         units, y = model.units, x[:, 0]
         if x.shape[1] == model.d:
             x = units.standardise(x)
-        rows, counts = model.split(x), any(own[0][0].family.discrete for _, own in self.fits)
+        rows, counts = model.split(x), any(fitted[0][0].family.discrete for _, fitted in self.fits)
         half = _NARROW * np.minimum(self.spread, np.where(y, np.abs(y), np.inf)) + 1e-14 * np.abs(y)
         half = np.where(counts, 0.5, half * seen_exactly(rows))
         low, high = rows.y - half, np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half
@@ -228,11 +232,12 @@ class _Losses:
         return np.reshape([low, high], (2, -1)) / widening
 
     def total(self, block: Block) -> Array:
-        found = np.zeros(len(self.fits))
+        totals = np.zeros(len(self.fits))
         for cut in cuts(len(block.x), 8):
-            found += block.weights[cut] @ self(block.x[cut])
-        return found
+            totals += block.weights[cut] @ self(block.x[cut])
+        return totals
 
 
 def _gaps(losses: _Losses, best: int, x: Array) -> Array:
-    return (own := losses(x)) - own[:, [best]]
+    row_losses = losses(x)
+    return row_losses - row_losses[:, [best]]

@@ -52,7 +52,7 @@ def _number(rows: Split, predictor: int, columns: Array, weights: Array) -> Arra
 def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[Ranking]:
     """Yield one for each term: by its column, or else by its part of the fitted value."""
     rows, values = model.split(sample), model.space.decode(theta[None])
-    seen = set[str]()
+    earlier = set[str]()
     for k, each in ((k, each) for k, each in enumerate(model.predictors) if each.design):
         assert each.design
         straight = {c.columns[0] for c in each.design.smooths if len(c.columns) > len(c.penalised)}
@@ -60,9 +60,9 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
         if len(terms) > 1 and each.coef and not k:
             terms["the fitted value"] = np.arange(each.design.width)
         for name, columns in terms.items():
-            if name in seen:
+            if name in earlier:
                 continue
-            seen.add(name)
+            earlier.add(name)
             curve = each.design.terms.get(name) is not None and columns[0] in straight
             columns = np.array([c for c in columns if c in straight]) if curve else columns
             plain = curve or len(columns) == 1
@@ -87,15 +87,17 @@ class Checks:
     @functools.cached_property
     def layout(self) -> list[tuple[str, int, Ranking | None, int]]:
         """Each check's name, its first pull, its covariate, and its number of functions."""
-        found: list[tuple[str, int, Ranking | None, int]] = []
+        checks: list[tuple[str, int, Ranking | None, int]] = []
         if not self.model.binary:
-            found += [("the spread", _SPREAD, None, 1), ("the tails", _SKEW, None, 2)]
+            checks += [("the spread", _SPREAD, None, 1), ("the tails", _SKEW, None, 2)]
         for each in self.rankings:
             degree = len(each.values) - 1
-            found.append((f"the mean along {each.name}", _MEAN, each, min(_BENDS, degree)))
+            checks.append((f"the mean along {each.name}", _MEAN, each, min(_BENDS, degree)))
             if not self.model.binary:
-                found.append((f"the spread along {each.name}", _SPREAD, each, min(_TRENDS, degree)))
-        return [each for each in found if each[-1]]
+                checks.append(
+                    (f"the spread along {each.name}", _SPREAD, each, min(_TRENDS, degree))
+                )
+        return [each for each in checks if each[-1]]
 
     @property
     def size(self) -> int:
@@ -106,14 +108,14 @@ class Checks:
         model, p = self.model, len(self.theta)
         equations = Equations(model, block, self.memory).at(self.theta[None])
         rows, compared = equations.rows, equations.compared(self.theta[None])
-        say = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
+        row_weights = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
-        used = say * ((rows.y != 0) | (not model.specification.zeros))
+        used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
         unit, functions, sums = np.eye(p + 1)[None, :p], [], []
         in_theta = [
-            equations.by_row(np.concatenate([own, 0 * own[:1]]), unit)[0]
+            equations.by_row(np.concatenate([slope, 0 * slope[:1]]), unit)[0]
             * (used * block.weights)[:, None]
-            for own in slopes[: 4 * sloped]
+            for slope in slopes[: 4 * sloped]
         ]
         for _, pull, ranking, count in self.layout:
             if ranking is None:
@@ -125,10 +127,10 @@ class Checks:
             functions.append(shapes * pulls[pull, 0, :, None])
             sums += [shapes.T @ each for each in in_theta[pull : pull + 1]]
         terms = compared.terms(NARROW, sloped)
-        scores = equations.by_row(terms.lines * say, unit)[0]
+        scores = equations.by_row(terms.lines * row_weights, unit)[0]
         if sloped:
             assert terms.slopes is not None
-            sums.append(equations.matrix(terms.slopes[:-1] * say * block.weights)[0])
+            sums.append(equations.matrix(terms.slopes[:-1] * row_weights * block.weights)[0])
         values = np.hstack([np.hstack(functions) * used[:, None], scores])
         return values, np.vstack(sums) if sloped else np.empty(0)
 
@@ -137,19 +139,20 @@ class Checks:
 
     def totals(self, block: Block) -> Array:
         """Return the sums of the functions and the scores, and beside each its summed slopes."""
-        found = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
+        totals = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
         for cut in cuts(len(block.x), (self.size + len(self.theta)) / 4):
-            values, slopes = self._at(some := block.cut(cut), True)
-            found += np.c_[some.weights @ values, slopes]
-        return found
+            some = block.cut(cut)
+            values, slopes = self._at(some, True)
+            totals += np.c_[some.weights @ values, slopes]
+        return totals
 
 
-def checked(found: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
+def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
     """Return the test's outcome, and a table of its checks. It takes two passes."""
     import pandas as pd
 
-    problem, rng = found.problem, np.random.default_rng([seed, 0x60F])
-    model, theta = problem.model, problem.contamination.own(found.theta)
+    problem, rng = estimate.problem, np.random.default_rng([seed, 0x60F])
+    model, theta = problem.model, problem.contamination.own(estimate.theta)
     assert isinstance(model, ScoresRegression)
     # With a draw of the effects in place of their estimates, the scores are as if none was fitted.
     model = model.changed(
@@ -159,7 +162,8 @@ def checked(found: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
     checks = Checks(
         model, theta, rankings[: _MOST_TERMS - 1] + rankings[_MOST_TERMS - 1 :][-1:], {}
     )
-    if not (size := checks.size):
+    size = checks.size
+    if not size:
         raise ValueError("goodness_of_fit has nothing to test: a share of 0s and 1s always fits")
     totals = problem.rows.reduce(checks.totals, "checks", packed=True) / problem.rows.total_weight
     projection = np.c_[np.eye(size), -totals[:size, 1:] @ np.linalg.pinv(totals[size:, 1:], 1e-10)]
@@ -172,16 +176,15 @@ def checked(found: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
     )
     tests, null, start = {}, [], 0
     for name, _, _, count in checks.layout:
-        own = slice(start, start := start + count)
-        if not len(
-            axes := _tested(covariance[own, own], spread.covariance[own, own])[
-                : max(int(units) - 2, 1)
-            ]
-        ):
+        places = slice(start, start := start + count)
+        axes = _tested(covariance[places, places], spread.covariance[places, places])[
+            : max(int(units) - 2, 1)
+        ]
+        if not len(axes):
             continue
-        statistic, freedom = n * ((axes @ means[own]) ** 2).sum(), len(axes)
+        statistic, freedom = n * ((axes @ means[places]) ** 2).sum(), len(axes)
         tests[name] = statistic, freedom, _chance(statistic, freedom, units)
-        null.append(special.chdtrc(freedom, ((draws[:, own] @ axes.T) ** 2).sum(axis=1)))
+        null.append(special.chdtrc(freedom, ((draws[:, places] @ axes.T) ** 2).sum(axis=1)))
     if not tests:
         raise ValueError("goodness_of_fit has nothing to test: the model can fit any such rows")
     table = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])

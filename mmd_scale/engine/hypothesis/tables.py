@@ -47,7 +47,8 @@ def matched(x: Any, y: Any) -> list[Any]:
         raise ValueError(f"x has {len(x.columns):,} columns, and the limit is {MOST_COLUMNS}")
     if x.columns.has_duplicates:
         raise ValueError(f"two columns have the name {x.columns[x.columns.duplicated()][0]!r}")
-    if lone := sorted(set(x.columns) ^ set(y.columns)):
+    lone = sorted(set(x.columns) ^ set(y.columns))
+    if lone:
         raise ValueError(f"only one of the two samples has the columns {', '.join(lone[:8])}")
     return [x, y[list(x.columns)]]
 
@@ -66,16 +67,20 @@ class Table:
         """Return the counted table, or refuse one that is empty, or has gaps and may not."""
         parts = list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
         count = functools.partial(_counted, nan_policy != "keep")
-        totals, whole, gaps = zip(*_each("count", count, [(part,) for part in parts]), strict=True)
-        if nan_policy == "raise" and (first := next((own for own in gaps if own), None)):
+        totals, complete, gaps = zip(
+            *_each("count", count, [(part,) for part in parts]), strict=True
+        )
+        if nan_policy == "raise" and (
+            first := next((part_gaps for part_gaps in gaps if part_gaps), None)
+        ):
             raise ValueError(
                 f"column {first[0]!r} of {name} has missing values. Give nan_policy='keep' to test "
                 "them as values, or nan_policy='omit' to leave their rows out"
             )
-        if not sum(whole):
+        if not sum(complete):
             advice = " without a missing value. Give nan_policy='keep' (--nan-policy keep)"
             raise ValueError(f"the sample {name} has no rows{advice * bool(sum(totals))}")
-        return cls(parts, list(whole), sum(totals) - sum(whole), sum(totals) > sum(whole))
+        return cls(parts, list(complete), sum(totals) - sum(complete), sum(totals) > sum(complete))
 
     @property
     def count(self) -> int:

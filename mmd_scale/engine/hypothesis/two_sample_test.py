@@ -96,7 +96,9 @@ class TwoSampleTest:
         dealers = self.fold_assignments([rows.count for rows in sides[: 2 - bool(summary)]], grid)
         sides, folds = _deal_into_folds(sides, dealers, cells)
         sums = fold_sums(folds, self.kernel, gamma, factors)
-        sizes = [dealer.sizes for dealer in dealers] + [np.array([sides[1].count])] * bool(summary)
+        sizes = [dealer.sizes for dealer in dealers] + (
+            [np.array([sides[1].count])] if summary else []
+        )
         weights = np.repeat([1 / sides[0].count, -1 / sides[1].count], list(map(len, sizes)))
         rng = np.random.default_rng([self.seed, 2])
         if summary:
@@ -164,7 +166,7 @@ class TwoSampleTest:
         """Return a note if the rows, or in a serial test the folds, depend on their neighbours."""
         if self.serial is None:
             names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
-            return [note("dependent-sample", name=" and ".join(names))] * bool(names)
+            return [note("dependent-sample", name=" and ".join(names))] if names else []
         first = 0
         for dealer in dealers if self.serial else ():
             span, first = slice(first, first + dealer.count), first + dealer.count + 1
@@ -194,10 +196,11 @@ def _deal_into_folds(
         else:
             sides[k], side_folds = survey(sides[k], dealer)
             dealt.append(side_folds)
-    counts = [dealer.count + 1 for dealer in dealers] + [1] * bool(cells)
+    counts = [dealer.count + 1 for dealer in dealers] + ([1] if cells else [])
     if not dealers[0].grid:
         return sides, Folds.of_rows(dealt, counts)
-    if folds := Folds.of_summaries(dealt + [cells] * bool(cells), counts):
+    folds = Folds.of_summaries(dealt + ([cells] if cells else []), counts)
+    if folds:
         return sides, folds
     if cells:
         raise ValueError("the rows are too spread out to be tested against a summary")

@@ -97,5 +97,5 @@ class Method(ABC):
     takes_a_density: ClassVar[bool] = False
 
     @abstractmethod
-    def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
+    def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         """``options`` has the user's ``prior`` and ``approximation``. The problem has alpha."""

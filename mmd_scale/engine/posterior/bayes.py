@@ -45,10 +45,10 @@ _DEEPEST_FALL, _MOST_HALVINGS = 2.0, 30  # of the log density, a deviation from 
 Normal = tuple[Array, Array]
 
 
-def suits(found: Estimate) -> bool:
+def suits(estimate: Estimate) -> bool:
     """Return whether an estimate's posterior is drawn from the likelihood of its rows."""
-    problem, model = found.problem, found.problem.model
-    if found.by_prior:
+    problem, model = estimate.problem, estimate.problem.model
+    if estimate.by_prior:
         return True
     if not has_a_likelihood(problem):
         return False
@@ -69,45 +69,45 @@ def has_a_likelihood(problem: Problem) -> bool:
 
 
 def posterior_on_good_rows(
-    found: Estimate, laws: Mapping[str, Any], prepare: Callable[[Gibbs], Posterior]
+    estimate: Estimate, laws: Mapping[str, Any], prepare: Callable[[Gibbs], Posterior]
 ) -> Posterior | None:
     """Return the posterior, after any rows have rejoined that its own draws can explain.
 
     It is None if the rows that are left out might as well be the good ones. Only the loss has a
     mode for each such set.
     """
-    problem, units = found.problem, found.problem.model.units
+    problem, units = estimate.problem, estimate.problem.model.units
     rows = problem.data.standardised(units.centre, units.bandwidth)
     block = rows.reduce(_itself, "rows", Block.joined)
-    apart, may_rejoin = _first_apart(found, block)
+    apart, may_rejoin = _first_apart(estimate, block)
     own_laws = {name: law for name, law in laws.items() if name != CONTAMINATION}
     for _ in range(_ROUNDS):
         likelihood = RowLikelihood.of(problem.model, block.cut(~apart))
-        bayes = _Bayes(found, likelihood, {**problem.model.prior, **own_laws})
+        bayes = _Bayes(estimate, likelihood, {**problem.model.prior, **own_laws})
         posterior = prepare(bayes.gibbs())
         good = GoodRows(likelihood.n, problem.data.count, laws.get(CONTAMINATION), bayes.unheld)
         joining = _explained(posterior, block, apart & may_rejoin)
         if not joining.any():
             break
         apart = apart & ~joining
-    contested = good.kept < _MAJORITY * good.total and found.calibration
-    if contested and len(found.close_rivals(contested.alpha).values):
+    contested = good.kept < _MAJORITY * good.total and estimate.calibration
+    if contested and len(estimate.close_rivals(contested.alpha).values):
         return None
     facts = {**posterior.facts, "loss": "likelihood", "share_of_the_fit": bayes.share}
-    if found.by_prior:
-        found = bayes.as_estimate()
-    return replace(posterior, found=found, good_rows=good, facts=facts)
+    if estimate.by_prior:
+        estimate = bayes.as_estimate()
+    return replace(posterior, found=estimate, good_rows=good, facts=facts)
 
 
 def _itself(block: Block) -> Block:
     return block
 
 
-def _first_apart(found: Estimate, block: Block) -> tuple[Array, Array]:
+def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     """Return the rows that stand apart from the fit, and those that their response may clear."""
-    model, theta = found.problem.model, found.problem.contamination.own(found.theta)
+    model, theta = estimate.problem.model, estimate.problem.contamination.own(estimate.theta)
     everywhere = np.ones(len(block.x), bool)
-    if on_the_top_rung(model) and not found.by_prior:
+    if on_the_top_rung(model) and not estimate.by_prior:
         assert isinstance(model, ScoresRegression) and model.attachment
         equations, limits = Equations(model, block).at(theta[None]), model.attachment
         attached = equations.attached(equations.compared(theta[None]))[0]
@@ -116,7 +116,7 @@ def _first_apart(found: Estimate, block: Block) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         possible = np.isfinite(likelihood.by_row(theta[None])[0])
         chances = likelihood.tail_chances(theta[None])
-    if found.by_prior:
+    if estimate.by_prior:
         return ~possible | good_rows.far_from_the_rest(block.x[:, 0], block.counts), possible
     if isinstance(model, ScoresRegression):
         everywhere = Equations(model, block).leverage_weights(model.kernel_shape)[0] > 0.5
@@ -169,16 +169,16 @@ class _Bayes:
         """
         prior, hessian = self._prior(laws), self._quadratic.at.hessian
         quick = Target.around(Shifted(self._quadratic, shift), prior, calibration, centre, hessian)
-        whole = replace(quick, loss=Shifted(self.likelihood, shift))
+        on_the_rows = replace(quick, loss=Shifted(self.likelihood, shift))
         mean, covariance = quick.z(centre[None], 0.3)[0], quick.covariance_for(hessian)
         if self.found.converged and not self.found.by_prior:
             newton = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
             normal = quick.normal_near(self._estimate - newton + shift, hessian)
-            if _agree(quick, whole, normal):
+            if _agree(quick, on_the_rows, normal):
                 return quick, normal
-        covariance = _within_reach(whole, mean, covariance)
-        nearest = approximate(whole, mean, covariance, True, np.random.default_rng(0))
-        return whole, (nearest.mean, nearest.factor @ nearest.factor.T)
+        covariance = _within_reach(on_the_rows, mean, covariance)
+        nearest = approximate(on_the_rows, mean, covariance, True, np.random.default_rng(0))
+        return on_the_rows, (nearest.mean, nearest.factor @ nearest.factor.T)
 
     @cached_property
     def _plain(self) -> tuple[Target, Normal]:

@@ -67,12 +67,12 @@ class Draws:
     def notes(self) -> list[Note]:
         notes = [*self._notes_on_the_fit(), *self.posterior.notes]
         notes += sampler_notes(self.mixing, self.chains.stats)
-        found, thetas = (
+        estimate, thetas = (
             self.posterior.found,
             self.chains.draws.reshape(-1, self.chains.draws.shape[2]),
         )
-        share = found.problem.model.unexplored(found.problem.contamination.own(thetas))
-        if share > 10 * _FEW and not found.local.undetermined.any():
+        share = estimate.problem.model.unexplored(estimate.problem.contamination.own(thetas))
+        if share > 10 * _FEW and not estimate.local.undetermined.any():
             notes.append(note("unexplored", share=share))
         return sorted(notes, key=lambda each: not each.severity)
 
@@ -88,8 +88,10 @@ class Draws:
         values = self.posterior.found.problem.reported_space.to_user(
             self.chains.draws.reshape(-1, shape[2])
         )
-        own = {name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()}
-        return own | self.posterior.variances.beside(self.chains.draws)
+        by_name = {
+            name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()
+        }
+        return by_name | self.posterior.variances.beside(self.chains.draws)
 
     @cached_property
     def effects(self) -> list[Array]:

@@ -68,7 +68,8 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> Model:
             first = model.predictors[0].link
             origins[:, 0] = first.apply(model.family.parts[0].link.inverse(middle))
         if model.family.moves == "loc":
-            origins[:, 1] = np.log(spread := robust_sigma(linked, middle))
+            spread = robust_sigma(linked, middle)
+            origins[:, 1] = np.log(spread)
             steps[:, 0] = spread if first == IDENTITY else 1.0
     sample = units.standardise(rows.subsample)[None]
     no_limits = Attachment(*np.array([-1, 1, 1, -1, 1])[:, None] * np.inf, *np.ones((3, 1)))

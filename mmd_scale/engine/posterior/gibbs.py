@@ -40,52 +40,52 @@ class Gibbs(NamedTuple):
 
     @classmethod
     def of(
-        cls, found: Estimate, laws: Mapping[str, Any] | None, loss: SampledLoss | None = None
+        cls, estimate: Estimate, laws: Mapping[str, Any] | None, loss: SampledLoss | None = None
     ) -> Gibbs:
         """On every row, unless another ``loss`` stands for them."""
-        problem = found.problem
-        calibration, notes = _calibration(found)
+        problem = estimate.problem
+        calibration, notes = _calibration(estimate)
         # On clean rows the contamination is on its bound, and a posterior that is cut there
         # misplaces the other parameters. So it may pass the bound, and is clipped when drawn.
         laws = {**problem.model.prior, **(laws or {})}
         exact = problem.alpha or CONTAMINATION in laws
         space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
-        prior = Prior(space, laws, found.theta, list(found.labels))
+        prior = Prior(space, laws, estimate.theta, list(estimate.labels))
         if isinstance(loss, ScaleMixture):  # which is calibrated as it stands
-            target = Target.around(loss, prior, Calibration(loss.n), found.theta, loss.hessian)
-            normal = target.normal_near(found.theta, loss.hessian)
+            target = Target.around(loss, prior, Calibration(loss.n), estimate.theta, loss.hessian)
+            normal = target.normal_near(estimate.theta, loss.hessian)
             return cls(target, [normal], np.ones(1), target.z(prior.draws), [])
-        hessian = found.local.at.hessian
+        hessian = estimate.local.at.hessian
         target = Target.around(
-            loss or problem.objective(), prior, calibration, found.theta, hessian
+            loss or problem.objective(), prior, calibration, estimate.theta, hessian
         )
-        shallow = -calibration.alpha * found.local.at.value < _SHALLOW and found.steps is None
-        return cls(target, *_modes(found, target, prior), target.z(prior.draws), notes, shallow)
+        shallow = -calibration.alpha * estimate.local.at.value < _SHALLOW and estimate.steps is None
+        return cls(target, *_modes(estimate, target, prior), target.z(prior.draws), notes, shallow)
 
 
-def _calibration(found: Estimate) -> tuple[Calibration, list[Note]]:
-    if found.problem.alpha:
-        return Calibration(found.problem.alpha), []
-    if found.calibration is None:
-        return Calibration(float(found.local.n)), [note("uncalibrated")]
-    if len(found.close_rivals(found.calibration.alpha).values):
-        return Calibration(found.calibration.alpha), [note("calibrated-at-one-minimum")]
-    return found.calibration, []
+def _calibration(estimate: Estimate) -> tuple[Calibration, list[Note]]:
+    if estimate.problem.alpha:
+        return Calibration(estimate.problem.alpha), []
+    if estimate.calibration is None:
+        return Calibration(float(estimate.local.n)), [note("uncalibrated")]
+    if len(estimate.close_rivals(estimate.calibration.alpha).values):
+        return Calibration(estimate.calibration.alpha), [note("calibrated-at-one-minimum")]
+    return estimate.calibration, []
 
 
-def _modes(found: Estimate, target: Target, prior: Prior) -> tuple[list[Any], Array]:
+def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any], Array]:
     """A normal law at each minimum that may matter, and its rough share of the posterior."""
-    alpha, local = target.calibration.alpha, found.local
-    modes = [(found.theta, 0.0, local.at.hessian)]
-    rivals = found.rivals if not prior.plain else found.close_rivals(alpha)
-    if found.steps is not None:
-        order = np.argsort(found.steps.values)[:_MOST_STEPS]
+    alpha, local = target.calibration.alpha, estimate.local
+    modes = [(estimate.theta, 0.0, local.at.hessian)]
+    rivals = estimate.rivals if not prior.plain else estimate.close_rivals(alpha)
+    if estimate.steps is not None:
+        order = np.argsort(estimate.steps.values)[:_MOST_STEPS]
         # The loss is a staircase in an integer coordinate, and a step's variance is 1/12.
         hessian = local.at.hessian * np.outer(local.movable, local.movable)
         hessian += np.diag(~local.movable * 12 / alpha)
-        modes = [(found.steps.thetas[i], found.steps.values[i], hessian) for i in order]
+        modes = [(estimate.steps.thetas[i], estimate.steps.values[i], hessian) for i in order]
     elif target.calibration.correction is None:
-        small = found.problem.small_objective()
+        small = estimate.problem.small_objective()
         for theta, value in zip(rivals.thetas[:_MOST_RIVALS], rivals.values, strict=False):
             modes.append((theta, value, measure(small, theta, local.movable).at.hessian))
     normals = [target.normal_near(theta, hessian) for theta, _, hessian in modes]

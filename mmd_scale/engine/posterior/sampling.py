@@ -59,7 +59,8 @@ class Sampling:
             raise ValueError("approximation applies only to method='vi'")
 
     def check_size(self, parameters: int, advice: str = "Take fewer") -> None:
-        if (size := int(self.chains) * int(self.draws) * parameters) > MOST_DRAWS:
+        size = int(self.chains) * int(self.draws) * parameters
+        if size > MOST_DRAWS:
             raise ValueError(
                 f"chains x draws x parameters is at least {size:,}, and the limit is {MOST_DRAWS:,}"
                 f". {advice}"
@@ -85,23 +86,25 @@ class Sampling:
         if settings.serial and settings.clusters is not None and self.method == "bootstrap":
             raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
 
-    def prepare(self, found: Estimate, seed: int) -> Posterior:
-        model, method = found.problem.model, METHODS[self.method]
+    def prepare(self, estimate: Estimate, seed: int) -> Posterior:
+        model, method = estimate.problem.model, METHODS[self.method]
         given, aside = self.prior or {}, variances.prior_names(model)
         prior = {name: law for name, law in given.items() if name not in aside}
         options = {"prior": prior, "approximation": self.approximation}
 
         def on(gibbs: Gibbs) -> Posterior:
-            return method.prepare(found, seed, gibbs=gibbs, **options)
+            return method.prepare(estimate, seed, gibbs=gibbs, **options)
 
-        spreads, posterior = variances.Variances.of(found, given), None
+        spreads, posterior = variances.Variances.of(estimate, given), None
         if not method.takes_a_density:
-            posterior = method.prepare(found, seed, **options)
+            posterior = method.prepare(estimate, seed, **options)
         elif spreads.mixture:
-            posterior = on(Gibbs.of(found, prior, spreads.mixture))
-        elif bayes.suits(found):
-            posterior = bayes.posterior_on_good_rows(found, prior, on)
-        posterior = posterior or posterior_on(found, lambda loss: on(Gibbs.of(found, prior, loss)))
+            posterior = on(Gibbs.of(estimate, prior, spreads.mixture))
+        elif bayes.suits(estimate):
+            posterior = bayes.posterior_on_good_rows(estimate, prior, on)
+        posterior = posterior or posterior_on(
+            estimate, lambda loss: on(Gibbs.of(estimate, prior, loss))
+        )
         return replace(posterior, variances=spreads)
 
     def posterior(
@@ -120,10 +123,10 @@ class Sampling:
         try:
             problem = (build or self._checked_problem)(data, settings, self.alpha)
             problem = replace(problem, model=problem.model.informed(self.prior), all_minima=True)
-            found = estimate(problem)
+            fitted = estimate(problem)
         except Refusal as refusal:
             return self._without_an_estimate(data, settings, seed, refusal)
-        return self.prepare(found, seed)
+        return self.prepare(fitted, seed)
 
     def _checked_problem(self, data: Any, settings: Settings, alpha: float | None) -> Problem:
         problem = build_problem(data, settings, None if alpha is None else float(alpha))

@@ -35,22 +35,22 @@ class ScaleMixture:
     roughness = 0.0
 
     @classmethod
-    def of(cls, found: Estimate, deviations: Array) -> ScaleMixture:
+    def of(cls, estimate: Estimate, deviations: Array) -> ScaleMixture:
         """Return it for some standard deviations of the random terms, of shape (laws, terms)."""
-        assert found.by_variance
-        size = len(found.theta)
-        extra = size - found.by_variance.moves.shape[1]  # for any contamination
-        slopes = np.pad(found.by_variance.slopes, [(0, 0), (0, extra), (0, extra)])
-        moves = np.pad(found.by_variance.moves, [(0, 0), (0, extra)])
-        model = found.problem.model
+        assert estimate.by_variance
+        size = len(estimate.theta)
+        extra = size - estimate.by_variance.moves.shape[1]  # for any contamination
+        slopes = np.pad(estimate.by_variance.slopes, [(0, 0), (0, extra), (0, extra)])
+        moves = np.pad(estimate.by_variance.moves, [(0, 0), (0, extra)])
+        model = estimate.problem.model
         assert isinstance(model, Regression)
         estimates, noises, freedoms = np.vstack([each.spreads for each in model.effects]).T
         totals = estimates + noises
         ratios = (deviations**2 + noises) / totals
 
-        given_the_variances = found.calibrated_covariance - moves.T @ moves
+        given_the_variances = estimate.calibrated_covariance - moves.T @ moves
         if np.linalg.eigvalsh(given_the_variances)[0] <= 0:
-            given_the_variances, moves = found.calibrated_covariance, 0 * moves
+            given_the_variances, moves = estimate.calibrated_covariance, 0 * moves
         whitening = np.linalg.inv(np.linalg.cholesky(given_the_variances))
         shares = whitening @ (slopes * totals[:, None, None]) @ whitening.T
         # Unequal weights give axes that tell the terms apart, along which each share is diagonal.
@@ -60,7 +60,7 @@ class ScaleMixture:
         whitening = axes.T @ whitening
         in_errors = np.log(ratios) * np.sqrt(freedoms / 2)
         means, variances = in_errors @ moves @ whitening.T, 1 + (ratios - 1) @ shares
-        return cls(found.theta, whitening, means, variances, found.local.n)
+        return cls(estimate.theta, whitening, means, variances, estimate.local.n)
 
     def _gaps(self, thetas: Array) -> Array:
         return (thetas - self.centre) @ self.whitening.T

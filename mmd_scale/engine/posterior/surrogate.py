@@ -19,34 +19,36 @@ _CHECKED, _AMONG = 16, 200  # draws
 _DEEP = 200  # how far the plateau must lie under the peak, in the log posterior
 
 
-def posterior_on(found: Estimate, prepare: Callable[[SampledLoss | None], Posterior]) -> Posterior:
+def posterior_on(
+    estimate: Estimate, prepare: Callable[[SampledLoss | None], Posterior]
+) -> Posterior:
     """``prepare`` makes the posterior on a loss that stands for every row, or on every row."""
-    if found.problem.model.metric == "scores":  # whose frozen loss is known without any row
-        return prepare(Quadratic(found.local.at, found.local.n))
-    if not _suits(found):
+    if estimate.problem.model.metric == "scores":  # whose frozen loss is known without any row
+        return prepare(Quadratic(estimate.local.at, estimate.local.n))
+    if not _suits(estimate):
         return prepare(None)
-    few = found.problem.small_objective()
-    posterior = prepare(Surrogate.around(found.local, few))
+    few = estimate.problem.small_objective()
+    posterior = prepare(Surrogate.around(estimate.local, few))
     error = _error(posterior)
     facts = {"surrogate_error": error, "scoring": "surrogate" if error <= TOLERATED else "exact"}
     posterior = posterior if error <= TOLERATED else prepare(None)
     return replace(posterior, facts={**posterior.facts, **facts})
 
 
-def _suits(found: Estimate) -> bool:
+def _suits(estimate: Estimate) -> bool:
     """Whether the posterior is one narrow peak, and every row dear."""
-    problem, objective = found.problem, found.problem.objective()
+    problem, objective = estimate.problem, estimate.problem.objective()
     if problem.summary or problem.rule.asked is False or problem.rows.size <= 2 * SUBSAMPLE:
         return False
     if (
         objective.roughness
-        or found.steps
-        or found.local.undetermined.any()
-        or not found.calibration
+        or estimate.steps
+        or estimate.local.undetermined.any()
+        or not estimate.calibration
     ):
         return False
-    alpha = problem.alpha or found.calibration.alpha
-    return -alpha * found.local.at.value > _DEEP and not len(found.close_rivals(alpha).values)
+    alpha = problem.alpha or estimate.calibration.alpha
+    return -alpha * estimate.local.at.value > _DEEP and not len(estimate.close_rivals(alpha).values)
 
 
 def _error(posterior: Posterior) -> float:

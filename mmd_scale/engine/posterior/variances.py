@@ -40,7 +40,11 @@ def labels(model: Model) -> Mapping[str, list[str]]:
 def prior_names(model: Model) -> list[str]:
     """Return the names by which a prior may be given for them, together or one by one."""
     each = labels(model).items()
-    return [key for name, own in each for key in (name, *(f"{name}[{label}]" for label in own))]
+    return [
+        key
+        for name, entry_labels in each
+        for key in (name, *(f"{name}[{label}]" for label in entry_labels))
+    ]
 
 
 @dataclass(frozen=True)
@@ -59,18 +63,21 @@ class Variances:
     def of(cls, estimate: Estimate, prior: Mapping[str, Any]) -> Variances:
         model: Any = estimate.problem.model
         tables, priors = {}, {}
-        for name, own in labels(model).items():
-            laws = [prior.get(f"{name}[{label}]", prior.get(name)) for label in own]
-            defaults = _default_priors(name, model, len(own))
+        for name, entry_labels in labels(model).items():
+            laws = [prior.get(f"{name}[{label}]", prior.get(name)) for label in entry_labels]
+            defaults = _default_priors(name, model, len(entry_labels))
             priors[name] = laws = [
                 law or default for law, default in zip(laws, defaults, strict=True)
             ]
             if name == "sd":
-                found = map(_deviation, spreads_of(model.effects), laws)
+                densities = map(_deviation, spreads_of(model.effects), laws)
             else:
-                found = map(_correlation, np.vstack([e.correlations for e in model.effects]), laws)
+                densities = map(
+                    _correlation, np.vstack([e.correlations for e in model.effects]), laws
+                )
             tables[name] = [
-                cumulated(f"{name}[{k}]", *pair) for k, pair in zip(own, found, strict=True)
+                cumulated(f"{name}[{k}]", *pair)
+                for k, pair in zip(entry_labels, densities, strict=True)
             ]
         variances = cls(tables, priors)
         if not estimate.by_variance or estimate.problem.alpha or not estimate.calibration:
@@ -138,13 +145,13 @@ def _deviation(spread: Spread, law: Any) -> tuple[Array, Array]:
     total = (spread.estimate + spread.noise) ** 0.5
     chances = np.linspace(0, 1, _POINTS)[1:-1]
     low, high = np.minimum(spread.ends(1 - 1e-9), 10 * total)
-    own = np.linspace(low, high, _POINTS), total * np.geomspace(1e-4, 1e3, _POINTS)
-    grid = np.unique(np.maximum(np.r_[0, *own, law.ppf(chances)], 0))
+    grids = np.linspace(low, high, _POINTS), total * np.geomspace(1e-4, 1e3, _POINTS)
+    grid = np.unique(np.maximum(np.r_[0, *grids, law.ppf(chances)], 0))
     return grid, spread.log_likelihood(grid) + law.logpdf(np.maximum(grid, 1e-12 * total))
 
 
-def _correlation(found: Array, law: Any) -> tuple[Array, Array]:
-    value, error = found
+def _correlation(estimate: Array, law: Any) -> tuple[Array, Array]:
+    value, error = estimate
     grid = np.tanh(np.linspace(-6, 6, 10 * _POINTS))
     logs = -(((np.arctanh(grid) - np.arctanh(value * (1 - 1e-12))) / error) ** 2) / 2
     return grid, logs + law.logpdf(grid)

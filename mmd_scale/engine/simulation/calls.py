@@ -51,7 +51,8 @@ class Calls:
         results = execution.map_reduce("simulate", run, jobs, _concatenate)
         self.made += len(thetas)
         self.failures += [item.text for item in results if isinstance(item, Failure)]
-        if report := execution.progress.get():
+        report = execution.progress.get()
+        if report:
             report("calls of the simulator", self.made, self.budget)
         return [None if isinstance(item, Failure) else item for item in results]
 
@@ -65,7 +66,7 @@ def _run_calls(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: 
     results, units = [], model.units
     for theta, number in zip(thetas, numbers.tolist(), strict=True):
         rng = np.random.default_rng([units.seed, _STREAM, number])
-        values = {name: own[0] for name, own in model.space.decode(theta[None]).items()}
+        values = {name: value[0] for name, value in model.space.decode(theta[None]).items()}
         rows = model.called(values, size, rng)
         if not isinstance(rows, Failure):
             with np.errstate(over="ignore"):

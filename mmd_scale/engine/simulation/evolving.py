@@ -57,7 +57,8 @@ def _initial_thetas(model: BlackBox, count: int, rng: np.random.Generator) -> Ar
         centre = 0.0 if start is None else p.encode(np.array([start])).item()
         # Steps of every size, since the scale is not known.
         coordinates = centre + (np.sinh(2 * z) * (abs(centre) or 1.0) if p.linear else 2.5 * z)
-        if law := model.prior.get(p.name):
+        law = model.prior.get(p.name)
+        if law:
             low, high = law.cdf([p.lower, p.upper])
             coordinates = p.encode(law.ppf(low + u * (high - low)))[:, 0]
         elif p.upper - p.lower < np.inf:  # half of them evenly, and half towards the ends

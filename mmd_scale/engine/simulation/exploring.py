@@ -46,7 +46,8 @@ def _block_features(landmarks: Landmarks, block: Block) -> Array:
 
 def explored(problem: Problem) -> Problem:
     """Return the problem with its black box linearised at the estimate; any other as it is."""
-    if not isinstance(model := problem.model, BlackBox):
+    model = problem.model
+    if not isinstance(model, BlackBox):
         return problem
     calls, rng = Calls(model), np.random.default_rng([model.units.seed, 0xE5])
     contaminated = problem.contamination.estimated
@@ -59,9 +60,10 @@ def explored(problem: Problem) -> Problem:
     last, converged = _descend(surveyor, best, widest)
 
     model = _linearise(model, landmarks, last, linear, _open_shift(surveyor, last, linear))
-    notes = [note("budget", budget=calls.budget)] * (not converged)
+    notes = [note("budget", budget=calls.budget)] if not converged else []
     notes += _diagnose(model, calls, last)
-    if failed := len(calls.failures):
+    failed = len(calls.failures)
+    if failed:
         facts = {
             "failed": failed,
             "near": failed - failures_in_search,
@@ -107,7 +109,8 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
     while (left := calls.left - reserve) > 6 * p + 4:
         final = settled or left < large + small + 1
         allowed = small if not final else large if left > 2 * large else left - 1
-        if (latest := surveyor.around(centre, axes, allowed, 0.35 if final else 0.25)) is None:
+        latest = surveyor.around(centre, axes, allowed, 0.35 if final else 0.25)
+        if latest is None:
             centre, axes = (centre + (last.centre if last else best[0])) / 2, axes / 2
             continue
         last, lost, tried = latest, latest.lost(), tried + 1
@@ -126,7 +129,8 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
         )
         # An ellipsoid that has grown along a curved ridge would see slopes that the ridge lacks.
         extent = np.linalg.norm(axes / widest[:, None], 2)
-        if curved := tried > 2 and latest.bent > 1 and extent > 0.9:
+        curved = tried > 2 and latest.bent > 1 and extent > 0.9
+        if curved:
             widest = widest * max(0.8 / latest.bent**0.5, 0.3)
         axes = latest.next_axes(widest, calls.model.length)
         growing = bool(lost.size) and extent < 0.9
@@ -218,5 +222,6 @@ def _diagnose(model: BlackBox, calls: Calls, last: Round) -> Iterator[Note]:
     elif not last.lost().size:
         shift = last.axes @ last.pull @ last.bend
         errors = np.sqrt(np.diag(last.axes @ last.covariance @ last.axes.T))
-        if (bent := np.abs(shift) > _BENT * errors).any():
+        bent = np.abs(shift) > _BENT * errors
+        if bent.any():
             yield note("not-quadratic", names=", ".join(np.array(model.space.labels)[bent]))

@@ -177,8 +177,8 @@ class Surveyor:
         gaps, spread = [], axes @ axes.T
         for k in places:
             p = free[k][0]
-            whole = np.clip(np.floor(p.decode(thetas[:, k]) + chances[:, k]), *p.range(()))
-            gaps.append(p.encode(whole)[:, 0] - thetas[:, k])
+            integers = np.clip(np.floor(p.decode(thetas[:, k]) + chances[:, k]), *p.range(()))
+            gaps.append(p.encode(integers)[:, 0] - thetas[:, k])
         return thetas + np.array(gaps).T @ np.linalg.solve(
             spread[np.ix_(places, places)], spread[places]
         )

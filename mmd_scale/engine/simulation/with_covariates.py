@@ -29,10 +29,12 @@ def as_whole_rows(data: Any, settings: Settings) -> tuple[Any, Settings]:
     if not isinstance(settings.model, Simulator) or settings.covariates is None:
         return data, settings
     for name in ("formula", "serial", *GIVEN_OPTIONS, *ROW_METADATA):
-        if (value := getattr(settings, name)) is not None and value is not False:
+        value = getattr(settings, name)
+        if value is not None and value is not False:
             raise ValueError(f"{name} cannot go with a simulator's covariates: simulate that too")
     inputs = Inputs.of(data, settings.covariates, {})
-    if (count := len(as_matrix(inputs.data, "data")[0])) > MOST_ROWS:
+    count = len(as_matrix(inputs.data, "data")[0])
+    if count > MOST_ROWS:
         raise ValueError(
             f"a simulator with covariates takes at most {MOST_ROWS:,} rows, and data has {count:,}"
         )

@@ -30,9 +30,13 @@ def shape_parameters(law: Any, reach: Any) -> list[Parameter]:
     parameters = []
     for name, info in zip(names, law._shape_info(), strict=True):
         low, high = map(float, info.endpoints)
-        whole = info.integrality and (law.name, name) not in _REAL
+        is_integer = info.integrality and (law.name, name) not in _REAL
         # Whether a bound is a value that the family allows is for its own check to say.
-        details = {"integer": whole, "width": 10 * reach if whole else None, "closed": (low, high)}
+        details = {
+            "integer": is_integer,
+            "width": 10 * reach if is_integer else None,
+            "closed": (low, high),
+        }
         parameters.append(Parameter(name, (), low, high, **details))  # type: ignore[arg-type]
     return parameters
 

@@ -83,14 +83,15 @@ class Continuous(ScipyLaw, QuantileModel):
         """Return ``unit_quantiles``, which a difference in loc or scale asks for again."""
         grid = hash(levels.tobytes())
         keys = [(grid, row.tobytes()) for row in shapes]
-        found = {key: self._memory.get(key) for key in keys}
-        if new := {key: row for key, row in zip(keys, shapes, strict=True) if found[key] is None}:
+        by_key = {key: self._memory.get(key) for key in keys}
+        new = {key: row for key, row in zip(keys, shapes, strict=True) if by_key[key] is None}
+        if new:
             fresh = self.unit_quantiles(np.array(list(new.values())), levels)
-            found |= zip(new, fresh, strict=True)
+            by_key |= zip(new, fresh, strict=True)
             if len(self._memory) > _REMEMBERED:
                 self._memory.clear()
-            self._memory.update(found)
-        return np.array([found[key] for key in keys])
+            self._memory.update(by_key)
+        return np.array([by_key[key] for key in keys])
 
     @property
     def inverted(self) -> bool:
@@ -107,9 +108,9 @@ class Continuous(ScipyLaw, QuantileModel):
     def _invert(self, levels: Array, *shapes: Array) -> Array:
         low, high = np.broadcast_arrays(*map(np.ravel, self.law.support(*shapes)))
         out, valid = np.full((len(low), len(levels)), np.nan), ~np.isnan(low)
-        own = DISTRIBUTION_FUNCTIONS.get(self.name)
-        by_density = own is None and self._defines("_pdf", "_logpdf")
-        function: Any = own or (
+        distribution_function = DISTRIBUTION_FUNCTIONS.get(self.name)
+        by_density = distribution_function is None and self._defines("_pdf", "_logpdf")
+        function: Any = distribution_function or (
             LOG_DENSITIES.get(self.name, self.law.logpdf) if by_density else self.law.cdf
         )
         if valid.any():

@@ -79,13 +79,14 @@ class Discrete(ScipyLaw):
         The units are rounded, so that groups which are alike share their runs.
         """
         units = self.units
-        own = units.bandwidth * units.kernel.rate**-0.5
-        spread = np.maximum(np.maximum(own, units.bandwidth * np.minimum(units.sigma, 1e3)), 1.0)
-        own, spread = 2 ** np.floor(np.log2(own) + 1e-9), 2 ** np.round(np.log2(spread))
-        keys = np.hstack([spread * np.round(units.centre / spread), own, spread]).reshape(-1, 3)
+        width = units.bandwidth * units.kernel.rate**-0.5
+        spread = np.maximum(np.maximum(width, units.bandwidth * np.minimum(units.sigma, 1e3)), 1.0)
+        width, spread = 2 ** np.floor(np.log2(width) + 1e-9), 2 ** np.round(np.log2(spread))
+        keys = np.hstack([spread * np.round(units.centre / spread), width, spread]).reshape(-1, 3)
         origin, left = float(self.fixed.get("loc", 0)), np.ones(len(keys), bool)
         while left.any():
-            alike = (keys == (key := keys[left.argmax()])).all(axis=1)
+            key = keys[left.argmax()]
+            alike = (keys == key).all(axis=1)
             yield alike if self.stacked else slice(None), _run_starts(*key, origin, self.level)
             left &= ~alike
 
@@ -119,8 +120,8 @@ class Discrete(ScipyLaw):
         first, count = self._window(anchors)
         places = first[:, None] + np.minimum(np.arange(count.max() + 1), count[:, None])
         edges = np.empty(places.shape)
-        for some, own in self._runs():
-            edges[some] = own.take(places[some], mode="clip")
+        for some, run_model in self._runs():
+            edges[some] = run_model.take(places[some], mode="clip")
         values = self.space.decode(thetas)
         columns = [edges, *(values[name][:, None] for name in (*self.shapes, "loc"))]
         weights = guarded(self._masses, columns, count.max())

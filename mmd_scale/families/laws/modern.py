@@ -31,8 +31,8 @@ class _Renamed(QuantileModel):
         return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
 
     def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
-        found = starts.matched({}, unit[None, None], np.sort(rows.T), {})
-        return found["loc"][0], found["scale"][0]
+        matched = starts.matched({}, unit[None, None], np.sort(rows.T), {})
+        return matched["loc"][0], matched["scale"][0]
 
 
 class Normal(_Renamed):
@@ -124,9 +124,10 @@ class _Unshifted(Continuous):
 
 def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Model:
     names = list(_parameters(kind))
-    if taken := {"loc", "scale"} & set(names):
+    clashes = {"loc", "scale"} & set(names)
+    if clashes:
         raise ValueError(
-            f"model has a parameter named {taken.pop()!r}, which the fit adds: rename it"
+            f"model has a parameter named {clashes.pop()!r}, which the fit adds: rename it"
         )
     discrete = any(base.__name__ == "DiscreteDistribution" for base in kind.__mro__)
     base = stats.rv_discrete if discrete else stats.rv_continuous

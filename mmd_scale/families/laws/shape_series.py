@@ -47,7 +47,8 @@ def along_one_shape(
     for cell, first, count in zip(
         *(a[counts >= _TERMS] for a in (cells, firsts, counts)), strict=True
     ):
-        if (series := memory.get((key, cell))) is None:
+        series = memory.get((key, cell))
+        if series is None:
             series = _TO_SERIES @ quantiles((cell + (1 + _ANGLES) / 2) * _CELL)
             size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
             series = (
@@ -57,9 +58,9 @@ def along_one_shape(
                 memory.clear()
             memory[key, cell] = series
         if len(series):
-            served[own := slice(first, first + count)] = True
+            served[window := slice(first, first + count)] = True
             terms = (
                 chebyshev.chebvander(2 * (places % 1) - 1, _TERMS - 1) if terms is None else terms
             )
-            np.matmul(terms[own], series, out=out[own])
+            np.matmul(terms[window], series, out=out[window])
     return served

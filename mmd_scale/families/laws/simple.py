@@ -40,8 +40,8 @@ class GAndK(QuantileModel):
         g, k = (a.ravel() for a in np.meshgrid([-2, -0.7, 0, 0.7, 2], [0, 0.3, 0.8]))
         shapes = {"g": g, "k": k}
         unit = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.LEVELS)
-        found = starts.matched(shapes, unit[None], np.sort(samples[..., 0]), {})
-        return self.encode_by_group({"a": found["loc"], "b": found["scale"], **found})
+        matched = starts.matched(shapes, unit[None], np.sort(samples[..., 0]), {})
+        return self.encode_by_group({"a": matched["loc"], "b": matched["scale"], **matched})
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         z = rng.standard_normal((size, 1))

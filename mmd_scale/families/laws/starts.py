@@ -79,8 +79,10 @@ def shapes(
         variance = np.maximum(
             np.where(inside, x, 0).var(axis=1, keepdims=True, where=inside), 1e-12
         )
-        found = _BY_MOMENTS[family](mean, variance, np.where(inside, x, np.nan), fixed)
-        columns = np.broadcast_arrays(*(fixed.get(p.name, found[p.name]) for p in parameters), mean)
+        by_moments = _BY_MOMENTS[family](mean, variance, np.where(inside, x, np.nan), fixed)
+        columns = np.broadcast_arrays(
+            *(fixed.get(p.name, by_moments[p.name]) for p in parameters), mean
+        )
     else:
         grids = [_grid(p, x, few) for p in parameters]
         sizes, most = [grid.shape[1] for grid in grids], _MOST // 4 if few else _MOST
@@ -89,7 +91,9 @@ def shapes(
             places: Any = [rng.integers(size, size=most) for size in sizes]
         else:
             places = np.indices(sizes).reshape(len(sizes), math.prod(sizes))
-        columns = tuple(grid[:, own] for grid, own in zip(grids, places, strict=True))
+        columns = tuple(
+            grid[:, grid_places] for grid, grid_places in zip(grids, places, strict=True)
+        )
     return {p.name: column.astype(float) for p, column in zip(parameters, columns, strict=False)}
 
 
@@ -108,12 +112,12 @@ def _grid(p: Parameter, x: Array, few: bool) -> Array:
     steps = 2.0 ** np.r_[-4:6, 6 : 8 if few else 16 : 2]  # SciPy's series grow with the shapes
     end = p.lower if p.lower > -math.inf else p.upper if p.upper < math.inf else 0.0
     common: Any = np.r_[end + steps, end - steps]
-    own = sorted_quantiles(x, [0.5, 0.02, 0.98]).T
+    quantiles = sorted_quantiles(x, [0.5, 0.02, 0.98]).T
     if p.integer:
         multiples = np.outer(sorted_quantiles(x, 0.55), [1.5, 2.5, 5, 10])
-        common, own = common.round(), np.column_stack([own[:, 0], multiples]).round()
-    own = np.where(allowed(own), own, np.nan)
-    values = np.sort(np.hstack([zeros + np.unique(common[allowed(common)]), own]))
+        common, quantiles = common.round(), np.column_stack([quantiles[:, 0], multiples]).round()
+    quantiles = np.where(allowed(quantiles), quantiles, np.nan)
+    values = np.sort(np.hstack([zeros + np.unique(common[allowed(common)]), quantiles]))
     return np.sort(np.where(np.diff(values, prepend=np.nan) == 0, np.nan, values))
 
 
@@ -131,5 +135,5 @@ def matched(shapes: Values, unit: Array, x: Array, held: Values) -> Values:
             ratio = (middle - held["loc"]) / unit[..., 1]
             scale = np.where((ratio > 0) & (unit[..., 0] * unit[..., 2] > 0), ratio, scale)
         loc = middle - held.get("scale", scale) * unit[..., 1]
-    found = {"loc": loc, "scale": scale, **shapes}
-    return {name: np.hstack(np.broadcast_to(value, scale.shape)) for name, value in found.items()}  # type: ignore[call-overload]
+    values = {"loc": loc, "scale": scale, **shapes}
+    return {name: np.hstack(np.broadcast_to(value, scale.shape)) for name, value in values.items()}  # type: ignore[call-overload]

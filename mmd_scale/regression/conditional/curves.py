@@ -69,23 +69,26 @@ class Curves:
         if not family.discrete:
             return predictors[0]
         values = [
-            part.link.inverse(own) for part, own in zip(family.parts, predictors, strict=True)
+            part.link.inverse(predictor)
+            for part, predictor in zip(family.parts, predictors, strict=True)
         ]
         return 2 * np.sqrt(family.mean(values, None if trials is None else trials[groups]) + 0.375)
 
     def middles(self, thetas: Array, groups: Array) -> Array:
-        found = self.model.function.predictors(self.model.entries(thetas), self.rows.x[groups])
+        predictors = self.model.function.predictors(self.model.entries(thetas), self.rows.x[groups])
         with np.errstate(all="ignore"):
-            return self._middle(groups, found)
+            return self._middle(groups, predictors)
 
     def residuals(self, middles: Array, groups: Array) -> Array:
         """Return the weighted residuals, which are 0 for a row that no law could give."""
         low, high = self._seen[:, groups]
         with np.errstate(all="ignore"):
-            found = (np.minimum(np.maximum(middles, low), high) - middles) * self.weights[groups]
-        found[~(np.abs(found) < _HUGE)] = _HUGE
-        found[np.isnan(low)] = 0.0
-        return found
+            residuals = (np.minimum(np.maximum(middles, low), high) - middles) * self.weights[
+                groups
+            ]
+        residuals[~(np.abs(residuals) < _HUGE)] = _HUGE
+        residuals[np.isnan(low)] = 0.0
+        return residuals
 
     @cached_property
     def _half(self) -> int:
@@ -126,19 +129,20 @@ class Curves:
         residuals = self.residuals(self.middles(thetas, groups), groups)
         n, p = residuals.shape[1], self.used.sum()
         (least, span), kept = (
-            (own[groups, None] for own in self._sizes),
+            (size[groups, None] for size in self._sizes),
             np.arange(self._half, n) + 1,
         )
         sums = np.sort(residuals**2, axis=1).cumsum(axis=1)[:, self._half :]
         variances = np.maximum(sums / np.maximum(kept - p, 1), least**2)
         inside = -(kept - p) / 2 * np.log(2 * np.pi * variances) - sums / variances / 2
         outside = -(n - kept) * np.log(np.maximum(span, 8 * np.sqrt(variances)))
-        found = (inside + outside + gammaln(kept + 1) + gammaln(n - kept + 1)).max(axis=1)
-        return found - 20.0 * (residuals == _HUGE).sum(axis=1)
+        merits = (inside + outside + gammaln(kept + 1) + gammaln(n - kept + 1)).max(axis=1)
+        return merits - 20.0 * (residuals == _HUGE).sum(axis=1)
 
     def patterned(self, thetas: Array) -> Array:
         """Return the groups whose neighbouring residuals, along a covariate, may be alike."""
-        residuals = self.residuals(self.middles(thetas, groups := np.arange(len(thetas))), groups)
+        groups = np.arange(len(thetas))
+        residuals = self.residuals(self.middles(thetas, groups), groups)
         limit = 3 * np.sort(np.abs(residuals), axis=1)[:, [self._half]] + 1e-150
         # Under 30 rows only a gross pattern would show.
         return alike(np.clip(residuals / limit, -1, 1), self.rows.x) | (residuals.shape[1] < 30)

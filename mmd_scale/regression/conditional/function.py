@@ -50,37 +50,39 @@ class LawFunction:
     @cached_property
     def ends(self) -> Array:
         """The entries' lower and upper bounds, of shape (2, entries)."""
-        own = self.definition.parameters()
-        return np.array([p.range(()) for p in own for _ in range(math.prod(p.shape))]).T
+        parameters = self.definition.parameters()
+        return np.array([p.range(()) for p in parameters for _ in range(math.prod(p.shape))]).T
 
     def named(self, entries: Array) -> dict[str, Any]:
         """Return one vector of entries by name."""
-        found, first = {}, 0
+        by_name, first = {}, 0
         for name, value in self.definition.start.items():
-            own = entries[first : (first := first + value.size)]
-            found[name] = own.reshape(value.shape).copy()[()]
-        return found
+            flat = entries[first : (first := first + value.size)]
+            by_name[name] = flat.reshape(value.shape).copy()[()]
+        return by_name
 
     def trials(self, x: Array) -> Array:
         """Return each row's, which cannot depend on the parameters."""
         with quietly():
             law = self.definition(self.named(self.start), self._table(x))
-        own = np.asarray(law.arguments["n"], float)
-        return np.broadcast_to(own, math.prod(x.shape[:-1])).reshape(x.shape[:-1])
+        trials = np.asarray(law.arguments["n"], float)
+        return np.broadcast_to(trials, math.prod(x.shape[:-1])).reshape(x.shape[:-1])
 
     def predictors(self, entries: Array, x: Array) -> Array:
         """Return them as (predictors, batch, rows), with NaN where the function has no value."""
         entries, (count, n) = np.clip(entries, *self.ends), (len(entries), x.shape[-2])
-        found = np.full((len(self.family.parts), count, n), np.nan)
+        predictors = np.full((len(self.family.parts), count, n), np.nan)
         with quietly():
             if self.broadcasts and count > 1 and n < _LONG:
                 params = dict(zip(self.definition.start, entries.T.repeat(n, axis=1), strict=True))
                 table = self._table(np.broadcast_to(x, (count, *x.shape[-2:])))
-                if self._fill(found.reshape(len(found), -1), params, table):
-                    return found
-            for k, own in enumerate(entries):
-                self._fill(found[:, k], self.named(own), self._table(x[k] if x.ndim > 2 else x))
-        return found
+                if self._fill(predictors.reshape(len(predictors), -1), params, table):
+                    return predictors
+            for k, values in enumerate(entries):
+                self._fill(
+                    predictors[:, k], self.named(values), self._table(x[k] if x.ndim > 2 else x)
+                )
+        return predictors
 
     def _table(self, x: Array) -> Any:
         return self.decoder(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
@@ -91,15 +93,17 @@ class LawFunction:
             arguments = self.definition(params, table).arguments
         except FAILURES:
             return False
-        for k, own in enumerate(self._linked(arguments)):
-            out[k] = own
+        for k, predictor in enumerate(self._linked(arguments)):
+            out[k] = predictor
         return True
 
     def _linked(self, arguments: dict[str, Any]) -> list[Array]:
         """A complex value, as a root of a negative number is, counts as none."""
         arrays = {name: np.asarray(value) for name, value in arguments.items()}
-        for name, own in arrays.items():
-            real = np.where(own.imag == 0, own.real, np.nan) if own.dtype.kind == "c" else own
+        for name, array in arrays.items():
+            real = (
+                np.where(array.imag == 0, array.real, np.nan) if array.dtype.kind == "c" else array
+            )
             arrays[name] = real.astype(float, copy=False)
         return coordinates_of(self.family, arrays)
 
@@ -146,13 +150,13 @@ class LawFunction:
         if not self.definition.differentiable:
             x = np.tile(x, (math.prod(ends.shape[:2]), 1, 1)) if x.ndim > 2 else x
             return self.predictors(ends.reshape(-1, ends.shape[-1]), x).reshape(shape)
-        found = np.empty(shape)
+        predictors = np.empty(shape)
         with quietly():
-            for j, own in enumerate(entries):
+            for j, values in enumerate(entries):
                 table = self._table(x[j] if x.ndim > 2 else x)
-                law, slopes = self.definition.linearised(self.named(own), table)
-                moves = ends[:, :, j] - own
+                law, slopes = self.definition.linearised(self.named(values), table)
+                moves = ends[:, :, j] - values
                 moved = {name: law.arguments[name] + moves @ each for name, each in slopes.items()}
                 for k, each in enumerate(self._linked(moved)):
-                    found[k, :, :, j] = each
-        return found
+                    predictors[k, :, :, j] = each
+        return predictors

@@ -49,8 +49,8 @@ class ConditionalRegression(ScoresRegression):
         """The covariates count as the first one's."""
         end = 1 + self.width
         first, *others = (part.link for part in self.family.parts)
-        found = [Predictor(first, "", "", self.design, slice(1, end))]
-        return found + [Predictor(link, "", "", None, slice(end, end)) for link in others]
+        predictors = [Predictor(first, "", "", self.design, slice(1, end))]
+        return predictors + [Predictor(link, "", "", None, slice(end, end)) for link in others]
 
     def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
         return {}, dict(fixed)
@@ -61,7 +61,10 @@ class ConditionalRegression(ScoresRegression):
 
     def moved_by(self, predictors: Any, coefficients: int) -> Self:
         """Return the model in which only some predictors move, the first by so many entries."""
-        moving = [own & moves for own, moves in zip(self._moving(), predictors, strict=True)]
+        moving = [
+            moving_entries & moves
+            for moving_entries, moves in zip(self._moving(), predictors, strict=True)
+        ]
         return self.changed(
             moving=moving, coefficients=coefficients, slopes=max(coefficients - 1, 0)
         )
@@ -77,16 +80,16 @@ class ConditionalRegression(ScoresRegression):
         return f"{super().title} by {self.function.definition.label}"
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        found = []
+        parameters = []
         for p in self.function.definition.parameters():
             origin, spread = map(np.asarray, self.placing.get(p.name, (0.0, 1.0)))
             width = self.prior_width if p.linear else None
-            found.append(replace(p, origin=origin[()], spread=spread[()], width=width))
-        return found
+            parameters.append(replace(p, origin=origin[()], spread=spread[()], width=width))
+        return parameters
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
         return [
-            p.name + f"[{', '.join(map(str, place))}]" * bool(place)
+            p.name + (f"[{', '.join(map(str, place))}]" if place else "")
             for p, _ in self.space.free
             for place in list(np.ndindex(p.shape))[: p.size]
         ]
@@ -100,9 +103,11 @@ class ConditionalRegression(ScoresRegression):
         """Return the derivatives of ``entries``, of shape (thetas, entries, p)."""
         cuts, parts = {p.name: cut for p, cut in self.space.free}, []
         for p in self.space.parameters:
-            parts.append(own := np.zeros((len(thetas), math.prod(p.shape), self.space.size)))
-            if cut := cuts.get(p.name):
-                own[..., cut] = p.jacobian(thetas[:, cut])
+            slopes = np.zeros((len(thetas), math.prod(p.shape), self.space.size))
+            parts.append(slopes)
+            cut = cuts.get(p.name)
+            if cut:
+                slopes[..., cut] = p.jacobian(thetas[:, cut])
         return np.hstack(parts)
 
     def split(self, x: Array) -> Split:
@@ -113,12 +118,18 @@ class ConditionalRegression(ScoresRegression):
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
         first, *others = self.function.predictors(self.entries(thetas), rows.x)
-        return [first, *(own[:, :1] if (own == own[:, :1]).all() else own for own in others)]
+        return [
+            first,
+            *(
+                predictor[:, :1] if (predictor == predictor[:, :1]).all() else predictor
+                for predictor in others
+            ),
+        ]
 
     def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
         """A row with a gap is NaN."""
-        found = self.function.predictors(self._flat(values), np.nan_to_num(rows.x))[:, 0]
-        return list(np.where(np.isnan(rows.x).any(axis=1), np.nan, found))
+        etas = self.function.predictors(self._flat(values), np.nan_to_num(rows.x))[:, 0]
+        return list(np.where(np.isnan(rows.x).any(axis=1), np.nan, etas))
 
     def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
         entries = self._flat(values)
@@ -142,20 +153,24 @@ class ConditionalRegression(ScoresRegression):
 
     def state(self) -> dict[str, Any]:
         decoder = self.function.decoder
-        own = {"types": dict(decoder.types), "flat": decoder.flat, "mark": _mark(self.function)}
-        return super().state() | {"function": own | {"broadcasts": self.function.broadcasts}}
+        decoding = {
+            "types": dict(decoder.types),
+            "flat": decoder.flat,
+            "mark": _mark(self.function),
+        }
+        return super().state() | {"function": decoding | {"broadcasts": self.function.broadcasts}}
 
     def arrays(self) -> dict[str, Any]:
-        moves = [bool(own[0]) for own in self.moving], self.coefficients
-        own = {"placing": self.placing, "differences": self.differences, "moves": moves}
-        return super().arrays() | own
+        moves = [bool(moving[0]) for moving in self.moving], self.coefficients
+        arrays = {"placing": self.placing, "differences": self.differences, "moves": moves}
+        return super().arrays() | arrays
 
     def with_arrays(self, state: Mapping[str, Any]) -> Self:
         steps = np.array(state["differences"], float)
         if steps.ndim == 2:  # as in version 2
             steps = along_axes(steps)
-        own = {"placing": state["placing"], "differences": steps}
-        return super().with_arrays(state).moved_by(*state["moves"]).changed(**own)
+        attributes = {"placing": state["placing"], "differences": steps}
+        return super().with_arrays(state).moved_by(*state["moves"]).changed(**attributes)
 
 
 def regression_for(specification: Specification, fixed: Mapping[str, Any]) -> ScoresRegression:
@@ -169,7 +184,8 @@ def restored_function(definition: Any, design: Design, state: Mapping[str, Any])
     if not isinstance(definition, Conditional):
         raise ValueError("the model is a function of yours, which is code: pass it again as model=")
     decoder = Decoder(design, state["types"], state["flat"])
-    definition = definition.for_table(table := decoder(np.ones((2, design.width))))
+    table = decoder(np.ones((2, design.width)))
+    definition = definition.for_table(table)
     with quietly():
         family = family_of(*definition(off_the_start(definition), table))
     function = LawFunction(definition, family, decoder, state["broadcasts"])
@@ -189,7 +205,7 @@ def _mark(function: LawFunction) -> list[Any]:
 def _at_ones(function: LawFunction, entries: Any) -> list[float]:
     x = np.ones((2, function.decoder.design.width)) * [[1], [2]]
     try:
-        found = function.predictors(np.array([entries], float), x)
+        predictors = function.predictors(np.array([entries], float), x)
     except LookupError:  # such rows may have codes that the function does not know
         return []
-    return np.nan_to_num(found, posinf=0, neginf=0).ravel().tolist()  # type: ignore[no-any-return]
+    return np.nan_to_num(predictors, posinf=0, neginf=0).ravel().tolist()  # type: ignore[no-any-return]

@@ -15,11 +15,11 @@ from mmd_scale.types import Array
 
 def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
     """Return values near the start, which is often 0 or 1 and so hides a term."""
-    rng, found = np.random.default_rng(seed), {}
+    rng, values = np.random.default_rng(seed), {}
     for name, value in definition.start.items():
         room = np.minimum(definition.bounds[name][1] - value, np.where(value, np.abs(value), 1.0))
-        found[name] = (value + rng.uniform(0.01, 0.1, value.shape) * room)[()]
-    return found
+        values[name] = (value + rng.uniform(0.01, 0.1, value.shape) * room)[()]
+    return values
 
 
 def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
@@ -32,7 +32,8 @@ def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
         forms.append(head.to_numpy()[:, 0] if head.shape[1] == 1 else head.to_numpy())
     for form in forms:
         try:
-            _arguments(definition := model.for_table(form), off_the_start(definition), form)
+            definition = model.for_table(form)
+            _arguments(definition, off_the_start(definition), form)
         except Exception as error:  # whatever the user's code raises
             faults.append(error)
         else:
@@ -43,13 +44,17 @@ def first_call(model: Conditional, head: Any) -> tuple[Conditional, Any]:
 def used_columns(definition: Conditional, head: Any) -> list[str]:
     """Return the columns of a table without which the function fails or gives another law."""
     params = off_the_start(definition)
-    whole = _arguments(definition, params, head)
+    with_every_column = _arguments(definition, params, head)
     used = [
         name
         for name in head.columns
-        if not _gives(whole, definition, params, head.drop(columns=name))
+        if not _gives(with_every_column, definition, params, head.drop(columns=name))
     ]
-    return used if used and _gives(whole, definition, params, head[used]) else list(head.columns)
+    return (
+        used
+        if used and _gives(with_every_column, definition, params, head[used])
+        else list(head.columns)
+    )
 
 
 def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
@@ -57,28 +62,30 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
     params, other = off_the_start(definition), off_the_start(definition, 1)
     with quietly():
         law = definition(params, head.copy())
-    family, whole = family_of(*law), _by_row(law, len(head))
+    family, together = family_of(*law), _by_row(law, len(head))
     some = np.arange(len(head))[::-1][: len(head) // 2 + 1]
-    alone = _gives(whole[:, some], definition, params, _rows(head, some))
-    if not (alone and _same_beside_others(whole, definition, params, head)):
+    alone = _gives(together[:, some], definition, params, _rows(head, some))
+    if not (alone and _same_beside_others(together, definition, params, head)):
         raise ValueError(
             "the law of a row changes with the other rows of the table, or with their order. Rows "
             "come in blocks, so compute any mean, lag or count of levels beforehand"
         )
     second = _arguments(definition, other, head)
     counts = [k for k, name in enumerate(law.arguments) if name == "n" and family.takes_trials]
-    if not np.array_equal(whole[counts], second[counts], equal_nan=True):
+    if not np.array_equal(together[counts], second[counts], equal_nan=True):
         raise ValueError(f"the n of a {family.name} law must be known, and not a parameter")
     odd = np.arange(len(head)) % 2 == 1
     broadcasts = not (definition.differentiable or any(map(np.ndim, params.values())))
     if broadcasts:
         mixed = {name: np.where(odd, other[name], params[name]) for name in params}
-        broadcasts = len(head) > 1 and _gives(np.where(odd, second, whole), definition, mixed, head)
+        broadcasts = len(head) > 1 and _gives(
+            np.where(odd, second, together), definition, mixed, head
+        )
     return LawFunction(definition, family, decoder, broadcasts)
 
 
 def _same_beside_others(
-    whole: Array, definition: Conditional, params: dict[str, Any], head: Any
+    together: Array, definition: Conditional, params: dict[str, Any], head: Any
 ) -> bool:
     """Return whether rows keep their laws beside rows of other numbers.
 
@@ -89,13 +96,15 @@ def _same_beside_others(
     if isinstance(head, np.ndarray):
         longer = np.concatenate([head, 2 * head + 1 if head.dtype.kind in "iuf" else head])
     else:
-        moved = {name: 2 * own + 1 for name, own in head.items() if own.dtype.kind in "iuf"}
+        moved = {
+            name: 2 * column + 1 for name, column in head.items() if column.dtype.kind in "iuf"
+        }
         longer = pd.concat([head, head.assign(**moved)], ignore_index=True)
     try:
         beside = _arguments(definition, params, longer)[:, : len(head)]
     except Exception:  # the function may have no law for those numbers
         return True
-    return np.allclose(beside, whole, 1e-6, 0, equal_nan=True)
+    return np.allclose(beside, together, 1e-6, 0, equal_nan=True)
 
 
 def _rows(table: Any, places: Array) -> Any:

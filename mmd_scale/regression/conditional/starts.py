@@ -86,7 +86,7 @@ def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy:
     lowest = np.where(noisy, model.space.box()[0], start)
     if model.family.moves != "loc" or not np.isfinite(lowest).all():
         return 0.0
-    logs = (model.function.predictors(model.entries(own), rows.x)[1] for own in (lowest, start))
+    logs = (model.function.predictors(model.entries(theta), rows.x)[1] for theta in (lowest, start))
     return np.nan_to_num(np.exp(np.median(np.minimum(*logs), axis=1)))
 
 
@@ -97,7 +97,7 @@ def _scattered(
     shape, (low, high) = (count, 1, start.shape[1]), model.space.box()[:, 0]
     noise = rng.standard_normal(shape) * rng.choice([0.1, 0.7, 2.5], (count, 1, 1))
     signs = np.where(rng.random(shape) < 0.08, -1.0, 1.0)
-    found = np.where(start == 0, noise, start * signs * np.exp(noise))
+    scattered = np.where(start == 0, noise, start * signs * np.exp(noise))
     columns = np.sort(np.dstack([rows.y, rows.x]), axis=1)
     which = (
         rng.integers(1, max(columns.shape[2], 2), shape)
@@ -107,9 +107,9 @@ def _scattered(
     typical = columns[:, rng.integers(columns.shape[1], size=shape), which][:, :, 0].swapaxes(0, 1)
     with np.errstate(all="ignore"):
         typical = np.where((rng.random(shape) < 0.4) & (which > 0), 1 / typical, typical)
-        found = np.where(rng.random(shape) < 0.25, typical, found)
+        scattered = np.where(rng.random(shape) < 0.25, typical, scattered)
         spare = np.where(np.isfinite(high - low), low + (high - low) * rng.random(shape), start)
-    return np.where((found > low) & (found < high), found, spare)
+    return np.where((scattered > low) & (scattered < high), scattered, spare)
 
 
 def _moves(
@@ -117,23 +117,23 @@ def _moves(
 ) -> Array:
     """Return whether each coordinate moves each predictor, of shape (predictors, p)."""
     p, high = start.shape[1], model.space.box()[1, 0]
-    found, x = np.zeros((len(model.predictors), p), bool), rows.x[:8]
+    moves, x = np.zeros((len(model.predictors), p), bool), rows.x[:8]
     for base in [start[:8], *_scattered(model, rows, start, 5, rng)[:, :8]]:
         step = 0.1 * np.minimum(high - base, np.where(base, np.abs(base), 1.0))
         thetas = base + np.eye(p + 1, p)[:, None] * step
-        own = model.function.predictors(
+        predictors = model.function.predictors(
             model.entries(thetas.reshape(-1, p)), np.tile(x, (p + 1, 1, 1))
         )
-        own = own.reshape(len(own), p + 1, -1)
+        predictors = predictors.reshape(len(predictors), p + 1, -1)
         with np.errstate(all="ignore"):
-            rounding = 1e-14 * (np.abs(own[:, -1:]) + (model.family.moves != "loc"))
-            found |= (np.abs(own[:, :-1] - own[:, -1:]) > rounding).any(axis=2)
-    if not found.any():
+            rounding = 1e-14 * (np.abs(predictors[:, -1:]) + (model.family.moves != "loc"))
+            moves |= (np.abs(predictors[:, :-1] - predictors[:, -1:]) > rounding).any(axis=2)
+    if not moves.any():
         raise Refusal(
             "the law has no finite value near the start, or no parameter changes it. Check the "
             "function on the start, and give bounds"
         )
-    return found
+    return moves
 
 
 def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
@@ -145,10 +145,10 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
     central = ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
     shares, rows = np.repeat([0.5, 1.0, 0.75], len(start)), np.ones((3, *central.shape))
     rows[2] = central
-    own = curves.descend(
+    descended = curves.descend(
         np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.concatenate(rows)
     )
-    best, groups = _best(curves, own.reshape(3, *start.shape), every, start), every
+    best, groups = _best(curves, descended.reshape(3, *start.shape), every, start), every
     for k, (count, steps) in enumerate(_ROUNDS):
         if k and not len(groups := groups[curves.patterned(best)[groups]]):
             break
@@ -156,14 +156,14 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
             curves.used, _scattered(curves.model, curves.rows, start, count, rng), start
         )
         shares = np.resize([0.85, 1.0, 0.5], count).repeat(len(groups))
-        own = curves.descend(
+        descended = curves.descend(
             np.concatenate(tried[:, groups]), np.tile(groups, count), steps, shares
         )
-        own = own.reshape(count, len(groups), -1)
-        gains = curves.merits(np.concatenate(own), np.tile(groups, count)).reshape(count, -1)
+        descended = descended.reshape(count, len(groups), -1)
+        gains = curves.merits(np.concatenate(descended), np.tile(groups, count)).reshape(count, -1)
         gains -= curves.merits(best[groups], groups)
         better = (gains > _TIE).any(axis=0)
-        best[groups[better]] = _best(curves, own, groups, start[groups])[better]
+        best[groups[better]] = _best(curves, descended, groups, start[groups])[better]
         groups = groups[better | ((np.abs(gains) < _TIE).sum(axis=0) < max(count * _AGREED, 4))]
     return _relabelled(curves, best, start)
 
@@ -250,7 +250,8 @@ def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: A
             costs = np.r_[0, np.resize(0.2 + 0.3 * _FACTORS, len(values) - 1)][:, None]
             merits = _log_likelihoods(model, rows, tries) - costs
             theta[moving] = pick(tries.swapaxes(0, 1), merits.argmax(axis=0))[moving]
-        if not (moving := (theta != before).any(axis=1)).any():
+        moving = (theta != before).any(axis=1)
+        if not moving.any():
             break
     return theta
 
@@ -258,7 +259,8 @@ def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: A
 def _check(model: ConditionalRegression, rows: Split, theta: Array) -> None:
     """Refuse a best curve that lacks a value at some row, or that leaves no noise."""
     etas = model.function.predictors(model.entries(theta), rows.x)
-    if (lacking := ~np.isfinite(etas)).any():
+    lacking = ~np.isfinite(etas)
+    if lacking.any():
         k, group, row = np.argwhere(lacking)[0]
         table = model.function.decoder(rows.x[group, [row]])
         where = table[0] if isinstance(table, np.ndarray) else table.iloc[0].to_dict()

@@ -31,7 +31,7 @@ class Tangent(Pullback):
 
     @cached_property
     def _moves(self) -> list[int]:
-        return [k for k, own in enumerate(self.model.moving) if own.any()]
+        return [k for k, moving in enumerate(self.model.moving) if moving.any()]
 
     @cached_property
     def _etas(self) -> list[Array]:
@@ -62,12 +62,12 @@ class Tangent(Pullback):
         """The rows that are not rejected stand for all in the information."""
         if rung.flat:
             return super().terms(compared, rung, derivatives)
-        found = compared.terms(rung.width, derivatives)
-        if found.information is None:
-            return found
-        kept = found.lines[-1] > _REJECTED
+        terms = compared.terms(rung.width, derivatives)
+        if terms.information is None:
+            return terms
+        kept = terms.lines[-1] > _REJECTED
         share = np.maximum(kept.mean(axis=1, keepdims=True), 0.5)
-        return found._replace(information=np.where(kept, found.information, 0.0) / share)
+        return terms._replace(information=np.where(kept, terms.information, 0.0) / share)
 
     def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array]:
         """Return what takes a step to one that moves the rows' laws as the tangent says.
@@ -87,7 +87,7 @@ class _Bending:
     metric: Array
 
     def __call__(self, step: Array, held: Array) -> Array:
-        tangent, found, groups = self.tangent, 0 * step, np.arange(len(step))
+        tangent, correction, groups = self.tangent, 0 * step, np.arange(len(step))
         slopes, slight = tangent._slopes[:-1, ..., :-1], 1e-4 / self.metric.shape[-1]
         for shortened in range(_SHORTENINGS):
             tried = step[groups] / 3**shortened
@@ -98,9 +98,9 @@ class _Bending:
                 with np.errstate(all="ignore"):
                     miss = np.where(metric > 0, self._change(groups, tried) - wanted, 0.0)
                     near = (metric * miss**2).sum(axis=(0, 2)) <= allowed
-                found[groups[near]] = tried[near]
+                correction[groups[near]] = tried[near]
                 if near.all():
-                    return found
+                    return correction
                 groups, tried, allowed = groups[~near], tried[~near], allowed[~near]
                 wanted, miss = wanted[:, ~near], np.clip(np.nan_to_num(miss[:, ~near]), -1e99, 1e99)
                 free = slopes[:, groups] * ~held[groups, None]
@@ -109,7 +109,7 @@ class _Bending:
                 tried = tried - times_vector(
                     inverse, (weighted @ miss[..., None]).sum(axis=0)[..., 0]
                 )
-        return found
+        return correction
 
     def _change(self, groups: Array, step: Array) -> Array:
         tangent, x = self.tangent, self.tangent.rows.x

@@ -48,10 +48,10 @@ class RegressionCriterion(Criterion):
             return np.zeros(len(thetas), bool)
         return np.abs(thetas - self.model.anchor).max(axis=1) < _NEAR
 
-    def _terms(self, whole: Array, rows: Split, order: int, tabulated: bool) -> list[_Term]:
+    def _terms(self, coordinates: Array, rows: Split, order: int, tabulated: bool) -> list[_Term]:
         model, count = self.model, len(self.model.predictors)
-        scales, t = model.scales._replace(tabulated=tabulated), model.predictor(whole, rows)
-        others, steps = whole[:, 1 + model.width :], _SHAPE_STEP * np.eye(count)[:, 1:]
+        scales, t = model.scales._replace(tabulated=tabulated), model.predictor(coordinates, rows)
+        others, steps = coordinates[:, 1 + model.width :], _SHAPE_STEP * np.eye(count)[:, 1:]
 
         def at(move: Any, order: int) -> Terms:
             return terms(model.family, scales, rows.y, rows.trials, t, others + move, order)
@@ -94,7 +94,8 @@ class RegressionCriterion(Criterion):
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
-        for tabulated in np.unique(near := self._tabulated(thetas)):
+        near = self._tabulated(thetas)
+        for tabulated in np.unique(near):
             some = near == tabulated
             out[:, some] = self._sums(
                 thetas[some], x, own_weights(weights, some), gradient, tabulated
@@ -104,15 +105,15 @@ class RegressionCriterion(Criterion):
     def _sums(
         self, thetas: Array, x: Array, weights: Array | None, gradient: bool, tabulated: bool
     ) -> Array:
-        whole = self.model.whole(thetas)
-        out = np.zeros((2, len(thetas), 1 + whole.shape[1] * gradient))
+        coordinates = self.model.whole(thetas)
+        out = np.zeros((2, len(thetas), 1 + coordinates.shape[1] * gradient))
         for tile in _tiles(x, _TILE):
             rows = self.model.split(x[..., tile, :])
             n = rows.y.shape[-1]
             for cut in [slice(None)] if self.model.stacked else cuts(len(thetas), 8 * n):
                 w = np.ones(n) if weights is None else weights[..., tile]
-                w, shape = w[cut] if w.ndim > 1 else w, (len(whole[cut]), 1, n)
-                both = self._terms(whole[cut], rows, gradient, tabulated)
+                w, shape = w[cut] if w.ndim > 1 else w, (len(coordinates[cut]), 1, n)
+                both = self._terms(coordinates[cut], rows, gradient, tabulated)
                 for total, term in zip(out, both, strict=True):
                     total[cut, 0] += _total(term.value, w)
                     for place, slope in zip(self._places, term.first, strict=False):
@@ -198,7 +199,8 @@ def _times(lines: Array, x: Any) -> Array:
 def _add(total: Array, places: list[int], coefs: slice, x: Any, small: Array, lines: Array) -> None:
     """Add a symmetric matrix for each group. ``lines`` are the rows' terms of its first row."""
     total[:, np.c_[places], places] += small
-    total[:, places, coefs] += (mixed := _times(lines, x))
+    mixed = _times(lines, x)
+    total[:, places, coefs] += mixed
     total[:, coefs, places] += mixed.mT
     inner = (x.mT * lines[:, :1]) @ x if x.ndim == 3 else (x.T * lines[0, 0]) @ x
     total[:, coefs, coefs] += inner if isinstance(inner, np.ndarray) else inner.toarray()

@@ -68,11 +68,11 @@ class ResponseRegression(Regression):
         others = (each.link.apply(values[each.intercept]) for each in self.predictors[1:])
         return np.column_stack([values["intercept"], values["coef"], *others])
 
-    def predictor(self, whole: Array, rows: Split) -> Array:
+    def predictor(self, coordinates: Array, rows: Split) -> Array:
         """Return t, the linear predictor in standard units, of shape (thetas, rows)."""
-        coef = whole[:, self.covariate_columns]
+        coef = coordinates[:, self.covariate_columns]
         t = times_vector(rows.x, coef) if rows.x.ndim == 3 else coef @ rows.x.T
-        t += whole[:, :1]
+        t += coordinates[:, :1]
         return t + rows.offset / self.scales.unit if np.any(rows.offset) else t
 
     def started(
@@ -142,16 +142,22 @@ class ResponseRegression(Regression):
         if not self.stacked:
             return self
         place = which if np.ndim(which) else (which, 0)
-        own = {name: getattr(self.scales, name)[place] for name in ("bandwidth", "shift", "unit")}
+        scale_values = {
+            name: getattr(self.scales, name)[place] for name in ("bandwidth", "shift", "unit")
+        }
         starts = self.linear_starts[np.atleast_1d(which)]
-        return super().take(which).changed(scales=self.scales._replace(**own), linear_starts=starts)
+        return (
+            super()
+            .take(which)
+            .changed(scales=self.scales._replace(**scale_values), linear_starts=starts)
+        )
 
     def candidates_by_group(self, samples: Array) -> Array:
-        whole, linear = self.linear_starts.copy(), self.linear_starts[..., : 1 + self.width]
-        whole[..., : 1 + self.width] /= self.steps[:, :1, None]
-        whole[..., 1 + self.width :] -= self.origins[:, None, 1:]
-        whole[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
-        return whole[..., self.free]
+        coordinates, linear = self.linear_starts.copy(), self.linear_starts[..., : 1 + self.width]
+        coordinates[..., : 1 + self.width] /= self.steps[:, :1, None]
+        coordinates[..., 1 + self.width :] -= self.origins[:, None, 1:]
+        coordinates[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
+        return coordinates[..., self.free]
 
     def tuned(self, thetas: Array, level: int) -> Self:
         return self.changed(anchor=thetas[0]) if level >= 0 and not self.stacked else self

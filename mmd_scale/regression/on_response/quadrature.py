@@ -220,7 +220,8 @@ def _gauss_legendre(edges: Array) -> tuple[Array, Array]:
 def _over_counts(edges: Array) -> Rule:
     """Return the rule for the counts over each edge and up to the next, or for all if few."""
     low, high = edges[:, :1] + 1, edges[:, -1:]
-    if (most := (high - low).max()) < 2 * len(_COUNT_NODES) * (edges.shape[1] - 1):
+    most = (high - low).max()
+    if most < 2 * len(_COUNT_NODES) * (edges.shape[1] - 1):
         counts = low + np.arange(most + 1)
         return Rule(counts, 1.0 * (counts <= high), None)
     sizes, places = np.unique(np.nan_to_num(np.diff(edges)), return_inverse=True)

@@ -131,8 +131,8 @@ def _cross_tile(integrals: Integrals, *corners: int) -> Array:
     extra = integrals.has_phi
     varying = extra, True, not _by_count(integrals)
     terms = tuple(
-        n if own else 1
-        for n, own in zip(
+        n if varies else 1
+        for n, varies in zip(
             _COUNT_TERMS if _by_count(integrals) else _CROSS_TERMS, varying, strict=True
         )
     )

@@ -31,13 +31,13 @@ def effects(
     point: Point, system: System, judgements: Mapping[int, Judgement], covariance: Array
 ) -> tuple[list[Effects], Array | None]:
     """Return each factor's effects, and the model's ``doubts``. The ``covariance`` is theta's."""
-    model, found, doubts = point.model, {}, []
+    model, by_factor, doubts = point.model, {}, []
     to_user, centre = _first_predictor(point)
     freedom = system.tallies.weight - sum(each.sum() for each in system.freedoms)
     freedom = max(freedom - len(point.theta), 1.0) if model.continuous else np.inf
     for k in sorted(range(len(point.factors)), key=lambda k: -len(point.factors[k].values)):
         factor, level, grouping = point.factors[k], system.levels[k], model.groupings[k]
-        own, shares = factor.basis, system.shares(k)
+        to_terms, shares = factor.basis, system.shares(k)
         if grouping.absorbed:
             variances = shares + system.loadings[k] @ covariance @ system.loadings[k].mT
             spread = np.zeros((1, 1)), np.empty((0, 3)), np.empty((0, 2))
@@ -45,24 +45,25 @@ def effects(
         else:
             variances, judged = system.marginal(k, covariance), judgements[k]
             settled = components.settled(judged, factor.covariance, grouping.blocks)
-            spread = _components(grouping, own, settled, judged, freedom)
+            spread = _components(grouping, to_terms, settled, judged, freedom)
             values, distances = factor.values, judged.distances
             if not settled.any():
                 values = values * (factor.weights < 1e-3)[:, None]
-            freedom = min(freedom, least := spread[1][:, 2].min())
+            least = spread[1][:, 2].min()
+            freedom = min(freedom, least)
             pulled = level.prior @ system.loadings[k] @ system.covariance
             total = inverse_of_positive(judged.precision) @ pulled
             doubts.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least**0.5)
-        found[k] = Effects(
-            values @ own.T,
-            np.sqrt(np.abs(diagonal(own @ variances @ own.T))),
+        by_factor[k] = Effects(
+            values @ to_terms.T,
+            np.sqrt(np.abs(diagonal(to_terms @ variances @ to_terms.T))),
             _outlier_scores(distances, level, values.shape[1]),
-            own @ shares @ own.T,
-            own @ system.loadings[k] @ to_user,
+            to_terms @ shares @ to_terms.T,
+            to_terms @ system.loadings[k] @ to_user,
             centre,
             *spread,
         )
-    return [found[k] for k in sorted(found)], np.array(doubts) if doubts else None
+    return [by_factor[k] for k in sorted(by_factor)], np.array(doubts) if doubts else None
 
 
 def _first_predictor(point: Point) -> tuple[Array, Array]:
@@ -71,22 +72,25 @@ def _first_predictor(point: Point) -> tuple[Array, Array]:
     units, columns = model.units, first.columns
     slopes = np.diag(np.r_[1.0, units.bandwidth[columns]])
     slopes[0, 1:] = units.centre[columns]
-    found = np.zeros((len(point.theta), len(slopes)))
-    found[model.layout[0] == 0] = slopes[model.moving[0]] / model.steps[0, 0]
+    theta_slopes = np.zeros((len(point.theta), len(slopes)))
+    theta_slopes[model.layout[0] == 0] = slopes[model.moving[0]] / model.steps[0, 0]
     values = model.space.values_at(point.theta)
-    return found, np.r_[values[first.intercept], values[first.coef]]
+    return theta_slopes, np.r_[values[first.intercept], values[first.coef]]
 
 
 def _components(
-    grouping: Grouping, own: Array, covariance: Array, judged: Judgement, freedom: float
+    grouping: Grouping, to_terms: Array, covariance: Array, judged: Judgement, freedom: float
 ) -> tuple[Array, Array, Array]:
-    """Return the covariance, the spreads and the correlations, for the basis ``own``.
+    """Return the covariance, the spreads and the correlations, for the basis ``to_terms``.
 
     The noise of a level's estimate is itself known only to some degrees of ``freedom``.
     """
-    found, slopes = own @ covariance @ own.T, own @ judged.basis @ own.T
-    variances = np.maximum(np.diag(found), 0)
-    totals = np.diag(own @ inverse_of_positive(judged.precision) @ own.T)
+    term_covariance, slopes = (
+        to_terms @ covariance @ to_terms.T,
+        to_terms @ judged.basis @ to_terms.T,
+    )
+    variances = np.maximum(np.diag(term_covariance), 0)
+    totals = np.diag(to_terms @ inverse_of_positive(judged.precision) @ to_terms.T)
     noise = np.maximum(totals - variances, 1e-6 * totals)
     errors = np.einsum("ka,kl,la->a", diagonal(slopes), judged.error_covariance, diagonal(slopes))
     errors = errors + 2 * noise**2 / freedom
@@ -95,12 +99,12 @@ def _components(
     for a, b in correlated_pairs(grouping):
         with np.errstate(all="ignore"):
             size = np.sqrt(variances[a] * variances[b])
-            value = np.clip(found[a, b] / size, -1, 1)
+            value = np.clip(term_covariance[a, b] / size, -1, 1)
             changes = slopes[:, a, a] / variances[a] + slopes[:, b, b] / variances[b]
             slope = slopes[:, a, b] / size - value / 2 * changes
             error = np.sqrt(slope @ judged.error_covariance @ slope) / (1 - value**2)
         correlations.append([np.nan_to_num(value), min(np.nan_to_num(error, nan=1e3), 1e3)])
-    return found, spreads, np.reshape(correlations, (-1, 2))
+    return term_covariance, spreads, np.reshape(correlations, (-1, 2))
 
 
 def _outlier_scores(distances: Array, level: Level, width: int) -> Array:
@@ -115,8 +119,12 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
     for each in curves:
         if model.smoothness[each.name] > _FULL * len(each.columns) > 3:
             yield note("full-smooth", name=each.name, count=len(each.columns))
-    spreads = [p.intercept for p, own in zip(model.predictors, model.moving, strict=True) if own[0]]
-    for k, (grouping, own) in enumerate(zip(model.groupings, model.effects, strict=True)):
+    spreads = [
+        p.intercept for p, moving in zip(model.predictors, model.moving, strict=True) if moving[0]
+    ]
+    for k, (grouping, factor_effects) in enumerate(
+        zip(model.groupings, model.effects, strict=True)
+    ):
         name, level, factor = grouping.name, system.levels[k], system.point.factors[k]
         used, shaped = level.rows > 0, system.point.shapes and system.point.shapes.factor == k
         rows = level.rows.sum() / used.sum()
@@ -129,8 +137,14 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
             yield note("vague-effects", name=name, rows=rows)
         if used.sum() < _FEW_LEVELS:
             yield note("few-levels", name=name, count=used.sum())
-        if zero := [t for t, v in zip(grouping.terms, own.spreads[:, 0], strict=True) if not v]:
+        zero = [
+            t for t, v in zip(grouping.terms, factor_effects.spreads[:, 0], strict=True) if not v
+        ]
+        if zero:
             yield note("zero-variance", name=name, terms=" and ".join(zero))
-        if len(far := np.flatnonzero(factor.trust < 1)):
-            labels = ", ".join(map(str, grouping.levels[far[:5]])) + ", ..." * (len(far) > 5)
+        far = np.flatnonzero(factor.trust < 1)
+        if len(far):
+            labels = ", ".join(map(str, grouping.levels[far[:5]])) + (
+                ", ..." if len(far) > 5 else ""
+            )
             yield note("outlying-levels", name=name, count=len(far), labels=labels)

@@ -83,8 +83,8 @@ def _of_tile(view: View) -> Tallies:
     levels = []
     for rows in view.members:
         keys, adding = _adding(rows.levels, rows.covariates)
-        own = [lines[0, 0] * weights, rows.covariates * information[0, 0, 0, :, None]]
-        sums = [adding @ np.column_stack(own), equations.by_level(adding, information[0])]
+        row_terms = [lines[0, 0] * weights, rows.covariates * information[0, 0, 0, :, None]]
+        sums = [adding @ np.column_stack(row_terms), equations.by_level(adding, information[0])]
         places = adding.indices[:: rows.covariates.shape[1]] // rows.covariates.shape[1]
         counts = (np.bincount(places, each) for each in (plain, plain * lines[-1, 0]))
         levels.append(LevelSums(keys, np.c_[np.hstack(sums).reshape(len(keys), -1), *counts]))
@@ -115,15 +115,17 @@ def _between(first: tuple[Membership, Factor], second: Any, information: Array) 
     (left, a), (right, b) = first, second
     values = left.covariates[:, :, None] * (right.covariates * information[:, None])[:, None]
     rows, columns = (
-        own.levels[:, None] * own.covariates.shape[1] + np.arange(own.covariates.shape[1])
-        for own in (left, right)
+        members.levels[:, None] * members.covariates.shape[1]
+        + np.arange(members.covariates.shape[1])
+        for members in (left, right)
     )
     places = (each.ravel() for each in np.broadcast_arrays(rows[:, :, None], columns[:, None]))
     return sparse.coo_array((values.ravel(), tuple(places)), (a.values.size, b.values.size))
 
 
 def _added(parts: Sequence[Tallies | None]) -> Tallies | None:
-    if len(tallies := [each for each in parts if each]) < 2:
+    tallies = [each for each in parts if each]
+    if len(tallies) < 2:
         return tallies[0] if tallies else None
     scores, information, weight, levels, pairs, profiles = zip(*tallies, strict=True)
     return Tallies(

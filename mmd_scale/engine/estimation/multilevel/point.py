@@ -80,8 +80,11 @@ class Point:
 
     @property
     def observed_information(self) -> bool:
-        """Whether the rows' curvature serves, since censoring ties the scale to the effects."""
-        return self.on_top and self.model.specification.censored
+        """Whether the rows' curvature serves, since a further predictor is tied to the effects.
+
+        Censoring ties the scale to them, and all the cuts between classes move as an effect does.
+        """
+        return self.on_top and (self.model.specification.censored or self.model.name == "ordinal")
 
     def with_effects(self) -> ScoresRegression:
         """Return the model as a plain regression, whose offsets are the effects as they stand."""
@@ -93,4 +96,6 @@ class Point:
 
     def members(self, rows: Split) -> list[Membership]:
         pairs = zip(rows.members, self.factors, strict=True)
-        return [Membership(own.levels, own.covariates @ each.basis) for own, each in pairs]
+        return [
+            Membership(members.levels, members.covariates @ each.basis) for members, each in pairs
+        ]

@@ -90,13 +90,14 @@ def _written(grouping: Grouping, block: Array) -> str:
 def check_absorbed(system: System) -> None:
     """Refuse a covariate that the absorbed factors explain."""
     model = system.point.model
-    if not (names := [each.name for each in model.groupings if each.absorbed]):
+    names = [each.name for each in model.groupings if each.absorbed]
+    if not names:
         return
-    own = np.flatnonzero(~system.held & (model.layout[0] == 0))
-    sizes = np.sqrt(np.diag(system.tallies.information) + system.penalty)[own]
-    values, axes = np.linalg.eigh(system.information[np.ix_(own, own)] / np.outer(sizes, sizes))
+    free = np.flatnonzero(~system.held & (model.layout[0] == 0))
+    sizes = np.sqrt(np.diag(system.tallies.information) + system.penalty)[free]
+    values, axes = np.linalg.eigh(system.information[np.ix_(free, free)] / np.outer(sizes, sizes))
     if values[0] < _ABSORBED:
-        labels = np.array(model.labels(None))[own]
+        labels = np.array(model.labels(None))[free]
         label = labels[np.abs(axes[:, 0] * (labels != "intercept")).argmax()]
         raise Refusal(
             f"the covariate {label.removeprefix('coef[').removesuffix(']')!r} does not vary within "

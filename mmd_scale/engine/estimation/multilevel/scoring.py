@@ -62,11 +62,13 @@ class State:
 
     def smoothed(self, system: System) -> tuple[Array, Array]:
         """Return the smooths' next variances, and each step in standard errors."""
-        theta, found = self.point.theta + system.step, np.zeros((2, len(self.curves)))
+        theta, updates = self.point.theta + system.step, np.zeros((2, len(self.curves)))
         for k, (_, _, places, units) in enumerate(self.curves):
-            own = system.covariance[np.ix_(places, places)] * np.outer(units, units)
-            found[:, k] = components.smoothness_step(theta[places] * units, own, self.variances[k])
-        return found[0], found[1]
+            covariance = system.covariance[np.ix_(places, places)] * np.outer(units, units)
+            updates[:, k] = components.smoothness_step(
+                theta[places] * units, covariance, self.variances[k]
+            )
+        return updates[0], updates[1]
 
 
 def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
@@ -143,7 +145,7 @@ def _leverage(system: System) -> float:
     if not point.on_top:
         return freedom / system.tallies.weight if point.model.continuous else 0.0
     pairs = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
-    freedom += sum(own @ factor.masses for own, factor, each in pairs if each.absorbed)
+    freedom += sum(freedoms @ factor.masses for freedoms, factor, each in pairs if each.absorbed)
     return min(freedom / system.tallies.scores[-1], _MOST_SPENT)
 
 
@@ -160,21 +162,23 @@ def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, 
 
     The effects keep pace with theta, whose step is shortened by its ``excess``.
     """
-    model, old, whole = system.point.model, system.point.factors[k], system.steps[k]
-    squares = np.vecdot(whole, times_vector(system.levels[k].information, whole))
+    model, old, full_step = system.point.model, system.point.factors[k], system.steps[k]
+    squares = np.vecdot(full_step, times_vector(system.levels[k].information, full_step))
     # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
     moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
     with_theta = -system.loadings[k] @ system.step
-    lengths = np.linalg.norm(whole - with_theta, axis=1) / (_LONGEST * model.steps[0, 0])
-    step = (with_theta + (whole - with_theta) / np.maximum(lengths, 1)[:, None]) / excess
+    lengths = np.linalg.norm(full_step - with_theta, axis=1) / (_LONGEST * model.steps[0, 0])
+    step = (with_theta + (full_step - with_theta) / np.maximum(lengths, 1)[:, None]) / excess
     variances = _capped(system.point, k, system.shares(k))
     new, grouping = old._replace(values=old.values + step, variances=variances), model.groupings[k]
     if grouping.absorbed or held:
         return new, np.array(moved)
-    found = judgement(system, k, step)
-    following, size = components.stepped(found, old.covariance, grouping.blocks)
-    moved.append(size * np.sign(np.trace(found.precision @ (following - old.covariance))))
-    return weighted(new._replace(covariance=following), found.weights / old.masses), np.array(moved)
+    judged = judgement(system, k, step)
+    following, size = components.stepped(judged, old.covariance, grouping.blocks)
+    moved.append(size * np.sign(np.trace(judged.precision @ (following - old.covariance))))
+    return weighted(new._replace(covariance=following), judged.weights / old.masses), np.array(
+        moved
+    )
 
 
 def weighted(factor: Factor, weights: Array) -> Factor:
@@ -196,8 +200,8 @@ def _capped(point: Point, k: int, variances: Array) -> Array:
 
 def _between(old: Factor, new: Factor, length: float) -> Factor:
     """Return a factor that is some of the way to another."""
-    found = new._replace(
+    between = new._replace(
         values=old.values + (new.values - old.values) * length,
         covariance=old.covariance + (new.covariance - old.covariance) * length,
     )
-    return weighted(found, old.weights + (new.weights - old.weights) * length)
+    return weighted(between, old.weights + (new.weights - old.weights) * length)

@@ -46,15 +46,15 @@ def first_state(model: ScoresRegression, rows: Rows) -> State:
     sample = Equations(model, Block(model.units.standardise(rows.subsample)))
     members, near = sample.rows.members, sample.squared_radii[0] <= bulk.UNCHECKED**2
     unit_of_weights, masses = _weights_of_levels(model, rows)
-    for grouping, own, mass in zip(model.groupings, members, masses, strict=True):
+    for grouping, membership, mass in zip(model.groupings, members, masses, strict=True):
         levels, width = len(grouping.levels), len(grouping.terms)
-        basis, ones = _basis(grouping, own.covariates[near]), np.ones(levels)
+        basis, ones = _basis(grouping, membership.covariates[near]), np.ones(levels)
         none = np.zeros((levels, width)), np.zeros((levels, width, width))
         factors.append(Factor(basis, *none, unit**2 * np.eye(width), ones, ones, mass))
     point = Point(model, model.starts[0, 0], factors, unit_of_weights, scale=unit)
-    found = curves(model)
+    smooths = curves(model)
     # A smooth starts with about half of its degrees of freedom.
-    return State(point, found, np.array([np.median(c.units**2) / rows.count for c in found]))
+    return State(point, smooths, np.array([np.median(c.units**2) / rows.count for c in smooths]))
 
 
 def _basis(grouping: Grouping, covariates: Array) -> Array:
@@ -62,8 +62,10 @@ def _basis(grouping: Grouping, covariates: Array) -> Array:
     refusals.check_random_terms(grouping, covariates)
     basis = np.eye(covariates.shape[1])
     for block in grouping.blocks:
-        own = covariates[:, block]
-        basis[np.ix_(block, block)] = whitening(own.T @ own / len(own)).T
+        block_covariates = covariates[:, block]
+        basis[np.ix_(block, block)] = whitening(
+            block_covariates.T @ block_covariates / len(block_covariates)
+        ).T
     return basis
 
 
@@ -76,8 +78,8 @@ def _weights_of_levels(model: ScoresRegression, rows: Rows) -> tuple[float, list
     if WEIGHT not in rows.cleaner.row_metadata:
         return 1.0, masses
     look = functools.partial(_weights_by_level, model)
-    whole, *factors = rows.reduce(look, "weights", LevelSums.merged_by_factor, packed=True)
-    unit = float(whole.sums[0, 1] / whole.sums[0, 0])
+    overall, *factors = rows.reduce(look, "weights", LevelSums.merged_by_factor, packed=True)
+    unit = float(overall.sums[0, 1] / overall.sums[0, 0])
     for mass, (keys, sums) in zip(masses, factors, strict=True):
         weighted = sums[:, 0] > 0
         mass[keys[weighted]] = sums[weighted, 1] / sums[weighted, 0] / unit
@@ -164,16 +166,16 @@ def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) 
     for each, grouping in zip(point.factors, model.groupings, strict=True):
         spreads = np.maximum(_MAD * np.median(np.abs(each.values), axis=0), 0.1 * point.scale)
         distances = np.vecdot(each.values, each.values / spreads**2) * (not grouping.absorbed)
-        own = each._replace(covariance=np.diag(spreads**2), variances=0.5 * each.variances)
-        factors.append(weighted(own, 1.0 * attached_levels(distances, len(spreads))))
+        widened = each._replace(covariance=np.diag(spreads**2), variances=0.5 * each.variances)
+        factors.append(weighted(widened, 1.0 * attached_levels(distances, len(spreads))))
     point = Point(model, model.starts[0, 0], factors, point.unit)
     return State(point, curves(model), state.variances)
 
 
 def _left_out_effects(point: Point, rows: Split) -> Array:
     """Return the rows' sums of effects, with the noise that fitting them took from the rows."""
-    found, rng = np.zeros(len(rows.y)), np.random.default_rng(0)
-    for own, each in zip(point.members(rows), point.factors, strict=True):
-        deviation = np.sqrt(np.clip(own.variance(each.variances), 0, point.scale**2))
-        found += own.times(each.values) + 0.7 * deviation * rng.standard_normal(len(found))
-    return found
+    sums, rng = np.zeros(len(rows.y)), np.random.default_rng(0)
+    for members, each in zip(point.members(rows), point.factors, strict=True):
+        deviation = np.sqrt(np.clip(members.variance(each.variances), 0, point.scale**2))
+        sums += members.times(each.values) + 0.7 * deviation * rng.standard_normal(len(sums))
+    return sums

@@ -16,7 +16,7 @@ from mmd_scale.engine.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.engine.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
-from mmd_scale.inference.level_shapes import curved_variances
+from mmd_scale.inference.level_shapes import curved_covariances
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
@@ -38,7 +38,7 @@ class Curve(NamedTuple):
 
 
 def curves(model: ScoresRegression) -> list[Curve]:
-    found, labels = [], np.array(model.space.labels)
+    smooths, labels = [], np.array(model.space.labels)
     for k, (each, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
         for name, columns, penalised in each.design.smooths if each.design else ():
             if not moving[1 + columns].all():
@@ -46,8 +46,8 @@ def curves(model: ScoresRegression) -> list[Curve]:
             places = np.flatnonzero(labels == each.coef)[0] + np.cumsum(moving[1:]) - 1
             units = model.steps[0, k] / model.units.bandwidth[each.columns][penalised]
             name = f"{each.coef.removesuffix('_coef')}: {name}" if k else name
-            found.append(Curve(name, places[columns], places[penalised], units))
-    return found
+            smooths.append(Curve(name, places[columns], places[penalised], units))
+    return smooths
 
 
 class Level(NamedTuple):
@@ -61,12 +61,12 @@ class Level(NamedTuple):
     prior: Array
 
     @classmethod
-    def of(cls, found: LevelSums, factor: Factor, absorbed: bool) -> Level:
+    def of(cls, level_sums: LevelSums, factor: Factor, absorbed: bool) -> Level:
         levels, width = factor.values.shape
-        whole = np.zeros((levels, found.sums.shape[1]))
-        whole[found.keys] = found.sums
-        own = whole[:, :-2].reshape(levels, width, -1)
-        score, information = own[..., 0], own[..., 1 : 1 + width]
+        every_level = np.zeros((levels, level_sums.sums.shape[1]))
+        every_level[level_sums.keys] = level_sums.sums
+        by_term = every_level[:, :-2].reshape(levels, width, -1)
+        score, information = by_term[..., 0], by_term[..., 1 : 1 + width]
         if absorbed:
             prior = RIDGE * (information + 1e-3 * information.mean())
         else:
@@ -74,7 +74,14 @@ class Level(NamedTuple):
                 factor.covariance
             )
             score = score - times_vector(prior, factor.values)
-        return cls(score, information, own[..., 1 + width :], whole[:, -2], whole[:, -1], prior)
+        return cls(
+            score,
+            information,
+            by_term[..., 1 + width :],
+            every_level[:, -2],
+            every_level[:, -1],
+            prior,
+        )
 
 
 @dataclass(frozen=True)
@@ -118,10 +125,11 @@ class System:
         right = np.concatenate([each.reshape(-1, dense.shape[1]) for each in sides])
         solved = self.elimination.solve(right)
         pairs = zip(self.elimination.places, sides, strict=True)
-        found = [solved[place].reshape(each.shape) for place, each in pairs]
-        if (k := self.centred) is not None:
-            found[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
-        return found, dense - right[:, :-1].T @ solved
+        solutions = [solved[place].reshape(each.shape) for place, each in pairs]
+        k = self.centred
+        if k is not None:
+            solutions[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
+        return solutions, dense - right[:, :-1].T @ solved
 
     @property
     def centred(self) -> int | None:
@@ -141,8 +149,8 @@ class System:
     @property
     def information(self) -> Array:
         """Of theta, with the effects following it."""
-        own = self._reduced[1][:, :-1] * outer(~self.held, ~self.held)
-        return (own + own.T) / 2
+        information = self._reduced[1][:, :-1] * outer(~self.held, ~self.held)
+        return (information + information.T) / 2
 
     @cached_property
     def covariance(self) -> Array:
@@ -159,8 +167,8 @@ class System:
         """
         model = self.point.model
         chosen = (self.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
-        own, covariance = np.ix_(*[chosen & ~self.held] * 2), np.zeros(self.information.shape)
-        covariance[own] = inverse_of_positive(self.information[own])
+        block, covariance = np.ix_(*[chosen & ~self.held] * 2), np.zeros(self.information.shape)
+        covariance[block] = inverse_of_positive(self.information[block])
         return covariance
 
     @cached_property
@@ -198,9 +206,9 @@ class System:
 
     def marginal(self, k: int, covariance: Array) -> Array:
         """Return that of one factor where theta has some covariance, as if each level counted."""
-        own, counted = self.loadings[k], self.point.factors[k].counted[:, None, None]
-        moved = (own.reshape(-1, len(covariance)) @ covariance).reshape(own.shape)
-        return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, own))
+        loadings, counted = self.loadings[k], self.point.factors[k].counted[:, None, None]
+        moved = (loadings.reshape(-1, len(covariance)) @ covariance).reshape(loadings.shape)
+        return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings))
 
     def evidence(self, k: int, step: Array) -> tuple[Evidence, Array]:
         """Return what the rows say of each level after a step of the effects, and its precision
@@ -208,19 +216,23 @@ class System:
         """
         factor = self.point.factors[k]
         counted, prior = factor.counted[:, None, None], self.levels[k].prior
-        found = Evidence.of(
+        of_the_rows = Evidence.of(
             factor.values + step, self.marginal(k, self.integrated), prior / counted
         )
-        return found, (self.elimination.conditional[k] - prior) / counted
+        return of_the_rows, (self.elimination.conditional[k] - prior) / counted
 
     @cached_property
     def freedoms(self) -> list[Array]:
         """The degrees of freedom that each level takes from its rows."""
         pairs = zip(self.given_theta, self.levels, strict=True)
-        found = [own.shape[1] - np.einsum("jab,jba->j", own, each.prior) for own, each in pairs]
-        if (k := self.centred) is not None:
-            found[k] -= 1 / len(found[k])
-        return [np.maximum(each, 0) for each in found]
+        freedoms = [
+            covariance.shape[1] - np.einsum("jab,jba->j", covariance, each.prior)
+            for covariance, each in pairs
+        ]
+        k = self.centred
+        if k is not None:
+            freedoms[k] -= 1 / len(freedoms[k])
+        return [np.maximum(each, 0) for each in freedoms]
 
     def shares(self, k: int) -> Array:
         """Return each level's share in the variance of its rows' fitted values.
@@ -230,8 +242,10 @@ class System:
         """
         each = self.levels[k]
         alone = inverse_blocks(each.information + each.prior)
-        own = np.einsum("jab,jba->j", alone, each.information)
-        ratios = np.where(own > 1e-6, np.minimum(self.freedoms[k] / np.maximum(own, 1e-6), 1), 1)
+        leverages = np.einsum("jab,jba->j", alone, each.information)
+        ratios = np.where(
+            leverages > 1e-6, np.minimum(self.freedoms[k] / np.maximum(leverages, 1e-6), 1), 1
+        )
         return alone * (ratios * self.point.factors[k].counted)[:, None, None]
 
     @property
@@ -239,10 +253,10 @@ class System:
         """The tallies' profiles, of shape (levels, 1 + further predictors, nodes)."""
         assert self.point.shapes
         (keys, sums), (levels, nodes) = self.tallies.profiles[0], self.point.shapes.masses.shape
-        whole = np.zeros((levels, sums.shape[1]))
-        whole[keys] = sums
+        every_level = np.zeros((levels, sums.shape[1]))
+        every_level[keys] = sums
         masses = self.point.factors[self.point.shapes.factor].masses
-        return whole.reshape(levels, -1, nodes) / masses[:, None, None]
+        return every_level.reshape(levels, -1, nodes) / masses[:, None, None]
 
     def for_errors(self) -> System:
         """Return the system without the information that Louis's formula calls missing.
@@ -254,14 +268,15 @@ class System:
         if not (point.shapes and point.observed_information):
             return self
         counted = point.factors[point.shapes.factor].counted
-        missing = counted @ curved_variances(self.profiles[:, 1:], point.shapes.masses)
-        information = self.tallies.information.copy()
-        for k, own in zip(np.unique(model.layout[0])[1:], missing, strict=True):
-            intercept = np.array(model.space.labels) == model.predictors[k].intercept
-            information -= np.diag(intercept * own * model.steps[0, k] ** 2)
+        by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses)
+        missing, labels = np.tensordot(counted, by_level, 1), np.array(model.space.labels)
+        further = np.unique(model.layout[0])[1:]
+        steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]
+        intercepts = np.reshape(steps, (len(further), len(labels)))
+        information = self.tallies.information - intercepts.T @ missing @ intercepts
         return replace(self, tallies=self.tallies._replace(information=information))
 
-    def curve_freedoms(self, found: Sequence[Curve]) -> dict[str, float]:
+    def curve_freedoms(self, smooths: Sequence[Curve]) -> dict[str, float]:
         """Return each smooth's effective degrees of freedom."""
-        own = 1 - np.diag(self.covariance) * self.penalty
-        return {each.name: float(own[each.columns].sum()) for each in found}
+        by_column = 1 - np.diag(self.covariance) * self.penalty
+        return {each.name: float(by_column[each.columns].sum()) for each in smooths}

@@ -52,10 +52,10 @@ class View:
 
     @cached_property
     def trust(self) -> Array:
-        found = np.ones(len(self.block.x))
+        trust = np.ones(len(self.block.x))
         for rows, each in self.by_factor:
-            found = found * each.trust.take(rows.levels)
-        return found
+            trust = trust * each.trust.take(rows.levels)
+        return trust
 
     @cached_property
     def etas(self) -> list[Array]:
@@ -76,7 +76,9 @@ class View:
     def random_variance(self) -> Array:
         """The part of that which comes from the random effects."""
         pairs = zip(self._variances, self.point.model.groupings, strict=True)
-        return sum((own for own, each in pairs if not each.absorbed), np.zeros(len(self.block.x)))
+        return sum(
+            (members for members, each in pairs if not each.absorbed), np.zeros(len(self.block.x))
+        )
 
     @cached_property
     def kept(self) -> Array:
@@ -99,7 +101,8 @@ class View:
     @cached_property
     def _nodes(self) -> tuple[Array, Array]:
         """The nodes of that law, and their masses, which may differ by row."""
-        if shapes := self.point.shapes:
+        shapes = self.point.shapes
+        if shapes:
             return MANY_NODES[0], shapes.masses.take(self.members[shapes.factor].levels, axis=0).T
         return FEW_NODES if self._deviation.any() else (np.zeros(1), np.ones(1))
 
@@ -123,7 +126,8 @@ class View:
         by_node = [each.terms(rung.width, slopes=slopes) for each in self._compared]
         lines, own_slopes, information = _averaged(by_node, self._nodes[1])
         lines[0] /= self._stretch
-        if ((weights := self.plain.leverage_weights(rung)) < 1).any():
+        weights = self.plain.leverage_weights(rung)
+        if (weights < 1).any():
             lines[:-1], information = lines[:-1] * weights, information * weights
             own_slopes = own_slopes * weights if slopes else None
         return RowTerms(lines, own_slopes, information)
@@ -158,8 +162,8 @@ class View:
     def residuals(self) -> Array:
         """On the first predictor's scale, and NaN for a row that has none."""
         model, rows = self.point.model, self.plain.rows
-        found = linked_responses(model, rows) - self.etas[0][0]
-        return np.where(on_the_link(model, rows), found, np.nan)
+        residuals = linked_responses(model, rows) - self.etas[0][0]
+        return np.where(on_the_link(model, rows), residuals, np.nan)
 
     def huber_terms(self) -> RowTerms:
         """A row's weight falls with its distance from the bulk of the covariates."""

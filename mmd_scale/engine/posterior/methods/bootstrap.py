@@ -31,30 +31,33 @@ class PosteriorBootstrap(Method):
 
     name, options = "bootstrap", ()
 
-    def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
-        widening = found.small_sample.widening
+    def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
+        widening = estimate.small_sample.widening
         many_grouped_rows = (
-            found.problem.variance.grouped and not Resampled(found.problem.every_row(), seed).local
+            estimate.problem.variance.grouped
+            and not Resampled(estimate.problem.every_row(), seed).local
         )
         return Posterior(
-            found=found,
+            found=estimate,
             method=self.name,
-            sampler=OneStep.of(found, seed)
-            if many_grouped_rows and found.local.movable.all()
-            else Bootstrap.of(found, seed),
+            sampler=OneStep.of(estimate, seed)
+            if many_grouped_rows and estimate.local.movable.all()
+            else Bootstrap.of(estimate, seed),
             seed=seed,
-            notes=[note("bootstrap-few-rows", widening=widening)] * bool(widening > _TOO_NARROW),
+            notes=(
+                [note("bootstrap-few-rows", widening=widening)] if widening > _TOO_NARROW else []
+            ),
         )
 
 
-def _widening_for_groups(found: Estimate) -> float:
+def _widening_for_groups(estimate: Estimate) -> float:
     """Return the factor that widens the draws of grouped rows, or 1 if there are no groups.
 
     Dirichlet weights on G groups give (G - 1) / (G + 1) of the variance, and no t tails.
     """
-    if not (found.spread and found.spread.groups):
+    if not (estimate.spread and estimate.spread.groups):
         return 1.0
-    return found.spread.widening * (1 + 2 / found.spread.freedom) ** 0.5
+    return estimate.spread.widening * (1 + 2 / estimate.spread.freedom) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,13 @@ class OneStep:
     independent = True
 
     @classmethod
-    def of(cls, found: Estimate, seed: int) -> OneStep:
+    def of(cls, estimate: Estimate, seed: int) -> OneStep:
         """Return the sampler around an estimate whose scores were summed by group."""
-        assert found.spread
+        assert estimate.spread
         return cls(
-            found.theta,
-            found.spread.groups[0],
-            found.local.inverse * _widening_for_groups(found),
+            estimate.theta,
+            estimate.spread.groups[0],
+            estimate.local.inverse * _widening_for_groups(estimate),
             seed,
         )
 
@@ -112,9 +115,9 @@ class Bootstrap:
     independent = True
 
     @classmethod
-    def of(cls, found: Estimate, seed: int) -> Bootstrap:
+    def of(cls, estimate: Estimate, seed: int) -> Bootstrap:
         """Return the sampler that starts each draw from the estimate and from its close rivals."""
-        problem, noisy, local = found.problem, None, found.local
+        problem, noisy, local = estimate.problem, None, estimate.local
         objective, units = problem.objective(), problem.model.units
         if problem.summary and problem.data.d == 1 and problem.variance.plain:
             noisy = Cleaner(centre=units.centre, scale=units.bandwidth)(
@@ -126,15 +129,23 @@ class Bootstrap:
             rows = problem.data.kept().standardised(units.centre, units.bandwidth)
             objective = replace(objective, rows=rows)
         starts = np.vstack(
-            [found.theta, found.rivals.thetas[found.could_be_best(found.rivals, _CONTENDING)][:3]]
+            [
+                estimate.theta,
+                estimate.rivals.thetas[estimate.could_be_best(estimate.rivals, _CONTENDING)][:3],
+            ]
         )
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
         # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
-        typical = np.trace(local.at.hessian @ found.sandwich) / len(found.theta)
+        typical = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
         tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
         losses = Resampled(objective, seed, noisy, problem.variance)
         return cls(
-            losses, starts, problem.space.integer, inverse, tolerance, _widening_for_groups(found)
+            losses,
+            starts,
+            problem.space.integer,
+            inverse,
+            tolerance,
+            _widening_for_groups(estimate),
         )
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
@@ -173,7 +184,8 @@ class Bootstrap:
         best = minima.values.reshape(count, tries).argmin(axis=1) + tries * np.arange(count)
         thetas, settled = minima.thetas[best], minima.settled[best]
         contamination = self.losses.objective.contamination
-        if len(negative := np.flatnonzero(contamination.share(thetas) < 0)):
+        negative = np.flatnonzero(contamination.share(thetas) < 0)
+        if len(negative):
             movable = ~contamination.coordinate(thetas.shape[1])
             on_bound = from_starts(contamination.clipped(thetas[negative]), negative, movable)
             thetas[negative], settled[negative] = on_bound.thetas, on_bound.settled

@@ -20,18 +20,18 @@ class MarkovChains(Method):
 
     name, takes_a_density = "mcmc", True
 
-    def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
+    def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         target, normals, masses, prior_draws, notes, shallow = options["gibbs"]
         proposal = covering(normals, masses, prior_draws, shallow)
         sampler = metropolis.adapt(target, proposal, np.random.default_rng([seed, 0xAD]), shallow)
         posterior = Posterior(
-            found=found,
+            found=estimate,
             method=self.name,
             sampler=sampler,
             seed=seed,
             target=target,
             fallback=functools.partial(_adapt_hamiltonian, sampler, seed)
-            if found.local.movable.all()
+            if estimate.local.movable.all()
             else None,
             notes=notes,
         )

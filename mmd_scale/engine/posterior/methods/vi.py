@@ -26,7 +26,7 @@ class VariationalFit(Method):
     name, options, integers = "vi", ("prior", "alpha", "approximation"), False
     takes_a_density = True
 
-    def prepare(self, found: Estimate, seed: int, **options: Any) -> Posterior:
+    def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         target, normals, masses, prior_draws, notes, _ = options["gibbs"]
         approximation = options.get("approximation", APPROXIMATIONS[0])
         rng, narrow = (
@@ -45,7 +45,7 @@ class VariationalFit(Method):
         elif not poor and not narrow and _plateau_share(q, prior_draws) > _MISSED:
             notes.append(note("vi-tails"))
         return Posterior(
-            found=found,
+            found=estimate,
             method=self.name,
             sampler=q,
             seed=seed,
