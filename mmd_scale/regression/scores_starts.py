@@ -166,9 +166,11 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
             cost += 20 / count[:, None] * ((shapes - _SCORES) ** 2).mean(axis=2)
         else:
             floor = 0.3 * family.discrete / (1 + np.exp(np.minimum(typical, 50))) ** 0.5
-            cost = ((gaps[0] - gaps[1]) ** 2).mean(axis=2) / (
-                sizes[0] ** 2 + np.reshape(floor, (-1, 1)) ** 2 + 1e-300
-            )
+            misfits = gaps[0] - gaps[1]
+            if family.discrete:  # a law of nearly all zeros would match any narrow residuals' shape
+                misfits = observed[:, None] - expected
+            unit = sizes[0] ** 2 + np.reshape(floor, (-1, 1)) ** 2 + 1e-300
+            cost = (misfits**2).mean(axis=2) / unit
             cost += 1e-4 * (grid**2).sum(axis=1)
         best = np.nan_to_num(cost, nan=np.inf).argmin(axis=1)
     coordinates, scale = grid[best], np.ones(len(best))

@@ -90,6 +90,8 @@ class _Rows:
     def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
         model, table = prediction.regression_of(fit._model, "an average"), table_of(table, "table")
         by = [] if by is None else [by] if isinstance(by, str) else list(by)
+        if isinstance(column, list | tuple):
+            raise ValueError(f"column is one name, not {column!r}: give the others as by=")
         for name in (column, *by):
             if name not in table.columns:
                 raise ValueError(f"table lacks the column {name!r}{nearest(name, table.columns)}")
@@ -150,7 +152,7 @@ class _Rows:
         sums = sums.groupby(level=list(range(sums.index.nlevels)), observed=True).sum()
         sums = sums[sums[0] > 0]
         if sums.empty:
-            raise ValueError("table has no row without a missing value")
+            raise _no_mean(settings[0])
         means = sums.to_numpy()[:, 1:] / sums.to_numpy()[:, :1]
         shape = len(sums), len(settings), -1, 1 + self.model.space.size
         return sums.index if self.by else None, means.reshape(shape)
@@ -195,10 +197,21 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
             used = np.isfinite(at_the_estimate[0] + weights) & (codes >= 0)
             total = functools.partial(_total, codes[used], weights[used], used, len(keys))
             columns.append(total(np.ones((1, len(table)))))
+        if not np.isfinite(at_the_estimate[:, used]).all():
+            raise _no_mean(setting)
         moves = zip(np.diag(steps), steps, strict=True)
         slopes = [total(mean_at(theta + h) - mean_at(theta - h)) / (2 * step) for h, step in moves]
         columns.append(np.dstack([total(at_the_estimate), *slopes]).reshape(len(keys), -1))
     return pd.DataFrame(np.hstack(columns), keys)
+
+
+def _no_mean(setting: Setting) -> ValueError:
+    if callable(setting.value):
+        return ValueError("every row of the table has a missing value")
+    return ValueError(
+        f"the fit has no mean where {setting.column!r} is {str(setting.value)!r}: it knows no such "
+        "level or value, or every row of the table has a missing value"
+    )
 
 
 def _total(codes: Array, weights: Array, used: Array, groups: int, values: Array) -> Array:

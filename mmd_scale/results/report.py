@@ -68,6 +68,8 @@ def _headings(fit: Any) -> list[str]:
         others = () if model.name == "multinomial" else model.specification.others.items()
         further = (f"{name} ~{str(each.formula).partition('~')[2]}" for name, each in others)
         headings.append(f"Formula: {'; '.join([model.design.formula, *further])}")
+    if isinstance(fit._named.get("offset"), str):
+        headings.append(f"Offset: {fit._named['offset']}")
     return headings
 
 

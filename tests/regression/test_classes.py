@@ -1,5 +1,6 @@
 """Ordered and unordered classes, and wrong labels, against their likelihoods maximised by SciPy."""
 
+import functools
 import json
 
 import dask.dataframe as dd
@@ -160,3 +161,27 @@ def test_an_ordinal_model_takes_random_effects(rng):
     fit = ms.fit(table, "ordinal", formula="y ~ x + (1 | judge)")
     assert abs(fit.params["coef"][0] - 1) < 3 * fit.stderr["coef"][0]
     assert fit.variance_components().eval("lower < 1 < upper").all()
+
+
+@pytest.mark.parametrize("judges", [8, 12, 30])
+def test_errors_of_an_ordinal_model_with_short_levels_are_the_likelihoods(rng, judges):
+    judge, x = np.repeat(np.arange(judges), 8), np.tile([0.0, 1.0], 4 * judges)
+    tastes = 1.5 * special.ndtri((np.arange(judges) + 0.5) / judges)
+    y = np.digitize(2.5 * x + tastes[judge] + rng.logistic(size=len(x)), [-1, 1.2, 3.5])
+    table = pd.DataFrame({"x": x, "judge": judge, "y": y})
+    fit = ms.fit(table, "ordinal", formula="y ~ x + (1 | judge)")
+    nodes, masses = special.roots_hermitenorm(40)
+
+    def loss(theta):
+        cuts, linear = np.r_[-np.inf, theta[1:4], np.inf], theta[0] * x + theta[4] * nodes[:, None]
+        chances = special.expit(cuts[y + 1] - linear) - special.expit(cuts[y] - linear)
+        return -np.log(masses @ chances.reshape(40, judges, 8).prod(axis=2)).sum()
+
+    best, steps = optimize.minimize(loss, [2.5, -1, 1.2, 3.5, 1.5]).x, 1e-3 * np.eye(5)
+    slope = functools.partial(optimize.approx_fprime, f=loss, epsilon=1e-6)
+    hessian = np.array([slope(best + each) - slope(best - each) for each in steps]) / 2e-3
+    errors = np.diag(np.linalg.inv(hessian))[:4] ** 0.5
+    rows = fit.to_frame().loc[["coef[x]", "cut1", "cut2", "cut3"]]
+    assert np.abs(rows["estimate"] - best[:4]).to_numpy() / errors == pytest.approx(0, abs=0.05)
+    # The fit's errors are a sandwich, which varies by about a tenth on so few rows.
+    assert rows["stderr"].to_numpy() == pytest.approx(errors, rel=0.25)

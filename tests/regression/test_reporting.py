@@ -217,3 +217,26 @@ def test_the_command_line_gives_the_tables_for_a_report(tariff, cli, tmp_path):
     cli("predict", saved, file, "--out", out, "--no-effects")
     expected = ms.open_fit(saved).predict(tariff[["age"]], effects=False)
     assert pd.read_csv(out)["estimate"].to_numpy() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("levels", [["a", "B"], ["B", "a"]])
+def test_a_mean_at_an_unknown_level_is_refused(tariff, levels):
+    fit = ms.fit(tariff, "poisson", formula="claims ~ age + zone + offset(log(years))")
+    assert "Offset: log(years)" in str(fit)
+    with pytest.raises(ValueError, match="no mean where 'zone' is 'B'"):
+        fit.means(tariff, "zone", at=levels)
+    with pytest.raises(ValueError, match="give the others as by="):
+        fit.means(tariff, ["zone", "age"])
+
+
+@pytest.mark.filterwarnings("ignore:the loss is flat in dispersion")
+@pytest.mark.parametrize("seed", range(6))
+def test_nbinom_on_few_large_poisson_counts_has_no_overdispersion(seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({name: np.resize(list("abcd"), 40) for name in "uvw"}).apply(
+        rng.permutation
+    )
+    table["holders"] = np.exp(rng.uniform(4, 8, 40))
+    table["claims"] = rng.poisson(0.15 * table.holders)
+    fit = ms.fit(table, "nbinom", formula="claims ~ u + v + w + offset(log(holders))")
+    assert fit.params["dispersion"] < 0.02
