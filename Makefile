@@ -1,4 +1,5 @@
 # Every target installs what it needs into .venv, from python3 alone.
+SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -61,12 +62,16 @@ figures: install $(VENV)/.with-servers
 	.savefig('docs/figures/error_against_epsilon.png')"
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
-# One of them: make bench ONLY=pairs
+# Each writes its tables into the manual. One of them: make bench ONLY=pairs
 ONLY ?= real_data tails posteriors reports peers pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
 	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves \
 	drift pipeline
 bench: $(VENV)/.with-bench
-	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
+	mkdir -p out
+	set -o pipefail; for name in $(ONLY); do \
+		$(BIN)/python benchmarks/$$name.py | tee out/$$name.md || exit; \
+		$(BIN)/python benchmarks/publish.py < out/$$name.md; \
+	done
 
 # The benchmarks real_data, reports and peers compare with R. This installs it on Debian, as root.
 bench-r:

@@ -114,7 +114,8 @@ def sandwiched(outside: Array, inside: Array) -> Array:
     The plain product squares A's condition, and so rounds away the well-determined directions of
     parameters that trade against each other.
     """
-    sizes = np.sqrt(np.abs(diagonal(inside := np.nan_to_num(inside))))
+    inside = np.nan_to_num(inside)
+    sizes = np.sqrt(np.abs(diagonal(inside)))
     sizes = np.where(sizes > 1e-10 * sizes.max(axis=-1, keepdims=True), sizes, 1.0)
     values, axes = np.linalg.eigh(inside / outer(sizes, sizes))
     root = outside @ (sizes[..., None] * axes)

@@ -61,12 +61,12 @@ def goodness_of_fit(
     (settings,) = settings_from_options(
         "goodness_of_fit", _with_names(options) | {"model": model}, Settings
     )
-    verdict = tested(data, settings, replicates)
+    verdict = fit_verdict(data, settings, replicates)
     warn_of(verdict._notes)
     return verdict
 
 
-def tested(data: Any, settings: Settings, replicates: int) -> Verdict:
+def fit_verdict(data: Any, settings: Settings, replicates: int) -> Verdict:
     """Return the verdict of ``goodness_of_fit``, without its warnings."""
     settings = settings.for_a_test("goodness_of_fit", data)
     if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:

@@ -156,12 +156,12 @@ def check(
 ) -> None:
     """Test a model's goodness of fit, and say where a regression fails."""
     flags = dict(locals())
-    from mmd_scale.api.choices import tested
+    from mmd_scale.api.choices import fit_verdict
 
     settings = settings_of(flags)
     outputs.check([file], {"--plot": plot})
     with sources_of(flags, file) as (source,):
-        verdict = tested(source.data, with_source(source, settings), replicates)
+        verdict = fit_verdict(source.data, with_source(source, settings), replicates)
         warn_of(verdict._notes)
         show(json.dumps(verdict.to_dict()) if as_json else verdict)
         if plot:

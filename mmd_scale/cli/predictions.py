@@ -117,7 +117,8 @@ def _in_order(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Itera
 
     parts = table.to_delayed() if hasattr(table, "dask") else [table]
     waiting, report = collections.deque[Future[Any]](), execution.progress.get()
-    with ThreadPoolExecutor(threads := min(execution.threads(), 8)) as pool:
+    threads = min(execution.threads(), 8)
+    with ThreadPoolExecutor(threads) as pool:
         for k in range(len(parts) + threads):
             waiting.extend(pool.submit(scored, each) for each in parts[k : k + 1])
             if k >= threads:

@@ -61,7 +61,8 @@ def _describe(value: Any) -> Any:
     if is_a(value, "xarray", "DataArray"):
         labels = dict(value.indexes)
         return [list(map(str, value.dims)), _describe(labels), _describe(value.data)]
-    if is_frame(value := as_pandas(value)):
+    value = as_pandas(value)
+    if is_frame(value):
         return _describe_table(value.to_frame() if value.ndim == 1 else value)
     if is_a(value, "pandas", "Index"):
         return SequenceHash.of(hash_values(value))

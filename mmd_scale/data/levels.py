@@ -65,7 +65,8 @@ def sorted_levels(levels: Sequence[Any], by_name: bool = False) -> list[Any]:
 
 def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
     """Return the one order that several lists of a factor's levels agree with."""
-    if len(orders := list(orders)) == 1:
+    orders = list(orders)
+    if len(orders) == 1:
         return list(orders[0])
     sorter = graphlib.TopologicalSorter[Any]({level: () for order in orders for level in order})
     for order in orders:

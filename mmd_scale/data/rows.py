@@ -313,7 +313,7 @@ class Rows:
         arguments = list(zip(self.parts, self.starts, strict=True))
         return execution.map_reduce(label, function, arguments, combine)
 
-    def whole(self) -> Block:
+    def as_one_block(self) -> Block:
         """Rows that are in memory, as one block."""
         return Block.joined([self.cleaner(part) for part in self.parts])
 

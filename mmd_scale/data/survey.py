@@ -40,7 +40,7 @@ class _Seen(NamedTuple):
     left_out: int
     weight: float
     picked: list[Block]
-    whole: list[Block] | None
+    every_block: list[Block] | None
     summary: Any
 
 
@@ -61,8 +61,8 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
     if counted or WEIGHT in rows.cleaner.row_metadata:
         rows = replace(rows, totals=Totals(count, reading.weight))
     picked, places = reading.picked, _places(count, pilot)
-    if reading.whole is not None:
-        block = Block.joined(reading.whole).placed(0)
+    if reading.every_block is not None:
+        block = Block.joined(reading.every_block).placed(0)
         local, copied = Rows.of(block), rows.copied or rows.lazy
         rows = replace(rows, parts=local.parts, lengths=local.lengths, copied=copied)
         picked = _picked(block, places, 0)
@@ -197,13 +197,13 @@ def _look(
 
 
 def _join(by: Summariser | None, group: list[_Seen]) -> _Seen:
-    complete = all(reading.whole is not None for reading in group)
+    complete = all(reading.every_block is not None for reading in group)
     return _Seen(
         [length for reading in group for length in reading.lengths],
         [count for reading in group for count in reading.counts],
         sum(reading.left_out for reading in group),
         sum(reading.weight for reading in group),
         [Block.joined(each) for each in zip(*(reading.picked for reading in group), strict=True)],
-        [x for reading in group for x in reading.whole or ()] if complete else None,
+        [x for reading in group for x in reading.every_block or ()] if complete else None,
         by.merge([reading.summary for reading in group]) if by else None,
     )

@@ -96,7 +96,8 @@ class Design:
 
         A level counts only if it has a row with no missing value, in the ``others`` too.
         """
-        if not is_frame(covariates := as_pandas(covariates)):
+        covariates = as_pandas(covariates)
+        if not is_frame(covariates):
             matrix, names = as_matrix(covariates, "covariates")
             return cls(width=matrix.shape[1], names=names)
         table = with_numbers(_with_text_names(covariates, "covariates"))

@@ -74,7 +74,8 @@ class Grouping:
         """The sets of one level's effects that may be correlated."""
         blocks, start = list[Array](), 0
         for side in self.sides:
-            side_effects = np.arange(start, start := start + len(side.names))
+            side_effects = start + np.arange(len(side.names))
+            start += len(side.names)
             blocks += list(side_effects[:, None]) if side.independent else [side_effects]
         return blocks
 
@@ -106,9 +107,10 @@ class Grouping:
         """Return each row's level, and what its effects multiply, from its ``encoded`` columns."""
         ones, parts, start = np.ones((len(columns), 1)), list[Array](), 1
         for design, _ in self.sides:
-            parts += [ones] * design.intercept + [
-                columns[:, start : (start := start + design.width)]
-            ]
+            if design.intercept:
+                parts.append(ones)
+            parts.append(columns[:, start : start + design.width])
+            start += design.width
         levels = np.nan_to_num(columns[:, 0], nan=NEW).astype(np.intp)
         return levels, np.hstack(parts or [ones]) + 0 * columns[:, :1]
 

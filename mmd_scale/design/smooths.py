@@ -75,7 +75,8 @@ def _learnt(
         raise ValueError(f"bs must be one of {', '.join((*_OPEN, *_CYCLIC))}")
     if len(x) < 3:
         raise ValueError("a smooth needs three different values or more")
-    if cyclic := bool(cyclic or bs in _CYCLIC or period is not None):
+    cyclic = bool(cyclic or bs in _CYCLIC or period is not None)
+    if cyclic:
         period = _period(x) if period is None else period
         if not 0 < period < np.inf:
             raise ValueError("period must be a positive number")

@@ -60,7 +60,8 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
     if not is_frame(table) and isinstance(matrix := as_matrix(table, "covariates")[0], np.ndarray):
         table = pd.DataFrame(matrix)
         table.attrs[POSITIONAL] = True
-    if not is_frame(labels := as_pandas(labels)) and not hasattr(labels, "dask"):
+    labels = as_pandas(labels)
+    if not is_frame(labels) and not hasattr(labels, "dask"):
         labels = pd.DataFrame(labels) if np.ndim(labels) == 2 else as_series(labels).to_frame()
         labels.attrs[POSITIONAL] = True
     lazy = hasattr(table, "dask") or hasattr(labels, "dask")

@@ -152,7 +152,8 @@ class Inputs:
         self, columns: Sequence[Columns], names: Any, nan_policy: str, reads: int = 0, **more: Any
     ) -> Rows:
         """Rows of some columns, with the riders after them."""
-        columns = [*columns, *(row_metadata := self.some(ROW_METADATA))]
+        row_metadata = self.some(ROW_METADATA)
+        columns = [*columns, *row_metadata]
         matrix, again = assembly.side_by_side(columns)
         more["labels"] = tuple(label for each in columns for label in each.labels)
         more["row_metadata"] = tuple(each.name for each in row_metadata)

@@ -130,14 +130,14 @@ class Problem:
 
     def tuned(self, thetas: Array, level: int) -> Problem:
         """Return it with the model's numerics fitted to thetas, of shape ([groups,] thetas, p)."""
-        model_thetas = self.contamination.own(thetas)
+        model_thetas = self.contamination.without_share(thetas)
         model_thetas = (
             model_thetas if self.stacked else model_thetas[np.isfinite(model_thetas).all(axis=-1)]
         )
         return replace(self, model=self.model.tuned(model_thetas, level))
 
     def canonical(self, thetas: Array) -> Array:
-        model_thetas = self.model.canonical(self.contamination.own(thetas))
+        model_thetas = self.model.canonical(self.contamination.without_share(thetas))
         return self.contamination.joined(model_thetas, self.contamination.share(thetas))
 
     def good_for(self, alpha: float) -> Problem:

@@ -111,7 +111,9 @@ class Family:
         """Return responses on the scale of the ``response_link``. A count is moved off its ends."""
         if self.takes_trials:
             return np.log((y + 0.5) / (trials - y + 0.5))
-        return self.response_link.apply(y + 0.5 * (self.discrete and self.response_link == LOG))
+        if self.discrete and self.response_link == LOG:  # a count may be 0
+            return LOG.apply(y + 0.5)
+        return self.response_link.apply(y)
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return the chance of y or less."""

@@ -232,6 +232,7 @@ def _doubt(column: Column, among_others: bool) -> str | None:
 
 def cluster_columns(names: str | Sequence[str]) -> dict[str, str]:
     """Return the one or two columns of clusters, by their options' names."""
-    if len(names := [names] if isinstance(names, str) else names) > len(CLUSTERS):
+    names = [names] if isinstance(names, str) else names
+    if len(names) > len(CLUSTERS):
         raise ValueError(f"clusters takes one factor or two, and not {', '.join(names)}")
     return dict(zip(CLUSTERS, names, strict=False))

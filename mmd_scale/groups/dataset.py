@@ -52,7 +52,8 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
     widths = tabulated(groups, trial_fitter, codes[:: -(-len(codes) // _FOR_A_BANDWIDTH)]).facts[
         :, 2:
     ]
-    if not len(widths := widths[~np.isnan(widths).any(axis=1)]):
+    widths = widths[~np.isnan(widths).any(axis=1)]
+    if not len(widths):
         raise ValueError("bandwidth='shared' found no group that can be fitted: give a number")
     return Fitter.of(groups, replace(settings, bandwidth=np.median(widths, 0)), levels, level)
 

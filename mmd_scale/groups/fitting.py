@@ -56,7 +56,7 @@ def refusal(error: Exception) -> list[str]:
     return [str(error), error.code if isinstance(error, Refusal) else "refused", ""]
 
 
-def posed(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
+def problem_of_one_group(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
     """Return one group's problem. A group with no more numbers than parameters is refused."""
     return _with_enough_rows(build_problem(data, settings, alpha))
 
@@ -173,7 +173,7 @@ class Fitter:
 
     def write_one(self, table: Table, k: int, arguments: Arguments, size: int) -> None:
         try:
-            self._write(table, np.array([k]), posed(*arguments))
+            self._write(table, np.array([k]), problem_of_one_group(*arguments))
         except REFUSALS as error:
             table.estimates[k], table.facts[k, 2:], table.texts[k] = np.nan, np.nan, refusal(error)
             table.facts[k, :2] = size * (table.texts[k, 1] != "empty"), 0

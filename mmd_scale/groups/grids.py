@@ -24,30 +24,31 @@ from mmd_scale.types import Array
 
 @dataclass
 class Cells(Piece):
-    """``own`` arguments have a first axis of cells. ``common`` ones are the same for all."""
+    """``by_cell`` arguments have a first axis of cells. ``common`` ones are the same for all."""
 
-    own: dict[str, Array]
+    by_cell: dict[str, Array]
     common: dict[str, Any]
     names: tuple[str, ...] | None
     codes: Array
 
     @property
     def sizes(self) -> Array:  # type: ignore[override]
-        return np.full(len(self.codes), self.own["data"].shape[1])
+        return np.full(len(self.codes), self.by_cell["data"].shape[1])
 
     def arguments(self, k: int, settings: Settings) -> Arguments:
-        given = self.common | {role: values[k] for role, values in self.own.items()}
-        if "covariates" in self.own:
+        given = self.common | {role: values[k] for role, values in self.by_cell.items()}
+        if "covariates" in self.by_cell:
             given["covariates"] = Labelled(given["covariates"], self.names)
         return given.pop("data"), replace(settings, **given)
 
     def together(self, settings: Settings) -> Arguments:
-        data, covariates = self.own["data"], self.common.get("covariates")
-        if "covariates" in self.own:
-            covariates = Labelled(self.own["covariates"].reshape(data.size, -1), self.names)
+        data, covariates = self.by_cell["data"], self.common.get("covariates")
+        if "covariates" in self.by_cell:
+            covariates = Labelled(self.by_cell["covariates"].reshape(data.size, -1), self.names)
         elif covariates is not None:
             again = np.tile(np.arange(data.shape[1]), len(data))
-            if is_frame(covariates := as_pandas(covariates)):
+            covariates = as_pandas(covariates)
+            if is_frame(covariates):
                 covariates = covariates.iloc[again].reset_index(drop=True)
             else:
                 matrix, names = as_matrix(covariates, "covariates")

@@ -14,7 +14,15 @@ from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
-from mmd_scale.groups.fitting import EMPTY, REFUSALS, TEXTS, Fitter, posed, refusal, texts
+from mmd_scale.groups.fitting import (
+    EMPTY,
+    REFUSALS,
+    TEXTS,
+    Fitter,
+    problem_of_one_group,
+    refusal,
+    texts,
+)
 from mmd_scale.regression import Regression
 from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.store import grid
@@ -76,7 +84,7 @@ class GroupSampler:
 
     def one(self, arguments: Arguments, seed: int) -> Results:
         try:
-            posterior = self.sampling.posterior(*arguments, posed, seed)
+            posterior = self.sampling.posterior(*arguments, problem_of_one_group, seed)
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))

@@ -89,7 +89,8 @@ class TableGroups(Groups):
                 "nan_policy='omit'"
             )
         self.unlabelled = int(counts["size"][missing].sum())
-        if not len(counts := counts[~missing]):
+        counts = counts[~missing]
+        if not len(counts):
             raise ValueError("data is empty: no row has a label")
         names = [name if isinstance(name, str) else None for name in self.roles["by"].values()]
         self.axes = {

@@ -81,7 +81,8 @@ class Limits(NamedTuple):
 
 def redundant(information: Array) -> Array:
     """Return one coordinate for each direction in which the rows say nothing."""
-    sizes = np.sqrt(np.abs(diagonal(information := np.nan_to_num(information))))
+    information = np.nan_to_num(information)
+    sizes = np.sqrt(np.abs(diagonal(information)))
     is_redundant, unit = ~(sizes > 1e-150), np.eye(sizes.shape[1])
     while True:
         remaining = np.where(is_redundant, np.inf, sizes)

@@ -186,7 +186,8 @@ def polish(
         stalled = active & (length < 1e-3)
         converged |= rough | last | (stalled & (errors < _NEGLIGIBLE))
         stepped |= last
-        some = np.flatnonzero(active := active & ~(rough | last | stalled))
+        active = active & ~(rough | last | stalled)
+        some = np.flatnonzero(active)
         if not len(some):
             break
         trial = local.at.theta + local.step * (length / np.maximum(size, 1.0))[:, None]

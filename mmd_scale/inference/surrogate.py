@@ -25,10 +25,10 @@ _MOST_PASSES = 4
 
 @dataclass(frozen=True)
 class Surrogate:
-    """``own`` and ``full`` are the curvatures of ``few`` and of all the rows, at one theta."""
+    """The curvatures are at one theta: ``on_subsample`` of ``few``, and ``full`` of all rows."""
 
     few: Loss
-    own: Curvature
+    on_subsample: Curvature
     full: Curvature
     n: int
 
@@ -44,10 +44,12 @@ class Surrogate:
         return cls(few, measure(few, local.at.theta, local.movable, local).at, local.at, local.n)
 
     def _correction(self, thetas: Array) -> tuple[Array, Array]:
-        gap, tilt = thetas - self.full.theta, self.full.gradient - self.own.gradient
+        gap, tilt = thetas - self.full.theta, self.full.gradient - self.on_subsample.gradient
         gap = gap * (np.abs(gap).max(axis=1, keepdims=True) < _REACH)
-        bend = gap @ (self.full.hessian - self.own.hessian)
-        return self.full.value - self.own.value + ((tilt + bend / 2) * gap).sum(axis=1), tilt + bend
+        bend = gap @ (self.full.hessian - self.on_subsample.hessian)
+        return self.full.value - self.on_subsample.value + ((tilt + bend / 2) * gap).sum(
+            axis=1
+        ), tilt + bend
 
     def value(self, thetas: Array) -> Array:
         return self.few.value(thetas) + self._correction(thetas)[0]
@@ -60,7 +62,9 @@ class Surrogate:
         at, ((more,), (slope,)) = self.few.curvature(theta, steps), self._correction(theta[None])
         rest = (
             a + full - of_the_few
-            for a, full, of_the_few in zip(at[3:], self.full[3:], self.own[3:], strict=True)
+            for a, full, of_the_few in zip(
+                at[3:], self.full[3:], self.on_subsample[3:], strict=True
+            )
         )
         return Curvature(theta, at.value + more, at.gradient + slope, *rest)
 

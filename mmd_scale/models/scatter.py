@@ -111,7 +111,8 @@ def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) ->
         )
         scatter = put_each(scatter, groups, Scatter(mean, back.mT @ covariance @ back, share))
         change = np.abs(covariance - np.eye(d)).max(axis=(1, 2)) + np.abs(shift).max(axis=1)
-        if not len(groups := groups[change > tolerance]):
+        groups = groups[change > tolerance]
+        if not len(groups):
             break
     return scatter
 
@@ -131,7 +132,8 @@ def _inner_half(x: Array) -> Scatter:
     skewed = peaked = z[:, : min(_DIRECTIONS, d + 2)]
     for _ in range(6 + d // 2):
         skewed = _unit((skewed @ z.mT) ** 2 @ z)
-        along = (peaked := _unit(peaked)) @ z.mT
+        peaked = _unit(peaked)
+        along = (peaked) @ z.mT
         peaked = (along * along * along) @ z / n - 3 * peaked
     along = np.hstack([np.hstack([skewed, _unit(peaked)]) @ z.mT, x.mT])
     gaps = np.abs(along - np.median(along, axis=2, keepdims=True))

@@ -32,7 +32,7 @@ class Uncontaminated:
         """Return the model's parameters and any contamination, uniform from ``least`` to 1."""
         return model
 
-    def own(self, thetas: Array) -> Array:
+    def without_share(self, thetas: Array) -> Array:
         """Return the model's part of thetas."""
         return thetas
 
@@ -49,7 +49,7 @@ class Uncontaminated:
 
     def clipped(self, thetas: Array) -> Array:
         """Return thetas with the contamination within its bounds."""
-        return self.joined(self.own(thetas), np.clip(self.share(thetas), 0, 1))
+        return self.joined(self.without_share(thetas), np.clip(self.share(thetas), 0, 1))
 
     def coordinate(self, size: int) -> Array:
         """Return a mask of the coordinate of theta that is the contamination."""
@@ -77,7 +77,7 @@ class Contaminated(Uncontaminated):
         share = Parameter(CONTAMINATION, uniform_on=(least, 1.0))
         return Space([*model.parameters, share], model.fixed)
 
-    def own(self, thetas: Array) -> Array:
+    def without_share(self, thetas: Array) -> Array:
         return thetas[..., :-1]
 
     def joined(self, model_thetas: Array, shares: Array) -> Array:

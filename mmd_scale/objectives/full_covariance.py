@@ -71,7 +71,8 @@ class FullCovarianceCriterion(GaussianCriterion):
             total, first, second = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
             for i in range(0, len(x), _TILE):
                 g, u = self._embed_rows(mean, height, inverse, x[i : i + _TILE])
-                total += (g := g * row_weights[i : i + _TILE]).sum()
+                g = g * row_weights[i : i + _TILE]
+                total += g.sum()
                 if gradient:
                     first, second = first + g @ u, second + (u.T * g) @ u
             a = self._own_terms(theta, cov) if gradient else self._height_and_inverse(cov, 4)[0]

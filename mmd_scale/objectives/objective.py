@@ -81,12 +81,12 @@ class Objective:
         return total / self.rows.total_weight
 
     def _pass(self, thetas: Array, gradient: bool) -> tuple[Array, Array]:
-        return self.loss(thetas, self.terms(self.contamination.own(thetas), gradient))
+        return self.loss(thetas, self.terms(self.contamination.without_share(thetas), gradient))
 
     def row_terms(self, theta: Array, x: Array, gradient: bool) -> Array:
         """Return the criterion's terms of standardised rows, for one theta or one of each group."""
         rows = self.criterion.rows if theta.ndim == 1 else self.criterion.rows_by_group
-        return rows(self.contamination.own(theta), x, gradient)
+        return rows(self.contamination.without_share(theta), x, gradient)
 
     def by_row(self, theta: Array, x: Array) -> Array:
         """Return the loss of each of some standardised rows."""
@@ -98,7 +98,7 @@ class Objective:
 
     def metric(self, thetas: Array) -> Array | None:
         """Return the Hessians under the model itself, which need no pass, if it has them."""
-        gram = self.criterion.gram(self.contamination.own(thetas))
+        gram = self.criterion.gram(self.contamination.without_share(thetas))
         return None if gram is None else self.contamination.metric(thetas, gram)
 
     def on(self, block: Block) -> Objective:
@@ -149,7 +149,11 @@ def _curvature(
     criterion: Criterion, contamination: Uncontaminated, thetas: Array, stencil: Array, block: Block
 ) -> list[Array]:
     """Return a block's sums of the terms, of the scores' products, and of what gives H."""
-    model_thetas, nothing, (count, p) = contamination.own(thetas), np.empty(0), thetas.shape
+    model_thetas, nothing, (count, p) = (
+        contamination.without_share(thetas),
+        np.empty(0),
+        thetas.shape,
+    )
     terms, moments = np.zeros((2, count, 1 + model_thetas.shape[1])), np.zeros((count, p, p))
     if not block.x.size:
         return [terms, moments, nothing, nothing]
@@ -162,7 +166,12 @@ def _curvature(
         scores = contamination.loss(thetas[:, None], each)[..., 1:]
         terms += (weights[..., cut] @ each)[:, :, 0]
         moments += (scores.mT * weights[..., cut]) @ scores
-    return [terms, moments, nothing, _sums(criterion, contamination.own(stencil), True, block)]
+    return [
+        terms,
+        moments,
+        nothing,
+        _sums(criterion, contamination.without_share(stencil), True, block),
+    ]
 
 
 def _add_each(group: list[list[Array]]) -> list[Array]:

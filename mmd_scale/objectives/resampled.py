@@ -52,7 +52,7 @@ class Resampled:
 
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
             terms = objective.criterion.sums(
-                objective.contamination.own(thetas), x, weights[index], True
+                objective.contamination.without_share(thetas), x, weights[index], True
             )
             return objective.loss(thetas, terms)
 
@@ -60,7 +60,7 @@ class Resampled:
 
     def _points_and_weights(self, draws: Array) -> tuple[Array, Array]:
         """Return all the points, and each draw's normalised weights, of shape (draw, point)."""
-        all_rows = self.objective.rows.whole()
+        all_rows = self.objective.rows.as_one_block()
         x = all_rows.x
         if self.noisy is None:
             weights = _row_weights(self.variance, self.seed, draws, all_rows)
@@ -79,7 +79,7 @@ class Resampled:
         sums = functools.partial(
             _block_sums,
             objective.criterion,
-            objective.contamination.own(thetas),
+            objective.contamination.without_share(thetas),
             self.variance,
             self.seed,
             draws,

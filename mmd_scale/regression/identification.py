@@ -85,8 +85,9 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[f
         more = _with_witnesses(rows, test)
         if more is None:
             involved = [name for name, v in zip(names, solution.x, strict=True) if abs(v) > 1e-3]
+            verb = "predicts" if len(involved) == 1 else "predict"
             raise Separated(
-                f"separation: {', '.join(involved)} predict{'s' * (len(involved) == 1)} some "
+                f"separation: {', '.join(involved)} {verb} some "
                 "responses perfectly, so a coefficient is infinite. "
                 "Leave out or merge such covariates"
             )

@@ -173,7 +173,8 @@ class Regression(Model):
             if specification.family.name == "multinomial":  # whose first class is like any other
                 prefix = f"{part.name}_"
             names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
-            columns = slice(start, start := start + (design.width if design else 0))
+            columns = slice(start, start + (design.width if design else 0))
+            start = columns.stop
             predictors.append(Predictor(link, *names, design, columns))
         return predictors
 

@@ -95,7 +95,8 @@ def _checked(rows: Rows, model: Regression) -> Rows:
             "tiny",
             groups=True,
         )
-    sample = (rows := with_variation(rows)).samples
+    rows = with_variation(rows)
+    sample = rows.samples
     flat = (sample == sample[:, :1]).all(axis=1)
     if flat[:, 0].any():
         value = sample[flat[:, 0].argmax(), 0, 0]

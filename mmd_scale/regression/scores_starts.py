@@ -55,7 +55,7 @@ def started(
 
     constants = matched_constants(model, lines, sample, plain_fit)
     origins = constants[:, 0].copy()
-    origins[:, 0] = lines.shift + origins[:, 0] * (not model.family.central)
+    origins[:, 0] = lines.shift if model.family.central else lines.shift + origins[:, 0]
     steps, first = np.ones(origins.shape), model.predictors[0]
     if first.link == IDENTITY and model.family.central:
         steps[:, 0] = sigma

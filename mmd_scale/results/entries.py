@@ -224,13 +224,15 @@ class Entries:
 
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
         """Return the ``COLUMNS`` of some functions of the model's theta."""
-        theta, reach = self.contamination.own(self.theta), critical(level, self.freedom)
+        theta, reach = self.contamination.without_share(self.theta), critical(level, self.freedom)
         return derived(function, theta, self.covariance, reach, stepped)
 
     def quantiles(self, probabilities: Array, stderr: Array, level: float) -> Array:
         """Return the ``COLUMNS`` of the law's quantiles, which an infinite error leaves open."""
         function = functools.partial(self.model.quantile, levels=probabilities)
-        function(self.contamination.own(self.theta))  # which refuses a model that has none
+        function(
+            self.contamination.without_share(self.theta)
+        )  # which refuses a model that has none
         table = self.derived(function, level, self.model.stepped)
         table[~np.isfinite(stderr).all(axis=-1), ..., 1:] = np.inf, -np.inf, np.inf
         return table

@@ -103,7 +103,7 @@ class Fit:
 
     @property
     def _theta(self) -> Array:
-        return self._entries.contamination.own(self._entries.theta)
+        return self._entries.contamination.without_share(self._entries.theta)
 
     def _intervals(self, level: float) -> dict[str, Array]:
         """By name, with the two ends on a first axis."""
@@ -453,7 +453,8 @@ def fit_problem(problem: Problem) -> Fit:
 
 
 def as_fit(estimate: Estimate) -> Fit:
-    notes = diagnostics.notes(estimate := bounded(estimate))
+    estimate = bounded(estimate)
+    notes = diagnostics.notes(estimate)
     problem, space = estimate.problem, estimate.problem.reported_space
     entries = Entries.of(estimate)
     errors = entries.standard_errors(
@@ -471,7 +472,9 @@ def as_fit(estimate: Estimate) -> Fit:
         metric=problem.model.metric,
         rung=problem.model.rung,
         r_squared=r_squared(
-            problem.model, problem.contamination.own(estimate.theta), problem.rows.subsample
+            problem.model,
+            problem.contamination.without_share(estimate.theta),
+            problem.rows.subsample,
         ),
         contamination=left_out.share_apart(estimate),
         events=left_out.events(estimate),

@@ -205,7 +205,8 @@ def _of_values(entries: Entries, given: Any) -> Callable[[Array], float]:
                 f"in a contrast, {name!r} is both a parameter and a covariate. For the covariate, "
                 f"write coef[{name}]"
             )
-        used[variable := f"_{places[name]}"] = places[name]
+        variable = f"_{places[name]}"
+        used[variable] = places[name]
         return variable
 
     names = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))

@@ -42,7 +42,9 @@ def share_apart(estimate: Estimate) -> float:
     if on_the_top_rung(problem.model) or contamination.reported:
         return round(share, 12)
     with np.errstate(all="ignore"):
-        rows = apart(problem.model, contamination.own(estimate.theta), problem.rows.subsample)
+        rows = apart(
+            problem.model, contamination.without_share(estimate.theta), problem.rows.subsample
+        )
     counted = float(rows.mean())
     return counted if abs(counted - share) < problem.data.count**-0.5 else share
 

@@ -184,7 +184,7 @@ def _further_out(rows: Rows, drawn: list[tuple[Any, Array]]) -> None:
             f"\n{count:,.0f} rows ({count / rows.count:.1%}) lie further out, to "
             f"{' and '.join(reached)}"
         )
-        axes.set_xlabel((axes.get_xlabel() + words * bool(count)).strip(), parse_math=False)
+        axes.set_xlabel((axes.get_xlabel() + (words if count else "")).strip(), parse_math=False)
 
 
 def _beyond(ends: Array, block: Block) -> Array:

@@ -85,7 +85,7 @@ def groups(
     model, x = problem.model, problem.data.reduce(_rows_of, "rows", np.concatenate)
     rng, by_row = np.random.default_rng([drawn.posterior.seed, 0x99]), {}
     if extras.predictive or extras.log_likelihood:
-        model_thetas = problem.contamination.own(thetas.reshape(-1, thetas.shape[2]))
+        model_thetas = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))
         parts = list(_by_draws(model, model_thetas, x, rng, drawn.effects, extras))
         for group in parts[0]:
             values = np.concatenate([each[group] for each in parts])

@@ -56,7 +56,9 @@ def _rows(fit: Any) -> list[tuple[str, ...]]:
 def _headings(fit: Any) -> list[str]:
     model, widths = fit._model, np.ravel(fit.bandwidth)
     width = ", ".join(f"{g:.6g}" for g in widths[:_MOST_WIDTHS])
-    kernel = f"{fit.kernel} kernel, bandwidth {width}{', ...' * (len(widths) > _MOST_WIDTHS)}"
+    if len(widths) > _MOST_WIDTHS:
+        width += ", ..."
+    kernel = f"{fit.kernel} kernel, bandwidth {width}"
     if on_the_top_rung(model):
         kernel = "the likelihood of the rows that are attached to the bulk"
     elif fit.metric != "response":
@@ -103,6 +105,6 @@ def _remarks(fit: Any) -> list[str]:
     if fit.summary_bound is not None:
         remarks.append(f"From a summary within {fit.summary_bound:.1e} of the data in MMD.")
     elif fit.n >= 10**5:
-        passes = f"{fit.passes} pass{'es' * (fit.passes != 1)}"
+        passes = "1 pass" if fit.passes == 1 else f"{fit.passes} passes"
         remarks.append(f"From every row, in {passes}: {fit.exact_because}.")
     return remarks

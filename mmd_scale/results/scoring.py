@@ -127,9 +127,8 @@ class Scorer:
         if isinstance(predicted, np.ndarray):
             columns = {"estimate": predicted}
         else:  # an interval, or each class's chance
-            columns = {
-                f"{'p_' * (not self.interval)}{k}": v.to_numpy() for k, v in predicted.items()
-            }
+            prefix = "" if self.interval else "p_"
+            columns = {f"{prefix}{k}": v.to_numpy() for k, v in predicted.items()}
         for each in self.quantiles:
             at_the_quantile = self.fit.predict(table, quantiles=[each], **options)
             for name, values in at_the_quantile.items():

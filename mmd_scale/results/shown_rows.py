@@ -68,7 +68,8 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
     weight *= np.where(is_far, len(far) / max(len(furthest), 1), len(near) / max(len(some), 1))
     rows = rows[:, :width] if width == model.d else model.design.packing.dense(rows[:, :width])  # type: ignore[union-attr]
     with np.errstate(all="ignore"):
-        low, high = by_row.score_intervals(model, theta, rows := model.units.standardise(rows))
+        rows = model.units.standardise(rows)
+        low, high = by_row.score_intervals(model, theta, rows)
         # A count or a censored row is spread evenly over its own interval.
         spread = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
     scores = np.where(np.isfinite(spread), np.clip(spread, low, high), np.clip(0, low, high))

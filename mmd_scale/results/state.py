@@ -121,6 +121,6 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
         model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
     reported = "contamination" in facts["params"] and not model.binary
     share = contamination(reported or None, by_default=len(theta) > model.space.size)
-    model = model.bound(units).restored(model_state, share.own(theta))
+    model = model.bound(units).restored(model_state, share.without_share(theta))
     columns, freedom = facts["columns"] and tuple(facts["columns"]), facts["degrees_of_freedom"]
     return Entries(model, share, theta, covariance, inverse, freedom or np.inf, columns)

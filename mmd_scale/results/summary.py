@@ -35,7 +35,8 @@ class Summary(Summarised):
             summaries.write(self, held.store, overwrite)
 
     def __repr__(self) -> str:
-        names = ", ".join(self.columns) if self.columns else f"{self.d} column{'s' * (self.d > 1)}"
+        count = "1 column" if self.d == 1 else f"{self.d} columns"
+        names = ", ".join(self.columns) if self.columns else count
         points = self.cells.size if self.cells else self.n
         return (
             f"Summary of {self.n:,} rows of {names}, in {points:,} points "

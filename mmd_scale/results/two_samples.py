@@ -78,7 +78,8 @@ def _about_one_origin(samples: list[Any]) -> list[Any]:
     if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
         return samples
     head = arrays[0].dropna().head(1024) if is_frame(arrays[0]) else arrays[0][:1024]
-    if not len(head := np.sort(np.asarray(head.tolist() if is_frame(head) else head), axis=0)):
+    head = np.sort(np.asarray(head.tolist() if is_frame(head) else head), axis=0)
+    if not len(head):
         return samples
     origin = head[len(head) // 2]
     if np.abs(origin.astype(float)).max() < 2**52:

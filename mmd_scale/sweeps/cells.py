@@ -89,7 +89,7 @@ class _Cell:
         self.out, self.doubts = _blank(plan), list[str]()
 
     @functools.cached_property
-    def found(self) -> Estimate:
+    def fitted(self) -> Estimate:
         return estimate(replace(self.problem, all_minima=True))
 
     def _stat(self, name: str, value: Any, place: Any = ...) -> None:
@@ -122,7 +122,7 @@ class _Cell:
         if not self.config.formula:
             self._distances(points, clouds)
         elif "found" in vars(self):
-            self._stat("bandwidth", self.found.problem.model.bandwidth[0])
+            self._stat("bandwidth", self.fitted.problem.model.bandwidth[0])
         self._stat("warnings", "\n".join(self.doubts))
         self._stat("seconds", time.perf_counter() - self.began)
         return out
@@ -149,7 +149,7 @@ class _Cell:
         model, rows = self.problem.model, self.problem.data
         if name in ("mmd", "mmd_serial"):
             serial = replace(self.problem, variance=Variance.of(rows, True), check_order=False)
-            fit = as_fit(self.found if name == "mmd" else estimate(serial))
+            fit = as_fit(self.fitted if name == "mmd" else estimate(serial))
             self._record(name, fit._notes)
             more = variances_of(fit)
             values = {**fit.params, **{key: component[0] for key, component in more.items()}}
@@ -166,14 +166,14 @@ class _Cell:
         return rule(rows), {}
 
     def _own_theta(self) -> Array:
-        return self.found.problem.contamination.own(self.found.theta)
+        return self.fitted.problem.contamination.without_share(self.fitted.theta)
 
     def _draws(self, name: str) -> Values:
         config = self.config
         if name == "bayes":
             shape, prior = (config.chains, config.draws), config.laws.get("loc")
             return likelihood.bayes(self.problem.model, self.problem.data, prior, shape, self.seed)
-        posterior = config.sampling(name).prepare(self.found, self.seed)
+        posterior = config.sampling(name).prepare(self.fitted, self.seed)
         drawn = Draws.of(posterior, config.chains, config.draws)
         self._record(name, drawn.notes)
         if posterior.target:

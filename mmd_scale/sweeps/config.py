@@ -236,7 +236,8 @@ class Sweep(Job):
         misplaced += [
             f"outliers.{k}" for k in ("where", "columns") if getattr(self.outliers, k, None)
         ]
-        if misplaced := misplaced + (["metric = 'scores'"] if self.metric == "scores" else []):
+        misplaced = misplaced + (["metric = 'scores'"] if self.metric == "scores" else [])
+        if misplaced:
             raise ValueError(f"in a sweep {misplaced[0]} needs a formula, which may be 'y ~ 1'")
         if (self.truth is None) == (self.data is None):
             raise ValueError("give either truth, or a data table whose fit is the truth")

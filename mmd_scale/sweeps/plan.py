@@ -165,7 +165,8 @@ def _plan_from_truth(config: Sweep) -> Plan:
     """Return the plan of a sweep that simulates its rows from the configured truth."""
     truth = config.truth or {}
     d, fixed = (FAMILIES.get(config.model, Entry()).model or Model).shaped_like(truth, config.held)
-    model = resolve(config.model, fixed, d := config.dimension or d)
+    d = config.dimension or d
+    model = resolve(config.model, fixed, d)
     check_model(model)
     absent = [p.name for p, _ in model.space.free if p.name not in truth]
     if absent:

@@ -38,7 +38,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
         return
     estimate, gaps = estimate if wanted.all() else estimate.take(groups), np.zeros(len(groups))
     if not model.coefficients:
-        model_theta, problem = problem.contamination.own(estimate.theta), estimate.problem
+        model_theta, problem = problem.contamination.without_share(estimate.theta), estimate.problem
         law = problem.model.quadrature_points(model_theta, problem.sample[:, :1])
         if law is None:
             return
@@ -121,7 +121,7 @@ def shift(scores: Array, count: Any) -> tuple[Array, Array]:
 def overdispersion(estimate: Estimate) -> NotesByGroup:
     """Compare the counts within six deviations of their means with counts from the fitted law."""
     model, sample = estimate.problem.model, estimate.problem.sample
-    model_theta = estimate.problem.contamination.own(estimate.theta)
+    model_theta = estimate.problem.contamination.without_share(estimate.theta)
     if model.count_moments(model_theta, sample) is None:
         return
     if model.slopes or (law := model.quadrature_points(model_theta, sample)) is None:

@@ -72,7 +72,7 @@ def too_few(estimate: Estimate) -> NotesByGroup:
     if any(each.code == "few-rows" for each in estimate.problem.notes):
         return
     if count < least_rows(model):
-        what = f"{model.space.size} parameter{'s' * (model.space.size > 1)}"
+        what = "1 parameter" if model.space.size == 1 else f"{model.space.size} parameters"
         few = note("few-rows", count=count, what=what, more="")
         yield from ((k, few) for k in range(len(estimate.theta)))
     else:

@@ -101,7 +101,7 @@ def _disowned(estimate: Estimate, remote: Array) -> bool:
         return False
     criterion, rows = problem.objective().criterion, problem.rows.subsample[remote]
     terms = (
-        criterion.rows(problem.contamination.own(each), rows, False)
+        criterion.rows(problem.contamination.without_share(each), rows, False)
         for each in (estimate.theta, theta)
     )
     before, after = (np.mean(g / a) for a, g in terms)
@@ -112,7 +112,7 @@ def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
     """The nearby minimiser on some rows of the subsample. None if they do not determine one."""
     problem, rows = estimate.problem, estimate.problem.rows.subsample[kept]
     objective, share = problem.objective().on(Block(rows[None])), problem.contamination
-    model_theta = share.own(estimate.theta)
+    model_theta = share.without_share(estimate.theta)
     terms = objective.criterion.sums(model_theta[None], rows, None, False)[..., 0]
     start = share.joined(model_theta, share.best_share(*terms)[0])
     theta, local, _ = polish(objective, start, estimate.local.movable)

@@ -115,7 +115,8 @@ def _moves(estimate: Estimate, value: Array) -> Array:
     """Return whether each group's rows of one value lie within the law's reach, and move it."""
     problem, objective = estimate.problem, estimate.problem.objective()
     equal = problem.data.samples[..., 0] == value[:, None]
-    if not (equal := equal & _unaccounted(problem)).any():
+    equal = equal & _unaccounted(problem)
+    if not equal.any():
         return equal.any(axis=1)  # their weights are too small
     places, real = first_places(equal, _EQUAL_ROWS)
     terms = objective.row_terms(estimate.theta, pick(problem.sample, places), True)
@@ -132,7 +133,7 @@ def _rounding_matters(estimate: Estimate, step: float, commonest: float) -> bool
     """Round draws from one group's fitted law as its rows are, and see how their scores change."""
     problem, units = estimate.problem, estimate.problem.model.units
     sample = np.resize(problem.rows.subsample, (_DRAWS, problem.rows.d))
-    model_theta = problem.contamination.own(estimate.theta)
+    model_theta = problem.contamination.without_share(estimate.theta)
     drawn = problem.model.simulated(model_theta, sample, np.random.default_rng(0))
     step, origin = step / units.bandwidth[0], (commonest - units.centre[0]) / units.bandwidth[0]
     rounded = drawn.copy()

@@ -89,7 +89,8 @@ def select_bandwidth(model: M, rows: Rows) -> M:
         rungs[groups] = advise(
             thetas[0], problem.sample, Ladder(before, ladder.top[groups], tail[groups])
         )
-        if not len(groups := groups[np.abs(rungs[groups] - before) > _BELIEVED]):
+        groups = groups[np.abs(rungs[groups] - before) > _BELIEVED]
+        if not len(groups):
             break
     return _on_rung(model, rungs, hints)
 
@@ -118,7 +119,7 @@ def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
     problem, minima = search(problem.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
     thetas = np.full((_HINTS, len(minima.values), model.space.size), np.nan)
     groups, places = np.nonzero(np.isfinite(minima.values[:, :_HINTS]))
-    thetas[places, groups] = share.own(minima.thetas[groups, places])
+    thetas[places, groups] = share.without_share(minima.thetas[groups, places])
     return problem, thetas
 
 

@@ -176,8 +176,9 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
     model = bound(model, ruled, settings, known_bandwidth(model, settings, kept.columns))
     aim = aimed_bound(kept.n, kept.d, alpha) / 8
     cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
-    notes = [note("dependent-summary", factor=kept.order_effect**0.5)]
-    notes *= settings.serial is None and kept.order_effect > CLEAR_EFFECT
+    notes = []
+    if settings.serial is None and kept.order_effect > CLEAR_EFFECT:
+        notes.append(note("dependent-summary", factor=kept.order_effect**0.5))
     rule = SummaryRule(True, None, rows_gone=True)
     problem = assemble(
         model, kept.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
@@ -219,9 +220,11 @@ def longest_stacked(model: Model, settings: Settings) -> int:
     if not model.stackable or settings.serial or any(each is not None for each in by_row):
         return 0
     rule = SummaryRule.of(settings.summary, kernel_named(settings.kernel), 1)
+    if settings.summary:
+        return 0
     if settings.law_by_row or rule.obstacle:
-        return SUBSAMPLE * (not settings.summary)
-    return (rule.pays_from[0] - 1) * (not settings.summary)
+        return SUBSAMPLE
+    return rule.pays_from[0] - 1
 
 
 def build_stacked(

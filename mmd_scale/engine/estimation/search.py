@@ -186,7 +186,7 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
     model, share = problem.model, problem.contamination
     for _ in range(_REARRANGEMENTS):
         best = minima.thetas[0, 0]
-        more = model.rearranged(share.own(best), problem.sample[0])
+        more = model.rearranged(share.without_share(best), problem.sample[0])
         if not len(more):
             break
         thetas, losses, _ = _scored(problem, more[None])
@@ -206,7 +206,8 @@ def _inclusive(problem: Problem, minima: Minima) -> Minima:
     best, sample = minima.values[:, :1], problem.sample
     tied = minima.values - best <= _NOISE * np.abs(best) / sample.shape[1]
     left_out, objective = np.full(tied.shape, np.inf), problem.objective()
-    for k, place in np.argwhere(tied := tied & (tied.sum(axis=1, keepdims=True) > 1)):
+    tied = tied & (tied.sum(axis=1, keepdims=True) > 1)
+    for k, place in np.argwhere(tied):
         a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], False)[..., 0]
         left_out[k, place] = (g < _LEFT_OUT * a).sum()
     worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + 3)

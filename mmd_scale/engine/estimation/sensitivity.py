@@ -44,7 +44,7 @@ def shifts(
 
     def refitted(each: Array) -> Array:
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
-            model_thetas = objective.contamination.own(thetas)
+            model_thetas = objective.contamination.without_share(thetas)
             return objective.loss(
                 thetas, objective.criterion.sums(model_thetas, x, each[index], True)
             )

@@ -69,7 +69,7 @@ def _for_independent_rows(
         return plain.covariance, SmallSampleCorrection(np.inf * ones, 0 * ones, ones)
     share = contamination.share(contamination.clipped(theta))
     free = plain.movable & ~contamination.coordinate(theta.shape[1])
-    rows = bulk = worth * (1 - share) * model.least_share(contamination.own(theta))
+    rows = bulk = worth * (1 - share) * model.least_share(contamination.without_share(theta))
     parameters, one_column = free.sum() / model.responses, model.responses == 1
     local, law = _with_the_scales_bias(problem, plain), None
     if one_column or (bulk < _MANY).any():
@@ -104,7 +104,7 @@ def _steadiness(influence: Array, weights: Array) -> Array:
 
 def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:
     """Return the loss on stand-ins for rows from the fitted law, with a share of them far away."""
-    model_theta = problem.contamination.own(theta)
+    model_theta = problem.contamination.without_share(theta)
     law = problem.model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
     if law is None:
         return None

@@ -199,7 +199,7 @@ def _of_the_model(
     """Where the model itself says how its rows depend on each other."""
     theta, (a, b), share = local.at.theta, local.at.terms, problem.contamination
     mass, kept = 1 - float(share.share(theta)), float(np.clip(b / max(a, 1e-300), 0.05, 1))
-    covariances = objective.criterion.own_spread(share.own(theta), mass, kept)
+    covariances = objective.criterion.own_spread(share.without_share(theta), mass, kept)
     if covariances is None:
         return None
     dependent, plain = (each[: len(theta), : len(theta)] for each in covariances)

@@ -82,7 +82,8 @@ class _Tally:
     def __call__(self, dealer: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
         count, (*_, first, last) = dealer.count + 1, self.ends
         totals = np.zeros((count, last + 2 * len(self.owners)))
-        for cut in range(0, len(part), size := _TILE * _SCORES // max(len(self.owners), _SCORES)):
+        size = _TILE * _SCORES // max(len(self.owners), _SCORES)
+        for cut in range(0, len(part), size):
             tile = part.iloc[cut : cut + size]
             folds, scores = dealer.folds(start + cut, len(tile)).astype(np.intp), []
             for k, (name, cells) in enumerate(self.cells.items()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -86,7 +87,8 @@ class CrossValidation:
         rule = SummaryRule.of(settings.summary, kernel, rows.d)
 
         def splitter(inner: Any) -> Splitter:
-            return Splitter(settings.seed, -(-rows.count // PARTS) * bool(settings.serial), inner)
+            run_length = math.ceil(rows.count / PARTS) if settings.serial else 0
+            return Splitter(settings.seed, run_length, inner)
 
         early = rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1
         first = splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
@@ -192,7 +194,7 @@ def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) 
 def _without_background(estimate: Estimate) -> Estimate:
     """Where outliers are allowed for, a model gains nothing by describing them."""
     share, model = estimate.problem.contamination, estimate.problem.model
-    theta = model.without_background(share.own(estimate.theta))
+    theta = model.without_background(share.without_share(estimate.theta))
     return (
         replace(estimate, theta=share.joined(theta, share.share(estimate.theta)))
         if share.estimated

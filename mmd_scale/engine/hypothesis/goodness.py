@@ -74,7 +74,7 @@ def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
     estimate = bounded(estimate)
     problem, rng = estimate.problem, np.random.default_rng([seed, 0x60F])
     model, n = problem.model, problem.data.count
-    theta = problem.contamination.own(estimate.theta)
+    theta = problem.contamination.without_share(estimate.theta)
     mass = 1 - float(problem.contamination.share(estimate.theta))
     drawn = model.simulated(theta, np.empty((4096, 0)), rng)
     marks = Landmarks.among(model.units.kernel, drawn, rng)

@@ -8,6 +8,7 @@ powerful. A row that is far from them all has a loss of 0 under each, and so fav
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -67,7 +68,8 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     candidates, rows, notes = _declared(data, entries)
     if rows.count < _LEAST_ROWS:
         raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
-    splitter = Splitter(shared.seed, -(-rows.count // PARTS) * bool(shared.serial))
+    run_length = math.ceil(rows.count / PARTS) if shared.serial else 0
+    splitter = Splitter(shared.seed, run_length)
     folded, fits = _with_folds(rows, splitter), {}
     for label, each in candidates.items():
         try:
@@ -122,7 +124,8 @@ def _declared(
         assert isinstance(model, ScoresRegression)
         mine = inputs.columns(model, None)
         columns += mine
-        place = slice(start, start := start + sum(each.width for each in mine))
+        place = slice(start, start + sum(each.width for each in mine))
+        start = place.stop
         settings = replace(settings, serial=False, clusters=None)
         candidates[label] = Candidate(model, settings, rows.cleaner, rows.columns, place)
     if inputs is None:

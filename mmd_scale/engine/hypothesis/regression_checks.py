@@ -67,7 +67,7 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
             columns = np.array([c for c in columns if c in straight]) if curve else columns
             plain = curve or len(columns) == 1
             if plain or not each.coef:  # a function's levels go in their order
-                weights = 1.0 + np.arange(len(columns)) * (not plain)
+                weights = np.ones(len(columns)) if plain else 1.0 + np.arange(len(columns))
             else:
                 weights = values[each.coef][0, columns]
             distinct, counts = np.unique(_number(rows, k, columns, weights), return_counts=True)
@@ -152,7 +152,7 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     import pandas as pd
 
     problem, rng = estimate.problem, np.random.default_rng([seed, 0x60F])
-    model, theta = problem.model, problem.contamination.own(estimate.theta)
+    model, theta = problem.model, problem.contamination.without_share(estimate.theta)
     assert isinstance(model, ScoresRegression)
     # With a draw of the effects in place of their estimates, the scores are as if none was fitted.
     model = model.changed(
@@ -176,7 +176,8 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     )
     tests, null, start = {}, [], 0
     for name, _, _, count in checks.layout:
-        places = slice(start, start := start + count)
+        places = slice(start, start + count)
+        start = places.stop
         axes = _tested(covariance[places, places], spread.covariance[places, places])[
             : max(int(units) - 2, 1)
         ]

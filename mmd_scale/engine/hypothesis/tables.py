@@ -70,16 +70,15 @@ class Table:
         totals, complete, gaps = zip(
             *_each("count", count, [(part,) for part in parts]), strict=True
         )
-        if nan_policy == "raise" and (
-            first := next((part_gaps for part_gaps in gaps if part_gaps), None)
-        ):
+        first = next((part_gaps for part_gaps in gaps if part_gaps), None)
+        if nan_policy == "raise" and (first):
             raise ValueError(
                 f"column {first[0]!r} of {name} has missing values. Give nan_policy='keep' to test "
                 "them as values, or nan_policy='omit' to leave their rows out"
             )
         if not sum(complete):
             advice = " without a missing value. Give nan_policy='keep' (--nan-policy keep)"
-            raise ValueError(f"the sample {name} has no rows{advice * bool(sum(totals))}")
+            raise ValueError(f"the sample {name} has no rows{advice if sum(totals) else ''}")
         return cls(parts, list(complete), sum(totals) - sum(complete), sum(totals) > sum(complete))
 
     @property

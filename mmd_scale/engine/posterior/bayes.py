@@ -105,7 +105,10 @@ def _itself(block: Block) -> Block:
 
 def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     """Return the rows that stand apart from the fit, and those that their response may clear."""
-    model, theta = estimate.problem.model, estimate.problem.contamination.own(estimate.theta)
+    model, theta = (
+        estimate.problem.model,
+        estimate.problem.contamination.without_share(estimate.theta),
+    )
     everywhere = np.ones(len(block.x), bool)
     if on_the_top_rung(model) and not estimate.by_prior:
         assert isinstance(model, ScoresRegression) and model.attachment
@@ -142,17 +145,17 @@ def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:
 class _Bayes:
     """The posterior of one set of good rows. Its thetas have no contamination."""
 
-    found: Estimate
+    fitted: Estimate
     likelihood: RowLikelihood
     laws: Mapping[str, Any]
 
     @cached_property
     def _estimate(self) -> Array:
-        return self.found.problem.contamination.own(self.found.theta)
+        return self.fitted.problem.contamination.without_share(self.fitted.theta)
 
     def _prior(self, laws: Mapping[str, Any]) -> Prior:
-        space = self.found.problem.model.space
-        return Prior(space, laws, self._estimate, list(self.found.labels))
+        space = self.fitted.problem.model.space
+        return Prior(space, laws, self._estimate, list(self.fitted.labels))
 
     @cached_property
     def _quadratic(self) -> Quadratic:
@@ -171,7 +174,7 @@ class _Bayes:
         quick = Target.around(Shifted(self._quadratic, shift), prior, calibration, centre, hessian)
         on_the_rows = replace(quick, loss=Shifted(self.likelihood, shift))
         mean, covariance = quick.z(centre[None], 0.3)[0], quick.covariance_for(hessian)
-        if self.found.converged and not self.found.by_prior:
+        if self.fitted.converged and not self.fitted.by_prior:
             newton = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
             normal = quick.normal_near(self._estimate - newton + shift, hessian)
             if _agree(quick, on_the_rows, normal):
@@ -188,7 +191,7 @@ class _Bayes:
     @cached_property
     def _own_law(self) -> Normal:
         """The likelihood's own centre and covariance in theta. On the top rung that is the fit."""
-        if on_the_top_rung(self.found.problem.model):
+        if on_the_top_rung(self.fitted.problem.model):
             information = self.likelihood.n * self._quadratic.at.hessian
             return self._estimate, inverse_of_positive(information)
         target, (mean, covariance) = self._plain
@@ -197,26 +200,28 @@ class _Bayes:
     @cached_property
     def _used(self) -> Array:
         """The coordinates for which the fit has errors."""
-        undetermined = self.found.problem.contamination.own(self.found.local.undetermined)
-        return ~(undetermined | self.found.by_prior)
+        undetermined = self.fitted.problem.contamination.without_share(
+            self.fitted.local.undetermined
+        )
+        return ~(undetermined | self.fitted.by_prior)
 
     @cached_property
     def _fit_covariance(self) -> Array:
         size = len(self._estimate)
-        return self.found.calibrated_covariance[:size, :size]
+        return self.fitted.calibrated_covariance[:size, :size]
 
     @cached_property
     def share(self) -> float:
         """How far the posterior is moved to the fit's centre and sandwich, from 0 to 1."""
-        model, used = self.found.problem.model, self._used
+        model, used = self.fitted.problem.model, self._used
         if not used.any():
             return 0.0
         asked_for_a_kernel = isinstance(model, ScoresRegression) and (
             not model.keeps_tails or model.ladder != LADDER
         )
-        if self.found.spread or asked_for_a_kernel:
+        if self.fitted.spread or asked_for_a_kernel:
             return 1.0
-        if not (self.found.converged and used.all()):
+        if not (self.fitted.converged and used.all()):
             return 0.0
         theta, covariance = self._own_law
         variances, counts = np.diag(covariance), self.likelihood.block.counts
@@ -226,7 +231,7 @@ class _Bayes:
             widest = np.maximum(variances, np.diag(self._fit_covariance))
             gaps = (self._estimate - theta)[used]
             shares.append(evidence.of_the_centre(gaps, widest[used], self.likelihood.n))
-            shares.append(evidence.of_many_rows(self.found.problem.data.count))
+            shares.append(evidence.of_many_rows(self.fitted.problem.data.count))
         return max(shares)
 
     def _calibration(self) -> Calibration:
@@ -275,12 +280,12 @@ class _Bayes:
         target, (mean, covariance) = self._posterior
         size, theta, sandwich = (
             len(mean),
-            self.found.theta.copy(),
-            self.found.sandwich.copy(),
+            self.fitted.theta.copy(),
+            self.fitted.sandwich.copy(),
         )
         theta[:size] = target.theta(mean[None])[0][0]
         sandwich[:size, :size] = covariance
-        return replace(self.found, theta=theta, sandwich=sandwich)
+        return replace(self.fitted, theta=theta, sandwich=sandwich)
 
 
 def _agree(first: Target, second: Target, normal: Normal) -> bool:

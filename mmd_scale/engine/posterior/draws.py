@@ -71,7 +71,9 @@ class Draws:
             self.posterior.found,
             self.chains.draws.reshape(-1, self.chains.draws.shape[2]),
         )
-        share = estimate.problem.model.unexplored(estimate.problem.contamination.own(thetas))
+        share = estimate.problem.model.unexplored(
+            estimate.problem.contamination.without_share(thetas)
+        )
         if share > 10 * _FEW and not estimate.local.undetermined.any():
             notes.append(note("unexplored", share=share))
         return sorted(notes, key=lambda each: not each.severity)
@@ -99,7 +101,7 @@ class Draws:
         problem, thetas = self.posterior.found.problem, self.chains.draws
         if not (isinstance(problem.model, Regression) and problem.model.effects):
             return []
-        flat = problem.contamination.own(thetas.reshape(-1, thetas.shape[2]))
+        flat = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))
         values = problem.model.space.with_held(flat)
         for name, drawn in self.posterior.variances.beside(thetas).items():
             values[name] = drawn.reshape(len(flat), -1)

@@ -23,7 +23,7 @@ class Calls:
     """A runner of the simulator, which counts the calls made and keeps the failures' messages."""
 
     model: BlackBox
-    made: int = 0
+    count: int = 0
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -34,7 +34,7 @@ class Calls:
     @property
     def left(self) -> int:
         """Return the number of calls that remain in the budget."""
-        return self.budget - self.made
+        return self.budget - self.count
 
     def __call__(
         self, thetas: Array, reduce: Callable[[Array], Any], paired: bool = False, size: int = 0
@@ -43,17 +43,17 @@ class Calls:
 
         If ``paired``, each two neighbouring thetas get the same random numbers.
         """
-        numbers = self.made + np.arange(len(thetas)) // (1 + paired)
+        numbers = self.count + np.arange(len(thetas)) // (1 + paired)
         run = functools.partial(_run_calls, self.model, reduce, size or self.model.length)
         # Threads would only take turns in Python code, and the user's may not be safe in them.
         tasks = min(len(thetas), 2 * execution.threads()) if execution.client() else 1
         jobs = list(zip(*(np.array_split(item, tasks) for item in (thetas, numbers)), strict=True))
         results = execution.map_reduce("simulate", run, jobs, _concatenate)
-        self.made += len(thetas)
+        self.count += len(thetas)
         self.failures += [item.text for item in results if isinstance(item, Failure)]
         report = execution.progress.get()
         if report:
-            report("calls of the simulator", self.made, self.budget)
+            report("calls of the simulator", self.count, self.budget)
         return [None if isinstance(item, Failure) else item for item in results]
 
 

@@ -20,13 +20,13 @@ _LEVELS = (0.25, 0.5, 0.75)  # the quartiles
 
 @dataclass(frozen=True)
 class Distance:
-    """The distance from the data, whose mean features are ``seen``, to simulated rows.
+    """The distance from the data, whose mean features are ``data_features``, to simulated rows.
 
     Where the two are too far apart for the kernel, the gap between their quartiles shows the way.
     """
 
     landmarks: Landmarks
-    seen: Array
+    data_features: Array
     quartiles: Array
     contaminated: bool
 
@@ -34,11 +34,13 @@ class Distance:
         rows = rows[:: -(-len(rows) // _ROWS)]
         features = self.landmarks.mean(rows)
         mass = (
-            np.clip(features @ self.seen / (features @ features + 1e-300), 0.5, 1)
+            np.clip(features @ self.data_features / (features @ features + 1e-300), 0.5, 1)
             if self.contaminated
             else 1
         )
-        kernel_distance = np.linalg.norm(mass * features - self.seen) / np.linalg.norm(self.seen)
+        kernel_distance = np.linalg.norm(mass * features - self.data_features) / np.linalg.norm(
+            self.data_features
+        )
         quartile_gaps = np.arcsinh(np.quantile(rows, _LEVELS, axis=0) - self.quartiles)
         return float(
             kernel_distance + _GUIDANCE * kernel_distance**2 * np.abs(quartile_gaps).mean()
@@ -95,7 +97,7 @@ def population(
     while True:
         kept = np.argsort(values, kind="stable")[: min(size, np.isfinite(values).sum())]
         thetas, values = thetas[kept], values[kept]
-        if calls.made + size > allowed:
+        if calls.count + size > allowed:
             return thetas, widths
         a, b, c = rng.integers(len(thetas), size=(3, size))
         parents = np.minimum(a, rng.integers(len(thetas), size=size))  # the better of two

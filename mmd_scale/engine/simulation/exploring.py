@@ -69,8 +69,8 @@ def explored(problem: Problem) -> Problem:
             "near": failed - failures_in_search,
             "example": calls.failures[-1],
         }
-        notes.append(note("failed-calls", calls=calls.made, **facts))
-    notes.append(note("calls", calls=calls.made))
+        notes.append(note("failed-calls", calls=calls.count, **facts))
+    notes.append(note("calls", calls=calls.count))
     check_order = problem.check_order and not model.dependent
     return replace(problem, model=model, notes=(*problem.notes, *notes), check_order=check_order)
 
@@ -216,7 +216,10 @@ def _diagnose(model: BlackBox, calls: Calls, last: Round) -> Iterator[Note]:
             yield note("length-dependent", long=long, short=model.length)
     # The law is scaled to fit best, so that far outliers do not count.
     basis = np.column_stack([last.mean, last.slopes * (np.abs(last.step).max() < _LONGEST_STEP)])
-    gap = np.linalg.norm(last.seen - basis @ np.linalg.lstsq(basis, last.seen)[0]) / size
+    gap = (
+        np.linalg.norm(last.data_features - basis @ np.linalg.lstsq(basis, last.data_features)[0])
+        / size
+    )
     if gap > max(_LARGE_MISFIT, 1.3 * chance):
         yield note("simulator-misfit", size=gap)
     elif not last.lost().size:

@@ -32,7 +32,7 @@ class Round:
 
     ``halves`` are two independent estimates of the slopes in z, of shape (2, feature, p). ``calls``
     and ``moments`` are as in ``Linearisation``. ``bend`` is how far the mean features on the
-    ellipsoid lie from those at the centre. ``seen`` are the data's mean features.
+    ellipsoid lie from those at the centre. ``data_features`` are the data's mean features.
     """
 
     centre: Array
@@ -41,7 +41,7 @@ class Round:
     calls: Array
     moments: Array
     bend: Array
-    seen: Array
+    data_features: Array
     contaminated: bool
 
     @cached_property
@@ -57,7 +57,7 @@ class Round:
     @cached_property
     def mass(self) -> float:
         """Return the mass of the model's law that best fits the data; 1 unless contaminated."""
-        best_scale = self.mean @ self.seen / (self.mean @ self.mean + 1e-300)
+        best_scale = self.mean @ self.data_features / (self.mean @ self.mean + 1e-300)
         return float(np.clip(best_scale, 0.3, 1.5)) if self.contaminated else 1.0
 
     @cached_property
@@ -81,7 +81,7 @@ class Round:
     @property
     def residual(self) -> Array:
         """Return the data's mean features over the mass, less the model's."""
-        return self.seen / self.mass - self.mean
+        return self.data_features / self.mass - self.mean
 
     @cached_property
     def step(self) -> Array:
@@ -135,11 +135,11 @@ def _mean_and_moments(landmarks: Landmarks, rows: Array) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class Surveyor:
-    """What stays the same from round to round. ``seen`` are the data's mean features."""
+    """What stays the same from round to round. ``data_features`` are the data's mean features."""
 
     calls: Calls
     landmarks: Landmarks
-    seen: Array
+    data_features: Array
     contaminated: bool
     rng: np.random.Generator
 
@@ -220,4 +220,6 @@ class Surveyor:
         off_centre = np.linalg.solve(axes, ((thetas[::2] + thetas[1::2]) / 2 - centre).T).T
         middles = (up + down) / 2 - off_centre[complete_pairs] @ halves.mean(axis=0).T
         bend = np.average(middles, 0, weights[complete_pairs, 0]) - means.mean(axis=0)
-        return Round(centre, axes, halves, means, moments, bend, self.seen, self.contaminated)
+        return Round(
+            centre, axes, halves, means, moments, bend, self.data_features, self.contaminated
+        )

@@ -58,7 +58,8 @@ def along_one_shape(
                 memory.clear()
             memory[key, cell] = series
         if len(series):
-            served[window := slice(first, first + count)] = True
+            window = slice(first, first + count)
+            served[window] = True
             terms = (
                 chebyshev.chebvander(2 * (places % 1) - 1, _TERMS - 1) if terms is None else terms
             )

@@ -57,7 +57,8 @@ class LawFunction:
         """Return one vector of entries by name."""
         by_name, first = {}, 0
         for name, value in self.definition.start.items():
-            flat = entries[first : (first := first + value.size)]
+            flat = entries[first : first + value.size]
+            first += value.size
             by_name[name] = flat.reshape(value.shape).copy()[()]
         return by_name
 

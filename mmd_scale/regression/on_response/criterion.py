@@ -105,7 +105,7 @@ class RegressionCriterion(Criterion):
     def _sums(
         self, thetas: Array, x: Array, weights: Array | None, gradient: bool, tabulated: bool
     ) -> Array:
-        coordinates = self.model.whole(thetas)
+        coordinates = self.model.all_coordinates(thetas)
         out = np.zeros((2, len(thetas), 1 + coordinates.shape[1] * gradient))
         for tile in _tiles(x, _TILE):
             rows = self.model.split(x[..., tile, :])
@@ -124,7 +124,9 @@ class RegressionCriterion(Criterion):
         return out[..., np.r_[True, self.model.free]] if gradient else out
 
     def _at(self, thetas: Array, rows: Split, order: int) -> list[_Term]:
-        return self._terms(self.model.whole(thetas), rows, order, self._tabulated(thetas)[0])
+        return self._terms(
+            self.model.all_coordinates(thetas), rows, order, self._tabulated(thetas)[0]
+        )
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
         out = np.zeros((2, 1 + len(self.model.free) * gradient, *x.shape[:2]))

@@ -62,7 +62,7 @@ class ResponseRegression(Regression):
             origins[:, 1] = np.log(np.ravel(scales.bandwidth))
         return self.changed(scales=scales, origins=origins, steps=steps)
 
-    def whole(self, thetas: Array) -> Array:
+    def all_coordinates(self, thetas: Array) -> Array:
         """The intercept, the coefficients, and the family's other parameters on their links."""
         values = self.space.decode(thetas)
         others = (each.link.apply(values[each.intercept]) for each in self.predictors[1:])

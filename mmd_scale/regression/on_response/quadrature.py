@@ -134,7 +134,7 @@ class Integrals:
 
         return differences(at, step[:, 0], _STEP, order)
 
-    def own(self, eta: Array, phi: Array) -> Array:
+    def self_similarity(self, eta: Array, phi: Array) -> Array:
         """Return a."""
         with np.errstate(all="ignore"):
             quantiles = self.quantiles(eta, phi)

@@ -111,7 +111,7 @@ def _integrated(
     else:
         cross = functools.partial(tiles.cross, integrals) if tabulated else integrals.cross
         a, g = (
-            tiles.own(integrals, held_eta, held_phi, order, typical),
+            tiles.self_similarity(integrals, held_eta, held_phi, order, typical),
             cross(y, held_eta, held_phi, order),
         )
     out = np.array([a, g])
@@ -126,6 +126,6 @@ def _own_of_a_location(integrals: Integrals, phi: Array, order: int) -> Array:
 
     @functools.cache
     def at(by_phi: int) -> Array:
-        return integrals.own(0 * distinct, distinct + by_phi * LONG_STEP)
+        return integrals.self_similarity(0 * distinct, distinct + by_phi * LONG_STEP)
 
     return differences(lambda _, by_phi: at(by_phi), 1.0, LONG_STEP, order)[:, places]

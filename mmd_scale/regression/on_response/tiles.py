@@ -27,7 +27,9 @@ _WIDE, _FURTHEST = 1.5, 400.0  # widths: of a tile in the bulk, and beyond which
 _SMOOTH_FROM = 1.5  # the bandwidth from which a sum over whole numbers has no ripple
 
 
-def own(integrals: Integrals, eta: Array, phi: Array, order: int, typical: float) -> Array:
+def self_similarity(
+    integrals: Integrals, eta: Array, phi: Array, order: int, typical: float
+) -> Array:
     def tile(j: int, _: int, i: int) -> Array:
         return _own_tile(integrals, i, j, max(abs(2 * i + 1 - typical), abs(2 * j + 1) - 2) > _NEAR)
 
@@ -117,7 +119,7 @@ def _own_tile(integrals: Integrals, i: int, j: int, far: bool) -> Array:
     count = _FAR_TERMS if far else _OWN_TERMS
     terms = (count if integrals.has_phi else 1, count)
     phi, eta = _nodes((j, i), terms)
-    (series,) = _series(integrals.own(2 * eta, 2 * phi * integrals.has_phi), terms)
+    (series,) = _series(integrals.self_similarity(2 * eta, 2 * phi * integrals.has_phi), terms)
     out = np.zeros((len(DERIVATIVES), _OWN_TERMS, 1, _OWN_TERMS))
     for each, (m, n) in zip(out, DERIVATIVES, strict=True):
         derived = chebyshev.chebder(chebyshev.chebder(series, n), m, axis=1)

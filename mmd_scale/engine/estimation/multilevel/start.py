@@ -165,7 +165,9 @@ def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) 
     factors = []
     for each, grouping in zip(point.factors, model.groupings, strict=True):
         spreads = np.maximum(_MAD * np.median(np.abs(each.values), axis=0), 0.1 * point.scale)
-        distances = np.vecdot(each.values, each.values / spreads**2) * (not grouping.absorbed)
+        distances = np.vecdot(each.values, each.values / spreads**2)
+        if grouping.absorbed:  # whose effects follow no law, and so are never outliers
+            distances = np.zeros(len(distances))
         widened = each._replace(covariance=np.diag(spreads**2), variances=0.5 * each.variances)
         factors.append(weighted(widened, 1.0 * attached_levels(distances, len(spreads))))
     point = Point(model, model.starts[0, 0], factors, point.unit)
