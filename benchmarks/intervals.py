@@ -7,12 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 from scipy import stats
 
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.posterior.draws import Draws
-from mmd_scale.engine.posterior.methods import METHODS
-from mmd_scale.engine.posterior.sampling import Sampling
-from mmd_scale.engine.settings import Settings
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.estimation.solving import estimate
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.methods import METHODS
+from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.problems.settings import Settings
 from mmd_scale.runtime.execution import serial
 
 MODELS = {

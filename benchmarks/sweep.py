@@ -11,8 +11,8 @@ from pathlib import Path
 
 from timing import heading, peak_megabytes, row, timed
 
+from mmd_scale.jobs.config import Sweep
 from mmd_scale.sweeps.cells import compute
-from mmd_scale.sweeps.config import Sweep
 from mmd_scale.sweeps.plan import Plan
 
 CONFIG = """

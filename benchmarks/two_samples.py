@@ -16,10 +16,11 @@ from timing import best, heading, row, timed
 
 import mmd_scale as ms
 from mmd_scale.files.source import opened
+from mmd_scale.jobs import running
+from mmd_scale.jobs.config import RefitJob
+from mmd_scale.monitoring import refits
+from mmd_scale.monitoring.history import Entry
 from mmd_scale.runtime import execution
-from mmd_scale.sweeps import running
-from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.history import Entry
 
 
 def normal(rng, n):
@@ -125,9 +126,7 @@ def refit():
             day(k)
         for label in ("first incremental refit", "after one new day"):
             start = time.perf_counter()
-            read = running.refit(running.Runner(), job, f"{folder}/history.zarr").facts[
-                "files_read"
-            ]
+            read = refits.refit(running.Runner(), job, f"{folder}/history.zarr").facts["files_read"]
             print(f"{label}: {time.perf_counter() - start:.2f} s, {read} files of 1e6 rows read")
             day(364)
         print(f"full refit: {timed(full)[0]:.2f} s")

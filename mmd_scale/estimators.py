@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import softmax
 
 from mmd_scale.data.convert import Labelled
-from mmd_scale.engine.estimation.building import build_regression
-from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import require
+from mmd_scale.estimation.building import build_regression
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.notes import note, warn_of
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fit_problem
 from mmd_scale.runtime.process import borrowed_settings

@@ -19,7 +19,7 @@ from sweeping import fill
 
 import mmd_scale as ms
 from mmd_scale.cli import main
-from mmd_scale.sweeps.config import Sweep
+from mmd_scale.jobs.config import Sweep
 from mmd_scale.sweeps.plan import Plan
 
 ROOT = Path(__file__).absolute().parent.parent

@@ -4,10 +4,10 @@ import json
 
 import xarray as xr
 
+from mmd_scale.jobs.config import Sweep
 from mmd_scale.store import grid
 from mmd_scale.store.lease import writing
 from mmd_scale.sweeps.cells import run_batch
-from mmd_scale.sweeps.config import Sweep
 from mmd_scale.sweeps.plan import Plan
 
 BASE = {

@@ -16,8 +16,8 @@ from reference import ROOT
 from sweeping import configure
 
 import mmd_scale as ms
-from mmd_scale.sweeps.config import RefitJob
-from mmd_scale.sweeps.file_summaries import FileSummaries
+from mmd_scale.jobs.config import RefitJob
+from mmd_scale.monitoring.file_summaries import FileSummaries
 
 pytestmark = pytest.mark.servers
 

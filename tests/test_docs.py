@@ -6,8 +6,8 @@ import manual
 import pytest
 
 import mmd_scale as ms
+from mmd_scale.jobs.config import RefitJob, Sweep
 from mmd_scale.notes import CATALOGUE, Severity
-from mmd_scale.sweeps.config import RefitJob, Sweep
 from mmd_scale.sweeps.plan import Plan
 
 every_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.stem)

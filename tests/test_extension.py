@@ -11,10 +11,10 @@ from scipy import optimize, stats
 from sweeping import planned
 
 import mmd_scale as ms
-from mmd_scale.engine.posterior.base import Method, Posterior
-from mmd_scale.engine.posterior.methods import METHODS
 from mmd_scale.families.catalogue import FAMILIES, Entry
 from mmd_scale.kernels import KERNELS, Kernel
+from mmd_scale.posterior.base import Method, Posterior
+from mmd_scale.posterior.methods import METHODS
 from mmd_scale.sweeps import cells
 from mmd_scale.types import Chains
 

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from mmd_scale.design.formulas import with_callers_names
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.hypothesis import goodness, regression_checks
-from mmd_scale.engine.settings import Settings, settings_from_options
 from mmd_scale.errors import whole_number
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.estimation.solving import estimate
+from mmd_scale.hypothesis_tests import goodness, regression_checks
 from mmd_scale.notes import doubts, warn_of
+from mmd_scale.problems.settings import Settings, settings_from_options
 from mmd_scale.results import comparison
 from mmd_scale.results.fit import as_fit
 from mmd_scale.results.verdict import Verdict

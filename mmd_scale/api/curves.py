@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from mmd_scale import diagnostics
 from mmd_scale.arrays import inverse_of_positive
-from mmd_scale.engine import diagnostics
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import one_of
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.estimation.solving import estimate
 from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.notes import warn_of
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.basis import rate_of
 from mmd_scale.regression.conditional.function import quietly
 from mmd_scale.results.entries import Entries

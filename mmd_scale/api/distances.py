@@ -8,8 +8,8 @@ import numpy as np
 
 from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.summarised import Summarised
-from mmd_scale.engine.hypothesis.distance import TwoSampleDistance
-from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
+from mmd_scale.hypothesis_tests.distance import TwoSampleDistance
+from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
 from mmd_scale.notes import warn_of
 from mmd_scale.results.two_samples import verdict_on
 from mmd_scale.results.verdict import Verdict

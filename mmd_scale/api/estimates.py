@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mmd_scale.design.formulas import with_callers_names
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.posterior.draws import Draws
-from mmd_scale.engine.posterior.sampling import Sampling
-from mmd_scale.engine.settings import Settings, settings_from
+from mmd_scale.estimation.building import build_problem
 from mmd_scale.models.programs import Program
 from mmd_scale.notes import warn_of
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.problems.settings import Settings, settings_from
 from mmd_scale.results import program_tree
 from mmd_scale.results.fit import Fit, fit_problem
 from mmd_scale.results.pointwise import Extras

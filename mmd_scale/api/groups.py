@@ -8,11 +8,11 @@ import numpy as np
 import xarray as xr
 
 from mmd_scale.design.formulas import with_callers_names
-from mmd_scale.engine.posterior.sampling import Sampling
-from mmd_scale.engine.settings import Settings, settings_from_options
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.groups import dataset
 from mmd_scale.groups.posteriors import posteriors
+from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.problems.settings import Settings, settings_from_options
 from mmd_scale.results.fit import checked_probabilities
 from mmd_scale.runtime.process import borrowed_settings
 

@@ -99,7 +99,7 @@ def fit(
     flags = dict(locals())
     import numpy as np
 
-    from mmd_scale.engine.estimation.building import build_problem
+    from mmd_scale.estimation.building import build_problem
     from mmd_scale.results.fit import checked_probabilities, fit_problem
     from mmd_scale.results.sensitivity import check_epsilon
 
@@ -206,9 +206,9 @@ def sample(
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
     flags = dict(locals())
-    from mmd_scale.engine.posterior.draws import Draws
-    from mmd_scale.engine.posterior.sampling import Sampling
-    from mmd_scale.engine.settings import settings_from
+    from mmd_scale.posterior.draws import Draws
+    from mmd_scale.posterior.sampling import Sampling
+    from mmd_scale.problems.settings import settings_from
     from mmd_scale.results.fit import as_fit
     from mmd_scale.results.pointwise import Extras
     from mmd_scale.results.tree import as_tree

@@ -90,7 +90,7 @@ def _summary(file: str, request: Any, files: int) -> Any:
 
 
 def settings_of(flags: dict[str, Any]) -> Any:
-    from mmd_scale.engine.settings import Settings, settings_from
+    from mmd_scale.problems.settings import Settings, settings_from
 
     parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
     return settings_from(

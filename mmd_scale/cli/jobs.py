@@ -86,9 +86,9 @@ def sweep(
     ] = False,
 ) -> None:
     """Run, resume or grow a contamination sweep."""
+    from mmd_scale.jobs.config import Sweep
     from mmd_scale.runtime import locations
     from mmd_scale.store import grid
-    from mmd_scale.sweeps.config import Sweep
     from mmd_scale.sweeps.plan import Plan
     from mmd_scale.sweeps.tables import Errors
 
@@ -142,9 +142,9 @@ def report(
     out: Annotated[str, Option(metavar="REPORT.html", help="The page to write.")] = "report.html",
 ) -> None:
     """Write the report of a sweep, or of a history of refits, as one HTML page."""
+    from mmd_scale.monitoring.history_report import HistoryReport
     from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
-    from mmd_scale.sweeps.history_report import HistoryReport
     from mmd_scale.sweeps.report import Report
 
     outputs.check_file("--out", out, (".html", ".htm"))
@@ -159,11 +159,11 @@ def chains(
     config: o.Config, out: o.Out, scheduler: o.Scheduler = None, overwrite: o.Overwrite = False
 ) -> None:
     """Sample one data set with many chains across a cluster."""
+    from mmd_scale.jobs import running
+    from mmd_scale.jobs.chains import stored_mixing
+    from mmd_scale.jobs.config import DataJob
     from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
-    from mmd_scale.sweeps import running
-    from mmd_scale.sweeps.chains import stored_mixing
-    from mmd_scale.sweeps.config import DataJob
 
     job = DataJob.load(config, out)
     if _needs_flows(scheduler, job.cluster):
@@ -188,10 +188,11 @@ def refit(
     ] = False,
 ) -> None:
     """Append the posterior of a data path, as it is now, to a store, and test it for drift."""
+    from mmd_scale.jobs import running
+    from mmd_scale.jobs.config import RefitJob
+    from mmd_scale.monitoring import refits
     from mmd_scale.runtime import locations
     from mmd_scale.store.reading import open_draws
-    from mmd_scale.sweeps import running
-    from mmd_scale.sweeps.config import RefitJob
 
     job = RefitJob.load(config, out)
     if (fail_on_drift or accept_drift) and not job.drift:
@@ -207,7 +208,7 @@ def refit(
             )
     else:
         with progress():
-            running.refit(running.Runner(), job, out, accept_drift)
+            refits.refit(running.Runner(), job, out, accept_drift)
     tree = open_draws(out).isel(time=-1)
     facts = {
         str(name): value.values.item()

@@ -48,7 +48,7 @@ def mmd(
     """Print the squared MMD between two samples."""
     flags = dict(locals())
     from mmd_scale.data.bandwidth import reported
-    from mmd_scale.engine.hypothesis.distance import TwoSampleDistance
+    from mmd_scale.hypothesis_tests.distance import TwoSampleDistance
 
     width = o.bandwidth(bandwidth)
     with sources_of(flags, file, other) as (first, second):
@@ -103,8 +103,8 @@ def test(
 ) -> None:
     """Test whether two samples come from one law."""
     flags = dict(locals())
-    from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
     from mmd_scale.errors import one_of
+    from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
     from mmd_scale.results.two_samples import verdict_on
     from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 

@@ -18,11 +18,11 @@ from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_se
 from prefect_dask import DaskTaskRunner
 
 from mmd_scale.flows import server
+from mmd_scale.jobs.config_tables import Cluster
+from mmd_scale.jobs.running import Needs, Runner
 from mmd_scale.notes import Note, doubts
 from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
-from mmd_scale.sweeps.config_tables import Cluster
-from mmd_scale.sweeps.running import Needs, Runner
 
 _DASK_SETTINGS = {
     # Its sampling thread competes with cells for the GIL.

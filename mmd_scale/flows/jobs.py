@@ -12,11 +12,13 @@ from prefect.artifacts import create_table_artifact
 
 from mmd_scale.errors import CellsFailed
 from mmd_scale.flows import batches
+from mmd_scale.jobs import running
+from mmd_scale.jobs.config import DataJob, RefitJob, Sweep
+from mmd_scale.monitoring import refits
+from mmd_scale.monitoring.history import DRIFT, FILES
 from mmd_scale.runtime import locations
 from mmd_scale.store import grid as grids
-from mmd_scale.sweeps import cells, running
-from mmd_scale.sweeps.config import DataJob, RefitJob, Sweep
-from mmd_scale.sweeps.history import DRIFT, FILES
+from mmd_scale.sweeps import cells
 from mmd_scale.sweeps.plan import Plan
 
 
@@ -93,7 +95,7 @@ def refit(
     job = RefitJob.load(config, out)
     if (fail_on_drift or accept_drift) and not job.drift:
         raise ValueError("fail_on_drift and accept_drift need drift = true in the configuration")
-    facts = running.refit(
+    facts = refits.refit(
         batches.OnACluster(job.cluster, scheduler, True), job, out, accept_drift
     ).facts
     if DRIFT[0] in facts:

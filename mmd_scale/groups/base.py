@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.inputs import ROW_METADATA, column_names
-from mmd_scale.engine.settings import Settings
+from mmd_scale.problems.inputs import ROW_METADATA, column_names
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.runtime import execution
 from mmd_scale.store import format

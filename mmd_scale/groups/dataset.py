@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mmd_scale.engine.settings import Settings
 from mmd_scale.groups.base import HUGE, Groups
 from mmd_scale.groups.fitting import TEXTS, Fitter, Table
 from mmd_scale.groups.grids import GridGroups
 from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.tables import TableGroups
 from mmd_scale.notes import note, warn_of
+from mmd_scale.problems.settings import Settings
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.execution import serial
 from mmd_scale.types import Array

@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale import diagnostics
 from mmd_scale.data import bandwidth
-from mmd_scale.engine import diagnostics
-from mmd_scale.engine.estimation.building import (
+from mmd_scale.errors import REFUSALS, Refusal
+from mmd_scale.estimation.building import (
     build_problem,
     build_stacked,
     declare,
     longest_stacked,
 )
-from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.estimation.solving import estimate_groups, within_bounds
-from mmd_scale.engine.problem import Problem
-from mmd_scale.engine.settings import Settings
-from mmd_scale.errors import REFUSALS, Refusal
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.estimation.solving import estimate_groups, within_bounds
 from mmd_scale.groups.base import Arguments, Groups, Piece, without_rows
 from mmd_scale.models.base import Model
 from mmd_scale.notes import Note, Severity, doubts, note
 from mmd_scale.objectives.contamination import contamination
+from mmd_scale.problems.problem import Problem
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression import Regression
 from mmd_scale.results.entries import COLUMNS, Entries, Entry, critical
 from mmd_scale.types import Array

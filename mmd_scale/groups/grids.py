@@ -14,10 +14,10 @@ import xarray as xr
 from mmd_scale.data.alignment import check_rows
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame
-from mmd_scale.engine.inputs import column_names
-from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
 from mmd_scale.groups.base import BY_ROW, Arguments, Groups, Piece, has_rows
+from mmd_scale.problems.inputs import column_names
+from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
 from mmd_scale.types import Array
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.groups.base import Groups
 from mmd_scale.groups.dataset import check_names, warn_by_cause
 from mmd_scale.groups.fitting import EMPTY, Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.storing import stored_posteriors
+from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.results.state import fixed_text
 from mmd_scale.runtime import locations
 from mmd_scale.store import format

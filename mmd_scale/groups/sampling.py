@@ -10,9 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.engine.posterior.draws import Draws
-from mmd_scale.engine.posterior.sampling import Sampling
-from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
 from mmd_scale.groups.fitting import (
     EMPTY,
@@ -23,6 +20,9 @@ from mmd_scale.groups.fitting import (
     refusal,
     texts,
 )
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.regression import Regression
 from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.store import grid

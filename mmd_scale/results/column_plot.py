@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmd_scale.engine.hypothesis.cells import Cells
+from mmd_scale.hypothesis_tests.cells import Cells
 from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
 from mmd_scale.types import Array
 

@@ -13,13 +13,13 @@ from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.order import order_effect
 from mmd_scale.data.rows import Rows
 from mmd_scale.design.formulas import listed, with_callers_names
-from mmd_scale.engine.hypothesis import held_out_laws
-from mmd_scale.engine.hypothesis.cross_validation import CrossValidation
-from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import warn
 from mmd_scale.families.catalogue import as_fixed
+from mmd_scale.hypothesis_tests import held_out_laws
+from mmd_scale.hypothesis_tests.cross_validation import CrossValidation
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.notes import note, warn_of
+from mmd_scale.problems.settings import Settings
 
 # The options that may differ between entries.
 _OWN = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.design.groupings import Grouping
-from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.posterior.draws import Draws
 
 PREFIX = "effect_"
 #: So many numbers take 80 MB. With more chains x draws x effects, the effects are left out.

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import expit, logit, stdtr, stdtrit
 
 from mmd_scale.arrays import diagonal, outer
-from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Boxed, Parameter, Rounded, Space
 from mmd_scale.objectives.contamination import Uncontaminated

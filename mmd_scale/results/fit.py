@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mmd_scale import diagnostics
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.rows import CLUSTERS
-from mmd_scale.engine import diagnostics
-from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.estimation.solving import bounded, estimate
-from mmd_scale.engine.inputs import Inputs
-from mmd_scale.engine.problem import Problem
 from mmd_scale.errors import one_of
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.estimation.solving import bounded, estimate
 from mmd_scale.models.base import Model
 from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note, Severity
+from mmd_scale.problems.inputs import Inputs
+from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.model import GIVEN, GIVEN_OPTIONS, Regression
 from mmd_scale.results import averages, by_row, hypotheses, left_out, prediction, report, state
 from mmd_scale.results import levels as factors

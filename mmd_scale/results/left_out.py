@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.data.rows import Block
-from mmd_scale.engine.estimation.estimate import Estimate
+from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.models.base import Model
 from mmd_scale.regression.effects import OUTLYING
 from mmd_scale.regression.equations import Equations

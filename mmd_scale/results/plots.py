@@ -14,10 +14,10 @@ import numpy as np
 from mmd_scale.baselines import likelihood
 from mmd_scale.data.rows import CLUSTERS, Block, Rows
 from mmd_scale.data.survey import survey
-from mmd_scale.engine.inputs import Inputs
 from mmd_scale.families.catalogue import resolve
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Values
+from mmd_scale.problems.inputs import Inputs
 from mmd_scale.regression import Regression
 from mmd_scale.results import prediction, program_tree
 from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, panels

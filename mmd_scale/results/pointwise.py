@@ -9,10 +9,10 @@ import numpy as np
 
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
-from mmd_scale.engine.posterior.draws import Draws
-from mmd_scale.engine.posterior.priors import PriorDraws
-from mmd_scale.engine.posterior.sampling import MOST_DRAWS
 from mmd_scale.errors import one_of
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.priors import PriorDraws
+from mmd_scale.posterior.sampling import MOST_DRAWS
 from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.types import Array

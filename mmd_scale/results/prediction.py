@@ -14,13 +14,13 @@ from scipy.special import ndtr, ndtri
 from mmd_scale.arrays import cuts, times_vector
 from mmd_scale.data import assembly
 from mmd_scale.data.frames import is_a
-from mmd_scale.engine.inputs import Inputs
-from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.errors import one_of
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.base import Model
 from mmd_scale.notes import note, warn_of
+from mmd_scale.posterior.variances import DIMENSIONS
+from mmd_scale.problems.inputs import Inputs
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import covariances
 from mmd_scale.regression.model import OFFSET, TRIALS, Regression, Split

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.design.design import Design
-from mmd_scale.engine.posterior.sampling import MOST_DRAWS
-from mmd_scale.engine.posterior.variances import DIMENSIONS
 from mmd_scale.errors import whole_number
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.models.base import Model
+from mmd_scale.posterior.sampling import MOST_DRAWS
+from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.model import Regression, Specification

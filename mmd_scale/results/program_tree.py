@@ -11,17 +11,17 @@ import numpy as np
 
 from mmd_scale import __version__
 from mmd_scale.data.frames import as_pandas, is_frame
-from mmd_scale.engine.posterior import whole_program
-from mmd_scale.engine.posterior.base import Posterior
-from mmd_scale.engine.posterior.draws import sampler_notes
-from mmd_scale.engine.posterior.evidence import MANY_ROWS
-from mmd_scale.engine.posterior.sampling import Sampling
-from mmd_scale.engine.posterior.whole_program import MOST_ROWS, Runner, WholeRun
-from mmd_scale.engine.settings import Settings
 from mmd_scale.inference.diagnostics import mixing
 from mmd_scale.models import program_sites as sites
 from mmd_scale.models.bound_program import BoundProgram
 from mmd_scale.notes import warn_of
+from mmd_scale.posterior import whole_program
+from mmd_scale.posterior.base import Posterior
+from mmd_scale.posterior.draws import sampler_notes
+from mmd_scale.posterior.evidence import MANY_ROWS
+from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.posterior.whole_program import MOST_ROWS, Runner, WholeRun
+from mmd_scale.problems.settings import Settings
 from mmd_scale.results import pointwise
 from mmd_scale.results.pointwise import Extras
 from mmd_scale.store.format import stamp

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import survey
-from mmd_scale.engine.estimation import sensitivity
+from mmd_scale.estimation import sensitivity
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.results.entries import Entries, critical

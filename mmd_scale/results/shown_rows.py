@@ -13,7 +13,7 @@ from scipy.special import ndtr, ndtri
 from mmd_scale.data import alignment
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.rows import CLUSTERS, COUNT, WEIGHT
-from mmd_scale.engine.inputs import Inputs
+from mmd_scale.problems.inputs import Inputs
 from mmd_scale.regression.model import Regression
 from mmd_scale.results import by_row, left_out
 from mmd_scale.results.fit import Fit

@@ -15,8 +15,8 @@ from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.design.design import Design, table_of
-from mmd_scale.engine.inputs import column_names
 from mmd_scale.errors import nearest
+from mmd_scale.problems.inputs import column_names
 from mmd_scale.regression.conditional.model import regression_for
 from mmd_scale.regression.lines import linked_responses, on_the_link
 from mmd_scale.regression.model import Regression

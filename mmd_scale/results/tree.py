@@ -10,12 +10,12 @@ import numpy as np
 
 from mmd_scale import __version__
 from mmd_scale.data.bandwidth import reported
-from mmd_scale.engine.posterior import priors, variances
-from mmd_scale.engine.posterior.base import Posterior
-from mmd_scale.engine.posterior.draws import Draws
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import note
+from mmd_scale.posterior import priors, variances
+from mmd_scale.posterior.base import Posterior
+from mmd_scale.posterior.draws import Draws
 from mmd_scale.results import effect_variables, left_out, pointwise
 from mmd_scale.results.pointwise import Extras
 from mmd_scale.results.state import fixed_text

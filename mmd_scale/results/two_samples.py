@@ -10,8 +10,8 @@ import numpy as np
 from mmd_scale.data.convert import Labelled, as_rows
 from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.data.summarised import Summarised
-from mmd_scale.engine.hypothesis.two_sample_test import TwoSampleTest
 from mmd_scale.errors import one_of
+from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
 from mmd_scale.results.verdict import Verdict
 
 #: Up to so many columns of numbers, summaries make the kernel on whole rows as fast.
@@ -44,7 +44,7 @@ def verdict_on(
     if not mixed and width < 2:
         return _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
 
-    from mmd_scale.engine.hypothesis import by_column, tables
+    from mmd_scale.hypothesis_tests import by_column, tables
 
     if not mixed and (asked or width <= _FEW_COLUMNS):
         verdict = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmd_scale.data.bandwidth import reported
 from mmd_scale.data.convert import as_matrix
-from mmd_scale.engine.hypothesis.two_sample_test import Outcome
+from mmd_scale.hypothesis_tests.two_sample_test import Outcome
 from mmd_scale.notes import Note
 from mmd_scale.objectives.witness import Witness
 from mmd_scale.results import state
@@ -18,7 +18,7 @@ from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
-    from mmd_scale.engine.hypothesis.by_column import TableOutcome
+    from mmd_scale.hypothesis_tests.by_column import TableOutcome
 
 #: What stands for the kernel where each column has its own.
 BY_COLUMN = "by column"

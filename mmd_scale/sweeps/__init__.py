@@ -1,1 +1,1 @@
-"""Configured jobs as plain functions: sweeps, many chains and refits; and the report."""
+"""Simulation studies over the share of outliers, the rows and the seed, and their report."""

@@ -13,13 +13,13 @@ import numpy as np
 
 from mmd_scale.baselines import BASELINES, likelihood
 from mmd_scale.baselines.finite import Skeleton
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.estimate import Estimate
-from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.posterior.draws import Draws
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.estimation.solving import estimate
 from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
 from mmd_scale.objectives.variance import Variance
+from mmd_scale.posterior.draws import Draws
 from mmd_scale.results.fit import as_fit
 from mmd_scale.runtime import execution
 from mmd_scale.runtime.process import ignoring_warnings

@@ -15,16 +15,17 @@ from mmd_scale.baselines.finite import Skeleton
 from mmd_scale.data import bandwidth
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.summary_rule import SummaryRule
-from mmd_scale.engine.estimation.building import build_problem, check_model
-from mmd_scale.engine.posterior import variances
-from mmd_scale.engine.posterior.sampling import Sampling
 from mmd_scale.errors import nearest
+from mmd_scale.estimation.building import build_problem, check_model
 from mmd_scale.families.catalogue import FAMILIES, Entry, resolve
+from mmd_scale.jobs.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.objectives.contamination import contamination
+from mmd_scale.posterior import variances
+from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.regression.model import Regression
 from mmd_scale.results.fit import Fit, fit_problem
 from mmd_scale.results.tree import drawn_layout
@@ -32,7 +33,6 @@ from mmd_scale.runtime import execution
 from mmd_scale.store import migrations
 from mmd_scale.store.grid import Layout, Variable
 from mmd_scale.sweeps import regression_estimators
-from mmd_scale.sweeps.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.sweeps.population import Population, file_rows
 from mmd_scale.sweeps.regression_rows import RegressionRows
 

@@ -11,12 +11,12 @@ import numpy as np
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.rows import Cleaner, Rows
 from mmd_scale.files.source import opened
+from mmd_scale.jobs.config_tables import Data, Outliers
 from mmd_scale.models.base import Model, Standardization
 from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.runtime import execution
-from mmd_scale.sweeps.config_tables import Data, Outliers
 from mmd_scale.types import Array
 
 MOST_NUMBERS = 200_000_000  # of a file, which every worker holds

@@ -9,9 +9,9 @@ import pandas as pd
 from scipy import sparse
 
 from mmd_scale.baselines import regression as baselines
-from mmd_scale.engine.problem import Problem
 from mmd_scale.models.parameters import Values
 from mmd_scale.objectives.contamination import contamination
+from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.model import Regression
 from mmd_scale.results.entries import Entries
 from mmd_scale.sweeps.regression_rows import levels_and_columns, without_effects

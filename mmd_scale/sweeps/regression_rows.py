@@ -14,15 +14,15 @@ import pandas as pd
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.design import formulas
-from mmd_scale.engine.estimation.building import declare
-from mmd_scale.engine.hypothesis.tables import as_table
-from mmd_scale.engine.settings import Settings
 from mmd_scale.errors import nearest
+from mmd_scale.estimation.building import declare
 from mmd_scale.files.source import opened
+from mmd_scale.hypothesis_tests.tables import as_table
+from mmd_scale.jobs.config import MOST_TABLE_ROWS, Sweep
+from mmd_scale.jobs.config_tables import Data, Factor
 from mmd_scale.models.parameters import Values
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import Regression, Split
-from mmd_scale.sweeps.config import MOST_TABLE_ROWS, Sweep
-from mmd_scale.sweeps.config_tables import Data, Factor
 from mmd_scale.sweeps.population import outlying_places
 from mmd_scale.types import Array
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.errors import one_of
+from mmd_scale.pages import rendered
 from mmd_scale.results.figure import Figure
-from mmd_scale.sweeps.pages import rendered
 from mmd_scale.sweeps.tables import Tables
 
 _COLOURS = {

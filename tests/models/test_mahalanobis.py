@@ -7,8 +7,8 @@ import pytest
 from reference import vector
 
 import mmd_scale as ms
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.settings import Settings
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.problems.settings import Settings
 
 
 def hidden(d, share, n=1500, distance=10):

@@ -9,11 +9,11 @@ from reference import KERNELS, assert_mean, gram, vector
 from scipy import special, stats
 
 import mmd_scale as ms
-from mmd_scale.engine import diagnostics
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.estimation.solving import estimate
-from mmd_scale.engine.settings import Settings
+from mmd_scale import diagnostics
+from mmd_scale.estimation.building import build_problem
+from mmd_scale.estimation.solving import estimate
 from mmd_scale.notes import doubts
+from mmd_scale.problems.settings import Settings
 from mmd_scale.results.entries import Entries
 
 

@@ -13,7 +13,7 @@ from scipy import optimize, special, stats
 
 import mmd_scale as ms
 from mmd_scale.files.source import opened
-from mmd_scale.sweeps.config import DataJob
+from mmd_scale.jobs.config import DataJob
 
 N = 1500
 X = np.random.default_rng(0).normal(size=N)

@@ -17,10 +17,10 @@ from mmd_scale.data import assembly
 from mmd_scale.design import encoding
 from mmd_scale.design.design import Design
 from mmd_scale.design.saving import design_state, restore_design
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.settings import Settings
+from mmd_scale.estimation.building import build_problem
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.kernels import kernel_named
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.on_response.terms import Scales, terms
 
 

@@ -9,10 +9,10 @@ from scipy import integrate, optimize, stats
 from scipy.special import expit
 
 import mmd_scale as ms
-from mmd_scale.engine.estimation.building import build_problem
-from mmd_scale.engine.settings import Settings
+from mmd_scale.estimation.building import build_problem
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.kernels import kernel_named
+from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.on_response.terms import Scales, terms
 
 LAWS = {

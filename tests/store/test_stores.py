@@ -11,10 +11,10 @@ from reference import ROOT
 from sweeping import assert_same_results, fill, planned
 
 import mmd_scale as ms
+from mmd_scale.jobs.config import Sweep
 from mmd_scale.store import format, grid
 from mmd_scale.store.lease import writing
 from mmd_scale.sweeps import cells
-from mmd_scale.sweeps.config import Sweep
 from mmd_scale.sweeps.plan import Plan
 
 

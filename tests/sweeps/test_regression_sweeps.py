@@ -10,8 +10,8 @@ from scipy import stats
 from sweeping import assert_same_results, fill, planned
 
 import mmd_scale as ms
+from mmd_scale.jobs.config import Sweep
 from mmd_scale.sweeps.cells import compute
-from mmd_scale.sweeps.config import Sweep
 from mmd_scale.sweeps.plan import Plan
 
 LINE = {

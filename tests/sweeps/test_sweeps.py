@@ -10,8 +10,8 @@ from scipy import optimize, stats
 from sweeping import configure, fill, planned
 
 import mmd_scale as ms
+from mmd_scale.jobs.config import DataJob, RefitJob, Sweep
 from mmd_scale.sweeps import cells, population
-from mmd_scale.sweeps.config import DataJob, RefitJob, Sweep
 from mmd_scale.sweeps.plan import Plan
 
 EVERY = [

@@ -1,0 +1,187 @@
+"""Whether the estimate is a minimum, the only one, and as well determined as its errors say."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal, pick, times_vector
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.inference import lattice
+from mmd_scale.models.base import Model
+from mmd_scale.notes import Note, NotesByGroup, Severity, note
+from mmd_scale.objectives.contamination import least_clear_share
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.regression.model import Regression
+from mmd_scale.regression.scores_metric import on_the_top_rung
+from mmd_scale.types import Array
+
+# A fit is on a plateau if it explains under this share of the rows, or is under the second share
+# as close to them as they are to each other. A narrow law on one row can do the first alone.
+_PLATEAU, _DISTANT = 0.05, 0.02
+UNEXPLAINED = 0.05  # the share of outliers from which a scale is inflated by over 5%
+FEW_EVENTS = 4  # effective rows, under which no correction brings the coverage to 93%
+_PROBED = 8  # coordinates, those with the largest errors
+# Two errors away, the loss may rise by this share of what H predicts at the least, and this
+# multiple at the most. Past either, the `trust` benchmark shows intervals that cover too little.
+LEAST_RISE, MOST_RISE = 0.33, 3.0
+LOOSE = 1.5  # an error in theta, whose interval on a log scale then spans a factor of 350
+_EXTREME = 5.0  # in theta: a shape is then within 1% of an end of its range, or over 150
+_RIVAL_ODDS = 3.0  # the logarithm of odds of 20 to 1
+_RIVAL_ERRORS = 2.33  # a rival this far behind would be the best in 1% of new samples
+_NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be trusted
+
+
+def faults(estimate: Estimate) -> NotesByGroup:
+    problem, local = estimate.problem, estimate.local
+    distant = local.at.terms[:, 1] < _DISTANT * problem.model.closeness(problem.sample)
+    plateau = (estimate.explained < _PLATEAU) | distant
+    for k in np.flatnonzero(plateau | ~local.determined | ~estimate.converged).tolist():
+        if plateau[k]:
+            yield k, note("plateau")
+        elif estimate.converged[k] and _has_vanished(estimate, k):
+            yield k, note("at-zero", name=estimate.names(local.undetermined[k]))
+        elif not local.determined[k]:
+            yield k, note("flat", names=estimate.names(local.undetermined[k]))
+        else:
+            yield k, note("not-converged", name=estimate.labels[np.abs(local.step[k]).argmax()])
+    # Three whole numbers, as of an urn, have many far-apart sets that give nearly one law.
+    integer = problem.space.integer
+    if estimate.steps and (
+        integer.sum() > 2 or len(estimate.steps.values) >= lattice.most_points(integer)
+    ):
+        yield 0, note("loose-integer", names=estimate.names(integer))
+
+
+def _has_vanished(estimate: Estimate, k: int) -> bool:
+    """Return whether all that a group leaves open is a parameter that may be 0, and is."""
+    model, loose = estimate.problem.model, estimate.local.undetermined[k]
+    name = model.family.vanishing if isinstance(model, Regression) else None
+    return list(estimate.labels[loose]) == [name] and bool(estimate.theta[k, loose] < 0)
+
+
+def least_rows(model: Model) -> float:
+    if on_the_top_rung(model):  # whose t intervals need two degrees of freedom
+        return model.space.size + 1
+    # Each shape after the first trades against the others, along ridges that few rows cannot show.
+    shapes = model.space.size - 2 if model.law is not None and model.d == 1 else 0
+    return max(3 + 2 * model.space.size / model.responses, 25 * max(shapes, 0) ** 2)
+
+
+def too_few(estimate: Estimate) -> NotesByGroup:
+    model, count = estimate.problem.model, estimate.local.n
+    if any(each.code == "few-rows" for each in estimate.problem.notes):
+        return
+    if count < least_rows(model):
+        what = "1 parameter" if model.space.size == 1 else f"{model.space.size} parameters"
+        few = note("few-rows", count=count, what=what, more="")
+        yield from ((k, few) for k in range(len(estimate.theta)))
+    else:
+        for k in np.flatnonzero(estimate.small_sample.rows < FEW_EVENTS).tolist():
+            yield k, note("few-events")
+
+
+def _rises(objective: Objective, theta: Array, moves: Array) -> Array:
+    """Return the loss's rise along moves (groups, moves, p) and against them, on a first axis."""
+    values = objective.value(theta[:, None] + np.hstack([0 * moves[:, :1], moves, -moves]))
+    return np.array(np.split(values[:, 1:] - values[:, :1], 2, axis=1))
+
+
+def rises(estimate: Estimate) -> tuple[Array, Array]:
+    """Return some coordinates, and the loss's rise two errors each way over H's prediction."""
+    local, theta = estimate.local, estimate.theta
+    eligible = local.movable & ~estimate.problem.contamination.coordinate(theta.shape[1])
+    errors = np.sqrt(np.abs(diagonal(estimate.sandwich)))
+    probed = np.flatnonzero(eligible)[np.argsort(-errors[:, eligible], axis=1)[:, :_PROBED]]
+    moves = 2 * pick(estimate.sandwich / errors[..., None], probed)
+    moves = np.nan_to_num(moves / estimate.small_sample.widening[:, None, None], posinf=0, neginf=0)
+    bends = predicted = np.vecdot(moves @ local.at.hessian, moves)
+    slopes = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
+    slopes = times_vector(moves, slopes)
+    objective = estimate.problem.objective()
+    if not objective.cheap:
+        objective = estimate.problem.small_objective()  # which has slopes and bends of its own
+        short = np.minimum(1e-3 / np.abs(moves).max(axis=2), 0.1)
+        steps = moves * short[..., None]
+        gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))[1]
+        up, down = (np.vecdot(each, moves) for each in np.split(gradients, 2, axis=1))
+        slopes, bends = (up + down) / 2, (up - down) / (2 * short)
+    risen = _rises(objective, theta, moves) - np.multiply.outer([1, -1], slopes)
+    # A subsample says nothing of a rare level that it lacks, which the design's own check covers.
+    return probed, np.where(bends > predicted / 4, risen / (bends / 2), 1.0)
+
+
+def _at_an_end(estimate: Estimate) -> Array:
+    """Return which coordinates are so extreme that the law no longer follows them.
+
+    Their curvature is only noise. A move of four errors or more, with the others held, must lower
+    the log posterior by over 2. That takes a pass, since a subsample may hold few of a rare event.
+    """
+    local = estimate.local
+    stuck = (
+        (np.abs(estimate.theta) > _EXTREME)
+        & local.movable
+        & (estimate.problem.model.law is not None)
+    )
+    for k in np.flatnonzero(stuck.any(axis=1)):
+        one, lengths = estimate.take([k]), 4 * np.sqrt(np.abs(np.diag(estimate.sandwich[k])))
+        moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
+        alpha = one.calibration.alpha if one.calibration else local.n  # J is often singular here
+        risen = _rises(one.problem.objective(), one.theta, moves[None])
+        stuck[k, stuck[k].copy()] = alpha * risen.min(axis=0)[0] < 2
+    return stuck
+
+
+def shape(estimate: Estimate) -> NotesByGroup:
+    """Yield where the loss is not the parabola that the errors take it for."""
+    problem, local = estimate.problem, estimate.local
+    of_the_model = ~problem.contamination.coordinate(estimate.theta.shape[1])
+    sizes = estimate.in_errors(np.sqrt(diagonal(estimate.error)) * of_the_model)
+    for k in np.flatnonzero((sizes > _NUMERICAL) & (not problem.model.numerics.random)).tolist():
+        yield k, note("numerical-error", size=sizes[k])
+    stuck = _at_an_end(estimate)
+    for k in np.flatnonzero(stuck.any(axis=1)).tolist():
+        yield k, note("not-quadratic", names=estimate.names(stuck[k]))
+    if problem.objective().roughness or not (local.movable & of_the_model).any():
+        return
+    probed, ratios = rises(estimate)
+    bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
+    loosest = (LOOSE * estimate.small_sample.widening[:, None]) ** 2
+    # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
+    bad |= (pick(diagonal(estimate.sandwich), probed) > loosest) & (
+        probed >= problem.model.coefficients
+    )
+    for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
+        yield k, note("not-quadratic", names=estimate.names(probed[k, bad[k]]))
+
+
+def remarks(estimate: Estimate) -> NotesByGroup:
+    contamination, explained = estimate.problem.contamination, estimate.explained
+    if contamination.reported:
+        for k in np.flatnonzero(contamination.share(estimate.theta) == 0).tolist():
+            yield k, note("no-contamination")
+    elif not contamination.estimated and estimate.problem.model.metric == "response":
+        least = max(UNEXPLAINED, least_clear_share(estimate.local.n))
+        for k in np.flatnonzero((explained >= _PLATEAU) & (explained < 1 - least)).tolist():
+            yield k, note("unexplained", share=1 - explained[k])
+    for k in np.flatnonzero(np.isfinite(estimate.rivals.values).any(axis=1)).tolist():
+        rival = _rival(estimate.take(k))
+        if rival:
+            yield k, rival
+
+
+def _rival(estimate: Estimate) -> Note | None:
+    """Return the note on one group's other minima, if any is close."""
+    if not (
+        estimate.calibration
+        and len((close := estimate.close_rivals(estimate.calibration.alpha)).values)
+    ):
+        return None
+    # With a handful of rows even a law on one outlier is close, and nobody would take it.
+    serious = (
+        estimate.could_be_best(close, _RIVAL_ERRORS)
+        & (close.values < estimate.local.at.terms[0] / 2)
+    ).any()
+    serious |= estimate.calibration.alpha * close.values.min() < _RIVAL_ODDS
+    settled = estimate.converged and estimate.local.determined  # else a fault says why
+    rival = note("rival-minimum")
+    return rival._replace(severity=Severity.WARNING) if serious and settled else rival

@@ -1,0 +1,139 @@
+"""Rows of a regression whose covariates are unusual."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.data.rows import Block
+from mmd_scale.diagnostics.adequacy import CHANCE, noisiness, shift
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.inference.newton import polish
+from mmd_scale.notes import NotesByGroup, note
+from mmd_scale.regression.model import Regression
+from mmd_scale.types import Array
+
+# In lengths of a column's shortest half, from its middle: 4 deviations of a normal column. That
+# half lies among the good rows even where two in five are bad, as the quartiles do not.
+_REMOTE = 3.0
+_LEAST_SHARE = 0.02
+_FAR = 1e-3  # an outlier is this much less close to its law than the law's own rows are
+_MOVED = 1.5  # standard errors
+_LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
+# The other rows disown the remote ones if, under their own fit, those keep only this share of
+# their closeness. Tails of a skewed covariate hardly ever lose so much, so that slight evidence
+# against the estimate is then enough.
+_DISOWNED, _SLIGHT_CHANCE = 0.25, 0.1
+
+
+def leverage(estimate: Estimate) -> NotesByGroup:
+    """Where a law's spread follows its mean, even a far outlier pulls on the estimates.
+
+    The clean rows beside it make up for that, unless the outliers have covariates of their own.
+    """
+    problem = estimate.problem
+    if not (problem.model.coefficients and problem.contamination.estimated):
+        return
+    a, g = problem.objective().row_terms(estimate.theta, problem.sample, False)[..., 0]
+    far = g < _FAR * a
+    share = far.mean(axis=1)
+    for k in np.flatnonzero((share >= 0.005) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)).tolist():
+        one = estimate.take(k)
+        if _pulled(one, far[k]) or _held_by(one, far[k]):
+            yield k, note("leverage", model=problem.model.name)
+
+
+def _pulled(estimate: Estimate, far: Array) -> bool:
+    """Return whether one group's far rows pull its estimate more than typical rows would."""
+    sample = estimate.problem.rows.subsample
+    a = estimate.problem.objective().row_terms(estimate.theta, sample, True)[0]
+    slopes = np.c_[a[:, 1:], -2 * a[:, 0] / (1 - far.mean())]  # the last is the contamination's
+    pulls = (far - far.mean())[:, None] * (slopes - slopes.mean(axis=0))
+    shifts = pulls @ estimate.local.inverse
+    mean = shifts.mean(axis=0)
+    clear = np.abs(mean) > 4 * shifts.std(axis=0) * (noisiness(estimate) / len(sample)) ** 0.5
+    return bool(estimate.in_errors(mean * clear) > _MOVED)
+
+
+def _held_by(estimate: Estimate, far: Array) -> bool:
+    """Remote outliers can pull the fit all the way, until they pull no more."""
+    if (far & _remote_in(estimate)).sum() <= max(far.sum() / 2, 1):
+        return False
+    without, of_all_rows = _fitted_to(estimate, ~far), _fitted_to(estimate, far | True)
+    if without is None or of_all_rows is None:
+        return False
+    return _large(estimate, (without - of_all_rows) * min(len(far) / estimate.local.n, 1) ** 0.5)
+
+
+def remote_rows(estimate: Estimate) -> NotesByGroup:
+    """A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
+
+    It is then the loss's true minimum, and only the good rows' own gradient shows the tilt.
+    """
+    k = estimate.problem.model.coefficients
+    if not k:
+        return
+    remote = _remote_in(estimate)
+    others = (~remote.reshape(len(estimate.theta), -1)).sum(axis=1)
+    testable = (remote.mean(axis=-1) >= _LEAST_SHARE) & (others >= max(5 * k, remote.shape[-1] / 2))
+    groups = np.flatnonzero(testable)
+    if not len(groups):
+        return
+    estimate, remote = estimate.take(groups), np.atleast_2d(remote)[groups]
+    problem = estimate.problem
+    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)[..., : 1 + k]
+    a, g = np.where(remote[..., None], 0.0, terms)
+    # Their share of outliers is not that of all the rows.
+    clean = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
+    clean = clean if problem.contamination.estimated else 1.0
+    size, evidence = shift(clean * a[..., 1:] - 2 * g[..., 1:], others[groups])
+    evidence /= noisiness(estimate)
+    clear = (size > _LARGE_SHIFT) & (evidence > 1)
+    for j in np.flatnonzero(evidence > chdtri(k, _SLIGHT_CHANCE) / chdtri(k, CHANCE)):
+        if clear[j] or _disowned(estimate.take(j), remote[j]):
+            yield groups[j], note("remote-rows", share=remote[j].mean())
+
+
+def _disowned(estimate: Estimate, remote: Array) -> bool:
+    problem = estimate.problem
+    theta = _fitted_to(estimate, ~remote)
+    if theta is None or not _large(estimate, theta - estimate.theta):
+        return False
+    criterion, rows = problem.objective().criterion, problem.rows.subsample[remote]
+    terms = (
+        criterion.rows(problem.contamination.without_share(each), rows, False)
+        for each in (estimate.theta, theta)
+    )
+    before, after = (np.mean(g / a) for a, g in terms)
+    return bool(before > 10 * _FAR and after < _DISOWNED * before)
+
+
+def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
+    """The nearby minimiser on some rows of the subsample. None if they do not determine one."""
+    problem, rows = estimate.problem, estimate.problem.rows.subsample[kept]
+    objective, share = problem.objective().on(Block(rows[None])), problem.contamination
+    model_theta = share.without_share(estimate.theta)
+    terms = objective.criterion.sums(model_theta[None], rows, None, False)[..., 0]
+    start = share.joined(model_theta, share.best_share(*terms)[0])
+    theta, local, _ = polish(objective, start, estimate.local.movable)
+    return None if local.undetermined[: problem.model.coefficients].any() else theta
+
+
+def _large(estimate: Estimate, move: Array) -> bool:
+    coefficients = np.arange(len(move)) < estimate.problem.model.coefficients
+    return bool(estimate.in_errors(move * coefficients) > _MOVED)
+
+
+def _remote_in(estimate: Estimate) -> Array:
+    model, sample = estimate.problem.model, estimate.problem.rows.subsample
+    assert isinstance(model, Regression)
+    return remote_among(sample[..., model.covariate_columns])
+
+
+def remote_among(x: Array) -> Array:
+    """Which rows of x (..., row, column) are remote. An indicator makes none so."""
+    ordered, n = np.sort(x, axis=-2), x.shape[-2]
+    spans = ordered[..., n // 2 :, :] - ordered[..., : n - n // 2, :]
+    first = spans.argmin(axis=-2, keepdims=True)
+    low, high = (np.take_along_axis(ordered, first + step, -2) for step in (0, n // 2))
+    return ((np.abs(x - (low + high) / 2) > _REMOTE * (high - low)) & (high > low)).any(axis=-1)

@@ -1,0 +1,73 @@
+"""Whether the rows look dependent, and whether the errors that allow for it can be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mmd_scale.data.order import COORDINATES, clear_effect, runs_are_telling
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.notes import Note, NotesByGroup, note
+from mmd_scale.objectives.variance import ratios
+from mmd_scale.types import Array
+
+_FEW = 8  # degrees of freedom, under which t intervals cover less than 93% or are very wide
+# Correlations of neighbouring stretches: one that matters, and one that chance hardly gives to 9.
+_STILL_CORRELATED, _A_TREND = 0.5, 0.85
+
+
+def notes(estimate: Estimate) -> NotesByGroup:
+    if estimate.problem.check_order:
+        effects = _order_effects(estimate)
+        for k in np.flatnonzero(effects > 1).tolist():
+            yield k, note("dependent-rows", factor=effects[k] ** 0.5)
+    if estimate.spread and estimate.spread.groups:
+        yield from ((0, each) for each in _of_the_errors(estimate.take(0)))
+
+
+def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
+    """Yield what is doubtful about one group's errors for clusters, or for rows in serial order."""
+    problem, spread = estimate.problem, estimate.spread
+    assert spread
+    if spread.freedom < _FEW:
+        what = "clusters" if problem.variance.clustered else "stretches of rows"
+        yield note("few-clusters", count=spread.freedom + 1, what=what)
+    elif problem.variance.clustered:
+        inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < 0.05
+        if inside.any() or (lone := _lone(estimate)).any():
+            yield note("within-cluster", names=estimate.names(inside if inside.any() else lone))
+    count = problem.variance.stretches
+    if count > _FEW:
+        sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse
+        # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
+        lagged = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (2 * (sums**2).sum(axis=0) + 1e-300)
+        varying = (sums**2).any(axis=0)
+        if (lagged * varying).max() > np.clip(3.6 / count**0.5, _STILL_CORRELATED, _A_TREND):
+            yield note("long-memory", rows=problem.data.count // len(sums))
+
+
+def _lone(estimate: Estimate) -> Array:
+    """The coefficients of indicators that, in the subsample, are hardly ever 1 outside a cluster.
+
+    Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
+    """
+    assert estimate.spread
+    as_grouped, plain = (
+        np.diag(each) for each in (estimate.spread.covariance, estimate.spread.independent)
+    )
+    return (as_grouped < 0.01 * plain) & estimate.local.movable
+
+
+def _order_effects(estimate: Estimate) -> Array:
+    """Return how much more the mean scores of runs of rows vary than independent rows' would."""
+    problem, (groups, p) = estimate.problem, estimate.theta.shape
+    telling = runs_are_telling(problem.data, problem.model.responses)
+    runs = problem.data.runs
+    if runs is None or not telling.any():
+        return np.ones(groups)
+    x = problem.model.units.standardise(runs.reshape(groups, -1, runs.shape[-1]))
+    eligible = estimate.local.movable & ~problem.contamination.coordinate(p)
+    chosen = np.flatnonzero(eligible)[:COORDINATES]
+    influence = problem.objective().scores(estimate.theta, x) @ estimate.local.inverse[..., chosen]
+    return np.where(telling, clear_effect(influence.reshape(groups, *runs.shape[-3:-1], -1)), 1.0)

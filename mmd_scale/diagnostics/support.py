@@ -1,0 +1,85 @@
+"""Rows that the model could never give."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.notes import Note, NotesByGroup, Severity, note
+from mmd_scale.regression.model import HIGH, LOW, Regression
+from mmd_scale.regression.observations import possible
+from mmd_scale.types import Array
+
+_HEAP = 0.01  # a share of exact zeros that is no slip
+
+
+def notes(estimate: Estimate) -> NotesByGroup:
+    problem = estimate.problem
+    y, (outside, support) = problem.data.samples[..., 0], _outside(estimate)
+    known = estimate.findings is not None or problem.data.all_sampled
+    counts = np.round(outside.mean(axis=1) * problem.data.count)
+    if estimate.findings is not None:
+        counts = np.array([each.outside for each in estimate.findings])
+    for k in np.flatnonzero(counts).tolist():
+        values, times = np.unique(y[k, outside[k]], return_counts=True)
+        examples = ", ".join(
+            f"{value:.10g}" for value in values[np.argsort(-times, kind="stable")[:3]]
+        )
+        share, zeros = counts[k] / problem.data.count, times[values == 0].sum() / y.shape[1]
+        outside_note = note(
+            "outside-support",
+            count=f"{'' if known else 'about '}{counts[k]:,.0f}",
+            share=share,
+            support=support,
+            model=problem.model.name,
+            examples=examples and f", such as {examples}",
+            advice=_advice(estimate, zeros >= _HEAP),
+        )
+        yield k, _graded(estimate, outside_note, y[k], outside[k], zeros)
+
+
+def _outside(estimate: Estimate) -> tuple[Array, str]:
+    """Return which rows of each group's subsample are outside the support, and the support."""
+    model, sample = estimate.problem.model, estimate.problem.sample
+    if isinstance(model, Regression):
+        rows = model.split(estimate.problem.rows.subsample)
+        limited = not rows.given.keys().isdisjoint((LOW, HIGH))
+        support = "within the limits of truncated" if limited else model.family.support
+        return np.atleast_2d(~possible(model.laws_at([0.0], rows), rows)), support
+    y, law = estimate.problem.data.samples[..., 0], model.law
+    if (
+        law is None
+        or "loc" not in model.fixed
+        or not np.isfinite(law.a)
+        or (law.a and "scale" in model.space.labels)
+    ):
+        return np.zeros(sample.shape[:2], bool), ""
+    end = model.fixed["loc"] + law.a * model.fixed.get("scale", 1)
+    return (y <= end) if model.continuous else (
+        y < end
+    ), f"{'over' if model.continuous else 'at least'} {end:g}"
+
+
+def _advice(estimate: Estimate, heaped: bool) -> str:
+    if heaped:
+        return (
+            ". If 0 is a state of its own, give zeros='hurdle', and if it stands for a value under "
+            "a limit, censored="
+        )
+    if estimate.problem.model.law is None:
+        return ""
+    return ". If they are sound, free loc, with fixed={'loc': None}"
+
+
+def _graded(estimate: Estimate, outside_note: Note, y: Array, outside: Array, zeros: float) -> Note:
+    """Return the note as a warning if the rows look like part of the data, and not like faults.
+
+    They do if they are a heap of zeros for which the user has not allowed, or if they are many,
+    differ, and adjoin the other rows.
+    """
+    inner, outer = y[~outside], y[outside]
+    gap = np.abs(outer - np.clip(outer, inner.min(), inner.max())) if len(inner) else outer
+    near = outer[gap < np.subtract(*np.quantile(inner, [0.75, 0.25]))] if len(inner) else outer
+    heaped = zeros >= _HEAP and not estimate.problem.contamination.reported
+    adjoining = len(np.unique(near)) > max(2 * _HEAP * len(y), 4)
+    return outside_note._replace(severity=Severity.WARNING) if heaped or adjoining else outside_note

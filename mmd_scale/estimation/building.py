@@ -1,0 +1,329 @@
+"""From the user's data and settings to a Problem."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.alignment import in_column_order
+from mmd_scale.data.early_summary import EarlySummary, settled
+from mmd_scale.data.order import CLEAR_EFFECT
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.summarised import Summarised, check_kernel
+from mmd_scale.data.summary import Grid, summarise
+from mmd_scale.data.summary_rule import Outcome, SummaryRule
+from mmd_scale.data.survey import SUBSAMPLE, stack_groups, survey
+from mmd_scale.design.formulas import MOST_PARAMETERS
+from mmd_scale.estimation.bandwidth import select_bandwidth
+from mmd_scale.estimation.declaring import declare_regression
+from mmd_scale.estimation.solving import estimate
+from mmd_scale.families.catalogue import as_fixed, resolve
+from mmd_scale.kernels import kernel_named
+from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.gaussian import MultivariateNormal
+from mmd_scale.models.mahalanobis import Mahalanobis
+from mmd_scale.notes import note
+from mmd_scale.objectives.contamination import CONTAMINATION, contamination
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.problems import censoring
+from mmd_scale.problems.inputs import ROW_METADATA, Inputs
+from mmd_scale.problems.problem import MANY_ROWS, Problem, tolerance
+from mmd_scale.problems.settings import Settings
+from mmd_scale.regression import Regression, preparation, scores_starts
+from mmd_scale.regression.conditional import starts as conditional_starts
+from mmd_scale.regression.conditional.model import ConditionalRegression
+from mmd_scale.regression.model import GIVEN_OPTIONS
+from mmd_scale.regression.on_response.model import ResponseRegression
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.simulation.with_covariates import as_whole_rows
+from mmd_scale.types import Array
+
+_ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
+# From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
+_MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
+_LEAST_LADDER = 2**15  # rows, which give a Jacobian to about 1%
+_MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
+ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
+
+
+def check_model(model: Model, estimate_contamination: bool | None = None) -> None:
+    """Refuse a model that no rows could fit."""
+    if estimate_contamination and model.binary and CONTAMINATION not in model.space.labels:
+        raise ValueError(
+            "estimate_contamination is impossible here for responses that are 0 or 1: none is far "
+            "out, and only a formula or covariates can show wrong labels"
+        )
+    if not model.space.size:
+        raise ValueError(f"every parameter of the {model.name} model is fixed: nothing is left")
+    if model.space.size > MOST_PARAMETERS:
+        raise ValueError(
+            f"the {model.name} model has {model.space.size:,} free parameters on {model.d:,} "
+            f"columns, and the limit is {MOST_PARAMETERS:,}. Rows come first: is data transposed?"
+        )
+
+
+def declare(
+    data: Any, settings: Settings, alpha: float | None = None
+) -> tuple[Inputs, Rows, Model]:
+    """Rows that no pass has checked yet, and the model in the user's units."""
+    data, settings = as_whole_rows(data, settings)
+    for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
+            )
+    if settings.law_by_row:
+        inputs, regression = declare_regression(data, settings, alpha)
+        check_model(regression, settings.estimate_contamination)
+        return inputs, inputs.of_regression(regression, settings.nan_policy), regression
+    inputs = Inputs.of(data, None, vars(settings))
+    rows = inputs.rows(settings.nan_policy)
+    model = resolve(settings.model, _by_column(settings.fixed, rows.columns), rows.d)
+    check_model(model, settings.estimate_contamination)
+    return inputs, rows, model
+
+
+def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
+    """One pass, where the rows are counted and none is left out."""
+    if isinstance(data, Summarised):
+        return _build_from_summary(data, settings, alpha)
+    data, settings = as_whole_rows(data, settings)
+    data, censored = censoring.taken_apart(data, vars(settings))
+    settings = replace(settings, serial=False, **censored) if censored else settings
+    if settings.law_by_row:
+        return build_regression(data, settings, alpha)
+    (inputs, rows, model), kernel = declare(data, settings), kernel_named(settings.kernel)
+    if _takes_mahalanobis(model, settings, alpha):
+        return _build_mahalanobis(inputs, rows, model, settings, alpha)
+    gamma, rule = (
+        known_bandwidth(model, settings, rows.columns),
+        SummaryRule.of(settings.summary, kernel, rows.d),
+    )
+
+    def grid_for(rows: Rows, gamma: Array) -> Grid:
+        n = 10**10 if rows.lengths is None else rows.count
+        return Grid.within(aimed_bound(n, rows.d, alpha), kernel, gamma)
+
+    # With one column the tolerance does not depend on n, which may not be known yet.
+    early: Grid | EarlySummary | None = None
+    if rule.wants(rows) and gamma is not None and (rows.d == 1 or rows.lengths):
+        early = grid_for(rows, gamma)
+    elif rule.wants(rows) and rows.d == 1 and len(rows.parts) > 1:
+        early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE)
+    rows, summary = survey(rows, early, None if rule.wants(rows) else _pilot_size(rows.d))
+    rows = model.admitted(rows)
+    model = bound(model, rows, settings, gamma)
+    if rule.wants(rows) and not isinstance(early, Grid):
+        grid = grid_for(rows, model.bandwidth)
+        summary = settled(summary, rows, grid) if early else summarise(rows, grid)
+    problem = assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    return problem.on(rule.outcome(rows, summary))
+
+
+def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) -> bool:
+    """Return whether the metric is to be a multivariate normal law's own."""
+    if settings.metric != "mahalanobis":
+        asked = settings.metric or settings.needing_the_response_metric() or settings.summary
+        return isinstance(model, MultivariateNormal) and not asked and alpha is None
+    if not isinstance(model, MultivariateNormal):
+        raise ValueError(f"metric='mahalanobis' is for the mvnormal model, not for {model.name}")
+    if settings.kernel != "gaussian":
+        raise ValueError(f"metric='mahalanobis' takes the gaussian kernel, not {settings.kernel!r}")
+    return True
+
+
+def _build_mahalanobis(
+    inputs: Inputs, rows: Rows, model: Model, settings: Settings, alpha: float | None
+) -> Problem:
+    rule, width = (
+        SummaryRule(settings.summary, "the Mahalanobis metric has no summary"),
+        settings.bandwidth,
+    )
+    if not isinstance(width, numbers.Real) and not (isinstance(width, str) and width == "robust"):
+        raise ValueError(
+            f"with metric='mahalanobis', bandwidth is one distance or 'robust', and not {width!r}"
+        )
+    given = bandwidths.given(width, 1)
+    rows = model.admitted(survey(rows, None, _pilot_size(rows.d))[0])
+    mahalanobis = bound(
+        Mahalanobis(model.given, model.d), rows, replace(settings, bandwidth="robust"), None
+    )
+    assert isinstance(mahalanobis, Mahalanobis)
+    mahalanobis = mahalanobis.frozen_on(rows.subsample, None if given is None else float(given[0]))
+    problem = assemble(mahalanobis, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
+    return problem.on(rule.outcome(rows, None))
+
+
+def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
+    by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA
+    asked = [name for name in by_row if getattr(settings, name) is not None]
+    asked += [name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None]
+    asked += [f"metric={settings.metric!r}"] if settings.metric not in (None, "response") else []
+    asked += (["serial=True"] if settings.serial else []) + (
+        ["summary=False"] if settings.summary is False else []
+    )
+    if asked:
+        raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
+    kernel = kernel_named(settings.kernel)
+    check_kernel(kernel, kept.d)
+    model = resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d)
+    check_model(model, settings.estimate_contamination)
+    ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
+    model = bound(model, ruled, settings, known_bandwidth(model, settings, kept.columns))
+    aim = aimed_bound(kept.n, kept.d, alpha) / 8
+    cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
+    notes = []
+    if settings.serial is None and kept.order_effect > CLEAR_EFFECT:
+        notes.append(note("dependent-summary", factor=kept.order_effect**0.5))
+    rule = SummaryRule(True, None, rows_gone=True)
+    problem = assemble(
+        model, kept.as_rows(cells), settings, rule=rule, alpha=alpha, notes=tuple(notes)
+    )
+    return problem.on(Outcome(cells, None))
+
+
+def aimed_bound(n: int, d: int, alpha: float | None) -> float:
+    """The bound that a summary is made for."""
+    allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
+    return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed
+
+
+def _by_column(fixed: Any, columns: Sequence[str] | None) -> dict[str, Any]:
+    return {k: in_column_order(f"fixed[{k!r}]", v, columns) for k, v in as_fixed(fixed).items()}
+
+
+def known_bandwidth(model: Model, settings: Settings, columns: Any) -> Array | None:
+    gamma = bandwidths.given(settings.bandwidth, model.d, columns)
+    return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
+
+
+def bound(model: Model, rows: Rows, settings: Settings, gamma: Array | None) -> Model:
+    """Return the model in standard units, at a known bandwidth or else at the rule's."""
+    searched = gamma is None and settings.bandwidth == "robust"
+    if gamma is None:
+        gamma = model.bandwidth_by_rule(settings.bandwidth, rows.subsample)
+    kernel = kernel_named(settings.kernel)
+    model = model.bound(Standardization.of(rows, gamma, kernel, settings.seed))
+    return select_bandwidth(model, rows) if searched else model
+
+
+def longest_stacked(model: Model, settings: Settings) -> int:
+    """Return the most rows that groups may have to be fitted together, which is 0 if none may.
+
+    Stacking only saves time: a group gets the same estimate alone.
+    """
+    by_row = [getattr(settings, name) for name in (*ROW_METADATA, *GIVEN_OPTIONS)]
+    if not model.stackable or settings.serial or any(each is not None for each in by_row):
+        return 0
+    rule = SummaryRule.of(settings.summary, kernel_named(settings.kernel), 1)
+    if settings.summary:
+        return 0
+    if settings.law_by_row or rule.obstacle:
+        return SUBSAMPLE
+    return rule.pays_from[0] - 1
+
+
+def build_stacked(
+    x: Array, model: Model, columns: tuple[str, ...] | None, settings: Settings
+) -> Problem:
+    """Return the problem of finite rows (groups, rows, columns), under a declared model."""
+    rows, notes = stack_groups(x, columns), []
+    if isinstance(model, Regression):
+        notes = preparation.notes(rows, model)
+        rows, model = _bound_regression(rows, model, settings)
+    else:
+        rows = model.admitted(rows)
+        model = bound(model, rows, settings, known_bandwidth(model, settings, columns))
+    problem = assemble(model, rows, settings, rule=SummaryRule(None, None), notes=tuple(notes))
+    return problem.on(Outcome(None, None))
+
+
+def build_regression(
+    data: Any,
+    settings: Settings,
+    alpha: float | None = None,
+    allow_separation: bool = False,
+) -> Problem:
+    inputs, rows, model = declare(data, settings, alpha)
+    assert isinstance(model, Regression)
+    return replace(
+        regression_on(rows, model, settings, alpha, allow_separation), named=inputs.named
+    )
+
+
+def regression_on(
+    rows: Rows, model: Regression, settings: Settings, alpha: float | None, allow_separation: bool
+) -> Problem:
+    """Return the problem of a declared model, on rows that are not yet surveyed."""
+    rule = SummaryRule(settings.summary, "a regression has no summary")
+    pilot = _pilot_size(rows.d) if model.metric == "response" else _ladder_size(rows.d)
+    if model.design.packing:  # a subsample holds too few rows of each of hundreds of levels
+        pilot = functools.partial(min, _MOST_PILOT)
+    if model.metric == "scores" and settings.summary is False:  # every step is on every row
+        pilot = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
+    rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
+    notes = tuple(preparation.notes(rows, model))
+    problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
+    if model.specification.penalties:  # whose start settles the standard units
+        return replace(problem, why_exact=rule.outcome(rows, None).why_exact)
+    return problem.on(rule.outcome(rows, None))
+
+
+def _bound_regression(
+    rows: Rows, model: Regression, settings: Settings, allow_separation: bool = False
+) -> tuple[Rows, Regression]:
+    given = bandwidths.given(settings.bandwidth, 1)
+    kernel = kernel_named(settings.kernel)
+    rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
+    if isinstance(model, ConditionalRegression):
+        return rows, conditional_starts.started(model, rows, units)
+    plain_fit = functools.partial(_plain_fit, model, settings)
+    if isinstance(model, ScoresRegression):
+        return rows, scores_starts.started(model, rows, units, plain_fit)
+    assert isinstance(model, ResponseRegression)
+    model = model.started(rows, units, settings.bandwidth if given is None else given[0], plain_fit)
+    searched = given is None and settings.bandwidth == "robust"
+    return rows, select_bandwidth(model, rows) if searched else model
+
+
+def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Array]:
+    """Return the values of one law for some responses, with the kernel on their own scale."""
+    fixed = {k: v for k, v in model.fixed.items() if k in dict(model.family.parts)}
+    law_settings = Settings(
+        model=settings.model, fixed=fixed, estimate_contamination=True, serial=False
+    )
+    fitted = estimate(build_problem(y[:SUBSAMPLE], law_settings))
+    return fitted.problem.space.values_at(fitted.theta)
+
+
+def _pilot_size(d: int) -> Callable[[int], int]:
+    return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) * (n > MANY_ROWS)
+
+
+def _ladder_size(d: int) -> Callable[[int], int]:
+    """The ladder takes about 15 steps, so that on a 64th of the rows it costs less than a pass."""
+    return lambda n: min(
+        max(n // 64, _LEAST_LADDER), _MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE)
+    )
+
+
+def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
+    """Return the problem of a bound model and its rows, which are still in the user's units."""
+    # The other metrics always allow for far outliers, and an alpha is for the plain loss.
+    law = model.metric == "response" and not isinstance(model, Regression)
+    by_default = law and details.get("alpha") is None
+    asked = False if model.binary else settings.estimate_contamination  # the family has its own
+    return Problem(
+        model=model,
+        data=rows,
+        rows=rows,
+        contamination=contamination(asked, by_default),
+        variance=Variance.of(rows, bool(settings.serial)),
+        wants_the_loss=by_default and settings.names_a_loss,
+        check_order=settings.serial is None and settings.clusters is None,
+        **details,
+    )

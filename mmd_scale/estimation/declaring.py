@@ -1,0 +1,332 @@
+"""From the user's settings to a model with a law for each row, and the rows that it reads."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dask
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.alignment import in_column_order
+from mmd_scale.data.assembly import Columns
+from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.design import formulas, groupings
+from mmd_scale.design.decoding import Decoder, first_rows
+from mmd_scale.design.design import Design, response_column, table_of
+from mmd_scale.design.formulas import Formula
+from mmd_scale.design.groupings import Grouping
+from mmd_scale.design.offsets import is_expression, parse_offset
+from mmd_scale.errors import nearest
+from mmd_scale.estimation import responses
+from mmd_scale.families.catalogue import ONLY_REGRESSIONS, as_fixed, as_seen, family_for
+from mmd_scale.families.classes import Mislabelled
+from mmd_scale.families.family import Family
+from mmd_scale.families.links import IDENTITY, LINKS, Link
+from mmd_scale.models.conditional import Conditional
+from mmd_scale.problems import absorbing
+from mmd_scale.problems.inputs import ROW_METADATA, Inputs
+from mmd_scale.problems.settings import Settings
+from mmd_scale.regression.conditional import probing
+from mmd_scale.regression.conditional.model import regression_for
+from mmd_scale.regression.model import (
+    GIVEN,
+    GIVEN_OPTIONS,
+    HIGH,
+    LOW,
+    OFFSET,
+    TRIALS,
+    Regression,
+    Specification,
+)
+from mmd_scale.regression.on_response.model import ResponseRegression
+from mmd_scale.regression.scores_metric import WIDEST, Rung
+
+
+def declare_regression(
+    data: Any, settings: Settings, alpha: float | None
+) -> tuple[Inputs, Regression]:
+    """Return the inputs and the model, in the user's units. No row has been checked yet."""
+    if isinstance(settings.model, Conditional):
+        return _declare_conditional(data, settings, alpha)
+    fixed, given, plain = (
+        dict(as_fixed(settings.fixed)),
+        dict(vars(settings)),
+        not settings.regression,
+    )
+    family = family_for(settings.model, fixed, plain)
+    if settings.formula is not None and settings.covariates is not None:
+        raise ValueError("give formula or covariates, not both")
+    if family.takes_trials and "n" in fixed and given[TRIALS] is None:
+        given[TRIALS] = fixed.pop("n")  # SciPy's name for them
+    _check_options(family, settings, given[TRIALS] is not None)
+    constants = _taken_constants(given)
+    data, covariates, absorbed = absorbing.with_columns(data, settings)
+    inputs = Inputs.of(data, covariates, given, keep_columns=settings.formula is not None)
+    settings = replace(settings, absorb=absorbed)
+    if settings.formula is not None:
+        formula = responses.with_a_factor_on_the_left(settings.formula, inputs.data, family)
+        settings = replace(settings, formula=formula)
+    labels = responses.labels_of(inputs.data, family) if settings.formula is None else []
+    designs = _designs(inputs, settings, family, labels)
+    family = _as_seen(family, designs[""].labels or labels if designs else labels, settings)
+    if family.name == "multinomial":
+        designs = _one_for_each_class(designs, family)
+    for name, design in designs.items():
+        prefix = f"{name or family.parts[0].name}_" if name or family.name == "multinomial" else ""
+        earlier = (settings._earlier_designs or {}).get(name)
+        if earlier:
+            design.check_same_meaning(earlier)
+        if f"{prefix}coef" in fixed:
+            label = f"fixed[{prefix + 'coef'!r}]"
+            fixed[f"{prefix}coef"] = in_column_order(label, fixed[f"{prefix}coef"], design.names)
+        # The cuts of an ordinal model take the place of its intercept.
+        lacks_one = not design.intercept or (family.name == "ordinal" and not name)
+        if lacks_one and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
+            raise ValueError("the formula has no intercept, and fixed gives one")
+    tail = tuple(name for name in GIVEN if name in inputs.options)
+    first, link = designs.pop("", None), _link(family, settings.link)
+    factors = _groupings(inputs, settings, first)
+    if family.name == "multinomial" and (factors or (first and first.smooths)):
+        raise ValueError("the multinomial model takes no random effects, absorb or smooth")
+    if factors and first and dask.is_dask_collection(inputs.data):  # whose levels took a pass
+        first = replace(first, reads=first.reads + 1)
+    specification = Specification(
+        family,
+        first,
+        designs,
+        link,
+        "implied" if family.implies_zeros else settings.zeros,
+        tail,
+        constants,
+        factors,
+    )
+    return inputs, _with_a_metric(specification, fixed, settings, alpha)
+
+
+def _as_seen(family: Family, labels: Sequence[Any], settings: Settings) -> Family:
+    """Return the family for the response's labels, any wrong ones, and any known errors."""
+    if labels and not family.categorical:
+        raise ValueError(
+            f"the response is a factor, which the {family.name} model cannot take: use "
+            "'bernoulli', 'ordinal' or 'multinomial'"
+        )
+    if family.categorical and not (labels or family.requirement):
+        raise ValueError(f"the response of the {family.name} model must be one column as it stands")
+    mislabelled, errors = bool(settings.estimate_contamination), settings.se is not None
+    return as_seen(family, labels, settings.link, mislabelled, errors)
+
+
+def _one_for_each_class(designs: dict[str, Design], family: Family) -> dict[str, Design]:
+    """Return the first design for every class of a multinomial model."""
+    design = replace(designs[""], packing=None)
+    return {"": design} | {part.name: design for part in family.parts[1:] if part.link == IDENTITY}
+
+
+def _taken_constants(given: dict[str, Any]) -> dict[str, float]:
+    """Take the options that are one number for all rows out of those given, and return them."""
+    single = [name for name in (OFFSET, TRIALS, LOW, HIGH) if isinstance(given[name], numbers.Real)]
+    return {name: float(given.pop(name)) for name in single}
+
+
+def _declare_conditional(
+    data: Any, settings: Settings, alpha: float | None
+) -> tuple[Inputs, Regression]:
+    """The user's function is tried on the first rows. Columns that it does not use are not read."""
+    for name in ("formula", OFFSET, TRIALS, "link", "zeros", "absorb", "se"):
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"{name} cannot go with a model that is your own function: give the response as "
+                "data and the table as covariates, and let the function say the whole law"
+            )
+    if settings.covariates is None:
+        raise ValueError("a model that is your own function needs covariates, which it takes")
+    given = dict(vars(settings))
+    constants = _taken_constants(given)
+    if isinstance(settings.covariates, Mapping):
+        raise TypeError("covariates must be a table or an array: give pandas.DataFrame(covariates)")
+    inputs = Inputs.of(data, settings.covariates, given, keep_columns=False)
+    covariates = as_pandas(inputs.covariates)
+    definition, head = probing.first_call(settings.model, first_rows(covariates))
+    if is_frame(head):
+        used = probing.used_columns(definition, head)
+        head = head[used]
+        covariates = covariates[[name for name in covariates.columns if str(name) in used]]
+    others = [response_column(inputs.data), *inputs.some((*GIVEN, *ROW_METADATA))]
+    earlier = (settings._earlier_designs or {}).get("")
+    design = replace(Design.of_covariates(covariates, others, earlier), packing=None)
+    function = probing.probed(definition, head, Decoder.of(design, head))
+    _check_options(function.family, settings, function.family.takes_trials)
+    tail = tuple(name for name in GIVEN if name in inputs.options)
+    specification = Specification(
+        function.family, design, tail=tail, constants=constants, function=function
+    )
+    return inputs, _with_a_metric(specification, dict(as_fixed(settings.fixed)), settings, alpha)
+
+
+def _check_options(family: Family, settings: Settings, has_trials: bool) -> None:
+    """Refuse options that do not suit the family, or each other."""
+    if family.takes_trials != has_trials:
+        raise ValueError(
+            f"the {family.name} model needs trials, a number or one for each row"
+            if family.takes_trials
+            else f"trials is for the binom and betabinom models, not for {family.name}"
+        )
+    options = settings.on_scores_alone
+    if family.categorical and options:
+        raise ValueError(f"{options[0]} is impossible for responses that are {family.support}")
+    if family.implies_zeros and options:
+        raise ValueError(f"{options[0]} cannot go with the {family.name} model")
+    if family.name in ONLY_REGRESSIONS and not settings.regression:
+        raise ValueError(f"the {family.name} model needs covariates, or a formula such as 'y ~ 1'")
+    if "zeros" in options and "truncated" in options:
+        raise ValueError("zeros cannot go with truncated: fit the rows that are not 0 apart")
+
+
+def _link(family: Family, name: str | None) -> Link | None:
+    """Return the link that the user names, unless it is the family's own."""
+    if name is None or family.name == "ordinal":  # whose link is the family's own
+        return None
+    link = LINKS[name]
+    if link == family.parts[0].link:
+        return None
+    natural = family.parts[0].link
+    free = family.central or family.name == "bernoulli"
+    if not free or (link.upper == 1 and natural.upper != 1):
+        choices = "its own link" if not free else "the links 'identity' and 'log'"
+        raise ValueError(
+            f"link={name!r} does not suit the {family.name} model, which takes {choices}"
+        )
+    return link
+
+
+def _designs(
+    inputs: Inputs, settings: Settings, family: Family, labels: Sequence[Any]
+) -> dict[str, Design]:
+    """Return each design by its parameter's name. That of the first has the name ""."""
+    others: list[Columns] = inputs.some((*GIVEN, *ROW_METADATA))
+    earlier: Mapping[str, Design] = settings._earlier_designs or {}
+    if settings.formula is None:
+        if not settings.regression:
+            return {}
+        others = [response_column(inputs.data, labels), *others]
+        covariates = absorbing.without(inputs.covariates, settings.absorb)
+        return {"": Design.of_covariates(covariates, others, earlier.get(""))}
+    columns = list(table_of(inputs.data, "data").columns)
+    first, *further = formulas.spelt_out(settings.formula, columns, _aside(settings, columns))
+    designs = {"": Design.of_formula(first, inputs.data, others, earlier.get(""))}
+    names = [part.name for part in family.parts[1:]] + (["zero"] if settings.zeros else [])
+    for text, context in further:
+        name, right = formulas.parameter_of(text)
+        if name not in names or name in designs:
+            raise _no_such_parameter(name, names, family)
+        formula = Formula(f"{first.text.partition('~')[0]}~{right}", context)
+        if formulas.parse(formula.text).bars:
+            raise ValueError(f"random effects are for the first formula, and not that of {name!r}")
+        design = Design.of_formula(formula, inputs.data, others, earlier.get(name))
+        designs[name] = replace(design, packing=None)
+    return designs
+
+
+def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tuple[Grouping, ...]:
+    """Return the factors of the first formula's random effects, and the absorbed ones."""
+    text = design and design.formula
+    bars = formulas.parse(text).bars if text else ()
+    if not bars and not settings.absorb:
+        return ()
+    table = table_of(inputs.data if text else inputs.covariates, "data")
+
+    def design_of(left: str) -> Design:
+        formula = (
+            formulas.with_right_side(str(text), left),
+            formulas.listed(settings.formula)[0].context,
+        )
+        return Design.of_formula(Formula(*formula), table, ())
+
+    return groupings.learn(bars, settings.absorb, table, design_of)
+
+
+def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
+    """Return the columns that options with a value for each row name."""
+    given = (getattr(settings, name) for name in (*GIVEN_OPTIONS, *ROW_METADATA))
+    names = [value for value in given if isinstance(value, str)]
+    text = settings.offset
+    if isinstance(text, str) and text not in columns and is_expression(text):
+        names += parse_offset(text, columns).columns
+    return names + absorbing.columns_of(settings.absorb)
+
+
+def _no_such_parameter(name: str, names: Sequence[str], family: Family) -> ValueError:
+    if name in names:
+        return ValueError(f"formula has two formulas for {name!r}: give one")
+    hint = (", and 'zero' needs zeros=" if name == "zero" else "") or nearest(name, names)
+    return ValueError(
+        f"formula names the parameter {name!r}{hint}. Beside that of the first formula, the "
+        f"{family.name} model has {', '.join(names) or 'none'}"
+    )
+
+
+def _with_a_metric(
+    specification: Specification, fixed: dict[str, Any], settings: Settings, alpha: float | None
+) -> Regression:
+    """Return the model on normal scores, unless an option asks for the response's own scale."""
+    if settings.metric == "mahalanobis":
+        raise ValueError("metric='mahalanobis' is for the mvnormal model")
+    asking = settings.needing_the_response_metric()
+    needing = settings.on_scores_alone + (["link"] if specification.link else [])
+    needing += (["a further formula"] if specification.others else []) + specification.penalties
+    if (
+        specification.penalties
+        and not settings.metric
+        and isinstance(settings.bandwidth, numbers.Real)
+    ):
+        width = float(bandwidths.given(settings.bandwidth, 1)[0])  # type: ignore[index]
+        model = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
+        return model.changed(response_width=width)
+    family = specification.family
+    needing += [f"the {family.name} model"] if family.name in ONLY_REGRESSIONS else []
+    needing += ["a share of wrong labels"] * isinstance(family, Mislabelled)
+    needing += ["your own function"] if specification.function else []
+    if settings.metric == "response" or (not settings.metric and asking):
+        if needing:
+            raise ValueError(
+                f"{needing[0]} needs the metric of normal scores, and so cannot go with "
+                f"{asking[0] if asking else f'metric={settings.metric!r}'}. With metric='scores', "
+                "a number in bandwidth is the width of the Gaussian kernel in normal scores"
+            )
+    elif settings.metric or needing or alpha is None:  # an alpha is for a loss in known units
+        return _on_scores(specification, fixed, settings)
+    return ResponseRegression(specification, fixed)
+
+
+def _on_scores(
+    specification: Specification, fixed: dict[str, Any], settings: Settings
+) -> Regression:
+    width, defaults = settings.bandwidth, {"loc": 0.0, "scale": 1.0}
+    if settings.kernel != "gaussian":
+        raise ValueError(f"metric='scores' takes the gaussian kernel, and not {settings.kernel!r}")
+    if not specification.design:
+        for name in defaults.keys() - {part.name for part in specification.family.parts}:
+            if fixed.get(name, defaults[name]) != defaults[name]:
+                raise ValueError(
+                    f"on normal scores the {name} of the {specification.family.name} model stays "
+                    f"{defaults[name]:g}: take it out of the data, and out of fixed"
+                )
+            if name == "loc" or not specification.family.discrete:
+                fixed[name] = defaults[name]
+    model = regression_for(specification, fixed).changed(keeps_tails=settings.tails == "keep")
+    if isinstance(width, str) and width == "robust":
+        return model
+    if (
+        isinstance(width, bool)
+        or not isinstance(width, numbers.Real)
+        or not 1 <= float(width) < np.inf
+    ):
+        raise ValueError(
+            "with metric='scores', bandwidth is a width in normal scores, from 1 up, or "
+            f"'robust', and not {width!r}"
+        )
+    return model.changed(ladder=(Rung(min(float(width), WIDEST)),))

@@ -1,0 +1,205 @@
+"""An estimate of theta for each group, with all that its uncertainty rests on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal, sandwiched, take_each
+from mmd_scale.estimation.small_sample import SmallSampleCorrection
+from mmd_scale.inference.calibration import Calibration, calibrate
+from mmd_scale.inference.descent import Minima
+from mmd_scale.inference.newton import QuadraticApproximation
+from mmd_scale.inference.proposal import normalised
+from mmd_scale.notes import Note
+from mmd_scale.objectives.variance import ScoreCovariance, ratios
+from mmd_scale.problems.problem import Problem
+from mmd_scale.regression.model import Regression
+from mmd_scale.types import Array, Curvature
+
+LOG_THOUSAND = 7
+
+
+@dataclass(frozen=True)
+class Findings:
+    """How many of a group's rows lie ``outside`` the support, how many are ``events`` that no
+    censoring hid, and notes on any left out.
+    """
+
+    outside: int
+    events: int
+    notes: list[Note]
+
+
+class ByVariance(NamedTuple):
+    """How theta depends on the variance of each random term.
+
+    Its covariance has ``slopes`` (terms, p, p) in them, and it ``moves`` for one error of each.
+    """
+
+    slopes: Array
+    moves: Array
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """``theta`` may have a negative contamination, which a posterior's prior then cuts off.
+
+    ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
+    values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
+    ``sandwich`` is that of the rows' noise. It allows for few rows, and for the ``spread`` that
+    weighted or dependent rows give their scores.
+
+    Inside the engine every array has a first axis of groups. ``take(k)`` gives one group's estimate
+    without it, and ``take(None)`` adds it again.
+    """
+
+    problem: Problem
+    theta: Array
+    local: QuadraticApproximation
+    sandwich: Array
+    converged: Any
+    error: Array
+    rivals: Minima
+    small_sample: SmallSampleCorrection
+    spread: ScoreCovariance | None = None
+    steps: Minima | None = None
+    #: For each group, the ``Findings`` of an estimation that looks at each row.
+    findings: Array | None = None
+    #: Whether the rows alone give no estimate, so that this is the centre of a posterior.
+    by_prior: bool = False
+    by_variance: ByVariance | None = None
+
+    def take(self, which: Any) -> Estimate:
+        """Return the estimate of some groups."""
+        rivals = take_each(self.rivals, which)
+        if rivals.values.ndim == 1:
+            rivals = take_each(rivals, np.isfinite(rivals.values))
+        return replace(
+            self,
+            problem=self.problem.take(which),
+            theta=self.theta[which],
+            local=self.local.take(which),
+            sandwich=self.sandwich[which],
+            converged=np.asarray(self.converged)[which],
+            error=self.error[which],
+            rivals=rivals,
+            findings=None if self.findings is None else self.findings[which, ...],
+            small_sample=take_each(self.small_sample, which),
+        )
+
+    @cached_property
+    def calibration(self) -> Calibration | None:
+        """What gives one group's posterior on the loss its ``calibrated_covariance``."""
+        if self.theta.ndim > 1:
+            assert len(self.theta) == 1
+            return self.take(0).calibration
+        integer = self.problem.space.integer
+        used = integer if integer.all() else ~integer & ~self.local.undetermined
+        calibration = calibrate(self._curvature.hessian, self.calibrated_covariance, used)
+        if integer.any():
+            return Calibration(calibration.alpha if calibration else self.local.n)
+        return calibration
+
+    @cached_property
+    def _curvature(self) -> Curvature:
+        """Where all the parameters are whole numbers, whole steps show it."""
+        integer = self.problem.space.integer
+        if integer.all():
+            return self.problem.objective().curvature(self.theta, np.eye(len(integer)))
+        return self.local.at
+
+    @cached_property
+    def calibrated_covariance(self) -> Array:
+        """The covariance of one group's posterior, given the variances of any random effects."""
+        covariance, n, at = self.sandwich, self.local.n, self._curvature
+        if self.problem.space.integer.all():
+            covariance = sandwiched(np.linalg.pinv(at.hessian), at.score_covariance) / n
+        if self.spread:  # fewer groups than parameters leave directions without any variance
+            covariance = self.spread.widening**2 * covariance
+            if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
+                independent = sandwiched(self.local.inverse, self.spread.independent) / n
+                covariance = covariance + 0.01 * independent
+        return covariance
+
+    def in_errors(self, moves: Array) -> Any:
+        """Return the largest coordinate of a move in theta, in standard errors."""
+        return (np.abs(moves) / np.sqrt(np.abs(diagonal(self.sandwich)) + 1e-20)).max(axis=-1)
+
+    @cached_property
+    def effects(self) -> Array:
+        """Each coordinate's variance, over that from as many independent and unweighted rows."""
+        if self.spread is None:
+            return np.ones(self.theta.shape[-1])
+        inverse = self.local.inverse.reshape(self.spread.covariance.shape)
+        variance_ratios = ratios(self.spread.covariance, self.spread.independent, inverse)
+        return variance_ratios * self.local.n / self.spread.rows
+
+    @property
+    def covariance(self) -> Array:
+        total = self.sandwich + self.error
+        if self.steps is None or self.calibration is None:
+            return total
+        weights = normalised(-self.calibration.alpha * self.steps.values)
+        gaps = self.steps.thetas - weights @ self.steps.thetas
+        return total + (gaps.T * weights) @ gaps
+
+    @property
+    def explained(self) -> Any:
+        """B / A: the share of the rows that the model accounts for."""
+        a, b = self.local.at.terms.T
+        return b / np.where(a > 0, a, np.inf)
+
+    @property
+    def kind_of_errors(self) -> str:
+        variance, groups = self.problem.variance, iter(self.spread.groups if self.spread else ())
+        kinds = []
+        for _ in range(variance.clustered + variance.two_way):
+            keys, _, folded = next(groups)
+            kinds.append(
+                f"in clusters, dealt into {len(keys):,} folds"
+                if folded
+                else f"in {len(keys):,} clusters"
+            )
+        if self.spread and variance.plain:
+            kinds.append("that depend on each other as the simulator's do")
+        kinds += ["in serial order"] if variance.stretches else []
+        model = self.problem.model
+        if isinstance(model, Regression) and not kinds:
+            random = [each.name for each in model.groupings if not each.absorbed]
+            if random:
+                kinds.append(f"that share the random effects of {' and '.join(random)}")
+        rows = "weighted rows" if variance.weighted else "rows"
+        return f"{rows} {' and '.join(kinds)}" if kinds else f"independent {rows}"
+
+    @property
+    def labels(self) -> Array:
+        """What messages call each coordinate."""
+        model_labels = self.problem.model.labels(self.problem.data.columns)
+        return np.array([*model_labels, *self.problem.space.labels[len(model_labels) :]], object)
+
+    def names(self, which: Array) -> str:
+        return ", ".join(dict.fromkeys(self.labels[which]))
+
+    def could_be_best(self, rivals: Minima, errors: float) -> Array:
+        """Return which of one group's rivals are behind by under so many standard errors."""
+        objective, sample = self.problem.small_objective(), self.problem.rows.subsample[:1024]
+        row_losses = objective.by_row(self.theta, sample)
+        spreads = [(objective.by_row(theta, sample) - row_losses).std() for theta in rivals.thetas]
+        return rivals.values < errors * np.array(spreads) / np.sqrt(self.local.n)
+
+    def close_rivals(self, alpha: float) -> Minima:
+        """The other minima that could hold a thousandth of the posterior.
+
+        A descent that stopped within an error of the estimate found no other minimum.
+        """
+        close = alpha * self.rivals.values < LOG_THOUSAND + len(self.theta)
+        close &= np.array([self.in_errors(t - self.theta) > 1 for t in self.rivals.thetas], bool)
+        return Minima(*(a[close] for a in self.rivals))
+
+
+#: The places of some of a problem's groups, and their estimate.
+Part = tuple[Array, Estimate]

@@ -1,0 +1,223 @@
+"""From a solution on a pilot to that on all the rows, usually in one pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal, times_vector
+from mmd_scale.estimation import ladder, top_rung
+from mmd_scale.estimation.far_rows import Zone
+from mmd_scale.estimation.ladder import Climb, Solution
+from mmd_scale.estimation.row_sums import (
+    Pass,
+    Totals,
+    added,
+    scores_on,
+    totals_over,
+)
+from mmd_scale.inference.fixed_point import Limits, Slopes, solve
+from mmd_scale.problems.problem import Problem
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
+from mmd_scale.regression.scores_metric import TOP, Attachment, Rung
+from mmd_scale.types import Array
+
+_MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
+# A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
+# account of that move is then right to about its cube.
+_SHORT = 0.1
+# Where no row has leverage, the matrices come from so many of the rows, or this share if that is
+# more. They are then right to half a per cent, and the estimate to a twentieth of its error.
+_FOR_MATRICES, _LEAST_SHARE = 2**19, 1 / 8
+
+
+class Ending(NamedTuple):
+    """A rung's ``place``, and its solution on all the rows.
+
+    The rows have a ``census``, and their scores may be ``skewed``.
+    """
+
+    place: int
+    solution: Solution
+    census: Array
+    skewed: bool
+
+
+def under_a_kernel(
+    problem: Problem, pilot: Equations, climb: Climb, rungs: Sequence[Rung], k: int, bounds: Limits
+) -> Ending:
+    """Return the ending on the rung that all the rows take, where the pilot took rung k.
+
+    All the rows may show that a rung differs from a lower one where the pilot could not. So the
+    pass on the pilot's rung also adds up the scores of the narrowest kernel. Only if those
+    disagree are the rungs between looked at.
+    """
+
+    def totals_at(places: Sequence[int], theta: Array) -> Totals:
+        some = [rungs[j] for j in places]
+        return totals_over(
+            problem.rows, _pass(problem, pilot, climb.solutions[places[-1]], some, theta)
+        )
+
+    theta, weight = climb.solutions[k].theta, problem.rows.total_weight
+    narrowest_and_chosen, all_up_to_chosen = (*range(min(k, 2)), k), tuple(range(k + 1))
+    for places in dict.fromkeys([narrowest_and_chosen, all_up_to_chosen]):
+        totals = totals_at(places, theta)
+        means = dict(zip(places, totals.tally.scores / weight, strict=True))
+        thetas = _stepped(pilot, climb, rungs, theta, means)
+        chosen = _chosen(problem, pilot, climb, thetas)
+        if chosen == k:
+            break
+    if chosen != k:
+        theta = thetas[chosen]
+        totals = totals_at([chosen], theta)
+    again = functools.partial(totals_at, [chosen])
+    solution = _finished(problem, pilot, rungs[chosen], theta, totals, again, bounds)
+    skewed = pilot.model.family.symmetric and top_rung.skewed(totals.tally.sides)[0]
+    return Ending(chosen, solution, totals.tally.census, bool(skewed))
+
+
+def on_top(
+    problem: Problem, pilot: Equations, solution: Solution, bounds: Limits
+) -> tuple[Equations, Solution, Array]:
+    """Return the pilot with the limits that all the rows give; their solution on the top rung; and
+    their census.
+    """
+    limits, count = pilot.model.attachment, problem.rows.count
+    assert limits
+    limits = limits._replace(leverage=limits.leverage * pilot.counts.sum() / count)
+    pilot = _within(pilot, limits)
+
+    def totals_at(theta: Array) -> Totals:
+        nonlocal limits
+        zone = Zone.of(pilot, theta, count)
+        look = _pass(problem, pilot, solution, [TOP], theta)
+        inner = look.model.changed(attachment=zone.inner)
+        totals, limits = (
+            totals_over(problem.rows, replace(look, model=inner, outer=zone.outer)),
+            zone.outer,
+        )
+        for gathered in totals.unsettled:
+            limits = zone.settled(look.model, theta, gathered)
+            far = replace(look, model=look.model.changed(attachment=limits), share=1.0)(gathered)
+            assert far and far.matrices
+            # Their weights are in the sums of the pass already.
+            far = far._replace(matrices=far.matrices._replace(weight=0.0, squares=0.0))
+            totals = added([totals, far]) or totals
+        return totals
+
+    totals = totals_at(solution.theta)
+    solution = _finished(problem, pilot, TOP, solution.theta, totals, totals_at, bounds)
+    return _within(pilot, limits), solution, totals.tally.census
+
+
+def _within(pilot: Equations, limits: Attachment) -> Equations:
+    return replace(pilot, model=pilot.model.changed(attachment=limits))
+
+
+def _finished(
+    problem: Problem,
+    pilot: Equations,
+    rung: Rung,
+    theta: Array,
+    totals: Totals,
+    totals_at: Callable[[Array], Totals],
+    bounds: Limits,
+) -> Solution:
+    """Return the solution from a pass's totals at a theta, with more passes if it lies far."""
+    weight = problem.rows.total_weight
+    for _ in range(_MOST_PASSES):
+        assert totals.matrices
+        sums = totals.matrices.sums._replace(scores=totals.tally.scores[-1])
+        full = ladder.in_real_noise(ladder.slopes_of(sums, weight), pilot.model, rung)
+        function = _corrected(pilot, rung, theta, full)
+        moved, converged = solve(function, theta, bounds, 100 * problem.rows.count)
+        sizes = bounds.separate + np.sqrt(diagonal(full.information))
+        far = (np.abs(moved - theta) * sizes > _SHORT).any()
+        if not (converged[0] and far):
+            break
+        theta, totals = moved, totals_at(moved)
+    assert totals.matrices
+    meat, squares, converged = totals.matrices.meat, totals.matrices.squares, converged & ~far
+    if converged[0]:  # the pilot says how the sandwich changes over the last move
+        before, after = (_per_row(pilot, each, rung) for each in (theta, moved))
+        sums.jacobian[:, :-1] += (after[0] - before[0]) * weight
+        meat.products[:, :-1, :-1] += (after[1] - before[1]) * squares
+    solution = ladder.solution_at(theta, converged, sums, meat, np.array([weight]), bounds)
+    mean = totals.matrices.sums.scores[:, -1] / weight
+    solution.products[:, -1, -1] -= mean**2 * squares / weight**2
+    return solution._replace(theta=moved)
+
+
+def _per_row(pilot: Equations, theta: Array, rung: Rung) -> tuple[Array, Array]:
+    """Return the pilot's mean Jacobian, and the mean product of its scores."""
+    at = pilot.at(theta)
+    terms = at.terms(at.compared(theta), rung)
+    jacobian = at.sums(terms).jacobian[:, :-1] / at.weights.sum()
+    products = at.products(terms.lines, terms.lines)[:, :-1, :-1]
+    return jacobian, products / (at.weights**2 / at.counts).sum()
+
+
+def _stepped(
+    pilot: Equations, climb: Climb, rungs: Sequence[Rung], theta: Array, scores: dict[int, Array]
+) -> dict[int, Array]:
+    """Return each rung's estimate after one step, from all the rows' mean scores at a theta."""
+    at = pilot.at(theta)
+    pilot_means = (
+        scores_on([rungs[k] for k in scores], at, at.compared(theta)) / pilot.weights.sum()
+    )
+    return {
+        k: climb.solutions[k].theta
+        + times_vector(climb.solutions[k].influence, full - part)[:, :-1]
+        for (k, full), part in zip(scores.items(), pilot_means, strict=True)
+    }
+
+
+def _chosen(problem: Problem, pilot: Equations, climb: Climb, thetas: dict[int, Array]) -> int:
+    """Return the rung that the test takes, among those that have an estimate from all the rows."""
+    size, count = pilot.weights.shape[1], problem.rows.count
+    solutions = [
+        each._replace(converged=each.converged & (k in thetas))
+        for k, each in enumerate(climb.solutions[: max(thetas) + 1])
+    ]
+    # The pilot's Jacobians are noisy, which leaves an error in those estimates.
+    slack = ladder.SLACK + 0.3 * solutions[0].theta.shape[1] * count / size**2
+    estimates = [thetas.get(k, each.theta) for k, each in enumerate(solutions)]
+    chosen = ladder.chosen_rungs(
+        climb._replace(solutions=solutions), estimates, size, size / count, slack
+    )
+    return int(chosen[0]) if chosen[0] in thetas else max(thetas)
+
+
+def _corrected(pilot: Equations, rung: Rung, origin: Array, full: Slopes) -> ladder.SlopesFunction:
+    """Return the pilot's equations, with the value and the slopes of all the rows at an origin."""
+    function = ladder.slopes_function(pilot, rung)
+    at_the_origin = function(origin, np.zeros(1, int))
+    tilt = full.jacobian - at_the_origin.jacobian
+
+    def corrected(theta: Array, groups: Array) -> Slopes:
+        at = at_the_origin if (theta == origin).all() else function(theta, groups)
+        score = at.score + full.score - at_the_origin.score - times_vector(tilt, theta - origin)
+        return Slopes(score, at.jacobian + tilt, full.information, at.lost, at.bending)
+
+    return corrected
+
+
+def _pass(
+    problem: Problem, pilot: Equations, solution: Solution, rungs: Sequence[Rung], theta: Array
+) -> Pass:
+    """Return the pass at a theta. Leverages are skipped where even the pilot's are slight."""
+    count, at = problem.rows.count, pilot.at(theta)
+    information, compared = solution.information * count, at.compared(theta)
+    terms = at.terms(compared, rungs[-1])
+    if solution.held.any() or at.leverages(terms, information).max() > NO_LEVERAGE:
+        return Pass(
+            at.model, theta, rungs, Pooled.of(at, compared, terms, rungs[-1], information), 1.0
+        )
+    share = 1.0 if problem.rows.totals else max(_FOR_MATRICES / count, _LEAST_SHARE)
+    return Pass(at.model, theta, rungs, None, share)

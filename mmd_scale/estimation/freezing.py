@@ -1,0 +1,163 @@
+"""From a solution of the equations on normal scores to an ``Estimate``, whose metric is frozen."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import outer, sandwiched
+from mmd_scale.estimation import ladder, top_rung
+from mmd_scale.estimation.dependent_rows import RowScores, within_one_cluster
+from mmd_scale.estimation.estimate import Estimate, Findings
+from mmd_scale.estimation.ladder import Solution
+from mmd_scale.estimation.rejected import rejected_sets
+from mmd_scale.estimation.small_sample import SmallSampleCorrection
+from mmd_scale.few_rows import LEAST_FREEDOM, t_widening
+from mmd_scale.inference.descent import Minima
+from mmd_scale.inference.newton import QuadraticApproximation
+from mmd_scale.objectives.variance import ScoreCovariance
+from mmd_scale.problems.problem import Problem
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.sandwich import NO_LEVERAGE, Pooled
+from mmd_scale.regression.scores_metric import LADDER, FixedPoint, Rung, ScoresRegression
+from mmd_scale.types import Array, Curvature
+
+
+class Penalties(NamedTuple):
+    """What effects and smooths add to theta's errors.
+
+    ``products`` are those of their priors' scores, as a ``Solution`` has the rows'. ``covariance``
+    is the doubt of their variances. The effects take some degrees of ``freedom``. So many of those
+    and of the coefficients are ``nested`` within a cluster.
+    """
+
+    products: Array
+    covariance: Array
+    freedom: float
+    nested: float
+
+
+def estimate_on(
+    problem: Problem,
+    pilot: Equations,
+    solution: Solution,
+    rung: Rung,
+    place: int | None,
+    census: Array,
+    penalties: Penalties | None = None,
+) -> Estimate:
+    """Return the estimate on a rung, which has a ``place`` on the ladder, with its findings."""
+    notes, extra = rejected_sets(pilot, solution, rung)
+    if rung.flat:
+        extra += top_rung.doubt_of_the_limits(pilot, solution, problem.rows.count)
+    findings = np.empty(len(census), object)
+    for k, (outside, events) in enumerate(census):
+        findings[k] = Findings(round(outside), round(events), notes[k])
+    problem = replace(problem, model=frozen(pilot, solution, rung, place))
+    penalties = penalties or _without_penalties(problem)
+    local = _frozen_loss(problem, solution)
+    signs = np.r_[np.ones(solution.theta.shape[1]), -1.0]  # contamination falls as closeness rises
+    influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
+    if problem.variance.plain:
+        spread, sandwich = None, sandwiched(influence, solution.products)
+    else:
+        spread = _spread(problem, pilot, solution, rung, local.at.hessian @ influence, penalties)
+        sandwich = sandwiched(local.inverse, spread.covariance) / problem.rows.count
+    factors = _widening(problem, solution, spread)
+    sandwich = sandwich * outer(factors, factors)
+    size = solution.theta.shape[1]
+    sandwich[:, :size, :size] += extra + penalties.covariance
+    if problem.contamination.estimated:  # a count of no bad rows is no proof that there are none
+        sandwich[:, size, size] = np.maximum(sandwich[:, size, size], problem.rows.count**-2.0)
+    theta, converged = local.at.theta, solution.converged
+    return Estimate(
+        problem,
+        theta,
+        local,
+        sandwich,
+        converged,
+        error=np.zeros(sandwich.shape),
+        rivals=Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0]),
+        small_sample=SmallSampleCorrection(census[:, 1], np.zeros(len(theta)), factors.max(axis=1)),
+        spread=spread,
+        findings=findings,
+    )
+
+
+def _without_penalties(problem: Problem) -> Penalties:
+    """Return those of a plain regression, whose columns may still be nested in clusters."""
+    model, nested = problem.model, 0
+    assert isinstance(model, ScoresRegression)
+    if model.slopes > NO_LEVERAGE * problem.rows.count and not model.specification.function:
+        nested = within_one_cluster(model, problem.rows)[0].sum()
+    none = np.zeros((model.space.size, model.space.size))
+    return Penalties(none, none, 0.0, nested)
+
+
+def _spread(
+    problem: Problem,
+    pilot: Equations,
+    solution: Solution,
+    rung: Rung,
+    gradients: Array,
+    penalties: Penalties,
+) -> ScoreCovariance:
+    """Return J for weighted or dependent rows, from one pass.
+
+    ``gradients`` takes a row's scores to minus the gradient of its frozen loss.
+    """
+    theta, count = solution.theta, problem.rows.count
+    at = pilot.at(theta)
+    compared = at.compared(theta)
+    pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, solution.information * count)
+    counted = 1 - penalties.nested / max(pilot.model.coefficients + penalties.freedom, 1)
+    grouped = problem.variance.grouped
+    scores = RowScores(pilot.kind, pilot.model, theta, rung, pooled, counted, grouped, -gradients)
+    inverse = _frozen_loss(problem, solution).inverse[0]
+    spread = problem.variance.measured(scores, problem.rows, inverse)
+    priors = count * sandwiched(gradients[0, :, :-1], penalties.products)
+    return spread._replace(
+        covariance=spread.covariance + priors, independent=spread.independent + priors
+    )
+
+
+def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | None) -> Array:
+    """Return the factors that widen each error as a t interval is, beyond what a spread does."""
+    model = problem.model
+    assert isinstance(model, ScoresRegression)
+    left = problem.rows.count * solution.explained - model.coefficients
+    freedom = np.minimum(solution.freedom, left[:, None])[:, model.predictor_places]
+    factors = np.pad(
+        t_widening(np.maximum(freedom, LEAST_FREEDOM)),
+        [(0, 0), (0, int(problem.contamination.estimated))],
+    )
+    return np.maximum(factors / (spread.widening if spread else 1.0), 1.0)
+
+
+def frozen(
+    equations: Equations, solution: Solution, rung: Rung, place: int | None
+) -> ScoresRegression:
+    """Return the model with its metric frozen at a solution."""
+    model, theta = equations.model, solution.theta
+    spread = ladder.typical_spread(equations, theta, linked=model.name == "lognorm")
+    width = LADDER[-1].width if rung.flat else rung.width  # a flat kernel has none of its own
+    bandwidth = spread if model.binary else np.maximum(width * spread, model.family.discrete)
+    at = FixedPoint(theta, solution.information, solution.influence, solution.explained, bandwidth)
+    return model.changed(fixed_point=at, kernel_shape=rung, rung=place)
+
+
+def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation:
+    """Return the loss of ``regression.frozen`` about the solution, with the model's own J."""
+    contamination, (groups, p) = problem.contamination, solution.theta.shape
+    size, explained = p + contamination.estimated, np.maximum(solution.explained, 1e-300)
+    theta = contamination.joined(solution.theta, 1 - explained)
+    mass = explained if contamination.estimated else np.ones(groups)
+    hessian = np.zeros((groups, p + 1, p + 1))
+    hessian[:, :p, :p] = mass[:, None, None] * solution.information
+    hessian[:, p, p] = 2.0
+    hessian = hessian[:, :size, :size]
+    terms, value = np.c_[np.ones(groups), explained], mass * (mass - 2 * explained)
+    at = Curvature(theta, value, np.zeros(theta.shape), hessian, hessian, terms)
+    return QuadraticApproximation(at, np.ones(size, bool), problem.rows.count, exact=True)

@@ -1,0 +1,154 @@
+"""From the fixed point of a regression with effects or smooths to its ``Estimate``.
+
+Theta's covariance has two parts. That of the rows is the sandwich of any regression, and that of
+the effects and the smooths follows from their variances.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from mmd_scale.data.rows import Block
+from mmd_scale.estimation import ladder
+from mmd_scale.estimation.dependent_rows import within_one_cluster
+from mmd_scale.estimation.estimate import ByVariance, Estimate
+from mmd_scale.estimation.freezing import Penalties, estimate_on
+from mmd_scale.estimation.ladder import Solution
+from mmd_scale.estimation.multilevel import findings
+from mmd_scale.estimation.multilevel.followed import Followed
+from mmd_scale.estimation.multilevel.profile import Profile
+from mmd_scale.estimation.multilevel.scoring import State, judgement
+from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.estimation.row_sums import Pass, totals_over
+from mmd_scale.inference.fixed_point import Limits
+from mmd_scale.problems.problem import Problem
+from mmd_scale.regression.equations import Sums
+from mmd_scale.regression.sandwich import Pooled
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+
+def estimate_from(
+    problem: Problem,
+    state: State,
+    system: System,
+    pilot: Block,
+    converged: bool,
+    profile: Profile | None,
+    place: int | None,
+) -> Estimate:
+    """Return the estimate at a state, from the system of the step that led there.
+
+    Its rung has a ``place`` on the ladder, unless the user chose it.
+    """
+    point, model = state.point, state.point.with_effects()
+    assert point.rung
+    if point.judged:
+        model = model.changed(attachment=point.judged.model.attachment)
+    equations = Followed(model, pilot, point=point, loadings=system.loadings)
+    solution, census = _solution(problem, equations, system, converged)
+    judgements = {
+        k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
+    }
+    extra: Array = np.zeros(system.information.shape)
+    if profile:
+        k, extra = profile.factor, np.outer(profile.move, profile.move)
+        information = profile.share * judgements[k].information
+        gradient = profile.share * judgements[k].gradient
+        judgements[k] = judgements[k]._replace(information=information, gradient=gradient)
+    if point.shapes and problem.variance.plain:
+        extra += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
+    spent = model.coefficients + sum(each.sum() for each in system.freedoms)
+    freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - spent)
+    if judgements:  # whose levels say how sure the errors are
+        freedom = np.full(freedom.shape, np.inf)
+    solution = solution._replace(freedom=freedom)
+    problem = replace(problem, check_order=problem.check_order and not model.groupings)
+    penalties = _penalties(problem, system, extra)
+    estimate = estimate_on(problem, equations, solution, point.rung, place, census, penalties)
+
+    size, fitted = len(point.theta), estimate.problem.model
+    effects, doubts = findings.effects(
+        point, system, judgements, estimate.sandwich[0, :size, :size]
+    )
+    smoothness = system.curve_freedoms(state.curves)
+    fitted = fitted.changed(effects=effects, smoothness=smoothness, doubts=doubts)
+    assert isinstance(fitted, ScoresRegression) and estimate.findings is not None
+    estimate.findings[0].notes.extend(findings.notes(fitted, system, state.curves))
+    problem = replace(estimate.problem, model=fitted)
+    return replace(estimate, problem=problem, by_variance=_by_variance(system, profile))
+
+
+def _by_variance(system: System, profile: Profile | None) -> ByVariance | None:
+    """Return how theta depends on the variances of the random terms, if there are any."""
+    slopes, moves = [], []
+    for k, grouping in enumerate(system.point.model.groupings):
+        if grouping.absorbed:
+            continue
+        pulled = system.levels[k].prior @ system.loadings[k] @ system.covariance
+        for by_level in (np.linalg.inv(system.point.factors[k].basis).T @ pulled).swapaxes(0, 1):
+            slopes.append(by_level.T @ by_level)
+            moves.append(profile.move if profile and profile.factor == k else 0 * by_level[0])
+    return ByVariance(np.array(slopes), np.array(moves)) if slopes else None
+
+
+def _solution(
+    problem: Problem, pilot: Followed, system: System, converged: bool
+) -> tuple[Solution, Array]:
+    """Return the solution with its sandwich, and the rows' census, from one pass."""
+    point, weight = pilot.point, problem.rows.total_weight
+    assert point.rung
+    theta, information = point.theta[None], point.unit * system.information[None]
+    compared = pilot.compared(theta)
+    terms = pilot.terms(compared, point.rung)
+    of_unit_weights = information * problem.rows.count / weight
+    pooled = Pooled.of(pilot, compared, terms, point.rung, of_unit_weights)
+    look = Pass(pilot.model, theta, [point.rung], pooled, 1.0, kind=pilot.kind)
+    totals = totals_over(problem.rows, look)
+    assert totals.matrices
+    sums, meat, _, squares = totals.matrices
+    # The system has the priors' information too, and the rows' own slopes correct it.
+    sums.jacobian[:, :-1] += information - sums.information
+    sums.scores[:, :-1] = 0.0
+    meat.products[:, :-1, :-1] += point.unit**2 * system.prior_variance
+    meat.products[:, -1, -1] -= (sums.scores[:, -1] / weight) ** 2 * squares
+    unbounded = np.full(len(point.theta), np.inf)
+    solution = ladder.solution_at(
+        theta,
+        np.array([converged]),
+        Sums(sums.scores, sums.jacobian, information),
+        meat,
+        np.array([weight]),
+        Limits(-unbounded, unbounded, system.held),
+    )
+    return solution, totals.tally.census[None]
+
+
+def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
+    """Return what raises each variance of a sandwich to that of the model's own ``covariance``.
+
+    Rows that share a skewed effect vary together more than a sum over single rows shows.
+    """
+    factors = np.sqrt(np.maximum(np.diag(covariance) / (np.diag(sandwich) + 1e-300), 1.0))
+    return sandwich * (np.outer(factors, factors) - 1)
+
+
+def _penalties(problem: Problem, system: System, extra: Array) -> Penalties:
+    """Return what the effects and the smooths add to the errors."""
+    columns, *levels = within_one_cluster(system.point.model, problem.rows)
+    nested = [k for k, each in enumerate(levels) if each.all()]
+    products = system.prior_variance
+    for k in nested:  # a cluster's sum lacks what shrunken effects took from it
+        pulled = system.levels[k].prior @ system.loadings[k]
+        products += np.tensordot(pulled, system.given_theta[k] @ pulled, ([0, 1], [0, 1]))
+    if system.centred in nested:  # whose sums are all 0
+        first = system.information[0]
+        products += np.outer(first, first) / first[0]
+    return Penalties(
+        products / system.tallies.weight**2,
+        extra,
+        sum(each.sum() for each in system.freedoms),
+        columns.sum() + sum(system.freedoms[k].sum() for k in nested),
+    )

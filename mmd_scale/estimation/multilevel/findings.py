@@ -1,0 +1,150 @@
+"""The effects and their variances in the user's units, and the notes on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from scipy.special import chdtrc, ndtri
+
+from mmd_scale.arrays import diagonal, inverse_of_positive
+from mmd_scale.design.groupings import Grouping
+from mmd_scale.estimation.multilevel.point import Point
+from mmd_scale.estimation.multilevel.system import Curve, Level, System
+from mmd_scale.inference import components
+from mmd_scale.inference.components import Judgement
+from mmd_scale.notes import Note, note
+from mmd_scale.regression import basis
+from mmd_scale.regression.effects import Effects, correlated_pairs
+from mmd_scale.regression.observations import cut_off
+from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
+from mmd_scale.types import Array
+
+_FULL = 0.95  # the share of its basis from which a smooth might bend more if it could
+_FEW_LEVELS = 5  # under which no level can be told from the others as an outlier
+# The variance of a level's effect, given its rows, from which the normal law that stands for it
+# leaves a bias of over 3% in the standard deviation of 0/1 rows' effects.
+_VAGUE = 1.5
+
+
+def effects(
+    point: Point, system: System, judgements: Mapping[int, Judgement], covariance: Array
+) -> tuple[list[Effects], Array | None]:
+    """Return each factor's effects, and the model's ``doubts``. The ``covariance`` is theta's."""
+    model, by_factor, doubts = point.model, {}, []
+    to_user, centre = _first_predictor(point)
+    freedom = system.tallies.weight - sum(each.sum() for each in system.freedoms)
+    freedom = max(freedom - len(point.theta), 1.0) if model.continuous else np.inf
+    for k in sorted(range(len(point.factors)), key=lambda k: -len(point.factors[k].values)):
+        factor, level, grouping = point.factors[k], system.levels[k], model.groupings[k]
+        to_terms, shares = factor.basis, system.shares(k)
+        if grouping.absorbed:
+            variances = shares + system.loadings[k] @ covariance @ system.loadings[k].mT
+            spread = np.zeros((1, 1)), np.empty((0, 3)), np.empty((0, 2))
+            values, distances = factor.values, np.zeros(len(variances))
+        else:
+            variances, judged = system.marginal(k, covariance), judgements[k]
+            settled = components.settled(judged, factor.covariance, grouping.blocks)
+            spread = _components(grouping, to_terms, settled, judged, freedom)
+            values, distances = factor.values, judged.distances
+            if not settled.any():
+                values = values * (factor.weights < 1e-3)[:, None]
+            least = spread[1][:, 2].min()
+            freedom = min(freedom, least)
+            pulled = level.prior @ system.loadings[k] @ system.covariance
+            total = inverse_of_positive(judged.precision) @ pulled
+            doubts.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least**0.5)
+        by_factor[k] = Effects(
+            values @ to_terms.T,
+            np.sqrt(np.abs(diagonal(to_terms @ variances @ to_terms.T))),
+            _outlier_scores(distances, level, values.shape[1]),
+            to_terms @ shares @ to_terms.T,
+            to_terms @ system.loadings[k] @ to_user,
+            centre,
+            *spread,
+        )
+    return [by_factor[k] for k in sorted(by_factor)], np.array(doubts) if doubts else None
+
+
+def _first_predictor(point: Point) -> tuple[Array, Array]:
+    """Return theta's slopes in the user's intercept and coefficients, and their values."""
+    model, first = point.model, point.model.predictors[0]
+    units, columns = model.units, first.columns
+    slopes = np.diag(np.r_[1.0, units.bandwidth[columns]])
+    slopes[0, 1:] = units.centre[columns]
+    theta_slopes = np.zeros((len(point.theta), len(slopes)))
+    theta_slopes[model.layout[0] == 0] = slopes[model.moving[0]] / model.steps[0, 0]
+    values = model.space.values_at(point.theta)
+    return theta_slopes, np.r_[values[first.intercept], values[first.coef]]
+
+
+def _components(
+    grouping: Grouping, to_terms: Array, covariance: Array, judged: Judgement, freedom: float
+) -> tuple[Array, Array, Array]:
+    """Return the covariance, the spreads and the correlations, for the basis ``to_terms``.
+
+    The noise of a level's estimate is itself known only to some degrees of ``freedom``.
+    """
+    term_covariance, slopes = (
+        to_terms @ covariance @ to_terms.T,
+        to_terms @ judged.basis @ to_terms.T,
+    )
+    variances = np.maximum(np.diag(term_covariance), 0)
+    totals = np.diag(to_terms @ inverse_of_positive(judged.precision) @ to_terms.T)
+    noise = np.maximum(totals - variances, 1e-6 * totals)
+    errors = np.einsum("ka,kl,la->a", diagonal(slopes), judged.error_covariance, diagonal(slopes))
+    errors = errors + 2 * noise**2 / freedom
+    spreads = np.c_[variances, noise, np.maximum(2 * (variances + noise) ** 2 / errors, 0.5)]
+    correlations = []
+    for a, b in correlated_pairs(grouping):
+        with np.errstate(all="ignore"):
+            size = np.sqrt(variances[a] * variances[b])
+            value = np.clip(term_covariance[a, b] / size, -1, 1)
+            changes = slopes[:, a, a] / variances[a] + slopes[:, b, b] / variances[b]
+            slope = slopes[:, a, b] / size - value / 2 * changes
+            error = np.sqrt(slope @ judged.error_covariance @ slope) / (1 - value**2)
+        correlations.append([np.nan_to_num(value), min(np.nan_to_num(error, nan=1e3), 1e3)])
+    return term_covariance, spreads, np.reshape(correlations, (-1, 2))
+
+
+def _outlier_scores(distances: Array, level: Level, width: int) -> Array:
+    """Return each level's as a row has it. One whose rows are mostly left out scores high too."""
+    scores = cut_off(-ndtri(chdtrc(width, distances) / 2))
+    far = 1 - np.minimum(basis.at_points(scores, NARROW, 0)[0], 1)
+    left_out = 1 - 2 * level.closeness / np.maximum(level.rows, 1e-300)
+    return np.where(level.rows > 0, np.clip(np.maximum(far, left_out), 0, 1), np.nan)
+
+
+def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> Iterator[Note]:
+    for each in curves:
+        if model.smoothness[each.name] > _FULL * len(each.columns) > 3:
+            yield note("full-smooth", name=each.name, count=len(each.columns))
+    spreads = [
+        p.intercept for p, moving in zip(model.predictors, model.moving, strict=True) if moving[0]
+    ]
+    for k, (grouping, factor_effects) in enumerate(
+        zip(model.groupings, model.effects, strict=True)
+    ):
+        name, level, factor = grouping.name, system.levels[k], system.point.factors[k]
+        used, shaped = level.rows > 0, system.point.shapes and system.point.shapes.factor == k
+        rows = level.rows.sum() / used.sum()
+        if rows < 1.05 * len(grouping.terms) and (grouping.absorbed or model.binary or spreads[1:]):
+            yield note("single-rows", name=name)
+        if grouping.absorbed:
+            continue
+        vague = np.median(factor.variances[used, 0, 0]) > _VAGUE
+        if model.family.discrete and vague and not shaped:
+            yield note("vague-effects", name=name, rows=rows)
+        if used.sum() < _FEW_LEVELS:
+            yield note("few-levels", name=name, count=used.sum())
+        zero = [
+            t for t, v in zip(grouping.terms, factor_effects.spreads[:, 0], strict=True) if not v
+        ]
+        if zero:
+            yield note("zero-variance", name=name, terms=" and ".join(zero))
+        far = np.flatnonzero(factor.trust < 1)
+        if len(far):
+            labels = ", ".join(map(str, grouping.levels[far[:5]])) + (
+                ", ..." if len(far) > 5 else ""
+            )
+            yield note("outlying-levels", name=name, count=len(far), labels=labels)

@@ -1,0 +1,75 @@
+"""The equations of theta alone in a model with effects, which follow theta as it moves.
+
+They let the sandwich of a plain regression serve such a model.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from mmd_scale.estimation.multilevel.point import Point
+from mmd_scale.estimation.multilevel.view import View
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.pullback import Pullback
+from mmd_scale.regression.row_terms import Comparison, RowTerms
+from mmd_scale.regression.scores_metric import Rung
+from mmd_scale.types import Array
+
+
+@dataclass(frozen=True)
+class Followed(Pullback):
+    """They hold at a ``point``, where each factor's effects fall by ``loadings`` as theta rises."""
+
+    point: Point = field(kw_only=True)
+    loadings: list[Array] = field(kw_only=True)
+
+    @property
+    def kind(self) -> Callable[..., Equations]:
+        return functools.partial(Followed, point=self.point, loadings=self.loadings)
+
+    @cached_property
+    def _view(self) -> View:
+        return View(self.point, self.block, None if self.kept is None else self.kept[0])
+
+    def predictor_slopes(self) -> Array:
+        view, size = self._view, len(self.point.theta)
+        count = sum(each.any() for each in self.model.moving)
+        coordinates = np.eye(size + 1)[None, :size]
+        slopes = np.zeros((count, 1, len(self.block.x), size))
+        for k, unit in enumerate(np.eye(count + 1)[:-1]):
+            slopes[k] = view.plain.by_row(unit[:, None, None], coordinates)
+        for members, loadings in zip(view.members, self.loadings, strict=True):
+            slopes[0] -= members.times(loadings)
+        return slopes
+
+    def attached(self, compared: Comparison) -> Array:
+        return self._view.kept[None]
+
+    def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
+        """The terms are averaged over the effects, and a distrusted level's rows have none."""
+        view = self._view
+        terms = view.terms(rung, slopes=derivatives)
+        if not derivatives:
+            return RowTerms(terms.lines * view.trust)
+        lines, slopes, information = terms
+        assert slopes is not None and information is not None
+        if self.point.shapes or not self.point.observed_information:
+            slopes[1:-1, 1:] *= 1 - self.random_leverages(terms)
+            information[1:, 1:] *= 1 - view.leverages(terms)
+        if self.point.shapes:  # whose information is what was seen
+            slopes[:-1] = information
+        return RowTerms(lines * view.trust, slopes * view.trust, information * view.trust)
+
+    def variances(self, information: Array) -> Array:
+        variances = super().variances(information)
+        variances[0] += self._view.variance
+        return variances
+
+    def random_leverages(self, terms: RowTerms) -> Array:
+        assert terms.information is not None
+        return np.minimum(self._view.random_variance * terms.information[0, 0], 1)

@@ -1,0 +1,147 @@
+"""One pass over the rows of a model with effects, which adds up their terms by level."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.estimation.multilevel.point import Factor, Point
+from mmd_scale.estimation.multilevel.view import View
+from mmd_scale.regression.effects import Membership
+from mmd_scale.types import Array
+
+_TILE = 2**15  # rows
+
+
+class LevelSums(NamedTuple):
+    """For the levels that have some ``keys``, their rows' sums side by side."""
+
+    keys: Array
+    sums: Array
+
+    @classmethod
+    def merged(cls, parts: Sequence[LevelSums]) -> LevelSums:
+        keys, sums = (np.concatenate(each) for each in zip(*parts, strict=True))
+        keys, adding = _adding(keys, np.ones((len(keys), 1)))
+        return cls(keys, adding @ sums)
+
+    @classmethod
+    def merged_by_factor(cls, parts: Sequence[Sequence[LevelSums]]) -> list[LevelSums]:
+        return [cls.merged(each) for each in zip(*parts, strict=True)]
+
+
+class Tallies(NamedTuple):
+    """Sums of the scores and the closeness, of the information, and of the rows' weights.
+
+    ``levels`` has each factor's sums. For each effect they are its score; its information with
+    the level's effects and with theta; and the level's rows and their closeness. ``pairs`` has the
+    information between the effects of each two factors. If a factor has shapes, ``profiles`` holds
+    its levels' log likelihoods at the nodes, and then their scores in each further predictor.
+    """
+
+    scores: Array
+    information: Array
+    weight: float
+    levels: list[LevelSums]
+    pairs: list[Any]
+    profiles: list[LevelSums]
+
+
+def tallies_at(point: Point, rows: Rows) -> Tallies:
+    """Return the tallies of all the rows, from one pass."""
+    look = functools.partial(_of_block, point)
+    return rows.reduce(look, "effects", _added, packed=True)  # type: ignore[no-any-return]
+
+
+def _of_block(point: Point, block: Block) -> Tallies | None:
+    tiles = (block.cut(slice(k, k + _TILE)) for k in range(0, len(block.x), _TILE))
+    return _added([_of_tile(View(point, tile)) for tile in tiles])
+
+
+def _of_tile(view: View) -> Tallies:
+    point = view.point
+    terms = view.terms(point.rung) if point.rung else view.huber_terms()
+    lines, information = terms.lines, terms.information
+    assert information is not None
+    # What a row spends on its effects says nothing of the other parameters. Observed
+    # information shows that loss as their tie to the effects.
+    if point.factors and not point.observed_information:
+        left = 1 - view.leverages(terms)
+        information[1:, 1:] *= left
+    plain = view.block.weights / point.unit
+    weights = plain * view.trust
+    equations = replace(view.plain, block=view.block._replace(weight=weights))
+    vars(equations)["rows"] = view.plain.rows
+    information *= weights
+    levels = []
+    for rows in view.members:
+        keys, adding = _adding(rows.levels, rows.covariates)
+        row_terms = [lines[0, 0] * weights, rows.covariates * information[0, 0, 0, :, None]]
+        sums = [adding @ np.column_stack(row_terms), equations.by_level(adding, information[0])]
+        places = adding.indices[:: rows.covariates.shape[1]] // rows.covariates.shape[1]
+        counts = (np.bincount(places, each) for each in (plain, plain * lines[-1, 0]))
+        levels.append(LevelSums(keys, np.c_[np.hstack(sums).reshape(len(keys), -1), *counts]))
+    pairs = [
+        _between(first, second, information[0, 0, 0])
+        for first, second in itertools.combinations(view.by_factor, 2)
+    ]
+    profiles = []
+    if point.shapes:
+        shaped = view.members[point.shapes.factor].levels
+        profiles = [LevelSums.merged([LevelSums(shaped, view.profiles() * plain[:, None])])]
+    totals = equations.total(lines)[0], equations.matrix(information)[0]
+    return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)
+
+
+def _adding(levels: Array, covariates: Array) -> tuple[Array, Any]:
+    """Return the different levels, and the matrix that sums rows by level times each covariate."""
+    import pandas as pd
+
+    (codes, keys), (count, width) = pd.factorize(levels), covariates.shape
+    places = (codes[:, None] * width + np.arange(width)).ravel()
+    entries = covariates.ravel(), places, np.arange(count + 1) * width
+    return keys, sparse.csc_array(entries, (len(keys) * width, count))
+
+
+def _between(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:
+    """Return the information between two factors' effects, as coordinates that may repeat."""
+    (left, a), (right, b) = first, second
+    values = left.covariates[:, :, None] * (right.covariates * information[:, None])[:, None]
+    rows, columns = (
+        members.levels[:, None] * members.covariates.shape[1]
+        + np.arange(members.covariates.shape[1])
+        for members in (left, right)
+    )
+    places = (each.ravel() for each in np.broadcast_arrays(rows[:, :, None], columns[:, None]))
+    return sparse.coo_array((values.ravel(), tuple(places)), (a.values.size, b.values.size))
+
+
+def _added(parts: Sequence[Tallies | None]) -> Tallies | None:
+    tallies = [each for each in parts if each]
+    if len(tallies) < 2:
+        return tallies[0] if tallies else None
+    scores, information, weight, levels, pairs, profiles = zip(*tallies, strict=True)
+    return Tallies(
+        np.sum(scores, axis=0),
+        np.sum(information, axis=0),
+        sum(weight),
+        LevelSums.merged_by_factor(levels),
+        [_sum_of(each) for each in zip(*pairs, strict=True)],
+        LevelSums.merged_by_factor(profiles),
+    )
+
+
+def _sum_of(matrices: Sequence[Any]) -> Any:
+    """Equal coordinates are added where that is worth a sort, so memory follows the pairs."""
+    values, rows, columns = (
+        np.concatenate(each) for each in zip(*((m.data, *m.coords) for m in matrices), strict=True)
+    )
+    total = sparse.coo_array((values, (rows, columns)), matrices[0].shape)
+    return total.tocsr().tocoo() if len(values) > 32 * _TILE else total

@@ -1,0 +1,106 @@
+"""Terms that the rows cannot determine, each of which is refused by name."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from mmd_scale.data.rows import Rows
+from mmd_scale.design.groupings import Grouping
+from mmd_scale.errors import Refusal
+from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+_ABSORBED = 1e-6  # the share of a covariate's information under which absorbed levels leave none
+#: The most numbers that the levels' sums may hold, which take 0.8 GB.
+_MOST_SUMS = 10**8
+_SHORT = 30  # rows to an absorbed level, under which a nonlinear model is biased by over 3%
+_LEAST_REPEATS = 20  # rows after the first of their level, which are not all alike by chance
+
+
+def check_terms(model: ScoresRegression, rows: Rows) -> None:
+    """Refuse what the model and the subsample show before any fit."""
+    if not model.moving[0].any():
+        raise ValueError("effects and smooths need a coefficient of the first formula that is free")
+    size = sum(len(each.levels) * len(each.terms) for each in model.groupings) * model.space.size
+    if size > _MOST_SUMS:
+        raise ValueError(
+            f"the effects times the parameters are {size:,}, and the limit is {_MOST_SUMS:,}. Give "
+            "any factor with many coefficients as a random effect, or absorb it"
+        )
+    sample = model.split(rows.subsample)
+    for grouping, members in zip(model.groupings, sample.members, strict=True):
+        if model.continuous and model.fits_a_spread:
+            _check_varying(grouping, members.levels, sample.y)
+        if grouping.absorbed and _biased_by_short_levels(model, sample):
+            _check_long(
+                grouping, rows.count, 1 if sample.trials is None else np.mean(sample.trials)
+            )
+
+
+def _check_varying(grouping: Grouping, levels: Array, y: Array) -> None:
+    count = len(np.unique(levels))
+    if len(y) - count >= _LEAST_REPEATS and len(np.unique(np.c_[levels, y], axis=0)) == count:
+        raise Refusal(
+            f"the response is constant within each level of {grouping.name!r}, so the rows have no "
+            "noise to estimate. Keep one row of each level, and leave that term out"
+        )
+
+
+def _biased_by_short_levels(model: ScoresRegression, sample: Split) -> bool:
+    """Exact continuous rows and Poisson counts are not, since their effects can be divided out."""
+    specification = model.specification
+    if specification.censored or specification.truncated:
+        return True
+    more_than_a_rate = model.fits_a_spread or specification.zeros or sample.trials is not None
+    return model.family.discrete and bool(model.binary or more_than_a_rate)
+
+
+def _check_long(grouping: Grouping, count: int, trials: float) -> None:
+    """The bias is about one over a level's rows, and passes the error where the levels are more."""
+    levels, name = len(grouping.levels), grouping.name
+    if trials * count / levels < min(_SHORT, levels):
+        raise Refusal(
+            f"the absorbed levels of {name!r} have {count / levels:.1f} rows on average, which "
+            f"would bias a model of such responses. Use the term (1 | {name})"
+        )
+
+
+def check_random_terms(grouping: Grouping, covariates: Array) -> None:
+    """Refuse collinear covariates of one term, and a term that another one already holds."""
+    sizes = np.sqrt((covariates**2).mean(axis=0))
+    x, name = covariates / np.where(sizes > 0, sizes, 1.0), grouping.name
+    if any(np.linalg.matrix_rank(x[:, block]) < len(block) for block in grouping.blocks):
+        raise Refusal(f"the covariates of the random effects of {name!r} are collinear or 0")
+    for inner, outer in itertools.permutations(grouping.blocks, 2):
+        if np.linalg.matrix_rank(x[:, np.r_[inner, outer]]) == len(outer):
+            terms = _written(grouping, inner), _written(grouping, outer)
+            raise Refusal(f"the term {terms[0]} adds nothing to {terms[1]}. Leave it out")
+
+
+def _written(grouping: Grouping, block: Array) -> str:
+    terms = [grouping.terms[k] for k in block]
+    left = ["1", *terms[1:]] if terms[0] == "intercept" else ["0", *terms]
+    return f"({' + '.join(left)} | {grouping.name})"
+
+
+def check_absorbed(system: System) -> None:
+    """Refuse a covariate that the absorbed factors explain."""
+    model = system.point.model
+    names = [each.name for each in model.groupings if each.absorbed]
+    if not names:
+        return
+    free = np.flatnonzero(~system.held & (model.layout[0] == 0))
+    sizes = np.sqrt(np.diag(system.tallies.information) + system.penalty)[free]
+    values, axes = np.linalg.eigh(system.information[np.ix_(free, free)] / np.outer(sizes, sizes))
+    if values[0] < _ABSORBED:
+        labels = np.array(model.labels(None))[free]
+        label = labels[np.abs(axes[:, 0] * (labels != "intercept")).argmax()]
+        raise Refusal(
+            f"the covariate {label.removeprefix('coef[').removesuffix(']')!r} does not vary within "
+            f"the levels of {' and '.join(map(repr, names))}, which absorb it. Leave it out, or "
+            f"use the term (1 | {names[0]})"
+        )

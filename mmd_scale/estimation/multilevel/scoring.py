@@ -1,0 +1,207 @@
+"""Steps of Fisher's scoring in theta, the effects and their variances, at one pass each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmd_scale.arrays import inverse_of_positive, times_vector
+from mmd_scale.data.rows import Rows
+from mmd_scale.estimation.multilevel.passes import tallies_at
+from mmd_scale.estimation.multilevel.point import Factor, Point, Shapes
+from mmd_scale.estimation.multilevel.system import Curve, System
+from mmd_scale.inference import components
+from mmd_scale.inference.components import Judgement
+from mmd_scale.inference.fixed_point import Limits
+from mmd_scale.inference.level_shapes import shapes_from
+from mmd_scale.regression.attachment import attached_levels
+from mmd_scale.regression.scores_metric import Rung
+from mmd_scale.types import Array
+
+_LONGEST = 1.5  # of an effect's step, in the first predictor's unit
+# Under this weight a level's rows lose their say too, since they may be codes that follow no slope.
+_DISTRUSTED, _LEAST_TRUST = 0.02, 1e-6
+_EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
+# The largest variance of an effect that a kernel's terms are averaged over, in that unit. An
+# absorbed level without any event has no bound to its own.
+_WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
+_MOST_SPENT = 0.99  # of the rows' noise, which leaves a scale something to go by
+_FREE_STEPS = 12  # after which levels may only join the fit, which ends any cycle
+_SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
+
+
+@dataclass(frozen=True)
+class State:
+    """A point with the ``variances`` of its smooths, and how it was reached.
+
+    The last step was so many standard errors long. Only a share of a step, its ``length``, is
+    taken after steps that turned back from their ``direction``.
+    """
+
+    point: Point
+    curves: Sequence[Curve]
+    variances: Array
+    moved: float = np.inf
+    length: float = 1.0
+    direction: Array | None = None
+    #: The place of a random factor whose covariance the steps leave as it is.
+    held_factor: int | None = None
+
+    def system(self, rows: Rows, bounds: Limits | None = None) -> System:
+        """Return the system at this point, from one pass."""
+        point, tallies = self.point, tallies_at(self.point, rows)
+        penalty = np.zeros(len(point.theta))
+        for each, variance in zip(self.curves, self.variances, strict=True):
+            penalty[each.penalised] = each.units**2 / variance
+        held = ~(np.diag(tallies.information) + penalty > 0)
+        if bounds:
+            held |= bounds.pressing(point.theta, tallies.scores[:-1])
+        return System(point, tallies, penalty, held)
+
+    def smoothed(self, system: System) -> tuple[Array, Array]:
+        """Return the smooths' next variances, and each step in standard errors."""
+        theta, updates = self.point.theta + system.step, np.zeros((2, len(self.curves)))
+        for k, (_, _, places, units) in enumerate(self.curves):
+            covariance = system.covariance[np.ix_(places, places)] * np.outer(units, units)
+            updates[:, k] = components.smoothness_step(
+                theta[places] * units, covariance, self.variances[k]
+            )
+        return updates[0], updates[1]
+
+
+def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
+    """Return that of one random factor after a step of its effects, by default the system's.
+
+    An outlying level whose rows are mostly left out is judged by where its effects stand.
+    """
+    factor, level, model = system.point.factors[k], system.levels[k], system.point.model
+    evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
+    least_precision = _EVENTS if model.family.discrete else 0.0
+    distances = components.distances(evidence, conditional, factor.covariance, least_precision)
+    standing = np.vecdot(factor.values, factor.values @ inverse_of_positive(factor.covariance))
+    silent = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
+    distances = np.where(silent, standing, distances)
+    weights = factor.masses * attached_levels(distances, factor.values.shape[1])
+    blocks = model.groupings[k].blocks
+    return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
+
+
+def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -> State:
+    """Return the state after one step. If ``only_joining``, no further level is left out."""
+    point, excess = state.point, _excess(system, bounds)
+    variances, sizes = state.smoothed(system)
+    errors = np.sqrt(np.diag(system.covariance)) + 1e-300
+    moves, wanted = [system.step / errors, sizes * np.sign(variances - state.variances)], []
+    for k in range(len(point.factors)):
+        factor, move = _wanted(system, k, excess, k == state.held_factor)
+        if only_joining:
+            factor = weighted(factor, np.maximum(factor.weights, point.factors[k].weights))
+        wanted.append(factor)
+        moves.append(move)
+    direction, length = np.concatenate(moves), state.length
+    if state.direction is not None:
+        turned = direction @ state.direction < -0.5 * state.direction @ state.direction
+        length = max(length / 2, _SHORTEST) if turned else min(length * 1.2, 1.0)
+    point = replace(
+        point,
+        theta=np.clip(point.theta + system.step * length / excess, bounds.lower, bounds.upper),
+        factors=[_between(*pair, length) for pair in zip(point.factors, wanted, strict=True)],
+        leverage=_leverage(system),
+        shapes=_shapes(system),
+    )
+    variances = state.variances * (variances / state.variances) ** length
+    moved = float(np.abs(direction).max() * length)
+    return State(point, state.curves, variances, moved, length, direction, state.held_factor)
+
+
+def _excess(system: System, bounds: Limits) -> float:
+    """Return how many times theta's step is too long, and at least 1."""
+    model, step = system.point.model, system.step
+    in_scores = np.sqrt(abs(step @ system.information @ step) / system.tallies.weight)
+    # Effects make up for a move of a location, which may then be many times the noise.
+    located = (model.layout[0] == 0) & (model.family.moves == "loc")
+    return max(in_scores, np.abs(step * bounds.separate[0] * ~located).max(), 1.0)
+
+
+def solved(
+    state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most: int
+) -> tuple[State, System]:
+    """Return the state after steps on a rung, and the system that gave the last of them."""
+    state = replace(state, point=replace(state.point, rung=rung), length=1.0, direction=None)
+    for count in range(most):
+        system = state.system(rows, bounds)
+        state = advanced(state, system, bounds, only_joining=count >= _FREE_STEPS)
+        if state.moved < tolerance and count:
+            break
+    return state, system
+
+
+def _leverage(system: System) -> float:
+    """Return the mean leverage of theta, and on the top rung that of the absorbed effects too."""
+    point = system.point
+    freedom = np.trace(system.integrated @ (system.information - system.prior_information))
+    if not point.on_top:
+        return freedom / system.tallies.weight if point.model.continuous else 0.0
+    pairs = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
+    freedom += sum(freedoms @ factor.masses for freedoms, factor, each in pairs if each.absorbed)
+    return min(freedom / system.tallies.scores[-1], _MOST_SPENT)
+
+
+def _shapes(system: System) -> Shapes | None:
+    """Return the shapes of the levels' posteriors, from the profiles of the system's pass."""
+    shapes = system.point.shapes
+    if not shapes:
+        return None
+    return shapes._replace(masses=shapes_from(system.profiles[:, 0]))
+
+
+def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, Array]:
+    """Return a factor after a step, and how far its variances and effects would go, in errors.
+
+    The effects keep pace with theta, whose step is shortened by its ``excess``.
+    """
+    model, old, full_step = system.point.model, system.point.factors[k], system.steps[k]
+    squares = np.vecdot(full_step, times_vector(system.levels[k].information, full_step))
+    # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
+    moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
+    with_theta = -system.loadings[k] @ system.step
+    lengths = np.linalg.norm(full_step - with_theta, axis=1) / (_LONGEST * model.steps[0, 0])
+    step = (with_theta + (full_step - with_theta) / np.maximum(lengths, 1)[:, None]) / excess
+    variances = _capped(system.point, k, system.shares(k))
+    new, grouping = old._replace(values=old.values + step, variances=variances), model.groupings[k]
+    if grouping.absorbed or held:
+        return new, np.array(moved)
+    judged = judgement(system, k, step)
+    following, size = components.stepped(judged, old.covariance, grouping.blocks)
+    moved.append(size * np.sign(np.trace(judged.precision @ (following - old.covariance))))
+    return weighted(new._replace(covariance=following), judged.weights / old.masses), np.array(
+        moved
+    )
+
+
+def weighted(factor: Factor, weights: Array) -> Factor:
+    """Return the factor with its levels' weights, and the trust that follows from them."""
+    trust = np.clip(weights / _DISTRUSTED, _LEAST_TRUST, 1.0)
+    return factor._replace(weights=np.maximum(weights, _LEAST_TRUST**2), trust=trust)
+
+
+def _capped(point: Point, k: int, variances: Array) -> Array:
+    """Return the variances within a bound, which an outlying level has no prior to give."""
+    model, absorbed = point.model, point.model.groupings[k].absorbed
+    if point.on_top:
+        most = np.inf if absorbed else np.trace(point.factors[k].covariance)
+    else:
+        widest = _WIDEST_ABSORBED if absorbed and model.family.discrete else _WIDEST
+        most = widest * model.steps[0, 0] ** 2
+    return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]
+
+
+def _between(old: Factor, new: Factor, length: float) -> Factor:
+    """Return a factor that is some of the way to another."""
+    between = new._replace(
+        values=old.values + (new.values - old.values) * length,
+        covariance=old.covariance + (new.covariance - old.covariance) * length,
+    )
+    return weighted(between, old.weights + (new.weights - old.weights) * length)

@@ -1,0 +1,282 @@
+"""The linear system of one step of Fisher's scoring, in theta and in all the effects."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from mmd_scale.arrays import inverse_of_positive, outer, times_vector
+from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
+from mmd_scale.estimation.multilevel.point import Factor, Point
+from mmd_scale.inference.components import Evidence
+from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
+from mmd_scale.inference.level_shapes import curved_covariances
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.types import Array
+
+#: An absorbed level has no prior. This share of its information keeps a step finite where two
+#: factors could trade their effects.
+RIDGE = 1e-9
+
+
+class Curve(NamedTuple):
+    """A smooth's ``columns`` in theta, and its ``penalised`` ones.
+
+    Times their ``units``, those are the coefficients that share one variance.
+    """
+
+    name: str
+    columns: Array
+    penalised: Array
+    units: Array
+
+
+def curves(model: ScoresRegression) -> list[Curve]:
+    smooths, labels = [], np.array(model.space.labels)
+    for k, (each, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
+        for name, columns, penalised in each.design.smooths if each.design else ():
+            if not moving[1 + columns].all():
+                raise ValueError(f"fixed names a coefficient of the smooth {name}, which it cannot")
+            places = np.flatnonzero(labels == each.coef)[0] + np.cumsum(moving[1:]) - 1
+            units = model.steps[0, k] / model.units.bandwidth[each.columns][penalised]
+            name = f"{each.coef.removesuffix('_coef')}: {name}" if k else name
+            smooths.append(Curve(name, places[columns], places[penalised], units))
+    return smooths
+
+
+class Level(NamedTuple):
+    """A factor's sums for every level, and the precision of each level's ``prior``."""
+
+    score: Array
+    information: Array
+    cross: Array
+    rows: Array
+    closeness: Array
+    prior: Array
+
+    @classmethod
+    def of(cls, level_sums: LevelSums, factor: Factor, absorbed: bool) -> Level:
+        levels, width = factor.values.shape
+        every_level = np.zeros((levels, level_sums.sums.shape[1]))
+        every_level[level_sums.keys] = level_sums.sums
+        by_term = every_level[:, :-2].reshape(levels, width, -1)
+        score, information = by_term[..., 0], by_term[..., 1 : 1 + width]
+        if absorbed:
+            prior = RIDGE * (information + 1e-3 * information.mean())
+        else:
+            prior = (factor.weights * factor.counted)[:, None, None] * np.linalg.inv(
+                factor.covariance
+            )
+            score = score - times_vector(prior, factor.values)
+        return cls(
+            score,
+            information,
+            by_term[..., 1 + width :],
+            every_level[:, -2],
+            every_level[:, -1],
+            prior,
+        )
+
+
+@dataclass(frozen=True)
+class System:
+    """The effects are eliminated first, which leaves a small dense system in theta.
+
+    ``penalty`` is the precision of each coordinate's prior. Those that are ``held`` do not move.
+    """
+
+    point: Point
+    tallies: Tallies
+    penalty: Array
+    held: Array
+
+    @cached_property
+    def levels(self) -> list[Level]:
+        each = self.tallies.levels, self.point.factors, self.point.model.groupings
+        return [Level.of(a, b, c.absorbed) for a, b, c in zip(*each, strict=True)]
+
+    @cached_property
+    def elimination(self) -> Elimination:
+        count = len(self.levels)
+        blocks: list[list[Any]] = [[None] * count for _ in range(count)]
+        for k, each in enumerate(self.levels):
+            blocks[k][k] = block_diagonal(each.information + each.prior)
+        pairs = zip(itertools.combinations(range(count), 2), self.tallies.pairs, strict=True)
+        for (a, b), between in pairs:
+            blocks[a][b] = between.tocsr()
+            blocks[b][a] = blocks[a][b].T.tocsr()
+        shapes = [Shape(*each.score.shape) for each in self.levels]
+        return Elimination(sparse.block_array(blocks, format="csr"), shapes)
+
+    @cached_property
+    def _reduced(self) -> tuple[list[Array], Array]:
+        """Return the effects' solutions for theta's columns and the score; and the system left."""
+        score = self.tallies.scores[:-1] - self.penalty * self.point.theta
+        dense = np.c_[self.tallies.information + np.diag(self.penalty), score]
+        if not self.levels:
+            return [], dense
+        sides = [np.dstack([each.cross, each.score]) for each in self.levels]
+        right = np.concatenate([each.reshape(-1, dense.shape[1]) for each in sides])
+        solved = self.elimination.solve(right)
+        pairs = zip(self.elimination.places, sides, strict=True)
+        solutions = [solved[place].reshape(each.shape) for place, each in pairs]
+        k = self.centred
+        if k is not None:
+            solutions[k] -= dense[0] / dense[0, 0] * self.point.model.steps[0, 0]
+        return solutions, dense - right[:, :-1].T @ solved
+
+    @property
+    def centred(self) -> int | None:
+        """The absorbed factor whose effects keep their mean, so that there is an intercept.
+
+        That is theta's first coordinate.
+        """
+        model = self.point.model
+        absorbed = (k for k, each in enumerate(model.groupings) if each.absorbed)
+        return next(absorbed, None) if model.moving[0][0] else None
+
+    @property
+    def loadings(self) -> list[Array]:
+        """How fast each effect falls as theta rises, of shape (levels, terms, p)."""
+        return [each[..., :-1] for each in self._reduced[0]]
+
+    @property
+    def information(self) -> Array:
+        """Of theta, with the effects following it."""
+        information = self._reduced[1][:, :-1] * outer(~self.held, ~self.held)
+        return (information + information.T) / 2
+
+    @cached_property
+    def covariance(self) -> Array:
+        """The inverse of that."""
+        free = outer(~self.held, ~self.held)
+        return inverse_of_positive(self.information + np.diag(self.held)) * free
+
+    @cached_property
+    def integrated(self) -> Array:
+        """The covariance of those coordinates that the variances are estimated without.
+
+        For a location or a scale they are all of the first predictor's, as in REML. Otherwise they
+        are the smooths', as in maximum likelihood.
+        """
+        model = self.point.model
+        chosen = (self.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
+        block, covariance = np.ix_(*[chosen & ~self.held] * 2), np.zeros(self.information.shape)
+        covariance[block] = inverse_of_positive(self.information[block])
+        return covariance
+
+    @cached_property
+    def prior_information(self) -> Array:
+        """The part of theta's information that comes from the random effects and the smooths."""
+        return self._from_priors([np.ones(1)] * len(self.levels))
+
+    @property
+    def prior_variance(self) -> Array:
+        """That part of the variance of its score, in which a level's mass counts twice."""
+        return self._from_priors([each.masses for each in self.point.factors])
+
+    def _from_priors(self, multiples: Sequence[Array]) -> Array:
+        total = np.diag(self.penalty)
+        each = self.loadings, self.levels, self.point.model.groupings, multiples
+        for loadings, level, grouping, multiple in zip(*each, strict=True):
+            if not grouping.absorbed:
+                pulls = multiple[:, None, None] * level.prior @ loadings
+                total += np.tensordot(loadings, pulls, ([0, 1], [0, 1]))
+        return total
+
+    @cached_property
+    def step(self) -> Array:
+        return self.covariance @ self._reduced[1][:, -1]
+
+    @cached_property
+    def steps(self) -> list[Array]:
+        """Those of the effects."""
+        return [each[..., -1] - each[..., :-1] @ self.step for each in self._reduced[0]]
+
+    @cached_property
+    def given_theta(self) -> list[Array]:
+        """The covariance of each level's effects, were theta known."""
+        return self.elimination.diagonal() if self.levels else []
+
+    def marginal(self, k: int, covariance: Array) -> Array:
+        """Return that of one factor where theta has some covariance, as if each level counted."""
+        loadings, counted = self.loadings[k], self.point.factors[k].counted[:, None, None]
+        moved = (loadings.reshape(-1, len(covariance)) @ covariance).reshape(loadings.shape)
+        return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings))
+
+    def evidence(self, k: int, step: Array) -> tuple[Evidence, Array]:
+        """Return what the rows say of each level after a step of the effects, and its precision
+        given the coarser effects.
+        """
+        factor = self.point.factors[k]
+        counted, prior = factor.counted[:, None, None], self.levels[k].prior
+        of_the_rows = Evidence.of(
+            factor.values + step, self.marginal(k, self.integrated), prior / counted
+        )
+        return of_the_rows, (self.elimination.conditional[k] - prior) / counted
+
+    @cached_property
+    def freedoms(self) -> list[Array]:
+        """The degrees of freedom that each level takes from its rows."""
+        pairs = zip(self.given_theta, self.levels, strict=True)
+        freedoms = [
+            covariance.shape[1] - np.einsum("jab,jba->j", covariance, each.prior)
+            for covariance, each in pairs
+        ]
+        k = self.centred
+        if k is not None:
+            freedoms[k] -= 1 / len(freedoms[k])
+        return [np.maximum(each, 0) for each in freedoms]
+
+    def shares(self, k: int) -> Array:
+        """Return each level's share in the variance of its rows' fitted values.
+
+        It is the variance that the level's effects would have alone, scaled so that the rows'
+        leverages add up to the level's degrees of freedom.
+        """
+        each = self.levels[k]
+        alone = inverse_blocks(each.information + each.prior)
+        leverages = np.einsum("jab,jba->j", alone, each.information)
+        ratios = np.where(
+            leverages > 1e-6, np.minimum(self.freedoms[k] / np.maximum(leverages, 1e-6), 1), 1
+        )
+        return alone * (ratios * self.point.factors[k].counted)[:, None, None]
+
+    @property
+    def profiles(self) -> Array:
+        """The tallies' profiles, of shape (levels, 1 + further predictors, nodes)."""
+        assert self.point.shapes
+        (keys, sums), (levels, nodes) = self.tallies.profiles[0], self.point.shapes.masses.shape
+        every_level = np.zeros((levels, sums.shape[1]))
+        every_level[keys] = sums
+        masses = self.point.factors[self.point.shapes.factor].masses
+        return every_level.reshape(levels, -1, nodes) / masses[:, None, None]
+
+    def for_errors(self) -> System:
+        """Return the system without the information that Louis's formula calls missing.
+
+        Elimination has taken out the part of a score that is linear in an effect. Steps are safer
+        while the rest stays in.
+        """
+        point, model = self.point, self.point.model
+        if not (point.shapes and point.observed_information):
+            return self
+        counted = point.factors[point.shapes.factor].counted
+        by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses)
+        missing, labels = np.tensordot(counted, by_level, 1), np.array(model.space.labels)
+        further = np.unique(model.layout[0])[1:]
+        steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]
+        intercepts = np.reshape(steps, (len(further), len(labels)))
+        information = self.tallies.information - intercepts.T @ missing @ intercepts
+        return replace(self, tallies=self.tallies._replace(information=information))
+
+    def curve_freedoms(self, smooths: Sequence[Curve]) -> dict[str, float]:
+        """Return each smooth's effective degrees of freedom."""
+        by_column = 1 - np.diag(self.covariance) * self.penalty
+        return {each.name: float(by_column[each.columns].sum()) for each in smooths}

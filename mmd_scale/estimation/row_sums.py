@@ -1,0 +1,145 @@
+"""One pass over the rows of a regression, which adds up its equations at one theta."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import spread_evenly
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.estimation.top_rung import counts_by_side
+from mmd_scale.regression.equations import Equations, Sums
+from mmd_scale.regression.row_terms import Comparison
+from mmd_scale.regression.sandwich import Meat, Pooled
+from mmd_scale.regression.scores_metric import LADDER, Attachment, Rung, ScoresRegression
+from mmd_scale.types import Array
+
+_TILE = 2**15  # rows: few enough for a cache, and so many that threads seldom wait for the GIL
+
+
+class Tally(NamedTuple):
+    """What every row adds to.
+
+    ``scores`` are those of each rung. ``census`` is that of the equations, and ``sides``
+    has the ``counts_by_side``.
+    """
+
+    scores: Array
+    census: Array
+    sides: Array
+
+
+class Matrices(NamedTuple):
+    """What the rows that give the matrices add to, on the last rung, with their weights' sum and
+    that of their squares.
+    """
+
+    sums: Sums
+    meat: Meat
+    weight: float
+    squares: float
+
+
+class Totals(NamedTuple):
+    """All that a pass gives. The ``unsettled`` rows are gathered, and are in none of the sums."""
+
+    tally: Tally
+    matrices: Matrices | None
+    unsettled: list[Block]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Gives a block's totals. The matrices come from a ``share`` of its rows.
+
+    On the top rung, rows are unsettled if only the ``outer`` limits keep them.
+    """
+
+    model: ScoresRegression
+    theta: Array
+    rungs: Sequence[Rung]
+    pooled: Pooled | None
+    share: float
+    outer: Attachment | None = None
+    kind: Callable[..., Equations] = Equations
+    memory: dict[Any, Any] = field(default_factory=dict)
+
+    def __call__(self, block: Block) -> Totals | None:
+        if not len(block.x):
+            return None
+        tallies, unsettled = [], []
+        for equations in self._tiles(block):
+            compared = equations.compared(self.theta)
+            tallies.append(self._tally(equations, compared))
+            if self.outer:
+                rows = equations.kept_by(self.outer, compared)
+                unsettled.append(equations.block.cut((rows & ~equations.attached(compared))[0]))
+        if self.share < 1:
+            numbers = spread_evenly(block.start, len(block.x))
+            block = block.cut(np.flatnonzero(numbers < self.share))
+        matrices = [self._matrices(equations) for equations in self._tiles(block)]
+        return Totals(field_sums(tallies), field_sums(matrices), _joined(unsettled))
+
+    def _tiles(self, block: Block) -> Iterator[Equations]:
+        for first in range(0, len(block.x), _TILE):
+            tile = block.cut(slice(first, first + _TILE))
+            yield self.kind(self.model, tile, self.memory).at(self.theta)
+
+    def _tally(self, equations: Equations, compared: Comparison) -> Tally:
+        sides = np.zeros(1)
+        if self.model.family.symmetric and not self.rungs[-1].flat:
+            used = equations.leverage_weights(LADDER[0]) == 1
+            sides = counts_by_side(compared.plain_scores.nearest, equations.counts * used)
+        return Tally(scores_on(self.rungs, equations, compared), equations.census()[0], sides)
+
+    def _matrices(self, equations: Equations) -> Matrices:
+        rung, weights = self.rungs[-1], equations.weights
+        terms = equations.terms(equations.compared(self.theta), rung)
+        meat = Meat.of(equations, terms, rung, self.pooled)
+        squares = (weights**2 / equations.counts).sum()
+        return Matrices(equations.sums(terms), meat, weights.sum(), squares)
+
+
+def totals_over(rows: Rows, look: Pass) -> Totals:
+    """Return the totals of a pass, with matrices that stand for all the rows."""
+    totals: Totals = rows.reduce(look, "equations", added, packed=True)
+    assert totals.matrices
+    sums, meat, weight, squares = totals.matrices
+    scale = rows.total_weight / weight
+    sums, meat = Sums(*(scale * each for each in sums)), Meat(*(scale * each for each in meat))
+    return totals._replace(matrices=Matrices(sums, meat, scale * weight, scale * squares))
+
+
+def scores_on(rungs: Sequence[Rung], equations: Equations, compared: Comparison) -> Array:
+    """Return the sums of the scores and the closeness on each of some rungs."""
+    return np.array(
+        [equations.total(equations.terms(compared, rung, False).lines) for rung in rungs]
+    )
+
+
+def added(totals: Sequence[Totals | None]) -> Totals | None:
+    """Return the totals of several blocks, of which some may be empty."""
+    parts = [each for each in totals if each]
+    if not parts:
+        return None
+    tallies, matrices, unsettled = zip(*parts, strict=True)
+    blocks = [block for each in unsettled for block in each]
+    return Totals(field_sums(tallies), field_sums(matrices), _joined(blocks))
+
+
+def field_sums(records: Sequence[Any]) -> Any:
+    """Return the sum of named tuples, field by field and at any depth. None counts as nothing."""
+    records = [each for each in records if each is not None]
+    if not records:
+        return None
+    if not isinstance(records[0], tuple):
+        return sum(records)
+    return type(records[0])(*map(field_sums, zip(*records, strict=True)))
+
+
+def _joined(blocks: list[Block]) -> list[Block]:
+    blocks = [block for block in blocks if len(block.x)]
+    return [Block.joined(blocks)] if blocks else []

@@ -1,0 +1,312 @@
+"""The search for the loss's minima on few points, and the refinement of a model's numerics.
+
+Every array has a first axis of groups, and no group's result depends on the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal, first_places, pick, times_vector
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.errors import Refusal
+from mmd_scale.inference.descent import Minima, adam, best_first, distinct
+from mmd_scale.inference.lattice import minimise
+from mmd_scale.inference.newton import QuadraticApproximation, measure
+from mmd_scale.models.base import Model, clusters, least_places
+from mmd_scale.objectives.contamination import Contaminated, least_clear_share
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.problems.problem import Problem
+from mmd_scale.types import Array, Function
+
+_SCREENING_ROWS = 1024  # which rank the candidates well enough to choose a few
+_EXPENSIVE = 1000  # nanoseconds for one row and one theta, from which a descent takes a second
+_LEFT_OUT = 1e-4  # a row is, if it is this much less close to the law than the law's own are
+_REARRANGEMENTS = 3  # each frees one component of a mixture, and a fourth has not been seen to help
+_NOISE = 3.0  # fitting noise lowers the loss by up to so many times its size, over n
+# A minimum whose loss is higher by this much over n holds under a millionth of the posterior.
+_HOPELESS = 15.0
+# Hints are the minima that the candidates led to at another bandwidth. The candidates are tried
+# again unless the best explains this share of the rows, so that the rest can hold no better fit.
+_MOST = 0.7
+_TOLERANCE = 1e-10  # of the loss, at which a descent ends
+
+
+def as_function(objective: Objective, groups: Array | None = None) -> Function:
+    """Return the loss and its gradient as descents take them. ``groups`` has each start's group."""
+    if groups is None:
+        return lambda thetas, _: objective.gradient(thetas)
+    return lambda thetas, starts: objective.take(groups[starts]).gradient(thetas)
+
+
+def search(
+    problem: Problem, iterations: int = 200, tolerance: float = _TOLERANCE
+) -> tuple[Problem, Minima]:
+    """Return the problem with a rough tuning, and each group's distinct minima, best first."""
+    if problem.model.starts_at_the_minimum:
+        hinted, objective = (
+            problem.model.space.from_user(problem.model.hints[0]),
+            problem.small_objective(),
+        )
+        terms = objective.terms(hinted)
+        a, b = terms[..., 0]
+        thetas = problem.contamination.joined(hinted, 1 - b / a)
+        return problem, Minima(
+            thetas[None], objective.loss(thetas, terms)[0][None], np.ones((1, 1), bool)
+        )
+    problem = replace(problem, model=problem.model.approached(problem.rows.subsample, adam))
+    model, starts = problem.model, _starts(problem)
+    iterations = min(iterations, 100) if model.is_expensive else iterations
+    if not model.numerics.random:  # a coarse rule serves to find the valley
+        problem = problem.tuned(starts[:, :3], -1)
+    few = max(_SCREENING_ROWS // 2, 40 * starts.shape[2])
+    if problem.rows.size > few and not problem.rows.cleaner.packing and _is_expensive(problem):
+        screening = replace(
+            problem, rows=Rows.of_block(Block(problem.rows.subsample[..., :few, :]))
+        )
+        rough = _minima(screening, starts, 1e-5, iterations=min(iterations, 40))
+        starts = np.where(np.isfinite(rough.values)[..., None], rough.thetas, np.nan)[:, :2]
+        problem = problem.tuned(starts, -1 if model.numerics.levels else 0)
+    minima = _minima(problem, starts, tolerance, iterations=iterations)
+    if problem.contamination.estimated:
+        minima = _inclusive(problem, minima)
+    return problem, _rearranged(problem, minima)
+
+
+def without_contamination(problem: Problem, minima: Minima) -> Minima:
+    """Return the minima of a problem that has no contamination, from those with one.
+
+    A rival that leaves many rows unexplained has no counterpart there.
+    """
+    shares, rows = Contaminated().share(minima.thetas), problem.small_objective().n
+    usable = np.isfinite(minima.values) & (shares <= least_clear_share(rows))
+    starts = np.where(usable[..., None], minima.thetas[..., :-1], np.nan)
+    return _minima(problem, starts, _TOLERANCE / 1e4)  # a descent from so near ends too soon
+
+
+def _is_expensive(problem: Problem) -> bool:
+    return problem.objective().criterion.cost > _EXPENSIVE
+
+
+def _starts(problem: Problem) -> Array:
+    """Return the best of any hints, of the candidates from all the rows, and from each cluster."""
+    model, sample, every_start = problem.model, problem.sample, []
+    best, unexplained = np.zeros(len(sample)), np.ones(len(sample), bool)
+
+    def add(groups: Array, thetas: Array) -> None:
+        every_start.append(np.full((len(sample), *thetas.shape[1:]), np.nan))
+        every_start[-1][groups] = thetas
+
+    if model.hints:
+        shape = len(sample), -1, model.space.size
+        hints = np.hstack([model.space.from_user(each).reshape(shape) for each in model.hints])
+        scored = _scored(problem, hints)
+        every_start.append(_at(scored.thetas, least_places(scored.losses, len(model.hints))))
+        best, unexplained = scored.losses.min(axis=1, initial=0), ~(scored.explained[:, 0] > _MOST)
+    if unexplained.any():
+        unexplained_problem = problem.take(unexplained)
+        scored = _scored(
+            unexplained_problem,
+            unexplained_problem.model.candidates_by_group(unexplained_problem.sample),
+        )
+        add(
+            unexplained,
+            _at(scored.thetas, unexplained_problem.model.promising(scored.thetas, scored.losses)),
+        )
+        best[unexplained] = np.minimum(best[unexplained], scored.losses.min(axis=1, initial=0))
+    # A law that explains only a share s of the rows has a loss of at least minus s squared.
+    needed = -best - _HOPELESS / problem.rows.count
+    # A loss with kinks has many shallow minima, among which every start counts.
+    every = problem.all_minima or not model.units.kernel.smooth
+    for near in clusters(sample[:, :_SCREENING_ROWS]) if model.starts_on_clusters else ():
+        hopeful = near.any(axis=1) & (every | (near.mean(axis=1) ** 2 > needed))
+        if hopeful.any():
+            add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
+    starts = np.hstack(every_start)
+    valid = np.isfinite(starts).all(axis=2)
+    none = ~valid.any(axis=1)
+    if none.any():
+        raise _no_start(model, none)
+    return pick(starts, first_places(valid, starts.shape[1])[0])
+
+
+def _no_start(model: Model, groups: Any) -> Refusal:
+    return Refusal(
+        f"the {model.name} model gives no valid start for this data: most rows may lie outside "
+        "its support. Check the model and its fixed values",
+        groups=groups,
+    )
+
+
+def _from_cluster(problem: Problem, near: Array) -> Array:
+    """Return the best candidates from the rows in each group's mask."""
+    rows, counts = pick(problem.sample, first_places(near, near.shape[1])[0]), near.sum(axis=1)
+    by_size = [
+        (
+            alike := counts == count,
+            problem.model.take(alike).candidates_by_group(rows[alike, :count]),
+        )
+        for count in np.unique(counts)
+    ]
+    candidates = np.full((len(rows), *by_size[0][1].shape[1:]), np.nan)
+    for alike, thetas_of_size in by_size:
+        candidates[alike] = thetas_of_size
+    thetas, losses, _ = _scored(problem, candidates)
+    return _at(thetas, problem.model.promising(thetas, losses))
+
+
+class Scored(NamedTuple):
+    """Candidates, each with the contamination that suits it; its loss; the share it explains."""
+
+    thetas: Array
+    losses: Array
+    explained: Array
+
+
+def _scored(problem: Problem, candidates: Array) -> Scored:
+    share, objective = problem.contamination, problem.objective()
+    sample = problem.rows.subsample[..., :_SCREENING_ROWS, :]
+    terms = objective.criterion.sums_by_group(candidates, sample, None, False) / sample.shape[-2]
+    thetas = share.joined(candidates, share.best_share(*terms[..., 0]))
+    explained = terms[1, ..., 0] / np.maximum(terms[0, ..., 0], 1e-300)
+    return Scored(thetas, objective.loss(thetas, terms)[0], explained)
+
+
+def _at(thetas: Array, places: Array) -> Array:
+    """Return each group's thetas at some places, with NaN where the place is -1."""
+    return np.where(places[..., None] < 0, np.nan, pick(thetas, places))
+
+
+def _rearranged(problem: Problem, minima: Minima) -> Minima:
+    """Add the minima from starts that the best one suggests. No stacked model has any."""
+    model, share = problem.model, problem.contamination
+    for _ in range(_REARRANGEMENTS):
+        best = minima.thetas[0, 0]
+        more = model.rearranged(share.without_share(best), problem.sample[0])
+        if not len(more):
+            break
+        thetas, losses, _ = _scored(problem, more[None])
+        rearranged = _minima(problem, _at(thetas, least_places(losses, model.tries)), 1e-10)
+        both = Minima(*map(np.hstack, zip(minima, rearranged, strict=True)))
+        minima = _inclusive(problem, distinct(both))
+        if (minima.thetas[0, 0] == best).all():
+            break
+    return minima
+
+
+def _inclusive(problem: Problem, minima: Minima) -> Minima:
+    """Drop the minima that leave out more rows than one that is as good but for noise.
+
+    A component of 2% lowers the loss by only 0.02 squared, and so may splitting a large one.
+    """
+    best, sample = minima.values[:, :1], problem.sample
+    tied = minima.values - best <= _NOISE * np.abs(best) / sample.shape[1]
+    left_out, objective = np.full(tied.shape, np.inf), problem.objective()
+    tied = tied & (tied.sum(axis=1, keepdims=True) > 1)
+    for k, place in np.argwhere(tied):
+        a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], False)[..., 0]
+        left_out[k, place] = (g < _LEFT_OUT * a).sum()
+    worse = tied & (left_out >= left_out.min(axis=1, keepdims=True) + 3)
+    return best_first(minima._replace(values=np.where(worse, np.inf, minima.values)))
+
+
+def _minima(
+    problem: Problem,
+    starts: Array,
+    tolerance: float,
+    inverse: Array | None = None,
+    iterations: int = 200,
+) -> Minima:
+    """Return the distinct ends of descents. ``inverse`` is a guess at each group's inverse H."""
+    objective, integer = problem.small_objective(), problem.space.integer
+    if inverse is None and objective.criterion.closed:
+        # BFGS would take as many steps as there are parameters to learn the Hessian.
+        no_steps = np.empty((len(starts), 0, len(integer)))
+        inverse = _stiffened_inverse(objective.curvature(starts[:, 0], no_steps).hessian)
+    groups, places = np.nonzero(np.isfinite(starts).all(axis=2))
+    minima = minimise(
+        as_function(objective, groups),
+        starts[groups, places],
+        integer,
+        inverse=None if inverse is None else inverse[groups],
+        tolerance=tolerance,
+        races=groups,
+        metric=lambda thetas, some: objective.take(groups[some]).metric(thetas),
+        iterations=iterations,
+    )
+    shape = starts.shape[:2]
+    ends = Minima(np.zeros(starts.shape), np.full(shape, np.inf), np.zeros(shape, bool))
+    for each, values in zip(
+        ends, minima._replace(thetas=problem.canonical(minima.thetas)), strict=True
+    ):
+        each[groups, places] = values
+    none = ~np.isfinite(ends.values).any(axis=1)
+    if none.any():
+        raise _no_start(problem.model, none)
+    return distinct(ends)
+
+
+def _stiffened_inverse(hessians: Array) -> Array:
+    """Return inverses that are positive definite, also at a start where the loss curves down."""
+    values, axes = np.linalg.eigh(np.nan_to_num(hessians))
+    least = 0.05 * np.median(np.abs(values), axis=1, keepdims=True) + 1e-100
+    return (axes / np.maximum(np.abs(values), least)[:, None]) @ axes.mT
+
+
+class Refined(NamedTuple):
+    """Some ``groups`` whose numerics are equally fine, with their problem and its minimiser.
+
+    ``local`` is the loss on few points around it, and ``error`` the covariance of what numerical
+    error is left.
+    """
+
+    groups: Array
+    problem: Problem
+    theta: Array
+    local: QuadraticApproximation
+    error: Array
+
+
+def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
+    """Refine each group's model until its error hardly moves the estimate."""
+    movable, numerics = ~problem.space.integer, problem.model.numerics
+    groups, inverse = np.arange(len(theta)), None
+    error = np.zeros((*theta.shape, len(movable)))
+    for level in range(numerics.levels + 1):
+        problem = problem.tuned(theta[:, None], level)
+        if numerics.levels and movable.all():  # with whole numbers, Newton's steps do that
+            iterations = 25 if problem.model.is_expensive else 100
+            theta = _minima(problem, theta[:, None], 1e-12, inverse, iterations).thetas[:, 0]
+        local = measure(problem.small_objective(), theta, movable)
+        local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
+        going = np.zeros(len(theta), bool)
+        measurable = local.determined | numerics.random
+        if measurable.any() and (others := problem.model.replicates()):
+            slopes = np.array(
+                [_gradient(problem, each, theta) for each in [problem.model, *others]]
+            )
+            shifts = times_vector(local.inverse, numerics.errors(slopes)).swapaxes(0, 1)
+            error = np.where(measurable[:, None, None], shifts.mT @ shifts / len(others), error)
+            large = local.in_errors(np.sqrt(diagonal(error))) >= numerics.tolerated
+            going = local.determined & large & (level < numerics.levels)
+        done = ~going
+        if done.any():
+            yield Refined(
+                groups[done], problem.take(done), theta[done], local.take(done), error[done]
+            )
+        if not going.any():
+            return
+        groups, problem, theta = groups[going], problem.take(going), theta[going]
+        inverse, error = local.inverse[going], error[going]
+
+
+def _gradient(problem: Problem, model: Model, theta: Array) -> Array:
+    other = replace(problem, model=model)
+    objective = other.objective()
+    # A subsample's own kinks would pass for the model's error.
+    use_all = objective.cheap or (objective.roughness and objective.exact)
+    return (objective if use_all else other.small_objective()).gradient(theta)[1]

@@ -1,0 +1,144 @@
+"""The sandwich covariance of a loss's minimiser, with ``few_rows``' correction.
+
+The rows' own J is noisy where they are few, or have few events, and is low just when the estimate
+is far off. The fitted law's own sandwich has no such noise, so it is the model's part.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import diagonal, outer
+from mmd_scale.data.rows import Block
+from mmd_scale.few_rows import LEAST_FREEDOM, restored_share, t_widening
+from mmd_scale.inference.newton import QuadraticApproximation, measure
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.variance import ScoreCovariance
+from mmd_scale.problems.problem import Problem
+from mmd_scale.types import Array
+
+_STEP = 0.05  # in theta: wide, since the gain is itself made of differences
+# From this many effective rows the plain sandwich covers 94%. The correction is whole at half.
+_MANY = 250
+_BIAS_MATTERS = 1000  # rows over the coefficients squared, past which the bias is 4% of an error
+_GAIN_ROWS = 100  # to a coefficient, at which a subsample gives that bias to about 1%
+_ROWS = 512  # of covariates, which stand for all of them
+
+
+class SmallSampleCorrection(NamedTuple):
+    """How many ``rows`` a normal law would need for as steady a J, and what was done about it.
+
+    ``strength`` runs from 0, for many rows, to 1. ``widening`` is of the standard errors.
+    """
+
+    rows: Array
+    strength: Array
+    widening: Array
+
+
+def corrected(
+    problem: Problem, local: QuadraticApproximation, given: ScoreCovariance | None
+) -> tuple[Array, SmallSampleCorrection]:
+    """Return each group's covariance, from the J of its rows or from one that is ``given``.
+
+    Dependent rows have their errors widened by as much as independent ones would, less what the t
+    quantiles of their intervals do already.
+    """
+    if given is None:
+        return _for_independent_rows(problem, local, local.n)
+    dependent = local.with_score_covariance(given.covariance[None])
+    if not given.groups:
+        return _for_independent_rows(problem, dependent, given.rows)
+    independent = local.with_score_covariance(given.independent[None])
+    wider, correction = _for_independent_rows(problem, independent, given.rows)
+    before, after = (np.abs(diagonal(each)) + 1e-300 for each in (independent.covariance, wider))
+    factors = np.maximum(np.sqrt(after / before) / given.widening, 1.0)
+    covariance = dependent.covariance * outer(factors, factors)
+    return covariance, correction._replace(widening=factors.max(axis=1))
+
+
+def _for_independent_rows(
+    problem: Problem, plain: QuadraticApproximation, worth: float
+) -> tuple[Array, SmallSampleCorrection]:
+    """The rows are ``worth`` so many of equal weight. A flat loss is left as it is."""
+    theta, model, contamination = plain.at.theta, problem.model, problem.contamination
+    usable, ones = plain.determined & plain.movable.any(), np.ones(len(theta))
+    if not usable.any():
+        return plain.covariance, SmallSampleCorrection(np.inf * ones, 0 * ones, ones)
+    share = contamination.share(contamination.clipped(theta))
+    free = plain.movable & ~contamination.coordinate(theta.shape[1])
+    rows = bulk = worth * (1 - share) * model.least_share(contamination.without_share(theta))
+    parameters, one_column = free.sum() / model.responses, model.responses == 1
+    local, law = _with_the_scales_bias(problem, plain), None
+    if one_column or (bulk < _MANY).any():
+        law = _fitted_law(problem, theta, share)
+    if law and free.any() and one_column:
+        influence = law.scores(theta, law.rows.samples) @ local.inverse[..., free]
+        rows = np.minimum(rows, worth * _steadiness(influence, law.rows.parts[0].weights))
+    rows = np.where(usable, np.maximum(rows, 1e-9), np.inf)
+    strength = np.clip(_MANY / rows - 1, 0, 1)
+    if not strength.any():
+        return local.covariance, SmallSampleCorrection(rows, strength, ones)
+    expected = local.covariance
+    if law:
+        ideal = measure(law, theta, local.movable, local)
+        of_the_law = np.nan_to_num(ideal.covariance) * local.n / worth
+        expected = np.where(ideal.determined[:, None, None], of_the_law, expected)
+    restored = strength * restored_share(np.maximum(1 / rows, (parameters - 1) / bulk))
+    factors = 1 + strength * (t_widening(np.maximum(bulk - parameters, LEAST_FREEDOM)) - 1)
+    covariance = (local.covariance + restored[:, None, None] * expected) * factors[
+        :, None, None
+    ] ** 2
+    widening = np.where(strength > 0, plain.in_errors(np.sqrt(np.abs(diagonal(covariance)))), 1.0)
+    return covariance, SmallSampleCorrection(rows, strength, widening)
+
+
+def _steadiness(influence: Array, weights: Array) -> Array:
+    """Return how many rows of a normal law one row is worth for J, from (..., rows, p) of them."""
+    squares, weights = influence**2, weights[..., None]
+    second, fourth = ((weights * squares**k).sum(axis=-2) for k in (1, 2))
+    return 2 / np.maximum((fourth / np.maximum(second**2, 1e-300)).max(axis=-1) - 1, 1e-9)
+
+
+def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:
+    """Return the loss on stand-ins for rows from the fitted law, with a share of them far away."""
+    model_theta = problem.contamination.without_share(theta)
+    law = problem.model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
+    if law is None:
+        return None
+    far = law.x[:, :1].copy()
+    far[..., 0] = 1e100
+    weights = np.c_[(1 - share[:, None]) * law.weights, share]
+    used = weights.any(axis=0)
+    return problem.objective().on(Block(np.hstack([law.x, far])[:, used], weights[:, used]))
+
+
+def _with_the_scales_bias(
+    problem: Problem, local: QuadraticApproximation
+) -> QuadraticApproximation:
+    """Return the loss of a regression whose J allows for the coefficients and the scale's bias.
+
+    Fitting the coefficients lowers the loss by tr(H^-1 J) / 2n, over their block. That gain
+    depends on the scale and the contamination, and its slope in them is what biases them.
+    """
+    if not problem.model.slopes:
+        return local
+    k, theta, n = problem.model.coefficients, local.at.theta, local.n
+    small, slope = problem.small_objective(), np.zeros(theta.shape)
+    if small.rows.size < _GAIN_ROWS * k:
+        small = problem.pilot_objective() or problem.objective()
+    steps = np.broadcast_to(np.eye(theta.shape[1]), local.at.hessian.shape)
+
+    def gain(at: Array) -> Array:
+        near = small.curvature(at, steps)
+        inverse = np.linalg.pinv(np.nan_to_num(near.hessian[:, :k, :k]), hermitian=True)
+        return (inverse * near.score_covariance[:, :k, :k]).sum(axis=(1, 2)) / 2
+
+    for j in range(k, theta.shape[1]) if n < _BIAS_MATTERS * k * k else ():
+        step = _STEP * steps[:, j]
+        slope[:, j] = (gain(theta + step) - gain(theta - step)) / (2 * _STEP)
+    spread = local.at.score_covariance * n / (n - k) + outer(slope, slope) / n
+    changed = np.where(local.determined[:, None, None], spread, local.at.score_covariance)
+    return local.with_score_covariance(changed)

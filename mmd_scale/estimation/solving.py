@@ -1,0 +1,231 @@
+"""The minimiser of the loss on all the rows, and its uncertainty."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mmd_scale.arrays import take_each
+from mmd_scale.estimation.estimate import LOG_THOUSAND, Estimate, Part
+from mmd_scale.estimation.fixed_points import fixed_points
+from mmd_scale.estimation.multilevel.solving import penalised_estimate
+from mmd_scale.estimation.search import (
+    Refined,
+    as_function,
+    refine,
+    search,
+    without_contamination,
+)
+from mmd_scale.estimation.small_sample import corrected
+from mmd_scale.inference import lattice
+from mmd_scale.inference.calibration import Calibration
+from mmd_scale.inference.descent import Minima, distinct
+from mmd_scale.inference.newton import QuadraticApproximation, polish
+from mmd_scale.inference.surrogate import Surrogate, polish_in_few_passes
+from mmd_scale.models.black_box import BlackBox
+from mmd_scale.objectives.contamination import AllowedFor, Uncontaminated, least_clear_share
+from mmd_scale.objectives.objective import Objective
+from mmd_scale.objectives.score_table import scorer
+from mmd_scale.objectives.variance import ScoreCovariance
+from mmd_scale.problems.problem import MANY_ROWS, Problem
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.simulation.exploring import explored
+from mmd_scale.types import Array, Loss
+
+
+def estimate(problem: Problem) -> Estimate:
+    """Return the estimate of a problem that is not stacked."""
+    ((_, fitted),) = estimate_groups(problem)
+    return fitted.take(0)
+
+
+def estimate_groups(problem: Problem) -> Iterator[Part]:
+    """Yield every group's estimate: a search on few points, and then Newton steps on all.
+
+    Groups come in several parts where some need finer numerics than others.
+    """
+    if isinstance(problem.model, ScoresRegression):
+        if problem.model.specification.penalties:
+            yield np.zeros(1, int), penalised_estimate(problem)
+        else:
+            yield from fixed_points(problem)
+        return
+    problem, minima = search(explored(problem))
+    if not isinstance(problem.contamination, AllowedFor) or isinstance(problem.model, BlackBox):
+        yield from _from_minima(problem, minima)
+        return
+    # Room for outliers costs precision, so a law gives it up unless its rows show some.
+    shares = problem.contamination.share(minima.thetas[:, 0])
+    needed = shares > least_clear_share(problem.small_objective().n)
+    groups = np.flatnonzero(~needed)
+    for some, fitted in _plain(problem, minima, groups):
+        clean = 1 - fitted.explained <= least_clear_share(fitted.local.n)
+        needed[groups[some[~clean]]] = True
+        if clean.any():
+            yield groups[some[clean]], fitted if clean.all() else fitted.take(clean)
+    groups = np.flatnonzero(needed)
+    if len(groups):
+        parts = _from_minima(problem.take(groups), take_each(minima, groups))
+        yield from ((groups[some], refitted) for some, refitted in parts)
+
+
+def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
+    """Yield some groups' estimates without any contamination, from their minima with it."""
+    if len(groups):
+        plain = replace(problem.take(groups), contamination=Uncontaminated())
+        yield from _from_minima(plain, without_contamination(plain, take_each(minima, groups)))
+
+
+def _from_minima(problem: Problem, minima: Minima) -> Iterator[Part]:
+    """Yield every group's estimate on all the rows, from the minima of a search on few."""
+    for refined in refine(problem, minima.thetas[:, 0]):
+        fitted, group_minima = _polished(refined), take_each(minima, refined.groups)
+        if not problem.small:
+            fitted, group_minima = _ranked_on_all_rows(problem, fitted, group_minima)
+        if problem.summary:
+            fitted = _with_a_fine_summary(fitted)
+        group_minima = group_minima._replace(
+            values=group_minima.values - group_minima.values[:, :1]
+        )
+        yield (
+            refined.groups,
+            _with_steps(replace(fitted, rivals=take_each(group_minima, np.s_[:, 1:]))),
+        )
+
+
+def bounded(estimate: Estimate) -> Estimate:
+    """Return one group's estimate, ``within_bounds``."""
+    if estimate.problem.contamination.share(estimate.theta) >= 0:
+        return estimate
+    ((_, moved),) = within_bounds(estimate.take(None))
+    return moved.take(0)
+
+
+def within_bounds(estimate: Estimate) -> Iterator[Part]:
+    """Yield the groups as they are, or with a negative contamination set to 0 and fitted again.
+
+    The contamination keeps the standard error that it had when free.
+    """
+    contamination = estimate.problem.contamination
+    negative = contamination.share(estimate.theta) < 0
+    if not negative.all():
+        yield np.flatnonzero(~negative), estimate.take(~negative) if negative.any() else estimate
+    if not negative.any():
+        return
+    estimate = estimate.take(negative)
+    problem, held = estimate.problem, contamination.coordinate(estimate.theta.shape[1])
+    start, movable = contamination.clipped(estimate.theta), estimate.local.movable & ~held
+    if problem.model.metric != "response":  # no other parameter depends on the contamination
+        yield np.flatnonzero(negative), replace(estimate, theta=start)
+        return
+    loss: Loss = problem.objective()
+    pilot = _pilot(problem)
+    if pilot and np.abs(start - estimate.theta).max() < 0.05:
+        loss = Surrogate.around(estimate.local.take(0), pilot)
+    elif problem.small or not problem.objective().criterion.closed:
+        function = as_function(problem.small_objective(), np.arange(len(start)))
+        free = QuadraticApproximation(estimate.local.at, movable, estimate.local.n)
+        inverse = np.where(free.determined[:, None, None], free.inverse, np.eye(len(held)))
+        integer = problem.space.integer
+        start = lattice.minimise(
+            function, start, integer, movable, inverse, 1e-10, iterations=60
+        ).thetas
+    theta, local, converged = polish(loss, start, movable)
+    error = estimate.error + estimate.sandwich * np.outer(held, held)
+    sandwich, correction = corrected(problem, local, estimate.spread)
+    changes = {"converged": converged, "error": error, "small_sample": correction}
+    yield (
+        np.flatnonzero(negative),
+        replace(estimate, theta=theta, local=local, sandwich=sandwich, **changes),
+    )
+
+
+def _ranked_on_all_rows(
+    problem: Problem, first: Estimate, minima: Minima
+) -> tuple[Estimate, Minima]:
+    """Finish up to three minima of one group, which are too close for a subsample to rank."""
+    (thetas,), (values,), _ = minima
+    close = np.flatnonzero(values - values[0] < 0.1 * abs(values[0]))[1:3]
+    finished = [first, *(_finished(problem, thetas[[place]]) for place in close)]
+    for place, each in zip([0, *close], finished, strict=True):
+        thetas[place] = each.theta[0]
+        values[place] = values[0] + each.local.at.value[0] - first.local.at.value[0]
+    return min(finished, key=lambda each: each.local.at.value[0]), distinct(minima)
+
+
+def _with_a_fine_summary(estimate: Estimate) -> Estimate:
+    """Return the estimate again, if its summary is too coarse for the posterior's alpha."""
+    problem = estimate.problem
+    needed = problem.alpha or (estimate.calibration or Calibration(problem.rows.count)).alpha
+    finer = problem.good_for(needed)
+    return estimate if finer is problem else _finished(finer, estimate.theta)
+
+
+def _finished(problem: Problem, theta: Array) -> Estimate:
+    (refined,) = refine(problem, theta)
+    return _polished(refined)
+
+
+def _polished(refined: Refined) -> Estimate:
+    """Return the estimate after Newton steps on all the rows, as yet without rivals."""
+    _, problem, theta, guide, error = refined
+    objective, integer = problem.objective(), problem.space.integer
+    if integer.any() and not problem.small:
+        theta = lattice.minimise(as_function(objective), theta, integer).thetas
+    pilot = _pilot(problem)
+    if pilot and (half := problem.pilot_objective(slice(None, None, 2))):
+        one, near, ended = polish_in_few_passes(objective, pilot, half, theta[0], ~integer)
+        theta, local, converged = one[None], near.take(None), np.array([ended])
+    elif problem.small and not objective.roughness:  # the guide is the loss itself
+        theta, local, converged = polish(objective, theta, ~integer, known=guide)
+    else:
+        theta, local, converged = polish(objective, theta, ~integer, guide)
+    spread = None if problem.stacked else _of_the_model(problem, objective, local.take(0))
+    if not problem.variance.plain:
+        on_every_row = problem.every_row()
+        spread = problem.variance.measured(
+            scorer(on_every_row, theta[0]), on_every_row.rows, local.inverse[0]
+        )
+    sandwich, correction = corrected(problem, local, spread)
+    none = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
+    return Estimate(problem, theta, local, sandwich, converged, error, none, correction, spread)
+
+
+def _of_the_model(
+    problem: Problem, objective: Objective, local: QuadraticApproximation
+) -> ScoreCovariance | None:
+    """Where the model itself says how its rows depend on each other."""
+    theta, (a, b), share = local.at.theta, local.at.terms, problem.contamination
+    mass, kept = 1 - float(share.share(theta)), float(np.clip(b / max(a, 1e-300), 0.05, 1))
+    covariances = objective.criterion.own_spread(share.without_share(theta), mass, kept)
+    if covariances is None:
+        return None
+    dependent, plain = (each[: len(theta), : len(theta)] for each in covariances)
+    return ScoreCovariance(dependent, plain, local.n, np.inf, [])
+
+
+def _pilot(problem: Problem) -> Objective | None:
+    """Where it can save passes."""
+    if problem.rows.size <= MANY_ROWS or problem.rule.asked is False:
+        return None
+    pilot = problem.pilot_objective()
+    return pilot if pilot and not pilot.roughness and not problem.space.integer.any() else None
+
+
+def _with_steps(estimate: Estimate) -> Estimate:
+    """Return the estimate with the plausible values of any whole numbers, which are its rivals."""
+    integer = estimate.problem.space.integer
+    if not integer.any():
+        return estimate
+    one, function = estimate.take(0), as_function(estimate.problem.objective())
+    assert one.calibration
+    value, depth = one.local.at.value, (LOG_THOUSAND + 1) / one.calibration.alpha
+    inverse = one.local.inverse if one.local.determined else None
+    steps = lattice.flood(function, one.theta, value, integer, depth, inverse)
+    steps = steps._replace(values=steps.values - value)
+    converged = estimate.converged & (steps.values.min() > -depth / 4)  # two errors away
+    return replace(
+        estimate, steps=steps, rivals=take_each(estimate.rivals, np.s_[:, :0]), converged=converged
+    )

@@ -1,0 +1,165 @@
+"""The ladder's top rung: the likelihood of the rows that are attached to the bulk.
+
+It is the limit of a kernel that is flat out to the valley before any rows that stand apart. Its
+errors are the sandwich, so it is right for a mean under a long tail, uneven spread or
+overdispersion. Every array has a first axis of groups.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtri
+
+from mmd_scale.arrays import histogram, put_each, sandwiched, take_each
+from mmd_scale.estimation import ladder
+from mmd_scale.estimation.ladder import Solution
+from mmd_scale.inference.fixed_point import Limits, solve
+from mmd_scale.regression import attachment, neighbours
+from mmd_scale.regression.attachment import Eligibility, Scoring
+from mmd_scale.regression.effects import Effects
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.scores_metric import LADDER, TOP, Attachment, ScoresRegression
+from mmd_scale.regression.thin_designs import FEW
+from mmd_scale.regression.ties import Ties
+from mmd_scale.types import Array
+
+# Rounds of scoring and fitting; two or three are usual. After the first count rows may only join,
+# which ends any cycle.
+_FREE_ROUNDS, _MOST_ROUNDS = 6, 20
+# A kernel replaces the likelihood where its errors are smaller by this factor, as for t(3) noise.
+_CLEAR_GAIN = 1.15
+#: The sizes of scores between which the two sides of a fit are compared. Its tails start at 3.
+_SIZES, _TAILS = np.array([1.0, 2.0, 3.0, 6.0]), 3
+_NEAR = 6.0  # deviations, within which bad rows overlap the good ones
+# Where a valley lies is known to about this factor, so the rows just beyond it may be good ones.
+_VAGUE = 1.25
+_CHANCE = 0.01  # of seeing skew where there is none
+
+
+#: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
+#: and any effects.
+Refit = Callable[[Equations, Array, Array], tuple[Array, Sequence[Effects]]]
+
+
+def dense_refit(bounds: Limits) -> Refit:
+    """Return the refit of a regression that has no effects."""
+
+    def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
+        function = ladder.slopes_function(equations.take(groups), TOP)
+        rows = equations.weights.shape[1]
+        return solve(function, theta[groups], bounds.take(groups), rows / 10)[0], ()
+
+    return refit
+
+
+def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equations, Array]:
+    """Return the equations of the attached rows, and a theta near their root.
+
+    From a robust ``start``, rows are scored and the attached ones fitted, until they stay the same.
+    """
+    theta, groups = start.copy(), np.arange(len(start))
+    ties = Ties.of(np.atleast_2d(equations.rows.y), equations.counts)
+    limits = Eligibility(attachment.covariate_limits(equations), ties.lowest, ties.highest)
+    kept = attachment.first_kept(equations.at(theta), theta, limits.rows(equations))
+    state = Attachment(*np.zeros((len(Attachment._fields), len(start))))
+    for count in range(_MOST_ROUNDS):
+        at, some = equations.take(groups).at(theta[groups]), take_each(limits, groups)
+        compared = at.compared(theta[groups])
+        scoring = Scoring(at, compared, kept[groups], some, take_each(ties, groups))
+        if count:  # the start may have followed the very rows that are in question
+            scoring = scoring.with_agreeing_rows()
+        following, judged = scoring.next_kept()
+        if count >= _FREE_ROUNDS:
+            following |= kept[groups]
+            low, high = (
+                np.minimum(judged.low, state.low[groups]),
+                np.maximum(judged.high, state.high[groups]),
+            )
+            judged = judged._replace(low=low, high=high)
+        if at.model.effects:  # whose passes over the rows know only the limits
+            following &= at.kept_by(judged, compared)
+        changed = (following != kept[groups]).any(axis=1) | (count == 0)
+        kept[groups], state = following, put_each(state, groups, judged)
+        limits, groups = put_each(limits, groups, scoring.limits), groups[changed]
+        if not len(groups):
+            break
+        theta[groups], effects = refit(_keeping(equations, kept, state), theta, groups)
+        if effects:
+            equations = replace(equations, model=equations.model.changed(effects=effects))
+    return _keeping(equations, kept, state), theta
+
+
+def _keeping(equations: Equations, kept: Array, state: Attachment) -> Equations:
+    return replace(equations, model=equations.model.changed(attachment=state), kept=kept)
+
+
+def kernel_may_be_better(model: ScoresRegression) -> bool:
+    """With few rows to a coefficient or an effect, a kernel too often seems precise by chance."""
+    effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
+    columns = 0 if model.plain else max(model.coefficients, int(model.moving[0].sum()))
+    return model.family.symmetric and model.units.n >= FEW * (columns + effects)
+
+
+def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> Array:
+    """Return the groups in which a kernel estimates the same as the likelihood, and more precisely.
+
+    That is so where the noise has two long tails that are alike, and that follow no covariate. If
+    the top rung's limits are near, they cut through rows that a kernel weighs more steadily.
+    """
+    if not kernel_may_be_better(equations.model):
+        return np.zeros(len(top.theta), bool)
+    limits, at = equations.model.attachment, equations.at(kernel.theta)
+    assert limits
+    used = at.leverage_weights(LADDER[0]) == 1
+    ones = at.first_lines(used)
+    gram = at.products(ones, ones)
+    # These are the mean variances of the fitted values, but for a factor.
+    narrow, flat = ((each.covariance * gram).sum(axis=(1, 2)) for each in (kernel, top))
+    overlapping = np.maximum(-limits.low, limits.high) < _NEAR * limits.spread
+    better = kernel.sound & ((flat > _CLEAR_GAIN**2 * narrow) | overlapping)
+    if not better.any():
+        return better
+    compared = at.compared(kernel.theta)
+    scores, order = compared.plain_scores, neighbours.by_fitted_value(compared, used.shape)
+    sizes = np.minimum(np.abs(scores.nearest), _NEAR)
+    better &= (
+        np.abs(neighbours.trend_of(sizes, at.counts * used, order)[1]) < neighbours.CLEAR_TREND
+    )
+    sides = counts_by_side(scores.nearest, at.counts * used)
+    both_tails = sides[..., _TAILS:].sum(axis=2).min(axis=1) > 0
+    return better & both_tails & ~skewed(sides) & attachment.lies_at_random(at, scores, used)
+
+
+def doubt_of_the_limits(equations: Equations, solution: Solution, count: int) -> Array:
+    """Return the covariance that theta gains from the rows just beyond the top rung's limits.
+
+    The equations' rows stand for so many in all.
+    """
+    limits, at = equations.model.attachment, equations.at(solution.theta)
+    assert limits
+    compared = at.compared(solution.theta)
+    wider = limits._replace(low=_VAGUE * limits.low, high=_VAGUE * limits.high)
+    doubtful = at.kept_by(wider, compared) & ~at.attached(compared)
+    if not doubtful.any():
+        return np.zeros(solution.information.shape)
+    lines = replace(at, kept=doubtful).terms(compared, TOP, False).lines
+    scale = at.counts.sum(axis=1) / count / at.weights.sum(axis=1) ** 2
+    products = at.products(lines, lines) * scale[:, None, None]
+    return sandwiched(solution.influence, products)[:, :-1, :-1]
+
+
+def counts_by_side(scores: Array, counts: Array) -> Array:
+    """Return the rows under and over the fit by the size of their scores, as (groups, 2, sizes)."""
+    size = len(_SIZES) + 1
+    bins = np.searchsorted(_SIZES, np.abs(scores)) + size * (scores > 0)
+    return histogram(bins, counts, 2 * size).reshape(len(scores), 2, size)
+
+
+def skewed(sides: Array) -> Array:
+    """Return the groups whose ``counts_by_side`` differ by more than chance."""
+    under, over = sides[:, 0], sides[:, 1]
+    statistic = ((over - under) ** 2 / np.maximum(over + under, 1)).sum(axis=1)
+    return statistic > chdtri(sides.shape[2] - 1, _CHANCE)

@@ -1,0 +1,231 @@
+"""The test of whether two tables differ: in any column, or in the dependence of any two.
+
+Every kernel here has a short feature map, so each fold needs only sums, and the time is linear in
+the rows. All the statistics share one set of permutations, and so allow for each other.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mmd_scale.arrays import cuts
+from mmd_scale.data.folds import FoldAssignment
+from mmd_scale.hypothesis_tests.cells import Cells
+from mmd_scale.hypothesis_tests.tables import Table
+from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest, unequal_gaps
+from mmd_scale.inference import permutation
+from mmd_scale.notes import Note, note
+from mmd_scale.types import Array
+
+_SAMPLE, _LEAST_SAMPLE = 8192, 256  # rows of both tables, and of each, that settle the cells
+_SCORES = 200  # in all columns, unless those are more: each pair of them has a sum in each fold
+_TILE = 2**17  # rows
+_CONSTANT = 0.02  # a score's variance in one table, as a share of that in both
+_MOVED = 0.01  # a p-value
+_ALIKE = 0.2  # a correlation of neighbouring rows, from which the level is out by half
+
+
+class Dependence(NamedTuple):
+    """The two columns whose correlation changed most clearly, and by how much, on their ranks.
+
+    The p-value is that of any change in dependence, and allows for the columns' own tests.
+    """
+
+    columns: tuple[str, str]
+    p_value: float
+    effect_size: float
+
+
+class TableOutcome(NamedTuple):
+    """What the test found. ``shares`` are those of each column's cells, of shape (2, cells)."""
+
+    statistic: float
+    pvalue: float
+    by_column: pd.DataFrame
+    dependence: Dependence | None
+    cells: dict[str, Cells]
+    shares: dict[str, Array]
+    tables: list[Table]
+    samples: list[pd.DataFrame]
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Gives each fold's counts by cell, its products of scores, and those with the row before."""
+
+    cells: dict[str, Cells]
+    scores: list[Array]
+
+    @cached_property
+    def owners(self) -> Array:
+        """Each score's column."""
+        return np.repeat(np.arange(len(self.scores)), list(map(len, self.scores)))
+
+    @cached_property
+    def pairs(self) -> tuple[Array, ...]:
+        """The pairs of scores that are of two columns."""
+        return np.nonzero(self.owners[:, None] < self.owners)
+
+    @cached_property
+    def ends(self) -> Array:
+        return np.cumsum(
+            [0, *(column_cells.size for column_cells in self.cells.values()), len(self.pairs[0])]
+        )
+
+    def __call__(self, dealer: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
+        count, (*_, first, last) = dealer.count + 1, self.ends
+        totals = np.zeros((count, last + 2 * len(self.owners)))
+        size = _TILE * _SCORES // max(len(self.owners), _SCORES)
+        for cut in range(0, len(part), size):
+            tile = part.iloc[cut : cut + size]
+            folds, scores = dealer.folds(start + cut, len(tile)).astype(np.intp), []
+            for k, (name, cells) in enumerate(self.cells.items()):
+                codes = cells.codes(tile[name])
+                counts = np.bincount(folds * cells.size + codes, minlength=count * cells.size)
+                totals[:, self.ends[k] : self.ends[k + 1]] += counts.reshape(count, -1)
+                scores.append(self.scores[k].take(codes, axis=1))
+            scores_by_row = np.concatenate(scores)
+            centred = scores_by_row - scores_by_row.mean(axis=1, keepdims=True)
+            totals[0, last:] += np.r_[
+                np.vecdot(centred[:, 1:], centred[:, :-1]), np.vecdot(centred, centred)
+            ]
+            scores_by_row = scores_by_row.take(np.argsort(folds, kind="stable"), axis=1)
+            groups = np.split(
+                scores_by_row, np.bincount(folds, minlength=count).cumsum()[:-1], axis=1
+            )
+            for fold, rows in enumerate(groups):
+                if rows.size:
+                    totals[fold, first:last] += (rows @ rows.T)[self.pairs]
+        return totals
+
+
+def compared(
+    test: TwoSampleTest, x: pd.DataFrame, y: pd.DataFrame, nan_policy: str
+) -> TableOutcome:
+    """Return the outcome for two tables with the same columns. It takes three passes."""
+    tables = [Table.of(sample, name, nan_policy) for sample, name in ((x, "x"), (y, "y"))]
+    counts = [table.count for table in tables]
+    samples = [
+        table.sample(max(_SAMPLE / sum(counts), _LEAST_SAMPLE / table.count)) for table in tables
+    ]
+    cells = {
+        name: Cells.of(name, [sample[name] for sample in samples], len(x.columns))
+        for name in x.columns
+    }
+    scores = []
+    for name, column_cells in cells.items():
+        codes = np.concatenate([column_cells.codes(each[name]) for each in samples])
+        shares = np.bincount(codes, minlength=column_cells.size) / len(codes)
+        scores.append(column_cells.scores(shares, max(_SCORES // len(cells), 1)))
+    tally, dealers = _Tally(cells, scores), test.fold_assignments(counts, None)
+    pairs = zip(tables, dealers, strict=True)
+    sums = [table.reduce("tally", functools.partial(tally, dealer)) for table, dealer in pairs]
+    *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
+
+    weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
+    sizes = np.concatenate([dealer.sizes for dealer in dealers])
+    movable = np.concatenate([np.arange(dealer.count + 1) < dealer.count for dealer in dealers])
+    features = [
+        cell_counts @ feature
+        for cell_counts, each in zip(by_cell, cells.values(), strict=True)
+        for feature in each.features(cell_counts.sum(axis=0) / sum(counts))
+    ]
+    products = _correlations(tally, by_cell, products, len(sums[0]))
+    products -= np.outer(sizes, products.sum(axis=0) / sum(counts))
+    spreads = np.sqrt((products**2 / np.maximum(sizes, 1)[:, None]).mean(axis=0))
+    standard = np.divide(products, spreads, np.zeros(products.shape), where=spreads > 1e-4)
+
+    def decided(standard: Array) -> tuple[Array, permutation.Decision]:
+        rng, each = (
+            np.random.default_rng([test.seed, 2]),
+            functools.partial(_statistics, features, standard),
+        )
+        statistics = permutation.replicated(each, weights, movable, test.permutations, rng)
+        return statistics[:, 0], permutation.decided(statistics)
+
+    statistics, decision = decided(standard)
+    by_side = (weights * [[1], [-1]]).clip(0)
+    shares_by_name = {name: by_side @ counts for name, counts in zip(cells, by_cell, strict=True)}
+    rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
+    effects = [
+        cells_of_column.effect(shares_by_name[name], counts)
+        for name, cells_of_column in cells.items()
+    ]
+    table = pd.DataFrame(
+        {
+            "statistic": statistics[rungs],
+            "p_value": decision.by_rung[rungs],
+            "effect_size": effects,
+        },
+        pd.Index(list(cells), name="column"),
+    ).sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
+    dependence = None
+    # A column that has moved has other scores, and so seems to depend otherwise on the rest.
+    moved = (decision.by_rung[rungs] <= _MOVED)[tally.owners]
+    standard[:, moved[tally.pairs[0]] | moved[tally.pairs[1]]] = 0.0
+    if standard.any():
+        rest = decided(standard)[1] if moved.any() else decision
+        k = np.abs(weights @ standard).argmax()
+        first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
+        change = float(abs(weights @ products[:, k]))
+        dependence = Dependence((first, second), float(rest.by_rung[-2:].min()), change)
+    notes = unequal_gaps([(table.count, table.left_out) for table in tables])
+    notes += _on_order(tally, sums, counts) if test.serial is None else []
+    facts = table, dependence, cells, shares_by_name, tables, samples, notes
+    return TableOutcome(decision.statistic, decision.pvalue, *facts)
+
+
+def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: int) -> Array:
+    """Return the folds' products as of scores that are standardised within each table.
+
+    A change in a column's own law is then none in its dependence. A pair counts for nothing if
+    one of its scores is all but constant in either table, which has so many ``first`` folds.
+    """
+    pairs = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
+    sums, squares = (
+        np.hstack([scores @ (each**power).T for scores, each in pairs]) for power in (1, 2)
+    )
+    (a, b), sizes, correlations = tally.pairs, by_cell[0].sum(axis=1, keepdims=True), []
+    varying = np.ones(sums.shape[1], bool)
+    for side in (slice(first), slice(first, None)):
+        means, seconds = (each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares))
+        variances = seconds - means**2
+        varying &= variances > _CONSTANT
+        centred = sums[side] - sizes[side] * means
+        centred_products = products[side] - means[a] * centred[:, b] - means[b] * sums[side][:, a]
+        correlations.append(
+            centred_products / np.sqrt(np.maximum(variances[a] * variances[b], _CONSTANT**2))
+        )
+    return np.vstack(correlations) * (varying[a] & varying[b])
+
+
+def _statistics(features: list[Array], products: Array, weights: Array) -> Array:
+    """Return each kernel's squared MMD; then the mean and the largest of those of the pairs."""
+    total, largest = np.zeros((2, len(weights)))
+    for cut in cuts(products.shape[1], len(weights) / 16):
+        squares = (weights @ products[:, cut]) ** 2
+        total, largest = (
+            total + squares.sum(axis=1),
+            np.maximum(largest, squares.max(axis=1, initial=0)),
+        )
+    own_squares = [((weights @ each) ** 2).sum(axis=1) for each in features]
+    return np.array([*own_squares, total / max(products.shape[1], 1), largest])
+
+
+def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:
+    """Return a note if a column is like its row before. Dates are in order as a rule."""
+    dates = np.array([counts.kind == "dates" for counts in tally.cells.values()])[tally.owners]
+    names = []
+    for name, side_sums, count in zip("xy", sums, counts, strict=True):
+        lagged, squares = side_sums[0, tally.ends[-1] :].reshape(2, -1)
+        # A rare value that happens to come twice in a row shows nothing.
+        if ((lagged > max(_ALIKE, 6 / count**0.5) * squares + 0.02 * count) & ~dates).any():
+            names.append(name)
+    return [note("dependent-sample", name=" and ".join(names))] if names else []

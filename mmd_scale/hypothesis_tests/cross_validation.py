@@ -1,0 +1,227 @@
+"""Models ranked by their loss on rows that they were not fitted to."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale import diagnostics
+from mmd_scale.arrays import cuts
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.early_summary import EarlySummary
+from mmd_scale.data.rows import Block, Cleaner, Rows
+from mmd_scale.data.splits import PARTS, Splitter
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.summary import Grid, Summary
+from mmd_scale.data.summary_rule import SummaryRule
+from mmd_scale.data.survey import Empty, survey
+from mmd_scale.errors import REFUSALS
+from mmd_scale.estimation.building import (
+    ONE_COLUMN_TOLERANCE,
+    aimed_bound,
+    bound,
+    build_problem,
+    known_bandwidth,
+)
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.estimation.solving import bounded, estimate
+from mmd_scale.families.catalogue import resolve
+from mmd_scale.kernels import kernel_named
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.problems.inputs import ROW_METADATA, Inputs
+from mmd_scale.problems.settings import Settings
+from mmd_scale.regression.model import GIVEN_OPTIONS
+from mmd_scale.types import Array
+
+_LEAST_ROWS = 24
+# A model is fitted to as few parts as hold this many rows, and to at most half. The fewer, the
+# more a needless parameter costs, so with many rows the simpler of two true models comes first.
+_ENOUGH = 250
+
+
+class HeldOutLoss(NamedTuple):
+    """One model's held-out loss, and its fit to each training set; or why it has none."""
+
+    losses: Array
+    fits: list[Estimate]
+    note: str
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
+
+    def by_row(self, x: Array) -> Array:
+        """The mean of the fits' losses at rows in the user's units."""
+        return np.mean([_row_losses(fitted, x) for fitted in self.fits], axis=0)
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """``cells`` are the summaries of the parts, where those stand for the rows."""
+
+    rows: Rows
+    settings: Settings
+    bandwidth: Array
+    splitter: Splitter
+    cells: list[Summary] | None
+
+    @classmethod
+    def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> CrossValidation:
+        """One pass for one column whose rows are counted, and two for other summaries."""
+        for name in (
+            name
+            for name in (*GIVEN_OPTIONS, "link", "absorb")
+            if getattr(settings, name) is not None
+        ):
+            raise ValueError(f"{name} is for a regression: give covariates, or a formula")
+        if settings.second_clusters is not None:
+            raise ValueError("compare takes one factor of clusters, and not two")
+        rows = Inputs.of(data, None, vars(settings)).rows(settings.nan_policy)
+        kernel = kernel_named(settings.kernel)
+        rule = SummaryRule.of(settings.summary, kernel, rows.d)
+
+        def splitter(inner: Any) -> Splitter:
+            run_length = math.ceil(rows.count / PARTS) if settings.serial else 0
+            return Splitter(settings.seed, run_length, inner)
+
+        early = rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1
+        first = splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
+        rows, layers = survey(rows, first)
+        if rows.count < _LEAST_ROWS:
+            raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
+        gamma = _one_bandwidth(rows, settings, entries)
+        cells: Any = None
+        if rule.wants(rows):
+            grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, gamma)
+            if layers and all(max(layer.by_width) <= grid.widths[0] for layer in layers):
+                cells = [
+                    grid.merge([a.summary for a in layer.by_width.values()]) for layer in layers
+                ]
+            else:
+                cells = rows.reduce(splitter(grid).summarise, "summarise", splitter(grid).merge)
+        served = rule.outcome(rows, cells and Summary.merge(cells)).summary
+        return cls(
+            rows if served else rows.kept(),
+            settings,
+            gamma,
+            splitter(None),
+            cells if served else None,
+        )
+
+    @functools.cached_property
+    def _splits(self) -> list[tuple[Any, Rows]]:
+        """Data to fit, and surveyed rows to judge it on."""
+        width = min(-(-_ENOUGH * PARTS // self.rows.count), PARTS // 2)
+        turns = [np.roll(np.arange(PARTS), -k).tolist() for k in range(PARTS)]
+        try:
+            return [(self._to_fit(turn[:width]), self._points(turn[width:])) for turn in turns]
+        except Empty:
+            raise ValueError("there are too few clusters or rows to hold some out") from None
+
+    def _merged(self, which: Sequence[int]) -> Summary:
+        assert self.cells
+        merged = Summary.merge([self.cells[k] for k in which])
+        assert merged
+        if not merged.count:
+            raise Empty("a part has no rows")
+        return merged
+
+    def _points(self, which: Sequence[int]) -> Rows:
+        if self.cells:
+            return self._merged(which).standing_for(self.rows)
+        return survey(self.splitter.some(self.rows, which))[0]
+
+    def _to_fit(self, which: Sequence[int]) -> Any:
+        if not self.cells:
+            return self._points(which)
+        cells, sample = self._merged(which), self.rows.subsample  # which only gives the starts
+        facts = self.rows.columns, kernel_named(self.settings.kernel), None, cells, sample
+        return Summarised(cells.count, 0, *facts, np.empty(0), 1.0)
+
+    def standing(self, entry: Settings) -> HeldOutLoss:
+        shared: dict[str, Any] = dict.fromkeys(ROW_METADATA) | {"bandwidth": self.bandwidth}
+        entry = replace(entry, serial=False, summary=None if self.cells else False, **shared)
+        splits = self._splits
+        try:
+            fits = [bounded(estimate(build_problem(data, entry))) for data, _ in splits]
+        except REFUSALS as error:
+            return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
+        faults = [each for fitted in fits for each in diagnostics.faults(fitted)]
+        fits = list(map(_without_background, fits))
+        losses = [_mean(fitted, rows) for fitted, (_, rows) in zip(fits, splits, strict=True)]
+        if len(faults) * 2 < PARTS:
+            return HeldOutLoss(np.array(losses), fits, "")
+        failed = sum(each.code == "plateau" for each in faults) * 2 >= PARTS
+        return HeldOutLoss(np.array(losses) * (np.nan if failed else 1), fits, faults[0].text)
+
+    def errors(self, best: HeldOutLoss, others: Sequence[HeldOutLoss]) -> Array:
+        """Of the paired differences: from the rows that judge, and from those that were fitted."""
+        if not others:
+            return np.empty(0)
+        gaps = functools.partial(_gaps, best, others)
+        variance = Variance.of(self.rows, bool(self.settings.serial))
+        if variance.plain:
+            points = self._points(range(PARTS))
+            sums = points.reduce(functools.partial(_powers, gaps), "differences")
+            mean, square = sums / points.total_weight
+            spread = np.maximum(square - mean**2, 0)
+        else:
+            spread = np.diag(variance.measured(gaps, self.rows, np.eye(len(others))).covariance)
+        fitted = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
+        return np.sqrt(spread / self.rows.count + fitted / PARTS)
+
+
+def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
+    """Return the narrowest that any model's own fit takes, so that none has its detail blurred."""
+    given = bandwidths.given(settings.bandwidth, rows.d, rows.columns)
+    if given is not None:
+        return given
+    candidates = []
+    for entry in entries:
+        with contextlib.suppress(*REFUSALS):  # its own row will say why
+            model = resolve(entry.model, entry.fixed, rows.d)
+            known = known_bandwidth(model, settings, rows.columns)
+            candidates.append(bound(model, model.admitted(rows), settings, known).bandwidth)
+    return np.min(candidates or [bandwidths.by_rule(settings.bandwidth, rows.subsample)], axis=0)
+
+
+def _without_background(estimate: Estimate) -> Estimate:
+    """Where outliers are allowed for, a model gains nothing by describing them."""
+    share, model = estimate.problem.contamination, estimate.problem.model
+    theta = model.without_background(share.without_share(estimate.theta))
+    return (
+        replace(estimate, theta=share.joined(theta, share.share(estimate.theta)))
+        if share.estimated
+        else estimate
+    )
+
+
+def _row_losses(estimate: Estimate, x: Array) -> Array:
+    units, objective = estimate.problem.model.units, estimate.problem.objective()
+    z = Cleaner(centre=units.centre, scale=units.bandwidth).standardise(x)
+    return np.concatenate(
+        [objective.by_row(estimate.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
+    )
+
+
+def _mean(estimate: Estimate, rows: Rows) -> float:
+    units = estimate.problem.model.units
+    objective = replace(
+        estimate.problem.objective(), rows=rows.standardised(units.centre, units.bandwidth)
+    )
+    return float(objective.value(estimate.theta[None])[0])
+
+
+def _gaps(best: HeldOutLoss, others: Sequence[HeldOutLoss], x: Array) -> Array:
+    return np.column_stack([each.by_row(x) for each in others]) - best.by_row(x)[:, None]
+
+
+def _powers(gaps: Any, block: Block) -> Array:
+    differences = gaps(block.x)
+    return np.stack([block.weights @ differences, block.weights @ differences**2])

@@ -1,0 +1,111 @@
+"""The MMD between two samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.summary import Grid, summarise
+from mmd_scale.data.summary_rule import FOR_A_DISTANCE, SummaryRule
+from mmd_scale.data.survey import survey
+from mmd_scale.hypothesis_tests.two_samples import as_two_samples, pooled
+from mmd_scale.kernels import Kernel, kernel_named
+from mmd_scale.objectives.two_sample import XX, XY, YY, kernel_sums, sums_and_gradient
+from mmd_scale.problems.problem import tolerance
+from mmd_scale.types import Array
+
+_TOLERANCE = 1e-10  # for each sample, so that MMD squared is right to 1e-9
+
+
+@dataclass(frozen=True)
+class TwoSampleDistance:
+    """Two surveyed samples, the points that stand for them, and the kernel between them."""
+
+    x: Rows
+    y: Rows
+    points: tuple[Rows, Rows]
+    kernel: Kernel
+    bandwidth: Array
+    unbiased: bool
+
+    @classmethod
+    def of(
+        cls,
+        x: Any,
+        y: Any,
+        name: str,
+        bandwidth: Any,
+        unbiased: bool,
+        summary: bool | None,
+        nan_policy: str = "raise",
+    ) -> TwoSampleDistance:
+        """Return the distance, ready to compute: the bandwidth is chosen and summaries are made.
+
+        ``name`` is the kernel's. Each of x and y is rows or a summary.
+        """
+        kernel = kernel_named(name)
+        sides = as_two_samples(x, y, nan_policy)
+        given_summaries, d = (
+            [data if isinstance(data, Summarised) else None for data in (x, y)],
+            sides[0].d,
+        )
+        if any(given_summaries) and summary is False:
+            raise ValueError("summary=False needs the rows themselves, and a sample is a summary")
+        rule = SummaryRule.of(summary, kernel, d, FOR_A_DISTANCE)
+        gamma = bandwidths.given(bandwidth, d, sides[0].columns)
+        surveyed = gamma is None
+        if gamma is None:
+            sides = [
+                rows if given_summary else survey(rows)[0]
+                for rows, given_summary in zip(sides, given_summaries, strict=True)
+            ]
+            gamma = bandwidths.by_rule(bandwidth, pooled(sides))
+        points = []
+        for i, (rows, given_summary) in enumerate(zip(sides, given_summaries, strict=True)):
+            if given_summary:
+                largest_error = tolerance(min(side.count for side in sides if side.totals))
+                points.append(
+                    given_summary.as_rows(
+                        given_summary.serving(kernel, gamma, _TOLERANCE, largest_error)
+                    )
+                )
+                continue
+            grid = Grid.within(_TOLERANCE, kernel, gamma) if rule.wants(rows) else None
+            cells = None
+            if surveyed and grid:
+                cells = summarise(rows, grid)
+            elif not surveyed and (grid or rows.lengths is None or rows.cleaner.omit):
+                sides[i], cells = survey(rows, grid)
+            cells = rule.outcome(sides[i], cells).summary
+            points.append(cells.standing_for(sides[i]) if cells else sides[i])
+        if unbiased and min(rows.count for rows in sides) < 2:
+            raise ValueError("unbiased=True needs at least 2 rows in each of x and y")
+        return cls(sides[0], sides[1], (points[0], points[1]), kernel, gamma, bool(unbiased))
+
+    @property
+    def counts(self) -> tuple[float, float, float]:
+        """Return the numbers of x-x, y-y and x-y pairs that the estimate averages over."""
+        n, m = float(self.x.count), float(self.y.count)
+        return n * (n - self.unbiased), m * (m - self.unbiased), n * m
+
+    def value(self) -> float:
+        """Return the squared MMD."""
+        return self.from_sums(kernel_sums(*self.points, self.kernel, self.bandwidth))
+
+    def value_and_gradient(self) -> tuple[float, Array]:
+        """Return the squared MMD, and its gradient in the rows of y, of shape (m, d)."""
+        sums, (within_y, cross) = sums_and_gradient(
+            *self.points, self.y, self.kernel, self.bandwidth
+        )
+        return self.from_sums(sums), 2 * (within_y / self.counts[YY] - cross / self.counts[XY])
+
+    def from_sums(self, sums: Array) -> float:
+        """Return the squared MMD from the kernel's sums over all x-x, y-y and x-y pairs."""
+        means = (sums - self.unbiased * np.array([self.x.count, self.y.count, 0])) / self.counts
+        value = float(means[XX] + means[YY] - 2 * means[XY])
+        return value if self.unbiased else max(value, 0.0)

@@ -1,0 +1,247 @@
+"""Regressions ranked by the chance that they give to rows that they were not fitted to.
+
+A row's loss is -log(1 + P / floor). P is a model's chance of what was seen of the row, and the
+floor is the same for all the models. Near the laws that is the log score, which is the most
+powerful. A row that is far from them all has a loss of 0 under each, and so favours none.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale import diagnostics
+from mmd_scale.arrays import cuts
+from mmd_scale.data.rows import CLUSTERS, Block, Cleaner, Rows
+from mmd_scale.data.splits import PARTS, Splitter
+from mmd_scale.data.survey import survey
+from mmd_scale.errors import REFUSALS
+from mmd_scale.estimation.building import declare, regression_on
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.estimation.solving import estimate
+from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.objectives.variance import Variance
+from mmd_scale.problems import censoring
+from mmd_scale.problems.inputs import Inputs
+from mmd_scale.problems.settings import Settings
+from mmd_scale.regression.conditional.model import regression_for
+from mmd_scale.regression.identification import Redundant
+from mmd_scale.regression.model import CENSORED, CENSORED_TO, Regression
+from mmd_scale.regression.observations import cut_off, seen_exactly, widening_by_effects
+from mmd_scale.regression.scores_metric import ScoresRegression
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array
+
+FOLDS = 3  # each of which is held out once
+_LEAST_ROWS = 24
+_FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is an outlier
+_NARROW = 1e-6  # of the response's spread: the interval that stands for an exact value
+_FAR = 8.0  # scores, beyond which a law's slope is lost in rounding
+
+
+class Candidate(NamedTuple):
+    """A declared model, its own rows' cleaner, and its ``columns`` among all the models'."""
+
+    model: ScoresRegression
+    settings: Settings
+    cleaner: Cleaner
+    names: tuple[str, ...] | None
+    columns: slice
+
+
+class Standings(NamedTuple):
+    """By label: the loss, its difference's error from the best, the parameters, and any note."""
+
+    by_label: dict[str, tuple[float, float, int | None, str]]
+    rows: Rows
+
+
+def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
+    """Return each model's held-out loss, on the rows that all of them can use."""
+    shared = next(iter(entries.values()))
+    if shared.second_clusters is not None:
+        raise ValueError("compare takes one factor of clusters, and not two")
+    candidates, rows, notes = _declared(data, entries)
+    if rows.count < _LEAST_ROWS:
+        raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
+    run_length = math.ceil(rows.count / PARTS) if shared.serial else 0
+    splitter = Splitter(shared.seed, run_length)
+    folded, fits = _with_folds(rows, splitter), {}
+    for label, each in candidates.items():
+        try:
+            fold_fits = [_fitted(each, folded, fold) for fold in range(FOLDS)]
+        except REFUSALS as error:
+            notes[label] = str(error)
+            continue
+        faults = [fault.text for fitted in fold_fits for fault in diagnostics.faults(fitted)]
+        notes[label] = faults[0] * (2 * len(faults) > FOLDS) if faults else ""
+        fits[label] = [(fitted.problem.model, fitted.theta) for fitted in fold_fits]
+    by_label = {label: (np.nan, np.nan, None, notes[label]) for label in entries}
+    if not fits:
+        return Standings(by_label, rows)  # type: ignore[arg-type]
+    y = rows.subsample[:, 0]
+    spread = np.median(np.abs(y - np.median(y))) or np.abs(y - np.median(y)).mean()
+    losses = _Losses(
+        [(candidates[label].columns, fits_by_fold) for label, fits_by_fold in fits.items()], spread
+    )
+    means = folded.reduce(losses.total, "held-out") / folded.total_weight
+    gaps = functools.partial(_gaps, losses, int(means.argmin()))
+    measured = Variance.of(rows, bool(shared.serial)).measured(gaps, folded, np.eye(len(fits)))
+    errors = np.sqrt(np.abs(np.diag(measured.covariance)) / rows.count) * measured.widening
+    errors[means.argmin()] = 0.0
+    for label, mean, error_of_gap in zip(fits, means, errors, strict=True):
+        by_label[label] = mean, error_of_gap, _parameters(fits[label][0][0]), notes[label]  # type: ignore[assignment]
+    return Standings(by_label, rows)  # type: ignore[arg-type]
+
+
+def _parameters(model: Any) -> int:
+    """Return their number. A smooth counts by its degrees of freedom, and a factor by variances."""
+    curves = [curve for each in model.predictors if each.design for curve in each.design.smooths]
+    count = model.space.size - sum(len(c.columns) for c in curves) + sum(model.smoothness.values())
+    for grouping, effects in zip(model.groupings, model.effects, strict=True):
+        count += len(effects.spreads) + len(effects.correlations) or len(grouping.levels) - 1
+    return round(count)
+
+
+def _declared(
+    data: Any, entries: Mapping[str, Settings]
+) -> tuple[dict[str, Candidate], Rows, dict[str, str]]:
+    """Return the models, their columns side by side as surveyed rows, and why any is refused."""
+    candidates, columns, notes, start = {}, [], {}, 0
+    inputs: Inputs | None = None
+    for label, settings in entries.items():
+        fold_responses, censored = censoring.taken_apart(data, vars(settings))
+        settings = replace(settings, estimate_contamination=False, **censored)
+        try:
+            inputs, rows, model = declare(fold_responses, settings)
+        except REFUSALS as error:
+            notes[label] = str(error)
+            continue
+        assert isinstance(model, ScoresRegression)
+        mine = inputs.columns(model, None)
+        columns += mine
+        place = slice(start, start + sum(each.width for each in mine))
+        start = place.stop
+        settings = replace(settings, serial=False, clusters=None)
+        candidates[label] = Candidate(model, settings, rows.cleaner, rows.columns, place)
+    if inputs is None:
+        raise ValueError(next(iter(notes.values())))
+    rows = survey(inputs.beside(columns, None, settings.nan_policy))[0].kept()
+    responses = rows.subsample[:, [each.columns.start for each in candidates.values()]]
+    if (responses != responses[:, :1]).any():
+        raise ValueError(
+            "compare needs the same response in every formula. To compare y with log(y), give the "
+            "families 'normal' and 'lognorm'"
+        )
+    return candidates, rows, notes
+
+
+def _mapped(rows: Rows, function: Any, label: str) -> list[Any]:
+    run = functools.partial(execution.task, label, function) if rows.lazy else function
+    return [run(*pair) for pair in zip(rows.parts, rows.starts, strict=True)]
+
+
+def _with_folds(rows: Rows, splitter: Splitter) -> Rows:
+    """Return the rows with a last column for their fold."""
+    parts = _mapped(rows, functools.partial(_labelled, splitter, rows.cleaner), "split")
+    cleaner = replace(rows.cleaner, counted_before={})
+    return replace(rows, parts=parts, d=rows.d + 1, cleaner=cleaner, copied=True)
+
+
+def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Block:
+    parts = enumerate(splitter.parts(cleaner(part, start)))
+    return Block.joined(
+        [part._replace(x=np.c_[part.x, np.full(len(part.x), k % FOLDS)]) for k, part in parts]
+    )
+
+
+def _training(columns: slice, riders: Sequence[str], fold: int, block: Block, _: Any) -> Array:
+    training_rows = np.column_stack([block.x[:, columns], *(block.extra[name] for name in riders)])
+    return training_rows[block.x[:, -1] != fold]
+
+
+def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
+    """Return the estimate without one fold. A level that only that fold has gets no effect."""
+    riders = tuple(name for name in candidate.cleaner.row_metadata if name not in CLUSTERS)
+    cleaner, model = replace(candidate.cleaner, row_metadata=riders, omit=False), candidate.model
+    parts = _mapped(folded, functools.partial(_training, candidate.columns, riders, fold), "split")
+    lengths = None if folded.lazy else list(map(len, parts))
+    rows = Rows(parts, model.d, lengths, cleaner, columns=candidate.names)
+    while True:
+        try:
+            return estimate(regression_on(rows, model, candidate.settings, None, True))
+        except Redundant as fault:
+            if fault.code == "tiny" or not (label := _indicator(model, str(fault))):
+                raise
+            fresh = regression_for(model.specification, model.given | {label: 0.0})
+            model = fresh.changed(ladder=model.ladder)
+
+
+def _indicator(model: Regression, message: str) -> str | None:
+    """Return the last free coefficient of a factor's level that a refusal names."""
+    factor_labels = [
+        label
+        for each in model.predictors
+        if each.design and any(variable.levels for variable in each.design.variables.values())
+        for name, label in zip(each.design.names or (), each.labels, strict=True)
+        if repr(name) in message and label not in model.given
+    ]
+    return factor_labels[-1] if factor_labels else None
+
+
+@dataclass(frozen=True)
+class _Losses:
+    """Gives rows' losses under each model: its columns, and its fit without each fold."""
+
+    fits: list[tuple[slice, list[tuple[Any, Array]]]]
+    spread: float
+
+    def __call__(self, x: Array) -> Array:
+        ends = np.zeros((2, len(self.fits), len(x)))
+        for fold in range(FOLDS):
+            in_the_fold = x[:, -1] == fold
+            if in_the_fold.any():
+                rows = x[in_the_fold]
+                for k, (columns, fits) in enumerate(self.fits):
+                    ends[:, k, in_the_fold] = self._scores(*fits[fold], rows[:, columns])
+        low, high = cut_off(ends)
+        # Each law says how many scores wide the row is. Those that find it near have the say.
+        near = np.abs(np.clip(0, low, high)) < _FAR
+        widths = (np.minimum(high - low, 1) * near).sum(axis=0) / np.maximum(near.sum(axis=0), 1)
+        return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + 1e-300)).T
+
+    def _scores(self, model: ScoresRegression, theta: Array, x: Array) -> Array:
+        """Return the ends of the interval of scores that each row was seen in."""
+        units, y = model.units, x[:, 0]
+        if x.shape[1] == model.d:
+            x = units.standardise(x)
+        rows, counts = model.split(x), any(fitted[0][0].family.discrete for _, fitted in self.fits)
+        half = _NARROW * np.minimum(self.spread, np.where(y, np.abs(y), np.inf)) + 1e-14 * np.abs(y)
+        half = np.where(counts, 0.5, half * seen_exactly(rows))
+        low, high = rows.y - half, np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half
+        if model.family.discrete:
+            low, high = np.floor(low), np.floor(high)
+        with np.errstate(all="ignore"):
+            laws, side = model.laws(theta, x), rows.given.get(CENSORED, 0)
+            low, high = (
+                np.where(side < 0, -np.inf, laws.score(low)),
+                np.where(side > 0, np.inf, laws.score(high)),
+            )
+            widening = widening_by_effects(model, theta, rows, known=True) if model.effects else 1
+        return np.reshape([low, high], (2, -1)) / widening
+
+    def total(self, block: Block) -> Array:
+        totals = np.zeros(len(self.fits))
+        for cut in cuts(len(block.x), 8):
+            totals += block.weights[cut] @ self(block.x[cut])
+        return totals
+
+
+def _gaps(losses: _Losses, best: int, x: Array) -> Array:
+    row_losses = losses(x)
+    return row_losses - row_losses[:, [best]]

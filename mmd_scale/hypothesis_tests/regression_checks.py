@@ -1,0 +1,235 @@
+"""The test of a fitted regression: are its rows' normal scores standard normal, everywhere?
+
+Each check is a set of the kernel's pulls on a row's law, in its mean, spread, skew or tails, times
+functions of one covariate. A far row adds nothing to any of them. What fitting theta takes from a
+check is projected out, as in Neyman's C(alpha) test, and the rows themselves give its variance.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial import legendre
+from scipy import special
+
+from mmd_scale.arrays import cuts
+from mmd_scale.data.rows import Block
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.hypothesis_tests.two_sample_test import Outcome
+from mmd_scale.objectives.witness import Witness
+from mmd_scale.regression import basis
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.model import Split
+from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
+from mmd_scale.types import Array
+
+_MEAN, _SPREAD, _SKEW, _TAILS = range(4)
+_BENDS, _TRENDS = 4, 2  # the degrees of a covariate's polynomials, for the mean and for the spread
+_MOST_TERMS = 60  # along which there are checks
+_LEFT = 0.02  # the share of a direction's variance that the fit must leave for it to be tested
+
+
+class Ranking(NamedTuple):
+    """A number for each row, made of some ``columns`` of a predictor, and its distribution."""
+
+    name: str
+    predictor: int
+    columns: Array
+    weights: Array
+    values: Array
+    ranks: Array
+
+
+def _number(rows: Split, predictor: int, columns: Array, weights: Array) -> Array:
+    return np.asarray(rows.covariates[predictor][:, columns] @ weights)
+
+
+def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[Ranking]:
+    """Yield one for each term: by its column, or else by its part of the fitted value."""
+    rows, values = model.split(sample), model.space.decode(theta[None])
+    earlier = set[str]()
+    for k, each in ((k, each) for k, each in enumerate(model.predictors) if each.design):
+        assert each.design
+        straight = {c.columns[0] for c in each.design.smooths if len(c.columns) > len(c.penalised)}
+        terms = dict(each.design.terms)
+        if len(terms) > 1 and each.coef and not k:
+            terms["the fitted value"] = np.arange(each.design.width)
+        for name, columns in terms.items():
+            if name in earlier:
+                continue
+            earlier.add(name)
+            curve = each.design.terms.get(name) is not None and columns[0] in straight
+            columns = np.array([c for c in columns if c in straight]) if curve else columns
+            plain = curve or len(columns) == 1
+            if plain or not each.coef:  # a function's levels go in their order
+                weights = np.ones(len(columns)) if plain else 1.0 + np.arange(len(columns))
+            else:
+                weights = values[each.coef][0, columns]
+            distinct, counts = np.unique(_number(rows, k, columns, weights), return_counts=True)
+            ranks = (2 * counts.cumsum() - counts) / counts.sum() - 1
+            yield Ranking(name, k, columns, weights, distinct, ranks)
+
+
+@dataclass(frozen=True)
+class Checks:
+    """Gives the checks' functions of rows, and then the rows' scores for theta."""
+
+    model: ScoresRegression
+    theta: Array
+    rankings: list[Ranking]
+    memory: dict[Any, Any]
+
+    @functools.cached_property
+    def layout(self) -> list[tuple[str, int, Ranking | None, int]]:
+        """Each check's name, its first pull, its covariate, and its number of functions."""
+        checks: list[tuple[str, int, Ranking | None, int]] = []
+        if not self.model.binary:
+            checks += [("the spread", _SPREAD, None, 1), ("the tails", _SKEW, None, 2)]
+        for each in self.rankings:
+            degree = len(each.values) - 1
+            checks.append((f"the mean along {each.name}", _MEAN, each, min(_BENDS, degree)))
+            if not self.model.binary:
+                checks.append(
+                    (f"the spread along {each.name}", _SPREAD, each, min(_TRENDS, degree))
+                )
+        return [each for each in checks if each[-1]]
+
+    @property
+    def size(self) -> int:
+        return sum(each[-1] for each in self.layout)
+
+    def _at(self, block: Block, sloped: bool) -> tuple[Array, Array]:
+        """Return the functions and the scores by row; and with ``sloped``, their summed slopes."""
+        model, p = self.model, len(self.theta)
+        equations = Equations(model, block, self.memory).at(self.theta[None])
+        rows, compared = equations.rows, equations.compared(self.theta[None])
+        row_weights = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
+        pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
+        used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
+        unit, functions, sums = np.eye(p + 1)[None, :p], [], []
+        in_theta = [
+            equations.by_row(np.concatenate([slope, 0 * slope[:1]]), unit)[0]
+            * (used * block.weights)[:, None]
+            for slope in slopes[: 4 * sloped]
+        ]
+        for _, pull, ranking, count in self.layout:
+            if ranking is None:
+                functions.append(pulls[pull : pull + count, 0].T)
+                sums += [each.sum(axis=0, keepdims=True) for each in in_theta[pull : pull + count]]
+                continue
+            ranks = np.interp(_number(rows, *ranking[1:4]), ranking.values, ranking.ranks)
+            shapes = legendre.legvander(ranks, count)[:, 1:]
+            functions.append(shapes * pulls[pull, 0, :, None])
+            sums += [shapes.T @ each for each in in_theta[pull : pull + 1]]
+        terms = compared.terms(NARROW, sloped)
+        scores = equations.by_row(terms.lines * row_weights, unit)[0]
+        if sloped:
+            assert terms.slopes is not None
+            sums.append(equations.matrix(terms.slopes[:-1] * row_weights * block.weights)[0])
+        values = np.hstack([np.hstack(functions) * used[:, None], scores])
+        return values, np.vstack(sums) if sloped else np.empty(0)
+
+    def __call__(self, x: Array) -> Array:
+        return self._at(Block(x), False)[0]
+
+    def totals(self, block: Block) -> Array:
+        """Return the sums of the functions and the scores, and beside each its summed slopes."""
+        totals = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
+        for cut in cuts(len(block.x), (self.size + len(self.theta)) / 4):
+            some = block.cut(cut)
+            values, slopes = self._at(some, True)
+            totals += np.c_[some.weights @ values, slopes]
+        return totals
+
+
+def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
+    """Return the test's outcome, and a table of its checks. It takes two passes."""
+    import pandas as pd
+
+    problem, rng = estimate.problem, np.random.default_rng([seed, 0x60F])
+    model, theta = problem.model, problem.contamination.without_share(estimate.theta)
+    assert isinstance(model, ScoresRegression)
+    # With a draw of the effects in place of their estimates, the scores are as if none was fitted.
+    model = model.changed(
+        effects=[e._replace(values=e.drawn(e.centre, rng)) for e in model.effects]
+    )
+    rankings = list(_rankings(model, theta, problem.rows.subsample))
+    checks = Checks(
+        model, theta, rankings[: _MOST_TERMS - 1] + rankings[_MOST_TERMS - 1 :][-1:], {}
+    )
+    size = checks.size
+    if not size:
+        raise ValueError("goodness_of_fit has nothing to test: a share of 0s and 1s always fits")
+    totals = problem.rows.reduce(checks.totals, "checks", packed=True) / problem.rows.total_weight
+    projection = np.c_[np.eye(size), -totals[:size, 1:] @ np.linalg.pinv(totals[size:, 1:], 1e-10)]
+    spread = problem.variance.measured(checks, problem.rows, np.eye(len(totals)))
+    n, means = problem.rows.count, projection @ totals[:, 0]
+    covariance = projection @ spread.covariance @ projection.T
+    units = min(spread.freedom + 1, spread.rows)
+    draws = rng.multivariate_normal(
+        0 * means, covariance, replicates, method="eigh", check_valid="ignore"
+    )
+    tests, null, start = {}, [], 0
+    for name, _, _, count in checks.layout:
+        places = slice(start, start + count)
+        start = places.stop
+        axes = _tested(covariance[places, places], spread.covariance[places, places])[
+            : max(int(units) - 2, 1)
+        ]
+        if not len(axes):
+            continue
+        statistic, freedom = n * ((axes @ means[places]) ** 2).sum(), len(axes)
+        tests[name] = statistic, freedom, _chance(statistic, freedom, units)
+        null.append(special.chdtrc(freedom, ((draws[:, places] @ axes.T) ** 2).sum(axis=1)))
+    if not tests:
+        raise ValueError("goodness_of_fit has nothing to test: the model can fit any such rows")
+    table = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])
+    least = np.sort(np.min(null, axis=0))
+    table["p_value"] = (1 + np.searchsorted(least, table["p_value"], "right")) / (1 + replicates)
+    order = np.argsort([chance for *_, chance in tests.values()], kind="stable")
+    table = table.iloc[order].rename_axis("check")
+    witness = _witness(model, theta, problem.rows.subsample, rng)
+    first = table.iloc[0].to_dict()
+    return Outcome(
+        first["statistic"], first["p_value"], witness, replicates, [problem.data], []
+    ), table
+
+
+def _tested(covariance: Array, before: Array) -> Array:
+    """Return the directions that the fit has left variance in, each scaled to a variance of 1."""
+    sizes, axes = np.linalg.eigh(before)
+    real = sizes > 1e-6 * sizes.max(initial=0) + 1e-300
+    white = (axes[:, real] / np.sqrt(sizes[real])).T
+    shares, axes = np.linalg.eigh(white @ covariance @ white.T)
+    return ((axes[:, shares > _LEFT] / np.sqrt(shares[shares > _LEFT])).T @ white)[::-1]
+
+
+def _chance(statistic: float, freedom: int, units: float) -> float:
+    """Return the p-value of Hotelling's test, on so many independent rows or clusters."""
+    left = max(units - freedom, 1.0)
+    return float(special.fdtrc(freedom, left, statistic / freedom * left / max(units - 1, 1)))
+
+
+def _witness(
+    model: ScoresRegression, theta: Array, sample: Array, rng: np.random.Generator
+) -> Witness:
+    """Return that of the subsample's scores against a standard normal law of their mass."""
+    equations = Equations(model, Block(sample))
+    low, high = equations.compared(theta[None]).scores
+    scores = low[0]
+    if high is not None:  # an interval's score is drawn within it
+        chances = special.ndtr(low) + rng.random(len(sample)) * normal_mass(low, high)
+        scores = np.clip(special.ndtri(chances), low, high)[0]
+    scores = scores[(equations.rows.y != 0) | (not model.specification.zeros)]
+    normal = special.ndtri((rng.permutation(len(scores)) + 0.5) / len(scores))
+    mass = min(basis.at_points(scores, NARROW, 0).mean(), 1.0)
+    weights = np.repeat([1, -mass], len(scores)) / len(scores)
+    signed = Block(np.r_[scores, normal][:, None], weights)
+    return Witness.of(
+        signed, model.units.kernel, np.full(1, 0.7), (scores[:, None], normal[:, None])
+    )

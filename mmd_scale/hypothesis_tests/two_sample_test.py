@@ -1,0 +1,207 @@
+"""The test of whether two samples come from one law."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.folds import FoldAssignment, Folds
+from mmd_scale.data.order import order_effect
+from mmd_scale.data.rows import Block, Rows
+from mmd_scale.data.summarised import Summarised, TooCoarse, check_kernel
+from mmd_scale.data.summary import Grid, Summary
+from mmd_scale.data.summary_rule import SummaryRule
+from mmd_scale.data.survey import survey
+from mmd_scale.errors import one_of, whole_number
+from mmd_scale.hypothesis_tests.two_samples import as_two_samples, pooled
+from mmd_scale.inference import permutation
+from mmd_scale.kernels import Kernel, kernel_named
+from mmd_scale.notes import Note, note
+from mmd_scale.objectives.fold_sums import fold_sums
+from mmd_scale.objectives.witness import Witness
+from mmd_scale.types import Array
+
+_MOST_PERMUTATIONS = 1_000_000  # a round limit on what the user may ask for
+_FOLDS, _MOST_FOLDS = 32, 96  # of the smaller sample, and of the larger
+_ROWS_APART = 400  # in both samples, up to which each row is a fold
+_SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, by the number of columns
+# A summary treats all folds alike, so its error cannot change the level, only the statistic.
+# These bound that error, by the number of columns: at one bandwidth, and at a ladder's finest.
+_TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
+_UNEQUAL = 0.05  # the least difference in the shares of rows left out that earns a note
+_STILL_CORRELATED = 0.3  # the least correlation of neighbouring folds that earns a note
+
+
+class Outcome(NamedTuple):
+    """What a test found. ``rows`` are the samples as they were surveyed."""
+
+    statistic: float
+    pvalue: float
+    witness: Witness
+    replicates: int
+    rows: list[Rows]
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class TwoSampleTest:
+    """The checked options of a test. With no bandwidth, it tries a ladder of them."""
+
+    kernel_name: str = "gaussian"
+    bandwidth: Any = None
+    permutations: int = 999
+    serial: bool | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        kernel_named(self.kernel_name)
+        one_of("serial", self.serial, (None, True, False))
+        whole_number("seed", self.seed, 0)
+        if whole_number("permutations", self.permutations, 1) > _MOST_PERMUTATIONS:
+            raise ValueError(f"permutations must be at most {_MOST_PERMUTATIONS:,}")
+
+    @property
+    def kernel(self) -> Kernel:
+        """Return the kernel that ``kernel_name`` names."""
+        return kernel_named(self.kernel_name)
+
+    def run(self, x: Any, y: Any, nan_policy: str = "raise") -> Outcome:
+        """Return the outcome of testing x against y, of which one may be a summary.
+
+        It takes one pass at a given bandwidth over counted rows, and otherwise two.
+        """
+        if isinstance(x, Summarised) and isinstance(y, Summarised):
+            raise ValueError("a test needs the rows of at least one sample: x and y are summaries")
+        order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
+        sides = as_two_samples(x, y, nan_policy)[::order]
+        summary = next((data for data in (x, y) if isinstance(data, Summarised)), None)
+        gamma = (
+            None
+            if self.bandwidth is None
+            else bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
+        )
+        if gamma is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
+            sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
+        gamma, factors = (gamma, np.ones(1)) if gamma is not None else self._bandwidth_ladder(sides)
+        grid, cells = self._choose_grid(sides, gamma, factors, summary)
+        if grid:
+            served = [grid.bound(self.kernel, gamma * f) <= max(_FINEST_TOLERANCE) for f in factors]
+            if not any(served):
+                widest = gamma * factors[-1]
+                raise TooCoarse(widest, grid.bound(self.kernel, widest), max(_FINEST_TOLERANCE))
+            factors = factors[served]
+        dealers = self.fold_assignments([rows.count for rows in sides[: 2 - bool(summary)]], grid)
+        sides, folds = _deal_into_folds(sides, dealers, cells)
+        sums = fold_sums(folds, self.kernel, gamma, factors)
+        sizes = [dealer.sizes for dealer in dealers] + (
+            [np.array([sides[1].count])] if summary else []
+        )
+        weights = np.repeat([1 / sides[0].count, -1 / sides[1].count], list(map(len, sizes)))
+        rng = np.random.default_rng([self.seed, 2])
+        if summary:
+            decision = permutation.flipped(sums, np.concatenate(sizes), self.permutations, rng)
+        else:
+            movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
+            decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
+        notes, sides = self._notes(sides, dealers, sums[decision.rung]), sides[::order]
+        notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
+        signed = Block(folds.points, order * folds.weights @ weights)
+        samples = sides[0].subsample, sides[1].subsample
+        witness = Witness.of(signed, self.kernel, gamma * factors[decision.rung], samples)
+        return Outcome(
+            decision.statistic, decision.pvalue, witness, self.permutations, sides, notes
+        )
+
+    def _bandwidth_ladder(self, sides: list[Rows]) -> tuple[Array, Array]:
+        """Return a bandwidth and the factors of it that are tried.
+
+        Unless the user names a rule, each column has its own bandwidth, so that no unit matters.
+        """
+        sample = pooled(sides)
+        if self.bandwidth is not None:
+            return bandwidths.by_rule(self.bandwidth, sample), np.ones(1)
+        d = sample.shape[1]
+        spreads = np.array([bandwidths.sigma(column) or 1.0 for column in sample[:1024].T])
+        return spreads * np.sqrt(2 * d), 2.0 ** np.arange(-4 if d == 1 else -2, 2)
+
+    def _choose_grid(
+        self, sides: list[Rows], gamma: Array, factors: Array, kept: Summarised | None
+    ) -> tuple[Grid | None, Summary | None]:
+        """Return the grid on which folds are summarised, and the summary ``kept`` on that grid.
+
+        The grid is None where summaries are impossible or would not pay.
+        """
+        d = sides[0].d
+        if kept:
+            check_kernel(self.kernel, d)
+        elif SummaryRule.of(None, self.kernel, d).obstacle or (
+            sum(rows.count for rows in sides) < _SUMMARY_FROM[d - 1]
+        ):
+            return None, None
+        aim, finest = _TOLERANCE[d - 1], gamma
+        if len(factors) > 1:  # in three columns the lowest rung would take too many cells
+            aim, finest = _FINEST_TOLERANCE[d - 1], gamma * factors[int(d == 3)]
+        cells = kept.serving(self.kernel, finest, aim, np.inf) if kept else None
+        return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
+
+    def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
+        """Return how so many rows of each sample are dealt into folds. A summary has no count."""
+        alone = len(counts) == 1
+        if self.serial:  # the cube root balances the bias from a fold's ends against their number
+            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + alone)
+        else:
+            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * (1 + alone)
+        size = max(min(counts) // folds, 1)
+        most = _ROWS_APART if size == 1 else _MOST_FOLDS
+        seeds = [None if self.serial else (self.seed, side) for side in (0, 1)]
+        return [
+            FoldAssignment(n, size, min(n // size, most), seed, grid)
+            for n, seed in zip(counts, seeds, strict=False)
+        ]
+
+    def _notes(self, sides: list[Rows], dealers: list[FoldAssignment], sums: Array) -> list[Note]:
+        """Return a note if the rows, or in a serial test the folds, depend on their neighbours."""
+        if self.serial is None:
+            names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
+            return [note("dependent-sample", name=" and ".join(names))] if names else []
+        first = 0
+        for dealer in dealers if self.serial else ():
+            span, first = slice(first, first + dealer.count), first + dealer.count + 1
+            alike = permutation.neighbours_alike(sums[span, span])
+            if alike > max(_STILL_CORRELATED, 2 / dealer.count**0.5 - 0.2):
+                return [note("dependent-folds", rows=dealer.size)]
+        return []
+
+
+def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
+    """Return a note if the samples' rows, used and left out, are in clearly unequal shares."""
+    totals, gaps = np.sum(counts, axis=1), np.array(counts)[:, 1]
+    shares, both = gaps / totals, gaps.sum() / totals.sum()
+    if np.ptp(shares) <= max(_UNEQUAL, 4 * (both * (1 - both) * (1 / totals).sum()) ** 0.5):
+        return []
+    return [note("unequal-gaps", first=shares[0], second=shares[1])]
+
+
+def _deal_into_folds(
+    sides: list[Rows], dealers: list[FoldAssignment], cells: Summary | None
+) -> tuple[list[Rows], Folds]:
+    """Return the samples and their folds, in one pass that also surveys any unsurveyed sample."""
+    sides, dealt = list(sides), []
+    for k, dealer in enumerate(dealers):
+        if sides[k].subsample.size:
+            dealt.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))
+        else:
+            sides[k], side_folds = survey(sides[k], dealer)
+            dealt.append(side_folds)
+    counts = [dealer.count + 1 for dealer in dealers] + ([1] if cells else [])
+    if not dealers[0].grid:
+        return sides, Folds.of_rows(dealt, counts)
+    folds = Folds.of_summaries(dealt + ([cells] if cells else []), counts)
+    if folds:
+        return sides, folds
+    if cells:
+        raise ValueError("the rows are too spread out to be tested against a summary")
+    return _deal_into_folds(sides, [replace(dealer, grid=None) for dealer in dealers], None)

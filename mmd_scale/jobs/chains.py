@@ -1,0 +1,147 @@
+"""A store of one data set's posterior, as many chains in batches."""
+
+from __future__ import annotations
+
+import functools
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.files.source import Source
+from mmd_scale.inference.diagnostics import Mixing, mixing
+from mmd_scale.jobs.config import DataJob
+from mmd_scale.notes import note, warn_of
+from mmd_scale.posterior.base import Posterior
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.sampling import MOST_DRAWS
+from mmd_scale.results.tree import attributes, drawn_layout
+from mmd_scale.runtime import execution
+from mmd_scale.runtime.process import borrowed_settings
+from mmd_scale.store import format
+from mmd_scale.store.grid import Batch, Grid, Layout, Variable
+from mmd_scale.types import Array
+
+_CHAINS_TO_A_BATCH = 16  # the most that one task runs; long chains go in smaller batches
+
+
+def pilot(job: DataJob, source: Source) -> Draws:
+    """Return a few short chains that tune the sampler, so that any worker can run any chain."""
+    with borrowed_settings(), execution.streaming():
+        posterior = job.sampling(4).posterior(source.data, job.settings(job.seed, source))
+        return Draws.of(posterior, 4, min(job.draws, 500))
+
+
+def _outdated_attributes(location: str) -> dict[str, Any] | None:
+    """Return the attributes of a store of chains that an earlier revision began, or else None."""
+    metadata = format.root(location)
+    facts = metadata["attributes"] if metadata and format.committed(metadata) else {}
+    is_earlier = facts.get("kind") == "chains" and facts.get("revision", 1) < format.REVISION
+    return facts if is_earlier else None
+
+
+def resumed(job: DataJob, location: str) -> DataJob:
+    """Return the job, with the rules of any earlier revision that began the store.
+
+    All the chains of a store must be of one posterior, even where the defaults have changed.
+    """
+    facts = _outdated_attributes(location)
+    if not facts:
+        return job
+    rules = {"estimate_contamination": bool(job.estimate_contamination), "tails": "trim"}
+    if facts.get("metric", "response") == "response":  # whose posterior was that of the loss
+        rules["metric"] = "response"
+    if facts.get("revision", 1) < 3:
+        rules["bandwidth"] = facts["bandwidth"]
+    return job.model_copy(update=rules)
+
+
+def portable(posterior: Posterior) -> Posterior:
+    """Return the posterior without the rows in the user's units, so that it is cheap to send.
+
+    The sampler holds the points that it needs.
+    """
+    estimate, problem = posterior.found, posterior.found.problem
+    without_rows = replace(problem, data=replace(problem.data, parts=[], pilot=None, runs=None))
+    return replace(posterior, found=replace(estimate, problem=without_rows))
+
+
+def parameter_variables(
+    drawn: Draws, leading: tuple[str, ...]
+) -> tuple[dict[str, Variable], dict[str, Array]]:
+    """Return the store's variable for each free parameter, and the parameters' own coordinates."""
+    problem = drawn.posterior.found.problem
+    dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
+    variables = {
+        f"posterior/{k}": Variable((*leading, "chain", "draw", *v)) for k, v in dims.items()
+    }
+    return variables, axes
+
+
+def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
+    """Return the settings that a store records, with column names in place of the data table."""
+    settings = job.recorded()
+    settings["data"] = {"columns": drawn.posterior.found.problem.data.columns}
+    return settings
+
+
+def chains_layout(job: DataJob, drawn: Draws, source: Source) -> Layout:
+    """Return the layout of a store of chains, whose variables follow those of the pilot draws."""
+    variables, coordinates = parameter_variables(drawn, ())
+    variables |= {
+        f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
+    }
+    problem, settings = drawn.posterior.found.problem, stored_settings(job, drawn)
+    settings["data"]["rows"] = problem.data.count
+    skipped = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
+    facts = {key: value for key, value in attributes(drawn).items() if key not in skipped}
+    batch_size = min(_CHAINS_TO_A_BATCH, max(1, 2**22 // (job.draws * problem.space.size)))
+    axes, coordinates["draw"] = {"chain": np.arange(job.chains)}, np.arange(job.draws)
+    return Layout(
+        *("chains", axes, coordinates, batch_size, variables, settings, {"chain": "chains"}, facts),
+        fingerprint=fingerprint(source.data, source.covariates, source.options),
+        had_this_data=functools.partial(_had_this_estimate, drawn),
+    )
+
+
+def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) -> bool:
+    """Return whether a store from before fingerprints has the estimate of these rows."""
+    estimate, stored = drawn.posterior.found, json.loads(attributes["estimate"])
+    model = estimate.problem.model
+    current = np.r_[estimate.theta, model.units.centre, model.units.bandwidth]
+    allowed = 1e-9 * (1 + np.abs(current))
+    if _outdated_attributes(location):  # its numerics differ a little, and a regression's units too
+        allowed[: len(estimate.theta)] += 0.25 * np.sqrt(np.diag(estimate.covariance))
+        allowed[: len(estimate.theta)] += np.abs(estimate.theta) * bool(model.coefficients)
+    return len(stored) == len(current) and bool((np.abs(stored - current) <= allowed).all())
+
+
+def run_chains(posterior: Posterior, draws: int, grid: Grid, batch: Batch) -> int:
+    """Run one batch of chains and store it. Return the number that failed, which is always 0."""
+    with execution.serial():
+        chains = posterior.run(batch.last_values, draws)
+    values = Draws(posterior, chains, Mixing(np.nan, np.nan, 0)).values()
+    by_path = {f"posterior/{name}": value for name, value in values.items()}
+    by_path |= {f"sample_stats/{name}": value for name, value in chains.stats.items()}
+    grid.write(batch, by_path, [""] * len(batch.last))
+    return 0
+
+
+def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
+    """Return as many stored chains as fit in memory, and their worst R-hat and bulk ESS.
+
+    Warn if they mix poorly. Draws that are not Markov chains get an empty dict of diagnostics.
+    """
+    posterior = tree["posterior"].to_dataset()
+    values_per_chain = sum(variable[0].size for variable in posterior.values())
+    posterior = posterior.isel(chain=slice(max(MOST_DRAWS // 10 // values_per_chain, 4))).compute()
+    if "acceptance_rate" not in tree.get("sample_stats", ()):
+        return posterior, {}
+    diagnostics = mixing(
+        np.dstack([v.values.reshape(*v.shape[:2], -1) for v in posterior.values()])
+    )
+    if diagnostics.poor:
+        warn_of([note("poor-mixing", r_hat=diagnostics.r_hat, ess=diagnostics.ess_bulk)])
+    return posterior, {"r_hat": diagnostics.r_hat, "ess_bulk": diagnostics.ess_bulk}

@@ -1,0 +1,93 @@
+"""What runs a job, and the job of many chains. The flows give a runner a cluster and a log."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from mmd_scale.errors import CellsFailed
+from mmd_scale.files.source import opened
+from mmd_scale.jobs import chains as posteriors
+from mmd_scale.jobs.config import DataJob
+from mmd_scale.notes import Note, note, warn_of
+from mmd_scale.runtime import execution, locations
+from mmd_scale.store import format
+from mmd_scale.store import grid as grids
+from mmd_scale.store.grid import Batch, Grid
+from mmd_scale.store.lease import Lease, writing
+
+#: The paths that workers must reach, under the advice to give if they cannot.
+Needs = Mapping[str, Sequence[str]]
+
+
+class Runner:
+    """Does a job's work in this process."""
+
+    def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
+        """Reach any workers, for as long as the stack is open. A later call only checks needs."""
+
+    def run(
+        self,
+        work: Callable[[Batch], int],
+        grid: Grid,
+        batches: Iterator[Batch],
+        cells: int,
+        needs: Needs,
+    ) -> None:
+        """Run ``work``, which computes and stores one batch, on every batch."""
+        jobs = [(batch,) for batch in batches]
+        if jobs:
+            execution.map_reduce("batches", work, jobs, sum)
+
+    def log(self, notes: list[Note]) -> None:
+        """Record some doubts in any log."""
+
+
+@contextlib.contextmanager
+def leased(out: str, overwrite: bool = False) -> Iterator[Lease]:
+    """Yield the writer's lease on a store, or with ``overwrite`` on the one that replaces it."""
+    location = locations.absolute(out)
+    format.root(location)
+    try:
+        with writing(location) as held, held.anew(overwrite) as lease:
+            yield lease
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(
+            f"the disk is full ({error.strerror}) at {out}. Finished cells are safe: make room, "
+            "and the same command resumes"
+        ) from None
+
+
+def warn_of_mixed_revisions(runner: Runner, store: str, once: bool = False) -> None:
+    """Warn if the store has cells of an earlier revision; with ``once``, only if all are."""
+    earlier, current = grids.revisions(store)
+    if earlier and not (once and current):
+        mixed = [note("mixed-revisions", count=earlier)]
+        runner.log(mixed)
+        warn_of(mixed)
+
+
+def chains(runner: Runner, job: DataJob, out: str, overwrite: bool) -> str:
+    """Sample the chains that a store lacks, and return its location."""
+    with contextlib.ExitStack() as stack:
+        lease = stack.enter_context(leased(out, overwrite))
+        source = stack.enter_context(opened(job.data.path, job.request))
+        runner.connect(stack, source.needs)
+        pilot = posteriors.pilot(posteriors.resumed(job, lease.store), source)
+        warn_of(pilot.notes)
+        layout = posteriors.chains_layout(job, pilot, source)
+        count = grids.remaining(lease.store, layout)
+        grid = Grid.prepared(lease, layout)
+        if count:
+            warn_of_mixed_revisions(runner, lease.store)
+        posterior = posteriors.portable(pilot.posterior)
+        work = functools.partial(posteriors.run_chains, posterior, job.draws, grid)
+        runner.run(work, grid, grids.pending(lease.store, layout), count, source.needs)
+        left = grids.remaining(lease.store, layout)
+    if left:
+        raise CellsFailed(f"{left:,} chains failed: see status/error in {out}")
+    return locations.absolute(out)

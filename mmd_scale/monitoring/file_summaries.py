@@ -1,0 +1,170 @@
+"""A summary of each of a folder's files, kept beside a history.
+
+A summary's name is a digest of its file's name, size and times, and of how it was read. That only
+says whether to read the file again: whether its rows have changed is for their fingerprint to say.
+Totals are never stored, so no kill can count a file twice, and a lost summary costs only time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.data.convert import as_rows
+from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.survey import Empty
+from mmd_scale.files import listing
+from mmd_scale.files.columns import NoRows
+from mmd_scale.files.source import opened
+from mmd_scale.jobs.config import RefitJob
+from mmd_scale.kernels import kernel_named
+from mmd_scale.runtime import execution, locations
+from mmd_scale.store import summaries
+from mmd_scale.types import Array
+
+# The only names that ``tidy`` may remove: summaries, and unfinished writes.
+_OURS = re.compile(r"[0-9a-f]{24}\.json|.*\.partial")
+
+#: A history of format 2 knew its files by these keys, so they stay as they were then.
+_KEY_VERSION = 2
+
+
+@dataclass
+class FileSummaries:
+    """The summaries of a job's files, and the folder in which they are kept.
+
+    ``keys`` has each file's digest, in the files' order. ``held`` has its summary or, for a file
+    with no usable rows, the number of rows left out. ``read`` are the files that this refit has had
+    to read.
+    """
+
+    job: RefitJob
+    folder: str
+    keys: dict[str, str]
+    held: dict[str, Summarised | int] = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: RefitJob, store: str) -> FileSummaries:
+        """Return the summaries of the job's files, reading only the files that have none stored.
+
+        A job that fits no summaries gets none, and a file that was touched is then new too.
+        """
+        files = file_keys(job)
+        if not (job.incremental and job.posterior):
+            return cls(job, "", files, fingerprints=files)
+        file_summaries = cls(job, f"{store}.summaries", files)
+        locations.make_folder(file_summaries.folder)
+        report = execution.progress.get()
+        for done, file in enumerate(files, 1):
+            with contextlib.suppress(
+                OSError, ValueError, KeyError, TypeError
+            ):  # an absent or damaged one is made again
+                file_summaries.held[file] = file_summaries._load_summary(file)
+            if file not in file_summaries.held:
+                file_summaries._summarise(file, None)
+            if report:
+                report("files", done, len(files))
+        return file_summaries
+
+    def _summary_location(self, file: str) -> str:
+        return f"{self.folder}/{self.keys[file]}.json"
+
+    def _load_summary(self, file: str) -> Summarised | int:
+        """Return a file's stored summary, and record its fingerprint."""
+        system, path = locations.filesystem(self._summary_location(file))
+        facts = json.loads(system.cat_file(path))
+        self.fingerprints[file], encoded = facts["fingerprint"], facts["summary"]
+        return encoded if isinstance(encoded, int) else summaries.decoded(encoded, Summarised, file)
+
+    def _summarise(self, file: str, finest: Array | None) -> None:
+        """Read a file and store its summary, which serves bandwidths down to ``finest``."""
+        summary: Summarised | int = 0
+        system, path = locations.filesystem(file)
+        self.fingerprints[file] = fingerprint()
+        try:
+            if system.size(path):
+                with opened(file, self.job.request) as source:
+                    self.fingerprints[file] = fingerprint(source.data)
+                    rows = as_rows(source.data, file, "omit")
+                    if finest is None:
+                        finest = bandwidths.given(self.job.bandwidth, rows.d)
+                    summary = Summarised.of(rows, kernel_named(self.job.kernel), finest)
+        except NoRows:
+            pass
+        except Empty as error:
+            summary = error.left_out
+        encoded = summary if isinstance(summary, int) else json.loads(summaries.encoded(summary))
+        content = json.dumps({"fingerprint": self.fingerprints[file], "summary": encoded})
+        locations.overwrite(self._summary_location(file), content.encode())
+        self.held[file] = summary
+        self.read.add(file)
+
+    def changes(self, before: Mapping[str, str]) -> tuple[list[str], int, int]:
+        """Return the files with new rows, how many of those were rewritten, and how many are gone.
+
+        ``before`` has the last entry's files. One that was touched or renamed has not changed.
+        """
+        gone = [known for file, known in before.items() if file not in self.keys]
+        fresh = []
+        for file, key in self.keys.items():
+            if file not in before and self.fingerprints[file] in gone:
+                gone.remove(self.fingerprints[file])
+            elif before.get(file) not in (self.fingerprints[file], key):
+                fresh.append(file)
+        return fresh, sum(file in before for file in fresh), len(gone)
+
+    def total(self, files: list[str] | None = None) -> Summarised | None:
+        """Return the summary of some files together, or of all. None if they have no rows."""
+        entries = [self.held[file] for file in (self.keys if files is None else files)]
+        parts = [entry for entry in entries if not isinstance(entry, int)]
+        if not parts:
+            return None
+        total = Summarised.total(parts)
+        return replace(
+            total, left_out=total.left_out + sum(n for n in entries if isinstance(n, int))
+        )
+
+    def refine(self, bandwidth: Array) -> bool:
+        """Reread the files whose cells are too wide for a bandwidth. Return whether any were."""
+        finest, any_read = bandwidth / 2, False
+        for file, summary in list(self.held.items()):
+            if not isinstance(summary, int) and summary.coarser_than(finest):
+                self._summarise(file, finest)
+                any_read = True
+        return any_read
+
+    def tidy(self) -> None:
+        """Remove the summaries of files that are gone, rewritten or out of the window."""
+        wanted = {f"{key}.json" for key in self.keys.values()}
+        for name in set(locations.contents(self.folder)) - wanted:
+            if _OURS.fullmatch(name):
+                locations.remove(f"{self.folder}/{name}")
+
+
+def is_one_array(job: RefitJob) -> bool:
+    """Return whether a job's data is an array, whose files say nothing of what has changed."""
+    path = job.data.path
+    return path.lower().endswith(".npy") or locations.exists(f"{path}/zarr.json")
+
+
+def file_keys(job: RefitJob) -> dict[str, str]:
+    """Return the digest of each file in the job's window, in the files' order."""
+    path = job.data.path
+    if is_one_array(job):
+        raise ValueError("incremental and drift need CSV, Parquet or .xlsx files, not one array")
+    return {file: _file_key(file, job) for file in listing.files(path, path)[-(job.window or 0) :]}
+
+
+def _file_key(file: str, job: RefitJob) -> str:
+    """Return a digest of a file's name, its metadata, and how the job reads and summarises it."""
+    system, path = locations.filesystem(file)
+    options = job.data.model_dump(exclude={"path"}), job.kernel, job.bandwidth, _KEY_VERSION
+    return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[:24]

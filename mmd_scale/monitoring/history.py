@@ -1,0 +1,246 @@
+"""One entry of a history of refits: a posterior, the files behind it, and any drift."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale import __version__
+from mmd_scale.data.summarised import TooCoarse
+from mmd_scale.design.saving import restore_design
+from mmd_scale.files.source import Source
+from mmd_scale.jobs.chains import parameter_variables, stored_settings
+from mmd_scale.jobs.config import RefitJob
+from mmd_scale.monitoring.file_summaries import FileSummaries, file_keys, is_one_array
+from mmd_scale.monitoring.watching import accepted, drift_of
+from mmd_scale.notes import Note, note
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.results.tree import attributes
+from mmd_scale.results.verdict import Verdict
+from mmd_scale.runtime.process import borrowed_settings
+from mmd_scale.store import format
+from mmd_scale.store.axes import encode_axis
+from mmd_scale.store.grid import Layout, Variable
+from mmd_scale.store.losses import DONE
+from mmd_scale.types import Array
+
+#: The names of an entry's statistics on files and on drift. Each is NaN in an entry that lacks it.
+FILES = ("files_read", "files_new", "files_changed", "files_removed")
+DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
+_NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
+_TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column", "drifted_files", "inputs")
+# What an entry says of its posterior, which holds again if the same inputs come again.
+_OF_THE_POSTERIOR = ("n", "left_out", "alpha", "r_hat", "ess_bulk", "notes", "design")
+#: What stands among the columns for the dependence between them.
+DEPENDENCE = "(dependence)"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One refit: its job, any draws, and the further facts and notes that are stored with them."""
+
+    job: RefitJob
+    drawn: Draws | None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    drift_notes: tuple[Note, ...] = ()
+    #: The files that have drifted, and have not been accepted.
+    drifted: tuple[str, ...] = ()
+
+    def with_inputs(self, only: Sequence[str]) -> Entry:
+        """Return the entry with a digest of its job and of some files, or of all. None is read."""
+        # A web server's file may change without any sign but its content.
+        if is_one_array(self.job) or re.search("https?://", self.job.data.path):
+            return self
+        keys = [key for file, key in file_keys(self.job).items() if not only or file in only]
+        inputs = repr((keys, self.job.recorded(), format.REVISION, __version__))
+        return replace(
+            self, facts={**self.facts, "inputs": hashlib.sha256(inputs.encode()).hexdigest()}
+        )
+
+    def repeats(self, store: str) -> bool:
+        """Return whether the last entry had the same inputs, so that its posterior serves again."""
+        return self.facts.get("inputs") == _last_text(store, "inputs")
+
+    def with_posterior(self, source: Source, store: str | None = None) -> Entry:
+        """Return the entry with a posterior of some data. A regression reuses a store's design."""
+        job = self.job
+        settings = job.settings(job.seed, source)
+        if store and settings.regression and (earlier := _last_text(store, "design")):
+            first = json.loads(earlier)
+            designs = {
+                name: restore_design(state)
+                for name, state in {"": first, **first.get("others", {})}.items()
+            }
+            settings = replace(settings, _earlier_designs=designs)
+        with borrowed_settings():
+            posterior = job.sampling(job.chains).posterior(source.data, settings)
+            drawn = Draws.of(posterior, job.chains, job.draws)
+        state = posterior.found.problem.model.state()
+        facts = dict(self.facts)
+        if state.get("design"):
+            facts["design"] = json.dumps(state["design"] | {"others": state["others"]})
+        return replace(self, drawn=drawn, facts=facts)
+
+    def from_summaries(self, files: FileSummaries) -> Entry:
+        """Return the entry with the posterior of its files' summaries."""
+
+        def sampled() -> Entry:
+            total = files.total(self.files_to_fit(files))
+            if total is None:
+                raise ValueError(f"{self.job.data.path} has no rows: all its files are empty")
+            return self.with_posterior(Source(total, None, {}, []))
+
+        try:
+            entry = sampled()
+        except TooCoarse as error:
+            if not files.refine(error.bandwidth):
+                raise
+            entry = sampled()
+        files.tidy()
+        return replace(entry, facts={**entry.facts, "files_read": len(files.read)})
+
+    def files_to_fit(self, files: FileSummaries) -> list[str]:
+        """Return the files that have not drifted, or all if every one has."""
+        return [file for file in files.keys if file not in self.drifted] or list(files.keys)
+
+    def with_files(self, store: str, files: FileSummaries, accept_drift: bool) -> Entry:
+        """Return the entry with its record of files, and any test of the new ones.
+
+        A file is new if the last finished entry lacks it, even if a killed refit has read it.
+        """
+        job, digests = self.job, files.fingerprints
+        fresh, changed, gone = files.changes(json.loads(_last_text(store, "files") or "{}"))
+        counts = len(files.keys if job.posterior else fresh), len(fresh) - changed, changed, gone
+        facts: dict[str, Any] = dict(zip(FILES, counts, strict=True))
+        facts["files"] = json.dumps(digests)
+        if not job.drift:
+            return replace(self, facts=facts)
+        drifted = []
+        if not (accept_drift or accepted(job, store)):
+            earlier = json.loads(_last_text(store, "drifted_files") or "{}").values()
+            drifted = [f for f in files.keys if digests[f] in earlier and f not in fresh]
+            if not fresh:  # so that a retry clears no alert
+                facts["drift_in"] = _last_text(store, "drift_in")
+        sound = {file: key for file, key in files.keys.items() if file not in drifted}
+        with borrowed_settings():
+            verdict, newly_drifted = drift_of(job, store, sound, fresh)
+        drifted += newly_drifted
+        facts |= _drift_facts(job, verdict)
+        facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
+        notes = list(verdict._notes if verdict else ())
+        if job.posterior and 0 < len(drifted) < len(files.keys):
+            names = ", ".join(map(os.path.basename, drifted[:3])) + (
+                ", ..." if len(drifted) > 3 else ""
+            )
+            notes.append(note("drifted-files", count=len(drifted), names=names))
+        return replace(self, facts=facts, drift_notes=tuple(notes), drifted=tuple(drifted))
+
+    @property
+    def notes(self) -> list[Note]:
+        """Return the posterior's notes, followed by those of the test of drift."""
+        return [*(self.drawn.notes if self.drawn else ()), *self.drift_notes]
+
+    def stored(self, microseconds: int, store: str) -> tuple[Layout, dict[str, Array]]:
+        """Return the layout and the values that store this entry at a time since the epoch."""
+        facts = (attributes(self.drawn) if self.drawn else {}) | dict(self.facts)
+        facts["notes"] = "\n".join(note.text for note in self.notes)
+        if self.job.posterior and not self.drawn:
+            layout, values, earlier = _last_posterior(store)
+            facts |= earlier
+            if "files_read" in facts:
+                facts["files_read"] = 0
+        else:
+            layout, values = self._posterior(store)
+        for names, kind, absent in ((_NUMBERS, float, np.nan), (_TEXTS, str, "")):
+            for name in names:
+                layout.variables[f"sample_stats/{name}"] = Variable(("time",), kind)
+                value = [facts.get(name, absent)]
+                values[f"sample_stats/{name}"] = np.array(value, float if kind is float else object)
+        time, units = encode_axis("time", np.array([microseconds], "datetime64[us]"))
+        return replace(layout, axes={"time": time}, axis_attributes={"time": units}), values
+
+    def _posterior(self, store: str) -> tuple[Layout, dict[str, Array]]:
+        """Return the layout, without its times, and the values of the posterior alone."""
+        drawn = self.drawn
+        if not drawn:
+            return Layout("history", {}, {}, 1, {}, self.job.recorded()), {}
+        job, bandwidth = self.job, drawn.posterior.found.problem.model.reported_bandwidth
+        variables, coordinates = parameter_variables(drawn, ("time",))
+        values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
+        variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
+        values["sample_stats/bandwidth"] = bandwidth[None]
+        coordinates["bandwidth_column"] = np.arange(len(bandwidth))
+        coordinates |= {"chain": np.arange(job.chains), "draw": np.arange(job.draws)}
+        settings = stored_settings(job, drawn)
+        if "covariate" in coordinates and _last_text(store, "design"):
+            settings["data"] = _keep_coefficients(store, coordinates, values)
+        return Layout("history", {}, coordinates, 1, variables, settings), values
+
+
+def _last_posterior(store: str) -> tuple[Layout, dict[str, Array], dict[str, Any]]:
+    """Return the layout, the values and the facts of the last finished entry's posterior."""
+    group = format.group(store)
+    place = np.flatnonzero(group[DONE][:])[-1]
+    last = slice(place, place + 1)
+    paths = [f"posterior/{name}" for name in group["posterior"].array_keys()]
+    variables, values, coordinates = {}, {}, {}
+    for path in [*paths, "sample_stats/bandwidth"]:
+        dims = group[path].metadata.dimension_names
+        if len(dims) > 1:
+            variables[path], values[path] = Variable(dims), group[path][last]
+            for dim in dims[1:]:
+                labels = group[f"{path.partition('/')[0]}/{dim}"][:]
+                coordinates[dim] = labels if labels.dtype.kind in "iuf" else labels.astype(object)
+    facts = {name: group[f"sample_stats/{name}"][last][0] for name in _OF_THE_POSTERIOR}
+    settings = json.loads(group.attrs["configuration"])
+    return Layout("history", {}, coordinates, 1, variables, settings), values, facts
+
+
+def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Array]) -> Any:
+    """Put an entry's coefficients under the store's labels, and any new labels after those.
+
+    A level that the entry lacks is NaN. Return the store's record of its first columns.
+    """
+    group = format.group(store)
+    for axis in [
+        name for name in axes if name.endswith("covariate") and f"posterior/{name}" in group
+    ]:
+        path, entry_labels = f"posterior/{axis.removesuffix('covariate')}coef", axes[axis].tolist()
+        labels = list(dict.fromkeys([*group[f"posterior/{axis}"][:].tolist(), *entry_labels]))
+        draws = np.full((*values[path].shape[:-1], len(labels)), np.nan)
+        draws[..., [labels.index(label) for label in entry_labels]] = values[path]
+        axes[axis], values[path] = np.array(labels, object), draws
+    return json.loads(group.attrs["configuration"])["data"]
+
+
+def _last_text(store: str, name: str) -> str:
+    """Return one of the texts of the last finished entry, or "" if there is none."""
+    if not format.committed(format.root(store)):
+        return ""
+    group, path = format.group(store), f"sample_stats/{name}"
+    if path not in group or not len(done := np.flatnonzero(group[DONE][:])):
+        return ""
+    return str(group[path][done[-1] : done[-1] + 1][0])
+
+
+def _drift_facts(job: RefitJob, verdict: Verdict | None) -> dict[str, Any]:
+    """Return what an entry records of a test, which is nothing if there was none."""
+    if verdict is None:
+        return {}
+    drifted = verdict._drifted(job.drift_level, job.min_effect)
+    table = [] if verdict.by_column is None else verdict.by_column.reset_index().to_dict("records")
+    rows = [row | {"drift": row["column"] in drifted} for row in table]
+    pair = verdict.dependence
+    if pair:
+        moved = len(drifted) > sum(row["drift"] for row in rows)
+        facts = {"statistic": None, "p_value": pair.p_value, "effect_size": pair.effect_size}
+        rows.append({"column": DEPENDENCE, **facts, "drift": moved})
+    numbers = dict(zip(DRIFT, (verdict.statistic, verdict.pvalue, verdict.n[1]), strict=True))
+    return numbers | {"drift_in": ", ".join(drifted), "drift_by_column": json.dumps(rows)}

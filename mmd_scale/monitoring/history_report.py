@@ -1,0 +1,128 @@
+"""A history of refits, as a picture and a page."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import dates
+
+from mmd_scale.monitoring.history import DRIFT, FILES
+from mmd_scale.pages import rendered
+from mmd_scale.results.figure import BLUE, ORANGE, panels
+
+# The most parameter entries shown, and the customary level under which a p-value is highlighted.
+_MOST_PANELS, _LEVEL = 12, 0.05
+_MOST_COLUMNS, _MOST_TESTS, _MOST_LISTED = 40, 120, 200  # on the map of drift, and in its table
+
+
+class HistoryReport:
+    """The table, figure and page of the finished entries in a history of refits."""
+
+    def __init__(self, tree: Any) -> None:
+        self.attrs, done = tree.attrs, np.flatnonzero(tree["status"]["done"].values)
+        self.posterior = (
+            tree["posterior"].to_dataset().isel(time=done) if "posterior" in tree else {}
+        )
+        self.stats = tree["sample_stats"].to_dataset().isel(time=done)
+        self.tested = DRIFT[1] in self.stats and bool(self.stats[DRIFT[1]].notnull().any())
+
+    def parameters(self) -> dict[str, np.ndarray]:
+        """Return the posterior mean and the 95% interval's ends, shape (3, time), by label.
+
+        Each scalar entry of a parameter has a label, and only the first ``_MOST_PANELS`` are given.
+        """
+        labelled_draws = (
+            (f"{name}[{', '.join(map(str, labels))}]" if labels else str(name), scalar_draws)
+            for name, draws in self.posterior.items()
+            for labels in itertools.product(*(draws[dim].values for dim in draws.dims[3:]))
+            for scalar_draws in [draws.sel(dict(zip(draws.dims[3:], labels, strict=True)))]
+        )
+        return {
+            label: np.vstack([x.mean(axis=1), np.quantile(x, [0.025, 0.975], axis=1)])
+            for label, draws in itertools.islice(labelled_draws, _MOST_PANELS)
+            for x in [draws.values.reshape(len(draws), -1)]
+        }
+
+    def entries(self) -> pd.DataFrame:
+        """Return a table with a row for each refit: n, posterior means, drift, files and notes."""
+        if not self.stats.sizes["time"]:
+            return pd.DataFrame()
+        means = {label: values[0] for label, values in self.parameters().items()}
+        names = [
+            name
+            for name in (*DRIFT[1:], "drift_in", DRIFT[0], *FILES, "notes")
+            if name in self.stats
+        ]
+        columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
+        times = self.stats.indexes["time"].strftime("%Y-%m-%d %H:%M:%S").rename("time")
+        table = pd.DataFrame({name: np.asarray(x) for name, x in columns.items()}, times)
+        return table.dropna(axis=1, how="all")
+
+    def by_column(self) -> pd.DataFrame:
+        """Return a row for each test and column: its p-value, its effect size and if it drifted."""
+        texts = self.stats.get("drift_by_column", self.stats["time"][:0])
+        rows = [
+            {"time": time, **row}
+            for time, text in zip(texts["time"].values, texts.values, strict=True)
+            for row in json.loads(text or "[]")
+        ]
+        return pd.DataFrame(rows, columns=["time", "column", "p_value", "effect_size", "drift"])
+
+    def drifted(self) -> pd.DataFrame:
+        """Return the rows of ``by_column`` that are drift, newest first."""
+        drifted = (
+            self.by_column()
+            .query("drift == True")
+            .sort_values("time", ascending=False, kind="stable")
+        )
+        times = pd.DatetimeIndex(drifted.pop("time")).strftime("%Y-%m-%d %H:%M:%S")
+        return drifted.set_index(times).drop(columns="drift").head(_MOST_LISTED)
+
+    def plot_columns(self) -> Any:
+        """Return a map of the effect sizes by column and test, in which drift has a cross."""
+        table = self.by_column().astype({"drift": float})
+        effects, drift = (
+            table.pivot(index="column", columns="time", values=name).iloc[:, -_MOST_TESTS:]
+            for name in ("effect_size", "drift")
+        )
+        order = np.lexsort((-effects.max(axis=1), -drift.sum(axis=1)))[:_MOST_COLUMNS]
+        effects, drift = effects.iloc[order], drift.iloc[order]
+        figure, ((axes,),) = panels(None, (1, 1), (9, 1.6 + 0.26 * len(order)))
+        most = max(float(effects.max(axis=None)), 0.2)
+        image = axes.imshow(effects, cmap="Oranges", vmin=0, vmax=1.3 * most, aspect="auto")
+        axes.scatter(*np.nonzero(drift.to_numpy() == 1)[::-1], s=24, c="black", marker="x")
+        axes.set_yticks(range(len(order)), [name[:40] for name in effects.index], parse_math=False)
+        ticks = np.unique(np.linspace(0, effects.shape[1] - 1, 6).round().astype(int))
+        axes.set_xticks(
+            ticks, pd.DatetimeIndex(effects.columns[ticks]).strftime("%Y-%m-%d\n%H:%M:%S")
+        )
+        axes.grid(False)
+        figure.colorbar(image, label="effect size")
+        return figure
+
+    def plot(self) -> Any:
+        """Return a figure of each parameter over time, and of the p-values of drift if any."""
+        lines, time = self.parameters(), self.stats["time"].values
+        count = len(lines) + self.tested
+        figure, grid = panels(None, (count, 1), (9, 0.6 + 1.7 * count), sharex=True)
+        for (label, (mean, *ends)), (axes,) in zip(lines.items(), grid, strict=False):
+            axes.plot(time, mean, color=BLUE, marker="o", markersize=3)
+            axes.fill_between(time, *ends, color=BLUE, alpha=0.2, linewidth=0)
+            axes.vlines(time, *ends, color=BLUE, alpha=0.3)
+            axes.set_ylabel(label, parse_math=False)
+        last = grid[-1, 0]
+        if self.tested:
+            p = self.stats[DRIFT[1]].values
+            last.scatter(time, p, 18, np.where(p < _LEVEL, ORANGE, BLUE))
+            last.axhline(_LEVEL, color="black", linewidth=0.7, linestyle=":")
+            last.set(yscale="log", ylim=(6e-4, 1.5), ylabel="drift: p-value")
+        last.xaxis.set_major_formatter(dates.ConciseDateFormatter(last.xaxis.get_major_locator()))
+        return figure
+
+    def html(self) -> str:
+        """Return the report as one HTML page."""
+        return rendered("history", self.attrs, report=self)

@@ -1,0 +1,89 @@
+"""A small, even sample of a folder's rows, which is kept beside a history as its reference.
+
+Each row has a fixed number between 0 and 1, and the sample is the rows whose number is under a
+``share``. So files can join and leave it, and a lost one costs only time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmd_scale.arrays import spread_evenly
+from mmd_scale.hypothesis_tests.tables import Table
+from mmd_scale.runtime import locations
+
+#: Its shares are then right to 0.007, which is a third of the least effect that counts as drift.
+MOST_ROWS = 20_000
+_FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
+_RUN = 4  # neighbouring rows share a number, so that the sample still shows any serial dependence
+
+
+def location_beside(store: str) -> str:
+    return f"{store}.reference"
+
+
+@dataclass
+class ReferenceRows:
+    """``files`` are the digests of those that it holds, and ``recipe`` says how they were read.
+
+    Labels are held as hashes under a ``hash_key`` of its own, so that no name is copied.
+    """
+
+    location: str
+    recipe: str
+    rows: pd.DataFrame = field(default_factory=lambda: pd.DataFrame({_FILE: [], _NUMBER: []}))
+    files: list[str] = field(default_factory=list)
+    share: float = 1.0
+    hash_key: str = field(default_factory=lambda: secrets.token_urlsafe(12))
+
+    @classmethod
+    def of(cls, store: str, recipe: str, keys: Mapping[str, str]) -> ReferenceRows:
+        """Return what is stored of the files with some digests, if that is enough and of use."""
+        empty = cls(location_beside(store), recipe)
+        system, path = locations.filesystem(empty.location)
+        with contextlib.suppress(OSError, ValueError, KeyError):  # absent, damaged or older
+            rows = pd.read_parquet(io.BytesIO(system.cat_file(path)))
+            made_by, files, share, hash_key = json.loads(rows.attrs.pop("mmd_scale"))
+            files = sorted(set(files) & set(keys.values()))
+            rows = rows[rows[_FILE].isin(files)]
+            if made_by == recipe and (share == 1 or len(rows) > MOST_ROWS / 4):
+                return cls(empty.location, recipe, rows, files, share, hash_key)
+        return empty
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.rows.drop(columns=[_FILE, _NUMBER])
+
+    def add(self, key: str, table: Any) -> None:
+        """Take in a file's rows, of which it may have none."""
+        self.files.append(key)
+        if table is None:
+            return
+        counted = Table.of(table, "a file", "keep")
+        self.share = min(self.share, MOST_ROWS / counted.count)
+        parts = counted.each("reference", functools.partial(_thinned, key, self.share))
+        rows = pd.concat([self.rows, *parts] if len(self.rows) else parts, ignore_index=True)
+        if len(rows) > MOST_ROWS:
+            self.share = min(self.share, float(np.sort(rows[_NUMBER])[MOST_ROWS]))
+        self.rows = rows[rows[_NUMBER] < self.share]
+
+    def save(self) -> None:
+        rows = self.rows.reset_index(drop=True)
+        rows.attrs = {"mmd_scale": json.dumps([self.recipe, self.files, self.share, self.hash_key])}
+        locations.overwrite(self.location, rows.to_parquet())
+
+
+def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
+    runs = (start + np.arange(len(part))) // _RUN - start // _RUN
+    numbers = spread_evenly(int(key[:6], 16) + start // _RUN, len(part) // _RUN + 2)[runs]
+    return part.assign(**{_FILE: key, _NUMBER: numbers})[numbers < share]

@@ -1,0 +1,282 @@
+"""The test of a refit's new files against its reference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import dask
+import numpy as np
+import pandas as pd
+
+from mmd_scale.data.convert import as_rows
+from mmd_scale.data.fingerprints import fingerprint
+from mmd_scale.data.frames import in_days
+from mmd_scale.data.order import CLEAR_EFFECT
+from mmd_scale.data.summarised import Summarised
+from mmd_scale.data.survey import Empty
+from mmd_scale.errors import nearest
+from mmd_scale.files.columns import NoRows, NotNumbers, Request, folded
+from mmd_scale.files.source import opened
+from mmd_scale.hypothesis_tests.by_column import compared
+from mmd_scale.hypothesis_tests.cells import ISO_DATE, kind_of
+from mmd_scale.hypothesis_tests.tables import as_table, matched
+from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
+from mmd_scale.jobs.config import RefitJob
+from mmd_scale.monitoring.reference_rows import ReferenceRows, location_beside
+from mmd_scale.notes import note
+from mmd_scale.results.fit import open_fit
+from mmd_scale.results.scoring import Scorer
+from mmd_scale.results.verdict import Verdict
+from mmd_scale.runtime import locations
+from mmd_scale.store import summaries
+
+RESIDUAL = "(residual)"
+
+
+def drift_of(
+    job: RefitJob, store: str, keys: Mapping[str, str], fresh: list[str]
+) -> tuple[Verdict | None, list[str]]:
+    """Return the verdict on the ``fresh`` files, and those of them that have drifted.
+
+    There is no verdict without both new rows and a reference. ``keys`` has the sound files too.
+    """
+    if job.reference and summaries.is_summary(job.reference):
+        return _judged(job, fresh, functools.partial(_against_a_summary, job))
+    with contextlib.ExitStack() as stack:
+        reader, kept, tables = _Reader(job), None, {}
+        if job.reference:
+            reference = reader.read(stack, job.reference)
+        else:
+            earlier = {file: key for file, key in keys.items() if file not in fresh}
+            kept = ReferenceRows.of(store, reader.recipe, earlier)
+            reader = replace(reader, hash_key=kept.hash_key)
+            _take_in(kept, reader, earlier)
+            reference = kept.table if len(kept.rows) else None
+        verdict, drifted = None, list[str]()
+        if reference is not None:
+            like = _head(reference)
+            tables = {file: reader.read(stack, job.data.path, file, like) for file in fresh}
+            verdict, drifted = _judged(
+                job, fresh, functools.partial(_verdict, job, reference, tables)
+            )
+        if kept:  # a bad day stays out, or it would make the good ones after it look odd
+            for file in (file for file in tables if file not in drifted):
+                kept.add(keys[file], tables[file])
+            _take_in(kept, reader, {file: keys[file] for file in fresh if file not in drifted})
+            kept.save()
+    return verdict, drifted
+
+
+def _judged(
+    job: RefitJob, fresh: list[str], test: Callable[[list[str]], Verdict | None]
+) -> tuple[Verdict | None, list[str]]:
+    """Return a test's verdict on all the new files, and those that have drifted.
+
+    If they drift together and none does alone, then all have.
+    """
+
+    def drifts(verdict: Verdict | None) -> bool:
+        return bool(verdict and verdict._drifted(job.drift_level, job.min_effect))
+
+    verdict = test(fresh)
+    if not drifts(verdict):
+        return verdict, []
+    alone = [file for file in fresh if len(fresh) > 1 and drifts(test([file]))]
+    return verdict, alone or fresh
+
+
+def accepted(job: RefitJob, store: str) -> bool:
+    """Return whether the user has accepted all the files so far, by deleting the reference."""
+    return not (job.reference or locations.exists(location_beside(store)))
+
+
+def _take_in(kept: ReferenceRows, reader: _Reader, keys: Mapping[str, str]) -> None:
+    """Add the files that the reference lacks, with one of them open at a time."""
+    for file, key in keys.items():
+        if key not in kept.files:
+            with contextlib.ExitStack() as stack:
+                like = kept.table if len(kept.rows) else None
+                kept.add(key, reader.read(stack, reader.job.data.path, file, like))
+
+
+def _head(table: Any) -> pd.DataFrame:
+    return table.head(1000) if dask.is_dask_collection(table) else table
+
+
+def _verdict(
+    job: RefitJob, reference: Any, tables: Mapping[str, Any], files: list[str]
+) -> Verdict | None:
+    """Return the verdict on some files' tables, or None if they have no rows.
+
+    Rows are tested as a series if the reference's look dependent, unless ``serial`` is given.
+
+    If only the new rows do, that is itself a change, as where a feed breaks partway.
+    """
+    new = [tables[file] for file in files if tables[file] is not None]
+    if not new:
+        return None
+    if any(map(dask.is_dask_collection, new)):
+        from dask.dataframe import concat
+    else:
+        concat = pd.concat
+    x, y = matched(reference, concat(new))
+    test = TwoSampleTest(serial=job.serial, seed=job.seed)
+    outcome = compared(test, x, y, job.nan_policy)
+    only_the_new = note("dependent-sample", name="y")
+    if any(each.code == only_the_new.code and each != only_the_new for each in outcome.notes):
+        outcome = compared(replace(test, serial=True), x, y, job.nan_policy)
+    return Verdict.of_tables(outcome, test.permutations)
+
+
+def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
+    """It holds the fitted columns alone, and no gaps."""
+    asked = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
+    if asked:
+        raise ValueError(f"{asked[0]} needs a table as the reference, and that is a summary")
+    reference = summaries.read(job.reference, Summarised)
+    if not fresh:
+        return None
+    with contextlib.suppress(NoRows, Empty), opened(job.data.path, job.data.request, fresh) as new:
+        rows, serial = as_rows(new.data, "the new files", "omit"), job.serial
+        if serial is None and reference.order_effect > CLEAR_EFFECT:
+            serial = True
+        test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
+        outcome = test.run(reference, rows)
+        if any(each.code == "dependent-sample" for each in outcome.notes):
+            outcome = replace(test, serial=True).run(reference, rows)
+        return Verdict.of(outcome)
+    return None
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Gives the watched columns of a file, as numbers or as text.
+
+    With a ``hash_key``, labels are replaced by their keyed hashes.
+    """
+
+    job: RefitJob
+    hash_key: str = ""
+
+    @cached_property
+    def _named(self) -> list[str] | None:
+        """The columns to watch, or None for all."""
+        job, data = self.job, self.job.data
+        if job.watch is not None:
+            return None if job.watch == "all" else list(job.watch)
+        return [*data.columns, *data.covariates, *data.factors] if data.columns else None
+
+    @cached_property
+    def _scorer(self) -> Scorer | None:
+        if not self.job.residuals:
+            return None
+        fit = open_fit(self.job.residuals)
+        responses = (fit._response,) if fit._response else tuple(fit.columns or ())[:1]
+        scorer = Scorer(fit, responses, None, [], 0.95)
+        if not (scorer.regression and scorer.for_scores):
+            raise ValueError("residuals needs a saved regression whose columns have names")
+        return scorer
+
+    @cached_property
+    def _request(self) -> Request:
+        wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
+        chosen: dict[str, Any] = {"columns": self._named or [], "whole_table": self._named is None}
+        unused: dict[str, Any] = {"covariates": [], "factors": [], "all_columns": False}
+        return replace(self.job.data.request, mixed=True, wanted=wanted, **chosen, **unused)
+
+    @property
+    def recipe(self) -> str:
+        """What the rows that it gives depend on, beside their files."""
+        fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
+        return fingerprint([self._named, self.job.ignore, fit])
+
+    def read(self, stack: contextlib.ExitStack, path: str, file: str = "", like: Any = None) -> Any:
+        """Return a table that is open as long as the stack, or None if it has no rows.
+
+        It gets the columns and the kinds of one that it must be ``like``.
+        """
+        system, inner = locations.filesystem(file or path)
+        if file and not system.size(inner):
+            return None
+        request, table = self._request, None
+        while table is None:
+            try:
+                table = as_table(
+                    stack.enter_context(opened(path, request, ([file] if file else []))).data
+                )
+            except NoRows:
+                return None
+            except NotNumbers as error:  # a stray word is a gap, and must not stop the watch
+                if error.column in request.wanted:
+                    raise
+                request = replace(request, wanted={**request.wanted, error.column: "level"})
+        if like is None:
+            for name in set(self.job.ignore) - set(table.columns):
+                hint = nearest(name, list(table.columns))
+                raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
+        head = _head(table)
+        kinds = {
+            name: kind_of(column.dropna()) for name, column in head.items() if column.notna().any()
+        }
+        kinds |= dict.fromkeys(request.wanted.keys() - self._request.wanted.keys(), "numbers")
+        named = None if self._named is None else set(map(folded, self._named))
+        watched = [name for name in table.columns if named is None or folded(name) in named]
+        watched = [name for name in watched if name not in self.job.ignore]
+        # New rows always have new dates. So unless they are named, only their gaps are watched.
+        dates = [name for name in watched if kinds.get(name) == "dates" and named is None]
+        texts = {
+            name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
+        }
+        texts |= dict.fromkeys([*dates, *([RESIDUAL] if self._scorer else [])], False)
+        if like is not None:
+            known = {
+                name: column.dtype.kind != "f"
+                for name, column in like.items()
+                if column.notna().any()
+            }
+            texts = {name: known.get(name, texts.get(name, False)) for name in like.columns}
+        if not texts:
+            raise ValueError("watch and ignore leave no column to test")
+        tidy = functools.partial(_tidied, texts, dates, self._scorer, self.hash_key)
+        if not dask.is_dask_collection(table):
+            return tidy(table)
+        return table.map_partitions(
+            tidy, meta={k: object if v else float for k, v in texts.items()}
+        )
+
+
+def _tidied(
+    texts: dict[str, bool],
+    dates: list[str],
+    scorer: Scorer | None,
+    hash_key: str,
+    part: pd.DataFrame,
+) -> pd.DataFrame:
+    """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
+    residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
+    part, columns = part.assign(**residuals).reindex(columns=list(texts)), {}
+    for name, column in part.items():
+        if name in dates:
+            columns[name] = pd.Series(np.where(column.isna(), np.nan, 1.0), column.index)
+        elif not texts[str(name)]:
+            columns[name] = pd.to_numeric(in_days(column), errors="coerce").astype(float)
+        else:
+            text = column.map("{:.15g}".format) if column.dtype.kind == "f" else column.astype(str)
+            text = _hashed(text, hash_key) if hash_key else text
+            columns[name] = text.astype(object).where(column.notna(), None)
+    return pd.DataFrame(columns)
+
+
+def _hashed(texts: pd.Series, key: str) -> pd.Series:
+    """Return labels as their keyed hashes. Dates stay, since the test needs their order."""
+    places, distinct = pd.factorize(texts.fillna(""))
+    labels = pd.Series(distinct, dtype=object)
+    hashes = pd.util.hash_array(labels.to_numpy(), hash_key=key, categorize=False)
+    shown = np.where(labels.str.match(ISO_DATE), labels, [f"#{each:x}" for each in hashes])
+    return pd.Series(shown[places], texts.index, dtype=object)

@@ -1,0 +1,109 @@
+"""Draws from a posterior, and their diagnostics."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmd_scale import diagnostics
+from mmd_scale.inference.diagnostics import Mixing, mixing
+from mmd_scale.notes import Note, note
+from mmd_scale.posterior.base import Posterior
+from mmd_scale.posterior.effect_draws import drawn_effects
+from mmd_scale.regression.model import Regression
+from mmd_scale.types import Array, Chains
+
+_FEW = 0.01  # a share of the draws that is too small to move a 95% interval's ends by much
+# Notes on the estimate and its normal approximation, on which exact Bayes does not rest.
+_OF_THE_ESTIMATE = (
+    "few-rows",
+    "few-events",
+    "flat",
+    "not-converged",
+    "not-quadratic",
+    "numerical-error",
+    "rival-minimum",
+)
+
+
+def sampler_notes(mixed: Mixing, stats: Mapping[str, Array]) -> list[Note]:
+    """Return the doubts that a sampler's diagnostics raise."""
+    notes, shares = [], {name: float(np.mean(values)) for name, values in stats.items()}
+    if mixed.poor or shares.get("acceptance_rate", 1) < _FEW:
+        notes.append(note("poor-mixing", r_hat=mixed.r_hat, ess=mixed.ess_bulk))
+    if shares.get("diverging", 0) > _FEW:
+        notes.append(note("divergences", share=shares["diverging"]))
+    if shares.get("converged", 1) < 1 - _FEW:
+        notes.append(note("bootstrap-not-converged", share=1 - shares["converged"]))
+    return notes
+
+
+@dataclass(frozen=True)
+class Draws:
+    posterior: Posterior
+    chains: Chains
+    mixing: Mixing
+
+    @classmethod
+    def of(cls, posterior: Posterior, chains: int, draws: int) -> Draws:
+        """Run the chains; where they mix poorly, run gradient-based ones and keep the better."""
+        first = cls.judged(posterior, posterior.run(range(chains), draws))
+        if first.mixing.poor and (other := posterior.fallen_back()):
+            second = cls.judged(other, other.run(range(chains), draws))
+            return second if second.mixing.ess_bulk > first.mixing.ess_bulk else first
+        return first
+
+    @classmethod
+    def judged(cls, posterior: Posterior, chains: Chains) -> Draws:
+        if posterior.sampler.independent:
+            size = chains.draws[..., 0].size
+            return cls(posterior, chains, Mixing(np.nan, size, size))
+        return cls(posterior, chains, mixing(chains.draws))
+
+    @cached_property
+    def notes(self) -> list[Note]:
+        notes = [*self._notes_on_the_fit(), *self.posterior.notes]
+        notes += sampler_notes(self.mixing, self.chains.stats)
+        estimate, thetas = (
+            self.posterior.found,
+            self.chains.draws.reshape(-1, self.chains.draws.shape[2]),
+        )
+        share = estimate.problem.model.unexplored(
+            estimate.problem.contamination.without_share(thetas)
+        )
+        if share > 10 * _FEW and not estimate.local.undetermined.any():
+            notes.append(note("unexplored", share=share))
+        return sorted(notes, key=lambda each: not each.severity)
+
+    def _notes_on_the_fit(self) -> list[Note]:
+        notes, good_rows = diagnostics.notes(self.posterior.found), self.posterior.good_rows
+        if good_rows is None or good_rows.unheld:
+            return notes
+        return [each for each in notes if each.code not in _OF_THE_ESTIMATE]
+
+    def values(self) -> dict[str, Array]:
+        """The parameters and any variances, in the user's units and shaped (chain, draw, ...)."""
+        shape = self.chains.draws.shape
+        values = self.posterior.found.problem.reported_space.to_user(
+            self.chains.draws.reshape(-1, shape[2])
+        )
+        by_name = {
+            name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()
+        }
+        return by_name | self.posterior.variances.beside(self.chains.draws)
+
+    @cached_property
+    def effects(self) -> list[Array]:
+        """Each factor's effects, of shape (chains x draws, levels, terms)."""
+        problem, thetas = self.posterior.found.problem, self.chains.draws
+        if not (isinstance(problem.model, Regression) and problem.model.effects):
+            return []
+        flat = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))
+        values = problem.model.space.with_held(flat)
+        for name, drawn in self.posterior.variances.beside(thetas).items():
+            values[name] = drawn.reshape(len(flat), -1)
+        rng = np.random.default_rng([self.posterior.seed, 0xEF])
+        return drawn_effects(problem.model, values, rng)

@@ -1,0 +1,111 @@
+"""A start for a posterior where the rows alone give no estimate, and the user's prior must.
+
+That is so under separation, with more coefficients than rows, or where all the rows are equal.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data.rows import Rows
+from mmd_scale.data.summary_rule import Outcome, SummaryRule
+from mmd_scale.data.survey import survey
+from mmd_scale.estimation.building import assemble, declare
+from mmd_scale.estimation.estimate import Estimate, Findings
+from mmd_scale.estimation.small_sample import SmallSampleCorrection
+from mmd_scale.families.links import IDENTITY
+from mmd_scale.inference.descent import Minima
+from mmd_scale.inference.newton import QuadraticApproximation
+from mmd_scale.kernels import GAUSSIAN
+from mmd_scale.models.base import Model, Standardization, robust_sigma
+from mmd_scale.problems import censoring
+from mmd_scale.problems.problem import Problem
+from mmd_scale.problems.settings import Settings
+from mmd_scale.regression import preparation
+from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.observations import check_responses
+from mmd_scale.regression.scores_metric import TOP, Attachment, ScoresRegression
+from mmd_scale.types import Array, Curvature
+
+#: The most rows times columns. Every draw visits all of them.
+MOST_NUMBERS = 2**22
+
+
+def rough_problem(data: Any, settings: Settings) -> Problem:
+    """Return the problem in standard units that need no fit."""
+    data, censored = censoring.taken_apart(data, vars(settings))
+    settings = replace(settings, serial=False, **censored) if censored else settings
+    inputs, rows, model = declare(data, settings)
+    rows = survey(rows)[0]
+    if isinstance(model, ScoresRegression):
+        model = _rough_regression(model, rows, settings.seed)
+    elif model.has_a_regular_likelihood:
+        spread = robust_sigma(rows.subsample, np.median(rows.subsample, axis=0))
+        model = model.bound(Standardization.of(rows, spread, GAUSSIAN, settings.seed))
+    problem = assemble(model, rows, settings, rule=SummaryRule(None, None), named=inputs.named)
+    return problem.on(Outcome(None, None))
+
+
+def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> Model:
+    """Return the model in which theta = 0 gives every row the responses' median and spread."""
+    split = model.split(rows.subsample)
+    check_responses(model, split)
+    units = preparation.standardization(rows, model, GAUSSIAN, seed)
+    origins, steps = 0 * model.origins, 1 + 0 * model.steps
+    if model.specification.function:
+        start = model.specification.function.definition.start
+        model = model.changed(placing={name: (value, 1.0) for name, value in start.items()})
+        units = replace(units, centre=0 * units.centre, bandwidth=1 + 0 * units.bandwidth)
+    elif model.family.central:
+        inside = model.family.inside(split.y, split.trials)
+        with np.errstate(all="ignore"):
+            linked = (model.family.linked(split.y, split.trials) - split.offset)[inside, None]
+            middle = np.median(linked, axis=0)
+            first = model.predictors[0].link
+            origins[:, 0] = first.apply(model.family.parts[0].link.inverse(middle))
+        if model.family.moves == "loc":
+            spread = robust_sigma(linked, middle)
+            origins[:, 1] = np.log(spread)
+            steps[:, 0] = spread if first == IDENTITY else 1.0
+    sample = units.standardise(rows.subsample)[None]
+    no_limits = Attachment(*np.array([-1, 1, 1, -1, 1])[:, None] * np.inf, *np.ones((3, 1)))
+    return model.changed(
+        origins=np.nan_to_num(origins, posinf=0, neginf=0),
+        steps=steps,
+        bulk=Bulk.of(model, sample),
+        kernel_shape=TOP,
+        attachment=no_limits,
+    ).bound(units)
+
+
+def stand_in(problem: Problem) -> Estimate:
+    """Return an ``Estimate`` at theta = 0, which only says where the posterior's search starts."""
+    size, count = problem.space.size, problem.data.count
+    theta, identity = np.zeros(size), np.eye(size)
+    at = Curvature(theta, np.array(-1.0), theta, identity, identity, np.ones(2))
+    return Estimate(
+        problem,
+        theta,
+        QuadraticApproximation(at, np.ones(size, bool), count, exact=True),
+        identity,
+        np.array(True),
+        error=0 * identity,
+        rivals=Minima(identity[:0], theta[:0], np.zeros(0, bool)),
+        small_sample=SmallSampleCorrection(*np.array([count, 0.0, 1.0])),
+        findings=_findings(problem),
+        by_prior=True,
+    )
+
+
+def _findings(problem: Problem) -> Array | None:
+    model = problem.model
+    if not isinstance(model, ScoresRegression):
+        return None
+    outside, events = problem.rows.reduce(
+        lambda block: Equations(model, block).census()[0], "census"
+    )
+    return np.array(Findings(round(outside), round(events), []), object)

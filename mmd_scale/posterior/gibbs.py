@@ -1,0 +1,95 @@
+"""The density exp(-alpha L) times the prior, calibrated, and normal laws at its modes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.inference.calibration import Calibration
+from mmd_scale.inference.newton import measure
+from mmd_scale.inference.proposal import normalised
+from mmd_scale.inference.target import Target
+from mmd_scale.models.priors import Prior
+from mmd_scale.notes import Note, note
+from mmd_scale.objectives.contamination import CONTAMINATION
+from mmd_scale.posterior.scale_mixture import ScaleMixture
+from mmd_scale.types import Array, SampledLoss
+
+# Each mode is a component of the proposal, whose cost grows with their number.
+_MOST_STEPS, _MOST_RIVALS = 60, 6
+# A model that spreads out without end has a loss of 0. Unless the log posterior there is this
+# far under its peak, the plateau's great volume can hold some of the mass.
+_SHALLOW = 30
+
+
+class Gibbs(NamedTuple):
+    """``normals`` are means and covariances in z, and ``masses`` their rough shares.
+
+    The posterior is ``shallow`` if the loss's plateau may hold some of its mass.
+    """
+
+    target: Target
+    normals: list[tuple[Array, Array]]
+    masses: Array
+    prior_draws: Array
+    notes: list[Note]
+    shallow: bool = False
+
+    @classmethod
+    def of(
+        cls, estimate: Estimate, laws: Mapping[str, Any] | None, loss: SampledLoss | None = None
+    ) -> Gibbs:
+        """On every row, unless another ``loss`` stands for them."""
+        problem = estimate.problem
+        calibration, notes = _calibration(estimate)
+        # On clean rows the contamination is on its bound, and a posterior that is cut there
+        # misplaces the other parameters. So it may pass the bound, and is clipped when drawn.
+        laws = {**problem.model.prior, **(laws or {})}
+        exact = problem.alpha or CONTAMINATION in laws
+        space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
+        prior = Prior(space, laws, estimate.theta, list(estimate.labels))
+        if isinstance(loss, ScaleMixture):  # which is calibrated as it stands
+            target = Target.around(loss, prior, Calibration(loss.n), estimate.theta, loss.hessian)
+            normal = target.normal_near(estimate.theta, loss.hessian)
+            return cls(target, [normal], np.ones(1), target.z(prior.draws), [])
+        hessian = estimate.local.at.hessian
+        target = Target.around(
+            loss or problem.objective(), prior, calibration, estimate.theta, hessian
+        )
+        shallow = -calibration.alpha * estimate.local.at.value < _SHALLOW and estimate.steps is None
+        return cls(target, *_modes(estimate, target, prior), target.z(prior.draws), notes, shallow)
+
+
+def _calibration(estimate: Estimate) -> tuple[Calibration, list[Note]]:
+    if estimate.problem.alpha:
+        return Calibration(estimate.problem.alpha), []
+    if estimate.calibration is None:
+        return Calibration(float(estimate.local.n)), [note("uncalibrated")]
+    if len(estimate.close_rivals(estimate.calibration.alpha).values):
+        return Calibration(estimate.calibration.alpha), [note("calibrated-at-one-minimum")]
+    return estimate.calibration, []
+
+
+def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any], Array]:
+    """A normal law at each minimum that may matter, and its rough share of the posterior."""
+    alpha, local = target.calibration.alpha, estimate.local
+    modes = [(estimate.theta, 0.0, local.at.hessian)]
+    rivals = estimate.rivals if not prior.plain else estimate.close_rivals(alpha)
+    if estimate.steps is not None:
+        order = np.argsort(estimate.steps.values)[:_MOST_STEPS]
+        # The loss is a staircase in an integer coordinate, and a step's variance is 1/12.
+        hessian = local.at.hessian * np.outer(local.movable, local.movable)
+        hessian += np.diag(~local.movable * 12 / alpha)
+        modes = [(estimate.steps.thetas[i], estimate.steps.values[i], hessian) for i in order]
+    elif target.calibration.correction is None:
+        small = estimate.problem.small_objective()
+        for theta, value in zip(rivals.thetas[:_MOST_RIVALS], rivals.values, strict=False):
+            modes.append((theta, value, measure(small, theta, local.movable).at.hessian))
+    normals = [target.normal_near(theta, hessian) for theta, _, hessian in modes]
+    means, covariances = (np.array(each) for each in zip(*normals, strict=True))
+    logs = target.log_prior(means) + np.linalg.slogdet(covariances)[1] / 2
+    logs = np.maximum(logs, -1e300) - alpha * np.array([value for _, value, _ in modes])
+    return normals, normalised(logs)

@@ -1,0 +1,197 @@
+"""The posterior bootstrap: each draw minimises the loss under Dirichlet weights on the rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.arrays import cuts
+from mmd_scale.data.rows import Cleaner
+from mmd_scale.estimation.estimate import Estimate
+from mmd_scale.inference.descent import Minima
+from mmd_scale.inference.lattice import minimise
+from mmd_scale.notes import note
+from mmd_scale.objectives.resampled import Resampled, group_weights
+from mmd_scale.objectives.variance import Groups
+from mmd_scale.posterior.base import Method, Posterior
+from mmd_scale.runtime import execution
+from mmd_scale.types import Array, Chains
+
+_CONTENDING = 3.5  # errors behind, from which a rival is best in under 1 of 4,000 resamples
+_TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
+_BATCH = 500  # draws, whose work dwarfs a task's cost
+
+
+class PosteriorBootstrap(Method):
+    """The method "bootstrap", which takes neither a prior nor alpha."""
+
+    name, options = "bootstrap", ()
+
+    def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
+        widening = estimate.small_sample.widening
+        many_grouped_rows = (
+            estimate.problem.variance.grouped
+            and not Resampled(estimate.problem.every_row(), seed).local
+        )
+        return Posterior(
+            found=estimate,
+            method=self.name,
+            sampler=OneStep.of(estimate, seed)
+            if many_grouped_rows and estimate.local.movable.all()
+            else Bootstrap.of(estimate, seed),
+            seed=seed,
+            notes=(
+                [note("bootstrap-few-rows", widening=widening)] if widening > _TOO_NARROW else []
+            ),
+        )
+
+
+def _widening_for_groups(estimate: Estimate) -> float:
+    """Return the factor that widens the draws of grouped rows, or 1 if there are no groups.
+
+    Dirichlet weights on G groups give (G - 1) / (G + 1) of the variance, and no t tails.
+    """
+    if not (estimate.spread and estimate.spread.groups):
+        return 1.0
+    return estimate.spread.widening * (1 + 2 / estimate.spread.freedom) ** 0.5
+
+
+@dataclass(frozen=True)
+class OneStep:
+    """A sampler for many rows in groups: a draw is one Newton step, from the groups' sums."""
+
+    theta: Array
+    groups: Groups
+    inverse: Array
+    seed: int
+
+    name = "posterior bootstrap, by one Newton step"
+    independent = True
+
+    @classmethod
+    def of(cls, estimate: Estimate, seed: int) -> OneStep:
+        """Return the sampler around an estimate whose scores were summed by group."""
+        assert estimate.spread
+        return cls(
+            estimate.theta,
+            estimate.spread.groups[0],
+            estimate.local.inverse * _widening_for_groups(estimate),
+            seed,
+        )
+
+    def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        """Return independent draws of theta, as a chain for each number in ``rngs``."""
+        numbers, (keys, sums, _) = _draw_numbers(rngs, draws), self.groups
+        totals = np.concatenate(
+            [
+                group_weights(self.seed, numbers[cut], keys) @ sums
+                for cut in cuts(len(numbers), len(keys))
+            ]
+        )
+        thetas = self.theta - totals[:, 2:] / totals[:, :1] @ self.inverse
+        return Chains(thetas.reshape(len(rngs), draws, -1), {})
+
+
+def _draw_numbers(rngs: Mapping[int, np.random.Generator], draws: int) -> Array:
+    """Return a distinct number for each draw of each chain, which settles that draw's weights."""
+    return (np.array(list(rngs))[:, None] * 2**32 + np.arange(draws)).ravel()
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """A sampler that minimises the reweighted loss anew for each draw."""
+
+    losses: Resampled
+    starts: Array
+    integer: Array
+    inverse: Array | None
+    tolerance: float
+    stretch: float
+    name = "posterior bootstrap"
+    independent = True
+
+    @classmethod
+    def of(cls, estimate: Estimate, seed: int) -> Bootstrap:
+        """Return the sampler that starts each draw from the estimate and from its close rivals."""
+        problem, noisy, local = estimate.problem, None, estimate.local
+        objective, units = problem.objective(), problem.model.units
+        if problem.summary and problem.data.d == 1 and problem.variance.plain:
+            noisy = Cleaner(centre=units.centre, scale=units.bandwidth)(
+                problem.summary.positive_points()
+            )
+        elif problem.rule.rows_gone:
+            raise ValueError("method='bootstrap' needs the rows, or a summary of one column")
+        elif problem.summary:
+            rows = problem.data.kept().standardised(units.centre, units.bandwidth)
+            objective = replace(objective, rows=rows)
+        starts = np.vstack(
+            [
+                estimate.theta,
+                estimate.rivals.thetas[estimate.could_be_best(estimate.rivals, _CONTENDING)][:3],
+            ]
+        )
+        inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
+        # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
+        typical = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
+        tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
+        losses = Resampled(objective, seed, noisy, problem.variance)
+        return cls(
+            losses,
+            starts,
+            problem.space.integer,
+            inverse,
+            tolerance,
+            _widening_for_groups(estimate),
+        )
+
+    def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
+        """Return independent draws of theta, as a chain for each number in ``rngs``.
+
+        Where the rows are few, each batch of draws is a task. Otherwise every pass serves all
+        draws.
+        """
+        numbers = _draw_numbers(rngs, draws)
+        if self.losses.local:
+            batches = [(numbers[i : i + _BATCH],) for i in range(0, len(numbers), _BATCH)]
+            solve = functools.partial(_solve_serially, self)
+            solutions = execution.map_reduce("bootstrap-draws", solve, batches, np.concatenate)
+        else:
+            solutions = self._solve(numbers)
+        solutions = solutions.reshape(len(rngs), draws, -1)
+        thetas = solutions[..., :-1]
+        if self.stretch > 1:
+            thetas = self.starts[0] + self.stretch * (thetas - self.starts[0])
+        return Chains(thetas, {"converged": solutions[..., -1] > 0})
+
+    def _solve(self, numbers: Array) -> Array:
+        """Return each draw's minimiser, and in a last column whether it converged."""
+        function = self.losses.function(numbers)
+
+        def from_starts(starts: Array, owners: Array, movable: Array | None = None) -> Minima:
+            inverse = self.inverse
+            if inverse is not None and movable is not None:  # given the one that is held
+                (row,) = inverse[~movable]
+                inverse = inverse - np.outer(row, row) / row[~movable]
+            arguments = self.integer, movable, inverse, self.tolerance
+            return minimise(lambda at, i: function(at, owners[i]), starts, *arguments)
+
+        count, tries = len(numbers), len(self.starts)
+        minima = from_starts(np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), tries))
+        best = minima.values.reshape(count, tries).argmin(axis=1) + tries * np.arange(count)
+        thetas, settled = minima.thetas[best], minima.settled[best]
+        contamination = self.losses.objective.contamination
+        negative = np.flatnonzero(contamination.share(thetas) < 0)
+        if len(negative):
+            movable = ~contamination.coordinate(thetas.shape[1])
+            on_bound = from_starts(contamination.clipped(thetas[negative]), negative, movable)
+            thetas[negative], settled[negative] = on_bound.thetas, on_bound.settled
+        return np.column_stack([thetas, settled])
+
+
+def _solve_serially(bootstrap: Bootstrap, numbers: Array) -> Array:
+    with execution.serial():
+        return bootstrap._solve(numbers)

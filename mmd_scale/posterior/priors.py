@@ -1,0 +1,60 @@
+"""Draws from a posterior's prior, and the prior's density at the posterior's draws."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmd_scale.arrays import times_vector
+from mmd_scale.models.priors import Prior
+from mmd_scale.posterior.draws import Draws
+from mmd_scale.regression.effects import covariances
+from mmd_scale.regression.model import Regression
+from mmd_scale.types import Array
+
+
+class PriorDraws(NamedTuple):
+    """The model's own thetas, the ``values`` by name in the user's units, and any effects."""
+
+    thetas: Array
+    values: dict[str, Array]
+    effects: list[Array]
+
+
+def _prior_of(drawn: Draws) -> Prior:
+    target = drawn.posterior.target
+    assert target and isinstance(target.prior, Prior)
+    return target.prior
+
+
+def prior_draws(drawn: Draws) -> PriorDraws:
+    """Return as many draws from the prior as a chain has. Absorbed effects keep their estimates."""
+    model, count = drawn.posterior.found.problem.model, drawn.chains.draws.shape[1]
+    prior, rng = _prior_of(drawn), np.random.default_rng([drawn.posterior.seed, 0x9B])
+    thetas = np.empty((0, prior.space.size))
+    while len(thetas) < count:  # impossible draws are dropped
+        thetas = np.vstack([thetas, prior.draw(max(count, 256), rng)])
+    thetas = thetas[:count, : model.space.size]
+    values = model.space.to_user(thetas) | drawn.posterior.variances.from_the_prior(count, rng)
+    effects = []
+    if isinstance(model, Regression):
+        pairs = zip(model.effects, covariances(model.groupings, values), strict=True)
+        for fitted, covariance in pairs:
+            levels = np.tile(fitted.values, (count, 1, 1))
+            if covariance is not None:
+                sizes, axes = np.linalg.eigh(covariance[:, None])
+                noise = np.sqrt(np.abs(sizes)) * rng.standard_normal(levels.shape)
+                levels = times_vector(axes, noise)
+            effects.append(levels)
+    return PriorDraws(thetas, values, effects)
+
+
+def log_priors(drawn: Draws) -> dict[str, Array]:
+    """Return each variable's log prior density in the user's units, of shape (chain, draw)."""
+    prior, thetas = _prior_of(drawn), drawn.chains.draws
+    flat = thetas.reshape(-1, thetas.shape[2])[:, : prior.space.size]
+    reported = drawn.posterior.found.problem.reported_space.labels
+    logs = {k: v.reshape(thetas.shape[:2]) for k, v in prior.by_name(flat).items() if k in reported}
+    variances = drawn.posterior.variances
+    return logs | variances.log_priors(variances.beside(thetas))

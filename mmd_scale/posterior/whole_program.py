@@ -1,0 +1,232 @@
+"""The posterior of a NumPyro program that is run whole, by NumPyro's NUTS on its good rows."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from mmd_scale.models.bound_program import BoundProgram
+from mmd_scale.models.program_sites import is_latent
+from mmd_scale.posterior import evidence, good_rows
+from mmd_scale.regression import tails
+from mmd_scale.regression.observations import Scores
+from mmd_scale.types import Array
+
+#: Every step of a chain visits all the rows, and they are all in memory.
+MOST_ROWS = 100_000
+_WARM_UP, _LEAST_DRAWS = 700, 500  # of a chain; fewer draws would judge the rows too roughly
+_ACCEPTANCE = 0.9  # above NumPyro's 0.8, since hierarchical posteriors have narrow necks
+_MOST_DENSE = 20  # parameters, whose whole covariance the warm-up can learn
+_ROUNDS = 6  # of trial chains; clean rows take one, and bad rows two or three
+_SUSPECT = 3.5  # robust deviations of the scores, beyond which a row is tried without
+_JUDGED = 2**22  # draws times rows, on which the rows are judged
+_NORMAL_SPREAD = 0.5**0.5  # the deviation of a normal law's log density
+
+
+class Chain(NamedTuple):
+    """The draws of each sample and deterministic site, and the sampler's diagnostics."""
+
+    values: dict[str, Array]
+    stats: dict[str, Array]
+
+
+class WholeRun(NamedTuple):
+    """Chains, which rows they ``kept``, and the ``power`` of those rows' likelihood."""
+
+    chains: list[Chain]
+    kept: Array
+    power: float
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Chains of so many ``draws``. The rows that are kept are an argument, so it compiles once."""
+
+    program: BoundProgram
+    draws: int
+    seed: int
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        import jax
+        from numpyro.infer import NUTS
+
+        latent = [site for site in self.program.sites().values() if is_latent(site)]
+        size = sum(
+            np.size(site["value"]) for site in latent if site["name"] != self.program.response
+        )
+        kernel = NUTS(self.program, target_accept_prob=_ACCEPTANCE, dense_mass=size <= _MOST_DENSE)
+
+        def chain(key: Any, *weights: Any) -> Any:
+            def step(state: Any, _: None) -> tuple[Any, Any]:
+                state = kernel.sample(state, weights, {})
+                stats = {
+                    "lp": -state.potential_energy,
+                    "acceptance_rate": state.accept_prob,
+                    "diverging": state.diverging,
+                    "energy": state.energy,
+                    "n_steps": state.num_steps,
+                }
+                return state, (state.z, stats)
+
+            first = kernel.init(key, _WARM_UP, None, weights, {})
+            steps = jax.lax.scan(step, first, length=_WARM_UP + max(self.draws, _LEAST_DRAWS))[1]
+            z, stats = jax.tree.map(lambda each: each[_WARM_UP:], steps)
+            return jax.vmap(kernel.postprocess_fn(weights, {}))(z), stats
+
+        return jax.jit(chain)
+
+    def key(self, *numbers: int) -> Any:
+        """Return JAX's key for one use of the seed."""
+        import jax
+
+        return jax.random.key(np.random.default_rng([self.seed, *numbers]).integers(2**31))
+
+    def chain(self, number: int, kept: Array, power: float = 1.0) -> Chain:
+        import jax
+
+        values, stats = jax.tree.map(np.asarray, self._compiled(self.key(number), kept, power))
+        if not np.isfinite(stats["lp"]).all():
+            raise ValueError(
+                "the program gives the data no density at any values that were tried: look for "
+                "gaps in the columns that it reads, and for rows outside its law's support"
+            )
+        return Chain(values, stats)
+
+    @functools.cached_property
+    def _by_row(self) -> Any:
+        import jax
+
+        def one(values: Any, key: Any) -> tuple[Any, Any, Any]:
+            law = self.program.at(values, key)[1]
+            new = law.sample(key)
+            return law.log_prob(self.program.observed), new, law.log_prob(new)
+
+        return jax.jit(jax.vmap(one))
+
+    def by_row(self, values: dict[str, Array], number: int) -> list[Array]:
+        """Return the rows' log likelihoods, new responses and theirs, each as (draws, rows)."""
+        import jax
+
+        keys = jax.random.split(self.key(0x99, number), len(next(iter(values.values()))))
+        return [np.asarray(each) for each in self._by_row(values, keys)]
+
+
+def run(runner: Runner, chains: int) -> WholeRun:
+    """Return the chains on the good rows, tempered as far as the rows show a need for it.
+
+    Far rows start outside, or they would inflate the noise and hide. Then each trial chain lets
+    the rows rejoin that it can explain, and tries the next without any that it makes suspect.
+    """
+    observed = runner.program.observed
+    possible = _possible(runner.program)
+    kept = possible & ~good_rows.far_from_the_rest(observed, np.ones(len(observed)))
+    tried = ~kept
+    for _ in range(_ROUNDS):
+        trial = runner.chain(0, kept)
+        judged = _Judged.of(runner, trial, kept)
+        suspects = judged.suspects & ~tried
+        following = possible & ~suspects & (kept | ~judged.apart)
+        if np.array_equal(following, kept):
+            break
+        kept, tried = following, tried | suspects
+    else:
+        trial = runner.chain(0, kept)
+    power = judged.power()
+    first = trial if power == 1 else runner.chain(0, kept, power)
+    rest = [runner.chain(number, kept, power) for number in range(1, chains)]
+    return WholeRun([first, *rest], kept, power)
+
+
+def _possible(program: BoundProgram) -> Array:
+    """Return which rows lie in the response's support, unless that moves with the parameters."""
+    import jax
+
+    inside = []
+    for seed in range(2):
+        law = program.at({}, jax.random.key(seed))[1]
+        inside.append(np.asarray(law.support(program.observed)))
+    return np.isfinite(program.observed) & (inside[0] | (inside[0] != inside[1]).any())
+
+
+@dataclass(frozen=True)
+class _Judged:
+    """The rows beside some draws of a trial chain. Arrays have the shape (draws, rows).
+
+    A row's surprise is how far its log density lies under a new response's. It needs no
+    distribution function, and for a normal law it is the squared score.
+    """
+
+    logs: Array
+    surprises: Array
+    signs: Array
+    discrete: bool
+    kept: Array
+    log_posteriors: Array
+
+    @classmethod
+    def of(cls, runner: Runner, trial: Chain, kept: Array) -> _Judged:
+        some = slice(max(_JUDGED // len(kept), 100))
+        logs, new, new_logs = runner.by_row({k: v[some] for k, v in trial.values.items()}, 0)
+        logs = np.nan_to_num(logs, nan=-1e100, neginf=-1e100)
+        usual, spread = new_logs.mean(axis=0), np.maximum(new_logs.std(axis=0), _NORMAL_SPREAD)
+        surprises = np.maximum(1 + 2 * _NORMAL_SPREAD * (usual - logs) / spread, 0)
+        signs = np.where(runner.program.observed < np.median(new, axis=0), -1.0, 1.0)
+        return cls(
+            logs, surprises, signs, bool((new % 1 == 0).all()), kept, trial.stats["lp"][some]
+        )
+
+    @functools.cached_property
+    def _scores(self) -> Array:
+        """Each row's normal score, over the spread of those of the kept rows if that is wider."""
+        sizes = np.sqrt(np.median(self.surprises, axis=0))
+        return self.signs * sizes / self._robust_spread(sizes, 1.0)
+
+    def _robust_spread(self, sizes: Array, least: float) -> float:
+        """Bad rows inflate the noise, so that the others' scores may be much under 1."""
+        return max(1.4826 * float(np.median(sizes[self.kept])), least)
+
+    @property
+    def suspects(self) -> Array:
+        """The kept rows that are far beside the others, even if the fit has spread to hold them."""
+        if len(np.unique(self.signs * np.round(self.logs[0], 9))) < 2:
+            return np.zeros(len(self.kept), bool)
+        sizes = np.sqrt(np.median(self.surprises, axis=0))
+        spread = self._robust_spread(sizes, 1.0 if self.discrete else 0.1)
+        return self.kept & (sizes > np.maximum(_SUSPECT * spread, tails.NEAREST))
+
+    @property
+    def apart(self) -> Array:
+        """The rows that are left out, improbable, and beyond a valley in the tail of the scores."""
+        chances = chdtrc(1, self.surprises) / 2
+        if self.discrete:  # a count's tail holds at least its own mass
+            chances = np.maximum(chances, np.exp(self.logs))
+        out, ones = ~self.kept, np.ones((1, len(self.kept)))
+        improbable = np.zeros(len(out), bool)
+        improbable[out] = good_rows.improbable(chances[:, out], ones[0, out], len(out))
+        likeness = tails.bulk_likeness(Scores(self._scores[None], None), ones)
+        points = tails.Points(self._scores[None], ones, ones)
+        below, above = (
+            tails.reach(p, tails.RESPONSES, likeness) for p in (points.mirrored(), points)
+        )
+        return improbable & ((self._scores < -below) | (self._scores > above))
+
+    def power(self) -> float:
+        """Return what tempers the likelihood of rows that vary more than their law says.
+
+        The rows' log likelihoods vary over the draws by tr(H^-1 J) in all. Under a right law that
+        is the number of parameters that the rows determine, which is twice their covariance with
+        the log posterior.
+        """
+        logs = self.logs[:, self.kept]
+        variances = logs.var(axis=0)
+        determined = 2 * np.cov(logs.sum(axis=1), self.log_posteriors)[0, 1]
+        if min(determined, variances.sum()) < 1:  # the prior decides
+            return 1.0
+        ratio = variances.sum() / determined
+        noise = np.hypot(np.linalg.norm(variances) / variances.sum(), 3 / len(logs) ** 0.5)
+        return float(ratio ** -evidence.from_errors(np.array([np.log(ratio) / noise])))

@@ -1,0 +1,1 @@
+"""What is to be fitted: the settings, the inputs, and the problem that they make."""

@@ -1,0 +1,79 @@
+"""The factors that ``absorb`` gives, as columns of the table that holds the covariates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import alignment
+from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, is_frame
+from mmd_scale.design.design import table_of
+from mmd_scale.problems.inputs import column_names
+from mmd_scale.problems.settings import Settings
+
+
+def columns_of(names: Sequence[str]) -> list[str]:
+    """Return the columns that some factors may read, such as a and b for "a:b"."""
+    return list(dict.fromkeys(part for name in names for part in (name, *name.split(":"))))
+
+
+def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
+    """Return the data and the covariates, of which one has the factors; and the factors' names."""
+    covariates, given = as_pandas(settings.covariates), settings.absorb
+    if given is None:
+        return data, settings.covariates, []
+    names = column_names(given)
+    if len(set(names)) < len(names):  # a label for each row
+        names = []
+    if settings.formula is None and (listed := column_names(covariates)):
+        table = table_of(data, "data")
+        present = [
+            name for name in columns_of(names) if name in table.columns and name not in listed
+        ]
+        data, covariates = table.drop(columns=[*listed, *present]), table[[*listed, *present]]
+    if names:
+        if settings.formula is None and not is_frame(covariates):
+            raise TypeError(f"absorb names {names[0]!r}, and covariates is no dataframe")
+        return data, covariates, names
+    if settings.formula is None:
+        covariates, names = _joined(covariates, given)
+    else:
+        data, names = _joined(table_of(data, "data"), given)
+    return data, covariates, names
+
+
+def without(covariates: Any, names: Sequence[str]) -> Any:
+    """Return the covariates without the absorbed factors."""
+    if not names:
+        return covariates
+    table = table_of(covariates, "covariates")
+    return table.drop(columns=[name for name in columns_of(names) if name in table.columns])
+
+
+def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
+    """Return a table with further columns of labels, and their names."""
+    import pandas as pd
+
+    if not is_frame(table) and isinstance(matrix := as_matrix(table, "covariates")[0], np.ndarray):
+        table = pd.DataFrame(matrix)
+        table.attrs[POSITIONAL] = True
+    labels = as_pandas(labels)
+    if not is_frame(labels) and not hasattr(labels, "dask"):
+        labels = pd.DataFrame(labels) if np.ndim(labels) == 2 else as_series(labels).to_frame()
+        labels.attrs[POSITIONAL] = True
+    lazy = hasattr(table, "dask") or hasattr(labels, "dask")
+    if lazy and not alignment.of_one_table(table, labels):
+        raise TypeError("on Dask, absorb must name columns of the table that has the covariates")
+    if not lazy:
+        alignment.check_rows({"the covariates": table, "absorb": labels})
+        alignment.check_lengths({"the covariates": len(table), "absorb": len(labels)})
+    table, labels = table_of(table, "data"), labels.to_frame() if labels.ndim == 1 else labels
+    names = [
+        name if isinstance(name, str) else "absorb" + (f"_{k}" if len(labels.columns) > 1 else "")
+        for k, name in enumerate(labels.columns)
+    ]
+    label_columns = (labels[name] if lazy else labels[name].array for name in labels.columns)
+    return table.assign(**dict(zip(names, label_columns, strict=True))), names

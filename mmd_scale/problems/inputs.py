@@ -1,0 +1,212 @@
+"""The data and the options that have a value for each row, which may be named by a column."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mmd_scale.data import assembly
+from mmd_scale.data.assembly import Columns
+from mmd_scale.data.convert import Labelled, as_matrix, as_rows
+from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.data.rows import CLUSTER, CLUSTERS, COUNT, WEIGHT, Rows
+from mmd_scale.design.offsets import is_expression, offset_column, parse_offset
+from mmd_scale.errors import nearest
+from mmd_scale.models.base import Model
+from mmd_scale.problems import censoring
+from mmd_scale.problems.settings import truncation_ends
+from mmd_scale.regression.model import (
+    CENSORED,
+    CENSORED_TO,
+    EVENT,
+    GIVEN_OPTIONS,
+    HIGH,
+    LOW,
+    Regression,
+)
+
+ROW_METADATA = (WEIGHT, COUNT, *CLUSTERS)
+_READERS = dict.fromkeys(CLUSTERS, assembly.labels) | {CENSORED: censoring.sides}
+_READERS |= {EVENT: censoring.events}
+_READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """``options`` are by their arguments' names. ``named`` has the text of each, or None."""
+
+    data: Any
+    covariates: Any
+    options: dict[str, Columns]
+    named: dict[str, str | None]
+
+    @classmethod
+    def of(
+        cls, data: Any, covariates: Any, given: Mapping[str, Any], keep_columns: bool = False
+    ) -> Inputs:
+        """A column that an option names is taken out of its table, unless ``keep_columns``."""
+        tables, options, named = [as_pandas(data), as_pandas(covariates)], {}, {}
+        used: list[list[Any]] = [[], []]
+        names = column_names(covariates)
+        if names:
+            used[0] = [_from_a_table("covariates", name, tables[:1])[1][0] for name in names]
+            tables[1] = tables[0][list(used[0])]
+        for name in (*GIVEN_OPTIONS, *ROW_METADATA):
+            value = given.get(name)
+            if value is None:
+                continue
+            if name == CLUSTER and _several_columns(value, tables):
+                raise ValueError(f"clusters takes one factor or two, and not the columns {value}")
+            named[name] = value if isinstance(value, str) else None
+            if isinstance(value, str):
+                k, read_from, value = _from_a_table(name, value, tables)
+                used[k] += read_from
+            read = _READERS.get(name, _one_column)
+            option = value if isinstance(value, Columns) else read(name, value)
+            options[CENSORED if name == EVENT else name] = option
+        for k, columns in enumerate(used):
+            if columns and not keep_columns:
+                tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))
+        return cls(tables[0], tables[1], options, named)
+
+    @classmethod
+    def like(
+        cls,
+        model: Model | None,
+        named: Mapping[str, str | None],
+        tables: tuple[Any, Any],
+        given: Mapping[str, Any],
+        needed: Collection[str],
+    ) -> Inputs:
+        """New rows for a fitted model. Columns that its options named are found again."""
+        needed = {*needed, EVENT} if CENSORED in needed else needed
+        data, censored = censoring.taken_apart(tables[0], {})
+        tables, given = (data, tables[1]), {**given, **censored}
+        given |= truncation_ends(given.pop("truncated", None))
+        constants = model.specification.constants if isinstance(model, Regression) else {}
+        given = {
+            name: value
+            for name, value in given.items()
+            if value is not None and not (name not in named and _same(value, constants.get(name)))
+        }
+        extra = given.keys() - named.keys()
+        if extra:
+            raise ValueError(f"the fit had no {extra.pop()} for each row, so leave that out")
+        tables = as_pandas(tables[0]), as_pandas(tables[1])
+        frames = [table for table in tables if is_frame(table) and table.ndim == 2]
+        for name, text in named.items():
+            at_hand = any(text == str(column) for frame in frames for column in frame.columns)
+            if name not in given and (at_hand or (text and frames and name in needed)):
+                given[name] = text
+            if name not in given and name in needed:
+                raise ValueError(
+                    f"the fit had {name} for each row: give {_argument(name)}= here too"
+                )
+            if isinstance(given.get(name), numbers.Real):
+                given[name] = _constant(name, given[name], tables[tables[0] is None])
+        keep_columns = isinstance(model, Regression) and model.design.formula is not None
+        inputs = cls.of(*tables, given, keep_columns=keep_columns)
+        return replace(inputs, options={k: v for k, v in inputs.options.items() if k in needed})
+
+    def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
+        """All but the riders, checked against a fitted model and its columns' names."""
+        if isinstance(model, Regression):
+            return [*model.columns(self.data, self.covariates), *self.some(model.tail)]
+        if self.covariates is not None:
+            raise ValueError("give covariates if the fit was a regression, and only then")
+        columns, given_names = assembly.numbers("data", self.data), as_matrix(self.data, "data")[1]
+        if columns.width != model.d:
+            raise ValueError(f"data has {columns.width} columns, and the fit had {model.d}")
+        if given_names and names and given_names != names and len(given_names) > 1:
+            raise ValueError(f"data has the columns {given_names}, and the fit had {names}")
+        return [columns]
+
+    def of_regression(self, model: Regression, nan_policy: str) -> Rows:
+        design = model.design
+        more = {"requirement": model.family.requirement, "packing": design.packing}
+        return self.beside(
+            self.columns(model, None), design.names, nan_policy, design.reads, **more
+        )
+
+    def for_model(self, model: Model, names: tuple[str, ...] | None) -> Rows:
+        """Of a model that is fitted already, without the rows that have a missing value."""
+        if isinstance(model, Regression):
+            return self.of_regression(model, "omit")
+        return self.beside(self.columns(model, names), names, "omit")
+
+    def some(self, names: Sequence[str]) -> list[Columns]:
+        return [self.options[name] for name in names if name in self.options]
+
+    def rows(self, nan_policy: str) -> Rows:
+        """For a model without covariates."""
+        if not self.options:
+            return as_rows(self.data, "data", nan_policy)
+        names = as_matrix(self.data, "data")[1]
+        return self.beside([assembly.numbers("data", self.data)], names, nan_policy)
+
+    def beside(
+        self, columns: Sequence[Columns], names: Any, nan_policy: str, reads: int = 0, **more: Any
+    ) -> Rows:
+        """Rows of some columns, with the riders after them."""
+        row_metadata = self.some(ROW_METADATA)
+        columns = [*columns, *row_metadata]
+        matrix, again = assembly.side_by_side(columns)
+        more["labels"] = tuple(label for each in columns for label in each.labels)
+        more["row_metadata"] = tuple(each.name for each in row_metadata)
+        rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + again, **more)
+        packing = more.get("packing")
+        return replace(rows, d=rows.d + packing.saved) if packing else rows
+
+
+def column_names(value: Any) -> list[str]:
+    """The names that an argument gives in place of values, if it does."""
+    names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
+    return list(names) if all(isinstance(name, str) for name in names) else []
+
+
+def _same(value: Any, constant: float | None) -> bool:
+    return isinstance(value, numbers.Real) and value == constant
+
+
+def _argument(name: str) -> str:
+    return "truncated" if name in (LOW, HIGH) else name
+
+
+def _several_columns(value: Any, tables: list[Any]) -> bool:
+    known = {str(c) for t in tables if is_frame(t) and t.ndim == 2 for c in t.columns}
+    names = [] if isinstance(value, str) else column_names(value)
+    return bool(names) and len(set(names)) == len(names) and known >= set(names)
+
+
+def _constant(name: str, value: float, table: Any) -> Columns:
+    """The same number for every row of a table."""
+    source = table if is_frame(table) else as_matrix(table, name)[0]
+    return Columns(name, source, lambda piece: np.full((len(piece), 1), float(value)), 1, [name])
+
+
+def _one_column(name: str, value: Any) -> Columns:
+    return assembly.numbers(name, value, 1)
+
+
+def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[Any], Any]:
+    """Which table, which of its columns, and the values. An offset may be an expression."""
+    known = [{str(c): c for c in t.columns} if is_frame(t) and t.ndim == 2 else {} for t in tables]
+    for k, columns in enumerate(known):
+        if text in columns:
+            return k, [columns[text]], tables[k][columns[text]]
+    if not any(known):
+        raise TypeError(
+            f"{name}={text!r} names a column, and data is no dataframe: pass the values"
+        )
+    if name == "offset" and is_expression(text):
+        expression = parse_offset(text, [column for each in known for column in each])
+        for k, columns in enumerate(known):
+            if expression.columns and columns.keys() >= set(expression.columns):
+                read_columns = [columns[each] for each in expression.columns]
+                return k, read_columns, offset_column(expression, tables[k][read_columns])
+    hint = nearest(text, [column for each in known for column in each])
+    raise ValueError(f"{name} names the column {text!r}, which the table lacks{hint}")

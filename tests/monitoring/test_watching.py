@@ -1,0 +1,220 @@
+"""A refit that watches whole tables, from the command line and without Prefect."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from reference import ROOT, mixed_table
+
+import mmd_scale as ms
+from mmd_scale.files import arrays
+from mmd_scale.monitoring import reference_rows, watching
+from mmd_scale.monitoring.history_report import HistoryReport
+
+
+class Folder:
+    def __init__(self, path, cli, rng):
+        self.path, self.cli, self.rng, self.day = path, cli, rng, 0
+        self.store = path / "history.zarr"
+        (path / "days").mkdir()
+
+    def arrive(self, change=lambda table: table, n=3000, suffix="parquet"):
+        self.day += 1
+        table = mixed_table(self.rng, n).assign(day=pd.Timestamp(2024, 1, self.day))
+        table["cost"] = 2 * table["size"] + (table["city"] == "Oslo") + self.rng.normal(size=n)
+        getattr(change(table), f"to_{suffix}")(self.path / f"days/{self.day}.{suffix}", index=False)
+        return table
+
+    def run(self, keys="posterior = false", data=""):
+        (job := self.path / "job.toml").write_text(
+            f'drift = true\n{keys}\n[data]\npath = "days"\n{data}'
+        )
+        return self.cli("refit", job, "--out", self.store, "--fail-on-drift")
+
+    def drifted(self, *texts):
+        result = self.run(*texts)
+        assert result.status in (0, 3) and "Prefect" not in result.err, result.err
+        text = ms.open_draws(self.store)["sample_stats/drift_by_column"].values[-1]
+        found = {row["column"] for row in json.loads(text or "[]") if row["drift"]}
+        assert result.status == 3 * bool(found)
+        return found
+
+
+@pytest.fixture
+def folder(tmp_path, cli, rng, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        monkeypatch.delenv(name)
+    return Folder(tmp_path, cli, rng)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_only_new_files_are_read_and_a_spoilt_column_is_named(folder, suffix, monkeypatch):
+    monkeypatch.setattr(reference_rows, "MOST_ROWS", 4000)
+    for _ in range(2):
+        folder.arrive(suffix=suffix)
+    assert not folder.drifted()
+    read, opened = [], watching.opened
+    monkeypatch.setattr(watching, "opened", lambda *each: read.extend(each[2]) or opened(*each))
+    folder.arrive(suffix=suffix)
+    assert not folder.drifted() and [file[-len(suffix) - 2] for file in read] == ["3"]
+    folder.arrive(
+        lambda t: t.assign(price=t["price"].where(folder.rng.random(3000) > 0.4)), suffix=suffix
+    )
+    assert folder.drifted() == {"price"}
+    reference = pd.read_parquet(f"{folder.store}.reference")
+    assert (
+        len(reference) == 4000 and reference["price"].isna().mean() < 0.07
+    )  # a bad day is not in it
+    report = HistoryReport(ms.open_draws(folder.store))
+    assert report.drifted()["column"].tolist() == ["price"] and "price" in report.html()
+
+
+def test_a_lost_reference_large_files_and_changed_columns(folder, monkeypatch):
+    monkeypatch.setattr(arrays, "IN_MEMORY", 100)
+    folder.arrive()
+    assert not folder.drifted()
+    folder.store.with_suffix(".zarr.reference").write_text("damaged")
+    folder.arrive(lambda t: t.drop(columns="paid").assign(code=1.5, extra=1))
+    assert folder.drifted() == {"paid", "code"}
+
+
+def test_a_stray_word_does_not_stop_the_watch(folder):
+    def stray(table):
+        return table.assign(size=table["size"].astype(object).where(table.index != 2500, "K1A"))
+
+    for _ in range(2):
+        folder.arrive(stray, suffix="csv")
+        assert not folder.drifted()
+    folder.arrive(lambda t: stray(t.assign(size=t["size"] + 1)), suffix="csv")
+    assert folder.drifted() == {"size"}
+
+
+def test_a_small_effect_is_no_drift_however_clear(folder):
+    folder.arrive()
+    keys = 'incremental = true\nwatch = "all"\ndraws = 200\nmin_effect = 0.3', 'columns = ["size"]'
+    folder.drifted(*keys)
+    folder.arrive(lambda t: t.assign(price=t["price"] * 1.5))
+    assert not folder.drifted(*keys)
+    assert ms.open_draws(folder.store)["sample_stats/drift_pvalue"][-1] <= 0.002
+
+
+def test_a_saved_regressions_residuals_and_a_reference_table(folder):
+    (table := folder.arrive()).to_parquet(folder.path / "usual.parquet")
+    ms.fit(table, formula="cost ~ size + city").save(folder.path / "fit.json")
+    keys = 'posterior = false\nresiduals = "fit.json"\nwatch = []\nreference = "usual.parquet"'
+    assert not folder.drifted(keys)
+    folder.arrive(lambda t: t.assign(size=t["size"] + 1, cost=t["cost"] + 2))
+    assert not folder.drifted(keys)
+    folder.arrive(lambda t: t.assign(cost=t["cost"] + 0.4))
+    assert folder.drifted(keys) == {"(residual)"}
+
+
+@pytest.mark.parametrize("formula", ["cost ~ size + city", "cost ~ size + (1 | city)"])
+def test_a_new_level_is_drift_and_does_not_block_a_history(folder, formula):
+    keys = f'formula = "{formula}"\ndraws = 200'
+    folder.arrive(n=600)
+    assert not folder.drifted(keys)
+    folder.arrive(lambda t: t.assign(city=t["city"].replace("Lima", "Agra")), n=600)
+    assert folder.drifted(keys) == {"city"}
+    slopes = ms.open_draws(folder.store)["posterior/coef"].sel(covariate="size")
+    np.testing.assert_allclose(slopes.mean(["chain", "draw"]), 2, atol=0.17)  # four errors
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ('posterior = false\nmodel = "gamma"', "model is for a fit"),
+        ('posterior = false\nignore = ["prize"]', "ignore names 'prize'"),
+        ('posterior = false\nwatch = ["prize"]', "'prize'"),
+    ],
+)
+def test_refusals(folder, keys, message):
+    folder.arrive()
+    assert (result := folder.run(keys)).status == 2 and message in result.err
+
+
+def test_chains_without_prefect_resume(folder):
+    folder.arrive(n=200)
+    found = []
+    for count in (3, 20):
+        text = f'chains = {count}\ndraws = 300\n[data]\npath = "days"\ncolumns = ["size"]'
+        (job := folder.path / "job.toml").write_text(text)
+        result = folder.cli("chains", job, "--out", folder.store)
+        assert result.status == 0 and "Prefect" not in result.err
+        found.append(ms.open_draws(folder.store)["posterior/loc"].values)
+    assert np.isfinite(found[1]).all() and (found[1][:3] == found[0]).all()
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_released_history_grows_and_is_watched(folder, version):
+    shutil.copytree(ROOT / f"tests/stores/{version}/history.zarr", folder.store)
+    before = ms.open_draws(folder.store).load()
+    job = json.loads(before.attrs["configuration"])
+    keys = f"incremental = true\nchains = {job['chains']}\ndraws = {job['draws']}"
+    for shift, expected in ((0, set()), (1, {"passage_time"})):
+        folder.arrive(lambda t, shift=shift: pd.DataFrame({"passage_time": t["size"] + shift}))
+        assert folder.drifted(keys) == expected
+    after = ms.open_draws(folder.store)
+    np.testing.assert_array_equal(after["posterior/loc"][:-2], before["posterior/loc"])
+    assert "passage_time" in HistoryReport(after).html()
+
+
+def test_a_feed_that_breaks_partway_is_drift_and_a_retry_does_not_clear_it(folder):
+    folder.arrive()
+    assert folder.run().status == 0
+    folder.arrive(lambda t: t.assign(cost=t.cost * np.where(t.index < 2400, 1, 100)))
+    assert "cost" in folder.drifted()
+    again = folder.run()
+    assert again.status == 3 and "still stands" in again.out
+    os.remove(f"{folder.store}.reference")
+    assert folder.run().status == folder.run().status == 0
+
+
+@pytest.mark.parametrize("keys", ["", "incremental = true"])
+def test_a_drifted_file_stays_out_of_the_fit_until_it_is_accepted(folder, keys):
+    def rows():
+        return ms.open_draws(folder.store)["sample_stats/n"].values[-1]
+
+    settings = f"draws = 100\n{keys}", 'columns = ["cost"]'
+    folder.arrive()
+    assert not folder.drifted(*settings)
+    folder.arrive(lambda table: table.assign(cost=table.cost + 3))
+    folder.arrive()
+    assert folder.drifted(*settings) == {"cost"} and rows() == 6000
+    folder.arrive()
+    result = folder.run(*settings)
+    assert result.status == 0 and rows() == 9000 and "drifted: 2.parquet" in result.err
+    job = folder.path / "job.toml"
+    assert folder.cli("refit", job, "--out", folder.store, "--accept-drift").status == 0
+    assert rows() == 12000
+
+
+def test_the_reference_holds_no_label_and_still_shows_a_new_one(folder):
+    def named(table):
+        return table.assign(name=[f"customer {k}" for k in folder.rng.integers(1e6, size=3000)])
+
+    for _ in range(2):
+        folder.arrive(named)
+        assert not folder.drifted()
+    kept = pd.read_parquet(f"{folder.store}.reference").to_csv()
+    assert "customer" not in kept and "Oslo" not in kept
+    folder.arrive(lambda table: named(table).replace("Oslo", "Olso"))
+    assert folder.drifted() == {"city"}
+
+
+@pytest.mark.parametrize("order", ["shuffled", "first", "last", "middle", "sorted"])
+def test_a_change_is_caught_in_any_order_of_the_rows(folder, order):
+    def spoilt(table):
+        start = {"first": 0, "last": 2700}.get(order, 1000)
+        table.loc[start : start + 299, "cost"] += 6
+        if order == "sorted":
+            return table.sort_values("cost")
+        return table.sample(frac=1, random_state=0) if order == "shuffled" else table
+
+    folder.arrive()
+    assert not folder.drifted()
+    folder.arrive(spoilt)
+    assert "cost" in folder.drifted()
