@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from mmd_scale.cli import flag_groups, outputs
 from mmd_scale.cli import options as o
-from mmd_scale.cli import outputs
+from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
 from mmd_scale.cli.terminal import note, show, table
 from mmd_scale.notes import warn_of
@@ -32,6 +33,7 @@ def _entries(models: list[str], formulas: list[str]) -> dict[str, dict[str, Any]
     return by_label
 
 
+@with_flags(flag_groups.fitting, flag_groups.data, flag_groups.reading)
 def compare(
     file: o.File,
     model: Annotated[
@@ -42,46 +44,15 @@ def compare(
         list[str] | None,
         Option(metavar="'Y ~ X'", help="Such as 'y ~ x' or 'y ~ x; scale ~ x'. Repeatable."),
     ] = None,
-    column: o.Columns = None,
-    covariate: o.Covariates = None,
-    factor: o.Factors = None,
-    kernel: o.Kernel = "gaussian",
-    bandwidth: o.Bandwidth = "robust",
     estimate_contamination: Annotated[
         bool, Option(help="Fit each model with a share of outliers.")
     ] = True,
     summary: o.Summary = None,
-    seed: o.Seed = 0,
-    weights: o.Weights = None,
-    counts: o.Counts = None,
-    clusters: o.Clusters = None,
-    serial: o.Serial = None,
-    offset: o.Offset = None,
-    trials: o.Trials = None,
-    link: o.Link = None,
-    censored: o.Censored = None,
-    censored_to: o.CensoredTo = None,
-    event: o.Event = None,
-    se: o.Se = None,
-    truncated: o.Truncated = None,
-    zeros: o.Zeros = None,
-    absorb: o.Absorb = None,
-    tails: o.Tails = "keep",
     as_json: o.Json = False,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-    censored_cells: o.CensoredCells = False,
+    **shared: Any,
 ) -> None:
     """Rank models and formulas by how well they fit held-out rows."""
-    flags = dict(locals()) | {"fixed": None}
+    flags = locals() | shared | {"fixed": None}
     from mmd_scale.results import comparison
     from mmd_scale.results.state import plain
 
@@ -112,50 +83,16 @@ def compare(
     note("The best is first. A difference under twice its error is too small to tell.")
 
 
+@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.reading)
 def check(
     file: o.File,
-    column: o.Columns = None,
-    covariate: o.Covariates = None,
-    factor: o.Factors = None,
-    model: o.Model = "normal",
-    fixed: o.Fixed = None,
-    formula: o.Formula = None,
-    kernel: o.Kernel = "gaussian",
-    bandwidth: o.Bandwidth = "robust",
-    estimate_contamination: o.Contamination = None,
     replicates: Annotated[int, Option(metavar="N", help="The least p-value is 1/(N+1).")] = 499,
-    seed: o.Seed = 0,
-    weights: o.Weights = None,
-    counts: o.Counts = None,
-    clusters: o.Clusters = None,
-    serial: o.Serial = None,
-    offset: o.Offset = None,
-    trials: o.Trials = None,
-    link: o.Link = None,
-    censored: o.Censored = None,
-    censored_to: o.CensoredTo = None,
-    event: o.Event = None,
-    se: o.Se = None,
-    truncated: o.Truncated = None,
-    zeros: o.Zeros = None,
-    absorb: o.Absorb = None,
-    tails: o.Tails = "keep",
     as_json: o.Json = False,
     plot: o.Plot = None,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-    censored_cells: o.CensoredCells = False,
+    **shared: Any,
 ) -> None:
     """Test a model's goodness of fit, and say where a regression fails."""
-    flags = dict(locals())
+    flags = locals() | shared
     from mmd_scale.api.choices import fit_verdict
 
     settings = settings_of(flags)

@@ -3,46 +3,23 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from mmd_scale.cli import flag_groups, outputs
 from mmd_scale.cli import options as o
-from mmd_scale.cli import outputs
+from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import settings_of, sources_of, tell_count, with_source
 from mmd_scale.cli.terminal import note, show
 from mmd_scale.notes import Severity, warn_of
 
 
+@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.reading)
 def fit(
     file: o.File,
-    column: o.Columns = None,
-    covariate: o.Covariates = None,
-    factor: o.Factors = None,
-    model: o.Model = "normal",
-    fixed: o.Fixed = None,
-    kernel: o.Kernel = "gaussian",
-    bandwidth: o.Bandwidth = "robust",
-    estimate_contamination: o.Contamination = None,
     summary: o.Summary = None,
-    seed: o.Seed = 0,
-    weights: o.Weights = None,
-    counts: o.Counts = None,
-    clusters: o.Clusters = None,
-    serial: o.Serial = None,
-    formula: o.Formula = None,
-    offset: o.Offset = None,
-    trials: o.Trials = None,
     metric: o.Metric = None,
-    link: o.Link = None,
-    censored: o.Censored = None,
-    censored_to: o.CensoredTo = None,
-    event: o.Event = None,
-    se: o.Se = None,
-    truncated: o.Truncated = None,
-    zeros: o.Zeros = None,
-    absorb: o.Absorb = None,
-    tails: o.Tails = "keep",
     sensitivity: Annotated[
         float | None, Option(metavar="EPSILON", help="Also allow for this share of bad rows.")
     ] = None,
@@ -59,17 +36,6 @@ def fit(
     as_json: o.Json = False,
     plot: o.Plot = None,
     scores: o.Scores = None,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-    censored_cells: o.CensoredCells = False,
     distances: o.Distances = None,
     save: Annotated[
         str | None, Option(metavar="FILE", help="Keep the fit as JSON, for predict.")
@@ -94,9 +60,10 @@ def fit(
     plot_averages: Annotated[
         str | None, Option(metavar="FILE", help="Draw the first of those: .png, .svg or .pdf.")
     ] = None,
+    **shared: Any,
 ) -> None:
     """Estimate a model's parameters, with standard errors."""
-    flags = dict(locals())
+    flags = locals() | shared
     import numpy as np
 
     from mmd_scale.estimation.building import build_problem
@@ -137,35 +104,11 @@ def fit(
             outputs.draw_fit(result, source, plot_terms, terms=True)
 
 
+@with_flags(flag_groups.one_model, flag_groups.fitting, flag_groups.data, flag_groups.reading)
 def sample(
     file: o.File,
-    column: o.Columns = None,
-    covariate: o.Covariates = None,
-    factor: o.Factors = None,
-    model: o.Model = "normal",
-    fixed: o.Fixed = None,
-    kernel: o.Kernel = "gaussian",
-    bandwidth: o.Bandwidth = "robust",
-    estimate_contamination: o.Contamination = None,
     summary: o.Summary = None,
-    seed: o.Seed = 0,
-    weights: o.Weights = None,
-    counts: o.Counts = None,
-    clusters: o.Clusters = None,
-    serial: o.Serial = None,
-    formula: o.Formula = None,
-    offset: o.Offset = None,
-    trials: o.Trials = None,
     metric: o.Metric = None,
-    link: o.Link = None,
-    censored: o.Censored = None,
-    censored_to: o.CensoredTo = None,
-    event: o.Event = None,
-    se: o.Se = None,
-    truncated: o.Truncated = None,
-    zeros: o.Zeros = None,
-    absorb: o.Absorb = None,
-    tails: o.Tails = "keep",
     prior: Annotated[
         list[str] | None, Option(metavar="NAME=LAW", help="Such as 'loc=norm(0,10)'. Repeatable.")
     ] = None,
@@ -179,17 +122,6 @@ def sample(
     as_json: o.Json = False,
     plot: o.Plot = None,
     scores: o.Scores = None,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
-    censored_cells: o.CensoredCells = False,
     distances: o.Distances = None,
     predictive: Annotated[
         bool, Option("--predictive", help="Store the rows and new responses too, for ArviZ.")
@@ -203,9 +135,10 @@ def sample(
     log_prior: Annotated[
         bool, Option("--log-prior", help="Store each draw's log prior density too.")
     ] = False,
+    **shared: Any,
 ) -> None:
     """Draw from the MMD-Bayes posterior."""
-    flags = dict(locals())
+    flags = locals() | shared
     from mmd_scale.posterior.draws import Draws
     from mmd_scale.posterior.sampling import Sampling
     from mmd_scale.problems.settings import settings_from

@@ -10,14 +10,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from mmd_scale.cli import flag_groups, outputs
 from mmd_scale.cli import options as o
-from mmd_scale.cli import outputs
+from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import sources_of
 from mmd_scale.cli.terminal import note
 
 _MOST_NAMED = 5  # reasons, each with its first row
 
 
+@with_flags(flag_groups.reading)
 def predict(
     fit: Annotated[str, Argument(help="A fit that --save or Fit.save wrote.")],
     file: o.File,
@@ -38,17 +40,10 @@ def predict(
     effects: Annotated[
         bool, Option("--effects/--no-effects", help="Whether to add each row's random effects.")
     ] = True,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
+    **shared: Any,
 ) -> None:
     """Predict a file's rows from a saved fit, and score any responses that it has."""
-    flags = dict(locals()) | {"column": None, "scheduler": None}
+    flags = locals() | shared | {"column": None, "scheduler": None}
     from mmd_scale.cli import tables
     from mmd_scale.results.scoring import SIDES, UNSEEN
 

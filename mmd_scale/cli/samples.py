@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from mmd_scale.cli import flag_groups, outputs
 from mmd_scale.cli import options as o
-from mmd_scale.cli import outputs
+from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import matched, sources_of, tell_count, tell_counts
 from mmd_scale.cli.terminal import note, show
 from mmd_scale.notes import warn_of
@@ -25,28 +26,19 @@ def _as_named_samples(first: Any, second: Any, *files: str) -> list[Any]:
     ]
 
 
+@with_flags(flag_groups.data, flag_groups.reading)
 def mmd(
     file: o.File,
     other: o.File,
-    column: o.Columns = None,
     kernel: o.Kernel = "gaussian",
     bandwidth: o.Bandwidth = "median",
     unbiased: Annotated[bool, Option("--unbiased", help="Leave out each row's own pair.")] = False,
     summary: o.Summary = None,
     as_json: o.Json = False,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
+    **shared: Any,
 ) -> None:
     """Print the squared MMD between two samples."""
-    flags = dict(locals())
+    flags = locals() | shared
     from mmd_scale.data.bandwidth import reported
     from mmd_scale.hypothesis_tests.distance import TwoSampleDistance
 
@@ -70,10 +62,10 @@ def mmd(
     show(json.dumps(facts) if as_json else repr(value))
 
 
+@with_flags(flag_groups.data, flag_groups.reading)
 def test(
     file: o.File,
     other: o.File,
-    column: o.Columns = None,
     kernel: o.Kernel = "gaussian",
     bandwidth: Annotated[
         str | None, Option(metavar="G", help="As for mmd. By default a ladder is tried.")
@@ -90,19 +82,10 @@ def test(
     seed: o.Seed = 0,
     as_json: o.Json = False,
     plot: o.Plot = None,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
+    **shared: Any,
 ) -> None:
     """Test whether two samples come from one law."""
-    flags = dict(locals())
+    flags = locals() | shared
     from mmd_scale.errors import one_of
     from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
     from mmd_scale.results.two_samples import verdict_on
@@ -129,28 +112,19 @@ def test(
         raise Exit(o.DRIFTED)
 
 
+@with_flags(flag_groups.data, flag_groups.reading)
 def summarize(
     file: o.File,
     out: o.Out,
-    column: o.Columns = None,
     kernel: Annotated[str, Option(help="gaussian or cauchy.")] = "gaussian",
     bandwidth: Annotated[
         str | None, Option(metavar="G", help="The smallest one that the summary must serve.")
     ] = None,
     overwrite: o.Overwrite = False,
-    scheduler: o.Scheduler = None,
-    all_columns: o.AllColumns = False,
-    delimiter: o.Delimiter = None,
-    decimal: o.Decimal = ".",
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = None,
-    header: o.Header = None,
-    skip: o.Skip = None,
-    sheet: o.Sheet = None,
-    missing: o.Missing = None,
+    **shared: Any,
 ) -> None:
     """Store a summary of the rows, which fit, sample, mmd and test read in their place."""
-    flags = dict(locals())
+    flags = locals() | shared
     from mmd_scale.api import summaries
     from mmd_scale.runtime import locations
     from mmd_scale.store import single
