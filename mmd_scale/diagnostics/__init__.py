@@ -25,7 +25,9 @@ from mmd_scale.notes import Note, Severity, doubts, ranked
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
+# The codes of the notes which say that the law does not suit the rows.
 _MISFITS = ("excess-zeros", "long-tails", "misfit", "overdispersed", "tied-rows")
+#: From the estimate of some groups to notes, each with its group's place.
 Check = Callable[[Estimate], Iterable[tuple[int, Note]]]
 
 
@@ -74,23 +76,26 @@ def _as_of_the_law(cause: Note) -> Note:
 def notes_by_group(estimate: Estimate) -> list[list[Note]]:
     """Return each group's notes. The general checks speak only where no known cause has."""
     faults: list[list[Note]] = [[] for _ in estimate.theta]
-    causes, remarks = [list(estimate.problem.notes) for _ in faults], [[*each] for each in faults]
+    causes = [list(estimate.problem.notes) for _ in faults]
+    remarks = [[*each] for each in faults]
 
     def run(into: list[list[Note]], wanted: Iterable[bool], *checks: Check) -> None:
+        """Run checks on the ``wanted`` groups, and add their notes to those groups' lists."""
         groups = np.flatnonzero(list(wanted))
         if len(groups):
-            some = estimate if len(groups) == len(into) else estimate.take(groups)
+            of_groups = estimate if len(groups) == len(into) else estimate.take(groups)
             for check in checks:
-                for k, each in check(some):
+                for k, each in check(of_groups):
                     into[groups[k]].append(each)
 
     def without(code: str, lists: list[list[Note]]) -> list[bool]:
+        """Return for each group whether it has no note with a code."""
         return [all(each.code != code for each in group_notes) for group_notes in lists]
 
-    everywhere, metric = [True] * len(faults), estimate.problem.model.metric
-    for notes_of_group, findings in zip(
-        causes, () if estimate.findings is None else estimate.findings, strict=False
-    ):
+    everywhere = [True] * len(faults)
+    metric = estimate.problem.model.metric
+    all_findings = () if estimate.findings is None else estimate.findings
+    for notes_of_group, findings in zip(causes, all_findings, strict=False):
         notes_of_group += findings.notes
     with np.errstate(all="ignore"):
         run(faults, everywhere, convergence.faults)
@@ -106,12 +111,8 @@ def notes_by_group(estimate: Estimate) -> list[list[Note]]:
         if metric == "scores":
             run(causes, without("tied-rows", causes), residuals.notes)
         elif metric == "response":
-            run(
-                causes,
-                sound & [not doubts(group_notes) for group_notes in causes],
-                convergence.shape,
-                adequacy.notes,
-            )
+            without_doubts = [not doubts(group_notes) for group_notes in causes]
+            run(causes, sound & without_doubts, convergence.shape, adequacy.notes)
         run(remarks, everywhere, convergence.remarks)
     if _keeps_tails(estimate):
         causes = [[_as_of_the_law(each) for each in group_notes] for group_notes in causes]
@@ -119,7 +120,13 @@ def notes_by_group(estimate: Estimate) -> list[list[Note]]:
     return [
         [
             *doubts(group_causes),
-            *ranked([*grave, *(each for each in group_causes if not each.severity), *slight]),
+            *ranked(
+                [
+                    *group_faults,
+                    *(each for each in group_causes if not each.severity),
+                    *group_remarks,
+                ]
+            ),
         ]
-        for group_causes, grave, slight in zip(causes, faults, remarks, strict=True)
+        for group_causes, group_faults, group_remarks in zip(causes, faults, remarks, strict=True)
     ]

@@ -30,28 +30,31 @@ _ROOM = 2.0  # a variance of counts, under which the lower side has only one or 
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
-    problem, model = estimate.problem, estimate.problem.model
+    """Yield a note where the law misfits the rows, or the estimate depends on the bandwidth."""
+    problem = estimate.problem
+    model = estimate.problem.model
     # That outliers have inflated a fit is known, and has its own remark.
     wanted = problem.contamination.estimated | (estimate.explained >= 1 - UNEXPLAINED)
     groups = np.flatnonzero(wanted)
     if not len(groups):
         return
-    estimate, gaps = estimate if wanted.all() else estimate.take(groups), np.zeros(len(groups))
+    estimate = estimate if wanted.all() else estimate.take(groups)
+    misfits = np.zeros(len(groups))
     if not model.coefficients:
-        model_theta, problem = problem.contamination.without_share(estimate.theta), estimate.problem
+        model_theta = problem.contamination.without_share(estimate.theta)
+        problem = estimate.problem
         law = problem.model.quadrature_points(model_theta, problem.sample[:, :1])
         if law is None:
             return
-        gaps = _misfit(estimate, law)
-    moved = _shift(estimate)
-    for k in np.flatnonzero((gaps > 0) | (moved > 0)).tolist():
-        if gaps[k] > _LARGE_MISFIT or (gaps[k] and moved[k] <= _LARGE_SHIFT):
-            large, own_note = (
-                gaps[k] > _LARGE_MISFIT,
-                note("misfit", model=model.name, size=gaps[k]),
-            )
+        misfits = _misfit(estimate, law)
+    shifts = _shift(estimate)
+    for k in np.flatnonzero((misfits > 0) | (shifts > 0)).tolist():
+        if misfits[k] > _LARGE_MISFIT or (misfits[k] and shifts[k] <= _LARGE_SHIFT):
+            large = misfits[k] > _LARGE_MISFIT
+            own_note = note("misfit", model=model.name, size=misfits[k])
         else:
-            large, own_note = moved[k] > _LARGE_SHIFT, note("bandwidth-dependent")
+            large = shifts[k] > _LARGE_SHIFT
+            own_note = note("bandwidth-dependent")
         # Values that the user has fixed are an assumption, and may well be meant as a rough one.
         grave = large and not model.constrained
         yield groups[k], own_note if grave else own_note._replace(severity=Severity.REMARK)
@@ -67,10 +70,14 @@ def _misfit(estimate: Estimate, law: Block) -> Array:
 
     It is 0 where chance explains it. The law is scaled to fit best, so far outliers do not count.
     """
-    problem, sample = estimate.problem, estimate.problem.sample[:, :_ROWS]
-    counts, n, kernel = _place_counts(law.weights), sample.shape[1], problem.model.units.kernel
+    problem = estimate.problem
+    sample = estimate.problem.sample[:, :_ROWS]
+    counts = _place_counts(law.weights)
+    n = sample.shape[1]
+    kernel = problem.model.units.kernel
     used = first_places(counts > 0, _PLACES)[0]
-    places, counts = pick(law.x, used), pick(counts, used)
+    places = pick(law.x, used)
+    counts = pick(counts, used)
     expected = problem.objective().row_terms(estimate.theta, places, False)[1, ..., 0]
     # The kernel at twice the rate is its square, or for the others at least that.
     observed, squares = (
@@ -78,12 +85,10 @@ def _misfit(estimate: Estimate, law: Block) -> Array:
     )
     scale = np.vecdot(counts, observed * expected) / np.vecdot(counts, expected**2)
     expected = expected * scale[:, None]
-    gap, noise = (
-        np.vecdot(counts, (observed - expected) ** 2),
-        np.vecdot(counts, squares - observed**2) / n,
-    )
-    size = np.sqrt(np.abs(gap - noise) / np.vecdot(counts, expected**2))
-    return np.where(gap / (chdtri(1, CHANCE) / 2 * noise) > noisiness(estimate), size, 0.0)
+    squared_gap = np.vecdot(counts, (observed - expected) ** 2)
+    noise = np.vecdot(counts, squares - observed**2) / n
+    size = np.sqrt(np.abs(squared_gap - noise) / np.vecdot(counts, expected**2))
+    return np.where(squared_gap / (chdtri(1, CHANCE) / 2 * noise) > noisiness(estimate), size, 0.0)
 
 
 def _place_counts(weights: Array) -> Array:
@@ -94,11 +99,9 @@ def _place_counts(weights: Array) -> Array:
 
 def _shift(estimate: Estimate) -> Array:
     """Return how far the estimate would move at half the bandwidth, or 0 if by chance."""
-    problem, sample, movable = (
-        estimate.problem,
-        estimate.problem.sample[:, : _ROWS // 2],
-        estimate.local.movable,
-    )
+    problem = estimate.problem
+    sample = estimate.problem.sample[:, : _ROWS // 2]
+    movable = estimate.local.movable
     if sample.shape[1] < 10 * movable.sum() or not movable.any():
         return np.zeros(len(sample))
     model = problem.model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
@@ -113,14 +116,19 @@ def shift(scores: Array, count: Any) -> tuple[Array, Array]:
     Each group has ``count`` rows, and any others are 0. Chance seldom takes the evidence past 1.
     """
     scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300)
-    total, inverse = scores.sum(axis=1), np.linalg.pinv(scores.mT @ scores, 1e-8, True)
+    total = scores.sum(axis=1)
+    inverse = np.linalg.pinv(scores.mT @ scores, 1e-8, True)
     statistic = np.vecdot(total, times_vector(inverse, total))
     return np.sqrt(statistic / count), statistic / chdtri(scores.shape[2], CHANCE)
 
 
 def overdispersion(estimate: Estimate) -> NotesByGroup:
-    """Compare the counts within six deviations of their means with counts from the fitted law."""
-    model, sample = estimate.problem.model, estimate.problem.sample
+    """Yield a note where counts vary more than the fitted law allows.
+
+    The counts within six deviations of their means are compared with counts from that law.
+    """
+    model = estimate.problem.model
+    sample = estimate.problem.sample
     model_theta = estimate.problem.contamination.without_share(estimate.theta)
     if model.count_moments(model_theta, sample) is None:
         return
@@ -133,18 +141,18 @@ def overdispersion(estimate: Estimate) -> NotesByGroup:
         mean, deviation = model.count_moments(model_theta, rows.x)  # type: ignore[misc]
         # With the unit added, one event where few are expected is not far out.
         unit = model.units.bandwidth[..., :1] ** -2.0
-        each = (rows.x[..., 0] - mean) ** 2 / (deviation**2 + unit)
-        weights, each = rows.weights * (each < 36), np.fmin(each, 9)
+        squared_residuals = (rows.x[..., 0] - mean) ** 2 / (deviation**2 + unit)
+        weights = rows.weights * (squared_residuals < 36)
+        capped = np.fmin(squared_residuals, 9)
         if below:
             weights = weights * (rows.x[..., 0] < mean + np.sqrt(deviation**2 + unit))
-        first, second = (np.vecdot(weights, each**k) / weights.sum(axis=1) for k in (1, 2))
+        first, second = (np.vecdot(weights, capped**k) / weights.sum(axis=1) for k in (1, 2))
         return first, np.sqrt(np.abs(second - first**2)), weights.sum(axis=1)
 
     def excess(below: bool, errors: float, ratio: float) -> Array:
-        (observed, _, count), (expected, deviation, _) = (
-            squares(Block(sample), below),
-            squares(law, below),
-        )
+        """Return where the mean square passes the law's by both a ratio and so many errors."""
+        observed, _, count = squares(Block(sample), below)
+        expected, deviation, _ = squares(law, below)
         error = deviation * np.sqrt(noisiness(estimate) / count + 1 / _DRAWS)
         return observed > np.maximum(ratio * expected, expected + errors * error)
 

@@ -32,6 +32,7 @@ _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be 
 
 
 def faults(estimate: Estimate) -> NotesByGroup:
+    """Yield a note for each group whose estimate is not a well-determined minimum."""
     problem, local = estimate.problem, estimate.local
     distant = local.at.terms[:, 1] < _DISTANT * problem.model.closeness(problem.sample)
     plateau = (estimate.explained < _PLATEAU) | distant
@@ -54,12 +55,14 @@ def faults(estimate: Estimate) -> NotesByGroup:
 
 def _has_vanished(estimate: Estimate, k: int) -> bool:
     """Return whether all that a group leaves open is a parameter that may be 0, and is."""
-    model, loose = estimate.problem.model, estimate.local.undetermined[k]
+    model = estimate.problem.model
+    loose = estimate.local.undetermined[k]
     name = model.family.vanishing if isinstance(model, Regression) else None
     return list(estimate.labels[loose]) == [name] and bool(estimate.theta[k, loose] < 0)
 
 
 def least_rows(model: Model) -> float:
+    """Return the fewest rows from which a model's errors can be trusted."""
     if on_the_top_rung(model):  # whose t intervals need two degrees of freedom
         return model.space.size + 1
     # Each shape after the first trades against the others, along ridges that few rows cannot show.
@@ -68,7 +71,9 @@ def least_rows(model: Model) -> float:
 
 
 def too_few(estimate: Estimate) -> NotesByGroup:
-    model, count = estimate.problem.model, estimate.local.n
+    """Yield a note for each group that has too few rows, or too few events."""
+    model = estimate.problem.model
+    count = estimate.local.n
     if any(each.code == "few-rows" for each in estimate.problem.notes):
         return
     if count < least_rows(model):
@@ -87,16 +92,20 @@ def _rises(objective: Objective, theta: Array, moves: Array) -> Array:
 
 
 def rises(estimate: Estimate) -> tuple[Array, Array]:
-    """Return some coordinates, and the loss's rise two errors each way over H's prediction."""
-    local, theta = estimate.local, estimate.theta
+    """Return the probed coordinates, and the loss's rises over those of a parabola.
+
+    The rises are two errors away on each side, of shape (2, groups, coordinates).
+    """
+    local = estimate.local
+    theta = estimate.theta
     eligible = local.movable & ~estimate.problem.contamination.coordinate(theta.shape[1])
     errors = np.sqrt(np.abs(diagonal(estimate.sandwich)))
     probed = np.flatnonzero(eligible)[np.argsort(-errors[:, eligible], axis=1)[:, :_PROBED]]
     moves = 2 * pick(estimate.sandwich / errors[..., None], probed)
     moves = np.nan_to_num(moves / estimate.small_sample.widening[:, None, None], posinf=0, neginf=0)
     bends = predicted = np.vecdot(moves @ local.at.hessian, moves)
-    slopes = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
-    slopes = times_vector(moves, slopes)
+    gradient = local.at.gradient + times_vector(local.at.hessian, theta - local.at.theta)
+    slopes = times_vector(moves, gradient)
     objective = estimate.problem.objective()
     if not objective.cheap:
         objective = estimate.problem.small_objective()  # which has slopes and bends of its own
@@ -104,7 +113,8 @@ def rises(estimate: Estimate) -> tuple[Array, Array]:
         steps = moves * short[..., None]
         gradients = objective.gradient(theta[:, None] + np.hstack([steps, -steps]))[1]
         up, down = (np.vecdot(each, moves) for each in np.split(gradients, 2, axis=1))
-        slopes, bends = (up + down) / 2, (up - down) / (2 * short)
+        slopes = (up + down) / 2
+        bends = (up - down) / (2 * short)
     risen = _rises(objective, theta, moves) - np.multiply.outer([1, -1], slopes)
     # A subsample says nothing of a rare level that it lacks, which the design's own check covers.
     return probed, np.where(bends > predicted / 4, risen / (bends / 2), 1.0)
@@ -123,10 +133,13 @@ def _at_an_end(estimate: Estimate) -> Array:
         & (estimate.problem.model.law is not None)
     )
     for k in np.flatnonzero(stuck.any(axis=1)):
-        one, lengths = estimate.take([k]), 4 * np.sqrt(np.abs(np.diag(estimate.sandwich[k])))
+        of_group = estimate.take([k])
+        lengths = 4 * np.sqrt(np.abs(np.diag(estimate.sandwich[k])))
         moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
-        alpha = one.calibration.alpha if one.calibration else local.n  # J is often singular here
-        risen = _rises(one.problem.objective(), one.theta, moves[None])
+        alpha = (
+            of_group.calibration.alpha if of_group.calibration else local.n
+        )  # J is often singular here
+        risen = _rises(of_group.problem.objective(), of_group.theta, moves[None])
         stuck[k, stuck[k].copy()] = alpha * risen.min(axis=0)[0] < 2
     return stuck
 
@@ -135,9 +148,11 @@ def shape(estimate: Estimate) -> NotesByGroup:
     """Yield where the loss is not the parabola that the errors take it for."""
     problem, local = estimate.problem, estimate.local
     of_the_model = ~problem.contamination.coordinate(estimate.theta.shape[1])
-    sizes = estimate.in_errors(np.sqrt(diagonal(estimate.error)) * of_the_model)
-    for k in np.flatnonzero((sizes > _NUMERICAL) & (not problem.model.numerics.random)).tolist():
-        yield k, note("numerical-error", size=sizes[k])
+    numerical_errors = estimate.in_errors(np.sqrt(diagonal(estimate.error)) * of_the_model)
+    for k in np.flatnonzero(
+        (numerical_errors > _NUMERICAL) & (not problem.model.numerics.random)
+    ).tolist():
+        yield k, note("numerical-error", size=numerical_errors[k])
     stuck = _at_an_end(estimate)
     for k in np.flatnonzero(stuck.any(axis=1)).tolist():
         yield k, note("not-quadratic", names=estimate.names(stuck[k]))
@@ -147,14 +162,14 @@ def shape(estimate: Estimate) -> NotesByGroup:
     bad = ((ratios < LEAST_RISE) | (ratios > MOST_RISE)).any(axis=0)
     loosest = (LOOSE * estimate.small_sample.widening[:, None]) ** 2
     # Nearly collinear columns make coefficients loose, and leave the loss a parabola.
-    bad |= (pick(diagonal(estimate.sandwich), probed) > loosest) & (
-        probed >= problem.model.coefficients
-    )
+    loose = pick(diagonal(estimate.sandwich), probed) > loosest
+    bad |= loose & (probed >= problem.model.coefficients)
     for k in np.flatnonzero(bad.any(axis=1) & ~stuck.any(axis=1)).tolist():
         yield k, note("not-quadratic", names=estimate.names(probed[k, bad[k]]))
 
 
 def remarks(estimate: Estimate) -> NotesByGroup:
+    """Yield notes on a contamination of 0, on unexplained rows, and on rival minima."""
     contamination, explained = estimate.problem.contamination, estimate.explained
     if contamination.reported:
         for k in np.flatnonzero(contamination.share(estimate.theta) == 0).tolist():
@@ -171,10 +186,10 @@ def remarks(estimate: Estimate) -> NotesByGroup:
 
 def _rival(estimate: Estimate) -> Note | None:
     """Return the note on one group's other minima, if any is close."""
-    if not (
-        estimate.calibration
-        and len((close := estimate.close_rivals(estimate.calibration.alpha)).values)
-    ):
+    if not estimate.calibration:
+        return None
+    close = estimate.close_rivals(estimate.calibration.alpha)
+    if not len(close.values):
         return None
     # With a handful of rows even a law on one outlier is close, and nobody would take it.
     serious = (

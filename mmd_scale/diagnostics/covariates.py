@@ -16,7 +16,7 @@ from mmd_scale.types import Array
 # In lengths of a column's shortest half, from its middle: 4 deviations of a normal column. That
 # half lies among the good rows even where two in five are bad, as the quartiles do not.
 _REMOTE = 3.0
-_LEAST_SHARE = 0.02
+_LEAST_SHARE = 0.02  # of remote rows, under which their effect is not tested
 _FAR = 1e-3  # an outlier is this much less close to its law than the law's own rows are
 _MOVED = 1.5  # standard errors
 _LARGE_SHIFT = 0.15  # in standard deviations of the estimate from one row
@@ -27,7 +27,9 @@ _DISOWNED, _SLIGHT_CHANCE = 0.25, 0.1
 
 
 def leverage(estimate: Estimate) -> NotesByGroup:
-    """Where a law's spread follows its mean, even a far outlier pulls on the estimates.
+    """Yield a note where far outliers with covariates of their own move the estimate.
+
+    Where a law's spread follows its mean, even a far outlier pulls on the estimates.
 
     The clean rows beside it make up for that, unless the outliers have covariates of their own.
     """
@@ -38,8 +40,8 @@ def leverage(estimate: Estimate) -> NotesByGroup:
     far = g < _FAR * a
     share = far.mean(axis=1)
     for k in np.flatnonzero((share >= 0.005) & (share < 1) & (np.ptp(a, axis=1) > 1e-9)).tolist():
-        one = estimate.take(k)
-        if _pulled(one, far[k]) or _held_by(one, far[k]):
+        of_group = estimate.take(k)
+        if _pulled(of_group, far[k]) or _held_by(of_group, far[k]):
             yield k, note("leverage", model=problem.model.name)
 
 
@@ -56,50 +58,65 @@ def _pulled(estimate: Estimate, far: Array) -> bool:
 
 
 def _held_by(estimate: Estimate, far: Array) -> bool:
-    """Remote outliers can pull the fit all the way, until they pull no more."""
+    """Return whether one group's far rows are mostly remote, and move its coefficients.
+
+    Remote outliers can pull the fit all the way, until they pull no more.
+    """
     if (far & _remote_in(estimate)).sum() <= max(far.sum() / 2, 1):
         return False
-    without, of_all_rows = _fitted_to(estimate, ~far), _fitted_to(estimate, far | True)
+    without = _fitted_to(estimate, ~far)
+    of_all_rows = _fitted_to(estimate, far | True)
     if without is None or of_all_rows is None:
         return False
     return _large(estimate, (without - of_all_rows) * min(len(far) / estimate.local.n, 1) ** 0.5)
 
 
 def remote_rows(estimate: Estimate) -> NotesByGroup:
-    """A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
+    """Yield a note where rows with remote covariates tilt the fit.
+
+    A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
 
     It is then the loss's true minimum, and only the good rows' own gradient shows the tilt.
     """
-    k = estimate.problem.model.coefficients
-    if not k:
+    coefficients = estimate.problem.model.coefficients
+    if not coefficients:
         return
     remote = _remote_in(estimate)
-    others = (~remote.reshape(len(estimate.theta), -1)).sum(axis=1)
-    testable = (remote.mean(axis=-1) >= _LEAST_SHARE) & (others >= max(5 * k, remote.shape[-1] / 2))
+    other_rows = (~remote.reshape(len(estimate.theta), -1)).sum(axis=1)
+    testable = (remote.mean(axis=-1) >= _LEAST_SHARE) & (
+        other_rows >= max(5 * coefficients, remote.shape[-1] / 2)
+    )
     groups = np.flatnonzero(testable)
     if not len(groups):
         return
-    estimate, remote = estimate.take(groups), np.atleast_2d(remote)[groups]
+    estimate = estimate.take(groups)
+    remote = np.atleast_2d(remote)[groups]
     problem = estimate.problem
-    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)[..., : 1 + k]
+    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)[
+        ..., : 1 + coefficients
+    ]
     a, g = np.where(remote[..., None], 0.0, terms)
     # Their share of outliers is not that of all the rows.
-    clean = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
-    clean = clean if problem.contamination.estimated else 1.0
-    size, evidence = shift(clean * a[..., 1:] - 2 * g[..., 1:], others[groups])
+    clean_share = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
+    clean_share = clean_share if problem.contamination.estimated else 1.0
+    size, evidence = shift(clean_share * a[..., 1:] - 2 * g[..., 1:], other_rows[groups])
     evidence /= noisiness(estimate)
     clear = (size > _LARGE_SHIFT) & (evidence > 1)
-    for j in np.flatnonzero(evidence > chdtri(k, _SLIGHT_CHANCE) / chdtri(k, CHANCE)):
+    for j in np.flatnonzero(
+        evidence > chdtri(coefficients, _SLIGHT_CHANCE) / chdtri(coefficients, CHANCE)
+    ):
         if clear[j] or _disowned(estimate.take(j), remote[j]):
             yield groups[j], note("remote-rows", share=remote[j].mean())
 
 
 def _disowned(estimate: Estimate, remote: Array) -> bool:
+    """Return whether a fit without the remote rows differs, and takes them for outliers."""
     problem = estimate.problem
     theta = _fitted_to(estimate, ~remote)
     if theta is None or not _large(estimate, theta - estimate.theta):
         return False
-    criterion, rows = problem.objective().criterion, problem.rows.subsample[remote]
+    criterion = problem.objective().criterion
+    rows = problem.rows.subsample[remote]
     terms = (
         criterion.rows(problem.contamination.without_share(each), rows, False)
         for each in (estimate.theta, theta)
@@ -109,30 +126,36 @@ def _disowned(estimate: Estimate, remote: Array) -> bool:
 
 
 def _fitted_to(estimate: Estimate, kept: Array) -> Array | None:
-    """The nearby minimiser on some rows of the subsample. None if they do not determine one."""
-    problem, rows = estimate.problem, estimate.problem.rows.subsample[kept]
-    objective, share = problem.objective().on(Block(rows[None])), problem.contamination
-    model_theta = share.without_share(estimate.theta)
+    """Return the nearby minimiser on the subsample's ``kept`` rows, or None if undetermined."""
+    problem = estimate.problem
+    rows = estimate.problem.rows.subsample[kept]
+    objective = problem.objective().on(Block(rows[None]))
+    contamination = problem.contamination
+    model_theta = contamination.without_share(estimate.theta)
     terms = objective.criterion.sums(model_theta[None], rows, None, False)[..., 0]
-    start = share.joined(model_theta, share.best_share(*terms)[0])
+    start = contamination.joined(model_theta, contamination.best_share(*terms)[0])
     theta, local, _ = polish(objective, start, estimate.local.movable)
     return None if local.undetermined[: problem.model.coefficients].any() else theta
 
 
 def _large(estimate: Estimate, move: Array) -> bool:
+    """Return whether a move in theta takes a coefficient over ``_MOVED`` errors away."""
     coefficients = np.arange(len(move)) < estimate.problem.model.coefficients
     return bool(estimate.in_errors(move * coefficients) > _MOVED)
 
 
 def _remote_in(estimate: Estimate) -> Array:
-    model, sample = estimate.problem.model, estimate.problem.rows.subsample
+    """Return which rows of the subsample have remote covariates."""
+    model = estimate.problem.model
+    sample = estimate.problem.rows.subsample
     assert isinstance(model, Regression)
     return remote_among(sample[..., model.covariate_columns])
 
 
 def remote_among(x: Array) -> Array:
-    """Which rows of x (..., row, column) are remote. An indicator makes none so."""
-    ordered, n = np.sort(x, axis=-2), x.shape[-2]
+    """Return which rows of x (..., row, column) are remote. An indicator makes none so."""
+    ordered = np.sort(x, axis=-2)
+    n = x.shape[-2]
     spans = ordered[..., n // 2 :, :] - ordered[..., : n - n // 2, :]
     first = spans.argmin(axis=-2, keepdims=True)
     low, high = (np.take_along_axis(ordered, first + step, -2) for step in (0, n // 2))

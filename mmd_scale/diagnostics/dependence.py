@@ -18,6 +18,7 @@ _STILL_CORRELATED, _A_TREND = 0.5, 0.85
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
+    """Yield notes on rows that depend on their order, and on doubtful errors for dependence."""
     if estimate.problem.check_order:
         effects = _order_effects(estimate)
         for k in np.flatnonzero(effects > 1).tolist():
@@ -28,7 +29,8 @@ def notes(estimate: Estimate) -> NotesByGroup:
 
 def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
     """Yield what is doubtful about one group's errors for clusters, or for rows in serial order."""
-    problem, spread = estimate.problem, estimate.spread
+    problem = estimate.problem
+    spread = estimate.spread
     assert spread
     if spread.freedom < _FEW:
         what = "clusters" if problem.variance.clustered else "stretches of rows"
@@ -37,18 +39,24 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
         inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < 0.05
         if inside.any() or (lone := _lone(estimate)).any():
             yield note("within-cluster", names=estimate.names(inside if inside.any() else lone))
-    count = problem.variance.stretches
-    if count > _FEW:
+    stretches = problem.variance.stretches
+    if stretches > _FEW:
         sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse
         # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
-        lagged = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (2 * (sums**2).sum(axis=0) + 1e-300)
+        correlations = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (
+            2 * (sums**2).sum(axis=0) + 1e-300
+        )
         varying = (sums**2).any(axis=0)
-        if (lagged * varying).max() > np.clip(3.6 / count**0.5, _STILL_CORRELATED, _A_TREND):
+        if (correlations * varying).max() > np.clip(
+            3.6 / stretches**0.5, _STILL_CORRELATED, _A_TREND
+        ):
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 
 def _lone(estimate: Estimate) -> Array:
-    """The coefficients of indicators that, in the subsample, are hardly ever 1 outside a cluster.
+    """Return which coordinates have under 1% of independent rows' variance of the score.
+
+    They are the coefficients of indicators that are hardly ever 1 outside one cluster.
 
     Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
     """
@@ -61,7 +69,8 @@ def _lone(estimate: Estimate) -> Array:
 
 def _order_effects(estimate: Estimate) -> Array:
     """Return how much more the mean scores of runs of rows vary than independent rows' would."""
-    problem, (groups, p) = estimate.problem, estimate.theta.shape
+    problem = estimate.problem
+    groups, p = estimate.theta.shape
     telling = runs_are_telling(problem.data, problem.model.responses)
     runs = problem.data.runs
     if runs is None or not telling.any():

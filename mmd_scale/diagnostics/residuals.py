@@ -23,6 +23,7 @@ from mmd_scale.types import Array
 
 # The bins' edges. Rows beyond the last are outliers, and say nothing of the law.
 _EDGES = np.array([-4, -1.96, -1.28, -0.52, 0, 0.52, 1.28, 1.96, 4])
+# The share of a standard normal law in each bin, within the outer edges.
 _EXPECTED = np.diff(ndtr(_EDGES)) / (1 - 2 * ndtr(-4))
 # The share of kept rows outside their 95% intervals that is too large. A t(3) noise has 9%.
 _LONG_TAILS = 0.115
@@ -33,41 +34,46 @@ _EXCESS = 0.03  # a share of the rows that are zeros beyond the law's own
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
+    """Yield notes on excess zeros, overdispersion, long tails or another misfit of the scores."""
     model = estimate.problem.model
     assert isinstance(model, ScoresRegression) and model.fixed_point
     if model.binary:
         return
     equations = Equations(model, Block(estimate.problem.rows.subsample))
-    compared, y = equations.compared(model.fixed_point.theta), equations.rows.y
+    compared = equations.compared(model.fixed_point.theta)
+    y = equations.rows.y
     if model.effects:
         compared = _with_the_effects_noise(compared, estimate.problem.rows.count)
-    used = (equations.leverage_weights(model.kernel_shape) == 1) & (
-        (y != 0) | (not model.specification.zeros)
-    )
+    used = equations.leverage_weights(model.kernel_shape) == 1
+    used = used & ((y != 0) | (not model.specification.zeros))
     used = used & model.heeded(equations.rows)
     counts = (shares_by_bin(compared.scores, _EDGES) * used).sum(axis=2).T
-    kept, noise = counts.sum(axis=1), noisiness(estimate)
+    kept = counts.sum(axis=1)
+    noise = noisiness(estimate)
     shares = counts / np.maximum(kept, 1e-300)[:, None]
     evidence = kept * ((shares - _EXPECTED) ** 2 / _EXPECTED).sum(axis=1)
     clear = evidence > noise * chdtri(len(_EXPECTED) - 1, CHANCE)
-    gaps, tails = np.abs(shares - _EXPECTED).sum(axis=1) / 2, shares[:, [0, -1]].sum(axis=1)
-    spread = _shoulders(shares) / _shoulders(_EXPECTED[None])
+    gaps = np.abs(shares - _EXPECTED).sum(axis=1) / 2
+    tail_shares = shares[:, [0, -1]].sum(axis=1)
+    shoulder_ratio = _shoulders(shares) / _shoulders(_EXPECTED[None])
     rigid = model.family.discrete and len(model.family.parts) == 1
     plain_counts = model.family.discrete and not model.specification.zeros
     if plain_counts and np.all(seen_exactly(equations.rows)):
         yield from ((0, each) for each in _excess_zeros(compared, noise))
     for k in np.flatnonzero(clear).tolist():
-        if rigid and spread[k] > _OVERDISPERSED:
+        if rigid and shoulder_ratio[k] > _OVERDISPERSED:
             yield k, overdispersed(model.name)
             continue
-        if tails[k] > _LONG_TAILS:
-            held = counts[k, 1:-1].sum() / used[k].sum()
-            cause = note("long-tails", model=model.name, share=held, advice=_for_long_tails(model))
+        if tail_shares[k] > _LONG_TAILS:
+            covered = counts[k, 1:-1].sum() / used[k].sum()
+            cause = note(
+                "long-tails", model=model.name, share=covered, advice=_for_long_tails(model)
+            )
         elif gaps[k] > _VISIBLE:
             cause = note("misfit", model=model.name, size=2 * gaps[k])
         else:
             continue
-        grave = (tails[k] > _LONG_TAILS or gaps[k] > _LARGE) and not _has_a_fixed_shape(model)
+        grave = (tail_shares[k] > _LONG_TAILS or gaps[k] > _LARGE) and not _has_a_fixed_shape(model)
         yield k, cause if grave else cause._replace(severity=Severity.REMARK)
 
 
@@ -82,7 +88,8 @@ def _for_long_tails(model: ScoresRegression) -> str:
 
 def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
     """Yield a note on more zeros than the laws give, which warns if they move the fit."""
-    zero, closeness = compared.rows.y == 0, compared.terms(NARROW, False).lines[-1, 0]
+    zero = compared.rows.y == 0
+    closeness = compared.terms(NARROW, False).lines[-1, 0]
     chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0])) + 0 * closeness
     least = max(_EXCESS, 4.5 * (noise * zero.mean() / len(zero)) ** 0.5)
     if zero.mean() - chances.mean() > least:
@@ -94,24 +101,30 @@ def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
 
 
 def _has_a_fixed_shape(model: ScoresRegression) -> bool:
-    """Such a value is an assumption of the user's, and may well be meant as a rough one."""
+    """Return whether the user has fixed a parameter other than the first.
+
+    Such a value is an assumption of the user's, and may well be meant as a rough one.
+    """
     return not all(each[0] for each in model.moving[1:])
 
 
 def _shoulders(shares: Array) -> Array:
+    """Return each group's share in the second bins from the ends, over that between them."""
     return shares[:, [1, -2]].sum(axis=1) / np.maximum(shares[:, 2:-2].sum(axis=1), 1e-300)
 
 
 def _with_the_effects_noise(compared: Comparison, count: int) -> Comparison:
     """Return the comparison with the noise that fitting the effects took from so many rows."""
-    model, variances, levels = compared.model, np.zeros(len(compared.rows.y)), 0
+    model = compared.model
+    variances = np.zeros(len(compared.rows.y))
+    absorbed_levels = 0
     assert isinstance(model, ScoresRegression)
     factors = zip(model.groupings, compared.rows.members, model.effects, strict=True)
     for grouping, members, effects in factors:
         if grouping.absorbed:
-            levels += len(grouping.levels) - 1
+            absorbed_levels += len(grouping.levels) - 1
         else:
             variances += np.abs(members.variance(effects.variances))
     jitter = np.sqrt(variances) * np.random.default_rng(0).standard_normal(len(variances))
-    stretch = (1 - min((model.coefficients - 1 + levels) / count, 0.5)) ** -0.5
+    stretch = (1 - min((model.coefficients - 1 + absorbed_levels) / count, 0.5)) ** -0.5
     return replace(compared, etas=[compared.etas[0] + jitter, *compared.etas[1:]], stretch=stretch)

@@ -14,39 +14,44 @@ _HEAP = 0.01  # a share of exact zeros that is no slip
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
+    """Yield a note for each group that has rows outside the model's support."""
     problem = estimate.problem
-    y, (outside, support) = problem.data.samples[..., 0], _outside(estimate)
-    known = estimate.findings is not None or problem.data.all_sampled
+    y = problem.data.samples[..., 0]
+    outside, support = _outside(estimate)
+    counted_exactly = estimate.findings is not None or problem.data.all_sampled
     counts = np.round(outside.mean(axis=1) * problem.data.count)
     if estimate.findings is not None:
         counts = np.array([each.outside for each in estimate.findings])
     for k in np.flatnonzero(counts).tolist():
-        values, times = np.unique(y[k, outside[k]], return_counts=True)
+        values, frequencies = np.unique(y[k, outside[k]], return_counts=True)
         examples = ", ".join(
-            f"{value:.10g}" for value in values[np.argsort(-times, kind="stable")[:3]]
+            f"{value:.10g}" for value in values[np.argsort(-frequencies, kind="stable")[:3]]
         )
-        share, zeros = counts[k] / problem.data.count, times[values == 0].sum() / y.shape[1]
+        share = counts[k] / problem.data.count
+        zero_share = frequencies[values == 0].sum() / y.shape[1]
         outside_note = note(
             "outside-support",
-            count=f"{'' if known else 'about '}{counts[k]:,.0f}",
+            count=f"{'' if counted_exactly else 'about '}{counts[k]:,.0f}",
             share=share,
             support=support,
             model=problem.model.name,
             examples=examples and f", such as {examples}",
-            advice=_advice(estimate, zeros >= _HEAP),
+            advice=_advice(estimate, zero_share >= _HEAP),
         )
-        yield k, _graded(estimate, outside_note, y[k], outside[k], zeros)
+        yield k, _graded(estimate, outside_note, y[k], outside[k], zero_share)
 
 
 def _outside(estimate: Estimate) -> tuple[Array, str]:
     """Return which rows of each group's subsample are outside the support, and the support."""
-    model, sample = estimate.problem.model, estimate.problem.sample
+    model = estimate.problem.model
+    sample = estimate.problem.sample
     if isinstance(model, Regression):
         rows = model.split(estimate.problem.rows.subsample)
         limited = not rows.given.keys().isdisjoint((LOW, HIGH))
         support = "within the limits of truncated" if limited else model.family.support
         return np.atleast_2d(~possible(model.laws_at([0.0], rows), rows)), support
-    y, law = estimate.problem.data.samples[..., 0], model.law
+    y = estimate.problem.data.samples[..., 0]
+    law = model.law
     if (
         law is None
         or "loc" not in model.fixed
@@ -55,12 +60,13 @@ def _outside(estimate: Estimate) -> tuple[Array, str]:
     ):
         return np.zeros(sample.shape[:2], bool), ""
     end = model.fixed["loc"] + law.a * model.fixed.get("scale", 1)
-    return (y <= end) if model.continuous else (
-        y < end
-    ), f"{'over' if model.continuous else 'at least'} {end:g}"
+    if model.continuous:
+        return y <= end, f"over {end:g}"
+    return y < end, f"at least {end:g}"
 
 
 def _advice(estimate: Estimate, heaped: bool) -> str:
+    """Return the note's closing advice: on a heap of zeros, on freeing loc, or none."""
     if heaped:
         return (
             ". If 0 is a state of its own, give zeros='hurdle', and if it stands for a value under "
@@ -77,7 +83,8 @@ def _graded(estimate: Estimate, outside_note: Note, y: Array, outside: Array, ze
     They do if they are a heap of zeros for which the user has not allowed, or if they are many,
     differ, and adjoin the other rows.
     """
-    inner, outer = y[~outside], y[outside]
+    inner = y[~outside]
+    outer = y[outside]
     gap = np.abs(outer - np.clip(outer, inner.min(), inner.max())) if len(inner) else outer
     near = outer[gap < np.subtract(*np.quantile(inner, [0.75, 0.25]))] if len(inner) else outer
     heaped = zeros >= _HEAP and not estimate.problem.contamination.reported

@@ -23,21 +23,28 @@ _FINE = 0.46
 
 
 def notes(estimate: Estimate) -> NotesByGroup:
-    problem, data = estimate.problem, estimate.problem.data
+    """Yield a note where a continuous model's rows pile up at one value, or are rounded."""
+    problem = estimate.problem
+    data = estimate.problem.data
     if not problem.model.continuous:
         return
-    once = data.samples[..., 0] if data.unrepeated is None else data.unrepeated[None]
-    free = _unaccounted(problem)
-    if not np.all(free):
-        once = np.where(free, data.samples[..., 0], 1e100 * (1 + np.arange(len(free))))
-    ordered, n = np.sort(once), once.shape[1]
+    responses = data.samples[..., 0] if data.unrepeated is None else data.unrepeated[None]
+    unaccounted = _unaccounted(problem)
+    if not np.all(unaccounted):
+        responses = np.where(
+            unaccounted, data.samples[..., 0], 1e100 * (1 + np.arange(len(unaccounted)))
+        )
+    ordered = np.sort(responses)
+    n = responses.shape[1]
     groups = np.flatnonzero((ordered[:, 2:] == ordered[:, :-2]).any(axis=1))
     if not len(groups):
         return
-    estimate, (values, counts) = estimate.take(groups), _distinct(ordered[groups])
+    estimate = estimate.take(groups)
+    values, counts = _distinct(ordered[groups])
     piled = np.zeros(len(groups), bool)
     for place in np.argsort(-counts, axis=1, kind="stable")[:, :3].T:
-        value, count = pick(values, place), pick(counts, place)
+        value = pick(values, place)
+        count = pick(counts, place)
         gaps = np.abs(np.arange(counts.shape[1]) - place[:, None])
         apart = ~piled & (count >= PILE * (counts * (gaps > 0) * (gaps <= 2)).max(axis=1))
         # Where rounding makes other rows tie too, chance alone gives larger piles.
@@ -50,21 +57,18 @@ def notes(estimate: Estimate) -> NotesByGroup:
             what = "exact zeros" if value[k] == 0 else f"equal to {value[k]:.10g}"
             yield groups[k], note("tied-rows", share=count[k] / n, what=what)
         piled |= pile
-    coarse, steps, model = (
-        counts.max(axis=1) > n / 2,
-        _steps(values, counts),
-        estimate.problem.model,
-    )
+    coarse = counts.max(axis=1) > n / 2
+    steps = _steps(values, counts)
+    model = estimate.problem.model
     widths = (
         model.bandwidth[..., 0]
         / model.kernel_width
         * np.minimum(2**0.5 * model.units.sigma[..., 0], 1)
     )
     if model.name == "lognorm" and isinstance(model, Regression):  # its bandwidth is in logs
-        widths = widths * np.abs(np.median(once[groups], axis=1))
-    visible = ((counts > 1).sum(axis=1) > 1) & (
-        (steps / widths) ** 2 * estimate.local.n**0.5 > _FINE
-    )
+        widths = widths * np.abs(np.median(responses[groups], axis=1))
+    visible = (counts > 1).sum(axis=1) > 1
+    visible = visible & ((steps / widths) ** 2 * estimate.local.n**0.5 > _FINE)
     visible &= (counts * (counts > 1)).sum(axis=1) > n / 2  # and not only some codes
     for k in np.flatnonzero(~piled & (coarse | visible)):
         if coarse[k] or _rounding_matters(
@@ -89,9 +93,9 @@ def _distinct(ordered: Array) -> tuple[Array, Array]:
     """Return each group's distinct values and their counts. Infinity and 0 fill the places."""
     n = ordered.shape[1]
     places, real = first_places(np.diff(ordered, prepend=np.nan) != 0, n)
-    return np.where(real, pick(ordered, places), np.inf), np.diff(
-        np.where(real, places, n), append=n
-    )
+    values = np.where(real, pick(ordered, places), np.inf)
+    counts = np.diff(np.where(real, places, n), append=n)
+    return values, counts
 
 
 def _steps(values: Array, counts: Array) -> Array:
@@ -102,18 +106,20 @@ def _steps(values: Array, counts: Array) -> Array:
 
 
 def _matters(estimate: Estimate, mean_score: Array) -> Any:
-    """A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's."""
-    local, of_the_model = (
-        estimate.local,
-        ~estimate.problem.contamination.coordinate(mean_score.shape[-1]),
-    )
+    """Return whether a mean score biases the model's parameters enough to matter.
+
+    A bias counts from 0.75 errors, which leaves a coverage of 88%, and from 0.5% of a row's.
+    """
+    local = estimate.local
+    of_the_model = ~estimate.problem.contamination.coordinate(mean_score.shape[-1])
     shift = times_vector(local.inverse, mean_score) * of_the_model
     return estimate.in_errors(shift) > max(0.75, 0.005 * local.n**0.5)
 
 
 def _moves(estimate: Estimate, value: Array) -> Array:
     """Return whether each group's rows of one value lie within the law's reach, and move it."""
-    problem, objective = estimate.problem, estimate.problem.objective()
+    problem = estimate.problem
+    objective = estimate.problem.objective()
     equal = problem.data.samples[..., 0] == value[:, None]
     equal = equal & _unaccounted(problem)
     if not equal.any():
@@ -121,24 +127,30 @@ def _moves(estimate: Estimate, value: Array) -> Array:
     places, real = first_places(equal, _EQUAL_ROWS)
     terms = objective.row_terms(estimate.theta, pick(problem.sample, places), True)
     terms = (terms * real[..., None]).sum(axis=2) / real.sum(axis=1, keepdims=True)
-    near, share = terms[1, :, 0] > 0.02 * terms[0, :, 0], equal.mean(axis=1)
+    near = terms[1, :, 0] > 0.02 * terms[0, :, 0]
+    share = equal.mean(axis=1)
     # They may have drawn the fit so close that their scores are 0. Their share then shows them.
     many = share > max(3 / estimate.local.n**0.5, 0.01)
-    return near & (
-        many | _matters(estimate, share[:, None] * objective.loss(estimate.theta, terms)[1])
-    )
+    mean_score = share[:, None] * objective.loss(estimate.theta, terms)[1]
+    return near & (many | _matters(estimate, mean_score))
 
 
 def _rounding_matters(estimate: Estimate, step: float, commonest: float) -> bool:
-    """Round draws from one group's fitted law as its rows are, and see how their scores change."""
-    problem, units = estimate.problem, estimate.problem.model.units
+    """Return whether rounding to a ``step`` biases one group's estimate.
+
+    Draws from the fitted law are rounded as the rows are, and their scores are compared.
+    """
+    problem = estimate.problem
+    units = estimate.problem.model.units
     sample = np.resize(problem.rows.subsample, (_DRAWS, problem.rows.d))
     model_theta = problem.contamination.without_share(estimate.theta)
     drawn = problem.model.simulated(model_theta, sample, np.random.default_rng(0))
-    step, origin = step / units.bandwidth[0], (commonest - units.centre[0]) / units.bandwidth[0]
+    step = step / units.bandwidth[0]
+    origin = (commonest - units.centre[0]) / units.bandwidth[0]
     rounded = drawn.copy()
     rounded[:, 0] = origin + step * np.round((drawn[:, 0] - origin) / step)
     objective = problem.objective()
     change = objective.scores(estimate.theta, rounded) - objective.scores(estimate.theta, drawn)
-    mean, error = change.mean(axis=0), change.std(axis=0) / _DRAWS**0.5
+    mean = change.mean(axis=0)
+    error = change.std(axis=0) / _DRAWS**0.5
     return bool((np.abs(mean) > 2.5 * error).any() and _matters(estimate, mean))

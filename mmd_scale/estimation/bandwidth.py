@@ -32,8 +32,11 @@ from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import in_bandwidths
 from mmd_scale.types import Array
 
-# These place the law well within a rung.
-_PILOT_ROWS, _ROWS_TO_A_PARAMETER, _PILOT_ITERATIONS, _PILOT_TOLERANCE = 1024, 20, 50, 1e-6
+# The size and the precision of the first fit, which place the law well within a rung.
+_PILOT_ROWS = 1024
+_ROWS_TO_A_PARAMETER = 20
+_PILOT_ITERATIONS = 50
+_PILOT_TOLERANCE = 1e-6
 _BELIEVED, _ROUNDS = 2, 3  # a first fit is made again, up to twice, if it was more rungs away
 _HINTS = 3  # minima of the first fit that become starts: the best, and two rivals
 _RUNGS = 9  # the widest ones, under which efficiency only falls
@@ -67,16 +70,19 @@ def select_bandwidth(model: M, rows: Rows) -> M:
     """Return the model on the rung that suits its rows, with the first fit's values as hints."""
     if adviser(model) is None:
         return model
-    least = model.bandwidth[..., :1]
-    distances, count = bulk_distances(rows.samples[:, :_PILOT_ROWS, 0], least[..., 0])
-    middle, high, tail, end = sorted_quantiles(distances / least, [0.5, 0.9, 0.99, 1], 0, count)
+    rule_bandwidth = model.bandwidth[..., :1]
+    distances, count = bulk_distances(rows.samples[:, :_PILOT_ROWS, 0], rule_bandwidth[..., 0])
+    median, high, tail, end = sorted_quantiles(
+        distances / rule_bandwidth, [0.5, 0.9, 0.99, 1], 0, count
+    )
     ladder = Ladder(0 * tail, np.floor(np.log2(np.maximum(end, 1)) + 1e-9), tail)
     # Under a kernel that sees only a spike, even the first fit would take the rest for outliers.
-    rungs = ladder.under(np.where(high > _SPIKE * middle, tail, high) / 4)
+    rungs = ladder.under(np.where(high > _SPIKE * median, tail, high) / 4)
     # An expensive law is worth a first fit only where the rule may have missed its tails.
     if model.is_expensive and not rungs.any():
         return model
-    groups, rows = np.arange(len(rungs)), _pilot_rows(rows, model)
+    groups = np.arange(len(rungs))
+    rows = _pilot_rows(rows, model)
     hints: list[Values] = [{} for _ in range(_HINTS)]
     for _ in range(_ROUNDS):
         widened = _on_rung(model, rungs, hints).take(groups)
@@ -84,7 +90,8 @@ def select_bandwidth(model: M, rows: Rows) -> M:
         for hint, theta in zip(hints, thetas, strict=True):
             for name, value in widened.space.to_user(theta).items():
                 hint.setdefault(name, value.copy())[groups] = value
-        advise, before = adviser(problem.model), rungs[groups]
+        advise = adviser(problem.model)
+        before = rungs[groups]
         assert advise
         rungs[groups] = advise(
             thetas[0], problem.sample, Ladder(before, ladder.top[groups], tail[groups])
@@ -96,6 +103,7 @@ def select_bandwidth(model: M, rows: Rows) -> M:
 
 
 def _on_rung(model: M, rungs: Array, hints: list[Values]) -> M:
+    """Return the model with each group's bandwidth times 2^rung, and with any hints."""
     model = model.widened(2.0 ** (rungs if model.stacked else rungs[0]))
     return model.changed(hints=tuple(map(dict, hints))) if hints[0] else model
 
@@ -114,12 +122,13 @@ def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
 
     They are the model's part of theta, of shape (minima, groups, p). NaN fills empty places.
     """
-    share, rule = Contaminated(), SummaryRule(None, None)
-    problem = Problem(model=model, data=rows, rows=rows, contamination=share, rule=rule)
+    contamination = Contaminated()
+    rule = SummaryRule(None, None)
+    problem = Problem(model=model, data=rows, rows=rows, contamination=contamination, rule=rule)
     problem, minima = search(problem.on(Outcome(None, None)), _PILOT_ITERATIONS, _PILOT_TOLERANCE)
     thetas = np.full((_HINTS, len(minima.values), model.space.size), np.nan)
     groups, places = np.nonzero(np.isfinite(minima.values[:, :_HINTS]))
-    thetas[places, groups] = share.without_share(minima.thetas[groups, places])
+    thetas[places, groups] = contamination.without_share(minima.thetas[groups, places])
     return problem, thetas
 
 
@@ -160,15 +169,16 @@ def _by_variance(
     tail = ladder.tail * (far > _SPIKE * middle) / 2**ladder.rung
     widest = ladder.under(np.maximum(high - low, 2 * tail) / 2)
     rungs = widest[:, None] + np.arange(1 - _RUNGS, 1)
-    factors, tried = 2 ** (rungs - ladder.rung[:, None]), (rungs >= 0) & (widest[:, None] > 0)
+    factors = 2 ** (rungs - ladder.rung[:, None])
+    tried = (rungs >= 0) & (widest[:, None] > 0)
     variances = np.full((*rungs.shape, theta.shape[1]), 1e101)
     for factor in np.unique(factors[tried]):
         groups, places = np.nonzero(tried & (factors == factor))
         variances[groups, places] = _variances(model.take(groups), theta[groups], factor)
-    losses = (variances / variances.min(axis=1, keepdims=True)).mean(axis=2)
-    losses /= losses.min(axis=1, keepdims=True)
-    lowest = np.where(tried & (losses <= _NEARLY), rungs, widest[:, None]).min(axis=1)
-    reaching = tried & (factors < 0.6 * tail[:, None]) & (losses < _TOLERABLE)
+    relative_variances = (variances / variances.min(axis=1, keepdims=True)).mean(axis=2)
+    relative_variances /= relative_variances.min(axis=1, keepdims=True)
+    lowest = np.where(tried & (relative_variances <= _NEARLY), rungs, widest[:, None]).min(axis=1)
+    reaching = tried & (factors < 0.6 * tail[:, None]) & (relative_variances < _TOLERABLE)
     return np.where(reaching, rungs, lowest[:, None]).max(axis=1).clip(lowest)
 
 
@@ -181,16 +191,20 @@ def _quantiles(x: Array, weights: Array, levels: list[float]) -> Array:
 
 
 def _variances(model: Model, theta: Array, factor: float) -> Array:
-    """Return those of the estimates from one row of the fitted law, under a wider kernel.
+    """Return each estimate's variance from one row of the fitted law, of shape (groups, p).
+
+    The kernel is ``factor`` times as wide as the model's.
 
     Every kernel is judged as the Gaussian.
     """
     model = model.with_kernel(Rescaled(GAUSSIAN, factor))
     model = model.changed(units=replace(model.units, n=_PILOT_ROWS)).tuned(theta[:, None], 0)
     criterion = criterion_for(model)
-    law, gram = model.quadrature_points(theta, np.empty(0)), criterion.gram(theta)
+    law = model.quadrature_points(theta, np.empty(0))
+    gram = criterion.gram(theta)
     assert law and gram is not None
-    slopes, weights = criterion.rows_by_group(theta, law.x, True)[1, ..., 1:], law.weights[:, None]
+    slopes = criterion.rows_by_group(theta, law.x, True)[1, ..., 1:]
+    weights = law.weights[:, None]
     metric = np.nan_to_num(gram[:, 1:, 1:])
     # The ridge stands for a direction that no bandwidth determines.
     ridge = (1e-7 * np.abs(diagonal(metric)) + 1e-150)[..., None] * np.eye(theta.shape[1])

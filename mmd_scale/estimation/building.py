@@ -44,7 +44,8 @@ from mmd_scale.types import Array
 
 _ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
 # From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
-_MOST_PILOT, _PILOT_NUMBERS = 2**17, 2**22
+_MOST_PILOT = 2**17  # rows
+_PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot
 _LEAST_LADDER = 2**15  # rows, which give a Jacobian to about 1%
 _MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
@@ -69,7 +70,7 @@ def check_model(model: Model, estimate_contamination: bool | None = None) -> Non
 def declare(
     data: Any, settings: Settings, alpha: float | None = None
 ) -> tuple[Inputs, Rows, Model]:
-    """Rows that no pass has checked yet, and the model in the user's units."""
+    """Return the inputs, the rows (not yet checked), and the model in the user's units."""
     data, settings = as_whole_rows(data, settings)
     for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
         if getattr(settings, name) is not None:
@@ -88,7 +89,10 @@ def declare(
 
 
 def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
-    """One pass, where the rows are counted and none is left out."""
+    """Return the problem in standard units, with its rows surveyed and perhaps summarised.
+
+    That takes one pass, where the rows are counted and none is left out.
+    """
     if isinstance(data, Summarised):
         return _build_from_summary(data, settings, alpha)
     data, settings = as_whole_rows(data, settings)
@@ -96,13 +100,12 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     settings = replace(settings, serial=False, **censored) if censored else settings
     if settings.law_by_row:
         return build_regression(data, settings, alpha)
-    (inputs, rows, model), kernel = declare(data, settings), kernel_named(settings.kernel)
+    inputs, rows, model = declare(data, settings)
+    kernel = kernel_named(settings.kernel)
     if _takes_mahalanobis(model, settings, alpha):
         return _build_mahalanobis(inputs, rows, model, settings, alpha)
-    gamma, rule = (
-        known_bandwidth(model, settings, rows.columns),
-        SummaryRule.of(settings.summary, kernel, rows.d),
-    )
+    gamma = known_bandwidth(model, settings, rows.columns)
+    rule = SummaryRule.of(settings.summary, kernel, rows.d)
 
     def grid_for(rows: Rows, gamma: Array) -> Grid:
         n = 10**10 if rows.lengths is None else rows.count
@@ -139,10 +142,9 @@ def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) ->
 def _build_mahalanobis(
     inputs: Inputs, rows: Rows, model: Model, settings: Settings, alpha: float | None
 ) -> Problem:
-    rule, width = (
-        SummaryRule(settings.summary, "the Mahalanobis metric has no summary"),
-        settings.bandwidth,
-    )
+    """Return the problem of a multivariate normal law, with its metric frozen on the subsample."""
+    rule = SummaryRule(settings.summary, "the Mahalanobis metric has no summary")
+    width = settings.bandwidth
     if not isinstance(width, numbers.Real) and not (isinstance(width, str) and width == "robust"):
         raise ValueError(
             f"with metric='mahalanobis', bandwidth is one distance or 'robust', and not {width!r}"
@@ -159,21 +161,25 @@ def _build_mahalanobis(
 
 
 def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
+    """Return the problem of data of which only a summary is left."""
     by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA
-    asked = [name for name in by_row if getattr(settings, name) is not None]
-    asked += [name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None]
-    asked += [f"metric={settings.metric!r}"] if settings.metric not in (None, "response") else []
-    asked += (["serial=True"] if settings.serial else []) + (
-        ["summary=False"] if settings.summary is False else []
-    )
-    if asked:
-        raise ValueError(f"{asked[0]} needs the rows themselves, and data is a summary")
+    needing_rows = [name for name in by_row if getattr(settings, name) is not None]
+    needing_rows += [
+        name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None
+    ]
+    if settings.metric not in (None, "response"):
+        needing_rows.append(f"metric={settings.metric!r}")
+    needing_rows += ["serial=True"] if settings.serial else []
+    needing_rows += ["summary=False"] if settings.summary is False else []
+    if needing_rows:
+        raise ValueError(f"{needing_rows[0]} needs the rows themselves, and data is a summary")
     kernel = kernel_named(settings.kernel)
     check_kernel(kernel, kept.d)
     model = resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d)
     check_model(model, settings.estimate_contamination)
-    ruled = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
-    model = bound(model, ruled, settings, known_bandwidth(model, settings, kept.columns))
+    rows_for_bandwidth = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
+    gamma = known_bandwidth(model, settings, kept.columns)
+    model = bound(model, rows_for_bandwidth, settings, gamma)
     aim = aimed_bound(kept.n, kept.d, alpha) / 8
     cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
     notes = []
@@ -187,16 +193,18 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
 
 
 def aimed_bound(n: int, d: int, alpha: float | None) -> float:
-    """The bound that a summary is made for."""
+    """Return the error in MMD that a summary of n rows and d columns should stay under."""
     allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
     return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed
 
 
 def _by_column(fixed: Any, columns: Sequence[str] | None) -> dict[str, Any]:
+    """Return the fixed values, with any that are labelled put in the columns' order."""
     return {k: in_column_order(f"fixed[{k!r}]", v, columns) for k, v in as_fixed(fixed).items()}
 
 
 def known_bandwidth(model: Model, settings: Settings, columns: Any) -> Array | None:
+    """Return the user's bandwidth or the model's own, or None if the rows must give it."""
     gamma = bandwidths.given(settings.bandwidth, model.d, columns)
     return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
 
@@ -231,7 +239,8 @@ def build_stacked(
     x: Array, model: Model, columns: tuple[str, ...] | None, settings: Settings
 ) -> Problem:
     """Return the problem of finite rows (groups, rows, columns), under a declared model."""
-    rows, notes = stack_groups(x, columns), []
+    rows = stack_groups(x, columns)
+    notes = []
     if isinstance(model, Regression):
         notes = preparation.notes(rows, model)
         rows, model = _bound_regression(rows, model, settings)
@@ -248,11 +257,11 @@ def build_regression(
     alpha: float | None = None,
     allow_separation: bool = False,
 ) -> Problem:
+    """Return the problem of a model in which each row has a law of its own."""
     inputs, rows, model = declare(data, settings, alpha)
     assert isinstance(model, Regression)
-    return replace(
-        regression_on(rows, model, settings, alpha, allow_separation), named=inputs.named
-    )
+    problem = regression_on(rows, model, settings, alpha, allow_separation)
+    return replace(problem, named=inputs.named)
 
 
 def regression_on(
@@ -260,12 +269,13 @@ def regression_on(
 ) -> Problem:
     """Return the problem of a declared model, on rows that are not yet surveyed."""
     rule = SummaryRule(settings.summary, "a regression has no summary")
-    pilot = _pilot_size(rows.d) if model.metric == "response" else _ladder_size(rows.d)
+    pilot_size = _pilot_size(rows.d) if model.metric == "response" else _ladder_size(rows.d)
     if model.design.packing:  # a subsample holds too few rows of each of hundreds of levels
-        pilot = functools.partial(min, _MOST_PILOT)
+        pilot_size = functools.partial(min, _MOST_PILOT)
     if model.metric == "scores" and settings.summary is False:  # every step is on every row
-        pilot = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
-    rows, model = _bound_regression(survey(rows, None, pilot)[0], model, settings, allow_separation)
+        pilot_size = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
+    rows = survey(rows, None, pilot_size)[0]
+    rows, model = _bound_regression(rows, model, settings, allow_separation)
     notes = tuple(preparation.notes(rows, model))
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     if model.specification.penalties:  # whose start settles the standard units
@@ -276,6 +286,7 @@ def regression_on(
 def _bound_regression(
     rows: Rows, model: Regression, settings: Settings, allow_separation: bool = False
 ) -> tuple[Rows, Regression]:
+    """Return the prepared rows, and the regression with its standard units and its starts."""
     given = bandwidths.given(settings.bandwidth, 1)
     kernel = kernel_named(settings.kernel)
     rows, units = preparation.prepare(rows, model, kernel, settings.seed, allow_separation)
@@ -301,11 +312,15 @@ def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Arr
 
 
 def _pilot_size(d: int) -> Callable[[int], int]:
+    """Return the function from the count of rows to the pilot's, which is 0 for few rows."""
     return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) * (n > MANY_ROWS)
 
 
 def _ladder_size(d: int) -> Callable[[int], int]:
-    """The ladder takes about 15 steps, so that on a 64th of the rows it costs less than a pass."""
+    """Return the function from the count of rows to the pilot's, on normal scores.
+
+    The ladder takes about 15 steps, so that on a 64th of the rows it costs less than a pass.
+    """
     return lambda n: min(
         max(n // 64, _LEAST_LADDER), _MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE)
     )
@@ -314,16 +329,16 @@ def _ladder_size(d: int) -> Callable[[int], int]:
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
     """Return the problem of a bound model and its rows, which are still in the user's units."""
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
-    law = model.metric == "response" and not isinstance(model, Regression)
-    by_default = law and details.get("alpha") is None
+    is_plain_law = model.metric == "response" and not isinstance(model, Regression)
+    room_by_default = is_plain_law and details.get("alpha") is None
     asked = False if model.binary else settings.estimate_contamination  # the family has its own
     return Problem(
         model=model,
         data=rows,
         rows=rows,
-        contamination=contamination(asked, by_default),
+        contamination=contamination(asked, room_by_default),
         variance=Variance.of(rows, bool(settings.serial)),
-        wants_the_loss=by_default and settings.names_a_loss,
+        wants_the_loss=room_by_default and settings.names_a_loss,
         check_order=settings.serial is None and settings.clusters is None,
         **details,
     )

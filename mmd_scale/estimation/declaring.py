@@ -52,11 +52,9 @@ def declare_regression(
     """Return the inputs and the model, in the user's units. No row has been checked yet."""
     if isinstance(settings.model, Conditional):
         return _declare_conditional(data, settings, alpha)
-    fixed, given, plain = (
-        dict(as_fixed(settings.fixed)),
-        dict(vars(settings)),
-        not settings.regression,
-    )
+    fixed = dict(as_fixed(settings.fixed))
+    given = dict(vars(settings))
+    plain = not settings.regression
     family = family_for(settings.model, fixed, plain)
     if settings.formula is not None and settings.covariates is not None:
         raise ValueError("give formula or covariates, not both")
@@ -84,19 +82,21 @@ def declare_regression(
             label = f"fixed[{prefix + 'coef'!r}]"
             fixed[f"{prefix}coef"] = in_column_order(label, fixed[f"{prefix}coef"], design.names)
         # The cuts of an ordinal model take the place of its intercept.
-        lacks_one = not design.intercept or (family.name == "ordinal" and not name)
-        if lacks_one and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
+        lacks_intercept = not design.intercept or (family.name == "ordinal" and not name)
+        if lacks_intercept and fixed.setdefault(f"{prefix}intercept", 0.0) != 0:
             raise ValueError("the formula has no intercept, and fixed gives one")
     tail = tuple(name for name in GIVEN if name in inputs.options)
-    first, link = designs.pop("", None), _link(family, settings.link)
-    factors = _groupings(inputs, settings, first)
-    if family.name == "multinomial" and (factors or (first and first.smooths)):
+    first_design = designs.pop("", None)
+    link = _link(family, settings.link)
+    factors = _groupings(inputs, settings, first_design)
+    if family.name == "multinomial" and (factors or (first_design and first_design.smooths)):
         raise ValueError("the multinomial model takes no random effects, absorb or smooth")
-    if factors and first and dask.is_dask_collection(inputs.data):  # whose levels took a pass
-        first = replace(first, reads=first.reads + 1)
+    if factors and first_design and dask.is_dask_collection(inputs.data):
+        # Learning the factors' levels took a pass.
+        first_design = replace(first_design, reads=first_design.reads + 1)
     specification = Specification(
         family,
-        first,
+        first_design,
         designs,
         link,
         "implied" if family.implies_zeros else settings.zeros,
@@ -116,8 +116,9 @@ def _as_seen(family: Family, labels: Sequence[Any], settings: Settings) -> Famil
         )
     if family.categorical and not (labels or family.requirement):
         raise ValueError(f"the response of the {family.name} model must be one column as it stands")
-    mislabelled, errors = bool(settings.estimate_contamination), settings.se is not None
-    return as_seen(family, labels, settings.link, mislabelled, errors)
+    mislabelled = bool(settings.estimate_contamination)
+    known_errors = settings.se is not None
+    return as_seen(family, labels, settings.link, mislabelled, known_errors)
 
 
 def _one_for_each_class(designs: dict[str, Design], family: Family) -> dict[str, Design]:
@@ -135,7 +136,10 @@ def _taken_constants(given: dict[str, Any]) -> dict[str, float]:
 def _declare_conditional(
     data: Any, settings: Settings, alpha: float | None
 ) -> tuple[Inputs, Regression]:
-    """The user's function is tried on the first rows. Columns that it does not use are not read."""
+    """Return the inputs and the model, where the model is the user's own function.
+
+    The user's function is tried on the first rows. Columns that it does not use are not read.
+    """
     for name in ("formula", OFFSET, TRIALS, "link", "zeros", "absorb", "se"):
         if getattr(settings, name) is not None:
             raise ValueError(
@@ -240,11 +244,9 @@ def _groupings(inputs: Inputs, settings: Settings, design: Design | None) -> tup
     table = table_of(inputs.data if text else inputs.covariates, "data")
 
     def design_of(left: str) -> Design:
-        formula = (
-            formulas.with_right_side(str(text), left),
-            formulas.listed(settings.formula)[0].context,
-        )
-        return Design.of_formula(Formula(*formula), table, ())
+        term_text = formulas.with_right_side(str(text), left)
+        context = formulas.listed(settings.formula)[0].context
+        return Design.of_formula(Formula(term_text, context), table, ())
 
     return groupings.learn(bars, settings.absorb, table, design_of)
 
@@ -260,6 +262,7 @@ def _aside(settings: Settings, columns: Sequence[str]) -> list[str]:
 
 
 def _no_such_parameter(name: str, names: Sequence[str], family: Family) -> ValueError:
+    """Return the error for a further formula whose parameter is unknown or repeated."""
     if name in names:
         return ValueError(f"formula has two formulas for {name!r}: give one")
     hint = (", and 'zero' needs zeros=" if name == "zero" else "") or nearest(name, names)
@@ -275,9 +278,10 @@ def _with_a_metric(
     """Return the model on normal scores, unless an option asks for the response's own scale."""
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
-    asking = settings.needing_the_response_metric()
-    needing = settings.on_scores_alone + (["link"] if specification.link else [])
-    needing += (["a further formula"] if specification.others else []) + specification.penalties
+    needing_response = settings.needing_the_response_metric()
+    needing_scores = settings.on_scores_alone + (["link"] if specification.link else [])
+    needing_scores += ["a further formula"] if specification.others else []
+    needing_scores += specification.penalties
     if (
         specification.penalties
         and not settings.metric
@@ -287,17 +291,19 @@ def _with_a_metric(
         model = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return model.changed(response_width=width)
     family = specification.family
-    needing += [f"the {family.name} model"] if family.name in ONLY_REGRESSIONS else []
-    needing += ["a share of wrong labels"] * isinstance(family, Mislabelled)
-    needing += ["your own function"] if specification.function else []
-    if settings.metric == "response" or (not settings.metric and asking):
-        if needing:
+    needing_scores += [f"the {family.name} model"] if family.name in ONLY_REGRESSIONS else []
+    needing_scores += ["a share of wrong labels"] * isinstance(family, Mislabelled)
+    needing_scores += ["your own function"] if specification.function else []
+    if settings.metric == "response" or (not settings.metric and needing_response):
+        if needing_scores:
+            conflict = needing_response[0] if needing_response else f"metric={settings.metric!r}"
             raise ValueError(
-                f"{needing[0]} needs the metric of normal scores, and so cannot go with "
-                f"{asking[0] if asking else f'metric={settings.metric!r}'}. With metric='scores', "
+                f"{needing_scores[0]} needs the metric of normal scores, and so cannot go with "
+                f"{conflict}. With metric='scores', "
                 "a number in bandwidth is the width of the Gaussian kernel in normal scores"
             )
-    elif settings.metric or needing or alpha is None:  # an alpha is for a loss in known units
+    elif settings.metric or needing_scores or alpha is None:
+        # A given alpha is for a loss in known units, and so keeps the response's metric.
         return _on_scores(specification, fixed, settings)
     return ResponseRegression(specification, fixed)
 
@@ -305,7 +311,9 @@ def _with_a_metric(
 def _on_scores(
     specification: Specification, fixed: dict[str, Any], settings: Settings
 ) -> Regression:
-    width, defaults = settings.bandwidth, {"loc": 0.0, "scale": 1.0}
+    """Return the regression on normal scores, with the whole ladder or the user's one width."""
+    width = settings.bandwidth
+    defaults = {"loc": 0.0, "scale": 1.0}
     if settings.kernel != "gaussian":
         raise ValueError(f"metric='scores' takes the gaussian kernel, and not {settings.kernel!r}")
     if not specification.design:

@@ -20,7 +20,7 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class RowScores:
-    """Gives ``matrices`` times each row's scores, with the noise that fitting took from the row.
+    """A function from rows to ``matrices`` times their scores, with the fitted noise restored.
 
     A cluster's sum loses nothing to a coefficient that lies within it, so only a share of each
     leverage is ``counted``.
@@ -43,15 +43,17 @@ class RowScores:
 
 
 def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
-    """Return which of the first formula's columns are 0 outside one cluster, and then which levels
-    of each factor lie in one. That takes a pass, if there are clusters.
+    """Return masks of the columns, and of the levels, whose rows all lie in one cluster.
+
+    The first is of the first formula's columns, whose rows are those where they are not 0. One for
+    each factor follows. That takes a pass, if there are clusters.
     """
     sizes = [model.width, *(len(each.levels) for each in model.groupings)]
     names = [name for name in CLUSTERS if name in rows.cleaner.row_metadata]
     nested = np.zeros(sum(sizes), bool)
     if names:
-        look = functools.partial(_moments_of_clusters, model, names)
-        sums = rows.reduce(look, "clusters", _added, packed=True).toarray()
+        moments_of_block = functools.partial(_moments_of_clusters, model, names)
+        sums = rows.reduce(moments_of_block, "clusters", _added, packed=True).toarray()
         means, squares = np.split(sums[:, 1:] / np.maximum(sums[:, :1], 1), 2, axis=1)
         nested = (squares - means**2 < 1e-12).any(axis=1)
     return np.split(nested, np.cumsum(sizes)[:-1])
@@ -60,7 +62,8 @@ def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
 def _moments_of_clusters(model: ScoresRegression, names: list[str], block: Block) -> Any:
     """Return the count of each column's and level's rows, and two moments of their clusters."""
     keys = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
-    equations, count = Equations(model, block), len(keys)
+    equations = Equations(model, block)
+    count = len(keys)
     members = [equations.nonzero_covariates()]
     for grouping, rows in zip(model.groupings, equations.rows.members, strict=True):
         members.append(rows.indicators(len(grouping.levels)))

@@ -20,12 +20,15 @@ from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array, Curvature
 
+#: About log(1000): a log posterior that is so much lower holds a thousandth of the mass.
 LOG_THOUSAND = 7
 
 
 @dataclass(frozen=True)
 class Findings:
-    """How many of a group's rows lie ``outside`` the support, how many are ``events`` that no
+    """What a look at each of a group's rows has found.
+
+    How many of a group's rows lie ``outside`` the support, how many are ``events`` that no
     censoring hid, and notes on any left out.
     """
 
@@ -46,7 +49,9 @@ class ByVariance(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """``theta`` may have a negative contamination, which a posterior's prior then cuts off.
+    """The fitted theta of a problem, with its covariance and the loss around it.
+
+    ``theta`` may have a negative contamination, which a posterior's prior then cuts off.
 
     ``rivals`` are the other minima, with their losses less theta's. ``steps`` are the plausible
     values of integer parameters, likewise. ``error`` is the covariance of the numerical error.
@@ -93,7 +98,7 @@ class Estimate:
 
     @cached_property
     def calibration(self) -> Calibration | None:
-        """What gives one group's posterior on the loss its ``calibrated_covariance``."""
+        """The calibration that gives one group's posterior its ``calibrated_covariance``."""
         if self.theta.ndim > 1:
             assert len(self.theta) == 1
             return self.take(0).calibration
@@ -106,7 +111,7 @@ class Estimate:
 
     @cached_property
     def _curvature(self) -> Curvature:
-        """Where all the parameters are whole numbers, whole steps show it."""
+        """The loss's curvature at theta, over whole steps if all parameters are integers."""
         integer = self.problem.space.integer
         if integer.all():
             return self.problem.objective().curvature(self.theta, np.eye(len(integer)))
@@ -115,9 +120,12 @@ class Estimate:
     @cached_property
     def calibrated_covariance(self) -> Array:
         """The covariance of one group's posterior, given the variances of any random effects."""
-        covariance, n, at = self.sandwich, self.local.n, self._curvature
+        covariance = self.sandwich
+        n = self.local.n
+        curvature = self._curvature
         if self.problem.space.integer.all():
-            covariance = sandwiched(np.linalg.pinv(at.hessian), at.score_covariance) / n
+            inverse = np.linalg.pinv(curvature.hessian)
+            covariance = sandwiched(inverse, curvature.score_covariance) / n
         if self.spread:  # fewer groups than parameters leave directions without any variance
             covariance = self.spread.widening**2 * covariance
             if self.spread.groups and len(self.spread.groups[0].keys) <= 2 * len(covariance):
@@ -131,7 +139,7 @@ class Estimate:
 
     @cached_property
     def effects(self) -> Array:
-        """Each coordinate's variance, over that from as many independent and unweighted rows."""
+        """The design effects: each variance over that from as many independent, equal rows."""
         if self.spread is None:
             return np.ones(self.theta.shape[-1])
         inverse = self.local.inverse.reshape(self.spread.covariance.shape)
@@ -140,6 +148,7 @@ class Estimate:
 
     @property
     def covariance(self) -> Array:
+        """Theta's whole covariance: the sandwich, the numerical error, and integers' spread."""
         total = self.sandwich + self.error
         if self.steps is None or self.calibration is None:
             return total
@@ -155,7 +164,9 @@ class Estimate:
 
     @property
     def kind_of_errors(self) -> str:
-        variance, groups = self.problem.variance, iter(self.spread.groups if self.spread else ())
+        """The rows that the errors assume, in words, such as "rows in 40 clusters"."""
+        variance = self.problem.variance
+        groups = iter(self.spread.groups if self.spread else ())
         kinds = []
         for _ in range(variance.clustered + variance.two_way):
             keys, _, folded = next(groups)
@@ -182,17 +193,19 @@ class Estimate:
         return np.array([*model_labels, *self.problem.space.labels[len(model_labels) :]], object)
 
     def names(self, which: Array) -> str:
+        """Return the distinct labels of some coordinates, joined by commas."""
         return ", ".join(dict.fromkeys(self.labels[which]))
 
     def could_be_best(self, rivals: Minima, errors: float) -> Array:
         """Return which of one group's rivals are behind by under so many standard errors."""
-        objective, sample = self.problem.small_objective(), self.problem.rows.subsample[:1024]
+        objective = self.problem.small_objective()
+        sample = self.problem.rows.subsample[:1024]
         row_losses = objective.by_row(self.theta, sample)
         spreads = [(objective.by_row(theta, sample) - row_losses).std() for theta in rivals.thetas]
         return rivals.values < errors * np.array(spreads) / np.sqrt(self.local.n)
 
     def close_rivals(self, alpha: float) -> Minima:
-        """The other minima that could hold a thousandth of the posterior.
+        """Return the other minima that could hold a thousandth of the posterior.
 
         A descent that stopped within an error of the estimate found no other minimum.
         """

@@ -59,13 +59,14 @@ def under_a_kernel(
     """
 
     def totals_at(places: Sequence[int], theta: Array) -> Totals:
-        some = [rungs[j] for j in places]
-        return totals_over(
-            problem.rows, _pass(problem, pilot, climb.solutions[places[-1]], some, theta)
-        )
+        pass_rungs = [rungs[j] for j in places]
+        row_pass = _pass(problem, pilot, climb.solutions[places[-1]], pass_rungs, theta)
+        return totals_over(problem.rows, row_pass)
 
-    theta, weight = climb.solutions[k].theta, problem.rows.total_weight
-    narrowest_and_chosen, all_up_to_chosen = (*range(min(k, 2)), k), tuple(range(k + 1))
+    theta = climb.solutions[k].theta
+    weight = problem.rows.total_weight
+    narrowest_and_chosen = (*range(min(k, 2)), k)
+    all_up_to_chosen = tuple(range(k + 1))
     for places in dict.fromkeys([narrowest_and_chosen, all_up_to_chosen]):
         totals = totals_at(places, theta)
         means = dict(zip(places, totals.tally.scores / weight, strict=True))
@@ -76,8 +77,8 @@ def under_a_kernel(
     if chosen != k:
         theta = thetas[chosen]
         totals = totals_at([chosen], theta)
-    again = functools.partial(totals_at, [chosen])
-    solution = _finished(problem, pilot, rungs[chosen], theta, totals, again, bounds)
+    totals_on_chosen = functools.partial(totals_at, [chosen])
+    solution = _finished(problem, pilot, rungs[chosen], theta, totals, totals_on_chosen, bounds)
     skewed = pilot.model.family.symmetric and top_rung.skewed(totals.tally.sides)[0]
     return Ending(chosen, solution, totals.tally.census, bool(skewed))
 
@@ -85,10 +86,12 @@ def under_a_kernel(
 def on_top(
     problem: Problem, pilot: Equations, solution: Solution, bounds: Limits
 ) -> tuple[Equations, Solution, Array]:
-    """Return the pilot with the limits that all the rows give; their solution on the top rung; and
-    their census.
+    """Return the pilot, the top rung's solution on all the rows, and their census.
+
+    The pilot's model then has the limits that all the rows give.
     """
-    limits, count = pilot.model.attachment, problem.rows.count
+    limits = pilot.model.attachment
+    count = problem.rows.count
     assert limits
     limits = limits._replace(leverage=limits.leverage * pilot.counts.sum() / count)
     pilot = _within(pilot, limits)
@@ -96,19 +99,21 @@ def on_top(
     def totals_at(theta: Array) -> Totals:
         nonlocal limits
         zone = Zone.of(pilot, theta, count)
-        look = _pass(problem, pilot, solution, [TOP], theta)
-        inner = look.model.changed(attachment=zone.inner)
-        totals, limits = (
-            totals_over(problem.rows, replace(look, model=inner, outer=zone.outer)),
-            zone.outer,
-        )
+        row_pass = _pass(problem, pilot, solution, [TOP], theta)
+        inner_model = row_pass.model.changed(attachment=zone.inner)
+        totals = totals_over(problem.rows, replace(row_pass, model=inner_model, outer=zone.outer))
+        limits = zone.outer
         for gathered in totals.unsettled:
-            limits = zone.settled(look.model, theta, gathered)
-            far = replace(look, model=look.model.changed(attachment=limits), share=1.0)(gathered)
-            assert far and far.matrices
+            limits = zone.settled(row_pass.model, theta, gathered)
+            zone_totals = replace(
+                row_pass, model=row_pass.model.changed(attachment=limits), share=1.0
+            )(gathered)
+            assert zone_totals and zone_totals.matrices
             # Their weights are in the sums of the pass already.
-            far = far._replace(matrices=far.matrices._replace(weight=0.0, squares=0.0))
-            totals = added([totals, far]) or totals
+            zone_totals = zone_totals._replace(
+                matrices=zone_totals.matrices._replace(weight=0.0, squares=0.0)
+            )
+            totals = added([totals, zone_totals]) or totals
         return totals
 
     totals = totals_at(solution.theta)
@@ -134,24 +139,28 @@ def _finished(
     for _ in range(_MOST_PASSES):
         assert totals.matrices
         sums = totals.matrices.sums._replace(scores=totals.tally.scores[-1])
-        full = ladder.in_real_noise(ladder.slopes_of(sums, weight), pilot.model, rung)
-        function = _corrected(pilot, rung, theta, full)
-        moved, converged = solve(function, theta, bounds, 100 * problem.rows.count)
-        sizes = bounds.separate + np.sqrt(diagonal(full.information))
-        far = (np.abs(moved - theta) * sizes > _SHORT).any()
+        full_slopes = ladder.in_real_noise(ladder.slopes_of(sums, weight), pilot.model, rung)
+        function = _corrected(pilot, rung, theta, full_slopes)
+        next_theta, converged = solve(function, theta, bounds, 100 * problem.rows.count)
+        sizes = bounds.separate + np.sqrt(diagonal(full_slopes.information))
+        far = (np.abs(next_theta - theta) * sizes > _SHORT).any()
         if not (converged[0] and far):
             break
-        theta, totals = moved, totals_at(moved)
+        theta = next_theta
+        totals = totals_at(next_theta)
     assert totals.matrices
-    meat, squares, converged = totals.matrices.meat, totals.matrices.squares, converged & ~far
+    meat = totals.matrices.meat
+    squares = totals.matrices.squares
+    converged = converged & ~far
     if converged[0]:  # the pilot says how the sandwich changes over the last move
-        before, after = (_per_row(pilot, each, rung) for each in (theta, moved))
-        sums.jacobian[:, :-1] += (after[0] - before[0]) * weight
-        meat.products[:, :-1, :-1] += (after[1] - before[1]) * squares
+        jacobian_before, products_before = _per_row(pilot, theta, rung)
+        jacobian_after, products_after = _per_row(pilot, next_theta, rung)
+        sums.jacobian[:, :-1] += (jacobian_after - jacobian_before) * weight
+        meat.products[:, :-1, :-1] += (products_after - products_before) * squares
     solution = ladder.solution_at(theta, converged, sums, meat, np.array([weight]), bounds)
-    mean = totals.matrices.sums.scores[:, -1] / weight
-    solution.products[:, -1, -1] -= mean**2 * squares / weight**2
-    return solution._replace(theta=moved)
+    mean_closeness = totals.matrices.sums.scores[:, -1] / weight
+    solution.products[:, -1, -1] -= mean_closeness**2 * squares / weight**2
+    return solution._replace(theta=next_theta)
 
 
 def _per_row(pilot: Equations, theta: Array, rung: Rung) -> tuple[Array, Array]:
@@ -180,16 +189,17 @@ def _stepped(
 
 def _chosen(problem: Problem, pilot: Equations, climb: Climb, thetas: dict[int, Array]) -> int:
     """Return the rung that the test takes, among those that have an estimate from all the rows."""
-    size, count = pilot.weights.shape[1], problem.rows.count
+    pilot_rows = pilot.weights.shape[1]
+    count = problem.rows.count
     solutions = [
         each._replace(converged=each.converged & (k in thetas))
         for k, each in enumerate(climb.solutions[: max(thetas) + 1])
     ]
     # The pilot's Jacobians are noisy, which leaves an error in those estimates.
-    slack = ladder.SLACK + 0.3 * solutions[0].theta.shape[1] * count / size**2
+    slack = ladder.SLACK + 0.3 * solutions[0].theta.shape[1] * count / pilot_rows**2
     estimates = [thetas.get(k, each.theta) for k, each in enumerate(solutions)]
     chosen = ladder.chosen_rungs(
-        climb._replace(solutions=solutions), estimates, size, size / count, slack
+        climb._replace(solutions=solutions), estimates, pilot_rows, pilot_rows / count, slack
     )
     return int(chosen[0]) if chosen[0] in thetas else max(thetas)
 
@@ -212,8 +222,10 @@ def _pass(
     problem: Problem, pilot: Equations, solution: Solution, rungs: Sequence[Rung], theta: Array
 ) -> Pass:
     """Return the pass at a theta. Leverages are skipped where even the pilot's are slight."""
-    count, at = problem.rows.count, pilot.at(theta)
-    information, compared = solution.information * count, at.compared(theta)
+    count = problem.rows.count
+    at = pilot.at(theta)
+    information = solution.information * count
+    compared = at.compared(theta)
     terms = at.terms(compared, rungs[-1])
     if solution.held.any() or at.leverages(terms, information).max() > NO_LEVERAGE:
         return Pass(

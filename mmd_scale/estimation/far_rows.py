@@ -35,11 +35,13 @@ class Zone:
 
     @classmethod
     def of(cls, pilot: Equations, theta: Array, count: int) -> Zone:
-        """Return it from a pilot of so many rows, on the top rung."""
-        limits, at = pilot.model.attachment, pilot.at(theta)
+        """Return the zone from a pilot on the top rung, which stands for ``count`` rows."""
+        limits = pilot.model.attachment
+        at = pilot.at(theta)
         assert limits
         compared = at.compared(theta)
-        kept, radii = at.attached(compared)[0], pilot.squared_radii[0]
+        kept = at.attached(compared)[0]
+        squared_radii = pilot.squared_radii[0]
         scores = compared.plain_scores.nearest[0]
         eligible = pilot.within(limits.squared_radius, limits.lowest, limits.highest)[0]
         apart = eligible & ~kept & np.isfinite(scores)
@@ -48,21 +50,24 @@ class Zone:
             inner[k] = max(-_at_rank(-sizes[kept]), tails.NEAREST * limits.spread[0])
             outer[k] = max(_at_rank(sizes[apart & (sizes > 0)]), inner[k, 0])
             beyond[k] = pilot.counts[0, apart & (sizes >= outer[k])].sum()
-        radius = np.minimum(limits.squared_radius, max(-_at_rank(-radii[kept]), bulk.UNCHECKED**2))
+        squared_radius = np.minimum(
+            limits.squared_radius, max(-_at_rank(-squared_radii[kept]), bulk.UNCHECKED**2)
+        )
         return cls(
-            limits._replace(low=-inner[0], high=inner[1], squared_radius=radius),
+            limits._replace(low=-inner[0], high=inner[1], squared_radius=squared_radius),
             limits._replace(low=-outer[0], high=outer[1]),
             beyond * count / pilot.counts.sum(),
         )
 
     def settled(self, model: ScoresRegression, theta: Array, gathered: Block) -> Attachment:
         """Return the limits that the rows in the zone give."""
-        equations, outer = Equations(model, gathered).at(theta), self.outer
-        nearest = self.inner.squared_radius[0]
-        radius = np.clip(
-            attachment.covariate_limits(equations, nearest), nearest, outer.squared_radius
+        equations = Equations(model, gathered).at(theta)
+        outer = self.outer
+        least = self.inner.squared_radius[0]
+        squared_radius = np.clip(
+            attachment.covariate_limits(equations, least), least, outer.squared_radius
         )
-        masses = equations.counts * (equations.squared_radii <= radius)
+        masses = equations.counts * (equations.squared_radii <= squared_radius)
         scores = equations.compared(theta).plain_scores
         points = attachment.points_of(scores, outer.spread, masses, np.zeros(masses.shape, bool))
         sides = (
@@ -72,7 +77,7 @@ class Zone:
         below, above = (
             self._reach(*side, count) for side, count in zip(sides, self.beyond, strict=True)
         )
-        return outer._replace(low=-below, high=above, squared_radius=radius)
+        return outer._replace(low=-below, high=above, squared_radius=squared_radius)
 
     def _reach(self, points: tails.Points, inner: Array, outer: Array, beyond: Array) -> Array:
         """Return one side's limit, in the fit's own scores."""
@@ -89,12 +94,13 @@ class Zone:
 def limits_of_all(rows: Rows, pilot: Equations, theta: Array) -> Attachment:
     """Return the limits that all the rows give, from a pass that only gathers the zone."""
     zone = Zone.of(pilot, theta, rows.count)
-    look = functools.partial(_in_the_zone, zone, pilot.model, theta)
-    gathered = rows.reduce(look, "far-rows", Block.joined, packed=True)
+    gather = functools.partial(_in_the_zone, zone, pilot.model, theta)
+    gathered = rows.reduce(gather, "far-rows", Block.joined, packed=True)
     return zone.settled(pilot.model, theta, gathered) if len(gathered.x) else zone.outer
 
 
 def _in_the_zone(zone: Zone, model: ScoresRegression, theta: Array, block: Block) -> Block:
+    """Return the rows of a block that the outer limits keep and the inner ones do not."""
     if not len(block.x):
         return block
     equations = Equations(model, block)
@@ -104,5 +110,5 @@ def _in_the_zone(zone: Zone, model: ScoresRegression, theta: Array, block: Block
 
 
 def _at_rank(values: Array) -> float:
-    """Return the value that the zone's count of the others lie under, or infinity if too few."""
+    """Return the value with ``_ZONE`` others under it, or infinity if there are too few."""
     return float(np.partition(values, _ZONE)[_ZONE]) if len(values) > _ZONE else np.inf

@@ -27,20 +27,22 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     """Yield the estimates of the groups that take each rung."""
     model, rows = problem.model, problem.rows
     assert isinstance(model, ScoresRegression)
-    few = Equations(model, Block(rows.subsample))
+    on_subsample = Equations(model, Block(rows.subsample))
     cleaner = replace(rows.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
-    pilot = few if rows.pilot is None else Equations(model, cleaner(rows.pilot))
-    bounds, lowest = ladder.limits(model, problem.sample), model.blurred(LADDER[0])
-    start = ladder.best_start(pilot if model.design.packing else few, bounds)
+    pilot = on_subsample if rows.pilot is None else Equations(model, cleaner(rows.pilot))
+    bounds = ladder.limits(model, problem.sample)
+    lowest_rung = model.blurred(LADDER[0])
+    start = ladder.best_start(pilot if model.design.packing else on_subsample, bounds)
     if model.ladder != LADDER:  # the user's own width
         if not model.specification.function:  # whose search has done that
-            start = solve(ladder.slopes_function(few, lowest), start, bounds, rows.count)[0]
+            function = ladder.slopes_function(on_subsample, lowest_rung)
+            start = solve(function, start, bounds, rows.count)[0]
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
     if not model.has_a_top_rung:
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
-    robust = ladder.step_to(pilot, start, lowest, bounds).solution
+    robust = ladder.step_to(pilot, start, lowest_rung, bounds).solution
     usable = robust.sound & ~robust.held.any(axis=1) & ~ladder.collapsed(pilot, start, robust.theta)
     start = np.where(usable[:, None], robust.theta, start)
     attached, theta = top_rung.attached(pilot, start, top_rung.dense_refit(bounds))
@@ -56,7 +58,7 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
         parts = _under_a_kernel(
             problem.take(groups), pilot.take(groups), start[groups], bounds.take(groups), rival
         )
-        yield from ((groups[some], estimate) for some, estimate in parts)
+        yield from ((groups[places], estimate) for places, estimate in parts)
 
 
 def _on_top(problem: Problem, pilot: Equations, solution: Solution, bounds: Limits) -> Estimate:
@@ -78,20 +80,20 @@ def _under_a_kernel(
 
     The ``rival`` is the pilot's top rung, which serves if only all the rows show a skew.
     """
-    size = pilot.weights.shape[1]
+    pilot_rows = pilot.weights.shape[1]
     rungs, climb, chosen = ladder.choice(pilot, start, bounds)
-    solutions, census = list(climb.solutions), pilot.census()
-    if size < problem.rows.count:
+    solutions = list(climb.solutions)
+    census = pilot.census()
+    if pilot_rows < problem.rows.count:
         ending = every_row.under_a_kernel(problem, pilot, climb, rungs, int(chosen[0]), bounds)
         if rival and ending.skewed:
             yield np.zeros(1, int), _on_top(problem, *rival, bounds)
             return
-        chosen[0], solutions[ending.place], census[0] = (
-            ending.place,
-            ending.solution,
-            ending.census,
-        )
+        chosen[0] = ending.place
+        solutions[ending.place] = ending.solution
+        census[0] = ending.census
     for k in np.unique(chosen).tolist():
         groups = np.flatnonzero(chosen == k)
-        some = problem.take(groups), pilot.take(groups), take_each(solutions[k], groups)
-        yield groups, estimate_on(*some, rungs[k], k if len(rungs) > 1 else None, census[groups])
+        of_groups = problem.take(groups), pilot.take(groups), take_each(solutions[k], groups)
+        place = k if len(rungs) > 1 else None
+        yield groups, estimate_on(*of_groups, rungs[k], place, census[groups])

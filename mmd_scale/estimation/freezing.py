@@ -49,9 +49,9 @@ def estimate_on(
     penalties: Penalties | None = None,
 ) -> Estimate:
     """Return the estimate on a rung, which has a ``place`` on the ladder, with its findings."""
-    notes, extra = rejected_sets(pilot, solution, rung)
+    notes, extra_covariance = rejected_sets(pilot, solution, rung)
     if rung.flat:
-        extra += top_rung.doubt_of_the_limits(pilot, solution, problem.rows.count)
+        extra_covariance += top_rung.doubt_of_the_limits(pilot, solution, problem.rows.count)
     findings = np.empty(len(census), object)
     for k, (outside, events) in enumerate(census):
         findings[k] = Findings(round(outside), round(events), notes[k])
@@ -61,17 +61,19 @@ def estimate_on(
     signs = np.r_[np.ones(solution.theta.shape[1]), -1.0]  # contamination falls as closeness rises
     influence = (signs[:, None] * solution.influence)[:, : local.at.theta.shape[1]]
     if problem.variance.plain:
-        spread, sandwich = None, sandwiched(influence, solution.products)
+        spread = None
+        sandwich = sandwiched(influence, solution.products)
     else:
         spread = _spread(problem, pilot, solution, rung, local.at.hessian @ influence, penalties)
         sandwich = sandwiched(local.inverse, spread.covariance) / problem.rows.count
-    factors = _widening(problem, solution, spread)
-    sandwich = sandwich * outer(factors, factors)
+    widening = _widening(problem, solution, spread)
+    sandwich = sandwich * outer(widening, widening)
     size = solution.theta.shape[1]
-    sandwich[:, :size, :size] += extra + penalties.covariance
+    sandwich[:, :size, :size] += extra_covariance + penalties.covariance
     if problem.contamination.estimated:  # a count of no bad rows is no proof that there are none
         sandwich[:, size, size] = np.maximum(sandwich[:, size, size], problem.rows.count**-2.0)
-    theta, converged = local.at.theta, solution.converged
+    theta = local.at.theta
+    converged = solution.converged
     return Estimate(
         problem,
         theta,
@@ -80,20 +82,23 @@ def estimate_on(
         converged,
         error=np.zeros(sandwich.shape),
         rivals=Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0]),
-        small_sample=SmallSampleCorrection(census[:, 1], np.zeros(len(theta)), factors.max(axis=1)),
+        small_sample=SmallSampleCorrection(
+            census[:, 1], np.zeros(len(theta)), widening.max(axis=1)
+        ),
         spread=spread,
         findings=findings,
     )
 
 
 def _without_penalties(problem: Problem) -> Penalties:
-    """Return those of a plain regression, whose columns may still be nested in clusters."""
-    model, nested = problem.model, 0
+    """Return the zero penalties of a plain regression, with its columns nested in clusters."""
+    model = problem.model
+    nested = 0
     assert isinstance(model, ScoresRegression)
     if model.slopes > NO_LEVERAGE * problem.rows.count and not model.specification.function:
         nested = within_one_cluster(model, problem.rows)[0].sum()
-    none = np.zeros((model.space.size, model.space.size))
-    return Penalties(none, none, 0.0, nested)
+    zeros = np.zeros((model.space.size, model.space.size))
+    return Penalties(zeros, zeros, 0.0, nested)
 
 
 def _spread(
@@ -108,7 +113,8 @@ def _spread(
 
     ``gradients`` takes a row's scores to minus the gradient of its frozen loss.
     """
-    theta, count = solution.theta, problem.rows.count
+    theta = solution.theta
+    count = problem.rows.count
     at = pilot.at(theta)
     compared = at.compared(theta)
     pooled = Pooled.of(at, compared, at.terms(compared, rung), rung, solution.information * count)
@@ -127,8 +133,8 @@ def _widening(problem: Problem, solution: Solution, spread: ScoreCovariance | No
     """Return the factors that widen each error as a t interval is, beyond what a spread does."""
     model = problem.model
     assert isinstance(model, ScoresRegression)
-    left = problem.rows.count * solution.explained - model.coefficients
-    freedom = np.minimum(solution.freedom, left[:, None])[:, model.predictor_places]
+    residual_freedom = problem.rows.count * solution.explained - model.coefficients
+    freedom = np.minimum(solution.freedom, residual_freedom[:, None])[:, model.predictor_places]
     factors = np.pad(
         t_widening(np.maximum(freedom, LEAST_FREEDOM)),
         [(0, 0), (0, int(problem.contamination.estimated))],
@@ -140,24 +146,30 @@ def frozen(
     equations: Equations, solution: Solution, rung: Rung, place: int | None
 ) -> ScoresRegression:
     """Return the model with its metric frozen at a solution."""
-    model, theta = equations.model, solution.theta
+    model = equations.model
+    theta = solution.theta
     spread = ladder.typical_spread(equations, theta, linked=model.name == "lognorm")
     width = LADDER[-1].width if rung.flat else rung.width  # a flat kernel has none of its own
     bandwidth = spread if model.binary else np.maximum(width * spread, model.family.discrete)
-    at = FixedPoint(theta, solution.information, solution.influence, solution.explained, bandwidth)
-    return model.changed(fixed_point=at, kernel_shape=rung, rung=place)
+    fixed_point = FixedPoint(
+        theta, solution.information, solution.influence, solution.explained, bandwidth
+    )
+    return model.changed(fixed_point=fixed_point, kernel_shape=rung, rung=place)
 
 
 def _frozen_loss(problem: Problem, solution: Solution) -> QuadraticApproximation:
     """Return the loss of ``regression.frozen`` about the solution, with the model's own J."""
-    contamination, (groups, p) = problem.contamination, solution.theta.shape
-    size, explained = p + contamination.estimated, np.maximum(solution.explained, 1e-300)
+    contamination = problem.contamination
+    groups, p = solution.theta.shape
+    size = p + contamination.estimated
+    explained = np.maximum(solution.explained, 1e-300)
     theta = contamination.joined(solution.theta, 1 - explained)
     mass = explained if contamination.estimated else np.ones(groups)
     hessian = np.zeros((groups, p + 1, p + 1))
     hessian[:, :p, :p] = mass[:, None, None] * solution.information
     hessian[:, p, p] = 2.0
     hessian = hessian[:, :size, :size]
-    terms, value = np.c_[np.ones(groups), explained], mass * (mass - 2 * explained)
+    terms = np.c_[np.ones(groups), explained]
+    value = mass * (mass - 2 * explained)
     at = Curvature(theta, value, np.zeros(theta.shape), hessian, hessian, terms)
     return QuadraticApproximation(at, np.ones(size, bool), problem.rows.count, exact=True)

@@ -84,18 +84,19 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     if model.specification.function:
         lower, upper = model.space.box(len(sample))
         return Limits(lower + _INSIDE, upper - _INSIDE, np.zeros(lower.shape, bool), curved=True)
-    labels, constant = np.array(model.space.labels), [p.intercept for p in model.predictors[1:]]
+    labels = np.array(model.space.labels)
+    further_intercepts = [p.intercept for p in model.predictors[1:]]
     bounded = np.isin(labels, [p.intercept for p in model.predictors[1:] if not p.design])
-    separate = np.isin(labels, [model.predictors[0].intercept, *constant])
+    separate = np.isin(labels, [model.predictors[0].intercept, *further_intercepts])
     separate = np.tile(separate, (len(sample), 1))
     for each, moving in zip(model.predictors, model.moving, strict=True):
         ordered = np.sort(sample[:, :1024, each.columns][..., moving[1:]], axis=1)
         separate[:, labels == each.coef] = (np.diff(ordered, axis=1) > 0).sum(axis=1) < 2
-    real = np.isin(labels, [p.intercept for p in model.predictors if p.link == IDENTITY])
+    unlinked = np.isin(labels, [p.intercept for p in model.predictors if p.link == IDENTITY])
     if model.binary:  # the cuts between ordered classes move with the covariates' means
-        cuts = np.isin(labels, [p.intercept for p in model.predictors if not p.design]) & real
+        cuts = np.isin(labels, [p.intercept for p in model.predictors if not p.design]) & unlinked
         bounded, separate = bounded & ~cuts, separate & ~cuts
-    reach = np.where(bounded, _FURTHEST * (1 + 6 * real), np.inf)
+    reach = np.where(bounded, _FURTHEST * (1 + 6 * unlinked), np.inf)
     return Limits(-reach, reach, separate)
 
 
@@ -125,6 +126,8 @@ def in_real_noise(slopes: Slopes, model: ScoresRegression, rung: Rung) -> Slopes
 
 
 def slopes_function(equations: Equations, rung: Rung) -> SlopesFunction:
+    """Return the function from some groups' thetas to their mean equations on a rung."""
+
     def function(theta: Array, groups: Array) -> Slopes:
         at = equations.take(groups).at(theta)
         terms = at.terms(at.compared(theta), rung)
@@ -144,17 +147,17 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
     function = slopes_function(equations, equations.model.blurred(LADDER[0]))
     if np.isnan(starts[:, 1:]).all():
         return starts[:, 0]
-    ends, (shares, spreads) = starts.copy(), np.full((2, *starts.shape[:2]), np.nan)
+    ends = starts.copy()
+    shares, spreads = np.full((2, *starts.shape[:2]), np.nan)
     for k in range(starts.shape[1]):
         theta, converged = solve(function, starts[:, k], bounds, equations.weights.shape[1] / 10)
         if converged.any():
             groups = np.flatnonzero(converged)
-            group_equations, theta = equations.take(groups), theta[converged]
+            group_equations = equations.take(groups)
+            theta = theta[converged]
             closeness = group_equations.compared(theta).terms(NARROW, False).lines[-1]
-            weights, ends[groups, k] = (
-                group_equations.weights * group_equations.leverage_weights(LADDER[0]),
-                theta,
-            )
+            weights = group_equations.weights * group_equations.leverage_weights(LADDER[0])
+            ends[groups, k] = theta
             shares[groups, k] = np.vecdot(closeness, weights) / weights.sum(axis=1)
             spreads[groups, k] = typical_spread(group_equations, theta, linked=True)
     with np.errstate(all="ignore"):
@@ -166,7 +169,8 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
 
 def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
     """Return the median change of the response, or of its link, over a unit of the normal score."""
-    model, x = equations.model, equations.block.x
+    model = equations.model
+    x = equations.block.x
     rows = model.split(x[..., :: -(-x.shape[-2] // _TYPICAL_ROWS), :])
     laws = model.laws_at(model.etas(theta, rows), rows).nonzero.untruncated
     if model.binary:
@@ -233,7 +237,8 @@ def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Lim
         for b, high in enumerate(steps)
         for a, low in enumerate(steps[: b + 1])
     }
-    solutions, lines = [each.solution for each in steps], [each.lines for each in steps]
+    solutions = [each.solution for each in steps]
+    lines = [each.lines for each in steps]
     return Climb(solutions, products, _harmless(equations, solutions, lines))
 
 
@@ -241,7 +246,8 @@ def choice(
     equations: Equations, start: Array, bounds: Limits
 ) -> tuple[Sequence[Rung], Climb, Array]:
     """Return the model's kernels, the climb through them, and each group's place among them."""
-    model, rungs = equations.model, equations.model.ladder
+    model = equations.model
+    rungs = equations.model.ladder
     if rungs == LADDER:
         rungs = tuple(map(model.blurred, LADDER[: 2 if model.binary else None]))
     climbed = climb(equations, start, rungs, bounds)
@@ -257,39 +263,40 @@ def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequen
     """
     if len(solutions) < 2:
         return np.zeros(len(equations.weights), bool)
-    (without, totals), remote = (
-        solutions[:2],
-        equations.weights
-        * (equations.leverage_weights(LADDER[1]) - equations.leverage_weights(LADDER[0])),
+    without_remote, with_remote = solutions[:2]
+    remote_weights = equations.weights * (
+        equations.leverage_weights(LADDER[1]) - equations.leverage_weights(LADDER[0])
     )
-    gap = totals.theta - without.theta
-    shift = np.vecdot(gap, times_vector(without.information, gap))
+    gap = with_remote.theta - without_remote.theta
+    squared_shift = np.vecdot(gap, times_vector(without_remote.information, gap))
     if equations.model.binary:  # whose rows are all as close, and say less
-        return shift < _SLIGHT**2 / 10
-    before, after = (np.vecdot(each[-1], remote) for each in lines[:2])
-    return (shift < _SLIGHT**2) & (before >= _OWNED * after)
+        return squared_shift < _SLIGHT**2 / 10
+    before, after = (np.vecdot(each[-1], remote_weights) for each in lines[:2])
+    return (squared_shift < _SLIGHT**2) & (before >= _OWNED * after)
 
 
 def solution_at(
     theta: Array, converged: Array, sums: Sums, meat: Meat, weight: Array, bounds: Limits
 ) -> Solution:
     """Return the solution after one more Newton step, from sums over rows of a total weight."""
-    at, total = slopes_of(sums, weight), weight[:, None, None]
-    blind = ~(diagonal(at.information) > 0)
-    held = bounds.held(theta, at) | blind
+    slopes = slopes_of(sums, weight)
+    total = weight[:, None, None]
+    uninformed = ~(diagonal(slopes.information) > 0)
+    held = bounds.held(theta, slopes) | uninformed
     # A user's bound may be the truth, or just beside it. So a value there keeps its error.
-    certain = redundant(at.information) | blind if bounds.curved else held
-    inverse = stable_inverse(at, certain, LEAST_SLOPE / 10)
+    without_error = redundant(slopes.information) | uninformed if bounds.curved else held
+    inverse = stable_inverse(slopes, without_error, LEAST_SLOPE / 10)
     influence = np.zeros(meat.products.shape)
-    influence[:, :-1, :-1], influence[:, -1, -1] = inverse, 1.0
+    influence[:, :-1, :-1] = inverse
+    influence[:, -1, -1] = 1.0
     influence[:, -1:, :-1] = -np.nan_to_num(sums.jacobian[:, -1:]) / total @ inverse
     means = np.nan_to_num(sums.scores) / weight[:, None]
     moved = times_vector(influence, means)
-    last = converged & (held == certain).all(axis=1)
-    theta = np.where(last[:, None], theta + moved[:, :-1], theta)
+    takes_step = converged & (held == without_error).all(axis=1)
+    theta = np.where(takes_step[:, None], theta + moved[:, :-1], theta)
     theta = np.clip(theta, bounds.lower, bounds.upper) if bounds.curved else theta
-    explained = np.where(last, moved[:, -1], means[:, -1])
-    information = np.nan_to_num(at.information) * (outer(~held, ~held) | bounds.curved)
+    explained = np.where(takes_step, moved[:, -1], means[:, -1])
+    information = np.nan_to_num(slopes.information) * (outer(~held, ~held) | bounds.curved)
     return Solution(
         theta,
         converged,
@@ -303,8 +310,9 @@ def solution_at(
 
 
 def centred(solution: Solution, equations: Equations) -> Solution:
-    """Return the solution with the closeness taken from its mean, in the products."""
-    weights, products = equations.weights, solution.products.copy()
+    """Return the solution with the closeness centred on its mean in the ``products``."""
+    weights = equations.weights
+    products = solution.products.copy()
     squares = (weights**2 / equations.counts).sum(axis=1)
     products[:, -1, -1] -= solution.explained**2 * squares / weights.sum(axis=1) ** 2
     return solution._replace(products=products)
@@ -324,39 +332,36 @@ def chosen_rungs(
     def covariance(a: int, b: int) -> Array:
         return inverses[a] @ np.nan_to_num(climb.products[a, b]) @ inverses[b].mT
 
-    climbing, volumes = np.ones(len(thetas[0]), bool), []
+    climbing = np.ones(len(thetas[0]), bool)
+    log_volumes = []
     for high, upper in enumerate(solutions):
         for low, lower in enumerate(solutions[:high]):
             free = ~(lower.held | upper.held)
             lower_covariance = covariance(low, low)
-            spread = (
+            gap_covariance = (
                 lower_covariance
                 + covariance(high, high)
                 - covariance(low, high)
                 - covariance(low, high).mT
             )
-            lower_covariance = (
-                lower_covariance + inverse_of_positive(lower.information) / rows
-            ) / 2
+            # The mean of the lower rung's sandwich and of the covariance that its model implies.
+            blended = (lower_covariance + inverse_of_positive(lower.information) / rows) / 2
             gap = (thetas[high] - thetas[low]) * free
             # A leap to another root inflates the first variance. The second bounds it: no width
             # is twice as efficient as another, but leverage points can add any precision.
-            bound = (slack + (0.5 if low else 1.0)) * lower_covariance
-            variances = shrink * np.array([spread + slack * lower_covariance, bound])
-            scores = times_vector(whitening(variances * outer(free, free)), gap)
-            differ = np.vecdot(scores, scores).max(axis=0) > chdtri(
-                np.maximum(free.sum(axis=1), 1), _LEVEL
-            )
+            bound = (slack + (0.5 if low else 1.0)) * blended
+            variances = shrink * np.array([gap_covariance + slack * blended, bound])
+            whitened_gaps = times_vector(whitening(variances * outer(free, free)), gap)
+            statistic = np.vecdot(whitened_gaps, whitened_gaps).max(axis=0)
+            differ = statistic > chdtri(np.maximum(free.sum(axis=1), 1), _LEVEL)
             climbing &= ~(differ & lower.sound & upper.sound) | (climb.harmless & (low == 0))
-        free = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
-        lower_covariance = upper.covariance[:, :-1, :-1] * outer(free, free) + ~free[
-            ..., None
-        ] * np.eye(free.shape[1])
-        volumes.append(
-            np.where(climbing & upper.sound, np.linalg.slogdet(lower_covariance)[1], np.inf)
-        )
-    if len(volumes) > 1:  # no row is left out for its covariates without cause
-        volumes[0] = np.where(volumes[1] < np.inf, np.inf, volumes[0])
+        never_held = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
+        upper_covariance = upper.covariance[:, :-1, :-1] * outer(never_held, never_held)
+        ones_where_held = ~never_held[..., None] * np.eye(never_held.shape[1])
+        log_volume = np.linalg.slogdet(upper_covariance + ones_where_held)[1]
+        log_volumes.append(np.where(climbing & upper.sound, log_volume, np.inf))
+    if len(log_volumes) > 1:  # no row is left out for its covariates without cause
+        log_volumes[0] = np.where(log_volumes[1] < np.inf, np.inf, log_volumes[0])
     # Where no rung is sound, the one that explains most says best what went wrong.
     fallback = np.argmax([each.explained + each.converged for each in solutions], axis=0)
-    return np.where(np.isposinf(volumes).all(axis=0), fallback, np.argmin(volumes, axis=0))
+    return np.where(np.isposinf(log_volumes).all(axis=0), fallback, np.argmin(log_volumes, axis=0))

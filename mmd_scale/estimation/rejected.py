@@ -51,9 +51,10 @@ def rejected_sets(
     That makes the interval of a set's fitted value hold the median of all the set's rows.
     """
     notes: list[list[Note]] = [[] for _ in solution.theta]
-    model, extra = equations.model, np.zeros(solution.information.shape)
+    model = equations.model
+    extra_covariance = np.zeros(solution.information.shape)
     if model.binary or not (model.slopes or model.groupings):
-        return notes, extra
+        return notes, extra_covariance
     equations = equations.at(solution.theta)
     compared = equations.compared(solution.theta)
     if rung.flat:
@@ -62,32 +63,33 @@ def rejected_sets(
         closeness = compared.terms(NARROW, False).lines[-1]
     sets = [*_levels(equations, closeness), *_regions(equations, closeness)]
     if not sets:
-        return notes, extra
+        return notes, extra_covariance
     low, high = compared.scores
     scores = low if high is None else np.clip(0, low, high)
     information = compared.terms(NARROW).information
     assert information is not None
-    for k, name, rows, level in sets:
-        set_scores, weights = scores[k, rows], np.zeros((len(information) + 1, *closeness.shape))
+    for k, name, rows, is_level in sets:
+        set_scores = scores[k, rows]
+        weights = np.zeros((len(information) + 1, *closeness.shape))
         far = np.abs(set_scores[np.abs(set_scores) > _REJECTED]) > _FAR
-        found_note = note(
+        set_note = note(
             "rejected-rows", where=name, share=1 - closeness[k, rows].mean(), advice=_advice(model)
         )
-        if not level and 3 * far.sum() >= 2 * len(far):
-            notes[k].append(found_note._replace(severity=Severity.REMARK))
+        if not is_level and 3 * far.sum() >= 2 * len(far):
+            notes[k].append(set_note._replace(severity=Severity.REMARK))
             continue
-        notes[k].append(found_note)
+        notes[k].append(set_note)
         weights[0, k, rows] = information[0, 0, k, rows]
         shift = inverse_of_positive(solution.information[k]) @ equations.total(weights)[k, :-1]
         shift /= equations.weights[k].sum() * np.sqrt(
             weights.sum() / (closeness[k, rows].sum() + 1e-300) + 1e-300
         )
-        middle = np.median(set_scores)
-        variance = middle**2 + (1.25 * 1.4826 * np.median(np.abs(set_scores - middle))) ** 2 / len(
-            set_scores
-        )
-        extra[k] += variance * outer(shift, shift)
-    return [each[:3] for each in notes], extra
+        median = np.median(set_scores)
+        # The median's square, and its variance as for normal scores with that MAD.
+        mad = np.median(np.abs(set_scores - median))
+        variance = median**2 + (1.25 * 1.4826 * mad) ** 2 / len(set_scores)
+        extra_covariance[k] += variance * outer(shift, shift)
+    return [each[:3] for each in notes], extra_covariance
 
 
 def _advice(model: ScoresRegression) -> str:
@@ -101,8 +103,10 @@ def _advice(model: ScoresRegression) -> str:
 
 def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
     """Return which of some sets' mean closeness is low, beyond what chance does to any of them."""
-    errors = -ndtri(_CHANCE / counts[0].size if counts.ndim > 1 else _CHANCE / counts.size)
-    return (means < _MOST * overall) & ((overall - means) * np.sqrt(counts) > errors * spread)
+    critical_value = -ndtri(_CHANCE / counts[0].size if counts.ndim > 1 else _CHANCE / counts.size)
+    return (means < _MOST * overall) & (
+        (overall - means) * np.sqrt(counts) > critical_value * spread
+    )
 
 
 def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
@@ -111,37 +115,41 @@ def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:
         for members, label in (*_indicators(equations, k), *_absorbed_levels(equations)):
             counts = members.sum(axis=0)
             means = group_closeness @ members / np.maximum(counts, 1)
-            for j in np.flatnonzero(
-                _is_low(means, counts, group_closeness.mean(), group_closeness.std())
-            ):
+            low = _is_low(means, counts, group_closeness.mean(), group_closeness.std())
+            for j in np.flatnonzero(low):
                 yield _Set(k, label(int(j)), members[:, [j]].nonzero()[0], True)
 
 
 def _indicators(equations: Equations, group: int) -> Iterator[_Levels]:
     """Yield one group's indicator columns and their factors' baselines, if it has any."""
-    design, x = equations.model.design, equations.rows.x
+    design = equations.model.design
+    x = equations.rows.x
     if sparse.issparse(x):
         members = equations.nonzero_covariates(group)
-        tops, totals = x.max(axis=0).toarray().ravel(), x.sum(axis=0)
-        single = np.abs(tops * members.sum(axis=0) - totals) < 1e-6 * totals
+        maxima = x.max(axis=0).toarray().ravel()
+        totals = x.sum(axis=0)
+        is_indicator = np.abs(maxima * members.sum(axis=0) - totals) < 1e-6 * totals
     else:
         x = x[group] if x.ndim == 3 else x
         if not ((x == x.min(axis=0)) | (x == x.max(axis=0))).all(axis=0).any():
             return
         members = equations.nonzero_covariates(group)
-        single = ~(members.toarray() & (x != x.max(axis=0))).any(axis=0)
+        is_indicator = ~(members.toarray() & (x != x.max(axis=0))).any(axis=0)
     names = design.names or [f"column {k}" for k in range(design.width)]
     spans = design.encoder.spans if design.encoder else [(k, k + 1) for k in range(design.width)]
-    factors = [slice(*span) for span in spans if span[1] > span[0] and single[slice(*span)].all()]
+    factors = [
+        slice(*span) for span in spans if span[1] > span[0] and is_indicator[slice(*span)].all()
+    ]
     baselines = [members[:, factor].sum(axis=1)[:, None] == 0 for factor in factors]
-    labels = [f"the level {name!r}" for name in np.array(names)[single].tolist()]
+    labels = [f"the level {name!r}" for name in np.array(names)[is_indicator].tolist()]
     labels += [f"the baseline of {names[factor.start]!r}" for factor in factors]
     if labels:
-        sets = sparse.hstack([members[:, np.flatnonzero(single)], *baselines], "csc")
+        sets = sparse.hstack([members[:, np.flatnonzero(is_indicator)], *baselines], "csc")
         yield sets, labels.__getitem__
 
 
 def _absorbed_levels(equations: Equations) -> Iterator[_Levels]:
+    """Yield each absorbed factor's levels: which rows are in each, and what names them."""
     for grouping, rows in zip(equations.model.groupings, equations.rows.members, strict=True):
         if grouping.absorbed:
             members = rows.indicators(len(grouping.levels)).tocsc()
@@ -154,8 +162,10 @@ def _absorbed_label(grouping: Grouping, place: int) -> str:
 
 def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
     """Yield the fifths of a covariate that are mostly left out, leverage points aside."""
-    model, x = equations.model, equations.bulk_covariates
-    x, inside = x.reshape(len(closeness), *x.shape[-2:]), equations.squared_radii <= 1
+    model = equations.model
+    x = equations.bulk_covariates
+    x = x.reshape(len(closeness), *x.shape[-2:])
+    inside = equations.squared_radii <= 1
     length = x.shape[1] // _REGIONS
     if length == 0 or not x.shape[2]:
         return
@@ -163,20 +173,20 @@ def _regions(equations: Equations, closeness: Array) -> Iterator[_Set]:
     order = order.reshape(*order.shape[:2], _REGIONS, length)
     sums, counts = (pick(each, order).sum(axis=3) for each in (closeness * inside, inside))
     overall = ((closeness * inside).sum(axis=1) / inside.sum(axis=1))[:, None, None]
-    low = _is_low(
-        sums / np.maximum(counts, 1), counts, overall, closeness.std(axis=1)[:, None, None]
-    ) & (model.bulk.whitening.any(axis=2, keepdims=True) | bool(model.specification.function))
+    means = sums / np.maximum(counts, 1)
+    low = _is_low(means, counts, overall, closeness.std(axis=1)[:, None, None])
+    eligible = model.bulk.whitening.any(axis=2, keepdims=True) | bool(model.specification.function)
     names = [
         name
         for each in model.predictors
         if each.design
         for name in each.design.names or map("column {}".format, range(each.design.width))
     ]
-    for k, j, part in np.argwhere(low):
-        rows, place = order[k, j, part], model.bulk_columns[j]
-        units = (
-            np.atleast_2d(each)[k, place] for each in (model.units.centre, model.units.bandwidth)
-        )
+    for k, j, part in np.argwhere(low & eligible):
+        rows = order[k, j, part]
+        place = model.bulk_columns[j]
+        centre = np.atleast_2d(model.units.centre)[k, place]
+        unit = np.atleast_2d(model.units.bandwidth)[k, place]
         rows = rows[inside[k, rows]]
-        first, last = next(units) + next(units) * x[k, rows[[0, -1]], j]
+        first, last = centre + unit * x[k, rows[[0, -1]], j]
         yield _Set(k, f"{names[place - 1]!r} from {first:.4g} to {last:.4g}", rows, False)

@@ -20,7 +20,8 @@ def with_a_factor_on_the_left(formula: Any, data: Any, family: Family) -> Any:
     """Return the formulas with their response in C(), if its values are the labels of classes."""
     first, *further = formulas.listed(formula)
     left, tilde, right = first.text.partition("~")
-    table, name = table_of(data, "data"), left.strip().strip("`")
+    table = table_of(data, "data")
+    name = left.strip().strip("`")
     if not family.categorical or name not in table.columns:
         return formula
     if not _has_labels(table[name].dtype, family):
@@ -53,7 +54,7 @@ def labels_of(data: Any, family: Family) -> list[Any]:
 
 
 def _has_labels(dtype: Any, family: Family) -> bool:
-    """Numbers are labels too, unless they are to be 0 or 1."""
+    """Return whether responses of a dtype are labels. Numbers are, unless they must be 0 or 1."""
     return family.requirement is None or holds_labels(dtype)
 
 

@@ -21,7 +21,7 @@ _TILE = 2**15  # rows: few enough for a cache, and so many that threads seldom w
 
 
 class Tally(NamedTuple):
-    """What every row adds to.
+    """The sums to which every row of a pass adds.
 
     ``scores`` are those of each rung. ``census`` is that of the equations, and ``sides``
     has the ``counts_by_side``.
@@ -33,8 +33,9 @@ class Tally(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """What the rows that give the matrices add to, on the last rung, with their weights' sum and
-    that of their squares.
+    """The last rung's sums over the share of the rows that gives the matrices.
+
+    ``weight`` is the sum of those rows' weights, and ``squares`` that of their squares.
     """
 
     sums: Sums
@@ -53,7 +54,7 @@ class Totals(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    """Gives a block's totals. The matrices come from a ``share`` of its rows.
+    """A function from a block to its totals, whose matrices come from a ``share`` of its rows.
 
     On the top rung, rows are unsettled if only the ``outer`` limits keep them.
     """
@@ -75,8 +76,10 @@ class Pass:
             compared = equations.compared(self.theta)
             tallies.append(self._tally(equations, compared))
             if self.outer:
-                rows = equations.kept_by(self.outer, compared)
-                unsettled.append(equations.block.cut((rows & ~equations.attached(compared))[0]))
+                within_outer = equations.kept_by(self.outer, compared)
+                unsettled.append(
+                    equations.block.cut((within_outer & ~equations.attached(compared))[0])
+                )
         if self.share < 1:
             numbers = spread_evenly(block.start, len(block.x))
             block = block.cut(np.flatnonzero(numbers < self.share))
@@ -84,6 +87,7 @@ class Pass:
         return Totals(field_sums(tallies), field_sums(matrices), _joined(unsettled))
 
     def _tiles(self, block: Block) -> Iterator[Equations]:
+        """Yield the equations at theta of each tile of a block's rows."""
         for first in range(0, len(block.x), _TILE):
             tile = block.cut(slice(first, first + _TILE))
             yield self.kind(self.model, tile, self.memory).at(self.theta)
@@ -96,7 +100,8 @@ class Pass:
         return Tally(scores_on(self.rungs, equations, compared), equations.census()[0], sides)
 
     def _matrices(self, equations: Equations) -> Matrices:
-        rung, weights = self.rungs[-1], equations.weights
+        rung = self.rungs[-1]
+        weights = equations.weights
         terms = equations.terms(equations.compared(self.theta), rung)
         meat = Meat.of(equations, terms, rung, self.pooled)
         squares = (weights**2 / equations.counts).sum()
@@ -109,7 +114,8 @@ def totals_over(rows: Rows, look: Pass) -> Totals:
     assert totals.matrices
     sums, meat, weight, squares = totals.matrices
     scale = rows.total_weight / weight
-    sums, meat = Sums(*(scale * each for each in sums)), Meat(*(scale * each for each in meat))
+    sums = Sums(*(scale * each for each in sums))
+    meat = Meat(*(scale * each for each in meat))
     return totals._replace(matrices=Matrices(sums, meat, scale * weight, scale * squares))
 
 
@@ -141,5 +147,6 @@ def field_sums(records: Sequence[Any]) -> Any:
 
 
 def _joined(blocks: list[Block]) -> list[Block]:
+    """Return the blocks that have rows as a list of one block, or an empty list."""
     blocks = [block for block in blocks if len(block.x)]
     return [Block.joined(blocks)] if blocks else []

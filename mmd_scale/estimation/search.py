@@ -48,25 +48,27 @@ def search(
 ) -> tuple[Problem, Minima]:
     """Return the problem with a rough tuning, and each group's distinct minima, best first."""
     if problem.model.starts_at_the_minimum:
-        hinted, objective = (
-            problem.model.space.from_user(problem.model.hints[0]),
-            problem.small_objective(),
-        )
+        hinted = problem.model.space.from_user(problem.model.hints[0])
+        objective = problem.small_objective()
         terms = objective.terms(hinted)
         a, b = terms[..., 0]
         thetas = problem.contamination.joined(hinted, 1 - b / a)
-        return problem, Minima(
-            thetas[None], objective.loss(thetas, terms)[0][None], np.ones((1, 1), bool)
-        )
+        losses = objective.loss(thetas, terms)[0]
+        return problem, Minima(thetas[None], losses[None], np.ones((1, 1), bool))
     problem = replace(problem, model=problem.model.approached(problem.rows.subsample, adam))
-    model, starts = problem.model, _starts(problem)
+    model = problem.model
+    starts = _starts(problem)
     iterations = min(iterations, 100) if model.is_expensive else iterations
     if not model.numerics.random:  # a coarse rule serves to find the valley
         problem = problem.tuned(starts[:, :3], -1)
-    few = max(_SCREENING_ROWS // 2, 40 * starts.shape[2])
-    if problem.rows.size > few and not problem.rows.cleaner.packing and _is_expensive(problem):
+    screening_rows = max(_SCREENING_ROWS // 2, 40 * starts.shape[2])
+    if (
+        problem.rows.size > screening_rows
+        and not problem.rows.cleaner.packing
+        and _is_expensive(problem)
+    ):
         screening = replace(
-            problem, rows=Rows.of_block(Block(problem.rows.subsample[..., :few, :]))
+            problem, rows=Rows.of_block(Block(problem.rows.subsample[..., :screening_rows, :]))
         )
         rough = _minima(screening, starts, 1e-5, iterations=min(iterations, 40))
         starts = np.where(np.isfinite(rough.values)[..., None], rough.thetas, np.nan)[:, :2]
@@ -82,7 +84,8 @@ def without_contamination(problem: Problem, minima: Minima) -> Minima:
 
     A rival that leaves many rows unexplained has no counterpart there.
     """
-    shares, rows = Contaminated().share(minima.thetas), problem.small_objective().n
+    shares = Contaminated().share(minima.thetas)
+    rows = problem.small_objective().n
     usable = np.isfinite(minima.values) & (shares <= least_clear_share(rows))
     starts = np.where(usable[..., None], minima.thetas[..., :-1], np.nan)
     return _minima(problem, starts, _TOLERANCE / 1e4)  # a descent from so near ends too soon
@@ -93,9 +96,16 @@ def _is_expensive(problem: Problem) -> bool:
 
 
 def _starts(problem: Problem) -> Array:
-    """Return the best of any hints, of the candidates from all the rows, and from each cluster."""
-    model, sample, every_start = problem.model, problem.sample, []
-    best, unexplained = np.zeros(len(sample)), np.ones(len(sample), bool)
+    """Return each group's starts, of shape (groups, starts, p), with NaN in empty places.
+
+    They are the best of any hints, of the candidates from all the rows, and of those from each
+    cluster.
+    """
+    model = problem.model
+    sample = problem.sample
+    every_start = []
+    best_loss = np.zeros(len(sample))
+    unexplained = np.ones(len(sample), bool)
 
     def add(groups: Array, thetas: Array) -> None:
         every_start.append(np.full((len(sample), *thetas.shape[1:]), np.nan))
@@ -106,31 +116,32 @@ def _starts(problem: Problem) -> Array:
         hints = np.hstack([model.space.from_user(each).reshape(shape) for each in model.hints])
         scored = _scored(problem, hints)
         every_start.append(_at(scored.thetas, least_places(scored.losses, len(model.hints))))
-        best, unexplained = scored.losses.min(axis=1, initial=0), ~(scored.explained[:, 0] > _MOST)
+        best_loss = scored.losses.min(axis=1, initial=0)
+        unexplained = ~(scored.explained[:, 0] > _MOST)
     if unexplained.any():
         unexplained_problem = problem.take(unexplained)
-        scored = _scored(
-            unexplained_problem,
-            unexplained_problem.model.candidates_by_group(unexplained_problem.sample),
+        candidates = unexplained_problem.model.candidates_by_group(unexplained_problem.sample)
+        scored = _scored(unexplained_problem, candidates)
+        promising = unexplained_problem.model.promising(scored.thetas, scored.losses)
+        add(unexplained, _at(scored.thetas, promising))
+        best_loss[unexplained] = np.minimum(
+            best_loss[unexplained], scored.losses.min(axis=1, initial=0)
         )
-        add(
-            unexplained,
-            _at(scored.thetas, unexplained_problem.model.promising(scored.thetas, scored.losses)),
-        )
-        best[unexplained] = np.minimum(best[unexplained], scored.losses.min(axis=1, initial=0))
     # A law that explains only a share s of the rows has a loss of at least minus s squared.
-    needed = -best - _HOPELESS / problem.rows.count
+    least_squared_share = -best_loss - _HOPELESS / problem.rows.count
     # A loss with kinks has many shallow minima, among which every start counts.
-    every = problem.all_minima or not model.units.kernel.smooth
+    tries_every_cluster = problem.all_minima or not model.units.kernel.smooth
     for near in clusters(sample[:, :_SCREENING_ROWS]) if model.starts_on_clusters else ():
-        hopeful = near.any(axis=1) & (every | (near.mean(axis=1) ** 2 > needed))
+        hopeful = near.any(axis=1) & (
+            tries_every_cluster | (near.mean(axis=1) ** 2 > least_squared_share)
+        )
         if hopeful.any():
             add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
     starts = np.hstack(every_start)
     valid = np.isfinite(starts).all(axis=2)
-    none = ~valid.any(axis=1)
-    if none.any():
-        raise _no_start(model, none)
+    without_start = ~valid.any(axis=1)
+    if without_start.any():
+        raise _no_start(model, without_start)
     return pick(starts, first_places(valid, starts.shape[1])[0])
 
 
@@ -144,14 +155,13 @@ def _no_start(model: Model, groups: Any) -> Refusal:
 
 def _from_cluster(problem: Problem, near: Array) -> Array:
     """Return the best candidates from the rows in each group's mask."""
-    rows, counts = pick(problem.sample, first_places(near, near.shape[1])[0]), near.sum(axis=1)
-    by_size = [
-        (
-            alike := counts == count,
-            problem.model.take(alike).candidates_by_group(rows[alike, :count]),
-        )
-        for count in np.unique(counts)
-    ]
+    rows = pick(problem.sample, first_places(near, near.shape[1])[0])
+    counts = near.sum(axis=1)
+    by_size = []
+    for count in np.unique(counts):
+        alike = counts == count
+        thetas_of_size = problem.model.take(alike).candidates_by_group(rows[alike, :count])
+        by_size.append((alike, thetas_of_size))
     candidates = np.full((len(rows), *by_size[0][1].shape[1:]), np.nan)
     for alike, thetas_of_size in by_size:
         candidates[alike] = thetas_of_size
@@ -168,10 +178,12 @@ class Scored(NamedTuple):
 
 
 def _scored(problem: Problem, candidates: Array) -> Scored:
-    share, objective = problem.contamination, problem.objective()
+    """Return candidates (groups, candidates, p) scored on the subsample's first rows."""
+    contamination = problem.contamination
+    objective = problem.objective()
     sample = problem.rows.subsample[..., :_SCREENING_ROWS, :]
     terms = objective.criterion.sums_by_group(candidates, sample, None, False) / sample.shape[-2]
-    thetas = share.joined(candidates, share.best_share(*terms[..., 0]))
+    thetas = contamination.joined(candidates, contamination.best_share(*terms[..., 0]))
     explained = terms[1, ..., 0] / np.maximum(terms[0, ..., 0], 1e-300)
     return Scored(thetas, objective.loss(thetas, terms)[0], explained)
 
@@ -182,14 +194,18 @@ def _at(thetas: Array, places: Array) -> Array:
 
 
 def _rearranged(problem: Problem, minima: Minima) -> Minima:
-    """Add the minima from starts that the best one suggests. No stacked model has any."""
-    model, share = problem.model, problem.contamination
+    """Return the minima with those from starts that the best one suggests.
+
+    No stacked model has any such starts.
+    """
+    model = problem.model
+    contamination = problem.contamination
     for _ in range(_REARRANGEMENTS):
         best = minima.thetas[0, 0]
-        more = model.rearranged(share.without_share(best), problem.sample[0])
-        if not len(more):
+        candidates = model.rearranged(contamination.without_share(best), problem.sample[0])
+        if not len(candidates):
             break
-        thetas, losses, _ = _scored(problem, more[None])
+        thetas, losses, _ = _scored(problem, candidates[None])
         rearranged = _minima(problem, _at(thetas, least_places(losses, model.tries)), 1e-10)
         both = Minima(*map(np.hstack, zip(minima, rearranged, strict=True)))
         minima = _inclusive(problem, distinct(both))
@@ -199,13 +215,15 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
 
 
 def _inclusive(problem: Problem, minima: Minima) -> Minima:
-    """Drop the minima that leave out more rows than one that is as good but for noise.
+    """Return the minima less those that tie with another but leave out more rows.
 
     A component of 2% lowers the loss by only 0.02 squared, and so may splitting a large one.
     """
-    best, sample = minima.values[:, :1], problem.sample
+    best = minima.values[:, :1]
+    sample = problem.sample
     tied = minima.values - best <= _NOISE * np.abs(best) / sample.shape[1]
-    left_out, objective = np.full(tied.shape, np.inf), problem.objective()
+    left_out = np.full(tied.shape, np.inf)
+    objective = problem.objective()
     tied = tied & (tied.sum(axis=1, keepdims=True) > 1)
     for k, place in np.argwhere(tied):
         a, g = objective.take(k).row_terms(minima.thetas[k, place], sample[k], False)[..., 0]
@@ -222,7 +240,8 @@ def _minima(
     iterations: int = 200,
 ) -> Minima:
     """Return the distinct ends of descents. ``inverse`` is a guess at each group's inverse H."""
-    objective, integer = problem.small_objective(), problem.space.integer
+    objective = problem.small_objective()
+    integer = problem.space.integer
     if inverse is None and objective.criterion.closed:
         # BFGS would take as many steps as there are parameters to learn the Hessian.
         no_steps = np.empty((len(starts), 0, len(integer)))
@@ -240,13 +259,12 @@ def _minima(
     )
     shape = starts.shape[:2]
     ends = Minima(np.zeros(starts.shape), np.full(shape, np.inf), np.zeros(shape, bool))
-    for each, values in zip(
-        ends, minima._replace(thetas=problem.canonical(minima.thetas)), strict=True
-    ):
-        each[groups, places] = values
-    none = ~np.isfinite(ends.values).any(axis=1)
-    if none.any():
-        raise _no_start(problem.model, none)
+    canonical = minima._replace(thetas=problem.canonical(minima.thetas))
+    for field, values in zip(ends, canonical, strict=True):
+        field[groups, places] = values
+    without_minimum = ~np.isfinite(ends.values).any(axis=1)
+    if without_minimum.any():
+        raise _no_start(problem.model, without_minimum)
     return distinct(ends)
 
 
@@ -273,8 +291,10 @@ class Refined(NamedTuple):
 
 def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
     """Refine each group's model until its error hardly moves the estimate."""
-    movable, numerics = ~problem.space.integer, problem.model.numerics
-    groups, inverse = np.arange(len(theta)), None
+    movable = ~problem.space.integer
+    numerics = problem.model.numerics
+    groups = np.arange(len(theta))
+    inverse = None
     error = np.zeros((*theta.shape, len(movable)))
     for level in range(numerics.levels + 1):
         problem = problem.tuned(theta[:, None], level)
@@ -283,28 +303,29 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
             theta = _minima(problem, theta[:, None], 1e-12, inverse, iterations).thetas[:, 0]
         local = measure(problem.small_objective(), theta, movable)
         local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
-        going = np.zeros(len(theta), bool)
+        unfinished = np.zeros(len(theta), bool)
         measurable = local.determined | numerics.random
-        if measurable.any() and (others := problem.model.replicates()):
-            slopes = np.array(
-                [_gradient(problem, each, theta) for each in [problem.model, *others]]
+        if measurable.any() and (replicates := problem.model.replicates()):
+            gradients = np.array(
+                [_gradient(problem, each, theta) for each in [problem.model, *replicates]]
             )
-            shifts = times_vector(local.inverse, numerics.errors(slopes)).swapaxes(0, 1)
-            error = np.where(measurable[:, None, None], shifts.mT @ shifts / len(others), error)
+            shifts = times_vector(local.inverse, numerics.errors(gradients)).swapaxes(0, 1)
+            error = np.where(measurable[:, None, None], shifts.mT @ shifts / len(replicates), error)
             large = local.in_errors(np.sqrt(diagonal(error))) >= numerics.tolerated
-            going = local.determined & large & (level < numerics.levels)
-        done = ~going
+            unfinished = local.determined & large & (level < numerics.levels)
+        done = ~unfinished
         if done.any():
             yield Refined(
                 groups[done], problem.take(done), theta[done], local.take(done), error[done]
             )
-        if not going.any():
+        if not unfinished.any():
             return
-        groups, problem, theta = groups[going], problem.take(going), theta[going]
-        inverse, error = local.inverse[going], error[going]
+        groups, problem, theta = groups[unfinished], problem.take(unfinished), theta[unfinished]
+        inverse, error = local.inverse[unfinished], error[unfinished]
 
 
 def _gradient(problem: Problem, model: Model, theta: Array) -> Array:
+    """Return the loss's gradient at theta, with ``model`` in place of the problem's own."""
     other = replace(problem, model=model)
     objective = other.objective()
     # A subsample's own kinks would pass for the model's error.

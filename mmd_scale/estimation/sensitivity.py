@@ -33,16 +33,23 @@ def shifts(
     entries: Callable[[Array], Array],
     epsilon: float,
 ) -> Shifts:
-    """Drop the rows that pull an entry furthest one way, and fit again; then the other way.
+    """Return how far each entry moves when a share ``epsilon`` of the rows is dropped.
+
+    The rows that pull an entry furthest one way are dropped and the rest fitted again, and then
+    those that pull it the other way.
 
     ``block`` is a sample of the rows. ``entries`` maps thetas to the numbers that users see.
     """
-    x, weights, movable = block.x, block.weights / block.weights.sum(), np.diag(inverse) > 0
+    x = block.x
+    weights = block.weights / block.weights.sum()
+    movable = np.diag(inverse) > 0
     steps = 1e-4 * np.eye(len(theta))
     slopes = (entries(theta + steps) - entries(theta - steps)) / 2e-4
     influence = -objective.scores(theta, x) @ inverse @ slopes
 
     def refitted(each: Array) -> Array:
+        """Return the entries of the fit under each of some sets of weights, (sets, rows)."""
+
         def function(thetas: Array, index: Array) -> tuple[Array, Array]:
             model_thetas = objective.contamination.without_share(thetas)
             return objective.loss(
@@ -52,18 +59,26 @@ def shifts(
         starts = np.tile(theta, (len(each), 1))
         return entries(descend(function, starts, movable, inverse, 1e-10, 60).thetas)
 
-    centre, count = refitted(weights[None])[0], influence.shape[1]
-    ends, noise = np.zeros((2, count)), np.zeros((2, count))
+    centre = refitted(weights[None])[0]
+    count = influence.shape[1]
+    changes = np.zeros((2, count))
+    noise = np.zeros((2, count))
     for side, sign in enumerate((1, -1)):
         for cut in cuts(count, len(x) / 8):
             pulls = sign * influence[:, cut].T
             order = np.argsort(-pulls, axis=1, kind="stable")
-            left = np.clip(np.cumsum(weights[order], axis=1) - epsilon, 0, weights[order])
-            kept = np.empty(pulls.shape)
-            np.put_along_axis(kept, order, left, axis=1)
-            ends[side, cut] = (refitted(kept / (1 - epsilon)) - centre)[:, cut].diagonal()
-            noise[side, cut] = np.linalg.norm((weights - kept) * pulls, axis=1) / (1 - epsilon)
+            sorted_kept = np.clip(np.cumsum(weights[order], axis=1) - epsilon, 0, weights[order])
+            kept_weights = np.empty(pulls.shape)
+            np.put_along_axis(kept_weights, order, sorted_kept, axis=1)
+            changes[side, cut] = (refitted(kept_weights / (1 - epsilon)) - centre)[
+                :, cut
+            ].diagonal()
+            noise[side, cut] = np.linalg.norm((weights - kept_weights) * pulls, axis=1) / (
+                1 - epsilon
+            )
     unseen = max(1 - len(x) / objective.n, 0) ** 0.5
     return Shifts(
-        np.minimum(ends.min(axis=0), 0), np.maximum(ends.max(axis=0), 0), noise.max(axis=0) * unseen
+        np.minimum(changes.min(axis=0), 0),
+        np.maximum(changes.max(axis=0), 0),
+        noise.max(axis=0) * unseen,
     )

@@ -62,42 +62,59 @@ def corrected(
 def _for_independent_rows(
     problem: Problem, plain: QuadraticApproximation, worth: float
 ) -> tuple[Array, SmallSampleCorrection]:
-    """The rows are ``worth`` so many of equal weight. A flat loss is left as it is."""
-    theta, model, contamination = plain.at.theta, problem.model, problem.contamination
-    usable, ones = plain.determined & plain.movable.any(), np.ones(len(theta))
+    """Return the corrected covariance and its correction, for independent rows.
+
+    The rows are ``worth`` so many of equal weight. A flat loss is left as it is.
+    """
+    theta = plain.at.theta
+    model = problem.model
+    contamination = problem.contamination
+    usable = plain.determined & plain.movable.any()
+    ones = np.ones(len(theta))
     if not usable.any():
         return plain.covariance, SmallSampleCorrection(np.inf * ones, 0 * ones, ones)
     share = contamination.share(contamination.clipped(theta))
     free = plain.movable & ~contamination.coordinate(theta.shape[1])
-    rows = bulk = worth * (1 - share) * model.least_share(contamination.without_share(theta))
-    parameters, one_column = free.sum() / model.responses, model.responses == 1
-    local, law = _with_the_scales_bias(problem, plain), None
-    if one_column or (bulk < _MANY).any():
+    effective_rows = bulk_rows = (
+        worth * (1 - share) * model.least_share(contamination.without_share(theta))
+    )
+    parameters = free.sum() / model.responses
+    one_column = model.responses == 1
+    local = _with_the_scales_bias(problem, plain)
+    law = None
+    if one_column or (bulk_rows < _MANY).any():
         law = _fitted_law(problem, theta, share)
     if law and free.any() and one_column:
         influence = law.scores(theta, law.rows.samples) @ local.inverse[..., free]
-        rows = np.minimum(rows, worth * _steadiness(influence, law.rows.parts[0].weights))
-    rows = np.where(usable, np.maximum(rows, 1e-9), np.inf)
-    strength = np.clip(_MANY / rows - 1, 0, 1)
+        effective_rows = np.minimum(
+            effective_rows, worth * _steadiness(influence, law.rows.parts[0].weights)
+        )
+    effective_rows = np.where(usable, np.maximum(effective_rows, 1e-9), np.inf)
+    strength = np.clip(_MANY / effective_rows - 1, 0, 1)
     if not strength.any():
-        return local.covariance, SmallSampleCorrection(rows, strength, ones)
+        return local.covariance, SmallSampleCorrection(effective_rows, strength, ones)
     expected = local.covariance
     if law:
         ideal = measure(law, theta, local.movable, local)
         of_the_law = np.nan_to_num(ideal.covariance) * local.n / worth
         expected = np.where(ideal.determined[:, None, None], of_the_law, expected)
-    restored = strength * restored_share(np.maximum(1 / rows, (parameters - 1) / bulk))
-    factors = 1 + strength * (t_widening(np.maximum(bulk - parameters, LEAST_FREEDOM)) - 1)
-    covariance = (local.covariance + restored[:, None, None] * expected) * factors[
-        :, None, None
-    ] ** 2
+    restored = strength * restored_share(
+        np.maximum(1 / effective_rows, (parameters - 1) / bulk_rows)
+    )
+    t_factors = 1 + strength * (t_widening(np.maximum(bulk_rows - parameters, LEAST_FREEDOM)) - 1)
+    covariance = local.covariance + restored[:, None, None] * expected
+    covariance = covariance * t_factors[:, None, None] ** 2
     widening = np.where(strength > 0, plain.in_errors(np.sqrt(np.abs(diagonal(covariance)))), 1.0)
-    return covariance, SmallSampleCorrection(rows, strength, widening)
+    return covariance, SmallSampleCorrection(effective_rows, strength, widening)
 
 
 def _steadiness(influence: Array, weights: Array) -> Array:
-    """Return how many rows of a normal law one row is worth for J, from (..., rows, p) of them."""
-    squares, weights = influence**2, weights[..., None]
+    """Return how many rows of a normal law one row is worth, for estimating J.
+
+    That follows from the largest kurtosis of the ``influence``, of shape (..., rows, p).
+    """
+    squares = influence**2
+    weights = weights[..., None]
     second, fourth = ((weights * squares**k).sum(axis=-2) for k in (1, 2))
     return 2 / np.maximum((fourth / np.maximum(second**2, 1e-300)).max(axis=-1) - 1, 1e-9)
 
@@ -125,20 +142,23 @@ def _with_the_scales_bias(
     """
     if not problem.model.slopes:
         return local
-    k, theta, n = problem.model.coefficients, local.at.theta, local.n
-    small, slope = problem.small_objective(), np.zeros(theta.shape)
-    if small.rows.size < _GAIN_ROWS * k:
-        small = problem.pilot_objective() or problem.objective()
+    k = problem.model.coefficients
+    theta = local.at.theta
+    n = local.n
+    objective = problem.small_objective()
+    slope = np.zeros(theta.shape)
+    if objective.rows.size < _GAIN_ROWS * k:
+        objective = problem.pilot_objective() or problem.objective()
     steps = np.broadcast_to(np.eye(theta.shape[1]), local.at.hessian.shape)
 
     def gain(at: Array) -> Array:
-        near = small.curvature(at, steps)
+        near = objective.curvature(at, steps)
         inverse = np.linalg.pinv(np.nan_to_num(near.hessian[:, :k, :k]), hermitian=True)
         return (inverse * near.score_covariance[:, :k, :k]).sum(axis=(1, 2)) / 2
 
     for j in range(k, theta.shape[1]) if n < _BIAS_MATTERS * k * k else ():
         step = _STEP * steps[:, j]
         slope[:, j] = (gain(theta + step) - gain(theta - step)) / (2 * _STEP)
-    spread = local.at.score_covariance * n / (n - k) + outer(slope, slope) / n
-    changed = np.where(local.determined[:, None, None], spread, local.at.score_covariance)
-    return local.with_score_covariance(changed)
+    widened = local.at.score_covariance * n / (n - k) + outer(slope, slope) / n
+    score_covariance = np.where(local.determined[:, None, None], widened, local.at.score_covariance)
+    return local.with_score_covariance(score_covariance)

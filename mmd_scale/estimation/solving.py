@@ -58,17 +58,17 @@ def estimate_groups(problem: Problem) -> Iterator[Part]:
         return
     # Room for outliers costs precision, so a law gives it up unless its rows show some.
     shares = problem.contamination.share(minima.thetas[:, 0])
-    needed = shares > least_clear_share(problem.small_objective().n)
-    groups = np.flatnonzero(~needed)
-    for some, fitted in _plain(problem, minima, groups):
+    needs_room = shares > least_clear_share(problem.small_objective().n)
+    seem_clean = np.flatnonzero(~needs_room)
+    for places, fitted in _plain(problem, minima, seem_clean):
         clean = 1 - fitted.explained <= least_clear_share(fitted.local.n)
-        needed[groups[some[~clean]]] = True
+        needs_room[seem_clean[places[~clean]]] = True
         if clean.any():
-            yield groups[some[clean]], fitted if clean.all() else fitted.take(clean)
-    groups = np.flatnonzero(needed)
-    if len(groups):
-        parts = _from_minima(problem.take(groups), take_each(minima, groups))
-        yield from ((groups[some], refitted) for some, refitted in parts)
+            yield seem_clean[places[clean]], fitted if clean.all() else fitted.take(clean)
+    contaminated = np.flatnonzero(needs_room)
+    if len(contaminated):
+        parts = _from_minima(problem.take(contaminated), take_each(minima, contaminated))
+        yield from ((contaminated[places], refitted) for places, refitted in parts)
 
 
 def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
@@ -81,22 +81,19 @@ def _plain(problem: Problem, minima: Minima, groups: Array) -> Iterator[Part]:
 def _from_minima(problem: Problem, minima: Minima) -> Iterator[Part]:
     """Yield every group's estimate on all the rows, from the minima of a search on few."""
     for refined in refine(problem, minima.thetas[:, 0]):
-        fitted, group_minima = _polished(refined), take_each(minima, refined.groups)
+        fitted = _polished(refined)
+        group_minima = take_each(minima, refined.groups)
         if not problem.small:
             fitted, group_minima = _ranked_on_all_rows(problem, fitted, group_minima)
         if problem.summary:
             fitted = _with_a_fine_summary(fitted)
-        group_minima = group_minima._replace(
-            values=group_minima.values - group_minima.values[:, :1]
-        )
-        yield (
-            refined.groups,
-            _with_steps(replace(fitted, rivals=take_each(group_minima, np.s_[:, 1:]))),
-        )
+        excess_losses = group_minima.values - group_minima.values[:, :1]
+        rivals = take_each(group_minima._replace(values=excess_losses), np.s_[:, 1:])
+        yield refined.groups, _with_steps(replace(fitted, rivals=rivals))
 
 
 def bounded(estimate: Estimate) -> Estimate:
-    """Return one group's estimate, ``within_bounds``."""
+    """Return one group's estimate, fitted again at 0 if its contamination is negative."""
     if estimate.problem.contamination.share(estimate.theta) >= 0:
         return estimate
     ((_, moved),) = within_bounds(estimate.take(None))
@@ -115,8 +112,10 @@ def within_bounds(estimate: Estimate) -> Iterator[Part]:
     if not negative.any():
         return
     estimate = estimate.take(negative)
-    problem, held = estimate.problem, contamination.coordinate(estimate.theta.shape[1])
-    start, movable = contamination.clipped(estimate.theta), estimate.local.movable & ~held
+    problem = estimate.problem
+    held = contamination.coordinate(estimate.theta.shape[1])
+    start = contamination.clipped(estimate.theta)
+    movable = estimate.local.movable & ~held
     if problem.model.metric != "response":  # no other parameter depends on the contamination
         yield np.flatnonzero(negative), replace(estimate, theta=start)
         return
@@ -145,7 +144,10 @@ def within_bounds(estimate: Estimate) -> Iterator[Part]:
 def _ranked_on_all_rows(
     problem: Problem, first: Estimate, minima: Minima
 ) -> tuple[Estimate, Minima]:
-    """Finish up to three minima of one group, which are too close for a subsample to rank."""
+    """Return one group's best estimate on all the rows, and its minima ranked again.
+
+    Up to three minima are finished, where they are too close for a subsample to rank.
+    """
     (thetas,), (values,), _ = minima
     close = np.flatnonzero(values - values[0] < 0.1 * abs(values[0]))[1:3]
     finished = [first, *(_finished(problem, thetas[[place]]) for place in close)]
@@ -156,14 +158,15 @@ def _ranked_on_all_rows(
 
 
 def _with_a_fine_summary(estimate: Estimate) -> Estimate:
-    """Return the estimate again, if its summary is too coarse for the posterior's alpha."""
+    """Return the estimate, fitted again if its summary is too coarse for the posterior's alpha."""
     problem = estimate.problem
-    needed = problem.alpha or (estimate.calibration or Calibration(problem.rows.count)).alpha
-    finer = problem.good_for(needed)
+    alpha = problem.alpha or (estimate.calibration or Calibration(problem.rows.count)).alpha
+    finer = problem.good_for(alpha)
     return estimate if finer is problem else _finished(finer, estimate.theta)
 
 
 def _finished(problem: Problem, theta: Array) -> Estimate:
+    """Return the estimate on all the rows, from one start of shape (1, p)."""
     (refined,) = refine(problem, theta)
     return _polished(refined)
 
@@ -171,13 +174,16 @@ def _finished(problem: Problem, theta: Array) -> Estimate:
 def _polished(refined: Refined) -> Estimate:
     """Return the estimate after Newton steps on all the rows, as yet without rivals."""
     _, problem, theta, guide, error = refined
-    objective, integer = problem.objective(), problem.space.integer
+    objective = problem.objective()
+    integer = problem.space.integer
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta, integer).thetas
     pilot = _pilot(problem)
     if pilot and (half := problem.pilot_objective(slice(None, None, 2))):
-        one, near, ended = polish_in_few_passes(objective, pilot, half, theta[0], ~integer)
-        theta, local, converged = one[None], near.take(None), np.array([ended])
+        group_theta, group_local, ended = polish_in_few_passes(
+            objective, pilot, half, theta[0], ~integer
+        )
+        theta, local, converged = group_theta[None], group_local.take(None), np.array([ended])
     elif problem.small and not objective.roughness:  # the guide is the loss itself
         theta, local, converged = polish(objective, theta, ~integer, known=guide)
     else:
@@ -189,25 +195,32 @@ def _polished(refined: Refined) -> Estimate:
             scorer(on_every_row, theta[0]), on_every_row.rows, local.inverse[0]
         )
     sandwich, correction = corrected(problem, local, spread)
-    none = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
-    return Estimate(problem, theta, local, sandwich, converged, error, none, correction, spread)
+    no_rivals = Minima(theta[:, None][:, :0], theta[:, :0], converged[:, None][:, :0])
+    return Estimate(
+        problem, theta, local, sandwich, converged, error, no_rivals, correction, spread
+    )
 
 
 def _of_the_model(
     problem: Problem, objective: Objective, local: QuadraticApproximation
 ) -> ScoreCovariance | None:
-    """Where the model itself says how its rows depend on each other."""
-    theta, (a, b), share = local.at.theta, local.at.terms, problem.contamination
-    mass, kept = 1 - float(share.share(theta)), float(np.clip(b / max(a, 1e-300), 0.05, 1))
-    covariances = objective.criterion.own_spread(share.without_share(theta), mass, kept)
+    """Return the scores' covariance if the model says how its rows depend, and else None."""
+    theta = local.at.theta
+    a, b = local.at.terms
+    contamination = problem.contamination
+    mass = 1 - float(contamination.share(theta))
+    explained = float(np.clip(b / max(a, 1e-300), 0.05, 1))
+    covariances = objective.criterion.own_spread(
+        contamination.without_share(theta), mass, explained
+    )
     if covariances is None:
         return None
-    dependent, plain = (each[: len(theta), : len(theta)] for each in covariances)
-    return ScoreCovariance(dependent, plain, local.n, np.inf, [])
+    dependent, independent = (each[: len(theta), : len(theta)] for each in covariances)
+    return ScoreCovariance(dependent, independent, local.n, np.inf, [])
 
 
 def _pilot(problem: Problem) -> Objective | None:
-    """Where it can save passes."""
+    """Return the loss on the pilot where it can save passes over the rows, and else None."""
     if problem.rows.size <= MANY_ROWS or problem.rule.asked is False:
         return None
     pilot = problem.pilot_objective()
@@ -219,11 +232,13 @@ def _with_steps(estimate: Estimate) -> Estimate:
     integer = estimate.problem.space.integer
     if not integer.any():
         return estimate
-    one, function = estimate.take(0), as_function(estimate.problem.objective())
-    assert one.calibration
-    value, depth = one.local.at.value, (LOG_THOUSAND + 1) / one.calibration.alpha
-    inverse = one.local.inverse if one.local.determined else None
-    steps = lattice.flood(function, one.theta, value, integer, depth, inverse)
+    single = estimate.take(0)
+    function = as_function(estimate.problem.objective())
+    assert single.calibration
+    value = single.local.at.value
+    depth = (LOG_THOUSAND + 1) / single.calibration.alpha
+    inverse = single.local.inverse if single.local.determined else None
+    steps = lattice.flood(function, single.theta, value, integer, depth, inverse)
     steps = steps._replace(values=steps.values - value)
     converged = estimate.converged & (steps.values.min() > -depth / 4)  # two errors away
     return replace(

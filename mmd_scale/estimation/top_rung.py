@@ -60,30 +60,32 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
 
     From a robust ``start``, rows are scored and the attached ones fitted, until they stay the same.
     """
-    theta, groups = start.copy(), np.arange(len(start))
+    theta = start.copy()
+    groups = np.arange(len(start))
     ties = Ties.of(np.atleast_2d(equations.rows.y), equations.counts)
-    limits = Eligibility(attachment.covariate_limits(equations), ties.lowest, ties.highest)
-    kept = attachment.first_kept(equations.at(theta), theta, limits.rows(equations))
+    eligibility = Eligibility(attachment.covariate_limits(equations), ties.lowest, ties.highest)
+    kept = attachment.first_kept(equations.at(theta), theta, eligibility.rows(equations))
     state = Attachment(*np.zeros((len(Attachment._fields), len(start))))
-    for count in range(_MOST_ROUNDS):
-        at, some = equations.take(groups).at(theta[groups]), take_each(limits, groups)
+    for round_number in range(_MOST_ROUNDS):
+        at = equations.take(groups).at(theta[groups])
+        group_eligibility = take_each(eligibility, groups)
         compared = at.compared(theta[groups])
-        scoring = Scoring(at, compared, kept[groups], some, take_each(ties, groups))
-        if count:  # the start may have followed the very rows that are in question
+        scoring = Scoring(at, compared, kept[groups], group_eligibility, take_each(ties, groups))
+        if round_number:  # the start may have followed the very rows that are in question
             scoring = scoring.with_agreeing_rows()
-        following, judged = scoring.next_kept()
-        if count >= _FREE_ROUNDS:
-            following |= kept[groups]
-            low, high = (
-                np.minimum(judged.low, state.low[groups]),
-                np.maximum(judged.high, state.high[groups]),
-            )
+        next_kept, judged = scoring.next_kept()
+        if round_number >= _FREE_ROUNDS:
+            next_kept |= kept[groups]
+            low = np.minimum(judged.low, state.low[groups])
+            high = np.maximum(judged.high, state.high[groups])
             judged = judged._replace(low=low, high=high)
         if at.model.effects:  # whose passes over the rows know only the limits
-            following &= at.kept_by(judged, compared)
-        changed = (following != kept[groups]).any(axis=1) | (count == 0)
-        kept[groups], state = following, put_each(state, groups, judged)
-        limits, groups = put_each(limits, groups, scoring.limits), groups[changed]
+            next_kept &= at.kept_by(judged, compared)
+        changed = (next_kept != kept[groups]).any(axis=1) | (round_number == 0)
+        kept[groups] = next_kept
+        state = put_each(state, groups, judged)
+        eligibility = put_each(eligibility, groups, scoring.limits)
+        groups = groups[changed]
         if not len(groups):
             break
         theta[groups], effects = refit(_keeping(equations, kept, state), theta, groups)
@@ -93,11 +95,15 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
 
 
 def _keeping(equations: Equations, kept: Array, state: Attachment) -> Equations:
+    """Return the equations of the ``kept`` rows, whose model has the limits in ``state``."""
     return replace(equations, model=equations.model.changed(attachment=state), kept=kept)
 
 
 def kernel_may_be_better(model: ScoresRegression) -> bool:
-    """With few rows to a coefficient or an effect, a kernel too often seems precise by chance."""
+    """Return whether the family is symmetric and has rows enough to try a kernel.
+
+    With few rows to a coefficient or an effect, a kernel too often seems precise by chance.
+    """
     effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
     columns = 0 if model.plain else max(model.coefficients, int(model.moving[0].sum()))
     return model.family.symmetric and model.units.n >= FEW * (columns + effects)
@@ -111,23 +117,26 @@ def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> A
     """
     if not kernel_may_be_better(equations.model):
         return np.zeros(len(top.theta), bool)
-    limits, at = equations.model.attachment, equations.at(kernel.theta)
+    limits = equations.model.attachment
+    at = equations.at(kernel.theta)
     assert limits
     used = at.leverage_weights(LADDER[0]) == 1
     ones = at.first_lines(used)
     gram = at.products(ones, ones)
     # These are the mean variances of the fitted values, but for a factor.
-    narrow, flat = ((each.covariance * gram).sum(axis=(1, 2)) for each in (kernel, top))
+    kernel_variance, top_variance = (
+        (each.covariance * gram).sum(axis=(1, 2)) for each in (kernel, top)
+    )
     overlapping = np.maximum(-limits.low, limits.high) < _NEAR * limits.spread
-    better = kernel.sound & ((flat > _CLEAR_GAIN**2 * narrow) | overlapping)
+    better = kernel.sound & ((top_variance > _CLEAR_GAIN**2 * kernel_variance) | overlapping)
     if not better.any():
         return better
     compared = at.compared(kernel.theta)
-    scores, order = compared.plain_scores, neighbours.by_fitted_value(compared, used.shape)
+    scores = compared.plain_scores
+    order = neighbours.by_fitted_value(compared, used.shape)
     sizes = np.minimum(np.abs(scores.nearest), _NEAR)
-    better &= (
-        np.abs(neighbours.trend_of(sizes, at.counts * used, order)[1]) < neighbours.CLEAR_TREND
-    )
+    trend = neighbours.trend_of(sizes, at.counts * used, order)[1]
+    better &= np.abs(trend) < neighbours.CLEAR_TREND
     sides = counts_by_side(scores.nearest, at.counts * used)
     both_tails = sides[..., _TAILS:].sum(axis=2).min(axis=1) > 0
     return better & both_tails & ~skewed(sides) & attachment.lies_at_random(at, scores, used)
@@ -136,9 +145,10 @@ def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> A
 def doubt_of_the_limits(equations: Equations, solution: Solution, count: int) -> Array:
     """Return the covariance that theta gains from the rows just beyond the top rung's limits.
 
-    The equations' rows stand for so many in all.
+    The equations' rows stand for ``count`` rows in all.
     """
-    limits, at = equations.model.attachment, equations.at(solution.theta)
+    limits = equations.model.attachment
+    at = equations.at(solution.theta)
     assert limits
     compared = at.compared(solution.theta)
     wider = limits._replace(low=_VAGUE * limits.low, high=_VAGUE * limits.high)

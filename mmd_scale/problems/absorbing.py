@@ -22,7 +22,8 @@ def columns_of(names: Sequence[str]) -> list[str]:
 
 def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
     """Return the data and the covariates, of which one has the factors; and the factors' names."""
-    covariates, given = as_pandas(settings.covariates), settings.absorb
+    covariates = as_pandas(settings.covariates)
+    given = settings.absorb
     if given is None:
         return data, settings.covariates, []
     names = column_names(given)
@@ -70,7 +71,8 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
     if not lazy:
         alignment.check_rows({"the covariates": table, "absorb": labels})
         alignment.check_lengths({"the covariates": len(table), "absorb": len(labels)})
-    table, labels = table_of(table, "data"), labels.to_frame() if labels.ndim == 1 else labels
+    table = table_of(table, "data")
+    labels = labels.to_frame() if labels.ndim == 1 else labels
     names = [
         name if isinstance(name, str) else "absorb" + (f"_{k}" if len(labels.columns) > 1 else "")
         for k, name in enumerate(labels.columns)

@@ -15,10 +15,11 @@ from mmd_scale.families.row_laws import NO_LIMIT
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, EVENT
 from mmd_scale.types import Array
 
+# The side of censoring that each word stands for, in ``censored`` and then in ``event``.
 _SIDES = {"left": -1.0, "none": 0.0, "right": 1.0, "true": 1.0, "false": 0.0}
 _SIDES |= {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0, "yes": 1.0, "no": 0.0}
 _EVENTS = {word: 1 - side for word, side in _SIDES.items() if word not in ("left", "none", "right")}
-_BEYOND = 10 * NO_LIMIT
+_BEYOND = 10 * NO_LIMIT  # the finite number that stands for an infinite limit
 
 
 def sides(name: str, source: Any) -> Columns:
@@ -34,6 +35,7 @@ def events(name: str, source: Any) -> Columns:
 
 
 def _side_numbers(piece: Any, events: bool = False) -> Array:
+    """Return the sides that some labels stand for, of shape (rows, 1), with NaN for a gap."""
     import pandas as pd
 
     if piece.ndim == 2:
@@ -63,6 +65,7 @@ def limits(name: str, source: Any) -> Columns:
 
 
 def _finite(encode: Any, gap: float, piece: Any) -> Array:
+    """Return the encoded limits, with ``gap`` for NaN and a huge number for infinity."""
     return np.nan_to_num(np.asarray(encode(piece), float), nan=gap, posinf=_BEYOND, neginf=-_BEYOND)
 
 
@@ -93,6 +96,7 @@ def taken_apart(data: Any, given: Mapping[str, Any]) -> tuple[Any, dict[str, Any
         raise ValueError("CensoredData does not keep its rows' order, so it cannot go with serial")
     # SciPy has no public way to the parts.
     parts = data._uncensored, data._left, data._right, data._interval[:, 0]
-    kinds, y = np.repeat(["none", "left", "right", "none"], list(map(len, parts))), np.hstack(parts)
+    kinds = np.repeat(["none", "left", "right", "none"], list(map(len, parts)))
+    y = np.hstack(parts)
     upper = np.r_[y[: len(y) - len(data._interval)], data._interval[:, 1]]
     return y, {CENSORED: kinds, CENSORED_TO: upper}

@@ -29,7 +29,9 @@ from mmd_scale.regression.model import (
     Regression,
 )
 
+#: The options with a value for each row that say how it counts, and are no part of its law.
 ROW_METADATA = (WEIGHT, COUNT, *CLUSTERS)
+# How each option becomes columns. Any other option is one column of numbers.
 _READERS = dict.fromkeys(CLUSTERS, assembly.labels) | {CENSORED: censoring.sides}
 _READERS |= {EVENT: censoring.events}
 _READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
@@ -37,7 +39,11 @@ _READERS |= dict.fromkeys((CENSORED_TO, LOW, HIGH), censoring.limits)
 
 @dataclass(frozen=True)
 class Inputs:
-    """``options`` are by their arguments' names. ``named`` has the text of each, or None."""
+    """The data, the covariates, and the options that have a value for each row.
+
+    ``options`` has each option's columns, by its argument's name. ``named`` has the column name or
+    expression that it was given as, or None if it was given as values.
+    """
 
     data: Any
     covariates: Any
@@ -48,13 +54,20 @@ class Inputs:
     def of(
         cls, data: Any, covariates: Any, given: Mapping[str, Any], keep_columns: bool = False
     ) -> Inputs:
-        """A column that an option names is taken out of its table, unless ``keep_columns``."""
-        tables, options, named = [as_pandas(data), as_pandas(covariates)], {}, {}
-        used: list[list[Any]] = [[], []]
-        names = column_names(covariates)
-        if names:
-            used[0] = [_from_a_table("covariates", name, tables[:1])[1][0] for name in names]
-            tables[1] = tables[0][list(used[0])]
+        """Return the inputs, with the options that are read from the arguments ``given``.
+
+        A column that an option names is taken out of its table, unless ``keep_columns``.
+        """
+        tables = [as_pandas(data), as_pandas(covariates)]
+        options = {}
+        named = {}
+        used_columns: list[list[Any]] = [[], []]
+        covariate_names = column_names(covariates)
+        if covariate_names:
+            used_columns[0] = [
+                _from_a_table("covariates", name, tables[:1])[1][0] for name in covariate_names
+            ]
+            tables[1] = tables[0][list(used_columns[0])]
         for name in (*GIVEN_OPTIONS, *ROW_METADATA):
             value = given.get(name)
             if value is None:
@@ -64,11 +77,11 @@ class Inputs:
             named[name] = value if isinstance(value, str) else None
             if isinstance(value, str):
                 k, read_from, value = _from_a_table(name, value, tables)
-                used[k] += read_from
+                used_columns[k] += read_from
             read = _READERS.get(name, _one_column)
             option = value if isinstance(value, Columns) else read(name, value)
             options[CENSORED if name == EVENT else name] = option
-        for k, columns in enumerate(used):
+        for k, columns in enumerate(used_columns):
             if columns and not keep_columns:
                 tables[k] = tables[k].drop(columns=list(dict.fromkeys(columns)))
         return cls(tables[0], tables[1], options, named)
@@ -82,10 +95,15 @@ class Inputs:
         given: Mapping[str, Any],
         needed: Collection[str],
     ) -> Inputs:
-        """New rows for a fitted model. Columns that its options named are found again."""
+        """Return the inputs of new rows for a fitted model, with only the ``needed`` options.
+
+        ``tables`` are the data and the covariates. Columns that the fit's options ``named`` are
+        looked up again in them.
+        """
         needed = {*needed, EVENT} if CENSORED in needed else needed
         data, censored = censoring.taken_apart(tables[0], {})
-        tables, given = (data, tables[1]), {**given, **censored}
+        tables = (data, tables[1])
+        given = {**given, **censored}
         given |= truncation_ends(given.pop("truncated", None))
         constants = model.specification.constants if isinstance(model, Regression) else {}
         given = {
@@ -113,12 +131,16 @@ class Inputs:
         return replace(inputs, options={k: v for k, v in inputs.options.items() if k in needed})
 
     def columns(self, model: Model, names: tuple[str, ...] | None) -> list[Columns]:
-        """All but the riders, checked against a fitted model and its columns' names."""
+        """Return the columns that a fitted model reads, checked against it and its ``names``.
+
+        Weights, counts and clusters are not among them.
+        """
         if isinstance(model, Regression):
             return [*model.columns(self.data, self.covariates), *self.some(model.tail)]
         if self.covariates is not None:
             raise ValueError("give covariates if the fit was a regression, and only then")
-        columns, given_names = assembly.numbers("data", self.data), as_matrix(self.data, "data")[1]
+        columns = assembly.numbers("data", self.data)
+        given_names = as_matrix(self.data, "data")[1]
         if columns.width != model.d:
             raise ValueError(f"data has {columns.width} columns, and the fit had {model.d}")
         if given_names and names and given_names != names and len(given_names) > 1:
@@ -126,6 +148,7 @@ class Inputs:
         return [columns]
 
     def of_regression(self, model: Regression, nan_policy: str) -> Rows:
+        """Return the rows of a regression: its response, covariates and options."""
         design = model.design
         more = {"requirement": model.family.requirement, "packing": design.packing}
         return self.beside(
@@ -133,16 +156,17 @@ class Inputs:
         )
 
     def for_model(self, model: Model, names: tuple[str, ...] | None) -> Rows:
-        """Of a model that is fitted already, without the rows that have a missing value."""
+        """Return the rows for a fitted model, without those that have a missing value."""
         if isinstance(model, Regression):
             return self.of_regression(model, "omit")
         return self.beside(self.columns(model, names), names, "omit")
 
     def some(self, names: Sequence[str]) -> list[Columns]:
+        """Return the columns of those of the named options that were given."""
         return [self.options[name] for name in names if name in self.options]
 
     def rows(self, nan_policy: str) -> Rows:
-        """For a model without covariates."""
+        """Return the rows for a model without covariates."""
         if not self.options:
             return as_rows(self.data, "data", nan_policy)
         names = as_matrix(self.data, "data")[1]
@@ -151,19 +175,19 @@ class Inputs:
     def beside(
         self, columns: Sequence[Columns], names: Any, nan_policy: str, reads: int = 0, **more: Any
     ) -> Rows:
-        """Rows of some columns, with the riders after them."""
+        """Return the rows of some columns, followed by any weights, counts and clusters."""
         row_metadata = self.some(ROW_METADATA)
         columns = [*columns, *row_metadata]
-        matrix, again = assembly.side_by_side(columns)
+        matrix, further_reads = assembly.side_by_side(columns)
         more["labels"] = tuple(label for each in columns for label in each.labels)
         more["row_metadata"] = tuple(each.name for each in row_metadata)
-        rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + again, **more)
+        rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + further_reads, **more)
         packing = more.get("packing")
         return replace(rows, d=rows.d + packing.saved) if packing else rows
 
 
 def column_names(value: Any) -> list[str]:
-    """The names that an argument gives in place of values, if it does."""
+    """Return the column names that an argument gives, or an empty list if it gives values."""
     names = [value] if isinstance(value, str) else value if isinstance(value, list | tuple) else []
     return list(names) if all(isinstance(name, str) for name in names) else []
 
@@ -173,17 +197,19 @@ def _same(value: Any, constant: float | None) -> bool:
 
 
 def _argument(name: str) -> str:
+    """Return the name of the user's argument that gives an option."""
     return "truncated" if name in (LOW, HIGH) else name
 
 
 def _several_columns(value: Any, tables: list[Any]) -> bool:
+    """Return whether a value is a list of different names, all of the tables' columns."""
     known = {str(c) for t in tables if is_frame(t) and t.ndim == 2 for c in t.columns}
     names = [] if isinstance(value, str) else column_names(value)
     return bool(names) and len(set(names)) == len(names) and known >= set(names)
 
 
 def _constant(name: str, value: float, table: Any) -> Columns:
-    """The same number for every row of a table."""
+    """Return a column that has the same number for every row of a table."""
     source = table if is_frame(table) else as_matrix(table, name)[0]
     return Columns(name, source, lambda piece: np.full((len(piece), 1), float(value)), 1, [name])
 
@@ -193,7 +219,10 @@ def _one_column(name: str, value: Any) -> Columns:
 
 
 def _from_a_table(name: str, text: str, tables: list[Any]) -> tuple[int, list[Any], Any]:
-    """Which table, which of its columns, and the values. An offset may be an expression."""
+    """Return the place of the table that ``text`` names, the columns read, and the values.
+
+    An offset may be an expression in several columns.
+    """
     known = [{str(c): c for c in t.columns} if is_frame(t) and t.ndim == 2 else {} for t in tables]
     for k, columns in enumerate(known):
         if text in columns:

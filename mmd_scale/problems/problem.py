@@ -29,13 +29,18 @@ MANY_ROWS = 2**18
 
 
 def tolerance(alpha: float) -> float:
-    """An error of this size in MMD moves the posterior by 1% of its standard deviation."""
+    """Return the error in MMD that a summary may have, for a posterior with this alpha.
+
+    An error of this size in MMD moves the posterior by 1% of its standard deviation.
+    """
     return 0.01 / math.sqrt(2 * alpha)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
-    """``data`` is in the user's units. ``rows`` is it, or its summary, in standard units.
+    """A model, its rows and the options that the estimation needs.
+
+    ``data`` is in the user's units. ``rows`` is it, or its summary, in standard units.
 
     ``alpha`` is the user's, if there is one. ``notes`` come from setting the problem up.
     ``named`` are the options with a value for each row, each with its column if it named one.
@@ -79,7 +84,7 @@ class Problem:
         return replace(self, model=self.model.take(which), data=data, rows=rows)
 
     def on(self, outcome: Outcome) -> Problem:
-        """This problem on a summary, or on every row."""
+        """Return this problem in standard units, on the outcome's summary or on every row."""
         summary, units = outcome.summary, self.model.units
         rows = summary.standing_for(self.data) if summary else self.data.kept()
         rows = rows.standardised(units.centre, units.bandwidth)
@@ -92,11 +97,12 @@ class Problem:
 
     @cached_property
     def reported_space(self) -> Space:
-        """Those of them that results show."""
+        """The parameters of ``space`` that results show."""
         return self.contamination.reported_space(self.model.space)
 
     @property
     def summary_bound(self) -> float | None:
+        """The bound on the MMD between the rows and their summary, or None if there is none."""
         units = self.model.units
         return self.summary.grid.bound(units.kernel, units.bandwidth) if self.summary else None
 
@@ -106,10 +112,14 @@ class Problem:
         return self.rows.size <= SUBSAMPLE and not self.rows.lazy
 
     def objective(self) -> Objective:
+        """Return the loss on ``rows``, which may be a summary."""
         return Objective(criterion_for(self.model), self.rows, self.contamination)
 
     def small_objective(self) -> Objective:
-        """The objective if it has few points, and otherwise that of the subsample."""
+        """Return the objective if it has few points, and otherwise that of the subsample.
+
+        A packed design takes its pilot in place of the subsample.
+        """
         if self.small:
             return self.objective()
         if self.rows.cleaner.packing and (pilot := self.pilot_objective()):
@@ -118,30 +128,34 @@ class Problem:
         return replace(self.objective(), rows=rows)
 
     def pilot_objective(self, which: slice = slice(None)) -> Objective | None:
+        """Return the loss on a slice of the pilot, or None with a summary or without a pilot."""
         if self.summary or self.rows.pilot is None:
             return None
         return replace(self.objective(), rows=self.rows.holding(self.rows.pilot.cut(which)))
 
     def every_row(self) -> Objective:
-        """The objective on the rows themselves, where ``rows`` may be their summary."""
+        """Return the loss on the rows themselves, even where ``rows`` is their summary."""
         units = self.model.units
         rows = self.data.standardised(units.centre, units.bandwidth) if self.summary else self.rows
         return replace(self.objective(), rows=rows)
 
     def tuned(self, thetas: Array, level: int) -> Problem:
-        """Return it with the model's numerics fitted to thetas, of shape ([groups,] thetas, p)."""
+        """Return the problem with the model's numerics fitted to some thetas.
+
+        They have the shape ([groups,] thetas, p). A higher ``level`` is finer.
+        """
         model_thetas = self.contamination.without_share(thetas)
-        model_thetas = (
-            model_thetas if self.stacked else model_thetas[np.isfinite(model_thetas).all(axis=-1)]
-        )
+        if not self.stacked:
+            model_thetas = model_thetas[np.isfinite(model_thetas).all(axis=-1)]
         return replace(self, model=self.model.tuned(model_thetas, level))
 
     def canonical(self, thetas: Array) -> Array:
+        """Return the thetas in the model's canonical form, each with its own contamination."""
         model_thetas = self.model.canonical(self.contamination.without_share(thetas))
         return self.contamination.joined(model_thetas, self.contamination.share(thetas))
 
     def good_for(self, alpha: float) -> Problem:
-        """This problem, summarised again or exact if its summary is too coarse for alpha."""
+        """Return this problem, on a finer summary or on every row if alpha needs that."""
         if (self.summary_bound or 0) <= tolerance(alpha):
             return self
         units = self.model.units

@@ -16,6 +16,7 @@ from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.conditional import Conditional
 
+# The options that only the metric of normal scores can serve.
 _ON_SCORES_ALONE = (
     "zeros",
     "censored",
@@ -113,11 +114,11 @@ class Settings:
     def for_a_test(self, caller: str, data: Any) -> Settings:
         """Return the settings on normal scores if each row has a law, and else on the response."""
         by_row = self.law_by_row or is_a(data, "scipy.stats", "CensoredData")
-        asked = self.needing_the_response_metric() * (self.metric != "scores")
-        if by_row and (asked or self.metric == "response"):
+        response_options = self.needing_the_response_metric() * (self.metric != "scores")
+        if by_row and (response_options or self.metric == "response"):
             raise ValueError(
                 f"{caller} takes such a model on normal scores, and so cannot take "
-                f"{asked[0] if asked else 'metric=' + repr(self.metric)}"
+                f"{response_options[0] if response_options else 'metric=' + repr(self.metric)}"
             )
         if self.metric == "mahalanobis":
             raise ValueError(f"{caller} cannot take metric='mahalanobis'")
@@ -128,14 +129,15 @@ class Settings:
 
     def needing_the_response_metric(self) -> list[str]:
         """Return the options given that have always meant a kernel in the response's own units."""
-        ruled = isinstance(self.bandwidth, str) and self.bandwidth == "robust"
-        return (["bandwidth"] if not ruled else []) + (
-            [f"kernel={self.kernel!r}"] if self.kernel != "gaussian" else []
-        )
+        default_bandwidth = isinstance(self.bandwidth, str) and self.bandwidth == "robust"
+        options = [] if default_bandwidth else ["bandwidth"]
+        if self.kernel != "gaussian":
+            options.append(f"kernel={self.kernel!r}")
+        return options
 
 
 def _two_factors(clusters: Any) -> list[Any]:
-    """Return the two names or the two columns that clusters are given as, if they are."""
+    """Return the two names or columns of two-way clusters, and otherwise an empty list."""
     if getattr(clusters, "ndim", 1) == 2 or is_a(clusters, "polars", "DataFrame"):
         table = as_pandas(clusters)
         columns = table.iloc if is_frame(table) else table
@@ -165,7 +167,7 @@ def truncation_ends(truncated: Any) -> dict[str, Any]:
 
 
 def settings_from_options(caller: str, options: dict[str, Any], *kinds: Any) -> list[Any]:
-    """Settings of some kinds, from keyword arguments that must each belong to one."""
+    """Return an instance of each dataclass in ``kinds``, refusing any unknown option."""
     known = [name for kind in kinds for name in kind.__dataclass_fields__ if name[0] != "_"]
     for name in options.keys() - set(known):
         raise TypeError(f"{caller}() has no argument {name!r}{nearest(name, known)}")
@@ -173,5 +175,5 @@ def settings_from_options(caller: str, options: dict[str, Any], *kinds: Any) -> 
 
 
 def settings_from(kind: Any, arguments: dict[str, Any]) -> Any:
-    """Settings of some kind, from those of a call's arguments that are its fields."""
+    """Return an instance of the dataclass ``kind``, from the arguments that are its fields."""
     return kind(**{k: v for k, v in arguments.items() if k in kind.__dataclass_fields__})
