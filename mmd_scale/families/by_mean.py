@@ -61,8 +61,9 @@ class NormalWithErrors(Normal):
         return {"loc": values[0], "scale": self.spread(values, trials)}
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
-        """The scale's curvature is the expected one, which stays positive near a scale of 0."""
-        z, share = self.score(y, values, trials), (values[1] / self.spread(values, trials)) ** 2
+        """Return the derivatives, with the expected curvature, which is positive near scale 0."""
+        z = self.score(y, values, trials)
+        share = (values[1] / self.spread(values, trials)) ** 2
         return Derivatives([z, share * (z * z - 1)], [[1.0, 0.0], [0.0, 2 * share**2]])
 
     def mean(self, values: PartValues, trials: Any) -> Array:
@@ -70,6 +71,8 @@ class NormalWithErrors(Normal):
 
 
 class Student(Family):
+    """Student's t law, with a location, a scale and degrees of freedom."""
+
     name, parts, moves = "t", (*Normal.parts, Part("df", LOG)), "loc"
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
@@ -79,7 +82,7 @@ class Student(Family):
 
 
 class LogNormal(Family):
-    """Its first parameter is the median."""
+    """The log-normal law, whose first parameter is the median."""
 
     name, parts, support = "lognorm", (Part("scale", LOG), Part("s", LOG)), "positive"
     moves, symmetric = "scale", True
@@ -101,6 +104,8 @@ class LogNormal(Family):
 
 
 class Gamma(Family):
+    """The gamma law, by its mean and its shape."""
+
     name, parts, support, moves = "gamma", (Part("mean", LOG), Part("a", LOG)), "positive", "scale"
 
     def arguments(self, values: PartValues, trials: Any) -> dict[str, Any]:
@@ -116,7 +121,7 @@ class Gamma(Family):
         return special.gammaincinv(values[1], special.ndtr(scores)) * (values[0] / values[1])
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        """It is written so that no large terms cancel, however large the shape."""
+        """Return the log density, in which no large terms cancel, however large the shape."""
         mean, shape = values
         constant = np.where(
             shape < _STIRLING,
@@ -130,26 +135,29 @@ class Gamma(Family):
         return values[0] / np.sqrt(values[1])
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
-        ratio, shape = y / values[0], values[1]
+        ratio = y / values[0]
+        shape = values[1]
         large = shape > _STIRLING
-        first = np.where(
+        digamma_term = np.where(
             large, 0.5 + 1 / (12 * shape), shape * (np.log(shape) - special.digamma(shape))
         )
-        second = np.where(
+        trigamma_term = np.where(
             large, 0.5 + 1 / (6 * shape), shape * (shape * special.zeta(2, shape) - 1)
         )
         by_mean = np.where(y > 0, shape * (ratio - 1), np.nan)
-        by_shape = shape * np.log(ratio) - by_mean + first
+        by_shape = shape * np.log(ratio) - by_mean + digamma_term
         return Derivatives(
-            [by_mean, by_shape], [[by_mean + shape, -by_mean], [-by_mean, second - by_shape]]
+            [by_mean, by_shape], [[by_mean + shape, -by_mean], [-by_mean, trigamma_term - by_shape]]
         )
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
-        """The score lies between the deviance's signed root, and about 1 / (3 sqrt(a)) more."""
+        """Return a bound on each score's size.
+
+        The score lies between the deviance's signed root, and about 1 / (3 sqrt(a)) more.
+        """
         ratio, shape = y / values[0], values[1]
-        return np.sqrt(2 * shape * (ratio - 1 - np.log(ratio))) + 0.5 / np.sqrt(
-            np.where(shape > 0.1, shape, 0.0)
-        )
+        deviance_root = np.sqrt(2 * shape * (ratio - 1 - np.log(ratio)))
+        return deviance_root + 0.5 / np.sqrt(np.where(shape > 0.1, shape, 0.0))
 
 
 class Exponential(Family):
@@ -157,7 +165,7 @@ class Exponential(Family):
 
 
 class Beta(Family):
-    """Its precision is the sum of the two shapes."""
+    """The beta law, by its mean and its precision, which is the sum of the two shapes."""
 
     name, support = "beta", "strictly between 0 and 1"
     parts = Part("mean", LOGIT), Part("precision", LOG)
@@ -180,7 +188,10 @@ class Poisson(Family):
     canonical = True
 
     def inside(self, y: Array, trials: Any = None) -> Array:
-        """Amounts that are not whole serve too, since the equation of the mean holds for any."""
+        """Return which responses are 0 or more.
+
+        Amounts that are not whole serve too, since the equation of the mean holds for any.
+        """
         return y >= 0
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
@@ -199,7 +210,10 @@ class Poisson(Family):
         return Derivatives([y - values[0]], [[values[0]]])
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
-        """By Chernoff's bound as Zubkov and Serov sharpened it, the deviance's root is one."""
+        """Return the root of each count's deviance, and infinity for a fraction.
+
+        It bounds the score, by Chernoff's bound as Zubkov and Serov sharpened it.
+        """
         roots = np.sqrt(2 * (y * np.log(np.maximum(y, 1) / values[0]) - y + values[0]))
         return np.where(y == np.floor(y), roots, np.inf)
 
@@ -208,7 +222,7 @@ class Poisson(Family):
 
 
 class NegativeBinomial(Family):
-    """Its variance is mean + dispersion * mean^2."""
+    """The negative binomial law, whose variance is mean + dispersion * mean^2."""
 
     name, support, discrete, atoms = "nbinom", "counts", True, (0.0,)
     parts = Part("mean", LOG), Part("dispersion", LOG)
@@ -228,8 +242,8 @@ class NegativeBinomial(Family):
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         size, odds = 1 / values[1], values[0] * values[1]
-        ways = -np.log(y + size) - special.betaln(size, y + 1)
-        return ways + y * np.log(odds + 1e-300) - (y + size) * np.log1p(odds)
+        log_ways = -np.log(y + size) - special.betaln(size, y + 1)
+        return log_ways + y * np.log(odds + 1e-300) - (y + size) * np.log1p(odds)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
         return rng.poisson(np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), 1e18))
@@ -244,8 +258,8 @@ class Binomial(Family):
         return {"n": np.asarray(trials).astype(int), "p": values[0]}
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
-        ways = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
-        return ways + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
+        log_ways = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
+        return log_ways + special.xlogy(y, values[0]) + special.xlog1py(trials - y, -values[0])
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
         return np.sqrt(trials * values[0] * (1 - values[0]))

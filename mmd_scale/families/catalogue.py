@@ -130,13 +130,15 @@ def family_state(family: Family) -> dict[str, Any]:
 
 
 def _plain(label: Any) -> Any:
+    """Return a label as a Python number or a string, which can be saved."""
     label = label.item() if isinstance(label, np.generic) else label
     return label if isinstance(label, int | float) else str(label)
 
 
 def resolve(model: Any, fixed: Any, d: int) -> Model:
     """Return the model for d columns, in the user's units."""
-    fixed, model = as_fixed(fixed), usual_name(model)
+    fixed = as_fixed(fixed)
+    model = usual_name(model)
     if isinstance(model, Simulator):
         return (BlackBox if model.is_black_box else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):
@@ -193,6 +195,7 @@ def _listed(model: Any) -> Entry:
 
 
 def _distribution(model: Any) -> Any:
+    """Return the SciPy distribution that a ``model`` argument names or is, or refuse it."""
     from scipy import stats
 
     if isinstance(model, str):
@@ -210,12 +213,17 @@ def _distribution(model: Any) -> Any:
 
 
 def as_fixed(fixed: Any) -> Mapping[str, Any]:
+    """Return the ``fixed`` argument as a mapping, which is empty for None."""
     if fixed is not None and not isinstance(fixed, Mapping):
         raise TypeError(f"fixed must be a dict such as {{'scale': 1.0}}, not {fixed!r}")
     return fixed or {}
 
 
 def scipy_family(name: str, role: str, others: tuple[str, ...]) -> Any:
+    """Return SciPy's univariate distribution of a name, or refuse it with a suggestion.
+
+    The message calls the name a ``role``, and offers the ``others`` too.
+    """
     from scipy import stats
 
     kinds = (stats.rv_continuous, stats.rv_discrete)

@@ -25,7 +25,7 @@ _CODE_GAP = 1.5
 
 
 class Classes(Family):
-    """A subclass gives each class's chance, and the slopes of those. The rest follows from them."""
+    """A family of classes, which follows from a subclass's ``chances`` and their ``slopes``."""
 
     discrete, categorical, central = True, True, False
     support = "one of its classes"
@@ -33,7 +33,7 @@ class Classes(Family):
 
     @property
     def places(self) -> range:
-        """Those of the labels that are classes. Any others are codes, which stand apart."""
+        """The places of the labels that are classes. Any others are codes, which stand apart."""
         return range(len(self.labels))
 
     def chances(self, values: PartValues) -> Array:
@@ -60,7 +60,7 @@ class Classes(Family):
         return np.log(_of_the_label(self.chances(values), y))
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives:
-        """The curvature is the expected one, which is never negative."""
+        """Return the derivatives, with the expected curvature, which is never negative."""
         chances = self.chances(values)
         slopes = self.slopes(values, chances)
         scores = slopes / np.maximum(chances, 1e-150)
@@ -100,7 +100,7 @@ def _is_binary(y: Array) -> Array:
 
 
 class Bernoulli(Classes):
-    """Its parameter is the chance of the second label."""
+    """Two classes, whose parameter is the chance of the second label."""
 
     name, parts, support = "bernoulli", (Part("p", LOGIT),), "0 or 1"
     central, atoms = True, (0.0, 1.0)
@@ -127,7 +127,7 @@ class Bernoulli(Classes):
         return np.multiply.outer([[-1, 1]], chances[0] * chances[1])
 
     def linked(self, y: Array, trials: Any = None) -> Array:
-        """The logit's tangent at one half."""
+        """Return the responses on the logit's tangent at one half: -2 for 0, and 2 for 1."""
         return 4 * y - 2
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
@@ -138,7 +138,7 @@ class Bernoulli(Classes):
 
 
 class Ordinal(Classes):
-    """On the link's scale, the chance of at most class k is cut k less the predictor."""
+    """Ordered classes: the link of the chance of at most class k is cut k less the predictor."""
 
     name = "ordinal"
 
@@ -153,6 +153,7 @@ class Ordinal(Classes):
         return self._places
 
     def _gaps(self, values: PartValues) -> Array:
+        """Return each cut less the predictor, with the cuts on a first axis."""
         return np.array(np.broadcast_arrays(*(cut - values[0] for cut in values[1:])))
 
     def chances(self, values: PartValues) -> Array:
@@ -163,10 +164,12 @@ class Ordinal(Classes):
 
     def slopes(self, values: PartValues, chances: Array) -> Array:
         gaps = self._gaps(values)
-        heights = (self.link.inverse(gaps + _STEP) - self.link.inverse(gaps - _STEP)) / (2 * _STEP)
+        densities = (self.link.inverse(gaps + _STEP) - self.link.inverse(gaps - _STEP)) / (
+            2 * _STEP
+        )
         slopes = np.zeros((len(self.parts), *chances.shape))
-        for cut, (place, height) in enumerate(zip(self.places, heights, strict=False), 1):
-            slopes[cut, place], slopes[cut, place + 1] = height, -height
+        for cut, (place, density) in enumerate(zip(self.places, densities, strict=False), 1):
+            slopes[cut, place], slopes[cut, place + 1] = density, -density
         slopes[0] = -slopes[1:].sum(axis=0)
         return slopes
 
@@ -240,14 +243,15 @@ class Mislabelled(Classes):
         return true + values[-1] * (self._if_wrong(true) - true)
 
     def slopes(self, values: PartValues, chances: Array) -> Array:
-        true, share = self.true_chances(values), values[-1]
+        true = self.true_chances(values)
+        share = values[-1]
         kept = 1 - share * len(self.places) / (len(self.places) - 1)
         by_share = (self._if_wrong(true) - true) * share * (1 - share)
-        clean = self.clean.slopes(np.broadcast_arrays(*values)[:-1], true)
-        return np.concatenate([kept * clean, by_share[None]])
+        clean_slopes = self.clean.slopes(np.broadcast_arrays(*values)[:-1], true)
+        return np.concatenate([kept * clean_slopes, by_share[None]])
 
     def doubt(self, y: Array, values: PartValues) -> Array:
-        """That is the chance that the label is wrong."""
+        """Return the chance that each row's label is wrong, which is 1 for a code."""
         wrong = values[-1] * self._if_wrong(self.true_chances(values))
         return np.where(self.inside(y), _of_the_label(wrong / self.chances(values), y), 1.0)
 

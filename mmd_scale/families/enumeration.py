@@ -17,11 +17,13 @@ from mmd_scale.arrays import cuts, pick
 from mmd_scale.families.family import LARGEST_COUNT, Family, PartValues
 from mmd_scale.types import Array
 
+# The gap from a node to the next is its count over this, rounded down, and at least 1.
 _FINENESS = 1024
 
 
 @functools.cache
 def _nodes() -> Array:
+    """Return the counts at which masses are computed, from 0 to past ``LARGEST_COUNT``."""
     nodes = [0]
     while nodes[-1] < LARGEST_COUNT:
         nodes.append(nodes[-1] + max(nodes[-1] // _FINENESS, 1))
@@ -64,7 +66,8 @@ class _Masses(NamedTuple):
 
     def quantile(self, chances: Array) -> Array:
         """Return the least count with each chance, or NaN where the nodes do not reach it."""
-        steps, chances = self.steps, chances - 1e-12
+        steps = self.steps
+        chances = chances - 1e-12
         totals = steps.cumsum(axis=1)
         place = np.minimum((totals < chances[:, None]).sum(axis=1), totals.shape[1] - 1)
         width = pick(np.diff(self.counts, prepend=-1), place)
@@ -74,7 +77,7 @@ class _Masses(NamedTuple):
 
 
 class Enumerated(Family):
-    """Adds up the masses of many rows at once."""
+    """A family of counts whose distribution function adds up the masses of many rows at once."""
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         chances = self._by_row(_Masses.below, np.floor(y), y, values, trials)
@@ -86,17 +89,20 @@ class Enumerated(Family):
         return np.where(y < 0, 1.0, np.clip(chances, 0.0, 1.0))
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        """Most quantiles are small, so the masses are added up further only where they must be."""
+        """Return the counts that have some normal scores.
+
+        Most quantiles are small, so the masses are added up further only where they must be.
+        """
         chances, limits, *values = np.broadcast_arrays(
             ndtr(scores), LARGEST_COUNT if trials is None else trials, *values
         )
         quantiles = np.full(chances.shape, np.nan)
-        known = np.isfinite(chances + sum(values))
+        finite = np.isfinite(chances + sum(values))
         for end in (2**6, 2**9, 2**13, 2**20, LARGEST_COUNT):
-            left = known & np.isnan(quantiles)
-            laws = [each[left] for each in values], None if trials is None else limits[left]
-            quantiles[left] = self._by_row(_Masses.quantile, chances[left], end, *laws)
-        return np.where(known & np.isnan(quantiles), limits, quantiles)
+            unsolved = finite & np.isnan(quantiles)
+            laws = [each[unsolved] for each in values], None if trials is None else limits[unsolved]
+            quantiles[unsolved] = self._by_row(_Masses.quantile, chances[unsolved], end, *laws)
+        return np.where(finite & np.isnan(quantiles), limits, quantiles)
 
     def _by_row(
         self, method: Callable[..., Array], at: Array, ends: Any, values: PartValues, trials: Any

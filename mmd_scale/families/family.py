@@ -40,7 +40,9 @@ class Derivatives(NamedTuple):
 
 
 class Family:
-    """A SciPy distribution, with the parameter that a regression's first formula is for first.
+    """A family of laws for a response, by default through a SciPy distribution.
+
+    Its first parameter is the one that a regression's first formula is for.
 
     ``trials`` is each row's number of trials or its known standard error, where the family
     takes either, and otherwise None.
@@ -127,10 +129,10 @@ class Family:
         """Return the normal score of the chance of y or less."""
         chance = np.asarray(self.below(y, values, trials))
         scores = np.asarray(ndtri(chance))
-        high = chance > _UPPER_TAIL
-        if high.any():
-            y, trials, *tail_values = (_at(each, high) for each in (y, trials, *values))
-            scores[high] = -ndtri(self.above(y, tail_values, trials))
+        in_upper_tail = chance > _UPPER_TAIL
+        if in_upper_tail.any():
+            y, trials, *tail_values = (_at(each, in_upper_tail) for each in (y, trials, *values))
+            scores[in_upper_tail] = -ndtri(self.above(y, tail_values, trials))
         return scores
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
@@ -140,18 +142,18 @@ class Family:
         # SciPy's search for a count can end the process, at values that a step of a fit may try.
         with np.errstate(all="ignore"):
             guess = self.mean(values, trials) + scores * self.deviation(values, trials)
-            known = np.isfinite(sum(values) + scores)
+            finite = np.isfinite(sum(values) + scores)
 
             def reaches(y: Array) -> Array:
                 return ~(self.below(y, values, trials) < ndtr(scores) * (1 - 1e-12))
 
-            return np.where(known, _least_count(reaches, guess + 0 * known), np.nan)
+            return np.where(finite, _least_count(reaches, guess + 0 * finite), np.nan)
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
         return self._call("logpmf" if self.discrete else "logpdf", y, values, trials)
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives | None:
-        """Return those of the log density, or None if differences must serve."""
+        """Return the log density's derivatives, or None if differences must serve."""
         return None
 
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array | None:
@@ -159,9 +161,11 @@ class Family:
         return None
 
     def mean(self, values: PartValues, trials: Any) -> Array:
+        """Return each law's mean. By default that is the first parameter, times any trials."""
         return np.asarray(values[0] if trials is None else trials * values[0])
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
+        """Return each law's standard deviation."""
         with np.errstate(all="ignore"), ignoring_warnings():
             return self.distribution.std(**self.arguments(values, trials))
 
@@ -169,6 +173,7 @@ class Family:
         return self.distribution.rvs(**self.arguments(values, trials), random_state=rng)
 
     def _call(self, method: str, at: Array, values: PartValues, trials: Any) -> Array:
+        """Return a method of the SciPy distribution at some points, without its warnings."""
         with np.errstate(all="ignore"), ignoring_warnings():
             return getattr(self.distribution, method)(at, **self.arguments(values, trials))
 
@@ -193,4 +198,5 @@ def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
 
 
 def _at(values: Any, mask: Array) -> Any:
+    """Return the values at the places of a mask, to which they broadcast. A number stays one."""
     return np.broadcast_to(values, mask.shape)[mask] if np.ndim(values) else values

@@ -60,7 +60,9 @@ def from_scipy(law: Any, fixed: Mapping[str, Any]) -> Family:
 
 
 class ScipyFamily(Family):
-    """Its first parameter is ``scale`` on the positive numbers, and ``loc`` on the whole line.
+    """A family with a SciPy distribution's own parameters.
+
+    Its first parameter is ``scale`` on the positive numbers, and ``loc`` on the whole line.
 
     Counts and proportions have neither, and their first parameter is their first shape. Shapes
     that are whole numbers must be fixed.
@@ -69,7 +71,8 @@ class ScipyFamily(Family):
     def __init__(self, law: Any, fixed: Mapping[str, Any]) -> None:
         self.distribution, self.name = law, law.name
         self.smooth = law.name not in _WITH_A_CORNER
-        self.discrete, shapes = isinstance(law, stats.rv_discrete), shape_parameters(law, 1.0)
+        self.discrete = isinstance(law, stats.rv_discrete)
+        shapes = shape_parameters(law, 1.0)
         unknown = [p.name for p in shapes if p.integer and fixed.get(p.name) is None]
         if unknown:
             raise ValueError(
@@ -83,10 +86,13 @@ class ScipyFamily(Family):
         if self.discrete or law.name == "beta":
             self.central, self.support = False, "within its support"
         elif law.a == 0:
-            self.moves, self.support, parts = "scale", "positive", [Part("scale", LOG), *parts]
+            self.moves = "scale"
+            self.support = "positive"
+            parts = [Part("scale", LOG), *parts]
         else:
             self.moves, parts = "loc", [Part("loc", IDENTITY), Part("scale", LOG), *parts]
-        self.parts, self._shapes = tuple(parts), [p.name for p in shape_parameters(law, 1.0)]
+        self.parts = tuple(parts)
+        self._shapes = [p.name for p in shape_parameters(law, 1.0)]
         self._law = None if self.discrete else Continuous(law, {}, 1)
 
     @property
@@ -99,7 +105,10 @@ class ScipyFamily(Family):
         return (y == np.round(y)) & (y >= self.distribution.a) & (y <= self.distribution.b)
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        """Where SciPy would search for each quantile apart, they are found together."""
+        """Return the responses that have some normal scores.
+
+        Where SciPy would search for each quantile apart, they are found together.
+        """
         if self._law is None or not self._law.inverted:
             return super().quantile(scores, values, trials)
         given = self.arguments(values, trials)
@@ -107,8 +116,12 @@ class ScipyFamily(Family):
         levels, places = np.unique(special.ndtr(columns[0]), return_inverse=True)
         table = np.column_stack([np.zeros(places.size), *map(np.ravel, columns[1:])])
         shapes, rows = np.unique(table, axis=0, return_inverse=True)
-        unit = self._law.unit_quantiles(shapes[:, 1:], levels)[rows.ravel(), places.ravel()]
-        return given.get("loc", 0.0) + given.get("scale", 1.0) * unit.reshape(columns[0].shape)
+        standard_quantiles = self._law.unit_quantiles(shapes[:, 1:], levels)[
+            rows.ravel(), places.ravel()
+        ]
+        return given.get("loc", 0.0) + given.get("scale", 1.0) * standard_quantiles.reshape(
+            columns[0].shape
+        )
 
     def mean(self, values: PartValues, trials: Any) -> Array:
         given = self.arguments(values, trials)
@@ -129,7 +142,7 @@ class _Summed(Enumerated, ScipyFamily):
 
 
 class _SkewNormal(ScipyFamily):
-    """By Owen's function, where SciPy would integrate for each row in the thin tail."""
+    """The skew-normal law by Owen's function, since SciPy integrates each row of the thin tail."""
 
     def below(self, y: Array, values: PartValues, trials: Any) -> Array:
         x = (y - values[0]) / values[1]

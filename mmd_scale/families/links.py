@@ -26,6 +26,7 @@ def _same(x: Any) -> Any:
 
 
 def _exp(eta: Any) -> Any:
+    """Return the exponential, capped so that it never overflows."""
     return np.exp(np.minimum(eta, 700.0))
 
 
@@ -42,6 +43,7 @@ LOG = Link("log", np.log, _exp, 0.0)
 LOGIT = Link("logit", logit, expit, 0.0, 1.0)
 PROBIT = Link("probit", ndtri, ndtr, 0.0, 1.0)
 CLOGLOG = Link("cloglog", _log_of_hazard, _chance_of_log_hazard, 0.0, 1.0)
+#: The links that a user may ask for, by name.
 LINKS = {link.name: link for link in (IDENTITY, LOG, LOGIT, PROBIT, CLOGLOG)}
 
 
@@ -59,8 +61,10 @@ def natural_link(lower: float, upper: float) -> Link:
 
 
 def _stretched(base: Link, end: float, unit: float, value: Any) -> Any:
+    """Return a ``base`` link of a value that is measured from an ``end``, in some ``unit``."""
     return np.sign(unit) * base.apply((value - end) / unit)
 
 
 def _unstretched(base: Link, end: float, unit: float, eta: Any) -> Any:
+    """Return the inverse of ``_stretched``."""
     return end + unit * base.inverse(np.sign(unit) * eta)

@@ -17,6 +17,7 @@ _BY_MEAN: dict[str, Callable[..., tuple[Any, ...]]] = {
     "betabinom": lambda a, b, **_: (a / (a + b), a + b),
     "nbinom": lambda n, p, **_: (n * (1 - p) / p, 1 / n),
 }
+# SciPy's values of the two arguments that a law may leave out.
 _DEFAULTS = {"loc": 0.0, "scale": 1.0}
 
 
@@ -24,9 +25,8 @@ def family_of(distribution: Any, arguments: Mapping[str, Any]) -> Family:
     """Return the family of a law, or refuse one that is shifted or scaled where it cannot be."""
     from scipy import stats
 
-    standard = getattr(
-        stats, distribution.name, None
-    )  # a frozen law has a copy of its distribution
+    # A frozen law has a copy of its distribution.
+    standard = getattr(stats, distribution.name, None)
     family = family_for(
         standard if type(standard) is type(distribution) else distribution, arguments
     )

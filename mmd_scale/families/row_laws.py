@@ -20,7 +20,9 @@ NO_LIMIT = 1e100
 
 @dataclass(frozen=True)
 class RowLaws:
-    """``coordinates`` are the parameters on their natural links, and broadcast against the rows.
+    """A family's laws, one for each row.
+
+    ``coordinates`` are the parameters on their natural links, and broadcast against the rows.
 
     A truncated law is that of the responses over ``low`` and up to ``high``. With ``zeros`` there
     is one more coordinate, the logit of their share.
@@ -74,6 +76,7 @@ class RowLaws:
         return np.log((np.exp(np.minimum(logit, 300)) + ndtr(score)) / ndtr(-score))
 
     def _plain_score(self, y: Any) -> Array:
+        """Return the normal score under the family's law, without truncation or added zeros."""
         return self.family.score(y, self.values, self.trials)
 
     @cached_property
@@ -90,9 +93,10 @@ class RowLaws:
     def score(self, y: Any) -> Array:
         """Return the normal score of the chance of y or less."""
         if self.zeros:
-            nonzero_score, zero = self.nonzero.score(y), expit(self.zero_logit)
-            below, above = ((1 - zero) * ndtr(side * nonzero_score) for side in (1, -1))
-            return score_of(below + zero * (y >= 0), above + zero * (y < 0))
+            nonzero_score = self.nonzero.score(y)
+            zero_chance = expit(self.zero_logit)
+            below, above = ((1 - zero_chance) * ndtr(side * nonzero_score) for side in (1, -1))
+            return score_of(below + zero_chance * (y >= 0), above + zero_chance * (y < 0))
         scores = self._plain_score(y)
         if self.low is None and self.high is None:
             return scores
@@ -104,31 +108,31 @@ class RowLaws:
     def quantile(self, scores: Any) -> Array:
         """Return the responses that have some normal scores."""
         if self.zeros:
-            level, zero = ndtr(scores), expit(self.zero_logit)
-            negative = (1 - zero) * ndtr(self.nonzero.score(np.zeros(1)))
-            nonzero_level = np.where(level < negative, level, level - zero) / (1 - zero)
-            is_zero = (level >= negative) & (level <= negative + zero)
-            return np.where(
-                is_zero, 0.0, self.nonzero.quantile(ndtri(np.where(is_zero, 0.5, nonzero_level)))
+            level = ndtr(scores)
+            zero_chance = expit(self.zero_logit)
+            negative_chance = (1 - zero_chance) * ndtr(self.nonzero.score(np.zeros(1)))
+            nonzero_level = np.where(level < negative_chance, level, level - zero_chance) / (
+                1 - zero_chance
             )
+            is_zero = (level >= negative_chance) & (level <= negative_chance + zero_chance)
+            nonzero_scores = ndtri(np.where(is_zero, 0.5, nonzero_level))
+            return np.where(is_zero, 0.0, self.nonzero.quantile(nonzero_scores))
         if self.low is not None or self.high is not None:
             low, high = self.limit_scores
             mass = normal_mass(low, high)
             scores = score_of(ndtr(low) + mass * ndtr(scores), ndtr(-high) + mass * ndtr(-scores))
         quantiles = self.family.quantile(scores, self.values, self.trials)
-        return (
-            np.maximum(quantiles, self.low + 1)
-            if self.family.discrete and self.low is not None
-            else quantiles
-        )
+        if self.family.discrete and self.low is not None:
+            return np.maximum(quantiles, self.low + 1)
+        return quantiles
 
     def mean(self) -> Array:
         """Return the expected response, without any truncation."""
         mean = self.family.mean(self.values, self.trials)
         if not self.zeros:
             return mean
-        positive = ndtr(-self._plain_score(np.zeros(1))) if self.family.discrete else 1.0
-        return mean * expit(-self.zero_logit) / positive
+        positive_chance = ndtr(-self._plain_score(np.zeros(1))) if self.family.discrete else 1.0
+        return mean * expit(-self.zero_logit) / positive_chance
 
     def outcomes(self) -> Array:
         """Return the mean, or the chance of each ordinal or multinomial class, on a first axis."""

@@ -14,11 +14,14 @@ from mmd_scale.types import Array
 # A sum over the number of amounts reaches so many deviations each way, in at most so many terms.
 _REACH, _MOST_TERMS = 6.5, 40
 _HALVINGS = 36  # of the range of a quantile's logarithm, which leaves it right to 1e-9
-_FIRST_POWER = 1.5
+_FIRST_POWER = 1.5  # at which a fit starts: the middle of its range, whose coordinate is 0
 
 
 class Tweedie(Family):
-    """Its variance is dispersion * mean^power. The methods are those of its positive part."""
+    """Tweedie's law, whose variance is dispersion * mean^power.
+
+    The methods are those of its positive part.
+    """
 
     name, support, implies_zeros = "tweedie", "0 or positive", True
     parts = Part("mean", LOG), Part("dispersion", LOG), Part("power", natural_link(1.0, 2.0))
@@ -45,8 +48,9 @@ class Tweedie(Family):
         return _mixed(special.gammaincc, y, values)
 
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
-        level, middle = special.ndtr(scores), np.log(self.mean(values, trials))
-        low, high = middle - 60 + 0 * level, middle + 10 + 0 * level
+        level = special.ndtr(scores)
+        log_mean = np.log(self.mean(values, trials))
+        low, high = log_mean - 60 + 0 * level, log_mean + 10 + 0 * level
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
             short = self.below(np.exp(middle), values, trials) < level
@@ -58,17 +62,23 @@ class Tweedie(Family):
 
     def deviation(self, values: PartValues, trials: Any) -> Array:
         mean, dispersion, power = values
-        positive = self.mean(values, trials)
-        return np.sqrt(np.abs((dispersion * mean**power + mean**2) * positive / mean - positive**2))
+        positive_mean = self.mean(values, trials)
+        return np.sqrt(
+            np.abs((dispersion * mean**power + mean**2) * positive_mean / mean - positive_mean**2)
+        )
 
     def start(self, y: Array) -> list[float]:
-        """The mean's is to be added to a line through the logarithms of the positive amounts."""
-        zeros, logs = np.mean(y == 0), np.log(y[y > 0])
+        """Return the coordinates of the mean, the dispersion and the power to start from.
+
+        The mean's is to be added to a line through the logarithms of the positive amounts.
+        """
+        zero_share = np.mean(y == 0)
+        logs = np.log(y[y > 0])
         low, middle, high = np.quantile(logs, [0.16, 0.5, 0.84])
-        rate = -np.log(zeros) if zeros else 8 / (high - low + 1e-6) ** 2
-        shift = np.log1p(-zeros) + min(0.35, 1 / (3 * rate))
-        dispersion = (2 - _FIRST_POWER) * (middle + shift) - np.log(rate * (2 - _FIRST_POWER))
-        return [shift, dispersion, 0.0]
+        rate = -np.log(zero_share) if zero_share else 8 / (high - low + 1e-6) ** 2
+        shift = np.log1p(-zero_share) + min(0.35, 1 / (3 * rate))
+        log_dispersion = (2 - _FIRST_POWER) * (middle + shift) - np.log(rate * (2 - _FIRST_POWER))
+        return [shift, log_dispersion, 0.0]
 
 
 def _compound(values: PartValues) -> tuple[Array, Array, Array]:
@@ -91,7 +101,8 @@ def _counts(middle: Array, variance: Array) -> tuple[Array, Array]:
 def _mixed(tail: Any, y: Array, values: PartValues) -> Array:
     """Return a tail of the gamma law, averaged over the positive numbers of amounts."""
     y, rate, shape, scale = np.broadcast_arrays(y, *_compound(values))
-    chances, positive = np.full(y.shape, tail(1.0, 0.0)), y > 0
+    chances = np.full(y.shape, tail(1.0, 0.0))
+    positive = y > 0
     y, rate, shape, scale = (each[positive] for each in (y, rate, shape, scale))
     counts = _counts(rate, rate)[0]
     masses = special.softmax(counts * np.log(rate) - special.gammaln(counts + 1), axis=0)

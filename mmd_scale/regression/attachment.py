@@ -51,7 +51,7 @@ class Eligibility(NamedTuple):
     highest: Array
 
     def rows(self, equations: Equations) -> Array:
-        """Return which rows lie within them."""
+        """Return which rows lie within the limits, as (groups, rows)."""
         return equations.within(*self)
 
 
@@ -74,23 +74,28 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     Those within the squared radius ``attached`` do not. A tight cloud beside a compact bulk needs
     only a valley. Otherwise a covariate may be merely skewed, and it takes a wide gap.
     """
-    shape, counts = equations.model.bulk, equations.counts
+    ellipsoid = equations.model.bulk
+    counts = equations.counts
     widening = _tail_widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
-    scores = shape.scores(equations.squared_radii) / widening
-    nearest = shape.scores(np.full((len(scores), 1), attached)).max() / widening
+    scores = ellipsoid.scores(equations.squared_radii) / widening
+    nearest = ellipsoid.scores(np.full((len(scores), 1), attached)).max() / widening
 
     def limits_at(likeness: float) -> Array:
-        points, each = Points(scores, counts, counts), np.full(len(scores), likeness)
-        reach = tails.reach(points, tails.COVARIATES, each, nearest)
-        return np.maximum(shape.squared_radii_at(widening * reach), 1.0)
+        points = Points(scores, counts, counts)
+        likenesses = np.full(len(scores), likeness)
+        reach = tails.reach(points, tails.COVARIATES, likenesses, nearest)
+        return np.maximum(ellipsoid.squared_radii_at(widening * reach), 1.0)
 
     near, far = limits_at(1.0), limits_at(0.0)
     inside = counts * (equations.squared_radii <= near[:, None])
-    in_tail, total = (inside * (scores > _TAIL)).sum(axis=1), inside.sum(axis=1)
+    in_tail = (inside * (scores > _TAIL)).sum(axis=1)
+    total = inside.sum(axis=1)
     compact_bulk = bdtrc(np.round(in_tail) - 1, np.round(total).astype(int), _IN_TAIL) > _CHANCE
     between = counts * (equations.squared_radii <= far[:, None]) - inside
-    first, third = (weighted_quantile(scores, between, level) for level in (0.25, 0.75))
-    return np.where(compact_bulk & (third < _TIGHT * first), near, far)
+    lower_quartile, upper_quartile = (
+        weighted_quantile(scores, between, level) for level in (0.25, 0.75)
+    )
+    return np.where(compact_bulk & (upper_quartile < _TIGHT * lower_quartile), near, far)
 
 
 def _tail_widening(freedom: Array | float) -> Array:
@@ -146,6 +151,7 @@ class Scoring:
 
     @cached_property
     def eligible(self) -> Array:
+        """Which rows lie within the ``limits``, as (groups, rows)."""
         return self.limits.rows(self.equations)
 
     @cached_property
@@ -162,12 +168,13 @@ class Scoring:
 
     @cached_property
     def _freedom(self) -> Array:
+        """The kept rows' residual degrees of freedom, at least 1, of shape (groups, 1)."""
         spent = (self.equations.counts * self.kept * self._effects_leverages).sum(axis=1)
         return np.maximum(self._kept_count - self.equations.model.coefficients - spent, 1)[:, None]
 
     @cached_property
     def _effects_leverages(self) -> Array:
-        """Each row's share in its own effects, if it has any."""
+        """Each row's leverage on its own effects, or 0 if it has none."""
         assert self._terms.information is not None
         pairs = zip(self.equations.rows.members, self.equations.model.effects, strict=True)
         variances = sum(members.variance(effects.variances) for members, effects in pairs)
@@ -181,7 +188,7 @@ class Scoring:
 
     @cached_property
     def _residual_variances(self) -> Array:
-        """Each score's variance over that of the noise: under 1 if it is fitted, and else over."""
+        """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
         assert self._terms.information is not None
         information = self._information(self.kept) / self.equations.mean_weight[..., None]
         leverages = self.equations.variances(information)[0] * self._terms.information[0, 0]
@@ -201,12 +208,14 @@ class Scoring:
 
     @cached_property
     def _least_spread(self) -> Array:
-        """A heap of ties has no spread, so the nearest of the other rows are always attached.
+        """The floor under each group's spread of scores, of shape (groups, 1).
 
-        A count's law, and one of a fixed spread, cannot collapse onto a heap, and so need less of
+        A heap of ties has no spread, so the nearest of the other rows are always attached. A
+        count's law, and one of a fixed spread, cannot collapse onto a heap, and so need less of
         this help. Their spread is at least their own, as that of censored rows is.
         """
-        model, sizes = self.equations.model, np.abs(self._scores.nearest)
+        model = self.equations.model
+        sizes = np.abs(self._scores.nearest)
         others = self.eligible & (sizes > 0) & np.isfinite(sizes)
         least = self.ties.nearest_others(sizes, self.equations.counts * others) / tails.NEAREST
         if not (model.continuous and model.fits_a_spread):
@@ -233,13 +242,15 @@ class Scoring:
     def _units(self) -> Array:
         """What each row's score is divided by, to score it against the other rows."""
         freedom = np.maximum(self._freedom - self.kept, 1)
-        others = np.maximum(self._sum_of_squares - self._squares / self._residual_variances, 0)
-        spreads = np.maximum(np.sqrt(others / freedom), self._least_spread)
+        others_squares = np.maximum(
+            self._sum_of_squares - self._squares / self._residual_variances, 0
+        )
+        spreads = np.maximum(np.sqrt(others_squares / freedom), self._least_spread)
         return spreads * np.sqrt(self._residual_variances) * self._widening
 
     @cached_property
     def _widening(self) -> Array:
-        """A spread from few rows is itself in doubt."""
+        """The factor by which limits widen, since a spread from few rows is itself in doubt."""
         return _tail_widening(self._freedom - 1)
 
     @cached_property
@@ -247,7 +258,8 @@ class Scoring:
         """Return the scores, with the intervals that any exact rows were rounded from."""
         if not (self.equations.model.continuous and self.ties.step.any()):
             return self._scores
-        rows, (low, high) = self.compared.rows, self._scores
+        rows = self.compared.rows
+        (low, high) = self._scores
         with np.errstate(all="ignore"):
             half = self.ties.step[:, None] / 2
             below, above = (self.compared.laws.nonzero.score(rows.y + h) for h in (-half, half))
@@ -260,17 +272,19 @@ class Scoring:
         low, high = self._scores
         units = self._units / self._widening
         scores = Scores(low / units, None if high is None else high / units)
-        shape = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
+        shape_p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         if high is not None:
             counts = self.equations.counts
-            unseen = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
-            shape = np.where(unseen > _MOST_UNSEEN, 0.0, shape)
+            unseen_share = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
+            shape_p_value = np.where(unseen_share > _MOST_UNSEEN, 0.0, shape_p_value)
         # Far rows that follow a covariate may be only louder ones, so they need a real valley.
         at_random = lies_at_random(self.equations, scores, self.eligible)
-        return np.where(at_random, shape, np.minimum(shape, tails.RESPONSES[1].alike))
+        return np.where(
+            at_random, shape_p_value, np.minimum(shape_p_value, tails.RESPONSES[1].alike)
+        )
 
     def _between(self, below: Array, above: Array) -> Array:
-        """Return the eligible rows that lie under so far below and above the others' fit."""
+        """Return the eligible rows whose scores against the others lie from -below to above."""
         scores = self._scores.nearest / self._units
         return self.eligible & (scores > -below[:, None]) & (scores < above[:, None])
 
@@ -279,10 +293,8 @@ class Scoring:
         if np.isinf(below).all() and np.isinf(above).all():
             return below, above
         sizes = np.where(self.eligible, np.abs(self._scores.nearest) / self._units, np.inf)
-        order, kept = (
-            neighbours.by_fitted_value(self.compared, sizes.shape),
-            self._between(below, above),
-        )
+        order = neighbours.by_fitted_value(self.compared, sizes.shape)
+        kept = self._between(below, above)
         furthest = np.maximum(
             neighbours.continued_to(sizes, kept, order, np.minimum(below, above)),
             neighbours.loudest(sizes, self.equations.counts * kept, order),
@@ -291,7 +303,8 @@ class Scoring:
 
     def next_kept(self) -> tuple[Array, Attachment]:
         """Return the rows that are attached, and the limits that tell them from the others."""
-        masses, likeness = self.equations.counts * self.eligible, self._likeness()
+        masses = self.equations.counts * self.eligible
+        likeness = self._likeness()
         points = points_of(self._unrounded_scores, self._units, masses, self.ties.heap)
         below, above = (
             tails.reach(each, tails.RESPONSES, likeness) for each in (points.mirrored(), points)
@@ -300,9 +313,11 @@ class Scoring:
         kept = self._between(below, above)
         unit = (self.spread * self._widening)[:, 0]
         weights = self.equations.weights * kept
-        squares = (weights**2 / self.equations.counts).sum(axis=1)
-        count = np.maximum(weights.sum(axis=1) ** 2 / np.maximum(squares, 1e-300), 1)
-        leverage = np.minimum(self.equations.model.coefficients / count, 0.9)
+        squared_weights = (weights**2 / self.equations.counts).sum(axis=1)
+        effective_count = np.maximum(
+            weights.sum(axis=1) ** 2 / np.maximum(squared_weights, 1e-300), 1
+        )
+        leverage = np.minimum(self.equations.model.coefficients / effective_count, 0.9)
         limits = -below * unit, above * unit, *self.limits
         return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness)
 
@@ -312,12 +327,13 @@ class Scoring:
         Covariates so remote that the other rows could not check them stay out. So do codes among
         censored rows, whose law past the last event is a guess.
         """
-        limits, radius = self.limits, np.maximum(self.limits.squared_radius, bulk.UNCHECKED**2)
-        lifts = {"squared_radius": radius}
+        limits = self.limits
+        squared_radius = np.maximum(self.limits.squared_radius, bulk.UNCHECKED**2)
+        lifts = {"squared_radius": squared_radius}
         if np.all(seen_exactly(self.equations.rows)):
             lifts |= {"lowest": np.array(-np.inf), "highest": np.array(np.inf)}
         for name, lifted in lifts.items():
-            wider = limits._replace(**{name: np.broadcast_to(lifted, radius.shape)})
+            wider = limits._replace(**{name: np.broadcast_to(lifted, squared_radius.shape)})
             remote = wider.rows(self.equations) & ~limits.rows(self.equations)
             if remote.any():
                 agree = remote.any(axis=1) & ~self._disowns(remote)

@@ -24,12 +24,14 @@ _POINT = 1e-4  # an interval this short is taken as its lower end, before its en
 
 
 def rate_of(width: float) -> float:
+    """Return the rate in the closeness exp(-rate z^2 / 2), for a kernel of some width."""
     return 2 / (width**2 + 2)
 
 
 def at_points(z: Array, width: float, degree: int) -> Array:
     """Return the basis at scores that are cut off, along a new first axis."""
-    rate, out = rate_of(width), np.empty((degree + 1, *z.shape))
+    rate = rate_of(width)
+    out = np.empty((degree + 1, *z.shape))
     squares = z * z
     np.exp(squares * (-rate / 2) + math.log1p(rate) / 2, out=out[0])
     out[0] *= squares < FURTHEST**2
@@ -79,8 +81,12 @@ def over_intervals(
 
 
 def _means(low: Array, high: Array, width: float, degree: int, derivatives: bool) -> Basis:
-    """They are moments of a truncated normal law, each of which follows from the last but one."""
-    precision, side = 1 + rate_of(width), np.where(low > 0, -1.0, 1.0)
+    """Return the basis's means over intervals of a standard normal score, with any derivatives.
+
+    They are moments of a truncated normal law, each of which follows from the last but one.
+    """
+    precision = 1 + rate_of(width)
+    side = np.where(low > 0, -1.0, 1.0)
     near = low * side, high * side  # in the tail whose masses keep their digits
     inverse_mass = side / (ndtr(near[1]) - ndtr(near[0]))
     means = np.empty((degree + 1, *low.shape))
@@ -118,7 +124,9 @@ class Moments(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def moments(width: float) -> Moments:
-    rate, powers = rate_of(width), np.arange(DEGREE + 1)
+    """Return the basis's means under a standard normal law, for a kernel of some width."""
+    rate = rate_of(width)
+    powers = np.arange(DEGREE + 1)
 
     def normal(power: Array, precision: float) -> Array:
         return np.where(power % 2, 0, factorial2(np.maximum(power - 1, 1))) / precision ** (
@@ -128,16 +136,18 @@ def moments(width: float) -> Moments:
     hermite = np.zeros((DEGREE + 1, DEGREE + 1))
     for n in range(DEGREE + 1):
         hermite[n, : n + 1] = hermite_e.herme2poly(np.eye(n + 1)[n])
-    both, centring = powers[:, None] + powers, np.eye(DEGREE + 1)
+    power_sums = powers[:, None] + powers
+    centring = np.eye(DEGREE + 1)
     centring[:, 0] -= normal(powers, 1 + rate)
     return Moments(
         centred=centring[1:],
-        pulls=(hermite * rate ** (both / 2))[1:] @ centring,
-        products=normal(both, 1 + 2 * rate) * (1 + rate) / math.sqrt(1 + 2 * rate),
-        with_hermite=normal(both, 1 + rate) @ hermite[1:].T,
+        pulls=(hermite * rate ** (power_sums / 2))[1:] @ centring,
+        products=normal(power_sums, 1 + 2 * rate) * (1 + rate) / math.sqrt(1 + 2 * rate),
+        with_hermite=normal(power_sums, 1 + rate) @ hermite[1:].T,
     )
 
 
+#: The Gauss-Hermite nodes and weights, in normal scores.
 NODES, _WEIGHTS = hermite_e.hermegauss(DEGREE + 2)
 #: From how fast a law's quantiles at the ``NODES`` move, in scores, to its Hermite coefficients.
 HERMITE_OF_VELOCITIES = (

@@ -31,14 +31,16 @@ class Bulk(NamedTuple):
 
     @classmethod
     def of(cls, model: Regression, sample: Array) -> Bulk:
-        """Return that of standardised rows (groups, rows, columns)."""
+        """Return the bulk of the covariates of standardised rows (groups, rows, columns)."""
         x = sample[:, :_ROWS, columns(model)]
-        (groups, n, d), ordered = x.shape, np.sort(x, axis=1)
+        groups, n, d = x.shape
+        ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
         continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
         bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
         for kind in np.unique(continuous, axis=0) if d else ():
-            some, used = np.flatnonzero((continuous == kind).all(axis=1)), np.flatnonzero(kind)
+            some = np.flatnonzero((continuous == kind).all(axis=1))
+            used = np.flatnonzero(kind)
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
                 scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), 0.02)
                 radius = np.where(scatter.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
@@ -47,17 +49,17 @@ class Bulk(NamedTuple):
         return bulk
 
     def squared_radii(self, x: Array) -> Array:
-        """Return that of each row of covariates, which is at most 1 inside."""
-        scores = self.whitening.mT @ x.mT
-        scores -= (self.centre[:, None] @ self.whitening).mT
+        """Return each row's squared radius, as (groups, rows). It is at most 1 inside the bulk."""
+        whitened = self.whitening.mT @ x.mT
+        whitened -= (self.centre[:, None] @ self.whitening).mT
         with np.errstate(over="ignore"):
-            return np.einsum("gcr,gcr->gr", scores, scores)
+            return np.einsum("gcr,gcr->gr", whitened, whitened)
 
     @property
     def _edge(self) -> Array:
         """The Mahalanobis distance of each group's radius of 1, as (groups, 1)."""
-        columns = self.whitening.any(axis=2).sum(axis=1, keepdims=True)
-        return chdtri(np.maximum(columns, 1), _OUTSIDE) ** 0.5
+        column_count = self.whitening.any(axis=2).sum(axis=1, keepdims=True)
+        return chdtri(np.maximum(column_count, 1), _OUTSIDE) ** 0.5
 
     def scores(self, squared_radii: Array) -> Array:
         """Return distances whose tail is about a normal score's, however many the covariates."""

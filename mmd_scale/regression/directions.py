@@ -30,9 +30,11 @@ _RIDGE = 1e-10  # of a correlation matrix, for directions that a law cannot tell
 
 
 class Directions(NamedTuple):
-    """``polynomials`` (parameters, powers, ...) and the ``information`` (parameters, parameters,
-    ...) that they give. Their last two axes are of groups, and of rows or of length 1. ``widening``
-    (parameters, 1, ...) is how fast the logarithm of a continuous law's spread grows.
+    """The ``polynomials`` of the parameters' scores, and the ``information`` that they give.
+
+    Their shapes are (parameters, powers, ...) and (parameters, parameters, ...). ``widening``
+    (parameters, 1, ...) is how fast the logarithm of a continuous law's spread grows. The last two
+    axes are of groups, and of rows or of length 1.
 
     Each is for a change of one ``unit`` of the laws.
     """
@@ -80,10 +82,10 @@ def _shape_coordinates(laws: RowLaws) -> list[Any]:
 
     A location or a scale does not, and is set to 0.
     """
-    free = {"loc": 2, "scale": 1, None: 0}[laws.family.moves]
-    coordinates = [*[0.0] * free, *laws.coordinates[free:]]
-    scale = laws.coordinates[1] if laws.family.moves == "loc" else 0.0  # of known errors
-    coordinates.append(0.0 if laws.trials is None else np.log(laws.trials) - scale)
+    shapeless_count = {"loc": 2, "scale": 1, None: 0}[laws.family.moves]
+    coordinates = [*[0.0] * shapeless_count, *laws.coordinates[shapeless_count:]]
+    log_scale = laws.coordinates[1] if laws.family.moves == "loc" else 0.0  # of known errors
+    coordinates.append(0.0 if laws.trials is None else np.log(laws.trials) - log_scale)
     for k, limit in enumerate((laws.low, laws.high)):
         if limit is None:
             coordinates.append(0.0)
@@ -113,15 +115,17 @@ def _laws_of_shape(like: RowLaws, coordinates: list[Array]) -> RowLaws:
 
 
 def _lattice(coordinates: list[Array], groups: int) -> tuple[Array, list[Array], list[Array]]:
-    """Return the lattice's points that the rows lie among, as columns of a group and whole numbers.
+    """Return the lattice's points that the rows lie among, and how to interpolate between them.
 
-    For each corner of a cell there are also each row's point and its weight.
+    The points are columns of a group and then whole numbers. The two lists have an array (groups,
+    rows) for each corner of a cell: the place of each row's point, and its weight.
     """
     import pandas as pd
 
     shape = groups, max(each.shape[1] for each in coordinates)
     side = int(2 * _REACH / _SPACING) + 2
-    keys, shares = np.arange(groups)[:, None], []
+    keys = np.arange(groups)[:, None]
+    shares = []
     for each in coordinates:
         place = (np.fmax(np.fmin(each, _REACH), -_REACH) + _REACH) / _SPACING
         below = place.astype(np.int64)
@@ -166,24 +170,27 @@ def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
 
 
 def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
-    """Return the kernel's pulls; the means of the basis's products; those with the true scores; and
-    the widening.
+    """Return four arrays from which ``_of_laws`` makes the directions of continuous laws.
+
+    They are the kernel's pulls, the means of the basis's products, the means of its products with
+    the true scores, and the widening.
     """
     hermite = _velocities(laws, moving, laws.quantile(basis.NODES)) @ basis.HERMITE_OF_VELOCITIES
     hermite *= np.abs(hermite) > _NOISE * np.abs(hermite).max(axis=2, keepdims=True)
     size = 2 + np.flatnonzero(hermite.any(axis=(0, 1))).max(initial=0)
-    known = basis.moments(width)
-    with_score = known.with_hermite[:size] @ hermite.mT
-    pulls = (hermite @ known.pulls)[..., :size]
-    return [pulls, known.products[:size, :size], with_score, hermite[..., 1:2]]
+    moments = basis.moments(width)
+    with_score = moments.with_hermite[:size] @ hermite.mT
+    pulls = (hermite @ moments.pulls)[..., :size]
+    return [pulls, moments.products[:size, :size], with_score, hermite[..., 1:2]]
 
 
 def _of_counts(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:
-    """Return the same by sums over bins of counts. The pulls are a shift's and a widening's.
+    """Return the arrays of ``_of_continuous_laws`` for laws of counts, by sums over bins.
 
-    A third parameter and each further one add a power.
+    The pulls are a shift's and a widening's. A third parameter and each further one add a power.
     """
-    degree, counts = max(len(moving), 2), laws.quantile(_EDGES)
+    degree = max(len(moving), 2)
+    counts = laws.quantile(_EDGES)
     edges = cut_off(laws.score(counts))
     flows = (
         _velocities(laws, moving, counts) * np.exp(-(edges[:, None] ** 2) / 2) / np.sqrt(2 * np.pi)

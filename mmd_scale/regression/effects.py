@@ -43,9 +43,9 @@ class Effects(NamedTuple):
 
     @classmethod
     def known(cls, values: Array, variances: Array) -> Effects:
-        """Return effects of which only so much is known, as it is while they are fitted."""
-        none = np.zeros(0)
-        return cls(values, none, none, variances, none, none, none, none, none)
+        """Return effects that have only values and variances, as they do while being fitted."""
+        empty = np.zeros(0)
+        return cls(values, empty, empty, variances, empty, empty, empty, empty, empty)
 
     def drawn(self, coefficients: Array, rng: np.random.Generator) -> Array:
         """Return a draw of the values, given one of the intercept and the coefficients."""
@@ -62,6 +62,7 @@ class Membership(NamedTuple):
 
     @property
     def new(self) -> Array:
+        """Which rows have a level that the fit has not seen."""
         return self.levels == NEW
 
     def indicators(self, levels: int) -> Any:
@@ -85,13 +86,14 @@ class Membership(NamedTuple):
 
 
 def memberships(groupings: Sequence[Grouping], columns: Array) -> list[Membership]:
-    """Return those of rows that have each grouping's columns, one after another."""
+    """Return each grouping's membership, from its columns, which lie one after another."""
     ends = np.cumsum([0, *(each.width for each in groupings)])
     pairs = zip(groupings, ends, ends[1:], strict=False)
     return [Membership(*each.taken_apart(columns[:, start:end])) for each, start, end in pairs]
 
 
 def correlated_pairs(grouping: Grouping) -> list[tuple[int, int]]:
+    """Return the pairs of a factor's terms whose effects may be correlated."""
     return [(a, b) for block in grouping.blocks for a in block for b in block if a < b]
 
 
@@ -129,4 +131,5 @@ def covariances(groupings: Sequence[Grouping], values: Mapping[str, Array]) -> l
 
 
 def spreads_of(effects: Sequence[Effects]) -> list[Spread]:
+    """Return the ``Spread`` of every term of every factor, in one list."""
     return [Spread(*row) for each in effects for row in each.spreads]

@@ -49,32 +49,36 @@ class Equations:
 
     @cached_property
     def rows(self) -> Split:
+        """The block's rows taken apart, once their trials and limits are checked."""
         rows = self.model.split(self.block.x)
         check_given(rows)
         return rows
 
     @cached_property
     def weights(self) -> Array:
+        """Each row's weight, of shape (groups, rows)."""
         return np.atleast_2d(self.block.weights)
 
     @cached_property
     def counts(self) -> Array:
-        """How many rows of data each stands for."""
+        """How many rows of data each row stands for, of shape (groups, rows)."""
         return np.atleast_2d(self.block.counts) if self.block.extra else np.ones(self.weights.shape)
 
     @cached_property
     def mean_weight(self) -> Array:
-        """That of a row of data, of shape (groups, 1)."""
+        """The mean weight of a row of data, of shape (groups, 1)."""
         return self.weights.sum(axis=1, keepdims=True) / self.counts.sum(axis=1, keepdims=True)
 
     @property
     def bulk_covariates(self) -> Array:
-        """Those that are not packed, in standard units."""
-        x, places, units = self.block.x, self.model.bulk_columns, self.model.units
+        """The covariates by which leverage is judged, in standard units. None is a packed one."""
+        x = self.block.x
+        places = self.model.bulk_columns
+        units = self.model.units
         packing = self.model.design.packing
         if not packing or x.shape[-1] == self.model.d:
-            in_a_row = (places == 1 + np.arange(len(places))).all()
-            return x[..., 1 : 1 + len(places)] if in_a_row else x[..., places]
+            contiguous = (places == 1 + np.arange(len(places))).all()
+            return x[..., 1 : 1 + len(places)] if contiguous else x[..., places]
         within = 1 + np.searchsorted(packing.plain, places - 1)
         packed = np.where(places <= packing.width, within, places - packing.saved)
         return (x[:, packed] - units.centre[places]) / units.bandwidth[places]
@@ -90,6 +94,7 @@ class Equations:
 
     @cached_property
     def squared_radii(self) -> Array:
+        """Each row's squared distance from the bulk of the covariates, at most 1 inside it."""
         return self.model.bulk.squared_radii(self.bulk_covariates)
 
     def leverage_weights(self, rung: Rung) -> Array:
@@ -100,7 +105,7 @@ class Equations:
         return bulk.weights(self.squared_radii, rung.bulk_only)
 
     def take(self, groups: Array) -> Equations:
-        """Return those of some of the groups, which are given in rising order."""
+        """Return the equations of some of the groups, which are given in rising order."""
         if len(groups) == len(self.weights):
             return self
         kept = None if self.kept is None else self.kept[groups]
@@ -114,7 +119,7 @@ class Equations:
 
     @property
     def kind(self) -> Callable[..., Equations]:
-        """What makes such equations from a model and other rows."""
+        """The constructor of such equations, from a model and other rows."""
         return Equations
 
     def bending(self, terms: RowTerms) -> Callable[[Array, Array], Array] | None:
@@ -122,6 +127,7 @@ class Equations:
         return None
 
     def compared(self, theta: Array) -> Comparison:
+        """Return the rows beside their laws at a theta."""
         return Comparison(
             self.model,
             self.rows,
@@ -190,7 +196,11 @@ class Equations:
 
     @cached_property
     def _chosen(self) -> tuple[Array, Array]:
-        """Theta's places among the designs' columns, and each predictor's slope in it."""
+        """The places of theta and the closeness among the designs' columns, and their steps.
+
+        A step is a predictor's change for a unit of the coordinate. The steps have the shape
+        (groups, p + 1).
+        """
         owners, places = self.model.layout
         steps = np.c_[self.model.steps[:, owners], np.ones(len(self.model.steps))]
         return np.r_[places, -1], steps
@@ -217,6 +227,7 @@ class Equations:
                 for x, row in pairs
             ]
         )
+        # A side without an entry for the closeness drops the last coordinate.
         left, right = (
             slice(None if count == len(self._designs) else -1)
             for count in (len(entries), len(entries[0]))
@@ -238,6 +249,7 @@ class Equations:
         return np.column_stack(parts)[:, places[:-1]] * steps[0, :-1]
 
     def sums(self, terms: RowTerms) -> Sums:
+        """Return the rows' terms added up in theta, with the rows' weights."""
         assert terms.slopes is not None and terms.information is not None
         matrices = (self.matrix(self._weighted(each)) for each in (terms.slopes, terms.information))
         return Sums(self.total(terms.lines), *matrices)
@@ -247,10 +259,10 @@ class Equations:
 
         The second may be those of the same rows at an ``other`` theta.
         """
-        squares = self._weighted(self._weighted(first))
+        twice_weighted = self._weighted(self._weighted(first))
         if self.block.extra:
-            squares = squares / self.block.counts
-        return self.matrix(squares[:, None] * second)
+            twice_weighted = twice_weighted / self.block.counts
+        return self.matrix(twice_weighted[:, None] * second)
 
     def by_row(self, lines: Array, matrices: Array) -> Array:
         """Return matrices (groups, any, p + 1) times each row's scores, as (groups, rows, any)."""
@@ -263,12 +275,11 @@ class Equations:
 
     def variances(self, information: Array) -> Array:
         """Return the variance of each row's moving predictors, from theta's ``information``."""
-        owners, variances = self.model.layout[0], []
+        owners = self.model.layout[0]
+        variances = []
         for owner, x in zip(np.unique(owners), self._designs, strict=False):
-            places, moving = (
-                np.flatnonzero(owners == owner),
-                np.flatnonzero(self.model.moving[owner]),
-            )
+            places = np.flatnonzero(owners == owner)
+            moving = np.flatnonzero(self.model.moving[owner])
             inverse = np.zeros((len(information), *[1 + x.shape[-1]] * 2))
             block = information[:, places[:, None], places]
             inverse[:, moving[:, None], moving] = inverse_of_positive(block)
@@ -277,14 +288,17 @@ class Equations:
         return np.array(variances)
 
     def leverages(self, terms: RowTerms, information: Array) -> Array:
-        """Return each row's share in its own predictors, from the ``information`` of all rows."""
+        """Return each row's leverage on each moving predictor, as (predictors, groups, rows).
+
+        ``information`` is that of all the rows.
+        """
         assert terms.information is not None
         with np.errstate(all="ignore"):
             shares = np.einsum("kk...->k...", terms.information) * self.variances(information)
         return np.clip(np.nan_to_num(shares), 0, 1)
 
     def random_leverages(self, terms: RowTerms) -> Array:
-        """Return each row's share in its own random effects."""
+        """Return each row's leverage on its own random effects, which is 0 without any."""
         return np.zeros(self.weights.shape)
 
     def left_out_lines(self, terms: RowTerms, information: Array) -> Array:
@@ -310,17 +324,17 @@ def _gram(x: Any, z: Any, weights: Array) -> Array:
     """Return the weighted products of two sets of covariates, each after a column of ones."""
     if not z.shape[-1]:
         return _total(x, weights)[..., None]
-    first = _total(z, weights)[:, None]
+    top_row = _total(z, weights)[:, None]
     if not x.shape[-1]:
-        return first
+        return top_row
     if x.ndim == z.ndim == 3:
         inner = (x.mT * weights[:, None]) @ z
     else:
-        x2, z2 = (each[0] if each.ndim == 3 else each for each in (x, z))
-        inner = (x2.T * weights[0]) @ z2
+        flat_x, flat_z = (each[0] if each.ndim == 3 else each for each in (x, z))
+        inner = (flat_x.T * weights[0]) @ flat_z
         inner = (inner if isinstance(inner, np.ndarray) else inner.toarray())[None]
-    side = first[:, 0] if x is z else _total(x, weights)
-    return np.hstack([first, np.dstack([side[:, 1:], inner])])
+    x_totals = top_row[:, 0] if x is z else _total(x, weights)
+    return np.hstack([top_row, np.dstack([x_totals[:, 1:], inner])])
 
 
 def _times(x: Any, matrices: Array) -> Array:
@@ -335,9 +349,12 @@ def _quadratic(x: Any, matrices: Array) -> Array:
     if not x.shape[-1]:
         return matrices[:, 0]
     if x.ndim == 3:
-        moved = _times(x, matrices)
-        return moved[..., 0] + np.vecdot(moved[..., 1:], x)
+        products = _times(x, matrices)
+        return products[..., 0] + np.vecdot(products[..., 1:], x)
     parts = ((x[cut], _times(x[cut], matrices)[0]) for cut in cuts(*x.shape))
     return np.hstack(
-        [moved_rows[:, 0] + (some * moved_rows[:, 1:]).sum(axis=1) for some, moved_rows in parts]
+        [
+            products_of_some[:, 0] + (some * products_of_some[:, 1:]).sum(axis=1)
+            for some, products_of_some in parts
+        ]
     )[None]

@@ -19,7 +19,7 @@ from mmd_scale.types import Array
 
 
 class FrozenCriterion(Criterion):
-    """Its first term is 1, and its second is a row's closeness."""
+    """The frozen loss, whose first term is 1 and whose second is a row's closeness."""
 
     model: ScoresRegression
     cost = 300.0
@@ -29,33 +29,37 @@ class FrozenCriterion(Criterion):
 
     def _at_the_estimate(self, x: Array) -> Array:
         """Return each row's second term and its gradient, of shape (groups, rows, 1 + p)."""
-        model, at = self.model, self.model.fixed_point
-        assert at is not None
-        equations = Equations(model, Block(x if model.stacked else x.reshape(x.shape[-2:]))).at(
-            at.theta
+        model = self.model
+        fixed_point = self.model.fixed_point
+        assert fixed_point is not None
+        block = Block(x if model.stacked else x.reshape(x.shape[-2:]))
+        equations = Equations(model, block).at(fixed_point.theta)
+        terms = equations.terms(equations.compared(fixed_point.theta), model.kernel_shape)
+        lines = equations.left_out_lines(terms, fixed_point.information * model.units.n)
+        matrices = np.hstack(
+            [
+                fixed_point.influence[:, -1:],
+                fixed_point.information @ fixed_point.influence[:, :-1] / 2,
+            ]
         )
-        terms = equations.terms(equations.compared(at.theta), model.kernel_shape)
-        lines = equations.left_out_lines(terms, at.information * model.units.n)
-        matrices = np.hstack([at.influence[:, -1:], at.information @ at.influence[:, :-1] / 2])
         return equations.by_row(lines, matrices)
 
     def _moved(self, totals: Array, weight: Array | float, thetas: Array) -> Array:
         """Return both terms at some thetas, from their sums at the estimate, of some weight."""
-        at = self.model.fixed_point
-        assert at is not None
-        gap = thetas - at.theta
-        bend = times_vector(at.information, gap) / 2
+        fixed_point = self.model.fixed_point
+        assert fixed_point is not None
+        gap = thetas - fixed_point.theta
+        bend = times_vector(fixed_point.information, gap) / 2
         if totals.ndim > 2:
             gap, bend = gap[:, None], bend[:, None]
-        out = np.zeros(
-            (2, *np.broadcast_shapes(totals.shape[:-1], gap.shape[:-1]), totals.shape[-1])
-        )
-        out[0, ..., 0] = weight
-        out[1, ..., 0] = (
+        shape = np.broadcast_shapes(totals.shape[:-1], gap.shape[:-1])
+        terms = np.zeros((2, *shape, totals.shape[-1]))
+        terms[0, ..., 0] = weight
+        terms[1, ..., 0] = (
             totals[..., 0] + np.vecdot(totals[..., 1:], gap) - weight * np.vecdot(gap, bend) / 2
         )
-        out[1, ..., 1:] = totals[..., 1:] - np.expand_dims(weight, -1) * bend
-        return out
+        terms[1, ..., 1:] = totals[..., 1:] - np.expand_dims(weight, -1) * bend
+        return terms
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
         return self._moved(self._at_the_estimate(x), 1.0, thetas)[..., : None if gradient else 1]

@@ -44,19 +44,24 @@ class Separated(Refusal):
 
 
 def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
-    """Rows whose subsample has a design of full rank. ``names`` are the design's columns."""
+    """Return rows whose subsample has a design of full rank, or refuse collinear covariates.
+
+    ``names`` are the design's columns.
+    """
     for _ in range(_ROUNDS):
         # The triangle of a QR decomposition has the design's singular values, and is small.
-        _, sizes, axes = np.linalg.svd(np.linalg.qr(_levelled(designer(rows.subsample)), "r"))
-        lacking = sizes < 1e-6 * sizes[..., :1]
+        _, singular_values, axes = np.linalg.svd(
+            np.linalg.qr(_levelled(designer(rows.subsample)), "r")
+        )
+        lacking = singular_values < 1e-6 * singular_values[..., :1]
         null = axes[lacking]
         if not len(null):
             return rows
         test = functools.partial(_off_the_plane, designer, null)
-        more = _with_witnesses(rows, test)
-        if more is None:
+        with_witnesses = _with_witnesses(rows, test)
+        if with_witnesses is None:
             break
-        rows = more
+        rows = with_witnesses
     involved = np.flatnonzero(np.abs(null).max(axis=0) > 1e-4)
     raise Redundant(
         f"the covariates are collinear: one of {', '.join(names[k] for k in involved)} is a linear "
@@ -67,23 +72,26 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
 
 
 def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[float, ...]) -> Rows:
-    """Refuse a direction that lowers the prediction only where the response is 0, and raises it
-    only where that is 1. For counts, it must leave every positive row alone.
+    """Return rows whose subsample shows no separation, or refuse covariates that separate.
+
+    A separating direction lowers the prediction only where the response is 0, and raises it only
+    where that is 1. For counts, it must leave every positive row alone.
     """
     from scipy.optimize import linprog
 
-    counts = len(atoms) == 1
+    of_counts = len(atoms) == 1
     for _ in range(_ROUNDS):
-        signed, positive = _signed(designer, rows.subsample), rows.subsample[:, 0] > 0
-        if counts and np.linalg.matrix_rank(signed[positive]) == signed.shape[1]:
+        signed = _signed(designer, rows.subsample)
+        positive = rows.subsample[:, 0] > 0
+        if of_counts and np.linalg.matrix_rank(signed[positive]) == signed.shape[1]:
             return rows
-        limits = np.vstack([-signed, signed[positive & counts]])
+        limits = np.vstack([-signed, signed[positive & of_counts]])
         solution = linprog(-signed.sum(axis=0), limits, np.zeros(len(limits)), bounds=(-1, 1))
         if not solution.success or -solution.fun < 1e-4:
             return rows
-        test = functools.partial(_on_the_wrong_side, designer, solution.x, counts)
-        more = _with_witnesses(rows, test)
-        if more is None:
+        test = functools.partial(_on_the_wrong_side, designer, solution.x, of_counts)
+        with_witnesses = _with_witnesses(rows, test)
+        if with_witnesses is None:
             involved = [name for name, v in zip(names, solution.x, strict=True) if abs(v) > 1e-3]
             verb = "predicts" if len(involved) == 1 else "predict"
             raise Separated(
@@ -91,30 +99,39 @@ def unseparated(rows: Rows, designer: Designer, names: list[str], atoms: tuple[f
                 "responses perfectly, so a coefficient is infinite. "
                 "Leave out or merge such covariates"
             )
-        rows = more
+        rows = with_witnesses
     return rows
 
 
 def _levelled(design: Array) -> Array:
-    """Each row at length 1 or less, so that no leverage point hides the others."""
+    """Return the design with no entry over 1 in size, so that no leverage point hides others.
+
+    Each row is divided by its largest size, if that is over 1.
+    """
     return design / np.maximum(np.abs(design).max(axis=-1, keepdims=True), 1.0)
 
 
 def _signed(designer: Designer, x: Array) -> Array:
+    """Return the levelled design, with its sign changed where the response is not positive."""
     return _levelled(designer(x)) * np.where(x[:, :1] > 0, 1, -1)
 
 
 def _off_the_plane(designer: Designer, null: Array, x: Array) -> Array:
+    """Return which rows are not orthogonal to each ``null`` direction, as (rows, directions)."""
     return np.abs(_levelled(designer(x)) @ null.T) > 1e-4
 
 
 def _on_the_wrong_side(designer: Designer, direction: Array, counts: bool, x: Array) -> Array:
+    """Return which rows contradict a separating direction, as (rows, 1)."""
     side = _signed(designer, x) @ direction
     return ((side < -1e-6) | (counts & (x[:, 0] > 0) & (side > 1e-6)))[:, None]
 
 
 def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
-    """The subsample, with the first rows that pass each of some tests; None if there are none."""
+    """Return the rows with the first that pass each test added to their subsample.
+
+    It is None if no row passes, or if the subsample already holds every row.
+    """
     if rows.all_sampled:
         return None
     look = functools.partial(_first, test)
@@ -127,5 +144,6 @@ def _with_witnesses(rows: Rows, test: Callable[[Array], Array]) -> Rows | None:
 
 
 def _first(test: Callable[[Array], Array], block: Block) -> Array:
+    """Return a block's first ``_WITNESSES`` rows that pass each column of a test."""
     first = [np.flatnonzero(passed)[:_WITNESSES] for passed in test(block.x).T]
     return block.x[np.unique(np.concatenate(first))]

@@ -52,22 +52,23 @@ def derivatives(
     Hessians are None unless ``second`` asks for them. A row that has no derivative gets 0.
     """
     plain = laws.low is None and laws.high is None and np.all(seen_exactly(rows))
-    closed = laws.family.derivatives(rows.y, laws.values, rows.trials) if plain else None
-    if closed is None:
+    closed_form = laws.family.derivatives(rows.y, laws.values, rows.trials) if plain else None
+    if closed_form is None:
         return _by_differences(laws, rows, moving, second)
-    shape = np.broadcast_shapes(*map(np.shape, closed.gradient))
+    shape = np.broadcast_shapes(*map(np.shape, closed_form.gradient))
     gradients = np.empty((len(moving), *shape))
     hessians = np.empty((len(moving), *gradients.shape)) if second else None
     for i, k in enumerate(moving):
-        gradients[i] = closed.gradient[k]
+        gradients[i] = closed_form.gradient[k]
         for j, other in enumerate(moving if second else ()):
-            hessians[i, j] = closed.curvature[k][other]  # type: ignore[index]
+            hessians[i, j] = closed_form.curvature[k][other]  # type: ignore[index]
     return _finite(gradients), None if hessians is None else _finite(hessians)
 
 
 def _by_differences(
     laws: RowLaws, rows: Split, moving: Sequence[int], second: bool
 ) -> tuple[Array, Array | None]:
+    """Return what ``derivatives`` does, by central differences of the log likelihoods."""
     laws, rows = about_zero(laws, rows)
     steps = [_SHAPE_STEP if k else _FIRST_STEP for k in moving]
 
@@ -95,5 +96,6 @@ def _by_differences(
 
 
 def _finite(values: Array) -> Array:
+    """Return the array with 0 written, in place, over each entry that is not finite."""
     np.copyto(values, 0.0, where=~np.isfinite(values))
     return values

@@ -23,7 +23,10 @@ _BESIDE_A_BULK = 0.3
 
 
 class Known(NamedTuple):
-    """``coefficients`` of the standardised design, and what gives some rows' sums of effects."""
+    """A line that is already fitted: its standardised ``coefficients``, and any ``effects``.
+
+    ``effects`` gives some rows' sums of effects.
+    """
 
     coefficients: Array
     effects: Callable[[Split], Array]
@@ -75,7 +78,8 @@ def robust_lines(
     used = model.split(
         _usable(model, packed.x if packed else model.units.standardise(rows.subsample))
     )
-    z, ones = linked_responses(model, used), np.ones((*used.y.shape, 1))
+    z = linked_responses(model, used)
+    ones = np.ones((*used.y.shape, 1))
     design = sparse.hstack([ones, used.x], "csr") if packed else np.concatenate([ones, used.x], -1)
     shift = np.expand_dims(centre(z - used.offset) if model.moving[0][0] else 0.0, -1)
     coefficients = _linear_starts(model, design, z - used.offset - shift)
@@ -117,14 +121,16 @@ def _usable(model: Regression, sample: Array) -> Array:
     usable = np.where(exact.sum(axis=-1, keepdims=True) > 2 * model.space.size, exact, usable)
     if usable.all():
         return sample
-    usable, groups = np.atleast_2d(usable), sample.reshape(-1, *sample.shape[-2:])
+    usable = np.atleast_2d(usable)
+    groups = sample.reshape(-1, *sample.shape[-2:])
     places = np.arange(usable.shape[1]) % np.maximum(usable.sum(axis=1, keepdims=True), 1)
     return pick(groups, pick(np.argsort(~usable, kind="stable"), places)).reshape(sample.shape)
 
 
 def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     """Return robust coefficients of the standardised design, of shape (..., starts, columns)."""
-    free, first = model.moving[0], model.predictors[0]
+    free = model.moving[0]
+    first = model.predictors[0]
     held = np.zeros((*z.shape[:-1], 1, len(free)))
     if first.intercept in model.fixed:
         value = float(model.fixed[first.intercept])
@@ -133,20 +139,21 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
     if not free.any() or not model.family.central or model.specification.penalties:
         return held
-    rng, rest = np.random.default_rng([model.units.seed, STREAM]), z - (design @ held.mT)[..., 0]
+    rng = np.random.default_rng([model.units.seed, STREAM])
+    unexplained = z - (design @ held.mT)[..., 0]
     effort = _BESIDE_A_BULK if model.metric == "scores" else 1.0
     # Half of a binary response's rows are equal, and trimmed squares would fit only those.
-    dense = (
+    dense_starts = (
         without_leverage
         if model.binary
         else functools.partial(high_breakdown, rng=rng, effort=effort)
     )
     if sparse.issparse(design):
-        coefficients_found = by_levels(design[:, free], rest, dense)
+        free_coefficients = by_levels(design[:, free], unexplained, dense_starts)
     else:
-        coefficients_found = dense(design[..., free], rest)
-    starts = np.repeat(held, coefficients_found.shape[-2], axis=-2)
-    starts[..., free] = coefficients_found
+        free_coefficients = dense_starts(design[..., free], unexplained)
+    starts = np.repeat(held, free_coefficients.shape[-2], axis=-2)
+    starts[..., free] = free_coefficients
     return starts
 
 

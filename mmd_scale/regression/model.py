@@ -34,6 +34,7 @@ GIVEN = (OFFSET, TRIALS, LOW, HIGH, CENSORED, CENSORED_TO, SE)
 #: This option says the opposite of ``censored``, whose column it becomes.
 EVENT = "event"
 GIVEN_OPTIONS = (*GIVEN, EVENT)
+#: The further parameter of a hurdle or a zero-inflated law: the share of its exact zeros.
 ZERO = Part("zero", LOGIT)
 
 
@@ -68,13 +69,14 @@ class Specification:
 
     @property
     def penalties(self) -> list[str]:
-        """What it has of the terms whose effects are not plain coefficients."""
+        """The kind of each of its terms whose effects are not plain coefficients."""
         designs = (each for each in (self.design, *self.others.values()) if each)
         kinds = ["absorb" if each.absorbed else "random effects" for each in self.groupings]
         return kinds + ["a smooth"] * any(each.smooths for each in designs)
 
     @property
     def parts(self) -> tuple[Part, ...]:
+        """The family's parameters, and then the share of exact zeros if that has its own."""
         return (
             *self.family.parts,
             *([ZERO] if bool(self.zeros) and not self.family.implies_zeros else []),
@@ -96,6 +98,7 @@ class Predictor(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
+        """The label of each coefficient, such as ``coef[age]``. A constant has none."""
         names = self.design and (self.design.names or range(self.design.width))
         return [f"{self.coef}[{name}]" for name in names or ()]
 
@@ -110,6 +113,7 @@ class Split(NamedTuple):
 
     @property
     def x(self) -> Any:
+        """The covariates of the first predictor."""
         return self.covariates[0]
 
     @property
@@ -123,7 +127,9 @@ class Split(NamedTuple):
 
 
 class Regression(Model):
-    """Each predictor is ``origin + step * (theta's intercept + standardised x . coef)``.
+    """A model in which each row's law has parameters that depend on the row's covariates.
+
+    Each predictor is ``origin + step * (theta's intercept + standardised x . coef)``.
 
     ``units`` standardises the covariates, and only shifts the response. ``origins`` and ``steps``
     have the shape (groups, predictors).
@@ -141,7 +147,9 @@ class Regression(Model):
         self.specification, self.family = specification, specification.family
         self.plain = specification.design is None
         self.design = specification.design or Design(width=0, names=None)
-        self.name, self.width, self.tail = self.family.name, self.design.width, specification.tail
+        self.name = self.family.name
+        self.width = self.design.width
+        self.tail = specification.tail
         self.predictors = self._predictors()
         self.steps = np.ones((1, len(self.predictors)))
         self.origins = 0 * self.steps
@@ -150,7 +158,8 @@ class Regression(Model):
         self.grouping_width = sum(each.width for each in self.groupings)
         width = self.predictors[-1].columns.stop + self.grouping_width + len(self.tail)
         super().__init__(rest, width)
-        self.given, self.continuous = dict(fixed), not self.family.discrete
+        self.given = dict(fixed)
+        self.continuous = not self.family.discrete
         #: For each predictor, which of its intercept and its coefficients theta holds.
         self.moving: list[Any] = self._moving()
         #: Those of them that the rows alone must determine, since they have no penalty.
@@ -161,15 +170,18 @@ class Regression(Model):
         # A plain law is fitted by maximum likelihood, but the mean of studies by REML.
         by_reml = not self.plain or SE in self.tail
         self.coefficients = int(self.unpenalised[0].sum()) if by_reml else 0
-        self.slopes, self.binary = int(self.moving[0][1:].sum()), self.family.categorical
+        self.slopes = int(self.moving[0][1:].sum())
+        self.binary = self.family.categorical
 
     def _predictors(self) -> list[Predictor]:
-        predictors, start, specification = list[Predictor](), 1, self.specification
+        """Return a predictor for each parameter of the law, with its columns in a row."""
+        predictors = list[Predictor]()
+        start = 1
+        specification = self.specification
         for k, part in enumerate(specification.parts):
             design = specification.others.get(part.name) if k else specification.design
-            prefix, link = (
-                (f"{part.name}_", part.link) if k else ("", specification.link or part.link)
-            )
+            prefix = f"{part.name}_" if k else ""
+            link = part.link if k else specification.link or part.link
             if specification.family.name == "multinomial":  # whose first class is like any other
                 prefix = f"{part.name}_"
             names = (f"{prefix}intercept", f"{prefix}coef") if design else (part.name, "")
@@ -179,6 +191,7 @@ class Regression(Model):
         return predictors
 
     def _moving(self) -> list[Array]:
+        """Return a mask for each predictor: which of its intercept and coefficients are free."""
         flags = {p.name: p.moving for p in self.space.parameters}
         return [
             np.r_[flags[each.intercept], flags.get(each.coef, [])].astype(bool)
@@ -186,7 +199,10 @@ class Regression(Model):
         ]
 
     def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
-        """Return the coefficients that are fixed one by one, NaN for the others; and the rest."""
+        """Return each predictor's fixed coefficients, and the parameters that are wholly fixed.
+
+        The first has an array for each predictor's ``coef``, with NaN for a free coefficient.
+        """
         names = [p.name for p in self._law_parameters()]
         names += [name for p in self.predictors for name in (p.intercept, p.coef) if name]
         rest = {key: value for key, value in fixed.items() if key in names}
@@ -236,17 +252,21 @@ class Regression(Model):
 
     @property
     def covariate_columns(self) -> slice:
-        """Those of the first predictor."""
+        """The columns of a row that hold the first predictor's covariates."""
         return self.predictors[0].columns
 
     def _law_parameters(self) -> list[Parameter]:
-        """Return those that a plain law has in SciPy, and that stay at their default here."""
+        """Return a plain law's ``loc`` and ``scale``, where SciPy has them and the family not.
+
+        They stay at their defaults.
+        """
         names = {part.name for part in self.family.parts}
         defaults = ["loc", "scale"][: 2 - self.family.discrete] if self.plain else []
         return [Parameter(name) for name in defaults if name not in names]
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        parameters, stacked = self._law_parameters(), units.centre.ndim > 1
+        parameters = self._law_parameters()
+        stacked = units.centre.ndim > 1
         for each, *placing in zip(self.predictors, self.origins.T, self.steps.T, strict=True):
             origin, step = (by_group if stacked else by_group[0] for by_group in placing)
             if each.design:
@@ -264,15 +284,17 @@ class Regression(Model):
     def _linear_parameters(
         self, predictor: Predictor, units: Standardization, origin: Any, step: Any
     ) -> list[Parameter]:
+        """Return the intercept and the coefficients of a linear predictor, with their units."""
         centre, spread = (each[..., predictor.columns] for each in (units.centre, units.bandwidth))
-        known, first = self.known[predictor.coef], predictor is self.predictors[0]
+        known = self.known[predictor.coef]
+        is_first = predictor is self.predictors[0]
         coef = Parameter(
             predictor.coef,
             known.shape,
             unit=np.expand_dims(step, -1) / spread,
             width=self.prior_width,
             dims=(predictor.coef.removesuffix("coef") + "covariate",),
-            labels=None if first or not predictor.design else predictor.design.names,
+            labels=None if is_first or not predictor.design else predictor.design.names,
         )
         moving = np.isnan(known)
         if moving.any() and not moving.all():
@@ -315,26 +337,33 @@ class Regression(Model):
         return self.changed(predictors=predictors, design=design, groupings=groupings)
 
     def split(self, x: Array) -> Split:
-        """Rows that are still packed are in the user's units."""
-        y, packing, centre = x[..., 0], self.design.packing, self.units.centre
+        """Return rows taken apart into responses, covariates, given values and levels.
+
+        Rows that are still packed come in the user's units, and are standardised here. Any fitted
+        effects are added to the offset.
+        """
+        y = x[..., 0]
+        packing = self.design.packing
+        centre = self.units.centre
         covariates: list[Any] = [x[..., each.columns] for each in self.predictors]
         if packing and x.shape[-1] < self.d:
             units = [(centre[p.columns], self.units.bandwidth[p.columns]) for p in self.predictors]
-            y, covariates[0] = y - centre[0], packing.sparse(x, *units[0])
+            y = y - centre[0]
+            covariates[0] = packing.sparse(x, *units[0])
             for k, each in enumerate(self.predictors[1:], 1):
                 block = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
                 covariates[k] = (block - units[k][0]) / units[k][1]
-        columns = np.moveaxis(x[..., x.shape[-1] - len(self.tail) :], -1, 0)
-        given = {**self.specification.constants, **dict(zip(self.tail, columns, strict=True))}
+        tail_columns = np.moveaxis(x[..., x.shape[-1] - len(self.tail) :], -1, 0)
+        given = {**self.specification.constants, **dict(zip(self.tail, tail_columns, strict=True))}
         for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
             given[name] = given[name] - centre[..., :1]
         if not self.groupings:
             return Split(y, covariates, given)
         end = x.shape[-1] - len(self.tail)
-        block = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
-        members = memberships(self.groupings, block)
-        for rows, effects in zip(members, self.effects, strict=False):
-            given[OFFSET] = given.get(OFFSET, 0.0) + rows.times(effects.values)
+        grouping_columns = x[..., end - self.grouping_width : end].reshape(-1, self.grouping_width)
+        members = memberships(self.groupings, grouping_columns)
+        for membership, effects in zip(members, self.effects, strict=False):
+            given[OFFSET] = given.get(OFFSET, 0.0) + membership.times(effects.values)
         return Split(y, covariates, given, members)
 
     def heeded(self, rows: Split) -> Any:
@@ -350,9 +379,11 @@ class Regression(Model):
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
         """Return each predictor, of shape (thetas, rows or 1), less any shift of the response."""
-        values, etas = self.space.decode(thetas), []
+        values = self.space.decode(thetas)
+        etas = []
         for k, (each, x) in enumerate(zip(self.predictors, rows.covariates, strict=True)):
-            predictor, origin = values[each.intercept][:, None], self.origins[:, [k]]
+            predictor = values[each.intercept][:, None]
+            origin = self.origins[:, [k]]
             if not each.design:
                 predictor = each.link.apply(predictor)
             elif each.design.width:
@@ -374,30 +405,37 @@ class Regression(Model):
         return [etas[0] + rows.offset, *etas[1:]]
 
     def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
-        """Return that of each row's predictors from that of all entries, as (rows, k, k)."""
-        designs, size = [], len(rows.y)
+        """Return the covariance of each row's k predictors, of shape (rows, k, k).
+
+        ``covariance`` is that of all the entries. The doubt about any effects is added to the first
+        predictor's variance.
+        """
+        designs = []
+        row_count = len(rows.y)
         for each, x in zip(self.predictors, rows.covariates, strict=True):
-            design = np.c_[np.ones(size), x if isinstance(x, np.ndarray) else x.toarray()]
+            design = np.c_[np.ones(row_count), x if isinstance(x, np.ndarray) else x.toarray()]
             if not each.design:  # whose entry is not on the link's scale
                 eta = each.link.apply(values[each.intercept])
                 design *= 2e-6 / (each.link.inverse(eta + 1e-6) - each.link.inverse(eta - 1e-6))
             designs.append(design)
-        variance = np.zeros(size)
+        effects_variance = np.zeros(row_count)
         for members, effects in zip(rows.members, self.effects, strict=True):
             designs[0] = designs[0] - members.times(effects.loadings)
-            variance += members.variance(effects.variances, effects.covariance)
+            effects_variance += members.variance(effects.variances, effects.covariance)
         ends = np.cumsum([0, *(x.shape[1] for x in designs)])
-        places, known = list(map(slice, ends, ends[1:])), np.nan_to_num(covariance)
+        places = list(map(slice, ends, ends[1:]))
+        finite_covariance = np.nan_to_num(covariance)
         pairs = list(zip(designs, places, strict=True))
         covariances = np.array(
-            [[np.vecdot(x @ known[a, b], z) for z, b in pairs] for x, a in pairs]
+            [[np.vecdot(x @ finite_covariance[a, b], z) for z, b in pairs] for x, a in pairs]
         ).T
-        covariances[:, 0, 0] += variance
+        covariances[:, 0, 0] += effects_variance
         return covariances
 
     def laws_at(self, etas: Sequence[Any], rows: Split) -> RowLaws:
         """Return the rows' laws at some values of the predictors."""
-        first, low = etas[0], rows.given.get(LOW)
+        first = etas[0]
+        low = rows.given.get(LOW)
         link = self.specification.link
         if link:
             with np.errstate(all="ignore"):
@@ -420,18 +458,16 @@ class Regression(Model):
         return super().take(which).changed(origins=origins, steps=steps)
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
-        """None of the rows is censored."""
-        drawn = np.column_stack(
-            [np.ravel(self.laws(theta, sample).draw(rng, len(sample))), sample[:, 1:]]
-        )
+        """Return the sample with each response drawn from its row's law, and none censored."""
+        responses = np.ravel(self.laws(theta, sample).draw(rng, len(sample)))
+        drawn = np.column_stack([responses, sample[:, 1:]])
         for k, name in enumerate(self.tail, -len(self.tail)):
-            drawn[:, k] = {CENSORED: 0.0, CENSORED_TO: drawn[:, 0] + self.units.centre[..., 0]}.get(
-                name, drawn[:, k]
-            )
+            uncensored = {CENSORED: 0.0, CENSORED_TO: drawn[:, 0] + self.units.centre[..., 0]}
+            drawn[:, k] = uncensored.get(name, drawn[:, k])
         return drawn
 
     def closeness(self, sample: Array) -> float:
-        """Rows with other covariates say nothing of it."""
+        """Return 0, since rows with other covariates say nothing of a response's closeness."""
         return 0.0
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:

@@ -40,7 +40,8 @@ def continued_to(sizes: Array, kept: Array, order: Array, limits: Array) -> Arra
     """
     order = order[:, :: -(-order.shape[1] // _MOST_ROWS)]
     sizes, kept = pick(sizes, order), pick(kept, order)
-    far, joined = ~kept & np.isfinite(sizes), np.zeros(kept.shape, bool)
+    far = ~kept & np.isfinite(sizes)
+    joined = np.zeros(kept.shape, bool)
     groups = np.flatnonzero(far.any(axis=1))
     for _ in range(_MOST_STEPS):
         if not len(groups):
@@ -49,8 +50,8 @@ def continued_to(sizes: Array, kept: Array, order: Array, limits: Array) -> Arra
         padded = np.pad(np.where(inside, sizes[groups], 0), ((0, 0), (_NEIGHBOURS,) * 2), "reflect")
         windows = sliding_window_view(padded, 2 * _NEIGHBOURS + 1, axis=1)
         which, rows = np.nonzero(far[groups] & ~inside)
-        second = np.sort(windows[which, rows], axis=1)[:, -2]
-        near = sizes[groups[which], rows] < _GROWTH * second
+        second_largest = np.sort(windows[which, rows], axis=1)[:, -2]
+        near = sizes[groups[which], rows] < _GROWTH * second_largest
         joined[groups[which[near]], rows[near]] = True
         groups = np.unique(groups[which[near]])
     furthest = np.where(joined, sizes, 0).max(axis=1)
@@ -75,9 +76,9 @@ def trend_of(sizes: Array, masses: Array, order: Array) -> tuple[Array, Array]:
     logs, places = logs - mean(logs), places - mean(places)
     slope = mean(logs * places) / (mean(places**2) + 1e-300)
     noise = mean((logs - slope * places) ** 2) / np.maximum(total - 2, 1)
-    shape = np.exp(slope * places)
+    trend = np.exp(slope * places)
     statistic = slope * np.sqrt(mean(places**2) / (noise + 1e-300))
-    return shape * np.sqrt(mean((sizes / shape) ** 2)), statistic[:, 0]
+    return trend * np.sqrt(mean((sizes / trend) ** 2)), statistic[:, 0]
 
 
 def loudest(sizes: Array, masses: Array, order: Array) -> Array:

@@ -70,13 +70,13 @@ def check_responses(model: Regression, rows: Split) -> None:
             raise Refusal("zeros is for responses of which some are exactly 0, and none is")
     judged = exact & ~(zero & bool(model.specification.zeros))
     inside = model.family.inside(rows.y, rows.trials)
-    outside = (judged & ~inside).sum(axis=-1) >= np.maximum(judged.sum(axis=-1) / 2, 1)
-    if outside.any():
+    mostly_outside = (judged & ~inside).sum(axis=-1) >= np.maximum(judged.sum(axis=-1) / 2, 1)
+    if mostly_outside.any():
         advice = ". Many are exactly 0, for which give zeros='hurdle'" if zero.mean() > 0.25 else ""
         raise Refusal(
             f"the {model.name} model is for responses that are {model.family.support}, and most "
             f"of data is not{advice}",
-            groups=outside,
+            groups=mostly_outside,
         )
     beyond = (rows.y < rows.given.get(LOW, -np.inf)) | (rows.y > rows.given.get(HIGH, np.inf))
     if (beyond & exact).mean() > 0.5:
@@ -103,16 +103,18 @@ def check_given(rows: Split) -> None:
 
 
 def normal_scores(laws: RowLaws, rows: Split) -> Scores:
-    """Return what each row says of its score, which is infinite or NaN for an impossible row.
+    """Return each row's normal score or interval of them: infinite or NaN if it is impossible.
 
     A count stands for the whole interval of scores that would give it. A censored count may equal
     its limits.
     """
-    y, discrete = rows.y, laws.family.discrete
+    y = rows.y
+    discrete = laws.family.discrete
     censored = not rows.given.keys().isdisjoint((CENSORED, CENSORED_TO))
     if not (discrete or censored):
         return Scores(laws.score(y), None)
-    side, upper = rows.given.get(CENSORED, 0), np.maximum(rows.given.get(CENSORED_TO, y), y)
+    side = rows.given.get(CENSORED, 0)
+    upper = np.maximum(rows.given.get(CENSORED_TO, y), y)
     if discrete:
         low, high = laws.score(np.ceil(y) - 1), laws.score(np.floor(upper))
     else:
@@ -121,8 +123,8 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
     if censored:
         low = np.where(side < 0, -np.inf, low)
         high = np.where((side > 0) | (upper >= NO_LIMIT), np.inf, high)
-    if discrete and not (known := possible(laws, rows)).all():  # no law reaches a fraction
-        low, high = (np.where(known, end, np.inf) for end in (low, high))
+    if discrete and not (is_possible := possible(laws, rows)).all():  # no law reaches a fraction
+        low, high = (np.where(is_possible, end, np.inf) for end in (low, high))
     return Scores(low, high)
 
 
@@ -134,16 +136,16 @@ def however_far(scores: Scores, log_densities: Callable[[], Array]) -> Scores:
     low = np.where(np.isnan(scores.low), np.inf, scores.low)
     high = low if scores.high is None else np.where(np.isnan(scores.high), np.inf, scores.high)
     low, high = np.broadcast_arrays(low, high)
-    lost = (low == high) & np.isinf(low)
-    if lost.any():
+    underflowed = (low == high) & np.isinf(low)
+    if underflowed.any():
         logs = np.nan_to_num(log_densities(), nan=-np.inf, neginf=-np.inf)
         far = np.sign(low) * np.maximum(np.sqrt(2 * np.abs(logs)), FURTHEST)
-        low, high = np.where(lost, far, low), np.where(lost, far, high)
+        low, high = np.where(underflowed, far, low), np.where(underflowed, far, high)
     return Scores(low, None if scores.high is None else high)
 
 
 def row_scores(laws: RowLaws, rows: Split) -> Scores:
-    """Return the rows' scores, ``however_far``, under the laws of the rows that are not zeros."""
+    """Return the rows' normal scores, with no NaN, under the laws of the nonzero responses."""
 
     def log_densities() -> Array:
         logs = laws.family.log_density(rows.y, laws.values, rows.trials)
@@ -177,7 +179,9 @@ def about_zero(laws: RowLaws, rows: Split) -> tuple[RowLaws, Split]:
 
 
 def widening_by_effects(model: Regression, theta: Array, rows: Split, known: bool) -> Array:
-    """Return how much more new rows' scores vary for what is unknown of their levels' effects.
+    """Return the factor by which doubt about its levels' effects widens each new row's score.
+
+    Unless ``known`` is true, only the levels that are new to the fit count.
 
     That of the levels that are ``known`` to the fit may be left out.
     """
@@ -186,14 +190,14 @@ def widening_by_effects(model: Regression, theta: Array, rows: Split, known: boo
         members.variance(known * each.variances, each.covariance) for members, each in pairs
     )
     first, *others = model.etas(theta[None], rows)
-    below, at, above = (
+    below, central, above = (
         model.laws_at([first + side * np.sqrt(np.abs(variance)), *others], rows).nonzero
         for side in (-1, 0, 1)
     )
-    middle = at.quantile(np.zeros(1))
-    return np.hypot(1, (cut_off(below.score(middle)) - cut_off(above.score(middle))) / 2).ravel()
+    median = central.quantile(np.zeros(1))
+    return np.hypot(1, (cut_off(below.score(median)) - cut_off(above.score(median))) / 2).ravel()
 
 
 def cut_off(scores: Array) -> Array:
-    """Return scores within ``FURTHEST``, which NaN takes too."""
+    """Return the scores clipped to plus or minus ``FURTHEST``. NaN becomes ``FURTHEST``."""
     return np.fmax(np.fmin(scores, FURTHEST), -FURTHEST)

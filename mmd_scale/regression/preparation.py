@@ -33,10 +33,8 @@ def prepare(
         designer = functools.partial(_design, units, each.columns, moving)
         names = np.array(["the intercept", *_names(model, each)])[moving].tolist()
         rows = identification.independent(rows, designer, names)
-        checked = each is model.predictors[0] and not (
-            allow_separation or model.specification.zeros
-        )
-        if model.family.atoms and checked:
+        may_separate = allow_separation or model.specification.zeros
+        if model.family.atoms and each is model.predictors[0] and not may_separate:
             rows = identification.unseparated(rows, designer, names, model.family.atoms)
     return rows, units
 
@@ -50,42 +48,40 @@ def notes(rows: Rows, model: Regression) -> list[Note]:
         rare = []
     else:
         rare = thin_designs.rare_levels(rows, model, _names(model, model.predictors[0]))
-    if (
-        rows.stacked
-        and (has_rare_levels := np.isin(np.arange(len(rows.samples)), [k for k, _ in rare])).any()
-    ):
-        raise Refusal("some groups have rare levels", groups=has_rare_levels)
+    if rows.stacked:
+        has_rare_levels = np.isin(np.arange(len(rows.samples)), [k for k, _ in rare])
+        if has_rare_levels.any():
+            raise Refusal("some groups have rare levels", groups=has_rare_levels)
     return few_rows + [each for _, each in rare]
 
 
 def _with_every_level(rows: Rows) -> Rows:
-    """A packed factor's rarer levels join the subsample from the pilot, which spares passes."""
+    """Return the rows with a packed factor's rarer levels added to the subsample.
+
+    They come from the pilot, which spares passes.
+    """
     packing = rows.cleaner.packing
     if not packing or rows.pilot is None or rows.all_sampled:
         return rows
     x = packing.sparse(rows.pilot.x, np.zeros(packing.width), np.ones(packing.width)).tocsc()
     x.eliminate_zeros()
     rare = np.flatnonzero(np.count_nonzero(rows.subsample[:, 1 : 1 + packing.width], axis=0) < 4)
-    more = np.unique(
-        np.concatenate(
-            [x.indices[:0], *(x.indices[x.indptr[k] : x.indptr[k + 1]][:4] for k in rare)]
-        )
-    )
+    first_rows = (x.indices[x.indptr[k] : x.indptr[k + 1]][:4] for k in rare)
+    more = np.unique(np.concatenate([x.indices[:0], *first_rows]))
     return replace(rows, subsample=np.vstack([rows.subsample, packing.dense(rows.pilot.x[more])]))
 
 
 def _names(model: Regression, predictor: Predictor) -> list[str]:
     """Return what messages call a predictor's covariates."""
-    design, of = (
-        predictor.design,
-        (f" of {predictor.coef}" if predictor is not model.predictors[0] else ""),
-    )
+    design = predictor.design
+    suffix = f" of {predictor.coef}" if predictor is not model.predictors[0] else ""
     if not design or not design.names:
         return [f"column {k}" for k in range(len(predictor.labels))]
-    return [f"{name!r}{of}" for name in design.names]
+    return [f"{name!r}{suffix}" for name in design.names]
 
 
 def _checked(rows: Rows, model: Regression) -> Rows:
+    """Return the rows, or refuse too few of them, a constant column or unfitting responses."""
     size = sum(int(each.sum()) for each in model.unpenalised)
     if rows.count <= size:
         raise identification.Redundant(
@@ -116,12 +112,13 @@ def _checked(rows: Rows, model: Regression) -> Rows:
 
 
 def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) -> Standardization:
-    """Covariates are centred only if the intercept and the coefficients can make up for it."""
+    """Return standard units with each covariate's centre and spread.
+
+    Covariates are centred only if the intercept and the coefficients can make up for it.
+    """
     covariates = ..., slice(1, model.predictors[-1].columns.stop)
-    x, centred = (
-        rows.subsample[covariates],
-        np.concatenate([each[1:] & each[0] for each in model.moving]),
-    )
+    x = rows.subsample[covariates]
+    centred = np.concatenate([each[1:] & each[0] for each in model.moving])
     packing = model.design.packing
     if packing:  # which keeps its zeros
         centred[: model.width] &= np.isin(np.arange(model.width), packing.plain)
@@ -133,13 +130,17 @@ def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) ->
 
 
 def _widths(columns: Array, sigma: Array) -> Array:
-    """A spline's column is all but 0 in most rows, and its width is that of the others."""
+    """Return each column's robust spread ``sigma``, or a wider one where that is far too small.
+
+    A spline's column is all but 0 in most rows, and its width is that of the others.
+    """
     gaps, count = bandwidths.bulk_distances(columns, np.abs(columns).max(axis=-1) + 1e-300)
     wide = sorted_quantiles(gaps, 0.9, (gaps == 0).sum(axis=-1), count)
     return np.where(wide > 10 * sigma, wide / 2, sigma)
 
 
 def _design(units: Standardization, columns: slice, used: Array, rows: Array) -> Array:
+    """Return the ``used`` columns of a predictor's standardised design, whose first is ones."""
     design = units.standardise(rows)[..., columns.start - 1 : columns.stop]
     design[..., 0] = 1.0
     return design[..., used]

@@ -27,7 +27,7 @@ class Pullback(Equations, ABC):
 
     @cached_property
     def _slopes(self) -> Array:
-        """Those slopes, with a last line and a last coordinate for the closeness."""
+        """The ``predictor_slopes``, with a last line and a last coordinate for the closeness."""
         slopes = np.pad(self.predictor_slopes(), [(0, 1), (0, 0), (0, 0), (0, 1)])
         slopes[-1, ..., -1] = 1.0
         return slopes
@@ -44,13 +44,14 @@ class Pullback(Equations, ABC):
         return (left.mT @ pulled).sum(axis=0)
 
     def products(self, first: Array, second: Array, other: Equations | None = None) -> Array:
-        squares = self._weighted(self._weighted(first))
-        squares = squares / self.block.counts if self.block.extra else squares
+        twice_weighted = self._weighted(self._weighted(first))
+        twice_weighted = twice_weighted / self.block.counts if self.block.extra else twice_weighted
         other = other or self
         assert isinstance(other, Pullback)
-        return self._scores(squares).mT @ other._scores(second)
+        return self._scores(twice_weighted).mT @ other._scores(second)
 
     def _scores(self, lines: Array) -> Array:
+        """Return each row's scores in theta and its closeness, as (groups, rows, p + 1)."""
         return np.einsum("kgr,kgrp->grp", lines, self._slopes)
 
     def by_row(self, lines: Array, matrices: Array) -> Array:

@@ -30,7 +30,7 @@ _NEARLY_FLAT = 30.0  # a kernel's width, whose information is the likelihood's t
 
 
 class RowTerms(NamedTuple):
-    """For each moving predictor, and then for a row's closeness, arrays of (groups, rows).
+    """Each row's terms, for each moving predictor and then the closeness, as (..., groups, rows).
 
     ``lines`` are the scores, which point up the likelihood, and the closeness, whose mean is 1
     for the law's own rows and 0 for far ones. ``slopes`` are minus their derivatives in each
@@ -68,6 +68,7 @@ class Comparison:
 
     @cached_property
     def _moving(self) -> list[int]:
+        """The places of the predictors that have any free entry."""
         return [k for k, each in enumerate(self.model.moving) if each.any()]
 
     @cached_property
@@ -77,9 +78,11 @@ class Comparison:
 
     @cached_property
     def _shape(self) -> tuple[int, int]:
+        """The numbers of groups and of rows."""
         return len(self.etas[0]), self.rows.y.shape[-1]
 
     def _scores_under(self, laws: RowLaws) -> Scores:
+        """Return the rows' normal scores under some laws, stretched and cut off."""
         low, high = normal_scores(laws, self.rows)
         if self.stretch != 1 and not laws.family.discrete:
             factor = np.where(seen_exactly(self.rows), self.stretch, 1.0)
@@ -88,7 +91,7 @@ class Comparison:
 
     @cached_property
     def scores(self) -> Scores:
-        """Those of the rows that are no exact zeros, if zeros have a share of their own."""
+        """The rows' normal scores, stretched and cut off, under the laws of nonzero responses."""
         return self._scores_under(self.laws.nonzero)
 
     @cached_property
@@ -128,16 +131,17 @@ class Comparison:
         return Scores(np.where(zero, -anywhere, low), np.where(zero, anywhere, high))
 
     def nearest_scores(self, unless_under: Array) -> Array:
-        """Return the nearest of each row's ``plain_scores``, or 0 if that is surely under a size.
+        """Return each row's ``plain_scores`` nearest to 0, or 0 if surely under ``unless_under``.
 
         Distribution functions are dear, and most rows are far from any limit.
         """
-        known = vars(self).get("_nearest")
-        if known is None or (known[0] > unless_under).any():
-            known = vars(self)["_nearest"] = unless_under, self._screened_scores(unless_under)
-        return known[1]
+        cached = vars(self).get("_nearest")
+        if cached is None or (cached[0] > unless_under).any():
+            cached = vars(self)["_nearest"] = unless_under, self._screened_scores(unless_under)
+        return cached[1]
 
     def _screened_scores(self, unless_under: Array) -> Array:
+        """Return ``nearest_scores``, computed only for rows that a quick bound leaves in doubt."""
         laws, rows = self.laws, self.rows
         plain = not (laws.zeros or rows.given.keys() - {OFFSET})
         with np.errstate(all="ignore"):
@@ -154,7 +158,10 @@ class Comparison:
         return scores
 
     def terms(self, width: float, derivatives: bool = True, slopes: bool = True) -> RowTerms:
-        """Return the terms. With ``derivatives`` and no ``slopes`` there is the information."""
+        """Return the rows' terms under a kernel of some width.
+
+        With ``derivatives`` they have the information, and with ``slopes`` as well the slopes.
+        """
         return self._completed(
             functools.partial(self._of_the_family, width, derivatives, derivatives and slopes),
             derivatives,
@@ -187,34 +194,40 @@ class Comparison:
         return terms
 
     def _of_the_likelihood(self, leverage: Array, derivatives: bool) -> RowTerms:
-        count, size = len(self._own), len(self._moving)
-        lines = np.zeros((size + 1, *self._shape))
+        """Return the likelihood's terms for the family's own parameters, in their units."""
+        own_count, moving_count = len(self._own), len(self._moving)
+        lines = np.zeros((moving_count + 1, *self._shape))
         lines[-1] = 1.0
         terms = RowTerms(lines)
         if derivatives:
-            slopes = np.zeros((size + 1, size, *self._shape))
+            slopes = np.zeros((moving_count + 1, moving_count, *self._shape))
             terms = RowTerms(lines, slopes, np.zeros_like(slopes[:-1]))
-        if not count:
+        if not own_count:
             return terms
-        laws, exact = self.laws.nonzero, seen_exactly(self.rows)
-        lines[:count], hessians = likelihood.derivatives(laws, self.rows, self._own, derivatives)
+        laws = self.laws.nonzero
+        exact = seen_exactly(self.rows)
+        lines[:own_count], hessians = likelihood.derivatives(
+            laws, self.rows, self._own, derivatives
+        )
         if laws.family.discrete and not derivatives:
             return terms
         if laws.family.canonical and not self.rows.given.keys() - {OFFSET} and laws.low is None:
             assert terms.slopes is not None and terms.information is not None
-            terms.slopes[:count, :count] = terms.information[:count, :count] = hessians
+            terms.slopes[:own_count, :own_count] = terms.information[:own_count, :own_count] = (
+                hessians
+            )
             return terms
         _, expected, widening = directions(
             laws, self._own, _NEARLY_FLAT, self._shape[0], self.memory
         )
-        shapes = np.greater(self._own, 0)[:, None, None]
-        lines[:count] += shapes * widening[:, 0] * leverage[:, None] * exact
+        after_the_first = np.greater(self._own, 0)[:, None, None]
+        lines[:own_count] += after_the_first * widening[:, 0] * leverage[:, None] * exact
         if terms.slopes is not None and terms.information is not None:
             assert hessians is not None
-            terms.slopes[:count, :count] = hessians
+            terms.slopes[:own_count, :own_count] = hessians
             # A censored row has a share of an exact one's information.
             share = np.clip(np.nan_to_num(hessians[0, 0] / expected[0, 0]), 0, 1)
-            terms.information[:count, :count] = expected * np.where(exact, 1.0, share)
+            terms.information[:own_count, :own_count] = expected * np.where(exact, 1.0, share)
         return terms
 
     def of_polynomials(self, polynomials: Array, width: float) -> tuple[Array, Array]:
@@ -232,25 +245,26 @@ class Comparison:
         return np.tensordot(polynomials, values, 1), np.nan_to_num(slopes)
 
     def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
-        count, size = len(self._own), len(self._moving)
+        """Return the kernel's terms for the family's own parameters, in their units."""
+        own_count, moving_count = len(self._own), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
-        if count:
+        if own_count:
             polynomials, expected, _ = directions(
                 self.laws.nonzero, self._own, width, self._shape[0], self.memory
             )
         functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, sloped)
-        combined = functools.partial(_combined, polynomials, size)
+        combined = functools.partial(_combined, polynomials, moving_count)
         lines = combined(functions.values)
         if not derivatives:
             return RowTerms(lines)
-        slopes = np.zeros((size + 1, size, *self._shape)) if sloped else None
-        information = np.zeros((size, size, *self._shape))
+        slopes = np.zeros((moving_count + 1, moving_count, *self._shape)) if sloped else None
+        information = np.zeros((moving_count, moving_count, *self._shape))
         for end, by_end in enumerate(each for each in functions[1:] if each is not None):
             assert slopes is not None
             at_the_end = combined(by_end)
             for k, falls in enumerate(self._falls):
                 slopes[:, k] += at_the_end * falls[end]
-        np.multiply(expected, lines[-1], out=information[:count, :count])
+        np.multiply(expected, lines[-1], out=information[:own_count, :own_count])
         exact = seen_exactly(self.rows)
         if not np.all(exact):
             information = np.where(exact, information, lines[:-1, None] * lines[:-1])
@@ -274,25 +288,31 @@ class Comparison:
         Any other row counts as often as its closeness says, so that a far one does not count.
         """
         laws = self.laws
-        zero, logit = (self.rows.y == 0) & seen_exactly(self.rows), laws.zero_logit
+        is_zero = (self.rows.y == 0) & seen_exactly(self.rows)
+        logit = laws.zero_logit
         gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
         gradient = np.nan_to_num(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
-        rest = RowTerms(*(None if each is None else each * ~zero for each in rest))  # type: ignore[arg-type]
-        closeness, chance = rest.lines[-1] + zero, np.nan_to_num(expit(logit))
-        lines = np.concatenate([gradient * (zero - chance * closeness), closeness[None]])
+        rest = RowTerms(*(None if each is None else each * ~is_zero for each in rest))  # type: ignore[arg-type]
+        closeness = rest.lines[-1] + is_zero
+        zero_chance = np.nan_to_num(expit(logit))
+        lines = np.concatenate([gradient * (is_zero - zero_chance * closeness), closeness[None]])
         lines[:-1] += rest.lines[:-1]
         if not derivatives:
             return RowTerms(lines)
-        information = gradient[:, None] * gradient * (chance * (1 - chance) * closeness)
+        information = gradient[:, None] * gradient * (zero_chance * (1 - zero_chance) * closeness)
         slopes = np.concatenate([information, 0 * information[:1]])
         if rest.slopes is not None:
             slopes += rest.slopes
-            slopes[:-1] -= gradient[:, None] * (chance * rest.slopes[-1])
+            slopes[:-1] -= gradient[:, None] * (zero_chance * rest.slopes[-1])
         return RowTerms(lines, slopes, information + rest.information)
 
 
 def _combined(polynomials: Array, size: int, functions: Array) -> Array:
-    """Return each polynomial's sum of the basis's functions, 0 up to ``size``, then the first."""
+    """Return each polynomial's combination of the basis's functions, as (size + 1, groups, rows).
+
+    Lines of zeros pad the polynomials to ``size``. The last line is the basis's first function,
+    which is the closeness.
+    """
     out = np.zeros((size + 1, *functions.shape[1:]))
     if polynomials.shape[-1] == 1:
         view = out[: len(polynomials)].swapaxes(0, 1)

@@ -39,7 +39,7 @@ class Pooled(NamedTuple):
         rung: Rung,
         information: Array,
     ) -> Pooled:
-        """Return it from some rows' terms. ``information`` is that of all the rows.
+        """Return the pooled noise from some rows' terms. ``information`` is that of all rows.
 
         The rows of most leverage may be louder than the others, and then their noise counts. It
         shows in their own residuals, or in a trend of the spread along the fitted values.
@@ -50,13 +50,13 @@ class Pooled(NamedTuple):
         dispersions = np.ones(leverages.shape[:2])
         with np.errstate(all="ignore"):
             for weights in (equations.weights, equations.weights * leverages**2):
-                observed, left = ((weights * each).sum(axis=2) for each in (squares, expected))
-                dispersions = np.fmax(dispersions, np.where(left > 0, observed / left, 1.0))
-            if rung.flat and equations.model.continuous and leverages[0].max() > _SLIGHT:
-                sizes, masses = (
-                    np.sqrt(squares[0] / expected[0]),
-                    equations.counts * (expected[0] > 0),
+                observed, predicted = ((weights * each).sum(axis=2) for each in (squares, expected))
+                dispersions = np.fmax(
+                    dispersions, np.where(predicted > 0, observed / predicted, 1.0)
                 )
+            if rung.flat and equations.model.continuous and leverages[0].max() > _SLIGHT:
+                sizes = np.sqrt(squares[0] / expected[0])
+                masses = equations.counts * (expected[0] > 0)
                 order = neighbours.by_fitted_value(compared, sizes.shape)
                 spreads, statistic = neighbours.trend_of(sizes, masses, order)
                 by_trend = np.vecdot(spreads**2, weights[0]) / weights[0].sum(axis=1)
@@ -79,7 +79,7 @@ class Meat(NamedTuple):
 
     @classmethod
     def of(cls, equations: Equations, terms: RowTerms, rung: Rung, pooled: Pooled | None) -> Meat:
-        """Return that of some rows. Without ``pooled``, no row has any leverage."""
+        """Return the sums over some rows. Without ``pooled``, no row has any leverage."""
         entries = terms.lines[:, None] * terms.lines
         squares = terms.lines[:-1] ** 2
         variances = np.ones(squares.shape)
@@ -114,7 +114,8 @@ def restored_lines(
     the sums of ``grouped`` rows, so their lines are stretched instead.
     """
     leverages = equations.leverages(terms, pooled.information)
-    shares, lines = _restored(equations, terms, leverages, counted), terms.lines.copy()
+    shares = _restored(equations, terms, leverages, counted)
+    lines = terms.lines.copy()
     if grouped:
         lines[:-1] /= np.sqrt(np.maximum(1 - shares, _LEAST_LEFT))
     else:
@@ -132,8 +133,10 @@ def _restored(
     """
     leverages = leverages.copy()
     leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
-    random = equations.random_leverages(terms)
-    return np.minimum(counted * random + restored_share(counted * (leverages - random)), 1)
+    random_leverages = equations.random_leverages(terms)
+    return np.minimum(
+        counted * random_leverages + restored_share(counted * (leverages - random_leverages)), 1
+    )
 
 
 def _typical(terms: RowTerms, rung: Rung) -> Array:

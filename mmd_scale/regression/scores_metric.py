@@ -36,6 +36,7 @@ class Rung(NamedTuple):
 
 #: On clean normal rows these have errors of 1.09, 1.09, 1.03 and 1.01 times the likelihood's.
 LADDER = Rung(NARROW, True), Rung(NARROW), Rung(2.6), Rung(4.5)
+#: The rung above the ladder, which fits the likelihood of the attached rows.
 TOP = Rung(math.inf)
 # Where there are few rows to a coefficient, a narrow kernel finds some that fit too well, and the
 # scale collapses. So it is blurred by this many normal scores, times the root of the coefficients
@@ -63,10 +64,10 @@ class Attachment(NamedTuple):
 
     @classmethod
     def restored(cls, state: Any) -> Attachment:
-        """Return it from lists, in which None stands for no limit."""
-        none = cls(-np.inf, np.inf, np.inf, -np.inf, np.inf, *np.zeros(3))  # type: ignore[arg-type]
+        """Return an attachment from saved lists, in which None stands for no limit."""
+        unlimited = cls(-np.inf, np.inf, np.inf, -np.inf, np.inf, *np.zeros(3))  # type: ignore[arg-type]
         arrays = (np.array(each, float) for each in state)
-        return cls(*map(lambda each, end: np.where(np.isnan(each), end, each), arrays, none))
+        return cls(*map(lambda each, end: np.where(np.isnan(each), end, each), arrays, unlimited))
 
 
 class FixedPoint(NamedTuple):
@@ -143,26 +144,30 @@ class ScoresRegression(Regression):
 
     @property
     def stretch(self) -> float:
-        """How much smaller the slopes make the residuals, which is made up for as in REML."""
+        """The factor on exact scores that makes up for the fitted slopes, as REML does."""
         slopes = max(self.coefficients - 1, 0) if self.specification.penalties else self.slopes
         return (1 - slopes / max(self.units.n, 2 * slopes, 1)) ** -0.5
 
     @cached_property
     def bulk_columns(self) -> Array:
-        """A saved fit of version 2 has a bulk without the last ones, those of random slopes."""
+        """The places in a row of the covariates that the ``bulk`` is an ellipsoid in.
+
+        A saved fit of version 2 has a bulk without the last ones, those of random slopes.
+        """
         return bulk.columns(self)[: self.bulk.centre.shape[1]]
 
     @cached_property
     def layout(self) -> tuple[Array, Array]:
-        """For each coordinate of theta: its predictor, and its place among the moving predictors'
-        intercepts and coefficients.
+        """Two arrays with an entry for each coordinate of theta: its predictor, and its place.
+
+        The place is among the moving predictors' intercepts and coefficients, set end to end.
         """
-        owners, places, start = {}, dict[str, Any](), 0
+        owners = {}
+        places = dict[str, Any]()
+        start = 0
         for k, (each, moving) in enumerate(zip(self.predictors, self.moving, strict=True)):
-            places[each.intercept], places[each.coef] = (
-                [start],
-                start + 1 + np.flatnonzero(moving[1:]),
-            )
+            places[each.intercept] = [start]
+            places[each.coef] = start + 1 + np.flatnonzero(moving[1:])
             owners[each.intercept] = owners[each.coef] = k
             start += len(moving) * moving.any()
         theta_places = np.concatenate([places[p.name] for p, _ in self.space.free])

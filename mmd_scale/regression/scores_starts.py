@@ -27,6 +27,7 @@ from mmd_scale.types import Array
 #: From responses, to the values by name of a plain law that fits them.
 PlainFit = Callable[[Array], Mapping[str, Any]]
 _SCORES = np.array([-1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5])  # whose quantiles are matched
+# The standard normal distribution function at those scores.
 _LEVELS = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
 _FAR = 4.0  # robust deviations, beyond which a residual has no say in them
 # The coordinates among which a shape starts: a real one, and a logarithm or a logit.
@@ -47,16 +48,18 @@ def started(
     """Return the model in standard units, with its ``starts`` and the bulk of its covariates."""
     model = model.changed(units=units)
     lines = starting_lines(model, rows, known)
-    count, fits = len(rows.samples), lines.coefficients.shape[-2]
+    group_count = len(rows.samples)
+    line_count = lines.coefficients.shape[-2]
     sample = units.standardise(rows.subsample)
-    residuals = np.moveaxis(lines.residuals.reshape(count, -1, fits), 2, 1)
+    residuals = np.moveaxis(lines.residuals.reshape(group_count, -1, line_count), 2, 1)
     sigma = np.maximum(bandwidths.sigma(residuals[:, 0]), lines.least_spread())
     sigma = np.where(sigma > 0, sigma, 1.0)
 
     constants = matched_constants(model, lines, sample, plain_fit)
     origins = constants[:, 0].copy()
     origins[:, 0] = lines.shift if model.family.central else lines.shift + origins[:, 0]
-    steps, first = np.ones(origins.shape), model.predictors[0]
+    steps = np.ones(origins.shape)
+    first = model.predictors[0]
     if first.link == IDENTITY and model.family.central:
         steps[:, 0] = sigma
     for k, each in enumerate(model.predictors):
@@ -65,7 +68,7 @@ def started(
     centre = units.centre.copy()
     if model.family.moves == "loc" and not (model.specification.link or model.specification.zeros):
         centre[..., 0] = lines.shift
-    bulk = Bulk.of(model, sample.reshape(count, -1, model.d))
+    bulk = Bulk.of(model, sample.reshape(group_count, -1, model.d))
     model = model.changed(origins=origins, steps=steps, bulk=bulk).bound(
         replace(units, centre=centre)
     )
@@ -101,8 +104,9 @@ def matched_constants(
     The first is what must be added to the line.
     """
     family, rows = model.family, model.split(sample)
-    count, fits = (len(sample) if model.stacked else 1), lines.coefficients.shape[-2]
-    constants = np.zeros((count, fits, len(model.predictors)))
+    group_count = len(sample) if model.stacked else 1
+    line_count = lines.coefficients.shape[-2]
+    constants = np.zeros((group_count, line_count, len(model.predictors)))
     held = {
         k: float(each.link.apply(model.fixed[each.intercept]))
         for k, each in enumerate(model.predictors)
@@ -122,9 +126,9 @@ def matched_constants(
         constants[..., : len(coordinates)] = np.clip(coordinates, -20, 20)
         constants[..., 0] -= lines.shift
     elif not model.binary:
-        exact = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
-        constants[..., : len(family.parts)] = _matched(model, lines, held, exact).reshape(
-            count, fits, -1
+        exact_share = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
+        constants[..., : len(family.parts)] = _matched(model, lines, held, exact_share).reshape(
+            group_count, line_count, -1
         )
     if model.specification.zeros and not family.implies_zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
@@ -140,18 +144,20 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
 
     The share of the rows that is ``exact`` varies less than all, so the law starts wider.
     """
-    family, (y, trials) = model.family, (lines.rows.y, lines.rows.trials)
+    family = model.family
+    (y, trials) = (lines.rows.y, lines.rows.trials)
     with np.errstate(all="ignore"):
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
         linked = family.linked(y, trials)[..., None]
         residuals = linked - fitted if model.specification.link else lines.residuals
-    observed, count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
+    observed, used_count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
     if model.continuous:
         least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
         collapsed = observed[:, [5]] - observed[:, [1]] < 2 * least
         observed = np.where(collapsed, observed[:, [3]] + least * _SCORES, observed)
     observed = observed[:, [3]] + (observed - observed[:, [3]]) / exact**0.5
-    grid, by_scale = _grid(model, held), family.moves == "loc"
+    grid = _grid(model, held)
+    by_scale = family.moves == "loc"
     typical = 0.0 if family.moves else np.nanmedian(fitted, axis=-2).reshape(-1, 1, 1)
     trials = np.round(np.median(trials)) if family.takes_trials else None
     laws = RowLaws(family, [typical, *grid.T[1:, :, None]], trials)
@@ -163,7 +169,7 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
         if by_scale:  # few rows say little of a shape, which then starts near a normal law's
             shapes = gaps[1] / sizes[1][..., None]
             cost = ((gaps[0] / (sizes[0][..., None] + 1e-300) - shapes) ** 2).mean(axis=2)
-            cost += 20 / count[:, None] * ((shapes - _SCORES) ** 2).mean(axis=2)
+            cost += 20 / used_count[:, None] * ((shapes - _SCORES) ** 2).mean(axis=2)
         else:
             floor = 0.3 * family.discrete / (1 + np.exp(np.minimum(typical, 50))) ** 0.5
             misfits = gaps[0] - gaps[1]
@@ -173,7 +179,8 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
             cost = (misfits**2).mean(axis=2) / unit
             cost += 1e-4 * (grid**2).sum(axis=1)
         best = np.nan_to_num(cost, nan=np.inf).argmin(axis=1)
-    coordinates, scale = grid[best], np.ones(len(best))
+    coordinates = grid[best]
+    scale = np.ones(len(best))
     if by_scale:
         scale = np.where(sizes[0][:, 0] > 0, sizes[0][:, 0], 1.0) / pick(sizes[1], best)
         coordinates[:, 1] = np.log(scale)
@@ -195,7 +202,8 @@ def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
 
 def _grid(model: Regression, held: Mapping[int, float]) -> Array:
     """Return sets of the family's coordinates, with any location and scale at 0."""
-    family, axes = model.family, []
+    family = model.family
+    axes = []
     for k, part in enumerate(family.parts):
         if k < 1 + (family.moves == "loc"):
             axes.append(np.zeros(1))
@@ -213,18 +221,21 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
 
 def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Array) -> Array:
     """Return a theta for each line, of shape (groups, lines, p)."""
-    owners, thetas = model.layout[0], np.zeros((*constants.shape[:2], model.space.size))
+    predictor_of = model.layout[0]
+    thetas = np.zeros((*constants.shape[:2], model.space.size))
     coefficients = np.zeros((*constants.shape[:2], 1 + model.width))
     coefficients += lines.coefficients.reshape(len(constants), -1, 1 + model.width)
     coefficients[..., 0] += (
         constants[..., 0] + np.reshape(lines.shift, (-1, 1)) - model.origins[:, :1]
     )
-    thetas[..., owners == 0] = (coefficients / model.steps[:, :1, None])[..., model.moving[0]]
+    thetas[..., predictor_of == 0] = (coefficients / model.steps[:, :1, None])[..., model.moving[0]]
     rows = model.split(sample)
     at_zero = model.etas(thetas[:, 0] * 0, rows)
-    for k in np.unique(owners[owners > 0]):
+    for k in np.unique(predictor_of[predictor_of > 0]):
         x = np.clip(rows.covariates[k], -10, 10).reshape(len(thetas), sample.shape[-2], -1)
         x = np.dstack([np.ones(x.shape[:2]), x])[..., model.moving[k]]
         wanted = constants[:, None, :, k] - at_zero[k][..., None] + 0 * x[..., :1]
-        thetas[..., owners == k] = (np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted).mT
+        thetas[..., predictor_of == k] = (
+            np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted
+        ).mT
     return thetas

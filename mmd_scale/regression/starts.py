@@ -25,7 +25,7 @@ _MOST_DIRECTIONS = 12  # columns, those in which the rows lie most to one side
 
 
 def without_leverage(x: Array, z: Array) -> Array:
-    """Least squares on the central rows, on fewer of them, and on all."""
+    """Return three least-squares fits: to the central rows, to fewer of them, and to all."""
     x = np.clip(x, -1e8, 1e8)[None]
     weights = np.stack([_central(x), _central(x, 0.5), np.ones(x.shape[:2])], axis=1)
     return _weighted(x, z[None], weights, np.zeros((1, 1, x.shape[2])))[0]
@@ -38,7 +38,8 @@ def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) 
     """
     if z.ndim == 1:
         return high_breakdown(x[None], z[None], rng, effort)[0]
-    x, sizes = np.clip(x, -1e8, 1e8), np.where(z != 0, np.abs(z), np.nan)
+    x = np.clip(x, -1e8, 1e8)
+    sizes = np.where(z != 0, np.abs(z), np.nan)
     sizes[~z.any(axis=1)] = 1.0
     unit = np.nanmedian(sizes, axis=1, keepdims=True)
     z = np.clip(z / unit, -1e8, 1e8)
@@ -52,23 +53,28 @@ def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -
     No small random subset holds every level. So, as in Maronna and Yohai's M-S estimate, least
     absolute deviations place the levels, and ``dense_starts`` the columns that can have leverage.
     """
-    full = np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)
-    columns, few = x[:, full].toarray(), slice(None, None, -(-len(z) // _DENSE_ROWS))
-    central = np.maximum(_central(np.clip(columns, -1e8, 1e8)[None], 0.5)[0], 1e-6)
+    dense_places = np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)
+    dense_columns = x[:, dense_places].toarray()
+    thinned = slice(None, None, -(-len(z) // _DENSE_ROWS))
+    central = np.maximum(_central(np.clip(dense_columns, -1e8, 1e8)[None], 0.5)[0], 1e-6)
     absolute = _sparse_fit(x, np.clip(z, *np.quantile(z, [0.1, 0.9])), central)
     for _ in range(10):
         gaps = np.abs(z - x @ absolute)
         floor = 0.05 * np.median(gaps) + 1e-300
         absolute = _sparse_fit(x, z, central * floor / np.maximum(gaps, floor))
-    levels, fits = np.where(np.isin(np.arange(len(absolute)), full), 0, absolute), []
+    levels = np.where(np.isin(np.arange(len(absolute)), dense_places), 0, absolute)
+    fits = []
     tries = [absolute]
-    for known in (levels, 0 * levels) if len(full) else ():  # bad rows may have moved the levels
-        for start in dense_starts(columns[few], (z - x @ known)[few])[:2]:
+    for known in (
+        (levels, 0 * levels) if len(dense_places) else ()
+    ):  # bad rows may have moved the levels
+        for start in dense_starts(dense_columns[thinned], (z - x @ known)[thinned])[:2]:
             if all(
-                _differs(columns @ (start - each[full]), z - x @ absolute, 1.0) for each in tries
+                _differs(dense_columns @ (start - each[dense_places]), z - x @ absolute, 1.0)
+                for each in tries
             ):
                 tries.append(known.copy())
-                tries[-1][full] = start
+                tries[-1][dense_places] = start
     for beta in tries:
         for _ in range(4):  # Gaussian weights, 2 deviations wide. The floor places a far level.
             gaps = np.abs(z - x @ beta)
@@ -83,6 +89,7 @@ def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -
 
 
 def _sparse_fit(x: Any, z: Array, weights: Array) -> Array:
+    """Return the weighted least-squares coefficients of a sparse design."""
     scaled = x.T * weights
     return _solved((scaled @ x).toarray(), scaled @ z)
 
@@ -95,41 +102,51 @@ def _differs(changes: Array, residuals: Array, times: float) -> Array:
 
 
 def graded(x: Array) -> Array:
-    """Which columns of each set have more than two values."""
+    """Return which columns of each set have more than two values."""
     return (np.diff(np.sort(x, axis=1), axis=1) > 0).sum(axis=1) > 1
 
 
 def _central(x: Array, share: float = 0.75) -> Array:
-    """Weights that leave out the rows of most leverage. An indicator gives no row leverage."""
-    grades = graded(x)
-    x = (x * grades[:, None])[..., grades.any(axis=0)]
+    """Return weights of 0 for the rows of most leverage, and 1 for a ``share`` of the rows.
+
+    An indicator gives no row leverage.
+    """
+    is_graded = graded(x)
+    x = (x * is_graded[:, None])[..., is_graded.any(axis=0)]
     gaps = x - np.median(x, axis=1, keepdims=True)
     inner = gaps * _least((gaps**2).sum(axis=2), share)[..., None]
     return _least(np.vecdot(gaps @ np.linalg.pinv(inner.mT @ inner, hermitian=True), gaps), share)
 
 
 def _least(values: Array, share: float) -> Array:
+    """Return 1 for the smallest ``share`` of the values along the last axis, and 0 for the rest."""
     return (values <= sorted_quantiles(np.sort(values), share)[..., None]).astype(float)
 
 
 def _residuals(x: Array, z: Array, beta: Array) -> Array:
+    """Return the residuals of each set's fits, of shape (sets, fits, rows)."""
     fitted = beta @ x.mT
     return np.subtract(z[:, None], fitted, out=fitted)
 
 
 def _weighted(x: Array, z: Array, weights: Array, anchor: Array) -> Array:
-    """Least squares for each row of weights. What they leave open stays at the anchor."""
+    """Return a least-squares fit for each row of weights, as (sets, fits, columns).
+
+    What the weights leave open stays at the anchor.
+    """
     gram = (x.mT[:, None] * weights[:, :, None]) @ x[:, None]
     return _solved(gram, (weights * _residuals(x, z, anchor)) @ x) + anchor
 
 
 def _solved(gram: Array, moment: Array) -> Array:
+    """Return the solutions of normal equations, with a slight ridge."""
     ridge = _RIDGE * (diagonal(gram) + 1)
     gram = gram + ridge[..., None] * np.eye(gram.shape[-1])
     return np.linalg.solve(gram, moment[..., None])[..., 0]
 
 
 def _least_absolute(x: Array, z: Array, weights: Array) -> Array:
+    """Return a fit of least absolute deviations for each row of weights, by reweighting."""
     clipped = np.clip(z, *np.quantile(z, [0.1, 0.9], axis=1, keepdims=True))
     beta = _weighted(x, clipped, weights, np.zeros((len(x), 1, x.shape[2])))
     for _ in range(25):
@@ -143,16 +160,22 @@ class _Trimming:
     """Least squares on many subsets of each set's rows. What a subset leaves open stays at 0."""
 
     def __init__(self, x: Array, z: Array) -> None:
-        self.x, self.z, self.half = x, z, min((z.shape[1] + x.shape[2] + 1) // 2, z.shape[1])
+        self.x = x
+        self.z = z
+        self.half = min((z.shape[1] + x.shape[2] + 1) // 2, z.shape[1])
 
     @functools.cached_property
     def _products(self) -> Array:
+        """Each row's products of pairs among its columns and response, as (sets, pairs, rows)."""
         both = np.hstack([self.x.mT, self.z[:, None]])
         rows, columns = np.tril_indices(both.shape[1])
         return both[:, rows] * both[:, columns]
 
     def fits(self, weights: Array) -> Array:
-        """Where the subsets are many, one product of matrices gives all their normal equations."""
+        """Return a least-squares fit for each row of weights, as (sets, fits, columns).
+
+        Where the subsets are many, one product of matrices gives all their normal equations.
+        """
         p = self.x.shape[2]
         if p > 2 * weights.shape[1]:
             return _weighted(self.x, self.z, weights, np.zeros((len(self.x), 1, p)))
@@ -192,21 +215,25 @@ def _solved_by_lapack(sums: Array, p: int) -> Array:
 def _least_trimmed(
     x: Array, z: Array, others: Array, rng: np.random.Generator, effort: float
 ) -> Array:
-    """Exact fits to many small random subsets, each concentrated on its best half of the rows."""
-    p, anchor = x.shape[2], others[:, :1]
-    count, few = (
-        int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS * effort)),
-        max(_SCREENING_ROWS, 10 * p),
-    )
-    halves, z = _halves(x[:, :few], z[:, :few]), _residuals(x, z, anchor)[:, 0]
-    subsets = np.zeros((count, halves.shape[2]))
+    """Return two fits of least trimmed squares to each set: the best, and any that differs.
+
+    They start from exact fits to many small random subsets and from the ``others``, and each is
+    concentrated on its best half of the rows.
+    """
+    p = x.shape[2]
+    anchor = others[:, :1]
+    subset_count = int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS * effort))
+    screened = max(_SCREENING_ROWS, 10 * p)
+    halves = _halves(x[:, :screened], z[:, :screened])
+    z = _residuals(x, z, anchor)[:, 0]
+    subsets = np.zeros((subset_count, halves.shape[2]))
     np.put_along_axis(subsets, rng.random(subsets.shape).argsort(axis=1)[:, :p], 1.0, 1)
     kept = []
     for k in range(len(x)):  # a set at a time stays in the cache
-        one = _Trimming(x[[k], :few], z[[k], :few])
-        fits = one.fits(np.vstack([subsets, halves[k]])[None])
+        trimming = _Trimming(x[[k], :screened], z[[k], :screened])
+        fits = trimming.fits(np.vstack([subsets, halves[k]])[None])
         kept.append(
-            one.concentrated(fits, [round(effort * each) for each in _SURVIVORS])[0, :_KEPT]
+            trimming.concentrated(fits, [round(effort * each) for each in _SURVIVORS])[0, :_KEPT]
         )
     beta = _Trimming(x, z).concentrated(
         np.hstack([np.array(kept), others - anchor]), [_KEPT + 2] * round(10 * effort)
@@ -218,7 +245,7 @@ def _least_trimmed(
 
 
 def _halves(x: Array, z: Array) -> Array:
-    """Weights for the lower, the upper and the middle half of the rows, along many directions.
+    """Return weights for the lower, upper and middle half of the rows, along many directions.
 
     With many columns hardly any random subset is clean. But bad rows that can capture a fit lie
     together to one side, in some column or along an axis of the rows' directions.

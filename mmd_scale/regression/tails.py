@@ -35,9 +35,9 @@ _SLIGHT_DIVERGENCE = 0.003
 
 
 class Evidence(NamedTuple):
-    """What shows that rows stand apart, where the rows are ``alike`` enough to the model's own.
+    """A rule that shows rows to stand apart, where they are ``alike`` enough to the model's own.
 
-    That is the least p-value of the tests of their likeness. Before the rows, the tail falls
+    ``alike`` is the least p-value of the tests of their likeness. Before the rows, the tail falls
     clearly more slowly than z to the minus ``power``. And beyond the ``nearest`` score it has a
     valley, which is under a ``share`` of its sides, and has a ``depth`` in standard errors.
     """
@@ -78,6 +78,7 @@ class Points(NamedTuple):
     spread_masses: Array
 
     def mirrored(self) -> Points:
+        """Return the points with their signs changed, so that the lower tail is the upper."""
         return self._replace(scores=-self.scores)
 
 
@@ -109,7 +110,8 @@ def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: f
     size = bins.max(initial=0) + 1
     counts, spread_counts = (histogram(bins, masses, size)[:, 1:] for masses in points[1:])
     first = int(np.searchsorted(_EDGES, np.log(max(nearest, NEAREST)) - 1e-9))
-    limits, groups = np.full(len(counts), np.inf), np.arange(len(counts))
+    limits = np.full(len(counts), np.inf)
+    groups = np.arange(len(counts))
     # Far rows level the whole tail before them, so it is looked at again without them.
     while len(groups) and counts.shape[1] > first + _STRETCHES[0]:
         ends = _deepest_valley(counts, spread_counts, rules, likeness[groups], first)

@@ -18,8 +18,8 @@ FEW = 10  # rows, to a coefficient or in a level, under which intervals cover le
 
 def few_rows(rows: Rows, model: Regression) -> list[Note]:
     """Return a note if there are too few rows to a coefficient."""
-    k = model.coefficients
-    if rows.count >= FEW * k or not model.slopes:
+    coefficient_count = model.coefficients
+    if rows.count >= FEW * coefficient_count or not model.slopes:
         return []
     spread = [
         each.intercept
@@ -27,7 +27,7 @@ def few_rows(rows: Rows, model: Regression) -> list[Note]:
         if moving[0]
     ][1:2]
     more = "".join(f", and {name} shows too little noise" for name in spread)
-    return [note("few-rows", count=rows.count, what=f"{k} coefficients", more=more)]
+    return [note("few-rows", count=rows.count, what=f"{coefficient_count} coefficients", more=more)]
 
 
 def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[int, Note]]:
@@ -44,6 +44,7 @@ def rare_levels(rows: Rows, model: Regression, names: list[str]) -> list[tuple[i
 
 
 def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -> list[Note]:
+    """Return a note if one group's indicator columns, the ``flags``, mark too few rows."""
     design = _indicators(flags, rows.subsample)
     gram = design.T @ design
     if _leverages(design, gram).max() > 1 / FEW and not rows.all_sampled:
@@ -63,10 +64,12 @@ def _rarest(rows: Rows, model: Regression, names: list[str], flags: list[int]) -
 
 
 def _indicators(flags: list[int], x: Array) -> Array:
+    """Return a design of ones, and then of whether each of the ``flags`` columns is nonzero."""
     return np.column_stack([np.ones(len(x)), x[:, flags] != 0])
 
 
 def _gram(flags: list[int], packing: Packing | None, block: Block) -> Array:
+    """Return the cross products of a block's ``_indicators``, with the rows' counts as weights."""
     if packing is None:
         design = _indicators(flags, block.x)
         return (design.T * block.counts) @ design

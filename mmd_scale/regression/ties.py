@@ -31,7 +31,7 @@ class Ties(NamedTuple):
 
     @classmethod
     def of(cls, y: Array, counts: Array) -> Ties:
-        """Return those of responses (groups, rows), each of which stands for ``counts`` rows."""
+        """Return the ties of responses (groups, rows), each of which stands for ``counts`` rows."""
         order = np.argsort(y, axis=1, kind="stable")
         ordered, counts = pick(y, order), pick(counts, order)
         gaps = np.diff(ordered, axis=1)
