@@ -117,16 +117,9 @@ def notes_by_group(estimate: Estimate) -> list[list[Note]]:
     if _keeps_tails(estimate):
         causes = [[_as_of_the_law(each) for each in group_notes] for group_notes in causes]
     # A cause comes before the fault that it led to.
-    return [
-        [
-            *doubts(group_causes),
-            *ranked(
-                [
-                    *group_faults,
-                    *(each for each in group_causes if not each.severity),
-                    *group_remarks,
-                ]
-            ),
-        ]
-        for group_causes, group_faults, group_remarks in zip(causes, faults, remarks, strict=True)
-    ]
+    by_group = []
+    for group_causes, group_faults, group_remarks in zip(causes, faults, remarks, strict=True):
+        serious_causes = doubts(group_causes)
+        slight_causes = [each for each in group_causes if not each.severity]
+        by_group.append([*serious_causes, *ranked([*group_faults, *slight_causes, *group_remarks])])
+    return by_group

@@ -136,9 +136,8 @@ def _at_an_end(estimate: Estimate) -> Array:
         of_group = estimate.take([k])
         lengths = 4 * np.sqrt(np.abs(np.diag(estimate.sandwich[k])))
         moves = np.diag(np.maximum(lengths, 1.0))[stuck[k]]
-        alpha = (
-            of_group.calibration.alpha if of_group.calibration else local.n
-        )  # J is often singular here
+        # J is often singular here, which leaves no calibration.
+        alpha = of_group.calibration.alpha if of_group.calibration else local.n
         risen = _rises(of_group.problem.objective(), of_group.theta, moves[None])
         stuck[k, stuck[k].copy()] = alpha * risen.min(axis=0)[0] < 2
     return stuck
@@ -149,9 +148,8 @@ def shape(estimate: Estimate) -> NotesByGroup:
     problem, local = estimate.problem, estimate.local
     of_the_model = ~problem.contamination.coordinate(estimate.theta.shape[1])
     numerical_errors = estimate.in_errors(np.sqrt(diagonal(estimate.error)) * of_the_model)
-    for k in np.flatnonzero(
-        (numerical_errors > _NUMERICAL) & (not problem.model.numerics.random)
-    ).tolist():
+    inexact = (numerical_errors > _NUMERICAL) & (not problem.model.numerics.random)
+    for k in np.flatnonzero(inexact).tolist():
         yield k, note("numerical-error", size=numerical_errors[k])
     stuck = _at_an_end(estimate)
     for k in np.flatnonzero(stuck.any(axis=1)).tolist():

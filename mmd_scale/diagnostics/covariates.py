@@ -83,18 +83,16 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
         return
     remote = _remote_in(estimate)
     other_rows = (~remote.reshape(len(estimate.theta), -1)).sum(axis=1)
-    testable = (remote.mean(axis=-1) >= _LEAST_SHARE) & (
-        other_rows >= max(5 * coefficients, remote.shape[-1] / 2)
-    )
+    enough_remote = remote.mean(axis=-1) >= _LEAST_SHARE
+    testable = enough_remote & (other_rows >= max(5 * coefficients, remote.shape[-1] / 2))
     groups = np.flatnonzero(testable)
     if not len(groups):
         return
     estimate = estimate.take(groups)
     remote = np.atleast_2d(remote)[groups]
     problem = estimate.problem
-    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)[
-        ..., : 1 + coefficients
-    ]
+    terms = problem.objective().row_terms(estimate.theta, problem.sample, True)
+    terms = terms[..., : 1 + coefficients]
     a, g = np.where(remote[..., None], 0.0, terms)
     # Their share of outliers is not that of all the rows.
     clean_share = g[..., :1].sum(axis=1, keepdims=True) / a[..., :1].sum(axis=1, keepdims=True)
@@ -102,9 +100,8 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     size, evidence = shift(clean_share * a[..., 1:] - 2 * g[..., 1:], other_rows[groups])
     evidence /= noisiness(estimate)
     clear = (size > _LARGE_SHIFT) & (evidence > 1)
-    for j in np.flatnonzero(
-        evidence > chdtri(coefficients, _SLIGHT_CHANCE) / chdtri(coefficients, CHANCE)
-    ):
+    slight_evidence = chdtri(coefficients, _SLIGHT_CHANCE) / chdtri(coefficients, CHANCE)
+    for j in np.flatnonzero(evidence > slight_evidence):
         if clear[j] or _disowned(estimate.take(j), remote[j]):
             yield groups[j], note("remote-rows", share=remote[j].mean())
 

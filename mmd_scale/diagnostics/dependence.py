@@ -43,13 +43,11 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
     if stretches > _FEW:
         sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse
         # Von Neumann's estimate of the correlation, which a trend takes near 1 even in few sums.
-        correlations = 1 - (np.diff(sums, axis=0) ** 2).sum(axis=0) / (
-            2 * (sums**2).sum(axis=0) + 1e-300
-        )
+        squared_differences = (np.diff(sums, axis=0) ** 2).sum(axis=0)
+        correlations = 1 - squared_differences / (2 * (sums**2).sum(axis=0) + 1e-300)
         varying = (sums**2).any(axis=0)
-        if (correlations * varying).max() > np.clip(
-            3.6 / stretches**0.5, _STILL_CORRELATED, _A_TREND
-        ):
+        threshold = np.clip(3.6 / stretches**0.5, _STILL_CORRELATED, _A_TREND)
+        if (correlations * varying).max() > threshold:
             yield note("long-memory", rows=problem.data.count // len(sums))
 
 

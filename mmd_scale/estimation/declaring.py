@@ -299,8 +299,8 @@ def _with_a_metric(
             conflict = needing_response[0] if needing_response else f"metric={settings.metric!r}"
             raise ValueError(
                 f"{needing_scores[0]} needs the metric of normal scores, and so cannot go with "
-                f"{conflict}. With metric='scores', "
-                "a number in bandwidth is the width of the Gaussian kernel in normal scores"
+                f"{conflict}. With metric='scores', a number in bandwidth is the width of the "
+                "Gaussian kernel in normal scores"
             )
     elif settings.metric or needing_scores or alpha is None:
         # A given alpha is for a loss in known units, and so keeps the response's metric.

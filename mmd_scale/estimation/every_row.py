@@ -105,9 +105,8 @@ def on_top(
         limits = zone.outer
         for gathered in totals.unsettled:
             limits = zone.settled(row_pass.model, theta, gathered)
-            zone_totals = replace(
-                row_pass, model=row_pass.model.changed(attachment=limits), share=1.0
-            )(gathered)
+            settled_model = row_pass.model.changed(attachment=limits)
+            zone_totals = replace(row_pass, model=settled_model, share=1.0)(gathered)
             assert zone_totals and zone_totals.matrices
             # Their weights are in the sums of the pass already.
             zone_totals = zone_totals._replace(

@@ -104,9 +104,8 @@ def _advice(model: ScoresRegression) -> str:
 def _is_low(means: Array, counts: Array, overall: Any, spread: Any) -> Array:
     """Return which of some sets' mean closeness is low, beyond what chance does to any of them."""
     critical_value = -ndtri(_CHANCE / counts[0].size if counts.ndim > 1 else _CHANCE / counts.size)
-    return (means < _MOST * overall) & (
-        (overall - means) * np.sqrt(counts) > critical_value * spread
-    )
+    low = means < _MOST * overall
+    return low & ((overall - means) * np.sqrt(counts) > critical_value * spread)
 
 
 def _levels(equations: Equations, closeness: Array) -> Iterator[_Set]:

@@ -70,12 +70,10 @@ def shifts(
             sorted_kept = np.clip(np.cumsum(weights[order], axis=1) - epsilon, 0, weights[order])
             kept_weights = np.empty(pulls.shape)
             np.put_along_axis(kept_weights, order, sorted_kept, axis=1)
-            changes[side, cut] = (refitted(kept_weights / (1 - epsilon)) - centre)[
-                :, cut
-            ].diagonal()
-            noise[side, cut] = np.linalg.norm((weights - kept_weights) * pulls, axis=1) / (
-                1 - epsilon
-            )
+            moves = refitted(kept_weights / (1 - epsilon)) - centre
+            changes[side, cut] = moves[:, cut].diagonal()
+            dropped_pulls = (weights - kept_weights) * pulls
+            noise[side, cut] = np.linalg.norm(dropped_pulls, axis=1) / (1 - epsilon)
     unseen = max(1 - len(x) / objective.n, 0) ** 0.5
     return Shifts(
         np.minimum(changes.min(axis=0), 0),

@@ -75,9 +75,8 @@ def _for_independent_rows(
         return plain.covariance, SmallSampleCorrection(np.inf * ones, 0 * ones, ones)
     share = contamination.share(contamination.clipped(theta))
     free = plain.movable & ~contamination.coordinate(theta.shape[1])
-    effective_rows = bulk_rows = (
-        worth * (1 - share) * model.least_share(contamination.without_share(theta))
-    )
+    bulk_rows = worth * (1 - share) * model.least_share(contamination.without_share(theta))
+    effective_rows = bulk_rows
     parameters = free.sum() / model.responses
     one_column = model.responses == 1
     local = _with_the_scales_bias(problem, plain)

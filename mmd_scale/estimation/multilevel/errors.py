@@ -43,7 +43,8 @@ def estimate_from(
 
     Its rung has a ``place`` on the ladder, unless the user chose it.
     """
-    point, model = state.point, state.point.with_effects()
+    point = state.point
+    model = state.point.with_effects()
     assert point.rung
     if point.judged:
         model = model.changed(attachment=point.judged.model.attachment)
@@ -52,32 +53,34 @@ def estimate_from(
     judgements = {
         k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
     }
-    extra: Array = np.zeros(system.information.shape)
+    extra_covariance: Array = np.zeros(system.information.shape)
     if profile:
-        k, extra = profile.factor, np.outer(profile.move, profile.move)
+        k = profile.factor
+        extra_covariance = np.outer(profile.move, profile.move)
         information = profile.share * judgements[k].information
         gradient = profile.share * judgements[k].gradient
         judgements[k] = judgements[k]._replace(information=information, gradient=gradient)
     if point.shapes and problem.variance.plain:
-        extra += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
+        extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
     spent = model.coefficients + sum(each.sum() for each in system.freedoms)
     freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - spent)
     if judgements:  # whose levels say how sure the errors are
         freedom = np.full(freedom.shape, np.inf)
     solution = solution._replace(freedom=freedom)
     problem = replace(problem, check_order=problem.check_order and not model.groupings)
-    penalties = _penalties(problem, system, extra)
+    penalties = _penalties(problem, system, extra_covariance)
     estimate = estimate_on(problem, equations, solution, point.rung, place, census, penalties)
 
-    size, fitted = len(point.theta), estimate.problem.model
+    size = len(point.theta)
+    fitted_model = estimate.problem.model
     effects, doubts = findings.effects(
         point, system, judgements, estimate.sandwich[0, :size, :size]
     )
     smoothness = system.curve_freedoms(state.curves)
-    fitted = fitted.changed(effects=effects, smoothness=smoothness, doubts=doubts)
-    assert isinstance(fitted, ScoresRegression) and estimate.findings is not None
-    estimate.findings[0].notes.extend(findings.notes(fitted, system, state.curves))
-    problem = replace(estimate.problem, model=fitted)
+    fitted_model = fitted_model.changed(effects=effects, smoothness=smoothness, doubts=doubts)
+    assert isinstance(fitted_model, ScoresRegression) and estimate.findings is not None
+    estimate.findings[0].notes.extend(findings.notes(fitted_model, system, state.curves))
+    problem = replace(estimate.problem, model=fitted_model)
     return replace(estimate, problem=problem, by_variance=_by_variance(system, profile))
 
 
@@ -98,15 +101,17 @@ def _solution(
     problem: Problem, pilot: Followed, system: System, converged: bool
 ) -> tuple[Solution, Array]:
     """Return the solution with its sandwich, and the rows' census, from one pass."""
-    point, weight = pilot.point, problem.rows.total_weight
+    point = pilot.point
+    weight = problem.rows.total_weight
     assert point.rung
-    theta, information = point.theta[None], point.unit * system.information[None]
+    theta = point.theta[None]
+    information = point.unit * system.information[None]
     compared = pilot.compared(theta)
     terms = pilot.terms(compared, point.rung)
     of_unit_weights = information * problem.rows.count / weight
     pooled = Pooled.of(pilot, compared, terms, point.rung, of_unit_weights)
-    look = Pass(pilot.model, theta, [point.rung], pooled, 1.0, kind=pilot.kind)
-    totals = totals_over(problem.rows, look)
+    row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, kind=pilot.kind)
+    totals = totals_over(problem.rows, row_pass)
     assert totals.matrices
     sums, meat, _, squares = totals.matrices
     # The system has the priors' information too, and the rows' own slopes correct it.
@@ -137,18 +142,18 @@ def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
 
 def _penalties(problem: Problem, system: System, extra: Array) -> Penalties:
     """Return what the effects and the smooths add to the errors."""
-    columns, *levels = within_one_cluster(system.point.model, problem.rows)
-    nested = [k for k, each in enumerate(levels) if each.all()]
+    nested_columns, *nested_levels = within_one_cluster(system.point.model, problem.rows)
+    nested_factors = [k for k, each in enumerate(nested_levels) if each.all()]
     products = system.prior_variance
-    for k in nested:  # a cluster's sum lacks what shrunken effects took from it
+    for k in nested_factors:  # a cluster's sum lacks what shrunken effects took from it
         pulled = system.levels[k].prior @ system.loadings[k]
         products += np.tensordot(pulled, system.given_theta[k] @ pulled, ([0, 1], [0, 1]))
-    if system.centred in nested:  # whose sums are all 0
+    if system.centred in nested_factors:  # whose sums are all 0
         first = system.information[0]
         products += np.outer(first, first) / first[0]
     return Penalties(
         products / system.tallies.weight**2,
         extra,
         sum(each.sum() for each in system.freedoms),
-        columns.sum() + sum(system.freedoms[k].sum() for k in nested),
+        nested_columns.sum() + sum(system.freedoms[k].sum() for k in nested_factors),
     )

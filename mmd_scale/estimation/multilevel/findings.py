@@ -31,29 +31,37 @@ def effects(
     point: Point, system: System, judgements: Mapping[int, Judgement], covariance: Array
 ) -> tuple[list[Effects], Array | None]:
     """Return each factor's effects, and the model's ``doubts``. The ``covariance`` is theta's."""
-    model, by_factor, doubts = point.model, {}, []
+    model = point.model
+    by_factor = {}
+    doubts = []
     to_user, centre = _first_predictor(point)
     freedom = system.tallies.weight - sum(each.sum() for each in system.freedoms)
     freedom = max(freedom - len(point.theta), 1.0) if model.continuous else np.inf
     for k in sorted(range(len(point.factors)), key=lambda k: -len(point.factors[k].values)):
-        factor, level, grouping = point.factors[k], system.levels[k], model.groupings[k]
-        to_terms, shares = factor.basis, system.shares(k)
+        factor = point.factors[k]
+        level = system.levels[k]
+        grouping = model.groupings[k]
+        to_terms = factor.basis
+        shares = system.shares(k)
         if grouping.absorbed:
             variances = shares + system.loadings[k] @ covariance @ system.loadings[k].mT
             spread = np.zeros((1, 1)), np.empty((0, 3)), np.empty((0, 2))
-            values, distances = factor.values, np.zeros(len(variances))
+            values = factor.values
+            distances = np.zeros(len(variances))
         else:
-            variances, judged = system.marginal(k, covariance), judgements[k]
+            variances = system.marginal(k, covariance)
+            judged = judgements[k]
             settled = components.settled(judged, factor.covariance, grouping.blocks)
             spread = _components(grouping, to_terms, settled, judged, freedom)
-            values, distances = factor.values, judged.distances
+            values = factor.values
+            distances = judged.distances
             if not settled.any():
                 values = values * (factor.weights < 1e-3)[:, None]
-            least = spread[1][:, 2].min()
-            freedom = min(freedom, least)
+            least_freedom = spread[1][:, 2].min()
+            freedom = min(freedom, least_freedom)
             pulled = level.prior @ system.loadings[k] @ system.covariance
             total = inverse_of_positive(judged.precision) @ pulled
-            doubts.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least**0.5)
+            doubts.append(np.tensordot(pulled, total, ([0, 1], [0, 1])) / least_freedom**0.5)
         by_factor[k] = Effects(
             values @ to_terms.T,
             np.sqrt(np.abs(diagonal(to_terms @ variances @ to_terms.T))),
@@ -68,8 +76,10 @@ def effects(
 
 def _first_predictor(point: Point) -> tuple[Array, Array]:
     """Return theta's slopes in the user's intercept and coefficients, and their values."""
-    model, first = point.model, point.model.predictors[0]
-    units, columns = model.units, first.columns
+    model = point.model
+    first = point.model.predictors[0]
+    units = model.units
+    columns = first.columns
     slopes = np.diag(np.r_[1.0, units.bandwidth[columns]])
     slopes[0, 1:] = units.centre[columns]
     theta_slopes = np.zeros((len(point.theta), len(slopes)))
@@ -85,16 +95,17 @@ def _components(
 
     The noise of a level's estimate is itself known only to some degrees of ``freedom``.
     """
-    term_covariance, slopes = (
-        to_terms @ covariance @ to_terms.T,
-        to_terms @ judged.basis @ to_terms.T,
-    )
+    term_covariance = to_terms @ covariance @ to_terms.T
+    slopes = to_terms @ judged.basis @ to_terms.T
     variances = np.maximum(np.diag(term_covariance), 0)
     totals = np.diag(to_terms @ inverse_of_positive(judged.precision) @ to_terms.T)
     noise = np.maximum(totals - variances, 1e-6 * totals)
-    errors = np.einsum("ka,kl,la->a", diagonal(slopes), judged.error_covariance, diagonal(slopes))
-    errors = errors + 2 * noise**2 / freedom
-    spreads = np.c_[variances, noise, np.maximum(2 * (variances + noise) ** 2 / errors, 0.5)]
+    error_variances = np.einsum(
+        "ka,kl,la->a", diagonal(slopes), judged.error_covariance, diagonal(slopes)
+    )
+    error_variances = error_variances + 2 * noise**2 / freedom
+    term_freedoms = np.maximum(2 * (variances + noise) ** 2 / error_variances, 0.5)
+    spreads = np.c_[variances, noise, term_freedoms]
     correlations = []
     for a, b in correlated_pairs(grouping):
         with np.errstate(all="ignore"):
@@ -108,7 +119,10 @@ def _components(
 
 
 def _outlier_scores(distances: Array, level: Level, width: int) -> Array:
-    """Return each level's as a row has it. One whose rows are mostly left out scores high too."""
+    """Return each level's outlier score from 0 to 1, or NaN for a level without rows.
+
+    It is on the scale of a row's. A level whose rows are mostly left out scores high too.
+    """
     scores = cut_off(-ndtri(chdtrc(width, distances) / 2))
     far = 1 - np.minimum(basis.at_points(scores, NARROW, 0)[0], 1)
     left_out = 1 - 2 * level.closeness / np.maximum(level.rows, 1e-300)
@@ -116,35 +130,41 @@ def _outlier_scores(distances: Array, level: Level, width: int) -> Array:
 
 
 def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> Iterator[Note]:
-    for each in curves:
-        if model.smoothness[each.name] > _FULL * len(each.columns) > 3:
-            yield note("full-smooth", name=each.name, count=len(each.columns))
-    spreads = [
+    """Yield the notes on the smooths and on each factor's levels and variances."""
+    for curve in curves:
+        if model.smoothness[curve.name] > _FULL * len(curve.columns) > 3:
+            yield note("full-smooth", name=curve.name, count=len(curve.columns))
+    free_intercepts = [
         p.intercept for p, moving in zip(model.predictors, model.moving, strict=True) if moving[0]
     ]
     for k, (grouping, factor_effects) in enumerate(
         zip(model.groupings, model.effects, strict=True)
     ):
-        name, level, factor = grouping.name, system.levels[k], system.point.factors[k]
-        used, shaped = level.rows > 0, system.point.shapes and system.point.shapes.factor == k
-        rows = level.rows.sum() / used.sum()
-        if rows < 1.05 * len(grouping.terms) and (grouping.absorbed or model.binary or spreads[1:]):
+        name = grouping.name
+        level = system.levels[k]
+        factor = system.point.factors[k]
+        used = level.rows > 0
+        shaped = system.point.shapes and system.point.shapes.factor == k
+        rows_per_level = level.rows.sum() / used.sum()
+        single_rows = rows_per_level < 1.05 * len(grouping.terms)
+        if single_rows and (grouping.absorbed or model.binary or free_intercepts[1:]):
             yield note("single-rows", name=name)
         if grouping.absorbed:
             continue
         vague = np.median(factor.variances[used, 0, 0]) > _VAGUE
         if model.family.discrete and vague and not shaped:
-            yield note("vague-effects", name=name, rows=rows)
+            yield note("vague-effects", name=name, rows=rows_per_level)
         if used.sum() < _FEW_LEVELS:
             yield note("few-levels", name=name, count=used.sum())
-        zero = [
-            t for t, v in zip(grouping.terms, factor_effects.spreads[:, 0], strict=True) if not v
+        zero_terms = [
+            term
+            for term, variance in zip(grouping.terms, factor_effects.spreads[:, 0], strict=True)
+            if not variance
         ]
-        if zero:
-            yield note("zero-variance", name=name, terms=" and ".join(zero))
+        if zero_terms:
+            yield note("zero-variance", name=name, terms=" and ".join(zero_terms))
         far = np.flatnonzero(factor.trust < 1)
         if len(far):
-            labels = ", ".join(map(str, grouping.levels[far[:5]])) + (
-                ", ..." if len(far) > 5 else ""
-            )
+            labels = ", ".join(map(str, grouping.levels[far[:5]]))
+            labels += ", ..." if len(far) > 5 else ""
             yield note("outlying-levels", name=name, count=len(far), labels=labels)

@@ -23,7 +23,7 @@ from mmd_scale.types import Array
 
 @dataclass(frozen=True)
 class Followed(Pullback):
-    """They hold at a ``point``, where each factor's effects fall by ``loadings`` as theta rises."""
+    """Theta's equations at a ``point``, where the effects fall by ``loadings`` as theta rises."""
 
     point: Point = field(kw_only=True)
     loadings: list[Array] = field(kw_only=True)
@@ -37,7 +37,9 @@ class Followed(Pullback):
         return View(self.point, self.block, None if self.kept is None else self.kept[0])
 
     def predictor_slopes(self) -> Array:
-        view, size = self._view, len(self.point.theta)
+        """Return the predictors' slopes in theta, of shape (predictors, 1, rows, p)."""
+        view = self._view
+        size = len(self.point.theta)
         count = sum(each.any() for each in self.model.moving)
         coordinates = np.eye(size + 1)[None, :size]
         slopes = np.zeros((count, 1, len(self.block.x), size))
@@ -51,7 +53,7 @@ class Followed(Pullback):
         return self._view.kept[None]
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
-        """The terms are averaged over the effects, and a distrusted level's rows have none."""
+        """Return the rows' terms averaged over the effects, times their levels' trust."""
         view = self._view
         terms = view.terms(rung, slopes=derivatives)
         if not derivatives:
@@ -71,5 +73,6 @@ class Followed(Pullback):
         return variances
 
     def random_leverages(self, terms: RowTerms) -> Array:
+        """Return each row's leverage on its own random effects, at most 1."""
         assert terms.information is not None
         return np.minimum(self._view.random_variance * terms.information[0, 0], 1)

@@ -28,6 +28,7 @@ class LevelSums(NamedTuple):
 
     @classmethod
     def merged(cls, parts: Sequence[LevelSums]) -> LevelSums:
+        """Return the parts joined, with the sums of equal keys added."""
         keys, sums = (np.concatenate(each) for each in zip(*parts, strict=True))
         keys, adding = _adding(keys, np.ones((len(keys), 1)))
         return cls(keys, adding @ sums)
@@ -56,8 +57,8 @@ class Tallies(NamedTuple):
 
 def tallies_at(point: Point, rows: Rows) -> Tallies:
     """Return the tallies of all the rows, from one pass."""
-    look = functools.partial(_of_block, point)
-    return rows.reduce(look, "effects", _added, packed=True)  # type: ignore[no-any-return]
+    of_block = functools.partial(_of_block, point)
+    return rows.reduce(of_block, "effects", _added, packed=True)  # type: ignore[no-any-return]
 
 
 def _of_block(point: Point, block: Block) -> Tallies | None:
@@ -66,6 +67,7 @@ def _of_block(point: Point, block: Block) -> Tallies | None:
 
 
 def _of_tile(view: View) -> Tallies:
+    """Return the tallies of one view's rows."""
     point = view.point
     terms = view.terms(point.rung) if point.rung else view.huber_terms()
     lines, information = terms.lines, terms.information
@@ -73,20 +75,23 @@ def _of_tile(view: View) -> Tallies:
     # What a row spends on its effects says nothing of the other parameters. Observed
     # information shows that loss as their tie to the effects.
     if point.factors and not point.observed_information:
-        left = 1 - view.leverages(terms)
-        information[1:, 1:] *= left
-    plain = view.block.weights / point.unit
-    weights = plain * view.trust
+        unspent = 1 - view.leverages(terms)
+        information[1:, 1:] *= unspent
+    sampling_weights = view.block.weights / point.unit
+    weights = sampling_weights * view.trust
     equations = replace(view.plain, block=view.block._replace(weight=weights))
     vars(equations)["rows"] = view.plain.rows
     information *= weights
     levels = []
-    for rows in view.members:
-        keys, adding = _adding(rows.levels, rows.covariates)
-        row_terms = [lines[0, 0] * weights, rows.covariates * information[0, 0, 0, :, None]]
+    for members in view.members:
+        keys, adding = _adding(members.levels, members.covariates)
+        row_terms = [lines[0, 0] * weights, members.covariates * information[0, 0, 0, :, None]]
         sums = [adding @ np.column_stack(row_terms), equations.by_level(adding, information[0])]
-        places = adding.indices[:: rows.covariates.shape[1]] // rows.covariates.shape[1]
-        counts = (np.bincount(places, each) for each in (plain, plain * lines[-1, 0]))
+        places = adding.indices[:: members.covariates.shape[1]] // members.covariates.shape[1]
+        counts = (
+            np.bincount(places, each)
+            for each in (sampling_weights, sampling_weights * lines[-1, 0])
+        )
         levels.append(LevelSums(keys, np.c_[np.hstack(sums).reshape(len(keys), -1), *counts]))
     pairs = [
         _between(first, second, information[0, 0, 0])
@@ -94,8 +99,9 @@ def _of_tile(view: View) -> Tallies:
     ]
     profiles = []
     if point.shapes:
-        shaped = view.members[point.shapes.factor].levels
-        profiles = [LevelSums.merged([LevelSums(shaped, view.profiles() * plain[:, None])])]
+        shaped_levels = view.members[point.shapes.factor].levels
+        row_profiles = view.profiles() * sampling_weights[:, None]
+        profiles = [LevelSums.merged([LevelSums(shaped_levels, row_profiles)])]
     totals = equations.total(lines)[0], equations.matrix(information)[0]
     return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)
 
@@ -104,7 +110,8 @@ def _adding(levels: Array, covariates: Array) -> tuple[Array, Any]:
     """Return the different levels, and the matrix that sums rows by level times each covariate."""
     import pandas as pd
 
-    (codes, keys), (count, width) = pd.factorize(levels), covariates.shape
+    codes, keys = pd.factorize(levels)
+    count, width = covariates.shape
     places = (codes[:, None] * width + np.arange(width)).ravel()
     entries = covariates.ravel(), places, np.arange(count + 1) * width
     return keys, sparse.csc_array(entries, (len(keys) * width, count))
@@ -112,7 +119,8 @@ def _adding(levels: Array, covariates: Array) -> tuple[Array, Any]:
 
 def _between(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:
     """Return the information between two factors' effects, as coordinates that may repeat."""
-    (left, a), (right, b) = first, second
+    left, left_factor = first
+    right, right_factor = second
     values = left.covariates[:, :, None] * (right.covariates * information[:, None])[:, None]
     rows, columns = (
         members.levels[:, None] * members.covariates.shape[1]
@@ -120,10 +128,12 @@ def _between(first: tuple[Membership, Factor], second: Any, information: Array) 
         for members in (left, right)
     )
     places = (each.ravel() for each in np.broadcast_arrays(rows[:, :, None], columns[:, None]))
-    return sparse.coo_array((values.ravel(), tuple(places)), (a.values.size, b.values.size))
+    shape = left_factor.values.size, right_factor.values.size
+    return sparse.coo_array((values.ravel(), tuple(places)), shape)
 
 
 def _added(parts: Sequence[Tallies | None]) -> Tallies | None:
+    """Return the sum of some tallies, or None if all are None."""
     tallies = [each for each in parts if each]
     if len(tallies) < 2:
         return tallies[0] if tallies else None
@@ -139,7 +149,10 @@ def _added(parts: Sequence[Tallies | None]) -> Tallies | None:
 
 
 def _sum_of(matrices: Sequence[Any]) -> Any:
-    """Equal coordinates are added where that is worth a sort, so memory follows the pairs."""
+    """Return the sum of sparse matrices, as coordinates that may repeat.
+
+    Equal coordinates are added where that is worth a sort, so memory follows the pairs.
+    """
     values, rows, columns = (
         np.concatenate(each) for each in zip(*((m.data, *m.coords) for m in matrices), strict=True)
     )

@@ -50,6 +50,7 @@ class Judged(NamedTuple):
     theta: Array
 
     def kept(self, block: Block) -> Array:
+        """Return which rows of a block are attached under this fit."""
         equations = Equations(self.model, block)
         return equations.attached(equations.compared(self.theta[None]))[0]
 
@@ -89,13 +90,17 @@ class Point:
     def with_effects(self) -> ScoresRegression:
         """Return the model as a plain regression, whose offsets are the effects as they stand."""
         effects = [
-            Effects.known(each.values @ each.basis.T, each.basis @ each.variances @ each.basis.T)
-            for each in self.factors
+            Effects.known(
+                factor.values @ factor.basis.T, factor.basis @ factor.variances @ factor.basis.T
+            )
+            for factor in self.factors
         ]
         return self.model.changed(effects=effects)
 
     def members(self, rows: Split) -> list[Membership]:
+        """Return the rows' levels in each factor, with their covariates in its basis."""
         pairs = zip(rows.members, self.factors, strict=True)
         return [
-            Membership(members.levels, members.covariates @ each.basis) for members, each in pairs
+            Membership(members.levels, members.covariates @ factor.basis)
+            for members, factor in pairs
         ]

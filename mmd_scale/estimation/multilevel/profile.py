@@ -36,14 +36,15 @@ def variance_profile(state: State, system: System, rows: Rows, bounds: Limits) -
     """Return the profile of the factor whose levels have shapes, if there is one."""
     if not state.point.shapes:
         return None
-    k, factors = state.point.shapes.factor, list(state.point.factors)
+    k = state.point.shapes.factor
+    factors = list(state.point.factors)
     before = judgement(system, k)
-    step = np.sqrt(before.error_covariance)
-    factors[k] = factors[k]._replace(covariance=system.point.factors[k].covariance + step)
+    variance_error = np.sqrt(before.error_covariance)
+    factors[k] = factors[k]._replace(covariance=system.point.factors[k].covariance + variance_error)
     start = replace(state, point=replace(state.point, factors=factors), held_factor=k)
     moved, system = solved(start, rows, bounds, TOP, _CLOSE, _MOST_STEPS)
     after = judgement(system, k)
     # Each gradient over its information is a step, and the two steps would be the whole way apart.
     steps = [each.gradient.item() / each.information.item() for each in (before, after)]
-    share = float(np.clip((steps[0] - steps[1]) / step.item(), _LEAST_SHARE, 1.0))
+    share = float(np.clip((steps[0] - steps[1]) / variance_error.item(), _LEAST_SHARE, 1.0))
     return Profile(k, share, (moved.point.theta - state.point.theta) / share**0.5)

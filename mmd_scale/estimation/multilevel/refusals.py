@@ -42,6 +42,7 @@ def check_terms(model: ScoresRegression, rows: Rows) -> None:
 
 
 def _check_varying(grouping: Grouping, levels: Array, y: Array) -> None:
+    """Refuse a response that is constant within each level of a factor."""
     count = len(np.unique(levels))
     if len(y) - count >= _LEAST_REPEATS and len(np.unique(np.c_[levels, y], axis=0)) == count:
         raise Refusal(
@@ -51,7 +52,10 @@ def _check_varying(grouping: Grouping, levels: Array, y: Array) -> None:
 
 
 def _biased_by_short_levels(model: ScoresRegression, sample: Split) -> bool:
-    """Exact continuous rows and Poisson counts are not, since their effects can be divided out."""
+    """Return whether absorbed levels of few rows would bias the model.
+
+    Exact continuous rows and Poisson counts are unbiased, since their effects can be divided out.
+    """
     specification = model.specification
     if specification.censored or specification.truncated:
         return True
@@ -60,8 +64,12 @@ def _biased_by_short_levels(model: ScoresRegression, sample: Split) -> bool:
 
 
 def _check_long(grouping: Grouping, count: int, trials: float) -> None:
-    """The bias is about one over a level's rows, and passes the error where the levels are more."""
-    levels, name = len(grouping.levels), grouping.name
+    """Refuse an absorbed factor whose levels have too few rows.
+
+    The bias is about one over a level's rows, and passes the error where the levels are more.
+    """
+    levels = len(grouping.levels)
+    name = grouping.name
     if trials * count / levels < min(_SHORT, levels):
         raise Refusal(
             f"the absorbed levels of {name!r} have {count / levels:.1f} rows on average, which "
@@ -72,7 +80,8 @@ def _check_long(grouping: Grouping, count: int, trials: float) -> None:
 def check_random_terms(grouping: Grouping, covariates: Array) -> None:
     """Refuse collinear covariates of one term, and a term that another one already holds."""
     sizes = np.sqrt((covariates**2).mean(axis=0))
-    x, name = covariates / np.where(sizes > 0, sizes, 1.0), grouping.name
+    x = covariates / np.where(sizes > 0, sizes, 1.0)
+    name = grouping.name
     if any(np.linalg.matrix_rank(x[:, block]) < len(block) for block in grouping.blocks):
         raise Refusal(f"the covariates of the random effects of {name!r} are collinear or 0")
     for inner, outer in itertools.permutations(grouping.blocks, 2):
@@ -82,6 +91,7 @@ def check_random_terms(grouping: Grouping, covariates: Array) -> None:
 
 
 def _written(grouping: Grouping, block: Array) -> str:
+    """Return a random term as a formula has it, such as ``(1 + x | g)``."""
     terms = [grouping.terms[k] for k in block]
     left = ["1", *terms[1:]] if terms[0] == "intercept" else ["0", *terms]
     return f"({' + '.join(left)} | {grouping.name})"

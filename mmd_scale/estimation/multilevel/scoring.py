@@ -51,10 +51,11 @@ class State:
 
     def system(self, rows: Rows, bounds: Limits | None = None) -> System:
         """Return the system at this point, from one pass."""
-        point, tallies = self.point, tallies_at(self.point, rows)
+        point = self.point
+        tallies = tallies_at(self.point, rows)
         penalty = np.zeros(len(point.theta))
-        for each, variance in zip(self.curves, self.variances, strict=True):
-            penalty[each.penalised] = each.units**2 / variance
+        for curve, variance in zip(self.curves, self.variances, strict=True):
+            penalty[curve.penalised] = curve.units**2 / variance
         held = ~(np.diag(tallies.information) + penalty > 0)
         if bounds:
             held |= bounds.pressing(point.theta, tallies.scores[:-1])
@@ -62,7 +63,8 @@ class State:
 
     def smoothed(self, system: System) -> tuple[Array, Array]:
         """Return the smooths' next variances, and each step in standard errors."""
-        theta, updates = self.point.theta + system.step, np.zeros((2, len(self.curves)))
+        theta = self.point.theta + system.step
+        updates = np.zeros((2, len(self.curves)))
         for k, (_, _, places, units) in enumerate(self.curves):
             covariance = system.covariance[np.ix_(places, places)] * np.outer(units, units)
             updates[:, k] = components.smoothness_step(
@@ -72,11 +74,15 @@ class State:
 
 
 def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
-    """Return that of one random factor after a step of its effects, by default the system's.
+    """Return the judgement of random factor k after a step of its effects.
+
+    The ``step`` is by default the system's.
 
     An outlying level whose rows are mostly left out is judged by where its effects stand.
     """
-    factor, level, model = system.point.factors[k], system.levels[k], system.point.model
+    factor = system.point.factors[k]
+    level = system.levels[k]
+    model = system.point.model
     evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
     least_precision = _EVENTS if model.family.discrete else 0.0
     distances = components.distances(evidence, conditional, factor.covariance, least_precision)
@@ -90,24 +96,29 @@ def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
 
 def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -> State:
     """Return the state after one step. If ``only_joining``, no further level is left out."""
-    point, excess = state.point, _excess(system, bounds)
-    variances, sizes = state.smoothed(system)
+    point = state.point
+    excess = _excess(system, bounds)
+    variances, variance_moves = state.smoothed(system)
     errors = np.sqrt(np.diag(system.covariance)) + 1e-300
-    moves, wanted = [system.step / errors, sizes * np.sign(variances - state.variances)], []
+    moves = [system.step / errors, variance_moves * np.sign(variances - state.variances)]
+    target_factors = []
     for k in range(len(point.factors)):
         factor, move = _wanted(system, k, excess, k == state.held_factor)
         if only_joining:
             factor = weighted(factor, np.maximum(factor.weights, point.factors[k].weights))
-        wanted.append(factor)
+        target_factors.append(factor)
         moves.append(move)
-    direction, length = np.concatenate(moves), state.length
+    direction = np.concatenate(moves)
+    length = state.length
     if state.direction is not None:
         turned = direction @ state.direction < -0.5 * state.direction @ state.direction
         length = max(length / 2, _SHORTEST) if turned else min(length * 1.2, 1.0)
     point = replace(
         point,
         theta=np.clip(point.theta + system.step * length / excess, bounds.lower, bounds.upper),
-        factors=[_between(*pair, length) for pair in zip(point.factors, wanted, strict=True)],
+        factors=[
+            _between(*pair, length) for pair in zip(point.factors, target_factors, strict=True)
+        ],
         leverage=_leverage(system),
         shapes=_shapes(system),
     )
@@ -118,7 +129,8 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
 
 def _excess(system: System, bounds: Limits) -> float:
     """Return how many times theta's step is too long, and at least 1."""
-    model, step = system.point.model, system.step
+    model = system.point.model
+    step = system.step
     in_scores = np.sqrt(abs(step @ system.information @ step) / system.tallies.weight)
     # Effects make up for a move of a location, which may then be many times the noise.
     located = (model.layout[0] == 0) & (model.family.moves == "loc")
@@ -162,7 +174,9 @@ def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, 
 
     The effects keep pace with theta, whose step is shortened by its ``excess``.
     """
-    model, old, full_step = system.point.model, system.point.factors[k], system.steps[k]
+    model = system.point.model
+    old = system.point.factors[k]
+    full_step = system.steps[k]
     squares = np.vecdot(full_step, times_vector(system.levels[k].information, full_step))
     # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
     moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
@@ -170,15 +184,15 @@ def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, 
     lengths = np.linalg.norm(full_step - with_theta, axis=1) / (_LONGEST * model.steps[0, 0])
     step = (with_theta + (full_step - with_theta) / np.maximum(lengths, 1)[:, None]) / excess
     variances = _capped(system.point, k, system.shares(k))
-    new, grouping = old._replace(values=old.values + step, variances=variances), model.groupings[k]
+    new = old._replace(values=old.values + step, variances=variances)
+    grouping = model.groupings[k]
     if grouping.absorbed or held:
         return new, np.array(moved)
     judged = judgement(system, k, step)
-    following, size = components.stepped(judged, old.covariance, grouping.blocks)
-    moved.append(size * np.sign(np.trace(judged.precision @ (following - old.covariance))))
-    return weighted(new._replace(covariance=following), judged.weights / old.masses), np.array(
-        moved
-    )
+    next_covariance, size = components.stepped(judged, old.covariance, grouping.blocks)
+    moved.append(size * np.sign(np.trace(judged.precision @ (next_covariance - old.covariance))))
+    new = weighted(new._replace(covariance=next_covariance), judged.weights / old.masses)
+    return new, np.array(moved)
 
 
 def weighted(factor: Factor, weights: Array) -> Factor:
@@ -189,7 +203,8 @@ def weighted(factor: Factor, weights: Array) -> Factor:
 
 def _capped(point: Point, k: int, variances: Array) -> Array:
     """Return the variances within a bound, which an outlying level has no prior to give."""
-    model, absorbed = point.model, point.model.groupings[k].absorbed
+    model = point.model
+    absorbed = point.model.groupings[k].absorbed
     if point.on_top:
         most = np.inf if absorbed else np.trace(point.factors[k].covariance)
     else:

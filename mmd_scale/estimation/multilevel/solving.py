@@ -33,26 +33,27 @@ _CHEAP = 5000  # rows, under which passes cost so little that the steps go on
 
 def penalised_estimate(problem: Problem) -> Estimate:
     """Return the estimate of one group, with a first axis of groups."""
-    first, data = problem.model, problem.data.kept()
-    assert isinstance(first, ScoresRegression)
-    refusals.check_terms(first, data)
-    units = replace(first.units, centre=first.units.centre * (np.arange(first.d) > 0))
+    declared = problem.model
+    data = problem.data.kept()
+    assert isinstance(declared, ScoresRegression)
+    refusals.check_terms(declared, data)
+    units = replace(declared.units, centre=declared.units.centre * (np.arange(declared.d) > 0))
     state = start.started(
-        first, data, lambda line: scores_starts.started(first, data, units, None, line)
+        declared, data, lambda line: scores_starts.started(declared, data, units, None, line)
     )
     model = state.point.model
     rows = start.standardised(data, model)
     bounds = ladder.limits(model, rows.samples)
     cleaner = replace(data.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
     pilot = Block(rows.subsample) if data.pilot is None else cleaner(data.pilot)
-    tolerance = _ROUGH * (rows.count / len(pilot.x)) ** 0.5
-    robust, _ = solved(state, rows, bounds, model.blurred(LADDER[0]), tolerance, _MOST_ROUGH)
+    rough_tolerance = _ROUGH * (rows.count / len(pilot.x)) ** 0.5
+    robust, _ = solved(state, rows, bounds, model.blurred(LADDER[0]), rough_tolerance, _MOST_ROUGH)
     thetas = state.point.theta[None], robust.point.theta[None]
     if not (model.has_a_top_rung and ladder.collapsed(Equations(model, pilot), *thetas)[0]):
         state = robust
     on_top = model.has_a_top_rung
     if on_top:
-        state, attached = _attached(state, rows, pilot, bounds, tolerance / 4)
+        state, attached = _attached(state, rows, pilot, bounds, rough_tolerance / 4)
         on_top = not _kernel_is_better(attached, state.point.theta[None], bounds)
     rung, place = (TOP, len(LADDER)) if on_top else _chosen_kernel(robust.point, pilot, bounds)
     state = state if on_top else robust
@@ -60,7 +61,8 @@ def penalised_estimate(problem: Problem) -> Estimate:
     state, system = solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
     refusals.check_absorbed(system)
     profile = variance_profile(state, system, rows, bounds)
-    problem, state = replace(problem, model=model, rows=rows), _centred(state, system)
+    problem = replace(problem, model=model, rows=rows)
+    state = _centred(state, system)
     converged = state.moved < 5 * _CLOSE
     return estimate_from(problem, state, system.for_errors(), pilot, converged, profile, place)
 
@@ -110,12 +112,14 @@ def _centred(state: State, system: System) -> State:
     """Return the state with each absorbed factor's mean over the rows moved to the intercept."""
     if system.centred is None:
         return state
-    point, theta, factors = state.point, state.point.theta.copy(), []
-    for each, level, grouping in zip(
+    point = state.point
+    theta = state.point.theta.copy()
+    factors = []
+    for factor, level, grouping in zip(
         point.factors, system.levels, point.model.groupings, strict=True
     ):
-        mean = level.closeness @ each.values[:, 0] / level.closeness.sum() * grouping.absorbed
-        factors.append(each._replace(values=each.values - mean))
+        mean = level.closeness @ factor.values[:, 0] / level.closeness.sum() * grouping.absorbed
+        factors.append(factor._replace(values=factor.values - mean))
         theta[0] += mean / point.model.steps[0, 0]
     return replace(state, point=replace(point, theta=theta, factors=factors))
 
@@ -132,7 +136,8 @@ def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool
 
 def _chosen_kernel(point: Point, pilot: Block, bounds: Limits) -> tuple[Rung, int | None]:
     """Return the user's kernel, or the ladder's choice given the effects, with its place there."""
-    model, theta = point.with_effects(), point.theta[None]
+    model = point.with_effects()
+    theta = point.theta[None]
     equations = Equations(model, pilot)
     if model.response_width:
         spread = ladder.typical_spread(equations, theta, model.name == "lognorm")[0]

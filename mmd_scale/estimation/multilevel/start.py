@@ -32,7 +32,7 @@ from mmd_scale.types import Array
 _MOST_PASSES = 25  # three or four are usual. Each brings a far level three times as near.
 _SETTLED = 0.3  # scales, by which a step may still move the fitted values of all but a few rows
 _WEAK = 3.0  # times the effects' robust deviation, so that a single row can move its level
-_MAD = 1.4826
+_MAD = 1.4826  # a normal law's standard deviation over its median absolute deviation
 _LEAST_LEFT = 0.3  # of a row's noise in its residual, under which it says little of the scale
 
 
@@ -42,15 +42,19 @@ def standardised(rows: Rows, model: ScoresRegression) -> Rows:
 
 def first_state(model: ScoresRegression, rows: Rows) -> State:
     """Return the state of a started model without any effects."""
-    unit, factors = model.steps[0, 0], []
+    unit = model.steps[0, 0]
+    factors = []
     sample = Equations(model, Block(model.units.standardise(rows.subsample)))
-    members, near = sample.rows.members, sample.squared_radii[0] <= bulk.UNCHECKED**2
+    members = sample.rows.members
+    near = sample.squared_radii[0] <= bulk.UNCHECKED**2
     unit_of_weights, masses = _weights_of_levels(model, rows)
     for grouping, membership, mass in zip(model.groupings, members, masses, strict=True):
         levels, width = len(grouping.levels), len(grouping.terms)
-        basis, ones = _basis(grouping, membership.covariates[near]), np.ones(levels)
-        none = np.zeros((levels, width)), np.zeros((levels, width, width))
-        factors.append(Factor(basis, *none, unit**2 * np.eye(width), ones, ones, mass))
+        basis = _basis(grouping, membership.covariates[near])
+        ones = np.ones(levels)
+        values = np.zeros((levels, width))
+        variances = np.zeros((levels, width, width))
+        factors.append(Factor(basis, values, variances, unit**2 * np.eye(width), ones, ones, mass))
     point = Point(model, model.starts[0, 0], factors, unit_of_weights, scale=unit)
     smooths = curves(model)
     # A smooth starts with about half of its degrees of freedom.
@@ -77,12 +81,14 @@ def _weights_of_levels(model: ScoresRegression, rows: Rows) -> tuple[float, list
     masses = [np.ones(len(each.levels)) for each in model.groupings]
     if WEIGHT not in rows.cleaner.row_metadata:
         return 1.0, masses
-    look = functools.partial(_weights_by_level, model)
-    overall, *factors = rows.reduce(look, "weights", LevelSums.merged_by_factor, packed=True)
+    sums_of_block = functools.partial(_weights_by_level, model)
+    overall, *factors = rows.reduce(
+        sums_of_block, "weights", LevelSums.merged_by_factor, packed=True
+    )
     unit = float(overall.sums[0, 1] / overall.sums[0, 0])
     for mass, (keys, sums) in zip(masses, factors, strict=True):
-        weighted = sums[:, 0] > 0
-        mass[keys[weighted]] = sums[weighted, 1] / sums[weighted, 0] / unit
+        has_weight = sums[:, 0] > 0
+        mass[keys[has_weight]] = sums[has_weight, 1] / sums[has_weight, 0] / unit
     return unit, masses
 
 
@@ -100,7 +106,8 @@ def started(
     state = first_state(model, data)
     if model.binary or not model.family.central:
         return state
-    rows, first = standardised(data, model), state.point.scale
+    rows = standardised(data, model)
+    first_scale = state.point.scale
     sample = Block(rows.subsample)
     for count in range(_MOST_PASSES):
         before = View(state.point, sample).etas[0]
@@ -109,7 +116,7 @@ def started(
             refusals.check_absorbed(system)
         state, pulled = _advanced(state, system)
         view = View(state.point, sample)
-        scale = max(_scale(view), 1e-9 * first)
+        scale = max(_scale(view), 1e-9 * first_scale)
         moved = np.quantile(np.abs(view.etas[0] - before), 0.99) / scale
         shrinking = scale < 0.7 * state.point.scale
         state = replace(state, point=replace(state.point, scale=scale))
@@ -120,7 +127,9 @@ def started(
 
 def _advanced(state: State, system: System) -> tuple[State, float]:
     """Return the state after a step, and the furthest that it took a level towards its rows."""
-    point, factors, pulled = state.point, [], 0.0
+    point = state.point
+    factors = []
+    pulled = 0.0
     for k, old in enumerate(point.factors):
         values = old.values + system.steps[k]
         # A far level's leap drags the intercept for one step, and all the others with it.
@@ -145,11 +154,11 @@ def _scale(view: View) -> float:
 
     Where the effects fit nearly every row, the scale stays as it is. Ties cannot take it to 0.
     """
-    left = 1 - np.minimum(view.variance / view.point.scale**2, 1)
-    telling = np.isfinite(view.residuals) & (left >= _LEAST_LEFT)
+    unspent = 1 - np.minimum(view.variance / view.point.scale**2, 1)
+    telling = np.isfinite(view.residuals) & (unspent >= _LEAST_LEFT)
     if not telling.any():
         return view.point.scale
-    sizes = (np.abs(view.residuals[telling]) / np.sqrt(left[telling]))[None]
+    sizes = (np.abs(view.residuals[telling]) / np.sqrt(unspent[telling]))[None]
     linked = linked_responses(view.point.model, view.plain.rows)[None, telling]
     ones = np.ones(sizes.shape)
     ties = Ties.of(linked, ones)
@@ -157,18 +166,21 @@ def _scale(view: View) -> float:
 
 
 def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) -> State:
-    point, old = state.point, state.point.model
-    values, first = old.space.decode(point.theta[None]), old.predictors[0]
-    coefficients = old.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
-    coefficients[0] += old.origins[0, 0]
+    """Return the kernel's first state, with the model restarted from Huber's fit."""
+    point = state.point
+    old_model = state.point.model
+    values = old_model.space.decode(point.theta[None])
+    first = old_model.predictors[0]
+    coefficients = old_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
+    coefficients[0] += old_model.origins[0, 0]
     model = restart(Known(coefficients, functools.partial(_left_out_effects, point)))
     factors = []
-    for each, grouping in zip(point.factors, model.groupings, strict=True):
-        spreads = np.maximum(_MAD * np.median(np.abs(each.values), axis=0), 0.1 * point.scale)
-        distances = np.vecdot(each.values, each.values / spreads**2)
+    for factor, grouping in zip(point.factors, model.groupings, strict=True):
+        spreads = np.maximum(_MAD * np.median(np.abs(factor.values), axis=0), 0.1 * point.scale)
+        distances = np.vecdot(factor.values, factor.values / spreads**2)
         if grouping.absorbed:  # whose effects follow no law, and so are never outliers
             distances = np.zeros(len(distances))
-        widened = each._replace(covariance=np.diag(spreads**2), variances=0.5 * each.variances)
+        widened = factor._replace(covariance=np.diag(spreads**2), variances=0.5 * factor.variances)
         factors.append(weighted(widened, 1.0 * attached_levels(distances, len(spreads))))
     point = Point(model, model.starts[0, 0], factors, point.unit)
     return State(point, curves(model), state.variances)
@@ -176,8 +188,9 @@ def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) 
 
 def _left_out_effects(point: Point, rows: Split) -> Array:
     """Return the rows' sums of effects, with the noise that fitting them took from the rows."""
-    sums, rng = np.zeros(len(rows.y)), np.random.default_rng(0)
-    for members, each in zip(point.members(rows), point.factors, strict=True):
-        deviation = np.sqrt(np.clip(members.variance(each.variances), 0, point.scale**2))
-        sums += members.times(each.values) + 0.7 * deviation * rng.standard_normal(len(sums))
+    sums = np.zeros(len(rows.y))
+    rng = np.random.default_rng(0)
+    for members, factor in zip(point.members(rows), point.factors, strict=True):
+        deviation = np.sqrt(np.clip(members.variance(factor.variances), 0, point.scale**2))
+        sums += members.times(factor.values) + 0.7 * deviation * rng.standard_normal(len(sums))
     return sums

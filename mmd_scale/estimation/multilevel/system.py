@@ -38,14 +38,16 @@ class Curve(NamedTuple):
 
 
 def curves(model: ScoresRegression) -> list[Curve]:
-    smooths, labels = [], np.array(model.space.labels)
-    for k, (each, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
-        for name, columns, penalised in each.design.smooths if each.design else ():
+    """Return the ``Curve`` of each smooth in the model's formulas."""
+    smooths = []
+    labels = np.array(model.space.labels)
+    for k, (predictor, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
+        for name, columns, penalised in predictor.design.smooths if predictor.design else ():
             if not moving[1 + columns].all():
                 raise ValueError(f"fixed names a coefficient of the smooth {name}, which it cannot")
-            places = np.flatnonzero(labels == each.coef)[0] + np.cumsum(moving[1:]) - 1
-            units = model.steps[0, k] / model.units.bandwidth[each.columns][penalised]
-            name = f"{each.coef.removesuffix('_coef')}: {name}" if k else name
+            places = np.flatnonzero(labels == predictor.coef)[0] + np.cumsum(moving[1:]) - 1
+            units = model.steps[0, k] / model.units.bandwidth[predictor.columns][penalised]
+            name = f"{predictor.coef.removesuffix('_coef')}: {name}" if k else name
             smooths.append(Curve(name, places[columns], places[penalised], units))
     return smooths
 
@@ -62,11 +64,13 @@ class Level(NamedTuple):
 
     @classmethod
     def of(cls, level_sums: LevelSums, factor: Factor, absorbed: bool) -> Level:
+        """Return the sums for every level of a factor, with its prior's pull in the score."""
         levels, width = factor.values.shape
         every_level = np.zeros((levels, level_sums.sums.shape[1]))
         every_level[level_sums.keys] = level_sums.sums
         by_term = every_level[:, :-2].reshape(levels, width, -1)
-        score, information = by_term[..., 0], by_term[..., 1 : 1 + width]
+        score = by_term[..., 0]
+        information = by_term[..., 1 : 1 + width]
         if absorbed:
             prior = RIDGE * (information + 1e-3 * information.mean())
         else:
@@ -98,11 +102,16 @@ class System:
 
     @cached_property
     def levels(self) -> list[Level]:
-        each = self.tallies.levels, self.point.factors, self.point.model.groupings
-        return [Level.of(a, b, c.absorbed) for a, b, c in zip(*each, strict=True)]
+        """Each factor's sums and prior."""
+        parts = self.tallies.levels, self.point.factors, self.point.model.groupings
+        return [
+            Level.of(sums, factor, grouping.absorbed)
+            for sums, factor, grouping in zip(*parts, strict=True)
+        ]
 
     @cached_property
     def elimination(self) -> Elimination:
+        """The solver of the effects' own sparse block: their information plus their priors'."""
         count = len(self.levels)
         blocks: list[list[Any]] = [[None] * count for _ in range(count)]
         for k, each in enumerate(self.levels):
@@ -148,13 +157,13 @@ class System:
 
     @property
     def information(self) -> Array:
-        """Of theta, with the effects following it."""
+        """Theta's information with the effects following it, and 0 where theta is held."""
         information = self._reduced[1][:, :-1] * outer(~self.held, ~self.held)
         return (information + information.T) / 2
 
     @cached_property
     def covariance(self) -> Array:
-        """The inverse of that."""
+        """The inverse of ``information``, and 0 where theta is held."""
         free = outer(~self.held, ~self.held)
         return inverse_of_positive(self.information + np.diag(self.held)) * free
 
@@ -167,7 +176,8 @@ class System:
         """
         model = self.point.model
         chosen = (self.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
-        block, covariance = np.ix_(*[chosen & ~self.held] * 2), np.zeros(self.information.shape)
+        block = np.ix_(*[chosen & ~self.held] * 2)
+        covariance = np.zeros(self.information.shape)
         covariance[block] = inverse_of_positive(self.information[block])
         return covariance
 
@@ -178,13 +188,14 @@ class System:
 
     @property
     def prior_variance(self) -> Array:
-        """That part of the variance of its score, in which a level's mass counts twice."""
+        """The priors' part of the variance of theta's score, in which a mass counts twice."""
         return self._from_priors([each.masses for each in self.point.factors])
 
     def _from_priors(self, multiples: Sequence[Array]) -> Array:
+        """Return the priors' information on theta, with each random level's times a multiple."""
         total = np.diag(self.penalty)
-        each = self.loadings, self.levels, self.point.model.groupings, multiples
-        for loadings, level, grouping, multiple in zip(*each, strict=True):
+        parts = self.loadings, self.levels, self.point.model.groupings, multiples
+        for loadings, level, grouping, multiple in zip(*parts, strict=True):
             if not grouping.absorbed:
                 pulls = multiple[:, None, None] * level.prior @ loadings
                 total += np.tensordot(loadings, pulls, ([0, 1], [0, 1]))
@@ -192,11 +203,12 @@ class System:
 
     @cached_property
     def step(self) -> Array:
+        """The step of Fisher's scoring in theta."""
         return self.covariance @ self._reduced[1][:, -1]
 
     @cached_property
     def steps(self) -> list[Array]:
-        """Those of the effects."""
+        """The steps of each factor's effects, of shape (levels, terms)."""
         return [each[..., -1] - each[..., :-1] @ self.step for each in self._reduced[0]]
 
     @cached_property
@@ -205,17 +217,23 @@ class System:
         return self.elimination.diagonal() if self.levels else []
 
     def marginal(self, k: int, covariance: Array) -> Array:
-        """Return that of one factor where theta has some covariance, as if each level counted."""
-        loadings, counted = self.loadings[k], self.point.factors[k].counted[:, None, None]
+        """Return the covariance of each level's effects in factor k, given theta's covariance.
+
+        Each level is taken as if it counted once.
+        """
+        loadings = self.loadings[k]
+        counted = self.point.factors[k].counted[:, None, None]
         moved = (loadings.reshape(-1, len(covariance)) @ covariance).reshape(loadings.shape)
         return counted * (self.given_theta[k] + np.einsum("jap,jbp->jab", moved, loadings))
 
     def evidence(self, k: int, step: Array) -> tuple[Evidence, Array]:
-        """Return what the rows say of each level after a step of the effects, and its precision
-        given the coarser effects.
+        """Return the rows' evidence on each level of factor k, after a step of its effects.
+
+        With it comes the rows' precision for each level, given the coarser effects.
         """
         factor = self.point.factors[k]
-        counted, prior = factor.counted[:, None, None], self.levels[k].prior
+        counted = factor.counted[:, None, None]
+        prior = self.levels[k].prior
         of_the_rows = Evidence.of(
             factor.values + step, self.marginal(k, self.integrated), prior / counted
         )
@@ -240,9 +258,9 @@ class System:
         It is the variance that the level's effects would have alone, scaled so that the rows'
         leverages add up to the level's degrees of freedom.
         """
-        each = self.levels[k]
-        alone = inverse_blocks(each.information + each.prior)
-        leverages = np.einsum("jab,jba->j", alone, each.information)
+        level = self.levels[k]
+        alone = inverse_blocks(level.information + level.prior)
+        leverages = np.einsum("jab,jba->j", alone, level.information)
         ratios = np.where(
             leverages > 1e-6, np.minimum(self.freedoms[k] / np.maximum(leverages, 1e-6), 1), 1
         )
@@ -252,7 +270,8 @@ class System:
     def profiles(self) -> Array:
         """The tallies' profiles, of shape (levels, 1 + further predictors, nodes)."""
         assert self.point.shapes
-        (keys, sums), (levels, nodes) = self.tallies.profiles[0], self.point.shapes.masses.shape
+        keys, sums = self.tallies.profiles[0]
+        levels, nodes = self.point.shapes.masses.shape
         every_level = np.zeros((levels, sums.shape[1]))
         every_level[keys] = sums
         masses = self.point.factors[self.point.shapes.factor].masses
@@ -264,12 +283,14 @@ class System:
         Elimination has taken out the part of a score that is linear in an effect. Steps are safer
         while the rest stays in.
         """
-        point, model = self.point, self.point.model
+        point = self.point
+        model = self.point.model
         if not (point.shapes and point.observed_information):
             return self
         counted = point.factors[point.shapes.factor].counted
         by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses)
-        missing, labels = np.tensordot(counted, by_level, 1), np.array(model.space.labels)
+        missing = np.tensordot(counted, by_level, 1)
+        labels = np.array(model.space.labels)
         further = np.unique(model.layout[0])[1:]
         steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]
         intercepts = np.reshape(steps, (len(further), len(labels)))

@@ -40,6 +40,7 @@ class View:
 
     @cached_property
     def plain(self) -> Equations:
+        """The rows' equations under the model without any effects."""
         return Equations(self.point.model, self.block)
 
     @cached_property
@@ -52,32 +53,38 @@ class View:
 
     @cached_property
     def trust(self) -> Array:
+        """Each row's weight from its levels: the product of their trust."""
         trust = np.ones(len(self.block.x))
-        for rows, each in self.by_factor:
-            trust = trust * each.trust.take(rows.levels)
+        for members, factor in self.by_factor:
+            trust = trust * factor.trust.take(members.levels)
         return trust
 
     @cached_property
     def etas(self) -> list[Array]:
+        """Each predictor's values, with the rows' effects added to the first."""
         first, *others = self.point.model.etas(self.point.theta[None], self.plain.rows)
-        return [first + sum(rows.times(each.values) for rows, each in self.by_factor), *others]
+        effects = sum(members.times(factor.values) for members, factor in self.by_factor)
+        return [first + effects, *others]
 
     @cached_property
     def _variances(self) -> list[Array]:
-        """Those of each factor's effects in each row."""
-        return [np.maximum(rows.variance(each.variances), 0) for rows, each in self.by_factor]
+        """The variance of each factor's effects in each row."""
+        return [
+            np.maximum(members.variance(factor.variances), 0) for members, factor in self.by_factor
+        ]
 
     @cached_property
     def variance(self) -> Array:
-        """Of each row's sum of effects."""
+        """The variance of each row's sum of effects."""
         return sum(self._variances, np.zeros(len(self.block.x)))
 
     @cached_property
     def random_variance(self) -> Array:
-        """The part of that which comes from the random effects."""
+        """The part of ``variance`` that comes from the random effects."""
         pairs = zip(self._variances, self.point.model.groupings, strict=True)
         return sum(
-            (members for members, each in pairs if not each.absorbed), np.zeros(len(self.block.x))
+            (variance for variance, grouping in pairs if not grouping.absorbed),
+            np.zeros(len(self.block.x)),
         )
 
     @cached_property
@@ -88,7 +95,7 @@ class View:
 
     @cached_property
     def _deviation(self) -> Array:
-        """That of the law over which each row's terms are averaged.
+        """The standard deviation of the law over which each row's terms are averaged.
 
         Under a likelihood, absorbed effects are coefficients like any others, and have no such law.
         """
@@ -100,7 +107,7 @@ class View:
 
     @cached_property
     def _nodes(self) -> tuple[Array, Array]:
-        """The nodes of that law, and their masses, which may differ by row."""
+        """The quadrature nodes of the effects' law, and their masses, which may differ by row."""
         shapes = self.point.shapes
         if shapes:
             return MANY_NODES[0], shapes.masses.take(self.members[shapes.factor].levels, axis=0).T
@@ -108,12 +115,15 @@ class View:
 
     @property
     def _stretch(self) -> float:
-        """What makes up for the leverage under a kernel."""
+        """The factor that makes up for the leverage under a kernel. The top rung has 1."""
         return 1.0 if self.point.on_top else (1 - min(self.point.leverage, 0.5)) ** -0.5
 
     @cached_property
     def _compared(self) -> list[Comparison]:
-        point, rows, (first, *others) = self.point, self.plain.rows, self.etas
+        """The rows' comparison with their laws, at each node of the effects' law."""
+        point = self.point
+        rows = self.plain.rows
+        first, *others = self.etas
         by_node = ([first + node * self._deviation, *others] for node in self._nodes[0])
         return [
             Comparison(point.model, rows, each, self._stretch, point.memory) for each in by_node
@@ -128,7 +138,8 @@ class View:
         lines[0] /= self._stretch
         weights = self.plain.leverage_weights(rung)
         if (weights < 1).any():
-            lines[:-1], information = lines[:-1] * weights, information * weights
+            lines[:-1] = lines[:-1] * weights
+            information = information * weights
             own_slopes = own_slopes * weights if slopes else None
         return RowTerms(lines, own_slopes, information)
 
@@ -137,7 +148,9 @@ class View:
         return [each.likelihood_terms(np.array([self.point.leverage])) for each in self._compared]
 
     def _likelihood_terms(self) -> RowTerms:
-        point, (nodes, masses) = self.point, self._nodes
+        """Return the top rung's terms averaged over the effects, and 0 for rows left out."""
+        point = self.point
+        nodes, masses = self._nodes
         by_node = self._likelihood_terms_by_node
         with np.errstate(all="ignore"):
             lines, slopes, information = _averaged(by_node, masses)
@@ -160,14 +173,19 @@ class View:
 
     @cached_property
     def residuals(self) -> Array:
-        """On the first predictor's scale, and NaN for a row that has none."""
-        model, rows = self.point.model, self.plain.rows
+        """The residuals on the first predictor's scale, with NaN for a row that has none."""
+        model = self.point.model
+        rows = self.plain.rows
         residuals = linked_responses(model, rows) - self.etas[0][0]
         return np.where(on_the_link(model, rows), residuals, np.nan)
 
     def huber_terms(self) -> RowTerms:
-        """A row's weight falls with its distance from the bulk of the covariates."""
-        model, scale = self.point.model, np.asarray(self.point.scale)
+        """Return the rows' terms in Huber's regression on the first link's scale.
+
+        A row's weight falls with its distance from the bulk of the covariates.
+        """
+        model = self.point.model
+        scale = np.asarray(self.point.scale)
         if model.family.discrete:
             scale = np.maximum(scale, (np.abs(self.plain.rows.y) + 0.5) ** -0.5)
         size = sum(each.any() for each in model.moving)
@@ -175,7 +193,8 @@ class View:
         information = np.zeros((size, *lines[:-1].shape))
         weights = np.clip(self.plain.squared_radii[0], 1, 1e100) ** -2.0
         information[0, 0] = np.nan_to_num(weights / scale / np.maximum(abs(self.residuals), scale))
-        lines[0], lines[-1] = information[0, 0] * np.nan_to_num(self.residuals), 1.0
+        lines[0] = information[0, 0] * np.nan_to_num(self.residuals)
+        lines[-1] = 1.0
         return RowTerms(lines, None, information)
 
     def profiles(self) -> Array:
