@@ -30,7 +30,6 @@ def leverage(estimate: Estimate) -> NotesByGroup:
     """Yield a note where far outliers with covariates of their own move the estimate.
 
     Where a law's spread follows its mean, even a far outlier pulls on the estimates.
-
     The clean rows beside it make up for that, unless the outliers have covariates of their own.
     """
     problem = estimate.problem
@@ -75,7 +74,6 @@ def remote_rows(estimate: Estimate) -> NotesByGroup:
     """Yield a note where rows with remote covariates tilt the fit.
 
     A tilted fit can pass through a cloud of bad rows and still reach most of the good ones.
-
     It is then the loss's true minimum, and only the good rows' own gradient shows the tilt.
     """
     coefficients = estimate.problem.model.coefficients

@@ -55,7 +55,6 @@ def _lone(estimate: Estimate) -> Array:
     """Return which coordinates have under 1% of independent rows' variance of the score.
 
     They are the coefficients of indicators that are hardly ever 1 outside one cluster.
-
     Their scores add up to 0 within it, so the clusters' sums say nothing of their errors.
     """
     assert estimate.spread

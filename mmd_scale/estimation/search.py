@@ -217,6 +217,7 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
 def _inclusive(problem: Problem, minima: Minima) -> Minima:
     """Return the minima less those that tie with another but leave out more rows.
 
+    Minima tie if their losses differ only by noise.
     A component of 2% lowers the loss by only 0.02 squared, and so may splitting a large one.
     """
     best = minima.values[:, :1]
