@@ -25,9 +25,9 @@ from mmd_scale.types import Array
 
 _SAMPLE, _LEAST_SAMPLE = 8192, 256  # rows of both tables, and of each, that settle the cells
 _SCORES = 200  # in all columns, unless those are more: each pair of them has a sum in each fold
-_TILE = 2**17  # rows
+_TILE = 2**17  # rows that are tallied at a time
 _CONSTANT = 0.02  # a score's variance in one table, as a share of that in both
-_MOVED = 0.01  # a p-value
+_MOVED = 0.01  # the p-value up to which a column is left out of the test of dependence
 _ALIKE = 0.2  # a correlation of neighbouring rows, from which the level is out by half
 
 
@@ -65,44 +65,48 @@ class _Tally:
 
     @cached_property
     def owners(self) -> Array:
-        """Each score's column."""
+        """For each score, the index of the column that it belongs to."""
         return np.repeat(np.arange(len(self.scores)), list(map(len, self.scores)))
 
     @cached_property
     def pairs(self) -> tuple[Array, ...]:
-        """The pairs of scores that are of two columns."""
+        """The two indices of each pair of scores that belong to different columns."""
         return np.nonzero(self.owners[:, None] < self.owners)
 
     @cached_property
     def ends(self) -> Array:
+        """The boundaries in a fold's totals: of each column's counts, and then of the products."""
         return np.cumsum(
             [0, *(column_cells.size for column_cells in self.cells.values()), len(self.pairs[0])]
         )
 
     def __call__(self, dealer: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
-        count, (*_, first, last) = dealer.count + 1, self.ends
-        totals = np.zeros((count, last + 2 * len(self.owners)))
-        size = _TILE * _SCORES // max(len(self.owners), _SCORES)
-        for cut in range(0, len(part), size):
-            tile = part.iloc[cut : cut + size]
-            folds, scores = dealer.folds(start + cut, len(tile)).astype(np.intp), []
+        fold_count = dealer.count + 1
+        *_, products_start, products_end = self.ends
+        totals = np.zeros((fold_count, products_end + 2 * len(self.owners)))
+        tile_rows = _TILE * _SCORES // max(len(self.owners), _SCORES)
+        for tile_start in range(0, len(part), tile_rows):
+            tile = part.iloc[tile_start : tile_start + tile_rows]
+            folds = dealer.folds(start + tile_start, len(tile)).astype(np.intp)
+            scores = []
             for k, (name, cells) in enumerate(self.cells.items()):
                 codes = cells.codes(tile[name])
-                counts = np.bincount(folds * cells.size + codes, minlength=count * cells.size)
-                totals[:, self.ends[k] : self.ends[k + 1]] += counts.reshape(count, -1)
+                counts = np.bincount(folds * cells.size + codes, minlength=fold_count * cells.size)
+                totals[:, self.ends[k] : self.ends[k + 1]] += counts.reshape(fold_count, -1)
                 scores.append(self.scores[k].take(codes, axis=1))
             scores_by_row = np.concatenate(scores)
             centred = scores_by_row - scores_by_row.mean(axis=1, keepdims=True)
-            totals[0, last:] += np.r_[
+            totals[0, products_end:] += np.r_[
                 np.vecdot(centred[:, 1:], centred[:, :-1]), np.vecdot(centred, centred)
             ]
             scores_by_row = scores_by_row.take(np.argsort(folds, kind="stable"), axis=1)
-            groups = np.split(
-                scores_by_row, np.bincount(folds, minlength=count).cumsum()[:-1], axis=1
+            scores_by_fold = np.split(
+                scores_by_row, np.bincount(folds, minlength=fold_count).cumsum()[:-1], axis=1
             )
-            for fold, rows in enumerate(groups):
-                if rows.size:
-                    totals[fold, first:last] += (rows @ rows.T)[self.pairs]
+            for fold, fold_scores in enumerate(scores_by_fold):
+                if fold_scores.size:
+                    products = fold_scores @ fold_scores.T
+                    totals[fold, products_start:products_end] += products[self.pairs]
         return totals
 
 
@@ -124,7 +128,8 @@ def compared(
         codes = np.concatenate([column_cells.codes(each[name]) for each in samples])
         shares = np.bincount(codes, minlength=column_cells.size) / len(codes)
         scores.append(column_cells.scores(shares, max(_SCORES // len(cells), 1)))
-    tally, dealers = _Tally(cells, scores), test.fold_assignments(counts, None)
+    tally = _Tally(cells, scores)
+    dealers = test.fold_assignments(counts, None)
     pairs = zip(tables, dealers, strict=True)
     sums = [table.reduce("tally", functools.partial(tally, dealer)) for table, dealer in pairs]
     *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
@@ -143,16 +148,16 @@ def compared(
     standard = np.divide(products, spreads, np.zeros(products.shape), where=spreads > 1e-4)
 
     def decided(standard: Array) -> tuple[Array, permutation.Decision]:
-        rng, each = (
-            np.random.default_rng([test.seed, 2]),
-            functools.partial(_statistics, features, standard),
-        )
-        statistics = permutation.replicated(each, weights, movable, test.permutations, rng)
+        rng = np.random.default_rng([test.seed, 2])
+        statistics_of = functools.partial(_statistics, features, standard)
+        statistics = permutation.replicated(statistics_of, weights, movable, test.permutations, rng)
         return statistics[:, 0], permutation.decided(statistics)
 
     statistics, decision = decided(standard)
     by_side = (weights * [[1], [-1]]).clip(0)
-    shares_by_name = {name: by_side @ counts for name, counts in zip(cells, by_cell, strict=True)}
+    shares_by_name = {
+        name: by_side @ cell_counts for name, cell_counts in zip(cells, by_cell, strict=True)
+    }
     rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
     effects = [
         cells_of_column.effect(shares_by_name[name], counts)
@@ -171,11 +176,11 @@ def compared(
     moved = (decision.by_rung[rungs] <= _MOVED)[tally.owners]
     standard[:, moved[tally.pairs[0]] | moved[tally.pairs[1]]] = 0.0
     if standard.any():
-        rest = decided(standard)[1] if moved.any() else decision
+        without_moved = decided(standard)[1] if moved.any() else decision
         k = np.abs(weights @ standard).argmax()
         first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
         change = float(abs(weights @ products[:, k]))
-        dependence = Dependence((first, second), float(rest.by_rung[-2:].min()), change)
+        dependence = Dependence((first, second), float(without_moved.by_rung[-2:].min()), change)
     notes = unequal_gaps([(table.count, table.left_out) for table in tables])
     notes += _on_order(tally, sums, counts) if test.serial is None else []
     facts = table, dependence, cells, shares_by_name, tables, samples, notes
@@ -188,15 +193,19 @@ def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: i
     A change in a column's own law is then none in its dependence. A pair counts for nothing if
     one of its scores is all but constant in either table, which has so many ``first`` folds.
     """
-    pairs = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
+    by_column = list(zip(by_cell, (scores.astype(float) for scores in tally.scores), strict=True))
     sums, squares = (
-        np.hstack([scores @ (each**power).T for scores, each in pairs]) for power in (1, 2)
+        np.hstack([counts @ (scores**power).T for counts, scores in by_column]) for power in (1, 2)
     )
-    (a, b), sizes, correlations = tally.pairs, by_cell[0].sum(axis=1, keepdims=True), []
+    a, b = tally.pairs
+    sizes = by_cell[0].sum(axis=1, keepdims=True)
+    correlations = []
     varying = np.ones(sums.shape[1], bool)
     for side in (slice(first), slice(first, None)):
-        means, seconds = (each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares))
-        variances = seconds - means**2
+        means, mean_squares = (
+            each[side].sum(axis=0) / sizes[side].sum() for each in (sums, squares)
+        )
+        variances = mean_squares - means**2
         varying &= variances > _CONSTANT
         centred = sums[side] - sizes[side] * means
         centred_products = products[side] - means[a] * centred[:, b] - means[b] * sums[side][:, a]
@@ -211,17 +220,15 @@ def _statistics(features: list[Array], products: Array, weights: Array) -> Array
     total, largest = np.zeros((2, len(weights)))
     for cut in cuts(products.shape[1], len(weights) / 16):
         squares = (weights @ products[:, cut]) ** 2
-        total, largest = (
-            total + squares.sum(axis=1),
-            np.maximum(largest, squares.max(axis=1, initial=0)),
-        )
+        total = total + squares.sum(axis=1)
+        largest = np.maximum(largest, squares.max(axis=1, initial=0))
     own_squares = [((weights @ each) ** 2).sum(axis=1) for each in features]
     return np.array([*own_squares, total / max(products.shape[1], 1), largest])
 
 
 def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:
     """Return a note if a column is like its row before. Dates are in order as a rule."""
-    dates = np.array([counts.kind == "dates" for counts in tally.cells.values()])[tally.owners]
+    dates = np.array([cells.kind == "dates" for cells in tally.cells.values()])[tally.owners]
     names = []
     for name, side_sums, count in zip("xy", sums, counts, strict=True):
         lagged, squares = side_sums[0, tally.ends[-1] :].reshape(2, -1)

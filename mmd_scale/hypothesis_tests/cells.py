@@ -20,9 +20,11 @@ _FEW_LABELS, _LEAST_ROWS, _SHARED = 48, 5, 8
 _ALL_LABELS, _MOST_LABELS = 24_000, 1024  # cells in a table and in a column, for memory's sake
 _CLEAR = 3.0  # standard errors, from which one cell's difference is no chance
 _LAST_DIGITS = 1e-14  # the share of a number that is lost when it is written with 15 digits
+#: How a text starts that is a date in the form of ISO 8601.
 ISO_DATE = r"\d{4}-\d\d-\d\d([ T]|$)"
 _CODINGS = 3  # of a column of labels, in which its dependence on other columns is sought
-_UNITS = ("s", "ms", "us", "ns")
+_UNITS = ("s", "ms", "us", "ns")  # of time, from the coarsest to the finest
+#: A column's kind, by the type that pandas infers for it. Any other type is labels.
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal"), "numbers"),
     **dict.fromkeys(("timedelta", "timedelta64"), "numbers"),
@@ -54,8 +56,8 @@ class Cells:
         if any(len(each) and pd.api.types.is_list_like(each.iloc[0]) for each in present):
             raise TypeError(f"column {name!r} holds lists, which cannot be compared: leave it out")
         kinds = {kind_of(each) for each in present if len(each)} or {"numbers"}
-        texts = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
-        if "labels" in kinds and (all(texts) or not (any(texts) or "dates" in kinds)):
+        is_text = [pd.api.types.infer_dtype(each.astype(object)) == "string" for each in present]
+        if "labels" in kinds and (all(is_text) or not (any(is_text) or "dates" in kinds)):
             kinds = {"labels"}  # as flags are beside 0 and 1, and categories beside their codes
         if len(kinds) > 1:
             raise TypeError(
@@ -77,6 +79,7 @@ class Cells:
 
     @property
     def size(self) -> int:
+        """The number of cells, including the last one, for gaps."""
         return 1 + (
             len(self.labels) + 2 * _SHARED if self.kind == "labels" else len(self.edges) + 1
         )
@@ -98,13 +101,13 @@ class Cells:
             return np.where(np.isnan(values), self.size - 1, np.searchsorted(self.edges, values))
         places, distinct = pd.factorize(column)
         texts = _texts(pd.Series(distinct))
-        entry_places = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
+        label_cells = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
         shared = (
-            pd.util.hash_array(texts.to_numpy(object)[entry_places < 0], categorize=False) % _SHARED
+            pd.util.hash_array(texts.to_numpy(object)[label_cells < 0], categorize=False) % _SHARED
         )
-        single = ~texts[entry_places < 0].isin(self.repeated).to_numpy()
-        entry_places[entry_places < 0] = len(self.labels) + shared + _SHARED * single
-        return np.r_[entry_places, self.size - 1][places]
+        is_rare = ~texts[label_cells < 0].isin(self.repeated).to_numpy()
+        label_cells[label_cells < 0] = len(self.labels) + shared + _SHARED * is_rare
+        return np.r_[label_cells, self.size - 1][places]
 
     def features(self, shares: Array) -> list[Array]:
         """Return matrices (cells, any), each the feature map of a kernel on the column.
@@ -116,23 +119,25 @@ class Cells:
         if self.kind == "labels":
             ends = len(self.labels) - 1 + _SHARED * np.arange(2)
         steps = np.arange(self.size)[:, None] <= ends
-        below, masses = shares @ steps, 1.0 if self.kind == "labels" else shares[:-1]
+        below = shares @ steps
+        masses = 1.0 if self.kind == "labels" else shares[:-1]
         ordered = steps * np.sqrt(masses * _inverse(below * (1 - below)))
-        apart = np.diag(np.sqrt(_inverse(shares)))
-        return [np.c_[ordered, apart[:, -1]], apart]
+        indicators = np.diag(np.sqrt(_inverse(shares)))
+        return [np.c_[ordered, indicators[:, -1]], indicators]
 
     def scores(self, shares: Array, most: int) -> Array:
         """Return a few standardised scores of the cells, of shape (scores, cells)."""
-        present, unit = np.arange(self.size) < self.size - 1, np.eye(self.size)
+        present = np.arange(self.size) < self.size - 1
+        unit = np.eye(self.size)
         if self.kind != "labels":
             ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), 1e-300)
             normal = ndtri(np.clip(ranks, 1e-3, 1 - 1e-3)) * present
-            by_order = [normal, np.abs(normal)][: 1 + (np.count_nonzero(shares[:-1]) > 2)]
+            codings = [normal, np.abs(normal)][: 1 + (np.count_nonzero(shares[:-1]) > 2)]
         elif (count := np.count_nonzero(shares[:-1])) <= _CODINGS + 1:
-            by_order = list(unit[np.argsort(-shares[:-1], kind="stable")[: max(count - 1, 1)]])
+            codings = list(unit[np.argsort(-shares[:-1], kind="stable")[: max(count - 1, 1)]])
         else:
-            by_order = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
-        scores = np.array([by_order[0], unit[-1], *by_order[1:]])
+            codings = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
+        scores = np.array([codings[0], unit[-1], *codings[1:]])
         scores -= (scores @ shares)[:, None]
         spreads = np.sqrt(scores**2 @ shares)
         return (scores[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)
@@ -143,13 +148,14 @@ class Cells:
         Chance alone would make that large among many labels. So but for the commonest, they count
         only together, or where they clearly differ. The samples have ``counts`` of rows.
         """
-        gaps = shares[0] - shares[1]
+        differences = shares[0] - shares[1]
         if self.kind != "labels":
-            return float(max(np.ptp(np.r_[0, gaps[:-1].cumsum()]), abs(gaps[-1])))
+            return float(max(np.ptp(np.r_[0, differences[:-1].cumsum()]), abs(differences[-1])))
         common = min(len(self.labels), _FEW_LABELS)
         starts = np.unique(np.r_[: common + 1, len(self.labels) + _SHARED * np.arange(3)])
-        clear = gaps * (gaps**2 > _CLEAR**2 * (shares.T @ np.reciprocal(counts, dtype=float)))
-        together = np.abs(np.add.reduceat(gaps, starts)).sum() / 2
+        variances = shares.T @ np.reciprocal(counts, dtype=float)
+        clear = differences * (differences**2 > _CLEAR**2 * variances)
+        together = np.abs(np.add.reduceat(differences, starts)).sum() / 2
         return float(max(together, clear.clip(0).sum(), (-clear).clip(0).sum()))
 
 
@@ -169,6 +175,7 @@ def _edges(values: Array) -> Array:
 
 
 def _inverse(values: Array) -> Array:
+    """Return 1 / values, with 0 where a value is next to 0."""
     return np.divide(1, values, np.zeros(len(values)), where=values > 1e-15)
 
 
@@ -192,6 +199,7 @@ def _texts(values: pd.Series) -> pd.Series:
 
 
 def _times(column: pd.Series) -> pd.Series:
+    """Return a column as times in UTC, with NaT where a value is no date."""
     if isinstance(column.dtype, pd.PeriodDtype):
         column = column.dt.start_time
     return pd.to_datetime(column, utc=True, format="ISO8601", errors="coerce")

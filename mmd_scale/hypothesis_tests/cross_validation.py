@@ -39,7 +39,7 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.types import Array
 
-_LEAST_ROWS = 24
+_LEAST_ROWS = 24  # that a comparison needs
 # A model is fitted to as few parts as hold this many rows, and to at most half. The fewer, the
 # more a needless parameter costs, so with many rows the simpler of two true models comes first.
 _ENOUGH = 250
@@ -57,7 +57,7 @@ class HeldOutLoss(NamedTuple):
         return float(self.losses.mean())
 
     def by_row(self, x: Array) -> Array:
-        """The mean of the fits' losses at rows in the user's units."""
+        """Return each row's loss, averaged over the fits. The rows are in the user's units."""
         return np.mean([_row_losses(fitted, x) for fitted in self.fits], axis=0)
 
 
@@ -73,7 +73,10 @@ class CrossValidation:
 
     @classmethod
     def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> CrossValidation:
-        """One pass for one column whose rows are counted, and two for other summaries."""
+        """Return the data surveyed and cut into parts, with one bandwidth for all the entries.
+
+        That takes one pass for one column whose rows are counted, and two for other summaries.
+        """
         for name in (
             name
             for name in (*GIVEN_OPTIONS, "link", "absorb")
@@ -91,8 +94,10 @@ class CrossValidation:
             return Splitter(settings.seed, run_length, inner)
 
         early = rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1
-        first = splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
-        rows, layers = survey(rows, first)
+        early_splitter = (
+            splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
+        )
+        rows, layers = survey(rows, early_splitter)
         if rows.count < _LEAST_ROWS:
             raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
         gamma = _one_bandwidth(rows, settings, entries)
@@ -116,15 +121,19 @@ class CrossValidation:
 
     @functools.cached_property
     def _splits(self) -> list[tuple[Any, Rows]]:
-        """Data to fit, and surveyed rows to judge it on."""
-        width = min(-(-_ENOUGH * PARTS // self.rows.count), PARTS // 2)
+        """For each split, the data to fit and the surveyed rows to judge that fit on."""
+        fitted_parts = min(-(-_ENOUGH * PARTS // self.rows.count), PARTS // 2)
         turns = [np.roll(np.arange(PARTS), -k).tolist() for k in range(PARTS)]
         try:
-            return [(self._to_fit(turn[:width]), self._points(turn[width:])) for turn in turns]
+            return [
+                (self._to_fit(turn[:fitted_parts]), self._points(turn[fitted_parts:]))
+                for turn in turns
+            ]
         except Empty:
             raise ValueError("there are too few clusters or rows to hold some out") from None
 
     def _merged(self, which: Sequence[int]) -> Summary:
+        """Return the summary of some parts together, or refuse one that has no rows."""
         assert self.cells
         merged = Summary.merge([self.cells[k] for k in which])
         assert merged
@@ -133,11 +142,13 @@ class CrossValidation:
         return merged
 
     def _points(self, which: Sequence[int]) -> Rows:
+        """Return some parts as surveyed rows, or as the points of their summary."""
         if self.cells:
             return self._merged(which).standing_for(self.rows)
         return survey(self.splitter.some(self.rows, which))[0]
 
     def _to_fit(self, which: Sequence[int]) -> Any:
+        """Return some parts as data for a fit: their rows, or a ``Summarised`` of them."""
         if not self.cells:
             return self._points(which)
         cells, sample = self._merged(which), self.rows.subsample  # which only gives the starts
@@ -145,6 +156,7 @@ class CrossValidation:
         return Summarised(cells.count, 0, *facts, np.empty(0), 1.0)
 
     def standing(self, entry: Settings) -> HeldOutLoss:
+        """Return one model's held-out losses and fits. The losses are NaN if it has failed."""
         shared: dict[str, Any] = dict.fromkeys(ROW_METADATA) | {"bandwidth": self.bandwidth}
         entry = replace(entry, serial=False, summary=None if self.cells else False, **shared)
         splits = self._splits
@@ -161,7 +173,10 @@ class CrossValidation:
         return HeldOutLoss(np.array(losses) * (np.nan if failed else 1), fits, faults[0].text)
 
     def errors(self, best: HeldOutLoss, others: Sequence[HeldOutLoss]) -> Array:
-        """Of the paired differences: from the rows that judge, and from those that were fitted."""
+        """Return the standard error of each other model's loss less the best one's.
+
+        It adds the variance from the rows that judge to that from the rows that were fitted.
+        """
         if not others:
             return np.empty(0)
         gaps = functools.partial(_gaps, best, others)
@@ -170,15 +185,17 @@ class CrossValidation:
             points = self._points(range(PARTS))
             sums = points.reduce(functools.partial(_powers, gaps), "differences")
             mean, square = sums / points.total_weight
-            spread = np.maximum(square - mean**2, 0)
+            row_variances = np.maximum(square - mean**2, 0)
         else:
-            spread = np.diag(variance.measured(gaps, self.rows, np.eye(len(others))).covariance)
-        fitted = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
-        return np.sqrt(spread / self.rows.count + fitted / PARTS)
+            row_variances = np.diag(
+                variance.measured(gaps, self.rows, np.eye(len(others))).covariance
+            )
+        split_variances = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
+        return np.sqrt(row_variances / self.rows.count + split_variances / PARTS)
 
 
 def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) -> Array:
-    """Return the narrowest that any model's own fit takes, so that none has its detail blurred."""
+    """Return the narrowest bandwidth of any model's own fit, so that none is blurred."""
     given = bandwidths.given(settings.bandwidth, rows.d, rows.columns)
     if given is not None:
         return given
@@ -192,18 +209,23 @@ def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) 
 
 
 def _without_background(estimate: Estimate) -> Estimate:
-    """Where outliers are allowed for, a model gains nothing by describing them."""
-    share, model = estimate.problem.contamination, estimate.problem.model
-    theta = model.without_background(share.without_share(estimate.theta))
+    """Return the estimate without any part of its model that only describes outliers.
+
+    Where outliers are allowed for, a model gains nothing by describing them.
+    """
+    contamination, model = estimate.problem.contamination, estimate.problem.model
+    theta = model.without_background(contamination.without_share(estimate.theta))
     return (
-        replace(estimate, theta=share.joined(theta, share.share(estimate.theta)))
-        if share.estimated
+        replace(estimate, theta=contamination.joined(theta, contamination.share(estimate.theta)))
+        if contamination.estimated
         else estimate
     )
 
 
 def _row_losses(estimate: Estimate, x: Array) -> Array:
-    units, objective = estimate.problem.model.units, estimate.problem.objective()
+    """Return an estimate's loss at each of some rows in the user's units."""
+    units = estimate.problem.model.units
+    objective = estimate.problem.objective()
     z = Cleaner(centre=units.centre, scale=units.bandwidth).standardise(x)
     return np.concatenate(
         [objective.by_row(estimate.theta, z[c]) for c in cuts(len(z), 128)] or [z[:, 0]]
@@ -211,6 +233,7 @@ def _row_losses(estimate: Estimate, x: Array) -> Array:
 
 
 def _mean(estimate: Estimate, rows: Rows) -> float:
+    """Return an estimate's loss over some held-out rows."""
     units = estimate.problem.model.units
     objective = replace(
         estimate.problem.objective(), rows=rows.standardised(units.centre, units.bandwidth)
@@ -219,9 +242,11 @@ def _mean(estimate: Estimate, rows: Rows) -> float:
 
 
 def _gaps(best: HeldOutLoss, others: Sequence[HeldOutLoss], x: Array) -> Array:
+    """Return each row's loss under each other model less the best's, of shape (rows, others)."""
     return np.column_stack([each.by_row(x) for each in others]) - best.by_row(x)[:, None]
 
 
 def _powers(gaps: Any, block: Block) -> Array:
+    """Return a block's weighted sums of the differences in loss, and of their squares."""
     differences = gaps(block.x)
     return np.stack([block.weights @ differences, block.weights @ differences**2])

@@ -50,10 +50,8 @@ class TwoSampleDistance:
         """
         kernel = kernel_named(name)
         sides = as_two_samples(x, y, nan_policy)
-        given_summaries, d = (
-            [data if isinstance(data, Summarised) else None for data in (x, y)],
-            sides[0].d,
-        )
+        given_summaries = [data if isinstance(data, Summarised) else None for data in (x, y)]
+        d = sides[0].d
         if any(given_summaries) and summary is False:
             raise ValueError("summary=False needs the rows themselves, and a sample is a summary")
         rule = SummaryRule.of(summary, kernel, d, FOR_A_DISTANCE)

@@ -38,7 +38,7 @@ from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 FOLDS = 3  # each of which is held out once
-_LEAST_ROWS = 24
+_LEAST_ROWS = 24  # that a comparison needs
 _FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is an outlier
 _NARROW = 1e-6  # of the response's spread: the interval that stands for an exact value
 _FAR = 8.0  # scores, beyond which a law's slope is lost in rounding
@@ -71,7 +71,8 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
         raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
     run_length = math.ceil(rows.count / PARTS) if shared.serial else 0
     splitter = Splitter(shared.seed, run_length)
-    folded, fits = _with_folds(rows, splitter), {}
+    folded = _with_folds(rows, splitter)
+    fits = {}
     for label, each in candidates.items():
         try:
             fold_fits = [_fitted(each, folded, fold) for fold in range(FOLDS)]
@@ -100,7 +101,11 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
 
 
 def _parameters(model: Any) -> int:
-    """Return their number. A smooth counts by its degrees of freedom, and a factor by variances."""
+    """Return a model's number of parameters.
+
+    A smooth counts by its degrees of freedom, a random factor by its variances and correlations,
+    and an absorbed one by its levels less 1.
+    """
     curves = [curve for each in model.predictors if each.design for curve in each.design.smooths]
     count = model.space.size - sum(len(c.columns) for c in curves) + sum(model.smoothness.values())
     for grouping, effects in zip(model.groupings, model.effects, strict=True):
@@ -115,20 +120,20 @@ def _declared(
     candidates, columns, notes, start = {}, [], {}, 0
     inputs: Inputs | None = None
     for label, settings in entries.items():
-        fold_responses, censored = censoring.taken_apart(data, vars(settings))
+        responses_alone, censored = censoring.taken_apart(data, vars(settings))
         settings = replace(settings, estimate_contamination=False, **censored)
         try:
-            inputs, rows, model = declare(fold_responses, settings)
+            inputs, own_rows, model = declare(responses_alone, settings)
         except REFUSALS as error:
             notes[label] = str(error)
             continue
         assert isinstance(model, ScoresRegression)
-        mine = inputs.columns(model, None)
-        columns += mine
-        place = slice(start, start + sum(each.width for each in mine))
+        own_columns = inputs.columns(model, None)
+        columns += own_columns
+        place = slice(start, start + sum(each.width for each in own_columns))
         start = place.stop
         settings = replace(settings, serial=False, clusters=None)
-        candidates[label] = Candidate(model, settings, rows.cleaner, rows.columns, place)
+        candidates[label] = Candidate(model, settings, own_rows.cleaner, own_rows.columns, place)
     if inputs is None:
         raise ValueError(next(iter(notes.values())))
     rows = survey(inputs.beside(columns, None, settings.nan_policy))[0].kept()
@@ -142,6 +147,7 @@ def _declared(
 
 
 def _mapped(rows: Rows, function: Any, label: str) -> list[Any]:
+    """Return a function of each part and its first row's number, as tasks if the rows are lazy."""
     run = functools.partial(execution.task, label, function) if rows.lazy else function
     return [run(*pair) for pair in zip(rows.parts, rows.starts, strict=True)]
 
@@ -154,6 +160,7 @@ def _with_folds(rows: Rows, splitter: Splitter) -> Rows:
 
 
 def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Block:
+    """Return one part's cleaned rows, with each row's fold as a last column."""
     parts = enumerate(splitter.parts(cleaner(part, start)))
     return Block.joined(
         [part._replace(x=np.c_[part.x, np.full(len(part.x), k % FOLDS)]) for k, part in parts]
@@ -161,6 +168,7 @@ def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Bl
 
 
 def _training(columns: slice, riders: Sequence[str], fold: int, block: Block, _: Any) -> Array:
+    """Return a block's rows outside one fold: a model's columns, and then its ``riders``."""
     training_rows = np.column_stack([block.x[:, columns], *(block.extra[name] for name in riders)])
     return training_rows[block.x[:, -1] != fold]
 
@@ -168,7 +176,8 @@ def _training(columns: slice, riders: Sequence[str], fold: int, block: Block, _:
 def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
     """Return the estimate without one fold. A level that only that fold has gets no effect."""
     riders = tuple(name for name in candidate.cleaner.row_metadata if name not in CLUSTERS)
-    cleaner, model = replace(candidate.cleaner, row_metadata=riders, omit=False), candidate.model
+    cleaner = replace(candidate.cleaner, row_metadata=riders, omit=False)
+    model = candidate.model
     parts = _mapped(folded, functools.partial(_training, candidate.columns, riders, fold), "split")
     lengths = None if folded.lazy else list(map(len, parts))
     rows = Rows(parts, model.d, lengths, cleaner, columns=candidate.names)
@@ -220,22 +229,25 @@ class _Losses:
         units, y = model.units, x[:, 0]
         if x.shape[1] == model.d:
             x = units.standardise(x)
-        rows, counts = model.split(x), any(fitted[0][0].family.discrete for _, fitted in self.fits)
-        half = _NARROW * np.minimum(self.spread, np.where(y, np.abs(y), np.inf)) + 1e-14 * np.abs(y)
-        half = np.where(counts, 0.5, half * seen_exactly(rows))
-        low, high = rows.y - half, np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half
+        rows = model.split(x)
+        any_discrete = any(fitted[0][0].family.discrete for _, fitted in self.fits)
+        scale = np.minimum(self.spread, np.where(y, np.abs(y), np.inf))
+        half_width = _NARROW * scale + 1e-14 * np.abs(y)
+        half_width = np.where(any_discrete, 0.5, half_width * seen_exactly(rows))
+        low = rows.y - half_width
+        high = np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half_width
         if model.family.discrete:
             low, high = np.floor(low), np.floor(high)
         with np.errstate(all="ignore"):
-            laws, side = model.laws(theta, x), rows.given.get(CENSORED, 0)
-            low, high = (
-                np.where(side < 0, -np.inf, laws.score(low)),
-                np.where(side > 0, np.inf, laws.score(high)),
-            )
+            laws = model.laws(theta, x)
+            side = rows.given.get(CENSORED, 0)
+            low = np.where(side < 0, -np.inf, laws.score(low))
+            high = np.where(side > 0, np.inf, laws.score(high))
             widening = widening_by_effects(model, theta, rows, known=True) if model.effects else 1
         return np.reshape([low, high], (2, -1)) / widening
 
     def total(self, block: Block) -> Array:
+        """Return each model's weighted sum of losses over a block."""
         totals = np.zeros(len(self.fits))
         for cut in cuts(len(block.x), 8):
             totals += block.weights[cut] @ self(block.x[cut])
@@ -243,5 +255,6 @@ class _Losses:
 
 
 def _gaps(losses: _Losses, best: int, x: Array) -> Array:
+    """Return each row's loss under each model less the best's, of shape (rows, models)."""
     row_losses = losses(x)
     return row_losses - row_losses[:, [best]]

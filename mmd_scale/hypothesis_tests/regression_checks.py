@@ -28,6 +28,7 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import NARROW, ScoresRegression
 from mmd_scale.types import Array
 
+#: The index of each of the kernel's pulls on a row's law.
 _MEAN, _SPREAD, _SKEW, _TAILS = range(4)
 _BENDS, _TRENDS = 4, 2  # the degrees of a covariate's polynomials, for the mean and for the spread
 _MOST_TERMS = 60  # along which there are checks
@@ -46,12 +47,14 @@ class Ranking(NamedTuple):
 
 
 def _number(rows: Split, predictor: int, columns: Array, weights: Array) -> Array:
+    """Return for each row the weighted sum of some of a predictor's columns."""
     return np.asarray(rows.covariates[predictor][:, columns] @ weights)
 
 
 def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[Ranking]:
-    """Yield one for each term: by its column, or else by its part of the fitted value."""
-    rows, values = model.split(sample), model.space.decode(theta[None])
+    """Yield a ranking of the rows for each term: by its column, or its part of the fitted value."""
+    rows = model.split(sample)
+    values = model.space.decode(theta[None])
     earlier = set[str]()
     for k, each in ((k, each) for k, each in enumerate(model.predictors) if each.design):
         assert each.design
@@ -101,18 +104,21 @@ class Checks:
 
     @property
     def size(self) -> int:
+        """The number of functions in all the checks."""
         return sum(each[-1] for each in self.layout)
 
     def _at(self, block: Block, sloped: bool) -> tuple[Array, Array]:
         """Return the functions and the scores by row; and with ``sloped``, their summed slopes."""
-        model, p = self.model, len(self.theta)
+        model = self.model
+        p = len(self.theta)
         equations = Equations(model, block, self.memory).at(self.theta[None])
-        rows, compared = equations.rows, equations.compared(self.theta[None])
+        rows = equations.rows
+        compared = equations.compared(self.theta[None])
         row_weights = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
         used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
         unit, functions, sums = np.eye(p + 1)[None, :p], [], []
-        in_theta = [
+        pull_slopes = [
             equations.by_row(np.concatenate([slope, 0 * slope[:1]]), unit)[0]
             * (used * block.weights)[:, None]
             for slope in slopes[: 4 * sloped]
@@ -120,12 +126,14 @@ class Checks:
         for _, pull, ranking, count in self.layout:
             if ranking is None:
                 functions.append(pulls[pull : pull + count, 0].T)
-                sums += [each.sum(axis=0, keepdims=True) for each in in_theta[pull : pull + count]]
+                sums += [
+                    each.sum(axis=0, keepdims=True) for each in pull_slopes[pull : pull + count]
+                ]
                 continue
             ranks = np.interp(_number(rows, *ranking[1:4]), ranking.values, ranking.ranks)
-            shapes = legendre.legvander(ranks, count)[:, 1:]
-            functions.append(shapes * pulls[pull, 0, :, None])
-            sums += [shapes.T @ each for each in in_theta[pull : pull + 1]]
+            polynomials = legendre.legvander(ranks, count)[:, 1:]
+            functions.append(polynomials * pulls[pull, 0, :, None])
+            sums += [polynomials.T @ each for each in pull_slopes[pull : pull + 1]]
         terms = compared.terms(NARROW, sloped)
         scores = equations.by_row(terms.lines * row_weights, unit)[0]
         if sloped:
@@ -141,9 +149,9 @@ class Checks:
         """Return the sums of the functions and the scores, and beside each its summed slopes."""
         totals = np.zeros((self.size + len(self.theta), 1 + len(self.theta)))
         for cut in cuts(len(block.x), (self.size + len(self.theta)) / 4):
-            some = block.cut(cut)
-            values, slopes = self._at(some, True)
-            totals += np.c_[some.weights @ values, slopes]
+            tile = block.cut(cut)
+            values, slopes = self._at(tile, True)
+            totals += np.c_[tile.weights @ values, slopes]
         return totals
 
 
@@ -151,8 +159,10 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     """Return the test's outcome, and a table of its checks. It takes two passes."""
     import pandas as pd
 
-    problem, rng = estimate.problem, np.random.default_rng([seed, 0x60F])
-    model, theta = problem.model, problem.contamination.without_share(estimate.theta)
+    problem = estimate.problem
+    rng = np.random.default_rng([seed, 0x60F])
+    model = problem.model
+    theta = problem.contamination.without_share(estimate.theta)
     assert isinstance(model, ScoresRegression)
     # With a draw of the effects in place of their estimates, the scores are as if none was fitted.
     model = model.changed(
@@ -168,57 +178,61 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     totals = problem.rows.reduce(checks.totals, "checks", packed=True) / problem.rows.total_weight
     projection = np.c_[np.eye(size), -totals[:size, 1:] @ np.linalg.pinv(totals[size:, 1:], 1e-10)]
     spread = problem.variance.measured(checks, problem.rows, np.eye(len(totals)))
-    n, means = problem.rows.count, projection @ totals[:, 0]
+    n = problem.rows.count
+    means = projection @ totals[:, 0]
     covariance = projection @ spread.covariance @ projection.T
-    units = min(spread.freedom + 1, spread.rows)
+    independent_units = min(spread.freedom + 1, spread.rows)
     draws = rng.multivariate_normal(
         0 * means, covariance, replicates, method="eigh", check_valid="ignore"
     )
-    tests, null, start = {}, [], 0
+    tests, null_p_values, start = {}, [], 0
     for name, _, _, count in checks.layout:
         places = slice(start, start + count)
         start = places.stop
-        axes = _tested(covariance[places, places], spread.covariance[places, places])[
-            : max(int(units) - 2, 1)
-        ]
+        axes = _tested(covariance[places, places], spread.covariance[places, places])
+        axes = axes[: max(int(independent_units) - 2, 1)]
         if not len(axes):
             continue
-        statistic, freedom = n * ((axes @ means[places]) ** 2).sum(), len(axes)
-        tests[name] = statistic, freedom, _chance(statistic, freedom, units)
-        null.append(special.chdtrc(freedom, ((draws[:, places] @ axes.T) ** 2).sum(axis=1)))
+        statistic = n * ((axes @ means[places]) ** 2).sum()
+        freedom = len(axes)
+        tests[name] = statistic, freedom, _chance(statistic, freedom, independent_units)
+        null_p_values.append(
+            special.chdtrc(freedom, ((draws[:, places] @ axes.T) ** 2).sum(axis=1))
+        )
     if not tests:
         raise ValueError("goodness_of_fit has nothing to test: the model can fit any such rows")
     table = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])
-    least = np.sort(np.min(null, axis=0))
-    table["p_value"] = (1 + np.searchsorted(least, table["p_value"], "right")) / (1 + replicates)
+    least_p_values = np.sort(np.min(null_p_values, axis=0))
+    as_extreme = np.searchsorted(least_p_values, table["p_value"], "right")
+    table["p_value"] = (1 + as_extreme) / (1 + replicates)
     order = np.argsort([chance for *_, chance in tests.values()], kind="stable")
     table = table.iloc[order].rename_axis("check")
     witness = _witness(model, theta, problem.rows.subsample, rng)
-    first = table.iloc[0].to_dict()
-    return Outcome(
-        first["statistic"], first["p_value"], witness, replicates, [problem.data], []
-    ), table
+    worst = table.iloc[0].to_dict()
+    outcome = Outcome(worst["statistic"], worst["p_value"], witness, replicates, [problem.data], [])
+    return outcome, table
 
 
 def _tested(covariance: Array, before: Array) -> Array:
     """Return the directions that the fit has left variance in, each scaled to a variance of 1."""
-    sizes, axes = np.linalg.eigh(before)
-    real = sizes > 1e-6 * sizes.max(initial=0) + 1e-300
-    white = (axes[:, real] / np.sqrt(sizes[real])).T
-    shares, axes = np.linalg.eigh(white @ covariance @ white.T)
-    return ((axes[:, shares > _LEFT] / np.sqrt(shares[shares > _LEFT])).T @ white)[::-1]
+    variances, axes = np.linalg.eigh(before)
+    nonzero = variances > 1e-6 * variances.max(initial=0) + 1e-300
+    whitening = (axes[:, nonzero] / np.sqrt(variances[nonzero])).T
+    shares, axes = np.linalg.eigh(whitening @ covariance @ whitening.T)
+    return ((axes[:, shares > _LEFT] / np.sqrt(shares[shares > _LEFT])).T @ whitening)[::-1]
 
 
 def _chance(statistic: float, freedom: int, units: float) -> float:
     """Return the p-value of Hotelling's test, on so many independent rows or clusters."""
-    left = max(units - freedom, 1.0)
-    return float(special.fdtrc(freedom, left, statistic / freedom * left / max(units - 1, 1)))
+    denominator_df = max(units - freedom, 1.0)
+    f_statistic = statistic / freedom * denominator_df / max(units - 1, 1)
+    return float(special.fdtrc(freedom, denominator_df, f_statistic))
 
 
 def _witness(
     model: ScoresRegression, theta: Array, sample: Array, rng: np.random.Generator
 ) -> Witness:
-    """Return that of the subsample's scores against a standard normal law of their mass."""
+    """Return the witness of the subsample's scores against a standard normal law of their mass."""
     equations = Equations(model, Block(sample))
     low, high = equations.compared(theta[None]).scores
     scores = low[0]

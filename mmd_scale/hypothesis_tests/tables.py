@@ -16,7 +16,7 @@ from mmd_scale.data.convert import Labelled
 from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.runtime import execution
 
-#: The pairs of columns then take some hundred megabytes.
+#: The most columns of a table that is tested. Their pairs then take some hundred megabytes.
 MOST_COLUMNS = 500
 
 
@@ -70,11 +70,11 @@ class Table:
         totals, complete, gaps = zip(
             *_each("count", count, [(part,) for part in parts]), strict=True
         )
-        first = next((part_gaps for part_gaps in gaps if part_gaps), None)
-        if nan_policy == "raise" and (first):
+        gap_columns = next((part_gaps for part_gaps in gaps if part_gaps), None)
+        if nan_policy == "raise" and gap_columns:
             raise ValueError(
-                f"column {first[0]!r} of {name} has missing values. Give nan_policy='keep' to test "
-                "them as values, or nan_policy='omit' to leave their rows out"
+                f"column {gap_columns[0]!r} of {name} has missing values. Give nan_policy='keep' "
+                "to test them as values, or nan_policy='omit' to leave their rows out"
             )
         if not sum(complete):
             advice = " without a missing value. Give nan_policy='keep' (--nan-policy keep)"
@@ -103,6 +103,7 @@ class Table:
 
 
 def _each(label: str, function: Callable[..., Any], jobs: list[tuple[Any, ...]]) -> list[Any]:
+    """Return a function's result for each job, as a list in the jobs' order."""
     return execution.map_reduce(label, functools.partial(_listed, function), jobs, _joined)  # type: ignore[no-any-return]
 
 
@@ -115,6 +116,10 @@ def _joined(lists: Any) -> list[Any]:
 
 
 def _counted(look: bool, part: pd.DataFrame) -> tuple[int, int, list[str]]:
+    """Return a part's numbers of rows and of complete rows, and its columns that have gaps.
+
+    Unless told to ``look``, it takes every row as complete.
+    """
     if not look:
         return len(part), len(part), []
     gaps = part.isna()
@@ -126,4 +131,5 @@ def _on_a_part(function: Callable[..., Any], omit: bool, part: pd.DataFrame, sta
 
 
 def _thinned(share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
+    """Return about a share of a part's rows, chosen by their numbers in the whole table."""
     return part.iloc[np.flatnonzero(spread_evenly(start, len(part)) < share)]

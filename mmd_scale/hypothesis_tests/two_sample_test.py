@@ -106,7 +106,8 @@ class TwoSampleTest:
         else:
             movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
             decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
-        notes, sides = self._notes(sides, dealers, sums[decision.rung]), sides[::order]
+        notes = self._notes(sides, dealers, sums[decision.rung])
+        sides = sides[::order]
         notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
         signed = Block(folds.points, order * folds.weights @ weights)
         samples = sides[0].subsample, sides[1].subsample
@@ -143,22 +144,23 @@ class TwoSampleTest:
             return None, None
         aim, finest = _TOLERANCE[d - 1], gamma
         if len(factors) > 1:  # in three columns the lowest rung would take too many cells
-            aim, finest = _FINEST_TOLERANCE[d - 1], gamma * factors[int(d == 3)]
+            aim = _FINEST_TOLERANCE[d - 1]
+            finest = gamma * factors[int(d == 3)]
         cells = kept.serving(self.kernel, finest, aim, np.inf) if kept else None
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
     def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
         """Return how so many rows of each sample are dealt into folds. A summary has no count."""
-        alone = len(counts) == 1
+        one_sample = len(counts) == 1
         if self.serial:  # the cube root balances the bias from a fold's ends against their number
-            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + alone)
+            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + one_sample)
         else:
-            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * (1 + alone)
-        size = max(min(counts) // folds, 1)
-        most = _ROWS_APART if size == 1 else _MOST_FOLDS
+            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * (1 + one_sample)
+        fold_size = max(min(counts) // folds, 1)
+        most_folds = _ROWS_APART if fold_size == 1 else _MOST_FOLDS
         seeds = [None if self.serial else (self.seed, side) for side in (0, 1)]
         return [
-            FoldAssignment(n, size, min(n // size, most), seed, grid)
+            FoldAssignment(n, fold_size, min(n // fold_size, most_folds), seed, grid)
             for n, seed in zip(counts, seeds, strict=False)
         ]
 
@@ -169,7 +171,8 @@ class TwoSampleTest:
             return [note("dependent-sample", name=" and ".join(names))] if names else []
         first = 0
         for dealer in dealers if self.serial else ():
-            span, first = slice(first, first + dealer.count), first + dealer.count + 1
+            span = slice(first, first + dealer.count)
+            first = first + dealer.count + 1
             alike = permutation.neighbours_alike(sums[span, span])
             if alike > max(_STILL_CORRELATED, 2 / dealer.count**0.5 - 0.2):
                 return [note("dependent-folds", rows=dealer.size)]
@@ -178,9 +181,12 @@ class TwoSampleTest:
 
 def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
     """Return a note if the samples' rows, used and left out, are in clearly unequal shares."""
-    totals, gaps = np.sum(counts, axis=1), np.array(counts)[:, 1]
-    shares, both = gaps / totals, gaps.sum() / totals.sum()
-    if np.ptp(shares) <= max(_UNEQUAL, 4 * (both * (1 - both) * (1 / totals).sum()) ** 0.5):
+    totals = np.sum(counts, axis=1)
+    gaps = np.array(counts)[:, 1]
+    shares = gaps / totals
+    pooled_share = gaps.sum() / totals.sum()
+    stderr = (pooled_share * (1 - pooled_share) * (1 / totals).sum()) ** 0.5
+    if np.ptp(shares) <= max(_UNEQUAL, 4 * stderr):
         return []
     return [note("unequal-gaps", first=shares[0], second=shares[1])]
 
@@ -189,7 +195,8 @@ def _deal_into_folds(
     sides: list[Rows], dealers: list[FoldAssignment], cells: Summary | None
 ) -> tuple[list[Rows], Folds]:
     """Return the samples and their folds, in one pass that also surveys any unsurveyed sample."""
-    sides, dealt = list(sides), []
+    sides = list(sides)
+    dealt = []
     for k, dealer in enumerate(dealers):
         if sides[k].subsample.size:
             dealt.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))

@@ -57,21 +57,20 @@ class FileSummaries:
 
         A job that fits no summaries gets none, and a file that was touched is then new too.
         """
-        files = file_keys(job)
+        keys = file_keys(job)
         if not (job.incremental and job.posterior):
-            return cls(job, "", files, fingerprints=files)
-        file_summaries = cls(job, f"{store}.summaries", files)
+            return cls(job, "", keys, fingerprints=keys)
+        file_summaries = cls(job, f"{store}.summaries", keys)
         locations.make_folder(file_summaries.folder)
         report = execution.progress.get()
-        for done, file in enumerate(files, 1):
-            with contextlib.suppress(
-                OSError, ValueError, KeyError, TypeError
-            ):  # an absent or damaged one is made again
+        for done, file in enumerate(keys, 1):
+            # An absent or damaged summary is made again.
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 file_summaries.held[file] = file_summaries._load_summary(file)
             if file not in file_summaries.held:
                 file_summaries._summarise(file, None)
             if report:
-                report("files", done, len(files))
+                report("files", done, len(keys))
         return file_summaries
 
     def _summary_location(self, file: str) -> str:
@@ -134,7 +133,8 @@ class FileSummaries:
 
     def refine(self, bandwidth: Array) -> bool:
         """Reread the files whose cells are too wide for a bandwidth. Return whether any were."""
-        finest, any_read = bandwidth / 2, False
+        finest = bandwidth / 2
+        any_read = False
         for file, summary in list(self.held.items()):
             if not isinstance(summary, int) and summary.coarser_than(finest):
                 self._summarise(file, finest)

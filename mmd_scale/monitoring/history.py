@@ -34,6 +34,7 @@ from mmd_scale.types import Array
 #: The names of an entry's statistics on files and on drift. Each is NaN in an entry that lacks it.
 FILES = ("files_read", "files_new", "files_changed", "files_removed")
 DRIFT = ("drift_statistic", "drift_pvalue", "drift_rows")
+#: The statistics that every entry stores: as numbers, and as text.
 _NUMBERS = ("n", "left_out", "alpha", "r_hat", "ess_bulk", *FILES, *DRIFT)
 _TEXTS = ("notes", "files", "design", "drift_in", "drift_by_column", "drifted_files", "inputs")
 # What an entry says of its posterior, which holds again if the same inputs come again.
@@ -73,10 +74,10 @@ class Entry:
         job = self.job
         settings = job.settings(job.seed, source)
         if store and settings.regression and (earlier := _last_text(store, "design")):
-            first = json.loads(earlier)
+            stored_design = json.loads(earlier)
             designs = {
                 name: restore_design(state)
-                for name, state in {"": first, **first.get("others", {})}.items()
+                for name, state in {"": stored_design, **stored_design.get("others", {})}.items()
             }
             settings = replace(settings, _earlier_designs=designs)
         with borrowed_settings():
@@ -136,9 +137,8 @@ class Entry:
         facts["drifted_files"] = json.dumps({file: digests[file] for file in drifted})
         notes = list(verdict._notes if verdict else ())
         if job.posterior and 0 < len(drifted) < len(files.keys):
-            names = ", ".join(map(os.path.basename, drifted[:3])) + (
-                ", ..." if len(drifted) > 3 else ""
-            )
+            names = ", ".join(map(os.path.basename, drifted[:3]))
+            names += ", ..." if len(drifted) > 3 else ""
             notes.append(note("drifted-files", count=len(drifted), names=names))
         return replace(self, facts=facts, drift_notes=tuple(notes), drifted=tuple(drifted))
 
@@ -212,7 +212,8 @@ def _keep_coefficients(store: str, axes: dict[str, Array], values: dict[str, Arr
     for axis in [
         name for name in axes if name.endswith("covariate") and f"posterior/{name}" in group
     ]:
-        path, entry_labels = f"posterior/{axis.removesuffix('covariate')}coef", axes[axis].tolist()
+        path = f"posterior/{axis.removesuffix('covariate')}coef"
+        entry_labels = axes[axis].tolist()
         labels = list(dict.fromkeys([*group[f"posterior/{axis}"][:].tolist(), *entry_labels]))
         draws = np.full((*values[path].shape[:-1], len(labels)), np.nan)
         draws[..., [labels.index(label) for label in entry_labels]] = values[path]
@@ -224,7 +225,8 @@ def _last_text(store: str, name: str) -> str:
     """Return one of the texts of the last finished entry, or "" if there is none."""
     if not format.committed(format.root(store)):
         return ""
-    group, path = format.group(store), f"sample_stats/{name}"
+    group = format.group(store)
+    path = f"sample_stats/{name}"
     if path not in group or not len(done := np.flatnonzero(group[DONE][:])):
         return ""
     return str(group[path][done[-1] : done[-1] + 1][0])
@@ -235,12 +237,14 @@ def _drift_facts(job: RefitJob, verdict: Verdict | None) -> dict[str, Any]:
     if verdict is None:
         return {}
     drifted = verdict._drifted(job.drift_level, job.min_effect)
-    table = [] if verdict.by_column is None else verdict.by_column.reset_index().to_dict("records")
-    rows = [row | {"drift": row["column"] in drifted} for row in table]
+    by_column = (
+        [] if verdict.by_column is None else verdict.by_column.reset_index().to_dict("records")
+    )
+    rows = [row | {"drift": row["column"] in drifted} for row in by_column]
     pair = verdict.dependence
     if pair:
-        moved = len(drifted) > sum(row["drift"] for row in rows)
+        dependence_drifted = len(drifted) > sum(row["drift"] for row in rows)
         facts = {"statistic": None, "p_value": pair.p_value, "effect_size": pair.effect_size}
-        rows.append({"column": DEPENDENCE, **facts, "drift": moved})
+        rows.append({"column": DEPENDENCE, **facts, "drift": dependence_drifted})
     numbers = dict(zip(DRIFT, (verdict.statistic, verdict.pvalue, verdict.n[1]), strict=True))
     return numbers | {"drift_in": ", ".join(drifted), "drift_by_column": json.dumps(rows)}

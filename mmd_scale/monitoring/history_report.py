@@ -106,7 +106,8 @@ class HistoryReport:
 
     def plot(self) -> Any:
         """Return a figure of each parameter over time, and of the p-values of drift if any."""
-        lines, time = self.parameters(), self.stats["time"].values
+        lines = self.parameters()
+        time = self.stats["time"].values
         count = len(lines) + self.tested
         figure, grid = panels(None, (count, 1), (9, 0.6 + 1.7 * count), sharex=True)
         for (label, (mean, *ends)), (axes,) in zip(lines.items(), grid, strict=False):
@@ -114,13 +115,15 @@ class HistoryReport:
             axes.fill_between(time, *ends, color=BLUE, alpha=0.2, linewidth=0)
             axes.vlines(time, *ends, color=BLUE, alpha=0.3)
             axes.set_ylabel(label, parse_math=False)
-        last = grid[-1, 0]
+        bottom = grid[-1, 0]
         if self.tested:
-            p = self.stats[DRIFT[1]].values
-            last.scatter(time, p, 18, np.where(p < _LEVEL, ORANGE, BLUE))
-            last.axhline(_LEVEL, color="black", linewidth=0.7, linestyle=":")
-            last.set(yscale="log", ylim=(6e-4, 1.5), ylabel="drift: p-value")
-        last.xaxis.set_major_formatter(dates.ConciseDateFormatter(last.xaxis.get_major_locator()))
+            p_values = self.stats[DRIFT[1]].values
+            bottom.scatter(time, p_values, 18, np.where(p_values < _LEVEL, ORANGE, BLUE))
+            bottom.axhline(_LEVEL, color="black", linewidth=0.7, linestyle=":")
+            bottom.set(yscale="log", ylim=(6e-4, 1.5), ylabel="drift: p-value")
+        bottom.xaxis.set_major_formatter(
+            dates.ConciseDateFormatter(bottom.xaxis.get_major_locator())
+        )
         return figure
 
     def html(self) -> str:

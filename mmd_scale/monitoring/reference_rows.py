@@ -22,13 +22,16 @@ from mmd_scale.arrays import spread_evenly
 from mmd_scale.hypothesis_tests.tables import Table
 from mmd_scale.runtime import locations
 
-#: Its shares are then right to 0.007, which is a third of the least effect that counts as drift.
+#: The most rows of the sample. Its shares are then right to 0.007, which is a third of the least
+#: effect that counts as drift.
 MOST_ROWS = 20_000
+#: The sample's own two columns: the digest of each row's file, and the row's fixed number.
 _FILE, _NUMBER = "mmd_scale: file", "mmd_scale: number"
 _RUN = 4  # neighbouring rows share a number, so that the sample still shows any serial dependence
 
 
 def location_beside(store: str) -> str:
+    """Return where the reference rows of a history's store are kept."""
     return f"{store}.reference"
 
 
@@ -84,6 +87,7 @@ class ReferenceRows:
 
 
 def _thinned(key: str, share: float, part: pd.DataFrame, start: int) -> pd.DataFrame:
+    """Return the rows of a part whose fixed number is under ``share``, with file and number."""
     runs = (start + np.arange(len(part))) // _RUN - start // _RUN
     numbers = spread_evenly(int(key[:6], 16) + start // _RUN, len(part) // _RUN + 2)[runs]
     return part.assign(**{_FILE: key, _NUMBER: numbers})[numbers < share]

@@ -20,9 +20,11 @@ def refit(runner: Runner, job: RefitJob, out: str, accept_drift: bool = False) -
     Files that have drifted are left out of the fit, until a run is told to ``accept_drift``.
     """
     with contextlib.ExitStack() as stack:
-        lease, now = stack.enter_context(leased(out)), time.time_ns() // 1000
+        lease = stack.enter_context(leased(out))
+        now = time.time_ns() // 1000
         runner.connect(stack, {})
-        entry, files = Entry(job, None), None
+        entry = Entry(job, None)
+        files = None
         if job.drift or job.incremental:
             files = FileSummaries.of(job, lease.store)
             entry = entry.with_files(lease.store, files, accept_drift)

@@ -36,6 +36,7 @@ from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime import locations
 from mmd_scale.store import summaries
 
+#: The name of the watched column that holds a saved regression's normal scores.
 RESIDUAL = "(residual)"
 
 
@@ -49,7 +50,9 @@ def drift_of(
     if job.reference and summaries.is_summary(job.reference):
         return _judged(job, fresh, functools.partial(_against_a_summary, job))
     with contextlib.ExitStack() as stack:
-        reader, kept, tables = _Reader(job), None, {}
+        reader = _Reader(job)
+        kept = None
+        tables = {}
         if job.reference:
             reference = reader.read(stack, job.reference)
         else:
@@ -58,7 +61,8 @@ def drift_of(
             reader = replace(reader, hash_key=kept.hash_key)
             _take_in(kept, reader, earlier)
             reference = kept.table if len(kept.rows) else None
-        verdict, drifted = None, list[str]()
+        verdict = None
+        drifted = list[str]()
         if reference is not None:
             like = _head(reference)
             tables = {file: reader.read(stack, job.data.path, file, like) for file in fresh}
@@ -135,7 +139,10 @@ def _verdict(
 
 
 def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
-    """It holds the fitted columns alone, and no gaps."""
+    """Return the verdict on the fresh files against a stored summary, or None without rows.
+
+    A summary holds the fitted columns alone, and no gaps.
+    """
     asked = sorted({"watch", "ignore", "residuals", "nan_policy"} & job.model_fields_set)
     if asked:
         raise ValueError(f"{asked[0]} needs a table as the reference, and that is a summary")
@@ -143,7 +150,8 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
     if not fresh:
         return None
     with contextlib.suppress(NoRows, Empty), opened(job.data.path, job.data.request, fresh) as new:
-        rows, serial = as_rows(new.data, "the new files", "omit"), job.serial
+        rows = as_rows(new.data, "the new files", "omit")
+        serial = job.serial
         if serial is None and reference.order_effect > CLEAR_EFFECT:
             serial = True
         test = TwoSampleTest(job.kernel, serial=serial, seed=job.seed)
@@ -174,6 +182,7 @@ class _Reader:
 
     @cached_property
     def _scorer(self) -> Scorer | None:
+        """The saved regression whose residuals are watched, or None."""
         if not self.job.residuals:
             return None
         fit = open_fit(self.job.residuals)
@@ -185,6 +194,7 @@ class _Reader:
 
     @cached_property
     def _request(self) -> Request:
+        """The request that reads the watched columns, and those that the residuals need."""
         wanted = self._scorer.for_scores | self._scorer.needed if self._scorer else {}
         chosen: dict[str, Any] = {"columns": self._named or [], "whole_table": self._named is None}
         unused: dict[str, Any] = {"covariates": [], "factors": [], "all_columns": False}
@@ -192,7 +202,7 @@ class _Reader:
 
     @property
     def recipe(self) -> str:
-        """What the rows that it gives depend on, beside their files."""
+        """A digest of the settings that the watched rows depend on, beside their files."""
         fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
         return fingerprint([self._named, self.job.ignore, fit])
 
@@ -201,8 +211,8 @@ class _Reader:
 
         It gets the columns and the kinds of one that it must be ``like``.
         """
-        system, inner = locations.filesystem(file or path)
-        if file and not system.size(inner):
+        system, inner_path = locations.filesystem(file or path)
+        if file and not system.size(inner_path):
             return None
         request, table = self._request, None
         while table is None:
@@ -230,24 +240,24 @@ class _Reader:
         watched = [name for name in watched if name not in self.job.ignore]
         # New rows always have new dates. So unless they are named, only their gaps are watched.
         dates = [name for name in watched if kinds.get(name) == "dates" and named is None]
-        texts = {
+        is_text = {
             name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
         }
-        texts |= dict.fromkeys([*dates, *([RESIDUAL] if self._scorer else [])], False)
+        is_text |= dict.fromkeys([*dates, *([RESIDUAL] if self._scorer else [])], False)
         if like is not None:
             known = {
                 name: column.dtype.kind != "f"
                 for name, column in like.items()
                 if column.notna().any()
             }
-            texts = {name: known.get(name, texts.get(name, False)) for name in like.columns}
-        if not texts:
+            is_text = {name: known.get(name, is_text.get(name, False)) for name in like.columns}
+        if not is_text:
             raise ValueError("watch and ignore leave no column to test")
-        tidy = functools.partial(_tidied, texts, dates, self._scorer, self.hash_key)
+        tidy = functools.partial(_tidied, is_text, dates, self._scorer, self.hash_key)
         if not dask.is_dask_collection(table):
             return tidy(table)
         return table.map_partitions(
-            tidy, meta={k: object if v else float for k, v in texts.items()}
+            tidy, meta={k: object if v else float for k, v in is_text.items()}
         )
 
 
@@ -260,7 +270,8 @@ def _tidied(
 ) -> pd.DataFrame:
     """Return each column as text or as numbers. One that is absent, or is no number, is gaps."""
     residuals = {RESIDUAL: scorer.residuals(part)} if scorer else {}
-    part, columns = part.assign(**residuals).reindex(columns=list(texts)), {}
+    part = part.assign(**residuals).reindex(columns=list(texts))
+    columns = {}
     for name, column in part.items():
         if name in dates:
             columns[name] = pd.Series(np.where(column.isna(), np.nan, 1.0), column.index)

@@ -38,6 +38,7 @@ class Setting(NamedTuple):
     value: Any
 
     def of(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Return a copy of the table with the column so set."""
         value = self.value(table[self.column]) if callable(self.value) else self.value
         return table.assign(**{self.column: value})
 
@@ -56,7 +57,8 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
     if rows.is_a_factor(column):
         first, *others = values = rows.values(column)
         keys, averages = rows.averages([Setting(column, value) for value in values])
-        effects, names = averages[:, 1:] - averages[:, :1], [f"{each} - {first}" for each in others]
+        effects = averages[:, 1:] - averages[:, :1]
+        names = [f"{each} - {first}" for each in others]
     else:
         low, high, spread = rows.extent(column)
         step = _STEP * spread
@@ -66,7 +68,8 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
             return lambda x: x.astype(float).clip(low + 2 * step, high - 2 * step) + sign * step
 
         keys, averages = rows.averages([Setting(column, moved(sign)) for sign in (-1, 1)])
-        effects, names = np.diff(averages, axis=1) / (2 * step), ["slope"]
+        effects = np.diff(averages, axis=1) / (2 * step)
+        names = ["slope"]
     return _frame(fit, effects, {column: names}, keys, level, None)
 
 
@@ -88,7 +91,8 @@ class _Rows:
 
     @classmethod
     def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
-        model, table = prediction.regression_of(fit._model, "an average"), table_of(table, "table")
+        model = prediction.regression_of(fit._model, "an average")
+        table = table_of(table, "table")
         by = [] if by is None else [by] if isinstance(by, str) else list(by)
         if isinstance(column, list | tuple):
             raise ValueError(f"column is one name, not {column!r}: give the others as by=")
@@ -101,15 +105,18 @@ class _Rows:
         if column in by:
             raise ValueError(f"by names {column!r}, which is the column that is varied")
         if response is not None:
-            table, response = table.assign(**{"(response)": response}), "(response)"
+            table = table.assign(**{"(response)": response})
+            response = "(response)"
         parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
         kept = functools.partial(_without_rows_apart, fit, response)
         return cls(fit, model, [_applied(kept, part) for part in parts], by)
 
     def _each(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
+        """Return a function's computed result for each part of the table."""
         return list(dask.compute(*(_applied(function, part) for part in self.parts)))
 
     def _levels(self, column: str) -> Sequence[Any] | None:
+        """Return the levels that the fit knows of a column, or None if it is no factor there."""
         designs = (each.design for each in self.model.predictors if each.design)
         variables = (variable for design in designs for variable in design.variables.values())
         factors = (each for each in variables if each.levels and each.expression.column == column)
@@ -124,19 +131,22 @@ class _Rows:
         levels = self._levels(column)
         if levels is not None:
             return list(levels)
-        firsts = self._each(
+        distinct_by_part = self._each(
             lambda part: part[column].dropna().unique()[: _MOST_VALUES + 1].tolist()
         )
-        values = {value for each in firsts for value in each}
+        values = {value for each in distinct_by_part for value in each}
         if len(values) > _MOST_VALUES:
             raise ValueError(f"{column!r} has over {_MOST_VALUES} values: choose some with at=")
         return level_rules.sorted_levels(list(values))
 
     def extent(self, column: str) -> tuple[float, float, float]:
         """Return a column's least and greatest values, and about its spread."""
-        levels = [0, 0.1, 0.9, 1]
-        quantiles = np.array(self._each(lambda part: part[column].astype(float).quantile(levels)))
-        low, high = np.nanmin(quantiles), np.nanmax(quantiles)
+        probabilities = [0, 0.1, 0.9, 1]
+        quantiles = np.array(
+            self._each(lambda part: part[column].astype(float).quantile(probabilities))
+        )
+        low = np.nanmin(quantiles)
+        high = np.nanmax(quantiles)
         if not low < high:
             raise ValueError(f"{column!r} is constant in the table, so it has no slope there")
         return low, high, np.nanmean(quantiles[:, 2] - quantiles[:, 1]) or high - low
@@ -159,6 +169,7 @@ class _Rows:
 
 
 def _applied(function: Callable[[Any], Any], part: Any) -> Any:
+    """Return a function's result for a part of a table, delayed if the part is lazy."""
     return dask.delayed(function)(part) if dask.is_dask_collection(part) else function(part)
 
 
@@ -186,8 +197,10 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
         if fit._named.get(name) in table.columns:
             weights = weights * table[fit._named[name]].to_numpy(float, na_value=np.nan)
     groups = table.groupby(by or np.zeros(len(table)), observed=True)
-    codes, keys = groups.ngroup().fillna(-1).to_numpy(int), groups.size().index
-    theta, errors = fit._theta, np.sqrt(np.abs(np.diag(fit._entries.covariance)))
+    codes = groups.ngroup().fillna(-1).to_numpy(int)
+    keys = groups.size().index
+    theta = fit._theta
+    errors = np.sqrt(np.abs(np.diag(fit._entries.covariance)))
     steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + 1e-12
     columns: list[Array] = []
     for setting in settings:
@@ -206,6 +219,7 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
 
 
 def _no_mean(setting: Setting) -> ValueError:
+    """Return the error to raise where a setting leaves the mean response undefined."""
     if callable(setting.value):
         return ValueError("every row of the table has a missing value")
     return ValueError(
@@ -225,7 +239,8 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
     A row's mean is averaged over the law of the random effects, and keeps its absorbed effects.
     """
     model, x = prediction.new_rows(fit._model, fit._named, table, {}, "nan", False)
-    rows, spread = prediction.split(model, x), np.zeros(len(table))
+    rows = prediction.split(model, x)
+    effect_variances = np.zeros(len(table))
     absorbed = []
     for grouping, members, effects in zip(
         model.groupings, rows.members, model.effects, strict=True
@@ -236,8 +251,14 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
             rows = rows._replace(
                 given=rows.given | {OFFSET: rows.offset - members.times(effects.values)}
             )
-            spread += np.vecdot(members.covariates @ effects.covariance, members.covariates)
-    nodes = list(zip(_NODES, _MASSES / _MASSES.sum(), strict=True)) if spread.any() else [(0, 1)]
+            effect_variances += np.vecdot(
+                members.covariates @ effects.covariance, members.covariates
+            )
+    nodes = (
+        list(zip(_NODES, _MASSES / _MASSES.sum(), strict=True))
+        if effect_variances.any()
+        else [(0, 1)]
+    )
 
     def mean_at(theta: Array) -> Array:
         values = fit._model.space.values_at(theta)
@@ -245,9 +266,11 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
         change = np.zeros(forecast.etas.shape)
         for loadings, centre in absorbed:
             change[0] -= loadings @ (np.r_[values["intercept"], values["coef"]] - centre)
-        first = np.eye(len(change))[:, :1] * np.sqrt(spread)
+        effect_sds = np.eye(len(change))[:, :1] * np.sqrt(effect_variances)
         with np.errstate(all="ignore"):
-            means = [mass * forecast.laws(change + node * first).outcomes() for node, mass in nodes]
+            means = [
+                mass * forecast.laws(change + node * effect_sds).outcomes() for node, mass in nodes
+            ]
         return np.sum(means, axis=0)
 
     return mean_at
@@ -260,9 +283,11 @@ def _frame(
     import pandas as pd
 
     critical(level, np.inf)
-    entries, flat = fit._entries, averages.reshape(-1, averages.shape[-1])
+    entries = fit._entries
+    flat = averages.reshape(-1, averages.shape[-1])
     slopes = np.zeros((len(flat), len(entries.theta)))
-    estimates, slopes[:, : flat.shape[1] - 1] = flat[:, 0], flat[:, 1:]
+    estimates = flat[:, 0]
+    slopes[:, : flat.shape[1] - 1] = flat[:, 1:]
     errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
     if not np.isfinite(entries.flat(fit.stderr)).all():
         loose = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
@@ -272,15 +297,21 @@ def _frame(
     scale = link or IDENTITY
     with np.errstate(all="ignore"):
         linked = scale.apply(estimates)
-        stretch = 2e-6 / (scale.inverse(linked + 1e-6) - scale.inverse(linked - 1e-6))
-        ends = scale.inverse(linked + margins * (1.0 if scale == IDENTITY else stretch))
+        link_slopes = 2e-6 / (scale.inverse(linked + 1e-6) - scale.inverse(linked - 1e-6))
+        ends = scale.inverse(linked + margins * (1.0 if scale == IDENTITY else link_slopes))
         p_values = 2 * stdtr(freedom, -np.abs(estimates / errors))
     if averages.shape[2] > 1:
         labels = labels | {"class": prediction.class_labels(fit._model)}
-    index = pd.MultiIndex.from_product(labels.values(), names=list(labels)).to_frame(index=False)
+    label_table = pd.MultiIndex.from_product(labels.values(), names=list(labels)).to_frame(
+        index=False
+    )
     if keys is not None:
-        index = keys.to_frame(index=False).merge(index, how="cross")
+        label_table = keys.to_frame(index=False).merge(label_table, how="cross")
     columns = dict(zip(COLUMNS, (estimates, errors, *ends), strict=True))
     columns |= {} if link else {"p_value": p_values}
-    rows = pd.MultiIndex.from_frame(index) if index.shape[1] > 1 else pd.Index(index.iloc[:, 0])
-    return pd.DataFrame(columns, rows)
+    index = (
+        pd.MultiIndex.from_frame(label_table)
+        if label_table.shape[1] > 1
+        else pd.Index(label_table.iloc[:, 0])
+    )
+    return pd.DataFrame(columns, index)

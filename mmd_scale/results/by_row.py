@@ -44,16 +44,18 @@ def for_each_row(function: ByRow, model: Model, theta: Array, x: Any) -> Any:
 
 
 def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
-    """Rows that are still packed are standardised by the model."""
-    x, units = (
-        np.asarray(part, float),
-        {"centre": model.units.centre, "scale": model.units.bandwidth},
-    )
+    """Return a function's value at each row of one block, with NaN where a row has a gap.
+
+    Rows that are still packed are standardised by the model, and the others here.
+    """
+    x = np.asarray(part, float)
+    units = {"centre": model.units.centre, "scale": model.units.bandwidth}
     cleaner = Cleaner(**units if x.shape[1] == model.d else {})  # type: ignore[arg-type]
-    values, known = np.full(len(x), np.nan), np.flatnonzero(~np.isnan(x).any(axis=1))
-    for cut in cuts(len(known), 4 * x.shape[1]):
+    values = np.full(len(x), np.nan)
+    complete = np.flatnonzero(~np.isnan(x).any(axis=1))
+    for cut in cuts(len(complete), 4 * x.shape[1]):
         with np.errstate(all="ignore"):
-            values[known[cut]] = function(model, theta, cleaner.standardise(x[known[cut]]))
+            values[complete[cut]] = function(model, theta, cleaner.standardise(x[complete[cut]]))
     return values
 
 
@@ -65,8 +67,8 @@ def outlier_scores(model: Model, theta: Array, x: Array) -> Array:
         low, high = map(cut_off, score_intervals(model, theta, x))
         closeness = basis.over_intervals(low, high, NARROW, 0, False).values[0]
     else:
-        a, g = criterion_for(model).rows(theta, x, False)[..., 0]
-        closeness = g / np.maximum(a, 1e-300)
+        self_kernel, row_kernel = criterion_for(model).rows(theta, x, False)[..., 0]
+        closeness = row_kernel / np.maximum(self_kernel, 1e-300)
     return 1 - np.clip(closeness, 0, 1)
 
 
@@ -90,6 +92,7 @@ def distances(model: Model, theta: Array, x: Array) -> Array:
 
 
 def distance_cutoff(model: Model) -> float:
+    """Return the distance that a share ``_BEYOND`` of the law's own rows exceed."""
     return float(chdtri(model.responses, _BEYOND) ** 0.5)
 
 
@@ -110,19 +113,23 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
         ends = (score_of(law.cdf(at), law.sf(at)) for at in (y - (not model.continuous), y))
         log_density = law.logpdf if model.continuous else law.logpmf
         return _both_ends(however_far(Scores(*ends), lambda: log_density(y)))
-    rows, laws = model.split(x), model.laws(theta, x)
+    rows = model.split(x)
+    laws = model.laws(theta, x)
     scores = _both_ends(row_scores(laws, rows))
     if any(each.new.any() for each in rows.members):
         widening = widening_by_effects(model, theta, rows, known=False)
         scores = scores[0] / widening, scores[1] / widening
     if not laws.zeros:
         return scores
-    zero, at = (rows.y == 0) & seen_exactly(rows), (laws.score(np.full(1, y)) for y in (-1e-300, 0))
+    is_zero = (rows.y == 0) & seen_exactly(rows)
+    ends_of_a_zero = (laws.score(np.full(1, y)) for y in (-1e-300, 0))
     low, high = (
-        np.where(zero, of_a_zero[0], other) for of_a_zero, other in zip(at, scores, strict=True)
+        np.where(is_zero, of_a_zero[0], other)
+        for of_a_zero, other in zip(ends_of_a_zero, scores, strict=True)
     )
     return low, high
 
 
 def _both_ends(scores: Scores) -> tuple[Array, Array]:
+    """Return the scores' lower and upper ends as vectors, which are equal for exact rows."""
     return scores.low.ravel(), (scores.low if scores.high is None else scores.high).ravel()

@@ -13,7 +13,9 @@ from mmd_scale.hypothesis_tests.cells import Cells
 from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
 from mmd_scale.types import Array
 
-_MOST_PANELS, _ACROSS, _MOST_BARS, _LEVEL = 6, 3, 8, 0.05
+_MOST_PANELS, _ACROSS = 6, 3  # panels in the figure, and in one of its rows
+_MOST_BARS = 8  # labels that one panel shows
+_LEVEL = 0.05  # the p-value up to which a column counts as having moved
 
 
 def plot_columns(
@@ -38,6 +40,7 @@ def plot_columns(
 
 
 def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
+    """Draw both samples' distribution functions for a column of numbers or dates."""
     edges: Any = pd.to_datetime(cells.edges, unit="s") if cells.kind == "dates" else cells.edges
     for sample_shares, name, colour in zip(shares, names, (BLUE, ORANGE), strict=True):
         label = f" {name}" + (f" ({sample_shares[-1]:.0%} gaps)" if shares[:, -1].any() else "")
@@ -49,14 +52,16 @@ def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> Non
 
 
 def _bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
-    count, labels = len(cells.labels), np.array([*cells.labels, "(rare labels)", "(gap)"])
+    """Draw both samples' shares of the labels in which they differ most."""
+    count = len(cells.labels)
+    labels = np.array([*cells.labels, "(rare labels)", "(gap)"])
     shares = np.c_[shares[:, :count], shares[:, count:-1].sum(axis=1), shares[:, -1]]
     order = np.argsort(-np.abs(shares[0] - shares[1]), kind="stable")
     order = order[shares[:, order].any(axis=0)][:_MOST_BARS]
     places = -np.arange(len(order))
-    for sample_shares, name, colour, side in zip(
+    for sample_shares, name, colour, shift in zip(
         shares, names, (BLUE, ORANGE), (0.2, -0.2), strict=True
     ):
-        axes.barh(places + side, sample_shares[order], 0.4, color=colour, label=f" {name}")
+        axes.barh(places + shift, sample_shares[order], 0.4, color=colour, label=f" {name}")
     axes.set_yticks(places, [label[:24] for label in labels[order]], parse_math=False)
     axes.set_xlabel("share of rows")

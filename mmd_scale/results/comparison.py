@@ -72,8 +72,8 @@ def _default_label(options: Mapping[str, Any]) -> str:
     name = model if isinstance(model, str) else getattr(model, "name", None)
     name = model.label if isinstance(model, Conditional) else name
     name = name or getattr(model, "__name__", None) or getattr(function, "__name__", repr(function))
-    given = dict(options.get("fixed") or {})
-    given |= {
+    own_options = dict(options.get("fixed") or {})
+    own_options |= {
         k: options[k]
         for k in _OWN[2:]
         if k in options and k != "formula" and np.isscalar(options[k])
@@ -82,7 +82,9 @@ def _default_label(options: Mapping[str, Any]) -> str:
         "; ".join(each.text for each in listed(options["formula"])) if "formula" in options else ""
     )
     name = ": ".join(filter(None, [model and name, formulas]))
-    return name + (f"({', '.join(f'{k}={v}' for k, v in given.items())})" if given else "")
+    return name + (
+        f"({', '.join(f'{k}={v}' for k, v in own_options.items())})" if own_options else ""
+    )
 
 
 def ranked(
@@ -93,19 +95,19 @@ def ranked(
         label: each.for_a_test("compare", data) for label, each in by_label.items()
     }
     if any(each.law_by_row for each in settings_by_label.values()):
-        plain = [label for label, each in settings_by_label.items() if not each.regression]
-        if plain:
-            if len(plain) < len(settings_by_label):
+        without_formula = [
+            label for label, each in settings_by_label.items() if not each.regression
+        ]
+        if without_formula:
+            if len(without_formula) < len(settings_by_label):
                 raise ValueError(
-                    f"the entry {plain[0]!r} has no formula. Give it one, such as 'y ~ 1'"
+                    f"the entry {without_formula[0]!r} has no formula. Give it one, such as 'y ~ 1'"
                 )
             settings_by_label = {
                 label: replace(each, metric="scores") for label, each in settings_by_label.items()
             }
-        (standings, rows), facts = (
-            held_out_laws.standings(data, settings_by_label),
-            dict[str, Any](),
-        )
+        standings, rows = held_out_laws.standings(data, settings_by_label)
+        facts = dict[str, Any]()
     else:
         standings, rows, facts = _of_plain_laws(
             data, replace(settings, metric="response"), settings_by_label
@@ -117,9 +119,8 @@ def ranked(
     if table["loss"].isna().all():
         warn(f"no model could be fitted. For {table.index[0]}: {table['note'].iloc[0]}")
     table.attrs = {"n": rows.count, **facts}
-    if any(
-        each.law_by_row for each in settings_by_label.values()
-    ):  # whose order may follow the covariates
+    if any(each.law_by_row for each in settings_by_label.values()):
+        # The rows' order may follow the covariates, and so is no sign of dependence.
         return table, rows
     if settings.serial is None and settings.clusters is None and (effect := order_effect(rows)) > 1:
         warn_of([note("dependent-rows", factor=effect**0.5)])
@@ -133,17 +134,18 @@ def _of_plain_laws(
     validation = CrossValidation.of(data, settings, list(by_label.values()))
     standings = {label: validation.standing(entry) for label, entry in by_label.items()}
     fitted = (label for label, each in standings.items() if not np.isnan(each.loss))
-    order, errors = sorted(fitted, key=lambda label: standings[label].loss), {}
+    order = sorted(fitted, key=lambda label: standings[label].loss)
+    errors = {}
     if order:
         best, *others = (standings[label] for label in order)
         errors = dict(zip(order, [0.0, *validation.errors(best, others)], strict=True))
-    row_standings = {
+    table_rows = {
         label: (each.loss, errors.get(label, np.nan), size, each.note)
         for label, each in standings.items()
         for size in [each.fits[0].problem.reported_space.size if each.fits else None]
     }
     return (
-        row_standings,
+        table_rows,
         validation.rows,
         {"bandwidth": np.asarray(reported(validation.bandwidth)).tolist()},
     )

@@ -9,6 +9,7 @@ import numpy as np
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.posterior.draws import Draws
 
+#: How the name of a posterior's variable of random effects starts.
 PREFIX = "effect_"
 #: So many numbers take 80 MB. With more chains x draws x effects, the effects are left out.
 MOST_NUMBERS = 10**7
@@ -34,10 +35,10 @@ def added_to(posterior: Any, drawn: Draws) -> Any:
     for grouping, effects in zip(groupings, drawn.effects, strict=True):
         if grouping.absorbed:
             continue
-        levels = name_of(grouping).removeprefix(PREFIX)
-        if levels in posterior.variables:
-            levels += "_level"
-        axes = {levels: _labels(grouping), f"{levels}_term": np.array(grouping.terms, object)}
+        level_dim = name_of(grouping).removeprefix(PREFIX)
+        if level_dim in posterior.variables:
+            level_dim += "_level"
+        axes = {level_dim: _labels(grouping), f"{level_dim}_term": np.array(grouping.terms, object)}
         if len(grouping.terms) == 1:
             axes.popitem()
         values = effects.reshape(*drawn.chains.draws.shape[:2], *map(len, axes.values()))

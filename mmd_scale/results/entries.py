@@ -20,10 +20,13 @@ from mmd_scale.objectives.contamination import Uncontaminated
 from mmd_scale.objectives.variance import freedom_of
 from mmd_scale.types import Array
 
+#: The columns of a table of estimates. The last two are the ends of the interval.
 COLUMNS = ("estimate", "stderr", "lower", "upper")
 
 
 class Entry(NamedTuple):
+    """One number of a parameter: its label, and its index in the parameter's array."""
+
     label: str
     parameter: Parameter
     place: tuple[int, ...]
@@ -34,6 +37,7 @@ class Entry(NamedTuple):
 
 
 def entry_name(name: str, index: tuple[int, ...], dims: tuple[Any, ...], columns: Any) -> str:
+    """Return an entry's label, such as ``coef[x]``. An axis without names is numbered."""
     labels = [
         columns[i] if columns and dim != "component" else str(i)
         for i, dim in zip(index, dims, strict=True)
@@ -42,7 +46,7 @@ def entry_name(name: str, index: tuple[int, ...], dims: tuple[Any, ...], columns
 
 
 def critical(level: float, freedom: float) -> float:
-    """How many errors an interval reaches to either side."""
+    """Return Student's two-sided critical value, or refuse a level outside (0, 1)."""
     if isinstance(level, bool) or not isinstance(level, float | np.floating) or not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}")
     return float(stdtrit(freedom, (1 + level) / 2))
@@ -51,22 +55,26 @@ def critical(level: float, freedom: float) -> float:
 def interval(
     values: Array, errors: Array, lower: Any, upper: Any, reach: float, closed: bool = False
 ) -> Array:
-    """Symmetric on the scale of a logarithm or a logit, so that it stays within the bounds.
+    """Return the two ends, on a first axis, of intervals of ``reach`` standard errors a side.
+
+    They are symmetric on the scale of a logarithm or a logit, and so stay within the bounds.
 
     A value may lie at a ``closed`` bound. That scale then takes the bound as two errors away.
     """
-    steps, below, above = reach * np.multiply.outer([-1, 1], errors), *np.isfinite([lower, upper])
+    steps = reach * np.multiply.outer([-1, 1], errors)
+    bounded_below, bounded_above = np.isfinite([lower, upper])
     with np.errstate(all="ignore"):
         if closed:
             room = 2 * np.nan_to_num(errors, posinf=0)
-            lower, upper = np.minimum(lower, values - room), np.maximum(upper, values + room)
-        if below and above:
+            lower = np.minimum(lower, values - room)
+            upper = np.maximum(upper, values + room)
+        if bounded_below and bounded_above:
             share = (values - lower) / (upper - lower)
-            moved = logit(share) + steps / (share * (1 - share) * (upper - lower))
-            ends = lower + (upper - lower) * expit(moved)
-        elif below or above:
-            end = lower if below else upper
-            ends = end + (values - end) * np.exp(steps / (values - end))
+            logit_ends = logit(share) + steps / (share * (1 - share) * (upper - lower))
+            ends = lower + (upper - lower) * expit(logit_ends)
+        elif bounded_below or bounded_above:
+            bound = lower if bounded_below else upper
+            ends = bound + (values - bound) * np.exp(steps / (values - bound))
         else:
             ends = values + steps
     return np.where(errors == 0, values, ends)
@@ -89,7 +97,8 @@ class Entries:
 
     @classmethod
     def of(cls, estimate: Estimate) -> Entries:
-        problem, freedom = estimate.problem, estimate.spread.freedom if estimate.spread else np.inf
+        problem = estimate.problem
+        freedom = estimate.spread.freedom if estimate.spread else np.inf
         arrays = estimate.theta, estimate.covariance, estimate.local.inverse
         return cls(problem.model, problem.contamination, *arrays, freedom, problem.data.columns)
 
@@ -106,18 +115,19 @@ class Entries:
         ]
 
     def flat(self, values: dict[str, Any]) -> Array:
+        """Return values given by parameter name as one vector, in the order of ``entries``."""
         return np.concatenate([np.ravel(values[p.name]) for p in self.space.parameters]).astype(
             float
         )
 
     def values(self, thetas: Array) -> Array:
-        """Every entry, for a batch of thetas."""
+        """Return every entry's value at each of some thetas, of shape (thetas, entries)."""
         return np.hstack(
             [v.reshape(len(thetas), -1) for v in self.space.with_held(thetas).values()]
         )
 
     def by_name(self, flat: Array) -> dict[str, Array]:
-        """Return the inverse of ``flat``. Any leading axes stay."""
+        """Return a last axis of entries as an array for each parameter, which undoes ``flat``."""
         ends = np.cumsum([math.prod(p.shape) for p in self.space.parameters])
         parts = zip(self.space.parameters, np.split(flat, ends[:-1], axis=-1), strict=True)
         return {p.name: part.reshape((*flat.shape[:-1], *p.shape)) for p, part in parts}
@@ -125,45 +135,46 @@ class Entries:
     @cached_property
     def slopes(self) -> Array:
         """Each entry's derivatives in theta, in standard units, whose squares cannot underflow."""
-        thetas, cuts, slopes = (
-            np.atleast_2d(self.theta),
-            {p.name: c for p, c in self.space.free},
-            [],
-        )
+        thetas = np.atleast_2d(self.theta)
+        cut_by_name = {p.name: c for p, c in self.space.free}
+        blocks = []
         for p in self.space.parameters:
             block = np.zeros((len(thetas), math.prod(p.shape), thetas.shape[1]))
-            slopes.append(block)
-            cut = cuts.get(p.name)
+            blocks.append(block)
+            cut = cut_by_name.get(p.name)
             if cut:
                 block[..., cut] = p.jacobian(thetas[:, cut])
                 if p.centring is not None:
                     following = slice(cut.stop, cut.stop + p.centring.shape[-1])
                     block[..., following] = -block[..., cut] * p.centring[..., None, :]
-        return np.hstack(slopes).reshape(*self.theta.shape[:-1], -1, thetas.shape[1])
+        return np.hstack(blocks).reshape(*self.theta.shape[:-1], -1, thetas.shape[1])
 
     @cached_property
     def _units(self) -> Array:
+        """Each entry's unit: the factor from standard units to the user's."""
         groups = self.theta.shape[:-1]
-        each = (np.broadcast_to(p.unit, (*groups, *p.shape)) for p in self.space.parameters)
-        return np.concatenate([unit.reshape(*groups, -1) for unit in each], axis=-1)
+        by_parameter = (np.broadcast_to(p.unit, (*groups, *p.shape)) for p in self.space.parameters)
+        return np.concatenate([unit.reshape(*groups, -1) for unit in by_parameter], axis=-1)
 
     @property
     def entry_covariance(self) -> Array:
-        """By the delta method."""
+        """The entries' covariance matrix in the user's units, by the delta method."""
         return self.slopes @ self.covariance @ self.slopes.mT * outer(self._units, self._units)
 
     @cached_property
     def _tangent_errors(self) -> Array:
+        """Each entry's standard error in the user's units, by the delta method."""
         variances = np.vecdot(self.slopes @ self.covariance, self.slopes)
         return np.abs(self._units) * np.sqrt(np.abs(variances))
 
     def standard_errors(self, skew: Array, undetermined: Array) -> Array:
-        """Return each entry's, which is infinite where a coordinate of it is ``undetermined``.
+        """Return each entry's standard error, infinite if it has an ``undetermined`` coordinate.
 
         A bounded parameter's interval is longer on one side. As ``skew`` goes from 0 to 1, its
         error goes from the tangent to the longer secant, over one error of its coordinate.
         """
-        thetas, flat = np.atleast_2d(self.theta), np.atleast_2d(self._tangent_errors).copy()
+        thetas = np.atleast_2d(self.theta)
+        flat = np.atleast_2d(self._tangent_errors).copy()
         steps = np.minimum(np.sqrt(np.abs(diagonal(self.covariance))), 3.0).reshape(thetas.shape)
         errors, loose = self.by_name(flat), np.atleast_2d(undetermined)  # views of flat
         for p, cut in self.space.free:
@@ -173,13 +184,16 @@ class Entries:
                 low, middle, high = (
                     p.to_user(p.decode(u)).reshape(parameter_errors.shape) for u in ends
                 )
-                longer = np.maximum(np.maximum(high - middle, middle - low) - parameter_errors, 0)
-                parameter_errors += np.where(
-                    np.reshape(skew, (-1, 1)) > 0, np.reshape(skew, (-1, 1)) * longer, 0
+                secant_excess = np.maximum(
+                    np.maximum(high - middle, middle - low) - parameter_errors, 0
                 )
+                skews = np.reshape(skew, (-1, 1))
+                parameter_errors += np.where(skews > 0, skews * secant_excess, 0)
             moving = p.moving.ravel()
-            each = loose[:, cut] if p.size == moving.sum() else loose[:, cut].any(1, keepdims=True)
-            parameter_errors[:, moving] = np.where(each, np.inf, parameter_errors[:, moving])
+            unknown = (
+                loose[:, cut] if p.size == moving.sum() else loose[:, cut].any(1, keepdims=True)
+            )
+            parameter_errors[:, moving] = np.where(unknown, np.inf, parameter_errors[:, moving])
         return flat.reshape(self._tangent_errors.shape)
 
     def freedom_along(self, slopes: Array) -> Array:
@@ -192,7 +206,7 @@ class Entries:
 
     @cached_property
     def freedoms(self) -> Array:
-        """Those of each entry."""
+        """The degrees of freedom of each entry's t interval."""
         return self.freedom_along(self.slopes.reshape(-1, *self.slopes.shape[-2:])[0])
 
     @cached_property
@@ -204,18 +218,19 @@ class Entries:
     def ends(self, values: Array, stderr: Array, level: float) -> Array:
         """Return the intervals' ends on a first axis. An infinite error gives the whole range."""
         critical(level, self.freedom)
-        reaches, out = stdtrit(self.freedoms, (1 + level) / 2), np.empty((2, *values.shape))
+        reaches = stdtrit(self.freedoms, (1 + level) / 2)
+        all_ends = np.empty((2, *values.shape))
         # A small sample's stderr is that of the longer side, and here each side has its own.
         errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
         for k, (_, p, place) in enumerate(self.entries):
             closed = isinstance(p, Boxed | Rounded)
             ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k], closed)
             ends = np.round(ends) if isinstance(p, Rounded) else ends
-            out[..., k] = np.clip(ends, *(p.uniform_on or p.range(place)))
-        return out
+            all_ends[..., k] = np.clip(ends, *(p.uniform_on or p.range(place)))
+        return all_ends
 
     def p_values(self, values: Array, stderr: Array) -> Array:
-        """For a regression coefficient's being 0."""
+        """Return the two-sided p-value of each free coefficient's being 0, and NaN elsewhere."""
         linear = (each for each in getattr(self.model, "predictors", ()) if each.design)
         names = {name for each in linear for name in (each.intercept, each.coef)}
         has_a_test = [entry.free and entry.parameter.name in names for entry in self.entries]
@@ -224,15 +239,15 @@ class Entries:
 
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
         """Return the ``COLUMNS`` of some functions of the model's theta."""
-        theta, reach = self.contamination.without_share(self.theta), critical(level, self.freedom)
+        theta = self.contamination.without_share(self.theta)
+        reach = critical(level, self.freedom)
         return derived(function, theta, self.covariance, reach, stepped)
 
     def quantiles(self, probabilities: Array, stderr: Array, level: float) -> Array:
         """Return the ``COLUMNS`` of the law's quantiles, which an infinite error leaves open."""
         function = functools.partial(self.model.quantile, levels=probabilities)
-        function(
-            self.contamination.without_share(self.theta)
-        )  # which refuses a model that has none
+        # This first call refuses a model that has no quantiles.
+        function(self.contamination.without_share(self.theta))
         table = self.derived(function, level, self.model.stepped)
         table[~np.isfinite(stderr).all(axis=-1), ..., 1:] = np.inf, -np.inf, np.inf
         return table
@@ -241,14 +256,17 @@ class Entries:
 def derived(
     function: Callable[[Array], Array], theta: Array, covariance: Array, reach: float, stepped: bool
 ) -> Array:
-    """The ``COLUMNS``, on a last axis, of functions that may move in whole steps.
+    """Return the ``COLUMNS`` of some functions of theta, on a last axis.
+
+    ``stepped`` functions move in whole steps, so their slopes are taken over the whole interval.
 
     An interval's ends are their values where theta's own ellipsoid takes them furthest. All may
     have leading axes.
     """
-    p, width = theta.shape[-1], reach if stepped else 0.01
-    values, axes = np.linalg.eigh(covariance[..., :p, :p])
-    axes = axes * np.sqrt(np.abs(values))[..., None, :]
+    p = theta.shape[-1]
+    width = reach if stepped else 0.01
+    eigenvalues, axes = np.linalg.eigh(covariance[..., :p, :p])
+    axes = axes * np.sqrt(np.abs(eigenvalues))[..., None, :]
     steps = np.moveaxis(width * axes, -1, 0)
     slopes = np.stack([function(theta + a) - function(theta - a) for a in steps], axis=-1)
     slopes = np.nan_to_num(slopes) / (2 * width)
@@ -262,13 +280,13 @@ def derived(
 
 
 def shown(value: float, error: float) -> str:
-    """With enough digits for the error to be seen, however large the offset."""
+    """Return a value as text, with enough significant digits for its error to be seen."""
     ratio = abs(value) / error if 0 < error < np.inf else 1.0
     return f"{value:.{int(np.clip(np.log10(max(ratio, 1.0)) + 3, 6, 17))}g}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines of a table whose first column is names, and whose others are numbers."""
+    """Return the lines of a table, with its first column flush left and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join(["", name.ljust(first), *map(str.rjust, rest, widths)]).rstrip()

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmd_scale.results.figure import BLUE, GREY, caption, panels
 
-_MOST_ROWS = 60
+_MOST_ROWS = 60  # of a table, that are drawn
 
 
 def plot_estimates(table: Any, *, ax: Any = None) -> Any:

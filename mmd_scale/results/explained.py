@@ -24,16 +24,18 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
         sample = sample[~apart(model, theta, sample)]
         if len(sample) < 2:
             return None
-        laws, family = model.laws(theta, sample), model.family
+        laws = model.laws(theta, sample)
+        family = model.family
         etas = np.ravel(laws.coordinates[0] + 0 * sample[:, 0])
         low, middle, high = np.quantile(etas, [0.1, 0.5, 0.9])
         near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
         if family.discrete:
-            each = (f(laws.values, laws.trials) for f in (family.mean, family.deviation))
-            fitted, spreads = (np.ravel(values + 0 * etas)[near] for values in each)
+            moments = (f(laws.values, laws.trials) for f in (family.mean, family.deviation))
+            fitted, spreads = (np.ravel(values + 0 * etas)[near] for values in moments)
         else:
-            few = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
-            ends = (family.linked(few.quantile(np.full(1, side))) for side in (1.0, -1.0))
-            fitted, spreads = etas[near], np.subtract(*ends) / 2
+            typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
+            ends = (family.linked(typical_laws.quantile(np.full(1, side))) for side in (1.0, -1.0))
+            fitted = etas[near]
+            spreads = np.subtract(*ends) / 2
         share = fitted.var() / (fitted.var() + np.mean(spreads**2))
     return float(share) if np.isfinite(share) else None

@@ -22,6 +22,7 @@ class Figure(matplotlib.figure.Figure):
         return buffer.getvalue()
 
 
+#: The colours that all the pictures share.
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#c8ccd0"
 
 

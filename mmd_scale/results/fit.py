@@ -35,6 +35,7 @@ from mmd_scale.types import Array
 if TYPE_CHECKING:
     import pandas as pd
 
+#: The values of the fields that a fit saved by an earlier version may lack.
 _ABSENT_IN_EARLIER_VERSIONS: dict[str, Any] = {
     "metric": "response",
     **dict.fromkeys(("rung", "r_squared", "contamination", "events")),
@@ -106,7 +107,7 @@ class Fit:
         return self._entries.contamination.without_share(self._entries.theta)
 
     def _intervals(self, level: float) -> dict[str, Array]:
-        """By name, with the two ends on a first axis."""
+        """Return each parameter's interval by name, with the two ends on a first axis."""
         entries = self._entries
         return entries.by_name(
             entries.ends(entries.flat(self.params), entries.flat(self.stderr), level)
@@ -133,15 +134,13 @@ class Fit:
 
     @property
     def covariance(self) -> pd.DataFrame:
-        """Of the free entries, whose ``stderr`` are the roots of its diagonal."""
+        """The free entries' covariance matrix, whose diagonal is the square of ``stderr``."""
         import pandas as pd
 
         entries = self._entries
         free = [k for k, entry in enumerate(entries.entries) if entry.free]
-        matrix, labels = (
-            entries.entry_covariance[np.ix_(free, free)],
-            [entries.entries[k].label for k in free],
-        )
+        matrix = entries.entry_covariance[np.ix_(free, free)]
+        labels = [entries.entries[k].label for k in free]
         with np.errstate(all="ignore"):
             ratios = entries.flat(self.stderr)[free] / np.sqrt(np.abs(np.diag(matrix)) + 1e-300)
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
@@ -354,6 +353,7 @@ class Fit:
     def _for_each_row(
         self, function: by_row.ByRow, data: Any, covariates: Any, given: Mapping[str, Any]
     ) -> Any:
+        """Return a function's value at each of the user's rows, read as the fit read its own."""
         for name in given.keys() - {*GIVEN_OPTIONS, "truncated"}:
             raise TypeError(f"{function.__name__}() has no argument {name!r}")
         inputs = Inputs.like(self._model, self._named, (data, covariates), given, GIVEN)
@@ -363,12 +363,12 @@ class Fit:
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
-        further = {
+        extra_state = {
             "options": self._named,
             "severities": [int(each.severity) for each in self._notes],
             "response": self._response,
         }
-        return dict(state.plain(facts | {"state": state.saved(self._entries) | further}))
+        return dict(state.plain(facts | {"state": state.saved(self._entries) | extra_state}))
 
     def save(self, path: Any) -> None:
         """Write ``to_dict`` as JSON to a path or a URL, which ``open_fit`` reads."""
@@ -380,25 +380,26 @@ class Fit:
         if not isinstance(facts, Mapping) or "state" not in facts:
             raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
         try:
-            estimates, saved = state.restored(facts, model), facts["state"]
+            entries = state.restored(facts, model)
+            saved = facts["state"]
             facts = _ABSENT_IN_EARLIER_VERSIONS | dict(facts)
             public = {f.name: facts[f.name] for f in fields(cls) if f.name[0] != "_"}
         except KeyError as error:
             raise ValueError(f"the dictionary is not one from to_dict: it lacks {error}") from None
         notes = map(Note, facts["note_codes"], map(Severity, saved["severities"]), facts["notes"])
         public |= {key: tuple(facts[key]) for key in ("notes", "note_codes")}
-        public |= {"columns": estimates.columns, "degrees_of_freedom": estimates.freedom}
+        public |= {"columns": entries.columns, "degrees_of_freedom": entries.freedom}
         if public["contamination"] is None:
             public["contamination"] = facts["params"].get("contamination", np.nan)
-        public["bandwidth"] = reported(estimates.model.reported_bandwidth)
-        public["params"] = _simple(estimates.space.values_at(estimates.theta), estimates.space)
+        public["bandwidth"] = reported(entries.model.reported_bandwidth)
+        public["params"] = _simple(entries.space.values_at(entries.theta), entries.space)
         errors = {
             k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
         }
         public["stderr"] = _simple(errors)
         return cls(
             **public,
-            _entries=estimates,
+            _entries=entries,
             _named=saved["options"],
             _notes=list(notes),
             _response=saved.get("response"),
@@ -417,11 +418,11 @@ def open_fit(path: Any, model: Any = None) -> Fit:
     A model of your own is code, and must be given again as ``model``.
     """
     location = locations.absolute(path)
-    system, inner = locations.filesystem(location)
+    system, inner_path = locations.filesystem(location)
     if not locations.exists(location):
         raise FileNotFoundError(f"{path}: no such file")
     try:
-        facts = json.loads(system.cat_file(inner))
+        facts = json.loads(system.cat_file(inner_path))
     except ValueError as error:
         raise ValueError(f"{path} is no saved fit, since it is not JSON: {error}") from None
     try:
@@ -431,6 +432,7 @@ def open_fit(path: Any, model: Any = None) -> Fit:
 
 
 def checked_probabilities(probabilities: Any) -> Array:
+    """Return probabilities as a vector of floats, or refuse any not strictly between 0 and 1."""
     levels = np.atleast_1d(probabilities)
     if levels.dtype.kind != "f" or levels.ndim > 1 or not ((levels > 0) & (levels < 1)).all():
         raise ValueError(
@@ -440,7 +442,7 @@ def checked_probabilities(probabilities: Any) -> Array:
 
 
 def _simple(values: Mapping[str, Array], space: Space | None = None) -> dict[str, Any]:
-    """With Python's own numbers for single ones, and whole ones where the space says so."""
+    """Return the values with each scalar as a float, or as an int for an integer parameter."""
     integers = {p.name for p in space.parameters if p.integer} if space else ()
     return {
         k: np.array(v) if np.ndim(v) else int(v) if k in integers else float(v)
@@ -453,6 +455,7 @@ def fit_problem(problem: Problem) -> Fit:
 
 
 def as_fit(estimate: Estimate) -> Fit:
+    """Return the ``Fit`` of an estimate, with its standard errors and its diagnostic notes."""
     estimate = bounded(estimate)
     notes = diagnostics.notes(estimate)
     problem, space = estimate.problem, estimate.problem.reported_space

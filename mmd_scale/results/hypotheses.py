@@ -44,28 +44,30 @@ def term_tests(entries: Entries, errors: Array) -> pd.DataFrame:
 
 
 def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, Test]]:
+    """Yield the name and Wald's test of each term or smooth that has a free coefficient."""
     model: Any = entries.model
     places = {entry.label: k for k, entry in enumerate(entries.entries) if entry.free}
-    for each in (each for each in model.predictors if each.design):
-        prefix, labels = each.coef.removesuffix("coef").replace("_", ": "), each.labels
-        curves = {curve.name: curve.columns for curve in each.design.smooths}
-        curved = {k for columns in curves.values() for k in columns}
+    for predictor in (each for each in model.predictors if each.design):
+        prefix = predictor.coef.removesuffix("coef").replace("_", ": ")
+        labels = predictor.labels
+        smooths = {curve.name: curve.columns for curve in predictor.design.smooths}
+        smooth_columns = {k for columns in smooths.values() for k in columns}
         terms = {
             name: term_columns
-            for name, term_columns in each.design.terms.items()
-            if term_columns[0] not in curved
+            for name, term_columns in predictor.design.terms.items()
+            if term_columns[0] not in smooth_columns
         }
-        for name, columns in sorted((terms | curves).items(), key=lambda pair: pair[1][0]):
+        for name, columns in sorted((terms | smooths).items(), key=lambda pair: pair[1][0]):
             entry_places = [places[labels[k]] for k in columns if labels[k] in places]
             if not entry_places:
                 continue
-            freedom = model.smoothness[prefix + name] if name in curves else None
+            smoothness = model.smoothness[prefix + name] if name in smooths else None
             known = np.isfinite(errors[entry_places]).all()
-            wider = (labels[k] for k in each.design.columns_of_terms_with(name))
-            relatives = [places[label] for label in wider if label in places]
+            relative_labels = (labels[k] for k in predictor.design.columns_of_terms_with(name))
+            relatives = [places[label] for label in relative_labels if label in places]
             yield (
                 prefix + name,
-                _wald(entries, entry_places, relatives, freedom)
+                _wald(entries, entry_places, relatives, smoothness)
                 if known
                 else (np.nan, len(entry_places), np.nan),
             )
@@ -87,23 +89,27 @@ def _wald(
     if smoothness is None:
         axes = whitening(covariance)
     else:
-        sizes, axes = np.linalg.eigh(covariance)
+        eigenvalues, axes = np.linalg.eigh(covariance)
         rank = int(np.clip(np.ceil(1.25 * smoothness - 0.3), 1, len(places)))
-        axes = (axes / np.sqrt(np.abs(sizes))).T[-rank:]
-    statistic, count = float(((axes @ values) ** 2).sum()), len(axes)
+        axes = (axes / np.sqrt(np.abs(eigenvalues))).T[-rank:]
+    statistic = float(((axes @ values) ** 2).sum())
+    count = len(axes)
     freedom = entries.freedom_along(axes @ slopes).min()
     if freedom == np.inf:
         return statistic, count, float(special.chdtrc(count, statistic))
     if count > freedom:  # too few clusters to say anything
         return statistic, count, np.nan
-    left = freedom - (count - 1) * (entries.freedom == freedom)  # Hotelling's, for clusters
-    return statistic, count, float(special.fdtrc(count, left, statistic / count * left / freedom))
+    # Hotelling's, for clusters.
+    denominator_df = freedom - (count - 1) * (entries.freedom == freedom)
+    f_statistic = statistic / count * denominator_df / freedom
+    return statistic, count, float(special.fdtrc(count, denominator_df, f_statistic))
 
 
 def _variance_test(spread: Spread) -> Test:
+    """Return the chi-squared test that a random effect's variance is 0."""
     statistic = spread.freedom * (spread.estimate + spread.noise) / spread.noise
-    chance = special.chdtrc(spread.freedom, statistic) if spread.estimate else 1.0
-    return statistic, spread.freedom, float(chance)
+    p_value = special.chdtrc(spread.freedom, statistic) if spread.estimate else 1.0
+    return statistic, spread.freedom, float(p_value)
 
 
 def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: float | None) -> Any:
@@ -131,17 +137,18 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: f
         of_theta, theta, entries.covariance, critical(level, freedom), False
     )
     if function(np.where(np.isfinite(errors), values, values + 1)) != estimate:
-        error, ends = np.inf, [-np.inf, np.inf]
+        error = np.inf
+        ends = [-np.inf, np.inf]
     elif not ends[0] <= estimate <= ends[1]:  # it turns or has a pole within the interval
         ends = list(estimate + error * critical(level, freedom) * np.array([-1, 1]))
     null = _null_value(entries, given, function) if null is None else null
-    chance = np.nan
+    p_value = np.nan
     if error:
         distance = (
             _errors_to(null, of_theta, theta, entries.covariance, slopes) if error < np.inf else 0
         )
-        chance = 2 * special.stdtr(freedom, -distance)
-    return pd.Series([estimate, error, *ends, chance], [*COLUMNS, "p_value"], name=_name(given))
+        p_value = 2 * special.stdtr(freedom, -distance)
+    return pd.Series([estimate, error, *ends, p_value], [*COLUMNS, "p_value"], name=_name(given))
 
 
 def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]) -> float:
@@ -155,30 +162,36 @@ def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]
     labels = (entry.label.partition("[")[0] for entry in entries.entries)
     coefficients = np.array([label.endswith(("coef", "intercept")) for label in labels])
     with np.errstate(all="ignore"):
-        none, half, full = (
+        at_zero, halfway, at_estimate = (
             function(np.where(coefficients, k * values, values)) for k in (0, 0.5, 1)
         )
-    straight = np.isclose(half - none, full - half, rtol=1e-9, atol=0)
-    return none if np.isfinite(none) and not straight else 0.0
+    straight = np.isclose(halfway - at_zero, at_estimate - halfway, rtol=1e-9, atol=0)
+    return at_zero if np.isfinite(at_zero) and not straight else 0.0
 
 
 def _errors_to(
     null: float, function: Callable[[Array], Array], theta: Array, covariance: Array, slopes: Array
 ) -> float:
-    """Return how many errors theta must move for a function to reach a value, as for its ends."""
-    error, gap = np.sqrt(slopes @ covariance @ slopes), function(theta)[0] - null
-    direction, tangent = -np.sign(gap) * covariance @ slopes / error, abs(gap) / error
+    """Return how many standard errors theta must move for a function to reach ``null``.
+
+    Theta moves along the line that gives the interval's ends. If no crossing is found there, the
+    result is the delta method's.
+    """
+    error = np.sqrt(slopes @ covariance @ slopes)
+    gap = function(theta)[0] - null
+    direction = -np.sign(gap) * covariance @ slopes / error
+    linear_distance = abs(gap) / error
 
     def left(distance: float) -> float:
         return float(function(theta + distance * direction)[0] - null)
 
     with np.errstate(all="ignore"):
-        for end in tangent * np.array([1.001, 1.5, 3, 10, 100]):
+        for end in linear_distance * np.array([1.001, 1.5, 3, 10, 100]):
             if left(end) * gap < 0:
                 from scipy import optimize
 
                 return float(optimize.brentq(left, 0, end))
-    return float(tangent)
+    return float(linear_distance)
 
 
 def _name(given: Any) -> str:
@@ -194,13 +207,16 @@ def _of_values(entries: Entries, given: Any) -> Callable[[Array], float]:
     if not isinstance(given, str):
         raise TypeError(f"a contrast is text such as '2 * x - z', or a function, and not {given!r}")
     labels = [entry.label for entry in entries.entries]
-    short = {label[5:-1]: k for k, label in enumerate(labels) if label.startswith("coef[")}
-    short = {name: k for name, k in short.items() if not name.isdecimal()}
-    places, used = short | {label: k for k, label in enumerate(labels)}, dict[str, int]()
+    covariate_places = {
+        label[5:-1]: k for k, label in enumerate(labels) if label.startswith("coef[")
+    }
+    covariate_places = {name: k for name, k in covariate_places.items() if not name.isdecimal()}
+    places = covariate_places | {label: k for k, label in enumerate(labels)}
+    used = dict[str, int]()
 
     def placeholder(match: re.Match[str]) -> str:
         name = match[2]
-        if name in short and short[name] != places[name]:
+        if name in covariate_places and covariate_places[name] != places[name]:
             raise ValueError(
                 f"in a contrast, {name!r} is both a parameter and a covariate. For the covariate, "
                 f"write coef[{name}]"
@@ -223,8 +239,9 @@ def _of_values(entries: Entries, given: Any) -> Callable[[Array], float]:
     expression = Expression.checked(given, syntax_tree(text, "contrast"), "contrast", used, {})
     if expression.learning_calls or expression.factor_call or not used:
         raise ValueError(f"the contrast {given!r} must be arithmetic on the fit's entries")
-    return lambda values: float(
-        np.ravel(expression.evaluate(pd.DataFrame({n: values[[k]] for n, k in used.items()}), {}))[
-            0
-        ]
-    )
+
+    def evaluate(values: Array) -> float:
+        one_row = pd.DataFrame({variable: values[[k]] for variable, k in used.items()})
+        return float(np.ravel(expression.evaluate(one_row, {}))[0])
+
+    return evaluate

@@ -42,10 +42,10 @@ def share_apart(estimate: Estimate) -> float:
     if on_the_top_rung(problem.model) or contamination.reported:
         return round(share, 12)
     with np.errstate(all="ignore"):
-        rows = apart(
+        is_apart = apart(
             problem.model, contamination.without_share(estimate.theta), problem.rows.subsample
         )
-    counted = float(rows.mean())
+    counted = float(is_apart.mean())
     return counted if abs(counted - share) < problem.data.count**-0.5 else share
 
 
@@ -67,9 +67,9 @@ def in_words(share: float, count: int, events: int | None, exact: bool) -> list[
     )
     if np.isnan(share):  # which the saved fits of versions 1 and 2 do not hold
         return sentences
-    rows = round(share * count)
-    if not rows:
+    count_apart = round(share * count)
+    if not count_apart:
         return [*sentences, "No rows stand apart."]
-    number = f"{rows:,}" if exact else f"About {rows:,}"
-    verbs = "stands apart, and is" if rows == 1 else "stand apart, and are"
+    number = f"{count_apart:,}" if exact else f"About {count_apart:,}"
+    verbs = "stands apart, and is" if count_apart == 1 else "stand apart, and are"
     return [*sentences, f"{number} of the rows ({100 * share:.2g}%) {verbs} left out."]

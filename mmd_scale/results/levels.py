@@ -20,6 +20,7 @@ Component = tuple[str, str, float, float, float]
 
 
 def _factors(model: Model) -> list[tuple[Any, Any]]:
+    """Return each random or absorbed factor's grouping, paired with its effects."""
     return list(zip(getattr(model, "groupings", ()), getattr(model, "effects", ()), strict=True))
 
 
@@ -47,6 +48,7 @@ def correlations(model: Model, level: float) -> list[Component]:
 
 
 def as_frame(components: list[Component], missing: str) -> pd.DataFrame:
+    """Return components as a table by factor and term. ``missing`` names them if there are none."""
     import pandas as pd
 
     if not components:
@@ -70,11 +72,14 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
             f"absorbed factors are: {', '.join(known) or 'none'}"
         )
     grouping, effects = pair
-    levels, terms = grouping.levels.set_names(list(grouping.columns)), grouping.terms
+    levels = grouping.levels.set_names(list(grouping.columns))
+    terms = grouping.terms
     if len(terms) > 1:
-        each = [levels.get_level_values(k).repeat(len(terms)) for k in range(levels.nlevels)]
+        level_columns = [
+            levels.get_level_values(k).repeat(len(terms)) for k in range(levels.nlevels)
+        ]
         names = [*grouping.columns, "term"]
-        levels = pd.MultiIndex.from_arrays([*each, terms * len(levels)], names=names)
+        levels = pd.MultiIndex.from_arrays([*level_columns, terms * len(levels)], names=names)
     scores = effects.outlier_scores.repeat(len(terms))
     columns = {"estimate": effects.values.ravel(), "stderr": effects.errors.ravel()}
     return pd.DataFrame(columns | {"outlier_score": scores}, levels)[~np.isnan(scores)]

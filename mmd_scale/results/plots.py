@@ -28,6 +28,7 @@ from mmd_scale.results.shown_rows import shown_rows
 from mmd_scale.results.tree import named_entries
 from mmd_scale.types import Array
 
+#: The most columns of the data, entries of a posterior and chains that a picture draws.
 _MOST_COLUMNS, _MOST_ENTRIES, _MOST_CHAINS = 4, 12, 4
 
 
@@ -43,11 +44,11 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
         return plot_residuals(model, fit._theta, shown_rows(fit, data, covariates, options), ax)
     rows = _surveyed(model, fit._named, (data, covariates), options, fit.columns)
     entry_values = model.space.values_at(fit._theta)
-    outliers = fit.contamination if fit._entries.contamination.estimated else 0.0
-    curves = {"MMD fit": (BLUE, entry_values, 1 - outliers)}
-    if not isinstance(model, Regression) and (rule := likelihood.mle(model)):
-        plain = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
-        values = entry_values | rule(plain)
+    outlier_share = fit.contamination if fit._entries.contamination.estimated else 0.0
+    curves = {"MMD fit": (BLUE, entry_values, 1 - outlier_share)}
+    if not isinstance(model, Regression) and (mle_of := likelihood.mle(model)):
+        mle_rows = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
+        values = entry_values | mle_of(mle_rows)
         if all(np.isfinite(value).all() for value in values.values()):
             curves["maximum likelihood"] = ORANGE, values, 1.0
     figure, drawn = _histograms(rows.subsample, rows.columns, ax)
@@ -68,9 +69,9 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     from arviz_stats.base import array_stats
 
     posterior = one_posterior(draws)
-    everything = list(named_entries(posterior.isel(chain=slice(_MOST_CHAINS))))
+    all_entries = list(named_entries(posterior.isel(chain=slice(_MOST_CHAINS))))
     # A smooth's coefficients mean nothing one by one, and so come last.
-    entries = sorted(everything, key=lambda entry: "coef[s(" in entry[0])[:_MOST_ENTRIES]
+    entries = sorted(all_entries, key=lambda entry: "coef[s(" in entry[0])[:_MOST_ENTRIES]
     shape = len(entries), 1 if ax is not None and np.size(ax) == len(entries) else 2
     figure, grid = panels(ax, shape, (10, 0.3 + 1.8 * len(entries)), width_ratios=(2, 3))
     for (name, chains), (density, *traces) in zip(entries, grid, strict=True):
@@ -93,11 +94,16 @@ def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
     if shape[1] > 1:
         grid[0, 1].set_title("trace", fontsize=10)
         grid[-1, 1].set_xlabel("draw")
-    total, count = len(everything), posterior.sizes["chain"]
+    n_entries = len(all_entries)
+    n_chains = posterior.sizes["chain"]
     caption(
         figure,
-        (f"Drawn: {len(entries)} of the {total} parameters." if total > len(entries) else ""),
-        (f"Drawn: {_MOST_CHAINS} of the {count} chains." if count > _MOST_CHAINS else ""),
+        (
+            f"Drawn: {len(entries)} of the {n_entries} parameters."
+            if n_entries > len(entries)
+            else ""
+        ),
+        (f"Drawn: {_MOST_CHAINS} of the {n_chains} chains." if n_chains > _MOST_CHAINS else ""),
     )
     return figure
 
@@ -115,19 +121,22 @@ def plot_predictive(
 
     ``model`` is needed only where it is code of your own.
     """
-    posterior, facts, rng = one_posterior(draws), draws.attrs, np.random.default_rng(0)
+    posterior = one_posterior(draws)
+    facts = draws.attrs
+    rng = np.random.default_rng(0)
     if program_tree.is_of_a_whole_run(draws):
         return _predictive_of_a_program(draws, data, model, covariates, ax)
     law: Model
     if "regression" in facts or (
         model is None and ("coef" in posterior or '"coef"' in facts["fixed"])
     ):
-        state = json.loads(facts.get("regression", '{"design": {}}'))["design"]
-        if covariates is None and state is not None and "formula" not in state:
+        saved_design = json.loads(facts.get("regression", '{"design": {}}'))["design"]
+        if covariates is None and saved_design is not None and "formula" not in saved_design:
             raise ValueError("the draws are of a regression: give its covariates")
         law, named = regression_of(draws, covariates, model)
         rows = _surveyed(law, named, (data, covariates), options, None)
-        sample, columns = rows.subsample, ("response",)
+        sample = rows.subsample
+        columns = ("response",)
     else:
         named = json.loads(facts.get("options", "{}"))
         inputs = Inputs.like(None, named, (data, covariates), options, named.keys() - set(CLUSTERS))
@@ -136,9 +145,9 @@ def plot_predictive(
         law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
     figure, drawn = _histograms(sample[:, : law.bandwidth.size], columns, ax)
     _further_out(rows, drawn)
-    some = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=30))
+    chosen_draws = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=30))
     names = law.design.names if isinstance(law, Regression) else columns
-    for i, values in enumerate(each_draw(law, some, names)):
+    for i, values in enumerate(each_draw(law, chosen_draws, names)):
         if isinstance(law, Regression):
             responses = prediction.responses(law, values, law.split(sample), rng)[:, None]
         else:
@@ -146,8 +155,8 @@ def plot_predictive(
                 {p.name: values[p.name] for p in law.space.parameters}, len(sample), rng
             )
         for column, (axes, edges) in zip(responses.T, drawn, strict=False):
-            outliers = values.get("contamination", facts.get("contamination", 0.0))
-            heights = (1 - outliers) * _density(column, edges)
+            outlier_share = values.get("contamination", facts.get("contamination", 0.0))
+            heights = (1 - outlier_share) * _density(column, edges)
             label = None if i else "posterior predictive"
             axes.plot(_middles(edges), heights, color=BLUE, alpha=0.3, linewidth=0.8, label=label)
     drawn[0][0].legend(frameon=False)
@@ -156,9 +165,11 @@ def plot_predictive(
 
 def _predictive_of_a_program(draws: Any, data: Any, model: Any, covariates: Any, ax: Any) -> Any:
     """Return the figure of what a program's site observes, which may be a function of the data."""
-    some = one_posterior(draws).isel(chain=[0])
-    some = some.isel(draw=np.random.default_rng(0).integers(some.sizes["draw"], size=30))
-    (new,) = program_tree.new_responses(some, model, covariates, 0, data)
+    chosen_draws = one_posterior(draws).isel(chain=[0])
+    chosen_draws = chosen_draws.isel(
+        draw=np.random.default_rng(0).integers(chosen_draws.sizes["draw"], size=30)
+    )
+    (new,) = program_tree.new_responses(chosen_draws, model, covariates, 0, data)
     observed = program_tree.observed(model, data, covariates)
     figure, ((axes, edges),) = _histograms(observed[:, None], [model.response], ax)
     for k, responses in enumerate(new):
@@ -170,6 +181,7 @@ def _predictive_of_a_program(draws: Any, data: Any, model: Any, covariates: Any,
 
 
 def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any) -> Rows:
+    """Return the user's tables as surveyed rows, read as the fit read its own."""
     inputs = Inputs.like(model, named, tables, options, named.keys() - set(CLUSTERS))
     return survey(inputs.for_model(model, columns))[0]
 
@@ -188,29 +200,39 @@ def _further_out(rows: Rows, drawn: list[tuple[Any, Array]]) -> None:
 
 
 def _beyond(ends: Array, block: Block) -> Array:
+    """Return each column's count of rows outside ``ends``, minimum and maximum, as (3, columns)."""
     x = block.x[:, : ends.shape[1]]
     outside = block.counts @ ((x < ends[0]) | (x > ends[1]))
     return np.array([outside, x.min(axis=0, initial=np.inf), x.max(axis=0, initial=-np.inf)])
 
 
 def _joined(parts: list[Array]) -> Array:
+    """Return the results of ``_beyond`` for several blocks, combined into one."""
     counts, lows, highs = np.moveaxis(np.array(parts), 1, 0)
     return np.array([counts.sum(axis=0), lows.min(axis=0), highs.max(axis=0)])
 
 
 def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[Any, Array]]]:
-    """Of the subsample's bulk, so that far outliers do not flatten the picture."""
+    """Return a figure with a histogram of each column, and each panel's Axes and bin edges.
+
+    Only the sample's bulk is drawn, so that far outliers do not flatten the picture.
+    """
     count = min(sample.shape[1], _MOST_COLUMNS if ax is None else np.size(ax))
     figure, (row,) = panels(ax, (1, count), (7 if count == 1 else 3.6 * count, 3.8))
     drawn = []
     for k, (axes, x) in enumerate(zip(row, sample.T, strict=False)):
-        gaps = np.abs(x - np.median(x))
-        reach = 16 * (np.median(gaps) or np.median(gaps[gaps > 0]) if gaps.any() else 1.0)
-        near = x[gaps <= reach]
+        deviations = np.abs(x - np.median(x))
+        reach = 16 * (
+            np.median(deviations) or np.median(deviations[deviations > 0])
+            if deviations.any()
+            else 1.0
+        )
+        near = x[deviations <= reach]
         low, high = near.min() - reach / 10, near.max() + reach / 10
         step = (high - low) / np.clip(3 * np.sqrt(len(x)), 20, 70)
         if (x == np.round(x)).all():
-            low, step = np.floor(low) - 0.5, np.ceil(step)
+            low = np.floor(low) - 0.5
+            step = np.ceil(step)
         edges = np.arange(low, high + step, step)
         axes.stairs(_density(x, edges), edges, fill=True, color=GREY, label="data")
         name = columns[k] if columns else (f"column {k}" if sample.shape[1] > 1 else "")
@@ -225,24 +247,27 @@ def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[A
 
 
 def _law(model: Model, values: Values, drawn: list[tuple[Any, Array]]) -> list[tuple[Array, Array]]:
-    """Each column's density: exact where the model knows it, and otherwise from many draws."""
-    curves, rows = [], None
+    """Return the points and heights of each drawn column's density under the model.
+
+    It is exact where the model has a distribution function, and otherwise from many draws.
+    """
+    curves, simulated = [], None
     for k, (_, edges) in enumerate(drawn):
-        fine = (
+        grid = (
             edges
             if model.stepped and not model.numerics.random
             else np.linspace(edges[0], edges[-1], 400)
         )
-        below = model.cumulative(values, k, fine)
-        if below is not None:
-            curves.append((_middles(fine), np.diff(below) / np.diff(fine)))
+        cumulative = model.cumulative(values, k, grid)
+        if cumulative is not None:
+            curves.append((_middles(grid), np.diff(cumulative) / np.diff(grid)))
             continue
-        rows = (
+        simulated = (
             model.draw(values, max(10**6 // model.d, 10**4), np.random.default_rng(0))
-            if rows is None
-            else rows
+            if simulated is None
+            else simulated
         )
-        curves.append((_middles(edges), _density(rows[:, k], edges)))
+        curves.append((_middles(edges), _density(simulated[:, k], edges)))
     return curves
 
 
@@ -251,4 +276,5 @@ def _middles(edges: Array) -> Array:
 
 
 def _density(x: Array, edges: Array) -> Array:
+    """Return a histogram's heights, as a density of all of x and not only of the part in view."""
     return np.histogram(x, edges)[0] / len(x) / np.diff(edges)

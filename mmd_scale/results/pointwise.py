@@ -44,7 +44,10 @@ class Extras(NamedTuple):
         return [name for name in self._fields[:3] if getattr(self, name)]
 
     def settled(self, size: int, predictive_by_default: bool) -> Extras:
-        """Return them without a None, for so many chains x draws x rows, or refuse too many."""
+        """Return the options with each None decided, or refuse a ``size`` that is too large.
+
+        ``size`` is chains x draws x rows.
+        """
         if self.by_row and size > MOST_DRAWS:
             raise ValueError(
                 f"for {self.by_row[0]}, chains x draws x rows is {size:,}, and the limit is "
@@ -60,7 +63,8 @@ class Extras(NamedTuple):
 def settled(extras: Extras, drawn: Draws) -> Extras:
     """Return the further groups that some draws get, or refuse those that they cannot have."""
     problem = drawn.posterior.found.problem
-    model, regression = problem.model, isinstance(problem.model, Regression)
+    model = problem.model
+    regression = isinstance(problem.model, Regression)
     if extras.by_row and (
         problem.rule.rows_gone or not (regression or (model.law and model.d == 1))
     ):
@@ -82,8 +86,10 @@ def groups(
     if not extras.by_row:
         return {}
     problem, thetas = drawn.posterior.found.problem, drawn.chains.draws
-    model, x = problem.model, problem.data.reduce(_rows_of, "rows", np.concatenate)
-    rng, by_row = np.random.default_rng([drawn.posterior.seed, 0x99]), {}
+    model = problem.model
+    x = problem.data.reduce(_rows_of, "rows", np.concatenate)
+    rng = np.random.default_rng([drawn.posterior.seed, 0x99])
+    by_row = {}
     if extras.predictive or extras.log_likelihood:
         model_thetas = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))
         parts = list(_by_draws(model, model_thetas, x, rng, drawn.effects, extras))
@@ -97,8 +103,8 @@ def groups(
         parts = list(_by_draws(model, prior.thetas, x, rng, prior.effects, Extras(predictive=True)))
         new = np.concatenate([each["posterior_predictive"] for each in parts])
         by_row["prior_predictive"] = new[None]
-    all_counts = not model.continuous and (x[:, 0] % 1 == 0).all()
-    observed = x[:, 0].astype(int) if all_counts else x[:, 0]
+    are_counts = not model.continuous and (x[:, 0] % 1 == 0).all()
+    observed = x[:, 0].astype(int) if are_counts else x[:, 0]
     return datasets(_response_name(model, problem.data.columns), observed, by_row)
 
 
@@ -136,11 +142,15 @@ def _rows_of(block: Block) -> Array:
 
 
 def _draws_directly(model: Any) -> bool:
-    """Truncated laws and those with zeros are drawn by their quantiles, which can take minutes."""
+    """Return whether responses are quick to draw: the law has no truncation and no zeros.
+
+    Other laws are drawn by their quantiles, which can take minutes.
+    """
     return "truncated" not in model.title and not model.specification.zeros
 
 
 def _response_name(model: Any, columns: Any) -> str:
+    """Return the name of the response's variable, or "y" if it has none that can be used."""
     if isinstance(model, Regression):
         name = (model.design.formula or "y").partition("~")[0].strip(" `")
     else:
@@ -162,7 +172,8 @@ def _by_draws(
     """
     rows = model.split(model.units.standardise(x)) if isinstance(model, Regression) else None
     for cut in cuts(len(thetas), len(x)):
-        shape, by_group = (len(thetas[cut]), len(x)), {}
+        shape = (len(thetas[cut]), len(x))
+        by_group = {}
         if rows is None:
             values = model.space.with_held(thetas[cut])
             law = model.law(**{name: value[:, None] for name, value in values.items()})

@@ -28,12 +28,13 @@ from mmd_scale.results import effect_variables
 from mmd_scale.results.entries import Entries, critical
 from mmd_scale.types import Array
 
+#: The columns of a table of predictions with intervals.
 _COLUMNS = ["estimate", "lower", "upper"]
 _STEP = 1e-4  # of central differences, in a predictor's standard errors
 
 
 def regression_of(model: Model, what: str) -> Regression:
-    """Return a model that has covariates, or refuse ``what`` needs them."""
+    """Return the model if it has covariates. Otherwise raise an error that names ``what``."""
     if not isinstance(model, Regression) or model.plain:
         cause = "is a simulator's" if model.name == "simulator" else "had no covariates"
         raise ValueError(f"{what} is for a regression, and this fit {cause}")
@@ -67,14 +68,15 @@ def new_rows(
     unseen: str,
     counts: bool,
 ) -> tuple[Regression, Any]:
-    """The model in the user's units, and a matrix for it that lacks only the response.
+    """Return the model in the user's units, and its matrix of new rows, without a response.
 
     Its laws are those before any censoring or truncation. Without trials a binomial's mean is its
     probability. They are needed for ``counts``.
     """
     model = regression_of(model, "predict")
     one_of("unseen", unseen, ("raise", "nan"))
-    specification, lenient = model.specification, unseen == "nan"
+    specification = model.specification
+    lenient = unseen == "nan"
     named = dict.fromkeys(
         name for name in specification.constants if given.get(name) is not None
     ) | dict(named)
@@ -102,6 +104,7 @@ def warn_of_unseen_levels(model: Regression, x: Any) -> None:
 
 
 def split(model: Regression, part: Any) -> Split:
+    """Return some ``new_rows`` split into the model's parts, with 0 in place of the response."""
     return model.split(np.column_stack([np.zeros(len(part)), part]).astype(float))
 
 
@@ -119,10 +122,8 @@ def predicted(
     one_of("interval", interval, (None, "mean", "response"))
     if interval and quantiles is not None:
         raise ValueError("give interval or quantiles, not both: quantiles come with intervals")
-    reach, counts = (
-        critical(level, estimates.freedoms.min()),
-        interval == "response" or quantiles is not None,
-    )
+    reach = critical(level, estimates.freedoms.min())
+    counts = interval == "response" or quantiles is not None
     model, x = new_rows(estimates.model, named, covariates, given, unseen, counts)
     if unseen == "raise":
         warn_of_unseen_levels(model, x)
@@ -177,16 +178,15 @@ def survival(
     model, x = new_rows(estimates.model, named, covariates, {"offset": offset}, unseen, True)
     if unseen == "raise":
         warn_of_unseen_levels(model, x)
-    values, reach = (
-        estimates.space.values_at(estimates.theta),
-        critical(level, estimates.freedoms.min()),
-    )
+    values = estimates.space.values_at(estimates.theta)
+    reach = critical(level, estimates.freedoms.min())
     method = functools.partial(Forecast.survival, times=times, reach=reach)
     work = functools.partial(_by_tiles, method, model, values, estimates.entry_covariance, (3,))
     return _as_table(work, x, covariates, times, name="time")
 
 
 def _survival_of_a_law(model: Model, times: Array, theta: Array) -> Array:
+    """Return the chance of exceeding each time, under a law without covariates at theta."""
     values = model.space.values_at(theta)
     if isinstance(model, Regression) and not model.plain:
         raise ValueError("the fit is a regression: give the covariates of the rows")
@@ -212,9 +212,11 @@ def _as_table(
         labelled = is_a(covariates, "pandas", "DataFrame", "Series")
         index = covariates.index if labelled else pd.RangeIndex(len(x))
         if quantiles is not None:
-            rows = index.repeat(len(quantiles))
-            levels = [rows.get_level_values(k) for k in range(rows.nlevels)]
-            names = [each or "row" for each in index.names] if rows.nlevels == 1 else index.names
+            repeated = index.repeat(len(quantiles))
+            levels = [repeated.get_level_values(k) for k in range(repeated.nlevels)]
+            names = (
+                [each or "row" for each in index.names] if repeated.nlevels == 1 else index.names
+            )
             index = pd.MultiIndex.from_arrays(
                 [*levels, np.tile(quantiles, len(x))], names=[*names, name]
             )
@@ -224,12 +226,14 @@ def _as_table(
     lengths = x.chunks[0]
     if quantiles is not None:
         work = functools.partial(_with_levels, work, quantiles)
-        columns, lengths = [name, *columns], tuple(n * len(quantiles) for n in lengths)
+        columns = [name, *columns]
+        lengths = tuple(n * len(quantiles) for n in lengths)
     table = x.map_blocks(work, chunks=(lengths, (len(columns),)), meta=np.empty((0, 0)))
     return dd.from_dask_array(table, columns)
 
 
 def _with_levels(work: Callable[[Any], Array], quantiles: Array, part: Any) -> Array:
+    """Return a block's results, with each line's quantile level or time as a first column."""
     return np.column_stack([np.tile(quantiles, len(part)), work(part)])
 
 
@@ -241,6 +245,10 @@ def _by_tiles(
     shape: tuple[int, ...],
     part: Any,
 ) -> Array:
+    """Return a ``Forecast`` method's results for a block of rows, worked out a tile at a time.
+
+    ``shape`` is that of one line of the results.
+    """
     results = [np.empty((0, *shape))]
     for cut in cuts(len(part), model.d / 4):
         with np.errstate(all="ignore"):
@@ -266,11 +274,12 @@ class Forecast:
         return np.where(np.isnan(etas).any(axis=0), np.nan, etas)
 
     def laws(self, change: Any = 0.0) -> RowLaws:
+        """Return the rows' laws, with ``change`` added to their predictors."""
         return self.model.laws_at(list(self.etas + change), self.rows)
 
     @cached_property
     def eta_covariance(self) -> Array:
-        """Of each row's predictors, of shape (rows, predictors, predictors)."""
+        """The covariance of each row's predictors, of shape (rows, predictors, predictors)."""
         assert self.covariance is not None
         return self.model.eta_covariance(self.values, self.covariance, self.rows)
 
@@ -279,14 +288,14 @@ class Forecast:
         steps = _STEP * np.sqrt(np.abs(np.einsum("rkk->kr", self.eta_covariance)))
         steps = np.minimum(steps, 1e-3 * (1 + np.abs(self.etas)))
         moves = steps * np.eye(len(steps))[..., None]
-        gaps = np.array([function(self.laws(h)) - function(self.laws(-h)) for h in moves])
-        return np.nan_to_num(gaps / (2 * steps), posinf=0, neginf=0).T
+        differences = np.array([function(self.laws(h)) - function(self.laws(-h)) for h in moves])
+        return np.nan_to_num(differences / (2 * steps), posinf=0, neginf=0).T
 
     def mean(self) -> Array:
         return self.laws().mean()
 
     def chances(self) -> Array:
-        """Return each class's, of shape (rows, classes)."""
+        """Return each class's probability, of shape (rows, classes)."""
         return self.laws().outcomes().T
 
     def survival(self, times: Array, reach: float) -> Array:
@@ -301,11 +310,9 @@ class Forecast:
         return np.moveaxis(np.array(chances), 2, 0).reshape(-1, 3)
 
     def mean_interval(self, reach: float) -> Array:
-        """It is symmetric on the scale of the first link."""
-        link, trials = (
-            self.model.predictors[0].link,
-            1 if self.rows.trials is None else self.rows.trials,
-        )
+        """Return each row's mean and its interval, symmetric on the link's scale, as (rows, 3)."""
+        link = self.model.predictors[0].link
+        trials = 1 if self.rows.trials is None else self.rows.trials
         link = link if self.model.family.central else IDENTITY
         slopes = self._gradient(lambda laws: link.apply(laws.mean() / trials))
         margin = reach * np.sqrt(
@@ -318,13 +325,19 @@ class Forecast:
         )
 
     def response_interval(self, reach: float, level: float) -> Array:
-        """The law's quantiles, each moved out as independent errors add, on the link's scale."""
-        score, first = -ndtri((1 - level) / 2), np.eye(len(self.etas))[:, :1]
-        law_margin, margin = (
-            self.spread() * score,
-            reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0])),
+        """Return each row's mean and the ends of its prediction interval, of shape (rows, 3).
+
+        The ends are the law's quantiles, moved out on the link's scale as independent errors add.
+        """
+        score = -ndtri((1 - level) / 2)
+        first_predictor = np.eye(len(self.etas))[:, :1]
+        law_margin = self.spread() * score
+        fit_margin = reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
+        move = (
+            first_predictor
+            * np.nan_to_num(np.hypot(law_margin, fit_margin) - law_margin)
+            * self.direction()
         )
-        move = first * np.nan_to_num(np.hypot(law_margin, margin) - law_margin) * self.direction()
         ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
         return np.column_stack([self.mean(), *ends])
 
@@ -337,21 +350,21 @@ class Forecast:
 
     def spread(self) -> Array:
         """Return the law's deviation, as a change of the first predictor."""
-        family, laws, step = self.model.family, self.laws(), 1e-6 * (1 + np.abs(self.etas[0]))
+        family = self.model.family
+        laws = self.laws()
+        step = 1e-6 * (1 + np.abs(self.etas[0]))
         sides = [
             self.laws(np.eye(len(self.etas))[:, :1] * h).nonzero.untruncated for h in (step, -step)
         ]
-        slope, deviation = (
-            sides[0].mean() - sides[1].mean(),
-            family.deviation(laws.values, laws.trials),
-        )
+        rise = sides[0].mean() - sides[1].mean()
+        deviation = family.deviation(laws.values, laws.trials)
         if not np.isfinite(deviation).all():
-            middles = [each.quantile(np.zeros(1)) for each in (*sides, laws)]
-            slope = np.where(np.isfinite(slope), slope, middles[0] - middles[1])
+            medians = [each.quantile(np.zeros(1)) for each in (*sides, laws)]
+            rise = np.where(np.isfinite(rise), rise, medians[0] - medians[1])
             deviation = np.where(
-                np.isfinite(deviation), deviation, laws.quantile(np.ones(1)) - middles[2]
+                np.isfinite(deviation), deviation, laws.quantile(np.ones(1)) - medians[2]
             )
-        return deviation * 2 * step / np.maximum(np.abs(slope), 1e-300)
+        return deviation * 2 * step / np.maximum(np.abs(rise), 1e-300)
 
     def quantiles(self, levels: Array, reach: float) -> Array:
         """Return the ``_COLUMNS`` for each row and level.
@@ -360,34 +373,37 @@ class Forecast:
         """
         by_level = []
         for score in ndtri(levels)[:, None]:
-            at = self.laws().quantile(score)
-            slopes = self._gradient(functools.partial(_chance_of_more, at))
+            quantile = self.laws().quantile(score)
+            slopes = self._gradient(functools.partial(_chance_of_more, quantile))
             move = times_vector(self.eta_covariance, slopes)
             move = reach * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
-            by_level.append([at, *(self.laws(side * move).quantile(score) for side in (-1, 1))])
+            by_level.append(
+                [quantile, *(self.laws(side * move).quantile(score) for side in (-1, 1))]
+            )
         return np.moveaxis(np.array(by_level), 2, 0).reshape(-1, 3)
 
 
 def _chance_of_more(y: Array, laws: RowLaws) -> Array:
-    """That of y itself counts half, since a count may be the greatest that there is."""
+    """Return P(Y > y), or for counts P(Y > y) + P(Y >= y), since y may be the greatest count."""
     return ndtr(-laws.score(y)) + laws.family.discrete * ndtr(-laws.score(y - 1))
 
 
 def responses(
     model: Regression, values: Mapping[str, Any], rows: Split, rng: np.random.Generator
 ) -> Array:
-    """One for each row, and NaN for a row with a missing value."""
+    """Return a random response for each row, and NaN for a row with a missing value."""
     etas = Forecast(model, values, None, rows).etas
     factors = zip(model.groupings, rows.members, model.effects, strict=True)
     for k, (grouping, members, effects) in enumerate(factors):
-        drawn, covariance = values.get(effect_variables.name_of(grouping)), effects.covariance
+        drawn = values.get(effect_variables.name_of(grouping))
+        covariance = effects.covariance
         if drawn is None:  # as for an absorbed factor, or one of very many levels
             drawn = effects.drawn(np.r_[values["intercept"], values["coef"]], rng)
         etas[0] += members.times(drawn.reshape(effects.values.shape) - effects.values)
         if members.new.any() and "sd" in values and not grouping.absorbed:
             spreads = {name: values[name][None] for name in DIMENSIONS if name in values}
             (covariance,) = covariances(model.groupings, spreads)[k]  # type: ignore[misc]
-        unknown = members.variance(0 * effects.variances, covariance)
-        etas[0] += np.sqrt(np.abs(unknown)) * rng.standard_normal(len(unknown))
+        new_variances = members.variance(0 * effects.variances, covariance)
+        etas[0] += np.sqrt(np.abs(new_variances)) * rng.standard_normal(len(new_variances))
     laws = model.laws_at(list(np.nan_to_num(etas)), rows)
     return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))

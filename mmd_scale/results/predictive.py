@@ -27,6 +27,7 @@ _OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")  # of a further formula, or of
 
 
 def one_posterior(draws: Any) -> Any:
+    """Return the posterior's dataset with chain and draw first, or refuse a stack of posteriors."""
     posterior = draws["posterior"].to_dataset()
     known_dims = {
         "chain",
@@ -47,7 +48,7 @@ def one_posterior(draws: Any) -> Any:
 def regression_of(
     draws: Any, covariates: Any, model: Any = None
 ) -> tuple[Regression, dict[str, Any]]:
-    """The model, and its options with a value for each row."""
+    """Return the regression that some draws are of, and its options with a value for each row."""
     facts = dict(draws.attrs)
     if facts.get("kind") == "groups":
         stats = draws["sample_stats"].to_dataset()
@@ -74,12 +75,14 @@ def each_draw(
     model: Model, posterior: Any, columns: Sequence[str] | None
 ) -> Iterator[dict[str, Any]]:
     """Yield every parameter's values, chain after chain. Entries go by their labels."""
-    values, drawn = model.space.values_at(np.zeros(model.space.size)), {}
+    values = model.space.values_at(np.zeros(model.space.size))
+    drawn = {}
     axes = own_axes(model.space, tuple(columns) if columns else None)
     for parameter, _ in model.space.free:
         if parameter.name not in posterior:
             raise ValueError(f"draws lacks the parameter {parameter.name!r}")
-        variable, dims = posterior[parameter.name], ("chain", "draw", *parameter.dims)
+        variable = posterior[parameter.name]
+        dims = ("chain", "draw", *parameter.dims)
         if set(variable.dims) != set(dims):
             raise ValueError(
                 f"{parameter.name} in draws has the dimensions {variable.dims}, and one posterior "
@@ -134,7 +137,8 @@ def posterior_predictive(
     """
     import xarray as xr
 
-    posterior, given = one_posterior(draws), {"offset": offset, "trials": trials}
+    posterior = one_posterior(draws)
+    given = {"offset": offset, "trials": trials}
     coords = {dim: posterior[dim] for dim in ("chain", "draw")}
     if program_tree.is_of_a_whole_run(draws):
         if offset is not None or trials is not None:
@@ -149,19 +153,18 @@ def posterior_predictive(
     if unseen == "raise":
         prediction.warn_of_unseen_levels(law, x)
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
-    rows = len(x) if isinstance(x, np.ndarray) else len(x.compute_chunk_sizes())
-    if rows * np.prod(shape) > MOST_DRAWS:
+    row_count = len(x) if isinstance(x, np.ndarray) else len(x.compute_chunk_sizes())
+    if row_count * np.prod(shape) > MOST_DRAWS:
         raise ValueError(
-            f"chains x draws x rows is {rows * np.prod(shape):,}, and the limit is {MOST_DRAWS:,}"
+            f"chains x draws x rows is {row_count * np.prod(shape):,}, "
+            f"and the limit is {MOST_DRAWS:,}"
         )
-    split, rng = (
-        prediction.split(law, np.asarray(x)),
-        np.random.default_rng(whole_number("seed", seed, 0)),
-    )
+    split = prediction.split(law, np.asarray(x))
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     responses = [
         prediction.responses(law, values, split, rng)
         for values in each_draw(law, posterior, law.design.names)
     ]
     return xr.DataArray(
-        np.reshape(responses, (*shape, rows)), coords, ("chain", "draw", "row"), "response"
+        np.reshape(responses, (*shape, row_count)), coords, ("chain", "draw", "row"), "response"
     )

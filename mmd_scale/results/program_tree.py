@@ -30,6 +30,7 @@ from mmd_scale.types import Array
 if TYPE_CHECKING:
     import xarray as xr
 
+#: The options that a whole run accepts. Any other must be at its default.
 _SERVED = ("model", "covariates", "seed", "nan_policy", "chains", "draws", "approximation")
 
 
@@ -104,7 +105,8 @@ def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
     """Return the rows with a gap in some column without which the program does not run."""
     if isinstance(table, np.ndarray):
         return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
-    needed, complete = [], ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
+    needed = []
+    complete = ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
     rows = complete if complete.any() else ~np.isnan(y)
     for name in table.columns[table.isna().any()]:
         try:
@@ -137,6 +139,7 @@ def sampled(data: Any, settings: Settings, sampling: Sampling, extras: Extras) -
 
 
 def _stacked(chains: list[dict[str, Array]], draws: int) -> dict[str, Array]:
+    """Return each variable's first ``draws`` draws in every chain, of shape (chain, draw, ...)."""
     return {name: np.array([chain[name][:draws] for chain in chains]) for name in chains[0]}
 
 
@@ -182,18 +185,21 @@ def _facts(
 def _further_groups(
     runner: Runner, run: WholeRun, values: dict[str, Array], extras: Extras
 ) -> dict[str, xr.Dataset]:
+    """Return the groups that ``extras`` asks for, by name: those by row, and those of the prior."""
     import jax
 
     program, groups, by_row = runner.program, {}, {}
     chains = [{name: each[k] for name, each in values.items()} for k in range(len(run.chains))]
     if extras.predictive or extras.log_likelihood:
-        logs, new, _ = np.stack([runner.by_row(each, k) for k, each in enumerate(chains)], axis=1)
+        log_likelihoods, new, _ = np.stack(
+            [runner.by_row(each, k) for k, each in enumerate(chains)], axis=1
+        )
         if extras.predictive:
             by_row["posterior_predictive"] = new
         if extras.log_likelihood:
             rng = np.random.default_rng([runner.seed, 0x99])
             by_row["log_likelihood"] = pointwise.floored(
-                logs, program.observed, (~run.kept).sum(), rng
+                log_likelihoods, program.observed, (~run.kept).sum(), rng
             )
     if extras.log_prior:
         groups["log_prior"] = _dataset(jax.vmap(jax.vmap(program.log_priors))(values))

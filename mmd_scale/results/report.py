@@ -39,6 +39,7 @@ def chance(value: float) -> str:
 
 
 def _rows(fit: Any) -> list[tuple[str, ...]]:
+    """Return the report's table as text, header first, with p-values only if there are any."""
     rows: list[tuple[str, ...]] = [("", "estimate", "std. error", "2.5%", "97.5%", "p-value")]
     entries = fit._entries
     values, errors = entries.flat(fit.params), entries.flat(fit.stderr)
@@ -54,7 +55,9 @@ def _rows(fit: Any) -> list[tuple[str, ...]]:
 
 
 def _headings(fit: Any) -> list[str]:
-    model, widths = fit._model, np.ravel(fit.bandwidth)
+    """Return the lines above the table: the model, kernel and convergence, and any formula."""
+    model = fit._model
+    widths = np.ravel(fit.bandwidth)
     width = ", ".join(f"{g:.6g}" for g in widths[:_MOST_WIDTHS])
     if len(widths) > _MOST_WIDTHS:
         width += ", ..."
@@ -90,15 +93,17 @@ def _on_classes(family: Any) -> list[str]:
 
 
 def _remarks(fit: Any) -> list[str]:
-    freedom, remarks = fit.degrees_of_freedom, levels.remarks(fit._model)
+    """Return the sentences under the table, such as the rows left out and the notes."""
+    freedom = fit.degrees_of_freedom
+    remarks = levels.remarks(fit._model)
     remarks += _on_classes(getattr(fit._model, "family", None))
     if fit.r_squared is not None and fit._model.slopes + len(fit._model.effects):
         remarks.append(f"It explains {fit.r_squared:.1%} of the variation, outliers aside.")
     remarks += left_out.in_words(fit.contamination, fit.n, fit.events, on_the_top_rung(fit._model))
-    quantiles = (
+    on_intervals = (
         f", with t intervals on {freedom:,.0f} degrees of freedom" if freedom < np.inf else ""
     )
-    remarks.append(f"The errors are for {fit.errors}{quantiles}.")
+    remarks.append(f"The errors are for {fit.errors}{on_intervals}.")
     remarks += [f"Note: {note}." for note in fit.notes]
     if fit.metric == "scores" and fit.rung == 0 and fit._model.slopes:
         remarks.append("Any rows whose covariates lie far from the others' have no say.")

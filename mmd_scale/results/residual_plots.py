@@ -13,6 +13,7 @@ from mmd_scale.results.shown_rows import Shown
 from mmd_scale.types import Array
 
 _FURTHEST = 6.0  # the score at which the picture ends
+#: The size and the greatest number of the bins in which the scores' spread is averaged.
 _ROWS_TO_A_BIN, _MOST_BINS = 40, 12
 
 
@@ -28,37 +29,38 @@ def scatter(axes: Any, x: Array, y: Array, far: Array, colour: Any = BLUE, label
 def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> Any:
     """Return the scores against the fitted values, against a normal law's, and their spread."""
     with np.errstate(all="ignore"):
-        laws, zeros = model.laws(theta, shown.x), np.zeros(len(shown.x))
+        laws = model.laws(theta, shown.x)
+        zeros = np.zeros(len(shown.x))
         fitted = np.ravel(laws.mean() + zeros)
         if not np.isfinite(fitted).any():
             fitted = np.ravel(laws.untruncated.quantile(np.zeros(1)) + zeros)
-    fitted, name = fitted + model.units.centre[0], "fitted value"
+    fitted = fitted + model.units.centre[0]
+    x_label = "fitted value"
     if model.plain:
-        fitted, name = shown.places.astype(float), "row"
-    fitted, limits = within_view(fitted, shown.far)
-    scores, alone = (
-        np.clip(shown.scores, -_FURTHEST, _FURTHEST),
-        np.size(ax) == 1 and ax is not None,
-    )
-    figure, (row,) = panels(ax, (1, 1 if alone else 3), (12.5, 4.2))
+        fitted = shown.places.astype(float)
+        x_label = "row"
+    fitted, edge_remark = within_view(fitted, shown.far)
+    scores = np.clip(shown.scores, -_FURTHEST, _FURTHEST)
+    one_panel = np.size(ax) == 1 and ax is not None
+    figure, (row,) = panels(ax, (1, 1 if one_panel else 3), (12.5, 4.2))
     share = shown.weight[shown.far].sum() / shown.weight.sum()
     scatter(row[0], fitted, scores, shown.far, label=f"outliers ({share:.1%})")
     for height in (-1.96, 0, 1.96):
         row[0].axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
-    row[0].set(xlabel=name, ylabel=f"normal score, cut off at ±{_FURTHEST:g}")
+    row[0].set(xlabel=x_label, ylabel=f"normal score, cut off at ±{_FURTHEST:g}")
     row[0].legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1))
-    if not alone:
+    if not one_panel:
         _quantiles(row[1], scores, shown)
         _spread(row[2], fitted, scores, shown)
-        row[2].set_xlabel(name)
+        row[2].set_xlabel(x_label)
     for axes in row[::2] if fitted.min() > 0 and fitted.max() > 30 * fitted.min() else ():
         axes.set_xscale("log")
-    caption(figure, shown.caption, limits)
+    caption(figure, shown.caption, edge_remark)
     return figure
 
 
 def within_view(values: Array, far: Array) -> tuple[Array, str]:
-    """Return values with those far beyond the ordinary rows' at the edge, and words if any are."""
+    """Return values clipped to near the ordinary rows' range, and a remark if any were moved."""
     ordinary = values[~far & np.isfinite(values)]
     low, high = np.quantile(ordinary if len(ordinary) else [0, 1], [0.25, 0.75])
     ordinary = ordinary[np.abs(ordinary - (low + high) / 2) <= (200 * (high - low) or np.inf)]
@@ -75,9 +77,13 @@ def within_view(values: Array, far: Array) -> tuple[Array, str]:
 
 
 def _quantiles(axes: Any, scores: Array, shown: Shown) -> None:
-    """The outliers take no rank, so that the others lie on the line if the model suits them."""
-    order, ordinary = np.argsort(scores), shown.weight * ~shown.far
-    chances = (np.cumsum(ordinary[order]) - ordinary[order] / 2) / max(ordinary.sum(), 1e-300)
+    """Draw the scores against a standard normal law's quantiles.
+
+    The outliers take no rank, so that the others lie on the line if the model suits them.
+    """
+    order = np.argsort(scores)
+    weights = shown.weight * ~shown.far
+    chances = (np.cumsum(weights[order]) - weights[order] / 2) / max(weights.sum(), 1e-300)
     least = 0.25 / max((~shown.far).sum(), 1)
     expected = ndtri(np.clip(chances, least, 1 - least))
     scatter(axes, expected, scores[order], shown.far[order])
@@ -86,6 +92,7 @@ def _quantiles(axes: Any, scores: Array, shown: Shown) -> None:
 
 
 def _spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
+    """Draw the scores' sizes against the fitted values, with their root mean square by bin."""
     scatter(axes, fitted, np.abs(scores), shown.far)
     order = np.flatnonzero(~shown.far)[np.argsort(fitted[~shown.far])]
     bins = np.array_split(order, int(np.clip(len(order) // _ROWS_TO_A_BIN, 1, _MOST_BINS)))

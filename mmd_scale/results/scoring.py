@@ -38,6 +38,7 @@ class Scorer:
 
     @cached_property
     def regression(self) -> Regression | None:
+        """The fit's model, less any random effects that are unwanted; None without covariates."""
         model = self.fit._model
         if not isinstance(model, Regression) or model.plain:
             return None
@@ -45,6 +46,7 @@ class Scorer:
 
     @cached_property
     def _designs(self) -> list[Any]:
+        """The designs of the predictors and of the groupings, which read the table's columns."""
         model = self.regression
         if not model:
             return []
@@ -60,8 +62,8 @@ class Scorer:
                 raise ValueError(
                     f"the fit was given {name} as values: fit again with its column's name"
                 )
-            spelt = name == OFFSET and is_expression(text)
-            columns = names_in(syntax_tree(text, name)) if spelt else [text]
+            is_formula = name == OFFSET and is_expression(text)
+            columns = names_in(syntax_tree(text, name)) if is_formula else [text]
             roles |= dict.fromkeys(columns, "level" if name in (CENSORED, EVENT) else "number")
         return roles
 
@@ -77,23 +79,24 @@ class Scorer:
                 raise ValueError("the fit's covariates had no names: fit again with a table")
             roles |= dict.fromkeys(() if design.encoder else design.names, "number")
             for each in design.encoder.variables.values() if design.encoder else ():
-                labels = (
+                has_labels = (
                     each.levels and each.expression.column and not isinstance(each.levels[0], float)
                 )
-                role = "key" if labels else "number" if each.expression.column else "any"
+                role = "key" if has_labels else "number" if each.expression.column else "any"
                 roles = dict.fromkeys(each.expression.columns, role) | roles
         return {name: "key" for each in model.groupings for name in each.columns} | roles
 
     @cached_property
     def for_scores(self) -> dict[str, str]:
-        """The same for the further columns that outlier scores need, if the file has them."""
+        """How to read each further column that outlier scores need. Empty if there can be none."""
         if not self.effects:  # a row is scored beside its own level
             return {}
         encoder = self.regression and self.regression.design.response_encoder
         roles = dict.fromkeys(encoder.columns if encoder else self.responses, self._response_role)
         given = set(GIVEN_OPTIONS)
         if self.fit._named.get(CENSORED) == SIDES and len(roles) == 1:
-            roles, given = dict.fromkeys(roles, "censored"), given - {CENSORED}
+            roles = dict.fromkeys(roles, "censored")
+            given = given - {CENSORED}
         with contextlib.suppress(ValueError):
             return roles and roles | self._options(*given)
         return {}
@@ -111,7 +114,8 @@ class Scorer:
         columns = self._predictions(table) if self.regression else {}
         if self.can_score(table.columns):
             columns["outlier_score"] = self._scores(table)
-        first, notes = next(iter(columns.values())), np.full(len(table), None, object)
+        first = next(iter(columns.values()))
+        notes = np.full(len(table), None, object)
         for each in self.regression.groupings if self.regression else ():
             if not each.absorbed:
                 new = each.numbers(table[list(each.columns)])[:, 0] == NEW
@@ -122,6 +126,7 @@ class Scorer:
         return columns | {"note": notes}
 
     def _predictions(self, table: pd.DataFrame) -> dict[str, Array]:
+        """Return the columns of estimates, intervals, class chances and quantiles, by name."""
         options: dict[str, Any] = {"level": self.level, "unseen": "nan", "effects": self.effects}
         predicted = self.fit.predict(table, interval=self.interval, **options)
         if isinstance(predicted, np.ndarray):
@@ -140,6 +145,7 @@ class Scorer:
         return self._scores(table, Fit.residuals)
 
     def _scores(self, table: pd.DataFrame, method: Any = Fit.outlier_scores) -> Array:
+        """Return each row's outlier score, or its result from another such method of ``Fit``."""
         model = self.regression
         if not model:
             given = {
@@ -151,12 +157,15 @@ class Scorer:
         return method(fit, *data)
 
     def _reasons(self, table: pd.DataFrame) -> Array:
+        """Return, for each of some rows that got no finite result, the first reason why."""
         reasons = np.full(len(table), "", object)
         for name in self.needed:
             reasons[(reasons == "") & table[name].isna().to_numpy()] = f"{name} is missing"
         for design in (each for each in self._designs if each.encoder):
             reasons = np.where(reasons == "", encoding.faults(design.encoder, table), reasons)
         for each in self.regression.groupings if self.regression else ():
-            new = replace(each, lenient=True).numbers(table[list(each.columns)])[:, 0]
-            reasons[(reasons == "") & ~(new >= NEW)] = f"the fit never saw this {each.name}"
+            level_numbers = replace(each, lenient=True).numbers(table[list(each.columns)])[:, 0]
+            reasons[(reasons == "") & ~(level_numbers >= NEW)] = (
+                f"the fit never saw this {each.name}"
+            )
         return np.where(reasons == "", "the prediction is not finite", reasons)

@@ -27,8 +27,9 @@ def check_epsilon(epsilon: Any) -> None:
 
 
 def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
-    """A fit's ``frame``, with each end moved as far as dropping the worst rows moves the entry."""
-    model, reach = estimates.model, critical(level, estimates.freedom)
+    """Return a fit's ``frame`` with each end moved as far as dropping the worst rows moves it."""
+    model = estimates.model
+    reach = critical(level, estimates.freedom)
     rows = survey(rows, None, functools.partial(min, sensitivity.ROWS))[0]
     if rows.count != model.units.n:
         raise ValueError(
@@ -48,7 +49,7 @@ def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: f
         lambda thetas: estimates.values(thetas)[:, free],
         epsilon,
     )
-    values, errors, *ends, chances = frame.to_numpy().T.copy()
+    values, errors, *ends, p_values = frame.to_numpy().T.copy()
     for end, shift, sign in zip(ends, (down, up), (-1, 1), strict=True):
         margin = np.hypot((end[free] - values[free]) / (1 - epsilon) ** 0.5, reach * noise)
         end[free] = values[free] + shift + sign * margin
@@ -61,5 +62,5 @@ def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: f
     values[free] = np.clip(0, values[free] + down, values[free] + up)
     errors[free] = np.hypot(errors[free] / (1 - epsilon) ** 0.5, noise)
     return frame.assign(
-        lower=lower, upper=upper, p_value=np.fmax(chances, estimates.p_values(values, errors))
+        lower=lower, upper=upper, p_value=np.fmax(p_values, estimates.p_values(values, errors))
     )

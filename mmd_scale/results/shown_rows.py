@@ -38,14 +38,13 @@ class Shown(NamedTuple):
 
 
 def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any]) -> Shown:
+    """Return the rows to draw: the outliers, thinned if very many, and a sample of the others."""
     model, theta, named = fit._model, fit._theta, fit._named
     assert isinstance(model, Regression)
     inputs = Inputs.like(model, named, (data, covariates), options, named.keys() - set(CLUSTERS))
     columns = inputs.columns(model, None)
-    width, x = (
-        sum(each.width for each in columns),
-        side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0],
-    )
+    width = sum(each.width for each in columns)
+    x = side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0]
     measure = functools.partial(_distances_apart, model, theta, width)
     blocks = [x] if isinstance(x, np.ndarray) else list(x.to_delayed().ravel())
     pieces = (
@@ -53,34 +52,42 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
         if isinstance(x, np.ndarray)
         else dask.compute(*map(dask.delayed(measure), blocks))
     )
-    distances, ends = np.concatenate(pieces), np.cumsum([0, *map(len, pieces)])
+    distances = np.concatenate(pieces)
+    ends = np.cumsum([0, *map(len, pieces)])
     near, far = np.flatnonzero(distances < 0), np.flatnonzero(distances >= 0)
     if not len(near) + len(far):
         raise ValueError("data is empty: every row has a missing value")
     rng = np.random.default_rng(0)
-    some = rng.choice(near, min(len(near), _ORDINARY), replace=False)
-    furthest = far[np.argsort(distances[far])][
+    shown_near = rng.choice(near, min(len(near), _ORDINARY), replace=False)
+    shown_far = far[np.argsort(distances[far])][
         np.linspace(0, len(far) - 1, min(len(far), _OUTLIERS)).astype(int)
     ]
-    places = np.sort(np.r_[some, furthest])
+    places = np.sort(np.r_[shown_near, shown_far])
     rows = np.vstack(_picked(blocks, ends, places))
-    is_far, weight = distances[places] >= 0, rows[:, width:].prod(axis=1)
-    weight *= np.where(is_far, len(far) / max(len(furthest), 1), len(near) / max(len(some), 1))
+    is_far = distances[places] >= 0
+    weight = rows[:, width:].prod(axis=1)
+    weight *= np.where(
+        is_far, len(far) / max(len(shown_far), 1), len(near) / max(len(shown_near), 1)
+    )
     rows = rows[:, :width] if width == model.d else model.design.packing.dense(rows[:, :width])  # type: ignore[union-attr]
     with np.errstate(all="ignore"):
         rows = model.units.standardise(rows)
         low, high = by_row.score_intervals(model, theta, rows)
         # A count or a censored row is spread evenly over its own interval.
-        spread = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
-    scores = np.where(np.isfinite(spread), np.clip(spread, low, high), np.clip(0, low, high))
-    outliers = (
+        jittered = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
+    scores = np.where(np.isfinite(jittered), np.clip(jittered, low, high), np.clip(0, low, high))
+    how_many = (
         f"all {len(far):,}"
-        if len(far) == len(furthest)
-        else f"{len(furthest):,} of the {len(far):,}"
+        if len(far) == len(shown_far)
+        else f"{len(shown_far):,} of the {len(far):,}"
     )
-    caption = f"Drawn: {outliers} outliers, and {len(some):,} of the {len(near):,} other rows."
+    caption = (
+        f"Drawn: {how_many} outliers, and {len(shown_near):,} of the {len(near):,} other rows."
+    )
     if not len(far):
-        caption = f"Drawn: {len(some):,} of the {len(near):,} rows, of which none stands apart."
+        caption = (
+            f"Drawn: {len(shown_near):,} of the {len(near):,} rows, of which none stands apart."
+        )
     return Shown(
         places, rows, scores, is_far, weight, caption * (len(places) < len(near) + len(far))
     )

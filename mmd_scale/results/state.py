@@ -24,12 +24,14 @@ from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Scales
 from mmd_scale.results.entries import Entries
 
+#: The version of a saved fit's layout. A fit of a later version is refused.
 VERSION = 3
+#: The arrays that are saved: those of ``Entries``, and those of the model's standard units.
 _ARRAYS, _UNITS = ("theta", "covariance", "inverse"), ("centre", "bandwidth", "sigma", "reach")
 
 
 def plain(value: Any) -> Any:
-    """Lists and numbers, fit for JSON. What is not finite is None."""
+    """Return a value as lists and numbers, fit for JSON. What is not finite becomes None."""
     if isinstance(value, Mapping):
         return {key: plain(each) for key, each in value.items()}
     if isinstance(value, np.ndarray | np.generic):
@@ -41,11 +43,12 @@ def plain(value: Any) -> Any:
 
 
 def fixed_text(model: Model) -> str:
-    """As JSON of its own, which may hold an infinite end."""
+    """Return the fixed parameters as JSON text of their own, which may hold an infinite end."""
     return json.dumps(model.given, default=lambda value: np.asarray(value).tolist())
 
 
 def saved(estimates: Entries) -> dict[str, Any]:
+    """Return the state from which ``restored`` rebuilds a fit's entries."""
     model, units = estimates.model, estimates.model.units
     return {
         "version": VERSION,
@@ -90,7 +93,7 @@ def _regression(
 
 
 def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
-    """From the dictionary of a Fit. A user's own model needs its ``definition`` again."""
+    """Return the ``Entries`` in a Fit's dictionary. A user's own model needs its ``definition``."""
     state = facts["state"]
     if state["version"] > VERSION:
         raise ValueError("the dictionary is from a newer release: upgrade mmd-scale")
@@ -120,7 +123,8 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     else:
         model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
     reported = "contamination" in facts["params"] and not model.binary
-    share = contamination(reported or None, by_default=len(theta) > model.space.size)
-    model = model.bound(units).restored(model_state, share.without_share(theta))
-    columns, freedom = facts["columns"] and tuple(facts["columns"]), facts["degrees_of_freedom"]
-    return Entries(model, share, theta, covariance, inverse, freedom or np.inf, columns)
+    mixture = contamination(reported or None, by_default=len(theta) > model.space.size)
+    model = model.bound(units).restored(model_state, mixture.without_share(theta))
+    columns = facts["columns"] and tuple(facts["columns"])
+    freedom = facts["degrees_of_freedom"]
+    return Entries(model, mixture, theta, covariance, inverse, freedom or np.inf, columns)

@@ -30,8 +30,9 @@ from mmd_scale.results.shown_rows import Shown, shown_rows, table_rows
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
-_MOST_PANELS, _ACROSS = 12, 3
+_MOST_PANELS, _ACROSS = 12, 3  # panels in the figure, and in one of its rows
 _MOST_TICKS, _MOST_BARS = 24, 400  # levels that are named on an axis, and that get intervals
+#: One for each curve of a panel, so that their number is the most curves that it has.
 _COLOURS = (BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _POINTS = 120  # of a curve
 
@@ -77,8 +78,8 @@ def plot_terms(
     remarks = [drawings[name](axes) for name, axes in zip(wanted[:count], grid.flat, strict=False)]
     for axes in grid.flat[count:] if ax is None else ():
         axes.remove()
-    left = f"Not drawn: {', '.join(wanted[count:][:8])}{', ...' * (len(wanted) > count + 8)}."
-    caption(figure, shown.caption, *remarks, left * (len(wanted) > count))
+    not_drawn = f"Not drawn: {', '.join(wanted[count:][:8])}{', ...' * (len(wanted) > count + 8)}."
+    caption(figure, shown.caption, *remarks, not_drawn * (len(wanted) > count))
     return figure
 
 
@@ -147,6 +148,7 @@ class _View:
 
     @functools.cached_property
     def _typical(self) -> dict[str, Any]:
+        """Each column's commonest level or median, among the shown rows that are no outliers."""
         table = self.table[~self.shown.far | self.shown.far.all()]
         return {
             name: column.mode().iloc[0]
@@ -158,18 +160,17 @@ class _View:
     def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
         """Return a predictor and its error, with all but some columns at their typical values."""
         bare = replace(self.model.specification, tail=(), constants={}, groupings=())
-        model, rows = (
-            Regression(bare, self.model.given).lenient(),
-            pd.DataFrame(self._typical | columns),
-        )
+        model = Regression(bare, self.model.given).lenient()
+        rows = pd.DataFrame(self._typical | columns)
         parts = [each.design.covariates(rows) for each in model.predictors if each.design]
-        split, entries = prediction.split(model, side_by_side(parts)[0]), self.fit._entries
+        split = prediction.split(model, side_by_side(parts)[0])
+        entries = self.fit._entries
         forecast = prediction.Forecast(model, self.fit.params, entries.entry_covariance, split)
         return forecast.etas[k], np.sqrt(np.abs(forecast.eta_covariance[:, k, k]))
 
     @functools.cached_property
     def _residuals(self) -> Array:
-        """On the first predictor's scale."""
+        """The shown rows' residuals, on the first predictor's scale."""
         model, x = self.model, self.shown.x
         rows = model.split(x)
         with np.errstate(all="ignore"):
@@ -186,35 +187,40 @@ class _View:
         return np.where(exact, direct, residuals)
 
     def _covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
-        levels, far, column = self._levels(name), self.shown.far, self.table[name]
+        """Draw predictor k against one column, and return any remark for the caption."""
+        levels = self._levels(name)
+        far = self.shown.far
+        column = self.table[name]
         if levels:
-            grid, at = levels, np.arange(len(levels), dtype=float)
-            x, remark = (
-                pd.Index(levels).get_indexer(column)
-                + np.random.default_rng(0).uniform(-0.3, 0.3, len(far)),
-                "",
-            )
+            grid = levels
+            positions = np.arange(len(levels), dtype=float)
+            codes = pd.Index(levels).get_indexer(column)
+            x = codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(far))
+            remark = ""
             step = -(-len(levels) // _MOST_TICKS)
             labels = list(map(str, levels[::step]))
             axes.set_xticks(
-                at[::step], labels, rotation=90 * (len("".join(labels)) > 36), parse_math=False
+                positions[::step],
+                labels,
+                rotation=90 * (len("".join(labels)) > 36),
+                parse_math=False,
             )
         else:
             x, remark = within_view(column.to_numpy(float), far)
             shown_values = x[(x == column.to_numpy(float)) & (~far | far.all())]
-            grid = at = np.linspace(shown_values.min(), shown_values.max(), _POINTS)  # type: ignore[assignment]
+            grid = positions = np.linspace(shown_values.min(), shown_values.max(), _POINTS)  # type: ignore[assignment]
         cases, row_cases = self._cases(partners)
         if k == 0:
             held = {
                 other: np.array([each[other] for each in cases], object)[row_cases].tolist()
                 for other in partners
             }
-            y, beyond = within_view(
+            y, y_remark = within_view(
                 self._predictor(0, {name: column, **held})[0] + self._residuals, far
             )
             colours = np.array(_COLOURS)[row_cases[~far]].tolist() if partners else "#6b7580"
             scatter(axes, x, y, far, colours)
-            remark = remark or beyond
+            remark = remark or y_remark
         for j, (case, colour) in enumerate(zip(cases, _COLOURS, strict=False)):
             eta, error = self._predictor(k, {name: grid, **case})
             label = ", ".join(
@@ -224,11 +230,13 @@ class _View:
             style = {"color": colour, "label": label.replace("$", r"\$") or None}
             if levels:
                 shift = 0.6 * (j + 0.5) / len(cases) - 0.3
-                axes.errorbar(at + shift, eta, self.reach * error, fmt="o", markersize=4, **style)
+                axes.errorbar(
+                    positions + shift, eta, self.reach * error, fmt="o", markersize=4, **style
+                )
             else:
-                axes.plot(at, eta, linewidth=2, **style)
+                axes.plot(positions, eta, linewidth=2, **style)
                 band = eta - self.reach * error, eta + self.reach * error
-                axes.fill_between(at, *band, color=colour, alpha=0.25, linewidth=0)
+                axes.fill_between(positions, *band, color=colour, alpha=0.25, linewidth=0)
         if partners:
             axes.legend(frameon=False, fontsize=8)
             remark += self._left_out(partners[0])
@@ -253,6 +261,7 @@ class _View:
         return [{name: value} for value in values], places
 
     def _left_out(self, name: str) -> str:
+        """Return a remark if an interacting factor has more levels than get a curve."""
         count = len(self._levels(name) or ())
         return (
             f" Curves are for {len(_COLOURS)} of the {count} levels of {name}."
@@ -268,14 +277,15 @@ class _View:
         return name if link == "identity" else f"{link}({name})"
 
     def _effects(self, grouping: Any, term: str, axes: Any) -> str:
+        """Draw a factor's effects on one term by rank, and return any remark for the caption."""
         effects = self.fit.effects(grouping.name)
         effects = effects.xs(term, level="term") if len(grouping.terms) > 1 else effects
         effects, ranks = effects.sort_values("estimate"), np.arange(len(effects))
         far = (effects["outlier_score"] > 0.99).to_numpy()
         y, remark = within_view(effects["estimate"].to_numpy(), far)
-        some = ~far & (ranks % -(-len(effects) // _MOST_BARS) == 0)
+        with_bar = ~far & (ranks % -(-len(effects) // _MOST_BARS) == 0)
         margins = self.reach * effects["stderr"].to_numpy()
-        axes.vlines(ranks[some], (y - margins)[some], (y + margins)[some], color=GREY)
+        axes.vlines(ranks[with_bar], (y - margins)[with_bar], (y + margins)[with_bar], color=GREY)
         axes.plot(ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > 5000)
         axes.plot(ranks[far], y[far], "x", color=ORANGE, markersize=5)
         axes.axhline(0, color="black", linewidth=0.7)
@@ -286,7 +296,7 @@ class _View:
             f"effect on the {term}" if term == "intercept" else f"slope in {term}", parse_math=False
         )
         return remark + (
-            f" Intervals are for {some.sum():,} levels of {grouping.name}."
+            f" Intervals are for {with_bar.sum():,} levels of {grouping.name}."
             if len(y) > _MOST_BARS
             else ""
         )

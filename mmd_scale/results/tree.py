@@ -30,7 +30,7 @@ _MOST_EFFECTS = 10**6  # numbers, which are 20 MB of text
 
 
 def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:
-    """The coordinates of the free parameters' own dimensions."""
+    """Return the coordinates of the free parameters' own dimensions, by dimension."""
     return {
         dim: np.array(p.labels or columns, object)
         if (p.labels or columns) and dim != "component"
@@ -44,7 +44,8 @@ def drawn_layout(
     space: Space, model: Model, columns: tuple[str, ...] | None
 ) -> tuple[dict[str, tuple[str, ...]], dict[str, Array]]:
     """Return the own dimensions of each variable of a posterior, and their coordinates."""
-    dims, axes = {p.name: p.dims for p, _ in space.free}, own_axes(space, columns)
+    dims = {p.name: p.dims for p, _ in space.free}
+    axes = own_axes(space, columns)
     for name, labels in variances.labels(model).items():
         dims[name] = (variances.DIMENSIONS[name],)
         axes[variances.DIMENSIONS[name]] = np.array(labels, object)
@@ -59,12 +60,10 @@ def _state(model: Model) -> dict[str, Any]:
 
 
 def named_entries(posterior: Any) -> Iterator[tuple[str, Array]]:
-    """Each parameter of a posterior dataset, as its label and its draws (chain, draw)."""
+    """Yield each entry of a posterior's dataset, as its label and its draws (chain, draw)."""
     for name, variable in effect_variables.without_effects(posterior).data_vars.items():
-        values, axes = (
-            variable.values.astype(float),
-            [variable[d].values for d in variable.dims[2:]],
-        )
+        values = variable.values.astype(float)
+        axes = [variable[d].values for d in variable.dims[2:]]
         for index in np.ndindex(variable.shape[2:]):
             labels = ", ".join(str(axis[i]) for axis, i in zip(axes, index, strict=True))
             yield f"{name}[{labels}]" if index else name, values[:, :, *index]
@@ -78,8 +77,11 @@ def share_apart(posterior: Posterior) -> float:
 
 
 def attributes(drawn: Draws) -> dict[str, Any]:
+    """Return a posterior's attributes, without those that are None or NaN."""
     posterior, problem = drawn.posterior, drawn.posterior.found.problem
-    units, notes, model_state = problem.model.units, drawn.notes, _state(problem.model)
+    units = problem.model.units
+    notes = drawn.notes
+    model_state = _state(problem.model)
     facts = {
         "inference_library": "mmd_scale",
         "inference_library_version": __version__,
@@ -128,7 +130,7 @@ def _dataset(values: dict[str, Array], drawn: Draws) -> xr.Dataset:
         if name in values
     }
     chains, draws = next(iter(values.values())).shape[:2]
-    used = {dim for dims, _ in variables.values() for dim in dims}
+    used = {dim for variable_dims, _ in variables.values() for dim in variable_dims}
     coords = {"chain": np.arange(chains), "draw": np.arange(draws)} | axes
     return xr.Dataset(variables, {dim: labels for dim, labels in coords.items() if dim in used})
 
@@ -157,7 +159,9 @@ def as_tree(drawn: Draws, extras: Extras | None = None) -> xr.DataTree:
     import xarray as xr
 
     extras = pointwise.settled(extras or Extras(), drawn)
-    problem, axes, facts = drawn.posterior.found.problem, ("chain", "draw"), attributes(drawn)
+    problem = drawn.posterior.found.problem
+    axes = ("chain", "draw")
+    facts = attributes(drawn)
     coords = dict(zip(axes, map(np.arange, drawn.chains.draws.shape), strict=False))
     posterior = effect_variables.added_to(_dataset(drawn.values(), drawn), drawn)
     if effect_variables.count_of(drawn) > effect_variables.MOST_NUMBERS:

@@ -29,13 +29,13 @@ def verdict_on(
     ]
     samples = _about_one_origin(samples)
     mixed = nan_policy == "keep" or not all(map(_holds_numbers, samples))
-    asked = ["a summary"] * any(isinstance(sample, Summarised) for sample in samples)
-    asked += ["bandwidth"] if test.bandwidth is not None else []
-    asked += [f"kernel={test.kernel_name!r}"] if test.kernel_name != "gaussian" else []
-    if mixed and asked:
+    kernel_options = ["a summary"] * any(isinstance(sample, Summarised) for sample in samples)
+    kernel_options += ["bandwidth"] if test.bandwidth is not None else []
+    kernel_options += [f"kernel={test.kernel_name!r}"] if test.kernel_name != "gaussian" else []
+    if mixed and kernel_options:
         what = "nan_policy='keep'" if nan_policy == "keep" else "columns that are not numbers"
         raise ValueError(
-            f"{asked[0]} cannot go with {what}, for which each column has its own kernel"
+            f"{kernel_options[0]} cannot go with {what}, for which each column has its own kernel"
         )
     width = min(
         len(sample.columns or ()) if isinstance(sample, Labelled) else _width(sample)
@@ -46,7 +46,7 @@ def verdict_on(
 
     from mmd_scale.hypothesis_tests import by_column, tables
 
-    if not mixed and (asked or width <= _FEW_COLUMNS):
+    if not mixed and (kernel_options or width <= _FEW_COLUMNS):
         verdict = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
         first, second = map(tables.as_table, samples)
         if width > tables.MOST_COLUMNS or first.columns.has_duplicates:
@@ -64,7 +64,7 @@ def verdict_on(
 
 
 def _about_one_origin(samples: list[Any]) -> list[Any]:
-    """Return the samples with whole numbers that floats would merge taken from one of them."""
+    """Return the samples less a common origin, where their integers are too large for floats."""
     if all(map(_width, samples)):
         for name in samples[0].columns.intersection(samples[1].columns).drop_duplicates():
             columns = [each[name] for each in samples]
@@ -93,11 +93,12 @@ def _about_one_origin(samples: list[Any]) -> list[Any]:
 
 
 def _width(sample: Any) -> int:
+    """Return a data frame's number of columns, and 0 for anything else."""
     return len(sample.columns) if is_frame(sample) and sample.ndim == 2 else 0
 
 
 def _holds_numbers(sample: Any) -> bool:
-    """Python's own numbers count, and so do lists and all else that is no table or array."""
+    """Return whether a sample holds only numbers. Anything without a dtype is taken to."""
     if not is_frame(sample):
         return getattr(getattr(sample, "dtype", None), "kind", "f") not in "USMm"
     table = with_numbers((sample.to_frame() if sample.ndim == 1 else sample).rename(columns=str))
@@ -107,6 +108,7 @@ def _holds_numbers(sample: Any) -> bool:
 def _on_whole_rows(
     test: TwoSampleTest, samples: list[Any], nan_policy: str, names: tuple[str, str]
 ) -> Verdict:
+    """Return the verdict of the test with one kernel on all the columns together."""
     x, y = (
         sample
         if isinstance(sample, Summarised) or name in ("x", "y")
@@ -123,8 +125,8 @@ def _rounded_alike(samples: list[Any]) -> list[Any]:
         return samples
     coarse = [min(pair, key=lambda dtype: dtype.itemsize) for pair in zip(*types, strict=True)]
     return [
-        sample if kinds == coarse else _cast(sample, coarse)
-        for sample, kinds in zip(samples, types, strict=True)
+        sample if own_types == coarse else _cast(sample, coarse)
+        for sample, own_types in zip(samples, types, strict=True)
     ]
 
 
@@ -150,8 +152,10 @@ def _types(sample: Any) -> list[Any]:
 
 
 def _cast(sample: Any, types: list[Any]) -> Any:
+    """Return a sample with its columns rounded to the given types of float, where it can be."""
     if isinstance(sample, Labelled):
-        single, values = np.array([dtype.itemsize < 8 for dtype in types]), sample.values
+        single = np.array([dtype.itemsize < 8 for dtype in types])
+        values = sample.values
         return sample._replace(values=np.where(single, values.astype(np.float32), values))
     if _width(sample):
         pairs = zip(sample.columns, types, strict=True)

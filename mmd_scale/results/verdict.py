@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 BY_COLUMN = "by column"
 #: What a difference must reach to count as drift: a p-value, and an effect size.
 DRIFT_LEVEL, MIN_EFFECT = 0.01, 0.02
-_LEVEL, _MOST_NAMED = 0.05, 8  # of the parts that a report names
+#: A report names the columns or checks whose p-value is at most this level, up to so many.
+_LEVEL, _MOST_NAMED = 0.05, 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -200,10 +201,10 @@ class Verdict:
         width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
         rows = " against ".join(f"{n:,}" for n in self.n)
         what = f"Goodness of fit of {self.fit.model} to" if self.fit else "MMD test of"
-        least = (
+        floor_remark = (
             ", the least that they can give" if self.pvalue * (self.replicates + 1) < 1.5 else ""
         )
-        how = (
+        replicate_kind = (
             "permutations"
             if not self.fit
             else "bootstrap samples"
@@ -213,21 +214,21 @@ class Verdict:
         lines = [
             f"{what} {rows} rows ({self.kernel} kernel, bandwidth {width})",
             f"statistic {self.statistic:.4g}",
-            f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {how}{least}",
+            f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {replicate_kind}{floor_remark}",
         ]
         if self.by_check is not None:
             assert self.fit
             lines[0] = f"Goodness of fit of {self.fit._model.title} to {rows} rows"
             failed = self.by_check[self.by_check["p_value"] <= _LEVEL]
-            places = [
+            failures = [
                 f"  {name} (p = {p:.3g})" for name, p in failed["p_value"][:_MOST_NAMED].items()
             ]
-            places += (
+            failures += (
                 [f"  and {len(failed) - _MOST_NAMED} more"] if len(failed) > _MOST_NAMED else []
             )
             lines += (
-                ["It fails in:", *places]
-                if places
+                ["It fails in:", *failures]
+                if failures
                 else [f"It passes all {len(self.by_check)} checks."]
             )
         if self.kernel == BY_COLUMN:

@@ -22,8 +22,9 @@ def plot_witness(
 
     With one column the witness is a curve. With several it is drawn at rows of both samples.
     """
-    d, alone = len(witness.bandwidth), ax is not None and np.size(ax) == 1
-    shape = (1, 1) if alone else (2, min(d, _MOST_COLUMNS))
+    d = len(witness.bandwidth)
+    one_panel = ax is not None and np.size(ax) == 1
+    shape = (1, 1) if one_panel else (2, min(d, _MOST_COLUMNS))
     figure, grid = panels(ax, shape, (7 if d == 1 else 3.6 * shape[1], 5.2), sharex="col")
     rows = np.vstack([sample[:400] for sample in witness.samples])
     at_rows = witness(rows) if d > 1 else np.empty(0)
@@ -31,7 +32,8 @@ def plot_witness(
         ends = np.array(
             [_bulk_limits(sample[:, k], witness.bandwidth[k]) for sample in witness.samples]
         )
-        low, high = ends.min(), ends.max()
+        low = ends.min()
+        high = ends.max()
         for axes in above:
             edges = np.linspace(low, high, 41)
             if (rows[:, k] % 1 == 0).all():

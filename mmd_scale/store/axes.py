@@ -12,6 +12,7 @@ import xarray as xr
 
 from mmd_scale.types import Array
 
+#: NumPy's units of time, and their names in a stored axis's attributes.
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 #: The attribute that says what labels were, where xarray's own decoding would not restore it.
 _KIND = "label_kind"
@@ -22,9 +23,11 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
 
     Labels of a type that is not restored, such as intervals, come back as text.
     """
-    index, attributes = pd.Index(labels), {}
+    index = pd.Index(labels)
+    attributes = {}
     if index.dtype == object and all(type(label) is datetime.date for label in index):
-        index, attributes = pd.DatetimeIndex(index), {_KIND: "date"}
+        index = pd.DatetimeIndex(index)
+        attributes = {_KIND: "date"}
     if getattr(index, "tz", None):
         index, attributes = index.tz_convert(None), {_KIND: f"zone {index.tz}"}
     values = index.to_numpy()

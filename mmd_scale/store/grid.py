@@ -97,8 +97,8 @@ def check(location: str, layout: Layout) -> bool:
         raise ValueError(f"{location} is a {attributes['kind']} store, not {layout.kind}. {advice}")
     stored = _flatten(stored_settings(attributes, layout.settings))
     wanted = _flatten(json.loads(json.dumps(layout.settings)))
-    free = {*layout.growing.values(), *_EARLIER_DIGESTS}
-    for key in sorted((stored.keys() | wanted.keys()) - free):
+    may_differ = {*layout.growing.values(), *_EARLIER_DIGESTS}
+    for key in sorted((stored.keys() | wanted.keys()) - may_differ):
         if stored.get(key) != wanted.get(key):
             raise ValueError(
                 f"{location} was made with {key} = {stored.get(key)!r}, and the configuration "
@@ -149,7 +149,9 @@ class Grid:
     @classmethod
     def prepared(cls, lease: Lease, layout: Layout) -> Grid:
         """Return the handle, after creating the store or adding missing cells and variables."""
-        location, axes, run = lease.store, dict(layout.axes), layout.run
+        location = lease.store
+        axes = dict(layout.axes)
+        run = layout.run
         attributes = format.stamp(layout.kind) | layout.attributes
         attributes |= {"configuration": json.dumps(layout.settings)}
         attributes |= {"fingerprint": layout.fingerprint} if layout.fingerprint else {}
@@ -186,16 +188,17 @@ class Grid:
         group = format.group(self.lease.store, "r+")
         done = np.array([not error for error in errors])
         status = {ERROR: np.array(errors, object), REVISION: done * format.REVISION, DONE: done}
-        first, count = batch.last[0], len(batch.last)
+        first = batch.last[0]
+        count = len(batch.last)
         contiguous = batch.last == list(range(first, first + count))
         last = slice(first, first + count) if contiguous else np.array(batch.last)
         places = dict(zip(self.dims, (*batch.leading, last), strict=True))
         for name, value in {**values, **status}.items():
             array = _keep_empty_chunks(group[name])
             dims = array.metadata.dimension_names
-            kept = [dim for dim in dims if dim not in self.dims[:-1]]
+            value_dims = [dim for dim in dims if dim not in self.dims[:-1]]
             index = tuple(places.get(dim, slice(None)) for dim in dims)
-            array.oindex[index] = np.moveaxis(value, 0, kept.index(self.dims[-1]))
+            array.oindex[index] = np.moveaxis(value, 0, value_dims.index(self.dims[-1]))
 
 
 def pending(location: str, layout: Layout) -> Iterator[Batch]:
@@ -247,10 +250,8 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) ->
 
     Every step can be repeated, and none changes what the consolidated metadata shows.
     """
-    root, coords = (
-        format.group(location, "r+", use_consolidated=False),
-        axes | layout.others,
-    )
+    root = format.group(location, "r+", use_consolidated=False)
+    coords = axes | layout.others
     chunks = dict.fromkeys(axes, 1) | {list(axes)[-1]: run}
     used: dict[str, set[str]] = {}
     for path, variable in layout.all_variables.items():
@@ -275,6 +276,7 @@ def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) ->
 def _require_array(
     group: Any, name: str, variable: Variable, shape: list[int], chunks: list[int]
 ) -> Any:
+    """Return a group's array of this name, resized to the shape, or created if there is none."""
     if name in group:
         array = group[name]
         array.resize(tuple(shape))

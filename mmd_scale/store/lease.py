@@ -26,6 +26,7 @@ from mmd_scale.store import replacement
 
 # Seconds between renewals, and without any before a lease counts as abandoned: ten missed renewals.
 _RENEWAL, _PATIENCE = 2.0, 20.0
+#: The lease that the current context holds, so that its holder may ask for it again.
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)
 
 
@@ -35,7 +36,7 @@ class Lease:
 
     store: str
     token: str
-    #: That of the lease's file, which is beside the store.
+    #: The location of the lease's file, which is beside the store.
     location: str
 
     @contextlib.contextmanager
@@ -53,6 +54,7 @@ class Lease:
             raise PermissionError(f"this run is no longer the writer of {self.store}")
 
     def _text(self) -> bytes:
+        """Return the content of the lease's file: its token, its holder and the time now."""
         facts = {"token": self.token, "host": _host(), "pid": os.getpid(), "time": time.time()}
         return json.dumps(facts).encode()
 
@@ -73,16 +75,17 @@ class Lease:
 
     def _is_abandoned(self, location: str, record: bytes) -> bool:
         """Return True if the holder is dead, or False if it releases the lease. Refuse if alive."""
-        holder, deadline = _parse_lease(record), time.monotonic() + _PATIENCE
+        holder = _parse_lease(record)
+        deadline = time.monotonic() + _PATIENCE
         if holder.get("host") == _host() and not _is_running(holder["pid"]):
             return True
         while time.monotonic() < deadline:
             time.sleep(0.1)
-            now = _read(location)
-            if now is None:
+            latest_record = _read(location)
+            if latest_record is None:
                 return False
-            if now != record:
-                holder = _parse_lease(now) or holder
+            if latest_record != record:
+                holder = _parse_lease(latest_record) or holder
                 host = holder.get("host", "").split("/")[0]
                 who = f" (process {holder['pid']} on {host})" if holder else ""
                 raise PermissionError(f"another writer{who} is using {self.store}")
@@ -99,7 +102,8 @@ def writing(store: str) -> Iterator[Lease]:
     if held and held.store == store:
         yield held
         return
-    lease, stop = Lease(store, uuid.uuid4().hex, f"{store}.lease"), threading.Event()
+    lease = Lease(store, uuid.uuid4().hex, f"{store}.lease")
+    stop = threading.Event()
     lease._take(lease.location)
 
     def renew() -> None:
@@ -110,12 +114,12 @@ def writing(store: str) -> Iterator[Lease]:
 
     thread = threading.Thread(target=renew, daemon=True)
     thread.start()
-    token = _held.set(lease)
+    context_token = _held.set(lease)
     try:
         replacement.settle(store)
         yield lease
     finally:
-        _held.reset(token)
+        _held.reset(context_token)
         stop.set()
         thread.join()
         with contextlib.suppress(OSError):
@@ -132,6 +136,7 @@ def _read(location: str) -> bytes | None:
 
 
 def _parse_lease(text: bytes | None) -> dict[str, Any]:
+    """Return the facts in a lease's file, or none if it is absent or not valid JSON."""
     try:
         return dict(json.loads(text or b"{}"))
     except (ValueError, TypeError):  # its writer is between creating and filling it, or died there

@@ -12,14 +12,18 @@ from mmd_scale.runtime import locations
 from mmd_scale.store import format
 from mmd_scale.types import Array
 
+#: The arrays of each cell's status: whether it is done, why it failed, and its code's revision.
 DONE, ERROR, REVISION = "status/done", "status/error", "status/revision"
 
 
 def lost_cells(location: str) -> tuple[Array, list[str]]:
     """Return a mask of the finished cells that lack a chunk, and the variables that lack one."""
-    root, files = format.group(location), set(locations.contents(location))
+    root = format.group(location)
+    files = set(locations.contents(location))
     done, dims = root[DONE][...], root[DONE].metadata.dimension_names
-    lost, names, run = np.zeros(done.shape, bool), [], root[DONE].chunks[-1]
+    lost = np.zeros(done.shape, bool)
+    names = []
+    run = root[DONE].chunks[-1]
     # Format 1 left out every chunk that held only NaN, so only some variables must have theirs.
     complete = done & (root[REVISION][...] != 1) if REVISION in root else np.zeros_like(done)
     for name, array in _arrays(root):
@@ -39,12 +43,13 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
 
 def check_whole(location: str) -> None:
     """Refuse a store that has lost coordinates, or the draws of its one posterior."""
-    root, files = format.group(location), set(locations.contents(location))
-    cells = DONE in root
+    root = format.group(location)
+    files = set(locations.contents(location))
+    has_cells = DONE in root
     for name, array in _arrays(root):
-        axis = array.metadata.dimension_names == (name.split("/")[-1],)
-        drawn = not cells and name.startswith("posterior/") and array.dtype.kind == "f"
-        if not (drawn or (axis and array.size > 1)):
+        is_axis = array.metadata.dimension_names == (name.split("/")[-1],)
+        is_draws = not has_cells and name.startswith("posterior/") and array.dtype.kind == "f"
+        if not (is_draws or (is_axis and array.size > 1)):
             continue
         sizes = zip(array.shape, array.shards or array.chunks, strict=True)
         for place in itertools.product(*(range(math.ceil(n / size)) for n, size in sizes)):
@@ -57,6 +62,7 @@ def check_whole(location: str) -> None:
 
 
 def _arrays(root: Any) -> list[tuple[str, Any]]:
+    """Return every array in a store, with its path."""
     with format.quiet():
         members = root.members(max_depth=None)
     return [(name, member) for name, member in members if hasattr(member, "chunks")]

@@ -58,6 +58,5 @@ def grid_digest(arrays: Iterable[Any], row_axis: int, common: Iterable[Any]) -> 
     bits = (a.astype(float).view(np.uint64) for a in arrays if a.dtype.kind in "biuf")
     sums = dask.compute(*(words.sum(axis=row_axis) for words in bits))
     shared = [np.asarray(value).astype(str) for value in common]
-    return hashlib.sha256(b"".join(np.asarray(a).tobytes() for a in (*sums, *shared))).hexdigest()[
-        :16
-    ]
+    content = b"".join(np.asarray(a).tobytes() for a in (*sums, *shared))
+    return hashlib.sha256(content).hexdigest()[:16]

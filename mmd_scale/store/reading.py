@@ -41,7 +41,8 @@ def open_draws(path_or_url: Any) -> xr.DataTree:
         raise ValueError(f"{path_or_url} is a summary, and holds no draws: use open_summary")
     consolidated = bool(metadata.get("consolidated_metadata"))
     check_whole(location)
-    store, done = format.store(location), None
+    store = format.store(location)
+    done = None
     tree = xr.open_datatree(store, engine="zarr", consolidated=consolidated)
     if "status" in tree:
         lost, names = lost_cells(location)

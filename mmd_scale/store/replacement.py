@@ -18,10 +18,12 @@ from mmd_scale.store import format
 
 
 def _draft_of(store: str) -> str:
+    """Return where a store's replacement is written."""
     return f"{store}.overwrite.partial"
 
 
 def _mark_of(store: str) -> str:
+    """Return the location of the empty file that says that a store's replacement is whole."""
     return f"{store}.overwrite.whole"
 
 
@@ -73,7 +75,8 @@ def _move(draft: str, store: str) -> None:
     """Move a store to an empty place. On a remote one it counts as unfinished until the end."""
     if locations.is_local(store):
         return os.replace(draft, store)
-    (system, source), target = locations.filesystem(draft), locations.filesystem(store)[1]
+    system, source = locations.filesystem(draft)
+    target = locations.filesystem(store)[1]
 
     def copy(name: str) -> None:
         system.cp_file(f"{source}/{name}", f"{target}/{name}")

@@ -17,6 +17,7 @@ from mmd_scale.runtime import locations
 from mmd_scale.store import format, lease, single
 from mmd_scale.types import Array
 
+#: The ``kind`` in the root attributes of a stored summary.
 KIND = "summary"
 S = TypeVar("S", bound=Summarised)
 
@@ -62,9 +63,9 @@ def decoded(metadata: dict[str, Any], kind: type[S], label: Any) -> S:
             full, sums = _decode_array(facts["cells"], d), _decode_array(facts["sums"], ORDER**d)
             sparse = Block(_decode_array(facts["sparse"], d))
             cells = Summary(Grid(np.array(facts["widths"])), full, sums, sparse, n)
-        held = cells.sums[:, 0].sum() + len(cells.sparse.x) if cells else len(sample)
-        if abs(held / n - 1) > 1e-9:
-            raise ValueError(f"it holds {held:,.0f} rows of {n:,}")
+        rows_held = cells.sums[:, 0].sum() + len(cells.sparse.x) if cells else len(sample)
+        if abs(rows_held / n - 1) > 1e-9:
+            raise ValueError(f"it holds {rows_held:,.0f} rows of {n:,}")
         return kind(
             n,
             facts["left_out"],

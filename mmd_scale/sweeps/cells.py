@@ -30,7 +30,7 @@ from mmd_scale.sweeps.population import DistanceFromP0
 from mmd_scale.types import Array
 
 _TRIES = 2  # a fault of the machine's may pass
-_ENDS = np.array([0.025, 0.975])
+_ENDS = np.array([0.025, 0.975])  # the quantiles that end a posterior's 95% interval
 _MEASURED_DRAWS = 32  # of a posterior, whose mean distance is then averaged over many cells
 
 
@@ -44,25 +44,28 @@ def run_batch(plan: Plan, grid: Grid, batch: Batch) -> int:
 def compute(
     plan: Plan, epsilon: float, n: int, seeds: Sequence[int]
 ) -> tuple[dict[str, Array], list[str]]:
-    """Each variable with the seeds on its first axis, and each cell's reason for failing."""
+    """Return each variable with the seeds on its first axis, and each cell's reason for failing."""
     plan.population.file()  # a file that is gone or changed is no fault of a cell's
-    finite = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
-    skeleton = Skeleton(plan.model, finite.values) if finite else None
+    finite_grid = plan.config.grid if {"yatracos", "rho"} & set(plan.config.estimators) else None
+    skeleton = Skeleton(plan.model, finite_grid.values) if finite_grid else None
     results, errors = [], []
     with execution.serial(), ignoring_warnings():  # a cell records its own
         for seed in seeds:
             for _ in range(_TRIES):
                 try:
-                    result, reason = _Cell(plan, skeleton, epsilon, n, seed).run(), ""
+                    result = _Cell(plan, skeleton, epsilon, n, seed).run()
+                    reason = ""
                     break
                 except Exception as error:  # whatever it was, the other cells go on
-                    result, reason = _blank(plan), f"{type(error).__name__}: {error}"
+                    result = _blank(plan)
+                    reason = f"{type(error).__name__}: {error}"
             results.append(result)
             errors.append(reason)
     return {name: np.stack([each[name] for each in results]) for name in results[0]}, errors
 
 
 def _blank(plan: Plan) -> dict[str, Array]:
+    """Return one cell's variables, filled with NaN or with empty text."""
     layout = plan.layout
     return {
         name: np.full(
@@ -74,6 +77,8 @@ def _blank(plan: Plan) -> dict[str, Array]:
 
 
 class _Cell:
+    """One data set of a sweep, for an (epsilon, n, seed), and every estimator's results on it."""
+
     def __init__(self, plan: Plan, skeleton: Any, epsilon: float, n: int, seed: int) -> None:
         self.began = time.perf_counter()
         self.plan, self.config, self.skeleton, self.epsilon = plan, plan.config, skeleton, epsilon
@@ -96,20 +101,26 @@ class _Cell:
         self.out[f"sample_stats/{name}"][place] = value
 
     def _record(self, estimator: str, notes: Sequence[Note]) -> None:
+        """Keep the doubtful ones of an estimator's notes, for the cell's warnings."""
         self.doubts += [f"{estimator}: [{each.code}] {each.text}" for each in doubts(notes)]
 
     def run(self) -> dict[str, Array]:
-        out, points, clouds = self.out, [], {}
+        """Run every estimator, and return the cell's variables by their paths in the store."""
+        out, points, thinned_draws = self.out, [], {}
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()
             if name in self.plan.groups:
                 draws = self._aligned(self._draws(name))
-                flat = {
+                pooled = {
                     k: v.reshape(v.shape[0] * v.shape[1], *v.shape[2:]) for k, v in draws.items()
                 }
-                values = {k: v.mean(axis=0) for k, v in flat.items()}
-                ends = {k: np.quantile(v, _ENDS, axis=0, method="weibull") for k, v in flat.items()}
-                clouds[i] = {k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in flat.items()}
+                values = {k: v.mean(axis=0) for k, v in pooled.items()}
+                ends = {
+                    k: np.quantile(v, _ENDS, axis=0, method="weibull") for k, v in pooled.items()
+                }
+                thinned_draws[i] = {
+                    k: v[:: math.ceil(len(v) / _MEASURED_DRAWS)] for k, v in pooled.items()
+                }
                 for key, value in draws.items():
                     out[f"{self.plan.groups[name]}/{key}"] = value.astype(float)
             else:
@@ -120,7 +131,7 @@ class _Cell:
                 out[f"intervals/{key}"][i] = ends.get(key, np.nan)
             points.append({key: out[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
         if not self.config.formula:
-            self._distances(points, clouds)
+            self._distances(points, thinned_draws)
         elif "found" in vars(self):
             self._stat("bandwidth", self.fitted.problem.model.bandwidth[0])
         self._stat("warnings", "\n".join(self.doubts))
@@ -145,20 +156,22 @@ class _Cell:
         self._stat("truth_distance", distance.of_truth())
 
     def _point(self, name: str) -> tuple[Values, Values]:
-        """An estimate, and its 95% intervals if it has any."""
+        """Return a point estimator's values, and its 95% intervals if it has any."""
         model, rows = self.problem.model, self.problem.data
         if name in ("mmd", "mmd_serial"):
-            serial = replace(self.problem, variance=Variance.of(rows, True), check_order=False)
-            fit = as_fit(self.fitted if name == "mmd" else estimate(serial))
+            serial_problem = replace(
+                self.problem, variance=Variance.of(rows, True), check_order=False
+            )
+            fit = as_fit(self.fitted if name == "mmd" else estimate(serial_problem))
             self._record(name, fit._notes)
-            more = variances_of(fit)
-            values = {**fit.params, **{key: component[0] for key, component in more.items()}}
+            components = variances_of(fit)
+            values = {**fit.params, **{key: component[0] for key, component in components.items()}}
             return values, fit._intervals(0.95) | {
-                key: component[1:] for key, component in more.items()
+                key: component[1:] for key, component in components.items()
             }
         if self.config.formula:
-            theta = self._own_theta
-            return regression_estimators.baseline(name, self.problem, self.data, theta)
+            start_of = self._own_theta
+            return regression_estimators.baseline(name, self.problem, self.data, start_of)
         if name in ("yatracos", "rho"):
             return {self.skeleton.name: getattr(self.skeleton, name)(rows)}, {}
         rule = BASELINES[name](model)
@@ -166,12 +179,15 @@ class _Cell:
         return rule(rows), {}
 
     def _own_theta(self) -> Array:
+        """Return the MMD estimate of the model's theta, without the contamination."""
         return self.fitted.problem.contamination.without_share(self.fitted.theta)
 
     def _draws(self, name: str) -> Values:
+        """Return a posterior estimator's draws by parameter, each of shape (chain, draw, ...)."""
         config = self.config
         if name == "bayes":
-            shape, prior = (config.chains, config.draws), config.laws.get("loc")
+            shape = (config.chains, config.draws)
+            prior = config.laws.get("loc")
             return likelihood.bayes(self.problem.model, self.problem.data, prior, shape, self.seed)
         posterior = config.sampling(name).prepare(self.fitted, self.seed)
         drawn = Draws.of(posterior, config.chains, config.draws)
@@ -185,19 +201,24 @@ class _Cell:
 
 
 def seconds_per_cell(plan: Plan) -> float:
-    """The mean over the grid's n, from trial cells; linear in n beyond a million numbers."""
-    epsilon, most = max(plan.config.epsilon), max(10**6 // plan.model.d, 100)
-    compute(plan, epsilon, min(*plan.config.n, most), [0])  # compiles and imports
+    """Return a cell's seconds, averaged over the grid's n, as timed on trial cells.
+
+    Beyond a million numbers the time is extrapolated as linear in n.
+    """
+    epsilon, largest_trial = max(plan.config.epsilon), max(10**6 // plan.model.d, 100)
+    compute(plan, epsilon, min(*plan.config.n, largest_trial), [0])  # compiles and imports
 
     @functools.cache
     def trial(n: int) -> float:
-        began, seeds = time.perf_counter(), range(3 if n < 10**5 else 1)
+        began = time.perf_counter()
+        seeds = range(3 if n < 10**5 else 1)
         compute(plan, epsilon, n, seeds)
         return (time.perf_counter() - began) / len(seeds)
 
     def cost(n: int) -> float:
-        if n <= most:
+        if n <= largest_trial:
             return trial(n)
-        return trial(most) + max(trial(most) - trial(most // 10), 0) / (0.9 * most) * (n - most)
+        rise = max(trial(largest_trial) - trial(largest_trial // 10), 0)
+        return trial(largest_trial) + rise / (0.9 * largest_trial) * (n - largest_trial)
 
     return float(np.mean([cost(n) for n in plan.config.n]))

@@ -36,6 +36,7 @@ from mmd_scale.sweeps import regression_estimators
 from mmd_scale.sweeps.population import Population, file_rows
 from mmd_scale.sweeps.regression_rows import RegressionRows
 
+#: The axes of a sweep's grid, on which each cell has one place.
 CELL = ("epsilon", "n", "seed")
 # Limits on a batch: the bytes of its draws, which are one chunk (32 MiB), and the numbers in its
 # data sets, which then take seconds to make.
@@ -58,7 +59,8 @@ class Plan:
             plan = _plan_from_formula(config)
         else:
             plan = _plan_from_file(config) if config.data else _plan_from_truth(config)
-        model, d = plan.model, 1 if config.formula else plan.model.d
+        model = plan.model
+        d = 1 if config.formula else plan.model.d
         bandwidth.given(config.bandwidth, d)
         SummaryRule.of(config.summary, kernel_named(config.kernel), d)
         priors.check(config.laws, [*plan.dims, *model.labels(plan.columns)])
@@ -98,7 +100,8 @@ class Plan:
     @functools.cached_property
     def layout(self) -> Layout:
         """Return the axes, variables and recorded settings of the sweep's store."""
-        config, per_estimator = self.config, ("estimator", *CELL)
+        config = self.config
+        per_estimator = ("estimator", *CELL)
         coordinates = drawn_layout(self.space, self.model, self.columns)[1] | {
             "estimator": np.array(config.estimators)
         }
@@ -205,7 +208,8 @@ def _plan_from_file(config: Sweep) -> Plan:
 def _plan_from_formula(config: Sweep) -> Plan:
     """Return the plan of a regression's sweep. Without a truth, the fit to its file is that."""
     source = RegressionRows.of(config)
-    model, truth = source.model, dict(config.truth or {})
+    model = source.model
+    truth = dict(config.truth or {})
     if not config.truth:
         with execution.serial():
             fitted = fit_problem(build_problem(source.file(), source.settings(0)))
@@ -242,7 +246,7 @@ def variances_of(fit: Fit) -> dict[str, Any]:
 
 
 def _true_value(name: str, given: Any, labels: list[str] | None) -> Any:
-    """Return a parameter's, from a number, a list in its entries' order, or a table by label."""
+    """Return a parameter's true value, from a number, a list in order, or a table by label."""
     if isinstance(given, dict) and labels is not None and set(given) == set(labels):
         given = [given[label] for label in labels]
     with contextlib.suppress(ValueError, TypeError):

@@ -20,12 +20,13 @@ from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 MOST_NUMBERS = 200_000_000  # of a file, which every worker holds
-_BLOCK = 2**21  # numbers
+_BLOCK = 2**21  # numbers that are generated at a time
+#: How many points stand for the outliers' law, and for a file's rows, in a distance.
 _STAND_INS, _FILE_STAND_INS = 512, 2048
 
 
 def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
-    """A file's complete rows, and their columns."""
+    """Return a file's complete rows, and their columns' names."""
     with opened(data.path, data.request) as source, execution.serial():
         values = source.data.values
         if values.size > MOST_NUMBERS:
@@ -38,6 +39,7 @@ def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
 
 @functools.lru_cache(maxsize=1)
 def _held(data: str, digest: str) -> Array:
+    """Return a file's rows, read once in each process, or refuse a file that has changed."""
     x = file_rows(Data.model_validate_json(data))[0]
     if fingerprint(x) != digest:
         raise OSError("data.path has changed since the sweep began")
@@ -65,11 +67,16 @@ class Population:
         )
 
     def file(self) -> Array | None:
+        """Return the file's rows, or None if the clean rows are simulated."""
         return _held(self.data.model_dump_json(), self.digest) if self.data else None
 
     def rows(self, epsilon: float, n: int, seed: int) -> Rows:
-        """A function of the arguments alone. Many rows are lazy, and made anew by each pass."""
-        step, file = max(1, _BLOCK // self.truth.d), self.file()
+        """Return a cell's rows, which are a function of the arguments alone.
+
+        Many rows are lazy, and made anew by each pass.
+        """
+        step = max(1, _BLOCK // self.truth.d)
+        file = self.file()
         key = [seed, n, round(epsilon * 10**12)]
         spans = [(start, min(start + step, n)) for start in range(0, n, step)]
         picks = None
@@ -82,7 +89,9 @@ class Population:
         return Rows(parts, self.truth.d, [end - start for start, end in spans])
 
     def _block(self, key: list[int], epsilon: float, picks: Any, start: int, end: int) -> Array:
-        rng, size = np.random.default_rng([*key, 1, start]), end - start
+        """Return a cell's rows from start to end, with outliers in place of some of them."""
+        rng = np.random.default_rng([*key, 1, start])
+        size = end - start
         file = self.file()
         x = self._clean(size, rng) if file is None else file[picks[start:end]]
         if self.outliers and epsilon:
@@ -94,7 +103,7 @@ class Population:
         return x
 
     def _clean(self, size: int, rng: np.random.Generator) -> Array:
-        """Dependent rows are the truth's quantiles at a normal AR(1) series."""
+        """Return rows of the true law. Dependent ones are its quantiles at an AR(1) series."""
         rho = self.autocorrelation
         if not rho:
             return self.truth.draw(self.values, size, rng)
@@ -123,6 +132,7 @@ class Population:
 
     @functools.cached_property
     def file_points(self) -> Array | None:
+        """Equally weighted points that stand for the file's rows, or None without a file."""
         x = self.file()
         if x is None or len(x) <= _FILE_STAND_INS:
             return x
@@ -133,13 +143,12 @@ class Population:
 
 
 def outlying_places(size: int, count: int, burst: int, rng: np.random.Generator) -> Array:
-    """So many rows, in runs of a burst's length that do not overlap."""
+    """Return ``count`` indices among ``size`` rows, in runs of ``burst`` that do not overlap."""
     if burst == 1:
         return rng.choice(size, count, replace=False)
     runs = -(-count // burst)
-    starts = np.sort(rng.choice(size - count + runs, runs, replace=False)) + np.arange(runs) * (
-        burst - 1
-    )
+    slots = np.sort(rng.choice(size - count + runs, runs, replace=False))
+    starts = slots + np.arange(runs) * (burst - 1)
     return (starts[:, None] + np.arange(burst)).ravel()[:count]
 
 
@@ -154,22 +163,25 @@ class DistanceFromP0:
         cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
         self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
         self.w = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
-        _, points, smooth = self._products(self.truth, NO_THETA)
+        _, with_points, with_truth = self._products(self.truth, NO_THETA)
         self.norm = float(self.w @ units.kernel.field(self.x, self.x, self.w)[:, 0])
-        self.norm += self.share * float(2 * points[0] + smooth[0])
+        self.norm += self.share * float(2 * with_points[0] + with_truth[0])
 
     def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:
-        """Of each P_theta with itself, with P0's points, and with its share of the truth."""
+        """Return the kernel's inner products of each P_theta with three measures.
+
+        They are itself, P0's points, and P0's share of the truth.
+        """
         criterion = criterion_for(model)
         between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
-        points = criterion.sums(thetas, self.x, self.w, False)[1, :, 0]
-        return between_draws, points, self.share * criterion.against(thetas, self.truth)
+        with_points = criterion.sums(thetas, self.x, self.w, False)[1, :, 0]
+        return between_draws, with_points, self.share * criterion.against(thetas, self.truth)
 
     def of_truth(self) -> float:
         return float(self._distances(self.truth, NO_THETA)[0])
 
     def of_values(self, model: Model, values: Values) -> Array:
-        """For a batch of values in the user's units. NaN where they are no distribution."""
+        """Return the MMD from P0 of a batch of values in the user's units, or NaN if invalid."""
         with np.errstate(all="ignore"):
             try:
                 thetas = model.space.from_user(values)
@@ -181,5 +193,5 @@ class DistanceFromP0:
             return self._distances(model.tuned(thetas[:2], 0), thetas)
 
     def _distances(self, model: Model, thetas: Array) -> Array:
-        between_draws, points, smooth = self._products(model, thetas)
-        return np.sqrt(np.maximum(between_draws - 2 * (points + smooth) + self.norm, 0))
+        between_draws, with_points, with_truth = self._products(model, thetas)
+        return np.sqrt(np.maximum(between_draws - 2 * (with_points + with_truth) + self.norm, 0))

@@ -17,6 +17,7 @@ from mmd_scale.results.entries import Entries
 from mmd_scale.sweeps.regression_rows import levels_and_columns, without_effects
 from mmd_scale.types import Array
 
+#: The estimators, other than the MMD's, that can fit a regression.
 BASELINES = ("mle", "median", "huber")
 
 
@@ -55,32 +56,38 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
         values = entries.values(theta[None])[0]
         ends = entries.ends(values, np.zeros(len(values)), 0.95)
         return entries.by_name(values), entries.by_name(ends)
-    rows, first = without_effects(model, table)[1], int(model.design.intercept)
-    x = np.c_[np.ones((len(table), first)), rows.x.toarray() if sparse.issparse(rows.x) else rows.x]
+    rows = without_effects(model, table)[1]
+    intercepts = int(model.design.intercept)
+    x = np.c_[
+        np.ones((len(table), intercepts)), rows.x.toarray() if sparse.issparse(rows.x) else rows.x
+    ]
 
     def named(values: Array) -> Values:
-        return {"intercept": values[..., 0] * first, "coef": values[..., first:]}
+        return {"intercept": values[..., 0] * intercepts, "coef": values[..., intercepts:]}
 
     if name != "mle":
         inside = model.family.inside(rows.y)
-        line, spread = getattr(baselines, name)(x[inside], model.family.linked(rows.y[inside]))
-        return named(line) | {"scale": np.array(spread if model.name == "normal" else np.nan)}, {}
+        coefficients, spread = getattr(baselines, name)(
+            x[inside], model.family.linked(rows.y[inside])
+        )
+        normal_scale = np.array(spread if model.name == "normal" else np.nan)
+        return named(coefficients) | {"scale": normal_scale}, {}
     factors = [levels_and_columns(each, table) for each in model.groupings]
-    line, errors, scale, spreads = baselines.restricted_likeliest(x, rows.y, factors)
-    ends = line + np.outer([-1.96, 1.96], errors)
-    return named(line) | {"scale": np.array(scale), "sd": spreads}, named(ends)
+    coefficients, errors, scale, spreads = baselines.restricted_likeliest(x, rows.y, factors)
+    ends = coefficients + np.outer([-1.96, 1.96], errors)
+    return named(coefficients) | {"scale": np.array(scale), "sd": spreads}, named(ends)
 
 
 def aligned(values: Values, value: Any, wanted: Any) -> Values:
     """Return a cell's values with the ``wanted`` model's coefficients, NaN for an absent one."""
     by_name = dict(values)
-    for mine, theirs in zip(
+    for cell_predictor, wanted_predictor in zip(
         *(getattr(each, "predictors", ()) for each in (value, wanted)), strict=True
     ):
-        if mine.coef in by_name:
-            places = pd.Index(mine.labels).get_indexer(pd.Index(theirs.labels))
-            given = np.asarray(by_name[mine.coef])
-            by_name[mine.coef] = np.concatenate(
-                [given, np.full((*given.shape[:-1], 1), np.nan)], -1
-            )[..., places]
+        if cell_predictor.coef in by_name:
+            places = pd.Index(cell_predictor.labels).get_indexer(pd.Index(wanted_predictor.labels))
+            given = np.asarray(by_name[cell_predictor.coef])
+            # An absent label has the place -1, which picks the added NaN.
+            padded = np.concatenate([given, np.full((*given.shape[:-1], 1), np.nan)], -1)
+            by_name[cell_predictor.coef] = padded[..., places]
     return by_name

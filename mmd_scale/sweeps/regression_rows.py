@@ -26,7 +26,7 @@ from mmd_scale.regression.model import Regression, Split
 from mmd_scale.sweeps.population import outlying_places
 from mmd_scale.types import Array
 
-SIDE = "censored on"  # the column that says it
+SIDE = "censored on"  # the column that says on which side each row is censored
 _WORD = re.compile(r"`([^`]*)`|([\w.]+)")  # of a formula
 _PILOT = 2000  # rows of a simulated design, which settle its levels, means and knots
 
@@ -60,13 +60,13 @@ class RegressionRows:
                 for column in (config.design or {}).values()
                 if isinstance(column, Factor)
             )
-            most = max(
+            pilot_rows = max(
                 [
                     _PILOT,
                     *(column_levels for column_levels in levels if isinstance(column_levels, int)),
                 ]
             )
-            table = _simulated(config, most, np.random.default_rng(0))
+            table = _simulated(config, pilot_rows, np.random.default_rng(0))
         table = table.assign(**{SIDE: "none"} if config.censoring else {})
         with_a_response = table.assign(**{response_of(config): 1.0} if config.truth else {})
         model = declare(with_a_response, settings_of(config, 0))[2]
@@ -78,6 +78,7 @@ class RegressionRows:
         return source
 
     def file(self) -> pd.DataFrame | None:
+        """Return the file's table, or None for a simulated design. Refuse a changed file."""
         data = self.config.data
         if not data:
             return None
@@ -96,7 +97,7 @@ class RegressionRows:
         return {name: value for name, value in vars(self).items() if name != "_file"}
 
     def settings(self, seed: int) -> Settings:
-        """Return those of a cell, in which every coefficient means what it does in the truth."""
+        """Return a cell's settings, in which each coefficient means what it does in the truth."""
         specification = self.model.specification
         return replace(
             settings_of(self.config, seed),
@@ -105,13 +106,15 @@ class RegressionRows:
 
     def rows(self, epsilon: float, n: int, seed: int) -> pd.DataFrame:
         """Return a cell's table, which is a function of the arguments alone."""
-        config, rng = self.config, np.random.default_rng([seed, n, round(epsilon * 10**12), 3])
+        config = self.config
+        rng = np.random.default_rng([seed, n, round(epsilon * 10**12), 3])
         file = self._file
         if file is None:
             table = _simulated(config, n, rng)
         else:
             table = file.iloc[rng.choice(len(file), n, replace=False)].reset_index(drop=True)
-        outliers, response = config.outliers, response_of(config)
+        outliers = config.outliers
+        response = response_of(config)
         where = (outliers.where or "response") if outliers and epsilon else None
         shifts = np.zeros(n)
         if outliers and where == "group":
@@ -141,6 +144,7 @@ class RegressionRows:
         return table.assign(**{response: y}, **{SIDE: sides} if censoring else {})
 
     def _places(self, size: int, epsilon: float, rng: np.random.Generator) -> Array:
+        """Return the indices of the outliers among so many rows or levels."""
         outliers = self.config.outliers
         assert outliers
         count = round(epsilon * size) if outliers.count == "exact" else rng.binomial(size, epsilon)
@@ -154,15 +158,13 @@ class RegressionRows:
                 raise ValueError("outliers.columns needs where = 'covariates' or 'group'")
             return []
         if outliers.where == "group":
-            usual, possible = (
-                [name for each in self.model.groupings[:1] for name in each.columns],
-                list(table),
-            )
+            usual = [name for each in self.model.groupings[:1] for name in each.columns]
+            possible = list(table)
         else:
-            numbers = (
+            numeric = (
                 variable for variable in design.variables.values() if variable.levels is None
             )
-            names = [name for entry_name in numbers for name in entry_name.expression.columns]
+            names = [name for variable in numeric for name in variable.expression.columns]
             names = [name for name in names if name != response_of(self.config)]
             usual = possible = [n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"]
         for name in set(outliers.columns or ()) - set(possible):
@@ -179,8 +181,12 @@ class RegressionRows:
         return columns
 
     def _responses(self, table: pd.DataFrame, shifts: Array, rng: np.random.Generator) -> Array:
-        """The effects of a level are normal, and independent of each other."""
-        model, spreads = self.model, iter(self.values.get("sd", ()))
+        """Return a response for each row, drawn at the truth, with ``shifts`` on the link's scale.
+
+        The effects of a level are normal, and independent of each other.
+        """
+        model = self.model
+        spreads = iter(self.values.get("sd", ()))
         for grouping in model.groupings:
             codes, columns = levels_and_columns(grouping, table)
             effects = rng.normal(size=(codes.max() + 1, columns.shape[1]))
@@ -231,7 +237,10 @@ def response_of(config: Sweep) -> str:
 
 
 def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
-    """Levels are equally common. Those of a ``size`` follow each other, and the rest are mixed."""
+    """Return n rows of the configured design, in which a factor's levels are equally common.
+
+    Levels that have a ``size`` follow each other, and the rest are mixed.
+    """
     columns: dict[str, Any] = {}
     for name, column in (config.design or {}).items():
         if not isinstance(column, Factor):
@@ -251,7 +260,8 @@ def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
 @functools.lru_cache(maxsize=1)
 def _file_table(text: str, texts: tuple[str, ...], simulated: bool) -> pd.DataFrame:
     """Return a file's complete rows. It needs no response if that is ``simulated``."""
-    data, (first, *others) = Data.model_validate_json(text), texts
+    data = Data.model_validate_json(text)
+    first, *others = texts
     request = (
         replace(data.request, whole_table=True, mixed=True)
         if simulated

@@ -12,6 +12,7 @@ from mmd_scale.pages import rendered
 from mmd_scale.results.figure import Figure
 from mmd_scale.sweeps.tables import Tables
 
+#: Each estimator's colour, which is the same in every figure.
 _COLOURS = {
     "mle": "#d55e00",
     "moments": "#e69f00",
@@ -42,7 +43,8 @@ class Report(Tables):
     def plot_error(self, against: str = "epsilon") -> Figure:
         """Return a figure of the RMSE against "epsilon" or "n", ± two Monte Carlo errors."""
         table = self.errors()
-        value, band = table["rmse"], 2 * table["rmse_error"].fillna(0)
+        value = table["rmse"]
+        band = 2 * table["rmse_error"].fillna(0)
         ends = {"lower": np.maximum(value - band, value / 4), "upper": value + band}
         return self._plot(table.assign(**ends), "rmse", against)
 
@@ -51,6 +53,10 @@ class Report(Tables):
         return self._plot(self.coverage(), "coverage", against)
 
     def _plot(self, table: pd.DataFrame, value: str, against: str) -> Figure:
+        """Return a figure of a table's column ``value``, with a curve for each estimator.
+
+        It has a row of panels for each parameter, and a column for some values of the other axis.
+        """
         one_of("against", against, ("epsilon", "n"))
         other = "n" if against == "epsilon" else "epsilon"
         levels = self._done[other].values
@@ -60,11 +66,14 @@ class Report(Tables):
         size = 2 + 3.2 * max(len(levels), 1.5), 0.4 + 3 * len(self.parameters)
         figure = Figure(size)
         panels = figure.subplots(len(self.parameters), len(levels), sharey="row", squeeze=False)
-        table, lines = table.reset_index().dropna(subset=value), {}
+        table = table.reset_index().dropna(subset=value)
+        lines = {}
         for (i, j), axes in np.ndenumerate(panels):
             rows = table[(table["parameter"] == self.parameters[i]) & (table[other] == levels[j])]
             for k, (name, curve) in enumerate(rows.groupby("estimator", sort=False)):
-                x, y, band = curve[against], curve[value], (curve["lower"], curve["upper"])
+                x = curve[against]
+                y = curve[value]
+                band = (curve["lower"], curve["upper"])
                 colour = _COLOURS.get(name, f"C{k}")
                 style = {
                     "marker": "osD^v"[k % 5],

@@ -38,6 +38,7 @@ class Errors:
         return xr.DataArray(self._truth[name], dims=self._entries[name].dims[4:])
 
     def _squared_error(self, name: Any) -> xr.DataArray:
+        """Return a parameter's squared distance from the truth, by estimator and cell."""
         true = self._true_value(name)
         return ((self._entries[name] - true) ** 2).sum(true.dims, skipna=False)
 
@@ -49,10 +50,8 @@ class Errors:
         tables = {}
         for name in self.parameters:
             squared = self._squared_error(name)
-            (mse, mse_error), (mae, mae_error) = (
-                _mean_and_error(squared),
-                _mean_and_error(np.sqrt(squared)),
-            )
+            mse, mse_error = _mean_and_error(squared)
+            mae, mae_error = _mean_and_error(np.sqrt(squared))
             columns = {"cells": squared.count("seed"), "mae": mae, "mae_error": mae_error}
             columns |= {"rmse": mse**0.5, "rmse_error": mse_error / 2 / mse.where(mse > 0) ** 0.5}
             tables[name] = _to_dataframe(columns)
@@ -129,8 +128,10 @@ class Tables(Errors):
                 and self.parameters == ["loc"]
                 and stats["bandwidth"].ndim == 3
             ):
-                d, variance = self.tree.attrs["dimension"], self._truth["scale"] ** 2
-                squared, rate = self._squared_error("loc").sel(estimator="mmd"), 1 / n + epsilon**2
+                d = self.tree.attrs["dimension"]
+                variance = self._truth["scale"] ** 2
+                squared = self._squared_error("loc").sel(estimator="mmd")
+                rate = 1 / n + epsilon**2
                 gamma = _mean_and_error(stats["bandwidth"])[0]
                 width = 4 * variance + gamma**2
                 bracket = 1 - 4 * rate * (width / gamma**2) ** (d / 2)
@@ -190,14 +191,15 @@ def _mean_and_error(values: Any) -> tuple[Any, Any]:
     """Return the mean over the seeds that have a value, and its Monte Carlo error."""
     count = values.count("seed")
     mean = values.sum("seed") / count.where(count > 0)
-    return mean, (
-        ((values - mean) ** 2).sum("seed") / (count * (count - 1)).where(count > 1)
-    ) ** 0.5
+    squares = ((values - mean) ** 2).sum("seed")
+    return mean, (squares / (count * (count - 1)).where(count > 1)) ** 0.5
 
 
 def _wilson_interval(share: Any, trials: Any) -> dict[str, Any]:
+    """Return the lower and upper ends of Wilson's 95% interval for a share of some trials."""
     pull = ndtri(0.975) ** 2 / trials
-    middle, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    middle = share + pull / 2
+    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return {"lower": (middle - half) / (1 + pull), "upper": (middle + half) / (1 + pull)}
 
 
