@@ -164,9 +164,8 @@ class Ordinal(Classes):
 
     def slopes(self, values: PartValues, chances: Array) -> Array:
         gaps = self._gaps(values)
-        densities = (self.link.inverse(gaps + _STEP) - self.link.inverse(gaps - _STEP)) / (
-            2 * _STEP
-        )
+        rises = self.link.inverse(gaps + _STEP) - self.link.inverse(gaps - _STEP)
+        densities = rises / (2 * _STEP)
         slopes = np.zeros((len(self.parts), *chances.shape))
         for cut, (place, density) in enumerate(zip(self.places, densities, strict=False), 1):
             slopes[cut, place], slopes[cut, place + 1] = density, -density

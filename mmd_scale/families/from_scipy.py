@@ -116,12 +116,9 @@ class ScipyFamily(Family):
         levels, places = np.unique(special.ndtr(columns[0]), return_inverse=True)
         table = np.column_stack([np.zeros(places.size), *map(np.ravel, columns[1:])])
         shapes, rows = np.unique(table, axis=0, return_inverse=True)
-        standard_quantiles = self._law.unit_quantiles(shapes[:, 1:], levels)[
-            rows.ravel(), places.ravel()
-        ]
-        return given.get("loc", 0.0) + given.get("scale", 1.0) * standard_quantiles.reshape(
-            columns[0].shape
-        )
+        by_shape = self._law.unit_quantiles(shapes[:, 1:], levels)
+        standard_quantiles = by_shape[rows.ravel(), places.ravel()].reshape(columns[0].shape)
+        return given.get("loc", 0.0) + given.get("scale", 1.0) * standard_quantiles
 
     def mean(self, values: PartValues, trials: Any) -> Array:
         given = self.arguments(values, trials)

@@ -110,11 +110,10 @@ class RowLaws:
         if self.zeros:
             level = ndtr(scores)
             zero_chance = expit(self.zero_logit)
-            negative_chance = (1 - zero_chance) * ndtr(self.nonzero.score(np.zeros(1)))
-            nonzero_level = np.where(level < negative_chance, level, level - zero_chance) / (
-                1 - zero_chance
-            )
-            is_zero = (level >= negative_chance) & (level <= negative_chance + zero_chance)
+            below_zero = (1 - zero_chance) * ndtr(self.nonzero.score(np.zeros(1)))
+            less_zeros = np.where(level < below_zero, level, level - zero_chance)
+            nonzero_level = less_zeros / (1 - zero_chance)
+            is_zero = (level >= below_zero) & (level <= below_zero + zero_chance)
             nonzero_scores = ndtri(np.where(is_zero, 0.5, nonzero_level))
             return np.where(is_zero, 0.0, self.nonzero.quantile(nonzero_scores))
         if self.low is not None or self.high is not None:

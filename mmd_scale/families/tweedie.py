@@ -63,9 +63,8 @@ class Tweedie(Family):
     def deviation(self, values: PartValues, trials: Any) -> Array:
         mean, dispersion, power = values
         positive_mean = self.mean(values, trials)
-        return np.sqrt(
-            np.abs((dispersion * mean**power + mean**2) * positive_mean / mean - positive_mean**2)
-        )
+        second_moment = (dispersion * mean**power + mean**2) * positive_mean / mean
+        return np.sqrt(np.abs(second_moment - positive_mean**2))
 
     def start(self, y: Array) -> list[float]:
         """Return the coordinates of the mean, the dispersion and the power to start from.

@@ -242,10 +242,8 @@ class Scoring:
     def _units(self) -> Array:
         """What each row's score is divided by, to score it against the other rows."""
         freedom = np.maximum(self._freedom - self.kept, 1)
-        others_squares = np.maximum(
-            self._sum_of_squares - self._squares / self._residual_variances, 0
-        )
-        spreads = np.maximum(np.sqrt(others_squares / freedom), self._least_spread)
+        of_others = np.maximum(self._sum_of_squares - self._squares / self._residual_variances, 0)
+        spreads = np.maximum(np.sqrt(of_others / freedom), self._least_spread)
         return spreads * np.sqrt(self._residual_variances) * self._widening
 
     @cached_property
@@ -272,16 +270,14 @@ class Scoring:
         low, high = self._scores
         units = self._units / self._widening
         scores = Scores(low / units, None if high is None else high / units)
-        shape_p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
+        p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         if high is not None:
             counts = self.equations.counts
             unseen_share = np.vecdot((low < -1) & (high > 1), counts) / counts.sum(axis=1)
-            shape_p_value = np.where(unseen_share > _MOST_UNSEEN, 0.0, shape_p_value)
+            p_value = np.where(unseen_share > _MOST_UNSEEN, 0.0, p_value)
         # Far rows that follow a covariate may be only louder ones, so they need a real valley.
         at_random = lies_at_random(self.equations, scores, self.eligible)
-        return np.where(
-            at_random, shape_p_value, np.minimum(shape_p_value, tails.RESPONSES[1].alike)
-        )
+        return np.where(at_random, p_value, np.minimum(p_value, tails.RESPONSES[1].alike))
 
     def _between(self, below: Array, above: Array) -> Array:
         """Return the eligible rows whose scores against the others lie from -below to above."""
@@ -314,9 +310,8 @@ class Scoring:
         unit = (self.spread * self._widening)[:, 0]
         weights = self.equations.weights * kept
         squared_weights = (weights**2 / self.equations.counts).sum(axis=1)
-        effective_count = np.maximum(
-            weights.sum(axis=1) ** 2 / np.maximum(squared_weights, 1e-300), 1
-        )
+        effective_count = weights.sum(axis=1) ** 2 / np.maximum(squared_weights, 1e-300)
+        effective_count = np.maximum(effective_count, 1)
         leverage = np.minimum(self.equations.model.coefficients / effective_count, 0.9)
         limits = -below * unit, above * unit, *self.limits
         return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness)

@@ -352,9 +352,5 @@ def _quadratic(x: Any, matrices: Array) -> Array:
         products = _times(x, matrices)
         return products[..., 0] + np.vecdot(products[..., 1:], x)
     parts = ((x[cut], _times(x[cut], matrices)[0]) for cut in cuts(*x.shape))
-    return np.hstack(
-        [
-            products_of_some[:, 0] + (some * products_of_some[:, 1:]).sum(axis=1)
-            for some, products_of_some in parts
-        ]
-    )[None]
+    forms = [product[:, 0] + (some * product[:, 1:]).sum(axis=1) for some, product in parts]
+    return np.hstack(forms)[None]

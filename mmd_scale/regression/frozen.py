@@ -36,12 +36,8 @@ class FrozenCriterion(Criterion):
         equations = Equations(model, block).at(fixed_point.theta)
         terms = equations.terms(equations.compared(fixed_point.theta), model.kernel_shape)
         lines = equations.left_out_lines(terms, fixed_point.information * model.units.n)
-        matrices = np.hstack(
-            [
-                fixed_point.influence[:, -1:],
-                fixed_point.information @ fixed_point.influence[:, :-1] / 2,
-            ]
-        )
+        influence = fixed_point.influence
+        matrices = np.hstack([influence[:, -1:], fixed_point.information @ influence[:, :-1] / 2])
         return equations.by_row(lines, matrices)
 
     def _moved(self, totals: Array, weight: Array | float, thetas: Array) -> Array:

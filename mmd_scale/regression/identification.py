@@ -50,9 +50,8 @@ def independent(rows: Rows, designer: Designer, names: list[str]) -> Rows:
     """
     for _ in range(_ROUNDS):
         # The triangle of a QR decomposition has the design's singular values, and is small.
-        _, singular_values, axes = np.linalg.svd(
-            np.linalg.qr(_levelled(designer(rows.subsample)), "r")
-        )
+        triangle = np.linalg.qr(_levelled(designer(rows.subsample)), "r")
+        _, singular_values, axes = np.linalg.svd(triangle)
         lacking = singular_values < 1e-6 * singular_values[..., :1]
         null = axes[lacking]
         if not len(null):

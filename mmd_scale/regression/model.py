@@ -467,7 +467,7 @@ class Regression(Model):
         return drawn
 
     def closeness(self, sample: Array) -> float:
-        """Return 0, since rows with other covariates say nothing of a response's closeness."""
+        """Return 0 for E k(X, X'), since rows with other covariates say nothing of it."""
         return 0.0
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:

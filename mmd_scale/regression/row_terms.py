@@ -195,39 +195,35 @@ class Comparison:
 
     def _of_the_likelihood(self, leverage: Array, derivatives: bool) -> RowTerms:
         """Return the likelihood's terms for the family's own parameters, in their units."""
-        own_count, moving_count = len(self._own), len(self._moving)
-        lines = np.zeros((moving_count + 1, *self._shape))
+        n_own, n_moving = len(self._own), len(self._moving)
+        lines = np.zeros((n_moving + 1, *self._shape))
         lines[-1] = 1.0
         terms = RowTerms(lines)
         if derivatives:
-            slopes = np.zeros((moving_count + 1, moving_count, *self._shape))
+            slopes = np.zeros((n_moving + 1, n_moving, *self._shape))
             terms = RowTerms(lines, slopes, np.zeros_like(slopes[:-1]))
-        if not own_count:
+        if not n_own:
             return terms
         laws = self.laws.nonzero
         exact = seen_exactly(self.rows)
-        lines[:own_count], hessians = likelihood.derivatives(
-            laws, self.rows, self._own, derivatives
-        )
+        lines[:n_own], hessians = likelihood.derivatives(laws, self.rows, self._own, derivatives)
         if laws.family.discrete and not derivatives:
             return terms
         if laws.family.canonical and not self.rows.given.keys() - {OFFSET} and laws.low is None:
             assert terms.slopes is not None and terms.information is not None
-            terms.slopes[:own_count, :own_count] = terms.information[:own_count, :own_count] = (
-                hessians
-            )
+            terms.slopes[:n_own, :n_own] = terms.information[:n_own, :n_own] = hessians
             return terms
         _, expected, widening = directions(
             laws, self._own, _NEARLY_FLAT, self._shape[0], self.memory
         )
         after_the_first = np.greater(self._own, 0)[:, None, None]
-        lines[:own_count] += after_the_first * widening[:, 0] * leverage[:, None] * exact
+        lines[:n_own] += after_the_first * widening[:, 0] * leverage[:, None] * exact
         if terms.slopes is not None and terms.information is not None:
             assert hessians is not None
-            terms.slopes[:own_count, :own_count] = hessians
+            terms.slopes[:n_own, :n_own] = hessians
             # A censored row has a share of an exact one's information.
             share = np.clip(np.nan_to_num(hessians[0, 0] / expected[0, 0]), 0, 1)
-            terms.information[:own_count, :own_count] = expected * np.where(exact, 1.0, share)
+            terms.information[:n_own, :n_own] = expected * np.where(exact, 1.0, share)
         return terms
 
     def of_polynomials(self, polynomials: Array, width: float) -> tuple[Array, Array]:
@@ -246,25 +242,25 @@ class Comparison:
 
     def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
         """Return the kernel's terms for the family's own parameters, in their units."""
-        own_count, moving_count = len(self._own), len(self._moving)
+        n_own, n_moving = len(self._own), len(self._moving)
         polynomials, expected = np.zeros((0, 1, 1, 1)), np.zeros((0, 0, 1, 1))
-        if own_count:
+        if n_own:
             polynomials, expected, _ = directions(
                 self.laws.nonzero, self._own, width, self._shape[0], self.memory
             )
         functions = basis.over_intervals(*self.scores, width, polynomials.shape[1] - 1, sloped)
-        combined = functools.partial(_combined, polynomials, moving_count)
+        combined = functools.partial(_combined, polynomials, n_moving)
         lines = combined(functions.values)
         if not derivatives:
             return RowTerms(lines)
-        slopes = np.zeros((moving_count + 1, moving_count, *self._shape)) if sloped else None
-        information = np.zeros((moving_count, moving_count, *self._shape))
+        slopes = np.zeros((n_moving + 1, n_moving, *self._shape)) if sloped else None
+        information = np.zeros((n_moving, n_moving, *self._shape))
         for end, by_end in enumerate(each for each in functions[1:] if each is not None):
             assert slopes is not None
             at_the_end = combined(by_end)
             for k, falls in enumerate(self._falls):
                 slopes[:, k] += at_the_end * falls[end]
-        np.multiply(expected, lines[-1], out=information[:own_count, :own_count])
+        np.multiply(expected, lines[-1], out=information[:n_own, :n_own])
         exact = seen_exactly(self.rows)
         if not np.all(exact):
             information = np.where(exact, information, lines[:-1, None] * lines[:-1])

@@ -51,9 +51,8 @@ class Pooled(NamedTuple):
         with np.errstate(all="ignore"):
             for weights in (equations.weights, equations.weights * leverages**2):
                 observed, predicted = ((weights * each).sum(axis=2) for each in (squares, expected))
-                dispersions = np.fmax(
-                    dispersions, np.where(predicted > 0, observed / predicted, 1.0)
-                )
+                ratios = np.where(predicted > 0, observed / predicted, 1.0)
+                dispersions = np.fmax(dispersions, ratios)
             if rung.flat and equations.model.continuous and leverages[0].max() > _SLIGHT:
                 sizes = np.sqrt(squares[0] / expected[0])
                 masses = equations.counts * (expected[0] > 0)
@@ -133,10 +132,8 @@ def _restored(
     """
     leverages = leverages.copy()
     leverages[1:] += leverages[0]  # a residual that is too small shrinks a scale too
-    random_leverages = equations.random_leverages(terms)
-    return np.minimum(
-        counted * random_leverages + restored_share(counted * (leverages - random_leverages)), 1
-    )
+    by_effects = equations.random_leverages(terms)
+    return np.minimum(counted * by_effects + restored_share(counted * (leverages - by_effects)), 1)
 
 
 def _typical(terms: RowTerms, rung: Rung) -> Array:

@@ -127,9 +127,8 @@ def matched_constants(
         constants[..., 0] -= lines.shift
     elif not model.binary:
         exact_share = max(float(np.mean(seen_exactly(rows))), _LEAST_EXACT)
-        constants[..., : len(family.parts)] = _matched(model, lines, held, exact_share).reshape(
-            group_count, line_count, -1
-        )
+        matched = _matched(model, lines, held, exact_share)
+        constants[..., : len(family.parts)] = matched.reshape(group_count, line_count, -1)
     if model.specification.zeros and not family.implies_zeros:
         share = np.clip(np.mean(rows.y == 0), 0.01, 0.99)
         share /= 1 + (family.discrete and model.specification.zeros == "inflated")
@@ -145,7 +144,7 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
     The share of the rows that is ``exact`` varies less than all, so the law starts wider.
     """
     family = model.family
-    (y, trials) = (lines.rows.y, lines.rows.trials)
+    y, trials = lines.rows.y, lines.rows.trials
     with np.errstate(all="ignore"):
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
         linked = family.linked(y, trials)[..., None]
@@ -221,21 +220,19 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
 
 def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Array) -> Array:
     """Return a theta for each line, of shape (groups, lines, p)."""
-    predictor_of = model.layout[0]
+    owners = model.layout[0]
     thetas = np.zeros((*constants.shape[:2], model.space.size))
     coefficients = np.zeros((*constants.shape[:2], 1 + model.width))
     coefficients += lines.coefficients.reshape(len(constants), -1, 1 + model.width)
     coefficients[..., 0] += (
         constants[..., 0] + np.reshape(lines.shift, (-1, 1)) - model.origins[:, :1]
     )
-    thetas[..., predictor_of == 0] = (coefficients / model.steps[:, :1, None])[..., model.moving[0]]
+    thetas[..., owners == 0] = (coefficients / model.steps[:, :1, None])[..., model.moving[0]]
     rows = model.split(sample)
     at_zero = model.etas(thetas[:, 0] * 0, rows)
-    for k in np.unique(predictor_of[predictor_of > 0]):
+    for k in np.unique(owners[owners > 0]):
         x = np.clip(rows.covariates[k], -10, 10).reshape(len(thetas), sample.shape[-2], -1)
         x = np.dstack([np.ones(x.shape[:2]), x])[..., model.moving[k]]
         wanted = constants[:, None, :, k] - at_zero[k][..., None] + 0 * x[..., :1]
-        thetas[..., predictor_of == k] = (
-            np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted
-        ).mT
+        thetas[..., owners == k] = (np.linalg.pinv(x.mT @ x, hermitian=True) @ x.mT @ wanted).mT
     return thetas

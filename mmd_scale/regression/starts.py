@@ -65,9 +65,8 @@ def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -
     levels = np.where(np.isin(np.arange(len(absolute)), dense_places), 0, absolute)
     fits = []
     tries = [absolute]
-    for known in (
-        (levels, 0 * levels) if len(dense_places) else ()
-    ):  # bad rows may have moved the levels
+    # Bad rows may have moved the levels, so the dense columns are also fitted without them.
+    for known in (levels, 0 * levels) if len(dense_places) else ():
         for start in dense_starts(dense_columns[thinned], (z - x @ known)[thinned])[:2]:
             if all(
                 _differs(dense_columns @ (start - each[dense_places]), z - x @ absolute, 1.0)

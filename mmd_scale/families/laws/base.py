@@ -12,6 +12,7 @@ from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
+# The families that cannot be fitted, each with the reason that its message gives.
 _REFUSED = {
     "vonmises": "is on a circle, and the kernel measures distance along a line. If no rows lie "
     "near the cut, use vonmises_line",
@@ -23,7 +24,10 @@ _REAL = {("nbinom", "n")}
 
 
 def shape_parameters(law: Any, reach: Any) -> list[Parameter]:
-    """``reach`` is the data's spread, which the prior of a whole number is scaled to."""
+    """Return the shapes of a SciPy distribution as parameters, with their bounds.
+
+    ``reach`` is the data's spread, which the prior of a whole number is scaled to.
+    """
     names = [name.strip() for name in law.shapes.split(",")] if law.shapes else []
     if not hasattr(law, "_shape_info"):  # a user's subclass, whose shapes SciPy takes as positive
         return [Parameter(name, lower=0.0) for name in names]
@@ -42,7 +46,7 @@ def shape_parameters(law: Any, reach: Any) -> list[Parameter]:
 
 
 def guarded(function: Callable[..., Array], shapes: list[Array], size: int) -> Array:
-    """``function`` of columns of shapes, (batch, size), with NaN for those that SciPy fails on."""
+    """Return a function of columns of shapes, as (batch, size), with NaN where SciPy fails."""
     try:
         with np.errstate(all="ignore"), ignoring_warnings():
             return function(*shapes)
@@ -54,6 +58,8 @@ def guarded(function: Callable[..., Array], shapes: list[Array], size: int) -> A
 
 
 class ScipyLaw(PointModel):
+    """A plain law of one column, from a SciPy distribution."""
+
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         self.law, self.name = law, law.name
         if self.name in _REFUSED:
@@ -72,7 +78,7 @@ class ScipyLaw(PointModel):
 
     @property
     def stackable(self) -> bool:  # type: ignore[override]
-        """Whole numbers are searched for one group at a time."""
+        """Whether groups can be fitted together. Whole numbers are searched for one at a time."""
         return not (self.space.integer.any() or self.is_expensive)
 
     @property
@@ -84,10 +90,10 @@ class ScipyLaw(PointModel):
         return self.fixed.keys() > self.held_by_default().keys()
 
     def held_by_default(self) -> dict[str, float]:
+        """Return the parameters that are fixed unless the user says otherwise, by name."""
         return {"loc": 0.0}
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        arguments = {p.name: int(values[p.name]) for p in self.space.parameters if p.integer}
-        return self.law.rvs(**values | arguments, size=size, random_state=rng)[:, None].astype(
-            float
-        )
+        integers = {p.name: int(values[p.name]) for p in self.space.parameters if p.integer}
+        drawn = self.law.rvs(**values | integers, size=size, random_state=rng)
+        return drawn[:, None].astype(float)

@@ -31,7 +31,8 @@ _NEARLY = 0.99  # of a loss, which is negative
 class Continuous(ScipyLaw, QuantileModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(law, fixed, d)
-        self._memory, self.is_expensive = Memory(), self.inverted and len(self.shapes) > 1
+        self._memory = Memory()
+        self.is_expensive = self.inverted and len(self.shapes) > 1
 
     def held_by_default(self) -> dict[str, float]:
         if self.name in _STANDARD:
@@ -106,8 +107,10 @@ class Continuous(ScipyLaw, QuantileModel):
         return np.vstack([guarded(function, list(b.T[..., None]), len(levels)) for b in batches])
 
     def _invert(self, levels: Array, *shapes: Array) -> Array:
+        """Return the quantiles at loc 0 and scale 1, by inverting a table of each law."""
         low, high = np.broadcast_arrays(*map(np.ravel, self.law.support(*shapes)))
-        out, valid = np.full((len(low), len(levels)), np.nan), ~np.isnan(low)
+        out = np.full((len(low), len(levels)), np.nan)
+        valid = ~np.isnan(low)
         distribution_function = DISTRIBUTION_FUNCTIONS.get(self.name)
         by_density = distribution_function is None and self._defines("_pdf", "_logpdf")
         function: Any = distribution_function or (
@@ -122,6 +125,7 @@ class Continuous(ScipyLaw, QuantileModel):
         return out
 
     def _defines(self, *methods: str) -> bool:
+        """Return whether the distribution has its own version of any of some methods."""
         return any(
             getattr(type(self.law), m) is not getattr(stats.rv_continuous, m) for m in methods
         )
@@ -148,7 +152,10 @@ class Continuous(ScipyLaw, QuantileModel):
         return self.encode_by_group(starts.matched(shapes, unit, x, held))
 
     def promising(self, thetas: Array, losses: Array) -> Array:
-        """Along a single shape, also take the best of a second valley, if it is nearly as low."""
+        """Return the places of the best candidates, with one more along a single free shape.
+
+        That is the best of a second valley, if it is nearly as low, and otherwise -1.
+        """
         best = super().promising(thetas, losses)
         if sum(name not in self.fixed for name in self.shapes) != 1:
             return best
@@ -157,8 +164,8 @@ class Continuous(ScipyLaw, QuantileModel):
         places = pick(places, np.argsort(pick(thetas[..., 0], places), axis=1, kind="stable"))
         profile = pick(losses, places)
         beside = np.pad(profile, ((0, 0), (1, 1)), constant_values=np.inf)
-        low = (profile < beside[:, :-2]) & (profile < beside[:, 2:])
-        low &= (places[..., None] != best[:, None]).all(axis=2)
-        low &= profile < _NEARLY * losses.min(axis=1, keepdims=True)
-        second = pick(places, np.where(low, profile, np.inf).argmin(axis=1))
-        return np.c_[best, np.where(low.any(axis=1), second, -1)]
+        valleys = (profile < beside[:, :-2]) & (profile < beside[:, 2:])
+        valleys &= (places[..., None] != best[:, None]).all(axis=2)
+        valleys &= profile < _NEARLY * losses.min(axis=1, keepdims=True)
+        second = pick(places, np.where(valleys, profile, np.inf).argmin(axis=1))
+        return np.c_[best, np.where(valleys.any(axis=1), second, -1)]

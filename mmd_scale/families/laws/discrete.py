@@ -35,9 +35,9 @@ def _run_starts(centre: float, bandwidth: float, spread: float, origin: float, l
     y = np.unique(np.r_[centre - steps, centre + steps, origin - steps, origin + steps])
     y = y[np.abs(y - centre) <= _FURTHEST * spread]
     u = np.abs(y - centre) / (2 * spread)
-    runs = max(bandwidth / 32, spread / 128) * (1 + np.minimum(u, 3) ** 2)
-    runs = np.minimum(runs + np.maximum(u - 3, 0) * spread / 12, np.abs(y - origin) / 8)
-    density = 1 / np.maximum(runs / 2**level, 0.9)  # rounding then leaves out no integer
+    lengths = max(bandwidth / 32, spread / 128) * (1 + np.minimum(u, 3) ** 2)
+    lengths = np.minimum(lengths + np.maximum(u - 3, 0) * spread / 12, np.abs(y - origin) / 8)
+    density = 1 / np.maximum(lengths / 2**level, 0.9)  # rounding then leaves out no integer
     place = np.r_[0, np.cumsum(np.diff(y) * (density[1:] + density[:-1]) / 2)]
     return np.unique(np.round(np.interp(np.arange(place[-1]), place, y)))
 
@@ -83,7 +83,8 @@ class Discrete(ScipyLaw):
         spread = np.maximum(np.maximum(width, units.bandwidth * np.minimum(units.sigma, 1e3)), 1.0)
         width, spread = 2 ** np.floor(np.log2(width) + 1e-9), 2 ** np.round(np.log2(spread))
         keys = np.hstack([spread * np.round(units.centre / spread), width, spread]).reshape(-1, 3)
-        origin, left = float(self.fixed.get("loc", 0)), np.ones(len(keys), bool)
+        origin = float(self.fixed.get("loc", 0))
+        left = np.ones(len(keys), bool)
         while left.any():
             key = keys[left.argmax()]
             alike = (keys == key).all(axis=1)
@@ -91,7 +92,7 @@ class Discrete(ScipyLaw):
             left &= ~alike
 
     def _moments(self, thetas: Array) -> Array:
-        """The ends of the support, the mean and the variance."""
+        """Return the support's two ends, the mean and the variance, of shape (4, thetas)."""
         values = self.space.decode(thetas)
 
         def moments(loc: Array, *shapes: Array) -> Array:
@@ -101,7 +102,7 @@ class Discrete(ScipyLaw):
         return guarded(moments, [values[name] for name in ("loc", *self.shapes)], 4).T
 
     def _window(self, thetas: Array) -> tuple[Array, Array]:
-        """The first run that has any mass to speak of, and how many do."""
+        """Return each theta's first run that has any mass to speak of, and how many do."""
         first, last, mean, variance = self._moments(thetas)
         with np.errstate(all="ignore"):
             # variance / mean is the length of an exponential tail, as in nbinom.
@@ -120,8 +121,8 @@ class Discrete(ScipyLaw):
         first, count = self._window(anchors)
         places = first[:, None] + np.minimum(np.arange(count.max() + 1), count[:, None])
         edges = np.empty(places.shape)
-        for some, run_model in self._runs():
-            edges[some] = run_model.take(places[some], mode="clip")
+        for some, run_starts in self._runs():
+            edges[some] = run_starts.take(places[some], mode="clip")
         values = self.space.decode(thetas)
         columns = [edges, *(values[name][:, None] for name in (*self.shapes, "loc"))]
         weights = guarded(self._masses, columns, count.max())
@@ -129,16 +130,17 @@ class Discrete(ScipyLaw):
         return y[..., None], weights
 
     def _masses(self, edges: Array, *arguments: Array) -> Array:
-        runs = np.diff(edges)
-        if runs.max() <= 1:
-            return runs * self.law.pmf(edges[:, :-1], *arguments)
+        """Return the mass of each run of integers, from one edge to just before the next."""
+        lengths = np.diff(edges)
+        if lengths.max() <= 1:
+            return lengths * self.law.pmf(edges[:, :-1], *arguments)
         from scipy import stats
 
         if type(self.law)._cdf is not stats.rv_discrete._cdf:
             return np.diff(self.law.cdf(edges - 1, *arguments))
-        middle = edges[:, :-1] + (runs - 1) / 2  # SciPy's own cdf would add up every integer
+        middle = edges[:, :-1] + (lengths - 1) / 2  # SciPy's own cdf would add up every integer
         sides = np.floor(middle), np.ceil(middle)
-        return runs * sum(self.law.pmf(side, *arguments) for side in sides) / 2
+        return lengths * sum(self.law.pmf(side, *arguments) for side in sides) / 2
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
         if self.name not in _NO_DISPERSION:

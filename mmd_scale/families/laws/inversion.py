@@ -34,14 +34,14 @@ def quantiles(
     ends = low[:, None], high[:, None]
     centre, radius = np.zeros((len(low), 1)), np.full((len(low), 1), 0.3)
     moving = np.ones((len(low), 1), bool)
-    for done in range(1, _MOST_ROUNDS + 1):
+    for rounds_done in range(1, _MOST_ROUNDS + 1):
         t, table = _tabulate(function, is_density, ends, centre, radius, _COARSE)
         quartiles = [np.interp([0.25, 0.5, 0.75], *pair) for pair in zip(table, t, strict=True)]
         s = centre + radius * np.sinh(quartiles)
         middle, width = s[:, 1:2], np.maximum(s[:, 2:] - s[:, :1], 1e-12)
         unsettled = np.maximum(np.abs(width - radius), np.abs(middle - centre)) > radius / 5
         centre, radius = np.where(moving, middle, centre), np.where(moving, width, radius)
-        if done >= _ROUNDS and not (moving := moving & unsettled).any():
+        if rounds_done >= _ROUNDS and not (moving := moving & unsettled).any():
             break
     t, table = _tabulate(function, is_density, ends, centre, radius, _FINE)
     t_at_levels = [_invert_table(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)]
@@ -73,7 +73,8 @@ def _tabulate(
 
 def _map_to_support(s: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """Return the point of the support at the unbounded coordinate s, and the log of its slope."""
-    beyond, s = np.where(np.abs(s) > _FURTHEST, -np.inf, 0), np.clip(s, -_FURTHEST, _FURTHEST)
+    beyond = np.where(np.abs(s) > _FURTHEST, -np.inf, 0)
+    s = np.clip(s, -_FURTHEST, _FURTHEST)
     if np.isfinite(low).any() and np.isfinite(high).any():
         return low + (high - low) * expit(s), log_expit(s) + log_expit(-s) + beyond
     if np.isfinite(low).any():
@@ -89,5 +90,6 @@ def _invert_table(table: Array, t: Array, scores: Array) -> Array:
     used = rising & (table > _TAIL) & (table < 1 - _TAIL)
     if used.sum() < 4 or not np.isfinite(t).all():
         return np.full(len(scores), np.nan)
-    known = ndtri(table[used])
-    return splev(np.clip(scores, known[0], known[-1]), splrep(known, t[used], s=0))
+    table_scores = ndtri(table[used])
+    within = np.clip(scores, table_scores[0], table_scores[-1])
+    return splev(within, splrep(table_scores, t[used], s=0))

@@ -31,6 +31,7 @@ class _Renamed(QuantileModel):
         return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
 
     def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
+        """Return locs and scales that take the ``unit`` law's quartiles to those of the rows."""
         matched = starts.matched({}, unit[None, None], np.sort(rows.T), {})
         return matched["loc"][0], matched["scale"][0]
 
@@ -64,18 +65,21 @@ class Uniform(_Renamed):
         return self.space.encode({"a": a, "b": a + width})
 
 
+#: SciPy's newer classes that have a model of their own here.
 BY_NAME: dict[str, type[Model]] = {"Normal": Normal, "Uniform": Uniform}
+# Newer classes that are fitted as the older family of another name.
 _CLASSIC = {"Logistic": "logistic", "Binomial": "binom"}
 
 
 def is_modern(model: Any) -> bool:
+    """Return whether a model is one of SciPy's newer distribution classes."""
     return (
         isinstance(model, type) and hasattr(model, "icdf") and hasattr(model, "_parameterizations")
     )
 
 
 def classic_name(kind: type) -> str | None:
-    """The name under which the catalogue has the same family, if it does."""
+    """Return the name under which the catalogue has the same family, or None."""
     if kind is getattr(stats, kind.__name__, None):
         return _CLASSIC.get(kind.__name__, kind.__name__)
     # make_distribution keeps no reference to the family that it wraps, but names it.
@@ -123,6 +127,7 @@ class _Unshifted(Continuous):
 
 
 def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Model:
+    """Return the model of a user's own distribution class, through SciPy's older interface."""
     names = list(_parameters(kind))
     clashes = {"loc", "scale"} & set(names)
     if clashes:

@@ -17,6 +17,7 @@ from mmd_scale.types import Array
 #: On cells of this width in the shape's coordinate, so many terms give 1e-10 for usual shapes.
 _CELL, _TERMS = 0.125, 12
 _MOST_SERIES = 4096  # kept at a time, which take some megabytes
+# Chebyshev's points on [-1, 1], and the matrix from values there to a series' coefficients.
 _ANGLES = chebyshev.chebpts1(_TERMS)
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
 
@@ -43,7 +44,8 @@ def along_one_shape(
     """
     places = coordinates / _CELL
     cells, firsts, counts = np.unique(np.floor(places), return_index=True, return_counts=True)
-    served, terms = np.zeros(len(places), bool), None
+    served = np.zeros(len(places), bool)
+    terms = None
     for cell, first, count in zip(
         *(a[counts >= _TERMS] for a in (cells, firsts, counts)), strict=True
     ):
@@ -51,17 +53,15 @@ def along_one_shape(
         if series is None:
             series = _TO_SERIES @ quantiles((cell + (1 + _ANGLES) / 2) * _CELL)
             size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
-            series = (
-                series if (np.abs(series[-2:]).sum(axis=0) < error * size).all() else series[:0]
-            )
+            converged = (np.abs(series[-2:]).sum(axis=0) < error * size).all()
+            series = series if converged else series[:0]
             if len(memory) > _MOST_SERIES:
                 memory.clear()
             memory[key, cell] = series
         if len(series):
             window = slice(first, first + count)
             served[window] = True
-            terms = (
-                chebyshev.chebvander(2 * (places % 1) - 1, _TERMS - 1) if terms is None else terms
-            )
+            if terms is None:
+                terms = chebyshev.chebvander(2 * (places % 1) - 1, _TERMS - 1)
             np.matmul(terms[window], series, out=out[window])
     return served

@@ -15,7 +15,7 @@ from mmd_scale.types import Array
 
 
 class GAndK(QuantileModel):
-    """a + b (1 + 0.8 tanh(g z / 2)) (1 + z^2)^k z, for a standard normal z."""
+    """The law of a + b (1 + 0.8 tanh(g z / 2)) (1 + z^2)^k z, for a standard normal z."""
 
     name = "g_and_k"
     stackable = True
@@ -67,5 +67,5 @@ class Dirac(PointModel):
         return np.zeros((size, self.d)) + values["loc"]
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        """It stands for the rows' centre, and is not meant to be their law."""
+        """Return None: the point stands for the rows' centre, and is not meant as their law."""
         return None

@@ -47,7 +47,8 @@ def stable(z: Array, alpha: float, beta: float) -> Array:
     power = np.sign(alpha - 1) * min(alpha / abs(alpha - 1), 25.0)
     total = np.full(len(z), 0.5 - tilt / np.pi)
     for side in (1, -1):
-        span, on_side = max(np.pi / 2 + side * tilt, 0.0), side * z > 0
+        span = max(np.pi / 2 + side * tilt, 0.0)
+        on_side = side * z > 0
         u = span * _LEVELS - side * tilt
         angle = alpha * span * _LEVELS
         logs = np.log1p(skew**2) / 2 - np.log(np.abs(np.cos(u)))
@@ -138,6 +139,7 @@ def generalised_hyperbolic(z: Array, p: Array, a: Array, b: Array) -> Array:
     )
 
 
+#: What is inverted for quantiles in place of SciPy's own functions, by the family's name.
 LOG_DENSITIES = {"genhyperbolic": generalised_hyperbolic, "ncf": noncentral_f}
 DISTRIBUTION_FUNCTIONS = {
     "nct": noncentral_t,

@@ -16,6 +16,7 @@ from mmd_scale.models.base import robust_sigma
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.types import Array
 
+#: The levels of the quartiles, by which a start's loc and scale are matched.
 LEVELS = np.array([0.25, 0.5, 0.75])
 # The data's quartiles if it is clean, and if a third of it lies above, or below, the rest.
 _DATA_LEVELS = np.array([LEVELS, LEVELS * 2 / 3, 1 / 3 + LEVELS * 2 / 3])
@@ -50,6 +51,7 @@ def _randint(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -
     return {"low": np.tile(ends[:, :4], 4), "high": np.repeat(ends[:, 4:] + 1, 4, axis=1)}
 
 
+# The families whose shapes start from the bulk's moments, and not from a grid.
 _BY_MOMENTS: dict[str, Moments] = {
     "bernoulli": lambda mean, *_: {"p": np.minimum(mean, 1 - 1e-3)},
     "beta": _beta,
@@ -85,7 +87,8 @@ def shapes(
         )
     else:
         grids = [_grid(p, x, few) for p in parameters]
-        sizes, most = [grid.shape[1] for grid in grids], _MOST // 4 if few else _MOST
+        sizes = [grid.shape[1] for grid in grids]
+        most = _MOST // 4 if few else _MOST
         if math.prod(sizes) > most:
             rng = np.random.default_rng(0)
             places: Any = [rng.integers(size, size=most) for size in sizes]

@@ -29,9 +29,10 @@ _EXACT = 1e-15  # of the responses: the least scale of the residuals
 
 @dataclass(frozen=True)
 class Curves:
-    """Rows with a first axis of groups, and their ``weights``. Only ``used`` coordinates move.
+    """The rows through which curves are fitted, with a first axis of groups, and ``weights``.
 
-    Residuals are on the scale of the response's link, and for counts on that of their root.
+    Only the ``used`` coordinates of theta move. Residuals are on the scale of the response's link,
+    and for counts on that of their root.
     """
 
     model: ConditionalRegression
@@ -44,7 +45,9 @@ class Curves:
     @cached_property
     def _seen(self) -> Array:
         """The ends of what each row says of its response, or NaN if no law could give it."""
-        y, given, family = self.rows.y, self.rows.given, self.model.family
+        y = self.rows.y
+        given = self.rows.given
+        family = self.model.family
         ends = np.array([y, np.maximum(given.get(CENSORED_TO, y), y)])
         with np.errstate(all="ignore"):
             ends = 2 * np.sqrt(ends + 0.375) if family.discrete else family.linked(ends)
@@ -75,6 +78,7 @@ class Curves:
         return 2 * np.sqrt(family.mean(values, None if trials is None else trials[groups]) + 0.375)
 
     def middles(self, thetas: Array, groups: Array) -> Array:
+        """Return each row's typical response at each theta, on the residuals' scale."""
         predictors = self.model.function.predictors(self.model.entries(thetas), self.rows.x[groups])
         with np.errstate(all="ignore"):
             return self._middle(groups, predictors)
@@ -83,9 +87,8 @@ class Curves:
         """Return the weighted residuals, which are 0 for a row that no law could give."""
         low, high = self._seen[:, groups]
         with np.errstate(all="ignore"):
-            residuals = (np.minimum(np.maximum(middles, low), high) - middles) * self.weights[
-                groups
-            ]
+            nearest_seen = np.minimum(np.maximum(middles, low), high)
+            residuals = (nearest_seen - middles) * self.weights[groups]
         residuals[~(np.abs(residuals) < _HUGE)] = _HUGE
         residuals[np.isnan(low)] = 0.0
         return residuals
@@ -109,10 +112,11 @@ class Curves:
         Its width follows a quantile of the residuals, at first at the given ``shares``. With a
         share of 1 it is like least squares, which a narrow peak needs.
         """
-        thetas, n = thetas.copy(), self.rows.y.shape[1]
+        thetas = thetas.copy()
+        n = self.rows.y.shape[1]
         places = np.maximum(np.zeros(len(thetas)) + shares * (n - 1), self._half).astype(int)
-        used = np.ones((len(thetas), n)) if rows is None else rows
-        descents = _Descents(self, thetas, groups, used, places)
+        row_masks = np.ones((len(thetas), n)) if rows is None else rows
+        descents = _Descents(self, thetas, groups, row_masks, places)
         active = np.flatnonzero((np.abs(descents.residuals) < _HUGE).mean(axis=1) > 0.5)
         radii = np.full(len(thetas), _FIRST_RADIUS * n**0.5)
         levenberg_marquardt(descents, active, radii, steps)
@@ -127,11 +131,10 @@ class Curves:
         It allows for the curve's parameters as REML does, so a few rows on a curve gain nothing.
         """
         residuals = self.residuals(self.middles(thetas, groups), groups)
-        n, p = residuals.shape[1], self.used.sum()
-        (least, span), kept = (
-            (size[groups, None] for size in self._sizes),
-            np.arange(self._half, n) + 1,
-        )
+        n = residuals.shape[1]
+        p = self.used.sum()
+        least, span = (size[groups, None] for size in self._sizes)
+        kept = np.arange(self._half, n) + 1
         sums = np.sort(residuals**2, axis=1).cumsum(axis=1)[:, self._half :]
         variances = np.maximum(sums / np.maximum(kept - p, 1), least**2)
         inside = -(kept - p) / 2 * np.log(2 * np.pi * variances) - sums / variances / 2
@@ -151,16 +154,17 @@ class Curves:
         """Return the curves whose rows count by their laws' scales, where those have a location."""
         if self.model.family.moves != "loc":
             return self
-        logs = self.model.function.predictors(self.model.entries(thetas), self.rows.x)[1]
-        logs = np.where(np.isfinite(logs).all(axis=1, keepdims=True), logs, 0.0)
-        return replace(
-            self, weights=np.exp(np.clip(np.median(logs, 1, keepdims=True) - logs, -30, 30))
-        )
+        log_scales = self.model.function.predictors(self.model.entries(thetas), self.rows.x)[1]
+        log_scales = np.where(np.isfinite(log_scales).all(axis=1, keepdims=True), log_scales, 0.0)
+        log_weights = np.clip(np.median(log_scales, 1, keepdims=True) - log_scales, -30, 30)
+        return replace(self, weights=np.exp(log_weights))
 
 
 class _Linear(NamedTuple):
-    """Some descents' residuals taken as linear: their ``scale``, the ``units`` of the coordinates,
-    and the Jacobian in those, plain and with Cauchy's weights.
+    """Some descents' residuals taken as linear in the coordinates.
+
+    It holds their ``scale``, the ``units`` of the coordinates, and the Jacobian in those, plain and
+    with Cauchy's weights.
     """
 
     scale: Array
@@ -191,12 +195,17 @@ class _Descents:
         self.box = curves.model.space.box()[:, 0]
 
     def _jacobian(self, some: Array) -> Array:
+        """Return the weighted slopes of some descents' curves, as (descents, rows, p).
+
+        Their stencils are refined on the way.
+        """
         curves, model, groups = self.curves, self.curves.model, self.groups[some]
         entries, chain = model.entries(self.thetas[some]), model.entry_slopes(self.thetas[some])
         stencil = take_each(self.stencil, some)
         steps = stencil.steps(entries, model.function.start, 1e-7)
         steps *= chain[..., curves.used].any(axis=2, keepdims=True)
-        view, middles = partial(curves._middle, groups), self.middles[some]
+        view = partial(curves._middle, groups)
+        middles = self.middles[some]
         slopes = model.function.slopes(entries, steps, curves.rows.x[groups], view, middles)
         with np.errstate(all="ignore"):
             extent = np.ptp(middles, axis=1) + 1e-4 * np.abs(middles).max(axis=1)
@@ -211,7 +220,8 @@ class _Descents:
         curves, theta, residuals = self.curves, self.thetas[some], self.residuals[some]
         scale = pick(np.sort(np.abs(residuals), axis=1), self.places[some])
         scale = _CAUCHY * np.maximum(scale, curves._sizes[0][self.groups[some]])[:, None]
-        jacobian, scores = self._jacobian(some) / scale[..., None], residuals / scale
+        jacobian = self._jacobian(some) / scale[..., None]
+        scores = residuals / scale
         with np.errstate(all="ignore"):
             weighted = jacobian / (1 + scores**2)[..., None]
             effects = np.sqrt(np.nan_to_num((weighted * jacobian).sum(axis=1)))
@@ -226,6 +236,7 @@ class _Descents:
         return weighted.mT @ jacobian, -pull / units
 
     def going(self, some: Array, moves: Array, promised: Array) -> Array:
+        """Return which descents still have enough to gain, and keep only their ``linear``."""
         metrics = self.linear.weighted.mT @ self.linear.jacobian
         scores = self.residuals[some] / self.linear.scale
         pull = times_vector(self.linear.weighted.mT, scores)
@@ -235,16 +246,20 @@ class _Descents:
         return going
 
     def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
-        """Each move is tried as it is, and with a correction for the curvature that it met."""
+        """Return each descent's gain, and move those that gain more than ``least``.
+
+        Each move is tried as it is, and with a correction for the curvature that it met.
+        """
         scale, units, jacobian, weighted = self.linear
-        theta, scores = self.thetas[some], self.residuals[some] / scale
+        theta = self.thetas[some]
+        scores = self.residuals[some] / scale
         plain = self._inside(theta, moves / units)
-        first = self._tried(some, theta + plain)
+        at_plain = self._tried(some, theta + plain)
         expected = times_vector(jacobian, plain * np.where(np.isinf(units), 0, units))
-        miss = first[1] / scale - scores + expected
+        miss = at_plain[1] / scale - scores + expected
         bent = self._inside(theta, plain + times_vector(inverses @ weighted.mT, miss) / units)
-        second = self._tried(some, theta + bent)
-        middles, residuals = (np.array(pair) for pair in zip(first, second, strict=True))
+        at_bent = self._tried(some, theta + bent)
+        middles, residuals = (np.array(pair) for pair in zip(at_plain, at_bent, strict=True))
         gains = (np.log1p(scores**2) - np.log1p((residuals / scale) ** 2)).sum(axis=2) / 2
         gains = np.nan_to_num(gains, nan=-np.inf)
         better = np.flatnonzero(gains.max(axis=0) > least)
@@ -267,6 +282,7 @@ class _Descents:
 
 def alike(values: Array, x: Array, chance: float = _CHANCE) -> Array:
     """Return the groups whose values, of mean 0, are like their neighbours' along a covariate."""
-    ordered, (n, d) = pick(values, np.argsort(x.mT, kind="stable")), x.shape[1:]
+    ordered = pick(values, np.argsort(x.mT, kind="stable"))
+    n, d = x.shape[1:]
     products = np.vecdot(ordered[..., 1:], ordered[..., :-1]).max(axis=1, initial=0)
     return products * n**0.5 > -ndtri(chance / max(d, 1)) * np.vecdot(values, values)

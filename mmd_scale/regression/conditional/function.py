@@ -27,13 +27,16 @@ _ROUNDING = 2e-15  # of a value: a smaller change in it is none
 
 @contextmanager
 def quietly() -> Iterator[None]:
+    """Silence NumPy's floating-point errors and all warnings, while a user's function runs."""
     with np.errstate(all="ignore"), ignoring_warnings():
         yield
 
 
 @dataclass(frozen=True)
 class LawFunction:
-    """Entries have the shape (batch, entries), and covariates (rows, d) or (batch, rows, d).
+    """A user's function, from flat entries and covariates to each row's predictors.
+
+    Entries have the shape (batch, entries), and covariates (rows, d) or (batch, rows, d).
 
     If the function ``broadcasts``, a whole batch takes one call, with parameters for each row.
     """
@@ -45,6 +48,7 @@ class LawFunction:
 
     @cached_property
     def start(self) -> Array:
+        """The user's starting values, as one vector of entries."""
         return np.concatenate([np.ravel(value) for value in self.definition.start.values()])
 
     @cached_property
@@ -55,7 +59,8 @@ class LawFunction:
 
     def named(self, entries: Array) -> dict[str, Any]:
         """Return one vector of entries by name."""
-        by_name, first = {}, 0
+        by_name = {}
+        first = 0
         for name, value in self.definition.start.items():
             flat = entries[first : first + value.size]
             first += value.size
@@ -63,15 +68,16 @@ class LawFunction:
         return by_name
 
     def trials(self, x: Array) -> Array:
-        """Return each row's, which cannot depend on the parameters."""
+        """Return each row's number of trials, which cannot depend on the parameters."""
         with quietly():
             law = self.definition(self.named(self.start), self._table(x))
         trials = np.asarray(law.arguments["n"], float)
         return np.broadcast_to(trials, math.prod(x.shape[:-1])).reshape(x.shape[:-1])
 
     def predictors(self, entries: Array, x: Array) -> Array:
-        """Return them as (predictors, batch, rows), with NaN where the function has no value."""
-        entries, (count, n) = np.clip(entries, *self.ends), (len(entries), x.shape[-2])
+        """Return the predictors as (predictors, batch, rows), NaN where the function has none."""
+        entries = np.clip(entries, *self.ends)
+        count, n = len(entries), x.shape[-2]
         predictors = np.full((len(self.family.parts), count, n), np.nan)
         with quietly():
             if self.broadcasts and count > 1 and n < _LONG:
@@ -80,12 +86,13 @@ class LawFunction:
                 if self._fill(predictors.reshape(len(predictors), -1), params, table):
                     return predictors
             for k, values in enumerate(entries):
-                self._fill(
-                    predictors[:, k], self.named(values), self._table(x[k] if x.ndim > 2 else x)
-                )
+                params = self.named(values)
+                table = self._table(x[k] if x.ndim > 2 else x)
+                self._fill(predictors[:, k], params, table)
         return predictors
 
     def _table(self, x: Array) -> Any:
+        """Return the covariates of all the rows, in the form that the user's function takes."""
         return self.decoder(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
     def _fill(self, out: Array, params: dict[str, Any], table: Any) -> bool:
@@ -99,7 +106,10 @@ class LawFunction:
         return True
 
     def _linked(self, arguments: dict[str, Any]) -> list[Array]:
-        """A complex value, as a root of a negative number is, counts as none."""
+        """Return a law's parameters on their links' scales, from SciPy's arguments.
+
+        A complex value, as a root of a negative number is, counts as none.
+        """
         arrays = {name: np.asarray(value) for name, value in arguments.items()}
         for name, array in arrays.items():
             real = (
@@ -122,7 +132,8 @@ class LawFunction:
         own entry and perhaps earlier ones. They are central, or one-sided from the value ``at`` the
         entries. An entry whose steps are all 0 is left out, and its derivative is 0.
         """
-        used, (low, high) = np.flatnonzero(diagonal(steps).any(axis=0)), self.ends
+        used = np.flatnonzero(diagonal(steps).any(axis=0))
+        low, high = self.ends
         moves = steps[:, used].swapaxes(0, 1)
         if at is None:
             ends = np.clip([entries + moves, entries - moves], low, high)
@@ -137,8 +148,8 @@ class LawFunction:
             values = np.moveaxis(view(values) if view else values, (-4, -3), (0, -1))
             first, second = values[0], values[1] if at is None else at[..., None]
             change = first - second
-            real = np.isfinite(change) & (np.abs(change) > _ROUNDING * np.abs(first))
-            change = np.where(real, change, 0.0) / lengths[:, None]
+            changed = np.isfinite(change) & (np.abs(change) > _ROUNDING * np.abs(first))
+            change = np.where(changed, change, 0.0) / lengths[:, None]
             for j in np.flatnonzero(dragged.any(axis=(0, 2))):
                 change[..., j] -= np.vecdot(change, dragged[:, None, j])
         slopes = np.zeros((*change.shape[:-1], entries.shape[1]))

@@ -24,7 +24,9 @@ from mmd_scale.types import Array
 
 
 class ConditionalRegression(ScoresRegression):
-    """Rows stay in the user's units. A step of 1 in theta moves the laws by about a normal score.
+    """A regression whose predictors come from a user's function, on rows in the user's units.
+
+    A step of 1 in theta moves the laws by about a normal score.
 
     ``placing`` has each parameter's origin and spread, and ``differences`` (groups, entries,
     entries) the steps of the function's derivatives.
@@ -46,17 +48,18 @@ class ConditionalRegression(ScoresRegression):
         self.stackable = self.continuous
 
     def _predictors(self) -> list[Predictor]:
-        """The covariates count as the first one's."""
+        """Return a predictor for each of the family's parameters. The first has all covariates."""
         end = 1 + self.width
         first, *others = (part.link for part in self.family.parts)
         predictors = [Predictor(first, "", "", self.design, slice(1, end))]
         return predictors + [Predictor(link, "", "", None, slice(end, end)) for link in others]
 
     def _single(self, fixed: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Return no single coefficients, since a function's parameters are fixed only whole."""
         return {}, dict(fixed)
 
     def _moving(self) -> list[Array]:
-        """Each predictor is like an intercept that differs by row."""
+        """Return masks in which each predictor moves like an intercept that differs by row."""
         return [np.arange(1 + len(each.labels)) == 0 for each in self.predictors]
 
     def moved_by(self, predictors: Any, coefficients: int) -> Self:
@@ -71,7 +74,10 @@ class ConditionalRegression(ScoresRegression):
 
     @property
     def predictor_places(self) -> Array:
-        """A coordinate may move several predictors, of which the first speaks for all."""
+        """For each coordinate of theta, the place among the moving predictors of its first.
+
+        A coordinate may move several predictors, of which the first speaks for all.
+        """
         moving = np.flatnonzero([each.any() for each in self.moving])
         return np.searchsorted(moving, self.first_moved)
 
@@ -101,7 +107,8 @@ class ConditionalRegression(ScoresRegression):
 
     def entry_slopes(self, thetas: Array) -> Array:
         """Return the derivatives of ``entries``, of shape (thetas, entries, p)."""
-        cuts, parts = {p.name: cut for p, cut in self.space.free}, []
+        cuts = {p.name: cut for p, cut in self.space.free}
+        parts = []
         for p in self.space.parameters:
             slopes = np.zeros((len(thetas), math.prod(p.shape), self.space.size))
             parts.append(slopes)
@@ -127,21 +134,21 @@ class ConditionalRegression(ScoresRegression):
         ]
 
     def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
-        """A row with a gap is NaN."""
+        """Return each predictor from values by name, with NaN for a row that lacks a covariate."""
         etas = self.function.predictors(self._flat(values), np.nan_to_num(rows.x))[:, 0]
         return list(np.where(np.isnan(rows.x).any(axis=1), np.nan, etas))
 
     def eta_covariance(self, values: Mapping[str, Any], covariance: Array, rows: Split) -> Array:
         entries = self._flat(values)
-        known = np.nan_to_num(covariance[: entries.size, : entries.size])
-        errors = np.sqrt(np.abs(np.diag(known)))
+        finite_covariance = np.nan_to_num(covariance[: entries.size, : entries.size])
+        errors = np.sqrt(np.abs(np.diag(finite_covariance)))
         steps = np.maximum(1e-4 * errors, 1e-9 * np.abs(entries) * (errors > 0))
-        slopes = self.function.slopes(entries, along_axes(steps), np.nan_to_num(rows.x))[
-            :, 0
-        ].swapaxes(0, 1)
-        return slopes @ known @ slopes.mT
+        by_predictor = self.function.slopes(entries, along_axes(steps), np.nan_to_num(rows.x))
+        slopes = by_predictor[:, 0].swapaxes(0, 1)
+        return slopes @ finite_covariance @ slopes.mT
 
     def _flat(self, values: Mapping[str, Any]) -> Array:
+        """Return values by name as one row of entries, of shape (1, entries)."""
         return np.concatenate([np.ravel(values[p.name]) for p in self.space.parameters])[None]
 
     def take(self, which: Any) -> Self:
@@ -203,6 +210,7 @@ def _mark(function: LawFunction) -> list[Any]:
 
 
 def _at_ones(function: LawFunction, entries: Any) -> list[float]:
+    """Return the predictors at a row of ones and a row of twos, or [] if a look-up fails."""
     x = np.ones((2, function.decoder.design.width)) * [[1], [2]]
     try:
         predictors = function.predictors(np.array([entries], float), x)

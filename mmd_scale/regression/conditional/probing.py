@@ -15,7 +15,8 @@ from mmd_scale.types import Array
 
 def off_the_start(definition: Conditional, seed: int = 0) -> dict[str, Any]:
     """Return values near the start, which is often 0 or 1 and so hides a term."""
-    rng, values = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    values = {}
     for name, value in definition.start.items():
         room = np.minimum(definition.bounds[name][1] - value, np.where(value, np.abs(value), 1.0))
         values[name] = (value + rng.uniform(0.01, 0.1, value.shape) * room)[()]
@@ -50,11 +51,9 @@ def used_columns(definition: Conditional, head: Any) -> list[str]:
         for name in head.columns
         if not _gives(with_every_column, definition, params, head.drop(columns=name))
     ]
-    return (
-        used
-        if used and _gives(with_every_column, definition, params, head[used])
-        else list(head.columns)
-    )
+    if used and _gives(with_every_column, definition, params, head[used]):
+        return used
+    return list(head.columns)
 
 
 def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
@@ -62,24 +61,25 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
     params, other = off_the_start(definition), off_the_start(definition, 1)
     with quietly():
         law = definition(params, head.copy())
-    family, together = family_of(*law), _by_row(law, len(head))
-    some = np.arange(len(head))[::-1][: len(head) // 2 + 1]
-    alone = _gives(together[:, some], definition, params, _rows(head, some))
+    family = family_of(*law)
+    together = _by_row(law, len(head))
+    some_rows = np.arange(len(head))[::-1][: len(head) // 2 + 1]
+    alone = _gives(together[:, some_rows], definition, params, _rows(head, some_rows))
     if not (alone and _same_beside_others(together, definition, params, head)):
         raise ValueError(
             "the law of a row changes with the other rows of the table, or with their order. Rows "
             "come in blocks, so compute any mean, lag or count of levels beforehand"
         )
-    second = _arguments(definition, other, head)
-    counts = [k for k, name in enumerate(law.arguments) if name == "n" and family.takes_trials]
-    if not np.array_equal(together[counts], second[counts], equal_nan=True):
+    at_other = _arguments(definition, other, head)
+    of_trials = [k for k, name in enumerate(law.arguments) if name == "n" and family.takes_trials]
+    if not np.array_equal(together[of_trials], at_other[of_trials], equal_nan=True):
         raise ValueError(f"the n of a {family.name} law must be known, and not a parameter")
     odd = np.arange(len(head)) % 2 == 1
     broadcasts = not (definition.differentiable or any(map(np.ndim, params.values())))
     if broadcasts:
         mixed = {name: np.where(odd, other[name], params[name]) for name in params}
         broadcasts = len(head) > 1 and _gives(
-            np.where(odd, second, together), definition, mixed, head
+            np.where(odd, at_other, together), definition, mixed, head
         )
     return LawFunction(definition, family, decoder, broadcasts)
 
@@ -114,6 +114,7 @@ def _rows(table: Any, places: Array) -> Any:
 
 
 def _by_row(law: Law, n: int) -> Array:
+    """Return a law's arguments as (arguments, n), or refuse one that does not suit n rows."""
     for name, value in law.arguments.items():
         if np.shape(value) not in ((), (1,), (n,)):
             raise ValueError(
@@ -124,11 +125,13 @@ def _by_row(law: Law, n: int) -> Array:
 
 
 def _arguments(definition: Conditional, params: dict[str, Any], table: Any) -> Array:
+    """Return the arguments of the function's law on a table, as (arguments, rows)."""
     with quietly():
         return _by_row(definition(params, table.copy()), len(table))
 
 
 def _gives(expected: Array, definition: Conditional, params: dict[str, Any], table: Any) -> bool:
+    """Return whether the function runs on a table, and gives the ``expected`` arguments."""
     try:
         return np.allclose(_arguments(definition, params, table), expected, 1e-6, 0, equal_nan=True)
     except Exception:  # whatever the user's code raises

@@ -41,7 +41,8 @@ def started(
     model: ConditionalRegression, rows: Rows, units: Standardization
 ) -> ConditionalRegression:
     """Return the model in standard units about its start."""
-    sample, rng = rows.samples, np.random.default_rng([units.seed, 0xC0])
+    sample = rows.samples
+    rng = np.random.default_rng([units.seed, 0xC0])
     size = max(_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
     few = model.split(sample[:, :: -(-sample.shape[1] // size)])
     start = np.repeat(model.space.encode(model.function.definition.start), len(sample), axis=0)
@@ -57,10 +58,9 @@ def started(
     theta = _searched(curves, start, rng) if moves[0].any() else start
     theta = _with_noise(model, few, theta, ~moves[0])
     if moves[0].any():
-        every = model.split(sample)
-        curves = Curves(model, every, moves[0], np.ones(every.y.shape), curves.least).weighted(
-            theta
-        )
+        whole_sample = model.split(sample)
+        curves = Curves(model, whole_sample, moves[0], np.ones(whole_sample.y.shape), curves.least)
+        curves = curves.weighted(theta)
         theta = curves.descend(theta, np.arange(len(theta)), _STEPS)
         theta = _with_noise(model, few, theta, ~moves[0]) if moves[1:, moves[0]].any() else theta
     _check(model, model.split(sample), theta)
@@ -94,7 +94,8 @@ def _scattered(
     model: ConditionalRegression, rows: Split, start: Array, count: int, rng: np.random.Generator
 ) -> Array:
     """Return thetas (count, groups, p): multiples of the start, and sizes that the rows suggest."""
-    shape, (low, high) = (count, 1, start.shape[1]), model.space.box()[:, 0]
+    shape = count, 1, start.shape[1]
+    low, high = model.space.box()[:, 0]
     noise = rng.standard_normal(shape) * rng.choice([0.1, 0.7, 2.5], (count, 1, 1))
     signs = np.where(rng.random(shape) < 0.08, -1.0, 1.0)
     scattered = np.where(start == 0, noise, start * signs * np.exp(noise))
@@ -116,8 +117,10 @@ def _moves(
     model: ConditionalRegression, rows: Split, start: Array, rng: np.random.Generator
 ) -> Array:
     """Return whether each coordinate moves each predictor, of shape (predictors, p)."""
-    p, high = start.shape[1], model.space.box()[1, 0]
-    moves, x = np.zeros((len(model.predictors), p), bool), rows.x[:8]
+    p = start.shape[1]
+    high = model.space.box()[1, 0]
+    moves = np.zeros((len(model.predictors), p), bool)
+    x = rows.x[:8]
     for base in [start[:8], *_scattered(model, rows, start, 5, rng)[:, :8]]:
         step = 0.1 * np.minimum(high - base, np.where(base, np.abs(base), 1.0))
         thetas = base + np.eye(p + 1, p)[:, None] * step
@@ -138,17 +141,20 @@ def _moves(
 
 def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
     """Return each group's best curve, from the start itself and from starts around it."""
-    every, x = np.arange(len(start)), curves.rows.x
+    every = np.arange(len(start))
+    x = curves.rows.x
     # One descent is without the rows of remote covariates, which may be bad leverage points.
     gaps = np.abs(x - np.median(x, axis=1, keepdims=True))
     typical = np.quantile(gaps, 0.6, axis=1, keepdims=True)
     central = ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
-    shares, rows = np.repeat([0.5, 1.0, 0.75], len(start)), np.ones((3, *central.shape))
-    rows[2] = central
+    shares = np.repeat([0.5, 1.0, 0.75], len(start))
+    row_masks = np.ones((3, *central.shape))
+    row_masks[2] = central
     descended = curves.descend(
-        np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.concatenate(rows)
+        np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.concatenate(row_masks)
     )
-    best, groups = _best(curves, descended.reshape(3, *start.shape), every, start), every
+    best = _best(curves, descended.reshape(3, *start.shape), every, start)
+    groups = every
     for k, (count, steps) in enumerate(_ROUNDS):
         if k and not len(groups := groups[curves.patterned(best)[groups]]):
             break
@@ -170,8 +176,10 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
 
 def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
     """Return the same curves, with signs, phases and the order of terms nearest to the start."""
-    used, (low, high) = np.flatnonzero(curves.used), curves.model.space.box()[:, 0]
-    p, every = theta.shape[1], np.arange(len(theta))
+    used = np.flatnonzero(curves.used)
+    low, high = curves.model.space.box()[:, 0]
+    p = theta.shape[1]
+    every = np.arange(len(theta))
     if len(used) > _MOST_RELABELLED:
         return theta
     maps = [
@@ -183,7 +191,8 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
             order, first, second = np.arange(p), used[a : a + size], used[b : b + size]
             order[first], order[second] = second, first
             maps.append(np.eye(p)[order])
-    middles, theta = curves.middles(theta, every), theta.copy()
+    middles = curves.middles(theta, every)
+    theta = theta.copy()
     for _ in used:
         turns = 2 * np.pi * np.round((theta - start) / (2 * np.pi)) * np.eye(p)[used, None]
         tries = np.concatenate([theta @ np.array(maps), theta - turns])
@@ -193,9 +202,8 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
         )
         if not len(groups):
             break
-        same = np.isclose(
-            curves.middles(tries[which, groups], groups), middles[groups], 1e-9, 0
-        ).all(axis=1)
+        tried_middles = curves.middles(tries[which, groups], groups)
+        same = np.isclose(tried_middles, middles[groups], 1e-9, 0).all(axis=1)
         if not same.any():
             break
         theta[groups[same]] = tries[which[same], groups[same]]
@@ -211,16 +219,14 @@ def _gaps(thetas: Array, start: Array) -> Array:
 
 def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
     """Return each group's best theta. Of equal curves, that is the nearest to the start."""
-    merits = curves.merits(np.concatenate(thetas), np.tile(groups, len(thetas))).reshape(
-        len(thetas), -1
-    )
-    merits = np.nan_to_num(merits, nan=-np.inf)
+    merits = curves.merits(np.concatenate(thetas), np.tile(groups, len(thetas)))
+    merits = np.nan_to_num(merits.reshape(len(thetas), -1), nan=-np.inf)
     gaps = np.where(merits >= merits.max(axis=0) - _TIE, _gaps(thetas, start), np.inf)
     return pick(thetas.swapaxes(0, 1), gaps.argmin(axis=0))
 
 
 def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -> Array:
-    """Return that of thetas (tries, groups, p), where any row may be an outlier."""
+    """Return the log likelihood of thetas (tries, groups, p), where any row may be an outlier."""
     entries = model.entries(np.concatenate(thetas))
     etas = model.function.predictors(entries, np.tile(rows.x, (len(thetas), 1, 1)))
     laws = model.laws_at(list(etas.reshape(len(etas), *thetas.shape[:2], -1)), rows)
@@ -235,8 +241,10 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
 
 def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: Array) -> Array:
     """Return thetas whose ``used`` coordinates are about the likeliest, by a search along each."""
-    theta, (low, high) = theta.copy(), model.space.box()[:, 0]
-    moves, moving = np.r_[0, _FACTORS, -_FACTORS][:, None], np.ones(len(theta), bool)
+    theta = theta.copy()
+    low, high = model.space.box()[:, 0]
+    moves = np.r_[0, _FACTORS, -_FACTORS][:, None]
+    moving = np.ones(len(theta), bool)
     for _ in range(10):
         before = theta.copy()
         for j in np.flatnonzero(used):
@@ -284,8 +292,11 @@ def _placed(
     model: ConditionalRegression, rows: Split, theta: Array, units: Standardization
 ) -> ConditionalRegression:
     """Return the model whose theta is 0 at a start, and whose steps move the laws alike."""
-    function, entries, chain = model.function, model.entries(theta), model.entry_slopes(theta)
-    etas, stencil = function.predictors(entries, rows.x), Stencil.of_axes(entries)
+    function = model.function
+    entries = model.entries(theta)
+    chain = model.entry_slopes(theta)
+    etas = function.predictors(entries, rows.x)
+    stencil = Stencil.of_axes(entries)
     scales = np.ones(etas.shape)
     scales[0] = model.laws_at(list(etas), rows).unit(0)
     extents = np.ptp(etas, axis=2) + np.median(scales, axis=2)
@@ -297,7 +308,8 @@ def _placed(
     with np.errstate(all="ignore"):
         sizes = np.sqrt(((slopes @ chain / scales[..., None]) ** 2).sum(axis=0).mean(axis=1))
         spread = np.where(sizes > 1e-100, 1 / sizes, np.maximum(np.abs(theta), 1.0))
-    placing, start = {}, theta.copy()
+    placing = {}
+    start = theta.copy()
     stacked = units.centre.ndim > 1
     for p, cut in model.space.free:
         if p.size == np.prod(p.shape):  # weights that add up to 1 keep their own coordinates

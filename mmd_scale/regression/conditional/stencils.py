@@ -38,16 +38,17 @@ class Stencil(NamedTuple):
         They are in units of the curve's extent. An entry that showed no slope tries another size.
         """
         slopes = np.clip(np.nan_to_num(slopes), -1e150, 1e150)
-        norms, unit = np.linalg.norm(slopes, axis=1), np.eye(slopes.shape[2])
+        norms = np.linalg.norm(slopes, axis=1)
+        identity = np.eye(slopes.shape[2])
         norms = np.where(norms > 0, norms, 1.0)
-        ridge = np.broadcast_to(_RIDGE * unit, (len(slopes), *unit.shape))
+        ridge = np.broadcast_to(_RIDGE * identity, (len(slopes), *identity.shape))
         triangle = np.linalg.qr(np.hstack([slopes / norms[:, None], ridge])).R
         left = diagonal(triangle)
-        directions = np.tile(unit, (len(slopes), 1, 1))
+        directions = np.tile(identity, (len(slopes), 1, 1))
         trades = np.abs(left) < _TRADES
         if trades.any():
             undoing = np.linalg.inv(triangle).mT * (left * norms)[..., None] / norms[:, None]
-            directions = np.where(trades[..., None], np.tril(undoing, -1) + unit, directions)
+            directions = np.where(trades[..., None], np.tril(undoing, -1) + identity, directions)
         with np.errstate(all="ignore"):
             reach = 1 / np.abs(slopes @ directions.mT).max(axis=1)
         retried = np.isinf(reach) & np.isinf(self.reach)

@@ -19,6 +19,7 @@ from mmd_scale.types import Array
 
 _REJECTED = 1e-3  # the closeness under which a row says nothing, however steep the function there
 _MISS = 0.3  # of a step's effect on the rows, by which the function's own may differ
+# The most corrections of a step at one length, and the most lengths, each a third of the last.
 _CORRECTIONS, _SHORTENINGS = 3, 10
 
 
@@ -31,6 +32,7 @@ class Tangent(Pullback):
 
     @cached_property
     def _moves(self) -> list[int]:
+        """The places of the predictors that theta moves."""
         return [k for k, moving in enumerate(self.model.moving) if moving.any()]
 
     @cached_property
@@ -38,18 +40,20 @@ class Tangent(Pullback):
         return self.model.etas(self.theta, self.rows)
 
     def predictor_slopes(self) -> Array:
-        model, entries = self.model, self.model.entries(self.theta)
+        model = self.model
+        entries = self.model.entries(self.theta)
         by_entry = model.function.slopes(entries, model.differences, self.rows.x)
         slopes = by_entry[self._moves] @ model.entry_slopes(self.theta)
         slopes[:, ~np.isfinite(sum(self._etas))] = 0.0
         return slopes
 
     def compared(self, theta: Array) -> Comparison:
-        """A location is taken out of the rows, lest a step in it be lost in rounding."""
-        rows, etas = (
-            self.rows,
-            self._etas if theta is self.theta else self.model.etas(theta, self.rows),
-        )
+        """Return the rows beside their laws at a theta.
+
+        A location is taken out of the rows, lest a step in it be lost in rounding.
+        """
+        rows = self.rows
+        etas = self._etas if theta is self.theta else self.model.etas(theta, self.rows)
         if self.model.family.moves == "loc":
             ends = rows.given.keys() & {LOW, HIGH, CENSORED_TO}
             given = rows.given | {name: rows.given[name] - etas[0] for name in ends}
@@ -59,7 +63,7 @@ class Tangent(Pullback):
         return Comparison(self.model, rows, etas, self.model.stretch, self.memory)
 
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
-        """The rows that are not rejected stand for all in the information."""
+        """Return the rows' terms, in whose information the rows not rejected stand for all."""
         if rung.flat:
             return super().terms(compared, rung, derivatives)
         terms = compared.terms(rung.width, derivatives)
@@ -81,14 +85,20 @@ class Tangent(Pullback):
 
 @dataclass(frozen=True)
 class _Bending:
-    """``metric`` weighs a change in each moving predictor of each row."""
+    """The correction of steps for a function's curvature.
+
+    ``metric`` weighs a change in each moving predictor of each row.
+    """
 
     tangent: Tangent
     metric: Array
 
     def __call__(self, step: Array, held: Array) -> Array:
-        tangent, correction, groups = self.tangent, 0 * step, np.arange(len(step))
-        slopes, slight = tangent._slopes[:-1, ..., :-1], 1e-4 / self.metric.shape[-1]
+        tangent = self.tangent
+        corrected = 0 * step
+        groups = np.arange(len(step))
+        slopes = tangent._slopes[:-1, ..., :-1]
+        slight = 1e-4 / self.metric.shape[-1]
         for shortened in range(_SHORTENINGS):
             tried = step[groups] / 3**shortened
             wanted = (slopes[:, groups] @ tried[..., None])[..., 0]
@@ -98,20 +108,20 @@ class _Bending:
                 with np.errstate(all="ignore"):
                     miss = np.where(metric > 0, self._change(groups, tried) - wanted, 0.0)
                     near = (metric * miss**2).sum(axis=(0, 2)) <= allowed
-                correction[groups[near]] = tried[near]
+                corrected[groups[near]] = tried[near]
                 if near.all():
-                    return correction
+                    return corrected
                 groups, tried, allowed = groups[~near], tried[~near], allowed[~near]
                 wanted, miss = wanted[:, ~near], np.clip(np.nan_to_num(miss[:, ~near]), -1e99, 1e99)
                 free = slopes[:, groups] * ~held[groups, None]
                 weighted = (free * metric[:, ~near, :, None]).mT
                 inverse = inverse_of_positive((weighted @ free).sum(axis=0))
-                tried = tried - times_vector(
-                    inverse, (weighted @ miss[..., None]).sum(axis=0)[..., 0]
-                )
-        return correction
+                pull = (weighted @ miss[..., None]).sum(axis=0)[..., 0]
+                tried = tried - times_vector(inverse, pull)
+        return corrected
 
     def _change(self, groups: Array, step: Array) -> Array:
+        """Return the change of the moving predictors by a step, as (predictors, groups, rows)."""
         tangent, x = self.tangent, self.tangent.rows.x
         entries = tangent.model.take(groups).entries(tangent.theta[groups] + step)
         moved = tangent.model.function.predictors(entries, x[groups] if x.ndim > 2 else x)

@@ -18,6 +18,7 @@ from mmd_scale.types import Array
 _TILE = 4096  # rows, whose terms for several thetas then stay in the cache
 # For one theta, NumPy's calls on so few rows are so short that threads mostly wait for the GIL.
 _LONG_TILE = 2**15
+# With more rows or more thetas than these, a table of the terms pays.
 _MANY_ROWS, _MANY_THETAS = 1500, 64
 _NEAR = 1.0  # in theta. Those further off would each need tiles of their own.
 _SHAPE_STEP = 1e-2  # of differences in a family's further shapes, on their links
@@ -33,6 +34,8 @@ class _Term(NamedTuple):
 
 
 class RegressionCriterion(Criterion):
+    """The loss's two terms for a regression whose kernel is on the response's scale."""
+
     model: ResponseRegression
     closed = True
 
@@ -42,16 +45,20 @@ class RegressionCriterion(Criterion):
         self.cost = 5.0 * gaussians if has_a_closed_form(model.family) else _QUADRATURE_COST
 
     def _tabulated(self, thetas: Array) -> Array:
-        """For which thetas a table pays. That must not depend on how the rows are chunked."""
+        """Return for which thetas a table pays, which must not depend on the rows' chunks."""
         many = self.model.units.n > _MANY_ROWS or len(thetas) > _MANY_THETAS
         if self.model.anchor is None or not many:
             return np.zeros(len(thetas), bool)
         return np.abs(thetas - self.model.anchor).max(axis=1) < _NEAR
 
     def _terms(self, coordinates: Array, rows: Split, order: int, tabulated: bool) -> list[_Term]:
-        model, count = self.model, len(self.model.predictors)
-        scales, t = model.scales._replace(tabulated=tabulated), model.predictor(coordinates, rows)
-        others, steps = coordinates[:, 1 + model.width :], _SHAPE_STEP * np.eye(count)[:, 1:]
+        """Return the rows' terms a and g, with their derivatives to an order."""
+        model = self.model
+        count = len(self.model.predictors)
+        scales = model.scales._replace(tabulated=tabulated)
+        t = model.predictor(coordinates, rows)
+        others = coordinates[:, 1 + model.width :]
+        steps = _SHAPE_STEP * np.eye(count)[:, 1:]
 
         def at(move: Any, order: int) -> Terms:
             return terms(model.family, scales, rows.y, rows.trials, t, others + move, order)
@@ -59,7 +66,8 @@ class RegressionCriterion(Criterion):
         pairs = [(0, 0), (0, 1), (1, 1)][: 1 if count == 1 else 3]
         first = slice(1, min(count, 2) + 1)
         both = [
-            _Term(e[0], e[first], dict(zip(pairs, e[3:], strict=False))) for e in at(0.0, order)
+            _Term(listed[0], listed[first], dict(zip(pairs, listed[3:], strict=False)))
+            for listed in at(0.0, order)
         ]
         for k in range(2, count if order else 0):  # further shapes, by differences
             if not model.moving[k][0]:
@@ -84,7 +92,7 @@ class RegressionCriterion(Criterion):
 
     @property
     def _places(self) -> list[int]:
-        """Where the intercept and the family's other parameters are among the whole values."""
+        """Where the intercept and the family's other parameters are in ``all_coordinates``."""
         return [0, *range(1 + self.model.width, len(self.model.free))]
 
     @property
@@ -105,6 +113,7 @@ class RegressionCriterion(Criterion):
     def _sums(
         self, thetas: Array, x: Array, weights: Array | None, gradient: bool, tabulated: bool
     ) -> Array:
+        """Return ``sums`` for thetas that all use the table, or of which none does."""
         coordinates = self.model.all_coordinates(thetas)
         out = np.zeros((2, len(thetas), 1 + coordinates.shape[1] * gradient))
         for tile in _tiles(x, _TILE):
@@ -112,7 +121,8 @@ class RegressionCriterion(Criterion):
             n = rows.y.shape[-1]
             for cut in [slice(None)] if self.model.stacked else cuts(len(thetas), 8 * n):
                 w = np.ones(n) if weights is None else weights[..., tile]
-                w, shape = w[cut] if w.ndim > 1 else w, (len(coordinates[cut]), 1, n)
+                w = w[cut] if w.ndim > 1 else w
+                shape = (len(coordinates[cut]), 1, n)
                 both = self._terms(coordinates[cut], rows, gradient, tabulated)
                 for total, term in zip(out, both, strict=True):
                     total[cut, 0] += _total(term.value, w)
@@ -143,15 +153,23 @@ class RegressionCriterion(Criterion):
         return np.moveaxis(out[:, np.r_[True, self.model.free]] if gradient else out, 1, 3)
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
-        """In one sweep of tiles. No row's gradient is laid out: each is a number times its row."""
-        free, coefs, groups = self.model.free, slice(1, 1 + self.model.width), len(thetas)
-        totals, mass = np.zeros((groups, 2, 1 + len(free))), masses[:, None, None]
+        """Return each group's moments, from one sweep of tiles.
+
+        No row's gradient is laid out: each is a number times its row.
+        """
+        free = self.model.free
+        coefs = slice(1, 1 + self.model.width)
+        groups = len(thetas)
+        totals = np.zeros((groups, 2, 1 + len(free)))
+        mass = masses[:, None, None]
         hessian, products = (np.zeros((groups, size, size)) for size in len(free) + np.arange(2))
         weights = block.weights.reshape(groups, 1, -1)
         for tile in _tiles(block.x, int(np.clip(BUDGET // block.x.shape[-1], _TILE, _LONG_TILE))):
-            rows, w = self.model.split(block.x[..., tile, :]), weights[..., tile]
+            rows = self.model.split(block.x[..., tile, :])
+            w = weights[..., tile]
             a, g = self._at(thetas, rows, 2)
-            places, count = self._places, len(a.first)
+            places = self._places
+            count = len(a.first)
             each = np.empty((groups, 2, 1 + count, w.shape[2]))
             for k, term in enumerate((a, g)):
                 for line, values in enumerate((term.value, *term.first)):
@@ -169,7 +187,8 @@ class RegressionCriterion(Criterion):
                 weighted @ scores.mT,
                 weighted * scores[:, :1],
             )
-            bends, small = np.zeros((groups, count, w.shape[2])), np.zeros((groups, count, count))
+            bends = np.zeros((groups, count, w.shape[2]))
+            small = np.zeros((groups, count, count))
             for (i, j), bend in a.second.items():
                 line = (mass[:, 0] ** 2 * bend - 2 * mass[:, 0] * g.second[i, j]) * w[:, 0]
                 small[:, i, j] = small[:, j, i] = line.sum(axis=1)
@@ -188,6 +207,7 @@ criterion_for.register(ResponseRegression, RegressionCriterion)
 
 
 def _tiles(x: Array, length: int) -> list[slice]:
+    """Return slices that cut the rows into runs of some length."""
     return [slice(i, i + length) for i in range(0, x.shape[-2], length)]
 
 
@@ -209,7 +229,7 @@ def _add(total: Array, places: list[int], coefs: slice, x: Any, small: Array, li
 
 
 def _total(values: Any, weights: Array) -> Array:
-    """For values that may be the same in every row."""
+    """Return the weighted sum over the rows, of values that may be the same in every row."""
     if np.ndim(values) and values.shape[-1] == weights.shape[-1]:
         return np.vecdot(values, weights)
     return np.ravel(values) * weights.sum(axis=-1)

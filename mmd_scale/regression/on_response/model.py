@@ -27,7 +27,9 @@ _ALMOST_ALL = 4.0  # the normal score under which nearly all outcomes lie
 
 
 class ResponseRegression(Regression):
-    """Only the first parameter has covariates, and ``scales`` holds its origin and its step.
+    """A regression in which only the first parameter has covariates.
+
+    ``scales`` holds that parameter's origin and its step.
 
     For stacked groups, the numbers in ``scales`` are columns of one for each group.
     """
@@ -44,7 +46,7 @@ class ResponseRegression(Regression):
     def __init__(self, specification: Specification, fixed: Mapping[str, Any]) -> None:
         super().__init__(specification, fixed)
         self.scales = Scales(self.units.kernel, 1.0, 0.0, 1.0)
-        #: Which of the ``whole`` values theta holds.
+        #: Which of ``all_coordinates`` theta holds.
         self.free = np.concatenate(self.moving)
         simple = has_a_closed_form(self.family) and not self.design.packing
         self.stackable = simple and self.moving[0].all()
@@ -63,7 +65,10 @@ class ResponseRegression(Regression):
         return self.changed(scales=scales, origins=origins, steps=steps)
 
     def all_coordinates(self, thetas: Array) -> Array:
-        """The intercept, the coefficients, and the family's other parameters on their links."""
+        """Return each theta's intercept, coefficients, and other parameters on their links.
+
+        Fixed ones are among them.
+        """
         values = self.space.decode(thetas)
         others = (each.link.apply(values[each.intercept]) for each in self.predictors[1:])
         return np.column_stack([values["intercept"], values["coef"], *others])
@@ -81,9 +86,11 @@ class ResponseRegression(Regression):
         """Return the model with its robust linear starts, and a bandwidth from their residuals."""
         model = self.changed(units=units)
         lines = starting_lines(model, rows)
-        groups, fits = len(rows.samples), lines.coefficients.shape[-2]
+        group_count = len(rows.samples)
+        line_count = lines.coefficients.shape[-2]
         constants = matched_constants(model, lines, units.standardise(rows.subsample), plain_fit)
-        starts = np.dstack([lines.coefficients.reshape(groups, fits, -1), constants[..., 1:]])
+        coefficients = lines.coefficients.reshape(group_count, line_count, -1)
+        starts = np.dstack([coefficients, constants[..., 1:]])
         starts[..., 0] += constants[..., 0]
         # Half of some counts may be equal, and least trimmed squares then fits only those.
         trusted = np.abs(lines.residuals).mean(axis=-2).argmin() if self.family.discrete else 0
@@ -94,9 +101,9 @@ class ResponseRegression(Regression):
             )
 
         def by_group(value: Any) -> Any:
-            return (
-                np.zeros((groups, 1)) + np.reshape(value, (-1, 1)) if rows.stacked else float(value)
-            )
+            if rows.stacked:
+                return np.zeros((group_count, 1)) + np.reshape(value, (-1, 1))
+            return float(value)
 
         model = model.changed(linear_starts=starts, steepness=steepness)
         return model._at(by_group(bandwidth), by_group(lines.shift))
@@ -105,7 +112,8 @@ class ResponseRegression(Regression):
         """Return each row's typical response under one of the lines, and the ``steepness``."""
         if not self.family.central:
             return np.median(lines.rows.y, axis=-1, keepdims=True), 0.0
-        link, etas = self.family.parts[0].link, lines.etas[..., fit]
+        link = self.family.parts[0].link
+        etas = lines.etas[..., fit]
         trials = 1.0 if lines.rows.trials is None else lines.rows.trials
         rises = (link.inverse(etas + 1e-3) - link.inverse(etas - 1e-3)) / 2e-3
         return trials * link.inverse(etas), float(np.median(trials * rises))
@@ -117,7 +125,8 @@ class ResponseRegression(Regression):
         # Residuals that are 0 on the link's scale are only rounding on the response's.
         residuals = on_the_link if in_bandwidths(self.family) else residuals * (on_the_link != 0)
         residuals = residuals[..., :: max(residuals.shape[-1] // SUBSAMPLE, 1)]
-        varied, widths = np.ptp(residuals, axis=-1) > 0, np.ones(residuals.shape[:-1])
+        varied = np.ptp(residuals, axis=-1) > 0
+        widths = np.ones(residuals.shape[:-1])
         gamma = bandwidths.by_rule(rule, residuals[varied][..., None], counts=self.family.discrete)
         widths[varied] = gamma[:, 0] / (2**0.5 if rule == "robust" else 1)
         if in_bandwidths(self.family):
@@ -153,7 +162,8 @@ class ResponseRegression(Regression):
         )
 
     def candidates_by_group(self, samples: Array) -> Array:
-        coordinates, linear = self.linear_starts.copy(), self.linear_starts[..., : 1 + self.width]
+        coordinates = self.linear_starts.copy()
+        linear = self.linear_starts[..., : 1 + self.width]
         coordinates[..., : 1 + self.width] /= self.steps[:, :1, None]
         coordinates[..., 1 + self.width :] -= self.origins[:, None, 1:]
         coordinates[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
@@ -167,7 +177,10 @@ class ResponseRegression(Regression):
         return super().with_kernel(kernel).changed(scales=scales, anchor=None)
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        """Each row of the sample gives several. With slopes, only a few outcomes are affordable."""
+        """Return weighted rows that stand for the fitted laws, or None if they cost too much.
+
+        Each row of the sample gives several. With slopes, only a few outcomes are affordable.
+        """
         sample = sample if self.slopes or self.tail else sample[:, :1]
         laws = self.laws(theta, sample)
         means = np.broadcast_to(laws.values[0], sample.shape[:2])
@@ -204,7 +217,7 @@ class ResponseRegression(Regression):
         return laws.mean(), self.family.deviation(laws.values, laws.trials)
 
     def typical_deviation(self, theta: Array, sample: Array) -> float:
-        """Return that of a response under the fitted law, or 0 if it has none."""
+        """Return the median standard deviation of the rows' laws, or 0 if it is not finite."""
         laws = self.laws(theta, sample)
         deviations = self.family.deviation(laws.values, laws.trials)
         return float(np.nan_to_num(np.median(deviations), posinf=0))

@@ -21,7 +21,7 @@ from mmd_scale.types import Array
 
 # A law's own panels end at these normal scores. The mass beyond the last is 2e-9.
 _SCORES = np.array([-5.9, -4.2, -2.8, -1.4, 0, 1.4, 2.8, 4.2, 5.9])
-_NODES, _WEIGHTS = legendre.leggauss(6)
+_NODES, _WEIGHTS = legendre.leggauss(6)  # the Gauss-Legendre rule of each panel
 _COUNT_NODES = legendre.leggauss(8)[0][4:]  # the upper half of those of a sum over counts
 # Panels also end so many bandwidths from an end of the support, where a density may have a spike.
 # All the mass that is nearer than the last counts as one point.
@@ -45,12 +45,15 @@ class Rule(NamedTuple):
 
     @property
     def points(self) -> Array:
+        """The nodes, followed by any ends."""
         return self.nodes if self.ends is None else np.hstack([self.nodes, self.ends])
 
 
 @dataclass(frozen=True)
 class Integrals:
-    """The laws' first two coordinates, eta and phi, have a value for each row.
+    """The kernel means of a family's laws, by quadrature.
+
+    The laws' first two coordinates, eta and phi, have a value for each row.
 
     ``shapes`` are any further coordinates. ``gamma`` is the bandwidth.
     """
@@ -96,7 +99,10 @@ class Integrals:
         return np.round(eta / step) * step, np.round(8 * phi) / 8
 
     def cross(self, y: Array, eta: Array, phi: Array, order: int) -> Array:
-        """Return g, and its derivatives to an order, in the sequence of ``tiles.DERIVATIVES``."""
+        """Return g = E k(y, Y) and its derivatives to an order, along a first axis.
+
+        They come in the sequence of ``tiles.DERIVATIVES``.
+        """
         with np.errstate(all="ignore"):
             quantiles = self.quantiles(eta, phi)
             if self.family.smooth or not order:
@@ -105,12 +111,13 @@ class Integrals:
 
         @functools.cache
         def at(by_eta: int, by_phi: int) -> Array:
-            """The nodes must move with a density's corner."""
+            """Return g so many steps off, on new nodes, which must move with a density's corner."""
             return self.cross(y, eta + by_eta * step, phi + by_phi * LONG_STEP, 0)[0]
 
         return differences(at, step, LONG_STEP, order)
 
     def _in_batches(self, y: Array, eta: Array, phi: Array, quantiles: Array, order: int) -> Array:
+        """Return ``cross`` for a batch of rows at a time, with 0 for what is not finite."""
         out = np.zeros((max(3 * order, 1), len(y)))
         for cut in cuts(len(y), _NUMBERS_TO_A_ROW):
             columns = (each[cut, None] for each in (y, eta, phi))
@@ -118,6 +125,7 @@ class Integrals:
         return np.nan_to_num(out, posinf=0, neginf=0)
 
     def _cross(self, quantiles: Array, order: int, y: Array, eta: Array, phi: Array) -> Array:
+        """Return ``cross`` for columns of y, eta and phi, by differences on one set of nodes."""
         reaches = self.gamma * np.array(self.kernel.panel_ends)
         rule = self._rule(
             quantiles, np.hstack([y + np.r_[-reaches, 0, reaches], self._corner(eta)])
@@ -135,7 +143,7 @@ class Integrals:
         return differences(at, step[:, 0], _STEP, order)
 
     def self_similarity(self, eta: Array, phi: Array) -> Array:
-        """Return a."""
+        """Return a = E k(Y, Y') for each row's law."""
         with np.errstate(all="ignore"):
             quantiles = self.quantiles(eta, phi)
             rule = self._rule(quantiles, self._corner(eta[:, None]))
@@ -212,6 +220,7 @@ def _edges(marks: Array, low: Array, high: Array) -> Array:
 
 
 def _gauss_legendre(edges: Array) -> tuple[Array, Array]:
+    """Return the nodes and the weights of the panels between each row's edges."""
     half = np.diff(edges)[..., None] / 2
     nodes = edges[:, :-1, None] + half * (_NODES + 1)
     return nodes.reshape(len(edges), -1), (half * _WEIGHTS).reshape(len(edges), -1)
@@ -235,7 +244,8 @@ def _count_rules(sizes: Array) -> tuple[Array, Array]:
 
     The offsets are Gauss's, moved to whole counts. A short run has a node for every count.
     """
-    count, m = len(_COUNT_NODES), np.maximum(sizes, 2 * len(_COUNT_NODES))[:, None]
+    count = len(_COUNT_NODES)
+    m = np.maximum(sizes, 2 * len(_COUNT_NODES))[:, None]
     last = (m - 1) / 2
     offsets = last - np.round(last - _COUNT_NODES * m / 2)
     offsets = np.minimum(offsets, last - np.arange(count)[::-1])
@@ -245,7 +255,8 @@ def _count_rules(sizes: Array) -> tuple[Array, Array]:
     powers.append((1 - u) * (3 - 18 * u + 31 * u**2) / 1344)
     vandermonde = (offsets / m)[:, None] ** (2 * np.arange(count))[:, None]
     weights = np.linalg.solve(vandermonde, np.array(powers).T[..., None])[..., 0] * m / 2
-    every, short = np.arange(2 * count), sizes[:, None] <= 2 * count
+    every = np.arange(2 * count)
+    short = sizes[:, None] <= 2 * count
     return (
         np.where(short, every - (sizes[:, None] - 1) / 2, np.hstack([-offsets, offsets])),
         np.where(short, every < sizes[:, None], np.hstack([weights, weights])),

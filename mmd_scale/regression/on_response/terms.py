@@ -104,16 +104,12 @@ def _integrated(
     middle = math.log(integrals.gamma) if integrals.family.parts[0].link == LOG else 0.0
     held_eta = np.clip(eta, middle + _ETA_LIMITS[0], middle + _ETA_LIMITS[1])
     if integrals.family.moves == "loc":
-        a, g = (
-            _own_of_a_location(integrals, held_phi, order),
-            integrals.cross(y, eta, held_phi, order),
-        )
+        a = _own_of_a_location(integrals, held_phi, order)
+        g = integrals.cross(y, eta, held_phi, order)
     else:
         cross = functools.partial(tiles.cross, integrals) if tabulated else integrals.cross
-        a, g = (
-            tiles.self_similarity(integrals, held_eta, held_phi, order, typical),
-            cross(y, held_eta, held_phi, order),
-        )
+        a = tiles.self_similarity(integrals, held_eta, held_phi, order, typical)
+        g = cross(y, held_eta, held_phi, order)
     out = np.array([a, g])
     for k, (by_eta, by_phi) in enumerate(DERIVATIVES[: len(a)]):
         out[:, k, (by_eta * (held_eta != eta) + by_phi * (held_phi != phi)) > 0] = 0.0

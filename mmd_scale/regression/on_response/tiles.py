@@ -30,6 +30,11 @@ _SMOOTH_FROM = 1.5  # the bandwidth from which a sum over whole numbers has no r
 def self_similarity(
     integrals: Integrals, eta: Array, phi: Array, order: int, typical: float
 ) -> Array:
+    """Return a = E k(Y, Y') and its derivatives to an order, interpolated from tiles.
+
+    Tiles far from the ``typical`` eta, or at an extreme phi, have fewer terms.
+    """
+
     def tile(j: int, _: int, i: int) -> Array:
         return _own_tile(integrals, i, j, max(abs(2 * i + 1 - typical), abs(2 * j + 1) - 2) > _NEAR)
 
@@ -37,17 +42,19 @@ def self_similarity(
 
 
 def cross(integrals: Integrals, y: Array, eta: Array, phi: Array, order: int) -> Array:
+    """Return g = E k(y, Y) and its derivatives to an order, from tiles where those serve."""
     w = _Places(integrals, eta, phi).of(y)
     out = _interpolated(functools.partial(_cross_tile, integrals), order, phi, eta, w)
-    rest = np.isnan(out[0])
+    missed = np.isnan(out[0])
     if _by_count(integrals):
-        rest |= y != np.round(y)
-    if rest.any():
-        out[:, rest] = integrals.cross(y[rest], eta[rest], phi[rest], order)
+        missed |= y != np.round(y)
+    if missed.any():
+        out[:, missed] = integrals.cross(y[missed], eta[missed], phi[missed], order)
     return out
 
 
 def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Array:
+    """Return the series of each row's tile at its three ``places``, as (derivatives, rows)."""
     from mmd_scale.regression.on_response.tile_loops import evaluate, find_tiles
 
     corners, tiles = find_tiles(*places)
@@ -56,16 +63,18 @@ def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Arr
 
 
 def _by_count(integrals: Integrals) -> bool:
-    """Whether each whole number has a tile to itself."""
+    """Return whether each whole number has a tile to itself."""
     return integrals.family.discrete and integrals.gamma < _SMOOTH_FROM
 
 
 class _Places:
-    """Between responses and w."""
+    """The map between responses and w, for some laws."""
 
     def __init__(self, integrals: Integrals, eta: Array, phi: Array) -> None:
-        family, self.gamma = integrals.family, integrals.gamma
-        self.top, self.by_count = integrals.top, _by_count(integrals)
+        family = integrals.family
+        self.gamma = integrals.gamma
+        self.top = integrals.top
+        self.by_count = _by_count(integrals)
         if not self.by_count:
             values = integrals.values(eta, phi)
             mean = np.nan_to_num(family.mean(values, integrals.trials), nan=1.0, posinf=1.0)
@@ -82,12 +91,14 @@ class _Places:
         return v - np.arcsinh((self.top - y) / self.gamma) if self.top < np.inf else v
 
     def of(self, y: Array) -> Array:
+        """Return the w of some responses."""
         if self.by_count:
             return np.clip(y, -_FURTHEST, 10 * _FURTHEST) + 0.5
         z = np.clip((self._stretched(y) - self.centre) / self.width, -_FURTHEST, _FURTHEST)
         return 5 / _WIDE * np.arcsinh(z / 5)
 
     def responses(self, w: Array) -> Array:
+        """Return the responses at some values of w."""
         if self.by_count:
             return np.floor(w)
         v = np.clip(self.centre + self.width * 5 * np.sinh(w * _WIDE / 5), -200, 200)
@@ -98,15 +109,18 @@ class _Places:
 
 @functools.cache
 def _to_series(terms: int) -> Array:
+    """Return the matrix that takes values at Chebyshev's points to a series' coefficients."""
     return np.linalg.inv(chebyshev.chebvander(chebyshev.chebpts1(terms), terms - 1))
 
 
 def _nodes(corners: tuple[float, ...], terms: tuple[int, ...]) -> list[Array]:
+    """Return each coordinate of the grid of Chebyshev's points on the tile at some corner."""
     axes = (c + (chebyshev.chebpts1(n) + 1) / 2 for c, n in zip(corners, terms, strict=True))
     return [each.ravel() for each in np.meshgrid(*axes, indexing="ij")]
 
 
 def _series(values: Array, terms: tuple[int, ...]) -> Array:
+    """Return the Chebyshev series of values at the ``_nodes``, as (outputs, *terms)."""
     series = values.reshape(-1, *terms)
     for count in terms:
         series = np.moveaxis(series, 1, -1) @ _to_series(count).T
@@ -115,7 +129,7 @@ def _series(values: Array, terms: tuple[int, ...]) -> Array:
 
 @functools.lru_cache(maxsize=2048)
 def _own_tile(integrals: Integrals, i: int, j: int, far: bool) -> Array:
-    """a and its derivatives, for eta in [2i, 2i + 2] and phi likewise."""
+    """Return the series of a and its derivatives, for eta / 2 from i and phi / 2 from j."""
     count = _FAR_TERMS if far else _OWN_TERMS
     terms = (count if integrals.has_phi else 1, count)
     phi, eta = _nodes((j, i), terms)
@@ -129,17 +143,13 @@ def _own_tile(integrals: Integrals, i: int, j: int, far: bool) -> Array:
 
 @functools.lru_cache(maxsize=2048)
 def _cross_tile(integrals: Integrals, *corners: int) -> Array:
-    """g and its derivatives. NaN where the series would be wrong."""
-    extra = integrals.has_phi
-    varying = extra, True, not _by_count(integrals)
-    terms = tuple(
-        n if varies else 1
-        for n, varies in zip(
-            _COUNT_TERMS if _by_count(integrals) else _CROSS_TERMS, varying, strict=True
-        )
-    )
+    """Return the series of g and its derivatives on a tile, or NaN if they would be wrong."""
+    has_phi = integrals.has_phi
+    varying = has_phi, True, not _by_count(integrals)
+    most_terms = _COUNT_TERMS if _by_count(integrals) else _CROSS_TERMS
+    terms = tuple(n if varies else 1 for n, varies in zip(most_terms, varying, strict=True))
     phi, eta, w = _nodes(corners, terms)
-    y = _Places(integrals, eta, phi * extra).responses(w)
-    series = _series(integrals.cross(y, eta, phi * extra, 2), terms)
+    y = _Places(integrals, eta, phi * has_phi).responses(w)
+    series = _series(integrals.cross(y, eta, phi * has_phi, 2), terms)
     last = max(np.abs(series[0].take(-1, axis)).max() for axis in np.flatnonzero(varying))
     return series if last < _TOLERANCE * max(abs(series[0, 0, 0, 0]), 0.05) else series * np.nan
