@@ -100,14 +100,15 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     Return the lengths of each Dask dataframe's partitions, found in the same read as its labels.
     """
     _check_dimensions(sources)
-    lazy = {name: source for name, source in sources.items() if is_lazy_frame(source)}
+    lazy_frames = {name: source for name, source in sources.items() if is_lazy_frame(source)}
     tasks = {
-        k: [dask.delayed(_Labels.of)(p) for p in v.index.to_delayed()] for k, v in lazy.items()
+        k: [dask.delayed(_Labels.of)(p) for p in v.index.to_delayed()]
+        for k, v in lazy_frames.items()
     }
-    (parts,) = dask.compute(tasks) if tasks else ({},)
+    (partition_labels,) = dask.compute(tasks) if tasks else ({},)
     lengths = {
         name: tuple(part.sequence.length for part in partitions)
-        for name, partitions in parts.items()
+        for name, partitions in partition_labels.items()
     }
     indexes = {k: index for k, v in sources.items() if (index := row_labels(v)) is not None}
     sizes = {k: len(v) for k, v in indexes.items()} | {k: sum(v) for k, v in lengths.items()}
@@ -116,10 +117,12 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     for name in tables[1:]:
         if not indexes[name].equals(indexes[tables[0]]):
             raise _disagreement(tables[0], name)
-    others = {name: index for name, index in indexes.items() if name not in tables[1:]}
-    if len(others) + len(parts) > 1:
-        labels = {name: _Labels.of(index) for name, index in others.items()}
-        labels |= {name: _Labels.joined(partitions) for name, partitions in parts.items()}
+    left_to_compare = {name: index for name, index in indexes.items() if name not in tables[1:]}
+    if len(left_to_compare) + len(partition_labels) > 1:
+        labels = {name: _Labels.of(index) for name, index in left_to_compare.items()}
+        labels |= {
+            name: _Labels.joined(partitions) for name, partitions in partition_labels.items()
+        }
         for first, second in itertools.combinations([k for k in sources if k in labels], 2):
             if not labels[first].agree(labels[second]):
                 raise _disagreement(first, second)
@@ -127,6 +130,7 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def _check_dimensions(sources: Mapping[str, Any]) -> None:
+    """Refuse DataArrays if the only dimension of one is a later dimension of another."""
     arrays = {k: v for k, v in sources.items() if is_a(v, "xarray", "DataArray") and v.ndim}
     for (first, one), (name, other) in itertools.permutations(arrays.items(), 2):
         if one.ndim == 1 and one.dims[0] in other.dims[1:]:

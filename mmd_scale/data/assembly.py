@@ -89,32 +89,37 @@ def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
         return _by_partition(columns), 0
     if len(columns) == 1:
         return _matrix(columns[0]), 0
-    known = alignment.check_rows(_originals(columns))
+    partition_lengths = alignment.check_rows(_originals(columns))
     matrices = [_matrix(group) for group in columns]
     unknown = [k for k, matrix in enumerate(matrices) if np.isnan(matrix.shape[0])]
-    arrays = [k for k in unknown if columns[k].name not in known]
-    counted = dict(zip(arrays, _chunk_lengths([matrices[k] for k in arrays]), strict=True))
+    to_count = [k for k in unknown if columns[k].name not in partition_lengths]
+    counted = dict(zip(to_count, _chunk_lengths([matrices[k] for k in to_count]), strict=True))
     for k in unknown:
         matrices[k] = matrices[k].copy()
-        matrices[k]._chunks = (counted.get(k) or known[columns[k].name], matrices[k].chunks[1])
+        matrices[k]._chunks = (
+            counted.get(k) or partition_lengths[columns[k].name],
+            matrices[k].chunks[1],
+        )
     alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
     lazy = [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]
     if not lazy:
         return _join_columns(*matrices), 0
     import dask.array as da
 
-    rows = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
-    matrices = [da.asarray(matrix).rechunk((rows, -1)) for matrix in matrices]
-    chunks = rows, (sum(group.width for group in columns),)
+    row_chunks = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
+    matrices = [da.asarray(matrix).rechunk((row_chunks, -1)) for matrix in matrices]
+    chunks = row_chunks, (sum(group.width for group in columns),)
     joined = da.map_blocks(_join_columns, *matrices, chunks=chunks, meta=np.empty((0, 0)))
     return joined, int(bool(unknown))
 
 
 def _originals(columns: Sequence[Columns]) -> dict[str, Any]:
+    """Return each source by name, in the form that still has its index or coordinates."""
     return {c.name: c.source if c.original is None else c.original for c in columns}
 
 
 def _chunk_lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
+    """Return the number of rows in each chunk of each Dask matrix, by computing the chunks."""
     import dask
 
     blocks = (matrix.to_delayed(optimize_graph=False).ravel() for matrix in matrices)
@@ -124,6 +129,7 @@ def _chunk_lengths(matrices: list[Any]) -> list[tuple[int, ...]]:
 
 
 def _matrix(columns: Columns) -> Any:
+    """Return one source encoded as a matrix, which is lazy if the source is."""
     source = columns.source
     if alignment.is_lazy_frame(source):
         return _by_partition([columns])
@@ -148,6 +154,7 @@ def _by_partition(columns: Sequence[Columns]) -> Any:
 
 
 def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> Any:
+    """Return one partition of each source, encoded and side by side in a pandas table."""
     import pandas as pd
 
     groups = [group._replace(source=piece) for group, piece in zip(columns, pieces, strict=True)]

@@ -12,6 +12,7 @@ from mmd_scale.data.alignment import in_column_order
 from mmd_scale.errors import Refusal
 from mmd_scale.types import Array
 
+# The names that ``bandwidth`` may take in place of a number.
 RULES = ("robust", "median")
 _MOST_ROWS = 2048  # with several columns, where every pair is listed
 # Even with 45% outliers, this share of the pairs lies within the bulk.
@@ -25,7 +26,7 @@ _FEW_NUMBERS = 256  # whose pairs are listed in less time than a compiled loop t
 
 
 def given(bandwidth: Any, d: int, columns: Any = None) -> Array | None:
-    """One bandwidth for each column, or None where a rule is named."""
+    """Return the user's bandwidth, checked, for each of d columns, or None if it names a rule."""
     problem = f"bandwidth must be a positive number, one for each of the {d} columns, or one of"
     problem += f" {RULES}, not {bandwidth!r}"
     if isinstance(bandwidth, str):
@@ -57,9 +58,11 @@ def by_rule(rule: str, sample: Array, pair_share: float = 1.0, counts: bool = Fa
     sample = np.sort(sample, axis=1) if d == 1 else sample
     if rule == "median":
         return np.outer(_distance_quantiles(sample, 0.5), ones)
-    quartile, tied = _distance_quantiles(sample, 0.25 * pair_share), _tied_shares(sample)
+    quartile = _distance_quantiles(sample, 0.25 * pair_share)
+    tied = _tied_shares(sample)
     # With ties, the non-zero distances may mostly be to outliers. These lie within the bulk.
-    near, some = np.where(tied > FEW_TIES, 1.0, np.inf), (tied > FEW_TIES) & (tied < _BULK_PAIRS)
+    near = np.where(tied > FEW_TIES, 1.0, np.inf)
+    some = (tied > FEW_TIES) & (tied < _BULK_PAIRS)
     near[some] = _distance_quantiles(sample[some], (_BULK_PAIRS - tied[some]) / (1 - tied[some]))
     for k in np.flatnonzero((tied >= _BULK_PAIRS) & (not counts)):
         near[k] = _step_beside_a_pile(sample[k])
@@ -110,6 +113,7 @@ def _distance_quantiles(samples: Array, levels: Any) -> Array:
 
 
 def _pairwise_quantile(sample: Array, level: float) -> float:
+    """Return a quantile of the non-zero distances between a sample's first rows, pair by pair."""
     from scipy.spatial.distance import pdist
 
     differing = (sample != sample[0]).any(axis=1)
@@ -131,17 +135,19 @@ def bulk_distances(column: Array, unit: Any) -> tuple[Array, Array]:
     rows lie along the last axis.
     """
     distances = np.sort(np.abs(column - np.median(column, axis=-1, keepdims=True)))
-    gaps = distances[..., math.ceil(0.55 * column.shape[-1]) - 1 :]
-    floor = np.where(gaps[..., :1] > 0, 0.0, np.expand_dims(unit, -1))
-    gaps = np.maximum(gaps, floor)
-    jumps = np.diff(np.log(gaps), append=np.inf)
+    outer = distances[..., math.ceil(0.55 * column.shape[-1]) - 1 :]
+    floor = np.where(outer[..., :1] > 0, 0.0, np.expand_dims(unit, -1))
+    outer = np.maximum(outer, floor)
+    jumps = np.diff(np.log(outer), append=np.inf)
     # In a very skewed law even neighbours differ by large factors.
-    real = gaps[..., 1:] > floor
-    ordered = np.sort(np.where(real, jumps[..., :-1], 1e300)) if real.shape[-1] else gaps
-    count = real.sum(axis=-1)
-    usual = sorted_quantiles(ordered, 0.5, 0, np.maximum(count, 1)) * (count > 2)
-    void = (jumps > np.maximum(math.log(_VOID), 12 * usual)[..., None]).argmax(axis=-1)
-    return distances, (distances <= np.take_along_axis(gaps, void[..., None], -1)).sum(axis=-1)
+    above_floor = outer[..., 1:] > floor
+    ordered = (
+        np.sort(np.where(above_floor, jumps[..., :-1], 1e300)) if above_floor.shape[-1] else outer
+    )
+    count = above_floor.sum(axis=-1)
+    usual_jump = sorted_quantiles(ordered, 0.5, 0, np.maximum(count, 1)) * (count > 2)
+    void = (jumps > np.maximum(math.log(_VOID), 12 * usual_jump)[..., None]).argmax(axis=-1)
+    return distances, (distances <= np.take_along_axis(outer, void[..., None], -1)).sum(axis=-1)
 
 
 def reported(bandwidth: Array) -> float | Array:
@@ -154,6 +160,7 @@ def sigma(column: Array) -> Any:
 
     The rows lie along the last axis.
     """
-    varied, out = (column != column[..., :1]).any(axis=-1), np.zeros(column.shape[:-1])
+    varied = (column != column[..., :1]).any(axis=-1)
+    out = np.zeros(column.shape[:-1])
     out[varied] = by_rule("robust", column[varied][..., None])[:, 0] / math.sqrt(2)
     return out[()]

@@ -39,7 +39,8 @@ def as_rows(
     if isinstance(data, Rows):
         return replace(data, passes=Passes())
     array, columns = as_matrix(data, name)
-    cleaner, passes = Cleaner(name, nan_policy == "omit", **cleaning), Passes(reads)
+    cleaner = Cleaner(name, nan_policy == "omit", **cleaning)
+    passes = Passes(reads)
     details: dict[str, Any] = {"cleaner": cleaner, "columns": columns, "passes": passes}
     if isinstance(array, np.ndarray):
         return Rows.of(array, **details)
@@ -60,7 +61,8 @@ def _fuse_lengths(lengths: Sequence[int], width: int) -> list[int]:
 
     A task's overhead costs as much as working on a hundred thousand numbers.
     """
-    longest, fused = min(CHUNK_BYTES // 16 // width, sum(lengths) // _LEAST_PARTS), [0]
+    longest = min(CHUNK_BYTES // 16 // width, sum(lengths) // _LEAST_PARTS)
+    fused = [0]
     for length in lengths:
         if fused[-1] and fused[-1] + length > longest:
             fused.append(0)
@@ -74,7 +76,8 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     Each chunk of a Dask array holds whole rows.
     """
     data = as_pandas(data)
-    data, columns = data.values if isinstance(data, Labelled) else data, column_labels(data)
+    columns = column_labels(data)
+    data = data.values if isinstance(data, Labelled) else data
     if isinstance(data, Summarised):
         raise TypeError(f"{name} is a summary, and this needs the rows themselves")
     if is_a(data, "xarray", "Dataset", "DataTree"):
@@ -118,6 +121,7 @@ def column_labels(data: Any) -> tuple[str, ...] | None:
 
 
 def _frame_as_floats(frame: Any, name: str) -> Any:
+    """Return a pandas table as a NumPy matrix of floats, or a Dask table as a Dask matrix."""
     numeric = all(dtype.kind in "biuf" for dtype in frame.dtypes)
     if dask.is_dask_collection(frame):
         _frame_as_floats(frame._meta, name)  # which refuses dates before any work
@@ -128,6 +132,7 @@ def _frame_as_floats(frame: Any, name: str) -> Any:
 
 
 def _floats(frame: Any, name: str) -> Any:
+    """Return a pandas table with each column converted by ``as_floats``."""
     import pandas as pd
 
     columns = [as_floats(column, f"column {str(key)!r} of {name}") for key, column in frame.items()]
@@ -135,6 +140,7 @@ def _floats(frame: Any, name: str) -> Any:
 
 
 def _in_memory(data: Any, name: str) -> Array:
+    """Return data as a NumPy array, with masked values, objects, text and durations as floats."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(f"{name} must be an array or a dataframe, not a path: read the file first")
     if isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf":

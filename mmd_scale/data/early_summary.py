@@ -42,11 +42,11 @@ def own_bandwidths(x: Array) -> Array:
     """Return roughly the default bandwidth of each column. That of a constant column is tiny."""
     per_column = []
     for column in x[:: max(len(x) // _ROWS, 1)].T:
-        rule = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
-        if rule:  # a spike's bandwidth is widened later
-            distances, count = bandwidths.bulk_distances(column, rule)
-            rule = max(rule, np.quantile(distances[:count], 0.9) / 8)
-        per_column.append(rule or 2.0**-20 * min(np.abs(column).max(initial=0) or 1.0, 1.0))
+        bandwidth = math.sqrt(2) * bandwidths.sigma(column) if len(column) else 0.0
+        if bandwidth:  # a spike's bandwidth is widened later
+            distances, count = bandwidths.bulk_distances(column, bandwidth)
+            bandwidth = max(bandwidth, np.quantile(distances[:count], 0.9) / 8)
+        per_column.append(bandwidth or 2.0**-20 * min(np.abs(column).max(initial=0) or 1.0, 1.0))
     return np.array(per_column)
 
 
@@ -70,22 +70,26 @@ class EarlySummary:
     def merge(self, group: Sequence[Layers]) -> Layers:
         """Return consecutive groups of layers as one, coarsening any layer that is too large."""
         waiting: dict[float, list[Layer]] = {}
-        before, merged = 0, {}
+        parts_before = 0
+        merged = {}
         for layers in group:
             for width, (summary, parts) in layers.by_width.items():
-                waiting.setdefault(width, []).append(Layer(summary, [before + k for k in parts]))
-            before += layers.parts
+                waiting.setdefault(width, []).append(
+                    Layer(summary, [parts_before + k for k in parts])
+                )
+            parts_before += layers.parts
         while waiting:
             width = min(waiting)
-            same = waiting.pop(width)
-            summaries, parts = [layer.summary for layer in same], [k for e in same for k in e.parts]
+            same_width = waiting.pop(width)
+            summaries = [layer.summary for layer in same_width]
+            parts = [k for layer in same_width for k in layer.parts]
             summary = Grid(np.array([width])).merge(summaries) if width < math.inf else None
             if width < math.inf and (summary is None or summary.sums.size > _MOST_POINTS):
                 wider = 4 * width if summary else math.inf
                 waiting.setdefault(wider, []).append(Layer(summary, parts))
             else:
                 merged[width] = Layer(summary, parts)
-        return Layers(before, merged)
+        return Layers(parts_before, merged)
 
 
 def settled(layers: Layers, rows: Rows, grid: Grid) -> Summary | None:

@@ -43,7 +43,8 @@ class SequenceHash(NamedTuple):
         length = ordered = unordered = 0
         for part in parts:
             ordered += part.ordered * pow(_BASE, length, _MODULUS)
-            length, unordered = length + part.length, unordered + part.unordered
+            length += part.length
+            unordered += part.unordered
         return cls(length, ordered % _MODULUS, unordered % _MODULUS)
 
 
@@ -72,6 +73,7 @@ def _describe(value: Any) -> Any:
 
 
 def _describe_table(table: Any) -> Any:
+    """Return a table's column names, the orders of its categories, and the hash of its rows."""
     orders = {
         str(name): list(map(repr, dtype.categories))
         for name, dtype in table.dtypes.items()
@@ -82,6 +84,7 @@ def _describe_table(table: Any) -> Any:
 
 
 def _describe_array(array: Any) -> Any:
+    """Return the shape of an array's rows, and the hash of its values in row order."""
     if not dask.is_dask_collection(array):
         step = max(1, _TILE // max(math.prod(array.shape[1:]), 1))
         tiles = (array[i : i + step] for i in range(0, len(array), step))
@@ -92,6 +95,7 @@ def _describe_array(array: Any) -> Any:
 
 
 def _hash_parts(look: Any, parts: Any) -> SequenceHash:
+    """Return the hash of consecutive parts, each of which is hashed by the function ``look``."""
     return execution.map_reduce("fingerprint", look, [(p,) for p in parts], SequenceHash.joined)
 
 
@@ -124,9 +128,9 @@ def hash_values(values: Any) -> Array:
         return hashes
     codes, distinct = pd.factorize(as_series(values))
     distinct = pd.Series(np.asarray(distinct) if distinct.dtype == "category" else distinct)
-    plain = getattr(distinct.dtype, "numpy_dtype", distinct.dtype)
-    if plain.kind in "biuf":
-        hashes = hash_values(distinct.to_numpy(plain))
+    numpy_dtype = getattr(distinct.dtype, "numpy_dtype", distinct.dtype)
+    if numpy_dtype.kind in "biuf":
+        hashes = hash_values(distinct.to_numpy(numpy_dtype))
     else:
         texts = (item if isinstance(item, str) else f"\0{item}" for item in distinct)
         digests = (hashlib.blake2b(t.encode(errors="replace"), digest_size=8) for t in texts)

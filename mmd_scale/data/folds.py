@@ -34,7 +34,7 @@ class FoldAssignment:
         return np.r_[np.full(self.count, self.size), self.n - self.count * self.size]
 
     def folds(self, start: int, length: int) -> Array:
-        """Return the fold of each of some neighbouring rows."""
+        """Return the fold of each of the ``length`` rows from position ``start`` on."""
         from mmd_scale.data.fold_loops import dealt
 
         if self.seed is None:
@@ -78,22 +78,24 @@ class Folds(NamedTuple):
         given = [side for side in sides if side]
         if len(given) < len(sides):
             return None
-        nodes, ends = ORDER ** given[0].cells.shape[1], np.cumsum([0, *counts])
+        nodes = ORDER ** given[0].cells.shape[1]
+        ends = np.cumsum([0, *counts])
         x, labels = _rows_and_folds([side.sparse for side in given], counts)
-        wide = []
+        padded = []
         for k, side in enumerate(given):
             sums = np.pad(side.sums, ((0, 0), (nodes * ends[k], nodes * (ends[-1] - ends[k + 1]))))
-            loose = Block(x, None, {FOLD: labels}).cut(slice(0 if k else None))
-            wide.append(replace(side, sums=sums, sparse=loose))
-        both = Summary.merge(wide)
-        if both is None:
+            sparse_rows = Block(x, None, {FOLD: labels}).cut(slice(0 if k else None))
+            padded.append(replace(side, sums=sums, sparse=sparse_rows))
+        merged = Summary.merge(padded)
+        if merged is None:
             return None
-        full = both.nodes()
-        shared = full.weights.reshape(-1, ends[-1], nodes).mT.reshape(-1, ends[-1])
+        node_points = merged.nodes()
+        node_weights = node_points.weights.reshape(-1, ends[-1], nodes).mT.reshape(-1, ends[-1])
         weights = sparse.vstack(
-            [sparse.csr_array(shared), _indicators(both.sparse.extra[FOLD], ends[-1])], "csr"
+            [sparse.csr_array(node_weights), _indicators(merged.sparse.extra[FOLD], ends[-1])],
+            "csr",
         )
-        points = np.concatenate([full.x, both.sparse.x])
+        points = np.concatenate([node_points.x, merged.sparse.x])
         order = np.argsort(points[:, 0], kind="stable")
         return cls(points[order], weights[order], False)
 
@@ -111,5 +113,6 @@ def _rows_and_folds(sides: Sequence[Block], counts: Sequence[int]) -> tuple[Arra
 
 
 def _indicators(labels: Array, count: int) -> Any:
-    rows = np.arange(len(labels) + 1)
-    return sparse.csr_array((np.ones(len(labels)), labels, rows), (len(labels), count))
+    """Return a sparse matrix (row, fold) with a 1 at each row's fold."""
+    row_starts = np.arange(len(labels) + 1)
+    return sparse.csr_array((np.ones(len(labels)), labels, row_starts), (len(labels), count))

@@ -57,8 +57,10 @@ def _from_narwhals(frame: Any, library: str) -> Any:
     # pandas would hold dates as objects. The order of polars' categories is that of the rows.
     casts: dict[Any, Any] = {nw.Date: nw.Datetime, nw.Int128: nw.String, nw.UInt128: nw.String}
     casts |= {nw.Categorical: nw.String} if library == "polars" else {}
-    changed = [nw.col(k).cast(casts[type(v)]) for k, v in frame.schema.items() if type(v) in casts]
-    arrow = (frame.with_columns(changed) if changed else frame).to_arrow()
+    cast_columns = [
+        nw.col(k).cast(casts[type(v)]) for k, v in frame.schema.items() if type(v) in casts
+    ]
+    arrow = (frame.with_columns(cast_columns) if cast_columns else frame).to_arrow()
     table = pd.DataFrame({name: from_arrow(arrow[name]) for name in arrow.column_names})
     for name, dtype in frame.schema.items():
         if dtype in (nw.Int128, nw.UInt128):
@@ -127,6 +129,7 @@ def with_numbers(table: Any) -> Any:
 
 
 def _holds_numbers(column: Any) -> bool:
+    """Return whether a column has some values, all of them real numbers and none a boolean."""
     present = column.dropna()
     is_number = (isinstance(v, numbers.Real | Decimal) and not isinstance(v, bool) for v in present)
     return len(present) > 0 and all(is_number)

@@ -16,6 +16,7 @@ from mmd_scale.notes import note, warn_of
 
 #: A round limit on one factor's levels, and so on the columns that it adds to a design.
 MOST_LEVELS = 500
+# Patterns of the texts that stand for a number, a date and a duration.
 NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d.*)?")
 _DURATION = re.compile(r"-?\d+ days?,?( \+?\d+:\d\d:[\d.]+)?|\d+:\d\d:\d\d(\.\d+)?")
@@ -83,10 +84,11 @@ def merged_order(orders: Iterable[Sequence[Any]], name: str) -> list[Any]:
 def places(values: Iterable[Any], levels: Sequence[str], of_text: bool = True) -> list[int]:
     """Return each value's place among levels that are written as text, or -1.
 
-    If the levels may be ``of_text``, text but a time must match to the letter. Any other value goes
-    by its meaning, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight.
+    With ``of_text``, a text must match to the letter unless it is a time. Any other value goes by
+    its meaning, so that the numbers 2 and 2.0 are one level, and so are a date and its midnight.
     """
-    by_text, by_meaning = {level: k for k, level in enumerate(levels)}, dict[Any, int]()
+    by_text = {level: k for k, level in enumerate(levels)}
+    by_meaning: dict[Any, int] = {}
     for k, level_meaning in enumerate(map(meaning, levels)):
         by_meaning[level_meaning] = -1 if level_meaning in by_meaning else k
     return [
@@ -104,7 +106,7 @@ def is_time(text: str) -> bool:
 
 @functools.lru_cache(maxsize=2**17)  # since each block of rows meets the same levels
 def meaning(text: str) -> Any:
-    """Return the number or the time that a level's text stands for, or else it in lower case."""
+    """Return the number or time that a level's text stands for, or else the text in lower case."""
     import pandas as pd
 
     if NUMBER.fullmatch(text):

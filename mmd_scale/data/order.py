@@ -10,7 +10,10 @@ from mmd_scale.data.early_summary import own_bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.types import Array
 
-LEAST_RUNS, COORDINATES = 40, 6
+#: The fewest runs that can show dependence.
+LEAST_RUNS = 40
+#: How many coordinates are examined for it.
+COORDINATES = 6
 #: An effect on a variance that still counts in the mean over the parts of a summary.
 CLEAR_EFFECT = 1.5
 # A squared step between neighbouring runs counts up to this many times its expectation, so that
@@ -33,9 +36,10 @@ def runs_are_telling(rows: Rows, columns: int) -> Array:
 
 
 def between_runs(influence: Array) -> tuple[Array, Array]:
-    """Return each coordinate's effect, and evidence that is under 1 by chance.
+    """Return each coordinate's variance inflation between runs, and the evidence for it.
 
-    The influences have the shape (..., runs, rows, p).
+    The inflation is about 1 for independent rows, and evidence under 1 may be due to chance. The
+    influences have the shape (..., runs, rows, p), and both results (..., p).
     """
     runs, length = influence.shape[-3:-1]
     within = influence.var(axis=-2, ddof=1).mean(axis=-2, keepdims=True)

@@ -15,7 +15,9 @@ WIDE = 32
 
 @dataclass(frozen=True)
 class Packing:
-    """Of ``width`` covariates, each of the ``spans`` has at most one entry that is not 0.
+    """The layout of packed rows, in which a term of many columns takes only two.
+
+    Of ``width`` covariates, each of the ``spans`` has at most one entry in a row that is not 0.
 
     A packed row is the response, the other covariates, the number of each span's column, the
     value there, and then any further columns.
@@ -26,34 +28,35 @@ class Packing:
 
     @property
     def plain(self) -> Array:
-        """The covariates that keep a column of their own."""
+        """The indices of the covariates that keep a column of their own."""
         inside = np.concatenate([np.arange(*span) for span in self.spans])
         return np.setdiff1d(np.arange(self.width), inside)
 
     @property
     def saved(self) -> int:
+        """How many fewer columns a packed row has than an unpacked one."""
         return sum(end - start - 2 for start, end in self.spans)
 
     def _entries(self, x: Array) -> tuple[Array, Array]:
-        """Each packed row's columns and values."""
-        plain, count = self.plain, len(self.spans)
-        plain_values, columns, values = np.split(
-            x[:, 1:], len(plain) + count * np.arange(3), axis=1
-        )[:3]
-        columns = np.hstack(
-            [np.broadcast_to(plain, plain_values.shape), np.nan_to_num(columns).astype(int)]
-        )
-        return columns, np.hstack([plain_values, values])
+        """Return the covariates' indices and their values in each packed row, both (row, entry)."""
+        plain = self.plain
+        cuts = len(plain) + len(self.spans) * np.arange(3)
+        plain_values, span_columns, span_values = np.split(x[:, 1:], cuts, axis=1)[:3]
+        plain_columns = np.broadcast_to(plain, plain_values.shape)
+        columns = np.hstack([plain_columns, np.nan_to_num(span_columns).astype(int)])
+        return columns, np.hstack([plain_values, span_values])
 
     def dense(self, x: Array) -> Array:
+        """Return packed rows with a column for every covariate. A row with a NaN is all NaN."""
         out = np.zeros((len(x), x.shape[1] + self.saved))
-        out[:, 0], out[:, 1 + self.width :] = x[:, 0], x[:, 1 + self.width - self.saved :]
+        out[:, 0] = x[:, 0]
+        out[:, 1 + self.width :] = x[:, 1 + self.width - self.saved :]
         np.put_along_axis(out[:, 1:], *self._entries(x), axis=1)
         out[np.isnan(x).any(axis=1)] = np.nan
         return out
 
     def sparse(self, x: Array, centre: Array, scale: Array) -> Any:
-        """The covariates in standard units. A span's centre must be 0."""
+        """Return the standardised covariates as a sparse matrix. A span's centre must be 0."""
         from scipy.sparse import csr_array
 
         columns, values = self._entries(x)

@@ -23,12 +23,12 @@ SMALL = 2**16
 _MOST_BLOCKS, _LEAST_BLOCK = 256, 2**14
 # In standard units nothing is lost beyond this distance, and its square cannot overflow.
 _FAR = 1e140
-#: Riders: a row's sampling weight, how many equal rows it stands for, and its cluster's number.
+#: Keys of ``Block.extra``: a row's sampling weight, how many rows it stands for, and its cluster.
 WEIGHT, COUNT, CLUSTER = "weights", "counts", "clusters"
 #: A row may be in a cluster of each of two factors.
 SECOND_CLUSTER = "second_clusters"
 CLUSTERS = (CLUSTER, SECOND_CLUSTER)
-#: With counts, this rides along too: each point's place among the rows that they stand for.
+#: With counts, the key of each point's position among the rows that the points stand for.
 _PLACE = "place"
 _DENSE_TILE = 2**11  # rows of a packed design that are spread out at a time
 
@@ -45,22 +45,23 @@ class Block(NamedTuple):
     start: int = 0
 
     def cut(self, which: slice | Array | int) -> Block:
+        """Return the rows that ``which`` selects, with their weights and extra columns."""
         weight = None if self.weight is None else self.weight[which]
         return Block(self.x[which], weight, {k: v[which] for k, v in self.extra.items()})
 
     @property
     def weights(self) -> Array:
-        """With ones where there are none."""
+        """The rows' weights, which are all 1 if the block has none."""
         return np.ones(self.x.shape[:-1]) if self.weight is None else self.weight
 
     @property
     def counts(self) -> Array:
-        """How many rows of data each stands for."""
+        """The number of rows of data that each point stands for."""
         return self.extra[COUNT] if COUNT in self.extra else np.ones(len(self.x))
 
     @property
     def places(self) -> Array:
-        """Where each point lies among the rows of data. One for many rows has their middle."""
+        """Each point's position in the data. A point for many rows has their middle position."""
         return self.extra[_PLACE] if _PLACE in self.extra else self.start + np.arange(len(self.x))
 
     def placed(self, before: int) -> Block:
@@ -72,6 +73,7 @@ class Block(NamedTuple):
 
     @staticmethod
     def joined(blocks: Sequence[Block]) -> Block:
+        """Return the blocks' rows as one block, in order."""
         weighted = any(block.weight is not None for block in blocks)
         return Block(
             np.concatenate([block.x for block in blocks]),
@@ -126,7 +128,7 @@ class Cleaner:
         return block.placed(self.counted_before[start]) if start in self.counted_before else block
 
     def spread(self, block: Block) -> Block:
-        """A block of this cleaner's, with a column for every covariate."""
+        """Return a packed block unpacked and standardised, and any other block as it is."""
         return (
             block._replace(x=self.standardise(self.packing.dense(block.x)))
             if self.packing
@@ -134,28 +136,31 @@ class Cleaner:
         )
 
     def missing(self, x: Array) -> Array:
-        """Which values of a raw part are missing, in rows whose weight or count is not 0."""
-        places = [
+        """Return a mask of a raw part's NaNs, in the rows whose weight and count are not 0."""
+        weight_columns = [
             k
             for k, name in enumerate(self.row_metadata, -len(self.row_metadata))
             if name not in CLUSTERS
         ]
-        return np.isnan(x) & x[:, places].all(axis=1, keepdims=True)
+        return np.isnan(x) & x[:, weight_columns].all(axis=1, keepdims=True)
 
     def _checked(self, part: Any, start: int | None) -> Block:
+        """Return a raw part as a Block, without incomplete or weightless rows. Refuse bad ones."""
         x = np.asarray(part, dtype=np.float64)
         if self.requirement:
-            first = x[:, :1]
+            response = x[:, :1]
             self._refuse(
-                ~(self.requirement.test(first) | np.isnan(first)), start, *self.requirement[1:]
+                ~(self.requirement.test(response) | np.isnan(response)),
+                start,
+                *self.requirement[1:],
             )
         d = x.shape[1] - len(self.row_metadata)
         for k, name in enumerate(self.row_metadata, d):
             if name not in CLUSTERS:
                 self._refuse(x[:, k : k + 1] < 0, start, "a negative value", "correct it", k)
             if name == COUNT:
-                parts = x[:, k : k + 1] > np.floor(x[:, k : k + 1])
-                self._refuse(parts, start, "a fraction", "sampling weights go in weights", k)
+                fractional = x[:, k : k + 1] > np.floor(x[:, k : k + 1])
+                self._refuse(fractional, start, "a fraction", "sampling weights go in weights", k)
         if not np.isfinite(x).all():
             self._refuse(np.isinf(x), start, "an infinite value", "remove it")
             if not self.omit:
@@ -167,6 +172,7 @@ class Cleaner:
         return block if block.weight is None or block.weight.all() else block.cut(block.weight > 0)
 
     def standardise(self, x: Array) -> Array:
+        """Return (x - centre) / scale, clipped to ±``_FAR``, or x itself if there is no centre."""
         if self.centre is None:
             return x
         with np.errstate(over="ignore"):
@@ -177,10 +183,14 @@ class Cleaner:
     def _refuse(
         self, bad: Array, start: int | None, what: str, advice: str, first: int = 0
     ) -> None:
+        """Raise a Refusal that locates the first true entry of the mask ``bad``, if it has one.
+
+        The mask's columns are those of the part from column ``first`` on.
+        """
         if bad.any():
             row, column = np.argwhere(bad)[0]
-            known = start is not None and not (self.omit and start)
-            where = f" in row {start + row}" if known else ""
+            row_is_known = start is not None and not (self.omit and start)
+            where = f" in row {start + row}" if row_is_known else ""
             where += f" (column {column})" if bad.shape[1] > 1 and not self.labels else ""
             name = self.labels[first + column] if self.labels else self.name
             code = "missing-values" if what == "NaN" else "refused"
@@ -219,7 +229,7 @@ class Rows:
 
     @classmethod
     def of(cls, rows: Array | Block, **details: Any) -> Rows:
-        """Rows in memory, in blocks that depend on the shape alone."""
+        """Return an array or a Block as Rows, cut into parts that depend on its shape alone."""
         n, width = (rows.x if isinstance(rows, Block) else rows).shape
         length = max(SMALL // width, -(-n // _MOST_BLOCKS))
         length = length if n * width <= SMALL else max(length, _LEAST_BLOCK)
@@ -233,6 +243,7 @@ class Rows:
 
     @property
     def stacked(self) -> bool:
+        """Whether the arrays have a first axis of groups."""
         return self.subsample.ndim == 3
 
     @property
@@ -278,10 +289,12 @@ class Rows:
 
     @property
     def lazy(self) -> bool:
+        """Whether the parts are Dask tasks, and not arrays in memory."""
         return isinstance(self.parts[0], Delayed)
 
     @property
     def starts(self) -> Sequence[int | None]:
+        """The index of each part's first row, or None for each if the lengths are unknown."""
         if self.lengths is None:
             return [None] * len(self.parts)
         return [0, *itertools.accumulate(self.lengths[:-1])]
@@ -293,7 +306,7 @@ class Rows:
         combine: Callable[[Any], Any] = sum,
         packed: bool = False,
     ) -> Any:
-        """One pass: ``function`` of every block, combined in a fixed order.
+        """Return ``function`` of every block, combined in a fixed order. This is one pass.
 
         A function that can take ``packed`` blocks is given them as they are.
         """
@@ -302,23 +315,23 @@ class Rows:
         return self.read(functools.partial(_on_block, function, self.cleaner), label, combine)
 
     def holding(self, block: Block) -> Rows:
-        """Some of these rows as they were surveyed, such as the pilot, in this view's units."""
+        """Return a surveyed block of these rows, such as the pilot, as Rows in the same units."""
         cleaner = replace(self.cleaner, row_metadata=(), counted_before={})
         totals = Totals(len(block.x), float(block.weights.sum()))
         return Rows([block], self.d, [len(block.x)], cleaner, totals, subsample=self.subsample)
 
     def read(self, function: Callable[..., Any], label: str, combine: Callable[[Any], Any]) -> Any:
-        """One pass: ``function`` of every raw part and its start."""
+        """Return ``function`` of every raw part and its start, combined. This is one pass."""
         self.passes.count += not self.copied
         arguments = list(zip(self.parts, self.starts, strict=True))
         return execution.map_reduce(label, function, arguments, combine)
 
     def as_one_block(self) -> Block:
-        """Rows that are in memory, as one block."""
+        """Return all the rows as one clean block. They must be in memory."""
         return Block.joined([self.cleaner(part) for part in self.parts])
 
     def standardised(self, centre: Array, scale: Array) -> Rows:
-        """The same rows as (x - centre) / scale."""
+        """Return the same rows in standard units, (x - centre) / scale."""
         cleaner = replace(self.cleaner, centre=centre, scale=scale)
         subsample = cleaner.standardise(self.subsample)
         if len(self.parts) == 1 and not self.lazy and not cleaner.packing:
@@ -326,7 +339,7 @@ class Rows:
         return replace(self, cleaner=cleaner, subsample=subsample)
 
     def kept(self) -> Rows:
-        """The same rows, held by the workers for the coming passes if they fit."""
+        """Return the same rows, held in the workers' memory for the coming passes if they fit."""
         remote = len(self.parts) > 1 and execution.client() is not None
         packing = self.cleaner.packing
         width = len(self.cleaner.row_metadata) + self.d - (packing.saved if packing else 0)
@@ -347,6 +360,7 @@ def _on_block(
 def _by_tiles(
     function: Callable[[Block], Any], cleaner: Cleaner, combine: Callable[[Any], Any], block: Block
 ) -> Any:
+    """Return ``function`` of a packed block, unpacking a few rows at a time to bound the memory."""
     tiles = (slice(i, i + _DENSE_TILE) for i in range(0, max(len(block.x), 1), _DENSE_TILE))
     results = (function(cleaner.spread(block.cut(tile))) for tile in tiles)
     return functools.reduce(lambda total, one: combine([total, one]), results)

@@ -45,12 +45,13 @@ class Splitter:
     def _split_counts(self, block: Block) -> list[Block]:
         """Return the parts of rows that have counts, with each count divided at random."""
         rng = np.random.default_rng([self.seed, block.start])
-        shares = rng.multinomial(block.counts.astype(int), np.full(PARTS, 1 / PARTS)).T
-        unit: Array = block.weights / block.counts
-        return [
-            Block(block.x, unit * counts, {**block.extra, COUNT: counts * 1.0}).cut(counts > 0)
-            for counts in shares
-        ]
+        counts_by_part = rng.multinomial(block.counts.astype(int), np.full(PARTS, 1 / PARTS)).T
+        row_weight: Array = block.weights / block.counts
+        parts = []
+        for counts in counts_by_part:
+            part = Block(block.x, row_weight * counts, {**block.extra, COUNT: counts * 1.0})
+            parts.append(part.cut(counts > 0))
+        return parts
 
     def summarise(self, block: Block) -> list[Any]:
         """Return the inner summary of each part of a block."""

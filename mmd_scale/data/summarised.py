@@ -75,20 +75,22 @@ class Summarised:
         """Return the summary of all the parts' rows. Their columns and kernels must agree."""
         for part in parts[1:]:
             _check_alike(parts[0], part)
-        n, kernel = sum(part.n for part in parts), parts[0].kernel
+        n = sum(part.n for part in parts)
+        kernel = parts[0].kernel
         asked = [part.finest for part in parts if part.finest is not None]
         finest = np.min(asked, axis=0) if asked else None
         priorities = np.concatenate([part.priorities for part in parts])
         kept = np.argpartition(priorities, min(KEPT, n) - 1)[:KEPT]
         kept = kept[np.argsort(priorities[kept], kind="stable")]
-        sample, cells = np.concatenate([part.sample for part in parts])[kept], None
+        sample = np.concatenate([part.sample for part in parts])[kept]
+        cells = None
         if n > KEPT:
-            known = [part.cells for part in parts if part.cells]
-            needs_new_grid = not known or sum(summary.size for summary in known) > _LARGE
-            grid = _grid(kernel, finest, sample, 2.0) if needs_new_grid else known[0].grid
+            summaries = [part.cells for part in parts if part.cells]
+            needs_new_grid = not summaries or sum(summary.size for summary in summaries) > _LARGE
+            grid = _grid(kernel, finest, sample, 2.0) if needs_new_grid else summaries[0].grid
             raw_rows = [part.sample for part in parts if not part.cells]
-            more = [grid.summarise(Block(np.concatenate(raw_rows)))] if raw_rows else []
-            cells = _require_cells(grid.merge([*known, *more]))
+            raw_summaries = [grid.summarise(Block(np.concatenate(raw_rows)))] if raw_rows else []
+            cells = _require_cells(grid.merge([*summaries, *raw_summaries]))
         effect = sum(part.n * part.order_effect for part in parts) / n
         columns = next((part.columns for part in parts if _column_names(part)), parts[0].columns)
         facts = n, sum(part.left_out for part in parts), columns, kernel, finest
@@ -122,9 +124,10 @@ class Summarised:
         """
         if self.cells is None or bandwidths.has_ties(self.sample):
             return self.sampled().subsample
-        rough = _sort_and_shuffle(self.cells.even_sample(SUBSAMPLE))
-        usual = _grid(self.kernel, None, rough, _MARGINS[self.d - 1] ** -0.7).merge([self.cells])
-        return _sort_and_shuffle(_require_cells(usual).even_sample(SUBSAMPLE))
+        rough_sample = _sort_and_shuffle(self.cells.even_sample(SUBSAMPLE))
+        usual_grid = _grid(self.kernel, None, rough_sample, _MARGINS[self.d - 1] ** -0.7)
+        usual_cells = usual_grid.merge([self.cells])
+        return _sort_and_shuffle(_require_cells(usual_cells).even_sample(SUBSAMPLE))
 
     def serving(self, kernel: Kernel, bandwidth: Array, aim: float, most: float) -> Summary:
         """Return the cells, coarsened as far as an error bound of ``aim`` in MMD allows.
@@ -153,7 +156,8 @@ class TooCoarse(ValueError):
     """A summary's cells are too wide for some ``bandwidth``."""
 
     def __init__(self, bandwidth: Array, bound: float, allowed: float) -> None:
-        self.bandwidth, factor = bandwidth, (bound / allowed) ** (1 / ORDER)
+        self.bandwidth = bandwidth
+        factor = (bound / allowed) ** (1 / ORDER)
         super().__init__(
             f"the summary is too coarse for the bandwidth {bandwidth.min():.3g}: it may be off by "
             f"{bound:.1e} in MMD, and {allowed:.1e} is allowed. Give a bandwidth of "
@@ -187,8 +191,8 @@ def _least_bandwidth(column: Array) -> float:
     values = np.unique(column)
     if len(values) > 0.9 * len(column):
         return float(own_bandwidths(column[:, None])[0])
-    rules = [own_bandwidths(x[:, None])[0] for x in (column, values)]
-    return float(min(*rules, *np.abs(values[values != 0]) if len(values) <= ORDER else ()))
+    candidates = [own_bandwidths(x[:, None])[0] for x in (column, values)]
+    return float(min(*candidates, *np.abs(values[values != 0]) if len(values) <= ORDER else ()))
 
 
 def _require_cells(cells: Summary | None) -> Summary:
@@ -208,7 +212,8 @@ def _sort_and_shuffle(x: Array) -> Array:
 
 def _cell_means(cells: Summary) -> Array:
     """Return each cell's mean, rounded so that a cell of equal rows gives their value."""
-    nodes, shape = cells.nodes(), (len(cells.cells), cells.sums.shape[1], -1)
+    nodes = cells.nodes()
+    shape = (len(cells.cells), cells.sums.shape[1], -1)
     weights = nodes.weights.reshape(shape)
     means = (nodes.x.reshape(shape) * weights).sum(axis=1) / weights.sum(axis=1)
     return np.char.mod("%.11g", means).astype(float)
@@ -220,6 +225,7 @@ def _column_names(part: Summarised) -> list[str]:
 
 
 def _check_alike(a: Summarised, b: Summarised) -> None:
+    """Refuse two summaries whose columns or kernels differ."""
     if a.d != b.d:
         raise ValueError(f"summaries of {a.d} and {b.d} columns cannot be added")
     if a.kernel != b.kernel:

@@ -52,8 +52,8 @@ class Grid:
     def within(cls, tolerance: float, kernel: Kernel, bandwidth: Array) -> Grid:
         """Return the coarsest grid whose bound meets the tolerance, as far as rounding allows."""
         factors, rounding = _error_terms(kernel, len(bandwidth))
-        half = (max(tolerance - rounding, rounding) / factors.sum()) ** (1 / ORDER)
-        return cls(2.0 ** np.floor(np.log2(2 * half * bandwidth)))
+        half_width = (max(tolerance - rounding, rounding) / factors.sum()) ** (1 / ORDER)
+        return cls(2.0 ** np.floor(np.log2(2 * half_width * bandwidth)))
 
     def bound(self, kernel: Kernel, bandwidth: Array) -> float:
         """Return the most that a summary on this grid can differ from its rows, in MMD."""
@@ -87,12 +87,12 @@ class Grid:
         # The smallest hash table that suffices stays in the cache.
         for bits in (8, 10, 12, 14, 16, 21) if folds else (11, 15, 18, 21):
             if len(cells) < 2 ** (bits - 1):
-                done, full, totals, sparse = loop(
+                sufficed, full_cells, full_sums, sparse_indices = loop(
                     *rows, labels, 1 / self.widths, cells, sums, bits, MOST_POINTS, FAR_CELL
                 )
-                if done:
-                    loose = Block(*block[:2], folds).cut(sparse)
-                    summary = Summary(self, full, totals, loose, count)
+                if sufficed:
+                    sparse_rows = Block(*block[:2], folds).cut(sparse_indices)
+                    summary = Summary(self, full_cells, full_sums, sparse_rows, count)
                     return summary if summary.size <= MOST_POINTS else None
         return None
 
@@ -136,9 +136,11 @@ class Summary:
         given = [summary for summary in summaries if summary is not None]
         if len(given) < len(summaries):
             return None
-        sizes = {len(summary.grid.widths) for summary in given}
-        if len(sizes) > 1:
-            raise ValueError(f"summaries of {min(sizes)} and {max(sizes)} columns cannot be merged")
+        dimensions = {len(summary.grid.widths) for summary in given}
+        if len(dimensions) > 1:
+            raise ValueError(
+                f"summaries of {min(dimensions)} and {max(dimensions)} columns cannot be merged"
+            )
         grid = Grid(np.max([summary.grid.widths for summary in given], axis=0))
         by_grid: dict[bytes, list[Summary]] = {}
         for summary in given:
@@ -148,11 +150,9 @@ class Summary:
             given = [s for merged, same in sums_by_grid for s in ([merged] if merged else same)]
         coarsened = [summary._coarsen(grid) for summary in given]
         cells, where = _unique_rows(np.concatenate([s.cells for s in coarsened]))
-        sums, ends = (
-            np.zeros((len(cells), coarsened[0].sums.shape[1])),
-            [len(s.cells) for s in coarsened],
-        )
-        for part, indices in zip(coarsened, np.split(where, np.cumsum(ends)), strict=False):
+        sums = np.zeros((len(cells), coarsened[0].sums.shape[1]))
+        cell_counts = [len(s.cells) for s in coarsened]
+        for part, indices in zip(coarsened, np.split(where, np.cumsum(cell_counts)), strict=False):
             sums[indices] += part.sums
         sparse = Block.joined([s.sparse for s in coarsened])
         return grid._add(cells, sums, sparse, sum(s.count for s in coarsened))
@@ -186,6 +186,7 @@ class Summary:
         return Block(nodes.reshape(-1, d), weights.ravel())
 
     def _with_sparse(self, points: Block) -> Block:
+        """Return the points followed by the sparse rows, which are sorted."""
         return Block.joined([points, self.sparse.cut(np.lexsort(self.sparse.x.T))])
 
     def points(self) -> Block:
@@ -211,7 +212,8 @@ class Summary:
     def even_sample(self, size: int) -> Array:
         """Return ``size`` rows that follow each cell's weight, mean and variance, repeatably."""
         d = self.cells.shape[1]
-        weight, strides = self.sums[:, :1], ORDER ** np.arange(d)[::-1]
+        weight = self.sums[:, :1]
+        strides = ORDER ** np.arange(d)[::-1]
         mean = self.sums[:, strides] / weight
         variance = self.sums[:, 2 * strides] / weight - mean**2
         spread = np.sqrt(3 * variance * (variance > 1e-7))  # so that equal rows stay equal

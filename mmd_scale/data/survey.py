@@ -15,6 +15,7 @@ from mmd_scale.types import Array
 
 #: Rows enough for a bandwidth and starts within a few per cent, and few enough to cost nothing.
 SUBSAMPLE = 4096
+# The most runs of neighbouring rows that are kept, and the limits on the rows in each.
 _RUNS, _LONGEST_RUN, _SHORTEST_RUN = 128, 64, 4
 _GATHERED = 2**23  # numbers, up to which rows of unknown length come back whole
 
@@ -28,12 +29,19 @@ class Empty(Refusal):
 
 
 class Summariser(Protocol):
+    """Anything that summarises each block, and merges the summaries of consecutive blocks."""
+
     def summarise(self, block: Block) -> Any: ...
     def merge(self, summaries: Any) -> Any: ...
 
 
 class _Seen(NamedTuple):
-    """``lengths`` and ``counts`` are each part's, in points and in the rows that they stand for."""
+    """What a pass found in some consecutive parts.
+
+    ``lengths`` and ``counts`` are each part's size, in points and in the rows that they stand for.
+    ``picked`` holds the rows of the subsample, the runs and the pilot. ``every_block`` holds all
+    the rows, or is None if they are too many to bring back.
+    """
 
     lengths: list[int]
     counts: list[int]
@@ -45,28 +53,33 @@ class _Seen(NamedTuple):
 
 
 def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) -> tuple[Rows, Any]:
-    """Rows with true lengths and samples that no chunking changes; and their summary.
+    """Return the rows with their true lengths and their samples, and the summariser's result.
 
-    That takes one pass, or two for much data whose rows were not counted or were left out.
-    ``pilot`` gives the size of the pilot from the number of rows.
+    The samples do not depend on the chunking. It takes one pass, or two for much data whose rows
+    were not counted or were left out. ``pilot`` gives the size of the pilot from the number of
+    rows.
     """
-    counted, known = COUNT in rows.cleaner.row_metadata, rows.lengths is not None
-    places = _places(rows.size, pilot) if known and not counted else []
+    has_counts = COUNT in rows.cleaner.row_metadata
+    lengths_known = rows.lengths is not None
+    places = _places(rows.size, pilot) if lengths_known and not has_counts else []
     # Data that proves small comes back whole, which spares it every later pass.
-    room = _GATHERED if not known else SMALL * (len(rows.parts) == 1)
+    room = _GATHERED if not lengths_known else SMALL * (len(rows.parts) == 1)
     reading = _read(rows, places, {}, room // len(rows.parts) if room else -1, summariser)
     _check(rows, reading)
-    settled, count = reading.lengths == rows.lengths and not counted, sum(reading.counts)
+    picks_are_right = reading.lengths == rows.lengths and not has_counts
+    count = sum(reading.counts)
     rows = replace(rows, lengths=reading.lengths, left_out=rows.left_out + reading.left_out)
-    if counted or WEIGHT in rows.cleaner.row_metadata:
+    if has_counts or WEIGHT in rows.cleaner.row_metadata:
         rows = replace(rows, totals=Totals(count, reading.weight))
-    picked, places = reading.picked, _places(count, pilot)
+    picked = reading.picked
+    places = _places(count, pilot)
     if reading.every_block is not None:
         block = Block.joined(reading.every_block).placed(0)
-        local, copied = Rows.of(block), rows.copied or rows.lazy
-        rows = replace(rows, parts=local.parts, lengths=local.lengths, copied=copied)
+        in_memory = Rows.of(block)
+        copied = rows.copied or rows.lazy
+        rows = replace(rows, parts=in_memory.parts, lengths=in_memory.lengths, copied=copied)
         picked = _picked(block, places, 0)
-    elif not settled:
+    elif not picks_are_right:
         before = dict(zip(rows.starts, np.cumsum([0, *reading.counts[:-1]]).tolist(), strict=True))
         picked = _read(rows, places, before, -1, None).picked
         rows = replace(rows, cleaner=replace(rows.cleaner, counted_before=before))
@@ -76,7 +89,7 @@ def survey(rows: Rows, summariser: Summariser | None = None, pilot: Any = None) 
         rows,
         subsample=x[shuffled(len(x))],
         unrepeated=sample.x[:, 0].copy() if WEIGHT in sample.extra else None,
-        runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not counted else None,
+        runs=runs.x.reshape(*_run_shape(count), rows.d) if len(runs.x) and not has_counts else None,
         pilot=Block(picked[2].x, picked[2].extra.get(WEIGHT)) if len(picked[2].x) else None,
     ), reading.summary
 
@@ -93,32 +106,33 @@ def stack_groups(x: Array, columns: tuple[str, ...] | None) -> Rows:
 
 
 def shuffled(n: int) -> Array:
-    """The order of a subsample's rows."""
+    """Return the fixed permutation of n rows by which a subsample is shuffled."""
     return np.random.default_rng(0).permutation(n)
 
 
 def run_places(n: int) -> Array:
-    """The positions of the runs of neighbouring rows, (run, row)."""
+    """Return the positions of the runs of neighbouring rows among n rows, of shape (run, row)."""
     count, length = _run_shape(n)
     return (np.arange(count) * (n // max(count, 1)))[:, None] + np.arange(length)
 
 
 def _check(rows: Rows, reading: _Seen) -> None:
-    name, weighted = (
-        rows.cleaner.name,
-        [r for r in rows.cleaner.row_metadata if r in (WEIGHT, COUNT)],
-    )
+    """Refuse data that has no rows left, or whose weights or counts add up to too much."""
+    name = rows.cleaner.name
+    weight_names = [r for r in rows.cleaner.row_metadata if r in (WEIGHT, COUNT)]
     if not sum(reading.lengths):
-        if weighted and not reading.left_out:
-            raise Refusal(f"{' or '.join(weighted)} are all zero, so {name} has no rows", "empty")
+        if weight_names and not reading.left_out:
+            raise Refusal(
+                f"{' or '.join(weight_names)} are all zero, so {name} has no rows", "empty"
+            )
         cause = "every row has a missing value" if reading.left_out else "it has no rows"
         raise Empty(f"{name} is empty: {cause}", reading.left_out)
     if sum(reading.counts) > 2**50 or not np.isfinite(reading.weight):
-        raise ValueError(f"{' and '.join(weighted)} add up to more than can be counted")
+        raise ValueError(f"{' and '.join(weight_names)} add up to more than can be counted")
 
 
 def with_variation(rows: Rows) -> Rows:
-    """Rows whose subsample varies in every column in which the data does."""
+    """Return the rows with a subsample that varies in every column in which the data does."""
     if rows.all_sampled or not (flat := (rows.subsample == rows.subsample[0]).all(axis=0)).any():
         return rows
     look = functools.partial(_unusual, rows.subsample[0], flat)
@@ -127,12 +141,16 @@ def with_variation(rows: Rows) -> Rows:
 
 
 def _unusual(usual: Array, flat: Array, block: Block) -> Array:
+    """Return a block's first few rows that differ from ``usual`` in each ``flat`` column."""
     first = [np.flatnonzero(block.x[:, k] != usual[k])[:16] for k in np.flatnonzero(flat)]
     return block.x[np.unique(np.concatenate(first))]
 
 
 def _spread(n: int, size: int) -> Array:
-    """One row from each of many equal stretches, since files are often sorted."""
+    """Return a random position in each of ``size`` equal stretches of n rows.
+
+    This covers a sorted file evenly. If there are no more than ``size`` rows, all are taken.
+    """
     if n <= size or not size:
         return np.arange(min(n, size))
     edges = np.arange(size + 1) * (n // size) + np.arange(size + 1) * (n % size) // size
@@ -140,17 +158,21 @@ def _spread(n: int, size: int) -> Array:
 
 
 def _run_shape(n: int) -> tuple[int, int]:
+    """Return the number of runs that are taken from n rows, and the length of each."""
     count = min(_RUNS, n // _SHORTEST_RUN)
     return count, min(n // max(count, 1), _LONGEST_RUN)
 
 
 def _places(n: int, pilot: Any) -> list[Array]:
-    """The rising positions of the subsample, of the runs and of the pilot."""
+    """Return the rising positions of the subsample, of the runs and of the pilot."""
     return [_spread(n, SUBSAMPLE), run_places(n).ravel(), _spread(n, pilot(n) if pilot else 0)]
 
 
 def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
-    """A row that stands for several is picked as they would be."""
+    """Return the block's rows at each array of ``places``, given that ``before`` rows precede it.
+
+    A row with a count takes up that many positions, and so may be picked several times.
+    """
     ends = np.cumsum(block.extra[COUNT]) if COUNT in block.extra and len(block.x) else None
     span = [before, before + (len(block.x) if ends is None else int(ends[-1]))]
     block_places = (each[slice(*np.searchsorted(each, span))] - before for each in places)
@@ -160,7 +182,7 @@ def _picked(block: Block, places: list[Array], before: int) -> list[Block]:
 
 
 def _in_proportion(weights: Array | None) -> Any:
-    """As many rows again, each about as often as its weight says."""
+    """Return an index that resamples the rows systematically, in proportion to their weights."""
     if weights is None:
         return slice(None)
     levels = (np.arange(len(weights)) + 0.5) / len(weights)
@@ -170,6 +192,7 @@ def _in_proportion(weights: Array | None) -> Any:
 def _read(
     rows: Rows, places: list[Array], before: Mapping[Any, int], keep: int, by: Summariser | None
 ) -> _Seen:
+    """Return what one pass over all the parts finds. ``_look`` describes the arguments."""
     look = functools.partial(_look, rows.cleaner, places, before, keep, by)
     return rows.read(look, "summarise" if by else "subsample", functools.partial(_join, by))
 
@@ -183,12 +206,18 @@ def _look(
     part: Any,
     start: int | None,
 ) -> _Seen:
+    """Return what one part holds: its size, its rows at ``places``, and its summary ``by``.
+
+    ``before`` maps a part's start to the number of rows of data that precede it. A block of at most
+    ``keep`` numbers is also returned whole.
+    """
     block = cleaner(part, start)
-    size, shorter = len(block.x), not isinstance(part, Block) and len(block.x) < len(part)
+    size = len(block.x)
+    lost_rows = not isinstance(part, Block) and len(block.x) < len(part)
     return _Seen(
         [size],
         [int(block.extra[COUNT].sum()) if COUNT in block.extra else size],
-        int(cleaner.missing(np.asarray(part, float)).any(axis=1).sum()) if shorter else 0,
+        int(cleaner.missing(np.asarray(part, float)).any(axis=1).sum()) if lost_rows else 0,
         size if block.weight is None else float(block.weight.sum()),
         _picked(block, places, before.get(start, start or 0)),
         [block] if block.x.size <= keep else None,
@@ -197,6 +226,7 @@ def _look(
 
 
 def _join(by: Summariser | None, group: list[_Seen]) -> _Seen:
+    """Return the findings of consecutive parts as one."""
     complete = all(reading.every_block is not None for reading in group)
     return _Seen(
         [length for reading in group for length in reading.lengths],

@@ -21,9 +21,10 @@ def from_zarr(stored: Any) -> Any:
 
     if not stored.ndim or not stored.size:
         return stored[...]
-    rows, coding = stored.chunks[0], zarr_coding(stored)
-    rows *= max(1, CHUNK_BYTES // (rows * 8 * int(np.prod(stored.shape[1:]))))
-    lazy = da.from_array(stored, chunks=(rows, *stored.shape[1:]), name=False, asarray=True)
+    chunk_rows = stored.chunks[0]
+    coding = zarr_coding(stored)
+    chunk_rows *= max(1, CHUNK_BYTES // (chunk_rows * 8 * int(np.prod(stored.shape[1:]))))
+    lazy = da.from_array(stored, chunks=(chunk_rows, *stored.shape[1:]), name=False, asarray=True)
     if "_FillValue" not in coding:
         lazy = without_unwritten_chunks(stored, lazy)
     if not coding:
@@ -74,4 +75,5 @@ def without_unwritten_chunks(stored: Any, lazy: Any) -> Any:
 
 
 def _blank_if_filled(fill: Any, chunk: Array) -> Array:
+    """Return a chunk as floats, which are all NaN if it holds nothing but the fill value."""
     return np.full(chunk.shape, np.nan) if (chunk == fill).all() else chunk.astype(float)
