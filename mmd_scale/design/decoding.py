@@ -14,13 +14,14 @@ from mmd_scale.design.design import Design
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
-_FEW = 64
+_FEW = 64  # the number of rows that ``first_rows`` returns
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """``types`` are those of a table's columns by name, or that of an array under the name "".
+    """Turns rows of a design's columns back into the covariates as the user gave them.
 
+    ``types`` holds the dtype of each column of a table by name, or of an array under the name "".
     A ``flat`` array had one axis.
     """
 
@@ -30,7 +31,7 @@ class Decoder:
 
     @classmethod
     def of(cls, design: Design, head: Any) -> Decoder:
-        """Return that of covariates whose first rows are given."""
+        """Return the decoder for covariates whose first rows are ``head``."""
         if isinstance(head, np.ndarray):
             return cls(design, {"": _kind(head.dtype)}, head.ndim == 1)
         return cls(design, {name: _kind(each) for name, each in head.dtypes.items()}, False)
@@ -57,11 +58,15 @@ class Decoder:
 
 
 def _kind(dtype: Any) -> str:
+    """Return the name of the dtype in which a column is handed back: bool, int64 or float64."""
     return {"b": "bool", "i": "int64", "u": "int64"}.get(dtype.kind, "float64")
 
 
 def _typed(values: Array, kind: str) -> Array:
-    """Whole numbers may serve as indices. New rows may have fractions, which stay."""
+    """Return values in the dtype ``kind`` if they are all whole numbers, and else as floats.
+
+    Whole numbers may serve as indices. New rows may have fractions, which stay.
+    """
     all_integers = kind != "float64" and (values == np.round(values)).all()
     return values.astype(kind if all_integers else float)
 
@@ -73,13 +78,13 @@ def first_rows(covariates: Any) -> Any:
         return few[:, 0] if few.shape[1] == 1 else few
     if not is_frame(covariates) or covariates.ndim == 1:
         return np.asarray(covariates.head(_FEW) if is_frame(covariates) else covariates[:_FEW])
-    lazy = (
+    head_options = (
         {"npartitions": min(covariates.npartitions, 8)}
         if hasattr(covariates, "npartitions")
         else {}
     )
     with ignoring_warnings():
-        head = with_numbers(covariates.head(16 * _FEW, **lazy)).rename(columns=str)
+        head = with_numbers(covariates.head(16 * _FEW, **head_options)).rename(columns=str)
     head = head.iloc[np.argsort(head.isna().sum(axis=1).to_numpy(), kind="stable")[:_FEW]]
-    labels = {name: object for name, each in head.dtypes.items() if each.kind == "O"}
-    return head.astype(labels).infer_objects().reset_index(drop=True)
+    object_columns = {name: object for name, each in head.dtypes.items() if each.kind == "O"}
+    return head.astype(object_columns).infer_objects().reset_index(drop=True)

@@ -61,7 +61,7 @@ class Design:
 
     @cached_property
     def terms(self) -> dict[str, Array]:
-        """The columns of each term, by its name."""
+        """The indices of each term's columns, by the term's name."""
         if not self.encoder:
             return {
                 str(name): np.array([k]) for k, name in enumerate(self.names or range(self.width))
@@ -125,13 +125,15 @@ class Design:
     ) -> Design:
         """Return a formula's design. An ``earlier`` one's means, knots and first levels stay."""
         text, context = formula if isinstance(formula, Formula) else (formula, {})
-        parsed, table = formulas.parse(text), table_of(data, "data")
+        parsed = formulas.parse(text)
+        table = table_of(data, "data")
         expressions = parsed.expressions(list(table.columns), context)
         check_size(parsed.terms, {k: each.least_width() for k, each in expressions.items()}, {})
         columns = dict.fromkeys(name for each in expressions.values() for name in each.columns)
-        table, left = with_numbers(table[list(columns)]), _factors_of(parsed.response)
-        numbers = [text for text in left if not expressions[text].factor_call]
-        learnt, examples, reads = _learn(table, expressions, others, earlier, responses=numbers)
+        table = with_numbers(table[list(columns)])
+        left = _factors_of(parsed.response)
+        responses = [text for text in left if not expressions[text].factor_call]
+        learnt, examples, reads = _learn(table, expressions, others, earlier, responses=responses)
         _check_booleans(parsed.terms, learnt, examples)
         return replace(cls.of_terms(as_in_r(text), parsed, learnt, examples), reads=reads)
 
@@ -150,8 +152,8 @@ class Design:
             raise ValueError("the left of formula must be one column of numbers")
         if not parsed.terms:
             raise ValueError("formula has neither a covariate nor an intercept")
-        places = {k: np.arange(len(v.levels))[:, None] for k, v in left.items() if v.levels}
-        parts = tuple(Part(name, 1, places.get(name)) for name in left)
+        level_codings = {k: np.arange(len(v.levels))[:, None] for k, v in left.items() if v.levels}
+        parts = tuple(Part(name, 1, level_codings.get(name)) for name in left)
         product = Product(parts, parsed.response[0].multiplier)
         encoder, names = lay_out(parsed.terms, right, examples)
         return cls(
@@ -172,7 +174,7 @@ class Design:
 
     @property
     def variables(self) -> dict[str, Variable]:
-        """Those of the response and of the covariates, by their texts."""
+        """The variables of the response and of the covariates, by their texts."""
         sides = filter(None, (self.response_encoder, self.encoder))
         return {text: variable for side in sides for text, variable in side.variables.items()}
 
@@ -213,7 +215,9 @@ class Design:
         return self._as_they_are(source)._replace(labels=labels)
 
     def _as_they_are(self, source: Any) -> Columns:
-        columns, names = assembly.numbers("covariates", source), column_labels(source)
+        """Return numeric covariates unencoded, once their width and names are seen to match."""
+        columns = assembly.numbers("covariates", source)
+        names = column_labels(source)
         if columns.width != self.width:
             raise ValueError(
                 f"covariates has {columns.width} columns, and the fit had {self.width}"
@@ -233,23 +237,22 @@ class Design:
             before = earlier.variables[text]
             if (variable.levels is None) != (before.levels is None):
                 raise ValueError(f"{variable.name!r} has changed between numbers and levels")
-        codings = (
-            part for p in (self.encoder.products if self.encoder else ()) for part in p.parts
-        )
-        for text, _, coding in codings:
+        products = self.encoder.products if self.encoder else ()
+        parts = (part for product in products for part in product.parts)
+        for text, _, coding in parts:
             now, before = self.variables[text], earlier.variables[text]
             if coding is None:
                 continue
-            old, new = (list(map(str, each.levels or ())) for each in (before, now))
+            old_levels, new_levels = (list(map(str, each.levels or ())) for each in (before, now))
             indicators = np.isin(coding, (0, 1)).all() and coding.sum(axis=1).max() == 1
-            if old != new and not indicators:
+            if old_levels != new_levels and not indicators:
                 raise ValueError(
                     f"the levels of {now.name!r} have changed, and with them the meaning of its "
                     "contrasts"
                 )
             if indicators and not coding.any(axis=1).all():
-                baseline = old[before.coding(True).any(axis=1).argmin()]
-                if baseline != new[coding.any(axis=1).argmin()]:
+                baseline = old_levels[before.coding(True).any(axis=1).argmin()]
+                if baseline != new_levels[coding.any(axis=1).argmin()]:
                     raise ValueError(
                         f"no row has the level {baseline!r} of {now.name!r} any more, which is "
                         "the baseline of the other levels' coefficients"
@@ -265,17 +268,17 @@ def _learn(
     by_name: bool = False,
 ) -> tuple[dict[str, Variable], Any, int]:
     """Return each expression's variable, a few complete rows, and the reads that they took."""
-    wanted = []
+    to_learn = []
     for text, each in expressions.items():
         may_have_levels = text not in responses and evidence.may_be_factor(each, table)
-        wanted += [each] if may_have_levels or each.learning_calls or each.context else []
+        to_learn += [each] if may_have_levels or each.learning_calls or each.context else []
     learnt = {text: Variable(each) for text, each in expressions.items()}
-    if not wanted:
+    if not to_learn:
         return learnt, getattr(table, "_meta", table)[:0], 0
-    gathered, reads = evidence.gather(table, wanted, others)
+    gathered, reads = evidence.gather(table, to_learn, others)
     if not gathered.complete:
         raise ValueError("data is empty: every row has a missing value")
-    for each in wanted:
+    for each in to_learn:
         before = earlier.variables.get(each.text) if earlier else None
         learnt[each.text] = variables.learn_numbers(each, gathered, before)
         if each.context:
@@ -307,10 +310,12 @@ def _check_booleans(terms: Sequence[Term], learnt: Mapping[str, Variable], examp
 
 
 def _factors_of(terms: Sequence[Term]) -> list[str]:
+    """Return the texts of the terms' factors, each once, in order of appearance."""
     return list(dict.fromkeys(factor for term in terms for factor in term.factors))
 
 
 def _places_among(labels: list[str], piece: Any) -> Array:
+    """Return each response's index among the class ``labels``, as one column. A gap is NaN."""
     import pandas as pd
 
     if piece.ndim == 2:
@@ -348,6 +353,7 @@ def table_of(data: Any, argument: str) -> Any:
 
 
 def _with_text_names(table: Any, argument: str) -> Any:
+    """Return a table whose columns' names are text. Refuse two columns of one name."""
     frame = table.to_frame() if table.ndim == 1 else table
     names = list(map(str, frame.columns))
     if len(set(names)) < len(names):
@@ -356,6 +362,7 @@ def _with_text_names(table: Any, argument: str) -> Any:
 
 
 def _chosen(table: Any, encoder: Encoder, argument: str) -> Any:
+    """Return the columns of a table that an encoder reads. Refuse a table that lacks one."""
     absent = [name for name in encoder.columns if name not in table.columns]
     if absent:
         hint = nearest(absent[0], list(table.columns))

@@ -59,15 +59,14 @@ class Product(NamedTuple):
         return math.prod(part.width for part in self.parts)
 
     def entries(self, values: Mapping[str, Array]) -> tuple[Array, Array]:
+        """Return the columns and values of each row's entries, from its variables' ``values``."""
         columns, numbers = self.parts[0].entries(values[self.parts[0].variable])
         width = self.parts[0].width
         for part in self.parts[1:]:
-            own_columns, part_numbers = part.entries(values[part.variable])
-            columns = _flat(columns[:, None, :] + width * own_columns[:, :, None])
-            numbers, width = (
-                _flat(numbers[:, None, :] * part_numbers[:, :, None]),
-                width * part.width,
-            )
+            part_columns, part_numbers = part.entries(values[part.variable])
+            columns = _flat(columns[:, None, :] + width * part_columns[:, :, None])
+            numbers = _flat(numbers[:, None, :] * part_numbers[:, :, None])
+            width *= part.width
         return columns, numbers if self.multiplier == 1 else self.multiplier * numbers
 
 
@@ -84,9 +83,9 @@ class Encoder:
 
     @cached_property
     def columns(self) -> list[str]:
-        """The table's columns that it reads."""
-        each = (variable.expression.columns for variable in self.variables.values())
-        return list(dict.fromkeys(itertools.chain(*each)))
+        """The names of the table's columns that the variables read."""
+        by_variable = (variable.expression.columns for variable in self.variables.values())
+        return list(dict.fromkeys(itertools.chain(*by_variable)))
 
     @cached_property
     def spans(self) -> list[tuple[int, int]]:
@@ -99,7 +98,7 @@ class Encoder:
         return sum(product.width for product in self.products)
 
     def packing(self) -> Packing | None:
-        """Return how to hold its wide products, which have one entry in a row, if it has any."""
+        """Return the packing of the wide products with one entry a row, or None without any."""
         spans = tuple(
             span
             for span, product in zip(self.spans, self.products, strict=True)
@@ -123,16 +122,17 @@ class Encoder:
         out = np.zeros((len(table), self.width - (packing.saved if packing else 0)))
         if not len(table):
             return out
-        values, absent = {}, np.zeros(len(table), bool)
+        values = {}
+        unseen_level = np.zeros(len(table), bool)
         for text, variable in self.variables.items():
             if variable.levels is None:
                 values[text] = variable.numbers(table)
             else:
                 values[text] = variable.codes(table, lenient)
-                absent |= values[text] < 0
+                unseen_level |= values[text] < 0
         for product, (start, _) in zip(self.products, self.spans, strict=True):
             _write(out, packing, start, *product.entries(values))
-        out[absent] = np.nan
+        out[unseen_level] = np.nan
         return out
 
 
@@ -141,19 +141,21 @@ def faults(encoder: Encoder, table: Any) -> Array:
     reasons = np.full(len(table), "", object)
     for name in encoder.columns:
         reasons[table[name].isna().to_numpy() & (reasons == "")] = f"{name} is missing"
-    for each in encoder.variables.values():
+    for variable in encoder.variables.values():
         places = np.flatnonzero(reasons == "")
         rows = table.iloc[places]
-        beyond = each.beyond_range(rows)
+        beyond = variable.beyond_range(rows)
         if beyond:
             reasons[places[beyond[0]]] = (
-                f"{each.expression.columns[0]} is beyond the spline's range"
+                f"{variable.expression.columns[0]} is beyond the spline's range"
             )
-        elif each.levels is not None:
-            reasons[places[each.codes(rows, True) < 0]] = f"the fit never saw this {each.name}"
+        elif variable.levels is not None:
+            reasons[places[variable.codes(rows, True) < 0]] = (
+                f"the fit never saw this {variable.name}"
+            )
         elif len(rows):
-            reasons[places[~np.isfinite(each.numbers(rows)).all(axis=1)]] = (
-                f"{each.name} is not finite"
+            reasons[places[~np.isfinite(variable.numbers(rows)).all(axis=1)]] = (
+                f"{variable.name} is not finite"
             )
     return reasons
 
@@ -177,10 +179,11 @@ def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
         for k in places:
             grid = np.arange(*span).reshape([part.width for part in product.parts], order="F")
             text = product.parts[k].variable
-            straight = not variables[k].learnt[text]["cyclic"]
+            # The first column is a straight line, which has no penalty, unless the curve is cyclic.
+            has_straight_column = not variables[k].learnt[text]["cyclic"]
             for columns in np.moveaxis(grid, k, -1).reshape(-1, grid.shape[k]):
                 name = names[columns[0]].replace(f"{text}[1]", text)
-                smooths.append(Smooth(name, columns, columns[straight:]))
+                smooths.append(Smooth(name, columns, columns[has_straight_column:]))
     return smooths
 
 
@@ -189,11 +192,13 @@ def _write(out: Array, packing: Packing | None, start: int, columns: Array, valu
     spans = packing.spans if packing else ()
     for k, (first, end) in enumerate(spans):
         if first <= start < end:
-            number, value = out[:, k - 2 * len(spans)], out[:, k - len(spans)]
+            span_column, span_value = out[:, k - 2 * len(spans)], out[:, k - len(spans)]
             np.maximum(
-                number, np.where(values != 0, start + columns, first).max(axis=1), out=number
+                span_column,
+                np.where(values != 0, start + columns, first).max(axis=1),
+                out=span_column,
             )
-            value += values.sum(axis=1)
+            span_value += values.sum(axis=1)
             return
     target = out[:, start - sum(end - first for first, end in spans if end <= start) :]
     if len(columns) == 1:
@@ -219,9 +224,9 @@ def check_size(
         if full_width > MOST_PARAMETERS:
             raise too_large(f"{full_width:,} columns or more")
         for size in range(len(term_factors) + 1):
-            for some in itertools.combinations(term_factors, size):
-                contrasts = math.prod(factors[text] - 1 for text in some)
-                counts[frozenset([*numeric, *some])] = width * contrasts
+            for subset in itertools.combinations(term_factors, size):
+                contrasts = math.prod(factors[text] - 1 for text in subset)
+                counts[frozenset([*numeric, *subset])] = width * contrasts
         if len(counts) > MOST_PARAMETERS:
             break
     total = sum(counts.values())
@@ -255,7 +260,7 @@ def lay_out(
             options = variable.factor_options | {"levels": levels}
             values[text] = C(pd.Series(levels[:1] * len(examples), dtype=object), **options)
     check_size(terms, widths, {k: len(v.levels) for k, v in variables.items() if v.levels})
-    theirs = [
+    formulaic_terms = [
         TheirTerm(
             [Factor(text, eval_method="lookup") for text in term.factors]
             or [Factor("1", eval_method="literal")]
@@ -264,7 +269,7 @@ def lay_out(
     ]
     try:
         spec = (
-            formulaic.SimpleFormula(theirs)
+            formulaic.SimpleFormula(formulaic_terms)
             .get_model_matrix(
                 pd.DataFrame(index=range(len(examples))), values, output="numpy", na_action="ignore"
             )
@@ -284,6 +289,7 @@ def lay_out(
 def _part(
     variables: Mapping[str, Variable], widths: Mapping[str, int], text: str, reduced: bool
 ) -> Part:
+    """Return a variable's Part. A ``reduced`` one has a column fewer, as beside an intercept."""
     if variables[text].levels is None:
         return Part(text, widths[text] - reduced)
     coding = variables[text].coding(reduced)

@@ -39,7 +39,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, counts: Array, means: Array, squares: Any = 0.0) -> Moments:
-        """Pool numbers, or groups of them."""
+        """Return the pooled moments of groups, from their counts, means and sums of squares."""
         mean = counts @ means / max(counts.sum(), 1)
         return cls(counts.sum(), mean, np.sum(squares) + counts @ (means - mean) ** 2)
 
@@ -62,6 +62,7 @@ class Evidence:
 
     @classmethod
     def merge(cls, parts: Sequence[Evidence]) -> Evidence:
+        """Return the evidence of several parts of a table as one."""
         import pandas as pd
 
         examples = _examples(pd.concat([part.examples for part in parts], ignore_index=True))
@@ -93,13 +94,15 @@ def gather(
     The ``others`` are the response, the weights and the like, which can make a row incomplete.
     """
     if not dask.is_dask_collection(table):
-        near = [each for each in others if not dask.is_dask_collection(each.source)]
-        return _look(expressions, (), near, table, *(each.source for each in near)), 0
-    near = [each for each in others if alignment.of_one_table(table, each.source)]
+        aligned = [each for each in others if not dask.is_dask_collection(each.source)]
+        return _look(expressions, (), aligned, table, *(each.source for each in aligned)), 0
+    aligned = [each for each in others if alignment.of_one_table(table, each.source)]
     # Dask does not know these categories, so each partition has its own, in no chosen order.
-    unknown = [k for k, t in table.dtypes.items() if t == "category" and not table[k].cat.known]
-    look = functools.partial(_look, expressions, unknown, [c._replace(source=None) for c in near])
-    parts = alignment.map_partitions(look, table, *(each.source for each in near))
+    unordered = [k for k, t in table.dtypes.items() if t == "category" and not table[k].cat.known]
+    look = functools.partial(
+        _look, expressions, unordered, [c._replace(source=None) for c in aligned]
+    )
+    parts = alignment.map_partitions(look, table, *(each.source for each in aligned))
     return execution.map_reduce("levels", _same, [(p,) for p in parts], Evidence.merge), 1
 
 
@@ -114,6 +117,11 @@ def _look(
     table: Any,
     *pieces: Any,
 ) -> Evidence:
+    """Return the evidence of one pandas table. ``pieces`` are the same rows of the ``others``.
+
+    ``unordered`` names the categorical columns whose categories are in no chosen order.
+    """
+    # How many rows each stands for: its count, or 0 if it is incomplete or has no weight.
     times = table.notna().all(axis=1).to_numpy(float)
     for each, piece in zip(others, pieces, strict=True):
         if len(table) == len(piece) > 0:
@@ -121,8 +129,8 @@ def _look(
             times = times * (values > 0 if each.name in (WEIGHT, COUNT) else ~np.isnan(values))
             times = times * np.nan_to_num(values, posinf=1) if each.name == COUNT else times
     complete = table if times.all() else table[times > 0]
-    tried = any(each.context for each in expressions)
-    evidence = Evidence(times.sum(), _examples(complete) if tried else complete[:1])
+    has_callers_names = any(each.context for each in expressions)
+    evidence = Evidence(times.sum(), _examples(complete) if has_callers_names else complete[:1])
     for expression in expressions:
         if may_be_factor(expression, table):
             _note_levels(evidence, expression, table, times > 0, unordered)
@@ -135,9 +143,9 @@ def may_be_factor(expression: Expression, table: Any) -> bool:
     """Return whether an expression's values can be levels, as far as the columns' types show."""
     if expression.factor_call or expression.learning_calls:
         return bool(expression.factor_call)
-    texts = any(isinstance(getattr(n, "value", 0), str) for n in ast.walk(expression.tree))
-    labels = any(holds_labels(table[name].dtype) for name in expression.columns)
-    return labels or (not expression.column and (texts or bool(expression.context)))
+    has_text = any(isinstance(getattr(n, "value", 0), str) for n in ast.walk(expression.tree))
+    has_labels = any(holds_labels(table[name].dtype) for name in expression.columns)
+    return has_labels or (not expression.column and (has_text or bool(expression.context)))
 
 
 def _note_levels(
@@ -147,6 +155,7 @@ def _note_levels(
     complete: Array,
     unordered: Collection[str],
 ) -> None:
+    """Record an expression's levels, and any order of them, in the evidence if it is a factor."""
     import pandas as pd
 
     present = table[list(expression.columns)].notna().all(axis=1).to_numpy()
@@ -158,28 +167,33 @@ def _note_levels(
     if not (expression.factor_call or holds_labels(values.dtype)):
         return
     codes, distinct = pd.factorize(values)
-    complete_counts = np.bincount(codes[complete[present]] + 1, minlength=len(distinct) + 1)[1:] > 0
-    kept = np.argsort(~complete_counts, kind="stable")[: 20 * MOST_LEVELS]
-    pairs = zip(distinct[kept].tolist(), complete_counts[kept].tolist(), strict=True)
+    in_complete_row = np.bincount(codes[complete[present]] + 1, minlength=len(distinct) + 1)[1:] > 0
+    kept = np.argsort(~in_complete_row, kind="stable")[: 20 * MOST_LEVELS]
+    pairs = zip(distinct[kept].tolist(), in_complete_row[kept].tolist(), strict=True)
     evidence.levels[expression.text] = dict(pairs)
     if values.dtype == "category" and (values.dtype.ordered or expression.column not in unordered):
         evidence.orders[expression.text] = [tuple(values.dtype.categories)]
 
 
 def _few_enough(levels: dict[Any, bool]) -> dict[Any, bool]:
-    """More than the limit on levels is enough to refuse them."""
+    """Return at most 20 times the limit on levels, with those of complete rows first.
+
+    More than the limit is enough to refuse the factor.
+    """
     return dict(sorted(levels.items(), key=lambda pair: not pair[1])[: 20 * MOST_LEVELS])
 
 
 def _note_numbers(
     evidence: Evidence, expressions: Sequence[Expression], table: Any, times: Array
 ) -> None:
+    """Record the moments of stateful calls' arguments, and a sample of the rows that they read."""
     import pandas as pd
 
     learning = [each for each in expressions if each.learning_calls]
     if not learning:
         return
-    columns, ends = list(dict.fromkeys(name for each in learning for name in each.columns)), []
+    columns = list(dict.fromkeys(name for each in learning for name in each.columns))
+    extreme_rows = []
     for expression in learning:
         for call in expression.learning_calls:
             if calls_in(call.args[0], STATEFUL):
@@ -190,9 +204,10 @@ def _note_numbers(
                 and (finite := np.isfinite(x := np.asarray(x, float))).any()
             ):
                 evidence.moments[ast.unparse(call)] = Moments.of(times[finite], x[finite])
-                ends += np.flatnonzero(finite)[[x[finite].argmin(), x[finite].argmax()]].tolist()
+                finite_rows = np.flatnonzero(finite)
+                extreme_rows += finite_rows[[x[finite].argmin(), x[finite].argmax()]].tolist()
     rows = table[columns]
-    extremes = rows.iloc[ends].assign(**{TIMES: 0.0})
+    extremes = rows.iloc[extreme_rows].assign(**{TIMES: 0.0})
     evidence.sample = _thinned(pd.concat([rows.assign(**{TIMES: times}), extremes]))
 
 

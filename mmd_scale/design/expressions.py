@@ -26,6 +26,7 @@ from mmd_scale.errors import nearest
 #: What each call of a ``STATEFUL`` function has learnt from the data, by the call's text.
 Learnt = dict[str, dict[str, Any]]
 
+# The function of each operator that an expression may use.
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -78,6 +79,7 @@ def syntax_tree(text: str, argument: str) -> ast.expr:
 
 
 def _spelt(name: str) -> str:
+    """Return a column's name as a formula writes it, in backticks unless it is an identifier."""
     return name if name.isidentifier() else f"`{name}`"
 
 
@@ -132,6 +134,7 @@ class Expression:
 
     @classmethod
     def of_column(cls, name: str, argument: str) -> Expression:
+        """Return the expression that is just the column ``name``."""
         return cls(name, ast.Name(f"`{name}`"), argument, (name,))
 
     @classmethod
@@ -156,21 +159,22 @@ class Expression:
 
     @cached_property
     def core(self) -> ast.expr:
-        """The tree of its values, inside any C()."""
+        """The syntax tree, without any C() around it."""
         return self.factor_call.args[0] if self.factor_call else self.tree
 
     @cached_property
     def column(self) -> str | None:
-        """The column whose values it takes as they are, if it does."""
+        """The column's name if the expression is just a column, perhaps in C(), and else None."""
         name = name_of(self.core)
         return name if name in self.columns else None
 
     @cached_property
     def learning_calls(self) -> list[ast.Call]:
+        """The calls of stateful functions, such as scale(x), with inner calls first."""
         return calls_in(self.tree, STATEFUL)
 
     def evaluate(self, table: Any, learnt: Learnt, node: ast.expr | None = None) -> Any:
-        """Return its value, or that of one of its nodes, on rows that have no missing value."""
+        """Return the value of the expression, or of one ``node``, on rows that have no gaps."""
         if node is None and self.factor_call and self.column:
             return table[self.column]  # so that an id never passes through a float
         try:
@@ -185,11 +189,12 @@ class Expression:
     def options(self, call: ast.Call) -> tuple[list[Any], dict[str, Any]]:
         """Return a call's later arguments, which read no column, by position and by name."""
         values = [self.evaluate(None, {}, node) for node in later_arguments(call)]
-        count, names = len(call.args) - 1, [str(keyword.arg) for keyword in call.keywords]
+        count = len(call.args) - 1
+        names = [str(keyword.arg) for keyword in call.keywords]
         return values[:count], dict(zip(names, values[count:], strict=True))
 
     def least_width(self) -> int:
-        """Return how many columns it has at least, from its text alone."""
+        """Return the fewest columns that the expression can make, from its text alone."""
         widths = [1]
         for call in self.learning_calls:
             widths.append(functions.least_width(str(name_of(call.func)), *self.options(call)))
@@ -205,6 +210,7 @@ class _Check:
         self.borrowed: dict[str, Any] = {}
 
     def visit(self, node: ast.AST, top: bool = False, may_be_list: bool = False) -> None:
+        """Check a node and its children, noting the columns and the caller's names they use."""
         name = name_of(node)
         if name is not None:
             return self._name(node, name)
@@ -227,6 +233,7 @@ class _Check:
             self.visit(part, may_be_list=may_be_list)
 
     def _name(self, node: ast.AST, name: str) -> None:
+        """Note a name that is a column or the caller's own. Refuse one that is unknown."""
         if name in self.available:
             self.columns[name] = None
         elif self._borrows(name) or name in functions.CONSTANTS:
@@ -248,6 +255,7 @@ class _Check:
         return True
 
     def _call(self, call: ast.Call, top: bool) -> None:
+        """Check a call and its arguments. C() is allowed only at the ``top`` of a tree."""
         name = name_of(call.func) if not isinstance(call.func, ast.Call) else None
         if name is None or not (functions.is_listed(name) or self._borrows(name)):
             raise ValueError(
@@ -255,19 +263,21 @@ class _Check:
                 f"call {', '.join(ALLOWED)}"
                 + (". An offset has its own option" if name == "offset" else "")
             )
-        keywords, plain = [keyword.arg for keyword in call.keywords], name.removeprefix("np.")
+        keywords = [keyword.arg for keyword in call.keywords]
+        bare_name = name.removeprefix("np.")
         if None in keywords or name == "Q" or (name == "C" and not top):
             raise self._refusal(call)
-        if plain in ELEMENTWISE and not functions.takes(plain, len(call.args), keywords):
+        if bare_name in ELEMENTWISE and not functions.takes(bare_name, len(call.args), keywords):
             raise self._refusal(call)
         if name in ("C", *STATEFUL):
             self._learning(call, name, keywords)
-        takes_lists = plain not in (*ELEMENTWISE, "I")
+        takes_lists = bare_name not in (*ELEMENTWISE, "I")
         for k, argument in enumerate([*call.args, *(each.value for each in call.keywords)]):
             is_data = k == 0 and name in ("C", *STATEFUL)
             self.visit(argument, may_be_list=takes_lists and not is_data)
 
     def _learning(self, call: ast.Call, name: str, keywords: list[Any]) -> None:
+        """Check a call of C() or a stateful function: only its first argument may be data."""
         if not call.args or any(keyword.startswith("_") for keyword in keywords):
             raise self._refusal(call)
         if name == "C" and (inner := calls_in(call, STATEFUL)):
@@ -289,6 +299,8 @@ class _Check:
 
 @dataclass
 class _Evaluation:
+    """Computes an expression on a table's rows, by walking its syntax tree."""
+
     expression: Expression
     table: Any
     learnt: Learnt
@@ -336,6 +348,7 @@ class _Evaluation:
         return column.astype(object) if "str" in str(column.dtype) else column
 
     def _lookup(self, name: str) -> Any:
+        """Return the listed function or constant of this name, or else the caller's own."""
         if functions.is_listed(name):
             return functions.listed(name)
         root, *attributes = name.split(".")
@@ -343,8 +356,8 @@ class _Evaluation:
 
     def _call(self, call: ast.Call) -> Any:
         name = str(name_of(call.func))
-        value = self.number if functions.is_listed(name) else self.value
-        arguments = [value(each) for each in call.args]
+        evaluate = self.number if functions.is_listed(name) else self.value
+        arguments = [evaluate(each) for each in call.args]
         options = {str(each.arg): self.value(each.value) for each in call.keywords}
         if name in STATEFUL:
             state = copy.deepcopy(self.learnt[ast.unparse(call)])
@@ -353,6 +366,7 @@ class _Evaluation:
 
 
 def _arithmetic(op: ast.AST, *operands: Any) -> Any:
+    """Return an operator applied to its operands. Refuse what would mislead or never end."""
     function = _OPERATORS[type(op)]
     kinds = {each.dtype.kind if hasattr(each, "dtype") else type(each) for each in operands}
     if kinds <= {"b", bool} and isinstance(op, ast.Add | ast.Sub | ast.USub):

@@ -29,6 +29,7 @@ class Formula(NamedTuple):
 
 
 def formula_text(formula: Any) -> Any:
+    """Return a formula's text, or a list of texts, without the caller's names."""
     if isinstance(formula, list):
         return list(map(formula_text, formula))
     return formula.text if isinstance(formula, Formula) else formula
@@ -61,15 +62,18 @@ def _dots(text: str) -> list[int]:
 
 
 def has_dot(formula: Any) -> bool:
+    """Return whether any formula has a '.' that stands for all the other columns."""
     return formula is not None and any(_dots(each.text) for each in listed(formula))
 
 
 def with_dot_as(text: str, columns: Sequence[str]) -> str:
     """Return a formula with the sum of some columns in place of each '.'."""
     for place in _dots(text)[::-1]:
-        odd = [name for name in columns if "`" in name]
-        if odd:
-            raise ValueError(f"formula: '.' cannot stand for the column {odd[0]!r}. Rename it")
+        with_backtick = [name for name in columns if "`" in name]
+        if with_backtick:
+            raise ValueError(
+                f"formula: '.' cannot stand for the column {with_backtick[0]!r}. Rename it"
+            )
         names = [name if name.isidentifier() else f"`{name}`" for name in columns]
         text = f"{text[:place]}({' + '.join(names or ['1'])}){text[place + 1 :]}"
     return text
@@ -89,7 +93,8 @@ def without_offsets(formula: Any) -> tuple[Any, str | None]:
     if formula is None or not any("offset" in each.text for each in listed(formula)):
         return formula, None
     first, *further = listed(formula)
-    text, offsets = first.text, []
+    text = first.text
+    offsets = []
     while start := re.search(r"([+~])\s*offset\s*\(", text):
         depths = itertools.accumulate((c == "(") - (c == ")") for c in text[start.end() - 1 :])
         end = start.end() + next((k for k, depth in enumerate(depths) if not depth), len(text))
@@ -129,17 +134,18 @@ def with_callers_names(formula: Any) -> Any:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("mmd_scale"):
         frame = frame.f_back
     visible = {**frame.f_globals, **frame.f_locals}
+    mentioned = _roots(parse(with_dot_as(formula, [])))
     # An array of the caller's would not follow the table's rows into its chunks.
     usable = {
         name: value
-        for name in _roots(parse(with_dot_as(formula, [])))
-        & visible.keys() - {*functions.ALLOWED, "contr"}
+        for name in mentioned & (visible.keys() - {*functions.ALLOWED, "contr"})
         if not hasattr(value := visible[name], "shape") or callable(value.shape) or callable(value)
     }
     return Formula(formula, usable)
 
 
 def _roots(parsed: Parsed) -> set[str]:
+    """Return every bare name in a formula, such as np for np.log, even on the left of a bar."""
     sides = [parsed, *(parse(f"y ~ {bar.left}") for bar in parsed.bars)]
     nodes = (node for side in sides for tree in side.trees.values() for node in ast.walk(tree))
     return {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -174,12 +180,12 @@ class Parsed:
 
     @property
     def names(self) -> list[str]:
-        """The names that it uses as values, which are columns as a rule."""
+        """The names that the formula uses as values, which are columns as a rule."""
         return list(dict.fromkeys(name for tree in self.trees.values() for name in names_in(tree)))
 
     @property
     def response_names(self) -> list[str]:
-        """Those of them on its left."""
+        """The names that the formula's left side uses as values."""
         factors = (factor for term in self.response for factor in term.factors)
         return [name for factor in factors for name in names_in(self.trees[factor])]
 
@@ -204,6 +210,7 @@ class Parsed:
 
 
 def too_large(count: str) -> ValueError:
+    """Return the error for a design that is too large. ``count`` gives its size in words."""
     return ValueError(
         f"the design would have {count}, and the limit is {MOST_PARAMETERS:,} free parameters"
     )
@@ -237,7 +244,7 @@ def parse_as_stored(text: str) -> Parsed:
 
 
 def _without_bars(text: str) -> tuple[str, tuple[Bar, ...]]:
-    """Return a formula without its terms of random effects, and those."""
+    """Return a formula's text without its terms of random effects, and those terms as Bars."""
     from formulaic.parser.algos.tokenize import tokenize
 
     tokens = list(tokenize(text))
@@ -282,7 +289,7 @@ def _column_of(tree: ast.expr) -> str:
 
 
 def with_right_side(text: str, right: str) -> str:
-    """Return the formula of another right side, for the same response."""
+    """Return a formula with the same response, and ``right`` as its right side."""
     return f"{text.partition('~')[0]}~ {right}"
 
 
@@ -336,6 +343,7 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
 
 
 def _terms(side: Any) -> tuple[Term, ...]:
+    """Return formulaic's terms of one side as Terms, with those of fewer factors first."""
     terms = []
     for term in side:
         numbers = [f.expr for f in term.factors if f.eval_method.value == "literal"]
@@ -375,7 +383,7 @@ def _applied(operator: Any, sides: list[Any]) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Return the products of up to so many terms, one more factor at a time."""
+    """Return the terms of ``base ** exponent``: the products of up to that many of its terms."""
     from formulaic.parser.types import OrderedSet
 
     text = str(next(iter(exponent), ""))
@@ -388,6 +396,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _distinct(terms: Iterable[Any]) -> Iterator[Any]:
+    """Yield the terms, and refuse them as soon as too many different ones have come."""
     earlier = set()
     for term in terms:
         earlier.add(term)

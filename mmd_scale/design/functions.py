@@ -10,7 +10,7 @@ import numpy as np
 
 from mmd_scale.design import smooths
 
-#: NumPy's, with or without ``np.``.
+#: NumPy's elementwise functions, which may be written with or without ``np.``.
 ELEMENTWISE = (
     *("log", "log2", "log10", "log1p", "exp", "expm1", "sqrt", "square", "abs", "sign"),
     *("sin", "cos", "tan", "tanh", "floor", "ceil", "minimum", "maximum", "clip", "where"),
@@ -19,15 +19,18 @@ ELEMENTWISE = (
 CENTRING = ("center", "scale", "standardize")
 #: These learn something of the whole column. All but the smooth are formulaic's.
 STATEFUL = (*CENTRING, "poly", "bs", "cr", "cc", "s")
+# The codings of a factor that C() may be given.
 CONTRASTS = (
     *("Treatment", "Sum", "Helmert", "Diff", "Poly"),
     *(f"contr.{name}" for name in ("treatment", "sum", "helmert", "diff", "poly")),
 )
+# Every function that a formula may call.
 ALLOWED = ("C", "I", "Q", *STATEFUL, *CONTRASTS, *ELEMENTWISE)
 #: The names that may stand without a call.
 CONSTANTS = ("np.pi", *CONTRASTS)
 
 _LISTED = {*ALLOWED, *CONSTANTS, *(f"np.{name}" for name in ELEMENTWISE)}
+# The names of each function's arguments after the first, in the order of their positions.
 _SPLINE_OPTIONS = {
     "bs": ("df", "knots", "degree", "include_intercept", "lower_bound", "upper_bound"),
     "cr": ("df", "knots"),

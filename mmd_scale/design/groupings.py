@@ -36,6 +36,7 @@ class Side(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The names of the effects that this side gives each level."""
         return ["intercept"] * self.design.intercept + list(self.design.names or ())
 
 
@@ -66,7 +67,7 @@ class Grouping:
 
     @property
     def width(self) -> int:
-        """The columns that it takes in a row: the level's number, and the slopes' covariates."""
+        """The number of encoded columns: one for the level, and one for each slope."""
         return 1 + sum(side.design.width for side in self.sides)
 
     @property
@@ -80,19 +81,19 @@ class Grouping:
         return blocks
 
     def encoded(self, table: Any) -> list[Columns]:
-        """Return its columns of a table's rows."""
+        """Return a table's rows as Columns: the level's number, then the slopes' covariates."""
         table = _with_columns(table_of(table, "the factor's table"), self.columns, "the table")
         label = f"the factor {self.name!r}"
         numbers = Columns(label, table[list(self.columns)], self.numbers, 1, [label])
         return [numbers, *(s.design.covariates(table) for s in self.sides if s.design.width)]
 
     def numbers(self, table: Any) -> Array:
-        """Return each row's level from its columns, or NaN where one is missing."""
+        """Return each row's level number, of shape (rows, 1), or NaN for a missing label."""
         numbers = np.full(len(table), np.nan)
         present = table.notna().all(axis=1).to_numpy()
         labels = _labels(table if present.all() else table[present])
-        places = _like(labels, self.levels)
-        numbers[present] = self.levels.get_indexer(places)
+        matched = _like(labels, self.levels)
+        numbers[present] = self.levels.get_indexer(matched)
         if self.absorbed and (new := numbers == NEW).any():
             if not self.lenient:
                 raise ValueError(
@@ -105,7 +106,9 @@ class Grouping:
 
     def taken_apart(self, columns: Array) -> tuple[Array, Array]:
         """Return each row's level, and what its effects multiply, from its ``encoded`` columns."""
-        ones, parts, start = np.ones((len(columns), 1)), list[Array](), 1
+        ones = np.ones((len(columns), 1))
+        parts: list[Array] = []
+        start = 1
         for design, _ in self.sides:
             if design.intercept:
                 parts.append(ones)
@@ -115,11 +118,11 @@ class Grouping:
         return levels, np.hstack(parts or [ones]) + 0 * columns[:, :1]
 
     def state(self) -> dict[str, Any]:
-        """Return the plain values from which ``restored`` makes it again."""
-        each = [self.levels.get_level_values(k) for k in range(self.levels.nlevels)]
+        """Return the plain values from which ``restored`` makes the grouping again."""
+        by_column = [self.levels.get_level_values(k) for k in range(self.levels.nlevels)]
         return {
             "columns": list(self.columns),
-            "levels": list(map(_stored, each)),
+            "levels": list(map(_stored, by_column)),
             "sides": [[design_state(side.design), side.independent] for side in self.sides],
         }
 
@@ -132,6 +135,7 @@ class Grouping:
         return cls(tuple(state["columns"]), levels, sides)
 
     def for_new_rows(self, lenient: bool) -> Grouping:
+        """Return a copy for new rows. If ``lenient``, it does not refuse an unseen level."""
         sides = (Side(replace(design, lenient=lenient), flag) for design, flag in self.sides)
         return replace(self, sides=tuple(sides), lenient=lenient)
 
@@ -160,12 +164,13 @@ def learn(
         levels = look(table)
     pairs = zip(sides.items(), levels, strict=True)
     return tuple(
-        _checked(Grouping(key, _in_order(level_sets), tuple(each)))
-        for (key, each), level_sets in pairs
+        _checked(Grouping(key, _in_order(factor_levels), tuple(each)))
+        for (key, each), factor_levels in pairs
     )
 
 
 def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
+    """Return the table, or refuse it if it lacks one of the named columns."""
     for name in names:
         if name not in table.columns:
             hint = nearest(name, list(table.columns))
@@ -176,6 +181,7 @@ def _with_columns(table: Any, names: Sequence[str], argument: str) -> Any:
 
 
 def _checked(grouping: Grouping) -> Grouping:
+    """Return the grouping, or refuse a single level, a smooth, or repeated or too many effects."""
     terms, name = grouping.terms, grouping.name
     if len(grouping.levels) < 2:
         raise ValueError(
@@ -203,14 +209,14 @@ def _labels(table: Any) -> Any:
     """Return the rows' labels as an index, with the values of any categories."""
     import pandas as pd
 
-    each = [pd.Index(column) for _, column in table.items()]
-    each = [
+    indexes = [pd.Index(column) for _, column in table.items()]
+    indexes = [
         column_labels.astype(column_labels.categories.dtype)
         if column_labels.dtype == "category"
         else column_labels
-        for column_labels in each
+        for column_labels in indexes
     ]
-    return each[0] if len(each) == 1 else pd.MultiIndex.from_arrays(each)
+    return indexes[0] if len(indexes) == 1 else pd.MultiIndex.from_arrays(indexes)
 
 
 def _like(labels: Any, levels: Any) -> Any:
@@ -237,7 +243,7 @@ def _type_of(labels: Any) -> str:
 
 
 def _texts(labels: Any) -> list[str]:
-    """A number in single precision is written with no more digits than it has."""
+    """Return labels as text. A number in single precision gets no more digits than it has."""
     return list(map(str, labels.to_numpy() if labels.dtype.kind == "f" else labels))
 
 
@@ -249,14 +255,17 @@ def _stored(labels: Any) -> list[Any]:
 
 
 def _distinct(keys: Sequence[Sequence[str]], table: Any) -> list[Any]:
+    """Return, for each set of columns in ``keys``, the distinct labels of a table's rows."""
     return [_labels(table[list(columns)].dropna().drop_duplicates()) for columns in keys]
 
 
 def _merged(parts: Sequence[list[Any]]) -> list[Any]:
+    """Return the union of several results of ``_distinct``, factor by factor."""
     return [first.append(rest).unique() for first, *rest in zip(*parts, strict=True)]
 
 
 def _in_order(levels: Any) -> Any:
+    """Return the levels sorted, by their ``repr`` if they cannot be compared."""
     try:
         return levels.sort_values()
     except TypeError:  # labels of several types

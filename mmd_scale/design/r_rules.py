@@ -22,14 +22,14 @@ def as_in_r(text: str) -> str:
         return text
     left, right = tokens[: tildes[0]], tokens[tildes[0] :]
     _check_numbers(right, text)
-    place = text.index("~", right[0].source_start or 0)
-    response, rest = text[:place], text[place:]
+    tilde_at = text.index("~", right[0].source_start or 0)
+    response, rest = text[:tilde_at], text[tilde_at:]
     for token in reversed(right):
         if _is_operator(token) and token.token == "in":
             start = text.index("%", token.source_start - 1)
             if text[text.index("%", start + 1) + 1 :].lstrip().startswith("("):
                 raise ValueError(f"formula: %in% cannot take a bracket in {text!r}. Use ':'")
-            rest = f"{rest[: start - place]}:{rest[text.index('%', start + 1) + 1 - place :]}"
+            rest = f"{rest[: start - tilde_at]}:{rest[text.index('%', start + 1) + 1 - tilde_at :]}"
     if any(map(_is_operator, left)):  # on the left, R's operators are arithmetic
         response = f"I({response.strip()}) "
     return response + rest

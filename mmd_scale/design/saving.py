@@ -57,6 +57,7 @@ def restore_design(state: Mapping[str, Any]) -> Design:
 
 
 def _restore_formula(state: Mapping[str, Any]) -> Design:
+    """Return the saved design of a formula, by parsing it again with what it had learnt."""
     import pandas as pd
 
     parsed = formulas.parse_as_stored(state["formula"])
@@ -75,13 +76,15 @@ def _restore_formula(state: Mapping[str, Any]) -> Design:
     }
     no_rows = pd.DataFrame({name: np.empty(0) for name in columns})
     design = Design.of_terms(state["formula"], parsed, variables, no_rows)
-    names, spans = tuple(state["columns"][design.intercept :]), tuple(map(tuple, state["spans"]))
+    names = tuple(state["columns"][design.intercept :])
+    spans = tuple(map(tuple, state["spans"]))
     if len(names) != design.width:
         raise ValueError("the saved fit is damaged: its formula does not give its columns")
     return replace(design, names=names, packing=Packing(len(names), spans) if spans else None)
 
 
 def _learnt_by(expression: Expression, learnt: Learnt) -> Learnt:
+    """Return the saved states of one expression's stateful calls, by each call's text."""
     states = {}
     for call in expression.learning_calls:
         text = ast.unparse(call)
@@ -114,6 +117,7 @@ def _plain(value: Any) -> Any:
 
 
 def _restored(value: Any) -> Any:
+    """Return the value that ``_plain`` wrote for JSON."""
     if isinstance(value, list):
         return list(map(_restored, value))
     if not isinstance(value, dict):

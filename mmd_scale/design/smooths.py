@@ -15,11 +15,12 @@ import numpy as np
 from mmd_scale.types import Array
 
 #: The default size of a basis, which can follow about five waves.
-SIZE, _LARGEST = 20, 200
+SIZE = 20
+_LARGEST = 200  # the largest basis that ``k`` may ask for
 #: Counts of whole numbers that are one turn of a calendar or a dial, whose last is not its first.
 _TURNS = (7, 12, 24, 52, 53, 60, 360, 365, 366)
-_OPTIONS = ("k", "bs", "cyclic", "period", "by")
-_CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names
+_OPTIONS = ("k", "bs", "cyclic", "period", "by")  # the keywords that s() takes
+_CYCLIC, _OPEN = ("cc", "cp"), ("cr", "tp", "ps", "bs")  # mgcv's names for values of ``bs``
 
 
 def is_smooth(tree: ast.AST) -> bool:
@@ -28,13 +29,15 @@ def is_smooth(tree: ast.AST) -> bool:
 
 
 def without_by(call: Any) -> ast.expr | None:
-    """Check a call's arguments. Take any ``by`` out of it, and return that."""
+    """Check a call of s(), remove its ``by`` argument in place, and return that or None."""
     text = ast.unparse(call)
     if len(call.args) != 1:
         raise ValueError(f"formula: {text} must smooth one covariate, and name its other arguments")
-    odd = [each.arg for each in call.keywords if each.arg not in _OPTIONS]
-    if odd:
-        raise ValueError(f"formula: s() has no argument {odd[0]!r}. It takes {', '.join(_OPTIONS)}")
+    unknown = [each.arg for each in call.keywords if each.arg not in _OPTIONS]
+    if unknown:
+        raise ValueError(
+            f"formula: s() has no argument {unknown[0]!r}. It takes {', '.join(_OPTIONS)}"
+        )
     by = next((each.value for each in call.keywords if each.arg == "by"), None)
     call.keywords = [each for each in call.keywords if each.arg != "by"]
     return by
@@ -57,8 +60,10 @@ def _spline(knots: Array, values: Array, cyclic: bool, x: Array, order: int = 0)
 
     if cyclic:
         return CubicSpline(knots, np.vstack([values, values[:1]]), bc_type="periodic")(x, order)
-    spline, inside = CubicSpline(knots, values, bc_type="natural"), np.clip(x, *knots[[0, -1]])
-    heights, beyond = spline(inside, order), np.flatnonzero(x != inside)
+    spline = CubicSpline(knots, values, bc_type="natural")
+    inside = np.clip(x, *knots[[0, -1]])
+    heights = spline(inside, order)
+    beyond = np.flatnonzero(x != inside)
     heights[beyond] += spline(inside[beyond], 1) * (x - inside)[beyond, None]
     return heights
 
@@ -82,14 +87,16 @@ def _learnt(
             raise ValueError("period must be a positive number")
         x = np.r_[np.unique(x[0] + np.round((x - x[0]) / period, 12) % 1 * period), x[0] + period]
     knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
-    unit, gaps = np.eye(len(knots) - cyclic), np.diff(knots)
-    x = np.quantile(x, np.linspace(0, 1, 50 * len(knots)))
-    basis = _spline(knots, unit, cyclic, x)
-    gram = basis.T @ basis / len(x)
+    identity = np.eye(len(knots) - cyclic)
+    gaps = np.diff(knots)
+    grid = np.quantile(x, np.linspace(0, 1, 50 * len(knots)))
+    basis = _spline(knots, identity, cyclic, grid)
+    gram = basis.T @ basis / len(grid)
     # The second derivative is straight between knots, so two Gauss points integrate its square.
     points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
-    bends = _spline(knots, unit, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
-    straight = np.c_[np.ones(len(unit)), knots[: len(unit)] - np.median(x)][:, : 2 - cyclic]
+    bends = _spline(knots, identity, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
+    constant_and_line = np.c_[np.ones(len(identity)), knots[: len(identity)] - np.median(grid)]
+    straight = constant_and_line[:, : 2 - cyclic]
     curved = linalg.null_space((straight / np.abs(straight).max(axis=0)).T @ gram)
     curved = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
     _, roughness, axes = np.linalg.svd(bends @ curved, full_matrices=False)
@@ -99,7 +106,7 @@ def _learnt(
 
 
 def _period(x: Array) -> float:
-    """Return the range of the values, whose ends are then one point, unless they are a turn."""
+    """Return the default period of sorted values: their range, or 1 more for one of ``_TURNS``."""
     span = x[-1] - x[0]
     is_a_turn = (x == np.round(x)).all() and span + 1 in _TURNS
     return float(span + is_a_turn)

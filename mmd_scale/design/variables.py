@@ -39,11 +39,11 @@ class Variable:
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """The variable's name in messages."""
         return self.expression.column or ast.unparse(self.expression.core)
 
     def numbers(self, table: Any) -> Array:
-        """Return its values on rows that have no missing one, of shape (rows, columns)."""
+        """Return the variable's values on rows that have no gaps, of shape (rows, columns)."""
         from formulaic.utils.cast import as_columns
 
         value = self.expression.evaluate(table, self.learnt)
@@ -106,7 +106,8 @@ class Variable:
         import pandas as pd
         from formulaic.transforms import encode_contrasts
 
-        levels, contrasts = list(self.levels or ()), self.factor_options.get("contrasts")
+        levels = list(self.levels or ())
+        contrasts = self.factor_options.get("contrasts")
         if contrasts is None:
             return np.eye(len(levels))[:, int(reduced) :]
         coded = encode_contrasts(
@@ -123,35 +124,36 @@ def learn_levels(
     That is the order of its categories if it has any. Otherwise levels go by size, or ``by_name``
     as a person would sort them. The levels of an ``earlier`` fit stay first.
     """
-    completeness, plain = evidence.levels[expression.text], Variable(expression)
+    completeness = evidence.levels[expression.text]
+    bare = Variable(expression)
     levels = [value for value, complete in completeness.items() if complete]
     if not expression.factor_call and any(isinstance(each, numbers.Number) for each in levels):
         has_text = any(isinstance(each, str) for each in levels)
         if has_text and expression.text not in evidence.orders:
             raise TypeError(
-                f"column {plain.name!r} holds objects, both numbers and text: make it numeric or "
+                f"column {bare.name!r} holds objects, both numbers and text: make it numeric or "
                 "categorical"
             )
-    level_rules.check_levels(list(map(str, levels)), plain.name)
-    given = plain.factor_options.get("levels")
+    level_rules.check_levels(list(map(str, levels)), bare.name)
+    given = bare.factor_options.get("levels")
     if given is not None:
         places = level_rules.places(levels, list(map(str, given)))
         if -1 in places:
             raise ValueError(f"formula: {expression.text} lacks {levels[places.index(-1)]!r}")
         levels = list(given)
     elif orders := evidence.orders.get(expression.text):
-        levels = [v for v in level_rules.merged_order(orders, plain.name) if completeness.get(v)]
+        levels = [v for v in level_rules.merged_order(orders, bare.name) if completeness.get(v)]
     else:
         levels = level_rules.sorted_levels(levels, by_name)
     if earlier and earlier.levels:
-        ranks = level_rules.places(levels, list(map(str, earlier.levels)))
+        earlier_places = level_rules.places(levels, list(map(str, earlier.levels)))
         rank = {
-            level: k % (len(earlier.levels) + 1) for level, k in zip(levels, ranks, strict=True)
+            level: k % (len(earlier.levels) + 1)
+            for level, k in zip(levels, earlier_places, strict=True)
         }
         levels = sorted(levels, key=rank.__getitem__)  # new ones, at -1, come last
-    return Variable(
-        expression, {}, levels, frozenset(str(v) for v in completeness if not completeness[v])
-    )
+    unused = frozenset(str(v) for v in completeness if not completeness[v])
+    return Variable(expression, {}, levels, unused)
 
 
 def learn_numbers(expression: Expression, evidence: Evidence, earlier: Variable | None) -> Variable:
@@ -194,6 +196,7 @@ def _repeated(sample: Any) -> Any:
 
 
 def _set_from_all_rows(state: dict[str, Any], moments: Moments, asked: dict[str, Any]) -> None:
+    """Put the mean and scale of all the rows in ``state``, unless the call gave its own."""
     if asked.get("center", True) is True:
         state["center"] = moments.mean
     if state["scale"] is not None and asked.get("scale", asked.get("rescale", True)) is True:
@@ -203,6 +206,7 @@ def _set_from_all_rows(state: dict[str, Any], moments: Moments, asked: dict[str,
 
 
 def _check_centre(name: str, x: Array) -> None:
+    """Warn if far rows have inflated the standard deviation of a covariate that is centred."""
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
     if x.std() > _MOVED * (high - low) > 0:
         warn_of([note("moved-centre", name=name.strip("`"), mean=x.mean(), median=middle)])
@@ -235,12 +239,14 @@ def check_row_by_row(expression: Expression, learnt: Learnt, examples: Any) -> N
 
 
 def _comparable(value: Any) -> Array:
+    """Return an expression's value as a plain array, with the rows along its first axis."""
     if isinstance(value, dict):
         return np.column_stack(list(value.values()))
     return np.atleast_1d(np.asarray(getattr(value, "__wrapped__", value)))
 
 
 def _same(first: Array, second: Array) -> bool:
+    """Return whether two arrays are equal: numbers up to rounding, and all else as text."""
     if first.shape != second.shape:
         return False
     if first.dtype.kind in "biuf" and second.dtype.kind in "biuf":
