@@ -21,7 +21,8 @@ from mmd_scale.types import Array
 BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN_OPTIONS)
 #: A group with more rows is not gathered in one place, but read block by block.
 HUGE = 2**22
-_MOST_STORED = 20_000_000
+_MOST_STORED = 20_000_000  # the most combinations of keys that a store may have
+# About the most rows in one task, and the most groups.
 _ROWS_TO_A_TASK, _GROUPS_TO_A_TASK = 2**20, 1024
 
 #: A group's data, and its settings.
@@ -36,7 +37,7 @@ class Piece(ABC):
 
     @abstractmethod
     def arguments(self, k: int, settings: Settings) -> Arguments:
-        """Of the k-th group here, as ``fit`` takes them."""
+        """Return the data and settings of this piece's k-th group, as ``fit`` takes them."""
 
     @abstractmethod
     def together(self, settings: Settings) -> Arguments:
@@ -44,8 +45,9 @@ class Piece(ABC):
 
 
 class Groups(ABC):
-    """The groups that have rows are numbered from 0, and those numbers are their ``codes``.
+    """Data that is cut into groups, each of which has a place on some labelled axes.
 
+    The groups that have rows are numbered from 0, and those numbers are their ``codes``.
     ``cells`` are their flat places on the ``axes``, in rising order. Where keys are nested, most
     places have no group.
     """
@@ -62,15 +64,18 @@ class Groups(ABC):
 
     @abstractmethod
     def example(self, settings: Settings) -> Arguments:
-        """Arguments that have the columns and the levels of every group."""
+        """Return data and settings that have the columns and the levels of every group."""
 
     @abstractmethod
     def pieces(self, plan: Sequence[Array]) -> list[tuple[Callable[..., Piece], tuple[Any, ...]]]:
-        """For each list of codes, what makes its piece and arguments that may be lazy."""
+        """Return, for each array of codes, a function that makes its Piece and its arguments.
+
+        The arguments may be lazy.
+        """
 
     @abstractmethod
     def alone(self, code: int, settings: Settings) -> Arguments:
-        """One group's arguments, which stay lazy if the data is."""
+        """Return one group's data and settings, which stay lazy if the data is."""
 
     @abstractmethod
     def contents(self) -> Any:
@@ -93,16 +98,23 @@ class Groups(ABC):
         return np.where(self.cells[codes] == cells, codes, -1)
 
     def planned(self, codes: Array, cost: int) -> list[Array]:
-        """Tasks of groups of like size. A group takes ``cost`` times as long as in a batch."""
+        """Return the codes split into tasks, each with groups of like size.
+
+        A group takes ``cost`` times as long as it would in a batch.
+        """
         codes = codes[np.argsort(self.sizes[codes], kind="stable")]
-        most = min(max(_GROUPS_TO_A_TASK // cost, 1), -(-len(codes) // (2 * execution.threads())))
+        most_for_cost = max(_GROUPS_TO_A_TASK // cost, 1)
+        most = min(most_for_cost, -(-len(codes) // (2 * execution.threads())))
         load = np.cumsum(np.maximum(self.sizes[codes], _ROWS_TO_A_TASK // max(most, 1))) - 1
         return np.split(codes, np.flatnonzero(np.diff(load // _ROWS_TO_A_TASK)) + 1)[: len(codes)]
 
     def mapped(
         self, label: str, work: Callable[..., Any], plan: Sequence[Array], *each: Any
     ) -> Any:
-        """``work`` of each piece, and of its entry in each of the other lists, in order."""
+        """Return a list of ``work(piece, *entries)`` for each task of the plan, in order.
+
+        The entries are that task's own in the lists ``each``.
+        """
         calls = [
             (work, make, len(arguments), *arguments, *more)
             for (make, arguments), *more in zip(self.pieces(plan), *each, strict=True)
@@ -111,6 +123,7 @@ class Groups(ABC):
 
 
 def _worked(work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any) -> Any:
+    """Return, in a list, ``work`` of the piece made from the first ``count`` of ``rest``."""
     with execution.serial():
         return [work(make(*rest[:count]), *rest[count:])]
 
@@ -120,14 +133,17 @@ def _chained(lists: list[list[Any]]) -> list[Any]:
 
 
 def without_rows(settings: Settings) -> Settings:
-    """Settings that are small enough to go with every task. Pieces put the rows back."""
+    """Return the settings with True in place of each option that has a value for each row.
+
+    They are then small enough to go with every task. Pieces put the rows back.
+    """
     by_row = {name: getattr(settings, name) for name in BY_ROW}
     marks: dict[str, Any] = {name: True for name, value in by_row.items() if has_rows(value)}
     return replace(settings, **marks)
 
 
 def has_rows(value: Any) -> bool:
-    """Whether an argument holds values, and is no name or single number."""
+    """Return whether an argument holds values, and is no column's name or single number."""
     return not (value is None or np.isscalar(value) or column_names(value))
 
 

@@ -25,19 +25,21 @@ from mmd_scale.types import Array
 
 #: By name: a variable's own dimensions, and its values after the groups' axes.
 Variables = dict[str, tuple[tuple[str, ...], Any]]
+# The endings of the names of a parameter's variables: estimate, standard error and interval.
 _SUFFIXES = "", "_stderr", "_lower", "_upper"
 _ONE_BY_ONE = 32  # how many times as long a small fit takes outside a stack
 _FOR_A_BANDWIDTH = 256  # groups, whose median bandwidth is then within a few per cent
 
 
 def grouped(data: Any, by: Any, dim: Any, settings: Settings) -> Groups:
+    """Return a table's groups ``by`` some keys, or a DataArray's cells with rows on ``dim``."""
     if (by is None) == (dim is None):
         raise ValueError("give either by, for a table's keys, or dim, for a DataArray's rows")
     return GridGroups(data, dim, settings) if by is None else TableGroups(data, by, settings)
 
 
 def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
-    """With a number in place of a bandwidth that is "shared": the median of the groups' own."""
+    """Return the groups' Fitter. A "shared" bandwidth becomes the median of the groups' own."""
     if not (isinstance(settings.bandwidth, str) and settings.bandwidth == "shared"):
         return Fitter.of(groups, settings, levels, level)
     if settings.metric not in (None, "response"):
@@ -49,9 +51,8 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
         groups, replace(settings, bandwidth="robust", metric="response"), levels[:0], level
     )
     codes = np.flatnonzero(groups.sizes)
-    widths = tabulated(groups, trial_fitter, codes[:: -(-len(codes) // _FOR_A_BANDWIDTH)]).facts[
-        :, 2:
-    ]
+    step = -(-len(codes) // _FOR_A_BANDWIDTH)
+    widths = tabulated(groups, trial_fitter, codes[::step]).facts[:, 2:]
     widths = widths[~np.isnan(widths).any(axis=1)]
     if not len(widths):
         raise ValueError("bandwidth='shared' found no group that can be fitted: give a number")
@@ -59,13 +60,14 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
 
 
 def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
-    """A row for every group, which is blank unless its code is given."""
-    table, huge = fitter.blank(len(groups.sizes)), groups.sizes[codes] > HUGE
+    """Fit the groups in ``codes``, and return a Table in which all other groups are blank."""
+    table = fitter.blank(len(groups.sizes))
+    huge = groups.sizes[codes] > HUGE
     plan = groups.planned(codes[~huge], 1 if fitter.longest_stacked else _ONE_BY_ONE)
     tables = groups.mapped("fit-groups", fitter.table, plan)
-    for some, part in zip(plan, tables, strict=True):
+    for task_codes, part in zip(plan, tables, strict=True):
         for column, part_column in zip(table, part, strict=True):
-            column[some] = part_column
+            column[task_codes] = part_column
     for code in codes[huge]:
         fitter.write_one(table, code, groups.alone(code, fitter.settings), groups.sizes[code])
     return table
@@ -75,8 +77,8 @@ def fits(groups: Groups, fitter: Fitter) -> xr.Dataset:
     """Return every group's estimate over the groups' axes. A chunked grid stays lazy."""
     check_names(groups, fitter)
     if isinstance(groups, GridGroups) and groups.lazy and groups.shape:
-        columns = _variables(fitter, groups.shape, *_lazily(groups, fitter))
-        return _dataset(groups, fitter, columns)
+        variables = _variables(fitter, groups.shape, *_lazily(groups, fitter))
+        return _dataset(groups, fitter, variables)
     return as_dataset(groups, fitter, by_group(groups, fitter))
 
 
@@ -88,29 +90,33 @@ def by_group(groups: Groups, fitter: Fitter) -> Variables:
 
 
 def as_dataset(groups: Groups, fitter: Fitter, variables: Variables) -> xr.Dataset:
+    """Return the variables of ``by_group`` over the groups' axes, blank where there is no group."""
     blank = _variables(fitter, (1,), *fitter.blank(1))
     shown = {k: (dims, spread(groups, v, blank[k][1])) for k, (dims, v) in variables.items()}
     return _dataset(groups, fitter, shown)
 
 
 def warn_by_cause(groups: Groups, codes: Iterable[str]) -> None:
-    """Give one warning for all the groups, from each one's codes.
+    """Give one warning for all the groups, from the note codes of each.
 
     A label that no row has counts as an empty group. A mere combination of labels does not.
     """
     causes = collections.Counter(each.partition(" ")[0] for each in codes)
-    unused = zip(groups.axes.values(), groups.labels(), strict=True)
-    causes += {"empty": sum(len(set(axis)) - len(set(used)) for axis, used in unused)}  # type: ignore[arg-type]
-    total, _ = causes.total(), causes.pop("", 0)
+    pairs = zip(groups.axes.values(), groups.labels(), strict=True)
+    causes += {"empty": sum(len(set(axis)) - len(set(used)) for axis, used in pairs)}  # type: ignore[arg-type]
+    total = causes.total()
+    causes.pop("", 0)  # the groups without a doubt
     if causes:
         counts = ", ".join(f"{count:,} {code}" for code, count in causes.most_common())
         warn_of([note("groups", count=causes.total(), total=total, causes=counts)])
 
 
 def _lazily(groups: GridGroups, fitter: Fitter) -> list[Any]:
+    """Return a Table's three arrays over the grid's axes, as Dask arrays that fit on demand."""
     import dask.array as da
 
-    blank, axes = fitter.blank(0), len(groups.shape)
+    blank = fitter.blank(0)
+    axes = len(groups.shape)
     cores = ["(row,column)" if a.ndim > axes + 1 else "(row)" for a in groups.arrays.values()]
     return list(
         da.apply_gufunc(
@@ -131,6 +137,7 @@ def _lazily(groups: GridGroups, fitter: Fitter) -> list[Any]:
 
 
 def _block(make: Any, fitter: Fitter, axes: int, *arrays: Array) -> tuple[Array, ...]:
+    """Fit the cells of one chunk, and return a Table's arrays over its first ``axes`` axes."""
     shape = arrays[0].shape[:axes]
     flat = (a.reshape(-1, *a.shape[axes:]) for a in arrays)
     with serial():
@@ -139,7 +146,7 @@ def _block(make: Any, fitter: Fitter, axes: int, *arrays: Array) -> tuple[Array,
 
 
 def variable_name(parameter: str) -> str:
-    """``n`` is the number of rows, so SciPy's parameter of that name gets another."""
+    """Return a parameter's name in the Dataset, where ``n`` is taken by the number of rows."""
     return "n_parameter" if parameter == "n" else parameter
 
 
@@ -160,19 +167,18 @@ def own_coordinates(fitter: Fitter) -> dict[str, Array]:
 def _variables(
     fitter: Fitter, shape: tuple[int, ...], estimates: Any, facts: Any, texts: Any
 ) -> Variables:
+    """Return a Table's three arrays as named variables. ``shape`` is that of the groups' axes."""
     blocks = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
     blocks += [("quantiles", ("probability",), fitter.levels.shape)] if len(fitter.levels) else []
     variables: Variables = {}
     first = 0
-    for name, dims, given_values in blocks:
+    for name, dims, own_shape in blocks:
         for k, suffix in enumerate(_SUFFIXES):
-            values = estimates[..., first : first + math.prod(given_values), k]
-            variables[name + suffix] = dims, values.reshape((*shape, *given_values))
-        first += math.prod(given_values)
-    variables["n"], variables["converged"] = (
-        ((), facts[..., 0].astype(int)),
-        ((), facts[..., 1] > 0),
-    )
+            values = estimates[..., first : first + math.prod(own_shape), k]
+            variables[name + suffix] = dims, values.reshape((*shape, *own_shape))
+        first += math.prod(own_shape)
+    variables["n"] = (), facts[..., 0].astype(int)
+    variables["converged"] = (), facts[..., 1] > 0
     several = fitter.several_bandwidths
     variables["bandwidth"] = (("column",), facts[..., 2:]) if several else ((), facts[..., 2])
     return variables | {name: ((), texts[..., k]) for k, name in enumerate(TEXTS)}

@@ -37,8 +37,10 @@ _STACKED_NUMBERS = 2**17  # of the rows in one stack, so that its arrays stay in
 
 
 class Table(NamedTuple):
-    """For some groups: ``COLUMNS`` for each entry and quantile; n, whether it converged, and the
-    bandwidths; and the ``TEXTS``.
+    """The results of some groups, with a first axis of groups in each array.
+
+    ``estimates`` has the ``COLUMNS`` of each entry and then of each quantile. ``facts`` has n,
+    whether the fit converged, and the bandwidths. ``texts`` has the ``TEXTS``.
     """
 
     estimates: Array
@@ -47,12 +49,14 @@ class Table(NamedTuple):
 
 
 def texts(notes: list[Note]) -> list[str]:
+    """Return a group's ``TEXTS``: the words of its doubts, their codes, and its other notes."""
     grave = doubts(notes)
     remarks = (each.text for each in notes if each not in grave)
     return ["; ".join(e.text for e in grave), " ".join(e.code for e in grave), "; ".join(remarks)]
 
 
 def refusal(error: Exception) -> list[str]:
+    """Return the ``TEXTS`` of a group whose fit was refused with this error."""
     return [str(error), error.code if isinstance(error, Refusal) else "refused", ""]
 
 
@@ -62,6 +66,7 @@ def problem_of_one_group(data: Any, settings: Settings, alpha: float | None = No
 
 
 def _with_enough_rows(problem: Problem) -> Problem:
+    """Return the problem, or refuse it if it has no more numbers than parameters."""
     count = problem.data.count
     if count * problem.model.responses <= problem.reported_space.size:
         message = f"too few rows: there are {count}, for {problem.reported_space.size} parameters"
@@ -71,7 +76,11 @@ def _with_enough_rows(problem: Problem) -> Problem:
 
 @dataclass(frozen=True)
 class Fitter:
-    """The ``model`` and the ``columns`` are those of all the groups together."""
+    """Fits groups with the same settings, and writes their results into a Table.
+
+    The ``model`` and the ``columns`` are those of all the groups together. ``levels`` are the
+    probabilities of the quantiles to report, and ``level`` is the coverage of the intervals.
+    """
 
     settings: Settings
     model: Model
@@ -83,7 +92,10 @@ class Fitter:
 
     @classmethod
     def of(cls, groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
-        """A fault of the arguments is raised here, once, and not noted for every group."""
+        """Return the fitter for some groups.
+
+        A fault of the arguments is raised here, once, and not noted for every group.
+        """
         critical(level, math.inf)
         inputs, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
@@ -93,8 +105,10 @@ class Fitter:
 
     @cached_property
     def layout(self) -> Entries:
-        share, none = contamination(self.settings.estimate_contamination), np.empty(0)
-        return Entries(self.model, share, none, none, none, math.inf, self.columns)
+        """Entries without values, which give the names and shapes of what is reported."""
+        share = contamination(self.settings.estimate_contamination)
+        empty = np.empty(0)
+        return Entries(self.model, share, empty, empty, empty, math.inf, self.columns)
 
     @property
     def entries(self) -> list[Entry]:
@@ -107,19 +121,24 @@ class Fitter:
 
     @cached_property
     def longest_stacked(self) -> int:
-        """A design that learns from its rows, as a spline does, differs from group to group."""
+        """The most rows that a group may have to be fitted in a stack, or 0 if none can be.
+
+        A design that learns from its rows, as a spline does, differs from group to group.
+        """
         learns = isinstance(self.model, Regression) and any(
             each.design and each.design.learns for each in self.model.predictors
         )
         return 0 if learns else longest_stacked(self.model, self.settings)
 
     def blank(self, count: int) -> Table:
+        """Return a Table of ``count`` groups, each marked as having no rows."""
         estimates = np.full((count, len(self.entries) + len(self.levels), len(COLUMNS)), np.nan)
         facts = np.full((count, 2 + self.model.bandwidth.size), np.nan)
         facts[:, :2] = 0
         return Table(estimates, facts, np.tile(np.array(EMPTY, object), (count, 1)))
 
     def table(self, piece: Piece) -> Table:
+        """Return the Table of a piece's groups, fitted in stacks where they can be."""
         table = self.blank(len(piece.codes))
         for k in self._write_stacks(table, piece).tolist():
             self.write_one(table, k, piece.arguments(k, self.settings), piece.sizes[k])
@@ -127,27 +146,31 @@ class Fitter:
 
     def _write_stacks(self, table: Table, piece: Piece) -> Array:
         """Fit the groups that have equally many whole rows together. Return the others' places."""
-        left = piece.sizes > 0
-        if not (left & (piece.sizes <= self.longest_stacked)).any():
-            return np.flatnonzero(left)
+        pending = piece.sizes > 0
+        if not (pending & (piece.sizes <= self.longest_stacked)).any():
+            return np.flatnonzero(pending)
         try:
             _, rows, model = declare(*piece.together(self.settings))
             x = np.concatenate(rows.parts, dtype=float)
         except REFUSALS:  # each group will say why
-            return np.flatnonzero(left)
-        complete, groups = ~np.isnan(x).any(axis=1), np.repeat(np.arange(len(left)), piece.sizes)
-        counts = np.bincount(groups[complete], minlength=len(left))
-        table.texts[left & (counts == 0)], left = ALL_MISSING, counts > 0
+            return np.flatnonzero(pending)
+        complete = ~np.isnan(x).any(axis=1)
+        group_of_row = np.repeat(np.arange(len(pending)), piece.sizes)
+        counts = np.bincount(group_of_row[complete], minlength=len(pending))
+        table.texts[pending & (counts == 0)] = ALL_MISSING
+        pending = counts > 0
         usable = (counts == piece.sizes) | (self.settings.nan_policy == "omit")
-        usable[groups[np.isinf(x).any(axis=1)]] = False
-        usable &= left & (piece.sizes <= longest_stacked(model, self.settings))
-        x, starts = x[complete], counts.cumsum() - counts
+        usable[group_of_row[np.isinf(x).any(axis=1)]] = False
+        usable &= pending & (piece.sizes <= longest_stacked(model, self.settings))
+        x = x[complete]
+        starts = counts.cumsum() - counts
         for n in np.unique(counts[usable]).tolist():
-            same = np.flatnonzero(usable & (counts == n))
-            for which in np.array_split(same, -(-len(same) * n * rows.d // _STACKED_NUMBERS)):
+            same_size = np.flatnonzero(usable & (counts == n))
+            stack_count = -(-len(same_size) * n * rows.d // _STACKED_NUMBERS)
+            for which in np.array_split(same_size, stack_count):
                 stack = x[starts[which, None] + np.arange(n)]
-                left[self._write_stack(table, which, stack, model, rows.columns)] = False
-        return np.flatnonzero(left)
+                pending[self._write_stack(table, which, stack, model, rows.columns)] = False
+        return np.flatnonzero(pending)
 
     def _write_stack(self, table: Table, which: Array, x: Array, model: Model, names: Any) -> Array:
         """Fit stacked groups, but for any that are refused. Return the places of those written."""
@@ -172,19 +195,25 @@ class Fitter:
         return which
 
     def write_one(self, table: Table, k: int, arguments: Arguments, size: int) -> None:
+        """Fit one group of ``size`` rows, and write its results or its refusal in row k."""
         try:
             self._write(table, np.array([k]), problem_of_one_group(*arguments))
         except REFUSALS as error:
-            table.estimates[k], table.facts[k, 2:], table.texts[k] = np.nan, np.nan, refusal(error)
+            table.estimates[k] = np.nan
+            table.facts[k, 2:] = np.nan
+            table.texts[k] = refusal(error)
             table.facts[k, :2] = size * (table.texts[k, 1] != "empty"), 0
 
     def _write(self, table: Table, which: Array, problem: Problem) -> None:
+        """Solve a problem of one group or a stack, and write the table's rows ``which``."""
         for some, free in estimate_groups(problem):
             for places, fitted in within_bounds(free):
                 self._write_estimate(table, which[some[places]], fitted)
 
     def _write_estimate(self, table: Table, which: Array, estimate: Estimate) -> None:
-        entries, notes = Entries.of(estimate), diagnostics.notes_by_group(estimate)
+        """Write an estimate's values, intervals and notes in the table's rows ``which``."""
+        entries = Entries.of(estimate)
+        notes = diagnostics.notes_by_group(estimate)
         values = entries.values(estimate.theta)
         errors = entries.standard_errors(
             estimate.small_sample.strength, diagnostics.without_errors(estimate, notes)
@@ -197,10 +226,8 @@ class Fitter:
         if len(self.levels):
             quantiles = entries.quantiles(self.levels, errors, self.level)
             table.estimates[which, len(self.entries) :] = quantiles
-        table.facts[which, 0], table.facts[which, 2:] = (
-            estimate.problem.data.count,
-            entries.model.reported_bandwidth,
-        )
+        table.facts[which, 0] = estimate.problem.data.count
+        table.facts[which, 2:] = entries.model.reported_bandwidth
         table.facts[which, 1] = [
             all(each.severity < Severity.FAULT for each in group_notes) for group_notes in notes
         ]
@@ -208,9 +235,11 @@ class Fitter:
         table.texts[which] = [texts([*group_notes, *absent]) for group_notes in notes]
 
     def absent(self, columns: tuple[str, ...] | None) -> list[Note]:
+        """Return a note of the columns that a group's own design lacks, in a list, or no note."""
         names = [name for name in self.columns or () if name not in (columns or (name,))]
         return [note("absent-levels", names=", ".join(names[:5]))] if names else []
 
 
+# The ``TEXTS`` of a group with no rows, and of one with no complete rows.
 EMPTY = "the group has no rows", "empty", ""
 ALL_MISSING = "data is empty: every row has a missing value", "empty", ""

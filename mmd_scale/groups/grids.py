@@ -24,7 +24,11 @@ from mmd_scale.types import Array
 
 @dataclass
 class Cells(Piece):
-    """``by_cell`` arguments have a first axis of cells. ``common`` ones are the same for all."""
+    """Some cells of a grid, in memory.
+
+    ``by_cell`` arguments have a first axis of cells. ``common`` ones are the same for all.
+    ``names`` are those of the covariates' columns.
+    """
 
     by_cell: dict[str, Array]
     common: dict[str, Any]
@@ -46,18 +50,21 @@ class Cells(Piece):
         if "covariates" in self.by_cell:
             covariates = Labelled(self.by_cell["covariates"].reshape(data.size, -1), self.names)
         elif covariates is not None:
-            again = np.tile(np.arange(data.shape[1]), len(data))
+            tiled_rows = np.tile(np.arange(data.shape[1]), len(data))
             covariates = as_pandas(covariates)
             if is_frame(covariates):
-                covariates = covariates.iloc[again].reset_index(drop=True)
+                covariates = covariates.iloc[tiled_rows].reset_index(drop=True)
             else:
                 matrix, names = as_matrix(covariates, "covariates")
-                covariates = Labelled(np.asarray(matrix)[again], names)
+                covariates = Labelled(np.asarray(matrix)[tiled_rows], names)
         return data.ravel(), replace(settings, covariates=covariates)
 
 
 class GridGroups(Groups):
-    """An option may be a DataArray or a coordinate's name, or anything that all cells share."""
+    """The cells of a DataArray as groups, whose rows lie along ``dim``.
+
+    An option may be a DataArray or a coordinate's name, or anything that all cells share.
+    """
 
     def __init__(self, data: Any, dim: Any, settings: Settings) -> None:
         if not isinstance(data, xr.DataArray):
@@ -95,7 +102,7 @@ class GridGroups(Groups):
         self.sizes = np.full(self.template.size, self.arrays["data"].shape[len(self.shape)])
 
     def _spread(self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]) -> Any:
-        """With the cells' axes, one of rows, and for covariates one of columns."""
+        """Return an argument's values broadcast to (*cells, rows), and columns for covariates."""
         try:
             xr.align(value, data, join="exact")
         except ValueError as error:
@@ -111,27 +118,22 @@ class GridGroups(Groups):
         order = {name: data.sizes[name] for name in (*self.template.dims, *dims)}
         variable = value.variable.chunk({}) if data.chunks else value.variable
         values = variable.set_dims(order | {name: value.sizes[name] for name in extra}).data
-        if dask.is_dask_collection(values):
-            values = (
-                values.rechunk(
-                    {k: -1 if k >= len(self.shape) else "auto" for k in range(values.ndim)}
-                )
-                if max(values.numblocks[len(self.shape) :]) > 1
-                else values
-            )
-        return values.reshape(
-            *self.shape, -1, *([len(self.names or ())] if role == "covariates" else [])
-        )
+        if dask.is_dask_collection(values) and max(values.numblocks[len(self.shape) :]) > 1:
+            whole_cells = {k: -1 if k >= len(self.shape) else "auto" for k in range(values.ndim)}
+            values = values.rechunk(whole_cells)
+        column_axis = [len(self.names or ())] if role == "covariates" else []
+        return values.reshape(*self.shape, -1, *column_axis)
 
     @property
     def lazy(self) -> bool:
         return any(map(dask.is_dask_collection, self.arrays.values()))
 
     def maker(self) -> Any:
-        """From codes, and the arrays with a first axis of those cells, to their piece."""
+        """Return a function that makes a Piece from some codes and those cells' arrays."""
         return functools.partial(_cells, list(self.arrays), self.common, self.names)
 
     def _flat(self, which: Any) -> list[Any]:
+        """Return each array with the cells' axes flattened into one, and indexed by ``which``."""
         return [a.reshape(-1, *a.shape[len(self.shape) :])[which] for a in self.arrays.values()]
 
     def example(self, settings: Settings) -> Arguments:
@@ -154,6 +156,7 @@ class GridGroups(Groups):
 
 
 def _taken(values: Any, codes: Array) -> Any:
+    """Return an array's cells at ``codes``: in memory, or as one delayed task if it is lazy."""
     if not dask.is_dask_collection(values):
         return values[codes]
     return values[codes].rechunk(-1).to_delayed().item()
@@ -164,6 +167,7 @@ def _cells(roles: list[str], common: Any, names: Any, codes: Array, *arrays: Arr
 
 
 def _coordinates(role: str, names: list[str], data: xr.DataArray) -> xr.DataArray:
+    """Return the named coordinates as one DataArray, with several along "covariate"."""
     for name in names:
         if name not in data.coords:
             hint = nearest(name, list(map(str, data.coords)))

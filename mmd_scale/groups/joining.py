@@ -14,7 +14,7 @@ from mmd_scale.data.convert import Labelled, as_matrix, column_labels
 from mmd_scale.data.frames import POSITIONAL, as_pandas, as_series, is_a, is_frame
 from mmd_scale.data.rows import CLUSTERS
 
-#: For each argument, what the user calls its columns; by their names in the one joined table.
+#: For each argument, a map from its columns' names in the joined table to the user's own names.
 Roles = dict[str, dict[str, Any]]
 
 
@@ -41,15 +41,16 @@ def as_table(role: str, value: Any) -> Any:
         raise TypeError(f"{role} must have a value for each row, not {value!r}")
     flat = not isinstance(value, np.ndarray) or value.ndim == 1
     table = pd.DataFrame({0: as_series(value)}) if flat else pd.DataFrame(value, copy=False)
-    table.columns, table.attrs[POSITIONAL] = list(columns or table.columns), True
+    table.columns = list(columns or table.columns)
+    table.attrs[POSITIONAL] = True
     return table
 
 
 def joined(tables: dict[str, Any], roles: Roles, originals: dict[str, Any]) -> Any:
     """Return the tables side by side. The ``originals`` are what each was made from."""
     renamed = {role: _renamed(table, list(roles[role])) for role, table in tables.items()}
-    lead = next((table for table in tables.values() if is_lazy(table)), None)
-    if all(alignment.of_one_table(lead, table) for table in tables.values()):
+    first_lazy = next((table for table in tables.values() if is_lazy(table)), None)
+    if all(alignment.of_one_table(first_lazy, table) for table in tables.values()):
         import dask.dataframe as dd
 
         return dd.map_partitions(_Pairing(list(tables)), *renamed.values(), align_dataframes=False)
@@ -61,7 +62,7 @@ def joined(tables: dict[str, Any], roles: Roles, originals: dict[str, Any]) -> A
                 tuple(table.map_partitions(len).compute()) if is_lazy(table) else (len(table),)
             )
     alignment.check_lengths({role: sum(lengths[role]) for role in tables})
-    if lead is None:
+    if first_lazy is None:
         all_columns = _side_by_side(*renamed.values())
         all_columns.attrs = {POSITIONAL: True}
         return all_columns
@@ -75,10 +76,11 @@ def _renamed(table: Any, names: list[str]) -> Any:
 
 
 def _joined_by_position(tables: dict[str, Any], lengths: dict[str, tuple[int, ...]]) -> Any:
+    """Return the tables side by side as a Dask table, partitioned as the first lazy one is."""
     import dask.dataframe as dd
 
-    wanted = next(lengths[role] for role, table in tables.items() if is_lazy(table))
-    columns = [_cut(table, lengths[role], wanted) for role, table in tables.items()]
+    target_lengths = next(lengths[role] for role, table in tables.items() if is_lazy(table))
+    columns = [_cut(table, lengths[role], target_lengths) for role, table in tables.items()]
     metas = [table._meta if is_lazy(table) else table[:0] for table in tables.values()]
     parts = [dask.delayed(_side_by_side)(*each) for each in zip(*columns, strict=True)]
     return dd.from_delayed(parts, _side_by_side(*metas), verify_meta=False)
@@ -86,15 +88,16 @@ def _joined_by_position(tables: dict[str, Any], lengths: dict[str, tuple[int, ..
 
 def _cut(table: Any, part_lengths: tuple[int, ...], lengths: tuple[int, ...]) -> list[Any]:
     """Return a table, whose partitions have the ``part_lengths``, in parts of other lengths."""
-    ends, wanted = np.cumsum([0, *part_lengths]), np.cumsum([0, *lengths])
-    spans = list(itertools.pairwise(wanted))
+    old_edges = np.cumsum([0, *part_lengths])
+    new_edges = np.cumsum([0, *lengths])
+    spans = list(itertools.pairwise(new_edges))
     if not is_lazy(table):
         return [table.iloc[a:b] for a, b in spans]
     parts = table.to_delayed()
-    firsts = np.minimum(np.searchsorted(ends, wanted[:-1], "right") - 1, len(parts) - 1)
-    lasts = np.maximum(np.searchsorted(ends, wanted[1:]), firsts + 1)
+    firsts = np.minimum(np.searchsorted(old_edges, new_edges[:-1], "right") - 1, len(parts) - 1)
+    lasts = np.maximum(np.searchsorted(old_edges, new_edges[1:]), firsts + 1)
     return [
-        dask.delayed(_between)(parts[i:j], a - ends[i], b - ends[i])
+        dask.delayed(_between)(parts[i:j], a - old_edges[i], b - old_edges[i])
         for (a, b), i, j in zip(spans, firsts, lasts, strict=True)
     ]
 

@@ -24,7 +24,9 @@ from mmd_scale.types import Array
 def posteriors(
     groups: Groups, fitter: Fitter, sampling: Sampling, out: Any, overwrite: bool
 ) -> xr.DataTree:
-    sampler, space = GroupSampler(fitter, sampling), fitter.layout.space
+    """Return every group's posterior as one DataTree, written to the store ``out`` if given."""
+    sampler = GroupSampler(fitter, sampling)
+    space = fitter.layout.space
     sampling.check(space, fitter.model, fitter.columns)
     sampling.check_with(fitter.settings)
     check_names(
@@ -55,9 +57,11 @@ def _in_memory(
 ) -> tuple[xr.DataTree, Array]:
     """Return the posteriors, and each group's note codes."""
     plan = groups.planned(np.arange(len(groups.sizes)), 64)
-    parts, order = sampler.run(groups, plan, sampler.of_piece), np.argsort(np.concatenate(plan))
+    parts = sampler.run(groups, plan, sampler.of_piece)
+    order = np.argsort(np.concatenate(plan))
     values = {path: np.concatenate([each[path] for each in parts])[order] for path in parts[0]}
-    nodes, blank = {"/": xr.Dataset(attrs=format.stamp("groups") | facts)}, sampler.blank(EMPTY)
+    nodes = {"/": xr.Dataset(attrs=format.stamp("groups") | facts)}
+    blank = sampler.blank(EMPTY)
     for path, variable in sampler.variables.items():
         node, name = path.split("/")
         coords = {**groups.coords, **{dim: sampler.axes[dim] for dim in variable.dims}}

@@ -28,14 +28,17 @@ from mmd_scale.results.tree import attributes, drawn_layout
 from mmd_scale.store import grid
 from mmd_scale.types import Array
 
+# The single numbers that ``sample_stats`` keeps of each group's posterior.
 _FACTS = ("n", "alpha", "r_hat", "ess_bulk", "seed")
 
-#: One group's results, or several's, by "group/name".
+#: The results of one group or of several, by their path in the DataTree, such as "posterior/loc".
 Results = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class GroupSampler:
+    """Draws from each group's posterior, into arrays of the same shapes for all the groups."""
+
     fitter: Fitter
     sampling: Sampling
     #: Whether the store has room for only the mean of a group's bandwidths.
@@ -43,11 +46,12 @@ class GroupSampler:
 
     @functools.cached_property
     def _layout(self) -> tuple[dict[str, tuple[str, ...]], dict[str, Array]]:
+        """The own dimensions of each drawn variable, and the labels along those dimensions."""
         return drawn_layout(self.fitter.layout.space, self.fitter.model, self.fitter.columns)
 
     @functools.cached_property
     def variables(self) -> dict[str, grid.Variable]:
-        """Without the groups' own dimensions."""
+        """The result's variables by their paths, without the groups' own dimensions."""
         dims = self._layout[0].items()
         variables = {
             f"posterior/{name}": grid.Variable(("chain", "draw", *further_dims))
@@ -64,17 +68,22 @@ class GroupSampler:
 
     @property
     def _texts(self) -> tuple[str, ...]:
-        """A group's regression is kept too, since it may have its own levels and knots."""
+        """The names of the texts that are kept of each group.
+
+        A group's regression is among them, since it may have its own levels and knots.
+        """
         return (*TEXTS, "regression") if isinstance(self.fitter.model, Regression) else TEXTS
 
     @functools.cached_property
     def axes(self) -> dict[str, Array]:
+        """The labels along each dimension of one group's results."""
         axes = {"chain": np.arange(self.sampling.chains), "draw": np.arange(self.sampling.draws)}
         if self._several_bandwidths:
             axes["bandwidth_column"] = np.arange(self.fitter.model.bandwidth.size)
         return axes | self._layout[1]
 
     def blank(self, words: Any) -> Results:
+        """Return one group's results with NaN for every number, and ``words`` as its texts."""
         results: Results = {
             name: np.full([len(self.axes[dim]) for dim in variable.dims], np.nan)
             for name, variable in self.variables.items()
@@ -83,21 +92,24 @@ class GroupSampler:
         return results | {f"sample_stats/{name}": np.array(text, object) for name, text in pairs}
 
     def one(self, arguments: Arguments, seed: int) -> Results:
+        """Return one group's draws and statistics, or blank results that say why it was refused."""
         try:
             posterior = self.sampling.posterior(*arguments, problem_of_one_group, seed)
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))
         problem = posterior.found.problem
-        columns, facts, values = problem.data.columns, attributes(drawn), drawn.values()
+        columns = problem.data.columns
+        facts = attributes(drawn)
+        values = drawn.values()
         results = self.blank(texts([*drawn.notes, *self.fitter.absent(columns)]))
         dims, coordinates = drawn_layout(problem.reported_space, problem.model, columns)
-        for name, each in dims.items():
+        for name, own_dims in dims.items():
             places: Any = slice(None)
             by_level = name.endswith("coef") and columns
-            if each and (by_level or name in DIMENSIONS):  # it may lack some levels
-                known = self.axes[each[0]].tolist()
-                places = [known.index(label) for label in coordinates[each[0]]]
+            if own_dims and (by_level or name in DIMENSIONS):  # it may lack some levels
+                all_labels = self.axes[own_dims[0]].tolist()
+                places = [all_labels.index(label) for label in coordinates[own_dims[0]]]
             results[f"posterior/{name}"][..., places] = values[name]
         bandwidth = facts["bandwidth"] if self._several_bandwidths else np.mean(facts["bandwidth"])
         results["sample_stats/bandwidth"][...] = bandwidth
@@ -108,19 +120,18 @@ class GroupSampler:
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
         """Return a piece's results, with those that are ``known`` put in at their places."""
         settings = self.fitter.settings
-        results_by_name = [
-            self.one(piece.arguments(k, settings), seed) for k, seed in enumerate(seeds)
-        ]
+        by_group = [self.one(piece.arguments(k, settings), seed) for k, seed in enumerate(seeds)]
         for place, results in known.items():
-            results_by_name.insert(place, results)
-        return {name: np.stack([each[name] for each in results_by_name]) for name in self.variables}
+            by_group.insert(place, results)
+        return {name: np.stack([each[name] for each in by_group]) for name in self.variables}
 
     def run(self, groups: Groups, plan: list[Array], work: Any, *each: Any) -> list[Any]:
         """Return ``work`` of each list of codes, in which -1 stands for a place with no group.
 
         A huge group is spread over the cluster by itself, before the tasks of the others.
         """
-        settings, seeds = self.fitter.settings, _seeds(groups, self.fitter.settings.seed)
+        settings = self.fitter.settings
+        seeds = _seeds(groups, settings.seed)
 
         def apart(code: int) -> Results:
             empty = code < 0

@@ -30,7 +30,10 @@ def spread(groups: Groups, values: Array, blank: Any) -> Any:
 
 
 class _Sparse(BackendArray):
-    """The last of the ``rows`` stands at every place that is not among the ``cells``."""
+    """An array over the groups' ``axes`` that is laid out only where it is read.
+
+    The last of the ``rows`` stands at every place that is not among the ``cells``.
+    """
 
     def __init__(self, axes: tuple[int, ...], cells: Array, rows: Array) -> None:
         self.axes, self.cells, self.rows = axes, cells, rows
@@ -42,8 +45,9 @@ class _Sparse(BackendArray):
 
     def _read(self, key: tuple[Any, ...]) -> Array:
         places = [np.arange(size)[index] for size, index in zip(self.shape, key, strict=True)]
-        mesh, count = np.ix_(*map(np.atleast_1d, places)), len(self.axes)
-        wanted = np.ravel_multi_index(mesh[:count], self.axes)
+        mesh = np.ix_(*map(np.atleast_1d, places))
+        group_axes = len(self.axes)
+        wanted = np.ravel_multi_index(mesh[:group_axes], self.axes)
         codes = np.minimum(np.searchsorted(self.cells, wanted), len(self.cells) - 1)
-        selected = self.rows[np.where(self.cells[codes] == wanted, codes, -1), *mesh[count:]]
+        selected = self.rows[np.where(self.cells[codes] == wanted, codes, -1), *mesh[group_axes:]]
         return selected.reshape([len(each) for each in places if np.ndim(each)])

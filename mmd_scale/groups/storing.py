@@ -26,12 +26,14 @@ from mmd_scale.store.axes import encode_axis
 from mmd_scale.store.losses import DONE
 from mmd_scale.store.reading import open_draws
 
+# The most groups that are written to a store together.
 _GROUPS_TO_A_BATCH = 16
 
 
 def stored_posteriors(
     groups: Groups, sampler: GroupSampler, facts: dict[str, Any], location: str, overwrite: bool
 ) -> xr.DataTree:
+    """Sample the groups that the store at ``location`` lacks, and return all of its draws."""
     if not groups.axes:
         raise ValueError("out is for several groups, and data has no dimension but dim")
     check_storable(groups)
@@ -39,12 +41,13 @@ def stored_posteriors(
         sampler = replace(sampler, one_bandwidth=True)
     encoded = {name: encode_axis(name, axis) for name, axis in groups.axes.items()}
     variables = {k: v._replace(dims=(*encoded, *v.dims)) for k, v in sampler.variables.items()}
-    each = sampler.sampling.chains * sampler.sampling.draws * sampler.fitter.layout.space.size
+    draws_per_group = sampler.sampling.chains * sampler.sampling.draws
+    numbers_per_group = draws_per_group * sampler.fitter.layout.space.size
     layout = grid.Layout(
         "groups",
         {name: values for name, (values, _) in encoded.items()},
         sampler.axes,
-        min(_GROUPS_TO_A_BATCH, max(1, 2**22 // each)),
+        min(_GROUPS_TO_A_BATCH, max(1, 2**22 // numbers_per_group)),
         variables,
         _recorded(sampler),
         attributes=facts,
@@ -108,8 +111,9 @@ def _had_these_rows(groups: Groups, fitter: Fitter, location: str, attributes: A
     """
     if migrations.stored_digest(attributes) != groups.earlier_digest():
         return False
-    informed = json.loads(attributes["configuration"]).get("prior")  # which may pull draws away
-    stored, table = format.group(location), tabulated(groups, fitter, np.arange(len(groups.sizes)))
+    prior = json.loads(attributes["configuration"]).get("prior")  # which may pull draws away
+    stored = format.group(location)
+    table = tabulated(groups, fitter, np.arange(len(groups.sizes)))
     done = stored[DONE][...].ravel()[groups.cells] & (table.texts[:, 1] == "")
     for k, (_, parameter, place) in enumerate(fitter.entries):
         if f"posterior/{parameter.name}" not in stored or parameter.uniform_on:
@@ -118,7 +122,7 @@ def _had_these_rows(groups: Groups, fitter: Fitter, location: str, attributes: A
             cell = np.unravel_index(groups.cells[code], groups.shape)
             draws = stored[f"posterior/{parameter.name}"][(*cell, slice(None), slice(None), *place)]
             lower, upper = table.estimates[code, k, 2:]
-            if not informed and (draws.max() < lower or draws.min() > upper):
+            if not prior and (draws.max() < lower or draws.min() > upper):
                 return False
     return True
 
@@ -126,17 +130,19 @@ def _had_these_rows(groups: Groups, fitter: Fitter, location: str, attributes: A
 def _written(
     sampler: GroupSampler, store: grid.Grid, piece: Piece, seeds: Any, known: Any, batch: grid.Batch
 ) -> None:
+    """Sample a piece's groups, and write their results to the store as one batch."""
     store.write(batch, sampler.of_piece(piece, seeds, known), [""] * len(batch.last))
 
 
 def _recorded(sampler: GroupSampler) -> dict[str, Any]:
-    """What must stay the same for the life of a store."""
+    """Return, as plain values, the settings that must stay the same for the life of a store."""
     given = vars(sampler.fitter.settings) | vars(sampler.sampling)
     laws = (sampler.sampling.prior or {}).items()
     given["prior"] = {name: _described(law) for name, law in laws}
     if isinstance(given["model"], UserModel | Conditional):
         given["definition"] = given["model"].fingerprint()
-    given["model"], given["formula"] = sampler.fitter.model.name, formula_text(given["formula"])
+    given["model"] = sampler.fitter.model.name
+    given["formula"] = formula_text(given["formula"])
     return dict(plain({key: value for key, value in given.items() if value is not None}))
 
 

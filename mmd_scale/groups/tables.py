@@ -24,6 +24,7 @@ from mmd_scale.types import Array
 
 
 def _argument(frame: Any, role: str, roles: Roles) -> Any:
+    """Return one argument's columns of the joined table, under the user's own names."""
     role_columns = frame[list(roles[role])].rename(columns=roles[role])
     return (
         role_columns
@@ -33,12 +34,15 @@ def _argument(frame: Any, role: str, roles: Roles) -> Any:
 
 
 def _arguments(frame: Any, roles: Roles, settings: Settings) -> Arguments:
+    """Return the data and the settings for a fit of these rows of the joined table."""
     given = {role: _argument(frame, role, roles) for role in BY_ROW if role in roles}
     return _argument(frame, "data", roles), replace(settings, **given)
 
 
 @dataclass
 class _Rows(Piece):
+    """The joined table's rows for some groups, in memory, one group after another."""
+
     frame: pd.DataFrame
     roles: Roles
     codes: Array
@@ -56,7 +60,10 @@ class _Rows(Piece):
 
 
 class TableGroups(Groups):
-    """One table joins the data, the keys and every argument that has a value for each row."""
+    """A table's rows, grouped by the keys ``by``.
+
+    One ``frame`` joins the data, the keys and every argument that has a value for each row.
+    """
 
     def __init__(self, data: Any, by: Any, settings: Settings) -> None:
         tables = {"data": as_table("data", data)}
@@ -70,14 +77,13 @@ class TableGroups(Groups):
             role: {f"{role} {k}": name for k, name in enumerate(table.columns)}
             for role, table in tables.items()
         }
-        self.frame, self.lazy = (
-            joined(tables, self.roles, {"data": data, "by": by, **given}),
-            any(map(is_lazy, tables.values())),
-        )
+        self.frame = joined(tables, self.roles, {"data": data, "by": by, **given})
+        self.lazy = any(map(is_lazy, tables.values()))
         self.keys = list(self.roles["by"])
         self._survey(settings.nan_policy)
 
     def _survey(self, nan_policy: str) -> None:
+        """Count the rows of each combination of keys, and set the axes, cells and sizes."""
         keys = self.frame[self.keys]
         parts = dask.compute(*map(dask.delayed(_counted), keys.to_delayed())) if self.lazy else ()
         parts = parts or (_counted(keys),)
@@ -111,7 +117,10 @@ class TableGroups(Groups):
 
     @functools.cached_property
     def _places(self) -> tuple[Array, Array]:
-        """In memory: the rows' positions group by group, and where each group's begin."""
+        """The rows' positions sorted by group, and where each group begins among them.
+
+        This is for a table in memory. Rows without a label come first.
+        """
         order = np.argsort(self._coded(self.frame), kind="stable")
         return order, np.r_[0, self.sizes.cumsum()] + len(order) - self.sizes.sum()
 
@@ -122,13 +131,15 @@ class TableGroups(Groups):
         if self.lazy:
             group_rows = self.frame.map_partitions(_only, self._coded, code, meta=self.frame._meta)
         else:
-            group_rows = self.frame.iloc[self._places[0][slice(*self._places[1][code : code + 2])]]
+            order, starts = self._places
+            group_rows = self.frame.iloc[order[slice(*starts[code : code + 2])]]
         return _arguments(group_rows, self.roles, settings)
 
     def pieces(self, plan: Sequence[Array]) -> list[Any]:
         sizes = [self.sizes[codes] for codes in plan]
         if not self.lazy:
-            (order, starts), frame = self._places, self.frame.drop(columns=self.keys)
+            order, starts = self._places
+            frame = self.frame.drop(columns=self.keys)
             frames = [
                 frame.take(order[np.repeat(starts[c] - n.cumsum() + n, n) + np.arange(n.sum())])
                 for c, n in zip(plan, sizes, strict=True)
@@ -138,7 +149,7 @@ class TableGroups(Groups):
         return [(_Rows, (f, self.roles, c, n)) for f, c, n in zip(frames, plan, sizes, strict=True)]
 
     def _shuffled(self, plan: Sequence[Array]) -> list[Any]:
-        """A lazy table for each task. Within a group, rows keep their order."""
+        """Return a lazy table for each task. Within a group, rows keep their order."""
         if not plan:
             return []
         # The last entry is for the rows without a label.
@@ -152,16 +163,15 @@ class TableGroups(Groups):
         return [dask.delayed(_in_order)(part) for part in parts]
 
     def contents(self) -> Any:
-        return {
-            role: list(map(str, columns.values())) for role, columns in self.roles.items()
-        }, self.frame
+        names = {role: list(map(str, columns.values())) for role, columns in self.roles.items()}
+        return names, self.frame
 
     def earlier_digest(self) -> str:
         return migrations.table_digest(self.frame)
 
 
 class _Marker:
-    """Dask looks for ``partition_info`` in a signature."""
+    """Wraps ``mark`` in a signature with ``partition_info``, which Dask looks for by name."""
 
     def __init__(self, mark: Any) -> None:
         self.mark = mark
@@ -171,7 +181,9 @@ class _Marker:
 
 
 def _marked(coded: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any) -> Any:
-    codes, place = coded(part), (info["number"] << 40) + np.arange(len(part))
+    """Return a partition's planned rows, with their task, group's rank in it, and position."""
+    codes = coded(part)
+    place = (info["number"] << 40) + np.arange(len(part))
     part = part.drop(columns=keys).assign(task=tasks[codes], rank=ranks[codes], place=place)
     return part[tasks[codes] >= 0]
 
@@ -217,12 +229,15 @@ def _cells(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
         places.append(
             np.r_[axis.get_indexer(pd.Index(distinct.tolist(), tupleize_cols=False)), -1][where]
         )
-    codes = np.ravel_multi_index(places, list(map(len, axes)), "clip")
-    return np.where(np.min(places, axis=0) < 0, -1, codes)
+    flat_places = np.ravel_multi_index(places, list(map(len, axes)), "clip")
+    return np.where(np.min(places, axis=0) < 0, -1, flat_places)
 
 
 def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
-    """The keys, and the data without them. A formula or another option may still name one."""
+    """Return the keys as a table, and the data without the keys' columns.
+
+    A key's column stays in the data if a formula or another option may name it.
+    """
     names = column_names(by)
     if len(names) > 1 and not is_lazy(data) and len(names) == len(data) > len(data.columns):
         names = []  # a label for each row
@@ -232,9 +247,9 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
             if not isinstance(by[0], tuple):
                 roles = {role: {role: table.columns[0]} for role, table in several.items()}
                 labels = [columns[role] for role, columns in roles.items()]
-                both = joined(several, roles, dict(zip(several, by, strict=True)))
-                both.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
-                return both, data
+                key_table = joined(several, roles, dict(zip(several, by, strict=True)))
+                key_table.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
+                return key_table, data
         return as_table("by", by), data
     if not is_lazy(data) and (levels := [n for n in names if n in data.index.names]):
         data = data.reset_index([name for name in levels if name not in data.columns])
@@ -243,6 +258,6 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
             hint = nearest(name, list(map(str, data.columns)))
             raise ValueError(f"by names the column {name!r}, which the table lacks{hint}")
     named = {name for role in BY_ROW for name in column_names(getattr(settings, role))}
-    spelt = settings.formula is not None and not has_dot(settings.formula)
-    unused = [] if spelt else [name for name in names if name not in named]
+    explicit_formula = settings.formula is not None and not has_dot(settings.formula)
+    unused = [] if explicit_formula else [name for name in names if name not in named]
     return data[names], data.drop(columns=unused)
