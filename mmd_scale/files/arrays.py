@@ -40,8 +40,8 @@ def from_npy(path: str, label: str, request: Request) -> tuple[Any, list[str] | 
     with system.open(inner) as stream:
         try:
             major = np.lib.format.read_magic(stream)[0]
-            read = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
-            shape, by_column, dtype = read(stream)
+            read_header = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
+            shape, by_column, dtype = read_header(stream)
         except ValueError as error:
             raise ValueError(f"{label} is truncated, or no .npy file: {error}") from None
         offset = stream.tell()
@@ -63,6 +63,10 @@ def from_npy(path: str, label: str, request: Request) -> tuple[Any, list[str] | 
 def _npy_block(
     path: str, offset: int, dtype: Any, n: int, d: int, by_column: bool, start: int, count: int
 ) -> Array:
+    """Return ``count`` rows, from row ``start`` on, of the (n, d) matrix in a .npy file.
+
+    Its values begin at the byte ``offset``, and are in Fortran's order if ``by_column``.
+    """
     system, inner = locations.filesystem(path)
 
     def numbers(first: int, size: int) -> Array:
@@ -103,6 +107,7 @@ def from_store(path: str, label: str, request: Request) -> tuple[Any, list[str] 
 
 
 def _in_a_dataset(path: str, array: Any) -> bool:
+    """Return whether a zarr array has named dimensions and lies in a group, as xarray's do."""
     named = "_ARRAY_DIMENSIONS" in array.attrs or getattr(array.metadata, "dimension_names", None)
     parent = os.path.dirname(path)
     return bool(named) and any(locations.exists(f"{parent}/{m}") for m in ("zarr.json", ".zgroup"))
@@ -124,6 +129,7 @@ def _open_dataset(path: str) -> Any:
 
 
 def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, list[str] | None]:
+    """Return a dataset's chosen variables as one Dask matrix, and the names of its columns."""
     import dask.array as da
 
     def described(name: str) -> Column:
@@ -134,7 +140,8 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
             return Column(name, "date")
         return Column(name, "index" if name in dataset.coords else "number")
 
-    columns, names = [described(name) for name in dataset.variables], request.named
+    columns = [described(name) for name in dataset.variables]
+    names = request.named
     if not request.columns:
         headed = [
             c._replace(head=dataset[c.name][:1000].values.ravel()) if c.kind == "number" else c
@@ -157,12 +164,15 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
                 f"{label}: the fill value of {variable.name!r} is 0, so xarray takes its zeros for "
                 "missing values. If they are data, write the array with no fill value"
             )
-        matrix, inner = as_matrix(variable.chunk(variable.chunksizes), repr(variable.name))
+        matrix, column_names = as_matrix(variable.chunk(variable.chunksizes), repr(variable.name))
         matrices.append(matrix)
-        inner = inner or tuple(map(str, range(1, 1 + matrix.shape[1])))
+        column_names = column_names or tuple(map(str, range(1, 1 + matrix.shape[1])))
         labels += (
-            [variable.name] if variable.ndim == 1 else [f"{variable.name}[{k}]" for k in inner]
+            [variable.name]
+            if variable.ndim == 1
+            else [f"{variable.name}[{k}]" for k in column_names]
         )
     joined = da.concatenate(matrices, axis=1)
-    rows = max(joined.chunks[0][0], 1)
-    return joined.rechunk((rows * max(1, CHUNK_BYTES // (8 * rows * len(labels))), -1)), labels
+    chunk_rows = max(joined.chunks[0][0], 1)
+    chunks_to_join = max(1, CHUNK_BYTES // (8 * chunk_rows * len(labels)))
+    return joined.rechunk((chunk_rows * chunks_to_join, -1)), labels

@@ -8,11 +8,12 @@ from typing import Any
 from mmd_scale.data.frames import is_a
 from mmd_scale.files.columns import Request
 
+# The side on which a response is censored, by the sign before its number.
 _SIDES = {"<": "left", "≤": "left", ">": "right", "≥": "right"}
 
 
 def taken_apart(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
-    """Return a table with numbers in a column of such cells, and each row's side."""
+    """Return the table with numbers in its column ``name``, and each row's side of censoring."""
     cells = frame[name]
     if is_a(frame, "dask.dataframe", "DataFrame"):
         numbers = cells.map_partitions(functools.partial(_numbers, request), meta=(name, float))
@@ -21,10 +22,12 @@ def taken_apart(frame: Any, name: str, request: Request) -> tuple[Any, Any]:
 
 
 def _sides(cells: Any) -> Any:
+    """Return "left", "right" or "none" for each cell, by the sign that it starts with."""
     return cells.astype("string").str.strip().str[:1].map(_SIDES).astype(object).fillna("none")
 
 
 def _numbers(request: Request, cells: Any) -> Any:
+    """Return each cell's number without its sign of censoring. Refuse a cell that has none."""
     import pandas as pd
 
     texts = cells.astype("string").str.replace(r"^\s*[<>≤≥]=?\s*", "", regex=True)

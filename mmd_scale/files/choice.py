@@ -17,8 +17,10 @@ from mmd_scale.files.columns import Column, Request, by_default, find, folded
 
 #: A column is read as numbers, as levels in text, as keys of their own type, or as times.
 Role = Literal["number", "level", "key", "date", "duration"]
+# How the column of a by-row option is read, for the options that are not numbers.
 _ROLES: dict[str, Role] = {"censored": "level", "event": "level", **dict.fromkeys(CLUSTERS, "key")}
 
+# How a ``mixed`` request reads each kind of column that does not hold numbers.
 _MIXED: dict[str, Role] = {"text": "level", "date": "key", "duration": "duration", "empty": "level"}
 
 
@@ -66,10 +68,12 @@ class Choice:
             censored = next((name for name, role in wanted_roles.items() if role == "censored"), "")
             wanted_roles |= {censored: "level"} if censored else {}
             if request.mixed:
-                more = [each for each in columns if each.kind != "index" and request.whole_table]
-                more += map(column, request.columns)
+                mixed_columns = [
+                    each for each in columns if each.kind != "index" and request.whole_table
+                ]
+                mixed_columns += map(column, request.columns)
                 wanted_roles = {
-                    each.name: _MIXED.get(each.kind, "number") for each in more
+                    each.name: _MIXED.get(each.kind, "number") for each in mixed_columns
                 } | wanted_roles
             return cls(
                 wanted_roles or {columns[0].name: "key"},
@@ -80,18 +84,28 @@ class Choice:
                 None,
                 censored,
             )
-        named, only_levels = _named_columns(request, columns), set[str]()
+        option_columns = _named_columns(request, columns)
+        only_levels: set[str] = set()
         known = {each.name for each in columns}
-        levels = [
+        grouping_columns = [
             p for name in request.absorb for p in ([name] if name in known else name.split(":"))
         ]
-        spelt_out, response = None, ""
+        spelt_out = None
+        response = ""
         if request.formula:
-            spelt_out, parsed = _formulas(request, columns, [*named.values(), *levels], label)
-            levels += [name for each in parsed for bar in each.bars for name in bar.columns]
-            spelt = _columns_by_spelling([n for each in parsed for n in each.names], columns, label)
-            terms = (term for each in parsed for term in each.expressions(spelt, {}).values())
-            fitted = [spelt[name] for name in dict.fromkeys(n for t in terms for n in t.columns)]
+            spelt_out, parsed = _formulas(
+                request, columns, [*option_columns.values(), *grouping_columns], label
+            )
+            grouping_columns += [
+                name for each in parsed for bar in each.bars for name in bar.columns
+            ]
+            by_spelling = _columns_by_spelling(
+                [n for each in parsed for n in each.names], columns, label
+            )
+            terms = (term for each in parsed for term in each.expressions(by_spelling, {}).values())
+            fitted = [
+                by_spelling[name] for name in dict.fromkeys(n for t in terms for n in t.columns)
+            ]
             only_levels = _only_levels(tree for each in parsed for tree in each.trees.values())
             response = str(name_of(parsed[0].trees[parsed[0].response[0].factors[0]]) or "")
         elif request.whole_table:
@@ -99,7 +113,7 @@ class Choice:
         elif request.columns:
             fitted = list(map(column, request.columns))
         else:
-            plain = replace(request, row_metadata=named)
+            plain = replace(request, row_metadata=option_columns)
             fitted = [columns[k] for k in by_default(with_heads(), plain, label)]
         covariates, factors, by = (
             list(map(column, names))
@@ -122,23 +136,24 @@ class Choice:
                 )
             roles[response] = "level"
         options = dict(request.row_metadata) | {
-            key: column(name).name for key, name in named.items()
+            key: column(name).name for key, name in option_columns.items()
         }
         for key, text in options.items():
-            if key in named:
+            if key in option_columns:
                 roles.setdefault(text, _role_of(column(text), _ROLES.get(key, "number")))
             elif not _is_number(text):
-                spelt = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
-                for name in parse_offset(text, spelt).columns:
-                    roles.setdefault(name, _role_of(spelt[name], "any"))
-        for name in levels:
+                by_spelling = _columns_by_spelling(names_in(syntax_tree(text, key)), columns, label)
+                for name in parse_offset(text, by_spelling).columns:
+                    roles.setdefault(name, _role_of(by_spelling[name], "any"))
+        for name in grouping_columns:
             column(name)  # which says what is near a name that is wrong
             roles.setdefault(name, "key")
         for key_column in by:
             roles.setdefault(key_column.name, "key")
         data = list(roles) if request.formula else [c.name for c in fitted]
-        rest = [c.name for c in by], spelt_out, response * request.censored_cells
-        return cls(roles, data, used[len(fitted) :], options, *rest)
+        key_names = [c.name for c in by]
+        censored = response * request.censored_cells
+        return cls(roles, data, used[len(fitted) :], options, key_names, spelt_out, censored)
 
     def taken_apart(self, frame: Any) -> tuple[Any, Any]:
         """Return the data and the covariates. An expression's columns stay with the covariates."""
@@ -174,7 +189,10 @@ def _is_number(text: str) -> bool:
 def _formulas(
     request: Request, columns: list[Column], named: list[str], label: str
 ) -> tuple[list[str], list[formulas.Parsed]]:
-    """Return the formulas with any '.' spelt out; and parsed with the response on its left."""
+    """Return the formulas' texts with any '.' spelt out, and their parsed forms.
+
+    Further formulas, and the left side of each bar, are parsed with the first one's response.
+    """
     aside = [columns[find(name, columns, label)].name for name in (*named, *request.keys)]
     offset = request.row_metadata.get("offset")
     if offset and offset not in named and is_expression(offset):

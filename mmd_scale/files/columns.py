@@ -18,6 +18,7 @@ from mmd_scale.types import Array
 
 #: A round limit on the width of a file. A wider one is refused.
 MOST_COLUMNS = 20_000
+# The names of columns that look like an id, in the form that ``folded`` gives.
 _ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
 
 
@@ -49,7 +50,8 @@ class Request:
     #: Whether the ``columns`` may hold text and dates, and whether all of them are read.
     mixed: bool = False
     whole_table: bool = False
-    #: In place of all that: how to read each column that is ``wanted``, or is there.
+    #: In place of the choices above, the columns to read and how: those that are ``wanted`` must
+    #: be in the file, and ``optional`` ones are read if they are.
     wanted: Mapping[str, str] = field(default_factory=dict)
     optional: Mapping[str, str] = field(default_factory=dict)
 
@@ -128,10 +130,13 @@ class Column(NamedTuple):
         """Return the column of several files, of the kind that one file of all their rows has."""
         informative = [column for column in each_file if column.kind not in ("unknown", "empty")]
         first = (informative or sorted(each_file, key=lambda column: column.kind == "empty"))[0]
-        kinds, kind = {column.kind for column in informative}, first.kind
+        kinds = {column.kind for column in informative}
+        kind = first.kind
         if len(kinds) > 1:
-            wordy = 2 * sum(c.words for c in informative) >= sum(c.cells for c in informative) > 0
-            kind = "text" if wordy or kinds <= {"text", "date", "duration", "flag"} else "number"
+            words = sum(c.words for c in informative)
+            cells = sum(c.cells for c in informative)
+            is_text = 2 * words >= cells > 0 or kinds <= {"text", "date", "duration", "flag"}
+            kind = "text" if is_text else "number"
         return first._replace(name=each_file[0].name, kind=kind)
 
 
@@ -220,7 +225,8 @@ def by_default(columns: Sequence[Column], request: Request, path: str) -> list[i
 
 def _doubt(column: Column, among_others: bool) -> str | None:
     """Return why a column may not be data, or None if there is no reason to doubt it."""
-    head, words = column.head, re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", column.name)
+    head = column.head
+    words = re.sub(r"(?<=[a-z])(?=I[dD]$)", " ", column.name)  # userId becomes user Id
     if _ID.fullmatch(folded(words)) or (len(head) > 2 and (np.diff(head) == 1).all()):
         return "looks like an id"
     if among_others and not len(head):

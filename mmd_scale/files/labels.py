@@ -13,6 +13,7 @@ from mmd_scale.data.frames import from_arrow
 from mmd_scale.data.levels import merged_order
 from mmd_scale.files.parquet import Piece
 
+# Arrow's units of time, from the coarsest to the finest.
 _UNITS = ("s", "ms", "us", "ns")
 
 
@@ -104,6 +105,7 @@ def rule_for(role: str, pieces: Sequence[Piece], k: int, name: str) -> Labels | 
 
 
 def _as_text(values: Any) -> Any:
+    """Return an Arrow column of any type as text."""
     if isinstance(values.type, pa.BaseExtensionType):  # such as UUIDs
         return pa.array(from_arrow(values), pa.string())
     try:
@@ -127,6 +129,7 @@ def _orders(pieces: Sequence[Piece], k: int) -> list[tuple[str, ...]]:
 
 
 def _all_whole(piece: Piece, k: int) -> bool:
+    """Return whether a piece's k-th numeric column holds only gaps and 64-bit whole numbers."""
     if not pa.types.is_floating(piece.types[k]):
         return True
     values = piece.numbers(piece.read([k])[0], k)
@@ -144,10 +147,11 @@ def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
     for piece in pieces:
         distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
 
-        def some(pattern: str, among: Any = distinct) -> int:
+        def count_matches(pattern: str, among: Any = distinct) -> int:
             return pc.sum(pc.match_substring_regex(among, pattern)).as_py() or 0
 
-        if some(r"^-?\d+(\.\d+)?$") < len(distinct):
+        if count_matches(r"^-?\d+(\.\d+)?$") < len(distinct):
             return False
-        plain, pointed = plain or some(r"^-?\d+$") > 0, pointed or some(r"\.0$") > 0
+        plain = plain or count_matches(r"^-?\d+$") > 0
+        pointed = pointed or count_matches(r"\.0$") > 0
     return plain and pointed

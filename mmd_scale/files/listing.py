@@ -14,11 +14,13 @@ from dask.utils import natural_sort_key
 from mmd_scale.errors import warn
 from mmd_scale.runtime import locations
 
+# The suffixes of Parquet files, of delimited text, and of compression.
 PARQUET = (".parquet", ".parq", ".pq")
 TEXT = (".csv", ".tsv", ".txt", ".dat")
 _PACKED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip", ".snappy", ".lz4", ".br")
 # Such a table's folder still holds the files of rows that were removed or rewritten.
 _LOGGED_TABLES = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+# The names of the files that mark an Iceberg table.
 _ICEBERG = re.compile(r"\.metadata\.json(\.gz)?$|version-hint\.text$")
 
 
@@ -86,7 +88,7 @@ def is_store(path: str) -> bool:
 
 
 def split_glob(pattern: str) -> tuple[str, str]:
-    """Return the deepest folder that exists, whose name may hold brackets, and the rest."""
+    """Return a glob's deepest folder that exists, whose name may hold brackets, and the rest."""
     system, inner = locations.filesystem(pattern)
     root = inner
     while not system.isdir(root) and "/" in root.split("://")[-1].rstrip("/"):
@@ -140,7 +142,7 @@ def walk(folder: str, prefix: str = "", visited: set[str] | None = None) -> Iter
 
 
 def _refuse_logged_tables(paths: list[str]) -> None:
-    """Look for a table's log beside the Parquet files, and beside each folder above them."""
+    """Refuse Parquet files of a Delta, Hudi or Iceberg table, known by a log in any parent."""
     roots: set[str] = set()
     for folder in {os.path.dirname(name) for name in paths if suffix(name) in PARQUET}:
         while folder not in roots:

@@ -52,6 +52,7 @@ def _places(location: str) -> Iterator[str]:
 
 
 def _is_within(inner: str, outer: str) -> bool:
+    """Return whether ``inner`` lies under ``outer``, or is the same file or folder."""
     on_disk = all(locations.is_local(path) and os.path.exists(path) for path in (inner, outer))
     return PurePosixPath(inner).is_relative_to(outer) or (
         on_disk and os.path.samefile(inner, outer)

@@ -21,6 +21,7 @@ from mmd_scale.types import Array
 
 @contextlib.contextmanager
 def _open_file(path: str, label: str) -> Iterator[Any]:
+    """Yield a ParquetFile, and turn Arrow's errors into a ValueError that names ``label``."""
     system, inner = locations.filesystem(path)
     try:
         with pa.OSFile(path) if locations.is_local(path) else system.open(inner) as stream:
@@ -68,6 +69,7 @@ class Piece(NamedTuple):
             raise ValueError(f"{self.path}: {error}") from None
 
     def _masked(self, values: Any) -> Array:
+        """Return Arrow values as floats, with NaN for the request's codes for a missing value."""
         codes = self.request.missing_numbers
         if pa.types.is_float32(values.type):
             with np.errstate(over="ignore"):
@@ -78,7 +80,8 @@ class Piece(NamedTuple):
         """Return values of their own type, and null where one is NaN or a code for a gap."""
         if pa.types.is_dictionary(values.type):
             values = values.cast(values.type.value_type)
-        codes, words = self.request.missing_numbers, self.request.missing_words
+        codes = self.request.missing_numbers
+        words = self.request.missing_words
         if pa.types.is_floating(values.type) or (codes and pa.types.is_integer(values.type)):
             return pc.if_else(np.isnan(self._masked(values)), None, values)
         if words and (_is_text(values.type) or pa.types.is_temporal(values.type)):
@@ -126,11 +129,12 @@ class ParquetTable:
     def __init__(self, path: str, label: str, request: Request) -> None:
         self.path, self.label, self.request = path, label, request
         with _open_file(path, label) as file:
-            self.schema, facts = file.schema_arrow, file.metadata
+            self.schema = file.schema_arrow
+            metadata = file.metadata
             check_width(len(self.schema), label)
-            self.lengths = [facts.row_group(i).num_rows for i in range(facts.num_row_groups)]
-        written = json.loads((self.schema.metadata or {}).get(b"pandas", "{}"))
-        self.index = written.get("index_columns", [])
+            self.lengths = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        pandas_metadata = json.loads((self.schema.metadata or {}).get(b"pandas", "{}"))
+        self.index = pandas_metadata.get("index_columns", [])
         # A type leaves no doubt, so text in any file outweighs all numbers.
         self.columns = [
             Column(field.name, kind, words=np.inf if kind == "text" else 0, cells=1)
@@ -139,6 +143,7 @@ class ParquetTable:
         ]
 
     def _kind(self, field: Any) -> Any:
+        """Return the ``Column.kind`` of an Arrow field, from its type and its name."""
         numeric = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
         if pa.types.is_null(field.type):
             return "empty"
@@ -176,9 +181,10 @@ class ParquetTable:
             ):
                 name, kind = self.schema[k].name, self.schema[k].type
                 raise ValueError(f"{self.label}: column {name!r} holds {kind}, not numbers")
-        fields, runs = [self.columns[k].name for k in chosen], np.cumsum([0, *self.lengths[:-1]])
-        runs = runs * 8 * len(chosen) // CHUNK_BYTES
-        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(runs)) + 1)
+        fields = [self.columns[k].name for k in chosen]
+        first_rows = np.cumsum([0, *self.lengths[:-1]])
+        piece_numbers = first_rows * 8 * len(chosen) // CHUNK_BYTES
+        groups = np.split(np.arange(len(self.lengths)), np.flatnonzero(np.diff(piece_numbers)) + 1)
         types = [self.schema[k].type for k in chosen]
         pieces = [
             Piece(self.path, run, fields, types, sum(self.lengths[i] for i in run), self.request)

@@ -35,17 +35,17 @@ class Partitioned:
 
     def pieces(self, chosen: Sequence[int], factors: Sequence[bool]) -> list[Piece]:
         """Return the chosen columns as pieces, which hold the keys as constants."""
-        count = len(self.table.columns)
-        stored = [pair for pair in zip(chosen, factors, strict=True) if pair[0] < count]
+        file_width = len(self.table.columns)
+        stored = [pair for pair in zip(chosen, factors, strict=True) if pair[0] < file_width]
         for k, factor in zip(chosen, factors, strict=True):
-            if k >= count and self.columns[k].kind == "text" and not factor:
+            if k >= file_width and self.columns[k].kind == "text" and not factor:
                 raise ValueError(f"{self.label}: column {self.columns[k].name!r} holds text")
         pieces = []
         for piece in self.table.pieces(*zip(*stored or [(0, True)], strict=True)):
             file_fields, file_types = iter(piece.fields), iter(piece.types)
-            types = [next(file_types) if k < count else pa.string() for k in chosen]
+            types = [next(file_types) if k < file_width else pa.string() for k in chosen]
             fields = [
-                next(file_fields) if k < count else f"/{self.columns[k].name}" for k in chosen
+                next(file_fields) if k < file_width else f"/{self.columns[k].name}" for k in chosen
             ]
             constants = {f"/{name}": value for name, value in self.keys.items()}
             pieces.append(piece._replace(fields=fields, types=types, constants=constants))

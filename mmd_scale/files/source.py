@@ -21,6 +21,7 @@ from mmd_scale.files.choice import Choice
 from mmd_scale.files.columns import Column, NoRows, Request, find, folded, listed, masked
 from mmd_scale.runtime import locations
 
+# The suffixes of formats that are not read, and would otherwise be taken for text.
 _REFUSED: tuple[str, ...] = (
     ".pkl",
     ".pickle",
@@ -62,7 +63,8 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
     Lazy data can be read until the block ends. ``only`` restricts a folder or a glob to some of its
     files.
     """
-    label, path = os.fspath(location), locations.absolute(location)
+    label = os.fspath(location)
+    path = locations.absolute(location)
     regression = bool(request.covariates or request.factors)
     if regression and len(request.columns) != 1:
         raise ValueError("with covariates, name the one response with --column")
@@ -77,6 +79,7 @@ def opened(location: Any, request: Request, only: Sequence[str] = ()) -> Iterato
 
 
 def _needs(values: Any, files: list[str], scratch: str = "\0") -> dict[str, list[str]]:
+    """Return ``Source.needs``: the files that workers must read, or none for data in memory."""
     advice = "put the data where every worker can read it"
     if files and files[0].startswith(scratch):
         advice = "a large text file is parsed into TMPDIR, so set that to a shared folder"
@@ -91,7 +94,8 @@ def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Sour
         matrix = matrix.compute()
     d = matrix.shape[1] - len(request.row_metadata)
     options = {name: matrix[:, k] for k, name in enumerate(request.row_metadata, d)}
-    matrix, columns = matrix[:, :d] if options else matrix, tuple(names[:d]) if names else None
+    matrix = matrix[:, :d] if options else matrix
+    columns = tuple(names[:d]) if names else None
     if (request.covariates or request.factors) and columns:
         return Source(
             Labelled(matrix[:, :1], columns[:1]),
@@ -104,18 +108,17 @@ def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Sour
 
 
 def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
+    """Return the Source of a .npy file or a zarr store. Refuse options that need a table."""
     flags = {
         "factor": request.factors,
         "formula": request.formula,
         "by": request.keys,
         "absorb": request.absorb,
+        "censored-cells": request.censored_cells,
     }
-    for flag in [
-        name
-        for name, given in (flags | {"censored-cells": request.censored_cells}).items()
-        if given
-    ]:
-        raise ValueError(f"--{flag} needs a table: CSV, Parquet or .xlsx")
+    for flag, given in flags.items():
+        if given:
+            raise ValueError(f"--{flag} needs a table: CSV, Parquet or .xlsx")
     if request.wanted or request.optional:
         raise ValueError(f"{label} is an array, and this needs a table: CSV, Parquet or .xlsx")
     if request.row_metadata and not request.columns:
@@ -131,6 +134,7 @@ def _read_array(reader: Any, path: str, label: str, request: Request) -> Source:
 
 
 def _open_table(path: str, label: str, request: Request, scratch: Path) -> Any:
+    """Return one file as a ParquetTable or a TextTable, by its suffix."""
     suffix = listing.suffix(path)
     if suffix in (*_REFUSED, ".npy"):
         raise ValueError(
@@ -164,7 +168,8 @@ def _open_tables(
     """
     from mmd_scale.files.partitions import Partitioned, text_keys
 
-    tables, keys = [], [listing.partition_keys(path) for path in files]
+    tables = []
+    keys = [listing.partition_keys(path) for path in files]
     texts = text_keys(keys)
     for i, (path, file_keys) in enumerate(zip(files, keys, strict=True)):
         system, inner = locations.filesystem(path)
@@ -178,15 +183,17 @@ def _open_tables(
             if len(files) == 1:
                 raise
             continue
-        named = file_keys and [locations.absolute(label)] != files
-        tables.append(Partitioned(table, file_keys, texts) if named else table)
+        partitioned = file_keys and [locations.absolute(label)] != files
+        tables.append(Partitioned(table, file_keys, texts) if partitioned else table)
     if not tables:
         raise NoRows(f"{label} has no rows: all its files are empty")
-    empty = len(files) - len(tables)
-    return tables, ([f"{empty} of the {len(files)} files hold no rows"] if empty else [])
+    empty_count = len(files) - len(tables)
+    remarks = [f"{empty_count} of the {len(files)} files hold no rows"] if empty_count else []
+    return tables, remarks
 
 
 def _read_tables(files: Sequence[str], label: str, request: Request, scratch: str) -> Source:
+    """Return the Source of some files of tables, which must all have the same columns."""
     tables, remarks = _open_tables(files, label, request, scratch)
     remarks += [table.remark for table in tables if table.remark][:3]
     first = tables[0]
@@ -219,7 +226,8 @@ def _read_tables(files: Sequence[str], label: str, request: Request, scratch: st
         keys = choice.keys(values)
         source = Source(*choice.taken_apart(values), {}, [], options, keys)
     else:
-        lengths, names = [piece.length for piece in pieces], list(choice.roles)
+        lengths = [piece.length for piece in pieces]
+        names = list(choice.roles)
         matrix = arrays.stacked([piece.matrix for piece in pieces], lengths, len(names))
         source = _split_matrix(label, request, matrix, names)
         values = source.data.values
@@ -264,19 +272,20 @@ def _pool_columns(each_file: Sequence[list[Column]]) -> list[Column]:
 
 
 def _frame(pieces: Sequence[Any], choice: Choice) -> Any:
+    """Return the pieces as one table: of pandas if it is small, and else of Dask."""
     import pandas as pd
 
     from mmd_scale.files.labels import rule_for
 
-    labels = {
+    rules = {
         name: rule_for(role, pieces, k, name) for k, (name, role) in enumerate(choice.roles.items())
     }
-    loaders = [functools.partial(piece.frame, labels) for piece in pieces]
-    if sum(piece.length for piece in pieces) * len(labels) <= arrays.IN_MEMORY:
+    loaders = [functools.partial(piece.frame, rules) for piece in pieces]
+    if sum(piece.length for piece in pieces) * len(rules) <= arrays.IN_MEMORY:
         return pd.concat(map(_call_loader, loaders), ignore_index=True)
     import dask.dataframe as dd
 
-    types = {name: rule.dtype if rule else float for name, rule in labels.items()}
+    types = {name: rule.dtype if rule else float for name, rule in rules.items()}
     meta = pd.DataFrame({name: pd.Series(dtype=dtype) for name, dtype in types.items()})
     return dd.from_map(_call_loader, loaders, meta=meta)
 
@@ -286,4 +295,5 @@ def _call_loader(load: Any) -> Any:
 
 
 def _signature(table: Any) -> list[str]:
+    """Return a table's folded column names, sorted and without any index, to compare files by."""
     return sorted(folded(column.name) for column in table.columns if column.kind != "index")

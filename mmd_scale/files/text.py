@@ -33,6 +33,7 @@ from mmd_scale.runtime import execution, locations
 # characters or more. Comments above the table count only towards _MOST_HEAD_LINES.
 _HEAD_CHARACTERS, _LEAST_LINE, _MOST_HEAD_LINES = 2**21, 2**21 // 1000, 20_000
 _NO_LEVEL = tuple(word for word in MISSING if word != "none")  # "none" is a common level
+# A cell that marks a row of totals.
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -44,7 +45,8 @@ class TextTable:
 
     def __init__(self, path: str, label: str, request: Request, scratch: Path) -> None:
         self.path, self.label, self.request, self.scratch = path, label, request, scratch
-        head, size = [], 0
+        head = []
+        size = 0
         with decoded(path, label, request.encoding) as text:
             rest = lines(text, label)
             for line in rest:
@@ -66,6 +68,7 @@ class TextTable:
 
     @contextlib.contextmanager
     def _database(self) -> Iterator[Any]:
+        """Yield a DuckDB connection, and put its errors in terms of the user's file."""
         settings: dict[str, Any] = {
             "temp_directory": str(self.scratch),
             "autoinstall_known_extensions": False,
@@ -82,11 +85,13 @@ class TextTable:
         """Return an error that puts one of DuckDB's messages in terms of the user's file."""
         line = re.search(r"on Line: (\d+)", message)
         where = f"line {line[1]}" if line else "a line"
-        cells = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message)
-        if cells:
-            if line and (second := self._second_table(lambda n, _: n == int(line[1]))):
-                return second
-            cause = f"is ragged or truncated: {where} has {cells[2]} cells, not {cells[1]}"
+        cell_counts = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message)
+        if cell_counts:
+            if line and (second_table := self._second_table(lambda n, _: n == int(line[1]))):
+                return second_table
+            cause = (
+                f"is ragged or truncated: {where} has {cell_counts[2]} cells, not {cell_counts[1]}"
+            )
         elif "unicode" in message:
             cause = f"is not utf-8 text in {where}: give its --encoding, such as cp1252"
         elif "quote" in message and line:
@@ -122,21 +127,24 @@ class TextTable:
 
     def _copy(self, out: Any) -> bool:
         """Write the tidy lines to ``out``. If that is None, return whether the file is tidy."""
-        last, blank = "", self.layout.delimiter + " \t\n"
+        last_line = ""
+        blank = self.layout.delimiter + " \t\n"
         with decoded(self.path, self.label, self.request.encoding) as text:
             for block, changed in tidied(text, self.label, self.layout):
                 if out:
                     out.write(block)
                 elif changed or text.newlines not in (None, "\n"):
                     return False
-                last = block.rstrip(blank).rpartition("\n")[2] or last
-        if any(_TOTAL.fullmatch(cell.strip(' "')) for cell in last.split(self.layout.delimiter)):
+                last_line = block.rstrip(blank).rpartition("\n")[2] or last_line
+        last_cells = last_line.split(self.layout.delimiter)
+        if any(_TOTAL.fullmatch(cell.strip(' "')) for cell in last_cells):
             warn(f"the last row of {self.label} looks like a total, and is read as data")
         return True
 
     def _rows(self) -> tuple[str, dict[str, Any]]:
         """Return SQL for the cells as text, and its values. No text of the user's is in the SQL."""
-        layout, types = self.layout, ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.columns)))
+        layout = self.layout
+        types = ", ".join(f"c{k}: 'VARCHAR'" for k in range(len(self.columns)))
         rows = (
             f"read_csv($body, auto_detect = false, header = false, columns = {{{types}}}, "
             f"delim = $delimiter, quote = $quote, escape = $escape, skip = {layout.skip}, "
@@ -163,7 +171,8 @@ class TextTable:
 
         ``factors`` says which of them are read as labels.
         """
-        (rows, values), out = self._rows(), self.scratch / "table.parquet"
+        rows, values = self._rows()
+        out = self.scratch / "table.parquet"
         cells = [
             f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END AS v{i}"
             if factor
@@ -197,20 +206,22 @@ class TextTable:
         return f"CASE WHEN NOT contains(c{k}, '_') THEN {self._cast(k)} END"
 
     def _cast(self, k: int) -> str:
-        cell, marks = f"c{k}", self.request
+        """Return SQL that casts column k to a number, with the request's marks, or to NULL."""
+        cell = f"c{k}"
+        request = self.request
         if self.columns[k].kind in ("flag", "text"):
             answers = " ".join(f"WHEN '{word}' THEN {value}" for word, value in ANSWERS.items())
             return f"CASE lower(trim({cell})) {answers} ELSE try_cast({cell} AS DOUBLE) END"
-        if marks.thousands:
+        if request.thousands:
             mark = {" ": r"[ \x{a0}\x{202f}]", "'": "[''’]"}.get(
-                marks.thousands, f"[{marks.thousands}]"
+                request.thousands, f"[{request.thousands}]"
             )
-            pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{marks.decimal}]\d*)?"
+            pattern = rf"[-+]?\d{{1,3}}({mark}\d{{3}})+([{request.decimal}]\d*)?"
             cell = (
                 f"CASE WHEN regexp_full_match(trim({cell}), '{pattern}') "
                 f"THEN regexp_replace({cell}, '{mark}', '', 'g') ELSE {cell} END"
             )
-        if marks.decimal == ",":
+        if request.decimal == ",":
             cell = f"translate({cell}, ',.', '.,')"
         trimmed = f"translate(trim({cell}), '−\t\"', '-')"
         return f"coalesce(try_cast({cell} AS DOUBLE), try_cast({trimmed} AS DOUBLE))"

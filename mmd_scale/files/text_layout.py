@@ -15,10 +15,13 @@ from mmd_scale.files.columns import Column, NoRows, Request, check_width, folded
 
 #: A round limit on a line's characters, which bounds the readers' buffers.
 LONGEST_LINE = 2**21
+# The cells that count as missing, in lower case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 #: A second table's title and header lie within so many lines of the first fault that they cause.
 NEARBY_LINES = 6
+# The cells of a column of true and false, in lower case.
 FLAGS = ("false", "true")
+# The advice for numbers that may be written with other marks.
 NUMBER_HINT = "For decimal commas give --decimal , and for grouped digits --thousands"
 
 # Wider than what is read as a number, so that a column of these is refused and not passed over.
@@ -34,13 +37,15 @@ _TIMES = {
 }
 # R's write.table starts a line with a name in quotes, and parts its cells by spaces.
 _FROM_R = re.compile(r'"[^"]*"( ("(\\.|[^"\\])*"|[^\s",;|]+))+\s*')
-_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
-_REMARK = re.compile(r"#( |#|$)")
+_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # a spreadsheet's error, such as #DIV/0!
+_REMARK = re.compile(r"#( |#|$)")  # a start that marks a comment, and not a cell such as #12
 _WHOLE = re.compile(r"\d+")
-_NO_DELIMITER = "\x1f"
+_NO_DELIMITER = "\x1f"  # stands for the delimiter of a single column whose numbers hold commas
 
 
 class _Row(NamedTuple):
+    """A row's line number, its cells, and the texts that count as ``absent`` in a cell."""
+
     line: int
     cells: list[str]
     absent: tuple[str, ...] = MISSING
@@ -55,6 +60,7 @@ class _Row(NamedTuple):
 
     @property
     def width(self) -> int:
+        """The number of cells up to the last one that is not empty."""
         return max(k + 1 for k, cell in enumerate(self.cells) if cell)
 
 
@@ -93,11 +99,12 @@ class Layout:
             request = replace(request, delimiter="space")
         spaced = request.delimiter == "space"
         lines = [" ".join(line.split()) + "\n" for line in lines] if spaced else lines
-        lines, named = _without_comments(lines, first)
+        lines, last_comment = _without_comments(lines, first)
         if not "".join(lines[first:]).strip():
             raise NoRows(f"{path} is empty")
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-        delimiter, quote = _delimiter(lines[first:], request), '"'
+        delimiter = _delimiter(lines[first:], request)
+        quote = '"'
         escape = _escape(lines[first:], delimiter)
         reader = csv.reader(
             lines[first:],
@@ -113,10 +120,12 @@ class Layout:
             raise NoRows(f"{path} is empty")
         check_width(max(row.width for row in rows), path)
         header, body = _split_header(rows, request, path)
-        if header is None and named and request.header is None:
-            names = [cell.strip() for cell in next(csv.reader([named[1]], delimiter=delimiter))]
+        if header is None and last_comment and request.header is None:
+            names = [
+                cell.strip() for cell in next(csv.reader([last_comment[1]], delimiter=delimiter))
+            ]
             fits = len(names) == len(body[0].cells) and (len(names) > 1 or " " not in names[0])
-            header = _Row(named[0], names) if fits else None
+            header = _Row(last_comment[0], names) if fits else None
         if header and body and _has_row_names(header, body, lines[body[0].line - 1], delimiter):
             header = header._replace(cells=["", *header.cells])
         units = body[0] if header and _are_units(header, body) else None
@@ -244,19 +253,20 @@ def _without_comments(lines: list[str], first: int) -> tuple[list[str], tuple[in
     marked = {i for i, line in texts if line.startswith("#") and not _ERROR.match(line)}
     top = next((i for i, _ in texts if i not in marked), len(lines))
     # Where most rows start with #, that is their first cell.
-    cells = 2 * sum(i > top for i in marked) > sum(i > top for i, _ in texts) or top == len(lines)
-    comments = {i for i, line in texts if i in marked and (not cells or _REMARK.match(line))}
+    mostly_marked = 2 * sum(i > top for i in marked) > sum(i > top for i, _ in texts)
+    hash_is_data = mostly_marked or top == len(lines)
+    comments = {i for i, line in texts if i in marked and (not hash_is_data or _REMARK.match(line))}
     above = [(i + 1, line) for i, line in texts if i in comments and i < top]
     if above and re.match(r"#[,;|\t]", above[-1][1]):  # a header whose first name is #
         comments.remove(above.pop()[0] - 1)
-    named = (
+    last_comment = (
         (above[-1][0], above[-1][1].lstrip("# ")) if above and above[-1][1].strip("# ") else None
     )
-    return ["\n" if i in comments else line for i, line in enumerate(lines)], named
+    return ["\n" if i in comments else line for i, line in enumerate(lines)], last_comment
 
 
 def _delimiter(lines: list[str], request: Request) -> str:
-    """Return the delimiter under which the most rows have one number of cells, and that over 1.
+    """Return the delimiter under which the most rows have the same number of cells, above 1.
 
     DuckDB's sniffer is not used: it takes apostrophes for quotes, and fails on quoted quotes.
     """
@@ -321,7 +331,9 @@ def _split_header(rows: list[_Row], request: Request, path: str) -> tuple[_Row |
     asked = set(map(folded, [*request.named, *request.aside]))
 
     def merit(i: int) -> tuple[bool, int, bool]:
-        row, gap = rows[i], i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1
+        """Return how well row i suits a header: (has a name asked for, words, is no title)."""
+        row = rows[i]
+        gap = i + 1 < len(lead) and rows[i + 1].line > rows[i].line + 1
         title = i + 1 < len(lead) and (
             gap or (row.width == 1 and bool(re.search("[ =]", row.cells[0])))
         )
@@ -373,6 +385,7 @@ def _width(header: _Row | None, body: list[_Row], path: str) -> int:
 
 
 def _check_delimiter(body: list[_Row], path: str) -> None:
+    """Refuse commas as the delimiter if most rows look parted by another mark."""
     parted = [any(re.search(r"^\d+[;\t|]|[;\t|]-?\d+$", c) for c in row.cells) for row in body]
     if 2 * sum(parted) > len(body):
         raise ValueError(
@@ -390,6 +403,7 @@ def _column(
     request: Request,
     path: str,
 ) -> Column:
+    """Return the k-th column as the ``body`` shows it. One without a name gets its number."""
     cells = [cell for row in body if (cell := row.at(k))]
     label = name or str(k + 1)
     if (headed and k == 0 and re.fullmatch(r"(Unnamed: \d+)?", name)) or name.startswith(

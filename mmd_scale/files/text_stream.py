@@ -19,6 +19,7 @@ from mmd_scale.files.text_layout import LONGEST_LINE, Layout
 from mmd_scale.runtime import locations
 
 _BLOCK = 2**18  # characters read at a time, few enough to stay in a cache
+# Compressions by suffix, which are tried before fsspec's own guess.
 _PACKINGS = {"zst": "zstd", "zstd": "zstd", "gzip": "gzip"}
 
 
@@ -31,12 +32,14 @@ def packing(path: str) -> str | None:
 def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     """Yield a file as a stream of text, decompressed, with every line ending as a line feed."""
     system, inner = locations.filesystem(path)
-    kind, encoding = packing(path), encoding or "utf-8"
+    compression = packing(path)
+    encoding = encoding or "utf-8"
     try:
-        with system.open(inner, compression=None if kind in ("zip", "zstd") else kind) as stream:
-            if kind == "zip":
+        for_fsspec = None if compression in ("zip", "zstd") else compression
+        with system.open(inner, compression=for_fsspec) as stream:
+            if compression == "zip":
                 stream = _only_member(zipfile.ZipFile(stream), label)
-            elif kind == "zstd":
+            elif compression == "zstd":
                 stream = pa.CompressedInputStream(stream, "zstd")
             yield io.TextIOWrapper(stream, encoding)
     except UnicodeError:
@@ -44,8 +47,8 @@ def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWr
             f"{label} is not {encoding} text: give its --encoding, such as cp1252 or utf-16"
         ) from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        if getattr(error, "errno", None) or not kind:  # the fault of a disk, and not of the file
-            raise
+        if getattr(error, "errno", None) or not compression:
+            raise  # the fault of a disk, and not of the file
         raise ValueError(f"{label} is truncated or damaged: {error}") from None
     except LookupError as error:
         if isinstance(error, IndexError | KeyError):
@@ -54,6 +57,7 @@ def decoded(path: str, label: str, encoding: str | None) -> Iterator[io.TextIOWr
 
 
 def _only_member(archive: zipfile.ZipFile, label: str) -> Any:
+    """Return the one visible file of a zip archive, opened. Refuse any other number of them."""
     names = [n for n in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX/|$)", n)]
     if len(names) != 1:
         shown = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
@@ -77,16 +81,17 @@ def tidied(text: io.TextIOWrapper, label: str, layout: Layout) -> Iterator[tuple
 
     A line that holds no data stays as an empty one, so that the others keep their numbers.
     """
-    rest, quoted = lines(text, label), False
+    rest = lines(text, label)
+    quoted = False  # whether the next line starts inside a quoted cell
     for _ in zip(range(layout.skip), rest, strict=False):
         pass
     doubtful = np.zeros(256, bool)  # as the first byte of a line
     doubtful[[mark.encode()[0] for mark in ("#", " ", "\t", "\ufeff", layout.delimiter)]] = True
     while block := text.read(_BLOCK):
         block += next(rest, "")
-        codes = np.frombuffer(block.encode(), np.uint8)
-        firsts = codes[1:][codes[:-1] == ord("\n")]
-        if not (layout.spaced or doubtful[codes[0]] or doubtful[firsts].any()):
+        raw_bytes = np.frombuffer(block.encode(), np.uint8)
+        first_bytes = raw_bytes[1:][raw_bytes[:-1] == ord("\n")]
+        if not (layout.spaced or doubtful[raw_bytes[0]] or doubtful[first_bytes].any()):
             quoted ^= layout.quote in block and block.count(layout.quote) % 2 == 1
             yield block, False
             continue

@@ -20,9 +20,9 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
     The request must name the sheet, unless only one has data.
     """
     system, inner = locations.filesystem(path)
-    text = scratch / "sheet.csv"
+    csv_path = scratch / "sheet.csv"
     try:
-        with system.open(inner) as stream, text.open("w", newline="", encoding="utf-8") as out:
+        with system.open(inner) as stream, csv_path.open("w", newline="", encoding="utf-8") as out:
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             for worksheet in book.worksheets:
                 worksheet.reset_dimensions()  # writers often record a wrong size
@@ -45,4 +45,4 @@ def sheet_table(path: str, label: str, request: Request, scratch: Path) -> TextT
                 writer.writerow(cells + [None] * (width - len(cells)))
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise ValueError(f"{label} is truncated, or no .xlsx workbook: {error}") from None
-    return TextTable(str(text), label, replace(request, delimiter=",", encoding=None), scratch)
+    return TextTable(str(csv_path), label, replace(request, delimiter=",", encoding=None), scratch)
