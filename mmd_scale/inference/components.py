@@ -28,12 +28,12 @@ class Evidence(NamedTuple):
 
     @classmethod
     def of(cls, means: Array, variances: Array, prior: Array) -> Evidence:
-        """Return it from the effects' posterior, and the precision of their prior."""
+        """Return the levels' evidence, from the effects' posterior and their prior's precision."""
         total_precision = inverse_blocks(variances)
         return cls(total_precision - prior, times_vector(total_precision, means))
 
     def beside(self, covariance: Array) -> Evidence:
-        """Return that of estimates that also vary as the effects do."""
+        """Return the evidence once the effects' ``covariance`` is added to each estimate's."""
         shrink = inverse_blocks(np.eye(len(covariance)) + self.precision @ covariance)
         return Evidence(shrink @ self.precision, times_vector(shrink, self.pull))
 
@@ -54,7 +54,7 @@ class Judgement(NamedTuple):
 
     @property
     def error_covariance(self) -> Array:
-        """Of the coefficients."""
+        """The sampling covariance of the coefficients of the ``basis``."""
         return 2 * np.linalg.pinv(self.information, hermitian=True)
 
 
@@ -85,18 +85,21 @@ def judged(
     ``conditional`` is each level's precision were coarser effects known, from which follows how
     much the levels' equations repeat each other.
     """
-    width, (precision, pull) = len(covariance), evidence.beside(covariance)
+    width = len(covariance)
+    precision, pull = evidence.beside(covariance)
     upper = Evidence(conditional, pull).beside(covariance).precision
     basis = _basis(blocks, width)
     excess = (pull.T * weights) @ pull - np.tensordot(weights, precision, 1)
     products = np.tensordot(precision * weights[:, None, None], upper, (0, 0))
     information = np.einsum("abcd,kbc,lda->kl", products, basis, basis)
     typical = np.tensordot(weights, upper, 1) / max(weights.sum(), 1e-300)
-    gradient, information = np.tensordot(basis, excess, 2), (information + information.T) / 2
+    gradient = np.tensordot(basis, excess, 2)
+    information = (information + information.T) / 2
     return Judgement(distances, weights, basis, gradient, information, typical)
 
 
 def _basis(blocks: Sequence[Array], width: int) -> Array:
+    """Return a symmetric matrix of 0s and 1s for each variance and covariance in the blocks."""
     unit = np.eye(width)
     pairs = [(a, b) for block in blocks for a in block for b in block if a <= b]
     return np.array(
@@ -116,14 +119,13 @@ def stepped(
     allowed = _at_least(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
     if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
         allowed = 0.9 * allowed + 0.1 * covariance
-    steps_taken = np.tensordot(judgement.basis, allowed - covariance, 2) / judgement.basis.sum(
-        axis=(1, 2)
-    )
-    return allowed, float(np.sqrt(abs(steps_taken @ judgement.information @ steps_taken) / 2))
+    entry_counts = judgement.basis.sum(axis=(1, 2))
+    step_taken = np.tensordot(judgement.basis, allowed - covariance, 2) / entry_counts
+    return allowed, float(np.sqrt(abs(step_taken @ judgement.information @ step_taken) / 2))
 
 
 def settled(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
-    """Return the covariance with 0 in any direction that steps were taking there."""
+    """Return the covariance after a last step, with 0 in any direction of negligible variance."""
     step = np.linalg.pinv(judgement.information, hermitian=True) @ judgement.gradient
     wanted = covariance + np.tensordot(step, judgement.basis, 1)
     return _at_least(wanted, judgement.precision, blocks, _NONE, 0.0)
@@ -132,15 +134,18 @@ def settled(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) ->
 def _at_least(
     covariance: Array, precision: Array, blocks: Sequence[Array], limit: float, value: float
 ) -> Array:
-    """Return it with a value for its eigenvalues under a limit, in the units of a precision."""
+    """Return the covariance with each eigenvalue under ``limit`` replaced by ``value``.
+
+    The eigenvalues are those of each block, in the units of the ``precision``.
+    """
     floored = np.zeros(covariance.shape)
     for block in blocks:
         places = np.ix_(block, block)
         white = whitening(precision[places])
         inverse = np.linalg.inv(white)
-        values, axes = np.linalg.eigh(inverse.T @ covariance[places] @ inverse)
+        eigenvalues, axes = np.linalg.eigh(inverse.T @ covariance[places] @ inverse)
         floored[places] = (
-            white.T @ (axes * np.where(values < limit, value, values)) @ axes.T @ white
+            white.T @ (axes * np.where(eigenvalues < limit, value, eigenvalues)) @ axes.T @ white
         )
     return floored
 
@@ -151,7 +156,8 @@ def smoothness_step(coefficients: Array, covariance: Array, variance: float) -> 
     It is Fellner and Schall's update, lengthened towards Fisher's where that is the longer.
     """
     hat = np.eye(len(covariance)) - covariance / variance
-    freedom, squares = max(np.trace(hat), 1e-12), max((hat * hat).sum(), 1e-24)
+    freedom = max(np.trace(hat), 1e-12)
+    squares = max((hat * hat).sum(), 1e-24)
     ratio = max(coefficients @ coefficients / (variance * freedom), 1e-12)
     step = np.clip(np.log(ratio) * min(freedom / squares, 2.0), -2.3 * (freedom > _NONE), 4.6)
     # From a straight line even a long step is slight in errors, and more would follow it.
@@ -175,5 +181,6 @@ class Spread(NamedTuple):
         return np.sqrt(np.maximum(totals - self.noise, 0))
 
     def log_likelihood(self, deviations: Array) -> Array:
+        """Return the log likelihood of each standard deviation, up to a constant."""
         ratios = (self.estimate + self.noise) / (deviations**2 + self.noise)
         return self.freedom / 2 * (np.log(ratios) - ratios)

@@ -42,35 +42,40 @@ def descend(
     No step moves a coordinate by more than 1, because a bounded loss has plateaus to fall on.
     Starts with one number in ``races`` share a loss, and those far behind its best are dropped.
     """
-    x, (count, p) = starts.copy(), starts.shape
+    thetas = starts.copy()
+    count, p = starts.shape
     mask = np.ones(p) if movable is None else movable.astype(float)
-    f, g = function(x, np.arange(count))
-    g = g * mask
-    size = np.maximum(np.abs(np.nan_to_num(f, posinf=1.0)), 1e-150)
-    first = np.eye(p) / size[:, None, None] / 2 if inverse is None else inverse
-    inverses = np.broadcast_to(first * np.outer(mask, mask), (count, p, p)).copy()
-    length, active = np.ones(count), np.flatnonzero(np.isfinite(f))
+    losses, gradients = function(thetas, np.arange(count))
+    gradients = gradients * mask
+    loss_size = np.maximum(np.abs(np.nan_to_num(losses, posinf=1.0)), 1e-150)
+    first_inverse = np.eye(p) / loss_size[:, None, None] / 2 if inverse is None else inverse
+    inverses = np.broadcast_to(first_inverse * np.outer(mask, mask), (count, p, p)).copy()
+    length = np.ones(count)
+    active = np.flatnonzero(np.isfinite(losses))
     inverses = inverses[active]  # of the active starts alone, so that they change in place
     for iteration in range(iterations):
-        move = -(inverses @ g[active, :, None])[..., 0] * length[active, None]
-        going = -(move * g[active]).sum(axis=1) > tolerance * np.abs(f[active])
+        move = -(inverses @ gradients[active, :, None])[..., 0] * length[active, None]
+        going = -(move * gradients[active]).sum(axis=1) > tolerance * np.abs(losses[active])
         if races is not None and iteration >= _FIRST_CUT[0] and len(active):
-            best = best_of_race(f, races)[active]
+            best = best_of_race(losses, races)[active]
             lead = (_FIRST_CUT if iteration < _SECOND_CUT[0] else _SECOND_CUT)[1] * np.abs(best)
-            going &= f[active] <= best + lead
+            going &= losses[active] <= best + lead
         if not going.all():
             active, move, inverses = active[going], move[going], inverses[going]
         if not len(active):
             break
         move /= np.maximum(np.abs(move).max(axis=1, keepdims=True), 1.0)
-        new_f, new_g = function(x[active] + move, active)
-        better = new_f <= f[active] + _ARMIJO * (move * g[active]).sum(axis=1)
+        new_losses, new_gradients = function(thetas[active] + move, active)
+        better = new_losses <= losses[active] + _ARMIJO * (move * gradients[active]).sum(axis=1)
         length[active] = np.where(better, np.minimum(4 * length[active], 1), length[active] / 4)
-        moved, new_g = active[better], new_g[better] * mask
+        moved = active[better]
+        new_gradients = new_gradients[better] * mask
         some = slice(None) if better.all() else better  # a slice copies nothing
-        inverses[some] = _updated(inverses[some], move[better], new_g - g[moved])
-        x[moved], f[moved], g[moved] = x[moved] + move[better], new_f[better], new_g
-    return Minima(x, f, np.isfinite(f) & ~np.isin(np.arange(count), active))
+        inverses[some] = _updated(inverses[some], move[better], new_gradients - gradients[moved])
+        thetas[moved] = thetas[moved] + move[better]
+        losses[moved] = new_losses[better]
+        gradients[moved] = new_gradients
+    return Minima(thetas, losses, np.isfinite(losses) & ~np.isin(np.arange(count), active))
 
 
 def best_of_race(losses: Array, races: Array) -> Array:
@@ -81,7 +86,10 @@ def best_of_race(losses: Array, races: Array) -> Array:
 
 
 def _updated(inverses: Array, move: Array, change: Array) -> Array:
-    """The BFGS update, in place; where the loss curves down, longer steps instead."""
+    """Return the inverse Hessians after the BFGS update, which is made in place.
+
+    Where the loss does not curve up they are tripled instead, so that the steps grow.
+    """
     bend = (move * change).sum(axis=1)
     convex = bend > 1e-8 * np.sqrt((move**2).sum(axis=1) * (change**2).sum(axis=1))
     scaled = move / np.where(convex, bend, 1.0)[:, None]
@@ -115,14 +123,15 @@ def best_first(minima: Minima) -> Minima:
 
 
 def adam(gradient: Callable[[Array], Array], start: Array, steps: int = 1500) -> Array:
-    """Stochastic descent with a falling step, averaged over its last third.
+    """Return the mean theta over the last third of a stochastic descent with a falling step.
 
     The moments' decays are Adam's usual ones. The steps add up to 45 units of theta.
     """
     theta, mean, square, total = start.copy(), 0 * start, 0 * start, 0 * start
     for step in range(1, steps + 1):
         g = gradient(theta)
-        mean, square = 0.9 * mean + 0.1 * g, 0.99 * square + 0.01 * g * g
+        mean = 0.9 * mean + 0.1 * g
+        square = 0.99 * square + 0.01 * g * g
         direction = mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-300)
         theta = theta - 0.15 / np.sqrt(1 + step / 20) * direction
         total += theta * (step > steps - steps // 3)

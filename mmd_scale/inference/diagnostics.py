@@ -34,8 +34,9 @@ def mixing(draws: Array) -> Mixing:
     from arviz_stats.base import array_stats
 
     chains, length = draws.shape[:2]
-    resting = (draws == np.median(draws, axis=(0, 1))).mean(axis=(0, 1))
-    varying = np.moveaxis(draws[..., resting < (0.5 if resting.min() < 0.5 else 1)], -1, 0)
+    share_at_median = (draws == np.median(draws, axis=(0, 1))).mean(axis=(0, 1))
+    limit = 0.5 if share_at_median.min() < 0.5 else 1
+    varying = np.moveaxis(draws[..., share_at_median < limit], -1, 0)
     if length < 8 or not len(varying):
         return Mixing(np.nan, np.nan, chains * length)
     with np.errstate(all="ignore"):

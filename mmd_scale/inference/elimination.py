@@ -46,7 +46,11 @@ def block_diagonal(blocks: Array) -> Any:
 
 
 def inverse_blocks(blocks: Array) -> Array:
-    """A trace on the diagonal keeps a block invertible where one huge count swamps the rest."""
+    """Return the inverse of each square block.
+
+    The diagonal is raised a little, so that a block stays invertible where one huge count swamps
+    the rest.
+    """
     size = blocks.shape[-1]
     if size == 1:
         return 1 / blocks
@@ -67,16 +71,17 @@ class Elimination:
         self.stages: list[tuple[Any, Any]] = []
         #: Each factor's blocks of precision, were the effects that are eliminated later known.
         self.conditional: dict[int, Array] = {}
-        left = [*chain, *dense, *self.loose]
-        order = np.concatenate([np.arange(ends[k], ends[k + 1]) for k in left])
+        factor_order = [*chain, *dense, *self.loose]
+        order = np.concatenate([np.arange(ends[k], ends[k + 1]) for k in factor_order])
         carry = sparse.eye_array(len(order), format="csc")[:, order]
-        rest = matrix if left == sorted(left) else matrix[order][:, order]
+        rest = matrix if factor_order == sorted(factor_order) else matrix[order][:, order]
         for k in chain:
             carry, rest = self._eliminate(carry, rest, k, self.loose * (k == chain[0]))
         if dense:
             self._add_dense(carry, rest.toarray(), dense)
 
     def _add_dense(self, carry: Any, rest: Array, factors: list[int]) -> None:
+        """Add the stage that inverts the remaining factors together, as one dense matrix."""
         self.stages.append((carry.tocsr(), np.linalg.inv(rest)))
         for k in factors:
             n, width = self.shapes[k].size, self.shapes[k].width
@@ -87,13 +92,13 @@ class Elimination:
 
     def _plan(self) -> tuple[list[int], list[int], list[int]]:
         """Return the factors that are eliminated in turn, the dense ones, and the loose ones."""
-        first, *left = sorted(range(len(self.shapes)), key=lambda k: -self.shapes[k].levels)
+        first, *remaining = sorted(range(len(self.shapes)), key=lambda k: -self.shapes[k].levels)
         chain, loose = [first], list[int]()
-        while sum(self.shapes[k].size for k in left) > MOST_DENSE:
-            k = left.pop(0)
+        while sum(self.shapes[k].size for k in remaining) > MOST_DENSE:
+            k = remaining.pop(0)
             touched = np.diff(self.matrix[self.places[chain[-1]], self.places[k]].indptr)
             (chain if touched.max() <= self.shapes[k].width else loose).append(k)
-        return chain, left, loose
+        return chain, remaining, loose
 
     def _eliminate(self, carry: Any, rest: Any, first: int, loose: list[int]) -> tuple[Any, Any]:
         """Add the stage of the first factor that is left, and those of any loose ones."""
@@ -103,10 +108,12 @@ class Elimination:
         self.stages.append((carry[:, :n].tocsr(), inverse))
         coupling, rest = rest[:n, n:], rest[n:, n:]
         pulled = inverse @ coupling
-        carry, kept = (carry[:, n:] - carry[:, :n] @ pulled).tocsc(), rest.shape[0]
+        carry = (carry[:, n:] - carry[:, :n] @ pulled).tocsc()
+        kept = rest.shape[0]
         for k in loose[::-1]:
             columns = slice(kept - self.shapes[k].size, kept)
-            kept, width = columns.start, self.shapes[k].width
+            kept = columns.start
+            width = self.shapes[k].width
             blocks = _diagonal_blocks(rest[columns, columns], width)
             blocks -= _row_products(
                 coupling[:, columns].T.tocsr(), pulled[:, columns].T.tocsr(), width
@@ -124,15 +131,17 @@ class Elimination:
         return carry, (rest - coupling.T @ pulled).tocsr()
 
     def _staged(self, right: Array) -> Array:
+        """Return the stages' sum times ``right``: the exact solve, unless a factor is loose."""
         return sum(carry @ (inverse @ (carry.T @ right)) for carry, inverse in self.stages)  # type: ignore[no-any-return,return-value]
 
     def solve(self, right: Array) -> Array:
         """Return the inverse times some columns."""
         if not self.loose:
             return self._staged(right)
-        guide = LinearOperator(self.matrix.shape, self._staged, dtype=float)
+        preconditioner = LinearOperator(self.matrix.shape, self._staged, dtype=float)
         solutions = [
-            cg(self.matrix, each, rtol=_RESIDUAL, maxiter=500, M=guide)[0] for each in right.T
+            cg(self.matrix, each, rtol=_RESIDUAL, maxiter=500, M=preconditioner)[0]
+            for each in right.T
         ]
         return np.column_stack(solutions)
 
@@ -176,6 +185,7 @@ def _quadratic_forms(rows: Any, matrix: Array) -> Array:
 
 
 def _diagonal_blocks(matrix: Any, width: int) -> Array:
+    """Return a sparse matrix's diagonal blocks, of shape (levels, width, width)."""
     return _row_products(matrix, sparse.eye_array(matrix.shape[0], format="csr"), width)
 
 

@@ -57,7 +57,7 @@ class Limits(NamedTuple):
         return self._replace(lower=self.lower[groups], upper=self.upper[groups])
 
     def held(self, theta: Array, at: Slopes) -> Array:
-        """Return the coordinates that stay where they are. Others can stand for a redundant one."""
+        """Return a mask of the coordinates that stay put: at a bound, or redundant."""
         held = self.pressing(theta, np.nan_to_num(at.score))
         if self.curved:
             held |= redundant(at.information)
@@ -80,16 +80,17 @@ class Limits(NamedTuple):
 
 
 def redundant(information: Array) -> Array:
-    """Return one coordinate for each direction in which the rows say nothing."""
+    """Return a mask with one coordinate for each direction in which the rows say nothing."""
     information = np.nan_to_num(information)
     sizes = np.sqrt(np.abs(diagonal(information)))
-    is_redundant, unit = ~(sizes > 1e-150), np.eye(sizes.shape[1])
+    is_redundant = ~(sizes > 1e-150)
+    identity = np.eye(sizes.shape[1])
     while True:
         remaining = np.where(is_redundant, np.inf, sizes)
-        values, axes = np.linalg.eigh(
-            information / outer(remaining, remaining) + is_redundant[..., None] * unit
+        eigenvalues, axes = np.linalg.eigh(
+            information / outer(remaining, remaining) + is_redundant[..., None] * identity
         )
-        flat = np.flatnonzero(values[:, 0] < _SINGULAR)
+        flat = np.flatnonzero(eigenvalues[:, 0] < _SINGULAR)
         if not flat.size:
             return is_redundant
         is_redundant[flat, np.abs(axes[flat, :, 0]).argmax(axis=1)] = True
@@ -102,14 +103,14 @@ def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
     steps lead away from a root that plain steps along the score would leave.
     """
     free = outer(~held, ~held)
-    apart = held[..., None] * np.eye(held.shape[1])
-    white = whitening(np.where(free, slopes.information, apart))
-    relative = white @ np.where(free, np.nan_to_num(slopes.jacobian), apart) @ white.mT
-    values, axes = np.linalg.eigh((relative + relative.mT) / 2)
+    held_identity = held[..., None] * np.eye(held.shape[1])
+    white = whitening(np.where(free, slopes.information, held_identity))
+    relative = white @ np.where(free, np.nan_to_num(slopes.jacobian), held_identity) @ white.mT
+    eigenvalues, axes = np.linalg.eigh((relative + relative.mT) / 2)
     least = np.maximum(
         np.reshape(least, (-1, 1)), _SINGULAR * np.abs(relative).max(axis=(1, 2))[:, None]
     )
-    relative += (axes * np.maximum(least - values, 0)[:, None]) @ axes.mT
+    relative += (axes * np.maximum(least - eigenvalues, 0)[:, None]) @ axes.mT
     return white.mT @ np.linalg.solve(relative, white) * free
 
 
@@ -121,22 +122,27 @@ def solve(
     ``function`` takes some groups' thetas and their places, and gives means over n rows. Far from
     the root the steps are those of Fisher's scoring, and near it Newton's. A start of NaN is left.
     """
-    theta, converged = start.copy(), np.zeros(len(start), bool)
+    theta = start.copy()
+    converged = np.zeros(len(start), bool)
     groups = np.flatnonzero(np.isfinite(start).all(axis=1))
-    length, last, size = np.ones(len(start)), np.zeros(start.shape), np.full(len(start), 0.1)
+    length = np.ones(len(start))
+    last = np.zeros(start.shape)
+    score_size = np.full(len(start), 0.1)
     for _ in range(_MOST_STEPS):
         if not len(groups):
             break
         at = function(theta[groups], groups)
-        bounds, score = limits.take(groups), np.nan_to_num(at.score)
+        bounds = limits.take(groups)
+        score = np.nan_to_num(at.score)
         held = bounds.held(theta[groups], at)
-        sizes = diagonal(at.information)
-        size[groups] = np.abs(score * ~held / np.sqrt(sizes + 1e-300)).max(axis=1)
-        least = np.clip(4 * size[groups], LEAST_SLOPE, 1)
+        informations = diagonal(at.information)
+        score_size[groups] = np.abs(score * ~held / np.sqrt(informations + 1e-300)).max(axis=1)
+        least = np.clip(4 * score_size[groups], LEAST_SLOPE, 1)
         step = times_vector(stable_inverse(at, held, least), score)
         pulled = times_vector(np.nan_to_num(at.information), step)
         moved = np.sqrt(np.abs(np.vecdot(step, pulled)))
-        in_errors, short = moved * n**0.5, np.abs(step).max(axis=1) < _SHORT
+        in_errors = moved * n**0.5
+        short = np.abs(step).max(axis=1) < _SHORT
         ended = (in_errors < _NO_GAIN) | ((in_errors < _LAST_STEP) & (limits.curved | short))
         # A step that undoes most of the last one was too long.
         undone = np.vecdot(last[groups], pulled) < -0.8 * moved**2 * length[groups]

@@ -13,7 +13,7 @@ from mmd_scale.types import Array, Function
 
 #: For some thetas and their starts' numbers, positive semi-definite stand-ins for the Hessian.
 Metric = Callable[[Array, Array], Array | None]
-_SHORTEST = 1e-3  # of a step in theta
+_SHORTEST = 1e-3  # a descent ends once its step in theta is this short
 _LEAD = 0.02  # a start whose loss is this share behind the best, and hardly gains, is given up
 
 

@@ -39,7 +39,8 @@ class Hamiltonian:
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Return a chain of thetas for each generator, less the warm-up."""
         generators = list(rngs.values())
-        state, history = self._start(generators), []
+        state = self._start(generators)
+        history = []
         for _ in range(_WARM_UP + draws):
             state, *diagnostics = self._move(state, generators)
             history.append((*state[:2], *diagnostics))
@@ -48,6 +49,7 @@ class Hamiltonian:
         return self.target.in_theta(Chains(z, dict(zip(names, stats, strict=True))))
 
     def _start(self, rngs: list[np.random.Generator]) -> State:
+        """Return each chain's first state, from a short run of independence Metropolis."""
         z = Independence(self.target, self.proposal, 1.0).walk(rngs, 1).draws[:, 0]
         return (z, *self.target.gradient(z))
 
@@ -69,11 +71,13 @@ class Hamiltonian:
         chance = np.nan_to_num(np.exp(np.minimum(gain, 0)))
         state = _select_state(uniforms[:, 1] < chance, (z, density, slope), state)
 
-        z = np.concatenate([self.proposal.draw(1, rng) for rng in rngs])
-        jump = (z, *self.target.gradient(z))
-        new, old = (s[1] - self.proposal.log_density(s[0]) for s in (jump, state))
+        proposed = np.concatenate([self.proposal.draw(1, rng) for rng in rngs])
+        jump = (proposed, *self.target.gradient(proposed))
+        new_log_weight, old_log_weight = (
+            s[1] - self.proposal.log_density(s[0]) for s in (jump, state)
+        )
         return (
-            _select_state(new > old + np.log1p(-uniforms[:, 2]), jump, state),
+            _select_state(new_log_weight > old_log_weight + np.log1p(-uniforms[:, 2]), jump, state),
             chance,
             ~(gain > -_DIVERGENCE),
         )
@@ -107,7 +111,8 @@ def adapt(target: Target, proposal: Mixture, rng: np.random.Generator) -> Hamilt
         if window < 2:
             z = np.concatenate(positions[20:])
             # The old metric counts as 20 draws to a dimension.
-            old, trust = sampler.factor @ sampler.factor.T, len(z) / (len(z) + 20 * p)
-            metric = trust * np.cov(z.T).reshape(p, p) + (1 - trust) * old
+            old_metric = sampler.factor @ sampler.factor.T
+            trust = len(z) / (len(z) + 20 * p)
+            metric = trust * np.cov(z.T).reshape(p, p) + (1 - trust) * old_metric
             sampler = replace(sampler, factor=np.linalg.cholesky(metric))
     return sampler

@@ -11,7 +11,7 @@ from mmd_scale.inference.gauss_newton import Metric, closed_in
 from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
-_ROUNDS = 10
+_ROUNDS = 10  # the most rounds of jumps; half as many with several integer coordinates
 
 
 def minimise(
@@ -25,19 +25,19 @@ def minimise(
     metric: Metric | None = None,
     iterations: int = 200,
 ) -> Minima:
-    """``descend``, and then jumps of the integer coordinates for as long as they help."""
+    """Return the minima from ``descend``, and then from integer jumps for as long as they help."""
     smooth = ~integer if movable is None else movable & ~integer
     starts = np.where(integer, starts.round(), starts)
     best = _descend(function, metric, starts, smooth, inverse, tolerance, iterations, races)
     if not integer.any():
         return best
-    race = races is not None
+    racing = races is not None
     active = np.flatnonzero(np.isfinite(best.values))
-    if race:
+    if racing:
         active = active[best.values[active] < best.values.min() + 0.5 * abs(best.values.min())]
     several = integer.sum() > 1
     if several:  # they trade against each other, along ridges without end
-        active = active[np.argsort(best.values[active])[:1]] if race else active
+        active = active[np.argsort(best.values[active])[:1]] if racing else active
     for _ in range(_ROUNDS // (1 + several)):
         if not len(active):
             break
@@ -46,20 +46,23 @@ def minimise(
         owners = np.repeat(active, len(jumps))
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
         functions = _for_owners(function, owners), metric and _for_owners(metric, owners)
-        first = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
-        minima = _descend(*functions, tries, smooth, first, 1e-9, 30, None)
-        pick = minima.values.reshape(len(active), -1).argmin(axis=1)
-        pick += len(jumps) * np.arange(len(active))
-        better = minima.values[pick] < best.values[active] - 1e-10 * np.abs(best.values[active])
+        first_inverse = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
+        minima = _descend(*functions, tries, smooth, first_inverse, 1e-9, 30, None)
+        best_try = minima.values.reshape(len(active), -1).argmin(axis=1)
+        best_try += len(jumps) * np.arange(len(active))
+        better = minima.values[best_try] < best.values[active] - 1e-10 * np.abs(best.values[active])
         active = active[better]
         for old, new in zip(best, minima, strict=True):
-            old[active] = new[pick[better]]
+            old[active] = new[best_try[better]]
     best.settled[active] = False
     return best
 
 
 def _sizes(value: float) -> list[int]:
-    """A start may be off by a share of itself, so a large value takes longer jumps too."""
+    """Return the sizes of the jumps to try from a whole number of about ``value``.
+
+    A start may be off by a share of itself, so a large value takes longer jumps too.
+    """
     sizes = list(_JUMPS)
     while 8 * sizes[-1] < value:
         sizes.append(4 * sizes[-1])
@@ -76,6 +79,7 @@ def _descend(
     iterations: int,
     races: Array | None,
 ) -> Minima:
+    """Return the minima in the ``smooth`` coordinates, by BFGS after any Gauss-Newton steps."""
     if metric and inverse is None:
         together = np.zeros(len(starts), int) if races is None else races
         starts, inverse = closed_in(function, metric, starts, smooth, iterations // 5, together)
@@ -84,11 +88,12 @@ def _descend(
 
 
 def _for_owners(function: Any, owners: Array) -> Any:
+    """Return the function with each try's index mapped to that of the start it came from."""
     return lambda thetas, index: function(thetas, owners[index])
 
 
 def most_points(integer: Array) -> int:
-    """Plausible whole values, beyond which the data says too little of them."""
+    """Return the most plausible whole values to list. With more, the data says too little."""
     return 200 if integer.sum() == 1 else 40
 
 
@@ -100,7 +105,7 @@ def flood(
     depth: float,
     inverse: Array | None = None,
 ) -> Minima:
-    """The connected lattice points whose least loss is within ``depth`` of ``value``."""
+    """Return the connected lattice points whose least loss is within ``depth`` of ``value``."""
     thetas, values, edge = [theta], [value], theta[None]
     visited = {tuple(theta[integer])}
     while len(edge) and len(thetas) < most_points(integer):
@@ -112,7 +117,8 @@ def flood(
         if not fresh:
             break
         visited.update(fresh)
-        tries, tolerance = np.array(list(fresh.values())), 1e-3 * depth / abs(value)
+        tries = np.array(list(fresh.values()))
+        tolerance = 1e-3 * depth / abs(value)
         minima = descend(function, tries, ~integer, inverse, tolerance, 25)
         near = minima.values < value + depth
         edge = minima.thetas[near]
@@ -122,6 +128,7 @@ def flood(
 
 
 def _neighbours(integer: Array) -> Array:
+    """Return unit moves up and down each integer coordinate, and all of them at once, as rows."""
     units = np.eye(len(integer))[integer]
     if len(units) > 1:
         units = np.vstack([units, units.sum(axis=0)])

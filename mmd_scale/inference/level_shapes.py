@@ -13,6 +13,7 @@ from scipy.special import roots_hermitenorm, softmax
 from mmd_scale.arrays import outer
 from mmd_scale.types import Array
 
+# The most Newton steps that standardise a shape, and the error in its moments at which they stop.
 _MOST_STEPS, _CLOSE = 30, 1e-6
 
 
@@ -32,7 +33,8 @@ def shapes_from(log_likelihoods: Array) -> Array:
     They are the likelihood's times that normal law which makes the mean 0 and the variance 1.
     """
     nodes, masses = MANY_NODES
-    powers, middle = np.c_[nodes, nodes**2 - 1], len(nodes) // 2
+    powers = np.c_[nodes, nodes**2 - 1]
+    middle = len(nodes) // 2
     logs = log_likelihoods - log_likelihoods[:, [middle]]
     # The start takes out the parabola through the three middle nodes.
     below, above, gap = logs[:, middle - 1], logs[:, middle + 1], nodes[middle + 1]
@@ -51,7 +53,10 @@ def shapes_from(log_likelihoods: Array) -> Array:
 
 
 def curved_covariances(values: Array, shapes: Array) -> Array:
-    """Return the covariance of functions (levels, any, nodes) that a line in the effect leaves."""
+    """Return each level's covariance of some functions, less their part linear in the effect.
+
+    ``values`` holds the functions at the nodes, and has the shape (levels, functions, nodes).
+    """
     weighted = values * shapes[:, None]
     means, slopes = weighted.sum(axis=2), weighted @ MANY_NODES[0]
     return weighted @ values.mT - outer(means, means) - outer(slopes, slopes)

@@ -51,9 +51,9 @@ def levenberg_marquardt(descents: Descents, active: Array, radii: Array, iterati
         if not len(active):
             break
         with np.errstate(all="ignore"):
-            shares = descents.tried(active, moves, inverses, 1e-3 * promised) / promised
+            gain_ratios = descents.tried(active, moves, inverses, 1e-3 * promised) / promised
         # A quadratic loss gains half of what its slope promises.
-        factors = np.select([shares > 0.35, shares > 0.1], [2.0, 0.8], 0.25)
+        factors = np.select([gain_ratios > 0.35, gain_ratios > 0.1], [2.0, 0.8], 0.25)
         lengths = np.where(factors > 1, radii[active], np.linalg.norm(moves, axis=1))
         radii[active] = np.minimum(factors * lengths, descents.longest)
 
@@ -62,11 +62,12 @@ def damped_steps(
     metrics: Array, gradients: Array, radii: Array, dampings: Array
 ) -> tuple[Array, Array]:
     """Return the least damped steps within the radii, and the damped inverses that give them."""
-    values, axes = np.linalg.eigh(np.nan_to_num(metrics))
-    values, along = np.abs(values), np.einsum("bij,bi->bj", axes, gradients)
-    unit = np.maximum(values.max(axis=1), 1e-6 * np.abs(along).max(axis=1) + 1e-100)
-    damped = values[:, None] + unit[:, None, None] * dampings[:, None]
-    too_long = np.linalg.norm(along[:, None] / damped, axis=2) > radii[:, None]
+    curvatures, axes = np.linalg.eigh(np.nan_to_num(metrics))
+    curvatures = np.abs(curvatures)
+    slopes = np.einsum("bij,bi->bj", axes, gradients)
+    unit = np.maximum(curvatures.max(axis=1), 1e-6 * np.abs(slopes).max(axis=1) + 1e-100)
+    damped = curvatures[:, None] + unit[:, None, None] * dampings[:, None]
+    too_long = np.linalg.norm(slopes[:, None] / damped, axis=2) > radii[:, None]
     chosen = damped[np.arange(len(radii)), np.minimum(too_long.sum(axis=1), len(dampings) - 1)]
     inverses = (axes / chosen[:, None]) @ axes.mT
     return -np.einsum("bij,bj->bi", inverses, gradients), inverses

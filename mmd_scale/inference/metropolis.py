@@ -67,8 +67,10 @@ class Independence:
         steps = (_WARM_UP + draws) * self.thinning
         z = np.concatenate([self.proposal.draw(steps, rng) for rng in rngs])
         density = self.target.log_density(z)
-        weights = (density - self.proposal.log_density(z)).reshape(len(rngs), steps)
-        states = np.array([_accepted_indices(w, rng) for w, rng in zip(weights, rngs, strict=True)])
+        log_weights = (density - self.proposal.log_density(z)).reshape(len(rngs), steps)
+        states = np.array(
+            [_accepted_indices(w, rng) for w, rng in zip(log_weights, rngs, strict=True)]
+        )
         moved = (states == np.arange(steps)).reshape(len(rngs), -1, self.thinning).mean(axis=2)
         kept = states[:, self.thinning - 1 :: self.thinning][:, _WARM_UP:]
         kept = kept + steps * np.arange(len(rngs))[:, None]
@@ -95,7 +97,8 @@ def adapt(
     holds some of its mass.
     """
     p, cheap = proposal.means.shape[1], target.loss.cheap
-    size, best = _PLATEAU_PILOT if shallow and cheap else _PILOT, None
+    size = _PLATEAU_PILOT if shallow and cheap else _PILOT
+    best = None
     for attempt in range(_BUDGETS[cheap].rounds):
         z = proposal.draw(size, rng)
         log_weights = target.log_density(z) - proposal.log_density(z)

@@ -36,7 +36,7 @@ class QuadraticApproximation:
     exact: bool = False
 
     def take(self, which: Any) -> QuadraticApproximation:
-        """Return that of some groups, without working out their matrices again."""
+        """Return the approximation of some groups, without working out their matrices again."""
         other = replace(self, at=take_each(self.at, which))
         vars(other)["_eigen"] = tuple(each[which] for each in self._eigen)
         for name in vars(self).keys() & {"_curved", "inverse", "covariance"}:
@@ -142,7 +142,8 @@ def measure(
     """
     if theta.ndim == 1:
         return measure(loss, theta[None], movable, guide and guide.take(None)).take(0)
-    width, p = loss.roughness or _WIDTH, theta.shape[1]
+    width = loss.roughness or _WIDTH
+    p = theta.shape[1]
     steps = (
         guide.stencil(width) if guide else np.broadcast_to(width * np.eye(p), (len(theta), p, p))
     )
@@ -175,28 +176,30 @@ def polish(
         thetas, local, converged = polish(loss, theta[None], movable, guide, known)
         return thetas[0], local.take(0), bool(converged[0])
     local = known or measure(loss, theta, movable, guide)
-    length, (converged, stepped) = np.ones(len(theta)), np.zeros((2, len(theta)), bool)
+    length = np.ones(len(theta))
+    converged, stepped = np.zeros((2, len(theta)), bool)
     active = np.ones(len(theta), bool)
     for step_count in range(_MOST_STEPS):
         active &= local.determined | (step_count <= _STEPS_ON_A_FLAT)
-        size, errors = np.abs(local.step).max(axis=1), local.in_errors(local.step)
+        step_size = np.abs(local.step).max(axis=1)
+        step_in_errors = local.in_errors(local.step)
         # No smooth step can be trusted among kinks.
-        rough = active & bool(loss.roughness) & ((errors < _NEGLIGIBLE) | (length < 0.01))
-        last = active & ~rough & (errors < _LAST_STEP) & (size < 0.01)
+        rough = active & bool(loss.roughness) & ((step_in_errors < _NEGLIGIBLE) | (length < 0.01))
+        last = active & ~rough & (step_in_errors < _LAST_STEP) & (step_size < 0.01)
         stalled = active & (length < 1e-3)
-        converged |= rough | last | (stalled & (errors < _NEGLIGIBLE))
+        converged |= rough | last | (stalled & (step_in_errors < _NEGLIGIBLE))
         stepped |= last
         active = active & ~(rough | last | stalled)
         some = np.flatnonzero(active)
         if not len(some):
             break
-        trial = local.at.theta + local.step * (length / np.maximum(size, 1.0))[:, None]
-        near = measure(loss.take(some), trial[some], movable, local.take(some))
+        trial = local.at.theta + local.step * (length / np.maximum(step_size, 1.0))[:, None]
+        at_trial = measure(loss.take(some), trial[some], movable, local.take(some))
         before = local.at.value[some]
-        better = near.at.value <= before + 1e-14 * np.abs(before)
+        better = at_trial.at.value <= before + 1e-14 * np.abs(before)
         length[some] = np.where(better, 1.0, length[some] / 4)
         if better.sum() == len(theta):
-            local = near
+            local = at_trial
         elif better.any():
-            local = replace(local, at=put_each(local.at, some[better], near.take(better).at))
+            local = replace(local, at=put_each(local.at, some[better], at_trial.take(better).at))
     return local.at.theta + local.step * stepped[:, None], local, converged

@@ -65,7 +65,8 @@ def flipped(sums: Array, sizes: Array, count: int, rng: np.random.Generator) -> 
     The other folds' gaps from the last take random signs. Its own noise cancels under such signs,
     and is added back by the ratio of the sizes.
     """
-    n, m, batches = sizes[:-1].sum(), sizes[-1], []
+    n, m = sizes[:-1].sum(), sizes[-1]
+    batches = []
     for done in range(0, count + 1, _BATCH):
         signs = rng.choice([-1.0, 1.0], (min(_BATCH, count + 1 - done), len(sizes) - 1))
         signs[0] = signs[0] if done else 1.0
@@ -80,11 +81,14 @@ def decided(statistics: Array) -> Decision:
 
     Each replicate scores its best rank on any rung, so the choice of a rung costs no level.
     """
-    tied = np.round(statistics / _ROUNDING)
-    ranks = np.array([np.searchsorted(np.sort(rung_values), rung_values) for rung_values in tied])
-    z = (tied - tied.mean(axis=1, keepdims=True)) / (tied.std(axis=1, keepdims=True) + 1)
+    rounded = np.round(statistics / _ROUNDING)
+    ranks = np.array(
+        [np.searchsorted(np.sort(rung_values), rung_values) for rung_values in rounded]
+    )
+    z = (rounded - rounded.mean(axis=1, keepdims=True)) / (rounded.std(axis=1, keepdims=True) + 1)
     scores = ranks + np.arctan(z) / np.pi
-    best, rung = scores.max(axis=0), int(scores[:, 0].argmax())
+    best = scores.max(axis=0)
+    rung = int(scores[:, 0].argmax())
     by_rung = 1 - np.searchsorted(np.sort(best), scores[:, 0]) / len(best)
     statistic = max(float(statistics[rung, 0]), 0.0)
     return Decision(

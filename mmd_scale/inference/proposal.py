@@ -43,12 +43,12 @@ class Mixture:
     def _log_parts(self, z: Array) -> Array:
         """Return the log of each component's share times its density, shape (component, point)."""
         p, nu = z.shape[1], self.freedom
-        white = (z - self.means[:, None]) @ np.linalg.inv(self.factors).mT
-        volume = np.log(np.diagonal(self.factors, axis1=1, axis2=2)).sum(axis=1)
-        height = np.log(self.shares) - volume + gammaln((nu + p) / 2) - gammaln(nu / 2)
-        height -= p / 2 * np.log(nu * np.pi)
-        squares = np.einsum("knp,knp->kn", white, white)
-        return height[:, None] - (nu[:, None] + p) / 2 * np.log1p(squares / nu[:, None])
+        whitened = (z - self.means[:, None]) @ np.linalg.inv(self.factors).mT
+        log_volume = np.log(np.diagonal(self.factors, axis1=1, axis2=2)).sum(axis=1)
+        log_height = np.log(self.shares) - log_volume + gammaln((nu + p) / 2) - gammaln(nu / 2)
+        log_height -= p / 2 * np.log(nu * np.pi)
+        squares = np.einsum("knp,knp->kn", whitened, whitened)
+        return log_height[:, None] - (nu[:, None] + p) / 2 * np.log1p(squares / nu[:, None])
 
     def log_density(self, z: Array) -> Array:
         """Return the normalised log density at each row of z."""
@@ -59,7 +59,8 @@ class Mixture:
     def refitted(self, z: Array, weights: Array) -> Mixture:
         """Return the mixture after one EM step, which is shorter where the weights are uneven."""
         responsibilities = self._responsibilities(z, weights)
-        mass, p = responsibilities.sum(axis=1), z.shape[1]
+        mass = responsibilities.sum(axis=1)
+        p = z.shape[1]
         means, covariances = self.means.copy(), self.covariances.copy()
         for j in np.flatnonzero((self.floors == 0) & (mass > 1e-6)):
             w = responsibilities[j] / mass[j]
@@ -84,12 +85,12 @@ class Mixture:
 
     def extended(self, z: Array, weights: Array) -> Mixture:
         """Return the mixture with a new component around the point of the largest weight."""
-        worst = weights.argmax()
-        owner = self._log_parts(z[[worst]]).argmax()
+        heaviest = weights.argmax()
+        owner = self._log_parts(z[[heaviest]]).argmax()
         return Mixture(
             # Enough of the mass for the next pilot to judge it.
             np.r_[0.85 * self.shares, 0.15],
-            np.vstack([self.means, z[worst]]),
+            np.vstack([self.means, z[heaviest]]),
             np.concatenate([self.covariances, self.covariances[[owner]] / 2]),
             np.r_[self.freedom, self.freedom[0]],
             np.r_[self.floors, 0.0],

@@ -20,7 +20,7 @@ _REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows
 _SHORT, _SLIGHT = 0.05, 0.5
 # A remainder of up to so many errors serves too, if half of the pilot agrees on it this closely.
 _LARGE, _AGREED = 3.0, 0.05
-_MOST_PASSES = 4
+_MOST_PASSES = 4  # with a surrogate, after which plain Newton steps on all the rows take over
 
 
 @dataclass(frozen=True)
@@ -41,32 +41,36 @@ class Surrogate:
 
     @classmethod
     def around(cls, local: QuadraticApproximation, few: Loss) -> Surrogate:
+        """Return the surrogate that agrees with ``local`` to second order at its theta."""
         return cls(few, measure(few, local.at.theta, local.movable, local).at, local.at, local.n)
 
     def _correction(self, thetas: Array) -> tuple[Array, Array]:
-        gap, tilt = thetas - self.full.theta, self.full.gradient - self.on_subsample.gradient
+        """Return what to add to the few rows' loss at each theta, and to its gradient."""
+        gap = thetas - self.full.theta
+        tilt = self.full.gradient - self.on_subsample.gradient
         gap = gap * (np.abs(gap).max(axis=1, keepdims=True) < _REACH)
         bend = gap @ (self.full.hessian - self.on_subsample.hessian)
-        return self.full.value - self.on_subsample.value + ((tilt + bend / 2) * gap).sum(
-            axis=1
-        ), tilt + bend
+        offset = self.full.value - self.on_subsample.value
+        return offset + ((tilt + bend / 2) * gap).sum(axis=1), tilt + bend
 
     def value(self, thetas: Array) -> Array:
         return self.few.value(thetas) + self._correction(thetas)[0]
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
-        (value, gradient), (more, slope) = self.few.gradient(thetas), self._correction(thetas)
-        return value + more, gradient + slope
+        value, gradient = self.few.gradient(thetas)
+        extra_value, extra_gradient = self._correction(thetas)
+        return value + extra_value, gradient + extra_gradient
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
-        at, ((more,), (slope,)) = self.few.curvature(theta, steps), self._correction(theta[None])
+        at = self.few.curvature(theta, steps)
+        (extra_value,), (extra_gradient,) = self._correction(theta[None])
         rest = (
             a + full - of_the_few
             for a, full, of_the_few in zip(
                 at[3:], self.full[3:], self.on_subsample[3:], strict=True
             )
         )
-        return Curvature(theta, at.value + more, at.gradient + slope, *rest)
+        return Curvature(theta, at.value + extra_value, at.gradient + extra_gradient, *rest)
 
 
 @dataclass(frozen=True)
@@ -95,9 +99,8 @@ class Quadratic:
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
         gaps = thetas - self.at.theta
         bends = gaps @ self.at.hessian
-        return self.at.value + np.vecdot(
-            gaps, self.at.gradient + bends / 2
-        ), self.at.gradient + bends
+        values = self.at.value + np.vecdot(gaps, self.at.gradient + bends / 2)
+        return values, self.at.gradient + bends
 
 
 @dataclass(frozen=True)
@@ -124,9 +127,9 @@ class Shifted:
 def polish_in_few_passes(
     loss: Loss, pilot: Loss, half: Loss, theta: Array, movable: Array
 ) -> tuple[Array, QuadraticApproximation, bool]:
-    """As ``polish``, from the minimiser on a large ``pilot`` of the rows. One pass is usual.
+    """Return what ``polish`` does, starting from the minimiser on a large ``pilot`` of the rows.
 
-    The error of the pilot is about its distance from a ``half`` of itself.
+    One pass is usual. The error of the pilot is about its distance from a ``half`` of itself.
     """
     theta, local, _ = polish(pilot, theta, movable)
     for _ in range(_MOST_PASSES):

@@ -71,8 +71,8 @@ class Target:
 
     def log_prior(self, z: Array) -> Array:
         """Return the prior's log density in z, up to a constant."""
-        theta, slope = self.theta(z)
-        return self.prior.log_density(theta) + slope.sum(axis=1)
+        theta, log_stretch = self.theta(z)
+        return self.prior.log_density(theta) + log_stretch.sum(axis=1)
 
     def corrected(self, theta: Array) -> Array:
         """Return thetas after the calibration's linear correction about the centre, if any."""
@@ -91,7 +91,8 @@ class Target:
 
     def gradient(self, z: Array) -> tuple[Array, Array]:
         """Return ``log_density`` and its gradient in z, in one pass."""
-        density, slope = self.log_prior(z), np.zeros(z.shape)
+        density = self.log_prior(z)
+        slope = np.zeros(z.shape)
         possible = np.isfinite(density)
         if possible.any():
             with np.errstate(over="ignore", invalid="ignore"):
@@ -111,8 +112,8 @@ class Target:
             return losses, in_theta
         low, high, soft = self.prior.lower, self.prior.upper, self.softness
         stretch = np.exp(log_stretch) * -np.expm1((low - high) / soft)
-        of_the_stretch = (expit((low - z) / soft) - expit((z - high) / soft)) / soft
-        return losses, in_theta * stretch + of_the_stretch
+        log_stretch_slope = (expit((low - z) / soft) - expit((z - high) / soft)) / soft
+        return losses, in_theta * stretch + log_stretch_slope
 
     def covariance_for(self, hessian: Array) -> Array:
         """Return roughly the posterior's covariance in theta, where the loss has a Hessian."""
@@ -144,7 +145,8 @@ class Target:
         minima = descend(
             lambda z, _: _value_and_slope(cost, z, 1e-4 * units), starts, None, covariance, 1e-7, 80
         )
-        best, steps = minima.thetas[minima.values.argmin()], np.diag(0.1 * units)
+        best = minima.thetas[minima.values.argmin()]
+        steps = np.diag(0.1 * units)
         slopes = _value_and_slope(cost, np.vstack([best + steps, best - steps]), 0.1 * units)[1]
         curvature = (slopes[: len(best)] - slopes[len(best) :]) * units / 0.2
         values, axes = np.linalg.eigh((curvature + curvature.T) / 2)

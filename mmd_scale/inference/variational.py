@@ -54,19 +54,21 @@ def approximate(
     unit = np.linalg.cholesky(covariance)
     shape = unit if full_rank else np.diag(np.diag(np.linalg.inv(covariance)) ** -0.5)
     below = np.tril_indices(p, -1 if full_rank else -p)
-    level = target.log_density(mean[None])[0]
+    log_density_at_mean = target.log_density(mean[None])[0]
 
     def unpack(v: Array) -> tuple[Array, Array]:
+        """Return q's mean and factor, from a shift, a log diagonal and the entries below it."""
         factor = np.diag(np.exp(v[p : 2 * p]))
         factor[below] = v[2 * p :]
         return mean + unit @ v[:p], shape @ factor
 
     def cost(v: Array) -> tuple[float, Array]:
+        """Return minus the evidence lower bound, up to a constant, and its gradient in v."""
         centre, factor = unpack(v)
         density, slope = target.gradient(centre + noise @ factor.T)
         by_factor = shape.T @ slope.T @ noise / len(noise)
         by_log = np.diag(by_factor) * np.exp(v[p : 2 * p]) + 1
-        gain = np.maximum(density - level, -1e12).mean() + v[p : 2 * p].sum()
+        gain = np.maximum(density - log_density_at_mean, -1e12).mean() + v[p : 2 * p].sum()
         return -gain, -np.r_[slope.mean(axis=0) @ unit, by_log, by_factor[below]]
 
     start = np.zeros(2 * p + len(below[0]))

@@ -52,7 +52,8 @@ class Standardization:
         """Return the units that surveyed rows have at a bandwidth."""
         columns = rows.subsample.mT
         low, centre, high = sorted_quantiles(np.sort(columns), [0.25, 0.5, 0.75])
-        bandwidth, sigma = bandwidth + 0 * centre, bandwidths.sigma(columns[..., :512])
+        bandwidth = bandwidth + 0 * centre  # broadcast to the shape of the centre
+        sigma = bandwidths.sigma(columns[..., :512])
         sigma = np.where(sigma > 0, sigma / bandwidth, 1.0)
         return cls(centre, bandwidth, sigma, (high - low) / bandwidth, kernel, rows.count, seed)
 
@@ -66,7 +67,7 @@ class Standardization:
         return Standardization(*arrays, self.kernel, self.n, self.seed)  # type: ignore[call-arg, arg-type]
 
     def widened(self, factor: Any) -> Standardization:
-        """Return the units at some times the bandwidth."""
+        """Return the units whose bandwidth is ``factor`` times this one."""
         factor = np.expand_dims(factor, -1)
         sigma, reach = self.sigma / factor, self.reach / factor
         return replace(self, bandwidth=self.bandwidth * factor, sigma=sigma, reach=reach)
@@ -115,7 +116,7 @@ class Numerics(NamedTuple):
         return 0.25 if self.random else 0.02
 
     def errors(self, results: Array) -> Array:
-        """From the results of a model and then of its replicates."""
+        """Return each result's error, given the model's result and then its replicates'."""
         return results - (results.mean(axis=0) if self.random else results[0])
 
 
@@ -168,10 +169,11 @@ class Model(ABC):
         self.units, self.space = Standardization.plain(d), Space(parameters, self.fixed)
 
     def bound(self, units: Standardization) -> Self:
-        """This model, in the standard units of some data."""
+        """Return this model in the standard units of some data."""
         return self.changed(units=units, space=Space(self.parameters(units), self.fixed))
 
     def changed(self, **attributes: Any) -> Self:
+        """Return a shallow copy with some attributes replaced."""
         other = copy.copy(self)
         vars(other).update(attributes)
         return other
@@ -196,7 +198,7 @@ class Model(ABC):
         return self.changed(units=self.units.take(which), space=self.space.take(which), hints=hints)
 
     def widened(self, factor: Any) -> Self:
-        """Return the model at some times its bandwidth."""
+        """Return the model whose bandwidth is ``factor`` times this one."""
         return self.bound(self.units.widened(factor))
 
     @abstractmethod
@@ -224,7 +226,7 @@ class Model(ABC):
 
     @abstractmethod
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        """Rows of shape (size, d) from P_theta. The values and the rows are in the user's units."""
+        """Return rows of shape (size, d) from P_theta. Values and rows are in the user's units."""
 
     @property
     def bandwidth(self) -> Array:
@@ -237,7 +239,7 @@ class Model(ABC):
 
     @property
     def kernel_width(self) -> float:
-        """That width in the units of the ``metric``."""
+        """The kernel's width in the units of the ``metric``."""
         return 1.0
 
     @property
@@ -274,17 +276,17 @@ class Model(ABC):
         return all(end.min() == end.max() for end in ends) and self.law.name not in _SPIKED
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
-        """What messages call each coordinate of theta."""
+        """Return the name that messages give to each coordinate of theta."""
         return self.space.labels
 
     @classmethod
     def shaped_like(cls, truth: Mapping[str, Any], fixed: Mapping[str, Any]) -> tuple[int, Any]:
-        """The number of columns, and what must be fixed, for some values to be a model's own."""
+        """Return the number of columns and the fixed values of a model that ``truth`` suits."""
         shape = np.shape(truth.get("mean", truth.get("loc", 0)))
         return shape[0] if shape else len(truth.get("cov", [0])), fixed
 
     def admitted(self, rows: Rows) -> Rows:
-        """Surveyed rows whose subsample varies as the model needs. Any others are refused."""
+        """Return the surveyed rows, with a subsample that varies. Refuse rows that cannot."""
         if rows.count == 1:
             raise Refusal(f"data has only one row, of {rows.d} columns: rows come first", "tiny")
         if (rows.subsample == rows.subsample[..., :1, :]).all():
@@ -309,20 +311,23 @@ class Model(ABC):
         return None
 
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
-        """A standardised row from P_theta for each standardised row of the sample."""
+        """Return a standardised row drawn from P_theta for each row of the sample."""
         drawn = self.draw(self.space.values_at(theta), len(sample), rng)
         return np.clip((drawn - self.units.centre) / self.units.bandwidth, -1e100, 1e100)
 
     def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
-        """Each row's standardised mean and deviation, for counts whose mean fixes their spread."""
+        """Return each row's standardised mean and standard deviation, or None.
+
+        Only a model of counts whose mean fixes their spread has them.
+        """
         return None
 
     def without_background(self, theta: Array) -> Array:
-        """With any part of the law that only describes scattered outliers moved far away."""
+        """Return theta with any component that only describes scattered outliers moved away."""
         return theta
 
     def least_share(self, theta: Array) -> Any:
-        """The least share of the rows that any one parameter rests on."""
+        """Return the least share of the rows that any one parameter rests on."""
         return 1.0
 
     def closeness(self, sample: Array) -> Any:
@@ -346,11 +351,11 @@ class Model(ABC):
         return np.quantile(drawn, levels)
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
-        """One column's distribution function in the user's units, if it is known."""
+        """Return one column's distribution function at x, in the user's units, or None."""
         return None
 
     def state(self) -> dict[str, Any]:
-        """Return plain values that, with its units, make it again as it was tuned."""
+        """Return the plain values from which, with its units, the tuned model can be rebuilt."""
         return {}
 
     def arrays(self) -> dict[str, Any]:
@@ -358,18 +363,22 @@ class Model(ABC):
         return {}
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
+        """Return the model as it was tuned, from a saved ``state`` and the estimate."""
         return self.tuned(theta[None], state.get("level", 0))
 
     def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
-        """This model, ready to be scored near some rows. ``descend`` follows a noisy gradient."""
+        """Return this model, ready to be scored near some rows.
+
+        ``descend`` follows a noisy gradient from a start, and returns where it ends.
+        """
         return self
 
     def informed(self, prior: Mapping[str, Any] | None) -> Self:
-        """This model, knowing the user's prior before it is fitted."""
+        """Return this model with the user's prior, if it needs that before the fit."""
         return self
 
     def unexplored(self, thetas: Array) -> float:
-        """The share of some thetas at which its approximation has not been tried."""
+        """Return the share of the thetas at which its approximation has not been tried."""
         return 0.0
 
     def promising(self, thetas: Array, losses: Array) -> Array:
@@ -377,11 +386,11 @@ class Model(ABC):
         return least_places(losses, self.tries)
 
     def rearranged(self, theta: Array, rows: Array) -> Array:
-        """Further starts that a minimum suggests, and that no descent from it could reach."""
+        """Return further starts that a minimum suggests, and no descent from it could reach."""
         return np.empty((0, len(theta)))
 
     def known_bandwidth(self) -> Array | None:
-        """The robust bandwidth, where the fixed parameters settle it."""
+        """Return the robust bandwidth if the fixed parameters settle it, and else None."""
         return None
 
     def tuned(self, thetas: Array, level: int) -> Self:
@@ -392,11 +401,11 @@ class Model(ABC):
         return self
 
     def replicates(self) -> list[Self]:
-        """Other approximations, whose differences from this one show its error."""
+        """Return other approximations, whose differences from this one show its error."""
         return []
 
     def canonical(self, thetas: Array) -> Array:
-        """One representative of the thetas that give the same distribution."""
+        """Return, for each theta, one representative of those that give the same law."""
         return thetas
 
 
@@ -412,9 +421,10 @@ class PointModel(Model):
 
     @abstractmethod
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
-        """Standardised points (batch, m, d) and weights (batch, m), NaN for an invalid theta.
+        """Return standardised points (batch, m, d) and their weights (batch, m).
 
-        Thetas with one anchor get corresponding points, so that they can be differenced.
+        An invalid theta gives NaN. Thetas with the same anchor get corresponding points, so that
+        they can be differenced.
         """
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
@@ -427,11 +437,11 @@ class PointModel(Model):
         return Block(y[:, used], weights[:, used])
 
     def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
-        """E k(y, Y) at each of the points."""
+        """Return E k(y, Y) at each of the points, and its gradient in y if asked for."""
         return self.units.kernel.embedding(y, y, weights, gradient)
 
     def roughness(self) -> float:
-        """The width in theta over which the loss's kinks and jumps average out; 0 without any."""
+        """Return the width in theta over which the loss's kinks and jumps average out, or 0."""
         if self.discontinuous:
             return 0.2
         if self.units.kernel.smooth or self.fixed_points:
@@ -441,15 +451,16 @@ class PointModel(Model):
         return 0.5 * self.units.n**-0.2 if single else 0.05
 
     def counts(self, thetas: Array) -> Array:
-        """How many points each theta gets."""
+        """Return how many points each theta gets."""
         return np.full(len(thetas), self.points(thetas[:1], thetas[:1])[1].shape[1])
 
     @property
     def steps(self) -> Array:
+        """The step of central differences in each coordinate of theta."""
         return np.where(self.space.integer, 1.0, self.step)
 
     def around(self, thetas: Array) -> tuple[Array, Array]:
-        """Points and weights a step up and down in each coordinate, (2, p, batch, m, ...)."""
+        """Return points and weights a step up and down each coordinate, (2, p, batch, m, ...)."""
         count, p = thetas.shape
         moves = np.stack([np.diag(self.steps), -np.diag(self.steps)])[:, :, None]
         model = self.take(np.tile(np.arange(count), 2 * p))
@@ -457,11 +468,11 @@ class PointModel(Model):
         return y.reshape(2, p, count, -1, self.d), w.reshape(2, p, count, -1)
 
     def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
-        """Gradients in the points (terms, batch, m, d) and the weights, as gradients in theta."""
+        """Return gradients in theta, from those in the points (terms, batch, m, d) and weights."""
         y, w = self.around(thetas)
-        moved = np.einsum("pbmd,tbmd->tbp", y[0] - y[1], by_point)
-        changed = np.einsum("pbm,tbm->tbp", w[0] - w[1], by_weight)
-        return np.nan_to_num(moved + changed) / (2 * self.steps)
+        through_points = np.einsum("pbmd,tbmd->tbp", y[0] - y[1], by_point)
+        through_weights = np.einsum("pbm,tbm->tbp", w[0] - w[1], by_weight)
+        return np.nan_to_num(through_points + through_weights) / (2 * self.steps)
 
 
 def least_places(losses: Array, count: int) -> Array:
@@ -476,7 +487,8 @@ def robust_sigma(rows: Array, centre: Array) -> Array:
     The rows have the shape (..., rows, columns), and the centre (..., columns).
     """
     gaps = np.sort(np.abs(rows.mT - np.expand_dims(centre, -1)))
-    sigma, zeros = 1.4826 * sorted_quantiles(gaps, 0.5), (gaps == 0).sum(axis=-1)
+    sigma = 1.4826 * sorted_quantiles(gaps, 0.5)
+    zeros = (gaps == 0).sum(axis=-1)
     beside_ties = np.where(zeros < gaps.shape[-1], sorted_quantiles(gaps, 0.25, zeros), 0.1)
     return np.where(sigma > 0, sigma, beside_ties)
 

@@ -71,7 +71,8 @@ class BlackBox(Model):
             low, high = max(ends[0], float(low)), min(ends[1], float(high))
             if not low < high:
                 raise ValueError(f"prior[{name!r}] has no mass within the bounds {ends}")
-            is_integer, (origin, spread) = name in self.definition.integer, self.region[name]
+            is_integer = name in self.definition.integer
+            origin, spread = self.region[name]
             p = (
                 Rounded(name, (), low - 0.5, high + 0.5)
                 if is_integer
@@ -103,22 +104,22 @@ class BlackBox(Model):
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``."""
         vector = np.array([values[name] for name in self.definition.names], float)
-        at = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
+        where = ", ".join(f"{name}={float(values[name]):.4g}" for name in self.definition.names)
         try:
             with np.errstate(all="ignore"):
                 out = self.definition.rows(vector, rng, size)
         except Exception as error:  # whatever the user's code raises
-            return Failure(f"at {at} it raised {type(error).__name__}: {error}")
+            return Failure(f"at {where} it raised {type(error).__name__}: {error}")
         rows = np.asarray(out, float)
         if np.isnan(rows).any():
-            return Failure(f"at {at} it returned {'None' if out is None else 'NaN'}")
-        x = self.definition._inputs[1] if self.definition._inputs else np.empty((size, 0))
-        d = self.d - x.shape[1]
+            return Failure(f"at {where} it returned {'None' if out is None else 'NaN'}")
+        covariates = self.definition._inputs[1] if self.definition._inputs else np.empty((size, 0))
+        d = self.d - covariates.shape[1]
         if rows.shape != (size, d) and (d > 1 or rows.shape != (size,)):
             raise ValueError(
                 f"simulate returned shape {rows.shape}; the data calls for ({size}, {d})"
             )
-        return np.hstack([rows.reshape(size, d), x])
+        return np.hstack([rows.reshape(size, d), covariates])
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         length = self.length if self.units.n > 1 else size
@@ -156,6 +157,5 @@ class BlackBox(Model):
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
         landmarks = Landmarks(self.units.kernel, *map(np.array, state["landmarks"]))
         plane = Linearisation._make([*map(np.array, state["plane"]), *np.empty((4, 0))])
-        return self.changed(region=state["units"], landmarks=landmarks, plane=plane).bound(
-            self.units
-        )
+        model = self.changed(region=state["units"], landmarks=landmarks, plane=plane)
+        return model.bound(self.units)

@@ -53,14 +53,14 @@ class BoundProgram:
         site = self.sites()[self.response]
         if not site["is_observed"]:
             return False
-        other = self.y[::-1] + 1
+        other_y = self.y[::-1] + 1
         table = self.table
         if not isinstance(table, np.ndarray):
             copies = [name for name in table if np.array_equal(table[name], self.y)]
-            changes = dict.fromkeys(copies, other)
+            changes = dict.fromkeys(copies, other_y)
             table = table | changes if isinstance(table, dict) else table.assign(**changes)
         with np.errstate(all="ignore"):
-            changed = replace(self, table=table, y=other).sites()[self.response]
+            changed = replace(self, table=table, y=other_y).sites()[self.response]
         return not np.array_equal(changed["value"], site["value"])
 
     @functools.cached_property

@@ -75,7 +75,7 @@ class Conditional:
 
     @property
     def label(self) -> str:
-        """What tables call it."""
+        """The model's name in tables, which is that of its function."""
         return str(getattr(self.law, "__name__", "conditional")).strip("<>")
 
     @property
@@ -117,7 +117,7 @@ class Conditional:
 
 
 def with_axes(parameter: Parameter) -> Parameter:
-    """Return an array of parameters with names for its axes, along which entries go by number."""
+    """Return the parameter with named axes and numbered entries, if it is an array."""
     if not parameter.shape:
         return parameter
     axes = tuple(f"{parameter.name}_dim_{k}" for k in range(len(parameter.shape)))
@@ -125,12 +125,15 @@ def with_axes(parameter: Parameter) -> Parameter:
 
 
 def _code_of(function: Any) -> Sequence[Any]:
-    """Return a function's name, and the names and the numbers that its code uses."""
+    """Return the words of a function's source, or else its bytecode, names and constants.
+
+    A callable without code gives the name of its type.
+    """
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return [type(function).__name__]
     try:
         return inspect.getsource(code).split()
     except OSError:  # typed at a prompt
-        numbers = [each for each in code.co_consts if isinstance(each, int | float | str)]
-        return [code.co_code.hex(), *code.co_names, *numbers]
+        constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
+        return [code.co_code.hex(), *code.co_names, *constants]

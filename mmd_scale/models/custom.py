@@ -37,7 +37,8 @@ class UserModel:
 
         By these a store knows that the model has not changed.
         """
-        laws, theta = getattr(self, "prior", None) or {}, []
+        laws = getattr(self, "prior", None) or {}
+        theta = []
         entries: Any = zip(self.names, self.start, self.bounds, strict=True)
         for name, start, (low, high) in entries:
             if start is None:
@@ -59,13 +60,16 @@ class UserModel:
 
     def __post_init__(self) -> None:
         names = tuple(self.names)
-        text = not isinstance(self.names, str) and all(isinstance(name, str) for name in names)
-        if not (text and names and len(set(names)) == len(names)):
+        are_strings = not isinstance(self.names, str) and all(
+            isinstance(name, str) for name in names
+        )
+        if not (are_strings and names and len(set(names)) == len(names)):
             raise ValueError(f"names must be a list of distinct strings, not {self.names!r}")
         clashes = {"contamination", "chain", "draw"} & set(names)
         if clashes:
             raise ValueError(f"names cannot hold {clashes.pop()!r}, which results use")
-        start, bounds = _order_by_names("start", self.start, names), []
+        start = _order_by_names("start", self.start, names)
+        bounds = []
         for name, value, ends in zip(
             names, start, _order_by_names("bounds", self.bounds, names), strict=True
         ):
@@ -147,8 +151,12 @@ class Simulator(UserModel):
         return self.noise == "rng" or bool(self.integer) or self._inputs is not None
 
     def rows(self, theta: Array, rng: np.random.Generator, size: int) -> Any:
-        """Return one call's result. Between two whole numbers, the nearer is the likelier."""
-        theta, table = theta.copy(), [self._inputs[0].copy()] if self._inputs else []
+        """Return what one call of ``simulate`` gives.
+
+        A whole-number parameter is rounded at random, and the nearer number is the likelier.
+        """
+        theta = theta.copy()
+        table = [self._inputs[0].copy()] if self._inputs else []
         for k in map(self.names.index, self.integer):
             theta[k] = np.clip(np.floor(theta[k] + rng.random()), *self.bounds[k])  # type: ignore[index]
         if self.noise == "rng":

@@ -17,7 +17,7 @@ from mmd_scale.models.base import Model, Standardization, clusters, robust_sigma
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
 from mmd_scale.types import Array
 
-_LEAST_ROWS = 4
+_LEAST_ROWS = 4  # that a mixture must leave unexplained for a component to be moved to them
 _FAINT = 0.06  # of the usual density, under which a wide component is a background
 # A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
 NORMAL_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
@@ -36,11 +36,11 @@ class GaussianModel(Model):
             z = np.vstack([z, -z]) @ np.linalg.inv(np.linalg.cholesky(z.T @ z / len(z))).T
             shares = np.ones(len(z))
         if variance.ndim == 2:
-            y = np.sqrt(variance)[..., None, None] * z
+            offsets = np.sqrt(variance)[..., None, None] * z
         else:
-            values, axes = np.linalg.eigh(variance)
-            y = z @ ((axes * np.sqrt(np.abs(values))[..., None, :]) @ axes.mT)
-        points = (mean[:, :, None] + y).reshape(len(theta), -1, self.d)
+            eigenvalues, axes = np.linalg.eigh(variance)
+            offsets = z @ ((axes * np.sqrt(np.abs(eigenvalues))[..., None, :]) @ axes.mT)
+        points = (mean[:, :, None] + offsets).reshape(len(theta), -1, self.d)
         return Block(points, (weight[..., None] * shares / shares.sum()).reshape(len(theta), -1))
 
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
@@ -56,11 +56,14 @@ class GaussianModel(Model):
 
     @abstractmethod
     def components(self, values: Values) -> tuple[Array, Array, Array]:
-        """Weights (batch, k), means (batch, k, d), and variances (batch, k) or covariances."""
+        """Return weights (batch, k), means (batch, k, d), and variances or covariances.
+
+        Variances have the shape (batch, k), and covariances (batch, k, d, d).
+        """
 
     @abstractmethod
     def cotangents(self, values: Values, weight: Array, mean: Array, variance: Array) -> Values:
-        """Gradients in the components, as gradients in the parameters."""
+        """Return gradients in the parameters, from those in the weights, means and variances."""
 
 
 class Normal(GaussianModel):
@@ -88,7 +91,7 @@ class Normal(GaussianModel):
 
     @property
     def _shape(self) -> Array | None:
-        """Bandwidths that differ by column make the covariance diag(scale^2 * this)."""
+        """The matrix that scale^2 multiplies if bandwidths differ by column, and else None."""
         ratio = (self.units.bandwidth[..., :1] / self.units.bandwidth) ** 2
         return None if (ratio == 1).all() else np.diag(ratio)
 
@@ -97,6 +100,7 @@ class Normal(GaussianModel):
         return self.space.encode({"loc": centre, "scale": self._scale(samples, centre)})[:, None]
 
     def _scale(self, rows: Array, centre: Array) -> Any:
+        """Return the root mean square of the columns' robust standard deviations."""
         ratio = self.units.bandwidth / self.units.bandwidth[..., :1]
         return np.sqrt(np.mean((robust_sigma(rows, centre) * ratio) ** 2, axis=-1))
 
@@ -153,7 +157,7 @@ class NormalMixture(Normal):
         return centres.shape[1], {**fixed, "k": len(loc)}
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
-        """Of k clusters, at least 1 / k of the pairs lie within one."""
+        """Return the rule's bandwidth within a cluster, where at least 1 / k of the pairs lie."""
         return bandwidths.by_rule(rule, sample, 1 / self.k)
 
     def parameters(self, units: Standardization) -> list[Parameter]:
@@ -161,7 +165,10 @@ class NormalMixture(Normal):
         return [weights, units.location(count=self.k), units.scale(count=self.k)]
 
     def candidates(self, rows: Array) -> Array:
-        """Centres at quantiles and at spread-out random rows, each with its nearest rows' scale."""
+        """Return starts with centres at quantiles, and at spread-out random rows.
+
+        Each component takes the scale of the rows nearest to it.
+        """
         rng, rows = np.random.default_rng(self.units.seed), rows[:512]
         choices = [np.quantile(rows, (np.arange(self.k) + 0.5) / self.k, axis=0)]
         for _ in range(24):
@@ -203,15 +210,17 @@ class NormalMixture(Normal):
         return self.space.values_at(theta)["weights"].min(axis=-1)
 
     def rearranged(self, theta: Array, rows: Array) -> Array:
-        """Two neighbours merged, and the spare component on a group of rows left out."""
+        """Return starts that merge two neighbours, and put the spare one on unexplained rows."""
         values = {name: value[0] for name, value in self.space.decode(theta[None]).items()}
         loc, scale, weights = values["loc"].reshape(self.k, -1), values["scale"], values["weights"]
-        out = rows[(_squared_distances(rows, loc) > (self.d**0.5 + 3) ** 2 * scale**2).all(axis=1)]
+        outside = _squared_distances(rows, loc) > (self.d**0.5 + 3) ** 2 * scale**2
+        unexplained = rows[outside.all(axis=1)]
         # Only so many rows say enough of a component's place and width.
-        if len(out) < _LEAST_ROWS or self.k == 1:
+        if len(unexplained) < _LEAST_ROWS or self.k == 1:
             return np.empty((0, len(theta)))
-        thetas, first = [], out[:1024]
-        groups = [out, *(first[near[0]] for near in clusters(first[None]))][:4]
+        thetas = []
+        leading = unexplained[:1024]
+        groups = [unexplained, *(leading[near[0]] for near in clusters(leading[None]))][:4]
         for spare in range(self.k):
             gaps = _squared_distances(loc, loc[[spare]])[:, 0] + np.where(
                 np.arange(self.k) == spare, np.inf, 0
@@ -221,15 +230,17 @@ class NormalMixture(Normal):
             middle = shares @ loc[pair]
             width = np.sqrt(shares @ (scale[pair] ** 2 + ((loc[pair] - middle) ** 2).mean(axis=1)))
             for group in groups:
-                centre, new = np.median(group, axis=0), (loc.copy(), scale.copy(), weights.copy())
-                new[0][pair], new[1][pair] = (centre, middle), (self._scale(group, centre), width)
-                new[2][pair] = len(group) / len(rows), weights[pair].sum()
-                thetas.append(
-                    self.space.encode({"loc": new[0], "scale": new[1], "weights": new[2]})
-                )
+                centre = np.median(group, axis=0)
+                new_loc, new_scale, new_weights = loc.copy(), scale.copy(), weights.copy()
+                new_loc[pair] = centre, middle
+                new_scale[pair] = self._scale(group, centre), width
+                new_weights[pair] = len(group) / len(rows), weights[pair].sum()
+                start = {"loc": new_loc, "scale": new_scale, "weights": new_weights}
+                thetas.append(self.space.encode(start))
         return np.vstack(thetas)
 
     def _around(self, rows: Array, centres: Array) -> Array:
+        """Return the start whose components describe the rows nearest to each of the centres."""
         nearest = _squared_distances(rows, centres).argmin(axis=1)
         groups = [np.vstack([rows[nearest == j], centres[j]]) for j in range(self.k)]
         loc = np.array([np.median(group, axis=0) for group in groups])
@@ -267,19 +278,20 @@ class MultivariateNormal(GaussianModel):
         return rows
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
-        """For each column apart, since their units may differ."""
+        """Return a bandwidth for each column apart, since their units may differ."""
         each = [bandwidths.by_rule(rule, sample[:, [k]]) for k in range(self.d)]
         return math.sqrt(self.d) * np.concatenate(each)
 
     def parameters(self, units: Standardization) -> list[Parameter]:
         if self.d < 2:
             raise ValueError("the mvnormal model needs at least 2 columns; use 'normal' for one")
-        unit, dims = np.outer(units.bandwidth, units.bandwidth), ("column", "other_column")
+        unit = np.outer(units.bandwidth, units.bandwidth)
+        dims = ("column", "other_column")
         cov = Covariance("cov", unit.shape, lower=0.0, unit=unit, spread=units.sigma, dims=dims)
         return [units.location("mean"), cov]
 
     def candidates(self, rows: Array) -> Array:
-        """A diagonal start, and the covariance of the half of the rows nearest to it."""
+        """Return two starts: a diagonal one, and one with the inner half's correlations."""
         mean = np.median(rows, axis=0)
         sigma = robust_sigma(rows, mean)
         z = np.clip((rows - mean) / sigma, -1e6, 1e6)

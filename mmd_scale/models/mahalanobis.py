@@ -51,8 +51,9 @@ class Mahalanobis(MultivariateNormal):
         """Return the model with the metric of some rows, whose fixed point is its hint."""
         x = self.units.standardise(sample)[None]
         mean, shape, matrix, width, rung = _ladder(x) if width is None else _round(x, width)
-        sizes = np.sqrt(np.diag(shape))
-        if np.linalg.eigvalsh(shape / np.outer(sizes, sizes))[0] < _SINGULAR or sizes.min() < 1e-9:
+        deviations = np.sqrt(np.diag(shape))
+        correlation = shape / np.outer(deviations, deviations)
+        if np.linalg.eigvalsh(correlation)[0] < _SINGULAR or deviations.min() < 1e-9:
             raise Refusal(
                 "the covariance of most rows is singular: a column is nearly always one value, or "
                 "a linear function of the others, or the rows are too few. Leave such a column out"
@@ -77,7 +78,7 @@ class Mahalanobis(MultivariateNormal):
         return self.width * np.sqrt(np.diag(self.shape)) * self.units.bandwidth
 
     def closeness(self, sample: Array) -> Any:
-        """The criterion's terms are relative to the law's own closeness."""
+        """Return 1, since the criterion's terms are relative to the law's own closeness."""
         return 1.0
 
     def state(self) -> dict[str, Any]:
@@ -99,18 +100,18 @@ def _ladder(x: Array) -> _Kernel:
     That shows beside the trimmed covariance, and only such directions need a narrow kernel.
     """
     n, d = x.shape[1:]
-    widths, trimmed = np.full(d, efficient_width(d)), robust_scatter(x, by_trimming(d), 0.01)
+    widths = np.full(d, efficient_width(d))
+    trimmed = robust_scatter(x, by_trimming(d), 0.01)
     if trimmed.share[0] < _MOST:
         return _round(x, widths[0])._replace(rung=1)
-    wide, white = settled(x, trimmed, by_kernel(widths), _TOLERANCE), trimmed.whitening[0]
-    growth, axes = np.linalg.eigh(white.T @ wide.covariance[0] @ white)
+    wide = settled(x, trimmed, by_kernel(widths), _TOLERANCE)
+    whitening = trimmed.whitening[0]
+    growth, axes = np.linalg.eigh(whitening.T @ wide.covariance[0] @ whitening)
     # Each estimate's greatest error is about twice the root of d / n.
-    count = min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW)
-    if count:
-        rotation, rung_widths = (
-            white @ axes[:, ::-1],
-            np.where(np.arange(d) < count, _NARROW, widths),
-        )
+    narrow_count = min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW)
+    if narrow_count:
+        rotation = whitening @ axes[:, ::-1]
+        rung_widths = np.where(np.arange(d) < narrow_count, _NARROW, widths)
         start = Scatter(trimmed.mean @ rotation, np.eye(d)[None], trimmed.share)
         narrow = settled(x @ rotation, start, by_kernel(rung_widths), _TOLERANCE)
         if narrow.share[0] > _MOST:
@@ -125,5 +126,6 @@ def _ladder(x: Array) -> _Kernel:
 
 
 def _round(x: Array, width: float) -> _Kernel:
+    """Return the fixed point of a kernel that has the same width in every direction."""
     (mean,), (covariance,), _ = robust_scatter(x, by_kernel(np.full(x.shape[2], width)), _TOLERANCE)
     return _Kernel(mean, covariance, width**2 * covariance, width, None)

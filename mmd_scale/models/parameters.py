@@ -17,6 +17,7 @@ from scipy.special import expit, logit, softmax
 
 from mmd_scale.types import Array
 
+#: Parameters' values by name.
 Values = dict[str, Array]
 _REACH = 100.0  # of a logarithm, so that exp never overflows
 
@@ -54,6 +55,7 @@ class Parameter:
 
     @property
     def size(self) -> int:
+        """The number of its coordinates in theta, which is 0 if it is held."""
         return 0 if self.held is not None else math.prod(self.shape)
 
     @property
@@ -63,9 +65,11 @@ class Parameter:
 
     @property
     def linear(self) -> bool:
+        """Whether its coordinates need neither a logarithm nor a logit."""
         return self.integer or (self.lower == -math.inf and self.upper == math.inf)
 
     def decode(self, u: Array) -> Array:
+        """Return values in standard units, (batch, *shape), from coordinates (batch, size)."""
         v = self.origin + self.spread * u.reshape(len(u), *self.shape)
         if self.linear:
             return np.round(v) if self.integer else v
@@ -77,6 +81,7 @@ class Parameter:
         return self.lower + (self.upper - self.lower) * expit(v)
 
     def encode(self, value: Array) -> Array:
+        """Return the coordinates, (batch, size), of values in standard units."""
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.linear:
                 v = value
@@ -89,7 +94,7 @@ class Parameter:
         return ((v - self.origin) / self.spread).reshape(len(value), -1)
 
     def slope(self, u: Array) -> Array:
-        """The derivative of each value in its coordinate."""
+        """Return the derivative of each value in its coordinate."""
         if self.linear:
             return np.broadcast_to(self.spread, (len(u), *self.shape))
         value = self.decode(u)
@@ -99,7 +104,7 @@ class Parameter:
         return self.spread * above * below / (span if span < math.inf else 1.0)
 
     def pullback(self, u: Array, cotangent: Array) -> Array:
-        """A gradient in the values, as a gradient in the coordinates."""
+        """Return a gradient in the coordinates, from one in the values."""
         return (cotangent * self.slope(u)).reshape(len(cotangent), -1)
 
     def jacobian(self, u: Array) -> Array:
@@ -121,11 +126,12 @@ class Parameter:
         return replace(self, **by_group) if by_group else self
 
     def log_jacobian(self, u: Array) -> Array:
+        """Return each theta's log Jacobian, from coordinates to values, up to a constant."""
         with np.errstate(divide="ignore"):
             return np.log(self.slope(u)).reshape(len(u), -1).sum(axis=1)
 
     def range(self, place: tuple[int, ...]) -> tuple[float, float]:
-        """The bounds of one entry in the user's units, which keep 0 where they scale."""
+        """Return the bounds of one entry in the user's units. Scaling keeps a bound of 0."""
         return (-math.inf, math.inf) if self.linear else (self.lower, self.upper)
 
     @property
@@ -140,7 +146,7 @@ class Parameter:
         return (value - self.shift) / self.unit
 
     def hold(self, given: Any) -> Parameter:
-        """This parameter, fixed at a value in the user's units."""
+        """Return this parameter, fixed at a value in the user's units."""
         label = f"fixed[{self.name!r}]"
         value = np.asarray(given)
         if value.dtype.kind not in "iuf":
@@ -155,7 +161,7 @@ class Parameter:
         return replace(self, held=self.from_user(value))
 
     def fault(self, value: Array) -> str | None:
-        """What a value should be, if it is not."""
+        """Return the requirement that a value breaks, such as "finite", or None."""
         if self.closed and np.isin(value, self.closed).all():
             return None
         if not np.isfinite(value).all():
@@ -266,6 +272,7 @@ class Covariance(Parameter):
         return 0 if self.held is not None else self.shape[0] * (self.shape[0] + 1) // 2
 
     def _factor(self, u: Array) -> Array:
+        """Return the lower Cholesky factors, of shape (batch, d, d)."""
         d = self.shape[0]
         factor = np.zeros((len(u), d, d))
         factor[:, *np.tril_indices(d)] = u
@@ -288,18 +295,21 @@ class Covariance(Parameter):
         return (((cotangent + cotangent.mT) @ factor) * slope)[:, *np.tril_indices(d)]
 
     def _slopes(self, u: Array) -> tuple[Array, Array, Array, Array]:
-        """For one u: the factor; each coordinate's row and column in it, and its slope there."""
-        (factor,), (i, j) = self._factor(u[None]), np.tril_indices(self.shape[0])
+        """Return the factor at one u, and each coordinate's row, column and slope in it."""
+        (factor,) = self._factor(u[None])
+        i, j = np.tril_indices(self.shape[0])
         return factor, i, j, np.where(i == j, factor[i, j], self.spread[i])
 
     def pulled_squares(self, u: Array, vectors: Array) -> Array:
-        """``pullback`` of the outer product of each vector with itself."""
+        """Return the ``pullback`` of the outer product of each vector with itself."""
         factor, i, j, slopes = self._slopes(u)
         return vectors[:, i] * (vectors @ factor)[:, j] * (2 * slopes)
 
     def steps(self, u: Array, cotangent: Array) -> tuple[Array, Array, Array]:
-        """Vectors l and r by which each coordinate moves the matrix, as lr' + rl'; and the
-        Hessian of its inner product with a symmetric cotangent.
+        """Return vectors l and r for each coordinate, and a Hessian in the coordinates.
+
+        A coordinate moves the matrix by lr' + rl'. The Hessian is that of the matrix's inner
+        product with a symmetric cotangent.
         """
         factor, i, j, slopes = self._slopes(u)
         hessian = 2 * cotangent[np.ix_(i, i)] * (j[:, None] == j) * np.outer(slopes, slopes)
@@ -348,7 +358,7 @@ class Space:
         return other
 
     def decode(self, thetas: Array) -> Values:
-        """Every parameter, in standard units."""
+        """Return every parameter's values in standard units, by name."""
         values = {p.name: p.decode(thetas[:, cut]) for p, cut in self.free}
         for p in self.parameters:
             if p.held is not None:
@@ -356,13 +366,14 @@ class Space:
         return values
 
     def encode(self, values: Mapping[str, Any]) -> Array:
-        """Thetas from standard values, which broadcast along the batch axis."""
+        """Return thetas from standard values, which broadcast along the batch axis."""
         arrays = [np.asarray(values[p.name], float).reshape(-1, *p.shape) for p, _ in self.free]
         coded = [p.encode(a) for (p, _), a in zip(self.free, arrays, strict=True)]
         count = max(map(len, coded))
         return np.hstack([np.broadcast_to(u, (count, u.shape[1])) for u in coded])
 
     def pullback(self, thetas: Array, cotangents: Values) -> Array:
+        """Return gradients in theta, from those in each parameter's standard values."""
         return np.hstack([p.pullback(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])
 
     def box(self, groups: int = 1) -> Array:
@@ -374,7 +385,7 @@ class Space:
         return bounds
 
     def uncentred(self, thetas: Array, sign: int = 1) -> Array:
-        """Thetas whose intercept is at covariates of 0; a sign of -1 undoes that."""
+        """Return thetas whose intercept is at covariates of 0. A sign of -1 undoes that."""
         for p, cut in self.free:
             if p.centring is not None:
                 thetas = thetas.copy()
@@ -383,17 +394,17 @@ class Space:
         return thetas
 
     def to_user(self, thetas: Array) -> Values:
-        """The free parameters, in the user's units."""
+        """Return the free parameters in the user's units, by name."""
         thetas = self.uncentred(thetas)
         return {p.name: p.to_user(p.decode(thetas[:, cut])) for p, cut in self.free}
 
     def from_user(self, values: Values) -> Array:
-        """The inverse of ``to_user``."""
+        """Return thetas from values in the user's units: the inverse of ``to_user``."""
         standard = {p.name: p.from_user(values[p.name]) for p, _ in self.free}
         return self.uncentred(self.encode(standard), -1)
 
     def with_held(self, thetas: Array) -> Values:
-        """Every parameter in the user's units, the held ones exactly as they were given."""
+        """Return every parameter in the user's units, the held ones exactly as they were given."""
         values = self.to_user(thetas)
         return {
             p.name: values[p.name]

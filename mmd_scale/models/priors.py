@@ -95,7 +95,8 @@ class Prior:
     def log_density(self, thetas: Array) -> Array:
         """Return each theta's log density up to a constant, or -inf outside the support."""
         z = (thetas - self.centre)[:, self.normal] / self.width[self.normal]
-        total, uncentred = -0.5 * (z * z).sum(axis=1), self.space.uncentred(thetas)
+        total = -0.5 * (z * z).sum(axis=1)
+        uncentred = self.space.uncentred(thetas)
         for p, cut in self.space.free:
             law = self.laws.get(p.name)
             if law:
@@ -109,7 +110,8 @@ class Prior:
 
     def by_name(self, thetas: Array) -> dict[str, Array]:
         """Return each parameter's log density in the user's units. A default's lacks a constant."""
-        values, logs = self.space.to_user(thetas), {}
+        values = self.space.to_user(thetas)
+        logs = {}
         by_coordinate = -0.5 * self.normal * ((thetas - self.centre) / self.width) ** 2
         for k, (p, law) in self.single.items():
             by_coordinate[:, k] = law.logpdf(p.to_user(thetas[:, k]))
@@ -122,7 +124,8 @@ class Prior:
 
     def gradient(self, thetas: Array, steps: Array) -> Array:
         """Return the gradients of ``log_density``. Those of the user's laws are by differences."""
-        uncentred, slopes = self.space.uncentred(thetas), np.zeros(thetas.shape)
+        uncentred = self.space.uncentred(thetas)
+        slopes = np.zeros(thetas.shape)
         with np.errstate(all="ignore"):
             for p, cut in self.space.free:
                 law = self.laws.get(p.name)
@@ -190,6 +193,7 @@ def _slopes(p: Parameter, law: Any, coordinates: Array, steps: Array) -> Array:
 
 
 def _is_joint(law: Any) -> bool:
+    """Return whether a law is of a whole array, and not of each entry apart."""
     return not hasattr(law, "support")
 
 

@@ -18,6 +18,7 @@ from mmd_scale.types import Array
 
 
 def _shifted(name: str) -> Callable[[Any], tuple[str, dict[str, Any]]]:
+    """Return the entry of ``_LAWS`` for a law with only a location and a scale."""
     return lambda law: (name, {"loc": law.loc, "scale": law.scale})
 
 
@@ -52,6 +53,7 @@ _LAWS: dict[str, Callable[[Any], tuple[str, dict[str, Any]]]] = {
         {"n": law.total_count, "a": law.concentration1, "b": law.concentration0},
     ),
 }
+#: NumPyro's classes that are read as another class in ``_LAWS``.
 _ALIASES = {
     "BernoulliLogits": "BernoulliProbs",
     "BinomialLogits": "BinomialProbs",
@@ -63,7 +65,7 @@ _ALIASES = {
 
 
 def in_double_precision() -> Any:
-    """Return a context for it, which leaves the user's own setting of JAX as it is."""
+    """Return a context in which JAX uses 64 bits, which leaves the user's setting as it is."""
     import jax
 
     return jax.enable_x64(True)
@@ -157,6 +159,7 @@ class SitePrior:
 
 @functools.cache
 def _log_density() -> Any:
+    """Return a compiled function from a NumPyro law and values to their log densities."""
     import jax
 
     return jax.jit(lambda law, values: law.log_prob(values))
@@ -187,6 +190,7 @@ def check(trace: Mapping[str, Any], response: str) -> None:
 
 
 def _fault(site: Mapping[str, Any], is_response: bool) -> str | None:
+    """Return why a site cannot be served, or None if it can."""
     if site["name"] in ("contamination", "chain", "draw") and site["type"] != "plate":
         return "it needs another name, since results use that one"
     if site["type"] in ("param", "mutable"):
@@ -216,21 +220,21 @@ def read(program: Any, response: str, tables: Sequence[Any]) -> tuple[dict[str, 
     for name, site in others.items():
         if site["is_observed"]:
             raise NeedsAWholeRun(f"the site {name!r} is a factor")
-    third = traced(program, response, {}, tables[2])
+    on_other_rows = traced(program, response, {}, tables[2])
     for name in others:
-        if np.shape(first[name]["value"]) != np.shape(third[name]["value"]):
+        if np.shape(first[name]["value"]) != np.shape(on_other_rows[name]["value"]):
             raise NeedsAWholeRun(f"the site {name!r} has a value for each row or level")
     latent = {name: _latent(site) for name, site in others.items()}
     moved = {name: 0.9 * each.start + 0.01 for name, each in latent.items()}
-    third = traced(program, response, moved, tables[2])
+    at_moved = traced(program, response, moved, tables[2])
     for name in others:
-        if not _alike(first[name]["fn"], third[name]["fn"]):
+        if not _alike(first[name]["fn"], at_moved[name]["fn"]):
             raise NeedsAWholeRun(f"the prior of {name!r} depends on another site or on the table")
     starts = {name: each.start for name, each in latent.items()}
     laws = (traced(program, response, starts, table)[response]["fn"] for table in tables[:2])
     if not _alike(*laws):
         raise NeedsAWholeRun(f"the law of {response!r} reads the response")
-    if _is_an_expression(observed["value"], third[response]["value"], tables[0]):
+    if _is_an_expression(observed["value"], at_moved[response]["value"], tables[0]):
         raise NeedsAWholeRun(f"the site {response!r} observes an expression")
     return latent, scipy_law(observed)[0]
 
@@ -245,13 +249,18 @@ def _is_an_expression(observed: Any, on_other_rows: Any, table: Any) -> bool:
 
 
 def _alike(first: Any, second: Any) -> bool:
+    """Return whether two NumPyro laws hold equal arrays."""
     import jax
 
     return all(map(np.array_equal, jax.tree.leaves(first), jax.tree.leaves(second)))
 
 
 def _latent(site: Mapping[str, Any]) -> Latent:
-    """It starts at its prior's median, or without one at a value that is possible."""
+    """Return a site's parameter, start and prior.
+
+    It starts at its prior's median (the mean, for a simplex), or at a value that is possible where
+    the prior is vague or improper.
+    """
     from numpyro.distributions import constraints
 
     name, law, value = site["name"], site["fn"], np.array(site["value"], float)

@@ -54,7 +54,7 @@ class Program(Conditional):
     differentiable = True
 
     def __post_init__(self) -> None:
-        """The sites have been checked."""
+        """Skip the checks of ``Conditional``: the start and bounds come from checked sites."""
 
     @property
     def prior(self) -> Mapping[str, Any]:
@@ -110,6 +110,7 @@ class Program(Conditional):
         )
 
     def _run(self, params: dict[str, Any], table: Any, derivatives: bool) -> Any:
+        """Return SciPy's arguments for the table's rows, after their derivatives if asked for."""
         import jax
 
         n, size = len(table), _LEAST_ROWS
@@ -151,6 +152,7 @@ def _is_key(value: Any) -> bool:
 
 
 def _repeated(table: Any, size: int) -> Any:
+    """Return a table of ``size`` rows, made by cycling through those given."""
     places = np.arange(size) % len(table)
     return table[places] if isinstance(table, np.ndarray) else table.iloc[places]
 

@@ -22,7 +22,7 @@ from mmd_scale.models.base import Numerics, PointModel
 from mmd_scale.models.parameters import Values
 from mmd_scale.types import Array
 
-_NODES, _WEIGHTS = legendre.leggauss(6)
+_NODES, _WEIGHTS = legendre.leggauss(6)  # the rule for one panel, on [-1, 1]
 _BLUR = 0.1  # which misplaces about 1% of the far tail's mass; each level of refinement halves that
 
 
@@ -40,6 +40,7 @@ class Rule(NamedTuple):
 
     @classmethod
     def on(cls, edges: Array) -> Rule:
+        """Return the rule whose panels have these edges, in probability."""
         levels, weights = _gauss_legendre(edges[..., :-1], edges[..., 1:])
         distinct, places = np.unique(levels, return_inverse=True)
         shape = (*edges.shape[:-1], -1)
@@ -47,6 +48,7 @@ class Rule(NamedTuple):
 
     @property
     def panels(self) -> Any:
+        """The number of panels that have any width, for each group."""
         return (self.edges < 1).sum(axis=-1)
 
     def take(self, which: Any) -> Rule:
@@ -60,6 +62,7 @@ class Rule(NamedTuple):
         )
 
     def halved(self) -> Rule:
+        """Return the rule with every panel cut in two."""
         middles = (self.edges[..., 1:] + self.edges[..., :-1]) / 2
         return Rule.on(np.sort(np.concatenate([self.edges, middles], axis=-1)))
 
@@ -81,7 +84,7 @@ def _gauss_legendre(low: Array, high: Array) -> tuple[Array, Array]:
 
 
 def _graded(least: float) -> Array:
-    """Panel edges that close in on 0 and 1, down to about that much probability."""
+    """Return panel edges that close in on 0 and 1, down to a probability of about ``least``."""
     tail = 0.5 * 8.0 ** -np.arange(1, max(2, math.ceil(math.log(0.5 / least, 8))))
     return np.unique([0, 0.5, 1, *tail, *(1 - tail)])
 
@@ -148,10 +151,13 @@ class QuantileModel(PointModel):
 
         Both have the shape (thetas, 1 + p, nodes): values, and then any derivatives in theta.
         """
-        above, thetas = len(_NODES) * (self.rule.edges < 0.5).sum(axis=-1), np.arange(len(nodes))
-        median = (nodes[thetas, :, above - 1] + nodes[thetas, :, above]) / 2
-        shares, out = (nodes[:, 0] - median[:, :1]) * self._blur, np.zeros(nodes.shape)
-        out[:, 0], (some, far) = 1.0, np.nonzero(np.abs(shares) > 1)
+        first_above = len(_NODES) * (self.rule.edges < 0.5).sum(axis=-1)
+        batch = np.arange(len(nodes))
+        median = (nodes[batch, :, first_above - 1] + nodes[batch, :, first_above]) / 2
+        shares = (nodes[:, 0] - median[:, :1]) * self._blur
+        out = np.zeros(nodes.shape)
+        out[:, 0] = 1.0
+        some, far = np.nonzero(np.abs(shares) > 1)
         if len(some):
             widths, slopes = blurred(shares[some, far])
             moves = (nodes[some, :, far] - median[some]) * self._blur
@@ -165,29 +171,28 @@ class QuantileModel(PointModel):
         return self.blur * math.sqrt(self.units.kernel.rate) * self.units.kernel.smooth
 
     def tuned(self, thetas: Array, level: int) -> Self:
-        """Halve each group's panels that move furthest, in MMD, when they are halved."""
+        """Return the model with each group's panels halved where that matters most, in MMD."""
         thetas = thetas if thetas.ndim == 3 else thetas[None]
         tolerance = max(0.01 / math.sqrt(self.units.n) / 4**level, 1e-8)
-        model, first = (
-            self.changed(blur=_BLUR * 0.5 ** (max(level, 0) / 2)),
-            _graded(10 * tolerance),
+        model = self.changed(blur=_BLUR * 0.5 ** (max(level, 0) / 2))
+        first_edges = _graded(10 * tolerance)
+        low, high = (
+            np.tile(ends, (len(thetas), 1)) for ends in (first_edges[:-1], first_edges[1:])
         )
-        low, high = (np.tile(ends, (len(thetas), 1)) for ends in (first[:-1], first[1:]))
-        errors, most = model._errors(thetas, low, high), int(48 * 2.0**level)
+        errors = model._errors(thetas, low, high)
+        most_panels = int(48 * 2.0**level)
         while True:
             worst = np.argsort(-errors, axis=1, kind="stable")
             split = pick(errors, worst) > np.maximum(tolerance, errors.max(axis=1)[:, None] / 8)
-            split &= np.arange(split.shape[1]) < most - (low < 1).sum(axis=1, keepdims=True)
+            split &= np.arange(split.shape[1]) < most_panels - (low < 1).sum(axis=1, keepdims=True)
             some = np.flatnonzero(split.any(axis=1))
             if not len(some):
                 break
             count = split.sum(axis=1).max()
             worst, split = worst[:, :count], split[:, :count]
             start, end = (np.where(split, pick(each, worst), 1.0) for each in (low, high))
-            new_low, new_high = (
-                np.hstack([start, (start + end) / 2]),
-                np.hstack([(start + end) / 2, end]),
-            )
+            new_low = np.hstack([start, (start + end) / 2])
+            new_high = np.hstack([(start + end) / 2, end])
             new_errors = np.zeros(new_low.shape)
             new_errors[some] = model.take(some)._errors(thetas[some], new_low[some], new_high[some])
             gone = np.nonzero(split)[0], worst[split]
@@ -199,7 +204,8 @@ class QuantileModel(PointModel):
 
     def _errors(self, thetas: Array, low: Array, high: Array) -> Array:
         """Return the MMD between each group's panels and their halves, at its worst theta."""
-        middle, out = (low + high) / 2, np.zeros(low.shape)
+        middle = (low + high) / 2
+        out = np.zeros(low.shape)
         rules = [_gauss_legendre(*ends) for ends in ((low, high), (low, middle), (middle, high))]
         levels = np.dstack([rule[0] for rule in rules]).reshape(len(low), -1)
         signed = np.dstack([-rules[0][1], rules[1][1], rules[2][1]])
@@ -211,10 +217,8 @@ class QuantileModel(PointModel):
         y = np.nan_to_num(y)
         pair, panel = np.nonzero((high > low)[groups])
         y = (y[:, 1:] - y[:, :1]).reshape(len(y), *signed.shape[1:])[pair, panel]
-        widths, weights = (
-            blurred(np.abs(y).min(axis=1) * self._blur)[0],
-            signed[groups[pair], panel],
-        )
+        widths = blurred(np.abs(y).min(axis=1) * self._blur)[0]
+        weights = signed[groups[pair], panel]
         y = (y / widths[:, None])[..., None]
         squares = np.abs(np.vecdot(self.units.kernel.field(y, y, weights)[..., 0], weights))
         np.maximum.at(out, (groups[pair], panel), np.sqrt(squares / widths))

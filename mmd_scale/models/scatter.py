@@ -20,7 +20,7 @@ from mmd_scale.types import Array
 _DIRECTIONS = 32  # of each kind, at the most. More have not been seen to find another cluster.
 _FAR = 1e6  # deviations, at which a row is as good as infinitely far and its powers are finite
 _RIDGE = 1e-13  # of a variance: just above its rounding, so that columns may be nearly collinear
-_MOST_STEPS = 200
+_MOST_STEPS = 200  # of the iteration towards a fixed point
 _TRIMMED = 0.025  # of clean rows, as in the reweighted minimum covariance determinant
 
 
@@ -90,34 +90,35 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
 
 def _merit(scatter: Scatter) -> Array:
     """Return the logarithm of how closely a law fits, which is least for under half of the rows."""
-    volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
-    return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - volume - 1e6 * (scatter.share < 0.45)
+    log_volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
+    return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - log_volume - 1e6 * (scatter.share < 0.45)
 
 
 def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
     """Return the fixed point that steps from a start lead to. Each group stops on its own."""
-    scatter, groups, d = start, np.arange(len(x)), x.shape[2]
+    scatter = start
+    unsettled = np.arange(len(x))
+    d = x.shape[2]
     for _ in range(_MOST_STEPS):
-        before = take_each(scatter, groups)
-        white = before.whitening
-        scores = (x[groups] - before.mean[:, None]) @ white
+        before = take_each(scatter, unsettled)
+        whitening = before.whitening
+        scores = (x[unsettled] - before.mean[:, None]) @ whitening
         weights = weighting.weights(scores * scores)
         shift, covariance, _ = _weighted(scores, weights)
         covariance /= np.sqrt(np.outer(weighting.shrinking, weighting.shrinking))
-        back = np.linalg.inv(white)
-        mean, share = (
-            before.mean + (shift[:, None] @ back)[:, 0],
-            weights.mean(axis=1) / weighting.mean,
-        )
-        scatter = put_each(scatter, groups, Scatter(mean, back.mT @ covariance @ back, share))
+        back = np.linalg.inv(whitening)
+        mean = before.mean + (shift[:, None] @ back)[:, 0]
+        share = weights.mean(axis=1) / weighting.mean
+        scatter = put_each(scatter, unsettled, Scatter(mean, back.mT @ covariance @ back, share))
         change = np.abs(covariance - np.eye(d)).max(axis=(1, 2)) + np.abs(shift).max(axis=1)
-        groups = groups[change > tolerance]
-        if not len(groups):
+        unsettled = unsettled[change > tolerance]
+        if not len(unsettled):
             break
     return scatter
 
 
 def _weighted(x: Array, weights: Array) -> Scatter:
+    """Return each group's weighted mean and covariance, with a share of 1."""
     weights = weights / weights.sum(axis=1, keepdims=True)
     mean = weights[:, None] @ x
     gaps = x - mean
@@ -133,7 +134,7 @@ def _inner_half(x: Array) -> Scatter:
     for _ in range(6 + d // 2):
         skewed = _unit((skewed @ z.mT) ** 2 @ z)
         peaked = _unit(peaked)
-        along = (peaked) @ z.mT
+        along = peaked @ z.mT
         peaked = (along * along * along) @ z / n - 3 * peaked
     along = np.hstack([np.hstack([skewed, _unit(peaked)]) @ z.mT, x.mT])
     gaps = np.abs(along - np.median(along, axis=2, keepdims=True))

@@ -302,7 +302,9 @@ class Scored(_Frozen):
 
         Those are far more even than as few plain draws would be.
         """
-        rng, vector, halves = self._rng(), self.vectors(self.anchor[None])[0], []
+        rng = self._rng()
+        vector = self.vectors(self.anchor[None])[0]
+        halves = []
         for _ in "ab":
             rows = self._sample(vector, 2**16 << self.level, rng)
             halves.append(
@@ -315,17 +317,18 @@ class Scored(_Frozen):
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
         nodes, shares = np.polynomial.legendre.leggauss(4)
-        logs = np.zeros((len(thetas), len(self.drawn)))
+        log_weights = np.zeros((len(thetas), len(self.drawn)))
         with np.errstate(all="ignore"):
             for node, share in zip((nodes + 1) / 2, shares / 2, strict=True):
                 path = self.anchor + node * (thetas - self.anchor)
                 slopes = np.hstack([p.slope(path[:, cut])[:, None] for p, cut in self.space.free])
                 free = [self.definition.names.index(name) for name in self.space.labels]
-                for log, vector, move in zip(
-                    logs, self.vectors(path), slopes * (thetas - self.anchor), strict=True
+                for log_weight, vector, move in zip(
+                    log_weights, self.vectors(path), slopes * (thetas - self.anchor), strict=True
                 ):
-                    log += share * self._score(vector, self.drawn)[:, free] @ move
-            weights = softmax(logs.reshape(len(thetas), 2, -1), axis=-1).reshape(logs.shape) / 2
+                    log_weight += share * self._score(vector, self.drawn)[:, free] @ move
+            by_half = softmax(log_weights.reshape(len(thetas), 2, -1), axis=-1)
+            weights = by_half.reshape(log_weights.shape) / 2
         y = self._standardise(self.drawn)
         return np.broadcast_to(y, (len(thetas), *y.shape)), weights
 

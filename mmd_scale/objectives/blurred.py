@@ -12,7 +12,8 @@ from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.points import PointCriterion
 from mmd_scale.types import Array
 
-_NUDGE = 1e-3  # of a node, in its widths, which gives a slope to the Gram matrix's needs
+# The step, in a node's widths, of the central differences that the Gram matrix is made from.
+_NUDGE = 1e-3
 
 
 class Bumps(NamedTuple):
@@ -27,7 +28,10 @@ class Bumps(NamedTuple):
     invalid: Array
 
     def total(self, field: Array) -> Array:
-        """Return their sum over the sources of a ``field`` at the centres, (thetas, 1 + p)."""
+        """Return the height-weighted sum of a ``field`` at the centres, (thetas, 1 + p).
+
+        The field's last axis holds its value and then any derivatives in the rate and the centre.
+        """
         total = times_vector(self.heights, field[..., 0])
         if field.shape[2] > 1:
             by_rate, by_centre = (self.heights[:, 0] * field[..., k] for k in (1, 2))
@@ -45,6 +49,7 @@ class BlurredCriterion(PointCriterion):
     model: QuantileModel
 
     def _bumps(self, thetas: Array, gradient: bool) -> Bumps:
+        """Return the nodes' kernels at each theta, with derivatives in theta if asked for."""
         y = self.model.points(thetas, thetas)[0][..., 0]
         invalid = np.isnan(y.sum(axis=1))
         if invalid.any():
@@ -78,21 +83,23 @@ class BlurredCriterion(PointCriterion):
     def _own(self, bumps: Bumps) -> Array:
         """Return E k(Y, Y') and any derivatives, for which the nodes move as sources too."""
         y, rates, gradient = bumps.centres[:, 0], bumps.rates[:, 0], bumps.centres.shape[1] > 1
-        p = self.model.rule.weights
-        field = self.kernel.field(y[..., None], y[..., None], p, rates=rates, gradient=gradient)
+        node_weights = self.model.rule.weights
+        field = self.kernel.field(
+            y[..., None], y[..., None], node_weights, rates=rates, gradient=gradient
+        )
         total = bumps.total(field)
         if gradient:
             pulls = field[..., 2]  # by symmetry, unless some node is blurred
-            some = (rates != 1).any(axis=1)
-            if some.any():
-                shifted = np.zeros((3, some.sum(), 2, y.shape[1]))
-                shifted[:, :, 0], shifted[0, :, 1] = [each[some, 0] for each in bumps[:3]], -1.0
-                pulls[some] = self._at(y[some], *shifted)[:, 1]
-            total[:, 1:] += times_vector(bumps.centres[:, 1:], p * pulls)
+            has_blur = (rates != 1).any(axis=1)
+            if has_blur.any():
+                shifted = np.zeros((3, has_blur.sum(), 2, y.shape[1]))
+                shifted[:, :, 0], shifted[0, :, 1] = [each[has_blur, 0] for each in bumps[:3]], -1.0
+                pulls[has_blur] = self._at(y[has_blur], *shifted)[:, 1]
+            total[:, 1:] += times_vector(bumps.centres[:, 1:], node_weights * pulls)
         return total
 
     def _at(self, x: Array, centres: Array, rates: Array, heights: Array) -> Array:
-        """Return the sum of some bumps at each theta's own points, (thetas, 1 + p, points)."""
+        """Return the bumps' sum and any derivatives at each theta's x, (thetas, 1 + p, points)."""
         from mmd_scale.kernels.bump_loops import bump_sums
 
         gaussians = zip(*self.kernel.as_gaussians(), strict=True)
@@ -100,12 +107,14 @@ class BlurredCriterion(PointCriterion):
         return functools.reduce(np.add, each)
 
     def _gram(self, thetas: Array) -> Array | None:
-        bumps, p = self._bumps(thetas, True), self.model.rule.weights[..., None, :]
-        y, nudges = bumps.centres[:, 0], _NUDGE * bumps.rates[:, 0] ** -0.5
+        bumps = self._bumps(thetas, True)
+        node_weights = self.model.rule.weights[..., None, :]
+        y = bumps.centres[:, 0]
+        nudges = _NUDGE * bumps.rates[:, 0] ** -0.5
         up, down = np.split(self._at(np.hstack([y + nudges, y - nudges]), *bumps[:3]), 2, axis=2)
         slopes = (up - down) / (2 * nudges[:, None])
-        first = ((up + down) * p).sum(axis=2, keepdims=True) / 2
-        products = np.dstack([first, slopes @ (p * bumps.centres[:, 1:]).mT])
+        with_embedding = ((up + down) * node_weights).sum(axis=2, keepdims=True) / 2
+        products = np.dstack([with_embedding, slopes @ (node_weights * bumps.centres[:, 1:]).mT])
         return (products + products.mT) / 2
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:

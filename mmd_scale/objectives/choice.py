@@ -21,6 +21,7 @@ from mmd_scale.objectives.points import PointCriterion
 
 @functools.singledispatch
 def criterion_for(model: Model) -> Criterion:
+    """Return the criterion that computes the terms of the loss for this kind of model."""
     raise TypeError(f"the {model.name} model offers neither a closed form nor points")
 
 

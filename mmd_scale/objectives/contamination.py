@@ -13,7 +13,7 @@ import numpy as np
 from mmd_scale.models.parameters import Parameter, Space
 from mmd_scale.types import Array
 
-CONTAMINATION = "contamination"
+CONTAMINATION = "contamination"  # the name of the parameter 1 - w
 _LEAST_MASS = 0.05  # of a start, which at w = 0 would have no gradient
 
 
@@ -45,6 +45,7 @@ class Uncontaminated:
         return np.zeros(thetas.shape[:-1])
 
     def best_share(self, a: Array, b: Array) -> Array:
+        """Return the contamination that minimises the loss, given the terms A and B."""
         return np.zeros(a.shape)
 
     def clipped(self, thetas: Array) -> Array:
@@ -90,11 +91,13 @@ class Contaminated(Uncontaminated):
         return 1 - np.clip(b / np.maximum(a, 1e-300), _LEAST_MASS, 1.0)
 
     def loss(self, thetas: Array, terms: Array) -> Array:
-        (a, b), w = terms, 1 - thetas[..., -1:]
+        a, b = terms
+        w = 1 - thetas[..., -1:]
         return np.concatenate([w * w * a - 2 * w * b, 2 * (b[..., :1] - w * a[..., :1])], axis=-1)
 
     def hessian(self, theta: Array, terms: Array, model_hessian: Array) -> Array:
-        (a, b), w = terms, 1 - theta[..., -1:]
+        a, b = terms
+        w = 1 - theta[..., -1:]
         mixed = 2 * (b[..., None, 1:] - w[..., None] * a[..., None, 1:])
         return np.block([[model_hessian, mixed.mT], [mixed, 2 * a[..., None, :1]]])
 
@@ -118,7 +121,10 @@ def least_clear_share(rows: float) -> float:
 
 
 def contamination(asked: bool | None, by_default: bool = False) -> Uncontaminated:
-    """Return what ``estimate_contamination`` means. None allows for outliers ``by_default``."""
+    """Return the form of the loss that the setting ``estimate_contamination`` asks for.
+
+    If it is None and ``by_default`` holds, the share of outliers is estimated but not reported.
+    """
     if asked is None and by_default:
         return AllowedFor()
     return Contaminated() if asked else Uncontaminated()

@@ -94,7 +94,7 @@ class Criterion(ABC):
         return moments and take_each(moments, None)
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments | None:
-        """Return all that a Newton step needs of a block, if the Hessian has a closed form."""
+        """Return a block's sums for a Newton step, or None if the Hessian has no closed form."""
         return None
 
     def gram(self, thetas: Array) -> Array | None:
@@ -105,10 +105,10 @@ class Criterion(ABC):
         return None
 
     def own_spread(self, theta: Array, mass: float, kept: float) -> tuple[Array, Array] | None:
-        """For a model whose rows depend on each other: J, and what it would be if they did not.
+        """Return the scores' covariance J under the model, and J were its rows independent.
 
-        A share ``kept`` of the rows is the model's, and the rest are far away. The last
-        coordinate is the contamination's.
+        It is None unless the model's rows depend on each other. A share ``kept`` of the rows is the
+        model's, and the rest are far away. The last coordinate is the contamination's.
         """
         return None
 

@@ -25,26 +25,31 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     count, d = folds.points.shape
     with np.errstate(over="ignore"):
         z = (folds.points - np.median(folds.points[:: count // 64 + 1], axis=0)) / bandwidth
-    folds, pairs = folds._replace(points=np.clip(z, -1e140, 1e140)), count**2 / 2 * len(factors)
+    folds = folds._replace(points=np.clip(z, -1e140, 1e140))
+    pairs = count**2 / 2 * len(factors)
     advice = "One bandwidth, or fewer rows or columns, would be quicker."
     execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
     if folds.apart and count > 8 * folds.weights.shape[1]:
-        work, edges = _add_panel, np.flatnonzero(np.diff(folds.weights.indices)) + 1
+        add_span = _add_panel
+        edges = np.flatnonzero(np.diff(folds.weights.indices)) + 1
         edges = np.unique(np.r_[edges, np.arange(0, count, _PANEL), count])
     else:
-        work, edges = _add_tile, np.r_[np.arange(0, count, _TILE), count]
+        add_span = _add_tile
+        edges = np.r_[np.arange(0, count, _TILE), count]
     spans = np.column_stack([edges[:-1], edges[1:]])
-    call = functools.partial(_sum_spans, work, kernel, factors**-2.0)
+    call = functools.partial(_sum_spans, add_span, kernel, factors**-2.0)
     if count <= _FEW:
         halves = call(folds, spans)
     else:  # the first spans meet the most points, so each task takes early and late ones
-        tasks, shared = min(len(spans), max(8, count // _PANEL)), execution.shared(folds)
-        jobs = [(shared, spans[k::tasks]) for k in range(tasks)]
+        task_count = min(len(spans), max(8, count // _PANEL))
+        shared = execution.shared(folds)
+        jobs = [(shared, spans[k::task_count]) for k in range(task_count)]
         halves = execution.map_reduce("fold-sums", call, jobs, sum)
     return halves + halves.mT
 
 
 def _sum_spans(work: Any, kernel: Kernel, rates: Array, folds: Folds, spans: Array) -> Array:
+    """Return the sums that ``work`` adds for each span of points, of shape (rate, fold, fold)."""
     size = folds.weights.shape[1]
     out = np.zeros((len(rates), size, size))
     for low, high in spans.tolist():

@@ -68,18 +68,18 @@ class FullCovarianceCriterion(GaussianCriterion):
             height, inverse = self._embedding(cov)
             row_weights = np.ones(len(x)) if weights is None else own_weights(weights, k)
             assert row_weights is not None
-            total, first, second = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
+            sum_g, sum_u, sum_uu = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
             for i in range(0, len(x), _TILE):
                 g, u = self._embed_rows(mean, height, inverse, x[i : i + _TILE])
                 g = g * row_weights[i : i + _TILE]
-                total += g.sum()
+                sum_g += g.sum()
                 if gradient:
-                    first, second = first + g @ u, second + (u.T * g) @ u
+                    sum_u, sum_uu = sum_u + g @ u, sum_uu + (u.T * g) @ u
             a = self._own_terms(theta, cov) if gradient else self._height_and_inverse(cov, 4)[0]
-            out[0, k], out[1, k, 0] = row_weights.sum() * a, total
+            out[0, k], out[1, k, 0] = row_weights.sum() * a, sum_g
             if gradient:
                 out[1, k, 1:] = self._pull_back(
-                    theta, 2 * first[None], (2 * second - total * inverse)[None]
+                    theta, 2 * sum_u[None], (2 * sum_uu - sum_g * inverse)[None]
                 )
         return out
 
@@ -105,39 +105,42 @@ class FullCovarianceCriterion(GaussianCriterion):
         return out
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments:
-        (mean, cov), size = self._mean_and_covariance(theta), len(theta)
-        (height, inverse), a = self._embedding(cov), self._own_terms(theta, cov)
-        cross, outer, squares = (
-            np.zeros(1 + size),
-            np.zeros((size, size)),
-            np.zeros((1 + size,) * 2),
-        )
-        first, second, weight = np.zeros(len(mean)), np.zeros(cov.shape), block.weights.sum()
+        mean, cov = self._mean_and_covariance(theta)
+        size = len(theta)
+        height, inverse = self._embedding(cov)
+        a = self._own_terms(theta, cov)
+        cross = np.zeros(1 + size)
+        outer = np.zeros((size, size))
+        squares = np.zeros((1 + size,) * 2)
+        sum_u, sum_uu = np.zeros(len(mean)), np.zeros(cov.shape)
+        weight_sum = block.weights.sum()
         for tile in map(block.cut, cuts(len(block.x), size / 2)):
             g, u = self._embed_rows(mean, height, inverse, tile.x)
-            slopes, wg = (
-                np.c_[np.ones(len(g)), self._log_slopes(theta, inverse, u)],
-                tile.weights * g,
-            )
-            cross, first, second = cross + wg @ slopes, first + wg @ u, second + (u.T * wg) @ u
-            outer += _gram(slopes[:, 1:], wg)
-            squares += _gram(slopes, wg * g)
+            slopes = np.c_[np.ones(len(g)), self._log_slopes(theta, inverse, u)]
+            weighted_g = tile.weights * g
+            cross = cross + weighted_g @ slopes
+            sum_u = sum_u + weighted_g @ u
+            sum_uu = sum_uu + (u.T * weighted_g) @ u
+            outer += _gram(slopes[:, 1:], weighted_g)
+            squares += _gram(slopes, weighted_g * g)
         # A score is a part that all rows share, plus g times a slope. The contamination's is last.
-        order, factors = np.r_[1 : 1 + size, 0], np.r_[np.full(size, -2 * mass), 2]
-        shared, varying = np.r_[mass**2 * a[1:], -2 * mass * a[0]], cross[order] * factors
+        order = np.r_[1 : 1 + size, 0]
+        factors = np.r_[np.full(size, -2 * mass), 2]
+        shared = np.r_[mass**2 * a[1:], -2 * mass * a[0]]
+        varying = cross[order] * factors
         products = squares[np.ix_(order, order)] * np.outer(factors, factors)
         products += (
-            weight * np.outer(shared, shared)
+            weight_sum * np.outer(shared, shared)
             + np.outer(shared, varying)
             + np.outer(varying, shared)
         )
-        hessian_g = outer + self._log_hessian(theta, inverse, 2, cross[0], first, second)
+        hessian_g = outer + self._log_hessian(theta, inverse, 2, cross[0], sum_u, sum_uu)
         hessian_a = np.outer(a[1:], a[1:]) / a[0]
         hessian_a += self._log_hessian(
-            theta, self._height_and_inverse(cov, 4)[1], 4, a[0], None, 0 * second
+            theta, self._height_and_inverse(cov, 4)[1], 4, a[0], None, 0 * sum_uu
         )
-        hessian = self._own_weight(mass, weight, cross[0]) * hessian_a - 2 * mass * hessian_g
-        return Moments(np.array([weight * a, cross]), products, hessian)
+        hessian = self._own_weight(mass, weight_sum, cross[0]) * hessian_a - 2 * mass * hessian_g
+        return Moments(np.array([weight_sum * a, cross]), products, hessian)
 
     def _own_weight(self, mass: float, weight: float, closeness: float) -> float:
         """Return what multiplies the Hessian of a, from the sums of the weights and of g."""
@@ -157,7 +160,8 @@ class FullCovarianceCriterion(GaussianCriterion):
         ``first`` and ``second`` are the weighted sums of u and uu'. Without a first, r is 0.
         """
         space, d = self.model.space, self.model.d
-        by_mean, left, right = np.zeros((len(theta), d)), *np.zeros((2, len(theta), d))
+        by_mean = np.zeros((len(theta), d))
+        left, right = np.zeros((2, len(theta), d))
         hessian = np.zeros((len(theta),) * 2)
         for p, cut in space.free:
             if p.name == "mean":
@@ -194,7 +198,10 @@ class MahalanobisCriterion(FullCovarianceCriterion):
         return np.exp((logs[0] - logs[1]) / 2), np.linalg.inv(metric + times * cov)
 
     def _embedding(self, cov: Array) -> tuple[float, Array]:
-        """Its height is such that the mean of g is 1 for rows from the frozen law."""
+        """Return the height of g, and the inverse of M.
+
+        The height is such that the mean of g is 1 for rows from the frozen law.
+        """
         height, inverse = self._height_and_inverse(cov, 2)
         current, frozen = (self._height_and_inverse(each, 4)[0] for each in (cov, self.model.shape))
         return height / max(np.sqrt(current * frozen), 1e-300), inverse

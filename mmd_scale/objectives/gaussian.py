@@ -26,16 +26,17 @@ class GaussianCriterion(Criterion):
     def __init__(self, model: GaussianModel) -> None:
         self.model = model
         self.rates, self.shares = model.units.kernel.as_gaussians()
-        first = model.take(0)
-        weight, _, variance = first.components(first.space.decode(np.zeros((1, model.space.size))))
+        one_group = model.take(0)
+        values = one_group.space.decode(np.zeros((1, model.space.size)))
+        weight, _, variance = one_group.components(values)
         self.k, self.full = weight.shape[1], variance.ndim > 2
         self.cost = self.k * len(self.rates) * (1 + model.d / 16) * (20 if self.full else 1)
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        each = self.k**2 * len(self.rates) * (2 + self.model.d) ** (1 + self.full)
+        numbers_per_theta = self.k**2 * len(self.rates) * (2 + self.model.d) ** (1 + self.full)
         parts = [
             self._sums(thetas[cut], x, own_weights(weights, cut), gradient)
-            for cut in cuts(len(thetas), each)
+            for cut in cuts(len(thetas), numbers_per_theta)
         ]
         return np.concatenate(parts, axis=1)
 
@@ -58,9 +59,9 @@ class GaussianCriterion(Criterion):
         values = self.model.space.decode(theta[None])
         weight, mean, variance = self.model.components(values)
         between_draws = self._own(weight, mean, variance, gradient)
-        each = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
+        numbers_per_row = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
         parts = []
-        for cut in cuts(len(x), each):
+        for cut in cuts(len(x), numbers_per_row):
             cross = self._at(mean[0][:, None] - x[cut], variance[0], gradient)
             cross = [np.swapaxes(a, 0, 1) for a in cross]
             parts.append(self._terms(theta[None], values, weight, between_draws, cross))
@@ -68,14 +69,14 @@ class GaussianCriterion(Criterion):
 
     def against(self, thetas: Array, other: GaussianModel) -> Array:
         weight, mean, variance = (a[0] for a in other.components(other.space.decode(NO_THETA)))
-        components = self.model.components(self.model.space.decode(thetas))
-        gaps = (components[1][:, :, None] - mean).reshape(-1, 1, self.model.d)
-        spread = (components[2][:, :, None] + variance).reshape(-1, *variance.shape[1:])
+        own_weight, own_mean, own_variance = self.model.components(self.model.space.decode(thetas))
+        gaps = (own_mean[:, :, None] - mean).reshape(-1, 1, self.model.d)
+        spread = (own_variance[:, :, None] + variance).reshape(-1, *variance.shape[1:])
         pairs = self._at(gaps, spread, False)[0].reshape(len(thetas), self.k, -1)
-        return np.einsum("bij,bi,j->b", pairs, components[0], weight)
+        return np.einsum("bij,bi,j->b", pairs, own_weight, weight)
 
     def _own(self, weight: Array, mean: Array, variance: Array, gradient: bool) -> Smoothed:
-        """Each component smoothed against the whole mixture."""
+        """Return E k(Y, Y') for Y from each component and Y' from the whole mixture."""
         gaps = (mean[:, :, None] - mean[:, None]).reshape(-1, 1, self.model.d)
         spread = (variance[:, :, None] + variance[:, None]).reshape(-1, *variance.shape[2:])
         return [
@@ -91,6 +92,7 @@ class GaussianCriterion(Criterion):
         between_draws: Smoothed,
         cross: Smoothed,
     ) -> Array:
+        """Return the two terms and any gradients in theta, from those of the components."""
         out = np.empty((2, len(cross[0]), 1 + thetas.shape[1] * (len(between_draws) > 1)))
         for term, (value, *slopes), factor in zip(out, (between_draws, cross), (2, 1), strict=True):
             term[:, 0] = (weight * value).sum(axis=1)
@@ -101,7 +103,7 @@ class GaussianCriterion(Criterion):
         return out
 
     def _at(self, gaps: Array, variance: Array, gradient: bool) -> Smoothed:
-        """Unsummed, for gaps of shape (components, n, d)."""
+        """Return E k(x, Y) and any gradients at each gap mean - x, of shape (components, n, d)."""
         if self.full:
             return self._full(gaps, variance, None, gradient)
         height, rate = self._round(variance)
@@ -117,7 +119,7 @@ class GaussianCriterion(Criterion):
         ]
 
     def _round(self, variance: Array) -> tuple[Array, Array]:
-        """The heights and rates of the Gaussians after smoothing by variance * I."""
+        """Return the heights and rates of the kernel's Gaussians, smoothed by variance * I."""
         return smoothed_gaussians(self.model.units.kernel, variance, self.model.d)
 
     def _round_sums(
@@ -129,6 +131,7 @@ class GaussianCriterion(Criterion):
         owners: Array | None,
         gradient: bool,
     ) -> Smoothed:
+        """Return E k(x, Y) and any gradients, summed over the rows, for spherical components."""
         height, rate = self._round(variance)
         count = len(self.rates)
         owners = None if owners is None else np.repeat(owners, count)
@@ -151,6 +154,7 @@ class GaussianCriterion(Criterion):
         owners: Array | None,
         gradient: bool,
     ) -> Smoothed:
+        """Return E k(x, Y) and any gradients, summed over the rows, for full covariances."""
         weights = np.atleast_2d(np.ones(len(x)) if weights is None else weights)
         owners = np.zeros(len(mean), int) if owners is None else owners
         totals = [np.zeros(len(mean)), np.zeros(mean.shape), np.zeros(cov.shape)]
@@ -163,7 +167,10 @@ class GaussianCriterion(Criterion):
         return totals if gradient else totals[:1]
 
     def _full(self, gaps: Array, cov: Array, weights: Array | None, gradient: bool) -> Smoothed:
-        """In each covariance's eigenbasis; summed over the gaps where there are weights."""
+        """Return E k(x, Y) and any gradients at each gap, for full covariances.
+
+        It works in each covariance's eigenbasis. With ``weights``, it sums over the gaps.
+        """
         spectrum, basis = np.linalg.eigh(cov)
         r = gaps @ basis
         widening = 1 + 2 * np.maximum(spectrum, 0)[..., None] * self.rates

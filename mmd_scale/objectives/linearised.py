@@ -23,18 +23,18 @@ class LinearisedCriterion(Criterion):
 
         The second axis holds the value and then, if asked for, the gradient.
         """
-        plane, width = self.plane, 1 + thetas.shape[1] * gradient
-        means, noise = plane.mean + thetas @ plane.slopes.T, thetas @ plane.excess
+        plane = self.plane
+        width = 1 + thetas.shape[1] * gradient
+        means = plane.mean + thetas @ plane.slopes.T
+        noise = thetas @ plane.excess
         a = np.vecdot(means, means) - np.vecdot(noise, thetas)
         slopes = np.broadcast_to(plane.slopes.T, (len(thetas), *plane.slopes.T.shape))
         features = np.concatenate([means[:, None], slopes[:, : width - 1]], axis=1)
         return np.column_stack([a, 2 * (means @ plane.slopes - noise)])[:, :width], features
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        (a, features), row_features = (
-            self._law_terms(thetas, gradient),
-            self.landmarks.total(x, weights),
-        )
+        a, features = self._law_terms(thetas, gradient)
+        row_features = self.landmarks.total(x, weights)
         return np.stack(
             [a * total_weight(x, weights), np.vecdot(features, row_features[..., None, :])]
         )
@@ -47,7 +47,8 @@ class LinearisedCriterion(Criterion):
     def own_spread(self, theta: Array, mass: float, kept: float) -> tuple[Array, Array] | None:
         if not self.model.dependent:
             return None
-        plane, (mean, *slopes) = self.plane, self._law_terms(theta[None], True)[1][0]
+        plane = self.plane
+        mean, *slopes = self._law_terms(theta[None], True)[1][0]
         pulls = 2 * np.vstack([mass * np.array(slopes), -mean])
         replaced = kept * (1 - kept) * plane.moments
         together = self.model.length * np.atleast_2d(np.cov(plane.calls.T))

@@ -20,8 +20,10 @@ class NormalCriterion(GaussianCriterion):
     closed = True
 
     def _parts(self, thetas: Array, x: Array, order: int) -> tuple[list[Any], list[Any]]:
+        """Return a and g, each as a list of its value and its derivatives up to ``order``."""
         values = self.model.space.decode(thetas)
-        gaps, variance = x[..., 0] - values["loc"][:, None], values["scale"][:, None] ** 2
+        gaps = x[..., 0] - values["loc"][:, None]
+        variance = values["scale"][:, None] ** 2
         return normal_terms(self.model.units.kernel, gaps, variance, order)
 
     def _chain(self, count: int) -> tuple[list[int], Array]:
@@ -58,17 +60,18 @@ class NormalCriterion(GaussianCriterion):
         return self._by_row(self._parts(thetas, x, gradient)).mT
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
-        parts, weights, mass = self._parts(thetas, block.x, 2), block.weights, masses[:, None]
-        each = self._by_row(parts)
-        (a, g), (free, slopes) = each, self._chain(len(thetas))
+        parts = self._parts(thetas, block.x, 2)
+        weights, mass = block.weights, masses[:, None]
+        row_terms = self._by_row(parts)
+        a, g = row_terms
+        free, slopes = self._chain(len(thetas))
         by_mass = 2 * (g[:, :1] - mass[..., None] * a[:, :1])
         scores = np.hstack([mass[..., None] * (mass[..., None] * a[:, 1:] - 2 * g[:, 1:]), by_mass])
         bends = (mass * (mass * parts[0][k] - 2 * parts[1][k]) for k in (3, 4, 5))
-        hessian = np.stack([np.vecdot(bend, weights) for bend in bends], axis=1)[
-            :, [[0, 1], [1, 2]]
-        ]
+        entries = np.stack([np.vecdot(bend, weights) for bend in bends], axis=1)
+        hessian = entries[:, [[0, 1], [1, 2]]]
         return Moments(
-            np.vecdot(each, weights[..., None, :]).swapaxes(0, 1),
+            np.vecdot(row_terms, weights[..., None, :]).swapaxes(0, 1),
             (scores * weights[..., None, :]) @ scores.mT,
             hessian[:, free][..., free] * outer(slopes, slopes),
         )

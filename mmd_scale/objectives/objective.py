@@ -48,7 +48,7 @@ class Objective:
 
     @property
     def cheap(self) -> bool:
-        """Whether passes can be spent freely."""
+        """Whether passes can be spent freely: the rows are in memory, in one part or a summary."""
         summary = self.rows.size < self.rows.count and not self.rows.cleaner.row_metadata
         return not self.rows.lazy and (len(self.rows.parts) == 1 or summary)
 
@@ -97,7 +97,7 @@ class Objective:
         return self.loss(theta[..., None, :], self.row_terms(theta, x, True))[1]
 
     def metric(self, thetas: Array) -> Array | None:
-        """Return the Hessians under the model itself, which need no pass, if it has them."""
+        """Return the Hessians expected under the model, or None. They need no pass."""
         gram = self.criterion.gram(self.contamination.without_share(thetas))
         return None if gram is None else self.contamination.metric(thetas, gram)
 
@@ -108,7 +108,7 @@ class Objective:
         return replace(self, rows=Rows.of_block(block, Totals(self.n, 1.0)))
 
     def on_nothing(self) -> Objective:
-        """Return it without its rows, to be sent to workers."""
+        """Return this objective without its rows, so that it is light to send to workers."""
         return replace(self, rows=Rows([], self.rows.d, []))
 
     def loss(self, thetas: Array, terms: Array) -> tuple[Array, Array]:
@@ -123,20 +123,25 @@ class Objective:
         """
         if theta.ndim == 1:
             return take_each(self.curvature(theta[None], steps[None]), 0)
-        steps, total = steps * self.criterion.model.numerics.stride, self.rows.total_weight
+        steps = steps * self.criterion.model.numerics.stride
+        total = self.rows.total_weight
         stencil = theta[:, None] + np.hstack([steps, -steps])
-        look = functools.partial(_curvature, self.criterion, self.contamination, theta, stencil)
-        terms, moments, hessians, differenced = self.rows.reduce(look, "curvature", _add_each, True)
+        block_sums = functools.partial(
+            _curvature, self.criterion, self.contamination, theta, stencil
+        )
+        terms, products, hessians, stencil_terms = self.rows.reduce(
+            block_sums, "curvature", _add_each, True
+        )
         terms = terms / total
         value, gradient = self.loss(theta, terms)
         if hessians.size:
             hessian = self.contamination.hessian(theta, terms, hessians / total)
         else:
-            up, down = np.split(self.loss(stencil, differenced / total)[1], 2, axis=1)
+            up, down = np.split(self.loss(stencil, stencil_terms / total)[1], 2, axis=1)
             hessian = np.linalg.solve(steps, (up - down) / 2)
-        spread = moments / total - outer(gradient, gradient)
+        score_covariance = products / total - outer(gradient, gradient)
         return Curvature(
-            theta, value, gradient, (hessian + hessian.mT) / 2, spread, terms[..., 0].T
+            theta, value, gradient, (hessian + hessian.mT) / 2, score_covariance, terms[..., 0].T
         )
 
 
@@ -148,30 +153,28 @@ def _sums(criterion: Criterion, thetas: Array, gradient: bool, block: Block) -> 
 def _curvature(
     criterion: Criterion, contamination: Uncontaminated, thetas: Array, stencil: Array, block: Block
 ) -> list[Array]:
-    """Return a block's sums of the terms, of the scores' products, and of what gives H."""
-    model_thetas, nothing, (count, p) = (
-        contamination.without_share(thetas),
-        np.empty(0),
-        thetas.shape,
-    )
-    terms, moments = np.zeros((2, count, 1 + model_thetas.shape[1])), np.zeros((count, p, p))
+    """Return a block's sums: the terms, the scores' products, H, and the stencil's terms.
+
+    The third is empty where H has no closed form, and the fourth where it has one.
+    """
+    model_thetas = contamination.without_share(thetas)
+    nothing = np.empty(0)
+    count, p = thetas.shape
+    terms = np.zeros((2, count, 1 + model_thetas.shape[1]))
+    products = np.zeros((count, p, p))
     if not block.x.size:
-        return [terms, moments, nothing, nothing]
+        return [terms, products, nothing, nothing]
     closed = criterion.moments_by_group(model_thetas, block, 1 - contamination.share(thetas))
     if closed:
         return [closed.terms.swapaxes(0, 1), closed.products[:, :p, :p], closed.hessian, nothing]
     x, weights = block.x.reshape(count, *block.x.shape[-2:]), block.weights.reshape(count, 1, -1)
     for cut in cuts(x.shape[1], 4 * (1 + p)):
-        each = criterion.rows_by_group(model_thetas, x[:, cut], True)
-        scores = contamination.loss(thetas[:, None], each)[..., 1:]
-        terms += (weights[..., cut] @ each)[:, :, 0]
-        moments += (scores.mT * weights[..., cut]) @ scores
-    return [
-        terms,
-        moments,
-        nothing,
-        _sums(criterion, contamination.without_share(stencil), True, block),
-    ]
+        row_terms = criterion.rows_by_group(model_thetas, x[:, cut], True)
+        scores = contamination.loss(thetas[:, None], row_terms)[..., 1:]
+        terms += (weights[..., cut] @ row_terms)[:, :, 0]
+        products += (scores.mT * weights[..., cut]) @ scores
+    stencil_terms = _sums(criterion, contamination.without_share(stencil), True, block)
+    return [terms, products, nothing, stencil_terms]
 
 
 def _add_each(group: list[list[Array]]) -> list[Array]:

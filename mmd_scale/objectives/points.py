@@ -25,8 +25,10 @@ class PointCriterion(Criterion):
     model: PointModel
 
     def __init__(self, model: PointModel) -> None:
-        self.model, self.kernel, first = model, model.units.kernel, model.take(0)
-        self.roughness, count = first.roughness(), first.counts(np.zeros((1, model.space.size)))[0]
+        self.model, self.kernel = model, model.units.kernel
+        one_group = model.take(0)
+        self.roughness = one_group.roughness()
+        count = one_group.counts(np.zeros((1, model.space.size)))[0]
         self.cost = 0.1 if not self.kernel.smooth and model.d == 1 else count * (1 + model.d / 16)
 
     def against(self, thetas: Array, other: PointModel) -> Array:
@@ -34,7 +36,10 @@ class PointCriterion(Criterion):
         return self.sums(thetas, y[0], weights[0], False)[1, :, 0]
 
     def _like_sizes(self, thetas: Array, width: int) -> Iterator[tuple[Array, Self]]:
-        """Yield some of the thetas and their criterion. Those with few points pay for no more."""
+        """Yield the indices of thetas with similar numbers of points, and their criterion.
+
+        Thetas with few points then do not pay for those with many.
+        """
         sizes = np.ceil(np.log2(self.model.counts(thetas)))
         for size in np.unique(sizes):
             alike = np.flatnonzero(sizes == size)
@@ -70,16 +75,22 @@ class PointCriterion(Criterion):
         return out
 
     def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        y, p = self.model.points(thetas, thetas)
-        invalid = np.isnan(y).any(axis=(1, 2)) | np.isnan(p).any(axis=1)
+        """Return ``sums`` for thetas of like sizes, with A not yet times the total weight."""
+        y, point_weights = self.model.points(thetas, thetas)
+        invalid = np.isnan(y).any(axis=(1, 2)) | np.isnan(point_weights).any(axis=1)
         if invalid.any():
-            y, p = np.nan_to_num(y), np.nan_to_num(p)
+            y, point_weights = np.nan_to_num(y), np.nan_to_num(point_weights)
         fields = np.stack(
-            [self.model.own_embedding(y, p, gradient), self._of_rows(y, x, weights, gradient)]
+            [
+                self.model.own_embedding(y, point_weights, gradient),
+                self._of_rows(y, x, weights, gradient),
+            ]
         )
-        terms = (fields[..., 0] * p).sum(axis=-1)[..., None]
+        terms = (fields[..., 0] * point_weights).sum(axis=-1)[..., None]
         if gradient:
-            slopes = self.model.pullback(thetas, fields[..., 1:] * p[..., None], fields[..., 0])
+            slopes = self.model.pullback(
+                thetas, fields[..., 1:] * point_weights[..., None], fields[..., 0]
+            )
             slopes[0] *= 2
             terms = np.concatenate([terms, slopes], axis=-1)
         terms[:, invalid] = np.nan
@@ -95,19 +106,23 @@ class PointCriterion(Criterion):
         return self.kernel.embedding(y, x, weights, gradient)
 
     def _gram(self, thetas: Array) -> Array | None:
+        """Return ``gram`` for thetas of like sizes, or None if the points move or are random."""
         if not self.model.fixed_points or self.model.numerics.random:
             return None
-        (y, points), w = self.model.points(thetas, thetas), self.model.around(thetas)[1]
-        slopes = (w[0] - w[1]) / (2 * self.model.steps[:, None, None])
-        signed = np.nan_to_num(np.concatenate([points[None], slopes]))
+        y, weights = self.model.points(thetas, thetas)
+        up, down = self.model.around(thetas)[1]
+        slopes = (up - down) / (2 * self.model.steps[:, None, None])
+        signed = np.nan_to_num(np.concatenate([weights[None], slopes]))
         fields = np.array([self.kernel.embedding(y, y, each, False)[..., 0] for each in signed])
         return np.einsum("ibm,jbm->bij", signed, fields)
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
         def terms(at: Array) -> Array:
-            y, p = self.model.points(at, thetas)
-            between_draws = np.vecdot(self.model.own_embedding(y, p, False)[..., 0], p)
-            cross = self.kernel.embedding(x, y, p, False)[..., 0]
+            y, point_weights = self.model.points(at, thetas)
+            between_draws = np.vecdot(
+                self.model.own_embedding(y, point_weights, False)[..., 0], point_weights
+            )
+            cross = self.kernel.embedding(x, y, point_weights, False)[..., 0]
             return np.stack([np.broadcast_to(between_draws[:, None], cross.shape), cross])
 
         return (

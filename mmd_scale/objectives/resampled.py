@@ -103,10 +103,8 @@ def _block_sums(
 def group_weights(seed: int, draws: Array, keys: Array) -> Array:
     """Return exponential weights of shape (draw, key), set by the seed, draw and key alone."""
     streams = hash_numbers(hash_numbers(draws.astype(np.uint64)) ^ np.uint64(seed % 2**64))
-    return -np.log1p(
-        -(hash_numbers(streams[:, None] ^ hash_numbers(keys)) >> np.uint64(11)).astype(float)
-        / 2**53
-    )
+    bits = hash_numbers(streams[:, None] ^ hash_numbers(keys)) >> np.uint64(11)
+    return -np.log1p(-bits.astype(float) / 2**53)
 
 
 def _row_weights(variance: Variance, seed: int, draws: Array, block: Block) -> Array:
@@ -125,8 +123,10 @@ def _exponentials(seed: int, draws: Array, start: int, count: int) -> Array:
 
     They are made by inversion, which takes exactly one step of the generator for each row.
     """
-    out, generator = np.empty((len(draws), count)), np.random.PCG64([seed, _STREAM])
-    origin, rng = generator.state, np.random.Generator(generator)
+    out = np.empty((len(draws), count))
+    generator = np.random.PCG64([seed, _STREAM])
+    origin = generator.state
+    rng = np.random.Generator(generator)
     for row, draw in zip(out, draws.tolist(), strict=True):
         generator.state = origin
         # An odd multiple, as in NumPy's own jumps: powers of two leave streams correlated.

@@ -35,6 +35,7 @@ def _exact_scores(objective: Objective, theta: Array, x: Array) -> Array:
 
 
 def _interpolate_scores(table: Array, slopes: Array, x: Array) -> Array:
+    """Return the rows' scores, of shape (rows, p), by linear interpolation in the table."""
     place = np.clip(np.arcsinh(x[:, 0] / _BEND) / _STEP + _POINTS, 0, 2 * _POINTS)
     index = place.astype(np.intp)
     return (table.take(index, axis=1) + (place - index) * slopes.take(index, axis=1)).T

@@ -40,9 +40,9 @@ class _Metric:
 
     def field(self, queries: Array, sources: Panel, gradient: bool = False) -> Array:
         """Return the kernel's weighted sum over the sources at each query, and any gradient."""
-        rest = self.unit / self.bandwidth
-        shape = {"rates": rest[0] ** 2, "stretch": rest / rest[0]}
-        return self.kernel.field(queries, *sources, gradient=gradient, **shape)
+        remainder = self.unit / self.bandwidth
+        scaling = {"rates": remainder[0] ** 2, "stretch": remainder / remainder[0]}
+        return self.kernel.field(queries, *sources, gradient=gradient, **scaling)
 
 
 def kernel_sums(x: Rows, y: Rows, kernel: Kernel, bandwidth: Array) -> Array:
@@ -151,10 +151,8 @@ def _pair_sum(metric: _Metric, term: int, a: Panel, b: Panel | None) -> Array:
         out[term] = _weighted_sum(metric, a, b) * (1 if term == XY else 2)
         return out
     for i in range(0, len(a[0]), _DIAGONAL):
-        head, rest = (
-            _slice_panel(a, slice(i, i + _DIAGONAL)),
-            _slice_panel(a, slice(i + _DIAGONAL, None)),
-        )
+        head = _slice_panel(a, slice(i, i + _DIAGONAL))
+        rest = _slice_panel(a, slice(i + _DIAGONAL, None))
         out[term] += _weighted_sum(metric, head, head) + 2 * _weighted_sum(metric, head, rest)
     return out
 
@@ -164,11 +162,13 @@ def _slice_panel(panel: Panel, cut: slice) -> Panel:
 
 
 def _weighted_sum(metric: _Metric, a: Panel, b: Panel) -> float:
+    """Return the kernel's weighted sum over every pair of a row of ``a`` and a row of ``b``."""
     sums = metric.field(a[0], b)[:, 0]
     return float(sums.sum() if a[1] is None else (sums * a[1]).sum())
 
 
 def _pair_field(metric: _Metric, term: int, index: int, a: Panel, b: Panel) -> dict[Any, Array]:
+    """Return the kernel's sum over ``b`` and its gradient at ``a``, keyed by (term, index)."""
     return {(term, index): metric.field(a[0], b, gradient=True)}
 
 

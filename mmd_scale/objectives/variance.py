@@ -21,7 +21,7 @@ from mmd_scale.types import Array
 
 # Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
 MOST_CLUSTERS, _MOST_NUMBERS, _FOLDS = 2**17, 2**23, 4096
-_MOST_STRETCHES = 256
+_MOST_STRETCHES = 256  # runs of neighbouring rows, into which a series is cut
 
 
 class Groups(NamedTuple):
@@ -33,6 +33,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, keys: Array, values: Array, folded: bool = False) -> Groups:
+        """Return the sums of ``values`` by key, or by fold if the keys are too many."""
         import pandas as pd
 
         codes, distinct = pd.factorize(keys)
@@ -42,6 +43,7 @@ class Groups(NamedTuple):
         return cls(distinct, np.column_stack(sums), folded)
 
     def as_folds(self) -> Groups:
+        """Return these groups pooled into folds by a hash of their keys."""
         if self.folded:
             return self
         return Groups.of(
@@ -118,7 +120,10 @@ class Variance:
         return self.clustered or bool(self.stretches)
 
     def keys(self, block: Block) -> list[Array]:
-        """Each row's clusters, its stretch, and with two of those, their pair."""
+        """Return each row's key in each grouping: its clusters, its stretch, and any pair.
+
+        The pair's key is there only when there are exactly two other groupings.
+        """
         keys = [block.extra[name] for name in CLUSTERS if name in block.extra]
         if self.stretches:
             keys.append((block.places * self.stretches // self.size).astype(float))
@@ -130,17 +135,22 @@ class Variance:
     def measured(
         self, scores: Callable[[Array], Array], rows: Rows, inverse: Array
     ) -> ScoreCovariance:
-        """One pass. ``inverse`` is that of the Hessian."""
+        """Return J and its degrees of freedom, from one pass over the rows.
+
+        ``inverse`` is the inverse of the Hessian.
+        """
         n, size = rows.count, len(inverse)
-        look = functools.partial(self._sums, scores, rows.total_weight / n, size)
-        moments, groups = rows.reduce(look, "scores", _add, packed=True)
-        mean, (second, fourth) = moments[-2, 1:] / n, moments[-2:, 0]
+        block_sums = functools.partial(self._sums, scores, rows.total_weight / n, size)
+        moments, groups = rows.reduce(block_sums, "scores", _add, packed=True)
+        mean = moments[-2, 1:] / n
+        squared_weights, fourth_powers = moments[-2:, 0]
         centring = np.vstack([-mean, np.eye(size)])
         independent = centring.T @ moments[:-2] @ centring / n
         # A few heavy rows make J noisy, as few clusters do.
-        steady = second**2 / fourth
-        freedom = max(steady, 2.0) if steady < n / 2 else np.inf
-        covariance, kept = 0 * independent if groups else independent, list[Groups]()
+        effective_rows = squared_weights**2 / fourth_powers
+        freedom = max(effective_rows, 2.0) if effective_rows < n / 2 else np.inf
+        covariance = 0 * independent if groups else independent
+        kept = list[Groups]()
         for sign, (keys, sums, folded) in zip((1, 1, -1), groups, strict=False):
             order = np.argsort(keys)
             keys, sums = keys[order], sums[order]
@@ -152,26 +162,32 @@ class Variance:
             covariance = covariance + sign * factor * products
             freedom = degrees if not kept else min(freedom, degrees)
             kept.append(Groups(keys, sums, folded))
-        values, axes = np.linalg.eigh(covariance)  # a difference can have negative directions
-        covariance = (axes * np.abs(values)) @ axes.T
-        return ScoreCovariance(covariance, independent, n * n / second, freedom, kept)
+        eigenvalues, axes = np.linalg.eigh(covariance)  # a difference can have negative directions
+        covariance = (axes * np.abs(eigenvalues)) @ axes.T
+        return ScoreCovariance(covariance, independent, n * n / squared_weights, freedom, kept)
 
     def _sums(
         self, scores: Callable[[Array], Array], unit: float, size: int, block: Block
     ) -> tuple[Array, list[Groups]]:
+        """Return a block's weighted moments of the scores, and its sums in each grouping.
+
+        The moments have the shape (3 + size, 1 + size). All but the last two rows hold the products
+        of (1, score) under squared weights. The next holds the sum of the squared weights and then
+        the weighted scores, and the last the sum of the weights' fourth powers.
+        """
         parts = []
         for cut in [*cuts(len(block.x), 4 + size)] or [slice(0, 0)]:
-            some = block.cut(cut)._replace(start=block.start + cut.start)
-            w, counts = some.weights / unit, some.counts
-            g = np.ones((2 + size, len(w)))
-            g[2:] = scores(some.x).T if len(w) else 0
-            weighted, squares = g[1:] * w, w * w / counts
+            piece = block.cut(cut)._replace(start=block.start + cut.start)
+            w, counts = piece.weights / unit, piece.counts
+            columns = np.ones((2 + size, len(w)))
+            columns[2:] = scores(piece.x).T if len(w) else 0
+            weighted, squares = columns[1:] * w, w * w / counts
             moments = np.zeros((3 + size, 1 + size))
             moments[:-2] = (weighted / counts) @ weighted.T
             moments[-2] = squares.sum(), *weighted[1:].sum(axis=1)
             moments[-1, 0] = squares @ (squares / counts)
-            g[0], g[1], g[2:] = w, squares, weighted[1:]
-            parts.append((moments, [Groups.of(keys, g.T) for keys in self.keys(some)]))
+            columns[0], columns[1], columns[2:] = w, squares, weighted[1:]
+            parts.append((moments, [Groups.of(keys, columns.T) for keys in self.keys(piece)]))
         return _add(parts)
 
 
@@ -181,22 +197,23 @@ def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Group
 
 
 def ratios(covariance: Array, independent: Array, inverse: Array) -> Array:
-    """Each coordinate's variance over that from independent rows: its design effect."""
+    """Return each coordinate's design effect: its variance over that from independent rows."""
     dependent, plain = (np.vecdot(inverse @ each, inverse) for each in (covariance, independent))
     return np.where(plain > 0, dependent / np.maximum(plain, 1e-300), 1.0)
 
 
 def _unbiased(sums: Array, effect: float) -> tuple[float, float]:
-    """What makes up for centring the groups' sums, and Satterthwaite's degrees of freedom.
+    """Return the factor that undoes the bias of centring, and Satterthwaite's degrees of freedom.
 
-    Both take the rows of a group as equally correlated. For G equal groups they are G / (G - 1)
-    and G - 1.
+    Both take the rows of a group as equally correlated. For G equal groups they are G / (G - 1) and
+    G - 1.
     """
     sizes, squares = sums[:, 0], sums[:, 1]
     pairs = np.maximum(sizes**2 - squares, 0)
     correlation = np.clip((effect - 1) * squares.sum() / max(pairs.sum(), 1e-300), 0, 1)
-    variances, shares = squares + correlation * pairs, sizes / sizes.sum()
+    variances = squares + correlation * pairs
+    shares = sizes / sizes.sum()
     expected = variances * (1 - 2 * shares) + shares**2 * variances.sum()
-    return variances.sum() / expected.sum(), max(
-        variances.sum() ** 2 / (variances @ variances) - 1, 1.0
-    )
+    factor = variances.sum() / expected.sum()
+    freedom = max(variances.sum() ** 2 / (variances @ variances) - 1, 1.0)
+    return factor, freedom

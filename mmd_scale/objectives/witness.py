@@ -40,6 +40,5 @@ class Witness:
 
 
 def _evaluate_witness(kernel: Kernel, cleaner: Cleaner, signed: Block, points: Array) -> Array:
-    return kernel.field(cleaner.standardise(points), cleaner.standardise(signed.x), signed.weight)[
-        :, 0
-    ]
+    queries, sources = cleaner.standardise(points), cleaner.standardise(signed.x)
+    return kernel.field(queries, sources, signed.weight)[:, 0]

@@ -63,7 +63,8 @@ def _concatenate(lists: list[list[Any]]) -> list[Any]:
 
 def _run_calls(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: Array) -> list[Any]:
     """Return each call's reduced rows or its ``Failure``. A call's number seeds its generator."""
-    results, units = [], model.units
+    results = []
+    units = model.units
     for theta, number in zip(thetas, numbers.tolist(), strict=True):
         rng = np.random.default_rng([units.seed, _STREAM, number])
         values = {name: value[0] for name, value in model.space.decode(theta[None]).items()}

@@ -38,9 +38,8 @@ class Distance:
             if self.contaminated
             else 1
         )
-        kernel_distance = np.linalg.norm(mass * features - self.data_features) / np.linalg.norm(
-            self.data_features
-        )
+        misfit = np.linalg.norm(mass * features - self.data_features)
+        kernel_distance = misfit / np.linalg.norm(self.data_features)
         quartile_gaps = np.arcsinh(np.quantile(rows, _LEVELS, axis=0) - self.quartiles)
         return float(
             kernel_distance + _GUIDANCE * kernel_distance**2 * np.abs(quartile_gaps).mean()
@@ -49,10 +48,12 @@ class Distance:
 
 def _initial_thetas(model: BlackBox, count: int, rng: np.random.Generator) -> Array:
     """Return a Latin hypercube of thetas from the priors, the bounds and around the starts."""
-    columns, starts = [], dict(zip(model.definition.names, model.definition.start, strict=True))
+    columns = []
+    starts = dict(zip(model.definition.names, model.definition.start, strict=True))
     for p, _ in model.space.free:
         u = (rng.permutation(count) + 0.5) / count
-        start, z = starts[p.name], ndtri(u)
+        start = starts[p.name]
+        z = ndtri(u)
         start = start if start is not None and p.lower < start < p.upper else None
         if start is None and p.linear and p.name not in model.prior:
             raise ValueError(f"the Simulator needs bounds, a prior or a start for {p.name!r}")
@@ -76,7 +77,8 @@ def population(
     calls: Calls, sample: Array, contaminated: bool, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Return the best thetas tried, best first, and how widely each coordinate was searched."""
-    model, allowed = calls.model, int(_SHARE * calls.budget)
+    model = calls.model
+    allowed = int(_SHARE * calls.budget)
     jittered = np.resize(sample, (max(len(sample), 512), model.d))
     jittered = jittered + rng.normal(0, 0.3 / model.d**0.5, jittered.shape)
     landmarks = Landmarks.among(model.units.kernel, jittered, rng)
@@ -88,15 +90,16 @@ def population(
         return np.array([np.inf if value is None else value for value in calls(thetas, distance)])
 
     thetas = _initial_thetas(model, allowed // 4, rng)
-    values, widths = score(thetas), np.subtract(*np.quantile(thetas, [0.85, 0.15], axis=0)) / 2
-    if not np.isfinite(values).any():
+    distances = score(thetas)
+    widths = np.subtract(*np.quantile(thetas, [0.85, 0.15], axis=0)) / 2
+    if not np.isfinite(distances).any():
         raise ValueError(
             f"simulate(theta, rng, n) failed in each of {len(thetas)} calls: {calls.failures[0]}"
         )
     size = min(12 + 8 * model.space.size, allowed // 6)
     while True:
-        kept = np.argsort(values, kind="stable")[: min(size, np.isfinite(values).sum())]
-        thetas, values = thetas[kept], values[kept]
+        kept = np.argsort(distances, kind="stable")[: min(size, np.isfinite(distances).sum())]
+        thetas, distances = thetas[kept], distances[kept]
         if calls.count + size > allowed:
             return thetas, widths
         a, b, c = rng.integers(len(thetas), size=(3, size))
@@ -104,4 +107,4 @@ def population(
         moves = (thetas[b] - thetas[c]) * rng.uniform(0.2, 1, (size, 1))
         spread = thetas.std(axis=0) if len(thetas) > 3 else widths
         children = thetas[parents] + moves + 0.03 * spread * rng.standard_normal(moves.shape)
-        thetas, values = np.vstack([thetas, children]), np.r_[values, score(children)]
+        thetas, distances = np.vstack([thetas, children]), np.r_[distances, score(children)]

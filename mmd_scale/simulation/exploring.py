@@ -49,7 +49,8 @@ def explored(problem: Problem) -> Problem:
     model = problem.model
     if not isinstance(model, BlackBox):
         return problem
-    calls, rng = Calls(model), np.random.default_rng([model.units.seed, 0xE5])
+    calls = Calls(model)
+    rng = np.random.default_rng([model.units.seed, 0xE5])
     contaminated = problem.contamination.estimated
     best, widths = evolving.population(calls, problem.rows.subsample, contaminated, rng)
     failures_in_search = len(calls.failures)
@@ -99,12 +100,10 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
     gaps = np.abs((leaders[:, None] - leaders) / (leaders.std(axis=0) + 1e-300)).sum(axis=(1, 2))
     centre = leaders[gaps.argmin()]
     _, sizes, vectors = np.linalg.svd(np.vstack([best - centre, 1e-6 * np.diag(widest)]), False)
-    axes, stride, last_move = (
-        within(vectors.T * sizes / len(best) ** 0.5, widest),
-        1.0,
-        np.zeros(p),
-    )
-    last, settled, tried = None, False, 0
+    axes = within(vectors.T * sizes / len(best) ** 0.5, widest)
+    stride = 1.0
+    last_move = np.zeros(p)
+    last, settled, rounds_done = None, False, 0
     reserve = 0
     while (left := calls.left - reserve) > 6 * p + 4:
         final = settled or left < large + small + 1
@@ -113,7 +112,9 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
         if latest is None:
             centre, axes = (centre + (last.centre if last else best[0])) / 2, axes / 2
             continue
-        last, lost, tried = latest, latest.lost(), tried + 1
+        last = latest
+        lost = latest.lost()
+        rounds_done += 1
         reserve = int(_PROFILE * calls.budget) if lost.size else 0
         step = latest.step - lost @ (lost.T @ latest.step)
         length = np.abs(step).max()
@@ -123,18 +124,16 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
         move = axes @ step * min(1, _LONGEST_STEP / (length + 1e-300))
         turned = np.linalg.solve(axes, last_move) @ step < 0
         stride = max(stride / 2, 0.25) if turned else min(1.5 * stride, 1.0)
-        centre, last_move = (
-            centre + stride * move / max(np.abs(move / widest).max() / 1.5, 1),
-            move,
-        )
+        centre = centre + stride * move / max(np.abs(move / widest).max() / 1.5, 1)
+        last_move = move
         # An ellipsoid that has grown along a curved ridge would see slopes that the ridge lacks.
         extent = np.linalg.norm(axes / widest[:, None], 2)
-        curved = tried > 2 and latest.bent > 1 and extent > 0.9
+        curved = rounds_done > 2 and latest.bent > 1 and extent > 0.9
         if curved:
             widest = widest * max(0.8 / latest.bent**0.5, 0.3)
         axes = latest.next_axes(widest, calls.model.length)
         growing = bool(lost.size) and extent < 0.9
-        settled = length < _SETTLED and tried > 2 and not (curved or growing)
+        settled = length < _SETTLED and rounds_done > 2 and not (curved or growing)
     if last is None:
         raise ValueError(f"simulate fails too often near the estimate: {calls.failures[-1]}")
     return last, False
@@ -146,7 +145,8 @@ def _open_shift(surveyor: Surveyor, last: Round, linear: Array) -> Array:
     Its slope is 0 there, so the others' errors would take it as known. It is moved inwards for as
     long as the data allows, as in a profile likelihood. That change is taken as two errors.
     """
-    lost, shift = last.lost(), np.zeros(len(last.mean))
+    lost = last.lost()
+    shift = np.zeros(len(last.mean))
     count = min(int(_PROFILE * surveyor.calls.budget), surveyor.calls.left) // len(_INWARDS)
     moves = (last.axes @ lost) * ~linear[:, None]
     if not moves.any() or count < 8:
@@ -179,13 +179,15 @@ def _linearise(
 
     The slopes are 0 in the directions that the calls left undetermined.
     """
-    lost, reach = last.lost(), np.linalg.inv(last.axes)
+    lost = last.lost()
+    reach = np.linalg.inv(last.axes)
     halves = last.halves @ (np.eye(len(linear)) - lost @ lost.T) @ reach
     # As in other models, a step of 1 changes the law by about its own size.
     sizes = np.linalg.norm(halves.mean(axis=0), axis=0) / (np.linalg.norm(last.mean) + 1e-300)
     widths = np.linalg.norm(last.axes, axis=1)
     spreads = np.where(linear, 1 / np.maximum(sizes, 0.1 / widths * bool(lost.size) + 1e-100), 1.0)
-    halves, noise = halves * spreads, (halves[0] - halves[1]) * spreads / 2
+    noise = (halves[0] - halves[1]) * spreads / 2
+    halves = halves * spreads
     plane = Linearisation(
         last.mean,
         halves.mean(axis=0),
@@ -197,8 +199,8 @@ def _linearise(
     )
     origins_and_spreads = zip(last.centre.tolist(), spreads.tolist(), strict=True)
     region = model.region | dict(zip(model.space.labels, origins_and_spreads, strict=True))
-    effects = np.diag(last.covariance) / (np.diag(last.apart(model.length)) + 1e-300)
-    dependent = np.abs(np.log(effects + 1e-300)).max() > 3.3 * (2 / len(last.calls)) ** 0.5
+    design_effects = np.diag(last.covariance) / (np.diag(last.apart(model.length)) + 1e-300)
+    dependent = np.abs(np.log(design_effects + 1e-300)).max() > 3.3 * (2 / len(last.calls)) ** 0.5
     # The rows' own scatter holds that of their covariates, which every call has alike.
     dependent |= model.definition._inputs is not None
     facts = {"region": region, "landmarks": marks, "plane": plane, "dependent": bool(dependent)}
@@ -208,19 +210,20 @@ def _linearise(
 def _diagnose(model: BlackBox, calls: Calls, last: Round) -> Iterator[Note]:
     """Yield notes if the law depends on a call's length, misfits the data, or is too curved."""
     size = np.linalg.norm(last.mean) + 1e-300
-    chance = np.linalg.norm(last.calls - last.mean, axis=1).max() / size
+    chance_gap = np.linalg.norm(last.calls - last.mean, axis=1).max() / size
     if model.units.n > model.length and calls.left:
         long = min(model.units.n, _LONG)
         (long_features,) = calls(last.centre[None], model.landmarks.mean, size=long)
-        if long_features is not None and np.linalg.norm(long_features - last.mean) / size > chance:
+        if (
+            long_features is not None
+            and np.linalg.norm(long_features - last.mean) / size > chance_gap
+        ):
             yield note("length-dependent", long=long, short=model.length)
     # The law is scaled to fit best, so that far outliers do not count.
     basis = np.column_stack([last.mean, last.slopes * (np.abs(last.step).max() < _LONGEST_STEP)])
-    gap = (
-        np.linalg.norm(last.data_features - basis @ np.linalg.lstsq(basis, last.data_features)[0])
-        / size
-    )
-    if gap > max(_LARGE_MISFIT, 1.3 * chance):
+    coefficients = np.linalg.lstsq(basis, last.data_features)[0]
+    gap = np.linalg.norm(last.data_features - basis @ coefficients) / size
+    if gap > max(_LARGE_MISFIT, 1.3 * chance_gap):
         yield note("simulator-misfit", size=gap)
     elif not last.lost().size:
         shift = last.axes @ last.pull @ last.bend

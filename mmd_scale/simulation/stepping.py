@@ -145,6 +145,7 @@ class Surveyor:
 
     @property
     def _whole_places(self) -> list[int]:
+        """The coordinates of theta that are whole numbers."""
         return [k for k, (p, _) in enumerate(self.calls.model.space.free) if isinstance(p, Rounded)]
 
     def _across_whole_steps(self, centre: Array, axes: Array) -> tuple[Array, Array]:
@@ -174,7 +175,8 @@ class Surveyor:
         free, places = self.calls.model.space.free, self._whole_places
         if not places:
             return thetas
-        gaps, spread = [], axes @ axes.T
+        gaps = []
+        spread = axes @ axes.T
         for k in places:
             p = free[k][0]
             integers = np.clip(np.floor(p.decode(thetas[:, k]) + chances[:, k]), *p.range(()))
@@ -189,37 +191,41 @@ class Surveyor:
         A share ``central`` of them is at the centre, and the rest are mirrored pairs on the
         ellipsoid.
         """
-        p, (centre, axes) = len(centre), self._across_whole_steps(centre, axes)
+        p = len(centre)
+        centre, axes = self._across_whole_steps(centre, axes)
         frames = max(int(allowed * (1 - central)) // (4 * p), 1)
         z = np.linalg.qr(self.rng.standard_normal((2 * frames, p, p)))[0].reshape(-1, p) * p**0.5
         thetas = centre + np.stack([z, -z], axis=1).reshape(-1, p) @ axes.T
         thetas = self._whole(thetas, axes, self._chances(len(z), p).repeat(2, axis=0))
-        ring = self.calls(thetas, self.landmarks.mean, paired=True)
+        ring_means = self.calls(thetas, self.landmarks.mean, paired=True)
         z = np.linalg.solve(axes, (thetas[::2] - thetas[1::2]).T / 2).T
-        middle = self._whole(
+        central_thetas = self._whole(
             np.tile(centre, (max(allowed - len(thetas), 3), 1)), axes, np.full((1, p), 0.5)
         )
-        results = self.calls(middle, functools.partial(_mean_and_moments, self.landmarks))
-        middle = middle[[result is not None for result in results]]
+        results = self.calls(central_thetas, functools.partial(_mean_and_moments, self.landmarks))
+        central_thetas = central_thetas[[result is not None for result in results]]
         central_results = [result for result in results if result is not None]
         complete_pairs = [
-            k for k in range(len(z)) if ring[2 * k] is not None and ring[2 * k + 1] is not None
+            k
+            for k in range(len(z))
+            if ring_means[2 * k] is not None and ring_means[2 * k + 1] is not None
         ]
         parts = np.array_split(np.array(complete_pairs, int), 2)
         if len(central_results) < 3 or len(parts[1]) < max(p, len(z) // 8):
             return None
-        up, down = (np.array([ring[2 * k + side] for k in complete_pairs]) for side in (0, 1))
+        up, down = (np.array([ring_means[2 * k + side] for k in complete_pairs]) for side in (0, 1))
         # A whole step is too long to be straight, so such pairs say nothing of the other slopes.
         stepped = (np.abs(thetas[::2] - thetas[1::2])[:, self._whole_places] > 1e-9).any(axis=1)
         weights = np.where(stepped, 1e-2, 1.0)[:, None]
-        z, gaps = z * weights, np.array_split(weights[complete_pairs] * (up - down) / 2, 2)
+        z = z * weights
+        gaps = np.array_split(weights[complete_pairs] * (up - down) / 2, 2)
         halves = np.array([np.linalg.lstsq(z[k], g)[0].T for k, g in zip(parts, gaps, strict=True)])
         means = np.array([mean for mean, _ in central_results])
-        means -= np.linalg.solve(axes, (middle - centre).T).T @ halves.mean(axis=0).T
+        means -= np.linalg.solve(axes, (central_thetas - centre).T).T @ halves.mean(axis=0).T
         moments = np.mean([call_moments for _, call_moments in central_results], axis=0)
         off_centre = np.linalg.solve(axes, ((thetas[::2] + thetas[1::2]) / 2 - centre).T).T
-        middles = (up + down) / 2 - off_centre[complete_pairs] @ halves.mean(axis=0).T
-        bend = np.average(middles, 0, weights[complete_pairs, 0]) - means.mean(axis=0)
+        pair_means = (up + down) / 2 - off_centre[complete_pairs] @ halves.mean(axis=0).T
+        bend = np.average(pair_means, 0, weights[complete_pairs, 0]) - means.mean(axis=0)
         return Round(
             centre, axes, halves, means, moments, bend, self.data_features, self.contaminated
         )
