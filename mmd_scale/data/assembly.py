@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmd_scale.data import alignment
-from mmd_scale.data.convert import as_matrix
+from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
 from mmd_scale.types import Array
 
@@ -50,7 +50,7 @@ def _numbers(name: str, piece: Any) -> Array:
 
 def labels(name: str, source: Any) -> Columns:
     """Return Columns that encode labels of any type as numbers, equal where the labels are."""
-    original = source = as_pandas(source)
+    original = source = as_pandas(source.values if isinstance(source, Labelled) else source)
     source = source.data if is_a(source, "xarray", "DataArray") else source
     if is_a(source, "zarr", "Array"):
         source = as_matrix(source, name)[0] if source.dtype.kind in "biuf" else source[...]

@@ -78,6 +78,8 @@ ALIASES = {
     }.items()
     for alias in aliases.split()
 }
+# Of SciPy. Their parameters have other names than those of the families in lower case.
+_NEWER_CLASSES = ("Normal", "Uniform")
 #: These have no law of SciPy's, and so need a formula or covariates.
 ONLY_REGRESSIONS = ("ordinal", "multinomial", "tweedie")
 # These have parameters of their own, and a law without covariates keeps SciPy's.
@@ -138,7 +140,8 @@ def _plain(label: Any) -> Any:
 def resolve(model: Any, fixed: Any, d: int) -> Model:
     """Return the model for d columns, in the user's units."""
     fixed = as_fixed(fixed)
-    model = usual_name(model)
+    if not (isinstance(model, str) and model in _NEWER_CLASSES):
+        model = usual_name(model)
     if isinstance(model, Simulator):
         return (BlackBox if model.is_black_box else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):

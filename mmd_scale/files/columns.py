@@ -73,6 +73,8 @@ class Request:
         for name in self.row_metadata.keys() & {"censored", "event"} if self.censored_cells else ():
             raise ValueError(f"give --{name} or --censored-cells, not both")
         formula, offset = without_offsets(self.formula)
+        if offset and "offset" in self.row_metadata:
+            raise ValueError("give --offset or offset(...) in the formula, not both")
         if offset:
             vars(self).update(formula=formula, row_metadata={"offset": offset, **self.row_metadata})
         if self.whole_table and (self.columns or self.all_columns):

@@ -132,7 +132,7 @@ class _Cell:
             points.append({key: out[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
         if not self.config.formula:
             self._distances(points, thinned_draws)
-        elif "found" in vars(self):
+        elif "fitted" in vars(self):  # only if some estimator has needed that fit
             self._stat("bandwidth", self.fitted.problem.model.bandwidth[0])
         self._stat("warnings", "\n".join(self.doubts))
         self._stat("seconds", time.perf_counter() - self.began)

@@ -88,11 +88,9 @@ def test_a_law_and_a_regression_on_a_constant_have_one_error():
     assert line.stderr["scale"] == pytest.approx(law.stderr["scale"], rel=0.01)
 
 
-def test_no_model_of_zeros_and_ones_has_a_contamination():
-    y = np.arange(100) % 2
-    for options in ({}, {"covariates": np.arange(100.0)}):
-        with pytest.raises(ValueError, match="0 or 1"):
-            ms.fit(y, "bernoulli", estimate_contamination=True, **options)
+def test_a_plain_law_of_zeros_and_ones_has_no_contamination():
+    with pytest.raises(ValueError, match="only a formula or covariates can show wrong labels"):
+        ms.fit(np.arange(100) % 2, "bernoulli", estimate_contamination=True)
 
 
 def test_two_far_codes_are_not_taken_for_rounding():

@@ -185,3 +185,15 @@ def test_errors_of_an_ordinal_model_with_short_levels_are_the_likelihoods(rng, j
     assert np.abs(rows["estimate"] - best[:4]).to_numpy() / errors == pytest.approx(0, abs=0.05)
     # The fit's errors are a sandwich, which varies by about a tenth on so few rows.
     assert rows["stderr"].to_numpy() == pytest.approx(errors, rel=0.25)
+
+
+@pytest.mark.parametrize("model", ["ordinal", "multinomial"])
+def test_classes_from_a_file_need_no_formula(cli, tmp_path, survey, model):
+    table = survey.assign(code=survey.grade.cat.codes + 1)
+    table.to_csv(tmp_path / "survey.csv", index=False)
+    flags = "--model", model, "--column", "code", "--covariate", "age", "--json"
+    expected = ms.fit(table, model, formula="code ~ age").params
+    params = cli("fit", tmp_path / "survey.csv", *flags).json["params"]
+    assert params.keys() == expected.keys()
+    for name, value in expected.items():
+        assert params[name] == pytest.approx(value, rel=1e-3)

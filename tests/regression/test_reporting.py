@@ -240,3 +240,10 @@ def test_nbinom_on_few_large_poisson_counts_has_no_overdispersion(seed):
     table["claims"] = rng.poisson(0.15 * table.holders)
     fit = ms.fit(table, "nbinom", formula="claims ~ u + v + w + offset(log(holders))")
     assert fit.params["dispersion"] < 0.02
+
+
+def test_two_offsets_are_refused_in_the_shell(cli, tmp_path, tariff):
+    tariff.to_csv(tmp_path / "tariff.csv", index=False)
+    flags = "--formula", "claims ~ age + offset(log(years))", "--offset", "years"
+    result = cli("fit", tmp_path / "tariff.csv", "--model", "poisson", *flags)
+    assert result.status == 2 and "not both" in result.err

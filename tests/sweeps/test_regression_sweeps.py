@@ -75,6 +75,7 @@ def test_the_shipped_sweeps_move_the_likelihood_alone(name, key):
     plan = Plan.of(Sweep.load(ROOT / f"flows/{name}.toml"))
     _, cell = one_cell(plan, 0.1, 2000)
     true, k = plan.population.values[key], plan.config.estimators.index("mmd")
+    assert cell["sample_stats/bandwidth"] > 0
     errors = np.ptp(cell[f"intervals/{key}"][k], axis=0) / 3.92
     assert (np.abs(cell[f"estimates/{key}"][k] - true) < 4 * errors).all()
     assert (np.abs(cell[f"estimates/{key}"][0] - true) > 10 * errors).any()

@@ -134,9 +134,7 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
     for curve in curves:
         if model.smoothness[curve.name] > _FULL * len(curve.columns) > 3:
             yield note("full-smooth", name=curve.name, count=len(curve.columns))
-    free_intercepts = [
-        p.intercept for p, moving in zip(model.predictors, model.moving, strict=True) if moving[0]
-    ]
+    has_a_free_shape = any(moving[0] for moving in model.moving[1:])
     for k, (grouping, factor_effects) in enumerate(
         zip(model.groupings, model.effects, strict=True)
     ):
@@ -147,7 +145,7 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
         shaped = system.point.shapes and system.point.shapes.factor == k
         rows_per_level = level.rows.sum() / used.sum()
         single_rows = rows_per_level < 1.05 * len(grouping.terms)
-        if single_rows and (grouping.absorbed or model.binary or free_intercepts[1:]):
+        if single_rows and (grouping.absorbed or model.binary or has_a_free_shape):
             yield note("single-rows", name=name)
         if grouping.absorbed:
             continue
