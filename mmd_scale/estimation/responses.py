@@ -50,6 +50,8 @@ def labels_of(data: Any, family: Family) -> list[Any]:
     labels = pd.Series(dask.compute(distinct)[0]).dropna()
     if isinstance(labels.dtype, pd.CategoricalDtype):
         return list(labels.sort_values())
+    if labels.dtype.kind == "f" and (labels % 1 == 0).all():  # a file's numbers are read as floats
+        labels = labels.map(int)
     return level_rules.sorted_levels(labels.tolist())
 
 

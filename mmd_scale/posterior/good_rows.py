@@ -18,10 +18,12 @@ def improbable(chances: Array, counts: Array, total: float) -> Array:
 
     ``chances`` (draws, rows) are those of a response at least as far out as each row's. A row that
     no other is expected beyond is improbable if too many lie there, and so is every row beyond it.
+    A row that is improbable even alone says nothing against the rows further in.
     """
     means = chances.mean(axis=0)
     order = np.argsort(means)
-    beyond = np.round(np.cumsum(counts[order]))
+    alone = total * means < _LEVEL
+    beyond = np.maximum(np.round(np.cumsum(np.where(alone, 0, counts)[order])), 1)
     rare = total * means[order] < 1
     p_values = bdtrc(beyond[rare] - 1, round(total), chances[:, order[rare]]).mean(axis=0)
     return means <= means[order[rare]][p_values < _LEVEL].max(initial=-1.0)

@@ -172,3 +172,11 @@ def test_bad_rows_do_not_decide_loo(rng):
         for name in ("x", "noise")
     )
     assert right - noise == pytest.approx(95 * np.log(10) / 2, rel=0.3)
+
+
+@pytest.mark.parametrize("rows", [30, 200])
+def test_far_rows_do_not_take_the_largest_good_row_with_them(rows):
+    good = stats.norm.ppf((np.arange(rows) + 0.5) / rows)
+    spoilt = np.r_[good, np.full(rows // 10, 1000.0)]
+    draws = ms.sample(spoilt, fixed={"scale": 1})
+    assert draws.attrs["contamination"] == pytest.approx(1 / 11)
