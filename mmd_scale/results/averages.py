@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
-from numpy.polynomial import hermite_e
 from scipy.special import stdtr, stdtrit
 
 from mmd_scale.data import levels as level_rules
 from mmd_scale.design.design import table_of
 from mmd_scale.errors import nearest
 from mmd_scale.families.links import IDENTITY, LOGIT, Link
+from mmd_scale.inference.level_shapes import normal_nodes
 from mmd_scale.regression.model import OFFSET, Regression
 from mmd_scale.results import prediction
 from mmd_scale.results.entries import COLUMNS, critical
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_VALUES = 30  # of a column of numbers, at each of which a mean is given unasked
 _STEP = 1e-4  # of differences: in a coordinate's errors, and in a covariate's spread
-_NODES, _MASSES = hermite_e.hermegauss(15)  # over which random effects are averaged
+_NODES, _MASSES = normal_nodes(15)  # over which random effects are averaged
 
 
 class Setting(NamedTuple):
@@ -255,7 +255,7 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
                 members.covariates @ effects.covariance, members.covariates
             )
     nodes = (
-        list(zip(_NODES, _MASSES / _MASSES.sum(), strict=True))
+        list(zip(_NODES, _MASSES, strict=True))
         if effect_variances.any()
         else [(0, 1)]
     )
