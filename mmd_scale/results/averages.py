@@ -254,11 +254,7 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
             effect_variances += np.vecdot(
                 members.covariates @ effects.covariance, members.covariates
             )
-    nodes = (
-        list(zip(_NODES, _MASSES, strict=True))
-        if effect_variances.any()
-        else [(0, 1)]
-    )
+    nodes = list(zip(_NODES, _MASSES, strict=True)) if effect_variances.any() else [(0, 1)]
 
     def mean_at(theta: Array) -> Array:
         values = fit._model.space.values_at(theta)
