@@ -15,23 +15,23 @@ nav:
   - Start:
       - Overview: index.md
       - tutorial.md
-      - choosing.md
-  - Guides:
-      - input.md
-      - models.md
-      - intervals.md
-      - posteriors.md
+  - Fit a model:
       - regression.md
-      - responses.md
       - multilevel.md
-      - decisions.md
-      - reporting.md
+      - responses.md
       - own_model.md
+      - models.md
+      - posteriors.md
+      - intervals.md
+      - decisions.md
+  - Work at scale:
+      - input.md
       - groups.md
       - monitoring.md
       - sweeps.md
       - deployment.md
-  - Look-up:
+  - Look up:
+      - choosing.md
       - notes.md
       - trust.md
       - performance.md

@@ -65,9 +65,9 @@ def last_place(number):
     return 1e-5 if "e" in number else 1.5 * 10.0 ** -len(number.partition(".")[2])
 
 
-def agree(shown, found):
+def agree(shown, output):
     """The same words, and numbers within what another CPU's rounding does to a chain."""
-    one, other = (NUMBER.split(re.sub(r"\s+", " ", text).strip()) for text in (shown, found))
+    one, other = (NUMBER.split(re.sub(r"\s+", " ", text).strip()) for text in (shown, output))
     return one[::2] == other[::2] and all(
         math.isclose(float(a), float(b), rel_tol=0.02, abs_tol=last_place(a))
         for a, b in zip(one[1::2], other[1::2], strict=True)
@@ -77,19 +77,20 @@ def agree(shown, found):
 def run(page, refresh=False):
     text, names, stale = page.read_text("utf-8"), {}, []
 
-    def shown(example):
-        found = printed(example[1], example[2], names)
+    def with_fresh_output(example):
+        output = printed(example[1], example[2], names)
         if example[3] is None:
             return example[0]
-        stale.extend([(example[3], found)] * (not agree(example[3], found)))
-        return f"```{example[1]}\n{example[2]}```\n\n```text\n{found}```"
+        if not agree(example[3], output):
+            stale.append((example[3], output))
+        return f"```{example[1]}\n{example[2]}```\n\n```text\n{output}```"
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name in ("examples", "flows"):
             shutil.copytree(ROOT / name, name)
         if page == SWEEPS:
             study()
-        fresh = EXAMPLE.sub(shown, text)
+        fresh = EXAMPLE.sub(with_fresh_output, text)
         if refresh:
             page.write_text(fresh, "utf-8")
             for figure in Path().glob("*.png"):

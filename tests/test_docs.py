@@ -13,7 +13,7 @@ from mmd_scale.sweeps.plan import Plan
 every_page = pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.stem)
 
 
-def formula_text(name):
+def page_text(name):
     return (manual.ROOT / "docs" / name).read_text("utf-8")
 
 
@@ -23,7 +23,8 @@ def test_examples_print_what_is_shown(page):
 
 
 def test_a_stale_output_is_noticed(tmp_path):
-    (page := tmp_path / "a.md").write_text("```python\nprint(1.3)\n```\n\n```text\n1.0\n```\n")
+    page = tmp_path / "a.md"
+    page.write_text("```python\nprint(1.3)\n```\n\n```text\n1.0\n```\n")
     with pytest.raises(AssertionError, match="but gives"):
         manual.run(page)
 
@@ -32,14 +33,15 @@ def test_a_stale_output_is_noticed(tmp_path):
 def test_configurations_load_and_links_lead_somewhere(page, tmp_path):
     text = page.read_text("utf-8")
     for code in re.findall(r"^```toml\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        (path := tmp_path / "a.toml").write_text(code)
+        path = tmp_path / "a.toml"
+        path.write_text(code)
         assert Plan.of(Sweep.load(path)) if "seeds" in code else RefitJob.load(path)
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / target).exists(), target
 
 
 def test_every_note_is_explained_under_its_severity():
-    sections = dict(part.split("\n", 1) for part in formula_text("notes.md").split("\n## ")[1:])
+    sections = dict(part.split("\n", 1) for part in page_text("notes.md").split("\n## ")[1:])
     listed = {
         code: severity
         for severity in Severity
@@ -50,5 +52,5 @@ def test_every_note_is_explained_under_its_severity():
 
 def test_every_public_name_is_in_the_interface_and_the_reference():
     for name in dir(ms):
-        assert f"`{name}" in formula_text("interface.md")
-        assert f"::: mmd_scale.{name}\n" in formula_text("reference.md")
+        assert f"`{name}" in page_text("interface.md")
+        assert f"::: mmd_scale.{name}\n" in page_text("reference.md")
