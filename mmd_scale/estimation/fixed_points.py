@@ -47,14 +47,15 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     start = np.where(usable[:, None], robust.theta, start)
     attached, theta = top_rung.attached(pilot, start, top_rung.dense_refit(bounds))
     top = ladder.step_to(attached, theta, TOP, bounds).solution
-    on_top = top.sound & ~(usable & top_rung.kernel_is_better(attached, robust, top))
+    overlapped = usable & top_rung.overlapped_by_outliers(attached, robust)
+    on_top = top.sound & ~overlapped & ~(usable & top_rung.kernel_is_better(attached, robust, top))
     groups = np.flatnonzero(on_top)
     if len(groups):
         solution = take_each(top, groups)
         yield groups, _on_top(problem.take(groups), attached.take(groups), solution, bounds)
     groups = np.flatnonzero(~on_top)
     if len(groups):
-        rival = (attached, top) if top.sound.all() else None
+        rival = (attached, top) if (top.sound & ~overlapped).all() else None
         parts = _under_a_kernel(
             problem.take(groups), pilot.take(groups), start[groups], bounds.take(groups), rival
         )

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import bdtrc, chdtri, ndtr, pdtrc
 
 from mmd_scale.arrays import histogram, put_each, sandwiched, take_each
 from mmd_scale.estimation import ladder
 from mmd_scale.estimation.ladder import Solution
 from mmd_scale.inference.fixed_point import Limits, solve
-from mmd_scale.regression import attachment, neighbours
+from mmd_scale.regression import attachment, neighbours, tails
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
@@ -36,7 +36,10 @@ _SIZES, _TAILS = np.array([1.0, 2.0, 3.0, 6.0]), 3
 _NEAR = 6.0  # deviations, within which bad rows overlap the good ones
 # Where a valley lies is known to about this factor, so the rows just beyond it may be good ones.
 _VAGUE = 1.25
-_CHANCE = 0.01  # of seeing skew where there is none
+_CHANCE = 0.01  # of seeing skew, or too many rows in a tail, where there is neither
+# A chance that counts as a hint. Beside a bulk of the model's shape, a kernel costs little if the
+# hint is false, and saves several errors if it is true.
+_HINT = 0.1
 
 
 #: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
@@ -100,13 +103,54 @@ def _keeping(equations: Equations, kept: Array, state: Attachment) -> Equations:
 
 
 def kernel_may_be_better(model: ScoresRegression) -> bool:
-    """Return whether the family is symmetric and has rows enough to try a kernel.
+    """Return whether there are rows enough to try a kernel.
 
     With few rows to a coefficient or an effect, a kernel too often seems precise by chance.
     """
     effects = sum((len(each.levels) - 1) * len(each.terms) for each in model.groupings)
     columns = 0 if model.plain else max(model.coefficients, int(model.moving[0].sum()))
-    return model.family.symmetric and model.units.n >= FEW * (columns + effects)
+    return not model.binary and model.units.n >= FEW * (columns + effects)
+
+
+def overlapped_by_outliers(equations: Equations, kernel: Solution) -> Array:
+    """Return the groups whose top rung keeps the near end of a group of outliers.
+
+    Under the kernel's fit their bulk is like the model's own, but one tail falls more slowly than
+    that of any law with a variance. Those of its rows that are kept pull the top rung's fit, which
+    then draws in further ones. A kernel gives them little weight.
+    """
+    limits = equations.model.attachment
+    nowhere = np.zeros(len(kernel.theta), bool)
+    assert limits and equations.kept is not None
+    if not kernel_may_be_better(equations.model):
+        return nowhere
+    at = equations.at(kernel.theta)
+    compared = at.compared(kernel.theta)
+    scores = compared.plain_scores.nearest
+
+    kept = counts_by_side(scores, at.counts * equations.kept)
+    kept_in_tail = kept[..., _TAILS:].sum(axis=2)
+    expected = ndtr(-_SIZES[_TAILS - 1]) * kept.sum(axis=(1, 2))
+    keeps_too_many = pdtrc(np.maximum(kept_in_tail - 1, 0), expected[:, None]) < _CHANCE
+    if not keeps_too_many.any():
+        return nowhere
+
+    eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
+    ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
+    scoring = Scoring(at, compared, equations.kept, eligibility, ties)
+    alike = scoring.likeness.min(axis=0) >= tails.ALIKE
+    not_far = scoring.eligible & (np.abs(scores) < attachment.FAR_BY_ITSELF)
+    slow = _falls_slowly(counts_by_side(scores, at.counts * not_far))
+    return kernel.sound & alike & (keeps_too_many & slow).any(axis=1)
+
+
+def _falls_slowly(sides: Array) -> Array:
+    """Return the tails of ``counts_by_side`` that fall more slowly than 1/z^2, as (groups, 2)."""
+    counts = np.round(sides).astype(int)
+    entering = counts[..., _TAILS - 1 :].sum(axis=2)
+    surviving = counts[..., _TAILS:].sum(axis=2)
+    allowed = (_SIZES[_TAILS - 2] / _SIZES[_TAILS - 1]) ** 2
+    return bdtrc(surviving - 1, entering, allowed) < _HINT
 
 
 def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> Array:
@@ -115,7 +159,7 @@ def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> A
     That is so where the noise has two long tails that are alike, and that follow no covariate. If
     the top rung's limits are near, they cut through rows that a kernel weighs more steadily.
     """
-    if not kernel_may_be_better(equations.model):
+    if not (equations.model.family.symmetric and kernel_may_be_better(equations.model)):
         return np.zeros(len(top.theta), bool)
     limits = equations.model.attachment
     at = equations.at(kernel.theta)

@@ -210,9 +210,7 @@ class _Judged:
         improbable[out] = good_rows.improbable(chances[:, out], ones[0, out], len(out))
         likeness = tails.bulk_likeness(Scores(self._scores[None], None), ones)
         points = tails.Points(self._scores[None], ones, ones)
-        below, above = (
-            tails.reach(p, tails.RESPONSES, likeness) for p in (points.mirrored(), points)
-        )
+        below, above = tails.reaches(points, likeness)
         return improbable & ((self._scores < -below) | (self._scores > above))
 
     def power(self) -> float:

@@ -40,7 +40,8 @@ _CHANCE = 0.01  # of seeing a pattern where there is none
 # Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
 # scores to a row. No model is exactly right, so with enough rows they always differ a little.
 _DISOWNED, _SLIGHT_CHANCE = 1.5, 0.05
-_FAR_BY_ITSELF = 12.0  # a score against the other rows, which always lies beyond a valley
+#: A score against the other rows that always lies beyond a valley.
+FAR_BY_ITSELF = 12.0
 
 
 class Eligibility(NamedTuple):
@@ -265,10 +266,16 @@ class Scoring:
         rounded = seen_exactly(rows) & (low == high) & np.isfinite(below) & np.isfinite(above)
         return Scores(np.where(rounded, below, low), np.where(rounded, above, high))
 
-    def _likeness(self) -> Array:
-        """Return the p-value that each group's rows are like the model's own."""
+    @cached_property
+    def likeness(self) -> Array:
+        """Return p-values that the rows are like the model's own, as (sides, groups).
+
+        The lower side comes first.
+        """
         low, high = self._scores
-        units = self._units / self._widening
+        units = np.sqrt(self._residual_variances)
+        if self.equations.model.continuous:
+            units = units * np.maximum(self._least_spread, 1)
         scores = Scores(low / units, None if high is None else high / units)
         p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         if high is not None:
@@ -300,11 +307,8 @@ class Scoring:
     def next_kept(self) -> tuple[Array, Attachment]:
         """Return the rows that are attached, and the limits that tell them from the others."""
         masses = self.equations.counts * self.eligible
-        likeness = self._likeness()
         points = points_of(self._unrounded_scores, self._units, masses, self.ties.heap)
-        below, above = (
-            tails.reach(each, tails.RESPONSES, likeness) for each in (points.mirrored(), points)
-        )
+        below, above = tails.reaches(points, self.likeness)
         below, above = self._continued(below, above)
         kept = self._between(below, above)
         unit = (self.spread * self._widening)[:, 0]
@@ -314,7 +318,7 @@ class Scoring:
         effective_count = np.maximum(effective_count, 1)
         leverage = np.minimum(self.equations.model.coefficients / effective_count, 0.9)
         limits = -below * unit, above * unit, *self.limits
-        return kept, Attachment(*limits, leverage, self.spread[:, 0], likeness)
+        return kept, Attachment(*limits, leverage, self.spread[:, 0], self.likeness.min(axis=0))
 
     def with_agreeing_rows(self) -> Scoring:
         """Return the scoring without each limit beyond which the rows agree with the fit.
@@ -343,7 +347,7 @@ class Scoring:
         """
         assert self._terms.information is not None
         equations = self.equations
-        far = remote & (np.abs(self._scores.nearest) > _FAR_BY_ITSELF * self._units)
+        far = remote & (np.abs(self._scores.nearest) > FAR_BY_ITSELF * self._units)
         minority = 2 * np.vecdot(far, equations.counts) <= np.vecdot(remote, equations.counts)
         remote = remote & ~(far & minority[:, None])
         means = basis.over_intervals(*self.compared.scores, WIDEST, 1, False).values[1]

@@ -49,13 +49,15 @@ class Evidence(NamedTuple):
     depth: float
 
 
+#: The least likeness of a bulk that is taken to have the model's own shape.
+ALIKE = 0.02
 #: A bulk of another shape than the model's may have any tail. Where it has the model's shape, even
 #: a shallow valley is contamination.
 RESPONSES = (
     Evidence(alike=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
     Evidence(alike=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5),
-    Evidence(alike=0.005, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
-    Evidence(alike=0.005, power=4.0, nearest=NEAREST, share=1.0, depth=0.5),
+    Evidence(alike=ALIKE, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
+    Evidence(alike=ALIKE, power=4.0, nearest=NEAREST, share=1.0, depth=0.5),
 )
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.
@@ -83,20 +85,39 @@ class Points(NamedTuple):
 
 
 def bulk_likeness(scores: Scores, masses: Array) -> Array:
-    """Return the p-value that each group's central scores have a normal law's skew and peak."""
+    """Return p-values that the central scores foretell no long tail, as (sides, groups).
+
+    A bulk foretells one if it is wider or more peaked than a normal law, or is skewed towards that
+    side. The lower side comes first.
+    """
     counts = np.vecdot(shares_by_bin(scores, _BULK_EDGES), masses).T
     total = np.maximum(counts.sum(axis=1), 1)
-    statistic = ((counts @ _shape_polynomials()) ** 2).sum(axis=1) / total
-    return chdtrc(2, np.maximum(statistic - 2 * _SLIGHT_DIVERGENCE * total, 0))
+    width, skew, peak = (counts @ _shape_contrasts()).T / np.sqrt(total)
+    departures = np.array([[width, -skew, peak], [width, skew, peak]])
+    squares = np.maximum(departures, 0) ** 2
+    statistic = np.maximum(squares.sum(axis=1) - 2 * _SLIGHT_DIVERGENCE * total, 0)
+    return chdtrc(1.5, statistic)  # by chance, half of the three departures are positive
 
 
 @functools.cache
-def _shape_polynomials() -> Array:
-    """Return the cubic and the quartic that are orthonormal under the bins' normal masses."""
+def _shape_contrasts() -> Array:
+    """Return each bin's weights for the bulk's width, skew and peak, as (bins, 3).
+
+    Over a normal bulk they are orthonormal, and blind to a shift. The skew's is a sine, which sees
+    the sharp edge of a skewed law far better than a cubic does.
+    """
     masses = np.diff(ndtr(_BULK_EDGES))
     roots = np.sqrt(masses / masses.sum())[:, None]
-    powers = np.vander((_BULK_EDGES[1:] + _BULK_EDGES[:-1]) / 2, 5, increasing=True)
-    return (np.linalg.qr(powers * roots)[0] / roots)[:, 3:]
+    z = (_BULK_EDGES[1:] + _BULK_EDGES[:-1]) / 2
+    functions = np.column_stack([np.ones(len(z)), z, z**2, np.sin(2 * z), z**4])
+    contrasts = (np.linalg.qr(functions * roots)[0] / roots)[:, 2:]
+    return contrasts * np.sign(contrasts[-1])
+
+
+def reaches(points: Points, likeness: Array) -> Array:
+    """Return the ``reach`` of the responses under the fit and over it, as (sides, groups)."""
+    both_sides = Points(*map(np.vstack, zip(points.mirrored(), points, strict=True)))
+    return reach(both_sides, RESPONSES, likeness.ravel()).reshape(likeness.shape)
 
 
 def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: float = 0) -> Array:

@@ -130,6 +130,8 @@ def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool
     if not top_rung.kernel_may_be_better(model):
         return False
     kernel = ladder.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
+    if top_rung.overlapped_by_outliers(attached, kernel)[0]:
+        return True
     top = ladder.step_to(attached, theta, TOP, bounds).solution
     return bool(top_rung.kernel_is_better(attached, kernel, top)[0])
 
