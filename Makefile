@@ -63,19 +63,21 @@ figures: install $(VENV)/.with-servers
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
 
 # Each writes its tables into the manual. One of them: make bench ONLY=pairs
-ONLY ?= real_data tails posteriors reports peers pairs scale samplers regmmd_speed text_file sweep regression g_and_k intervals \
-	groups two_samples simulators goodness trust efficiency public_data multilevel decisions curves \
-	drift pipeline
+# The timed ones need the machine to themselves.
+STATISTICAL := real_data tails trust posteriors reports multilevel rejections simulators curves \
+	g_and_k regression
+TIMED := machine peers scale other_peers groups pairs
+ONLY ?= $(TIMED) $(STATISTICAL)
 bench: $(VENV)/.with-bench
 	mkdir -p out
-	set -o pipefail; for name in $(ONLY); do \
-		$(BIN)/python benchmarks/$$name.py | tee out/$$name.md || exit; \
-		$(BIN)/python benchmarks/publish.py < out/$$name.md; \
-	done
+	status=0; for name in $(ONLY); do \
+		$(BIN)/python benchmarks/$$name.py | tee out/$$name.md; \
+		$(BIN)/python benchmarks/publish.py out/$$name.md || status=1; \
+	done; exit $$status
 
 # The benchmarks real_data, reports and peers compare with R. This installs it on Debian, as root.
 bench-r:
-	apt-get install -y r-cran-lme4 r-cran-jsonlite r-cran-emmeans r-cran-metafor
+	apt-get install -y r-cran-lme4 r-cran-glmmtmb r-cran-jsonlite r-cran-emmeans r-cran-metafor
 
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \

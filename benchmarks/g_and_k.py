@@ -1,11 +1,11 @@
-"""The g-and-k study of Dellaporta et al. (2022, arXiv 2202.04744), over 20 runs."""
+"""The g-and-k study of Dellaporta et al. (2022, arXiv 2202.04744)."""
 
 import numpy as np
-from timing import heading, row
+from printing import heading, row, run
 
 import mmd_scale as ms
 
-TRUTH, N, RUNS = np.array([3, 1, 1, np.log(0.5)]), 2048, 20
+TRUTH, N = np.array([3, 1, 1, np.log(0.5)]), 2048
 PUBLISHED = {0.0: 0.0079, 0.05: 0.0128, 0.1: 0.0594}
 
 
@@ -18,12 +18,15 @@ def error(epsilon: float, seed: int, estimate_contamination: bool) -> float:
     return np.mean((np.array([a, b, g, np.log(k)]) - TRUTH) ** 2) / TRUTH.mean()
 
 
-if __name__ == "__main__":
-    heading("ε", "published", "`fit`", "with `estimate_contamination`")
+def study(sets: int = 20) -> None:
+    heading("share of outliers", "published", "the plain loss", "with `estimate_contamination`")
     for epsilon, published in PUBLISHED.items():
-        runs = ([error(epsilon, seed, flag) for seed in range(RUNS)] for flag in (False, True))
-        row(
-            epsilon,
-            published,
-            *(f"{np.mean(e):.4f} ± {np.std(e, ddof=1) / RUNS**0.5:.4f}" for e in runs),
-        )
+        cells = []
+        for estimate_contamination in (False, True):
+            errors = [error(epsilon, seed, estimate_contamination) for seed in range(sets)]
+            cells.append(f"{np.mean(errors):.4f} ± {np.std(errors, ddof=1) / sets**0.5:.4f}")
+        row(epsilon, published, *cells)
+
+
+if __name__ == "__main__":
+    run(study)

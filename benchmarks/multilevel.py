@@ -1,166 +1,115 @@
-"""Multilevel fits and smooths beside REML on the good rows.
-
-Run python benchmarks/multilevel.py [SETS] [WORD].
-The reference is the same model under a very wide kernel, which the tests show to be REML.
-"""
-
-import sys
-import warnings
+"""Multilevel fits and smooths on simulated tables."""
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import minimize
-from scipy.special import expit, logsumexp, ndtri
+from printing import heading, row, run
+from scipy.special import ndtri
 
 import mmd_scale as ms
 
-WIDE = {"metric": "scores", "bandwidth": 1000}
-TRUTH = {"intercept": 1.0, "coef[x]": 0.5, "coef[w]": -0.4}
-FORMULAS = {
-    "intercepts": "y ~ x + w + (1 | g)",
-    "slopes": "y ~ x + w + (1 + x | g)",
-    "nested": "y ~ x + w + (1 | g/h)",
-    "crossed": "y ~ x + w + (1 | g) + (1 | h)",
+#: So wide a kernel gives the likelihood's fit, which the tests show to be REML.
+LIKELIHOOD = {"metric": "scores", "bandwidth": 1000}
+TRUTH = pd.Series({"intercept": 1.0, "coef[x]": 0.5, "coef[w]": -0.4})
+LEVELS, ROWS_A_LEVEL = 50, 10
+#: Each design's family, its random terms, and whether single rows or whole levels are bad.
+DESIGNS = {
+    "intercepts, bad levels": ("normal", "(1 | g)", "levels"),
+    "slopes, bad rows": ("normal", "(1 + x | g)", "rows"),
+    "crossed factors, bad rows": ("normal", "(1 | g) + (1 | h)", "rows"),
+    "gamma, bad levels": ("gamma", "(1 | g)", "levels"),
+}
+#: Each response's family, and the share of its rows that are censored.
+SHORT_LEVELS = {
+    "0 or 1": ("bernoulli", 0),
+    "small counts": ("poisson", 0),
+    "50% censored": ("normal", 0.5),
+    "90% censored": ("normal", 0.9),
 }
 
 
-def drawn(rng, kind, family, groups, size, spoil, deviation=0.8):
-    """Return a table, and which of its rows are bad."""
-    g = np.repeat(np.arange(groups), size)
-    n = len(g)
-    h = np.arange(n) // 4 if kind == "nested" else rng.integers(max(groups // 2, 2), size=n)
-    x, w = rng.normal(size=n), rng.normal(size=groups)[g]
-    eta = 1 + 0.5 * x - 0.4 * w + deviation * rng.normal(size=groups)[g]
-    eta += 0.5 * rng.normal(size=groups)[g] * x * (kind == "slopes")
-    eta += 0.6 * rng.normal(size=n)[h] * (kind in ("nested", "crossed"))
-    bad = {"rows": rng.random(n) < 0.1, "groups": g < groups // 10}.get(spoil, g < 0)
+def drawn(
+    rng: np.random.Generator, family: str, terms: str, fault: str
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return a table, and which of its rows are bad. The covariate w is constant in a level."""
+    g = np.arange(LEVELS).repeat(ROWS_A_LEVEL)
+    h = rng.integers(LEVELS // 2, size=len(g))
+    x, w = rng.normal(size=len(g)), rng.normal(size=LEVELS)[g]
+    eta = 1 + 0.5 * x - 0.4 * w + 0.8 * rng.normal(size=LEVELS)[g]
+    if "x | g" in terms:
+        eta += 0.5 * rng.normal(size=LEVELS)[g] * x
+    if "| h" in terms:
+        eta += 0.6 * rng.normal(size=LEVELS)[h]
+    bad = rng.random(len(g)) < 0.1 if fault == "rows" else g < LEVELS // 10
     if family == "normal":
         y = rng.normal(eta) + 15 * bad
-    elif family == "bernoulli":
-        y = rng.random(n) < expit(eta)
     else:
-        y = rng.poisson(np.exp(eta)) if family == "poisson" else rng.gamma(3, np.exp(eta) / 3)
-        y = np.where(bad, 1000 * (y + (family == "poisson")), y)
+        y = rng.gamma(3, np.exp(eta) / 3) * np.where(bad, 1000, 1)
     return pd.DataFrame({"y": y, "x": x, "w": w, "g": g, "h": h}), bad
 
 
-def measured(sets, kind, family, groups, size, spoil):
-    rng, ours, theirs, covered, warned, passes = np.random.default_rng(0), [], [], [], 0, 0
-    for _ in range(sets):
-        table, bad = drawn(rng, kind, family, groups, size, spoil)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            fit = ms.fit(table, family, formula=FORMULAS[kind])
-            warned += bool(caught)
-            best = ms.fit(table[~bad], family, formula=FORMULAS[kind], **WIDE)
-        for found, own in ((ours, fit), (theirs, best)):
-            deviations = [*own.variance_components().estimate, own.params.get("scale", 1.0)]
-            found.append([*own.to_frame().estimate[list(TRUTH)], *deviations])
-        ends = pd.concat([fit.to_frame().loc[list(TRUTH)], fit.variance_components()[:1]])
-        truth, passes = [*TRUTH.values(), 0.8], passes + fit.passes
-        covered.append((ends.lower <= truth) & (truth <= ends.upper))
-    ours, theirs, covered = np.array(ours), np.array(theirs), 100 * np.mean(covered, axis=0)
-    own, best = (
-        ((each[:, :3] - list(TRUTH.values())) ** 2).mean(axis=0) for each in (ours, theirs)
-    )
-    ratios = ", ".join(
-        f"{each:.2f}" for each in ours[:, 3:].mean(axis=0) / theirs[:, 3:].mean(axis=0)
-    )
-    return (
-        f"{np.sqrt(own / best).max():.2f} | {covered[:3].mean():.0f} | {ratios} | "
-        f"{ours[:, 3].mean() / 0.8:.2f} | {covered[3]:.0f} | {warned} | {passes / sets:.0f}"
-    )
+def design_errors(rng: np.random.Generator, family: str, terms: str, fault: str) -> list[float]:
+    """Return one table's mean squared errors, ours and the likelihood's, and the share covered."""
+    table, bad = drawn(rng, family, terms, fault)
+    formula = f"y ~ x + w + {terms}"
+    ours = ms.fit(table, family, formula=formula).to_frame().loc[TRUTH.index]
+    usual = ms.fit(table[~bad], family, formula=formula, **LIKELIHOOD).to_frame().loc[TRUTH.index]
+    squares = [((frame["estimate"] - TRUTH) ** 2).mean() for frame in (ours, usual)]
+    return [*squares, TRUTH.between(ours["lower"], ours["upper"]).mean()]
 
 
-def smooth(sets, family, n, share):
-    rng, errors, covered = np.random.default_rng(0), [], []
+def smooth_errors(rng: np.random.Generator) -> list[float]:
+    """Return the same three figures for a smooth of 500 rows, over a grid of its covariate."""
     grid = pd.DataFrame({"x": np.linspace(0.02, 0.98, 97)})
-    link = (lambda mean: mean) if family == "normal" else np.log
-    for _ in range(sets):
-        x, bad = rng.random(n), rng.random(n) < share
-        eta, truth = (1.5 + np.sin(10 * at**1.5) for at in (x, grid.x))
-        y = (
-            rng.normal(eta, 0.5) + 8 * bad
-            if family == "normal"
-            else rng.poisson(np.exp(eta)) + 99 * bad
-        )
-        table = pd.DataFrame({"x": x, "y": y})
-        with warnings.catch_warnings(action="ignore"):
-            fits = [
-                ms.fit(rows, family, formula="y ~ s(x)", **options)
-                for rows, options in ((table, {}), (table[~bad], WIDE))
-            ]
-        errors.append([((link(each.predict(grid)) - truth) ** 2).mean() for each in fits])
-        band = link(fits[0].predict(grid, interval="mean"))
-        covered.append(((band.lower <= truth) & (truth <= band.upper)).mean())
-    own, best = np.mean(errors, axis=0)
-    return f"{(own / best) ** 0.5:.2f} | {100 * np.mean(covered):.0f}"
+    x, bad = rng.random(500), rng.random(500) < 0.1
+    mean, truth = np.sin(10 * x**1.5), np.sin(10 * grid["x"] ** 1.5)
+    table = pd.DataFrame({"x": x, "y": rng.normal(mean, 0.5) + 8 * bad})
+    ours = ms.fit(table, formula="y ~ s(x)")
+    usual = ms.fit(table[~bad], formula="y ~ s(x)", **LIKELIHOOD)
+    squares = [((fit.predict(grid) - truth) ** 2).mean() for fit in (ours, usual)]
+    band = ours.predict(grid, interval="mean")
+    return [*squares, truth.between(band["lower"], band["upper"]).mean()]
 
 
-def beside_quadrature(size, deviation):
-    """Return a slope and a deviation over the likelihood's, on 3,000 levels of 0 or 1."""
-    rng, nodes = np.random.default_rng(0), np.linspace(-5, 5, 61)
-    x = rng.normal(size=(3000, size))
-    y = rng.logistic(-0.5 + x + deviation * rng.normal(size=(3000, 1))) > 0
-    table = pd.DataFrame({"y": y.ravel(), "x": x.ravel(), "g": np.arange(3000).repeat(size)})
-    with warnings.catch_warnings(action="ignore"):
-        fit = ms.fit(table, "bernoulli", formula="y ~ x + (1 | g)")
-
-    def deviance(p):
-        eta = p[0] + p[1] * x + p[2] * nodes[:, None, None]
-        logs = (y * eta - np.logaddexp(0, eta)).sum(axis=2) - nodes[:, None] ** 2 / 2
-        return -logsumexp(logs, axis=0).mean()
-
-    found = np.r_[fit.to_frame().estimate, fit.variance_components().estimate]
-    ratios = found / minimize(deviance, found).x
-    return f"{ratios[1]:.2f} | {ratios[2]:.2f}"
+def designs(sets: int = 20) -> None:
+    rng = np.random.default_rng(0)
+    results = {
+        name: [design_errors(rng, *design) for _ in range(sets)] for name, design in DESIGNS.items()
+    }
+    results["a smooth, bad rows"] = [smooth_errors(rng) for _ in range(sets)]
+    heading("design", "error", "coverage")
+    for name, figures in results.items():
+        ours, usual, covered = np.mean(figures, axis=0)
+        row(name, f"{np.sqrt(ours / usual):.2f}", round(100 * covered))
 
 
-def short_levels(sets, kind):
-    """Return the bias of a slope and of the effects' deviation, and the coverages, in per cent."""
-    rng, g, estimates, covered = np.random.default_rng(0), np.arange(300).repeat(5), [], []
-    for _ in range(sets):
-        x = rng.normal(size=len(g))
-        eta, table = x + rng.normal(size=300)[g], pd.DataFrame({"x": x, "g": g})
-        family, options = kind, {}
-        if kind == "bernoulli":
-            table["y"] = rng.logistic(eta) > 0
-        elif kind == "poisson":
-            table["y"] = rng.poisson(np.exp(eta - 2))
-        else:
-            y, limit = rng.normal(eta), 3**0.5 * ndtri(1 - kind)
-            table["y"], family, options = np.minimum(y, limit), "normal", {"censored": y > limit}
-        with warnings.catch_warnings(action="ignore"):
-            fit = ms.fit(table, family, formula="y ~ x + (1 | g)", **options)
-        both = pd.concat([fit.to_frame().loc[["coef[x]"]], fit.variance_components()])
-        estimates.append(both.estimate)
-        covered.append((both.lower < 1) & (both.upper > 1))
-    figures = [*(np.mean(estimates, axis=0) - 1), *np.mean(covered, axis=0)]
-    return " | ".join(f"{100 * each:.1f}" for each in figures)
+def short_level_fit(rng: np.random.Generator, family: str, censored_share: float) -> pd.DataFrame:
+    """Return the slope and the effects' deviation, both truly 1, from 300 levels of five rows."""
+    g = np.arange(300).repeat(5)
+    x = rng.normal(size=len(g))
+    eta, censored = x + rng.normal(size=300)[g], None
+    if family == "bernoulli":
+        y = rng.logistic(eta) > 0
+    elif family == "poisson":
+        y = rng.poisson(np.exp(eta - 2))
+    else:
+        uncensored, limit = rng.normal(eta), 3**0.5 * ndtri(1 - censored_share)
+        y, censored = np.minimum(uncensored, limit), uncensored > limit
+    table = pd.DataFrame({"x": x, "g": g, "y": y})
+    fit = ms.fit(table, family, formula="y ~ x + (1 | g)", censored=censored)
+    return pd.concat([fit.to_frame().loc[["coef[x]"]], fit.variance_components()])
 
 
-CASES = [
-    *(("intercepts", "normal", *shape) for shape in ((30, 10), (100, 4), (200, 2))),
-    *((kind, "normal", 50, 12) for kind in ("slopes", "nested", "crossed")),
-    *(("intercepts", family, 60, 8) for family in ("poisson", "gamma")),
-]
+def short_levels(sets: int = 30) -> None:
+    heading("responses", "slope's bias, %", "its coverage", "deviation's bias, %", "its coverage")
+    for name, response in SHORT_LEVELS.items():
+        rng, cells = np.random.default_rng(0), []
+        fits = pd.concat(short_level_fit(rng, *response) for _ in range(sets))
+        for _, entry in fits.groupby(level=0, sort=False):
+            biases = 100 * (entry["estimate"] - 1)
+            covered = (entry["lower"] < 1) & (entry["upper"] > 1)
+            cells += [f"{biases.mean():.1f} ± {biases.sem():.1f}", round(100 * covered.mean())]
+        row(name, *cells)
+
 
 if __name__ == "__main__":
-    sets, word = int((sys.argv[1:] or [100])[0]), (sys.argv[2:] or [""])[0]
-    print(
-        "| case | error | coverage | deviations | to the truth | its coverage | warned | passes |"
-    )
-    for case in [
-        *((*c, s) for c in CASES for s in ("none", "rows", "groups")),
-        ("intercepts", "bernoulli", 100, 10, "none"),
-    ]:
-        if word in (name := ", ".join(map(str, case))):
-            print(f"| {name} | {measured(sets, *case)} |", flush=True)
-    for case in [(f, n, s) for f in ("normal", "poisson") for n in (100, 1000) for s in (0, 0.1)]:
-        if word in (name := f"smooth, {', '.join(map(str, case))}"):
-            print(f"| {name} | {smooth(sets, *case)} |", flush=True)
-    for case in [(size, deviation) for size in (2, 4, 10) for deviation in (0.5, 1, 2, 3)]:
-        if word in (name := f"quadrature, {', '.join(map(str, case))}"):
-            print(f"| {name} | {beside_quadrature(*case)} |", flush=True)
-    for kind in ("bernoulli", "poisson", 0.5, 0.8, 0.9):  # a number is the share that is censored
-        if word in (name := f"short levels, {kind}"):
-            print(f"| {name} | {short_levels(sets, kind)} |", flush=True)
+    run(designs, short_levels)

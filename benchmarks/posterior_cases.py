@@ -123,7 +123,6 @@ _GAMMA_LAW = {"model": "gamma", "prior": {"a": _lognormal(1, 0.5), "scale": _log
 _LOGISTIC = _regression("bernoulli", 2.5, stats.norm(0, 2.5))
 
 CASES = {
-    "normal law, 8 rows": Case(normal_law, _normals(8, 0), _NORMAL_LAW, {"scale": 1.0}, _shifted),
     "normal law, 10 rows": Case(normal_law, _normals(10, 0), _NORMAL_LAW, {"scale": 1.0}, _shifted),
     "gamma law, 20 rows": Case(gamma_law, _normals(20, 0), _GAMMA_LAW, {}, lambda y: 100 * y.max()),
     "linear, 15 rows": Case(
@@ -144,13 +143,6 @@ CASES = {
     "separation, 20 rows": Case(
         logistic, _normals(20, 1), _LOGISTIC, {"coef": np.array([1e3])}, None
     ),
-    "20 rows, 30 covariates": Case(
-        linear(dist.Laplace(0, 0.3)),
-        _normals(20, 30),
-        _regression("normal", 5, stats.laplace(0, 0.3)),
-        {},
-        _shifted,
-    ),
     "a prior against 100 rows": Case(
         linear(dist.Normal(0, 0.1)),
         _normals(100, 1),
@@ -158,11 +150,8 @@ CASES = {
         {"coef": np.array([2.0]), "scale": 1.0},
         _shifted,
     ),
-    "curved ridge, as a function": Case(
+    "a curved ridge": Case(
         kinetics, _doses, {"model": _CURVE, "prior": _CURVE_PRIOR}, _RIDGE, _shifted
-    ),
-    "curved ridge, as a program": Case(
-        kinetics, _doses, {"model": ms.from_numpyro(kinetics)}, _RIDGE, _shifted
     ),
     "hierarchical program, 80 rows": Case(
         hierarchical,

@@ -1,31 +1,19 @@
-"""The default posterior beside NumPyro's NUTS: python benchmarks/posteriors.py [PART ...]
+"""The default posterior beside NumPyro's NUTS, its calibration, and its spread with many rows."""
 
-The parts are intervals, calibration, many_rows and speed.
-"""
-
-import importlib
-import subprocess
-import sys
-import time
-import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
-import posterior_cases as cases
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS
 from posterior_cases import CALIBRATED, CASES, Case
+from printing import heading, row, run, span
 from scipy import stats
-from timing import heading, row
 
 import mmd_scale as ms
-from mmd_scale.inference.diagnostics import mixing
 
 jax.config.update("jax_enable_x64", True)
-DATA_SETS, CALIBRATION_SETS = 2, 300
 
 
 def simulated(case: Case, seed: int, truth: dict) -> tuple[np.ndarray, np.ndarray, dict]:
@@ -59,36 +47,38 @@ def worst_end(ours: Any, theirs: dict) -> float:
     return max(gaps)
 
 
-def intervals() -> None:
-    heading("worst end, in widths of NUTS's interval", "clean", "a tenth far out")
+def intervals(draws: int = 8000, only: str = "") -> None:
+    """Bad rows are added to the good ones, so that one run of NUTS serves both columns."""
+    heading("worst end, in widths of NUTS's interval", "clean", "with far rows added")
     for name, case in CASES.items():
-        sampler, cells = nuts(case.program, 8000, 1, target_accept_prob=0.95), []
-        gaps: dict[bool, list[float]] = {False: [], True: []}
-        for seed in range(DATA_SETS):
-            x, y, _ = simulated(case, seed, case.truth)
-            sampler.run(jax.random.key(seed), x, y)
-            gaps[False].append(worst_end(case.sample(x, y).posterior, sampler.get_samples()))
-            if case.spoilt:
-                bad = np.random.default_rng(seed).permutation(len(y)) < round(len(y) / 10)
-                sampler.run(jax.random.key(seed), x[~bad], y[~bad])
-                ours = case.sample(x, np.where(bad, case.spoilt(y), y)).posterior
-                gaps[True].append(worst_end(ours, sampler.get_samples()))
-        cells = [f"{max(each):.2f}" if each else "none can be" for each in gaps.values()]
-        row(name, *cells)
+        if only not in name:
+            continue
+        x, y, _ = simulated(case, 0, case.truth)
+        sampler = nuts(case.program, draws, 1, target_accept_prob=0.95)
+        sampler.run(jax.random.key(0), x, y)
+        reference = sampler.get_samples()
+        clean = f"{worst_end(case.sample(x, y).posterior, reference):.2f}"
+        if case.spoilt is None:
+            row(name, clean, "none can be")
+            continue
+        copied = np.random.default_rng(0).permutation(len(y))[: round(len(y) / 10)]
+        far = np.broadcast_to(case.spoilt(y), y.shape)[copied]
+        posterior = case.sample(np.concatenate([x, x[copied]]), np.r_[y, far]).posterior
+        row(name, clean, f"{worst_end(posterior, reference):.2f}")
 
 
-def calibration() -> None:
-    heading("model", "95% intervals cover", "least p-value that ranks are uniform")
+def calibration(sets: int = 100) -> None:
+    heading("model", "coverage", "least p-value that ranks are uniform")
     for name in CALIBRATED:
         ranks = []
-        for seed in range(CALIBRATION_SETS):
+        for seed in range(sets):
             x, y, truth = simulated(CASES[name], seed, {})
             draws = CASES[name].sample(x, y, chains=1, seed=seed).posterior
             below = [(draws[key].values[0] < value).mean(axis=0) for key, value in truth.items()]
             ranks.append(np.hstack(below))
         covered = (np.abs(np.array(ranks) - 0.5) < 0.475).mean()
         p_value = stats.kstest(ranks, "uniform", axis=0).pvalue.min()
-        row(name, f"{100 * covered:.1f}%", f"{p_value:.2f}")
+        row(name, f"{100 * covered:.1f}", f"{p_value:.2f}")
 
 
 def many_rows() -> None:
@@ -108,56 +98,8 @@ def many_rows() -> None:
         fit, draws = ms.fit(**arguments), ms.sample(**arguments).posterior
         gaps = [np.abs(draws[k].values.mean() - fit.params[k]) / fit.stderr[k] for k in fit.stderr]
         ratios = np.hstack([draws[k].values.std() / fit.stderr[k] for k in fit.stderr])
-        row(name, f"{np.hstack(gaps).max():.2f}", f"{ratios.min():.2f} to {ratios.max():.2f}")
-
-
-def timed_once(name: str, rows: int, tool: str) -> None:
-    """Print the seconds of one first call, and its least effective sample size.
-
-    Both tools' imports come before the clock starts, and their compiling does not.
-    """
-    for module in ("mmd_scale.api.estimates", "xarray", "arviz_stats"):
-        importlib.import_module(module)
-    case = CASES[name]
-    if rows:
-        case = case._replace(covariates=cases._normals(rows, 9), truth={"coef": np.full(9, 0.3)})
-    x, y, _ = simulated(case, 0, case.truth)
-    start = time.perf_counter()
-    if tool == "ours":
-        size = case.sample(x, y).attrs["ess_bulk"]
-        seconds = time.perf_counter() - start
-    else:
-        sampler = nuts(case.program)
-        sampler.run(jax.random.key(0), x, y)
-        draws = [np.reshape(v, (4, 1000, -1)) for v in sampler.get_samples(True).values()]
-        seconds, size = time.perf_counter() - start, mixing(np.dstack(draws)).ess_bulk
-    print(seconds, size)
-
-
-def speed() -> None:
-    heading("first call of a process", "seconds", "NUTS's", "effective draws a second, over NUTS's")
-    work = {
-        "linear, 1,000 rows, 10 coefficients": ("linear, 15 rows", 1000),
-        "Poisson, 1,000 rows, 10 coefficients": ("Poisson, 30 rows", 1000),
-        "logistic, 1,000 rows, 10 coefficients": ("logistic, 50 rows", 1000),
-        "logistic, 100 rows, 10 coefficients": ("logistic, 50 rows", 100),
-        "hierarchical program, 80 rows": ("hierarchical program, 80 rows", 0),
-    }
-    for label, (name, rows) in work.items():
-        results = []
-        for tool in ("ours", "nuts"):
-            code = f"import posteriors; posteriors.timed_once({name!r}, {rows}, {tool!r})"
-            output = subprocess.check_output(
-                [sys.executable, "-c", code], cwd=Path(__file__).parent
-            )
-            results.append([float(word) for word in output.split()])
-        (seconds, size), (their_seconds, their_size) = results
-        rate = (size / seconds) / (their_size / their_seconds)
-        row(label, f"{seconds:.1f}", f"{their_seconds:.1f}", f"{rate:.1f}")
+        row(name, f"{np.hstack(gaps).max():.2f}", span(ratios, 2))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (intervals, calibration, many_rows, speed)}
-    with warnings.catch_warnings(action="ignore"):
-        for name in sys.argv[1:] or parts:
-            parts[name]()
+    run(intervals, calibration, many_rows)

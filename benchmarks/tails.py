@@ -1,17 +1,15 @@
-"""Long tails, outliers and few rows beside the usual fit: python benchmarks/tails.py [DATA SETS]
+"""Long tails, outliers and few rows beside the usual fit.
 
 The error is the root-mean-square error of the coefficients, over that of statsmodels' GLM on the
 good rows alone.
 """
 
-import sys
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 import statsmodels.api as sm
+from printing import heading, row, run
 from real_data import GLM_FAMILIES
-from timing import heading, row
 
 import mmd_scale as ms
 
@@ -43,7 +41,8 @@ FAULTS: dict[str, Callable] = {
     "times 10": lambda y, x, eta: (10 * y, x),
     "times 1,000": lambda y, x, eta: (1000 * y, x),
 }
-MISFITS = [
+#: Laws that are not the model's, and then outliers that are near.
+CASES = [
     ("t(3) noise as normal", "none"),
     ("skewed noise as normal", "none"),
     ("skewed noise as normal", "a code"),
@@ -53,8 +52,6 @@ MISFITS = [
     ("lognormal as gamma", "times 1,000"),
     ("overdispersed as Poisson", "none"),
     ("overdispersed as Poisson", "a code"),
-]
-NEAR_OUTLIERS = [
     ("normal", "none"),
     ("normal", "5 deviations up"),
     ("normal", "10 times the noise"),
@@ -92,13 +89,14 @@ def study(response: str, fault: str, rows: int, covariates: int, sets: int) -> t
     return error, coverages
 
 
-def main(sets: int) -> None:
-    sizes = (100, 300, 3000)
-    for cases in (MISFITS, NEAR_OUTLIERS):
-        heading("response", "a tenth of the rows", *(f"{size:,} rows" for size in sizes))
-        for case in cases:
-            results = [study(*case, size, 2, sets) for size in sizes]
-            row(*case, *(f"{error:.2f}, {covered[0]}%" for error, covered in results))
+def long_tails(sets: int = 200) -> None:
+    heading("response", "a tenth of the rows", "100 rows", "300 rows", "3,000 rows")
+    for case in CASES:
+        results = [study(*case, rows, 2, sets) for rows in (100, 300, 3000)]
+        row(*case, *(f"{error:.2f}, {covered[0]}%" for error, covered in results))
+
+
+def few_rows(sets: int = 200) -> None:
     heading("rows", "covariates", "clean", "a tenth 20 deviations up")
     for shape in ((8, 1), (20, 3), (40, 10), (100, 25)):
         results = [study("normal", fault, *shape, sets) for fault in ("none", "20 deviations up")]
@@ -106,5 +104,4 @@ def main(sets: int) -> None:
 
 
 if __name__ == "__main__":
-    with warnings.catch_warnings(action="ignore"):
-        main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)
+    run(long_tails, few_rows)

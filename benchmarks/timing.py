@@ -1,4 +1,4 @@
-"""What the benchmarks share. Each prints Markdown tables."""
+"""The time and the memory that a call takes."""
 
 import contextlib
 import os
@@ -10,39 +10,26 @@ import psutil
 
 
 def best(*functions: Callable[[], object], repeats: int = 3, warm: bool = True) -> list[float]:
-    """Each function's least seconds, in alternating turns, after one turn to ``warm`` up."""
+    """Return each function's least seconds, in alternating turns, after one turn to ``warm`` up."""
     seconds = [[timed(function)[0] for function in functions] for _ in range(repeats + warm)]
     return [min(column) for column in zip(*seconds[warm:], strict=True)]
 
 
 def timed(function: Callable[[], object]) -> tuple[float, object]:
+    """Return the seconds that a call takes, and its result."""
     began = time.perf_counter()
     result = function()
     return time.perf_counter() - began, result
 
 
-def heading(*names: str) -> None:
-    print()
-    row(*names)
-    print("|---" * len(names) + "|")
-
-
-def row(*cells: object) -> None:
-    shown = (
-        (f"{c:,.0f}" if abs(c) >= 100 else f"{c:.3g}") if isinstance(c, float) else str(c)
-        for c in cells
-    )
-    print("| " + " | ".join(shown) + " |", flush=True)
-
-
 def one_core() -> None:
-    """Call it before any library starts its threads."""
+    """Keep this process on one core. Call it before any library starts its threads."""
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
 @contextlib.contextmanager
 def peak_megabytes(*pids: int) -> Iterator[list[float]]:
-    """A list whose one entry ends up as the largest resident memory of any of the processes."""
+    """Yield a list whose one entry ends up as the largest resident memory of any process."""
     peak, stop = [0.0], threading.Event()
 
     def watch() -> None:

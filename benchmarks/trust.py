@@ -1,27 +1,36 @@
-"""Right, or warned: python benchmarks/trust.py [CASES [FIRST_SEED [FILE.csv]]]
+"""Random cases of known truth, in which a fit should be right or should warn.
 
-The file gets a line for each case and method, so that any can be looked into by its seed.
+The option ``first`` is the first seed. With ``file=NAME.csv``, that file gets a line for each case
+and method, so that any can be looked into by its seed.
 """
 
 import contextlib
 import linecache
-import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from timing import heading, row
-from trust_cases import COMMON, EVERY_MODEL_FROM, Case, drawn
+import trust_levels
+from printing import heading, row, run
+from trust_cases import COMMON, Case, drawn
 
 import mmd_scale as ms
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.runtime.execution import serial
 
-WRONG, SLOW = 4.5, 5.0  # standard errors; seconds for up to 1,000 rows
+WRONG = 4.5  # standard errors
 SAMPLED = 10  # one case in so many is sampled too
+OUTCOMES = ("right", "unjudged", "warned", "refused", "wrong", "crashed")
+#: The table's lines, and the groups of cases that each holds. Any other group is a regression.
+KINDS = {
+    "common laws": ("common", "counts", "mvnormal", "sensitivity"),
+    "any SciPy law, or a mixture": ("any SciPy family", "summary", "mixture"),
+    "clusters, time order or weights": ("clusters", "serial", "weights"),
+    "levels and smooths": trust_levels.GROUPS,
+    "curves and simulators": ("curves", "simulator"),
+}
 
 
 def by_fit(case: Case) -> dict[str, Any]:
@@ -128,51 +137,48 @@ def tried(seed: int, method: str = "fit") -> dict[str, Any]:
     return result | {"outcome": outcome, "seconds": time.process_time() - began}
 
 
+def outcome_row(name: str, results: pd.DataFrame) -> None:
+    counts = [(results["outcome"] == outcome).sum() for outcome in OUTCOMES]
+    unwarned = results["outcome"].isin(["right", "wrong"]) & (results["n"] >= 30)
+    covered = 100 * results["covered"][unwarned]
+    row(name, *counts, f"{covered.mean():.1f} ± {covered.sem():.1f}")
+
+
 def report(results: pd.DataFrame) -> None:
-    outcomes = ["right", "unjudged", "warned", "refused", "wrong", "crashed"]
-    heading("method", "group", "cases", *outcomes, "slow", "coverage, %")
-    for method, own in results.groupby("method"):
-        for group, cases in [*own.groupby("group"), ("all", own)]:
-            unwarned = cases[cases["outcome"].isin(["right", "wrong"]) & (cases["n"] >= 30)][
-                "covered"
-            ]
-            slow = ((cases["seconds"] > SLOW) & (cases["n"] <= 1000)).sum()
-            counts = [(cases["outcome"] == outcome).sum() for outcome in outcomes]
-            row(
-                method,
-                group,
-                len(cases),
-                *counts,
-                slow,
-                f"{100 * unwarned.mean():.1f} ± {100 * unwarned.sem():.1f}",
-            )
     fits = results[results["method"] == "fit"]
+    kind_of = {group: kind for kind, groups in KINDS.items() for group in groups}
+    heading("cases", "right", "unjudged", "warned", "refused", "wrong", "crashed", "coverage")
+    for kind, some in fits.groupby(fits["group"].map(kind_of).fillna("regressions")):
+        outcome_row(kind, some)
+    outcome_row("**all, by `fit`**", fits)
+    outcome_row("**every tenth, by `sample`**", results[results["method"] == "sample"])
+
+    heading("seed of a wrong or crashed case", "call", "model", "rows", "outliers", "gap")
+    for case in results[results["outcome"].isin(["wrong", "crashed"])].itertuples():
+        model = f"{case.group}, {case.model}"
+        row(str(case.seed), f"`{case.method}`", model, case.n, case.outliers, case.off)
+
     answerable = fits[(fits["n"] >= 100) & fits["judged"] & ~fits["rounded"]]
-    warned = answerable["outcome"] == "warned"
-    rare = answerable["group"].isin(["any SciPy family", "summary"])
-    print(f"\nJudged fits of 100 or more unrounded rows that warn: {warned.mean():.1%}")
-    print(f"The same, without the plain laws of any SciPy family: {warned[~rare].mean():.1%}")
-    quiet = fits[(fits["outcome"] == "right") & (fits["n"] >= 30)]
-    print(f"Intervals of a mean that hold it: {quiet['mean'].mean():.1%}")
-    print(f"Intervals of a continuous response that hold it: {quiet['response'].mean():.1%}")
-    print(f"Median error on clean rows, beside the MLE's: {fits['beside_mle'].median():.2f}")
+    right = fits[(fits["outcome"] == "right") & (fits["n"] >= 30)]
+    warned = (answerable["outcome"] == "warned").mean()
+    heading("over the random cases", "figure")
+    row("judged fits of 100 or more unrounded rows that warn", f"{warned:.1%}")
+    row("coverage of a mean by `predict`", f"{right['mean'].mean():.1%}")
+    row("coverage of a new response by `predict`", f"{right['response'].mean():.1%}")
+    row("median error of clean common laws, over the MLE's", f"{fits['beside_mle'].median():.2f}")
 
 
-def main(cases: int = 5000, first: int = EVERY_MODEL_FROM, file: str | None = None) -> None:
-    seeds = range(int(first), int(first) + int(cases))
-    jobs = [
-        (seed, method)
-        for seed in seeds
-        for method in ("fit", "sample")[: 1 + (seed % SAMPLED == 0)]
-    ]
-    ms.fit(np.arange(3000.0), "gamma")  # compiles, before the workers are forked
-    with ProcessPoolExecutor() as pool:
-        results = pd.DataFrame(pool.map(tried, *zip(*jobs, strict=True), chunksize=5))
+def random_cases(cases: int = 600, first: int = 500_000, file: str | None = None) -> None:
+    seeds = range(first, first + cases)
+    fits = [tried(seed) for seed in seeds]
+    posteriors = [tried(seed, "sample") for seed in seeds if seed % SAMPLED == 0]
+    results = pd.DataFrame(fits + posteriors)
+    for name in ("mean", "response", "beside_mle"):  # a short run may have no case with these
+        results[name] = results.get(name, np.nan)
     if file:
         results.to_csv(file, index=False)
     report(results)
 
 
 if __name__ == "__main__":
-    with warnings.catch_warnings(action="ignore"):
-        main(*sys.argv[1:])
+    run(random_cases)
