@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from mmd_scale.types import Array
 
 #: The most numbers that a temporary array should hold: 4 MB, which stays in a cache.
 BUDGET = 2**19
+_ROUNDING = 1e-14  # of an eigenvalue of a correlation matrix
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
@@ -55,8 +56,28 @@ def histogram(bins: Array, masses: Array, size: int) -> Array:
     return np.bincount(places.ravel(), masses.ravel(), size * len(bins)).reshape(-1, size)
 
 
+def without_nan(values: Any, **replacements: Any) -> Array:
+    """Return ``np.nan_to_num`` of an array, which is the array itself if all of it is finite."""
+    values = np.asarray(values)
+    return values if np.isfinite(values).all() else np.nan_to_num(values, **replacements)
+
+
+def median(values: Array, axis: int = -1, keepdims: bool = False) -> Array:
+    """Return ``np.median`` of numbers that are not NaN, in a fifth of its time for few of them."""
+    ordered = np.sort(values, axis)
+    count = ordered.shape[axis]
+    lower, upper = (ordered.take([k], axis) for k in ((count - 1) // 2, count // 2))
+    middle = lower / 2 + upper / 2
+    return middle if keepdims else middle.squeeze(axis)
+
+
+def sums_by_code(codes: Array, size: int, lines: Iterable[Array]) -> Array:
+    """Return the sums of each line over the rows that have each of so many codes: (size, lines)."""
+    return np.array([np.bincount(codes, line, size) for line in lines]).T
+
+
 def diagonal(matrices: Array) -> Array:
-    return np.diagonal(matrices, axis1=-2, axis2=-1)
+    return matrices.diagonal(axis1=-2, axis2=-1)
 
 
 def outer(left: Array, right: Array) -> Array:
@@ -73,14 +94,21 @@ def sorted_quantiles(ordered: Array, levels: Any, start: Any = 0, stop: Any = No
 
     Each list may be cut to its own ``start`` and ``stop``.
     """
-    stop = ordered.shape[-1] if stop is None else stop
-    last = np.broadcast_to(np.subtract(stop, 1), ordered.shape[:-1])[..., None]
-    first = np.minimum(np.expand_dims(start, -1), last)
-    places = first + np.ravel(levels) * (last - first)
+    lists = ordered.reshape(-1, ordered.shape[-1])
+    zeros = np.zeros(ordered.shape[:-1], int)
+    last = (zeros + (ordered.shape[-1] if stop is None else stop) - 1).ravel()
+    first = np.minimum((zeros + start).ravel(), last)
+    places = first + np.asarray(levels).reshape(-1, 1) * (last - first)
     below = places.astype(int)
-    low, high = (np.take_along_axis(ordered, k, -1) for k in (below, np.minimum(below + 1, last)))
-    quantiles = np.moveaxis(low + (places - below) * (high - low), -1, 0)
-    return quantiles.reshape((*np.shape(levels), *ordered.shape[:-1]))
+    each_list = np.arange(len(lists))
+    low, high = lists[each_list, below], lists[each_list, np.minimum(below + 1, last)]
+    between = low + (places - below) * (high - low)
+    return between.reshape((*np.shape(levels), *ordered.shape[:-1]))
+
+
+def quantiles(values: Array, levels: Any) -> Array:
+    """Return ``np.quantile`` along the last axis, in a third of its time for few numbers."""
+    return sorted_quantiles(np.sort(values), levels)
 
 
 def weighted_quantile(values: Array, masses: Array, level: float) -> Array:
@@ -98,8 +126,14 @@ def whitening(matrices: Array) -> Array:
     """
     sizes = np.sqrt(np.abs(diagonal(matrices)))
     sizes = np.where(sizes > 1e-150, sizes, 1.0)
-    values, axes = np.linalg.eigh(np.nan_to_num(matrices / outer(sizes, sizes)))
-    return (axes / np.sqrt(np.maximum(values, 1e-14))[..., None, :]).mT / sizes[..., None, :]
+    correlations = without_nan(matrices / outer(sizes, sizes))
+    try:
+        root = np.linalg.cholesky(correlations + _ROUNDING * np.eye(sizes.shape[-1]))
+        white = np.linalg.inv(root)
+    except np.linalg.LinAlgError:  # an eigenvalue is negative, and only the slower way can raise it
+        values, axes = np.linalg.eigh(correlations)
+        white = (axes / np.sqrt(np.maximum(values, _ROUNDING))[..., None, :]).mT
+    return white / sizes[..., None, :]
 
 
 def inverse_of_positive(matrices: Array) -> Array:
@@ -114,7 +148,7 @@ def sandwiched(outside: Array, inside: Array) -> Array:
     The plain product squares A's condition, and so rounds away the well-determined directions of
     parameters that trade against each other.
     """
-    inside = np.nan_to_num(inside)
+    inside = without_nan(inside)
     sizes = np.sqrt(np.abs(diagonal(inside)))
     sizes = np.where(sizes > 1e-10 * sizes.max(axis=-1, keepdims=True), sizes, 1.0)
     values, axes = np.linalg.eigh(inside / outer(sizes, sizes))
@@ -127,4 +161,5 @@ def spread_evenly(start: int, count: int) -> Array:
 
     They are multiples of the golden ratio, which follow no period of the rows.
     """
-    return (start + np.arange(count)) * ((5**0.5 - 1) / 2) % 1
+    multiples = (start + np.arange(count)) * ((5**0.5 - 1) / 2)
+    return multiples - np.floor(multiples)

@@ -11,6 +11,7 @@ import numpy as np
 from mmd_scale.data import alignment
 from mmd_scale.data.convert import Labelled, as_matrix
 from mmd_scale.data.frames import as_pandas, as_series, is_a, is_frame
+from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.types import Array
 
 
@@ -85,6 +86,12 @@ def _label_numbers(piece: Any) -> Array:
 
 def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
     """Return a NumPy or Dask matrix, and how often the sources were read to pair their rows."""
+    matrix, reads = paired(columns)
+    return np.asarray(matrix) if isinstance(matrix, SideBySide) else matrix, reads
+
+
+def paired(columns: Sequence[Columns]) -> tuple[Any, int]:
+    """Return what ``side_by_side`` does, but leave matrices in memory as ``SideBySide``."""
     if all(alignment.of_one_table(columns[0].source, group.source) for group in columns):
         return _by_partition(columns), 0
     if len(columns) == 1:
@@ -103,7 +110,7 @@ def side_by_side(columns: Sequence[Columns]) -> tuple[Any, int]:
     alignment.check_lengths({c.name: len(m) for c, m in zip(columns, matrices, strict=True)})
     lazy = [matrix for matrix in matrices if not isinstance(matrix, np.ndarray)]
     if not lazy:
-        return _join_columns(*matrices), 0
+        return SideBySide(matrices), 0
     import dask.array as da
 
     row_chunks = max(lazy, key=lambda matrix: matrix.shape[1]).chunks[0]
@@ -166,4 +173,4 @@ def _encode_partition(columns: Sequence[Columns], *pieces: Any) -> Any:
 
 
 def _join_columns(*matrices: Array) -> Array:
-    return np.concatenate(matrices, axis=1, dtype=float)
+    return np.asarray(SideBySide(matrices))

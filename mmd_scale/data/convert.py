@@ -12,6 +12,7 @@ import numpy as np
 
 from mmd_scale.data.frames import as_floats, as_pandas, is_a, is_frame
 from mmd_scale.data.rows import SMALL, Cleaner, Passes, Rows
+from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.zarr_arrays import CHUNK_BYTES, from_zarr
 from mmd_scale.errors import one_of
@@ -42,7 +43,7 @@ def as_rows(
     cleaner = Cleaner(name, nan_policy == "omit", **cleaning)
     passes = Passes(reads)
     details: dict[str, Any] = {"cleaner": cleaner, "columns": columns, "passes": passes}
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | SideBySide):
         return Rows.of(array, **details)
     if array.size <= SMALL:  # false for an unknown size
         passes.count += 1
@@ -78,6 +79,8 @@ def as_matrix(data: Any, name: str) -> tuple[Any, tuple[str, ...] | None]:
     data = as_pandas(data)
     columns = column_labels(data)
     data = data.values if isinstance(data, Labelled) else data
+    if isinstance(data, SideBySide):
+        return data, columns
     if isinstance(data, Summarised):
         raise TypeError(f"{name} is a summary, and this needs the rows themselves")
     if is_a(data, "xarray", "Dataset", "DataTree"):

@@ -13,6 +13,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from mmd_scale.data.packing import Packing
+from mmd_scale.data.side_by_side import SideBySide
 from mmd_scale.errors import Refusal
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
@@ -20,7 +21,7 @@ from mmd_scale.types import Array
 #: Data of at most this many numbers is one block, in memory.
 SMALL = 2**16
 # Blocks in memory are many enough to share out, and long enough to dwarf a task's cost.
-_MOST_BLOCKS, _LEAST_BLOCK = 256, 2**14
+_MOST_BLOCKS, _LEAST_BLOCK = 256, 2**15
 # In standard units nothing is lost beyond this distance, and its square cannot overflow.
 _FAR = 1e140
 #: Keys of ``Block.extra``: a row's sampling weight, how many rows it stands for, and its cluster.
@@ -47,7 +48,7 @@ class Block(NamedTuple):
     def cut(self, which: slice | Array | int) -> Block:
         """Return the rows that ``which`` selects, with their weights and extra columns."""
         weight = None if self.weight is None else self.weight[which]
-        return Block(self.x[which], weight, {k: v[which] for k, v in self.extra.items()})
+        return Block(_rows_of(self.x, which), weight, {k: v[which] for k, v in self.extra.items()})
 
     @property
     def weights(self) -> Array:
@@ -80,6 +81,14 @@ class Block(NamedTuple):
             np.concatenate([block.weights for block in blocks]) if weighted else None,
             {k: np.concatenate([block.extra[k] for block in blocks]) for k in blocks[0].extra},
         )
+
+
+def _rows_of(x: Array, which: slice | Array | int) -> Array:
+    """Return some rows of a matrix. One that is stored by column stays so."""
+    if isinstance(which, np.ndarray) and x.ndim == 2 and x.strides[0] < x.strides[1]:
+        places = np.flatnonzero(which) if which.dtype == bool else which
+        return np.array([column.take(places) for column in x.T]).T
+    return x[which]
 
 
 @dataclass
@@ -228,7 +237,7 @@ class Rows:
     copied: bool = False
 
     @classmethod
-    def of(cls, rows: Array | Block, **details: Any) -> Rows:
+    def of(cls, rows: Array | SideBySide | Block, **details: Any) -> Rows:
         """Return an array or a Block as Rows, cut into parts that depend on its shape alone."""
         n, width = (rows.x if isinstance(rows, Block) else rows).shape
         length = max(SMALL // width, -(-n // _MOST_BLOCKS))

@@ -319,10 +319,11 @@ def _pilot_size(d: int) -> Callable[[int], int]:
 def _ladder_size(d: int) -> Callable[[int], int]:
     """Return the function from the count of rows to the pilot's, on normal scores.
 
-    The ladder takes about 15 steps, so that on a 64th of the rows it costs less than a pass.
+    The ladder costs as much as about 50 passes over the pilot, which is then a fifth of one over
+    all the rows.
     """
     return lambda n: min(
-        max(n // 64, _LEAST_LADDER), _MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE)
+        max(n // 256, _LEAST_LADDER), _MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE)
     )
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 
+from mmd_scale.arrays import sums_by_code
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTERS, Block, Rows
 from mmd_scale.regression.equations import Equations
@@ -53,22 +52,18 @@ def within_one_cluster(model: ScoresRegression, rows: Rows) -> list[Array]:
     nested = np.zeros(sum(sizes), bool)
     if names:
         moments_of_block = functools.partial(_moments_of_clusters, model, names)
-        sums = rows.reduce(moments_of_block, "clusters", _added, packed=True).toarray()
+        sums = rows.reduce(moments_of_block, "clusters", packed=True)
         means, squares = np.split(sums[:, 1:] / np.maximum(sums[:, :1], 1), 2, axis=1)
         nested = (squares - means**2 < 1e-12).any(axis=1)
     return np.split(nested, np.cumsum(sizes)[:-1])
 
 
-def _moments_of_clusters(model: ScoresRegression, names: list[str], block: Block) -> Any:
+def _moments_of_clusters(model: ScoresRegression, names: list[str], block: Block) -> Array:
     """Return the count of each column's and level's rows, and two moments of their clusters."""
     keys = np.column_stack([hash_numbers(block.extra[name]) / 2.0**64 for name in names])
     equations = Equations(model, block)
-    count = len(keys)
-    members = [equations.nonzero_covariates()]
-    for grouping, rows in zip(model.groupings, equations.rows.members, strict=True):
-        members.append(rows.indicators(len(grouping.levels)))
-    return sparse.hstack(members).T @ sparse.csr_array(np.c_[np.ones(count), keys, keys**2])
-
-
-def _added(matrices: Sequence[Any]) -> Any:
-    return sum(matrices[1:], matrices[0])
+    moments = np.c_[np.ones(len(keys)), keys, keys**2]
+    parts = [equations.nonzero_covariates().T @ moments]
+    for grouping, members in zip(model.groupings, equations.rows.members, strict=True):
+        parts.append(sums_by_code(members.levels, len(grouping.levels), moments.T))
+    return np.vstack(parts)

@@ -33,7 +33,7 @@ _MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
 _SHORT = 0.1
 # Where no row has leverage, the matrices come from so many of the rows, or this share if that is
 # more. They are then right to half a per cent, and the estimate to a twentieth of its error.
-_FOR_MATRICES, _LEAST_SHARE = 2**19, 1 / 8
+_FOR_MATRICES, _LEAST_SHARE = 2**18, 1 / 8
 
 
 class Ending(NamedTuple):

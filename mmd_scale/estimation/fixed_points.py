@@ -32,7 +32,8 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     pilot = on_subsample if rows.pilot is None else Equations(model, cleaner(rows.pilot))
     bounds = ladder.limits(model, problem.sample)
     lowest_rung = model.blurred(LADDER[0])
-    start = ladder.best_start(pilot if model.design.packing else on_subsample, bounds)
+    fewest_rows = pilot if model.design.packing else on_subsample
+    start = ladder.best_start(fewest_rows, bounds)
     if model.ladder != LADDER:  # the user's own width
         if not model.specification.function:  # whose search has done that
             function = ladder.slopes_function(on_subsample, lowest_rung)
@@ -42,7 +43,10 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     if not model.has_a_top_rung:
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
-    robust = ladder.step_to(pilot, start, lowest_rung, bounds).solution
+    robust = ladder.step_to(fewest_rows, start, lowest_rung, bounds).solution
+    if model.family.symmetric and pilot is not fewest_rows:  # where it is more than a start
+        nearest = np.where(robust.sound[:, None], robust.theta, start)
+        robust = ladder.step_to(pilot, nearest, lowest_rung, bounds).solution
     usable = robust.sound & ~robust.held.any(axis=1) & ~ladder.collapsed(pilot, start, robust.theta)
     start = np.where(usable[:, None], robust.theta, start)
     attached, theta = top_rung.attached(pilot, start, top_rung.dense_refit(bounds))

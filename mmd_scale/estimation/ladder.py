@@ -17,11 +17,13 @@ from scipy.special import chdtri
 from mmd_scale.arrays import (
     diagonal,
     inverse_of_positive,
+    median,
     outer,
     pick,
     sandwiched,
     times_vector,
     whitening,
+    without_nan,
 )
 from mmd_scale.families.links import IDENTITY
 from mmd_scale.inference.fixed_point import (
@@ -162,9 +164,9 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
             spreads[groups, k] = typical_spread(group_equations, theta, linked=True)
     with np.errstate(all="ignore"):
         unit = np.where(shares > 0.5, spreads, np.inf).min(axis=1, keepdims=True)
-        ratios = np.nan_to_num(spreads / unit, nan=1.0)
+        ratios = without_nan(spreads / unit, nan=1.0)
         merits = np.minimum(shares, 1) * (NARROW**2 + 4 * ratios**2) ** -0.25 + (shares > 0.5)
-    return pick(ends, np.nan_to_num(merits).argmax(axis=1))
+    return pick(ends, without_nan(merits).argmax(axis=1))
 
 
 def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
@@ -180,7 +182,7 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
         if linked and model.family.discrete:  # rare counts have no spread at their middle
             ends = [laws.quantile(np.full((1, 1), side)) for side in (-2.5, 2.5)]
         low, high = (model.family.linked(each, rows.trials) if linked else each for each in ends)
-        return np.nan_to_num(np.median(high - low, axis=1))
+        return without_nan(median(high - low, axis=1))
 
 
 def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
@@ -289,14 +291,14 @@ def solution_at(
     influence = np.zeros(meat.products.shape)
     influence[:, :-1, :-1] = inverse
     influence[:, -1, -1] = 1.0
-    influence[:, -1:, :-1] = -np.nan_to_num(sums.jacobian[:, -1:]) / total @ inverse
-    means = np.nan_to_num(sums.scores) / weight[:, None]
+    influence[:, -1:, :-1] = -without_nan(sums.jacobian[:, -1:]) / total @ inverse
+    means = without_nan(sums.scores) / weight[:, None]
     moved = times_vector(influence, means)
     takes_step = converged & (held == without_error).all(axis=1)
     theta = np.where(takes_step[:, None], theta + moved[:, :-1], theta)
     theta = np.clip(theta, bounds.lower, bounds.upper) if bounds.curved else theta
     explained = np.where(takes_step, moved[:, -1], means[:, -1])
-    information = np.nan_to_num(slopes.information) * (outer(~held, ~held) | bounds.curved)
+    information = without_nan(slopes.information) * (outer(~held, ~held) | bounds.curved)
     return Solution(
         theta,
         converged,
@@ -304,7 +306,7 @@ def solution_at(
         explained,
         information,
         influence,
-        np.nan_to_num(meat.products) / total**2,
+        without_nan(meat.products) / total**2,
         meat.freedom,
     )
 
@@ -330,7 +332,7 @@ def chosen_rungs(
 
     @functools.cache
     def covariance(a: int, b: int) -> Array:
-        return inverses[a] @ np.nan_to_num(climb.products[a, b]) @ inverses[b].mT
+        return inverses[a] @ without_nan(climb.products[a, b]) @ inverses[b].mT
 
     climbing = np.ones(len(thetas[0]), bool)
     log_volumes = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from mmd_scale.arrays import spread_evenly
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.estimation.top_rung import counts_by_side
 from mmd_scale.regression.equations import Equations, Sums
-from mmd_scale.regression.row_terms import Comparison
+from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.sandwich import Meat, Pooled
 from mmd_scale.regression.scores_metric import LADDER, Attachment, Rung, ScoresRegression
 from mmd_scale.types import Array
@@ -71,39 +71,45 @@ class Pass:
     def __call__(self, block: Block) -> Totals | None:
         if not len(block.x):
             return None
-        tallies, unsettled = [], []
-        for equations in self._tiles(block):
-            compared = equations.compared(self.theta)
-            tallies.append(self._tally(equations, compared))
-            if self.outer:
-                within_outer = equations.kept_by(self.outer, compared)
-                unsettled.append(
-                    equations.block.cut((within_outer & ~equations.attached(compared))[0])
-                )
+        tiles = (block.cut(slice(first, first + _TILE)) for first in range(0, len(block.x), _TILE))
+        sampled = spread_evenly(block.start, len(block.x)) < self.share
+        by_tile = np.split(sampled, range(_TILE, len(sampled), _TILE))
+        return added(list(map(self._of_a_tile, tiles, by_tile)))
+
+    def _of_a_tile(self, tile: Block, sampled: Array) -> Totals:
+        """Return the totals of some rows, with matrices from those that are ``sampled``."""
+        equations = self.kind(self.model, tile, self.memory).at(self.theta)
+        compared = equations.compared(self.theta)
+        rung = self.rungs[-1]
+        kept = equations.attached(compared) if rung.flat else None
+        unsettled = []
+        if self.outer and kept is not None:
+            unsettled = _joined([tile.cut((equations.kept_by(self.outer, compared) & ~kept)[0])])
+            equations = equations.with_same_rows(kept=kept)
+        terms = equations.terms(compared, rung, derivatives=self.share >= 1)
+        tally = self._tally(equations, compared, terms)
         if self.share < 1:
-            numbers = spread_evenly(block.start, len(block.x))
-            block = block.cut(np.flatnonzero(numbers < self.share))
-        matrices = [self._matrices(equations) for equations in self._tiles(block)]
-        return Totals(field_sums(tallies), field_sums(matrices), _joined(unsettled))
+            places = np.flatnonzero(sampled)
+            if not len(places):
+                return Totals(tally, None, unsettled)
+            sampled_kept = None if kept is None else kept[:, places]
+            equations = self.kind(self.model, tile.cut(places), self.memory, sampled_kept)
+            equations = equations.at(self.theta)
+            terms = equations.terms(equations.compared(self.theta), rung)
+        return Totals(tally, self._matrices(equations, terms), unsettled)
 
-    def _tiles(self, block: Block) -> Iterator[Equations]:
-        """Yield the equations at theta of each tile of a block's rows."""
-        for first in range(0, len(block.x), _TILE):
-            tile = block.cut(slice(first, first + _TILE))
-            yield self.kind(self.model, tile, self.memory).at(self.theta)
-
-    def _tally(self, equations: Equations, compared: Comparison) -> Tally:
+    def _tally(self, equations: Equations, compared: Comparison, terms: RowTerms) -> Tally:
+        """Return the tally of some rows, given their terms on the last rung."""
         sides = np.zeros(1)
         if self.model.family.symmetric and not self.rungs[-1].flat:
             used = equations.leverage_weights(LADDER[0]) == 1
             sides = counts_by_side(compared.plain_scores.nearest, equations.counts * used)
-        return Tally(scores_on(self.rungs, equations, compared), equations.census()[0], sides)
+        scores = [*scores_on(self.rungs[:-1], equations, compared), equations.total(terms.lines)]
+        return Tally(np.array(scores), equations.census()[0], sides)
 
-    def _matrices(self, equations: Equations) -> Matrices:
-        rung = self.rungs[-1]
+    def _matrices(self, equations: Equations, terms: RowTerms) -> Matrices:
         weights = equations.weights
-        terms = equations.terms(equations.compared(self.theta), rung)
-        meat = Meat.of(equations, terms, rung, self.pooled)
+        meat = Meat.of(equations, terms, self.rungs[-1], self.pooled)
         squares = (weights**2 / equations.counts).sum()
         return Matrices(equations.sums(terms), meat, weights.sum(), squares)
 

@@ -26,8 +26,8 @@ from mmd_scale.regression.thin_designs import FEW
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-# Rounds of scoring and fitting; two or three are usual. After the first count rows may only join,
-# which ends any cycle.
+# Rounds of scoring and fitting; two or three are usual. After the first count, or once a round
+# undoes the last, rows may only join, which ends any cycle.
 _FREE_ROUNDS, _MOST_ROUNDS = 6, 20
 # A kernel replaces the likelihood where its errors are smaller by this factor, as for t(3) noise.
 _CLEAR_GAIN = 1.15
@@ -69,6 +69,8 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
     eligibility = Eligibility(attachment.covariate_limits(equations), ties.lowest, ties.highest)
     kept = attachment.first_kept(equations.at(theta), theta, eligibility.rows(equations))
     state = Attachment(*np.zeros((len(Attachment._fields), len(start))))
+    kept_before = kept.copy()
+    only_joining = np.zeros(len(start), bool)
     for round_number in range(_MOST_ROUNDS):
         at = equations.take(groups).at(theta[groups])
         group_eligibility = take_each(eligibility, groups)
@@ -77,14 +79,14 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
         if round_number:  # the start may have followed the very rows that are in question
             scoring = scoring.with_agreeing_rows()
         next_kept, judged = scoring.next_kept()
-        if round_number >= _FREE_ROUNDS:
-            next_kept |= kept[groups]
-            low = np.minimum(judged.low, state.low[groups])
-            high = np.maximum(judged.high, state.high[groups])
-            judged = judged._replace(low=low, high=high)
+        undone = (next_kept == kept_before[groups]).all(axis=1) & (round_number > 1)
+        only_joining[groups] |= undone | (round_number >= _FREE_ROUNDS)
+        next_kept |= kept[groups] & only_joining[groups, None]
+        judged = _joined(judged, take_each(state, groups), only_joining[groups])
         if at.model.effects:  # whose passes over the rows know only the limits
             next_kept &= at.kept_by(judged, compared)
         changed = (next_kept != kept[groups]).any(axis=1) | (round_number == 0)
+        kept_before[groups] = kept[groups]
         kept[groups] = next_kept
         state = put_each(state, groups, judged)
         eligibility = put_each(eligibility, groups, scoring.limits)
@@ -97,9 +99,16 @@ def attached(equations: Equations, start: Array, refit: Refit) -> tuple[Equation
     return _keeping(equations, kept, state), theta
 
 
+def _joined(limits: Attachment, earlier: Attachment, groups: Array) -> Attachment:
+    """Return the limits, widened to the ``earlier`` ones in a mask of the groups."""
+    low = np.where(groups, np.minimum(limits.low, earlier.low), limits.low)
+    high = np.where(groups, np.maximum(limits.high, earlier.high), limits.high)
+    return limits._replace(low=low, high=high)
+
+
 def _keeping(equations: Equations, kept: Array, state: Attachment) -> Equations:
     """Return the equations of the ``kept`` rows, whose model has the limits in ``state``."""
-    return replace(equations, model=equations.model.changed(attachment=state), kept=kept)
+    return equations.with_same_rows(model=equations.model.changed(attachment=state), kept=kept)
 
 
 def kernel_may_be_better(model: ScoresRegression) -> bool:
@@ -165,11 +174,11 @@ def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> A
     at = equations.at(kernel.theta)
     assert limits
     used = at.leverage_weights(LADDER[0]) == 1
-    ones = at.first_lines(used)
-    gram = at.products(ones, ones)
+    gram = at.first_gram(used)
+    first = at.gradients[0].places
     # These are the mean variances of the fitted values, but for a factor.
     kernel_variance, top_variance = (
-        (each.covariance * gram).sum(axis=(1, 2)) for each in (kernel, top)
+        (each.covariance[:, first, first] * gram).sum(axis=(1, 2)) for each in (kernel, top)
     )
     overlapping = np.maximum(-limits.low, limits.high) < _NEAR * limits.spread
     better = kernel.sound & ((top_variance > _CLEAR_GAIN**2 * kernel_variance) | overlapping)
@@ -199,7 +208,7 @@ def doubt_of_the_limits(equations: Equations, solution: Solution, count: int) ->
     doubtful = at.kept_by(wider, compared) & ~at.attached(compared)
     if not doubtful.any():
         return np.zeros(solution.information.shape)
-    lines = replace(at, kept=doubtful).terms(compared, TOP, False).lines
+    lines = at.with_same_rows(kept=doubtful).terms(compared, TOP, False).lines
     scale = at.counts.sum(axis=1) / count / at.weights.sum(axis=1) ** 2
     products = at.products(lines, lines) * scale[:, None, None]
     return sandwiched(solution.influence, products)[:, :-1, :-1]

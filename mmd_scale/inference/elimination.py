@@ -11,6 +11,7 @@ and the diagonal is off by about one over the product of the two factors' rows t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,12 +19,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
-from mmd_scale.arrays import cuts, times_vector
 from mmd_scale.types import Array
 
 #: So many unknowns are inverted as a dense matrix, in a third of a second.
 MOST_DENSE = 2_000
-_DENSE_SHARE = 0.12  # of entries that are not 0, from which a dense product is the quicker
 _RESIDUAL = 1e-9  # where conjugate gradients stop, relative to the right side
 
 
@@ -57,6 +56,24 @@ def inverse_blocks(blocks: Array) -> Array:
     return np.linalg.inv(blocks * (1 + 1e-14 * np.eye(size)))
 
 
+class OneFactor:
+    """The inverse of one factor's matrix, which is made of its levels' blocks alone."""
+
+    def __init__(self, blocks: Array) -> None:
+        self.conditional = {0: blocks}
+        self.places = [slice(None)]
+        self._inverses = inverse_blocks(blocks)
+
+    def solve(self, right: Array) -> Array:
+        """Return the inverse times some columns."""
+        by_level = right.reshape(*self._inverses.shape[:2], -1)
+        return np.einsum("jab,jbc->jac", self._inverses, by_level).reshape(right.shape)
+
+    def diagonal(self) -> list[Array]:
+        """Return a list of the inverse's blocks, of shape (levels, width, width)."""
+        return [self._inverses]
+
+
 class Elimination:
     """The inverse as a sum over stages, each of which is a map T and a matrix C, in T C T'.
 
@@ -78,7 +95,7 @@ class Elimination:
         for k in chain:
             carry, rest = self._eliminate(carry, rest, k, self.loose * (k == chain[0]))
         if dense:
-            self._add_dense(carry, rest.toarray(), dense)
+            self._add_dense(carry, rest.toarray() if sparse.issparse(rest) else rest, dense)
 
     def _add_dense(self, carry: Any, rest: Array, factors: list[int]) -> None:
         """Add the stage that inverts the remaining factors together, as one dense matrix."""
@@ -125,10 +142,14 @@ class Elimination:
         if loose:
             carry, rest = carry[:, :kept], rest[:kept, :kept]
             coupling, pulled = coupling[:, :kept], pulled[:, :kept]
-        if kept <= MOST_DENSE and coupling.nnz > _DENSE_SHARE * n * kept:
-            tiles = (coupling[cut].toarray().T @ pulled[cut].toarray() for cut in cuts(n, kept))
-            return carry, rest - sparse.csr_array(sum(tiles))
-        return carry, (rest - coupling.T @ pulled).tocsr()
+        if kept > MOST_DENSE:
+            return carry, (rest - coupling.T @ pulled).tocsr()
+
+        from mmd_scale.inference.elimination_loops import subtract_product
+
+        rest = rest.toarray()
+        subtract_product(rest, _compressed(coupling), _compressed(pulled))
+        return carry, rest
 
     def _staged(self, right: Array) -> Array:
         """Return the stages' sum times ``right``: the exact solve, unless a factor is loose."""
@@ -147,46 +168,33 @@ class Elimination:
 
     def diagonal(self) -> list[Array]:
         """Return each factor's blocks of the inverse, of shape (levels, width, width)."""
+        from mmd_scale.inference.elimination_loops import diagonal_blocks
+
         by_factor = []
         for (levels, width), place in zip(self.shapes, self.places, strict=True):
             blocks = np.zeros((levels, width, width))
             by_factor.append(blocks)
             for carry, inverse in self.stages:
                 factor_carry = carry[place]
-                if not factor_carry.nnz:
-                    continue
-                if sparse.issparse(inverse):
+                if not sparse.issparse(inverse):
+                    blocks += diagonal_blocks(_compressed(factor_carry), inverse, width)
+                elif factor_carry.nnz:
                     blocks += _row_products(factor_carry @ inverse, factor_carry, width)
-                    continue
-                for cut in cuts(levels, width * len(inverse)):
-                    some = factor_carry[cut.start * width : cut.stop * width]
-                    if width == 1 and some.nnz < _DENSE_SHARE * np.prod(some.shape):
-                        blocks[cut, 0, 0] += _quadratic_forms(some, inverse)
-                        continue
-                    rows = some.toarray()
-                    dense = some.nnz > _DENSE_SHARE * rows.size
-                    moved = (rows if dense else some) @ inverse
-                    shape = -1, width, len(inverse)
-                    blocks[cut] += moved.reshape(shape) @ rows.reshape(shape).mT
         return by_factor
 
 
-def _quadratic_forms(rows: Any, matrix: Array) -> Array:
-    """Return each sparse row times a matrix times that row, from its entries that are not 0."""
-    counts = np.diff(rows.indptr)
-    forms = np.zeros(len(counts))
-    for count in np.unique(counts):
-        which = np.flatnonzero(counts == count)
-        entries = rows.indptr[which, None] + np.arange(count)
-        columns, values = rows.indices[entries], rows.data[entries]
-        blocks = matrix.take(columns[:, :, None] * len(matrix) + columns[:, None])
-        forms[which] = np.vecdot(values, times_vector(blocks, values))
-    return forms
+def _compressed(matrix: Any) -> tuple[Array, Array, Array]:
+    """Return the arrays of a sparse matrix by row, in the types that the loops are compiled for."""
+    matrix = matrix.tocsr()
+    return matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data
 
 
 def _diagonal_blocks(matrix: Any, width: int) -> Array:
     """Return a sparse matrix's diagonal blocks, of shape (levels, width, width)."""
-    return _row_products(matrix, sparse.eye_array(matrix.shape[0], format="csr"), width)
+    blocks = np.empty((matrix.shape[0] // width, width, width))
+    for a, b in itertools.product(range(width), repeat=2):
+        blocks[:, a, b] = matrix.diagonal(b - a)[min(a, b) :: width]
+    return blocks
 
 
 def _row_products(left: Any, right: Any, width: int) -> Array:

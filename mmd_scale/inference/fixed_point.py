@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer, times_vector, whitening
+from mmd_scale.arrays import diagonal, outer, times_vector, whitening, without_nan
 from mmd_scale.types import Array
 
 _MOST_STEPS = 60  # from a fair start 3 to 10 suffice
@@ -58,11 +58,11 @@ class Limits(NamedTuple):
 
     def held(self, theta: Array, at: Slopes) -> Array:
         """Return a mask of the coordinates that stay put: at a bound, or redundant."""
-        held = self.pressing(theta, np.nan_to_num(at.score))
+        held = self.pressing(theta, without_nan(at.score))
         if self.curved:
             held |= redundant(at.information)
             if ((theta <= self.lower) | (theta >= self.upper)).any():
-                step = times_vector(stable_inverse(at, held, 1.0), np.nan_to_num(at.score))
+                step = times_vector(stable_inverse(at, held, 1.0), without_nan(at.score))
                 held |= self.pressing(theta, step)
         return held
 
@@ -81,7 +81,7 @@ class Limits(NamedTuple):
 
 def redundant(information: Array) -> Array:
     """Return a mask with one coordinate for each direction in which the rows say nothing."""
-    information = np.nan_to_num(information)
+    information = without_nan(information)
     sizes = np.sqrt(np.abs(diagonal(information)))
     is_redundant = ~(sizes > 1e-150)
     identity = np.eye(sizes.shape[1])
@@ -105,7 +105,7 @@ def stable_inverse(slopes: Slopes, held: Array, least: Array | float) -> Array:
     free = outer(~held, ~held)
     held_identity = held[..., None] * np.eye(held.shape[1])
     white = whitening(np.where(free, slopes.information, held_identity))
-    relative = white @ np.where(free, np.nan_to_num(slopes.jacobian), held_identity) @ white.mT
+    relative = white @ np.where(free, without_nan(slopes.jacobian), held_identity) @ white.mT
     eigenvalues, axes = np.linalg.eigh((relative + relative.mT) / 2)
     least = np.maximum(
         np.reshape(least, (-1, 1)), _SINGULAR * np.abs(relative).max(axis=(1, 2))[:, None]
@@ -133,13 +133,13 @@ def solve(
             break
         at = function(theta[groups], groups)
         bounds = limits.take(groups)
-        score = np.nan_to_num(at.score)
+        score = without_nan(at.score)
         held = bounds.held(theta[groups], at)
         informations = diagonal(at.information)
         score_size[groups] = np.abs(score * ~held / np.sqrt(informations + 1e-300)).max(axis=1)
         least = np.clip(4 * score_size[groups], LEAST_SLOPE, 1)
         step = times_vector(stable_inverse(at, held, least), score)
-        pulled = times_vector(np.nan_to_num(at.information), step)
+        pulled = times_vector(without_nan(at.information), step)
         moved = np.sqrt(np.abs(np.vecdot(step, pulled)))
         in_errors = moved * n**0.5
         short = np.abs(step).max(axis=1) < _SHORT

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtr, chdtri
 
-from mmd_scale.arrays import diagonal, put_each, take_each
+from mmd_scale.arrays import diagonal, median, put_each, quantiles, take_each
 from mmd_scale.models.base import robust_sigma
 from mmd_scale.types import Array
 
@@ -78,7 +78,7 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
     One start is the medians and the median deviations. The other is the half of the rows that is
     least outlying along the directions in which they are least like a normal law.
     """
-    centre = np.median(x, axis=1)
+    centre = median(x, axis=1)
     sigma = robust_sigma(x, centre)
     z = np.clip((x - centre[:, None]) / sigma[:, None], -_FAR, _FAR)
     axes = Scatter(0 * centre, np.tile(np.eye(x.shape[2]), (len(x), 1, 1)), np.ones(len(x)))
@@ -137,9 +137,9 @@ def _inner_half(x: Array) -> Scatter:
         along = peaked @ z.mT
         peaked = (along * along * along) @ z / n - 3 * peaked
     along = np.hstack([np.hstack([skewed, _unit(peaked)]) @ z.mT, x.mT])
-    gaps = np.abs(along - np.median(along, axis=2, keepdims=True))
-    outlying = (gaps / (np.median(gaps, axis=2, keepdims=True) + 1e-12)).max(axis=1)
-    limit = np.quantile(outlying, min((n + d + 1) / (2 * n), 1), axis=1, keepdims=True)
+    gaps = np.abs(along - median(along, axis=2, keepdims=True))
+    outlying = (gaps / (median(gaps, axis=2, keepdims=True) + 1e-12)).max(axis=1)
+    limit = quantiles(outlying, min((n + d + 1) / (2 * n), 1))[:, None]
     return _weighted(x, 1.0 * (outlying <= limit))
 
 

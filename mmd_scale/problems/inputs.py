@@ -178,7 +178,7 @@ class Inputs:
         """Return the rows of some columns, followed by any weights, counts and clusters."""
         row_metadata = self.some(ROW_METADATA)
         columns = [*columns, *row_metadata]
-        matrix, further_reads = assembly.side_by_side(columns)
+        matrix, further_reads = assembly.paired(columns)
         more["labels"] = tuple(label for each in columns for label in each.labels)
         more["row_metadata"] = tuple(each.name for each in row_metadata)
         rows = as_rows(Labelled(matrix, names), "data", nan_policy, reads + further_reads, **more)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
-from mmd_scale.arrays import inverse_of_positive, times_vector, weighted_quantile
+from mmd_scale.arrays import inverse_of_positive, times_vector, weighted_quantile, without_nan
 from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly
@@ -130,9 +130,8 @@ def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
     total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
     deviations = (closeness - np.vecdot(closeness, weights)[:, None] / total) * used
     variance = np.vecdot(deviations**2, weights) / total[:, 0]
-    pull = equations.total(equations.first_lines(deviations))[:, :-1]
-    ones = equations.first_lines(used)
-    gram = equations.products(ones, ones)[:, :-1, :-1]
+    pull = equations.first_totals(deviations)
+    gram = equations.first_gram(used)
     statistic = np.vecdot(pull, times_vector(inverse_of_positive(gram), pull))
     return statistic <= variance * chdtri(max(equations.model.slopes, 1), _CHANCE)
 
@@ -179,7 +178,7 @@ class Scoring:
         assert self._terms.information is not None
         pairs = zip(self.equations.rows.members, self.equations.model.effects, strict=True)
         variances = sum(members.variance(effects.variances) for members, effects in pairs)
-        return np.nan_to_num(variances * self._terms.information[0, 0])
+        return without_nan(variances * self._terms.information[0, 0])
 
     def _information(self, rows: Array) -> Array:
         """Return the information of some rows in theta."""
@@ -192,8 +191,8 @@ class Scoring:
         """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
         assert self._terms.information is not None
         information = self._information(self.kept) / self.equations.mean_weight[..., None]
-        leverages = self.equations.variances(information)[0] * self._terms.information[0, 0]
-        leverages = np.clip(np.nan_to_num(leverages) + self._effects_leverages, 0, _VAGUEST)
+        leverages = self.equations.variance(0, information) * self._terms.information[0, 0]
+        leverages = np.clip(without_nan(leverages) + self._effects_leverages, 0, _VAGUEST)
         fitted = np.maximum(1 - leverages, 1 / _VAGUEST)
         return np.where(self.kept, fitted, 1 + leverages)
 
@@ -355,8 +354,9 @@ class Scoring:
         units = self.spread * np.sqrt(1 + self._effects_leverages)
         scores = cut_off(np.where(np.abs(nearest) < FURTHEST, means, nearest) / units)
         pulls = np.where(remote, scores * np.sqrt(self._terms.information[0, 0]), 0.0)
-        pull = equations.total(equations.first_lines(pulls))[:, :-1]
         noise = self._information(remote)
+        pull = np.zeros(noise.shape[:2])
+        pull[:, equations.gradients[0].places] = equations.first_totals(pulls)
         doubt = noise @ inverse_of_positive(self._information(self.kept)) @ noise
         size, evidence = (
             np.vecdot(pull, times_vector(inverse_of_positive(each), pull))

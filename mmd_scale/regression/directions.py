@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, outer
+from mmd_scale.arrays import diagonal, outer, without_nan
 from mmd_scale.families.row_laws import RowLaws, normal_mass
 from mmd_scale.regression import basis
 from mmd_scale.regression.observations import cut_off
@@ -154,7 +154,7 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
     """Return the directions of a column of laws, with the laws on a first axis."""
     with np.errstate(all="ignore"):
         find = _of_counts if laws.family.discrete else _of_continuous_laws
-        functions, products, with_score, widening = map(np.nan_to_num, find(laws, moving, width))
+        functions, products, with_score, widening = map(without_nan, find(laws, moving, width))
     # Each function is weighted by its expected derivative over its variance.
     slopes, variance = functions @ with_score, functions @ products @ functions.mT
     sizes = np.sqrt(np.maximum(diagonal(variance), 1e-300))
@@ -166,7 +166,7 @@ def _of_laws(laws: RowLaws, moving: Sequence[int], width: float) -> Directions:
 def _velocities(laws: RowLaws, moving: Sequence[int], y: Array) -> Array:
     """Return how fast the responses' scores fall, of shape (laws, parameters, responses)."""
     gaps = [laws.moved(k, -_STEP).score(y) - laws.moved(k, _STEP).score(y) for k in moving]
-    return np.nan_to_num(np.stack(gaps, axis=1), posinf=0, neginf=0) / (2 * _STEP)
+    return without_nan(np.stack(gaps, axis=1), posinf=0, neginf=0) / (2 * _STEP)
 
 
 def _of_continuous_laws(laws: RowLaws, moving: Sequence[int], width: float) -> list[Array]:

@@ -74,7 +74,7 @@ class Membership(NamedTuple):
         """Return each row's covariates times its level's values, and 0 for a new level."""
         row_values = values.take(self.levels, axis=0)
         products = np.einsum("rq,rq...->r...", self.covariates, row_values)
-        products[self.new] *= 0
+        products[np.flatnonzero(self.new)] *= 0
         return products
 
     def variance(self, by_level: Array, of_new: Array | None = None) -> Array:

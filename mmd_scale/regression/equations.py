@@ -1,24 +1,24 @@
 """The estimating equations of a regression on normal scores, summed over rows, in theta.
 
-This is the one place of the chain rule from a row's predictors to their coefficients. Vectors end
-with the closeness, after theta's coordinates. Every array has a first axis of groups.
+Vectors end with the closeness, after theta's coordinates. Every array has a first axis of groups.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import cuts, inverse_of_positive, outer
+from mmd_scale.arrays import inverse_of_positive, without_nan
 from mmd_scale.data.rows import Block
 from mmd_scale.families.row_laws import NO_LIMIT
 from mmd_scale.regression import bulk
 from mmd_scale.regression.directions import Directions
+from mmd_scale.regression.gradients import Gradients
 from mmd_scale.regression.model import CENSORED, CENSORED_TO, Split
 from mmd_scale.regression.observations import check_given, possible
 from mmd_scale.regression.row_terms import Comparison, RowTerms
@@ -26,6 +26,7 @@ from mmd_scale.regression.scores_metric import Attachment, Rung, ScoresRegressio
 from mmd_scale.types import Array
 
 _MOST_LEVERAGE = 0.8  # at which a row's score counts five times, and is mostly rounding
+_OF_THE_ROWS = ("rows", "squared_radii", "gradients")  # the cached properties that cost most
 
 
 class Sums(NamedTuple):
@@ -113,6 +114,15 @@ class Equations:
         vars(other)["squared_radii"] = self.squared_radii[groups]
         return other
 
+    def with_same_rows(self, **changes: Any) -> Equations:
+        """Return the equations with some fields changed, and what is known of the rows kept.
+
+        The changes must leave the rows' covariates and offsets as they are.
+        """
+        other = replace(self, **changes)
+        vars(other).update({name: vars(self)[name] for name in _OF_THE_ROWS if name in vars(self)})
+        return other
+
     def at(self, theta: Array) -> Equations:
         """Return the equations whose chain rule holds at a theta. A line's holds everywhere."""
         return chain_rule(self.model, self, theta)
@@ -168,10 +178,10 @@ class Equations:
         if rung.flat:
             assert self.model.attachment
             terms = compared.likelihood_terms(self.model.attachment.leverage, derivatives)
-            apart = ~self.attached(compared)
+            groups, apart = np.nonzero(~self.attached(compared))
             for each in terms:
                 if each is not None:
-                    np.copyto(each, 0.0, where=apart)
+                    each[..., groups, apart] = 0.0
             return terms
         terms = compared.terms(rung.width, derivatives)
         weights = self.leverage_weights(rung)
@@ -181,72 +191,57 @@ class Equations:
                     each[:last] *= weights
         return terms
 
-    def first_lines(self, values: Array) -> Array:
-        """Return lines that have some values for the first moving predictor, and 0 elsewhere."""
-        lines = np.zeros((1 + sum(each.any() for each in self.model.moving), *values.shape))
-        lines[0] = values
-        return lines
+    @cached_property
+    def gradients(self) -> list[Gradients]:
+        """The gradients of each moving predictor in theta."""
+        model = self.model
+        return [
+            Gradients.of_a_line(first, self.rows.covariates[k], model.moving[k], model.steps[:, k])
+            for k, first in model.first_coordinates.items()
+        ]
 
     @cached_property
-    def _designs(self) -> list[Any]:
-        """The covariates of each moving predictor, and none for the closeness."""
-        pairs = zip(self.rows.covariates, self.model.moving, strict=True)
-        designs = [x for x, moving in pairs if moving.any()] + [self.block.x[..., :0]]
-        return [x[None] if isinstance(x, np.ndarray) and x.ndim == 2 else x for x in designs]
-
-    @cached_property
-    def _chosen(self) -> tuple[Array, Array]:
-        """The places of theta and the closeness among the designs' columns, and their steps.
-
-        A step is a predictor's change for a unit of the coordinate. The steps have the shape
-        (groups, p + 1).
-        """
-        owners, places = self.model.layout
-        steps = np.c_[self.model.steps[:, owners], np.ones(len(self.model.steps))]
-        return np.r_[places, -1], steps
+    def _with_closeness(self) -> list[Gradients]:
+        """The ``gradients``, and then those of the closeness, which is a coordinate of its own."""
+        size = self.model.space.size
+        ones = np.ones((1, 1, self.weights.shape[1]))
+        return [*self.gradients, Gradients(slice(size, size + 1), ones)]
 
     def total(self, lines: Array) -> Array:
         """Return the weighted sum of the rows' scores and closeness, of shape (groups, p + 1)."""
-        places, steps = self._chosen
-        parts = map(_total, self._designs, self._weighted(lines))
-        return np.hstack(list(parts))[:, places] * steps
+        total = np.zeros((len(self.weights), self.model.space.size + 1))
+        for gradients, line in zip(self._with_closeness, self._weighted(lines), strict=True):
+            total[:, gradients.places] += gradients.total(line)
+        return total
 
     def _weighted(self, values: Array) -> Array:
         return values if self.block.weight is None else values * self.weights
 
-    def matrix(self, entries: Sequence[Sequence[Array]] | Array) -> Array:
+    def matrix(self, entries: Array, other: Equations | None = None) -> Array:
         """Return the sum of the rows' matrices in the predictors, as one in theta.
 
-        A side that has an entry for the closeness gets it as its last coordinate.
+        A side that has an entry for the closeness gets it as its last coordinate. The columns may
+        be those of the same rows at an ``other`` theta.
         """
-        places, steps = self._chosen
-        pairs = zip(self._designs, entries, strict=False)
-        blocks = np.block(
-            [
-                [_gram(x, *pair) for pair in zip(self._designs, row, strict=False)]
-                for x, row in pairs
-            ]
-        )
-        # A side without an entry for the closeness drops the last coordinate.
-        left, right = (
-            slice(None if count == len(self._designs) else -1)
-            for count in (len(entries), len(entries[0]))
-        )
-        return blocks[:, places[left]][..., places[right]] * outer(steps[:, left], steps[:, right])
+        lefts = self._with_closeness[: entries.shape[0]]
+        rights = (other or self)._with_closeness[: entries.shape[1]]
+        size = self.model.space.size
+        shape = [size + (count > len(self.gradients)) for count in entries.shape[:2]]
+        matrix = np.zeros((len(self.weights), *shape))
+        for left, row in zip(lefts, entries, strict=True):
+            for right, entry in zip(rights, row, strict=True):
+                matrix[:, left.places, right.places] += left.gram(right, entry)
+        return matrix
 
-    def by_level(self, members: Any, entries: Array) -> Array:
-        """Return a sparse matrix (any, rows) times the rows' entries for each predictor, in theta.
+    def by_level(self, codes: Array, size: int, entries: Array) -> Array:
+        """Return the rows' entries for each predictor added up by level, as (size, p).
 
-        It is for one group, and the rows' weights are left out.
+        Each row's level has one of so many ``codes``. It is for one group, without the weights.
         """
-        places, steps = self._chosen
-        parts = []
-        for x, entry in zip(self._designs, entries, strict=False):
-            weighted = members.copy()
-            weighted.data *= np.repeat(entry[0], np.diff(weighted.indptr))
-            product = weighted @ (x[0] if x.ndim == 3 else x)
-            parts += [weighted.sum(axis=1), product if x.ndim == 3 else product.toarray()]
-        return np.column_stack(parts)[:, places[:-1]] * steps[0, :-1]
+        sums = np.zeros((size, self.model.space.size))
+        for gradients, entry in zip(self.gradients, entries, strict=True):
+            sums[:, gradients.places] += gradients.totals_by_code(codes, size, entry)
+        return sums
 
     def sums(self, terms: RowTerms) -> Sums:
         """Return the rows' terms added up in theta, with the rows' weights."""
@@ -262,30 +257,32 @@ class Equations:
         twice_weighted = self._weighted(self._weighted(first))
         if self.block.extra:
             twice_weighted = twice_weighted / self.block.counts
-        return self.matrix(twice_weighted[:, None] * second)
+        return self.matrix(twice_weighted[:, None] * second, other)
 
     def by_row(self, lines: Array, matrices: Array) -> Array:
         """Return matrices (groups, any, p + 1) times each row's scores, as (groups, rows, any)."""
-        places, steps = self._chosen
-        ends = np.cumsum([1 + x.shape[-1] for x in self._designs])
-        padded = np.zeros((len(matrices), ends[-1], matrices.shape[1]))
-        padded[:, places] = matrices.mT * steps[..., None]
-        parts = zip(self._designs, lines, np.split(padded, ends[:-1], axis=1), strict=True)
-        return sum(_times(x, matrix) * line[..., None] for x, line, matrix in parts)  # type: ignore[return-value]
+        pairs = zip(self._with_closeness, lines, strict=True)
+        parts = [each.mapped(matrices[..., each.places]) * line[:, None] for each, line in pairs]
+        return sum(parts[1:], parts[0]).mT
+
+    def variance(self, k: int, information: Array) -> Array:
+        """Return each row's variance of the k-th moving predictor, from theta's ``information``."""
+        gradients = self.gradients[k]
+        covariance = inverse_of_positive(information[:, gradients.places, gradients.places])
+        return gradients.variances(covariance)
 
     def variances(self, information: Array) -> Array:
-        """Return the variance of each row's moving predictors, from theta's ``information``."""
-        owners = self.model.layout[0]
-        variances = []
-        for owner, x in zip(np.unique(owners), self._designs, strict=False):
-            places = np.flatnonzero(owners == owner)
-            moving = np.flatnonzero(self.model.moving[owner])
-            inverse = np.zeros((len(information), *[1 + x.shape[-1]] * 2))
-            block = information[:, places[:, None], places]
-            inverse[:, moving[:, None], moving] = inverse_of_positive(block)
-            inverse *= self.model.steps[:, owner, None, None] ** 2
-            variances.append(np.broadcast_to(_quadratic(x, inverse), self.weights.shape))
-        return np.array(variances)
+        """Return the ``variance`` of every moving predictor, as (predictors, groups, rows)."""
+        return np.array([self.variance(k, information) for k in range(len(self.gradients))])
+
+    def first_totals(self, values: Array) -> Array:
+        """Return the weighted sum of some values times the first predictor's gradients."""
+        return self.gradients[0].total(self._weighted(values))
+
+    def first_gram(self, used: Array) -> Array:
+        """Return the sum of the products of the first predictor's gradients, over the rows used."""
+        weights = used * self.weights**2 / self.counts
+        return self.gradients[0].gram(self.gradients[0], weights)
 
     def leverages(self, terms: RowTerms, information: Array) -> Array:
         """Return each row's leverage on each moving predictor, as (predictors, groups, rows).
@@ -295,7 +292,7 @@ class Equations:
         assert terms.information is not None
         with np.errstate(all="ignore"):
             shares = np.einsum("kk...->k...", terms.information) * self.variances(information)
-        return np.clip(np.nan_to_num(shares), 0, 1)
+        return np.clip(without_nan(shares), 0, 1)
 
     def random_leverages(self, terms: RowTerms) -> Array:
         """Return each row's leverage on its own random effects, which is 0 without any."""
@@ -312,45 +309,3 @@ class Equations:
 def chain_rule(model: ScoresRegression, equations: Equations, theta: Array) -> Equations:
     """Return a model's equations at a theta."""
     return equations
-
-
-def _total(x: Any, line: Array) -> Array:
-    """Return the sums of a line (groups, rows) times 1 and times each covariate."""
-    by_covariate = (line[:, None] @ x)[:, 0] if x.ndim == 3 else line @ x
-    return np.concatenate([line.sum(axis=1, keepdims=True), by_covariate], axis=1)
-
-
-def _gram(x: Any, z: Any, weights: Array) -> Array:
-    """Return the weighted products of two sets of covariates, each after a column of ones."""
-    if not z.shape[-1]:
-        return _total(x, weights)[..., None]
-    top_row = _total(z, weights)[:, None]
-    if not x.shape[-1]:
-        return top_row
-    if x.ndim == z.ndim == 3:
-        inner = (x.mT * weights[:, None]) @ z
-    else:
-        flat_x, flat_z = (each[0] if each.ndim == 3 else each for each in (x, z))
-        inner = (flat_x.T * weights[0]) @ flat_z
-        inner = (inner if isinstance(inner, np.ndarray) else inner.toarray())[None]
-    x_totals = top_row[:, 0] if x is z else _total(x, weights)
-    return np.hstack([top_row, np.dstack([x_totals[:, 1:], inner])])
-
-
-def _times(x: Any, matrices: Array) -> Array:
-    """Return the covariates, after a column of ones, times matrices."""
-    if not x.shape[-1]:
-        return matrices
-    return matrices[:, :1] + (x @ matrices[:, 1:] if x.ndim == 3 else x @ matrices[0, 1:])
-
-
-def _quadratic(x: Any, matrices: Array) -> Array:
-    """Return each row's quadratic form, after a column of ones."""
-    if not x.shape[-1]:
-        return matrices[:, 0]
-    if x.ndim == 3:
-        products = _times(x, matrices)
-        return products[..., 0] + np.vecdot(products[..., 1:], x)
-    parts = ((x[cut], _times(x[cut], matrices)[0]) for cut in cuts(*x.shape))
-    forms = [product[:, 0] + (some * product[:, 1:]).sum(axis=1) for some, product in parts]
-    return np.hstack(forms)[None]

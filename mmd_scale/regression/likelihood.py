@@ -97,5 +97,7 @@ def _by_differences(
 
 def _finite(values: Array) -> Array:
     """Return the array with 0 written, in place, over each entry that is not finite."""
-    np.copyto(values, 0.0, where=~np.isfinite(values))
+    finite = np.isfinite(values)
+    if not finite.all():
+        values[~finite] = 0.0
     return values

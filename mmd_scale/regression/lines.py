@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import pick, sorted_quantiles
+from mmd_scale.arrays import median, pick, sorted_quantiles, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.regression import identification
 from mmd_scale.regression.model import Regression, Split
@@ -135,7 +135,7 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     if first.intercept in model.fixed:
         value = float(model.fixed[first.intercept])
         held[..., 0] = value if first.design else first.link.apply(value)
-    coef = np.nan_to_num(model.fixed.get("coef", model.known.get("coef", 0.0)))
+    coef = without_nan(model.fixed.get("coef", model.known.get("coef", 0.0)))
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
     if not free.any() or not model.family.central or model.specification.penalties:
         return held
@@ -161,5 +161,5 @@ def _rounded(residuals: Array, z: Array, centred: Array) -> Array:
     """Return the residuals, with 0 for what is only rounding."""
     sizes = np.sort(np.abs(centred))
     typical = sorted_quantiles(sizes, 0.5, (sizes == 0).sum(axis=-1))
-    noise = 1e-9 * typical + 4e-16 * np.median(np.abs(z), axis=-1)
+    noise = 1e-9 * typical + 4e-16 * median(np.abs(z), axis=-1)
     return np.where(np.abs(residuals) <= noise[..., None], 0.0, residuals)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from mmd_scale.arrays import times_vector
+from mmd_scale.arrays import times_vector, without_nan
 from mmd_scale.data.assembly import Columns
 from mmd_scale.design.design import Design, response_column
 from mmd_scale.design.groupings import Grouping
@@ -424,7 +424,7 @@ class Regression(Model):
             effects_variance += members.variance(effects.variances, effects.covariance)
         ends = np.cumsum([0, *(x.shape[1] for x in designs)])
         places = list(map(slice, ends, ends[1:]))
-        finite_covariance = np.nan_to_num(covariance)
+        finite_covariance = without_nan(covariance)
         pairs = list(zip(designs, places, strict=True))
         covariances = np.array(
             [[np.vecdot(x @ finite_covariance[a, b], z) for z, b in pairs] for x, a in pairs]

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
+from mmd_scale.arrays import without_nan
 from mmd_scale.errors import Refusal
-from mmd_scale.families.row_laws import NO_LIMIT, RowLaws, normal_mass
+from mmd_scale.families.row_laws import NO_LIMIT, RowLaws
 from mmd_scale.regression.model import (
     CENSORED,
     CENSORED_TO,
@@ -138,7 +140,7 @@ def however_far(scores: Scores, log_densities: Callable[[], Array]) -> Scores:
     low, high = np.broadcast_arrays(low, high)
     underflowed = (low == high) & np.isinf(low)
     if underflowed.any():
-        logs = np.nan_to_num(log_densities(), nan=-np.inf, neginf=-np.inf)
+        logs = without_nan(log_densities(), nan=-np.inf, neginf=-np.inf)
         far = np.sign(low) * np.maximum(np.sqrt(2 * np.abs(logs)), FURTHEST)
         low, high = np.where(underflowed, far, low), np.where(underflowed, far, high)
     return Scores(low, None if scores.high is None else high)
@@ -160,8 +162,11 @@ def shares_by_bin(scores: Scores, edges: Array) -> Array:
     below = 1.0 * (scores.low <= edges)
     if scores.high is not None:
         low, high = cut_off(scores.low), cut_off(scores.high)
+        side = np.where(low > 0, -1.0, 1.0)  # the tail whose masses keep their digits
+        at_edges = np.where(low > 0, ndtr(-edges), ndtr(edges))
+        at_low, at_high = ndtr(side * low), ndtr(side * high)
         with np.errstate(all="ignore"):
-            inside = normal_mass(low, np.clip(edges, low, high)) / normal_mass(low, high)
+            inside = np.clip((at_edges - at_low) / (at_high - at_low), 0, 1)
         below = np.where(high - low > 1e-4, inside, below)
     return np.diff(below, axis=0)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmd_scale.arrays import sorted_quantiles
+from mmd_scale.arrays import median, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import with_variation
@@ -124,7 +124,7 @@ def standardization(rows: Rows, model: Regression, kernel: Kernel, seed: int) ->
         centred[: model.width] &= np.isin(np.arange(model.width), packing.plain)
     ones = np.ones((*x.shape[:-2], rows.d))
     centre, spread = 0 * ones, ones.copy()
-    centre[covariates] = np.median(x, axis=-2) * centred
+    centre[covariates] = median(x, axis=-2) * centred
     spread[covariates] = _widths(x.mT, robust_sigma(x, centre[covariates]))
     return Standardization(centre, spread, ones, ones, kernel, rows.count, seed)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit
 
+from mmd_scale.arrays import without_nan
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.regression import basis, likelihood
 from mmd_scale.regression.directions import Directions, directions
@@ -26,6 +27,7 @@ from mmd_scale.types import Array
 
 _STEP = 1e-6  # of forward differences, in a coordinate's unit, which leaves an error of about that
 _NARROWEST = 1e-120  # a scale, as a far covariate may give a row, whose square is still a float
+_FAR_BOUND = 40.0  # from which a tail's mass underflows, and a score's bound is as good as any
 _NEARLY_FLAT = 30.0  # a kernel's width, whose information is the likelihood's to five digits
 
 
@@ -112,7 +114,7 @@ class Comparison:
             step = _STEP * (np.abs(self.etas[0]) + self.model.steps[:, :1])
             up, down = (self.model.laws_at([self.etas[0] + h], self.rows) for h in (step, -step))
             slope = (up.coordinates[0] - down.coordinates[0]) / (2 * step)
-            factors[0] = factors[0] * np.nan_to_num(slope, posinf=0, neginf=0)
+            factors[0] = factors[0] * without_nan(slope, posinf=0, neginf=0)
         return factors
 
     @cached_property
@@ -149,11 +151,14 @@ class Comparison:
             bounds = laws.family.score_bound(rows.y, laws.values, rows.trials) if needed else None
             if bounds is None:
                 return self.plain_scores.nearest
-            unsure = ~(bounds < unless_under[:, None]) | ~laws.family.inside(rows.y, rows.trials)
+            inside = laws.family.inside(rows.y, rows.trials)
+            far = inside & (bounds > _FAR_BOUND) & (bounds < np.inf)
+            unsure = np.nonzero(~(far | (inside & (bounds < unless_under[:, None]))))
             y, *coordinates = (
-                np.broadcast_to(each, unsure.shape)[unsure] for each in (rows.y, *laws.coordinates)
+                np.broadcast_to(each, far.shape)[unsure] for each in (rows.y, *laws.coordinates)
             )
-            scores = np.zeros(unsure.shape)
+            sides = rows.y - laws.family.mean(laws.values, rows.trials)
+            scores = np.where(far, np.copysign(bounds, sides), 0.0)
             scores[unsure] = row_scores(RowLaws(laws.family, coordinates), Split(y, [], {})).nearest
         return scores
 
@@ -186,7 +191,7 @@ class Comparison:
             else:
                 terms = family_terms()
             for k, factor in enumerate(self._factors):
-                if np.ndim(factor):
+                if isinstance(factor, np.ndarray):
                     terms.lines[k] *= factor
                     for matrix in (each for each in terms[1:] if each is not None):
                         matrix[k] *= factor
@@ -222,8 +227,10 @@ class Comparison:
             assert hessians is not None
             terms.slopes[:n_own, :n_own] = hessians
             # A censored row has a share of an exact one's information.
-            share = np.clip(np.nan_to_num(hessians[0, 0] / expected[0, 0]), 0, 1)
-            terms.information[:n_own, :n_own] = expected * np.where(exact, 1.0, share)
+            if not np.all(exact):
+                share = np.clip(without_nan(hessians[0, 0] / expected[0, 0]), 0, 1)
+                expected = expected * np.where(exact, 1.0, share)
+            terms.information[:n_own, :n_own] = expected
         return terms
 
     def of_polynomials(self, polynomials: Array, width: float) -> tuple[Array, Array]:
@@ -238,7 +245,7 @@ class Comparison:
                 combined = np.tensordot(polynomials, by_end, 1)
                 for k, falls in enumerate(self._falls):
                     slopes[:, k] += combined * falls[end] * self._factors[k]
-        return np.tensordot(polynomials, values, 1), np.nan_to_num(slopes)
+        return np.tensordot(polynomials, values, 1), without_nan(slopes)
 
     def _of_the_family(self, width: float, derivatives: bool, sloped: bool) -> RowTerms:
         """Return the kernel's terms for the family's own parameters, in their units."""
@@ -287,10 +294,10 @@ class Comparison:
         is_zero = (self.rows.y == 0) & seen_exactly(self.rows)
         logit = laws.zero_logit
         gaps = (laws.moved(k, _STEP).zero_logit - logit for k in self._moving)
-        gradient = np.nan_to_num(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
+        gradient = without_nan(np.broadcast_arrays(*gaps), posinf=0, neginf=0) / _STEP
         rest = RowTerms(*(None if each is None else each * ~is_zero for each in rest))  # type: ignore[arg-type]
         closeness = rest.lines[-1] + is_zero
-        zero_chance = np.nan_to_num(expit(logit))
+        zero_chance = without_nan(expit(logit))
         lines = np.concatenate([gradient * (is_zero - zero_chance * closeness), closeness[None]])
         lines[:-1] += rest.lines[:-1]
         if not derivatives:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale.arrays import without_nan
 from mmd_scale.few_rows import restored_share
 from mmd_scale.regression import neighbours
 from mmd_scale.regression.equations import Equations
@@ -90,7 +91,7 @@ class Meat(NamedTuple):
             roots = np.sqrt(_restored(equations, terms, leverages) * pooled.dispersions)
             entries[:-1, :-1] += roots[:, None] * roots * _typical(terms, rung)
         counts = equations.counts
-        weighted = np.nan_to_num(variances) * equations.weights
+        weighted = without_nan(variances) * equations.weights
         return cls(
             equations.matrix(entries * (equations.weights**2 / counts)),
             (squares * weighted).sum(axis=2).T,
@@ -101,7 +102,7 @@ class Meat(NamedTuple):
     def freedom(self) -> Array:
         """Satterthwaite's degrees of freedom for each predictor's variance."""
         with np.errstate(all="ignore"):
-            return np.nan_to_num(2 * self.shares**2 / self.noise, nan=np.inf, posinf=np.inf)
+            return without_nan(2 * self.shares**2 / self.noise, nan=np.inf, posinf=np.inf)
 
 
 def restored_lines(

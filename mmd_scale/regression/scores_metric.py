@@ -157,26 +157,23 @@ class ScoresRegression(Regression):
         return bulk.columns(self)[: self.bulk.centre.shape[1]]
 
     @cached_property
-    def layout(self) -> tuple[Array, Array]:
-        """Two arrays with an entry for each coordinate of theta: its predictor, and its place.
+    def owners(self) -> Array:
+        """For each coordinate of theta, the place of its predictor."""
+        by_name = {}
+        for k, each in enumerate(self.predictors):
+            by_name[each.intercept] = by_name[each.coef] = k
+        return np.array([by_name[name] for name in self.space.labels])
 
-        The place is among the moving predictors' intercepts and coefficients, set end to end.
-        """
-        owners = {}
-        places = dict[str, Any]()
-        start = 0
-        for k, (each, moving) in enumerate(zip(self.predictors, self.moving, strict=True)):
-            places[each.intercept] = [start]
-            places[each.coef] = start + 1 + np.flatnonzero(moving[1:])
-            owners[each.intercept] = owners[each.coef] = k
-            start += len(moving) * moving.any()
-        theta_places = np.concatenate([places[p.name] for p, _ in self.space.free])
-        return np.array([owners[name] for name in self.space.labels]), theta_places
+    @cached_property
+    def first_coordinates(self) -> dict[int, int]:
+        """For the place of each moving predictor, in order, that of its first coordinate."""
+        predictors, firsts = np.unique(self.owners, return_index=True)
+        return dict(zip(predictors.tolist(), firsts.tolist(), strict=True))
 
     @property
     def predictor_places(self) -> Array:
         """For each coordinate of theta, its predictor's place among the moving ones."""
-        return np.unique(self.layout[0], return_inverse=True)[1]
+        return np.unique(self.owners, return_inverse=True)[1]
 
     def take(self, which: Any) -> Self:
         if not self.stacked:

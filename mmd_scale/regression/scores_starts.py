@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import pick, sorted_quantiles
+from mmd_scale.arrays import median, pick, quantiles, sorted_quantiles, without_nan
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.families.links import IDENTITY, LOG
@@ -75,7 +75,7 @@ def started(
 
     starts = _thetas(model, lines, constants, sample)
     gaps = np.abs(residuals[:, :, None] - residuals[:, None])
-    alike = np.quantile(gaps, 0.9, axis=3) < _ALIKE * sigma[:, None, None]
+    alike = quantiles(gaps, 0.9) < _ALIKE * sigma[:, None, None]
     starts[np.tril(alike, -1).any(axis=2)] = np.nan
     return model.changed(starts=starts)
 
@@ -89,7 +89,7 @@ def starting_lines(model: Regression, rows: Rows, known: Known | None = None) ->
 
 
 def _middle(linked: Array) -> Any:
-    return np.median(linked, axis=-1)
+    return median(linked, axis=-1)
 
 
 def _nothing(linked: Array) -> float:
@@ -149,7 +149,7 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
         fitted = model.laws_at([lines.etas], lines.rows._replace(given={})).coordinates[0]
         linked = family.linked(y, trials)[..., None]
         residuals = linked - fitted if model.specification.link else lines.residuals
-    observed, used_count = _middle_quantiles(np.nan_to_num(residuals.mT.reshape(-1, y.shape[-1])))
+    observed, used_count = _middle_quantiles(without_nan(residuals.mT.reshape(-1, y.shape[-1])))
     if model.continuous:
         least = np.repeat(lines.least_spread(), len(observed) // len(np.atleast_2d(y)))[:, None]
         collapsed = observed[:, [5]] - observed[:, [1]] < 2 * least
@@ -177,7 +177,7 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
             unit = sizes[0] ** 2 + np.reshape(floor, (-1, 1)) ** 2 + 1e-300
             cost = (misfits**2).mean(axis=2) / unit
             cost += 1e-4 * (grid**2).sum(axis=1)
-        best = np.nan_to_num(cost, nan=np.inf).argmin(axis=1)
+        best = without_nan(cost, nan=np.inf).argmin(axis=1)
     coordinates = grid[best]
     scale = np.ones(len(best))
     if by_scale:
@@ -185,7 +185,7 @@ def _matched(model: Regression, lines: Lines, held: Mapping[int, float], exact: 
         coordinates[:, 1] = np.log(scale)
     if family.moves and not model.specification.link:
         coordinates[:, 0] = observed[:, 3] - scale * pick(expected, best)[:, 3]
-    return np.nan_to_num(coordinates)
+    return without_nan(coordinates)
 
 
 def _middle_quantiles(residuals: Array) -> tuple[Array, Array]:
@@ -220,7 +220,7 @@ def _grid(model: Regression, held: Mapping[int, float]) -> Array:
 
 def _thetas(model: ScoresRegression, lines: Lines, constants: Array, sample: Array) -> Array:
     """Return a theta for each line, of shape (groups, lines, p)."""
-    owners = model.layout[0]
+    owners = model.owners
     thetas = np.zeros((*constants.shape[:2], model.space.size))
     coefficients = np.zeros((*constants.shape[:2], 1 + model.width))
     coefficients += lines.coefficients.reshape(len(constants), -1, 1 + model.width)

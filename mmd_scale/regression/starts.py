@@ -11,17 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, pick, sorted_quantiles
+from mmd_scale.arrays import cuts, diagonal, median, pick, quantiles, sorted_quantiles, times_vector
 from mmd_scale.types import Array
 
 # As in Rousseeuw and Van Driessen's FAST-LTS: many subsets, screened on few rows.
 _SUBSETS, _KEPT, _SCREENING_ROWS = 500, 10, 400
 _DENSE_ROWS = 4096  # of a sparse design, as many as a subsample has
 _RIDGE = 1e-12  # of the normal equations' diagonal: well above its rounding
-_SURVIVORS = 200, 60  # fits that take the first and the second step of screening
+_SURVIVING = 0.35, 0.1  # shares of the fits that take the first and the second step of screening
+_MISSED = 1e-3  # the chance that no random subset is clean, where half of the rows are bad
+# Least absolute deviations are only a start, so their steps end once no fitted value moves by this
+# share of the median residual.
+_SETTLED, _MOST_REWEIGHTINGS = 0.1, 25
 #: With the seed, it gives the random numbers of the starts.
 STREAM = 0x175
 _MOST_DIRECTIONS = 12  # columns, those in which the rows lie most to one side
+
+
+_lower_triangle = functools.cache(np.tril_indices)
 
 
 def without_leverage(x: Array, z: Array) -> Array:
@@ -39,9 +46,9 @@ def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) 
     if z.ndim == 1:
         return high_breakdown(x[None], z[None], rng, effort)[0]
     x = np.clip(x, -1e8, 1e8)
-    sizes = np.where(z != 0, np.abs(z), np.nan)
-    sizes[~z.any(axis=1)] = 1.0
-    unit = np.nanmedian(sizes, axis=1, keepdims=True)
+    sizes = np.sort(np.abs(z))
+    unit = sorted_quantiles(sizes, 0.5, (sizes == 0).sum(axis=1))[:, None]
+    unit[unit == 0] = 1.0
     z = np.clip(z / unit, -1e8, 1e8)
     absolute = _least_absolute(x, z, np.stack([_central(x), np.ones(z.shape)], axis=1))
     return unit[..., None] * np.hstack([_least_trimmed(x, z, absolute, rng, effort), absolute])
@@ -95,9 +102,7 @@ def _sparse_fit(x: Any, z: Array, weights: Array) -> Array:
 
 def _differs(changes: Array, residuals: Array, times: float) -> Array:
     """Return whether a fifth of the fitted values change by some times the median residual."""
-    return np.quantile(np.abs(changes), 0.8, axis=-1) > times * np.median(
-        np.abs(residuals), axis=-1
-    )
+    return quantiles(np.abs(changes), 0.8) > times * median(np.abs(residuals))
 
 
 def graded(x: Array) -> Array:
@@ -112,14 +117,14 @@ def _central(x: Array, share: float = 0.75) -> Array:
     """
     is_graded = graded(x)
     x = (x * is_graded[:, None])[..., is_graded.any(axis=0)]
-    gaps = x - np.median(x, axis=1, keepdims=True)
+    gaps = x - median(x, axis=1, keepdims=True)
     inner = gaps * _least((gaps**2).sum(axis=2), share)[..., None]
     return _least(np.vecdot(gaps @ np.linalg.pinv(inner.mT @ inner, hermitian=True), gaps), share)
 
 
 def _least(values: Array, share: float) -> Array:
     """Return 1 for the smallest ``share`` of the values along the last axis, and 0 for the rest."""
-    return (values <= sorted_quantiles(np.sort(values), share)[..., None]).astype(float)
+    return (values <= quantiles(values, share)[..., None]).astype(float)
 
 
 def _residuals(x: Array, z: Array, beta: Array) -> Array:
@@ -133,8 +138,9 @@ def _weighted(x: Array, z: Array, weights: Array, anchor: Array) -> Array:
 
     What the weights leave open stays at the anchor.
     """
-    gram = (x.mT[:, None] * weights[:, :, None]) @ x[:, None]
-    return _solved(gram, (weights * _residuals(x, z, anchor)) @ x) + anchor
+    weighted = x.mT[:, None] * weights[:, :, None]
+    moment = times_vector(weighted, _residuals(x, z, anchor))
+    return _solved(weighted @ x[:, None], moment) + anchor
 
 
 def _solved(gram: Array, moment: Array) -> Array:
@@ -146,12 +152,21 @@ def _solved(gram: Array, moment: Array) -> Array:
 
 def _least_absolute(x: Array, z: Array, weights: Array) -> Array:
     """Return a fit of least absolute deviations for each row of weights, by reweighting."""
-    clipped = np.clip(z, *np.quantile(z, [0.1, 0.9], axis=1, keepdims=True))
+    clipped = np.clip(z, *quantiles(z, [0.1, 0.9])[..., None])
     beta = _weighted(x, clipped, weights, np.zeros((len(x), 1, x.shape[2])))
-    for _ in range(25):
-        gaps = np.abs(_residuals(x, z, beta))
-        floor = 0.05 * np.sort(gaps)[..., [z.shape[1] // 2]] + 1e-300
-        beta = _weighted(x, z, weights * floor / np.maximum(gaps, floor), beta)
+    moving = np.arange(len(x))
+    for _ in range(_MOST_REWEIGHTINGS):
+        before = beta[moving]
+        gaps = np.abs(_residuals(x, z, before))
+        typical = median(gaps, keepdims=True) + 1e-300
+        reweighted = weights / np.maximum(gaps / typical, 0.05)
+        beta[moving] = _weighted(x, z, reweighted, before)
+        change = np.abs((beta[moving] - before) @ x.mT).max(axis=2, keepdims=True)
+        unsettled = (change > _SETTLED * typical).any(axis=(1, 2))
+        if not unsettled.any():
+            break
+        if not unsettled.all():
+            moving, x, z, weights = (each[unsettled] for each in (moving, x, z, weights))
     return beta
 
 
@@ -167,7 +182,7 @@ class _Trimming:
     def _products(self) -> Array:
         """Each row's products of pairs among its columns and response, as (sets, pairs, rows)."""
         both = np.hstack([self.x.mT, self.z[:, None]])
-        rows, columns = np.tril_indices(both.shape[1])
+        rows, columns = _lower_triangle(both.shape[1])
         return both[:, rows] * both[:, columns]
 
     def fits(self, weights: Array) -> Array:
@@ -204,7 +219,7 @@ class _Trimming:
 
 def _solved_by_lapack(sums: Array, p: int) -> Array:
     """Return what ``solve_packed`` gives for one set, as (fits, p)."""
-    rows, columns = np.tril_indices(p + 1)
+    rows, columns = _lower_triangle(p + 1)
     products = np.empty((sums.shape[1], p + 1, p + 1))
     products[:, rows, columns] = products[:, columns, rows] = sums.T
     products[:, range(p), range(p)] += _RIDGE * (products[:, range(p), range(p)] + 1)
@@ -221,26 +236,33 @@ def _least_trimmed(
     """
     p = x.shape[2]
     anchor = others[:, :1]
-    subset_count = int(np.clip(_SUBSETS * 400 / p**2, _KEPT, _SUBSETS * effort))
     screened = max(_SCREENING_ROWS, 10 * p)
     halves = _halves(x[:, :screened], z[:, :screened])
     z = _residuals(x, z, anchor)[:, 0]
-    subsets = np.zeros((subset_count, halves.shape[2]))
+    subsets = np.zeros((_subset_count(p, effort), halves.shape[2]))
     np.put_along_axis(subsets, rng.random(subsets.shape).argsort(axis=1)[:, :p], 1.0, 1)
+    tried = len(subsets) + halves.shape[1]
+    survivors = [max(round(share * tried), _KEPT) for share in _SURVIVING]
     kept = []
-    for k in range(len(x)):  # a set at a time stays in the cache
-        trimming = _Trimming(x[[k], :screened], z[[k], :screened])
-        fits = trimming.fits(np.vstack([subsets, halves[k]])[None])
-        kept.append(
-            trimming.concentrated(fits, [round(effort * each) for each in _SURVIVORS])[0, :_KEPT]
-        )
+    for some in cuts(len(x), 8 * tried * halves.shape[2]):
+        trimming = _Trimming(x[some, :screened], z[some, :screened])
+        random_weights = np.broadcast_to(subsets, (len(trimming.x), *subsets.shape))
+        fits = trimming.fits(np.hstack([random_weights, halves[some]]))
+        kept.append(trimming.concentrated(fits, survivors)[:, :_KEPT])
     beta = _Trimming(x, z).concentrated(
-        np.hstack([np.array(kept), others - anchor]), [_KEPT + 2] * round(10 * effort)
+        np.hstack([np.vstack(kept), others - anchor]), [_KEPT + 2] * round(10 * effort)
     )
     # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
     residuals = _residuals(x, z, beta)
     apart = _differs(residuals - residuals[:, :1], residuals[:, :1], 6.0)
     return anchor + np.stack([beta[:, 0], pick(beta, apart.argmax(axis=1))], axis=1)
+
+
+def _subset_count(p: int, effort: float) -> int:
+    """Return how many random subsets of p rows to try: enough for a clean one, if that is cheap."""
+    enough = np.log(_MISSED) / np.log1p(-(0.5 ** min(p, 20)))
+    affordable = min(_SUBSETS * 400 / p**2, _SUBSETS * effort)
+    return max(int(min(enough, affordable)), _KEPT)
 
 
 def _halves(x: Array, z: Array) -> Array:
@@ -250,8 +272,8 @@ def _halves(x: Array, z: Array) -> Array:
     together to one side, in some column or along an axis of the rows' directions.
     """
     gaps = np.dstack([z, x])
-    gaps = gaps - np.median(gaps, axis=1, keepdims=True)
-    gaps = gaps / np.maximum(np.median(np.abs(gaps), axis=1, keepdims=True), 1e-3)
+    gaps = gaps - median(gaps, axis=1, keepdims=True)
+    gaps = gaps / np.maximum(median(np.abs(gaps), axis=1, keepdims=True), 1e-3)
     lengths = np.linalg.norm(gaps, axis=2, keepdims=True)
     signs = gaps / np.maximum(lengths, 1e-300)
     axes = np.linalg.eigh(signs.mT @ signs)[1][..., -3:]

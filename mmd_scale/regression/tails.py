@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, ndtr, xlogy
+from scipy.special import chdtrc, ndtr, rel_entr
 
 from mmd_scale.arrays import histogram
 from mmd_scale.regression.observations import Scores, shares_by_bin
@@ -25,7 +25,8 @@ NEAREST = 2.0
 _BIN = 0.1
 _EDGES = np.log(NEAREST) + _BIN * np.arange(-14, 110)
 _SMOOTHING = 0.15  # the deviation of the kernel that makes the histogram a density, in log z
-_STRETCHES = np.arange(3, 25)  # the lengths of the stretches that are tried, in bins
+_STRETCHES = np.array([3, 4, 5, 6, 8, 10, 12, 15, 19, 24])  # the lengths that are tried, in bins
+_SHARES = 1000  # steps in the share of a stretch's rows that survive it
 _SURPRISE = 3.0  # the log likelihood ratio from which too many rows survive a stretch
 _EMPTY = 0.1  # a valley under this share of its sides is one, however few rows they have
 # The bins in which the bulk is compared with a normal law, for its skew and its peak. Beside
@@ -127,7 +128,7 @@ def reach(points: Points, rules: Sequence[Evidence], likeness: Array, nearest: f
     are attached.
     """
     logs = np.log(np.clip(points.scores, 1e-300, np.exp(_EDGES[-2])))
-    bins = np.maximum((logs - _EDGES[0]) // _BIN + 1, 0).astype(int)
+    bins = np.maximum((logs - _EDGES[0]) / _BIN + 1, 0).astype(int)
     size = bins.max(initial=0) + 1
     counts, spread_counts = (histogram(bins, masses, size)[:, 1:] for masses in points[1:])
     first = int(np.searchsorted(_EDGES, np.log(max(nearest, NEAREST)) - 1e-9))
@@ -159,6 +160,7 @@ def _deepest_valley(
     # The variance of a smoothed count is its mean over the root of 2.
     depth = (sides - density) / np.sqrt((sides + density) / np.sqrt(2))
     depth[density < _EMPTY * sides] = np.inf
+    rules = [rule for rule in rules if (likeness >= rule.alike).any()]
     powers = {rule.power for rule in rules}
     level = {power: _level_stretches(counts, power, first) for power in powers}
     apart = np.zeros(counts.shape, bool)
@@ -180,14 +182,26 @@ def _smoother(width: float) -> Array:
 def _level_stretches(counts: Array, power: float, first: int) -> Array:
     """Return the edges within a stretch that clearly more rows survive than a power law allows."""
     size = counts.shape[1]
-    beyond = np.pad(counts[:, ::-1].cumsum(axis=1)[:, ::-1], ((0, 0), (0, _STRETCHES[-1])))
+    beyond = np.zeros((len(counts), size + _STRETCHES[-1]))
+    beyond[:, :size] = counts[:, ::-1].cumsum(axis=1)[:, ::-1]
     starts = np.arange(first, size)
-    entering = beyond[:, starts, None] + 1e-300
-    surviving = beyond[:, starts[:, None] + _STRETCHES]
-    allowed = np.exp(-power * _BIN * _STRETCHES)
-    share = np.minimum(surviving / entering, 1.0)
-    divergence = xlogy(share, share / allowed) + xlogy(1 - share, (1 - share) / (1 - allowed))
-    level = (share > allowed) & (entering * divergence > _SURPRISE)
-    ends = np.where(level, starts[:, None] + _STRETCHES, -1).max(axis=2)
-    within = np.maximum.accumulate(ends, axis=1) >= starts
-    return np.pad(within, ((0, 0), (first, 0)))
+    entering = beyond[:, starts]
+    ends = starts + _STRETCHES[:, None]
+    shares = beyond[:, ends] * (_SHARES / (entering[:, None] + 1e-100))
+    places = (shares + 0.5).astype(int) + (_SHARES + 1) * np.arange(len(_STRETCHES))[:, None]
+    level = entering[:, None] > _least_entering(power).take(places)
+    within = np.zeros(counts.shape, bool)
+    within[:, first:] = np.maximum.accumulate((level * ends).max(axis=1), axis=1) >= starts
+    return within
+
+
+@functools.cache
+def _least_entering(power: float) -> Array:
+    """Return how many rows must enter a stretch for the share that survives it to be a surprise.
+
+    There is a row for each of the ``_STRETCHES``, and a column for each step of the share.
+    """
+    allowed = np.exp(-power * _BIN * _STRETCHES)[:, None]
+    shares = np.linspace(0, 1, _SHARES + 1)
+    divergence = rel_entr(shares, allowed) + rel_entr(1 - shares, 1 - allowed)
+    return np.where(shares > allowed, _SURPRISE / (divergence + 1e-300), np.inf)

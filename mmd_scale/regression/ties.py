@@ -32,13 +32,17 @@ class Ties(NamedTuple):
     @classmethod
     def of(cls, y: Array, counts: Array) -> Ties:
         """Return the ties of responses (groups, rows), each of which stands for ``counts`` rows."""
-        order = np.argsort(y, axis=1, kind="stable")
+        order = np.argsort(y, axis=1)
         ordered, counts = pick(y, order), pick(counts, order)
         gaps = np.diff(ordered, axis=1)
-        ranks = np.pad((gaps > 0).cumsum(axis=1), ((0, 0), (1, 0)))
+        ranks = np.zeros(y.shape, int)
+        ranks[:, 1:] = (gaps > 0).cumsum(axis=1)
         equals = pick(histogram(ranks, counts, y.shape[1]), ranks)
         tied = equals.max(axis=1) > 1
         heap = (y == pick(ordered, equals.argmax(axis=1))[:, None]) & tied[:, None]
+        if not tied.any():
+            unlimited = np.full(len(y), np.inf)
+            return cls(heap, np.zeros(len(y)), -unlimited, unlimited)
         # The gaps to codes are no steps, so this is a gap from the lowest quarter.
         quartile = sorted_quantiles(np.sort(gaps), 0.25, (gaps == 0).sum(axis=1))
         step = np.where(gaps <= quartile[:, None], gaps, 0).max(axis=1) * tied

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from mmd_scale.arrays import diagonal, inverse_of_positive
+from mmd_scale.arrays import diagonal, inverse_of_positive, without_nan
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel.point import Point
 from mmd_scale.estimation.multilevel.system import Curve, Level, System
@@ -83,7 +83,7 @@ def _first_predictor(point: Point) -> tuple[Array, Array]:
     slopes = np.diag(np.r_[1.0, units.bandwidth[columns]])
     slopes[0, 1:] = units.centre[columns]
     theta_slopes = np.zeros((len(point.theta), len(slopes)))
-    theta_slopes[model.layout[0] == 0] = slopes[model.moving[0]] / model.steps[0, 0]
+    theta_slopes[model.owners == 0] = slopes[model.moving[0]] / model.steps[0, 0]
     values = model.space.values_at(point.theta)
     return theta_slopes, np.r_[values[first.intercept], values[first.coef]]
 
@@ -114,7 +114,7 @@ def _components(
             changes = slopes[:, a, a] / variances[a] + slopes[:, b, b] / variances[b]
             slope = slopes[:, a, b] / size - value / 2 * changes
             error = np.sqrt(slope @ judged.error_covariance @ slope) / (1 - value**2)
-        correlations.append([np.nan_to_num(value), min(np.nan_to_num(error, nan=1e3), 1e3)])
+        correlations.append([without_nan(value), min(without_nan(error, nan=1e3), 1e3)])
     return term_covariance, spreads, np.reshape(correlations, (-1, 2))
 
 

@@ -15,14 +15,14 @@ import numpy as np
 from mmd_scale.estimation.multilevel.point import Point
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.pullback import Pullback
+from mmd_scale.regression.gradients import Gradients
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
 
 @dataclass(frozen=True)
-class Followed(Pullback):
+class Followed(Equations):
     """Theta's equations at a ``point``, where the effects fall by ``loadings`` as theta rises."""
 
     point: Point = field(kw_only=True)
@@ -36,18 +36,16 @@ class Followed(Pullback):
     def _view(self) -> View:
         return View(self.point, self.block, None if self.kept is None else self.kept[0])
 
-    def predictor_slopes(self) -> Array:
-        """Return the predictors' slopes in theta, of shape (predictors, 1, rows, p)."""
+    @cached_property
+    def gradients(self) -> list[Gradients]:
+        """The gradients of a plain regression, less the fall of each row's effects in the first."""
         view = self._view
+        first, *others = view.plain.gradients
         size = len(self.point.theta)
-        count = sum(each.any() for each in self.model.moving)
-        coordinates = np.eye(size + 1)[None, :size]
-        slopes = np.zeros((count, 1, len(self.block.x), size))
-        for k, unit in enumerate(np.eye(count + 1)[:-1]):
-            slopes[k] = view.plain.by_row(unit[:, None, None], coordinates)
+        slopes = first.mapped(np.eye(size)[None, :, first.places])
         for members, loadings in zip(view.members, self.loadings, strict=True):
-            slopes[0] -= members.times(loadings)
-        return slopes
+            slopes -= members.times(loadings).T
+        return [Gradients(slice(size), slopes), *others]
 
     def attached(self, compared: Comparison) -> Array:
         return self._view.kept[None]
@@ -67,10 +65,9 @@ class Followed(Pullback):
             slopes[:-1] = information
         return RowTerms(lines * view.trust, slopes * view.trust, information * view.trust)
 
-    def variances(self, information: Array) -> Array:
-        variances = super().variances(information)
-        variances[0] += self._view.variance
-        return variances
+    def variance(self, k: int, information: Array) -> Array:
+        variance = super().variance(k, information)
+        return variance if k else variance + self._view.variance
 
     def random_leverages(self, terms: RowTerms) -> Array:
         """Return each row's leverage on its own random effects, at most 1."""

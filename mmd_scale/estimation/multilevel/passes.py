@@ -5,19 +5,21 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from mmd_scale.arrays import sums_by_code
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression.effects import Membership
+from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
 _TILE = 2**15  # rows
+_SPARSEST = 8  # keys to a row, at which empty sums cost about as much as sorting the levels
 
 
 class LevelSums(NamedTuple):
@@ -30,8 +32,8 @@ class LevelSums(NamedTuple):
     def merged(cls, parts: Sequence[LevelSums]) -> LevelSums:
         """Return the parts joined, with the sums of equal keys added."""
         keys, sums = (np.concatenate(each) for each in zip(*parts, strict=True))
-        keys, adding = _adding(keys, np.ones((len(keys), 1)))
-        return cls(keys, adding @ sums)
+        keys, codes = _coded(keys)
+        return cls(keys, sums_by_code(codes, len(keys), sums.T))
 
     @classmethod
     def merged_by_factor(cls, parts: Sequence[Sequence[LevelSums]]) -> list[LevelSums]:
@@ -79,20 +81,13 @@ def _of_tile(view: View) -> Tallies:
         information[1:, 1:] *= unspent
     sampling_weights = view.block.weights / point.unit
     weights = sampling_weights * view.trust
-    equations = replace(view.plain, block=view.block._replace(weight=weights))
-    vars(equations)["rows"] = view.plain.rows
+    equations = view.plain
     information *= weights
-    levels = []
-    for members in view.members:
-        keys, adding = _adding(members.levels, members.covariates)
-        row_terms = [lines[0, 0] * weights, members.covariates * information[0, 0, 0, :, None]]
-        sums = [adding @ np.column_stack(row_terms), equations.by_level(adding, information[0])]
-        places = adding.indices[:: members.covariates.shape[1]] // members.covariates.shape[1]
-        counts = (
-            np.bincount(places, each)
-            for each in (sampling_weights, sampling_weights * lines[-1, 0])
-        )
-        levels.append(LevelSums(keys, np.c_[np.hstack(sums).reshape(len(keys), -1), *counts]))
+    counts = sampling_weights, sampling_weights * lines[-1, 0]
+    levels = [
+        _of_a_factor(equations, members, lines[0, 0] * weights, information[0], counts)
+        for members in view.members
+    ]
     pairs = [
         _between(first, second, information[0, 0, 0])
         for first, second in itertools.combinations(view.by_factor, 2)
@@ -102,19 +97,41 @@ def _of_tile(view: View) -> Tallies:
         shaped_levels = view.members[point.shapes.factor].levels
         row_profiles = view.profiles() * sampling_weights[:, None]
         profiles = [LevelSums.merged([LevelSums(shaped_levels, row_profiles)])]
-    totals = equations.total(lines)[0], equations.matrix(information)[0]
+    totals = equations.total(lines * (view.trust / point.unit))[0], equations.matrix(information)[0]
     return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)
 
 
-def _adding(levels: Array, covariates: Array) -> tuple[Array, Any]:
-    """Return the different levels, and the matrix that sums rows by level times each covariate."""
-    import pandas as pd
+def _of_a_factor(
+    equations: Equations,
+    members: Membership,
+    scores: Array,
+    information: Array,
+    counts: Sequence[Array],
+) -> LevelSums:
+    """Return a factor's sums, from the rows' weighted scores in the first predictor.
 
-    codes, keys = pd.factorize(levels)
-    count, width = covariates.shape
-    places = (codes[:, None] * width + np.arange(width)).ravel()
-    entries = covariates.ravel(), places, np.arange(count + 1) * width
-    return keys, sparse.csc_array(entries, (len(keys) * width, count))
+    ``information`` is that predictor's with each moving one. The ``counts`` are added up last.
+    """
+    keys, codes = _coded(members.levels)
+    covariates = members.covariates.T
+    sums = []
+    for covariate in covariates:
+        weighted = covariate * information
+        among_effects = covariate * scores, *(weighted[0] * covariates)
+        sums.append(sums_by_code(codes, len(keys), among_effects))
+        sums.append(equations.by_level(codes, len(keys), weighted))
+    return LevelSums(keys, np.hstack([*sums, sums_by_code(codes, len(keys), counts)]))
+
+
+def _coded(levels: Array) -> tuple[Array, Array]:
+    """Return keys that include all the levels, and each level's place among them.
+
+    They are the whole range of the levels, unless that is far longer than the levels' list.
+    """
+    lowest, highest = levels.min(), levels.max()
+    if highest - lowest < _SPARSEST * len(levels):
+        return np.arange(lowest, highest + 1), levels - lowest
+    return np.unique(levels, return_inverse=True)
 
 
 def _between(first: tuple[Membership, Factor], second: Any, information: Array) -> Any:

@@ -60,8 +60,8 @@ class Point:
     """The state at which rows are compared with their laws.
 
     Without a ``rung`` the terms are Huber's, for residuals of some ``scale`` on the first link.
-    Weights are divided by their ``unit``. ``leverage`` is the mean share of a row's noise that is
-    taken by what the terms are not averaged over.
+    Weights are divided by their ``unit``. Theta takes a mean share of each row's noise, which is
+    its ``leverage``, and the absorbed effects take their ``absorbed_leverage``.
     """
 
     model: ScoresRegression
@@ -71,6 +71,7 @@ class Point:
     rung: Rung | None = None
     scale: float = 1.0
     leverage: float = 0.0
+    absorbed_leverage: float = 0.0
     judged: Judged | None = None
     shapes: Shapes | None = None
     memory: dict[Any, Any] = field(default_factory=dict)

@@ -103,7 +103,7 @@ def check_absorbed(system: System) -> None:
     names = [each.name for each in model.groupings if each.absorbed]
     if not names:
         return
-    free = np.flatnonzero(~system.held & (model.layout[0] == 0))
+    free = np.flatnonzero(~system.held & (model.owners == 0))
     sizes = np.sqrt(np.diag(system.tallies.information) + system.penalty)[free]
     values, axes = np.linalg.eigh(system.information[np.ix_(free, free)] / np.outer(sizes, sizes))
     if values[0] < _ABSORBED:

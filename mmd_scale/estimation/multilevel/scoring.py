@@ -27,7 +27,6 @@ _EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
 # The largest variance of an effect that a kernel's terms are averaged over, in that unit. An
 # absorbed level without any event has no bound to its own.
 _WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
-_MOST_SPENT = 0.99  # of the rows' noise, which leaves a scale something to go by
 _FREE_STEPS = 12  # after which levels may only join the fit, which ends any cycle
 _SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 
@@ -120,6 +119,7 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
             _between(*pair, length) for pair in zip(point.factors, target_factors, strict=True)
         ],
         leverage=_leverage(system),
+        absorbed_leverage=_absorbed_leverage(system),
         shapes=_shapes(system),
     )
     variances = state.variances * (variances / state.variances) ** length
@@ -133,7 +133,7 @@ def _excess(system: System, bounds: Limits) -> float:
     step = system.step
     in_scores = np.sqrt(abs(step @ system.information @ step) / system.tallies.weight)
     # Effects make up for a move of a location, which may then be many times the noise.
-    located = (model.layout[0] == 0) & (model.family.moves == "loc")
+    located = (model.owners == 0) & (model.family.moves == "loc")
     return max(in_scores, np.abs(step * bounds.separate[0] * ~located).max(), 1.0)
 
 
@@ -141,24 +141,34 @@ def solved(
     state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most: int
 ) -> tuple[State, System]:
     """Return the state after steps on a rung, and the system that gave the last of them."""
+    same_rung = rung == state.point.rung
     state = replace(state, point=replace(state.point, rung=rung), length=1.0, direction=None)
     for count in range(most):
         system = state.system(rows, bounds)
         state = advanced(state, system, bounds, only_joining=count >= _FREE_STEPS)
-        if state.moved < tolerance and count:
+        if not (count or same_rung):  # the effects' variances were still those of the last rung
+            state = replace(state, direction=None)
+        elif state.moved < tolerance:
             break
     return state, system
 
 
 def _leverage(system: System) -> float:
-    """Return the mean leverage of theta, and on the top rung that of the absorbed effects too."""
+    """Return theta's degrees of freedom, over the rows that count."""
+    freedom = np.vdot(system.integrated, system.information - system.prior_information)
+    return float(freedom / _rows_that_count(system))
+
+
+def _absorbed_leverage(system: System) -> float:
+    """Return the absorbed effects' degrees of freedom, over the rows that the laws explain."""
     point = system.point
-    freedom = np.trace(system.integrated @ (system.information - system.prior_information))
-    if not point.on_top:
-        return freedom / system.tallies.weight if point.model.continuous else 0.0
-    pairs = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
-    freedom += sum(freedoms @ factor.masses for freedoms, factor, each in pairs if each.absorbed)
-    return min(freedom / system.tallies.scores[-1], _MOST_SPENT)
+    parts = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
+    freedom = sum(freedoms @ factor.masses for freedoms, factor, each in parts if each.absorbed)
+    return float(freedom / system.tallies.scores[-1])
+
+
+def _rows_that_count(system: System) -> float:
+    return float(system.tallies.scores[-1] if system.point.on_top else system.tallies.weight)
 
 
 def _shapes(system: System) -> Shapes | None:

@@ -15,7 +15,13 @@ from mmd_scale.arrays import inverse_of_positive, outer, times_vector
 from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.components import Evidence
-from mmd_scale.inference.elimination import Elimination, Shape, block_diagonal, inverse_blocks
+from mmd_scale.inference.elimination import (
+    Elimination,
+    OneFactor,
+    Shape,
+    block_diagonal,
+    inverse_blocks,
+)
 from mmd_scale.inference.level_shapes import curved_covariances
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
@@ -110,9 +116,11 @@ class System:
         ]
 
     @cached_property
-    def elimination(self) -> Elimination:
+    def elimination(self) -> Elimination | OneFactor:
         """The solver of the effects' own sparse block: their information plus their priors'."""
         count = len(self.levels)
+        if count == 1:
+            return OneFactor(self.levels[0].information + self.levels[0].prior)
         blocks: list[list[Any]] = [[None] * count for _ in range(count)]
         for k, each in enumerate(self.levels):
             blocks[k][k] = block_diagonal(each.information + each.prior)
@@ -175,7 +183,7 @@ class System:
         are the smooths', as in maximum likelihood.
         """
         model = self.point.model
-        chosen = (self.penalty > 0) | ((model.layout[0] == 0) & model.continuous)
+        chosen = (self.penalty > 0) | ((model.owners == 0) & model.continuous)
         block = np.ix_(*[chosen & ~self.held] * 2)
         covariance = np.zeros(self.information.shape)
         covariance[block] = inverse_of_positive(self.information[block])
@@ -291,7 +299,7 @@ class System:
         by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses)
         missing = np.tensordot(counted, by_level, 1)
         labels = np.array(model.space.labels)
-        further = np.unique(model.layout[0])[1:]
+        further = np.unique(model.owners)[1:]
         steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]
         intercepts = np.reshape(steps, (len(further), len(labels)))
         information = self.tallies.information - intercepts.T @ missing @ intercepts

@@ -7,6 +7,7 @@ factor's posterior, which gives maximum likelihood if that is the only factor.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.arrays import without_nan
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.multilevel.point import Factor, Point
 from mmd_scale.inference.level_shapes import FEW_NODES, MANY_NODES
@@ -27,6 +29,7 @@ from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
 _MOST_LEVERAGE = 0.95  # of a row in its own effects, which leaves a scale's equation some slope
+_MOST_SPENT = 0.99  # of the rows' noise, which leaves a scale something to go by
 _SHARP = 1e-3  # the deviation of effects, in their unit, over which a score is a straight line
 
 
@@ -116,7 +119,9 @@ class View:
     @property
     def _stretch(self) -> float:
         """The factor that makes up for the leverage under a kernel. The top rung has 1."""
-        return 1.0 if self.point.on_top else (1 - min(self.point.leverage, 0.5)) ** -0.5
+        if self.point.on_top or not self.point.model.continuous:
+            return 1.0
+        return (1 - min(self.point.leverage, 0.5)) ** -0.5
 
     @cached_property
     def _compared(self) -> list[Comparison]:
@@ -145,7 +150,8 @@ class View:
 
     @cached_property
     def _likelihood_terms_by_node(self) -> list[RowTerms]:
-        return [each.likelihood_terms(np.array([self.point.leverage])) for each in self._compared]
+        spent = min(self.point.leverage + self.point.absorbed_leverage, _MOST_SPENT)
+        return [each.likelihood_terms(np.array([spent])) for each in self._compared]
 
     def _likelihood_terms(self) -> RowTerms:
         """Return the top rung's terms averaged over the effects, and 0 for rows left out."""
@@ -164,7 +170,10 @@ class View:
                 first = np.where(vague, falls / self._deviation, information[0])
                 information[0], information[:, 0] = first, first
         information[0, 0] = np.maximum(information[0, 0], 0)
-        return RowTerms(*(np.where(self.kept, each, 0.0) for each in (lines, slopes, information)))
+        apart = np.flatnonzero(~self.kept)
+        for each in (lines, slopes, information):
+            each[..., apart] = 0.0
+        return RowTerms(lines, slopes, information)
 
     def leverages(self, terms: RowTerms) -> Array:
         """Return each row's share in its own effects."""
@@ -192,8 +201,8 @@ class View:
         lines = np.zeros((size + 1, 1, len(self.block.x)))
         information = np.zeros((size, *lines[:-1].shape))
         weights = np.clip(self.plain.squared_radii[0], 1, 1e100) ** -2.0
-        information[0, 0] = np.nan_to_num(weights / scale / np.maximum(abs(self.residuals), scale))
-        lines[0] = information[0, 0] * np.nan_to_num(self.residuals)
+        information[0, 0] = without_nan(weights / scale / np.maximum(abs(self.residuals), scale))
+        lines[0] = information[0, 0] * without_nan(self.residuals)
         lines[-1] = 1.0
         return RowTerms(lines, None, information)
 
@@ -210,7 +219,7 @@ class View:
 def _averaged(by_node: Sequence[RowTerms], masses: Array) -> list[Any]:
     """Return the mean of each of the terms' arrays over the nodes."""
     return [
-        None if arrays[0] is None else sum(map(np.multiply, masses, arrays))
+        None if arrays[0] is None else functools.reduce(np.add, map(np.multiply, masses, arrays))
         for arrays in zip(*by_node, strict=True)
     ]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln, ndtri
 
-from mmd_scale.arrays import pick, put_each, take_each, times_vector
+from mmd_scale.arrays import pick, put_each, take_each, times_vector, without_nan
 from mmd_scale.inference.levenberg import damped_steps, levenberg_marquardt
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.conditional.stencils import Stencil
@@ -58,7 +58,7 @@ class Curves:
     @cached_property
     def _sizes(self) -> tuple[Array, Array]:
         """Each group's least scale of residuals, and the range over which outliers may lie."""
-        y = np.nan_to_num(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
+        y = without_nan(np.where(np.isfinite(self._seen[0]), *self._seen), posinf=0, neginf=0)
         low, high = np.quantile(y, [0.05, 0.95], axis=1)
         size = np.quantile(np.abs(y * self.weights), 0.75, axis=1)
         least = (
@@ -224,14 +224,14 @@ class _Descents:
         scores = residuals / scale
         with np.errstate(all="ignore"):
             weighted = jacobian / (1 + scores**2)[..., None]
-            effects = np.sqrt(np.nan_to_num((weighted * jacobian).sum(axis=1)))
-            pull = np.nan_to_num((weighted * scores[..., None]).sum(axis=1))
+            effects = np.sqrt(without_nan((weighted * jacobian).sum(axis=1)))
+            pull = without_nan((weighted * scores[..., None]).sum(axis=1))
         room = np.where(pull > 0, self.box[1] - theta, theta - self.box[0])
         # A coordinate keeps the largest effect that it has had, or it would leap onto a plateau.
         self.effects[some] = np.maximum(0.8 * self.effects[some], effects * scale)
         free = (effects > 0) & (np.minimum(room, _HUGE) * effects > 1e-6)
         units = np.where(free, self.effects[some] / scale, np.inf)
-        jacobian, weighted = (np.nan_to_num(each / units[:, None]) for each in (jacobian, weighted))
+        jacobian, weighted = (without_nan(each / units[:, None]) for each in (jacobian, weighted))
         self.linear = _Linear(scale, units, jacobian, weighted)
         return weighted.mT @ jacobian, -pull / units
 
@@ -261,7 +261,7 @@ class _Descents:
         at_bent = self._tried(some, theta + bent)
         middles, residuals = (np.array(pair) for pair in zip(at_plain, at_bent, strict=True))
         gains = (np.log1p(scores**2) - np.log1p((residuals / scale) ** 2)).sum(axis=2) / 2
-        gains = np.nan_to_num(gains, nan=-np.inf)
+        gains = without_nan(gains, nan=-np.inf)
         better = np.flatnonzero(gains.max(axis=0) > least)
         best = gains.argmax(axis=0)[better], better
         self.thetas[some[better]] += np.array([plain, bent])[best]
@@ -271,7 +271,7 @@ class _Descents:
     def _inside(self, theta: Array, step: Array) -> Array:
         """Return a step that goes at most nine tenths of the way to a bound."""
         return np.clip(
-            np.nan_to_num(step, posinf=0, neginf=0), *(0.9 * (end - theta) for end in self.box)
+            without_nan(step, posinf=0, neginf=0), *(0.9 * (end - theta) for end in self.box)
         )
 
     def _tried(self, some: Array, thetas: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import pick
+from mmd_scale.arrays import median, pick, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.base import Standardization
@@ -87,7 +87,7 @@ def _least_noise(model: ConditionalRegression, rows: Split, start: Array, noisy:
     if model.family.moves != "loc" or not np.isfinite(lowest).all():
         return 0.0
     logs = (model.function.predictors(model.entries(theta), rows.x)[1] for theta in (lowest, start))
-    return np.nan_to_num(np.exp(np.median(np.minimum(*logs), axis=1)))
+    return without_nan(np.exp(median(np.minimum(*logs), axis=1)))
 
 
 def _scattered(
@@ -144,7 +144,7 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
     every = np.arange(len(start))
     x = curves.rows.x
     # One descent is without the rows of remote covariates, which may be bad leverage points.
-    gaps = np.abs(x - np.median(x, axis=1, keepdims=True))
+    gaps = np.abs(x - median(x, axis=1, keepdims=True))
     typical = np.quantile(gaps, 0.6, axis=1, keepdims=True)
     central = ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
     shares = np.repeat([0.5, 1.0, 0.75], len(start))
@@ -220,7 +220,7 @@ def _gaps(thetas: Array, start: Array) -> Array:
 def _best(curves: Curves, thetas: Array, groups: Array, start: Array) -> Array:
     """Return each group's best theta. Of equal curves, that is the nearest to the start."""
     merits = curves.merits(np.concatenate(thetas), np.tile(groups, len(thetas)))
-    merits = np.nan_to_num(merits.reshape(len(thetas), -1), nan=-np.inf)
+    merits = without_nan(merits.reshape(len(thetas), -1), nan=-np.inf)
     gaps = np.where(merits >= merits.max(axis=0) - _TIE, _gaps(thetas, start), np.inf)
     return pick(thetas.swapaxes(0, 1), gaps.argmin(axis=0))
 
@@ -236,7 +236,7 @@ def _log_likelihoods(model: ConditionalRegression, rows: Split, thetas: Array) -
         logs = log_likelihoods(laws, rows)
         rounded = np.minimum(logs, -np.log(_rounding(model, rows))[:, None])  # a mass is at most 1
         logs = np.where(seen_exactly(rows), rounded + np.log(span), logs + np.log(100))
-        return np.logaddexp(np.nan_to_num(logs, nan=-np.inf, posinf=0), np.log(0.1)).sum(axis=2)
+        return np.logaddexp(without_nan(logs, nan=-np.inf, posinf=0), np.log(0.1)).sum(axis=2)
 
 
 def _with_noise(model: ConditionalRegression, rows: Split, theta: Array, used: Array) -> Array:
@@ -279,7 +279,7 @@ def _check(model: ConditionalRegression, rows: Split, theta: Array) -> None:
             groups=lacking.any(axis=(0, 2)),
         )
     if model.family.moves == "loc":
-        exact = np.median(np.exp(etas[1]), axis=1) < _EXACT * np.median(np.abs(rows.y), axis=1)
+        exact = median(np.exp(etas[1]), axis=1) < _EXACT * median(np.abs(rows.y), axis=1)
         if exact.any():
             raise Refusal(
                 "most rows lie exactly on the curve, so its noise is 0. Fix the noise, or give it "
@@ -299,7 +299,7 @@ def _placed(
     stencil = Stencil.of_axes(entries)
     scales = np.ones(etas.shape)
     scales[0] = model.laws_at(list(etas), rows).unit(0)
-    extents = np.ptp(etas, axis=2) + np.median(scales, axis=2)
+    extents = np.ptp(etas, axis=2) + median(scales, axis=2)
     for _ in range(_REFINEMENTS):
         steps = stencil.steps(entries, function.start, 6e-6) * chain.any(axis=2, keepdims=True)
         slopes = function.slopes(entries, steps, rows.x)

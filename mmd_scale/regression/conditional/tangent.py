@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from mmd_scale.arrays import inverse_of_positive, times_vector
+from mmd_scale.arrays import inverse_of_positive, times_vector, without_nan
 from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.regression.equations import Equations, chain_rule
+from mmd_scale.regression.gradients import Gradients
 from mmd_scale.regression.model import CENSORED_TO, HIGH, LOW
-from mmd_scale.regression.pullback import Pullback
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
@@ -24,7 +24,7 @@ _CORRECTIONS, _SHORTENINGS = 3, 10
 
 
 @dataclass(frozen=True)
-class Tangent(Pullback):
+class Tangent(Equations):
     """The equations of a function taken as linear about ``theta``, as by Gauss and Newton."""
 
     model: ConditionalRegression
@@ -39,13 +39,20 @@ class Tangent(Pullback):
     def _etas(self) -> list[Array]:
         return self.model.etas(self.theta, self.rows)
 
-    def predictor_slopes(self) -> Array:
+    @cached_property
+    def slopes(self) -> Array:
+        """The moving predictors' slopes in theta, as (predictors, groups, rows, p)."""
         model = self.model
         entries = self.model.entries(self.theta)
         by_entry = model.function.slopes(entries, model.differences, self.rows.x)
         slopes = by_entry[self._moves] @ model.entry_slopes(self.theta)
         slopes[:, ~np.isfinite(sum(self._etas))] = 0.0
         return slopes
+
+    @cached_property
+    def gradients(self) -> list[Gradients]:
+        every_coordinate = slice(self.model.space.size)
+        return [Gradients(every_coordinate, each.mT) for each in self.slopes]
 
     def compared(self, theta: Array) -> Comparison:
         """Return the rows beside their laws at a theta.
@@ -97,7 +104,7 @@ class _Bending:
         tangent = self.tangent
         corrected = 0 * step
         groups = np.arange(len(step))
-        slopes = tangent._slopes[:-1, ..., :-1]
+        slopes = tangent.slopes
         slight = 1e-4 / self.metric.shape[-1]
         for shortened in range(_SHORTENINGS):
             tried = step[groups] / 3**shortened
@@ -112,7 +119,7 @@ class _Bending:
                 if near.all():
                     return corrected
                 groups, tried, allowed = groups[~near], tried[~near], allowed[~near]
-                wanted, miss = wanted[:, ~near], np.clip(np.nan_to_num(miss[:, ~near]), -1e99, 1e99)
+                wanted, miss = wanted[:, ~near], np.clip(without_nan(miss[:, ~near]), -1e99, 1e99)
                 free = slopes[:, groups] * ~held[groups, None]
                 weighted = (free * metric[:, ~near, :, None]).mT
                 inverse = inverse_of_positive((weighted @ free).sum(axis=0))
