@@ -7,6 +7,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+#: The size from which whole numbers must stay integers. Floats merge neighbours from twice this.
+LONG_INTEGER = 2**52
 #: Values and gradients at some thetas. The second argument says which start each came from.
 Function: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 

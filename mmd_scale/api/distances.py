@@ -104,9 +104,10 @@ def mmd_test(
     ----------
     x, y
         As for ``mmd2``. One of them may be a ``Summary``. Tables may also hold text, booleans
-        and dates, and the verdict's ``by_column`` then says which columns differ.
+        and dates. They are tested by column, and the verdict's ``by_column`` says which differ.
     bandwidth
-        As for ``mmd2``. None tries a ladder of them, and the p-value allows for that.
+        As for ``mmd2``. None tries a ladder of them, and the p-value allows for that. With a
+        bandwidth, or another kernel, a table of numbers is tested on whole rows, as an array is.
     permutations
         The p-value is at least 1 / (1 + permutations).
     serial

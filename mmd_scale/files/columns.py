@@ -14,7 +14,7 @@ import numpy as np
 from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.design.formulas import without_offsets
 from mmd_scale.errors import nearest
-from mmd_scale.types import Array
+from mmd_scale.types import LONG_INTEGER, Array
 
 #: A round limit on the width of a file. A wider one is refused.
 MOST_COLUMNS = 20_000
@@ -47,7 +47,7 @@ class Request:
     keys: Sequence[str] = ()
     #: Factors whose fixed effects are not listed.
     absorb: Sequence[str] = ()
-    #: Whether the ``columns`` may hold text and dates, and whether all of them are read.
+    #: Whether the ``columns`` may hold text, dates and exact integers, and whether all are read.
     mixed: bool = False
     whole_table: bool = False
     #: In place of the choices above, the columns to read and how: those that are ``wanted`` must
@@ -126,6 +126,11 @@ class Column(NamedTuple):
     words: float = 0
     #: Whether it is a key in the names of the file's folders.
     in_folder: bool = False
+
+    @property
+    def starts_large(self) -> bool:
+        """Whether any of its first numbers is so large that floats may merge its neighbours."""
+        return bool((np.abs(self.head) >= LONG_INTEGER).any())
 
     @classmethod
     def pooled(cls, each_file: Sequence[Column]) -> Column:

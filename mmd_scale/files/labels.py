@@ -22,12 +22,12 @@ class Labels(NamedTuple):
 
     Every file's values are cast to one ``common`` type, and then to text unless ``typed``.
 
-    With ``whole``, the text 1.0 is the label 1. ``order`` is that of an ordered factor.
+    With ``drops_point_zero``, the text 1.0 is the label 1. ``order`` is that of an ordered factor.
     """
 
     common: Any
     typed: bool = False
-    whole: bool = False
+    drops_point_zero: bool = False
     order: Sequence[str] | None = None
 
     @classmethod
@@ -53,7 +53,7 @@ class Labels(NamedTuple):
         if len(types) > 1 and all(map(pa.types.is_decimal, types)):
             return cls(pa.decimal256(76, max(each.scale for each in types)))
         untyped = len(types) > 1 or any(piece.parsed or piece.constants for piece in pieces)
-        return cls(pa.string(), whole=untyped and _spelt_two_ways(pieces, k))
+        return cls(pa.string(), drops_point_zero=untyped and _spelt_two_ways(pieces, k))
 
     @property
     def dtype(self) -> Any:
@@ -67,7 +67,7 @@ class Labels(NamedTuple):
     def read(self, values: Any) -> Any:
         """Return a column of pandas, from one of Arrow whose missing values are null."""
         values = _as_text(values) if self.common == pa.string() else values.cast(self.common)
-        if self.whole:
+        if self.drops_point_zero:
             values = pc.replace_substring_regex(values, r"\.0$", "")
         return from_arrow(values if self.typed else values.cast(pa.string())).astype(self.dtype)
 

@@ -22,7 +22,7 @@ from mmd_scale.files.columns import Column, NoRows, Request, find, folded, liste
 from mmd_scale.runtime import locations
 
 # The suffixes of formats that are not read, and would otherwise be taken for text.
-_REFUSED: tuple[str, ...] = (
+_REFUSED = (
     ".pkl",
     ".pickle",
     ".npz",
@@ -33,8 +33,14 @@ _REFUSED: tuple[str, ...] = (
     ".h5",
     ".nc",
     ".feather",
+    ".tar",
+    ".tgz",
+    ".7z",
+    ".rar",
+    ".orc",
+    ".avro",
+    ".arrow",
 )
-_REFUSED += (".tar", ".tgz", ".7z", ".rar", ".orc", ".avro", ".arrow")
 
 
 @dataclass(frozen=True)
@@ -214,7 +220,9 @@ def _read_tables(files: Sequence[str], label: str, request: Request, scratch: st
     ]
     if not pieces:
         raise NoRows(f"{label} has no rows")
-    if request.formula or request.aside or any(labelled):
+    if request.mixed:
+        choice = _with_long_integers(choice, tables, pieces)
+    if request.formula or request.aside or set(choice.roles.values()) != {"number"}:
         values = _frame(pieces, choice)
         options = choice.option_values(values) | (
             {"formula": choice.spelt_out} if formulas.has_dot(request.formula) else {}
@@ -255,6 +263,24 @@ def _choose_columns(tables: Sequence[Any], request: Request) -> Choice:
                 [t.looked_further(i) for t, i in zip(tables, places, strict=True)]
             )
     return Choice.of(columns, with_heads, first.label, request)
+
+
+def _with_long_integers(choice: Choice, tables: Sequence[Any], pieces: Sequence[Any]) -> Choice:
+    """Return the choice, with any column of integers that floats would merge kept in its type."""
+    import pyarrow as pa
+
+    integer_columns = [
+        name
+        for k, (name, role) in enumerate(choice.roles.items())
+        if role == "number" and {piece.types[k] for piece in pieces} <= {pa.int64(), pa.uint64()}
+    ]
+    roles = dict(choice.roles)
+    for table in tables if integer_columns else ():
+        columns = table.with_heads()
+        for name in integer_columns:
+            if columns[find(name, columns, table.label)].starts_large:
+                roles[name] = "key"
+    return replace(choice, roles=roles)
 
 
 def _pool_columns(each_file: Sequence[list[Column]]) -> list[Column]:

@@ -87,7 +87,8 @@ class TextTable:
         where = f"line {line[1]}" if line else "a line"
         cell_counts = re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message)
         if cell_counts:
-            if line and (second_table := self._second_table(lambda n, _: n == int(line[1]))):
+            second_table = self._second_table(lambda n, _: n == int(line[1])) if line else None
+            if second_table:
                 return second_table
             cause = (
                 f"is ragged or truncated: {where} has {cell_counts[2]} cells, not {cell_counts[1]}"
@@ -173,14 +174,16 @@ class TextTable:
         """
         rows, values = self._rows()
         out = self.scratch / "table.parquet"
-        cells = [
-            f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END AS v{i}"
-            if factor
-            else f"coalesce({self._number(k)}, CASE WHEN {_missing(k)} THEN NULL "
-            f"ELSE error('no number in c{k}.') END) AS v{i}"
-            for i, (k, factor) in enumerate(zip(chosen, factors, strict=True))
-        ]
         with self._database() as db, _report_progress(db):
+            cells = []
+            for i, (k, factor) in enumerate(zip(chosen, factors, strict=True)):
+                if factor:
+                    cell = f"CASE WHEN {_missing(k, _NO_LEVEL)} THEN NULL ELSE trim(c{k}) END"
+                else:
+                    number = self._number(k, self._number_type(db, rows, values, k))
+                    gap = f"CASE WHEN {_missing(k)} THEN NULL ELSE error('no number in c{k}.') END"
+                    cell = f"coalesce({number}, {gap})"
+                cells.append(f"{cell} AS v{i}")
             try:
                 db.execute(
                     f"COPY (SELECT {', '.join(cells)} FROM {rows}) TO $out "
@@ -198,14 +201,31 @@ class TextTable:
         )
         return [piece._replace(parsed=True) for piece in pieces]
 
-    def _number(self, k: int) -> str:
+    def _number_type(self, db: Any, rows: str, values: dict[str, Any], k: int) -> str:
+        """Return the SQL type in which column k's numbers are read.
+
+        It is DOUBLE, unless a ``mixed`` request finds integers that floats would merge.
+        """
+        if not (self.request.mixed and self.columns[k].starts_large):
+            return "DOUBLE"
+        for integer in ("BIGINT", "UBIGINT"):
+            has_fraction = f"regexp_matches(c{k}, $fraction)"
+            misfit = f"{has_fraction} OR {self._number(k, integer)} IS NULL"
+            query = f"SELECT 1 FROM {rows} WHERE NOT {_missing(k)} AND ({misfit}) LIMIT 1"
+            if not db.execute(
+                query, values | {"fraction": f"[{self.request.decimal}eE]"}
+            ).fetchall():
+                return integer
+        return "DOUBLE"
+
+    def _number(self, k: int, sql_type: str = "DOUBLE") -> str:
         """Return SQL for the number in column k, which is NULL where the cell holds none.
 
         DuckDB would read 1_7 as 17.
         """
-        return f"CASE WHEN NOT contains(c{k}, '_') THEN {self._cast(k)} END"
+        return f"CASE WHEN NOT contains(c{k}, '_') THEN {self._cast(k, sql_type)} END"
 
-    def _cast(self, k: int) -> str:
+    def _cast(self, k: int, sql_type: str) -> str:
         """Return SQL that casts column k to a number, with the request's marks, or to NULL."""
         cell = f"c{k}"
         request = self.request
@@ -224,7 +244,7 @@ class TextTable:
         if request.decimal == ",":
             cell = f"translate({cell}, ',.', '.,')"
         trimmed = f"translate(trim({cell}), '−\t\"', '-')"
-        return f"coalesce(try_cast({cell} AS DOUBLE), try_cast({trimmed} AS DOUBLE))"
+        return f"coalesce(try_cast({cell} AS {sql_type}), try_cast({trimmed} AS {sql_type}))"
 
     def _first_text(self, db: Any, rows: str, values: dict[str, str], k: int) -> ValueError:
         """Return the error that names the first cell of column k that is not a number."""

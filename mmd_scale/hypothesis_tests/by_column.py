@@ -52,7 +52,6 @@ class TableOutcome(NamedTuple):
     cells: dict[str, Cells]
     shares: dict[str, Array]
     tables: list[Table]
-    samples: list[pd.DataFrame]
     notes: list[Note]
 
 
@@ -183,7 +182,7 @@ def compared(
         dependence = Dependence((first, second), float(without_moved.by_rung[-2:].min()), change)
     notes = unequal_gaps([(table.count, table.left_out) for table in tables])
     notes += _on_order(tally, sums, counts) if test.serial is None else []
-    facts = table, dependence, cells, shares_by_name, tables, samples, notes
+    facts = table, dependence, cells, shares_by_name, tables, notes
     return TableOutcome(decision.statistic, decision.pvalue, *facts)
 
 

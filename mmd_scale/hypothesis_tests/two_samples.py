@@ -1,4 +1,4 @@
-"""Two samples, each of rows or a summary, and a bandwidth for both."""
+"""Two samples, each of rows or a summary, made ready to be compared."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.data.convert import as_rows
+from mmd_scale.data.frames import is_frame
 from mmd_scale.data.rows import Rows
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import SUBSAMPLE, with_variation
-from mmd_scale.types import Array
+from mmd_scale.types import LONG_INTEGER, Array
 
 
 def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
@@ -27,6 +28,53 @@ def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
     if a.columns != b.columns and sorted(a.columns or ()) == sorted(b.columns or ()):
         raise ValueError(f"x and y hold their columns in another order: {a.columns}, {b.columns}")
     return sides
+
+
+def about_one_origin(samples: list[Any]) -> list[Any]:
+    """Return two samples less a common origin, where their integers are too large for floats.
+
+    Each column of two tables has its own origin. If nothing moves, the same list is returned.
+    """
+    if not all(is_frame(sample) and sample.ndim == 2 for sample in samples):
+        return _arrays_about_one_origin(samples)
+    x, y = samples
+    if len(x.columns) == len(y.columns) == 1:
+        pairs = [(x.columns[0], y.columns[0])]
+    else:
+        pairs = [(name, name) for name in x.columns.intersection(y.columns).drop_duplicates()]
+    for x_name, y_name in pairs:
+        columns = [x[x_name], y[y_name]]
+        if any(column.ndim > 1 for column in columns):  # a repeated name, which is refused later
+            continue
+        moved = _arrays_about_one_origin(columns)
+        if moved is not columns:
+            samples = [sample.copy() for sample in samples]
+            samples[0][x_name], samples[1][y_name] = moved
+    return samples
+
+
+def _arrays_about_one_origin(samples: list[Any]) -> list[Any]:
+    """Return two arrays or series of long integers as floats, less the first one's median.
+
+    The median is that of its first rows. For any other samples, the same list is returned.
+    """
+    arrays: list[Any] = [np.asarray(each) if isinstance(each, list) else each for each in samples]
+    types = [getattr(each, "dtype", np.dtype(float)) for each in arrays]
+    if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
+        return samples
+    head = arrays[0].dropna().head(1024).tolist() if is_frame(arrays[0]) else arrays[0][:1024]
+    head = np.sort(np.asarray(head), axis=0)
+    if not len(head):
+        return samples
+    origin = head[len(head) // 2]
+    if np.abs(origin.astype(float)).max() < LONG_INTEGER:
+        return samples
+    # The two halves of each number are exact as floats, and so is a small difference.
+    high, low = (part.astype(float) for part in np.divmod(origin, 2**32))
+    return [
+        ((each // 2**32).astype(float) - high) * 2**32 + ((each % 2**32).astype(float) - low)
+        for each in arrays
+    ]
 
 
 def pooled(sides: list[Rows]) -> Array:

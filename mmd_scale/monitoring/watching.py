@@ -27,6 +27,7 @@ from mmd_scale.hypothesis_tests.by_column import compared
 from mmd_scale.hypothesis_tests.cells import ISO_DATE, kind_of
 from mmd_scale.hypothesis_tests.tables import as_table, matched
 from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
+from mmd_scale.hypothesis_tests.two_samples import about_one_origin
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.reference_rows import ReferenceRows, location_beside
 from mmd_scale.notes import note
@@ -49,6 +50,8 @@ def drift_of(
     """
     if job.reference and summaries.is_summary(job.reference):
         return _judged(job, fresh, functools.partial(_against_a_summary, job))
+    if job.reference and not fresh:
+        return None, []
     with contextlib.ExitStack() as stack:
         reader = _Reader(job)
         kept = None
@@ -129,7 +132,7 @@ def _verdict(
         from dask.dataframe import concat
     else:
         concat = pd.concat
-    x, y = matched(reference, concat(new))
+    x, y = about_one_origin(matched(reference, concat(new)))
     test = TwoSampleTest(serial=job.serial, seed=job.seed)
     outcome = compared(test, x, y, job.nan_policy)
     only_the_new = note("dependent-sample", name="y")
@@ -246,7 +249,7 @@ class _Reader:
         is_text |= dict.fromkeys([*dates, *([RESIDUAL] if self._scorer else [])], False)
         if like is not None:
             known = {
-                name: column.dtype.kind != "f"
+                name: column.dtype.kind not in "fiu"
                 for name, column in like.items()
                 if column.notna().any()
             }
@@ -256,9 +259,16 @@ class _Reader:
         tidy = functools.partial(_tidied, is_text, dates, self._scorer, self.hash_key)
         if not dask.is_dask_collection(table):
             return tidy(table)
-        return table.map_partitions(
-            tidy, meta={k: object if v else float for k, v in is_text.items()}
-        )
+        types = {
+            name: object if text else _number_type(head.get(name)) for name, text in is_text.items()
+        }
+        return table.map_partitions(tidy, meta=types)
+
+
+def _number_type(column: Any) -> str:
+    """Return the type in which numbers are watched. Integers stay, as floats merge long ones."""
+    kind = "f" if column is None else column.dtype.kind
+    return {"i": "Int64", "u": "UInt64"}.get(kind, "float64")
 
 
 def _tidied(
@@ -276,7 +286,8 @@ def _tidied(
         if name in dates:
             columns[name] = pd.Series(np.where(column.isna(), np.nan, 1.0), column.index)
         elif not texts[str(name)]:
-            columns[name] = pd.to_numeric(in_days(column), errors="coerce").astype(float)
+            numbers = pd.to_numeric(in_days(column), errors="coerce")
+            columns[name] = numbers.astype(pd.api.types.pandas_dtype(_number_type(column)))
         else:
             text = column.map("{:.15g}".format) if column.dtype.kind == "f" else column.astype(str)
             text = _hashed(text, hash_key) if hash_key else text

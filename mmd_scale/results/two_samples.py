@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,84 +11,56 @@ from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.data.summarised import Summarised
 from mmd_scale.errors import one_of
 from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
+from mmd_scale.hypothesis_tests.two_samples import about_one_origin
 from mmd_scale.results.verdict import Verdict
-
-#: Up to so many columns of numbers, summaries make the kernel on whole rows as fast.
-_FEW_COLUMNS = 3
 
 
 def verdict_on(
     test: TwoSampleTest, x: Any, y: Any, nan_policy: str, names: tuple[str, str] = ("x", "y")
 ) -> Verdict:
-    """Return the verdict on two samples, which messages call by their ``names``."""
+    """Return the verdict on two samples, which messages call by their ``names``.
+
+    Tables are tested by column. Arrays and single columns of numbers have one kernel on whole
+    rows, and so has a table of numbers beside a summary, or with a chosen bandwidth or kernel.
+    """
     one_of("nan_policy", nan_policy, ("raise", "omit", "keep"))
     samples = [
         sample if isinstance(sample, Summarised | Labelled) else as_pandas(sample)
         for sample in (x, y)
     ]
-    samples = _about_one_origin(samples)
-    mixed = nan_policy == "keep" or not all(map(_holds_numbers, samples))
-    kernel_options = ["a summary"] * any(isinstance(sample, Summarised) for sample in samples)
-    kernel_options += ["bandwidth"] if test.bandwidth is not None else []
-    kernel_options += [f"kernel={test.kernel_name!r}"] if test.kernel_name != "gaussian" else []
-    if mixed and kernel_options:
+    samples = about_one_origin(samples)
+    only_numbers = nan_policy != "keep" and all(map(_holds_numbers, samples))
+    kernel_option = _option_of_whole_rows(test, samples)
+    if kernel_option and not only_numbers:
         what = "nan_policy='keep'" if nan_policy == "keep" else "columns that are not numbers"
         raise ValueError(
-            f"{kernel_options[0]} cannot go with {what}, for which each column has its own kernel"
+            f"{kernel_option} cannot go with {what}, for which each column has its own kernel"
         )
-    width = min(
-        len(sample.columns or ()) if isinstance(sample, Labelled) else _width(sample)
-        for sample in samples
-    )
-    if not mixed and width < 2:
+    if kernel_option or (only_numbers and not all(map(_is_table, samples))):
         return _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
 
     from mmd_scale.hypothesis_tests import by_column, tables
 
-    if not mixed and (kernel_options or width <= _FEW_COLUMNS):
-        verdict = _on_whole_rows(test, _rounded_alike(samples), nan_policy, names)
-        first, second = map(tables.as_table, samples)
-        if width > tables.MOST_COLUMNS or first.columns.has_duplicates:
-            return verdict
-        second = second.rename(columns=dict(zip(second.columns, first.columns, strict=True)))
-        return verdict.with_columns(by_column.compared(test, first, second, nan_policy))
     first, second = tables.matched(*map(tables.as_table, samples))
-    outcome = by_column.compared(test, first, second, nan_policy)
-    verdict = Verdict.of_tables(outcome, test.permutations)
-    if mixed:
-        return verdict
-    x, y = (sample.replace([-np.inf, np.inf], np.nan).head(1024) for sample in outcome.samples)
-    witness = replace(test, permutations=19).run(x, y, "omit").witness
-    return replace(verdict, bandwidth=witness.bandwidth, _witness=witness)
+    return Verdict.of_tables(by_column.compared(test, first, second, nan_policy), test.permutations)
 
 
-def _about_one_origin(samples: list[Any]) -> list[Any]:
-    """Return the samples less a common origin, where their integers are too large for floats."""
-    if all(map(_width, samples)):
-        for name in samples[0].columns.intersection(samples[1].columns).drop_duplicates():
-            columns = [each[name] for each in samples]
-            moved = _about_one_origin(columns) if columns[0].ndim == 1 else columns
-            if moved is not columns:
-                samples = [each.copy() for each in samples]
-                samples[0][name], samples[1][name] = moved
-        return samples
-    arrays: list[Any] = [np.asarray(each) if isinstance(each, list) else each for each in samples]
-    types = [getattr(each, "dtype", np.dtype(float)) for each in arrays]
-    if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
-        return samples
-    head = arrays[0].dropna().head(1024) if is_frame(arrays[0]) else arrays[0][:1024]
-    head = np.sort(np.asarray(head.tolist() if is_frame(head) else head), axis=0)
-    if not len(head):
-        return samples
-    origin = head[len(head) // 2]
-    if np.abs(origin.astype(float)).max() < 2**52:
-        return samples
-    # The two halves of each number are exact as floats, and so is a small difference.
-    high, low = (part.astype(float) for part in np.divmod(origin, 2**32))
-    return [
-        ((each // 2**32).astype(float) - high) * 2**32 + ((each % 2**32).astype(float) - low)
-        for each in arrays
-    ]
+def _option_of_whole_rows(test: TwoSampleTest, samples: list[Any]) -> str | None:
+    """Return what asks for one kernel on whole rows, as a message names it, or None."""
+    if any(isinstance(sample, Summarised) for sample in samples):
+        return "a summary"
+    if test.bandwidth is not None:
+        return "bandwidth"
+    if test.kernel_name != "gaussian":
+        return f"kernel={test.kernel_name!r}"
+    return None
+
+
+def _is_table(sample: Any) -> bool:
+    """Return whether a sample has two or more columns with names."""
+    if isinstance(sample, Labelled):
+        return len(sample.columns or ()) > 1
+    return _width(sample) > 1
 
 
 def _width(sample: Any) -> int:

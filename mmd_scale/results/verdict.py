@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,7 +40,7 @@ class Verdict:
         The chance of so large a statistic if the two laws were the same.
     bandwidth
         The bandwidth of the statistic and the witness. Where several were tried, it is the one
-        with the strongest evidence.
+        with the strongest evidence. It is NaN for tables that were tested by column.
     n
         The number of rows in each sample.
     fit
@@ -98,6 +98,7 @@ class Verdict:
     @classmethod
     def of_tables(cls, outcome: TableOutcome, replicates: int) -> Verdict:
         """Return the verdict on two tables, whose columns each have their own kernel."""
+        shown = {name: (cells, outcome.shares[name]) for name, cells in outcome.cells.items()}
         return cls(
             outcome.statistic,
             outcome.pvalue,
@@ -108,17 +109,13 @@ class Verdict:
             tuple(note.text for note in outcome.notes),
             tuple(note.code for note in outcome.notes),
             None,
+            by_column=outcome.by_column,
+            dependence=outcome.dependence,
+            _shown=shown,
             _witness=None,
             _columns=tuple(outcome.cells),
             _notes=outcome.notes,
             _left_out=tuple(table.left_out for table in outcome.tables),
-        ).with_columns(outcome)
-
-    def with_columns(self, outcome: TableOutcome) -> Verdict:
-        """Return the verdict with what each column says."""
-        shown = {name: (cells, outcome.shares[name]) for name, cells in outcome.cells.items()}
-        return replace(
-            self, by_column=outcome.by_column, dependence=outcome.dependence, _shown=shown
         )
 
     def witness(self, points: Any) -> Array:
@@ -127,7 +124,10 @@ class Verdict:
         For a fit, x is the data and y the fitted law.
         """
         if self._witness is None:
-            raise ValueError("a witness is for numbers without gaps: see by_column, and plot")
+            raise ValueError(
+                "tables that were tested by column have no witness: see by_column and plot, or "
+                "test their numbers as arrays"
+            )
         d = len(self._witness.bandwidth)
         x = np.asarray(as_matrix(np.atleast_1d(points), "points")[0], float)
         x = x.T if np.ndim(points) == 1 and len(x) == d else x
@@ -233,6 +233,5 @@ class Verdict:
             )
         if self.kernel == BY_COLUMN:
             lines[0] = f"MMD test of {rows} rows, in {len(self.by_column)} columns"
-        if self.by_column is not None:
             lines += self._moved()
         return "\n".join([*lines, *(f"Note: {text}." for text in self.notes)])

@@ -78,11 +78,11 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     return named(coefficients) | {"scale": np.array(scale), "sd": spreads}, named(ends)
 
 
-def aligned(values: Values, value: Any, wanted: Any) -> Values:
-    """Return a cell's values with the ``wanted`` model's coefficients, NaN for an absent one."""
+def aligned(values: Values, cell_model: Any, wanted_model: Any) -> Values:
+    """Return a cell's values under the wanted model's coefficients, with NaN for an absent one."""
     by_name = dict(values)
     for cell_predictor, wanted_predictor in zip(
-        *(getattr(each, "predictors", ()) for each in (value, wanted)), strict=True
+        getattr(cell_model, "predictors", ()), getattr(wanted_model, "predictors", ()), strict=True
     ):
         if cell_predictor.coef in by_name:
             places = pd.Index(cell_predictor.labels).get_indexer(pd.Index(wanted_predictor.labels))

@@ -11,6 +11,8 @@ from reference import mixed_table
 from scipy import stats
 
 import mmd_scale as ms
+from mmd_scale.files.columns import Request
+from mmd_scale.files.source import opened
 
 
 def kept(x, y, **options):
@@ -125,3 +127,37 @@ def test_whole_numbers_beyond_the_precision_of_floats_stay_apart(rng, form):
     first, second, third = (2**60 + k + rng.integers(5, size=300) for k in (0, 0, 2))
     assert ms.mmd_test(form(first), form(third)).pvalue <= 0.01
     assert ms.mmd_test(form(first), form(second)).pvalue > 0.01
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("origin", [2**60, -(2**60), 2**63 + 2**60])
+@pytest.mark.parametrize("others", [{}, {"size": 0.5}, {"city": "Oslo"}])
+def test_long_integers_in_files_give_the_verdict_in_memory(
+    tmp_path, cli, rng, suffix, origin, others
+):
+    tables, files = [], [tmp_path / f"x.{suffix}", tmp_path / f"y.{suffix}"]
+    for shift, file in zip((0, 1), files, strict=True):
+        stamps = [origin + shift + int(k) for k in rng.integers(5, size=300)]
+        tables.append(pd.DataFrame({"stamp": pd.array([*stamps, None]), **others}))
+        getattr(tables[-1], f"to_{suffix}")(file, index=False)
+    expected = ms.mmd_test(*tables, nan_policy="omit")
+    from_files = json.loads(cli("test", *files, "--whole-table", "--json").out)
+    assert from_files["pvalue"] == expected.pvalue <= 0.01
+    assert from_files["statistic"] == pytest.approx(expected.statistic)
+
+
+def test_a_fraction_among_long_integers_is_not_rounded(tmp_path):
+    (file := tmp_path / "x.csv").write_text(f"stamp\n{2**60}\n0.5\n")
+    with opened(file, Request(mixed=True, whole_table=True)) as source:
+        assert source.data.values.ravel().tolist() == [2**60, 0.5]
+
+
+@pytest.mark.parametrize("width", [2, 3, 6])
+def test_a_table_of_numbers_has_one_test(rng, width):
+    x, y = (pd.DataFrame(rng.normal(size=(300, width))) for _ in range(2))
+    assert ms.mmd_test(x, y).pvalue == kept(x, y).pvalue
+    with pytest.raises(ValueError, match="as arrays"):
+        ms.mmd_test(x, y).witness(x[:1])
+    on_whole_rows = ms.mmd_test(x, y, bandwidth=2.0)
+    assert on_whole_rows.pvalue == ms.mmd_test(x.to_numpy(), y.to_numpy(), bandwidth=2.0).pvalue
+    assert on_whole_rows.by_column is None and on_whole_rows.witness(x[:1]).shape == (1,)

@@ -81,6 +81,34 @@ def test_a_lost_reference_large_files_and_changed_columns(folder, monkeypatch):
     assert folder.drifted() == {"paid", "code"}
 
 
+@pytest.mark.parametrize("in_memory", [arrays.IN_MEMORY, 1000])
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_long_integers_that_floats_would_merge_can_drift(folder, suffix, in_memory, monkeypatch):
+    monkeypatch.setattr(arrays, "IN_MEMORY", in_memory)
+    for shift, expected in [(0, set()), (0, set()), (2, {"stamp"})]:
+        stamps = 2**60 + shift + folder.rng.integers(5, size=3000)
+        folder.arrive(lambda table, stamps=stamps: table.assign(stamp=stamps), suffix=suffix)
+        assert folder.drifted() == expected
+
+
+@pytest.mark.parametrize("keys", ["posterior = false", "", "incremental = true"])
+def test_a_watch_with_no_new_file_reads_nothing(folder, keys, monkeypatch):
+    for _ in range(2):
+        folder.arrive()
+        assert not folder.drifted(keys, 'columns = ["size"]')
+    for module in ("watching", "refits", "file_summaries"):
+        monkeypatch.setattr(f"mmd_scale.monitoring.{module}.opened", None)
+    assert not folder.drifted(keys, 'columns = ["size"]')
+
+
+def test_a_watch_against_a_table_with_no_new_file_reads_nothing(folder, monkeypatch):
+    folder.arrive().to_parquet(folder.path / "usual.parquet")
+    keys = 'posterior = false\nreference = "usual.parquet"'
+    assert not folder.drifted(keys)
+    monkeypatch.setattr(watching, "opened", None)
+    assert not folder.drifted(keys)
+
+
 def test_a_stray_word_does_not_stop_the_watch(folder):
     def stray(table):
         return table.assign(size=table["size"].astype(object).where(table.index != 2500, "K1A"))
