@@ -63,7 +63,7 @@ class Sandwich(Method):
 
     def prepare(self, found, seed, **options):
         sampler = NormalDraws(found.theta, found.covariance)
-        return Posterior(found=found, method=self.name, sampler=sampler, seed=seed)
+        return Posterior(estimate=found, method=self.name, sampler=sampler, seed=seed)
 
 
 @pytest.fixture(autouse=True)

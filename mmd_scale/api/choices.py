@@ -18,7 +18,8 @@ from mmd_scale.results.fit import as_fit
 from mmd_scale.results.verdict import Verdict
 from mmd_scale.runtime.process import borrowed_settings
 
-_MOST_REPLICATES = 100_000
+# With fewer replicates no p-value could reach 0.05. The most is a round limit on the time.
+_LEAST_REPLICATES, _MOST_REPLICATES = 19, 100_000
 #: The warnings of a fit that the test itself answers, or that are only about intervals.
 _ANSWERED = (
     "misfit",
@@ -32,7 +33,8 @@ _ANSWERED = (
 )
 
 
-def _with_names(options: dict[str, Any]) -> dict[str, Any]:
+def _with_callers_formula(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options, with a formula that carries the names which its caller can see."""
     return options | {"formula": with_callers_names(options.get("formula"))}
 
 
@@ -59,7 +61,7 @@ def goodness_of_fit(
     (0.002, True)
     """
     (settings,) = settings_from_options(
-        "goodness_of_fit", _with_names(options) | {"model": model}, Settings
+        "goodness_of_fit", _with_callers_formula(options) | {"model": model}, Settings
     )
     verdict = fit_verdict(data, settings, replicates)
     warn_of(verdict._notes)
@@ -69,21 +71,21 @@ def goodness_of_fit(
 def fit_verdict(data: Any, settings: Settings, replicates: int) -> Verdict:
     """Return the verdict of ``goodness_of_fit``, without its warnings."""
     settings = settings.for_a_test("goodness_of_fit", data)
-    if whole_number("replicates", replicates, 19) > _MOST_REPLICATES:
+    if whole_number("replicates", replicates, _LEAST_REPLICATES) > _MOST_REPLICATES:
         raise ValueError(f"replicates must be at most {_MOST_REPLICATES:,}")
     with borrowed_settings():
         fitted = estimate(build_problem(data, settings))
         if settings.law_by_row:
-            finding, checks = regression_checks.checked(fitted, replicates, settings.seed)
+            outcome, checks = regression_checks.checked(fitted, replicates, settings.seed)
         else:
-            finding, checks = goodness.bootstrap_test(fitted, replicates, settings.seed), None
+            outcome, checks = goodness.bootstrap_test(fitted, replicates, settings.seed), None
         fit = as_fit(fitted)
     notes = [each for each in doubts(fit._notes) if each.code not in _ANSWERED]
-    return Verdict.of(finding._replace(notes=notes), fit, by_check=checks)
+    return Verdict.of(outcome._replace(notes=notes), fit, by_check=checks)
 
 
 def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
-    """Models ranked by their loss on held-out rows, under one metric, best first.
+    """Return a table of models, ranked by their loss on held-out rows under one metric, best first.
 
     ``difference`` is a model's loss less the best one's. Under twice ``difference_stderr``, the
     data does not tell the two apart. A model that fails comes last, with the reason in ``note``.
@@ -104,9 +106,9 @@ def compare(data: Any, models: Any, **options: Any) -> pd.DataFrame:
     >>> compare(x, ["gamma", "lognorm"]).index[0]
     'lognorm'
     """
-    given = {"estimate_contamination": True} | _with_names(options)
+    given = {"estimate_contamination": True} | _with_callers_formula(options)
     (settings,) = settings_from_options("compare", given, Settings)
     with borrowed_settings():
-        return comparison.ranked(
-            data, settings, comparison.entries(models, settings, "model" in options)
-        )[0]
+        candidates = comparison.entries(models, settings, "model" in options)
+        ranking, _ = comparison.ranked(data, settings, candidates)
+    return ranking

@@ -27,8 +27,12 @@ from mmd_scale.results.left_out import apart
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
-_NOISE = "the noise"  # a multiple of sigma, under a name that no argument can have
-_LEAST_NOISE = 1e-11  # of the responses, so that points without any noise have an answer
+# The last parameter is the noise, as a multiple of sigma. No argument of f can have this name.
+_NOISE = "the noise"
+# The noise is at least this share of the responses' size, so that exact points have an answer.
+_LEAST_NOISE = 1e-11
+# The most columns of xdata that the fit sees as covariates. The function itself gets them all.
+_MOST_COVARIATES = 8
 #: These say how SciPy's solvers work, and not what they find.
 _SOLVER_OPTIONS = {"maxfev", "max_nfev", "ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "Dfun"}
 _SOLVER_OPTIONS |= {"col_deriv", "x_scale", "diff_step", "tr_solver", "tr_options", "jac_sparsity"}
@@ -73,39 +77,45 @@ def curve_fit(
     unknown = kwargs.keys() - _SOLVER_OPTIONS
     if unknown:
         raise ValueError(f"curve_fit cannot honour {min(unknown)}: leave it out")
-    start, ends = _parameters(f, p0, bounds)
-    f, first = _Remembering(f), list(start.values())
+    start, bounds_by_name = _parameters(f, p0, bounds)
+    f = _CountedFunction(f)
+    start_values = list(start.values())
     if np.ndim(ydata) == 0:
-        ydata = np.full(np.shape(f(_as_scipy_takes(xdata), *first)), ydata, float)
+        ydata = np.full(np.shape(f(_as_scipy_takes(xdata), *start_values)), ydata, float)
     x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
-    function = _Function.of(f, x, sigma, first)
+    noisy_curve = _NoisyCurve.of(f, x, sigma, start_values)
     if np.ptp(y) == 0:  # f gives residuals, whose sizes at the start say what is small
-        function.origin = np.nan_to_num(f(x, *first), posinf=0, neginf=0) + np.zeros(len(y))
-    y, sigma = function.decorrelated(y - function.origin), function.deviations
-    least = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
-    start[_NOISE], ends[_NOISE] = max(float(np.std(y / sigma)), 2 * least), (least, None)
-    curve = _Curve(function, start=start, bounds=ends)
-    fitted = estimate(
-        build_problem(y, Settings(model=curve, covariates=function.table, serial=False))
-    )
+        noisy_curve.origin = np.nan_to_num(f(x, *start_values), posinf=0, neginf=0) + np.zeros(
+            len(y)
+        )
+    y = noisy_curve.decorrelated(y - noisy_curve.origin)
+    sigma = noisy_curve.deviations
+    least_noise = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
+    start[_NOISE] = max(float(np.std(y / sigma)), 2 * least_noise)
+    bounds_by_name[_NOISE] = least_noise, None
+    model = _CurveModel(noisy_curve, start=start, bounds=bounds_by_name)
+    settings = Settings(model=model, covariates=noisy_curve.table, serial=False)
+    fitted = estimate(build_problem(y, settings))
     entries = Entries.of(fitted)
-    values, pcov = entries.values(fitted.theta[None])[0], entries.entry_covariance[:-1, :-1]
+    popt = entries.values(fitted.theta[None])[0][:-1]  # without the noise
+    pcov = entries.entry_covariance[:-1, :-1]
     if absolute_sigma:
-        pcov = _absolute_covariance(fitted, np.c_[y, function.table], sigma)
-    loose = np.flatnonzero(fitted.local.undetermined[:-1])
-    pcov[loose], pcov[:, loose] = np.inf, np.inf
+        pcov = _absolute_covariance(fitted, np.c_[y, noisy_curve.table], sigma)
+    undetermined = np.flatnonzero(fitted.local.undetermined[:-1])
+    pcov[undetermined], pcov[:, undetermined] = np.inf, np.inf
     # Rounding biases the noise, which is not returned.
     warn_of(each for each in diagnostics.notes(fitted) if each.code != "rounded")
     if not full_output:
-        return values[:-1], pcov
-    residuals = (function.curve(values[:-1]) - y) / sigma
+        return popt, pcov
+    residuals = (noisy_curve.curve(popt) - y) / sigma
     message = "The fit converged." if fitted.converged else "The fit did not converge."
     facts = {"fvec": residuals, "nfev": f.calls}
-    return values[:-1], pcov, facts, message, 1 if fitted.converged else 5
+    status = 1 if fitted.converged else 5  # SciPy's codes for success, and for too many calls
+    return popt, pcov, facts, message, status
 
 
 @dataclass
-class _Remembering:
+class _CountedFunction:
     """Counts a function's calls, and repeats none with the last parameters, as SciPy promises."""
 
     f: Callable[..., Any]
@@ -119,29 +129,31 @@ class _Remembering:
         return self.last[1]
 
 
-class _Curve(Conditional):
-    """Its function returns the law's parts, which spares the cost of a frozen law."""
+class _CurveModel(Conditional):
+    """A ``Conditional`` whose function returns a ``Law``, which spares freezing a SciPy law."""
 
     def __call__(self, params: dict[str, Any], table: Any) -> Law:
         return self.law(params, table)  # type: ignore[no-any-return]
 
 
 @dataclass
-class _Function:
-    """Gives the law of some rows of a ``table``, which has any numbers of x and then each place.
+class _NoisyCurve:
+    """The user's curve with normal noise, as a function that gives some rows their law.
 
-    If the points' noise is correlated, ``root`` is the Cholesky factor of its covariance.
+    ``deviations`` are the points' sigmas. If their noise is correlated, ``root`` is the Cholesky
+    factor of its covariance, and the law is that of the decorrelated points.
     """
 
     f: Callable[..., Any]
     x: Any
     deviations: Array
     root: Array | None
-    #: What is taken from both the curve and the points.
+    #: What is subtracted from both the curve and the points.
     origin: Any = 0.0
 
     @classmethod
-    def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _Function:
+    def of(cls, f: Callable[..., Any], x: Any, sigma: Array, start: list[float]) -> _NoisyCurve:
+        """Return the curve with the noise of ``sigma``. Refuse an f that has the wrong shape."""
         with quietly(), contextlib.suppress(ArithmeticError):
             shape = np.shape(f(x, *start))
             if shape not in ((), (1,), (len(sigma),)):
@@ -155,8 +167,9 @@ class _Function:
 
     @property
     def table(self) -> Array:
+        """The fit's covariates: any numbers that x has for each point, and then its index."""
         n = len(self.deviations)
-        return np.c_[_numbers_in(self.x, n)[:8].T, np.arange(n)]
+        return np.c_[_numbers_in(self.x, n)[:_MOST_COVARIATES].T, np.arange(n)]
 
     def decorrelated(self, values: Array) -> Array:
         """Return what each point adds to those before it, in units of its noise."""
@@ -165,6 +178,7 @@ class _Function:
         return solve_triangular(self.root, values, lower=True, check_finite=False)  # type: ignore[no-any-return]
 
     def curve(self, values: Any) -> Array:
+        """Return the decorrelated curve at every point, or NaN if its arithmetic fails."""
         try:
             curve = self.f(self.x, *values) - self.origin
         except ArithmeticError:
@@ -174,7 +188,8 @@ class _Function:
     def __call__(self, params: dict[str, Any], table: Array) -> Law:
         from scipy import stats
 
-        places, (*values, noise) = table[:, -1].astype(int), params.values()
+        places = table[:, -1].astype(int)
+        *values, noise = params.values()
         if np.ndim(noise):
             raise ValueError("f takes one value of each parameter")
         curve = self.curve(values)[places]
@@ -212,10 +227,13 @@ def _points(xdata: Any, ydata: Any, sigma: Any, nan_policy: str | None) -> tuple
             f"sigma must be a number, have one for each of the {y.size} points, or be their "
             f"covariance matrix, and has the shape {sigmas.shape}"
         )
-    sigmas, kept = sigmas if sigmas.ndim == 2 else np.broadcast_to(sigmas, y.shape), ~np.isnan(y)
+    if sigmas.ndim < 2:
+        sigmas = np.broadcast_to(sigmas, y.shape)
+    kept = ~np.isnan(y)
     if nan_policy == "omit" and _has_points(x, y.size):
         kept &= ~np.isnan(x.reshape(-1, y.size)).any(axis=0)
-        x, y, sigmas = x[..., kept], y[kept], sigmas[np.ix_(*[kept] * sigmas.ndim)]
+        x, y = x[..., kept], y[kept]
+        sigmas = sigmas[kept] if sigmas.ndim == 1 else sigmas[np.ix_(kept, kept)]
     elif nan_policy == "omit" and not kept.all():
         raise ValueError(
             "nan_policy='omit' needs xdata as an array with the points on its last axis"
@@ -240,7 +258,8 @@ def _parameters(
     count = len(names) if p0 is None else np.size(p0)
     if not count:
         raise ValueError("the number of parameters does not show in f: give p0")
-    names = [f"{name}_" if name in ("contamination", "chain", "draw") else name for name in names]
+    reserved = ("contamination", "chain", "draw")
+    names = [f"{name}_" if name in reserved else name for name in names]
     names = (names + [f"p[{k}]" for k in range(len(names), count)])[:count]
     try:
         ends = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
@@ -251,8 +270,10 @@ def _parameters(
         ) from None
     with quietly():
         width = np.where(np.isfinite(high - low), high - low, 2.0)
-        usual = np.select([np.isfinite(low), np.isfinite(high)], [low + width / 2, high - 1], 1.0)
-        start = usual if p0 is None else np.ravel(np.asarray(p0, float))
+        scipys_start = np.select(
+            [np.isfinite(low), np.isfinite(high)], [low + width / 2, high - 1], 1.0
+        )
+        start = scipys_start if p0 is None else np.ravel(np.asarray(p0, float))
         for end, side in ((low, 1), (high, -1)):  # SciPy lets a start lie on a bound
             start = np.where(start == end, end + side * 1e-3 * width, start)
     pairs = zip(low.tolist(), high.tolist(), strict=True)
@@ -262,7 +283,8 @@ def _parameters(
 def _absolute_covariance(estimate: Estimate, rows: Array, sigma: Array) -> Array:
     """Return least squares' covariance on the kept rows, over any kernel's efficiency."""
     model: Any = estimate.problem.model
-    kept, entries = ~apart(model, estimate.theta, rows), model.entries(estimate.theta[None])
+    kept = ~apart(model, estimate.theta, rows)
+    entries = model.entries(estimate.theta[None])
     slopes = model.function.slopes(entries, model.differences, rows[kept, 1:])[0, 0, :, :-1]
     slopes /= sigma[kept, None]
     rate = rate_of(model.kernel_width)

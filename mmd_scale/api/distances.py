@@ -28,7 +28,7 @@ def mmd2(
     summary: bool | None = None,
     nan_policy: str = "raise",
 ) -> float:
-    """The squared Maximum Mean Discrepancy, E k(X, X') - 2 E k(X, Y) + E k(Y, Y').
+    """Return the squared Maximum Mean Discrepancy, E k(X, X') - 2 E k(X, Y) + E k(Y, Y').
 
     Parameters
     ----------
@@ -64,7 +64,7 @@ def mmd2_and_grad(
     summary: bool | None = None,
     nan_policy: str = "raise",
 ) -> tuple[float, Array]:
-    """``mmd2``, and its gradient in the points of y as a NumPy array shaped as y.
+    """Return ``mmd2``, and its gradient in the points of y as a NumPy array shaped as y.
 
     The bandwidth counts as a constant, also where a rule derives it. The gradient in a row that
     is left out is 0.
@@ -81,8 +81,9 @@ def mmd2_and_grad(
     ).value_and_gradient()
     if nan_policy == "omit":
         complete = ~np.asarray(np.isnan(as_matrix(y, "y")[0]).any(axis=1))
-        gradient, known = np.zeros((len(complete), gradient.shape[1])), gradient
-        gradient[complete] = known
+        of_complete_rows = gradient
+        gradient = np.zeros((len(complete), gradient.shape[1]))
+        gradient[complete] = of_complete_rows
     flat = (y.ndim if hasattr(y, "ndim") else np.ndim(y)) == 1
     return value, gradient[:, 0] if flat else gradient
 

@@ -1,4 +1,4 @@
-"""An estimate, and a posterior."""
+"""``fit``, which returns an estimate, and ``sample``, which draws from a posterior."""
 
 from __future__ import annotations
 
@@ -52,7 +52,10 @@ def fit(
     event: Any = None,
     se: Any = None,
 ) -> Fit:
-    """The parameters that minimise MMD(P_theta, data), with sandwich standard errors.
+    """Return a model's fit to the bulk of the rows, with sandwich standard errors.
+
+    A law's parameters minimise MMD(P_theta, data). A regression finds its bulk by the MMD, and by
+    default returns the usual fit of the rows that are attached to it.
 
     Parameters
     ----------
@@ -123,8 +126,8 @@ def fit(
 
     Examples
     --------
-    >>> found = fit([9.8, 10.1, 10.0, 9.9, 10.2, 1000.0], fixed={"scale": 0.2})
-    >>> round(found.params["loc"], 3)
+    >>> result = fit([9.8, 10.1, 10.0, 9.9, 10.2, 1000.0], fixed={"scale": 0.2})
+    >>> round(result.params["loc"], 3)
     10.0
     """
     formula = with_callers_names(formula)
@@ -175,7 +178,7 @@ def sample(
     prior_predictive: bool = False,
     log_prior: bool | None = None,
 ) -> xr.DataTree:
-    """Draws from a posterior that bad rows cannot move, laid out as ArviZ expects.
+    """Return draws from a posterior that bad rows cannot move, laid out as ArviZ expects.
 
     By default that is exact Bayes on the good rows where they are few, and it has the fit's centre
     and errors where they are many. The arguments up to ``se`` are those of ``fit``.

@@ -27,7 +27,7 @@ def fit_groups(
     level: float = 0.95,
     **options: Any,
 ) -> xr.Dataset:
-    """For each group of a table's rows or each cell of a grid, what ``fit`` gives it alone.
+    """Return a separate fit of each group of a table's rows, or of each cell of a grid.
 
     The result has a dimension for each key, or each other dimension of the grid. Its variables
     are each parameter with ``_stderr``, ``_lower`` and ``_upper``; ``n``, ``bandwidth`` and
@@ -43,7 +43,7 @@ def fit_groups(
     quantiles
         Probabilities at which to give each fitted law's ``quantiles``, with their intervals.
     level
-        Of the intervals.
+        The confidence level of the intervals.
     **options
         Those of ``fit``. ``bandwidth="shared"`` gives all groups the median of their own.
 
@@ -55,10 +55,10 @@ def fit_groups(
     """
     options |= {"model": model, "formula": with_callers_names(options.get("formula"))}
     (settings,) = settings_from_options("fit_groups", options, Settings)
-    levels = np.empty(0) if quantiles is None else checked_probabilities(quantiles)
+    probabilities = np.empty(0) if quantiles is None else checked_probabilities(quantiles)
     with borrowed_settings():
         groups = dataset.grouped(data, by, dim, settings)
-        return dataset.fits(groups, dataset.fitter_for(groups, settings, levels, level))
+        return dataset.fits(groups, dataset.fitter_for(groups, settings, probabilities, level))
 
 
 def sample_groups(
@@ -71,7 +71,7 @@ def sample_groups(
     overwrite: bool = False,
     **options: Any,
 ) -> xr.DataTree:
-    """A posterior for each group, as ``fit_groups`` gives an estimate.
+    """Return a separate posterior for each group. The groups are those of ``fit_groups``.
 
     ``sample_stats`` holds each group's ``n``, ``alpha``, diagnostics and notes. A group's
     ``seed`` comes from its own labels, so that no other group changes its draws.
@@ -81,7 +81,7 @@ def sample_groups(
     out
         A zarr store, as a path or a URL. The same call then goes on where it was stopped.
     overwrite
-        Discard what that store holds.
+        Replace what that store holds, once the new result is whole.
     **options
         Those of ``sample``.
     """

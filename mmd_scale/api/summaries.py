@@ -1,4 +1,4 @@
-"""Summaries that add up."""
+"""``summarize`` and ``open_summary``, for summaries of rows that can be added together."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from mmd_scale.store import summaries
 def summarize(
     data: Any, *, kernel: str = "gaussian", bandwidth: Any = None, nan_policy: str = "raise"
 ) -> Summary:
-    """A summary of up to three columns, from which any model can be fitted later.
+    """Return a summary of up to three columns, from which any model can be fitted later.
 
     Parameters
     ----------
@@ -25,7 +25,8 @@ def summarize(
     kernel
         "gaussian" or "cauchy".
     bandwidth
-        The smallest one that the summary must serve. None leaves room under the default one.
+        The smallest bandwidth that the summary must serve. With None it serves the default
+        bandwidth and, for one or two columns, somewhat smaller ones.
     nan_policy
         "raise", or "omit" to leave out rows with a missing value.
 
@@ -43,5 +44,5 @@ def summarize(
 
 
 def open_summary(path_or_url: Any) -> Summary:
-    """The summary that ``Summary.save`` or ``mmd-scale summarize`` wrote."""
+    """Return the summary that ``Summary.save`` or ``mmd-scale summarize`` wrote."""
     return summaries.read(path_or_url, Summary)

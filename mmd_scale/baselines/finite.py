@@ -37,16 +37,20 @@ class Skeleton:
         return np.clip(logs, -1e300, 1e300)
 
     @functools.cached_property
-    def _sets(self) -> tuple[Array, Any, Array]:
-        """Return fine bins' edges, the sets {p_i > p_j} as signs on them, and the laws' masses."""
+    def _yatracos_sets(self) -> tuple[Array, Any, Array]:
+        """The sets {p_i > p_j} as unions of fine bins: the edges, the signs and the masses.
+
+        The signs are a sparse matrix that turns a distribution function at the edges into each
+        set's mass. The masses are those under each law, of shape (sets, laws).
+        """
         count = max(_BINS // len(self.values), 16)
         levels = np.r_[
             1e-9, 1e-6, 1e-4, (np.arange(count) + 0.5) / count, 1 - 1e-4, 1 - 1e-6, 1 - 1e-9
         ]
-        marks = self.laws.ppf(levels).ravel()
-        edges = np.unique(np.r_[marks - 0.5, marks + 0.5] if self.discrete else marks)
-        probes = np.r_[edges[0] - 1, (edges[1:] + edges[:-1]) / 2, edges[-1] + 1]
-        logs = self._log_densities(np.round(probes) if self.discrete else probes)
+        quantiles = self.laws.ppf(levels).ravel()
+        edges = np.unique(np.r_[quantiles - 0.5, quantiles + 0.5] if self.discrete else quantiles)
+        midpoints = np.r_[edges[0] - 1, (edges[1:] + edges[:-1]) / 2, edges[-1] + 1]
+        logs = self._log_densities(np.round(midpoints) if self.discrete else midpoints)
         signs = sparse.vstack(
             [
                 sparse.csr_array(-np.diff((law_logs > logs).astype(np.int8), append=0))
@@ -54,15 +58,15 @@ class Skeleton:
             ]
         )
         signs = signs.tocsr().astype(float)
-        below = np.column_stack([self.laws.cdf(edges), np.ones(len(logs))])
-        return edges, signs, (signs @ below.T).astype(np.float32)
+        distribution_functions = np.column_stack([self.laws.cdf(edges), np.ones(len(logs))])
+        return edges, signs, (signs @ distribution_functions.T).astype(np.float32)
 
     def yatracos(self, rows: Rows) -> float:
         """Return the grid's value whose law best matches the rows on all the sets {p_i > p_j}.
 
         The match is the largest gap between a set's mass and its share of the rows.
         """
-        edges, signs, masses = self._sets
+        edges, signs, masses = self._yatracos_sets
 
         def counts(block: Block) -> Array:
             return np.bincount(np.searchsorted(edges, block.x[:, 0]), minlength=len(edges) + 1)
@@ -80,9 +84,8 @@ class Skeleton:
         def tests(block: Block) -> Array:
             total = np.zeros((size, size))
             for cut in cuts(len(block.x), 4 * size):
-                logs = (
-                    self._log_densities(block.x[cut, 0]) / 4
-                )  # psi(u) = (u - 1) / (u + 1) = tanh(log(u) / 2)
+                # psi(u) = (u - 1) / (u + 1) = tanh(log(u) / 2), and the root halves that again.
+                logs = self._log_densities(block.x[cut, 0]) / 4
                 for i in range(size - 1):
                     total[i, i + 1 :] += np.tanh(logs[i + 1 :] - logs[i]).sum(axis=1)
             return total - total.T

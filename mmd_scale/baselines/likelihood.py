@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from mmd_scale.baselines.search import Rule, searched, undefined
+from mmd_scale.baselines.search import Rule, minimise_cost, undefined
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.families.laws.continuous import Continuous
 from mmd_scale.families.laws.discrete import Discrete
@@ -25,6 +25,7 @@ from mmd_scale.types import Array
 
 
 def _mean(rows: Rows, function: Callable[[Array], Array]) -> Any:
+    """Return the mean over the rows of a function of a block of them, in one pass."""
     return rows.reduce(lambda block: function(block.x).sum(axis=0), "likelihood") / rows.count
 
 
@@ -57,7 +58,7 @@ def _maximise_likelihood(
     def cost(values: Values) -> float:
         return -float(_mean(rows, functools.partial(log_density, values)))
 
-    return searched(model, rows, cost, *starts)
+    return minimise_cost(model, rows, cost, *starts)
 
 
 def _fit_mixture(model: NormalMixture, rows: Rows) -> Values:
@@ -105,12 +106,13 @@ def _fit_binom(model: Discrete, rows: Rows) -> Values:
     A free n also starts above the largest row, since the likelihood is 0 for an n below that row.
     """
     top = rows.reduce(_extremes, "likelihood", _extremes)[1]
-    roomy = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
-    return _fit_discrete(model, rows, *([roomy] if "n" not in model.fixed else []))
+    above_the_rows = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
+    starts = [] if "n" in model.fixed else [above_the_rows]
+    return _fit_discrete(model, rows, *starts)
 
 
 #: The families whose likelihood is largest where their support is tightest.
-_AT_THE_ENDS: dict[str, Any] = {
+_BOUNDED_SUPPORT_FITS: dict[str, Any] = {
     "uniform": _fit_uniform,
     "randint": _fit_randint,
     "binom": _fit_binom,
@@ -129,14 +131,14 @@ def _match_moments(model: Any, rows: Rows) -> Values:
     observed = np.array([mean / sd, 1.0, third / sd**3, fourth / sd**4 - 3])
 
     def cost(values: Values) -> float:
-        m, v, s, k = model.law.stats(**values, moments="mvsk")
-        gaps = np.array([m / sd, np.sqrt(v) / sd, s, k]) - observed
+        law_mean, variance, skewness, kurtosis = model.law.stats(**values, moments="mvsk")
+        gaps = np.array([law_mean / sd, np.sqrt(variance) / sd, skewness, kurtosis]) - observed
         return float((gaps[: model.space.size] ** 2).sum())
 
-    values = searched(model, rows, cost)
-    solved = model.space.integer.any() or (
-        not np.isnan(next(iter(values.values()))) and cost(values) < 1e-6
-    )
+    values = minimise_cost(model, rows, cost)
+    if model.space.integer.any():  # a whole number can match only roughly
+        return values
+    solved = not np.isnan(next(iter(values.values()))) and cost(values) < 1e-6
     return values if solved else undefined(model)
 
 
@@ -148,8 +150,12 @@ def mle(model: Model) -> Rule | None:
 
 mle.register(GaussianModel, lambda model: functools.partial(_fit_normal, model))
 mle.register(NormalMixture, lambda model: functools.partial(_fit_mixture, model))
-mle.register(Continuous, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _fit_continuous), m))
-mle.register(Discrete, lambda m: functools.partial(_AT_THE_ENDS.get(m.name, _fit_discrete), m))
+mle.register(
+    Continuous, lambda m: functools.partial(_BOUNDED_SUPPORT_FITS.get(m.name, _fit_continuous), m)
+)
+mle.register(
+    Discrete, lambda m: functools.partial(_BOUNDED_SUPPORT_FITS.get(m.name, _fit_discrete), m)
+)
 
 
 @functools.singledispatch
@@ -174,12 +180,15 @@ def bayes(model: Model, rows: Rows, prior: Any, shape: tuple[int, int], seed: in
 
     The mean's prior is normal, or flat if ``prior`` is None. A free scale has the prior 1 / scale.
     """
-    rng, n, estimate = np.random.default_rng([seed, 0xBA]), rows.count, _fit_normal(model, rows)
+    rng = np.random.default_rng([seed, 0xBA])
+    n = rows.count
+    estimate = _fit_normal(model, rows)
     if "scale" in estimate:
         scale = estimate["scale"] * np.sqrt(n * rows.d / rng.chisquare((n - 1) * rows.d, shape))
     else:
         scale = np.full(shape, float(model.fixed["scale"]))
-    mean, precision = estimate["loc"], n / scale.reshape(shape + (1,) * estimate["loc"].ndim) ** 2
+    mean = estimate["loc"]
+    precision = n / scale.reshape(shape + (1,) * mean.ndim) ** 2
     if prior is not None:
         weighted = precision * mean + prior.mean() / prior.var()
         precision = precision + 1 / prior.var()

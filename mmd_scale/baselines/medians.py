@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from mmd_scale.baselines.search import Rule, searched
+from mmd_scale.baselines.search import Rule, minimise_cost
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.families.laws.simple import Dirac
@@ -19,17 +19,22 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.types import Array
 
+# The share of the rows that is gathered on each side of a quantile. It is five standard errors of
+# a median's level in a subsample of 4,096.
+_MARGIN = 0.04
+
 
 def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> float:
     """Return the quantile of ``measure`` over the rows, as NumPy defines it.
 
     Of lazy rows, only those near the quantile are gathered, unless the subsample misplaces it.
     """
-    place, sample = level * (rows.count - 1), measure(rows.subsample)
-    for margin in (0.04, 0.2):
-        low, high = np.quantile(sample, np.clip([level - margin, level + margin], 0, 1))
-        if margin > 0.1 or not rows.lazy:
-            low, high = -np.inf, np.inf
+    place = level * (rows.count - 1)
+    windows = [(-np.inf, np.inf)]
+    if rows.lazy:
+        levels = np.clip([level - _MARGIN, level + _MARGIN], 0, 1)
+        windows.insert(0, tuple(np.quantile(measure(rows.subsample), levels)))
+    for low, high in windows:
         by_block = rows.reduce(
             functools.partial(_values_between, measure, low, high), "quantile", _concatenate
         )
@@ -60,13 +65,13 @@ def geometric_median(rows: Rows) -> Array:
     centre = np.median(rows.subsample, axis=0)
     unit = np.median(np.linalg.norm(rows.subsample - centre, axis=1)) or 1.0
 
-    def pull(block: Block) -> Array:
+    def weiszfeld_sums(block: Block) -> Array:
         gaps = block.x - centre
         weights = 1 / np.maximum(np.linalg.norm(gaps, axis=1), 1e-6 * unit)
         return np.r_[weights @ gaps, weights.sum()]
 
     for _ in range(500):
-        sums = rows.reduce(pull, "geometric-median")
+        sums = rows.reduce(weiszfeld_sums, "geometric-median")
         step = sums[:-1] / sums[-1]
         centre = centre + step
         if np.linalg.norm(step) < 1e-8 * unit:
@@ -95,14 +100,18 @@ def _match_quantiles(gaps: Callable[..., Array], model: Model, rows: Rows) -> Va
     """
     levels = np.linspace(0.25, 0.75, model.space.size) if model.space.size > 1 else np.array([0.5])
     observed = np.array([quantile(rows, level) for level in levels])
-    return searched(model, rows, lambda v: float((gaps(model, v, levels, observed) ** 2).sum()))
+    return minimise_cost(
+        model, rows, lambda v: float((gaps(model, v, levels, observed) ** 2).sum())
+    )
 
 
 def _level_gaps(model: Discrete, values: Values, levels: Array, observed: Array) -> Array:
+    """Return a discrete law's mid-distribution function at the rows' quantiles, less the levels."""
     return model.law.cdf(observed, **values) - model.law.pmf(observed, **values) / 2 - levels
 
 
 def _value_gaps(model: QuantileModel, values: Values, levels: Array, observed: Array) -> Array:
+    """Return the law's quantiles less the rows', in bandwidths."""
     quantiles = model.quantiles({name: value[None] for name, value in values.items()}, levels)
     return (quantiles[0] - observed) / model.units.bandwidth
 

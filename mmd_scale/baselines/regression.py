@@ -14,11 +14,11 @@ from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import normal_scores, seen_exactly
 from mmd_scale.types import Array
 
-_HUBER = 1.345  # robust deviations, at which it is 95% efficient on normal noise
-_STEPS = 200
+_HUBER = 1.345  # the threshold, in robust deviations, that is 95% efficient on normal noise
+_MOST_STEPS = 200  # of reweighting, a limit on the time where it converges slowly
 
 
-def likeliest(model: Regression, rows: Split, start: Array) -> tuple[Array, Array]:
+def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Array, Array]:
     """Return theta and its covariance, for standardised rows. Without a maximum they are NaN."""
     exact = seen_exactly(rows)
 
@@ -37,7 +37,7 @@ def likeliest(model: Regression, rows: Split, start: Array) -> tuple[Array, Arra
             lambda theta: np.arcsinh(loss(theta)), start, jac="3-point", tol=1e-8
         ).x
         steps = np.eye(len(theta)) * 1e-3 * np.maximum(np.abs(theta), 1)
-        corners = [
+        second_differences = [
             [
                 loss(theta + a + b)
                 - loss(theta + a - b)
@@ -47,33 +47,37 @@ def likeliest(model: Regression, rows: Split, start: Array) -> tuple[Array, Arra
             ]
             for a in steps
         ]
-    hessian = np.array(corners) / (4 * np.outer(np.diag(steps), np.diag(steps)))
+    hessian = np.array(second_differences) / (4 * np.outer(np.diag(steps), np.diag(steps)))
     return theta, inverse_of_positive(hessian) / len(rows.y)
 
 
 def huber(x: Array, y: Array) -> tuple[Array, float]:
-    """Return the coefficients, and the residuals' robust deviation."""
+    """Return Huber's estimate of the coefficients, and the residuals' robust deviation."""
     return _reweighted(x, y, lambda scores: 1 / np.maximum(scores / _HUBER, 1))
 
 
 def median(x: Array, y: Array) -> tuple[Array, float]:
-    """Return the same for the least absolute residuals."""
+    """Return the coefficients of least absolute residuals, and the residuals' robust deviation."""
     return _reweighted(x, y, lambda scores: 1 / np.maximum(scores, 1e-5))
 
 
 def _reweighted(x: Array, y: Array, weigh: Callable[[Array], Array]) -> tuple[Array, float]:
-    roots, fitted = np.ones(len(y)), np.full(len(y), np.inf)
-    for _ in range(_STEPS):
-        coefficients = np.linalg.lstsq(x * roots[:, None], y * roots)[0]
+    """Return coefficients and a robust deviation, by iteratively reweighted least squares.
+
+    ``weigh`` gives each row's weight from its absolute residual, in robust deviations.
+    """
+    root_weights, fitted = np.ones(len(y)), np.full(len(y), np.inf)
+    for _ in range(_MOST_STEPS):
+        coefficients = np.linalg.lstsq(x * root_weights[:, None], y * root_weights)[0]
         before, fitted = fitted, x @ coefficients
         scale = 1.4826 * float(np.median(np.abs(y - fitted))) + 1e-300
-        roots = np.sqrt(weigh(np.abs(y - fitted) / scale))
+        root_weights = np.sqrt(weigh(np.abs(y - fitted) / scale))
         if np.abs(fitted - before).max() < 1e-5 * scale:
             break
     return coefficients, scale
 
 
-def restricted_likeliest(
+def restricted_maximum_likelihood(
     x: Array, y: Array, factors: Sequence[tuple[Array, Array]]
 ) -> tuple[Array, Array, float, Array]:
     """Return a mixed model's coefficients, their errors, its scale and its deviations, by REML.
@@ -87,17 +91,25 @@ def restricted_likeliest(
         for column in each.T
     ]
     z, sizes = sparse.hstack(blocks, "csc"), [each.shape[1] for each in blocks]
-    both = np.c_[x, y]
-    inner, cross, plain = z.T @ z, z.T @ both, both.T @ both
+    xy = np.c_[x, y]
+    z_z, z_xy, xy_xy = z.T @ z, z.T @ xy, xy.T @ xy
 
     def profiled(logs: Array) -> tuple[float, Array, Array, float]:
+        """Return the deviance, the coefficients, (X' V^-1 X)^-1 and the residual variance.
+
+        ``logs`` are those of each term's deviation over the scale. V is y's covariance over that
+        variance.
+        """
         ratios = sparse.diags_array(np.repeat(np.exp(logs), sizes))
-        factor = splu(sparse.csc_array(ratios @ inner @ ratios + sparse.eye_array(sum(sizes))))
-        left = plain - (ratios @ cross).T @ factor.solve(ratios @ cross)
-        inverse = np.linalg.pinv(left[:p, :p], hermitian=True)
-        variance = (left[p, p] - left[p, :p] @ inverse @ left[:p, p]) / (n - p)
-        volume = np.log(np.abs(factor.U.diagonal())).sum() + np.linalg.slogdet(left[:p, :p])[1]
-        return volume + (n - p) * np.log(variance), inverse @ left[:p, p], inverse, variance
+        factor = splu(sparse.csc_array(ratios @ z_z @ ratios + sparse.eye_array(sum(sizes))))
+        # This is [X y]' V^-1 [X y], by Woodbury's identity.
+        gram = xy_xy - (ratios @ z_xy).T @ factor.solve(ratios @ z_xy)
+        inverse = np.linalg.pinv(gram[:p, :p], hermitian=True)
+        variance = (gram[p, p] - gram[p, :p] @ inverse @ gram[:p, p]) / (n - p)
+        log_determinants = np.log(np.abs(factor.U.diagonal())).sum()
+        log_determinants += np.linalg.slogdet(gram[:p, :p])[1]
+        deviance = log_determinants + (n - p) * np.log(variance)
+        return deviance, inverse @ gram[:p, p], inverse, variance
 
     start = np.zeros(len(blocks))
     logs = optimize.minimize(

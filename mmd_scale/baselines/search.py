@@ -21,7 +21,9 @@ def undefined(model: Model) -> Values:
     return {p.name: np.full(p.shape, np.nan) for p, _ in model.space.free}
 
 
-def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: Values) -> Values:
+def minimise_cost(
+    model: Model, rows: Rows, cost: Callable[[Values], float], *more: Values
+) -> Values:
     """Return the values of least cost, by Nelder-Mead, or NaN if no start has a finite cost.
 
     The search begins at the best of the model's own starts and those in ``more``.
@@ -30,12 +32,12 @@ def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: V
     starts = list(model.candidates((rows.subsample[:1024] - units.centre) / units.bandwidth))
     starts += [space.from_user(v)[0] for v in more]
 
-    def at(theta: Array) -> float:
+    def cost_at(theta: Array) -> float:
         value = cost(space.values_at(theta)) if np.isfinite(theta).all() else np.inf
         return np.inf if np.isnan(value) else value
 
     with np.errstate(all="ignore"):
-        costs = [at(theta) for theta in starts]
+        costs = [cost_at(theta) for theta in starts]
         if min(costs, default=np.inf) == np.inf:
             return undefined(model)
         theta = starts[int(np.argmin(costs))]
@@ -43,5 +45,5 @@ def searched(model: Model, rows: Rows, cost: Callable[[Values], float], *more: V
         for _ in range(2):  # a simplex can collapse early
             options = {"initial_simplex": np.vstack([theta, theta + steps]), "xatol": 1e-7}
             options |= {"fatol": 1e-12, "maxfev": 600 * len(theta), "adaptive": len(theta) > 2}
-            theta = optimize.minimize(at, theta, method="Nelder-Mead", options=options).x
+            theta = optimize.minimize(cost_at, theta, method="Nelder-Mead", options=options).x
     return space.values_at(theta)

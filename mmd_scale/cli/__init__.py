@@ -30,32 +30,36 @@ for job in (jobs.sweep, jobs.report, jobs.chains, jobs.refit):
     app.command(no_args_is_help=True)(job)
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         print(__version__)
         raise typer.Exit
 
 
 @app.callback()
-def _top(
+def _global_options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
     ] = False,
 ) -> None:
     """Estimates and Bayesian posteriors that outliers cannot move, on data of any size."""
 
 
-def _show(message: Any, *_: Any, **__: Any) -> None:
+def _print_warning(message: Any, *_: Any, **__: Any) -> None:
     note(f"Warning: {message}")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command, and exit. A user's mistake has the status 2, and failed cells have 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label may have letters that the terminal lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", MMDWarning)
-            warnings.showwarning = _show
+            warnings.showwarning = _print_warning
             app(arguments, prog_name="mmd-scale")
     except (ValueError, TypeError, OSError, ModuleNotFoundError, CellsFailed) as error:
         note(f"Error: {error}")

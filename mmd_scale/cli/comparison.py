@@ -1,4 +1,4 @@
-"""compare and check."""
+"""The commands compare and check, which ask how well models fit."""
 
 from __future__ import annotations
 
@@ -17,19 +17,23 @@ from mmd_scale.cli.terminal import note, show, table
 from mmd_scale.notes import warn_of
 
 
-def _entries(models: list[str], formulas: list[str]) -> dict[str, dict[str, Any]]:
-    """Return each model with each formula. Further formulas follow the first after a semicolon."""
+def _candidates(models: list[str], formulas: list[str]) -> dict[str, dict[str, Any]]:
+    """Return the options of each model with each formula, by a label that names what varies.
+
+    A model's held parameters follow it after colons, and further formulas after semicolons.
+    """
     by_label = {}
     for model, formula in itertools.product(models or ["normal"], formulas or [""]):
         name, *held = model.split(":")
-        label = ": ".join(
-            filter(
-                None,
-                [model * (len(models) > 1 or len(formulas) < 2), formula * (len(formulas) > 1)],
-            )
-        )
+        if len(formulas) < 2:
+            label = model
+        elif len(models) < 2:
+            label = formula
+        else:
+            label = f"{model}: {formula}"
         by_label[label] = {"model": name, "fixed": o.fixed(held)}
-        by_label[label] |= {"formula": formula.split(";")} if formula else {}
+        if formula:
+            by_label[label]["formula"] = formula.split(";")
     return by_label
 
 
@@ -58,10 +62,8 @@ def compare(
 
     if not (model or formula):
         raise ValueError("give the candidates with --model, with --formula, or with both")
-    models, parts = (
-        _entries(model or [], formula or []),
-        [p for f in formula or () for p in f.split(";")],
-    )
+    models = _candidates(model or [], formula or [])
+    parts = [part for text in formula or () for part in text.split(";")]
     # The file is read once, for one formula with all the right sides.
     flags["formula"] = (
         parts[:1] + [f"other ~{each.partition('~')[2]}" for each in parts[1:]] or None

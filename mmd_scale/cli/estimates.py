@@ -1,4 +1,4 @@
-"""fit and sample. Neither imports Prefect."""
+"""The commands fit and sample. Neither imports Prefect."""
 
 from __future__ import annotations
 
@@ -157,13 +157,13 @@ def sample(
     with outputs.storing(out, overwrite) as store, sources_of(flags, file) as (source,):
         settings = with_source(source, settings)
         posterior = sampling.posterior(source.data, settings)
-        tell_count(file, source, posterior.found.problem.data)
+        tell_count(file, source, posterior.estimate.problem.data)
         drawn = Draws.of(posterior, chains, draws)
         warn_of(drawn.notes)
         for each in drawn.notes:
             if each.severity == Severity.REMARK:
                 note(f"Note: {each.text}.")
-        tree, result = as_tree(drawn, extras), as_fit(posterior.found)
+        tree, result = as_tree(drawn, extras), as_fit(posterior.estimate)
         if as_json:
             facts = {key: tree.attrs.get(key) for key in ("method", "alpha", "r_hat", "ess_bulk")}
             facts["posterior"] = outputs.posterior_summary(tree["posterior"])

@@ -25,6 +25,7 @@ _SHOWN = 30  # groups, where the whole table goes to a file
 
 
 def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
+    """Fit each group, and print or write their table. ``levels`` are those of any quantiles."""
     for name in (
         "plot",
         "scores",
@@ -54,7 +55,7 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         if store:
             write(xr.DataTree(_storable(groups, dataset.as_dataset(groups, fitter, results))))
     ordered = [getattr(dtype, "ordered", False) for dtype in source.keys.dtypes]
-    frame = _flat(groups, results, dataset.own_coordinates(fitter), ordered)
+    frame = _as_table(groups, results, dataset.own_coordinates(fitter), ordered)
     used = frame["n"].sum()
     note(
         f"Fitted {len(frame):,} groups, with {used:,} rows of {flags['file']}; left out "
@@ -66,6 +67,7 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
         note(f"Wrote {out}.")
     if flags["as_json"]:
         return show(json.dumps(plain(frame.reset_index().to_dict("records")), default=_json_key))
+    # The terminal gets no intervals, and no parameters that were held, whose errors are all 0.
     held = [c.replace("_stderr", "") for c in frame if "_stderr" in c and not frame[c].any()]
     hidden = [c for c in frame if re.search("_lower|_upper", c) or c.replace("_stderr", "") in held]
     brief = frame.drop(columns=[*hidden, "note", "remark"])
@@ -75,11 +77,12 @@ def fit(flags: dict[str, Any], settings: Any, levels: Any) -> None:
 
 
 def _storable(groups: TableGroups, results: xr.Dataset) -> xr.Dataset:
+    """Return the results with their keys in types that zarr holds, and the format's stamp."""
     axes = {name: (name, *encode_axis(name, axis)) for name, axis in groups.axes.items()}
     return results.assign_coords(axes).assign_attrs(stamp("estimates"))
 
 
-def _flat(
+def _as_table(
     groups: TableGroups, variables: dataset.Variables, coords: dict[str, Any], ordered: list[bool]
 ) -> pd.DataFrame:
     """Return a line for each group, and a column for each number, such as coef[age]."""
@@ -90,12 +93,15 @@ def _flat(
             labels = ", ".join(str(coords[d][i] if d in coords else i) for d, i in places)
             columns[f"{name}[{labels}]" if dims else name] = values[:, *index]
     axes = zip(groups.labels(), groups.axes.values(), ordered, strict=True)
-    keys = [pd.Categorical(dim, axis, True) if kept else dim for dim, axis, kept in axes]
+    keys = [
+        pd.Categorical(labels, levels, ordered=True) if is_ordered else labels
+        for labels, levels, is_ordered in axes
+    ]
     frame = pd.DataFrame(columns, pd.MultiIndex.from_arrays(keys, names=list(groups.axes)))
-    return frame.sort_index(key=_by_size)
+    return frame.sort_index(key=_sort_keys)
 
 
-def _by_size(keys: pd.Index) -> pd.Index:
+def _sort_keys(keys: pd.Index) -> pd.Index:
     """Return keys to sort by. Those of a text file are text, even if they are all numbers."""
     if not all(isinstance(key, str) for key in keys) or keys.dtype == "category":
         return keys

@@ -10,37 +10,17 @@ from typing import Any
 from mmd_scale.cli import options as o
 from mmd_scale.cli.terminal import note, progress
 
-_BY_ROW_OPTIONS = (
-    "weights",
-    "counts",
-    "offset",
-    "trials",
-    "censored",
-    "censored_to",
-    "event",
-    "se",
-)
+_MOST_NAMED = 12  # columns that a remark lists, so that it stays about a line long
 
 
 @contextlib.contextmanager
 def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
-    """The files, opened as the flags say, with any cluster joined and checked."""
+    """Yield a ``Source`` for each file, read as the flags say, with any cluster joined."""
     from mmd_scale.data.summarised import Summarised
-    from mmd_scale.files.columns import Request, cluster_columns
     from mmd_scale.files.source import opened
     from mmd_scale.runtime.process import borrowed_settings
 
-    given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
-    given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
-    given["missing"] = flags["missing"] or []
-    given["row_metadata"] = {
-        name: flags[name] for name in _BY_ROW_OPTIONS if flags.get(name) is not None
-    }
-    given["row_metadata"] |= o.truncated(flags.get("truncated"))
-    given["row_metadata"] |= cluster_columns(flags.get("clusters") or [])
-    given["absorb"] = flags.get("absorb") or []
-    given["keys"] = flags.get("by") or []
-    request = Request(**given)
+    request = _request_of(flags)
     with contextlib.ExitStack() as stack:
         if flags["scheduler"]:
             from mmd_scale.runtime import cluster
@@ -48,10 +28,13 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
             client = stack.enter_context(cluster.running(flags["scheduler"]))
         stack.enter_context(progress())
         sources = [
-            _summary(file, request, len(files)) or stack.enter_context(opened(file, request))
+            _stored_summary(file, request, len(files)) or stack.enter_context(opened(file, request))
             for file in files
         ]
-        for flag in ("by", "scores", "distances", "sensitivity", "plot")[: 4 + (len(files) == 1)]:
+        flags_needing_rows = ["by", "scores", "distances", "sensitivity"]
+        if len(files) == 1:  # a test of two samples can be drawn from a summary
+            flags_needing_rows.append("plot")
+        for flag in flags_needing_rows:
             if flags.get(flag) and isinstance(sources[0].data, Summarised):
                 raise ValueError(f"--{flag} needs the rows themselves, and {files[0]} is a summary")
         for source in sources:
@@ -63,8 +46,28 @@ def sources_of(flags: dict[str, Any], *files: str) -> Iterator[list[Any]]:
         yield sources
 
 
-def _summary(file: str, request: Any, files: int) -> Any:
-    """The source that a stored summary is. Beside another file, the flags are for that one."""
+def _request_of(flags: dict[str, Any]) -> Any:
+    """Return the ``Request`` that says how to read a file, from a command's flags."""
+    from mmd_scale.files.columns import BY_ROW_OPTIONS, Request, cluster_columns
+
+    given = {f.name: flags[f.name] for f in dataclasses.fields(Request) if f.name in flags}
+    given |= {f"{name}s": flags.get(name) or [] for name in ("column", "covariate", "factor")}
+    given["missing"] = flags["missing"] or []
+    given["row_metadata"] = {
+        name: flags[name] for name in BY_ROW_OPTIONS if flags.get(name) is not None
+    }
+    given["row_metadata"] |= o.truncated(flags.get("truncated"))
+    given["row_metadata"] |= cluster_columns(flags.get("clusters") or [])
+    given["absorb"] = flags.get("absorb") or []
+    given["keys"] = flags.get("by") or []
+    return Request(**given)
+
+
+def _stored_summary(file: str, request: Any, file_count: int) -> Any:
+    """Return the ``Source`` of a stored summary, or None if the file is not one.
+
+    Flags for reading are refused, unless there is another file to which they can apply.
+    """
     from mmd_scale.data.summarised import Summarised
     from mmd_scale.files.source import Source
     from mmd_scale.runtime import locations
@@ -75,21 +78,20 @@ def _summary(file: str, request: Any, files: int) -> Any:
 
     if not summaries.is_summary(locations.absolute(file)):
         return None
-    kept = summaries.read(file, Summarised)
-    for each in dataclasses.fields(request) if files == 1 else ():
-        value = getattr(request, each.name)
-        same = each.name == "columns" and tuple(value) == kept.columns
-        if value not in (None, [], {}, each.default) and not same:
-            name = (
-                next(iter(value))
-                if each.name == "row_metadata"
-                else each.name.replace("keys", "by")
-            )
-            raise ValueError(f"{file} is a summary, so {name} cannot be chosen any more")
-    return Source(kept, None, {}, [])
+    summary = summaries.read(file, Summarised)
+    for option in dataclasses.fields(request) if file_count == 1 else ():
+        value = getattr(request, option.name)
+        is_default = value in (None, [], {}, option.default)
+        if is_default or (option.name == "columns" and tuple(value) == summary.columns):
+            continue
+        name = next(iter(value)) if option.name == "row_metadata" else option.name
+        flag = "by" if name == "keys" else name
+        raise ValueError(f"{file} is a summary, so {flag} cannot be chosen any more")
+    return Source(summary, None, {}, [])
 
 
 def settings_of(flags: dict[str, Any]) -> Any:
+    """Return a fit's ``Settings`` from the flags. ``with_source`` adds what the file holds."""
     from mmd_scale.problems.settings import Settings, settings_from
 
     parsed = {"fixed": o.fixed(flags["fixed"]), "bandwidth": o.bandwidth(flags["bandwidth"])}
@@ -99,35 +101,42 @@ def settings_of(flags: dict[str, Any]) -> Any:
 
 
 def with_source(source: Any, settings: Any) -> Any:
+    """Return the settings with a source's covariates, and its options for each row."""
     return dataclasses.replace(settings, covariates=source.covariates, **source.options)
 
 
 def tell_count(file: str, source: Any, rows: Any) -> None:
+    """Print how many of a source's surveyed ``rows`` were used and left out."""
     tell_counts(file, rows.columns and source.data.columns, rows.count, rows.left_out)
 
 
 def tell_counts(file: str, columns: Any, used: int, left_out: int) -> None:
+    """Print how many of a file's rows were used and left out, and which columns were read."""
     names = () if columns is None else tuple(columns)
-    which = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    which = ", ".join(map(repr, names[:_MOST_NAMED])) + (
+        ", ..." if len(names) > _MOST_NAMED else ""
+    )
     which = f" ({'columns' if len(names) > 1 else 'column'} {which})" if names else ""
     note(f"Used {used:,} rows of {file}{which}; left out {left_out:,} with a missing value.")
 
 
 def matched(first: Any, second: Any) -> Any:
-    """The second file's columns in the order of the first's, where both name several."""
+    """Return the second file's data, with its columns in the order of the first's."""
     from mmd_scale.files.columns import folded
 
     if hasattr(first, "dtypes") or hasattr(second, "dtypes"):  # whose columns go by their names
         return second
-    a, b = ([folded(name) for name in each.columns or ()] for each in (first, second))
-    if a == b or min(len(a), len(b)) < 2 or "1" in (a[0], b[0]):
+    first_names = [folded(name) for name in first.columns or ()]
+    second_names = [folded(name) for name in second.columns or ()]
+    if first_names == second_names or min(len(first_names), len(second_names)) < 2:
         return second
-    if sorted(a) != sorted(b):
+    if "1" in (first_names[0], second_names[0]):  # without a header, columns go by their places
+        return second
+    if sorted(first_names) != sorted(second_names):
         raise ValueError(
             f"the files' columns differ: {first.columns} and {second.columns}. Choose with --column"
         )
     if not hasattr(second, "values"):
         raise ValueError(f"the summary has its columns in another order: {second.columns}")
-    return second._replace(
-        values=second.values[:, [b.index(name) for name in a]], columns=first.columns
-    )
+    order = [second_names.index(name) for name in first_names]
+    return second._replace(values=second.values[:, order], columns=first.columns)

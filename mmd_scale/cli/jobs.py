@@ -1,4 +1,4 @@
-"""sweep, chains and refit, which run flows; and report."""
+"""The commands sweep, chains and refit, which run a configuration's job, and report."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from mmd_scale.cli.terminal import note, progress, show, table
 
 # The start of a server and of workers, and Prefect's cost for one batch, as multiples of the time
 # that importing the flows takes. All three are plain Python, and so scale alike between machines.
-_START, _BATCH = 13, 0.2
+_START_IN_IMPORTS, _BATCH_IN_IMPORTS = 13, 0.2
 
 
 @contextlib.contextmanager
-def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
+def _start_flows(out: str, scheduler: str | None, cluster_table: Any) -> Iterator[Any]:
     """Yield the module of flows, with a Prefect API running.
 
     A store or a scheduler that cannot be used is refused before the slow start.
@@ -35,12 +35,12 @@ def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
 
     format.root(locations.absolute(out))
     with lease.writing(locations.absolute(out)):
-        address = scheduler or table.scheduler
+        address = scheduler or cluster_table.scheduler
         if address:
             locations.refuse_secrets(address)
             from mmd_scale.runtime import cluster
 
-            with cluster.running(address, None, table.wait or 0):
+            with cluster.running(address, None, cluster_table.wait or 0):
                 pass
         # Prefect's log still goes to its server. Here a fault is one message, not a traceback.
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
@@ -52,21 +52,22 @@ def _start_flows(out: str, scheduler: str | None, table: Any) -> Iterator[Any]:
             yield flows
 
 
-def _needs_flows(scheduler: str | None, table: Any) -> bool:
+def _needs_flows(scheduler: str | None, cluster_table: Any) -> bool:
     """Return whether a job names a cluster, or the user has a Prefect API that should record it.
 
     Importing Prefect takes seconds, so it is asked only if it has any settings.
     """
-    if scheduler or table != type(table)():
+    default_table = type(cluster_table)()
+    if scheduler or cluster_table != default_table:
         return True
     files = [
         Path.home() / ".prefect/profiles.toml",
         *map(Path, ("prefect.toml", ".env", "pyproject.toml")),
     ]
     texts = (file.read_bytes().lower() for file in files if file.is_file())
-    if not any(name.startswith("PREFECT_") for name in os.environ) and not any(
-        re.search(rb"prefect_api_url|api\.url|api\]", text) for text in texts
-    ):
+    in_environment = any(name.startswith("PREFECT_") for name in os.environ)
+    mentions = (re.search(rb"prefect_api_url|api\.url|api\]", text) for text in texts)
+    if not (in_environment or any(mentions)):
         return False
     importlib.import_module("mmd_scale.flows")  # which silences Prefect's telemetry first
     from prefect.settings import get_current_settings
@@ -115,13 +116,15 @@ def _forecast(plan: Any, total: int, left: int) -> str:
 
     from mmd_scale.sweeps.cells import seconds_per_cell
 
-    config, cells = plan.config, seconds_per_cell(plan) * left
+    config = plan.config
+    cell_seconds = seconds_per_cell(plan) * left
     began = time.perf_counter()
     importlib.import_module("mmd_scale.flows")
     import_seconds = time.perf_counter() - began
     workers = config.cluster.workers or CPU_COUNT
-    work = (cells + _BATCH * import_seconds * math.ceil(left / plan.layout.run)) / workers
-    start = _START * import_seconds * (left > 0)
+    batch_count = math.ceil(left / plan.layout.run)
+    work = (cell_seconds + _BATCH_IN_IMPORTS * import_seconds * batch_count) / workers
+    start = _START_IN_IMPORTS * import_seconds if left else 0
     return (
         f"cells  {total:,} ({len(config.epsilon)} epsilon x {len(config.n)} n x {config.seeds:,} "
         f"seeds), {left:,} to compute\n"
@@ -133,8 +136,11 @@ def _forecast(plan: Any, total: int, left: int) -> str:
 
 
 def _format_duration(seconds: float) -> str:
-    size, unit = (1, "s") if seconds < 120 else (60, "min") if seconds < 7200 else (3600, "h")
-    return f"{seconds / size:,.0f} {unit}"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.0f} h"
 
 
 def report(
@@ -215,7 +221,7 @@ def refit(
         for name, value in tree["sample_stats"].data_vars.items()
         if not value.ndim
     }
-    facts = {name: value for name, value in facts.items() if value == value}
+    facts = {name: value for name, value in facts.items() if value == value}  # NaN is absent
     if job.posterior:
         _tell_row_counts(int(facts["n"]), int(facts["left_out"]))
     if "files_read" in facts:
@@ -239,6 +245,7 @@ def refit(
 
 
 def _drift_text(facts: dict[str, Any]) -> str:
+    """Return the lines on an entry's test of drift, with one for each column that drifted."""
     first = "Drift of the {drift_rows:,.0f} new rows: squared MMD {drift_statistic:.3g}, "
     first += "p-value {drift_pvalue:.3g}."
     lines = [

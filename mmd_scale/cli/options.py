@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and the parsers of their values."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 
-def _file(help: str, *names: str, **more: Any) -> Any:
+def _reading_flag(help: str, *names: str, **more: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Reading the file", show_default=False, **more)
 
 
-def _rows(help: str) -> Any:
+def _column_flag(help: str) -> Any:
     return Option(metavar="NAME", help=help, show_default=False)
 
 
@@ -54,13 +54,14 @@ Summary = Annotated[
         "--summary/--no-summary", help="Demand or forbid the one-pass summary.", show_default=False
     ),
 ]
-Weights = Annotated[str | None, _rows("A column of sampling weights.")]
-Counts = Annotated[str | None, _rows("A column of how many equal rows each stands for.")]
+Weights = Annotated[str | None, _column_flag("A column of sampling weights.")]
+Counts = Annotated[str | None, _column_flag("A column of how many equal rows each stands for.")]
 Clusters = Annotated[
-    list[str] | None, _rows("A column of labels. Rows that share one may be dependent. Up to two.")
+    list[str] | None,
+    _column_flag("A column of labels. Rows that share one may be dependent. Up to two."),
 ]
 Absorb = Annotated[
-    list[str] | None, _rows("A factor whose fixed effects are not listed. Repeatable.")
+    list[str] | None, _column_flag("A factor whose fixed effects are not listed. Repeatable.")
 ]
 Serial = Annotated[
     bool | None,
@@ -89,12 +90,16 @@ Link = Annotated[
 Zeros = Annotated[
     str | None, Option(help="hurdle or inflated: fit a share of exact zeros.", show_default=False)
 ]
-Censored = Annotated[str | None, _rows("A column of left, right or none; true is right.")]
-CensoredTo = Annotated[str | None, _rows("A column with the upper end of each row's interval.")]
-Event = Annotated[str | None, _rows("A column that is 1 or true where the event was seen.")]
-Se = Annotated[str | None, _rows("A column of known standard errors, as in a meta-analysis.")]
+Censored = Annotated[str | None, _column_flag("A column of left, right or none; true is right.")]
+CensoredTo = Annotated[
+    str | None, _column_flag("A column with the upper end of each row's interval.")
+]
+Event = Annotated[str | None, _column_flag("A column that is 1 or true where the event was seen.")]
+Se = Annotated[
+    str | None, _column_flag("A column of known standard errors, as in a meta-analysis.")
+]
 CensoredCells = Annotated[
-    bool, _file("Read responses such as <0.5 and >90 as censored.", "--censored-cells")
+    bool, _reading_flag("Read responses such as <0.5 and >90 as censored.", "--censored-cells")
 ]
 Truncated = Annotated[
     str | None,
@@ -108,9 +113,11 @@ Distances = Annotated[
     str | None, Option(metavar="FILE", help="Write each row's robust distance: .csv or .parquet.")
 ]
 Offset = Annotated[
-    str | None, _rows("A column, or such as 'log(exposure)', added to the predictor.")
+    str | None, _column_flag("A column, or such as 'log(exposure)', added to the predictor.")
 ]
-Trials = Annotated[str | None, _rows("A column of trials, or one number, for binom and betabinom.")]
+Trials = Annotated[
+    str | None, _column_flag("A column of trials, or one number, for binom and betabinom.")
+]
 Seed = Annotated[int, Option(help="For starts, simulations and draws.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Plot = Annotated[str | None, Option(metavar="FILE", help="Draw the result: .png, .svg or .pdf.")]
@@ -122,23 +129,23 @@ Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace what the store holds, once the new result is whole.")
 ]
 
-AllColumns = Annotated[bool, _file("Use every numeric column.", "--all-columns")]
-Delimiter = Annotated[str | None, _file("One character, tab or space.")]
-Decimal = Annotated[str, _file("The decimal mark: . or ,")]
-Thousands = Annotated[str | None, _file("The mark that groups digits.")]
-Encoding = Annotated[str | None, _file("Such as cp1252 or utf-16, if it is not UTF-8.")]
+AllColumns = Annotated[bool, _reading_flag("Use every numeric column.", "--all-columns")]
+Delimiter = Annotated[str | None, _reading_flag("One character, tab or space.")]
+Decimal = Annotated[str, _reading_flag("The decimal mark: . or ,")]
+Thousands = Annotated[str | None, _reading_flag("The mark that groups digits.")]
+Encoding = Annotated[str | None, _reading_flag("Such as cp1252 or utf-16, if it is not UTF-8.")]
 Header = Annotated[
-    bool | None, _file("Whether the first line names the columns.", "--header/--no-header")
+    bool | None, _reading_flag("Whether the first line names the columns.", "--header/--no-header")
 ]
-Skip = Annotated[int | None, _file("The number of lines above the table.", min=0)]
+Skip = Annotated[int | None, _reading_flag("The number of lines above the table.", min=0)]
 Missing = Annotated[
-    list[str] | None, _file("A code for a missing value. Repeatable.", metavar="CODE")
+    list[str] | None, _reading_flag("A code for a missing value. Repeatable.", metavar="CODE")
 ]
-Sheet = Annotated[str | None, _file("The sheet of a workbook.")]
+Sheet = Annotated[str | None, _reading_flag("The sheet of a workbook.")]
 
 
 def numbers(text: str, flag: str) -> Any:
-    """A number, a list such as 1,2.5, or nested lists in JSON."""
+    """Return the number, the list such as 1,2.5, or the nested lists in JSON that a text holds."""
     try:
         if text.lstrip().startswith("["):
             return json.loads(text)
@@ -149,6 +156,7 @@ def numbers(text: str, flag: str) -> Any:
 
 
 def bandwidth(text: str) -> Any:
+    """Return the name of a rule as it is, and anything else as numbers."""
     return text if text.isalpha() else numbers(text, "--bandwidth")
 
 
@@ -164,6 +172,7 @@ def truncated(text: str | None) -> dict[str, str]:
 
 
 def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    """Return the value of each NAME=VALUE that was given to a flag, by name."""
     by_name = {}
     for each in given or ():
         name, equals, value = (part.strip() for part in each.partition("="))
@@ -174,6 +183,7 @@ def pairs(given: list[str] | None, flag: str) -> dict[str, str]:
 
 
 def fixed(given: list[str] | None) -> dict[str, Any]:
+    """Return the value at which each parameter is held, or None for one that is freed."""
     return {
         name: None if value.lower() in ("free", "none") else numbers(value, f"--fixed {name}")
         for name, value in pairs(given, "--fixed").items()
@@ -181,6 +191,7 @@ def fixed(given: list[str] | None) -> dict[str, Any]:
 
 
 def priors(given: list[str] | None) -> dict[str, Any]:
+    """Return a frozen SciPy law for each NAME=LAW, such as loc=norm(0,10), by name."""
     from mmd_scale.families.catalogue import scipy_family
 
     laws = {}
@@ -196,7 +207,7 @@ def priors(given: list[str] | None) -> dict[str, Any]:
     return laws
 
 
-DRIFTED = 3  # the exit status
+DRIFTED = 3  # the exit status for drift, since 1 is for failed cells and 2 for a user's mistake
 FailOnDrift = Annotated[
     bool, Option("--fail-on-drift", help=f"End with the exit status {DRIFTED} if there is drift.")
 ]

@@ -13,15 +13,13 @@ from typing import Any
 from mmd_scale.cli.terminal import note, show, table
 
 _STATISTICS = ("mean", "sd", "2.5%", "97.5%")
-
-
+#: The suffixes that a file may have, by the flag that names it.
 _SUFFIXES: dict[str, tuple[str, ...]] = {
-    "--plot": (".png", ".svg", ".pdf"),
-    "--scores": (".csv", ".parquet"),
+    **dict.fromkeys(("--plot", "--plot-terms", "--plot-averages"), (".png", ".svg", ".pdf")),
+    **dict.fromkeys(("--scores", "--distances"), (".csv", ".parquet")),
+    "--save": (".json",),
 }
-_SUFFIXES |= {"--distances": _SUFFIXES["--scores"], "--plot-terms": _SUFFIXES["--plot"]}
-_SUFFIXES |= {"--plot-averages": _SUFFIXES["--plot"], "--save": (".json",)}
-
+#: The heading of each kind of average, by the name of its flag and of its method of ``Fit``.
 _AVERAGES = {"means": "Adjusted means", "average_effects": "Average effects"}
 
 
@@ -48,6 +46,7 @@ def check_file(flag: str, name: str, suffixes: tuple[str, ...]) -> None:
 
 
 def save_figure(figure: Any, name: str) -> None:
+    """Write a figure to a file, whole or not at all, in the format of the file's suffix."""
     from mmd_scale.runtime import locations
 
     with locations.replacing(name) as draft:
@@ -76,7 +75,8 @@ def storing(
     note(f"Stored the {what} in {out}.")
 
 
-def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
+def _row_options(source: Any, *names: str) -> dict[str, Any]:
+    """Return a source's options that have a value for each row: those named, or else all."""
     return {
         k: v
         for k, v in source.options.items()
@@ -86,37 +86,42 @@ def _for_each_row(source: Any, *names: str) -> dict[str, Any]:
 
 def save_fit(fit: Any, source: Any, name: str) -> None:
     """Save a fit with the names of the columns that it was given as values."""
-    one_response = source.covariates is not None or fit.columns is None
-    columns = source.data.columns if one_response else None
-    replace(
-        _with_column_names(fit, source),
-        _response=columns[0] if columns is not None and len(columns) == 1 else None,
-    ).save(name)
+    columns = source.data.columns
+    needs_its_name = source.covariates is not None or fit.columns is None
+    response = columns[0] if needs_its_name and columns is not None and len(columns) == 1 else None
+    replace(_with_column_names(fit, source), _response=response).save(name)
     note(f"Saved the fit in {name}.")
 
 
 def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> None:
+    """Print a fit as text or JSON, with any further tables that the flags ask for.
+
+    ``levels`` are the probabilities of the quantiles to give.
+    """
     from mmd_scale.results.entries import aligned, shown
     from mmd_scale.results.state import plain
 
-    facts, text = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}, repr(fit)
+    facts = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}
+    text = repr(fit)
     epsilon = flags["sensitivity"]
     if epsilon is not None:
-        wide = fit.sensitivity(
-            source.data, epsilon, covariates=source.covariates, **_for_each_row(source)
+        widened = fit.sensitivity(
+            source.data, epsilon, covariates=source.covariates, **_row_options(source)
         )
-        facts["sensitivity"] = {"epsilon": epsilon, "intervals": plain(wide.to_dict("index"))}
+        facts["sensitivity"] = {"epsilon": epsilon, "intervals": plain(widened.to_dict("index"))}
         rows = [
-            (str(r.Index), shown(r.lower, r.stderr), shown(r.upper, r.stderr))
-            for r in wide.itertuples()
-            if r.stderr
+            (str(row.Index), shown(row.lower, row.stderr), shown(row.upper, row.stderr))
+            for row in widened.itertuples()
+            if row.stderr
         ]
         heading = f"95% intervals that allow for {100 * epsilon:g}% of bad rows, wherever they lie:"
         text = "\n".join([text, heading, *aligned([("", "lower", "upper"), *rows])])
     if len(levels):
         frame = fit.quantiles(levels)
         facts["quantiles"] = plain(frame.reset_index().to_dict("records"))
-        lines = [(f"{r[0]:g}", *(shown(v, r.stderr) for v in r[1:])) for r in frame.itertuples()]
+        lines = [
+            (f"{row[0]:g}", *(shown(v, row.stderr) for v in row[1:])) for row in frame.itertuples()
+        ]
         heading = "Quantiles of the fitted law, with 95% intervals:"
         text = "\n".join([text, heading, *aligned([("", *frame.columns), *lines])])
     tests = {"terms": fit.test_terms()} if flags["test_terms"] else {}
@@ -157,18 +162,20 @@ def _with_column_names(fit: Any, source: Any) -> Any:
 
 
 def posterior_summary(posterior: Any) -> dict[str, dict[str, float]]:
+    """Return the mean, the standard deviation and the 95% interval of each entry, by label."""
     import numpy as np
 
     from mmd_scale.results.tree import named_entries
 
     summary = {}
-    for label, x in named_entries(posterior):
-        numbers = map(float, (x.mean(), x.std(), *np.quantile(x, [0.025, 0.975])))
+    for label, draws in named_entries(posterior):
+        numbers = map(float, (draws.mean(), draws.std(), *np.quantile(draws, [0.025, 0.975])))
         summary[label] = dict(zip(_STATISTICS, numbers, strict=True))
     return summary
 
 
 def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
+    """Return a posterior's table for the terminal. ``facts`` are the attributes of its tree."""
     from mmd_scale.regression.scores_metric import LADDER
     from mmd_scale.results import left_out
     from mmd_scale.results.entries import aligned, shown
@@ -180,23 +187,23 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
         )
         for label, summary in posterior_summary(posterior).items()
     ]
-    shapes = {"alpha": "alpha {:.4g}", "r_hat": "R-hat {:.3f}", "ess_bulk": "bulk ESS {:,.0f}"}
-    details = [shape.format(facts[key]) for key, shape in shapes.items() if key in facts]
+    templates = {"alpha": "alpha {:.4g}", "r_hat": "R-hat {:.3f}", "ess_bulk": "bulk ESS {:,.0f}"}
+    details = [template.format(facts[key]) for key, template in templates.items() if key in facts]
     sizes = f"{posterior.sizes['chain']:,} x {posterior.sizes['draw']:,} draws"
     model = facts["model"] + (" regression" if "covariate" in posterior.dims else "")
-    errors = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
-    exact = facts.get("rung") == len(LADDER) or facts.get("loss") == "likelihood"
+    remarks = [f"The intervals are for {facts['errors']}."] if "errors" in facts else []
+    on_the_likelihood = facts.get("rung") == len(LADDER) or facts.get("loss") == "likelihood"
     share, events = facts.get("contamination", float("nan")), facts.get("events")
-    errors += left_out.in_words(share, facts["n"], events, exact)
+    remarks += left_out.in_words(share, facts["n"], events, on_the_likelihood)
     heading = f"MMD posterior of {model} from {facts['n']:,} rows ({facts['sampler']})"
-    return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + ".", *errors])
+    return "\n".join([heading, *aligned(rows), ", ".join([sizes, *details]) + ".", *remarks])
 
 
 def write_by_row(fit: Any, source: Any, scores: str | None, distances: str | None) -> None:
     """Write the files that are asked for. A row that was left out has no value in them."""
     from mmd_scale.regression.model import GIVEN_OPTIONS
 
-    arguments, options = (source.data, source.covariates), _for_each_row(source, *GIVEN_OPTIONS)
+    arguments, options = (source.data, source.covariates), _row_options(source, *GIVEN_OPTIONS)
     if scores:
         _write_column(fit.outlier_scores(*arguments, **options), "outlier_score", scores)
         note(f"Wrote the outlier scores to {scores}.")
@@ -215,28 +222,34 @@ def _write_column(values: Any, heading: str, name: str) -> None:
     from mmd_scale.runtime import locations
 
     blocks = [values] if isinstance(values, np.ndarray) else (b.compute() for b in values.blocks)
-    schema, first = pa.schema({"row": pa.int64(), heading: pa.float64()}), 1
-    kind = csv.CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
-    with locations.replacing(name) as draft, kind(str(draft), schema) as writer:
+    schema = pa.schema({"row": pa.int64(), heading: pa.float64()})
+    first_row = 1
+    open_writer = csv.CSVWriter if name.lower().endswith(".csv") else parquet.ParquetWriter
+    with locations.replacing(name) as draft, open_writer(str(draft), schema) as writer:
         for block in blocks:
-            columns = np.arange(first, first + len(block)), pa.array(block, from_pandas=True)
+            columns = (
+                np.arange(first_row, first_row + len(block)),
+                pa.array(block, from_pandas=True),
+            )
             writer.write_table(pa.table(list(columns), schema=schema))
-            first += len(block)
+            first_row += len(block)
 
 
 def draw_fit(fit: Any, source: Any, name: str, terms: bool = False) -> None:
+    """Save a picture of a fit beside its data, or with ``terms`` of each of its terms."""
     from mmd_scale.results import plots, term_plots
 
     plot = term_plots.plot_terms if terms else plots.plot_fit
-    figure = plot(fit, source.data, source.covariates, **_for_each_row(source))
+    figure = plot(fit, source.data, source.covariates, **_row_options(source))
     save_figure(figure, name)
     note(f"Drew {name}.")
 
 
 def draw_posterior(tree: Any, source: Any, name: str) -> None:
+    """Save a picture of the draws, and a second one of their predictions beside the data."""
     from mmd_scale.results import plots
 
-    second, options = str(predictive_name(name)), _for_each_row(source)
+    second, options = str(predictive_name(name)), _row_options(source)
     save_figure(plots.plot_posterior(tree), name)
     figure = plots.plot_predictive(tree, source.data, covariates=source.covariates, **options)
     save_figure(figure, second)

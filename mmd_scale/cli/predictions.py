@@ -16,7 +16,8 @@ from mmd_scale.cli.flag_groups import with_flags
 from mmd_scale.cli.inputs import sources_of
 from mmd_scale.cli.terminal import note
 
-_MOST_NAMED = 5  # reasons, each with its first row
+_MOST_NAMED = 5  # reasons for an empty result that are printed, each with its first row
+_MOST_THREADS = 8  # each holds a partition and its results in memory
 
 
 @with_flags(flag_groups.reading)
@@ -49,7 +50,8 @@ def predict(
 
     outputs.check_file("--out", out, (".csv", ".parquet"))
     outputs.check([fit, file], {"--out": out})
-    scorer, ids = _scorer(fit, column or [], interval, quantile or [], level), id_columns or []
+    ids = id_columns or []
+    scorer = _scorer(fit, column or [], interval, quantile or [], level)
     scorer = replace(scorer, effects=effects)
     flags["optional"] = {} if column else scorer.for_scores
     flags["wanted"] = (
@@ -61,18 +63,19 @@ def predict(
         tally, table = _Tally(ids), source.data
         if "censored" in source.options:
             table = table.assign(**{SIDES: source.options["censored"]})
-        tables.write(map(tally.numbered, _in_order(table, scorer, ids)), out)
+        tables.write(map(tally.numbered, _scored_partitions(table, scorer, ids)), out)
     note(f"Wrote {tally.rows:,} rows to {out}.")
     for reason, count in tally.reasons.most_common(_MOST_NAMED):
         what = f"are empty, since {reason}"
         if reason.startswith(UNSEEN):
             what = f"have an unseen level: {reason}"
-        note(f"Note: {count:,} of them {what}. The first is {tally.firsts[reason]}.")
+        note(f"Note: {count:,} of them {what}. The first is {tally.first_rows[reason]}.")
 
 
 def _scorer(
     path: str, columns: list[str], interval: str | None, quantiles: Any, level: float
 ) -> Any:
+    """Return the ``Scorer`` of a saved fit, or refuse flags that do not suit that fit."""
     from mmd_scale.errors import one_of
     from mmd_scale.results.fit import open_fit
     from mmd_scale.results.scoring import SIDES, Scorer
@@ -86,16 +89,19 @@ def _scorer(
         raise ValueError("the fit's formula names the response: give no --column")
     if not regression and (interval or quantiles):
         raise ValueError("--interval and --quantile are for a regression, and this fit is of a law")
-    known = [saved._response] if saved._response else () if regression else saved.columns or ()
-    responses = tuple(columns or known)
+    responses = tuple(columns)
+    if not responses and saved._response:
+        responses = (saved._response,)
+    elif not responses and not regression:
+        responses = tuple(saved.columns or ())
     if not responses and not regression:
         raise ValueError("the fit does not name its columns: give them with --column")
-    usual = "none" if saved.model in ("ordinal", "multinomial") else "mean"
-    interval = interval or (usual if saved._model.binary else "response")
+    for_classes = "none" if saved.model in ("ordinal", "multinomial") else "mean"
+    interval = interval or (for_classes if saved._model.binary else "response")
     return Scorer(saved, responses, None if interval == "none" else interval, quantiles, level)
 
 
-def _in_order(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Iterator[Any]:
+def _scored_partitions(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Iterator[Any]:
     """Yield each partition's results. Only a few are in memory at a time."""
     import pandas as pd
 
@@ -111,11 +117,13 @@ def _in_order(table: Any, scorer: Callable[[Any], Any], ids: list[str]) -> Itera
         return pd.DataFrame({name: part[name].array for name in ids} | results, copy=False)
 
     parts = table.to_delayed() if hasattr(table, "dask") else [table]
-    waiting, report = collections.deque[Future[Any]](), execution.progress.get()
-    threads = min(execution.threads(), 8)
+    waiting = collections.deque[Future[Any]]()
+    report = execution.progress.get()
+    threads = min(execution.threads(), _MOST_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         for k in range(len(parts) + threads):
-            waiting.extend(pool.submit(scored, each) for each in parts[k : k + 1])
+            if k < len(parts):
+                waiting.append(pool.submit(scored, parts[k]))
             if k >= threads:
                 yield waiting.popleft().result()
                 if report and len(parts) > 1:
@@ -126,8 +134,11 @@ class _Tally:
     """Counts the rows, and those that have no result by their reason."""
 
     def __init__(self, ids: list[str]) -> None:
-        self.ids, self.rows = ids, 0
-        self.reasons, self.firsts = collections.Counter[str](), dict[str, str]()
+        self.ids = ids
+        self.rows = 0
+        self.reasons = collections.Counter[str]()
+        #: For each reason, the id or the number of the first row that had it.
+        self.first_rows = dict[str, str]()
 
     def numbered(self, part: Any) -> Any:
         """Return a part of the results, with its rows' numbers from 1 if it has no ids."""
@@ -138,7 +149,7 @@ class _Tally:
         self.rows += len(part)
         failed = part[part["note"].notna()]
         self.reasons.update(failed["note"].value_counts().to_dict())
-        firsts = failed.drop_duplicates("note")
-        for reason, label in zip(firsts["note"], firsts.iloc[:, 0], strict=True):
-            self.firsts.setdefault(reason, f"{part.columns[0]} {label}")
+        first_rows = failed.drop_duplicates("note")
+        for reason, label in zip(first_rows["note"], first_rows.iloc[:, 0], strict=True):
+            self.first_rows.setdefault(reason, f"{part.columns[0]} {label}")
         return part

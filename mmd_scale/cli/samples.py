@@ -1,4 +1,4 @@
-"""mmd, test and summarize, which need no model."""
+"""The commands mmd, test and summarize, which need no model."""
 
 from __future__ import annotations
 
@@ -42,22 +42,26 @@ def mmd(
     from mmd_scale.data.bandwidth import reported
     from mmd_scale.hypothesis_tests.distance import TwoSampleDistance
 
-    width = o.bandwidth(bandwidth)
+    parsed_bandwidth = o.bandwidth(bandwidth)
     with sources_of(flags, file, other) as (first, second):
         x, y = _as_named_samples(first, second, file, other)
-        pair = TwoSampleDistance.of(x, y, kernel, width, unbiased, summary)
-        tell_count(file, first, pair.x)
-        tell_count(other, second, pair.y)
-        value = pair.value()
-    gamma = reported(pair.bandwidth)
+        distance = TwoSampleDistance.of(x, y, kernel, parsed_bandwidth, unbiased, summary)
+        tell_count(file, first, distance.x)
+        tell_count(other, second, distance.y)
+        value = distance.value()
+    used_bandwidth = reported(distance.bandwidth)
     facts = {
         "mmd2": value,
         "kernel": kernel,
         "unbiased": unbiased,
-        "n": [pair.x.count, pair.y.count],
+        "n": [distance.x.count, distance.y.count],
     }
-    facts |= {"bandwidth": gamma if isinstance(gamma, float) else gamma.tolist()}
-    facts |= {"left_out": [pair.x.left_out, pair.y.left_out]}
+    facts |= {
+        "bandwidth": used_bandwidth
+        if isinstance(used_bandwidth, float)
+        else used_bandwidth.tolist()
+    }
+    facts |= {"left_out": [distance.x.left_out, distance.y.left_out]}
     note(f"Squared MMD, with the {kernel} kernel at bandwidth {facts['bandwidth']}:")
     show(json.dumps(facts) if as_json else repr(value))
 
@@ -92,8 +96,8 @@ def test(
     from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 
     one_of("--nan-policy", nan_policy, ("omit", "keep"))
-    width = None if bandwidth is None else o.bandwidth(bandwidth)
-    two_sample_test = TwoSampleTest(kernel, width, permutations, serial, seed)
+    parsed_bandwidth = None if bandwidth is None else o.bandwidth(bandwidth)
+    two_sample_test = TwoSampleTest(kernel, parsed_bandwidth, permutations, serial, seed)
     outputs.check([file, other], {"--plot": plot})
     with sources_of(flags | {"mixed": True}, file, other) as sources:
         samples = sources[0].data, matched(sources[0].data, sources[1].data)
@@ -129,12 +133,12 @@ def summarize(
     from mmd_scale.runtime import locations
     from mmd_scale.store import single
 
-    width = None if bandwidth is None else o.bandwidth(bandwidth)
+    parsed_bandwidth = None if bandwidth is None else o.bandwidth(bandwidth)
     outputs.check([file], {"--out": out})
     single.check_free(locations.absolute(out), overwrite)
     with sources_of(flags, file) as (source,):
         summary = summaries.summarize(
-            source.data, kernel=kernel, bandwidth=width, nan_policy="omit"
+            source.data, kernel=kernel, bandwidth=parsed_bandwidth, nan_policy="omit"
         )
     tell_count(file, source, summary.sampled())
     summary.save(out, overwrite)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
-_PATIENCE = 1.5  # seconds of work before a bar appears
+# Seconds of work before progress is shown, so that a quick command prints none, and seconds
+# between the lines of progress in a log.
+_PATIENCE, _LOG_INTERVAL = 1.5, 10
 
 
 def _escape_controls(text: str) -> str:
@@ -32,41 +35,52 @@ def progress() -> Iterator[None]:
 
     A report whose total is 0 is printed as a plain remark.
     """
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from mmd_scale.runtime import execution
 
-    console, due = Console(stderr=True), time.monotonic() + _PATIENCE
-    bar = Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-    )
-    task = bar.add_task("")
+    due = time.monotonic() + _PATIENCE
+    get_bar = functools.cache(_new_bar)  # so that a quick command never imports Rich
 
     def report(label: str, done: int, total: int) -> None:
         nonlocal due
         if not total:
             note(label)
-        elif time.monotonic() > due and console.is_terminal:
+            return
+        if time.monotonic() <= due:
+            return
+        bar = get_bar()
+        if bar.console.is_terminal:
             bar.start()
-            if done < bar.tasks[0].completed:
-                bar.reset(task)
-            bar.update(task, description=label, completed=done, total=total)
-        elif time.monotonic() > due:
+            (task,) = bar.tasks
+            if done < task.completed:
+                bar.reset(task.id)
+            bar.update(task.id, description=label, completed=done, total=total)
+        else:
             note(f"{label}: {done:,} of {total:,}")
-            due = time.monotonic() + 10
+            due = time.monotonic() + _LOG_INTERVAL
 
     token = execution.progress.set(report)
     try:
         yield
     finally:
         execution.progress.reset(token)
-        if bar.live.is_started:
-            bar.stop()
+        if get_bar.cache_info().currsize and get_bar().live.is_started:
+            get_bar().stop()
+
+
+def _new_bar() -> Any:
+    """Return a progress bar on standard error, which has one task and is not yet shown."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    bar = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("")
+    return bar
 
 
 def table(frame: Any) -> str:

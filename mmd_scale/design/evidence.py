@@ -199,10 +199,11 @@ def _note_numbers(
             if calls_in(call.args[0], STATEFUL):
                 continue
             x = expression.evaluate(table, {}, call.args[0])
-            if (
-                np.shape(x) == times.shape
-                and (finite := np.isfinite(x := np.asarray(x, float))).any()
-            ):
+            if np.shape(x) != times.shape:
+                continue
+            x = np.asarray(x, float)
+            finite = np.isfinite(x)
+            if finite.any():
                 evidence.moments[ast.unparse(call)] = Moments.of(times[finite], x[finite])
                 finite_rows = np.flatnonzero(finite)
                 extreme_rows += finite_rows[[x[finite].argmin(), x[finite].argmax()]].tolist()

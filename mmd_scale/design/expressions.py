@@ -280,7 +280,8 @@ class _Check:
         """Check a call of C() or a stateful function: only its first argument may be data."""
         if not call.args or any(keyword.startswith("_") for keyword in keywords):
             raise self._refusal(call)
-        if name == "C" and (inner := calls_in(call, STATEFUL)):
+        inner = calls_in(call, STATEFUL) if name == "C" else []
+        if inner:
             raise ValueError(
                 f"{self.argument}: C() cannot hold {name_of(inner[0].func)}(). Make it a column"
             )

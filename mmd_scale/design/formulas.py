@@ -136,11 +136,12 @@ def with_callers_names(formula: Any) -> Any:
     visible = {**frame.f_globals, **frame.f_locals}
     mentioned = _roots(parse(with_dot_as(formula, [])))
     # An array of the caller's would not follow the table's rows into its chunks.
-    usable = {
-        name: value
-        for name in mentioned & (visible.keys() - {*functions.ALLOWED, "contr"})
-        if not hasattr(value := visible[name], "shape") or callable(value.shape) or callable(value)
-    }
+    usable = {}
+    for name in mentioned & (visible.keys() - {*functions.ALLOWED, "contr"}):
+        value = visible[name]
+        is_array = hasattr(value, "shape") and not (callable(value.shape) or callable(value))
+        if not is_array:
+            usable[name] = value
     return Formula(formula, usable)
 
 
@@ -324,7 +325,8 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
         tree = syntax_tree(token.token, "formula")
         if any(map(smooths.is_smooth, list(ast.walk(tree))[1:])):
             raise ValueError(f"formula: s() is a term, and cannot stand inside {token.token}")
-        if smooths.is_smooth(tree) and (by := smooths.without_by(tree)):  # it is by + s(x):by
+        by = smooths.without_by(tree) if smooths.is_smooth(tree) else None
+        if by:  # s(x, by=g) stands for (g + s(x):g)
             plus, colon = (Token(sign, kind=kinds.OPERATOR) for sign in "+:")
             opening, closing = (Token(sign, kind=kinds.CONTEXT) for sign in "()")
             tokens += [opening, factor(by), plus, factor(tree), colon, factor(by), closing]

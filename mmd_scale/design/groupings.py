@@ -94,7 +94,8 @@ class Grouping:
         labels = _labels(table if present.all() else table[present])
         matched = _like(labels, self.levels)
         numbers[present] = self.levels.get_indexer(matched)
-        if self.absorbed and (new := numbers == NEW).any():
+        new = numbers == NEW
+        if self.absorbed and new.any():
             if not self.lenient:
                 raise ValueError(
                     f"the absorbed factor {self.name!r} has the level "

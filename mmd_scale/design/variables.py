@@ -83,7 +83,8 @@ class Variable:
         where, distinct = pd.factorize(values)
         places = level_rules.places(distinct, labels)
         unknown = (str(value) for value, k in zip(distinct, places, strict=True) if k < 0)
-        if not lenient and (new := [text for text in unknown if text not in self.unused]):
+        new = [] if lenient else [text for text in unknown if text not in self.unused]
+        if new:
             raise ValueError(
                 f"the factor {self.name!r} has the level {new[0]!r}, which the fit never saw"
                 f"{nearest(new[0], labels)}. With unseen='nan', predict gives NaN for it"
@@ -141,7 +142,8 @@ def learn_levels(
         if -1 in places:
             raise ValueError(f"formula: {expression.text} lacks {levels[places.index(-1)]!r}")
         levels = list(given)
-    elif orders := evidence.orders.get(expression.text):
+    elif evidence.orders.get(expression.text):
+        orders = evidence.orders[expression.text]
         levels = [v for v in level_rules.merged_order(orders, bare.name) if completeness.get(v)]
     else:
         levels = level_rules.sorted_levels(levels, by_name)

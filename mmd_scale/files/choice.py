@@ -129,7 +129,8 @@ class Choice:
         if request.mixed:
             roles |= {c.name: _MIXED[c.kind] for c in fitted if c.kind in _MIXED}
         if request.censored_cells:
-            response = response if request.formula else fitted[0].name * (len(fitted) == 1)
+            if not request.formula and len(fitted) == 1:
+                response = fitted[0].name
             if not response:
                 raise ValueError(
                     "--censored-cells needs a response that is one column as it stands"
@@ -152,7 +153,7 @@ class Choice:
             roles.setdefault(key_column.name, "key")
         data = list(roles) if request.formula else [c.name for c in fitted]
         key_names = [c.name for c in by]
-        censored = response * request.censored_cells
+        censored = response if request.censored_cells else ""
         return cls(roles, data, used[len(fitted) :], options, key_names, spelt_out, censored)
 
     def taken_apart(self, frame: Any) -> tuple[Any, Any]:
@@ -244,6 +245,7 @@ def _only_levels(trees: Iterable[ast.expr]) -> set[str]:
         for call in calls_in(tree, ["C"]):
             nodes = (node for option in later_arguments(call) for node in ast.walk(option))
             by_number = any(type(getattr(node, "value", "")) in (int, float) for node in nodes)
-            if call.args and (name := name_of(call.args[0])) and not by_number:
+            name = name_of(call.args[0]) if call.args else None
+            if name and not by_number:
                 uses[name] -= 1
     return {name for name, count in uses.items() if not count}

@@ -16,6 +16,9 @@ from mmd_scale.design.formulas import without_offsets
 from mmd_scale.errors import nearest
 from mmd_scale.types import LONG_INTEGER, Array
 
+#: The options that have a value for each row, and that name their column by themselves.
+#: ``clusters`` and ``truncated`` are not among them, since each may name two.
+BY_ROW_OPTIONS = ("offset", "trials", "censored", "censored_to", "se", "event", "weights", "counts")
 #: A round limit on the width of a file. A wider one is refused.
 MOST_COLUMNS = 20_000
 # The names of columns that look like an id, in the form that ``folded`` gives.
@@ -23,8 +26,8 @@ _ID = re.compile(r"(.* )?(id|idx|index|key)|row( ?(number|no|name)s?)?|no\.?|#")
 
 
 @dataclass(frozen=True)
-class Request:
-    """What the user said about a file. The fields are the command line's flags."""
+class ReadingOptions:
+    """The options for reading a file that the command line and a configuration share."""
 
     columns: Sequence[str] = ()
     covariates: Sequence[str] = ()
@@ -37,6 +40,13 @@ class Request:
     header: bool | None = None
     skip: int | None = None
     sheet: str | None = None
+
+
+@dataclass(frozen=True)
+class Request(ReadingOptions):
+    """All that is asked of a file: how to read it, and which columns serve for what."""
+
+    #: The codes for a missing value.
     missing: Sequence[str] = ()
     #: Options with a value for each row, each with the name of its column.
     row_metadata: Mapping[str, str] = field(default_factory=dict)
@@ -221,11 +231,10 @@ def by_default(columns: Sequence[Column], request: Request, path: str) -> list[i
     for column in candidates:
         doubt = _doubt(column, len(candidates) > 1)
         if doubt:
+            hint = ". For decimal commas give --decimal ," if may_be_decimals else ""
             raise ValueError(
                 f"{path}: column {column.name!r} {doubt}. Choose from {listed(candidates)} with "
-                "--column, or give --all-columns"
-                + ". For decimal commas give --decimal ,"
-                * may_be_decimals
+                f"--column, or give --all-columns{hint}"
             )
     return unused
 

@@ -196,7 +196,7 @@ def _are_units(header: _Row, body: list[_Row]) -> bool:
     numeric = [
         k for k in range(header.width) if _is_mostly_numeric([row.at(k) for row in body[1:50]])
     ]
-    words = [cell for k in numeric if (cell := body[0].at(k))]
+    words = [body[0].at(k) for k in numeric if body[0].at(k)]
     worded = all(
         _is_text(cell) and not re.match(r"[<>≤≥]|[-+]?[\d.,]+(?![\d.,/^])", cell) for cell in words
     )
@@ -404,7 +404,7 @@ def _column(
     path: str,
 ) -> Column:
     """Return the k-th column as the ``body`` shows it. One without a name gets its number."""
-    cells = [cell for row in body if (cell := row.at(k))]
+    cells = list(filter(None, (row.at(k) for row in body)))
     label = name or str(k + 1)
     if (headed and k == 0 and re.fullmatch(r"(Unnamed: \d+)?", name)) or name.startswith(
         "Unnamed: 0"

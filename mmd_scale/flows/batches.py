@@ -24,6 +24,8 @@ from mmd_scale.notes import Note, doubts
 from mmd_scale.runtime import cluster, execution
 from mmd_scale.store.grid import Batch, Grid
 
+# Seconds to wait by default for a running cluster's first worker, and for one from SLURM's queue.
+_WORKER_WAIT, _QUEUE_WAIT = 20, 600
 _DASK_SETTINGS = {
     # Its sampling thread competes with cells for the GIL.
     "distributed.worker.profile.enabled": False,
@@ -39,12 +41,13 @@ _DASK_SETTINGS = {
 def connected(table: Cluster, scheduler: str | None) -> Iterator[Any]:
     """Yield a client of the given scheduler, of the configured cluster, or the caller's own."""
     address = scheduler or table.scheduler
+    current_client = None if address or table.slurm is not None else execution.client()
     if address:
-        context = cluster.running(address, table.wait or 20, table.wait or 0)
+        context = cluster.running(address, table.wait or _WORKER_WAIT, table.wait or 0)
     elif table.slurm is not None:
         jobs = table.minimum, table.maximum
-        context = cluster.slurm(table.slurm, *jobs, table.wait or 600, table.dashboard)
-    elif (current_client := execution.client()) and not table.workers:
+        context = cluster.slurm(table.slurm, *jobs, table.wait or _QUEUE_WAIT, table.dashboard)
+    elif current_client and not table.workers:
         context = contextlib.nullcontext(current_client)  # type: ignore[assignment]
     else:
         context = cluster.local(table.workers, table.dashboard)
@@ -78,9 +81,12 @@ def run(
     """
     url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
     shared = {"put the store where every worker can write to it": [grid.lease.location]}
-    cluster.check(client, {**needs, **shared}, server.described(url))
+    cluster.check(client, {**needs, **shared}, server.api_at(url))
     client.register_plugin(cluster.NoTelemetry())
-    pickled_function, report, finished = cloudpickle.dumps(function), execution.progress.get(), 0
+    pickled_function = cloudpickle.dumps(function)
+    report = execution.progress.get()
+    finished = 0
+    # By Dask's future: Prefect's future, and the running batch with any that must follow it.
     in_flight: dict[Any, tuple[Any, list[Batch]]] = {}
     runner = DaskTaskRunner(
         address=client.scheduler.address, client_kwargs={"security": client.security}
@@ -94,6 +100,7 @@ def run(
     # Without a URL in their settings, the workers would each start a server of their own.
     with temporary_settings({PREFECT_API_URL: url}), runner, execution.quiet_about_size():
         while True:
+            # A few batches wait for each thread, so none idles, and the scheduler stays small.
             room = 4 * execution.threads() + 4 - len(in_flight)
             for _, batch in zip(range(room), batches, strict=False):
                 submit([batch])
@@ -118,6 +125,7 @@ def run(
 
 
 def _task_name(grid: Grid, batch: Batch) -> str:
+    """Return a batch's name in Prefect, such as "epsilon=0.1 n=100 seeds 0-15"."""
     leading = [
         f"{dim}={value}" for dim, value in zip(grid.dims, batch.leading_values, strict=False)
     ]

@@ -1,4 +1,4 @@
-"""The flows. Their parameters are paths and addresses, and never a secret."""
+"""The Prefect flows. Their parameters are paths and addresses, and never a secret."""
 
 from __future__ import annotations
 
@@ -41,9 +41,10 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
     """Run, resume or grow the sweep of a TOML file, and return the store's location."""
     plan = Plan.of(Sweep.load(config, out))
     with running.leased(out, overwrite) as lease:
-        grid, layout = grids.Grid.prepared(lease, plan.layout), plan.layout
-        count = grids.remaining(lease.store, layout)
-        if count:
+        layout = plan.layout
+        grid = grids.Grid.prepared(lease, layout)
+        missing_cells = grids.remaining(lease.store, layout)
+        if missing_cells:
             running.warn_of_mixed_revisions(
                 batches.OnACluster(plan.config.cluster, scheduler), lease.store
             )
@@ -52,24 +53,26 @@ def sweep(config: str, out: str, scheduler: str | None = None, overwrite: bool =
             needs = {"put the data where every worker can read it": paths}
             with batches.connected(plan.config.cluster, scheduler) as client:
                 work = functools.partial(cells.run_batch, plan, grid)
-                batches.run(client, work, grid, grids.pending(lease.store, layout), count, needs)
-        left = grids.remaining(lease.store, layout)
-    _conclude(locations.absolute(out), left)
+                batches.run(
+                    client, work, grid, grids.pending(lease.store, layout), missing_cells, needs
+                )
+        failed_cells = grids.remaining(lease.store, layout)
+    _conclude(locations.absolute(out), failed_cells)
     return locations.absolute(out)
 
 
-def _conclude(store: str, left: int) -> None:
-    """Publish the table of RMSEs to Prefect, and raise if any cells are ``left`` unfinished."""
+def _conclude(store: str, failed_cells: int) -> None:
+    """Publish the table of root-mean-square errors to Prefect, and raise if any cells failed."""
     from mmd_scale.sweeps.tables import Errors
 
     tables = Errors(store)
     main = tables.main_table().reset_index().head(1000).astype(object)
     rows = main.where(main.notna(), None).to_dict("records")
     create_table_artifact(rows, "mmd-scale-rmse", "Root-mean-square error of each estimator")
-    if left:
+    if failed_cells:
         failures = tables.failures().reset_index().head(1).itertuples(index=False)
         first = "".join(f" At epsilon {e}, n {n}, seed {s}: {why}" for e, n, s, why in failures)
-        raise CellsFailed(f"{left:,} cells failed, and the rest are stored.{first}")
+        raise CellsFailed(f"{failed_cells:,} cells failed, and the rest are stored.{first}")
 
 
 @_flow
@@ -95,10 +98,9 @@ def refit(
     job = RefitJob.load(config, out)
     if (fail_on_drift or accept_drift) and not job.drift:
         raise ValueError("fail_on_drift and accept_drift need drift = true in the configuration")
-    facts = refits.refit(
-        batches.OnACluster(job.cluster, scheduler, True), job, out, accept_drift
-    ).facts
-    if DRIFT[0] in facts:
+    runner = batches.OnACluster(job.cluster, scheduler, optional=True)
+    facts = refits.refit(runner, job, out, accept_drift).facts
+    if "drift_statistic" in facts:
         row = {key: facts[key] for key in (*DRIFT, "drift_in", *FILES)}
         create_table_artifact([row], "mmd-scale-drift", "The new rows against the reference")
     rows = json.loads(facts.get("drift_by_column", "[]"))

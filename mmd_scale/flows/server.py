@@ -44,7 +44,7 @@ def api() -> Iterator[None]:
     url = get_current_settings().api.url
     if url:
         try:
-            described(url).probe()
+            api_at(url).probe()
         except (OSError, httpx.HTTPError) as error:
             raise ConnectionError(
                 f"cannot reach the Prefect API of PREFECT_API_URL: {error}"
@@ -79,14 +79,14 @@ def api() -> Iterator[None]:
                 _flush()
 
 
-def described(url: str) -> Api:
+def api_at(url: str) -> Api:
     """Return the API at a URL, with the certificate checks that Prefect's settings ask for."""
     settings = get_current_settings().api
     return Api(url, False if settings.tls_insecure_skip_verify else settings.ssl_cert_file or True)
 
 
 def _wait_until_healthy(url: str, server: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 300  # ample for a new database's migrations on a busy machine
     while server.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(httpx.HTTPError):
             if httpx.get(f"{url}/health", timeout=2, trust_env=False).is_success:

@@ -98,7 +98,7 @@ class GroupSampler:
             drawn = Draws.of(posterior, self.sampling.chains, self.sampling.draws)
         except REFUSALS as error:
             return self.blank(refusal(error))
-        problem = posterior.found.problem
+        problem = posterior.estimate.problem
         columns = problem.data.columns
         facts = attributes(drawn)
         values = drawn.values()

@@ -128,16 +128,18 @@ class Cells:
     def scores(self, shares: Array, most: int) -> Array:
         """Return a few standardised scores of the cells, of shape (scores, cells)."""
         present = np.arange(self.size) < self.size - 1
-        unit = np.eye(self.size)
+        indicators = np.eye(self.size)
+        filled_cells = np.count_nonzero(shares[:-1])
         if self.kind != "labels":
             ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), 1e-300)
             normal = ndtri(np.clip(ranks, 1e-3, 1 - 1e-3)) * present
-            codings = [normal, np.abs(normal)][: 1 + (np.count_nonzero(shares[:-1]) > 2)]
-        elif (count := np.count_nonzero(shares[:-1])) <= _CODINGS + 1:
-            codings = list(unit[np.argsort(-shares[:-1], kind="stable")[: max(count - 1, 1)]])
+            codings = [normal, np.abs(normal)] if filled_cells > 2 else [normal]
+        elif filled_cells <= _CODINGS + 1:
+            commonest_first = np.argsort(-shares[:-1], kind="stable")
+            codings = list(indicators[commonest_first[: max(filled_cells - 1, 1)]])
         else:
             codings = list(np.random.default_rng(0).normal(size=(_CODINGS, self.size)) * present)
-        scores = np.array([codings[0], unit[-1], *codings[1:]])
+        scores = np.array([codings[0], indicators[-1], *codings[1:]])
         scores -= (scores @ shares)[:, None]
         spreads = np.sqrt(scores**2 @ shares)
         return (scores[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)

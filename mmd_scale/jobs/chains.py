@@ -24,7 +24,9 @@ from mmd_scale.store import format
 from mmd_scale.store.grid import Batch, Grid, Layout, Variable
 from mmd_scale.types import Array
 
-_CHAINS_TO_A_BATCH = 16  # the most that one task runs; long chains go in smaller batches
+# The most chains and drawn numbers (32 MB) of one task. Larger tasks cost less to schedule, and
+# lose more work to a kill.
+_CHAINS_TO_A_BATCH, _NUMBERS_TO_A_BATCH = 16, 2**22
 
 
 def pilot(job: DataJob, source: Source) -> Draws:
@@ -63,16 +65,16 @@ def portable(posterior: Posterior) -> Posterior:
 
     The sampler holds the points that it needs.
     """
-    estimate, problem = posterior.found, posterior.found.problem
+    estimate, problem = posterior.estimate, posterior.estimate.problem
     without_rows = replace(problem, data=replace(problem.data, parts=[], pilot=None, runs=None))
-    return replace(posterior, found=replace(estimate, problem=without_rows))
+    return replace(posterior, estimate=replace(estimate, problem=without_rows))
 
 
 def parameter_variables(
     drawn: Draws, leading: tuple[str, ...]
 ) -> tuple[dict[str, Variable], dict[str, Array]]:
     """Return the store's variable for each free parameter, and the parameters' own coordinates."""
-    problem = drawn.posterior.found.problem
+    problem = drawn.posterior.estimate.problem
     dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
     variables = {
         f"posterior/{k}": Variable((*leading, "chain", "draw", *v)) for k, v in dims.items()
@@ -83,7 +85,7 @@ def parameter_variables(
 def stored_settings(job: DataJob, drawn: Draws) -> dict[str, Any]:
     """Return the settings that a store records, with column names in place of the data table."""
     settings = job.recorded()
-    settings["data"] = {"columns": drawn.posterior.found.problem.data.columns}
+    settings["data"] = {"columns": drawn.posterior.estimate.problem.data.columns}
     return settings
 
 
@@ -93,14 +95,23 @@ def chains_layout(job: DataJob, drawn: Draws, source: Source) -> Layout:
     variables |= {
         f"sample_stats/{name}": Variable(("chain", "draw")) for name in drawn.chains.stats
     }
-    problem, settings = drawn.posterior.found.problem, stored_settings(job, drawn)
+    problem, settings = drawn.posterior.estimate.problem, stored_settings(job, drawn)
     settings["data"]["rows"] = problem.data.count
-    skipped = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
-    facts = {key: value for key, value in attributes(drawn).items() if key not in skipped}
-    batch_size = min(_CHAINS_TO_A_BATCH, max(1, 2**22 // (job.draws * problem.space.size)))
-    axes, coordinates["draw"] = {"chain": np.arange(job.chains)}, np.arange(job.draws)
+    pilot_only = ("r_hat", "ess_bulk", "notes", "note_codes", "passes")
+    facts = {key: value for key, value in attributes(drawn).items() if key not in pilot_only}
+    chains_that_fit = max(1, _NUMBERS_TO_A_BATCH // (job.draws * problem.space.size))
+    batch_size = min(_CHAINS_TO_A_BATCH, chains_that_fit)
+    axes = {"chain": np.arange(job.chains)}
+    coordinates["draw"] = np.arange(job.draws)
     return Layout(
-        *("chains", axes, coordinates, batch_size, variables, settings, {"chain": "chains"}, facts),
+        "chains",
+        axes,
+        coordinates,
+        batch_size,
+        variables,
+        settings,
+        {"chain": "chains"},
+        facts,
         fingerprint=fingerprint(source.data, source.covariates, source.options),
         had_this_data=functools.partial(_had_this_estimate, drawn),
     )
@@ -108,14 +119,15 @@ def chains_layout(job: DataJob, drawn: Draws, source: Source) -> Layout:
 
 def _had_this_estimate(drawn: Draws, location: str, attributes: dict[str, Any]) -> bool:
     """Return whether a store from before fingerprints has the estimate of these rows."""
-    estimate, stored = drawn.posterior.found, json.loads(attributes["estimate"])
+    estimate, stored = drawn.posterior.estimate, json.loads(attributes["estimate"])
     model = estimate.problem.model
     current = np.r_[estimate.theta, model.units.centre, model.units.bandwidth]
-    allowed = 1e-9 * (1 + np.abs(current))
+    tolerance = 1e-9 * (1 + np.abs(current))
     if _outdated_attributes(location):  # its numerics differ a little, and a regression's units too
-        allowed[: len(estimate.theta)] += 0.25 * np.sqrt(np.diag(estimate.covariance))
-        allowed[: len(estimate.theta)] += np.abs(estimate.theta) * bool(model.coefficients)
-    return len(stored) == len(current) and bool((np.abs(stored - current) <= allowed).all())
+        tolerance[: len(estimate.theta)] += 0.25 * np.sqrt(np.diag(estimate.covariance))
+        if model.coefficients:
+            tolerance[: len(estimate.theta)] += np.abs(estimate.theta)
+    return len(stored) == len(current) and bool((np.abs(stored - current) <= tolerance).all())
 
 
 def run_chains(posterior: Posterior, draws: int, grid: Grid, batch: Batch) -> int:
@@ -136,7 +148,9 @@ def stored_mixing(tree: Any) -> tuple[Any, dict[str, float]]:
     """
     posterior = tree["posterior"].to_dataset()
     values_per_chain = sum(variable[0].size for variable in posterior.values())
-    posterior = posterior.isel(chain=slice(max(MOST_DRAWS // 10 // values_per_chain, 4))).compute()
+    # A tenth of the limit leaves room for the copies that the diagnostics make.
+    chain_count = max(MOST_DRAWS // 10 // values_per_chain, 4)
+    posterior = posterior.isel(chain=slice(chain_count)).compute()
     if "acceptance_rate" not in tree.get("sample_stats", ()):
         return posterior, {}
     diagnostics = mixing(

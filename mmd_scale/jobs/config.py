@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from mmd_scale.errors import one_of
-from mmd_scale.files.columns import Request, cluster_columns
+from mmd_scale.files.columns import BY_ROW_OPTIONS, Request, cluster_columns
 from mmd_scale.files.overlap import check_apart
 from mmd_scale.jobs.config_tables import (
     Censoring,
@@ -35,7 +35,7 @@ from mmd_scale.kernels import kernel_named
 from mmd_scale.posterior.methods import METHODS
 from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.problems.settings import Settings, settings_from
-from mmd_scale.regression.model import GIVEN_OPTIONS, HIGH, LOW
+from mmd_scale.regression.model import HIGH, LOW
 from mmd_scale.results.verdict import DRIFT_LEVEL, MIN_EFFECT
 from mmd_scale.runtime import locations
 
@@ -55,7 +55,7 @@ def _check_estimator(name: str) -> str:
 
 
 Estimator = Annotated[str, AfterValidator(_check_estimator)]
-_End = Annotated[float, Field(allow_inf_nan=True)]
+_TruncationLimit = Annotated[float, Field(allow_inf_nan=True)]
 
 
 class Job(Table):
@@ -125,6 +125,8 @@ class Job(Table):
             return f"unknown key {key!r}" + (f" (did you mean {close[0]!r}?)" if close else "")
         if fault["type"] == "missing":
             return f"the key {key!r} is missing"
+        if fault["type"] in ("sequence_str", "is_instance_of"):
+            return f"{key}: should be a valid list, not {fault['input']!r}"
         if fault["type"] == "value_error":
             return (f"{key}: " if key else "") + str(fault["ctx"]["error"])
         return f"{key}: {fault['msg'].replace('Input ', '')}, not {fault['input']!r}"
@@ -183,7 +185,7 @@ class Sweep(Job):
     @model_validator(mode="before")
     @classmethod
     def _choose_estimators(cls, table: Any) -> Any:
-        """Not every regression has a median."""
+        """Return the table with a regression's default estimators, which leave out the median."""
         if isinstance(table, dict) and "formula" in table:
             return {"estimators": ["mle", "mmd", "mmd_bayes"]} | table
         return table
@@ -208,6 +210,7 @@ class Sweep(Job):
     @field_validator("epsilon", "n", "estimators")
     @classmethod
     def _check_distinct(cls, values: list[Any]) -> list[Any]:
+        # Floats that differ only by rounding are one value, and adding 0.0 turns -0.0 into 0.0.
         values = [round(v, 12) + 0.0 if isinstance(v, float) else v for v in values]
         if len(set(values)) < len(values):
             raise ValueError("a value is repeated")
@@ -221,7 +224,10 @@ class Sweep(Job):
             )
         if self.data and self.data.censored_cells:
             raise ValueError("a sweep takes no censored_cells: give a censoring table")
-        (self._check_regression if self.formula else self._check_law)()
+        if self.formula:
+            self._check_regression()
+        else:
+            self._check_law()
         if self.outliers is None and max(self.epsilon) > 0:
             raise ValueError("an epsilon above 0 needs an outliers table")
         cells = len(self.epsilon) * len(self.n) * self.seeds
@@ -236,7 +242,8 @@ class Sweep(Job):
         misplaced += [
             f"outliers.{k}" for k in ("where", "columns") if getattr(self.outliers, k, None)
         ]
-        misplaced = misplaced + (["metric = 'scores'"] if self.metric == "scores" else [])
+        if self.metric == "scores":
+            misplaced.append("metric = 'scores'")
         if misplaced:
             raise ValueError(f"in a sweep {misplaced[0]} needs a formula, which may be 'y ~ 1'")
         if (self.truth is None) == (self.data is None):
@@ -256,15 +263,11 @@ class Sweep(Job):
             raise ValueError(f"with a formula, n is at most {MOST_TABLE_ROWS:,}")
 
 
-#: The keys that need the rows themselves.
-_OF_ROWS = (
-    *("weights", "counts", "clusters", "absorb"),
-    "offset",
-    "trials",
-    "censored",
-    "censored_to",
-    "event",
-    "se",
+#: The keys that need the rows themselves, and cannot be served by a summary.
+_ROW_KEYS = (
+    *BY_ROW_OPTIONS,
+    "clusters",
+    "absorb",
     "truncated",
     "zeros",
     "formula",
@@ -294,7 +297,9 @@ class DataJob(Job):
     event: str | None = None
     se: str | None = None
     #: TOML has no None, so an end that is open is "" or inf.
-    truncated: Annotated[list[str | _End], Field(min_length=2, max_length=2)] | None = None
+    truncated: Annotated[list[str | _TruncationLimit], Field(min_length=2, max_length=2)] | None = (
+        None
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -303,19 +308,20 @@ class DataJob(Job):
 
         The user may write them in either place.
         """
-        if not (isinstance(table, dict) and isinstance(data := table.get("data"), dict)):
+        data = table.get("data") if isinstance(table, dict) else None
+        if not isinstance(data, dict):
             return table
-        lifted = {key: value for key, value in data.items() if key in _OF_ROWS and key not in table}
+        lifted = {
+            key: value for key, value in data.items() if key in _ROW_KEYS and key not in table
+        }
         return table | lifted | {"data": {k: v for k, v in data.items() if k not in lifted}}
 
     @property
     def request(self) -> Request:
         """Return how to read the data, with the formula and the columns of row metadata."""
-        row_metadata = {
-            k: str(v)
-            for k in (*GIVEN_OPTIONS, "weights", "counts")
-            if (v := getattr(self, k, None)) is not None
-        } | cluster_columns(self.clusters or [])
+        given = {name: getattr(self, name) for name in BY_ROW_OPTIONS}
+        row_metadata = {name: str(value) for name, value in given.items() if value is not None}
+        row_metadata |= cluster_columns(self.clusters or [])
         ends = zip((LOW, HIGH), map(str, self.truncated or ()), strict=False)
         row_metadata |= {name: end for name, end in ends if end.lstrip("-") not in ("", "inf")}
         absorb = [self.absorb] if isinstance(self.absorb, str) else self.absorb or []
@@ -325,7 +331,7 @@ class DataJob(Job):
 
     @model_validator(mode="after")
     def _check_possible(self) -> Self:
-        self.sampling(1)
+        self.sampling(1)  # which refuses options that do not go together
         return self
 
     def sampling(self, chains: int) -> Sampling:
@@ -333,7 +339,15 @@ class DataJob(Job):
         return settings_from(Sampling, dict(self) | {"prior": self.laws, "chains": chains})
 
 
-_OF_DRIFT = ("reference", "watch", "ignore", "residuals", "nan_policy", "drift_level", "min_effect")
+_DRIFT_KEYS = (
+    "reference",
+    "watch",
+    "ignore",
+    "residuals",
+    "nan_policy",
+    "drift_level",
+    "min_effect",
+)
 
 
 class RefitJob(DataJob):
@@ -359,28 +373,29 @@ class RefitJob(DataJob):
     @model_validator(mode="after")
     def _check_drift(self) -> Self:
         given = self.model_fields_set
-        if not self.drift and (keys := [key for key in _OF_DRIFT if key in given]):
-            raise ValueError(f"{keys[0]} is for drift = true")
+        drift_keys = [key for key in _DRIFT_KEYS if key in given]
+        if drift_keys and not self.drift:
+            raise ValueError(f"{drift_keys[0]} is for drift = true")
         if not (self.posterior or self.drift):
             raise ValueError("posterior = false leaves nothing to do without drift = true")
-        of_a_fit = given & DataJob.model_fields.keys() - {"data", "seed", "serial", "cluster"}
-        of_a_fit |= {key for key in ("covariates", "censored_cells") if getattr(self.data, key)}
-        if of_a_fit and not self.posterior:
-            raise ValueError(f"{min(of_a_fit)} is for a fit, and there is posterior = false")
+        fit_keys = given & DataJob.model_fields.keys() - {"data", "seed", "serial", "cluster"}
+        fit_keys |= {key for key in ("covariates", "censored_cells") if getattr(self.data, key)}
+        if fit_keys and not self.posterior:
+            raise ValueError(f"{min(fit_keys)} is for a fit, and there is posterior = false")
         return self
 
     @model_validator(mode="after")
     def _check_incremental(self) -> Self:
         if self.window and self.posterior and not self.incremental:
             raise ValueError("window needs incremental = true")
-        needing_rows = [key for key in _OF_ROWS if getattr(self, key)]
-        needing_rows += (
-            [f"metric = {self.metric!r}"] if self.metric not in (None, "response") else []
-        )
+        needing_rows = [key for key in _ROW_KEYS if getattr(self, key)]
+        if self.metric not in (None, "response"):
+            needing_rows.append(f"metric = {self.metric!r}")
         needing_rows += [
             key for key in ("covariates", "factors", "censored_cells") if getattr(self.data, key)
         ]
-        needing_rows += ["summary = false"] if self.summary is False else []
+        if self.summary is False:
+            needing_rows.append("summary = false")
         if self.incremental and self.posterior and needing_rows:
             raise ValueError(
                 f"{needing_rows[0]} needs the rows, and incremental keeps only summaries"

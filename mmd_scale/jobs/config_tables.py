@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from mmd_scale.families.catalogue import scipy_family
-from mmd_scale.files.columns import Request
+from mmd_scale.files.columns import ReadingOptions, Request
 
 Count = Annotated[int, Field(ge=1)]
 
@@ -35,6 +35,7 @@ class Law(Table):
     may_be_a_point: ClassVar[bool] = False
 
     def draw(self, size: Any, rng: np.random.Generator) -> Any:
+        """Return random values of the shape ``size``. The law "point" gives only its ``loc``."""
         if self.dist == "point":
             return np.zeros(size) + self.arguments["loc"]
         return self.frozen_law().rvs(size=size, random_state=rng).astype(float)
@@ -46,10 +47,11 @@ class Law(Table):
 
     def frozen_law(self) -> Any:
         """Return the frozen ``scipy.stats`` law, or refuse its arguments if they are wrong."""
-        family = scipy_family(self.dist, "dist", ("point",) * self.may_be_a_point)
-        argument_names = [*(family.shapes or "").replace(",", " ").split(), "loc"]
-        self._check_keys(argument_names + ["scale"] * hasattr(family, "pdf"))
-        absent = [name for name in argument_names[:-1] if name not in self.arguments]
+        family = scipy_family(self.dist, "dist", ("point",) if self.may_be_a_point else ())
+        shapes = (family.shapes or "").replace(",", " ").split()
+        is_continuous = hasattr(family, "pdf")
+        self._check_keys([*shapes, "loc", "scale"] if is_continuous else [*shapes, "loc"])
+        absent = [name for name in shapes if name not in self.arguments]
         if absent:
             raise ValueError(f"{self.dist} needs the key {absent[0]!r}")
         law = family(**self.arguments)
@@ -95,7 +97,7 @@ class Censoring(Law):
 
 
 class Factor(Table):
-    """A column of a ``design``, with so many ``levels``, or levels of a ``size``, in turn."""
+    """A factor in a ``design``: its ``levels``, by number or by name, or each level's ``size``."""
 
     levels: Count | Annotated[list[str], Field(min_length=1)] | None = None
     size: Count | None = None
@@ -108,6 +110,7 @@ class Factor(Table):
 
 
 def _kind_of_column(table: Any) -> str:
+    """Return "law" for a column of a design that has a ``dist``, and else "factor"."""
     return (
         "law"
         if isinstance(table, Law) or (isinstance(table, dict) and "dist" in table)
@@ -120,22 +123,14 @@ DesignColumn = Annotated[
 ]
 
 
-class Data(Table):
+class Data(Table, ReadingOptions):  # type: ignore[misc]  # mypy misses that a Table is frozen
     """The ``data`` table: the path of the data, and how to read it."""
 
     path: str
-    columns: list[str] = []
-    covariates: list[str] = []
-    factors: list[str] = []
-    all_columns: bool = False
-    delimiter: str | None = None
-    decimal: str = "."
-    thousands: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
     skip: Annotated[int, Field(ge=0)] | None = None
-    sheet: str | None = None
+    #: Unlike a flag, a key may give a code as a number.
     missing: list[str | float] = []
+    #: It is None unless it is given, and is then left out of what a store records.
     censored_cells: bool | None = None
 
     @property

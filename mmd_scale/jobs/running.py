@@ -1,4 +1,7 @@
-"""What runs a job, and the job of many chains. The flows give a runner a cluster and a log."""
+"""The ``Runner``, which does a job's work, and the job that samples many chains.
+
+Under Prefect, a subclass in ``flows`` adds a cluster and a log.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mmd_scale.errors import CellsFailed
 from mmd_scale.files.source import opened
-from mmd_scale.jobs import chains as posteriors
+from mmd_scale.jobs import chains as chain_store
 from mmd_scale.jobs.config import DataJob
 from mmd_scale.notes import Note, note, warn_of
 from mmd_scale.runtime import execution, locations
@@ -26,7 +29,10 @@ class Runner:
     """Does a job's work in this process."""
 
     def connect(self, stack: contextlib.ExitStack, needs: Needs) -> None:
-        """Reach any workers, for as long as the stack is open. A later call only checks needs."""
+        """Connect to any workers until the stack closes, and check that they reach their ``needs``.
+
+        This runner has no workers, and so does nothing.
+        """
 
     def run(
         self,
@@ -42,7 +48,7 @@ class Runner:
             execution.map_reduce("batches", work, jobs, sum)
 
     def log(self, notes: list[Note]) -> None:
-        """Record some doubts in any log."""
+        """Record notes in the log of the run. This runner has no log, and so does nothing."""
 
 
 @contextlib.contextmanager
@@ -77,17 +83,17 @@ def chains(runner: Runner, job: DataJob, out: str, overwrite: bool) -> str:
         lease = stack.enter_context(leased(out, overwrite))
         source = stack.enter_context(opened(job.data.path, job.request))
         runner.connect(stack, source.needs)
-        pilot = posteriors.pilot(posteriors.resumed(job, lease.store), source)
+        pilot = chain_store.pilot(chain_store.resumed(job, lease.store), source)
         warn_of(pilot.notes)
-        layout = posteriors.chains_layout(job, pilot, source)
-        count = grids.remaining(lease.store, layout)
+        layout = chain_store.chains_layout(job, pilot, source)
+        missing_chains = grids.remaining(lease.store, layout)
         grid = Grid.prepared(lease, layout)
-        if count:
+        if missing_chains:
             warn_of_mixed_revisions(runner, lease.store)
-        posterior = posteriors.portable(pilot.posterior)
-        work = functools.partial(posteriors.run_chains, posterior, job.draws, grid)
-        runner.run(work, grid, grids.pending(lease.store, layout), count, source.needs)
-        left = grids.remaining(lease.store, layout)
-    if left:
-        raise CellsFailed(f"{left:,} chains failed: see status/error in {out}")
+        posterior = chain_store.portable(pilot.posterior)
+        work = functools.partial(chain_store.run_chains, posterior, job.draws, grid)
+        runner.run(work, grid, grids.pending(lease.store, layout), missing_chains, source.needs)
+        failed_chains = grids.remaining(lease.store, layout)
+    if failed_chains:
+        raise CellsFailed(f"{failed_chains:,} chains failed: see status/error in {out}")
     return locations.absolute(out)

@@ -20,24 +20,32 @@ def bump_sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
     The others have the shape (sets, 1 + p, bumps): values, and then their derivatives in p
     parameters. The result has the shape (sets, 1 + p, rows) likewise.
     """
-    (count, n), width = x.shape, centres.shape[1]
-    rows, out = np.zeros((count, -(-n // LANES) * LANES)), np.empty((count, width, n))
+    count, n = x.shape
+    width = centres.shape[1]
+    rows = np.zeros((count, math.ceil(n / LANES) * LANES))
+    out = np.empty((count, width, n))
     np.clip(x, -1e30, 1e30, out=rows[:, :n])
     for first in range(1, max(width, 2), MOST_PARAMETERS):
-        some = [0, *range(first, min(first + MOST_PARAMETERS, width))]
-        bumps = (np.array(each[:, some], order="C") for each in (centres, rates, heights))
-        out[:, some] = _sums(rows, *bumps)[:, : len(some), :n]
+        value_and_derivatives = [0, *range(first, min(first + MOST_PARAMETERS, width))]
+        bumps = (
+            np.array(each[:, value_and_derivatives], order="C")
+            for each in (centres, rates, heights)
+        )
+        out[:, value_and_derivatives] = _sums(rows, *bumps)[:, : len(value_and_derivatives), :n]
     return out
 
 
 @jit
 def _sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
-    (count, n), (_, width, m) = x.shape, centres.shape
+    """Return ``bump_sums`` for up to three parameters, and rows that are padded to whole lanes."""
+    count, n = x.shape
+    _, width, bump_count = centres.shape
     out = np.empty((count, MOST_PARAMETERS + 1, n))
-    # A derivative is the bump's exponential times a quadratic in the distance.
-    c = np.zeros((m, MOST_PARAMETERS + 1, 4))
+    # For bump j, c[j, 0] holds its centre, its rate in base 2 and its height. Its k-th derivative
+    # is its exponential times a quadratic in the distance, whose coefficients are c[j, k].
+    c = np.zeros((bump_count, MOST_PARAMETERS + 1, 4))
     for b in range(count):
-        for j in range(m):
+        for j in range(bump_count):
             rate, height = rates[b, 0, j], heights[b, 0, j]
             c[j, 0, 0], c[j, 0, 1] = centres[b, 0, j], rate * _TO_BASE_2
             c[j, 0, 2] = height
@@ -47,14 +55,26 @@ def _sums(x: Array, centres: Array, rates: Array, heights: Array) -> Array:
         for i in range(0, n, LANES):
             rows = load(x, b * n + i)
             value = first = second = third = splat(0.0)
-            for j in range(m):
-                d = rows - c[j, 0, 0]
-                fraction, power = split_exp2(d * d * c[j, 0, 1])
-                e = small_exp2(fraction) * power
-                value = fma(e, c[j, 0, 2], value)
-                first = fma(e, fma(fma(d, c[j, 1, 2], c[j, 1, 1]), d, c[j, 1, 0]), first)
-                second = fma(e, fma(fma(d, c[j, 2, 2], c[j, 2, 1]), d, c[j, 2, 0]), second)
-                third = fma(e, fma(fma(d, c[j, 3, 2], c[j, 3, 1]), d, c[j, 3, 0]), third)
+            for j in range(bump_count):
+                distance = rows - c[j, 0, 0]
+                fraction, power = split_exp2(distance * distance * c[j, 0, 1])
+                exponential = small_exp2(fraction) * power
+                value = fma(exponential, c[j, 0, 2], value)
+                first = fma(
+                    exponential,
+                    fma(fma(distance, c[j, 1, 2], c[j, 1, 1]), distance, c[j, 1, 0]),
+                    first,
+                )
+                second = fma(
+                    exponential,
+                    fma(fma(distance, c[j, 2, 2], c[j, 2, 1]), distance, c[j, 2, 0]),
+                    second,
+                )
+                third = fma(
+                    exponential,
+                    fma(fma(distance, c[j, 3, 2], c[j, 3, 1]), distance, c[j, 3, 0]),
+                    third,
+                )
             place = b * (MOST_PARAMETERS + 1) * n + i
             store(out, place, value)
             store(out, place + n, first)

@@ -32,20 +32,21 @@ class Kernel(ABC):
 
     @property
     def rate(self) -> float:
-        """What squared distances are multiplied by."""
+        """The factor on squared distances, which is 1 unless the kernel is rescaled."""
         return 1.0
 
     @property
     def smooth(self) -> bool:
+        """Whether k has the derivatives at 0 that a summary needs. The Laplace kernel has not."""
         return math.isfinite(self.sixteenth_derivative)
 
     @abstractmethod
     def __call__(self, squared: Array) -> Array:
-        """The kernel at squared distances."""
+        """Return the kernel at squared distances."""
 
     @abstractmethod
     def as_gaussians(self) -> tuple[Array, Array]:
-        """Rates s and weights w with k(u) = sum of w exp(-s u^2), to within 1e-8."""
+        """Return rates s and weights w with k(u) = sum of w exp(-s u^2), to within 1e-8."""
 
     def field(
         self,
@@ -58,8 +59,9 @@ class Kernel(ABC):
         stretch: Array | None = None,
         gradient: bool = False,
     ) -> Array:
-        """For each query q, the sum over sources x of w(x) k(u), u^2 = rate |stretch (q - x)|^2.
+        """Return, for each query q, the sum over the sources x of w(x) k(u).
 
+        Here u^2 = rate |stretch (q - x)|^2, with a rate for each query and a stretch by column.
         ``queries`` is (m, d) and ``sources`` (n, d), or both have a leading batch axis.
         ``weights`` is (n,), or has one row for each batch, or has rows that ``owners`` assigns to
         the queries. The last axis of the result holds the sum and, with ``gradient``, its
@@ -78,36 +80,37 @@ class Kernel(ABC):
         if not (n and out.size):
             return out.reshape(*shape, out.shape[-1])
 
-        rows = 1 if weights is None or weights.ndim == 1 else len(weights)
-        padded = np.zeros((rows, -(-n // STEP) * STEP))
-        padded[:, :n] = 1.0 if weights is None else weights
+        weight_rows = 1 if weights is None or weights.ndim == 1 else len(weights)
+        padded_weights = np.zeros((weight_rows, math.ceil(n / STEP) * STEP))
+        padded_weights[:, :n] = 1.0 if weights is None else weights
         rate, owner = np.empty((batches, count)), np.empty((batches, count), np.intp)
         rate[:] = rates
-        owner[:] = np.arange(batches)[:, None] % rows if owners is None else owners
+        owner[:] = np.arange(batches)[:, None] % weight_rows if owners is None else owners
         stretch = np.ones(d) if stretch is None else contiguous(stretch)
         loop = pair_loop(self.loop, gradient)
 
         origin = np.zeros(d)
         if self.smooth and d >= _PRODUCT_COLUMNS and batches == 1 and (stretch == 1).all():
-            spread = q[0, :: max(1, count // 16)]
-            centre = np.sort(spread, axis=0)[len(spread) // 2]
+            few_queries = q[0, :: max(1, count // 16)]
+            centre = np.sort(few_queries, axis=0)[len(few_queries) // 2]
             with np.errstate(over="ignore"):
                 gap = q[0] - centre
                 reach = np.einsum("ij,ij->i", gap, gap) * np.maximum(rate[0], 1e-6)
             near = reach < _PRODUCT_REACH
             if near.all():
-                loop(q, rate, owner, x, padded, stretch, centre, True, out)
+                loop(q, rate, owner, x, padded_weights, stretch, centre, True, out)
                 return out.reshape(*shape, -1)
-            for part, products in ((near, True), (~near, False)):
-                some, sums = (contiguous(a[:, part], a.dtype) for a in (q, out))
-                details = contiguous(rate[:, part]), contiguous(owner[:, part], np.intp)
-                loop(some, *details, x, padded, stretch, centre * products, products, sums)
+            for part, about, products in ((near, centre, True), (~near, origin, False)):
+                part_queries, sums = contiguous(q[:, part]), contiguous(out[:, part])
+                by_query = contiguous(rate[:, part]), contiguous(owner[:, part], np.intp)
+                loop(part_queries, *by_query, x, padded_weights, stretch, about, products, sums)
                 out[:, part] = sums
         else:
-            loop(q, rate, owner, x, padded, stretch, origin, False, out)
+            loop(q, rate, owner, x, padded_weights, stretch, origin, False, out)
         return out.reshape(*shape, -1)
 
     def _by_gaussians(self, *points: Any, rates: Array | float, **options: Any) -> Array:
+        """Return the sums of ``field`` from the kernel's mixture of Gaussian kernels."""
         total: Any = 0.0
         for rate, share in zip(*self.as_gaussians(), strict=True):
             part = GAUSSIAN.field(*points, rates=rate * rates, **options)
@@ -118,7 +121,7 @@ class Kernel(ABC):
     def embedding(
         self, queries: Array, sources: Array, weights: Array | None, gradient: bool
     ) -> Array:
-        """``field`` at rate 1, without the derivative in the rate, by the quickest exact way.
+        """Return the sums of ``field`` at rate 1, without the derivative in the rate.
 
         Queries are (batch, m, d). Sources, and weights, are shared or have a batch axis too.
         """
@@ -132,7 +135,7 @@ class Kernel(ABC):
 
 
 class Gaussian(Kernel):
-    """exp(-u^2)."""
+    """The Gaussian kernel, k(u) = exp(-u^2), at a distance of u bandwidths."""
 
     name = "gaussian"
     sixteenth_derivative = math.factorial(16) / math.factorial(8)
@@ -151,7 +154,7 @@ GAUSSIAN = Gaussian()
 
 
 def contiguous(array: Array, dtype: object = np.float64) -> Array:
-    """One memory layout for the loops, so that each is compiled once."""
+    """Return an array in the one memory layout for which the loops are compiled."""
     flags = array.flags
     if flags.c_contiguous and flags.writeable and flags.aligned and array.dtype == dtype:
         return array

@@ -10,10 +10,10 @@ from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
 
 # Limits on the cost: the most landmarks, and the most rows that they are chosen from.
-_COUNT, _CANDIDATES = 100, 4096
+_MOST_LANDMARKS, _CANDIDATES = 100, 4096
 # A row is not chosen once the landmarks leave this little of k(x, x) = 1 unexplained. A smaller
 # limit would magnify errors in an embedding.
-_EXPLAINED = 1e-4
+_LEAST_RESIDUAL = 1e-4
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,14 @@ class Landmarks:
         Each pivot is drawn in proportion to how much of its row is still unexplained.
         """
         x = x[rng.permutation(len(x))[:_CANDIDATES]]
-        factor, residual, chosen = np.zeros((_COUNT, len(x))), np.ones(len(x)), list[int]()
-        while len(chosen) < _COUNT and (chances := residual * (residual > _EXPLAINED)).any():
-            k, pivot = len(chosen), int(rng.choice(len(x), p=chances / chances.sum()))
+        factor = np.zeros((_MOST_LANDMARKS, len(x)))
+        residual = np.ones(len(x))
+        chosen: list[int] = []
+        for k in range(_MOST_LANDMARKS):
+            chances = np.where(residual > _LEAST_RESIDUAL, residual, 0.0)
+            if not chances.any():
+                break
+            pivot = int(rng.choice(len(x), p=chances / chances.sum()))
             column = _kernel_matrix(kernel, x, x[[pivot]])[:, 0] - factor[:k, pivot] @ factor[:k]
             factor[k] = column / np.sqrt(residual[pivot])
             residual = residual - factor[k] ** 2

@@ -43,13 +43,15 @@ class Laplace(Kernel):
         from mmd_scale.kernels.line_loops import laplace_line
 
         shared = sources.ndim == 2 and (weights is None or weights.ndim == 1)
-        q = queries.reshape(1 if shared else shape[0], -1)
+        flat_queries = queries.reshape(1 if shared else shape[0], -1)
         x = np.atleast_2d(sources[..., 0])
+        weights = np.ones(x.shape) if weights is None else np.atleast_2d(weights)
         order = np.argsort(x, axis=1)
-        w = np.ones(x.shape) if weights is None else np.atleast_2d(weights)
-        x, w = (
-            np.broadcast_to(np.take_along_axis(a, order, 1), (len(q), x.shape[1])) for a in (x, w)
+        batched_shape = len(flat_queries), x.shape[1]
+        sorted_x = np.broadcast_to(np.take_along_axis(x, order, 1), batched_shape)
+        sorted_weights = np.broadcast_to(np.take_along_axis(weights, order, 1), batched_shape)
+        out = np.empty((*flat_queries.shape, 2))
+        laplace_line(
+            contiguous(flat_queries), contiguous(sorted_x), contiguous(sorted_weights), out
         )
-        out = np.empty((*q.shape, 2))
-        laplace_line(contiguous(q), contiguous(x), contiguous(w), out)
         return out.reshape(*shape[:2], 2)[..., : 1 + gradient]

@@ -31,7 +31,9 @@ def laplace_line(queries: Array, sources: Array, weights: Array, out: Array) -> 
     The sources must be sorted. A source that equals the query adds nothing to the slope.
     """
     n = sources.shape[1]
-    left, right, decay = np.empty(n), np.empty(n), np.empty(n)
+    # At each source: the kernel sum of the sources up to it, and that of the sources from it on.
+    left, right = np.empty(n), np.empty(n)
+    decay = np.empty(n)  # the kernel between each source and the one before
     for batch in range(len(queries)):
         x, w = sources[batch], weights[batch]
         left[0], right[n - 1] = w[0], w[n - 1]
@@ -44,8 +46,8 @@ def laplace_line(queries: Array, sources: Array, weights: Array, out: Array) -> 
             q = queries[batch, i]
             high = _rank(x, q, True)
             above = right[high] * np.exp(q - x[high]) if high < n else 0.0
-            below = upto = left[high - 1] * np.exp(x[high - 1] - q) if high else 0.0
+            below = at_or_below = left[high - 1] * np.exp(x[high - 1] - q) if high else 0.0
             if high and x[high - 1] == q:
                 low = _rank(x, q, False)
                 below = left[low - 1] * np.exp(x[low - 1] - q) if low else 0.0
-            out[batch, i, 0], out[batch, i, 1] = upto + above, above - below
+            out[batch, i, 0], out[batch, i, 1] = at_or_below + above, above - below

@@ -2,6 +2,7 @@
 
 Sources are packed, a tile at a time, into column-major strips of eight. Four queries meet one
 strip at once, in registers, and leave their squared distances in a buffer that stays in L1.
+In the helpers, a, b, c and e are those four queries' running sums, since d counts the columns.
 """
 
 from __future__ import annotations
@@ -60,12 +61,12 @@ def _slope(kind: int, weighted: Any, k: Any, r2: Any, rate: float) -> Any:
 
 
 @inline
-def _square(line: bool, tile: Array, q: float, squares: Array, at: int, j: int) -> Any:
+def _square(one_column: bool, tile: Array, q: float, squares: Array, offset: int, j: int) -> Any:
     """Return eight squared distances. In one column they cost less to compute than to keep."""
-    if line:
+    if one_column:
         gap = load(tile, j) - q
         return gap * gap
-    return load(squares, at + j)
+    return load(squares, offset + j)
 
 
 @helper
@@ -91,7 +92,7 @@ def _norms(tile: Array, strips: int, d: int, out: Array) -> None:
 
 
 @inline
-def _keep(out: Array, s: int, a: Any, b: Any, c: Any, e: Any) -> None:
+def _store_squares(out: Array, s: int, a: Any, b: Any, c: Any, e: Any) -> None:
     """Write the squared distances from four queries to strip ``s``."""
     store(out, s * LANES, a)
     store(out, s * LANES + _TILE, b)
@@ -119,7 +120,7 @@ def _by_differences(tile: Array, strips: int, q: Array, out: Array) -> None:
             t = x - item(q, 4 * k + 3)
             e = fma(t, t, e)
             fence()
-        _keep(out, s, a, b, c, e)
+        _store_squares(out, s, a, b, c, e)
 
 
 @helper
@@ -153,7 +154,7 @@ def _by_products(tile: Array, norms: Array, strips: int, q: Array, out: Array) -
             a, b = fma(x, item(q, 4 * k), a), fma(x, item(q, 4 * k + 1), b)
             c, e = fma(x, item(q, 4 * k + 2), c), fma(x, item(q, 4 * k + 3), e)
             fence()
-        _keep(out, s, a, b, c, e)
+        _store_squares(out, s, a, b, c, e)
 
 
 @helper
@@ -173,18 +174,20 @@ def _by_wide_products(tile: Array, norms: Array, strips: int, q: Array, out: Arr
             t, u, v, w = item(q, 4 * k), item(q, 4 * k + 1), item(q, 4 * k + 2), item(q, 4 * k + 3)
             a, b, c, e = fma(x, t, a), fma(x, u, b), fma(x, v, c), fma(x, w, e)
             f, g, h, i = fma(y, t, f), fma(y, u, g), fma(y, v, h), fma(y, w, i)
-        _keep(out, s, a, b, c, e)
-        _keep(out, s + 1, f, g, h, i)
+        _store_squares(out, s, a, b, c, e)
+        _store_squares(out, s + 1, f, g, h, i)
 
 
 @helper
-def _pull(tile: Array, strips: int, slopes: Array, at: int, q: Array, out: Array) -> None:
+def _sum_gradients(
+    tile: Array, strips: int, slopes: Array, offset: int, q: Array, out: Array
+) -> None:
     """Write the sum of slope * (x - q) for each column, with the eight lanes kept apart."""
     d = len(q)
     for k in range(d):
         store(out, k * LANES, splat(0.0))
     for s in range(0, strips, 2):
-        a, b = load(slopes, at + s * LANES), load(slopes, at + s * LANES + LANES)
+        a, b = load(slopes, offset + s * LANES), load(slopes, offset + s * LANES + LANES)
         for k in range(d):
             ga = load(tile, (s * d + k) * LANES) - item(q, k)
             gb = load(tile, (s * d + d + k) * LANES) - item(q, k)
@@ -232,71 +235,83 @@ def pair_loop(kind: int, gradient: bool) -> Any:
         products: bool,
         out: Array,
     ) -> None:
+        """Add the sums of ``Kernel.field`` to ``out``, of shape (batch, queries, 1 or 2 + d).
+
+        ``owners`` gives each query its row of ``weights``. Distances are taken about the
+        ``centre``, by ``products`` or else by differences.
+        """
         count, d = queries.shape[1:]
         n = sources.shape[1]
-        length = max(4 * STEP, min(_TILE, 16384 // d // STEP * STEP))
-        tile, norms, squares = (
-            _aligned_buffer(length * d),
-            _aligned_buffer(_TILE),
-            _aligned_buffer(4 * _TILE),
-        )
-        halves = _aligned_buffer(2 * _HALF)
-        fours = np.empty(((count + 3) // 4, 4 * (d + products)))
-        centred, pulls = np.empty((count if gradient else 0, d)), _aligned_buffer(d * LANES)
+        # A tile of wide rows is cut to 16,384 numbers, or 128 KB, so that it stays in a cache.
+        tile_rows = max(4 * STEP, min(_TILE, 16384 // d // STEP * STEP))
+        tile = _aligned_buffer(tile_rows * d)
+        norms = _aligned_buffer(_TILE)
+        squares = _aligned_buffer(4 * _TILE)
+        exp_parts = _aligned_buffer(2 * _HALF)
+        query_fours = np.empty(((count + 3) // 4, 4 * (d + products)))
+        centred = np.empty((count if gradient else 0, d))
+        gradient_lanes = _aligned_buffer(d * LANES)
         stretched = False
         for c in range(d):
             stretched |= stretch[c] != 1.0
-        line = d == 1 and not stretched
+        one_column = d == 1 and not stretched
         for batch in range(len(queries)):
             q = queries[batch]
-            _interleave(q, centre, fours, products)
+            _interleave(q, centre, query_fours, products)
             for i in range(len(centred)):
                 for c in range(d):
                     centred[i, c] = q[i, c] - centre[c]
-            for start in range(0, n, length):
-                rows = min(length, n - start)
+            for start in range(0, n, tile_rows):
+                rows = min(tile_rows, n - start)
                 strips = 2 * ((rows + STEP - 1) // STEP)
                 _pack(sources[batch], start, rows, strips, centre, tile)
                 if products:
                     _norms(tile, strips, d, norms)
                 for i in range(count):
-                    if i & 3 == 0 and not line:
+                    if i & 3 == 0 and not one_column:
                         if products and wide:
-                            _by_wide_products(tile, norms, strips, fours[i >> 2], squares)
+                            _by_wide_products(tile, norms, strips, query_fours[i >> 2], squares)
                         elif products:
-                            _by_products(tile, norms, strips, fours[i >> 2], squares)
+                            _by_products(tile, norms, strips, query_fours[i >> 2], squares)
                         elif stretched:
-                            _by_stretched_differences(tile, strips, fours[i >> 2], stretch, squares)
+                            _by_stretched_differences(
+                                tile, strips, query_fours[i >> 2], stretch, squares
+                            )
                         else:
-                            _by_differences(tile, strips, fours[i >> 2], squares)
-                    rate, at, first = rates[batch, i], (i & 3) * _TILE, fours[i >> 2, i & 3]
-                    at_weight = owners[batch, i] * weights.shape[1] + start
-                    value = radial = splat(0.0)
+                            _by_differences(tile, strips, query_fours[i >> 2], squares)
+                    # Query i is number i & 3 of the four with the number i >> 2.
+                    rate = rates[batch, i]
+                    offset = (i & 3) * _TILE
+                    query = query_fours[i >> 2, i & 3]
+                    weight_offset = owners[batch, i] * weights.shape[1] + start
+                    value = rate_derivative = splat(0.0)
                     for j in range(0, strips * LANES if staged else 0, LANES):
-                        r2 = _square(line, tile, first, squares, at, j)
+                        r2 = _square(one_column, tile, query, squares, offset, j)
                         f, power = split_exp2(_exponent(kind, r2, rate))
-                        store(halves, j, f)
-                        store(halves, _HALF + j, power * load(weights, at_weight + j))
+                        store(exp_parts, j, f)
+                        store(exp_parts, _HALF + j, power * load(weights, weight_offset + j))
                     for j in range(0, strips * LANES, LANES):
-                        r2 = _square(line, tile, first, squares, at, j)
+                        r2 = _square(one_column, tile, query, squares, offset, j)
                         if kind == CAUCHY:
-                            k, w = 1.0 / fma(r2, rate, 1.0), load(weights, at_weight + j)
+                            k, w = 1.0 / fma(r2, rate, 1.0), load(weights, weight_offset + j)
                         elif staged:
-                            k, w = small_exp2(load(halves, j)), load(halves, _HALF + j)
+                            k, w = small_exp2(load(exp_parts, j)), load(exp_parts, _HALF + j)
                         else:
                             f, power = split_exp2(_exponent(kind, r2, rate))
-                            k, w = small_exp2(f), power * load(weights, at_weight + j)
+                            k, w = small_exp2(f), power * load(weights, weight_offset + j)
                         value = fma(k, w, value)
                         if gradient:
                             slope = _slope(kind, k * w, k, r2, rate)
-                            radial = fma(slope, minimum(r2, 1e300), radial)
-                            store(squares, at + j, slope)
+                            rate_derivative = fma(slope, minimum(r2, 1e300), rate_derivative)
+                            store(squares, offset + j, slope)
                     out[batch, i, 0] += total(value)
                     if gradient:
-                        out[batch, i, 1] -= total(radial)
-                        _pull(tile, strips, squares, at, centred[i], pulls)
+                        out[batch, i, 1] -= total(rate_derivative)
+                        _sum_gradients(tile, strips, squares, offset, centred[i], gradient_lanes)
                         for c in range(d):
-                            pull = total(load(pulls, c * LANES))
-                            out[batch, i, 2 + c] += 2 * rate * stretch[c] * stretch[c] * pull
+                            gradient_sum = total(load(gradient_lanes, c * LANES))
+                            out[batch, i, 2 + c] += (
+                                2 * rate * stretch[c] * stretch[c] * gradient_sum
+                            )
 
     return jit(pairs, f"{kind}{gradient:d}")

@@ -115,6 +115,7 @@ def _call(builder: Any, name: str, *args: Any) -> Any:
 
 
 def _widen(builder: Any, value: Any) -> Any:
+    """Return a scalar as a vector with it in every lane, and a vector as it is."""
     if value.type == _DOUBLES:
         return value
     first = builder.insert_element(_constant(0.0), value, ir.IntType(32)(0))
@@ -132,6 +133,8 @@ def _lanewise(emit: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _register(operation: Any, instruction: str) -> None:
+    """Make a Python operator on vectors compile to one of LLVM's instructions."""
+
     @intrinsic
     def apply(context: Any, a: Any, b: Any) -> Any:
         return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y), a, b)
@@ -166,6 +169,7 @@ def sqrt(context: Any, a: Any) -> Any:
 
 
 def _choose(builder: Any, comparison: str, x: Any, y: Any) -> Any:
+    """Return x in the lanes where it compares so with y, and y in the others."""
     return builder.select(builder.fcmp_ordered(comparison, x, y), x, y)
 
 
@@ -222,7 +226,8 @@ def total(context: Any, a: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = [builder.extract_element(args[0], ir.IntType(32)(i)) for i in range(LANES)]
-        while half := len(lanes) // 2:
+        while len(lanes) > 1:
+            half = len(lanes) // 2
             lanes = [builder.fadd(lanes[i], lanes[i + half]) for i in range(half)]
         return lanes[0]
 

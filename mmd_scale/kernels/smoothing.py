@@ -27,10 +27,9 @@ def normal_terms(
 
     ``gap`` is x less the mean. Each list is as for ``smoothed``.
     """
-    between_draws = smoothed(kernel, 0 * variance, 2 * variance, order)
-    between_draws = [
-        0.0 if k in (1, 3, 4) else part for k, part in enumerate(between_draws)
-    ]  # the mean has no say
+    between_draws = smoothed(kernel, np.zeros_like(variance), 2 * variance, order)
+    # Y - Y' does not depend on the mean, so the derivatives in t, (t, t) and (t, phi) are 0.
+    between_draws = [0.0 if k in (1, 3, 4) else part for k, part in enumerate(between_draws)]
     return between_draws, smoothed(kernel, np.clip(gap, -1e30, 1e30), variance, order)
 
 

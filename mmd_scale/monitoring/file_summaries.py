@@ -166,5 +166,6 @@ def file_keys(job: RefitJob) -> dict[str, str]:
 def _file_key(file: str, job: RefitJob) -> str:
     """Return a digest of a file's name, its metadata, and how the job reads and summarises it."""
     system, path = locations.filesystem(file)
-    options = job.data.model_dump(exclude={"path"}), job.kernel, job.bandwidth, _KEY_VERSION
+    reading = job.data.model_dump(mode="json", exclude={"path"})
+    options = reading, job.kernel, job.bandwidth, _KEY_VERSION
     return hashlib.sha256(repr((file, system.ukey(path), options)).encode()).hexdigest()[:24]

@@ -73,7 +73,8 @@ class Entry:
         """Return the entry with a posterior of some data. A regression reuses a store's design."""
         job = self.job
         settings = job.settings(job.seed, source)
-        if store and settings.regression and (earlier := _last_text(store, "design")):
+        earlier = _last_text(store, "design") if store and settings.regression else ""
+        if earlier:
             stored_design = json.loads(earlier)
             designs = {
                 name: restore_design(state)
@@ -83,7 +84,7 @@ class Entry:
         with borrowed_settings():
             posterior = job.sampling(job.chains).posterior(source.data, settings)
             drawn = Draws.of(posterior, job.chains, job.draws)
-        state = posterior.found.problem.model.state()
+        state = posterior.estimate.problem.model.state()
         facts = dict(self.facts)
         if state.get("design"):
             facts["design"] = json.dumps(state["design"] | {"others": state["others"]})
@@ -171,7 +172,7 @@ class Entry:
         drawn = self.drawn
         if not drawn:
             return Layout("history", {}, {}, 1, {}, self.job.recorded()), {}
-        job, bandwidth = self.job, drawn.posterior.found.problem.model.reported_bandwidth
+        job, bandwidth = self.job, drawn.posterior.estimate.problem.model.reported_bandwidth
         variables, coordinates = parameter_variables(drawn, ("time",))
         values = {f"posterior/{name}": value[None] for name, value in drawn.values().items()}
         variables["sample_stats/bandwidth"] = Variable(("time", "bandwidth_column"))
@@ -227,7 +228,10 @@ def _last_text(store: str, name: str) -> str:
         return ""
     group = format.group(store)
     path = f"sample_stats/{name}"
-    if path not in group or not len(done := np.flatnonzero(group[DONE][:])):
+    if path not in group:
+        return ""
+    done = np.flatnonzero(group[DONE][:])
+    if not len(done):
         return ""
     return str(group[path][done[-1] : done[-1] + 1][0])
 

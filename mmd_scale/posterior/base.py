@@ -16,8 +16,10 @@ from mmd_scale.notes import Note
 from mmd_scale.posterior.variances import Variances, cumulated
 from mmd_scale.types import Array, Chains, Sampler
 
-_VISIBLE = 0.02  # standard errors of numerical error, under which no draw would show it
-_LEVELS = np.linspace(0, 1, 2001)[1:-1]  # whose quantiles are the grid of the contamination
+# A numerical error of under so many standard errors is too small to show in any draws.
+_VISIBLE_ERROR = 0.02
+# The probabilities at whose quantiles the contamination's posterior density is tabulated.
+_GRID_LEVELS = np.linspace(0, 1, 2001)[1:-1]
 
 
 class GoodRows(NamedTuple):
@@ -31,26 +33,31 @@ class GoodRows(NamedTuple):
     prior: Any
     unheld: bool
 
-    def shares_apart(self, chances: Array) -> Array:
-        """Return quantiles of the posterior of the contamination."""
-        even = betaincinv(1 + self.total - self.kept, 1 + self.kept, _LEVELS)
-        grid = even if self.prior is None else np.unique(np.r_[even, self.prior.ppf(_LEVELS)])
+    def contamination_quantiles(self, chances: Array) -> Array:
+        """Return quantiles of the contamination's posterior, given the count of rows left out."""
+        under_flat_prior = betaincinv(1 + self.total - self.kept, 1 + self.kept, _GRID_LEVELS)
+        grid = (
+            under_flat_prior
+            if self.prior is None
+            else np.unique(np.r_[under_flat_prior, self.prior.ppf(_GRID_LEVELS)])
+        )
         grid = grid[(grid >= 0) & (grid <= 1)]
-        logs = xlogy(self.total - self.kept, grid) + xlog1py(self.kept, -grid)
+        log_density = xlogy(self.total - self.kept, grid) + xlog1py(self.kept, -grid)
         if self.prior is not None:
-            logs += self.prior.logpdf(grid)
-        grid, masses = cumulated("contamination", grid, logs)
+            log_density += self.prior.logpdf(grid)
+        grid, masses = cumulated("contamination", grid, log_density)
         return np.interp(chances, masses, grid)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Posterior:
-    """``fallback`` builds a slower sampler, for when the chains of this one mix poorly.
+    """A tuned ``sampler``, with the ``estimate`` from which it started.
 
+    ``fallback`` builds a slower sampler, for when the chains of this one mix poorly.
     ``facts`` become attributes of the result, and ``traces`` groups of it, by iteration.
     """
 
-    found: Estimate
+    estimate: Estimate
     method: str
     sampler: Sampler
     seed: int
@@ -60,28 +67,36 @@ class Posterior:
     facts: Mapping[str, Any] = field(default_factory=dict)
     variances: Variances = field(default_factory=lambda: Variances({}))
     traces: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
-    #: Of a posterior on the likelihood, whose sampler leaves out the contamination.
+    #: Only a posterior on the likelihood has these. Its sampler leaves out the contamination.
     good_rows: GoodRows | None = None
 
     def run(self, chains: Sequence[int], draws: int) -> Chains:
-        """Thetas, with the model's numerical error added as noise."""
+        """Return the chains with these numbers, as thetas of shape (chains, draws, p).
+
+        Any numerical error of the model, such as a simulator's, is added to them as noise.
+        """
         rngs = {chain: np.random.default_rng([self.seed, 0xC4, chain]) for chain in chains}
         drawn, stats = self.sampler.run(rngs, draws)
-        thetas, problem = drawn.reshape(-1, drawn.shape[2]), self.found.problem
-        error = self.found.error
+        thetas = drawn.reshape(-1, drawn.shape[2])
+        problem, error = self.estimate.problem, self.estimate.error
         if self.good_rows and problem.contamination.estimated:
             chances = np.concatenate([rng.random(draws) for rng in rngs.values()])
-            thetas = problem.contamination.joined(thetas, self.good_rows.shares_apart(chances))
-        elif not self.good_rows and self.found.in_errors(np.sqrt(np.diag(error))) > _VISIBLE:
-            values, axes = np.linalg.eigh(error)
+            thetas = problem.contamination.joined(
+                thetas, self.good_rows.contamination_quantiles(chances)
+            )
+        elif (
+            not self.good_rows and self.estimate.in_errors(np.sqrt(np.diag(error))) > _VISIBLE_ERROR
+        ):
+            variances, axes = np.linalg.eigh(error)
             noise = np.concatenate([r.standard_normal((draws, len(error))) for r in rngs.values()])
-            thetas = thetas + noise @ (axes * np.sqrt(np.abs(values))).T
+            thetas = thetas + noise @ (axes * np.sqrt(np.abs(variances))).T
             if self.target:
                 thetas = np.clip(thetas, self.target.prior.lower, self.target.prior.upper)
         thetas = problem.canonical(problem.contamination.clipped(thetas))
         return Chains(thetas.reshape(*drawn.shape[:2], -1), stats)
 
     def fallen_back(self) -> Posterior | None:
+        """Return the posterior with its slower sampler, or None if it has none."""
         return replace(self, sampler=self.fallback(), fallback=None) if self.fallback else None
 
 
@@ -93,9 +108,12 @@ class Method(ABC):
     options: ClassVar[tuple[str, ...]] = ("prior", "alpha")
     #: Whether it can draw parameters that are whole numbers.
     integers: ClassVar[bool] = True
-    #: Whether it draws from a density, which is then ``gibbs`` among its options.
+    #: Whether it draws from a density. ``prepare`` then gets a ``Gibbs``, as the option ``gibbs``.
     takes_a_density: ClassVar[bool] = False
 
     @abstractmethod
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
-        """``options`` has the user's ``prior`` and ``approximation``. The problem has alpha."""
+        """Return the posterior with a tuned sampler.
+
+        ``options`` has the user's ``prior`` and ``approximation``. Any alpha is in the problem.
+        """

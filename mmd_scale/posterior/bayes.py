@@ -33,14 +33,21 @@ from mmd_scale.types import Array
 
 # Beyond so many rows, or rows times parameters, the fit's quadratic stands for the likelihood.
 _MOST_ROWS, _MOST_NUMBERS = 2**15, 2**21
-_ROUNDS, _TRIAL_DRAWS = 4, 400  # of letting rows rejoin; one round is usual
-_MAJORITY = 2 / 3  # of the rows, which no other cluster can rival
-_CHECKED = 64  # draws, at which the likelihood is compared with its quadratic
-_ONE_NUMBER = 0.03  # the error in a deviation that tempering alone may leave
-# A default prior that leaves a coefficient this share of its width is all that holds it.
+# The most rounds in which rows may rejoin, of which one is usual, and the draws that judge them.
+_ROUNDS, _TRIAL_DRAWS = 4, 400
+# Good rows that are this share of all rows are twice as many as any rival cluster.
+_MAJORITY = 2 / 3
+# The draws at which the likelihood is compared with its quadratic. Each costs a pass over the rows.
+_CHECKED_DRAWS = 64
+# The relative error in any standard deviation that calibrating by alpha alone may leave.
+_TEMPERING_TOLERANCE = 0.03
+# If a coefficient's posterior has this share of the default prior's width, the rows do not hold it.
 _UNHELD = 0.05
-_SHORT_STEP = 0.01  # of differences, in rough errors
-_DEEPEST_FALL, _MOST_HALVINGS = 2.0, 30  # of the log density, a deviation from a start
+# The step of finite differences, in units of 1 / sqrt(n), which is roughly a standard error.
+_SHORT_STEP = 0.01
+# A start's covariance is narrowed if the log density falls by more than this at one standard
+# deviation, where a normal law's falls by 1/2. The halvings can narrow it by a factor of 1e9.
+_DEEPEST_FALL, _MOST_HALVINGS = 2.0, 30
 #: A mean and a covariance, in a target's unbounded coordinates.
 Normal = tuple[Array, Array]
 
@@ -80,23 +87,24 @@ def posterior_on_good_rows(
     rows = problem.data.standardised(units.centre, units.bandwidth)
     block = rows.reduce(_itself, "rows", Block.joined)
     apart, may_rejoin = _first_apart(estimate, block)
-    own_laws = {name: law for name, law in laws.items() if name != CONTAMINATION}
+    model_laws = {name: law for name, law in laws.items() if name != CONTAMINATION}
     for _ in range(_ROUNDS):
         likelihood = RowLikelihood.of(problem.model, block.cut(~apart))
-        bayes = _Bayes(estimate, likelihood, {**problem.model.prior, **own_laws})
+        bayes = _Bayes(estimate, likelihood, {**problem.model.prior, **model_laws})
         posterior = prepare(bayes.gibbs())
         good = GoodRows(likelihood.n, problem.data.count, laws.get(CONTAMINATION), bayes.unheld)
         joining = _explained(posterior, block, apart & may_rejoin)
         if not joining.any():
             break
         apart = apart & ~joining
-    contested = good.kept < _MAJORITY * good.total and estimate.calibration
-    if contested and len(estimate.close_rivals(contested.alpha).values):
+    calibration = estimate.calibration
+    contested = good.kept < _MAJORITY * good.total
+    if contested and calibration and len(estimate.close_rivals(calibration.alpha).values):
         return None
     facts = {**posterior.facts, "loss": "likelihood", "share_of_the_fit": bayes.share}
     if estimate.by_prior:
         estimate = bayes.as_estimate()
-    return replace(posterior, found=estimate, good_rows=good, facts=facts)
+    return replace(posterior, estimate=estimate, good_rows=good, facts=facts)
 
 
 def _itself(block: Block) -> Block:
@@ -104,12 +112,12 @@ def _itself(block: Block) -> Block:
 
 
 def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
-    """Return the rows that stand apart from the fit, and those that their response may clear."""
-    model, theta = (
-        estimate.problem.model,
-        estimate.problem.contamination.without_share(estimate.theta),
-    )
-    everywhere = np.ones(len(block.x), bool)
+    """Return two masks: the rows that stand apart from the fit, and those that may rejoin.
+
+    A row may rejoin if only its response is in doubt, and not its covariates.
+    """
+    model = estimate.problem.model
+    theta = estimate.problem.contamination.without_share(estimate.theta)
     if on_the_top_rung(model) and not estimate.by_prior:
         assert isinstance(model, ScoresRegression) and model.attachment
         equations, limits = Equations(model, block).at(theta[None]), model.attachment
@@ -121,10 +129,11 @@ def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
         chances = likelihood.tail_chances(theta[None])
     if estimate.by_prior:
         return ~possible | good_rows.far_from_the_rest(block.x[:, 0], block.counts), possible
+    low_leverage = np.ones(len(block.x), bool)
     if isinstance(model, ScoresRegression):
-        everywhere = Equations(model, block).leverage_weights(model.kernel_shape)[0] > 0.5
+        low_leverage = Equations(model, block).leverage_weights(model.kernel_shape)[0] > 0.5
     far = good_rows.in_either_tail(chances, block.counts, block.counts.sum())
-    return far | ~possible | ~everywhere, everywhere & possible
+    return far | ~possible | ~low_leverage, low_leverage & possible
 
 
 def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:
@@ -133,7 +142,7 @@ def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:
     if suspects.any():
         rngs = {0: np.random.default_rng([posterior.seed, 0x60])}
         thetas = posterior.sampler.run(rngs, _TRIAL_DRAWS).draws[0]
-        likelihood = RowLikelihood.of(posterior.found.problem.model, block.cut(suspects))
+        likelihood = RowLikelihood.of(posterior.estimate.problem.model, block.cut(suspects))
         with np.errstate(all="ignore"):
             chances = likelihood.tail_chances(thetas)
         counts = block.counts
@@ -143,62 +152,73 @@ def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Bayes:
-    """The posterior of one set of good rows. Its thetas have no contamination."""
+    """The posterior of one set of good rows, under the user's prior ``laws``.
+
+    ``fitted`` is the estimate from all the rows. The thetas here have no contamination.
+    """
 
     fitted: Estimate
     likelihood: RowLikelihood
     laws: Mapping[str, Any]
 
     @cached_property
-    def _estimate(self) -> Array:
+    def _theta(self) -> Array:
         return self.fitted.problem.contamination.without_share(self.fitted.theta)
 
     def _prior(self, laws: Mapping[str, Any]) -> Prior:
         space = self.fitted.problem.model.space
-        return Prior(space, laws, self._estimate, list(self.fitted.labels))
+        return Prior(space, laws, self._theta, list(self.fitted.labels))
 
     @cached_property
     def _quadratic(self) -> Quadratic:
         """The likelihood's quadratic about the estimate."""
-        steps = np.full(len(self._estimate), _SHORT_STEP / self.likelihood.n**0.5)
-        return Quadratic.of(self.likelihood, self._estimate, steps)
+        steps = np.full(len(self._theta), _SHORT_STEP / self.likelihood.n**0.5)
+        return Quadratic.of(self.likelihood, self._theta, steps)
 
-    def _fitted(
+    def _target_and_normal(
         self, laws: Mapping[str, Any], calibration: Calibration, centre: Array, shift: Array
     ) -> tuple[Target, Normal]:
-        """Return a target, on the quadratic if that is the same, and the normal law nearest to it.
+        """Return a target, and the normal law that is nearest to it by a variational fit.
 
-        A peak would not serve: with many coefficients it lies where the scale is near 0.
+        The likelihood is moved by ``shift``, and is replaced by its quadratic if the two agree. A
+        normal law at the peak would not serve: with many coefficients the scale there is near 0.
         """
         prior, hessian = self._prior(laws), self._quadratic.at.hessian
-        quick = Target.around(Shifted(self._quadratic, shift), prior, calibration, centre, hessian)
-        on_the_rows = replace(quick, loss=Shifted(self.likelihood, shift))
-        mean, covariance = quick.z(centre[None], 0.3)[0], quick.covariance_for(hessian)
+        on_the_quadratic = Target.around(
+            Shifted(self._quadratic, shift), prior, calibration, centre, hessian
+        )
+        on_the_rows = replace(on_the_quadratic, loss=Shifted(self.likelihood, shift))
+        mean, covariance = (
+            on_the_quadratic.z(centre[None], 0.3)[0],
+            on_the_quadratic.covariance_for(hessian),
+        )
         if self.fitted.converged and not self.fitted.by_prior:
             newton = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
-            normal = quick.normal_near(self._estimate - newton + shift, hessian)
-            if _agree(quick, on_the_rows, normal):
-                return quick, normal
-        covariance = _within_reach(on_the_rows, mean, covariance)
+            normal = on_the_quadratic.normal_near(self._theta - newton + shift, hessian)
+            if _agree(on_the_quadratic, on_the_rows, normal):
+                return on_the_quadratic, normal
+        covariance = _narrowed(on_the_rows, mean, covariance)
         nearest = approximate(on_the_rows, mean, covariance, True, np.random.default_rng(0))
         return on_the_rows, (nearest.mean, nearest.factor @ nearest.factor.T)
 
     @cached_property
-    def _plain(self) -> tuple[Target, Normal]:
+    def _under_default_prior(self) -> tuple[Target, Normal]:
         """Exact Bayes under the default prior, which is centred where the likelihood is."""
-        return self._fitted({}, Calibration(self.likelihood.n), self._estimate, 0 * self._estimate)
+        return self._target_and_normal(
+            {}, Calibration(self.likelihood.n), self._theta, 0 * self._theta
+        )
 
     @cached_property
-    def _own_law(self) -> Normal:
+    def _likelihood_normal(self) -> Normal:
         """The likelihood's own centre and covariance in theta. On the top rung that is the fit."""
         if on_the_top_rung(self.fitted.problem.model):
             information = self.likelihood.n * self._quadratic.at.hessian
-            return self._estimate, inverse_of_positive(information)
-        target, (mean, covariance) = self._plain
+            return self._theta, inverse_of_positive(information)
+        target, (mean, covariance) = self._under_default_prior
         return target.theta(mean[None])[0][0], covariance
 
     @cached_property
-    def _used(self) -> Array:
+    def _has_errors(self) -> Array:
         """The coordinates for which the fit has errors."""
         undetermined = self.fitted.problem.contamination.without_share(
             self.fitted.local.undetermined
@@ -207,13 +227,13 @@ class _Bayes:
 
     @cached_property
     def _fit_covariance(self) -> Array:
-        size = len(self._estimate)
+        size = len(self._theta)
         return self.fitted.calibrated_covariance[:size, :size]
 
     @cached_property
     def share(self) -> float:
         """How far the posterior is moved to the fit's centre and sandwich, from 0 to 1."""
-        model, used = self.fitted.problem.model, self._used
+        model, used = self.fitted.problem.model, self._has_errors
         if not used.any():
             return 0.0
         asked_for_a_kernel = isinstance(model, ScoresRegression) and (
@@ -223,39 +243,42 @@ class _Bayes:
             return 1.0
         if not (self.fitted.converged and used.all()):
             return 0.0
-        theta, covariance = self._own_law
+        theta, covariance = self._likelihood_normal
         variances, counts = np.diag(covariance), self.likelihood.block.counts
         influences = self.likelihood.row_gradients(theta) @ covariance
         shares = [evidence.of_the_spread(influences[:, used], variances[used], counts)]
         if not on_the_top_rung(model):
             widest = np.maximum(variances, np.diag(self._fit_covariance))
-            gaps = (self._estimate - theta)[used]
+            gaps = (self._theta - theta)[used]
             shares.append(evidence.of_the_centre(gaps, widest[used], self.likelihood.n))
             shares.append(evidence.of_many_rows(self.fitted.problem.data.count))
         return max(shares)
 
     def _calibration(self) -> Calibration:
         """Return what takes the likelihood's covariance its ``share`` of the way to the fit's."""
-        exact, n = self._own_law[1], self.likelihood.n
+        exact, n = self._likelihood_normal[1], self.likelihood.n
         covariance = exact + self.share * (self._fit_covariance - exact)
-        calibration = calibrate(
-            inverse_of_positive(exact) / n, covariance, self._used
-        ) or Calibration(n)
+        hessian = inverse_of_positive(exact) / n
+        calibration = calibrate(hessian, covariance, self._has_errors) or Calibration(n)
         tempered = np.diag(exact) * n / calibration.alpha
-        if np.abs(np.log(tempered / np.diag(covariance)))[self._used].max() < 2 * _ONE_NUMBER:
+        if (
+            np.abs(np.log(tempered / np.diag(covariance)))[self._has_errors].max()
+            < 2 * _TEMPERING_TOLERANCE
+        ):
             return Calibration(calibration.alpha)  # a linear map would bend a ridge
         return calibration
 
     @cached_property
     def _posterior(self) -> tuple[Target, Normal]:
+        """The target under the user's prior, moved by ``share``, and its nearest normal law."""
         if not (self.laws or self.share):
-            return self._plain
+            return self._under_default_prior
         if not self.share:
             exact = Calibration(self.likelihood.n)
-            return self._fitted(self.laws, exact, self._estimate, 0 * self._estimate)
-        centre = self._own_law[0]
-        shift = self.share * (self._estimate - centre) * self._used
-        return self._fitted(self.laws, self._calibration(), centre + shift, shift)
+            return self._target_and_normal(self.laws, exact, self._theta, 0 * self._theta)
+        centre = self._likelihood_normal[0]
+        shift = self.share * (self._theta - centre) * self._has_errors
+        return self._target_and_normal(self.laws, self._calibration(), centre + shift, shift)
 
     def gibbs(self) -> Gibbs:
         """Return the posterior's density, and the normal law nearest to it."""
@@ -278,11 +301,9 @@ class _Bayes:
     def as_estimate(self) -> Estimate:
         """Return the posterior's centre in place of an estimate that the rows alone do not give."""
         target, (mean, covariance) = self._posterior
-        size, theta, sandwich = (
-            len(mean),
-            self.fitted.theta.copy(),
-            self.fitted.sandwich.copy(),
-        )
+        size = len(mean)
+        theta = self.fitted.theta.copy()
+        sandwich = self.fitted.sandwich.copy()
         theta[:size] = target.theta(mean[None])[0][0]
         sandwich[:size, :size] = covariance
         return replace(self.fitted, theta=theta, sandwich=sandwich)
@@ -290,12 +311,12 @@ class _Bayes:
 
 def _agree(first: Target, second: Target, normal: Normal) -> bool:
     """Return whether two targets have the same density at some draws of a normal law."""
-    z = np.random.default_rng(0).multivariate_normal(*normal, _CHECKED, method="cholesky")
+    z = np.random.default_rng(0).multivariate_normal(*normal, _CHECKED_DRAWS, method="cholesky")
     with np.errstate(invalid="ignore"):
         return bool((first.log_density(z) - second.log_density(z)).std() <= TOLERATED)
 
 
-def _within_reach(target: Target, mean: Array, covariance: Array) -> Array:
+def _narrowed(target: Target, mean: Array, covariance: Array) -> Array:
     """Return the covariance, narrowed until the log density falls by about 1/2 along each axis.
 
     A curvature says little where the posterior is a curved ridge, or ends at a wall.

@@ -18,7 +18,7 @@ from mmd_scale.types import Array, Chains
 
 _FEW = 0.01  # a share of the draws that is too small to move a 95% interval's ends by much
 # Notes on the estimate and its normal approximation, on which exact Bayes does not rest.
-_OF_THE_ESTIMATE = (
+_NOTES_ON_THE_ESTIMATE = (
     "few-rows",
     "few-events",
     "flat",
@@ -30,8 +30,9 @@ _OF_THE_ESTIMATE = (
 
 
 def sampler_notes(mixed: Mixing, stats: Mapping[str, Array]) -> list[Note]:
-    """Return the doubts that a sampler's diagnostics raise."""
-    notes, shares = [], {name: float(np.mean(values)) for name, values in stats.items()}
+    """Return the notes that a sampler's diagnostics call for."""
+    shares = {name: float(np.mean(values)) for name, values in stats.items()}
+    notes = []
     if mixed.poor or shares.get("acceptance_rate", 1) < _FEW:
         notes.append(note("poor-mixing", r_hat=mixed.r_hat, ess=mixed.ess_bulk))
     if shares.get("diverging", 0) > _FEW:
@@ -43,21 +44,25 @@ def sampler_notes(mixed: Mixing, stats: Mapping[str, Array]) -> list[Note]:
 
 @dataclass(frozen=True)
 class Draws:
+    """The ``chains`` of thetas that were drawn from a ``posterior``, and how well they mixed."""
+
     posterior: Posterior
     chains: Chains
     mixing: Mixing
 
     @classmethod
     def of(cls, posterior: Posterior, chains: int, draws: int) -> Draws:
-        """Run the chains; where they mix poorly, run gradient-based ones and keep the better."""
+        """Return new draws. If they mix poorly, a slower sampler may give better ones instead."""
         first = cls.judged(posterior, posterior.run(range(chains), draws))
-        if first.mixing.poor and (other := posterior.fallen_back()):
-            second = cls.judged(other, other.run(range(chains), draws))
-            return second if second.mixing.ess_bulk > first.mixing.ess_bulk else first
-        return first
+        fallback = posterior.fallen_back() if first.mixing.poor else None
+        if not fallback:
+            return first
+        second = cls.judged(fallback, fallback.run(range(chains), draws))
+        return second if second.mixing.ess_bulk > first.mixing.ess_bulk else first
 
     @classmethod
     def judged(cls, posterior: Posterior, chains: Chains) -> Draws:
+        """Return some chains with their R-hat and effective sizes. Independent draws need none."""
         if posterior.sampler.independent:
             size = chains.draws[..., 0].size
             return cls(posterior, chains, Mixing(np.nan, size, size))
@@ -65,12 +70,11 @@ class Draws:
 
     @cached_property
     def notes(self) -> list[Note]:
+        """The notes on the fit and on the sampler, with the warnings before the remarks."""
         notes = [*self._notes_on_the_fit(), *self.posterior.notes]
         notes += sampler_notes(self.mixing, self.chains.stats)
-        estimate, thetas = (
-            self.posterior.found,
-            self.chains.draws.reshape(-1, self.chains.draws.shape[2]),
-        )
+        estimate = self.posterior.estimate
+        thetas = self.chains.draws.reshape(-1, self.chains.draws.shape[2])
         share = estimate.problem.model.unexplored(
             estimate.problem.contamination.without_share(thetas)
         )
@@ -79,15 +83,15 @@ class Draws:
         return sorted(notes, key=lambda each: not each.severity)
 
     def _notes_on_the_fit(self) -> list[Note]:
-        notes, good_rows = diagnostics.notes(self.posterior.found), self.posterior.good_rows
+        notes, good_rows = diagnostics.notes(self.posterior.estimate), self.posterior.good_rows
         if good_rows is None or good_rows.unheld:
             return notes
-        return [each for each in notes if each.code not in _OF_THE_ESTIMATE]
+        return [each for each in notes if each.code not in _NOTES_ON_THE_ESTIMATE]
 
     def values(self) -> dict[str, Array]:
-        """The parameters and any variances, in the user's units and shaped (chain, draw, ...)."""
+        """Return the parameters and any variances in the user's units, as (chain, draw, ...)."""
         shape = self.chains.draws.shape
-        values = self.posterior.found.problem.reported_space.to_user(
+        values = self.posterior.estimate.problem.reported_space.to_user(
             self.chains.draws.reshape(-1, shape[2])
         )
         by_name = {
@@ -98,7 +102,7 @@ class Draws:
     @cached_property
     def effects(self) -> list[Array]:
         """Each factor's effects, of shape (chains x draws, levels, terms)."""
-        problem, thetas = self.posterior.found.problem, self.chains.draws
+        problem, thetas = self.posterior.estimate.problem, self.chains.draws
         if not (isinstance(problem.model, Regression) and problem.model.effects):
             return []
         flat = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))

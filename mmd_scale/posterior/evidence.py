@@ -23,8 +23,8 @@ FEW_ROWS, MANY_ROWS = 500, 2000
 
 def from_errors(errors: Array) -> float:
     """Return the evidence of the largest of some statistics, which are in standard errors."""
-    start = -ndtri(_CHANCE / len(errors))
-    return float(np.clip((np.nan_to_num(errors).max() - start) / _RISE, 0, 1))
+    threshold = -ndtri(_CHANCE / len(errors))
+    return float(np.clip((np.nan_to_num(errors).max() - threshold) / _RISE, 0, 1))
 
 
 def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
@@ -34,10 +34,10 @@ def of_the_spread(influences: Array, variances: Array, counts: Array) -> float:
     """
     squares = influences**2
     totals = np.maximum(counts @ squares, 1e-300)
-    noise = np.sqrt(counts @ (squares / totals) ** 2) + 1e-300
+    relative_error = np.sqrt(counts @ (squares / totals) ** 2) + 1e-300
     ratios = totals / variances
-    left = max(1 - len(variances) / counts.sum(), 1e-3)
-    return from_errors(np.maximum(np.log(ratios), 1 - ratios / left) / noise)
+    shrinkage = max(1 - len(variances) / counts.sum(), 1e-3)  # (n - p) / n
+    return from_errors(np.maximum(np.log(ratios), 1 - ratios / shrinkage) / relative_error)
 
 
 def of_the_centre(gaps: Array, variances: Array, count: int) -> float:

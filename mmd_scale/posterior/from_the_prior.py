@@ -55,22 +55,24 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> Model:
     split = model.split(rows.subsample)
     check_responses(model, split)
     units = preparation.standardization(rows, model, GAUSSIAN, seed)
-    origins, steps = 0 * model.origins, 1 + 0 * model.steps
+    origins, steps = np.zeros_like(model.origins), np.ones_like(model.steps)
     if model.specification.function:
         start = model.specification.function.definition.start
         model = model.changed(placing={name: (value, 1.0) for name, value in start.items()})
-        units = replace(units, centre=0 * units.centre, bandwidth=1 + 0 * units.bandwidth)
+        units = replace(
+            units, centre=np.zeros_like(units.centre), bandwidth=np.ones_like(units.bandwidth)
+        )
     elif model.family.central:
         inside = model.family.inside(split.y, split.trials)
         with np.errstate(all="ignore"):
             linked = (model.family.linked(split.y, split.trials) - split.offset)[inside, None]
             middle = np.median(linked, axis=0)
-            first = model.predictors[0].link
-            origins[:, 0] = first.apply(model.family.parts[0].link.inverse(middle))
+            link = model.predictors[0].link
+            origins[:, 0] = link.apply(model.family.parts[0].link.inverse(middle))
         if model.family.moves == "loc":
             spread = robust_sigma(linked, middle)
             origins[:, 1] = np.log(spread)
-            steps[:, 0] = spread if first == IDENTITY else 1.0
+            steps[:, 0] = spread if link == IDENTITY else 1.0
     sample = units.standardise(rows.subsample)[None]
     no_limits = Attachment(*np.array([-1, 1, 1, -1, 1])[:, None] * np.inf, *np.ones((3, 1)))
     return model.changed(
@@ -102,6 +104,7 @@ def stand_in(problem: Problem) -> Estimate:
 
 
 def _findings(problem: Problem) -> Array | None:
+    """Return a regression's counts of impossible rows and of events, or None for a law."""
     model = problem.model
     if not isinstance(model, ScoresRegression):
         return None

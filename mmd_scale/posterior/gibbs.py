@@ -26,9 +26,11 @@ _SHALLOW = 30
 
 
 class Gibbs(NamedTuple):
-    """``normals`` are means and covariances in z, and ``masses`` their rough shares.
+    """A posterior's density, the ``target``, with what a sampler needs to cover it.
 
-    The posterior is ``shallow`` if the loss's plateau may hold some of its mass.
+    ``normals`` are a mean and a covariance at each mode, and ``masses`` their rough shares. They
+    and the ``prior_draws`` are in the target's unbounded coordinates. The posterior is ``shallow``
+    if the loss's plateau may hold some of its mass.
     """
 
     target: Target
@@ -42,14 +44,16 @@ class Gibbs(NamedTuple):
     def of(
         cls, estimate: Estimate, laws: Mapping[str, Any] | None, loss: SampledLoss | None = None
     ) -> Gibbs:
-        """On every row, unless another ``loss`` stands for them."""
+        """Return the density under the prior ``laws``, on every row or on a surrogate ``loss``."""
         problem = estimate.problem
         calibration, notes = _calibration(estimate)
         # On clean rows the contamination is on its bound, and a posterior that is cut there
         # misplaces the other parameters. So it may pass the bound, and is clipped when drawn.
         laws = {**problem.model.prior, **(laws or {})}
-        exact = problem.alpha or CONTAMINATION in laws
-        space = problem.space if exact else problem.contamination.space(problem.model.space, -1.0)
+        if problem.alpha or CONTAMINATION in laws:  # the user has specified this posterior exactly
+            space = problem.space
+        else:
+            space = problem.contamination.space(problem.model.space, -1.0)
         prior = Prior(space, laws, estimate.theta, list(estimate.labels))
         if isinstance(loss, ScaleMixture):  # which is calibrated as it stands
             target = Target.around(loss, prior, Calibration(loss.n), estimate.theta, loss.hessian)
@@ -64,6 +68,7 @@ class Gibbs(NamedTuple):
 
 
 def _calibration(estimate: Estimate) -> tuple[Calibration, list[Note]]:
+    """Return the alpha and any linear map that give the posterior its spread, with any notes."""
     if estimate.problem.alpha:
         return Calibration(estimate.problem.alpha), []
     if estimate.calibration is None:
@@ -74,7 +79,7 @@ def _calibration(estimate: Estimate) -> tuple[Calibration, list[Note]]:
 
 
 def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any], Array]:
-    """A normal law at each minimum that may matter, and its rough share of the posterior."""
+    """Return a normal law at each minimum that may matter, and their shares of the posterior."""
     alpha, local = target.calibration.alpha, estimate.local
     modes = [(estimate.theta, 0.0, local.at.hessian)]
     rivals = estimate.rivals if not prior.plain else estimate.close_rivals(alpha)
@@ -85,11 +90,11 @@ def _modes(estimate: Estimate, target: Target, prior: Prior) -> tuple[list[Any],
         hessian += np.diag(~local.movable * 12 / alpha)
         modes = [(estimate.steps.thetas[i], estimate.steps.values[i], hessian) for i in order]
     elif target.calibration.correction is None:
-        small = estimate.problem.small_objective()
+        on_the_subsample = estimate.problem.small_objective()
         for theta, value in zip(rivals.thetas[:_MOST_RIVALS], rivals.values, strict=False):
-            modes.append((theta, value, measure(small, theta, local.movable).at.hessian))
+            modes.append((theta, value, measure(on_the_subsample, theta, local.movable).at.hessian))
     normals = [target.normal_near(theta, hessian) for theta, _, hessian in modes]
     means, covariances = (np.array(each) for each in zip(*normals, strict=True))
-    logs = target.log_prior(means) + np.linalg.slogdet(covariances)[1] / 2
-    logs = np.maximum(logs, -1e300) - alpha * np.array([value for _, value, _ in modes])
-    return normals, normalised(logs)
+    log_masses = target.log_prior(means) + np.linalg.slogdet(covariances)[1] / 2
+    log_masses = np.maximum(log_masses, -1e300) - alpha * np.array([value for _, value, _ in modes])
+    return normals, normalised(log_masses)

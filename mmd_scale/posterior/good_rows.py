@@ -20,13 +20,17 @@ def improbable(chances: Array, counts: Array, total: float) -> Array:
     no other is expected beyond is improbable if too many lie there, and so is every row beyond it.
     A row that is improbable even alone says nothing against the rows further in.
     """
-    means = chances.mean(axis=0)
-    order = np.argsort(means)
-    alone = total * means < _LEVEL
-    beyond = np.maximum(np.round(np.cumsum(np.where(alone, 0, counts)[order])), 1)
-    rare = total * means[order] < 1
-    p_values = bdtrc(beyond[rare] - 1, round(total), chances[:, order[rare]]).mean(axis=0)
-    return means <= means[order[rare]][p_values < _LEVEL].max(initial=-1.0)
+    mean_chances = chances.mean(axis=0)
+    outermost_first = np.argsort(mean_chances)
+    improbable_alone = total * mean_chances < _LEVEL
+    counted = np.where(improbable_alone, 0, counts)[outermost_first]
+    rows_as_far = np.maximum(np.round(np.cumsum(counted)), 1)
+    is_rare = total * mean_chances[outermost_first] < 1
+    rare_rows = outermost_first[is_rare]
+    # The binomial chance of at least so many rows as far out, averaged over the draws.
+    p_values = bdtrc(rows_as_far[is_rare] - 1, round(total), chances[:, rare_rows]).mean(axis=0)
+    cutoff = mean_chances[rare_rows][p_values < _LEVEL].max(initial=-1.0)
+    return mean_chances <= cutoff
 
 
 def in_either_tail(chances: Array, counts: Array, total: float) -> Array:
@@ -44,5 +48,7 @@ def far_from_the_rest(values: Array, counts: Array) -> Array:
     gaps = np.abs(values - middle)
     if not gaps.any():
         return gaps > 0
-    deviation = 1.4826 * weighted_quantile(gaps[None], (counts * (gaps > 0))[None], 0.5)[0]
+    untied_counts = np.where(gaps > 0, counts, 0)
+    # The factor turns a normal law's median absolute deviation into its standard deviation.
+    deviation = 1.4826 * weighted_quantile(gaps[None], untied_counts[None], 0.5)[0]
     return gaps > _FAR * deviation

@@ -30,7 +30,7 @@ def _prior_of(drawn: Draws) -> Prior:
 
 def prior_draws(drawn: Draws) -> PriorDraws:
     """Return as many draws from the prior as a chain has. Absorbed effects keep their estimates."""
-    model, count = drawn.posterior.found.problem.model, drawn.chains.draws.shape[1]
+    model, count = drawn.posterior.estimate.problem.model, drawn.chains.draws.shape[1]
     prior, rng = _prior_of(drawn), np.random.default_rng([drawn.posterior.seed, 0x9B])
     thetas = np.empty((0, prior.space.size))
     while len(thetas) < count:  # impossible draws are dropped
@@ -43,8 +43,8 @@ def prior_draws(drawn: Draws) -> PriorDraws:
         for fitted, covariance in pairs:
             levels = np.tile(fitted.values, (count, 1, 1))
             if covariance is not None:
-                sizes, axes = np.linalg.eigh(covariance[:, None])
-                noise = np.sqrt(np.abs(sizes)) * rng.standard_normal(levels.shape)
+                eigenvalues, axes = np.linalg.eigh(covariance[:, None])
+                noise = np.sqrt(np.abs(eigenvalues)) * rng.standard_normal(levels.shape)
                 levels = times_vector(axes, noise)
             effects.append(levels)
     return PriorDraws(thetas, values, effects)
@@ -54,7 +54,11 @@ def log_priors(drawn: Draws) -> dict[str, Array]:
     """Return each variable's log prior density in the user's units, of shape (chain, draw)."""
     prior, thetas = _prior_of(drawn), drawn.chains.draws
     flat = thetas.reshape(-1, thetas.shape[2])[:, : prior.space.size]
-    reported = drawn.posterior.found.problem.reported_space.labels
-    logs = {k: v.reshape(thetas.shape[:2]) for k, v in prior.by_name(flat).items() if k in reported}
+    reported = drawn.posterior.estimate.problem.reported_space.labels
+    logs = {
+        name: values.reshape(thetas.shape[:2])
+        for name, values in prior.by_name(flat).items()
+        if name in reported
+    }
     variances = drawn.posterior.variances
     return logs | variances.log_priors(variances.beside(thetas))

@@ -19,7 +19,8 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
 _STEP = 1e-5  # of central differences. A step of 1 in theta moves a law by about its spread.
-_CACHED = 16  # a batch of thetas is this much smaller than memory allows, to stay in the cache
+# A batch of thetas is so many times smaller than memory allows, to stay in the cache.
+_BATCH_SHRINKAGE = 16
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class RowLikelihood:
         if not isinstance(model, ScoresRegression):
             return RowLikelihood(model, block)
         if model.specification.function:
-            return _OfRegression(model, block)
-        return _OfLinearPredictors(model, block)
+            return _RegressionLikelihood(model, block)
+        return _LinearLikelihood(model, block)
 
     @cached_property
     def n(self) -> int:
@@ -71,12 +72,12 @@ class RowLikelihood:
         elif "loc" in self.model.space.labels:  # a large centre would swamp its differences
             y = units.bandwidth * self.block.x[:, 0]
             values["loc"] = units.bandwidth * self.model.space.decode(thetas)["loc"]
-        law = _Arguments(self.model.law, {name: value[:, None] for name, value in values.items()})
+        law = _UnfrozenLaw(self.model.law, {name: value[:, None] for name, value in values.items()})
         return law, y
 
     def value(self, thetas: Array) -> Array:
         """Return the loss at each theta, which is infinite where some row is impossible."""
-        batches = cuts(len(thetas), _CACHED * len(self.shares))
+        batches = cuts(len(thetas), _BATCH_SHRINKAGE * len(self.shares))
         with np.errstate(all="ignore"):
             losses = np.concatenate([-self.by_row(thetas[cut]) @ self.shares for cut in batches])
         return np.where(np.isfinite(losses), losses, np.inf)
@@ -88,18 +89,18 @@ class RowLikelihood:
         losses = self.value((thetas[:, None] + moves).reshape(-1, len(steps)))
         at, up, down = np.split(losses.reshape(len(thetas), -1), [1, 1 + len(steps)], axis=1)
         with np.errstate(invalid="ignore"):
-            return at[:, 0], _finite((up - down) / (2 * _STEP))
+            return at[:, 0], _finite_or_zero((up - down) / (2 * _STEP))
 
     def row_gradients(self, theta: Array) -> Array:
         """Return the gradient of each row's log likelihood, of shape (rows, p)."""
         steps = _STEP * np.eye(len(theta))
         with np.errstate(all="ignore"):
             gaps = self.by_row(theta + steps) - self.by_row(theta - steps)
-        return _finite(gaps.T / (2 * _STEP))
+        return _finite_or_zero(gaps.T / (2 * _STEP))
 
 
 @dataclass(frozen=True)
-class _Arguments:
+class _UnfrozenLaw:
     """A SciPy family with its arguments. Freezing it would take a millisecond."""
 
     family: Any
@@ -110,8 +111,8 @@ class _Arguments:
 
 
 @dataclass(frozen=True)
-class _OfRegression(RowLikelihood):
-    """That of a model in which each row has a law of its own."""
+class _RegressionLikelihood(RowLikelihood):
+    """The likelihood of a model in which each row has a law of its own."""
 
     model: ScoresRegression
 
@@ -119,11 +120,12 @@ class _OfRegression(RowLikelihood):
     def _rows(self) -> Split:
         return self.model.split(self.block.x)
 
-    def _at(self, etas: list[Array]) -> Array:
+    def _log_likelihoods(self, etas: list[Array]) -> Array:
+        """Return each row's log likelihood, given its linear predictors ``etas``."""
         return log_likelihoods(self.model.laws_at(etas, self._rows), self._rows)
 
     def by_row(self, thetas: Array) -> Array:
-        logs = self._at(self.model.etas(thetas, self._rows))
+        logs = self._log_likelihoods(self.model.etas(thetas, self._rows))
         return np.broadcast_to(logs, (len(thetas), len(self.shares)))
 
     def tail_chances(self, thetas: Array) -> Array:
@@ -132,8 +134,11 @@ class _OfRegression(RowLikelihood):
 
 
 @dataclass(frozen=True)
-class _OfLinearPredictors(_OfRegression):
-    """The predictors are linear in theta, so a gradient costs a difference for each predictor."""
+class _LinearLikelihood(_RegressionLikelihood):
+    """A regression's likelihood whose predictors are linear in theta.
+
+    A gradient then costs a finite difference for each predictor, and not for each coefficient.
+    """
 
     @cached_property
     def _slopes(self) -> list[Array]:
@@ -149,12 +154,19 @@ class _OfLinearPredictors(_OfRegression):
             if slopes.any():
                 step = _STEP * self.model.steps[0, k]
                 up, down = ([*etas[:k], etas[k] + h, *etas[k + 1 :]] for h in (step, -step))
-                pairs.append((_finite((self._at(up) - self._at(down)) / (2 * step)), slopes))
+                pairs.append(
+                    (
+                        _finite_or_zero(
+                            (self._log_likelihoods(up) - self._log_likelihoods(down)) / (2 * step)
+                        ),
+                        slopes,
+                    )
+                )
         return pairs
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
         gradients = np.zeros(thetas.shape)
-        for cut in cuts(len(thetas), _CACHED * len(self.shares)):
+        for cut in cuts(len(thetas), _BATCH_SHRINKAGE * len(self.shares)):
             with np.errstate(all="ignore"):
                 pairs = self._by_predictor(self.model.etas(thetas[cut], self._rows))
             for derivatives, slopes in pairs:
@@ -170,5 +182,5 @@ class _OfLinearPredictors(_OfRegression):
         return np.sum([derivatives * slopes for derivatives, slopes in pairs], axis=0).T
 
 
-def _finite(values: Array) -> Array:
+def _finite_or_zero(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0.0)

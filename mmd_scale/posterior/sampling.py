@@ -59,6 +59,7 @@ class Sampling:
             raise ValueError("approximation applies only to method='vi'")
 
     def check_size(self, parameters: int, advice: str = "Take fewer") -> None:
+        """Refuse draws of so many parameters if they would exceed ``MOST_DRAWS`` numbers."""
         size = int(self.chains) * int(self.draws) * parameters
         if size > MOST_DRAWS:
             raise ValueError(
@@ -81,31 +82,39 @@ class Sampling:
             )
 
     def check_with(self, settings: Settings) -> None:
+        """Refuse a method that cannot allow for the dependence that the settings name."""
         if settings.second_clusters is not None and self.method == "bootstrap":
             raise ValueError("method='bootstrap' takes one factor of clusters, and not two")
         if settings.serial and settings.clusters is not None and self.method == "bootstrap":
             raise ValueError("method='bootstrap' takes clusters or serial, and not both at once")
 
     def prepare(self, estimate: Estimate, seed: int) -> Posterior:
+        """Return the posterior around an estimate.
+
+        A method that takes a density gets the first of these that applies: the mixture over a
+        multilevel model's variances, the likelihood of the good rows, or the loss.
+        """
         model, method = estimate.problem.model, METHODS[self.method]
-        given, aside = self.prior or {}, variances.prior_names(model)
-        prior = {name: law for name, law in given.items() if name not in aside}
+        given = self.prior or {}
+        variance_names = variances.prior_names(model)
+        prior = {name: law for name, law in given.items() if name not in variance_names}
         options = {"prior": prior, "approximation": self.approximation}
 
-        def on(gibbs: Gibbs) -> Posterior:
+        def prepare_on(gibbs: Gibbs) -> Posterior:
             return method.prepare(estimate, seed, gibbs=gibbs, **options)
 
-        spreads, posterior = variances.Variances.of(estimate, given), None
+        effect_variances = variances.Variances.of(estimate, given)
+        posterior = None
         if not method.takes_a_density:
             posterior = method.prepare(estimate, seed, **options)
-        elif spreads.mixture:
-            posterior = on(Gibbs.of(estimate, prior, spreads.mixture))
+        elif effect_variances.mixture:
+            posterior = prepare_on(Gibbs.of(estimate, prior, effect_variances.mixture))
         elif bayes.suits(estimate):
-            posterior = bayes.posterior_on_good_rows(estimate, prior, on)
+            posterior = bayes.posterior_on_good_rows(estimate, prior, prepare_on)
         posterior = posterior or posterior_on(
-            estimate, lambda loss: on(Gibbs.of(estimate, prior, loss))
+            estimate, lambda loss: prepare_on(Gibbs.of(estimate, prior, loss))
         )
-        return replace(posterior, variances=spreads)
+        return replace(posterior, variances=effect_variances)
 
     def posterior(
         self,
@@ -137,7 +146,10 @@ class Sampling:
     def _without_an_estimate(
         self, data: Any, settings: Settings, seed: int, refusal: Refusal
     ) -> Posterior:
-        """Return the posterior of rows that a fit refuses. It is refused too without a prior."""
+        """Return the posterior of rows that a fit refuses, if a prior makes up for what they lack.
+
+        Otherwise the fit's refusal is raised again, with any advice.
+        """
         has_a_prior = self.prior or isinstance(settings.model, Program)
         if self.alpha or not has_a_prior or not refusal.lacks_information:
             raise refusal

@@ -36,7 +36,10 @@ class ScaleMixture:
 
     @classmethod
     def of(cls, estimate: Estimate, deviations: Array) -> ScaleMixture:
-        """Return it for some standard deviations of the random terms, of shape (laws, terms)."""
+        """Return the mixture with a law for each row of ``deviations``, of shape (laws, terms).
+
+        Those are standard deviations of the random terms.
+        """
         assert estimate.by_variance
         size = len(estimate.theta)
         extra = size - estimate.by_variance.moves.shape[1]  # for any contamination
@@ -46,40 +49,45 @@ class ScaleMixture:
         assert isinstance(model, Regression)
         estimates, noises, freedoms = np.vstack([each.spreads for each in model.effects]).T
         totals = estimates + noises
-        ratios = (deviations**2 + noises) / totals
+        ratios = (deviations**2 + noises) / totals  # of a level's variance, to that at the estimate
 
         given_the_variances = estimate.calibrated_covariance - moves.T @ moves
         if np.linalg.eigvalsh(given_the_variances)[0] <= 0:
             given_the_variances, moves = estimate.calibrated_covariance, 0 * moves
         whitening = np.linalg.inv(np.linalg.cholesky(given_the_variances))
+        # Each term's share of theta's covariance, which grows in proportion to its ratio.
         shares = whitening @ (slopes * totals[:, None, None]) @ whitening.T
         # Unequal weights give axes that tell the terms apart, along which each share is diagonal.
         axes = np.linalg.eigh(np.tensordot(1.0 + np.arange(len(shares)), shares, 1))[1]
         shares = np.einsum("ak,tab,bk->tk", axes, shares, axes, optimize=True)
         shares /= np.maximum(shares.sum(axis=0), 1.0)
         whitening = axes.T @ whitening
-        in_errors = np.log(ratios) * np.sqrt(freedoms / 2)
-        means, variances = in_errors @ moves @ whitening.T, 1 + (ratios - 1) @ shares
+        # The logarithm of an estimated variance has the standard error sqrt(2 / freedom).
+        standardised_log_ratios = np.log(ratios) * np.sqrt(freedoms / 2)
+        means = standardised_log_ratios @ moves @ whitening.T
+        variances = 1 + (ratios - 1) @ shares
         return cls(estimate.theta, whitening, means, variances, estimate.local.n)
 
-    def _gaps(self, thetas: Array) -> Array:
+    def _whitened(self, thetas: Array) -> Array:
         return (thetas - self.centre) @ self.whitening.T
 
     def log_densities(self, thetas: Array) -> Array:
         """Return each law's log density up to one constant, of shape (thetas, laws)."""
-        gaps, precisions = self._gaps(thetas), 1 / self.variances
+        gaps, precisions = self._whitened(thetas), 1 / self.variances
         constants = (self.means**2 * precisions + np.log(self.variances)).sum(axis=1)
         return gaps @ (self.means * precisions).T - (gaps**2 @ precisions.T + constants) / 2
 
     def value(self, thetas: Array) -> Array:
+        """Return the loss at each theta."""
         batches = (self.log_densities(thetas[cut]) for cut in cuts(len(thetas), len(self.means)))
         return -np.concatenate([logsumexp(logs, axis=1) for logs in batches]) / self.n
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        """Return the loss and its gradient at each theta."""
         logs = self.log_densities(thetas)
-        chances = softmax(logs, axis=1)
-        slopes = self._gaps(thetas) * (chances @ (1 / self.variances))
-        slopes -= chances @ (self.means / self.variances)
+        responsibilities = softmax(logs, axis=1)
+        slopes = self._whitened(thetas) * (responsibilities @ (1 / self.variances))
+        slopes -= responsibilities @ (self.means / self.variances)
         return -logsumexp(logs, axis=1) / self.n, slopes @ self.whitening / self.n
 
     @property

@@ -13,30 +13,37 @@ from mmd_scale.inference.surrogate import Quadratic, Surrogate
 from mmd_scale.posterior.base import Posterior
 from mmd_scale.types import SampledLoss
 
-#: The spread of the error in the log posterior, which moves a mean by at most so many deviations.
+#: The largest standard deviation of a surrogate's error in the log posterior. Such an error moves
+#: a posterior mean by at most so many of its standard deviations.
 TOLERATED = 0.05
-_CHECKED, _AMONG = 16, 200  # draws
-_DEEP = 200  # how far the plateau must lie under the peak, in the log posterior
+# The error is measured at so many of the trial draws. Each of those costs a sum over all the rows.
+_CHECKED_DRAWS, _TRIAL_DRAWS = 16, 200
+# Far from the data the loss is flat. A surrogate is wrong there, so that plateau must lie this far
+# under the peak of the log posterior, and hold no mass.
+_PLATEAU_DEPTH = 200
 
 
 def posterior_on(
     estimate: Estimate, prepare: Callable[[SampledLoss | None], Posterior]
 ) -> Posterior:
-    """``prepare`` makes the posterior on a loss that stands for every row, or on every row."""
+    """Return the posterior on a surrogate of the loss if that is close enough, or on the loss.
+
+    ``prepare`` makes a posterior from a surrogate, or from None for the loss on every row.
+    """
     if estimate.problem.model.metric == "scores":  # whose frozen loss is known without any row
         return prepare(Quadratic(estimate.local.at, estimate.local.n))
     if not _suits(estimate):
         return prepare(None)
-    few = estimate.problem.small_objective()
-    posterior = prepare(Surrogate.around(estimate.local, few))
-    error = _error(posterior)
+    on_the_subsample = estimate.problem.small_objective()
+    posterior = prepare(Surrogate.around(estimate.local, on_the_subsample))
+    error = _surrogate_error(posterior)
     facts = {"surrogate_error": error, "scoring": "surrogate" if error <= TOLERATED else "exact"}
     posterior = posterior if error <= TOLERATED else prepare(None)
     return replace(posterior, facts={**posterior.facts, **facts})
 
 
 def _suits(estimate: Estimate) -> bool:
-    """Whether the posterior is one narrow peak, and every row dear."""
+    """Return whether a surrogate can pay: there are many rows, and one smooth, narrow peak."""
     problem, objective = estimate.problem, estimate.problem.objective()
     if problem.summary or problem.rule.asked is False or problem.rows.size <= 2 * SUBSAMPLE:
         return False
@@ -48,21 +55,23 @@ def _suits(estimate: Estimate) -> bool:
     ):
         return False
     alpha = problem.alpha or estimate.calibration.alpha
-    return -alpha * estimate.local.at.value > _DEEP and not len(estimate.close_rivals(alpha).values)
+    return -alpha * estimate.local.at.value > _PLATEAU_DEPTH and not len(
+        estimate.close_rivals(alpha).values
+    )
 
 
-def _error(posterior: Posterior) -> float:
-    """The spread of the surrogate's error in the log posterior, at some draws. One pass.
+def _surrogate_error(posterior: Posterior) -> float:
+    """Return the standard deviation of the surrogate's error in the log posterior, in one pass.
 
-    Half of them are those furthest out in one coordinate, where a rare level would show.
+    It is taken over some draws. Half of them are those furthest out in one coordinate, where a rare
+    level would show.
     """
     target, rngs = posterior.target, {0: np.random.default_rng([posterior.seed, 0x5A])}
     assert target
-    drawn = posterior.sampler.run(rngs, _AMONG).draws[0]
-    widest = np.argsort(-drawn.std(axis=0))[: _CHECKED // 4]
+    drawn = posterior.sampler.run(rngs, _TRIAL_DRAWS).draws[0]
+    widest = np.argsort(-drawn.std(axis=0))[: _CHECKED_DRAWS // 4]
     far = np.r_[drawn[:, widest].argmin(axis=0), drawn[:, widest].argmax(axis=0)]
-    thetas = target.corrected(
-        drawn[np.r_[far, np.linspace(0, _AMONG - 1, _CHECKED // 2, dtype=int)]]
-    )
-    gaps = posterior.found.problem.objective().value(thetas) - target.loss.value(thetas)
+    evenly_spaced = np.linspace(0, _TRIAL_DRAWS - 1, _CHECKED_DRAWS // 2, dtype=int)
+    thetas = target.corrected(drawn[np.r_[far, evenly_spaced]])
+    gaps = posterior.estimate.problem.objective().value(thetas) - target.loss.value(thetas)
     return float(np.nan_to_num(target.calibration.alpha * gaps.std(), nan=np.inf))

@@ -25,33 +25,35 @@ from mmd_scale.types import Array
 
 DIMENSIONS = {"sd": "variance_component", "correlation": "correlated_pair"}
 _RANGES = {"sd": (0.0, np.inf), "correlation": (-1.0, 1.0)}
-_POINTS = 4001  # of a grid
-_SLICES = 1024  # of equal mass, which are then narrower than the draws' own noise
+_GRID_POINTS = 4001  # of each grid on which a density is tabulated; more would cost only time
+# Each posterior is cut into so many slices of equal mass, which are narrower than the draws' noise.
+_SLICES = 1024
 # The default prior of a deviation is half a t law of 3 degrees of freedom, so many times as wide
 # as the levels' own estimates. A correlation's is uniform.
-_WIDE = 2.5
+_PRIOR_WIDTH = 2.5
 
 
 def labels(model: Model) -> Mapping[str, list[str]]:
-    """Return the labels of each of the further variables that a model's posterior has."""
+    """Return the labels of the entries of "sd" and "correlation", for a model that has them."""
     return component_names(getattr(model, "groupings", ()))
 
 
 def prior_names(model: Model) -> list[str]:
-    """Return the names by which a prior may be given for them, together or one by one."""
-    each = labels(model).items()
+    """Return the names under which their priors may be given, such as "sd" and "sd[shop]"."""
     return [
         key
-        for name, entry_labels in each
+        for name, entry_labels in labels(model).items()
         for key in (name, *(f"{name}[{label}]" for label in entry_labels))
     ]
 
 
 @dataclass(frozen=True)
 class Variances:
-    """For each variable and each of its entries: a grid, and the posterior's mass up to there.
+    """The posteriors of the random effects' standard deviations and correlations.
 
-    Their mass is cut into slices, and the ``mixture`` has theta's law in each set of slices.
+    For each variable and each of its entries, ``tables`` has a grid and the distribution function
+    on it. Each posterior is cut into slices of equal mass. A set of slices has one of each entry,
+    paired at random, and the ``mixture`` has theta's law in each set.
     """
 
     tables: Mapping[str, list[tuple[Array, Array]]]
@@ -61,19 +63,19 @@ class Variances:
 
     @classmethod
     def of(cls, estimate: Estimate, prior: Mapping[str, Any]) -> Variances:
+        """Return the posteriors around an estimate, under any laws that ``prior`` has for them."""
         model: Any = estimate.problem.model
         tables, priors = {}, {}
         for name, entry_labels in labels(model).items():
             laws = [prior.get(f"{name}[{label}]", prior.get(name)) for label in entry_labels]
             defaults = _default_priors(name, model, len(entry_labels))
-            priors[name] = laws = [
-                law or default for law, default in zip(laws, defaults, strict=True)
-            ]
+            laws = [law or default for law, default in zip(laws, defaults, strict=True)]
+            priors[name] = laws
             if name == "sd":
-                densities = map(_deviation, spreads_of(model.effects), laws)
+                densities = map(_deviation_density, spreads_of(model.effects), laws)
             else:
                 densities = map(
-                    _correlation, np.vstack([e.correlations for e in model.effects]), laws
+                    _correlation_density, np.vstack([e.correlations for e in model.effects]), laws
                 )
             tables[name] = [
                 cumulated(f"{name}[{k}]", *pair)
@@ -116,7 +118,10 @@ class Variances:
         }
 
     def beside(self, thetas: Array) -> dict[str, Array]:
-        """Return draws for chains of thetas. A chain's own thetas are the seed of its draws."""
+        """Return one draw of each variable for each of the thetas, of shape (chains, draws, p).
+
+        A chain's thetas are the seed of its draws, so a chain gets the same ones on any worker.
+        """
         if not self.tables:
             return {}
         slices, within = np.empty(thetas.shape[:2], int), np.empty(thetas.shape[:2])
@@ -132,36 +137,41 @@ class Variances:
 
 
 def _default_priors(name: str, model: Any, count: int) -> list[Any]:
+    """Return the default prior of each of the ``count`` entries of "sd" or "correlation"."""
     from scipy import stats
 
     if name == "correlation":
         return [stats.uniform(-1, 2)] * count
     totals = (spread.estimate + spread.noise for spread in spreads_of(model.effects))
-    return [stats.t(3, scale=_WIDE * total**0.5) for total in totals]
+    return [stats.t(3, scale=_PRIOR_WIDTH * total**0.5) for total in totals]
 
 
-def _deviation(spread: Spread, law: Any) -> tuple[Array, Array]:
+def _deviation_density(spread: Spread, law: Any) -> tuple[Array, Array]:
     """Return a grid that covers both the likelihood and the prior, and the log density on it."""
     total = (spread.estimate + spread.noise) ** 0.5
-    chances = np.linspace(0, 1, _POINTS)[1:-1]
+    chances = np.linspace(0, 1, _GRID_POINTS)[1:-1]
     low, high = np.minimum(spread.ends(1 - 1e-9), 10 * total)
-    grids = np.linspace(low, high, _POINTS), total * np.geomspace(1e-4, 1e3, _POINTS)
+    grids = np.linspace(low, high, _GRID_POINTS), total * np.geomspace(1e-4, 1e3, _GRID_POINTS)
     grid = np.unique(np.maximum(np.r_[0, *grids, law.ppf(chances)], 0))
     return grid, spread.log_likelihood(grid) + law.logpdf(np.maximum(grid, 1e-12 * total))
 
 
-def _correlation(estimate: Array, law: Any) -> tuple[Array, Array]:
+def _correlation_density(estimate: Array, law: Any) -> tuple[Array, Array]:
+    """Return a grid of correlations, and the log posterior density on it.
+
+    The ``estimate`` is a value, with the standard error of its Fisher transform.
+    """
     value, error = estimate
-    grid = np.tanh(np.linspace(-6, 6, 10 * _POINTS))
-    logs = -(((np.arctanh(grid) - np.arctanh(value * (1 - 1e-12))) / error) ** 2) / 2
-    return grid, logs + law.logpdf(grid)
+    grid = np.tanh(np.linspace(-6, 6, 10 * _GRID_POINTS))
+    log_likelihood = -(((np.arctanh(grid) - np.arctanh(value * (1 - 1e-12))) / error) ** 2) / 2
+    return grid, log_likelihood + law.logpdf(grid)
 
 
-def cumulated(label: str, grid: Array, logs: Array) -> tuple[Array, Array]:
+def cumulated(label: str, grid: Array, log_density: Array) -> tuple[Array, Array]:
     """Return a grid and the mass up to each of its points, from a log density on it."""
-    if not np.isfinite(logs).any():
+    if not np.isfinite(log_density).any():
         raise ValueError(f"the prior of {label} has no mass where that is possible")
-    density = np.exp(logs - logs[np.isfinite(logs)].max())
+    density = np.exp(log_density - log_density[np.isfinite(log_density)].max())
     density = np.nan_to_num(density, posinf=0)
     masses = np.r_[0, np.cumsum(np.sqrt(density[1:] * density[:-1]) * np.diff(grid))]
     return grid, masses / masses[-1]

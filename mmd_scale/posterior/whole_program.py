@@ -21,9 +21,11 @@ MOST_ROWS = 100_000
 _WARM_UP, _LEAST_DRAWS = 700, 500  # of a chain; fewer draws would judge the rows too roughly
 _ACCEPTANCE = 0.9  # above NumPyro's 0.8, since hierarchical posteriors have narrow necks
 _MOST_DENSE = 20  # parameters, whose whole covariance the warm-up can learn
-_ROUNDS = 6  # of trial chains; clean rows take one, and bad rows two or three
-_SUSPECT = 3.5  # robust deviations of the scores, beyond which a row is tried without
-_JUDGED = 2**22  # draws times rows, on which the rows are judged
+_ROUNDS = 6  # the most trial chains; clean rows take one, and bad rows two or three
+# A row whose score is beyond so many robust deviations is left out of the next trial chain. It
+# rejoins if that chain explains it, so a lower value costs rounds, and a higher one hides outliers.
+_SUSPECT = 3.5
+_JUDGED = 2**22  # the draws times rows by which the rows are judged: 32 MB for each array
 _NORMAL_SPREAD = 0.5**0.5  # the deviation of a normal law's log density
 
 
@@ -44,7 +46,7 @@ class WholeRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Runner:
-    """Chains of so many ``draws``. The rows that are kept are an argument, so it compiles once."""
+    """Runs a program's chains. The kept rows are an argument, so JAX compiles only once."""
 
     program: BoundProgram
     draws: int
@@ -52,6 +54,7 @@ class Runner:
 
     @functools.cached_property
     def _compiled(self) -> Any:
+        """The compiled function from a key, the kept rows and a power to draws and diagnostics."""
         import jax
         from numpyro.infer import NUTS
 
@@ -61,9 +64,9 @@ class Runner:
         )
         kernel = NUTS(self.program, target_accept_prob=_ACCEPTANCE, dense_mass=size <= _MOST_DENSE)
 
-        def chain(key: Any, *weights: Any) -> Any:
+        def chain(key: Any, *kept_and_power: Any) -> Any:
             def step(state: Any, _: None) -> tuple[Any, Any]:
-                state = kernel.sample(state, weights, {})
+                state = kernel.sample(state, kept_and_power, {})
                 stats = {
                     "lp": -state.potential_energy,
                     "acceptance_rate": state.accept_prob,
@@ -73,10 +76,10 @@ class Runner:
                 }
                 return state, (state.z, stats)
 
-            first = kernel.init(key, _WARM_UP, None, weights, {})
+            first = kernel.init(key, _WARM_UP, None, kept_and_power, {})
             steps = jax.lax.scan(step, first, length=_WARM_UP + max(self.draws, _LEAST_DRAWS))[1]
             z, stats = jax.tree.map(lambda each: each[_WARM_UP:], steps)
-            return jax.vmap(kernel.postprocess_fn(weights, {}))(z), stats
+            return jax.vmap(kernel.postprocess_fn(kept_and_power, {}))(z), stats
 
         return jax.jit(chain)
 
@@ -87,6 +90,7 @@ class Runner:
         return jax.random.key(np.random.default_rng([self.seed, *numbers]).integers(2**31))
 
     def chain(self, number: int, kept: Array, power: float = 1.0) -> Chain:
+        """Return one chain, on the likelihood of the ``kept`` rows raised to a ``power``."""
         import jax
 
         values, stats = jax.tree.map(np.asarray, self._compiled(self.key(number), kept, power))
@@ -101,15 +105,18 @@ class Runner:
     def _by_row(self) -> Any:
         import jax
 
-        def one(values: Any, key: Any) -> tuple[Any, Any, Any]:
+        def for_one_draw(values: Any, key: Any) -> tuple[Any, Any, Any]:
             law = self.program.at(values, key)[1]
             new = law.sample(key)
             return law.log_prob(self.program.observed), new, law.log_prob(new)
 
-        return jax.jit(jax.vmap(one))
+        return jax.jit(jax.vmap(for_one_draw))
 
     def by_row(self, values: dict[str, Array], number: int) -> list[Array]:
-        """Return the rows' log likelihoods, new responses and theirs, each as (draws, rows)."""
+        """Return three arrays of shape (draws, rows), given draws of the sites' ``values``.
+
+        They are the rows' log likelihoods, new responses, and the new responses' log likelihoods.
+        """
         import jax
 
         keys = jax.random.split(self.key(0x99, number), len(next(iter(values.values()))))
@@ -125,15 +132,15 @@ def run(runner: Runner, chains: int) -> WholeRun:
     observed = runner.program.observed
     possible = _possible(runner.program)
     kept = possible & ~good_rows.far_from_the_rest(observed, np.ones(len(observed)))
-    tried = ~kept
+    once_left_out = ~kept
     for _ in range(_ROUNDS):
         trial = runner.chain(0, kept)
         judged = _Judged.of(runner, trial, kept)
-        suspects = judged.suspects & ~tried
-        following = possible & ~suspects & (kept | ~judged.apart)
-        if np.array_equal(following, kept):
+        suspects = judged.suspects & ~once_left_out
+        next_kept = possible & ~suspects & (kept | ~judged.apart)
+        if np.array_equal(next_kept, kept):
             break
-        kept, tried = following, tried | suspects
+        kept, once_left_out = next_kept, once_left_out | suspects
     else:
         trial = runner.chain(0, kept)
     power = judged.power()
@@ -161,7 +168,7 @@ class _Judged:
     distribution function, and for a normal law it is the squared score.
     """
 
-    logs: Array
+    log_likelihoods: Array
     surprises: Array
     signs: Array
     discrete: bool
@@ -170,44 +177,59 @@ class _Judged:
 
     @classmethod
     def of(cls, runner: Runner, trial: Chain, kept: Array) -> _Judged:
-        some = slice(max(_JUDGED // len(kept), 100))
-        logs, new, new_logs = runner.by_row({k: v[some] for k, v in trial.values.items()}, 0)
-        logs = np.nan_to_num(logs, nan=-1e100, neginf=-1e100)
-        usual, spread = new_logs.mean(axis=0), np.maximum(new_logs.std(axis=0), _NORMAL_SPREAD)
-        surprises = np.maximum(1 + 2 * _NORMAL_SPREAD * (usual - logs) / spread, 0)
+        first_draws = slice(max(_JUDGED // len(kept), 100))
+        log_likelihoods, new, new_log_likelihoods = runner.by_row(
+            {k: v[first_draws] for k, v in trial.values.items()}, 0
+        )
+        log_likelihoods = np.nan_to_num(log_likelihoods, nan=-1e100, neginf=-1e100)
+        usual, spread = (
+            new_log_likelihoods.mean(axis=0),
+            np.maximum(new_log_likelihoods.std(axis=0), _NORMAL_SPREAD),
+        )
+        surprises = np.maximum(1 + 2 * _NORMAL_SPREAD * (usual - log_likelihoods) / spread, 0)
         signs = np.where(runner.program.observed < np.median(new, axis=0), -1.0, 1.0)
         return cls(
-            logs, surprises, signs, bool((new % 1 == 0).all()), kept, trial.stats["lp"][some]
+            log_likelihoods,
+            surprises,
+            signs,
+            bool((new % 1 == 0).all()),
+            kept,
+            trial.stats["lp"][first_draws],
         )
 
     @functools.cached_property
     def _scores(self) -> Array:
         """Each row's normal score, over the spread of those of the kept rows if that is wider."""
-        sizes = np.sqrt(np.median(self.surprises, axis=0))
-        return self.signs * sizes / self._robust_spread(sizes, 1.0)
+        absolute_scores = np.sqrt(np.median(self.surprises, axis=0))
+        return self.signs * absolute_scores / self._robust_spread(absolute_scores, 1.0)
 
-    def _robust_spread(self, sizes: Array, least: float) -> float:
-        """Bad rows inflate the noise, so that the others' scores may be much under 1."""
-        return max(1.4826 * float(np.median(sizes[self.kept])), least)
+    def _robust_spread(self, absolute_scores: Array, least: float) -> float:
+        """Return the kept rows' standard deviation of scores, from their median, or ``least``.
+
+        Bad rows inflate the fitted noise, so the others' scores may be much under 1.
+        """
+        return max(1.4826 * float(np.median(absolute_scores[self.kept])), least)
 
     @property
     def suspects(self) -> Array:
         """The kept rows that are far beside the others, even if the fit has spread to hold them."""
-        if len(np.unique(self.signs * np.round(self.logs[0], 9))) < 2:
+        if len(np.unique(self.signs * np.round(self.log_likelihoods[0], 9))) < 2:
             return np.zeros(len(self.kept), bool)
-        sizes = np.sqrt(np.median(self.surprises, axis=0))
-        spread = self._robust_spread(sizes, 1.0 if self.discrete else 0.1)
-        return self.kept & (sizes > np.maximum(_SUSPECT * spread, tails.NEAREST))
+        absolute_scores = np.sqrt(np.median(self.surprises, axis=0))
+        spread = self._robust_spread(absolute_scores, 1.0 if self.discrete else 0.1)
+        return self.kept & (absolute_scores > np.maximum(_SUSPECT * spread, tails.NEAREST))
 
     @property
     def apart(self) -> Array:
         """The rows that are left out, improbable, and beyond a valley in the tail of the scores."""
         chances = chdtrc(1, self.surprises) / 2
         if self.discrete:  # a count's tail holds at least its own mass
-            chances = np.maximum(chances, np.exp(self.logs))
-        out, ones = ~self.kept, np.ones((1, len(self.kept)))
-        improbable = np.zeros(len(out), bool)
-        improbable[out] = good_rows.improbable(chances[:, out], ones[0, out], len(out))
+            chances = np.maximum(chances, np.exp(self.log_likelihoods))
+        left_out, ones = ~self.kept, np.ones((1, len(self.kept)))
+        improbable = np.zeros(len(left_out), bool)
+        improbable[left_out] = good_rows.improbable(
+            chances[:, left_out], ones[0, left_out], len(left_out)
+        )
         likeness = tails.bulk_likeness(Scores(self._scores[None], None), ones)
         points = tails.Points(self._scores[None], ones, ones)
         below, above = tails.reaches(points, likeness)
@@ -220,11 +242,13 @@ class _Judged:
         is the number of parameters that the rows determine, which is twice their covariance with
         the log posterior.
         """
-        logs = self.logs[:, self.kept]
-        variances = logs.var(axis=0)
-        determined = 2 * np.cov(logs.sum(axis=1), self.log_posteriors)[0, 1]
+        log_likelihoods = self.log_likelihoods[:, self.kept]
+        variances = log_likelihoods.var(axis=0)
+        determined = 2 * np.cov(log_likelihoods.sum(axis=1), self.log_posteriors)[0, 1]
         if min(determined, variances.sum()) < 1:  # the prior decides
             return 1.0
         ratio = variances.sum() / determined
-        noise = np.hypot(np.linalg.norm(variances) / variances.sum(), 3 / len(logs) ** 0.5)
-        return float(ratio ** -evidence.from_errors(np.array([np.log(ratio) / noise])))
+        relative_error = np.hypot(
+            np.linalg.norm(variances) / variances.sum(), 3 / len(log_likelihoods) ** 0.5
+        )
+        return float(ratio ** -evidence.from_errors(np.array([np.log(ratio) / relative_error])))

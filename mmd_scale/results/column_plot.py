@@ -28,7 +28,8 @@ def plot_columns(
     figure, grid = panels(ax, shape, (1.2 + 4.0 * shape[1], 0.6 + 3.2 * shape[0]))
     for (name, row), axes in zip(by_column.head(count).iterrows(), grid.flat, strict=False):
         cells, shares = shown[str(name)]
-        (_bars if cells.kind == "labels" else _curves)(axes, cells, shares, names)
+        draw = _bars if cells.kind == "labels" else _curves
+        draw(axes, cells, shares, names)
         title = f"{name}: p = {row['p_value']:.3g}, effect {row['effect_size']:.2f}"
         axes.set_title(title, parse_math=False)
         for text in axes.legend(fontsize="small").get_texts():
@@ -48,7 +49,7 @@ def _curves(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> Non
             edges, sample_shares.cumsum()[: len(edges)], color=colour, marker=".", label=label
         )
     axes.set(ylabel="share of rows up to it", ylim=(-0.02, 1.02))
-    axes.tick_params("x", labelrotation=30 * (cells.kind == "dates"))
+    axes.tick_params("x", labelrotation=30 if cells.kind == "dates" else 0)
 
 
 def _bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:

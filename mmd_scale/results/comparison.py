@@ -122,8 +122,10 @@ def ranked(
     if any(each.law_by_row for each in settings_by_label.values()):
         # The rows' order may follow the covariates, and so is no sign of dependence.
         return table, rows
-    if settings.serial is None and settings.clusters is None and (effect := order_effect(rows)) > 1:
-        warn_of([note("dependent-rows", factor=effect**0.5)])
+    if settings.serial is None and settings.clusters is None:
+        effect = order_effect(rows)
+        if effect > 1:
+            warn_of([note("dependent-rows", factor=effect**0.5)])
     return table, rows
 
 

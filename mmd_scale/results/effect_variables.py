@@ -22,7 +22,7 @@ def name_of(grouping: Grouping) -> str:
 
 def count_of(drawn: Draws) -> int:
     """Return how many numbers the draws of all random effects would be."""
-    groupings = getattr(drawn.posterior.found.problem.model, "groupings", ())
+    groupings = getattr(drawn.posterior.estimate.problem.model, "groupings", ())
     effects = sum(len(each.levels) * len(each.terms) for each in groupings if not each.absorbed)
     return int(effects * drawn.chains.draws[..., 0].size)
 
@@ -31,7 +31,7 @@ def added_to(posterior: Any, drawn: Draws) -> Any:
     """Return a posterior's dataset with each random factor's effects, along its levels."""
     if not 0 < count_of(drawn) <= MOST_NUMBERS:
         return posterior
-    groupings = drawn.posterior.found.problem.model.groupings  # type: ignore[attr-defined]
+    groupings = drawn.posterior.estimate.problem.model.groupings  # type: ignore[attr-defined]
     for grouping, effects in zip(groupings, drawn.effects, strict=True):
         if grouping.absorbed:
             continue

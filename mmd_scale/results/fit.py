@@ -214,8 +214,8 @@ class Fit:
         Give the fit's own rows, with any ``weights``, ``counts``, ``offset`` or ``trials``.
         """
         check_epsilon(epsilon)
-        if isinstance(self._model, Regression) and (terms := self._model.specification.penalties):
-            raise ValueError(f"sensitivity cannot go with {terms[0]}")
+        if isinstance(self._model, Regression) and self._model.specification.penalties:
+            raise ValueError(f"sensitivity cannot go with {self._model.specification.penalties[0]}")
         needed = self._named.keys() - set(CLUSTERS)
         inputs = Inputs.like(self._model, self._named, (data, covariates), options, needed)
         frame = self.to_frame(level)

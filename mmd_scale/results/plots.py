@@ -46,7 +46,8 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
     entry_values = model.space.values_at(fit._theta)
     outlier_share = fit.contamination if fit._entries.contamination.estimated else 0.0
     curves = {"MMD fit": (BLUE, entry_values, 1 - outlier_share)}
-    if not isinstance(model, Regression) and (mle_of := likelihood.mle(model)):
+    mle_of = None if isinstance(model, Regression) else likelihood.mle(model)
+    if mle_of:
         mle_rows = Rows.of(rows.subsample, subsample=rows.subsample) if rows.totals else rows
         values = entry_values | mle_of(mle_rows)
         if all(np.isfinite(value).all() for value in values.values()):

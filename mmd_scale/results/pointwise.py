@@ -62,7 +62,7 @@ class Extras(NamedTuple):
 
 def settled(extras: Extras, drawn: Draws) -> Extras:
     """Return the further groups that some draws get, or refuse those that they cannot have."""
-    problem = drawn.posterior.found.problem
+    problem = drawn.posterior.estimate.problem
     model = problem.model
     regression = isinstance(problem.model, Regression)
     if extras.by_row and (
@@ -85,7 +85,7 @@ def groups(
     """Return the observed data, and any draws of new responses and log likelihoods, by group."""
     if not extras.by_row:
         return {}
-    problem, thetas = drawn.posterior.found.problem, drawn.chains.draws
+    problem, thetas = drawn.posterior.estimate.problem, drawn.chains.draws
     model = problem.model
     x = problem.data.reduce(_rows_of, "rows", np.concatenate)
     rng = np.random.default_rng([drawn.posterior.seed, 0x99])

@@ -50,7 +50,7 @@ def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior |
             message = f"{need.args[0]}, so the program must be run whole, and such a run {obstacle}"
             raise ValueError(message) from None
         return None
-    estimate = posterior.found
+    estimate = posterior.estimate
     determined = estimate.converged and not (estimate.by_prior or estimate.local.undetermined.any())
     return posterior if obstacle or determined else None
 

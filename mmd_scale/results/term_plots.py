@@ -78,8 +78,11 @@ def plot_terms(
     remarks = [drawings[name](axes) for name, axes in zip(wanted[:count], grid.flat, strict=False)]
     for axes in grid.flat[count:] if ax is None else ():
         axes.remove()
-    not_drawn = f"Not drawn: {', '.join(wanted[count:][:8])}{', ...' * (len(wanted) > count + 8)}."
-    caption(figure, shown.caption, *remarks, not_drawn * (len(wanted) > count))
+    not_drawn = wanted[count:]
+    if not_drawn:
+        ellipsis = ", ..." if len(not_drawn) > 8 else ""
+        remarks.append(f"Not drawn: {', '.join(not_drawn[:8])}{ellipsis}.")
+    caption(figure, shown.caption, *remarks)
     return figure
 
 

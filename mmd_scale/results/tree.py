@@ -73,12 +73,12 @@ def share_apart(posterior: Posterior) -> float:
     """Return the share of the rows that a posterior leaves out."""
     if posterior.good_rows:
         return round(1 - posterior.good_rows.kept / posterior.good_rows.total, 12)
-    return left_out.share_apart(posterior.found)
+    return left_out.share_apart(posterior.estimate)
 
 
 def attributes(drawn: Draws) -> dict[str, Any]:
     """Return a posterior's attributes, without those that are None or NaN."""
-    posterior, problem = drawn.posterior, drawn.posterior.found.problem
+    posterior, problem = drawn.posterior, drawn.posterior.estimate.problem
     units = problem.model.units
     notes = drawn.notes
     model_state = _state(problem.model)
@@ -89,7 +89,7 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "fixed": fixed_text(problem.model),
         "regression": json.dumps(model_state) if "design" in model_state else None,
         "options": json.dumps(problem.named) if problem.named else None,
-        "errors": posterior.found.kind_of_errors,
+        "errors": posterior.estimate.kind_of_errors,
         "method": posterior.method,
         "loss": "mmd",
         "sampler": posterior.sampler.name,
@@ -101,7 +101,7 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "n": problem.data.count,
         "left_out": problem.data.left_out,
         "contamination": share_apart(posterior),
-        "events": left_out.events(posterior.found),
+        "events": left_out.events(posterior.estimate),
         "seed": int(posterior.seed),
         "passes": problem.data.passes.count,
         "summary_bound": problem.summary_bound,
@@ -118,7 +118,7 @@ def _dataset(values: dict[str, Array], drawn: Draws) -> xr.Dataset:
     """Return some of a posterior's variables, each of shape (chain, draw, ...), with their axes."""
     import xarray as xr
 
-    problem = drawn.posterior.found.problem
+    problem = drawn.posterior.estimate.problem
     dims, axes = drawn_layout(problem.reported_space, problem.model, problem.data.columns)
     integers = {p.name for p, _ in problem.space.free if p.integer}
     variables = {
@@ -159,7 +159,7 @@ def as_tree(drawn: Draws, extras: Extras | None = None) -> xr.DataTree:
     import xarray as xr
 
     extras = pointwise.settled(extras or Extras(), drawn)
-    problem = drawn.posterior.found.problem
+    problem = drawn.posterior.estimate.problem
     axes = ("chain", "draw")
     facts = attributes(drawn)
     coords = dict(zip(axes, map(np.arange, drawn.chains.draws.shape), strict=False))

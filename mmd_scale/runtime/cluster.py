@@ -24,7 +24,7 @@ from mmd_scale.runtime import locations
 LOOPBACK = "127.0.0.1"
 _ANY_PORT = f"{LOOPBACK}:0"
 # Ctrl-C reaches every process of a terminal, and it is the parent that closes the cluster.
-_DEAF = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+_IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\n"
 # Under Dask's own setting glibc maps every temporary array anew, which triples a batch's time.
 _MALLOC = {
     f"distributed.nanny.pre-spawn-environ.MALLOC_{name}_THRESHOLD_": size
@@ -82,7 +82,7 @@ def local(workers: int | None = None, dashboard: str | None = None) -> Iterator[
             dashboard_address=dashboard or _ANY_PORT,
             worker_dashboard_address=_ANY_PORT,
             silence_logs=logging.CRITICAL,
-            preload=[_DEAF],
+            preload=[_IGNORE_INTERRUPTS],
         ) as cluster,
         Client(cluster) as client,
     ):
@@ -121,11 +121,12 @@ def slurm(
         "dashboard_address": dashboard or _ANY_PORT,
         **options.pop("scheduler_options", {}),
     }
-    extra = ["--dashboard-address", _ANY_PORT, *options.pop("worker_extra_args", [])]
+    worker_arguments = ["--dashboard-address", _ANY_PORT, *options.pop("worker_extra_args", [])]
     if not ("interface" in options or {"host", "interface"} & set(scheduler)):
-        scheduler["host"], extra = LOOPBACK, [*extra, "--host", LOOPBACK]
+        scheduler["host"] = LOOPBACK
+        worker_arguments += ["--host", LOOPBACK]
     jobs = require("dask_jobqueue", "slurm").SLURMCluster(
-        scheduler_options=scheduler, worker_extra_args=extra, **options
+        scheduler_options=scheduler, worker_extra_args=worker_arguments, **options
     )
     with jobs, Client(jobs) as client:
         jobs.adapt(minimum_jobs=minimum, maximum_jobs=maximum)
@@ -170,15 +171,15 @@ def check(client: Client, needs: Mapping[str, Sequence[str]], api: Api | None = 
                 f"worker {worker} has {installed} of mmd-scale, and this is version {__version__}: "
                 "install the same one everywhere"
             )
-    for worker, fault in client.run(_fault, dict(needs), api).items():
+    for worker, fault in client.run(_unreachable, dict(needs), api).items():
         if fault:
             raise ConnectionError(f"worker {worker} cannot reach {fault}")
 
 
-def _fault(needs: Mapping[str, Sequence[str]], api: Api | None) -> str | None:
+def _unreachable(needs: Mapping[str, Sequence[str]], api: Api | None) -> str | None:
     """Return what this worker cannot reach, with advice, or None if it reaches everything."""
     for advice, places in needs.items():
-        for place in places[:3]:
+        for place in places[:3]:  # a few files show whether their folder can be reached
             try:
                 if not locations.exists(place):
                     return f"{place}: {advice}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -77,7 +78,7 @@ def fits_in_memory(nbytes: float) -> bool:
     cluster = client()
     if cluster:
         workers = cluster.scheduler_info(n_workers=-1)["workers"].values()
-        limits = [worker["memory_limit"] or 4e9 for worker in workers]
+        limits = [worker["memory_limit"] or math.inf for worker in workers]
     else:
         limits = [psutil.virtual_memory().available]
     return bool(nbytes <= sum(min(limit / 4, 1e9) for limit in limits))
@@ -85,7 +86,10 @@ def fits_in_memory(nbytes: float) -> bool:
 
 def announce(core_seconds: float, work: str, advice: str) -> None:
     """Warn before work that will take over an hour on the threads that are available."""
-    if core_seconds > 3600 and (hours := core_seconds / 3600 / threads()) > 1:
+    if core_seconds <= 3600:  # which spares asking a cluster for its threads
+        return
+    hours = core_seconds / 3600 / threads()
+    if hours > 1:
         warn(f"{work} will take roughly {hours:,.0f} hours on {threads()} threads. {advice}")
 
 
@@ -170,6 +174,7 @@ class _Call:
 def _progress_callback(
     label: str, leaves: list[Delayed], report: Callable[[str, int, int], None]
 ) -> Any:
+    """Return a callback for Dask's local schedulers, which reports how many leaves are done."""
     waiting = {leaf.key for leaf in leaves}
 
     def finished(key: Any, *_: Any) -> None:

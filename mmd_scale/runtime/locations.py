@@ -72,7 +72,7 @@ def exists(location: str) -> bool:
         system.info(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = error.__cause__
-        if _is_of_http(cause) and getattr(cause, "status", None) != 404:
+        if _is_http_error(cause) and getattr(cause, "status", None) != 404:
             raise OSError(f"cannot reach {location}: {cause}") from None
         return False
     except Exception as error:  # each back end has errors of its own
@@ -80,7 +80,7 @@ def exists(location: str) -> bool:
     return True
 
 
-def _is_of_http(error: BaseException | None) -> bool:
+def _is_http_error(error: BaseException | None) -> bool:
     return type(error).__module__.startswith("aiohttp")
 
 
@@ -90,7 +90,7 @@ def reaching(location: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not _is_of_http(error):
+        if not _is_http_error(error):
             raise
         raise OSError(f"cannot reach {location}: {error}") from None
 
@@ -142,11 +142,16 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def _remove_stale_drafts(folder: Path) -> None:
     with contextlib.suppress(OSError):  # such as another user's draft
-        for name in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
-            draft = folder / name[0]
-            dead = name[1] == str(_HOST) and not psutil.pid_exists(int(name[2]))
-            if dead or time.time() - draft.stat().st_mtime > _DAY:
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        for match in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
+            draft = folder / match[0]
+            host, process = match.groups()
+            writer_is_dead = host == str(_HOST) and not psutil.pid_exists(int(process))
+            if not writer_is_dead and time.time() - draft.stat().st_mtime <= _DAY:
+                continue
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            else:
+                draft.unlink()
 
 
 def overwrite(location: str, content: bytes) -> None:

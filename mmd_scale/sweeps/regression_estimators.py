@@ -51,7 +51,7 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
     assert isinstance(model, Regression)
     if name == "mle" and not model.groupings:
         x = problem.rows.reduce(lambda block: block.x, "rows", np.concatenate)
-        theta, covariance = baselines.likeliest(model, model.split(x), start())
+        theta, covariance = baselines.maximum_likelihood(model, model.split(x), start())
         entries = Entries(model, contamination(False), theta, covariance, covariance, np.inf, None)
         values = entries.values(theta[None])[0]
         ends = entries.ends(values, np.zeros(len(values)), 0.95)
@@ -73,7 +73,9 @@ def baseline(name: str, problem: Problem, table: pd.DataFrame, start: Any) -> tu
         normal_scale = np.array(spread if model.name == "normal" else np.nan)
         return named(coefficients) | {"scale": normal_scale}, {}
     factors = [levels_and_columns(each, table) for each in model.groupings]
-    coefficients, errors, scale, spreads = baselines.restricted_likeliest(x, rows.y, factors)
+    coefficients, errors, scale, spreads = baselines.restricted_maximum_likelihood(
+        x, rows.y, factors
+    )
     ends = coefficients + np.outer([-1.96, 1.96], errors)
     return named(coefficients) | {"scale": np.array(scale), "sd": spreads}, named(ends)
 

@@ -271,7 +271,7 @@ def test_flags_cells_and_configurations(cli, tmp_path, rng):
     )
     job = DataJob.load(config)
     with opened(job.data.path, job.request) as source:
-        found = job.sampling(1).posterior(source.data, job.settings(0, source)).found
+        found = job.sampling(1).posterior(source.data, job.settings(0, source)).estimate
     assert vector(found.problem.space.values_at(found.theta)) == pytest.approx(expected, rel=1e-6)
 
 

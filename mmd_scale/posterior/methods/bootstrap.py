@@ -21,7 +21,9 @@ from mmd_scale.posterior.base import Method, Posterior
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array, Chains
 
-_CONTENDING = 3.5  # errors behind, from which a rival is best in under 1 of 4,000 resamples
+# A rival minimum that is so many standard errors worse is best in under 1 of 4,000 resamples.
+_CONTENDING = 3.5
+_MOST_RIVALS = 3  # each is one more minimisation for every draw
 _TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
 _BATCH = 500  # draws, whose work dwarfs a task's cost
 
@@ -37,16 +39,11 @@ class PosteriorBootstrap(Method):
             estimate.problem.variance.grouped
             and not Resampled(estimate.problem.every_row(), seed).local
         )
+        one_step = many_grouped_rows and estimate.local.movable.all()
+        sampler = OneStep.of(estimate, seed) if one_step else Bootstrap.of(estimate, seed)
+        notes = [note("bootstrap-few-rows", widening=widening)] if widening > _TOO_NARROW else []
         return Posterior(
-            found=estimate,
-            method=self.name,
-            sampler=OneStep.of(estimate, seed)
-            if many_grouped_rows and estimate.local.movable.all()
-            else Bootstrap.of(estimate, seed),
-            seed=seed,
-            notes=(
-                [note("bootstrap-few-rows", widening=widening)] if widening > _TOO_NARROW else []
-            ),
+            estimate=estimate, method=self.name, sampler=sampler, seed=seed, notes=notes
         )
 
 
@@ -85,14 +82,16 @@ class OneStep:
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Return independent draws of theta, as a chain for each number in ``rngs``."""
-        numbers, (keys, sums, _) = _draw_numbers(rngs, draws), self.groups
+        numbers = _draw_numbers(rngs, draws)
+        keys, sums, _ = self.groups
         totals = np.concatenate(
             [
                 group_weights(self.seed, numbers[cut], keys) @ sums
                 for cut in cuts(len(numbers), len(keys))
             ]
         )
-        thetas = self.theta - totals[:, 2:] / totals[:, :1] @ self.inverse
+        mean_scores = totals[:, 2:] / totals[:, :1]
+        thetas = self.theta - mean_scores @ self.inverse
         return Chains(thetas.reshape(len(rngs), draws, -1), {})
 
 
@@ -103,7 +102,11 @@ def _draw_numbers(rngs: Mapping[int, np.random.Generator], draws: int) -> Array:
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """A sampler that minimises the reweighted loss anew for each draw."""
+    """A sampler that minimises the reweighted loss anew for each draw.
+
+    The first of the ``starts`` is the estimate, and ``inverse`` is any inverse Hessian there.
+    ``integer`` marks the whole-number coordinates. The draws are widened by the factor ``stretch``.
+    """
 
     losses: Resampled
     starts: Array
@@ -117,10 +120,11 @@ class Bootstrap:
     @classmethod
     def of(cls, estimate: Estimate, seed: int) -> Bootstrap:
         """Return the sampler that starts each draw from the estimate and from its close rivals."""
-        problem, noisy, local = estimate.problem, None, estimate.local
+        problem, local = estimate.problem, estimate.local
+        summary_points = None
         objective, units = problem.objective(), problem.model.units
         if problem.summary and problem.data.d == 1 and problem.variance.plain:
-            noisy = Cleaner(centre=units.centre, scale=units.bandwidth)(
+            summary_points = Cleaner(centre=units.centre, scale=units.bandwidth)(
                 problem.summary.positive_points()
             )
         elif problem.rule.rows_gone:
@@ -128,17 +132,13 @@ class Bootstrap:
         elif problem.summary:
             rows = problem.data.kept().standardised(units.centre, units.bandwidth)
             objective = replace(objective, rows=rows)
-        starts = np.vstack(
-            [
-                estimate.theta,
-                estimate.rivals.thetas[estimate.could_be_best(estimate.rivals, _CONTENDING)][:3],
-            ]
-        )
+        contending = estimate.could_be_best(estimate.rivals, _CONTENDING)
+        starts = np.vstack([estimate.theta, estimate.rivals.thetas[contending][:_MOST_RIVALS]])
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
         # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
         typical = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
         tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
-        losses = Resampled(objective, seed, noisy, problem.variance)
+        losses = Resampled(objective, seed, summary_points, problem.variance)
         return cls(
             losses,
             starts,
@@ -171,17 +171,23 @@ class Bootstrap:
         """Return each draw's minimiser, and in a last column whether it converged."""
         function = self.losses.function(numbers)
 
-        def from_starts(starts: Array, owners: Array, movable: Array | None = None) -> Minima:
+        def from_starts(
+            starts: Array, draw_of_start: Array, movable: Array | None = None
+        ) -> Minima:
             inverse = self.inverse
             if inverse is not None and movable is not None:  # given the one that is held
                 (row,) = inverse[~movable]
                 inverse = inverse - np.outer(row, row) / row[~movable]
             arguments = self.integer, movable, inverse, self.tolerance
-            return minimise(lambda at, i: function(at, owners[i]), starts, *arguments)
+            return minimise(lambda at, i: function(at, draw_of_start[i]), starts, *arguments)
 
-        count, tries = len(numbers), len(self.starts)
-        minima = from_starts(np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), tries))
-        best = minima.values.reshape(count, tries).argmin(axis=1) + tries * np.arange(count)
+        count, starts_per_draw = len(numbers), len(self.starts)
+        minima = from_starts(
+            np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), starts_per_draw)
+        )
+        best = minima.values.reshape(count, starts_per_draw).argmin(
+            axis=1
+        ) + starts_per_draw * np.arange(count)
         thetas, settled = minima.thetas[best], minima.settled[best]
         contamination = self.losses.objective.contamination
         negative = np.flatnonzero(contamination.share(thetas) < 0)

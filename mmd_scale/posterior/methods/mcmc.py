@@ -25,7 +25,7 @@ class MarkovChains(Method):
         proposal = covering(normals, masses, prior_draws, shallow)
         sampler = metropolis.adapt(target, proposal, np.random.default_rng([seed, 0xAD]), shallow)
         posterior = Posterior(
-            found=estimate,
+            estimate=estimate,
             method=self.name,
             sampler=sampler,
             seed=seed,
@@ -35,8 +35,11 @@ class MarkovChains(Method):
             else None,
             notes=notes,
         )
-        return (posterior.fallen_back() if sampler.efficiency < _POOR else None) or posterior
+        if sampler.efficiency < _POOR:
+            return posterior.fallen_back() or posterior
+        return posterior
 
 
 def _adapt_hamiltonian(first: metropolis.Independence, seed: int) -> hamiltonian.Hamiltonian:
+    """Return a Hamiltonian sampler of the first sampler's target, tuned from its proposal."""
     return hamiltonian.adapt(first.target, first.proposal, np.random.default_rng([seed, 0x4A]))

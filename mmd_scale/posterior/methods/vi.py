@@ -17,7 +17,7 @@ from mmd_scale.types import Array
 
 APPROXIMATIONS = ("full-rank", "mean-field")
 _NARROW = 1e3  # the alpha from which a posterior is too narrow to have mass on the plateau
-_MISSED = 0.01  # the share of the posterior that q may leave out without a warning
+_MISSED = 0.01  # the share of the posterior that the approximation may miss without a warning
 
 
 class VariationalFit(Method):
@@ -29,38 +29,41 @@ class VariationalFit(Method):
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         target, normals, masses, prior_draws, notes, _ = options["gibbs"]
         approximation = options.get("approximation", APPROXIMATIONS[0])
-        rng, narrow = (
-            np.random.default_rng([seed, 0x71]),
-            target.calibration.alpha > _NARROW and not target.loss.cheap,
-        )
+        rng = np.random.default_rng([seed, 0x71])
+        # The check of the tails is skipped where it is both dear and needless.
+        narrow = target.calibration.alpha > _NARROW and not target.loss.cheap
         mean, covariance = normals[masses.argmax()]
-        q = variational.approximate(target, mean, covariance, approximation == "full-rank", rng)
-        k, poor = pareto_k(q.log_weights(target, 500, rng))
-        if not q.converged:
+        gaussian = variational.approximate(
+            target, mean, covariance, approximation == "full-rank", rng
+        )
+        k, poor = pareto_k(gaussian.log_weights(target, 500, rng))
+        if not gaussian.converged:
             notes.append(note("vi-not-converged"))
         if poor:
             notes.append(note("vi-poor", k=k))
         if masses.max() < 1 - _MISSED:
             notes.append(note("vi-modes"))
-        elif not poor and not narrow and _plateau_share(q, prior_draws) > _MISSED:
+        elif not poor and not narrow and _plateau_share(gaussian, prior_draws) > _MISSED:
             notes.append(note("vi-tails"))
         return Posterior(
-            found=estimate,
+            estimate=estimate,
             method=self.name,
-            sampler=q,
+            sampler=gaussian,
             seed=seed,
             target=target,
             notes=notes,
             facts={"pareto_k": k, "approximation": approximation},
-            traces={"variational": {"objective": q.trace}},
+            traces={"variational": {"objective": gaussian.trace}},
         )
 
 
-def _plateau_share(q: variational.Variational, prior_draws: Array) -> float:
-    """Return the posterior's mass beyond q's reach, by importance sampling from a cover of both."""
-    cover = covering([(q.mean, q.factor @ q.factor.T)], np.ones(1), prior_draws)
+def _plateau_share(gaussian: variational.Variational, prior_draws: Array) -> float:
+    """Return the posterior's mass far outside its approximation, by importance sampling."""
+    cover = covering(
+        [(gaussian.mean, gaussian.factor @ gaussian.factor.T)], np.ones(1), prior_draws
+    )
     cover = replace(cover, shares=np.array([0.3, 0.2, 0.5]))  # half of the points for the prior
     z = cover.draw(160, np.random.default_rng(0))
-    weights = normalised(q.target.log_density(z) - cover.log_density(z))
-    distance = np.linalg.norm(np.linalg.solve(q.factor, (z - q.mean).T), axis=0)
-    return float(weights[distance > 6 + np.sqrt(len(q.mean))].sum())
+    weights = normalised(gaussian.target.log_density(z) - cover.log_density(z))
+    distance = np.linalg.norm(np.linalg.solve(gaussian.factor, (z - gaussian.mean).T), axis=0)
+    return float(weights[distance > 6 + np.sqrt(len(gaussian.mean))].sum())
