@@ -84,6 +84,7 @@ def _fit_randint(model: Model, rows: Rows) -> Values:
 
 
 def _fit_continuous(model: Continuous, rows: Rows) -> Values:
+    """Return a continuous family's MLE, from SciPy's fit to the subsample and the extreme rows."""
     ends = rows.reduce(_extremes, "likelihood", _extremes)
     held = {f"f{name}": value for name, value in model.fixed.items()}
     sample = np.r_[rows.subsample[:, 0], ends if rows.count > len(rows.subsample) else []]

@@ -125,7 +125,8 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> No
         heading = "Quantiles of the fitted law, with 95% intervals:"
         text = "\n".join([text, heading, *aligned([("", *frame.columns), *lines])])
     tests = {"terms": fit.test_terms()} if flags["test_terms"] else {}
-    tests |= {"contrasts": fit.contrast(flags["contrast"])} if flags["contrast"] else {}
+    if flags["contrast"]:
+        tests["contrasts"] = fit.contrast(flags["contrast"])
     for key, frame in tests.items():
         facts[key] = plain(frame.to_dict("index"))
         text = "\n".join([text, f"Tests of the {key}:", table(frame.rename_axis(key[:-1]))])

@@ -14,7 +14,7 @@ from mmd_scale.design.design import Design
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
-_FEW = 64  # the number of rows that ``first_rows`` returns
+_FEW = 64  # the rows that ``first_rows`` returns, few enough to try a user's function on cheaply
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Decoder:
             if variable.levels is None:
                 columns[name] = _typed(encoded[:, 0], self.types[name])
             else:
+                # The first level has no indicator, and so wins where all the others are 0.
                 codes = np.c_[np.full(len(x), 0.5), encoded].argmax(axis=1)
                 columns[name] = pd.Index(list(variable.levels)).array.take(codes)
         table = pd.DataFrame(columns, copy=False)

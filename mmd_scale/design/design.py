@@ -271,7 +271,8 @@ def _learn(
     to_learn = []
     for text, each in expressions.items():
         may_have_levels = text not in responses and evidence.may_be_factor(each, table)
-        to_learn += [each] if may_have_levels or each.learning_calls or each.context else []
+        if may_have_levels or each.learning_calls or each.context:
+            to_learn.append(each)
     learnt = {text: Variable(each) for text, each in expressions.items()}
     if not to_learn:
         return learnt, getattr(table, "_meta", table)[:0], 0

@@ -282,7 +282,8 @@ def lay_out(
         for scoped in structure.scoped_terms if term.factors else ():
             parts = [_part(variables, widths, f.factor.expr, f.reduced) for f in scoped.factors]
             products.append(Product(tuple(parts), term.multiplier, ":".join(term.factors)))
-        names += structure.columns if term.factors else []
+        if term.factors:
+            names += structure.columns
     return Encoder(variables, products), names
 
 

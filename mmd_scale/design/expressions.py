@@ -55,18 +55,23 @@ _PIECE = re.compile(
 
 def syntax_tree(text: str, argument: str) -> ast.expr:
     """Return Python's tree of the text, with ^ as a power and any column's name as a Name."""
-    prefix, names = "_name", list[str]()
+    # Names that Python cannot parse are swapped for numbered ones with a prefix that is not in use.
+    names: list[str] = []
+    prefix = "_name"
     while prefix in text:
         prefix += "_"
 
-    def python(piece: re.Match[str]) -> str:
-        if piece[1] or piece[0] == "^":
-            return piece[1] or "**"
-        names.append(piece[3] or piece[2])
+    def as_python(piece: re.Match[str]) -> str:
+        string, in_backticks, beyond_ascii = piece.groups()
+        if string:
+            return string
+        if piece[0] == "^":
+            return "**"
+        names.append(beyond_ascii or in_backticks)
         return f" {prefix}{len(names) - 1} "
 
     try:
-        tree = ast.parse(_PIECE.sub(python, text).strip(), mode="eval").body
+        tree = ast.parse(_PIECE.sub(as_python, text).strip(), mode="eval").body
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id.startswith(prefix):
                 node.id = _spelt(names[int(node.id.removeprefix(prefix))])
@@ -270,13 +275,13 @@ class _Check:
         if bare_name in ELEMENTWISE and not functions.takes(bare_name, len(call.args), keywords):
             raise self._refusal(call)
         if name in ("C", *STATEFUL):
-            self._learning(call, name, keywords)
+            self._check_learning_call(call, name, keywords)
         takes_lists = bare_name not in (*ELEMENTWISE, "I")
         for k, argument in enumerate([*call.args, *(each.value for each in call.keywords)]):
             is_data = k == 0 and name in ("C", *STATEFUL)
             self.visit(argument, may_be_list=takes_lists and not is_data)
 
-    def _learning(self, call: ast.Call, name: str, keywords: list[Any]) -> None:
+    def _check_learning_call(self, call: ast.Call, name: str, keywords: list[Any]) -> None:
         """Check a call of C() or a stateful function: only its first argument may be data."""
         if not call.args or any(keyword.startswith("_") for keyword in keywords):
             raise self._refusal(call)
@@ -307,6 +312,7 @@ class _Evaluation:
     learnt: Learnt
 
     def value(self, node: ast.AST) -> Any:
+        """Return a node's value: a column of the rows, a constant, or a list of those."""
         name = name_of(node)
         if name is not None:
             return self._column(name) if name in self.expression.columns else self._lookup(name)

@@ -116,7 +116,8 @@ class Grouping:
             parts.append(columns[:, start : start + design.width])
             start += design.width
         levels = np.nan_to_num(columns[:, 0], nan=NEW).astype(np.intp)
-        return levels, np.hstack(parts or [ones]) + 0 * columns[:, :1]
+        multipliers = np.hstack(parts or [ones])
+        return levels, np.where(np.isnan(columns[:, :1]), np.nan, multipliers)
 
     def state(self) -> dict[str, Any]:
         """Return the plain values from which ``restored`` makes the grouping again."""
@@ -129,6 +130,7 @@ class Grouping:
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> Grouping:
+        """Return the grouping whose ``state`` this is."""
         import pandas as pd
 
         levels = _labels(pd.DataFrame(dict(zip(state["columns"], state["levels"], strict=True))))
@@ -157,12 +159,12 @@ def learn(
     for columns, factor_sides in sides.items():
         _with_columns(table, columns, "formula" if factor_sides else "absorb")
     table = table[list(dict.fromkeys(name for columns in sides for name in columns))]
-    look = functools.partial(_distinct, list(sides))
+    distinct_labels = functools.partial(_distinct, list(sides))
     if dask.is_dask_collection(table):
-        parts = [(part,) for part in alignment.map_partitions(look, table)]
+        parts = [(part,) for part in alignment.map_partitions(distinct_labels, table)]
         levels = execution.map_reduce("levels", list, parts, _merged)
     else:
-        levels = look(table)
+        levels = distinct_labels(table)
     pairs = zip(sides.items(), levels, strict=True)
     return tuple(
         _checked(Grouping(key, _in_order(factor_levels), tuple(each)))

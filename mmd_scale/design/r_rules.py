@@ -27,9 +27,10 @@ def as_in_r(text: str) -> str:
     for token in reversed(right):
         if _is_operator(token) and token.token == "in":
             start = text.index("%", token.source_start - 1)
-            if text[text.index("%", start + 1) + 1 :].lstrip().startswith("("):
+            end = text.index("%", start + 1) + 1
+            if text[end:].lstrip().startswith("("):
                 raise ValueError(f"formula: %in% cannot take a bracket in {text!r}. Use ':'")
-            rest = f"{rest[: start - tilde_at]}:{rest[text.index('%', start + 1) + 1 - tilde_at :]}"
+            rest = f"{rest[: start - tilde_at]}:{rest[end - tilde_at :]}"  # a %in% b is a:b
     if any(map(_is_operator, left)):  # on the left, R's operators are arithmetic
         response = f"I({response.strip()}) "
     return response + rest

@@ -22,7 +22,7 @@ from mmd_scale.types import Array
 
 #: Far rows have set a standard deviation that is so many times the range of the middle 80%. A
 #: normal's is 0.4 times that range, and a lognormal's with s = 2 is 4 times.
-_MOVED = 5.0
+_INFLATED = 5.0
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Variable:
         labels = list(map(str, self.levels or ()))
         expression = self.expression
         values = table[expression.column] if expression.column else expression.evaluate(table, {})
-        where, distinct = pd.factorize(values)
+        distinct_of_row, distinct = pd.factorize(values)
         places = level_rules.places(distinct, labels)
         unknown = (str(value) for value, k in zip(distinct, places, strict=True) if k < 0)
         new = [] if lenient else [text for text in unknown if text not in self.unused]
@@ -89,7 +89,7 @@ class Variable:
                 f"the factor {self.name!r} has the level {new[0]!r}, which the fit never saw"
                 f"{nearest(new[0], labels)}. With unseen='nan', predict gives NaN for it"
             )
-        return np.array([*places, -1])[where]
+        return np.array([*places, -1])[distinct_of_row]
 
     @cached_property
     def factor_options(self) -> dict[str, Any]:
@@ -210,7 +210,7 @@ def _set_from_all_rows(state: dict[str, Any], moments: Moments, asked: dict[str,
 def _check_centre(name: str, x: Array) -> None:
     """Warn if far rows have inflated the standard deviation of a covariate that is centred."""
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
-    if x.std() > _MOVED * (high - low) > 0:
+    if x.std() > _INFLATED * (high - low) > 0:
         warn_of([note("moved-centre", name=name.strip("`"), mean=x.mean(), median=middle)])
 
 

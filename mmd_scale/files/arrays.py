@@ -17,7 +17,7 @@ from mmd_scale.files.columns import Column, Request, by_default, check_width, fi
 from mmd_scale.runtime import locations
 from mmd_scale.types import Array
 
-#: A file of at most this many numbers is read at once.
+#: A file of at most this many numbers, which take 32 MB, is read at once.
 IN_MEMORY = 2**22
 
 
@@ -132,7 +132,7 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
     """Return a dataset's chosen variables as one Dask matrix, and the names of its columns."""
     import dask.array as da
 
-    def described(name: str) -> Column:
+    def as_column(name: str) -> Column:
         variable = dataset[name]
         if variable.dtype.kind not in "iuf" or variable.ndim not in (1, 2):
             return Column(name, "text")
@@ -140,7 +140,7 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
             return Column(name, "date")
         return Column(name, "index" if name in dataset.coords else "number")
 
-    columns = [described(name) for name in dataset.variables]
+    columns = [as_column(name) for name in dataset.variables]
     names = request.named
     if not request.columns:
         headed = [
@@ -157,7 +157,7 @@ def _read_variables(dataset: Any, label: str, request: Request) -> tuple[Any, li
         raise ValueError(f"{label}: the response {names[0]!r} must have one dimension")
     matrices, labels = [], []
     for variable in chosen:
-        if described(variable.name).kind == "date":
+        if as_column(variable.name).kind == "date":
             raise ValueError(f"{label}: the variable {variable.name!r} holds dates, not numbers")
         if variable.encoding.get("_FillValue") == 0:
             warn(

@@ -66,7 +66,8 @@ class Choice:
                 for name, role in (asked | dict(request.wanted)).items()
             }
             censored = next((name for name, role in wanted_roles.items() if role == "censored"), "")
-            wanted_roles |= {censored: "level"} if censored else {}
+            if censored:
+                wanted_roles[censored] = "level"
             if request.mixed:
                 mixed_columns = [
                     each for each in columns if each.kind != "index" and request.whole_table
@@ -164,10 +165,13 @@ class Choice:
 
     def option_values(self, frame: Any) -> dict[str, Any]:
         """Return each by-row option as a column of the frame, a number or an expression's text."""
-        return {
-            key: frame[text] if text in self.roles else float(text) if _is_number(text) else text
-            for key, text in self.options.items()
-        }
+        values = {}
+        for key, text in self.options.items():
+            if text in self.roles:
+                values[key] = frame[text]
+            else:
+                values[key] = float(text) if _is_number(text) else text
+        return values
 
     def keys(self, frame: Any) -> Any:
         """Return the frame's columns that group the rows, or None if there are none."""

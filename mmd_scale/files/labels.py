@@ -143,7 +143,7 @@ def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
 
     pandas writes whole numbers the second way as soon as one of them is missing.
     """
-    plain = pointed = False
+    without_point = with_point_zero = False
     for piece in pieces:
         distinct = _as_text(piece.present(piece.read([k])[0])).unique().drop_null()
 
@@ -152,6 +152,6 @@ def _spelt_two_ways(pieces: Sequence[Piece], k: int) -> bool:
 
         if count_matches(r"^-?\d+(\.\d+)?$") < len(distinct):
             return False
-        plain = plain or count_matches(r"^-?\d+$") > 0
-        pointed = pointed or count_matches(r"\.0$") > 0
-    return plain and pointed
+        without_point = without_point or count_matches(r"^-?\d+$") > 0
+        with_point_zero = with_point_zero or count_matches(r"\.0$") > 0
+    return without_point and with_point_zero

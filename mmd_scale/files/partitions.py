@@ -15,13 +15,14 @@ from mmd_scale.files.parquet import Piece
 class Partitioned:
     """A file's table, with a constant column for each key in the names of its folders."""
 
-    def __init__(self, table: Any, keys: Mapping[str, str | None], texts: set[str]) -> None:
+    def __init__(self, table: Any, keys: Mapping[str, str | None], text_names: set[str]) -> None:
         """Keys in ``texts`` are text, and the rest numbers. A key is read only if it is named."""
         self.table, self.label, self.remark = table, table.label, table.remark
         stored = {column.name for column in table.columns}
         self.keys = {name: value for name, value in keys.items() if name not in stored}
         self.added = [
-            Column(name, "text" if name in texts else "index", in_folder=True) for name in self.keys
+            Column(name, "text" if name in text_names else "index", in_folder=True)
+            for name in self.keys
         ]
         self.columns = [*table.columns, *self.added]
 

@@ -98,10 +98,10 @@ def _split_matrix(label: str, request: Request, matrix: Any, names: Any) -> Sour
         raise NoRows(f"{label} has no rows")
     if not isinstance(matrix, np.ndarray) and matrix.size <= arrays.IN_MEMORY:
         matrix = matrix.compute()
-    d = matrix.shape[1] - len(request.row_metadata)
-    options = {name: matrix[:, k] for k, name in enumerate(request.row_metadata, d)}
-    matrix = matrix[:, :d] if options else matrix
-    columns = tuple(names[:d]) if names else None
+    data_width = matrix.shape[1] - len(request.row_metadata)
+    options = {name: matrix[:, k] for k, name in enumerate(request.row_metadata, data_width)}
+    matrix = matrix[:, :data_width] if options else matrix
+    columns = tuple(names[:data_width]) if names else None
     if (request.covariates or request.factors) and columns:
         return Source(
             Labelled(matrix[:, :1], columns[:1]),
@@ -204,7 +204,7 @@ def _read_tables(files: Sequence[str], label: str, request: Request, scratch: st
     remarks += [table.remark for table in tables if table.remark][:3]
     first = tables[0]
     for table in tables[1:]:
-        if _signature(table) != _signature(first):
+        if _column_names(table) != _column_names(first):
             raise ValueError(
                 f"the files' columns differ: {first.label} has {listed(first.columns)}, and "
                 f"{table.label} has {listed(table.columns)}"
@@ -320,6 +320,6 @@ def _call_loader(load: Any) -> Any:
     return load()
 
 
-def _signature(table: Any) -> list[str]:
+def _column_names(table: Any) -> list[str]:
     """Return a table's folded column names, sorted and without any index, to compare files by."""
     return sorted(folded(column.name) for column in table.columns if column.kind != "index")

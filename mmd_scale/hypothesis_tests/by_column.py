@@ -23,12 +23,16 @@ from mmd_scale.inference import permutation
 from mmd_scale.notes import Note, note
 from mmd_scale.types import Array
 
-_SAMPLE, _LEAST_SAMPLE = 8192, 256  # rows of both tables, and of each, that settle the cells
-_SCORES = 200  # in all columns, unless those are more: each pair of them has a sum in each fold
-_TILE = 2**17  # rows that are tallied at a time
-_CONSTANT = 0.02  # a score's variance in one table, as a share of that in both
+# The cells are chosen from so many rows of both tables together, and at least so many of each.
+_SAMPLE, _LEAST_SAMPLE = 8192, 256
+# A score codes a column's cells as numbers, whose correlations show dependence. The columns share
+# so many scores, with at least one each. The cost grows with their square.
+_SCORES = 200
+_TILE = 2**17  # rows that are tallied at a time, whose scores then take 100 MB
+# A score counts as constant in a table where it has under this share of its variance in both.
+_CONSTANT = 0.02
 _MOVED = 0.01  # the p-value up to which a column is left out of the test of dependence
-_ALIKE = 0.2  # a correlation of neighbouring rows, from which the level is out by half
+_ALIKE = 0.2  # neighbouring rows with this correlation put the test's level out by half
 
 
 class Dependence(NamedTuple):
@@ -57,7 +61,11 @@ class TableOutcome(NamedTuple):
 
 @dataclass(frozen=True)
 class _Tally:
-    """Gives each fold's counts by cell, its products of scores, and those with the row before."""
+    """Adds up a table's rows by fold, when it is called on a part of the table.
+
+    A fold's totals are its count in each cell of each column, and its sum of the products of each
+    two scores. The first fold also gets each score's products with the row before, and its squares.
+    """
 
     cells: dict[str, Cells]
     scores: list[Array]
@@ -79,14 +87,14 @@ class _Tally:
             [0, *(column_cells.size for column_cells in self.cells.values()), len(self.pairs[0])]
         )
 
-    def __call__(self, dealer: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
-        fold_count = dealer.count + 1
+    def __call__(self, assignment: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
+        fold_count = assignment.count + 1
         *_, products_start, products_end = self.ends
         totals = np.zeros((fold_count, products_end + 2 * len(self.owners)))
         tile_rows = _TILE * _SCORES // max(len(self.owners), _SCORES)
         for tile_start in range(0, len(part), tile_rows):
             tile = part.iloc[tile_start : tile_start + tile_rows]
-            folds = dealer.folds(start + tile_start, len(tile)).astype(np.intp)
+            folds = assignment.folds(start + tile_start, len(tile)).astype(np.intp)
             scores = []
             for k, (name, cells) in enumerate(self.cells.items()):
                 codes = cells.codes(tile[name])
@@ -128,14 +136,18 @@ def compared(
         shares = np.bincount(codes, minlength=column_cells.size) / len(codes)
         scores.append(column_cells.scores(shares, max(_SCORES // len(cells), 1)))
     tally = _Tally(cells, scores)
-    dealers = test.fold_assignments(counts, None)
-    pairs = zip(tables, dealers, strict=True)
-    sums = [table.reduce("tally", functools.partial(tally, dealer)) for table, dealer in pairs]
+    assignments = test.fold_assignments(counts, None)
+    pairs = zip(tables, assignments, strict=True)
+    sums = [
+        table.reduce("tally", functools.partial(tally, assignment)) for table, assignment in pairs
+    ]
     *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
 
     weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
-    sizes = np.concatenate([dealer.sizes for dealer in dealers])
-    movable = np.concatenate([np.arange(dealer.count + 1) < dealer.count for dealer in dealers])
+    sizes = np.concatenate([assignment.sizes for assignment in assignments])
+    movable = np.concatenate(
+        [np.arange(assignment.count + 1) < assignment.count for assignment in assignments]
+    )
     features = [
         cell_counts @ feature
         for cell_counts, each in zip(by_cell, cells.values(), strict=True)
@@ -144,44 +156,47 @@ def compared(
     products = _correlations(tally, by_cell, products, len(sums[0]))
     products -= np.outer(sizes, products.sum(axis=0) / sum(counts))
     spreads = np.sqrt((products**2 / np.maximum(sizes, 1)[:, None]).mean(axis=0))
-    standard = np.divide(products, spreads, np.zeros(products.shape), where=spreads > 1e-4)
+    standardised_products = np.divide(
+        products, spreads, np.zeros(products.shape), where=spreads > 1e-4
+    )
 
-    def decided(standard: Array) -> tuple[Array, permutation.Decision]:
+    def decided(standardised_products: Array) -> tuple[Array, permutation.Decision]:
         rng = np.random.default_rng([test.seed, 2])
-        statistics_of = functools.partial(_statistics, features, standard)
+        statistics_of = functools.partial(_statistics, features, standardised_products)
         statistics = permutation.replicated(statistics_of, weights, movable, test.permutations, rng)
         return statistics[:, 0], permutation.decided(statistics)
 
-    statistics, decision = decided(standard)
+    statistics, decision = decided(standardised_products)
     by_side = (weights * [[1], [-1]]).clip(0)
     shares_by_name = {
         name: by_side @ cell_counts for name, cell_counts in zip(cells, by_cell, strict=True)
     }
-    rungs = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
+    best_kernels = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
     effects = [
         cells_of_column.effect(shares_by_name[name], counts)
         for name, cells_of_column in cells.items()
     ]
     table = pd.DataFrame(
         {
-            "statistic": statistics[rungs],
-            "p_value": decision.by_rung[rungs],
+            "statistic": statistics[best_kernels],
+            "p_value": decision.by_rung[best_kernels],
             "effect_size": effects,
         },
         pd.Index(list(cells), name="column"),
     ).sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
     dependence = None
     # A column that has moved has other scores, and so seems to depend otherwise on the rest.
-    moved = (decision.by_rung[rungs] <= _MOVED)[tally.owners]
-    standard[:, moved[tally.pairs[0]] | moved[tally.pairs[1]]] = 0.0
-    if standard.any():
-        without_moved = decided(standard)[1] if moved.any() else decision
-        k = np.abs(weights @ standard).argmax()
+    moved = (decision.by_rung[best_kernels] <= _MOVED)[tally.owners]
+    standardised_products[:, moved[tally.pairs[0]] | moved[tally.pairs[1]]] = 0.0
+    if standardised_products.any():
+        without_moved = decided(standardised_products)[1] if moved.any() else decision
+        k = np.abs(weights @ standardised_products).argmax()
         first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
         change = float(abs(weights @ products[:, k]))
         dependence = Dependence((first, second), float(without_moved.by_rung[-2:].min()), change)
     notes = unequal_gaps([(table.count, table.left_out) for table in tables])
-    notes += _on_order(tally, sums, counts) if test.serial is None else []
+    if test.serial is None:
+        notes += _on_order(tally, sums, counts)
     facts = table, dependence, cells, shares_by_name, tables, notes
     return TableOutcome(decision.statistic, decision.pvalue, *facts)
 
@@ -221,8 +236,8 @@ def _statistics(features: list[Array], products: Array, weights: Array) -> Array
         squares = (weights @ products[:, cut]) ** 2
         total = total + squares.sum(axis=1)
         largest = np.maximum(largest, squares.max(axis=1, initial=0))
-    own_squares = [((weights @ each) ** 2).sum(axis=1) for each in features]
-    return np.array([*own_squares, total / max(products.shape[1], 1), largest])
+    column_statistics = [((weights @ each) ** 2).sum(axis=1) for each in features]
+    return np.array([*column_statistics, total / max(products.shape[1], 1), largest])
 
 
 def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]:

@@ -39,7 +39,7 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.types import Array
 
-_LEAST_ROWS = 24  # that a comparison needs
+_LEAST_ROWS = 24  # with fewer, too few rows are held out to tell any models apart
 # A model is fitted to as few parts as hold this many rows, and to at most half. The fewer, the
 # more a needless parameter costs, so with many rows the simpler of two true models comes first.
 _ENOUGH = 250
@@ -63,7 +63,10 @@ class HeldOutLoss(NamedTuple):
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """``cells`` are the summaries of the parts, where those stand for the rows."""
+    """Rows that are split into parts, so that models can be fitted to some and judged on others.
+
+    ``cells`` are the summaries of the parts, where those stand for the rows.
+    """
 
     rows: Rows
     settings: Settings
@@ -77,12 +80,9 @@ class CrossValidation:
 
         That takes one pass for one column whose rows are counted, and two for other summaries.
         """
-        for name in (
-            name
-            for name in (*GIVEN_OPTIONS, "link", "absorb")
-            if getattr(settings, name) is not None
-        ):
-            raise ValueError(f"{name} is for a regression: give covariates, or a formula")
+        for name in (*GIVEN_OPTIONS, "link", "absorb"):
+            if getattr(settings, name) is not None:
+                raise ValueError(f"{name} is for a regression: give covariates, or a formula")
         if settings.second_clusters is not None:
             raise ValueError("compare takes one factor of clusters, and not two")
         rows = Inputs.of(data, None, vars(settings)).rows(settings.nan_policy)

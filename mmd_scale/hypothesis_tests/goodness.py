@@ -23,14 +23,20 @@ from mmd_scale.runtime import execution
 from mmd_scale.simulation.exploring import mean_features
 from mmd_scale.types import Array
 
-_LONGEST = 8192  # rows of a bootstrap sample, by when n times the statistic has its limiting law
+# The most rows of a bootstrap sample. With so many, n times the statistic has its limiting law.
+_LONGEST = 8192
 _BATCH, _ITERATIONS = 64, 12  # bootstrap samples in one task, and the most steps of a refit
-_GAIN = 0.05  # of the statistic, under which a last step's gain is taken on trust
+# A refit ends when a step would lower the statistic by under this share. That step is not checked.
+_GAIN = 0.05
 
 
 @dataclass(frozen=True)
 class Refitter:
-    """``offset`` is what the model's own approximation misses of its mean features."""
+    """Refits the model to a bootstrap sample's mean features, starting from ``theta``.
+
+    Only the ``movable`` coordinates change. ``offset`` is what the model's own approximation misses
+    of its mean features.
+    """
 
     objective: Objective
     landmarks: Landmarks
@@ -46,11 +52,13 @@ class Refitter:
         features[:, 0] += self.offset
         return features
 
-    def _linear(self, law: Array, observed: Array) -> tuple[float, float, Array]:
+    def _gauss_newton(self, law: Array, observed: Array) -> tuple[float, float, Array]:
         """Return the squared distance now, that after a Gauss-Newton step, and the step."""
-        free, mean = self.objective.contamination.estimated, law[:, 0]
-        mass = max(mean @ observed / (mean @ mean + 1e-300), 0.05) if free else 1.0
-        basis, gap = law * np.r_[free, mass * self.movable], observed - mass * mean
+        mass_is_free = self.objective.contamination.estimated
+        mean = law[:, 0]
+        mass = max(mean @ observed / (mean @ mean + 1e-300), 0.05) if mass_is_free else 1.0
+        basis = law * np.r_[mass_is_free, mass * self.movable]
+        gap = observed - mass * mean
         step = np.linalg.lstsq(basis, gap, 1e-5)[0]
         return float(gap @ gap), float(np.sum((gap - basis @ step) ** 2)), step[1:]
 
@@ -60,13 +68,14 @@ class Refitter:
         ``first`` is the result of ``law`` at the starting theta.
         """
         theta, length = self.theta, 1.0
-        now, after, step = self._linear(first, observed)
+        now, after, step = self._gauss_newton(first, observed)
         for _ in range(_ITERATIONS):
             if now - after <= _GAIN * after or np.abs(step).max() < 0.01:
                 return after
             trial = theta + length * step / max(np.abs(step).max(), 1.0)
             law = self.law(trial)
-            if np.isfinite(law).all() and (at_trial := self._linear(law, observed))[0] < now:
+            at_trial = self._gauss_newton(law, observed) if np.isfinite(law).all() else None
+            if at_trial and at_trial[0] < now:
                 theta = trial
                 now, after, step = at_trial
                 length = min(2 * length, 1.0)
@@ -96,7 +105,8 @@ def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
     if problem.variance.plain or model.numerics.random:
         samples = _mapped("bootstrap-samples", draw, batches)
     if model.numerics.random:  # the samples know the law better than the model's few points do
-        offset, noise = (samples.mean(axis=0) - centre) / mass, n / (length * replicates)
+        offset = (samples.mean(axis=0) - centre) / mass
+        noise = n / (length * replicates)  # the offset's variance, over that of the data's mean
         refitter = replace(refitter, offset=offset)
         centre = centre + mass * offset
     if problem.variance.plain:
@@ -106,7 +116,7 @@ def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
             landmarks.of, problem.every_row().rows, np.eye(len(centre))
         )
         deviations = rng.multivariate_normal(
-            0 * centre, spread.covariance / n, replicates, method="eigh"
+            np.zeros_like(centre), spread.covariance / n, replicates, method="eigh"
         )
     observed_and_replicates = np.vstack(
         [mean_features(landmarks, problem.rows), centre + deviations * np.sqrt(1 + noise)]

@@ -37,8 +37,8 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-FOLDS = 3  # each of which is held out once
-_LEAST_ROWS = 24  # that a comparison needs
+FOLDS = 3  # each is held out once, and so costs one more fit of every model
+_LEAST_ROWS = 24  # with fewer, too few rows are held out to tell any models apart
 _FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is an outlier
 _NARROW = 1e-6  # of the response's spread: the interval that stands for an exact value
 _FAR = 8.0  # scores, beyond which a law's slope is lost in rounding
@@ -167,25 +167,34 @@ def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Bl
     )
 
 
-def _training(columns: slice, riders: Sequence[str], fold: int, block: Block, _: Any) -> Array:
+def _training(
+    columns: slice, row_metadata_names: Sequence[str], fold: int, block: Block, _: Any
+) -> Array:
     """Return a block's rows outside one fold: a model's columns, and then its ``riders``."""
-    training_rows = np.column_stack([block.x[:, columns], *(block.extra[name] for name in riders)])
+    training_rows = np.column_stack(
+        [block.x[:, columns], *(block.extra[name] for name in row_metadata_names)]
+    )
     return training_rows[block.x[:, -1] != fold]
 
 
 def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
     """Return the estimate without one fold. A level that only that fold has gets no effect."""
-    riders = tuple(name for name in candidate.cleaner.row_metadata if name not in CLUSTERS)
-    cleaner = replace(candidate.cleaner, row_metadata=riders, omit=False)
+    row_metadata_names = tuple(
+        name for name in candidate.cleaner.row_metadata if name not in CLUSTERS
+    )
+    cleaner = replace(candidate.cleaner, row_metadata=row_metadata_names, omit=False)
     model = candidate.model
-    parts = _mapped(folded, functools.partial(_training, candidate.columns, riders, fold), "split")
+    parts = _mapped(
+        folded, functools.partial(_training, candidate.columns, row_metadata_names, fold), "split"
+    )
     lengths = None if folded.lazy else list(map(len, parts))
     rows = Rows(parts, model.d, lengths, cleaner, columns=candidate.names)
     while True:
         try:
             return estimate(regression_on(rows, model, candidate.settings, None, True))
         except Redundant as fault:
-            if fault.code == "tiny" or not (label := _indicator(model, str(fault))):
+            label = None if fault.code == "tiny" else _indicator(model, str(fault))
+            if not label:
                 raise
             fresh = regression_for(model.specification, model.given | {label: 0.0})
             model = fresh.changed(ladder=model.ladder)
@@ -205,7 +214,10 @@ def _indicator(model: Regression, message: str) -> str | None:
 
 @dataclass(frozen=True)
 class _Losses:
-    """Gives rows' losses under each model: its columns, and its fit without each fold."""
+    """Computes held-out rows' losses under each model, of shape (rows, models), when called.
+
+    For each model, ``fits`` has its columns, and its fitted model and theta without each fold.
+    """
 
     fits: list[tuple[slice, list[tuple[Any, Array]]]]
     spread: float

@@ -31,7 +31,7 @@ from mmd_scale.types import Array
 #: The index of each of the kernel's pulls on a row's law.
 _MEAN, _SPREAD, _SKEW, _TAILS = range(4)
 _BENDS, _TRENDS = 4, 2  # the degrees of a covariate's polynomials, for the mean and for the spread
-_MOST_TERMS = 60  # along which there are checks
+_MOST_TERMS = 60  # the most terms that are checked. Each costs time, and weakens the others
 _LEFT = 0.02  # the share of a direction's variance that the fit must leave for it to be tested
 
 
@@ -80,7 +80,7 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
 
 @dataclass(frozen=True)
 class Checks:
-    """Gives the checks' functions of rows, and then the rows' scores for theta."""
+    """Computes, for each row, the functions whose means are checked, and its score for theta."""
 
     model: ScoresRegression
     theta: Array
@@ -119,7 +119,7 @@ class Checks:
         used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
         unit, functions, sums = np.eye(p + 1)[None, :p], [], []
         pull_slopes = [
-            equations.by_row(np.concatenate([slope, 0 * slope[:1]]), unit)[0]
+            equations.by_row(np.concatenate([slope, np.zeros_like(slope[:1])]), unit)[0]
             * (used * block.weights)[:, None]
             for slope in slopes[: 4 * sloped]
         ]
@@ -183,7 +183,7 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     covariance = projection @ spread.covariance @ projection.T
     independent_units = min(spread.freedom + 1, spread.rows)
     draws = rng.multivariate_normal(
-        0 * means, covariance, replicates, method="eigh", check_valid="ignore"
+        np.zeros_like(means), covariance, replicates, method="eigh", check_valid="ignore"
     )
     tests, null_p_values, start = {}, [], 0
     for name, _, _, count in checks.layout:

@@ -55,7 +55,11 @@ def matched(x: Any, y: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Table:
-    """``lengths`` are those of its parts, once any rows with a gap have been left out."""
+    """A table in ``parts``, which may be lazy, with its rows counted.
+
+    ``lengths`` are those of the parts without the rows that are ``left_out`` for a gap. If there
+    are any such, ``omit`` is set, and each pass drops them.
+    """
 
     parts: list[Any]
     lengths: list[int]
@@ -115,12 +119,12 @@ def _joined(lists: Any) -> list[Any]:
     return [item for each in lists for item in each]
 
 
-def _counted(look: bool, part: pd.DataFrame) -> tuple[int, int, list[str]]:
+def _counted(finds_gaps: bool, part: pd.DataFrame) -> tuple[int, int, list[str]]:
     """Return a part's numbers of rows and of complete rows, and its columns that have gaps.
 
-    Unless told to ``look``, it takes every row as complete.
+    Unless it ``finds_gaps``, it takes every row as complete.
     """
-    if not look:
+    if not finds_gaps:
         return len(part), len(part), []
     gaps = part.isna()
     return len(part), int((~gaps.any(axis=1)).sum()), list(part.columns[gaps.any()])

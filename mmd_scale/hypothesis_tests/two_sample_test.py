@@ -93,10 +93,12 @@ class TwoSampleTest:
                 widest = gamma * factors[-1]
                 raise TooCoarse(widest, grid.bound(self.kernel, widest), max(_FINEST_TOLERANCE))
             factors = factors[served]
-        dealers = self.fold_assignments([rows.count for rows in sides[: 2 - bool(summary)]], grid)
-        sides, folds = _deal_into_folds(sides, dealers, cells)
+        assignments = self.fold_assignments(
+            [rows.count for rows in (sides[:1] if summary else sides)], grid
+        )
+        sides, folds = _deal_into_folds(sides, assignments, cells)
         sums = fold_sums(folds, self.kernel, gamma, factors)
-        sizes = [dealer.sizes for dealer in dealers] + (
+        sizes = [assignment.sizes for assignment in assignments] + (
             [np.array([sides[1].count])] if summary else []
         )
         weights = np.repeat([1 / sides[0].count, -1 / sides[1].count], list(map(len, sizes)))
@@ -104,9 +106,9 @@ class TwoSampleTest:
         if summary:
             decision = permutation.flipped(sums, np.concatenate(sizes), self.permutations, rng)
         else:
-            movable = np.concatenate([np.arange(d.count + 1) < d.count for d in dealers])
+            movable = np.concatenate([np.arange(d.count + 1) < d.count for d in assignments])
             decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
-        notes = self._notes(sides, dealers, sums[decision.rung])
+        notes = self._notes(sides, assignments, sums[decision.rung])
         sides = sides[::order]
         notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
         signed = Block(folds.points, order * folds.weights @ weights)
@@ -129,14 +131,14 @@ class TwoSampleTest:
         return spreads * np.sqrt(2 * d), 2.0 ** np.arange(-4 if d == 1 else -2, 2)
 
     def _choose_grid(
-        self, sides: list[Rows], gamma: Array, factors: Array, kept: Summarised | None
+        self, sides: list[Rows], gamma: Array, factors: Array, stored: Summarised | None
     ) -> tuple[Grid | None, Summary | None]:
-        """Return the grid on which folds are summarised, and the summary ``kept`` on that grid.
+        """Return the grid on which folds are summarised, and the ``stored`` summary on that grid.
 
         The grid is None where summaries are impossible or would not pay.
         """
         d = sides[0].d
-        if kept:
+        if stored:
             check_kernel(self.kernel, d)
         elif SummaryRule.of(None, self.kernel, d).obstacle or (
             sum(rows.count for rows in sides) < _SUMMARY_FROM[d - 1]
@@ -146,16 +148,16 @@ class TwoSampleTest:
         if len(factors) > 1:  # in three columns the lowest rung would take too many cells
             aim = _FINEST_TOLERANCE[d - 1]
             finest = gamma * factors[int(d == 3)]
-        cells = kept.serving(self.kernel, finest, aim, np.inf) if kept else None
+        cells = stored.serving(self.kernel, finest, aim, np.inf) if stored else None
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
     def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
         """Return how so many rows of each sample are dealt into folds. A summary has no count."""
-        one_sample = len(counts) == 1
+        multiple = 2 if len(counts) == 1 else 1  # beside a summary, one sample has all the folds
         if self.serial:  # the cube root balances the bias from a fold's ends against their number
-            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * (1 + one_sample)
+            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * multiple
         else:
-            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * (1 + one_sample)
+            folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * multiple
         fold_size = max(min(counts) // folds, 1)
         most_folds = _ROWS_APART if fold_size == 1 else _MOST_FOLDS
         seeds = [None if self.serial else (self.seed, side) for side in (0, 1)]
@@ -164,18 +166,20 @@ class TwoSampleTest:
             for n, seed in zip(counts, seeds, strict=False)
         ]
 
-    def _notes(self, sides: list[Rows], dealers: list[FoldAssignment], sums: Array) -> list[Note]:
+    def _notes(
+        self, sides: list[Rows], assignments: list[FoldAssignment], sums: Array
+    ) -> list[Note]:
         """Return a note if the rows, or in a serial test the folds, depend on their neighbours."""
         if self.serial is None:
             names = [rows.cleaner.name for rows in sides if order_effect(rows) > 1]
             return [note("dependent-sample", name=" and ".join(names))] if names else []
         first = 0
-        for dealer in dealers if self.serial else ():
-            span = slice(first, first + dealer.count)
-            first = first + dealer.count + 1
+        for assignment in assignments if self.serial else ():
+            span = slice(first, first + assignment.count)
+            first = first + assignment.count + 1
             alike = permutation.neighbours_alike(sums[span, span])
-            if alike > max(_STILL_CORRELATED, 2 / dealer.count**0.5 - 0.2):
-                return [note("dependent-folds", rows=dealer.size)]
+            if alike > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - 0.2):
+                return [note("dependent-folds", rows=assignment.size)]
         return []
 
 
@@ -192,23 +196,25 @@ def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
 
 
 def _deal_into_folds(
-    sides: list[Rows], dealers: list[FoldAssignment], cells: Summary | None
+    sides: list[Rows], assignments: list[FoldAssignment], cells: Summary | None
 ) -> tuple[list[Rows], Folds]:
     """Return the samples and their folds, in one pass that also surveys any unsurveyed sample."""
     sides = list(sides)
     dealt = []
-    for k, dealer in enumerate(dealers):
+    for k, assignment in enumerate(assignments):
         if sides[k].subsample.size:
-            dealt.append(sides[k].reduce(dealer.summarise, "deal", dealer.merge))
+            dealt.append(sides[k].reduce(assignment.summarise, "deal", assignment.merge))
         else:
-            sides[k], side_folds = survey(sides[k], dealer)
+            sides[k], side_folds = survey(sides[k], assignment)
             dealt.append(side_folds)
-    counts = [dealer.count + 1 for dealer in dealers] + ([1] if cells else [])
-    if not dealers[0].grid:
+    counts = [assignment.count + 1 for assignment in assignments] + ([1] if cells else [])
+    if not assignments[0].grid:
         return sides, Folds.of_rows(dealt, counts)
     folds = Folds.of_summaries(dealt + ([cells] if cells else []), counts)
     if folds:
         return sides, folds
     if cells:
         raise ValueError("the rows are too spread out to be tested against a summary")
-    return _deal_into_folds(sides, [replace(dealer, grid=None) for dealer in dealers], None)
+    return _deal_into_folds(
+        sides, [replace(assignment, grid=None) for assignment in assignments], None
+    )

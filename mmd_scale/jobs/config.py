@@ -145,7 +145,8 @@ class Job(Table):
             "truncated": None,
             "clusters": None,
         }
-        overrides |= {"covariates": source.covariates, **source.options} if source else {}
+        if source:
+            overrides |= {"covariates": source.covariates, **source.options}
         return settings_from(Settings, dict(self) | overrides)
 
     @property

@@ -139,7 +139,8 @@ class Entry:
         notes = list(verdict._notes if verdict else ())
         if job.posterior and 0 < len(drifted) < len(files.keys):
             names = ", ".join(map(os.path.basename, drifted[:3]))
-            names += ", ..." if len(drifted) > 3 else ""
+            if len(drifted) > 3:
+                names += ", ..."
             notes.append(note("drifted-files", count=len(drifted), names=names))
         return replace(self, facts=facts, drift_notes=tuple(notes), drifted=tuple(drifted))
 

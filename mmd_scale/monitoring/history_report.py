@@ -10,53 +10,54 @@ import numpy as np
 import pandas as pd
 from matplotlib import dates
 
-from mmd_scale.monitoring.history import DRIFT, FILES
+from mmd_scale.monitoring.history import FILES
 from mmd_scale.pages import rendered
 from mmd_scale.results.figure import BLUE, ORANGE, panels
 
 # The most parameter entries shown, and the customary level under which a p-value is highlighted.
 _MOST_PANELS, _LEVEL = 12, 0.05
 _MOST_COLUMNS, _MOST_TESTS, _MOST_LISTED = 40, 120, 200  # on the map of drift, and in its table
+_DRIFT_COLUMNS = ("drift_pvalue", "drift_rows", "drift_in", "drift_statistic")
 
 
 class HistoryReport:
     """The table, figure and page of the finished entries in a history of refits."""
 
     def __init__(self, tree: Any) -> None:
-        self.attrs, done = tree.attrs, np.flatnonzero(tree["status"]["done"].values)
+        self.attrs = tree.attrs
+        done = np.flatnonzero(tree["status"]["done"].values)
         self.posterior = (
             tree["posterior"].to_dataset().isel(time=done) if "posterior" in tree else {}
         )
         self.stats = tree["sample_stats"].to_dataset().isel(time=done)
-        self.tested = DRIFT[1] in self.stats and bool(self.stats[DRIFT[1]].notnull().any())
+        self.tested = "drift_pvalue" in self.stats and bool(
+            self.stats["drift_pvalue"].notnull().any()
+        )
 
     def parameters(self) -> dict[str, np.ndarray]:
         """Return the posterior mean and the 95% interval's ends, shape (3, time), by label.
 
         Each scalar entry of a parameter has a label, and only the first ``_MOST_PANELS`` are given.
         """
-        labelled_draws = (
-            (f"{name}[{', '.join(map(str, labels))}]" if labels else str(name), scalar_draws)
-            for name, draws in self.posterior.items()
-            for labels in itertools.product(*(draws[dim].values for dim in draws.dims[3:]))
-            for scalar_draws in [draws.sel(dict(zip(draws.dims[3:], labels, strict=True)))]
-        )
-        return {
-            label: np.vstack([x.mean(axis=1), np.quantile(x, [0.025, 0.975], axis=1)])
-            for label, draws in itertools.islice(labelled_draws, _MOST_PANELS)
-            for x in [draws.values.reshape(len(draws), -1)]
-        }
+        by_label = {}
+        for name, draws in self.posterior.items():
+            entry_dims = draws.dims[3:]  # those after time, chain and draw
+            for labels in itertools.product(*(draws[dim].values for dim in entry_dims)):
+                entry = draws.sel(dict(zip(entry_dims, labels, strict=True)))
+                by_time = entry.values.reshape(len(entry), -1)
+                ends = np.quantile(by_time, [0.025, 0.975], axis=1)
+                label = f"{name}[{', '.join(map(str, labels))}]" if labels else str(name)
+                by_label[label] = np.vstack([by_time.mean(axis=1), ends])
+                if len(by_label) == _MOST_PANELS:
+                    return by_label
+        return by_label
 
     def entries(self) -> pd.DataFrame:
         """Return a table with a row for each refit: n, posterior means, drift, files and notes."""
         if not self.stats.sizes["time"]:
             return pd.DataFrame()
         means = {label: values[0] for label, values in self.parameters().items()}
-        names = [
-            name
-            for name in (*DRIFT[1:], "drift_in", DRIFT[0], *FILES, "notes")
-            if name in self.stats
-        ]
+        names = [name for name in (*_DRIFT_COLUMNS, *FILES, "notes") if name in self.stats]
         columns = {"n": self.stats["n"], **means, **{name: self.stats[name] for name in names}}
         times = self.stats.indexes["time"].strftime("%Y-%m-%d %H:%M:%S").rename("time")
         table = pd.DataFrame({name: np.asarray(x) for name, x in columns.items()}, times)
@@ -108,7 +109,7 @@ class HistoryReport:
         """Return a figure of each parameter over time, and of the p-values of drift if any."""
         lines = self.parameters()
         time = self.stats["time"].values
-        count = len(lines) + self.tested
+        count = len(lines) + 1 if self.tested else len(lines)
         figure, grid = panels(None, (count, 1), (9, 0.6 + 1.7 * count), sharex=True)
         for (label, (mean, *ends)), (axes,) in zip(lines.items(), grid, strict=False):
             axes.plot(time, mean, color=BLUE, marker="o", markersize=3)
@@ -117,7 +118,7 @@ class HistoryReport:
             axes.set_ylabel(label, parse_math=False)
         bottom = grid[-1, 0]
         if self.tested:
-            p_values = self.stats[DRIFT[1]].values
+            p_values = self.stats["drift_pvalue"].values
             bottom.scatter(time, p_values, 18, np.where(p_values < _LEVEL, ORANGE, BLUE))
             bottom.axhline(_LEVEL, color="black", linewidth=0.7, linestyle=":")
             bottom.set(yscale="log", ylim=(6e-4, 1.5), ylabel="drift: p-value")

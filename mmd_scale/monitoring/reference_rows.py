@@ -37,9 +37,10 @@ def location_beside(store: str) -> str:
 
 @dataclass
 class ReferenceRows:
-    """``files`` are the digests of those that it holds, and ``recipe`` says how they were read.
+    """The sampled ``rows`` of some files, against which new files are tested.
 
-    Labels are held as hashes under a ``hash_key`` of its own, so that no name is copied.
+    ``files`` are those files' digests, and ``recipe`` is a digest of how they were read. Labels are
+    held as hashes under a ``hash_key`` of its own, so that no name is copied.
     """
 
     location: str
@@ -65,6 +66,7 @@ class ReferenceRows:
 
     @property
     def table(self) -> pd.DataFrame:
+        """The sampled rows, with only the columns that are watched."""
         return self.rows.drop(columns=[_FILE, _NUMBER])
 
     def add(self, key: str, table: Any) -> None:
@@ -81,6 +83,7 @@ class ReferenceRows:
         self.rows = rows[rows[_NUMBER] < self.share]
 
     def save(self) -> None:
+        """Write the sample to its location, as Parquet."""
         rows = self.rows.reset_index(drop=True)
         rows.attrs = {"mmd_scale": json.dumps([self.recipe, self.files, self.share, self.hash_key])}
         locations.overwrite(self.location, rows.to_parquet())

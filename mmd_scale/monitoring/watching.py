@@ -54,29 +54,31 @@ def drift_of(
         return None, []
     with contextlib.ExitStack() as stack:
         reader = _Reader(job)
-        kept = None
+        reference_rows = None
         tables = {}
         if job.reference:
             reference = reader.read(stack, job.reference)
         else:
             earlier = {file: key for file, key in keys.items() if file not in fresh}
-            kept = ReferenceRows.of(store, reader.recipe, earlier)
-            reader = replace(reader, hash_key=kept.hash_key)
-            _take_in(kept, reader, earlier)
-            reference = kept.table if len(kept.rows) else None
+            reference_rows = ReferenceRows.of(store, reader.recipe, earlier)
+            reader = replace(reader, hash_key=reference_rows.hash_key)
+            _take_in(reference_rows, reader, earlier)
+            reference = reference_rows.table if len(reference_rows.rows) else None
         verdict = None
         drifted = list[str]()
         if reference is not None:
-            like = _head(reference)
-            tables = {file: reader.read(stack, job.data.path, file, like) for file in fresh}
+            template = _head(reference)
+            tables = {file: reader.read(stack, job.data.path, file, template) for file in fresh}
             verdict, drifted = _judged(
                 job, fresh, functools.partial(_verdict, job, reference, tables)
             )
-        if kept:  # a bad day stays out, or it would make the good ones after it look odd
+        if reference_rows:  # a bad day stays out, or it would make the good ones after it look odd
             for file in (file for file in tables if file not in drifted):
-                kept.add(keys[file], tables[file])
-            _take_in(kept, reader, {file: keys[file] for file in fresh if file not in drifted})
-            kept.save()
+                reference_rows.add(keys[file], tables[file])
+            _take_in(
+                reference_rows, reader, {file: keys[file] for file in fresh if file not in drifted}
+            )
+            reference_rows.save()
     return verdict, drifted
 
 
@@ -103,16 +105,17 @@ def accepted(job: RefitJob, store: str) -> bool:
     return not (job.reference or locations.exists(location_beside(store)))
 
 
-def _take_in(kept: ReferenceRows, reader: _Reader, keys: Mapping[str, str]) -> None:
+def _take_in(reference_rows: ReferenceRows, reader: _Reader, keys: Mapping[str, str]) -> None:
     """Add the files that the reference lacks, with one of them open at a time."""
     for file, key in keys.items():
-        if key not in kept.files:
+        if key not in reference_rows.files:
             with contextlib.ExitStack() as stack:
-                like = kept.table if len(kept.rows) else None
-                kept.add(key, reader.read(stack, reader.job.data.path, file, like))
+                template = reference_rows.table if len(reference_rows.rows) else None
+                reference_rows.add(key, reader.read(stack, reader.job.data.path, file, template))
 
 
 def _head(table: Any) -> pd.DataFrame:
+    """Return the first rows of a Dask table, or all of one in memory, to judge its columns by."""
     return table.head(1000) if dask.is_dask_collection(table) else table
 
 
@@ -167,7 +170,7 @@ def _against_a_summary(job: RefitJob, fresh: list[str]) -> Verdict | None:
 
 @dataclass(frozen=True)
 class _Reader:
-    """Gives the watched columns of a file, as numbers or as text.
+    """Reads the columns of a file that a job watches, as numbers or as text.
 
     With a ``hash_key``, labels are replaced by their keyed hashes.
     """
@@ -209,10 +212,12 @@ class _Reader:
         fit = self._scorer and json.dumps(self._scorer.fit.to_dict())
         return fingerprint([self._named, self.job.ignore, fit])
 
-    def read(self, stack: contextlib.ExitStack, path: str, file: str = "", like: Any = None) -> Any:
+    def read(
+        self, stack: contextlib.ExitStack, path: str, file: str = "", template: Any = None
+    ) -> Any:
         """Return a table that is open as long as the stack, or None if it has no rows.
 
-        It gets the columns and the kinds of one that it must be ``like``.
+        Given a ``template``, it gets that table's columns, and their kinds.
         """
         system, inner_path = locations.filesystem(file or path)
         if file and not system.size(inner_path):
@@ -229,7 +234,7 @@ class _Reader:
                 if error.column in request.wanted:
                     raise
                 request = replace(request, wanted={**request.wanted, error.column: "level"})
-        if like is None:
+        if template is None:
             for name in set(self.job.ignore) - set(table.columns):
                 hint = nearest(name, list(table.columns))
                 raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
@@ -247,13 +252,13 @@ class _Reader:
             name: kinds.get(name, "numbers") != "numbers" for name in watched if name not in dates
         }
         is_text |= dict.fromkeys([*dates, *([RESIDUAL] if self._scorer else [])], False)
-        if like is not None:
+        if template is not None:
             known = {
                 name: column.dtype.kind not in "fiu"
-                for name, column in like.items()
+                for name, column in template.items()
                 if column.notna().any()
             }
-            is_text = {name: known.get(name, is_text.get(name, False)) for name in like.columns}
+            is_text = {name: known.get(name, is_text.get(name, False)) for name in template.columns}
         if not is_text:
             raise ValueError("watch and ignore leave no column to test")
         tidy = functools.partial(_tidied, is_text, dates, self._scorer, self.hash_key)

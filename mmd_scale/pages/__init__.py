@@ -13,7 +13,7 @@ import numpy as np
 
 from mmd_scale.results.figure import Figure
 
-_MOST_ROWS = 500
+_MOST_ROWS = 500  # of one table on a page, which keeps the page small enough to send
 #: The words for those columns and rows of the tables whose names do not explain themselves.
 _LABELS = {
     "epsilon": "share of outliers, ε",
@@ -42,7 +42,7 @@ _LABELS = {
 
 
 def rendered(name: str, attrs: Mapping[Any, Any], **facts: Any) -> str:
-    """The page of a store with some root attributes."""
+    """Return the HTML of the template ``name``, for a store with the root attributes ``attrs``."""
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."), autoescape=True, trim_blocks=True
     )
@@ -55,18 +55,16 @@ def rendered(name: str, attrs: Mapping[Any, Any], **facts: Any) -> str:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return (
-            "–"
-            if np.isnan(value)
-            else f"{value:,.0f}"
-            if 1e3 <= abs(value) < 1e9
-            else f"{value:.4g}"
-        )
-    return f"{value:,}" if isinstance(value, int) else str(value)
+    """Return a value as a table's cell shows it."""
+    if not isinstance(value, float):
+        return f"{value:,}" if isinstance(value, int) else str(value)
+    if np.isnan(value):
+        return "–"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def _picture(figure: Figure) -> str:
+    """Return a figure as an SVG in a data URL, without a date, so that a page is repeatable."""
     buffer = io.BytesIO()
     figure.savefig(
         buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])

@@ -205,7 +205,7 @@ class _Bayes:
     def _under_default_prior(self) -> tuple[Target, Normal]:
         """Exact Bayes under the default prior, which is centred where the likelihood is."""
         return self._target_and_normal(
-            {}, Calibration(self.likelihood.n), self._theta, 0 * self._theta
+            {}, Calibration(self.likelihood.n), self._theta, np.zeros_like(self._theta)
         )
 
     @cached_property
@@ -275,7 +275,9 @@ class _Bayes:
             return self._under_default_prior
         if not self.share:
             exact = Calibration(self.likelihood.n)
-            return self._target_and_normal(self.laws, exact, self._theta, 0 * self._theta)
+            return self._target_and_normal(
+                self.laws, exact, self._theta, np.zeros_like(self._theta)
+            )
         centre = self._likelihood_normal[0]
         shift = self.share * (self._theta - centre) * self._has_errors
         return self._target_and_normal(self.laws, self._calibration(), centre + shift, shift)

@@ -95,7 +95,7 @@ def stand_in(problem: Problem) -> Estimate:
         QuadraticApproximation(at, np.ones(size, bool), count, exact=True),
         identity,
         np.array(True),
-        error=0 * identity,
+        error=np.zeros((size, size)),
         rivals=Minima(identity[:0], theta[:0], np.zeros(0, bool)),
         small_sample=SmallSampleCorrection(*np.array([count, 0.0, 1.0])),
         findings=_findings(problem),

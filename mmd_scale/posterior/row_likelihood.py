@@ -85,7 +85,7 @@ class RowLikelihood:
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
         """Return the losses and their gradients."""
         steps = _STEP * np.eye(thetas.shape[1])
-        moves = np.vstack([0 * steps[0], steps, -steps])
+        moves = np.vstack([np.zeros(len(steps)), steps, -steps])
         losses = self.value((thetas[:, None] + moves).reshape(-1, len(steps)))
         at, up, down = np.split(losses.reshape(len(thetas), -1), [1, 1 + len(steps)], axis=1)
         with np.errstate(invalid="ignore"):

@@ -53,7 +53,8 @@ class ScaleMixture:
 
         given_the_variances = estimate.calibrated_covariance - moves.T @ moves
         if np.linalg.eigvalsh(given_the_variances)[0] <= 0:
-            given_the_variances, moves = estimate.calibrated_covariance, 0 * moves
+            given_the_variances = estimate.calibrated_covariance
+            moves = np.zeros_like(moves)
         whitening = np.linalg.inv(np.linalg.cholesky(given_the_variances))
         # Each term's share of theta's covariance, which grows in proportion to its ratio.
         shares = whitening @ (slopes * totals[:, None, None]) @ whitening.T

@@ -177,15 +177,14 @@ class _Judged:
 
     @classmethod
     def of(cls, runner: Runner, trial: Chain, kept: Array) -> _Judged:
+        """Return how surprising each row is under a trial chain, which was run on the ``kept``."""
         first_draws = slice(max(_JUDGED // len(kept), 100))
         log_likelihoods, new, new_log_likelihoods = runner.by_row(
             {k: v[first_draws] for k, v in trial.values.items()}, 0
         )
         log_likelihoods = np.nan_to_num(log_likelihoods, nan=-1e100, neginf=-1e100)
-        usual, spread = (
-            new_log_likelihoods.mean(axis=0),
-            np.maximum(new_log_likelihoods.std(axis=0), _NORMAL_SPREAD),
-        )
+        usual = new_log_likelihoods.mean(axis=0)
+        spread = np.maximum(new_log_likelihoods.std(axis=0), _NORMAL_SPREAD)
         surprises = np.maximum(1 + 2 * _NORMAL_SPREAD * (usual - log_likelihoods) / spread, 0)
         signs = np.where(runner.program.observed < np.median(new, axis=0), -1.0, 1.0)
         return cls(

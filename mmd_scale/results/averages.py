@@ -91,9 +91,12 @@ class _Rows:
 
     @classmethod
     def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
+        """Return the table's rows for an average over ``column``, or refuse a wrong name."""
         model = prediction.regression_of(fit._model, "an average")
         table = table_of(table, "table")
-        by = [] if by is None else [by] if isinstance(by, str) else list(by)
+        if isinstance(by, str):
+            by = [by]
+        by = [] if by is None else list(by)
         if isinstance(column, list | tuple):
             raise ValueError(f"column is one name, not {column!r}: give the others as by=")
         for name in (column, *by):
@@ -123,6 +126,7 @@ class _Rows:
         return next((each.levels for each in factors), None)
 
     def is_a_factor(self, column: str) -> bool:
+        """Return whether a column is a factor in the fit, or holds something other than numbers."""
         kinds = self._each(lambda part: part[column].dtype.kind)
         return self._levels(column) is not None or kinds[0] not in "iuf"
 

@@ -22,7 +22,7 @@ from mmd_scale.notes import note, warn_of
 from mmd_scale.problems.settings import Settings
 
 # The options that may differ between entries.
-_OWN = (
+_ENTRY_OPTIONS = (
     "model",
     "fixed",
     "estimate_contamination",
@@ -48,9 +48,11 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
             entry = {"model": entry[0], **entry[1]}
         key = "formula" if isinstance(entry, str) and "~" in entry else "model"
         options = dict(entry) if isinstance(entry, Mapping) else {key: entry}
-        if not options.keys() & {"model", "formula", "covariates"} or options.keys() - set(_OWN):
+        if not options.keys() & {"model", "formula", "covariates"} or options.keys() - set(
+            _ENTRY_OPTIONS
+        ):
             raise ValueError(
-                f"an entry has a model or a formula, and may have {', '.join(_OWN)}; all entries "
+                f"an entry has a model or a formula, and may have {', '.join(_ENTRY_OPTIONS)}; all entries "
                 f"share the other options. This one has {', '.join(options) or 'nothing'}"
             )
         if shared_model and "model" in options:
@@ -59,9 +61,9 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
         if "formula" in options:
             options["formula"] = with_callers_names(options["formula"])
         options["fixed"] = {**as_fixed(settings.fixed), **as_fixed(options.get("fixed"))}
-        by_label[f"{label} #{len(by_label) + 1}" if label in by_label else label] = replace(
-            settings, **options
-        )
+        if label in by_label:
+            label = f"{label} #{len(by_label) + 1}"
+        by_label[label] = replace(settings, **options)
     return by_label
 
 
@@ -75,8 +77,8 @@ def _default_label(options: Mapping[str, Any]) -> str:
     own_options = dict(options.get("fixed") or {})
     own_options |= {
         k: options[k]
-        for k in _OWN[2:]
-        if k in options and k != "formula" and np.isscalar(options[k])
+        for k in _ENTRY_OPTIONS
+        if k in options and k not in ("model", "fixed", "formula") and np.isscalar(options[k])
     }
     formulas = (
         "; ".join(each.text for each in listed(options["formula"])) if "formula" in options else ""
@@ -141,11 +143,10 @@ def _of_plain_laws(
     if order:
         best, *others = (standings[label] for label in order)
         errors = dict(zip(order, [0.0, *validation.errors(best, others)], strict=True))
-    table_rows = {
-        label: (each.loss, errors.get(label, np.nan), size, each.note)
-        for label, each in standings.items()
-        for size in [each.fits[0].problem.reported_space.size if each.fits else None]
-    }
+    table_rows = {}
+    for label, each in standings.items():
+        parameter_count = each.fits[0].problem.reported_space.size if each.fits else None
+        table_rows[label] = each.loss, errors.get(label, np.nan), parameter_count, each.note
     return (
         table_rows,
         validation.rows,

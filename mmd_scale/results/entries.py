@@ -65,9 +65,9 @@ def interval(
     bounded_below, bounded_above = np.isfinite([lower, upper])
     with np.errstate(all="ignore"):
         if closed:
-            room = 2 * np.nan_to_num(errors, posinf=0)
-            lower = np.minimum(lower, values - room)
-            upper = np.maximum(upper, values + room)
+            two_errors = 2 * np.nan_to_num(errors, posinf=0)
+            lower = np.minimum(lower, values - two_errors)
+            upper = np.maximum(upper, values + two_errors)
         if bounded_below and bounded_above:
             share = (values - lower) / (upper - lower)
             logit_ends = logit(share) + steps / (share * (1 - share) * (upper - lower))
@@ -82,9 +82,12 @@ def interval(
 
 @dataclass(frozen=True)
 class Entries:
-    """Theta, with the contamination; its covariance; and the inverse of the loss's Hessian.
+    """An estimate of theta, from which each entry's value, error and interval follow.
 
-    They may have a first axis of groups, and then so has every result.
+    An entry is one number of a parameter, in the user's units. ``theta`` includes any
+    contamination, ``inverse`` is the inverse of the loss's Hessian, and ``freedom`` the degrees of
+    freedom of t intervals. The arrays may have a first axis of groups, and then so has every
+    result.
     """
 
     model: Model
@@ -97,6 +100,7 @@ class Entries:
 
     @classmethod
     def of(cls, estimate: Estimate) -> Entries:
+        """Return the entries of an estimate."""
         problem = estimate.problem
         freedom = estimate.spread.freedom if estimate.spread else np.inf
         arrays = estimate.theta, estimate.covariance, estimate.local.inverse
@@ -136,17 +140,17 @@ class Entries:
     def slopes(self) -> Array:
         """Each entry's derivatives in theta, in standard units, whose squares cannot underflow."""
         thetas = np.atleast_2d(self.theta)
-        cut_by_name = {p.name: c for p, c in self.space.free}
+        cut_by_name = {parameter.name: c for parameter, c in self.space.free}
         blocks = []
-        for p in self.space.parameters:
-            block = np.zeros((len(thetas), math.prod(p.shape), thetas.shape[1]))
+        for parameter in self.space.parameters:
+            block = np.zeros((len(thetas), math.prod(parameter.shape), thetas.shape[1]))
             blocks.append(block)
-            cut = cut_by_name.get(p.name)
+            cut = cut_by_name.get(parameter.name)
             if cut:
-                block[..., cut] = p.jacobian(thetas[:, cut])
-                if p.centring is not None:
-                    following = slice(cut.stop, cut.stop + p.centring.shape[-1])
-                    block[..., following] = -block[..., cut] * p.centring[..., None, :]
+                block[..., cut] = parameter.jacobian(thetas[:, cut])
+                if parameter.centring is not None:
+                    following = slice(cut.stop, cut.stop + parameter.centring.shape[-1])
+                    block[..., following] = -block[..., cut] * parameter.centring[..., None, :]
         return np.hstack(blocks).reshape(*self.theta.shape[:-1], -1, thetas.shape[1])
 
     @cached_property
@@ -176,33 +180,39 @@ class Entries:
         thetas = np.atleast_2d(self.theta)
         flat = np.atleast_2d(self._tangent_errors).copy()
         steps = np.minimum(np.sqrt(np.abs(diagonal(self.covariance))), 3.0).reshape(thetas.shape)
-        errors, loose = self.by_name(flat), np.atleast_2d(undetermined)  # views of flat
-        for p, cut in self.space.free:
-            parameter_errors = errors[p.name].reshape(len(thetas), -1)
-            if not p.linear and p.size == parameter_errors.shape[1]:
+        errors = self.by_name(flat)  # these are views, so changing them changes flat
+        undetermined_by_group = np.atleast_2d(undetermined)
+        for parameter, cut in self.space.free:
+            parameter_errors = errors[parameter.name].reshape(len(thetas), -1)
+            if not parameter.linear and parameter.size == parameter_errors.shape[1]:
                 ends = (thetas[:, cut] + side * steps[:, cut] for side in (-1, 0, 1))
                 low, middle, high = (
-                    p.to_user(p.decode(u)).reshape(parameter_errors.shape) for u in ends
+                    parameter.to_user(parameter.decode(u)).reshape(parameter_errors.shape)
+                    for u in ends
                 )
                 secant_excess = np.maximum(
                     np.maximum(high - middle, middle - low) - parameter_errors, 0
                 )
                 skews = np.reshape(skew, (-1, 1))
                 parameter_errors += np.where(skews > 0, skews * secant_excess, 0)
-            moving = p.moving.ravel()
+            moving = parameter.moving.ravel()
             unknown = (
-                loose[:, cut] if p.size == moving.sum() else loose[:, cut].any(1, keepdims=True)
+                undetermined_by_group[:, cut]
+                if parameter.size == moving.sum()
+                else undetermined_by_group[:, cut].any(1, keepdims=True)
             )
             parameter_errors[:, moving] = np.where(unknown, np.inf, parameter_errors[:, moving])
         return flat.reshape(self._tangent_errors.shape)
 
     def freedom_along(self, slopes: Array) -> Array:
         """Return the degrees of freedom of linear functions of theta. Few levels leave few."""
-        doubts = getattr(self.model, "doubts", None)
-        if doubts is None:
+        factor_shares = getattr(self.model, "doubts", None)
+        if factor_shares is None:
             return np.full(len(slopes), self.freedom)
         variances = np.vecdot(slopes @ self.covariance.reshape(slopes.shape[1], -1), slopes)
-        return np.minimum(freedom_of(slopes[:, : doubts.shape[1]], variances, doubts), self.freedom)
+        return np.minimum(
+            freedom_of(slopes[:, : factor_shares.shape[1]], variances, factor_shares), self.freedom
+        )
 
     @cached_property
     def freedoms(self) -> Array:
@@ -222,11 +232,13 @@ class Entries:
         all_ends = np.empty((2, *values.shape))
         # A small sample's stderr is that of the longer side, and here each side has its own.
         errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
-        for k, (_, p, place) in enumerate(self.entries):
-            closed = isinstance(p, Boxed | Rounded)
-            ends = interval(values[..., k], errors[..., k], *p.range(place), reaches[k], closed)
-            ends = np.round(ends) if isinstance(p, Rounded) else ends
-            all_ends[..., k] = np.clip(ends, *(p.uniform_on or p.range(place)))
+        for k, (_, parameter, place) in enumerate(self.entries):
+            closed = isinstance(parameter, Boxed | Rounded)
+            ends = interval(
+                values[..., k], errors[..., k], *parameter.range(place), reaches[k], closed
+            )
+            ends = np.round(ends) if isinstance(parameter, Rounded) else ends
+            all_ends[..., k] = np.clip(ends, *(parameter.uniform_on or parameter.range(place)))
         return all_ends
 
     def p_values(self, values: Array, stderr: Array) -> Array:

@@ -8,13 +8,14 @@ import numpy as np
 
 from mmd_scale.results.figure import BLUE, GREY, caption, panels
 
-_MOST_ROWS = 60  # of a table, that are drawn
+_MOST_ROWS = 60  # the most estimates that are drawn, which make a figure 20 inches high
 
 
 def plot_estimates(table: Any, *, ax: Any = None) -> Any:
-    """Each estimate of a table from ``means``, ``average_effects`` or the like, with its interval.
+    """Return a figure of a table's estimates, each with its interval.
 
-    A table with p-values also gets a line at 0.
+    The table is from ``means``, ``average_effects`` or the like. One with p-values also gets a line
+    at 0.
     """
     if not {"estimate", "lower", "upper"} <= set(getattr(table, "columns", ())):
         raise ValueError("table must have the columns estimate, lower and upper")

@@ -9,8 +9,11 @@ from mmd_scale.regression.model import Regression
 from mmd_scale.results.left_out import apart
 from mmd_scale.types import Array
 
-_TYPICAL_ROWS = 64  # whose quantiles give the laws' spread
-_FAR = 50.0  # times the middle 80% of the fitted values, from which one is that of a code
+# The laws' spread is averaged over so many rows. Each costs two quantiles, which can be slow.
+_TYPICAL_ROWS = 64
+# A fitted value is ignored if it is further from their median than so many times the range of the
+# middle 80%. Such a value comes from a code in a covariate, and would swamp the variance.
+_FAR = 50.0
 
 
 def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
@@ -26,12 +29,12 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
             return None
         laws = model.laws(theta, sample)
         family = model.family
-        etas = np.ravel(laws.coordinates[0] + 0 * sample[:, 0])
+        etas = np.ravel(laws.coordinates[0] + np.zeros(len(sample)))
         low, middle, high = np.quantile(etas, [0.1, 0.5, 0.9])
         near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
         if family.discrete:
             moments = (f(laws.values, laws.trials) for f in (family.mean, family.deviation))
-            fitted, spreads = (np.ravel(values + 0 * etas)[near] for values in moments)
+            fitted, spreads = (np.ravel(values + np.zeros(len(etas)))[near] for values in moments)
         else:
             typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
             ends = (family.linked(typical_laws.quantile(np.full(1, side))) for side in (1.0, -1.0))

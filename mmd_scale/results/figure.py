@@ -43,9 +43,16 @@ def panels(
     return grid[0, 0].figure, grid
 
 
+def column_label(names: Any, k: int, count: int) -> str:
+    """Return the axis label of the k-th of ``count`` columns: its name, or else its number."""
+    if names:
+        return str(names[k])
+    return f"column {k}" if count > 1 else ""
+
+
 def caption(figure: Any, *sentences: str) -> None:
     """Write under a figure what it leaves out, if anything."""
     text = " ".join(dict.fromkeys(each.strip() for each in sentences if each))
     if text:
-        width = int(figure.bbox.width / figure.dpi * 15)
+        width = int(figure.bbox.width / figure.dpi * 15)  # in characters, at 15 to an inch
         figure.supxlabel(textwrap.fill(text, width), fontsize=9, color="#444444", parse_math=False)

@@ -93,6 +93,7 @@ class Fit:
     contamination: float = field(kw_only=True)
     events: int | None = field(kw_only=True)
     _entries: Entries = field(kw_only=True)
+    #: For each option that had a value for each row, its column's name, or None if it had none.
     _named: Mapping[str, str | None] = field(kw_only=True)
     _notes: Sequence[Note] = field(kw_only=True)
     #: The name of the response's column, where a regression without a formula came from a file.
@@ -114,7 +115,7 @@ class Fit:
         )
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
-        """A row for each entry: its estimate, stderr, lower, upper and p_value.
+        """Return a table with a row for each entry: estimate, stderr, lower, upper and p_value.
 
         A positive parameter's interval is symmetric in its logarithm. The p-value is for a
         regression coefficient's being 0, and NaN for any other entry.
@@ -146,7 +147,7 @@ class Fit:
             return pd.DataFrame(matrix * np.outer(ratios, ratios), labels, labels)
 
     def test_terms(self) -> pd.DataFrame:
-        """For each term of a regression, Wald's test that it is absent: statistic, df and p_value.
+        """Return Wald's test that each term of a regression is absent: statistic, df and p_value.
 
         A factor is tested as a whole, and so are a smooth and a random effect's variance. Beside
         an interaction, a term is tested where the interaction's other columns are 0.
@@ -154,7 +155,7 @@ class Fit:
         return hypotheses.term_tests(self._entries, self._entries.flat(self.stderr))
 
     def contrast(self, function: Any, level: float = 0.95, *, null: float | None = None) -> Any:
-        """A function of the entries: its estimate, stderr, lower, upper and p_value.
+        """Return the estimate, stderr, lower, upper and p_value of a function of the entries.
 
         It is text such as "2 * x - z", "exp(x)" or "x = z", in which a covariate's name stands for
         its coefficient; or a Python function of ``params``. A list or a dict of them gives a table.
@@ -166,18 +167,18 @@ class Fit:
         return hypotheses.contrasts(self._entries, errors, function, level, null)
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
-        """The random effects' standard deviations by factor and term: estimate, lower and upper.
+        """Return the random effects' standard deviations and intervals, by factor and term.
 
         They are on the scale of the first parameter's link. The rows' own spread is in ``params``.
         """
         return factors.as_frame(factors.deviations(self._model, level), "random effects")
 
     def correlations(self, level: float = 0.95) -> pd.DataFrame:
-        """The same table for the correlation of each two random effects of one level."""
+        """Return the correlation of each two random effects of one level, with its interval."""
         return factors.as_frame(factors.correlations(self._model, level), "correlated effects")
 
     def effects(self, factor: str) -> pd.DataFrame:
-        """A random or absorbed factor's effects by level: estimate, stderr and outlier_score.
+        """Return a random or absorbed factor's effects by level: estimate, stderr, outlier_score.
 
         Random effects are shrunken towards 0, but for those of outlying levels. With random
         slopes there is a row for each level and term.
@@ -190,7 +191,7 @@ class Fit:
         return dict(getattr(self._model, "smoothness", {}))
 
     def quantiles(self, probabilities: Any, level: float = 0.95) -> pd.DataFrame:
-        """Quantiles of the fitted law, each with its estimate, stderr, lower and upper.
+        """Return quantiles of the fitted law, each with its estimate, stderr, lower and upper.
 
         For yearly maxima, the quantile at 1 - 1 / T is the level of a return period of T years.
         """
@@ -209,7 +210,7 @@ class Fit:
         covariates: Any = None,
         **options: Any,
     ) -> pd.DataFrame:
-        """As ``to_frame``, with intervals that hold even if a share epsilon of the rows is bad.
+        """Return ``to_frame`` with intervals that hold even if a share epsilon of the rows is bad.
 
         Give the fit's own rows, with any ``weights``, ``counts``, ``offset`` or ``trials``.
         """
@@ -237,7 +238,7 @@ class Fit:
         unseen: str = "raise",
         effects: bool = True,
     ) -> Any:
-        """A regression's mean response for each row. Dask or zarr input gives a lazy result.
+        """Return a regression's mean response for each row, lazily for Dask or zarr input.
 
         With an ``interval``, of the "mean" or of a new "response", it is a table of estimate,
         lower and upper. With ``quantiles``, such as [0.5, 0.99], it is that table for those
@@ -272,7 +273,7 @@ class Fit:
         at: Any = None,
         response: Any = None,
     ) -> pd.DataFrame:
-        """The mean response if every row had each level of a column, with its error and interval.
+        """Return the mean response if every row had each level of a column, with its interval.
 
         The mean is over the table's rows, or over those with each value of the columns ``by``, and
         over the law of any random effects. ``at`` chooses the column's values. Rows that stand
@@ -284,7 +285,7 @@ class Fit:
     def average_effects(
         self, table: Any, column: str, by: Any = None, level: float = 0.95, *, response: Any = None
     ) -> pd.DataFrame:
-        """The mean response's slope in a column, or each level's ``means`` less the first's.
+        """Return the mean response's slope in a column, or each level's mean less the first's.
 
         The table has estimate, stderr, lower, upper and p_value. The rows are as for ``means``.
         """
@@ -300,7 +301,7 @@ class Fit:
         offset: Any = None,
         unseen: str = "raise",
     ) -> Any:
-        """For each row and time, the chance that the response is later: estimate, lower and upper.
+        """Return the chance that the response is later, by row and time, with its interval.
 
         A law without covariates takes only the ``times``.
         """
@@ -308,8 +309,9 @@ class Fit:
         return prediction.survival(self._entries, self._named, *arguments)
 
     def outlier_scores(self, data: Any, covariates: Any = None, **options: Any) -> Any:
-        """For each row, 1 - min(1, E k(x, Y) / E k(Y, Y')): 0 in the bulk, and 1 far from it.
+        """Return each row's outlier score, which is 0 in the bulk and 1 far from it.
 
+        The score of a row x is 1 - min(1, E k(x, Y) / E k(Y, Y')), for Y and Y' of the fitted law.
         A row with a missing value scores NaN. Dask or zarr input gives a lazy Dask array.
         ``options`` are any ``offset``, ``trials``, censoring or truncation that the fit had for
         each row, unless they named a column of the table.
@@ -317,7 +319,7 @@ class Fit:
         return self._for_each_row(by_row.outlier_scores, data, covariates, options)
 
     def apart(self, data: Any, covariates: Any = None, **options: Any) -> Any:
-        """For each row, whether it stands apart, so that the fit leaves it out.
+        """Return whether each row stands apart, so that the fit leaves it out.
 
         A row in a long tail may have a high outlier score, and yet be kept. The arguments are those
         of ``outlier_scores``.
@@ -325,7 +327,7 @@ class Fit:
         return self._for_each_row(left_out.apart, data, covariates, options) == 1
 
     def distances(self, data: Any, covariates: Any = None, **options: Any) -> Any:
-        """Each row's robust distance from the fitted law, by which outliers can be ranked.
+        """Return each row's robust distance from the fitted law, by which outliers can be ranked.
 
         It is the size of the row's normal score, or its Mahalanobis distance. A row outside the
         support has an infinite one. The law's own rows seldom pass ``distance_cutoff``. The
@@ -341,7 +343,7 @@ class Fit:
         return by_row.distance_cutoff(self._model)
 
     def residuals(self, data: Any, covariates: Any = None, **options: Any) -> Any:
-        """Each row's normal score, which is standard normal if the model is right.
+        """Return each row's normal score, which is standard normal if the model is right.
 
         A count or a censored row stands for an interval of scores, and gets its median. The
         arguments are those of ``outlier_scores``.
@@ -361,7 +363,7 @@ class Fit:
         return by_row.for_each_row(function, self._model, self._theta, x)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain lists and numbers, fit for JSON. What is infinite is None."""
+        """Return the fields as plain lists and numbers for JSON, with None for infinity."""
         facts = {f.name: getattr(self, f.name) for f in fields(self) if f.name[0] != "_"}
         extra_state = {
             "options": self._named,
@@ -376,7 +378,10 @@ class Fit:
 
     @classmethod
     def from_dict(cls, facts: Mapping[str, Any], model: Any = None) -> Fit:
-        """The fit that gave ``to_dict``. A ``Simulator`` or the like must be given as ``model``."""
+        """Return the fit that gave ``to_dict``.
+
+        A model of your own, such as a ``Simulator``, must be given again as ``model``.
+        """
         if not isinstance(facts, Mapping) or "state" not in facts:
             raise ValueError("the dictionary has no 'state', which to_dict gives: fit again")
         try:
@@ -392,11 +397,13 @@ class Fit:
         if public["contamination"] is None:
             public["contamination"] = facts["params"].get("contamination", np.nan)
         public["bandwidth"] = reported(entries.model.reported_bandwidth)
-        public["params"] = _simple(entries.space.values_at(entries.theta), entries.space)
+        public["params"] = _with_python_scalars(
+            entries.space.values_at(entries.theta), entries.space
+        )
         errors = {
             k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
         }
-        public["stderr"] = _simple(errors)
+        public["stderr"] = _with_python_scalars(errors)
         return cls(
             **public,
             _entries=entries,
@@ -413,7 +420,7 @@ class Fit:
 
 
 def open_fit(path: Any, model: Any = None) -> Fit:
-    """The fit that ``Fit.save`` wrote to a path or a URL. Nothing in the file is run as code.
+    """Return the fit that ``Fit.save`` wrote to a path or a URL. Nothing in it is run as code.
 
     A model of your own is code, and must be given again as ``model``.
     """
@@ -441,16 +448,20 @@ def checked_probabilities(probabilities: Any) -> Array:
     return levels.astype(float)
 
 
-def _simple(values: Mapping[str, Array], space: Space | None = None) -> dict[str, Any]:
+def _with_python_scalars(values: Mapping[str, Array], space: Space | None = None) -> dict[str, Any]:
     """Return the values with each scalar as a float, or as an int for an integer parameter."""
     integers = {p.name for p in space.parameters if p.integer} if space else ()
-    return {
-        k: np.array(v) if np.ndim(v) else int(v) if k in integers else float(v)
-        for k, v in values.items()
-    }
+    converted: dict[str, Any] = {}
+    for name, value in values.items():
+        if np.ndim(value):
+            converted[name] = np.array(value)
+        else:
+            converted[name] = int(value) if name in integers else float(value)
+    return converted
 
 
 def fit_problem(problem: Problem) -> Fit:
+    """Return the ``Fit`` that solves a problem."""
     return as_fit(estimate(problem))
 
 
@@ -465,8 +476,8 @@ def as_fit(estimate: Estimate) -> Fit:
     )
     return Fit(
         model=problem.model.name,
-        params=_simple(space.values_at(estimate.theta), space),
-        stderr=_simple(entries.by_name(errors)),
+        params=_with_python_scalars(space.values_at(estimate.theta), space),
+        stderr=_with_python_scalars(entries.by_name(errors)),
         n=problem.data.count,
         left_out=problem.data.left_out,
         columns=problem.data.columns,

@@ -60,11 +60,9 @@ def events(estimate: Estimate) -> int | None:
 
 def in_words(share: float, count: int, events: int | None, exact: bool) -> list[str]:
     """Return what a report says of the rows left out, and of any events."""
-    sentences = (
-        []
-        if events is None
-        else [f"The rows hold {events:,} events, and {count - events:,} are censored."]
-    )
+    sentences = []
+    if events is not None:
+        sentences.append(f"The rows hold {events:,} events, and {count - events:,} are censored.")
     if np.isnan(share):  # which the saved fits of versions 1 and 2 do not hold
         return sentences
     count_apart = round(share * count)

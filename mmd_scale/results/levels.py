@@ -26,7 +26,7 @@ def _factors(model: Model) -> list[tuple[Any, Any]]:
 
 def deviations(model: Model, level: float) -> list[Component]:
     """Return the standard deviation of each random effect."""
-    critical(level, np.inf)
+    critical(level, np.inf)  # which refuses a level outside (0, 1)
     return [
         (grouping.name, term, row[0] ** 0.5, *Spread(*row).ends(level))
         for grouping, effects in _factors(model)
@@ -62,9 +62,7 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
     import pandas as pd
 
     known = {grouping.name: (grouping, effects) for grouping, effects in _factors(model)}
-    swapped = {
-        ":".join(grouping.columns[::-1]): pair for pair in known.values() for grouping in pair[:1]
-    }
+    swapped = {":".join(pair[0].columns[::-1]): pair for pair in known.values()}  # b:a for a:b
     pair = known.get(name) or swapped.get(name)
     if not pair:
         raise ValueError(
@@ -105,7 +103,10 @@ def remarks(model: Model) -> list[str]:
             for grouping, effects in _factors(model)
             if grouping.absorbed == absorbed
         ]
-        remarks += [f"{heading}: {', '.join(counts)}."] if counts else []
+        if counts:
+            remarks.append(f"{heading}: {', '.join(counts)}.")
     smoothness = getattr(model, "smoothness", {})
     curves = [f"{name} has {freedom:.1f}" for name, freedom in smoothness.items()]
-    return remarks + ([f"Effective degrees of freedom: {', '.join(curves)}."] if curves else [])
+    if curves:
+        remarks.append(f"Effective degrees of freedom: {', '.join(curves)}.")
+    return remarks

@@ -20,7 +20,7 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.problems.inputs import Inputs
 from mmd_scale.regression import Regression
 from mmd_scale.results import prediction, program_tree
-from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, panels
+from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, column_label, panels
 from mmd_scale.results.fit import Fit
 from mmd_scale.results.predictive import each_draw, one_posterior, regression_of
 from mmd_scale.results.residual_plots import plot_residuals
@@ -33,7 +33,7 @@ _MOST_COLUMNS, _MOST_ENTRIES, _MOST_CHAINS = 4, 12, 4
 
 
 def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **options: Any) -> Any:
-    """The data, with the MMD fit and any maximum-likelihood fit over it.
+    """Return a figure of the data, with the MMD fit and any maximum-likelihood fit over it.
 
     For a regression: the rows' normal scores against their fitted values and against a normal
     law's quantiles, and their spread, with the outliers marked. One ``ax`` gets the first panel.
@@ -53,9 +53,11 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
         if all(np.isfinite(value).all() for value in values.values()):
             curves["maximum likelihood"] = ORANGE, values, 1.0
     figure, drawn = _histograms(rows.subsample, rows.columns, ax)
-    _further_out(rows, drawn)
+    _label_rows_beyond(rows, drawn)
     for label, (colour, values, mass) in curves.items():
-        for (axes, _), (x, heights) in zip(drawn, _law(model, values, drawn), strict=True):
+        for (axes, _), (x, heights) in zip(
+            drawn, _density_curves(model, values, drawn), strict=True
+        ):
             top = 1.6 * max(patch.get_data().values.max() for patch in axes.patches)
             axes.plot(x, np.minimum(mass * heights, top), color=colour, label=label, linewidth=2)
     drawn[0][0].legend(frameon=False)
@@ -63,7 +65,7 @@ def plot_fit(fit: Fit, data: Any, covariates: Any = None, *, ax: Any = None, **o
 
 
 def plot_posterior(draws: Any, *, ax: Any = None) -> Any:
-    """The density and trace of the first 12 parameters, for the first 4 chains.
+    """Return a figure of the density and trace of the first 12 parameters, for 4 chains at most.
 
     With one Axes for each parameter, only the densities are drawn.
     """
@@ -118,7 +120,7 @@ def plot_predictive(
     ax: Any = None,
     **options: Any,
 ) -> Any:
-    """The data, under 30 data sets simulated from the posterior.
+    """Return a figure of the data, under 30 data sets simulated from the posterior.
 
     ``model`` is needed only where it is code of your own.
     """
@@ -145,7 +147,7 @@ def plot_predictive(
         sample, columns = rows.subsample, rows.columns  # type: ignore[assignment]
         law = resolve(model or facts["model"], json.loads(facts["fixed"]), rows.d)
     figure, drawn = _histograms(sample[:, : law.bandwidth.size], columns, ax)
-    _further_out(rows, drawn)
+    _label_rows_beyond(rows, drawn)
     chosen_draws = posterior.isel(chain=[0], draw=rng.integers(posterior.sizes["draw"], size=30))
     names = law.design.names if isinstance(law, Regression) else columns
     for i, values in enumerate(each_draw(law, chosen_draws, names)):
@@ -187,7 +189,7 @@ def _surveyed(model: Model, named: Any, tables: Any, options: Any, columns: Any)
     return survey(inputs.for_model(model, columns))[0]
 
 
-def _further_out(rows: Rows, drawn: list[tuple[Any, Array]]) -> None:
+def _label_rows_beyond(rows: Rows, drawn: list[tuple[Any, Array]]) -> None:
     """Say under each histogram how many of all the rows lie beyond it, and how far."""
     ends = np.array([edges[[0, -1]] for _, edges in drawn]).T
     counts, lows, highs = rows.reduce(functools.partial(_beyond, ends), "extremes", _joined)
@@ -223,11 +225,10 @@ def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[A
     drawn = []
     for k, (axes, x) in enumerate(zip(row, sample.T, strict=False)):
         deviations = np.abs(x - np.median(x))
-        reach = 16 * (
-            np.median(deviations) or np.median(deviations[deviations > 0])
-            if deviations.any()
-            else 1.0
-        )
+        spread = 1.0
+        if deviations.any():
+            spread = np.median(deviations) or np.median(deviations[deviations > 0])
+        reach = 16 * spread  # about 11 standard deviations of a normal law
         near = x[deviations <= reach]
         low, high = near.min() - reach / 10, near.max() + reach / 10
         step = (high - low) / np.clip(3 * np.sqrt(len(x)), 20, 70)
@@ -236,8 +237,7 @@ def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[A
             step = np.ceil(step)
         edges = np.arange(low, high + step, step)
         axes.stairs(_density(x, edges), edges, fill=True, color=GREY, label="data")
-        name = columns[k] if columns else (f"column {k}" if sample.shape[1] > 1 else "")
-        axes.set_xlabel(name, parse_math=False)
+        axes.set_xlabel(column_label(columns, k, sample.shape[1]), parse_math=False)
         axes.set_ylabel("" if k else "density")
         drawn.append((axes, edges))
     caption(
@@ -247,7 +247,9 @@ def _histograms(sample: Array, columns: Any, ax: Any) -> tuple[Any, list[tuple[A
     return figure, drawn
 
 
-def _law(model: Model, values: Values, drawn: list[tuple[Any, Array]]) -> list[tuple[Array, Array]]:
+def _density_curves(
+    model: Model, values: Values, drawn: list[tuple[Any, Array]]
+) -> list[tuple[Array, Array]]:
     """Return the points and heights of each drawn column's density under the model.
 
     It is exact where the model has a distribution function, and otherwise from many draws.
@@ -263,11 +265,8 @@ def _law(model: Model, values: Values, drawn: list[tuple[Any, Array]]) -> list[t
         if cumulative is not None:
             curves.append((_middles(grid), np.diff(cumulative) / np.diff(grid)))
             continue
-        simulated = (
-            model.draw(values, max(10**6 // model.d, 10**4), np.random.default_rng(0))
-            if simulated is None
-            else simulated
-        )
+        if simulated is None:
+            simulated = model.draw(values, max(10**6 // model.d, 10**4), np.random.default_rng(0))
         curves.append((_middles(edges), _density(simulated[:, k], edges)))
     return curves
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 #: So many numbers take 80 MB, and under a second to draw. More are made only on request.
-_UNASKED = 10**7
+_MOST_BY_DEFAULT = 10**7
 
 
 class Extras(NamedTuple):
@@ -33,6 +33,7 @@ class Extras(NamedTuple):
     log_prior: bool | None = False
 
     def check(self) -> None:
+        """Refuse a value that is not True, False or, where that is allowed, None."""
         for name in ("predictive", "log_prior"):
             one_of(name, getattr(self, name), (None, True, False))
         for name in ("log_likelihood", "prior_predictive"):
@@ -41,7 +42,11 @@ class Extras(NamedTuple):
     @property
     def by_row(self) -> list[str]:
         """The names of those that are asked for, and have a value for each row."""
-        return [name for name in self._fields[:3] if getattr(self, name)]
+        return [
+            name
+            for name in ("predictive", "log_likelihood", "prior_predictive")
+            if getattr(self, name)
+        ]
 
     def settled(self, size: int, predictive_by_default: bool) -> Extras:
         """Return the options with each None decided, or refuse a ``size`` that is too large.
@@ -53,9 +58,9 @@ class Extras(NamedTuple):
                 f"for {self.by_row[0]}, chains x draws x rows is {size:,}, and the limit is "
                 f"{MOST_DRAWS:,}. Take fewer draws"
             )
-        unasked = predictive_by_default and size <= _UNASKED
+        by_default = predictive_by_default and size <= _MOST_BY_DEFAULT
         return self._replace(
-            predictive=unasked if self.predictive is None else self.predictive,
+            predictive=by_default if self.predictive is None else self.predictive,
             log_prior=self.log_likelihood if self.log_prior is None else self.log_prior,
         )
 
@@ -132,7 +137,8 @@ def floored(logs: Array, observed: Array, apart: int, rng: np.random.Generator) 
         return logs
     shares = rng.beta(apart, 1 + len(observed) - apart, (*logs.shape[:2], 1))
     finite = observed[np.isfinite(observed)]
-    span = np.ptp(finite) + (finite % 1 == 0).all()
+    are_counts = (finite % 1 == 0).all()
+    span = np.ptp(finite) + 1 if are_counts else np.ptp(finite)
     return np.fmax(logs, np.log(shares / span))
 
 
@@ -180,9 +186,8 @@ def _by_draws(
             if extras.predictive:
                 by_group["posterior_predictive"] = law.rvs(shape, random_state=rng)
             if extras.log_likelihood:
-                by_group["log_likelihood"] = (law.logpdf if model.continuous else law.logpmf)(
-                    x[:, 0]
-                )
+                log_density = law.logpdf if model.continuous else law.logpmf
+                by_group["log_likelihood"] = log_density(x[:, 0])
         else:
             with np.errstate(all="ignore"):
                 etas = _etas(model, thetas[cut], rows, [each[cut] for each in effects])

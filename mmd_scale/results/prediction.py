@@ -403,7 +403,7 @@ def responses(
         if members.new.any() and "sd" in values and not grouping.absorbed:
             spreads = {name: values[name][None] for name in DIMENSIONS if name in values}
             (covariance,) = covariances(model.groupings, spreads)[k]  # type: ignore[misc]
-        new_variances = members.variance(0 * effects.variances, covariance)
+        new_variances = members.variance(np.zeros_like(effects.variances), covariance)
         etas[0] += np.sqrt(np.abs(new_variances)) * rng.standard_normal(len(new_variances))
     laws = model.laws_at(list(np.nan_to_num(etas)), rows)
     return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))

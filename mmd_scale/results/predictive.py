@@ -120,7 +120,7 @@ def posterior_predictive(
     model: Any = None,
     seed: int = 0,
 ) -> Any:
-    """A new response for each draw of a regression's posterior and each row of covariates.
+    """Return a new response for each draw of a regression's posterior and each row of covariates.
 
     The result is a DataArray over (chain, draw, row). The responses are clean: an estimated
     contamination adds no outliers. A ``Conditional`` is code, which draws do not hold, so give it

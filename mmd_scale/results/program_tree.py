@@ -31,7 +31,15 @@ if TYPE_CHECKING:
     import xarray as xr
 
 #: The options that a whole run accepts. Any other must be at its default.
-_SERVED = ("model", "covariates", "seed", "nan_policy", "chains", "draws", "approximation")
+_ACCEPTED_OPTIONS = (
+    "model",
+    "covariates",
+    "seed",
+    "nan_policy",
+    "chains",
+    "draws",
+    "approximation",
+)
 
 
 def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior | None:
@@ -67,7 +75,7 @@ def _obstacle(data: Any, settings: Settings, sampling: Sampling) -> str | None:
     given = vars(settings) | vars(sampling)
     for name, value in given.items():
         unchanged = type(value) is type(defaults[name]) and value == defaults[name]
-        if name not in _SERVED and not unchanged and (name, value) != ("serial", False):
+        if name not in _ACCEPTED_OPTIONS and not unchanged and (name, value) != ("serial", False):
             return f"takes no {name.removesuffix('_below').removesuffix('_above')}="
     if dask.is_dask_collection(data) or dask.is_dask_collection(settings.covariates):
         return f"takes rows in memory, and at most {MOST_ROWS:,}"
@@ -188,7 +196,8 @@ def _further_groups(
     """Return the groups that ``extras`` asks for, by name: those by row, and those of the prior."""
     import jax
 
-    program, groups, by_row = runner.program, {}, {}
+    program = runner.program
+    groups, by_row = {}, {}
     chains = [{name: each[k] for name, each in values.items()} for k in range(len(run.chains))]
     if extras.predictive or extras.log_likelihood:
         log_likelihoods, new, _ = np.stack(

@@ -17,10 +17,12 @@ _MOST_WIDTHS = 6  # of several columns' bandwidths, that a heading lists
 
 
 def as_text(fit: Any) -> str:
+    """Return a fit's report for a terminal: its headings, its table and its remarks."""
     return "\n".join([*_headings(fit), *aligned(_rows(fit)), *_remarks(fit)])
 
 
 def as_html(fit: Any) -> str:
+    """Return the same report as ``as_text``, with an HTML table."""
     rows = (
         "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
         for k, row in enumerate(_rows(fit))
@@ -33,9 +35,11 @@ def as_html(fit: Any) -> str:
     return f"{above}<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{below}"
 
 
-def chance(value: float) -> str:
+def p_value_text(value: float) -> str:
     """Return a p-value as a report shows it."""
-    return "" if np.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
+    if np.isnan(value):
+        return ""
+    return "<0.001" if value < 0.001 else f"{value:.3f}"
 
 
 def _rows(fit: Any) -> list[tuple[str, ...]]:
@@ -45,7 +49,7 @@ def _rows(fit: Any) -> list[tuple[str, ...]]:
     values, errors = entries.flat(fit.params), entries.flat(fit.stderr)
     columns = values, errors, entries.p_values(values, errors), *entries.ends(values, errors, 0.95)
     for entry, value, error, p_value, *ends in zip(entries.entries, *columns, strict=True):
-        rest = (f"{error:.3g}", *(shown(end, error) for end in ends), chance(p_value))
+        rest = (f"{error:.3g}", *(shown(end, error) for end in ends), p_value_text(p_value))
         if not entry.free or error == np.inf:
             rest = ("unknown" if entry.free else "fixed", "", "", "")
         if entry.label not in entries.in_smooths:

@@ -27,7 +27,7 @@ def scatter(axes: Any, x: Array, y: Array, far: Array, colour: Any = BLUE, label
 
 
 def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> Any:
-    """Return the scores against the fitted values, against a normal law's, and their spread."""
+    """Return a figure of the normal scores: by fitted value, as a Q-Q plot, and their spread."""
     with np.errstate(all="ignore"):
         laws = model.laws(theta, shown.x)
         zeros = np.zeros(len(shown.x))
@@ -42,19 +42,20 @@ def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> An
     fitted, edge_remark = within_view(fitted, shown.far)
     scores = np.clip(shown.scores, -_FURTHEST, _FURTHEST)
     one_panel = np.size(ax) == 1 and ax is not None
-    figure, (row,) = panels(ax, (1, 1 if one_panel else 3), (12.5, 4.2))
+    figure, (axes_row,) = panels(ax, (1, 1 if one_panel else 3), (12.5, 4.2))
     share = shown.weight[shown.far].sum() / shown.weight.sum()
-    scatter(row[0], fitted, scores, shown.far, label=f"outliers ({share:.1%})")
+    scatter(axes_row[0], fitted, scores, shown.far, label=f"outliers ({share:.1%})")
     for height in (-1.96, 0, 1.96):
-        row[0].axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
-    row[0].set(xlabel=x_label, ylabel=f"normal score, cut off at ±{_FURTHEST:g}")
-    row[0].legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1))
+        axes_row[0].axhline(height, color="black", linewidth=0.7, linestyle=":" if height else "-")
+    axes_row[0].set(xlabel=x_label, ylabel=f"normal score, cut off at ±{_FURTHEST:g}")
+    axes_row[0].legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1))
     if not one_panel:
-        _quantiles(row[1], scores, shown)
-        _spread(row[2], fitted, scores, shown)
-        row[2].set_xlabel(x_label)
-    for axes in row[::2] if fitted.min() > 0 and fitted.max() > 30 * fitted.min() else ():
-        axes.set_xscale("log")
+        _draw_quantiles(axes_row[1], scores, shown)
+        _draw_spread(axes_row[2], fitted, scores, shown)
+        axes_row[2].set_xlabel(x_label)
+    if fitted.min() > 0 and fitted.max() > 30 * fitted.min():
+        for axes in axes_row[::2]:  # the panels with fitted values on their x axis
+            axes.set_xscale("log")
     caption(figure, shown.caption, edge_remark)
     return figure
 
@@ -76,13 +77,13 @@ def within_view(values: Array, far: Array) -> tuple[Array, str]:
     )
 
 
-def _quantiles(axes: Any, scores: Array, shown: Shown) -> None:
+def _draw_quantiles(axes: Any, scores: Array, shown: Shown) -> None:
     """Draw the scores against a standard normal law's quantiles.
 
     The outliers take no rank, so that the others lie on the line if the model suits them.
     """
     order = np.argsort(scores)
-    weights = shown.weight * ~shown.far
+    weights = np.where(shown.far, 0, shown.weight)
     chances = (np.cumsum(weights[order]) - weights[order] / 2) / max(weights.sum(), 1e-300)
     least = 0.25 / max((~shown.far).sum(), 1)
     expected = ndtri(np.clip(chances, least, 1 - least))
@@ -91,7 +92,7 @@ def _quantiles(axes: Any, scores: Array, shown: Shown) -> None:
     axes.set(xlabel="quantile of a standard normal law", ylabel="normal score")
 
 
-def _spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
+def _draw_spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
     """Draw the scores' sizes against the fitted values, with their root mean square by bin."""
     scatter(axes, fitted, np.abs(scores), shown.far)
     order = np.flatnonzero(~shown.far)[np.argsort(fitted[~shown.far])]

@@ -27,7 +27,11 @@ SIDES = "(censored)"
 
 @dataclass(frozen=True)
 class Scorer:
-    """``responses`` are the columns that were fitted, unless a formula names them."""
+    """Computes a fit's predictions and outlier scores for a table's rows, when called.
+
+    ``responses`` are the columns that were fitted, unless a formula names them. The other fields
+    are the arguments of ``Fit.predict``.
+    """
 
     fit: Fit
     responses: tuple[str, ...]
@@ -82,7 +86,9 @@ class Scorer:
                 has_labels = (
                     each.levels and each.expression.column and not isinstance(each.levels[0], float)
                 )
-                role = "key" if has_labels else "number" if each.expression.column else "any"
+                role = "number" if each.expression.column else "any"
+                if has_labels:
+                    role = "key"
                 roles = dict.fromkeys(each.expression.columns, role) | roles
         return {name: "key" for each in model.groupings for name in each.columns} | roles
 
@@ -107,6 +113,7 @@ class Scorer:
         return "key" if labels else "number"
 
     def can_score(self, columns: Any) -> bool:
+        """Return whether a table with these columns has all that outlier scores need."""
         return bool(self.for_scores) and set(self.for_scores) <= set(columns)
 
     def __call__(self, table: pd.DataFrame) -> dict[str, Array]:

@@ -18,6 +18,7 @@ from mmd_scale.results.entries import Entries, critical
 
 
 def check_epsilon(epsilon: Any) -> None:
+    """Refuse a share of bad rows that is not a number from 0 to under 0.5."""
     if (
         isinstance(epsilon, bool)
         or not isinstance(epsilon, numbers.Real)
@@ -29,7 +30,7 @@ def check_epsilon(epsilon: Any) -> None:
 def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
     """Return a fit's ``frame`` with each end moved as far as dropping the worst rows moves it."""
     model = estimates.model
-    reach = critical(level, estimates.freedom)
+    critical_value = critical(level, estimates.freedom)
     rows = survey(rows, None, functools.partial(min, sensitivity.ROWS))[0]
     if rows.count != model.units.n:
         raise ValueError(
@@ -41,7 +42,7 @@ def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: f
     free = np.flatnonzero(
         [entry.free and not entry.parameter.integer for entry in estimates.entries]
     )
-    down, up, noise = sensitivity.shifts(
+    shift_down, shift_up, shift_error = sensitivity.shifts(
         objective,
         cleaner(rows.pilot),
         estimates.theta,
@@ -50,8 +51,10 @@ def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: f
         epsilon,
     )
     values, errors, *ends, p_values = frame.to_numpy().T.copy()
-    for end, shift, sign in zip(ends, (down, up), (-1, 1), strict=True):
-        margin = np.hypot((end[free] - values[free]) / (1 - epsilon) ** 0.5, reach * noise)
+    for end, shift, sign in zip(ends, (shift_down, shift_up), (-1, 1), strict=True):
+        margin = np.hypot(
+            (end[free] - values[free]) / (1 - epsilon) ** 0.5, critical_value * shift_error
+        )
         end[free] = values[free] + shift + sign * margin
     bounds = [
         entry.parameter.uniform_on or entry.parameter.range(entry.place)
@@ -59,8 +62,8 @@ def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: f
     ]
     lower, upper = np.clip(ends, *np.transpose(bounds))
     # The p-value is that of the value nearest to 0 which the bad rows could account for.
-    values[free] = np.clip(0, values[free] + down, values[free] + up)
-    errors[free] = np.hypot(errors[free] / (1 - epsilon) ** 0.5, noise)
+    values[free] = np.clip(0, values[free] + shift_down, values[free] + shift_up)
+    errors[free] = np.hypot(errors[free] / (1 - epsilon) ** 0.5, shift_error)
     return frame.assign(
         lower=lower, upper=upper, p_value=np.fmax(p_values, estimates.p_values(values, errors))
     )

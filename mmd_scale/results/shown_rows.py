@@ -20,7 +20,7 @@ from mmd_scale.results.fit import Fit
 from mmd_scale.types import Array
 
 # So many points still show their density, and so many marks are drawn in a few seconds.
-_ORDINARY, _OUTLIERS = 4096, 100_000
+_MOST_ORDINARY, _MOST_OUTLIERS = 4096, 100_000
 
 
 class Shown(NamedTuple):
@@ -58,9 +58,9 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
     if not len(near) + len(far):
         raise ValueError("data is empty: every row has a missing value")
     rng = np.random.default_rng(0)
-    shown_near = rng.choice(near, min(len(near), _ORDINARY), replace=False)
+    shown_near = rng.choice(near, min(len(near), _MOST_ORDINARY), replace=False)
     shown_far = far[np.argsort(distances[far])][
-        np.linspace(0, len(far) - 1, min(len(far), _OUTLIERS)).astype(int)
+        np.linspace(0, len(far) - 1, min(len(far), _MOST_OUTLIERS)).astype(int)
     ]
     places = np.sort(np.r_[shown_near, shown_far])
     rows = np.vstack(_picked(blocks, ends, places))
@@ -88,9 +88,9 @@ def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any])
         caption = (
             f"Drawn: {len(shown_near):,} of the {len(near):,} rows, of which none stands apart."
         )
-    return Shown(
-        places, rows, scores, is_far, weight, caption * (len(places) < len(near) + len(far))
-    )
+    if len(places) == len(near) + len(far):
+        caption = ""
+    return Shown(places, rows, scores, is_far, weight, caption)
 
 
 def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> Array:

@@ -34,7 +34,7 @@ _MOST_PANELS, _ACROSS = 12, 3  # panels in the figure, and in one of its rows
 _MOST_TICKS, _MOST_BARS = 24, 400  # levels that are named on an axis, and that get intervals
 #: One for each curve of a panel, so that their number is the most curves that it has.
 _COLOURS = (BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_POINTS = 120  # of a curve
+_CURVE_POINTS = 120  # enough for a curve to look smooth across one panel
 
 
 @borrowed_settings()
@@ -48,7 +48,7 @@ def plot_terms(
     ax: Any = None,
     **options: Any,
 ) -> Any:
-    """Each covariate's curve with its band and its partial residuals, and each factor's effects.
+    """Return a figure of each covariate's curve and partial residuals, and each factor's effects.
 
     The other covariates are held at their medians or their commonest levels. One that interacts
     gets a curve for each of a few values. ``terms`` chooses the panels by their columns' names.
@@ -117,7 +117,10 @@ def _partners(design: Design) -> dict[str, list[str]]:
 
 @dataclass(frozen=True)
 class _View:
-    """A fit and its shown rows. Bands ``reach`` so many errors to either side."""
+    """Draws the panels of a fit's terms. ``table`` has the covariates of the ``shown`` rows.
+
+    The bands ``reach`` so many standard errors to either side.
+    """
 
     fit: Fit
     model: Regression
@@ -130,11 +133,11 @@ class _View:
         for k, each in enumerate(self.model.predictors):
             prefix = each.coef.removesuffix("coef").replace("_", ": ")
             for name, partners in _partners(each.design).items() if each.design else ():
-                yield prefix + name, functools.partial(self._covariate, k, name, partners[:1])
+                yield prefix + name, functools.partial(self._draw_covariate, k, name, partners[:1])
         for grouping in self.model.groupings:
             for term in grouping.terms:
                 name = (f"{term} | " if term != "intercept" else "") + grouping.name
-                yield name, functools.partial(self._effects, grouping, term)
+                yield name, functools.partial(self._draw_effects, grouping, term)
 
     def _levels(self, name: str) -> list[Any] | None:
         """Return a column's values in their order, if it is a factor."""
@@ -189,7 +192,7 @@ class _View:
         )
         return np.where(exact, direct, residuals)
 
-    def _covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
+    def _draw_covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
         """Draw predictor k against one column, and return any remark for the caption."""
         levels = self._levels(name)
         far = self.shown.far
@@ -200,18 +203,18 @@ class _View:
             codes = pd.Index(levels).get_indexer(column)
             x = codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(far))
             remark = ""
-            step = -(-len(levels) // _MOST_TICKS)
+            step = math.ceil(len(levels) / _MOST_TICKS)
             labels = list(map(str, levels[::step]))
             axes.set_xticks(
                 positions[::step],
                 labels,
-                rotation=90 * (len("".join(labels)) > 36),
+                rotation=90 if len("".join(labels)) > 36 else 0,
                 parse_math=False,
             )
         else:
             x, remark = within_view(column.to_numpy(float), far)
             shown_values = x[(x == column.to_numpy(float)) & (~far | far.all())]
-            grid = positions = np.linspace(shown_values.min(), shown_values.max(), _POINTS)  # type: ignore[assignment]
+            grid = positions = np.linspace(shown_values.min(), shown_values.max(), _CURVE_POINTS)  # type: ignore[assignment]
         cases, row_cases = self._cases(partners)
         if k == 0:
             held = {
@@ -242,9 +245,9 @@ class _View:
                 axes.fill_between(positions, *band, color=colour, alpha=0.25, linewidth=0)
         if partners:
             axes.legend(frameon=False, fontsize=8)
-            remark += self._left_out(partners[0])
+            remark += self._remark_on_omitted_levels(partners[0])
         axes.set_xlabel(name, parse_math=False)
-        axes.set_ylabel(self._scale(k), parse_math=False)
+        axes.set_ylabel(self._axis_label(k), parse_math=False)
         return remark
 
     def _cases(self, partners: list[str]) -> tuple[list[dict[str, Any]], Array]:
@@ -263,7 +266,7 @@ class _View:
             places = np.abs(column.to_numpy(float)[:, None] - values).argmin(axis=1)
         return [{name: value} for value in values], places
 
-    def _left_out(self, name: str) -> str:
+    def _remark_on_omitted_levels(self, name: str) -> str:
         """Return a remark if an interacting factor has more levels than get a curve."""
         count = len(self._levels(name) or ())
         return (
@@ -272,21 +275,22 @@ class _View:
             else ""
         )
 
-    def _scale(self, k: int) -> str:
+    def _axis_label(self, k: int) -> str:
         """Return what a predictor is, such as log(mean)."""
         link, name = self.model.predictors[k].link.name, self.model.specification.parts[k].name
         if k == 0 and self.model.family.moves and self.model.design.formula:
             name = self.model.design.formula.partition("~")[0].strip()
         return name if link == "identity" else f"{link}({name})"
 
-    def _effects(self, grouping: Any, term: str, axes: Any) -> str:
+    def _draw_effects(self, grouping: Any, term: str, axes: Any) -> str:
         """Draw a factor's effects on one term by rank, and return any remark for the caption."""
         effects = self.fit.effects(grouping.name)
         effects = effects.xs(term, level="term") if len(grouping.terms) > 1 else effects
-        effects, ranks = effects.sort_values("estimate"), np.arange(len(effects))
+        effects = effects.sort_values("estimate")
+        ranks = np.arange(len(effects))
         far = (effects["outlier_score"] > 0.99).to_numpy()
         y, remark = within_view(effects["estimate"].to_numpy(), far)
-        with_bar = ~far & (ranks % -(-len(effects) // _MOST_BARS) == 0)
+        with_bar = ~far & (ranks % math.ceil(len(effects) / _MOST_BARS) == 0)
         margins = self.reach * effects["stderr"].to_numpy()
         axes.vlines(ranks[with_bar], (y - margins)[with_bar], (y + margins)[with_bar], color=GREY)
         axes.plot(ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > 5000)

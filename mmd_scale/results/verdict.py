@@ -69,6 +69,7 @@ class Verdict:
     by_check: Any = field(default=None, kw_only=True)
     by_column: Any = field(default=None, kw_only=True)
     dependence: Any = field(default=None, kw_only=True)
+    #: For each column of two tables, its cells and both tables' shares of rows in them.
     _shown: Any = field(default=None, kw_only=True)
     _left_out: tuple[int, ...] = field(default=(), kw_only=True)
     _witness: Witness | None = field(kw_only=True)
@@ -182,14 +183,16 @@ class Verdict:
             drifted.append(f"the dependence of {' and '.join(pair.columns)}")
         return drifted
 
-    def _moved(self) -> list[str]:
+    def _column_lines(self) -> list[str]:
         """Return the lines on the columns that differ."""
-        moved, pair = self.by_column[self.by_column["p_value"] <= _LEVEL], self.dependence
+        moved = self.by_column[self.by_column["p_value"] <= _LEVEL]
+        pair = self.dependence
         lines = [
             f"  {name} (p = {row.p_value:.3g}, effect {row.effect_size:.2g})"
             for name, row in moved.head(_MOST_NAMED).iterrows()
         ]
-        lines += [f"  and {len(moved) - _MOST_NAMED} more"] if len(moved) > _MOST_NAMED else []
+        if len(moved) > _MOST_NAMED:
+            lines.append(f"  and {len(moved) - _MOST_NAMED} more")
         if pair and pair.p_value <= _LEVEL:
             lines.append(
                 f"  the dependence, most of {' and '.join(pair.columns)} "
@@ -197,41 +200,36 @@ class Verdict:
             )
         return ["They differ in:", *lines] if lines else ["No column differs clearly."]
 
+    def _check_lines(self) -> list[str]:
+        """Return the lines on the checks that a regression fails."""
+        failed = self.by_check[self.by_check["p_value"] <= _LEVEL]
+        lines = [f"  {name} (p = {p:.3g})" for name, p in failed["p_value"][:_MOST_NAMED].items()]
+        if len(failed) > _MOST_NAMED:
+            lines.append(f"  and {len(failed) - _MOST_NAMED} more")
+        if not lines:
+            return [f"It passes all {len(self.by_check)} checks."]
+        return ["It fails in:", *lines]
+
     def __repr__(self) -> str:
-        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
         rows = " against ".join(f"{n:,}" for n in self.n)
-        what = f"Goodness of fit of {self.fit.model} to" if self.fit else "MMD test of"
-        floor_remark = (
-            ", the least that they can give" if self.pvalue * (self.replicates + 1) < 1.5 else ""
-        )
-        replicate_kind = (
-            "permutations"
-            if not self.fit
-            else "bootstrap samples"
-            if self.by_check is None
-            else "simulations"
-        )
-        lines = [
-            f"{what} {rows} rows ({self.kernel} kernel, bandwidth {width})",
-            f"statistic {self.statistic:.4g}",
-            f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {replicate_kind}{floor_remark}",
-        ]
-        if self.by_check is not None:
-            assert self.fit
-            lines[0] = f"Goodness of fit of {self.fit._model.title} to {rows} rows"
-            failed = self.by_check[self.by_check["p_value"] <= _LEVEL]
-            failures = [
-                f"  {name} (p = {p:.3g})" for name, p in failed["p_value"][:_MOST_NAMED].items()
-            ]
-            failures += (
-                [f"  and {len(failed) - _MOST_NAMED} more"] if len(failed) > _MOST_NAMED else []
-            )
-            lines += (
-                ["It fails in:", *failures]
-                if failures
-                else [f"It passes all {len(self.by_check)} checks."]
-            )
-        if self.kernel == BY_COLUMN:
-            lines[0] = f"MMD test of {rows} rows, in {len(self.by_column)} columns"
-            lines += self._moved()
+        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
+        kernel = f"{self.kernel} kernel, bandwidth {width}"
+        replicate_kind = "permutations"
+        details = []
+        if self.fit and self.by_check is not None:
+            heading = f"Goodness of fit of {self.fit._model.title} to {rows} rows"
+            replicate_kind = "simulations"
+            details = self._check_lines()
+        elif self.fit:
+            heading = f"Goodness of fit of {self.fit.model} to {rows} rows ({kernel})"
+            replicate_kind = "bootstrap samples"
+        elif self.kernel == BY_COLUMN:
+            heading = f"MMD test of {rows} rows, in {len(self.by_column)} columns"
+            details = self._column_lines()
+        else:
+            heading = f"MMD test of {rows} rows ({kernel})"
+        p_value = f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {replicate_kind}"
+        if self.pvalue * (self.replicates + 1) < 1.5:
+            p_value += ", the least that they can give"
+        lines = [heading, f"statistic {self.statistic:.4g}", p_value, *details]
         return "\n".join([*lines, *(f"Note: {text}." for text in self.notes)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmd_scale.data.bandwidth import bulk_distances
 from mmd_scale.objectives.witness import Witness
-from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
+from mmd_scale.results.figure import BLUE, ORANGE, caption, column_label, panels
 from mmd_scale.types import Array
 
 _MOST_COLUMNS = 4  # of the data, which are drawn side by side
@@ -59,9 +59,7 @@ def plot_witness(
                 below.scatter(t[sign * values > 0], values[sign * values > 0], 8, **style)
         below.axhline(0, color="black", linewidth=0.7)
         below.set(xlim=(low, high), ylabel="" if k else "witness")
-        below.set_xlabel(
-            columns[k] if columns else (f"column {k}" if d > 1 else ""), parse_math=False
-        )
+        below.set_xlabel(column_label(columns, k, d), parse_math=False)
     for axes in grid[:, 0]:
         axes.legend(frameon=False)
     grid[0, 0].set_title(title, fontsize=10, loc="left")

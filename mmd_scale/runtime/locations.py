@@ -141,6 +141,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def _remove_stale_drafts(folder: Path) -> None:
+    """Remove a folder's drafts whose writer has died, or that are over a day old."""
     with contextlib.suppress(OSError):  # such as another user's draft
         for match in filter(None, map(_DRAFT.fullmatch, os.listdir(folder))):
             draft = folder / match[0]

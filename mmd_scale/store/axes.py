@@ -41,7 +41,8 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
     if values.dtype.kind in "biuf":
         return values, {}
     for kind in (int, Decimal):
-        attributes |= {_KIND: kind.__name__} if all(type(v) is kind for v in values) else {}
+        if all(type(v) is kind for v in values):
+            attributes[_KIND] = kind.__name__
     texts = list(map(str, values))
     if len(set(texts)) < len(values):
         raise ValueError(f"some labels of {name!r} differ only in type, which a store cannot hold")

@@ -15,9 +15,9 @@ from mmd_scale import __version__
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import ignoring_warnings
 
-#: Raised whenever the layout of a store changes. Stores of earlier formats must still open.
+#: It is increased whenever a store's layout changes. Stores of earlier formats must still open.
 FORMAT_VERSION = 3
-#: Raised whenever the same settings and rows give other numbers, as when a default rule changes.
+#: It is increased whenever the same settings and rows give other numbers, as under a new default.
 REVISION = 4
 
 

@@ -154,7 +154,8 @@ class Grid:
         run = layout.run
         attributes = format.stamp(layout.kind) | layout.attributes
         attributes |= {"configuration": json.dumps(layout.settings)}
-        attributes |= {"fingerprint": layout.fingerprint} if layout.fingerprint else {}
+        if layout.fingerprint:
+            attributes["fingerprint"] = layout.fingerprint
         with format.quiet():
             if check(location, layout):
                 old = format.group(location)

@@ -23,6 +23,7 @@ def write(tree: xr.DataTree, location: str) -> None:
 
 
 def _write_in_place(tree: xr.DataTree, location: str) -> None:
+    """Write a tree to a store, which counts as unfinished until its last write."""
     unfinished = tree.copy()
     unfinished.attrs = {**tree.attrs, "unfinished": True}
     format.begin(location, dict(tree.attrs))

@@ -48,7 +48,11 @@ def _held(data: str, digest: str) -> Array:
 
 @dataclass(frozen=True)
 class Population:
-    """``truth`` is a model with every parameter fixed. Clean rows are its own, or a file's."""
+    """The source of a sweep's rows: clean ones, and a share of ``outliers``.
+
+    ``truth`` is a model with every parameter fixed. The clean rows are drawn from it, or from the
+    file in ``data``.
+    """
 
     truth: Model
     outliers: Outliers | None

@@ -27,15 +27,16 @@ from mmd_scale.sweeps.population import outlying_places
 from mmd_scale.types import Array
 
 SIDE = "censored on"  # the column that says on which side each row is censored
-_WORD = re.compile(r"`([^`]*)`|([\w.]+)")  # of a formula
+_WORD = re.compile(r"`([^`]*)`|([\w.]+)")  # a name in a formula, with or without backticks
 _PILOT = 2000  # rows of a simulated design, which settle its levels, means and knots
 
 
 @dataclass(frozen=True)
 class RegressionRows:
-    """The ``model`` is declared on the whole file or on a pilot design. ``values`` are the truth.
+    """The source of a regression's tables in a sweep, whose true parameters are ``values``.
 
-    A file has a ``digest``. Its responses stay unless the configuration has a truth.
+    The ``model`` is declared on the whole file or on a pilot design. A file has a ``digest``, and
+    its responses stay unless the configuration has a truth.
     """
 
     config: Sweep
@@ -74,7 +75,7 @@ class RegressionRows:
         if "a smooth" in model.specification.penalties:
             raise ValueError("a sweep cannot take a smooth, whose coefficients have no truth")
         source = cls(config, model, {}, fingerprint(table) if config.data else "")
-        source._spoilt_columns(table)
+        source._spoilt_columns(table)  # which refuses outliers that have no column to go in
         return source
 
     def file(self) -> pd.DataFrame | None:
@@ -93,7 +94,7 @@ class RegressionRows:
         return self.file()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each worker reads the file itself."""
+        """Return the state to pickle, without the file's rows, which each worker reads itself."""
         return {name: value for name, value in vars(self).items() if name != "_file"}
 
     def settings(self, seed: int) -> Settings:
@@ -133,11 +134,13 @@ class RegressionRows:
         if censoring:
             limits = censoring.draw(n, rng)
             hidden = y > limits if censoring.side == "right" else y < limits
-            y, sides[hidden] = np.where(hidden, limits, y), censoring.side
+            y = np.where(hidden, limits, y)
+            sides[hidden] = censoring.side
         if outliers and where in ("response", "covariates"):
             bad = self._places(n, epsilon, rng)
             if where == "response":
-                y[bad], sides[bad] = outliers.draw(len(bad), rng), "none"
+                y[bad] = outliers.draw(len(bad), rng)
+                sides[bad] = "none"
             for name in self._spoilt_columns(table):
                 table[name] = table[name].astype(float)
                 table.loc[bad, name] = outliers.draw(len(bad), rng)
@@ -158,7 +161,7 @@ class RegressionRows:
                 raise ValueError("outliers.columns needs where = 'covariates' or 'group'")
             return []
         if outliers.where == "group":
-            usual = [name for each in self.model.groupings[:1] for name in each.columns]
+            default_columns = [name for each in self.model.groupings[:1] for name in each.columns]
             possible = list(table)
         else:
             numeric = (
@@ -166,13 +169,15 @@ class RegressionRows:
             )
             names = [name for variable in numeric for name in variable.expression.columns]
             names = [name for name in names if name != response_of(self.config)]
-            usual = possible = [n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"]
+            default_columns = possible = [
+                n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"
+            ]
         for name in set(outliers.columns or ()) - set(possible):
             raise ValueError(
                 f"outliers.columns names {name!r}{nearest(name, possible)}, "
                 "which cannot be spoilt so"
             )
-        columns = outliers.columns or usual
+        columns = outliers.columns or default_columns
         if not columns:
             raise ValueError(
                 f"outliers with where = {outliers.where!r} have no column here: "
@@ -210,13 +215,15 @@ def levels_and_columns(grouping: Any, table: pd.DataFrame) -> tuple[Array, Array
     """Return each row's level of a factor, and what the level's effects multiply."""
     columns = []
     for side in grouping.sides:
-        columns += [np.ones((len(table), 1))] * side.design.intercept
+        if side.design.intercept:
+            columns.append(np.ones((len(table), 1)))
         if side.design.width:
             columns.append(side_by_side([side.design.covariates(table)])[0])
     return table.groupby(list(grouping.columns), sort=False).ngroup().to_numpy(), np.hstack(columns)
 
 
 def settings_of(config: Sweep, seed: int) -> Settings:
+    """Return the settings with which a sweep fits a regression's cell."""
     return replace(
         config.settings(seed),
         serial=bool(config.serial),
@@ -258,10 +265,10 @@ def _simulated(config: Sweep, n: int, rng: np.random.Generator) -> pd.DataFrame:
 
 
 @functools.lru_cache(maxsize=1)
-def _file_table(text: str, texts: tuple[str, ...], simulated: bool) -> pd.DataFrame:
+def _file_table(data_json: str, formula_texts: tuple[str, ...], simulated: bool) -> pd.DataFrame:
     """Return a file's complete rows. It needs no response if that is ``simulated``."""
-    data = Data.model_validate_json(text)
-    first, *others = texts
+    data = Data.model_validate_json(data_json)
+    first, *others = formula_texts
     request = (
         replace(data.request, whole_table=True, mixed=True)
         if simulated
@@ -269,7 +276,7 @@ def _file_table(text: str, texts: tuple[str, ...], simulated: bool) -> pd.DataFr
     )
     with opened(data.path, request) as source:
         table = as_table(source.data)
-        words = {word for each in texts for pair in _WORD.findall(each) for word in pair}
+        words = {word for each in formula_texts for pair in _WORD.findall(each) for word in pair}
         used = [name for name in table.columns if not simulated or words & {name, "."}]
         if len(table) > MOST_TABLE_ROWS:
             raise ValueError(
