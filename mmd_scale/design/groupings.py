@@ -37,7 +37,8 @@ class Side(NamedTuple):
     @property
     def names(self) -> list[str]:
         """The names of the effects that this side gives each level."""
-        return ["intercept"] * self.design.intercept + list(self.design.names or ())
+        slopes = list(self.design.names or ())
+        return ["intercept", *slopes] if self.design.intercept else slopes
 
 
 @dataclass(frozen=True, eq=False)

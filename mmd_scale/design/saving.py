@@ -29,7 +29,7 @@ def design_state(design: Design) -> dict[str, Any]:
     return {
         "formula": design.formula,
         "uses": [side.columns for side in sides],
-        "columns": ["Intercept"] * design.intercept + list(design.names or ()),
+        "columns": (["Intercept"] if design.intercept else []) + list(design.names or ()),
         "spans": design.packing.spans if design.packing else [],
         "transforms": [
             _plain({k: v for each in side.variables.values() for k, v in each.learnt.items()})

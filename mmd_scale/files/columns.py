@@ -80,8 +80,9 @@ class Request(ReadingOptions):
             raise ValueError(
                 "--formula names the columns: give no --column, --covariate or --factor"
             )
-        for name in self.row_metadata.keys() & {"censored", "event"} if self.censored_cells else ():
-            raise ValueError(f"give --{name} or --censored-cells, not both")
+        for name in ("censored", "event"):
+            if self.censored_cells and name in self.row_metadata:
+                raise ValueError(f"give --{name} or --censored-cells, not both")
         formula, offset = without_offsets(self.formula)
         if offset and "offset" in self.row_metadata:
             raise ValueError("give --offset or offset(...) in the formula, not both")

@@ -136,11 +136,11 @@ class ParquetTable:
         pandas_metadata = json.loads((self.schema.metadata or {}).get(b"pandas", "{}"))
         self.index = pandas_metadata.get("index_columns", [])
         # A type leaves no doubt, so text in any file outweighs all numbers.
-        self.columns = [
-            Column(field.name, kind, words=np.inf if kind == "text" else 0, cells=1)
-            for field in self.schema
-            for kind in [self._kind(field)]
-        ]
+        self.columns: list[Column] = []
+        for field in self.schema:
+            kind = self._kind(field)
+            words = np.inf if kind == "text" else 0
+            self.columns.append(Column(field.name, kind, words=words, cells=1))
 
     def _kind(self, field: Any) -> Any:
         """Return the ``Column.kind`` of an Arrow field, from its type and its name."""

@@ -74,6 +74,7 @@ class Layout:
     skip: int
     columns: list[Column]
     remark: str | None
+    #: Whether cells are parted by runs of spaces.
     spaced: bool = False
 
     def tidy(self, line: str) -> str:
@@ -114,7 +115,9 @@ class Layout:
             skipinitialspace=True,
         )
         rows = [_Row(first + reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        rows = [row for row in rows[: None if is_whole_file else -1] or rows if any(row.cells)]
+        if not is_whole_file and len(rows) > 1:
+            rows.pop()  # which may be cut off inside a quoted cell
+        rows = [row for row in rows if any(row.cells)]
         rows = [row._replace(absent=(*MISSING, *request.missing_words)) for row in rows]
         if not rows:
             raise NoRows(f"{path} is empty")
@@ -129,7 +132,8 @@ class Layout:
         if header and body and _has_row_names(header, body, lines[body[0].line - 1], delimiter):
             header = header._replace(cells=["", *header.cells])
         units = body[0] if header and _are_units(header, body) else None
-        body = body[bool(units) :]
+        if units:
+            body = body[1:]
         if not body and is_whole_file:
             raise NoRows(f"{path} has no rows under its header")
         if spaced and body:

@@ -156,7 +156,7 @@ class Cells:
         common = min(len(self.labels), _FEW_LABELS)
         starts = np.unique(np.r_[: common + 1, len(self.labels) + _SHARED * np.arange(3)])
         variances = shares.T @ np.reciprocal(counts, dtype=float)
-        clear = differences * (differences**2 > _CLEAR**2 * variances)
+        clear = np.where(differences**2 > _CLEAR**2 * variances, differences, 0.0)
         together = np.abs(np.add.reduceat(differences, starts)).sum() / 2
         return float(max(together, clear.clip(0).sum(), (-clear).clip(0).sum()))
 

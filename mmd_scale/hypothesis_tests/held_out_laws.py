@@ -40,8 +40,9 @@ from mmd_scale.types import Array
 FOLDS = 3  # each is held out once, and so costs one more fit of every model
 _LEAST_ROWS = 24  # with fewer, too few rows are held out to tell any models apart
 _FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is an outlier
-_NARROW = 1e-6  # of the response's spread: the interval that stands for an exact value
-_FAR = 8.0  # scores, beyond which a law's slope is lost in rounding
+# An exact value is taken as an interval of this share of the response's spread, on either side.
+_NARROW = 1e-6
+_FAR = 8.0  # the normal score beyond which a law's slope is lost in rounding
 
 
 class Candidate(NamedTuple):
@@ -80,7 +81,7 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
             notes[label] = str(error)
             continue
         faults = [fault.text for fitted in fold_fits for fault in diagnostics.faults(fitted)]
-        notes[label] = faults[0] * (2 * len(faults) > FOLDS) if faults else ""
+        notes[label] = faults[0] if 2 * len(faults) > FOLDS else ""
         fits[label] = [(fitted.problem.model, fitted.theta) for fitted in fold_fits]
     by_label = {label: (np.nan, np.nan, None, notes[label]) for label in entries}
     if not fits:
@@ -96,11 +97,11 @@ def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     errors = np.sqrt(np.abs(np.diag(measured.covariance)) / rows.count) * measured.widening
     errors[means.argmin()] = 0.0
     for label, mean, error_of_gap in zip(fits, means, errors, strict=True):
-        by_label[label] = mean, error_of_gap, _parameters(fits[label][0][0]), notes[label]  # type: ignore[assignment]
+        by_label[label] = mean, error_of_gap, _parameter_count(fits[label][0][0]), notes[label]  # type: ignore[assignment]
     return Standings(by_label, rows)  # type: ignore[arg-type]
 
 
-def _parameters(model: Any) -> int:
+def _parameter_count(model: Any) -> int:
     """Return a model's number of parameters.
 
     A smooth counts by its degrees of freedom, a random factor by its variances and correlations,
@@ -117,7 +118,9 @@ def _declared(
     data: Any, entries: Mapping[str, Settings]
 ) -> tuple[dict[str, Candidate], Rows, dict[str, str]]:
     """Return the models, their columns side by side as surveyed rows, and why any is refused."""
-    candidates, columns, notes, start = {}, [], {}, 0
+    candidates, notes = {}, {}
+    columns = []
+    start = 0
     inputs: Inputs | None = None
     for label, settings in entries.items():
         responses_alone, censored = censoring.taken_apart(data, vars(settings))
@@ -170,7 +173,7 @@ def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Bl
 def _training(
     columns: slice, row_metadata_names: Sequence[str], fold: int, block: Block, _: Any
 ) -> Array:
-    """Return a block's rows outside one fold: a model's columns, and then its ``riders``."""
+    """Return a block's rows outside one fold: a model's columns, and then its row metadata."""
     training_rows = np.column_stack(
         [block.x[:, columns], *(block.extra[name] for name in row_metadata_names)]
     )
@@ -245,7 +248,7 @@ class _Losses:
         any_discrete = any(fitted[0][0].family.discrete for _, fitted in self.fits)
         scale = np.minimum(self.spread, np.where(y, np.abs(y), np.inf))
         half_width = _NARROW * scale + 1e-14 * np.abs(y)
-        half_width = np.where(any_discrete, 0.5, half_width * seen_exactly(rows))
+        half_width = np.where(any_discrete, 0.5, np.where(seen_exactly(rows), half_width, 0.0))
         low = rows.y - half_width
         high = np.maximum(rows.given.get(CENSORED_TO, rows.y), rows.y) + half_width
         if model.family.discrete:

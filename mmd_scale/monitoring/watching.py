@@ -235,7 +235,9 @@ class _Reader:
                     raise
                 request = replace(request, wanted={**request.wanted, error.column: "level"})
         if template is None:
-            for name in set(self.job.ignore) - set(table.columns):
+            absent = set(self.job.ignore) - set(table.columns)
+            if absent:
+                name = min(absent)
                 hint = nearest(name, list(table.columns))
                 raise ValueError(f"ignore names {name!r}{hint}, which {file or path} lacks")
         head = _head(table)

@@ -188,10 +188,8 @@ class _Bayes:
             Shifted(self._quadratic, shift), prior, calibration, centre, hessian
         )
         on_the_rows = replace(on_the_quadratic, loss=Shifted(self.likelihood, shift))
-        mean, covariance = (
-            on_the_quadratic.z(centre[None], 0.3)[0],
-            on_the_quadratic.covariance_for(hessian),
-        )
+        mean = on_the_quadratic.z(centre[None], 0.3)[0]
+        covariance = on_the_quadratic.covariance_for(hessian)
         if self.fitted.converged and not self.fitted.by_prior:
             newton = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
             normal = on_the_quadratic.normal_near(self._theta - newton + shift, hessian)

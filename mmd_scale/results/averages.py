@@ -26,8 +26,11 @@ if TYPE_CHECKING:
 
     from mmd_scale.results.fit import Fit
 
-_MOST_VALUES = 30  # of a column of numbers, at each of which a mean is given unasked
-_STEP = 1e-4  # of differences: in a coordinate's errors, and in a covariate's spread
+# A column of numbers gets a mean at each of its values if it has at most so many. With more, the
+# table would be too long to read, and the user must choose some.
+_MOST_VALUES = 30
+# The step of finite differences, as a share of a standard error or of a covariate's spread.
+_STEP = 1e-4
 _NODES, _MASSES = normal_nodes(15)  # over which random effects are averaged
 
 
@@ -48,7 +51,9 @@ def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, res
     rows = _Rows.of(fit, table, column, by, response)
     values = rows.values(column) if at is None else list(np.atleast_1d(at))
     keys, averages = rows.averages([Setting(column, value) for value in values])
-    return _frame(fit, averages, {column: values}, keys, level, _link_of_means(fit._model))
+    return _table_of_averages(
+        fit, averages, {column: values}, keys, level, _link_of_means(fit._model)
+    )
 
 
 def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, response: Any) -> Any:
@@ -70,7 +75,7 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
         keys, averages = rows.averages([Setting(column, moved(sign)) for sign in (-1, 1)])
         effects = np.diff(averages, axis=1) / (2 * step)
         names = ["slope"]
-    return _frame(fit, effects, {column: names}, keys, level, None)
+    return _table_of_averages(fit, effects, {column: names}, keys, level, None)
 
 
 def _link_of_means(model: Any) -> Link:
@@ -276,13 +281,13 @@ def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
     return mean_at
 
 
-def _frame(
+def _table_of_averages(
     fit: Fit, averages: Array, labels: dict[str, Any], keys: Any, level: float, link: Link | None
 ) -> pd.DataFrame:
     """Return the table of some averages. Without a ``link`` they are effects, and have p-values."""
     import pandas as pd
 
-    critical(level, np.inf)
+    critical(level, np.inf)  # which refuses a level outside (0, 1)
     entries = fit._entries
     flat = averages.reshape(-1, averages.shape[-1])
     slopes = np.zeros((len(flat), len(entries.theta)))
@@ -290,8 +295,8 @@ def _frame(
     slopes[:, : flat.shape[1] - 1] = flat[:, 1:]
     errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
     if not np.isfinite(entries.flat(fit.stderr)).all():
-        loose = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
-        errors = np.where(np.abs(slopes[:, loose]).sum(axis=1) > 0, np.inf, errors)
+        undetermined = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
+        errors = np.where(np.abs(slopes[:, undetermined]).sum(axis=1) > 0, np.inf, errors)
     freedom = entries.freedom_along(slopes)
     margins = np.multiply.outer([-1, 1], stdtrit(freedom, (1 + level) / 2) * errors)
     scale = link or IDENTITY
@@ -308,7 +313,8 @@ def _frame(
     if keys is not None:
         label_table = keys.to_frame(index=False).merge(label_table, how="cross")
     columns = dict(zip(COLUMNS, (estimates, errors, *ends), strict=True))
-    columns |= {} if link else {"p_value": p_values}
+    if not link:
+        columns["p_value"] = p_values
     index = (
         pd.MultiIndex.from_frame(label_table)
         if label_table.shape[1] > 1

@@ -48,12 +48,11 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
             entry = {"model": entry[0], **entry[1]}
         key = "formula" if isinstance(entry, str) and "~" in entry else "model"
         options = dict(entry) if isinstance(entry, Mapping) else {key: entry}
-        if not options.keys() & {"model", "formula", "covariates"} or options.keys() - set(
-            _ENTRY_OPTIONS
-        ):
+        names_a_model = options.keys() & {"model", "formula", "covariates"}
+        if not names_a_model or options.keys() - set(_ENTRY_OPTIONS):
             raise ValueError(
-                f"an entry has a model or a formula, and may have {', '.join(_ENTRY_OPTIONS)}; all entries "
-                f"share the other options. This one has {', '.join(options) or 'nothing'}"
+                f"an entry has a model or a formula, and may have {', '.join(_ENTRY_OPTIONS)}; all "
+                f"entries share the other options. This one has {', '.join(options) or 'nothing'}"
             )
         if shared_model and "model" in options:
             raise TypeError("compare() takes models, and no model beside entries that have one")

@@ -53,15 +53,20 @@ def critical(level: float, freedom: float) -> float:
 
 
 def interval(
-    values: Array, errors: Array, lower: Any, upper: Any, reach: float, closed: bool = False
+    values: Array,
+    errors: Array,
+    lower: Any,
+    upper: Any,
+    critical_value: float,
+    closed: bool = False,
 ) -> Array:
-    """Return the two ends, on a first axis, of intervals of ``reach`` standard errors a side.
+    """Return the ends, on a first axis, of intervals of ``critical_value`` standard errors a side.
 
     They are symmetric on the scale of a logarithm or a logit, and so stay within the bounds.
 
     A value may lie at a ``closed`` bound. That scale then takes the bound as two errors away.
     """
-    steps = reach * np.multiply.outer([-1, 1], errors)
+    steps = critical_value * np.multiply.outer([-1, 1], errors)
     bounded_below, bounded_above = np.isfinite([lower, upper])
     with np.errstate(all="ignore"):
         if closed:
@@ -228,14 +233,14 @@ class Entries:
     def ends(self, values: Array, stderr: Array, level: float) -> Array:
         """Return the intervals' ends on a first axis. An infinite error gives the whole range."""
         critical(level, self.freedom)
-        reaches = stdtrit(self.freedoms, (1 + level) / 2)
+        critical_values = stdtrit(self.freedoms, (1 + level) / 2)
         all_ends = np.empty((2, *values.shape))
         # A small sample's stderr is that of the longer side, and here each side has its own.
         errors = np.where(np.isfinite(stderr), self._tangent_errors, np.inf)
         for k, (_, parameter, place) in enumerate(self.entries):
             closed = isinstance(parameter, Boxed | Rounded)
             ends = interval(
-                values[..., k], errors[..., k], *parameter.range(place), reaches[k], closed
+                values[..., k], errors[..., k], *parameter.range(place), critical_values[k], closed
             )
             ends = np.round(ends) if isinstance(parameter, Rounded) else ends
             all_ends[..., k] = np.clip(ends, *(parameter.uniform_on or parameter.range(place)))
@@ -252,8 +257,8 @@ class Entries:
     def derived(self, function: Callable[[Array], Array], level: float, stepped: bool) -> Array:
         """Return the ``COLUMNS`` of some functions of the model's theta."""
         theta = self.contamination.without_share(self.theta)
-        reach = critical(level, self.freedom)
-        return derived(function, theta, self.covariance, reach, stepped)
+        critical_value = critical(level, self.freedom)
+        return derived(function, theta, self.covariance, critical_value, stepped)
 
     def quantiles(self, probabilities: Array, stderr: Array, level: float) -> Array:
         """Return the ``COLUMNS`` of the law's quantiles, which an infinite error leaves open."""
@@ -266,7 +271,11 @@ class Entries:
 
 
 def derived(
-    function: Callable[[Array], Array], theta: Array, covariance: Array, reach: float, stepped: bool
+    function: Callable[[Array], Array],
+    theta: Array,
+    covariance: Array,
+    critical_value: float,
+    stepped: bool,
 ) -> Array:
     """Return the ``COLUMNS`` of some functions of theta, on a last axis.
 
@@ -276,14 +285,16 @@ def derived(
     have leading axes.
     """
     p = theta.shape[-1]
-    width = reach if stepped else 0.01
+    width = critical_value if stepped else 0.01
     eigenvalues, axes = np.linalg.eigh(covariance[..., :p, :p])
     axes = axes * np.sqrt(np.abs(eigenvalues))[..., None, :]
     steps = np.moveaxis(width * axes, -1, 0)
     slopes = np.stack([function(theta + a) - function(theta - a) for a in steps], axis=-1)
     slopes = np.nan_to_num(slopes) / (2 * width)
     errors = np.linalg.norm(slopes, axis=-1)
-    moves = np.moveaxis(reach * (slopes / np.maximum(errors, 1e-300)[..., None]) @ axes.mT, -2, 0)
+    moves = np.moveaxis(
+        critical_value * (slopes / np.maximum(errors, 1e-300)[..., None]) @ axes.mT, -2, 0
+    )
     ends = (
         np.stack([function(theta + sign * m)[..., k] for k, m in enumerate(moves)], axis=-1)
         for sign in (-1, 1)

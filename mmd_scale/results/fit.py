@@ -356,8 +356,9 @@ class Fit:
         self, function: by_row.ByRow, data: Any, covariates: Any, given: Mapping[str, Any]
     ) -> Any:
         """Return a function's value at each of the user's rows, read as the fit read its own."""
-        for name in given.keys() - {*GIVEN_OPTIONS, "truncated"}:
-            raise TypeError(f"{function.__name__}() has no argument {name!r}")
+        unknown = given.keys() - {*GIVEN_OPTIONS, "truncated"}
+        if unknown:
+            raise TypeError(f"{function.__name__}() has no argument {min(unknown)!r}")
         inputs = Inputs.like(self._model, self._named, (data, covariates), given, GIVEN)
         x = side_by_side(inputs.columns(self._model, self.columns))[0]
         return by_row.for_each_row(function, self._model, self._theta, x)

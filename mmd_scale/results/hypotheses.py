@@ -100,7 +100,7 @@ def _wald(
     if count > freedom:  # too few clusters to say anything
         return statistic, count, np.nan
     # Hotelling's, for clusters.
-    denominator_df = freedom - (count - 1) * (entries.freedom == freedom)
+    denominator_df = freedom - (count - 1) if entries.freedom == freedom else freedom
     f_statistic = statistic / count * denominator_df / freedom
     return statistic, count, float(special.fdtrc(count, denominator_df, f_statistic))
 

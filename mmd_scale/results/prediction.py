@@ -80,7 +80,8 @@ def new_rows(
     named = dict.fromkeys(
         name for name in specification.constants if given.get(name) is not None
     ) | dict(named)
-    used = (OFFSET, TRIALS)[: 1 + (counts or given.get(TRIALS) is not None)]
+    uses_trials = counts or given.get(TRIALS) is not None
+    used = (OFFSET, TRIALS) if uses_trials else (OFFSET,)
     tail = tuple(name for name in used if name in named)
     inputs = Inputs.like(model, named, (None, covariates), given, tail)
     designs = (replace(each.design, lenient=lenient) for each in model.predictors if each.design)
@@ -122,7 +123,7 @@ def predicted(
     one_of("interval", interval, (None, "mean", "response"))
     if interval and quantiles is not None:
         raise ValueError("give interval or quantiles, not both: quantiles come with intervals")
-    reach = critical(level, estimates.freedoms.min())
+    critical_value = critical(level, estimates.freedoms.min())
     counts = interval == "response" or quantiles is not None
     model, x = new_rows(estimates.model, named, covariates, given, unseen, counts)
     if unseen == "raise":
@@ -143,11 +144,15 @@ def predicted(
             return work(x)
         return x.map_blocks(work, drop_axis=1, meta=np.empty(0), token="predict")
     if quantiles is not None:
-        method = functools.partial(Forecast.quantiles, levels=quantiles, reach=reach)
+        method = functools.partial(
+            Forecast.quantiles, levels=quantiles, critical_value=critical_value
+        )
     elif interval == "mean":
-        method = functools.partial(Forecast.mean_interval, reach=reach)
+        method = functools.partial(Forecast.mean_interval, critical_value=critical_value)
     else:
-        method = functools.partial(Forecast.response_interval, reach=reach, level=level)
+        method = functools.partial(
+            Forecast.response_interval, critical_value=critical_value, level=level
+        )
     work = functools.partial(_by_tiles, method, model, values, estimates.entry_covariance, (3,))
     return _as_table(work, x, covariates, quantiles)
 
@@ -179,8 +184,8 @@ def survival(
     if unseen == "raise":
         warn_of_unseen_levels(model, x)
     values = estimates.space.values_at(estimates.theta)
-    reach = critical(level, estimates.freedoms.min())
-    method = functools.partial(Forecast.survival, times=times, reach=reach)
+    critical_value = critical(level, estimates.freedoms.min())
+    method = functools.partial(Forecast.survival, times=times, critical_value=critical_value)
     work = functools.partial(_by_tiles, method, model, values, estimates.entry_covariance, (3,))
     return _as_table(work, x, covariates, times, name="time")
 
@@ -292,30 +297,31 @@ class Forecast:
         return np.nan_to_num(differences / (2 * steps), posinf=0, neginf=0).T
 
     def mean(self) -> Array:
+        """Return each row's mean response."""
         return self.laws().mean()
 
     def chances(self) -> Array:
         """Return each class's probability, of shape (rows, classes)."""
         return self.laws().outcomes().T
 
-    def survival(self, times: Array, reach: float) -> Array:
+    def survival(self, times: Array, critical_value: float) -> Array:
         """Return the ``_COLUMNS`` of the chance to outlast each time, symmetric in its score."""
         chances = []
         for time in times[:, None]:
             score = functools.partial(RowLaws.score, y=time)
             slopes = self._gradient(score)
             variances = np.vecdot(slopes, times_vector(self.eta_covariance, slopes))
-            margins = np.multiply.outer([0, 1, -1], reach * np.sqrt(np.abs(variances)))
+            margins = np.multiply.outer([0, 1, -1], critical_value * np.sqrt(np.abs(variances)))
             chances.append(ndtr(-(score(self.laws()) + margins)))
         return np.moveaxis(np.array(chances), 2, 0).reshape(-1, 3)
 
-    def mean_interval(self, reach: float) -> Array:
+    def mean_interval(self, critical_value: float) -> Array:
         """Return each row's mean and its interval, symmetric on the link's scale, as (rows, 3)."""
         link = self.model.predictors[0].link
         trials = 1 if self.rows.trials is None else self.rows.trials
         link = link if self.model.family.central else IDENTITY
         slopes = self._gradient(lambda laws: link.apply(laws.mean() / trials))
-        margin = reach * np.sqrt(
+        margin = critical_value * np.sqrt(
             np.abs(np.vecdot(slopes, times_vector(self.eta_covariance, slopes)))
         )
         mean = self.mean()
@@ -324,7 +330,7 @@ class Forecast:
             [mean, *(trials * link.inverse(linked + s * margin) for s in (-1, 1))]
         )
 
-    def response_interval(self, reach: float, level: float) -> Array:
+    def response_interval(self, critical_value: float, level: float) -> Array:
         """Return each row's mean and the ends of its prediction interval, of shape (rows, 3).
 
         The ends are the law's quantiles, moved out on the link's scale as independent errors add.
@@ -332,7 +338,7 @@ class Forecast:
         score = -ndtri((1 - level) / 2)
         first_predictor = np.eye(len(self.etas))[:, :1]
         law_margin = self.spread() * score
-        fit_margin = reach * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
+        fit_margin = critical_value * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
         move = (
             first_predictor
             * np.nan_to_num(np.hypot(law_margin, fit_margin) - law_margin)
@@ -366,7 +372,7 @@ class Forecast:
             )
         return deviation * 2 * step / np.maximum(np.abs(rise), 1e-300)
 
-    def quantiles(self, levels: Array, reach: float) -> Array:
+    def quantiles(self, levels: Array, critical_value: float) -> Array:
         """Return the ``_COLUMNS`` for each row and level.
 
         An interval's ends are the quantiles where the predictors' ellipsoid takes them furthest.
@@ -376,7 +382,7 @@ class Forecast:
             quantile = self.laws().quantile(score)
             slopes = self._gradient(functools.partial(_chance_of_more, quantile))
             move = times_vector(self.eta_covariance, slopes)
-            move = reach * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
+            move = critical_value * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
             by_level.append(
                 [quantile, *(self.laws(side * move).quantile(score) for side in (-1, 1))]
             )
@@ -385,7 +391,8 @@ class Forecast:
 
 def _chance_of_more(y: Array, laws: RowLaws) -> Array:
     """Return P(Y > y), or for counts P(Y > y) + P(Y >= y), since y may be the greatest count."""
-    return ndtr(-laws.score(y)) + laws.family.discrete * ndtr(-laws.score(y - 1))
+    above = ndtr(-laws.score(y))
+    return above + ndtr(-laws.score(y - 1)) if laws.family.discrete else above
 
 
 def responses(

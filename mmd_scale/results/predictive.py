@@ -68,7 +68,7 @@ def regression_of(
     specification = Specification(
         family_for(facts["model"], fixed), Design.of_covariates(covariates)
     )
-    return Regression(specification, fixed), named  # format 1
+    return Regression(specification, fixed), named  # draws of format 1 record no regression
 
 
 def each_draw(
@@ -147,11 +147,11 @@ def posterior_predictive(
             posterior, model, covariates, whole_number("seed", seed, 0)
         )
         return xr.DataArray(new, coords, ("chain", "draw", "row"), "response")
-    law, x = prediction.new_rows(
+    regression, x = prediction.new_rows(
         *regression_of(draws, covariates, model), covariates, given, unseen, True
     )
     if unseen == "raise":
-        prediction.warn_of_unseen_levels(law, x)
+        prediction.warn_of_unseen_levels(regression, x)
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     row_count = len(x) if isinstance(x, np.ndarray) else len(x.compute_chunk_sizes())
     if row_count * np.prod(shape) > MOST_DRAWS:
@@ -159,11 +159,11 @@ def posterior_predictive(
             f"chains x draws x rows is {row_count * np.prod(shape):,}, "
             f"and the limit is {MOST_DRAWS:,}"
         )
-    split = prediction.split(law, np.asarray(x))
+    split = prediction.split(regression, np.asarray(x))
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     responses = [
-        prediction.responses(law, values, split, rng)
-        for values in each_draw(law, posterior, law.design.names)
+        prediction.responses(regression, values, split, rng)
+        for values in each_draw(regression, posterior, regression.design.names)
     ]
     return xr.DataArray(
         np.reshape(responses, (*shape, row_count)), coords, ("chain", "draw", "row"), "response"

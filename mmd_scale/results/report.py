@@ -23,11 +23,10 @@ def as_text(fit: Any) -> str:
 
 def as_html(fit: Any) -> str:
     """Return the same report as ``as_text``, with an HTML table."""
-    rows = (
-        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-        for k, row in enumerate(_rows(fit))
-        for tag in ["td" if k else "th"]
-    )
+    rows = []
+    for k, row in enumerate(_rows(fit)):
+        tag = "td" if k else "th"
+        rows.append("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row))
     above, below = (
         "".join(f"<p>{html.escape(line)}</p>" for line in lines)
         for lines in (_headings(fit), _remarks(fit))

@@ -119,14 +119,14 @@ def _partners(design: Design) -> dict[str, list[str]]:
 class _View:
     """Draws the panels of a fit's terms. ``table`` has the covariates of the ``shown`` rows.
 
-    The bands ``reach`` so many standard errors to either side.
+    A band is ``critical_value`` standard errors wide on either side.
     """
 
     fit: Fit
     model: Regression
     shown: Shown
     table: pd.DataFrame
-    reach: float
+    critical_value: float
 
     def drawings(self) -> Iterator[tuple[str, Callable[[Any], str]]]:
         """Yield each panel's name, and what draws it and returns any remark."""
@@ -237,11 +237,16 @@ class _View:
             if levels:
                 shift = 0.6 * (j + 0.5) / len(cases) - 0.3
                 axes.errorbar(
-                    positions + shift, eta, self.reach * error, fmt="o", markersize=4, **style
+                    positions + shift,
+                    eta,
+                    self.critical_value * error,
+                    fmt="o",
+                    markersize=4,
+                    **style,
                 )
             else:
                 axes.plot(positions, eta, linewidth=2, **style)
-                band = eta - self.reach * error, eta + self.reach * error
+                band = eta - self.critical_value * error, eta + self.critical_value * error
                 axes.fill_between(positions, *band, color=colour, alpha=0.25, linewidth=0)
         if partners:
             axes.legend(frameon=False, fontsize=8)
@@ -291,7 +296,7 @@ class _View:
         far = (effects["outlier_score"] > 0.99).to_numpy()
         y, remark = within_view(effects["estimate"].to_numpy(), far)
         with_bar = ~far & (ranks % math.ceil(len(effects) / _MOST_BARS) == 0)
-        margins = self.reach * effects["stderr"].to_numpy()
+        margins = self.critical_value * effects["stderr"].to_numpy()
         axes.vlines(ranks[with_bar], (y - margins)[with_bar], (y + margins)[with_bar], color=GREY)
         axes.plot(ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > 5000)
         axes.plot(ranks[far], y[far], "x", color=ORANGE, markersize=5)

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     import xarray as xr
 
 
-_MOST_EFFECTS = 10**6  # numbers, which are 20 MB of text
+# The most numbers of the levels' effects that a posterior's attributes hold: 20 MB of text.
+_MOST_EFFECTS = 10**6
 
 
 def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:

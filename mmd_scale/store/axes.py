@@ -29,14 +29,15 @@ def encode_axis(name: str, labels: Any) -> tuple[Array, dict[str, str]]:
         index = pd.DatetimeIndex(index)
         attributes = {_KIND: "date"}
     if getattr(index, "tz", None):
-        index, attributes = index.tz_convert(None), {_KIND: f"zone {index.tz}"}
+        attributes = {_KIND: f"zone {index.tz}"}
+        index = index.tz_convert(None)
     values = index.to_numpy()
     if values.dtype.kind in "mM":
         units = _UNITS[np.datetime_data(values.dtype)[0]]
-        coding = {"units": f"{units} since 1970-01-01"}
-        coding = (
-            coding if values.dtype.kind == "M" else {"units": units, "dtype": str(values.dtype)}
-        )
+        if values.dtype.kind == "M":
+            coding = {"units": f"{units} since 1970-01-01"}
+        else:
+            coding = {"units": units, "dtype": str(values.dtype)}
         return values.view(np.int64), attributes | coding
     if values.dtype.kind in "biuf":
         return values, {}

@@ -23,20 +23,24 @@ def lost_cells(location: str) -> tuple[Array, list[str]]:
     done, dims = root[DONE][...], root[DONE].metadata.dimension_names
     lost = np.zeros(done.shape, bool)
     names = []
-    run = root[DONE].chunks[-1]
+    batch_size = root[DONE].chunks[-1]
     # Format 1 left out every chunk that held only NaN, so only some variables must have theirs.
-    complete = done & (root[REVISION][...] != 1) if REVISION in root else np.zeros_like(done)
+    all_chunks_written = (
+        done & (root[REVISION][...] != 1) if REVISION in root else np.zeros_like(done)
+    )
     for name, array in _arrays(root):
         array_dims = array.metadata.dimension_names
         if array_dims == (name.split("/")[-1],):
             continue
-        expected = done if _never_empty(name, root) else complete
-        starts = np.arange(0, done.shape[-1], run)
+        expected = done if _never_empty(name, root) else all_chunks_written
+        starts = np.arange(0, done.shape[-1], batch_size)
         for batch in np.argwhere(np.logical_or.reduceat(expected, starts, axis=-1)).tolist():
             place = dict(zip(dims, batch, strict=True))
             key = array.metadata.encode_chunk_key(tuple(place.get(dim, 0) for dim in array_dims))
             if f"{name}/{key}" not in files:
-                lost[tuple(batch[:-1])][batch[-1] * run : (batch[-1] + 1) * run] = True
+                lost[tuple(batch[:-1])][batch[-1] * batch_size : (batch[-1] + 1) * batch_size] = (
+                    True
+                )
                 names.append(name)
     return lost & done, list(dict.fromkeys(names))
 

@@ -61,6 +61,7 @@ class Plan:
             plan = _plan_from_file(config) if config.data else _plan_from_truth(config)
         model = plan.model
         d = 1 if config.formula else plan.model.d
+        # These calls are made only for what they refuse.
         bandwidth.given(config.bandwidth, d)
         SummaryRule.of(config.summary, kernel_named(config.kernel), d)
         priors.check(config.laws, [*plan.dims, *model.labels(plan.columns)])
@@ -121,7 +122,7 @@ class Plan:
         stats |= dict.fromkeys(
             ["estimator_seconds", "distance", "posterior_distance"], Variable(per_estimator)
         )
-        stats["bandwidth"] = Variable(CELL + ("column",) * by_column)
+        stats["bandwidth"] = Variable((*CELL, "column") if by_column else CELL)
         stats["warnings"] = Variable(CELL, str)
         variables |= {f"sample_stats/{name}": variable for name, variable in stats.items()}
         settings = config.recorded()
@@ -218,7 +219,9 @@ def _plan_from_formula(config: Sweep) -> Plan:
         truth = {name: value for name, value in fitted.params.items() if name != "contamination"}
         truth |= {name: ends[0] for name, ends in variances_of(fitted).items()}
     dims, axes = drawn_layout(model.space, model, model.design.names)
-    for name in truth.keys() - dims.keys() - model.fixed.keys():
+    unknown = truth.keys() - dims.keys() - model.fixed.keys()
+    if unknown:
+        name = min(unknown)
         raise ValueError(
             f"truth names {name!r}{nearest(name, list(dims))}; the model has {', '.join(dims)}"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,8 @@ from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-MOST_NUMBERS = 200_000_000  # of a file, which every worker holds
-_BLOCK = 2**21  # numbers that are generated at a time
+MOST_NUMBERS = 200_000_000  # the most in a file, since every worker holds them all: 1.6 GB
+_BLOCK = 2**21  # numbers that are generated at a time, which take 16 MB
 #: How many points stand for the outliers' law, and for a file's rows, in a distance.
 _STAND_INS, _FILE_STAND_INS = 512, 2048
 
@@ -38,7 +39,7 @@ def file_rows(data: Data) -> tuple[Array, tuple[str, ...] | None]:
 
 
 @functools.lru_cache(maxsize=1)
-def _held(data: str, digest: str) -> Array:
+def _cached_rows(data: str, digest: str) -> Array:
     """Return a file's rows, read once in each process, or refuse a file that has changed."""
     x = file_rows(Data.model_validate_json(data))[0]
     if fingerprint(x) != digest:
@@ -65,14 +66,14 @@ class Population:
         return self.truth.space.values_at(NO_THETA[0])
 
     @functools.cached_property
-    def _law(self) -> Any:
+    def _outlier_law(self) -> Any:
         return (
             self.outliers.frozen_law() if self.outliers and self.outliers.dist != "point" else None
         )
 
     def file(self) -> Array | None:
         """Return the file's rows, or None if the clean rows are simulated."""
-        return _held(self.data.model_dump_json(), self.digest) if self.data else None
+        return _cached_rows(self.data.model_dump_json(), self.digest) if self.data else None
 
     def rows(self, epsilon: float, n: int, seed: int) -> Rows:
         """Return a cell's rows, which are a function of the arguments alone.
@@ -101,9 +102,8 @@ class Population:
         if self.outliers and epsilon:
             exact = round(epsilon * end) - round(epsilon * start)
             count = exact if self.outliers.count == "exact" else rng.binomial(size, epsilon)
-            x[outlying_places(size, count, self.outliers.burst or 1, rng)] = self._outlying(
-                count, rng
-            )
+            outlying_rows = self._outlying(count, rng)
+            x[outlying_places(size, count, self.outliers.burst or 1, rng)] = outlying_rows
         return x
 
     def _clean(self, size: int, rng: np.random.Generator) -> Array:
@@ -130,9 +130,9 @@ class Population:
         """Equally weighted points that stand for the outliers' law."""
         if self.outliers is None:
             return np.zeros((1, self.truth.d))
-        if self._law is not None and self.truth.d == 1:
-            return self._law.ppf((np.arange(_STAND_INS)[:, None] + 0.5) / _STAND_INS)
-        return self._outlying(_STAND_INS if self._law else 1, np.random.default_rng(0))
+        if self._outlier_law is not None and self.truth.d == 1:
+            return self._outlier_law.ppf((np.arange(_STAND_INS)[:, None] + 0.5) / _STAND_INS)
+        return self._outlying(_STAND_INS if self._outlier_law else 1, np.random.default_rng(0))
 
     @functools.cached_property
     def file_points(self) -> Array | None:
@@ -150,7 +150,7 @@ def outlying_places(size: int, count: int, burst: int, rng: np.random.Generator)
     """Return ``count`` indices among ``size`` rows, in runs of ``burst`` that do not overlap."""
     if burst == 1:
         return rng.choice(size, count, replace=False)
-    runs = -(-count // burst)
+    runs = math.ceil(count / burst)
     slots = np.sort(rng.choice(size - count + runs, runs, replace=False))
     starts = slots + np.arange(runs) * (burst - 1)
     return (starts[:, None] + np.arange(burst)).ravel()[:count]
@@ -161,15 +161,19 @@ class DistanceFromP0:
 
     def __init__(self, population: Population, epsilon: float, units: Standardization) -> None:
         self.truth = population.truth.bound(units).tuned(NO_THETA, 0)
-        parts, self.share = [(population.outlier_points, epsilon)], 1 - epsilon
-        if population.file_points is not None:
-            parts, self.share = [*parts, (population.file_points, 1 - epsilon)], 0.0
+        parts = [(population.outlier_points, epsilon)]
+        self.truth_share = 1 - epsilon
+        if population.file_points is not None:  # the clean rows are then points too
+            parts.append((population.file_points, 1 - epsilon))
+            self.truth_share = 0.0
         cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
         self.x = cleaner.standardise(np.concatenate([x for x, _ in parts]))
-        self.w = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
+        self.weights = np.concatenate([np.full(len(x), share / len(x)) for x, share in parts])
         _, with_points, with_truth = self._products(self.truth, NO_THETA)
-        self.norm = float(self.w @ units.kernel.field(self.x, self.x, self.w)[:, 0])
-        self.norm += self.share * float(2 * with_points[0] + with_truth[0])
+        self.squared_norm = float(
+            self.weights @ units.kernel.field(self.x, self.x, self.weights)[:, 0]
+        )
+        self.squared_norm += self.truth_share * float(2 * with_points[0] + with_truth[0])
 
     def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:
         """Return the kernel's inner products of each P_theta with three measures.
@@ -178,10 +182,11 @@ class DistanceFromP0:
         """
         criterion = criterion_for(model)
         between_draws = criterion.sums(thetas, self.x[:1], None, False)[0, :, 0]
-        with_points = criterion.sums(thetas, self.x, self.w, False)[1, :, 0]
-        return between_draws, with_points, self.share * criterion.against(thetas, self.truth)
+        with_points = criterion.sums(thetas, self.x, self.weights, False)[1, :, 0]
+        return between_draws, with_points, self.truth_share * criterion.against(thetas, self.truth)
 
     def of_truth(self) -> float:
+        """Return the true model's MMD from P0."""
         return float(self._distances(self.truth, NO_THETA)[0])
 
     def of_values(self, model: Model, values: Values) -> Array:
@@ -198,4 +203,6 @@ class DistanceFromP0:
 
     def _distances(self, model: Model, thetas: Array) -> Array:
         between_draws, with_points, with_truth = self._products(model, thetas)
-        return np.sqrt(np.maximum(between_draws - 2 * (with_points + with_truth) + self.norm, 0))
+        return np.sqrt(
+            np.maximum(between_draws - 2 * (with_points + with_truth) + self.squared_norm, 0)
+        )

@@ -172,7 +172,9 @@ class RegressionRows:
             default_columns = possible = [
                 n for n in dict.fromkeys(names) if table[n].dtype.kind in "fi"
             ]
-        for name in set(outliers.columns or ()) - set(possible):
+        impossible = set(outliers.columns or ()) - set(possible)
+        if impossible:
+            name = min(impossible)
             raise ValueError(
                 f"outliers.columns names {name!r}{nearest(name, possible)}, "
                 "which cannot be spoilt so"

@@ -25,22 +25,22 @@ class Errors:
             )
         self.configuration = json.loads(attributes["configuration"])
         self._truth = json.loads(attributes["truth"])
-        self._entries, self._status = self._load("estimates"), self._load("status")
+        self._estimates, self._status = self._load("estimates"), self._load("status")
         self._done = self._status["done"]
         self.parameters = [
-            name for name in self._entries.data_vars if np.size(self._truth.get(name, ()))
+            name for name in self._estimates.data_vars if np.size(self._truth.get(name, ()))
         ]
 
     def _load(self, group: str) -> xr.Dataset:
         return self.tree[group].to_dataset().compute()
 
     def _true_value(self, name: Any) -> xr.DataArray:
-        return xr.DataArray(self._truth[name], dims=self._entries[name].dims[4:])
+        return xr.DataArray(self._truth[name], dims=self._estimates[name].dims[4:])
 
     def _squared_error(self, name: Any) -> xr.DataArray:
         """Return a parameter's squared distance from the truth, by estimator and cell."""
         true = self._true_value(name)
-        return ((self._entries[name] - true) ** 2).sum(true.dims, skipna=False)
+        return ((self._estimates[name] - true) ** 2).sum(true.dims, skipna=False)
 
     def errors(self) -> pd.DataFrame:
         """Return the mean and root-mean-square distance from the truth, with Monte Carlo errors.
@@ -105,10 +105,12 @@ class Tables(Errors):
 
         The truth's own distance from P0 stands for the infimum over the model.
         """
-        stats, config, rows = self._stats, self.configuration, {}
+        stats, config = self._stats, self.configuration
+        rows = {}
         if "formula" in config:
             return pd.DataFrame()
-        epsilon, n, best = stats["epsilon"], stats["n"], _mean_and_error(stats["truth_distance"])[0]
+        epsilon, n = stats["epsilon"], stats["n"]
+        truth_distance = _mean_and_error(stats["truth_distance"])[0]
 
         def add(name: str, measured: xr.DataArray, bound: Any) -> None:
             mean, error = _mean_and_error(measured.drop_vars("estimator", errors="ignore"))
@@ -118,7 +120,7 @@ class Tables(Errors):
 
         if "mmd" in config["estimators"]:
             distance = stats["distance"].sel(estimator="mmd")
-            add("any P0: E D", distance, best + 2 / n**0.5)
+            add("any P0: E D", distance, truth_distance + 2 / n**0.5)
             if "truth" in config:
                 add("Huber: E D", distance, 2 * epsilon + 2 / n**0.5)
             normal = config["model"] in ("normal", "norm") and config["kernel"] == "gaussian"
@@ -144,7 +146,11 @@ class Tables(Errors):
         for name in ("mmd_bayes", "mmd_vi"):
             if name in config["estimators"]:
                 distance = stats["posterior_distance"].sel(estimator=name)
-                add(f"{name}: E of the posterior's mean D", distance, 4 * best + 4 / n**0.5)
+                add(
+                    f"{name}: E of the posterior's mean D",
+                    distance,
+                    4 * truth_distance + 4 / n**0.5,
+                )
         return pd.concat(rows, names=["risk"]).dropna(subset="measured") if rows else pd.DataFrame()
 
     def diagnostics(self) -> pd.DataFrame:
@@ -197,10 +203,13 @@ def _mean_and_error(values: Any) -> tuple[Any, Any]:
 
 def _wilson_interval(share: Any, trials: Any) -> dict[str, Any]:
     """Return the lower and upper ends of Wilson's 95% interval for a share of some trials."""
-    pull = ndtri(0.975) ** 2 / trials
-    middle = share + pull / 2
-    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return {"lower": (middle - half) / (1 + pull), "upper": (middle + half) / (1 + pull)}
+    z_squared_over_n = ndtri(0.975) ** 2 / trials
+    middle = share + z_squared_over_n / 2
+    half = np.sqrt(z_squared_over_n * share * (1 - share) + z_squared_over_n**2 / 4)
+    return {
+        "lower": (middle - half) / (1 + z_squared_over_n),
+        "upper": (middle + half) / (1 + z_squared_over_n),
+    }
 
 
 def _to_dataframe(columns: dict[str, Any]) -> pd.DataFrame:
