@@ -122,7 +122,7 @@ def _forecast(plan: Any, total: int, left: int) -> str:
     importlib.import_module("mmd_scale.flows")
     import_seconds = time.perf_counter() - began
     workers = config.cluster.workers or CPU_COUNT
-    batch_count = math.ceil(left / plan.layout.run)
+    batch_count = math.ceil(left / plan.layout.batch_size)
     work = (cell_seconds + _BATCH_IN_IMPORTS * import_seconds * batch_count) / workers
     start = _START_IN_IMPORTS * import_seconds if left else 0
     return (

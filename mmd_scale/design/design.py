@@ -189,7 +189,7 @@ class Design:
             return [response_column(data, labels), self.covariates(covariates)]
         if covariates is not None:
             raise ValueError("the fit had a formula: give the table as data, and no covariates")
-        table = _chosen(table_of(data, "data"), self.response_encoder, "data")
+        table = _columns_read_by(table_of(data, "data"), self.response_encoder, "data")
         label = f"the response {str(self.formula).partition('~')[0].strip()!r}"
         encode = functools.partial(self.response_encoder.matrix, None, False)
         return [Columns("data", table, encode, 1, [label]), self.covariates(data)]
@@ -201,7 +201,7 @@ class Design:
         labels = [f"column {each!r} of {name}" for each in self.names or range(self.width)]
         if self.encoder and is_frame(source):
             holder = "the table" if self.formula else name
-            source = _chosen(_with_text_names(source, name), self.encoder, holder)
+            source = _columns_read_by(_with_text_names(source, name), self.encoder, holder)
             numeric = all(dtype.kind in "biuf" for dtype in source.dtypes)
             if self.formula or not numeric or any(each.levels for each in self.variables.values()):
                 if self.packing:
@@ -212,9 +212,9 @@ class Design:
         elif is_frame(source) and self.names:
             table = _with_text_names(source, name)
             source = table[list(self.names)] if set(self.names) <= set(table.columns) else source
-        return self._as_they_are(source)._replace(labels=labels)
+        return self._unencoded(source)._replace(labels=labels)
 
-    def _as_they_are(self, source: Any) -> Columns:
+    def _unencoded(self, source: Any) -> Columns:
         """Return numeric covariates unencoded, once their width and names are seen to match."""
         columns = assembly.numbers("covariates", source)
         names = column_labels(source)
@@ -362,7 +362,7 @@ def _with_text_names(table: Any, argument: str) -> Any:
     return frame if names == list(frame.columns) else frame.rename(columns=str)
 
 
-def _chosen(table: Any, encoder: Encoder, argument: str) -> Any:
+def _columns_read_by(table: Any, encoder: Encoder, argument: str) -> Any:
     """Return the columns of a table that an encoder reads. Refuse a table that lacks one."""
     absent = [name for name in encoder.columns if name not in table.columns]
     if absent:

@@ -183,7 +183,8 @@ def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
             has_straight_column = not variables[k].learnt[text]["cyclic"]
             for columns in np.moveaxis(grid, k, -1).reshape(-1, grid.shape[k]):
                 name = names[columns[0]].replace(f"{text}[1]", text)
-                smooths.append(Smooth(name, columns, columns[has_straight_column:]))
+                penalised = columns[1:] if has_straight_column else columns
+                smooths.append(Smooth(name, columns, penalised))
     return smooths
 
 
@@ -292,6 +293,6 @@ def _part(
 ) -> Part:
     """Return a variable's Part. A ``reduced`` one has a column fewer, as beside an intercept."""
     if variables[text].levels is None:
-        return Part(text, widths[text] - reduced)
+        return Part(text, widths[text] - 1 if reduced else widths[text])
     coding = variables[text].coding(reduced)
     return Part(text, coding.shape[1], coding)

@@ -239,7 +239,8 @@ def parse_as_stored(text: str) -> Parsed:
             raise _wrong_form(text)
         response, terms = (_terms(_expanded(side, text)) for side in root.args)
     except FormulaicError as error:
-        raise ValueError(f"formula: {re.sub(chr(27) + '[^m]*m|[⧛⧚]', '', str(error))}") from None
+        without_highlighting = re.sub(r"\x1b[^m]*m|[⧛⧚]", "", str(error))
+        raise ValueError(f"formula: {without_highlighting}") from None
     used = (factor for term in (*response, *terms) for factor in term.factors)
     return Parsed(response, terms, {factor: trees[factor] for factor in used}, bars)
 
@@ -307,7 +308,8 @@ def _tokens(text: str, trees: dict[str, ast.expr]) -> Iterable[Any]:
     from formulaic.parser.algos.tokenize import tokenize
     from formulaic.parser.types import Token
 
-    kinds, tokens = Token.Kind, list[Any]()
+    kinds = Token.Kind
+    tokens: list[Any] = []
 
     def factor(tree: ast.expr) -> Any:
         text = name_of(tree) if isinstance(tree, ast.Name) else ast.unparse(tree)

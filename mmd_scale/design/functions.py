@@ -40,6 +40,7 @@ _SPLINE_OPTIONS = {
 
 
 def is_listed(name: str) -> bool:
+    """Return whether a formula may use a function or a constant of this name."""
     return name in _LISTED
 
 

@@ -87,7 +87,7 @@ def _learnt(
             raise ValueError("period must be a positive number")
         x = np.r_[np.unique(x[0] + np.round((x - x[0]) / period, 12) % 1 * period), x[0] + period]
     knots = np.quantile(x, np.linspace(0, 1, min(k, len(x))))
-    identity = np.eye(len(knots) - cyclic)
+    identity = np.eye(len(knots) - 1 if cyclic else len(knots))  # a cycle's ends are one knot
     gaps = np.diff(knots)
     grid = np.quantile(x, np.linspace(0, 1, 50 * len(knots)))
     basis = _spline(knots, identity, cyclic, grid)
@@ -96,7 +96,7 @@ def _learnt(
     points = (knots[:-1] + gaps * (0.5 + np.array([[-1], [1]]) / 12**0.5)).ravel()
     bends = _spline(knots, identity, cyclic, points, 2) * np.sqrt(np.tile(gaps, 2))[:, None]
     constant_and_line = np.c_[np.ones(len(identity)), knots[: len(identity)] - np.median(grid)]
-    straight = constant_and_line[:, : 2 - cyclic]
+    straight = constant_and_line[:, :1] if cyclic else constant_and_line
     curved = linalg.null_space((straight / np.abs(straight).max(axis=0)).T @ gram)
     curved = curved @ np.linalg.inv(np.linalg.cholesky(curved.T @ gram @ curved)).T
     _, roughness, axes = np.linalg.svd(bends @ curved, full_matrices=False)
@@ -109,4 +109,4 @@ def _period(x: Array) -> float:
     """Return the default period of sorted values: their range, or 1 more for one of ``_TURNS``."""
     span = x[-1] - x[0]
     is_a_turn = (x == np.round(x)).all() and span + 1 in _TURNS
-    return float(span + is_a_turn)
+    return float(span + 1 if is_a_turn else span)

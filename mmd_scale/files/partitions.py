@@ -16,7 +16,7 @@ class Partitioned:
     """A file's table, with a constant column for each key in the names of its folders."""
 
     def __init__(self, table: Any, keys: Mapping[str, str | None], text_names: set[str]) -> None:
-        """Keys in ``texts`` are text, and the rest numbers. A key is read only if it is named."""
+        """Keys in ``text_names`` are text, and the rest numbers. Only named keys are read."""
         self.table, self.label, self.remark = table, table.label, table.remark
         stored = {column.name for column in table.columns}
         self.keys = {name: value for name, value in keys.items() if name not in stored}

@@ -122,7 +122,7 @@ class CrossValidation:
     @functools.cached_property
     def _splits(self) -> list[tuple[Any, Rows]]:
         """For each split, the data to fit and the surveyed rows to judge that fit on."""
-        fitted_parts = min(-(-_ENOUGH * PARTS // self.rows.count), PARTS // 2)
+        fitted_parts = min(math.ceil(_ENOUGH * PARTS / self.rows.count), PARTS // 2)
         turns = [np.roll(np.arange(PARTS), -k).tolist() for k in range(PARTS)]
         try:
             return [
@@ -151,7 +151,8 @@ class CrossValidation:
         """Return some parts as data for a fit: their rows, or a ``Summarised`` of them."""
         if not self.cells:
             return self._points(which)
-        cells, sample = self._merged(which), self.rows.subsample  # which only gives the starts
+        cells = self._merged(which)
+        sample = self.rows.subsample  # which only gives the starts
         facts = self.rows.columns, kernel_named(self.settings.kernel), None, cells, sample
         return Summarised(cells.count, 0, *facts, np.empty(0), 1.0)
 
@@ -166,7 +167,7 @@ class CrossValidation:
             return HeldOutLoss(np.full(PARTS, np.nan), [], str(error))
         faults = [each for fitted in fits for each in diagnostics.faults(fitted)]
         fits = list(map(_without_background, fits))
-        losses = [_mean(fitted, rows) for fitted, (_, rows) in zip(fits, splits, strict=True)]
+        losses = [_mean_loss(fitted, rows) for fitted, (_, rows) in zip(fits, splits, strict=True)]
         if len(faults) * 2 < PARTS:
             return HeldOutLoss(np.array(losses), fits, "")
         failed = sum(each.code == "plateau" for each in faults) * 2 >= PARTS
@@ -232,7 +233,7 @@ def _row_losses(estimate: Estimate, x: Array) -> Array:
     )
 
 
-def _mean(estimate: Estimate, rows: Rows) -> float:
+def _mean_loss(estimate: Estimate, rows: Rows) -> float:
     """Return an estimate's loss over some held-out rows."""
     units = estimate.problem.model.units
     objective = replace(

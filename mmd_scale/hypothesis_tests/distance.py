@@ -89,7 +89,9 @@ class TwoSampleDistance:
     def counts(self) -> tuple[float, float, float]:
         """Return the numbers of x-x, y-y and x-y pairs that the estimate averages over."""
         n, m = float(self.x.count), float(self.y.count)
-        return n * (n - self.unbiased), m * (m - self.unbiased), n * m
+        if self.unbiased:
+            return n * (n - 1), m * (m - 1), n * m
+        return n * n, m * m, n * m
 
     def value(self) -> float:
         """Return the squared MMD."""
@@ -104,6 +106,8 @@ class TwoSampleDistance:
 
     def from_sums(self, sums: Array) -> float:
         """Return the squared MMD from the kernel's sums over all x-x, y-y and x-y pairs."""
-        means = (sums - self.unbiased * np.array([self.x.count, self.y.count, 0])) / self.counts
+        if self.unbiased:  # each row's pair with itself adds k(0) = 1
+            sums = sums - np.array([self.x.count, self.y.count, 0])
+        means = sums / self.counts
         value = float(means[XX] + means[YY] - 2 * means[XY])
         return value if self.unbiased else max(value, 0.0)

@@ -32,11 +32,16 @@ from mmd_scale.types import Array
 _MEAN, _SPREAD, _SKEW, _TAILS = range(4)
 _BENDS, _TRENDS = 4, 2  # the degrees of a covariate's polynomials, for the mean and for the spread
 _MOST_TERMS = 60  # the most terms that are checked. Each costs time, and weakens the others
-_LEFT = 0.02  # the share of a direction's variance that the fit must leave for it to be tested
+# A direction is tested only if the fit has left this share of its variance.
+_LEAST_VARIANCE_SHARE = 0.02
 
 
 class Ranking(NamedTuple):
-    """A number for each row, made of some ``columns`` of a predictor, and its distribution."""
+    """A term's number for each row, by which the rows are ranked.
+
+    It is the sum of some ``columns`` of a ``predictor``, times ``weights``. ``values`` are its
+    distinct values in the subsample, and ``ranks`` their mid-ranks, from -1 to 1.
+    """
 
     name: str
     predictor: int
@@ -46,7 +51,7 @@ class Ranking(NamedTuple):
     ranks: Array
 
 
-def _number(rows: Split, predictor: int, columns: Array, weights: Array) -> Array:
+def _weighted_sum(rows: Split, predictor: int, columns: Array, weights: Array) -> Array:
     """Return for each row the weighted sum of some of a predictor's columns."""
     return np.asarray(rows.covariates[predictor][:, columns] @ weights)
 
@@ -73,7 +78,9 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
                 weights = np.ones(len(columns)) if plain else 1.0 + np.arange(len(columns))
             else:
                 weights = values[each.coef][0, columns]
-            distinct, counts = np.unique(_number(rows, k, columns, weights), return_counts=True)
+            distinct, counts = np.unique(
+                _weighted_sum(rows, k, columns, weights), return_counts=True
+            )
             ranks = (2 * counts.cumsum() - counts) / counts.sum() - 1
             yield Ranking(name, k, columns, weights, distinct, ranks)
 
@@ -107,8 +114,8 @@ class Checks:
         """The number of functions in all the checks."""
         return sum(each[-1] for each in self.layout)
 
-    def _at(self, block: Block, sloped: bool) -> tuple[Array, Array]:
-        """Return the functions and the scores by row; and with ``sloped``, their summed slopes."""
+    def _at(self, block: Block, with_slopes: bool) -> tuple[Array, Array]:
+        """Return the functions and the scores by row; and ``with_slopes``, their summed slopes."""
         model = self.model
         p = len(self.theta)
         equations = Equations(model, block, self.memory).at(self.theta[None])
@@ -117,11 +124,12 @@ class Checks:
         row_weights = equations.leverage_weights(model.kernel_shape)[0] * model.heeded(rows)
         pulls, slopes = compared.of_polynomials(basis.moments(NARROW).pulls[:4, :5], NARROW)
         used = row_weights * ((rows.y != 0) | (not model.specification.zeros))
-        unit, functions, sums = np.eye(p + 1)[None, :p], [], []
+        unit = np.eye(p + 1)[None, :p]
+        functions, sums = [], []
         pull_slopes = [
             equations.by_row(np.concatenate([slope, np.zeros_like(slope[:1])]), unit)[0]
             * (used * block.weights)[:, None]
-            for slope in slopes[: 4 * sloped]
+            for slope in (slopes[:4] if with_slopes else ())
         ]
         for _, pull, ranking, count in self.layout:
             if ranking is None:
@@ -130,17 +138,21 @@ class Checks:
                     each.sum(axis=0, keepdims=True) for each in pull_slopes[pull : pull + count]
                 ]
                 continue
-            ranks = np.interp(_number(rows, *ranking[1:4]), ranking.values, ranking.ranks)
+            ranks = np.interp(
+                _weighted_sum(rows, ranking.predictor, ranking.columns, ranking.weights),
+                ranking.values,
+                ranking.ranks,
+            )
             polynomials = legendre.legvander(ranks, count)[:, 1:]
             functions.append(polynomials * pulls[pull, 0, :, None])
             sums += [polynomials.T @ each for each in pull_slopes[pull : pull + 1]]
-        terms = compared.terms(NARROW, sloped)
+        terms = compared.terms(NARROW, with_slopes)
         scores = equations.by_row(terms.lines * row_weights, unit)[0]
-        if sloped:
+        if with_slopes:
             assert terms.slopes is not None
             sums.append(equations.matrix(terms.slopes[:-1] * row_weights * block.weights)[0])
         values = np.hstack([np.hstack(functions) * used[:, None], scores])
-        return values, np.vstack(sums) if sloped else np.empty(0)
+        return values, np.vstack(sums) if with_slopes else np.empty(0)
 
     def __call__(self, x: Array) -> Array:
         return self._at(Block(x), False)[0]
@@ -169,9 +181,9 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
         effects=[e._replace(values=e.drawn(e.centre, rng)) for e in model.effects]
     )
     rankings = list(_rankings(model, theta, problem.rows.subsample))
-    checks = Checks(
-        model, theta, rankings[: _MOST_TERMS - 1] + rankings[_MOST_TERMS - 1 :][-1:], {}
-    )
+    if len(rankings) > _MOST_TERMS:
+        rankings = [*rankings[: _MOST_TERMS - 1], rankings[-1]]
+    checks = Checks(model, theta, rankings, {})
     size = checks.size
     if not size:
         raise ValueError("goodness_of_fit has nothing to test: a share of 0s and 1s always fits")
@@ -189,13 +201,13 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     for name, _, _, count in checks.layout:
         places = slice(start, start + count)
         start = places.stop
-        axes = _tested(covariance[places, places], spread.covariance[places, places])
+        axes = _testable_directions(covariance[places, places], spread.covariance[places, places])
         axes = axes[: max(int(independent_units) - 2, 1)]
         if not len(axes):
             continue
         statistic = n * ((axes @ means[places]) ** 2).sum()
         freedom = len(axes)
-        tests[name] = statistic, freedom, _chance(statistic, freedom, independent_units)
+        tests[name] = statistic, freedom, _hotelling_p_value(statistic, freedom, independent_units)
         null_p_values.append(
             special.chdtrc(freedom, ((draws[:, places] @ axes.T) ** 2).sum(axis=1))
         )
@@ -213,16 +225,22 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
     return outcome, table
 
 
-def _tested(covariance: Array, before: Array) -> Array:
+def _testable_directions(covariance: Array, before: Array) -> Array:
     """Return the directions that the fit has left variance in, each scaled to a variance of 1."""
     variances, axes = np.linalg.eigh(before)
     nonzero = variances > 1e-6 * variances.max(initial=0) + 1e-300
     whitening = (axes[:, nonzero] / np.sqrt(variances[nonzero])).T
     shares, axes = np.linalg.eigh(whitening @ covariance @ whitening.T)
-    return ((axes[:, shares > _LEFT] / np.sqrt(shares[shares > _LEFT])).T @ whitening)[::-1]
+    return (
+        (
+            axes[:, shares > _LEAST_VARIANCE_SHARE]
+            / np.sqrt(shares[shares > _LEAST_VARIANCE_SHARE])
+        ).T
+        @ whitening
+    )[::-1]
 
 
-def _chance(statistic: float, freedom: int, units: float) -> float:
+def _hotelling_p_value(statistic: float, freedom: int, units: float) -> float:
     """Return the p-value of Hotelling's test, on so many independent rows or clusters."""
     denominator_df = max(units - freedom, 1.0)
     f_statistic = statistic / freedom * denominator_df / max(units - 1, 1)

@@ -110,7 +110,8 @@ def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]
     if not isinstance(model, Regression):
         y = model.units.centre + model.units.bandwidth * x[:, 0]
         law = model.law(**model.space.values_at(theta))
-        ends = (score_of(law.cdf(at), law.sf(at)) for at in (y - (not model.continuous), y))
+        just_below = y if model.continuous else y - 1
+        ends = (score_of(law.cdf(at), law.sf(at)) for at in (just_below, y))
         log_density = law.logpdf if model.continuous else law.logpmf
         return _both_ends(however_far(Scores(*ends), lambda: log_density(y)))
     rows = model.split(x)

@@ -65,12 +65,10 @@ def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, T
             known = np.isfinite(errors[entry_places]).all()
             relative_labels = (labels[k] for k in predictor.design.columns_of_terms_with(name))
             relatives = [places[label] for label in relative_labels if label in places]
-            yield (
-                prefix + name,
-                _wald(entries, entry_places, relatives, smoothness)
-                if known
-                else (np.nan, len(entry_places), np.nan),
-            )
+            test: Test = np.nan, len(entry_places), np.nan
+            if known:
+                test = _wald(entries, entry_places, relatives, smoothness)
+            yield prefix + name, test
 
 
 def _wald(
@@ -120,7 +118,7 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: f
         named = given if isinstance(given, Mapping) else {_name(each): each for each in given}
         rows = {name: contrasts(entries, errors, each, level, null) for name, each in named.items()}
         return pd.DataFrame(rows).T
-    critical(level, np.inf)
+    critical(level, np.inf)  # which refuses a level outside (0, 1)
     function = _of_values(entries, given)
 
     def of_theta(theta: Array) -> Array:
@@ -136,6 +134,7 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: f
     ((_, error, *ends),) = derived(
         of_theta, theta, entries.covariance, critical(level, freedom), False
     )
+    # If moving the undetermined entries changes the function, it is undetermined too.
     if function(np.where(np.isfinite(errors), values, values + 1)) != estimate:
         error = np.inf
         ends = [-np.inf, np.inf]
@@ -145,7 +144,9 @@ def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: f
     p_value = np.nan
     if error:
         distance = (
-            _errors_to(null, of_theta, theta, entries.covariance, slopes) if error < np.inf else 0
+            _standard_errors_to(null, of_theta, theta, entries.covariance, slopes)
+            if error < np.inf
+            else 0
         )
         p_value = 2 * special.stdtr(freedom, -distance)
     return pd.Series([estimate, error, *ends, p_value], [*COLUMNS, "p_value"], name=_name(given))
@@ -169,7 +170,7 @@ def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]
     return at_zero if np.isfinite(at_zero) and not straight else 0.0
 
 
-def _errors_to(
+def _standard_errors_to(
     null: float, function: Callable[[Array], Array], theta: Array, covariance: Array, slopes: Array
 ) -> float:
     """Return how many standard errors theta must move for a function to reach ``null``.
@@ -182,15 +183,15 @@ def _errors_to(
     direction = -np.sign(gap) * covariance @ slopes / error
     linear_distance = abs(gap) / error
 
-    def left(distance: float) -> float:
+    def gap_at(distance: float) -> float:
         return float(function(theta + distance * direction)[0] - null)
 
     with np.errstate(all="ignore"):
         for end in linear_distance * np.array([1.001, 1.5, 3, 10, 100]):
-            if left(end) * gap < 0:
+            if gap_at(end) * gap < 0:
                 from scipy import optimize
 
-                return float(optimize.brentq(left, 0, end))
+                return float(optimize.brentq(gap_at, 0, end))
     return float(linear_distance)
 
 
@@ -208,7 +209,9 @@ def _of_values(entries: Entries, given: Any) -> Callable[[Array], float]:
         raise TypeError(f"a contrast is text such as '2 * x - z', or a function, and not {given!r}")
     labels = [entry.label for entry in entries.entries]
     covariate_places = {
-        label[5:-1]: k for k, label in enumerate(labels) if label.startswith("coef[")
+        label.removeprefix("coef[")[:-1]: k
+        for k, label in enumerate(labels)
+        if label.startswith("coef[")
     }
     covariate_places = {name: k for name, k in covariate_places.items() if not name.isdecimal()}
     places = covariate_places | {label: k for k, label in enumerate(labels)}

@@ -37,9 +37,9 @@ class Variable(NamedTuple):
 class Layout:
     """The axes, variables and settings of a store over a grid of cells.
 
-    ``axes`` span the cells and may grow. A batch is ``run`` cells along the last axis. ``others``
-    are the remaining coordinates, and ``axis_attributes`` say how to read an axis. Variables are
-    named "group/name".
+    ``axes`` span the cells and may grow. A batch is ``batch_size`` cells along the last axis.
+    ``others`` are the remaining coordinates, and ``axis_attributes`` say how to read an axis.
+    Variables are named "group/name".
 
     ``settings`` must stay the same for the life of the store, except those that ``growing`` names
     for an axis. So must the data's ``fingerprint``. For a store from before fingerprints,
@@ -49,7 +49,7 @@ class Layout:
     kind: str
     axes: dict[str, Array]
     others: dict[str, Array]
-    run: int
+    batch_size: int
     variables: dict[str, Variable]
     settings: dict[str, Any]
     growing: dict[str, str] = field(default_factory=dict)
@@ -151,7 +151,7 @@ class Grid:
         """Return the handle, after creating the store or adding missing cells and variables."""
         location = lease.store
         axes = dict(layout.axes)
-        run = layout.run
+        batch_size = layout.batch_size
         attributes = format.stamp(layout.kind) | layout.attributes
         attributes |= {"configuration": json.dumps(layout.settings)}
         if layout.fingerprint:
@@ -159,7 +159,7 @@ class Grid:
         with format.quiet():
             if check(location, layout):
                 old = format.group(location)
-                run = old[DONE].chunks[-1]
+                batch_size = old[DONE].chunks[-1]
                 for dim, values in layout.axes.items():
                     known = old[f"status/{dim}"][:]
                     axes[dim] = np.r_[known, values[~np.isin(values, known)]]
@@ -175,7 +175,7 @@ class Grid:
             else:
                 format.begin(location, attributes)
                 added = []
-            _lay_out(location, layout, axes, run)
+            _lay_out(location, layout, axes, batch_size)
             _fill_in(location, added)
             format.commit(location, attributes)
         return cls(lease, tuple(axes))
@@ -188,7 +188,8 @@ class Grid:
         self.lease.check()
         group = format.group(self.lease.store, "r+")
         done = np.array([not error for error in errors])
-        status = {ERROR: np.array(errors, object), REVISION: done * format.REVISION, DONE: done}
+        revisions = np.where(done, format.REVISION, 0)
+        status = {ERROR: np.array(errors, object), REVISION: revisions, DONE: done}
         first = batch.last[0]
         count = len(batch.last)
         contiguous = batch.last == list(range(first, first + count))
@@ -246,14 +247,14 @@ def _fill_in(location: str, names: list[str]) -> None:
         array[...] = root[DONE][...].astype(int) if name == REVISION else array.fill_value
 
 
-def _lay_out(location: str, layout: Layout, axes: dict[str, Array], run: int) -> None:
+def _lay_out(location: str, layout: Layout, axes: dict[str, Array], batch_size: int) -> None:
     """Create or resize the store's arrays, and write their coordinates.
 
     Every step can be repeated, and none changes what the consolidated metadata shows.
     """
     root = format.group(location, "r+", use_consolidated=False)
     coords = axes | layout.others
-    chunks = dict.fromkeys(axes, 1) | {list(axes)[-1]: run}
+    chunks = dict.fromkeys(axes, 1) | {list(axes)[-1]: batch_size}
     used: dict[str, set[str]] = {}
     for path, variable in layout.all_variables.items():
         group, name = path.split("/")

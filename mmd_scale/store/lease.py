@@ -24,7 +24,8 @@ import psutil
 from mmd_scale.runtime import locations
 from mmd_scale.store import replacement
 
-# Seconds between renewals, and without any before a lease counts as abandoned: ten missed renewals.
+# Seconds between renewals, and seconds without one after which a lease counts as abandoned. Ten
+# renewals must be missed, so that a busy writer does not lose its lease.
 _RENEWAL, _PATIENCE = 2.0, 20.0
 #: The lease that the current context holds, so that its holder may ask for it again.
 _held: ContextVar[Lease | None] = ContextVar("lease", default=None)

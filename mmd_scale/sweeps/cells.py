@@ -29,13 +29,13 @@ from mmd_scale.sweeps.plan import CELL, Plan, variances_of
 from mmd_scale.sweeps.population import DistanceFromP0
 from mmd_scale.types import Array
 
-_TRIES = 2  # a fault of the machine's may pass
+_TRIES = 2  # a failed cell is tried again, since the fault may have been the machine's
 _ENDS = np.array([0.025, 0.975])  # the quantiles that end a posterior's 95% interval
 _MEASURED_DRAWS = 32  # of a posterior, whose mean distance is then averaged over many cells
 
 
 def run_batch(plan: Plan, grid: Grid, batch: Batch) -> int:
-    """Compute and store some seeds of one (epsilon, n). Returns how many failed."""
+    """Compute and store some seeds of one (epsilon, n), and return how many failed."""
     values, errors = compute(plan, *batch.leading_values, batch.last_values)  # type: ignore[call-arg]
     grid.write(batch, values, errors)
     return sum(map(bool, errors))
@@ -91,22 +91,24 @@ class _Cell:
             settings = replace(settings, serial=bool(settings.serial))  # no order needs checking
         self.data = plan.population.rows(epsilon, n, seed)
         self.problem = build_problem(self.data, settings, self.config.alpha)
-        self.out, self.doubts = _blank(plan), list[str]()
+        self.out = _blank(plan)
+        self.warnings: list[str] = []
 
     @functools.cached_property
     def fitted(self) -> Estimate:
         return estimate(replace(self.problem, all_minima=True))
 
-    def _stat(self, name: str, value: Any, place: Any = ...) -> None:
+    def _set_statistic(self, name: str, value: Any, place: Any = ...) -> None:
         self.out[f"sample_stats/{name}"][place] = value
 
-    def _record(self, estimator: str, notes: Sequence[Note]) -> None:
+    def _record_warnings(self, estimator: str, notes: Sequence[Note]) -> None:
         """Keep the doubtful ones of an estimator's notes, for the cell's warnings."""
-        self.doubts += [f"{estimator}: [{each.code}] {each.text}" for each in doubts(notes)]
+        self.warnings += [f"{estimator}: [{each.code}] {each.text}" for each in doubts(notes)]
 
     def run(self) -> dict[str, Array]:
         """Run every estimator, and return the cell's variables by their paths in the store."""
-        out, points, thinned_draws = self.out, [], {}
+        out = self.out
+        points, thinned_draws = [], {}
         for i, name in enumerate(self.config.estimators):
             began = time.perf_counter()
             if name in self.plan.groups:
@@ -125,35 +127,35 @@ class _Cell:
                     out[f"{self.plan.groups[name]}/{key}"] = value.astype(float)
             else:
                 values, ends = map(self._aligned, self._point(name))
-            self._stat("estimator_seconds", time.perf_counter() - began, i)
+            self._set_statistic("estimator_seconds", time.perf_counter() - began, i)
             for key in self.plan.dims:
                 out[f"estimates/{key}"][i] = values.get(key, np.nan)
                 out[f"intervals/{key}"][i] = ends.get(key, np.nan)
             points.append({key: out[f"estimates/{key}"][i : i + 1] for key in self.plan.dims})
         if not self.config.formula:
-            self._distances(points, thinned_draws)
+            self._record_distances(points, thinned_draws)
         elif "fitted" in vars(self):  # only if some estimator has needed that fit
-            self._stat("bandwidth", self.fitted.problem.model.bandwidth[0])
-        self._stat("warnings", "\n".join(self.doubts))
-        self._stat("seconds", time.perf_counter() - self.began)
+            self._set_statistic("bandwidth", self.fitted.problem.model.bandwidth[0])
+        self._set_statistic("warnings", "\n".join(self.warnings))
+        self._set_statistic("seconds", time.perf_counter() - self.began)
         return out
 
     def _aligned(self, values: Values) -> Values:
         return regression_estimators.aligned(values, self.problem.model, self.plan.model)
 
-    def _distances(self, points: list[Values], clouds: dict[int, Values]) -> None:
+    def _record_distances(self, points: list[Values], thinned_draws: dict[int, Values]) -> None:
         """Record how far one law's estimates, and some draws, are from the contaminated law."""
         model = self.problem.model
         if model.metric != "response":  # distances compare cells, so they need one kind of kernel
             model = self.plan.model.bound(model.units)
         distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
         for i, point in enumerate(points):
-            self._stat("distance", distance.of_values(model, point)[0], i)
-        for i, some in clouds.items():
-            self._stat("posterior_distance", distance.of_values(model, some).mean(), i)
+            self._set_statistic("distance", distance.of_values(model, point)[0], i)
+        for i, draws in thinned_draws.items():
+            self._set_statistic("posterior_distance", distance.of_values(model, draws).mean(), i)
         by_column = self.out["sample_stats/bandwidth"].ndim
-        self._stat("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
-        self._stat("truth_distance", distance.of_truth())
+        self._set_statistic("bandwidth", model.bandwidth if by_column else model.bandwidth[0])
+        self._set_statistic("truth_distance", distance.of_truth())
 
     def _point(self, name: str) -> tuple[Values, Values]:
         """Return a point estimator's values, and its 95% intervals if it has any."""
@@ -163,7 +165,7 @@ class _Cell:
                 self.problem, variance=Variance.of(rows, True), check_order=False
             )
             fit = as_fit(self.fitted if name == "mmd" else estimate(serial_problem))
-            self._record(name, fit._notes)
+            self._record_warnings(name, fit._notes)
             components = variances_of(fit)
             values = {**fit.params, **{key: component[0] for key, component in components.items()}}
             return values, fit._intervals(0.95) | {
@@ -191,12 +193,12 @@ class _Cell:
             return likelihood.bayes(self.problem.model, self.problem.data, prior, shape, self.seed)
         posterior = config.sampling(name).prepare(self.fitted, self.seed)
         drawn = Draws.of(posterior, config.chains, config.draws)
-        self._record(name, drawn.notes)
+        self._record_warnings(name, drawn.notes)
         if posterior.target:
-            self._stat("alpha", posterior.target.calibration.alpha)
+            self._set_statistic("alpha", posterior.target.calibration.alpha)
         if not posterior.sampler.independent:
-            self._stat("r_hat", drawn.mixing.r_hat)
-            self._stat("ess_bulk", drawn.mixing.ess_bulk)
+            self._set_statistic("r_hat", drawn.mixing.r_hat)
+            self._set_statistic("ess_bulk", drawn.mixing.ess_bulk)
         return drawn.values()
 
 
