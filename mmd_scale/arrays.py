@@ -142,6 +142,18 @@ def inverse_of_positive(matrices: Array) -> Array:
     return white.mT @ white
 
 
+def inverse_blocks(blocks: Array) -> Array:
+    """Return the inverse of each square block.
+
+    The diagonal is raised a little, so that a block stays invertible where one huge count swamps
+    the rest.
+    """
+    size = blocks.shape[-1]
+    if size == 1:
+        return 1 / blocks
+    return np.linalg.inv(blocks * (1 + 1e-14 * np.eye(size)))
+
+
 def sandwiched(outside: Array, inside: Array) -> Array:
     """Return A M A' for symmetric matrices M, from their roots.
 

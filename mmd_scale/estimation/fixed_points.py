@@ -32,7 +32,8 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     pilot = on_subsample if rows.pilot is None else Equations(model, cleaner(rows.pilot))
     bounds = ladder.limits(model, problem.sample)
     lowest_rung = model.blurred(LADDER[0])
-    fewest_rows = pilot if model.design.packing else on_subsample
+    is_larger = pilot.weights.size > on_subsample.weights.size
+    fewest_rows = on_subsample if is_larger and not model.design.packing else pilot
     start = ladder.best_start(fewest_rows, bounds)
     if model.ladder != LADDER:  # the user's own width
         if not model.specification.function:  # whose search has done that

@@ -35,6 +35,7 @@ from mmd_scale.inference.fixed_point import (
     stable_inverse,
 )
 from mmd_scale.regression.equations import Equations, Sums
+from mmd_scale.regression.row_terms import RowTerms
 from mmd_scale.regression.sandwich import Meat, Pooled
 from mmd_scale.regression.scores_metric import LADDER, NARROW, Rung, ScoresRegression
 from mmd_scale.types import Array
@@ -205,11 +206,12 @@ class Climb(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One rung's solution, the equations that hold there, and their rows' left-out lines."""
+    """One rung's solution, the equations that hold there, their rows' terms and information."""
 
     solution: Solution
     equations: Equations
-    lines: Array
+    terms: RowTerms
+    information: Array
 
 
 def step_to(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> Step:
@@ -223,7 +225,7 @@ def step_to(equations: Equations, start: Array, rung: Rung, bounds: Limits) -> S
     pooled = Pooled.of(at, compared, terms, rung, sums.information / at.mean_weight[..., None])
     meat = Meat.of(at, terms, rung, pooled)
     solution = solution_at(theta, converged, sums, meat, at.weights.sum(axis=1), bounds)
-    return Step(centred(solution, at), at, at.left_out_lines(terms, pooled.information))
+    return Step(centred(solution, at), at, terms, pooled.information)
 
 
 def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Limits) -> Climb:
@@ -234,13 +236,13 @@ def climb(equations: Equations, start: Array, rungs: Sequence[Rung], bounds: Lim
         solution = steps[-1].solution
         start = np.where(solution.sound[:, None], solution.theta, start)
     scale = equations.weights.sum(axis=1)[:, None, None] ** -2.0
+    lines = [each.equations.left_out_lines(each.terms, each.information) for each in steps]
     products = {
-        (a, b): low.equations.products(low.lines, high.lines, high.equations) * scale
+        (a, b): low.equations.products(lines[a], lines[b], high.equations) * scale
         for b, high in enumerate(steps)
         for a, low in enumerate(steps[: b + 1])
     }
     solutions = [each.solution for each in steps]
-    lines = [each.lines for each in steps]
     return Climb(solutions, products, _harmless(equations, solutions, lines))
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
+from mmd_scale.arrays import diagonal, outer
 from mmd_scale.models.scatter import by_trimming, robust_scatter
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
@@ -16,6 +17,7 @@ _EDGE_SCORE = float(chdtri(1, _OUTSIDE)) ** 0.5  # the normal score that is as r
 _ROWS, _ROWS_TO_A_COLUMN = 1024, 5  # the first give the bulk's shape; fewer than the second cannot
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
+_FLAT = 1e-11  # an eigenvalue of the bulk's correlations, under which it is rounding
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
 _TRACE = 1e-6
 #: From this radius, which is about 55 deviations, a row has no weight under any kernel. A fit
@@ -44,8 +46,9 @@ class Bulk(NamedTuple):
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
                 scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), 0.02)
                 radius = np.where(scatter.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
+                whitening = _whitening(scatter.covariance)
                 bulk.centre[np.ix_(some, used)] = scatter.mean
-                bulk.whitening[np.ix_(some, used, used)] = scatter.whitening / radius[:, None, None]
+                bulk.whitening[np.ix_(some, used, used)] = whitening / radius[:, None, None]
         return bulk
 
     def squared_radii(self, x: Array) -> Array:
@@ -68,6 +71,18 @@ class Bulk(NamedTuple):
     def squared_radii_at(self, scores: Array) -> Array:
         """Return the inverse of ``scores``, for one score of each group."""
         return np.maximum((scores - _EDGE_SCORE) / self._edge[:, 0] + 1, 0) ** 2
+
+
+def _whitening(covariance: Array) -> Array:
+    """Return the matrices that take a row's gap from the centre, on their left, to its scores.
+
+    Most rows may lie in a plane, as where two columns are mostly equal. The other rows alone then
+    tell those columns' coefficients apart, so the way off the plane counts as no distance.
+    """
+    deviations = np.sqrt(diagonal(covariance)) + 1e-150
+    variances, axes = np.linalg.eigh(covariance / outer(deviations, deviations))
+    variances = np.where(variances > _FLAT, variances, np.inf)
+    return axes / outer(deviations, np.sqrt(variances))
 
 
 def weights(squared_radii: Array, bulk_only: bool) -> Array:

@@ -29,10 +29,10 @@ _STRETCHES = np.array([3, 4, 5, 6, 8, 10, 12, 15, 19, 24])  # the lengths that a
 _SHARES = 1000  # steps in the share of a stretch's rows that survive it
 _SURPRISE = 3.0  # the log likelihood ratio from which too many rows survive a stretch
 _EMPTY = 0.1  # a valley under this share of its sides is one, however few rows they have
-# The bins in which the bulk is compared with a normal law, for its skew and its peak. Beside
-# chance, it may differ by a slight divergence, which is a third of that of t(3) noise.
+# The bins in which the bulk is compared with a normal law. Beside chance, it may differ by a slight
+# divergence, which is half of that of Lomax rows from a gamma law.
 _BULK_EDGES = np.linspace(-2.6, 2.6, 14)
-_SLIGHT_DIVERGENCE = 0.003
+_SLIGHT_DIVERGENCE = 0.004
 
 
 class Evidence(NamedTuple):

@@ -247,3 +247,17 @@ def test_two_long_tails_take_a_kernel_with_dummies_and_with_effects(rng):
         assert fit.rung == dummies.rung < 4
         assert abs(slope(fit).estimate - slope(dummies).estimate) < 0.05 * slope(dummies).stderr
         assert slope(fit).stderr == pytest.approx(slope(dummies).stderr, rel=0.025)
+
+
+def test_codes_do_not_capture_a_level_whose_counts_are_nearly_all_zero(rng):
+    """There the codes outnumber the other counts over 0, from which a start with zeros is made."""
+    site = np.arange(720) // 30
+    empty = site % 4 == 0
+    counts = rng.poisson(np.exp(1.5 - 4 * empty + rng.normal(0, 0.4, 24)[site]))
+    table = pd.DataFrame({"site": site, "empty": empty, "k": counts * (rng.random(720) < 0.7)})
+    coded = np.arange(720) % 8 == 0
+    model = {"formula": "k ~ empty + (1 | site)", "zeros": "inflated", "serial": False}
+    good = ms.fit(table[~coded], "poisson", **model).to_frame()
+    fit = ms.fit(table.assign(k=table.k.mask(coded, 999)), "poisson", **model)
+    assert fit.contamination == pytest.approx(coded.mean(), abs=0.005)
+    assert ((fit.to_frame().estimate - good.estimate) / good.stderr).abs().max() < 0.2

@@ -11,7 +11,7 @@ from scipy import linalg, optimize, sparse, special, stats
 
 import mmd_scale as ms
 from mmd_scale.cli import main
-from mmd_scale.inference import elimination
+from mmd_scale.estimation.multilevel import elimination
 from mmd_scale.jobs.config import DataJob
 
 WIDE = {"metric": "scores", "bandwidth": 1000}

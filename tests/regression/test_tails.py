@@ -1,6 +1,7 @@
 """A fit is that of statsmodels or SciPy, less any rows that stand apart."""
 
 import json
+import warnings
 
 import dask.dataframe as dd
 import numpy as np
@@ -288,3 +289,32 @@ def test_a_few_far_rows_side_by_side_are_no_flank():
     assert neighbours.continued_to(sizes, sizes < limit, order, limit) == 0
     sizes[0, 107:110] = 14, 22, 30
     assert neighbours.continued_to(sizes, sizes < limit, order, limit) == 30
+
+
+@pytest.mark.parametrize("family", ["gamma", "poisson"])
+def test_outliers_that_overlap_a_bulk_of_the_models_shape_draw_in_no_others(rng, family):
+    """No valley parts them from the good rows, and keeping them raises the mean by over a third."""
+    x = rng.normal(size=3000)
+    mean = np.exp(1 + 0.5 * x)
+    y = rng.gamma(2, mean / 2) if family == "gamma" else 1.0 * rng.poisson(mean)
+    y[:300] = 10 * y[:300] if family == "gamma" else y[:300] + 10
+    with warnings.catch_warnings(action="ignore", category=ms.MMDWarning):
+        fit = ms.fit(y, family, covariates=x, serial=False)
+    assert abs(fit.params["intercept"] - usual(family, x[300:], y[300:]).params[0]) < 0.08
+
+
+def test_rows_that_alone_tell_two_columns_apart_are_kept(rng):
+    own_income = rng.normal(50, 10, 200)
+    household = own_income + np.where(np.arange(200) % 6, 0, rng.gamma(8, 5, 200))
+    x = np.c_[own_income, household]
+    y = rng.normal(x @ [0.1, 0.05])
+    fit = ms.fit(y, covariates=x)
+    assert fit.converged and gap_in_errors(fit, usual("normal", x, y)) < 1e-3
+
+
+def test_a_large_part_of_the_design_that_differs_slightly_is_kept(rng):
+    second_year = np.arange(1000) % 5 < 2
+    x = rng.normal(size=1000) + 14 * second_year
+    y = rng.normal(np.where(second_year, 2.0, 0.0))
+    fit = ms.fit(y, covariates=x)
+    assert gap_in_errors(fit, usual("normal", x, y)) < 1e-3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,6 +71,8 @@ class Point:
     unit: float
     rung: Rung | None = None
     scale: float = 1.0
+    #: The responses outside this range look like codes, and have no say in Huber's fit.
+    uncoded: tuple[float, float] = (-math.inf, math.inf)
     leverage: float = 0.0
     absorbed_leverage: float = 0.0
     judged: Judged | None = None

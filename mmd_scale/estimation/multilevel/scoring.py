@@ -191,8 +191,10 @@ def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, 
     # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
     moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
     with_theta = -system.loadings[k] @ system.step
-    lengths = np.linalg.norm(full_step - with_theta, axis=1) / (_LONGEST * model.steps[0, 0])
-    step = (with_theta + (full_step - with_theta) / np.maximum(lengths, 1)[:, None]) / excess
+    longest = _LONGEST * model.steps[0, 0]
+    step = (with_theta + _shortened(full_step - with_theta, longest)) / excess
+    if model.family.moves != "loc":  # where a level without information may follow theta anywhere
+        step = _shortened(step, 2 * longest)
     variances = _capped(system.point, k, system.shares(k))
     new = old._replace(values=old.values + step, variances=variances)
     grouping = model.groupings[k]
@@ -203,6 +205,11 @@ def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, 
     moved.append(size * np.sign(np.trace(judged.precision @ (next_covariance - old.covariance))))
     new = weighted(new._replace(covariance=next_covariance), judged.weights / old.masses)
     return new, np.array(moved)
+
+
+def _shortened(steps: Array, longest: float) -> Array:
+    """Return each level's step, cut to some length if it is longer."""
+    return steps / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True) / longest, 1)
 
 
 def weighted(factor: Factor, weights: Array) -> Factor:

@@ -55,7 +55,9 @@ def first_state(model: ScoresRegression, rows: Rows) -> State:
         values = np.zeros((levels, width))
         variances = np.zeros((levels, width, width))
         factors.append(Factor(basis, values, variances, unit**2 * np.eye(width), ones, ones, mass))
-    point = Point(model, model.starts[0, 0], factors, unit_of_weights, scale=unit)
+    ties = Ties.of(sample.rows.y[None], sample.counts)
+    uncoded = ties.lowest[0], ties.highest[0]
+    point = Point(model, model.starts[0, 0], factors, unit_of_weights, scale=unit, uncoded=uncoded)
     smooths = curves(model)
     # A smooth starts with about half of its degrees of freedom.
     return State(point, smooths, np.array([np.median(c.units**2) / rows.count for c in smooths]))

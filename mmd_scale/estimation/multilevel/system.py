@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmd_scale.arrays import inverse_of_positive, outer, times_vector
-from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
-from mmd_scale.estimation.multilevel.point import Factor, Point
-from mmd_scale.inference.components import Evidence
-from mmd_scale.inference.elimination import (
+from mmd_scale.arrays import inverse_blocks, inverse_of_positive, outer, times_vector
+from mmd_scale.estimation.multilevel.elimination import (
     Elimination,
     OneFactor,
     Shape,
     block_diagonal,
-    inverse_blocks,
 )
+from mmd_scale.estimation.multilevel.passes import LevelSums, Tallies
+from mmd_scale.estimation.multilevel.point import Factor, Point
+from mmd_scale.inference.components import Evidence
 from mmd_scale.inference.level_shapes import curved_covariances
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array

@@ -186,7 +186,9 @@ class View:
         model = self.point.model
         rows = self.plain.rows
         residuals = linked_responses(model, rows) - self.etas[0][0]
-        return np.where(on_the_link(model, rows), residuals, np.nan)
+        lowest, highest = self.point.uncoded
+        usable = on_the_link(model, rows) & (rows.y >= lowest) & (rows.y <= highest)
+        return np.where(usable, residuals, np.nan)
 
     def huber_terms(self) -> RowTerms:
         """Return the rows' terms in Huber's regression on the first link's scale.

@@ -19,6 +19,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from mmd_scale.arrays import inverse_blocks
 from mmd_scale.types import Array
 
 #: So many unknowns are inverted as a dense matrix, in a third of a second.
@@ -42,18 +43,6 @@ def block_diagonal(blocks: Array) -> Any:
     places = np.arange(len(blocks) + 1)
     size = len(blocks) * blocks.shape[1]
     return sparse.bsr_array((blocks, places[:-1], places), (size, size)).tocsr()
-
-
-def inverse_blocks(blocks: Array) -> Array:
-    """Return the inverse of each square block.
-
-    The diagonal is raised a little, so that a block stays invertible where one huge count swamps
-    the rest.
-    """
-    size = blocks.shape[-1]
-    if size == 1:
-        return 1 / blocks
-    return np.linalg.inv(blocks * (1 + 1e-14 * np.eye(size)))
 
 
 class OneFactor:
@@ -145,7 +134,7 @@ class Elimination:
         if kept > MOST_DENSE:
             return carry, (rest - coupling.T @ pulled).tocsr()
 
-        from mmd_scale.inference.elimination_loops import subtract_product
+        from mmd_scale.estimation.multilevel.elimination_loops import subtract_product
 
         rest = rest.toarray()
         subtract_product(rest, _compressed(coupling), _compressed(pulled))
@@ -168,7 +157,7 @@ class Elimination:
 
     def diagonal(self) -> list[Array]:
         """Return each factor's blocks of the inverse, of shape (levels, width, width)."""
-        from mmd_scale.inference.elimination_loops import diagonal_blocks
+        from mmd_scale.estimation.multilevel.elimination_loops import diagonal_blocks
 
         by_factor = []
         for (levels, width), place in zip(self.shapes, self.places, strict=True):
