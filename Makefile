@@ -3,12 +3,18 @@ SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# An environment that is kept gets its bytecode when it is installed. One that is used once gets
+# only that of the modules which are imported, so Python must be free to write it.
+export UV_COMPILE_BYTECODE ?= 1
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-lowest test-all test-servers lint wheel-check docs figures bench \
-	bench-r constraints
+.PHONY: install install-all demo test test-lowest test-all test-servers lint wheel-check docs \
+	figures bench bench-r constraints
 
 install: $(VENV)/.with-dev
+
+install-all: install $(VENV)/.with-servers $(VENV)/.with-docs
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -27,17 +33,19 @@ test: install
 test-all: test test-servers
 
 test-servers: install $(VENV)/.with-servers
-	$(BIN)/pytest -q -n 2 -m servers -rs
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m servers -rs
 
 # A quick set of tests, on the oldest release of each dependency that pyproject.toml allows.
 # That xarray writes a tree to netCDF only through netCDF4, unless an engine is named.
 LOWEST := $(VENV)/lowest
+# Two releases of numba would overwrite each other's compiled loops in the package's folders.
+test-lowest: export NUMBA_CACHE_DIR := $(abspath $(LOWEST))/numba
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST)/bin/python \
+	$(BIN)/uv pip install --quiet --no-compile-bytecode --python $(LOWEST)/bin/python \
 		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120" \
 		"netCDF4>=1.7.2"
-	$(LOWEST)/bin/pytest -q -n 2 mmd_scale tests/cli tests/store tests/files/test_files.py
+	$(LOWEST)/bin/pytest -q mmd_scale tests/cli tests/store tests/files/test_files.py
 	$(LOWEST)/bin/pytest -q -m servers tests/flows/test_flows.py::test_a_sweep_is_a_flow_with_an_artifact
 
 lint: install

@@ -1,12 +1,16 @@
 import contextlib
+import gc
 import io
 import json
 import os
 from typing import NamedTuple
 
+import fsspec
+import httpx
 import numpy as np
 import pytest
 from hypothesis import settings
+from processes import BIN, free_port, listening, started, until
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -15,6 +19,13 @@ settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "AWS_", "DASK_"))]:
     del os.environ[name]
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "MPLBACKEND": "agg"}
+# pytest's workers fill the cores already, so their threads for linear algebra would only spin.
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the imported libraries, whose objects live to the end."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +48,33 @@ def prefect_api(prefect_home):
 
     with server.api():
         yield {**os.environ, "PREFECT_API_URL": server.get_current_settings().api.url}
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    """The URL of the session's S3 server."""
+    port = free_port()
+    with started(BIN / "moto_server", "-H", "127.0.0.1", "-p", port):
+        until(lambda: listening(port))
+        yield f"http://127.0.0.1:{port}"
+
+
+@pytest.fixture
+def s3_keys(s3_endpoint, monkeypatch):
+    """The variables that lead to an empty s3://bucket, which are also set in this process."""
+    keys = {
+        "AWS_ENDPOINT_URL": s3_endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "a-secret-that-must-stay-put",
+    }
+    for name, value in keys.items():
+        monkeypatch.setenv(name, value)
+    httpx.post(f"{s3_endpoint}/moto-api/reset", timeout=60, trust_env=False).raise_for_status()
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
+    fsspec.filesystem("s3").mkdir("bucket")
+    yield keys
+    fsspec.get_filesystem_class("s3").clear_instance_cache()
 
 
 class Result(NamedTuple):

@@ -11,6 +11,7 @@ import psutil
 
 BIN = Path(sys.executable).parent
 COMMAND = [BIN / "mmd-scale"]
+ON_LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
 
 
 def run(*arguments, **options):
@@ -49,6 +50,19 @@ def free_port():
 def listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def dask_cluster(environment, protocol="tcp", workers=2):
+    """Yield the address of a scheduler, and the process of its first worker."""
+    port = free_port()
+    address = f"{protocol}://127.0.0.1:{port}"
+    scheduler = BIN / "dask", "scheduler", *ON_LOOPBACK, "--port", port, "--protocol", protocol
+    worker = BIN / "dask", "worker", address, *ON_LOOPBACK, "--nthreads", 1, "--no-nanny"
+    with started(*scheduler, env=environment), contextlib.ExitStack() as stack:
+        until(lambda: listening(port))
+        running = [stack.enter_context(started(*worker, env=environment)) for _ in range(workers)]
+        yield address, running[0]
 
 
 def gone(processes):

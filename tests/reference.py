@@ -12,13 +12,23 @@ KERNELS = {
     "cauchy": lambda u: 1 / (1 + u**2),
 }
 
+#: So few rows of a Gram matrix stay in the processor's cache while they are computed.
+ROWS_AT_ONCE = 16
+
 #: The talk's own estimator, which makes no room for outliers.
 PLAIN = {"estimate_contamination": False}
 
 
 def gram(x, y, kernel="gaussian", bandwidth=1.0):
     x, y = (np.asarray(a, float).reshape(len(a), -1) for a in (x, y))
-    return KERNELS[kernel](np.sqrt((((x[:, None] - y[None]) / bandwidth) ** 2).sum(axis=-1)))
+    bandwidths = np.broadcast_to(bandwidth, x.shape[1])
+    values = np.empty((len(x), len(y)))
+    for start in range(0, len(x), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        columns = zip(x[rows].T, y.T, bandwidths, strict=True)
+        squares = sum((np.subtract.outer(a, b) / width) ** 2 for a, b, width in columns)
+        values[rows] = KERNELS[kernel](np.sqrt(squares))
+    return values
 
 
 def dense_mmd2(x, y, kernel="gaussian", bandwidth=1.0, unbiased=False):

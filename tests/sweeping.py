@@ -22,6 +22,8 @@ BASE = {
     "draws": 50,
     "outliers": {"dist": "point", "loc": 1000.0, "count": "exact"},
 }
+#: For a test that is not about workers, each of which spends seconds on its imports.
+ONE_WORKER = {"cluster": {"workers": 1}}
 
 
 def _toml(value):

@@ -13,13 +13,15 @@ import pytest
 import yaml
 from processes import BIN, free_port, listening, started, until
 from reference import ROOT
-from sweeping import configure
+from sweeping import ONE_WORKER, configure
 
 import mmd_scale as ms
 from mmd_scale.jobs.config import RefitJob
 from mmd_scale.monitoring.file_summaries import FileSummaries
 
 pytestmark = pytest.mark.servers
+# Every line of the notebooks runs, but on fewer seeds and a coarser map.
+SMALLER = {"seeds = 40": "seeds = 10", "0:1:16j, 0:1:24j": "0:1:4j, 0:1:6j"}
 
 
 def program(*names):
@@ -46,7 +48,7 @@ def test_both_schedules_fire(tmp_path):
     FileSummaries.of(
         earlier, str(tmp_path / "history.zarr")
     )  # so the schedule has no file left to read
-    configure(tmp_path).replace(tmp_path / "flows/talk_table.toml")
+    configure(tmp_path, **ONE_WORKER).replace(tmp_path / "flows/talk_table.toml")
     deployments = (ROOT / "deploy/prefect.yaml").read_text()
     (tmp_path / "prefect.yaml").write_text(
         re.sub(r'cron: "[^"]*"', 'cron: "* * * * *"', deployments)
@@ -127,7 +129,10 @@ def test_notebooks_run_and_draw(path, monkeypatch):
     monkeypatch.setenv("MMD_SCALE_ROWS", "5000000")
     monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
     monkeypatch.delenv("MPLBACKEND")
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(path.parent), timeout=400)
+    text = path.read_text("utf-8")
+    for large, small in SMALLER.items():
+        text = text.replace(large, small)
+    notebook = nbclient.execute(nbformat.reads(text, 4), cwd=str(path.parent), timeout=400)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
@@ -187,6 +192,7 @@ def test_the_images_commands_run_as_an_ordinary_user_on_a_read_only_install():
             page = httpx.get(f"http://127.0.0.1:{port}/", follow_redirects=True, timeout=60)
             assert page.status_code == 200 and "<html" in page.text
             environment["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
-            command = BIN / "mmd-scale", "sweep", configure(Path(home)), "--out", "s.zarr"
+            config = configure(Path(home), **ONE_WORKER)
+            command = BIN / "mmd-scale", "sweep", config, "--out", "s.zarr"
             done = subprocess.run(command, capture_output=True, text=True, **options)
             assert done.returncode == 0, done.stderr

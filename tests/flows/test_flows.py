@@ -13,14 +13,26 @@ import httpx
 import numpy as np
 import pytest
 import xarray as xr
-from processes import BIN, COMMAND, free_port, gone, listening, run, started, until, workers_of
+from processes import (
+    BIN,
+    COMMAND,
+    dask_cluster,
+    free_port,
+    gone,
+    listening,
+    run,
+    started,
+    until,
+    workers_of,
+)
 from reference import ROOT, mixed_table, newcomb
-from sweeping import assert_same_results, configure, fill, planned, write_toml
+from sweeping import ONE_WORKER, assert_same_results, configure, fill, planned, write_toml
 
 import mmd_scale as ms
+from mmd_scale.runtime import cluster
 
 pytestmark = pytest.mark.xdist_group("prefect")
-LONG = {"seeds": 200, "cluster": {"workers": 2}}
+LONG = {"seeds": 60, "cluster": {"workers": 2}}
 JOB = {"data": {"path": str(ROOT / "examples/newcomb.csv")}, "draws": 200, "seed": 3}
 
 
@@ -28,6 +40,23 @@ JOB = {"data": {"path": str(ROOT / "examples/newcomb.csv")}, "draws": 200, "seed
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
     return ms.open_draws(fill(planned(folder, **LONG), folder / "s.zarr"))
+
+
+@pytest.fixture(scope="module")
+def on_shared_workers():
+    """The option that sends a command to two workers which have done their imports once."""
+    with dask_cluster(os.environ) as (address, _):
+        with cluster.running(address, wait=None) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield "--scheduler", address
+
+
+@pytest.fixture
+def flow_cli(cli, prefect_api, monkeypatch):
+    """The command line in this process, with the session's Prefect server."""
+    # A command sets this for its process, and later tests must not inherit it.
+    monkeypatch.setenv("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    return cli
 
 
 def batches_done(store):
@@ -41,7 +70,8 @@ def latest(environment, what, **query):
 
 @pytest.mark.servers
 def test_a_sweep_is_a_flow_with_an_artifact(tmp_path, prefect_api):
-    result = run("sweep", configure(tmp_path), "--out", tmp_path / "s.zarr", env=prefect_api)
+    config = configure(tmp_path, **ONE_WORKER)
+    result = run("sweep", config, "--out", tmp_path / "s.zarr", env=prefect_api)
     assert result.returncode == 0 and "mmd_bayes" in result.stdout, result.stderr
     tree = xr.open_datatree(tmp_path / "s.zarr")
     assert tree["estimates/loc"].dims == ("estimator", "epsilon", "n", "seed")
@@ -54,7 +84,7 @@ def test_a_sweep_is_a_flow_with_an_artifact(tmp_path, prefect_api):
 @pytest.mark.servers
 def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api):
     rare = {"model": "poisson", "truth": {"mu": 0.2}, "fixed": {}, "estimators": ["mle"]}
-    config = configure(tmp_path, **rare, epsilon=[0.0], n=[4, 100], seeds=10)
+    config = configure(tmp_path, **rare, **ONE_WORKER, epsilon=[0.0], n=[4, 100], seeds=10)
     result = run("sweep", config, "--out", tmp_path / "s.zarr", env=prefect_api)
     assert result.returncode == 1 and "data is constant" in result.stderr
     assert "Traceback" not in result.stderr
@@ -66,13 +96,13 @@ def test_failed_cells_fail_the_flow_after_the_rest_finish(tmp_path, prefect_api)
 
 
 @pytest.mark.servers
-def test_chains_are_the_same_on_any_number_of_workers_and_resume(tmp_path, prefect_api):
-    for chains, workers in ((20, 1), (100, 2)):
-        config = write_toml(
-            tmp_path / "c.toml", JOB | {"chains": chains, "cluster": {"workers": workers}}
-        )
-        result = run("chains", config, "--out", tmp_path / "c.zarr", env=prefect_api)
-        assert result.returncode == 0 and "R-hat" in result.stdout, result.stderr
+def test_chains_are_the_same_on_any_number_of_workers_and_resume(
+    tmp_path, flow_cli, on_shared_workers
+):
+    for chains, options in ((20, ()), (100, on_shared_workers)):
+        config = write_toml(tmp_path / "c.toml", JOB | ONE_WORKER | {"chains": chains})
+        result = flow_cli("chains", config, "--out", tmp_path / "c.zarr", *options)
+        assert result.status == 0 and "R-hat" in result.out, result.err
         if chains == 20:
             first = (tmp_path / "c.zarr/posterior/loc/c.0.0").stat().st_mtime_ns
     assert (tmp_path / "c.zarr/posterior/loc/c.0.0").stat().st_mtime_ns == first
@@ -83,12 +113,12 @@ def test_chains_are_the_same_on_any_number_of_workers_and_resume(tmp_path, prefe
 
 
 @pytest.mark.servers
-def test_refits_append(tmp_path, prefect_api):
+def test_refits_append(tmp_path, flow_cli):
     config = write_toml(tmp_path / "r.toml", JOB | {"data": {"path": "x.npy"}})
     for shift in (0, 100):
         np.save(tmp_path / "x.npy", newcomb() + shift)
-        result = run("refit", config, "--out", tmp_path / "h.zarr", env=prefect_api)
-        assert result.returncode == 0, result.stderr
+        result = flow_cli("refit", config, "--out", tmp_path / "h.zarr")
+        assert result.status == 0, result.err
     means = ms.open_draws(tmp_path / "h.zarr").posterior["loc"].mean(("chain", "draw"))
     assert means.values == pytest.approx([27.6, 127.6], abs=0.2)
     assert abs(np.datetime64("now") - means["time"].values[-1]) < np.timedelta64(10, "m")
@@ -96,15 +126,20 @@ def test_refits_append(tmp_path, prefect_api):
 
 @pytest.mark.servers
 @pytest.mark.parametrize("how", ["kill", "interrupt"])
-def test_a_stopped_flow_leaves_no_process_and_resumes(tmp_path, prefect_api, uninterrupted, how):
+def test_a_stopped_flow_leaves_no_process_and_resumes(
+    tmp_path, prefect_api, flow_cli, on_shared_workers, uninterrupted, how
+):
     store = tmp_path / "s.zarr"
     command = "sweep", configure(tmp_path, **LONG), "--out", store
     options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options["env"] = {
+        name: value for name, value in prefect_api.items() if name != "PREFECT_API_URL"
+    }
     with started(*COMMAND, *command, **options) as flow:  # with its own temporary server
         until(store.with_suffix(".zarr.lease").exists)
-        second = run(*command)
-        assert second.returncode == 2 and f"another writer (process {flow.pid}" in second.stderr
+        second = flow_cli(*command)
+        assert second.status == 2 and f"another writer (process {flow.pid}" in second.err
         until(lambda: batches_done(store) >= 2)
         children = flow.children(recursive=True)
         if how == "kill":
@@ -115,8 +150,8 @@ def test_a_stopped_flow_leaves_no_process_and_resumes(tmp_path, prefect_api, uni
         assert flow.wait() != 0
         assert how == "kill" or "Traceback" not in flow.stderr.read()
     seconds = ms.open_draws(store)["sample_stats/seconds"].compute()
-    assert 20 <= seconds.count() < 400
-    assert run(*command, env=prefect_api).returncode == 0
+    assert 20 <= seconds.count() < seconds.size
+    assert flow_cli(*command, *on_shared_workers).status == 0
     resumed = ms.open_draws(store)
     assert_same_results(resumed, uninterrupted)
     xr.testing.assert_equal(resumed["sample_stats/seconds"].where(seconds.notnull()), seconds)
@@ -135,18 +170,20 @@ def test_a_killed_worker_changes_nothing(tmp_path, prefect_api, uninterrupted):
 
 
 @pytest.mark.servers
-def test_a_full_disk_is_a_clear_error_and_resumes(tmp_path, prefect_api):
+def test_a_full_disk_is_a_clear_error_and_resumes(
+    tmp_path, prefect_api, flow_cli, on_shared_workers
+):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
 
-    plain = fill(planned(tmp_path, seeds=10, draws=5000), tmp_path / "plain.zarr")
+    plain = fill(planned(tmp_path, **ONE_WORKER, seeds=10, draws=5000), tmp_path / "plain.zarr")
     command = "sweep", tmp_path / "sweep.toml", "--out", tmp_path / "s.zarr"
     result = run(*command, env=prefect_api, preexec_fn=limit)
     assert (
         result.returncode and "disk is full" in result.stderr and "Traceback" not in result.stderr
     )
     assert not ms.open_draws(tmp_path / "s.zarr")["estimates/loc"].count()
-    assert run(*command, env=prefect_api).returncode == 0
+    assert flow_cli(*command, *on_shared_workers).status == 0
     assert_same_results(ms.open_draws(tmp_path / "s.zarr"), ms.open_draws(plain))
 
 
@@ -189,7 +226,9 @@ def test_a_cell_that_kills_its_workers_is_recorded_while_the_rest_finish(tmp_pat
 @pytest.mark.servers
 def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_path, prefect_api):
     store = shutil.copytree(ROOT / "tests/stores/1/chains.zarr", tmp_path / "c.zarr")
-    config = write_toml(tmp_path / "c.toml", JOB | {"chains": 3, "draws": 20, "seed": 0})
+    config = write_toml(
+        tmp_path / "c.toml", JOB | ONE_WORKER | {"chains": 3, "draws": 20, "seed": 0}
+    )
     environment = {k: v for k, v in prefect_api.items() if k.lower() != "no_proxy"}
     with socket.socket() as closed:  # bound and not listening, so a request through it fails
         closed.bind(("127.0.0.1", 0))
@@ -200,20 +239,20 @@ def test_released_chains_grow_behind_a_proxy_and_say_that_new_ones_differ(tmp_pa
 
 
 @pytest.mark.servers
-def test_a_released_history_grows_incrementally(tmp_path, prefect_api, cli):
+def test_a_released_history_grows_incrementally(tmp_path, prefect_api, flow_cli):
     store = shutil.copytree(ROOT / "tests/stores/1/history.zarr", tmp_path / "h.zarr")
     before = ms.open_draws(store).load()
     job = json.loads(before.attrs["configuration"]) | {"incremental": True, "drift": True}
     job["reference"], job["data"] = "usual.zarr", {"path": "x.csv"}
     np.savetxt(tmp_path / "x.csv", newcomb(), header="passage_time", comments="")
     ms.summarize(newcomb() + 9).save(tmp_path / "usual.zarr")
-    result = run("refit", write_toml(tmp_path / "r.toml", job), "--out", store, env=prefect_api)
-    assert result.returncode == 0 and "p-value 0.001" in result.stdout, result.stderr
+    result = flow_cli("refit", write_toml(tmp_path / "r.toml", job), "--out", store)
+    assert result.status == 0 and "p-value 0.001" in result.out, result.err
     after = ms.open_draws(store).load()
     xr.testing.assert_equal(after["posterior/loc"][:-1], before["posterior/loc"])
     assert latest(prefect_api, "artifacts")["key"] == "mmd-scale-drift"
     assert np.isnan(after["sample_stats/drift_pvalue"][:-1]).all()
-    assert cli("report", store, "--out", tmp_path / "h.html").status == 0
+    assert flow_cli("report", store, "--out", tmp_path / "h.html").status == 0
 
 
 SERVED = """

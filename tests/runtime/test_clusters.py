@@ -1,6 +1,5 @@
 """Dask clusters that someone else runs, SLURM, and an object store."""
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import httpx
 import numpy as np
 import pytest
 import zarr
-from processes import BIN, COMMAND, free_port, listening, run, started, until
+from processes import BIN, COMMAND, dask_cluster, free_port, run, started, until
 from reference import ROOT, contaminated
 from sweeping import assert_same_results, configure, fill, planned
 
@@ -18,22 +17,9 @@ import mmd_scale as ms
 from mmd_scale.runtime import cluster
 
 pytestmark = pytest.mark.servers
-ON_LOOPBACK = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"
 
 
-@contextlib.contextmanager
-def dask_cluster(environment, protocol="tcp"):
-    port = free_port()
-    address = f"{protocol}://127.0.0.1:{port}"
-    scheduler = BIN / "dask", "scheduler", *ON_LOOPBACK, "--port", port, "--protocol", protocol
-    worker = BIN / "dask", "worker", address, *ON_LOOPBACK, "--nthreads", 1, "--no-nanny"
-    with started(*scheduler, env=environment):
-        until(lambda: listening(port))
-        with started(*worker, env=environment) as first, started(*worker, env=environment):
-            yield address, first
-
-
-def test_a_worker_killed_during_a_fit_changes_nothing(tmp_path):
+def test_a_worker_killed_during_a_fit_changes_nothing(cli, tmp_path):
     zarr.create_array(
         tmp_path / "x.zarr", data=contaminated(3_000_000, 0.1, d=6), chunks=(100_000, 6)
     )
@@ -48,18 +34,21 @@ def test_a_worker_killed_during_a_fit_changes_nothing(tmp_path):
                 lambda: any(str(key).startswith("curvature") for key in client.processing()[name])
             )
             victim.kill()
-            assert fit.communicate(timeout=200)[0] == run(*command).stdout != ""
+            assert fit.communicate(timeout=200)[0] == cli(*command).out != ""
 
 
-def test_workers_are_checked_before_the_work(tmp_path):
-    with dask_cluster(os.environ) as (address, _), cluster.running(address) as client:
+def test_workers_are_checked_before_the_work(cli, tmp_path):
+    with (
+        dask_cluster(os.environ, workers=1) as (address, _),
+        cluster.running(address, wait=120) as client,
+    ):
         with pytest.raises(ConnectionError, match=r"cannot reach .*absent: share it"):
             cluster.check(client, {"share it": [str(tmp_path / "absent")]})
         with pytest.raises(ConnectionError, match="set PREFECT_API_URL"):
             cluster.check(client, {}, cluster.Api(f"http://127.0.0.1:{free_port()}/api"))
         client.run(lambda: setattr(__import__("mmd_scale"), "__version__", "0.0.1"))
-        result = run("fit", ROOT / "examples/newcomb.csv", "--scheduler", address)
-        assert result.returncode == 2 and "version 0.0.1" in result.stderr
+        result = cli("fit", ROOT / "examples/newcomb.csv", "--scheduler", address)
+        assert result.status == 2 and "version 0.0.1" in result.err
 
 
 def test_a_wrong_address_is_a_clear_error(cli, tmp_path):
@@ -97,7 +86,7 @@ def test_a_sweep_on_a_cluster_that_demands_tls(tmp_path, prefect_api):
             f"{prefix}TLS__{role}__KEY": str(key),
             f"{prefix}TLS__{role}__CERT": str(certificate),
         }
-    with dask_cluster(os.environ | tls, "tls") as (address, _):
+    with dask_cluster(os.environ | tls, "tls", workers=1) as (address, _):
         config = configure(tmp_path, cluster={"scheduler": address})
         command = "sweep", config, "--out", tmp_path / "s.zarr"
         refused = run(*command, env=prefect_api)
@@ -129,42 +118,33 @@ def test_slurm_runs_the_sbatch_example_from_a_read_only_install(tmp_path):
 
 
 @pytest.mark.xdist_group("prefect")
-def test_s3_fit_sweep_kill_and_resume(tmp_path, prefect_api, monkeypatch):
-    port, secret = free_port(), "a-secret-that-must-stay-put"
-    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": secret}
-    keys |= {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in keys.items():
-        monkeypatch.setenv(name, value)
-    environment, store = prefect_api | keys, "s3://bucket/s.zarr"
-    with started(BIN / "moto_server", "-H", "127.0.0.1", "-p", port):
-        until(lambda: listening(port))
-        s3 = fsspec.filesystem("s3", use_listings_cache=False)
-        s3.mkdir("bucket")
-        s3.put(str(ROOT / "examples/newcomb.csv"), "bucket/data/x.csv")
-        zarr.save_array("s3://bucket/x.zarr", np.loadtxt(ROOT / "examples/newcomb.csv", skiprows=1))
-        for path in ("data/x.csv", "data/*.csv", "data", "x.zarr"):
-            assert "27.5959" in run("fit", f"s3://bucket/{path}").stdout
+def test_s3_fit_sweep_kill_and_resume(cli, tmp_path, prefect_api, s3_keys):
+    environment, store = prefect_api | s3_keys, "s3://bucket/s.zarr"
+    s3 = fsspec.filesystem("s3", use_listings_cache=False)
+    s3.put(str(ROOT / "examples/newcomb.csv"), "bucket/data/x.csv")
+    zarr.save_array("s3://bucket/x.zarr", np.loadtxt(ROOT / "examples/newcomb.csv", skiprows=1))
+    for path in ("data/x.csv", "data/*.csv", "data", "x.zarr"):
+        assert "27.5959" in cli("fit", f"s3://bucket/{path}").out
 
-        command = "sweep", configure(tmp_path, seeds=100), "--out", store
-        with started(*COMMAND, *command, env=environment) as flow:
-            until(lambda: s3.exists("bucket/s.zarr.lease"))
-            assert "another writer" in run(*command, env=environment).stderr
-            until(lambda: s3.glob("bucket/s.zarr/status/done/c*"))
-            flow.kill()
-        assert not ms.open_draws(store)["status/done"].all()
-        result = run(*command, env=environment)
-        assert result.returncode == 0, result.stderr
-        plain = fill(planned(tmp_path, seeds=100), tmp_path / "p.zarr")
-        assert_same_results(ms.open_draws(store), ms.open_draws(plain))
+    command = "sweep", configure(tmp_path, seeds=50), "--out", store
+    with started(*COMMAND, *command, env=environment) as flow:
+        until(lambda: s3.exists("bucket/s.zarr.lease"), pause=0.25)
+        assert "another writer" in cli(*command).err
+        until(lambda: s3.glob("bucket/s.zarr/status/done/c*"), pause=0.25)
+        flow.kill()
+    assert not ms.open_draws(store)["status/done"].all()
+    result = run(*command, env=environment)
+    assert result.returncode == 0, result.stderr
+    plain = fill(planned(tmp_path, seeds=50), tmp_path / "p.zarr")
+    assert_same_results(ms.open_draws(store), ms.open_draws(plain))
 
-        records = [
-            httpx.post(f"{prefect_api['PREFECT_API_URL']}/{what}/filter").text
-            for what in ("flow_runs", "logs")
-        ]
-        assert store in records[0] and secret not in "".join(
-            [*records, result.stdout, result.stderr]
-        )
-        assert not any(secret.encode() in content for content in s3.cat(s3.find("bucket")).values())
+    secret = s3_keys["AWS_SECRET_ACCESS_KEY"]
+    records = [
+        httpx.post(f"{prefect_api['PREFECT_API_URL']}/{what}/filter").text
+        for what in ("flow_runs", "logs")
+    ]
+    assert store in records[0] and secret not in "".join([*records, result.stdout, result.stderr])
+    assert not any(secret.encode() in content for content in s3.cat(s3.find("bucket")).values())
 
 
 def test_a_worker_that_is_slow_to_exit_is_ended_without_a_word():

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import mmd_scale as ms
 from mmd_scale.runtime.process import ignoring_warnings
@@ -20,10 +20,11 @@ def test_fits_in_threads_leave_the_filters_and_the_blas_threads():
 
     samples = np.random.default_rng(0).gamma(3, 2, (8, 600))
     work(samples[0])  # some libraries add a filter of their own when they are first imported
-    filters, pools = list(warnings.filters), threadpool_info()
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, samples)) == [600] * 8
-    assert warnings.filters == filters and threadpool_info() == pools
+    with threadpool_limits(2):  # a fit sets one thread, so one here would hide a leak
+        filters, pools = list(warnings.filters), threadpool_info()
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(work, samples)) == [600] * 8
+        assert warnings.filters == filters and threadpool_info() == pools
     with pytest.raises(ms.MMDWarning, match="dependent"):
         ms.fit(np.random.default_rng(0).normal(size=2000).cumsum())
 

@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 import pytest
 import xarray as xr
-from processes import BIN, free_port, listening, started, until
 from reference import ROOT
 from sweeping import assert_same_results, fill, planned
 
@@ -37,21 +36,11 @@ except PermissionError:
 
 
 @pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.servers)])
-def place(request, tmp_path, monkeypatch):
+def place(request, tmp_path):
     if request.param == "local":
-        yield str(tmp_path)
-        return
-    port = free_port()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "test")
-    with started(BIN / "moto_server", "-H", "127.0.0.1", "-p", port):
-        until(lambda: listening(port))
-        fsspec.get_filesystem_class("s3").clear_instance_cache()
-        fsspec.filesystem("s3").mkdir("bucket")
-        yield "s3://bucket"
-    fsspec.get_filesystem_class("s3").clear_instance_cache()
+        return str(tmp_path)
+    request.getfixturevalue("s3_keys")
+    return "s3://bucket"
 
 
 def test_no_name_touches_another_store(cli, tmp_path, place):
