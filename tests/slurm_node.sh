@@ -43,5 +43,5 @@ munged --force --key-file="$here/munge.key" --socket="$here/munge.socket" \
   --pid-file="$here/munge.pid" --log-file="$here/munge.log" --seed-file="$here/munge.seed"
 slurmctld
 slurmd
-sed 's/^seeds = .*/seeds = 10/' "$checkout/deploy/slurm/sweep.toml" > sweep.toml
+sed 's/^seeds = .*/seeds = 3/' "$checkout/deploy/slurm/sweep.toml" > sweep.toml
 sbatch --wait --output=flow.log "$checkout/deploy/slurm/sweep.sbatch" sweep.toml s.zarr

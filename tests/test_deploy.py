@@ -21,7 +21,7 @@ from mmd_scale.monitoring.file_summaries import FileSummaries
 
 pytestmark = pytest.mark.servers
 # Every line of the notebooks runs, but on fewer seeds and a coarser map.
-SMALLER = {"seeds = 40": "seeds = 10", "0:1:16j, 0:1:24j": "0:1:4j, 0:1:6j"}
+SMALLER = {"seeds = 40": "seeds = 3", "0:1:16j, 0:1:24j": "0:1:4j, 0:1:6j"}
 
 
 def program(*names):

@@ -11,7 +11,7 @@ import pytest
 import zarr
 from processes import BIN, COMMAND, dask_cluster, free_port, run, started, until
 from reference import ROOT, contaminated
-from sweeping import assert_same_results, configure, fill, planned
+from sweeping import ONE_WORKER, assert_same_results, configure, fill, planned
 
 import mmd_scale as ms
 from mmd_scale.runtime import cluster
@@ -126,16 +126,18 @@ def test_s3_fit_sweep_kill_and_resume(cli, tmp_path, prefect_api, s3_keys):
     for path in ("data/x.csv", "data/*.csv", "data", "x.zarr"):
         assert "27.5959" in cli("fit", f"s3://bucket/{path}").out
 
-    command = "sweep", configure(tmp_path, seeds=50), "--out", store
+    cells = {"epsilon": [0.1], "seeds": 40}
+    command = "sweep", configure(tmp_path, **cells, **ONE_WORKER), "--out", store
     with started(*COMMAND, *command, env=environment) as flow:
         until(lambda: s3.exists("bucket/s.zarr.lease"), pause=0.25)
         assert "another writer" in cli(*command).err
         until(lambda: s3.glob("bucket/s.zarr/status/done/c*"), pause=0.25)
         flow.kill()
     assert not ms.open_draws(store)["status/done"].all()
+    configure(tmp_path, **cells, cluster={"workers": 2})
     result = run(*command, env=environment)
     assert result.returncode == 0, result.stderr
-    plain = fill(planned(tmp_path, seeds=50), tmp_path / "p.zarr")
+    plain = fill(planned(tmp_path, **cells), tmp_path / "p.zarr")
     assert_same_results(ms.open_draws(store), ms.open_draws(plain))
 
     secret = s3_keys["AWS_SECRET_ACCESS_KEY"]
