@@ -32,7 +32,7 @@ import mmd_scale as ms
 from mmd_scale.runtime import cluster
 
 pytestmark = pytest.mark.xdist_group("prefect")
-LONG = {"seeds": 60, "cluster": {"workers": 2}}
+LONG = {"seeds": 100, "cluster": {"workers": 2}}
 JOB = {"data": {"path": str(ROOT / "examples/newcomb.csv")}, "draws": 200, "seed": 3}
 
 
