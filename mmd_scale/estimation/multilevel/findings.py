@@ -114,7 +114,7 @@ def _components(
             changes = slopes[:, a, a] / variances[a] + slopes[:, b, b] / variances[b]
             slope = slopes[:, a, b] / size - value / 2 * changes
             error = np.sqrt(slope @ judged.error_covariance @ slope) / (1 - value**2)
-        correlations.append([without_nan(value), min(without_nan(error, nan=1e3), 1e3)])
+        correlations.append([float(without_nan(value)), float(np.fmin(error, 1e3))])
     return term_covariance, spreads, np.reshape(correlations, (-1, 2))
 
 
