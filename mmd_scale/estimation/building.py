@@ -117,7 +117,10 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
         early = grid_for(rows, gamma)
     elif rule.wants(rows) and rows.d == 1 and len(rows.parts) > 1:
         early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE)
-    rows, summary = survey(rows, early, None if rule.wants(rows) else _pilot_size(rows.d))
+    if rule.wants(rows):
+        rows, summary = survey(rows, early)
+    else:
+        rows, summary = _surveyed_and_kept(rows, _pilot_size(rows.d)), None
     rows = model.admitted(rows)
     model = bound(model, rows, settings, gamma)
     if rule.wants(rows) and not isinstance(early, Grid):
@@ -125,6 +128,16 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
         summary = settled(summary, rows, grid) if early else summarise(rows, grid)
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
     return problem.on(rule.outcome(rows, summary))
+
+
+def _surveyed_and_kept(rows: Rows, pilot_size: Callable[[int], int]) -> Rows:
+    """Return the surveyed rows of a problem without a summary, which later passes will visit.
+
+    Lazy rows that are known to fit in memory are kept first, so that their source is read once.
+    """
+    if rows.lazy and rows.lengths is not None and len(rows.parts) > 1:
+        rows = rows.kept()
+    return survey(rows, None, pilot_size)[0]
 
 
 def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) -> bool:
@@ -150,7 +163,7 @@ def _build_mahalanobis(
             f"with metric='mahalanobis', bandwidth is one distance or 'robust', and not {width!r}"
         )
     given = bandwidths.given(width, 1)
-    rows = model.admitted(survey(rows, None, _pilot_size(rows.d))[0])
+    rows = model.admitted(_surveyed_and_kept(rows, _pilot_size(rows.d)))
     mahalanobis = bound(
         Mahalanobis(model.given, model.d), rows, replace(settings, bandwidth="robust"), None
     )
@@ -274,7 +287,7 @@ def regression_on(
         pilot_size = functools.partial(min, _MOST_PILOT)
     if model.metric == "scores" and settings.summary is False:  # every step is on every row
         pilot_size = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
-    rows = survey(rows, None, pilot_size)[0]
+    rows = _surveyed_and_kept(rows, pilot_size)
     rows, model = _bound_regression(rows, model, settings, allow_separation)
     notes = tuple(preparation.notes(rows, model))
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmd_scale.kernels.kernel import Kernel
 from mmd_scale.types import Array
+
+_NEGLIGIBLE = 300.0  # an exponent at which a Gaussian, 1e-130, is taken as 0
 
 
 def smoothed_gaussians(kernel: Kernel, variance: Array, d: int = 1) -> tuple[Array, Array]:
@@ -20,40 +22,68 @@ def smoothed_gaussians(kernel: Kernel, variance: Array, d: int = 1) -> tuple[Arr
     return shares * widening ** (-d / 2), rates / widening
 
 
+class Radial(NamedTuple):
+    """E k(x, Y) for a round normal Y, and its derivatives in the mean and the log deviation phi.
+
+    With u for x less the mean, the gradient in the mean is ``pull`` u, and the Hessian in it is
+    ``bend`` uu' - ``pull`` I. The derivative of that gradient in phi is ``pull_by_phi`` u.
+    Derivatives past the order that was asked for are 0.
+    """
+
+    value: Array
+    pull: Any = 0.0
+    by_phi: Any = 0.0
+    bend: Any = 0.0
+    pull_by_phi: Any = 0.0
+    by_phi_twice: Any = 0.0
+
+
+def radial(kernel: Kernel, squares: Array, variance: Array, d: int, order: int) -> Radial:
+    """Return E k(x, Y) at squared distances from Y's mean in d columns, with its derivatives.
+
+    By the heat equation, one derivative in phi is the variance times the Laplacian in the mean.
+    """
+    total: list[Any] = []
+    heights, rates = smoothed_gaussians(kernel, variance, d)
+    for k in range(rates.shape[-1]):
+        height, rate = heights[..., k], rates[..., k]
+        # The limit keeps exp on its fast path, and the products clear of subnormal numbers.
+        exponent = np.minimum(squares * rate, _NEGLIGIBLE)
+        value = np.exp(-exponent)
+        value *= exponent < _NEGLIGIBLE
+        value *= height
+        parts = [value]
+        if order:
+            pull = value * (2 * rate)
+            by_phi = (2 * variance) * (exponent - d / 2) * pull
+            parts += [pull, by_phi]
+        if order > 1:
+            bend = pull * (2 * rate)
+            quartic = (4 * exponent - 4 * (d + 2)) * exponent + d * (d + 2)
+            pull_by_phi = variance * (2 * exponent - (d + 2)) * bend
+            parts += [bend, pull_by_phi, 2 * by_phi + variance**2 * quartic * bend]
+        total = [old + new for old, new in zip(total, parts, strict=True)] if total else parts
+    return Radial(*total)
+
+
 def normal_terms(
     kernel: Kernel, gap: Array, variance: Array, order: int
 ) -> tuple[list[Any], list[Any]]:
     """Return E k(Y, Y') and E k(x, Y) for a normal Y in one column, with derivatives to an order.
 
-    ``gap`` is x less the mean. Each list is as for ``smoothed``.
+    ``gap`` is x less the mean t. After the value, each list has the derivatives in t, phi, (t, t),
+    (t, phi) and (phi, phi).
     """
-    between_draws = smoothed(kernel, np.zeros_like(variance), 2 * variance, order)
-    # Y - Y' does not depend on the mean, so the derivatives in t, (t, t) and (t, phi) are 0.
-    between_draws = [0.0 if k in (1, 3, 4) else part for k, part in enumerate(between_draws)]
-    return between_draws, smoothed(kernel, np.clip(gap, -1e30, 1e30), variance, order)
-
-
-def smoothed(kernel: Kernel, gap: Array, variance: Array, order: int) -> list[Any]:
-    """Return E k(x, Y) for a normal Y, and its derivatives in the mean t and the log deviation phi.
-
-    They are in the order t, phi, (t, t), (t, phi) and (phi, phi). By the heat equation, one
-    derivative in phi is the variance times two in t.
-    """
-    total: list[Any] = []
-    square = gap * gap
-    heights, rates = (np.moveaxis(each, -1, 0) for each in smoothed_gaussians(kernel, variance))
-    for height, rate in zip(heights, rates, strict=True):
-        # The floor keeps exp on its fast path, and the products clear of subnormal numbers.
-        value = np.exp(np.maximum(square * -rate, -300.0))
-        value *= height
-        parts = [value]
-        if order:
-            u = np.where(square * rate < 300, 2 * rate * gap, 0.0)
-            second = (u * u - 2 * rate) * value
-            parts += [u * value, variance * second]
-        if order > 1:
-            fourth = ((u * u - 12 * rate) * u * u + 12 * rate**2) * value
-            third = (u * u - 6 * rate) * u * value
-            parts += [second, variance * third, variance * (2 * second + variance * fourth)]
-        total = [old + new for old, new in zip(total, parts, strict=True)] if total else parts
-    return total
+    gap = np.clip(gap, -1e30, 1e30)
+    squares = gap * gap
+    a = radial(kernel, np.zeros_like(variance), 2 * variance, 1, order)
+    g = radial(kernel, squares, variance, 1, order)
+    between_draws: list[Any] = [a.value]
+    with_rows = [g.value]
+    if order:
+        between_draws += [0.0, a.by_phi]
+        with_rows += [g.pull * gap, g.by_phi]
+    if order > 1:
+        between_draws += [0.0, 0.0, a.by_phi_twice]
+        with_rows += [g.bend * squares - g.pull, g.pull_by_phi * gap, g.by_phi_twice]
+    return between_draws, with_rows

@@ -90,6 +90,11 @@ class Normal(GaussianModel):
         return np.full(self.d, math.sqrt(2 * self.d) * float(np.min(self.fixed["scale"])))
 
     @property
+    def is_round(self) -> bool:
+        """Whether it is as wide in each column, in standard units."""
+        return self._shape is None
+
+    @property
     def _shape(self) -> Array | None:
         """The matrix that scale^2 multiplies if bandwidths differ by column, and else None."""
         ratio = (self.units.bandwidth[..., :1] / self.units.bandwidth) ** 2

@@ -33,14 +33,14 @@ def _(model: MultivariateNormal) -> Criterion:
 
 criterion_for.register(Mahalanobis, MahalanobisCriterion)
 criterion_for.register(GaussianModel, GaussianCriterion)
+criterion_for.register(NormalMixture, GaussianCriterion)
 criterion_for.register(BlackBox, LinearisedCriterion)
 criterion_for.register(PointModel, PointCriterion)
 
 
 @criterion_for.register
 def _(model: Normal) -> Criterion:
-    one_column = model.d == 1 and not isinstance(model, NormalMixture)
-    return NormalCriterion(model) if one_column else GaussianCriterion(model)
+    return NormalCriterion(model) if model.is_round else GaussianCriterion(model)
 
 
 @criterion_for.register

@@ -1,77 +1,118 @@
-"""The loss of one normal column: a regression's terms, with one mean for all of a group's rows."""
+"""The loss of one round normal law, whose Hessian has a closed form too."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
 
 import numpy as np
 
-from mmd_scale.arrays import outer
+from mmd_scale.arrays import cuts, outer, times_vector
 from mmd_scale.data.rows import Block
-from mmd_scale.kernels.smoothing import normal_terms
+from mmd_scale.kernels.smoothing import Radial, radial
 from mmd_scale.objectives.criterion import Moments
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
+_COPIES = 8  # of a tile's rows, in temporary arrays
+
 
 class NormalCriterion(GaussianCriterion):
-    """Rows that many thetas share are summed by the pair loops, as for any number of columns."""
+    """Rows that many thetas share are summed by the pair loops, as for a mixture.
+
+    Derivatives are first taken in the mean's d columns and the log deviation, held or not.
+    """
 
     closed = True
 
-    def _parts(self, thetas: Array, x: Array, order: int) -> tuple[list[Any], list[Any]]:
-        """Return a and g, each as a list of its value and its derivatives up to ``order``."""
+    def _smoothed(self, thetas: Array, x: Array, order: int) -> tuple[Radial, Radial, Array]:
+        """Return a and g to an ``order``, and the rows less the mean, (groups, d, rows)."""
         values = self.model.space.decode(thetas)
-        gaps = x[..., 0] - values["loc"][:, None]
+        kernel, d = self.model.units.kernel, self.model.d
+        gaps = np.subtract(x.mT, values["loc"].reshape(-1, d, 1), order="C")
+        squares = np.einsum("gdn,gdn->gn", gaps, gaps)
         variance = values["scale"][:, None] ** 2
-        return normal_terms(self.model.units.kernel, gaps, variance, order)
+        between_draws = radial(kernel, np.zeros_like(variance), 2 * variance, d, order)
+        return between_draws, radial(kernel, squares, variance, d, order), gaps
 
-    def _chain(self, count: int) -> tuple[list[int], Array]:
-        """Return which of the mean and the log deviation are free, and their slopes in theta."""
-        free = [k for k, p in enumerate(self.model.space.parameters) if p.held is None]
-        slopes = np.ones((count, 2))
-        slopes[:, 0] = self.model.space.parameters[0].spread
+    def _chain(self, count: int) -> tuple[Array, Array]:
+        """Return which of the mean's columns and the log deviation are free, and their slopes."""
+        loc, scale = self.model.space.parameters
+        free = np.flatnonzero(np.append(loc.moving, scale.moving))
+        slopes = np.ones((count, self.model.d + 1))
+        slopes[:, :-1] = np.reshape(loc.spread, (-1, self.model.d))
         return free, slopes[:, free]
 
-    def _by_row(self, parts: tuple[list[Any], list[Any]]) -> Array:
-        """Return the terms and their slopes in theta, of shape (2, groups, 1 + p, rows)."""
-        count, n = parts[1][0].shape
-        free, slopes = self._chain(count) if len(parts[1]) > 1 else ([], np.empty((count, 0)))
-        out = np.empty((2, count, 1 + len(free), n))
-        for term, part in zip(out, parts, strict=True):
-            term[:, 0] = part[0]
-            for place, k in enumerate(free):
-                np.multiply(part[1 + k], slopes[:, place, None], out=term[:, 1 + place])
-        return out
+    def _in_theta(self, values: list[Array], by_mean: Array, by_phi: list[Array]) -> Array:
+        """Return a and g with their slopes in theta, of shape (2, groups, 1 + p, rows).
+
+        The lists have a's part and then g's. Only g depends on the mean.
+        """
+        count, d, n = by_mean.shape
+        free, slopes = self._chain(count)
+        natural = np.zeros((2, count, d + 2, n))
+        natural[1, :, 1:-1] = by_mean
+        for term in range(2):
+            natural[term, :, 0], natural[term, :, -1] = values[term], by_phi[term]
+        terms = natural if len(free) > d else natural[:, :, [0, *(1 + free)]]
+        terms[:, :, 1:] *= slopes[..., None]
+        return terms
+
+    def _summed(self, a: Radial, g: Radial, gaps: Array, weights: Array, gradient: bool) -> Array:
+        """Return the terms' weighted sums over the rows, of shape (2, groups, 1 + p)."""
+        total = weights.sum(axis=-1, keepdims=True)
+        values = [a.value * total, np.vecdot(g.value, weights)[:, None]]
+        if not gradient:
+            return np.array(values)
+        by_mean = gaps @ (g.pull * weights)[..., None]
+        by_phi = [a.by_phi * total, np.vecdot(g.by_phi, weights)[:, None]]
+        return self._in_theta(values, by_mean, by_phi)[..., 0]
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         if x.ndim == 2:
             return super().sums(thetas, x, weights, gradient)
         weights = np.ones(x.shape[1]) if weights is None else weights
-        a, g = self._parts(thetas, x, gradient)
-        total = weights.sum(axis=-1, keepdims=True)
-        sums = [each * total for each in a], [np.vecdot(each, weights)[:, None] for each in g]
-        return self._by_row(sums)[..., 0]
+        return self._summed(*self._smoothed(thetas, x, gradient), weights, gradient)
 
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         return self.rows_by_group(theta[None], x[None], gradient)[:, 0]
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
-        return self._by_row(self._parts(thetas, x, gradient)).mT
+        a, g, gaps = self._smoothed(thetas, x, gradient)
+        if not gradient:
+            return np.stack(np.broadcast_arrays(a.value, g.value))[..., None]
+        return self._in_theta([a.value, g.value], gaps * g.pull[:, None], [a.by_phi, g.by_phi]).mT
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
-        parts = self._parts(thetas, block.x, 2)
-        weights, mass = block.weights, masses[:, None]
-        row_terms = self._by_row(parts)
-        a, g = row_terms
-        free, slopes = self._chain(len(thetas))
-        by_mass = 2 * (g[:, :1] - mass[..., None] * a[:, :1])
-        scores = np.hstack([mass[..., None] * (mass[..., None] * a[:, 1:] - 2 * g[:, 1:]), by_mass])
-        bends = (mass * (mass * parts[0][k] - 2 * parts[1][k]) for k in (3, 4, 5))
-        entries = np.stack([np.vecdot(bend, weights) for bend in bends], axis=1)
-        hessian = entries[:, [[0, 1], [1, 2]]]
+        x, weights = block.x, block.weights
+        by_tile = [
+            self._moments(thetas, x[..., cut, :], weights[..., cut], masses[:, None])
+            for cut in cuts(x.shape[-2], _COPIES * self.model.d)
+        ]
+        return Moments(*(functools.reduce(np.add, each) for each in zip(*by_tile, strict=True)))
+
+    def _moments(self, thetas: Array, x: Array, weights: Array, mass: Array) -> Moments:
+        """Return the moments of some rows, for a law of this ``mass``, (groups, 1)."""
+        a, g, gaps = self._smoothed(thetas, x, 2)
+        count, d, n = gaps.shape
+        free, slopes = self._chain(count)
+
+        scores = np.empty((count, d + 2, n))
+        np.multiply(gaps, (-2 * mass * g.pull)[:, None], out=scores[:, :d])
+        scores[:, d] = mass * (mass * a.by_phi - 2 * g.by_phi)
+        scores[:, d + 1] = 2 * (g.value - mass * a.value)  # in the contamination
+        products = (scores * weights[..., None, :]) @ scores.mT
+
+        by_g = -2 * mass * weights
+        hessian = np.empty((count, d + 1, d + 1))
+        hessian[:, :d, :d] = (gaps * (by_g * g.bend)[:, None]) @ gaps.mT
+        hessian[:, :d, :d] -= np.vecdot(by_g, g.pull)[:, None, None] * np.eye(d)
+        hessian[:, d, :d] = hessian[:, :d, d] = times_vector(gaps, by_g * g.pull_by_phi)
+        hessian[:, d, d] = np.vecdot(mass * (mass * a.by_phi_twice - 2 * g.by_phi_twice), weights)
+
+        scored = np.r_[free, d + 1]
+        score_slopes = np.c_[slopes, np.ones(count)]
         return Moments(
-            np.vecdot(row_terms, weights[..., None, :]).swapaxes(0, 1),
-            (scores * weights[..., None, :]) @ scores.mT,
+            self._summed(a, g, gaps, weights, True).swapaxes(0, 1),
+            products[:, scored][..., scored] * outer(score_slopes, score_slopes),
             hessian[:, free][..., free] * outer(slopes, slopes),
         )
