@@ -34,6 +34,7 @@ _HOPELESS = 15.0
 # again unless the best explains this share of the rows, so that the rest can hold no better fit.
 _MOST = 0.7
 _TOLERANCE = 1e-10  # of the loss, at which a descent ends
+_ROUGH = 0.01  # standard errors from the minimum, which is less than a coarse rule's own error
 
 
 def as_function(objective: Objective, groups: Array | None = None) -> Function:
@@ -73,7 +74,7 @@ def search(
         rough = _minima(screening, starts, 1e-5, iterations=min(iterations, 40))
         starts = np.where(np.isfinite(rough.values)[..., None], rough.thetas, np.nan)[:, :2]
         problem = problem.tuned(starts, -1 if model.numerics.levels else 0)
-    minima = _minima(problem, starts, tolerance, iterations=iterations)
+    minima = _minima(problem, starts, _enough(problem, tolerance), iterations=iterations)
     if problem.contamination.estimated:
         minima = _inclusive(problem, minima)
     return problem, _rearranged(problem, minima)
@@ -88,7 +89,16 @@ def without_contamination(problem: Problem, minima: Minima) -> Minima:
     rows = problem.small_objective().n
     usable = np.isfinite(minima.values) & (shares <= least_clear_share(rows))
     starts = np.where(usable[..., None], minima.thetas[..., :-1], np.nan)
-    return _minima(problem, starts, _TOLERANCE / 1e4)  # a descent from so near ends too soon
+    tolerance = _TOLERANCE / 1e4  # a descent from so near ends too soon
+    return _minima(problem, starts, _enough(problem, tolerance))
+
+
+def _enough(problem: Problem, tolerance: float) -> float:
+    """Return the tolerance, or a looser one where ``refine`` will descend again on a finer rule."""
+    numerics = problem.model.numerics
+    if not numerics.levels or numerics.random or problem.space.integer.any():
+        return tolerance
+    return max(tolerance, _ROUGH**2 / problem.rows.count)
 
 
 def _is_expensive(problem: Problem) -> bool:

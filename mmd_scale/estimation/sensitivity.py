@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale import differences
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.inference.descent import descend
@@ -43,8 +44,7 @@ def shifts(
     x = block.x
     weights = block.weights / block.weights.sum()
     movable = np.diag(inverse) > 0
-    steps = 1e-4 * np.eye(len(theta))
-    slopes = (entries(theta + steps) - entries(theta - steps)) / 2e-4
+    slopes = differences.with_slopes(entries(differences.stencil(theta)))[1:]
     influence = -objective.scores(theta, x) @ inverse @ slopes
 
     def refitted(each: Array) -> Array:

@@ -35,17 +35,19 @@ def descend(
     tolerance: float = 1e-13,
     iterations: int = 200,
     races: Array | None = None,
+    at_starts: tuple[Array, Array] | None = None,
 ) -> Minima:
     """Return where BFGS, with backtracking, leads from each start.
 
     It stops where the predicted gain is under ``tolerance`` of the loss.
     No step moves a coordinate by more than 1, because a bounded loss has plateaus to fall on.
     Starts with one number in ``races`` share a loss, and those far behind its best are dropped.
+    ``at_starts`` are the losses and the gradients there, if they are known.
     """
     thetas = starts.copy()
     count, p = starts.shape
     mask = np.ones(p) if movable is None else movable.astype(float)
-    losses, gradients = function(thetas, np.arange(count))
+    losses, gradients = at_starts or function(thetas, np.arange(count))
     gradients = gradients * mask
     loss_size = np.maximum(np.abs(np.nan_to_num(losses, posinf=1.0)), 1e-150)
     first_inverse = np.eye(p) / loss_size[:, None, None] / 2 if inverse is None else inverse
@@ -75,7 +77,9 @@ def descend(
         thetas[moved] = thetas[moved] + move[better]
         losses[moved] = new_losses[better]
         gradients[moved] = new_gradients
-    return Minima(thetas, losses, np.isfinite(losses) & ~np.isin(np.arange(count), active))
+    settled = np.isfinite(losses)
+    settled[active] = False
+    return Minima(thetas, losses, settled)
 
 
 def best_of_race(losses: Array, races: Array) -> Array:

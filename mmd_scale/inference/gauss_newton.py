@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmd_scale.inference.descent import best_of_race
+from mmd_scale.inference.descent import Minima, best_of_race, descend
 from mmd_scale.inference.levenberg import damped_steps, levenberg_marquardt
 from mmd_scale.types import Array, Function
 
@@ -17,24 +17,34 @@ _SHORTEST = 1e-3  # a descent ends once its step in theta is this short
 _LEAD = 0.02  # a start whose loss is this share behind the best, and hardly gains, is given up
 
 
-def closed_in(
-    function: Function, metric: Metric, starts: Array, movable: Array, iterations: int, races: Array
-) -> tuple[Array, Array | None]:
-    """Return where Levenberg-Marquardt steps from each start end, and an inverse Hessian at each.
+def descend_by_metric(
+    function: Function,
+    metric: Metric | None,
+    starts: Array,
+    movable: Array,
+    inverse: Array | None,
+    tolerance: float,
+    iterations: int,
+    races: Array | None,
+) -> Minima:
+    """Return what ``descend`` does, after Levenberg-Marquardt steps if no ``inverse`` is known.
 
-    The steps close in fast from afar. Where the model is wrong they crawl at the end, so BFGS
-    follows. With no metric, or nothing movable, the result is the starts and None. Starts with
-    one number in ``races`` share a loss, and lie next to each other.
+    Those close in fast from afar. Where the model is wrong they crawl at the end, so BFGS follows.
+    Starts with one number in ``races`` lie next to each other.
     """
-    every, ones = np.arange(len(starts)), np.ones(len(starts))
-    metrics = metric(starts, every) if movable.any() else None
-    if metrics is None:
-        return starts, None
-    descents = _Racing(
-        function, metric, starts.copy(), *function(starts, every), metrics, movable, races
+    every, radii = np.arange(len(starts)), np.ones(len(starts))
+    metrics = metric(starts, every) if metric and inverse is None and movable.any() else None
+    if metric is None or metrics is None:
+        return descend(function, starts, movable, inverse, tolerance, iterations, races)
+    iterations //= 5  # since each is worth several of BFGS's
+    together = np.zeros(len(starts), int) if races is None else races
+    near = _Racing(
+        function, metric, starts.copy(), *function(starts, every), metrics, movable, together
     )
-    levenberg_marquardt(descents, np.flatnonzero(np.isfinite(descents.values)), ones, iterations)
-    return descents.thetas, damped_steps(*descents.local(every), ones, descents.dampings)[1]
+    levenberg_marquardt(near, np.flatnonzero(np.isfinite(near.values)), radii, iterations)
+    inverse = damped_steps(*near.local(every), radii, near.dampings)[1]
+    known = near.values, near.gradients
+    return descend(function, near.thetas, movable, inverse, tolerance, iterations, races, known)
 
 
 @dataclass

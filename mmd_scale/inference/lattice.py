@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.inference.descent import Function, Minima, descend
-from mmd_scale.inference.gauss_newton import Metric, closed_in
+from mmd_scale.inference.gauss_newton import Metric, descend_by_metric
 from mmd_scale.types import Array
 
 _JUMPS = (1, 3, 10, 40)  # sizes tried together, so that a far optimum takes few rounds
@@ -28,7 +28,9 @@ def minimise(
     """Return the minima from ``descend``, and then from integer jumps for as long as they help."""
     smooth = ~integer if movable is None else movable & ~integer
     starts = np.where(integer, starts.round(), starts)
-    best = _descend(function, metric, starts, smooth, inverse, tolerance, iterations, races)
+    best = descend_by_metric(
+        function, metric, starts, smooth, inverse, tolerance, iterations, races
+    )
     if not integer.any():
         return best
     racing = races is not None
@@ -47,7 +49,7 @@ def minimise(
         tries = (best.thetas[active, None] + jumps).reshape(len(owners), -1)
         functions = _for_owners(function, owners), metric and _for_owners(metric, owners)
         first_inverse = inverse[owners] if inverse is not None and inverse.ndim == 3 else inverse
-        minima = _descend(*functions, tries, smooth, first_inverse, 1e-9, 30, None)
+        minima = descend_by_metric(*functions, tries, smooth, first_inverse, 1e-9, 30, None)
         best_try = minima.values.reshape(len(active), -1).argmin(axis=1)
         best_try += len(jumps) * np.arange(len(active))
         better = minima.values[best_try] < best.values[active] - 1e-10 * np.abs(best.values[active])
@@ -67,24 +69,6 @@ def _sizes(value: float) -> list[int]:
     while 8 * sizes[-1] < value:
         sizes.append(4 * sizes[-1])
     return sizes
-
-
-def _descend(
-    function: Function,
-    metric: Metric | None,
-    starts: Array,
-    smooth: Array,
-    inverse: Array | None,
-    tolerance: float,
-    iterations: int,
-    races: Array | None,
-) -> Minima:
-    """Return the minima in the ``smooth`` coordinates, by BFGS after any Gauss-Newton steps."""
-    if metric and inverse is None:
-        together = np.zeros(len(starts), int) if races is None else races
-        starts, inverse = closed_in(function, metric, starts, smooth, iterations // 5, together)
-        iterations = iterations if inverse is None else iterations // 5
-    return descend(function, starts, smooth, inverse, tolerance, iterations, races)
 
 
 def _for_owners(function: Any, owners: Array) -> Any:

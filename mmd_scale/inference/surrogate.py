@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale import differences
 from mmd_scale.inference.newton import QuadraticApproximation, measure, polish
 from mmd_scale.types import Array, Curvature, Loss, SampledLoss
 
@@ -86,10 +87,8 @@ class Quadratic:
     @classmethod
     def of(cls, loss: SampledLoss, theta: Array, steps: Array) -> Quadratic:
         """Return a loss's quadratic, by differences of its gradient in each coordinate."""
-        moves = np.diag(steps)
-        values, gradients = loss.gradient(np.vstack([theta, theta + moves, theta - moves]))
-        up, down = np.split(gradients[1:], 2)
-        hessian = (up - down) / (2 * steps[:, None])
+        values, gradients = loss.gradient(differences.stencil(theta, steps))
+        hessian = differences.with_slopes(gradients, steps)[1:]
         hessian = (hessian + hessian.T) / 2
         return cls(Curvature(theta, values[0], gradients[0], hessian, hessian, np.ones(2)), loss.n)
 

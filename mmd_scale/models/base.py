@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mmd_scale import differences
 from mmd_scale.arrays import pick, sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Block, Cleaner, Rows
@@ -23,6 +24,8 @@ _MOST_CLUSTERS = 5  # beyond which none can hold more than a sixth of the rows
 _QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
 # These have a density that may be infinite at their location, and so no likelihood's maximum.
 _SPIKED = ("dgamma", "dweibull")
+#: From gradients in a law's points (terms, batch, m, d) and in their weights to those in theta.
+Pullback = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -416,8 +419,8 @@ class PointModel(Model):
     fixed_points = False
     #: The points jump with theta, so that only the loss itself can be differenced.
     discontinuous = False
-    #: The step of central differences in theta. SciPy's functions are too noisy for a shorter one.
-    step = 1e-4
+    #: The step of central differences in theta.
+    step = differences.STEP
 
     @abstractmethod
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
@@ -460,19 +463,23 @@ class PointModel(Model):
         return np.where(self.space.integer, 1.0, self.step)
 
     def around(self, thetas: Array) -> tuple[Array, Array]:
-        """Return points and weights a step up and down each coordinate, (2, p, batch, m, ...)."""
-        count, p = thetas.shape
-        moves = np.stack([np.diag(self.steps), -np.diag(self.steps)])[:, :, None]
-        model = self.take(np.tile(np.arange(count), 2 * p))
-        y, w = model.points((thetas + moves).reshape(-1, p), np.tile(thetas, (2 * p, 1)))
-        return y.reshape(2, p, count, -1, self.d), w.reshape(2, p, count, -1)
+        """Return points and weights on the thetas' stencil, of shape (1 + 2p, batch, m, ...)."""
+        stencil = differences.stencil(thetas, self.steps)
+        size, count, p = stencil.shape
+        model = self.take(np.arange(size * count) % count)
+        y, weights = model.points(stencil.reshape(-1, p), np.tile(thetas, (size, 1)))
+        return y.reshape(size, count, -1, self.d), weights.reshape(size, count, -1)
 
-    def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
-        """Return gradients in theta, from those in the points (terms, batch, m, d) and weights."""
-        y, w = self.around(thetas)
-        through_points = np.einsum("pbmd,tbmd->tbp", y[0] - y[1], by_point)
-        through_weights = np.einsum("pbm,tbm->tbp", w[0] - w[1], by_weight)
-        return np.nan_to_num(through_points + through_weights) / (2 * self.steps)
+    def points_and_pullback(self, thetas: Array) -> tuple[Array, Array, Pullback]:
+        """Return the ``points`` and their weights, and the chain rule through them."""
+        y, weights = (differences.with_slopes(each, self.steps) for each in self.around(thetas))
+
+        def pullback(by_point: Array, by_weight: Array) -> Array:
+            through_points = np.einsum("pbmd,tbmd->tbp", y[1:], by_point)
+            through_weights = np.einsum("pbm,tbm->tbp", weights[1:], by_weight)
+            return np.nan_to_num(through_points + through_weights)
+
+        return y[0], weights[0], pullback
 
 
 def least_places(losses: Array, count: int) -> Array:

@@ -73,7 +73,7 @@ class Parameter:
         v = self.origin + self.spread * u.reshape(len(u), *self.shape)
         if self.linear:
             return np.round(v) if self.integer else v
-        v = np.clip(v, -_REACH + self.origin, _REACH + self.origin)
+        v = np.minimum(np.maximum(v, self.origin - _REACH), self.origin + _REACH)
         if self.upper == math.inf:
             return self.lower + np.exp(v)
         if self.lower == -math.inf:

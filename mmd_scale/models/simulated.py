@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from mmd_scale.models.base import Numerics, PointModel, Standardization
+from mmd_scale.models.base import Numerics, PointModel, Pullback, Standardization
 from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
 from mmd_scale.models.parameters import Parameter, Space, Values
 from mmd_scale.types import Array
@@ -191,10 +191,15 @@ class Simulated(_Frozen):
             y = [self._standardise(self._simulate(v, self.noise)) for v in self.vectors(thetas)]
         return np.array(y), np.full((len(thetas), len(self.noise)), 1 / len(self.noise))
 
-    def pullback(self, thetas: Array, by_point: Array, by_weight: Array) -> Array:
+    def points_and_pullback(self, thetas: Array) -> tuple[Array, Array, Pullback]:
+        if self.definition.pullback is None:
+            return super().points_and_pullback(thetas)
+        return *self.points(thetas, thetas), lambda by_point, _: self._pullback(thetas, by_point)
+
+    def _pullback(self, thetas: Array, by_point: Array) -> Array:
+        """Return gradients in theta from those in the points, by the user's own chain rule."""
         user = self.definition
-        if user.pullback is None:
-            return super().pullback(thetas, by_point, by_weight)
+        assert user.pullback
         vectors = self.vectors(thetas)
         shape = self._simulate(vectors[0], self.noise).shape
         terms = []

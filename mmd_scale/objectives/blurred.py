@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mmd_scale import differences
 from mmd_scale.arrays import times_vector
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.points import PointCriterion
@@ -50,21 +51,21 @@ class BlurredCriterion(PointCriterion):
 
     def _bumps(self, thetas: Array, gradient: bool) -> Bumps:
         """Return the nodes' kernels at each theta, with derivatives in theta if asked for."""
-        y = self.model.points(thetas, thetas)[0][..., 0]
-        invalid = np.isnan(y.sum(axis=1))
-        if invalid.any():
-            y = np.nan_to_num(y)
-        centres = y[:, None]
         if gradient:
-            moved = self.model.around(thetas)[0][..., 0]
-            if np.isnan(moved.sum()):  # an invalid step stays put
-                moved = np.where(np.isnan(moved).any(axis=-1, keepdims=True), y, moved)
-            slopes = (moved[0] - moved[1]) / (2 * self.model.steps[:, None, None])
-            centres = np.hstack([centres, slopes.swapaxes(0, 1)])
+            nodes = self.model.around(thetas)[0][..., 0]
+        else:
+            nodes = self.model.points(thetas, thetas)[0][None, ..., 0]
+        invalid = np.isnan(nodes.sum(axis=2))
+        if invalid.any():  # an invalid step stays put
+            nodes = np.where(invalid[..., None], np.nan_to_num(nodes[0]), nodes)
+        if gradient:
+            nodes = differences.with_slopes(nodes, self.model.steps)
+        centres = nodes.swapaxes(0, 1)
         narrowing = self.model.narrowing(centres)
         rates = narrowing * (2 * narrowing[:, :1])
         rates[:, 0] /= 2
-        return Bumps(centres, rates, narrowing * self.model.rule.weights[..., None, :], invalid)
+        heights = narrowing * self.model.rule.weights[..., None, :]
+        return Bumps(centres, rates, heights, invalid[0])
 
     def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         bumps = self._bumps(thetas, gradient)

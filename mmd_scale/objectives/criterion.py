@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -125,9 +124,3 @@ def own_weights(weights: Array | None, index: Array | slice | int) -> Array | No
 def total_weight(x: Array, weights: Array | None) -> Array:
     """Return the sum of the weights, shaped to multiply an array of (thetas, 1 + p)."""
     return np.reshape(x.shape[-2] if weights is None else weights.sum(axis=-1), (-1, 1))
-
-
-def differenced(function: Callable[[Array], Array], theta: Array, steps: Array) -> Array:
-    """Return a function's values and its central differences in theta, along a new last axis."""
-    slopes = [(function(theta + h) - function(theta - h)) / (2 * h.sum()) for h in np.diag(steps)]
-    return np.stack([function(theta), *map(np.nan_to_num, slopes)], axis=-1)

@@ -7,12 +7,12 @@ from typing import Self
 
 import numpy as np
 
+from mmd_scale import differences
 from mmd_scale.arrays import cuts
 from mmd_scale.models.base import PointModel
 from mmd_scale.objectives.criterion import (
     NO_THETA,
     Criterion,
-    differenced,
     own_weights,
     total_weight,
 )
@@ -41,7 +41,7 @@ class PointCriterion(Criterion):
         Thetas with few points then do not pay for those with many.
         """
         sizes = np.ceil(np.log2(self.model.counts(thetas)))
-        for size in np.unique(sizes):
+        for size in set(sizes.tolist()):
             alike = np.flatnonzero(sizes == size)
             for cut in cuts(len(alike), 2**size * self.model.d * width):
                 some = alike[cut]
@@ -49,9 +49,8 @@ class PointCriterion(Criterion):
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         if gradient and self.model.discontinuous:
-            return differenced(
-                lambda at: self.sums(at, x, weights, False)[..., 0], thetas, self.model.steps
-            )
+            stencil = differences.stencil(thetas, self.model.steps)
+            return self._differenced([self.sums(at, x, weights, False)[..., 0] for at in stencil])
         out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
         for some, criterion in self._like_sizes(thetas, out.shape[2]):
             rows = x[some] if x.ndim == 3 else x
@@ -76,7 +75,10 @@ class PointCriterion(Criterion):
 
     def _sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         """Return ``sums`` for thetas of like sizes, with A not yet times the total weight."""
-        y, point_weights = self.model.points(thetas, thetas)
+        if gradient:
+            y, point_weights, pullback = self.model.points_and_pullback(thetas)
+        else:
+            y, point_weights = self.model.points(thetas, thetas)
         invalid = np.isnan(y).any(axis=(1, 2)) | np.isnan(point_weights).any(axis=1)
         if invalid.any():
             y, point_weights = np.nan_to_num(y), np.nan_to_num(point_weights)
@@ -88,9 +90,7 @@ class PointCriterion(Criterion):
         )
         terms = (fields[..., 0] * point_weights).sum(axis=-1)[..., None]
         if gradient:
-            slopes = self.model.pullback(
-                thetas, fields[..., 1:] * point_weights[..., None], fields[..., 0]
-            )
+            slopes = pullback(fields[..., 1:] * point_weights[..., None], fields[..., 0])
             slopes[0] *= 2
             terms = np.concatenate([terms, slopes], axis=-1)
         terms[:, invalid] = np.nan
@@ -109,22 +109,25 @@ class PointCriterion(Criterion):
         """Return ``gram`` for thetas of like sizes, or None if the points move or are random."""
         if not self.model.fixed_points or self.model.numerics.random:
             return None
-        y, weights = self.model.points(thetas, thetas)
-        up, down = self.model.around(thetas)[1]
-        slopes = (up - down) / (2 * self.model.steps[:, None, None])
-        signed = np.nan_to_num(np.concatenate([weights[None], slopes]))
+        (y, *_), weights = self.model.around(thetas)
+        signed = np.nan_to_num(differences.with_slopes(weights, self.model.steps))
         fields = np.array([self.kernel.embedding(y, y, each, False)[..., 0] for each in signed])
         return np.einsum("ibm,jbm->bij", signed, fields)
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
-        def terms(at: Array) -> Array:
-            y, point_weights = self.model.points(at, thetas)
+        def terms(y: Array, point_weights: Array) -> Array:
             between_draws = np.vecdot(
                 self.model.own_embedding(y, point_weights, False)[..., 0], point_weights
             )
             cross = self.kernel.embedding(x, y, point_weights, False)[..., 0]
             return np.stack([np.broadcast_to(between_draws[:, None], cross.shape), cross])
 
-        return (
-            differenced(terms, thetas, self.model.steps) if gradient else terms(thetas)[..., None]
-        )
+        if not gradient:
+            return terms(*self.model.points(thetas, thetas))[..., None]
+        return self._differenced(list(map(terms, *self.model.around(thetas))))
+
+    def _differenced(self, on_stencil: list[Array]) -> Array:
+        """Return terms and their slopes along a new last axis. An invalid step has no slope."""
+        terms = differences.with_slopes(np.array(on_stencil), self.model.steps)
+        terms[1:] = np.nan_to_num(terms[1:])
+        return np.moveaxis(terms, 0, -1)

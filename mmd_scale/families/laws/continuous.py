@@ -13,7 +13,7 @@ from scipy import stats
 from mmd_scale.arrays import pick
 from mmd_scale.families.laws import inversion, starts
 from mmd_scale.families.laws.base import ScipyLaw, guarded, shape_parameters
-from mmd_scale.families.laws.shape_series import Memory, along_one_shape
+from mmd_scale.families.laws.shape_series import TERMS, Memory, along_one_shape
 from mmd_scale.families.laws.slow_laws import DISTRIBUTION_FUNCTIONS, LOG_DENSITIES
 from mmd_scale.models.base import Standardization
 from mmd_scale.models.parameters import Parameter, Values
@@ -56,7 +56,7 @@ class Continuous(ScipyLaw, QuantileModel):
         columns = [values[name] for name in self.shapes]
         shapes = np.column_stack(columns) if columns else np.empty((1, 0))
         free = [k for k, name in enumerate(self.shapes) if name not in self.fixed]
-        if len(free) != 1 or self.space.integer.any():
+        if len(free) != 1 or len(shapes) < TERMS or self.space.integer.any():
             table = self._remembered(shapes if free else shapes[:1], levels)
             return table, np.arange(len(table))
         parameter = self.space.parameters[free[0]]
@@ -102,9 +102,21 @@ class Continuous(ScipyLaw, QuantileModel):
 
     def unit_quantiles(self, shapes: Array, levels: Array) -> Array:
         """Return the quantiles at loc 0 and scale 1, of shape (sets of shapes, levels)."""
-        function = functools.partial(self._invert if self.inverted else self.law.ppf, levels)
+        function = functools.partial(self._invert if self.inverted else self._from_scipy, levels)
         batches = (shapes[i : i + _TOGETHER] for i in range(0, len(shapes), _TOGETHER))
         return np.vstack([guarded(function, list(b.T[..., None]), len(levels)) for b in batches])
+
+    def _from_scipy(self, levels: Array, *shapes: Array) -> Array:
+        """Return SciPy's quantiles at loc 0 and scale 1, of shape (sets of shapes, levels).
+
+        Its public method takes ten times as long as the formula, to sort out the invalid shapes
+        and the ends of the support. So it is called only where there are any.
+        """
+        if not (np.all(self.law._argcheck(*shapes)) and 0 < levels.min() <= levels.max() < 1):
+            return self.law.ppf(levels, *shapes)
+        count = len(shapes[0]) if shapes else 1
+        by_node = [np.repeat(shape, len(levels)) for shape in shapes]
+        return self.law._ppf(np.tile(levels, count), *by_node).reshape(count, len(levels))
 
     def _invert(self, levels: Array, *shapes: Array) -> Array:
         """Return the quantiles at loc 0 and scale 1, by inverting a table of each law."""

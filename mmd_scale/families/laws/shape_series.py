@@ -15,11 +15,11 @@ from numpy.polynomial import chebyshev
 from mmd_scale.types import Array
 
 #: On cells of this width in the shape's coordinate, so many terms give 1e-10 for usual shapes.
-_CELL, _TERMS = 0.125, 12
+_CELL, TERMS = 0.125, 12
 _MOST_SERIES = 4096  # kept at a time, which take some megabytes
 # Chebyshev's points on [-1, 1], and the matrix from values there to a series' coefficients.
-_ANGLES = chebyshev.chebpts1(_TERMS)
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, _TERMS - 1))
+_ANGLES = chebyshev.chebpts1(TERMS)
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, TERMS - 1))
 
 
 class Memory(dict[Any, Any]):
@@ -47,7 +47,7 @@ def along_one_shape(
     served = np.zeros(len(places), bool)
     terms = None
     for cell, first, count in zip(
-        *(a[counts >= _TERMS] for a in (cells, firsts, counts)), strict=True
+        *(a[counts >= TERMS] for a in (cells, firsts, counts)), strict=True
     ):
         series = memory.get((key, cell))
         if series is None:
@@ -62,6 +62,6 @@ def along_one_shape(
             window = slice(first, first + count)
             served[window] = True
             if terms is None:
-                terms = chebyshev.chebvander(2 * (places % 1) - 1, _TERMS - 1)
+                terms = chebyshev.chebvander(2 * (places % 1) - 1, TERMS - 1)
             np.matmul(terms[window], series, out=out[window])
     return served

@@ -1,0 +1,46 @@
+"""Derivatives in theta by central differences.
+
+A step of 1 in theta moves a law by about its spread. So one step serves every smooth function of
+theta, and only a function with jumps, or one that is itself made of differences, needs another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mmd_scale.types import Array
+
+#: It leaves a relative error of about 1e-8. SciPy's functions are too noisy for a shorter step.
+STEP = 1e-4
+
+
+def stencil(thetas: Array, steps: Array | float = STEP) -> Array:
+    """Return the thetas, then a step up each of their p coordinates, then a step down each.
+
+    These lie along a new first axis, of length 1 + 2p.
+    """
+    p = thetas.shape[-1]
+    up = np.eye(p) * steps
+    moves = np.concatenate([np.zeros((1, p)), up, -up])
+    return thetas + moves.reshape(len(moves), *[1] * (thetas.ndim - 1), p)
+
+
+def with_slopes(on_stencil: Array, steps: Array | float = STEP) -> Array:
+    """Return a function's value and then its slope in each coordinate, along the first axis.
+
+    ``on_stencil`` has the function's values at the points of a ``stencil``.
+    """
+    p = len(on_stencil) // 2
+    result = on_stencil[: 1 + p].astype(float)
+    result[1:] -= on_stencil[1 + p :]
+    result[1:] /= 2 * np.reshape(steps, (-1, *[1] * (on_stencil.ndim - 1)))
+    return result
+
+
+def differenced(
+    function: Callable[[Array], Array], thetas: Array, steps: Array | float = STEP
+) -> Array:
+    """Return ``with_slopes`` of a function, which is called for each point of the stencil."""
+    return with_slopes(np.array([function(at) for at in stencil(thetas, steps)]), steps)
