@@ -6,8 +6,6 @@ theta, and only a function with jumps, or one that is itself made of differences
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from mmd_scale.types import Array
@@ -27,20 +25,16 @@ def stencil(thetas: Array, steps: Array | float = STEP) -> Array:
     return thetas + moves.reshape(len(moves), *[1] * (thetas.ndim - 1), p)
 
 
-def with_slopes(on_stencil: Array, steps: Array | float = STEP) -> Array:
-    """Return a function's value and then its slope in each coordinate, along the first axis.
+def slopes(after_steps: Array, steps: Array | float = STEP) -> Array:
+    """Return a function's slope in each coordinate, along the first axis.
 
-    ``on_stencil`` has the function's values at the points of a ``stencil``.
+    ``after_steps`` has its values at the points of a ``stencil``, without the first.
     """
-    p = len(on_stencil) // 2
-    result = on_stencil[: 1 + p].astype(float)
-    result[1:] -= on_stencil[1 + p :]
-    result[1:] /= 2 * np.reshape(steps, (-1, *[1] * (on_stencil.ndim - 1)))
-    return result
+    p = len(after_steps) // 2
+    lengths = 2 * np.reshape(steps, (-1, *[1] * (after_steps.ndim - 1)))
+    return (after_steps[:p] - after_steps[p:]) / lengths
 
 
-def differenced(
-    function: Callable[[Array], Array], thetas: Array, steps: Array | float = STEP
-) -> Array:
-    """Return ``with_slopes`` of a function, which is called for each point of the stencil."""
-    return with_slopes(np.array([function(at) for at in stencil(thetas, steps)]), steps)
+def with_slopes(on_stencil: Array, steps: Array | float = STEP) -> Array:
+    """Return a function's value and then its ``slopes``, from its values on a whole ``stencil``."""
+    return np.concatenate([on_stencil[:1], slopes(on_stencil[1:], steps)])

@@ -17,7 +17,7 @@ from mmd_scale.data.rows import Block, Rows
 from mmd_scale.families.laws.continuous import Continuous
 from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.families.laws.simple import Dirac
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law, Model
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
 from mmd_scale.runtime.process import ignoring_warnings
@@ -53,7 +53,7 @@ def _extremes(group: Any) -> Array:
 
 
 def _maximise_likelihood(
-    model: Model, rows: Rows, log_density: Callable[[Values, Array], Array], *starts: Values
+    model: Law, rows: Rows, log_density: Callable[[Values, Array], Array], *starts: Values
 ) -> Values:
     def cost(values: Values) -> float:
         return -float(_mean(rows, functools.partial(log_density, values)))
@@ -70,7 +70,7 @@ def _fit_mixture(model: NormalMixture, rows: Rows) -> Values:
     return _maximise_likelihood(model, rows, log_density)
 
 
-def _fit_uniform(model: Model, rows: Rows) -> Values:
+def _fit_uniform(model: Law, rows: Rows) -> Values:
     ends = rows.reduce(_extremes, "likelihood", _extremes)
     if "scale" in model.fixed:  # the likelihood is flat around the midrange, or 0 everywhere
         return {"loc": ends.mean() - model.fixed["scale"] / 2}
@@ -78,7 +78,7 @@ def _fit_uniform(model: Model, rows: Rows) -> Values:
     return {"loc": loc, "scale": ends[1] - loc} if loc <= ends[0] else undefined(model)
 
 
-def _fit_randint(model: Model, rows: Rows) -> Values:
+def _fit_randint(model: Law, rows: Rows) -> Values:
     low, top = rows.reduce(_extremes, "likelihood", _extremes) - model.fixed.get("loc", 0)
     return {"low": low, "high": top + 1}
 
@@ -167,7 +167,7 @@ def moments(model: Model) -> Rule | None:
 
 @moments.register(Continuous)
 @moments.register(Discrete)
-def _(model: Model) -> Rule | None:
+def _(model: Law) -> Rule | None:
     return functools.partial(_match_moments, model) if model.space.size <= 4 else None
 
 

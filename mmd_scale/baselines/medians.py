@@ -13,7 +13,7 @@ from mmd_scale.baselines.search import Rule, minimise_cost
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.families.laws.simple import Dirac
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law, Model
 from mmd_scale.models.gaussian import GaussianModel, NormalMixture
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
@@ -79,7 +79,7 @@ def geometric_median(rows: Rows) -> Array:
     return centre
 
 
-def _fit_centre(model: Model, rows: Rows) -> Values:
+def _fit_centre(model: Law, rows: Rows) -> Values:
     """Return the geometric median, and a free scale from the median distance to it."""
     location = model.space.parameters[0]
     held = model.fixed.get(location.name)
@@ -93,7 +93,7 @@ def _fit_centre(model: Model, rows: Rows) -> Values:
     return values
 
 
-def _match_quantiles(gaps: Callable[..., Array], model: Model, rows: Rows) -> Values:
+def _match_quantiles(gaps: Callable[..., Array], model: Law, rows: Rows) -> Values:
     """Return the values at which the model's quantiles best match the rows'.
 
     One parameter matches the median. Several match as many quantiles, from 1/4 to 3/4.

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import optimize
 
 from mmd_scale.data.rows import Rows
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law
 from mmd_scale.models.parameters import Values
 from mmd_scale.types import Array
 
@@ -16,14 +16,12 @@ from mmd_scale.types import Array
 Rule = Callable[[Rows], Values]
 
 
-def undefined(model: Model) -> Values:
+def undefined(model: Law) -> Values:
     """Return NaN for each free parameter, which says that no estimate exists."""
     return {p.name: np.full(p.shape, np.nan) for p, _ in model.space.free}
 
 
-def minimise_cost(
-    model: Model, rows: Rows, cost: Callable[[Values], float], *more: Values
-) -> Values:
+def minimise_cost(model: Law, rows: Rows, cost: Callable[[Values], float], *more: Values) -> Values:
     """Return the values of least cost, by Nelder-Mead, or NaN if no start has a finite cost.
 
     The search begins at the best of the model's own starts and those in ``more``.

@@ -32,7 +32,7 @@ _ROOM = 2.0  # a variance of counts, under which the lower side has only one or 
 def notes(estimate: Estimate) -> NotesByGroup:
     """Yield a note where the law misfits the rows, or the estimate depends on the bandwidth."""
     problem = estimate.problem
-    model = estimate.problem.model
+    model = problem.loss_model
     # That outliers have inflated a fit is known, and has its own remark.
     wanted = problem.contamination.estimated | (estimate.explained >= 1 - UNEXPLAINED)
     groups = np.flatnonzero(wanted)
@@ -43,7 +43,7 @@ def notes(estimate: Estimate) -> NotesByGroup:
     if not model.coefficients:
         model_theta = problem.contamination.without_share(estimate.theta)
         problem = estimate.problem
-        law = problem.model.quadrature_points(model_theta, problem.sample[:, :1])
+        law = problem.loss_model.quadrature_points(model_theta, problem.sample[:, :1])
         if law is None:
             return
         misfits = _misfit(estimate, law)
@@ -104,7 +104,7 @@ def _shift(estimate: Estimate) -> Array:
     movable = estimate.local.movable
     if sample.shape[1] < 10 * movable.sum() or not movable.any():
         return np.zeros(len(sample))
-    model = problem.model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
+    model = problem.loss_model.with_kernel(Rescaled(problem.model.units.kernel, 0.5))
     scores = replace(problem, model=model).objective().scores(estimate.theta, sample)
     size, evidence = shift(scores[..., movable], sample.shape[1])
     return np.where(evidence > noisiness(estimate), size, 0.0)
@@ -127,7 +127,7 @@ def overdispersion(estimate: Estimate) -> NotesByGroup:
 
     The counts within six deviations of their means are compared with counts from that law.
     """
-    model = estimate.problem.model
+    model = estimate.problem.loss_model
     sample = estimate.problem.sample
     model_theta = estimate.problem.contamination.without_share(estimate.theta)
     if model.count_moments(model_theta, sample) is None:

@@ -22,7 +22,7 @@ from mmd_scale.estimation.search import search
 from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.kernels import GAUSSIAN
 from mmd_scale.kernels.rescaled import Rescaled
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import LossModel
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.choice import criterion_for
@@ -45,7 +45,7 @@ _TOLERABLE = 3.0  # times the best variance, for a kernel that reaches the tail 
 # The 90% quantile of the distances from the centre, over their median. A normal law has 2.4.
 _SPIKE = 30
 
-M = TypeVar("M", bound=Model)
+M = TypeVar("M", bound=LossModel)
 
 
 class Ladder(NamedTuple):
@@ -90,7 +90,7 @@ def select_bandwidth(model: M, rows: Rows) -> M:
         for hint, theta in zip(hints, thetas, strict=True):
             for name, value in widened.space.to_user(theta).items():
                 hint.setdefault(name, value.copy())[groups] = value
-        advise = adviser(problem.model)
+        advise = adviser(problem.loss_model)
         before = rungs[groups]
         assert advise
         rungs[groups] = advise(
@@ -108,7 +108,7 @@ def _on_rung(model: M, rungs: Array, hints: list[Values]) -> M:
     return model.changed(hints=tuple(map(dict, hints))) if hints[0] else model
 
 
-def _pilot_rows(rows: Rows, model: Model) -> Rows:
+def _pilot_rows(rows: Rows, model: LossModel) -> Rows:
     """Return the rows of the first fit. A design of many levels keeps them packed."""
     count = max(_PILOT_ROWS, _ROWS_TO_A_PARAMETER * model.space.size)
     if rows.cleaner.packing and rows.pilot:
@@ -117,7 +117,7 @@ def _pilot_rows(rows: Rows, model: Model) -> Rows:
     return Rows.of_block(Block(rows.subsample[..., :count, :]))
 
 
-def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
+def _first_fit(model: LossModel, rows: Rows) -> tuple[Problem, Array]:
     """Return the problem of a rough fit that allows for outliers, and its best minima.
 
     They are the model's part of theta, of shape (minima, groups, p). NaN fills empty places.
@@ -133,7 +133,7 @@ def _first_fit(model: Model, rows: Rows) -> tuple[Problem, Array]:
 
 
 @functools.singledispatch
-def adviser(model: Model) -> Advice | None:
+def adviser(model: LossModel) -> Advice | None:
     """Return what chooses a rung for a model, or None where the rule needs no correction."""
     return None
 
@@ -190,7 +190,7 @@ def _quantiles(x: Array, weights: Array, levels: list[float]) -> Array:
     return pick(pick(x, order), places.T).T
 
 
-def _variances(model: Model, theta: Array, factor: float) -> Array:
+def _variances(model: LossModel, theta: Array, factor: float) -> Array:
     """Return each estimate's variance from one row of the fitted law, of shape (groups, p).
 
     The kernel is ``factor`` times as wide as the model's.

@@ -6,7 +6,7 @@ import functools
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.alignment import in_column_order
@@ -23,9 +23,10 @@ from mmd_scale.estimation.declaring import declare_regression
 from mmd_scale.estimation.solving import estimate
 from mmd_scale.families.catalogue import as_fixed, resolve
 from mmd_scale.kernels import kernel_named
-from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.base import Law, Model
 from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.mahalanobis import Mahalanobis
+from mmd_scale.models.units import Standardization
 from mmd_scale.notes import note
 from mmd_scale.objectives.contamination import CONTAMINATION, contamination
 from mmd_scale.objectives.variance import Variance
@@ -50,6 +51,8 @@ _LEAST_LADDER = 2**15  # rows, which give a Jacobian to about 1%
 _MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
+L = TypeVar("L", bound=Law)
+
 
 def check_model(model: Model, estimate_contamination: bool | None = None) -> None:
     """Refuse a model that no rows could fit."""
@@ -69,23 +72,39 @@ def check_model(model: Model, estimate_contamination: bool | None = None) -> Non
 
 def declare(
     data: Any, settings: Settings, alpha: float | None = None
-) -> tuple[Inputs, Rows, Model]:
+) -> tuple[Inputs, Rows, Law | Regression]:
     """Return the inputs, the rows (not yet checked), and the model in the user's units."""
     data, settings = as_whole_rows(data, settings)
-    for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
-        if getattr(settings, name) is not None:
-            raise ValueError(
-                f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
-            )
     if settings.law_by_row:
-        inputs, regression = declare_regression(data, settings, alpha)
-        check_model(regression, settings.estimate_contamination)
-        return inputs, inputs.of_regression(regression, settings.nan_policy), regression
+        return _declared_regression(data, settings, alpha)
+    return _declared_law(data, settings)
+
+
+def _declared_law(data: Any, settings: Settings) -> tuple[Inputs, Rows, Law]:
+    _refuse_stray_options(settings)
     inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
     model = resolve(settings.model, _by_column(settings.fixed, rows.columns), rows.d)
     check_model(model, settings.estimate_contamination)
     return inputs, rows, model
+
+
+def _declared_regression(
+    data: Any, settings: Settings, alpha: float | None
+) -> tuple[Inputs, Rows, Regression]:
+    _refuse_stray_options(settings)
+    inputs, model = declare_regression(data, settings, alpha)
+    check_model(model, settings.estimate_contamination)
+    return inputs, inputs.of_regression(model, settings.nan_policy), model
+
+
+def _refuse_stray_options(settings: Settings) -> None:
+    """Refuse the options of a regression, where there is none."""
+    for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
+        if getattr(settings, name) is not None:
+            raise ValueError(
+                f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
+            )
 
 
 def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> Problem:
@@ -100,7 +119,7 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     settings = replace(settings, serial=False, **censored) if censored else settings
     if settings.law_by_row:
         return build_regression(data, settings, alpha)
-    inputs, rows, model = declare(data, settings)
+    inputs, rows, model = _declared_law(data, settings)
     kernel = kernel_named(settings.kernel)
     if _takes_mahalanobis(model, settings, alpha):
         return _build_mahalanobis(inputs, rows, model, settings, alpha)
@@ -140,7 +159,7 @@ def _surveyed_and_kept(rows: Rows, pilot_size: Callable[[int], int]) -> Rows:
     return survey(rows, None, pilot_size)[0]
 
 
-def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) -> bool:
+def _takes_mahalanobis(model: Law, settings: Settings, alpha: float | None) -> bool:
     """Return whether the metric is to be a multivariate normal law's own."""
     if settings.metric != "mahalanobis":
         asked = settings.metric or settings.needing_the_response_metric() or settings.summary
@@ -153,7 +172,7 @@ def _takes_mahalanobis(model: Model, settings: Settings, alpha: float | None) ->
 
 
 def _build_mahalanobis(
-    inputs: Inputs, rows: Rows, model: Model, settings: Settings, alpha: float | None
+    inputs: Inputs, rows: Rows, model: Law, settings: Settings, alpha: float | None
 ) -> Problem:
     """Return the problem of a multivariate normal law, with its metric frozen on the subsample."""
     rule = SummaryRule(settings.summary, "the Mahalanobis metric has no summary")
@@ -167,7 +186,6 @@ def _build_mahalanobis(
     mahalanobis = bound(
         Mahalanobis(model.given, model.d), rows, replace(settings, bandwidth="robust"), None
     )
-    assert isinstance(mahalanobis, Mahalanobis)
     mahalanobis = mahalanobis.frozen_on(rows.subsample, None if given is None else float(given[0]))
     problem = assemble(mahalanobis, rows, settings, rule=rule, alpha=alpha, named=inputs.named)
     return problem.on(rule.outcome(rows, None))
@@ -216,13 +234,13 @@ def _by_column(fixed: Any, columns: Sequence[str] | None) -> dict[str, Any]:
     return {k: in_column_order(f"fixed[{k!r}]", v, columns) for k, v in as_fixed(fixed).items()}
 
 
-def known_bandwidth(model: Model, settings: Settings, columns: Any) -> Array | None:
+def known_bandwidth(model: Law, settings: Settings, columns: Any) -> Array | None:
     """Return the user's bandwidth or the model's own, or None if the rows must give it."""
     gamma = bandwidths.given(settings.bandwidth, model.d, columns)
     return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
 
 
-def bound(model: Model, rows: Rows, settings: Settings, gamma: Array | None) -> Model:
+def bound(model: L, rows: Rows, settings: Settings, gamma: Array | None) -> L:
     """Return the model in standard units, at a known bandwidth or else at the rule's."""
     searched = gamma is None and settings.bandwidth == "robust"
     if gamma is None:
@@ -249,7 +267,7 @@ def longest_stacked(model: Model, settings: Settings) -> int:
 
 
 def build_stacked(
-    x: Array, model: Model, columns: tuple[str, ...] | None, settings: Settings
+    x: Array, model: Law | Regression, columns: tuple[str, ...] | None, settings: Settings
 ) -> Problem:
     """Return the problem of finite rows (groups, rows, columns), under a declared model."""
     rows = stack_groups(x, columns)
@@ -271,8 +289,7 @@ def build_regression(
     allow_separation: bool = False,
 ) -> Problem:
     """Return the problem of a model in which each row has a law of its own."""
-    inputs, rows, model = declare(data, settings, alpha)
-    assert isinstance(model, Regression)
+    inputs, rows, model = _declared_regression(data, settings, alpha)
     problem = regression_on(rows, model, settings, alpha, allow_separation)
     return replace(problem, named=inputs.named)
 
@@ -343,7 +360,7 @@ def _ladder_size(d: int) -> Callable[[int], int]:
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
     """Return the problem of a bound model and its rows, which are still in the user's units."""
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
-    is_plain_law = model.metric == "response" and not isinstance(model, Regression)
+    is_plain_law = model.metric == "response" and isinstance(model, Law)
     room_by_default = is_plain_law and details.get("alpha") is None
     asked = False if model.binary else settings.estimate_contamination  # the family has its own
     return Problem(

@@ -17,7 +17,7 @@ from mmd_scale.errors import Refusal
 from mmd_scale.inference.descent import Minima, adam, best_first, distinct
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.inference.newton import QuadraticApproximation, measure
-from mmd_scale.models.base import Model, clusters, least_places
+from mmd_scale.models.base import LossModel, clusters, least_places
 from mmd_scale.objectives.contamination import Contaminated, least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.problems.problem import Problem
@@ -48,16 +48,16 @@ def search(
     problem: Problem, iterations: int = 200, tolerance: float = _TOLERANCE
 ) -> tuple[Problem, Minima]:
     """Return the problem with a rough tuning, and each group's distinct minima, best first."""
-    if problem.model.starts_at_the_minimum:
-        hinted = problem.model.space.from_user(problem.model.hints[0])
+    if problem.loss_model.starts_at_the_minimum:
+        hinted = problem.model.space.from_user(problem.loss_model.hints[0])
         objective = problem.small_objective()
         terms = objective.terms(hinted)
         a, b = terms[..., 0]
         thetas = problem.contamination.joined(hinted, 1 - b / a)
         losses = objective.loss(thetas, terms)[0]
         return problem, Minima(thetas[None], losses[None], np.ones((1, 1), bool))
-    problem = replace(problem, model=problem.model.approached(problem.rows.subsample, adam))
-    model = problem.model
+    problem = replace(problem, model=problem.loss_model.approached(problem.rows.subsample, adam))
+    model = problem.loss_model
     starts = _starts(problem)
     iterations = min(iterations, 100) if model.is_expensive else iterations
     if not model.numerics.random:  # a coarse rule serves to find the valley
@@ -111,7 +111,7 @@ def _starts(problem: Problem) -> Array:
     They are the best of any hints, of the candidates from all the rows, and of those from each
     cluster.
     """
-    model = problem.model
+    model = problem.loss_model
     sample = problem.sample
     every_start = []
     best_loss = np.zeros(len(sample))
@@ -130,9 +130,9 @@ def _starts(problem: Problem) -> Array:
         unexplained = ~(scored.explained[:, 0] > _MOST)
     if unexplained.any():
         unexplained_problem = problem.take(unexplained)
-        candidates = unexplained_problem.model.candidates_by_group(unexplained_problem.sample)
+        candidates = unexplained_problem.loss_model.candidates_by_group(unexplained_problem.sample)
         scored = _scored(unexplained_problem, candidates)
-        promising = unexplained_problem.model.promising(scored.thetas, scored.losses)
+        promising = unexplained_problem.loss_model.promising(scored.thetas, scored.losses)
         add(unexplained, _at(scored.thetas, promising))
         best_loss[unexplained] = np.minimum(
             best_loss[unexplained], scored.losses.min(axis=1, initial=0)
@@ -155,7 +155,7 @@ def _starts(problem: Problem) -> Array:
     return pick(starts, first_places(valid, starts.shape[1])[0])
 
 
-def _no_start(model: Model, groups: Any) -> Refusal:
+def _no_start(model: LossModel, groups: Any) -> Refusal:
     return Refusal(
         f"the {model.name} model gives no valid start for this data: most rows may lie outside "
         "its support. Check the model and its fixed values",
@@ -170,13 +170,13 @@ def _from_cluster(problem: Problem, near: Array) -> Array:
     by_size = []
     for count in np.unique(counts):
         alike = counts == count
-        thetas_of_size = problem.model.take(alike).candidates_by_group(rows[alike, :count])
+        thetas_of_size = problem.loss_model.take(alike).candidates_by_group(rows[alike, :count])
         by_size.append((alike, thetas_of_size))
     candidates = np.full((len(rows), *by_size[0][1].shape[1:]), np.nan)
     for alike, thetas_of_size in by_size:
         candidates[alike] = thetas_of_size
     thetas, losses, _ = _scored(problem, candidates)
-    return _at(thetas, problem.model.promising(thetas, losses))
+    return _at(thetas, problem.loss_model.promising(thetas, losses))
 
 
 class Scored(NamedTuple):
@@ -208,7 +208,7 @@ def _rearranged(problem: Problem, minima: Minima) -> Minima:
 
     No stacked model has any such starts.
     """
-    model = problem.model
+    model = problem.loss_model
     contamination = problem.contamination
     for _ in range(_REARRANGEMENTS):
         best = minima.thetas[0, 0]
@@ -275,7 +275,7 @@ def _minima(
         field[groups, places] = values
     without_minimum = ~np.isfinite(ends.values).any(axis=1)
     if without_minimum.any():
-        raise _no_start(problem.model, without_minimum)
+        raise _no_start(problem.loss_model, without_minimum)
     return distinct(ends)
 
 
@@ -310,15 +310,15 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
     for level in range(numerics.levels + 1):
         problem = problem.tuned(theta[:, None], level)
         if numerics.levels and movable.all():  # with whole numbers, Newton's steps do that
-            iterations = 25 if problem.model.is_expensive else 100
+            iterations = 25 if problem.loss_model.is_expensive else 100
             theta = _minima(problem, theta[:, None], 1e-12, inverse, iterations).thetas[:, 0]
         local = measure(problem.small_objective(), theta, movable)
         local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
         unfinished = np.zeros(len(theta), bool)
         measurable = local.determined | numerics.random
-        if measurable.any() and (replicates := problem.model.replicates()):
+        if measurable.any() and (replicates := problem.loss_model.replicates()):
             gradients = np.array(
-                [_gradient(problem, each, theta) for each in [problem.model, *replicates]]
+                [_gradient(problem, each, theta) for each in [problem.loss_model, *replicates]]
             )
             shifts = times_vector(local.inverse, numerics.errors(gradients)).swapaxes(0, 1)
             error = np.where(measurable[:, None, None], shifts.mT @ shifts / len(replicates), error)
@@ -335,7 +335,7 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
         inverse, error = local.inverse[unfinished], error[unfinished]
 
 
-def _gradient(problem: Problem, model: Model, theta: Array) -> Array:
+def _gradient(problem: Problem, model: LossModel, theta: Array) -> Array:
     """Return the loss's gradient at theta, with ``model`` in place of the problem's own."""
     other = replace(problem, model=model)
     objective = other.objective()

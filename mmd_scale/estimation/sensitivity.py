@@ -44,7 +44,7 @@ def shifts(
     x = block.x
     weights = block.weights / block.weights.sum()
     movable = np.diag(inverse) > 0
-    slopes = differences.with_slopes(entries(differences.stencil(theta)))[1:]
+    slopes = differences.slopes(entries(differences.stencil(theta)[1:]))
     influence = -objective.scores(theta, x) @ inverse @ slopes
 
     def refitted(each: Array) -> Array:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmd_scale import differences
 from mmd_scale.arrays import diagonal, outer
 from mmd_scale.data.rows import Block
 from mmd_scale.few_rows import LEAST_FREEDOM, restored_share, t_widening
@@ -67,7 +68,7 @@ def _for_independent_rows(
     The rows are ``worth`` so many of equal weight. A flat loss is left as it is.
     """
     theta = plain.at.theta
-    model = problem.model
+    model = problem.loss_model
     contamination = problem.contamination
     usable = plain.determined & plain.movable.any()
     ones = np.ones(len(theta))
@@ -121,7 +122,7 @@ def _steadiness(influence: Array, weights: Array) -> Array:
 def _fitted_law(problem: Problem, theta: Array, share: Array) -> Objective | None:
     """Return the loss on stand-ins for rows from the fitted law, with a share of them far away."""
     model_theta = problem.contamination.without_share(theta)
-    law = problem.model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
+    law = problem.loss_model.quadrature_points(model_theta, problem.sample[:, :_ROWS])
     if law is None:
         return None
     far = law.x[:, :1].copy()
@@ -150,14 +151,14 @@ def _with_the_scales_bias(
         objective = problem.pilot_objective() or problem.objective()
     steps = np.broadcast_to(np.eye(theta.shape[1]), local.at.hessian.shape)
 
-    def gain(at: Array) -> Array:
-        near = objective.curvature(at, steps)
+    def gain(others: Array) -> Array:
+        near = objective.curvature(np.hstack([theta[:, :k], others]), steps)
         inverse = np.linalg.pinv(np.nan_to_num(near.hessian[:, :k, :k]), hermitian=True)
         return (inverse * near.score_covariance[:, :k, :k]).sum(axis=(1, 2)) / 2
 
-    for j in range(k, theta.shape[1]) if n < _BIAS_MATTERS * k * k else ():
-        step = _STEP * steps[:, j]
-        slope[:, j] = (gain(theta + step) - gain(theta - step)) / (2 * _STEP)
+    if k < theta.shape[1] and n < _BIAS_MATTERS * k * k:
+        gains = [gain(others) for others in differences.stencil(theta[:, k:], _STEP)[1:]]
+        slope[:, k:] = differences.slopes(np.array(gains), _STEP).T
     widened = local.at.score_covariance * n / (n - k) + outer(slope, slope) / n
     score_covariance = np.where(local.determined[:, None, None], widened, local.at.score_covariance)
     return local.with_score_covariance(score_covariance)

@@ -12,10 +12,10 @@ import numpy as np
 from mmd_scale.errors import Refusal
 from mmd_scale.families import by_mean, classes
 from mmd_scale.families.family import Family
-from mmd_scale.families.laws.simple import Dirac, GAndK
+from mmd_scale.families.laws.simple import NEWER_CLASSES, Dirac, GAndK
 from mmd_scale.families.links import LINKS, LOGIT
 from mmd_scale.families.tweedie import Tweedie
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.custom import ScoreModel, Simulator
 from mmd_scale.models.gaussian import MultivariateNormal, Normal, NormalMixture
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     """
 
     distribution: Any = None
-    model: type[Model] | None = None
+    model: type[Law] | None = None
     family: Family | None = None
 
 
@@ -78,8 +78,6 @@ ALIASES = {
     }.items()
     for alias in aliases.split()
 }
-# Of SciPy. Their parameters have other names than those of the families in lower case.
-_NEWER_CLASSES = ("Normal", "Uniform")
 #: These have no law of SciPy's, and so need a formula or covariates.
 ONLY_REGRESSIONS = ("ordinal", "multinomial", "tweedie")
 # These have parameters of their own, and a law without covariates keeps SciPy's.
@@ -137,11 +135,12 @@ def _plain(label: Any) -> Any:
     return label if isinstance(label, int | float) else str(label)
 
 
-def resolve(model: Any, fixed: Any, d: int) -> Model:
+def resolve(model: Any, fixed: Any, d: int) -> Law:
     """Return the model for d columns, in the user's units."""
     fixed = as_fixed(fixed)
-    if not (isinstance(model, str) and model in _NEWER_CLASSES):
-        model = usual_name(model)
+    if isinstance(model, str) and model in NEWER_CLASSES:
+        return NEWER_CLASSES[model](fixed, d)
+    model = usual_name(model)
     if isinstance(model, Simulator):
         return (BlackBox if model.is_black_box else Simulated)(model, fixed, d)
     if isinstance(model, ScoreModel):
@@ -163,8 +162,6 @@ def resolve(model: Any, fixed: Any, d: int) -> Model:
         if name is None:
             return modern.own_model(model, fixed, d)
         return resolve(name, fixed, d)
-    if isinstance(model, str) and model in modern.BY_NAME:
-        return modern.BY_NAME[model](fixed, d)
     law = _distribution(model)
     return (Continuous if isinstance(law, stats.rv_continuous) else Discrete)(law, fixed, d)
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
+from mmd_scale.families.distributions import shape_parameters
 from mmd_scale.families.enumeration import Enumerated
 from mmd_scale.families.family import Family, Part, PartValues
-from mmd_scale.families.laws.base import shape_parameters
-from mmd_scale.families.laws.continuous import Continuous
 from mmd_scale.families.links import IDENTITY, LOG, Link, natural_link
+from mmd_scale.families.quantiles import is_inverted, unit_quantiles
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
@@ -93,7 +93,6 @@ class ScipyFamily(Family):
             self.moves, parts = "loc", [Part("loc", IDENTITY), Part("scale", LOG), *parts]
         self.parts = tuple(parts)
         self._shapes = [p.name for p in shape_parameters(law, 1.0)]
-        self._law = None if self.discrete else Continuous(law, {}, 1)
 
     @property
     def response_link(self) -> Link:
@@ -109,14 +108,14 @@ class ScipyFamily(Family):
 
         Where SciPy would search for each quantile apart, they are found together.
         """
-        if self._law is None or not self._law.inverted:
+        if self.discrete or not is_inverted(self.distribution):
             return super().quantile(scores, values, trials)
         given = self.arguments(values, trials)
         columns = np.broadcast_arrays(scores, *(given[name] for name in self._shapes))
         levels, places = np.unique(special.ndtr(columns[0]), return_inverse=True)
         table = np.column_stack([np.zeros(places.size), *map(np.ravel, columns[1:])])
         shapes, rows = np.unique(table, axis=0, return_inverse=True)
-        by_shape = self._law.unit_quantiles(shapes[:, 1:], levels)
+        by_shape = unit_quantiles(self.distribution, shapes[:, 1:], levels)
         standard_quantiles = by_shape[rows.ravel(), places.ravel()].reshape(columns[0].shape)
         return given.get("loc", 0.0) + given.get("scale", 1.0) * standard_quantiles
 

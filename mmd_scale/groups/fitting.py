@@ -22,7 +22,7 @@ from mmd_scale.estimation.building import (
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate_groups, within_bounds
 from mmd_scale.groups.base import Arguments, Groups, Piece, without_rows
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law, Model
 from mmd_scale.notes import Note, Severity, doubts, note
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.problems.problem import Problem
@@ -172,7 +172,9 @@ class Fitter:
                 pending[self._write_stack(table, which, stack, model, rows.columns)] = False
         return np.flatnonzero(pending)
 
-    def _write_stack(self, table: Table, which: Array, x: Array, model: Model, names: Any) -> Array:
+    def _write_stack(
+        self, table: Table, which: Array, x: Array, model: Law | Regression, names: Any
+    ) -> Array:
         """Fit stacked groups, but for any that are refused. Return the places of those written."""
         if not len(which):
             return which

@@ -88,7 +88,7 @@ class Quadratic:
     def of(cls, loss: SampledLoss, theta: Array, steps: Array) -> Quadratic:
         """Return a loss's quadratic, by differences of its gradient in each coordinate."""
         values, gradients = loss.gradient(differences.stencil(theta, steps))
-        hessian = differences.with_slopes(gradients, steps)[1:]
+        hessian = differences.slopes(gradients[1:], steps)
         hessian = (hessian + hessian.T) / 2
         return cls(Curvature(theta, values[0], gradients[0], hessian, hessian, np.ones(2)), loss.n)
 

@@ -1,23 +1,32 @@
-"""What every model offers, and the standard units that it works in."""
+"""The bases of all models. Each adds what one more part of the package asks for.
+
+    Model           results, posteriors and saved fits: parameters, and the fitted law
+      LossModel     the search for a loss's minimum: starts, and numerics that can be refined
+        Law         the building of a problem without covariates: the rows and their bandwidth
+          PointModel    the criterion of a law that is given as weighted points
+
+A regression is a ``Model``, and is a ``LossModel`` too where its kernel is on the response.
+"""
 
 from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from mmd_scale import differences
-from mmd_scale.arrays import pick, sorted_quantiles
+from mmd_scale.arrays import pick
 from mmd_scale.data import bandwidth as bandwidths
-from mmd_scale.data.rows import Block, Cleaner, Rows
+from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import Refusal
 from mmd_scale.kernels import GAUSSIAN, Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values
+from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
 _MOST_CLUSTERS = 5  # beyond which none can hold more than a sixth of the rows
@@ -26,79 +35,6 @@ _QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
 _SPIKED = ("dgamma", "dweibull")
 #: From gradients in a law's points (terms, batch, m, d) and in their weights to those in theta.
 Pullback = Callable[[Array, Array], Array]
-
-
-@dataclass(frozen=True)
-class Standardization:
-    """Standard units, (x - centre) / bandwidth, and what a model may know of the data.
-
-    ``sigma`` is each column's robust standard deviation and ``reach`` its interquartile range,
-    which also spans a large second cluster. Both are in standard units. For stacked groups, each
-    array has a first axis of groups.
-    """
-
-    centre: Array
-    bandwidth: Array
-    sigma: Array
-    reach: Array
-    kernel: Kernel
-    n: int
-    seed: int = 0
-
-    @classmethod
-    def plain(cls, d: int, kernel: Kernel | None = None) -> Standardization:
-        """Return the user's own units."""
-        return cls(np.zeros(d), np.ones(d), np.ones(d), np.ones(d), kernel or GAUSSIAN, 1)
-
-    @classmethod
-    def of(cls, rows: Rows, bandwidth: Array, kernel: Kernel, seed: int) -> Standardization:
-        """Return the units that surveyed rows have at a bandwidth."""
-        columns = rows.subsample.mT
-        low, centre, high = sorted_quantiles(np.sort(columns), [0.25, 0.5, 0.75])
-        bandwidth = bandwidth + 0 * centre  # broadcast to the shape of the centre
-        sigma = bandwidths.sigma(columns[..., :512])
-        sigma = np.where(sigma > 0, sigma / bandwidth, 1.0)
-        return cls(centre, bandwidth, sigma, (high - low) / bandwidth, kernel, rows.count, seed)
-
-    @property
-    def d(self) -> int:
-        return self.centre.shape[-1]
-
-    def take(self, which: Any) -> Standardization:
-        """Return the units of some of the stacked groups."""
-        arrays = (each[which] for each in (self.centre, self.bandwidth, self.sigma, self.reach))
-        return Standardization(*arrays, self.kernel, self.n, self.seed)  # type: ignore[call-arg, arg-type]
-
-    def widened(self, factor: Any) -> Standardization:
-        """Return the units whose bandwidth is ``factor`` times this one."""
-        factor = np.expand_dims(factor, -1)
-        sigma, reach = self.sigma / factor, self.reach / factor
-        return replace(self, bandwidth=self.bandwidth * factor, sigma=sigma, reach=reach)
-
-    def standardise(self, x: Array) -> Array:
-        """Return rows in these units."""
-        return Cleaner(centre=self.centre, scale=self.bandwidth).standardise(x)
-
-    def location(self, name: str = "loc", count: int | None = None) -> Parameter:
-        """Return a parameter that is a point in the data's space, or ``count`` of them."""
-        columns = ..., slice(None) if self.d > 1 else 0
-        spread = np.maximum(self.sigma, 1.0)
-        axes = {"component": count, "column": self.d if self.d > 1 else None}
-        sizes = {dim: size for dim, size in axes.items() if size}
-        return Parameter(
-            name,
-            tuple(sizes.values()),
-            shift=self.centre[columns],
-            unit=self.bandwidth[columns],
-            spread=spread[columns],
-            width=10 * np.maximum(self.reach / spread, 1.0)[columns],
-            dims=tuple(sizes),
-        )
-
-    def scale(self, name: str = "scale", count: int | None = None) -> Parameter:
-        """Return a parameter that is a positive length, or ``count`` of them."""
-        shape, dims = ((count,), ("component",)) if count else ((), ())
-        return Parameter(name, shape, lower=0.0, unit=self.bandwidth[..., 0], dims=dims)
 
 
 class Numerics(NamedTuple):
@@ -124,7 +60,7 @@ class Numerics(NamedTuple):
 
 
 class Model(ABC):
-    """Named parameters, robust starts, and P_theta in a form that some criterion can score."""
+    """Named parameters in standard units, and the law P_theta that they give."""
 
     name: str
     units: Standardization
@@ -135,16 +71,12 @@ class Model(ABC):
     bandwidth_by_column = False
     #: Whether the first column, given any others, has a density, so that no two rows should tie.
     continuous = False
-    #: Values in the user's units, by name, that an earlier fit found. They are starts too.
-    hints: tuple[Values, ...] = ()
     #: Whether one model can stand for several groups at once, each in units of its own.
     stackable = False
     #: Whether the law gives one of a few classes, so that no row is far out.
     binary = False
     #: How many of the ``coefficients`` belong to covariates.
     slopes = 0
-    #: How many of the candidates from one subset of the rows are followed to a minimum.
-    tries = 2
     #: How many of theta's first coordinates are coefficients of a mean that differs by row.
     coefficients = 0
     #: Whether the law takes milliseconds to lay out for one theta.
@@ -182,11 +114,6 @@ class Model(ABC):
         return other
 
     @property
-    def starts_on_clusters(self) -> bool:
-        """Whether each cluster of the rows gives starts too. Simulations cost too much for that."""
-        return not self.numerics.random
-
-    @property
     def stacked(self) -> bool:
         """Whether it stands for several groups. Each theta in a batch is then one group's."""
         return self.units.centre.ndim > 1
@@ -195,37 +122,10 @@ class Model(ABC):
         """Return the model of some of the stacked groups. A single number gives one group's."""
         if not self.stacked:
             return self
-        hints = tuple(
-            {k: v[which].reshape(-1, *v.shape[1:]) for k, v in h.items()} for h in self.hints
-        )
-        return self.changed(units=self.units.take(which), space=self.space.take(which), hints=hints)
-
-    def widened(self, factor: Any) -> Self:
-        """Return the model whose bandwidth is ``factor`` times this one."""
-        return self.bound(self.units.widened(factor))
+        return self.changed(units=self.units.take(which), space=self.space.take(which))
 
     @abstractmethod
     def parameters(self, units: Standardization) -> list[Parameter]: ...
-
-    def candidates(self, rows: Array) -> Array:
-        """Return thetas that may suit some standardised rows, from robust statistics of them.
-
-        A model gives either this or ``candidates_by_group``.
-        """
-        (thetas,) = self.candidates_by_group(rows[None])
-        return thetas[np.isfinite(thetas).all(axis=1)]
-
-    def candidates_by_group(self, samples: Array) -> Array:
-        """Return each group's candidates, of shape (groups, thetas, p). NaN fills empty places."""
-        (rows,) = samples
-        return self.candidates(rows)[None]
-
-    def encode_by_group(self, values: Mapping[str, Any]) -> Array:
-        """Return thetas from standard values of single numbers, of shape (groups, thetas)."""
-        arrays = np.broadcast_arrays(*(values[p.name] for p, _ in self.space.free))
-        coded = [p.encode(a.T) for (p, _), a in zip(self.space.free, arrays, strict=True)]
-        thetas = np.stack(coded).T
-        return np.where(np.isfinite(thetas).all(axis=2, keepdims=True), thetas, np.nan)
 
     @abstractmethod
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
@@ -246,19 +146,9 @@ class Model(ABC):
         return 1.0
 
     @property
-    def starts_at_the_minimum(self) -> bool:
-        """Whether its first hint is the best minimum on the subsample, which spares a search."""
-        return False
-
-    @property
     def responses(self) -> int:
         """The number of columns that the kernel acts on."""
         return self.bandwidth.shape[-1]
-
-    @property
-    def constrained(self) -> bool:
-        """Whether the user has fixed any value."""
-        return bool(self.fixed)
 
     @property
     def title(self) -> str:
@@ -282,6 +172,164 @@ class Model(ABC):
         """Return the name that messages give to each coordinate of theta."""
         return self.space.labels
 
+    def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
+        """Return a standardised row drawn from P_theta for each row of the sample."""
+        drawn = self.draw(self.space.values_at(theta), len(sample), rng)
+        return np.clip((drawn - self.units.centre) / self.units.bandwidth, -1e100, 1e100)
+
+    def closeness(self, sample: Array) -> Any:
+        """Return roughly E k(X, X') for each group, which B would be if the model were perfect."""
+        some = sample[:, :128]
+        count = some.shape[1]
+        return (self.units.kernel.field(some, some).sum(axis=(1, 2)) - count) / count**2
+
+    @abstractmethod
+    def quantile(self, theta: Array, levels: Array) -> Array:
+        """Return quantiles of one column's law in the user's units, for each group's theta."""
+
+    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
+        """Return one column's distribution function at x, in the user's units, or None."""
+        return None
+
+    def state(self) -> dict[str, Any]:
+        """Return the plain values from which, with its units, the tuned model can be rebuilt."""
+        return {}
+
+    def arrays(self) -> dict[str, Any]:
+        """Return what a saved fit needs beside the ``state``, and a posterior's draws do not."""
+        return {}
+
+    def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
+        """Return the model as it was tuned, from a saved ``state`` and the estimate."""
+        return self
+
+    def informed(self, prior: Mapping[str, Any] | None) -> Self:
+        """Return this model with the user's prior, if it needs that before the fit."""
+        return self
+
+    def unexplored(self, thetas: Array) -> float:
+        """Return the share of the thetas at which its approximation has not been tried."""
+        return 0.0
+
+    def canonical(self, thetas: Array) -> Array:
+        """Return, for each theta, one representative of those that give the same law."""
+        return thetas
+
+    def without_background(self, theta: Array) -> Array:
+        """Return theta with any component that only describes scattered outliers moved away."""
+        return theta
+
+
+class LossModel(Model):
+    """A model that is fitted by a search for the minimum of a loss, under a still kernel."""
+
+    #: Values in the user's units, by name, that an earlier fit found. They are starts too.
+    hints: tuple[Values, ...] = ()
+    #: How many of the candidates from one subset of the rows are followed to a minimum.
+    tries = 2
+
+    def take(self, which: Any) -> Self:
+        model = super().take(which)
+        if not (self.stacked and self.hints):
+            return model
+        hints = tuple(
+            {name: values[which].reshape(-1, *values.shape[1:]) for name, values in hint.items()}
+            for hint in self.hints
+        )
+        return model.changed(hints=hints)
+
+    # The starts.
+
+    @property
+    def starts_on_clusters(self) -> bool:
+        """Whether each cluster of the rows gives starts too. Simulations cost too much for that."""
+        return not self.numerics.random
+
+    @property
+    def starts_at_the_minimum(self) -> bool:
+        """Whether its first hint is the best minimum on the subsample, which spares a search."""
+        return False
+
+    def candidates(self, rows: Array) -> Array:
+        """Return thetas that may suit some standardised rows, from robust statistics of them.
+
+        A model gives either this or ``candidates_by_group``.
+        """
+        (thetas,) = self.candidates_by_group(rows[None])
+        return thetas[np.isfinite(thetas).all(axis=1)]
+
+    def candidates_by_group(self, samples: Array) -> Array:
+        """Return each group's candidates, of shape (groups, thetas, p). NaN fills empty places."""
+        (rows,) = samples
+        return self.candidates(rows)[None]
+
+    def promising(self, thetas: Array, losses: Array) -> Array:
+        """Return the places of each group's candidates that are worth a descent, or -1."""
+        return least_places(losses, self.tries)
+
+    def rearranged(self, theta: Array, rows: Array) -> Array:
+        """Return further starts that a minimum suggests, and no descent from it could reach."""
+        return np.empty((0, len(theta)))
+
+    def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
+        """Return this model, ready to be scored near some rows.
+
+        ``descend`` follows a noisy gradient from a start, and returns where it ends.
+        """
+        return self
+
+    # The numerics.
+
+    def tuned(self, thetas: Array, level: int) -> Self:
+        """Return the model with its numerical approximation fitted to the region of some thetas.
+
+        They have the shape (thetas, p), or (groups, thetas, p). A higher level is finer.
+        """
+        return self
+
+    def replicates(self) -> list[Self]:
+        """Return other approximations, whose differences from this one show its error."""
+        return []
+
+    def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
+        return self.tuned(theta[None], state.get("level", 0))
+
+    # What the bandwidth's choice, the errors and the checks of a fit ask for.
+
+    def widened(self, factor: Any) -> Self:
+        """Return the model whose bandwidth is ``factor`` times this one."""
+        return self.bound(self.units.widened(factor))
+
+    def with_kernel(self, kernel: Kernel) -> Self:
+        return self.changed(units=replace(self.units, kernel=kernel))
+
+    @property
+    def constrained(self) -> bool:
+        """Whether the user has fixed any value."""
+        return bool(self.fixed)
+
+    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
+        """Return standardised points whose weights add up to 1, and stand for rows from P_theta.
+
+        The thetas, the sample and the result have a first axis of groups.
+        """
+        return None
+
+    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
+        """Return each row's standardised mean and standard deviation, or None.
+
+        Only a model of counts whose mean fixes their spread has them.
+        """
+        return None
+
+    def least_share(self, theta: Array) -> Any:
+        """Return the least share of the rows that any one parameter rests on."""
+        return 1.0
+
+
+class Law(LossModel):
+    """A model without covariates, in which every row has the same law."""
+
     @classmethod
     def shaped_like(cls, truth: Mapping[str, Any], fixed: Mapping[str, Any]) -> tuple[int, Any]:
         """Return the number of columns and the fixed values of a model that ``truth`` suits."""
@@ -300,47 +348,14 @@ class Model(ABC):
             raise Refusal(f"data is constant: every row is {value}", "constant", constant)
         return rows
 
+    def known_bandwidth(self) -> Array | None:
+        """Return the robust bandwidth if the fixed parameters settle it, and else None."""
+        return None
+
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
         return bandwidths.by_rule(rule, sample)
 
-    def with_kernel(self, kernel: Kernel) -> Self:
-        return self.changed(units=replace(self.units, kernel=kernel))
-
-    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        """Return standardised points whose weights add up to 1, and stand for rows from P_theta.
-
-        The thetas, the sample and the result have a first axis of groups.
-        """
-        return None
-
-    def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
-        """Return a standardised row drawn from P_theta for each row of the sample."""
-        drawn = self.draw(self.space.values_at(theta), len(sample), rng)
-        return np.clip((drawn - self.units.centre) / self.units.bandwidth, -1e100, 1e100)
-
-    def count_moments(self, theta: Array, sample: Array) -> tuple[Array, Array] | None:
-        """Return each row's standardised mean and standard deviation, or None.
-
-        Only a model of counts whose mean fixes their spread has them.
-        """
-        return None
-
-    def without_background(self, theta: Array) -> Array:
-        """Return theta with any component that only describes scattered outliers moved away."""
-        return theta
-
-    def least_share(self, theta: Array) -> Any:
-        """Return the least share of the rows that any one parameter rests on."""
-        return 1.0
-
-    def closeness(self, sample: Array) -> Any:
-        """Return roughly E k(X, X') for each group, which B would be if the model were perfect."""
-        some = sample[:, :128]
-        count = some.shape[1]
-        return (self.units.kernel.field(some, some).sum(axis=(1, 2)) - count) / count**2
-
     def quantile(self, theta: Array, levels: Array) -> Array:
-        """Return quantiles of one column's law in the user's units, for each group's theta."""
         if self.d != 1:
             raise ValueError(f"quantiles are for one column, and the fit has {self.d}")
         if self.law is not None:
@@ -353,66 +368,8 @@ class Model(ABC):
         drawn = self.draw(self.space.values_at(theta), _QUANTILE_DRAWS, np.random.default_rng(0))
         return np.quantile(drawn, levels)
 
-    def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
-        """Return one column's distribution function at x, in the user's units, or None."""
-        return None
 
-    def state(self) -> dict[str, Any]:
-        """Return the plain values from which, with its units, the tuned model can be rebuilt."""
-        return {}
-
-    def arrays(self) -> dict[str, Any]:
-        """Return what a saved fit needs beside the ``state``, and a posterior's draws do not."""
-        return {}
-
-    def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
-        """Return the model as it was tuned, from a saved ``state`` and the estimate."""
-        return self.tuned(theta[None], state.get("level", 0))
-
-    def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
-        """Return this model, ready to be scored near some rows.
-
-        ``descend`` follows a noisy gradient from a start, and returns where it ends.
-        """
-        return self
-
-    def informed(self, prior: Mapping[str, Any] | None) -> Self:
-        """Return this model with the user's prior, if it needs that before the fit."""
-        return self
-
-    def unexplored(self, thetas: Array) -> float:
-        """Return the share of the thetas at which its approximation has not been tried."""
-        return 0.0
-
-    def promising(self, thetas: Array, losses: Array) -> Array:
-        """Return the places of each group's candidates that are worth a descent, or -1."""
-        return least_places(losses, self.tries)
-
-    def rearranged(self, theta: Array, rows: Array) -> Array:
-        """Return further starts that a minimum suggests, and no descent from it could reach."""
-        return np.empty((0, len(theta)))
-
-    def known_bandwidth(self) -> Array | None:
-        """Return the robust bandwidth if the fixed parameters settle it, and else None."""
-        return None
-
-    def tuned(self, thetas: Array, level: int) -> Self:
-        """Return the model with its numerical approximation fitted to the region of some thetas.
-
-        They have the shape (thetas, p), or (groups, thetas, p). A higher level is finer.
-        """
-        return self
-
-    def replicates(self) -> list[Self]:
-        """Return other approximations, whose differences from this one show its error."""
-        return []
-
-    def canonical(self, thetas: Array) -> Array:
-        """Return, for each theta, one representative of those that give the same law."""
-        return thetas
-
-
-class PointModel(Model):
+class PointModel(Law):
     """A model that gives P_theta as weighted points."""
 
     #: The points do not move with theta, so that many thetas share them.
@@ -486,18 +443,6 @@ def least_places(losses: Array, count: int) -> Array:
     """Return the places of each group's least losses, best first, and -1 for any infinite one."""
     order = np.argsort(losses, axis=1, kind="stable")[:, :count]
     return np.where(np.isfinite(pick(losses, order)), order, -1)
-
-
-def robust_sigma(rows: Array, centre: Array) -> Array:
-    """Return each column's median absolute deviation as a standard deviation, which is never 0.
-
-    The rows have the shape (..., rows, columns), and the centre (..., columns).
-    """
-    gaps = np.sort(np.abs(rows.mT - np.expand_dims(centre, -1)))
-    sigma = 1.4826 * sorted_quantiles(gaps, 0.5)
-    zeros = (gaps == 0).sum(axis=-1)
-    beside_ties = np.where(zeros < gaps.shape[-1], sorted_quantiles(gaps, 0.25, zeros), 0.1)
-    return np.where(sigma > 0, sigma, beside_ties)
 
 
 def clusters(samples: Array) -> Iterator[Array]:

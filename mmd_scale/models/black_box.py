@@ -11,9 +11,10 @@ import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.kernels.landmarks import Landmarks
-from mmd_scale.models.base import Model, Numerics, Standardization
+from mmd_scale.models.base import Law, Numerics
 from mmd_scale.models.custom import Simulator
 from mmd_scale.models.parameters import Parameter, Rounded, Values
+from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
 #: The most rows that a fit asks of one call.
@@ -47,7 +48,7 @@ class Linearisation(NamedTuple):
     open_shift: Array
 
 
-class BlackBox(Model):
+class BlackBox(Law):
     """The model of a ``Simulator`` with ``noise="rng"``, scored through its linearisation."""
 
     name = "simulator"

@@ -13,8 +13,9 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
-from mmd_scale.models.base import Model, Standardization, clusters, robust_sigma
+from mmd_scale.models.base import Law, clusters
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
+from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 4  # that a mixture must leave unexplained for a component to be moved to them
@@ -23,7 +24,7 @@ _FAINT = 0.06  # of the usual density, under which a wide component is a backgro
 NORMAL_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
 
 
-class GaussianModel(Model):
+class GaussianModel(Law):
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(fixed, d)
         self.continuous = d == 1
@@ -137,7 +138,7 @@ class NormalMixture(Normal):
     law = None
     tries = 8
     stackable = starts_on_clusters = False
-    candidates_by_group = Model.candidates_by_group
+    candidates_by_group = Law.candidates_by_group
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         fixed = dict(fixed)

@@ -372,6 +372,13 @@ class Space:
         count = max(map(len, coded))
         return np.hstack([np.broadcast_to(u, (count, u.shape[1])) for u in coded])
 
+    def encode_by_group(self, values: Mapping[str, Any]) -> Array:
+        """Return thetas from standard values of single numbers, of shape (groups, thetas)."""
+        arrays = np.broadcast_arrays(*(values[p.name] for p, _ in self.free))
+        coded = [p.encode(a.T) for (p, _), a in zip(self.free, arrays, strict=True)]
+        thetas = np.stack(coded).T
+        return np.where(np.isfinite(thetas).all(axis=2, keepdims=True), thetas, np.nan)
+
     def pullback(self, thetas: Array, cotangents: Values) -> Array:
         """Return gradients in theta, from those in each parameter's standard values."""
         return np.hstack([p.pullback(thetas[:, cut], cotangents[p.name]) for p, cut in self.free])

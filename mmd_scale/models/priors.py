@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from mmd_scale import differences
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Space
 from mmd_scale.types import Array
 
@@ -184,12 +185,10 @@ def _slopes(p: Parameter, law: Any, coordinates: Array, steps: Array) -> Array:
     if p.linear and type(p) is Parameter and not _is_joint(law):  # all entries can move at once
         moved = p.to_user(p.decode(np.vstack([coordinates + steps, coordinates - steps])))
         up, down = law.logpdf(moved).reshape(2, *coordinates.shape)
-    else:
-        moves = np.array([np.diag(steps), -np.diag(steps)])[:, None]
-        moved = (coordinates[:, None] + moves).reshape(-1, len(steps))
-        logs = _log_density(p, law, p.to_user(p.decode(moved))) + p.log_jacobian(moved)
-        up, down = logs.reshape(2, *coordinates.shape)
-    return (up - down) / (2 * steps)
+        return (up - down) / (2 * steps)
+    moved = differences.stencil(coordinates, steps)[1:].reshape(-1, len(steps))
+    logs = _log_density(p, law, p.to_user(p.decode(moved))) + p.log_jacobian(moved)
+    return differences.slopes(logs.reshape(-1, len(coordinates)), steps).T
 
 
 def _is_joint(law: Any) -> bool:

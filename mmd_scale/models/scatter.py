@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import chdtr, chdtri
 
 from mmd_scale.arrays import diagonal, median, put_each, quantiles, take_each
-from mmd_scale.models.base import robust_sigma
+from mmd_scale.models.units import robust_sigma
 from mmd_scale.types import Array
 
 _DIRECTIONS = 32  # of each kind, at the most. More have not been seen to find another cluster.

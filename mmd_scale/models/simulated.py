@@ -9,9 +9,10 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from mmd_scale.models.base import Numerics, PointModel, Pullback, Standardization
+from mmd_scale.models.base import Numerics, PointModel, Pullback
 from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
 from mmd_scale.models.parameters import Parameter, Space, Values
+from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
 _REPLICATES = 11  # with the model's own, twelve give its error to within a fifth

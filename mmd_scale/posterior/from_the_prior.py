@@ -20,7 +20,7 @@ from mmd_scale.families.links import IDENTITY
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.kernels import GAUSSIAN
-from mmd_scale.models.base import Model, Standardization, robust_sigma
+from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.problems import censoring
 from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
@@ -50,7 +50,7 @@ def rough_problem(data: Any, settings: Settings) -> Problem:
     return problem.on(Outcome(None, None))
 
 
-def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> Model:
+def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresRegression:
     """Return the model in which theta = 0 gives every row the responses' median and spread."""
     split = model.split(rows.subsample)
     check_responses(model, split)

@@ -15,7 +15,7 @@ from mmd_scale.data.summarised import TooCoarse
 from mmd_scale.data.summary import Grid, Summary, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import SUBSAMPLE
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import LossModel, Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note
 from mmd_scale.objectives.choice import criterion_for
@@ -66,6 +66,12 @@ class Problem:
     all_minima: bool = False
     #: Whether the posterior is to be that of the loss, even for a law that has a likelihood.
     wants_the_loss: bool = False
+
+    @property
+    def loss_model(self) -> LossModel:
+        """The model, for a caller that serves only the engine of losses."""
+        assert isinstance(self.model, LossModel)
+        return self.model
 
     @property
     def stacked(self) -> bool:
@@ -147,7 +153,7 @@ class Problem:
         model_thetas = self.contamination.without_share(thetas)
         if not self.stacked:
             model_thetas = model_thetas[np.isfinite(model_thetas).all(axis=-1)]
-        return replace(self, model=self.model.tuned(model_thetas, level))
+        return replace(self, model=self.loss_model.tuned(model_thetas, level))
 
     def canonical(self, thetas: Array) -> Array:
         """Return the thetas in the model's canonical form, each with its own contamination."""

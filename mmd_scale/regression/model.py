@@ -21,8 +21,9 @@ from mmd_scale.families.classes import Classes
 from mmd_scale.families.family import Family, Part
 from mmd_scale.families.links import IDENTITY, LOG, LOGIT, Link
 from mmd_scale.families.row_laws import RowLaws
-from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Coefficients, Parameter, Values
+from mmd_scale.models.units import Standardization
 from mmd_scale.regression.effects import OUTLYING, Effects, Membership, memberships
 from mmd_scale.types import Array
 
@@ -135,7 +136,6 @@ class Regression(Model):
     have the shape (groups, predictors).
     """
 
-    starts_on_clusters = False
     #: The width of the default prior of a coefficient, in theta, unless that is the usual one.
     prior_width: float | None = None
     origins: Array

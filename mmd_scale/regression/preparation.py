@@ -13,7 +13,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import Refusal
 from mmd_scale.kernels import Kernel
-from mmd_scale.models.base import Standardization, robust_sigma
+from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.notes import Note
 from mmd_scale.regression import identification, thin_designs
 from mmd_scale.regression.model import Predictor, Regression

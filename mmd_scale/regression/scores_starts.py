@@ -16,7 +16,7 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Rows
 from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
-from mmd_scale.models.base import Standardization
+from mmd_scale.models.units import Standardization
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.model import Regression

@@ -14,9 +14,10 @@ from mmd_scale.families.catalogue import as_seen, family_for, resolve
 from mmd_scale.families.family import Family
 from mmd_scale.families.links import LINKS
 from mmd_scale.kernels import Kernel, kernel_named
-from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.base import Model
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.mahalanobis import Mahalanobis
+from mmd_scale.models.units import Standardization
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.regression.conditional.model import regression_for, restored_function
 from mmd_scale.regression.model import SE, Specification

@@ -16,6 +16,7 @@ from mmd_scale.baselines.finite import Skeleton
 from mmd_scale.estimation.building import build_problem
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
+from mmd_scale.models.base import Law
 from mmd_scale.models.parameters import Values
 from mmd_scale.notes import Note, doubts
 from mmd_scale.objectives.variance import Variance
@@ -148,6 +149,7 @@ class _Cell:
         model = self.problem.model
         if model.metric != "response":  # distances compare cells, so they need one kind of kernel
             model = self.plan.model.bound(model.units)
+        assert isinstance(model, Law)
         distance = DistanceFromP0(self.plan.population, self.epsilon, model.units)
         for i, point in enumerate(points):
             self._set_statistic("distance", distance.of_values(model, point)[0], i)

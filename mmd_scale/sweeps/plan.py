@@ -21,7 +21,7 @@ from mmd_scale.families.catalogue import FAMILIES, Entry, resolve
 from mmd_scale.jobs.config import POINT_ESTIMATORS, Sweep, posterior_estimators
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models import priors
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law, Model
 from mmd_scale.models.parameters import Space
 from mmd_scale.objectives.contamination import contamination
 from mmd_scale.posterior import variances
@@ -168,7 +168,7 @@ def _had_rows(population: Population, location: str, attributes: dict[str, Any])
 def _plan_from_truth(config: Sweep) -> Plan:
     """Return the plan of a sweep that simulates its rows from the configured truth."""
     truth = config.truth or {}
-    d, fixed = (FAMILIES.get(config.model, Entry()).model or Model).shaped_like(truth, config.held)
+    d, fixed = (FAMILIES.get(config.model, Entry()).model or Law).shaped_like(truth, config.held)
     d = config.dimension or d
     model = resolve(config.model, fixed, d)
     check_model(model)

@@ -13,8 +13,9 @@ from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.data.rows import Cleaner, Rows
 from mmd_scale.files.source import opened
 from mmd_scale.jobs.config_tables import Data, Outliers
-from mmd_scale.models.base import Model, Standardization
+from mmd_scale.models.base import Law
 from mmd_scale.models.parameters import Values
+from mmd_scale.models.units import Standardization
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.criterion import NO_THETA
 from mmd_scale.runtime import execution
@@ -55,7 +56,7 @@ class Population:
     file in ``data``.
     """
 
-    truth: Model
+    truth: Law
     outliers: Outliers | None
     data: Data | None = None
     digest: str = ""
@@ -175,7 +176,7 @@ class DistanceFromP0:
         )
         self.squared_norm += self.truth_share * float(2 * with_points[0] + with_truth[0])
 
-    def _products(self, model: Model, thetas: Array) -> tuple[Array, Array, Array]:
+    def _products(self, model: Law, thetas: Array) -> tuple[Array, Array, Array]:
         """Return the kernel's inner products of each P_theta with three measures.
 
         They are itself, P0's points, and P0's share of the truth.
@@ -189,7 +190,7 @@ class DistanceFromP0:
         """Return the true model's MMD from P0."""
         return float(self._distances(self.truth, NO_THETA)[0])
 
-    def of_values(self, model: Model, values: Values) -> Array:
+    def of_values(self, model: Law, values: Values) -> Array:
         """Return the MMD from P0 of a batch of values in the user's units, or NaN if invalid."""
         with np.errstate(all="ignore"):
             try:
@@ -201,7 +202,7 @@ class DistanceFromP0:
             thetas = np.nan_to_num(thetas, posinf=700.0, neginf=-700.0)  # a value on its bound
             return self._distances(model.tuned(thetas[:2], 0), thetas)
 
-    def _distances(self, model: Model, thetas: Array) -> Array:
+    def _distances(self, model: Law, thetas: Array) -> Array:
         between_draws, with_points, with_truth = self._products(model, thetas)
         return np.sqrt(
             np.maximum(between_draws - 2 * (with_points + with_truth) + self.squared_norm, 0)

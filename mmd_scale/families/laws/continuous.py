@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from mmd_scale.arrays import pick
-from mmd_scale.families.laws import inversion, starts
-from mmd_scale.families.laws.base import ScipyLaw, guarded, shape_parameters
+from mmd_scale.families.distributions import shape_parameters
+from mmd_scale.families.laws import starts
+from mmd_scale.families.laws.base import ScipyLaw
 from mmd_scale.families.laws.shape_series import TERMS, Memory, along_one_shape
-from mmd_scale.families.laws.slow_laws import DISTRIBUTION_FUNCTIONS, LOG_DENSITIES
-from mmd_scale.models.base import Standardization
+from mmd_scale.families.quantiles import defines, is_inverted, unit_quantiles
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
-# These have a quantile function of their own, which for some shapes takes very long or fails.
-_UNRELIABLE = ("ncf", "ncx2", "rice", "skewnorm", "invgauss")
 # These are on a fixed interval, or their shapes already are the ends of their support.
 _STANDARD = ("beta", "ksone", "kstwo", "loguniform", "reciprocal")
-_REMEMBERED, _TOGETHER = 4096, 256  # sets of shapes
+_REMEMBERED = 4096  # sets of shapes
 _NEARLY = 0.99  # of a loss, which is negative
 
 
@@ -32,6 +29,7 @@ class Continuous(ScipyLaw, QuantileModel):
     def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(law, fixed, d)
         self._memory = Memory()
+        self.inverted = is_inverted(law)
         self.is_expensive = self.inverted and len(self.shapes) > 1
 
     def held_by_default(self) -> dict[str, float]:
@@ -67,8 +65,8 @@ class Continuous(ScipyLaw, QuantileModel):
         distinct, rows = np.unique(shapes[:, free[0]], return_inverse=True)
         table = np.empty((len(distinct), len(levels)))
         served = along_one_shape(
-            lambda coordinates: self.unit_quantiles(
-                with_free(parameter.decode(coordinates)), levels
+            lambda coordinates: unit_quantiles(
+                self.law, with_free(parameter.decode(coordinates)), levels
             ),
             parameter.encode(distinct)[:, 0],
             table,
@@ -87,66 +85,20 @@ class Continuous(ScipyLaw, QuantileModel):
         by_key = {key: self._memory.get(key) for key in keys}
         new = {key: row for key, row in zip(keys, shapes, strict=True) if by_key[key] is None}
         if new:
-            fresh = self.unit_quantiles(np.array(list(new.values())), levels)
+            fresh = unit_quantiles(self.law, np.array(list(new.values())), levels)
             by_key |= zip(new, fresh, strict=True)
             if len(self._memory) > _REMEMBERED:
                 self._memory.clear()
             self._memory.update(by_key)
         return np.array([by_key[key] for key in keys])
 
-    @property
-    def inverted(self) -> bool:
-        """Whether the quantiles are ours, and not SciPy's."""
-        generic = type(self.law)._ppf is stats.rv_continuous._ppf
-        return generic or self.name in (*_UNRELIABLE, *DISTRIBUTION_FUNCTIONS)
-
-    def unit_quantiles(self, shapes: Array, levels: Array) -> Array:
-        """Return the quantiles at loc 0 and scale 1, of shape (sets of shapes, levels)."""
-        function = functools.partial(self._invert if self.inverted else self._from_scipy, levels)
-        batches = (shapes[i : i + _TOGETHER] for i in range(0, len(shapes), _TOGETHER))
-        return np.vstack([guarded(function, list(b.T[..., None]), len(levels)) for b in batches])
-
-    def _from_scipy(self, levels: Array, *shapes: Array) -> Array:
-        """Return SciPy's quantiles at loc 0 and scale 1, of shape (sets of shapes, levels).
-
-        Its public method takes ten times as long as the formula, to sort out the invalid shapes
-        and the ends of the support. So it is called only where there are any.
-        """
-        if not (np.all(self.law._argcheck(*shapes)) and 0 < levels.min() <= levels.max() < 1):
-            return self.law.ppf(levels, *shapes)
-        count = len(shapes[0]) if shapes else 1
-        by_node = [np.repeat(shape, len(levels)) for shape in shapes]
-        return self.law._ppf(np.tile(levels, count), *by_node).reshape(count, len(levels))
-
-    def _invert(self, levels: Array, *shapes: Array) -> Array:
-        """Return the quantiles at loc 0 and scale 1, by inverting a table of each law."""
-        low, high = np.broadcast_arrays(*map(np.ravel, self.law.support(*shapes)))
-        out = np.full((len(low), len(levels)), np.nan)
-        valid = ~np.isnan(low)
-        distribution_function = DISTRIBUTION_FUNCTIONS.get(self.name)
-        by_density = distribution_function is None and self._defines("_pdf", "_logpdf")
-        function: Any = distribution_function or (
-            LOG_DENSITIES.get(self.name, self.law.logpdf) if by_density else self.law.cdf
-        )
-        if valid.any():
-            chosen = [shape[valid] for shape in shapes]
-            ends = low[valid], high[valid]
-            out[valid] = inversion.quantiles(
-                lambda z: function(z, *chosen), by_density, *ends, levels
-            )
-        return out
-
-    def _defines(self, *methods: str) -> bool:
-        """Return whether the distribution has its own version of any of some methods."""
-        return any(
-            getattr(type(self.law), m) is not getattr(stats.rv_continuous, m) for m in methods
-        )
-
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        if self._defines("_rvs") or not self.inverted:
+        if defines(self.law, "_rvs") or not self.inverted:
             return super().draw(values, size, rng)
         shapes = np.array([[values[name] for name in self.shapes]], float)
-        return values["loc"] + values["scale"] * self.unit_quantiles(shapes, rng.random(size)).T
+        return (
+            values["loc"] + values["scale"] * unit_quantiles(self.law, shapes, rng.random(size)).T
+        )
 
     def candidates_by_group(self, samples: Array) -> Array:
         """Return a grid of shapes three times over, each time with another loc and scale."""
@@ -161,7 +113,7 @@ class Continuous(ScipyLaw, QuantileModel):
             table, rows = self._unit({k: each.ravel() for k, each in shapes.items()}, starts.LEVELS)
         shape = next(iter(shapes.values()), x[:, :1]).shape
         unit = np.broadcast_to(table[rows], (math.prod(shape), 3)).reshape(*shape, 3)
-        return self.encode_by_group(starts.matched(shapes, unit, x, held))
+        return self.space.encode_by_group(starts.matched(shapes, unit, x, held))
 
     def promising(self, thetas: Array, losses: Array) -> Array:
         """Return the places of the best candidates, with one more along a single free shape.

@@ -13,10 +13,12 @@ from typing import Any, Self
 import numpy as np
 
 from mmd_scale.data import bandwidth as bandwidths
+from mmd_scale.families.distributions import guarded, shape_parameters
 from mmd_scale.families.laws import starts
-from mmd_scale.families.laws.base import ScipyLaw, guarded, shape_parameters
-from mmd_scale.models.base import Numerics, Standardization
+from mmd_scale.families.laws.base import ScipyLaw
+from mmd_scale.models.base import Numerics
 from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
 _FURTHEST = 1e6  # spreads from the centre. Mass beyond that is too thin to count in the loss.
@@ -154,4 +156,4 @@ class Discrete(ScipyLaw):
         loc = self.fixed.get("loc", counts[:, [(counts.shape[1] - 1) // 100]])
         parameters = self.space.parameters[:-1]
         shapes = starts.shapes(self.name, parameters, counts - loc, self.fixed, self.is_expensive)
-        return self.encode_by_group({**shapes, "loc": loc})
+        return self.space.encode_by_group({**shapes, "loc": loc})

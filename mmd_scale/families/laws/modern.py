@@ -8,65 +8,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
-from mmd_scale.families.laws import starts
 from mmd_scale.families.laws.continuous import Continuous
 from mmd_scale.families.laws.discrete import Discrete
-from mmd_scale.models.base import Model, Standardization
-from mmd_scale.models.parameters import Parameter, Values
-from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.models.base import Law
 from mmd_scale.types import Array
 
-
-class _Renamed(QuantileModel):
-    """A family whose own parameters are in the data's units."""
-
-    def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
-        if d != 1:
-            raise ValueError(f"the {self.name} model is for one column, and the data has {d}")
-        super().__init__(fixed, d)
-
-    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
-
-    def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
-        """Return locs and scales that take the ``unit`` law's quartiles to those of the rows."""
-        matched = starts.matched({}, unit[None, None], np.sort(rows.T), {})
-        return matched["loc"][0], matched["scale"][0]
-
-
-class Normal(_Renamed):
-    name = "Normal"
-
-    def parameters(self, units: Standardization) -> list[Parameter]:
-        return [units.location("mu"), units.scale("sigma")]
-
-    def quantiles(self, values: Values, levels: Array) -> Array:
-        return values["mu"][:, None] + values["sigma"][:, None] * special.ndtri(levels)
-
-    def candidates(self, rows: Array) -> Array:
-        mu, sigma = self._matched(special.ndtri(starts.LEVELS), rows)
-        return self.space.encode({"mu": mu, "sigma": sigma})
-
-
-class Uniform(_Renamed):
-    name = "Uniform"
-
-    def parameters(self, units: Standardization) -> list[Parameter]:
-        return [units.location("a"), units.location("b")]
-
-    def quantiles(self, values: Values, levels: Array) -> Array:
-        a, b = values["a"][:, None], values["b"][:, None]
-        return np.where(a < b, a + (b - a) * levels, np.nan)
-
-    def candidates(self, rows: Array) -> Array:
-        a, width = self._matched(starts.LEVELS, rows)
-        return self.space.encode({"a": a, "b": a + width})
-
-
-#: SciPy's newer classes that have a model of their own here.
-BY_NAME: dict[str, type[Model]] = {"Normal": Normal, "Uniform": Uniform}
 # Newer classes that are fitted as the older family of another name.
 _CLASSIC = {"Logistic": "logistic", "Binomial": "binom"}
 
@@ -126,7 +74,7 @@ class _Unshifted(Continuous):
         return {"loc": 0.0, "scale": 1.0}
 
 
-def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Model:
+def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Law:
     """Return the model of a user's own distribution class, through SciPy's older interface."""
     names = list(_parameters(kind))
     clashes = {"loc", "scale"} & set(names)

@@ -1,38 +1,91 @@
-"""The g-and-k distribution, and the point mass."""
+"""Laws with a formula of their own: g-and-k, the point mass, and two newer classes of SciPy."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from mmd_scale.data.rows import Block
 from mmd_scale.families.laws import starts
-from mmd_scale.models.base import PointModel, Standardization
+from mmd_scale.models.base import Law, PointModel
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel
+from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
 
-class GAndK(QuantileModel):
+class _OneColumn(QuantileModel):
+    """A continuous law whose quantiles have a formula here."""
+
+    def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
+        if d != 1:
+            raise ValueError(f"the {self.name} model is for one column, and the data has {d}")
+        super().__init__(fixed, d)
+
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
+
+    def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
+        """Return locs and scales that take the ``unit`` law's quartiles to those of the rows."""
+        matched = starts.matched({}, unit[None, None], np.sort(rows.T), {})
+        return matched["loc"][0], matched["scale"][0]
+
+
+class ByMuAndSigma(_OneColumn):
+    """SciPy's class ``Normal``."""
+
+    name = "Normal"
+
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [units.location("mu"), units.scale("sigma")]
+
+    def quantiles(self, values: Values, levels: Array) -> Array:
+        return values["mu"][:, None] + values["sigma"][:, None] * ndtri(levels)
+
+    def candidates(self, rows: Array) -> Array:
+        mu, sigma = self._matched(ndtri(starts.LEVELS), rows)
+        return self.space.encode({"mu": mu, "sigma": sigma})
+
+
+class ByItsEnds(_OneColumn):
+    """SciPy's class ``Uniform``."""
+
+    name = "Uniform"
+
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        return [units.location("a"), units.location("b")]
+
+    def quantiles(self, values: Values, levels: Array) -> Array:
+        a, b = values["a"][:, None], values["b"][:, None]
+        return np.where(a < b, a + (b - a) * levels, np.nan)
+
+    def candidates(self, rows: Array) -> Array:
+        a, width = self._matched(starts.LEVELS, rows)
+        return self.space.encode({"a": a, "b": a + width})
+
+
+#: SciPy's newer classes whose parameters are not those of the families in lower case.
+NEWER_CLASSES: dict[str, type[Law]] = {"Normal": ByMuAndSigma, "Uniform": ByItsEnds}
+
+
+class GAndK(_OneColumn):
     """The law of a + b (1 + 0.8 tanh(g z / 2)) (1 + z^2)^k z, for a standard normal z."""
 
     name = "g_and_k"
     stackable = True
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        if self.d != 1:
-            raise ValueError(f"the g_and_k model is for one column, and the data has {self.d}")
         k = Parameter("k", lower=-0.5, width=1.0)
-        return [units.location("a"), units.scale("b"), replace(Parameter("g"), width=3.0), k]
+        return [units.location("a"), units.scale("b"), Parameter("g", width=3.0), k]
 
     @staticmethod
     def _bend(z: Array, g: Array, k: Array) -> Array:
         return (1 + 0.8 * np.tanh(g * z / 2)) * (1 + z * z) ** k * z
 
     def quantiles(self, values: Values, levels: Array) -> Array:
-        from scipy.special import ndtri
-
         a, b, g, k = (values[name][:, None] for name in "abgk")
         return a + b * self._bend(ndtri(levels), g, k)
 
@@ -41,7 +94,7 @@ class GAndK(QuantileModel):
         shapes = {"g": g, "k": k}
         unit = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.LEVELS)
         matched = starts.matched(shapes, unit[None], np.sort(samples[..., 0]), {})
-        return self.encode_by_group({"a": matched["loc"], "b": matched["scale"], **matched})
+        return self.space.encode_by_group({"a": matched["loc"], "b": matched["scale"], **matched})
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         z = rng.standard_normal((size, 1))

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.arrays import sorted_quantiles
-from mmd_scale.models.base import robust_sigma
 from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.models.units import robust_sigma
 from mmd_scale.types import Array
 
 #: The levels of the quartiles, by which a start's loc and scale are matched.

@@ -13,9 +13,9 @@ from mmd_scale.arrays import without_nan
 from mmd_scale.design.decoding import Decoder
 from mmd_scale.design.design import Design
 from mmd_scale.families.of_a_law import family_of
-from mmd_scale.models.base import Standardization
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.models.parameters import Parameter
+from mmd_scale.models.units import Standardization
 from mmd_scale.regression.conditional.function import LawFunction, quietly
 from mmd_scale.regression.conditional.probing import off_the_start
 from mmd_scale.regression.conditional.stencils import along_axes

@@ -11,7 +11,7 @@ import numpy as np
 from mmd_scale.arrays import median, pick, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
-from mmd_scale.models.base import Standardization
+from mmd_scale.models.units import Standardization
 from mmd_scale.regression import bulk
 from mmd_scale.regression.bulk import Bulk
 from mmd_scale.regression.conditional.curves import Curves

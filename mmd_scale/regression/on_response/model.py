@@ -14,8 +14,9 @@ from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.kernels import Kernel
-from mmd_scale.models.base import Standardization
+from mmd_scale.models.base import LossModel
 from mmd_scale.models.gaussian import NORMAL_GRID
+from mmd_scale.models.units import Standardization
 from mmd_scale.regression.lines import Lines
 from mmd_scale.regression.model import Regression, Specification, Split
 from mmd_scale.regression.on_response.terms import Scales, has_a_closed_form, in_bandwidths
@@ -26,7 +27,7 @@ _FEW_OUTCOMES = 15  # of counts, which a small-sample correction can then sum ov
 _ALMOST_ALL = 4.0  # the normal score under which nearly all outcomes lie
 
 
-class ResponseRegression(Regression):
+class ResponseRegression(Regression, LossModel):
     """A regression in which only the first parameter has covariates.
 
     ``scales`` holds that parameter's origin and its step.
@@ -35,6 +36,7 @@ class ResponseRegression(Regression):
     """
 
     tries = 4
+    starts_on_clusters = False
     #: Some robust fits, best guess first, of shape (groups, fits, intercept + slopes + others).
     #: They are on the links' scales, and the intercept is less the shift.
     linear_starts: Array
