@@ -6,41 +6,45 @@ import functools
 
 import numpy as np
 
-from mmd_scale.arrays import cuts, outer, times_vector
+from mmd_scale.arrays import outer, times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.kernels.smoothing import Radial, radial
 from mmd_scale.objectives.criterion import Moments
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
-_COPIES = 8  # of a tile's rows, in temporary arrays
+_TILE = 2048  # rows: few enough for a cache, and enough to dwarf the adding of their matrices
 
 
 class NormalCriterion(GaussianCriterion):
     """Rows that many thetas share are summed by the pair loops, as for a mixture.
 
-    Derivatives are first taken in the mean's d columns and the log deviation, held or not.
+    Derivatives are first taken in a free mean's columns, and in the log deviation, held or not.
     """
 
     closed = True
 
     def _smoothed(self, thetas: Array, x: Array, order: int) -> tuple[Radial, Radial, Array]:
-        """Return a and g to an ``order``, and the rows less the mean, (groups, d, rows)."""
-        values = self.model.space.decode(thetas)
-        kernel, d = self.model.units.kernel, self.model.d
+        """Return a and g to an ``order``, and the rows less the mean, (groups, columns, rows).
+
+        A mean that is held has no columns there.
+        """
+        space, kernel, d = self.model.space, self.model.units.kernel, self.model.d
+        values = space.decode(thetas)
         gaps = np.subtract(x.mT, values["loc"].reshape(-1, d, 1), order="C")
         squares = np.einsum("gdn,gdn->gn", gaps, gaps)
         variance = values["scale"][:, None] ** 2
         between_draws = radial(kernel, np.zeros_like(variance), 2 * variance, d, order)
-        return between_draws, radial(kernel, squares, variance, d, order), gaps
+        with_rows = radial(kernel, squares, variance, d, order)
+        return between_draws, with_rows, gaps[:, : space.parameters[0].size]
 
-    def _chain(self, count: int) -> tuple[Array, Array]:
-        """Return which of the mean's columns and the log deviation are free, and their slopes."""
-        loc, scale = self.model.space.parameters
-        free = np.flatnonzero(np.append(loc.moving, scale.moving))
-        slopes = np.ones((count, self.model.d + 1))
-        slopes[:, :-1] = np.reshape(loc.spread, (-1, self.model.d))
-        return free, slopes[:, free]
+    def _slopes(self, count: int) -> Array:
+        """Return the slopes of the mean and the log deviation in theta, of shape (groups, p)."""
+        loc = self.model.space.parameters[0]
+        slopes = np.ones((count, self.model.space.size))
+        if loc.size:
+            slopes[:, : loc.size] = np.reshape(loc.spread, (-1, loc.size))
+        return slopes
 
     def _in_theta(self, values: list[Array], by_mean: Array, by_phi: list[Array]) -> Array:
         """Return a and g with their slopes in theta, of shape (2, groups, 1 + p, rows).
@@ -48,13 +52,12 @@ class NormalCriterion(GaussianCriterion):
         The lists have a's part and then g's. Only g depends on the mean.
         """
         count, d, n = by_mean.shape
-        free, slopes = self._chain(count)
-        natural = np.zeros((2, count, d + 2, n))
-        natural[1, :, 1:-1] = by_mean
-        for term in range(2):
-            natural[term, :, 0], natural[term, :, -1] = values[term], by_phi[term]
-        terms = natural if len(free) > d else natural[:, :, [0, *(1 + free)]]
-        terms[:, :, 1:] *= slopes[..., None]
+        terms = np.zeros((2, count, d + 2, n))
+        terms[1, :, 1:-1] = by_mean
+        for term, value, slope in zip(terms, values, by_phi, strict=True):
+            term[:, 0], term[:, -1] = value, slope
+        terms = terms[:, :, : 1 + self.model.space.size]
+        terms[:, :, 1:] *= self._slopes(count)[..., None]
         return terms
 
     def _summed(self, a: Radial, g: Radial, gaps: Array, weights: Array, gradient: bool) -> Array:
@@ -84,17 +87,18 @@ class NormalCriterion(GaussianCriterion):
 
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments:
         x, weights = block.x, block.weights
-        by_tile = [
-            self._moments(thetas, x[..., cut, :], weights[..., cut], masses[:, None])
-            for cut in cuts(x.shape[-2], _COPIES * self.model.d)
-        ]
-        return Moments(*(functools.reduce(np.add, each) for each in zip(*by_tile, strict=True)))
+        tiles = (slice(start, start + _TILE) for start in range(0, x.shape[-2], _TILE))
+        by_tile = (
+            self._moments(thetas, x[..., tile, :], weights[..., tile], masses[:, None])
+            for tile in tiles
+        )
+        return functools.reduce(lambda total, more: Moments(*map(np.add, total, more)), by_tile)
 
     def _moments(self, thetas: Array, x: Array, weights: Array, mass: Array) -> Moments:
         """Return the moments of some rows, for a law of this ``mass``, (groups, 1)."""
         a, g, gaps = self._smoothed(thetas, x, 2)
         count, d, n = gaps.shape
-        free, slopes = self._chain(count)
+        p, slopes = self.model.space.size, self._slopes(count)
 
         scores = np.empty((count, d + 2, n))
         np.multiply(gaps, (-2 * mass * g.pull)[:, None], out=scores[:, :d])
@@ -109,10 +113,10 @@ class NormalCriterion(GaussianCriterion):
         hessian[:, d, :d] = hessian[:, :d, d] = times_vector(gaps, by_g * g.pull_by_phi)
         hessian[:, d, d] = np.vecdot(mass * (mass * a.by_phi_twice - 2 * g.by_phi_twice), weights)
 
-        scored = np.r_[free, d + 1]
+        scored = [*range(p), d + 1]
         score_slopes = np.c_[slopes, np.ones(count)]
         return Moments(
             self._summed(a, g, gaps, weights, True).swapaxes(0, 1),
             products[:, scored][..., scored] * outer(score_slopes, score_slopes),
-            hessian[:, free][..., free] * outer(slopes, slopes),
+            hessian[:, :p, :p] * outer(slopes, slopes),
         )

@@ -1,5 +1,7 @@
 """The quick paths give what the slow ones give, in few reads of the source."""
 
+from dataclasses import replace
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -133,3 +135,29 @@ def test_small_chunks_are_fused(rng):
     x = rng.normal(size=200_000)
     problem = build_problem(da.from_array(x, 200), Settings())
     assert len(problem.data.parts) < 100 and problem.model.bandwidth == ms.fit(x).bandwidth
+
+
+def test_rows_that_fit_in_memory_are_read_once(rng):
+    lazy, reads = counting(rng.normal(size=(40_000, 5)), (10_000, 5))
+    posterior = ms.sample(lazy, draws=200)
+    assert reads() == posterior.attrs["passes"] == 1
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "cauchy"])
+@pytest.mark.parametrize("fixed", [{}, {"loc": 0.2}, {"scale": 1.5}])
+@pytest.mark.parametrize("columns", [1, 4])
+def test_a_normal_laws_closed_curvature_is_that_of_differences(rng, columns, fixed, kernel):
+    x = rng.standard_t(3, (300, columns))
+    x[:10] = 1e200
+    options = {"fixed": fixed, "kernel": kernel, "estimate_contamination": True}
+    problem = build_problem(x, Settings(weights=rng.uniform(0.5, 2, 300), **options))
+    closed = problem.objective()
+    differenced = replace(closed, criterion=GaussianCriterion(problem.model))
+    theta = rng.uniform(-0.3, 0.3, problem.space.size)
+    steps = 1e-5 * np.eye(len(theta))
+    pairs = zip(closed.curvature(theta, steps), differenced.curvature(theta, steps), strict=True)
+    assert closed.criterion.closed
+    for got, expected in pairs:
+        assert got == pytest.approx(expected, abs=1e-8)
+    sample = problem.rows.subsample
+    assert closed.scores(theta, sample) == pytest.approx(differenced.scores(theta, sample))
