@@ -141,6 +141,7 @@ class Ordinal(Classes):
     """Ordered classes: the link of the chance of at most class k is cut k less the predictor."""
 
     name = "ordinal"
+    further_parts_shift = True
 
     def __init__(self, labels: Sequence[Any] = (0, 1), link: Link = LOGIT) -> None:
         self.labels, self.link = tuple(labels), link

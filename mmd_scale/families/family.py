@@ -67,6 +67,8 @@ class Family:
     canonical = False
     #: Whether a response is one of a few classes, so that none is far out.
     categorical = False
+    #: Whether its further parameters move the law as the first does, as cuts between classes do.
+    further_parts_shift = False
     #: Whether its parameters give a chance of exact zeros. Its methods are then those of the rest.
     implies_zeros = False
     #: A parameter that real data often puts at 0, where it drops out of the model.

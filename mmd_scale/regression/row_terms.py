@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Comparison:
     memory: dict[Any, Directions]
     #: A location that has been taken out of the rows and of the first predictor.
     origin: Any = 0.0
+    #: The screened scores so far, each with the limit that it was screened for.
+    _screenings: list[tuple[Array, Array]] = field(default_factory=list, init=False)
 
     @property
     def fitted(self) -> Array:
@@ -137,18 +139,21 @@ class Comparison:
 
         Distribution functions are dear, and most rows are far from any limit.
         """
-        cached = vars(self).get("_nearest")
-        if cached is None or (cached[0] > unless_under).any():
-            cached = vars(self)["_nearest"] = unless_under, self._screened_scores(unless_under)
-        return cached[1]
+        for limit, scores in self._screenings:
+            if (limit <= unless_under).all():
+                return scores
+        scores = self._screened_scores(unless_under)
+        self._screenings.append((unless_under, scores))
+        return scores
 
     def _screened_scores(self, unless_under: Array) -> Array:
         """Return ``nearest_scores``, computed only for rows that a quick bound leaves in doubt."""
         laws, rows = self.laws, self.rows
-        plain = not (laws.zeros or rows.given.keys() - {OFFSET})
+        only_offsets = not (laws.zeros or rows.given.keys() - {OFFSET})
+        if not only_offsets or self.model.binary:
+            return self.plain_scores.nearest
         with np.errstate(all="ignore"):
-            needed = plain and "plain_scores" not in vars(self)
-            bounds = laws.family.score_bound(rows.y, laws.values, rows.trials) if needed else None
+            bounds = laws.family.score_bound(rows.y, laws.values, rows.trials)
             if bounds is None:
                 return self.plain_scores.nearest
             inside = laws.family.inside(rows.y, rows.trials)

@@ -150,7 +150,7 @@ class Fit:
         """Return Wald's test that each term of a regression is absent: statistic, df and p_value.
 
         A factor is tested as a whole, and so are a smooth and a random effect's variance. Beside
-        an interaction, a term is tested where the interaction's other columns are 0.
+        an interaction, a main effect is tested by type II, so the order of levels does not matter.
         """
         return hypotheses.term_tests(self._entries, self._entries.flat(self.stderr))
 

@@ -89,7 +89,8 @@ class Point:
 
         Censoring ties the scale to them, and all the cuts between classes move as an effect does.
         """
-        return self.on_top and (self.model.specification.censored or self.model.name == "ordinal")
+        tied = self.model.specification.censored or self.model.family.further_parts_shift
+        return self.on_top and tied
 
     def with_effects(self) -> ScoresRegression:
         """Return the model as a plain regression, whose offsets are the effects as they stand."""

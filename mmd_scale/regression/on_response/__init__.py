@@ -1,1 +1,1 @@
-"""Regression with the kernel on the response's own scale, as in the talk."""
+"""Regression with the kernel on the response's own scale."""
