@@ -85,9 +85,8 @@ def curve_fit(
     x, y, sigma = _points(xdata, ydata, sigma, nan_policy)
     noisy_curve = _NoisyCurve.of(f, x, sigma, start_values)
     if np.ptp(y) == 0:  # f gives residuals, whose sizes at the start say what is small
-        noisy_curve.origin = np.nan_to_num(f(x, *start_values), posinf=0, neginf=0) + np.zeros(
-            len(y)
-        )
+        at_the_start = np.nan_to_num(f(x, *start_values), posinf=0, neginf=0)
+        noisy_curve.origin = np.full(len(y), at_the_start)
     y = noisy_curve.decorrelated(y - noisy_curve.origin)
     sigma = noisy_curve.deviations
     least_noise = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
@@ -183,7 +182,7 @@ class _NoisyCurve:
             curve = self.f(self.x, *values) - self.origin
         except ArithmeticError:
             curve = np.nan
-        return self.decorrelated(np.broadcast_to(curve, len(self.deviations)))
+        return self.decorrelated(np.full(len(self.deviations), curve))
 
     def __call__(self, params: dict[str, Any], table: Array) -> Law:
         from scipy import stats

@@ -52,23 +52,28 @@ def directions(
     The ``memory`` keeps those of each set of shapes, which other rows of one model often share.
     """
 
-    def of_shapes(shapes: list[Array]) -> Directions:
-        key = (width, np.array(shapes).tobytes())
+    def of_shapes(shapes: Array) -> Directions:
+        key = (width, shapes.tobytes())
         if key not in memory:
-            memory[key] = _of_laws(_laws_of_shape(laws, shapes), moving, width)
+            by_law = _of_laws(_laws_of_shape(laws, list(shapes)), moving, width)
+            memory[key] = Directions(*(np.moveaxis(each, 0, -1) for each in by_law))
         return memory[key]
 
-    coordinates = [np.atleast_2d(each) for each in _shape_coordinates(laws)]
-    varying = [k for k, each in enumerate(coordinates) if each.shape[1] > 1]
-    shared = [np.broadcast_to(each[:, :1], (groups, 1)) for each in coordinates]
+    coordinates = _shape_coordinates(laws)
+    shared = np.empty((len(coordinates), groups, 1))
+    varying = []
+    for k, each in enumerate(coordinates):
+        if np.ndim(each) and each.shape[-1] > 1:
+            varying.append(k)
+            each = each[..., :1]
+        shared[k] = each
     if not varying:
-        by_group = of_shapes(shared)
-        return Directions(*(np.moveaxis(each, 0, -1)[..., None] for each in by_group))
-    corners, places, weights = _lattice([coordinates[k] for k in varying], groups)
-    at_the_corners = [each[corners[0]] for each in shared]
+        return Directions(*(each[..., None] for each in of_shapes(shared)))
+    corners, places, weights = _lattice([np.atleast_2d(coordinates[k]) for k in varying], groups)
+    at_the_corners = shared[:, corners[0]]
     for k, corner in zip(varying, corners[1:], strict=True):
         at_the_corners[k] = _SPACING * corner[:, None]
-    tables = (np.moveaxis(each, 0, -1) for each in of_shapes(at_the_corners))
+    tables = of_shapes(at_the_corners)
     return Directions(
         *(
             sum(table.take(at, axis=2) * weight for at, weight in zip(places, weights, strict=True))  # type: ignore[arg-type]

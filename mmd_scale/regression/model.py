@@ -353,8 +353,8 @@ class Regression(Model):
             for k, each in enumerate(self.predictors[1:], 1):
                 block = x[:, each.columns.start - packing.saved : each.columns.stop - packing.saved]
                 covariates[k] = (block - units[k][0]) / units[k][1]
-        tail_columns = np.moveaxis(x[..., x.shape[-1] - len(self.tail) :], -1, 0)
-        given = {**self.specification.constants, **dict(zip(self.tail, tail_columns, strict=True))}
+        tail_columns = {name: x[..., k] for k, name in enumerate(self.tail, -len(self.tail))}
+        given = {**self.specification.constants, **tail_columns}
         for name in given.keys() & {LOW, HIGH, CENSORED_TO}:
             given[name] = given[name] - centre[..., :1]
         if not self.groupings:
@@ -383,16 +383,16 @@ class Regression(Model):
         etas = []
         for k, (each, x) in enumerate(zip(self.predictors, rows.covariates, strict=True)):
             predictor = values[each.intercept][:, None]
-            origin = self.origins[:, [k]]
+            origin = self.origins[:, k, None]
+            if k == 0:
+                origin = origin - self.units.centre[..., :1] + rows.offset
             if not each.design:
                 predictor = each.link.apply(predictor)
             elif each.design.width:
                 coef = values[each.coef]
                 predictor = predictor + (times_vector(x, coef) if x.ndim == 3 else coef @ x.T)
-            etas.append(
-                origin - (not k) * self.units.centre[..., :1] + self.steps[:, [k]] * predictor
-            )
-        return [etas[0] + rows.offset, *etas[1:]]
+            etas.append(origin + self.steps[:, k, None] * predictor)
+        return etas
 
     def etas_from(self, values: Mapping[str, Any], rows: Split) -> list[Array]:
         """Return each predictor from values by name, for rows that are in the user's units."""

@@ -87,7 +87,7 @@ def check_responses(model: Regression, rows: Split) -> None:
 
 def check_given(rows: Split) -> None:
     """Refuse trials and limits that no row can have."""
-    if np.any(rows.given.get(SE, 1.0) <= 0):
+    if SE in rows.given and np.any(rows.given[SE] <= 0):
         raise Refusal("se must be positive in every row")
     if TRIALS in rows.given and np.any((rows.trials < 1) | (rows.trials % 1 > 0)):
         raise Refusal("trials must be whole numbers, of at least 1")
@@ -125,7 +125,8 @@ def normal_scores(laws: RowLaws, rows: Split) -> Scores:
     if censored:
         low = np.where(side < 0, -np.inf, low)
         high = np.where((side > 0) | (upper >= NO_LIMIT), np.inf, high)
-    if discrete and not (is_possible := possible(laws, rows)).all():  # no law reaches a fraction
+    if discrete:  # no law reaches a fraction
+        is_possible = possible(laws, rows)
         low, high = (np.where(is_possible, end, np.inf) for end in (low, high))
     return Scores(low, high)
 

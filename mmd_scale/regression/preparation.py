@@ -98,7 +98,8 @@ def _checked(rows: Rows, model: Regression) -> Rows:
         value = sample[flat[:, 0].argmax(), 0, 0]
         raise Refusal(f"data is constant: every response is {value:g}", "constant", flat[:, 0])
     for each, moving in zip(model.predictors, model.unpenalised, strict=True):
-        if moving[0] and (constant := flat[:, each.columns] & moving[1:]).any():
+        constant = flat[:, each.columns] & moving[1:]
+        if moving[0] and constant.any():
             column = int(constant.any(axis=0).argmax())
             raise identification.Redundant(
                 f"the covariate {_names(model, each)[column]} is constant, so it cannot be told "

@@ -60,7 +60,7 @@ def estimate_from(
         information = profile.share * judgements[k].information
         gradient = profile.share * judgements[k].gradient
         judgements[k] = judgements[k]._replace(information=information, gradient=gradient)
-    if point.shapes and problem.variance.plain:
+    if judgements and problem.variance.plain:
         extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
     spent = model.coefficients + sum(each.sum() for each in system.freedoms)
     freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - spent)
@@ -134,7 +134,7 @@ def _solution(
 def _up_to_the_model(sandwich: Array, covariance: Array) -> Array:
     """Return what raises each variance of a sandwich to that of the model's own ``covariance``.
 
-    Rows that share a skewed effect vary together more than a sum over single rows shows.
+    Rows that share a random effect may vary together more than a sum over single rows shows.
     """
     factors = np.sqrt(np.maximum(np.diag(covariance) / (np.diag(sandwich) + 1e-300), 1.0))
     return sandwich * (np.outer(factors, factors) - 1)

@@ -156,7 +156,9 @@ def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
     best = _best(curves, descended.reshape(3, *start.shape), every, start)
     groups = every
     for k, (count, steps) in enumerate(_ROUNDS):
-        if k and not len(groups := groups[curves.patterned(best)[groups]]):
+        if k:
+            groups = groups[curves.patterned(best)[groups]]
+        if not len(groups):
             break
         tried = np.where(
             curves.used, _scattered(curves.model, curves.rows, start, count, rng), start

@@ -40,12 +40,13 @@ class Stencil(NamedTuple):
         slopes = np.clip(without_nan(slopes), -1e150, 1e150)
         norms = np.linalg.norm(slopes, axis=1)
         identity = np.eye(slopes.shape[2])
-        norms = np.where(norms > 0, norms, 1.0)
+        has_a_slope = norms > 0
+        norms = np.where(has_a_slope, norms, 1.0)
         ridge = np.broadcast_to(_RIDGE * identity, (len(slopes), *identity.shape))
         triangle = np.linalg.qr(np.hstack([slopes / norms[:, None], ridge])).R
         left = diagonal(triangle)
         directions = np.tile(identity, (len(slopes), 1, 1))
-        trades = np.abs(left) < _TRADES
+        trades = has_a_slope & (np.abs(left) < _TRADES)
         if trades.any():
             undoing = np.linalg.inv(triangle).mT * (left * norms)[..., None] / norms[:, None]
             directions = np.where(trades[..., None], np.tril(undoing, -1) + identity, directions)
