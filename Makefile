@@ -42,7 +42,7 @@ LOWEST := $(VENV)/lowest
 test-lowest: export NUMBA_CACHE_DIR := $(abspath $(LOWEST))/numba
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --quiet --no-compile-bytecode --python $(LOWEST)/bin/python \
+	UV_COMPILE_BYTECODE=0 $(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python \
 		--resolution lowest-direct -e ".[sklearn]" "pytest>=8" "pytest-xdist>=3.6" "hypothesis>=6.120" \
 		"netCDF4>=1.7.2"
 	$(LOWEST)/bin/pytest -q mmd_scale tests/cli tests/store tests/files/test_files.py
