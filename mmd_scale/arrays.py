@@ -120,20 +120,30 @@ def weighted_quantile(values: Array, masses: Array, level: float) -> Array:
 
 
 def whitening(matrices: Array) -> Array:
-    """Return W with W M W' = I, for matrices M that are positive definite but for rounding.
+    """Return some W with W M W' = I, for matrices M that are positive definite but for rounding.
 
     Each coordinate is taken in its own scale, and one without any keeps the scale 1.
     """
-    sizes = np.sqrt(np.abs(diagonal(matrices)))
-    sizes = np.where(sizes > 1e-150, sizes, 1.0)
-    correlations = without_nan(matrices / outer(sizes, sizes))
+    sizes, correlations = _correlations(matrices)
     try:
         root = np.linalg.cholesky(correlations + _ROUNDING * np.eye(sizes.shape[-1]))
-        white = np.linalg.inv(root)
     except np.linalg.LinAlgError:  # an eigenvalue is negative, and only the slower way can raise it
-        values, axes = np.linalg.eigh(correlations)
-        white = (axes / np.sqrt(np.maximum(values, _ROUNDING))[..., None, :]).mT
-    return white / sizes[..., None, :]
+        return principal_whitening(matrices)
+    return np.linalg.inv(root) / sizes[..., None, :]
+
+
+def principal_whitening(matrices: Array) -> Array:
+    """Return the ``whitening`` whose rows are the principal axes of the correlations."""
+    sizes, correlations = _correlations(matrices)
+    values, axes = np.linalg.eigh(correlations)
+    return (axes / np.sqrt(np.maximum(values, _ROUNDING))[..., None, :]).mT / sizes[..., None, :]
+
+
+def _correlations(matrices: Array) -> tuple[Array, Array]:
+    """Return the roots of some matrices' diagonals, and the matrices in those units."""
+    sizes = np.sqrt(np.abs(diagonal(matrices)))
+    sizes = np.where(sizes > 1e-150, sizes, 1.0)
+    return sizes, without_nan(matrices / outer(sizes, sizes))
 
 
 def inverse_of_positive(matrices: Array) -> Array:

@@ -24,7 +24,11 @@ from mmd_scale.types import Array
 
 
 def fixed_points(problem: Problem) -> Iterator[Part]:
-    """Yield the estimates of the groups that take each rung."""
+    """Yield the groups that take each rung, with their estimate.
+
+    A narrow kernel gives a robust start, and the likelihood is fitted to the attached rows. A
+    kernel replaces that fit where it fails, is less precise, or is overlapped by outliers.
+    """
     model, rows = problem.model, problem.rows
     assert isinstance(model, ScoresRegression)
     on_subsample = Equations(model, Block(rows.subsample))
@@ -33,8 +37,8 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     bounds = ladder.limits(model, problem.sample)
     lowest_rung = model.blurred(LADDER[0])
     is_larger = pilot.weights.size > on_subsample.weights.size
-    fewest_rows = on_subsample if is_larger and not model.design.packing else pilot
-    start = ladder.best_start(fewest_rows, bounds)
+    for_the_start = on_subsample if is_larger and not model.design.packing else pilot
+    start = ladder.best_start(for_the_start, bounds)
     if model.ladder != LADDER:  # the user's own width
         if not model.specification.function:  # whose search has done that
             function = ladder.slopes_function(on_subsample, lowest_rung)
@@ -44,8 +48,9 @@ def fixed_points(problem: Problem) -> Iterator[Part]:
     if not model.has_a_top_rung:
         yield from _under_a_kernel(problem, pilot, start, bounds, None)
         return
-    robust = ladder.step_to(fewest_rows, start, lowest_rung, bounds).solution
-    if model.family.symmetric and pilot is not fewest_rows:  # where it is more than a start
+    robust = ladder.step_to(for_the_start, start, lowest_rung, bounds).solution
+    if model.family.symmetric and pilot is not for_the_start:
+        # Its errors will be compared with the top rung's, so both need the same rows.
         nearest = np.where(robust.sound[:, None], robust.theta, start)
         robust = ladder.step_to(pilot, nearest, lowest_rung, bounds).solution
     usable = robust.sound & ~robust.held.any(axis=1) & ~ladder.collapsed(pilot, start, robust.theta)

@@ -37,9 +37,9 @@ _NEAR = 6.0  # deviations, within which bad rows overlap the good ones
 # Where a valley lies is known to about this factor, so the rows just beyond it may be good ones.
 _VAGUE = 1.25
 _CHANCE = 0.01  # of seeing skew, or too many rows in a tail, where there is neither
-# A chance that counts as a hint. Beside a bulk of the model's shape, a kernel costs little if the
-# hint is false, and saves several errors if it is true.
-_HINT = 0.1
+# A tail counts as too slow where its chance is under this many over the rows. A kernel that takes
+# over from an honest tail moves the mean by more errors the more rows there are.
+_HINT = 10.0
 
 
 #: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
@@ -159,7 +159,8 @@ def _falls_slowly(sides: Array) -> Array:
     entering = counts[..., _TAILS - 1 :].sum(axis=2)
     surviving = counts[..., _TAILS:].sum(axis=2)
     allowed = (_SIZES[_TAILS - 2] / _SIZES[_TAILS - 1]) ** 2
-    return bdtrc(surviving - 1, entering, allowed) < _HINT
+    chance = _HINT / np.maximum(counts.sum(axis=(1, 2)), 10 * _HINT)
+    return bdtrc(surviving - 1, entering, allowed) < chance[:, None]
 
 
 def kernel_is_better(equations: Equations, kernel: Solution, top: Solution) -> Array:

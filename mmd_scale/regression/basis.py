@@ -34,7 +34,7 @@ def at_points(z: Array, width: float, degree: int) -> Array:
     out = np.empty((degree + 1, *z.shape))
     squares = z * z
     np.exp(squares * (-rate / 2) + math.log1p(rate) / 2, out=out[0])
-    out[0] *= squares < FURTHEST**2
+    out[0] *= squares < FURTHEST**2  # a score that was cut off has no closeness
     for m in range(degree):
         np.multiply(out[m], z, out=out[m + 1])
     return out
@@ -59,7 +59,10 @@ class Basis(NamedTuple):
 def over_intervals(
     low: Array, high: Array | None, width: float, degree: int, derivatives: bool = True
 ) -> Basis:
-    """Return the basis at exact scores, and its mean over the interval of any other row."""
+    """Return the basis at exact scores, and its mean over the interval of any other row.
+
+    The scores must be cut off. The values have the shape (degree + 1, groups, rows).
+    """
     wide = np.zeros(1, bool) if high is None else high - low > _POINT
     if high is not None and wide.all():
         return _means(low, high, width, degree, derivatives)
@@ -128,7 +131,8 @@ def moments(width: float) -> Moments:
     rate = rate_of(width)
     powers = np.arange(DEGREE + 1)
 
-    def normal(power: Array, precision: float) -> Array:
+    def normal_moment(power: Array, precision: float) -> Array:
+        """Return the mean of z to some powers, for a normal z of mean 0 and some precision."""
         return np.where(power % 2, 0, factorial2(np.maximum(power - 1, 1))) / precision ** (
             power / 2
         )
@@ -138,12 +142,12 @@ def moments(width: float) -> Moments:
         hermite[n, : n + 1] = hermite_e.herme2poly(np.eye(n + 1)[n])
     power_sums = powers[:, None] + powers
     centring = np.eye(DEGREE + 1)
-    centring[:, 0] -= normal(powers, 1 + rate)
+    centring[:, 0] -= normal_moment(powers, 1 + rate)
     return Moments(
         centred=centring[1:],
         pulls=(hermite * rate ** (power_sums / 2))[1:] @ centring,
-        products=normal(power_sums, 1 + 2 * rate) * (1 + rate) / math.sqrt(1 + 2 * rate),
-        with_hermite=normal(power_sums, 1 + rate) @ hermite[1:].T,
+        products=normal_moment(power_sums, 1 + 2 * rate) * (1 + rate) / math.sqrt(1 + 2 * rate),
+        with_hermite=normal_moment(power_sums, 1 + rate) @ hermite[1:].T,
     )
 
 

@@ -14,12 +14,13 @@ from mmd_scale.types import Array
 
 _OUTSIDE = 1e-3  # the share of normal covariates that lies outside the bulk
 _EDGE_SCORE = float(chdtri(1, _OUTSIDE)) ** 0.5  # the normal score that is as rare
-_ROWS, _ROWS_TO_A_COLUMN = 1024, 5  # the first give the bulk's shape; fewer than the second cannot
+_ROWS = 1024  # from which the ellipsoid is estimated
+_ROWS_TO_A_COLUMN = 5  # with fewer, no ellipsoid is estimated
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
 _FLAT = 1e-11  # an eigenvalue of the bulk's correlations, under which it is rounding
 # A row outside counts this little, so that a level which lies wholly outside still has an estimate.
-_TRACE = 1e-6
+_WEIGHT_OUTSIDE = 1e-6
 #: From this radius, which is about 55 deviations, a row has no weight under any kernel. A fit
 #: can pass through a code such as -9999 with a slope that the other rows cannot tell from theirs.
 UNCHECKED = 15.0
@@ -38,13 +39,14 @@ class Bulk(NamedTuple):
         groups, n, d = x.shape
         ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
+        # No value of a continuous column fills so many sorted places.
         continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
         bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
         for kind in np.unique(continuous, axis=0) if d else ():
             some = np.flatnonzero((continuous == kind).all(axis=1))
             used = np.flatnonzero(kind)
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:
-                scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), 0.02)
+                scatter = robust_scatter(x[some][..., used], by_trimming(len(used)), tolerance=0.02)
                 radius = np.where(scatter.share > 0.5, chdtri(len(used), _OUTSIDE) ** 0.5, np.inf)
                 whitening = _whitening(scatter.covariance)
                 bulk.centre[np.ix_(some, used)] = scatter.mean
@@ -88,7 +90,7 @@ def _whitening(covariance: Array) -> Array:
 def weights(squared_radii: Array, bulk_only: bool) -> Array:
     """Return 1 for each row that counts, and next to 0 for the others."""
     limit = 1.0 if bulk_only else UNCHECKED**2
-    return np.where(squared_radii <= limit, 1.0, _TRACE / np.maximum(squared_radii, 1.0))
+    return np.where(squared_radii <= limit, 1.0, _WEIGHT_OUTSIDE / np.maximum(squared_radii, 1.0))
 
 
 def columns(model: Regression) -> Array:

@@ -52,13 +52,12 @@ class Evidence(NamedTuple):
 
 #: The least likeness of a bulk that is taken to have the model's own shape.
 ALIKE = 0.02
-#: A bulk of another shape than the model's may have any tail. Where it has the model's shape, even
-#: a shallow valley is contamination.
+#: A bulk of another shape than the model's may have any tail. Where it has the model's shape, a
+#: tail that stays level is contamination even without a valley.
 RESPONSES = (
     Evidence(alike=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
     Evidence(alike=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5),
     Evidence(alike=ALIKE, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
-    Evidence(alike=ALIKE, power=4.0, nearest=NEAREST, share=1.0, depth=0.5),
 )
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.

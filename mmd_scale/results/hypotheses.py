@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from mmd_scale.arrays import whitening
+from mmd_scale.arrays import principal_whitening, whitening
 from mmd_scale.design.expressions import Expression, syntax_tree
 from mmd_scale.errors import nearest
 from mmd_scale.inference.components import Spread
@@ -85,7 +85,7 @@ def _wald(
         slopes = slopes - slopes @ entries.covariance @ others.T @ others
     values, covariance = slopes @ entries.theta, slopes @ entries.covariance @ slopes.T
     if smoothness is None:
-        axes = whitening(covariance)
+        axes = principal_whitening(covariance)  # whose degrees of freedom follow no order of levels
     else:
         eigenvalues, axes = np.linalg.eigh(covariance)
         rank = int(np.clip(np.ceil(1.25 * smoothness - 0.3), 1, len(places)))

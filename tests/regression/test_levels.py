@@ -261,3 +261,26 @@ def test_codes_do_not_capture_a_level_whose_counts_are_nearly_all_zero(rng):
     fit = ms.fit(table.assign(k=table.k.mask(coded, 999)), "poisson", **model)
     assert fit.contamination == pytest.approx(coded.mean(), abs=0.005)
     assert ((fit.to_frame().estimate - good.estimate) / good.stderr).abs().max() < 0.2
+
+
+def test_a_block_whose_weights_are_all_zero_adds_nothing(rng):
+    g, x = rng.integers(30, size=70_000), rng.normal(size=70_000)
+    weights = rng.uniform(0.5, 2, 70_000) * (np.arange(70_000) < 65_000)
+    table = pd.DataFrame({"g": g, "x": x, "y": rng.normal(2 * x + g / 10), "w": weights})
+    model = {"formula": "y ~ x", "absorb": "g", "weights": "w"}
+    with_zeros, without = ms.fit(table, **model), ms.fit(table[:65_000], **model)
+    assert with_zeros.params["coef"] == pytest.approx(without.params["coef"], abs=2e-4)
+
+
+def test_the_test_of_a_factor_beside_random_effects_follows_no_order_of_its_levels(rng):
+    g = np.arange(160) // 20
+    labels = np.array(list("pqrs"))[
+        np.where(rng.random(160) < 0.7, g % 4, rng.integers(4, size=160))
+    ]
+    y = rng.normal(rng.normal(size=8)[g] + 0.7 * (labels == "q"))
+    tables = (
+        pd.DataFrame({"y": y, "g": g, "F": pd.Categorical(labels, list(order))})
+        for order in ("pqrs", "psrq")
+    )
+    first, second = (ms.fit(each, formula="y ~ F + (1 | g)").test_terms() for each in tables)
+    assert first.p_value["F"] == pytest.approx(second.p_value["F"], rel=1e-4)

@@ -62,8 +62,8 @@ def estimate_from(
         judgements[k] = judgements[k]._replace(information=information, gradient=gradient)
     if judgements and problem.variance.plain:
         extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
-    spent = model.coefficients + sum(each.sum() for each in system.freedoms)
-    freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - spent)
+    fitted_freedom = model.coefficients + sum(each.sum() for each in system.freedoms)
+    freedom = np.minimum(solution.freedom, problem.rows.count * solution.explained - fitted_freedom)
     if judgements:  # whose levels say how sure the errors are
         freedom = np.full(freedom.shape, np.inf)
     solution = solution._replace(freedom=freedom)
@@ -85,7 +85,11 @@ def estimate_from(
 
 
 def _by_variance(system: System, profile: Profile | None) -> ByVariance | None:
-    """Return how theta depends on the variances of the random terms, if there are any."""
+    """Return how theta depends on the variances of the random terms, if there are any.
+
+    ``pulled`` is how far a unit of each level's effect moves theta's estimate. Its products over
+    the levels are the slope of theta's covariance in that effect's variance.
+    """
     slopes, moves = [], []
     for k, grouping in enumerate(system.point.model.groupings):
         if grouping.absorbed:
@@ -108,8 +112,8 @@ def _solution(
     information = point.unit * system.information[None]
     compared = pilot.compared(theta)
     terms = pilot.terms(compared, point.rung)
-    of_unit_weights = information * problem.rows.count / weight
-    pooled = Pooled.of(pilot, compared, terms, point.rung, of_unit_weights)
+    per_mean_weight = information * problem.rows.count / weight
+    pooled = Pooled.of(pilot, compared, terms, point.rung, per_mean_weight)
     row_pass = Pass(pilot.model, theta, [point.rung], pooled, 1.0, kind=pilot.kind)
     totals = totals_over(problem.rows, row_pass)
     assert totals.matrices

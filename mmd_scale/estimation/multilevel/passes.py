@@ -56,6 +56,11 @@ class Tallies(NamedTuple):
     pairs: list[Any]
     profiles: list[LevelSums]
 
+    @property
+    def explained_rows(self) -> float:
+        """The sum of the rows' closeness, which on the top rung counts those that are kept."""
+        return float(self.scores[-1])
+
 
 def tallies_at(point: Point, rows: Rows) -> Tallies:
     """Return the tallies of all the rows, from one pass."""
@@ -128,9 +133,9 @@ def _coded(levels: Array) -> tuple[Array, Array]:
 
     They are the whole range of the levels, unless that is far longer than the levels' list.
     """
-    lowest, highest = levels.min(), levels.max()
-    if highest - lowest < _SPARSEST * len(levels):
-        return np.arange(lowest, highest + 1), levels - lowest
+    if len(levels) and np.ptp(levels) < _SPARSEST * len(levels):
+        lowest = levels.min()
+        return np.arange(lowest, levels.max() + 1), levels - lowest
     return np.unique(levels, return_inverse=True)
 
 

@@ -35,15 +35,15 @@ _SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 class State:
     """A point with the ``variances`` of its smooths, and how it was reached.
 
-    The last step was so many standard errors long. Only a share of a step, its ``length``, is
-    taken after steps that turned back from their ``direction``.
+    ``moved`` is the last step's length in standard errors, and ``direction`` its direction. After
+    steps that turned back, only the ``step_share`` of each is taken.
     """
 
     point: Point
     curves: Sequence[Curve]
     variances: Array
     moved: float = np.inf
-    length: float = 1.0
+    step_share: float = 1.0
     direction: Array | None = None
     #: The place of a random factor whose covariance the steps leave as it is.
     held_factor: int | None = None
@@ -85,9 +85,11 @@ def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
     evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
     least_precision = _EVENTS if model.family.discrete else 0.0
     distances = components.distances(evidence, conditional, factor.covariance, least_precision)
-    standing = np.vecdot(factor.values, factor.values @ inverse_of_positive(factor.covariance))
-    silent = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
-    distances = np.where(silent, standing, distances)
+    of_the_effects = np.vecdot(
+        factor.values, factor.values @ inverse_of_positive(factor.covariance)
+    )
+    mostly_left_out = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
+    distances = np.where(mostly_left_out, of_the_effects, distances)
     weights = factor.masses * attached_levels(distances, factor.values.shape[1])
     blocks = model.groupings[k].blocks
     return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
@@ -102,29 +104,29 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     moves = [system.step / errors, variance_moves * np.sign(variances - state.variances)]
     target_factors = []
     for k in range(len(point.factors)):
-        factor, move = _wanted(system, k, excess, k == state.held_factor)
+        factor, move = _after_a_full_step(system, k, excess, k == state.held_factor)
         if only_joining:
             factor = weighted(factor, np.maximum(factor.weights, point.factors[k].weights))
         target_factors.append(factor)
         moves.append(move)
     direction = np.concatenate(moves)
-    length = state.length
+    share = state.step_share
     if state.direction is not None:
         turned = direction @ state.direction < -0.5 * state.direction @ state.direction
-        length = max(length / 2, _SHORTEST) if turned else min(length * 1.2, 1.0)
+        share = max(share / 2, _SHORTEST) if turned else min(share * 1.2, 1.0)
     point = replace(
         point,
-        theta=np.clip(point.theta + system.step * length / excess, bounds.lower, bounds.upper),
+        theta=np.clip(point.theta + system.step * share / excess, bounds.lower, bounds.upper),
         factors=[
-            _between(*pair, length) for pair in zip(point.factors, target_factors, strict=True)
+            _between(*pair, share) for pair in zip(point.factors, target_factors, strict=True)
         ],
         leverage=_leverage(system),
         absorbed_leverage=_absorbed_leverage(system),
         shapes=_shapes(system),
     )
-    variances = state.variances * (variances / state.variances) ** length
-    moved = float(np.abs(direction).max() * length)
-    return State(point, state.curves, variances, moved, length, direction, state.held_factor)
+    variances = state.variances * (variances / state.variances) ** share
+    moved = float(np.abs(direction).max() * share)
+    return State(point, state.curves, variances, moved, share, direction, state.held_factor)
 
 
 def _excess(system: System, bounds: Limits) -> float:
@@ -138,12 +140,12 @@ def _excess(system: System, bounds: Limits) -> float:
 
 
 def solved(
-    state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most: int
+    state: State, rows: Rows, bounds: Limits, rung: Rung, tolerance: float, most_steps: int
 ) -> tuple[State, System]:
     """Return the state after steps on a rung, and the system that gave the last of them."""
     same_rung = rung == state.point.rung
-    state = replace(state, point=replace(state.point, rung=rung), length=1.0, direction=None)
-    for count in range(most):
+    state = replace(state, point=replace(state.point, rung=rung), step_share=1.0, direction=None)
+    for count in range(most_steps):
         system = state.system(rows, bounds)
         state = advanced(state, system, bounds, only_joining=count >= _FREE_STEPS)
         if not (count or same_rung):  # the effects' variances were still those of the last rung
@@ -164,11 +166,11 @@ def _absorbed_leverage(system: System) -> float:
     point = system.point
     parts = zip(system.freedoms, point.factors, point.model.groupings, strict=True)
     freedom = sum(freedoms @ factor.masses for freedoms, factor, each in parts if each.absorbed)
-    return float(freedom / system.tallies.scores[-1])
+    return float(freedom / system.tallies.explained_rows)
 
 
 def _rows_that_count(system: System) -> float:
-    return float(system.tallies.scores[-1] if system.point.on_top else system.tallies.weight)
+    return system.tallies.explained_rows if system.point.on_top else system.tallies.weight
 
 
 def _shapes(system: System) -> Shapes | None:
@@ -179,7 +181,7 @@ def _shapes(system: System) -> Shapes | None:
     return shapes._replace(masses=shapes_from(system.profiles[:, 0]))
 
 
-def _wanted(system: System, k: int, excess: float, held: bool) -> tuple[Factor, Array]:
+def _after_a_full_step(system: System, k: int, excess: float, held: bool) -> tuple[Factor, Array]:
     """Return a factor after a step, and how far its variances and effects would go, in errors.
 
     The effects keep pace with theta, whose step is shortened by its ``excess``.
@@ -230,10 +232,10 @@ def _capped(point: Point, k: int, variances: Array) -> Array:
     return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]
 
 
-def _between(old: Factor, new: Factor, length: float) -> Factor:
+def _between(old: Factor, new: Factor, share: float) -> Factor:
     """Return a factor that is some of the way to another."""
     between = new._replace(
-        values=old.values + (new.values - old.values) * length,
-        covariance=old.covariance + (new.covariance - old.covariance) * length,
+        values=old.values + (new.values - old.values) * share,
+        covariance=old.covariance + (new.covariance - old.covariance) * share,
     )
-    return weighted(between, old.weights + (new.weights - old.weights) * length)
+    return weighted(between, old.weights + (new.weights - old.weights) * share)

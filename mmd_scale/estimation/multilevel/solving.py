@@ -132,6 +132,8 @@ def _kernel_is_better(attached: Equations, theta: Array, bounds: Limits) -> bool
     kernel = ladder.step_to(attached, theta, model.blurred(LADDER[0]), bounds).solution
     if top_rung.overlapped_by_outliers(attached, kernel)[0]:
         return True
+    if not model.family.symmetric:
+        return False
     top = ladder.step_to(attached, theta, TOP, bounds).solution
     return bool(top_rung.kernel_is_better(attached, kernel, top)[0])
 

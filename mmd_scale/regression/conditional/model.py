@@ -125,6 +125,7 @@ class ConditionalRegression(ScoresRegression):
         return rows
 
     def etas(self, thetas: Array, rows: Split) -> list[Array]:
+        """Return each predictor. A later one that is the same in all rows has one column."""
         first, *others = self.function.predictors(self.entries(thetas), rows.x)
         return [
             first,
@@ -164,7 +165,7 @@ class ConditionalRegression(ScoresRegression):
         decoding = {
             "types": dict(decoder.types),
             "flat": decoder.flat,
-            "mark": _mark(self.function),
+            "mark": _fingerprint(self.function),
         }
         return super().state() | {"function": decoding | {"broadcasts": self.function.broadcasts}}
 
@@ -198,13 +199,18 @@ def restored_function(definition: Any, design: Design, state: Mapping[str, Any])
         family = family_of(*definition(off_the_start(definition), table))
     function = LawFunction(definition, family, decoder, state["broadcasts"])
     shapes, entries, expected = state["mark"]
-    if _mark(function)[0] != shapes or not np.allclose(_at_ones(function, entries), expected, 1e-6):
+    if _fingerprint(function)[0] != shapes or not np.allclose(
+        _at_ones(function, entries), expected, 1e-6
+    ):
         raise ValueError("model is not the function that was fitted: it gives another law")
     return function
 
 
-def _mark(function: LawFunction) -> list[Any]:
-    """Return the family and the parameters, some values of them, and the predictors there."""
+def _fingerprint(function: LawFunction) -> list[Any]:
+    """Return what shows, when a fit is opened, that a function is the one that was fitted.
+
+    That is its family and parameters, some values of them, and the predictors there.
+    """
     entries = np.concatenate([np.ravel(v) for v in off_the_start(function.definition).values()])
     shapes = [f"{name}{value.shape}" for name, value in function.definition.start.items()]
     return [[function.family.name, *shapes], entries.tolist(), _at_ones(function, entries)]

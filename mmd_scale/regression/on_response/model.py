@@ -35,7 +35,7 @@ class ResponseRegression(Regression, LossModel):
     For stacked groups, the numbers in ``scales`` are columns of one for each group.
     """
 
-    tries = 4
+    tries = 4  # starts that a search goes on from: one for each robust line
     starts_on_clusters = False
     #: Some robust fits, best guess first, of shape (groups, fits, intercept + slopes + others).
     #: They are on the links' scales, and the intercept is less the shift.
@@ -108,14 +108,14 @@ class ResponseRegression(Regression, LossModel):
             return float(value)
 
         model = model.changed(linear_starts=starts, steepness=steepness)
-        return model._at(by_group(bandwidth), by_group(lines.shift))
+        return model._with_bandwidth(by_group(bandwidth), by_group(lines.shift))
 
-    def _typical(self, lines: Lines, fit: Any) -> tuple[Array, float]:
+    def _typical(self, lines: Lines, which: Any) -> tuple[Array, float]:
         """Return each row's typical response under one of the lines, and the ``steepness``."""
         if not self.family.central:
             return np.median(lines.rows.y, axis=-1, keepdims=True), 0.0
         link = self.family.parts[0].link
-        etas = lines.etas[..., fit]
+        etas = lines.etas[..., which]
         trials = 1.0 if lines.rows.trials is None else lines.rows.trials
         rises = (link.inverse(etas + 1e-3) - link.inverse(etas - 1e-3)) / 2e-3
         return trials * link.inverse(etas), float(np.median(trials * rises))
@@ -136,7 +136,7 @@ class ResponseRegression(Regression, LossModel):
             return np.where((rule == "robust") | ~varied, known, widths)
         return np.maximum(widths, self.family.discrete)
 
-    def _at(self, bandwidth: Any, shift: Any) -> Self:
+    def _with_bandwidth(self, bandwidth: Any, shift: Any) -> Self:
         """Return the model in units in which a step of 1 moves a typical law by a bandwidth."""
         unit = (
             bandwidth if in_bandwidths(self.family) else bandwidth / max(self.steepness, bandwidth)
@@ -147,7 +147,7 @@ class ResponseRegression(Regression, LossModel):
         return self.scaled(scales).bound(replace(self.units, centre=centre))
 
     def widened(self, factor: Any) -> Self:
-        return self._at(self.scales.bandwidth * float(factor), self.scales.shift)
+        return self._with_bandwidth(self.scales.bandwidth * float(factor), self.scales.shift)
 
     def take(self, which: Any) -> Self:
         if not self.stacked:
@@ -168,7 +168,8 @@ class ResponseRegression(Regression, LossModel):
         linear = self.linear_starts[..., : 1 + self.width]
         coordinates[..., : 1 + self.width] /= self.steps[:, :1, None]
         coordinates[..., 1 + self.width :] -= self.origins[:, None, 1:]
-        coordinates[:, 1:][(linear[:, 1:] == linear[:, :-1]).all(axis=2)] = np.nan
+        repeats_the_last = (linear[:, 1:] == linear[:, :-1]).all(axis=2)
+        coordinates[:, 1:][repeats_the_last] = np.nan
         return coordinates[..., self.free]
 
     def tuned(self, thetas: Array, level: int) -> Self:
@@ -225,4 +226,5 @@ class ResponseRegression(Regression, LossModel):
         return float(np.nan_to_num(np.median(deviations), posinf=0))
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"scales": list(map(float, self.scales[1:4]))}
+        scales = self.scales.bandwidth, self.scales.shift, self.scales.unit
+        return super().state() | {"scales": list(map(float, scales))}

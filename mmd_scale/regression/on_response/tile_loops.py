@@ -1,5 +1,8 @@
 """Chebyshev series in three variables, each row on a tile of its own.
 
+The series stand for a family's integrals, as ``tiles`` explains. A row's u comes from its law's
+second parameter, its v from the linear predictor, and its w from the response.
+
 Tiles are the unit cubes between whole numbers. Rows are sorted by tile, so that the lanes of a
 vector share their coefficients.
 """
@@ -17,7 +20,7 @@ _MOST = 2**20  # tiles along an axis. Callers clip their places to some thousand
 
 @helper
 def _extent(places: Array) -> tuple[int, int]:
-    """The lowest tile along one axis, and how many there are from it to the highest."""
+    """Return the lowest tile along one axis, and how many there are from it to the highest."""
     low, high, finite = _MOST, -_MOST, True
     for row in range(len(places)):
         finite &= abs(places[row]) < _MOST
@@ -30,13 +33,15 @@ def _extent(places: Array) -> tuple[int, int]:
 
 @jit
 def find_tiles(u: Array, v: Array, w: Array) -> tuple[Array, Array]:
-    """The lower corners of the tiles that hold a row, and which of them each row is on."""
+    """Return the lower corners of the tiles that hold a row, and which of them each row is on."""
     lows, shape = np.empty(3, np.intp), np.empty(3, np.intp)
     tiles = np.zeros(len(u), np.intp)
     for axis, places in enumerate((u, v, w)):
         low, size = _extent(places)
         lows[axis], shape[axis] = low, size
-        for row in range(len(tiles) * (size > 1)):
+        if size == 1:
+            continue
+        for row in range(len(tiles)):
             tiles[row] = tiles[row] * size + int(np.floor(places[row])) - low
     numbers = np.full(shape[0] * shape[1] * shape[2], -1)
     corners, count = np.empty((min(len(numbers), len(tiles)), 3), np.intp), 0
@@ -52,36 +57,40 @@ def find_tiles(u: Array, v: Array, w: Array) -> tuple[Array, Array]:
 
 @inline
 def _inside(place: float) -> float:
-    """From -1 to 1 across its tile."""
+    """Return a place within its tile, from -1 to 1."""
     return 2 * (place - np.floor(place)) - 1
 
 
 @inline
 def _bases(places: Array, rows: Array, out: Array) -> None:
-    """The polynomials at up to a vector of rows, (term, lane)."""
+    """Fill ``out`` (term, lane) with Chebyshev's polynomials at up to a vector of rows.
+
+    Each is twice the place times the one before, less the one before that.
+    """
     for lane in range(LANES):
         out[0, lane] = _inside(places[rows[min(lane, len(rows) - 1)]])
-    before, now = load(out, 0), splat(1.0)
-    twice = before + before
+    previous, current = load(out, 0), splat(1.0)
+    twice = previous + previous
     for k in range(len(out)):
-        store(out, k * LANES, now)
-        before, now = now, fma(twice, now, before * -1.0)
+        store(out, k * LANES, current)
+        previous, current = current, fma(twice, current, previous * -1.0)
 
 
 @helper
 def _sum_over_u(series: Array, u: float, plane: Array) -> None:
-    """From (output, u, v and w) to (output, v and w)."""
+    """Fill ``plane`` (output, v and w) with a series (output, u, v and w) summed at some u."""
     plane[:] = 0.0
-    before, now = u, 1.0
+    previous, current = u, 1.0
     for i in range(series.shape[1]):
         for o in range(len(series)):
             for k in range(series.shape[2]):
-                plane[o, k] += now * series[o, i, k]
-        before, now = now, 2 * u * now - before
+                plane[o, k] += current * series[o, i, k]
+        previous, current = current, 2 * u * current - previous
 
 
 @inline
 def _sum_over_plane(plane: Array, start: int, by_v: Array, by_w: Array, out: Array) -> None:
+    """Fill ``out`` with the series in v and w that begins at ``start``, for a vector of rows."""
     total = splat(0.0)
     for j in range(len(by_v)):
         line = splat(0.0)
@@ -107,13 +116,18 @@ def _sort(tiles: Array, start: int, stop: int, ends: Array, order: Array) -> Non
 
 @jit
 def evaluate(series: Array, tiles: Array, u: Array, v: Array, w: Array) -> Array:
-    """``series`` is (tile, output, u, v, w). Neighbours share their u, so it is summed first."""
+    """Return each series at each row, as (outputs, rows).
+
+    ``series`` has the axes (tile, output, u, v, w). Neighbours share their u, which is summed
+    first.
+    """
     count, outputs, us, vs, ws = series.shape
     flat, out = series.reshape(count, outputs, us, vs * ws), np.empty((outputs, len(tiles)))
     plane, lanes = np.empty((outputs, vs * ws)), np.empty(LANES)
     by_v, by_w = np.empty((vs, LANES)), np.empty((ws, LANES))
     ends, order, stop = np.empty(count, np.intp), np.empty(_BATCH, np.intp), 0
-    while (start := stop) < len(tiles):
+    while stop < len(tiles):
+        start = stop
         stop += 1
         while stop < min(start + _BATCH, len(tiles)) and u[stop] == u[start]:
             stop += 1
