@@ -22,6 +22,7 @@ _LEAST_ROWS = 4  # that a mixture must leave unexplained for a component to be m
 _FAINT = 0.06  # of the usual density, under which a wide component is a background
 # A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
 NORMAL_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
+_MOST_COLUMNS = 2000  # that have such draws, whose memory grows with the square of the columns
 
 
 class GaussianModel(Law):
@@ -30,6 +31,8 @@ class GaussianModel(Law):
         self.continuous = d == 1
 
     def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
+        if self.d > _MOST_COLUMNS:
+            return None
         weight, mean, variance = self.components(self.space.decode(theta))
         z, shares = NORMAL_GRID, np.exp(-(NORMAL_GRID[:, 0] ** 2) / 2)
         if self.d > 1:

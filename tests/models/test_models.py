@@ -301,3 +301,8 @@ def test_the_score_gradient_is_refused_for_a_moving_support():
     )
     with pytest.raises(ValueError, match="support moves"):
         ms.fit(drawn(CASES["uniform"]), model)
+
+
+def test_one_scale_of_very_many_columns(rng):
+    fit = ms.fit(rng.normal(0, 2, (40, 2500)), fixed={"loc": 0})
+    assert abs(fit.params["scale"] - 2) < 4 * fit.stderr["scale"] < 0.03
