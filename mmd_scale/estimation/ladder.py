@@ -148,6 +148,8 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
     """
     starts = equations.model.starts
     function = slopes_function(equations, equations.model.blurred(LADDER[0]))
+    if equations.model.binary and equations.model.family.vanishing:
+        return _with_the_share_held(equations, function, bounds)
     if np.isnan(starts[:, 1:]).all():
         return starts[:, 0]
     ends = starts.copy()
@@ -168,6 +170,19 @@ def best_start(equations: Equations, bounds: Limits) -> Array:
         ratios = without_nan(spreads / unit, nan=1.0)
         merits = np.minimum(shares, 1) * (NARROW**2 + 4 * ratios**2) ** -0.25 + (shares > 0.5)
     return pick(ends, without_nan(merits).argmax(axis=1))
+
+
+def _with_the_share_held(equations: Equations, function: SlopesFunction, bounds: Limits) -> Array:
+    """Return the fit of classes whose share of wrong labels stays at its start.
+
+    Classes start without slopes, and the rows then say nothing of that share.
+    """
+    model = equations.model
+    start = model.starts[:, 0]
+    is_share = np.array(model.space.labels) == model.family.vanishing
+    lower, upper = (np.where(is_share, start[0], end) for end in (bounds.lower, bounds.upper))
+    held = bounds._replace(lower=lower, upper=upper)
+    return solve(function, start, held, equations.weights.shape[1] / 10)[0]
 
 
 def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:

@@ -13,12 +13,14 @@ from scipy.special import logit, softmax
 
 from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.families.family import Derivatives, Family, Part, PartValues
-from mmd_scale.families.links import IDENTITY, LOGIT, Link
+from mmd_scale.families.links import IDENTITY, LOGIT, Link, natural_link
 from mmd_scale.types import Array
 
 #: Every class has a row of parameters, and costs its square in each row's information.
 MOST_CLASSES = 30
 _FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts
+# Were most labels wrong, two classes could swap, and every coefficient change its sign.
+_UNDER_A_HALF = natural_link(0.0, 0.5)
 _STEP = 1e-5  # of the differences that give a link's slope
 # A number is a code, and no grade, if it lies this many times the grades' range beyond them.
 _CODE_GAP = 1.5
@@ -222,7 +224,7 @@ class Mislabelled(Classes):
 
     def __init__(self, clean: Classes) -> None:
         self.clean, self.name, self.labels = clean, clean.name, clean.labels
-        self.parts = *clean.parts, Part("contamination", LOGIT)
+        self.parts = *clean.parts, Part("contamination", _UNDER_A_HALF)
         self.requirement, self.support = clean.requirement, clean.support
 
     @property
@@ -246,7 +248,7 @@ class Mislabelled(Classes):
         true = self.true_chances(values)
         share = values[-1]
         kept = 1 - share * len(self.places) / (len(self.places) - 1)
-        by_share = (self._if_wrong(true) - true) * share * (1 - share)
+        by_share = (self._if_wrong(true) - true) * share * (1 - 2 * share)
         clean_slopes = self.clean.slopes(np.broadcast_arrays(*values)[:-1], true)
         return np.concatenate([kept * clean_slopes, by_share[None]])
 
@@ -257,4 +259,4 @@ class Mislabelled(Classes):
 
     def start(self, y: Array) -> list[float]:
         clean = self.clean.start(y) or [logit(self._shares(y)[1])]
-        return [*clean, logit(_FIRST_SHARE)]
+        return [*clean, _UNDER_A_HALF.apply(_FIRST_SHARE)]

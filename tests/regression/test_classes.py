@@ -197,3 +197,11 @@ def test_classes_from_a_file_need_no_formula(cli, tmp_path, survey, model):
     assert params.keys() == expected.keys()
     for name, value in expected.items():
         assert params[name] == pytest.approx(value, rel=1e-3)
+
+
+def test_a_share_of_wrong_labels_never_swaps_the_classes(rng):
+    for _ in range(8):
+        x = rng.normal(size=2000)
+        y = 1 * ((rng.logistic(3 * x) > 0) ^ (rng.random(2000) < 0.05))
+        fit = ms.fit(y, "bernoulli", covariates=x, estimate_contamination=True)
+        assert abs(fit.params["coef"][0] - 3) < 4 * fit.stderr["coef"][0]
