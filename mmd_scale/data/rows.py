@@ -21,7 +21,8 @@ from mmd_scale.types import Array
 #: Data of at most this many numbers is one block, in memory.
 SMALL = 2**16
 # Blocks in memory are many enough to share out, and long enough to dwarf a task's cost.
-_MOST_BLOCKS, _LEAST_BLOCK = 256, 2**15
+# Columns whose length is a power of two would compete for the same places in the cache.
+_MOST_BLOCKS, _LEAST_BLOCK = 256, 50_000
 # In standard units nothing is lost beyond this distance, and its square cannot overflow.
 _FAR = 1e140
 #: Keys of ``Block.extra``: a row's sampling weight, how many rows it stands for, and its cluster.

@@ -47,7 +47,9 @@ _ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows
 # From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
 _MOST_PILOT = 2**17  # rows
 _PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot
-_LEAST_LADDER = 2**15  # rows, which give a Jacobian to about 1%
+_LEAST_LADDER = (
+    2**14
+)  # rows, which give a Jacobian to about 1.5%. Up to twice as many are all used.
 _MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
@@ -349,12 +351,11 @@ def _pilot_size(d: int) -> Callable[[int], int]:
 def _ladder_size(d: int) -> Callable[[int], int]:
     """Return the function from the count of rows to the pilot's, on normal scores.
 
-    The ladder costs as much as about 50 passes over the pilot, which is then a fifth of one over
-    all the rows.
+    The ladder costs about 50 passes over the pilot. With a 256th of the rows, that is a fifth of
+    one pass over all of them.
     """
-    return lambda n: min(
-        max(n // 256, _LEAST_LADDER), _MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE)
-    )
+    most = min(_MOST_PILOT, max(_PILOT_NUMBERS // d, SUBSAMPLE))
+    return lambda n: min(n if n <= 2 * _LEAST_LADDER else max(n // 256, _LEAST_LADDER), most)
 
 
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:

@@ -17,7 +17,7 @@ from mmd_scale.regression.sandwich import Meat, Pooled
 from mmd_scale.regression.scores_metric import LADDER, Attachment, Rung, ScoresRegression
 from mmd_scale.types import Array
 
-_TILE = 2**15  # rows: few enough for a cache, and so many that threads seldom wait for the GIL
+_TILE = 50_000  # rows: few enough for a cache, and so many that threads seldom wait for the GIL
 
 
 class Tally(NamedTuple):

@@ -155,7 +155,9 @@ class Equations:
         impossible = ~possible(self.model.laws_at([0.0], rows), rows)
         events = np.equal(rows.given.get(CENSORED, 0), 0)
         events = events & (np.asarray(rows.given.get(CENSORED_TO, 0.0)) < NO_LIMIT)
-        return np.column_stack([(self.counts * each).sum(axis=1) for each in (impossible, events)])
+        return np.column_stack(
+            [self.counts.sum(axis=1, where=each) for each in (impossible, events)]
+        )
 
     def within(self, squared_radius: Array, lowest: Array, highest: Array) -> Array:
         """Return which rows lie within each group's limits on the covariates and the response."""

@@ -79,7 +79,7 @@ class Elimination:
         self.conditional: dict[int, Array] = {}
         factor_order = [*chain, *dense, *self.loose]
         order = np.concatenate([np.arange(ends[k], ends[k + 1]) for k in factor_order])
-        carry = sparse.eye_array(len(order), format="csc")[:, order]
+        carry = sparse.eye_array(len(order), format="csr")[:, order]
         rest = matrix if factor_order == sorted(factor_order) else matrix[order][:, order]
         for k in chain:
             carry, rest = self._eliminate(carry, rest, k, self.loose * (k == chain[0]))
@@ -88,7 +88,7 @@ class Elimination:
 
     def _add_dense(self, carry: Any, rest: Array, factors: list[int]) -> None:
         """Add the stage that inverts the remaining factors together, as one dense matrix."""
-        self.stages.append((carry.tocsr(), np.linalg.inv(rest)))
+        self.stages.append((carry, np.linalg.inv(rest)))
         for k in factors:
             n, width = self.shapes[k].size, self.shapes[k].width
             places = np.arange(n).reshape(-1, width)
@@ -111,10 +111,10 @@ class Elimination:
         n = self.shapes[first].size
         self.conditional[first] = _diagonal_blocks(rest[:n, :n], self.shapes[first].width)
         inverse = block_diagonal(inverse_blocks(self.conditional[first]))
-        self.stages.append((carry[:, :n].tocsr(), inverse))
+        self.stages.append((carry[:, :n], inverse))
         coupling, rest = rest[:n, n:], rest[n:, n:]
         pulled = inverse @ coupling
-        carry = (carry[:, n:] - carry[:, :n] @ pulled).tocsc()
+        carry = carry[:, n:] - carry[:, :n] @ pulled
         kept = rest.shape[0]
         for k in loose[::-1]:
             columns = slice(kept - self.shapes[k].size, kept)
@@ -125,7 +125,7 @@ class Elimination:
                 coupling[:, columns].T.tocsr(), pulled[:, columns].T.tocsr(), width
             )
             self.conditional[k] = blocks
-            self.stages.append((carry[:, columns].tocsr(), block_diagonal(inverse_blocks(blocks))))
+            self.stages.append((carry[:, columns], block_diagonal(inverse_blocks(blocks))))
         if not kept:
             return carry, rest
         if loose:

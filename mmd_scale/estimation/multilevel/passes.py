@@ -18,7 +18,7 @@ from mmd_scale.regression.effects import Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.types import Array
 
-_TILE = 2**15  # rows
+_TILE = 50_000  # rows
 _SPARSEST = 8  # keys to a row, at which empty sums cost about as much as sorting the levels
 
 
