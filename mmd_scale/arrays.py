@@ -11,6 +11,7 @@ from mmd_scale.types import Array
 
 #: The most numbers that a temporary array should hold: 4 MB, which stays in a cache.
 BUDGET = 2**19
+_LEAST_HALF = 32  # columns, under which a call costs more than the arithmetic that it spares
 _ROUNDING = 1e-14  # of an eigenvalue of a correlation matrix
 
 Fields = TypeVar("Fields", bound=tuple[Any, ...])
@@ -129,7 +130,20 @@ def whitening(matrices: Array) -> Array:
         root = np.linalg.cholesky(correlations + _ROUNDING * np.eye(sizes.shape[-1]))
     except np.linalg.LinAlgError:  # an eigenvalue is negative, and only the slower way can raise it
         return principal_whitening(matrices)
-    return np.linalg.inv(root) / sizes[..., None, :]
+    return _inverse_of_lower(root) / sizes[..., None, :]
+
+
+def _inverse_of_lower(triangles: Array) -> Array:
+    """Return the inverses of lower triangular matrices, by halves where that spares work."""
+    half = triangles.shape[-1] // 2
+    if half < _LEAST_HALF:
+        return np.linalg.inv(triangles)
+    upper, lower = slice(half), slice(half, None)
+    inverses = np.zeros(triangles.shape)
+    first = inverses[..., upper, upper] = _inverse_of_lower(triangles[..., upper, upper])
+    second = inverses[..., lower, lower] = _inverse_of_lower(triangles[..., lower, lower])
+    inverses[..., lower, upper] = -second @ triangles[..., lower, upper] @ first
+    return inverses
 
 
 def principal_whitening(matrices: Array) -> Array:

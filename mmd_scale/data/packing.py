@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from mmd_scale.types import Array
 
-#: From this many columns, a term with one entry in each row is packed.
+#: From this many columns, a term with few entries in each row is packed.
 WIDE = 32
 
 
 @dataclass(frozen=True)
 class Packing:
-    """The layout of packed rows, in which a term of many columns takes only two.
+    """The layout of packed rows, in which a term takes two columns for each entry in a row.
 
-    Of ``width`` covariates, each of the ``spans`` has at most one entry in a row that is not 0.
+    Of ``width`` covariates, each of the ``spans`` holds one entry of a row. A term whose rows have
+    several entries that are not 0, such as a smooth for each level, repeats its span as often.
 
     A packed row is the response, the other covariates, the number of each span's column, the
     value there, and then any further columns.
@@ -26,7 +28,7 @@ class Packing:
     width: int
     spans: tuple[tuple[int, int], ...]
 
-    @property
+    @cached_property
     def plain(self) -> Array:
         """The indices of the covariates that keep a column of their own."""
         inside = np.concatenate([np.arange(*span) for span in self.spans])
@@ -35,7 +37,7 @@ class Packing:
     @property
     def saved(self) -> int:
         """How many fewer columns a packed row has than an unpacked one."""
-        return sum(end - start - 2 for start, end in self.spans)
+        return sum(end - start for start, end in set(self.spans)) - 2 * len(self.spans)
 
     def _entries(self, x: Array) -> tuple[Array, Array]:
         """Return the covariates' indices and their values in each packed row, both (row, entry)."""
@@ -63,5 +65,5 @@ class Packing:
         values = np.clip((values - centre[columns]) / scale[columns], -1e140, 1e140)
         starts = np.arange(len(x) + 1) * columns.shape[1]
         matrix = csr_array((values.ravel(), columns.ravel(), starts), (len(x), self.width))
-        matrix.eliminate_zeros()  # as of a smooth for each level, which would slow every product
+        matrix.eliminate_zeros()  # as of narrow factors, which would slow every product
         return matrix

@@ -17,6 +17,8 @@ from mmd_scale.design.smooths import is_smooth
 from mmd_scale.design.variables import Variable
 from mmd_scale.types import Array
 
+_SPARSEST = 8  # columns to an entry, from which sparse products are quicker than dense ones
+
 
 class Part(NamedTuple):
     """One variable in a product, with ``width`` columns.
@@ -58,6 +60,11 @@ class Product(NamedTuple):
     def width(self) -> int:
         return math.prod(part.width for part in self.parts)
 
+    @property
+    def entry_count(self) -> int:
+        """The most entries of a row that are not 0."""
+        return math.prod(1 if part.single else part.width for part in self.parts)
+
     def entries(self, values: Mapping[str, Array]) -> tuple[Array, Array]:
         """Return the columns and values of each row's entries, from its variables' ``values``."""
         columns, numbers = self.parts[0].entries(values[self.parts[0].variable])
@@ -98,11 +105,12 @@ class Encoder:
         return sum(product.width for product in self.products)
 
     def packing(self) -> Packing | None:
-        """Return the packing of the wide products with one entry a row, or None without any."""
+        """Return the packing of the wide products with few entries a row, or None without any."""
         spans = tuple(
             span
             for span, product in zip(self.spans, self.products, strict=True)
-            if product.width >= WIDE and all(part.single for part in product.parts)
+            if product.width >= max(WIDE, _SPARSEST * product.entry_count)
+            for _ in range(product.entry_count)
         )
         return Packing(self.width, spans) if spans else None
 
@@ -191,17 +199,18 @@ def smooths_of(encoder: Encoder, names: Sequence[str]) -> list[Smooth]:
 def _write(out: Array, packing: Packing | None, start: int, columns: Array, values: Array) -> None:
     """Put the entries of a product, whose first column is ``start``, into rows."""
     spans = packing.spans if packing else ()
-    for k, (first, end) in enumerate(spans):
-        if first <= start < end:
-            span_column, span_value = out[:, k - 2 * len(spans)], out[:, k - len(spans)]
-            np.maximum(
-                span_column,
-                np.where(values != 0, start + columns, first).max(axis=1),
-                out=span_column,
-            )
-            span_value += values.sum(axis=1)
-            return
-    target = out[:, start - sum(end - first for first, end in spans if end <= start) :]
+    slots = np.array([k for k, (first, end) in enumerate(spans) if first <= start < end], int)
+    column_places, value_places = slots - 2 * len(spans), slots - len(spans)
+    if len(slots) > 1:
+        out[:, column_places] = start + columns
+        out[:, value_places] = values
+        return
+    if len(slots) == 1:  # which several products may share, each with some of the rows
+        in_use = np.where(values != 0, start + columns, spans[slots[0]][0]).max(axis=1)
+        out[:, column_places[0]] = np.maximum(out[:, column_places[0]], in_use)
+        out[:, value_places[0]] += values.sum(axis=1)
+        return
+    target = out[:, start - sum(end - first for first, end in set(spans) if end <= start) :]
     if len(columns) == 1:
         target[:, columns[0]] = values
     else:

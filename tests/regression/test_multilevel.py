@@ -357,3 +357,27 @@ def test_groups_flags_and_configurations(rng, tmp_path, capsys):
     )
     job = DataJob.model_validate({"data": {"path": str(path)}, "formula": formula, **options})
     assert job.request.absorb == ["h"] and list(job.request.row_metadata.values()) == ["g", "h"]
+
+
+def test_a_spline_for_each_level_is_packed_and_is_least_squares(rng):
+    import statsmodels.formula.api as smf
+
+    t = pd.DataFrame({"g": np.repeat(list("abcdefghijkl"), 150), "z": rng.random(1800)})
+    t["y"] = rng.normal(np.sin(3 * t.z + t.index // 150), 0.3)
+    fit = ms.fit(t, formula="y ~ g + g:bs(z, df=4)")
+    saved = ms.Fit.from_dict(fit.to_dict())
+    expected = smf.ols("y ~ g + g:bs(z, df=4)", t).fit().fittedvalues
+    assert fit._model.design.packing
+    for each in (fit, saved):
+        assert np.ravel(each.predict(t)) == pytest.approx(expected, abs=1e-4)
+
+
+def test_smooths_for_each_level_are_the_same_packed_or_not(rng, monkeypatch):
+    t = pd.DataFrame({"g": np.repeat(list("abcdefghi"), 80), "z": rng.random(720)})
+    t["y"] = rng.normal(np.sin(5 * t.z + t.index // 80), 0.3)
+    packed = ms.fit(t, formula="y ~ g + s(z, by=g, k=8)")
+    monkeypatch.setattr("mmd_scale.design.encoding.WIDE", 10**6)
+    dense = ms.fit(t, formula="y ~ g + s(z, by=g, k=8)")
+    assert packed._model.design.packing and not dense._model.design.packing
+    saved = ms.Fit.from_dict(packed.to_dict())
+    assert np.ravel(saved.predict(t)) == pytest.approx(np.ravel(dense.predict(t)), abs=3e-3)

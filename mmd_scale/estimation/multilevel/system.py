@@ -162,7 +162,7 @@ class System:
         """How fast each effect falls as theta rises, of shape (levels, terms, p)."""
         return [each[..., :-1] for each in self._reduced[0]]
 
-    @property
+    @cached_property
     def information(self) -> Array:
         """Theta's information with the effects following it, and 0 where theta is held."""
         information = self._reduced[1][:, :-1] * outer(~self.held, ~self.held)
@@ -183,10 +183,10 @@ class System:
         """
         model = self.point.model
         chosen = (self.penalty > 0) | ((model.owners == 0) & model.continuous)
-        block = np.ix_(*[chosen & ~self.held] * 2)
-        covariance = np.zeros(self.information.shape)
-        covariance[block] = inverse_of_positive(self.information[block])
-        return covariance
+        known = ~chosen & ~self.held
+        with_known = self.covariance[:, known]
+        explained = with_known @ inverse_of_positive(with_known[known]) @ with_known.T
+        return (self.covariance - explained) * outer(chosen, chosen)
 
     @cached_property
     def prior_information(self) -> Array:
