@@ -49,7 +49,10 @@ def compare(
         Option(metavar="'Y ~ X'", help="Such as 'y ~ x' or 'y ~ x; scale ~ x'. Repeatable."),
     ] = None,
     estimate_contamination: Annotated[
-        bool, Option(help="Fit each model with a share of outliers.")
+        bool,
+        Option(
+            help="Fit each model with a share of outliers.", rich_help_panel=o.CONTAMINATION_HEADING
+        ),
     ] = True,
     summary: o.Summary = None,
     as_json: o.Json = False,

@@ -38,11 +38,14 @@ Kernel = Annotated[str, Option(help="gaussian, laplace or cauchy.")]
 Bandwidth = Annotated[
     str, Option(metavar="G", help="A number, one for each column (1,2.5), robust or median.")
 ]
+#: A heading that spells out two flags, whose names are cut short in a table of 80 columns.
+CONTAMINATION_HEADING = "--estimate-contamination, --no-estimate-contamination"
 Contamination = Annotated[
     bool | None,
     Option(
         "--estimate-contamination/--no-estimate-contamination",
         help="Make the share of outliers a parameter; or make no room for them in a law.",
+        rich_help_panel=CONTAMINATION_HEADING,
     ),
 ]
 Tails = Annotated[
