@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -21,6 +22,11 @@ def cuts(count: int, each: float) -> Iterator[slice]:
     """Return slices of ``count`` items, each of which takes ``each`` numbers, within the budget."""
     length = max(1, int(BUDGET // each))
     return (slice(i, i + length) for i in range(0, count, length))
+
+
+def thinning(count: int, most: int) -> slice:
+    """Return the slice that takes at most ``most`` of ``count`` items, evenly spaced."""
+    return slice(None, None, math.ceil(count / most))
 
 
 def take_each(fields: Fields, which: Any) -> Fields:

@@ -67,6 +67,7 @@ def require(module: str, extra: str) -> Any:
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
+    """Return an argument as an int, or refuse one that is not whole or is under ``least``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")
     if int(value) < least:

@@ -60,18 +60,19 @@ class _Linear(BaseEstimator):
     def _solve(
         self, x: Array, y: Array, fit_intercept: bool, sample_weight: Any, **settings: Any
     ) -> tuple[Any, Array]:
+        """Fit the model, and return its intercept and coefficients, by class if multinomial.
+
+        Where ``mmd_scale.fit`` would refuse a redundant column or separated classes, this warns
+        and goes on.
+        """
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
         x, y, row_metadata = _weighted(x, y, sample_weight)
-        classes, has_weight = (
-            len(getattr(self, "classes_", ())),
-            next(iter(row_metadata.values()), 1) + 0 * y > 0,
-        )
+        classes = len(getattr(self, "classes_", ()))
+        weights = next(iter(row_metadata.values()), 1) + 0 * y
+        has_weight = weights > 0
         if classes:  # a class whose rows all lack weight is left out
-            x, y, row_metadata = (
-                x[has_weight],
-                y[has_weight],
-                {k: v[has_weight] for k, v in row_metadata.items()},
-            )
+            x, y = x[has_weight], y[has_weight]
+            row_metadata = {name: values[has_weight] for name, values in row_metadata.items()}
             _check_classes(y)
         settings |= row_metadata | {"serial": False}
         kept, separated = list(range(x.shape[1])), False
@@ -89,9 +90,8 @@ class _Linear(BaseEstimator):
                 except Redundant as fault:
                     if len(kept) == 1:
                         raise
-                    warn_of(
-                        [note("redundant-column", fault=fault, name=names[kept.pop(fault.column)])]
-                    )
+                    dropped = kept.pop(fault.column)
+                    warn_of([note("redundant-column", fault=fault, name=names[dropped])])
                 except Separated as fault:
                     warn_of([note("separation", fault=fault)])
                     separated = True

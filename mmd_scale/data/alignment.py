@@ -102,15 +102,16 @@ def check_rows(sources: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     _check_dimensions(sources)
     lazy_frames = {name: source for name, source in sources.items() if is_lazy_frame(source)}
     tasks = {
-        k: [dask.delayed(_Labels.of)(p) for p in v.index.to_delayed()]
-        for k, v in lazy_frames.items()
+        name: [dask.delayed(_Labels.of)(part) for part in frame.index.to_delayed()]
+        for name, frame in lazy_frames.items()
     }
     (partition_labels,) = dask.compute(tasks) if tasks else ({},)
     lengths = {
         name: tuple(part.sequence.length for part in partitions)
         for name, partitions in partition_labels.items()
     }
-    indexes = {k: index for k, v in sources.items() if (index := row_labels(v)) is not None}
+    index_or_none = {name: row_labels(source) for name, source in sources.items()}
+    indexes = {name: index for name, index in index_or_none.items() if index is not None}
     sizes = {k: len(v) for k, v in indexes.items()} | {k: sum(v) for k, v in lengths.items()}
     check_lengths({name: sizes[name] for name in sources if name in sizes})
     tables = [name for name in indexes if not is_a(sources[name], "xarray", "DataArray")]
@@ -156,10 +157,12 @@ def in_column_order(name: str, value: Any, columns: Sequence[str] | None) -> Any
     if not is_a(value, "pandas", "Series", "DataFrame"):
         return value
     values = value.to_numpy()
-    for axis, index in enumerate(value.axes if columns else ()):
+    if not columns:
+        return values
+    for axis, index in enumerate(value.axes):
         labels = list(map(str, index))
-        if sorted(labels) == sorted(columns or ()):
-            values = np.take(values, [labels.index(column) for column in columns or ()], axis)
+        if sorted(labels) == sorted(columns):
+            values = np.take(values, [labels.index(column) for column in columns], axis)
         elif labels != list(map(str, range(len(labels)))):
             raise ValueError(f"{name} has the labels {labels}, and the columns are {columns}")
     return values

@@ -94,9 +94,11 @@ def _describe_array(array: Any) -> Any:
     return [array.shape[1:], _hash_parts(_array_hash, array.to_delayed().ravel())]
 
 
-def _hash_parts(look: Any, parts: Any) -> SequenceHash:
-    """Return the hash of consecutive parts, each of which is hashed by the function ``look``."""
-    return execution.map_reduce("fingerprint", look, [(p,) for p in parts], SequenceHash.joined)
+def _hash_parts(hash_part: Any, parts: Any) -> SequenceHash:
+    """Return the hash of consecutive parts, from the function that hashes one of them."""
+    return execution.map_reduce(
+        "fingerprint", hash_part, [(p,) for p in parts], SequenceHash.joined
+    )
 
 
 def _table_hash(table: Any) -> SequenceHash:

@@ -28,12 +28,14 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
     """Return the fold of each of ``length`` rows, from position ``start`` among all n rows.
 
     The keys choose an order of all n rows, whose first ``count`` runs of ``size`` are the folds.
+    Any rows after those get the number ``count``.
     """
     bits = 1
     while 1 << bits < n:
         bits += 1
     mask, half = np.uint64((1 << bits) - 1), np.uint64((bits + 1) // 2)
-    out, inverse = np.empty(length, np.int16), 1 / size
+    folds, inverse_size = np.empty(length, np.int16), 1 / size
+    # For the rows of a tile that are still ``waiting`` for a fold, their places in the new order.
     places, waiting = np.empty(_TILE, np.uint64), np.empty(_TILE, np.uint64)
     for first in range(0, length, _TILE):
         left = tile = min(_TILE, length - first)
@@ -46,8 +48,8 @@ def dealt(start: int, length: int, n: int, size: int, count: int, keys: tuple[An
             still = np.uint64(0)
             for i in range(left):
                 place, row = places[i], waiting[i]
-                out[row] = min(int((np.int64(place) + 0.5) * inverse), count)
+                folds[row] = min(int((np.int64(place) + 0.5) * inverse_size), count)
                 places[still], waiting[still] = place, row
                 still += np.uint64(place >= np.uint64(n))
             left = np.int64(still)  # type: ignore[assignment]  # numba's int() would keep it unsigned
-    return out
+    return folds

@@ -115,12 +115,11 @@ def with_numbers(table: Any) -> Any:
             continue
         column = table[name]
         if not dask.is_dask_collection(table):
-            table = (
-                table.assign(**{name: _as_exact_numbers(column)})
-                if _holds_numbers(column)
-                else table
-            )
-        elif _holds_numbers(first := column.dropna().head(100, npartitions=-1).astype(object)):
+            if _holds_numbers(column):
+                table = table.assign(**{name: _as_exact_numbers(column)})
+            continue
+        first = column.dropna().head(100, npartitions=-1).astype(object)
+        if _holds_numbers(first):
             needs_int64 = (
                 _as_exact_numbers(first).dtype.kind != "f" and first.map(abs).max() >= 2**53
             )

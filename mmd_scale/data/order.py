@@ -58,7 +58,10 @@ def clear_effect(influence: Array) -> Any:
 
 def order_effect(rows: Rows) -> float:
     """Return ``clear_effect`` with no model, for a robust location of the first columns."""
-    if not runs_are_telling(rows, rows.d) or (runs := rows.runs) is None:
+    if not runs_are_telling(rows, rows.d):
+        return 1.0
+    runs = rows.runs
+    if runs is None:
         return 1.0
     sample = rows.subsample[:, :COORDINATES]
     z = (runs[..., :COORDINATES] - np.median(sample, axis=0)) / own_bandwidths(sample)

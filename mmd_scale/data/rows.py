@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -241,7 +242,7 @@ class Rows:
     def of(cls, rows: Array | SideBySide | Block, **details: Any) -> Rows:
         """Return an array or a Block as Rows, cut into parts that depend on its shape alone."""
         n, width = (rows.x if isinstance(rows, Block) else rows).shape
-        length = max(SMALL // width, -(-n // _MOST_BLOCKS))
+        length = max(SMALL // width, math.ceil(n / _MOST_BLOCKS))
         length = length if n * width <= SMALL else max(length, _LEAST_BLOCK)
         cuts = [slice(i, min(i + length, n)) for i in range(0, max(n, 1), length)]
         if isinstance(rows, Block):

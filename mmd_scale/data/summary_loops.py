@@ -40,7 +40,7 @@ def _place(x: Array, i: int, k: int, d: int, inverse: Array, far: float) -> tupl
 
 @inline
 def _find(keys: Array, slots: Array, a: float, b: float, c: float, d: int, bits: int) -> Any:
-    """Return the cell's entry in an open-addressing table, or the empty one where it belongs."""
+    """Return the entry of the cell (a, b, c) in a hash table, or the empty one meant for it."""
     mixed = np.float64(a).view(np.uint64)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * _MIX
     if d > 1:
@@ -77,6 +77,10 @@ def bin_loop(d: int) -> Any:
 
     The loop returns whether its table and its cells sufficed, the full cells, their power sums,
     and the indices of the rows in all other cells.
+
+    It starts from the full ``cells`` and their ``sums`` so far. ``inverse`` is one over each
+    column's cell width, and the hash table has 2**``bits`` entries. ``most`` bounds the points that
+    are held, and from ``far`` cells out each value is a cell of its own.
     """
     nodes = LANES**d
 
@@ -91,14 +95,16 @@ def bin_loop(d: int) -> Any:
         most: int,
         far: float,
     ) -> tuple[bool, Array, Array, Array]:
+        # Each entry of the table has a cell's coordinates, its place among the full cells (or a
+        # mark), and its count of rows while it is thin.
         keys = np.empty((1 << bits, 3))
         slots = np.full(1 << bits, _EMPTY, np.int32)
         counts = np.zeros(1 << bits, np.int32)
         room = min(most // nodes + 1, len(x) // nodes + 1, 1 << bits) + len(cells)
         full, totals = np.empty((room, d)), np.zeros((room, sums.shape[1]))
         waiting = np.empty(min(len(x), most + 1), np.int64)
-        used = filled = len(cells)
-        held, weighted, width = 0, len(weights) > 0, sums.shape[1] // nodes
+        used = filled = len(cells)  # entries of the table, and full cells
+        held, weighted, fold_count = 0, len(weights) > 0, sums.shape[1] // nodes
         for j in range(filled):
             a, b, c = cells[j, 0], cells[j, min(1, d - 1)], cells[j, d - 1]
             at = _find(keys, slots, a, b, c, d, bits)
@@ -137,7 +143,7 @@ def bin_loop(d: int) -> Any:
                     for k in range(d):
                         full[filled, k] = keys[at, k]
                     filled += 1
-                slot = slots[at] * width + folds[i] if width > 1 else slots[at]
+                slot = slots[at] * fold_count + folds[i] if fold_count > 1 else slots[at]
                 _accumulate(totals, slot, s, t, u, item(weights, i) if weighted else 1.0, d)
         return True, full[:filled].copy(), totals[:filled].copy(), waiting[:kept].copy()
 

@@ -133,7 +133,10 @@ def _check(rows: Rows, reading: _Seen) -> None:
 
 def with_variation(rows: Rows) -> Rows:
     """Return the rows with a subsample that varies in every column in which the data does."""
-    if rows.all_sampled or not (flat := (rows.subsample == rows.subsample[0]).all(axis=0)).any():
+    if rows.all_sampled:
+        return rows
+    flat = (rows.subsample == rows.subsample[0]).all(axis=0)
+    if not flat.any():
         return rows
     look = functools.partial(_unusual, rows.subsample[0], flat)
     differing = rows.reduce(look, "find-variation", lambda each: look(Block(np.concatenate(each))))

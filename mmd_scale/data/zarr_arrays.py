@@ -46,7 +46,7 @@ def zarr_coding(stored: Any) -> dict[str, Any]:
         coding["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")[0]
     # Format 2 keeps it as the array's own. But 0 is zarr's default there, and a real count.
     array_fill = stored.metadata.fill_value if stored.metadata.zarr_format == 2 else None
-    if array_fill and array_fill == array_fill:
+    if array_fill and array_fill == array_fill:  # neither 0 nor NaN
         coding["_FillValue"] = array_fill
     return coding
 
@@ -58,7 +58,7 @@ def without_unwritten_chunks(stored: Any, lazy: Any) -> Any:
     so with that fill value the chunks are kept.
     """
     fill = stored.fill_value
-    if stored.dtype.kind not in "iuf" or fill is None or fill != fill:
+    if stored.dtype.kind not in "iuf" or fill is None or fill != fill:  # the last is NaN
         return lazy
     absent = stored.nchunks - stored.nchunks_initialized
     if absent <= 0:

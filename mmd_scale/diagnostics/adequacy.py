@@ -51,13 +51,13 @@ def notes(estimate: Estimate) -> NotesByGroup:
     for k in np.flatnonzero((misfits > 0) | (shifts > 0)).tolist():
         if misfits[k] > _LARGE_MISFIT or (misfits[k] and shifts[k] <= _LARGE_SHIFT):
             large = misfits[k] > _LARGE_MISFIT
-            own_note = note("misfit", model=model.name, size=misfits[k])
+            finding = note("misfit", model=model.name, size=misfits[k])
         else:
             large = shifts[k] > _LARGE_SHIFT
-            own_note = note("bandwidth-dependent")
+            finding = note("bandwidth-dependent")
         # Values that the user has fixed are an assumption, and may well be meant as a rough one.
         grave = large and not model.constrained
-        yield groups[k], own_note if grave else own_note._replace(severity=Severity.REMARK)
+        yield groups[k], finding if grave else finding._replace(severity=Severity.REMARK)
 
 
 def noisiness(estimate: Estimate) -> float:
@@ -88,7 +88,8 @@ def _misfit(estimate: Estimate, law: Block) -> Array:
     squared_gap = np.vecdot(counts, (observed - expected) ** 2)
     noise = np.vecdot(counts, squares - observed**2) / n
     size = np.sqrt(np.abs(squared_gap - noise) / np.vecdot(counts, expected**2))
-    return np.where(squared_gap / (chdtri(1, CHANCE) / 2 * noise) > noisiness(estimate), size, 0.0)
+    evidence = squared_gap / (chdtri(1, CHANCE) / 2 * noise)
+    return np.where(evidence > noisiness(estimate), size, 0.0)
 
 
 def _place_counts(weights: Array) -> Array:
@@ -117,7 +118,7 @@ def shift(scores: Array, count: Any) -> tuple[Array, Array]:
     """
     scores = scores / (np.linalg.norm(scores, axis=1, keepdims=True) + 1e-300)
     total = scores.sum(axis=1)
-    inverse = np.linalg.pinv(scores.mT @ scores, 1e-8, True)
+    inverse = np.linalg.pinv(scores.mT @ scores, 1e-8, hermitian=True)
     statistic = np.vecdot(total, times_vector(inverse, total))
     return np.sqrt(statistic / count), statistic / chdtri(scores.shape[2], CHANCE)
 
@@ -132,12 +133,16 @@ def overdispersion(estimate: Estimate) -> NotesByGroup:
     model_theta = estimate.problem.contamination.without_share(estimate.theta)
     if model.count_moments(model_theta, sample) is None:
         return
-    if model.slopes or (law := model.quadrature_points(model_theta, sample)) is None:
+    law = None if model.slopes else model.quadrature_points(model_theta, sample)
+    if law is None:
         many = np.resize(sample, (_DRAWS, sample.shape[2]))
         law = Block(model.simulated(model_theta[0], many, np.random.default_rng(0))[None])
 
     def squares(rows: Block, below: bool) -> tuple[Array, Array, Array]:
-        """Return the mean and the deviation of the capped squares, and their weight."""
+        """Return the mean and the deviation of the capped squared residuals, and their weight.
+
+        With ``below``, only the counts under about one deviation over their means are used.
+        """
         mean, deviation = model.count_moments(model_theta, rows.x)  # type: ignore[misc]
         # With the unit added, one event where few are expected is not far out.
         unit = model.units.bandwidth[..., :1] ** -2.0
@@ -146,8 +151,9 @@ def overdispersion(estimate: Estimate) -> NotesByGroup:
         capped = np.fmin(squared_residuals, 9)
         if below:
             weights = weights * (rows.x[..., 0] < mean + np.sqrt(deviation**2 + unit))
-        first, second = (np.vecdot(weights, capped**k) / weights.sum(axis=1) for k in (1, 2))
-        return first, np.sqrt(np.abs(second - first**2)), weights.sum(axis=1)
+        total = weights.sum(axis=1)
+        first_moment, second_moment = (np.vecdot(weights, capped**k) / total for k in (1, 2))
+        return first_moment, np.sqrt(np.abs(second_moment - first_moment**2)), total
 
     def excess(below: bool, errors: float, ratio: float) -> Array:
         """Return where the mean square passes the law's by both a ratio and so many errors."""
@@ -158,8 +164,11 @@ def overdispersion(estimate: Estimate) -> NotesByGroup:
 
     # Outliers lie over the counts. A larger spread shows under them too, if they have room there.
     deviations = model.count_moments(model_theta, sample)[1] * model.units.bandwidth[..., :1]  # type: ignore[index]
-    both_sides = excess(True, 1.5, 1.0) | (np.median(deviations, axis=-1) ** 2 < _ROOM)
-    for k in np.flatnonzero(excess(False, 4.5, OVERDISPERSED) & both_sides).tolist():
+    wider_below = excess(below=True, errors=1.5, ratio=1.0)
+    no_room_below = np.median(deviations, axis=-1) ** 2 < _ROOM
+    both_sides = wider_below | no_room_below
+    wider = excess(below=False, errors=4.5, ratio=OVERDISPERSED)
+    for k in np.flatnonzero(wider & both_sides).tolist():
         yield k, overdispersed(model.name)
 
 

@@ -37,8 +37,9 @@ def _of_the_errors(estimate: Estimate) -> Iterator[Note]:
         yield note("few-clusters", count=spread.freedom + 1, what=what)
     elif problem.variance.clustered:
         inside = ratios(spread.covariance, spread.independent, estimate.local.inverse) < 0.05
-        if inside.any() or (lone := _lone(estimate)).any():
-            yield note("within-cluster", names=estimate.names(inside if inside.any() else lone))
+        doubtful = inside if inside.any() else _lone(estimate)
+        if doubtful.any():
+            yield note("within-cluster", names=estimate.names(doubtful))
     stretches = problem.variance.stretches
     if stretches > _FEW:
         sums = spread.groups[problem.variance.clustered].sums[:, 2:] @ estimate.local.inverse

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, pick, sorted_quantiles
+from mmd_scale.arrays import diagonal, pick, sorted_quantiles, thinning
 from mmd_scale.data.bandwidth import bulk_distances
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
@@ -112,7 +112,7 @@ def _pilot_rows(rows: Rows, model: LossModel) -> Rows:
     """Return the rows of the first fit. A design of many levels keeps them packed."""
     count = max(_PILOT_ROWS, _ROWS_TO_A_PARAMETER * model.space.size)
     if rows.cleaner.packing and rows.pilot:
-        some = rows.pilot.cut(slice(None, None, -(-len(rows.pilot.x) // count)))
+        some = rows.pilot.cut(thinning(len(rows.pilot.x), count))
         return replace(rows.holding(some), pilot=some, copied=True)
     return Rows.of_block(Block(rows.subsample[..., :count, :]))
 

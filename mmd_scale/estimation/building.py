@@ -43,13 +43,14 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.simulation.with_covariates import as_whole_rows
 from mmd_scale.types import Array
 
-_ALPHA_TO_A_ROW = 10.0  # the calibrated alpha is seldom more, and then the rows are read again
+# A summary is made for an alpha of this many times the rows. The calibrated alpha is seldom more,
+# and then the rows are read again.
+_ALPHA_PER_ROW = 10.0
 # From a pilot of m rows one Newton step leaves an error of 1 / m, far under that of 10^9 rows.
 _MOST_PILOT = 2**17  # rows
 _PILOT_NUMBERS = 2**22  # the most rows times columns of a pilot
-_LEAST_LADDER = (
-    2**14
-)  # rows, which give a Jacobian to about 1.5%. Up to twice as many are all used.
+# So many rows give a Jacobian to about 1.5%. Up to twice as many are all used.
+_LEAST_LADDER = 2**14
 _MOST_IN_MEMORY = 2**23  # numbers, whose terms take about a gigabyte
 ONE_COLUMN_TOLERANCE = 1e-8  # which costs only kilobytes, and serves 10^10 rows
 
@@ -83,6 +84,7 @@ def declare(
 
 
 def _declared_law(data: Any, settings: Settings) -> tuple[Inputs, Rows, Law]:
+    """Return what ``declare`` does, for one law that all the rows share."""
     _refuse_stray_options(settings)
     inputs = Inputs.of(data, None, vars(settings))
     rows = inputs.rows(settings.nan_policy)
@@ -94,6 +96,7 @@ def _declared_law(data: Any, settings: Settings) -> tuple[Inputs, Rows, Law]:
 def _declared_regression(
     data: Any, settings: Settings, alpha: float | None
 ) -> tuple[Inputs, Rows, Regression]:
+    """Return what ``declare`` does, for a model in which each row has a law of its own."""
     _refuse_stray_options(settings)
     inputs, model = declare_regression(data, settings, alpha)
     check_model(model, settings.estimate_contamination)
@@ -102,7 +105,9 @@ def _declared_regression(
 
 def _refuse_stray_options(settings: Settings) -> None:
     """Refuse the options of a regression, where there is none."""
-    for name in ("offset", "trials", "link", "absorb") if not settings.regression else ():
+    if settings.regression:
+        return
+    for name in ("offset", "trials", "link", "absorb"):
         if getattr(settings, name) is not None:
             raise ValueError(
                 f"{name} is for a regression: give covariates, or a formula such as 'y ~ 1'"
@@ -118,24 +123,25 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
         return _build_from_summary(data, settings, alpha)
     data, settings = as_whole_rows(data, settings)
     data, censored = censoring.taken_apart(data, vars(settings))
-    settings = replace(settings, serial=False, **censored) if censored else settings
+    if censored:
+        settings = replace(settings, serial=False, **censored)
     if settings.law_by_row:
         return build_regression(data, settings, alpha)
     inputs, rows, model = _declared_law(data, settings)
     kernel = kernel_named(settings.kernel)
     if _takes_mahalanobis(model, settings, alpha):
         return _build_mahalanobis(inputs, rows, model, settings, alpha)
-    gamma = known_bandwidth(model, settings, rows.columns)
+    bandwidth = known_bandwidth(model, settings, rows.columns)
     rule = SummaryRule.of(settings.summary, kernel, rows.d)
 
-    def grid_for(rows: Rows, gamma: Array) -> Grid:
+    def grid_for(rows: Rows, bandwidth: Array) -> Grid:
         n = 10**10 if rows.lengths is None else rows.count
-        return Grid.within(aimed_bound(n, rows.d, alpha), kernel, gamma)
+        return Grid.within(aimed_bound(n, rows.d, alpha), kernel, bandwidth)
 
     # With one column the tolerance does not depend on n, which may not be known yet.
     early: Grid | EarlySummary | None = None
-    if rule.wants(rows) and gamma is not None and (rows.d == 1 or rows.lengths):
-        early = grid_for(rows, gamma)
+    if rule.wants(rows) and bandwidth is not None and (rows.d == 1 or rows.lengths):
+        early = grid_for(rows, bandwidth)
     elif rule.wants(rows) and rows.d == 1 and len(rows.parts) > 1:
         early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE)
     if rule.wants(rows):
@@ -143,7 +149,7 @@ def build_problem(data: Any, settings: Settings, alpha: float | None = None) -> 
     else:
         rows, summary = _surveyed_and_kept(rows, _pilot_size(rows.d)), None
     rows = model.admitted(rows)
-    model = bound(model, rows, settings, gamma)
+    model = in_standard_units(model, rows, settings, bandwidth)
     if rule.wants(rows) and not isinstance(early, Grid):
         grid = grid_for(rows, model.bandwidth)
         summary = settled(summary, rows, grid) if early else summarise(rows, grid)
@@ -185,7 +191,7 @@ def _build_mahalanobis(
         )
     given = bandwidths.given(width, 1)
     rows = model.admitted(_surveyed_and_kept(rows, _pilot_size(rows.d)))
-    mahalanobis = bound(
+    mahalanobis = in_standard_units(
         Mahalanobis(model.given, model.d), rows, replace(settings, bandwidth="robust"), None
     )
     mahalanobis = mahalanobis.frozen_on(rows.subsample, None if given is None else float(given[0]))
@@ -195,15 +201,14 @@ def _build_mahalanobis(
 
 def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | None) -> Problem:
     """Return the problem of data of which only a summary is left."""
-    by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA
+    by_row = "covariates", "formula", *GIVEN_OPTIONS, *ROW_METADATA, "link", "zeros", "absorb"
     needing_rows = [name for name in by_row if getattr(settings, name) is not None]
-    needing_rows += [
-        name for name in ("link", "zeros", "absorb") if getattr(settings, name) is not None
-    ]
     if settings.metric not in (None, "response"):
         needing_rows.append(f"metric={settings.metric!r}")
-    needing_rows += ["serial=True"] if settings.serial else []
-    needing_rows += ["summary=False"] if settings.summary is False else []
+    if settings.serial:
+        needing_rows.append("serial=True")
+    if settings.summary is False:
+        needing_rows.append("summary=False")
     if needing_rows:
         raise ValueError(f"{needing_rows[0]} needs the rows themselves, and data is a summary")
     kernel = kernel_named(settings.kernel)
@@ -211,8 +216,8 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
     model = resolve(settings.model, _by_column(settings.fixed, kept.columns), kept.d)
     check_model(model, settings.estimate_contamination)
     rows_for_bandwidth = replace(model.admitted(kept.sampled()), subsample=kept.for_a_rule())
-    gamma = known_bandwidth(model, settings, kept.columns)
-    model = bound(model, rows_for_bandwidth, settings, gamma)
+    bandwidth = known_bandwidth(model, settings, kept.columns)
+    model = in_standard_units(model, rows_for_bandwidth, settings, bandwidth)
     aim = aimed_bound(kept.n, kept.d, alpha) / 8
     cells = kept.serving(kernel, model.bandwidth, aim, tolerance(alpha or kept.n))
     notes = []
@@ -227,7 +232,7 @@ def _build_from_summary(kept: Summarised, settings: Settings, alpha: float | Non
 
 def aimed_bound(n: int, d: int, alpha: float | None) -> float:
     """Return the error in MMD that a summary of n rows and d columns should stay under."""
-    allowed = tolerance(max(_ALPHA_TO_A_ROW * n, alpha or 0))
+    allowed = tolerance(max(_ALPHA_PER_ROW * n, alpha or 0))
     return min(allowed, ONE_COLUMN_TOLERANCE) if d == 1 else allowed
 
 
@@ -238,17 +243,19 @@ def _by_column(fixed: Any, columns: Sequence[str] | None) -> dict[str, Any]:
 
 def known_bandwidth(model: Law, settings: Settings, columns: Any) -> Array | None:
     """Return the user's bandwidth or the model's own, or None if the rows must give it."""
-    gamma = bandwidths.given(settings.bandwidth, model.d, columns)
-    return model.known_bandwidth() if gamma is None and settings.bandwidth == "robust" else gamma
+    bandwidth = bandwidths.given(settings.bandwidth, model.d, columns)
+    if bandwidth is None and settings.bandwidth == "robust":
+        return model.known_bandwidth()
+    return bandwidth
 
 
-def bound(model: L, rows: Rows, settings: Settings, gamma: Array | None) -> L:
+def in_standard_units(model: L, rows: Rows, settings: Settings, bandwidth: Array | None) -> L:
     """Return the model in standard units, at a known bandwidth or else at the rule's."""
-    searched = gamma is None and settings.bandwidth == "robust"
-    if gamma is None:
-        gamma = model.bandwidth_by_rule(settings.bandwidth, rows.subsample)
+    searched = bandwidth is None and settings.bandwidth == "robust"
+    if bandwidth is None:
+        bandwidth = model.bandwidth_by_rule(settings.bandwidth, rows.subsample)
     kernel = kernel_named(settings.kernel)
-    model = model.bound(Standardization.of(rows, gamma, kernel, settings.seed))
+    model = model.bound(Standardization.of(rows, bandwidth, kernel, settings.seed))
     return select_bandwidth(model, rows) if searched else model
 
 
@@ -276,10 +283,10 @@ def build_stacked(
     notes = []
     if isinstance(model, Regression):
         notes = preparation.notes(rows, model)
-        rows, model = _bound_regression(rows, model, settings)
+        rows, model = _regression_in_standard_units(rows, model, settings)
     else:
         rows = model.admitted(rows)
-        model = bound(model, rows, settings, known_bandwidth(model, settings, columns))
+        model = in_standard_units(model, rows, settings, known_bandwidth(model, settings, columns))
     problem = assemble(model, rows, settings, rule=SummaryRule(None, None), notes=tuple(notes))
     return problem.on(Outcome(None, None))
 
@@ -307,7 +314,7 @@ def regression_on(
     if model.metric == "scores" and settings.summary is False:  # every step is on every row
         pilot_size = functools.partial(min, max(_MOST_IN_MEMORY // rows.d, _MOST_PILOT))
     rows = _surveyed_and_kept(rows, pilot_size)
-    rows, model = _bound_regression(rows, model, settings, allow_separation)
+    rows, model = _regression_in_standard_units(rows, model, settings, allow_separation)
     notes = tuple(preparation.notes(rows, model))
     problem = assemble(model, rows, settings, rule=rule, alpha=alpha, notes=notes)
     if model.specification.penalties:  # whose start settles the standard units
@@ -315,7 +322,7 @@ def regression_on(
     return problem.on(rule.outcome(rows, None))
 
 
-def _bound_regression(
+def _regression_in_standard_units(
     rows: Rows, model: Regression, settings: Settings, allow_separation: bool = False
 ) -> tuple[Rows, Regression]:
     """Return the prepared rows, and the regression with its standard units and its starts."""
@@ -345,7 +352,7 @@ def _plain_fit(model: Regression, settings: Settings, y: Array) -> dict[str, Arr
 
 def _pilot_size(d: int) -> Callable[[int], int]:
     """Return the function from the count of rows to the pilot's, which is 0 for few rows."""
-    return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) * (n > MANY_ROWS)
+    return lambda n: min(n // 8, _MOST_PILOT, _PILOT_NUMBERS // d) if n > MANY_ROWS else 0
 
 
 def _ladder_size(d: int) -> Callable[[int], int]:
@@ -359,7 +366,7 @@ def _ladder_size(d: int) -> Callable[[int], int]:
 
 
 def assemble(model: Model, rows: Rows, settings: Settings, **details: Any) -> Problem:
-    """Return the problem of a bound model and its rows, which are still in the user's units."""
+    """Return the problem of a model in standard units, and of rows still in the user's units."""
     # The other metrics always allow for far outliers, and an alpha is for the plain loss.
     is_plain_law = model.metric == "response" and isinstance(model, Law)
     room_by_default = is_plain_law and details.get("alpha") is None

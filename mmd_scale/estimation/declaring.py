@@ -279,8 +279,11 @@ def _with_a_metric(
     if settings.metric == "mahalanobis":
         raise ValueError("metric='mahalanobis' is for the mvnormal model")
     needing_response = settings.needing_the_response_metric()
-    needing_scores = settings.on_scores_alone + (["link"] if specification.link else [])
-    needing_scores += ["a further formula"] if specification.others else []
+    needing_scores = list(settings.on_scores_alone)
+    if specification.link:
+        needing_scores.append("link")
+    if specification.others:
+        needing_scores.append("a further formula")
     needing_scores += specification.penalties
     if (
         specification.penalties
@@ -291,9 +294,12 @@ def _with_a_metric(
         model = _on_scores(specification, fixed, replace(settings, bandwidth="robust"))
         return model.changed(response_width=width)
     family = specification.family
-    needing_scores += [f"the {family.name} model"] if family.name in ONLY_REGRESSIONS else []
-    needing_scores += ["a share of wrong labels"] * isinstance(family, Mislabelled)
-    needing_scores += ["your own function"] if specification.function else []
+    if family.name in ONLY_REGRESSIONS:
+        needing_scores.append(f"the {family.name} model")
+    if isinstance(family, Mislabelled):
+        needing_scores.append("a share of wrong labels")
+    if specification.function:
+        needing_scores.append("your own function")
     if settings.metric == "response" or (not settings.metric and needing_response):
         if needing_scores:
             conflict = needing_response[0] if needing_response else f"metric={settings.metric!r}"

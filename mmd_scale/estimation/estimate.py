@@ -177,7 +177,8 @@ class Estimate:
             )
         if self.spread and variance.plain:
             kinds.append("that depend on each other as the simulator's do")
-        kinds += ["in serial order"] if variance.stretches else []
+        if variance.stretches:
+            kinds.append("in serial order")
         model = self.problem.model
         if isinstance(model, Regression) and not kinds:
             random = [each.name for each in model.groupings if not each.absorbed]

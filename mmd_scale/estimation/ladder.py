@@ -1,8 +1,9 @@
 """The fixed points of a regression on normal scores at several widths, and the choice among them.
 
-A narrow kernel resists near outliers and leverage, and a wide one is efficient. Each rung starts
-from the one before. The fit climbs while a rung agrees with every lower one, and takes the most
-precise of those that it reaches. Every array has a first axis of groups.
+A narrow kernel resists near outliers and leverage, and a wide one is efficient. The kernels, from
+narrow to wide, are the rungs of a ladder. Each rung starts from the one before. The fit climbs
+while a rung agrees with every lower one, and takes the most precise of those that it reaches. Every
+array has a first axis of groups.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from mmd_scale.arrays import (
     outer,
     pick,
     sandwiched,
+    thinning,
     times_vector,
     whitening,
     without_nan,
@@ -48,10 +50,11 @@ SLACK = 0.02
 # A constant ends this far from its start, on its link's scale: a factor of 1,100 in a logarithm.
 _FURTHEST = 7.0
 _INSIDE = 1e-6  # normal scores from a user's bound, at which a function may have no value
-_LOST, _SOUND = 0.02, 0.3  # shares of the rows explained: where steps stop, and where a rung counts
+_LEAST_EXPLAINED = 0.02  # steps stop where the laws explain no more than this share of the rows
+_SOUND_EXPLAINED = 0.3  # a rung counts only where they explain more than this share
 # Leverage points are harmless if they move the other rows' laws by under so many normal scores,
 # and keep this share of their closeness under the fit to those rows alone.
-_SLIGHT, _OWNED = 0.12, 0.8
+_HARMLESS_SHIFT, _KEPT_CLOSENESS = 0.12, 0.8
 _COLLAPSED = 0.1  # of a robust start's spread, which is seldom off by a factor of 2
 _TYPICAL_ROWS = 64  # whose laws give the median spread
 
@@ -61,7 +64,8 @@ class Solution(NamedTuple):
 
     ``influence`` takes a row's scores and closeness to its effect on theta and on the share that
     is ``explained``. ``products`` are those of the rows' scores, as a variance of their mean,
-    and each predictor's variance has so many degrees of ``freedom``.
+    and each predictor's variance has so many degrees of ``freedom``. ``held`` marks the coordinates
+    that stay at a bound, or of which the rows say nothing.
     """
 
     theta: Array
@@ -75,11 +79,13 @@ class Solution(NamedTuple):
 
     @property
     def covariance(self) -> Array:
+        """The sandwich covariance of theta and, last, of the share that is explained."""
         return sandwiched(self.influence, self.products)
 
     @property
     def sound(self) -> Array:
-        return self.converged & (self.explained > _SOUND)
+        """Which groups have converged, and explain enough of their rows for the rung to count."""
+        return self.converged & (self.explained > _SOUND_EXPLAINED)
 
 
 def limits(model: ScoresRegression, sample: Array) -> Limits:
@@ -92,9 +98,10 @@ def limits(model: ScoresRegression, sample: Array) -> Limits:
     bounded = np.isin(labels, [p.intercept for p in model.predictors[1:] if not p.design])
     separate = np.isin(labels, [model.predictors[0].intercept, *further_intercepts])
     separate = np.tile(separate, (len(sample), 1))
-    for each, moving in zip(model.predictors, model.moving, strict=True):
-        ordered = np.sort(sample[:, :1024, each.columns][..., moving[1:]], axis=1)
-        separate[:, labels == each.coef] = (np.diff(ordered, axis=1) > 0).sum(axis=1) < 2
+    for predictor, moving in zip(model.predictors, model.moving, strict=True):
+        ordered = np.sort(sample[:, :1024, predictor.columns][..., moving[1:]], axis=1)
+        at_most_two_values = (np.diff(ordered, axis=1) > 0).sum(axis=1) < 2
+        separate[:, labels == predictor.coef] = at_most_two_values
     unlinked = np.isin(labels, [p.intercept for p in model.predictors if p.link == IDENTITY])
     if model.binary:  # the cuts between ordered classes move with the covariates' means
         cuts = np.isin(labels, [p.intercept for p in model.predictors if not p.design]) & unlinked
@@ -108,7 +115,9 @@ def slopes_of(sums: Sums, weight: Array | float) -> Slopes:
     score, jacobian, information = (
         each / np.reshape(weight, (-1, *[1] * (each.ndim - 1))) for each in sums
     )
-    lost = ~((score[:, -1] > _LOST) & np.isfinite(score + jacobian.sum(axis=2)).all(axis=1))
+    explains_some = score[:, -1] > _LEAST_EXPLAINED
+    finite = np.isfinite(score + jacobian.sum(axis=2)).all(axis=1)
+    lost = ~(explains_some & finite)
     return Slopes(score[:, :-1], jacobian[:, :-1], information, lost)
 
 
@@ -189,7 +198,7 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
     """Return the median change of the response, or of its link, over a unit of the normal score."""
     model = equations.model
     x = equations.block.x
-    rows = model.split(x[..., :: -(-x.shape[-2] // _TYPICAL_ROWS), :])
+    rows = model.split(x[..., thinning(x.shape[-2], _TYPICAL_ROWS), :])
     laws = model.laws_at(model.etas(theta, rows), rows).nonzero.untruncated
     if model.binary:
         return np.ones(len(theta))
@@ -289,9 +298,9 @@ def _harmless(equations: Equations, solutions: Sequence[Solution], lines: Sequen
     gap = with_remote.theta - without_remote.theta
     squared_shift = np.vecdot(gap, times_vector(without_remote.information, gap))
     if equations.model.binary:  # whose rows are all as close, and say less
-        return squared_shift < _SLIGHT**2 / 10
+        return squared_shift < _HARMLESS_SHIFT**2 / 10
     before, after = (np.vecdot(each[-1], remote_weights) for each in lines[:2])
-    return (squared_shift < _SLIGHT**2) & (before >= _OWNED * after)
+    return (squared_shift < _HARMLESS_SHIFT**2) & (before >= _KEPT_CLOSENESS * after)
 
 
 def solution_at(
@@ -342,7 +351,7 @@ def chosen_rungs(
 ) -> Array:
     """Return each group's rung, by Hausman's test on the rungs' ``thetas``.
 
-    The variances are those of so many ``rows``, times ``shrink``.
+    The variances are those of so many ``rows``, times ``shrink``. ``slack`` is as for ``SLACK``.
     """
     solutions = climb.solutions
     inverses = [each.influence[:, :-1] for each in solutions]
@@ -373,7 +382,9 @@ def chosen_rungs(
             whitened_gaps = times_vector(whitening(variances * outer(free, free)), gap)
             statistic = np.vecdot(whitened_gaps, whitened_gaps).max(axis=0)
             differ = statistic > chdtri(np.maximum(free.sum(axis=1), 1), _LEVEL)
-            climbing &= ~(differ & lower.sound & upper.sound) | (climb.harmless & (low == 0))
+            disagree = differ & lower.sound & upper.sound
+            excused = climb.harmless & (low == 0)
+            climbing &= ~disagree | excused
         never_held = ~np.any([each.held & each.sound[:, None] for each in solutions], axis=0)
         upper_covariance = upper.covariance[:, :-1, :-1] * outer(never_held, never_held)
         ones_where_held = ~never_held[..., None] * np.eye(never_held.shape[1])

@@ -108,6 +108,7 @@ class Pass:
         return Tally(np.array(scores), equations.census()[0], sides)
 
     def _matrices(self, equations: Equations, terms: RowTerms) -> Matrices:
+        """Return some rows' sums and meat, with the sums of their weights and of the squares."""
         weights = equations.weights
         meat = Meat.of(equations, terms, self.rungs[-1], self.pooled)
         squares = (weights**2 / equations.counts).sum()

@@ -141,12 +141,12 @@ def _starts(problem: Problem) -> Array:
     least_squared_share = -best_loss - _HOPELESS / problem.rows.count
     # A loss with kinks has many shallow minima, among which every start counts.
     tries_every_cluster = problem.all_minima or not model.units.kernel.smooth
-    for near in clusters(sample[:, :_SCREENING_ROWS]) if model.starts_on_clusters else ():
-        hopeful = near.any(axis=1) & (
-            tries_every_cluster | (near.mean(axis=1) ** 2 > least_squared_share)
-        )
-        if hopeful.any():
-            add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
+    if model.starts_on_clusters:
+        for near in clusters(sample[:, :_SCREENING_ROWS]):
+            large_enough = near.mean(axis=1) ** 2 > least_squared_share
+            hopeful = near.any(axis=1) & (tries_every_cluster | large_enough)
+            if hopeful.any():
+                add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
     starts = np.hstack(every_start)
     valid = np.isfinite(starts).all(axis=2)
     without_start = ~valid.any(axis=1)
@@ -316,7 +316,8 @@ def refine(problem: Problem, theta: Array) -> Iterator[Refined]:
         local = local.with_score_covariance(local.at.score_covariance, problem.rows.count)
         unfinished = np.zeros(len(theta), bool)
         measurable = local.determined | numerics.random
-        if measurable.any() and (replicates := problem.loss_model.replicates()):
+        replicates = problem.loss_model.replicates() if measurable.any() else []
+        if replicates:
             gradients = np.array(
                 [_gradient(problem, each, theta) for each in [problem.loss_model, *replicates]]
             )

@@ -179,7 +179,8 @@ def _polished(refined: Refined) -> Estimate:
     if integer.any() and not problem.small:
         theta = lattice.minimise(as_function(objective), theta, integer).thetas
     pilot = _pilot(problem)
-    if pilot and (half := problem.pilot_objective(slice(None, None, 2))):
+    half = problem.pilot_objective(slice(None, None, 2)) if pilot else None
+    if pilot and half:
         group_theta, group_local, ended = polish_in_few_passes(
             objective, pilot, half, theta[0], ~integer
         )

@@ -31,6 +31,7 @@ def _nodes() -> Array:
 
 
 def _nodes_up_to(end: float) -> Array:
+    """Return the nodes from 0 to just past ``end``."""
     return _nodes()[: np.searchsorted(_nodes(), end) + 2]
 
 
@@ -57,10 +58,12 @@ class _Masses(NamedTuple):
         return place, steps * first + slope * steps * (steps + 1) / 2
 
     def below(self, y: Array) -> Array:
+        """Return each law's chance of a count of at most its y."""
         place, part = self._from_last_node(y)
         return pick(self.steps.cumsum(axis=1), place) + part
 
     def above(self, y: Array) -> Array:
+        """Return each law's chance of a count over its y."""
         place, part = self._from_last_node(y)
         return pick(self.steps[:, ::-1].cumsum(axis=1)[:, ::-1], place + 1) - part
 

@@ -186,7 +186,10 @@ def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
         np.clip(np.nan_to_num(guess, posinf=0, neginf=0), -LARGEST_COUNT, LARGEST_COUNT)
     )
     low, step = high - 1, 1.0
-    while step < LARGEST_COUNT and ((over := reaches(low)) | (under := ~reaches(high))).any():
+    while step < LARGEST_COUNT:
+        over, under = reaches(low), ~reaches(high)
+        if not (over | under).any():
+            break
         low, high = (
             np.select([over, under], [low - step, high], low),
             np.select([over, under], [low, high + step], high),

@@ -39,11 +39,11 @@ _SLOW = ("levy_stable", "studentized_range", "genhyperbolic", "geninvgauss", "no
 def from_scipy(law: Any, fixed: Mapping[str, Any]) -> Family:
     """Return the family of a distribution, or refuse one that normal scores do not suit."""
     discrete = isinstance(law, stats.rv_discrete)
+    # Without a distribution function of its own, SciPy sums the masses or integrates the density.
     summed = type(law)._cdf is (stats.rv_discrete if discrete else stats.rv_continuous)._cdf
     ends = float(law.a), float(law.b)
-    if law.name in _WITH_AN_EDGE or not (
-        discrete or law.name == "beta" or ends in ((0, math.inf), (-math.inf, math.inf))
-    ):
+    usual_support = discrete or law.name == "beta" or ends in ((0, math.inf), (-math.inf, math.inf))
+    if law.name in _WITH_AN_EDGE or not usual_support:
         raise ValueError(
             f"the {law.name} model does not suit normal scores, which a regression and censoring "
             "use: its information sits at an end of its support, which moves with its parameters. "
@@ -55,8 +55,9 @@ def from_scipy(law: Any, fixed: Mapping[str, Any]) -> Family:
             f"the {law.name} model does not suit normal scores, which a regression and censoring "
             "use: SciPy integrates its distribution function anew for each row, which is too slow"
         )
-    kind = {"skewnorm": _SkewNormal}.get(law.name, _Summed if summed else ScipyFamily)
-    return kind(law, fixed)
+    if law.name == "skewnorm":
+        return _SkewNormal(law, fixed)
+    return _Summed(law, fixed) if summed else ScipyFamily(law, fixed)
 
 
 class ScipyFamily(Family):

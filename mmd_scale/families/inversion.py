@@ -3,6 +3,9 @@
 SciPy inverts some families one level at a time, in milliseconds each. Here the law is tabulated
 on a grid that closes in on its bulk, and the table is inverted. The grid moves continuously
 with the shapes, so the quantiles can be differenced. They are right to about 1e-5 of the spread.
+
+The coordinate s maps the support onto the whole line. The grid is even in t, where
+s = centre + radius sinh(t), and the centre and the radius follow the law's quartiles.
 """
 
 from __future__ import annotations
@@ -18,7 +21,8 @@ from mmd_scale.types import Array
 #: From points (batch, m) to the log density, or the distribution function, at each.
 Function = Callable[[Array], Array]
 _COARSE, _FINE = 32, 140  # intervals of a grid that only finds the bulk, and of the last one
-_ROUNDS, _MOST_ROUNDS = 4, 24  # coarse ones. A narrow peak far from 1 takes more than the usual
+# The least and the most coarse grids. A narrow peak far from 1 takes more than the least.
+_LEAST_ROUNDS, _MOST_ROUNDS = 4, 24
 _GAUSS = 0.5 + np.array([-0.5, 0.5]) / np.sqrt(3)  # the two Gauss-Legendre nodes on (0, 1)
 _FURTHEST = 200.0  # the largest |s|, a logarithmic scale, so that exp(s) stays finite
 _TAIL = 1e-11  # beyond which a table's differences are rounding
@@ -41,8 +45,10 @@ def quantiles(
         middle, width = s[:, 1:2], np.maximum(s[:, 2:] - s[:, :1], 1e-12)
         unsettled = np.maximum(np.abs(width - radius), np.abs(middle - centre)) > radius / 5
         centre, radius = np.where(moving, middle, centre), np.where(moving, width, radius)
-        if rounds_done >= _ROUNDS and not (moving := moving & unsettled).any():
-            break
+        if rounds_done >= _LEAST_ROUNDS:
+            moving = moving & unsettled
+            if not moving.any():
+                break
     t, table = _tabulate(function, is_density, ends, centre, radius, _FINE)
     t_at_levels = [_invert_table(*pair, ndtri(levels)) for pair in zip(table, t, strict=True)]
     return _map_to_support(centre + radius * np.sinh(t_at_levels), *ends)[0]
@@ -60,13 +66,12 @@ def _tabulate(
     # s = centre + radius sinh(t) reaches 300 radii, and at least a factor of e^10.
     t = np.arcsinh(np.maximum(300, 10 / radius)) * np.linspace(-1, 1, count + 1)
     if not is_density:
-        return t, np.fmax.accumulate(
-            function(_map_to_support(centre + radius * np.sinh(t), *ends)[0]), 1
-        )
-    inner = (t[:, :-1, None] + np.diff(t)[..., None] * _GAUSS).reshape(len(t), -1)
-    z, log_slope = _map_to_support(centre + radius * np.sinh(inner), *ends)
-    logs = np.nan_to_num(function(z) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
-    masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(inner)
+        points, _ = _map_to_support(centre + radius * np.sinh(t), *ends)
+        return t, np.fmax.accumulate(function(points), axis=1)
+    nodes = (t[:, :-1, None] + np.diff(t)[..., None] * _GAUSS).reshape(len(t), -1)
+    points, log_slope = _map_to_support(centre + radius * np.sinh(nodes), *ends)
+    logs = np.nan_to_num(function(points) + log_slope, nan=-np.inf, posinf=-np.inf, neginf=-np.inf)
+    masses = np.exp(logs - logs.max(axis=1, keepdims=True)) * np.cosh(nodes)
     table = np.c_[np.zeros(len(t)), masses.cumsum(axis=1)[:, 1::2]]
     return t, table / table[:, -1:]
 

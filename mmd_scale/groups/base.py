@@ -104,7 +104,7 @@ class Groups(ABC):
         """
         codes = codes[np.argsort(self.sizes[codes], kind="stable")]
         most_for_cost = max(_GROUPS_TO_A_TASK // cost, 1)
-        most = min(most_for_cost, -(-len(codes) // (2 * execution.threads())))
+        most = min(most_for_cost, math.ceil(len(codes) / (2 * execution.threads())))
         load = np.cumsum(np.maximum(self.sizes[codes], _ROWS_TO_A_TASK // max(most, 1))) - 1
         return np.split(codes, np.flatnonzero(np.diff(load // _ROWS_TO_A_TASK)) + 1)[: len(codes)]
 

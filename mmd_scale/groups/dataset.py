@@ -51,7 +51,7 @@ def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) 
         groups, replace(settings, bandwidth="robust", metric="response"), levels[:0], level
     )
     codes = np.flatnonzero(groups.sizes)
-    step = -(-len(codes) // _FOR_A_BANDWIDTH)
+    step = math.ceil(len(codes) / _FOR_A_BANDWIDTH)
     widths = tabulated(groups, trial_fitter, codes[::step]).facts[:, 2:]
     widths = widths[~np.isnan(widths).any(axis=1)]
     if not len(widths):
@@ -169,7 +169,8 @@ def _variables(
 ) -> Variables:
     """Return a Table's three arrays as named variables. ``shape`` is that of the groups' axes."""
     blocks = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
-    blocks += [("quantiles", ("probability",), fitter.levels.shape)] if len(fitter.levels) else []
+    if len(fitter.levels):
+        blocks.append(("quantiles", ("probability",), fitter.levels.shape))
     variables: Variables = {}
     first = 0
     for name, dims, own_shape in blocks:

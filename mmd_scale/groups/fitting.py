@@ -51,8 +51,10 @@ class Table(NamedTuple):
 def texts(notes: list[Note]) -> list[str]:
     """Return a group's ``TEXTS``: the words of its doubts, their codes, and its other notes."""
     grave = doubts(notes)
-    remarks = (each.text for each in notes if each not in grave)
-    return ["; ".join(e.text for e in grave), " ".join(e.code for e in grave), "; ".join(remarks)]
+    words = "; ".join(doubt.text for doubt in grave)
+    codes = " ".join(doubt.code for doubt in grave)
+    remarks = "; ".join(each.text for each in notes if each not in grave)
+    return [words, codes, remarks]
 
 
 def refusal(error: Exception) -> list[str]:
@@ -96,7 +98,7 @@ class Fitter:
 
         A fault of the arguments is raised here, once, and not noted for every group.
         """
-        critical(level, math.inf)
+        critical(level, math.inf)  # which refuses an impossible level
         inputs, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
         if len(levels) and (model.coefficients or model.responses > 1):
@@ -166,7 +168,7 @@ class Fitter:
         starts = counts.cumsum() - counts
         for n in np.unique(counts[usable]).tolist():
             same_size = np.flatnonzero(usable & (counts == n))
-            stack_count = -(-len(same_size) * n * rows.d // _STACKED_NUMBERS)
+            stack_count = math.ceil(len(same_size) * n * rows.d / _STACKED_NUMBERS)
             for which in np.array_split(same_size, stack_count):
                 stack = x[starts[which, None] + np.arange(n)]
                 pending[self._write_stack(table, which, stack, model, rows.columns)] = False
@@ -204,7 +206,8 @@ class Fitter:
             table.estimates[k] = np.nan
             table.facts[k, 2:] = np.nan
             table.texts[k] = refusal(error)
-            table.facts[k, :2] = size * (table.texts[k, 1] != "empty"), 0
+            count = 0 if table.texts[k, 1] == "empty" else size
+            table.facts[k, :2] = count, 0  # n, and whether the fit converged
 
     def _write(self, table: Table, which: Array, problem: Problem) -> None:
         """Solve a problem of one group or a stack, and write the table's rows ``which``."""
@@ -238,7 +241,9 @@ class Fitter:
 
     def absent(self, columns: tuple[str, ...] | None) -> list[Note]:
         """Return a note of the columns that a group's own design lacks, in a list, or no note."""
-        names = [name for name in self.columns or () if name not in (columns or (name,))]
+        if not self.columns or not columns:
+            return []
+        names = [name for name in self.columns if name not in columns]
         return [note("absent-levels", names=", ".join(names[:5]))] if names else []
 
 

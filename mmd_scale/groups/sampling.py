@@ -58,7 +58,7 @@ class GroupSampler:
             for name, further_dims in dims
         }
         variables |= {f"sample_stats/{name}": grid.Variable(()) for name in _FACTS}
-        by_column = ("bandwidth_column",) * self._several_bandwidths
+        by_column = ("bandwidth_column",) if self._several_bandwidths else ()
         variables["sample_stats/bandwidth"] = grid.Variable(by_column)
         return variables | {f"sample_stats/{name}": grid.Variable((), str) for name in self._texts}
 
@@ -133,15 +133,15 @@ class GroupSampler:
         settings = self.fitter.settings
         seeds = _seeds(groups, settings.seed)
 
-        def apart(code: int) -> Results:
-            empty = code < 0
-            return (
-                self.blank(EMPTY) if empty else self.one(groups.alone(code, settings), seeds[code])
-            )
+        def by_itself(code: int) -> Results:
+            """Return the results of a huge group, or blank ones for a place with no group."""
+            if code < 0:
+                return self.blank(EMPTY)
+            return self.one(groups.alone(code, settings), seeds[code])
 
         usual = [(codes >= 0) & (groups.sizes[codes] <= HUGE) for codes in plan]
         known = [
-            {k: apart(codes[k]) for k in np.flatnonzero(~is_usual).tolist()}
+            {k: by_itself(codes[k]) for k in np.flatnonzero(~is_usual).tolist()}
             for codes, is_usual in zip(plan, usual, strict=True)
         ]
         plan = [codes[is_usual] for codes, is_usual in zip(plan, usual, strict=True)]

@@ -44,6 +44,7 @@ class _Sparse(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
+        """Return the values at an index with one entry for each axis."""
         places = [np.arange(size)[index] for size, index in zip(self.shape, key, strict=True)]
         mesh = np.ix_(*map(np.atleast_1d, places))
         group_axes = len(self.axes)

@@ -251,7 +251,8 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
                 key_table.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
                 return key_table, data
         return as_table("by", by), data
-    if not is_lazy(data) and (levels := [n for n in names if n in data.index.names]):
+    levels = [] if is_lazy(data) else [name for name in names if name in data.index.names]
+    if levels:
         data = data.reset_index([name for name in levels if name not in data.columns])
     for name in names:
         if name not in data.columns:

@@ -25,8 +25,8 @@ from mmd_scale.errors import REFUSALS
 from mmd_scale.estimation.building import (
     ONE_COLUMN_TOLERANCE,
     aimed_bound,
-    bound,
     build_problem,
+    in_standard_units,
     known_bandwidth,
 )
 from mmd_scale.estimation.estimate import Estimate
@@ -205,7 +205,9 @@ def _one_bandwidth(rows: Rows, settings: Settings, entries: Sequence[Settings]) 
         with contextlib.suppress(*REFUSALS):  # its own row will say why
             model = resolve(entry.model, entry.fixed, rows.d)
             known = known_bandwidth(model, settings, rows.columns)
-            candidates.append(bound(model, model.admitted(rows), settings, known).bandwidth)
+            candidates.append(
+                in_standard_units(model, model.admitted(rows), settings, known).bandwidth
+            )
     return np.min(candidates or [bandwidths.by_rule(settings.bandwidth, rows.subsample)], axis=0)
 
 

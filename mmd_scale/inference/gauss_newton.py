@@ -67,12 +67,14 @@ class _Racing:
         return self.metrics[some] * np.outer(movable, movable), self.gradients[some] * movable
 
     def going(self, some: Array, moves: Array, promised: Array) -> Array:
+        """Return which of some starts may still win their race, still move, and have met none."""
         best = best_of_race(self.values, self.races)[some]
         hopeful = self.values[some] - best < _LEAD * np.abs(best) + 20 * promised
         moving = np.abs(moves).max(axis=1) > _SHORTEST
         return hopeful & moving & ~_met(self.thetas[some], self.races[some])
 
     def tried(self, some: Array, moves: Array, inverses: Array, least: Array) -> Array:
+        """Return each move's gain, and take the moves that gain more than ``least``."""
         values, gradients = self.function(self.thetas[some] + moves, some)
         gains = self.values[some] - values
         better = gains > least

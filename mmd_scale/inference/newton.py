@@ -176,7 +176,7 @@ def polish(
         thetas, local, converged = polish(loss, theta[None], movable, guide, known)
         return thetas[0], local.take(0), bool(converged[0])
     local = known or measure(loss, theta, movable, guide)
-    length = np.ones(len(theta))
+    length = np.ones(len(theta))  # the share of Newton's step that each group tries next
     converged, stepped = np.zeros((2, len(theta)), bool)
     active = np.ones(len(theta), bool)
     for step_count in range(_MOST_STEPS):

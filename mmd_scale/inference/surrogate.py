@@ -18,9 +18,9 @@ from mmd_scale.types import Array, Curvature, Loss, SampledLoss
 _REACH = 0.5  # in theta. Beyond it the quadratic says nothing, and the few rows stand alone.
 # One pass has finished if its step is this short in theta, and the remainder moves its end by
 # under so many standard errors. The error of that remainder is then a few per cent of it.
-_SHORT, _SLIGHT = 0.05, 0.5
+_SHORT_STEP, _SLIGHT_REMAINDER = 0.05, 0.5
 # A remainder of up to so many errors serves too, if half of the pilot agrees on it this closely.
-_LARGE, _AGREED = 3.0, 0.05
+_LARGE_REMAINDER, _AGREED = 3.0, 0.05
 _MOST_PASSES = 4  # with a surrogate, after which plain Newton steps on all the rows take over
 
 
@@ -63,6 +63,7 @@ class Surrogate:
         return value + extra_value, gradient + extra_gradient
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
+        """Return the curvature on the few rows, corrected by its gap from that on all rows."""
         at = self.few.curvature(theta, steps)
         (extra_value,), (extra_gradient,) = self._correction(theta[None])
         rest = (
@@ -96,6 +97,7 @@ class Quadratic:
         return self.gradient(thetas)[0]
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
+        """Return the quadratic's values and gradients at some thetas."""
         gaps = thetas - self.at.theta
         bends = gaps @ self.at.hessian
         values = self.at.value + np.vecdot(gaps, self.at.gradient + bends / 2)
@@ -139,7 +141,7 @@ def polish_in_few_passes(
         best, near, settled = polish(Surrogate.around(local, pilot), stepped, movable, local)
         if not settled:
             break
-        if np.abs(best - theta).max() < _SHORT and _is_known(best, local, half):
+        if np.abs(best - theta).max() < _SHORT_STEP and _is_known(best, local, half):
             return best, near, True
         theta = best
     return polish(loss, theta, movable, local)
@@ -148,9 +150,9 @@ def polish_in_few_passes(
 def _is_known(best: Array, local: QuadraticApproximation, half: Loss) -> bool:
     """Whether the pilot tells well enough how far the minimiser is from the Newton step's end."""
     remainder = local.in_errors(best - local.at.theta - local.step)
-    if remainder < _SLIGHT:
+    if remainder < _SLIGHT_REMAINDER:
         return True
-    if remainder >= _LARGE:
+    if remainder >= _LARGE_REMAINDER:
         return False
     slope = Surrogate.around(local, half).gradient(best[None])[1][0]
     return bool(local.in_errors(local.inverse @ slope) < _AGREED)

@@ -455,7 +455,10 @@ def clusters(samples: Array) -> Iterator[Array]:
     density = GAUSSIAN.field(probes, samples)[..., 0]
     least = np.maximum(0.04 * density.max(axis=1), 0.02 * samples.shape[1])
     cluster_counts = np.zeros(len(samples))
-    while (alive := (density.max(axis=1) > least) & (cluster_counts < _MOST_CLUSTERS)).any():
+    while True:
+        alive = (density.max(axis=1) > least) & (cluster_counts < _MOST_CLUSTERS)
+        if not alive.any():
+            return
         peaks = pick(probes, density.argmax(axis=1))[:, None]
         near = ((samples - peaks) ** 2).sum(axis=2) < 6.25
         density[near[:, :128]] = 0

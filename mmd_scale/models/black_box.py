@@ -130,7 +130,9 @@ class BlackBox(Law):
             rows = self.called(values, length, rng)
             if not isinstance(rows, Failure):
                 parts.append(rows)
-            elif (failed := failed + 1) > _RETRIES * (1 + len(parts)):
+                continue
+            failed += 1
+            if failed > _RETRIES * (1 + len(parts)):
                 raise ValueError(f"simulate keeps failing: {rows.text}")
         return np.concatenate(parts)[:size]
 

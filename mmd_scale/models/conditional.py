@@ -88,6 +88,7 @@ class Conditional:
         return self
 
     def parameters(self) -> list[Parameter]:
+        """Return a parameter for each starting value, with its shape and its bounds."""
         return [
             with_axes(Boxed(name, np.shape(value), ends=self.bounds[name]))
             for name, value in self.start.items()

@@ -20,8 +20,9 @@ from mmd_scale.models.scatter import (
 from mmd_scale.types import Array
 
 _TOLERANCE = 1e-4  # of the fixed point, in deviations: under a hundredth of a subsample's error
-_MOST = 0.45  # of the rows. A kernel that explains fewer has closed in on some of them.
-_NARROW, _MOST_NARROW = 2**0.5, 3  # a width, and the directions that may have it
+_LEAST_SHARE = 0.45  # of the rows. A kernel that explains fewer has closed in on some of them.
+_NARROW_WIDTH = 2**0.5  # the kernel's width along a direction in which a cluster lies apart
+_MOST_NARROW = 3  # directions that may have that width
 _SINGULAR = 1e-11  # the least eigenvalue of a correlation matrix that is more than rounding
 
 
@@ -50,7 +51,7 @@ class Mahalanobis(MultivariateNormal):
     def frozen_on(self, sample: Array, width: float | None) -> Self:
         """Return the model with the metric of some rows, whose fixed point is its hint."""
         x = self.units.standardise(sample)[None]
-        mean, shape, matrix, width, rung = _ladder(x) if width is None else _round(x, width)
+        mean, shape, matrix, width, rung = _ladder(x) if width is None else _round_kernel(x, width)
         deviations = np.sqrt(np.diag(shape))
         correlation = shape / np.outer(deviations, deviations)
         if np.linalg.eigvalsh(correlation)[0] < _SINGULAR or deviations.min() < 1e-9:
@@ -102,8 +103,8 @@ def _ladder(x: Array) -> _Kernel:
     n, d = x.shape[1:]
     widths = np.full(d, efficient_width(d))
     trimmed = robust_scatter(x, by_trimming(d), 0.01)
-    if trimmed.share[0] < _MOST:
-        return _round(x, widths[0])._replace(rung=1)
+    if trimmed.share[0] < _LEAST_SHARE:
+        return _round_kernel(x, widths[0])._replace(rung=1)
     wide = settled(x, trimmed, by_kernel(widths), _TOLERANCE)
     whitening = trimmed.whitening[0]
     growth, axes = np.linalg.eigh(whitening.T @ wide.covariance[0] @ whitening)
@@ -111,10 +112,10 @@ def _ladder(x: Array) -> _Kernel:
     narrow_count = min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW)
     if narrow_count:
         rotation = whitening @ axes[:, ::-1]
-        rung_widths = np.where(np.arange(d) < narrow_count, _NARROW, widths)
+        rung_widths = np.where(np.arange(d) < narrow_count, _NARROW_WIDTH, widths)
         start = Scatter(trimmed.mean @ rotation, np.eye(d)[None], trimmed.share)
         narrow = settled(x @ rotation, start, by_kernel(rung_widths), _TOLERANCE)
-        if narrow.share[0] > _MOST:
+        if narrow.share[0] > _LEAST_SHARE:
             back = np.linalg.inv(rotation)
             root = np.linalg.inv(narrow.whitening[0]) @ back
             return _Kernel(
@@ -125,7 +126,7 @@ def _ladder(x: Array) -> _Kernel:
     )
 
 
-def _round(x: Array, width: float) -> _Kernel:
+def _round_kernel(x: Array, width: float) -> _Kernel:
     """Return the fixed point of a kernel that has the same width in every direction."""
     (mean,), (covariance,), _ = robust_scatter(x, by_kernel(np.full(x.shape[2], width)), _TOLERANCE)
     return _Kernel(mean, covariance, width**2 * covariance, width, None)

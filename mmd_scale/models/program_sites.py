@@ -17,22 +17,23 @@ from mmd_scale.models.parameters import Boxed, Parameter, Simplex
 from mmd_scale.types import Array
 
 
-def _shifted(name: str) -> Callable[[Any], tuple[str, dict[str, Any]]]:
+def _location_scale(name: str) -> Callable[[Any], tuple[str, dict[str, Any]]]:
     """Return the entry of ``_LAWS`` for a law with only a location and a scale."""
     return lambda law: (name, {"loc": law.loc, "scale": law.scale})
 
 
 def _exp(value: Any) -> Any:
+    """Return the exponential of a NumPy or a JAX array, without importing JAX."""
     return math.e**value
 
 
 #: By NumPyro's class: SciPy's name of the law, and its arguments.
 _LAWS: dict[str, Callable[[Any], tuple[str, dict[str, Any]]]] = {
-    "Normal": _shifted("norm"),
-    "Laplace": _shifted("laplace"),
-    "Cauchy": _shifted("cauchy"),
-    "Logistic": _shifted("logistic"),
-    "Gumbel": _shifted("gumbel_r"),
+    "Normal": _location_scale("norm"),
+    "Laplace": _location_scale("laplace"),
+    "Cauchy": _location_scale("cauchy"),
+    "Logistic": _location_scale("logistic"),
+    "Gumbel": _location_scale("gumbel_r"),
     "StudentT": lambda law: ("t", {"df": law.df, "loc": law.loc, "scale": law.scale}),
     "LogNormal": lambda law: ("lognorm", {"s": law.scale, "scale": _exp(law.loc)}),
     "HalfNormal": lambda law: ("halfnorm", {"scale": law.scale}),
@@ -150,7 +151,9 @@ class SitePrior:
             return np.asarray(self.law.sample(key, (size,)))
 
     def logpdf(self, values: Array) -> Array:
+        """Return the log density of each value, summed over the site's own entries."""
         values = values.T if self.simplex else values
+        # JAX compiles again for each shape, so the length is padded to a power of 4.
         padded = np.resize(values, (4 ** math.ceil(math.log(len(values), 4)), *values.shape[1:]))
         with in_double_precision():
             logs = np.asarray(_log_density()(self.law, padded))

@@ -45,8 +45,10 @@ def efficient_width(d: int) -> float:
 
 
 class Weighting(NamedTuple):
-    """Weights by a row's squared standard scores; and for clean rows their mean, and the factor by
-    which they shrink each score's variance.
+    """A function from rows' squared standard scores to their ``weights``.
+
+    On clean rows the weights have this ``mean``, and multiply each score's variance by
+    ``shrinking``.
     """
 
     weights: Callable[[Array], Array]
@@ -81,8 +83,8 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
     centre = median(x, axis=1)
     sigma = robust_sigma(x, centre)
     z = np.clip((x - centre[:, None]) / sigma[:, None], -_FAR, _FAR)
-    axes = Scatter(0 * centre, np.tile(np.eye(x.shape[2]), (len(x), 1, 1)), np.ones(len(x)))
-    first, second = (settled(z, start, weighting, tolerance) for start in (axes, _inner_half(z)))
+    medians = Scatter(0 * centre, np.tile(np.eye(x.shape[2]), (len(x), 1, 1)), np.ones(len(x)))
+    first, second = (settled(z, start, weighting, tolerance) for start in (medians, _inner_half(z)))
     better = _merit(second) > _merit(first)
     mean, covariance, share = put_each(first, better, take_each(second, better))
     return Scatter(centre + sigma * mean, covariance * sigma[:, None] * sigma[..., None], share)
@@ -91,7 +93,8 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
 def _merit(scatter: Scatter) -> Array:
     """Return the logarithm of how closely a law fits, which is least for under half of the rows."""
     log_volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
-    return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - log_volume - 1e6 * (scatter.share < 0.45)
+    minority_penalty = np.where(scatter.share < 0.45, 1e6, 0.0)
+    return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - log_volume - minority_penalty
 
 
 def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
@@ -106,10 +109,12 @@ def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) ->
         weights = weighting.weights(scores * scores)
         shift, covariance, _ = _weighted(scores, weights)
         covariance /= np.sqrt(np.outer(weighting.shrinking, weighting.shrinking))
-        back = np.linalg.inv(whitening)
-        mean = before.mean + (shift[:, None] @ back)[:, 0]
+        unwhitening = np.linalg.inv(whitening)
+        mean = before.mean + (shift[:, None] @ unwhitening)[:, 0]
         share = weights.mean(axis=1) / weighting.mean
-        scatter = put_each(scatter, unsettled, Scatter(mean, back.mT @ covariance @ back, share))
+        scatter = put_each(
+            scatter, unsettled, Scatter(mean, unwhitening.mT @ covariance @ unwhitening, share)
+        )
         change = np.abs(covariance - np.eye(d)).max(axis=(1, 2)) + np.abs(shift).max(axis=1)
         unsettled = unsettled[change > tolerance]
         if not len(unsettled):
@@ -132,16 +137,16 @@ def _inner_half(x: Array) -> Scatter:
     z = (x - of_all_rows.mean[:, None]) @ of_all_rows.whitening
     skewed = peaked = z[:, : min(_DIRECTIONS, d + 2)]
     for _ in range(6 + d // 2):
-        skewed = _unit((skewed @ z.mT) ** 2 @ z)
-        peaked = _unit(peaked)
+        skewed = _unit_vectors((skewed @ z.mT) ** 2 @ z)
+        peaked = _unit_vectors(peaked)
         along = peaked @ z.mT
         peaked = (along * along * along) @ z / n - 3 * peaked
-    along = np.hstack([np.hstack([skewed, _unit(peaked)]) @ z.mT, x.mT])
+    along = np.hstack([np.hstack([skewed, _unit_vectors(peaked)]) @ z.mT, x.mT])
     gaps = np.abs(along - median(along, axis=2, keepdims=True))
     outlying = (gaps / (median(gaps, axis=2, keepdims=True) + 1e-12)).max(axis=1)
     limit = quantiles(outlying, min((n + d + 1) / (2 * n), 1))[:, None]
     return _weighted(x, 1.0 * (outlying <= limit))
 
 
-def _unit(vectors: Array) -> Array:
+def _unit_vectors(vectors: Array) -> Array:
     return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-300)

@@ -292,6 +292,7 @@ class Scored(_Frozen):
         )
 
     def _score(self, vector: Array, rows: Array, strict: bool = False) -> Array:
+        """Return the user's scores as (rows, parameters). If ``strict``, they must be finite."""
         score = np.asarray(self.definition.score(vector, rows), float)
         wanted = (len(rows), len(vector))
         if score.shape != wanted and (len(vector) > 1 or score.shape != wanted[:1]):

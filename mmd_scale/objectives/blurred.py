@@ -104,8 +104,10 @@ class BlurredCriterion(PointCriterion):
         from mmd_scale.kernels.bump_loops import bump_sums
 
         gaussians = zip(*self.kernel.as_gaussians(), strict=True)
-        each = (bump_sums(x, centres, rate * rates, share * heights) for rate, share in gaussians)
-        return functools.reduce(np.add, each)
+        by_gaussian = (
+            bump_sums(x, centres, rate * rates, share * heights) for rate, share in gaussians
+        )
+        return functools.reduce(np.add, by_gaussian)
 
     def _gram(self, thetas: Array) -> Array | None:
         bumps = self._bumps(thetas, True)

@@ -221,8 +221,9 @@ class MahalanobisCriterion(FullCovarianceCriterion):
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         out = super().sums(thetas, x, weights, gradient)
         out[0, :, :1] = total_weight(x, weights)
-        for k in np.flatnonzero(out[1, :, 0]) if gradient else ():
-            out[1, k, 1:] -= out[1, k, 0] * self._shrinking(thetas[k])
+        if gradient:
+            for k in np.flatnonzero(out[1, :, 0]):
+                out[1, k, 1:] -= out[1, k, 0] * self._shrinking(thetas[k])
         return out
 
     def _own_weight(self, mass: float, weight: float, closeness: float) -> float:

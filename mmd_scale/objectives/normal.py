@@ -1,4 +1,8 @@
-"""The loss of one round normal law, whose Hessian has a closed form too."""
+"""The loss of one round normal law, whose Hessian has a closed form too.
+
+A round law has one deviation for all columns, whose logarithm is phi. The terms a and g are those
+of ``criterion.py``.
+"""
 
 from __future__ import annotations
 

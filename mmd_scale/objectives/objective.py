@@ -1,4 +1,8 @@
-"""L(theta) over all the rows, for a batch of thetas in one pass."""
+"""The loss L(theta) over all the rows, for a batch of thetas in one pass.
+
+A and B are the means over the rows of a criterion's two terms. H is the loss's Hessian, and J the
+covariance of the rows' scores, which are the gradients of their own losses.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,7 @@ class Objective:
 
     @property
     def n(self) -> int:
+        """The number of rows of the data, also where a summary stands for them."""
         return self.rows.count
 
     @property
@@ -39,6 +44,7 @@ class Objective:
 
     @property
     def roughness(self) -> float:
+        """The width over which a loss with kinks is differenced, or 0 if the loss is smooth."""
         return self.criterion.roughness
 
     @property
@@ -54,6 +60,7 @@ class Objective:
 
     @property
     def stacked(self) -> bool:
+        """Whether the rows have a first axis of groups."""
         return self.rows.stacked
 
     def take(self, which: Any) -> Objective:
@@ -114,7 +121,8 @@ class Objective:
     def loss(self, thetas: Array, terms: Array) -> tuple[Array, Array]:
         """Return the losses and their gradients, from a criterion's terms."""
         both = self.contamination.loss(thetas, terms)
-        return np.where(np.isnan(both[..., 0]), np.inf, both[..., 0]), np.nan_to_num(both[..., 1:])
+        losses, gradients = both[..., 0], both[..., 1:]
+        return np.where(np.isnan(losses), np.inf, losses), np.nan_to_num(gradients)
 
     def curvature(self, theta: Array, steps: Array) -> Curvature:
         """Return the loss, H and J at a theta, or at one for each group. It takes one pass.
@@ -130,7 +138,7 @@ class Objective:
             _curvature, self.criterion, self.contamination, theta, stencil
         )
         terms, products, hessians, stencil_terms = self.rows.reduce(
-            block_sums, "curvature", _add_each, True
+            block_sums, "curvature", _add_each, packed=True
         )
         terms = terms / total
         value, gradient = self.loss(theta, terms)
@@ -146,6 +154,7 @@ class Objective:
 
 
 def _sums(criterion: Criterion, thetas: Array, gradient: bool, block: Block) -> Array:
+    """Return the weighted sums of a criterion's terms over one block."""
     sums = criterion.sums if thetas.ndim == 2 else criterion.sums_by_group
     return sums(thetas, block.x, block.weight, gradient)
 
@@ -164,9 +173,9 @@ def _curvature(
     products = np.zeros((count, p, p))
     if not block.x.size:
         return [terms, products, nothing, nothing]
-    closed = criterion.moments_by_group(model_thetas, block, 1 - contamination.share(thetas))
-    if closed:
-        return [closed.terms.swapaxes(0, 1), closed.products[:, :p, :p], closed.hessian, nothing]
+    moments = criterion.moments_by_group(model_thetas, block, 1 - contamination.share(thetas))
+    if moments:
+        return [moments.terms.swapaxes(0, 1), moments.products[:, :p, :p], moments.hessian, nothing]
     x, weights = block.x.reshape(count, *block.x.shape[-2:]), block.weights.reshape(count, 1, -1)
     for cut in cuts(x.shape[1], 4 * (1 + p)):
         row_terms = criterion.rows_by_group(model_thetas, x[:, cut], True)

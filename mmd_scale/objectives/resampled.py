@@ -73,6 +73,7 @@ class Resampled:
         return x, weights / weights.sum(axis=1, keepdims=True)
 
     def _loss_in_one_pass(self, thetas: Array, draws: Array) -> tuple[Array, Array]:
+        """Return each theta's loss and gradient under its draw's weights, made block by block."""
         objective = self.objective
         seconds = len(draws) * (objective.seconds + 1e-8 * objective.n)
         execution.announce(8 * seconds, "The bootstrap", "method='mcmc' would be quicker.")
@@ -93,7 +94,9 @@ def _block_sums(
 ) -> Array:
     """Return the terms' weighted sums over a block, with the total weight as one more column."""
     out = np.zeros((2, len(thetas), 2 + thetas.shape[1]))
-    for cut in cuts(len(draws) if len(block.x) else 0, len(block.x) / 8):
+    if not len(block.x):
+        return out
+    for cut in cuts(len(draws), len(block.x) / 8):
         weights = _row_weights(variance, seed, draws[cut], block)
         out[:, cut, :-1] = criterion.sums(thetas[cut], block.x, weights, True)
         out[:, cut, -1] = weights.sum(axis=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,7 +112,7 @@ def _split_into_panels(rows: Rows, metric: _Metric) -> list[Any]:
     """Return the rows as nearly equal panels, lazy unless they are few and in memory."""
     assert rows.lengths is not None
     # A few panels keep a laptop's cores busy. More pay only once a pair dwarfs a task's cost.
-    count = min(_MOST_PANELS, max(min(-(-rows.size // _LEAST_ROWS), 8), rows.size // 2**14))
+    count = min(_MOST_PANELS, max(min(math.ceil(rows.size / _LEAST_ROWS), 8), rows.size // 2**14))
     edges = np.arange(count + 1) * rows.size // count
     starts = np.array(rows.starts)
     ends = starts + rows.lengths
@@ -173,6 +174,7 @@ def _pair_field(metric: _Metric, term: int, index: int, a: Panel, b: Panel) -> d
 
 
 def _add_fields(group: list[dict[Any, Array]]) -> dict[Any, Array]:
+    """Return the sum of some dicts of arrays, key by key."""
     merged: dict[Any, Array] = {}
     for fields in group:
         for key, value in fields.items():

@@ -52,6 +52,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def merge(cls, groups: Sequence[Groups]) -> Groups:
+        """Return the sums by key over several parts of the rows, as folds if any part has them."""
         folded = any(each.folded for each in groups)
         groups = [each.as_folds() for each in groups] if folded else groups
         keys, sums = (np.concatenate(each) for each in list(zip(*groups, strict=True))[:2])
@@ -90,7 +91,11 @@ def freedom_of(slopes: Array, variances: Array, doubts: Array) -> Array:
 
 @dataclass(frozen=True)
 class Variance:
-    """``stretches`` is how many runs of neighbouring rows are taken as independent, if any."""
+    """How the rows are weighted and depend on each other, which decides how J is measured.
+
+    ``stretches`` is how many runs of neighbouring rows are taken as independent, if any. ``size``
+    is the number of rows, and ``two_way`` says whether there are two factors of clusters.
+    """
 
     weighted: bool = False
     clustered: bool = False
@@ -100,23 +105,26 @@ class Variance:
 
     @classmethod
     def of(cls, rows: Rows, serial: bool) -> Variance:
+        """Return what the rows' weights and clusters, and any ``serial`` order, call for."""
         # The cube root balances the bias from a stretch's ends against the noise of few stretches.
         stretches = min(round(1.5 * rows.count ** (1 / 3)), _MOST_STRETCHES) if serial else 0
         row_metadata = rows.cleaner.row_metadata
         return cls(
-            WEIGHT in row_metadata,
-            CLUSTER in row_metadata,
-            stretches,
-            rows.count,
-            SECOND_CLUSTER in row_metadata,
+            weighted=WEIGHT in row_metadata,
+            clustered=CLUSTER in row_metadata,
+            stretches=stretches,
+            size=rows.count,
+            two_way=SECOND_CLUSTER in row_metadata,
         )
 
     @property
     def plain(self) -> bool:
+        """Whether the rows are independent and unweighted, so that J needs no pass of its own."""
         return not (self.weighted or self.grouped)
 
     @property
     def grouped(self) -> bool:
+        """Whether the scores are added up by cluster or by stretch."""
         return self.clustered or bool(self.stretches)
 
     def keys(self, block: Block) -> list[Array]:
@@ -151,6 +159,7 @@ class Variance:
         freedom = max(effective_rows, 2.0) if effective_rows < n / 2 else np.inf
         covariance = 0 * independent if groups else independent
         kept = list[Groups]()
+        # Two groupings both count the rows that share a pair of keys, so the pairs are subtracted.
         for sign, (keys, sums, folded) in zip((1, 1, -1), groups, strict=False):
             order = np.argsort(keys)
             keys, sums = keys[order], sums[order]
@@ -192,6 +201,7 @@ class Variance:
 
 
 def _add(group: Sequence[tuple[Array, list[Groups]]]) -> tuple[Array, list[Groups]]:
+    """Return the total of several results of ``Variance._sums``."""
     moments, groups = zip(*group, strict=True)
     return np.sum(moments, axis=0), [Groups.merge(each) for each in zip(*groups, strict=True)]
 

@@ -29,7 +29,8 @@ def with_columns(data: Any, settings: Settings) -> tuple[Any, Any, list[str]]:
     names = column_names(given)
     if len(set(names)) < len(names):  # a label for each row
         names = []
-    if settings.formula is None and (listed := column_names(covariates)):
+    listed = column_names(covariates) if settings.formula is None else []
+    if listed:
         table = table_of(data, "data")
         present = [
             name for name in columns_of(names) if name in table.columns and name not in listed
@@ -58,9 +59,11 @@ def _joined(table: Any, labels: Any) -> tuple[Any, list[str]]:
     """Return a table with further columns of labels, and their names."""
     import pandas as pd
 
-    if not is_frame(table) and isinstance(matrix := as_matrix(table, "covariates")[0], np.ndarray):
-        table = pd.DataFrame(matrix)
-        table.attrs[POSITIONAL] = True
+    if not is_frame(table):
+        matrix = as_matrix(table, "covariates")[0]
+        if isinstance(matrix, np.ndarray):
+            table = pd.DataFrame(matrix)
+            table.attrs[POSITIONAL] = True
     labels = as_pandas(labels)
     if not is_frame(labels) and not hasattr(labels, "dask"):
         labels = pd.DataFrame(labels) if np.ndim(labels) == 2 else as_series(labels).to_frame()

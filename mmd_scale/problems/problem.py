@@ -128,7 +128,8 @@ class Problem:
         """
         if self.small:
             return self.objective()
-        if self.rows.cleaner.packing and (pilot := self.pilot_objective()):
+        pilot = self.pilot_objective() if self.rows.cleaner.packing else None
+        if pilot:
             return pilot
         rows = Rows([self.rows.subsample], self.rows.d, [len(self.rows.subsample)])
         return replace(self.objective(), rows=rows)

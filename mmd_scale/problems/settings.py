@@ -76,6 +76,7 @@ class Settings:
         one_of("metric", self.metric, (None, "response", "scores", "mahalanobis"))
         one_of("link", self.link, (None, *LINKS))
         one_of("zeros", self.zeros, (None, "hurdle", "inflated"))
+        # The class is frozen, so the options that are rewritten here go through ``vars``.
         vars(self).update(truncation_ends(self.truncated), truncated=None)
         if self.event is not None and self.censored is not None:
             raise ValueError("give event or censored, not both: each is the other's opposite")
@@ -91,6 +92,7 @@ class Settings:
 
     @property
     def regression(self) -> bool:
+        """Whether covariates or a formula are given."""
         return self.covariates is not None or self.formula is not None
 
     @property
@@ -114,7 +116,7 @@ class Settings:
     def for_a_test(self, caller: str, data: Any) -> Settings:
         """Return the settings on normal scores if each row has a law, and else on the response."""
         by_row = self.law_by_row or is_a(data, "scipy.stats", "CensoredData")
-        response_options = self.needing_the_response_metric() * (self.metric != "scores")
+        response_options = [] if self.metric == "scores" else self.needing_the_response_metric()
         if by_row and (response_options or self.metric == "response"):
             raise ValueError(
                 f"{caller} takes such a model on normal scores, and so cannot take "
@@ -128,7 +130,7 @@ class Settings:
         return replace(self, metric=metric, estimate_contamination=asked_for_room)
 
     def needing_the_response_metric(self) -> list[str]:
-        """Return the options given that have always meant a kernel in the response's own units."""
+        """Return the options given that imply a kernel in the response's own units."""
         default_bandwidth = isinstance(self.bandwidth, str) and self.bandwidth == "robust"
         options = [] if default_bandwidth else ["bandwidth"]
         if self.kernel != "gaussian":

@@ -42,7 +42,10 @@ class Bulk(NamedTuple):
         # No value of a continuous column fills so many sorted places.
         continuous = (ordered[:, run:] > ordered[:, : n - run]).all(axis=1)
         bulk = cls(np.zeros((groups, d)), np.zeros((groups, d, d)))
-        for kind in np.unique(continuous, axis=0) if d else ():
+        if not d:
+            return bulk
+        # Groups whose continuous columns are the same are fitted together.
+        for kind in np.unique(continuous, axis=0):
             some = np.flatnonzero((continuous == kind).all(axis=1))
             used = np.flatnonzero(kind)
             if 0 < len(used) <= n / _ROWS_TO_A_COLUMN:

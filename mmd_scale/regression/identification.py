@@ -16,7 +16,8 @@ from mmd_scale.types import Array
 #: From raw rows to the standardised design.
 Designer = Callable[[Array], Array]
 # Each round is a pass, which adds rows to the subsample that speak against a fault it showed.
-_ROUNDS, _WITNESSES = 8, 32
+_ROUNDS = 8
+_WITNESSES = 32  # the most such rows that a block gives for each test
 
 
 class Redundant(Refusal):

@@ -60,8 +60,9 @@ def derivatives(
     hessians = np.empty((len(moving), *gradients.shape)) if second else None
     for i, k in enumerate(moving):
         gradients[i] = closed_form.gradient[k]
-        for j, other in enumerate(moving if second else ()):
-            hessians[i, j] = closed_form.curvature[k][other]  # type: ignore[index]
+        if hessians is not None:
+            for j, other in enumerate(moving):
+                hessians[i, j] = closed_form.curvature[k][other]
     return _finite(gradients), None if hessians is None else _finite(hessians)
 
 

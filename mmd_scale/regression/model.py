@@ -164,8 +164,10 @@ class Regression(Model):
         self.moving: list[Any] = self._moving()
         #: Those of them that the rows alone must determine, since they have no penalty.
         self.unpenalised = [moving.copy() for moving in self.moving]
-        for each, unpenalised in zip(self.predictors, self.unpenalised, strict=True):
-            for smooth in each.design.smooths if each.design else ():
+        for predictor, unpenalised in zip(self.predictors, self.unpenalised, strict=True):
+            if not predictor.design:
+                continue
+            for smooth in predictor.design.smooths:
                 unpenalised[1 + smooth.penalised] = False
         # A plain law is fitted by maximum likelihood, but the mean of studies by REML.
         by_reml = not self.plain or SE in self.tail

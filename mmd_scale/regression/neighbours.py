@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mmd_scale.arrays import pick
+from mmd_scale.arrays import pick, thinning
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.regression.row_terms import Comparison
 from mmd_scale.types import Array
@@ -38,7 +38,7 @@ def continued_to(sizes: Array, kept: Array, order: Array, limits: Array) -> Arra
     ``sizes`` are those of the scores, and ``order`` puts neighbours side by side. Rows beyond the
     ``limits`` are not ``kept``, and those of an infinite size never can be.
     """
-    order = order[:, :: -(-order.shape[1] // _MOST_ROWS)]
+    order = order[:, thinning(order.shape[1], _MOST_ROWS)]
     sizes, kept = pick(sizes, order), pick(kept, order)
     far = ~kept & np.isfinite(sizes)
     joined = np.zeros(kept.shape, bool)

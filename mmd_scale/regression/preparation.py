@@ -27,14 +27,14 @@ def prepare(
     """Return surveyed rows whose designs can be fitted, and their covariates' standard units."""
     rows = _checked(_with_every_level(rows), model)
     units = standardization(rows, model, kernel, seed)
-    for each, moving in zip(model.predictors, model.unpenalised, strict=True):
-        if not (each.design and moving.any()):
+    for predictor, moving in zip(model.predictors, model.unpenalised, strict=True):
+        if not (predictor.design and moving.any()):
             continue
-        designer = functools.partial(_design, units, each.columns, moving)
-        names = np.array(["the intercept", *_names(model, each)])[moving].tolist()
+        designer = functools.partial(_design, units, predictor.columns, moving)
+        names = np.array(["the intercept", *_names(model, predictor)])[moving].tolist()
         rows = identification.independent(rows, designer, names)
         may_separate = allow_separation or model.specification.zeros
-        if model.family.atoms and each is model.predictors[0] and not may_separate:
+        if model.family.atoms and predictor is model.predictors[0] and not may_separate:
             rows = identification.unseparated(rows, designer, names, model.family.atoms)
     return rows, units
 
@@ -52,7 +52,7 @@ def notes(rows: Rows, model: Regression) -> list[Note]:
         has_rare_levels = np.isin(np.arange(len(rows.samples)), [k for k, _ in rare])
         if has_rare_levels.any():
             raise Refusal("some groups have rare levels", groups=has_rare_levels)
-    return few_rows + [each for _, each in rare]
+    return few_rows + [level_note for _, level_note in rare]
 
 
 def _with_every_level(rows: Rows) -> Rows:
@@ -97,13 +97,13 @@ def _checked(rows: Rows, model: Regression) -> Rows:
     if flat[:, 0].any():
         value = sample[flat[:, 0].argmax(), 0, 0]
         raise Refusal(f"data is constant: every response is {value:g}", "constant", flat[:, 0])
-    for each, moving in zip(model.predictors, model.unpenalised, strict=True):
-        constant = flat[:, each.columns] & moving[1:]
+    for predictor, moving in zip(model.predictors, model.unpenalised, strict=True):
+        constant = flat[:, predictor.columns] & moving[1:]
         if moving[0] and constant.any():
             column = int(constant.any(axis=0).argmax())
             raise identification.Redundant(
-                f"the covariate {_names(model, each)[column]} is constant, so it cannot be told "
-                "from the intercept, which is always added. Leave it out",
+                f"the covariate {_names(model, predictor)[column]} is constant, so it cannot be "
+                "told from the intercept, which is always added. Leave it out",
                 column,
                 "constant",
                 constant.any(axis=1),

@@ -32,7 +32,8 @@ _LEVELS = np.array([0.0668, 0.1587, 0.3085, 0.5, 0.6915, 0.8413, 0.9332])
 _FAR = 4.0  # robust deviations, beyond which a residual has no say in them
 # The coordinates among which a shape starts: a real one, and a logarithm or a logit.
 _REAL = np.array([-4, -2, -1, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 1, 2, 4])
-_MODERATE, _ANY = np.arange(-1, 3.1, 0.5), np.r_[-3:6:0.5, 6:21]
+_MODERATE = np.arange(-1, 3.1, 0.5)  # for a shape that is to start at a moderate value
+_ANY = np.r_[-3:6:0.5, 6:21]
 _MOST_SHAPES = 150  # sets of them, whose quantiles then take a few milliseconds
 _LEAST_EXACT = 0.1  # with fewer exact rows, the lines use the censored ones too
 _ALIKE = 0.7  # deviations, within which the fitted values of two starts lead to one estimate

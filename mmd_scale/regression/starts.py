@@ -11,11 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import cuts, diagonal, median, pick, quantiles, sorted_quantiles, times_vector
+from mmd_scale.arrays import (
+    cuts,
+    diagonal,
+    median,
+    pick,
+    quantiles,
+    sorted_quantiles,
+    thinning,
+    times_vector,
+)
 from mmd_scale.types import Array
 
 # As in Rousseeuw and Van Driessen's FAST-LTS: many subsets, screened on few rows.
-_SUBSETS, _KEPT, _SCREENING_ROWS = 500, 10, 400
+_SUBSETS, _SCREENING_ROWS = 500, 400
+_KEPT = 10  # the best fits, which outlast the screening
 _DENSE_ROWS = 4096  # of a sparse design, as many as a subsample has
 _RIDGE = 1e-12  # of the normal equations' diagonal: well above its rounding
 _SURVIVING = 0.35, 0.1  # shares of the fits that take the first and the second step of screening
@@ -62,7 +72,7 @@ def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -
     """
     dense_places = np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)
     dense_columns = x[:, dense_places].toarray()
-    thinned = slice(None, None, -(-len(z) // _DENSE_ROWS))
+    thinned = thinning(len(z), _DENSE_ROWS)
     central = np.maximum(_central(np.clip(dense_columns, -1e8, 1e8)[None], 0.5)[0], 1e-6)
     absolute = _sparse_fit(x, np.clip(z, *np.quantile(z, [0.1, 0.9])), central)
     for _ in range(10):
@@ -73,7 +83,8 @@ def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -
     fits = []
     tries = [absolute]
     # Bad rows may have moved the levels, so the dense columns are also fitted without them.
-    for known in (levels, 0 * levels) if len(dense_places) else ():
+    known_levels = (levels, 0 * levels) if len(dense_places) else ()
+    for known in known_levels:
         for start in dense_starts(dense_columns[thinned], (z - x @ known)[thinned])[:2]:
             if all(
                 _differs(dense_columns @ (start - each[dense_places]), z - x @ absolute, 1.0)

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from mmd_scale.arrays import thinning
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.simulation.calls import Calls
 from mmd_scale.types import Array
 
-_SHARE = 0.36  # of the budget of calls, which this search may spend
+_BUDGET_SHARE = 0.36  # of the budget of calls, which this search may spend
 _ROWS = 1024  # the most rows of a call that are scored, which rank it well enough
 _GUIDANCE = 0.02  # the weight of the gap between quartiles, beside a distance that is at most 2
-_LEVELS = (0.25, 0.5, 0.75)  # the quartiles
+_QUARTILES = (0.25, 0.5, 0.75)
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Distance:
     contaminated: bool
 
     def __call__(self, rows: Array) -> float:
-        rows = rows[:: -(-len(rows) // _ROWS)]
+        rows = rows[thinning(len(rows), _ROWS)]
         features = self.landmarks.mean(rows)
         mass = (
             np.clip(features @ self.data_features / (features @ features + 1e-300), 0.5, 1)
@@ -40,7 +41,7 @@ class Distance:
         )
         misfit = np.linalg.norm(mass * features - self.data_features)
         kernel_distance = misfit / np.linalg.norm(self.data_features)
-        quartile_gaps = np.arcsinh(np.quantile(rows, _LEVELS, axis=0) - self.quartiles)
+        quartile_gaps = np.arcsinh(np.quantile(rows, _QUARTILES, axis=0) - self.quartiles)
         return float(
             kernel_distance + _GUIDANCE * kernel_distance**2 * np.abs(quartile_gaps).mean()
         )
@@ -50,24 +51,29 @@ def _initial_thetas(model: BlackBox, count: int, rng: np.random.Generator) -> Ar
     """Return a Latin hypercube of thetas from the priors, the bounds and around the starts."""
     columns = []
     starts = dict(zip(model.definition.names, model.definition.start, strict=True))
-    for p, _ in model.space.free:
-        u = (rng.permutation(count) + 0.5) / count
-        start = starts[p.name]
-        z = ndtri(u)
-        start = start if start is not None and p.lower < start < p.upper else None
-        if start is None and p.linear and p.name not in model.prior:
-            raise ValueError(f"the Simulator needs bounds, a prior or a start for {p.name!r}")
-        centre = 0.0 if start is None else p.encode(np.array([start])).item()
+    for parameter, _ in model.space.free:
+        levels = (rng.permutation(count) + 0.5) / count
+        start = starts[parameter.name]
+        z = ndtri(levels)
+        lower, upper = parameter.lower, parameter.upper
+        start = start if start is not None and lower < start < upper else None
+        if start is None and parameter.linear and parameter.name not in model.prior:
+            raise ValueError(
+                f"the Simulator needs bounds, a prior or a start for {parameter.name!r}"
+            )
+        centre = 0.0 if start is None else parameter.encode(np.array([start])).item()
+        unit = (abs(centre) or 1.0) if parameter.linear else 1.0
         # Steps of every size, since the scale is not known.
-        coordinates = centre + (np.sinh(2 * z) * (abs(centre) or 1.0) if p.linear else 2.5 * z)
-        law = model.prior.get(p.name)
+        steps = np.sinh(2 * z) * unit if parameter.linear else 2.5 * z
+        coordinates = centre + steps
+        law = model.prior.get(parameter.name)
         if law:
-            low, high = law.cdf([p.lower, p.upper])
-            coordinates = p.encode(law.ppf(low + u * (high - low)))[:, 0]
-        elif p.upper - p.lower < np.inf:  # half of them evenly, and half towards the ends
-            coordinates[::2] = p.encode(p.lower + u * (p.upper - p.lower))[::2, 0]
+            low, high = law.cdf([lower, upper])
+            coordinates = parameter.encode(law.ppf(low + levels * (high - low)))[:, 0]
+        elif upper - lower < np.inf:  # half of them evenly, and half towards the ends
+            coordinates[::2] = parameter.encode(lower + levels * (upper - lower))[::2, 0]
         if start is not None:
-            near = 0.3 * z[: count // 8] * (abs(centre) or 1.0 if p.linear else 1.0)
+            near = 0.3 * z[: count // 8] * unit
             coordinates[: count // 8], coordinates[0] = centre + near, centre
         columns.append(coordinates)
     return np.column_stack(columns)
@@ -78,12 +84,12 @@ def population(
 ) -> tuple[Array, Array]:
     """Return the best thetas tried, best first, and how widely each coordinate was searched."""
     model = calls.model
-    allowed = int(_SHARE * calls.budget)
+    allowed = int(_BUDGET_SHARE * calls.budget)
     jittered = np.resize(sample, (max(len(sample), 512), model.d))
     jittered = jittered + rng.normal(0, 0.3 / model.d**0.5, jittered.shape)
     landmarks = Landmarks.among(model.units.kernel, jittered, rng)
     distance = Distance(
-        landmarks, landmarks.mean(sample), np.quantile(sample, _LEVELS, 0), contaminated
+        landmarks, landmarks.mean(sample), np.quantile(sample, _QUARTILES, 0), contaminated
     )
 
     def score(thetas: Array) -> Array:
@@ -102,9 +108,9 @@ def population(
         thetas, distances = thetas[kept], distances[kept]
         if calls.count + size > allowed:
             return thetas, widths
-        a, b, c = rng.integers(len(thetas), size=(3, size))
-        parents = np.minimum(a, rng.integers(len(thetas), size=size))  # the better of two
-        moves = (thetas[b] - thetas[c]) * rng.uniform(0.2, 1, (size, 1))
+        candidates, heads, tails = rng.integers(len(thetas), size=(3, size))
+        parents = np.minimum(candidates, rng.integers(len(thetas), size=size))  # the better of two
+        moves = (thetas[heads] - thetas[tails]) * rng.uniform(0.2, 1, (size, 1))
         spread = thetas.std(axis=0) if len(thetas) > 3 else widths
         children = thetas[parents] + moves + 0.03 * spread * rng.standard_normal(moves.shape)
         thetas, distances = np.vstack([thetas, children]), np.r_[distances, score(children)]

@@ -19,7 +19,7 @@ from mmd_scale.simulation.calls import Calls
 from mmd_scale.simulation.stepping import Round, Surveyor, within
 from mmd_scale.types import Array
 
-_ROUND, _LAST_ROUND = 0.03, 0.2  # shares of the budget, for a small round and for the last
+_SMALL_ROUND, _LAST_ROUND = 0.03, 0.2  # shares of the budget
 # Lengths of a step in z, by its largest coordinate: the longest that is taken, one short enough
 # to end the small rounds, and one short enough for a last round to count as converged.
 _LONGEST_STEP, _SETTLED, _INSIDE = 3.0, 0.7, 1.5
@@ -30,7 +30,8 @@ _WIDEST = 0.7  # in a logarithm or a logit, over which a plane still follows a s
 # Thresholds for notes: the misfit, as a share of the mean features' norm; and the shift that
 # curvature gives the estimate, in errors of an estimate from one call's rows.
 _LARGE_MISFIT, _BENT = 0.15, 1.5
-_LONG = 2**20  # the most rows of the one call that checks whether the law changes with its length
+# The most rows of the one call that checks whether the law changes with its length.
+_LONGEST_CALL = 2**20
 
 
 def mean_features(landmarks: Landmarks, rows: Rows) -> Array:
@@ -94,20 +95,28 @@ def _descend(surveyor: Surveyor, best: Array, widest: Array) -> tuple[Round, boo
     own step is short too.
     """
     calls, p = surveyor.calls, len(widest)
-    small, large = (max(int(s * calls.budget), 6 * p + 4) for s in (_ROUND, _LAST_ROUND))
+    small, large = (max(int(s * calls.budget), 6 * p + 4) for s in (_SMALL_ROUND, _LAST_ROUND))
     leaders = best[: max(len(best) // 2, 1)]
     # The member nearest to the others. Their mean may lie between two valleys.
     gaps = np.abs((leaders[:, None] - leaders) / (leaders.std(axis=0) + 1e-300)).sum(axis=(1, 2))
     centre = leaders[gaps.argmin()]
-    _, sizes, vectors = np.linalg.svd(np.vstack([best - centre, 1e-6 * np.diag(widest)]), False)
+    _, sizes, vectors = np.linalg.svd(
+        np.vstack([best - centre, 1e-6 * np.diag(widest)]), full_matrices=False
+    )
     axes = within(vectors.T * sizes / len(best) ** 0.5, widest)
     stride = 1.0
     last_move = np.zeros(p)
     last, settled, rounds_done = None, False, 0
     reserve = 0
-    while (left := calls.left - reserve) > 6 * p + 4:
+    while calls.left - reserve > 6 * p + 4:
+        left = calls.left - reserve
         final = settled or left < large + small + 1
-        allowed = small if not final else large if left > 2 * large else left - 1
+        if not final:
+            allowed = small
+        elif left > 2 * large:
+            allowed = large
+        else:
+            allowed = left - 1
         latest = surveyor.around(centre, axes, allowed, 0.35 if final else 0.25)
         if latest is None:
             centre, axes = (centre + (last.centre if last else best[0])) / 2, axes / 2
@@ -154,8 +163,8 @@ def _open_shift(surveyor: Surveyor, last: Round, linear: Array) -> Array:
     k = np.abs(moves).max(axis=1).argmax()
     if np.linalg.norm(orth(last.axes @ lost)[k]) < _ALONE:  # it only trades against another
         return shift
-    live = last.slopes @ (np.eye(len(linear)) - lost @ lost.T)
-    basis = orth(np.column_stack([live, last.mean * last.contaminated]), 1e-9)
+    determined_slopes = last.slopes @ (np.eye(len(linear)) - lost @ lost.T)
+    basis = orth(np.column_stack([determined_slopes, last.mean * last.contaminated]), 1e-9)
     for distance in _INWARDS:
         theta = last.centre - np.sign(last.centre[k]) * distance * np.eye(len(linear))[k]
         means = surveyor.calls(np.tile(theta, (count, 1)), surveyor.landmarks.mean)
@@ -173,7 +182,7 @@ def _open_shift(surveyor: Surveyor, last: Round, linear: Array) -> Array:
 
 
 def _linearise(
-    model: BlackBox, marks: Landmarks, last: Round, linear: Array, open_shift: Array
+    model: BlackBox, landmarks: Landmarks, last: Round, linear: Array, open_shift: Array
 ) -> BlackBox:
     """Return the model linearised at the last round, with theta measured from that round's centre.
 
@@ -185,7 +194,8 @@ def _linearise(
     # As in other models, a step of 1 changes the law by about its own size.
     sizes = np.linalg.norm(halves.mean(axis=0), axis=0) / (np.linalg.norm(last.mean) + 1e-300)
     widths = np.linalg.norm(last.axes, axis=1)
-    spreads = np.where(linear, 1 / np.maximum(sizes, 0.1 / widths * bool(lost.size) + 1e-100), 1.0)
+    least_sizes = 0.1 / widths if lost.size else 0.0
+    spreads = np.where(linear, 1 / np.maximum(sizes, least_sizes + 1e-100), 1.0)
     noise = (halves[0] - halves[1]) * spreads / 2
     halves = halves * spreads
     plane = Linearisation(
@@ -199,11 +209,12 @@ def _linearise(
     )
     origins_and_spreads = zip(last.centre.tolist(), spreads.tolist(), strict=True)
     region = model.region | dict(zip(model.space.labels, origins_and_spreads, strict=True))
-    design_effects = np.diag(last.covariance) / (np.diag(last.apart(model.length)) + 1e-300)
+    independent_variances = np.diag(last.independent_covariance(model.length))
+    design_effects = np.diag(last.covariance) / (independent_variances + 1e-300)
     dependent = np.abs(np.log(design_effects + 1e-300)).max() > 3.3 * (2 / len(last.calls)) ** 0.5
     # The rows' own scatter holds that of their covariates, which every call has alike.
     dependent |= model.definition._inputs is not None
-    facts = {"region": region, "landmarks": marks, "plane": plane, "dependent": bool(dependent)}
+    facts = {"region": region, "landmarks": landmarks, "plane": plane, "dependent": bool(dependent)}
     return model.changed(**facts).bound(model.units)
 
 
@@ -212,7 +223,7 @@ def _diagnose(model: BlackBox, calls: Calls, last: Round) -> Iterator[Note]:
     size = np.linalg.norm(last.mean) + 1e-300
     chance_gap = np.linalg.norm(last.calls - last.mean, axis=1).max() / size
     if model.units.n > model.length and calls.left:
-        long = min(model.units.n, _LONG)
+        long = min(model.units.n, _LONGEST_CALL)
         (long_features,) = calls(last.centre[None], model.landmarks.mean, size=long)
         if (
             long_features is not None

@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mmd_scale.arrays import thinning
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.parameters import Rounded
 from mmd_scale.simulation.calls import Calls
@@ -32,7 +33,8 @@ class Round:
 
     ``halves`` are two independent estimates of the slopes in z, of shape (2, feature, p). ``calls``
     and ``moments`` are as in ``Linearisation``. ``bend`` is how far the mean features on the
-    ellipsoid lie from those at the centre. ``data_features`` are the data's mean features.
+    ellipsoid lie from those at the centre. ``data_features`` are the data's mean features. If the
+    data is ``contaminated``, the model's law may explain only a share of it, the ``mass``.
     """
 
     centre: Array
@@ -93,16 +95,17 @@ class Round:
         """Return the covariance of an estimate of z from one call's rows."""
         return np.atleast_2d(np.cov(self.pull @ self.calls.T))
 
-    def apart(self, length: int) -> Array:
+    def independent_covariance(self, length: int) -> Array:
         """Return what ``covariance`` would be if a call's ``length`` rows were independent."""
         return self.pull @ (self.moments - np.outer(self.mean, self.mean)) @ self.pull.T / length
 
     def next_axes(self, widest: Array, length: int) -> Array:
         """Return the next ellipsoid's axes, which follow the estimate's errors up to ``widest``."""
+        # The covariance that outliers add, by taking the place of a share of the rows.
         replaced = max(1 - self.mass, 0) * self.pull @ self.moments @ self.pull.T / length
         values, vectors = np.linalg.eigh(self.covariance + replaced)
-        dead = np.linalg.norm(self.slopes @ vectors, axis=0) < 1e-9
-        sizes = np.where(dead, _GROWTH, RADIUS * np.sqrt(np.abs(values)))
+        flat = np.linalg.norm(self.slopes @ vectors, axis=0) < 1e-9
+        sizes = np.where(flat, _GROWTH, RADIUS * np.sqrt(np.abs(values)))
         return within(self.axes @ (vectors * np.clip(sizes, 1 / _GROWTH, _GROWTH)), widest)
 
     @property
@@ -117,8 +120,8 @@ class Round:
         squares, vectors = np.linalg.eigh((first + second).T @ (first + second) / 4)
         real = np.vecdot((first @ vectors).T, (second @ vectors).T)
         errors = np.sqrt(np.abs(np.vecdot(vectors.T @ self.covariance, vectors.T)))
-        dead = squares <= 1e-7 * squares.max() + 1e-25
-        return vectors[:, dead | (real < _REAL * squares) | (errors > _TOO_WIDE)]
+        flat = squares <= 1e-7 * squares.max() + 1e-25
+        return vectors[:, flat | (real < _REAL * squares) | (errors > _TOO_WIDE)]
 
 
 def within(axes: Array, widest: Array) -> Array:
@@ -129,13 +132,16 @@ def within(axes: Array, widest: Array) -> Array:
 
 def _mean_and_moments(landmarks: Landmarks, rows: Array) -> tuple[Array, Array]:
     """Return the rows' mean features, and the mean products of features of up to 512 of them."""
-    features = landmarks.of(rows[:: -(-len(rows) // 512)])
+    features = landmarks.of(rows[thinning(len(rows), 512)])
     return landmarks.mean(rows), features.T @ features / len(features)
 
 
 @dataclass(frozen=True)
 class Surveyor:
-    """What stays the same from round to round. ``data_features`` are the data's mean features."""
+    """Makes each ``Round`` of calls, and holds what stays the same from round to round.
+
+    ``data_features`` are the data's mean features.
+    """
 
     calls: Calls
     landmarks: Landmarks
@@ -167,7 +173,7 @@ class Surveyor:
         chances[:, self._whole_places] = self.rng.random((count, len(self._whole_places)))
         return chances
 
-    def _whole(self, thetas: Array, axes: Array, chances: Array) -> Array:
+    def _rounded(self, thetas: Array, axes: Array, chances: Array) -> Array:
         """Return thetas whose whole numbers are rounded down after adding ``chances``.
 
         The other coordinates follow along the ellipsoid, so that a call stays in the loss's valley.
@@ -193,13 +199,15 @@ class Surveyor:
         """
         p = len(centre)
         centre, axes = self._across_whole_steps(centre, axes)
-        frames = max(int(allowed * (1 - central)) // (4 * p), 1)
-        z = np.linalg.qr(self.rng.standard_normal((2 * frames, p, p)))[0].reshape(-1, p) * p**0.5
+        # Each half of the round takes whole random rotations, each of which gives p pairs of calls.
+        rotations_per_half = max(int(allowed * (1 - central)) // (4 * p), 1)
+        rotations = np.linalg.qr(self.rng.standard_normal((2 * rotations_per_half, p, p)))[0]
+        z = rotations.reshape(-1, p) * p**0.5
         thetas = centre + np.stack([z, -z], axis=1).reshape(-1, p) @ axes.T
-        thetas = self._whole(thetas, axes, self._chances(len(z), p).repeat(2, axis=0))
+        thetas = self._rounded(thetas, axes, self._chances(len(z), p).repeat(2, axis=0))
         ring_means = self.calls(thetas, self.landmarks.mean, paired=True)
         z = np.linalg.solve(axes, (thetas[::2] - thetas[1::2]).T / 2).T
-        central_thetas = self._whole(
+        central_thetas = self._rounded(
             np.tile(centre, (max(allowed - len(thetas), 3), 1)), axes, np.full((1, p), 0.5)
         )
         results = self.calls(central_thetas, functools.partial(_mean_and_moments, self.landmarks))
@@ -210,8 +218,8 @@ class Surveyor:
             for k in range(len(z))
             if ring_means[2 * k] is not None and ring_means[2 * k + 1] is not None
         ]
-        parts = np.array_split(np.array(complete_pairs, int), 2)
-        if len(central_results) < 3 or len(parts[1]) < max(p, len(z) // 8):
+        pair_halves = np.array_split(np.array(complete_pairs, int), 2)
+        if len(central_results) < 3 or len(pair_halves[1]) < max(p, len(z) // 8):
             return None
         up, down = (np.array([ring_means[2 * k + side] for k in complete_pairs]) for side in (0, 1))
         # A whole step is too long to be straight, so such pairs say nothing of the other slopes.
@@ -219,13 +227,19 @@ class Surveyor:
         weights = np.where(stepped, 1e-2, 1.0)[:, None]
         z = z * weights
         gaps = np.array_split(weights[complete_pairs] * (up - down) / 2, 2)
-        halves = np.array([np.linalg.lstsq(z[k], g)[0].T for k, g in zip(parts, gaps, strict=True)])
+        halves = np.array(
+            [
+                np.linalg.lstsq(z[pairs], gap)[0].T
+                for pairs, gap in zip(pair_halves, gaps, strict=True)
+            ]
+        )
         means = np.array([mean for mean, _ in central_results])
         means -= np.linalg.solve(axes, (central_thetas - centre).T).T @ halves.mean(axis=0).T
         moments = np.mean([call_moments for _, call_moments in central_results], axis=0)
         off_centre = np.linalg.solve(axes, ((thetas[::2] + thetas[1::2]) / 2 - centre).T).T
         pair_means = (up + down) / 2 - off_centre[complete_pairs] @ halves.mean(axis=0).T
-        bend = np.average(pair_means, 0, weights[complete_pairs, 0]) - means.mean(axis=0)
+        on_the_ellipsoid = np.average(pair_means, axis=0, weights=weights[complete_pairs, 0])
+        bend = on_the_ellipsoid - means.mean(axis=0)
         return Round(
             centre, axes, halves, means, moments, bend, self.data_features, self.contaminated
         )

@@ -17,7 +17,7 @@ from mmd_scale.types import Array
 _ABSORBED = 1e-6  # the share of a covariate's information under which absorbed levels leave none
 #: The most numbers that the levels' sums may hold, which take 0.8 GB.
 _MOST_SUMS = 10**8
-_SHORT = 30  # rows to an absorbed level, under which a nonlinear model is biased by over 3%
+_LEAST_ROWS_PER_LEVEL = 30  # with fewer, absorbed levels bias a nonlinear model by over 3%
 _LEAST_REPEATS = 20  # rows after the first of their level, which are not all alike by chance
 
 
@@ -36,7 +36,7 @@ def check_terms(model: ScoresRegression, rows: Rows) -> None:
         if model.continuous and model.fits_a_spread:
             _check_varying(grouping, members.levels, sample.y)
         if grouping.absorbed and _biased_by_short_levels(model, sample):
-            _check_long(
+            _check_rows_per_level(
                 grouping, rows.count, 1 if sample.trials is None else np.mean(sample.trials)
             )
 
@@ -63,14 +63,15 @@ def _biased_by_short_levels(model: ScoresRegression, sample: Split) -> bool:
     return model.family.discrete and bool(model.binary or more_than_a_rate)
 
 
-def _check_long(grouping: Grouping, count: int, trials: float) -> None:
+def _check_rows_per_level(grouping: Grouping, count: int, trials: float) -> None:
     """Refuse an absorbed factor whose levels have too few rows.
 
-    The bias is about one over a level's rows, and passes the error where the levels are more.
+    The bias is about one over a level's rows. It passes the standard error where there are more
+    levels than rows to a level. ``count`` is the number of rows, and ``trials`` their mean trials.
     """
     levels = len(grouping.levels)
     name = grouping.name
-    if trials * count / levels < min(_SHORT, levels):
+    if trials * count / levels < min(_LEAST_ROWS_PER_LEVEL, levels):
         raise Refusal(
             f"the absorbed levels of {name!r} have {count / levels:.1f} rows on average, which "
             f"would bias a model of such responses. Use the term (1 | {name})"

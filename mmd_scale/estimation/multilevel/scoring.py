@@ -22,7 +22,8 @@ from mmd_scale.types import Array
 
 _LONGEST = 1.5  # of an effect's step, in the first predictor's unit
 # Under this weight a level's rows lose their say too, since they may be codes that follow no slope.
-_DISTRUSTED, _LEAST_TRUST = 0.02, 1e-6
+_DISTRUSTED = 0.02
+_LEAST_TRUST = 1e-6  # the least say that those rows keep
 _EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
 # The largest variance of an effect that a kernel's terms are averaged over, in that unit. An
 # absorbed level without any event has no bound to its own.

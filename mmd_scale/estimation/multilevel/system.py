@@ -47,7 +47,9 @@ def curves(model: ScoresRegression) -> list[Curve]:
     smooths = []
     labels = np.array(model.space.labels)
     for k, (predictor, moving) in enumerate(zip(model.predictors, model.moving, strict=True)):
-        for name, columns, penalised in predictor.design.smooths if predictor.design else ():
+        if not predictor.design:
+            continue
+        for name, columns, penalised in predictor.design.smooths:
             if not moving[1 + columns].all():
                 raise ValueError(f"fixed names a coefficient of the smooth {name}, which it cannot")
             places = np.flatnonzero(labels == predictor.coef)[0] + np.cumsum(moving[1:]) - 1

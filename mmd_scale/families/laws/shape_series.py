@@ -18,8 +18,8 @@ from mmd_scale.types import Array
 _CELL, TERMS = 0.125, 12
 _MOST_SERIES = 4096  # kept at a time, which take some megabytes
 # Chebyshev's points on [-1, 1], and the matrix from values there to a series' coefficients.
-_ANGLES = chebyshev.chebpts1(TERMS)
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_ANGLES, TERMS - 1))
+_NODES = chebyshev.chebpts1(TERMS)
+_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, TERMS - 1))
 
 
 class Memory(dict[Any, Any]):
@@ -45,23 +45,22 @@ def along_one_shape(
     places = coordinates / _CELL
     cells, firsts, counts = np.unique(np.floor(places), return_index=True, return_counts=True)
     served = np.zeros(len(places), bool)
-    terms = None
-    for cell, first, count in zip(
-        *(a[counts >= TERMS] for a in (cells, firsts, counts)), strict=True
-    ):
+    polynomials = None
+    crowded = counts >= TERMS
+    for cell, first, count in zip(cells[crowded], firsts[crowded], counts[crowded], strict=True):
         series = memory.get((key, cell))
         if series is None:
-            series = _TO_SERIES @ quantiles((cell + (1 + _ANGLES) / 2) * _CELL)
+            series = _TO_SERIES @ quantiles((cell + (1 + _NODES) / 2) * _CELL)
             size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
             converged = (np.abs(series[-2:]).sum(axis=0) < error * size).all()
-            series = series if converged else series[:0]
+            series = series if converged else series[:0]  # an empty one marks a failure
             if len(memory) > _MOST_SERIES:
                 memory.clear()
             memory[key, cell] = series
         if len(series):
             window = slice(first, first + count)
             served[window] = True
-            if terms is None:
-                terms = chebyshev.chebvander(2 * (places % 1) - 1, TERMS - 1)
-            np.matmul(terms[window], series, out=out[window])
+            if polynomials is None:
+                polynomials = chebyshev.chebvander(2 * (places % 1) - 1, TERMS - 1)
+            np.matmul(polynomials[window], series, out=out[window])
     return served

@@ -39,6 +39,7 @@ def _binom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> 
 
 
 def _nbinom(mean: Array, variance: Array, x: Array, fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return starts for the negative binomial law, around the method of moments' values."""
     n = fixed.get("n", mean**2 / np.maximum(variance - mean, 0.05 * mean) * np.array([0.3, 1, 3]))
     if "p" in fixed:
         n = mean * fixed["p"] / (1 - fixed["p"])

@@ -21,7 +21,8 @@ from mmd_scale.types import Array
 
 #: What a function may raise at values that a search tries, which then count as impossible.
 FAILURES = (ArithmeticError, ValueError, RuntimeError)
-_LONG = 2048  # rows, whose arithmetic costs as much as a call
+# From so many rows the arithmetic costs as much as a call, so one call for a batch saves little.
+_MANY_ROWS = 2048
 _ROUNDING = 2e-15  # of a value: a smaller change in it is none
 
 
@@ -35,6 +36,9 @@ def quietly() -> Iterator[None]:
 @dataclass(frozen=True)
 class LawFunction:
     """A user's function, from flat entries and covariates to each row's predictors.
+
+    The entries are all the numbers of the user's parameters, in one vector. A predictor is one of
+    the law's parameters, on its link's scale.
 
     Entries have the shape (batch, entries), and covariates (rows, d) or (batch, rows, d).
 
@@ -80,7 +84,7 @@ class LawFunction:
         count, n = len(entries), x.shape[-2]
         predictors = np.full((len(self.family.parts), count, n), np.nan)
         with quietly():
-            if self.broadcasts and count > 1 and n < _LONG:
+            if self.broadcasts and count > 1 and n < _MANY_ROWS:
                 params = dict(zip(self.definition.start, entries.T.repeat(n, axis=1), strict=True))
                 table = self._table(np.broadcast_to(x, (count, *x.shape[-2:])))
                 if self._fill(predictors.reshape(len(predictors), -1), params, table):
@@ -136,13 +140,15 @@ class LawFunction:
         low, high = self.ends
         moves = steps[:, used].swapaxes(0, 1)
         if at is None:
-            ends = np.clip([entries + moves, entries - moves], low, high)
+            points = np.clip([entries + moves, entries - moves], low, high)
         else:
             inside = (entries + moves <= high).all(axis=2, keepdims=True)
-            ends = np.clip(np.where(inside, entries + moves, entries - moves), low, high)[None]
-        values = self._near(entries, ends, x)
-        widths = (ends[0] - (ends[1] if at is None else entries))[..., used].swapaxes(0, 1)
+            points = np.clip(np.where(inside, entries + moves, entries - moves), low, high)[None]
+        values = self._near(entries, points, x)
+        origins = points[1] if at is None else entries
+        widths = (points[0] - origins)[..., used].swapaxes(0, 1)
         lengths = np.where(diagonal(widths) == 0, 1.0, diagonal(widths))
+        # How far each step moves the earlier entries, for a unit of its own.
         dragged = np.tril(widths / lengths[..., None], -1)
         with np.errstate(all="ignore"):
             values = np.moveaxis(view(values) if view else values, (-4, -3), (0, -1))
@@ -156,19 +162,19 @@ class LawFunction:
         slopes[..., used] = np.where(np.isfinite(change), change, 0.0)
         return slopes
 
-    def _near(self, entries: Array, ends: Array, x: Array) -> Array:
-        """Return the predictors at ``ends`` (sides, moves, batch, entries), near the entries."""
-        shape = (len(self.family.parts), *ends.shape[:-1], x.shape[-2])
+    def _near(self, entries: Array, points: Array, x: Array) -> Array:
+        """Return the predictors at ``points`` (sides, moves, batch, entries), near the entries."""
+        shape = (len(self.family.parts), *points.shape[:-1], x.shape[-2])
         if not self.definition.differentiable:
-            x = np.tile(x, (math.prod(ends.shape[:2]), 1, 1)) if x.ndim > 2 else x
-            return self.predictors(ends.reshape(-1, ends.shape[-1]), x).reshape(shape)
+            x = np.tile(x, (math.prod(points.shape[:2]), 1, 1)) if x.ndim > 2 else x
+            return self.predictors(points.reshape(-1, points.shape[-1]), x).reshape(shape)
         predictors = np.empty(shape)
         with quietly():
             for j, values in enumerate(entries):
                 table = self._table(x[j] if x.ndim > 2 else x)
                 law, slopes = self.definition.linearised(self.named(values), table)
-                moves = ends[:, :, j] - values
+                moves = points[:, :, j] - values
                 moved = {name: law.arguments[name] + moves @ each for name, each in slopes.items()}
-                for k, each in enumerate(self._linked(moved)):
-                    predictors[k, :, :, j] = each
+                for k, predictor in enumerate(self._linked(moved)):
+                    predictors[k, :, :, j] = predictor
         return predictors

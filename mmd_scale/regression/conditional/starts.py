@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import median, pick, without_nan
+from mmd_scale.arrays import median, pick, thinning, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.errors import Refusal
 from mmd_scale.models.units import Standardization
@@ -44,13 +44,14 @@ def started(
     sample = rows.samples
     rng = np.random.default_rng([units.seed, 0xC0])
     size = max(_ROWS, _ROWS_TO_AN_ENTRY * model.space.size)
-    few = model.split(sample[:, :: -(-sample.shape[1] // size)])
+    few = model.split(sample[:, thinning(sample.shape[1], size)])
     start = np.repeat(model.space.encode(model.function.definition.start), len(sample), axis=0)
     moves = _moves(model, few, start, rng)
+    # ``moves[0]`` marks the coordinates of the curve, and the others are those of the noise.
     needed = max(moves[0].sum() + 1, model.space.size)
     if rows.count < needed:
         message = f"too few rows: there are {rows.count}, and the model's parameters need {needed}"
-        raise Refusal(message, "tiny", True)
+        raise Refusal(message, "tiny", groups=True)
     curves = Curves(model, few, moves[0], np.ones(few.y.shape))
     if not moves[1:2, moves[0]].any():  # the rows' relative scales are known beforehand
         curves = replace(curves.weighted(start), least=_least_noise(model, few, start, ~moves[0]))
@@ -100,11 +101,9 @@ def _scattered(
     signs = np.where(rng.random(shape) < 0.08, -1.0, 1.0)
     scattered = np.where(start == 0, noise, start * signs * np.exp(noise))
     columns = np.sort(np.dstack([rows.y, rows.x]), axis=1)
-    which = (
-        rng.integers(1, max(columns.shape[2], 2), shape)
-        * (rng.random(shape) < 0.7)
-        % columns.shape[2]
-    )
+    # A size is suggested by a covariate, or else by the response, which is column 0.
+    covariate = rng.integers(1, max(columns.shape[2], 2), shape)
+    which = np.where(rng.random(shape) < 0.7, covariate, 0) % columns.shape[2]
     typical = columns[:, rng.integers(columns.shape[1], size=shape), which][:, :, 0].swapaxes(0, 1)
     with np.errstate(all="ignore"):
         typical = np.where((rng.random(shape) < 0.4) & (which > 0), 1 / typical, typical)
@@ -184,6 +183,7 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
     every = np.arange(len(theta))
     if len(used) > _MOST_RELABELLED:
         return theta
+    # Each map changes the signs of one or two coordinates, or swaps two runs of up to three.
     maps = [
         np.diag(np.where(np.isin(np.arange(p), pair), -1.0, 1.0))
         for pair in combinations_with_replacement(used, 2)
@@ -205,7 +205,7 @@ def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
         if not len(groups):
             break
         tried_middles = curves.middles(tries[which, groups], groups)
-        same = np.isclose(tried_middles, middles[groups], 1e-9, 0).all(axis=1)
+        same = np.isclose(tried_middles, middles[groups], rtol=1e-9, atol=0).all(axis=1)
         if not same.any():
             break
         theta[groups[same]] = tries[which[same], groups[same]]
@@ -315,7 +315,7 @@ def _placed(
     stacked = units.centre.ndim > 1
     for p, cut in model.space.free:
         if p.size == np.prod(p.shape):  # weights that add up to 1 keep their own coordinates
-            shape = (len(theta),) * stacked + p.shape
+            shape = (len(theta), *p.shape) if stacked else p.shape
             placing[p.name] = theta[:, cut].reshape(shape), spread[:, cut].reshape(shape)
             start[:, cut] = 0.0
     plain = replace(units, centre=0 * units.centre, bandwidth=np.ones(units.bandwidth.shape))

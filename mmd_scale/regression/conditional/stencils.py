@@ -44,11 +44,12 @@ class Stencil(NamedTuple):
         norms = np.where(has_a_slope, norms, 1.0)
         ridge = np.broadcast_to(_RIDGE * identity, (len(slopes), *identity.shape))
         triangle = np.linalg.qr(np.hstack([slopes / norms[:, None], ridge])).R
-        left = diagonal(triangle)
+        # The share of each entry's effect that the earlier entries cannot undo.
+        own_share = diagonal(triangle)
         directions = np.tile(identity, (len(slopes), 1, 1))
-        trades = has_a_slope & (np.abs(left) < _TRADES)
+        trades = has_a_slope & (np.abs(own_share) < _TRADES)
         if trades.any():
-            undoing = np.linalg.inv(triangle).mT * (left * norms)[..., None] / norms[:, None]
+            undoing = np.linalg.inv(triangle).mT * (own_share * norms)[..., None] / norms[:, None]
             directions = np.where(trades[..., None], np.tril(undoing, -1) + identity, directions)
         with np.errstate(all="ignore"):
             reach = 1 / np.abs(slopes @ directions.mT).max(axis=1)
@@ -56,7 +57,10 @@ class Stencil(NamedTuple):
         return Stencil(directions, np.where(retried, np.abs(entries), reach))
 
     def steps(self, entries: Array, start: Array, share: float) -> Array:
-        """Return a step along each direction: a share of its reach, or of its entry if less."""
+        """Return a step along each direction, of shape (batch, entries, entries).
+
+        It is a ``share`` of the direction's reach, or of its entry's size if that is less.
+        """
         sizes = np.maximum(np.abs(entries), np.where(start, np.abs(start), 1.0))
         with np.errstate(all="ignore"):
             room = _DRAGGED * (sizes[:, None] / np.abs(self.directions)).min(axis=2)

@@ -1,4 +1,8 @@
-"""The per-row criterion of a regression: the kernel is on the response alone."""
+"""The per-row criterion of a regression: the kernel is on the response alone.
+
+As in ``objectives/criterion.py``, a row's loss is a - 2 g. Both terms depend on the coefficients
+only through the row's predictor t, so a row's gradient in them is a number times its covariates.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,18 @@ _TILE = 4096  # rows, whose terms for several thetas then stay in the cache
 _LONG_TILE = 2**15
 # With more rows or more thetas than these, a table of the terms pays.
 _MANY_ROWS, _MANY_THETAS = 1500, 64
-_NEAR = 1.0  # in theta. Those further off would each need tiles of their own.
+# Thetas within this distance of the model's anchor use the table. Those further off would each need
+# tiles of their own.
+_NEAR = 1.0
 _SHAPE_STEP = 1e-2  # of differences in a family's further shapes, on their links
 _QUADRATURE_COST = 2000.0  # nanoseconds for a row
 
 
 class _Term(NamedTuple):
-    """A term of each row, with its derivatives in t and in the family's own parameters."""
+    """A term of each row, with its derivatives in t and in the family's own parameters.
+
+    The ``first`` derivatives start with that in t. The ``second`` are keyed by two such places.
+    """
 
     value: Any
     first: list[Any]
@@ -69,7 +78,9 @@ class RegressionCriterion(Criterion):
             _Term(listed[0], listed[first], dict(zip(pairs, listed[3:], strict=False)))
             for listed in at(0.0, order)
         ]
-        for k in range(2, count if order else 0):  # further shapes, by differences
+        if not order:
+            return both
+        for k in range(2, count):  # further shapes, by differences
             if not model.moving[k][0]:
                 for term in both:
                     term.first.append(0.0)
@@ -82,7 +93,9 @@ class RegressionCriterion(Criterion):
                 term.first.append(value)
                 term.second.update({(j, k): slope for j, slope in enumerate(slopes)})
                 term.second[k, k] = (up[0] - 2 * term.value + down[0]) / _SHAPE_STEP**2
-            for j in range(2, k if order > 1 else 0):
+            if order < 2:
+                continue
+            for j in range(2, k):
                 moved = (at(sign * (steps[j] + steps[k]), 0) for sign in (1, -1))
                 for term, (up,), (down,) in zip(both, *moved, strict=True):
                     bend = (up - 2 * term.value + down) / _SHAPE_STEP**2
@@ -130,10 +143,11 @@ class RegressionCriterion(Criterion):
                         total[cut, 1 + place] += _total(slope, w)
                     if gradient and np.ndim(term.first[0]):
                         slopes = np.broadcast_to((term.first[0] * w)[:, None], shape)
-                        total[cut, self._slopes] += _times(slopes, rows.x)[:, 0]
+                        total[cut, self._slopes] += _times_covariates(slopes, rows.x)[:, 0]
         return out[..., np.r_[True, self.model.free]] if gradient else out
 
     def _at(self, thetas: Array, rows: Split, order: int) -> list[_Term]:
+        """Return ``_terms`` at one theta for each group. The first decides if a table is used."""
         return self._terms(
             self.model.all_coordinates(thetas), rows, order, self._tabulated(thetas)[0]
         )
@@ -170,16 +184,18 @@ class RegressionCriterion(Criterion):
             a, g = self._at(thetas, rows, 2)
             places = self._places
             count = len(a.first)
-            each = np.empty((groups, 2, 1 + count, w.shape[2]))
+            row_terms = np.empty((groups, 2, 1 + count, w.shape[2]))
             for k, term in enumerate((a, g)):
                 for line, values in enumerate((term.value, *term.first)):
-                    each[:, k, line] = values
-            totals[..., [0, *np.add(places, 1)]] += (each @ w.mT[:, None])[..., 0]
-            totals[..., self._slopes] += _times(each[:, :, 1] * w, rows.x)
-            by_mass = 2 * (each[:, 1, :1] - mass * each[:, 0, :1])
-            scores = np.hstack([mass**2 * each[:, 0, 1:] - 2 * mass * each[:, 1, 1:], by_mass])
+                    row_terms[:, k, line] = values
+            totals[..., [0, *np.add(places, 1)]] += (row_terms @ w.mT[:, None])[..., 0]
+            totals[..., self._slopes] += _times_covariates(row_terms[:, :, 1] * w, rows.x)
+            by_mass = 2 * (row_terms[:, 1, :1] - mass * row_terms[:, 0, :1])
+            scores = np.hstack(
+                [mass**2 * row_terms[:, 0, 1:] - 2 * mass * row_terms[:, 1, 1:], by_mass]
+            )
             weighted = scores * w
-            _add(
+            _add_symmetric(
                 products,
                 [*places, -1],
                 coefs,
@@ -188,13 +204,13 @@ class RegressionCriterion(Criterion):
                 weighted * scores[:, :1],
             )
             bends = np.zeros((groups, count, w.shape[2]))
-            small = np.zeros((groups, count, count))
+            corner = np.zeros((groups, count, count))
             for (i, j), bend in a.second.items():
                 line = (mass[:, 0] ** 2 * bend - 2 * mass[:, 0] * g.second[i, j]) * w[:, 0]
-                small[:, i, j] = small[:, j, i] = line.sum(axis=1)
+                corner[:, i, j] = corner[:, j, i] = line.sum(axis=1)
                 if not i:
                     bends[:, j] = line
-            _add(hessian, places, coefs, rows.x, small, bends)
+            _add_symmetric(hessian, places, coefs, rows.x, corner, bends)
         kept = np.r_[free, True]
         return Moments(
             totals[..., np.r_[True, free]],
@@ -211,17 +227,24 @@ def _tiles(x: Array, length: int) -> list[slice]:
     return [slice(i, i + length) for i in range(0, x.shape[-2], length)]
 
 
-def _times(lines: Array, x: Any) -> Array:
+def _times_covariates(lines: Array, x: Any) -> Array:
     """Return lines (thetas, k, rows) times the covariates, which thetas may share."""
     if x.ndim == 3:
         return lines @ x
     return (lines.reshape(-1, lines.shape[2]) @ x).reshape(*lines.shape[:2], x.shape[1])
 
 
-def _add(total: Array, places: list[int], coefs: slice, x: Any, small: Array, lines: Array) -> None:
-    """Add a symmetric matrix for each group. ``lines`` are the rows' terms of its first row."""
-    total[:, np.c_[places], places] += small
-    mixed = _times(lines, x)
+def _add_symmetric(
+    total: Array, places: list[int], coefs: slice, x: Any, corner: Array, lines: Array
+) -> None:
+    """Add to ``total`` a symmetric matrix for each group, by the chain rule through t.
+
+    ``corner`` is its block for the ``places``, of which the first is the intercept's. ``lines``
+    (groups, places, rows) hold what each row of data adds to that block's first row. Multiplied by
+    the covariates ``x``, they give the blocks of the coefficients.
+    """
+    total[:, np.c_[places], places] += corner
+    mixed = _times_covariates(lines, x)
     total[:, places, coefs] += mixed
     total[:, coefs, places] += mixed.mT
     inner = (x.mT * lines[:, :1]) @ x if x.ndim == 3 else (x.T * lines[0, 0]) @ x

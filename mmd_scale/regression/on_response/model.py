@@ -129,8 +129,10 @@ class ResponseRegression(Regression, LossModel):
         residuals = residuals[..., :: max(residuals.shape[-1] // SUBSAMPLE, 1)]
         varied = np.ptp(residuals, axis=-1) > 0
         widths = np.ones(residuals.shape[:-1])
-        gamma = bandwidths.by_rule(rule, residuals[varied][..., None], counts=self.family.discrete)
-        widths[varied] = gamma[:, 0] / (2**0.5 if rule == "robust" else 1)
+        by_rule = bandwidths.by_rule(
+            rule, residuals[varied][..., None], counts=self.family.discrete
+        )
+        widths[varied] = by_rule[:, 0] / (2**0.5 if rule == "robust" else 1)
         if in_bandwidths(self.family):
             known = self.fixed.get(self.predictors[1].intercept, widths)
             return np.where((rule == "robust") | ~varied, known, widths)

@@ -55,12 +55,12 @@ class Integrals:
 
     The laws' first two coordinates, eta and phi, have a value for each row.
 
-    ``shapes`` are any further coordinates. ``gamma`` is the bandwidth.
+    ``shapes`` are any further coordinates.
     """
 
     family: Family
     kernel: Kernel
-    gamma: float
+    bandwidth: float
     shapes: tuple[float, ...] = ()
     trials: float | None = None
 
@@ -126,11 +126,11 @@ class Integrals:
 
     def _cross(self, quantiles: Array, order: int, y: Array, eta: Array, phi: Array) -> Array:
         """Return ``cross`` for columns of y, eta and phi, by differences on one set of nodes."""
-        reaches = self.gamma * np.array(self.kernel.panel_ends)
+        reaches = self.bandwidth * np.array(self.kernel.panel_ends)
         rule = self._rule(
             quantiles, np.hstack([y + np.r_[-reaches, 0, reaches], self._corner(eta)])
         )
-        kernel = self.kernel(np.minimum(((rule.points - y) / self.gamma) ** 2, self.kernel.far))
+        kernel = self.kernel(np.minimum(((rule.points - y) / self.bandwidth) ** 2, self.kernel.far))
         step = _STEP * self._unit(quantiles)
 
         @functools.cache
@@ -180,7 +180,7 @@ class Integrals:
     def _rule(self, quantiles: Array, marks: Array) -> Rule:
         """Return the rule whose panels end at some quantiles, and at any marks between them."""
         low, high = quantiles[:, :1], quantiles[:, -1:]
-        near = np.tile(min(self.gamma, self.top) * _NEAR_AN_END, (len(low), 1))
+        near = np.tile(min(self.bandwidth, self.top) * _NEAR_AN_END, (len(low), 1))
         if self.family.discrete:
             return _over_counts(
                 _edges(np.floor(np.hstack([quantiles, marks, near])), low - 1, high)

@@ -65,11 +65,11 @@ def terms(
     if trials is not None and np.any((trials < 1) | (trials % 1 > 0)):
         raise ValueError("trials must be whole numbers, of at least 1")
 
-    gamma, shift, unit = scales.bandwidth, scales.shift, scales.unit
+    bandwidth, shift, unit = scales.bandwidth, scales.shift, scales.unit
     if family.moves == "loc":
-        y, gamma, shift, unit = y / gamma, 1.0, 0.0, 1.0
+        y, bandwidth, shift, unit = y / bandwidth, 1.0, 0.0, 1.0
     elif family.moves == "scale":  # so that one table serves every bandwidth
-        y, gamma, shift = y / gamma, 1.0, shift - math.log(gamma)
+        y, bandwidth, shift = y / bandwidth, 1.0, shift - math.log(bandwidth)
     y, eta, phi, counts = np.broadcast_arrays(
         y, shift + unit * t, phi, trials if trials is not None else 0
     )
@@ -78,7 +78,7 @@ def terms(
     for k, shape in enumerate(shapes):
         for count in np.unique(counts[0]):
             some = (owners.reshape(-1, 1) == k) & (counts == count)
-            integrals = Integrals(family, scales.kernel, gamma, tuple(shape), count or None)
+            integrals = Integrals(family, scales.kernel, bandwidth, tuple(shape), count or None)
             tabulated = scales.tabulated and not shape.size and np.ndim(trials) == 0
             out[:, :, some] = _integrated(
                 integrals, y[some], eta[some], phi[some], order, tabulated, shift
@@ -101,7 +101,7 @@ def _integrated(
     held_phi = np.clip(phi, *_PHI_LIMITS)
     if integrals.family.moves == "loc":  # whose location only moves the response
         y, eta = np.clip(y - eta, -1e30, 1e30), 0 * eta
-    middle = math.log(integrals.gamma) if integrals.family.parts[0].link == LOG else 0.0
+    middle = math.log(integrals.bandwidth) if integrals.family.parts[0].link == LOG else 0.0
     held_eta = np.clip(eta, middle + _ETA_LIMITS[0], middle + _ETA_LIMITS[1])
     if integrals.family.moves == "loc":
         a = _own_of_a_location(integrals, held_phi, order)

@@ -1,5 +1,8 @@
 """A family's integrals, interpolated from tiles that all rows and all thetas share.
 
+A law's coordinates are eta, its linear predictor, and phi, its second parameter on its link's
+scale. A tile is a box of them, on which a Chebyshev series stands for an integral.
+
 The term a depends on eta and phi. The term g also depends on the response, through w: its
 distance from the mean in widths of the smoothed law, stretched near the ends of the support.
 A tile whose series does not converge is not used, and its rows are integrated one by one.
@@ -36,7 +39,8 @@ def self_similarity(
     """
 
     def tile(j: int, _: int, i: int) -> Array:
-        return _own_tile(integrals, i, j, max(abs(2 * i + 1 - typical), abs(2 * j + 1) - 2) > _NEAR)
+        far = max(abs(2 * i + 1 - typical), abs(2 * j + 1) - 2) > _NEAR
+        return _own_tile(integrals, i, j, far)
 
     return _interpolated(tile, order, phi / 2, np.zeros(len(eta)), eta / 2)
 
@@ -64,7 +68,7 @@ def _interpolated(tile: Callable[..., Array], order: int, *places: Array) -> Arr
 
 def _by_count(integrals: Integrals) -> bool:
     """Return whether each whole number has a tile to itself."""
-    return integrals.family.discrete and integrals.gamma < _SMOOTH_FROM
+    return integrals.family.discrete and integrals.bandwidth < _SMOOTH_FROM
 
 
 class _Places:
@@ -72,23 +76,24 @@ class _Places:
 
     def __init__(self, integrals: Integrals, eta: Array, phi: Array) -> None:
         family = integrals.family
-        self.gamma = integrals.gamma
+        self.bandwidth = integrals.bandwidth
         self.top = integrals.top
         self.by_count = _by_count(integrals)
         if not self.by_count:
             values = integrals.values(eta, phi)
             mean = np.nan_to_num(family.mean(values, integrals.trials), nan=1.0, posinf=1.0)
             deviation = np.fmin(family.deviation(values, integrals.trials), 1e3 * (1 + mean))
-            slope = 1 / np.sqrt(self.gamma**2 + mean**2)
+            slope = 1 / np.sqrt(self.bandwidth**2 + mean**2)
             if self.top < np.inf:
-                slope += 1 / np.sqrt(self.gamma**2 + (self.top - mean) ** 2)
+                slope += 1 / np.sqrt(self.bandwidth**2 + (self.top - mean) ** 2)
             self.centre = self._stretched(mean)
-            width = slope * np.sqrt(self.gamma**2 + 2 * deviation**2)
+            width = slope * np.sqrt(self.bandwidth**2 + 2 * deviation**2)
             self.width = width / np.sqrt(1 + width**2)
 
     def _stretched(self, y: Array) -> Array:
-        v = np.arcsinh(y / self.gamma)
-        return v - np.arcsinh((self.top - y) / self.gamma) if self.top < np.inf else v
+        """Return responses on a scale that is logarithmic beyond a bandwidth from 0 and the top."""
+        v = np.arcsinh(y / self.bandwidth)
+        return v - np.arcsinh((self.top - y) / self.bandwidth) if self.top < np.inf else v
 
     def of(self, y: Array) -> Array:
         """Return the w of some responses."""
@@ -103,8 +108,8 @@ class _Places:
             return np.floor(w)
         v = np.clip(self.centre + self.width * 5 * np.sinh(w * _WIDE / 5), -200, 200)
         if self.top < np.inf:
-            v = v / 2 + np.arcsinh(self.top / (2 * self.gamma * np.cosh(v / 2)))
-        return self.gamma * np.sinh(v)
+            v = v / 2 + np.arcsinh(self.top / (2 * self.bandwidth * np.cosh(v / 2)))
+        return self.bandwidth * np.sinh(v)
 
 
 @functools.cache
@@ -151,5 +156,6 @@ def _cross_tile(integrals: Integrals, *corners: int) -> Array:
     phi, eta, w = _nodes(corners, terms)
     y = _Places(integrals, eta, phi * has_phi).responses(w)
     series = _series(integrals.cross(y, eta, phi * has_phi, 2), terms)
-    last = max(np.abs(series[0].take(-1, axis)).max() for axis in np.flatnonzero(varying))
-    return series if last < _TOLERANCE * max(abs(series[0, 0, 0, 0]), 0.05) else series * np.nan
+    last_terms = max(np.abs(series[0].take(-1, axis)).max() for axis in np.flatnonzero(varying))
+    size = max(abs(series[0, 0, 0, 0]), 0.05)
+    return series if last_terms < _TOLERANCE * size else series * np.nan
