@@ -30,7 +30,7 @@ from mmd_scale.types import Array
 _MOST_PASSES = 8  # one is usual, and more are for levels that the pilot lacks
 # A pass has finished if it moves each coordinate by under so many normal scores. The pilot's
 # account of that move is then right to about its cube.
-_SHORT = 0.1
+_SHORT_MOVE = 0.1
 # Where no row has leverage, the matrices come from so many of the rows, or this share if that is
 # more. They are then right to half a per cent, and the estimate to a twentieth of its error.
 _FOR_MATRICES, _LEAST_SHARE = 2**18, 1 / 8
@@ -39,7 +39,7 @@ _FOR_MATRICES, _LEAST_SHARE = 2**18, 1 / 8
 class Ending(NamedTuple):
     """A rung's ``place``, and its solution on all the rows.
 
-    The rows have a ``census``, and their scores may be ``skewed``.
+    ``census`` is that of a pass's tally, and ``skewed`` says whether the rows' scores are.
     """
 
     place: int
@@ -67,6 +67,7 @@ def under_a_kernel(
     weight = problem.rows.total_weight
     narrowest_and_chosen = (*range(min(k, 2)), k)
     all_up_to_chosen = tuple(range(k + 1))
+    # The second is tried only if the first disagrees, and ``fromkeys`` drops it if it is the same.
     for places in dict.fromkeys([narrowest_and_chosen, all_up_to_chosen]):
         totals = totals_at(places, theta)
         means = dict(zip(places, totals.tally.scores / weight, strict=True))
@@ -94,7 +95,7 @@ def on_top(
     count = problem.rows.count
     assert limits
     limits = limits._replace(leverage=limits.leverage * pilot.counts.sum() / count)
-    pilot = _within(pilot, limits)
+    pilot = _with_limits(pilot, limits)
 
     def totals_at(theta: Array) -> Totals:
         nonlocal limits
@@ -117,10 +118,11 @@ def on_top(
 
     totals = totals_at(solution.theta)
     solution = _finished(problem, pilot, TOP, solution.theta, totals, totals_at, bounds)
-    return _within(pilot, limits), solution, totals.tally.census
+    return _with_limits(pilot, limits), solution, totals.tally.census
 
 
-def _within(pilot: Equations, limits: Attachment) -> Equations:
+def _with_limits(pilot: Equations, limits: Attachment) -> Equations:
+    """Return the pilot's equations, with other limits on which rows are attached."""
     return replace(pilot, model=pilot.model.changed(attachment=limits))
 
 
@@ -142,7 +144,7 @@ def _finished(
         function = _corrected(pilot, rung, theta, full_slopes)
         next_theta, converged = solve(function, theta, bounds, 100 * problem.rows.count)
         sizes = bounds.separate + np.sqrt(diagonal(full_slopes.information))
-        far = (np.abs(next_theta - theta) * sizes > _SHORT).any()
+        far = (np.abs(next_theta - theta) * sizes > _SHORT_MOVE).any()
         if not (converged[0] and far):
             break
         theta = next_theta

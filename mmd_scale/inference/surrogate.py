@@ -26,7 +26,10 @@ _MOST_PASSES = 4  # with a surrogate, after which plain Newton steps on all the 
 
 @dataclass(frozen=True)
 class Surrogate:
-    """The curvatures are at one theta: ``on_subsample`` of ``few``, and ``full`` of all rows."""
+    """The loss on a ``few`` rows, plus a quadratic that makes it agree with the loss on all n.
+
+    The curvatures are at one theta: ``on_subsample`` of ``few``, and ``full`` of all rows.
+    """
 
     few: Loss
     on_subsample: Curvature

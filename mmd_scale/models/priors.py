@@ -41,6 +41,10 @@ class Prior:
     It follows the user's laws where they are given, for a parameter or, by its label, a
     coefficient. Other coordinates are normal around ``centre``, or uniform where their parameter
     says so.
+
+    ``normal`` marks the coordinates with that default, whose deviations are in ``width``.
+    ``single`` holds the coefficients' own laws by coordinate. ``lower`` and ``upper`` bound theta.
+    ``middle`` and ``spread`` are the median and a robust deviation of some ``draws``.
     """
 
     def __init__(
@@ -54,7 +58,8 @@ class Prior:
             [not (p.name in laws or p.uniform_on) for p, _ in space.free for _ in range(p.size)]
         )
         for p, cut in space.free:
-            width = p.width if p.width is not None else _WIDTH if p.linear else _LOG_WIDTH
+            default_width = _WIDTH if p.linear else _LOG_WIDTH
+            width = default_width if p.width is None else p.width
             self.width[cut] = np.resize(width, p.size)
             if p.uniform_on:
                 self.lower[cut], self.upper[cut] = p.uniform_on

@@ -1,4 +1,7 @@
-"""MMD squared between two sets of rows, and its gradient, as a bounded graph of panel pairs."""
+"""MMD squared between two sets of rows, and its gradient, as a bounded graph of panel pairs.
+
+A panel is a run of neighbouring rows, and each task sums the kernel over one pair of panels.
+"""
 
 from __future__ import annotations
 
@@ -83,6 +86,7 @@ def sums_and_gradient(
 
 
 def _announce(pairs: float, d: int) -> None:
+    """Tell the user beforehand if summing over so many pairs of rows will take long."""
     advice = "With up to 3 columns and a smooth kernel, summary=True takes one pass."
     execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
 
@@ -93,6 +97,7 @@ def _pairs_within(term: int, panels: list[Any]) -> list[tuple[Any, ...]]:
 
 
 def _sum_pairs(metric: _Metric, jobs: list[tuple[Any, ...]], *sides: Rows) -> Array:
+    """Return the three sums, added over jobs that are each a term and two panels."""
     return _map_reduce("kernel-sums", functools.partial(_pair_sum, metric), jobs, sum, *sides)
 
 
@@ -105,6 +110,7 @@ def _map_reduce(label: str, function: Any, jobs: list[Any], combine: Any, *sides
 
 
 def _is_local(rows: Rows) -> bool:
+    """Return whether the rows are in memory, and few enough to be one panel."""
     return not rows.lazy and rows.size <= _LEAST_ROWS
 
 

@@ -21,6 +21,7 @@ def few_rows(rows: Rows, model: Regression) -> list[Note]:
     coefficient_count = model.coefficients
     if rows.count >= FEW * coefficient_count or not model.slopes:
         return []
+    # The second parameter with a free intercept, if there is one, is the law's spread.
     spread = [
         each.intercept
         for each, moving in zip(model.predictors, model.moving, strict=True)
@@ -79,4 +80,5 @@ def _gram(flags: list[int], packing: Packing | None, block: Block) -> Array:
 
 
 def _leverages(design: Array, gram: Array) -> Array:
+    """Return each row's leverage, where ``gram`` holds the cross products of the whole design."""
     return np.vecdot(design @ np.linalg.pinv(gram, hermitian=True), design)

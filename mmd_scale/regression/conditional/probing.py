@@ -1,4 +1,7 @@
-"""What a user's function is like, from calls on a few rows."""
+"""What a user's function is like, from calls on a few rows.
+
+Those rows are called the ``head``: the first rows of the table of covariates.
+"""
 
 from __future__ import annotations
 
@@ -74,6 +77,7 @@ def probed(definition: Conditional, head: Any, decoder: Decoder) -> LawFunction:
     of_trials = [k for k, name in enumerate(law.arguments) if name == "n" and family.takes_trials]
     if not np.array_equal(together[of_trials], at_other[of_trials], equal_nan=True):
         raise ValueError(f"the n of a {family.name} law must be known, and not a parameter")
+    # The function broadcasts if it gives each row the law of that row's own parameters.
     odd = np.arange(len(head)) % 2 == 1
     broadcasts = not (definition.differentiable or any(map(np.ndim, params.values())))
     if broadcasts:
@@ -104,7 +108,7 @@ def _same_beside_others(
         beside = _arguments(definition, params, longer)[:, : len(head)]
     except Exception:  # the function may have no law for those numbers
         return True
-    return np.allclose(beside, together, 1e-6, 0, equal_nan=True)
+    return np.allclose(beside, together, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def _rows(table: Any, places: Array) -> Any:
@@ -133,6 +137,7 @@ def _arguments(definition: Conditional, params: dict[str, Any], table: Any) -> A
 def _gives(expected: Array, definition: Conditional, params: dict[str, Any], table: Any) -> bool:
     """Return whether the function runs on a table, and gives the ``expected`` arguments."""
     try:
-        return np.allclose(_arguments(definition, params, table), expected, 1e-6, 0, equal_nan=True)
+        arguments = _arguments(definition, params, table)
+        return np.allclose(arguments, expected, rtol=1e-6, atol=0, equal_nan=True)
     except Exception:  # whatever the user's code raises
         return False
