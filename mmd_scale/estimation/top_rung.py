@@ -17,7 +17,7 @@ from mmd_scale.arrays import histogram, put_each, sandwiched, take_each
 from mmd_scale.estimation import ladder
 from mmd_scale.estimation.ladder import Solution
 from mmd_scale.inference.fixed_point import Limits, solve
-from mmd_scale.regression import attachment, neighbours, tails
+from mmd_scale.regression import attachment, neighbours
 from mmd_scale.regression.attachment import Eligibility, Scoring
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
@@ -40,6 +40,7 @@ _CHANCE = 0.01  # of seeing skew, or too many rows in a tail, where there is nei
 # A tail counts as too slow where its chance is under this many over the rows. A kernel that takes
 # over from an honest tail moves the mean by more errors the more rows there are.
 _HINT = 10.0
+_SURELY_ALIKE = 0.2  # the least likeness for that, since few overdispersed counts often pass 0.02
 
 
 #: From the equations of some rows, the thetas and the groups to fit again, to those groups' thetas
@@ -147,7 +148,7 @@ def overlapped_by_outliers(equations: Equations, kernel: Solution) -> Array:
     eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
     ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
     scoring = Scoring(at, compared, equations.kept, eligibility, ties)
-    alike = scoring.likeness.min(axis=0) >= tails.ALIKE
+    alike = scoring.likeness.min(axis=0) >= _SURELY_ALIKE
     not_far = scoring.eligible & (np.abs(scores) < attachment.FAR_BY_ITSELF)
     slow = _falls_slowly(counts_by_side(scores, at.counts * not_far))
     return kernel.sound & alike & (keeps_too_many & slow).any(axis=1)

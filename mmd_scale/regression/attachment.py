@@ -40,9 +40,6 @@ _CHANCE = 0.01  # of seeing a pattern where there is none
 # Remote rows are left out if they clearly differ from the other rows' fit, and by so many normal
 # scores to a row. No model is exactly right, so with enough rows they always differ a little.
 _DISOWNED, _SLIGHT_CHANCE = 1.5, 0.05
-# More remote rows than this share are often part of the design, such as a second year or species.
-# They must differ by more, in proportion to their share.
-_USUAL_SHARE = 0.15
 #: A score against the other rows that always lies beyond a valley.
 FAR_BY_ITSELF = 12.0
 
@@ -275,7 +272,8 @@ class Scoring:
         The lower side comes first.
         """
         low, high = self._unrounded_scores
-        units = np.sqrt(self._residual_variances)
+        # A far row among few widens even a robust fit, so the other rows' spread may be the truer.
+        units = np.minimum(np.sqrt(self._residual_variances), self._units / self._widening)
         scores = Scores(low / units, None if high is None else high / units)
         p_value = tails.bulk_likeness(scores, self.equations.counts * self.eligible)
         if high is not None:
@@ -367,7 +365,5 @@ class Scoring:
         count = (equations.counts * remote).sum(axis=1)
         freedom = np.clip(count, 1, max(equations.model.coefficients, 1))
         bound = chdtri(freedom, _SLIGHT_CHANCE) * self._widening[:, 0] ** 2
-        share = count / (count + self._kept_count)
-        allowed = _DISOWNED * np.maximum(share / _USUAL_SHARE, 1)
-        slight = (size < allowed**2 * count) | (evidence < bound)
+        slight = (size < _DISOWNED**2 * count) | (evidence < bound)
         return ~slight

@@ -50,14 +50,14 @@ class Evidence(NamedTuple):
     depth: float
 
 
-#: The least likeness of a bulk that is taken to have the model's own shape.
-ALIKE = 0.02
 #: A bulk of another shape than the model's may have any tail. Where it has the model's shape, a
-#: tail that stays level is contamination even without a valley.
+#: tail that stays level is contamination even without a valley. So is a valley in a steeper one,
+#: which is all that a single bad row among a few can show.
 RESPONSES = (
     Evidence(alike=0.0, power=2.0, nearest=4.0, share=0.5, depth=1.5),
     Evidence(alike=1e-6, power=2.0, nearest=NEAREST, share=0.5, depth=1.5),
-    Evidence(alike=ALIKE, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
+    Evidence(alike=0.02, power=2.0, nearest=NEAREST, share=np.inf, depth=-np.inf),
+    Evidence(alike=0.002, power=4.0, nearest=NEAREST, share=0.5, depth=1.5),
 )
 #: The model says nothing of the covariates' shape. Beside a bulk with a long tail, as a skewed
 #: covariate has, only a gap of about a factor of 4 counts.

@@ -312,9 +312,9 @@ def test_rows_that_alone_tell_two_columns_apart_are_kept(rng):
     assert fit.converged and gap_in_errors(fit, usual("normal", x, y)) < 1e-3
 
 
-def test_a_large_part_of_the_design_that_differs_slightly_is_kept(rng):
-    second_year = np.arange(1000) % 5 < 2
-    x = rng.normal(size=1000) + 14 * second_year
-    y = rng.normal(np.where(second_year, 2.0, 0.0))
-    fit = ms.fit(y, covariates=x)
-    assert gap_in_errors(fit, usual("normal", x, y)) < 1e-3
+def test_one_far_row_among_eight_leaves_the_scale_alone(rng):
+    x = rng.normal(size=(200, 8))
+    y = rng.normal(1 + 0.5 * x) + 20 * (np.arange(8) == 0)
+    fits = ms.fit_groups(y.ravel(), by=np.arange(1600) // 8, covariates=x.ravel(), serial=False)
+    covered = (fits["scale_lower"] < 1) & (fits["scale_upper"] > 1)
+    assert covered.mean() > 0.9 - 2 * (0.9 * 0.1 / 200) ** 0.5
