@@ -77,7 +77,8 @@ def run(
     """Run ``function``, which computes and stores one batch, on every batch, a few at a time.
 
     ``cells`` is the total for the progress bar. ``needs`` has the paths that workers must reach,
-    under the advice to give if they cannot. A batch that kills its worker is retried cell by cell.
+    under the advice to give if they cannot. A batch that kills its worker is retried cell by cell,
+    and a cell is blamed only if that happens to it twice.
     """
     url = get_current_settings().api.url or str(FlowRunContext.get().client.api_url).rstrip("/")
     shared = {"put the store where every worker can write to it": [grid.lease.location]}
@@ -86,6 +87,7 @@ def run(
     pickled_function = cloudpickle.dumps(function)
     report = execution.progress.get()
     finished = 0
+    suspects = set[str]()  # the single cells whose worker has died once
     # By Dask's future: Prefect's future, and the running batch with any that must follow it.
     in_flight: dict[Any, tuple[Any, list[Batch]]] = {}
     runner = DaskTaskRunner(
@@ -117,6 +119,9 @@ def run(
                     if len(batch.last) > 1:  # one after another, since they share a chunk
                         pairs = zip(batch.last, batch.last_values, strict=True)
                         rest = [batch._replace(last=[i], last_values=[v]) for i, v in pairs]
+                    elif _task_name(grid, batch) not in suspects:  # another may have killed it
+                        suspects.add(_task_name(grid, batch))
+                        rest = [batch, *rest]
                     else:
                         grid.write(batch, {}, ["it killed its worker each time: out of memory?"])
                         finished += 1
