@@ -147,10 +147,10 @@ def overlapped_by_outliers(equations: Equations, kernel: Solution) -> Array:
 
     eligibility = Eligibility(limits.squared_radius, limits.lowest, limits.highest)
     ties = Ties.of(np.atleast_2d(at.rows.y), at.counts)
-    scoring = Scoring(at, compared, equations.kept, eligibility, ties)
+    not_far = np.abs(scores) < attachment.FAR_BY_ITSELF
+    scoring = Scoring(at, compared, equations.kept & not_far, eligibility, ties)
     alike = scoring.likeness.min(axis=0) >= _SURELY_ALIKE
-    not_far = scoring.eligible & (np.abs(scores) < attachment.FAR_BY_ITSELF)
-    slow = _falls_slowly(counts_by_side(scores, at.counts * not_far))
+    slow = _falls_slowly(counts_by_side(scores, at.counts * (scoring.eligible & not_far)))
     return kernel.sound & alike & (keeps_too_many & slow).any(axis=1)
 
 
