@@ -89,7 +89,8 @@ def curve_fit(
         noisy_curve.origin = np.full(len(y), at_the_start)
     y = noisy_curve.decorrelated(y - noisy_curve.origin)
     sigma = noisy_curve.deviations
-    least_noise = _LEAST_NOISE * (float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0)
+    typical_size = float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0
+    least_noise = _LEAST_NOISE * typical_size
     start[_NOISE] = max(float(np.std(y / sigma)), 2 * least_noise)
     bounds_by_name[_NOISE] = least_noise, None
     model = _CurveModel(noisy_curve, start=start, bounds=bounds_by_name)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import cuts
+from mmd_scale.arrays import cuts, sums_by_code
 from mmd_scale.data.hashing import hash_numbers
 from mmd_scale.data.rows import CLUSTER, CLUSTERS, SECOND_CLUSTER, WEIGHT, Block, Rows
 from mmd_scale.few_rows import t_widening
@@ -39,8 +39,7 @@ class Groups(NamedTuple):
         codes, distinct = pd.factorize(keys)
         if not folded and len(distinct) > min(MOST_CLUSTERS, _MOST_NUMBERS // values.shape[1]):
             return cls(keys, values).as_folds()
-        sums = [np.bincount(codes, column, len(distinct)) for column in values.T]
-        return cls(distinct, np.column_stack(sums), folded)
+        return cls(distinct, sums_by_code(codes, len(distinct), values.T), folded)
 
     def as_folds(self) -> Groups:
         """Return these groups pooled into folds by a hash of their keys."""

@@ -11,6 +11,7 @@ import dask
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from mmd_scale.arrays import sums_by_code
 from mmd_scale.data import levels as level_rules
 from mmd_scale.design.design import table_of
 from mmd_scale.errors import nearest
@@ -239,7 +240,7 @@ def _no_mean(setting: Setting) -> ValueError:
 
 def _total(codes: Array, weights: Array, used: Array, groups: int, values: Array) -> Array:
     """Return each group's weighted sums of values (classes, rows), as (groups, classes)."""
-    return np.column_stack([np.bincount(codes, weights * each[used], groups) for each in values])
+    return sums_by_code(codes, groups, (weights * each[used] for each in values))
 
 
 def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
