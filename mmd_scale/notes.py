@@ -41,10 +41,6 @@ _WARNINGS = {
     "too narrow. Merge rare levels",
     "single-rows": "nearly every level of {name!r} has no more rows than effects, so their spread "
     "cannot be told from the rows' own noise. Read only the two together, or use a coarser factor",
-    "vague-effects": "with {rows:.1f} rows to a level, the effects of {name!r} are far from the "
-    "normal laws that stand for them. Their standard deviation and the coefficients may be off by "
-    "a "
-    "tenth. More rows to a level would help",
     "few-events": "the estimate rests on a handful of rows, such as a rare count's events or a "
     "small component, so intervals may be too narrow. More rows, or fewer parameters, would help",
     "tied-rows": "{share:.0%} of the rows are {what}, which a continuous model cannot give. "

@@ -56,6 +56,11 @@ class Judgement(NamedTuple):
         """The sampling covariance of the coefficients of the ``basis``."""
         return 2 * np.linalg.pinv(self.information, hermitian=True)
 
+    @property
+    def step(self) -> Array:
+        """The step of Fisher's scoring in the coefficients of the ``basis``."""
+        return self.error_covariance @ self.gradient / 2
+
 
 def distances(
     evidence: Evidence, conditional: Array, covariance: Array, least_precision: float
@@ -108,25 +113,23 @@ def _basis(blocks: Sequence[Array], width: int) -> Array:
 
 def stepped(
     judgement: Judgement, covariance: Array, blocks: Sequence[Array]
-) -> tuple[Array, float]:
+) -> tuple[Array, Array]:
     """Return the covariance after a step of Fisher's scoring, and that step in standard errors.
 
     A step that would leave the positive matrices goes most of the way to the nearest of them.
     """
-    step = np.linalg.pinv(judgement.information, hermitian=True) @ judgement.gradient
-    wanted = covariance + np.tensordot(step, judgement.basis, 1)
+    wanted = covariance + np.tensordot(judgement.step, judgement.basis, 1)
     allowed = _at_least(wanted, judgement.precision, blocks, _FLOOR, _FLOOR)
     if not np.allclose(allowed, wanted, rtol=1e-9, atol=1e-12 * np.abs(wanted).max()):
         allowed = 0.9 * allowed + 0.1 * covariance
     entry_counts = judgement.basis.sum(axis=(1, 2))
     step_taken = np.tensordot(judgement.basis, allowed - covariance, 2) / entry_counts
-    return allowed, float(np.sqrt(abs(step_taken @ judgement.information @ step_taken) / 2))
+    return allowed, whitening(judgement.error_covariance) @ step_taken
 
 
 def settled(judgement: Judgement, covariance: Array, blocks: Sequence[Array]) -> Array:
     """Return the covariance after a last step, with 0 in any direction of negligible variance."""
-    step = np.linalg.pinv(judgement.information, hermitian=True) @ judgement.gradient
-    wanted = covariance + np.tensordot(step, judgement.basis, 1)
+    wanted = covariance + np.tensordot(judgement.step, judgement.basis, 1)
     return _at_least(wanted, judgement.precision, blocks, _NONE, 0.0)
 
 

@@ -1,11 +1,15 @@
-"""Quadrature for a level's effect where its rows say little, so that its posterior is not normal.
+"""Quadrature for a level's effects, whose posterior is not normal where its rows say little.
 
-A posterior is held as its mean, its variance and its *shape*: masses on fixed nodes, whose mean is
-0 and whose variance is 1. A normal prior moves only the mean and the variance, so the shape
-follows from the rows' likelihood alone.
+A posterior is held as its mean, its covariance and its *shape*: masses on fixed nodes, whose mean
+is 0 and whose covariance is the identity. A normal prior moves only the mean and the covariance, so
+the shape follows from the rows' likelihood alone.
 """
 
 from __future__ import annotations
+
+import functools
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import roots_hermitenorm, softmax
@@ -15,6 +19,18 @@ from mmd_scale.types import Array
 
 # The most Newton steps that standardise a shape, and the error in its moments at which they stop.
 _MOST_STEPS, _CLOSE = 30, 1e-6
+#: The nodes along each axis, by the effects to a level. Nine serve a skewed posterior to about a
+#: thousandth, and the others keep the nodes to 64. More effects need many rows to a level, which
+#: leave their posterior about normal.
+NODES_PER_AXIS = {1: 9, 2: 7, 3: 4}
+_LEAST_MASS = 2e-5  # of a node, which drops the corners of a square and keeps all of a line
+
+
+class Grid(NamedTuple):
+    """The ``nodes`` of a quadrature, of shape (nodes, axes), and a normal law's ``masses``."""
+
+    nodes: Array
+    masses: Array
 
 
 def normal_nodes(count: int) -> tuple[Array, Array]:
@@ -23,40 +39,60 @@ def normal_nodes(count: int) -> tuple[Array, Array]:
     return nodes, masses / masses.sum()
 
 
-#: Three nodes are exact for normal rows. Nine serve a skewed posterior to about a thousandth.
-FEW_NODES, MANY_NODES = normal_nodes(3), normal_nodes(9)
+@functools.cache
+def normal_grid(per_axis: int, axes: int = 1) -> Grid:
+    """Return the product of ``normal_nodes`` along some axes, less the nodes of no account."""
+    places = np.array(list(itertools.product(range(per_axis), repeat=axes)))
+    nodes, masses = (each[places] for each in normal_nodes(per_axis))
+    masses = masses.prod(axis=1)
+    kept = masses > _LEAST_MASS
+    return Grid(nodes[kept], masses[kept] / masses[kept].sum())
 
 
-def shapes_from(log_likelihoods: Array) -> Array:
-    """Return each level's masses on ``MANY_NODES``, from its rows' log likelihood at each.
+def shapes_from(log_likelihoods: Array, grid: Grid) -> Array:
+    """Return each level's masses on a grid, from its rows' log likelihood at each node.
 
-    They are the likelihood's times that normal law which makes the mean 0 and the variance 1.
+    They are the likelihood's times that normal law which standardises the mean and the covariance.
     """
-    nodes, masses = MANY_NODES
-    powers = np.c_[nodes, nodes**2 - 1]
-    middle = len(nodes) // 2
-    logs = log_likelihoods - log_likelihoods[:, [middle]]
-    # The start takes out the parabola through the three middle nodes.
-    below, above, gap = logs[:, middle - 1], logs[:, middle + 1], nodes[middle + 1]
-    tilts = -np.c_[(above - below) / (2 * gap), (above + below) / (2 * gap**2)]
+    powers = _centred_powers(grid.nodes)
+    logs = np.log(grid.masses) + _without_parabola(log_likelihoods, powers, grid.masses)
+    shapes = np.tile(grid.masses, (len(logs), 1))
+    products = outer(powers, powers).reshape(len(powers), -1)
+    size = powers.shape[1]
+    levels = np.arange(len(logs))
     for _ in range(_MOST_STEPS):
-        shapes = softmax(np.log(masses) + logs + tilts @ powers.T, axis=1)
-        means = shapes @ powers
-        if np.abs(means).max() < _CLOSE:
+        trial = softmax(logs, axis=1)
+        means = trial @ powers
+        done = np.abs(means).max(axis=1) < _CLOSE
+        shapes[levels[done]] = trial[done]
+        if done.all():
             break
-        deviations = powers - means[:, None]
-        covariances = (deviations.mT * shapes[:, None]) @ deviations + _CLOSE * np.eye(2)
-        steps = np.linalg.solve(covariances, means[..., None])[..., 0]
-        tilts -= steps / np.maximum(np.abs(steps) @ [1.0, 3.0], 1)[:, None]
-    settled = np.abs(means).max(axis=1, keepdims=True) < _CLOSE**0.5
-    return np.where(settled, shapes, masses)
+        levels, logs, trial, means = (each[~done] for each in (levels, logs, trial, means))
+        covariances = (trial @ products).reshape(-1, size, size) - outer(means, means)
+        steps = np.linalg.solve(covariances + _CLOSE * np.eye(size), means[..., None])[..., 0]
+        falls = steps @ powers.T
+        logs -= falls / np.maximum(2 * np.sqrt(falls**2 @ grid.masses), 1)[:, None]
+    return shapes
 
 
-def curved_covariances(values: Array, shapes: Array) -> Array:
-    """Return each level's covariance of some functions, less their part linear in the effect.
+def _centred_powers(nodes: Array) -> Array:
+    """Return the nodes' coordinates and their products, each less its mean under a normal law."""
+    rows, columns = np.tril_indices(nodes.shape[1])
+    return np.c_[nodes, nodes[:, rows] * nodes[:, columns] - (rows == columns)]
+
+
+def _without_parabola(logs: Array, powers: Array, masses: Array) -> Array:
+    """Return each level's function on the nodes, less the parabola through its central values."""
+    design = np.c_[np.ones(len(powers)), powers]
+    weights = masses[:, None] ** 2
+    return logs - logs @ (design @ np.linalg.pinv(design * weights) * weights.T).T
+
+
+def curved_covariances(values: Array, shapes: Array, grid: Grid) -> Array:
+    """Return each level's covariance of some functions, less their part linear in the effects.
 
     ``values`` holds the functions at the nodes, and has the shape (levels, functions, nodes).
     """
     weighted = values * shapes[:, None]
-    means, slopes = weighted.sum(axis=2), weighted @ MANY_NODES[0]
-    return weighted @ values.mT - outer(means, means) - outer(slopes, slopes)
+    means, slopes = weighted.sum(axis=2), weighted @ grid.nodes
+    return weighted @ values.mT - outer(means, means) - slopes @ slopes.mT

@@ -25,7 +25,7 @@ from mmd_scale.problems import censoring
 from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression import preparation
-from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.bulk import Bulk, bulk_columns
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import check_responses
 from mmd_scale.regression.scores_metric import TOP, Attachment, ScoresRegression
@@ -78,7 +78,7 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
     return model.changed(
         origins=np.nan_to_num(origins, posinf=0, neginf=0),
         steps=steps,
-        bulk=Bulk.of(model, sample),
+        bulk=Bulk.of(sample[..., bulk_columns(model)]),
         kernel_shape=TOP,
         attachment=no_limits,
     ).bound(units)

@@ -13,7 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
-from mmd_scale.arrays import inverse_of_positive, times_vector, weighted_quantile, without_nan
+from mmd_scale.arrays import (
+    inverse_of_positive,
+    quantiles,
+    times_vector,
+    weighted_quantile,
+    without_nan,
+)
 from mmd_scale.regression import basis, bulk, neighbours, tails
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.observations import FURTHEST, Scores, cut_off, seen_exactly
@@ -109,10 +115,29 @@ def attached_levels(distances: Array, width: int) -> Array:
 
     Each level has so many effects. As with rows, a few levels can hardly show a valley.
     """
-    widening = _tail_widening(len(distances) / 2)
-    scores = (np.sqrt(distances[None]) - np.sqrt(width) + 1) / widening
+    scores = _level_scores(distances, width)[None]
     ones = np.ones(scores.shape)
     return scores[0] < tails.reach(Points(scores, ones, ones), tails.LEVELS, np.ones(1))
+
+
+def first_kept_levels(distances: Array, width: int) -> Array:
+    """Return which levels count at first. The arguments are as for ``attached_levels``.
+
+    Several far levels would widen the spread that they are judged by, and so hide each other. They
+    stay out until the others are fitted.
+    """
+    near = _level_scores(distances, width) < _FIRST_REACH
+    return near if np.count_nonzero(~near) > 1 else attached_levels(distances, width)
+
+
+def _level_scores(distances: Array, width: int) -> Array:
+    """Return the levels' distances as normal scores, less the doubt of their spread.
+
+    While the fit is rough most levels may lie far out, and then they are their own measure.
+    """
+    scores = np.sqrt(distances) - np.sqrt(width) + 1
+    spread = max(float(quantiles(scores, 0.25)) / _HALF_BAD, 1)
+    return scores / (spread * _tail_widening(len(distances) / 2))
 
 
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
@@ -187,10 +212,17 @@ class Scoring:
         return self.equations.matrix(entries * self.equations.weights)
 
     @cached_property
+    def _fit_information(self) -> Array:
+        """The information behind the fit: that of the kept rows, and of any smooths' penalty."""
+        model = self.equations.model
+        penalty = model.penalty * np.eye(model.space.size)
+        return self._information(self.kept) + penalty * self.equations.mean_weight[..., None]
+
+    @cached_property
     def _residual_variances(self) -> Array:
         """Each score's variance over that of the noise: under 1 if its row is kept, else over."""
         assert self._terms.information is not None
-        information = self._information(self.kept) / self.equations.mean_weight[..., None]
+        information = self._fit_information / self.equations.mean_weight[..., None]
         leverages = self.equations.variance(0, information) * self._terms.information[0, 0]
         leverages = np.clip(without_nan(leverages) + self._effects_leverages, 0, _VAGUEST)
         fitted = np.maximum(1 - leverages, 1 / _VAGUEST)
@@ -356,7 +388,7 @@ class Scoring:
         noise = self._information(remote)
         pull = np.zeros(noise.shape[:2])
         pull[:, equations.gradients[0].places] = equations.first_totals(pulls)
-        doubt = noise @ inverse_of_positive(self._information(self.kept)) @ noise
+        doubt = noise @ inverse_of_positive(self._fit_information) @ noise
         size, evidence = (
             np.vecdot(pull, times_vector(inverse_of_positive(each), pull))
             / equations.mean_weight[:, 0]

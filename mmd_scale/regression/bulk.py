@@ -14,7 +14,7 @@ from mmd_scale.types import Array
 
 _OUTSIDE = 1e-3  # the share of normal covariates that lies outside the bulk
 _EDGE_SCORE = float(chdtri(1, _OUTSIDE)) ** 0.5  # the normal score that is as rare
-_ROWS = 1024  # from which the ellipsoid is estimated
+BULK_ROWS = 1024  # from which the ellipsoid is estimated
 _ROWS_TO_A_COLUMN = 5  # with fewer, no ellipsoid is estimated
 # A column in which one value holds this share of the rows is an indicator, or a product with one.
 _TIED = 0.45
@@ -33,9 +33,9 @@ class Bulk(NamedTuple):
     whitening: Array
 
     @classmethod
-    def of(cls, model: Regression, sample: Array) -> Bulk:
-        """Return the bulk of the covariates of standardised rows (groups, rows, columns)."""
-        x = sample[:, :_ROWS, columns(model)]
+    def of(cls, covariates: Array) -> Bulk:
+        """Return the bulk of a sample of covariates, of shape (groups, rows, columns)."""
+        x = covariates[:, :BULK_ROWS]
         groups, n, d = x.shape
         ordered = np.sort(x, axis=1)
         run = max(int(_TIED * n), 1)
@@ -96,7 +96,12 @@ def weights(squared_radii: Array, bulk_only: bool) -> Array:
     return np.where(squared_radii <= limit, 1.0, _WEIGHT_OUTSIDE / np.maximum(squared_radii, 1.0))
 
 
-def columns(model: Regression) -> Array:
+def falling_weights(squared_radii: Array) -> Array:
+    """Return weights that are 1 inside the bulk, and fall so fast that no far row has leverage."""
+    return np.clip(squared_radii, 1, 1e100) ** -2.0
+
+
+def bulk_columns(model: Regression) -> Array:
     """Return the places in a row of the covariates that are not packed, each once.
 
     A smooth's are left out, since it follows its rows only locally.

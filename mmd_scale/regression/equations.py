@@ -185,7 +185,10 @@ class Equations:
                 if each is not None:
                     each[..., groups, apart] = 0.0
             return terms
-        terms = compared.terms(rung.width, derivatives)
+        return self.weighted_by_leverage(compared.terms(rung.width, derivatives), rung)
+
+    def weighted_by_leverage(self, terms: RowTerms, rung: Rung) -> RowTerms:
+        """Return a kernel's terms, with all but the closeness times the ``leverage_weights``."""
         weights = self.leverage_weights(rung)
         if (weights < 1).any():
             for each, last in zip(terms, (-1, -1, None), strict=True):

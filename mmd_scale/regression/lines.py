@@ -12,9 +12,10 @@ from scipy import sparse
 from mmd_scale.arrays import median, pick, sorted_quantiles, without_nan
 from mmd_scale.data.rows import Rows
 from mmd_scale.regression import identification
+from mmd_scale.regression.level_starts import DenseSearch, SparseFit, by_levels
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import seen_exactly
-from mmd_scale.regression.starts import STREAM, by_levels, high_breakdown, without_leverage
+from mmd_scale.regression.starts import STREAM, high_breakdown, without_leverage
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
@@ -108,20 +109,41 @@ def on_the_link(model: Regression, rows: Split) -> Array:
     return usable & (rows.y != 0) if model.specification.zeros else usable
 
 
-def _usable(model: Regression, sample: Array) -> Array:
-    """Return the sample with copies of other rows in place of those that a line cannot use.
+class Usable(NamedTuple):
+    """The rows that a line can go through, by limits for each group.
 
-    They are rows outside the support, codes, exact zeros that have a share of their own, and
-    censored rows, unless too few others are left.
+    Their responses have a value on the link, and are no exact zeros with a share of their own. They
+    lie from ``lowest`` to ``highest``, beyond which are codes. Where a group has ``enough_exact``
+    rows, they are not censored.
     """
+
+    lowest: Array
+    highest: Array
+    enough_exact: Array
+
+    @classmethod
+    def of(cls, model: Regression, sample: Split) -> Usable:
+        """Return the limits that a sample gives."""
+        y = np.atleast_2d(sample.y)
+        ties = Ties.of(y, np.ones(y.shape))
+        exact = cls(ties.lowest, ties.highest, np.ones(len(y), bool))
+        return exact._replace(
+            enough_exact=exact.rows(model, sample).sum(axis=1) > 2 * model.space.size
+        )
+
+    def rows(self, model: Regression, rows: Split) -> Array:
+        """Return which rows are usable, as (groups, rows)."""
+        uncoded = (rows.y >= self.lowest[:, None]) & (rows.y <= self.highest[:, None])
+        uncensored = seen_exactly(rows) | ~self.enough_exact[:, None]
+        return on_the_link(model, rows) & uncoded & uncensored
+
+
+def _usable(model: Regression, sample: Array) -> Array:
+    """Return the sample with copies of other rows in place of those that are not ``Usable``."""
     rows = model.split(sample)
-    y = np.atleast_2d(rows.y)
-    usable = on_the_link(model, rows) & ~Ties.of(y, np.ones(y.shape)).coded(y).reshape(rows.y.shape)
-    exact = usable & seen_exactly(rows)
-    usable = np.where(exact.sum(axis=-1, keepdims=True) > 2 * model.space.size, exact, usable)
+    usable = Usable.of(model, rows).rows(model, rows)
     if usable.all():
         return sample
-    usable = np.atleast_2d(usable)
     groups = sample.reshape(-1, *sample.shape[-2:])
     places = np.arange(usable.shape[1]) % np.maximum(usable.sum(axis=1, keepdims=True), 1)
     return pick(groups, pick(np.argsort(~usable, kind="stable"), places)).reshape(sample.shape)
@@ -139,22 +161,25 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     held[..., 0, 1:] = coef * model.units.bandwidth[..., model.covariate_columns]
     if not free.any() or not model.family.central or model.specification.penalties:
         return held
-    rng = np.random.default_rng([model.units.seed, STREAM])
     unexplained = z - (design @ held.mT)[..., 0]
-    effort = _BESIDE_A_BULK if model.metric == "scores" else 1.0
-    # Half of a binary response's rows are equal, and trimmed squares would fit only those.
-    dense_starts = (
-        without_leverage
-        if model.binary
-        else functools.partial(high_breakdown, rng=rng, effort=effort)
-    )
     if sparse.issparse(design):
-        free_coefficients = by_levels(design[:, free], unexplained, dense_starts)
+        flat = SparseFit.flat(design[:, free], unexplained)
+        fits = by_levels(flat, flat.x[:, flat.places].toarray(), dense_search(model))
+        free_coefficients = np.array([fit.coefficients for fit in fits])
     else:
-        free_coefficients = dense_starts(design[..., free], unexplained)
+        free_coefficients = dense_search(model)(design[..., free], unexplained)
     starts = np.repeat(held, free_coefficients.shape[-2], axis=-2)
     starts[..., free] = free_coefficients
     return starts
+
+
+def dense_search(model: Regression) -> DenseSearch:
+    """Return the search for the coefficients of a model's dense columns."""
+    if model.binary:  # half of whose rows are equal, and trimmed squares would fit only those
+        return without_leverage
+    rng = np.random.default_rng([model.units.seed, STREAM])
+    effort = _BESIDE_A_BULK if model.metric == "scores" else 1.0
+    return functools.partial(high_breakdown, rng=rng, effort=effort)
 
 
 def _rounded(residuals: Array, z: Array, centred: Array) -> Array:

@@ -103,6 +103,8 @@ class ScoresRegression(Regression):
     bulk: Bulk
     starts: Array
     fixed_point: FixedPoint | None = None
+    #: While rows are judged, the precision that smooths give each coordinate of theta.
+    penalty: Array | float = 0.0
     #: The effective degrees of freedom of each smooth, by its name, once it is fitted.
     smoothness: Mapping[str, float] = {}
     #: For each random factor: its share in theta's covariance, over the root of its freedom.
@@ -154,7 +156,7 @@ class ScoresRegression(Regression):
 
         A saved fit of version 2 has a bulk without the last ones, those of random slopes.
         """
-        return bulk.columns(self)[: self.bulk.centre.shape[1]]
+        return bulk.bulk_columns(self)[: self.bulk.centre.shape[1]]
 
     @cached_property
     def owners(self) -> Array:

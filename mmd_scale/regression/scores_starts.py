@@ -17,7 +17,7 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.families.links import IDENTITY, LOG
 from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.models.units import Standardization
-from mmd_scale.regression.bulk import Bulk
+from mmd_scale.regression.bulk import Bulk, bulk_columns
 from mmd_scale.regression.lines import Known, Lines, robust_lines
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import seen_exactly
@@ -69,7 +69,8 @@ def started(
     centre = units.centre.copy()
     if model.family.moves == "loc" and not (model.specification.link or model.specification.zeros):
         centre[..., 0] = lines.shift
-    bulk = Bulk.of(model, sample.reshape(group_count, -1, model.d))
+    covariates = sample.reshape(group_count, -1, model.d)[..., bulk_columns(model)]
+    bulk = model.bulk if known else Bulk.of(covariates)
     model = model.changed(origins=origins, steps=steps, bulk=bulk).bound(
         replace(units, centre=centre)
     )

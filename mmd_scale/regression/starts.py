@@ -6,8 +6,7 @@ Inside, designs (set, row, column) and responses (set, row) come in sets that ar
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from mmd_scale.arrays import (
     pick,
     quantiles,
     sorted_quantiles,
-    thinning,
     times_vector,
 )
 from mmd_scale.types import Array
@@ -26,7 +24,6 @@ from mmd_scale.types import Array
 # As in Rousseeuw and Van Driessen's FAST-LTS: many subsets, screened on few rows.
 _SUBSETS, _SCREENING_ROWS = 500, 400
 _KEPT = 10  # the best fits, which outlast the screening
-_DENSE_ROWS = 4096  # of a sparse design, as many as a subsample has
 _RIDGE = 1e-12  # of the normal equations' diagonal: well above its rounding
 _SURVIVING = 0.35, 0.1  # shares of the fits that take the first and the second step of screening
 _MISSED = 1e-3  # the chance that no random subset is clean, where half of the rows are bad
@@ -42,10 +39,12 @@ _lower_triangle = functools.cache(np.tril_indices)
 
 
 def without_leverage(x: Array, z: Array) -> Array:
-    """Return three least-squares fits: to the central rows, to fewer of them, and to all."""
-    x = np.clip(x, -1e8, 1e8)[None]
+    """Return three least-squares fits of each set: to the central rows, to fewer, and to all."""
+    if z.ndim == 1:
+        return without_leverage(x[None], z[None])[0]
+    x = np.clip(x, -1e8, 1e8)
     weights = np.stack([_central(x), _central(x, 0.5), np.ones(x.shape[:2])], axis=1)
-    return _weighted(x, z[None], weights, np.zeros((1, 1, x.shape[2])))[0]
+    return _weighted(x, z, weights, np.zeros((len(x), 1, x.shape[2])))
 
 
 def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) -> Array:
@@ -64,54 +63,7 @@ def high_breakdown(x: Array, z: Array, rng: np.random.Generator, effort: float) 
     return unit[..., None] * np.hstack([_least_trimmed(x, z, absolute, rng, effort), absolute])
 
 
-def by_levels(x: Any, z: Array, dense_starts: Callable[[Array, Array], Array]) -> Array:
-    """Return fits of a sparse design of many levels, best guess first.
-
-    No small random subset holds every level. So, as in Maronna and Yohai's M-S estimate, least
-    absolute deviations place the levels, and ``dense_starts`` the columns that can have leverage.
-    """
-    dense_places = np.flatnonzero((x != 0).sum(axis=0) > len(z) / 2)
-    dense_columns = x[:, dense_places].toarray()
-    thinned = thinning(len(z), _DENSE_ROWS)
-    central = np.maximum(_central(np.clip(dense_columns, -1e8, 1e8)[None], 0.5)[0], 1e-6)
-    absolute = _sparse_fit(x, np.clip(z, *np.quantile(z, [0.1, 0.9])), central)
-    for _ in range(10):
-        gaps = np.abs(z - x @ absolute)
-        floor = 0.05 * np.median(gaps) + 1e-300
-        absolute = _sparse_fit(x, z, central * floor / np.maximum(gaps, floor))
-    levels = np.where(np.isin(np.arange(len(absolute)), dense_places), 0, absolute)
-    fits = []
-    tries = [absolute]
-    # Bad rows may have moved the levels, so the dense columns are also fitted without them.
-    known_levels = (levels, 0 * levels) if len(dense_places) else ()
-    for known in known_levels:
-        for start in dense_starts(dense_columns[thinned], (z - x @ known)[thinned])[:2]:
-            if all(
-                _differs(dense_columns @ (start - each[dense_places]), z - x @ absolute, 1.0)
-                for each in tries
-            ):
-                tries.append(known.copy())
-                tries[-1][dense_places] = start
-    for beta in tries:
-        for _ in range(4):  # Gaussian weights, 2 deviations wide. The floor places a far level.
-            gaps = np.abs(z - x @ beta)
-            width = 3 * np.median(gaps) + 1e-300
-            far = np.minimum(gaps / width, 1e50)
-            beta = _sparse_fit(x, z, np.exp(-(far**2)) + 1e-6 / (1 + far**2))
-        fits.append(beta)
-    fits.sort(key=lambda beta: np.median(np.abs(z - x @ beta)))
-    return np.array(
-        fits[:1] + [b for b in fits[1:] if _differs(x @ (b - fits[0]), z - x @ fits[0], 1.0)]
-    )
-
-
-def _sparse_fit(x: Any, z: Array, weights: Array) -> Array:
-    """Return the weighted least-squares coefficients of a sparse design."""
-    scaled = x.T * weights
-    return _solved((scaled @ x).toarray(), scaled @ z)
-
-
-def _differs(changes: Array, residuals: Array, times: float) -> Array:
+def differs(changes: Array, residuals: Array, times: float = 1.0) -> Array:
     """Return whether a fifth of the fitted values change by some times the median residual."""
     return quantiles(np.abs(changes), 0.8) > times * median(np.abs(residuals))
 
@@ -151,10 +103,10 @@ def _weighted(x: Array, z: Array, weights: Array, anchor: Array) -> Array:
     """
     weighted = x.mT[:, None] * weights[:, :, None]
     moment = times_vector(weighted, _residuals(x, z, anchor))
-    return _solved(weighted @ x[:, None], moment) + anchor
+    return solved_with_ridge(weighted @ x[:, None], moment) + anchor
 
 
-def _solved(gram: Array, moment: Array) -> Array:
+def solved_with_ridge(gram: Array, moment: Array) -> Array:
     """Return the solutions of normal equations, with a slight ridge."""
     ridge = _RIDGE * (diagonal(gram) + 1)
     gram = gram + ridge[..., None] * np.eye(gram.shape[-1])
@@ -205,8 +157,8 @@ class _Trimming:
         if p > 2 * weights.shape[1]:
             return _weighted(self.x, self.z, weights, np.zeros((len(self.x), 1, p)))
         sums = self._products @ weights.mT
-        if len(sums) == 1:  # for which loading the compiled loop would take longer than it saves
-            return _solved_by_lapack(sums[0], p)[None]
+        if len(sums) <= 2:  # for which loading the compiled loop would take longer than it saves
+            return np.array([_solved_by_lapack(each, p) for each in sums])
 
         from mmd_scale.regression.start_loops import solve_packed
 
@@ -265,7 +217,7 @@ def _least_trimmed(
     )
     # A tight cluster of bad rows can win by a little, so a fit that differs from it goes on too.
     residuals = _residuals(x, z, beta)
-    apart = _differs(residuals - residuals[:, :1], residuals[:, :1], 6.0)
+    apart = differs(residuals - residuals[:, :1], residuals[:, :1], 6.0)
     return anchor + np.stack([beta[:, 0], pick(beta, apart.argmax(axis=1))], axis=1)
 
 

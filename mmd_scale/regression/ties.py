@@ -58,10 +58,6 @@ class Ties(NamedTuple):
         """
         return weighted_quantile(distances, counts * ~self.heap, 0.1)
 
-    def coded(self, y: Array) -> Array:
-        """Return which responses look like codes."""
-        return (y < self.lowest[:, None]) | (y > self.highest[:, None])
-
 
 def _before_codes(ordered: Array, ranks: Array, repeats: Array) -> Array:
     """Return a response that parts any large codes from the other rows, or infinity.

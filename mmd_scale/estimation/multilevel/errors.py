@@ -6,6 +6,7 @@ the effects and the smooths follows from their variances.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -36,7 +37,7 @@ def estimate_from(
     system: System,
     pilot: Block,
     converged: bool,
-    profile: Profile | None,
+    profiles: Mapping[int, Profile],
     place: int | None,
 ) -> Estimate:
     """Return the estimate at a state, from the system of the step that led there.
@@ -54,12 +55,9 @@ def estimate_from(
         k: judgement(system, k) for k, each in enumerate(model.groupings) if not each.absorbed
     }
     extra_covariance: Array = np.zeros(system.information.shape)
-    if profile:
-        k = profile.factor
-        extra_covariance = np.outer(profile.move, profile.move)
-        information = profile.share * judgements[k].information
-        gradient = profile.share * judgements[k].gradient
-        judgements[k] = judgements[k]._replace(information=information, gradient=gradient)
+    for k, profile in profiles.items():
+        extra_covariance += np.outer(profile.move, profile.move)
+        judgements[k] = profile.applied(judgements[k])
     if judgements and problem.variance.plain:
         extra_covariance += _up_to_the_model(solution.covariance[0, :-1, :-1], system.covariance)
     fitted_freedom = model.coefficients + sum(each.sum() for each in system.freedoms)
@@ -81,10 +79,10 @@ def estimate_from(
     assert isinstance(fitted_model, ScoresRegression) and estimate.findings is not None
     estimate.findings[0].notes.extend(findings.notes(fitted_model, system, state.curves))
     problem = replace(estimate.problem, model=fitted_model)
-    return replace(estimate, problem=problem, by_variance=_by_variance(system, profile))
+    return replace(estimate, problem=problem, by_variance=_by_variance(system, profiles))
 
 
-def _by_variance(system: System, profile: Profile | None) -> ByVariance | None:
+def _by_variance(system: System, profiles: Mapping[int, Profile]) -> ByVariance | None:
     """Return how theta depends on the variances of the random terms, if there are any.
 
     ``pulled`` is how far a unit of each level's effect moves theta's estimate. Its products over
@@ -95,9 +93,11 @@ def _by_variance(system: System, profile: Profile | None) -> ByVariance | None:
         if grouping.absorbed:
             continue
         pulled = system.levels[k].prior @ system.loadings[k] @ system.covariance
-        for by_level in (np.linalg.inv(system.point.factors[k].basis).T @ pulled).swapaxes(0, 1):
+        by_term = (np.linalg.inv(system.point.factors[k].basis).T @ pulled).swapaxes(0, 1)
+        move = profiles[k].move if profiles else np.zeros(len(system.covariance))
+        for by_level in by_term:
             slopes.append(by_level.T @ by_level)
-            moves.append(profile.move if profile and profile.factor == k else 0 * by_level[0])
+            moves.append(move / len(by_term) ** 0.5)  # the terms' variances share it
     return ByVariance(np.array(slopes), np.array(moves)) if slopes else None
 
 

@@ -22,9 +22,6 @@ from mmd_scale.types import Array
 
 _FULL = 0.95  # the share of its basis from which a smooth might bend more if it could
 _FEW_LEVELS = 5  # under which no level can be told from the others as an outlier
-# The variance of a level's effect, given its rows, from which the normal law that stands for it
-# leaves a bias of over 3% in the standard deviation of 0/1 rows' effects.
-_VAGUE = 1.5
 
 
 def effects(
@@ -142,16 +139,12 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
         level = system.levels[k]
         factor = system.point.factors[k]
         used = level.rows > 0
-        shaped = system.point.shapes and system.point.shapes.factor == k
         rows_per_level = level.rows.sum() / used.sum()
         single_rows = rows_per_level < 1.05 * len(grouping.terms)
         if single_rows and (grouping.absorbed or model.binary or has_a_free_shape):
             yield note("single-rows", name=name)
         if grouping.absorbed:
             continue
-        vague = np.median(factor.variances[used, 0, 0]) > _VAGUE
-        if model.family.discrete and vague and not shaped:
-            yield note("vague-effects", name=name, rows=rows_per_level)
         if used.sum() < _FEW_LEVELS:
             yield note("few-levels", name=name, count=used.sum())
         zero_terms = [

@@ -53,7 +53,7 @@ class Followed(Equations):
     def terms(self, compared: Comparison, rung: Rung, derivatives: bool = True) -> RowTerms:
         """Return the rows' terms averaged over the effects, times their levels' trust."""
         view = self._view
-        terms = view.terms(rung, slopes=derivatives)
+        terms = view.averaged(view.terms_by_node(rung, slopes=derivatives), rung)
         if not derivatives:
             return RowTerms(terms.lines * view.trust)
         lines, slopes, information = terms

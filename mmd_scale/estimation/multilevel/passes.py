@@ -69,14 +69,19 @@ def tallies_at(point: Point, rows: Rows) -> Tallies:
 
 
 def _of_block(point: Point, block: Block) -> Tallies | None:
-    tiles = (block.cut(slice(k, k + _TILE)) for k in range(0, len(block.x), _TILE))
+    size = _TILE // 4 if point.shapes else _TILE  # since each row then has many nodes
+    tiles = (block.cut(slice(k, k + size)) for k in range(0, len(block.x), size))
     return _added([_of_tile(View(point, tile)) for tile in tiles])
 
 
 def _of_tile(view: View) -> Tallies:
     """Return the tallies of one view's rows."""
     point = view.point
-    terms = view.terms(point.rung) if point.rung else view.huber_terms()
+    if point.rung:
+        by_node = view.terms_by_node(point.rung)
+        terms = view.averaged(by_node, point.rung)
+    else:
+        terms = view.least_squares_terms()
     lines, information = terms.lines, terms.information
     assert information is not None
     # What a row spends on its effects says nothing of the other parameters. Observed
@@ -100,7 +105,7 @@ def _of_tile(view: View) -> Tallies:
     profiles = []
     if point.shapes:
         shaped_levels = view.members[point.shapes.factor].levels
-        row_profiles = view.profiles() * sampling_weights[:, None]
+        row_profiles = view.profiles(by_node, lines[-1, 0]) * sampling_weights[:, None]
         profiles = [LevelSums.merged([LevelSums(shaped_levels, row_profiles)])]
     totals = equations.total(lines * (view.trust / point.unit))[0], equations.matrix(information)[0]
     return Tallies(*totals, float(weights.sum()), levels, pairs, profiles)

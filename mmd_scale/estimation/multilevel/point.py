@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from mmd_scale.arrays import whitening
 from mmd_scale.data.rows import Block
+from mmd_scale.inference.level_shapes import Grid
 from mmd_scale.regression.effects import Effects, Membership
 from mmd_scale.regression.equations import Equations
+from mmd_scale.regression.level_starts import Weighting
+from mmd_scale.regression.lines import Usable
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.types import Array
@@ -38,9 +44,10 @@ class Factor(NamedTuple):
 
 
 class Shapes(NamedTuple):
-    """The place of one ``factor``, and the ``masses`` of each level's posterior on the nodes."""
+    """The place of one ``factor``, and the ``masses`` of each level's posterior on a ``grid``."""
 
     factor: int
+    grid: Grid
     masses: Array
 
 
@@ -56,11 +63,22 @@ class Judged(NamedTuple):
         return equations.attached(equations.compared(self.theta[None]))[0]
 
 
+class LeastSquares(NamedTuple):
+    """A fit of the ``usable`` rows on the first link's scale, as the start makes it.
+
+    Their ``weighting`` is by their residuals, over some ``scale``.
+    """
+
+    usable: Usable
+    weighting: Weighting
+    scale: float
+
+
 @dataclass(frozen=True)
 class Point:
     """The state at which rows are compared with their laws.
 
-    Without a ``rung`` the terms are Huber's, for residuals of some ``scale`` on the first link.
+    Until there is a ``rung``, the terms are those of the start's ``least_squares``.
     Weights are divided by their ``unit``. Theta takes a mean share of each row's noise, which is
     its ``leverage``, and the absorbed effects take their ``absorbed_leverage``.
     """
@@ -70,9 +88,7 @@ class Point:
     factors: Sequence[Factor]
     unit: float
     rung: Rung | None = None
-    scale: float = 1.0
-    #: The responses outside this range look like codes, and have no say in Huber's fit.
-    uncoded: tuple[float, float] = (-math.inf, math.inf)
+    least_squares: LeastSquares | None = None
     leverage: float = 0.0
     absorbed_leverage: float = 0.0
     judged: Judged | None = None
@@ -90,7 +106,13 @@ class Point:
         Censoring ties the scale to them, and all the cuts between classes move as an effect does.
         """
         tied = self.model.specification.censored or self.model.family.further_parts_shift
-        return self.on_top and tied
+        return tied and (self.on_top or self.shapes is not None)
+
+    @cached_property
+    def shape_roots(self) -> Array:
+        """For each level that has a shape, the matrix that takes the grid's nodes to effects."""
+        assert self.shapes
+        return np.linalg.inv(whitening(self.factors[self.shapes.factor].variances))
 
     def with_effects(self) -> ScoresRegression:
         """Return the model as a plain regression, whose offsets are the effects as they stand."""

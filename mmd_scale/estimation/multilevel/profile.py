@@ -14,37 +14,57 @@ import numpy as np
 from mmd_scale.data.rows import Rows
 from mmd_scale.estimation.multilevel.scoring import State, judgement, solved
 from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
-from mmd_scale.regression.scores_metric import TOP
 from mmd_scale.types import Array
 
-_CLOSE, _MOST_STEPS = 0.02, 12  # standard errors, and steps; four are usual
+_CLOSE, _MOST_STEPS = 0.05, 12  # standard errors, and steps; three are usual
 _LEAST_SHARE = 0.1  # of the information, under which the profile is too flat to be measured
 
 
 class Profile(NamedTuple):
-    """A ``factor``'s place, the ``share`` of its variance's information that is left as theta
-    follows it, and theta's ``move`` for one error of that variance.
+    """What a ``rise`` of one standard error in a factor's covariance does.
+
+    Theta makes a ``move``. As it follows, only a ``share`` of the information on that rise is left.
     """
 
-    factor: int
-    share: float
+    rise: Array
     move: Array
+    share: float
+
+    def applied(self, judged: Judgement) -> Judgement:
+        """Return the judgement with the information that is left, and the same next step."""
+        pull = judged.information @ self.rise
+        lost = (1 - self.share) * np.outer(pull, pull) / (self.rise @ pull)
+        information = judged.information - lost
+        return judged._replace(information=information, gradient=information @ judged.step)
 
 
-def variance_profile(state: State, system: System, rows: Rows, bounds: Limits) -> Profile | None:
-    """Return the profile of the factor whose levels have shapes, if there is one."""
+def variance_profiles(
+    state: State, system: System, rows: Rows, bounds: Limits
+) -> dict[int, Profile]:
+    """Return the profile of each random factor by its place, unless posteriors are normal."""
     if not state.point.shapes:
-        return None
-    k = state.point.shapes.factor
-    factors = list(state.point.factors)
+        return {}
+    groupings = enumerate(state.point.model.groupings)
+    random = [k for k, grouping in groupings if not grouping.absorbed]
+    return {k: _profile(state, system, rows, bounds, k) for k in random}
+
+
+def _profile(state: State, system: System, rows: Rows, bounds: Limits, k: int) -> Profile:
+    """Return the profile of the mean variance that factor k gives a row."""
+    assert state.point.rung
     before = judgement(system, k)
-    variance_error = np.sqrt(before.error_covariance)
-    factors[k] = factors[k]._replace(covariance=system.point.factors[k].covariance + variance_error)
-    start = replace(state, point=replace(state.point, factors=factors), held_factor=k)
-    moved, system = solved(start, rows, bounds, TOP, _CLOSE, _MOST_STEPS)
-    after = judgement(system, k)
-    # Each gradient over its information is a step, and the two steps would be the whole way apart.
-    steps = [each.gradient.item() / each.information.item() for each in (before, after)]
-    share = float(np.clip((steps[0] - steps[1]) / variance_error.item(), _LEAST_SHARE, 1.0))
-    return Profile(k, share, (moved.point.theta - state.point.theta) / share**0.5)
+    traces = np.trace(before.basis, axis1=1, axis2=2)
+    covariances = before.error_covariance @ traces
+    error = np.sqrt(traces @ covariances)
+    rise = covariances / error
+    raised = system.point.factors[k].covariance + np.tensordot(rise, before.basis, 1)
+    factors = list(state.point.factors)
+    factors[k] = factors[k]._replace(covariance=raised)
+    start = replace(state, point=replace(state.point, factors=factors), history=(), held_factor=k)
+    moved, system = solved(start, rows, bounds, state.point.rung, _CLOSE, _MOST_STEPS)
+    # If theta did not follow, the variance's next step would lead the whole way back.
+    way_back = traces @ (before.step - judgement(system, k).step)
+    share = float(np.clip(way_back / error, _LEAST_SHARE, 1.0))
+    return Profile(rise, (moved.point.theta - state.point.theta) / share**0.5, share)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import inverse_of_positive, times_vector
+from mmd_scale.arrays import diagonal, inverse_blocks, inverse_of_positive
 from mmd_scale.data.rows import Rows
 from mmd_scale.estimation.multilevel.passes import tallies_at
 from mmd_scale.estimation.multilevel.point import Factor, Point, Shapes
 from mmd_scale.estimation.multilevel.system import Curve, System
 from mmd_scale.inference import components
+from mmd_scale.inference.acceleration import MEMORY, mixing_weights
 from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.inference.level_shapes import shapes_from
@@ -29,33 +31,47 @@ _EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
 # absorbed level without any event has no bound to its own.
 _WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
 _FREE_STEPS = 12  # after which levels may only join the fit, which ends any cycle
-_SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
+_MOST_CHANGE = 4.0  # the factor by which mixing steps may change a variance
+
+
+class Step(NamedTuple):
+    """Where a step ends, and its ``moves``: those of the point's unknowns, in standard errors."""
+
+    point: Point
+    moves: Array
 
 
 @dataclass(frozen=True)
 class State:
     """A point with the ``variances`` of its smooths, and how it was reached.
 
-    ``moved`` is the last step's length in standard errors, and ``direction`` its direction. After
-    steps that turned back, only the ``step_share`` of each is taken.
+    ``moved`` is the last step's length in standard errors. The ``history`` has the latest steps
+    on the same equations.
     """
 
     point: Point
     curves: Sequence[Curve]
     variances: Array
     moved: float = np.inf
-    step_share: float = 1.0
-    direction: Array | None = None
+    history: Sequence[Step] = ()
     #: The place of a random factor whose covariance the steps leave as it is.
     held_factor: int | None = None
+    #: Whether the steps judge which levels stand apart, or leave out the same ones.
+    judging: bool = True
+
+    @property
+    def penalty(self) -> Array:
+        """The precision that the smooths give each coordinate of theta."""
+        penalty = np.zeros(len(self.point.theta))
+        for curve, variance in zip(self.curves, self.variances, strict=True):
+            penalty[curve.penalised] = curve.units**2 / variance
+        return penalty
 
     def system(self, rows: Rows, bounds: Limits | None = None) -> System:
         """Return the system at this point, from one pass."""
         point = self.point
         tallies = tallies_at(self.point, rows)
-        penalty = np.zeros(len(point.theta))
-        for curve, variance in zip(self.curves, self.variances, strict=True):
-            penalty[curve.penalised] = curve.units**2 / variance
+        penalty = self.penalty
         held = ~(np.diag(tallies.information) + penalty > 0)
         if bounds:
             held |= bounds.pressing(point.theta, tallies.scores[:-1])
@@ -73,10 +89,10 @@ class State:
         return updates[0], updates[1]
 
 
-def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
+def judgement(system: System, k: int, step: Array | None = None, judging: bool = True) -> Judgement:
     """Return the judgement of random factor k after a step of its effects.
 
-    The ``step`` is by default the system's.
+    The ``step`` is by default the system's. Unless ``judging``, the levels keep their weights.
 
     An outlying level whose rows are mostly left out is judged by where its effects stand.
     """
@@ -91,7 +107,8 @@ def judgement(system: System, k: int, step: Array | None = None) -> Judgement:
     )
     mostly_left_out = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
     distances = np.where(mostly_left_out, of_the_effects, distances)
-    weights = factor.masses * attached_levels(distances, factor.values.shape[1])
+    attached = attached_levels(distances, factor.values.shape[1]) if judging else factor.weights
+    weights = factor.masses * attached
     blocks = model.groupings[k].blocks
     return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
 
@@ -100,34 +117,83 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     """Return the state after one step. If ``only_joining``, no further level is left out."""
     point = state.point
     excess = _excess(system, bounds)
-    variances, variance_moves = state.smoothed(system)
+    variances, smooth_moves = state.smoothed(system)
     errors = np.sqrt(np.diag(system.covariance)) + 1e-300
-    moves = [system.step / errors, variance_moves * np.sign(variances - state.variances)]
-    target_factors = []
-    for k in range(len(point.factors)):
-        factor, move = _after_a_full_step(system, k, excess, k == state.held_factor)
+    moves = [system.step / errors]
+    factors, level_moves = [], []
+    for k, old in enumerate(point.factors):
+        factor, covariance_moves = _after_a_step(state, system, k, excess)
         if only_joining:
-            factor = weighted(factor, np.maximum(factor.weights, point.factors[k].weights))
-        target_factors.append(factor)
-        moves.append(move)
-    direction = np.concatenate(moves)
-    share = state.step_share
-    if state.direction is not None:
-        turned = direction @ state.direction < -0.5 * state.direction @ state.direction
-        share = max(share / 2, _SHORTEST) if turned else min(share * 1.2, 1.0)
-    point = replace(
+            factor = weighted(factor, np.maximum(factor.weights, old.weights))
+        factors.append(factor)
+        moves.append(covariance_moves)
+        level_moves.append(_level_moves(old, factor))
+    end = replace(
         point,
-        theta=np.clip(point.theta + system.step * share / excess, bounds.lower, bounds.upper),
-        factors=[
-            _between(*pair, share) for pair in zip(point.factors, target_factors, strict=True)
-        ],
+        theta=np.clip(point.theta + system.step / excess, bounds.lower, bounds.upper),
+        factors=factors,
         leverage=_leverage(system),
         absorbed_leverage=_absorbed_leverage(system),
         shapes=_shapes(system),
     )
-    variances = state.variances * (variances / state.variances) ** share
-    moved = float(np.abs(direction).max() * share)
-    return State(point, state.curves, variances, moved, share, direction, state.held_factor)
+    # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
+    of_the_levels = [0.1 * np.mean(each**2) ** 0.5 for each in level_moves]
+    moved = float(np.abs(np.concatenate([*moves, smooth_moves, of_the_levels])).max())
+    step = Step(end, np.concatenate([*moves, *level_moves]))
+    pairs = zip(point.factors, factors, strict=True)
+    same_levels = all(np.array_equal(old.weights, new.weights) for old, new in pairs)
+    history = [*state.history, step][-MEMORY:] if same_levels and excess == 1 else []
+    point = _mixed(history or [step], bounds)
+    return replace(state, point=point, variances=variances, moved=moved, history=history)
+
+
+def _level_moves(old: Factor, new: Factor) -> Array:
+    """Return the changes of the effects and of their variances, in errors and at most 1."""
+    before, after = (np.abs(diagonal(each.variances)) + 1e-300 for each in (old, new))
+    moves = (new.values - old.values) / np.sqrt(after), np.log(after / before) / 2**0.5
+    return (np.clip(moves, -1, 1) * new.trust[:, None]).ravel()
+
+
+def _mixed(history: Sequence[Step], bounds: Limits) -> Point:
+    """Return the mean of some steps' ends that should lie nearest to the fixed point.
+
+    The smooths' variances take no part. Their steps vanish at 0, where a mean would lead them.
+    """
+    latest = history[-1]
+    if len(history) == 1:
+        return latest.point
+    weights = mixing_weights([step.moves for step in history])
+    points = [step.point for step in history]
+
+    def mean(values: Sequence[Any]) -> Any:
+        return sum(weight * value for weight, value in zip(weights, values, strict=True))
+
+    def mean_variances(matrices: Sequence[Array]) -> Array:
+        return _near(mean(matrices), matrices[-1])
+
+    factors = [
+        versions[-1]._replace(
+            values=mean([each.values for each in versions]),
+            variances=mean_variances([each.variances for each in versions]),
+            covariance=mean_variances([each.covariance for each in versions]),
+        )
+        for versions in zip(*(point.factors for point in points), strict=True)
+    ]
+    theta = np.clip(mean([point.theta for point in points]), bounds.lower, bounds.upper)
+    shapes = latest.point.shapes
+    if shapes:
+        shapes = shapes._replace(
+            masses=mean([point.shapes.masses for point in points if point.shapes])
+        )
+    return replace(latest.point, theta=theta, factors=factors, shapes=shapes)
+
+
+def _near(proposed: Array, known: Array) -> Array:
+    """Return covariance matrices, drawn towards ``known`` ones so that they stay positive."""
+    change = proposed - known
+    relative = inverse_blocks(known + 1e-150 * np.eye(known.shape[-1])) @ change
+    size = np.sqrt(np.abs(np.einsum("...ab,...ba->...", relative, relative)))
+    return known + change / np.maximum(size / (1 - 1 / _MOST_CHANGE), 1)[..., None, None]
 
 
 def _excess(system: System, bounds: Limits) -> float:
@@ -145,12 +211,13 @@ def solved(
 ) -> tuple[State, System]:
     """Return the state after steps on a rung, and the system that gave the last of them."""
     same_rung = rung == state.point.rung
-    state = replace(state, point=replace(state.point, rung=rung), step_share=1.0, direction=None)
+    if not same_rung:
+        state = replace(state, point=replace(state.point, rung=rung), history=())
     for count in range(most_steps):
         system = state.system(rows, bounds)
         state = advanced(state, system, bounds, only_joining=count >= _FREE_STEPS)
         if not (count or same_rung):  # the effects' variances were still those of the last rung
-            state = replace(state, direction=None)
+            state = replace(state, history=())
         elif state.moved < tolerance:
             break
     return state, system
@@ -179,20 +246,17 @@ def _shapes(system: System) -> Shapes | None:
     shapes = system.point.shapes
     if not shapes:
         return None
-    return shapes._replace(masses=shapes_from(system.profiles[:, 0]))
+    return shapes._replace(masses=shapes_from(system.profiles[:, 0], shapes.grid))
 
 
-def _after_a_full_step(system: System, k: int, excess: float, held: bool) -> tuple[Factor, Array]:
-    """Return a factor after a step, and how far its variances and effects would go, in errors.
+def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[Factor, Array]:
+    """Return a factor after a step, and the moves of its covariance in standard errors.
 
     The effects keep pace with theta, whose step is shortened by its ``excess``.
     """
     model = system.point.model
     old = system.point.factors[k]
     full_step = system.steps[k]
-    squares = np.vecdot(full_step, times_vector(system.levels[k].information, full_step))
-    # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
-    moved = [0.1 * np.minimum(squares, 1).mean() ** 0.5]
     with_theta = -system.loadings[k] @ system.step
     longest = _LONGEST * model.steps[0, 0]
     step = (with_theta + _shortened(full_step - with_theta, longest)) / excess
@@ -201,13 +265,11 @@ def _after_a_full_step(system: System, k: int, excess: float, held: bool) -> tup
     variances = _capped(system.point, k, system.shares(k))
     new = old._replace(values=old.values + step, variances=variances)
     grouping = model.groupings[k]
-    if grouping.absorbed or held:
-        return new, np.array(moved)
-    judged = judgement(system, k, step)
-    next_covariance, size = components.stepped(judged, old.covariance, grouping.blocks)
-    moved.append(size * np.sign(np.trace(judged.precision @ (next_covariance - old.covariance))))
-    new = weighted(new._replace(covariance=next_covariance), judged.weights / old.masses)
-    return new, np.array(moved)
+    if grouping.absorbed or k == state.held_factor:
+        return new, np.zeros(0)
+    judged = judgement(system, k, step, state.judging)
+    covariance, moves = components.stepped(judged, old.covariance, grouping.blocks)
+    return weighted(new._replace(covariance=covariance), judged.weights / old.masses), moves
 
 
 def _shortened(steps: Array, longest: float) -> Array:
@@ -231,12 +293,3 @@ def _capped(point: Point, k: int, variances: Array) -> Array:
         widest = _WIDEST_ABSORBED if absorbed and model.family.discrete else _WIDEST
         most = widest * model.steps[0, 0] ** 2
     return variances / np.maximum(np.einsum("jaa->j", variances) / most, 1)[:, None, None]
-
-
-def _between(old: Factor, new: Factor, share: float) -> Factor:
-    """Return a factor that is some of the way to another."""
-    between = new._replace(
-        values=old.values + (new.values - old.values) * share,
-        covariance=old.covariance + (new.covariance - old.covariance) * share,
-    )
-    return weighted(between, old.weights + (new.weights - old.weights) * share)

@@ -13,13 +13,12 @@ from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.multilevel import refusals, start
 from mmd_scale.estimation.multilevel.errors import estimate_from
 from mmd_scale.estimation.multilevel.point import Judged, Point, Shapes
-from mmd_scale.estimation.multilevel.profile import variance_profile
+from mmd_scale.estimation.multilevel.profile import variance_profiles
 from mmd_scale.estimation.multilevel.scoring import State, solved
 from mmd_scale.estimation.multilevel.system import System
 from mmd_scale.inference.fixed_point import Limits
-from mmd_scale.inference.level_shapes import MANY_NODES
+from mmd_scale.inference.level_shapes import NODES_PER_AXIS, normal_grid
 from mmd_scale.problems.problem import Problem
-from mmd_scale.regression import scores_starts
 from mmd_scale.regression.effects import Effects
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.scores_metric import LADDER, TOP, WIDEST, Rung, ScoresRegression
@@ -29,6 +28,9 @@ from mmd_scale.types import Array
 _ROUGH, _MOST_ROUGH = 2.0, 8
 _CLOSE, _MOST_STEPS = 0.02, 80  # and those on the last one. About ten are usual.
 _CHEAP = 5000  # rows, under which passes cost so little that the steps go on
+# The root mean square of the effects' posterior variances, in the first predictor's unit. Under it,
+# normal laws in the posteriors' place bias the effects' deviation by well under 1%.
+_VAGUE = 0.1
 
 
 def penalised_estimate(problem: Problem) -> Estimate:
@@ -37,10 +39,7 @@ def penalised_estimate(problem: Problem) -> Estimate:
     data = problem.data.kept()
     assert isinstance(declared, ScoresRegression)
     refusals.check_terms(declared, data)
-    units = replace(declared.units, centre=declared.units.centre * (np.arange(declared.d) > 0))
-    state = start.started(
-        declared, data, lambda line: scores_starts.started(declared, data, units, None, line)
-    )
+    state = start.started(declared, data)
     model = state.point.model
     rows = start.standardised(data, model)
     bounds = ladder.limits(model, rows.samples)
@@ -48,6 +47,7 @@ def penalised_estimate(problem: Problem) -> Estimate:
     pilot = Block(rows.subsample) if data.pilot is None else cleaner(data.pilot)
     rough_tolerance = _ROUGH * (rows.count / len(pilot.x)) ** 0.5
     robust, _ = solved(state, rows, bounds, model.blurred(LADDER[0]), rough_tolerance, _MOST_ROUGH)
+    state, robust = (replace(each, judging=True) for each in (state, robust))
     thetas = state.point.theta[None], robust.point.theta[None]
     if not (model.has_a_top_rung and ladder.collapsed(Equations(model, pilot), *thetas)[0]):
         state = robust
@@ -56,15 +56,15 @@ def penalised_estimate(problem: Problem) -> Estimate:
         state, attached = _attached(state, rows, pilot, bounds, rough_tolerance / 4)
         on_top = not _kernel_is_better(attached, state.point.theta[None], bounds)
     rung, place = (TOP, len(LADDER)) if on_top else _chosen_kernel(robust.point, pilot, bounds)
-    state = state if on_top else robust
+    state = state if on_top else _with_shapes(robust)
     tolerance = _CLOSE * (rows.count / (rows.count + _CHEAP)) ** 0.5
     state, system = solved(state, rows, bounds, rung, tolerance, _MOST_STEPS)
     refusals.check_absorbed(system)
-    profile = variance_profile(state, system, rows, bounds)
+    profiles = variance_profiles(state, system, rows, bounds)
     problem = replace(problem, model=model, rows=rows)
     state = _centred(state, system)
     converged = state.moved < 5 * _CLOSE
-    return estimate_from(problem, state, system.for_errors(), pilot, converged, profile, place)
+    return estimate_from(problem, state, system.for_errors(), pilot, converged, profiles, place)
 
 
 def _attached(
@@ -83,29 +83,36 @@ def _attached(
 
     def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
         nonlocal state
-        state, _ = solved(judged_by(equations, theta), rows, bounds, TOP, tolerance, _MOST_ROUGH)
+        state = replace(judged_by(equations, theta), history=())
+        state, _ = solved(state, rows, bounds, TOP, tolerance, _MOST_ROUGH)
         return state.point.theta[None], state.point.with_effects().effects
 
-    state = replace(state, point=replace(state.point, shapes=_normal_shapes(state.point.model)))
-    equations = Equations(state.point.with_effects(), pilot)
+    state = _with_shapes(state)
+    equations = Equations(state.point.with_effects().changed(penalty=state.penalty), pilot)
     equations, theta = top_rung.attached(equations, state.point.theta[None], refit)
     return judged_by(equations, theta), equations
 
 
-def _normal_shapes(model: ScoresRegression) -> Shapes | None:
-    """Return the first shapes of the finest random factor, if its posteriors need any and can have.
+def _with_shapes(state: State) -> State:
+    """Return the state with normal shapes for its finest random factor, if its levels say little.
 
-    Exact continuous rows leave them about normal, and several effects to a level have no shape.
+    Exact continuous rows leave the posteriors about normal, however few they are.
     """
+    point = state.point
+    model = point.model
     random = [k for k, each in enumerate(model.groupings) if not each.absorbed]
     specification = model.specification
     exact = not (specification.censored or specification.truncated or specification.zeros)
     if not random or (model.continuous and exact):
-        return None
-    k = max(random, key=lambda k: len(model.groupings[k].levels))
-    if model.groupings[k].terms != ["intercept"]:
-        return None
-    return Shapes(k, np.tile(MANY_NODES[1], (len(model.groupings[k].levels), 1)))
+        return state
+    finest = max(random, key=lambda k: len(model.groupings[k].levels))
+    levels, width = point.factors[finest].values.shape
+    variances = np.einsum("jaa->j", point.factors[finest].variances) / model.steps[0, 0] ** 2
+    if width not in NODES_PER_AXIS or np.mean(variances**2) < _VAGUE**2:
+        return state
+    grid = normal_grid(NODES_PER_AXIS[width], width)
+    shapes = Shapes(finest, grid, np.tile(grid.masses, (levels, 1)))
+    return replace(state, point=replace(point, shapes=shapes), history=())
 
 
 def _centred(state: State, system: System) -> State:

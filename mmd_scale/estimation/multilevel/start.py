@@ -1,39 +1,32 @@
-"""A start for the effects and the smooths: Huber's regression on the first link's scale.
-
-Its loss is convex, and a far row or level pulls on it no harder than a near one.
-"""
+"""The weighted least squares of effects and smooths, for the start of any line beside levels."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale.arrays import whitening
+from mmd_scale.arrays import diagonal, whitening
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel import refusals
 from mmd_scale.estimation.multilevel.passes import LevelSums
-from mmd_scale.estimation.multilevel.point import Factor, Point
+from mmd_scale.estimation.multilevel.point import Factor, LeastSquares, Point
 from mmd_scale.estimation.multilevel.scoring import State, weighted
 from mmd_scale.estimation.multilevel.system import System, curves
 from mmd_scale.estimation.multilevel.view import View
-from mmd_scale.regression import bulk
-from mmd_scale.regression.attachment import attached_levels
+from mmd_scale.regression import bulk, level_starts, scores_starts
+from mmd_scale.regression.attachment import first_kept_levels
 from mmd_scale.regression.equations import Equations
-from mmd_scale.regression.lines import Known, linked_responses
+from mmd_scale.regression.level_starts import MAD_TO_DEVIATION, Weighting
+from mmd_scale.regression.lines import Known, Usable, dense_search, linked_responses
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
-
-_MOST_PASSES = 25  # three or four are usual. Each brings a far level three times as near.
-_SETTLED = 0.3  # scales, by which a step may still move the fitted values of all but a few rows
-_WEAK = 3.0  # times the effects' robust deviation, so that a single row can move its level
-_MAD = 1.4826  # a normal law's standard deviation over its median absolute deviation
-_LEAST_LEFT = 0.3  # of a row's noise in its residual, under which it says little of the scale
 
 
 def standardised(rows: Rows, model: ScoresRegression) -> Rows:
@@ -55,9 +48,7 @@ def first_state(model: ScoresRegression, rows: Rows) -> State:
         values = np.zeros((levels, width))
         variances = np.zeros((levels, width, width))
         factors.append(Factor(basis, values, variances, unit**2 * np.eye(width), ones, ones, mass))
-    ties = Ties.of(sample.rows.y[None], sample.counts)
-    uncoded = ties.lowest[0], ties.highest[0]
-    point = Point(model, model.starts[0, 0], factors, unit_of_weights, scale=unit, uncoded=uncoded)
+    point = Point(model, model.starts[0, 0], factors, unit_of_weights)
     smooths = curves(model)
     # A smooth starts with about half of its degrees of freedom.
     return State(point, smooths, np.array([np.median(c.units**2) / rows.count for c in smooths]))
@@ -101,43 +92,111 @@ def _weights_by_level(model: ScoresRegression, block: Block) -> list[LevelSums]:
     return [LevelSums.merged([LevelSums(each, sums)]) for each in levels]
 
 
-def started(
-    model: ScoresRegression, data: Rows, restart: Callable[[Known], ScoresRegression]
-) -> State:
-    """Return the state from which the kernel takes over. ``restart`` suits a model to a line."""
+def started(model: ScoresRegression, data: Rows) -> State:
+    """Return the state from which the kernel takes over."""
     state = first_state(model, data)
     if model.binary or not model.family.central:
         return state
-    rows = standardised(data, model)
-    first_scale = state.point.scale
-    sample = Block(rows.subsample)
-    for count in range(_MOST_PASSES):
-        before = View(state.point, sample).etas[0]
-        system = state.system(rows)
-        if not count:
-            refusals.check_absorbed(system)
-        state, pulled = _advanced(state, system)
-        view = View(state.point, sample)
-        scale = max(_scale(view), 1e-9 * first_scale)
-        moved = np.quantile(np.abs(view.etas[0] - before), 0.99) / scale
-        shrinking = scale < 0.7 * state.point.scale
-        state = replace(state, point=replace(state.point, scale=scale))
-        if max(moved, pulled) < _SETTLED and not shrinking:
-            break
-    return _for_the_kernel(state, restart)
+    sample = _Sample.of(model, standardised(data, model))
+    flat = _EffectsFit(sample, state, model.steps[0, 0], np.ones(len(sample.columns)))
+    best, *_ = level_starts.by_levels(flat, sample.columns, dense_search(model))
+    return _for_the_kernel(best.state, best.scale, data)
 
 
-def _advanced(state: State, system: System) -> tuple[State, float]:
-    """Return the state after a step, and the furthest that it took a level towards its rows."""
+class _Sample(NamedTuple):
+    """All the standardised ``rows``, and a ``block`` of the subsample's ``usable`` ones.
+
+    ``columns`` are the block's dense ones, whose coefficients are at some ``places`` in theta.
+    """
+
+    rows: Rows
+    usable: Usable
+    block: Block
+    ties: Ties
+    places: Array
+    columns: Array
+
+    @classmethod
+    def of(cls, model: ScoresRegression, rows: Rows) -> _Sample:
+        subsample = model.split(rows.subsample)
+        usable = Usable.of(model, subsample)
+        used = usable.rows(model, subsample)[0]
+        linked = linked_responses(model, subsample)[None, used]
+        design = np.c_[np.ones(len(used)), subsample.x][used]
+        dense = level_starts.dense_columns(np.count_nonzero(design, axis=0), len(design))
+        dense &= model.unpenalised[0]
+        places = np.flatnonzero(model.owners == 0)[dense[model.moving[0]]]
+        ties = Ties.of(linked, np.ones(linked.shape))
+        return cls(rows, usable, Block(rows.subsample[used]), ties, places, design[:, dense])
+
+
+@dataclass(frozen=True)
+class _EffectsFit:
+    """A ``LevelFit`` of all the rows, at one pass for each reweighting.
+
+    It was made for residuals of the ``last_scale``, and left the ``unspent`` share of each sampled
+    row's noise in its residual.
+    """
+
+    sample: _Sample
+    state: State
+    last_scale: float
+    unspent: Array
+    pulled: float = 0.0
+
+    @property
+    def _unit(self) -> float:
+        """The rise of the first predictor for a unit of theta."""
+        return float(self.state.point.model.steps[0, 0])
+
+    @property
+    def dense(self) -> Array:
+        return self._unit * self.state.point.theta[self.sample.places]
+
+    @cached_property
+    def residuals(self) -> Array:
+        return View(self.state.point, self.sample.block).residuals
+
+    @cached_property
+    def scale(self) -> float:
+        scale = level_starts.robust_scale(self.residuals, self.unspent, self.sample.ties)
+        return self.last_scale if scale is None else max(scale, 1e-9 * self._unit)
+
+    def reweighted(self, weighting: Weighting) -> Self:
+        least_squares = LeastSquares(self.sample.usable, weighting, self.scale)
+        state = replace(self.state, point=replace(self.state.point, least_squares=least_squares))
+        system = state.system(self.sample.rows)
+        if not self.state.point.least_squares and weighting is level_starts.huber_weights:
+            refusals.check_absorbed(system)  # before the first step, which it would ruin
+        state, pulled = _advanced(state, system, self.scale)
+        by_theta = state.point.model.coefficients / self.sample.rows.count
+        by_effects = View(state.point, self.sample.block).variance / self.scale**2
+        unspent = 1 - by_theta - by_effects
+        return replace(self, state=state, last_scale=self.scale, unspent=unspent, pulled=pulled)
+
+    def with_dense(self, coefficients: Array) -> Self:
+        theta = self.state.point.theta.copy()
+        theta[self.sample.places] = coefficients / self._unit
+        return replace(
+            self, state=replace(self.state, point=replace(self.state.point, theta=theta))
+        )
+
+
+def _advanced(state: State, system: System, scale: float) -> tuple[State, float]:
+    """Return the state after a step, and the furthest that it took a level towards its rows.
+
+    The effects get a prior of their robust deviation, under which a far level pulls no harder than
+    a near one. It is at least as wide as the noise, so that a single row can move its level.
+    """
     point = state.point
     factors = []
     pulled = 0.0
     for k, old in enumerate(point.factors):
         values = old.values + system.steps[k]
         # A far level's leap drags the intercept for one step, and all the others with it.
-        gaps = values - np.median(values, axis=0)
+        gaps = values - np.median(_placed(values), axis=0)
         sizes, steps = (np.linalg.norm(each, axis=1) for each in (gaps, system.steps[k]))
-        spread = _WEAK * max(_MAD * np.median(sizes), point.scale)
+        spread = max(MAD_TO_DEVIATION * np.median(sizes), scale)
         pulled = max(pulled, float((steps / np.maximum(sizes, spread)).max()))
         factors.append(
             old._replace(
@@ -151,48 +210,46 @@ def _advanced(state: State, system: System) -> tuple[State, float]:
     return replace(state, point=point, variances=state.smoothed(system)[0]), pulled
 
 
-def _scale(view: View) -> float:
-    """Return the residuals' robust deviation, as it would be had each not been fitted.
+def _placed(values: Array) -> Array:
+    """Return the effects of the levels that have usable rows, since the others stay at 0."""
+    has_rows = values.any(axis=1)
+    return values[has_rows] if has_rows.any() else values
 
-    Where the effects fit nearly every row, the scale stays as it is. Ties cannot take it to 0.
+
+def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
+    """Return the kernel's first state, with the model started from the fitted line.
+
+    As with rows, only the levels near that fit count at first, and the others are judged later.
     """
-    unspent = 1 - np.minimum(view.variance / view.point.scale**2, 1)
-    telling = np.isfinite(view.residuals) & (unspent >= _LEAST_LEFT)
-    if not telling.any():
-        return view.point.scale
-    sizes = (np.abs(view.residuals[telling]) / np.sqrt(unspent[telling]))[None]
-    linked = linked_responses(view.point.model, view.plain.rows)[None, telling]
-    ones = np.ones(sizes.shape)
-    ties = Ties.of(linked, ones)
-    return max(_MAD * np.median(sizes), ties.nearest_others(sizes, ones)[0], ties.step[0] / 2)
-
-
-def _for_the_kernel(state: State, restart: Callable[[Known], ScoresRegression]) -> State:
-    """Return the kernel's first state, with the model restarted from Huber's fit."""
     point = state.point
-    old_model = state.point.model
-    values = old_model.space.decode(point.theta[None])
-    first = old_model.predictors[0]
-    coefficients = old_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
-    coefficients[0] += old_model.origins[0, 0]
-    model = restart(Known(coefficients, functools.partial(_left_out_effects, point)))
+    flat_model = point.model
+    values = flat_model.space.decode(point.theta[None])
+    first = flat_model.predictors[0]
+    coefficients = flat_model.steps[0, 0] * np.r_[values[first.intercept], values[first.coef][0]]
+    coefficients[0] += flat_model.origins[0, 0]
+    line = Known(coefficients, functools.partial(_left_out_effects, point, scale))
+    # The response is centred anew.
+    centre = flat_model.units.centre * (np.arange(flat_model.d) > 0)
+    units = replace(flat_model.units, centre=centre)
+    model = scores_starts.started(flat_model, data, units, None, line)
     factors = []
     for factor, grouping in zip(point.factors, model.groupings, strict=True):
-        spreads = np.maximum(_MAD * np.median(np.abs(factor.values), axis=0), 0.1 * point.scale)
-        distances = np.vecdot(factor.values, factor.values / spreads**2)
-        if grouping.absorbed:  # whose effects follow no law, and so are never outliers
-            distances = np.zeros(len(distances))
-        widened = factor._replace(covariance=np.diag(spreads**2), variances=0.5 * factor.variances)
-        factors.append(weighted(widened, 1.0 * attached_levels(distances, len(spreads))))
+        sizes = np.median(np.abs(_placed(factor.values)), axis=0)
+        variances = np.maximum(MAD_TO_DEVIATION * sizes, 0.1 * scale) ** 2
+        doubts = np.maximum(variances, diagonal(factor.variances))
+        near = first_kept_levels((factor.values**2 / doubts).sum(axis=1), len(variances))
+        widened = factor._replace(covariance=np.diag(variances), variances=0.5 * factor.variances)
+        # Absorbed effects follow no law, and so are never outliers.
+        factors.append(weighted(widened, 1.0 * (near | grouping.absorbed)))
     point = Point(model, model.starts[0, 0], factors, point.unit)
-    return State(point, curves(model), state.variances)
+    return State(point, curves(model), state.variances, judging=False)
 
 
-def _left_out_effects(point: Point, rows: Split) -> Array:
+def _left_out_effects(point: Point, scale: float, rows: Split) -> Array:
     """Return the rows' sums of effects, with the noise that fitting them took from the rows."""
     sums = np.zeros(len(rows.y))
     rng = np.random.default_rng(0)
     for members, factor in zip(point.members(rows), point.factors, strict=True):
-        deviation = np.sqrt(np.clip(members.variance(factor.variances), 0, point.scale**2))
+        deviation = np.sqrt(np.clip(members.variance(factor.variances), 0, scale**2))
         sums += members.times(factor.values) + 0.7 * deviation * rng.standard_normal(len(sums))
     return sums

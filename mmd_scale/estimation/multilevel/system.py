@@ -297,8 +297,12 @@ class System:
         if not (point.shapes and point.observed_information):
             return self
         counted = point.factors[point.shapes.factor].counted
-        by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses)
-        missing = np.tensordot(counted, by_level, 1)
+        by_level = curved_covariances(self.profiles[:, 1:], point.shapes.masses, point.shapes.grid)
+        # The shapes move a level's rows together, which the effects of other factors do not.
+        freedoms = np.array([each.sum() for each in self.freedoms])
+        random = [not grouping.absorbed for grouping in model.groupings]
+        shared = freedoms[point.shapes.factor] / (freedoms[random].sum() + 1e-300)
+        missing = shared * np.tensordot(counted, by_level, 1)
         labels = np.array(model.space.labels)
         further = np.unique(model.owners)[1:]
         steps = [(labels == model.predictors[k].intercept) * model.steps[0, k] for k in further]

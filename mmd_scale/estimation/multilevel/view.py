@@ -2,28 +2,29 @@
 
 A row's effects are not known exactly. So its terms are averaged over a law for their sum. A normal
 law gives REML for normal rows. For counts and censored rows, the law takes the shape of the finest
-factor's posterior, which gives maximum likelihood if that is the only factor.
+factor's posterior, which gives maximum likelihood if that is the only factor. The nodes of that
+law lie along the axis that a plain regression has for its groups.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import without_nan
+from mmd_scale.arrays import times_vector
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.multilevel.point import Factor, Point
-from mmd_scale.inference.level_shapes import FEW_NODES, MANY_NODES
+from mmd_scale.inference.level_shapes import normal_grid
 from mmd_scale.regression.basis import rate_of
+from mmd_scale.regression.bulk import falling_weights
 from mmd_scale.regression.effects import Membership
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.likelihood import log_likelihoods
-from mmd_scale.regression.lines import linked_responses, on_the_link
+from mmd_scale.regression.lines import linked_responses
 from mmd_scale.regression.row_terms import Comparison, RowTerms
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
@@ -104,17 +105,25 @@ class View:
         """
         point = self.point
         assert point.rung
-        if point.on_top or point.model.binary:
+        if point.on_top or point.shapes or point.model.binary:
             return np.sqrt(self.random_variance)
         return np.sqrt((1 + _self_pull(point.rung.width) * point.model.continuous) * self.variance)
 
     @cached_property
-    def _nodes(self) -> tuple[Array, Array]:
-        """The quadrature nodes of the effects' law, and their masses, which may differ by row."""
+    def _quadrature(self) -> tuple[Array, Array]:
+        """The nodes of each row's law of effects, in its deviation, and their masses.
+
+        Both have the shape (nodes, rows or 1). Three nodes are exact for normal rows.
+        """
         shapes = self.point.shapes
-        if shapes:
-            return MANY_NODES[0], shapes.masses.take(self.members[shapes.factor].levels, axis=0).T
-        return FEW_NODES if self._deviation.any() else (np.zeros(1), np.ones(1))
+        if not shapes:
+            nodes, masses = normal_grid(3 if self._deviation.any() else 1)
+            return nodes, masses[:, None]
+        members = self.members[shapes.factor]
+        roots = self.point.shape_roots.take(members.levels, axis=0)
+        directions = times_vector(roots.mT, members.covariates)
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True) + 1e-300
+        return shapes.grid.nodes @ directions.T, shapes.masses.take(members.levels, axis=0).T
 
     @property
     def _stretch(self) -> float:
@@ -124,106 +133,92 @@ class View:
         return (1 - min(self.point.leverage, 0.5)) ** -0.5
 
     @cached_property
-    def _compared(self) -> list[Comparison]:
+    def _compared(self) -> Comparison:
         """The rows' comparison with their laws, at each node of the effects' law."""
         point = self.point
-        rows = self.plain.rows
         first, *others = self.etas
-        by_node = ([first + node * self._deviation, *others] for node in self._nodes[0])
-        return [
-            Comparison(point.model, rows, each, self._stretch, point.memory) for each in by_node
-        ]
+        etas = [first + self._quadrature[0] * self._deviation, *others]
+        return Comparison(point.model, self.plain.rows, etas, self._stretch, point.memory)
 
-    def terms(self, rung: Rung, slopes: bool = False) -> RowTerms:
-        """Return the rows' terms on a rung, averaged over their effects."""
-        if rung.flat:
-            return self._likelihood_terms()
-        by_node = [each.terms(rung.width, slopes=slopes) for each in self._compared]
-        lines, own_slopes, information = _averaged(by_node, self._nodes[1])
-        lines[0] /= self._stretch
-        weights = self.plain.leverage_weights(rung)
-        if (weights < 1).any():
-            lines[:-1] = lines[:-1] * weights
-            information = information * weights
-            own_slopes = own_slopes * weights if slopes else None
-        return RowTerms(lines, own_slopes, information)
-
-    @cached_property
-    def _likelihood_terms_by_node(self) -> list[RowTerms]:
-        spent = min(self.point.leverage + self.point.absorbed_leverage, _MOST_SPENT)
-        return [each.likelihood_terms(np.array([spent])) for each in self._compared]
-
-    def _likelihood_terms(self) -> RowTerms:
-        """Return the top rung's terms averaged over the effects, and 0 for rows left out."""
+    def terms_by_node(self, rung: Rung, slopes: bool = False) -> RowTerms:
+        """Return the rows' terms at each node. A kernel's have ``slopes`` only if they are used."""
         point = self.point
-        nodes, masses = self._nodes
-        by_node = self._likelihood_terms_by_node
-        with np.errstate(all="ignore"):
-            lines, slopes, information = _averaged(by_node, masses)
-            if point.observed_information:
-                information = slopes[:-1].copy()
-            if point.shapes:
-                # By Stein's identity, these slopes of the scores give the posterior its variance.
-                parts = zip(nodes, masses, by_node, strict=True)
-                falls = -sum(node * mass * terms.lines[:-1] for node, mass, terms in parts)
-                vague = self._deviation > _SHARP * point.model.steps[0, 0]
-                first = np.where(vague, falls / self._deviation, information[0])
-                information[0], information[:, 0] = first, first
+        if not rung.flat:
+            return self._compared.terms(rung.width, slopes=slopes or point.observed_information)
+        spent = min(point.leverage + point.absorbed_leverage, _MOST_SPENT)
+        return self._compared.likelihood_terms(np.array([spent]))
+
+    def averaged(self, by_node: RowTerms, rung: Rung) -> RowTerms:
+        """Return the rows' terms averaged over their effects, with 0 for any that are left out."""
+        point = self.point
+        lines, slopes, information = map(self._mean, by_node)
+        if point.observed_information:
+            information = slopes[:-1].copy()
+        if point.shapes:
+            # By Stein's identity, these slopes of the scores give the posterior its variance.
+            with np.errstate(all="ignore"):
+                falls = self._mean(-self._quadrature[0] * by_node.lines[:-1]) / self._deviation
+            vague = self._deviation > _SHARP * point.model.steps[0, 0]
+            first = np.where(vague, falls, information[0])
+            information[0], information[:, 0] = first, first
         information[0, 0] = np.maximum(information[0, 0], 0)
+        terms = RowTerms(lines, slopes, information)
+        if not rung.flat:
+            lines[0] /= self._stretch
+            return self.plain.weighted_by_leverage(terms, rung)
         apart = np.flatnonzero(~self.kept)
         for each in (lines, slopes, information):
             each[..., apart] = 0.0
-        return RowTerms(lines, slopes, information)
+        return terms
+
+    def _mean(self, by_node: Array | None) -> Any:
+        """Return the mean of an array (..., nodes, rows) as (..., 1, rows). None stays None."""
+        if by_node is None or by_node.shape[-2] == 1:
+            return by_node
+        return np.einsum("...nr,nr->...r", by_node, self._quadrature[1])[..., None, :]
 
     def leverages(self, terms: RowTerms) -> Array:
         """Return each row's share in its own effects."""
         assert terms.information is not None
         return np.minimum(self.variance * terms.information[0, 0, 0], _MOST_LEVERAGE)
 
-    @cached_property
+    @property
     def residuals(self) -> Array:
-        """The residuals on the first predictor's scale, with NaN for a row that has none."""
-        model = self.point.model
-        rows = self.plain.rows
-        residuals = linked_responses(model, rows) - self.etas[0][0]
-        lowest, highest = self.point.uncoded
-        usable = on_the_link(model, rows) & (rows.y >= lowest) & (rows.y <= highest)
-        return np.where(usable, residuals, np.nan)
+        """The residuals on the first predictor's scale."""
+        return linked_responses(self.point.model, self.plain.rows) - self.etas[0][0]
 
-    def huber_terms(self) -> RowTerms:
-        """Return the rows' terms in Huber's regression on the first link's scale.
+    def least_squares_terms(self) -> RowTerms:
+        """Return the rows' terms in the start's weighted least squares.
 
         A row's weight falls with its distance from the bulk of the covariates.
         """
+        assert self.point.least_squares
+        usable, weighting, scale = self.point.least_squares
         model = self.point.model
-        scale = np.asarray(self.point.scale)
-        if model.family.discrete:
-            scale = np.maximum(scale, (np.abs(self.plain.rows.y) + 0.5) ** -0.5)
+        rows = self.plain.rows
+        used = usable.rows(model, rows)[0]
+        residuals = np.where(used, self.residuals, 0.0)
+        scales = np.asarray(scale)
+        if model.family.discrete:  # the logarithm of a small count is noisier
+            scales = np.maximum(scale, (np.abs(rows.y) + 0.5) ** -0.5)
         size = sum(each.any() for each in model.moving)
         lines = np.zeros((size + 1, 1, len(self.block.x)))
         information = np.zeros((size, *lines[:-1].shape))
-        weights = np.clip(self.plain.squared_radii[0], 1, 1e100) ** -2.0
-        information[0, 0] = without_nan(weights / scale / np.maximum(abs(self.residuals), scale))
-        lines[0] = information[0, 0] * without_nan(self.residuals)
+        by_covariates = used * falling_weights(self.plain.squared_radii[0])
+        information[0, 0] = by_covariates * weighting(np.abs(residuals) / scales) / scales**2
+        lines[0] = information[0, 0] * residuals
         lines[-1] = 1.0
         return RowTerms(lines, None, information)
 
-    def profiles(self) -> Array:
-        """Return each row's log likelihood at each node, and then its further scores there."""
+    def profiles(self, by_node: RowTerms, closeness: Array) -> Array:
+        """Return each row's log likelihood at each node, and then its further scores there.
+
+        A row whose ``closeness`` is under 1 counts only that much.
+        """
         with np.errstate(all="ignore"):
-            logs = np.vstack([log_likelihoods(each.laws, each.rows) for each in self._compared]).T
-        scores = np.array([each.lines[1:-1, 0] for each in self._likelihood_terms_by_node])
-        values = np.c_[logs, scores.T.reshape(len(logs), -1)]
-        usable = self.kept & np.isfinite(values).all(axis=1)
-        return np.where(usable[:, None], values, 0.0)
-
-
-def _averaged(by_node: Sequence[RowTerms], masses: Array) -> list[Any]:
-    """Return the mean of each of the terms' arrays over the nodes."""
-    return [
-        None if arrays[0] is None else functools.reduce(np.add, map(np.multiply, masses, arrays))
-        for arrays in zip(*by_node, strict=True)
-    ]
+            logs = log_likelihoods(self._compared.laws, self._compared.rows)
+            values = np.vstack([logs, *by_node.lines[1:-1]]) * np.minimum(closeness, 1)
+        return np.where(np.isfinite(values).all(axis=0), values, 0.0).T
 
 
 def _self_pull(width: float) -> float:

@@ -67,7 +67,7 @@ def started(
     _check(model, model.split(sample), theta)
     model = model.moved_by(moves.any(axis=1), int(moves[0].sum()))
     placed = _placed(model.changed(first_moved=moves.argmax(axis=0)), few, theta, units)
-    shape = len(sample), len(bulk.columns(model))
+    shape = len(sample), len(bulk.bulk_columns(model))
     ones = np.ones((len(sample), len(model.predictors)))
     # A dose far beyond the others is the design's own. Whether a row is bad shows in its residual.
     return placed.changed(
