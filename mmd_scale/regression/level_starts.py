@@ -94,23 +94,19 @@ def robust_scale(residuals: Array, unspent: Array, ties: Ties) -> float | None:
     return float(max(MAD_TO_DEVIATION * median(sizes[telling]), beside_ties, ties.step[0] / 2))
 
 
-def by_levels(flat: Fit, columns: Array, search: DenseSearch) -> list[Fit]:
-    """Return robust fits, best first, from one whose levels are all 0.
+def by_levels(flat: Fit, columns: Array, search: DenseSearch) -> Fit:
+    """Return a robust fit, from one whose levels are all 0.
 
     ``columns`` are the dense ones of the fit's sample.
     """
     placed = _settled(flat)
     rivals = _rivals(placed, flat, columns, search) if columns.shape[1] else []
     if not rivals:
-        return [placed]
+        return placed
     fits = [placed, *rivals]
     for _ in range(_RIVAL_FITS):
         fits = [fit.reweighted(gaussian_weights) for fit in fits]
-    best, *others = sorted(fits, key=lambda fit: fit.scale * (_CLEARLY if fit is fits[0] else 1))
-    return [
-        best,
-        *(fit for fit in others if differs(fit.residuals - best.residuals, best.residuals)),
-    ]
+    return min(fits, key=lambda fit: fit.scale * (_CLEARLY if fit is fits[0] else 1))
 
 
 def _settled(fit: Fit) -> Fit:
@@ -118,7 +114,7 @@ def _settled(fit: Fit) -> Fit:
     for _ in range(_MOST_FITS):
         before, fit = fit, fit.reweighted(huber_weights)
         units = np.maximum(np.abs(fit.residuals), fit.scale)  # a far row need not settle so finely
-        moved = quantiles(np.abs(fit.residuals - before.residuals) / units, 0.99)
+        moved = float(quantiles(np.abs(fit.residuals - before.residuals) / units, 0.99))
         if max(moved, fit.pulled) < _SETTLED and fit.scale > _SHRINKING * before.scale:
             break
     return fit

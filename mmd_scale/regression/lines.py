@@ -164,8 +164,8 @@ def _linear_starts(model: Regression, design: Any, z: Array) -> Array:
     unexplained = z - (design @ held.mT)[..., 0]
     if sparse.issparse(design):
         flat = SparseFit.flat(design[:, free], unexplained)
-        fits = by_levels(flat, flat.x[:, flat.places].toarray(), dense_search(model))
-        free_coefficients = np.array([fit.coefficients for fit in fits])
+        fit = by_levels(flat, flat.x[:, flat.places].toarray(), dense_search(model))
+        free_coefficients = fit.coefficients[None]
     else:
         free_coefficients = dense_search(model)(design[..., free], unexplained)
     starts = np.repeat(held, free_coefficients.shape[-2], axis=-2)

@@ -62,6 +62,39 @@ def test_a_cloud_of_leverage_points_moves_no_slope(rng, terms):
     assert abs(found.estimate - 2) < 3.5 * found.stderr < 0.15
 
 
+#: From the bad rows and a generator, to their covariate and their response less its good value.
+FAULTS = {
+    "shifted": lambda rows, rng: (rows.x, 12),
+    "a near cloud": lambda rows, rng: (rng.normal(2.2, 0.2, len(rows)), -10),
+    "on another line": lambda rows, rng: (rows.x.abs() + 1, -10 * (rows.x.abs() + 1)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("levels", "deviation"), [(6, 0.3), (120, 0.3), (15, 100)])
+def test_three_bad_rows_in_ten_capture_no_spelling_of_a_factor(rng, fault, levels, deviation):
+    t = panel(rng, levels, 30).assign(w=lambda t: rng.random(len(t)))
+    bad = rng.random(len(t)) < 0.3
+    t.loc[bad, "x"], shift = FAULTS[fault](t[bad], rng)
+    t["y"] = 2 * t.x + deviation * t.effect + t.noise
+    t.loc[bad, "y"] += shift
+    usual = smf.ols("y ~ x + C(g)", t[~bad]).fit()
+    spellings = ("", "g"), (" + C(g)", None), (" + (1 | g)", None), (" + C(g) + s(w)", None)
+    for terms, absorb in spellings:
+        fit = ms.fit(t, formula="y ~ x" + terms, absorb=absorb, serial=False)
+        assert abs(slope(fit).estimate - usual.params["x"]) < usual.bse["x"], (terms, absorb)
+
+
+def test_several_far_levels_do_not_hide_each_other(rng):
+    """Five of 50 levels lie 8.6 deviations out, which would triple the effects' deviation."""
+    for _ in range(12):
+        t = panel(rng, 50, 10).assign(w=lambda t: rng.normal(size=50)[t.g])
+        mean = np.exp(t.x / 2 - 0.4 * t.w + 0.8 * t.effect)
+        t["y"] = rng.gamma(3, mean / 3) * np.where(t.g < 5, 1000, 1)
+        fit = ms.fit(t, "gamma", formula="y ~ x + w + (1 | g)")
+        assert (fit.effects("g").outlier_score[:5] > 0.99).all()
+
+
 def test_skewed_noise_and_skewed_effects_give_reml(rng):
     t = panel(rng, 40, 10)
     t["y"] = t.x + np.exp(t.effect / 2) + rng.gamma(2, 0.7, size=400)
@@ -133,6 +166,41 @@ def test_short_levels_give_the_maximum_likelihood_by_quadrature(rng, kind):
     # Censored normal rows get REML's correction, which is a tenth of an error here.
     assert (np.abs(found - best) < 0.2 * errors).all()
     assert fit.to_frame().stderr.to_numpy() == pytest.approx(errors[:-1], rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "poisson"])
+def test_random_slopes_of_short_levels_give_the_maximum_likelihood(rng, family):
+    """The counts are small, so that every level's posterior is wider than the grid's steps."""
+    t = panel(rng, 250, 5).assign(x=lambda t: np.tanh(t.x) * 1.5)
+    eta = t.x * (0.5 + rng.normal(0, 0.7, 250)[t.g]) + t.effect
+    t["y"] = rng.poisson(np.exp(eta - 2)) if family == "poisson" else 1 * (rng.logistic(eta) > 0)
+    x, y = (t[name].to_numpy().reshape(-1, 5) for name in "xy")
+    u, v = (each.reshape(-1, 1, 1) for each in np.mgrid[-4.5:4.5:41j, -4.5:4.5:31j])
+
+    def deviance(p):
+        eta = p[0] + p[2] * u + (p[1] + p[3] * v) * x
+        logs = y * eta - (np.exp(eta) if family == "poisson" else np.logaddexp(0, eta))
+        return -special.logsumexp(logs.sum(axis=2) - (u**2 + v**2)[..., 0] / 2, 0).sum()
+
+    fit = ms.fit(t, family, formula="y ~ x + (x || g)")
+    ours = np.r_[fit.to_frame().estimate, fit.variance_components().estimate]
+    hessian = approx_hess(ours, deviance)
+    errors = np.diag(np.linalg.inv(hessian)) ** 0.5
+    newton_step = np.linalg.solve(hessian, optimize.approx_fprime(ours, deviance, 1e-6))
+    assert (np.abs(newton_step) < 0.2 * errors).all()
+    assert fit.to_frame().stderr.to_numpy() == pytest.approx(errors[:2], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("terms", "tails"), [("(1 | g) + (1 | h)", "keep"), ("(x | g)", "keep"), ("(1 | g)", "trim")]
+)
+def test_heavy_censoring_biases_no_slope_beside_short_levels(rng, terms, tails):
+    t = panel(rng, 400, 5).assign(h=lambda t: rng.permutation(t.g) // 2)
+    t["y"] += ("h" in terms) * rng.normal(size=200)[t.h]
+    limit = t.y.quantile(0.2)
+    t = t.assign(y=t.y.clip(upper=limit), capped=t.y > limit)
+    fit = ms.fit(t, formula=f"y ~ x + {terms}", censored="capped", tails=tails)
+    assert fit.converged and abs(slope(fit).estimate - 1) < 3.5 * slope(fit).stderr < 0.3
 
 
 def test_a_level_without_events_leaves_the_other_coefficients_alone(rng):

@@ -53,7 +53,7 @@ def effects(
             values = factor.values
             distances = judged.distances
             if not settled.any():
-                values = values * (factor.weights < 1e-3)[:, None]
+                values = values * ~factor.attached[:, None]
             least_freedom = spread[1][:, 2].min()
             freedom = min(freedom, least_freedom)
             pulled = level.prior @ system.loadings[k] @ system.covariance
@@ -154,7 +154,7 @@ def notes(model: ScoresRegression, system: System, curves: Sequence[Curve]) -> I
         ]
         if zero_terms:
             yield note("zero-variance", name=name, terms=" and ".join(zero_terms))
-        far = np.flatnonzero(factor.trust < 1)
+        far = np.flatnonzero(~factor.attached)
         if len(far):
             labels = ", ".join(map(str, grouping.levels[far[:5]]))
             labels += ", ..." if len(far) > 5 else ""

@@ -20,6 +20,10 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import Rung, ScoresRegression
 from mmd_scale.types import Array
 
+# The say of an outlying level's rows, which may be codes that follow no slope. It still places
+# that level's effects.
+_LEAST_TRUST = 1e-6
+
 
 class Factor(NamedTuple):
     """One factor's effects as they stand, for covariates that are multiplied by a ``basis``.
@@ -41,6 +45,16 @@ class Factor(NamedTuple):
     def counted(self) -> Array:
         """How many times each level counts."""
         return self.trust * self.masses
+
+    @property
+    def attached(self) -> Array:
+        """Which levels do not stand apart."""
+        return self.trust == 1
+
+    def keeping(self, attached: Array) -> Factor:
+        """Return the factor in which only the ``attached`` levels have a say."""
+        trust = np.where(attached, 1.0, _LEAST_TRUST)
+        return self._replace(weights=trust**2, trust=trust)
 
 
 class Shapes(NamedTuple):

@@ -23,9 +23,6 @@ from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
 _LONGEST = 1.5  # of an effect's step, in the first predictor's unit
-# Under this weight a level's rows lose their say too, since they may be codes that follow no slope.
-_DISTRUSTED = 0.02
-_LEAST_TRUST = 1e-6  # the least say that those rows keep
 _EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
 # The largest variance of an effect that a kernel's terms are averaged over, in that unit. An
 # absorbed level without any event has no bound to its own.
@@ -92,7 +89,7 @@ class State:
 def judgement(system: System, k: int, step: Array | None = None, judging: bool = True) -> Judgement:
     """Return the judgement of random factor k after a step of its effects.
 
-    The ``step`` is by default the system's. Unless ``judging``, the levels keep their weights.
+    The ``step`` is by default the system's. Unless ``judging``, the same levels stay out.
 
     An outlying level whose rows are mostly left out is judged by where its effects stand.
     """
@@ -105,9 +102,9 @@ def judgement(system: System, k: int, step: Array | None = None, judging: bool =
     of_the_effects = np.vecdot(
         factor.values, factor.values @ inverse_of_positive(factor.covariance)
     )
-    mostly_left_out = (factor.weights < 0.5) & (2 * level.closeness < level.rows)
+    mostly_left_out = ~factor.attached & (2 * level.closeness < level.rows)
     distances = np.where(mostly_left_out, of_the_effects, distances)
-    attached = attached_levels(distances, factor.values.shape[1]) if judging else factor.weights
+    attached = attached_levels(distances, factor.values.shape[1]) if judging else factor.attached
     weights = factor.masses * attached
     blocks = model.groupings[k].blocks
     return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
@@ -124,7 +121,7 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     for k, old in enumerate(point.factors):
         factor, covariance_moves = _after_a_step(state, system, k, excess)
         if only_joining:
-            factor = weighted(factor, np.maximum(factor.weights, old.weights))
+            factor = factor.keeping(factor.attached | old.attached)
         factors.append(factor)
         moves.append(covariance_moves)
         level_moves.append(_level_moves(old, factor))
@@ -141,7 +138,7 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     moved = float(np.abs(np.concatenate([*moves, smooth_moves, of_the_levels])).max())
     step = Step(end, np.concatenate([*moves, *level_moves]))
     pairs = zip(point.factors, factors, strict=True)
-    same_levels = all(np.array_equal(old.weights, new.weights) for old, new in pairs)
+    same_levels = all(np.array_equal(old.attached, new.attached) for old, new in pairs)
     history = [*state.history, step][-MEMORY:] if same_levels and excess == 1 else []
     point = _mixed(history or [step], bounds)
     return replace(state, point=point, variances=variances, moved=moved, history=history)
@@ -150,7 +147,7 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
 def _level_moves(old: Factor, new: Factor) -> Array:
     """Return the changes of the effects and of their variances, in errors and at most 1."""
     before, after = (np.abs(diagonal(each.variances)) + 1e-300 for each in (old, new))
-    moves = (new.values - old.values) / np.sqrt(after), np.log(after / before) / 2**0.5
+    moves = (new.values - old.values) / np.sqrt(after), (np.log(after) - np.log(before)) / 2**0.5
     return (np.clip(moves, -1, 1) * new.trust[:, None]).ravel()
 
 
@@ -269,18 +266,12 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
         return new, np.zeros(0)
     judged = judgement(system, k, step, state.judging)
     covariance, moves = components.stepped(judged, old.covariance, grouping.blocks)
-    return weighted(new._replace(covariance=covariance), judged.weights / old.masses), moves
+    return new._replace(covariance=covariance).keeping(judged.weights > 0), moves
 
 
 def _shortened(steps: Array, longest: float) -> Array:
     """Return each level's step, cut to some length if it is longer."""
     return steps / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True) / longest, 1)
-
-
-def weighted(factor: Factor, weights: Array) -> Factor:
-    """Return the factor with its levels' weights, and the trust that follows from them."""
-    trust = np.clip(weights / _DISTRUSTED, _LEAST_TRUST, 1.0)
-    return factor._replace(weights=np.maximum(weights, _LEAST_TRUST**2), trust=trust)
 
 
 def _capped(point: Point, k: int, variances: Array) -> Array:

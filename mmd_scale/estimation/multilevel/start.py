@@ -15,7 +15,7 @@ from mmd_scale.design.groupings import Grouping
 from mmd_scale.estimation.multilevel import refusals
 from mmd_scale.estimation.multilevel.passes import LevelSums
 from mmd_scale.estimation.multilevel.point import Factor, LeastSquares, Point
-from mmd_scale.estimation.multilevel.scoring import State, weighted
+from mmd_scale.estimation.multilevel.scoring import State
 from mmd_scale.estimation.multilevel.system import System, curves
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression import bulk, level_starts, scores_starts
@@ -99,7 +99,7 @@ def started(model: ScoresRegression, data: Rows) -> State:
         return state
     sample = _Sample.of(model, standardised(data, model))
     flat = _EffectsFit(sample, state, model.steps[0, 0], np.ones(len(sample.columns)))
-    best, *_ = level_starts.by_levels(flat, sample.columns, dense_search(model))
+    best = level_starts.by_levels(flat, sample.columns, dense_search(model))
     return _for_the_kernel(best.state, best.scale, data)
 
 
@@ -240,7 +240,7 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
         near = first_kept_levels((factor.values**2 / doubts).sum(axis=1), len(variances))
         widened = factor._replace(covariance=np.diag(variances), variances=0.5 * factor.variances)
         # Absorbed effects follow no law, and so are never outliers.
-        factors.append(weighted(widened, 1.0 * (near | grouping.absorbed)))
+        factors.append(widened.keeping(near | grouping.absorbed))
     point = Point(model, model.starts[0, 0], factors, point.unit)
     return State(point, curves(model), state.variances, judging=False)
 
