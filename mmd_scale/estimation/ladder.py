@@ -211,9 +211,7 @@ def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
 
 
 def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
-    """Return the groups whose laws have shrunk onto ties since a robust start."""
-    if not equations.model.continuous:
-        return np.zeros(len(theta), bool)
+    """Return the groups whose laws have shrunk onto ties, such as zeros, since a robust start."""
     before, after = (typical_spread(equations, each, True) for each in (start, theta))
     return after < _COLLAPSED * before
 

@@ -1,29 +1,68 @@
-"""Anderson's acceleration, for steps that zigzag or creep towards a fixed point."""
+"""Anderson's acceleration with damping, for steps that zigzag or creep towards a fixed point."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from mmd_scale.types import Array
 
-#: The steps that are mixed. Older ones mislead more than they help, in the benchmark real_data.
-MEMORY = 3
+P = TypeVar("P")
+
+_MEMORY = 3  # steps. Older ones mislead more than they help, on the examples of lme4.
 _RIDGE = 1e-4  # of each change's square, which keeps nearly parallel changes from cancelling
 _FURTHEST = 30.0  # times the last step, as far as steps that shrink by 3% each would lead
+_UNDONE = 0.8  # the share of a step that the next takes back, from which steps zigzag
+_GROWTH = 2.0  # of a step over the last, from which the earlier ones are no guide
+_SHORTEST = 0.1  # share of a step that is taken where steps keep turning back
 
 
-def mixing_weights(steps: Sequence[Array]) -> Array:
-    """Return weights that add up to 1, under which the mean of some steps is shortest.
+class Step(NamedTuple, Generic[P]):
+    """Where a plain step starts and ends, and its ``moves``: those of all unknowns, in errors."""
 
-    Where the steps are about linear in their starts, that mean of their ends is near the fixed
-    point. The latest step comes last.
-    """
-    latest = steps[-1]
-    changes = np.reshape([step - latest for step in steps[:-1]], (-1, len(latest)))
-    products = changes @ changes.T
-    products += np.diag(_RIDGE * np.diag(products) + 1e-300)
-    weights = -np.linalg.solve(products, changes @ latest)
-    weights /= max(np.abs(weights).sum() / _FURTHEST, 1.0)
-    return np.append(weights, 1 - weights.sum())
+    start: P
+    end: P
+    moves: Array
+
+
+@dataclass(frozen=True)
+class History(Generic[P]):
+    """The latest ``steps`` on the same equations, and the ``share`` of each that is taken."""
+
+    steps: tuple[Step[P], ...] = ()
+    share: float = 1.0
+
+    def with_step(self, step: Step[P], smooth: bool) -> Self:
+        """Return the history after another step.
+
+        The share falls where a step undoes the last. Earlier steps are forgotten where they no
+        longer foretell the next: if the way here was not ``smooth``, or the steps grow.
+        """
+        if not self.steps:
+            return replace(self, steps=(step,))
+        moves, last = step.moves, self.steps[-1].moves
+        undone = moves @ last < -_UNDONE * (last @ last)
+        share = max(self.share / 2, _SHORTEST) if undone else min(self.share * 1.2, 1.0)
+        earlier = self.steps if smooth and moves @ moves < _GROWTH**2 * (last @ last) else ()
+        return replace(self, steps=(*earlier, step)[-_MEMORY:], share=share)
+
+    def mixture(self) -> tuple[list[P], Array]:
+        """Return points and weights that add up to 1, whose mean should be near the fixed point.
+
+        The latest step's end comes last. Where steps are about linear in their starts, the mean of
+        the starts has the shortest step, of which it takes the ``share``.
+        """
+        latest = self.steps[-1].moves
+        changes = np.array([step.moves - latest for step in self.steps])[:-1]
+        products = changes @ changes.T
+        products += np.diag(_RIDGE * np.diag(products) + 1e-300)
+        weights = -np.linalg.solve(products, changes @ latest)
+        weights /= max(np.abs(weights).sum() / _FURTHEST, 1.0)
+        weights = np.append(weights, 1 - weights.sum())
+        ends = [step.end for step in self.steps]
+        if self.share == 1:
+            return ends, weights
+        starts = [step.start for step in self.steps]
+        return starts + ends, np.outer([1 - self.share, self.share], weights).ravel()

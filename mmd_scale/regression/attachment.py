@@ -15,7 +15,6 @@ from scipy.special import bdtrc, chdtri, ndtri, stdtrit
 
 from mmd_scale.arrays import (
     inverse_of_positive,
-    quantiles,
     times_vector,
     weighted_quantile,
     without_nan,
@@ -29,8 +28,10 @@ from mmd_scale.regression.tails import Points
 from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
-_FIRST_REACH = 3.0  # deviations, within which rows are kept at the start
-_HALF_BAD = 0.6745  # the lower quartile of the normal scores' sizes, where half of the rows are far
+#: The deviations within which rows are kept at the start.
+FIRST_REACH = 3.0
+#: The lower quartile of the normal scores' sizes, where half of the rows are far.
+HALF_BAD = 0.6745
 _PLACES = (np.arange(4) + 0.5) / 4  # along an interval of scores, which stand for all of it
 # The largest variance of a left-out row's prediction, over that of its noise. Without a limit, a
 # level whose rows are all left out would take any of them back.
@@ -83,7 +84,7 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     """
     ellipsoid = equations.model.bulk
     counts = equations.counts
-    widening = _tail_widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
+    widening = tail_widening(equations.model.units.n / 2)  # the bulk rests on half of the rows
     scores = ellipsoid.scores(equations.squared_radii) / widening
     nearest = ellipsoid.scores(np.full((len(scores), 1), attached)).max() / widening
 
@@ -105,46 +106,16 @@ def covariate_limits(equations: Equations, attached: float = 0.0) -> Array:
     return np.where(compact_bulk & (upper_quartile < _TIGHT * lower_quartile), near, far)
 
 
-def _tail_widening(freedom: Array | float) -> Array:
+def tail_widening(freedom: Array | float) -> Array:
     """Return how much further a rare score lies when its spread has so many degrees of freedom."""
     return stdtrit(np.maximum(freedom, 2), _RARE) / ndtri(_RARE)
-
-
-def attached_levels(distances: Array, width: int) -> Array:
-    """Return which levels of a factor are attached, from the squared distances of their effects.
-
-    Each level has so many effects. As with rows, a few levels can hardly show a valley.
-    """
-    scores = _level_scores(distances, width)[None]
-    ones = np.ones(scores.shape)
-    return scores[0] < tails.reach(Points(scores, ones, ones), tails.LEVELS, np.ones(1))
-
-
-def first_kept_levels(distances: Array, width: int) -> Array:
-    """Return which levels count at first. The arguments are as for ``attached_levels``.
-
-    Several far levels would widen the spread that they are judged by, and so hide each other. They
-    stay out until the others are fitted.
-    """
-    near = _level_scores(distances, width) < _FIRST_REACH
-    return near if np.count_nonzero(~near) > 1 else attached_levels(distances, width)
-
-
-def _level_scores(distances: Array, width: int) -> Array:
-    """Return the levels' distances as normal scores, less the doubt of their spread.
-
-    While the fit is rough most levels may lie far out, and then they are their own measure.
-    """
-    scores = np.sqrt(distances) - np.sqrt(width) + 1
-    spread = max(float(quantiles(scores, 0.25)) / _HALF_BAD, 1)
-    return scores / (spread * _tail_widening(len(distances) / 2))
 
 
 def first_kept(equations: Equations, theta: Array, eligible: Array) -> Array:
     """Return the ``eligible`` rows that lie near a robust fit."""
     sizes = np.abs(equations.compared(theta).plain_scores.nearest)
-    spread = np.maximum(weighted_quantile(sizes, equations.counts * eligible, 0.25) / _HALF_BAD, 1)
-    return eligible & (sizes < _FIRST_REACH * spread[:, None])
+    spread = np.maximum(weighted_quantile(sizes, equations.counts * eligible, 0.25) / HALF_BAD, 1)
+    return eligible & (sizes < FIRST_REACH * spread[:, None])
 
 
 def lies_at_random(equations: Equations, scores: Scores, used: Array) -> Array:
@@ -194,7 +165,8 @@ class Scoring:
     @cached_property
     def _freedom(self) -> Array:
         """The kept rows' residual degrees of freedom, at least 1, of shape (groups, 1)."""
-        spent = (self.equations.counts * self.kept * self._effects_leverages).sum(axis=1)
+        leverages = np.minimum(self._effects_leverages, 1)
+        spent = (self.equations.counts * self.kept * leverages).sum(axis=1)
         return np.maximum(self._kept_count - self.equations.model.coefficients - spent, 1)[:, None]
 
     @cached_property
@@ -281,7 +253,7 @@ class Scoring:
     @cached_property
     def _widening(self) -> Array:
         """The factor by which limits widen, since a spread from few rows is itself in doubt."""
-        return _tail_widening(self._freedom - 1)
+        return tail_widening(self._freedom - 1)
 
     @cached_property
     def _unrounded_scores(self) -> Scores:

@@ -95,6 +95,16 @@ def test_several_far_levels_do_not_hide_each_other(rng):
         assert (fit.effects("g").outlier_score[:5] > 0.99).all()
 
 
+def test_far_levels_of_counts_with_levels_within_them_settle(rng):
+    """The far effect may be put down to either factor, and the dispersion trades against both."""
+    t = panel(rng, 150, 6).assign(k=lambda t: t.visit // 2)
+    mean = np.exp(1 + t.x / 2 + t.effect / 10)
+    t["y"] = rng.poisson(rng.gamma(1.3, mean / 1.3)) * np.where(t.g < 7, 10_000, 1)
+    fit, good = (ms.fit(each, "nbinom", formula="y ~ x + (1 | g/k)") for each in (t, t[t.g >= 7]))
+    assert fit.converged
+    assert abs(slope(fit).estimate - slope(good).estimate) < 0.3 * slope(good).stderr
+
+
 def test_skewed_noise_and_skewed_effects_give_reml(rng):
     t = panel(rng, 40, 10)
     t["y"] = t.x + np.exp(t.effect / 2) + rng.gamma(2, 0.7, size=400)

@@ -19,8 +19,9 @@ from mmd_scale.estimation.freezing import Penalties, estimate_on
 from mmd_scale.estimation.ladder import Solution
 from mmd_scale.estimation.multilevel import findings
 from mmd_scale.estimation.multilevel.followed import Followed
+from mmd_scale.estimation.multilevel.judging import judgement
 from mmd_scale.estimation.multilevel.profile import Profile
-from mmd_scale.estimation.multilevel.scoring import State, judgement
+from mmd_scale.estimation.multilevel.scoring import State
 from mmd_scale.estimation.multilevel.system import System
 from mmd_scale.estimation.row_sums import Pass, totals_over
 from mmd_scale.inference.fixed_point import Limits

@@ -93,11 +93,14 @@ def _of_tile(view: View) -> Tallies:
     weights = sampling_weights * view.trust
     equations = view.plain
     information *= weights
-    counts = sampling_weights, sampling_weights * lines[-1, 0]
-    levels = [
-        _of_a_factor(equations, members, lines[0, 0] * weights, information[0], counts)
-        for members in view.members
-    ]
+    levels = []
+    for members, factor in view.by_factor:
+        # For one factor, the rows in another's outlying levels are left out.
+        closeness = lines[-1, 0] * weights / factor.trust.take(members.levels)
+        counts = sampling_weights, closeness
+        levels.append(
+            _of_a_factor(equations, members, lines[0, 0] * weights, information[0], counts)
+        )
     pairs = [
         _between(first, second, information[0, 0, 0])
         for first, second in itertools.combinations(view.by_factor, 2)

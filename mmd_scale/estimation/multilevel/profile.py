@@ -12,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mmd_scale.data.rows import Rows
-from mmd_scale.estimation.multilevel.scoring import State, judgement, solved
+from mmd_scale.estimation.multilevel.judging import judgement
+from mmd_scale.estimation.multilevel.scoring import State, solved
 from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.inference.acceleration import History
 from mmd_scale.inference.components import Judgement
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.types import Array
@@ -62,7 +64,9 @@ def _profile(state: State, system: System, rows: Rows, bounds: Limits, k: int) -
     raised = system.point.factors[k].covariance + np.tensordot(rise, before.basis, 1)
     factors = list(state.point.factors)
     factors[k] = factors[k]._replace(covariance=raised)
-    start = replace(state, point=replace(state.point, factors=factors), history=(), held_factor=k)
+    start = replace(
+        state, point=replace(state.point, factors=factors), history=History(), held_factor=k
+    )
     moved, system = solved(start, rows, bounds, state.point.rung, _CLOSE, _MOST_STEPS)
     # If theta did not follow, the variance's next step would lead the whole way back.
     way_back = traces @ (before.step - judgement(system, k).step)

@@ -3,39 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from mmd_scale.arrays import diagonal, inverse_blocks, inverse_of_positive
+from mmd_scale.arrays import diagonal, inverse_blocks
 from mmd_scale.data.rows import Rows
+from mmd_scale.estimation.multilevel.judging import judgement
 from mmd_scale.estimation.multilevel.passes import tallies_at
 from mmd_scale.estimation.multilevel.point import Factor, Point, Shapes
 from mmd_scale.estimation.multilevel.system import Curve, System
 from mmd_scale.inference import components
-from mmd_scale.inference.acceleration import MEMORY, mixing_weights
-from mmd_scale.inference.components import Judgement
+from mmd_scale.inference.acceleration import History, Step
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.inference.level_shapes import shapes_from
-from mmd_scale.regression.attachment import attached_levels
 from mmd_scale.regression.scores_metric import Rung
 from mmd_scale.types import Array
 
 _LONGEST = 1.5  # of an effect's step, in the first predictor's unit
-_EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
 # The largest variance of an effect that a kernel's terms are averaged over, in that unit. An
 # absorbed level without any event has no bound to its own.
 _WIDEST, _WIDEST_ABSORBED = 9.0, 0.25
 _FREE_STEPS = 12  # after which levels may only join the fit, which ends any cycle
 _MOST_CHANGE = 4.0  # the factor by which mixing steps may change a variance
-
-
-class Step(NamedTuple):
-    """Where a step ends, and its ``moves``: those of the point's unknowns, in standard errors."""
-
-    point: Point
-    moves: Array
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,7 @@ class State:
     curves: Sequence[Curve]
     variances: Array
     moved: float = np.inf
-    history: Sequence[Step] = ()
+    history: History[Point] = field(default_factory=History)
     #: The place of a random factor whose covariance the steps leave as it is.
     held_factor: int | None = None
     #: Whether the steps judge which levels stand apart, or leave out the same ones.
@@ -86,34 +77,10 @@ class State:
         return updates[0], updates[1]
 
 
-def judgement(system: System, k: int, step: Array | None = None, judging: bool = True) -> Judgement:
-    """Return the judgement of random factor k after a step of its effects.
-
-    The ``step`` is by default the system's. Unless ``judging``, the same levels stay out.
-
-    An outlying level whose rows are mostly left out is judged by where its effects stand.
-    """
-    factor = system.point.factors[k]
-    level = system.levels[k]
-    model = system.point.model
-    evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
-    least_precision = _EVENTS if model.family.discrete else 0.0
-    distances = components.distances(evidence, conditional, factor.covariance, least_precision)
-    of_the_effects = np.vecdot(
-        factor.values, factor.values @ inverse_of_positive(factor.covariance)
-    )
-    mostly_left_out = ~factor.attached & (2 * level.closeness < level.rows)
-    distances = np.where(mostly_left_out, of_the_effects, distances)
-    attached = attached_levels(distances, factor.values.shape[1]) if judging else factor.attached
-    weights = factor.masses * attached
-    blocks = model.groupings[k].blocks
-    return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
-
-
 def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -> State:
     """Return the state after one step. If ``only_joining``, no further level is left out."""
     point = state.point
-    excess = _excess(system, bounds)
+    excess = _excess(system.step, system, bounds)
     variances, smooth_moves = state.smoothed(system)
     errors = np.sqrt(np.diag(system.covariance)) + 1e-300
     moves = [system.step / errors]
@@ -124,7 +91,7 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
             factor = factor.keeping(factor.attached | old.attached)
         factors.append(factor)
         moves.append(covariance_moves)
-        level_moves.append(_level_moves(old, factor))
+        level_moves.append(_level_moves(old, factor, system.levels[k].information))
     end = replace(
         point,
         theta=np.clip(point.theta + system.step / excess, bounds.lower, bounds.upper),
@@ -136,31 +103,37 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     # Single levels may be torn between two sets of rows, and theta's own step shows what matters.
     of_the_levels = [0.1 * np.mean(each**2) ** 0.5 for each in level_moves]
     moved = float(np.abs(np.concatenate([*moves, smooth_moves, of_the_levels])).max())
-    step = Step(end, np.concatenate([*moves, *level_moves]))
+    step = Step(point, end, np.concatenate([*moves, *level_moves]))
     pairs = zip(point.factors, factors, strict=True)
     same_levels = all(np.array_equal(old.attached, new.attached) for old, new in pairs)
-    history = [*state.history, step][-MEMORY:] if same_levels and excess == 1 else []
-    point = _mixed(history or [step], bounds)
+    history = state.history.with_step(step, smooth=same_levels and excess == 1)
+    point = _mixed(history, system, bounds)
     return replace(state, point=point, variances=variances, moved=moved, history=history)
 
 
-def _level_moves(old: Factor, new: Factor) -> Array:
-    """Return the changes of the effects and of their variances, in errors and at most 1."""
-    before, after = (np.abs(diagonal(each.variances)) + 1e-300 for each in (old, new))
-    moves = (new.values - old.values) / np.sqrt(after), (np.log(after) - np.log(before)) / 2**0.5
-    return (np.clip(moves, -1, 1) * new.trust[:, None]).ravel()
+def _level_moves(old: Factor, new: Factor, information: Array) -> Array:
+    """Return the changes of the effects and of their variances, in the noise of the levels' rows.
+
+    None counts for more than 1.
+    """
+    precisions = np.abs(diagonal(information))
+    effects = (new.values - old.values) * np.sqrt(precisions)
+    variances = diagonal(new.variances - old.variances) * precisions
+    return (np.clip([effects, variances], -1, 1) * new.trust[:, None]).ravel()
 
 
-def _mixed(history: Sequence[Step], bounds: Limits) -> Point:
+def _mixed(history: History[Point], system: System, bounds: Limits) -> Point:
     """Return the mean of some steps' ends that should lie nearest to the fixed point.
 
     The smooths' variances take no part. Their steps vanish at 0, where a mean would lead them.
     """
-    latest = history[-1]
-    if len(history) == 1:
-        return latest.point
-    weights = mixing_weights([step.moves for step in history])
-    points = [step.point for step in history]
+    points, weights = history.mixture()
+    latest = points[-1]
+    if len(points) == 1:
+        return latest
+    further = weights @ [point.theta for point in points] - latest.theta
+    weights[:-1] /= _excess(further, system, bounds)
+    weights[-1] = 1 - weights[:-1].sum()
 
     def mean(values: Sequence[Any]) -> Any:
         return sum(weight * value for weight, value in zip(weights, values, strict=True))
@@ -177,12 +150,12 @@ def _mixed(history: Sequence[Step], bounds: Limits) -> Point:
         for versions in zip(*(point.factors for point in points), strict=True)
     ]
     theta = np.clip(mean([point.theta for point in points]), bounds.lower, bounds.upper)
-    shapes = latest.point.shapes
+    shapes = latest.shapes
     if shapes:
         shapes = shapes._replace(
             masses=mean([point.shapes.masses for point in points if point.shapes])
         )
-    return replace(latest.point, theta=theta, factors=factors, shapes=shapes)
+    return replace(latest, theta=theta, factors=factors, shapes=shapes)
 
 
 def _near(proposed: Array, known: Array) -> Array:
@@ -193,10 +166,9 @@ def _near(proposed: Array, known: Array) -> Array:
     return known + change / np.maximum(size / (1 - 1 / _MOST_CHANGE), 1)[..., None, None]
 
 
-def _excess(system: System, bounds: Limits) -> float:
-    """Return how many times theta's step is too long, and at least 1."""
+def _excess(step: Array, system: System, bounds: Limits) -> float:
+    """Return how many times a step of theta is too long, and at least 1."""
     model = system.point.model
-    step = system.step
     in_scores = np.sqrt(abs(step @ system.information @ step) / system.tallies.weight)
     # Effects make up for a move of a location, which may then be many times the noise.
     located = (model.owners == 0) & (model.family.moves == "loc")
@@ -209,12 +181,12 @@ def solved(
     """Return the state after steps on a rung, and the system that gave the last of them."""
     same_rung = rung == state.point.rung
     if not same_rung:
-        state = replace(state, point=replace(state.point, rung=rung), history=())
+        state = replace(state, point=replace(state.point, rung=rung), history=History())
     for count in range(most_steps):
         system = state.system(rows, bounds)
         state = advanced(state, system, bounds, only_joining=count >= _FREE_STEPS)
         if not (count or same_rung):  # the effects' variances were still those of the last rung
-            state = replace(state, history=())
+            state = replace(state, history=History())
         elif state.moved < tolerance:
             break
     return state, system
@@ -264,7 +236,9 @@ def _after_a_step(state: State, system: System, k: int, excess: float) -> tuple[
     grouping = model.groupings[k]
     if grouping.absorbed or k == state.held_factor:
         return new, np.zeros(0)
-    judged = judgement(system, k, step, state.judging)
+    # Where the prior draws an effect back, part of that step would look like evidence from rows.
+    whole, part = (np.linalg.norm(old.values + each, axis=1) for each in (full_step, step))
+    judged = judgement(system, k, np.where((whole < part)[:, None], full_step, step), state.judging)
     covariance, moves = components.stepped(judged, old.covariance, grouping.blocks)
     return new._replace(covariance=covariance).keeping(judged.weights > 0), moves
 

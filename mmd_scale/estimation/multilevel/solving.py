@@ -16,6 +16,7 @@ from mmd_scale.estimation.multilevel.point import Judged, Point, Shapes
 from mmd_scale.estimation.multilevel.profile import variance_profiles
 from mmd_scale.estimation.multilevel.scoring import State, solved
 from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.inference.acceleration import History
 from mmd_scale.inference.fixed_point import Limits
 from mmd_scale.inference.level_shapes import NODES_PER_AXIS, normal_grid
 from mmd_scale.problems.problem import Problem
@@ -83,7 +84,7 @@ def _attached(
 
     def refit(equations: Equations, theta: Array, groups: Array) -> tuple[Array, Sequence[Effects]]:
         nonlocal state
-        state = replace(judged_by(equations, theta), history=())
+        state = replace(judged_by(equations, theta), history=History())
         state, _ = solved(state, rows, bounds, TOP, tolerance, _MOST_ROUGH)
         return state.point.theta[None], state.point.with_effects().effects
 
@@ -112,7 +113,7 @@ def _with_shapes(state: State) -> State:
         return state
     grid = normal_grid(NODES_PER_AXIS[width], width)
     shapes = Shapes(finest, grid, np.tile(grid.masses, (levels, 1)))
-    return replace(state, point=replace(point, shapes=shapes), history=())
+    return replace(state, point=replace(point, shapes=shapes), history=History())
 
 
 def _centred(state: State, system: System) -> State:

@@ -12,14 +12,13 @@ import numpy as np
 from mmd_scale.arrays import diagonal, whitening
 from mmd_scale.data.rows import WEIGHT, Block, Rows
 from mmd_scale.design.groupings import Grouping
-from mmd_scale.estimation.multilevel import refusals
+from mmd_scale.estimation.multilevel import judging, refusals
 from mmd_scale.estimation.multilevel.passes import LevelSums
 from mmd_scale.estimation.multilevel.point import Factor, LeastSquares, Point
 from mmd_scale.estimation.multilevel.scoring import State
 from mmd_scale.estimation.multilevel.system import System, curves
 from mmd_scale.estimation.multilevel.view import View
 from mmd_scale.regression import bulk, level_starts, scores_starts
-from mmd_scale.regression.attachment import first_kept_levels
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.level_starts import MAD_TO_DEVIATION, Weighting
 from mmd_scale.regression.lines import Known, Usable, dense_search, linked_responses
@@ -237,7 +236,7 @@ def _for_the_kernel(state: State, scale: float, data: Rows) -> State:
         sizes = np.median(np.abs(_placed(factor.values)), axis=0)
         variances = np.maximum(MAD_TO_DEVIATION * sizes, 0.1 * scale) ** 2
         doubts = np.maximum(variances, diagonal(factor.variances))
-        near = first_kept_levels((factor.values**2 / doubts).sum(axis=1), len(variances))
+        near = judging.first_kept((factor.values**2 / doubts).sum(axis=1), len(variances))
         widened = factor._replace(covariance=np.diag(variances), variances=0.5 * factor.variances)
         # Absorbed effects follow no law, and so are never outliers.
         factors.append(widened.keeping(near | grouping.absorbed))

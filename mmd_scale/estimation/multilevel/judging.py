@@ -1,0 +1,90 @@
+"""Which levels of a random factor stand apart, and what the others say of its covariance."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmd_scale.arrays import quantiles, times_vector
+from mmd_scale.estimation.multilevel.point import Factor
+from mmd_scale.estimation.multilevel.system import System
+from mmd_scale.inference import components
+from mmd_scale.inference.components import Evidence, Judgement
+from mmd_scale.regression import tails
+from mmd_scale.regression.attachment import FIRST_REACH, HALF_BAD, tail_widening
+from mmd_scale.types import Array
+
+_EVENTS = 10.0  # from which the estimate of a level's log rate is about normal
+# With fewer events that estimate is skewed, and chance may add this much to it: a factor of 7.
+_BY_CHANCE = 2.0
+# Levels come back step by step, each at most this many times as far out as those that count. A far
+# one that came back with the rest would widen their spread, and hide in it.
+_GROWTH = 2.0
+
+
+def first_kept(distances: Array, width: int) -> Array:
+    """Return which levels count at first, from the squared distances of their ``width`` effects.
+
+    Several far levels would hide each other, so they stay out until the others are fitted.
+    """
+    scores = _scores(distances, width)
+    near = scores < FIRST_REACH
+    return near if np.count_nonzero(~near) > 1 else _before_a_valley(scores)
+
+
+def judgement(system: System, k: int, step: Array | None = None, judging: bool = True) -> Judgement:
+    """Return the judgement of random factor k after a step of its effects.
+
+    The ``step`` is by default the system's. Unless ``judging``, the same levels stay out.
+    """
+    factor = system.point.factors[k]
+    level = system.levels[k]
+    model = system.point.model
+    evidence, conditional = system.evidence(k, system.steps[k] if step is None else step)
+    if model.family.discrete:
+        distances = _distances_of_counts(factor, evidence, conditional)
+    else:
+        distances = components.distances(evidence, conditional, factor.covariance, 0.0)
+    # The rows of such a level say little, so it is judged by where its effects stand.
+    mostly_left_out = ~factor.attached & (2 * level.closeness < level.rows)
+    if mostly_left_out.any():
+        typical = evidence.beside(factor.covariance).precision[factor.attached].mean(axis=0)
+        of_the_effects = np.abs(np.vecdot(factor.values, factor.values @ typical))
+        distances = np.where(mostly_left_out, of_the_effects, distances)
+    attached = factor.attached
+    if judging:
+        scores = _scores(distances, factor.values.shape[1])
+        continuing = _GROWTH * scores[attached].max(initial=FIRST_REACH)
+        attached = _before_a_valley(scores) & (
+            scores < np.where(mostly_left_out, FIRST_REACH, continuing)
+        )
+    blocks = model.groupings[k].blocks
+    weights = factor.masses * attached
+    return components.judged(evidence, conditional, factor.covariance, blocks, distances, weights)
+
+
+def _scores(distances: Array, width: int) -> Array:
+    """Return the levels' distances as normal scores, less the doubt of their spread.
+
+    While the fit is rough most levels may lie far out, and then they are their own measure.
+    """
+    scores = np.sqrt(distances) - np.sqrt(width) + 1
+    spread = max(float(quantiles(scores, 0.25)) / HALF_BAD, 1)
+    return scores / (spread * tail_widening(len(distances) / 2))
+
+
+def _before_a_valley(scores: Array) -> Array:
+    """Return which levels no valley parts from the others. A few levels can hardly show one."""
+    ones = np.ones((1, len(scores)))
+    return scores < tails.reach(tails.Points(scores[None], ones, ones), tails.LEVELS, np.ones(1))
+
+
+def _distances_of_counts(factor: Factor, evidence: Evidence, conditional: Array) -> Array:
+    """Return the squared distances of levels whose estimates may rest on few events.
+
+    Such an estimate is discounted, but for any part of its effects that chance cannot give.
+    """
+    discounted = components.distances(evidence, conditional, factor.covariance, _EVENTS)
+    sizes = np.linalg.norm(factor.values, axis=1, keepdims=True)
+    beyond_chance = factor.values * (1 - _BY_CHANCE / np.maximum(sizes, _BY_CHANCE))
+    precision = evidence.beside(factor.covariance).precision
+    return np.maximum(discounted, np.vecdot(beyond_chance, times_vector(precision, beyond_chance)))
