@@ -89,13 +89,13 @@ def _for_long_tails(model: ScoresRegression) -> str:
 def _excess_zeros(compared: Comparison, noise: float) -> Iterator[Note]:
     """Yield a note on more zeros than the laws give, which warns if they move the fit."""
     zero = compared.rows.y == 0
-    closeness = compared.terms(NARROW, False).lines[-1, 0]
-    chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0])) + 0 * closeness
+    chances = np.nan_to_num(ndtr(compared.laws.score(np.zeros(1))[0]))
     least = max(_EXCESS, 4.5 * (noise * zero.mean() / len(zero)) ** 0.5)
     if zero.mean() - chances.mean() > least:
         excess = note(
             "excess-zeros", share=zero.mean(), expected=chances.mean(), model=compared.model.name
         )
+        closeness = compared.terms(NARROW, False).lines[-1, 0]
         near = np.mean((zero - chances) * (closeness > 0.05)) > least
         yield excess if near else excess._replace(severity=Severity.REMARK)
 

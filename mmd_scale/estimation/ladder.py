@@ -28,6 +28,7 @@ from mmd_scale.arrays import (
     without_nan,
 )
 from mmd_scale.families.links import IDENTITY
+from mmd_scale.families.row_laws import RowLaws
 from mmd_scale.inference.fixed_point import (
     LEAST_SLOPE,
     Limits,
@@ -194,26 +195,43 @@ def _with_the_share_held(equations: Equations, function: SlopesFunction, bounds:
     return solve(function, start, held, equations.weights.shape[1] / 10)[0]
 
 
-def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
-    """Return the median change of the response, or of its link, over a unit of the normal score."""
+def _typical_laws(equations: Equations, theta: Array) -> RowLaws:
+    """Return the laws of a few of the rows, without any zeros or truncation."""
     model = equations.model
     x = equations.block.x
     rows = model.split(x[..., thinning(x.shape[-2], _TYPICAL_ROWS), :])
-    laws = model.laws_at(model.etas(theta, rows), rows).nonzero.untruncated
+    return model.laws_at(model.etas(theta, rows), rows).nonzero.untruncated
+
+
+def typical_spread(equations: Equations, theta: Array, linked: bool) -> Array:
+    """Return the median change of the response, or of its link, over a unit of the normal score."""
+    model = equations.model
+    laws = _typical_laws(equations, theta)
     if model.binary:
         return np.ones(len(theta))
     with np.errstate(all="ignore"):
         ends = [laws.quantile(np.full((1, 1), side)) for side in (-0.5, 0.5)]
         if linked and model.family.discrete:  # rare counts have no spread at their middle
             ends = [laws.quantile(np.full((1, 1), side)) for side in (-2.5, 2.5)]
-        low, high = (model.family.linked(each, rows.trials) if linked else each for each in ends)
+        low, high = (model.family.linked(each, laws.trials) if linked else each for each in ends)
         return without_nan(median(high - low, axis=1))
 
 
 def collapsed(equations: Equations, start: Array, theta: Array) -> Array:
     """Return the groups whose laws have shrunk onto ties, such as zeros, since a robust start."""
-    before, after = (typical_spread(equations, each, True) for each in (start, theta))
+    if equations.model.binary:
+        return np.zeros(len(theta), bool)
+    before, after = (_spread_of_ties(equations, each) for each in (start, theta))
     return after < _COLLAPSED * before
+
+
+def _spread_of_ties(equations: Equations, theta: Array) -> Array:
+    """Return ``typical_spread`` on the link's scale, or for counts their median variance."""
+    if equations.model.continuous:
+        return typical_spread(equations, theta, linked=True)
+    laws = _typical_laws(equations, theta)
+    with np.errstate(all="ignore"):
+        return without_nan(median(laws.family.deviation(laws.values, laws.trials), axis=1)) ** 2
 
 
 class Climb(NamedTuple):

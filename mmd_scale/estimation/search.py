@@ -144,7 +144,7 @@ def _starts(problem: Problem) -> Array:
     if model.starts_on_clusters:
         for near in clusters(sample[:, :_SCREENING_ROWS]):
             large_enough = near.mean(axis=1) ** 2 > least_squared_share
-            hopeful = near.any(axis=1) & (tries_every_cluster | large_enough)
+            hopeful = near.any(axis=1) & (tries_every_cluster | (large_enough & unexplained))
             if hopeful.any():
                 add(hopeful, _from_cluster(problem.take(hopeful), near[hopeful]))
     starts = np.hstack(every_start)

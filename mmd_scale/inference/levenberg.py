@@ -5,6 +5,7 @@ Many descents run together. Each is a place in a batch, and none depends on the 
 
 from __future__ import annotations
 
+import itertools
 from typing import Protocol
 
 import numpy as np
@@ -35,10 +36,14 @@ class Descents(Protocol):
         """
 
 
-def levenberg_marquardt(descents: Descents, active: Array, radii: Array, iterations: int) -> None:
-    """Take at most so many steps in the ``active`` descents, each first within its radius."""
+def levenberg_marquardt(
+    descents: Descents, active: Array, radii: Array, iterations: int | Array
+) -> None:
+    """Take at most so many steps in each ``active`` descent, the first within its radius."""
     radii = radii.copy()
-    for _ in range(iterations):
+    iterations = np.broadcast_to(iterations, radii.shape)
+    for count in itertools.count():
+        active = active[iterations[active] > count]
         if not len(active):
             break
         metrics, gradients = descents.local(active)

@@ -63,6 +63,13 @@ class Bulk(NamedTuple):
         with np.errstate(over="ignore"):
             return np.einsum("gcr,gcr->gr", whitened, whitened)
 
+    def furthest(self, x: Array) -> Array:
+        """Return a quick bound on each group's ``squared_radii``."""
+        largest = max(x.max(initial=0), -x.min(initial=0))
+        with np.errstate(over="ignore"):
+            corner = (largest + np.abs(self.centre))[:, None] @ np.abs(self.whitening)
+            return (corner**2).sum(axis=(1, 2))
+
     @property
     def _edge(self) -> Array:
         """The Mahalanobis distance of each group's radius of 1, as (groups, 1)."""

@@ -162,7 +162,14 @@ class Equations:
     def within(self, squared_radius: Array, lowest: Array, highest: Array) -> Array:
         """Return which rows lie within each group's limits on the covariates and the response."""
         inside = (self.rows.y >= lowest[:, None]) & (self.rows.y <= highest[:, None])
-        return inside & (self.squared_radii <= squared_radius[:, None])
+        return inside & self._within_radius(squared_radius)
+
+    def _within_radius(self, squared_radius: Array) -> Any:
+        """Return which rows lie within each group's squared radius, with few steps if all do."""
+        known = "squared_radii" in vars(self)
+        if not known and (self.model.bulk.furthest(self.bulk_covariates) <= squared_radius).all():
+            return np.ones((len(squared_radius), 1), bool)
+        return self.squared_radii <= squared_radius[:, None]
 
     def kept_by(self, limits: Attachment, compared: Comparison) -> Array:
         """Return which rows lie within some limits of the top rung."""
@@ -243,7 +250,7 @@ class Equations:
 
         Each row's level has one of so many ``codes``. It is for one group, without the weights.
         """
-        sums = np.zeros((size, self.model.space.size))
+        sums = np.zeros((self.model.space.size, size)).T  # stored by column, as the terms are
         for gradients, entry in zip(self.gradients, entries, strict=True):
             sums[:, gradients.places] += gradients.totals_by_code(codes, size, entry)
         return sums

@@ -40,6 +40,8 @@ class Followed(Equations):
     def gradients(self) -> list[Gradients]:
         """The gradients of a plain regression, less the fall of each row's effects in the first."""
         view = self._view
+        if not self.loadings:  # so that sparse gradients stay sparse
+            return view.plain.gradients
         first, *others = view.plain.gradients
         size = len(self.point.theta)
         slopes = first.mapped(np.eye(size)[None, :, first.places])

@@ -31,9 +31,15 @@ class LevelSums(NamedTuple):
     @classmethod
     def merged(cls, parts: Sequence[LevelSums]) -> LevelSums:
         """Return the parts joined, with the sums of equal keys added."""
-        keys, sums = (np.concatenate(each) for each in zip(*parts, strict=True))
-        keys, codes = _coded(keys)
-        return cls(keys, sums_by_code(codes, len(keys), sums.T))
+        keys, codes = _coded(np.concatenate([part.keys for part in parts]))
+        sums = np.zeros((parts[0].sums.shape[1], len(keys)))
+        ends = np.cumsum([len(part.keys) for part in parts])
+        for part, places in zip(parts, np.split(codes, ends[:-1]), strict=True):
+            if len(places) and (np.diff(places) == 1).all():  # as most tiles' are
+                sums[:, places[0] : places[-1] + 1] += part.sums.T
+            else:
+                sums += sums_by_code(places, len(keys), part.sums.T).T
+        return cls(keys, sums.T)
 
     @classmethod
     def merged_by_factor(cls, parts: Sequence[Sequence[LevelSums]]) -> list[LevelSums]:
@@ -133,7 +139,8 @@ def _of_a_factor(
         among_effects = covariate * scores, *(weighted[0] * covariates)
         sums.append(sums_by_code(codes, len(keys), among_effects))
         sums.append(equations.by_level(codes, len(keys), weighted))
-    return LevelSums(keys, np.hstack([*sums, sums_by_code(codes, len(keys), counts)]))
+    sums.append(sums_by_code(codes, len(keys), counts))
+    return LevelSums(keys, np.vstack([each.T for each in sums]).T)
 
 
 def _coded(levels: Array) -> tuple[Array, Array]:

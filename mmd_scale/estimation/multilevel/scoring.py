@@ -82,7 +82,9 @@ def advanced(state: State, system: System, bounds: Limits, only_joining: bool) -
     point = state.point
     excess = _excess(system.step, system, bounds)
     variances, smooth_moves = state.smoothed(system)
-    errors = np.sqrt(np.diag(system.covariance)) + 1e-300
+    # A penalty may hold a coefficient far more tightly than any fitted value shows.
+    by_the_rows = np.where(system.penalty > 0, np.diag(system.tallies.information) + 1e-300, np.inf)
+    errors = np.sqrt(np.maximum(np.diag(system.covariance), 1 / by_the_rows)) + 1e-300
     moves = [system.step / errors]
     factors, level_moves = [], []
     for k, old in enumerate(point.factors):

@@ -103,7 +103,7 @@ class Curves:
         self,
         thetas: Array,
         groups: Array,
-        steps: int,
+        steps: int | Array,
         shares: Array | float = 0.5,
         rows: Array | None = None,
     ) -> Array:

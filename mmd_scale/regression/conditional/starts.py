@@ -24,10 +24,18 @@ from mmd_scale.regression.ties import Ties
 from mmd_scale.types import Array
 
 _ROWS, _ROWS_TO_AN_ENTRY = 512, 20  # on which the search runs
-#: The rounds of scattered starts, as their number and their steps. A group goes on to the next
-#: while its residuals show a pattern, unless a share of a round has found its curve again.
-_ROUNDS = (3, 10), (16, 40), (48, 40), (96, 40)
-_AGREED = 0.5
+# Scattered starts, as their number and their steps. The first ones descend beside the user's own.
+_FIRST_ROUND = 3, 10
+#: A group goes on to each further round while its residuals show a pattern, unless a share of a
+#: round has found its curve again.
+_ROUNDS = (16, 40), (48, 40), (96, 40)
+# Of the residuals, the quantiles that set the width of the loss at first. The user's start descends
+# with each of its three, and scattered starts take theirs in turn.
+_OWN_SHARES, _SCATTERED_SHARES = [0.5, 1.0, 0.75], [0.85, 1.0, 0.5]
+_AGREED, _LEAST_AGREEING = (
+    0.5,
+    4,
+)  # the share of a round, and the fewest tries, that confirm a curve
 _STEPS = 300  # from the user's own start, and at the end: a narrow valley may take so many
 _TIE = 0.5  # of the log-likelihood, within which the curve that is nearest to the start is taken
 _FACTORS = np.array([0.2, 0.6, 2.0, 6.0, 18.0])  # logarithms, by which noise is tried either way
@@ -140,39 +148,70 @@ def _moves(
 
 def _searched(curves: Curves, start: Array, rng: np.random.Generator) -> Array:
     """Return each group's best curve, from the start itself and from starts around it."""
-    every = np.arange(len(start))
-    x = curves.rows.x
-    # One descent is without the rows of remote covariates, which may be bad leverage points.
-    gaps = np.abs(x - median(x, axis=1, keepdims=True))
-    typical = np.quantile(gaps, 0.6, axis=1, keepdims=True)
-    central = ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
-    shares = np.repeat([0.5, 1.0, 0.75], len(start))
-    row_masks = np.ones((3, *central.shape))
-    row_masks[2] = central
-    descended = curves.descend(
-        np.tile(start, (3, 1)), np.tile(every, 3), _STEPS, shares, np.concatenate(row_masks)
-    )
-    best = _best(curves, descended.reshape(3, *start.shape), every, start)
-    groups = every
-    for k, (count, steps) in enumerate(_ROUNDS):
-        if k:
-            groups = groups[curves.patterned(best)[groups]]
+    groups = np.arange(len(start))
+    from_the_start, scattered = _first_descents(curves, start, rng)
+    best = _best(curves, from_the_start, groups, start)
+    best, groups = _improved(curves, best, scattered, groups, start)
+    for count, steps in _ROUNDS:
+        groups = groups[curves.patterned(best)[groups]]
         if not len(groups):
             break
-        tried = np.where(
-            curves.used, _scattered(curves.model, curves.rows, start, count, rng), start
+        tried = np.concatenate(_scattered_curves(curves, start, count, rng)[:, groups])
+        shares = np.resize(_SCATTERED_SHARES, count).repeat(len(groups))
+        descended = curves.descend(tried, np.tile(groups, count), steps, shares)
+        best, groups = _improved(
+            curves, best, descended.reshape(count, len(groups), -1), groups, start
         )
-        shares = np.resize([0.85, 1.0, 0.5], count).repeat(len(groups))
-        descended = curves.descend(
-            np.concatenate(tried[:, groups]), np.tile(groups, count), steps, shares
-        )
-        descended = descended.reshape(count, len(groups), -1)
-        gains = curves.merits(np.concatenate(descended), np.tile(groups, count)).reshape(count, -1)
-        gains -= curves.merits(best[groups], groups)
-        better = (gains > _TIE).any(axis=0)
-        best[groups[better]] = _best(curves, descended, groups, start[groups])[better]
-        groups = groups[better | ((np.abs(gains) < _TIE).sum(axis=0) < max(count * _AGREED, 4))]
     return _relabelled(curves, best, start)
+
+
+def _first_descents(curves: Curves, start: Array, rng: np.random.Generator) -> list[Array]:
+    """Return the ends of the descents from the start, and of the first round's: (tries, groups, p).
+
+    They are made in one batch, since a step of a small batch costs as much as a step of one.
+    """
+    count, steps = _FIRST_ROUND
+    own = len(_OWN_SHARES)
+    group_count = len(start)
+    tried = np.concatenate([[start] * own, _scattered_curves(curves, start, count, rng)])
+    # One descent is without the rows of remote covariates, which may be bad leverage points.
+    row_masks = np.ones((own + count, *curves.rows.y.shape))
+    row_masks[own - 1] = _central(curves.rows.x)
+    descended = curves.descend(
+        np.concatenate(tried),
+        np.tile(np.arange(group_count), own + count),
+        np.repeat([_STEPS] * own + [steps] * count, group_count),
+        np.repeat([*_OWN_SHARES, *np.resize(_SCATTERED_SHARES, count)], group_count),
+        np.concatenate(row_masks),
+    )
+    return np.split(descended.reshape(tried.shape), [own])
+
+
+def _central(x: Array) -> Array:
+    """Return which rows have every covariate within three times a typical gap from its median."""
+    gaps = np.abs(x - median(x, axis=1, keepdims=True))
+    typical = np.quantile(gaps, 0.6, axis=1, keepdims=True)
+    return ((gaps <= 3 * typical) | (typical == 0)).all(axis=2)
+
+
+def _scattered_curves(curves: Curves, start: Array, count: int, rng: np.random.Generator) -> Array:
+    """Return ``_scattered`` thetas in which the noise keeps its start."""
+    return np.where(curves.used, _scattered(curves.model, curves.rows, start, count, rng), start)
+
+
+def _improved(
+    curves: Curves, best: Array, tries: Array, groups: Array, start: Array
+) -> tuple[Array, Array]:
+    """Return the best thetas after a round of tries in some groups, and those still in doubt."""
+    count = len(tries)
+    gains = curves.merits(np.concatenate(tries), np.tile(groups, count)).reshape(count, -1)
+    gains -= curves.merits(best[groups], groups)
+    better = (gains > _TIE).any(axis=0)
+    best = best.copy()
+    if better.any():
+        best[groups[better]] = _best(curves, tries, groups, start[groups])[better]
+    confirmed = (np.abs(gains) < _TIE).sum(axis=0) >= max(count * _AGREED, _LEAST_AGREEING)
+    return best, groups[better | ~confirmed]
 
 
 def _relabelled(curves: Curves, theta: Array, start: Array) -> Array:
