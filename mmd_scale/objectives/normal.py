@@ -17,7 +17,7 @@ from mmd_scale.objectives.criterion import Moments
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
-_TILE = 2048  # rows: few enough for a cache, and enough to dwarf the adding of their matrices
+_TILE = 6000  # rows: few enough for a cache, and enough to dwarf the cost of the calls for each
 
 
 class NormalCriterion(GaussianCriterion):
