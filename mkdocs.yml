@@ -17,13 +17,13 @@ nav:
       - tutorial.md
   - Fit a model:
       - regression.md
+      - decisions.md
+      - intervals.md
       - multilevel.md
       - responses.md
       - own_model.md
       - models.md
       - posteriors.md
-      - intervals.md
-      - decisions.md
   - Work at scale:
       - input.md
       - groups.md
