@@ -14,6 +14,7 @@ from scipy import special, stats
 
 from mmd_scale.baselines.search import Rule, minimise_cost, undefined
 from mmd_scale.data.rows import Block, Rows
+from mmd_scale.families.laws.base import FamilyLaw
 from mmd_scale.families.laws.continuous import Continuous
 from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.families.laws.simple import Dirac
@@ -94,11 +95,16 @@ def _fit_continuous(model: Continuous, rows: Rows) -> Values:
         except (ValueError, RuntimeError):  # rows lie outside every support
             return undefined(model)
     start = dict(zip([*model.shapes, "loc", "scale"], map(np.asarray, estimates), strict=True))
-    return _maximise_likelihood(model, rows, lambda v, x: model.law.logpdf(x[:, 0], **v), start)
+    return _fit_family(model, rows, start)
 
 
-def _fit_discrete(model: Discrete, rows: Rows, *starts: Values) -> Values:
-    return _maximise_likelihood(model, rows, lambda v, x: model.law.logpmf(x[:, 0], **v), *starts)
+def _fit_family(model: FamilyLaw, rows: Rows, *starts: Values) -> Values:
+    """Return a family's MLE, by a search from the model's own starts and any others."""
+
+    def log_density(values: Values, x: Array) -> Array:
+        return model.family.log_density(x[:, 0], model.in_order(values), None)
+
+    return _maximise_likelihood(model, rows, log_density, *starts)
 
 
 def _fit_binom(model: Discrete, rows: Rows) -> Values:
@@ -109,7 +115,7 @@ def _fit_binom(model: Discrete, rows: Rows) -> Values:
     top = rows.reduce(_extremes, "likelihood", _extremes)[1]
     above_the_rows = {"n": np.asarray(top + 1), "p": np.asarray(0.5), "loc": np.asarray(0.0)}
     starts = [] if "n" in model.fixed else [above_the_rows]
-    return _fit_discrete(model, rows, *starts)
+    return _fit_family(model, rows, *starts)
 
 
 #: The families whose likelihood is largest where their support is tightest.
@@ -151,12 +157,12 @@ def mle(model: Model) -> Rule | None:
 
 mle.register(GaussianModel, lambda model: functools.partial(_fit_normal, model))
 mle.register(NormalMixture, lambda model: functools.partial(_fit_mixture, model))
-mle.register(
-    Continuous, lambda m: functools.partial(_BOUNDED_SUPPORT_FITS.get(m.name, _fit_continuous), m)
-)
-mle.register(
-    Discrete, lambda m: functools.partial(_BOUNDED_SUPPORT_FITS.get(m.name, _fit_discrete), m)
-)
+
+
+@mle.register
+def _(model: FamilyLaw) -> Rule:
+    usual_fit = _fit_family if model.family.discrete else _fit_continuous
+    return functools.partial(_BOUNDED_SUPPORT_FITS.get(model.name, usual_fit), model)
 
 
 @functools.singledispatch
@@ -165,9 +171,9 @@ def moments(model: Model) -> Rule | None:
     return None
 
 
-@moments.register(Continuous)
-@moments.register(Discrete)
-def _(model: Law) -> Rule | None:
+@moments.register
+def _(model: FamilyLaw) -> Rule | None:
+    # SciPy gives four moments.
     return functools.partial(_match_moments, model) if model.space.size <= 4 else None
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from mmd_scale.arrays import diagonal, pick, times_vector
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference import lattice
-from mmd_scale.models.base import Model
+from mmd_scale.models.base import Law, Model
 from mmd_scale.notes import Note, NotesByGroup, Severity, note
 from mmd_scale.objectives.contamination import least_clear_share
 from mmd_scale.objectives.objective import Objective
@@ -34,7 +34,8 @@ _NUMERICAL = 1.0  # standard errors of error in a rule, which is then not to be 
 def faults(estimate: Estimate) -> NotesByGroup:
     """Yield a note for each group whose estimate is not a well-determined minimum."""
     problem, local = estimate.problem, estimate.local
-    distant = local.at.terms[:, 1] < _DISTANT * problem.model.closeness(problem.sample)
+    closeness = problem.model.closeness(problem.sample) if isinstance(problem.model, Law) else 0.0
+    distant = local.at.terms[:, 1] < _DISTANT * closeness
     plateau = (estimate.explained < _PLATEAU) | distant
     for k in np.flatnonzero(plateau | ~local.determined | ~estimate.converged).tolist():
         if plateau[k]:

@@ -17,7 +17,8 @@ from mmd_scale.errors import Refusal
 from mmd_scale.inference.descent import Minima, adam, best_first, distinct
 from mmd_scale.inference.lattice import minimise
 from mmd_scale.inference.newton import QuadraticApproximation, measure
-from mmd_scale.models.base import LossModel, clusters, least_places
+from mmd_scale.models.base import LossModel, least_places
+from mmd_scale.models.clusters import clusters
 from mmd_scale.objectives.contamination import Contaminated, least_clear_share
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.problems.problem import Problem

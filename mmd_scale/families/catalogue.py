@@ -80,8 +80,8 @@ ALIASES = {
 }
 #: These have no law of SciPy's, and so need a formula or covariates.
 ONLY_REGRESSIONS = ("ordinal", "multinomial", "tweedie")
-# These have parameters of their own, and a law without covariates keeps SciPy's.
-_RENAMED = ("gamma", "beta", "nbinom", "binom", "betabinom")
+# A regression of these is for the mean, and a law without covariates keeps SciPy's parameters.
+_BY_MEAN_IN_REGRESSIONS = ("gamma", "beta", "nbinom", "binom", "betabinom")
 
 
 def usual_name(model: Any) -> Any:
@@ -113,10 +113,10 @@ def as_seen(
     if isinstance(family, classes.Ordinal):
         if link in ("identity", "log"):
             raise ValueError(f"link={link!r} does not suit the ordinal model, which is for chances")
-        settled: classes.Classes = classes.Ordinal(labels, LINKS[link] if link else LOGIT)
+        labelled: classes.Classes = classes.Ordinal(labels, LINKS[link] if link else LOGIT)
     else:
-        settled = type(family)(labels)  # type: ignore[call-arg]
-    return classes.Mislabelled(settled) if mislabelled else settled
+        labelled = type(family)(labels)  # type: ignore[call-arg]
+    return classes.Mislabelled(labelled) if mislabelled else labelled
 
 
 def family_state(family: Family) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def _plain(label: Any) -> Any:
 
 
 def resolve(model: Any, fixed: Any, d: int) -> Law:
-    """Return the model for d columns, in the user's units."""
+    """Return the law without covariates that ``model`` names, for d columns in the user's units."""
     fixed = as_fixed(fixed)
     if isinstance(model, str) and model in NEWER_CLASSES:
         return NEWER_CLASSES[model](fixed, d)
@@ -151,8 +151,8 @@ def resolve(model: Any, fixed: Any, d: int) -> Law:
     if entry.model:
         return entry.model(fixed, d)
 
-    from scipy import stats
-
+    # These import scipy.stats, which is slow to load, and which the models above do without.
+    from mmd_scale.families.from_scipy import ScipyFamily
     from mmd_scale.families.laws import modern
     from mmd_scale.families.laws.continuous import Continuous
     from mmd_scale.families.laws.discrete import Discrete
@@ -160,17 +160,17 @@ def resolve(model: Any, fixed: Any, d: int) -> Law:
     if modern.is_modern(model):
         name = modern.classic_name(model)
         if name is None:
-            return modern.own_model(model, fixed, d)
+            return modern.law_of_class(model, fixed, d)
         return resolve(name, fixed, d)
-    law = _distribution(model)
-    return (Continuous if isinstance(law, stats.rv_continuous) else Discrete)(law, fixed, d)
+    family = ScipyFamily(_distribution(model))
+    return (Discrete if family.discrete else Continuous)(family, fixed, d)
 
 
 def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Family:
     """Return the family of a regression, or of a ``plain`` law that is fitted on normal scores."""
     model = usual_name(model)
     entry = _listed(model)
-    if entry.family and not (plain and entry.family.name in _RENAMED):
+    if entry.family and not (plain and entry.family.name in _BY_MEAN_IN_REGRESSIONS):
         return entry.family
     if entry.model or isinstance(model, Simulator | ScoreModel | type):
         name = model if isinstance(model, str) else getattr(model, "__name__", type(model).__name__)
@@ -179,9 +179,10 @@ def family_for(model: Any, fixed: Mapping[str, Any], plain: bool = False) -> Fam
             f"of SciPy's families, not {name!r}"
         )
 
-    from mmd_scale.families.from_scipy import from_scipy
+    from mmd_scale.families.from_scipy import ScipyFamily
+    from mmd_scale.families.scipy_responses import as_response
 
-    return from_scipy(_distribution(model), fixed)
+    return as_response(ScipyFamily(_distribution(model)), fixed)
 
 
 def _listed(model: Any) -> Entry:
@@ -205,7 +206,7 @@ def _distribution(model: Any) -> Any:
     if isinstance(model, stats.rv_continuous | stats.rv_discrete):
         return model
     frozen = hasattr(model, "dist") or hasattr(model, "icdf")
-    hint = "; pass the family itself, and its values as fixed" * frozen
+    hint = "; pass the family itself, and its values as fixed" if frozen else ""
     raise TypeError(
         f"model must be a name, a univariate scipy.stats family, a Conditional, a Simulator or a "
         f"ScoreModel, not {type(model).__name__}{hint}"
@@ -230,8 +231,9 @@ def scipy_family(name: str, role: str, others: tuple[str, ...]) -> Any:
     known = {key: law for key, law in vars(stats).items() if isinstance(law, kinds)}
     if name not in known:
         close = difflib.get_close_matches(name.lower(), [*others, *known], 1)
+        suggestion = f" (did you mean {close[0]!r}?)" if close else ""
         raise ValueError(
-            f"unknown {role} {name!r}{f' (did you mean {close[0]!r}?)' if close else ''}; "
+            f"unknown {role} {name!r}{suggestion}; "
             f"choose from {', '.join(others)}, or a univariate scipy.stats family"
         )
     return known[name]

@@ -33,6 +33,7 @@ from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import bounded, estimate
 from mmd_scale.families.catalogue import resolve
 from mmd_scale.kernels import kernel_named
+from mmd_scale.models.gaussian import NormalMixture
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.problems.inputs import ROW_METADATA, Inputs
 from mmd_scale.problems.settings import Settings
@@ -217,12 +218,10 @@ def _without_background(estimate: Estimate) -> Estimate:
     Where outliers are allowed for, a model gains nothing by describing them.
     """
     contamination, model = estimate.problem.contamination, estimate.problem.model
+    if not (contamination.estimated and isinstance(model, NormalMixture)):
+        return estimate
     theta = model.without_background(contamination.without_share(estimate.theta))
-    return (
-        replace(estimate, theta=contamination.joined(theta, contamination.share(estimate.theta)))
-        if contamination.estimated
-        else estimate
-    )
+    return replace(estimate, theta=contamination.joined(theta, contamination.share(estimate.theta)))
 
 
 def _row_losses(estimate: Estimate, x: Array) -> Array:

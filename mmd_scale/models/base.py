@@ -3,38 +3,39 @@
     Model           results, posteriors and saved fits: parameters, and the fitted law
       LossModel     the search for a loss's minimum: starts, and numerics that can be refined
         Law         the building of a problem without covariates: the rows and their bandwidth
-          PointModel    the criterion of a law that is given as weighted points
 
 A regression is a ``Model``, and is a ``LossModel`` too where its kernel is on the response.
+A ``Law`` gives its loss in closed form (``gaussian.py``), as weighted points (``points.py``), or
+through a linearisation (``black_box.py``).
 """
 
 from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mmd_scale import differences
 from mmd_scale.arrays import pick
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import Refusal
-from mmd_scale.kernels import GAUSSIAN, Kernel
+from mmd_scale.kernels import Kernel
 from mmd_scale.models.parameters import Parameter, Space, Values
-from mmd_scale.models.units import Standardization
+from mmd_scale.models.units import FAR, Standardization
 from mmd_scale.types import Array
 
-_MOST_CLUSTERS = 5  # beyond which none can hold more than a sixth of the rows
-_QUANTILE_DRAWS = 2**18  # for a model that can only be simulated
+_QUANTILE_DRAWS = 2**18  # for a model that can only be simulated: a level is then right to 0.001
+_CLOSENESS_ROWS = 128  # whose 8,000 pairs give a mean of the kernel roughly, at little cost
 # These have a density that may be infinite at their location, and so no likelihood's maximum.
 _SPIKED = ("dgamma", "dweibull")
-#: From gradients in a law's points (terms, batch, m, d) and in their weights to those in theta.
-Pullback = Callable[[Array, Array], Array]
+# The numerical error that a fit may leave, in standard errors. It adds 0.04% to the estimate's mean
+# squared error for a rule, and 6% for simulations, which cost too much for less.
+_RULE_ERROR, _SIMULATION_ERROR = 0.02, 0.25
 
 
 class Numerics(NamedTuple):
@@ -51,8 +52,8 @@ class Numerics(NamedTuple):
 
     @property
     def tolerated(self) -> float:
-        """The error that may be left, in standard errors. Simulations cost too much for less."""
-        return 0.25 if self.random else 0.02
+        """The error that may be left, in standard errors."""
+        return _SIMULATION_ERROR if self.random else _RULE_ERROR
 
     def errors(self, results: Array) -> Array:
         """Return each result's error, given the model's result and then its replicates'."""
@@ -79,8 +80,8 @@ class Model(ABC):
     slopes = 0
     #: How many of theta's first coordinates are coefficients of a mean that differs by row.
     coefficients = 0
-    #: Whether the law takes milliseconds to lay out for one theta.
-    is_expensive = False
+    #: Whether its quantiles move in steps, as those of counts and of simulations do.
+    stepped = False
     #: Frozen laws by name that come with the model, for the parameters that the user gives none.
     prior: Mapping[str, Any] = {}
     #: What the kernel measures distances in. Any metric but "response" follows the fitted law.
@@ -88,10 +89,12 @@ class Model(ABC):
     #: Which rung of its ladder of widths such a metric took, from 0, if it had the choice.
     rung: int | None = None
     #: A closed form needs no refining and has no error.
-    numerics = Numerics(0)
+    numerics = Numerics(levels=0)
 
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
-        self.d, self.given = d, dict(fixed)
+        self.d = d
+        #: ``fixed`` as it was given, in which None frees a parameter that is held by default.
+        self.given = dict(fixed)
         self.fixed = {name: value for name, value in fixed.items() if value is not None}
         parameters = self.parameters(Standardization.plain(d))
         names = [p.name for p in parameters]
@@ -125,14 +128,14 @@ class Model(ABC):
         return self.changed(units=self.units.take(which), space=self.space.take(which))
 
     @abstractmethod
-    def parameters(self, units: Standardization) -> list[Parameter]: ...
+    def parameters(self, units: Standardization) -> list[Parameter]:
+        """Return every parameter, fixed or free, in the order of theta and in these units."""
 
-    @abstractmethod
-    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        """Return rows of shape (size, d) from P_theta. Values and rows are in the user's units."""
+    # What reports and messages say of it.
 
     @property
     def bandwidth(self) -> Array:
+        """The length of one standard unit in each column, in the user's units."""
         return self.units.bandwidth
 
     @property
@@ -152,36 +155,23 @@ class Model(ABC):
 
     @property
     def title(self) -> str:
+        """Its name in a report's heading."""
         return self.name
-
-    @property
-    def stepped(self) -> bool:
-        """Whether its quantiles move in steps, as those of counts and of simulations do."""
-        return hasattr(self.law, "pmf") or self.numerics.random
-
-    @property
-    def has_a_regular_likelihood(self) -> bool:
-        """Whether it is a law of one column whose density is quick, and whose support stays put."""
-        if self.law is None or self.d > 1 or self.is_expensive or self.space.integer.any():
-            return False
-        thetas = np.outer([0.1, 0.3], np.ones(self.space.size))
-        ends = np.broadcast_arrays(*self.law.support(**self.space.with_held(thetas)))
-        return all(end.min() == end.max() for end in ends) and self.law.name not in _SPIKED
 
     def labels(self, columns: tuple[str, ...] | None) -> list[str]:
         """Return the name that messages give to each coordinate of theta."""
         return self.space.labels
 
+    # The law at a theta.
+
+    @abstractmethod
+    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
+        """Return rows of shape (size, d) from P_theta. Values and rows are in the user's units."""
+
     def simulated(self, theta: Array, sample: Array, rng: np.random.Generator) -> Array:
         """Return a standardised row drawn from P_theta for each row of the sample."""
         drawn = self.draw(self.space.values_at(theta), len(sample), rng)
-        return np.clip((drawn - self.units.centre) / self.units.bandwidth, -1e100, 1e100)
-
-    def closeness(self, sample: Array) -> Any:
-        """Return roughly E k(X, X') for each group, which B would be if the model were perfect."""
-        some = sample[:, :128]
-        count = some.shape[1]
-        return (self.units.kernel.field(some, some).sum(axis=(1, 2)) - count) / count**2
+        return np.clip((drawn - self.units.centre) / self.units.bandwidth, -FAR, FAR)
 
     @abstractmethod
     def quantile(self, theta: Array, levels: Array) -> Array:
@@ -190,6 +180,8 @@ class Model(ABC):
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         """Return one column's distribution function at x, in the user's units, or None."""
         return None
+
+    # Saved fits.
 
     def state(self) -> dict[str, Any]:
         """Return the plain values from which, with its units, the tuned model can be rebuilt."""
@@ -203,30 +195,16 @@ class Model(ABC):
         """Return the model as it was tuned, from a saved ``state`` and the estimate."""
         return self
 
-    def informed(self, prior: Mapping[str, Any] | None) -> Self:
-        """Return this model with the user's prior, if it needs that before the fit."""
-        return self
-
-    def unexplored(self, thetas: Array) -> float:
-        """Return the share of the thetas at which its approximation has not been tried."""
-        return 0.0
-
-    def canonical(self, thetas: Array) -> Array:
-        """Return, for each theta, one representative of those that give the same law."""
-        return thetas
-
-    def without_background(self, theta: Array) -> Array:
-        """Return theta with any component that only describes scattered outliers moved away."""
-        return theta
-
 
 class LossModel(Model):
-    """A model that is fitted by a search for the minimum of a loss, under a still kernel."""
+    """A model that is fitted by a search for a loss's minimum, under a kernel that stays put."""
 
     #: Values in the user's units, by name, that an earlier fit found. They are starts too.
     hints: tuple[Values, ...] = ()
     #: How many of the candidates from one subset of the rows are followed to a minimum.
     tries = 2
+    #: Whether the law takes milliseconds to lay out for one theta.
+    is_expensive = False
 
     def take(self, which: Any) -> Self:
         model = super().take(which)
@@ -301,6 +279,7 @@ class LossModel(Model):
         return self.bound(self.units.widened(factor))
 
     def with_kernel(self, kernel: Kernel) -> Self:
+        """Return the model in the same units, under another kernel."""
         return self.changed(units=replace(self.units, kernel=kernel))
 
     @property
@@ -353,7 +332,23 @@ class Law(LossModel):
         return None
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
+        """Return the bandwidth of each column that a named rule gives a sample of the rows."""
         return bandwidths.by_rule(rule, sample)
+
+    def closeness(self, sample: Array) -> Any:
+        """Return roughly E k(X, X') for each group, which a perfect model's E k(X, Y) would be."""
+        rows = sample[:, :_CLOSENESS_ROWS]
+        count = rows.shape[1]
+        return (self.units.kernel.field(rows, rows).sum(axis=(1, 2)) - count) / count**2
+
+    @property
+    def has_a_regular_likelihood(self) -> bool:
+        """Whether it is a law of one column whose density is quick, and whose support stays put."""
+        if self.law is None or self.d > 1 or self.is_expensive or self.space.integer.any():
+            return False
+        any_two_thetas = np.outer([0.1, 0.3], np.ones(self.space.size))
+        ends = np.broadcast_arrays(*self.law.support(**self.space.with_held(any_two_thetas)))
+        return all(end.min() == end.max() for end in ends) and self.name not in _SPIKED
 
     def quantile(self, theta: Array, levels: Array) -> Array:
         if self.d != 1:
@@ -369,100 +364,7 @@ class Law(LossModel):
         return np.quantile(drawn, levels)
 
 
-class PointModel(Law):
-    """A model that gives P_theta as weighted points."""
-
-    #: The points do not move with theta, so that many thetas share them.
-    fixed_points = False
-    #: The points jump with theta, so that only the loss itself can be differenced.
-    discontinuous = False
-    #: The step of central differences in theta.
-    step = differences.STEP
-
-    @abstractmethod
-    def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
-        """Return standardised points (batch, m, d) and their weights (batch, m).
-
-        An invalid theta gives NaN. Thetas with the same anchor get corresponding points, so that
-        they can be differenced.
-        """
-
-    def quadrature_points(self, theta: Array, sample: Array) -> Block | None:
-        y, weights = self.points(theta, theta)
-        # The mass that the points leave out lies far away.
-        rest = np.maximum(1 - weights.sum(axis=1, keepdims=True), 0)
-        y, weights = np.hstack([y, np.full_like(y[:, :1], 1e100)]), np.hstack([weights, rest])
-        weights = np.where(weights > 1e-14, weights, 0.0)
-        used = weights.any(axis=0)
-        return Block(y[:, used], weights[:, used])
-
-    def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
-        """Return E k(y, Y) at each of the points, and its gradient in y if asked for."""
-        return self.units.kernel.embedding(y, y, weights, gradient)
-
-    def roughness(self) -> float:
-        """Return the width in theta over which the loss's kinks and jumps average out, or 0."""
-        if self.discontinuous:
-            return 0.2
-        if self.units.kernel.smooth or self.fixed_points:
-            return 0.0
-        # A kink wherever a point crosses a row. One point needs a density estimate's width.
-        single = self.counts(np.zeros((1, self.space.size)))[0] == 1
-        return 0.5 * self.units.n**-0.2 if single else 0.05
-
-    def counts(self, thetas: Array) -> Array:
-        """Return how many points each theta gets."""
-        return np.full(len(thetas), self.points(thetas[:1], thetas[:1])[1].shape[1])
-
-    @property
-    def steps(self) -> Array:
-        """The step of central differences in each coordinate of theta."""
-        return np.where(self.space.integer, 1.0, self.step)
-
-    def around(self, thetas: Array) -> tuple[Array, Array]:
-        """Return points and weights on the thetas' stencil, of shape (1 + 2p, batch, m, ...)."""
-        stencil = differences.stencil(thetas, self.steps)
-        size, count, p = stencil.shape
-        model = self.take(np.arange(size * count) % count)
-        y, weights = model.points(stencil.reshape(-1, p), np.tile(thetas, (size, 1)))
-        return y.reshape(size, count, -1, self.d), weights.reshape(size, count, -1)
-
-    def points_and_pullback(self, thetas: Array) -> tuple[Array, Array, Pullback]:
-        """Return the ``points`` and their weights, and the chain rule through them."""
-        y, weights = (differences.with_slopes(each, self.steps) for each in self.around(thetas))
-
-        def pullback(by_point: Array, by_weight: Array) -> Array:
-            through_points = np.einsum("pbmd,tbmd->tbp", y[1:], by_point)
-            through_weights = np.einsum("pbm,tbm->tbp", weights[1:], by_weight)
-            return np.nan_to_num(through_points + through_weights)
-
-        return y[0], weights[0], pullback
-
-
 def least_places(losses: Array, count: int) -> Array:
     """Return the places of each group's least losses, best first, and -1 for any infinite one."""
     order = np.argsort(losses, axis=1, kind="stable")[:, :count]
     return np.where(np.isfinite(pick(losses, order)), order, -1)
-
-
-def clusters(samples: Array) -> Iterator[Array]:
-    """Yield masks of the standardised rows around each peak of each group's density.
-
-    A peak counts from 4% of the highest, and from 2% of the rows. Its cluster is what lies within
-    2.5 bandwidths, where the kernel has fallen to 0.002. One that has nearly all rows is left out.
-    """
-    probes = samples[:, :128]
-    density = GAUSSIAN.field(probes, samples)[..., 0]
-    least = np.maximum(0.04 * density.max(axis=1), 0.02 * samples.shape[1])
-    cluster_counts = np.zeros(len(samples))
-    while True:
-        alive = (density.max(axis=1) > least) & (cluster_counts < _MOST_CLUSTERS)
-        if not alive.any():
-            return
-        peaks = pick(probes, density.argmax(axis=1))[:, None]
-        near = ((samples - peaks) ** 2).sum(axis=2) < 6.25
-        density[near[:, :128]] = 0
-        alive &= near.mean(axis=1) < 0.9
-        cluster_counts += alive
-        if alive.any():
-            yield near & alive[:, None]

@@ -53,6 +53,7 @@ class BlackBox(Law):
 
     name = "simulator"
     bandwidth_by_column = True
+    stepped = True
     numerics = Numerics(0, random=True)
     landmarks: Landmarks
     plane: Linearisation
@@ -84,6 +85,7 @@ class BlackBox(Law):
         return parameters
 
     def informed(self, prior: Mapping[str, Any] | None) -> Self:
+        """Return this model with the user's prior, which says where to search."""
         return self.changed(prior={**self.prior, **(prior or {})}).bound(self.units)
 
     def bandwidth_by_rule(self, rule: str, sample: Array) -> Array:
@@ -147,6 +149,7 @@ class BlackBox(Law):
         return [self.changed(plane=plane._replace(mean=plane.mean + shift)) for shift in noise]
 
     def unexplored(self, thetas: Array) -> float:
+        """Return the share of the thetas that lie far outside the region that was simulated."""
         return float(np.mean(np.abs(thetas @ self.plane.reach.T).max(axis=1) > 3))
 
     def state(self) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Block, Rows
 from mmd_scale.data.survey import with_variation
 from mmd_scale.errors import whole_number
-from mmd_scale.models.base import Law, clusters
+from mmd_scale.models.base import Law
+from mmd_scale.models.clusters import clusters
 from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Values
 from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.types import Array
@@ -205,6 +206,7 @@ class NormalMixture(Normal):
         )
 
     def without_background(self, theta: Array) -> Array:
+        """Return theta with any component that only describes scattered outliers moved away."""
         values = self.space.decode(theta[None])
         (weights,), (scale,) = values["weights"], values["scale"]
         heights = weights * (1 + 2 * scale**2) ** (-self.d / 2)
@@ -258,6 +260,7 @@ class NormalMixture(Normal):
         return self.space.encode({"weights": weights, "loc": loc, "scale": scale})
 
     def canonical(self, thetas: Array) -> Array:
+        """Return the thetas with their components in order, which leaves each law as it is."""
         held = [p.held for p in self.space.parameters if p.held is not None]
         if any((value != value[0]).any() for value in held):  # the user has labelled them
             return thetas

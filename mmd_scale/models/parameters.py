@@ -19,7 +19,11 @@ from mmd_scale.types import Array
 
 #: Parameters' values by name.
 Values = dict[str, Array]
-_REACH = 100.0  # of a logarithm, so that exp never overflows
+#: The default prior's standard deviation, for a coordinate in units of the data's spread and for
+#: a logarithm or a logit. Both are conventions: wide beside any posterior, yet narrow enough to put
+#: little mass on the plateau, where the law is so far from the rows that the loss is flat.
+PRIOR_WIDTH, LOG_PRIOR_WIDTH = 10.0, 2.5
+_LARGEST_LOGARITHM = 100.0  # so that neither a value nor its square overflows
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,9 @@ class Parameter:
         v = self.origin + self.spread * u.reshape(len(u), *self.shape)
         if self.linear:
             return np.round(v) if self.integer else v
-        v = np.minimum(np.maximum(v, self.origin - _REACH), self.origin + _REACH)
+        v = np.minimum(
+            np.maximum(v, self.origin - _LARGEST_LOGARITHM), self.origin + _LARGEST_LOGARITHM
+        )
         if self.upper == math.inf:
             return self.lower + np.exp(v)
         if self.lower == -math.inf:

@@ -18,8 +18,9 @@ import numpy as np
 from numpy.polynomial import legendre
 
 from mmd_scale.arrays import pick
-from mmd_scale.models.base import Numerics, PointModel
+from mmd_scale.models.base import Numerics
 from mmd_scale.models.parameters import Values
+from mmd_scale.models.points import PointModel
 from mmd_scale.types import Array
 
 _NODES, _WEIGHTS = legendre.leggauss(6)  # the rule for one panel, on [-1, 1]

@@ -9,9 +9,10 @@ from typing import Any, Self
 import numpy as np
 from scipy.special import ndtri, softmax
 
-from mmd_scale.models.base import Numerics, PointModel, Pullback
+from mmd_scale.models.base import Numerics
 from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
 from mmd_scale.models.parameters import Parameter, Space, Values
+from mmd_scale.models.points import PointModel, Pullback
 from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
@@ -24,6 +25,7 @@ class _Frozen(PointModel):
 
     level = replicate = 0
     tries = 4
+    stepped = True
 
     def __init__(self, definition: UserModel, fixed: Mapping[str, Any], d: int) -> None:
         self.definition: Any = definition
@@ -50,7 +52,7 @@ class _Frozen(PointModel):
         other = self.changed(spreads=spreads)
         return other.changed(space=Space(other.parameters(self.units), self.fixed))
 
-    def own_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
+    def self_embedding(self, y: Array, weights: Array, gradient: bool) -> Array:
         """Return E k(y, Y) at each point, with Y from the other of two independent halves.
 
         No point meets its own half, so the term A has no bias.

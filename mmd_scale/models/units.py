@@ -11,8 +11,15 @@ from mmd_scale.arrays import sorted_quantiles
 from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.data.rows import Cleaner, Rows
 from mmd_scale.kernels import GAUSSIAN, Kernel
-from mmd_scale.models.parameters import Parameter
+from mmd_scale.models.parameters import PRIOR_WIDTH, Parameter
 from mmd_scale.types import Array
+
+#: A place in standard units that is as good as infinitely far, and whose square is still finite.
+FAR = 1e100
+#: A normal law's standard deviation over its median absolute deviation, 1 / ndtri(0.75).
+MAD_TO_SIGMA = 1.4826
+_SIGMA_ROWS = 512  # which give a deviation to some percent: it only scales steps and starts
+_SIGMA_OF_EQUAL_ROWS = 0.1  # in bandwidths. Any small positive value would serve as a start.
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Standardization:
         columns = rows.subsample.mT
         low, centre, high = sorted_quantiles(np.sort(columns), [0.25, 0.5, 0.75])
         bandwidth = bandwidth + 0 * centre  # broadcast to the shape of the centre
-        sigma = bandwidths.sigma(columns[..., :512])
+        sigma = bandwidths.sigma(columns[..., :_SIGMA_ROWS])
         sigma = np.where(sigma > 0, sigma / bandwidth, 1.0)
         return cls(centre, bandwidth, sigma, (high - low) / bandwidth, kernel, rows.count, seed)
 
@@ -78,7 +85,7 @@ class Standardization:
             shift=self.centre[columns],
             unit=self.bandwidth[columns],
             spread=spread[columns],
-            width=10 * np.maximum(self.reach / spread, 1.0)[columns],
+            width=PRIOR_WIDTH * np.maximum(self.reach / spread, 1.0)[columns],
             dims=tuple(sizes),
         )
 
@@ -94,7 +101,9 @@ def robust_sigma(rows: Array, centre: Array) -> Array:
     The rows have the shape (..., rows, columns), and the centre (..., columns).
     """
     gaps = np.sort(np.abs(rows.mT - np.expand_dims(centre, -1)))
-    sigma = 1.4826 * sorted_quantiles(gaps, 0.5)
-    zeros = (gaps == 0).sum(axis=-1)
-    beside_ties = np.where(zeros < gaps.shape[-1], sorted_quantiles(gaps, 0.25, zeros), 0.1)
+    sigma = MAD_TO_SIGMA * sorted_quantiles(gaps, 0.5)
+    # Where most rows tie, the lower quartile of the other rows' gaps serves.
+    ties = (gaps == 0).sum(axis=-1)
+    all_tie = ties == gaps.shape[-1]
+    beside_ties = np.where(all_tie, _SIGMA_OF_EQUAL_ROWS, sorted_quantiles(gaps, 0.25, ties))
     return np.where(sigma > 0, sigma, beside_ties)

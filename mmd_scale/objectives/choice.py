@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 
 from mmd_scale.kernels import GAUSSIAN
-from mmd_scale.models.base import Model, PointModel
+from mmd_scale.models.base import Model
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.gaussian import GaussianModel, MultivariateNormal, Normal, NormalMixture
 from mmd_scale.models.mahalanobis import Mahalanobis
+from mmd_scale.models.points import PointModel
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.objectives.blurred import BlurredCriterion
 from mmd_scale.objectives.criterion import Criterion

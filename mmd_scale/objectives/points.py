@@ -9,7 +9,7 @@ import numpy as np
 
 from mmd_scale import differences
 from mmd_scale.arrays import cuts
-from mmd_scale.models.base import PointModel
+from mmd_scale.models.points import PointModel
 from mmd_scale.objectives.criterion import (
     NO_THETA,
     Criterion,
@@ -84,7 +84,7 @@ class PointCriterion(Criterion):
             y, point_weights = np.nan_to_num(y), np.nan_to_num(point_weights)
         fields = np.stack(
             [
-                self.model.own_embedding(y, point_weights, gradient),
+                self.model.self_embedding(y, point_weights, gradient),
                 self._of_rows(y, x, weights, gradient),
             ]
         )
@@ -117,7 +117,7 @@ class PointCriterion(Criterion):
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
         def terms(y: Array, point_weights: Array) -> Array:
             between_draws = np.vecdot(
-                self.model.own_embedding(y, point_weights, False)[..., 0], point_weights
+                self.model.self_embedding(y, point_weights, False)[..., 0], point_weights
             )
             cross = self.kernel.embedding(x, y, point_weights, False)[..., 0]
             return np.stack([np.broadcast_to(between_draws[:, None], cross.shape), cross])

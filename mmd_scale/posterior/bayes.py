@@ -19,6 +19,7 @@ from mmd_scale.inference.calibration import Calibration, calibrate
 from mmd_scale.inference.surrogate import Quadratic, Shifted
 from mmd_scale.inference.target import Target
 from mmd_scale.inference.variational import approximate
+from mmd_scale.models.base import Law
 from mmd_scale.models.priors import Prior
 from mmd_scale.objectives.contamination import CONTAMINATION
 from mmd_scale.posterior import evidence, good_rows
@@ -72,7 +73,7 @@ def has_a_likelihood(problem: Problem) -> bool:
         return False
     if isinstance(model, ScoresRegression):
         return not model.specification.penalties
-    return model.has_a_regular_likelihood
+    return isinstance(model, Law) and model.has_a_regular_likelihood
 
 
 def posterior_on_good_rows(

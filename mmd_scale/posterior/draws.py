@@ -10,6 +10,7 @@ import numpy as np
 
 from mmd_scale import diagnostics
 from mmd_scale.inference.diagnostics import Mixing, mixing
+from mmd_scale.models.black_box import BlackBox
 from mmd_scale.notes import Note, note
 from mmd_scale.posterior.base import Posterior
 from mmd_scale.posterior.effect_draws import drawn_effects
@@ -74,12 +75,12 @@ class Draws:
         notes = [*self._notes_on_the_fit(), *self.posterior.notes]
         notes += sampler_notes(self.mixing, self.chains.stats)
         estimate = self.posterior.estimate
-        thetas = self.chains.draws.reshape(-1, self.chains.draws.shape[2])
-        share = estimate.problem.model.unexplored(
-            estimate.problem.contamination.without_share(thetas)
-        )
-        if share > 10 * _FEW and not estimate.local.undetermined.any():
-            notes.append(note("unexplored", share=share))
+        model, contamination = estimate.problem.model, estimate.problem.contamination
+        if isinstance(model, BlackBox) and not estimate.local.undetermined.any():
+            thetas = self.chains.draws.reshape(-1, self.chains.draws.shape[2])
+            share = model.unexplored(contamination.without_share(thetas))
+            if share > 10 * _FEW:
+                notes.append(note("unexplored", share=share))
         return sorted(notes, key=lambda each: not each.severity)
 
     def _notes_on_the_fit(self) -> list[Note]:

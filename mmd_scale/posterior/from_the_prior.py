@@ -20,6 +20,7 @@ from mmd_scale.families.links import IDENTITY
 from mmd_scale.inference.descent import Minima
 from mmd_scale.inference.newton import QuadraticApproximation
 from mmd_scale.kernels import GAUSSIAN
+from mmd_scale.models.base import Law
 from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.problems import censoring
 from mmd_scale.problems.problem import Problem
@@ -43,7 +44,7 @@ def rough_problem(data: Any, settings: Settings) -> Problem:
     rows = survey(rows)[0]
     if isinstance(model, ScoresRegression):
         model = _rough_regression(model, rows, settings.seed)
-    elif model.has_a_regular_likelihood:
+    elif isinstance(model, Law) and model.has_a_regular_likelihood:
         spread = robust_sigma(rows.subsample, np.median(rows.subsample, axis=0))
         model = model.bound(Standardization.of(rows, spread, GAUSSIAN, settings.seed))
     problem = assemble(model, rows, settings, rule=SummaryRule(None, None), named=inputs.named)

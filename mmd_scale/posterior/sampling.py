@@ -14,6 +14,7 @@ from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
 from mmd_scale.models import priors
 from mmd_scale.models.base import Model
+from mmd_scale.models.black_box import BlackBox
 from mmd_scale.models.parameters import Space
 from mmd_scale.models.programs import Program
 from mmd_scale.posterior import bayes, from_the_prior, variances
@@ -131,8 +132,9 @@ class Sampling:
         seed = settings.seed if seed is None else seed
         try:
             problem = (build or self._checked_problem)(data, settings, self.alpha)
-            problem = replace(problem, model=problem.model.informed(self.prior), all_minima=True)
-            fitted = estimate(problem)
+            if isinstance(problem.model, BlackBox):
+                problem = replace(problem, model=problem.model.informed(self.prior))
+            fitted = estimate(replace(problem, all_minima=True))
         except Refusal as refusal:
             return self._without_an_estimate(data, settings, seed, refusal)
         return self.prepare(fitted, seed)

@@ -16,6 +16,7 @@ from mmd_scale.data.summary import Grid, Summary, summarise
 from mmd_scale.data.summary_rule import Outcome, SummaryRule
 from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.models.base import LossModel, Model
+from mmd_scale.models.gaussian import NormalMixture
 from mmd_scale.models.parameters import Space
 from mmd_scale.notes import Note
 from mmd_scale.objectives.choice import criterion_for
@@ -157,7 +158,9 @@ class Problem:
         return replace(self, model=self.loss_model.tuned(model_thetas, level))
 
     def canonical(self, thetas: Array) -> Array:
-        """Return the thetas in the model's canonical form, each with its own contamination."""
+        """Return the thetas with a mixture's components in order. Other models have no choice."""
+        if not isinstance(self.model, NormalMixture):
+            return thetas
         model_thetas = self.model.canonical(self.contamination.without_share(thetas))
         return self.contamination.joined(model_thetas, self.contamination.share(thetas))
 

@@ -160,6 +160,7 @@ class Regression(Model):
         super().__init__(rest, width)
         self.given = dict(fixed)
         self.continuous = not self.family.discrete
+        self.stepped = self.family.discrete
         #: For each predictor, which of its intercept and its coefficients theta holds.
         self.moving: list[Any] = self._moving()
         #: Those of them that the rows alone must determine, since they have no penalty.
@@ -468,10 +469,6 @@ class Regression(Model):
             drawn[:, k] = uncensored.get(name, drawn[:, k])
         return drawn
 
-    def closeness(self, sample: Array) -> float:
-        """Return 0 for E k(X, X'), since rows with other covariates say nothing of it."""
-        return 0.0
-
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         return self.law_of(values).draw(rng, size)[:, None]
 
@@ -491,10 +488,6 @@ class Regression(Model):
         limits = dict(self.specification.constants)
         laws = self.laws_at(self.law_of(values).coordinates, Split(x, [], limits))
         return ndtr(laws.score(np.floor(x) if self.family.discrete else x))
-
-    @property
-    def stepped(self) -> bool:
-        return self.family.discrete
 
     def state(self) -> dict[str, Any]:
         specification = self.specification

@@ -1,1 +1,1 @@
-"""A family as the law of one column, whose parameters are the same in every row."""
+"""Plain laws: those of one set of parameters for every row, which are fitted by the loss."""

@@ -1,4 +1,4 @@
-"""What SciPy's continuous and discrete families share."""
+"""A ``Family`` as a plain law. ``continuous`` and ``discrete`` turn it into weighted points."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mmd_scale.families.distributions import shape_parameters
-from mmd_scale.models.base import PointModel
+from mmd_scale.families.from_scipy import ScipyFamily
 from mmd_scale.models.parameters import Values
+from mmd_scale.models.points import PointModel
 from mmd_scale.types import Array
 
 # The families that cannot be fitted, each with the reason that its message gives.
@@ -21,11 +21,12 @@ _REFUSED = {
 }
 
 
-class ScipyLaw(PointModel):
-    """A plain law of one column, from a SciPy distribution."""
+class FamilyLaw(PointModel):
+    """The law of one column in which every row has the same parameters of a ``family``."""
 
-    def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
-        self.law, self.name = law, law.name
+    def __init__(self, family: ScipyFamily, fixed: Mapping[str, Any], d: int) -> None:
+        self.family, self.name, self.shapes = family, family.name, family.shapes
+        self.law = family.distribution
         if self.name in _REFUSED:
             raise ValueError(f"the {self.name} model {_REFUSED[self.name]}")
         if d != 1:
@@ -33,11 +34,10 @@ class ScipyLaw(PointModel):
                 f"the {self.name} model is for one column, and the data has {d}; "
                 "normal, mvnormal, normal_mixture, dirac and simulators take several"
             )
-        self.shapes = [p.name for p in shape_parameters(law, 1.0)]
         super().__init__({**self.held_by_default(), **fixed}, d)
         if all(name in self.fixed for name in self.shapes):
             shapes = {name: self.fixed[name] for name in self.shapes}
-            if np.isnan(law.support(*shapes.values())[0]):
+            if not family.allows(list(shapes.values())):
                 raise ValueError(f"fixed values {shapes} are impossible for the {self.name} model")
 
     @property
@@ -57,7 +57,10 @@ class ScipyLaw(PointModel):
         """Return the parameters that are fixed unless the user says otherwise, by name."""
         return {"loc": 0.0}
 
+    def in_order(self, values: Values) -> list[Array]:
+        """Return values by name as the family takes them, in the order of its parameters."""
+        return [values[part.name] for part in self.family.parts]
+
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         integers = {p.name: int(values[p.name]) for p in self.space.parameters if p.integer}
-        drawn = self.law.rvs(**values | integers, size=size, random_state=rng)
-        return drawn[:, None].astype(float)
+        return self.family.sample(values | integers, size, rng)[:, None].astype(float)

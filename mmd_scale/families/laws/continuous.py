@@ -1,4 +1,4 @@
-"""SciPy's continuous families, by quadrature through the quantile function."""
+"""A continuous family as a plain law, whose points are its quantiles at a quadrature's nodes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.arrays import pick
-from mmd_scale.families.distributions import shape_parameters
+from mmd_scale.families.from_scipy import ScipyFamily
 from mmd_scale.families.laws import starts
-from mmd_scale.families.laws.base import ScipyLaw
+from mmd_scale.families.laws.base import FamilyLaw
 from mmd_scale.families.laws.shape_series import TERMS, Memory, along_one_shape
-from mmd_scale.families.quantiles import defines, is_inverted, unit_quantiles
 from mmd_scale.models.parameters import Parameter, Values
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.models.units import Standardization
@@ -21,84 +20,87 @@ from mmd_scale.types import Array
 
 # These are on a fixed interval, or their shapes already are the ends of their support.
 _STANDARD = ("beta", "ksone", "kstwo", "loguniform", "reciprocal")
-_REMEMBERED = 4096  # sets of shapes
-_NEARLY = 0.99  # of a loss, which is negative
+# The relative error that a series in a shape may have, for quantiles from a formula and from a
+# table. A table's own error is about 1e-5, so its series need not be as close.
+_SERIES_ERROR, _SERIES_ERROR_OF_A_TABLE = 1e-10, 1e-7
+# A second valley is followed if its loss, which is negative, has this share of the best one's size.
+_NEARLY_AS_LOW = 0.99
 
 
-class Continuous(ScipyLaw, QuantileModel):
-    def __init__(self, law: Any, fixed: Mapping[str, Any], d: int) -> None:
-        super().__init__(law, fixed, d)
+class Continuous(FamilyLaw, QuantileModel):
+    """A continuous plain law. It keeps the quantiles of shapes that it is asked for again."""
+
+    def __init__(self, family: ScipyFamily, fixed: Mapping[str, Any], d: int) -> None:
+        super().__init__(family, fixed, d)
         self._memory = Memory()
-        self.inverted = is_inverted(law)
-        self.is_expensive = self.inverted and len(self.shapes) > 1
+        self.is_expensive = family.is_inverted and len(self.shapes) > 1
 
     def held_by_default(self) -> dict[str, float]:
         if self.name in _STANDARD:
             return {"loc": 0.0, "scale": 1.0}
-        return {"loc": 0.0} if math.isinf(self.law.a) != math.isinf(self.law.b) else {}
+        low, high = self.family.ends
+        is_on_a_half_line = math.isinf(low) != math.isinf(high)
+        return {"loc": 0.0} if is_on_a_half_line else {}
 
     def parameters(self, units: Standardization) -> list[Parameter]:
-        return [*shape_parameters(self.law, 1.0), units.location(), units.scale()]
+        return [*self.family.shape_parameters(), units.location(), units.scale()]
 
     def quantiles(self, values: Values, levels: Array) -> Array:
         return self.quantiles_at(values, levels, np.arange(len(levels)))
 
     def quantiles_at(self, values: Values, levels: Array, places: Array) -> Array:
-        table, rows = self._unit(values, levels)
+        table, rows = self._standard_quantiles(values, levels)
         y = table.take(rows[:, None] * len(levels) + places) * values["scale"][:, None]
         y += values["loc"][:, None]
         return y
 
-    def _unit(self, values: Values, levels: Array) -> tuple[Array, Array]:
+    def _standard_quantiles(self, values: Values, levels: Array) -> tuple[Array, Array]:
         """Return a table of the quantiles at loc 0 and scale 1, and each theta's row in it."""
         columns = [values[name] for name in self.shapes]
         shapes = np.column_stack(columns) if columns else np.empty((1, 0))
         free = [k for k, name in enumerate(self.shapes) if name not in self.fixed]
-        if len(free) != 1 or len(shapes) < TERMS or self.space.integer.any():
-            table = self._remembered(shapes if free else shapes[:1], levels)
-            return table, np.arange(len(table))
-        parameter = self.space.parameters[free[0]]
+        if len(free) == 1 and len(shapes) >= TERMS and not self.space.integer.any():
+            return self._by_series(shapes, free[0], levels)
+        table = self._remembered(shapes if free else shapes[:1], levels)
+        return table, np.arange(len(table))
 
-        def with_free(shape: Array) -> Array:
-            return np.where(np.arange(len(columns)) == free[0], shape[:, None], shapes[0])
+    def _by_series(self, shapes: Array, free: int, levels: Array) -> tuple[Array, Array]:
+        """Return ``_standard_quantiles`` for many sets of shapes that differ in column ``free``."""
+        parameter = self.space.parameters[free]
+        is_free = np.arange(shapes.shape[1]) == free
 
-        distinct, rows = np.unique(shapes[:, free[0]], return_inverse=True)
+        def with_held_shapes(free_shape: Array) -> Array:
+            return np.where(is_free, free_shape[:, None], shapes[0])
+
+        def exact_quantiles(coordinates: Array) -> Array:
+            all_shapes = with_held_shapes(parameter.decode(coordinates))
+            return self.family.standard_quantiles(all_shapes, levels)
+
+        distinct, rows = np.unique(shapes[:, free], return_inverse=True)
         table = np.empty((len(distinct), len(levels)))
         served = along_one_shape(
-            lambda coordinates: unit_quantiles(
-                self.law, with_free(parameter.decode(coordinates)), levels
-            ),
+            exact_quantiles,
             parameter.encode(distinct)[:, 0],
-            table,
-            self._memory,
-            hash(levels.tobytes()),
-            1e-7 if self.inverted else 1e-10,
+            out=table,
+            memory=self._memory,
+            key=hash(levels.tobytes()),
+            error=_SERIES_ERROR_OF_A_TABLE if self.family.is_inverted else _SERIES_ERROR,
         )
         if not served.all():
-            table[~served] = self._remembered(with_free(distinct[~served]), levels)
+            table[~served] = self._remembered(with_held_shapes(distinct[~served]), levels)
         return table, rows
 
     def _remembered(self, shapes: Array, levels: Array) -> Array:
-        """Return ``unit_quantiles``, which a difference in loc or scale asks for again."""
-        grid = hash(levels.tobytes())
-        keys = [(grid, row.tobytes()) for row in shapes]
+        """Return the family's standard quantiles, which a step in loc or scale asks for again."""
+        levels_key = hash(levels.tobytes())
+        keys = [(levels_key, row.tobytes()) for row in shapes]
         by_key = {key: self._memory.get(key) for key in keys}
-        new = {key: row for key, row in zip(keys, shapes, strict=True) if by_key[key] is None}
-        if new:
-            fresh = unit_quantiles(self.law, np.array(list(new.values())), levels)
-            by_key |= zip(new, fresh, strict=True)
-            if len(self._memory) > _REMEMBERED:
-                self._memory.clear()
-            self._memory.update(by_key)
+        missing = {key: row for key, row in zip(keys, shapes, strict=True) if by_key[key] is None}
+        if missing:
+            computed = self.family.standard_quantiles(np.array(list(missing.values())), levels)
+            by_key |= zip(missing, computed, strict=True)
+            self._memory.keep(by_key)
         return np.array([by_key[key] for key in keys])
-
-    def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        if defines(self.law, "_rvs") or not self.inverted:
-            return super().draw(values, size, rng)
-        shapes = np.array([[values[name] for name in self.shapes]], float)
-        return (
-            values["loc"] + values["scale"] * unit_quantiles(self.law, shapes, rng.random(size)).T
-        )
 
     def candidates_by_group(self, samples: Array) -> Array:
         """Return a grid of shapes three times over, each time with another loc and scale."""
@@ -106,14 +108,15 @@ class Continuous(ScipyLaw, QuantileModel):
             p.name: np.reshape(p.held, (-1, 1)) for p in self.space.parameters if p.held is not None
         }
         x = np.sort(samples[..., 0])
-        plain = (x - held.get("loc", 0.0)) / held.get("scale", 1.0)
-        parameters = self.space.parameters[:-2]
-        shapes = starts.shapes(self.name, parameters, plain, self.fixed, self.is_expensive)
+        standard_x = (x - held.get("loc", 0.0)) / held.get("scale", 1.0)
+        parameters = self.space.parameters[: len(self.shapes)]
+        shapes = starts.shapes(self.name, parameters, standard_x, self.fixed, self.is_expensive)
+        flat_shapes = {name: values.ravel() for name, values in shapes.items()}
         with np.errstate(all="ignore"):
-            table, rows = self._unit({k: each.ravel() for k, each in shapes.items()}, starts.LEVELS)
-        shape = next(iter(shapes.values()), x[:, :1]).shape
-        unit = np.broadcast_to(table[rows], (math.prod(shape), 3)).reshape(*shape, 3)
-        return self.space.encode_by_group(starts.matched(shapes, unit, x, held))
+            table, rows = self._standard_quantiles(flat_shapes, starts.QUARTILES)
+        grid_shape = next(iter(shapes.values()), x[:, :1]).shape  # (groups, sets of shapes)
+        quartiles = np.broadcast_to(table[rows], (math.prod(grid_shape), 3)).reshape(*grid_shape, 3)
+        return self.space.encode_by_group(starts.matched(shapes, quartiles, x, held))
 
     def promising(self, thetas: Array, losses: Array) -> Array:
         """Return the places of the best candidates, with one more along a single free shape.
@@ -123,13 +126,15 @@ class Continuous(ScipyLaw, QuantileModel):
         best = super().promising(thetas, losses)
         if sum(name not in self.fixed for name in self.shapes) != 1:
             return best
+        # The profile is each shape's least loss over its three locs and scales, in rising shapes.
         by_shape = losses.reshape(len(losses), 3, -1)
-        places = by_shape.argmin(axis=1) * by_shape.shape[2] + np.arange(by_shape.shape[2])
+        shape_count = by_shape.shape[2]
+        places = by_shape.argmin(axis=1) * shape_count + np.arange(shape_count)
         places = pick(places, np.argsort(pick(thetas[..., 0], places), axis=1, kind="stable"))
         profile = pick(losses, places)
-        beside = np.pad(profile, ((0, 0), (1, 1)), constant_values=np.inf)
-        valleys = (profile < beside[:, :-2]) & (profile < beside[:, 2:])
+        padded = np.pad(profile, ((0, 0), (1, 1)), constant_values=np.inf)
+        valleys = (profile < padded[:, :-2]) & (profile < padded[:, 2:])
         valleys &= (places[..., None] != best[:, None]).all(axis=2)
-        valleys &= profile < _NEARLY * losses.min(axis=1, keepdims=True)
+        valleys &= profile < _NEARLY_AS_LOW * losses.min(axis=1, keepdims=True)
         second = pick(places, np.where(valleys, profile, np.inf).argmin(axis=1))
         return np.c_[best, np.where(valleys.any(axis=1), second, -1)]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from mmd_scale.families.from_scipy import ScipyFamily
 from mmd_scale.families.laws.continuous import Continuous
 from mmd_scale.families.laws.discrete import Discrete
 from mmd_scale.models.base import Law
@@ -50,6 +51,7 @@ class _AsClassic:
         return infos
 
     def _at(self, shapes: Any) -> Any:
+        """Return the class's law at some values of its parameters."""
         return self.kind(**dict(zip(_parameters(self.kind), shapes, strict=True)))
 
     def _get_support(self, *shapes: Any) -> Any:
@@ -66,15 +68,18 @@ class _AsClassic:
 
 
 def _parameters(kind: Any) -> dict[str, Any]:
+    """Return SciPy's description of each parameter of a class, by name."""
     return kind._parameterizations[0].parameters if kind._parameterizations else {}
 
 
 class _Unshifted(Continuous):
+    """The law of a user's class, whose own parameters are all that is fitted by default."""
+
     def held_by_default(self) -> dict[str, float]:
         return {"loc": 0.0, "scale": 1.0}
 
 
-def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Law:
+def law_of_class(kind: type, fixed: Mapping[str, Any], d: int) -> Law:
     """Return the model of a user's own distribution class, through SciPy's older interface."""
     names = list(_parameters(kind))
     clashes = {"loc", "scale"} & set(names)
@@ -84,7 +89,7 @@ def own_model(kind: type, fixed: Mapping[str, Any], d: int) -> Law:
         )
     discrete = any(base.__name__ == "DiscreteDistribution" for base in kind.__mro__)
     base = stats.rv_discrete if discrete else stats.rv_continuous
-    law = type("Custom", (_AsClassic, base), {"kind": kind})(
+    distribution = type("Custom", (_AsClassic, base), {"kind": kind})(
         name="custom", shapes=", ".join(names) or None
     )
-    return (Discrete if discrete else _Unshifted)(law, fixed, d)
+    return (Discrete if discrete else _Unshifted)(ScipyFamily(distribution), fixed, d)

@@ -16,7 +16,7 @@ from mmd_scale.types import Array
 
 #: On cells of this width in the shape's coordinate, so many terms give 1e-10 for usual shapes.
 _CELL, TERMS = 0.125, 12
-_MOST_SERIES = 4096  # kept at a time, which take some megabytes
+_MOST_KEPT = 4096  # series or rows of quantiles, which then take some megabytes
 # Chebyshev's points on [-1, 1], and the matrix from values there to a series' coefficients.
 _NODES = chebyshev.chebpts1(TERMS)
 _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, TERMS - 1))
@@ -27,6 +27,12 @@ class Memory(dict[Any, Any]):
 
     def __reduce__(self) -> Any:
         return Memory, ()
+
+    def keep(self, results: dict[Any, Any]) -> None:
+        """Add some results, after forgetting all others if they are too many."""
+        if len(self) > _MOST_KEPT:
+            self.clear()
+        self.update(results)
 
 
 def along_one_shape(
@@ -50,13 +56,8 @@ def along_one_shape(
     for cell, first, count in zip(cells[crowded], firsts[crowded], counts[crowded], strict=True):
         series = memory.get((key, cell))
         if series is None:
-            series = _TO_SERIES @ quantiles((cell + (1 + _NODES) / 2) * _CELL)
-            size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
-            converged = (np.abs(series[-2:]).sum(axis=0) < error * size).all()
-            series = series if converged else series[:0]  # an empty one marks a failure
-            if len(memory) > _MOST_SERIES:
-                memory.clear()
-            memory[key, cell] = series
+            series = _series_on(cell, quantiles, error)
+            memory.keep({(key, cell): series})
         if len(series):
             window = slice(first, first + count)
             served[window] = True
@@ -64,3 +65,12 @@ def along_one_shape(
                 polynomials = chebyshev.chebvander(2 * (places % 1) - 1, TERMS - 1)
             np.matmul(polynomials[window], series, out=out[window])
     return served
+
+
+def _series_on(cell: float, quantiles: Callable[[Array], Array], error: float) -> Array:
+    """Return a cell's coefficients, (terms, levels), or no terms if they fall too slowly."""
+    series = _TO_SERIES @ quantiles((cell + (1 + _NODES) / 2) * _CELL)
+    # The law's spread is added, so that a quantile near 0 can pass too.
+    size = np.abs(series[0]) + np.ptp(np.quantile(series[0], [0.3, 0.7]))
+    converged = (np.abs(series[-2:]).sum(axis=0) < error * size).all()
+    return series if converged else series[:0]

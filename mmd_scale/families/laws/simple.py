@@ -10,8 +10,9 @@ from scipy.special import ndtri
 
 from mmd_scale.data.rows import Block
 from mmd_scale.families.laws import starts
-from mmd_scale.models.base import Law, PointModel
+from mmd_scale.models.base import Law
 from mmd_scale.models.parameters import Parameter, Values
+from mmd_scale.models.points import PointModel
 from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
@@ -46,7 +47,7 @@ class ByMuAndSigma(_OneColumn):
         return values["mu"][:, None] + values["sigma"][:, None] * ndtri(levels)
 
     def candidates(self, rows: Array) -> Array:
-        mu, sigma = self._matched(ndtri(starts.LEVELS), rows)
+        mu, sigma = self._matched(ndtri(starts.QUARTILES), rows)
         return self.space.encode({"mu": mu, "sigma": sigma})
 
 
@@ -63,7 +64,7 @@ class ByItsEnds(_OneColumn):
         return np.where(a < b, a + (b - a) * levels, np.nan)
 
     def candidates(self, rows: Array) -> Array:
-        a, width = self._matched(starts.LEVELS, rows)
+        a, width = self._matched(starts.QUARTILES, rows)
         return self.space.encode({"a": a, "b": a + width})
 
 
@@ -92,7 +93,7 @@ class GAndK(_OneColumn):
     def candidates_by_group(self, samples: Array) -> Array:
         g, k = (a.ravel() for a in np.meshgrid([-2, -0.7, 0, 0.7, 2], [0, 0.3, 0.8]))
         shapes = {"g": g, "k": k}
-        unit = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.LEVELS)
+        unit = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.QUARTILES)
         matched = starts.matched(shapes, unit[None], np.sort(samples[..., 0]), {})
         return self.space.encode_by_group({"a": matched["loc"], "b": matched["scale"], **matched})
 

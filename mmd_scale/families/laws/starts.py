@@ -17,9 +17,9 @@ from mmd_scale.models.units import robust_sigma
 from mmd_scale.types import Array
 
 #: The levels of the quartiles, by which a start's loc and scale are matched.
-LEVELS = np.array([0.25, 0.5, 0.75])
+QUARTILES = np.array([0.25, 0.5, 0.75])
 # The data's quartiles if it is clean, and if a third of it lies above, or below, the rest.
-_DATA_LEVELS = np.array([LEVELS, LEVELS * 2 / 3, 1 / 3 + LEVELS * 2 / 3])
+_DATA_LEVELS = np.array([QUARTILES, QUARTILES * 2 / 3, 1 / 3 + QUARTILES * 2 / 3])
 _MOST = 600  # sets of shapes, which take some tens of milliseconds to score
 
 #: Shapes from the bulk's means and variances, of shape (groups, 1); its rows; and what is fixed.
