@@ -13,15 +13,14 @@ from mmd_scale.data import bandwidth as bandwidths
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.base import Law, Numerics
 from mmd_scale.models.custom import Simulator
-from mmd_scale.models.parameters import Parameter, Rounded, Values
+from mmd_scale.models.parameters import LOG_PRIOR_WIDTH, PRIOR_WIDTH, Parameter, Rounded, Values
 from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
-#: The most rows that a fit asks of one call.
-LONGEST = 8192
-# The most replicates that show the simulation's error, and the failed calls that ``draw`` bears
-# for each one that succeeds.
-_REPLICATES, _RETRIES = 48, 20
+_LONGEST = 8192  # rows that a fit asks of one call, a limit on its cost
+_REPLICATES = 48  # at the most, which give the simulation's error to about a tenth
+_RETRIES = 20  # failed calls that ``draw`` bears for each that succeeds, so that it ends
+_UNEXPLORED = 3  # radii of the last ellipsoid, as in the longest step of the search
 
 
 class Failure(NamedTuple):
@@ -62,6 +61,7 @@ class BlackBox(Law):
 
     def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
         self.definition: Any = definition
+        #: Each parameter's origin and spread, by which theta is centred on the estimate.
         self.region = dict.fromkeys(definition.names, (0.0, 1.0))
         self.prior = {k: v for k, v in (definition.prior or {}).items() if fixed.get(k) is None}
         super().__init__(fixed, d)
@@ -80,7 +80,7 @@ class BlackBox(Law):
                 if is_integer
                 else Parameter(name, (), low, high)
             )
-            width = 10.0 if p.linear else 2.5
+            width = PRIOR_WIDTH if p.linear else LOG_PRIOR_WIDTH
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters
 
@@ -97,12 +97,12 @@ class BlackBox(Law):
 
     @property
     def length(self) -> int:
-        """Return the number of rows in one call: as many as the data has, up to ``LONGEST``.
+        """The number of rows in one call: as many as the data has, up to a limit.
 
         The law of dependent rows may change with their number. With covariates it is all of them.
         """
         inputs = self.definition._inputs
-        return len(inputs[1]) if inputs else min(self.units.n, LONGEST)
+        return len(inputs[1]) if inputs else min(self.units.n, _LONGEST)
 
     def called(self, values: Values, size: int, rng: np.random.Generator) -> Array | Failure:
         """Return one call's rows in the user's units, of shape (size, d), or its ``Failure``."""
@@ -150,7 +150,7 @@ class BlackBox(Law):
 
     def unexplored(self, thetas: Array) -> float:
         """Return the share of the thetas that lie far outside the region that was simulated."""
-        return float(np.mean(np.abs(thetas @ self.plane.reach.T).max(axis=1) > 3))
+        return float(np.mean(np.abs(thetas @ self.plane.reach.T).max(axis=1) > _UNEXPLORED))
 
     def state(self) -> dict[str, Any]:
         landmarks, plane = self.landmarks, self.plane
@@ -162,6 +162,7 @@ class BlackBox(Law):
 
     def restored(self, state: Mapping[str, Any], theta: Array) -> Self:
         landmarks = Landmarks(self.units.kernel, *map(np.array, state["landmarks"]))
+        # A saved fit has the mean, the slopes and the excess. The rest serves only the fitting.
         plane = Linearisation._make([*map(np.array, state["plane"]), *np.empty((4, 0))])
         model = self.changed(region=state["units"], landmarks=landmarks, plane=plane)
         return model.bound(self.units)

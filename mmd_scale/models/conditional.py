@@ -67,6 +67,7 @@ class Conditional:
             if not isinstance(given, Mapping):
                 raise TypeError(f"{name} must be a dict by the parameters' names, not {given!r}")
         start = {name: np.array(value, float) for name, value in self.start.items()}
+        # A start lies within its bounds if its least and its greatest entry do.
         for extreme in (np.min, np.max):
             ends = {name: extreme(value) for name, value in start.items()}
             checked = UserModel(names=list(start), start=ends, bounds=self.bounds)

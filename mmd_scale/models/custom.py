@@ -13,7 +13,10 @@ from mmd_scale.errors import one_of, whole_number
 from mmd_scale.models import priors
 from mmd_scale.types import Array
 
-_PROBE = 256  # rows simulated for a fingerprint
+# The rows that a fingerprint simulates, and how far its theta lies off the start. Stores keep the
+# result, so a change of either would make every stored model look changed.
+_PROBE, _PROBE_OFFSET = 256, 0.1
+_LEAST_CALLS = 100  # in a budget, for each parameter: a rule of thumb
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +32,7 @@ class UserModel:
 
     @property
     def needs_start(self) -> bool:
-        """Return whether every parameter must be given a start."""
+        """Whether every parameter must be given a start."""
         return True
 
     def fingerprint(self) -> list[Any]:
@@ -44,7 +47,7 @@ class UserModel:
             if start is None:
                 start = laws[name].median() if name in laws else (low + high) / 2
             # Off the start, which is often 0 or 1 and so hides a term.
-            theta.append(start + 0.1 * min(high - start, abs(start) or 1.0))
+            theta.append(start + _PROBE_OFFSET * min(high - start, abs(start) or 1.0))
         try:
             with np.errstate(all="ignore"):
                 rows = np.asarray(
@@ -56,6 +59,7 @@ class UserModel:
         return [list(self.names), str(self.start), str(self.bounds), statistics]
 
     def _probe_rows(self, theta: Array, rng: np.random.Generator) -> Any:
+        """Return the rows from which the fingerprint is made."""
         raise NotImplementedError
 
     def __post_init__(self) -> None:
@@ -77,8 +81,9 @@ class UserModel:
             low, high = (-math.inf if low is None else low), (math.inf if high is None else high)
             if not low < high:
                 raise ValueError(f"bounds for {name!r} must be (low, high), not {ends}")
-            room = 0.5 * (name in getattr(self, "integer", ()))
-            if self.needs_start if value is None else not low - room < value < high + room:
+            room = 0.5 if name in getattr(self, "integer", ()) else 0.0  # whose bounds are values
+            is_valid = not self.needs_start if value is None else low - room < value < high + room
+            if not is_valid:
                 raise ValueError(f"start for {name!r} must lie inside ({low}, {high}), not {value}")
             bounds.append((float(low), float(high)))
         start = [None if value is None else float(value) for value in start]
@@ -147,7 +152,7 @@ class Simulator(UserModel):
 
     @property
     def is_black_box(self) -> bool:
-        """Return whether it is fitted by its calls alone, with no derivative of any row."""
+        """Whether it is fitted by its calls alone, with no derivative of any row."""
         return self.noise == "rng" or bool(self.integer) or self._inputs is not None
 
     def rows(self, theta: Array, rng: np.random.Generator, size: int) -> Any:
@@ -190,7 +195,7 @@ class Simulator(UserModel):
             raise ValueError("noise='rng' takes neither noise_dim nor pullback")
         priors.check(self.prior, list(self.names))
         if self.budget is not None:
-            whole_number("budget", self.budget, 100 * len(self.names))
+            whole_number("budget", self.budget, _LEAST_CALLS * len(self.names))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Users' models as frozen points, so that the loss is one fixed function of theta."""
+"""Users' models as frozen points, so that the loss is one fixed function of theta.
+
+The constants that give no derivation are rules of thumb. A fit measures the error that its
+points leave, by replicates, and adds that to the standard errors.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,32 @@ import numpy as np
 from scipy.special import ndtri, softmax
 
 from mmd_scale.models.base import Numerics
-from mmd_scale.models.custom import ScoreModel, Simulator, UserModel
-from mmd_scale.models.parameters import Parameter, Space, Values
+from mmd_scale.models.custom import UserModel
+from mmd_scale.models.parameters import LOG_PRIOR_WIDTH, PRIOR_WIDTH, Parameter, Space, Values
 from mmd_scale.models.points import PointModel, Pullback
-from mmd_scale.models.units import Standardization
+from mmd_scale.models.units import FAR, Standardization
 from mmd_scale.types import Array
 
 _REPLICATES = 11  # with the model's own, twelve give its error to within a fifth
 _BATCH = 256  # draws, and rows, for one stochastic gradient
+_POINTS = 256  # in each of a law's two halves at level 0. Each level doubles them.
+# Arbitrary tags that keep these random numbers apart from the seed's others.
+_POINTS_STREAM, _DESCENT_STREAM = 0x51, 0x5C
+
+# A coordinate's unit comes from a trial step that moves the points by this share of a bandwidth.
+# The step starts at the second share of the parameter's size, and grows by the factor.
+_TRIAL_MOVE, _FIRST_TRIAL, _TRIAL_GROWTH = 0.02, 1e-9, 4
+_LONGEST_TRIAL, _LONGEST_LOG_TRIAL = 1e30, 0.05  # in a linear coordinate, and in any other
+_SLIGHT_STEP = 1 / 64  # of the trial step. If it moves under half as many points, they jump.
+_STEP_ACROSS_JUMPS = 0.1  # of differences in theta, which must then span many jumps
+# A search tries the user's start, and so many random thetas at each of these distances from it.
+_START_DISTANCES, _START_COUNTS = (0.0, 0.5, 1.5, 4.0), (1, 15, 16, 16)
+
+# A score's mean over so many draws must be within so many errors of 0. By chance it fails to be
+# once in 500 million.
+_CHECKED_DRAWS, _SCORE_ERRORS = 2**14, 6
+_DRAWS_PER_POINT = 256  # of a score model, whose points are order statistics
+_PATH_NODES = 4  # of the Gauss-Legendre rule for a log weight, which is exact up to degree 7
 
 
 class _Frozen(PointModel):
@@ -37,7 +59,7 @@ class _Frozen(PointModel):
         for name, start, ends in zip(user.names, user.start, user.bounds, strict=True):
             p = Parameter(name, (), *ends)
             origin, spread = p.encode(np.array([start])).item(), self.spreads[name]
-            width = 10.0 if p.linear else 2.5 / spread
+            width = PRIOR_WIDTH if p.linear else LOG_PRIOR_WIDTH / spread
             parameters.append(replace(p, origin=origin, spread=spread, width=width))
         return parameters
 
@@ -63,12 +85,12 @@ class _Frozen(PointModel):
         field = self.units.kernel.embedding(halves.reshape(others.shape), others, doubled, gradient)
         return field.reshape(*weights.shape, -1)
 
-    def vectors(self, thetas: Array) -> Array:
+    def _for_the_user(self, thetas: Array) -> Array:
         """Return thetas as the user's functions take them: all parameters, in the user's units."""
         return np.column_stack(list(self.space.with_held(thetas).values()))
 
     def _rng(self) -> np.random.Generator:
-        return np.random.default_rng([self.units.seed, self.replicate, 0x51])
+        return np.random.default_rng([self.units.seed, self.replicate, _POINTS_STREAM])
 
     def state(self) -> dict[str, Any]:
         return {"level": self.level}
@@ -80,14 +102,16 @@ class _Frozen(PointModel):
         """Return a copy with the random numbers of its level and its replicate drawn."""
         raise NotImplementedError
 
-    def _check_output(self, source: str, out: Any, vector: Array, size: int, strict: bool) -> Array:
+    def _check_output(
+        self, source: str, out: Any, user_theta: Array, size: int, strict: bool
+    ) -> Array:
         """Return the user's rows as floats. Refuse a bad shape, NaN and, if strict, infinity."""
         rows = np.asarray(out, float)
         if rows.shape != (size, self.d) and (self.d > 1 or rows.shape != (size,)):
             wanted = f"({size}, {self.d})" if self.d > 1 else f"({size},) or ({size}, 1)"
             raise ValueError(f"{source} returned shape {rows.shape}; the data calls for {wanted}")
         if np.isnan(rows).any() or (strict and np.isinf(rows).any()):
-            at = dict(zip(self.definition.names, vector.tolist(), strict=True))
+            at = dict(zip(self.definition.names, user_theta.tolist(), strict=True))
             raise ValueError(
                 f"{source} returned NaN or infinity at {at}; mend it, or set bounds that leave "
                 "such values out"
@@ -96,18 +120,15 @@ class _Frozen(PointModel):
 
     def _standardise(self, rows: Array) -> Array:
         z = (rows.reshape(-1, self.d) - self.units.centre) / self.units.bandwidth
-        return np.clip(z, -1e100, 1e100)
+        return np.clip(z, -FAR, FAR)
 
 
 class Simulated(_Frozen):
     """A ``Simulator``'s model: its output for two independent scrambles of a Sobol sequence."""
 
     name = "simulator"
-    numerics = Numerics(3, random=True)
+    numerics = Numerics(levels=3, random=True)
     noise: Array
-
-    def __init__(self, definition: Simulator, fixed: Mapping[str, Any], d: int) -> None:
-        super().__init__(definition, fixed, d)
 
     def bound(self, units: Standardization) -> Self:
         """Return the model in the data's standard units, after checking the simulator.
@@ -115,7 +136,7 @@ class Simulated(_Frozen):
         Each coordinate is scaled so that a unit step moves the points by about a bandwidth.
         """
         model = super().bound(units)._freeze()
-        start = model.vectors(np.zeros((1, model.space.size)))[0]
+        start = model._for_the_user(np.zeros((1, model.space.size)))[0]
         first = model._simulate(start, model.noise, strict=True)
         if not np.array_equal(first, model._simulate(start, model.noise)):
             raise ValueError(
@@ -123,31 +144,35 @@ class Simulated(_Frozen):
                 "it must take all its randomness from noise"
             )
         model._check_rows_apart(start, first)
-        factors, discontinuous = np.ones(model.space.size), False
-        for j, (p, _) in enumerate(model.space.free):
-            # From far too small upwards, so that the simulator never sees a wild value.
-            step = 1e-9 * (abs(p.origin) or 1e-12 if p.linear else 1.0)
-            while (
-                step < (1e30 if p.linear else 0.05)
-                and model._distances_moved(j, step).mean() < 0.02
-            ):
-                step *= 4
-            moved = model._distances_moved(j, step)
-            if not moved.any() and p.linear:
-                raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
-            factors[j] = step / max(moved.mean(), 1e-9)
-            slight = model._distances_moved(j, step / 64)
-            discontinuous |= bool(np.count_nonzero(slight) < 0.5 * np.count_nonzero(moved))
-        return model._rescale_coordinates(factors).changed(
-            discontinuous=discontinuous, step=0.1 if discontinuous else self.step
-        )
+        factors, jumps = np.ones(model.space.size), np.zeros(model.space.size, bool)
+        for j in range(model.space.size):
+            factors[j], jumps[j] = model._unit_and_jumps(j)
+        discontinuous = bool(jumps.any())
+        step = _STEP_ACROSS_JUMPS if discontinuous else self.step
+        return model._rescale_coordinates(factors).changed(discontinuous=discontinuous, step=step)
+
+    def _unit_and_jumps(self, j: int) -> tuple[float, bool]:
+        """Return the step in coordinate j that moves the points a bandwidth, and if they jump."""
+        p = self.space.free[j][0]
+        size = (abs(p.origin) or 1e-12) if p.linear else 1.0
+        longest = _LONGEST_TRIAL if p.linear else _LONGEST_LOG_TRIAL
+        # From far too small upwards, so that the simulator never sees a wild value.
+        step = _FIRST_TRIAL * size
+        while step < longest and self._distances_moved(j, step).mean() < _TRIAL_MOVE:
+            step *= _TRIAL_GROWTH
+        moved = self._distances_moved(j, step)
+        if not moved.any() and p.linear:
+            raise ValueError(f"simulate does not depend on {p.name!r}: fix it or leave it out")
+        moved_slightly = self._distances_moved(j, step * _SLIGHT_STEP)
+        jumps = np.count_nonzero(moved_slightly) < np.count_nonzero(moved) / 2
+        return step / max(moved.mean(), 1e-9), bool(jumps)
 
     def _check_rows_apart(self, start: Array, rows: Array) -> None:
         """Refuse a simulator unless shuffling the noise shuffles the rows, and no more."""
         order = self._rng().permutation(len(rows))
         shuffled = self._simulate(start, self.noise[order])
         # Single precision, or another order of a matrix product's terms, changes the last digits.
-        if np.allclose(shuffled, rows[order], 1e-5, 1e-4 * np.std(rows, axis=0)):
+        if np.allclose(shuffled, rows[order], rtol=1e-5, atol=1e-4 * np.std(rows, axis=0)):
             return
         if np.array_equal(shuffled, rows):
             raise ValueError(
@@ -171,27 +196,32 @@ class Simulated(_Frozen):
 
         rng, user = self._rng(), self.definition
         halves = [
-            qmc.Sobol(user.noise_dim, bits=52, seed=rng).random(256 << self.level) for _ in "ab"
+            qmc.Sobol(user.noise_dim, bits=52, seed=rng).random(_POINTS * 2**self.level)
+            for _ in range(2)
         ]
         return self.changed(noise=self._noise_from_uniform(np.vstack(halves)))
 
     def _noise_from_uniform(self, uniform: Array) -> Array:
+        """Return the noise that the user asked for, from uniform numbers that may be 0."""
         uniform = np.clip(uniform, 2.0**-53, None)
         return ndtri(uniform) if self.definition.noise == "normal" else uniform
 
     def tuned(self, thetas: Array, level: int) -> Self:
         return self.changed(level=level)._freeze()
 
-    def _simulate(self, vector: Array, noise: Array, strict: bool = False) -> Array:
-        out = self.definition.simulate(vector.copy(), noise.copy())
-        return self._check_output("simulate", out, vector, len(noise), strict)
+    def _simulate(self, user_theta: Array, noise: Array, strict: bool = False) -> Array:
+        """Return the user's rows for some noise, after checking them."""
+        out = self.definition.simulate(user_theta.copy(), noise.copy())
+        return self._check_output("simulate", out, user_theta, len(noise), strict)
 
     def counts(self, thetas: Array) -> Array:
         return np.full(len(thetas), len(self.noise))
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
         with np.errstate(over="ignore"):
-            y = [self._standardise(self._simulate(v, self.noise)) for v in self.vectors(thetas)]
+            y = [
+                self._standardise(self._simulate(v, self.noise)) for v in self._for_the_user(thetas)
+            ]
         return np.array(y), np.full((len(thetas), len(self.noise)), 1 / len(self.noise))
 
     def points_and_pullback(self, thetas: Array) -> tuple[Array, Array, Pullback]:
@@ -203,18 +233,18 @@ class Simulated(_Frozen):
         """Return gradients in theta from those in the points, by the user's own chain rule."""
         user = self.definition
         assert user.pullback
-        vectors = self.vectors(thetas)
-        shape = self._simulate(vectors[0], self.noise).shape
+        user_thetas = self._for_the_user(thetas)
+        shape = self._simulate(user_thetas[0], self.noise).shape
         terms = []
         for cotangents in by_point / self.units.bandwidth:
             pulled = np.array(
                 [
                     user.pullback(v, self.noise, c.reshape(shape))
-                    for v, c in zip(vectors, cotangents, strict=True)
+                    for v, c in zip(user_thetas, cotangents, strict=True)
                 ],
                 float,
             )
-            if pulled.shape != vectors.shape or np.isnan(pulled).any():
+            if pulled.shape != user_thetas.shape or np.isnan(pulled).any():
                 raise ValueError(
                     f"pullback must return {len(user.names)} numbers, none of them NaN"
                 )
@@ -222,13 +252,13 @@ class Simulated(_Frozen):
         return np.array(terms)
 
     def candidates(self, rows: Array) -> Array:
-        moves = self._rng().standard_normal((48, self.space.size))
-        return moves * np.repeat([0.0, 0.5, 1.5, 4.0], [1, 15, 16, 16])[:, None]
+        distances = np.repeat(_START_DISTANCES, _START_COUNTS)[:, None]
+        return self._rng().standard_normal((len(distances), self.space.size)) * distances
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        vector = np.array([values[name] for name in self.definition.names])
+        user_theta = np.array([values[name] for name in self.definition.names])
         noise = self._noise_from_uniform(rng.random((size, self.definition.noise_dim)))
-        return self._simulate(vector, noise).reshape(size, self.d)
+        return self._simulate(user_theta, noise).reshape(size, self.d)
 
 
 class Scored(_Frozen):
@@ -239,13 +269,10 @@ class Scored(_Frozen):
     """
 
     name = "score model"
-    numerics = Numerics(2, random=True)
+    numerics = Numerics(levels=2, random=True)
     fixed_points = True
     anchor: Array
     drawn: Array
-
-    def __init__(self, definition: ScoreModel, fixed: Mapping[str, Any], d: int) -> None:
-        super().__init__(definition, fixed, d)
 
     def bound(self, units: Standardization) -> Self:
         """Return the model in the data's standard units, after checking that the score averages 0.
@@ -254,10 +281,10 @@ class Scored(_Frozen):
         """
         model = super().bound(units)
         start = np.zeros(model.space.size)
-        _, score = model.fresh(start, 2**14, model._rng())
+        _, score = model._draws_and_scores(start, _CHECKED_DRAWS, model._rng())
         spread = np.sqrt((score**2).mean(axis=0))
         for name, mean, size in zip(model.space.labels, score.mean(axis=0), spread, strict=True):
-            if not abs(mean) < 6 * size / 2**7:
+            if not abs(mean) < _SCORE_ERRORS * size / _CHECKED_DRAWS**0.5:
                 raise ValueError(
                     f"the score for {name!r} does not average 0 over the model's own draws: it is "
                     "wrong, or the support moves with that parameter. "
@@ -266,7 +293,7 @@ class Scored(_Frozen):
         return model._rescale_coordinates(1 / spread).tuned(start[None], 0)
 
     def approached(self, sample: Array, descend: Callable[..., Array]) -> Self:
-        rng = np.random.default_rng([self.units.seed, 0x5C])
+        rng = np.random.default_rng([self.units.seed, _DESCENT_STREAM])
         anchor = descend(lambda theta: self._score_gradient(sample, theta, rng), self.anchor)
         return self.tuned(anchor[None], 0)
 
@@ -276,31 +303,36 @@ class Scored(_Frozen):
         It estimates 2 E[(k(Y, Y') - mean k(x, Y)) score(Y)].
         """
         kernel = self.units.kernel
-        y, score = self.fresh(theta, _BATCH, rng)
+        y, score = self._draws_and_scores(theta, _BATCH, rng)
         x = rows[rng.integers(len(rows), size=_BATCH)]
         witness = (kernel.field(y, y)[:, 0] - 1) / (_BATCH - 1) - kernel.field(y, x)[:, 0] / _BATCH
         return 2 * (witness - witness.mean()) @ score / (_BATCH - 1)
 
-    def fresh(self, theta: Array, size: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    def _draws_and_scores(
+        self, theta: Array, size: int, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
         """Return new standardised draws, and their scores in theta."""
-        vector = self.vectors(theta[None])[0]
-        rows = self._sample(vector, size, rng)
-        by_name = dict(zip(self.definition.names, self._score(vector, rows, True).T, strict=True))
+        user_theta = self._for_the_user(theta[None])[0]
+        rows = self._sample(user_theta, size, rng)
+        by_name = dict(
+            zip(self.definition.names, self._score(user_theta, rows, True).T, strict=True)
+        )
         return self._standardise(rows), self.space.pullback(theta[None], by_name)
 
-    def _sample(self, vector: Array, size: int, rng: np.random.Generator) -> Array:
+    def _sample(self, user_theta: Array, size: int, rng: np.random.Generator) -> Array:
+        """Return the user's draws, after checking them."""
         return self._check_output(
-            "sample", self.definition.sample(vector, size, rng), vector, size, True
+            "sample", self.definition.sample(user_theta, size, rng), user_theta, size, True
         )
 
-    def _score(self, vector: Array, rows: Array, strict: bool = False) -> Array:
+    def _score(self, user_theta: Array, rows: Array, strict: bool = False) -> Array:
         """Return the user's scores as (rows, parameters). If ``strict``, they must be finite."""
-        score = np.asarray(self.definition.score(vector, rows), float)
-        wanted = (len(rows), len(vector))
-        if score.shape != wanted and (len(vector) > 1 or score.shape != wanted[:1]):
+        score = np.asarray(self.definition.score(user_theta, rows), float)
+        wanted = (len(rows), len(user_theta))
+        if score.shape != wanted and (len(user_theta) > 1 or score.shape != wanted[:1]):
             raise ValueError(f"score returned shape {score.shape}, not {wanted}")
         if strict and not np.isfinite(score).all():
-            raise ValueError(f"score returned NaN or infinity at theta = {vector.tolist()}")
+            raise ValueError(f"score returned NaN or infinity at theta = {user_theta.tolist()}")
         return score.reshape(wanted)
 
     def tuned(self, thetas: Array, level: int) -> Self:
@@ -312,30 +344,32 @@ class Scored(_Frozen):
         Those are far more even than as few plain draws would be.
         """
         rng = self._rng()
-        vector = self.vectors(self.anchor[None])[0]
+        user_theta = self._for_the_user(self.anchor[None])[0]
         halves = []
-        for _ in "ab":
-            rows = self._sample(vector, 2**16 << self.level, rng)
-            halves.append(
-                rows[np.argsort(rows.reshape(len(rows), -1)[:, 0])[rng.integers(256) :: 256]]
-            )
+        for _ in range(2):
+            rows = self._sample(user_theta, _POINTS * 2**self.level * _DRAWS_PER_POINT, rng)
+            order = np.argsort(rows.reshape(len(rows), -1)[:, 0])
+            halves.append(rows[order[rng.integers(_DRAWS_PER_POINT) :: _DRAWS_PER_POINT]])
         return self.changed(drawn=np.concatenate(halves))
 
     def counts(self, thetas: Array) -> Array:
         return np.full(len(thetas), len(self.drawn))
 
     def points(self, thetas: Array, anchors: Array) -> tuple[Array, Array]:
-        nodes, shares = np.polynomial.legendre.leggauss(4)
+        nodes, shares = np.polynomial.legendre.leggauss(_PATH_NODES)
+        free = [self.definition.names.index(name) for name in self.space.labels]
         log_weights = np.zeros((len(thetas), len(self.drawn)))
         with np.errstate(all="ignore"):
             for node, share in zip((nodes + 1) / 2, shares / 2, strict=True):
                 path = self.anchor + node * (thetas - self.anchor)
                 slopes = np.hstack([p.slope(path[:, cut])[:, None] for p, cut in self.space.free])
-                free = [self.definition.names.index(name) for name in self.space.labels]
-                for log_weight, vector, move in zip(
-                    log_weights, self.vectors(path), slopes * (thetas - self.anchor), strict=True
+                for log_weight, user_theta, move in zip(
+                    log_weights,
+                    self._for_the_user(path),
+                    slopes * (thetas - self.anchor),
+                    strict=True,
                 ):
-                    log_weight += share * self._score(vector, self.drawn)[:, free] @ move
+                    log_weight += share * self._score(user_theta, self.drawn)[:, free] @ move
             by_half = softmax(log_weights.reshape(len(thetas), 2, -1), axis=-1)
             weights = by_half.reshape(log_weights.shape) / 2
         y = self._standardise(self.drawn)
@@ -345,5 +379,5 @@ class Scored(_Frozen):
         return self.anchor[None]
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
-        vector = np.array([values[name] for name in self.definition.names])
-        return self._sample(vector, size, rng).reshape(size, self.d)
+        user_theta = np.array([values[name] for name in self.definition.names])
+        return self._sample(user_theta, size, rng).reshape(size, self.d)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmd_scale.models.black_box import BlackBox, Failure
+from mmd_scale.models.units import FAR
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
@@ -28,12 +29,12 @@ class Calls:
 
     @property
     def budget(self) -> int:
-        """Return the most calls that the fit may make."""
+        """The most calls that the fit may make."""
         return self.model.definition.budget or _BUDGET
 
     @property
     def left(self) -> int:
-        """Return the number of calls that remain in the budget."""
+        """The number of calls that remain in the budget."""
         return self.budget - self.count
 
     def __call__(
@@ -41,9 +42,10 @@ class Calls:
     ) -> list[Any]:
         """Return ``reduce`` of the standardised rows simulated at each theta; None for a failure.
 
-        If ``paired``, each two neighbouring thetas get the same random numbers.
+        If ``paired``, each two neighbouring thetas get the same random numbers. A call has
+        ``size`` rows, or by default the model's usual number.
         """
-        numbers = self.count + np.arange(len(thetas)) // (1 + paired)
+        numbers = self.count + np.arange(len(thetas)) // (2 if paired else 1)
         run = functools.partial(_run_calls, self.model, reduce, size or self.model.length)
         # Threads would only take turns in Python code, and the user's may not be safe in them.
         tasks = min(len(thetas), 2 * execution.threads()) if execution.client() else 1
@@ -71,6 +73,6 @@ def _run_calls(model: BlackBox, reduce: Any, size: int, thetas: Array, numbers: 
         rows = model.called(values, size, rng)
         if not isinstance(rows, Failure):
             with np.errstate(over="ignore"):
-                rows = reduce(np.clip((rows - units.centre) / units.bandwidth, -1e100, 1e100))
+                rows = reduce(np.clip((rows - units.centre) / units.bandwidth, -FAR, FAR))
         results.append(rows)
     return results

@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from mmd_scale.arrays import thinning
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.models.black_box import BlackBox
+from mmd_scale.models.parameters import LOG_PRIOR_WIDTH, Parameter
 from mmd_scale.simulation.calls import Calls
 from mmd_scale.types import Array
 
@@ -17,6 +18,20 @@ _BUDGET_SHARE = 0.36  # of the budget of calls, which this search may spend
 _ROWS = 1024  # the most rows of a call that are scored, which rank it well enough
 _GUIDANCE = 0.02  # the weight of the gap between quartiles, beside a distance that is at most 2
 _QUARTILES = (0.25, 0.5, 0.75)
+_LEAST_MASS = 0.5  # of the rows that a law must explain, since outliers are taken as a minority
+# The landmarks are chosen among at least so many of the data's rows, each moved by noise of this
+# length in bandwidths, so that they also cover the places between tied or few rows.
+_JITTERED_ROWS, _JITTER = 512, 0.3
+# The first generation takes a quarter of the search's calls. One in eight of its thetas lies near
+# the user's start, at about this share of the start's size.
+_FIRST_GENERATION_PART, _NEAR_START_PART, _NEAR_START = 4, 8, 0.3
+# The population has so many members, and so many more for each parameter. It is made smaller if
+# the search's calls would not pay for so many generations.
+_MEMBERS, _MEMBERS_PER_PARAMETER, _LEAST_GENERATIONS = 12, 8, 6
+# A child is its parent, plus a random share in this range of the gap between two other members,
+# plus noise of this share of the population's spread.
+_DIFFERENTIAL_WEIGHTS, _MUTATION = (0.2, 1), 0.03
+_LEAST_FOR_A_SPREAD = 4  # members. With fewer, the first generation's spread serves.
 
 
 @dataclass(frozen=True)
@@ -34,11 +49,10 @@ class Distance:
     def __call__(self, rows: Array) -> float:
         rows = rows[thinning(len(rows), _ROWS)]
         features = self.landmarks.mean(rows)
-        mass = (
-            np.clip(features @ self.data_features / (features @ features + 1e-300), 0.5, 1)
-            if self.contaminated
-            else 1
-        )
+        mass = 1.0
+        if self.contaminated:
+            best_mass = features @ self.data_features / (features @ features + 1e-300)
+            mass = np.clip(best_mass, _LEAST_MASS, 1)
         misfit = np.linalg.norm(mass * features - self.data_features)
         kernel_distance = misfit / np.linalg.norm(self.data_features)
         quartile_gaps = np.arcsinh(np.quantile(rows, _QUARTILES, axis=0) - self.quartiles)
@@ -47,70 +61,82 @@ class Distance:
         )
 
 
-def _initial_thetas(model: BlackBox, count: int, rng: np.random.Generator) -> Array:
-    """Return a Latin hypercube of thetas from the priors, the bounds and around the starts."""
-    columns = []
-    starts = dict(zip(model.definition.names, model.definition.start, strict=True))
-    for parameter, _ in model.space.free:
-        levels = (rng.permutation(count) + 0.5) / count
-        start = starts[parameter.name]
-        z = ndtri(levels)
-        lower, upper = parameter.lower, parameter.upper
-        start = start if start is not None and lower < start < upper else None
-        if start is None and parameter.linear and parameter.name not in model.prior:
-            raise ValueError(
-                f"the Simulator needs bounds, a prior or a start for {parameter.name!r}"
-            )
-        centre = 0.0 if start is None else parameter.encode(np.array([start])).item()
-        unit = (abs(centre) or 1.0) if parameter.linear else 1.0
-        # Steps of every size, since the scale is not known.
-        steps = np.sinh(2 * z) * unit if parameter.linear else 2.5 * z
-        coordinates = centre + steps
-        law = model.prior.get(parameter.name)
-        if law:
-            low, high = law.cdf([lower, upper])
-            coordinates = parameter.encode(law.ppf(low + levels * (high - low)))[:, 0]
-        elif upper - lower < np.inf:  # half of them evenly, and half towards the ends
-            coordinates[::2] = parameter.encode(lower + levels * (upper - lower))[::2, 0]
-        if start is not None:
-            near = 0.3 * z[: count // 8] * unit
-            coordinates[: count // 8], coordinates[0] = centre + near, centre
-        columns.append(coordinates)
-    return np.column_stack(columns)
-
-
 def population(
     calls: Calls, sample: Array, contaminated: bool, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Return the best thetas tried, best first, and how widely each coordinate was searched."""
     model = calls.model
     allowed = int(_BUDGET_SHARE * calls.budget)
-    jittered = np.resize(sample, (max(len(sample), 512), model.d))
-    jittered = jittered + rng.normal(0, 0.3 / model.d**0.5, jittered.shape)
-    landmarks = Landmarks.among(model.units.kernel, jittered, rng)
-    distance = Distance(
-        landmarks, landmarks.mean(sample), np.quantile(sample, _QUARTILES, 0), contaminated
-    )
+    distance = _distance_from(sample, model, contaminated, rng)
 
-    def score(thetas: Array) -> Array:
+    def distances_at(thetas: Array) -> Array:
         return np.array([np.inf if value is None else value for value in calls(thetas, distance)])
 
-    thetas = _initial_thetas(model, allowed // 4, rng)
-    distances = score(thetas)
-    widths = np.subtract(*np.quantile(thetas, [0.85, 0.15], axis=0)) / 2
+    count = allowed // _FIRST_GENERATION_PART
+    thetas = np.column_stack([_first_values(model, p, count, rng) for p, _ in model.space.free])
+    distances = distances_at(thetas)
+    low, high = np.quantile(thetas, [0.15, 0.85], axis=0)  # about one deviation each way
+    widths = (high - low) / 2
     if not np.isfinite(distances).any():
         raise ValueError(
             f"simulate(theta, rng, n) failed in each of {len(thetas)} calls: {calls.failures[0]}"
         )
-    size = min(12 + 8 * model.space.size, allowed // 6)
+    size = min(_MEMBERS + _MEMBERS_PER_PARAMETER * model.space.size, allowed // _LEAST_GENERATIONS)
     while True:
-        kept = np.argsort(distances, kind="stable")[: min(size, np.isfinite(distances).sum())]
-        thetas, distances = thetas[kept], distances[kept]
+        survivors = np.argsort(distances, kind="stable")[: min(size, np.isfinite(distances).sum())]
+        thetas, distances = thetas[survivors], distances[survivors]
         if calls.count + size > allowed:
             return thetas, widths
-        candidates, heads, tails = rng.integers(len(thetas), size=(3, size))
-        parents = np.minimum(candidates, rng.integers(len(thetas), size=size))  # the better of two
-        moves = (thetas[heads] - thetas[tails]) * rng.uniform(0.2, 1, (size, 1))
-        spread = thetas.std(axis=0) if len(thetas) > 3 else widths
-        children = thetas[parents] + moves + 0.03 * spread * rng.standard_normal(moves.shape)
-        thetas, distances = np.vstack([thetas, children]), np.r_[distances, score(children)]
+        spread = thetas.std(axis=0) if len(thetas) >= _LEAST_FOR_A_SPREAD else widths
+        children = _children(thetas, size, spread, rng)
+        thetas = np.vstack([thetas, children])
+        distances = np.r_[distances, distances_at(children)]
+
+
+def _distance_from(
+    sample: Array, model: BlackBox, contaminated: bool, rng: np.random.Generator
+) -> Distance:
+    """Return the distance from a standardised sample of the data, on landmarks near its rows."""
+    repeated = np.resize(sample, (max(len(sample), _JITTERED_ROWS), model.d))
+    jittered = repeated + rng.normal(0, _JITTER / model.d**0.5, repeated.shape)
+    landmarks = Landmarks.among(model.units.kernel, jittered, rng)
+    quartiles = np.quantile(sample, _QUARTILES, axis=0)
+    return Distance(landmarks, landmarks.mean(sample), quartiles, contaminated)
+
+
+def _first_values(
+    model: BlackBox, parameter: Parameter, count: int, rng: np.random.Generator
+) -> Array:
+    """Return one coordinate of a Latin hypercube, from its prior, its bounds or its start."""
+    levels = (rng.permutation(count) + 0.5) / count
+    scores = ndtri(levels)
+    lower, upper = parameter.lower, parameter.upper
+    prior = model.prior.get(parameter.name)
+    start = model.definition.start[model.definition.names.index(parameter.name)]
+    has_a_start = start is not None and lower < start < upper
+    if parameter.linear and not (has_a_start or prior):
+        raise ValueError(f"the Simulator needs bounds, a prior or a start for {parameter.name!r}")
+    centre = parameter.encode(np.array([start])).item() if has_a_start else 0.0
+    unit = (abs(centre) or 1.0) if parameter.linear else 1.0
+    if prior:
+        low, high = prior.cdf([lower, upper])
+        coordinates = parameter.encode(prior.ppf(low + levels * (high - low)))[:, 0]
+    elif parameter.linear:  # steps of every size, since the scale is not known
+        coordinates = centre + np.sinh(2 * scores) * unit
+    else:
+        coordinates = centre + LOG_PRIOR_WIDTH * scores
+        if upper - lower < np.inf:  # those lie towards the ends, so half are spread evenly
+            coordinates[::2] = parameter.encode(lower + levels * (upper - lower))[::2, 0]
+    if has_a_start:
+        near = slice(count // _NEAR_START_PART)
+        coordinates[near] = centre + _NEAR_START * scores[near] * unit
+        coordinates[0] = centre
+    return coordinates
+
+
+def _children(members: Array, count: int, spread: Array, rng: np.random.Generator) -> Array:
+    """Return the next thetas to try, from a population that is sorted with the best first."""
+    candidates, heads, tails = rng.integers(len(members), size=(3, count))
+    parents = np.minimum(candidates, rng.integers(len(members), size=count))  # the better of two
+    moves = (members[heads] - members[tails]) * rng.uniform(*_DIFFERENTIAL_WEIGHTS, (count, 1))
+    return members[parents] + moves + _MUTATION * spread * rng.standard_normal(moves.shape)
