@@ -6,6 +6,8 @@ theta, and only a function with jumps, or one that is itself made of differences
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from mmd_scale.types import Array
@@ -38,3 +40,12 @@ def slopes(after_steps: Array, steps: Array | float = STEP) -> Array:
 def with_slopes(on_stencil: Array, steps: Array | float = STEP) -> Array:
     """Return a function's value and then its ``slopes``, from its values on a whole ``stencil``."""
     return np.concatenate([on_stencil[:1], slopes(on_stencil[1:], steps)])
+
+
+def elementwise(function: Callable[[Array], Array], x: Array, steps: Array | float = STEP) -> Array:
+    """Return the slope at each entry of x of a function that acts on each entry apart.
+
+    The function is called once, with the steps up and down joined along the first axis.
+    """
+    up, down = np.split(function(np.concatenate([x + steps, x - steps])), 2)
+    return (up - down) / (2 * steps)

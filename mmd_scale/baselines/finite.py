@@ -15,6 +15,8 @@ from mmd_scale.types import Array
 
 # The bins of all the laws together. They place a set's ends to a ten-thousandth of a law's mass.
 _BINS = 8192
+_LEAST_BINS = 16  # for each law, however many there are
+_TIE = 1e-7  # the rounding of the single precision in which the masses are kept
 
 
 class Skeleton:
@@ -32,6 +34,7 @@ class Skeleton:
                 raise ValueError(f"grid holds values of {self.name} that the model does not allow")
 
     def _log_densities(self, x: Any) -> Array:
+        """Return each law's log density at each x, of shape (laws, points), without infinities."""
         with np.errstate(all="ignore"):
             logs = self.laws.logpmf(x) if self.discrete else self.laws.logpdf(x)
         return np.clip(logs, -1e300, 1e300)
@@ -43,7 +46,7 @@ class Skeleton:
         The signs are a sparse matrix that turns a distribution function at the edges into each
         set's mass. The masses are those under each law, of shape (sets, laws).
         """
-        count = max(_BINS // len(self.values), 16)
+        count = max(_BINS // len(self.values), _LEAST_BINS)
         levels = np.r_[
             1e-9, 1e-6, 1e-4, (np.arange(count) + 0.5) / count, 1 - 1e-4, 1 - 1e-6, 1 - 1e-9
         ]
@@ -94,5 +97,5 @@ class Skeleton:
 
     def _best_value(self, losses: Array) -> float:
         """Return the grid's value of least loss, or the middle one of any that tie."""
-        tied = np.flatnonzero(losses <= losses.min() + 1e-7)
+        tied = np.flatnonzero(losses <= losses.min() + _TIE)
         return float(self.values[tied[len(tied) // 2]])

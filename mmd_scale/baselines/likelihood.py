@@ -24,6 +24,9 @@ from mmd_scale.models.parameters import Values
 from mmd_scale.runtime.process import ignoring_warnings
 from mmd_scale.types import Array
 
+_MATCHED = 1e-6  # a sum of squared gaps under which moments count as matched: each is within 0.001
+_STREAM = 0xBA  # an arbitrary tag that keeps these random numbers apart from the seed's others
+
 
 def _mean(rows: Rows, function: Callable[[Array], Array]) -> Any:
     """Return the mean over the rows of a function of a block of them, in one pass."""
@@ -44,6 +47,7 @@ def _fit_normal(model: Model, rows: Rows) -> Values:
 
 
 def _scatter(mean: Array, block: Block) -> Array:
+    """Return the sum of the outer products of a block's gaps from the mean."""
     return (block.x - mean).T @ (block.x - mean)
 
 
@@ -56,6 +60,8 @@ def _extremes(group: Any) -> Array:
 def _maximise_likelihood(
     model: Law, rows: Rows, log_density: Callable[[Values, Array], Array], *starts: Values
 ) -> Values:
+    """Return the values with the greatest mean of the rows' log densities."""
+
     def cost(values: Values) -> float:
         return -float(_mean(rows, functools.partial(log_density, values)))
 
@@ -63,6 +69,8 @@ def _maximise_likelihood(
 
 
 def _fit_mixture(model: NormalMixture, rows: Rows) -> Values:
+    """Return a normal mixture's MLE: the local maximum that the best start leads to."""
+
     def log_density(values: Values, x: Array) -> Array:
         loc, scale = values["loc"].reshape(model.k, -1), values["scale"][:, None]
         by_component = stats.norm.logpdf(x[:, None], loc, scale).sum(axis=2)
@@ -72,6 +80,7 @@ def _fit_mixture(model: NormalMixture, rows: Rows) -> Values:
 
 
 def _fit_uniform(model: Law, rows: Rows) -> Values:
+    """Return the uniform law's MLE, which the least and the greatest row settle."""
     ends = rows.reduce(_extremes, "likelihood", _extremes)
     if "scale" in model.fixed:  # the likelihood is flat around the midrange, or 0 everywhere
         return {"loc": ends.mean() - model.fixed["scale"] / 2}
@@ -80,6 +89,7 @@ def _fit_uniform(model: Law, rows: Rows) -> Values:
 
 
 def _fit_randint(model: Law, rows: Rows) -> Values:
+    """Return the tightest range of integers that holds every row."""
     low, top = rows.reduce(_extremes, "likelihood", _extremes) - model.fixed.get("loc", 0)
     return {"low": low, "high": top + 1}
 
@@ -145,7 +155,7 @@ def _match_moments(model: Any, rows: Rows) -> Values:
     values = minimise_cost(model, rows, cost)
     if model.space.integer.any():  # a whole number can match only roughly
         return values
-    solved = not np.isnan(next(iter(values.values()))) and cost(values) < 1e-6
+    solved = not np.isnan(next(iter(values.values()))) and cost(values) < _MATCHED
     return values if solved else undefined(model)
 
 
@@ -173,7 +183,7 @@ def moments(model: Model) -> Rule | None:
 
 @moments.register
 def _(model: FamilyLaw) -> Rule | None:
-    # SciPy gives four moments.
+    # SciPy gives no more than four moments.
     return functools.partial(_match_moments, model) if model.space.size <= 4 else None
 
 
@@ -187,7 +197,7 @@ def bayes(model: Model, rows: Rows, prior: Any, shape: tuple[int, int], seed: in
 
     The mean's prior is normal, or flat if ``prior`` is None. A free scale has the prior 1 / scale.
     """
-    rng = np.random.default_rng([seed, 0xBA])
+    rng = np.random.default_rng([seed, _STREAM])
     n = rows.count
     estimate = _fit_normal(model, rows)
     if "scale" in estimate:

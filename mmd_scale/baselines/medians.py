@@ -22,6 +22,9 @@ from mmd_scale.types import Array
 # The share of the rows that is gathered on each side of a quantile. It is five standard errors of
 # a median's level in a subsample of 4,096.
 _MARGIN = 0.04
+# Weiszfeld's iteration ends after so many steps, or at a step of this share of the rows' median
+# distance. A row nearer than the third share is taken as that far, so that its weight is finite.
+_MOST_STEPS, _TOLERANCE, _LEAST_DISTANCE = 500, 1e-8, 1e-6
 
 
 def quantile(rows: Rows, level: float, measure: Any = lambda x: x[:, 0]) -> float:
@@ -67,14 +70,14 @@ def geometric_median(rows: Rows) -> Array:
 
     def weiszfeld_sums(block: Block) -> Array:
         gaps = block.x - centre
-        weights = 1 / np.maximum(np.linalg.norm(gaps, axis=1), 1e-6 * unit)
+        weights = 1 / np.maximum(np.linalg.norm(gaps, axis=1), _LEAST_DISTANCE * unit)
         return np.r_[weights @ gaps, weights.sum()]
 
-    for _ in range(500):
+    for _ in range(_MOST_STEPS):
         sums = rows.reduce(weiszfeld_sums, "geometric-median")
         step = sums[:-1] / sums[-1]
         centre = centre + step
-        if np.linalg.norm(step) < 1e-8 * unit:
+        if np.linalg.norm(step) < _TOLERANCE * unit:
             break
     return centre
 

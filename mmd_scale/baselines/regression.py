@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import optimize, sparse
 from scipy.sparse.linalg import splu
 
+from mmd_scale import differences
 from mmd_scale.arrays import inverse_of_positive
 from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.models.units import MAD_TO_SIGMA
 from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import normal_scores, seen_exactly
 from mmd_scale.types import Array
 
 _HUBER = 1.345  # the threshold, in robust deviations, that is 95% efficient on normal noise
 _MOST_STEPS = 200  # of reweighting, a limit on the time where it converges slowly
+_TOLERANCE = 1e-5  # in robust deviations: a residual, or a change of the fit, that counts as 0
+_RELATIVE_STEP = 1e-3  # longer than the usual step, since rounding is divided by its square
+_LARGEST_LOG_RATIO = 9  # of a deviation to the scale: a factor of 8,000 is as good as 0 or infinity
 
 
 def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Array, Array]:
@@ -36,19 +42,19 @@ def maximum_likelihood(model: Regression, rows: Split, start: Array) -> tuple[Ar
         theta = optimize.minimize(
             lambda theta: np.arcsinh(loss(theta)), start, jac="3-point", tol=1e-8
         ).x
-        steps = np.eye(len(theta)) * 1e-3 * np.maximum(np.abs(theta), 1)
-        second_differences = [
-            [
-                loss(theta + a + b)
-                - loss(theta + a - b)
-                - loss(theta - a + b)
-                + loss(theta - a - b)
-                for b in steps
-            ]
-            for a in steps
-        ]
-    hessian = np.array(second_differences) / (4 * np.outer(np.diag(steps), np.diag(steps)))
+        hessian = _hessian(loss, theta)
     return theta, inverse_of_positive(hessian) / len(rows.y)
+
+
+def _hessian(loss: Callable[[Array], float], theta: Array) -> Array:
+    """Return a loss's Hessian, as the central differences of its central differences."""
+    steps = _RELATIVE_STEP * np.maximum(np.abs(theta), 1)
+
+    def slopes(function: Callable[[Array], Any], at: Array) -> Array:
+        after_steps = [function(point) for point in differences.stencil(at, steps)[1:]]
+        return differences.slopes(np.array(after_steps), steps)
+
+    return slopes(lambda point: slopes(loss, point), theta)
 
 
 def huber(x: Array, y: Array) -> tuple[Array, float]:
@@ -58,7 +64,7 @@ def huber(x: Array, y: Array) -> tuple[Array, float]:
 
 def median(x: Array, y: Array) -> tuple[Array, float]:
     """Return the coefficients of least absolute residuals, and the residuals' robust deviation."""
-    return _reweighted(x, y, lambda scores: 1 / np.maximum(scores, 1e-5))
+    return _reweighted(x, y, lambda scores: 1 / np.maximum(scores, _TOLERANCE))
 
 
 def _reweighted(x: Array, y: Array, weigh: Callable[[Array], Array]) -> tuple[Array, float]:
@@ -70,9 +76,9 @@ def _reweighted(x: Array, y: Array, weigh: Callable[[Array], Array]) -> tuple[Ar
     for _ in range(_MOST_STEPS):
         coefficients = np.linalg.lstsq(x * root_weights[:, None], y * root_weights)[0]
         before, fitted = fitted, x @ coefficients
-        scale = 1.4826 * float(np.median(np.abs(y - fitted))) + 1e-300
+        scale = MAD_TO_SIGMA * float(np.median(np.abs(y - fitted))) + 1e-300
         root_weights = np.sqrt(weigh(np.abs(y - fitted) / scale))
-        if np.abs(fitted - before).max() < 1e-5 * scale:
+        if np.abs(fitted - before).max() < _TOLERANCE * scale:
             break
     return coefficients, scale
 
@@ -116,7 +122,7 @@ def restricted_maximum_likelihood(
         lambda log_ratios: profiled(log_ratios)[0],
         start,
         method="Nelder-Mead",
-        bounds=[(-9, 9)] * len(start),
+        bounds=[(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)] * len(start),
         options={"initial_simplex": np.vstack([start, np.eye(len(start))])},
     ).x
     _, coefficients, inverse, variance = profiled(logs)

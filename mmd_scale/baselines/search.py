@@ -14,6 +14,10 @@ from mmd_scale.types import Array
 
 #: An estimator: it maps rows in the user's units to values by name, NaN where no estimate exists.
 Rule = Callable[[Rows], Values]
+_START_ROWS = 1024  # of the subsample, which are enough for a rough start
+_SIMPLEX_EDGE = 0.2  # in theta, in which a step of 1 moves a law by about its spread
+# Nelder-Mead stops far below any standard error, or at three times SciPy's usual number of calls.
+_THETA_TOLERANCE, _COST_TOLERANCE, _CALLS_PER_PARAMETER = 1e-7, 1e-12, 600
 
 
 def undefined(model: Law) -> Values:
@@ -27,7 +31,7 @@ def minimise_cost(model: Law, rows: Rows, cost: Callable[[Values], float], *more
     The search begins at the best of the model's own starts and those in ``more``.
     """
     units, space = model.units, model.space
-    starts = list(model.candidates((rows.subsample[:1024] - units.centre) / units.bandwidth))
+    starts = list(model.candidates((rows.subsample[:_START_ROWS] - units.centre) / units.bandwidth))
     starts += [space.from_user(v)[0] for v in more]
 
     def cost_at(theta: Array) -> float:
@@ -39,9 +43,14 @@ def minimise_cost(model: Law, rows: Rows, cost: Callable[[Values], float], *more
         if min(costs, default=np.inf) == np.inf:
             return undefined(model)
         theta = starts[int(np.argmin(costs))]
-        steps = np.diag(np.where(space.integer, 1.0, 0.2))
+        steps = np.diag(np.where(space.integer, 1.0, _SIMPLEX_EDGE))
         for _ in range(2):  # a simplex can collapse early
-            options = {"initial_simplex": np.vstack([theta, theta + steps]), "xatol": 1e-7}
-            options |= {"fatol": 1e-12, "maxfev": 600 * len(theta), "adaptive": len(theta) > 2}
+            options = {
+                "initial_simplex": np.vstack([theta, theta + steps]),
+                "xatol": _THETA_TOLERANCE,
+                "fatol": _COST_TOLERANCE,
+                "maxfev": _CALLS_PER_PARAMETER * len(theta),
+                "adaptive": len(theta) > 2,
+            }
             theta = optimize.minimize(cost_at, theta, method="Nelder-Mead", options=options).x
     return space.values_at(theta)

@@ -211,7 +211,7 @@ def _of_the_model(
     contamination = problem.contamination
     mass = 1 - float(contamination.share(theta))
     explained = float(np.clip(b / max(a, 1e-300), 0.05, 1))
-    covariances = objective.criterion.own_spread(
+    covariances = objective.criterion.model_score_covariances(
         contamination.without_share(theta), mass, explained
     )
     if covariances is None:

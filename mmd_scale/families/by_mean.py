@@ -18,9 +18,12 @@ from mmd_scale.types import Array
 
 _ROOT_TWO_PI = (2 * np.pi) ** 0.5
 _STIRLING = 1e3  # a gamma shape, from which two terms of Stirling's series are exact to 1e-12
+_LARGEST_RATE = 1e18  # NumPy refuses to draw Poisson counts with a mean past about 9e18
 
 
 class Normal(Family):
+    """The normal law, by its mean and its standard deviation."""
+
     name, parts = "normal", (Part("loc", IDENTITY), Part("scale", LOG))
     moves, symmetric = "loc", True
 
@@ -153,7 +156,8 @@ class Gamma(Family):
     def score_bound(self, y: Array, values: PartValues, trials: Any) -> Array:
         """Return a bound on each score's size.
 
-        The score lies between the deviance's signed root, and about 1 / (3 sqrt(a)) more.
+        The score lies between the deviance's signed root, and about 1 / (3 sqrt(a)) more. That
+        is an expansion for large shapes, so it gets a margin, and a shape under 0.1 gets no bound.
         """
         ratio, shape = y / values[0], values[1]
         deviance_root = np.sqrt(2 * shape * (ratio - 1 - np.log(ratio)))
@@ -161,6 +165,8 @@ class Gamma(Family):
 
 
 class Exponential(Family):
+    """The exponential law, whose scale is its mean."""
+
     name, parts, support, moves = "expon", (Part("scale", LOG),), "positive", "scale"
 
 
@@ -183,6 +189,8 @@ class Beta(Family):
 
 
 class Poisson(Family):
+    """The Poisson law, by its mean."""
+
     name, support, discrete, atoms = "poisson", "0 or positive", True, (0.0,)
     parts: tuple[Part, ...] = (Part("mu", LOG),)
     canonical = True
@@ -218,7 +226,7 @@ class Poisson(Family):
         return np.where(y == np.floor(y), roots, np.inf)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
-        return np.asarray(rng.poisson(np.minimum(values[0], 1e18)))
+        return np.asarray(rng.poisson(np.minimum(values[0], _LARGEST_RATE)))
 
 
 class NegativeBinomial(Family):
@@ -246,10 +254,14 @@ class NegativeBinomial(Family):
         return log_ways + y * np.log(odds + 1e-300) - (y + size) * np.log1p(odds)
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
-        return rng.poisson(np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), 1e18))
+        return rng.poisson(
+            np.minimum(rng.gamma(1 / values[1], values[0] * values[1]), _LARGEST_RATE)
+        )
 
 
 class Binomial(Family):
+    """The binomial law, by the chance of a success in each of a row's trials."""
+
     name, support = "binom", "counts up to the trials"
     parts: tuple[Part, ...] = (Part("p", LOGIT),)
     discrete, atoms, takes_trials = True, (0.0,), True

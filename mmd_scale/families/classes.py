@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logit, softmax
 
+from mmd_scale import differences
 from mmd_scale.data.rows import ResponseRequirement
 from mmd_scale.families.family import Derivatives, Family, Part, PartValues
 from mmd_scale.families.links import IDENTITY, LOGIT, Link, natural_link
@@ -18,12 +19,13 @@ from mmd_scale.types import Array
 
 #: Every class has a row of parameters, and costs its square in each row's information.
 MOST_CLASSES = 30
-_FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts
+_FIRST_SHARE = 0.03  # of wrong labels, at which a fit starts: a guess that is small but not 0
 # Were most labels wrong, two classes could swap, and every coefficient change its sign.
 _UNDER_A_HALF = natural_link(0.0, 0.5)
-_STEP = 1e-5  # of the differences that give a link's slope
-# A number is a code, and no grade, if it lies this many times the grades' range beyond them.
-_CODE_GAP = 1.5
+_STEP = 1e-5  # for a link's slope: about the cube root of rounding, as suits an exact function
+# A number is a code, and no grade, if it lies this many times the grades' range beyond them,
+# and more than the second number. By this rule of thumb, 99 and -9 are codes beside grades 1 to 5.
+_CODE_GAP, _LEAST_CODE_GAP = 1.5, 5
 
 
 class Classes(Family):
@@ -166,9 +168,7 @@ class Ordinal(Classes):
         return np.where(chances < -1e-12, np.nan, np.maximum(chances, 0))  # cuts must be in order
 
     def slopes(self, values: PartValues, chances: Array) -> Array:
-        gaps = self._gaps(values)
-        rises = self.link.inverse(gaps + _STEP) - self.link.inverse(gaps - _STEP)
-        densities = rises / (2 * _STEP)
+        densities = differences.elementwise(self.link.inverse, self._gaps(values), _STEP)
         slopes = np.zeros((len(self.parts), *chances.shape))
         for cut, (place, density) in enumerate(zip(self.places, densities, strict=False), 1):
             slopes[cut, place], slopes[cut, place + 1] = density, -density
@@ -188,10 +188,11 @@ def _without_codes(labels: Sequence[Any]) -> range:
     steps = np.diff(numbers)
     if len(numbers) < 3 or (steps <= 0).any() or steps.min() != 1:
         return range(len(labels))
+    # The grades are the longest run of consecutive numbers.
     runs = np.split(np.arange(len(numbers)), np.flatnonzero(steps > 1) + 1)
     grades = max(runs, key=len)
     gaps = np.r_[steps[: grades[0]][-1:], steps[grades[-1] :][:1]]
-    apart = (gaps > max(_CODE_GAP * (len(grades) - 1), 5)).all()
+    apart = (gaps > max(_CODE_GAP * (len(grades) - 1), _LEAST_CODE_GAP)).all()
     return range(grades[0], grades[-1] + 1) if apart else range(len(labels))
 
 
@@ -247,10 +248,10 @@ class Mislabelled(Classes):
     def slopes(self, values: PartValues, chances: Array) -> Array:
         true = self.true_chances(values)
         share = values[-1]
-        kept = 1 - share * len(self.places) / (len(self.places) - 1)
-        by_share = (self._if_wrong(true) - true) * share * (1 - 2 * share)
+        attenuation = 1 - share * len(self.places) / (len(self.places) - 1)
+        by_share = (self._if_wrong(true) - true) * share * (1 - 2 * share)  # times the link's slope
         clean_slopes = self.clean.slopes(np.broadcast_arrays(*values)[:-1], true)
-        return np.concatenate([kept * clean_slopes, by_share[None]])
+        return np.concatenate([attenuation * clean_slopes, by_share[None]])
 
     def doubt(self, y: Array, values: PartValues) -> Array:
         """Return the chance that each row's label is wrong, which is 1 for a code."""

@@ -14,11 +14,13 @@ import numpy as np
 from scipy.special import ndtr
 
 from mmd_scale.arrays import cuts, pick
-from mmd_scale.families.family import LARGEST_COUNT, Family, PartValues
+from mmd_scale.families.family import LARGEST_COUNT, ROUNDING, Family, PartValues
 from mmd_scale.types import Array
 
 # The gap from a node to the next is its count over this, rounded down, and at least 1.
 _FINENESS = 1024
+# The counts up to which a quantile is looked for, in turn. They affect only the time.
+_SEARCH_ENDS = (2**6, 2**9, 2**13, 2**20, LARGEST_COUNT)
 
 
 @functools.cache
@@ -70,7 +72,7 @@ class _Masses(NamedTuple):
     def quantile(self, chances: Array) -> Array:
         """Return the least count with each chance, or NaN where the nodes do not reach it."""
         steps = self.steps
-        chances = chances - 1e-12
+        chances = chances - ROUNDING
         totals = steps.cumsum(axis=1)
         place = np.minimum((totals < chances[:, None]).sum(axis=1), totals.shape[1] - 1)
         width = pick(np.diff(self.counts, prepend=-1), place)
@@ -101,7 +103,7 @@ class Enumerated(Family):
         )
         quantiles = np.full(chances.shape, np.nan)
         finite = np.isfinite(chances + sum(values))
-        for end in (2**6, 2**9, 2**13, 2**20, LARGEST_COUNT):
+        for end in _SEARCH_ENDS:
             unsolved = finite & np.isnan(quantiles)
             laws = [each[unsolved] for each in values], None if trials is None else limits[unsolved]
             quantiles[unsolved] = self._by_row(_Masses.quantile, chances[unsolved], end, *laws)
@@ -120,8 +122,8 @@ class Enumerated(Family):
             rows = np.flatnonzero(ends == end)
             for cut in cuts(len(rows), 2 * len(_nodes_up_to(end))):
                 some = rows[cut]
-                own_trials = None if trials is None else limits[some, None]
-                masses = self._masses(end, [each[some, None] for each in values], own_trials)
+                their_trials = None if trials is None else limits[some, None]
+                masses = self._masses(end, [each[some, None] for each in values], their_trials)
                 results[some] = method(masses, at[some])
         return results.reshape(given[0].shape)
 

@@ -20,6 +20,8 @@ PartValues = Sequence[Any]
 _UPPER_TAIL = 0.9999
 #: A count near which floats stop being whole numbers apart.
 LARGEST_COUNT = 2.0**50
+#: A count's chance may fall short of a level by this much, which is rounding, and still reach it.
+ROUNDING = 1e-12
 
 
 class Part(NamedTuple):
@@ -80,6 +82,7 @@ class Family:
 
     @cached_property
     def distribution(self) -> Any:
+        """The ``scipy.stats`` distribution, which is loaded only when it is first needed."""
         from scipy import stats
 
         return getattr(stats, self.name)
@@ -147,11 +150,12 @@ class Family:
             finite = np.isfinite(sum(values) + scores)
 
             def reaches(y: Array) -> Array:
-                return ~(self.below(y, values, trials) < ndtr(scores) * (1 - 1e-12))
+                return ~(self.below(y, values, trials) < ndtr(scores) * (1 - ROUNDING))
 
             return np.where(finite, _least_count(reaches, guess + 0 * finite), np.nan)
 
     def log_density(self, y: Array, values: PartValues, trials: Any) -> Array:
+        """Return the logarithm of each response's density, or of a count's mass."""
         return self._call("logpmf" if self.discrete else "logpdf", y, values, trials)
 
     def derivatives(self, y: Array, values: PartValues, trials: Any) -> Derivatives | None:
@@ -172,6 +176,7 @@ class Family:
             return self.distribution.std(**self.arguments(values, trials))
 
     def draw(self, rng: np.random.Generator, values: PartValues, trials: Any) -> Array:
+        """Return one response from each law, in the shape to which the values broadcast."""
         return self.distribution.rvs(**self.arguments(values, trials), random_state=rng)
 
     def _call(self, method: str, at: Array, values: PartValues, trials: Any) -> Array:
@@ -185,14 +190,15 @@ def _least_count(reaches: Callable[[Array], Array], guess: Array) -> Array:
     high = np.round(
         np.clip(np.nan_to_num(guess, posinf=0, neginf=0), -LARGEST_COUNT, LARGEST_COUNT)
     )
+    # The bracket moves by ever longer steps until only its upper end passes, and is then halved.
     low, step = high - 1, 1.0
     while step < LARGEST_COUNT:
-        over, under = reaches(low), ~reaches(high)
-        if not (over | under).any():
+        too_high, too_low = reaches(low), ~reaches(high)
+        if not (too_high | too_low).any():
             break
         low, high = (
-            np.select([over, under], [low - step, high], low),
-            np.select([over, under], [low, high + step], high),
+            np.select([too_high, too_low], [low - step, high], low),
+            np.select([too_high, too_low], [low, high + step], high),
         )
         step *= 4
     while (high - low > 1).any():

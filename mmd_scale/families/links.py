@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtr, ndtri
 
+_LARGEST_EXPONENT = 700.0  # a float overflows past exp(709)
+
 
 class Link(NamedTuple):
     """A link and its inverse, which is defined between ``lower`` and ``upper``."""
@@ -27,7 +29,7 @@ def _same(x: Any) -> Any:
 
 def _exp(eta: Any) -> Any:
     """Return the exponential, capped so that it never overflows."""
-    return np.exp(np.minimum(eta, 700.0))
+    return np.exp(np.minimum(eta, _LARGEST_EXPONENT))
 
 
 def _log_of_hazard(chance: Any) -> Any:
@@ -56,8 +58,9 @@ def natural_link(lower: float, upper: float) -> Link:
         base, end, unit = LOGIT, lower, upper - lower
     else:
         base, end, unit = (LOG, lower, 1.0) if math.isfinite(lower) else (LOG, upper, -1.0)
-    maps = (functools.partial(each, base, end, unit) for each in (_stretched, _unstretched))
-    return Link(base.name, next(maps), next(maps), lower, upper)
+    apply = functools.partial(_stretched, base, end, unit)
+    inverse = functools.partial(_unstretched, base, end, unit)
+    return Link(base.name, apply, inverse, lower, upper)
 
 
 def _stretched(base: Link, end: float, unit: float, value: Any) -> Any:

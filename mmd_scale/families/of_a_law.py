@@ -19,6 +19,7 @@ _BY_MEAN: dict[str, Callable[..., tuple[Any, ...]]] = {
 }
 # SciPy's values of the two arguments that a law may leave out.
 _DEFAULTS = {"loc": 0.0, "scale": 1.0}
+_JUST_INSIDE = 300  # a logarithm or a logit that stands for an infinite one, and cannot overflow
 
 
 def family_of(distribution: Any, arguments: Mapping[str, Any]) -> Family:
@@ -52,5 +53,5 @@ def coordinates_of(family: Family, arguments: Mapping[str, Any]) -> list[Any]:
         values = tuple(given[part.name] for part in family.parts)
     coordinates = [part.link.apply(value) for part, value in zip(family.parts, values, strict=True)]
     if family.discrete:
-        coordinates[0] = np.clip(coordinates[0], -300, 300)
+        coordinates[0] = np.clip(coordinates[0], -_JUST_INSIDE, _JUST_INSIDE)
     return coordinates

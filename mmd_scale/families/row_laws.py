@@ -16,6 +16,7 @@ from mmd_scale.types import Array
 
 #: A limit this far out stands for none. Rows hold no infinite numbers.
 NO_LIMIT = 1e100
+_LARGEST_LOGIT = 300  # whose chance is 1 to the last digit, and whose odds cannot overflow
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class RowLaws:
 
     @property
     def untruncated(self) -> RowLaws:
+        """The same laws without their limits."""
         return replace(self, low=None, high=None)
 
     @cached_property
@@ -73,7 +75,7 @@ class RowLaws:
         if self.zeros == "hurdle" or not self.family.discrete:
             return logit
         score = self._plain_score(np.zeros(1))
-        return np.log((np.exp(np.minimum(logit, 300)) + ndtr(score)) / ndtr(-score))
+        return np.log((np.exp(np.minimum(logit, _LARGEST_LOGIT)) + ndtr(score)) / ndtr(-score))
 
     def _plain_score(self, y: Any) -> Array:
         """Return the normal score under the family's law, without truncation or added zeros."""
@@ -82,13 +84,13 @@ class RowLaws:
     @cached_property
     def limit_scores(self) -> tuple[Array, Array]:
         """The untruncated law's normal scores at the two limits."""
-        low, high = (
-            np.asarray(side * np.inf)
-            if limit is None
-            else np.where(np.abs(limit) < NO_LIMIT, self._plain_score(limit), side * np.inf)
-            for limit, side in ((self.low, -1), (self.high, 1))
-        )
-        return low, high
+        return self._limit_score(self.low, -np.inf), self._limit_score(self.high, np.inf)
+
+    def _limit_score(self, limit: Any, without_one: float) -> Array:
+        """Return the normal score at each row's limit, or ``without_one`` where it has none."""
+        if limit is None:
+            return np.asarray(without_one)
+        return np.where(np.abs(limit) < NO_LIMIT, self._plain_score(limit), without_one)
 
     def score(self, y: Any) -> Array:
         """Return the normal score of the chance of y or less."""

@@ -1,4 +1,4 @@
-"""Distribution functions of the families whose density SciPy takes milliseconds a point for.
+"""Quick distribution functions and log densities, where SciPy takes milliseconds for a point.
 
 Each takes points (batch, m) and shapes (batch, 1).
 """
@@ -19,6 +19,13 @@ _T = np.linspace(-2.9, 2.9, 161)
 _LEVELS = special.expit(np.pi * np.sinh(_T))
 _SHARES = np.cosh(_T) * _LEVELS * (1 - _LEVELS) / (np.cosh(_T) * _LEVELS * (1 - _LEVELS)).sum()
 _ASYMPTOTIC_FROM = 60  # rows of a Kolmogorov-Smirnov statistic; then it is right to 5e-4
+# The same rule with every other node, for integrands that are smoother.
+_FEWER_LEVELS, _FEWER_SHARES = _LEVELS[::2], _SHARES[::2] / _SHARES[::2].sum()
+# Near alpha = 1 a stable law given U is all but a point. This cap on its power smooths the sum.
+_SHARPEST = 25.0
+_LOG_RANGES = -14, 2.8  # of normal variables, from a range of 1e-6 to one of 16
+_MOST_EXACT_TERMS = 25  # uniform variables, past which the alternating sum loses too many digits
+_LARGEST_SHAPE = 3e3  # of the noncentral F law, past any that data could tell apart
 
 
 def _by_row(function: Any) -> Any:
@@ -38,13 +45,13 @@ def stable(z: Array, alpha: float, beta: float) -> Array:
     By the formula of Chambers, Mallows and Stuck (1976), a stable variable is c(U) W^(1 - 1/alpha),
     for a uniform U and an exponential W. c changes its sign at U = -tilt.
     """
-    alpha = alpha + 1e-6 * (abs(alpha - 1) < 5e-7)
+    if abs(alpha - 1) < 5e-7:  # the formula is singular at 1
+        alpha = alpha + 1e-6
     skew = beta * np.tan(np.pi * alpha / 2)
     tilt = np.arctan(skew) / alpha
     if stats.levy_stable.parameterization == "S0":
         z = z + skew
-    # Near alpha = 1 the law given U is all but a point. A least width keeps the sum smooth.
-    power = np.sign(alpha - 1) * min(alpha / abs(alpha - 1), 25.0)
+    power = np.sign(alpha - 1) * min(alpha / abs(alpha - 1), _SHARPEST)
     total = np.full(len(z), 0.5 - tilt / np.pi)
     for side in (1, -1):
         span = max(np.pi / 2 + side * tilt, 0.0)
@@ -64,19 +71,20 @@ def _normal_range(k: float) -> Any:
     """Return the distribution function of the range of k normals, as a spline in the log range."""
     from scipy.interpolate import CubicSpline
 
-    logs = np.r_[np.linspace(-14, -1.2, 30), np.linspace(-1, 2.8, 70)]
-    above = _LEVELS[::2] ** (1 / k)  # the chance of lying above the least one
+    low, high = _LOG_RANGES
+    logs = np.r_[np.linspace(low, -1.2, 30), np.linspace(-1, high, 70)]  # denser in the bulk
+    above = _FEWER_LEVELS ** (1 / k)  # the chance of lying above the least one
     within = 1 - special.ndtr(special.ndtri(above) - np.exp(logs)[:, None]) / above
-    table = np.nan_to_num(np.maximum(within, 0) ** (k - 1)) @ (_SHARES[::2] / _SHARES[::2].sum())
+    table = np.nan_to_num(np.maximum(within, 0) ** (k - 1)) @ _FEWER_SHARES
     return CubicSpline(logs, table)
 
 
 @_by_row
 def studentized_range(z: Array, k: float, df: float) -> Array:
     """Return the distribution function of the studentized range of k normal variables."""
-    log_sd = np.log(2 * special.gammaincinv(df / 2, _LEVELS[::2]) / df) / 2
-    given_sd = _normal_range(k)(np.clip(np.log(z)[:, None] + log_sd, -14, 2.8))
-    return given_sd @ (_SHARES[::2] / _SHARES[::2].sum())
+    log_sd = np.log(2 * special.gammaincinv(df / 2, _FEWER_LEVELS) / df) / 2
+    given_sd = _normal_range(k)(np.clip(np.log(z)[:, None] + log_sd, *_LOG_RANGES))
+    return given_sd @ _FEWER_SHARES
 
 
 @_by_row
@@ -103,7 +111,7 @@ def irwin_hall(z: Array, n: float) -> Array:
 
     It is the alternating sum from the nearer end or, where that would cancel, Edgeworth's series.
     """
-    if n > 25:
+    if n > _MOST_EXACT_TERMS:
         x = (z - n / 2) / np.sqrt(n / 12)
         hermite = [special.eval_hermitenorm(k, x) for k in (3, 5, 7)]
         return (
@@ -119,16 +127,16 @@ def irwin_hall(z: Array, n: float) -> Array:
 @_by_row
 def noncentral_t(z: Array, df: float, nc: float) -> Array:
     """Return the distribution function of the noncentral t law."""
-    sd = np.sqrt(2 * special.gammaincinv(df / 2, _LEVELS[::2]) / df)
-    return special.ndtr(z[:, None] * sd - nc) @ (_SHARES[::2] / _SHARES[::2].sum())
+    sd = np.sqrt(2 * special.gammaincinv(df / 2, _FEWER_LEVELS) / df)
+    return special.ndtr(z[:, None] * sd - nc) @ _FEWER_SHARES
 
 
 def noncentral_f(z: Array, *shapes: Array) -> Array:
     """Return the log density of the noncentral F law, with its shapes capped.
 
-    SciPy's series does not end for shapes past any that data could tell apart.
+    SciPy's series does not end for very large shapes.
     """
-    return stats.ncf.logpdf(z, *(np.minimum(shape, 3e3) for shape in shapes))
+    return stats.ncf.logpdf(z, *(np.minimum(shape, _LARGEST_SHAPE) for shape in shapes))
 
 
 def generalised_hyperbolic(z: Array, p: Array, a: Array, b: Array) -> Array:

@@ -11,9 +11,16 @@ from mmd_scale.families.family import Family, Part, PartValues
 from mmd_scale.families.links import LOG, natural_link
 from mmd_scale.types import Array
 
-# A sum over the number of amounts reaches so many deviations each way, in at most so many terms.
-_REACH, _MOST_TERMS = 6.5, 40
-_HALVINGS = 36  # of the range of a quantile's logarithm, which leaves it right to 1e-9
+# A sum over the number of amounts reaches so many deviations each way, where a normal law has 4e-11
+# left, and so many amounts further up for a small rate's skew. Past so many terms it takes strides.
+_REACH, _FURTHER_UP, _MOST_TERMS = 6.5, 5, 40
+_LARGEST_RATE = 1e12  # under which whole numbers of amounts are far from being rounded
+_LEAST_MASS = 1e-14  # of a number of amounts, under which its term is rounding
+# A quantile's logarithm is looked for from so far under the mean's to so far over it. That range is
+# halved so many times, which leaves it right to 1e-9.
+_UNDER_THE_MEAN, _OVER_THE_MEAN, _HALVINGS = 60, 10, 36
+# A start's largest log(mean / median) of the positive amounts. One exponential amount has 0.37.
+_LARGEST_SHIFT = 0.35
 _FIRST_POWER = 1.5  # at which a fit starts: the middle of its range, whose coordinate is 0
 
 
@@ -50,7 +57,8 @@ class Tweedie(Family):
     def quantile(self, scores: Array, values: PartValues, trials: Any) -> Array:
         level = special.ndtr(scores)
         log_mean = np.log(self.mean(values, trials))
-        low, high = log_mean - 60 + 0 * level, log_mean + 10 + 0 * level
+        low = log_mean - _UNDER_THE_MEAN + 0 * level
+        high = log_mean + _OVER_THE_MEAN + 0 * level
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
             short = self.below(np.exp(middle), values, trials) < level
@@ -74,8 +82,10 @@ class Tweedie(Family):
         zero_share = np.mean(y == 0)
         logs = np.log(y[y > 0])
         low, middle, high = np.quantile(logs, [0.16, 0.5, 0.84])
+        # At the first power an amount is exponential, so a sum has a relative variance of 2 / rate.
+        # Without zeros, the variance of the logarithms stands for that.
         rate = -np.log(zero_share) if zero_share else 8 / (high - low + 1e-6) ** 2
-        shift = np.log1p(-zero_share) + min(0.35, 1 / (3 * rate))
+        shift = np.log1p(-zero_share) + min(_LARGEST_SHIFT, 1 / (3 * rate))
         log_dispersion = (2 - _FIRST_POWER) * (middle + shift) - np.log(rate * (2 - _FIRST_POWER))
         return [shift, log_dispersion, 0.0]
 
@@ -89,9 +99,11 @@ def _compound(values: PartValues) -> tuple[Array, Array, Array]:
 
 def _counts(middle: Array, variance: Array) -> tuple[Array, Array]:
     """Return the numbers of amounts that matter in a sum, on a first axis, and their spacing."""
-    middle, variance = (np.nan_to_num(np.minimum(each, 1e12)) for each in (middle, variance))
+    middle, variance = (
+        np.nan_to_num(np.minimum(each, _LARGEST_RATE)) for each in (middle, variance)
+    )
     low = np.maximum(np.floor(middle - _REACH * np.sqrt(variance) - 1), 1)
-    span = middle + _REACH * np.sqrt(variance) + 5 - low
+    span = middle + _REACH * np.sqrt(variance) + _FURTHER_UP - low
     stride = np.ceil(span / _MOST_TERMS)
     steps = np.arange(np.ceil(span / stride).max(initial=1) + 1)
     return low + np.multiply.outer(steps, stride), stride
@@ -105,7 +117,7 @@ def _mixed(tail: Any, y: Array, values: PartValues) -> Array:
     y, rate, shape, scale = (each[positive] for each in (y, rate, shape, scale))
     counts = _counts(rate, rate)[0]
     masses = special.softmax(counts * np.log(rate) - special.gammaln(counts + 1), axis=0)
-    tails, used = np.zeros(masses.shape), masses > 1e-14
+    tails, used = np.zeros(masses.shape), masses > _LEAST_MASS
     tails[used] = tail((counts * shape)[used], np.broadcast_to(y / scale, used.shape)[used])
     chances[positive] = (masses * tails).sum(axis=0)
     return chances

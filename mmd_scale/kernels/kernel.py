@@ -14,6 +14,7 @@ from mmd_scale.types import Array
 # Products beat differences from this many columns. They cancel, so they serve only queries
 # within this squared distance of the centre, where the error in the kernel is under 1e-13.
 _PRODUCT_COLUMNS, _PRODUCT_REACH = 8, 100.0
+_CENTRE_QUERIES = 16  # about so many give that centre, as their median
 
 
 @dataclass(frozen=True)
@@ -90,23 +91,18 @@ class Kernel(ABC):
         loop = pair_loop(self.loop, gradient)
 
         origin = np.zeros(d)
-        if self.smooth and d >= _PRODUCT_COLUMNS and batches == 1 and (stretch == 1).all():
-            few_queries = q[0, :: max(1, count // 16)]
-            centre = np.sort(few_queries, axis=0)[len(few_queries) // 2]
-            with np.errstate(over="ignore"):
-                gap = q[0] - centre
-                reach = np.einsum("ij,ij->i", gap, gap) * np.maximum(rate[0], 1e-6)
-            near = reach < _PRODUCT_REACH
-            if near.all():
-                loop(q, rate, owner, x, padded_weights, stretch, centre, True, out)
-                return out.reshape(*shape, -1)
-            for part, about, products in ((near, centre, True), (~near, origin, False)):
-                part_queries, sums = contiguous(q[:, part]), contiguous(out[:, part])
-                by_query = contiguous(rate[:, part]), contiguous(owner[:, part], np.intp)
-                loop(part_queries, *by_query, x, padded_weights, stretch, about, products, sums)
-                out[:, part] = sums
-        else:
+        if not (self.smooth and d >= _PRODUCT_COLUMNS and batches == 1 and (stretch == 1).all()):
             loop(q, rate, owner, x, padded_weights, stretch, origin, False, out)
+            return out.reshape(*shape, -1)
+        centre, near = _near_their_centre(q[0], rate[0])
+        if near.all():
+            loop(q, rate, owner, x, padded_weights, stretch, centre, True, out)
+            return out.reshape(*shape, -1)
+        for part, about, products in ((near, centre, True), (~near, origin, False)):
+            part_queries, sums = contiguous(q[:, part]), contiguous(out[:, part])
+            by_query = contiguous(rate[:, part]), contiguous(owner[:, part], np.intp)
+            loop(part_queries, *by_query, x, padded_weights, stretch, about, products, sums)
+            out[:, part] = sums
         return out.reshape(*shape, -1)
 
     def _by_gaussians(self, *points: Any, rates: Array | float, **options: Any) -> Array:
@@ -151,6 +147,21 @@ class Gaussian(Kernel):
 
 
 GAUSSIAN = Gaussian()
+
+
+def _near_their_centre(queries: Array, rates: Array) -> tuple[Array, Array]:
+    """Return the queries' rough centre, and which lie near enough to it for products to serve."""
+    few_queries = queries[:: max(1, len(queries) // _CENTRE_QUERIES)]
+    centre = np.sort(few_queries, axis=0)[len(few_queries) // 2]
+    with np.errstate(over="ignore"):
+        gaps = queries - centre
+        squares = np.einsum("ij,ij->i", gaps, gaps) * np.maximum(rates, 1e-6)
+    return centre, squares < _PRODUCT_REACH
+
+
+def pair_cost(d: int) -> float:
+    """Return roughly the nanoseconds that the loops take for one pair of points in d columns."""
+    return 1 + d / 16
 
 
 def contiguous(array: Array, dtype: object = np.float64) -> Array:

@@ -27,7 +27,7 @@ class Rescaled(Kernel):
 
     @property
     def rate(self) -> float:
-        """Return 1 / factor^2, by which squared distances are multiplied."""
+        """The number 1 / factor^2, by which squared distances are multiplied."""
         return self.factor**-2.0
 
     def __call__(self, squared: Array) -> Array:

@@ -1,4 +1,7 @@
-"""Models made of normal components, whose loss has a closed form."""
+"""Models made of normal components, whose loss has a closed form.
+
+The constants that shape the starts are rules of thumb: a search scores all starts by the loss.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,27 @@ from mmd_scale.models.units import Standardization, robust_sigma
 from mmd_scale.types import Array
 
 _LEAST_ROWS = 4  # that a mixture must leave unexplained for a component to be moved to them
-_FAINT = 0.06  # of the usual density, under which a wide component is a background
+_UNEXPLAINED = 3  # deviations beyond a component's typical radius, the root of the columns
+# Of those rows, so many are searched for clusters, and so many places are tried for a component.
+_CLUSTERED_ROWS, _MOST_PLACES = 1024, 4
+# A mixture's starts: the rows that they are made from, and how many have random centres. A row's
+# chance to be a centre grows with its squared distance from the others, as in k-means++, but is
+# capped, so that far outliers are no likelier than a neighbouring cluster.
+_START_ROWS, _RANDOM_STARTS, _SQUARED_DISTANCE_CAP = 512, 24, 4.0
+# A covariance's start is that of the inner half of the rows, found again so many times, as in the
+# minimum covariance determinant. The ridge keeps it invertible.
+_CONCENTRATION_STEPS, _RIDGE = 5, 1e-6
+# A component is a background if it has under this share of the usual density, and is so many times
+# as wide as the highest one. It is then moved so many of the largest scales away.
+_FAINT, _WIDE, _OUT_OF_REACH = 0.06, 2, 1e3
 # A normal law's stand-ins: an even grid in one column, and otherwise mirrored draws.
 NORMAL_GRID, _DRAWS = np.linspace(-5, 5, 41)[:, None], 512
 _MOST_COLUMNS = 2000  # that have such draws, whose memory grows with the square of the columns
 
 
 class GaussianModel(Law):
+    """A law that is a mixture of normal ``components``, or a single one."""
+
     def __init__(self, fixed: Mapping[str, Any], d: int) -> None:
         super().__init__(fixed, d)
         self.continuous = d == 1
@@ -35,6 +52,7 @@ class GaussianModel(Law):
         if self.d > _MOST_COLUMNS:
             return None
         weight, mean, variance = self.components(self.space.decode(theta))
+        # Standard normal points. Mirrored and whitened, draws have the exact mean and covariance.
         z, shares = NORMAL_GRID, np.exp(-(NORMAL_GRID[:, 0] ** 2) / 2)
         if self.d > 1:
             z = np.random.default_rng(0).standard_normal((_DRAWS + 2 * self.d, self.d))
@@ -92,6 +110,7 @@ class Normal(GaussianModel):
     def known_bandwidth(self) -> Array | None:
         if "scale" not in self.fixed:
             return None
+        # The root mean square distance between two rows of the law.
         return np.full(self.d, math.sqrt(2 * self.d) * float(np.min(self.fixed["scale"])))
 
     @property
@@ -179,13 +198,13 @@ class NormalMixture(Normal):
 
         Each component takes the scale of the rows nearest to it.
         """
-        rng, rows = np.random.default_rng(self.units.seed), rows[:512]
+        rng, rows = np.random.default_rng(self.units.seed), rows[:_START_ROWS]
         choices = [np.quantile(rows, (np.arange(self.k) + 0.5) / self.k, axis=0)]
-        for _ in range(24):
+        for _ in range(_RANDOM_STARTS):
             centres = rows[rng.integers(len(rows), size=1)]
             for _ in range(self.k - 1):
-                # Capped, so that far outliers are no likelier than a neighbouring cluster.
-                chance = np.minimum(_squared_distances(rows, centres).min(axis=1), 4.0) + 1e-12
+                squares = _squared_distances(rows, centres).min(axis=1)
+                chance = np.minimum(squares, _SQUARED_DISTANCE_CAP) + 1e-12
                 centres = np.vstack([centres, rng.choice(rows, p=chance / chance.sum())])
             choices.append(centres)
         return np.vstack([self._around(rows, centres) for centres in choices])
@@ -210,11 +229,11 @@ class NormalMixture(Normal):
         values = self.space.decode(theta[None])
         (weights,), (scale,) = values["weights"], values["scale"]
         heights = weights * (1 + 2 * scale**2) ** (-self.d / 2)
-        faint = (heights < _FAINT * (weights @ heights)) & (scale > 2 * scale[heights.argmax()])
+        faint = (heights < _FAINT * (weights @ heights)) & (scale > _WIDE * scale[heights.argmax()])
         if not faint.any() or "loc" in self.fixed:
             return theta
         values["loc"] = values["loc"].copy()
-        values["loc"][0, faint] += 1e3 * scale.max()
+        values["loc"][0, faint] += _OUT_OF_REACH * scale.max()
         return self.space.encode(values)[0]
 
     def least_share(self, theta: Array) -> Any:
@@ -224,23 +243,22 @@ class NormalMixture(Normal):
         """Return starts that merge two neighbours, and put the spare one on unexplained rows."""
         values = {name: value[0] for name, value in self.space.decode(theta[None]).items()}
         loc, scale, weights = values["loc"].reshape(self.k, -1), values["scale"], values["weights"]
-        outside = _squared_distances(rows, loc) > (self.d**0.5 + 3) ** 2 * scale**2
+        outside = _squared_distances(rows, loc) > (self.d**0.5 + _UNEXPLAINED) ** 2 * scale**2
         unexplained = rows[outside.all(axis=1)]
         # Only so many rows say enough of a component's place and width.
         if len(unexplained) < _LEAST_ROWS or self.k == 1:
             return np.empty((0, len(theta)))
         thetas = []
-        leading = unexplained[:1024]
-        groups = [unexplained, *(leading[near[0]] for near in clusters(leading[None]))][:4]
+        leading = unexplained[:_CLUSTERED_ROWS]
+        groups = [unexplained, *(leading[near[0]] for near in clusters(leading[None]))]
         for spare in range(self.k):
-            gaps = _squared_distances(loc, loc[[spare]])[:, 0] + np.where(
-                np.arange(self.k) == spare, np.inf, 0
-            )
+            gaps = _squared_distances(loc, loc[[spare]])[:, 0]
+            gaps[spare] = np.inf
             pair = [spare, int(gaps.argmin())]
             shares = weights[pair] / weights[pair].sum()
             middle = shares @ loc[pair]
             width = np.sqrt(shares @ (scale[pair] ** 2 + ((loc[pair] - middle) ** 2).mean(axis=1)))
-            for group in groups:
+            for group in groups[:_MOST_PLACES]:
                 centre = np.median(group, axis=0)
                 new_loc, new_scale, new_weights = loc.copy(), scale.copy(), weights.copy()
                 new_loc[pair] = centre, middle
@@ -308,10 +326,10 @@ class MultivariateNormal(GaussianModel):
         sigma = robust_sigma(rows, mean)
         z = np.clip((rows - mean) / sigma, -1e6, 1e6)
         shape = np.eye(self.d)
-        for _ in range(5):
+        for _ in range(_CONCENTRATION_STEPS):
             distance = np.einsum("ij,ij->i", z @ np.linalg.inv(shape), z)
             inner = z[distance <= np.median(distance)]
-            shape = inner.T @ inner / len(inner) + 1e-6 * np.eye(self.d)
+            shape = inner.T @ inner / len(inner) + _RIDGE * np.eye(self.d)
         correlation = shape / np.sqrt(np.outer(np.diag(shape), np.diag(shape)))
         covs = np.stack([np.eye(self.d), correlation]) * np.outer(sigma, sigma)
         return self.space.encode({"mean": mean, "cov": covs})
@@ -328,4 +346,5 @@ class MultivariateNormal(GaussianModel):
 
 
 def _squared_distances(rows: Array, centres: Array) -> Array:
+    """Return the squared distance from each row to each centre, of shape (rows, centres)."""
     return ((rows[:, None] - centres) ** 2).sum(axis=-1)

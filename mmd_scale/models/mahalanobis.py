@@ -10,17 +10,18 @@ import numpy as np
 from mmd_scale.errors import Refusal
 from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.scatter import (
+    LEAST_SHARE,
     Scatter,
     by_kernel,
     by_trimming,
     efficient_width,
+    fixed_point,
     robust_scatter,
-    settled,
 )
 from mmd_scale.types import Array
 
 _TOLERANCE = 1e-4  # of the fixed point, in deviations: under a hundredth of a subsample's error
-_LEAST_SHARE = 0.45  # of the rows. A kernel that explains fewer has closed in on some of them.
+_TRIMMING_TOLERANCE = 0.01  # of the trimmed estimate, which is only a start and a yardstick
 _NARROW_WIDTH = 2**0.5  # the kernel's width along a direction in which a cluster lies apart
 _MOST_NARROW = 3  # directions that may have that width
 _SINGULAR = 1e-11  # the least eigenvalue of a correlation matrix that is more than rounding
@@ -102,20 +103,21 @@ def _ladder(x: Array) -> _Kernel:
     """
     n, d = x.shape[1:]
     widths = np.full(d, efficient_width(d))
-    trimmed = robust_scatter(x, by_trimming(d), 0.01)
-    if trimmed.share[0] < _LEAST_SHARE:
+    trimmed = robust_scatter(x, by_trimming(d), _TRIMMING_TOLERANCE)
+    if trimmed.share[0] < LEAST_SHARE:
         return _round_kernel(x, widths[0])._replace(rung=1)
-    wide = settled(x, trimmed, by_kernel(widths), _TOLERANCE)
+    wide = fixed_point(x, trimmed, by_kernel(widths), _TOLERANCE)
     whitening = trimmed.whitening[0]
     growth, axes = np.linalg.eigh(whitening.T @ wide.covariance[0] @ whitening)
-    # Each estimate's greatest error is about twice the root of d / n.
-    narrow_count = min(int((np.log(growth) > 3 * ((d + 4) / n) ** 0.5).sum()), _MOST_NARROW)
+    # Each estimate's greatest error is about twice the root of d / n. The limit adds a margin.
+    chance_growth = 3 * ((d + 4) / n) ** 0.5
+    narrow_count = min(int((np.log(growth) > chance_growth).sum()), _MOST_NARROW)
     if narrow_count:
         rotation = whitening @ axes[:, ::-1]
         rung_widths = np.where(np.arange(d) < narrow_count, _NARROW_WIDTH, widths)
         start = Scatter(trimmed.mean @ rotation, np.eye(d)[None], trimmed.share)
-        narrow = settled(x @ rotation, start, by_kernel(rung_widths), _TOLERANCE)
-        if narrow.share[0] > _LEAST_SHARE:
+        narrow = fixed_point(x @ rotation, start, by_kernel(rung_widths), _TOLERANCE)
+        if narrow.share[0] > LEAST_SHARE:
             back = np.linalg.inv(rotation)
             root = np.linalg.inv(narrow.whitening[0]) @ back
             return _Kernel(

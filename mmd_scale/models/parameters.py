@@ -30,11 +30,8 @@ _LARGEST_LOGARITHM = 100.0  # so that neither a value nor its square overflows
 class Parameter:
     """Numbers between two bounds. In the user's units they are ``shift + unit * value``.
 
-    ``origin + spread * u`` is the value, its logarithm or its logit; ``spread`` makes a step of
-    1 in u move the model by about a bandwidth. ``width`` is the default prior's, in u.
-    An intercept is taken at the covariates' centre; less ``centring`` times the next
-    parameter's coordinates, it is the user's, at 0. ``uniform_on`` makes the default prior
-    uniform. The ``closed`` bounds, even infinite ones, are values that it may be fixed at.
+    With u for its coordinates in theta, ``origin + spread * u`` is the value, its logarithm or its
+    logit. ``spread`` makes a step of 1 in u move the model by about a bandwidth.
 
     For stacked groups, any array here may have a first axis of groups, one for each theta.
     """
@@ -47,12 +44,19 @@ class Parameter:
     unit: Any = 1.0
     origin: Any = 0.0
     spread: Any = 1.0
+    #: The default prior's standard deviation in u, unless that is the usual one.
     width: Any = None
     integer: bool = False
+    #: Its value in standard units, if it is fixed.
     held: Array | None = None
+    #: The names of its axes in results.
     dims: tuple[str, ...] = ()
+    #: An intercept is taken at the covariates' centre. Less this times the next parameter's
+    #: coordinates, it is the user's, at covariates of 0.
     centring: Array | None = None
+    #: The bounds, even infinite ones, that are values at which it may be fixed.
     closed: tuple[float, ...] = ()
+    #: The range of u on which the default prior is uniform, if it is not normal.
     uniform_on: tuple[float, float] | None = None
     #: The names of its entries, where they are not those of the data's columns.
     labels: tuple[str, ...] | None = None
@@ -123,12 +127,11 @@ class Parameter:
 
     def take(self, which: Any) -> Parameter:
         """Return the parameter of some of the stacked groups."""
-        by_group = {
-            name: value[which]
-            for name, value in vars(self).items()
-            if isinstance(value, np.ndarray)
-            and value.ndim > max(len(self.shape), name == "centring")
-        }
+        by_group = {}
+        for name, value in vars(self).items():
+            axes_of_one_group = max(len(self.shape), 1) if name == "centring" else len(self.shape)
+            if isinstance(value, np.ndarray) and value.ndim > axes_of_one_group:
+                by_group[name] = value[which]
         return replace(self, **by_group) if by_group else self
 
     def log_jacobian(self, u: Array) -> Array:
@@ -174,8 +177,11 @@ class Parameter:
             return "finite"
         if self.integer and (value != np.round(value)).any():
             return "a whole number"
-        inside = (value >= self.lower) & (value <= self.upper)
-        if not (inside & (self.integer or (value != self.lower) & (value != self.upper))).all():
+        if self.integer:
+            inside = (value >= self.lower) & (value <= self.upper)
+        else:
+            inside = (value > self.lower) & (value < self.upper)
+        if not inside.all():
             return f"between {self.lower:g} and {self.upper:g}"
         return None
 
@@ -282,7 +288,10 @@ class Covariance(Parameter):
         d = self.shape[0]
         factor = np.zeros((len(u), d, d))
         factor[:, *np.tril_indices(d)] = u
-        factor[:, range(d), range(d)] = np.exp(np.clip(factor[:, range(d), range(d)], -50, 50))
+        limit = _LARGEST_LOGARITHM / 2  # since a variance is the diagonal's square
+        factor[:, range(d), range(d)] = np.exp(
+            np.clip(factor[:, range(d), range(d)], -limit, limit)
+        )
         return factor * self.spread[:, None]
 
     def decode(self, u: Array) -> Array:
@@ -335,7 +344,11 @@ class Covariance(Parameter):
 
 
 class Space:
-    """The parameters of a model, in the order of theta."""
+    """The parameters of a model, in the order of theta.
+
+    ``free`` pairs each that is not held with its slice of theta. For each coordinate of theta,
+    ``integer`` says whether it is a whole number, and ``labels`` has its parameter's name.
+    """
 
     def __init__(
         self, parameters: Sequence[Parameter], fixed: Mapping[str, Any] | None = None

@@ -9,12 +9,20 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from mmd_scale import differences
-from mmd_scale.models.parameters import Covariance, Parameter, Simplex, Space
+from mmd_scale.models.parameters import (
+    LOG_PRIOR_WIDTH,
+    PRIOR_WIDTH,
+    Covariance,
+    Parameter,
+    Simplex,
+    Space,
+)
 from mmd_scale.types import Array
 
-# The default prior's standard deviation, for a coordinate in units of the data's spread and for
-# a logarithm or logit. Both are wide beside any posterior, and keep the plateau's mass small.
-_WIDTH, _LOG_WIDTH = 10.0, 2.5
+_DRAWS = 256  # that show where a prior lies: they give its median to a twelfth of its deviation
+_LEAST_DRAWS = 8  # of those that must be possible, or their quantiles would say nothing
+_LEAST_INTEGER_SPREAD = 0.3  # about the deviation of a uniform law between two whole numbers
+_WORST_CONDITION = 1e12  # of a covariance, beyond which SciPy's densities may refuse it as singular
 
 
 def check(given: Any, names: list[str]) -> None:
@@ -42,7 +50,8 @@ class Prior:
     coefficient. Other coordinates are normal around ``centre``, or uniform where their parameter
     says so.
 
-    ``normal`` marks the coordinates with that default, whose deviations are in ``width``.
+    ``normal`` marks the coordinates with that default, whose deviations are in ``width``, and
+    ``plain`` says that all have it.
     ``single`` holds the coefficients' own laws by coordinate. ``lower`` and ``upper`` bound theta.
     ``middle`` and ``spread`` are the median and a robust deviation of some ``draws``.
     """
@@ -58,7 +67,7 @@ class Prior:
             [not (p.name in laws or p.uniform_on) for p, _ in space.free for _ in range(p.size)]
         )
         for p, cut in space.free:
-            default_width = _WIDTH if p.linear else _LOG_WIDTH
+            default_width = PRIOR_WIDTH if p.linear else LOG_PRIOR_WIDTH
             width = default_width if p.width is None else p.width
             self.width[cut] = np.resize(width, p.size)
             if p.uniform_on:
@@ -69,9 +78,11 @@ class Prior:
             self.normal[k] = False
             self._narrow(p, slice(k, k + 1), law)
         self.plain = bool(self.normal.all())
-        self.draws = self.draw(256, np.random.default_rng(0))
+        self.draws = self.draw(_DRAWS, np.random.default_rng(0))
         low, self.middle, high = np.quantile(self.draws, [0.16, 0.5, 0.84], axis=0)
-        self.spread = np.maximum((high - low) / 2, np.where(space.integer, 0.3, 1e-12))
+        self.spread = np.maximum(
+            (high - low) / 2, np.where(space.integer, _LEAST_INTEGER_SPREAD, 1e-12)
+        )
 
     def _narrow(self, p: Parameter, cut: slice, law: Any) -> None:
         """Check a law against its parameter, and take the bounds of its support."""
@@ -93,8 +104,9 @@ class Prior:
         if p.centring is not None:  # its support is no box in theta, and the density enforces it
             return
         low, high = p.encode(np.clip(p.from_user(ends), p.lower, p.upper))
-        self.lower[cut] = np.maximum(self.lower[cut], low - 0.5 * p.integer)
-        self.upper[cut] = np.minimum(self.upper[cut], high + 0.5 * p.integer)
+        room = 0.5 if p.integer else 0.0  # a whole number is rounded from its coordinate
+        self.lower[cut] = np.maximum(self.lower[cut], low - room)
+        self.upper[cut] = np.minimum(self.upper[cut], high + room)
         if not (self.lower[cut] < self.upper[cut]).all():
             raise ValueError(f"{label} is invalid, or has no mass where {p.name} is possible")
 
@@ -165,7 +177,7 @@ class Prior:
         if any(p.centring is not None and p.name in self.laws for p, _ in self.space.free):
             thetas = self.space.uncentred(thetas, -1)
         thetas = thetas[((thetas > self.lower) & (thetas < self.upper)).all(axis=1)]
-        if len(thetas) < 8:
+        if len(thetas) < _LEAST_DRAWS:
             raise ValueError("the prior has almost no mass where its parameters are possible")
         return thetas
 
@@ -188,9 +200,9 @@ def _coefficient_laws(
 def _slopes(p: Parameter, law: Any, coordinates: Array, steps: Array) -> Array:
     """Return the derivatives of a law's log density in one parameter's coordinates."""
     if p.linear and type(p) is Parameter and not _is_joint(law):  # all entries can move at once
-        moved = p.to_user(p.decode(np.vstack([coordinates + steps, coordinates - steps])))
-        up, down = law.logpdf(moved).reshape(2, *coordinates.shape)
-        return (up - down) / (2 * steps)
+        return differences.elementwise(
+            lambda u: law.logpdf(p.to_user(p.decode(u))).reshape(u.shape), coordinates, steps
+        )
     moved = differences.stencil(coordinates, steps)[1:].reshape(-1, len(steps))
     logs = _log_density(p, law, p.to_user(p.decode(moved))) + p.log_jacobian(moved)
     return differences.slopes(logs.reshape(-1, len(coordinates)), steps).T
@@ -210,7 +222,7 @@ def _log_density(p: Parameter, law: Any, values: Array) -> Array:
         return np.atleast_1d(law.logpdf(np.maximum(values, 1e-300).T))
     if isinstance(p, Covariance):
         out = np.full(len(values), -np.inf)
-        usable = np.linalg.cond(values / p.unit) < 1e12
+        usable = np.linalg.cond(values / p.unit) < _WORST_CONDITION
         if usable.any():
             out[usable] = law.logpdf(np.moveaxis(values[usable], 0, -1))
         return out

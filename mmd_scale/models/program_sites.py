@@ -16,6 +16,11 @@ from mmd_scale.models.conditional import with_axes
 from mmd_scale.models.parameters import Boxed, Parameter, Simplex
 from mmd_scale.types import Array
 
+_PRIOR_DRAWS = 256  # that give a prior's median, to a twelfth of its deviation
+# A prior counts as vague if its median is within this share of its deviation of NumPyro's own
+# possible value, which is then as central a start. It is a rule of thumb.
+_VAGUE = 0.25
+
 
 def _location_scale(name: str) -> Callable[[Any], tuple[str, dict[str, Any]]]:
     """Return the entry of ``_LAWS`` for a law with only a location and a scale."""
@@ -228,6 +233,7 @@ def read(program: Any, response: str, tables: Sequence[Any]) -> tuple[dict[str, 
         if np.shape(first[name]["value"]) != np.shape(on_other_rows[name]["value"]):
             raise NeedsAWholeRun(f"the site {name!r} has a value for each row or level")
     latent = {name: _latent(site) for name, site in others.items()}
+    # Any other values that are possible would do.
     moved = {name: 0.9 * each.start + 0.01 for name, each in latent.items()}
     at_moved = traced(program, response, moved, tables[2])
     for name in others:
@@ -279,7 +285,7 @@ def _latent(site: Mapping[str, Any]) -> Latent:
         raise NeedsAWholeRun(f"the site {name!r} has the constraint {support}")
     prior: SitePrior | None = SitePrior(law, simplex)
     try:
-        draws = SitePrior(law, simplex).rvs(256, 0)
+        draws = SitePrior(law, simplex).rvs(_PRIOR_DRAWS, 0)
         value = draws.mean(axis=0) if simplex else np.asarray(np.median(draws, axis=0))
     except NotImplementedError:
         if "Improper" not in type(getattr(law, "base_dist", law)).__name__:
@@ -289,7 +295,7 @@ def _latent(site: Mapping[str, Any]) -> Latent:
     if not simplex:  # a vague prior's median may be far out, or all but on a bound
         plain = np.array(site["value"], float)
         vague = prior is not None and (
-            (np.abs(value - plain) < 0.25 * draws.std(axis=0)) | (value - low < 1e-9)
+            (np.abs(value - plain) < _VAGUE * draws.std(axis=0)) | (value - low < 1e-9)
         )
         value = np.where(vague, plain, value)
     parameter = (

@@ -15,7 +15,9 @@ from mmd_scale.models.conditional import Conditional, Law
 from mmd_scale.models.parameters import Parameter
 from mmd_scale.types import Array
 
-_LEAST_ROWS = 64  # rows are padded to this times a power of 8, since JAX compiles for each length
+# JAX compiles for each length of a table. So rows are padded to the first number times a power of
+# 8, and from the second number, where so much padding would cost more than it saves, to one of 2.
+_LEAST_ROWS, _MANY_ROWS = 64, 2**15
 
 
 def from_numpyro(program: Callable[[Any], Any], response: str = "y") -> Conditional:
@@ -77,12 +79,12 @@ class Program(Conditional):
             rows, others = _repeated(table, _LEAST_ROWS), _repeated(table[1:], 8 * _LEAST_ROWS)
             tables = [model._given(rows, 1), model._given(rows, 2), model._given(others, 3)]
             latent, name = sites.read(self.law, self.response, tables)
-            values = {key: site.start for key, site in latent.items()}
-            version = model._version(values, tables[0]) if model.compiled else ""
-        start = {key: site.start for key, site in latent.items()}
+            start = {key: site.start for key, site in latent.items()}
+            version = model._version(start, tables[0]) if model.compiled else ""
         bounds = {key: site.parameter.range(()) for key, site in latent.items()}
-        learnt = {"latent": latent, "distribution": name, "version": version}
-        return replace(model, start=start, bounds=bounds, **learnt)  # type: ignore[arg-type]
+        return replace(
+            model, start=start, bounds=bounds, latent=latent, distribution=name, version=version
+        )
 
     def _sites(self, values: Mapping[str, Any], table: Any) -> dict[str, Any]:
         return sites.traced(self.law, self.response, values, table)
@@ -100,7 +102,10 @@ class Program(Conditional):
         return hashlib.sha256(str(traced).encode() + constants).hexdigest()
 
     def _given(self, table: Any, step: int = 0) -> Any:
-        """Return the table as the program takes it, with responses that stand in for the data."""
+        """Return the table as the program takes it, with responses that stand in for the data.
+
+        They are 1 and 1 + ``step`` in turn.
+        """
         if isinstance(table, np.ndarray):
             return table
         responses = 1.0 + step * (np.arange(len(table)) % 2)
@@ -115,7 +120,7 @@ class Program(Conditional):
 
         n, size = len(table), _LEAST_ROWS
         while size < n:
-            size *= 8 if size < 2**15 else 2
+            size *= 8 if size < _MANY_ROWS else 2
         table = _repeated(table, size)
         function = _evaluator(self.law, self.response, derivatives, self.compiled, self.version)
         with sites.in_double_precision():

@@ -21,10 +21,20 @@ from mmd_scale.arrays import pick
 from mmd_scale.models.base import Numerics
 from mmd_scale.models.parameters import Values
 from mmd_scale.models.points import PointModel
+from mmd_scale.models.units import FAR
 from mmd_scale.types import Array
 
 _NODES, _WEIGHTS = legendre.leggauss(6)  # the rule for one panel, on [-1, 1]
 _BLUR = 0.1  # which misplaces about 1% of the far tail's mass; each level of refinement halves that
+# A panel's error in MMD may be this share of the sampling error, 1 / sqrt(n), and a quarter as much
+# at each further level. It need never be under the root of rounding.
+_PANEL_ERROR, _LEAST_PANEL_ERROR = 0.01, 1e-8
+# Rules of thumb, whose error a fit checks against the halved rule. A law has at most so many panels
+# at level 0. The first ones shrink by the factor towards each end, and one round halves those whose
+# error is within the last factor of the worst.
+_MOST_PANELS, _GRADING, _NEAR_THE_WORST = 48, 8, 8
+# The normal scores at which a plot's distribution function is interpolated. They leave out 2e-9.
+_PLOTTED_SCORES = np.linspace(-6, 6, 4001)
 
 
 class Rule(NamedTuple):
@@ -71,7 +81,8 @@ class Rule(NamedTuple):
 def blurred(shares: Array) -> tuple[Array, Array]:
     """Return how many times wider a node's kernel is, and the slope of that.
 
-    ``shares`` are the nodes' distances from the median, times the blur.
+    ``shares`` are the nodes' distances from the median, times the blur. The width is 1 up to a
+    share of 1, and then rises smoothly towards the share itself.
     """
     t = np.maximum(np.abs(shares), 1)
     widths = np.sqrt(1 + (t - 1) ** 2 * (1 - 1 / t))
@@ -86,15 +97,17 @@ def _gauss_legendre(low: Array, high: Array) -> tuple[Array, Array]:
 
 def _graded(least: float) -> Array:
     """Return panel edges that close in on 0 and 1, down to a probability of about ``least``."""
-    tail = 0.5 * 8.0 ** -np.arange(1, max(2, math.ceil(math.log(0.5 / least, 8))))
+    count = max(2, math.ceil(math.log(0.5 / least, _GRADING)))
+    tail = 0.5 * float(_GRADING) ** -np.arange(1, count)
     return np.unique([0, 0.5, 1, *tail, *(1 - tail)])
 
 
 class QuantileModel(PointModel):
     """A continuous law of one column that is given by its quantile function."""
 
-    numerics = Numerics(4)
+    numerics = Numerics(levels=4)
     continuous = True
+    #: Until ``tuned`` has fitted one to the law, a coarse rule serves.
     rule = Rule.on(_graded(1e-3))
     #: A far node's kernel is this share of its distance wide. Within 1 / blur nothing is blurred.
     blur = _BLUR
@@ -113,15 +126,12 @@ class QuantileModel(PointModel):
     def cumulative(self, values: Values, column: int, x: Array) -> Array | None:
         from scipy.special import ndtr
 
-        scores = np.linspace(-6, 6, 4001)
         standard_values = {
             p.name: p.from_user(np.full(1, values[p.name])) for p in self.space.parameters
         }
-        places = (
-            self.units.centre
-            + self.units.bandwidth * self.quantiles(standard_values, ndtr(scores))[0]
-        )
-        return ndtr(np.interp(x, places, scores))
+        (standard,) = self.quantiles(standard_values, ndtr(_PLOTTED_SCORES))
+        quantiles = self.units.centre + self.units.bandwidth * standard
+        return ndtr(np.interp(x, quantiles, _PLOTTED_SCORES))
 
     def state(self) -> dict[str, Any]:
         return {"edges": self.rule.edges.tolist(), "blur": self.blur}
@@ -140,7 +150,7 @@ class QuantileModel(PointModel):
         """Return each theta's quantiles at its own ``places`` among some levels."""
         with np.errstate(all="ignore"):
             y = self.quantiles_at(self.space.decode(thetas), levels, places)
-            return np.clip(y, -1e100, 1e100, out=y)
+            return np.clip(y, -FAR, FAR, out=y)
 
     def quantiles_at(self, values: Values, levels: Array, places: Array) -> Array:
         """Return ``quantiles`` at some places among the levels, which may differ by theta."""
@@ -168,62 +178,77 @@ class QuantileModel(PointModel):
 
     @property
     def _blur(self) -> float:
+        """The blur in units of the kernel's own width, or 0 where no node is blurred."""
+        kernel = self.units.kernel
         # A kernel with a cusp is differenced over wide steps, which evens out the ripple too.
-        return self.blur * math.sqrt(self.units.kernel.rate) * self.units.kernel.smooth
+        return self.blur * math.sqrt(kernel.rate) if kernel.smooth else 0.0
 
     def tuned(self, thetas: Array, level: int) -> Self:
         """Return the model with each group's panels halved where that matters most, in MMD."""
         thetas = thetas if thetas.ndim == 3 else thetas[None]
-        tolerance = max(0.01 / math.sqrt(self.units.n) / 4**level, 1e-8)
+        tolerance = max(_PANEL_ERROR / math.sqrt(self.units.n) / 4**level, _LEAST_PANEL_ERROR)
         model = self.changed(blur=_BLUR * 0.5 ** (max(level, 0) / 2))
-        first_edges = _graded(10 * tolerance)
-        low, high = (
-            np.tile(ends, (len(thetas), 1)) for ends in (first_edges[:-1], first_edges[1:])
-        )
-        errors = model._errors(thetas, low, high)
-        most_panels = int(48 * 2.0**level)
+        edges = model._adapted_edges(thetas, tolerance, int(_MOST_PANELS * 2.0**level))
+        return model.changed(rule=Rule.on(edges if self.stacked else edges[0]))
+
+    def _adapted_edges(self, thetas: Array, tolerance: float, most_panels: int) -> Array:
+        """Return each group's edges, after halving its worst panels until all are good enough.
+
+        Each panel runs from ``low`` to ``high``, in no order. One from 1 to 1 only fills a place.
+        """
+        first_edges = np.tile(_graded(10 * tolerance), (len(thetas), 1))
+        low, high = first_edges[:, :-1].copy(), first_edges[:, 1:].copy()
+        errors = self._errors(thetas, low, high)
         while True:
             worst = np.argsort(-errors, axis=1, kind="stable")
-            split = pick(errors, worst) > np.maximum(tolerance, errors.max(axis=1)[:, None] / 8)
-            split &= np.arange(split.shape[1]) < most_panels - (low < 1).sum(axis=1, keepdims=True)
-            some = np.flatnonzero(split.any(axis=1))
-            if not len(some):
+            limit = np.maximum(tolerance, errors.max(axis=1)[:, None] / _NEAR_THE_WORST)
+            room = most_panels - (low < 1).sum(axis=1, keepdims=True)
+            to_halve = (pick(errors, worst) > limit) & (np.arange(worst.shape[1]) < room)
+            groups = np.flatnonzero(to_halve.any(axis=1))
+            if not len(groups):
                 break
-            count = split.sum(axis=1).max()
-            worst, split = worst[:, :count], split[:, :count]
-            start, end = (np.where(split, pick(each, worst), 1.0) for each in (low, high))
-            new_low = np.hstack([start, (start + end) / 2])
-            new_high = np.hstack([(start + end) / 2, end])
+            count = to_halve.sum(axis=1).max()
+            worst, to_halve = worst[:, :count], to_halve[:, :count]
+            start, end = (np.where(to_halve, pick(ends, worst), 1.0) for ends in (low, high))
+            middle = (start + end) / 2
+            new_low, new_high = np.hstack([start, middle]), np.hstack([middle, end])
             new_errors = np.zeros(new_low.shape)
-            new_errors[some] = model.take(some)._errors(thetas[some], new_low[some], new_high[some])
-            gone = np.nonzero(split)[0], worst[split]
-            low[gone], high[gone], errors[gone] = 1.0, 1.0, 0.0
+            new_errors[groups] = self.take(groups)._errors(
+                thetas[groups], new_low[groups], new_high[groups]
+            )
+            halved = np.nonzero(to_halve)[0], worst[to_halve]
+            low[halved], high[halved], errors[halved] = 1.0, 1.0, 0.0
             low, high = np.hstack([low, new_low]), np.hstack([high, new_high])
             errors = np.hstack([errors, new_errors])
-        edges = np.c_[np.sort(low)[:, : (low < 1).sum(axis=1).max()], np.ones(len(low))]
-        return model.changed(rule=Rule.on(edges if self.stacked else edges[0]))
+        most_used = (low < 1).sum(axis=1).max()
+        return np.c_[np.sort(low)[:, :most_used], np.ones(len(low))]
 
     def _errors(self, thetas: Array, low: Array, high: Array) -> Array:
         """Return the MMD between each group's panels and their halves, at its worst theta."""
         middle = (low + high) / 2
-        out = np.zeros(low.shape)
-        rules = [_gauss_legendre(*ends) for ends in ((low, high), (low, middle), (middle, high))]
-        levels = np.dstack([rule[0] for rule in rules]).reshape(len(low), -1)
-        signed = np.dstack([-rules[0][1], rules[1][1], rules[2][1]])
+        panel_levels, panel_weights = _gauss_legendre(low, high)
+        left_levels, left_weights = _gauss_legendre(low, middle)
+        right_levels, right_weights = _gauss_legendre(middle, high)
+        levels = np.dstack([panel_levels, left_levels, right_levels]).reshape(len(low), -1)
+        signed_weights = np.dstack([-panel_weights, left_weights, right_weights])
+
+        # The median comes first, since a node's blur depends on its distance from it.
         levels, places = np.unique(np.c_[np.full(len(low), 0.5), levels], return_inverse=True)
         groups, tried = np.nonzero(~np.isnan(thetas).any(axis=2))
-        y = self.take(groups)._at(
-            thetas[groups, tried], levels, places.reshape(len(low), -1)[groups]
-        )
-        y = np.nan_to_num(y)
-        pair, panel = np.nonzero((high > low)[groups])
-        y = (y[:, 1:] - y[:, :1]).reshape(len(y), *signed.shape[1:])[pair, panel]
-        widths = blurred(np.abs(y).min(axis=1) * self._blur)[0]
-        weights = signed[groups[pair], panel]
-        y = (y / widths[:, None])[..., None]
-        squares = np.abs(np.vecdot(self.units.kernel.field(y, y, weights)[..., 0], weights))
-        np.maximum.at(out, (groups[pair], panel), np.sqrt(squares / widths))
-        return out
+        places = places.reshape(len(low), -1)[groups]
+        y = np.nan_to_num(self.take(groups)._at(thetas[groups, tried], levels, places))
+        from_median = (y[:, 1:] - y[:, :1]).reshape(len(y), *signed_weights.shape[1:])
+
+        # From here on, each row is one panel of one law.
+        law, panel = np.nonzero((high > low)[groups])
+        nodes, weights = from_median[law, panel], signed_weights[groups[law], panel]
+        widths = blurred(np.abs(nodes).min(axis=1) * self._blur)[0]
+        nodes = (nodes / widths[:, None])[..., None]
+        embedding = self.units.kernel.field(nodes, nodes, weights)[..., 0]
+        squares = np.abs(np.vecdot(embedding, weights))
+        errors = np.zeros(low.shape)
+        np.maximum.at(errors, (groups[law], panel), np.sqrt(squares / widths))
+        return errors
 
     def replicates(self) -> list[Self]:
         return [self.changed(rule=self.rule.halved(), blur=self.blur / 2)]

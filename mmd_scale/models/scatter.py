@@ -22,6 +22,12 @@ _FAR = 1e6  # deviations, at which a row is as good as infinitely far and its po
 _RIDGE = 1e-13  # of a variance: just above its rounding, so that columns may be nearly collinear
 _MOST_STEPS = 200  # of the iteration towards a fixed point
 _TRIMMED = 0.025  # of clean rows, as in the reweighted minimum covariance determinant
+#: A law that explains a smaller share of the rows has closed in on a minority of them. It is a
+#: half, less some room for chance.
+LEAST_SHARE = 0.45
+_MINORITY_PENALTY = 1e6  # on such a law's merit, which is more than any other difference in merit
+_LARGEST_EXPONENT = 600  # at which a weight, 1e-261, is still a positive float
+_LEAST_DIRECTION_STEPS = 6  # a rule of thumb, to which one is added for each two columns
 
 
 class Scatter(NamedTuple):
@@ -62,7 +68,7 @@ def by_kernel(widths: Array) -> Weighting:
     shrinking = reach / (reach + 2)
 
     def weights(squares: Array) -> Array:
-        return np.exp(-np.minimum(squares @ (1 / reach), 600))
+        return np.exp(-np.minimum(squares @ (1 / reach), _LARGEST_EXPONENT))
 
     return Weighting(weights, float(np.prod(shrinking**0.5)), shrinking)
 
@@ -84,7 +90,9 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
     sigma = robust_sigma(x, centre)
     z = np.clip((x - centre[:, None]) / sigma[:, None], -_FAR, _FAR)
     medians = Scatter(0 * centre, np.tile(np.eye(x.shape[2]), (len(x), 1, 1)), np.ones(len(x)))
-    first, second = (settled(z, start, weighting, tolerance) for start in (medians, _inner_half(z)))
+    first, second = (
+        fixed_point(z, start, weighting, tolerance) for start in (medians, _inner_half(z))
+    )
     better = _merit(second) > _merit(first)
     mean, covariance, share = put_each(first, better, take_each(second, better))
     return Scatter(centre + sigma * mean, covariance * sigma[:, None] * sigma[..., None], share)
@@ -93,11 +101,11 @@ def robust_scatter(x: Array, weighting: Weighting, tolerance: float) -> Scatter:
 def _merit(scatter: Scatter) -> Array:
     """Return the logarithm of how closely a law fits, which is least for under half of the rows."""
     log_volume = -np.log(diagonal(scatter.whitening)).sum(axis=1)
-    minority_penalty = np.where(scatter.share < 0.45, 1e6, 0.0)
+    minority_penalty = np.where(scatter.share < LEAST_SHARE, _MINORITY_PENALTY, 0.0)
     return 2 * np.log(np.clip(scatter.share, 1e-300, 1)) - log_volume - minority_penalty
 
 
-def settled(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
+def fixed_point(x: Array, start: Scatter, weighting: Weighting, tolerance: float) -> Scatter:
     """Return the fixed point that steps from a start lead to. Each group stops on its own."""
     scatter = start
     unsettled = np.arange(len(x))
@@ -136,11 +144,12 @@ def _inner_half(x: Array) -> Scatter:
     of_all_rows = _weighted(x, np.ones(x.shape[:2]))
     z = (x - of_all_rows.mean[:, None]) @ of_all_rows.whitening
     skewed = peaked = z[:, : min(_DIRECTIONS, d + 2)]
-    for _ in range(6 + d // 2):
+    for _ in range(_LEAST_DIRECTION_STEPS + d // 2):
         skewed = _unit_vectors((skewed @ z.mT) ** 2 @ z)
         peaked = _unit_vectors(peaked)
         along = peaked @ z.mT
         peaked = (along * along * along) @ z / n - 3 * peaked
+    # A row's outlyingness is Stahel and Donoho's, along those directions and the columns.
     along = np.hstack([np.hstack([skewed, _unit_vectors(peaked)]) @ z.mT, x.mT])
     gaps = np.abs(along - median(along, axis=2, keepdims=True))
     outlying = (gaps / (median(gaps, axis=2, keepdims=True) + 1e-12)).max(axis=1)

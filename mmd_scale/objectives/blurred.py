@@ -62,6 +62,7 @@ class BlurredCriterion(PointCriterion):
             nodes = differences.with_slopes(nodes, self.model.steps)
         centres = nodes.swapaxes(0, 1)
         narrowing = self.model.narrowing(centres)
+        # A rate is the narrowing's square, whose derivatives are twice the product of the two.
         rates = narrowing * (2 * narrowing[:, :1])
         rates[:, 0] /= 2
         heights = narrowing * self.model.rule.weights[..., None, :]
@@ -77,11 +78,11 @@ class BlurredCriterion(PointCriterion):
             owners = np.arange(y.size) // y.shape[1] if by_theta else None
             options: Any = {"rates": rates.ravel(), "owners": owners, "gradient": gradient}
             field = self.kernel.field(y.reshape(-1, 1), x, weights, **options).reshape(*y.shape, -1)
-        terms = np.stack([self._own(bumps), bumps.total(field)])
+        terms = np.stack([self._between_draws(bumps), bumps.total(field)])
         terms[:, bumps.invalid] = np.nan
         return terms
 
-    def _own(self, bumps: Bumps) -> Array:
+    def _between_draws(self, bumps: Bumps) -> Array:
         """Return E k(Y, Y') and any derivatives, for which the nodes move as sources too."""
         y, rates, gradient = bumps.centres[:, 0], bumps.rates[:, 0], bumps.centres.shape[1] > 1
         node_weights = self.model.rule.weights
@@ -93,6 +94,7 @@ class BlurredCriterion(PointCriterion):
             pulls = field[..., 2]  # by symmetry, unless some node is blurred
             has_blur = (rates != 1).any(axis=1)
             if has_blur.any():
+                # The bumps with one derivative, for a shift of all their centres by -1.
                 shifted = np.zeros((3, has_blur.sum(), 2, y.shape[1]))
                 shifted[:, :, 0], shifted[0, :, 1] = [each[has_blur, 0] for each in bumps[:3]], -1.0
                 pulls[has_blur] = self._at(y[has_blur], *shifted)[:, 1]
@@ -122,7 +124,9 @@ class BlurredCriterion(PointCriterion):
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
         bumps = self._bumps(thetas, gradient)
-        both = np.broadcast_arrays(self._own(bumps)[..., None], self._at(x[..., 0], *bumps[:3]))
+        both = np.broadcast_arrays(
+            self._between_draws(bumps)[..., None], self._at(x[..., 0], *bumps[:3])
+        )
         terms = np.stack(both).mT
         terms[:, bumps.invalid] = np.nan
         return terms

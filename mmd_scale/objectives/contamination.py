@@ -15,11 +15,14 @@ from mmd_scale.types import Array
 
 CONTAMINATION = "contamination"  # the name of the parameter 1 - w
 _LEAST_MASS = 0.05  # of a start, which at w = 0 would have no gradient
+# A normal law's estimate of the share has an error of 0.25 / sqrt(rows). This is 1.6 of those, as
+# in a one-sided test at about 5%.
+_CLEAR_SHARE = 0.4
 
 
 @dataclass(frozen=True)
 class Uncontaminated:
-    """L = A - 2B."""
+    """The loss L = A - 2B of a law that is to explain every row."""
 
     #: Whether theta holds the contamination, and whether it is one of the reported parameters.
     estimated = reported = False
@@ -113,11 +116,8 @@ class AllowedFor(Contaminated):
 
 
 def least_clear_share(rows: float) -> float:
-    """Return the least share of outliers that so many rows show.
-
-    A normal law's estimate of it has an error of a quarter over the root of the rows.
-    """
-    return 0.4 / rows**0.5
+    """Return the least share of outliers that so many rows can tell from none."""
+    return _CLEAR_SHARE / rows**0.5
 
 
 def contamination(asked: bool | None, by_default: bool = False) -> Uncontaminated:

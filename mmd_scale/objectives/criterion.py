@@ -35,6 +35,8 @@ class Moments(NamedTuple):
 
 
 class Criterion(ABC):
+    """The two terms of the loss for one kind of model, on standardised rows."""
+
     model: Model
     #: The loss has kinks, so its curvature is a difference over this width. 0 if it is smooth.
     roughness = 0.0
@@ -77,12 +79,12 @@ class Criterion(ABC):
 
         A theta that is NaN only fills a place, and its sums are NaN.
         """
-        out = np.full((2, *thetas.shape[:2], 1 + thetas.shape[2] * gradient), np.nan)
+        out = np.full((2, *thetas.shape[:2], term_width(thetas, gradient)), np.nan)
         groups, places = np.nonzero(~np.isnan(thetas).any(axis=2))
         stacked = self.model.stacked
         for cut in cuts(len(groups), x[0].size if stacked else 1):
             some = groups[cut]
-            rows, row_weights = (x[some], own_weights(weights, some)) if stacked else (x, weights)
+            rows, row_weights = (x[some], weights_of(weights, some)) if stacked else (x, weights)
             sums = self.take(some).sums(thetas[some, places[cut]], rows, row_weights, gradient)
             out[:, some, places[cut]] = sums
         return out
@@ -90,7 +92,7 @@ class Criterion(ABC):
     def moments_by_group(self, thetas: Array, block: Block, masses: Array) -> Moments | None:
         """Return ``moments`` with a first axis of groups."""
         moments = self.moments(thetas[0], block, float(masses[0]))
-        return moments and take_each(moments, None)
+        return None if moments is None else take_each(moments, None)
 
     def moments(self, theta: Array, block: Block, mass: float) -> Moments | None:
         """Return a block's sums for a Newton step, or None if the Hessian has no closed form."""
@@ -103,7 +105,9 @@ class Criterion(ABC):
         """
         return None
 
-    def own_spread(self, theta: Array, mass: float, kept: float) -> tuple[Array, Array] | None:
+    def model_score_covariances(
+        self, theta: Array, mass: float, kept: float
+    ) -> tuple[Array, Array] | None:
         """Return the scores' covariance J under the model, and J were its rows independent.
 
         It is None unless the model's rows depend on each other. A share ``kept`` of the rows is the
@@ -116,7 +120,12 @@ class Criterion(ABC):
         raise NotImplementedError
 
 
-def own_weights(weights: Array | None, index: Array | slice | int) -> Array | None:
+def term_width(thetas: Array, gradient: bool) -> int:
+    """Return the length of a term's last axis: its value, and any gradient in theta."""
+    return 1 + thetas.shape[-1] if gradient else 1
+
+
+def weights_of(weights: Array | None, index: Array | slice | int) -> Array | None:
     """Return the weights of some of the thetas, or those that all of them share."""
     return weights if weights is None or weights.ndim == 1 else weights[index]
 

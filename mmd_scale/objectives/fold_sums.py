@@ -9,12 +9,17 @@ import numpy as np
 
 from mmd_scale.data.folds import Folds
 from mmd_scale.kernels import Kernel
+from mmd_scale.kernels.kernel import pair_cost
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
 _PANEL, _TILE = 4096, 256  # the most points in a panel of one fold's rows, and in a tile
 _FEW = 2048  # points, whose sums take less time than tasks would
 _NEGLIGIBLE = 1e-17  # a value of the kernel that is lost in rounding beside its peak of 1
+_CENTRE_POINTS = 64  # whose median is near enough to the bulk to keep its differences exact
+_FAR = 1e140  # bandwidths: as good as infinitely far, and its square is finite
+_LEAST_PANEL = 8  # points in a mean fold, under which a panel for each would be too small to pay
+_LEAST_TASKS = 8  # which keep a laptop's cores busy
 
 
 def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) -> Array:
@@ -24,12 +29,14 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     """
     count, d = folds.points.shape
     with np.errstate(over="ignore"):
-        z = (folds.points - np.median(folds.points[:: count // 64 + 1], axis=0)) / bandwidth
-    folds = folds._replace(points=np.clip(z, -1e140, 1e140))
+        z = (
+            folds.points - np.median(folds.points[:: count // _CENTRE_POINTS + 1], axis=0)
+        ) / bandwidth
+    folds = folds._replace(points=np.clip(z, -_FAR, _FAR))
     pairs = count**2 / 2 * len(factors)
     advice = "One bandwidth, or fewer rows or columns, would be quicker."
-    execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
-    if folds.apart and count > 8 * folds.weights.shape[1]:
+    execution.announce(pairs * pair_cost(d) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
+    if folds.apart and count > _LEAST_PANEL * folds.weights.shape[1]:
         add_span = _add_panel
         edges = np.flatnonzero(np.diff(folds.weights.indices)) + 1
         edges = np.unique(np.r_[edges, np.arange(0, count, _PANEL), count])
@@ -41,7 +48,7 @@ def fold_sums(folds: Folds, kernel: Kernel, bandwidth: Array, factors: Array) ->
     if count <= _FEW:
         halves = call(folds, spans)
     else:  # the first spans meet the most points, so each task takes early and late ones
-        task_count = min(len(spans), max(8, count // _PANEL))
+        task_count = min(len(spans), max(_LEAST_TASKS, count // _PANEL))
         shared = execution.shared(folds)
         jobs = [(shared, spans[k::task_count]) for k in range(task_count)]
         halves = execution.map_reduce("fold-sums", call, jobs, sum)
@@ -86,7 +93,9 @@ def _add_tile(kernel: Kernel, rates: Array, folds: Folds, low: int, high: int, o
         near = kernel(gap @ gap * rates) > _NEGLIGIBLE
         if near.any():
             squares = cdist(x, y, "sqeuclidean")
-            others = folds.weights[start : start + _TILE].toarray() / (1 + (start == low))
+            others = folds.weights[start : start + _TILE].toarray()
+            if start == low:  # the tile meets itself
+                others = others / 2
             for k in np.flatnonzero(near):
                 fields[k] += kernel(np.minimum(squares * rates[k], kernel.far)) @ others
         elif not folds.apart and kernel(gap[:1] ** 2 * rates).max() <= _NEGLIGIBLE:

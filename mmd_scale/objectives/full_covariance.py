@@ -12,11 +12,14 @@ from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.models.gaussian import MultivariateNormal
 from mmd_scale.models.mahalanobis import Mahalanobis
-from mmd_scale.objectives.criterion import Moments, own_weights, total_weight
+from mmd_scale.objectives.criterion import Moments, term_width, total_weight, weights_of
 from mmd_scale.objectives.gaussian import GaussianCriterion
 from mmd_scale.types import Array
 
 _TILE = 2**12  # rows handled at once, which bounds the temporary arrays
+_FAR = 1e30  # a gap that is as good as infinite, and whose products are finite
+_LARGEST_EXPONENT = 300.0  # at which g, 1e-130, is as good as 0, and its square is no subnormal
+_PLATEAU = 1e12  # a variance so large that both terms are as good as 0
 
 
 class FullCovarianceCriterion(GaussianCriterion):
@@ -46,7 +49,7 @@ class FullCovarianceCriterion(GaussianCriterion):
         """Return gradients in the mean and the covariance as gradients in theta."""
         return self.model.space.pullback(theta[None], {"mean": by_mean, "cov": by_cov})
 
-    def _own_terms(self, theta: Array, cov: Array) -> Array:
+    def _a_with_gradient(self, theta: Array, cov: Array) -> Array:
         """Return a = E k(Y, Y') and its gradient in theta, of shape (1 + p,)."""
         a, inverse = self._height_and_inverse(cov, 4)
         return a * np.r_[1, self._pull_back(theta, np.zeros((1, len(cov))), -2 * inverse[None])[0]]
@@ -55,18 +58,18 @@ class FullCovarianceCriterion(GaussianCriterion):
         self, mean: Array, height: float, inverse: Array, x: Array
     ) -> tuple[Array, Array]:
         """Return g and u = M^-1 r for each row."""
-        r = np.clip(x - mean, -1e30, 1e30)
+        r = np.clip(x - mean, -_FAR, _FAR)
         u = r @ inverse
-        return height * np.exp(-np.minimum(np.vecdot(r, u), 300.0)), u
+        return height * np.exp(-np.minimum(np.vecdot(r, u), _LARGEST_EXPONENT)), u
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
-        out = np.zeros((2, len(thetas), 1 + thetas.shape[1] * gradient))
+        out = np.zeros((2, len(thetas), term_width(thetas, gradient)))
         for k, theta in enumerate(thetas):
             mean, cov = self._mean_and_covariance(theta)
-            if not np.abs(cov).max() < 1e12:  # a law so wide is on the plateau, where all is 0
+            if not np.abs(cov).max() < _PLATEAU:
                 continue
             height, inverse = self._embedding(cov)
-            row_weights = np.ones(len(x)) if weights is None else own_weights(weights, k)
+            row_weights = np.ones(len(x)) if weights is None else weights_of(weights, k)
             assert row_weights is not None
             sum_g, sum_u, sum_uu = 0.0, np.zeros(len(mean)), np.zeros(cov.shape)
             for i in range(0, len(x), _TILE):
@@ -75,7 +78,11 @@ class FullCovarianceCriterion(GaussianCriterion):
                 sum_g += g.sum()
                 if gradient:
                     sum_u, sum_uu = sum_u + g @ u, sum_uu + (u.T * g) @ u
-            a = self._own_terms(theta, cov) if gradient else self._height_and_inverse(cov, 4)[0]
+            a = (
+                self._a_with_gradient(theta, cov)
+                if gradient
+                else self._height_and_inverse(cov, 4)[0]
+            )
             out[0, k], out[1, k, 0] = row_weights.sum() * a, sum_g
             if gradient:
                 out[1, k, 1:] = self._pull_back(
@@ -98,8 +105,8 @@ class FullCovarianceCriterion(GaussianCriterion):
         mean, cov = self._mean_and_covariance(theta)
         height, inverse = self._embedding(cov)
         g, u = self._embed_rows(mean, height, inverse, x)
-        out = np.empty((2, len(x), 1 + len(theta) * gradient))
-        out[0], out[1, :, 0] = self._own_terms(theta, cov)[: out.shape[2]], g
+        out = np.empty((2, len(x), term_width(theta, gradient)))
+        out[0], out[1, :, 0] = self._a_with_gradient(theta, cov)[: out.shape[2]], g
         if gradient:
             out[1, :, 1:] = g[:, None] * self._log_slopes(theta, inverse, u)
         return out
@@ -108,7 +115,9 @@ class FullCovarianceCriterion(GaussianCriterion):
         mean, cov = self._mean_and_covariance(theta)
         size = len(theta)
         height, inverse = self._embedding(cov)
-        a = self._own_terms(theta, cov)
+        a = self._a_with_gradient(theta, cov)
+        # With s = (1, the gradient of log g): the weighted sums of g s, of g ss' without the
+        # first row and column, and of g^2 ss'.
         cross = np.zeros(1 + size)
         outer = np.zeros((size, size))
         squares = np.zeros((1 + size,) * 2)
@@ -123,26 +132,16 @@ class FullCovarianceCriterion(GaussianCriterion):
             sum_uu = sum_uu + (u.T * weighted_g) @ u
             outer += _gram(slopes[:, 1:], weighted_g)
             squares += _gram(slopes, weighted_g * g)
-        # A score is a part that all rows share, plus g times a slope. The contamination's is last.
-        order = np.r_[1 : 1 + size, 0]
-        factors = np.r_[np.full(size, -2 * mass), 2]
-        shared = np.r_[mass**2 * a[1:], -2 * mass * a[0]]
-        varying = cross[order] * factors
-        products = squares[np.ix_(order, order)] * np.outer(factors, factors)
-        products += (
-            weight_sum * np.outer(shared, shared)
-            + np.outer(shared, varying)
-            + np.outer(varying, shared)
-        )
+        products = _score_products(a, cross, squares, weight_sum, mass)
         hessian_g = outer + self._log_hessian(theta, inverse, 2, cross[0], sum_u, sum_uu)
         hessian_a = np.outer(a[1:], a[1:]) / a[0]
         hessian_a += self._log_hessian(
             theta, self._height_and_inverse(cov, 4)[1], 4, a[0], None, 0 * sum_uu
         )
-        hessian = self._own_weight(mass, weight_sum, cross[0]) * hessian_a - 2 * mass * hessian_g
+        hessian = self._weight_of_a(mass, weight_sum, cross[0]) * hessian_a - 2 * mass * hessian_g
         return Moments(np.array([weight_sum * a, cross]), products, hessian)
 
-    def _own_weight(self, mass: float, weight: float, closeness: float) -> float:
+    def _weight_of_a(self, mass: float, weight: float, closeness: float) -> float:
         """Return what multiplies the Hessian of a, from the sums of the weights and of g."""
         return mass**2 * weight
 
@@ -206,7 +205,7 @@ class MahalanobisCriterion(FullCovarianceCriterion):
         current, frozen = (self._height_and_inverse(each, 4)[0] for each in (cov, self.model.shape))
         return height / max(np.sqrt(current * frozen), 1e-300), inverse
 
-    def _own_terms(self, theta: Array, cov: Array) -> Array:
+    def _a_with_gradient(self, theta: Array, cov: Array) -> Array:
         return np.r_[1, np.zeros(len(theta))]
 
     def _shrinking(self, theta: Array) -> Array:
@@ -226,8 +225,25 @@ class MahalanobisCriterion(FullCovarianceCriterion):
                 out[1, k, 1:] -= out[1, k, 0] * self._shrinking(thetas[k])
         return out
 
-    def _own_weight(self, mass: float, weight: float, closeness: float) -> float:
+    def _weight_of_a(self, mass: float, weight: float, closeness: float) -> float:
         return mass * closeness
+
+
+def _score_products(a: Array, cross: Array, squares: Array, weight: float, mass: float) -> Array:
+    """Return the weighted sum of the scores' outer products, with the contamination's last.
+
+    A score is a part from ``a`` that all rows share, plus g times a slope.
+    """
+    size = len(a) - 1
+    order = np.r_[1 : 1 + size, 0]
+    factors = np.r_[np.full(size, -2 * mass), 2]
+    shared = np.r_[mass**2 * a[1:], -2 * mass * a[0]]
+    varying = cross[order] * factors
+    products = squares[np.ix_(order, order)] * np.outer(factors, factors)
+    products += (
+        weight * np.outer(shared, shared) + np.outer(shared, varying) + np.outer(varying, shared)
+    )
+    return products
 
 
 def _gram(x: Array, weights: Array) -> Array:

@@ -11,16 +11,23 @@ import numpy as np
 
 from mmd_scale.arrays import cuts
 from mmd_scale.kernels import GAUSSIAN
+from mmd_scale.kernels.kernel import pair_cost
 from mmd_scale.kernels.smoothing import smoothed_gaussians
 from mmd_scale.models.gaussian import GaussianModel
-from mmd_scale.objectives.criterion import NO_THETA, Criterion, own_weights, total_weight
+from mmd_scale.objectives.criterion import NO_THETA, Criterion, term_width, total_weight, weights_of
 from mmd_scale.types import Array
 
 #: A value and, if asked for, its gradients in the mean and in the variance.
 Smoothed = list[Array]
+_FULL_COVARIANCE_COST = 20  # roughly, beside round components, which have a compiled loop
 
 
 class GaussianCriterion(Criterion):
+    """The terms for ``k`` normal components, which are round unless their covariances are ``full``.
+
+    ``rates`` and ``shares`` give the kernel as a mixture of Gaussian kernels.
+    """
+
     model: GaussianModel
 
     def __init__(self, model: GaussianModel) -> None:
@@ -30,12 +37,13 @@ class GaussianCriterion(Criterion):
         values = one_group.space.decode(np.zeros((1, model.space.size)))
         weight, _, variance = one_group.components(values)
         self.k, self.full = weight.shape[1], variance.ndim > 2
-        self.cost = self.k * len(self.rates) * (1 + model.d / 16) * (20 if self.full else 1)
+        slowness = _FULL_COVARIANCE_COST if self.full else 1
+        self.cost = self.k * len(self.rates) * pair_cost(model.d) * slowness
 
     def sums(self, thetas: Array, x: Array, weights: Array | None, gradient: bool) -> Array:
         numbers_per_theta = self.k**2 * len(self.rates) * (2 + self.model.d) ** (1 + self.full)
         parts = [
-            self._sums(thetas[cut], x, own_weights(weights, cut), gradient)
+            self._sums(thetas[cut], x, weights_of(weights, cut), gradient)
             for cut in cuts(len(thetas), numbers_per_theta)
         ]
         return np.concatenate(parts, axis=1)
@@ -50,7 +58,7 @@ class GaussianCriterion(Criterion):
             a.reshape(*weight.shape, *a.shape[1:])
             for a in over_rows(*flat, x, weights, owners, gradient)
         ]
-        between_draws = self._own(weight, mean, variance, gradient)
+        between_draws = self._between_draws(weight, mean, variance, gradient)
         terms = self._terms(thetas, values, weight, between_draws, cross)
         terms[0] *= total_weight(x, weights)
         return terms
@@ -58,7 +66,7 @@ class GaussianCriterion(Criterion):
     def rows(self, theta: Array, x: Array, gradient: bool) -> Array:
         values = self.model.space.decode(theta[None])
         weight, mean, variance = self.model.components(values)
-        between_draws = self._own(weight, mean, variance, gradient)
+        between_draws = self._between_draws(weight, mean, variance, gradient)
         numbers_per_row = self.k * (len(self.rates) + self.model.d ** (1 + self.full))
         parts = []
         for cut in cuts(len(x), numbers_per_row):
@@ -68,14 +76,17 @@ class GaussianCriterion(Criterion):
         return np.concatenate(parts, axis=1)
 
     def against(self, thetas: Array, other: GaussianModel) -> Array:
-        weight, mean, variance = (a[0] for a in other.components(other.space.decode(NO_THETA)))
-        own_weight, own_mean, own_variance = self.model.components(self.model.space.decode(thetas))
-        gaps = (own_mean[:, :, None] - mean).reshape(-1, 1, self.model.d)
-        spread = (own_variance[:, :, None] + variance).reshape(-1, *variance.shape[1:])
+        other_components = other.components(other.space.decode(NO_THETA))
+        other_weight, other_mean, other_variance = (array[0] for array in other_components)
+        weight, mean, variance = self.model.components(self.model.space.decode(thetas))
+        gaps = (mean[:, :, None] - other_mean).reshape(-1, 1, self.model.d)
+        spread = (variance[:, :, None] + other_variance).reshape(-1, *other_variance.shape[1:])
         pairs = self._at(gaps, spread, False)[0].reshape(len(thetas), self.k, -1)
-        return np.einsum("bij,bi,j->b", pairs, own_weight, weight)
+        return np.einsum("bij,bi,j->b", pairs, weight, other_weight)
 
-    def _own(self, weight: Array, mean: Array, variance: Array, gradient: bool) -> Smoothed:
+    def _between_draws(
+        self, weight: Array, mean: Array, variance: Array, gradient: bool
+    ) -> Smoothed:
         """Return E k(Y, Y') for Y from each component and Y' from the whole mixture."""
         gaps = (mean[:, :, None] - mean[:, None]).reshape(-1, 1, self.model.d)
         spread = (variance[:, :, None] + variance[:, None]).reshape(-1, *variance.shape[2:])
@@ -93,7 +104,8 @@ class GaussianCriterion(Criterion):
         cross: Smoothed,
     ) -> Array:
         """Return the two terms and any gradients in theta, from those of the components."""
-        out = np.empty((2, len(cross[0]), 1 + thetas.shape[1] * (len(between_draws) > 1)))
+        out = np.empty((2, len(cross[0]), term_width(thetas, gradient=len(between_draws) > 1)))
+        # Both draws of the first term move with theta, which doubles its gradient.
         for term, (value, *slopes), factor in zip(out, (between_draws, cross), (2, 1), strict=True):
             term[:, 0] = (weight * value).sum(axis=1)
             if slopes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mmd_scale.models.black_box import BlackBox
-from mmd_scale.objectives.criterion import Criterion, total_weight
+from mmd_scale.objectives.criterion import Criterion, term_width, total_weight
 from mmd_scale.types import Array
 
 
@@ -24,7 +24,7 @@ class LinearisedCriterion(Criterion):
         The second axis holds the value and then, if asked for, the gradient.
         """
         plane = self.plane
-        width = 1 + thetas.shape[1] * gradient
+        width = term_width(thetas, gradient)
         means = plane.mean + thetas @ plane.slopes.T
         noise = thetas @ plane.excess
         a = np.vecdot(means, means) - np.vecdot(noise, thetas)
@@ -44,16 +44,19 @@ class LinearisedCriterion(Criterion):
         g = self.landmarks.of(x) @ features[0].T
         return np.stack([np.broadcast_to(a, g.shape), g])
 
-    def own_spread(self, theta: Array, mass: float, kept: float) -> tuple[Array, Array] | None:
+    def model_score_covariances(
+        self, theta: Array, mass: float, kept: float
+    ) -> tuple[Array, Array] | None:
         if not self.model.dependent:
             return None
         plane = self.plane
         mean, *slopes = self._law_terms(theta[None], True)[1][0]
-        pulls = 2 * np.vstack([mass * np.array(slopes), -mean])
+        to_scores = 2 * np.vstack([mass * np.array(slopes), -mean])
         replaced = kept * (1 - kept) * plane.moments
-        together = self.model.length * np.atleast_2d(np.cov(plane.calls.T))
-        apart = plane.moments - np.outer(plane.mean, plane.mean)
+        of_calls = self.model.length * np.atleast_2d(np.cov(plane.calls.T))
+        of_rows = plane.moments - np.outer(plane.mean, plane.mean)
         dependent, independent = (
-            pulls @ (kept**2 * covariance + replaced) @ pulls.T for covariance in (together, apart)
+            to_scores @ (kept**2 * covariance + replaced) @ to_scores.T
+            for covariance in (of_calls, of_rows)
         )
         return dependent, independent

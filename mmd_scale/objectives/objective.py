@@ -80,7 +80,7 @@ class Objective:
 
     def terms(self, model_thetas: Array, gradient: bool = False) -> Array:
         """Return A and B on a first axis, at the model's own part of thetas. It takes one pass."""
-        count = math.prod(model_thetas.shape[self.stacked : -1])
+        count = math.prod(model_thetas.shape[1:-1] if self.stacked else model_thetas.shape[:-1])
         work = f"Scoring {count:,} points against {self.rows.size:,} rows"
         execution.announce(self.seconds * count, work, "Fewer draws would be quicker.")
         sums = functools.partial(_sums, self.criterion, model_thetas, gradient)

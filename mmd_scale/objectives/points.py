@@ -9,14 +9,18 @@ import numpy as np
 
 from mmd_scale import differences
 from mmd_scale.arrays import cuts
+from mmd_scale.kernels.kernel import pair_cost
 from mmd_scale.models.points import PointModel
 from mmd_scale.objectives.criterion import (
     NO_THETA,
     Criterion,
-    own_weights,
+    term_width,
     total_weight,
+    weights_of,
 )
 from mmd_scale.types import Array
+
+_SORTED_COST = 0.1  # a nominal cost of a row, since sorted rows serve all points at once
 
 
 class PointCriterion(Criterion):
@@ -29,7 +33,8 @@ class PointCriterion(Criterion):
         one_group = model.take(0)
         self.roughness = one_group.roughness()
         count = one_group.counts(np.zeros((1, model.space.size)))[0]
-        self.cost = 0.1 if not self.kernel.smooth and model.d == 1 else count * (1 + model.d / 16)
+        by_sorting = not self.kernel.smooth and model.d == 1  # as the Laplace kernel is summed
+        self.cost = _SORTED_COST if by_sorting else count * pair_cost(model.d)
 
     def against(self, thetas: Array, other: PointModel) -> Array:
         y, weights = other.points(NO_THETA, NO_THETA)
@@ -51,15 +56,15 @@ class PointCriterion(Criterion):
         if gradient and self.model.discontinuous:
             stencil = differences.stencil(thetas, self.model.steps)
             return self._differenced([self.sums(at, x, weights, False)[..., 0] for at in stencil])
-        out = np.empty((2, len(thetas), 1 + thetas.shape[1] * gradient))
+        out = np.empty((2, len(thetas), term_width(thetas, gradient)))
         for some, criterion in self._like_sizes(thetas, out.shape[2]):
             rows = x[some] if x.ndim == 3 else x
-            out[:, some] = criterion._sums(thetas[some], rows, own_weights(weights, some), gradient)
+            out[:, some] = criterion._sums(thetas[some], rows, weights_of(weights, some), gradient)
         out[0] *= total_weight(x, weights)
         return out
 
     def rows_by_group(self, thetas: Array, x: Array, gradient: bool) -> Array:
-        out = np.empty((2, *x.shape[:2], 1 + thetas.shape[1] * gradient))
+        out = np.empty((2, *x.shape[:2], term_width(thetas, gradient)))
         for some, criterion in self._like_sizes(thetas, out.shape[3]):
             out[:, some] = criterion._rows(thetas[some], x[some], gradient)
         return out
@@ -115,6 +120,8 @@ class PointCriterion(Criterion):
         return np.einsum("ibm,jbm->bij", signed, fields)
 
     def _rows(self, thetas: Array, x: Array, gradient: bool) -> Array:
+        """Return ``rows_by_group`` for thetas of like sizes."""
+
         def terms(y: Array, point_weights: Array) -> Array:
             between_draws = np.vecdot(
                 self.model.self_embedding(y, point_weights, False)[..., 0], point_weights

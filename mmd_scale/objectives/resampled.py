@@ -19,6 +19,11 @@ from mmd_scale.types import Array, Function
 
 _STREAM = 0xB007  # an arbitrary tag that keeps these random numbers apart from the seed's others
 _HELD = 2**13  # rows, whose weights for a batch of draws then take 32 MB
+# For the warning of a long wait: roughly the seconds that one weight takes, and a descent's passes.
+_WEIGHT_SECONDS, _USUAL_PASSES = 1e-8, 8
+# The steps between two draws' streams: 2^128 over the golden ratio, made odd, as in NumPy's own
+# jumps. A power of two would leave the streams correlated.
+_JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Resampled:
 
     @property
     def local(self) -> bool:
-        """Return whether a batch of draws can hold its weights in memory, and so be one task."""
+        """Whether a batch of draws can hold its weights in memory, and so be one task."""
         rows = self.objective.rows
         return self.noisy is not None or (self.objective.cheap and rows.size <= _HELD)
 
@@ -75,8 +80,10 @@ class Resampled:
     def _loss_in_one_pass(self, thetas: Array, draws: Array) -> tuple[Array, Array]:
         """Return each theta's loss and gradient under its draw's weights, made block by block."""
         objective = self.objective
-        seconds = len(draws) * (objective.seconds + 1e-8 * objective.n)
-        execution.announce(8 * seconds, "The bootstrap", "method='mcmc' would be quicker.")
+        seconds = len(draws) * (objective.seconds + _WEIGHT_SECONDS * objective.n)
+        execution.announce(
+            _USUAL_PASSES * seconds, "The bootstrap", "method='mcmc' would be quicker."
+        )
         sums = functools.partial(
             _block_sums,
             objective.criterion,
@@ -106,7 +113,7 @@ def _block_sums(
 def group_weights(seed: int, draws: Array, keys: Array) -> Array:
     """Return exponential weights of shape (draw, key), set by the seed, draw and key alone."""
     streams = hash_numbers(hash_numbers(draws.astype(np.uint64)) ^ np.uint64(seed % 2**64))
-    bits = hash_numbers(streams[:, None] ^ hash_numbers(keys)) >> np.uint64(11)
+    bits = hash_numbers(streams[:, None] ^ hash_numbers(keys)) >> np.uint64(11)  # a float's 53
     return -np.log1p(-bits.astype(float) / 2**53)
 
 
@@ -132,7 +139,6 @@ def _exponentials(seed: int, draws: Array, start: int, count: int) -> Array:
     rng = np.random.Generator(generator)
     for row, draw in zip(out, draws.tolist(), strict=True):
         generator.state = origin
-        # An odd multiple, as in NumPy's own jumps: powers of two leave streams correlated.
-        generator.advance((draw * 0x9E3779B97F4A7C15F39CC0605CEDC835 + int(start)) % 2**128)
+        generator.advance((draw * _JUMP + int(start)) % 2**128)
         rng.random(out=row)
     return -np.log1p(-out)

@@ -14,6 +14,7 @@ import numpy as np
 
 from mmd_scale.data.rows import Block, Cleaner, Rows
 from mmd_scale.kernels import Kernel
+from mmd_scale.kernels.kernel import pair_cost
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
@@ -21,6 +22,9 @@ from mmd_scale.types import Array
 # pairs however many chunks there are, and the result is the same, to the bit, for any chunking.
 # Up to _LEAST_ROWS rows are one panel. A panel meets itself in strips of _DIAGONAL rows.
 _MOST_PANELS, _LEAST_ROWS, _DIAGONAL = 32, 4096, 256
+# A few panels keep a laptop's cores busy. More pay only at a size at which a pair of them, a third
+# of a second, dwarfs a task's cost.
+_FEW_PANELS, _LARGE_PANEL = 8, 2**14
 XX, YY, XY = range(3)  # the places of the three sums in a result
 
 #: Rows divided by the metric's unit, and their weights if they have any.
@@ -39,7 +43,7 @@ class _Metric:
 
     @property
     def unit(self) -> Array:
-        """Return the largest power of two that is at most the bandwidth, for each column."""
+        """The largest power of two that is at most the bandwidth, for each column."""
         return 2.0 ** np.floor(np.log2(self.bandwidth))
 
     def field(self, queries: Array, sources: Panel, gradient: bool = False) -> Array:
@@ -88,7 +92,7 @@ def sums_and_gradient(
 def _announce(pairs: float, d: int) -> None:
     """Tell the user beforehand if summing over so many pairs of rows will take long."""
     advice = "With up to 3 columns and a smooth kernel, summary=True takes one pass."
-    execution.announce(pairs * (1 + d / 16) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
+    execution.announce(pairs * pair_cost(d) / 1e9, f"Summing over {pairs:.1e} pairs", advice)
 
 
 def _pairs_within(term: int, panels: list[Any]) -> list[tuple[Any, ...]]:
@@ -117,8 +121,8 @@ def _is_local(rows: Rows) -> bool:
 def _split_into_panels(rows: Rows, metric: _Metric) -> list[Any]:
     """Return the rows as nearly equal panels, lazy unless they are few and in memory."""
     assert rows.lengths is not None
-    # A few panels keep a laptop's cores busy. More pay only once a pair dwarfs a task's cost.
-    count = min(_MOST_PANELS, max(min(math.ceil(rows.size / _LEAST_ROWS), 8), rows.size // 2**14))
+    few = min(math.ceil(rows.size / _LEAST_ROWS), _FEW_PANELS)
+    count = min(_MOST_PANELS, max(few, rows.size // _LARGE_PANEL))
     edges = np.arange(count + 1) * rows.size // count
     starts = np.array(rows.starts)
     ends = starts + rows.lengths

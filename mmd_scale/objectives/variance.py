@@ -22,6 +22,10 @@ from mmd_scale.types import Array
 # Past so many clusters, or numbers, they are dealt into folds. That adds 1% of noise to an error.
 MOST_CLUSTERS, _MOST_NUMBERS, _FOLDS = 2**17, 2**23, 4096
 _MOST_STRETCHES = 256  # runs of neighbouring rows, into which a series is cut
+# A series of n rows has this times n^(1/3) stretches. The cube root balances the bias from a
+# stretch's ends against the noise of few stretches, and the factor is a rule of thumb.
+_STRETCH_FACTOR = 1.5
+_MOST_FREEDOM = 1e6  # beyond which a t law is normal to six digits
 
 
 class Groups(NamedTuple):
@@ -77,15 +81,15 @@ class ScoreCovariance(NamedTuple):
         return float(t_widening(self.freedom))
 
 
-def freedom_of(slopes: Array, variances: Array, doubts: Array) -> Array:
+def freedom_of(slopes: Array, variances: Array, components: Array) -> Array:
     """Return Satterthwaite's degrees of freedom for some linear functions of theta.
 
-    Each of the ``doubts`` is an estimated share in theta's covariance, over its freedom's root.
+    Each of the ``components`` is an estimated part of theta's covariance, over its freedom's root.
     """
-    shares = np.einsum("ia,fab,ib->fi", slopes, doubts, slopes, optimize=True)
+    shares = np.einsum("ia,fab,ib->fi", slopes, components, slopes, optimize=True)
     with np.errstate(all="ignore"):
         freedom = 1 / ((shares / variances) ** 2).sum(axis=0)
-    return np.where(freedom < 1e6, np.maximum(freedom, 1.0), np.inf)
+    return np.where(freedom < _MOST_FREEDOM, np.maximum(freedom, 1.0), np.inf)
 
 
 @dataclass(frozen=True)
@@ -105,8 +109,9 @@ class Variance:
     @classmethod
     def of(cls, rows: Rows, serial: bool) -> Variance:
         """Return what the rows' weights and clusters, and any ``serial`` order, call for."""
-        # The cube root balances the bias from a stretch's ends against the noise of few stretches.
-        stretches = min(round(1.5 * rows.count ** (1 / 3)), _MOST_STRETCHES) if serial else 0
+        stretches = 0
+        if serial:
+            stretches = min(round(_STRETCH_FACTOR * rows.count ** (1 / 3)), _MOST_STRETCHES)
         row_metadata = rows.cleaner.row_metadata
         return cls(
             weighted=WEIGHT in row_metadata,

@@ -17,6 +17,11 @@ from mmd_scale.models.quadrature import QuantileModel
 from mmd_scale.models.units import Standardization
 from mmd_scale.types import Array
 
+_ASYMMETRY = 0.8  # the g-and-k law's c, which Rayner and MacGillivray (2002) fix at this value
+# Its starts run from strong skew either way to none, and from normal tails to heavy ones.
+_G_STARTS, _K_STARTS = (-2, -0.7, 0, 0.7, 2), (0, 0.3, 0.8)
+_DIRAC_STARTS = 256  # rows that are tried as the point, beside the median
+
 
 class _OneColumn(QuantileModel):
     """A continuous law whose quantiles have a formula here."""
@@ -29,9 +34,9 @@ class _OneColumn(QuantileModel):
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         return self.quantiles({k: np.reshape(v, 1) for k, v in values.items()}, rng.random(size)).T
 
-    def _matched(self, unit: Array, rows: Array) -> tuple[Array, Array]:
-        """Return locs and scales that take the ``unit`` law's quartiles to those of the rows."""
-        matched = starts.matched({}, unit[None, None], np.sort(rows.T), {})
+    def _matched(self, quartiles: Array, rows: Array) -> tuple[Array, Array]:
+        """Return locs and scales that take a standard law's ``quartiles`` to the rows'."""
+        matched = starts.matched({}, quartiles[None, None], np.sort(rows.T), {})
         return matched["loc"][0], matched["scale"][0]
 
 
@@ -83,23 +88,24 @@ class GAndK(_OneColumn):
         return [units.location("a"), units.scale("b"), Parameter("g", width=3.0), k]
 
     @staticmethod
-    def _bend(z: Array, g: Array, k: Array) -> Array:
-        return (1 + 0.8 * np.tanh(g * z / 2)) * (1 + z * z) ** k * z
+    def _standard_quantile(z: Array, g: Array, k: Array) -> Array:
+        """Return the quantile at the normal score z, for a = 0 and b = 1."""
+        return (1 + _ASYMMETRY * np.tanh(g * z / 2)) * (1 + z * z) ** k * z
 
     def quantiles(self, values: Values, levels: Array) -> Array:
         a, b, g, k = (values[name][:, None] for name in "abgk")
-        return a + b * self._bend(ndtri(levels), g, k)
+        return a + b * self._standard_quantile(ndtri(levels), g, k)
 
     def candidates_by_group(self, samples: Array) -> Array:
-        g, k = (a.ravel() for a in np.meshgrid([-2, -0.7, 0, 0.7, 2], [0, 0.3, 0.8]))
+        g, k = (a.ravel() for a in np.meshgrid(_G_STARTS, _K_STARTS))
         shapes = {"g": g, "k": k}
-        unit = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.QUARTILES)
-        matched = starts.matched(shapes, unit[None], np.sort(samples[..., 0]), {})
+        quartiles = self.quantiles({"a": 0 * g, "b": 1 + 0 * g, **shapes}, starts.QUARTILES)
+        matched = starts.matched(shapes, quartiles[None], np.sort(samples[..., 0]), {})
         return self.space.encode_by_group({"a": matched["loc"], "b": matched["scale"], **matched})
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         z = rng.standard_normal((size, 1))
-        return values["a"] + values["b"] * self._bend(z, values["g"], values["k"])
+        return values["a"] + values["b"] * self._standard_quantile(z, values["g"], values["k"])
 
 
 class Dirac(PointModel):
@@ -115,7 +121,9 @@ class Dirac(PointModel):
         return loc.reshape(len(loc), 1, self.d), np.ones((len(loc), 1))
 
     def candidates(self, rows: Array) -> Array:
-        return self.space.encode({"loc": np.vstack([np.median(rows, axis=0), rows[:256]])})
+        return self.space.encode(
+            {"loc": np.vstack([np.median(rows, axis=0), rows[:_DIRAC_STARTS]])}
+        )
 
     def draw(self, values: Values, size: int, rng: np.random.Generator) -> Array:
         return np.zeros((size, self.d)) + values["loc"]

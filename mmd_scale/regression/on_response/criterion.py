@@ -13,7 +13,7 @@ import numpy as np
 from mmd_scale.arrays import BUDGET, cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.objectives.choice import criterion_for
-from mmd_scale.objectives.criterion import Criterion, Moments, own_weights
+from mmd_scale.objectives.criterion import Criterion, Moments, weights_of
 from mmd_scale.regression.model import Split
 from mmd_scale.regression.on_response.model import ResponseRegression
 from mmd_scale.regression.on_response.terms import Terms, has_a_closed_form, terms
@@ -119,7 +119,7 @@ class RegressionCriterion(Criterion):
         for tabulated in np.unique(near):
             some = near == tabulated
             out[:, some] = self._sums(
-                thetas[some], x, own_weights(weights, some), gradient, tabulated
+                thetas[some], x, weights_of(weights, some), gradient, tabulated
             )
         return out
 
