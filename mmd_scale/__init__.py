@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from mmd_scale.models.programs import from_numpyro
     from mmd_scale.results.estimates_plot import plot_estimates
     from mmd_scale.results.fit import Fit, open_fit
-    from mmd_scale.results.plots import plot_fit, plot_posterior, plot_predictive
+    from mmd_scale.results.plots import plot_fit
+    from mmd_scale.results.posterior_plots import plot_posterior, plot_predictive
     from mmd_scale.results.predictive import posterior_predictive
     from mmd_scale.results.summary import Summary
     from mmd_scale.results.term_plots import plot_terms
@@ -89,8 +90,8 @@ _HOMES = {
     "open_summary": "api.summaries",
     "plot_estimates": "results.estimates_plot",
     "plot_fit": "results.plots",
-    "plot_posterior": "results.plots",
-    "plot_predictive": "results.plots",
+    "plot_posterior": "results.posterior_plots",
+    "plot_predictive": "results.posterior_plots",
     "posterior_predictive": "results.predictive",
     "sample": "api.estimates",
     "sample_groups": "api.groups",

@@ -98,7 +98,7 @@ def show_fit(fit: Any, source: Any, flags: Mapping[str, Any], levels: Any) -> No
 
     ``levels`` are the probabilities of the quantiles to give.
     """
-    from mmd_scale.results.entries import aligned, shown
+    from mmd_scale.results.report import aligned, shown
     from mmd_scale.results.state import plain
 
     facts = fit.to_dict() | {"intervals": plain(fit.to_frame().to_dict("index"))}
@@ -179,7 +179,7 @@ def posterior_text(posterior: Any, facts: Mapping[Any, Any]) -> str:
     """Return a posterior's table for the terminal. ``facts`` are the attributes of its tree."""
     from mmd_scale.regression.scores_metric import LADDER
     from mmd_scale.results import left_out
-    from mmd_scale.results.entries import aligned, shown
+    from mmd_scale.results.report import aligned, shown
 
     rows = [("", *_STATISTICS)] + [
         (
@@ -248,10 +248,10 @@ def draw_fit(fit: Any, source: Any, name: str, terms: bool = False) -> None:
 
 def draw_posterior(tree: Any, source: Any, name: str) -> None:
     """Save a picture of the draws, and a second one of their predictions beside the data."""
-    from mmd_scale.results import plots
+    from mmd_scale.results.posterior_plots import plot_posterior, plot_predictive
 
     second, options = str(predictive_name(name)), _row_options(source)
-    save_figure(plots.plot_posterior(tree), name)
-    figure = plots.plot_predictive(tree, source.data, covariates=source.covariates, **options)
+    save_figure(plot_posterior(tree), name)
+    figure = plot_predictive(tree, source.data, covariates=source.covariates, **options)
     save_figure(figure, second)
     note(f"Drew {name} and {second}.")

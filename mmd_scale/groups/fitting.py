@@ -28,7 +28,9 @@ from mmd_scale.objectives.contamination import contamination
 from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression import Regression
-from mmd_scale.results.entries import COLUMNS, Entries, Entry, critical
+from mmd_scale.results import regressions
+from mmd_scale.results.entries import Entries, Entry
+from mmd_scale.results.intervals import COLUMNS, check_level
 from mmd_scale.types import Array
 
 #: What is kept of each group in words.
@@ -98,7 +100,7 @@ class Fitter:
 
         A fault of the arguments is raised here, once, and not noted for every group.
         """
-        critical(level, math.inf)  # which refuses an impossible level
+        check_level(level)
         inputs, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
         if len(levels) and (model.coefficients or model.responses > 1):
@@ -127,9 +129,7 @@ class Fitter:
 
         A design that learns from its rows, as a spline does, differs from group to group.
         """
-        learns = isinstance(self.model, Regression) and any(
-            each.design and each.design.learns for each in self.model.predictors
-        )
+        learns = any(design.learns for design in regressions.designs(self.model))
         return 0 if learns else longest_stacked(self.model, self.settings)
 
     def blank(self, count: int) -> Table:

@@ -163,8 +163,13 @@ def _correlation_density(estimate: Array, law: Any) -> tuple[Array, Array]:
     """
     value, error = estimate
     grid = np.tanh(np.linspace(-6, 6, 10 * _GRID_POINTS))
-    log_likelihood = -(((np.arctanh(grid) - np.arctanh(value * (1 - 1e-12))) / error) ** 2) / 2
+    log_likelihood = -(((np.arctanh(grid) - fisher_transform(value)) / error) ** 2) / 2
     return grid, log_likelihood + law.logpdf(grid)
+
+
+def fisher_transform(correlation: float) -> float:
+    """Return a correlation's arctanh, which is kept finite at 1 and at -1."""
+    return float(np.arctanh(correlation * (1 - 1e-12)))
 
 
 def cumulated(label: str, grid: Array, log_density: Array) -> tuple[Array, Array]:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import dask
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import stdtr
 
+from mmd_scale import differences
 from mmd_scale.arrays import sums_by_code
 from mmd_scale.data import levels as level_rules
 from mmd_scale.design.design import table_of
@@ -18,8 +19,8 @@ from mmd_scale.errors import nearest
 from mmd_scale.families.links import IDENTITY, LOGIT, Link
 from mmd_scale.inference.level_shapes import normal_nodes
 from mmd_scale.regression.model import OFFSET, Regression
-from mmd_scale.results import prediction
-from mmd_scale.results.entries import COLUMNS, critical
+from mmd_scale.results import forecast, prediction, regressions
+from mmd_scale.results.intervals import COLUMNS, critical_t
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
@@ -30,9 +31,12 @@ if TYPE_CHECKING:
 # A column of numbers gets a mean at each of its values if it has at most so many. With more, the
 # table would be too long to read, and the user must choose some.
 _MOST_VALUES = 30
-# The step of finite differences, as a share of a standard error or of a covariate's spread.
-_STEP = 1e-4
-_NODES, _MASSES = normal_nodes(15)  # over which random effects are averaged
+# The step of central differences, as a share of a standard error or of a covariate's spread.
+_STEP = differences.STEP
+_LEAST_STEP = 1e-12  # for a coordinate of theta whose error is 0
+_LINK_STEP = 1e-6  # on a link's scale, where the inverse is exact to its last digits
+# Gauss-Hermite nodes, over which random effects are averaged. They are exact to degree 29.
+_NODES, _MASSES = normal_nodes(15)
 
 
 class Setting(NamedTuple):
@@ -41,7 +45,7 @@ class Setting(NamedTuple):
     column: str
     value: Any
 
-    def of(self, table: pd.DataFrame) -> pd.DataFrame:
+    def applied_to(self, table: pd.DataFrame) -> pd.DataFrame:
         """Return a copy of the table with the column so set."""
         value = self.value(table[self.column]) if callable(self.value) else self.value
         return table.assign(**{self.column: value})
@@ -52,9 +56,7 @@ def means(fit: Fit, table: Any, column: str, by: Any, at: Any, level: float, res
     rows = _Rows.of(fit, table, column, by, response)
     values = rows.values(column) if at is None else list(np.atleast_1d(at))
     keys, averages = rows.averages([Setting(column, value) for value in values])
-    return _table_of_averages(
-        fit, averages, {column: values}, keys, level, _link_of_means(fit._model)
-    )
+    return rows.table(averages, {column: values}, keys, level, _link_of_means(rows.model))
 
 
 def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, response: Any) -> Any:
@@ -70,16 +72,16 @@ def average_effects(fit: Fit, table: Any, column: str, by: Any, level: float, re
         step = _STEP * spread
 
         def moved(sign: int) -> Callable[[Any], Any]:
-            """A spline has no values beyond its range, so the ends are moved inwards first."""
+            """Return what moves a column by a step. A spline has no values beyond its range."""
             return lambda x: x.astype(float).clip(low + 2 * step, high - 2 * step) + sign * step
 
         keys, averages = rows.averages([Setting(column, moved(sign)) for sign in (-1, 1)])
         effects = np.diff(averages, axis=1) / (2 * step)
         names = ["slope"]
-    return _table_of_averages(fit, effects, {column: names}, keys, level, None)
+    return rows.table(effects, {column: names}, keys, level, link=None)
 
 
-def _link_of_means(model: Any) -> Link:
+def _link_of_means(model: Regression) -> Link:
     """Return the scale on which a mean's interval is symmetric."""
     if model.family.categorical:
         return LOGIT
@@ -98,7 +100,7 @@ class _Rows:
     @classmethod
     def of(cls, fit: Fit, table: Any, column: str, by: Any, response: Any) -> _Rows:
         """Return the table's rows for an average over ``column``, or refuse a wrong name."""
-        model = prediction.regression_of(fit._model, "an average")
+        model = regressions.required(fit._model, "an average")
         table = table_of(table, "table")
         if isinstance(by, str):
             by = [by]
@@ -117,7 +119,7 @@ class _Rows:
             table = table.assign(**{"(response)": response})
             response = "(response)"
         parts = table.to_delayed() if dask.is_dask_collection(table) else [table]
-        kept = functools.partial(_without_rows_apart, fit, response)
+        kept = functools.partial(_without_rows_apart, fit, model, response)
         return cls(fit, model, [_applied(kept, part) for part in parts], by)
 
     def _each(self, function: Callable[[pd.DataFrame], Any]) -> list[Any]:
@@ -126,10 +128,8 @@ class _Rows:
 
     def _levels(self, column: str) -> Sequence[Any] | None:
         """Return the levels that the fit knows of a column, or None if it is no factor there."""
-        designs = (each.design for each in self.model.predictors if each.design)
-        variables = (variable for design in designs for variable in design.variables.values())
-        factors = (each for each in variables if each.levels and each.expression.column == column)
-        return next((each.levels for each in factors), None)
+        factor = regressions.factor_named(self.model, column)
+        return factor.levels if factor else None
 
     def is_a_factor(self, column: str) -> bool:
         """Return whether a column is a factor in the fit, or holds something other than numbers."""
@@ -150,7 +150,7 @@ class _Rows:
         return level_rules.sorted_levels(list(values))
 
     def extent(self, column: str) -> tuple[float, float, float]:
-        """Return a column's least and greatest values, and about its spread."""
+        """Return a column's least and greatest values, and the range of its middle 80%."""
         probabilities = [0, 0.1, 0.9, 1]
         quantiles = np.array(
             self._each(lambda part: part[column].astype(float).quantile(probabilities))
@@ -177,6 +177,33 @@ class _Rows:
         shape = len(sums), len(settings), -1, 1 + self.model.space.size
         return sums.index if self.by else None, means.reshape(shape)
 
+    def table(
+        self, averages: Array, labels: dict[str, Any], keys: Any, level: float, link: Link | None
+    ) -> pd.DataFrame:
+        """Return the table of some ``averages``, by group, by their ``labels`` and by any class.
+
+        Means have the ``link`` on whose scale their intervals are symmetric. Effects have none,
+        and get p-values.
+        """
+        import pandas as pd
+
+        entries = self.fit._entries
+        flat = averages.reshape(-1, averages.shape[-1])
+        estimates = flat[:, 0]
+        slopes = np.zeros((len(flat), len(entries.theta)))  # 0 in any contamination
+        slopes[:, : flat.shape[1] - 1] = flat[:, 1:]
+        errors = _standard_errors(self.fit, slopes)
+        freedom = entries.freedom_along(slopes)
+        margins = np.multiply.outer([-1, 1], critical_t(level, freedom) * errors)
+        with np.errstate(all="ignore"):
+            ends = _ends_on(link or IDENTITY, estimates, margins)
+            columns = dict(zip(COLUMNS, (estimates, errors, *ends), strict=True))
+            if link is None:
+                columns["p_value"] = 2 * stdtr(freedom, -np.abs(estimates / errors))
+        if averages.shape[2] > 1:
+            labels = labels | {"class": regressions.class_labels(self.model)}
+        return pd.DataFrame(columns, _index(keys, labels))
+
 
 def _applied(function: Callable[[Any], Any], part: Any) -> Any:
     """Return a function's result for a part of a table, delayed if the part is lazy."""
@@ -185,14 +212,16 @@ def _applied(function: Callable[[Any], Any], part: Any) -> Any:
 
 def _covariates(model: Regression) -> list[str]:
     """Return the columns that the linear predictors or a user's function read."""
-    designs = [each.design for each in model.predictors if each.design]
+    designs = regressions.designs(model)
     names = (each.encoder.columns if each.encoder else each.names or () for each in designs)
     return list(dict.fromkeys(name for each in names for name in each))
 
 
-def _without_rows_apart(fit: Fit, response: str | None, table: pd.DataFrame) -> pd.DataFrame:
+def _without_rows_apart(
+    fit: Fit, model: Regression, response: str | None, table: pd.DataFrame
+) -> pd.DataFrame:
     """Return the rows that the fit keeps. Without their responses, that is all of them."""
-    encoder = fit._model.design.response_encoder  # type: ignore[attr-defined]
+    encoder = model.design.response_encoder
     if encoder and set(encoder.columns) <= set(table.columns):
         return table[~fit.apart(table)]
     return table if response is None else table[~fit.apart(table[response], table)]
@@ -211,10 +240,10 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
     keys = groups.size().index
     theta = fit._theta
     errors = np.sqrt(np.abs(np.diag(fit._entries.covariance)))
-    steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + 1e-12
+    steps = _STEP * np.minimum(errors[: len(theta)], 1.0) + _LEAST_STEP
     columns: list[Array] = []
     for setting in settings:
-        mean_at = _mean_function(fit, setting.of(table))
+        mean_at = _mean_function(fit, setting.applied_to(table))
         at_the_estimate = mean_at(theta)
         if not columns:
             used = np.isfinite(at_the_estimate[0] + weights) & (codes >= 0)
@@ -222,8 +251,10 @@ def _sums(fit: Fit, by: list[str], settings: list[Setting], table: pd.DataFrame)
             columns.append(total(np.ones((1, len(table)))))
         if not np.isfinite(at_the_estimate[:, used]).all():
             raise _no_mean(setting)
-        moves = zip(np.diag(steps), steps, strict=True)
-        slopes = [total(mean_at(theta + h) - mean_at(theta - h)) / (2 * step) for h, step in moves]
+        # The rows' changes are added up, since the difference of two sums would lose digits.
+        moved_thetas = differences.stencil(theta, steps)[1:]
+        changes = np.array([total(mean_at(each) - at_the_estimate) for each in moved_thetas])
+        slopes = differences.slopes(changes, steps)
         columns.append(np.dstack([total(at_the_estimate), *slopes]).reshape(len(keys), -1))
     return pd.DataFrame(np.hstack(columns), keys)
 
@@ -244,81 +275,63 @@ def _total(codes: Array, weights: Array, used: Array, groups: int, values: Array
 
 
 def _mean_function(fit: Fit, table: pd.DataFrame) -> Callable[[Array], Array]:
-    """Return what takes a theta to the rows' mean responses, of shape (classes, rows).
+    """Return a function from theta to the rows' mean responses, of shape (classes, rows).
 
     A row's mean is averaged over the law of the random effects, and keeps its absorbed effects.
     """
-    model, x = prediction.new_rows(fit._model, fit._named, table, {}, "nan", False)
-    rows = prediction.split(model, x)
+    model, x = prediction.new_rows(fit._model, fit._named, table, {}, "nan", needs_trials=False)
+    rows = forecast.split(model, x)
     effect_variances = np.zeros(len(table))
     absorbed = []
-    for grouping, members, effects in zip(
-        model.groupings, rows.members, model.effects, strict=True
-    ):
+    for (grouping, effects), members in zip(regressions.factors(model), rows.members, strict=True):
         if grouping.absorbed:
             absorbed.append((members.times(effects.loadings), effects.centre))
         else:
-            rows = rows._replace(
-                given=rows.given | {OFFSET: rows.offset - members.times(effects.values)}
-            )
-            effect_variances += np.vecdot(
-                members.covariates @ effects.covariance, members.covariates
-            )
+            without_effects = rows.offset - members.times(effects.values)
+            rows = rows._replace(given=rows.given | {OFFSET: without_effects})
+            covariates = members.covariates
+            effect_variances += np.vecdot(covariates @ effects.covariance, covariates)
     nodes = list(zip(_NODES, _MASSES, strict=True)) if effect_variances.any() else [(0, 1)]
 
     def mean_at(theta: Array) -> Array:
         values = fit._model.space.values_at(theta)
-        forecast = prediction.Forecast(model, values, None, rows)
-        change = np.zeros(forecast.etas.shape)
+        predicted = forecast.Forecast(model, values, None, rows)
+        change = np.zeros(predicted.etas.shape)
         for loadings, centre in absorbed:
             change[0] -= loadings @ (np.r_[values["intercept"], values["coef"]] - centre)
-        effect_sds = np.eye(len(change))[:, :1] * np.sqrt(effect_variances)
+        effect_sds = predicted.in_first_predictor(np.sqrt(effect_variances))
         with np.errstate(all="ignore"):
             means = [
-                mass * forecast.laws(change + node * effect_sds).outcomes() for node, mass in nodes
+                mass * predicted.laws(change + node * effect_sds).outcomes() for node, mass in nodes
             ]
         return np.sum(means, axis=0)
 
     return mean_at
 
 
-def _table_of_averages(
-    fit: Fit, averages: Array, labels: dict[str, Any], keys: Any, level: float, link: Link | None
-) -> pd.DataFrame:
-    """Return the table of some averages. Without a ``link`` they are effects, and have p-values."""
+def _standard_errors(fit: Fit, slopes: Array) -> Array:
+    """Return the errors of functions with these slopes, infinite where theta is undetermined."""
+    entries = fit._entries
+    errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
+    undetermined = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
+    return np.where(np.abs(slopes[:, undetermined]).sum(axis=1) > 0, np.inf, errors)
+
+
+def _ends_on(link: Link, estimates: Array, margins: Array) -> Array:
+    """Return the estimates plus their margins, with the margins added on a link's scale."""
+    if link == IDENTITY:
+        return estimates + margins
+    linked = link.apply(estimates)
+    after_steps = link.inverse(np.array([linked + _LINK_STEP, linked - _LINK_STEP]))
+    (slopes_of_inverse,) = differences.slopes(after_steps, _LINK_STEP)
+    return link.inverse(linked + margins / slopes_of_inverse)
+
+
+def _index(keys: Any, labels: dict[str, Any]) -> pd.Index:
+    """Return an index with each combination of the groups' ``keys``, if any, and of some labels."""
     import pandas as pd
 
-    critical(level, np.inf)  # which refuses a level outside (0, 1)
-    entries = fit._entries
-    flat = averages.reshape(-1, averages.shape[-1])
-    slopes = np.zeros((len(flat), len(entries.theta)))
-    estimates = flat[:, 0]
-    slopes[:, : flat.shape[1] - 1] = flat[:, 1:]
-    errors = np.sqrt(np.abs(np.vecdot(slopes @ entries.covariance, slopes)))
-    if not np.isfinite(entries.flat(fit.stderr)).all():
-        undetermined = entries.slopes[~np.isfinite(entries.flat(fit.stderr))].any(axis=0)
-        errors = np.where(np.abs(slopes[:, undetermined]).sum(axis=1) > 0, np.inf, errors)
-    freedom = entries.freedom_along(slopes)
-    margins = np.multiply.outer([-1, 1], stdtrit(freedom, (1 + level) / 2) * errors)
-    scale = link or IDENTITY
-    with np.errstate(all="ignore"):
-        linked = scale.apply(estimates)
-        link_slopes = 2e-6 / (scale.inverse(linked + 1e-6) - scale.inverse(linked - 1e-6))
-        ends = scale.inverse(linked + margins * (1.0 if scale == IDENTITY else link_slopes))
-        p_values = 2 * stdtr(freedom, -np.abs(estimates / errors))
-    if averages.shape[2] > 1:
-        labels = labels | {"class": prediction.class_labels(fit._model)}
-    label_table = pd.MultiIndex.from_product(labels.values(), names=list(labels)).to_frame(
-        index=False
-    )
+    table = pd.MultiIndex.from_product(labels.values(), names=list(labels)).to_frame(index=False)
     if keys is not None:
-        label_table = keys.to_frame(index=False).merge(label_table, how="cross")
-    columns = dict(zip(COLUMNS, (estimates, errors, *ends), strict=True))
-    if not link:
-        columns["p_value"] = p_values
-    index = (
-        pd.MultiIndex.from_frame(label_table)
-        if label_table.shape[1] > 1
-        else pd.Index(label_table.iloc[:, 0])
-    )
-    return pd.DataFrame(columns, index)
+        table = keys.to_frame(index=False).merge(table, how="cross")
+    return pd.MultiIndex.from_frame(table) if table.shape[1] > 1 else pd.Index(table.iloc[:, 0])

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from scipy.special import chdtri, ndtr
 
 from mmd_scale.arrays import cuts
-from mmd_scale.data.rows import Cleaner
+from mmd_scale.data.rows import CLUSTERS, Cleaner
 from mmd_scale.families.classes import Mislabelled, Multinomial
 from mmd_scale.families.row_laws import normal_mass, score_of
 from mmd_scale.models.base import Model
 from mmd_scale.models.gaussian import GaussianModel
 from mmd_scale.objectives.choice import criterion_for
+from mmd_scale.problems.inputs import Inputs
 from mmd_scale.regression import basis
 from mmd_scale.regression.model import Regression
 from mmd_scale.regression.observations import (
@@ -31,7 +32,18 @@ from mmd_scale.types import Array
 
 #: From a model, its theta and standardised rows, to a number for each row.
 ByRow = Callable[[Model, Array, Array], Array]
-_BEYOND = 1e-3  # the share of a law's own rows whose distance is over the cut-off
+# The share of a law's own rows whose distance is over the cut-off, as ``Fit`` documents it.
+_BEYOND = 1e-3
+
+
+def inputs_as_fitted(
+    model: Model | None,
+    named: Mapping[str, str | None],
+    tables: tuple[Any, Any],
+    options: Mapping[str, Any],
+) -> Inputs:
+    """Return the data and covariates, with each option of the fit for a row but its clusters."""
+    return Inputs.like(model, named, tables, options, named.keys() - set(CLUSTERS))
 
 
 def for_each_row(function: ByRow, model: Model, theta: Array, x: Any) -> Any:
@@ -49,8 +61,10 @@ def of_block(function: ByRow, model: Model, theta: Array, part: Any) -> Array:
     Rows that are still packed are standardised by the model, and the others here.
     """
     x = np.asarray(part, float)
-    units = {"centre": model.units.centre, "scale": model.units.bandwidth}
-    cleaner = Cleaner(**units if x.shape[1] == model.d else {})  # type: ignore[arg-type]
+    packed = x.shape[1] != model.d
+    cleaner = (
+        Cleaner() if packed else Cleaner(centre=model.units.centre, scale=model.units.bandwidth)
+    )
     values = np.full(len(x), np.nan)
     complete = np.flatnonzero(~np.isnan(x).any(axis=1))
     for cut in cuts(len(complete), 4 * x.shape[1]):
@@ -96,9 +110,14 @@ def distance_cutoff(model: Model) -> float:
     return float(chdtri(model.responses, _BEYOND) ** 0.5)
 
 
+def has_a_distribution(model: Model) -> bool:
+    """Return whether the response is one column, whose distribution function is known."""
+    return isinstance(model, Regression) or (model.law is not None and model.d == 1)
+
+
 def check_distribution(model: Model, what: str) -> None:
-    """Refuse a model whose distribution function of one column is not known."""
-    if not (isinstance(model, Regression) or (model.law is not None and model.d == 1)):
+    """Refuse ``what`` for a model without such a distribution function."""
+    if not has_a_distribution(model):
         raise ValueError(
             f"{what} need the distribution function of one column, which the {model.name} model "
             "lacks here: use outlier_scores"
@@ -107,27 +126,28 @@ def check_distribution(model: Model, what: str) -> None:
 
 def score_intervals(model: Model, theta: Array, x: Array) -> tuple[Array, Array]:
     """Return the two ends of each row's normal score, which are infinite outside the support."""
-    if not isinstance(model, Regression):
-        y = model.units.centre + model.units.bandwidth * x[:, 0]
-        law = model.law(**model.space.values_at(theta))
-        just_below = y if model.continuous else y - 1
-        ends = (score_of(law.cdf(at), law.sf(at)) for at in (just_below, y))
-        log_density = law.logpdf if model.continuous else law.logpmf
-        return _both_ends(however_far(Scores(*ends), lambda: log_density(y)))
+    if isinstance(model, Regression):
+        return _regression_scores(model, theta, x)
+    y = model.units.centre + model.units.bandwidth * x[:, 0]
+    law = model.law(**model.space.values_at(theta))
+    just_below = y if model.continuous else y - 1
+    ends = (score_of(law.cdf(at), law.sf(at)) for at in (just_below, y))
+    log_density = law.logpdf if model.continuous else law.logpmf
+    return _both_ends(however_far(Scores(*ends), lambda: log_density(y)))
+
+
+def _regression_scores(model: Regression, theta: Array, x: Array) -> tuple[Array, Array]:
+    """Return a regression's ``score_intervals``, which allow for new levels and exact zeros."""
     rows = model.split(x)
     laws = model.laws(theta, x)
-    scores = _both_ends(row_scores(laws, rows))
+    low, high = _both_ends(row_scores(laws, rows))
     if any(each.new.any() for each in rows.members):
         widening = widening_by_effects(model, theta, rows, known=False)
-        scores = scores[0] / widening, scores[1] / widening
-    if not laws.zeros:
-        return scores
-    is_zero = (rows.y == 0) & seen_exactly(rows)
-    ends_of_a_zero = (laws.score(np.full(1, y)) for y in (-1e-300, 0))
-    low, high = (
-        np.where(is_zero, of_a_zero[0], other)
-        for of_a_zero, other in zip(ends_of_a_zero, scores, strict=True)
-    )
+        low, high = low / widening, high / widening
+    if laws.zeros:  # an exact zero spans the jump of the distribution function
+        is_zero = (rows.y == 0) & seen_exactly(rows)
+        low = np.where(is_zero, laws.score(np.full(1, -1e-300))[0], low)
+        high = np.where(is_zero, laws.score(np.full(1, 0))[0], high)
     return low, high
 
 

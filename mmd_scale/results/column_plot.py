@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.hypothesis_tests.cells import Cells
-from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
+from mmd_scale.results.figure import ACROSS, BLUE, ORANGE, caption, wrapped_panels
 from mmd_scale.types import Array
 
-_MOST_PANELS, _ACROSS = 6, 3  # panels in the figure, and in one of its rows
-_MOST_BARS = 8  # labels that one panel shows
-_LEVEL = 0.05  # the p-value up to which a column counts as having moved
+_MOST_PANELS = 2 * ACROSS  # two rows of them
+_MOST_BARS, _LONGEST_LABEL = 8, 24  # the labels that fit in a panel, and their characters
+_LEVEL = 0.05  # the customary p-value, up to which a column counts as having moved
 
 
 def plot_columns(
@@ -23,10 +22,9 @@ def plot_columns(
 ) -> Any:
     """Return a figure of the columns that moved, or else of those that came nearest to it."""
     moved = int((by_column["p_value"] <= _LEVEL).sum())
-    count = min(moved or _ACROSS, len(by_column), _MOST_PANELS if ax is None else np.size(ax))
-    shape = (math.ceil(count / _ACROSS), min(count, _ACROSS)) if ax is None else (1, np.size(ax))
-    figure, grid = panels(ax, shape, (1.2 + 4.0 * shape[1], 0.6 + 3.2 * shape[0]))
-    for (name, row), axes in zip(by_column.head(count).iterrows(), grid.flat, strict=False):
+    wanted = min(moved or ACROSS, len(by_column))
+    figure, all_axes = wrapped_panels(ax, wanted, _MOST_PANELS, size=(4.0, 3.2), margin=(1.2, 0.6))
+    for (name, row), axes in zip(by_column.iterrows(), all_axes, strict=False):
         cells, shares = shown[str(name)]
         draw = _bars if cells.kind == "labels" else _curves
         draw(axes, cells, shares, names)
@@ -34,8 +32,6 @@ def plot_columns(
         axes.set_title(title, parse_math=False)
         for text in axes.legend(fontsize="small").get_texts():
             text.set_parse_math(False)
-    for axes in grid.flat[count:] if ax is None else ():
-        axes.remove()
     caption(figure, f"{moved} of the {len(by_column)} columns moved, at the level of 5%.")
     return figure
 
@@ -64,5 +60,5 @@ def _bars(axes: Any, cells: Cells, shares: Array, names: Sequence[str]) -> None:
         shares, names, (BLUE, ORANGE), (0.2, -0.2), strict=True
     ):
         axes.barh(places + shift, sample_shares[order], 0.4, color=colour, label=f" {name}")
-    axes.set_yticks(places, [label[:24] for label in labels[order]], parse_math=False)
+    axes.set_yticks(places, [label[:_LONGEST_LABEL] for label in labels[order]], parse_math=False)
     axes.set_xlabel("share of rows")

@@ -8,6 +8,7 @@ import numpy as np
 
 from mmd_scale.design.groupings import Grouping
 from mmd_scale.posterior.draws import Draws
+from mmd_scale.results import regressions
 
 #: How the name of a posterior's variable of random effects starts.
 PREFIX = "effect_"
@@ -20,10 +21,14 @@ def name_of(grouping: Grouping) -> str:
     return PREFIX + grouping.name.replace("/", "_")
 
 
+def _groupings(drawn: Draws) -> list[Grouping]:
+    return [grouping for grouping, _ in regressions.factors(drawn.posterior.estimate.problem.model)]
+
+
 def count_of(drawn: Draws) -> int:
     """Return how many numbers the draws of all random effects would be."""
-    groupings = getattr(drawn.posterior.estimate.problem.model, "groupings", ())
-    effects = sum(len(each.levels) * len(each.terms) for each in groupings if not each.absorbed)
+    random = [each for each in _groupings(drawn) if not each.absorbed]
+    effects = sum(len(each.levels) * len(each.terms) for each in random)
     return int(effects * drawn.chains.draws[..., 0].size)
 
 
@@ -31,16 +36,15 @@ def added_to(posterior: Any, drawn: Draws) -> Any:
     """Return a posterior's dataset with each random factor's effects, along its levels."""
     if not 0 < count_of(drawn) <= MOST_NUMBERS:
         return posterior
-    groupings = drawn.posterior.estimate.problem.model.groupings  # type: ignore[attr-defined]
-    for grouping, effects in zip(groupings, drawn.effects, strict=True):
+    for grouping, effects in zip(_groupings(drawn), drawn.effects, strict=True):
         if grouping.absorbed:
             continue
         level_dim = name_of(grouping).removeprefix(PREFIX)
         if level_dim in posterior.variables:
             level_dim += "_level"
-        axes = {level_dim: _labels(grouping), f"{level_dim}_term": np.array(grouping.terms, object)}
-        if len(grouping.terms) == 1:
-            axes.popitem()
+        axes = {level_dim: _labels(grouping)}
+        if len(grouping.terms) > 1:
+            axes[f"{level_dim}_term"] = np.array(grouping.terms, object)
         values = effects.reshape(*drawn.chains.draws.shape[:2], *map(len, axes.values()))
         posterior = posterior.assign({name_of(grouping): (("chain", "draw", *axes), values)})
         posterior = posterior.assign_coords(axes)

@@ -6,13 +6,16 @@ import numpy as np
 
 from mmd_scale.models.base import Model
 from mmd_scale.regression.model import Regression
+from mmd_scale.results import regressions
 from mmd_scale.results.left_out import apart
 from mmd_scale.types import Array
 
 # The laws' spread is averaged over so many rows. Each costs two quantiles, which can be slow.
+# Their mean is then within about an eighth of the spreads' own deviation.
 _TYPICAL_ROWS = 64
 # A fitted value is ignored if it is further from their median than so many times the range of the
-# middle 80%. Such a value comes from a code in a covariate, and would swamp the variance.
+# middle 80%. Such a value comes from a code in a covariate, and would swamp the variance. The
+# limit is a round one, which is 128 standard deviations of a normal law.
 _FAR = 50.0
 
 
@@ -21,24 +24,30 @@ def r_squared(model: Model, theta: Array, sample: Array) -> float | None:
 
     It is on the link's scale for a continuous response, and on its own for counts.
     """
-    if not isinstance(model, Regression) or model.plain or not model.family.central:
+    regression = regressions.with_covariates(model)
+    if regression is None or not regression.family.central:
         return None
     with np.errstate(all="ignore"):
-        sample = sample[~apart(model, theta, sample)]
+        sample = sample[~apart(regression, theta, sample)]
         if len(sample) < 2:
             return None
-        laws = model.laws(theta, sample)
-        family = model.family
-        etas = np.ravel(laws.coordinates[0] + np.zeros(len(sample)))
-        low, middle, high = np.quantile(etas, [0.1, 0.5, 0.9])
-        near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
-        if family.discrete:
-            moments = (f(laws.values, laws.trials) for f in (family.mean, family.deviation))
-            fitted, spreads = (np.ravel(values + np.zeros(len(etas)))[near] for values in moments)
-        else:
-            typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
-            ends = (family.linked(typical_laws.quantile(np.full(1, side))) for side in (1.0, -1.0))
-            fitted = etas[near]
-            spreads = np.subtract(*ends) / 2
+        fitted, spreads = _fitted_and_spreads(regression, theta, sample)
         share = fitted.var() / (fitted.var() + np.mean(spreads**2))
     return float(share) if np.isfinite(share) else None
+
+
+def _fitted_and_spreads(model: Regression, theta: Array, sample: Array) -> tuple[Array, Array]:
+    """Return the fitted values that are not far out, and deviations of their laws, on one scale."""
+    laws, family = model.laws(theta, sample), model.family
+    zeros = np.zeros(len(sample))
+    etas = np.ravel(laws.coordinates[0] + zeros)
+    low, middle, high = np.quantile(etas, [0.1, 0.5, 0.9])
+    near = np.abs(etas - middle) <= (_FAR * (high - low) or np.inf)
+    if family.discrete:
+        means = np.ravel(family.mean(laws.values, laws.trials) + zeros)
+        deviations = np.ravel(family.deviation(laws.values, laws.trials) + zeros)
+        return means[near], deviations[near]
+    typical_laws = model.laws(theta, sample[near][:_TYPICAL_ROWS]).nonzero.untruncated
+    one_score_up = family.linked(typical_laws.quantile(np.ones(1)))
+    one_score_down = family.linked(typical_laws.quantile(-np.ones(1)))
+    return etas[near], (one_score_up - one_score_down) / 2

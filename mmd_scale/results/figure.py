@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import textwrap
 from typing import Any
 
@@ -24,6 +25,12 @@ class Figure(matplotlib.figure.Figure):
 
 #: The colours that all the pictures share.
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#c8ccd0"
+#: The most columns of the data that are drawn side by side, at about the width of a screen.
+MOST_COLUMNS = 4
+#: From so many points a picture holds them as pixels, which keeps a vector file small.
+MANY_POINTS = 5000
+#: The panels in one row of a figure that has several rows.
+ACROSS = 3
 
 
 def panels(
@@ -41,6 +48,35 @@ def panels(
     for axes in grid.flat:
         axes.spines[["top", "right"]].set_visible(False)
     return grid[0, 0].figure, grid
+
+
+def wrapped_panels(
+    ax: Any, wanted: int, most: int, size: tuple[float, float], margin: tuple[float, float]
+) -> tuple[Any, list[Any]]:
+    """Return a figure and up to ``wanted`` Axes, which are the user's or at ``most`` so many.
+
+    ``size`` is the width and height of one panel in inches, and ``margin`` what the figure adds.
+    """
+    count = min(wanted, most if ax is None else np.size(ax))
+    rows, columns = math.ceil(count / ACROSS), min(count, ACROSS)
+    if ax is not None:
+        rows, columns = 1, np.size(ax)
+    figure_size = margin[0] + size[0] * columns, margin[1] + size[1] * rows
+    figure, grid = panels(ax, (rows, columns), figure_size)
+    if ax is None:
+        for spare in grid.flat[count:]:
+            spare.remove()
+    return figure, list(grid.flat[:count])
+
+
+def escape_dollars(label: str) -> str:
+    """Return a legend's label in which matplotlib takes no dollar sign for mathematics."""
+    return label.replace("$", r"\$")
+
+
+def only_some(drawn: int, total: int, what: str) -> str:
+    """Return a caption's sentence if only some of the rows or the like are drawn, or else none."""
+    return f"Drawn: {drawn} of the {total:,} {what}." if drawn < total else ""
 
 
 def column_label(names: Any, k: int, count: int) -> str:

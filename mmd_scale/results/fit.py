@@ -12,7 +12,6 @@ import numpy as np
 from mmd_scale import diagnostics
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.bandwidth import reported
-from mmd_scale.data.rows import CLUSTERS
 from mmd_scale.errors import one_of
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import bounded, estimate
@@ -23,11 +22,14 @@ from mmd_scale.notes import Note, Severity
 from mmd_scale.problems.inputs import Inputs
 from mmd_scale.problems.problem import Problem
 from mmd_scale.regression.model import GIVEN, GIVEN_OPTIONS, Regression
-from mmd_scale.results import averages, by_row, hypotheses, left_out, prediction, report, state
+from mmd_scale.results import averages, by_row, left_out, prediction, regressions, report, state
 from mmd_scale.results import levels as factors
-from mmd_scale.results.entries import COLUMNS, Entries
+from mmd_scale.results.contrasts import contrasts
+from mmd_scale.results.entries import Entries
 from mmd_scale.results.explained import r_squared
+from mmd_scale.results.intervals import COLUMNS
 from mmd_scale.results.sensitivity import check_epsilon, widened
+from mmd_scale.results.term_tests import term_tests
 from mmd_scale.runtime import locations
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
@@ -105,14 +107,14 @@ class Fit:
 
     @property
     def _theta(self) -> Array:
+        """The model's own theta, without any contamination."""
         return self._entries.contamination.without_share(self._entries.theta)
 
     def _intervals(self, level: float) -> dict[str, Array]:
         """Return each parameter's interval by name, with the two ends on a first axis."""
         entries = self._entries
-        return entries.by_name(
-            entries.ends(entries.flat(self.params), entries.flat(self.stderr), level)
-        )
+        ends = entries.ends(entries.flat(self.params), entries.flat(self.stderr), level)
+        return entries.by_name(ends)
 
     def to_frame(self, level: float = 0.95) -> pd.DataFrame:
         """Return a table with a row for each entry: estimate, stderr, lower, upper and p_value.
@@ -124,12 +126,8 @@ class Fit:
 
         entries = self._entries
         values, errors = entries.flat(self.params), entries.flat(self.stderr)
-        columns = (
-            values,
-            errors,
-            *entries.ends(values, errors, level),
-            entries.p_values(values, errors),
-        )
+        lower, upper = entries.ends(values, errors, level)
+        columns = values, errors, lower, upper, entries.p_values(values, errors)
         labels = [entry.label for entry in entries.entries]
         return pd.DataFrame(np.column_stack(columns), labels, [*COLUMNS, "p_value"])
 
@@ -152,7 +150,7 @@ class Fit:
         A factor is tested as a whole, and so are a smooth and a random effect's variance. Beside
         an interaction, a main effect is tested by type II, so the order of levels does not matter.
         """
-        return hypotheses.term_tests(self._entries, self._entries.flat(self.stderr))
+        return term_tests(self._entries, self._entries.flat(self.stderr))
 
     def contrast(self, function: Any, level: float = 0.95, *, null: float | None = None) -> Any:
         """Return the estimate, stderr, lower, upper and p_value of a function of the entries.
@@ -164,7 +162,7 @@ class Fit:
         function, and otherwise its value when the coefficients are 0, such as 1 for "exp(x)".
         """
         errors = self._entries.flat(self.stderr)
-        return hypotheses.contrasts(self._entries, errors, function, level, null)
+        return contrasts(self._entries, errors, function, level, null)
 
     def variance_components(self, level: float = 0.95) -> pd.DataFrame:
         """Return the random effects' standard deviations and intervals, by factor and term.
@@ -188,7 +186,7 @@ class Fit:
     @property
     def edf(self) -> dict[str, float]:
         """The effective degrees of freedom of each smooth, which are 1 for a straight line."""
-        return dict(getattr(self._model, "smoothness", {}))
+        return dict(regressions.smoothness(self._model))
 
     def quantiles(self, probabilities: Any, level: float = 0.95) -> pd.DataFrame:
         """Return quantiles of the fitted law, each with its estimate, stderr, lower and upper.
@@ -217,13 +215,11 @@ class Fit:
         check_epsilon(epsilon)
         if isinstance(self._model, Regression) and self._model.specification.penalties:
             raise ValueError(f"sensitivity cannot go with {self._model.specification.penalties[0]}")
-        needed = self._named.keys() - set(CLUSTERS)
-        inputs = Inputs.like(self._model, self._named, (data, covariates), options, needed)
+        inputs = by_row.inputs_as_fitted(self._model, self._named, (data, covariates), options)
         frame = self.to_frame(level)
         with borrowed_settings():
-            return widened(
-                self._entries, frame, inputs.for_model(self._model, self.columns), epsilon, level
-            )
+            rows = inputs.for_model(self._model, self.columns)
+            return widened(self._entries, frame, rows, epsilon, level)
 
     @borrowed_settings()
     def predict(
@@ -255,8 +251,8 @@ class Fit:
         one_of("effects", effects, (True, False))
         entries = self._entries
         if not effects:
-            model = prediction.regression_of(self._model, "predict")
-            entries = replace(entries, model=prediction.without_random_effects(model))
+            model = regressions.required(self._model, "predict")
+            entries = replace(entries, model=regressions.without_random_effects(model))
         given = {"offset": offset, "trials": trials}
         levels = None if quantiles is None else checked_probabilities(quantiles)
         arguments = covariates, given, interval, levels, level, unseen
@@ -398,11 +394,11 @@ class Fit:
         if public["contamination"] is None:
             public["contamination"] = facts["params"].get("contamination", np.nan)
         public["bandwidth"] = reported(entries.model.reported_bandwidth)
-        public["params"] = _with_python_scalars(
-            entries.space.values_at(entries.theta), entries.space
-        )
-        errors = {
-            k: np.nan_to_num(np.array(v, float), nan=np.inf) for k, v in facts["stderr"].items()
+        values = entries.space.values_at(entries.theta)
+        public["params"] = _with_python_scalars(values, entries.space)
+        errors = {  # JSON holds an infinite error as None, which NumPy reads as NaN
+            name: np.nan_to_num(np.array(error, float), nan=np.inf)
+            for name, error in facts["stderr"].items()
         }
         public["stderr"] = _with_python_scalars(errors)
         return cls(
@@ -470,27 +466,24 @@ def as_fit(estimate: Estimate) -> Fit:
     """Return the ``Fit`` of an estimate, with its standard errors and its diagnostic notes."""
     estimate = bounded(estimate)
     notes = diagnostics.notes(estimate)
-    problem, space = estimate.problem, estimate.problem.reported_space
+    problem = estimate.problem
+    model, space = problem.model, problem.reported_space
     entries = Entries.of(estimate)
-    errors = entries.standard_errors(
-        estimate.small_sample.strength, diagnostics.without_errors(estimate, [notes])
-    )
+    undetermined = diagnostics.without_errors(estimate, [notes])
+    errors = entries.standard_errors(estimate.small_sample.strength, undetermined)
+    model_theta = problem.contamination.without_share(estimate.theta)
     return Fit(
-        model=problem.model.name,
+        model=model.name,
         params=_with_python_scalars(space.values_at(estimate.theta), space),
         stderr=_with_python_scalars(entries.by_name(errors)),
         n=problem.data.count,
         left_out=problem.data.left_out,
         columns=problem.data.columns,
-        kernel=problem.model.units.kernel.name,
-        bandwidth=reported(problem.model.reported_bandwidth),
-        metric=problem.model.metric,
-        rung=problem.model.rung,
-        r_squared=r_squared(
-            problem.model,
-            problem.contamination.without_share(estimate.theta),
-            problem.rows.subsample,
-        ),
+        kernel=model.units.kernel.name,
+        bandwidth=reported(model.reported_bandwidth),
+        metric=model.metric,
+        rung=model.rung,
+        r_squared=r_squared(model, model_theta, problem.rows.subsample),
         contamination=left_out.share_apart(estimate),
         events=left_out.events(estimate),
         converged=all(each.severity < Severity.FAULT for each in notes),

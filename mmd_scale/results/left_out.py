@@ -16,7 +16,7 @@ from mmd_scale.types import Array
 
 
 def apart(model: Model, theta: Array, x: Array) -> Array:
-    """Return which standardised rows are left out: under a kernel, those of next to no weight."""
+    """Return which standardised rows are left out: those not attached, or of next to no weight."""
     if not isinstance(model, ScoresRegression):
         return by_row.outlier_scores(model, theta, x) > OUTLYING
     equations = Equations(model, Block(x)).at(theta[None])
@@ -35,16 +35,16 @@ def share_apart(estimate: Estimate) -> float:
     errors, the subsample's rows that stand apart are the better count.
     """
     problem, contamination = estimate.problem, estimate.problem.contamination
-    share = (
-        contamination.share(estimate.theta) if contamination.estimated else 1 - estimate.explained
-    )
+    if contamination.estimated:
+        share = contamination.share(estimate.theta)
+    else:
+        share = 1 - estimate.explained
     share = float(np.clip(share, 0, 1))
     if on_the_top_rung(problem.model) or contamination.reported:
         return round(share, 12)
+    theta = contamination.without_share(estimate.theta)
     with np.errstate(all="ignore"):
-        is_apart = apart(
-            problem.model, contamination.without_share(estimate.theta), problem.rows.subsample
-        )
+        is_apart = apart(problem.model, theta, problem.rows.subsample)
     counted = float(is_apart.mean())
     return counted if abs(counted - share) < problem.data.count**-0.5 else share
 

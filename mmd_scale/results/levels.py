@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mmd_scale.errors import nearest
 from mmd_scale.inference.components import Spread
 from mmd_scale.models.base import Model
+from mmd_scale.posterior.variances import fisher_transform
 from mmd_scale.regression.effects import correlated_pairs
-from mmd_scale.results.entries import critical
+from mmd_scale.results import regressions
+from mmd_scale.results.intervals import USUAL_LEVEL, check_level, critical_t
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,17 +21,12 @@ if TYPE_CHECKING:
 Component = tuple[str, str, float, float, float]
 
 
-def _factors(model: Model) -> list[tuple[Any, Any]]:
-    """Return each random or absorbed factor's grouping, paired with its effects."""
-    return list(zip(getattr(model, "groupings", ()), getattr(model, "effects", ()), strict=True))
-
-
 def deviations(model: Model, level: float) -> list[Component]:
     """Return the standard deviation of each random effect."""
-    critical(level, np.inf)  # which refuses a level outside (0, 1)
+    check_level(level)
     return [
         (grouping.name, term, row[0] ** 0.5, *Spread(*row).ends(level))
-        for grouping, effects in _factors(model)
+        for grouping, effects in regressions.factors(model)
         for term, row in zip(grouping.terms, effects.spreads, strict=False)
     ]
 
@@ -37,11 +34,12 @@ def deviations(model: Model, level: float) -> list[Component]:
 def correlations(model: Model, level: float) -> list[Component]:
     """Return the correlation of each pair of effects that may have one, by Fisher's transform."""
     components = []
-    for grouping, effects in _factors(model):
+    for grouping, effects in regressions.factors(model):
         pairs = zip(correlated_pairs(grouping), effects.correlations, strict=True)
         for (a, b), (value, error) in pairs:
-            margin = critical(level, effects.spreads[[a, b], 2].min()) * error
-            low, high = np.tanh(np.arctanh(value * (1 - 1e-12)) + np.array([-margin, margin]))
+            freedom = min(Spread(*effects.spreads[k]).freedom for k in (a, b))
+            margin = critical_t(level, freedom) * error
+            low, high = np.tanh(fisher_transform(value) + np.array([-margin, margin]))
             terms = f"{grouping.terms[a]}, {grouping.terms[b]}"
             components.append((grouping.name, terms, value, min(low, value), max(high, value)))
     return components
@@ -61,7 +59,7 @@ def effects_frame(model: Model, name: str) -> pd.DataFrame:
     """Return one factor's effects by level, and by term too if a level has several."""
     import pandas as pd
 
-    known = {grouping.name: (grouping, effects) for grouping, effects in _factors(model)}
+    known = {grouping.name: (grouping, effects) for grouping, effects in regressions.factors(model)}
     swapped = {":".join(pair[0].columns[::-1]): pair for pair in known.values()}  # b:a for a:b
     pair = known.get(name) or swapped.get(name)
     if not pair:
@@ -87,7 +85,7 @@ def printed(model: Model) -> list[tuple[str, ...]]:
     """Return the lines that a fit's table has for its random effects."""
     lines: list[tuple[str, ...]] = []
     for kind, components_of in (("sd", deviations), ("correlation", correlations)):
-        for name, term, *numbers in components_of(model, 0.95):
+        for name, term, *numbers in components_of(model, USUAL_LEVEL):
             estimate, low, high = (f"{each:.4g}" for each in numbers)
             label = name if term == "intercept" else f"{term} | {name}"
             lines.append((f"{kind}[{label}]", estimate, "", low, high))
@@ -100,12 +98,12 @@ def remarks(model: Model) -> list[str]:
     for absorbed, heading in ((False, "Random effects"), (True, "Absorbed")):
         counts = [
             f"{np.isfinite(effects.outlier_scores).sum():,} levels of {grouping.name}"
-            for grouping, effects in _factors(model)
+            for grouping, effects in regressions.factors(model)
             if grouping.absorbed == absorbed
         ]
         if counts:
             remarks.append(f"{heading}: {', '.join(counts)}.")
-    smoothness = getattr(model, "smoothness", {})
+    smoothness = regressions.smoothness(model)
     curves = [f"{name} has {freedom:.1f}" for name, freedom in smoothness.items()]
     if curves:
         remarks.append(f"Effective degrees of freedom: {', '.join(curves)}.")

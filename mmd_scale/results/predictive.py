@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,36 +16,37 @@ from mmd_scale.models.base import Model
 from mmd_scale.posterior.sampling import MOST_DRAWS
 from mmd_scale.posterior.variances import DIMENSIONS
 from mmd_scale.regression.conditional.model import regression_for
-from mmd_scale.regression.effects import Effects
-from mmd_scale.regression.model import Regression, Specification
-from mmd_scale.results import effect_variables, prediction, program_tree, state
+from mmd_scale.regression.effects import Effects, covariances
+from mmd_scale.regression.model import Regression, Specification, Split
+from mmd_scale.results import (
+    effect_variables,
+    forecast,
+    prediction,
+    program_tree,
+    regressions,
+    state,
+)
 from mmd_scale.results.tree import own_axes
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
+# The dimensions that one posterior may have. Any other is that of a stack of posteriors.
+_KNOWN_AXES = {"chain", "draw", "covariate", "column", "other_column", "component"}
+_KNOWN_AXES |= set(DIMENSIONS.values())
 _OWN_AXIS = re.compile(r"(_covariate|_dim_\d+)$")  # of a further formula, or of an array
 
 
 def one_posterior(draws: Any) -> Any:
     """Return the posterior's dataset with chain and draw first, or refuse a stack of posteriors."""
     posterior = draws["posterior"].to_dataset()
-    known_dims = {
-        "chain",
-        "draw",
-        "covariate",
-        "column",
-        "other_column",
-        "component",
-        *DIMENSIONS.values(),
-    }
     dims = effect_variables.without_effects(posterior).dims
-    extra = [dim for dim in dims if dim not in known_dims and not _OWN_AXIS.search(str(dim))]
+    extra = [dim for dim in dims if dim not in _KNOWN_AXES and not _OWN_AXIS.search(str(dim))]
     if extra:
         raise ValueError(f"draws holds many posteriors: select one along {extra[0]} first")
     return posterior.transpose("chain", "draw", ...)
 
 
-def regression_of(
+def restored_regression(
     draws: Any, covariates: Any, model: Any = None
 ) -> tuple[Regression, dict[str, Any]]:
     """Return the regression that some draws are of, and its options with a value for each row."""
@@ -74,7 +75,7 @@ def regression_of(
 def each_draw(
     model: Model, posterior: Any, columns: Sequence[str] | None
 ) -> Iterator[dict[str, Any]]:
-    """Yield every parameter's values, chain after chain. Entries go by their labels."""
+    """Yield each draw's values by name, chain after chain, with entries in the model's order."""
     values = model.space.values_at(np.zeros(model.space.size))
     drawn = {}
     axes = own_axes(model.space, tuple(columns) if columns else None)
@@ -92,7 +93,7 @@ def each_draw(
             variable = _in_order(variable, dim, axes[dim])
         drawn[parameter.name] = variable.transpose(*dims).values
     further = ["contamination", *DIMENSIONS]
-    further += map(effect_variables.name_of, getattr(model, "groupings", ()))
+    further += [effect_variables.name_of(grouping) for grouping, _ in regressions.factors(model)]
     drawn |= {name: posterior[name].values for name in further if name in posterior}
     for place in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
         yield values | {name: each[place] for name, each in drawn.items()}
@@ -107,6 +108,27 @@ def _in_order(variable: Any, dim: str, wanted: Array) -> Any:
     if not unnamed or len(labels) != len(names):
         raise ValueError(f"draws has the labels {labels} along {dim}, and the model has {names}")
     return variable
+
+
+def draw_responses(
+    model: Regression, values: Mapping[str, Any], rows: Split, rng: np.random.Generator
+) -> Array:
+    """Return a random response for each row under one draw's values, or NaN for a gap."""
+    etas = forecast.Forecast(model, values, None, rows).etas
+    factors = zip(model.groupings, rows.members, model.effects, strict=True)
+    for k, (grouping, members, effects) in enumerate(factors):
+        drawn = values.get(effect_variables.name_of(grouping))
+        covariance = effects.covariance
+        if drawn is None:  # as for an absorbed factor, or one of very many levels
+            drawn = effects.drawn(np.r_[values["intercept"], values["coef"]], rng)
+        etas[0] += members.times(drawn.reshape(effects.values.shape) - effects.values)
+        if members.new.any() and "sd" in values and not grouping.absorbed:
+            spreads = {name: values[name][None] for name in DIMENSIONS if name in values}
+            (covariance,) = covariances(model.groupings, spreads)[k]  # type: ignore[misc]
+        new_variances = members.variance(np.zeros_like(effects.variances), covariance)
+        etas[0] += np.sqrt(np.abs(new_variances)) * rng.standard_normal(len(new_variances))
+    laws = model.laws_at(list(np.nan_to_num(etas)), rows)
+    return np.where(np.isnan(etas[0]), np.nan, laws.draw(rng, len(rows.y)))
 
 
 @borrowed_settings()
@@ -147,11 +169,10 @@ def posterior_predictive(
             posterior, model, covariates, whole_number("seed", seed, 0)
         )
         return xr.DataArray(new, coords, ("chain", "draw", "row"), "response")
+    regression, named = restored_regression(draws, covariates, model)
     regression, x = prediction.new_rows(
-        *regression_of(draws, covariates, model), covariates, given, unseen, True
+        regression, named, covariates, given, unseen, needs_trials=True
     )
-    if unseen == "raise":
-        prediction.warn_of_unseen_levels(regression, x)
     shape = posterior.sizes["chain"], posterior.sizes["draw"]
     row_count = len(x) if isinstance(x, np.ndarray) else len(x.compute_chunk_sizes())
     if row_count * np.prod(shape) > MOST_DRAWS:
@@ -159,10 +180,10 @@ def posterior_predictive(
             f"chains x draws x rows is {row_count * np.prod(shape):,}, "
             f"and the limit is {MOST_DRAWS:,}"
         )
-    split = prediction.split(regression, np.asarray(x))
+    split = forecast.split(regression, np.asarray(x))
     rng = np.random.default_rng(whole_number("seed", seed, 0))
     responses = [
-        prediction.responses(regression, values, split, rng)
+        draw_responses(regression, values, split, rng)
         for values in each_draw(regression, posterior, regression.design.names)
     ]
     return xr.DataArray(

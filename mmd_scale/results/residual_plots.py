@@ -8,18 +8,23 @@ import numpy as np
 from scipy.special import ndtri
 
 from mmd_scale.regression.model import Regression
-from mmd_scale.results.figure import BLUE, ORANGE, caption, panels
+from mmd_scale.results.figure import BLUE, MANY_POINTS, ORANGE, caption, panels
 from mmd_scale.results.shown_rows import Shown
 from mmd_scale.types import Array
 
-_FURTHEST = 6.0  # the score at which the picture ends
-#: The size and the greatest number of the bins in which the scores' spread is averaged.
+_FURTHEST = 6.0  # the score at which the picture ends, beyond which lie 2 in 10^9 normal rows
+# The size and the greatest number of the bins in which the scores' spread is averaged. The root
+# mean square of 40 normal scores has an error of 1 / sqrt(80), which is 11%.
 _ROWS_TO_A_BIN, _MOST_BINS = 40, 12
+# These three only shape the view, and are round choices. Fitted values that span such a ratio get
+# a logarithmic axis. A value so many interquartile ranges out is not ordinary, even in a good row.
+# The view is wider than the ordinary values by a share of their range, on each side.
+_RATIO_FOR_LOGS, _FAR_RANGES, _MARGIN = 30, 200, 0.3
 
 
 def scatter(axes: Any, x: Array, y: Array, far: Array, colour: Any = BLUE, label: str = "") -> None:
     """Draw rows as dots, and outliers as crosses."""
-    style = {"rasterized": len(x) > 5000}
+    style = {"rasterized": len(x) > MANY_POINTS}
     axes.scatter(x[~far], y[~far], 7, colour, alpha=0.3, linewidth=0, **style)
     axes.scatter(
         x[far], y[far], 16, ORANGE, marker="x", linewidth=0.8, label=label or None, **style
@@ -53,7 +58,7 @@ def plot_residuals(model: Regression, theta: Array, shown: Shown, ax: Any) -> An
         _draw_quantiles(axes_row[1], scores, shown)
         _draw_spread(axes_row[2], fitted, scores, shown)
         axes_row[2].set_xlabel(x_label)
-    if fitted.min() > 0 and fitted.max() > 30 * fitted.min():
+    if fitted.min() > 0 and fitted.max() > _RATIO_FOR_LOGS * fitted.min():
         for axes in axes_row[::2]:  # the panels with fitted values on their x axis
             axes.set_xscale("log")
     caption(figure, shown.caption, edge_remark)
@@ -64,17 +69,16 @@ def within_view(values: Array, far: Array) -> tuple[Array, str]:
     """Return values clipped to near the ordinary rows' range, and a remark if any were moved."""
     ordinary = values[~far & np.isfinite(values)]
     low, high = np.quantile(ordinary if len(ordinary) else [0, 1], [0.25, 0.75])
-    ordinary = ordinary[np.abs(ordinary - (low + high) / 2) <= (200 * (high - low) or np.inf)]
+    ordinary = ordinary[
+        np.abs(ordinary - (low + high) / 2) <= (_FAR_RANGES * (high - low) or np.inf)
+    ]
     low, high = (ordinary.min(), ordinary.max()) if len(ordinary) else (low, high)
-    margin = 0.3 * (high - low)
-    clipped = np.clip(
-        np.nan_to_num(values, nan=high),
-        max(low - margin, low / 2 if low > 0 else -np.inf),
-        high + margin,
-    )
-    return clipped, (
-        "Points that lie further out are drawn at the edge." if (clipped != values).any() else ""
-    )
+    margin = _MARGIN * (high - low)
+    least = max(low - margin, low / 2) if low > 0 else low - margin  # positive values stay so
+    clipped = np.clip(np.nan_to_num(values, nan=high), least, high + margin)
+    if (clipped == values).all():
+        return clipped, ""
+    return clipped, "Points that lie further out are drawn at the edge."
 
 
 def _draw_quantiles(axes: Any, scores: Array, shown: Shown) -> None:
@@ -97,15 +101,10 @@ def _draw_spread(axes: Any, fitted: Array, scores: Array, shown: Shown) -> None:
     scatter(axes, fitted, np.abs(scores), shown.far)
     order = np.flatnonzero(~shown.far)[np.argsort(fitted[~shown.far])]
     bins = np.array_split(order, int(np.clip(len(order) // _ROWS_TO_A_BIN, 1, _MOST_BINS)))
-    points = [
-        (
-            np.median(fitted[bin_rows]),
-            np.average(scores[bin_rows] ** 2, weights=shown.weight[bin_rows]) ** 0.5,
-        )
-        for bin_rows in bins
-        if len(bin_rows)
-    ]
-    axes.plot(*np.transpose(points), "o-", color="black", markersize=4, label="root mean square")
+    bins = [rows for rows in bins if len(rows)]
+    middles = [np.median(fitted[rows]) for rows in bins]
+    spreads = [np.average(scores[rows] ** 2, weights=shown.weight[rows]) ** 0.5 for rows in bins]
+    axes.plot(middles, spreads, "o-", color="black", markersize=4, label="root mean square")
     axes.axhline(1, color="black", linewidth=0.7, linestyle=":")
     axes.set(ylabel="size of the normal score", ylim=(0, None))
     axes.legend(frameon=False, loc="lower right", bbox_to_anchor=(1, 1))

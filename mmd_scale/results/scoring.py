@@ -11,12 +11,14 @@ import numpy as np
 import pandas as pd
 
 from mmd_scale.design import encoding
+from mmd_scale.design.design import Design
 from mmd_scale.design.expressions import names_in, syntax_tree
-from mmd_scale.design.groupings import NEW
+from mmd_scale.design.groupings import NEW, Grouping
 from mmd_scale.design.offsets import is_expression
+from mmd_scale.design.variables import Variable
 from mmd_scale.regression.model import CENSORED, EVENT, GIVEN_OPTIONS, OFFSET, TRIALS, Regression
+from mmd_scale.results import regressions
 from mmd_scale.results.fit import Fit
-from mmd_scale.results.prediction import without_random_effects
 from mmd_scale.types import Array
 
 #: How the note starts on a row that is predicted without a random effect.
@@ -43,19 +45,20 @@ class Scorer:
     @cached_property
     def regression(self) -> Regression | None:
         """The fit's model, less any random effects that are unwanted; None without covariates."""
-        model = self.fit._model
-        if not isinstance(model, Regression) or model.plain:
-            return None
-        return model if self.effects else without_random_effects(model)
+        model = regressions.with_covariates(self.fit._model)
+        return regressions.without_random_effects(model) if model and not self.effects else model
+
+    @property
+    def _groupings(self) -> tuple[Grouping, ...]:
+        return self.regression.groupings if self.regression else ()
 
     @cached_property
-    def _designs(self) -> list[Any]:
+    def _designs(self) -> list[Design]:
         """The designs of the predictors and of the groupings, which read the table's columns."""
-        model = self.regression
-        if not model:
+        if not self.regression:
             return []
-        sides = (side.design for each in model.groupings for side in each.sides)
-        return [*(each.design for each in model.predictors if each.design), *sides]
+        sides = [side.design for each in self._groupings for side in each.sides]
+        return regressions.designs(self.regression) + sides
 
     def _options(self, *names: str) -> dict[str, str]:
         """Return how to read the columns of some of the options that have a value for each row."""
@@ -74,23 +77,18 @@ class Scorer:
     @cached_property
     def needed(self) -> dict[str, str]:
         """How to read each column that a prediction needs. "any" goes by what the file holds."""
-        model = self.regression
-        if not model:
+        if not self.regression:
             return self.for_scores or dict.fromkeys(self.responses, "number")
         roles = self._options(OFFSET, TRIALS)
         for design in self._designs:
-            if not design.encoder and not design.names:
+            if design.encoder:
+                for variable in design.encoder.variables.values():
+                    roles = dict.fromkeys(variable.expression.columns, _role(variable)) | roles
+            elif design.names:
+                roles |= dict.fromkeys(design.names, "number")
+            else:
                 raise ValueError("the fit's covariates had no names: fit again with a table")
-            roles |= dict.fromkeys(() if design.encoder else design.names, "number")
-            for each in design.encoder.variables.values() if design.encoder else ():
-                has_labels = (
-                    each.levels and each.expression.column and not isinstance(each.levels[0], float)
-                )
-                role = "number" if each.expression.column else "any"
-                if has_labels:
-                    role = "key"
-                roles = dict.fromkeys(each.expression.columns, role) | roles
-        return {name: "key" for each in model.groupings for name in each.columns} | roles
+        return {name: "key" for each in self._groupings for name in each.columns} | roles
 
     @cached_property
     def for_scores(self) -> dict[str, str]:
@@ -98,7 +96,9 @@ class Scorer:
         if not self.effects:  # a row is scored beside its own level
             return {}
         encoder = self.regression and self.regression.design.response_encoder
-        roles = dict.fromkeys(encoder.columns if encoder else self.responses, self._response_role)
+        has_labels = self.regression and regressions.labelled_classes(self.regression)
+        responses = encoder.columns if encoder else self.responses
+        roles = dict.fromkeys(responses, "key" if has_labels else "number")
         given = set(GIVEN_OPTIONS)
         if self.fit._named.get(CENSORED) == SIDES and len(roles) == 1:
             roles = dict.fromkeys(roles, "censored")
@@ -106,11 +106,6 @@ class Scorer:
         with contextlib.suppress(ValueError):
             return roles and roles | self._options(*given)
         return {}
-
-    @property
-    def _response_role(self) -> str:
-        labels = getattr(self.regression and self.regression.family, "labels", ())
-        return "key" if labels else "number"
 
     def can_score(self, columns: Any) -> bool:
         """Return whether a table with these columns has all that outlier scores need."""
@@ -123,7 +118,7 @@ class Scorer:
             columns["outlier_score"] = self._scores(table)
         first = next(iter(columns.values()))
         notes = np.full(len(table), None, object)
-        for each in self.regression.groupings if self.regression else ():
+        for each in self._groupings:
             if not each.absorbed:
                 new = each.numbers(table[list(each.columns)])[:, 0] == NEW
                 notes[new] = f"{UNSEEN} {each.name}, so its effect is 0"
@@ -168,11 +163,19 @@ class Scorer:
         reasons = np.full(len(table), "", object)
         for name in self.needed:
             reasons[(reasons == "") & table[name].isna().to_numpy()] = f"{name} is missing"
-        for design in (each for each in self._designs if each.encoder):
-            reasons = np.where(reasons == "", encoding.faults(design.encoder, table), reasons)
-        for each in self.regression.groupings if self.regression else ():
+        for design in self._designs:
+            if design.encoder:
+                reasons = np.where(reasons == "", encoding.faults(design.encoder, table), reasons)
+        for each in self._groupings:
             level_numbers = replace(each, lenient=True).numbers(table[list(each.columns)])[:, 0]
-            reasons[(reasons == "") & ~(level_numbers >= NEW)] = (
-                f"the fit never saw this {each.name}"
-            )
+            unseen = ~(level_numbers >= NEW)
+            reasons[(reasons == "") & unseen] = f"the fit never saw this {each.name}"
         return np.where(reasons == "", "the prediction is not finite", reasons)
+
+
+def _role(variable: Variable) -> str:
+    """Return how to read the columns of a formula's variable: as "key", "number" or "any"."""
+    if not variable.expression.column:  # an expression, which may take text or numbers
+        return "any"
+    has_labels = variable.levels and not isinstance(variable.levels[0], float)
+    return "key" if has_labels else "number"

@@ -14,7 +14,8 @@ from mmd_scale.data.survey import survey
 from mmd_scale.estimation import sensitivity
 from mmd_scale.objectives.choice import criterion_for
 from mmd_scale.objectives.objective import Objective
-from mmd_scale.results.entries import Entries, critical
+from mmd_scale.results.entries import Entries
+from mmd_scale.results.intervals import critical_t
 
 
 def check_epsilon(epsilon: Any) -> None:
@@ -27,10 +28,10 @@ def check_epsilon(epsilon: Any) -> None:
         raise ValueError(f"epsilon is a share of the rows, from 0 to under 0.5, not {epsilon!r}")
 
 
-def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
+def widened(entries: Entries, frame: Any, rows: Rows, epsilon: float, level: float) -> Any:
     """Return a fit's ``frame`` with each end moved as far as dropping the worst rows moves it."""
-    model = estimates.model
-    critical_value = critical(level, estimates.freedom)
+    model = entries.model
+    critical_value = critical_t(level, entries.freedom)
     rows = survey(rows, None, functools.partial(min, sensitivity.ROWS))[0]
     if rows.count != model.units.n:
         raise ValueError(
@@ -38,32 +39,25 @@ def widened(estimates: Entries, frame: Any, rows: Rows, epsilon: float, level: f
         )
     cleaner = replace(rows.cleaner, centre=model.units.centre, scale=model.units.bandwidth)
     assert rows.pilot
-    objective = Objective(criterion_for(model), rows, estimates.contamination)
-    free = np.flatnonzero(
-        [entry.free and not entry.parameter.integer for entry in estimates.entries]
-    )
+    objective = Objective(criterion_for(model), rows, entries.contamination)
+    free = np.flatnonzero([entry.free and not entry.parameter.integer for entry in entries.entries])
     shift_down, shift_up, shift_error = sensitivity.shifts(
         objective,
         cleaner(rows.pilot),
-        estimates.theta,
-        estimates.inverse,
-        lambda thetas: estimates.values(thetas)[:, free],
+        entries.theta,
+        entries.inverse,
+        lambda thetas: entries.values(thetas)[:, free],
         epsilon,
     )
     values, errors, *ends, p_values = frame.to_numpy().T.copy()
+    root_of_share = (1 - epsilon) ** 0.5  # errors are divided by it, since fewer rows remain
     for end, shift, sign in zip(ends, (shift_down, shift_up), (-1, 1), strict=True):
-        margin = np.hypot(
-            (end[free] - values[free]) / (1 - epsilon) ** 0.5, critical_value * shift_error
-        )
+        margin = np.hypot((end[free] - values[free]) / root_of_share, critical_value * shift_error)
         end[free] = values[free] + shift + sign * margin
-    bounds = [
-        entry.parameter.uniform_on or entry.parameter.range(entry.place)
-        for entry in estimates.entries
-    ]
-    lower, upper = np.clip(ends, *np.transpose(bounds))
+    lower, upper = np.clip(ends, *np.transpose([entry.bounds for entry in entries.entries]))
     # The p-value is that of the value nearest to 0 which the bad rows could account for.
     values[free] = np.clip(0, values[free] + shift_down, values[free] + shift_up)
-    errors[free] = np.hypot(errors[free] / (1 - epsilon) ** 0.5, shift_error)
+    errors[free] = np.hypot(errors[free] / root_of_share, shift_error)
     return frame.assign(
-        lower=lower, upper=upper, p_value=np.fmax(p_values, estimates.p_values(values, errors))
+        lower=lower, upper=upper, p_value=np.fmax(p_values, entries.p_values(values, errors))
     )

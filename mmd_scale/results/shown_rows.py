@@ -12,8 +12,7 @@ from scipy.special import ndtr, ndtri
 
 from mmd_scale.data import alignment
 from mmd_scale.data.assembly import side_by_side
-from mmd_scale.data.rows import CLUSTERS, COUNT, WEIGHT
-from mmd_scale.problems.inputs import Inputs
+from mmd_scale.data.rows import COUNT, WEIGHT
 from mmd_scale.regression.model import Regression
 from mmd_scale.results import by_row, left_out
 from mmd_scale.results.fit import Fit
@@ -26,7 +25,8 @@ _MOST_ORDINARY, _MOST_OUTLIERS = 4096, 100_000
 class Shown(NamedTuple):
     """The rows' ``places`` in the data, their standardised columns, and their normal ``scores``.
 
-    Each has the ``weight`` of the rows that it stands for. ``caption`` says what is left out.
+    ``far`` marks the outliers. Each row has the ``weight`` of the rows that it stands for.
+    ``caption`` says what is left out.
     """
 
     places: Array
@@ -37,60 +37,63 @@ class Shown(NamedTuple):
     caption: str
 
 
-def shown_rows(fit: Fit, data: Any, covariates: Any, options: Mapping[str, Any]) -> Shown:
+def shown_rows(
+    fit: Fit, model: Regression, data: Any, covariates: Any, options: Mapping[str, Any]
+) -> Shown:
     """Return the rows to draw: the outliers, thinned if very many, and a sample of the others."""
-    model, theta, named = fit._model, fit._theta, fit._named
-    assert isinstance(model, Regression)
-    inputs = Inputs.like(model, named, (data, covariates), options, named.keys() - set(CLUSTERS))
+    inputs = by_row.inputs_as_fitted(model, fit._named, (data, covariates), options)
     columns = inputs.columns(model, None)
-    width = sum(each.width for each in columns)
+    width = sum(each.width for each in columns)  # after which come any weights and counts
     x = side_by_side([*columns, *inputs.some((WEIGHT, COUNT))])[0]
-    measure = functools.partial(_distances_apart, model, theta, width)
-    blocks = [x] if isinstance(x, np.ndarray) else list(x.to_delayed().ravel())
-    pieces = (
-        [measure(x)]
-        if isinstance(x, np.ndarray)
-        else dask.compute(*map(dask.delayed(measure), blocks))
-    )
-    distances = np.concatenate(pieces)
-    ends = np.cumsum([0, *map(len, pieces)])
+    measure = functools.partial(_distances_apart, model, fit._theta, width)
+    if isinstance(x, np.ndarray):
+        blocks, distances_by_block = [x], [measure(x)]
+    else:
+        blocks = list(x.to_delayed().ravel())
+        distances_by_block = list(dask.compute(*map(dask.delayed(measure), blocks)))
+    distances = np.concatenate(distances_by_block)
     near, far = np.flatnonzero(distances < 0), np.flatnonzero(distances >= 0)
     if not len(near) + len(far):
         raise ValueError("data is empty: every row has a missing value")
+
     rng = np.random.default_rng(0)
     shown_near = rng.choice(near, min(len(near), _MOST_ORDINARY), replace=False)
-    shown_far = far[np.argsort(distances[far])][
-        np.linspace(0, len(far) - 1, min(len(far), _MOST_OUTLIERS)).astype(int)
-    ]
+    even_ranks = np.linspace(0, len(far) - 1, min(len(far), _MOST_OUTLIERS)).astype(int)
+    shown_far = far[np.argsort(distances[far])][even_ranks]
     places = np.sort(np.r_[shown_near, shown_far])
-    rows = np.vstack(_picked(blocks, ends, places))
+    block_ends = np.cumsum([0, *map(len, distances_by_block)])
+    rows, row_weights = np.hsplit(np.vstack(_picked(blocks, block_ends, places)), [width])
+
     is_far = distances[places] >= 0
-    weight = rows[:, width:].prod(axis=1)
-    weight *= np.where(
-        is_far, len(far) / max(len(shown_far), 1), len(near) / max(len(shown_near), 1)
-    )
-    rows = rows[:, :width] if width == model.d else model.design.packing.dense(rows[:, :width])  # type: ignore[union-attr]
+    thinning_of_far = len(far) / max(len(shown_far), 1)
+    thinning_of_near = len(near) / max(len(shown_near), 1)
+    weight = row_weights.prod(axis=1) * np.where(is_far, thinning_of_far, thinning_of_near)
+    if model.design.packing and width != model.d:
+        rows = model.design.packing.dense(rows)
     with np.errstate(all="ignore"):
         rows = model.units.standardise(rows)
-        low, high = by_row.score_intervals(model, theta, rows)
-        # A count or a censored row is spread evenly over its own interval.
-        jittered = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
-    scores = np.where(np.isfinite(jittered), np.clip(jittered, low, high), np.clip(0, low, high))
-    how_many = (
-        f"all {len(far):,}"
-        if len(far) == len(shown_far)
-        else f"{len(shown_far):,} of the {len(far):,}"
-    )
-    caption = (
-        f"Drawn: {how_many} outliers, and {len(shown_near):,} of the {len(near):,} other rows."
-    )
-    if not len(far):
-        caption = (
-            f"Drawn: {len(shown_near):,} of the {len(near):,} rows, of which none stands apart."
-        )
-    if len(places) == len(near) + len(far):
-        caption = ""
+        scores = _jittered_scores(model, fit._theta, rows, rng)
+    caption = _caption(len(shown_far), len(far), len(shown_near), len(near))
     return Shown(places, rows, scores, is_far, weight, caption)
+
+
+def _jittered_scores(model: Regression, theta: Array, x: Array, rng: np.random.Generator) -> Array:
+    """Return normal scores, of which a count's or a censored row's is drawn within its interval."""
+    low, high = by_row.score_intervals(model, theta, x)
+    jittered = ndtri(ndtr(low) + rng.random(len(low)) * (ndtr(high) - ndtr(low)))
+    return np.clip(np.where(np.isfinite(jittered), jittered, 0), low, high)
+
+
+def _caption(shown_outliers: int, outliers: int, shown_others: int, others: int) -> str:
+    """Return the sentence that says how many rows are drawn, or none if all of them are."""
+    if shown_outliers == outliers and shown_others == others:
+        return ""
+    if not outliers:
+        return f"Drawn: {shown_others:,} of the {others:,} rows, of which none stands apart."
+    share = "all" if shown_outliers == outliers else f"{shown_outliers:,} of the"
+    return (
+        f"Drawn: {share} {outliers:,} outliers, and {shown_others:,} of the {others:,} other rows."
+    )
 
 
 def _distances_apart(model: Regression, theta: Array, width: int, x: Array) -> Array:

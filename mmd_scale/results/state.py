@@ -48,19 +48,20 @@ def fixed_text(model: Model) -> str:
     return json.dumps(model.given, default=lambda value: np.asarray(value).tolist())
 
 
-def saved(estimates: Entries) -> dict[str, Any]:
+def saved(entries: Entries) -> dict[str, Any]:
     """Return the state from which ``restored`` rebuilds a fit's entries."""
-    model, units = estimates.model, estimates.model.units
+    model, units = entries.model, entries.model.units
     return {
         "version": VERSION,
         "fixed": fixed_text(model),
         "frame": {name: getattr(units, name) for name in (*_UNITS, "n", "seed")},
         "model": model.state() | model.arrays(),
-        **{name: getattr(estimates, name) for name in _ARRAYS},
+        **{name: getattr(entries, name) for name in _ARRAYS},
     }
 
 
 def _family(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]) -> Family:
+    """Return a regression's family, with any classes and known errors that it was fitted with."""
     family = family_for(model, fixed, plain=not state["design"])
     classes = state.get("classes", {"labels": (), "link": None, "mislabelled": False})
     return as_seen(family, **classes, errors=SE in state["tail"])
@@ -87,10 +88,31 @@ def specification(model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any]
 def _regression(
     model: Any, fixed: Mapping[str, Any], state: Mapping[str, Any], kernel: Kernel
 ) -> Model:
+    """Return a saved regression, with its kernel on normal scores or on the response."""
     described = specification(model, fixed, state)
     if state.get("metric") == "scores":
         return regression_for(described, fixed).with_arrays(state)
     return ResponseRegression(described, fixed).scaled(Scales(kernel, *state["scales"]))
+
+
+def _units(saved: Mapping[str, Any], kernel: Kernel) -> Standardization:
+    """Return the standard units that a fit saved as its "frame"."""
+    centre, bandwidth, sigma, reach = (np.array(saved[name], float) for name in _UNITS)
+    return Standardization(centre, bandwidth, sigma, reach, kernel, saved["n"], saved["seed"])
+
+
+def _model(name: str, definition: Any, state: Mapping[str, Any], units: Standardization) -> Model:
+    """Return a saved fit's model, not yet in its units. The keys of its state show its kind."""
+    fixed, model_state = json.loads(state["fixed"]), state["model"]
+    if "design" in model_state:
+        return _regression(definition or name, fixed, model_state, units.kernel)
+    if model_state.get("metric") == "mahalanobis":
+        return Mahalanobis(fixed, units.d)
+    if definition is None and name in ("simulator", "score model"):
+        raise ValueError(f"the fit is of a {name}, which is code: pass it again as model=")
+    if "plane" in model_state:
+        return BlackBox(definition, fixed, units.d)
+    return resolve(name if definition is None else definition, fixed, units.d)
 
 
 def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
@@ -99,33 +121,11 @@ def restored(facts: Mapping[str, Any], definition: Any) -> Entries:
     if state["version"] > VERSION:
         raise ValueError("the dictionary is from a newer release: upgrade mmd-scale")
     theta, covariance, inverse = (np.array(state[name], float) for name in _ARRAYS)
-    saved_units, model_state = state["frame"], state["model"]
-    centre, bandwidth, sigma, reach = (np.array(saved_units[name], float) for name in _UNITS)
-    units = Standardization(
-        centre,
-        bandwidth,
-        sigma,
-        reach,
-        kernel_named(facts["kernel"]),
-        saved_units["n"],
-        saved_units["seed"],
-    )
-    fixed = json.loads(state["fixed"])
-    if "design" in model_state:
-        model = _regression(definition or facts["model"], fixed, model_state, units.kernel)
-    elif model_state.get("metric") == "mahalanobis":
-        model = Mahalanobis(fixed, units.d)
-    elif definition is None and facts["model"] in ("simulator", "score model"):
-        raise ValueError(
-            f"the fit is of a {facts['model']}, which is code: pass it again as model="
-        )
-    elif "plane" in model_state:
-        model = BlackBox(definition, fixed, units.d)
-    else:
-        model = resolve(facts["model"] if definition is None else definition, fixed, units.d)
+    units = _units(state["frame"], kernel_named(facts["kernel"]))
+    model = _model(facts["model"], definition, state, units)
     reported = "contamination" in facts["params"] and not model.binary
     mixture = contamination(reported or None, by_default=len(theta) > model.space.size)
-    model = model.bound(units).restored(model_state, mixture.without_share(theta))
+    model = model.bound(units).restored(state["model"], mixture.without_share(theta))
     columns = facts["columns"] and tuple(facts["columns"])
-    freedom = facts["degrees_of_freedom"]
-    return Entries(model, mixture, theta, covariance, inverse, freedom or np.inf, columns)
+    freedom = facts["degrees_of_freedom"] or np.inf  # which JSON holds as None
+    return Entries(model, mixture, theta, covariance, inverse, freedom, columns)

@@ -15,26 +15,41 @@ from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.convert import as_matrix
 from mmd_scale.data.frames import as_pandas, is_frame, with_numbers
 from mmd_scale.design.design import Design, table_of
+from mmd_scale.design.groupings import Grouping
 from mmd_scale.errors import nearest
 from mmd_scale.problems.inputs import column_names
 from mmd_scale.regression.conditional.model import regression_for
+from mmd_scale.regression.effects import OUTLYING
 from mmd_scale.regression.lines import linked_responses, on_the_link
-from mmd_scale.regression.model import Regression
+from mmd_scale.regression.model import Regression, Split
 from mmd_scale.regression.observations import seen_exactly
-from mmd_scale.results import prediction
-from mmd_scale.results.entries import critical
-from mmd_scale.results.figure import BLUE, GREY, ORANGE, caption, panels
+from mmd_scale.results import regressions
+from mmd_scale.results.figure import (
+    ACROSS,
+    BLUE,
+    GREY,
+    MANY_POINTS,
+    ORANGE,
+    caption,
+    escape_dollars,
+    wrapped_panels,
+)
 from mmd_scale.results.fit import Fit
+from mmd_scale.results.forecast import Forecast, split
+from mmd_scale.results.intervals import critical_t
 from mmd_scale.results.residual_plots import scatter, within_view
 from mmd_scale.results.shown_rows import Shown, shown_rows, table_rows
 from mmd_scale.runtime.process import borrowed_settings
 from mmd_scale.types import Array
 
-_MOST_PANELS, _ACROSS = 12, 3  # panels in the figure, and in one of its rows
+# These limits are what fits in a figure, in a caption or on one panel's axis.
+_MOST_PANELS, _MOST_NAMED = 4 * ACROSS, 8  # panels that are drawn, and others that are named
+_MOST_CHARACTERS = 36  # of all the ticks' labels, beyond which they are turned upright
 _MOST_TICKS, _MOST_BARS = 24, 400  # levels that are named on an axis, and that get intervals
 #: One for each curve of a panel, so that their number is the most curves that it has.
 _COLOURS = (BLUE, "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _CURVE_POINTS = 120  # enough for a curve to look smooth across one panel
+_JITTER = 0.3  # how far to either side of its level a row is drawn, which leaves a gap to the next
 
 
 @borrowed_settings()
@@ -54,14 +69,12 @@ def plot_terms(
     gets a curve for each of a few values. ``terms`` chooses the panels by their columns' names.
     The other arguments are those of ``plot_fit``.
     """
-    model = fit._model
-    if not isinstance(model, Regression) or model.plain:
-        raise ValueError("plot_terms is for a regression, and this fit had no covariates")
+    model = regressions.required(fit._model, "plot_terms")
     if model.specification.function:
         raise ValueError("a function of your own has no terms: use plot_fit, or draw fit.predict")
-    shown = shown_rows(fit, data, covariates, options)
+    shown = shown_rows(fit, model, data, covariates, options)
     table = _table(model, data, covariates, shown.places)
-    view = _View(fit, model, shown, table, critical(level, fit._entries.freedoms.min()))
+    view = _View(fit, model, shown, table, critical_t(level, fit._entries.freedoms.min()))
     drawings = dict(view.drawings())
     wanted = column_names(terms or list(drawings))
     for name in wanted:
@@ -72,16 +85,14 @@ def plot_terms(
             )
     if not wanted:
         raise ValueError("the fit has no terms but its intercept")
-    count = min(len(wanted), _MOST_PANELS if ax is None else np.size(ax))
-    shape = (math.ceil(count / _ACROSS), min(count, _ACROSS)) if ax is None else (1, np.size(ax))
-    figure, grid = panels(ax, shape, (0.6 + 4.2 * shape[1], 0.4 + 3.4 * shape[0]))
-    remarks = [drawings[name](axes) for name, axes in zip(wanted[:count], grid.flat, strict=False)]
-    for axes in grid.flat[count:] if ax is None else ():
-        axes.remove()
-    not_drawn = wanted[count:]
+    figure, all_axes = wrapped_panels(
+        ax, len(wanted), _MOST_PANELS, size=(4.2, 3.4), margin=(0.6, 0.4)
+    )
+    remarks = [drawings[name](axes) for name, axes in zip(wanted, all_axes, strict=False)]
+    not_drawn = wanted[len(all_axes) :]
     if not_drawn:
-        ellipsis = ", ..." if len(not_drawn) > 8 else ""
-        remarks.append(f"Not drawn: {', '.join(not_drawn[:8])}{ellipsis}.")
+        ellipsis = ", ..." if len(not_drawn) > _MOST_NAMED else ""
+        remarks.append(f"Not drawn: {', '.join(not_drawn[:_MOST_NAMED])}{ellipsis}.")
     caption(figure, shown.caption, *remarks)
     return figure
 
@@ -92,12 +103,13 @@ def _table(model: Regression, data: Any, covariates: Any, places: Array) -> pd.D
     if not (model.design.formula or is_frame(source)):
         rows = np.asarray(as_matrix(source, "covariates")[0][places])
         return pd.DataFrame(rows, columns=list(model.design.terms))
-    designs = (each.design for each in model.predictors if each.design)
+    designs = regressions.designs(model)
     columns = list(dict.fromkeys(name for each in designs for name in _partners(each)))
     table = table_of(source, "data")
-    table = (
-        table[columns] if set(columns) <= set(table.columns) else table.set_axis(columns, axis=1)
-    )
+    if set(columns) <= set(table.columns):
+        table = table[columns]
+    else:
+        table = table.set_axis(columns, axis=1)
     return with_numbers(table_rows(table, places))
 
 
@@ -131,7 +143,7 @@ class _View:
     def drawings(self) -> Iterator[tuple[str, Callable[[Any], str]]]:
         """Yield each panel's name, and what draws it and returns any remark."""
         for k, each in enumerate(self.model.predictors):
-            prefix = each.coef.removesuffix("coef").replace("_", ": ")
+            prefix = regressions.term_prefix(each)
             for name, partners in _partners(each.design).items() if each.design else ():
                 yield prefix + name, functools.partial(self._draw_covariate, k, name, partners[:1])
         for grouping in self.model.groupings:
@@ -141,11 +153,7 @@ class _View:
 
     def _levels(self, name: str) -> list[Any] | None:
         """Return a column's values in their order, if it is a factor."""
-        designs = (each.design for each in self.model.predictors if each.design)
-        variables = (
-            v for d in designs for v in d.variables.values() if v.expression.column == name
-        )
-        factor = next((each for each in variables if each.levels), None)
+        factor = regressions.factor_named(self.model, name)
         if factor:
             firsts = self.table[[name]].drop_duplicates()
             return list(firsts[name].iloc[np.argsort(factor.codes(firsts, True))])
@@ -156,22 +164,25 @@ class _View:
     def _typical(self) -> dict[str, Any]:
         """Each column's commonest level or median, among the shown rows that are no outliers."""
         table = self.table[~self.shown.far | self.shown.far.all()]
-        return {
-            name: column.mode().iloc[0]
-            if self._levels(str(name))
-            else column.quantile(0.5, "nearest")
-            for name, column in table.items()
-        }  # type: ignore[misc]
+        typical = {}
+        for name in table.columns:
+            if self._levels(str(name)):
+                typical[name] = table[name].mode().iloc[0]
+            else:
+                typical[name] = table[name].quantile(0.5, "nearest")
+        return typical
+
+    def _forecast(self, model: Regression, rows: Split) -> Forecast:
+        """Return the fit's forecast for rows in the user's units."""
+        return Forecast(model, self.fit.params, self.fit._entries.entry_covariance, rows)
 
     def _predictor(self, k: int, columns: dict[str, Any]) -> tuple[Array, Array]:
         """Return a predictor and its error, with all but some columns at their typical values."""
         bare = replace(self.model.specification, tail=(), constants={}, groupings=())
         model = Regression(bare, self.model.given).lenient()
         rows = pd.DataFrame(self._typical | columns)
-        parts = [each.design.covariates(rows) for each in model.predictors if each.design]
-        split = prediction.split(model, side_by_side(parts)[0])
-        entries = self.fit._entries
-        forecast = prediction.Forecast(model, self.fit.params, entries.entry_covariance, split)
+        x = side_by_side([design.covariates(rows) for design in regressions.designs(model)])[0]
+        forecast = self._forecast(model, split(model, x))
         return forecast.etas[k], np.sqrt(np.abs(forecast.eta_covariance[:, k, k]))
 
     @functools.cached_property
@@ -180,11 +191,10 @@ class _View:
         model, x = self.model, self.shown.x
         rows = model.split(x)
         with np.errstate(all="ignore"):
-            plain = regression_for(model.specification, model.given).changed(effects=model.effects)
-            raw = plain.split(model.units.centre + model.units.bandwidth * x)
-            forecast = prediction.Forecast(
-                plain, self.fit.params, self.fit._entries.entry_covariance, raw
-            )
+            unbound = regression_for(model.specification, model.given)
+            unbound = unbound.changed(effects=model.effects)
+            in_user_units = model.units.centre + model.units.bandwidth * x
+            forecast = self._forecast(unbound, unbound.split(in_user_units))
             residuals = self.shown.scores * forecast.spread() * forecast.direction()
             direct = linked_responses(model, rows) - model.etas(self.fit._theta[None], rows)[0][0]
         exact = (
@@ -193,67 +203,58 @@ class _View:
         return np.where(exact, direct, residuals)
 
     def _draw_covariate(self, k: int, name: str, partners: list[str], axes: Any) -> str:
-        """Draw predictor k against one column, and return any remark for the caption."""
+        """Draw predictor k against one column, and return any remark for the caption.
+
+        ``partners`` has the column that it interacts with, if there is one.
+        """
         levels = self._levels(name)
         far = self.shown.far
-        column = self.table[name]
+        grid: Any
         if levels:
-            grid = levels
-            positions = np.arange(len(levels), dtype=float)
-            codes = pd.Index(levels).get_indexer(column)
-            x = codes + np.random.default_rng(0).uniform(-0.3, 0.3, len(far))
-            remark = ""
-            step = math.ceil(len(levels) / _MOST_TICKS)
-            labels = list(map(str, levels[::step]))
-            axes.set_xticks(
-                positions[::step],
-                labels,
-                rotation=90 if len("".join(labels)) > 36 else 0,
-                parse_math=False,
-            )
+            grid, remark = levels, ""
+            codes = pd.Index(levels).get_indexer(self.table[name])
+            x = codes + np.random.default_rng(0).uniform(-_JITTER, _JITTER, len(far))
+            _name_levels(axes, levels)
         else:
-            x, remark = within_view(column.to_numpy(float), far)
-            shown_values = x[(x == column.to_numpy(float)) & (~far | far.all())]
-            grid = positions = np.linspace(shown_values.min(), shown_values.max(), _CURVE_POINTS)  # type: ignore[assignment]
+            column = self.table[name].to_numpy(float)
+            x, remark = within_view(column, far)
+            in_view = x[(x == column) & (~far | far.all())]
+            grid = np.linspace(in_view.min(), in_view.max(), _CURVE_POINTS)
         cases, row_cases = self._cases(partners)
         if k == 0:
-            held = {
-                other: np.array([each[other] for each in cases], object)[row_cases].tolist()
-                for other in partners
-            }
-            y, y_remark = within_view(
-                self._predictor(0, {name: column, **held})[0] + self._residuals, far
-            )
+            y, y_remark = within_view(self._partial_residuals(name, cases, row_cases), far)
             colours = np.array(_COLOURS)[row_cases[~far]].tolist() if partners else "#6b7580"
             scatter(axes, x, y, far, colours)
             remark = remark or y_remark
         for j, (case, colour) in enumerate(zip(cases, _COLOURS, strict=False)):
             eta, error = self._predictor(k, {name: grid, **case})
-            label = ", ".join(
-                f"{key} = {value:.4g}" if isinstance(value, float) else f"{key} = {value}"
-                for key, value in case.items()
-            )
-            style = {"color": colour, "label": label.replace("$", r"\$") or None}
+            margin = self.critical_value * error
+            style = {"color": colour, "label": _legend_label(case)}
             if levels:
-                shift = 0.6 * (j + 0.5) / len(cases) - 0.3
+                shift = 2 * _JITTER * (j + 0.5) / len(cases) - _JITTER
                 axes.errorbar(
-                    positions + shift,
-                    eta,
-                    self.critical_value * error,
-                    fmt="o",
-                    markersize=4,
-                    **style,
+                    np.arange(len(grid)) + shift, eta, margin, fmt="o", markersize=4, **style
                 )
             else:
-                axes.plot(positions, eta, linewidth=2, **style)
-                band = eta - self.critical_value * error, eta + self.critical_value * error
-                axes.fill_between(positions, *band, color=colour, alpha=0.25, linewidth=0)
+                axes.plot(grid, eta, linewidth=2, **style)
+                axes.fill_between(
+                    grid, eta - margin, eta + margin, color=colour, alpha=0.25, linewidth=0
+                )
         if partners:
             axes.legend(frameon=False, fontsize=8)
             remark += self._remark_on_omitted_levels(partners[0])
         axes.set_xlabel(name, parse_math=False)
         axes.set_ylabel(self._axis_label(k), parse_math=False)
         return remark
+
+    def _partial_residuals(self, name: str, cases: list[dict[str, Any]], row_cases: Array) -> Array:
+        """Return each row's residual plus its own curve's height, at its value of one column."""
+        held = {
+            partner: np.array([case[partner] for case in cases], object)[row_cases].tolist()
+            for partner in cases[0]
+        }
+        heights, _ = self._predictor(0, {name: self.table[name], **held})
+        return heights + self._residuals
 
     def _cases(self, partners: list[str]) -> tuple[list[dict[str, Any]], Array]:
         """Return the values of an interacting column that get a curve, and each row's nearest."""
@@ -274,11 +275,9 @@ class _View:
     def _remark_on_omitted_levels(self, name: str) -> str:
         """Return a remark if an interacting factor has more levels than get a curve."""
         count = len(self._levels(name) or ())
-        return (
-            f" Curves are for {len(_COLOURS)} of the {count} levels of {name}."
-            if count > len(_COLOURS)
-            else ""
-        )
+        if count <= len(_COLOURS):
+            return ""
+        return f" Curves are for {len(_COLOURS)} of the {count} levels of {name}."
 
     def _axis_label(self, k: int) -> str:
         """Return what a predictor is, such as log(mean)."""
@@ -287,18 +286,20 @@ class _View:
             name = self.model.design.formula.partition("~")[0].strip()
         return name if link == "identity" else f"{link}({name})"
 
-    def _draw_effects(self, grouping: Any, term: str, axes: Any) -> str:
+    def _draw_effects(self, grouping: Grouping, term: str, axes: Any) -> str:
         """Draw a factor's effects on one term by rank, and return any remark for the caption."""
         effects = self.fit.effects(grouping.name)
         effects = effects.xs(term, level="term") if len(grouping.terms) > 1 else effects
         effects = effects.sort_values("estimate")
         ranks = np.arange(len(effects))
-        far = (effects["outlier_score"] > 0.99).to_numpy()
+        far = (effects["outlier_score"] > OUTLYING).to_numpy()
         y, remark = within_view(effects["estimate"].to_numpy(), far)
         with_bar = ~far & (ranks % math.ceil(len(effects) / _MOST_BARS) == 0)
         margins = self.critical_value * effects["stderr"].to_numpy()
         axes.vlines(ranks[with_bar], (y - margins)[with_bar], (y + margins)[with_bar], color=GREY)
-        axes.plot(ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > 5000)
+        axes.plot(
+            ranks[~far], y[~far], ".", color=BLUE, markersize=4, rasterized=len(y) > MANY_POINTS
+        )
         axes.plot(ranks[far], y[far], "x", color=ORANGE, markersize=5)
         axes.axhline(0, color="black", linewidth=0.7)
         if len(effects) <= _MOST_TICKS:
@@ -307,8 +308,23 @@ class _View:
         axes.set_ylabel(
             f"effect on the {term}" if term == "intercept" else f"slope in {term}", parse_math=False
         )
-        return remark + (
-            f" Intervals are for {with_bar.sum():,} levels of {grouping.name}."
-            if len(y) > _MOST_BARS
-            else ""
-        )
+        if len(y) > _MOST_BARS:
+            remark += f" Intervals are for {with_bar.sum():,} levels of {grouping.name}."
+        return remark
+
+
+def _name_levels(axes: Any, levels: list[Any]) -> None:
+    """Write a factor's levels along the x axis, or evenly spaced ones if they are many."""
+    step = math.ceil(len(levels) / _MOST_TICKS)
+    labels = list(map(str, levels[::step]))
+    rotation = 90 if len("".join(labels)) > _MOST_CHARACTERS else 0
+    axes.set_xticks(np.arange(0, len(levels), step), labels, rotation=rotation, parse_math=False)
+
+
+def _legend_label(case: dict[str, Any]) -> str | None:
+    """Return the label of the curve on which an interacting column has a value, if any has."""
+    parts = [
+        f"{name} = {value:.4g}" if isinstance(value, float) else f"{name} = {value}"
+        for name, value in case.items()
+    ]
+    return escape_dollars(", ".join(parts)) or None

@@ -14,6 +14,10 @@ from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest
 from mmd_scale.hypothesis_tests.two_samples import about_one_origin
 from mmd_scale.results.verdict import Verdict
 
+# The first rows of a file, which show whether a column was written in single precision. A double
+# that is not whole is hardly ever a single too, so a few would serve.
+_HEAD = 1024
+
 
 def verdict_on(
     test: TwoSampleTest, x: Any, y: Any, nan_policy: str, names: tuple[str, str] = ("x", "y")
@@ -104,21 +108,17 @@ def _rounded_alike(samples: list[Any]) -> list[Any]:
 def _types(sample: Any) -> list[Any]:
     """Return each column's type of float. A file's reader has widened it, so its values say."""
     if isinstance(sample, Labelled):
-        head = np.asarray(sample.values[:1024], float)
+        head = np.asarray(sample.values[:_HEAD], float)
         with np.errstate(over="ignore"):
             single = ((head.astype(np.float32) == head) | np.isnan(head)).all(axis=0)
-        return [
-            np.dtype("f4" if is_single else "f8")
-            for is_single in single & (head % 1 > 0).any(axis=0)
-        ]
+        single &= (head % 1 > 0).any(axis=0)  # whole numbers show nothing
+        return [np.dtype("f4" if is_single else "f8") for is_single in single]
     if _width(sample):
         dtypes = list(sample.dtypes)
+    elif hasattr(sample, "dtype"):
+        dtypes = [sample.dtype] * (sample.shape[1] if sample.ndim > 1 else 1)
     else:
-        dtypes = (
-            [sample.dtype] * (sample.shape[1] if sample.ndim > 1 else 1)
-            if hasattr(sample, "dtype")
-            else []
-        )
+        dtypes = []
     return [np.dtype(f"f{each.itemsize}" if each.kind == "f" else "f8") for each in dtypes]
 
 

@@ -22,10 +22,12 @@ if TYPE_CHECKING:
 
 #: What stands for the kernel where each column has its own.
 BY_COLUMN = "by column"
-#: What a difference must reach to count as drift: a p-value, and an effect size.
+#: What a difference must reach to count as drift: a p-value, and an effect size. They are round
+#: defaults, for one false alarm in 100 tests and for a move of 2% of the rows.
 DRIFT_LEVEL, MIN_EFFECT = 0.01, 0.02
-#: A report names the columns or checks whose p-value is at most this level, up to so many.
+#: A report names the columns or checks whose p-value is at most the customary level, up to so many.
 _LEVEL, _MOST_NAMED = 0.05, 8
+_MOST_WIDTHS = 6  # of several columns' bandwidths, that a heading lists
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -172,13 +174,11 @@ class Verdict:
         columns, the effect size is the MMD.
         """
         if self.by_column is None:
-            return (
-                ["the rows"] if self.pvalue <= level and self.statistic**0.5 >= min_effect else []
-            )
+            differ = self.pvalue <= level and self.statistic**0.5 >= min_effect
+            return ["the rows"] if differ else []
         table, pair = self.by_column, self.dependence
-        drifted = list(
-            table.index[(table["p_value"] <= level) & (table["effect_size"] >= min_effect)]
-        )
+        differ = (table["p_value"] <= level) & (table["effect_size"] >= min_effect)
+        drifted = list(table.index[differ])
         if pair and pair.p_value <= level and pair.effect_size >= 2 * min_effect:
             drifted.append(f"the dependence of {' and '.join(pair.columns)}")
         return drifted
@@ -212,7 +212,7 @@ class Verdict:
 
     def __repr__(self) -> str:
         rows = " against ".join(f"{n:,}" for n in self.n)
-        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:6])
+        width = ", ".join(f"{g:.4g}" for g in np.ravel(self.bandwidth)[:_MOST_WIDTHS])
         kernel = f"{self.kernel} kernel, bandwidth {width}"
         replicate_kind = "permutations"
         details = []
@@ -229,7 +229,8 @@ class Verdict:
         else:
             heading = f"MMD test of {rows} rows ({kernel})"
         p_value = f"p-value   {self.pvalue:.3g}, from {self.replicates:,} {replicate_kind}"
-        if self.pvalue * (self.replicates + 1) < 1.5:
+        as_extreme = round(self.pvalue * (self.replicates + 1))  # which counts the data itself
+        if as_extreme <= 1:
             p_value += ", the least that they can give"
         lines = [heading, f"statistic {self.statistic:.4g}", p_value, *details]
         return "\n".join([*lines, *(f"Note: {text}." for text in self.notes)])

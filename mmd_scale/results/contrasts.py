@@ -1,0 +1,183 @@
+"""A contrast: any function of a fit's entries, with its interval and its p-value."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from mmd_scale.design.expressions import Expression, syntax_tree
+from mmd_scale.errors import nearest
+from mmd_scale.results.entries import Entries
+from mmd_scale.results.intervals import COLUMNS, check_level, critical_t, of_functions
+from mmd_scale.types import Array
+
+# The step of differences in a coordinate of theta: a small share of its standard error, plus a
+# least step for a coordinate whose error is 0.
+_STEP, _LEAST_STEP = 1e-3, 1e-12
+# The round multiples of a first guess within which the null's distance is sought, in turn.
+_BRACKETS = np.array([1.001, 1.5, 3, 10, 100])
+_MOST_LISTED = 30  # entries that a message names
+
+
+def contrasts(entries: Entries, errors: Array, given: Any, level: float, null: float | None) -> Any:
+    """Return the ``COLUMNS`` and the p-value of a contrast, or a table for a list or a dict.
+
+    ``errors`` are the entries' standard errors.
+    """
+    import pandas as pd
+
+    if isinstance(given, list | tuple | Mapping):
+        named = given if isinstance(given, Mapping) else {_name(each): each for each in given}
+        rows = {name: contrasts(entries, errors, each, level, null) for name, each in named.items()}
+        return pd.DataFrame(rows).T
+    check_level(level)
+    numbers = _one_contrast(entries, errors, given, level, null)
+    return pd.Series(numbers, [*COLUMNS, "p_value"], name=_name(given))
+
+
+def _one_contrast(
+    entries: Entries, errors: Array, given: Any, level: float, null: float | None
+) -> list[float]:
+    """Return a contrast's estimate, its error, its interval's two ends and its p-value."""
+    of_values = _as_function(entries, given)
+
+    def of_theta(theta: Array) -> Array:
+        return np.array([of_values(entries.values(theta[None])[0])], float)
+
+    theta, covariance = entries.theta, entries.covariance
+    values = entries.values(theta[None])[0]
+    estimate = of_values(values)
+    if not np.isfinite(estimate):
+        raise ValueError(f"the contrast {_name(given)!r} is {estimate} at the estimate")
+    steps = np.diag(_STEP * np.sqrt(np.abs(np.diag(covariance))) + _LEAST_STEP)
+    slopes = np.array([(of_theta(theta + h) - of_theta(theta - h))[0] / h.sum() for h in steps])
+    freedom = float(entries.freedom_along(slopes[None])[0])
+    critical_value = critical_t(level, freedom)
+    ((_, error, lower, upper),) = of_functions(of_theta, theta, covariance, critical_value)
+    # If moving the undetermined entries changes the function, it is undetermined too.
+    if of_values(np.where(np.isfinite(errors), values, values + 1)) != estimate:
+        error, lower, upper = np.inf, -np.inf, np.inf
+    elif not lower <= estimate <= upper:  # it turns or has a pole within the interval
+        lower, upper = estimate - error * critical_value, estimate + error * critical_value
+    if null is None:
+        null = _null_value(entries, given, of_values)
+    if not error:
+        return [estimate, error, lower, upper, np.nan]
+    distance = 0.0
+    if error < np.inf:
+        distance = _standard_errors_to(null, of_theta, theta, covariance, slopes)
+    return [estimate, error, lower, upper, 2 * special.stdtr(freedom, -distance)]
+
+
+def _null_value(entries: Entries, given: Any, function: Callable[[Array], float]) -> float:
+    """Return a function's value when the coefficients are 0, such as 1 for an odds ratio.
+
+    An equation is tested as it stands, and so is a straight line such as "x - 1".
+    """
+    if isinstance(given, str) and "=" in given:
+        return 0.0
+    values = entries.values(entries.theta[None])[0]
+    labels = (entry.label.partition("[")[0] for entry in entries.entries)
+    coefficients = np.array([label.endswith(("coef", "intercept")) for label in labels])
+    with np.errstate(all="ignore"):
+        at_zero, halfway, at_estimate = (
+            function(np.where(coefficients, k * values, values)) for k in (0, 0.5, 1)
+        )
+    straight = np.isclose(halfway - at_zero, at_estimate - halfway, rtol=1e-9, atol=0)
+    return at_zero if np.isfinite(at_zero) and not straight else 0.0
+
+
+def _standard_errors_to(
+    null: float, function: Callable[[Array], Array], theta: Array, covariance: Array, slopes: Array
+) -> float:
+    """Return how many standard errors theta must move for a function to reach ``null``.
+
+    Theta moves along the line that gives the interval's ends. If no crossing is found there, the
+    result is the delta method's.
+    """
+    error = np.sqrt(slopes @ covariance @ slopes)
+    gap = function(theta)[0] - null
+    direction = -np.sign(gap) * covariance @ slopes / error
+    linear_distance = abs(gap) / error
+
+    def gap_at(distance: float) -> float:
+        return float(function(theta + distance * direction)[0] - null)
+
+    with np.errstate(all="ignore"):
+        for end in linear_distance * _BRACKETS:
+            if gap_at(end) * gap < 0:
+                from scipy import optimize
+
+                return float(optimize.brentq(gap_at, 0, end))
+    return float(linear_distance)
+
+
+def _name(given: Any) -> str:
+    """Return a contrast's text, or its function's name."""
+    return given if isinstance(given, str) else getattr(given, "__name__", repr(given))
+
+
+def _as_function(entries: Entries, given: Any) -> Callable[[Array], float]:
+    """Return a contrast as a function of the vector of all the entries' values."""
+    import pandas as pd
+
+    if callable(given):
+        return lambda values: float(given(entries.by_name(values)))
+    if not isinstance(given, str):
+        raise TypeError(f"a contrast is text such as '2 * x - z', or a function, and not {given!r}")
+    text, used = _with_placeholders(given, [entry.label for entry in entries.entries])
+    sides = re.split("==?", text)
+    if len(sides) == 2:
+        text = f"({sides[0]}) - ({sides[1]})"
+    expression = Expression.checked(given, syntax_tree(text, "contrast"), "contrast", used, {})
+    if expression.learning_calls or expression.factor_call or not used:
+        raise ValueError(f"the contrast {given!r} must be arithmetic on the fit's entries")
+
+    def evaluate(values: Array) -> float:
+        one_row = pd.DataFrame({variable: values[[k]] for variable, k in used.items()})
+        return float(np.ravel(expression.evaluate(one_row, {}))[0])
+
+    return evaluate
+
+
+def _with_placeholders(contrast: str, labels: list[str]) -> tuple[str, dict[str, int]]:
+    """Return the text with a name such as _3 for each entry in it, and those names' places.
+
+    An entry goes by one of the ``labels``, and a coefficient also by its covariate's name.
+    """
+    covariate_places = {
+        label.removeprefix("coef[")[:-1]: k
+        for k, label in enumerate(labels)
+        if label.startswith("coef[")
+    }
+    covariate_places = {name: k for name, k in covariate_places.items() if not name.isdecimal()}
+    places = covariate_places | {label: k for k, label in enumerate(labels)}
+    used = dict[str, int]()
+
+    def placeholder(match: re.Match[str]) -> str:
+        name = match[2]
+        if name in covariate_places and covariate_places[name] != places[name]:
+            raise ValueError(
+                f"in a contrast, {name!r} is both a parameter and a covariate. For the covariate, "
+                f"write coef[{name}]"
+            )
+        variable = f"_{places[name]}"
+        used[variable] = places[name]
+        return variable
+
+    names = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
+    # A whole name, perhaps in backticks, that is neither indexed nor called.
+    text = re.sub(rf"(?<![\w.])(`?)({names})\1(?![\w\[(])", placeholder, contrast)
+    # Any other word that is no placeholder and no function.
+    unknown = re.search(r"(?<![\w.])(?!_\d|np\.)[^\W\d]\w*\b(?!\s*\()(\[.*?\]+)?", text)
+    if unknown:
+        hint = nearest(unknown[0], list(places))
+        raise ValueError(
+            f"the contrast names {unknown[0]!r}, which is no entry{hint}. "
+            f"The entries are {', '.join(labels[:_MOST_LISTED])}"
+        )
+    return text, used

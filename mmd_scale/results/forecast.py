@@ -1,0 +1,163 @@
+"""The laws of some new rows under a fitted regression, and the intervals of what they give."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from mmd_scale.arrays import times_vector
+from mmd_scale.families.links import IDENTITY
+from mmd_scale.families.row_laws import RowLaws
+from mmd_scale.regression.model import Regression, Split
+from mmd_scale.types import Array
+
+# The step of central differences in a predictor is a share of its standard error, which leaves a
+# relative error of about its square. A huge error must not make it long, so it is also at most a
+# share of 1 + the predictor's size.
+_STEP, _LONGEST_STEP = 1e-4, 1e-3
+# The step of the mean's slope, as a share of 1 + the predictor's size. Near the cube root of a
+# double's precision, 6e-6, central differences lose as much to rounding as to curvature.
+_MEAN_STEP = 1e-6
+
+
+def split(model: Regression, part: Any) -> Split:
+    """Return rows without a response, split into the model's parts, with 0 in its place."""
+    return model.split(np.column_stack([np.zeros(len(part)), part]).astype(float))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Some new rows under a fit's ``values``. ``covariance`` is that of all its entries.
+
+    An interval is three columns: the estimate, the lower end and the upper end.
+    """
+
+    model: Regression
+    values: Mapping[str, Any]
+    covariance: Array | None
+    rows: Split
+
+    @cached_property
+    def etas(self) -> Array:
+        """Each predictor, of shape (predictors, rows). A row with a gap is NaN in all of them."""
+        _, *by_row = np.broadcast_arrays(self.rows.y, *self.model.etas_from(self.values, self.rows))
+        etas = np.array(by_row)
+        return np.where(np.isnan(etas).any(axis=0), np.nan, etas)
+
+    def laws(self, change: Any = 0.0) -> RowLaws:
+        """Return the rows' laws, with ``change`` added to their predictors."""
+        return self.model.laws_at(list(self.etas + change), self.rows)
+
+    @cached_property
+    def eta_covariance(self) -> Array:
+        """The covariance of each row's predictors, of shape (rows, predictors, predictors)."""
+        assert self.covariance is not None
+        return self.model.eta_covariance(self.values, self.covariance, self.rows)
+
+    def _gradient(self, function: Callable[[RowLaws], Array]) -> Array:
+        """Return a function's slopes in the predictors, of shape (rows, predictors)."""
+        steps = _STEP * np.sqrt(np.abs(np.einsum("rkk->kr", self.eta_covariance)))
+        steps = np.minimum(steps, _LONGEST_STEP * (1 + np.abs(self.etas)))
+        moves = steps * np.eye(len(steps))[..., None]
+        differences = np.array([function(self.laws(h)) - function(self.laws(-h)) for h in moves])
+        return np.nan_to_num(differences / (2 * steps), posinf=0, neginf=0).T
+
+    def _standard_error(self, function: Callable[[RowLaws], Array]) -> Array:
+        """Return the standard error of a function of each row's law, by the delta method."""
+        slopes = self._gradient(function)
+        return np.sqrt(np.abs(np.vecdot(slopes, times_vector(self.eta_covariance, slopes))))
+
+    def in_first_predictor(self, change: Array) -> Array:
+        """Return a change of the first predictor as one of them all, for ``laws``."""
+        return np.eye(len(self.etas))[:, :1] * change
+
+    def mean(self) -> Array:
+        """Return each row's mean response."""
+        return self.laws().mean()
+
+    def chances(self) -> Array:
+        """Return each class's probability, of shape (rows, classes)."""
+        return self.laws().outcomes().T
+
+    def survival(self, times: Array, critical_value: float) -> Array:
+        """Return the interval of each row's chance to outlast each time, symmetric in its score."""
+        chances = []
+        for time in times[:, None]:
+            score = functools.partial(RowLaws.score, y=time)
+            margins = np.multiply.outer([0, 1, -1], critical_value * self._standard_error(score))
+            chances.append(ndtr(-(score(self.laws()) + margins)))
+        return np.moveaxis(np.array(chances), 2, 0).reshape(-1, 3)
+
+    def mean_interval(self, critical_value: float) -> Array:
+        """Return each row's mean and its interval, symmetric on the link's scale, as (rows, 3)."""
+        link = self.model.predictors[0].link if self.model.family.central else IDENTITY
+        trials = 1 if self.rows.trials is None else self.rows.trials
+        error = self._standard_error(lambda laws: link.apply(laws.mean() / trials))
+        mean = self.mean()
+        linked = link.apply(mean / trials)
+        lower = trials * link.inverse(linked - critical_value * error)
+        upper = trials * link.inverse(linked + critical_value * error)
+        return np.column_stack([mean, lower, upper])
+
+    def response_interval(self, critical_value: float, level: float) -> Array:
+        """Return each row's mean and the ends of its prediction interval, of shape (rows, 3).
+
+        The ends are the law's quantiles, moved out on the link's scale as independent errors add.
+        """
+        score = -ndtri((1 - level) / 2)
+        law_margin = self.spread() * score
+        fit_margin = critical_value * np.sqrt(np.abs(self.eta_covariance[:, 0, 0]))
+        further = np.nan_to_num(np.hypot(law_margin, fit_margin) - law_margin)
+        move = self.in_first_predictor(further * self.direction())
+        ends = (self.laws(side * move).quantile(np.full(1, side * score)) for side in (-1, 1))
+        return np.column_stack([self.mean(), *ends])
+
+    def direction(self) -> Array:
+        """Return 1 where the first predictor moves the law up, and -1 where it moves it down."""
+        if self.model.family.central:
+            return np.ones(1)
+        median = self.laws().quantile(np.zeros(1))
+        return np.where(self._gradient(lambda laws: laws.score(median))[:, 0] > 0, -1.0, 1.0)
+
+    def spread(self) -> Array:
+        """Return the change of the first predictor that moves each row's law by its deviation."""
+        laws = self.laws()
+        step = _MEAN_STEP * (1 + np.abs(self.etas[0]))
+        up = self.laws(self.in_first_predictor(step)).nonzero.untruncated
+        down = self.laws(self.in_first_predictor(-step)).nonzero.untruncated
+        rise = up.mean() - down.mean()
+        deviation = self.model.family.deviation(laws.values, laws.trials)
+        if not np.isfinite(deviation).all():  # quantiles stand in for moments that do not exist
+            middle = np.zeros(1)
+            rise = np.where(np.isfinite(rise), rise, up.quantile(middle) - down.quantile(middle))
+            one_score_up = laws.quantile(np.ones(1)) - laws.quantile(middle)
+            deviation = np.where(np.isfinite(deviation), deviation, one_score_up)
+        return deviation * 2 * step / np.maximum(np.abs(rise), 1e-300)
+
+    def quantiles(self, levels: Array, critical_value: float) -> Array:
+        """Return the interval of each row's quantile at each level, of shape (rows x levels, 3).
+
+        An interval's ends are the quantiles where the predictors' ellipsoid takes them furthest.
+        """
+        by_level = []
+        for score in ndtri(levels)[:, None]:
+            quantile = self.laws().quantile(score)
+            slopes = self._gradient(functools.partial(_chance_of_more, quantile))
+            move = times_vector(self.eta_covariance, slopes)
+            move = critical_value * move.T / np.sqrt(np.abs(np.vecdot(slopes, move)) + 1e-300)
+            by_level.append(
+                [quantile, self.laws(-move).quantile(score), self.laws(move).quantile(score)]
+            )
+        return np.moveaxis(np.array(by_level), 2, 0).reshape(-1, 3)
+
+
+def _chance_of_more(y: Array, laws: RowLaws) -> Array:
+    """Return P(Y > y), or for counts P(Y > y) + P(Y >= y), since y may be the greatest count."""
+    above = ndtr(-laws.score(y))
+    return above + ndtr(-laws.score(y - 1)) if laws.family.discrete else above
