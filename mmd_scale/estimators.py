@@ -12,6 +12,7 @@ from mmd_scale.errors import require
 from mmd_scale.estimation.building import build_regression
 from mmd_scale.families.catalogue import family_for
 from mmd_scale.notes import note, warn_of
+from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.identification import ExactFit, Redundant, Separated
 from mmd_scale.results.fit import fit_problem
@@ -24,16 +25,22 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa:
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
+# Rows that lie exactly on the curve are fitted with this relative noise: small, and not 0.
+_LEAST_NOISE = 1e-3
+
 
 def _seed(random_state: Any) -> Any:
-    """scikit-learn's estimators take a generator as well as a number."""
+    """Return a seed from scikit-learn's ``random_state``, which may be a generator or None."""
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
         return int.from_bytes(random_state.bytes(4))
     return random_state or 0
 
 
 def _weighted(x: Array, y: Array, sample_weight: Any) -> tuple[Array, Array, dict[str, Array]]:
-    """scikit-learn takes a whole weight for so many equal rows."""
+    """Return x, y and any option of ``fit`` that holds the weights.
+
+    scikit-learn takes a whole weight for so many equal rows, which are ``counts`` here.
+    """
     given = np.asarray(1 if sample_weight is None else sample_weight, float)
     if given.shape not in ((), y.shape):
         raise ValueError(f"sample_weight must have shape {y.shape}, not {given.shape}")
@@ -46,62 +53,79 @@ def _weighted(x: Array, y: Array, sample_weight: Any) -> tuple[Array, Array, dic
         order = np.lexsort(x.T)
         rows = np.repeat(order, weights[order].astype(int))
         return x[rows], y[rows], {}
-    return x, y, {} if sample_weight is None else {"counts" if all_integers else "weights": weights}
+    if sample_weight is None:
+        return x, y, {}
+    return x, y, {"counts" if all_integers else "weights": weights}
 
 
 def _check_classes(y: Array) -> None:
+    """Refuse labels that are all the same."""
     if (y == y[0]).all():
         raise ValueError("y holds only one class")
 
 
+def _problem(
+    x: Array, y: Array, names: Any, fixed: dict[str, float], settings: dict[str, Any]
+) -> tuple[Problem, list[int], bool]:
+    """Return the regression's problem, the columns of x that it has, and whether classes separate.
+
+    Where ``mmd_scale.fit`` would refuse a degenerate design, a pipeline needs an answer. So this
+    warns and drops a redundant column or allows separation, and fixes the noise of exact rows.
+    """
+    kept, separated = list(range(x.shape[1])), False
+    while True:
+        covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
+        try:
+            attempt = Settings(fixed=fixed, covariates=covariates, **settings)
+            return build_regression(y, attempt, None, separated), kept, separated
+        except Redundant as fault:
+            if len(kept) == 1:
+                raise
+            dropped = kept.pop(fault.column)
+            warn_of([note("redundant-column", fault=fault, name=names[dropped])])
+        except Separated as fault:
+            warn_of([note("separation", fault=fault)])
+            separated = True
+        except ExactFit:
+            noiseless = _noiseless(settings["model"], y)
+            if not noiseless:
+                raise
+            fixed = fixed | noiseless
+
+
 class _Linear(BaseEstimator):
-    """Where ``fit`` refuses a degenerate design, a pipeline needs a warning and an answer."""
+    """What the regressor and the classifier share: the fit, and its linear predictor."""
 
     def _solve(
-        self, x: Array, y: Array, fit_intercept: bool, sample_weight: Any, **settings: Any
+        self,
+        x: Array,
+        y: Array,
+        fit_intercept: bool,
+        sample_weight: Any,
+        classes: int = 0,
+        **settings: Any,
     ) -> tuple[Any, Array]:
         """Fit the model, and return its intercept and coefficients, by class if multinomial.
 
-        Where ``mmd_scale.fit`` would refuse a redundant column or separated classes, this warns
-        and goes on.
+        A classifier's y has the codes of so many ``classes``.
         """
+        # scikit-learn sets this attribute only where X had names.
         names = getattr(self, "feature_names_in_", [f"x{k}" for k in range(x.shape[1])])
-        x, y, row_metadata = _weighted(x, y, sample_weight)
-        classes = len(getattr(self, "classes_", ()))
-        weights = next(iter(row_metadata.values()), 1) + 0 * y
-        has_weight = weights > 0
-        if classes:  # a class whose rows all lack weight is left out
-            x, y = x[has_weight], y[has_weight]
-            row_metadata = {name: values[has_weight] for name, values in row_metadata.items()}
+        x, y, weighting = _weighted(x, y, sample_weight)
+        if classes and weighting:  # a class whose rows all lack weight is left out
+            ((option, weights),) = weighting.items()
+            x, y, weighting = x[weights > 0], y[weights > 0], {option: weights[weights > 0]}
+        if classes:
             _check_classes(y)
-        settings |= row_metadata | {"serial": False}
-        kept, separated = list(range(x.shape[1])), False
         multinomial = settings["model"] == "multinomial"
         prefixes = [f"{k}_" for k in np.unique(y)[1:]] if multinomial else [""]
         fixed = {} if fit_intercept else {f"{prefix}intercept": 0.0 for prefix in prefixes}
+        settings |= weighting | {"serial": False}
         with borrowed_settings():
-            while True:
-                covariates = Labelled(x[:, kept], tuple(names[k] for k in kept))
-                try:
-                    problem = build_regression(
-                        y, Settings(fixed=fixed, covariates=covariates, **settings), None, separated
-                    )
-                    break
-                except Redundant as fault:
-                    if len(kept) == 1:
-                        raise
-                    dropped = kept.pop(fault.column)
-                    warn_of([note("redundant-column", fault=fault, name=names[dropped])])
-                except Separated as fault:
-                    warn_of([note("separation", fault=fault)])
-                    separated = True
-                except ExactFit:
-                    noiseless = _noiseless(settings["model"], y)
-                    if not noiseless:
-                        raise
-                    fixed |= noiseless
+            problem, kept, separated = _problem(x, y, names, fixed, settings)
             self.result_ = fit_problem(problem)
-        warn_of(() if separated else self.result_._notes)
+        if not separated:
+            warn_of(self.result_._notes)
         params = self.result_.params
         if not multinomial:
             coef = np.zeros(x.shape[1])
@@ -115,6 +139,7 @@ class _Linear(BaseEstimator):
         return intercepts, coefs
 
     def _linear(self, X: Any) -> Array:
+        """Return each row's linear predictor, or one for each class if there are over two."""
         check_is_fitted(self)
         coef = np.ravel(self.coef_) if np.size(self.intercept_) == 1 else self.coef_.T
         return validate_data(self, X, reset=False) @ coef + self.intercept_
@@ -124,10 +149,15 @@ def _noiseless(model: Any, y: Array) -> dict[str, float]:
     """Return the value of a family's spread that stands for no noise, if that is known."""
     family = family_for(model, {})
     if family.moves == "loc":
-        return {"scale": 1e-3 * float(np.std(y))}
-    return {"lognorm": {"s": 1e-3}, "gamma": {"a": 1e6}, "beta": {"precision": 1e6}}.get(
-        family.name, {}
-    )
+        return {"scale": _LEAST_NOISE * float(np.std(y))}
+    # A gamma's shape and a beta's precision are about the inverse square of the relative noise.
+    shape = (1 / _LEAST_NOISE) ** 2
+    by_family = {
+        "lognorm": {"s": _LEAST_NOISE},
+        "gamma": {"a": shape},
+        "beta": {"precision": shape},
+    }
+    return by_family.get(family.name, {})
 
 
 class MMDRegressor(RegressorMixin, _Linear):
@@ -180,6 +210,7 @@ class MMDRegressor(RegressorMixin, _Linear):
         return self
 
     def predict(self, X: Any) -> Array:
+        """Return each row's mean response."""
         eta = self._linear(X)
         family, params = family_for(self.family, {}), self.result_.params
         values = [family.parts[0].link.inverse(eta), *(params[p.name] for p in family.parts[1:])]
@@ -206,19 +237,24 @@ class MMDClassifier(ClassifierMixin, _Linear):
         check_classification_targets(y)
         self.classes_, codes = np.unique(y, return_inverse=True)
         _check_classes(codes)
-        model = "bernoulli" if len(self.classes_) == 2 else "multinomial"
-        intercept, coef = self._solve(X, codes, self.fit_intercept, sample_weight, model=model)
+        classes = len(self.classes_)
+        model = "bernoulli" if classes == 2 else "multinomial"
+        intercept, coef = self._solve(
+            X, codes, self.fit_intercept, sample_weight, classes, model=model
+        )
         self.intercept_, self.coef_ = np.atleast_1d(intercept), np.atleast_2d(coef)
         return self
 
     def decision_function(self, X: Any) -> Array:
-        """The log odds of the second of two classes, or else of each class against the first."""
+        """Return the log odds of the second of two classes, or of each class against the first."""
         return self._linear(X)
 
     def predict_proba(self, X: Any) -> Array:
+        """Return each row's chance of each class, in the order of ``classes_``."""
         odds = self._linear(X)
         return softmax(np.c_[0 * odds, odds] if odds.ndim == 1 else odds, axis=1)
 
     def predict(self, X: Any) -> Array:
+        """Return each row's likeliest class."""
         likeliest = self.predict_proba(X).argmax(axis=1)
         return self.classes_[likeliest]

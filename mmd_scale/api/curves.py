@@ -22,6 +22,7 @@ from mmd_scale.notes import warn_of
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.basis import rate_of
 from mmd_scale.regression.conditional.function import quietly
+from mmd_scale.regression.conditional.model import ConditionalRegression
 from mmd_scale.results.entries import Entries
 from mmd_scale.results.left_out import apart
 from mmd_scale.runtime.process import borrowed_settings
@@ -33,6 +34,8 @@ _NOISE = "the noise"
 _LEAST_NOISE = 1e-11
 # The most columns of xdata that the fit sees as covariates. The function itself gets them all.
 _MOST_COVARIATES = 8
+# A start on a bound is moved inside by this share of the range, since theta is infinite there.
+_INSIDE = 1e-3
 #: These say how SciPy's solvers work, and not what they find.
 _SOLVER_OPTIONS = {"maxfev", "max_nfev", "ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "Dfun"}
 _SOLVER_OPTIONS |= {"col_deriv", "x_scale", "diff_step", "tr_solver", "tr_options", "jac_sparsity"}
@@ -89,13 +92,7 @@ def curve_fit(
         noisy_curve.origin = np.full(len(y), at_the_start)
     y = noisy_curve.decorrelated(y - noisy_curve.origin)
     sigma = noisy_curve.deviations
-    typical_size = float(np.quantile(np.abs(y / sigma), 0.75)) or 1.0
-    least_noise = _LEAST_NOISE * typical_size
-    start[_NOISE] = max(float(np.std(y / sigma)), 2 * least_noise)
-    bounds_by_name[_NOISE] = least_noise, None
-    model = _CurveModel(noisy_curve, start=start, bounds=bounds_by_name)
-    settings = Settings(model=model, covariates=noisy_curve.table, serial=False)
-    fitted = estimate(build_problem(y, settings))
+    fitted = _estimate(noisy_curve, y, start, bounds_by_name)
     entries = Entries.of(fitted)
     popt = entries.values(fitted.theta[None])[0][:-1]  # without the noise
     pcov = entries.entry_covariance[:-1, :-1]
@@ -112,6 +109,18 @@ def curve_fit(
     facts = {"fvec": residuals, "nfev": f.calls}
     status = 1 if fitted.converged else 5  # SciPy's codes for success, and for too many calls
     return popt, pcov, facts, message, status
+
+
+def _estimate(
+    curve: _NoisyCurve, y: Array, start: dict[str, float], bounds: dict[str, Any]
+) -> Estimate:
+    """Return the estimate of the curve's parameters, and after them of the noise."""
+    in_sigmas = y / curve.deviations
+    typical_size = float(np.quantile(np.abs(in_sigmas), 0.75)) or 1.0
+    least_noise = _LEAST_NOISE * typical_size
+    start = start | {_NOISE: max(float(np.std(in_sigmas)), 2 * least_noise)}
+    model = _CurveModel(curve, start=start, bounds=bounds | {_NOISE: (least_noise, None)})
+    return estimate(build_problem(y, Settings(model=model, covariates=curve.table, serial=False)))
 
 
 @dataclass
@@ -204,6 +213,7 @@ def _numbers_in(x: Any, n: int) -> Array:
 
 
 def _has_points(x: Any, n: int) -> bool:
+    """Return whether x is an array with the n points along its last axis."""
     return isinstance(x, np.ndarray) and x.shape[-1:] == (n,)
 
 
@@ -275,17 +285,20 @@ def _parameters(
         )
         start = scipys_start if p0 is None else np.ravel(np.asarray(p0, float))
         for end, side in ((low, 1), (high, -1)):  # SciPy lets a start lie on a bound
-            start = np.where(start == end, end + side * 1e-3 * width, start)
+            start = np.where(start == end, end + side * _INSIDE * width, start)
     pairs = zip(low.tolist(), high.tolist(), strict=True)
     return dict(zip(names, start.tolist(), strict=True)), dict(zip(names, pairs, strict=True))
 
 
 def _absolute_covariance(estimate: Estimate, rows: Array, sigma: Array) -> Array:
     """Return least squares' covariance on the kept rows, over any kernel's efficiency."""
-    model: Any = estimate.problem.model
+    model = estimate.problem.model
+    assert isinstance(model, ConditionalRegression)
     kept = ~apart(model, estimate.theta, rows)
     entries = model.entries(estimate.theta[None])
     slopes = model.function.slopes(entries, model.differences, rows[kept, 1:])[0, 0, :, :-1]
     slopes /= sigma[kept, None]
     rate = rate_of(model.kernel_width)
-    return inverse_of_positive(slopes.T @ slopes) * (1 + rate) ** 3 / (1 + 2 * rate) ** 1.5
+    # For psi(z) = z exp(-rate z^2 / 2) and a standard normal z, this is E psi^2 / (E psi')^2.
+    variance_ratio = (1 + rate) ** 3 / (1 + 2 * rate) ** 1.5
+    return inverse_of_positive(slopes.T @ slopes) * variance_ratio

@@ -76,9 +76,8 @@ def mmd2_and_grad(
     """
     if isinstance(y, Summarised):
         raise TypeError("the gradient is in the rows of y, and y is a summary")
-    value, gradient = TwoSampleDistance.of(
-        x, y, kernel, bandwidth, unbiased, summary, nan_policy
-    ).value_and_gradient()
+    distance = TwoSampleDistance.of(x, y, kernel, bandwidth, unbiased, summary, nan_policy)
+    value, gradient = distance.value_and_gradient()
     if nan_policy == "omit":
         complete = ~np.asarray(np.isnan(as_matrix(y, "y")[0]).any(axis=1))
         of_complete_rows = gradient

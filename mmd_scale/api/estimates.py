@@ -9,6 +9,7 @@ from mmd_scale.design.formulas import with_callers_names
 from mmd_scale.estimation.building import build_problem
 from mmd_scale.models.programs import Program
 from mmd_scale.notes import warn_of
+from mmd_scale.posterior import programs
 from mmd_scale.posterior.draws import Draws
 from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.problems.settings import Settings, settings_from
@@ -217,7 +218,7 @@ def sample(
     extras.check()
     with borrowed_settings():
         if isinstance(model, Program):
-            posterior = program_tree.row_by_row(data, settings, sampling)
+            posterior = programs.row_by_row(data, settings, sampling)
             if posterior is None:
                 return program_tree.sampled(data, settings, sampling, extras)
         else:

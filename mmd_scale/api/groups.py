@@ -14,6 +14,7 @@ from mmd_scale.groups.posteriors import posteriors
 from mmd_scale.posterior.sampling import Sampling
 from mmd_scale.problems.settings import Settings, settings_from_options
 from mmd_scale.results.fit import checked_probabilities
+from mmd_scale.results.intervals import USUAL_LEVEL
 from mmd_scale.runtime.process import borrowed_settings
 
 
@@ -90,5 +91,5 @@ def sample_groups(
     check_apart({"out": out}, [getattr(data, "encoding", {}).get("source")] if dim else [])
     with borrowed_settings():
         groups = dataset.grouped(data, by, dim, settings)
-        fitter = dataset.fitter_for(groups, settings, np.empty(0), 0.95)
+        fitter = dataset.fitter_for(groups, settings, np.empty(0), USUAL_LEVEL)
         return posteriors(groups, fitter, sampling, out, overwrite)

@@ -19,10 +19,11 @@ from mmd_scale.types import Array
 
 #: The arguments that may have a value for each row.
 BY_ROW = ("covariates", "absorb", *ROW_METADATA, *GIVEN_OPTIONS)
-#: A group with more rows is not gathered in one place, but read block by block.
+#: A group with more rows is not gathered in one place, but read block by block. One column of
+#: so many takes 32 MB.
 HUGE = 2**22
-_MOST_STORED = 20_000_000  # the most combinations of keys that a store may have
-# About the most rows in one task, and the most groups.
+_MOST_STORED = 20_000_000  # a round limit on the combinations of keys in a store
+# About the most rows and groups in one task: round sizes, whose work dwarfs a task's cost.
 _ROWS_TO_A_TASK, _GROUPS_TO_A_TASK = 2**20, 1024
 
 #: A group's data, and its settings.
@@ -92,11 +93,6 @@ class Groups(ABC):
             axis[axis_places] for axis, axis_places in zip(self.axes.values(), places, strict=True)
         ]
 
-    def codes_at(self, cells: Array) -> Array:
-        """Return the group at each flat place, or -1 where there is none."""
-        codes = np.minimum(np.searchsorted(self.cells, cells), len(self.cells) - 1)
-        return np.where(self.cells[codes] == cells, codes, -1)
-
     def planned(self, codes: Array, cost: int) -> list[Array]:
         """Return the codes split into tasks, each with groups of like size.
 
@@ -104,9 +100,12 @@ class Groups(ABC):
         """
         codes = codes[np.argsort(self.sizes[codes], kind="stable")]
         most_for_cost = max(_GROUPS_TO_A_TASK // cost, 1)
-        most = min(most_for_cost, math.ceil(len(codes) / (2 * execution.threads())))
-        load = np.cumsum(np.maximum(self.sizes[codes], _ROWS_TO_A_TASK // max(most, 1))) - 1
-        return np.split(codes, np.flatnonzero(np.diff(load // _ROWS_TO_A_TASK)) + 1)[: len(codes)]
+        two_tasks_a_thread = math.ceil(len(codes) / (2 * execution.threads()))
+        most_groups = max(min(most_for_cost, two_tasks_a_thread), 1)
+        # A small group counts as so many rows that a task is full at the most groups.
+        loads = np.maximum(self.sizes[codes], _ROWS_TO_A_TASK // most_groups)
+        tasks = (np.cumsum(loads) - 1) // _ROWS_TO_A_TASK
+        return np.split(codes, np.flatnonzero(np.diff(tasks)) + 1) if len(codes) else []
 
     def mapped(
         self, label: str, work: Callable[..., Any], plan: Sequence[Array], *each: Any
@@ -120,6 +119,12 @@ class Groups(ABC):
             for (make, arguments), *more in zip(self.pieces(plan), *each, strict=True)
         ]
         return execution.map_reduce(label, _worked, calls, _chained) if calls else []
+
+
+def codes_at(cells: Array, wanted: Array) -> Array:
+    """Return the group at each ``wanted`` flat place, or -1 where none of the ``cells`` is."""
+    codes = np.minimum(np.searchsorted(cells, wanted), len(cells) - 1)
+    return np.where(cells[codes] == wanted, codes, -1)
 
 
 def _worked(work: Callable[..., Any], make: Callable[..., Piece], count: int, *rest: Any) -> Any:

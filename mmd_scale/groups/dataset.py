@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from mmd_scale.groups.base import HUGE, Groups
-from mmd_scale.groups.fitting import TEXTS, Fitter, Table
+from mmd_scale.groups.fitting import BANDWIDTHS, CONVERGED, COUNT, NOTE_CODES, TEXTS, Fitter, Table
 from mmd_scale.groups.grids import GridGroups
 from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.tables import TableGroups
@@ -27,7 +27,7 @@ from mmd_scale.types import Array
 Variables = dict[str, tuple[tuple[str, ...], Any]]
 # The endings of the names of a parameter's variables: estimate, standard error and interval.
 _SUFFIXES = "", "_stderr", "_lower", "_upper"
-_ONE_BY_ONE = 32  # how many times as long a small fit takes outside a stack
+_ONE_BY_ONE = 32  # roughly how many times as long a small fit takes outside a stack
 _FOR_A_BANDWIDTH = 256  # groups, whose median bandwidth is then within a few per cent
 
 
@@ -38,25 +38,26 @@ def grouped(data: Any, by: Any, dim: Any, settings: Settings) -> Groups:
     return GridGroups(data, dim, settings) if by is None else TableGroups(data, by, settings)
 
 
-def fitter_for(groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
+def fitter_for(groups: Groups, settings: Settings, probabilities: Array, level: float) -> Fitter:
     """Return the groups' Fitter. A "shared" bandwidth becomes the median of the groups' own."""
     if not (isinstance(settings.bandwidth, str) and settings.bandwidth == "shared"):
-        return Fitter.of(groups, settings, levels, level)
+        return Fitter.of(groups, settings, probabilities, level)
     if settings.metric not in (None, "response"):
         raise ValueError(
             f"bandwidth='shared' is in the response's units, and cannot go with "
             f"metric={settings.metric!r}"
         )
-    trial_fitter = Fitter.of(
-        groups, replace(settings, bandwidth="robust", metric="response"), levels[:0], level
-    )
+    own_bandwidths = replace(settings, bandwidth="robust", metric="response")
+    trial_fitter = Fitter.of(groups, own_bandwidths, np.empty(0), level)
     codes = np.flatnonzero(groups.sizes)
     step = math.ceil(len(codes) / _FOR_A_BANDWIDTH)
-    widths = tabulated(groups, trial_fitter, codes[::step]).facts[:, 2:]
+    widths = tabulated(groups, trial_fitter, codes[::step]).facts[:, BANDWIDTHS]
     widths = widths[~np.isnan(widths).any(axis=1)]
     if not len(widths):
         raise ValueError("bandwidth='shared' found no group that can be fitted: give a number")
-    return Fitter.of(groups, replace(settings, bandwidth=np.median(widths, 0)), levels, level)
+    return Fitter.of(
+        groups, replace(settings, bandwidth=np.median(widths, 0)), probabilities, level
+    )
 
 
 def tabulated(groups: Groups, fitter: Fitter, codes: Array) -> Table:
@@ -85,7 +86,7 @@ def fits(groups: Groups, fitter: Fitter) -> xr.Dataset:
 def by_group(groups: Groups, fitter: Fitter) -> Variables:
     """Return the estimates with one first axis, of the groups that exist."""
     table = tabulated(groups, fitter, np.arange(len(groups.sizes)))
-    warn_by_cause(groups, table.texts[:, 1])
+    warn_by_cause(groups, table.texts[:, NOTE_CODES])
     return _variables(fitter, groups.sizes.shape, *table)
 
 
@@ -118,19 +119,16 @@ def _lazily(groups: GridGroups, fitter: Fitter) -> list[Any]:
     blank = fitter.blank(0)
     axes = len(groups.shape)
     cores = ["(row,column)" if a.ndim > axes + 1 else "(row)" for a in groups.arrays.values()]
+    entry_count, kind_count = blank.estimates.shape[1:]
+    sizes = {"entry": entry_count, "kind": kind_count}
+    sizes |= {"fact": blank.facts.shape[1], "text": blank.texts.shape[1]}
     return list(
         da.apply_gufunc(
             functools.partial(_block, groups.maker(), fitter, axes),
             ",".join(cores) + "->(entry,kind),(fact),(text)",
             *groups.arrays.values(),
             output_dtypes=[a.dtype for a in blank],
-            output_sizes=dict(
-                zip(
-                    ("entry", "kind", "fact", "text"),
-                    (s for a in blank for s in a.shape[1:]),
-                    strict=True,
-                )
-            ),
+            output_sizes=sizes,
             allow_rechunk=True,
         )
     )
@@ -161,7 +159,7 @@ def check_names(groups: Groups, fitter: Fitter, more: Iterable[str] = ()) -> Non
 def own_coordinates(fitter: Fitter) -> dict[str, Array]:
     """Return the labels of the estimates' own dimensions."""
     coords = own_axes(fitter.layout.space, fitter.columns)
-    return coords | ({"probability": fitter.levels} if len(fitter.levels) else {})
+    return coords | ({"probability": fitter.probabilities} if len(fitter.probabilities) else {})
 
 
 def _variables(
@@ -169,8 +167,8 @@ def _variables(
 ) -> Variables:
     """Return a Table's three arrays as named variables. ``shape`` is that of the groups' axes."""
     blocks = [(variable_name(p.name), p.dims, p.shape) for p in fitter.layout.space.parameters]
-    if len(fitter.levels):
-        blocks.append(("quantiles", ("probability",), fitter.levels.shape))
+    if len(fitter.probabilities):
+        blocks.append(("quantiles", ("probability",), fitter.probabilities.shape))
     variables: Variables = {}
     first = 0
     for name, dims, own_shape in blocks:
@@ -178,14 +176,18 @@ def _variables(
             values = estimates[..., first : first + math.prod(own_shape), k]
             variables[name + suffix] = dims, values.reshape((*shape, *own_shape))
         first += math.prod(own_shape)
-    variables["n"] = (), facts[..., 0].astype(int)
-    variables["converged"] = (), facts[..., 1] > 0
-    several = fitter.several_bandwidths
-    variables["bandwidth"] = (("column",), facts[..., 2:]) if several else ((), facts[..., 2])
+    variables["n"] = (), facts[..., COUNT].astype(int)
+    variables["converged"] = (), facts[..., CONVERGED] > 0
+    bandwidths = facts[..., BANDWIDTHS]
+    if fitter.several_bandwidths:
+        variables["bandwidth"] = ("column",), bandwidths
+    else:
+        variables["bandwidth"] = (), bandwidths[..., 0]
     return variables | {name: ((), texts[..., k]) for k, name in enumerate(TEXTS)}
 
 
 def _dataset(groups: Groups, fitter: Fitter, variables: Variables) -> xr.Dataset:
+    """Return variables that already have the groups' axes as a Dataset, with their labels."""
     named = {name: ((*groups.axes, *dims), values) for name, (dims, values) in variables.items()}
     attrs = {"model": fitter.model.name, "kernel": fitter.settings.kernel, "level": fitter.level}
     return xr.Dataset(named, {**groups.coords, **own_coordinates(fitter)}, attrs)

@@ -35,6 +35,13 @@ from mmd_scale.types import Array
 
 #: What is kept of each group in words.
 TEXTS = ("note", "note_codes", "remark")
+NOTE_CODES = TEXTS.index("note_codes")
+#: The ``TEXTS`` of a group with no rows, and of one with no complete rows.
+EMPTY = "the group has no rows", "empty", ""
+_ALL_MISSING = "data is empty: every row has a missing value", "empty", ""
+#: The columns of a Table's ``facts``.
+COUNT, CONVERGED, BANDWIDTHS = 0, 1, slice(2, None)
+_MOST_NAMED = 5  # absent levels that a note lists
 _STACKED_NUMBERS = 2**17  # of the rows in one stack, so that its arrays stay in a cache
 
 
@@ -82,20 +89,20 @@ def _with_enough_rows(problem: Problem) -> Problem:
 class Fitter:
     """Fits groups with the same settings, and writes their results into a Table.
 
-    The ``model`` and the ``columns`` are those of all the groups together. ``levels`` are the
-    probabilities of the quantiles to report, and ``level`` is the coverage of the intervals.
+    The ``model`` and the ``columns`` are those of all the groups together. ``probabilities`` are
+    those of the quantiles to report, and ``level`` is the coverage of the intervals.
     """
 
     settings: Settings
     model: Model
     columns: tuple[str, ...] | None
-    levels: Array
+    probabilities: Array
     level: float
     #: The options with a value for each row, each with its column if it named one.
     named: Mapping[str, str | None]
 
     @classmethod
-    def of(cls, groups: Groups, settings: Settings, levels: Array, level: float) -> Fitter:
+    def of(cls, groups: Groups, settings: Settings, probabilities: Array, level: float) -> Fitter:
         """Return the fitter for some groups.
 
         A fault of the arguments is raised here, once, and not noted for every group.
@@ -103,9 +110,9 @@ class Fitter:
         check_level(level)
         inputs, rows, model = declare(*groups.example(settings))
         bandwidth.given(settings.bandwidth, model.bandwidth.size)
-        if len(levels) and (model.coefficients or model.responses > 1):
-            model.quantile(np.zeros(model.space.size), levels)  # which refuses them
-        return cls(without_rows(settings), model, rows.columns, levels, level, inputs.named)
+        if len(probabilities) and (model.coefficients or model.responses > 1):
+            model.quantile(np.zeros(model.space.size), probabilities)  # which refuses them
+        return cls(without_rows(settings), model, rows.columns, probabilities, level, inputs.named)
 
     @cached_property
     def layout(self) -> Entries:
@@ -116,6 +123,7 @@ class Fitter:
 
     @property
     def entries(self) -> list[Entry]:
+        """The entries that are reported for every group."""
         return self.layout.entries
 
     @property
@@ -134,9 +142,11 @@ class Fitter:
 
     def blank(self, count: int) -> Table:
         """Return a Table of ``count`` groups, each marked as having no rows."""
-        estimates = np.full((count, len(self.entries) + len(self.levels), len(COLUMNS)), np.nan)
-        facts = np.full((count, 2 + self.model.bandwidth.size), np.nan)
-        facts[:, :2] = 0
+        estimates = np.full(
+            (count, len(self.entries) + len(self.probabilities), len(COLUMNS)), np.nan
+        )
+        facts = np.full((count, BANDWIDTHS.start + self.model.bandwidth.size), np.nan)
+        facts[:, [COUNT, CONVERGED]] = 0
         return Table(estimates, facts, np.tile(np.array(EMPTY, object), (count, 1)))
 
     def table(self, piece: Piece) -> Table:
@@ -159,7 +169,7 @@ class Fitter:
         complete = ~np.isnan(x).any(axis=1)
         group_of_row = np.repeat(np.arange(len(pending)), piece.sizes)
         counts = np.bincount(group_of_row[complete], minlength=len(pending))
-        table.texts[pending & (counts == 0)] = ALL_MISSING
+        table.texts[pending & (counts == 0)] = _ALL_MISSING
         pending = counts > 0
         usable = (counts == piece.sizes) | (self.settings.nan_policy == "omit")
         usable[group_of_row[np.isinf(x).any(axis=1)]] = False
@@ -181,9 +191,8 @@ class Fitter:
         if not len(which):
             return which
         try:
-            self._write(
-                table, which, _with_enough_rows(build_stacked(x, model, names, self.settings))
-            )
+            problem = _with_enough_rows(build_stacked(x, model, names, self.settings))
+            self._write(table, which, problem)
         except REFUSALS as error:
             refused: Any = error.groups if isinstance(error, Refusal) else None
             if np.shape(refused) == which.shape:
@@ -204,10 +213,10 @@ class Fitter:
             self._write(table, np.array([k]), problem_of_one_group(*arguments))
         except REFUSALS as error:
             table.estimates[k] = np.nan
-            table.facts[k, 2:] = np.nan
+            table.facts[k, BANDWIDTHS] = np.nan
             table.texts[k] = refusal(error)
-            count = 0 if table.texts[k, 1] == "empty" else size
-            table.facts[k, :2] = count, 0  # n, and whether the fit converged
+            table.facts[k, COUNT] = 0 if table.texts[k, NOTE_CODES] == "empty" else size
+            table.facts[k, CONVERGED] = False
 
     def _write(self, table: Table, which: Array, problem: Problem) -> None:
         """Solve a problem of one group or a stack, and write the table's rows ``which``."""
@@ -228,12 +237,12 @@ class Fitter:
         for k, entry in enumerate(self.entries):
             if entry.label in places:
                 table.estimates[which, k] = columns[:, places[entry.label]]
-        if len(self.levels):
-            quantiles = entries.quantiles(self.levels, errors, self.level)
+        if len(self.probabilities):
+            quantiles = entries.quantiles(self.probabilities, errors, self.level)
             table.estimates[which, len(self.entries) :] = quantiles
-        table.facts[which, 0] = estimate.problem.data.count
-        table.facts[which, 2:] = entries.model.reported_bandwidth
-        table.facts[which, 1] = [
+        table.facts[which, COUNT] = estimate.problem.data.count
+        table.facts[which, BANDWIDTHS] = entries.model.reported_bandwidth
+        table.facts[which, CONVERGED] = [
             all(each.severity < Severity.FAULT for each in group_notes) for group_notes in notes
         ]
         absent = self.absent(entries.columns)
@@ -244,9 +253,4 @@ class Fitter:
         if not self.columns or not columns:
             return []
         names = [name for name in self.columns if name not in columns]
-        return [note("absent-levels", names=", ".join(names[:5]))] if names else []
-
-
-# The ``TEXTS`` of a group with no rows, and of one with no complete rows.
-EMPTY = "the group has no rows", "empty", ""
-ALL_MISSING = "data is empty: every row has a missing value", "empty", ""
+        return [note("absent-levels", names=", ".join(names[:_MOST_NAMED]))] if names else []

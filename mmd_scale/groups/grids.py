@@ -92,7 +92,7 @@ class GridGroups(Groups):
             if names:
                 value = _coordinates(role, names, data)
             if isinstance(value, xr.DataArray):
-                self.arrays[role] = self._spread(role, value, data, dims)
+                self.arrays[role] = self._broadcast(role, value, data, dims)
             elif has_rows(value):
                 self.common[role] = value
         self.row_labels = {str(name): data.indexes[name] for name in dims if name in data.indexes}
@@ -101,14 +101,17 @@ class GridGroups(Groups):
         self.cells = np.arange(self.template.size)
         self.sizes = np.full(self.template.size, self.arrays["data"].shape[len(self.shape)])
 
-    def _spread(self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]) -> Any:
+    def _broadcast(
+        self, role: str, value: xr.DataArray, data: xr.DataArray, dims: list[Any]
+    ) -> Any:
         """Return an argument's values broadcast to (*cells, rows), and columns for covariates."""
         try:
             xr.align(value, data, join="exact")
         except ValueError as error:
             raise ValueError(f"{role} and data have different coordinates: {error}") from None
         extra = [name for name in value.dims if name not in data.dims]
-        if len(extra) > (role == "covariates"):
+        most_extra = 1 if role == "covariates" else 0
+        if len(extra) > most_extra:
             raise ValueError(f"{role} has the dimension {extra[-1]!r}, which data lacks")
         if role == "covariates":
             if value.dtype.kind not in "biuf":

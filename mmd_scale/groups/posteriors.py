@@ -10,7 +10,7 @@ import xarray as xr
 
 from mmd_scale.groups.base import Groups
 from mmd_scale.groups.dataset import check_names, warn_by_cause
-from mmd_scale.groups.fitting import EMPTY, Fitter
+from mmd_scale.groups.fitting import EMPTY, NOTE_CODES, Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.groups.spreading import spread
 from mmd_scale.groups.storing import stored_posteriors
@@ -19,6 +19,10 @@ from mmd_scale.results.state import fixed_text
 from mmd_scale.runtime import locations
 from mmd_scale.store import format
 from mmd_scale.types import Array
+
+# A posterior counts as so many fits in a stack, so that a task has at most 16 groups, as has a
+# batch of a store.
+_SAMPLING_COST = 64
 
 
 def posteriors(
@@ -29,9 +33,8 @@ def posteriors(
     space = fitter.layout.space
     sampling.check(space, fitter.model, fitter.columns)
     sampling.check_with(fitter.settings)
-    check_names(
-        groups, fitter, [*sampler.axes, *(name.partition("/")[2] for name in sampler.variables)]
-    )
+    variable_names = [path.partition("/")[2] for path in sampler.variables]
+    check_names(groups, fitter, [*sampler.axes, *variable_names])
     facts = {
         "model": fitter.model.name,
         "method": sampling.method,
@@ -47,7 +50,7 @@ def posteriors(
     else:
         tree = stored_posteriors(groups, sampler, facts, locations.absolute(out), overwrite)
         codes = np.ravel(tree["sample_stats/note_codes"])
-        codes = codes[codes != EMPTY[1]] if len(codes) > len(groups.cells) else codes
+        codes = codes[codes != EMPTY[NOTE_CODES]] if len(codes) > len(groups.cells) else codes
     warn_by_cause(groups, codes)
     return tree
 
@@ -56,7 +59,7 @@ def _in_memory(
     groups: Groups, sampler: GroupSampler, facts: dict[str, Any]
 ) -> tuple[xr.DataTree, Array]:
     """Return the posteriors, and each group's note codes."""
-    plan = groups.planned(np.arange(len(groups.sizes)), 64)
+    plan = groups.planned(np.arange(len(groups.sizes)), _SAMPLING_COST)
     parts = sampler.run(groups, plan, sampler.of_piece)
     order = np.argsort(np.concatenate(plan))
     values = {path: np.concatenate([each[path] for each in parts])[order] for path in parts[0]}

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from mmd_scale.errors import REFUSALS
 from mmd_scale.groups.base import HUGE, Arguments, Groups, Piece
 from mmd_scale.groups.fitting import (
     EMPTY,
-    REFUSALS,
     TEXTS,
     Fitter,
     problem_of_one_group,
@@ -115,7 +115,7 @@ class GroupSampler:
         results["sample_stats/bandwidth"][...] = bandwidth
         if "regression" in facts:
             results["sample_stats/regression"][...] = facts["regression"]
-        return results | {f"sample_stats/{name}": facts.get(name, np.nan) + 0.0 for name in _FACTS}
+        return results | {f"sample_stats/{name}": float(facts.get(name, np.nan)) for name in _FACTS}
 
     def of_piece(self, piece: Piece, seeds: list[int], known: dict[int, Results]) -> Results:
         """Return a piece's results, with those that are ``known`` put in at their places."""

@@ -9,7 +9,7 @@ import numpy as np
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from mmd_scale.groups.base import Groups
+from mmd_scale.groups.base import Groups, codes_at
 from mmd_scale.types import Array
 
 _FEW_NUMBERS = 2**16  # which cost less to lay out than to look up
@@ -49,6 +49,5 @@ class _Sparse(BackendArray):
         mesh = np.ix_(*map(np.atleast_1d, places))
         group_axes = len(self.axes)
         wanted = np.ravel_multi_index(mesh[:group_axes], self.axes)
-        codes = np.minimum(np.searchsorted(self.cells, wanted), len(self.cells) - 1)
-        selected = self.rows[np.where(self.cells[codes] == wanted, codes, -1), *mesh[group_axes:]]
+        selected = self.rows[codes_at(self.cells, wanted), *mesh[group_axes:]]
         return selected.reshape([len(each) for each in places if np.ndim(each)])

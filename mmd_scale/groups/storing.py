@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -13,21 +12,22 @@ import xarray as xr
 from mmd_scale.data.assembly import side_by_side
 from mmd_scale.data.fingerprints import fingerprint
 from mmd_scale.design.formulas import formula_text
-from mmd_scale.groups.base import Groups, Piece, check_storable
-from mmd_scale.groups.dataset import tabulated
+from mmd_scale.groups import earlier_stores
+from mmd_scale.groups.base import Groups, Piece, check_storable, codes_at
 from mmd_scale.groups.fitting import Fitter
 from mmd_scale.groups.sampling import GroupSampler
 from mmd_scale.models.conditional import Conditional
 from mmd_scale.models.custom import UserModel
 from mmd_scale.regression.model import Regression
+from mmd_scale.results import regressions
 from mmd_scale.results.state import plain
-from mmd_scale.store import format, grid, lease, migrations
+from mmd_scale.store import grid, lease
 from mmd_scale.store.axes import encode_axis
-from mmd_scale.store.losses import DONE
 from mmd_scale.store.reading import open_draws
 
-# The most groups that are written to a store together.
-_GROUPS_TO_A_BATCH = 16
+# The most groups that are written to a store together, which is the work that a stop can lose; and
+# the most numbers in such a batch, which take 32 MB.
+_GROUPS_TO_A_BATCH, _NUMBERS_TO_A_BATCH = 16, 2**22
 
 
 def stored_posteriors(
@@ -37,7 +37,7 @@ def stored_posteriors(
     if not groups.axes:
         raise ValueError("out is for several groups, and data has no dimension but dim")
     check_storable(groups)
-    if not overwrite and _has_one_bandwidth(location, len(groups.axes)):
+    if not overwrite and earlier_stores.has_one_bandwidth(location, len(groups.axes)):
         sampler = replace(sampler, one_bandwidth=True)
     encoded = {name: encode_axis(name, axis) for name, axis in groups.axes.items()}
     variables = {k: v._replace(dims=(*encoded, *v.dims)) for k, v in sampler.variables.items()}
@@ -47,30 +47,22 @@ def stored_posteriors(
         "groups",
         {name: values for name, (values, _) in encoded.items()},
         sampler.axes,
-        min(_GROUPS_TO_A_BATCH, max(1, 2**22 // numbers_per_group)),
+        min(_GROUPS_TO_A_BATCH, max(1, _NUMBERS_TO_A_BATCH // numbers_per_group)),
         variables,
         _recorded(sampler),
         attributes=facts,
         axis_attributes={name: attributes for name, (_, attributes) in encoded.items()},
         fingerprint=fingerprint(groups.contents(), _callers_values(groups, sampler.fitter)),
-        had_this_data=functools.partial(_had_these_rows, groups, sampler.fitter),
+        had_this_data=functools.partial(earlier_stores.had_these_rows, groups, sampler.fitter),
     )
     with lease.writing(location) as earlier, earlier.anew(overwrite) as held:
-        layout = _on_earlier_axes(groups, layout, held.store)
+        layout = earlier_stores.on_earlier_axes(groups, layout, held.store)
         store = grid.Grid.prepared(held, layout)
         batches = list(grid.pending(held.store, layout))
         cells = (np.ravel_multi_index((*b.leading, b.last), groups.shape) for b in batches)
-        plan = list(map(groups.codes_at, cells))
+        plan = [codes_at(groups.cells, wanted) for wanted in cells]
         sampler.run(groups, plan, functools.partial(_written, sampler, store), batches)
     return open_draws(location)
-
-
-def _has_one_bandwidth(location: str, keys: int) -> bool:
-    """Return whether there is a store of groups with so many keys, and one bandwidth for each."""
-    metadata = format.root(location)
-    if not (metadata and format.committed(metadata) and metadata["attributes"]["kind"] == "groups"):
-        return False
-    return bool(format.group(location)["sample_stats/bandwidth"].ndim == keys)
 
 
 def _callers_values(groups: Groups, fitter: Fitter) -> Any:
@@ -82,49 +74,12 @@ def _callers_values(groups: Groups, fitter: Fitter) -> Any:
     if not isinstance(model, Regression):
         return None
     variables = (
-        v for each in model.predictors if each.design for v in each.design.variables.values()
+        each for design in regressions.designs(model) for each in design.variables.values()
     )
     if not any(each.expression.context for each in variables):
         return None
     table = groups.example(fitter.settings)[0]
     return side_by_side(model.columns(table, None))[0].astype(np.float32)
-
-
-def _on_earlier_axes(groups: Groups, layout: grid.Layout, location: str) -> grid.Layout:
-    """Return the layout with keys as text, where a store of format 2 has them so."""
-    metadata = format.root(location)
-    if not format.committed(metadata) or not metadata:
-        return layout
-    if metadata["attributes"]["kind"] != "groups" or "fingerprint" in metadata["attributes"]:
-        return layout
-    axes = {
-        name: axis.to_numpy() if axis.dtype.kind in "iuf" else np.array(list(map(str, axis)))
-        for name, axis in groups.axes.items()
-    }
-    return replace(layout, axes=axes, axis_attributes={})
-
-
-def _had_these_rows(groups: Groups, fitter: Fitter, location: str, attributes: Any) -> bool:
-    """Return whether a store of format 2 was made from these rows.
-
-    Its digest saw no order, signs or names, so each group's estimate must lie among its draws too.
-    """
-    if migrations.stored_digest(attributes) != groups.earlier_digest():
-        return False
-    prior = json.loads(attributes["configuration"]).get("prior")  # which may pull draws away
-    stored = format.group(location)
-    table = tabulated(groups, fitter, np.arange(len(groups.sizes)))
-    done = stored[DONE][...].ravel()[groups.cells] & (table.texts[:, 1] == "")
-    for k, (_, parameter, place) in enumerate(fitter.entries):
-        if f"posterior/{parameter.name}" not in stored or parameter.uniform_on:
-            continue
-        for code in np.flatnonzero(done)[:_GROUPS_TO_A_BATCH]:
-            cell = np.unravel_index(groups.cells[code], groups.shape)
-            draws = stored[f"posterior/{parameter.name}"][(*cell, slice(None), slice(None), *place)]
-            lower, upper = table.estimates[code, k, 2:]
-            if not prior and (draws.max() < lower or draws.min() > upper):
-                return False
-    return True
 
 
 def _written(

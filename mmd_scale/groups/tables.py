@@ -22,15 +22,16 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.store import migrations
 from mmd_scale.types import Array
 
+# The arguments that stay tables. Any other is one column.
+_TABLES = ("data", "by", "covariates", "absorb")
+# A row's position is its partition's number, shifted by so many bits, plus its place there.
+_POSITION_BITS = 40
+
 
 def _argument(frame: Any, role: str, roles: Roles) -> Any:
     """Return one argument's columns of the joined table, under the user's own names."""
     role_columns = frame[list(roles[role])].rename(columns=roles[role])
-    return (
-        role_columns
-        if role in ("data", "covariates", "absorb")
-        else role_columns[role_columns.columns[0]]
-    )
+    return role_columns if role in _TABLES else role_columns[role_columns.columns[0]]
 
 
 def _arguments(frame: Any, roles: Roles, settings: Settings) -> Arguments:
@@ -71,7 +72,7 @@ class TableGroups(Groups):
         given = {role: getattr(settings, role) for role in BY_ROW}
         tables |= {role: as_table(role, value) for role, value in given.items() if has_rows(value)}
         for role, table in tables.items():
-            if role not in ("data", "by", "covariates", "absorb") and len(table.columns) != 1:
+            if role not in _TABLES and len(table.columns) != 1:
                 raise ValueError(f"{role} must be one column, with a value for each row")
         self.roles: Roles = {
             role: {f"{role} {k}": name for k, name in enumerate(table.columns)}
@@ -85,8 +86,10 @@ class TableGroups(Groups):
     def _survey(self, nan_policy: str) -> None:
         """Count the rows of each combination of keys, and set the axes, cells and sizes."""
         keys = self.frame[self.keys]
-        parts = dask.compute(*map(dask.delayed(_counted), keys.to_delayed())) if self.lazy else ()
-        parts = parts or (_counted(keys),)
+        if self.lazy:
+            parts = dask.compute(*map(dask.delayed(_counted), keys.to_delayed()))
+        else:
+            parts = (_counted(keys),)
         counts = pd.concat(parts)
         missing = counts[self.keys].isna().any(axis=1)
         if missing.any() and nan_policy != "omit":
@@ -99,12 +102,11 @@ class TableGroups(Groups):
         if not len(counts):
             raise ValueError("data is empty: no row has a label")
         names = [name if isinstance(name, str) else None for name in self.roles["by"].values()]
-        self.axes = {
-            name or "group" + (f"_{k}" if len(names) > 1 else ""): _levels(
-                counts[key], [part[key].dtype for part in parts], name
-            )
-            for k, (name, key) in enumerate(zip(names, self.keys, strict=True))
-        }
+        self.axes = {}
+        for k, (name, key) in enumerate(zip(names, self.keys, strict=True)):
+            default_name = f"group_{k}" if len(names) > 1 else "group"
+            dtypes = [part[key].dtype for part in parts]
+            self.axes[name or default_name] = _levels(counts[key], dtypes, name)
         if len(self.axes) < len(names):
             raise ValueError(f"by names a key twice: {names}")
         if math.prod(self.shape) >= 2**63:
@@ -137,16 +139,23 @@ class TableGroups(Groups):
 
     def pieces(self, plan: Sequence[Array]) -> list[Any]:
         sizes = [self.sizes[codes] for codes in plan]
-        if not self.lazy:
-            order, starts = self._places
-            frame = self.frame.drop(columns=self.keys)
-            frames = [
-                frame.take(order[np.repeat(starts[c] - n.cumsum() + n, n) + np.arange(n.sum())])
-                for c, n in zip(plan, sizes, strict=True)
-            ]
-        else:
-            frames = self._shuffled(plan)
-        return [(_Rows, (f, self.roles, c, n)) for f, c, n in zip(frames, plan, sizes, strict=True)]
+        frames = self._shuffled(plan) if self.lazy else self._gathered(plan)
+        return [
+            (_Rows, (frame, self.roles, codes, group_sizes))
+            for frame, codes, group_sizes in zip(frames, plan, sizes, strict=True)
+        ]
+
+    def _gathered(self, plan: Sequence[Array]) -> list[pd.DataFrame]:
+        """Return each task's rows of a table in memory, one group after another."""
+        order, starts = self._places
+        without_keys = self.frame.drop(columns=self.keys)
+        frames = []
+        for codes in plan:
+            sizes = self.sizes[codes]
+            starts_in_task = sizes.cumsum() - sizes
+            places = np.repeat(starts[codes] - starts_in_task, sizes) + np.arange(sizes.sum())
+            frames.append(without_keys.take(order[places]))
+        return frames
 
     def _shuffled(self, plan: Sequence[Array]) -> list[Any]:
         """Return a lazy table for each task. Within a group, rows keep their order."""
@@ -183,12 +192,13 @@ class _Marker:
 def _marked(coded: Any, keys: list[str], tasks: Array, ranks: Array, part: Any, info: Any) -> Any:
     """Return a partition's planned rows, with their task, group's rank in it, and position."""
     codes = coded(part)
-    place = (info["number"] << 40) + np.arange(len(part))
+    place = (info["number"] << _POSITION_BITS) + np.arange(len(part))
     part = part.drop(columns=keys).assign(task=tasks[codes], rank=ranks[codes], place=place)
     return part[tasks[codes] >= 0]
 
 
 def _in_order(part: pd.DataFrame) -> pd.DataFrame:
+    """Return a task's marked rows by group, and within a group in their first order."""
     return part.sort_values(["rank", "place"], ignore_index=True)
 
 
@@ -226,11 +236,23 @@ def _cells(keys: list[str], axes: list[pd.Index], part: pd.DataFrame) -> Array:
     places = []
     for key, axis in zip(keys, axes, strict=True):
         where, distinct = pd.factorize(part[key])
-        places.append(
-            np.r_[axis.get_indexer(pd.Index(distinct.tolist(), tupleize_cols=False)), -1][where]
-        )
+        on_the_axis = axis.get_indexer(pd.Index(distinct.tolist(), tupleize_cols=False))
+        places.append(np.r_[on_the_axis, -1][where])  # pandas numbers a missing label -1
     flat_places = np.ravel_multi_index(places, list(map(len, axes)), "clip")
     return np.where(np.min(places, axis=0) < 0, -1, flat_places)
+
+
+def _as_key_table(by: Any) -> Any:
+    """Return keys that are given as values: a label for each row, or a list of such columns."""
+    are_columns = isinstance(by, list | tuple) and by and all(np.ndim(each) == 1 for each in by[:2])
+    if not are_columns or isinstance(by[0], tuple):  # a tuple is one row's labels
+        return as_table("by", by)
+    tables = {f"key {k}": as_table("by", each) for k, each in enumerate(by)}
+    roles = {role: {role: table.columns[0]} for role, table in tables.items()}
+    key_table = joined(tables, roles, dict(zip(tables, by, strict=True)))
+    names = [table.columns[0] for table in tables.values()]
+    key_table.columns = [name if isinstance(name, str) else k for k, name in enumerate(names)]
+    return key_table
 
 
 def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
@@ -242,15 +264,7 @@ def _keys(by: Any, data: Any, settings: Settings) -> tuple[Any, Any]:
     if len(names) > 1 and not is_lazy(data) and len(names) == len(data) > len(data.columns):
         names = []  # a label for each row
     if not names:
-        if isinstance(by, list | tuple) and by and all(np.ndim(each) == 1 for each in by[:2]):
-            several = {f"key {k}": as_table("by", each) for k, each in enumerate(by)}
-            if not isinstance(by[0], tuple):
-                roles = {role: {role: table.columns[0]} for role, table in several.items()}
-                labels = [columns[role] for role, columns in roles.items()]
-                key_table = joined(several, roles, dict(zip(several, by, strict=True)))
-                key_table.columns = [x if isinstance(x, str) else k for k, x in enumerate(labels)]
-                return key_table, data
-        return as_table("by", by), data
+        return _as_key_table(by), data
     levels = [] if is_lazy(data) else [name for name in names if name in data.index.names]
     if levels:
         data = data.reset_index([name for name in levels if name not in data.columns])

@@ -18,11 +18,17 @@ from mmd_scale.arrays import cuts
 from mmd_scale.data.folds import FoldAssignment
 from mmd_scale.hypothesis_tests.cells import Cells
 from mmd_scale.hypothesis_tests.tables import Table
-from mmd_scale.hypothesis_tests.two_sample_test import TwoSampleTest, unequal_gaps
+from mmd_scale.hypothesis_tests.two_sample_test import (
+    PERMUTATIONS_STREAM,
+    TwoSampleTest,
+    movable_folds,
+    unequal_gaps,
+)
 from mmd_scale.inference import permutation
 from mmd_scale.notes import Note, note
 from mmd_scale.types import Array
 
+# The sizes and thresholds here are round choices. They trade power against time and memory.
 # The cells are chosen from so many rows of both tables together, and at least so many of each.
 _SAMPLE, _LEAST_SAMPLE = 8192, 256
 # A score codes a column's cells as numbers, whose correlations show dependence. The columns share
@@ -32,7 +38,12 @@ _TILE = 2**17  # rows that are tallied at a time, whose scores then take 100 MB
 # A score counts as constant in a table where it has under this share of its variance in both.
 _CONSTANT = 0.02
 _MOVED = 0.01  # the p-value up to which a column is left out of the test of dependence
-_ALIKE = 0.2  # neighbouring rows with this correlation put the test's level out by half
+# Neighbouring rows with this correlation make a mean's variance half as large again, since that
+# grows by (1 + r) / (1 - r). A note also needs so many standard errors of the correlation.
+_ALIKE, _CLEARLY = 0.2, 6
+# A rare value that happens to come twice in a row shows nothing, and is allowed this much a row.
+_BY_RARE_VALUES = 0.02
+_NO_SPREAD = 1e-4  # a pair whose products have a smaller spread counts as constant
 
 
 class Dependence(NamedTuple):
@@ -70,6 +81,20 @@ class _Tally:
     cells: dict[str, Cells]
     scores: list[Array]
 
+    @classmethod
+    def of(cls, tables: list[Table], columns: pd.Index) -> _Tally:
+        """Return the tally with the cells and the scores that a sample of both tables suggests."""
+        total = sum(table.count for table in tables)
+        samples = [each.sample(max(_SAMPLE / total, _LEAST_SAMPLE / each.count)) for each in tables]
+        cells, scores = {}, []
+        for name in columns:
+            values = [sample[name] for sample in samples]
+            cells[name] = Cells.of(name, values, len(columns))
+            codes = np.concatenate([cells[name].codes(each) for each in values])
+            shares = np.bincount(codes, minlength=cells[name].size) / len(codes)
+            scores.append(cells[name].scores(shares, max(_SCORES // len(columns), 1)))
+        return cls(cells, scores)
+
     @cached_property
     def owners(self) -> Array:
         """For each score, the index of the column that it belongs to."""
@@ -83,9 +108,8 @@ class _Tally:
     @cached_property
     def ends(self) -> Array:
         """The boundaries in a fold's totals: of each column's counts, and then of the products."""
-        return np.cumsum(
-            [0, *(column_cells.size for column_cells in self.cells.values()), len(self.pairs[0])]
-        )
+        sizes = [column_cells.size for column_cells in self.cells.values()]
+        return np.cumsum([0, *sizes, len(self.pairs[0])])
 
     def __call__(self, assignment: FoldAssignment, part: pd.DataFrame, start: int) -> Array:
         fold_count = assignment.count + 1
@@ -103,18 +127,39 @@ class _Tally:
                 scores.append(self.scores[k].take(codes, axis=1))
             scores_by_row = np.concatenate(scores)
             centred = scores_by_row - scores_by_row.mean(axis=1, keepdims=True)
-            totals[0, products_end:] += np.r_[
-                np.vecdot(centred[:, 1:], centred[:, :-1]), np.vecdot(centred, centred)
-            ]
+            lagged = np.vecdot(centred[:, 1:], centred[:, :-1])
+            totals[0, products_end:] += np.r_[lagged, np.vecdot(centred, centred)]
             scores_by_row = scores_by_row.take(np.argsort(folds, kind="stable"), axis=1)
-            scores_by_fold = np.split(
-                scores_by_row, np.bincount(folds, minlength=fold_count).cumsum()[:-1], axis=1
-            )
+            fold_ends = np.bincount(folds, minlength=fold_count).cumsum()
+            scores_by_fold = np.split(scores_by_row, fold_ends[:-1], axis=1)
             for fold, fold_scores in enumerate(scores_by_fold):
                 if fold_scores.size:
                     products = fold_scores @ fold_scores.T
                     totals[fold, products_start:products_end] += products[self.pairs]
         return totals
+
+
+@dataclass(frozen=True)
+class _Permuter:
+    """Tests the columns, and the dependence of their pairs, under one set of permutations.
+
+    Arrays have a first axis of both tables' folds. ``weights`` times the folds' sums is the first
+    table's mean less the second's. ``features`` has those sums for each of a column's two kernels.
+    """
+
+    test: TwoSampleTest
+    weights: Array
+    movable: Array
+    features: list[Array]
+
+    def decided(self, products: Array) -> tuple[Array, permutation.Decision]:
+        """Return the observed ``_statistics`` and the decision, given the pairs' products."""
+        rng = np.random.default_rng([self.test.seed, PERMUTATIONS_STREAM])
+        statistics_of = functools.partial(_statistics, self.features, products)
+        statistics = permutation.replicated(
+            statistics_of, self.weights, self.movable, self.test.permutations, rng
+        )
+        return statistics[:, 0], permutation.decided(statistics)
 
 
 def compared(
@@ -123,82 +168,76 @@ def compared(
     """Return the outcome for two tables with the same columns. It takes three passes."""
     tables = [Table.of(sample, name, nan_policy) for sample, name in ((x, "x"), (y, "y"))]
     counts = [table.count for table in tables]
-    samples = [
-        table.sample(max(_SAMPLE / sum(counts), _LEAST_SAMPLE / table.count)) for table in tables
-    ]
-    cells = {
-        name: Cells.of(name, [sample[name] for sample in samples], len(x.columns))
-        for name in x.columns
-    }
-    scores = []
-    for name, column_cells in cells.items():
-        codes = np.concatenate([column_cells.codes(each[name]) for each in samples])
-        shares = np.bincount(codes, minlength=column_cells.size) / len(codes)
-        scores.append(column_cells.scores(shares, max(_SCORES // len(cells), 1)))
-    tally = _Tally(cells, scores)
+    tally = _Tally.of(tables, x.columns)
+    cells = tally.cells
     assignments = test.fold_assignments(counts, None)
-    pairs = zip(tables, assignments, strict=True)
     sums = [
-        table.reduce("tally", functools.partial(tally, assignment)) for table, assignment in pairs
+        table.reduce("tally", functools.partial(tally, assignment))
+        for table, assignment in zip(tables, assignments, strict=True)
     ]
     *by_cell, products, _ = np.split(np.vstack(sums), tally.ends[1:], axis=1)
 
     weights = np.repeat([1 / counts[0], -1 / counts[1]], list(map(len, sums)))
-    sizes = np.concatenate([assignment.sizes for assignment in assignments])
-    movable = np.concatenate(
-        [np.arange(assignment.count + 1) < assignment.count for assignment in assignments]
-    )
     features = [
         cell_counts @ feature
         for cell_counts, each in zip(by_cell, cells.values(), strict=True)
         for feature in each.features(cell_counts.sum(axis=0) / sum(counts))
     ]
+    permuter = _Permuter(test, weights, movable_folds(assignments), features)
     products = _correlations(tally, by_cell, products, len(sums[0]))
-    products -= np.outer(sizes, products.sum(axis=0) / sum(counts))
-    spreads = np.sqrt((products**2 / np.maximum(sizes, 1)[:, None]).mean(axis=0))
-    standardised_products = np.divide(
-        products, spreads, np.zeros(products.shape), where=spreads > 1e-4
-    )
+    fold_sizes = np.concatenate([assignment.sizes for assignment in assignments])
+    products -= np.outer(fold_sizes, products.sum(axis=0) / sum(counts))
+    standardised = _standardised(products, fold_sizes)
+    statistics, decision = permuter.decided(standardised)
 
-    def decided(standardised_products: Array) -> tuple[Array, permutation.Decision]:
-        rng = np.random.default_rng([test.seed, 2])
-        statistics_of = functools.partial(_statistics, features, standardised_products)
-        statistics = permutation.replicated(statistics_of, weights, movable, test.permutations, rng)
-        return statistics[:, 0], permutation.decided(statistics)
-
-    statistics, decision = decided(standardised_products)
     by_side = (weights * [[1], [-1]]).clip(0)
-    shares_by_name = {
-        name: by_side @ cell_counts for name, cell_counts in zip(cells, by_cell, strict=True)
-    }
+    shares = {name: by_side @ each for name, each in zip(cells, by_cell, strict=True)}
     best_kernels = 2 * np.arange(len(cells)) + decision.evidence[:-2].reshape(-1, 2).argmax(axis=1)
-    effects = [
-        cells_of_column.effect(shares_by_name[name], counts)
-        for name, cells_of_column in cells.items()
-    ]
-    table = pd.DataFrame(
-        {
-            "statistic": statistics[best_kernels],
-            "p_value": decision.by_rung[best_kernels],
-            "effect_size": effects,
-        },
-        pd.Index(list(cells), name="column"),
-    ).sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
-    dependence = None
-    # A column that has moved has other scores, and so seems to depend otherwise on the rest.
-    moved = (decision.by_rung[best_kernels] <= _MOVED)[tally.owners]
-    standardised_products[:, moved[tally.pairs[0]] | moved[tally.pairs[1]]] = 0.0
-    if standardised_products.any():
-        without_moved = decided(standardised_products)[1] if moved.any() else decision
-        k = np.abs(weights @ standardised_products).argmax()
-        first, second = (list(cells)[tally.owners[each[k]]] for each in tally.pairs)
-        change = float(abs(weights @ products[:, k]))
-        dependence = Dependence((first, second), float(without_moved.by_rung[-2:].min()), change)
+    p_values = decision.by_rung[best_kernels]
+    effects = [each.effect(shares[name], counts) for name, each in cells.items()]
+    columns = {"statistic": statistics[best_kernels], "p_value": p_values, "effect_size": effects}
+    table = pd.DataFrame(columns, pd.Index(list(cells), name="column"))
+    table = table.sort_values(["p_value", "effect_size"], ascending=[True, False], kind="stable")
+    dependence = _dependence(tally, permuter, products, standardised, p_values <= _MOVED, decision)
     notes = unequal_gaps([(table.count, table.left_out) for table in tables])
     if test.serial is None:
         notes += _on_order(tally, sums, counts)
-    facts = table, dependence, cells, shares_by_name, tables, notes
-    return TableOutcome(decision.statistic, decision.pvalue, *facts)
+    return TableOutcome(
+        decision.statistic, decision.pvalue, table, dependence, cells, shares, tables, notes
+    )
+
+
+def _standardised(products: Array, fold_sizes: Array) -> Array:
+    """Return the folds' centred products over each pair's spread in a row, or 0 if it has none."""
+    spreads = np.sqrt((products**2 / np.maximum(fold_sizes, 1)[:, None]).mean(axis=0))
+    return np.divide(products, spreads, np.zeros(products.shape), where=spreads > _NO_SPREAD)
+
+
+def _dependence(
+    tally: _Tally,
+    permuter: _Permuter,
+    products: Array,
+    standardised: Array,
+    moved: Array,
+    decision: permutation.Decision,
+) -> Dependence | None:
+    """Return the clearest change in the dependence of two columns that have not ``moved``, if any.
+
+    A column that has moved has other scores, and so seems to depend otherwise on the rest. The
+    ``decision`` is the one with all the columns. A moved column's pairs are set to 0 in
+    ``standardised``.
+    """
+    first_columns, second_columns = (tally.owners[scores] for scores in tally.pairs)
+    standardised[:, moved[first_columns] | moved[second_columns]] = 0.0
+    if not standardised.any():
+        return None
+    if moved[tally.owners].any():
+        _, decision = permuter.decided(standardised)
+    pair = np.abs(permuter.weights @ standardised).argmax()
+    names = list(tally.cells)
+    columns = names[first_columns[pair]], names[second_columns[pair]]
+    change = float(abs(permuter.weights @ products[:, pair]))
+    return Dependence(columns, float(decision.by_rung[-2:].min()), change)
 
 
 def _correlations(tally: _Tally, by_cell: list[Array], products: Array, first: int) -> Array:
@@ -246,7 +285,7 @@ def _on_order(tally: _Tally, sums: list[Array], counts: list[int]) -> list[Note]
     names = []
     for name, side_sums, count in zip("xy", sums, counts, strict=True):
         lagged, squares = side_sums[0, tally.ends[-1] :].reshape(2, -1)
-        # A rare value that happens to come twice in a row shows nothing.
-        if ((lagged > max(_ALIKE, 6 / count**0.5) * squares + 0.02 * count) & ~dates).any():
+        limits = max(_ALIKE, _CLEARLY / count**0.5) * squares + _BY_RARE_VALUES * count
+        if ((lagged > limits) & ~dates).any():
             names.append(name)
     return [note("dependent-sample", name=" and ".join(names))] if names else []

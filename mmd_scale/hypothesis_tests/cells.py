@@ -13,7 +13,9 @@ from scipy.special import ndtr, ndtri
 from mmd_scale.types import Array
 
 Kind = Literal["numbers", "dates", "labels"]
-_LEVELS = ndtr(np.linspace(-3, 3, 25))  # of the edges, so that the tails have cells of their own
+# The counts here are round choices, which trade a test's power against its time and memory.
+# The edges' levels are a quarter of a normal score apart, so that the tails have their own cells.
+_LEVELS = ndtr(np.linspace(-3, 3, 25))
 # A label has its own cell if it is among the commonest, with a few rows. The rest share so many
 # cells if they were seen twice, and as many if they were not.
 _FEW_LABELS, _LEAST_ROWS, _SHARED = 48, 5, 8
@@ -23,6 +25,8 @@ _LAST_DIGITS = 1e-14  # the share of a number that is lost when it is written wi
 #: How a text starts that is a date in the form of ISO 8601.
 ISO_DATE = r"\d{4}-\d\d-\d\d([ T]|$)"
 _CODINGS = 3  # of a column of labels, in which its dependence on other columns is sought
+_LEAST_RANK = 1e-3  # a cell's normal score ends at 3.1, just beyond the last edge
+_LEAST_SPREAD = 0.05  # of a score. An indicator with less marks under 1 row in 400
 _UNITS = ("s", "ms", "us", "ns")  # of time, from the coarsest to the finest
 #: A column's kind, by the type that pandas infers for it. Any other type is labels.
 _KINDS: dict[str, Kind] = {
@@ -70,7 +74,7 @@ class Cells:
             most = min((counts >= _LEAST_ROWS).sum(), _ALL_LABELS // columns, _MOST_LABELS)
             labels = tuple(counts.index)
             return cls(kind, np.empty(0), labels[:most], repeated=labels[most:])
-        precision = coarser(present) if kind == "numbers" else _coarser_unit(present)
+        precision = _coarser_float(present) if kind == "numbers" else _coarser_unit(present)
         cells = cls(kind, np.empty(0), precision=precision)
         values = np.concatenate([cells.numbers(each) for each in present])
         if not len(values):
@@ -80,9 +84,9 @@ class Cells:
     @property
     def size(self) -> int:
         """The number of cells, including the last one, for gaps."""
-        return 1 + (
-            len(self.labels) + 2 * _SHARED if self.kind == "labels" else len(self.edges) + 1
-        )
+        if self.kind == "labels":
+            return len(self.labels) + 2 * _SHARED + 1
+        return len(self.edges) + 2
 
     def numbers(self, column: pd.Series) -> Array:
         """Return floats, with NaN for a gap. Dates are seconds since 1970."""
@@ -102,11 +106,10 @@ class Cells:
         places, distinct = pd.factorize(column)
         texts = _texts(pd.Series(distinct))
         label_cells = pd.Index(self.labels, dtype=object).get_indexer(pd.Index(texts))
-        shared = (
-            pd.util.hash_array(texts.to_numpy(object)[label_cells < 0], categorize=False) % _SHARED
-        )
-        is_rare = ~texts[label_cells < 0].isin(self.repeated).to_numpy()
-        label_cells[label_cells < 0] = len(self.labels) + shared + _SHARED * is_rare
+        others = texts[label_cells < 0]
+        shared = pd.util.hash_array(others.to_numpy(object), categorize=False) % _SHARED
+        is_rare = ~others.isin(self.repeated).to_numpy()
+        label_cells[label_cells < 0] = len(self.labels) + shared + np.where(is_rare, _SHARED, 0)
         return np.r_[label_cells, self.size - 1][places]
 
     def features(self, shares: Array) -> list[Array]:
@@ -132,7 +135,7 @@ class Cells:
         filled_cells = np.count_nonzero(shares[:-1])
         if self.kind != "labels":
             ranks = (shares.cumsum() - shares / 2) / max(shares[:-1].sum(), 1e-300)
-            normal = ndtri(np.clip(ranks, 1e-3, 1 - 1e-3)) * present
+            normal = ndtri(np.clip(ranks, _LEAST_RANK, 1 - _LEAST_RANK)) * present
             codings = [normal, np.abs(normal)] if filled_cells > 2 else [normal]
         elif filled_cells <= _CODINGS + 1:
             commonest_first = np.argsort(-shares[:-1], kind="stable")
@@ -142,7 +145,8 @@ class Cells:
         scores = np.array([codings[0], indicators[-1], *codings[1:]])
         scores -= (scores @ shares)[:, None]
         spreads = np.sqrt(scores**2 @ shares)
-        return (scores[spreads > 0.05] / spreads[spreads > 0.05, None])[:most].astype(np.float32)
+        varying = spreads > _LEAST_SPREAD
+        return (scores[varying] / spreads[varying, None])[:most].astype(np.float32)
 
     def effect(self, shares: Array, counts: Sequence[int]) -> float:
         """Return the largest difference of two samples' shares in a range or a set of labels.
@@ -208,10 +212,11 @@ def _times(column: pd.Series) -> pd.Series:
 
 
 def _coarser_unit(samples: Sequence[pd.Series]) -> str:
+    """Return the coarsest unit of time that a sample of dates has."""
     return min((_times(each).dt.unit for each in samples if len(each)), key=_UNITS.index)
 
 
-def coarser(samples: Sequence[pd.Series]) -> Any:
+def _coarser_float(samples: Sequence[pd.Series]) -> Any:
     """Return the coarsest type of float that a sample has, or had before it was read as another."""
     if any(each.dtype == np.float16 for each in samples):
         return np.float16

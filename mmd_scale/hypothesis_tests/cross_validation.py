@@ -1,11 +1,11 @@
-"""Models ranked by their loss on rows that they were not fitted to."""
+"""Laws without covariates, ranked by their loss on rows that they were not fitted to."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -32,6 +32,13 @@ from mmd_scale.estimation.building import (
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import bounded, estimate
 from mmd_scale.families.catalogue import resolve
+from mmd_scale.hypothesis_tests.standings import (
+    Standing,
+    Standings,
+    check_clusters,
+    check_count,
+    splitter_for,
+)
 from mmd_scale.kernels import kernel_named
 from mmd_scale.models.gaussian import NormalMixture
 from mmd_scale.objectives.variance import Variance
@@ -40,10 +47,29 @@ from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import GIVEN_OPTIONS
 from mmd_scale.types import Array
 
-_LEAST_ROWS = 24  # with fewer, too few rows are held out to tell any models apart
 # A model is fitted to as few parts as hold this many rows, and to at most half. The fewer, the
 # more a needless parameter costs, so with many rows the simpler of two true models comes first.
 _ENOUGH = 250
+# The early summary serves a bandwidth so many times smaller than a block's own. That is twice a
+# fit's margin, which leaves room for the narrowest of several models' bandwidths.
+_MARGIN = 4.0
+
+
+def standings(data: Any, settings: Settings, entries: Mapping[str, Settings]) -> Standings:
+    """Return each law's held-out loss, under one kernel for them all."""
+    validation = _CrossValidation.of(data, settings, list(entries.values()))
+    held_out = {label: validation.held_out_loss(entry) for label, entry in entries.items()}
+    fitted = (label for label, each in held_out.items() if not np.isnan(each.loss))
+    best_first = sorted(fitted, key=lambda label: held_out[label].loss)
+    errors = {}
+    if best_first:
+        best, *others = (held_out[label] for label in best_first)
+        errors = dict(zip(best_first, [0.0, *validation.errors(best, others)], strict=True))
+    by_label = {}
+    for label, each in held_out.items():
+        parameters = each.fits[0].problem.reported_space.size if each.fits else None
+        by_label[label] = Standing(each.loss, errors.get(label, np.nan), parameters, each.note)
+    return Standings(by_label, validation.rows, validation.bandwidth)
 
 
 class HeldOutLoss(NamedTuple):
@@ -63,7 +89,7 @@ class HeldOutLoss(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CrossValidation:
+class _CrossValidation:
     """Rows that are split into parts, so that models can be fitted to some and judged on others.
 
     ``cells`` are the summaries of the parts, where those stand for the rows.
@@ -76,7 +102,7 @@ class CrossValidation:
     cells: list[Summary] | None
 
     @classmethod
-    def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> CrossValidation:
+    def of(cls, data: Any, settings: Settings, entries: Sequence[Settings]) -> _CrossValidation:
         """Return the data surveyed and cut into parts, with one bandwidth for all the entries.
 
         That takes one pass for one column whose rows are counted, and two for other summaries.
@@ -84,41 +110,32 @@ class CrossValidation:
         for name in (*GIVEN_OPTIONS, "link", "absorb"):
             if getattr(settings, name) is not None:
                 raise ValueError(f"{name} is for a regression: give covariates, or a formula")
-        if settings.second_clusters is not None:
-            raise ValueError("compare takes one factor of clusters, and not two")
+        check_clusters(settings)
         rows = Inputs.of(data, None, vars(settings)).rows(settings.nan_policy)
         kernel = kernel_named(settings.kernel)
         rule = SummaryRule.of(settings.summary, kernel, rows.d)
-
-        def splitter(inner: Any) -> Splitter:
-            run_length = math.ceil(rows.count / PARTS) if settings.serial else 0
-            return Splitter(settings.seed, run_length, inner)
-
-        early = rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1
-        early_splitter = (
-            splitter(EarlySummary(kernel, ONE_COLUMN_TOLERANCE, 4.0)) if early else None
-        )
+        early_splitter = None
+        if rule.wants(rows) and rows.d == 1 and rows.lengths and len(rows.parts) > 1:
+            early = EarlySummary(kernel, ONE_COLUMN_TOLERANCE, _MARGIN)
+            early_splitter = splitter_for(rows, settings, early)
         rows, layers = survey(rows, early_splitter)
-        if rows.count < _LEAST_ROWS:
-            raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
-        gamma = _one_bandwidth(rows, settings, entries)
+        check_count(rows)
+        bandwidth = _one_bandwidth(rows, settings, entries)
         cells: Any = None
         if rule.wants(rows):
-            grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, gamma)
+            grid = Grid.within(aimed_bound(rows.count, rows.d, None), kernel, bandwidth)
             if layers and all(max(layer.by_width) <= grid.widths[0] for layer in layers):
                 cells = [
-                    grid.merge([a.summary for a in layer.by_width.values()]) for layer in layers
+                    grid.merge([each.summary for each in layer.by_width.values()])
+                    for layer in layers
                 ]
             else:
-                cells = rows.reduce(splitter(grid).summarise, "summarise", splitter(grid).merge)
-        served = rule.outcome(rows, cells and Summary.merge(cells)).summary
-        return cls(
-            rows if served else rows.kept(),
-            settings,
-            gamma,
-            splitter(None),
-            cells if served else None,
-        )
+                on_the_grid = splitter_for(rows, settings, grid)
+                cells = rows.reduce(on_the_grid.summarise, "summarise", on_the_grid.merge)
+        splitter = splitter_for(rows, settings)
+        if rule.outcome(rows, cells and Summary.merge(cells)).summary:
+            return cls(rows, settings, bandwidth, splitter, cells)
+        return cls(rows.kept(), settings, bandwidth, splitter, None)
 
     @functools.cached_property
     def _splits(self) -> list[tuple[Any, Rows]]:
@@ -157,7 +174,7 @@ class CrossValidation:
         facts = self.rows.columns, kernel_named(self.settings.kernel), None, cells, sample
         return Summarised(cells.count, 0, *facts, np.empty(0), 1.0)
 
-    def standing(self, entry: Settings) -> HeldOutLoss:
+    def held_out_loss(self, entry: Settings) -> HeldOutLoss:
         """Return one model's held-out losses and fits. The losses are NaN if it has failed."""
         shared: dict[str, Any] = dict.fromkeys(ROW_METADATA) | {"bandwidth": self.bandwidth}
         entry = replace(entry, serial=False, summary=None if self.cells else False, **shared)
@@ -169,7 +186,7 @@ class CrossValidation:
         faults = [each for fitted in fits for each in diagnostics.faults(fitted)]
         fits = list(map(_without_background, fits))
         losses = [_mean_loss(fitted, rows) for fitted, (_, rows) in zip(fits, splits, strict=True)]
-        if len(faults) * 2 < PARTS:
+        if len(faults) * 2 < PARTS:  # a fault in under half of the fits is let pass
             return HeldOutLoss(np.array(losses), fits, "")
         failed = sum(each.code == "plateau" for each in faults) * 2 >= PARTS
         return HeldOutLoss(np.array(losses) * (np.nan if failed else 1), fits, faults[0].text)
@@ -189,9 +206,8 @@ class CrossValidation:
             mean, square = sums / points.total_weight
             row_variances = np.maximum(square - mean**2, 0)
         else:
-            row_variances = np.diag(
-                variance.measured(gaps, self.rows, np.eye(len(others))).covariance
-            )
+            measured = variance.measured(gaps, self.rows, np.eye(len(others)))
+            row_variances = np.diag(measured.covariance)
         split_variances = np.array([np.var(each.losses - best.losses, ddof=1) for each in others])
         return np.sqrt(row_variances / self.rows.count + split_variances / PARTS)
 

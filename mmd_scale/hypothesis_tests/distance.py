@@ -38,7 +38,7 @@ class TwoSampleDistance:
         cls,
         x: Any,
         y: Any,
-        name: str,
+        kernel_name: str,
         bandwidth: Any,
         unbiased: bool,
         summary: bool | None,
@@ -46,34 +46,31 @@ class TwoSampleDistance:
     ) -> TwoSampleDistance:
         """Return the distance, ready to compute: the bandwidth is chosen and summaries are made.
 
-        ``name`` is the kernel's. Each of x and y is rows or a summary.
+        Each of x and y is rows or a summary.
         """
-        kernel = kernel_named(name)
+        kernel = kernel_named(kernel_name)
         sides = as_two_samples(x, y, nan_policy)
         given_summaries = [data if isinstance(data, Summarised) else None for data in (x, y)]
         d = sides[0].d
         if any(given_summaries) and summary is False:
             raise ValueError("summary=False needs the rows themselves, and a sample is a summary")
         rule = SummaryRule.of(summary, kernel, d, FOR_A_DISTANCE)
-        gamma = bandwidths.given(bandwidth, d, sides[0].columns)
-        surveyed = gamma is None
-        if gamma is None:
+        widths = bandwidths.given(bandwidth, d, sides[0].columns)
+        surveyed = widths is None
+        if widths is None:
             sides = [
                 rows if given_summary else survey(rows)[0]
                 for rows, given_summary in zip(sides, given_summaries, strict=True)
             ]
-            gamma = bandwidths.by_rule(bandwidth, pooled(sides))
+            widths = bandwidths.by_rule(bandwidth, pooled(sides))
         points = []
         for i, (rows, given_summary) in enumerate(zip(sides, given_summaries, strict=True)):
             if given_summary:
                 largest_error = tolerance(min(side.count for side in sides if side.totals))
-                points.append(
-                    given_summary.as_rows(
-                        given_summary.serving(kernel, gamma, _TOLERANCE, largest_error)
-                    )
-                )
+                served = given_summary.serving(kernel, widths, _TOLERANCE, largest_error)
+                points.append(given_summary.as_rows(served))
                 continue
-            grid = Grid.within(_TOLERANCE, kernel, gamma) if rule.wants(rows) else None
+            grid = Grid.within(_TOLERANCE, kernel, widths) if rule.wants(rows) else None
             cells = None
             if surveyed and grid:
                 cells = summarise(rows, grid)
@@ -83,11 +80,11 @@ class TwoSampleDistance:
             points.append(cells.standing_for(sides[i]) if cells else sides[i])
         if unbiased and min(rows.count for rows in sides) < 2:
             raise ValueError("unbiased=True needs at least 2 rows in each of x and y")
-        return cls(sides[0], sides[1], (points[0], points[1]), kernel, gamma, bool(unbiased))
+        return cls(sides[0], sides[1], (points[0], points[1]), kernel, widths, bool(unbiased))
 
     @property
-    def counts(self) -> tuple[float, float, float]:
-        """Return the numbers of x-x, y-y and x-y pairs that the estimate averages over."""
+    def pair_counts(self) -> tuple[float, float, float]:
+        """The numbers of x-x, y-y and x-y pairs that the estimate averages over."""
         n, m = float(self.x.count), float(self.y.count)
         if self.unbiased:
             return n * (n - 1), m * (m - 1), n * m
@@ -102,12 +99,14 @@ class TwoSampleDistance:
         sums, (within_y, cross) = sums_and_gradient(
             *self.points, self.y, self.kernel, self.bandwidth
         )
-        return self.from_sums(sums), 2 * (within_y / self.counts[YY] - cross / self.counts[XY])
+        return self.from_sums(sums), 2 * (
+            within_y / self.pair_counts[YY] - cross / self.pair_counts[XY]
+        )
 
     def from_sums(self, sums: Array) -> float:
         """Return the squared MMD from the kernel's sums over all x-x, y-y and x-y pairs."""
         if self.unbiased:  # each row's pair with itself adds k(0) = 1
             sums = sums - np.array([self.x.count, self.y.count, 0])
-        means = sums / self.counts
+        means = sums / self.pair_counts
         value = float(means[XX] + means[YY] - 2 * means[XY])
         return value if self.unbiased else max(value, 0.0)

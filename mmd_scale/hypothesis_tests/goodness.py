@@ -7,6 +7,7 @@ and a row that is far from the law has features of 0, which a mass under 1 accou
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from mmd_scale.hypothesis_tests.two_sample_test import Outcome
 from mmd_scale.kernels.landmarks import Landmarks
 from mmd_scale.objectives.objective import Objective
 from mmd_scale.objectives.witness import Witness
+from mmd_scale.problems.problem import Problem
 from mmd_scale.runtime import execution
 from mmd_scale.simulation.exploring import mean_features
 from mmd_scale.types import Array
@@ -28,6 +30,12 @@ _LONGEST = 8192
 _BATCH, _ITERATIONS = 64, 12  # bootstrap samples in one task, and the most steps of a refit
 # A refit ends when a step would lower the statistic by under this share. That step is not checked.
 _GAIN = 0.05
+_SHORT_STEP = 0.01  # it also ends at such a step in theta, which moves a law by 1% of its spread
+_LEAST_MASS = 0.05  # of the law in a refit, since at 0 its theta would have no effect
+_LEAST_SINGULAR = 1e-5  # a refit ignores a direction with under this share of the strongest effect
+_LAW_DRAWS = 4096  # among which the landmarks are chosen; as many as a subsample has
+#: Beside the user's seed, this arbitrary number starts the stream of a test of fit.
+STREAM = 0x60F
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,10 @@ class Refitter:
         """Return the squared distance now, that after a Gauss-Newton step, and the step."""
         mass_is_free = self.objective.contamination.estimated
         mean = law[:, 0]
-        mass = max(mean @ observed / (mean @ mean + 1e-300), 0.05) if mass_is_free else 1.0
+        mass = max(mean @ observed / (mean @ mean + 1e-300), _LEAST_MASS) if mass_is_free else 1.0
         basis = law * np.r_[mass_is_free, mass * self.movable]
         gap = observed - mass * mean
-        step = np.linalg.lstsq(basis, gap, 1e-5)[0]
+        step = np.linalg.lstsq(basis, gap, _LEAST_SINGULAR)[0]
         return float(gap @ gap), float(np.sum((gap - basis @ step) ** 2)), step[1:]
 
     def distance(self, first: Array, observed: Array) -> float:
@@ -70,7 +78,7 @@ class Refitter:
         theta, length = self.theta, 1.0
         now, after, step = self._gauss_newton(first, observed)
         for _ in range(_ITERATIONS):
-            if now - after <= _GAIN * after or np.abs(step).max() < 0.01:
+            if now - after <= _GAIN * after or np.abs(step).max() < _SHORT_STEP:
                 return after
             trial = theta + length * step / max(np.abs(step).max(), 1.0)
             law = self.law(trial)
@@ -88,23 +96,51 @@ def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
     """Return the outcome of testing the rows against their fitted law, refitting each sample."""
     estimate = bounded(estimate)
     problem = estimate.problem
-    rng = np.random.default_rng([seed, 0x60F])
+    rng = np.random.default_rng([seed, STREAM])
     model, n = problem.model, problem.data.count
     theta = problem.contamination.without_share(estimate.theta)
     mass = 1 - float(problem.contamination.share(estimate.theta))
-    drawn = model.simulated(theta, np.empty((4096, 0)), rng)
+    drawn = model.simulated(theta, np.empty((_LAW_DRAWS, 0)), rng)
     landmarks = Landmarks.among(model.units.kernel, drawn, rng)
     refitter = Refitter(problem.objective().on_nothing(), landmarks, theta, ~model.space.integer)
-    centre = mass * refitter.law(theta)[:, 0]
-    length = min(n, _LONGEST)
+    batch_count = math.ceil(replicates / _BATCH)
+    refitter, replicated = _replicated(problem, refitter, mass, replicates, seed, rng)
+    observed_first = np.vstack([mean_features(landmarks, problem.rows), replicated])
+    refit = functools.partial(_distances, refitter, refitter.law(theta))
+    batches = [(batch,) for batch in np.array_split(observed_first, batch_count)]
+    statistics = n * _mapped("bootstrap-fits", refit, batches)
 
-    draw = functools.partial(_samples, refitter, mass, length, seed)
-    batches = [(range(i, min(i + _BATCH, replicates)),) for i in range(0, replicates, _BATCH)]
-    noise = 0.0
+    units = model.units
+    cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
+    function = functools.partial(_witness, refitter, mass, problem.rows, cleaner)
+    samples_shown = problem.data.subsample, units.centre + units.bandwidth * drawn
+    witness = Witness(function, units.kernel, units.bandwidth, samples_shown)
+    pvalue = float((statistics >= statistics[0] * (1 - 1e-9)).mean())  # ties count
+    return Outcome(float(statistics[0]), pvalue, witness, replicates, [problem.data], [])
+
+
+def _replicated(
+    problem: Problem,
+    refitter: Refitter,
+    mass: float,
+    replicates: int,
+    seed: int,
+    rng: np.random.Generator,
+) -> tuple[Refitter, Array]:
+    """Return the refitter with any offset, and the mean features of samples like the data.
+
+    Those have the shape (replicates, features). The samples are from the fitted law of this mass.
+    """
+    n, is_simulated = problem.data.count, problem.model.numerics.random
+    centre = mass * refitter.law(refitter.theta)[:, 0]
+    length = min(n, _LONGEST)
     samples = np.empty(0)
-    if problem.variance.plain or model.numerics.random:
+    if problem.variance.plain or is_simulated:
+        draw = functools.partial(_samples, refitter, mass, length, seed)
+        batches = [(range(i, min(i + _BATCH, replicates)),) for i in range(0, replicates, _BATCH)]
         samples = _mapped("bootstrap-samples", draw, batches)
-    if model.numerics.random:  # the samples know the law better than the model's few points do
+    noise = 0.0
+    if is_simulated:  # the samples know the law better than the model's few points do
         offset = (samples.mean(axis=0) - centre) / mass
         noise = n / (length * replicates)  # the offset's variance, over that of the data's mean
         refitter = replace(refitter, offset=offset)
@@ -112,29 +148,12 @@ def bootstrap_test(estimate: Estimate, replicates: int, seed: int) -> Outcome:
     if problem.variance.plain:
         deviations = (samples - centre) * np.sqrt(length / n)
     else:  # no model says how such rows vary, so they must say it themselves
-        spread = problem.variance.measured(
-            landmarks.of, problem.every_row().rows, np.eye(len(centre))
-        )
+        rows = problem.every_row().rows
+        spread = problem.variance.measured(refitter.landmarks.of, rows, np.eye(len(centre)))
         deviations = rng.multivariate_normal(
             np.zeros_like(centre), spread.covariance / n, replicates, method="eigh"
         )
-    observed_and_replicates = np.vstack(
-        [mean_features(landmarks, problem.rows), centre + deviations * np.sqrt(1 + noise)]
-    )
-    refit = functools.partial(_distances, refitter, refitter.law(theta))
-    statistics = n * _mapped(
-        "bootstrap-fits",
-        refit,
-        [(x,) for x in np.array_split(observed_and_replicates, len(batches))],
-    )
-
-    units = model.units
-    cleaner = Cleaner(centre=units.centre, scale=units.bandwidth)
-    function = functools.partial(_witness, refitter, mass, problem.rows, cleaner)
-    samples_shown = problem.data.subsample, units.centre + units.bandwidth * drawn
-    witness = Witness(function, units.kernel, units.bandwidth, samples_shown)
-    pvalue = float((statistics >= statistics[0] * (1 - 1e-9)).mean())
-    return Outcome(float(statistics[0]), pvalue, witness, replicates, [problem.data], [])
+    return refitter, centre + deviations * np.sqrt(1 + noise)
 
 
 def _mapped(label: str, work: functools.partial[Array], batches: list[tuple[Any]]) -> Array:
@@ -151,13 +170,14 @@ def _samples(refitter: Refitter, mass: float, length: int, seed: int, numbers: r
     """Return the mean features of samples from the fitted law, with 1 - mass of them far away."""
     samples = []
     for number in numbers:
-        rng = np.random.default_rng([seed, 0x60F, 1 + number])
+        rng = np.random.default_rng([seed, STREAM, 1 + number])
         x = refitter.objective.criterion.model.simulated(refitter.theta, np.empty((length, 0)), rng)
         samples.append(refitter.landmarks.total(x[rng.random(length) < mass]) / length)
     return np.array(samples)
 
 
 def _distances(refitter: Refitter, first: Array, samples: Array) -> Array:
+    """Return each sample's squared distance from the law that fits it best."""
     return np.array([refitter.distance(first, observed) for observed in samples])
 
 

@@ -8,7 +8,6 @@ powerful. A row that is far from them all has a loss of 0 under each, and so fav
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,13 +17,20 @@ import numpy as np
 from mmd_scale import diagnostics
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import CLUSTERS, Block, Cleaner, Rows
-from mmd_scale.data.splits import PARTS, Splitter
+from mmd_scale.data.splits import Splitter
 from mmd_scale.data.survey import survey
 from mmd_scale.errors import REFUSALS
 from mmd_scale.estimation.building import declare, regression_on
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.estimation.solving import estimate
 from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.hypothesis_tests.standings import (
+    Standing,
+    Standings,
+    check_clusters,
+    check_count,
+    splitter_for,
+)
 from mmd_scale.objectives.variance import Variance
 from mmd_scale.problems import censoring
 from mmd_scale.problems.inputs import Inputs
@@ -37,8 +43,7 @@ from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.runtime import execution
 from mmd_scale.types import Array
 
-FOLDS = 3  # each is held out once, and so costs one more fit of every model
-_LEAST_ROWS = 24  # with fewer, too few rows are held out to tell any models apart
+_FOLDS = 3  # each is held out once, and so costs one more fit of every model
 _FLOOR = 0.0017  # the normal density at a score of 3.3, beyond which a row is an outlier
 # An exact value is taken as an interval of this share of the response's spread, on either side.
 _NARROW = 1e-6
@@ -55,50 +60,39 @@ class Candidate(NamedTuple):
     columns: slice
 
 
-class Standings(NamedTuple):
-    """By label: the loss, its difference's error from the best, the parameters, and any note."""
-
-    by_label: dict[str, tuple[float, float, int | None, str]]
-    rows: Rows
-
-
 def standings(data: Any, entries: Mapping[str, Settings]) -> Standings:
     """Return each model's held-out loss, on the rows that all of them can use."""
     shared = next(iter(entries.values()))
-    if shared.second_clusters is not None:
-        raise ValueError("compare takes one factor of clusters, and not two")
+    check_clusters(shared)
     candidates, rows, notes = _declared(data, entries)
-    if rows.count < _LEAST_ROWS:
-        raise ValueError(f"compare needs {_LEAST_ROWS} rows, and data has {rows.count}")
-    run_length = math.ceil(rows.count / PARTS) if shared.serial else 0
-    splitter = Splitter(shared.seed, run_length)
-    folded = _with_folds(rows, splitter)
+    check_count(rows)
+    folded = _with_folds(rows, splitter_for(rows, shared))
     fits = {}
     for label, each in candidates.items():
         try:
-            fold_fits = [_fitted(each, folded, fold) for fold in range(FOLDS)]
+            fold_fits = [_fitted(each, folded, fold) for fold in range(_FOLDS)]
         except REFUSALS as error:
             notes[label] = str(error)
             continue
         faults = [fault.text for fitted in fold_fits for fault in diagnostics.faults(fitted)]
-        notes[label] = faults[0] if 2 * len(faults) > FOLDS else ""
+        notes[label] = faults[0] if 2 * len(faults) > _FOLDS else ""
         fits[label] = [(fitted.problem.model, fitted.theta) for fitted in fold_fits]
-    by_label = {label: (np.nan, np.nan, None, notes[label]) for label in entries}
+    by_label = {label: Standing(note=notes[label]) for label in entries}
     if not fits:
-        return Standings(by_label, rows)  # type: ignore[arg-type]
-    y = rows.subsample[:, 0]
-    spread = np.median(np.abs(y - np.median(y))) or np.abs(y - np.median(y)).mean()
-    losses = _Losses(
-        [(candidates[label].columns, fits_by_fold) for label, fits_by_fold in fits.items()], spread
-    )
+        return Standings(by_label, rows)
+    deviations = np.abs(rows.subsample[:, 0] - np.median(rows.subsample[:, 0]))
+    spread = np.median(deviations) or deviations.mean()
+    losses = _Losses([(candidates[label].columns, fits[label]) for label in fits], spread)
     means = folded.reduce(losses.total, "held-out") / folded.total_weight
-    gaps = functools.partial(_gaps, losses, int(means.argmin()))
+    best = int(means.argmin())
+    gaps = functools.partial(_gaps, losses, best)
     measured = Variance.of(rows, bool(shared.serial)).measured(gaps, folded, np.eye(len(fits)))
     errors = np.sqrt(np.abs(np.diag(measured.covariance)) / rows.count) * measured.widening
-    errors[means.argmin()] = 0.0
+    errors[best] = 0.0
     for label, mean, error_of_gap in zip(fits, means, errors, strict=True):
-        by_label[label] = mean, error_of_gap, _parameter_count(fits[label][0][0]), notes[label]  # type: ignore[assignment]
-    return Standings(by_label, rows)  # type: ignore[arg-type]
+        first_model, _ = fits[label][0]
+        by_label[label] = Standing(mean, error_of_gap, _parameter_count(first_model), notes[label])
+    return Standings(by_label, rows)
 
 
 def _parameter_count(model: Any) -> int:
@@ -166,7 +160,7 @@ def _labelled(splitter: Splitter, cleaner: Cleaner, part: Any, start: int) -> Bl
     """Return one part's cleaned rows, with each row's fold as a last column."""
     parts = enumerate(splitter.parts(cleaner(part, start)))
     return Block.joined(
-        [part._replace(x=np.c_[part.x, np.full(len(part.x), k % FOLDS)]) for k, part in parts]
+        [part._replace(x=np.c_[part.x, np.full(len(part.x), k % _FOLDS)]) for k, part in parts]
     )
 
 
@@ -196,14 +190,14 @@ def _fitted(candidate: Candidate, folded: Rows, fold: int) -> Estimate:
         try:
             return estimate(regression_on(rows, model, candidate.settings, None, True))
         except Redundant as fault:
-            label = None if fault.code == "tiny" else _indicator(model, str(fault))
+            label = None if fault.code == "tiny" else _level_named_in(model, str(fault))
             if not label:
                 raise
             fresh = regression_for(model.specification, model.given | {label: 0.0})
             model = fresh.changed(ladder=model.ladder)
 
 
-def _indicator(model: Regression, message: str) -> str | None:
+def _level_named_in(model: Regression, message: str) -> str | None:
     """Return the last free coefficient of a factor's level that a refusal names."""
     factor_labels = [
         label
@@ -227,14 +221,14 @@ class _Losses:
 
     def __call__(self, x: Array) -> Array:
         ends = np.zeros((2, len(self.fits), len(x)))
-        for fold in range(FOLDS):
+        for fold in range(_FOLDS):
             in_the_fold = x[:, -1] == fold
             if in_the_fold.any():
                 rows = x[in_the_fold]
                 for k, (columns, fits) in enumerate(self.fits):
                     ends[:, k, in_the_fold] = self._scores(*fits[fold], rows[:, columns])
         low, high = cut_off(ends)
-        # Each law says how many scores wide the row is. Those that find it near have the say.
+        # Each law says how many scores wide the row is. Only those that find it near are averaged.
         near = np.abs(np.clip(0, low, high)) < _FAR
         widths = (np.minimum(high - low, 1) * near).sum(axis=0) / np.maximum(near.sum(axis=0), 1)
         return -np.log1p(near * normal_mass(low, high) / (_FLOOR * widths + 1e-300)).T

@@ -20,8 +20,11 @@ from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.families.row_laws import normal_mass
+from mmd_scale.hypothesis_tests.goodness import STREAM
+from mmd_scale.hypothesis_tests.hotelling import hotelling_p_value
 from mmd_scale.hypothesis_tests.two_sample_test import Outcome
 from mmd_scale.objectives.witness import Witness
+from mmd_scale.problems.problem import Problem
 from mmd_scale.regression import basis
 from mmd_scale.regression.equations import Equations
 from mmd_scale.regression.model import Split
@@ -30,10 +33,15 @@ from mmd_scale.types import Array
 
 #: The index of each of the kernel's pulls on a row's law.
 _MEAN, _SPREAD, _SKEW, _TAILS = range(4)
+# The next three are round choices, which trade the power of each check against their number.
 _BENDS, _TRENDS = 4, 2  # the degrees of a covariate's polynomials, for the mean and for the spread
 _MOST_TERMS = 60  # the most terms that are checked. Each costs time, and weakens the others
 # A direction is tested only if the fit has left this share of its variance.
 _LEAST_VARIANCE_SHARE = 0.02
+# Shares of a matrix's largest value under which a direction counts as none: of the slopes of
+# theta's scores, and of a check's variances before the fit.
+_LEAST_SLOPE, _LEAST_VARIANCE = 1e-10, 1e-6
+_WITNESS_WIDTH = 0.7  # in normal scores. It smooths the picture, and is no part of the test
 
 
 class Ranking(NamedTuple):
@@ -51,6 +59,18 @@ class Ranking(NamedTuple):
     ranks: Array
 
 
+class Check(NamedTuple):
+    """One way in which a fit could fail, which ``size`` functions of a row measure.
+
+    They are a ``pull`` times polynomials in a ``ranking``; or without one, that pull and the next.
+    """
+
+    name: str
+    pull: int
+    ranking: Ranking | None
+    size: int
+
+
 def _weighted_sum(rows: Split, predictor: int, columns: Array, weights: Array) -> Array:
     """Return for each row the weighted sum of some of a predictor's columns."""
     return np.asarray(rows.covariates[predictor][:, columns] @ weights)
@@ -61,26 +81,28 @@ def _rankings(model: ScoresRegression, theta: Array, sample: Array) -> Iterator[
     rows = model.split(sample)
     values = model.space.decode(theta[None])
     earlier = set[str]()
-    for k, each in ((k, each) for k, each in enumerate(model.predictors) if each.design):
-        assert each.design
-        straight = {c.columns[0] for c in each.design.smooths if len(c.columns) > len(c.penalised)}
-        terms = dict(each.design.terms)
-        if len(terms) > 1 and each.coef and not k:
-            terms["the fitted value"] = np.arange(each.design.width)
+    for k, predictor in enumerate(model.predictors):
+        design = predictor.design
+        if not design:
+            continue
+        # The first column of a smooth is a straight line, if it has no penalty.
+        straight = {s.columns[0] for s in design.smooths if len(s.columns) > len(s.penalised)}
+        terms = dict(design.terms)
+        if k == 0 and len(terms) > 1 and predictor.coef:
+            terms["the fitted value"] = np.arange(design.width)
         for name, columns in terms.items():
             if name in earlier:
                 continue
             earlier.add(name)
-            curve = each.design.terms.get(name) is not None and columns[0] in straight
-            columns = np.array([c for c in columns if c in straight]) if curve else columns
-            plain = curve or len(columns) == 1
-            if plain or not each.coef:  # a function's levels go in their order
-                weights = np.ones(len(columns)) if plain else 1.0 + np.arange(len(columns))
+            if name in design.terms and columns[0] in straight:
+                columns = np.array([column for column in columns if column in straight])
+                weights: Array = np.ones(len(columns))
+            elif len(columns) == 1 or not predictor.coef:  # a function's levels go in their order
+                weights = 1.0 + np.arange(len(columns))
             else:
-                weights = values[each.coef][0, columns]
-            distinct, counts = np.unique(
-                _weighted_sum(rows, k, columns, weights), return_counts=True
-            )
+                weights = values[predictor.coef][0, columns]
+            numbers = _weighted_sum(rows, k, columns, weights)
+            distinct, counts = np.unique(numbers, return_counts=True)
             ranks = (2 * counts.cumsum() - counts) / counts.sum() - 1
             yield Ranking(name, k, columns, weights, distinct, ranks)
 
@@ -95,24 +117,24 @@ class Checks:
     memory: dict[Any, Any]
 
     @functools.cached_property
-    def layout(self) -> list[tuple[str, int, Ranking | None, int]]:
-        """Each check's name, its first pull, its covariate, and its number of functions."""
-        checks: list[tuple[str, int, Ranking | None, int]] = []
-        if not self.model.binary:
-            checks += [("the spread", _SPREAD, None, 1), ("the tails", _SKEW, None, 2)]
+    def layout(self) -> list[Check]:
+        """The checks, in the order of their functions."""
+        has_a_spread = not self.model.binary
+        checks = []
+        if has_a_spread:
+            checks += [Check("the spread", _SPREAD, None, 1), Check("the tails", _SKEW, None, 2)]
         for each in self.rankings:
             degree = len(each.values) - 1
-            checks.append((f"the mean along {each.name}", _MEAN, each, min(_BENDS, degree)))
-            if not self.model.binary:
-                checks.append(
-                    (f"the spread along {each.name}", _SPREAD, each, min(_TRENDS, degree))
-                )
-        return [each for each in checks if each[-1]]
+            checks.append(Check(f"the mean along {each.name}", _MEAN, each, min(_BENDS, degree)))
+            if has_a_spread:
+                name = f"the spread along {each.name}"
+                checks.append(Check(name, _SPREAD, each, min(_TRENDS, degree)))
+        return [each for each in checks if each.size]
 
     @property
     def size(self) -> int:
         """The number of functions in all the checks."""
-        return sum(each[-1] for each in self.layout)
+        return sum(each.size for each in self.layout)
 
     def _at(self, block: Block, with_slopes: bool) -> tuple[Array, Array]:
         """Return the functions and the scores by row; and ``with_slopes``, their summed slopes."""
@@ -138,11 +160,8 @@ class Checks:
                     each.sum(axis=0, keepdims=True) for each in pull_slopes[pull : pull + count]
                 ]
                 continue
-            ranks = np.interp(
-                _weighted_sum(rows, ranking.predictor, ranking.columns, ranking.weights),
-                ranking.values,
-                ranking.ranks,
-            )
+            numbers = _weighted_sum(rows, ranking.predictor, ranking.columns, ranking.weights)
+            ranks = np.interp(numbers, ranking.values, ranking.ranks)
             polynomials = legendre.legvander(ranks, count)[:, 1:]
             functions.append(polynomials * pulls[pull, 0, :, None])
             sums += [polynomials.T @ each for each in pull_slopes[pull : pull + 1]]
@@ -169,28 +188,41 @@ class Checks:
 
 def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, Any]:
     """Return the test's outcome, and a table of its checks. It takes two passes."""
-    import pandas as pd
-
     problem = estimate.problem
-    rng = np.random.default_rng([seed, 0x60F])
+    rng = np.random.default_rng([seed, STREAM])
     model = problem.model
     theta = problem.contamination.without_share(estimate.theta)
     assert isinstance(model, ScoresRegression)
     # With a draw of the effects in place of their estimates, the scores are as if none was fitted.
-    model = model.changed(
-        effects=[e._replace(values=e.drawn(e.centre, rng)) for e in model.effects]
-    )
+    effects = [each._replace(values=each.drawn(each.centre, rng)) for each in model.effects]
+    model = model.changed(effects=effects)
     rankings = list(_rankings(model, theta, problem.rows.subsample))
     if len(rankings) > _MOST_TERMS:
         rankings = [*rankings[: _MOST_TERMS - 1], rankings[-1]]
     checks = Checks(model, theta, rankings, {})
-    size = checks.size
-    if not size:
+    if not checks.size:
         raise ValueError("goodness_of_fit has nothing to test: a share of 0s and 1s always fits")
-    totals = problem.rows.reduce(checks.totals, "checks", packed=True) / problem.rows.total_weight
-    projection = np.c_[np.eye(size), -totals[:size, 1:] @ np.linalg.pinv(totals[size:, 1:], 1e-10)]
-    spread = problem.variance.measured(checks, problem.rows, np.eye(len(totals)))
-    n = problem.rows.count
+    table = _table_of_checks(problem, checks, replicates, rng)
+    witness = _witness(model, theta, problem.rows.subsample, rng)
+    worst = table.iloc[0].to_dict()
+    outcome = Outcome(worst["statistic"], worst["p_value"], witness, replicates, [problem.data], [])
+    return outcome, table
+
+
+def _table_of_checks(
+    problem: Problem, checks: Checks, replicates: int, rng: np.random.Generator
+) -> Any:
+    """Return a table of the checks, worst first, with p-values that allow for their number.
+
+    Each is set against the least p-value of all the checks, in draws from their joint normal law.
+    """
+    import pandas as pd
+
+    rows, size = problem.rows, checks.size
+    totals = rows.reduce(checks.totals, "checks", packed=True) / rows.total_weight
+    check_slopes, score_slopes = totals[:size, 1:], totals[size:, 1:]
+    projection = np.c_[np.eye(size), -check_slopes @ np.linalg.pinv(score_slopes, _LEAST_SLOPE)]
+    spread = problem.variance.measured(checks, rows, np.eye(len(totals)))
     means = projection @ totals[:, 0]
     covariance = projection @ spread.covariance @ projection.T
     independent_units = min(spread.freedom + 1, spread.rows)
@@ -198,53 +230,37 @@ def checked(estimate: Estimate, replicates: int, seed: int) -> tuple[Outcome, An
         np.zeros_like(means), covariance, replicates, method="eigh", check_valid="ignore"
     )
     tests, null_p_values, start = {}, [], 0
-    for name, _, _, count in checks.layout:
-        places = slice(start, start + count)
+    for check in checks.layout:
+        places = slice(start, start + check.size)
         start = places.stop
         axes = _testable_directions(covariance[places, places], spread.covariance[places, places])
         axes = axes[: max(int(independent_units) - 2, 1)]
         if not len(axes):
             continue
-        statistic = n * ((axes @ means[places]) ** 2).sum()
-        freedom = len(axes)
-        tests[name] = statistic, freedom, _hotelling_p_value(statistic, freedom, independent_units)
-        null_p_values.append(
-            special.chdtrc(freedom, ((draws[:, places] @ axes.T) ** 2).sum(axis=1))
-        )
+        statistic = rows.count * ((axes @ means[places]) ** 2).sum()
+        p_value = hotelling_p_value(statistic, len(axes), independent_units - 1)
+        tests[check.name] = statistic, len(axes), p_value
+        null_statistics = ((draws[:, places] @ axes.T) ** 2).sum(axis=1)
+        null_p_values.append(special.chdtrc(len(axes), null_statistics))
     if not tests:
         raise ValueError("goodness_of_fit has nothing to test: the model can fit any such rows")
     table = pd.DataFrame(tests.values(), list(tests), ["statistic", "df", "p_value"])
+    worst_first = np.argsort(table["p_value"].to_numpy(), kind="stable")
     least_p_values = np.sort(np.min(null_p_values, axis=0))
     as_extreme = np.searchsorted(least_p_values, table["p_value"], "right")
     table["p_value"] = (1 + as_extreme) / (1 + replicates)
-    order = np.argsort([chance for *_, chance in tests.values()], kind="stable")
-    table = table.iloc[order].rename_axis("check")
-    witness = _witness(model, theta, problem.rows.subsample, rng)
-    worst = table.iloc[0].to_dict()
-    outcome = Outcome(worst["statistic"], worst["p_value"], witness, replicates, [problem.data], [])
-    return outcome, table
+    return table.iloc[worst_first].rename_axis("check")
 
 
 def _testable_directions(covariance: Array, before: Array) -> Array:
     """Return the directions that the fit has left variance in, each scaled to a variance of 1."""
     variances, axes = np.linalg.eigh(before)
-    nonzero = variances > 1e-6 * variances.max(initial=0) + 1e-300
+    nonzero = variances > _LEAST_VARIANCE * variances.max(initial=0) + 1e-300
     whitening = (axes[:, nonzero] / np.sqrt(variances[nonzero])).T
     shares, axes = np.linalg.eigh(whitening @ covariance @ whitening.T)
-    return (
-        (
-            axes[:, shares > _LEAST_VARIANCE_SHARE]
-            / np.sqrt(shares[shares > _LEAST_VARIANCE_SHARE])
-        ).T
-        @ whitening
-    )[::-1]
-
-
-def _hotelling_p_value(statistic: float, freedom: int, units: float) -> float:
-    """Return the p-value of Hotelling's test, on so many independent rows or clusters."""
-    denominator_df = max(units - freedom, 1.0)
-    f_statistic = statistic / freedom * denominator_df / max(units - 1, 1)
-    return float(special.fdtrc(freedom, denominator_df, f_statistic))
+    testable = shares > _LEAST_VARIANCE_SHARE
+    directions = (axes[:, testable] / np.sqrt(shares[testable])).T @ whitening
+    return directions[::-1]  # the one with most variance left comes first
 
 
 def _witness(
@@ -263,5 +279,5 @@ def _witness(
     weights = np.repeat([1, -mass], len(scores)) / len(scores)
     signed = Block(np.r_[scores, normal][:, None], weights)
     return Witness.of(
-        signed, model.units.kernel, np.full(1, 0.7), (scores[:, None], normal[:, None])
+        signed, model.units.kernel, np.full(1, _WITNESS_WIDTH), (scores[:, None], normal[:, None])
     )

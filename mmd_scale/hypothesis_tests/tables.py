@@ -32,11 +32,9 @@ def as_table(data: Any) -> Any:
     else:
         table = pd.DataFrame(data)
     names = [str(name) for name in given or table.columns]
-    return (
-        table
-        if names == list(table.columns)
-        else table.rename(columns=dict(zip(table.columns, names, strict=True)))
-    )
+    if names == list(table.columns):
+        return table
+    return table.rename(columns=dict(zip(table.columns, names, strict=True)))
 
 
 def matched(x: Any, y: Any) -> list[Any]:
@@ -71,9 +69,9 @@ class Table:
         """Return the counted table, or refuse one that is empty, or has gaps and may not."""
         parts = list(table.to_delayed()) if dask.is_dask_collection(table) else [table]
         count = functools.partial(_counted, nan_policy != "keep")
-        totals, complete, gaps = zip(
-            *_each("count", count, [(part,) for part in parts]), strict=True
-        )
+        listed = functools.partial(_listed, count)
+        by_part = execution.map_reduce("count", listed, [(part,) for part in parts], _joined)
+        totals, complete, gaps = zip(*by_part, strict=True)
         gap_columns = next((part_gaps for part_gaps in gaps if part_gaps), None)
         if nan_policy == "raise" and gap_columns:
             raise ValueError(
@@ -87,6 +85,7 @@ class Table:
 
     @property
     def count(self) -> int:
+        """The number of rows that are used."""
         return sum(self.lengths)
 
     def each(self, label: str, function: Callable[[pd.DataFrame, int], Any]) -> list[Any]:
@@ -106,12 +105,8 @@ class Table:
         return pd.concat(self.each("sample", functools.partial(_thinned, share)), ignore_index=True)
 
 
-def _each(label: str, function: Callable[..., Any], jobs: list[tuple[Any, ...]]) -> list[Any]:
-    """Return a function's result for each job, as a list in the jobs' order."""
-    return execution.map_reduce(label, functools.partial(_listed, function), jobs, _joined)  # type: ignore[no-any-return]
-
-
 def _listed(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Return a function's result in a list, so that a reduction by ``_joined`` keeps every one."""
     return [function(*arguments)]
 
 

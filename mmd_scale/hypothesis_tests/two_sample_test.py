@@ -25,14 +25,27 @@ from mmd_scale.objectives.witness import Witness
 from mmd_scale.types import Array
 
 _MOST_PERMUTATIONS = 1_000_000  # a round limit on what the user may ask for
+# The numbers of folds and of rows are round limits on the time, which grows with the square of the
+# folds, and without a summary with the square of the rows.
 _FOLDS, _MOST_FOLDS = 32, 96  # of the smaller sample, and of the larger
 _ROWS_APART = 400  # in both samples, up to which each row is a fold
 _SUMMARY_FROM = (3_000, 60_000, 1_000_000)  # rows in both samples, by the number of columns
 # A summary treats all folds alike, so its error cannot change the level, only the statistic.
 # These bound that error, by the number of columns: at one bandwidth, and at a ladder's finest.
 _TOLERANCE, _FINEST_TOLERANCE = (1e-10, 1e-6, 1e-6), (1e-6, 1e-3, 1e-3)
-_UNEQUAL = 0.05  # the least difference in the shares of rows left out that earns a note
-_STILL_CORRELATED = 0.3  # the least correlation of neighbouring folds that earns a note
+# A serial test has this multiple of the cube root of the rows as folds, and at least so many. The
+# cube root balances the bias from a fold's ends against their number. The multiple is not derived.
+_SERIAL_FOLDS, _LEAST_SERIAL_FOLDS = 0.7, 6
+# The powers of 2 times the usual bandwidth that are tried, for one column and for several.
+_POWERS_FOR_ONE, _POWERS_FOR_SEVERAL = np.arange(-4, 2), np.arange(-2, 2)
+_ROWS_FOR_A_SPREAD = 1024  # which give it to a few per cent, far closer than the ladder's steps
+# Shares of rows left out earn a note if they differ by this much, and by so many standard errors.
+_UNEQUAL, _CLEARLY = 0.05, 4
+# Neighbouring folds earn a note from this correlation, unless they are so few that chance gives it:
+# two standard errors, less an allowance. Neither number is derived.
+_STILL_CORRELATED, _ALLOWANCE = 0.3, 0.2
+#: Beside the user's seed, this starts the stream of the permutations. 0 and 1 deal the two samples.
+PERMUTATIONS_STREAM = 2
 
 
 class Outcome(NamedTuple):
@@ -78,45 +91,51 @@ class TwoSampleTest:
         order = -1 if isinstance(x, Summarised) else 1  # a summary comes second
         sides = as_two_samples(x, y, nan_policy)[::order]
         summary = next((data for data in (x, y) if isinstance(data, Summarised)), None)
-        gamma = (
-            None
-            if self.bandwidth is None
-            else bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
-        )
-        if gamma is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
+        bandwidth = None
+        if self.bandwidth is not None:
+            bandwidth = bandwidths.given(self.bandwidth, sides[0].d, sides[0].columns)
+        if bandwidth is None or any(rows.lengths is None or rows.cleaner.omit for rows in sides):
             sides = [rows if rows.totals else survey(rows)[0] for rows in sides]
-        gamma, factors = (gamma, np.ones(1)) if gamma is not None else self._bandwidth_ladder(sides)
-        grid, cells = self._choose_grid(sides, gamma, factors, summary)
+        bandwidth, factors = (
+            (bandwidth, np.ones(1)) if bandwidth is not None else self._bandwidth_ladder(sides)
+        )
+        grid, cells = self._choose_grid(sides, bandwidth, factors, summary)
         if grid:
-            served = [grid.bound(self.kernel, gamma * f) <= max(_FINEST_TOLERANCE) for f in factors]
-            if not any(served):
-                widest = gamma * factors[-1]
-                raise TooCoarse(widest, grid.bound(self.kernel, widest), max(_FINEST_TOLERANCE))
-            factors = factors[served]
-        assignments = self.fold_assignments(
-            [rows.count for rows in (sides[:1] if summary else sides)], grid
-        )
+            factors = self._served_by(grid, bandwidth, factors)
+
+        counts = [rows.count for rows in (sides[:1] if summary else sides)]
+        assignments = self.fold_assignments(counts, grid)
         sides, folds = _deal_into_folds(sides, assignments, cells)
-        sums = fold_sums(folds, self.kernel, gamma, factors)
-        sizes = [assignment.sizes for assignment in assignments] + (
-            [np.array([sides[1].count])] if summary else []
-        )
+        sums = fold_sums(folds, self.kernel, bandwidth, factors)
+        sizes = [assignment.sizes for assignment in assignments]
+        if summary:  # which is one fold
+            sizes.append(np.array([sides[1].count]))
         weights = np.repeat([1 / sides[0].count, -1 / sides[1].count], list(map(len, sizes)))
-        rng = np.random.default_rng([self.seed, 2])
+        rng = np.random.default_rng([self.seed, PERMUTATIONS_STREAM])
         if summary:
             decision = permutation.flipped(sums, np.concatenate(sizes), self.permutations, rng)
         else:
-            movable = np.concatenate([np.arange(d.count + 1) < d.count for d in assignments])
+            movable = movable_folds(assignments)
             decision = permutation.permuted(sums, weights, movable, self.permutations, rng)
+
         notes = self._notes(sides, assignments, sums[decision.rung])
         sides = sides[::order]
         notes += unequal_gaps([(rows.count, rows.left_out) for rows in sides])
         signed = Block(folds.points, order * folds.weights @ weights)
         samples = sides[0].subsample, sides[1].subsample
-        witness = Witness.of(signed, self.kernel, gamma * factors[decision.rung], samples)
+        witness = Witness.of(signed, self.kernel, bandwidth * factors[decision.rung], samples)
         return Outcome(
             decision.statistic, decision.pvalue, witness, self.permutations, sides, notes
         )
+
+    def _served_by(self, grid: Grid, bandwidth: Array, factors: Array) -> Array:
+        """Return the factors of the bandwidth for which a grid is fine enough, or refuse it."""
+        tolerance = max(_FINEST_TOLERANCE)
+        served = [grid.bound(self.kernel, bandwidth * factor) <= tolerance for factor in factors]
+        if not any(served):
+            widest = bandwidth * factors[-1]
+            raise TooCoarse(widest, grid.bound(self.kernel, widest), tolerance)
+        return factors[served]
 
     def _bandwidth_ladder(self, sides: list[Rows]) -> tuple[Array, Array]:
         """Return a bandwidth and the factors of it that are tried.
@@ -127,11 +146,13 @@ class TwoSampleTest:
         if self.bandwidth is not None:
             return bandwidths.by_rule(self.bandwidth, sample), np.ones(1)
         d = sample.shape[1]
-        spreads = np.array([bandwidths.sigma(column) or 1.0 for column in sample[:1024].T])
-        return spreads * np.sqrt(2 * d), 2.0 ** np.arange(-4 if d == 1 else -2, 2)
+        columns = sample[:_ROWS_FOR_A_SPREAD].T
+        spreads = np.array([bandwidths.sigma(column) or 1.0 for column in columns])
+        # Two rows of a standard normal law lie about sqrt(2 d) apart.
+        return spreads * np.sqrt(2 * d), 2.0 ** (_POWERS_FOR_ONE if d == 1 else _POWERS_FOR_SEVERAL)
 
     def _choose_grid(
-        self, sides: list[Rows], gamma: Array, factors: Array, stored: Summarised | None
+        self, sides: list[Rows], bandwidth: Array, factors: Array, stored: Summarised | None
     ) -> tuple[Grid | None, Summary | None]:
         """Return the grid on which folds are summarised, and the ``stored`` summary on that grid.
 
@@ -144,18 +165,19 @@ class TwoSampleTest:
             sum(rows.count for rows in sides) < _SUMMARY_FROM[d - 1]
         ):
             return None, None
-        aim, finest = _TOLERANCE[d - 1], gamma
+        aim, finest = _TOLERANCE[d - 1], bandwidth
         if len(factors) > 1:  # in three columns the lowest rung would take too many cells
             aim = _FINEST_TOLERANCE[d - 1]
-            finest = gamma * factors[int(d == 3)]
+            finest = bandwidth * factors[int(d == 3)]
         cells = stored.serving(self.kernel, finest, aim, np.inf) if stored else None
         return cells.grid if cells else Grid.within(aim, self.kernel, finest), cells
 
     def fold_assignments(self, counts: list[int], grid: Grid | None) -> list[FoldAssignment]:
         """Return how so many rows of each sample are dealt into folds. A summary has no count."""
         multiple = 2 if len(counts) == 1 else 1  # beside a summary, one sample has all the folds
-        if self.serial:  # the cube root balances the bias from a fold's ends against their number
-            folds = int(np.clip(0.7 * min(counts) ** (1 / 3), 6, _FOLDS)) * multiple
+        if self.serial:
+            by_cube_root = _SERIAL_FOLDS * min(counts) ** (1 / 3)
+            folds = int(np.clip(by_cube_root, _LEAST_SERIAL_FOLDS, _FOLDS)) * multiple
         else:
             folds = _ROWS_APART if sum(counts) <= _ROWS_APART else _FOLDS * multiple
         fold_size = max(min(counts) // folds, 1)
@@ -178,9 +200,14 @@ class TwoSampleTest:
             span = slice(first, first + assignment.count)
             first = first + assignment.count + 1
             alike = permutation.neighbours_alike(sums[span, span])
-            if alike > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - 0.2):
+            if alike > max(_STILL_CORRELATED, 2 / assignment.count**0.5 - _ALLOWANCE):
                 return [note("dependent-folds", rows=assignment.size)]
         return []
+
+
+def movable_folds(assignments: list[FoldAssignment]) -> Array:
+    """Return which folds may be permuted: all but each sample's last, which holds its remainder."""
+    return np.concatenate([np.arange(each.count + 1) < each.count for each in assignments])
 
 
 def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
@@ -190,7 +217,7 @@ def unequal_gaps(counts: list[tuple[int, int]]) -> list[Note]:
     shares = gaps / totals
     pooled_share = gaps.sum() / totals.sum()
     stderr = (pooled_share * (1 - pooled_share) * (1 / totals).sum()) ** 0.5
-    if np.ptp(shares) <= max(_UNEQUAL, 4 * stderr):
+    if np.ptp(shares) <= max(_UNEQUAL, _CLEARLY * stderr):
         return []
     return [note("unequal-gaps", first=shares[0], second=shares[1])]
 

@@ -13,6 +13,8 @@ from mmd_scale.data.summarised import Summarised
 from mmd_scale.data.survey import SUBSAMPLE, with_variation
 from mmd_scale.types import LONG_INTEGER, Array
 
+_HEAD = 1024  # the first rows, whose median is near enough to all the others to be their origin
+
 
 def as_two_samples(x: Any, y: Any, nan_policy: str) -> list[Rows]:
     """Return x and y as rows, and refuse them if their columns do not match.
@@ -62,7 +64,7 @@ def _arrays_about_one_origin(samples: list[Any]) -> list[Any]:
     types = [getattr(each, "dtype", np.dtype(float)) for each in arrays]
     if not all(each.kind in "iu" and each.itemsize == 8 for each in types):
         return samples
-    head = arrays[0].dropna().head(1024).tolist() if is_frame(arrays[0]) else arrays[0][:1024]
+    head = arrays[0].dropna().head(_HEAD).tolist() if is_frame(arrays[0]) else arrays[0][:_HEAD]
     head = np.sort(np.asarray(head), axis=0)
     if not len(head):
         return samples

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,12 +13,15 @@ from scipy.special import betaincinv, xlog1py, xlogy
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.target import Target
 from mmd_scale.notes import Note
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.variances import Variances, cumulated
 from mmd_scale.types import Array, Chains, Sampler
 
-# A numerical error of under so many standard errors is too small to show in any draws.
+# A numerical error of under so many standard errors does not show. The mean of the default 4,000
+# draws has a Monte Carlo error of 0.016 of them, even if the draws are independent.
 _VISIBLE_ERROR = 0.02
 # The probabilities at whose quantiles the contamination's posterior density is tabulated.
+# They leave out a mass of 0.05% at each end.
 _GRID_LEVELS = np.linspace(0, 1, 2001)[1:-1]
 
 
@@ -35,12 +38,10 @@ class GoodRows(NamedTuple):
 
     def contamination_quantiles(self, chances: Array) -> Array:
         """Return quantiles of the contamination's posterior, given the count of rows left out."""
-        under_flat_prior = betaincinv(1 + self.total - self.kept, 1 + self.kept, _GRID_LEVELS)
-        grid = (
-            under_flat_prior
-            if self.prior is None
-            else np.unique(np.r_[under_flat_prior, self.prior.ppf(_GRID_LEVELS)])
-        )
+        # These are the quantiles under a flat prior.
+        grid = betaincinv(1 + self.total - self.kept, 1 + self.kept, _GRID_LEVELS)
+        if self.prior is not None:
+            grid = np.unique(np.r_[grid, self.prior.ppf(_GRID_LEVELS)])
         grid = grid[(grid >= 0) & (grid <= 1)]
         log_density = xlogy(self.total - self.kept, grid) + xlog1py(self.kept, -grid)
         if self.prior is not None:
@@ -75,25 +76,35 @@ class Posterior:
 
         Any numerical error of the model, such as a simulator's, is added to them as noise.
         """
-        rngs = {chain: np.random.default_rng([self.seed, 0xC4, chain]) for chain in chains}
+        rngs = {
+            chain: np.random.default_rng([self.seed, streams.CHAINS, chain]) for chain in chains
+        }
         drawn, stats = self.sampler.run(rngs, draws)
         thetas = drawn.reshape(-1, drawn.shape[2])
-        problem, error = self.estimate.problem, self.estimate.error
-        if self.good_rows and problem.contamination.estimated:
+        problem = self.estimate.problem
+        if not self.good_rows:
+            thetas = self._with_numerical_error(thetas, rngs.values(), draws)
+        elif problem.contamination.estimated:
             chances = np.concatenate([rng.random(draws) for rng in rngs.values()])
-            thetas = problem.contamination.joined(
-                thetas, self.good_rows.contamination_quantiles(chances)
-            )
-        elif (
-            not self.good_rows and self.estimate.in_errors(np.sqrt(np.diag(error))) > _VISIBLE_ERROR
-        ):
-            variances, axes = np.linalg.eigh(error)
-            noise = np.concatenate([r.standard_normal((draws, len(error))) for r in rngs.values()])
-            thetas = thetas + noise @ (axes * np.sqrt(np.abs(variances))).T
-            if self.target:
-                thetas = np.clip(thetas, self.target.prior.lower, self.target.prior.upper)
+            shares = self.good_rows.contamination_quantiles(chances)
+            thetas = problem.contamination.joined(thetas, shares)
         thetas = problem.canonical(problem.contamination.clipped(thetas))
         return Chains(thetas.reshape(*drawn.shape[:2], -1), stats)
+
+    def _with_numerical_error(
+        self, thetas: Array, rngs: Iterable[np.random.Generator], draws: int
+    ) -> Array:
+        """Return the chains' thetas plus normal noise as large as any visible numerical error."""
+        error = self.estimate.error
+        visible = self.estimate.in_errors(np.sqrt(np.diag(error))) > _VISIBLE_ERROR
+        if not visible:
+            return thetas
+        variances, axes = np.linalg.eigh(error)
+        noise = np.concatenate([rng.standard_normal((draws, len(error))) for rng in rngs])
+        thetas = thetas + noise @ (axes * np.sqrt(np.abs(variances))).T
+        if self.target:
+            return np.clip(thetas, self.target.prior.lower, self.target.prior.upper)
+        return thetas
 
     def fallen_back(self) -> Posterior | None:
         """Return the posterior with its slower sampler, or None if it has none."""

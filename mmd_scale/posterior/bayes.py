@@ -22,7 +22,7 @@ from mmd_scale.inference.variational import approximate
 from mmd_scale.models.base import Law
 from mmd_scale.models.priors import Prior
 from mmd_scale.objectives.contamination import CONTAMINATION
-from mmd_scale.posterior import evidence, good_rows
+from mmd_scale.posterior import evidence, good_rows, streams
 from mmd_scale.posterior.base import GoodRows, Posterior
 from mmd_scale.posterior.gibbs import Gibbs
 from mmd_scale.posterior.row_likelihood import RowLikelihood
@@ -33,6 +33,7 @@ from mmd_scale.regression.scores_metric import LADDER, ScoresRegression, on_the_
 from mmd_scale.types import Array
 
 # Beyond so many rows, or rows times parameters, the fit's quadratic stands for the likelihood.
+# These are round limits on the time, since each draw visits every row.
 _MOST_ROWS, _MOST_NUMBERS = 2**15, 2**21
 # The most rounds in which rows may rejoin, of which one is usual, and the draws that judge them.
 _ROUNDS, _TRIAL_DRAWS = 4, 400
@@ -40,10 +41,15 @@ _ROUNDS, _TRIAL_DRAWS = 4, 400
 _MAJORITY = 2 / 3
 # The draws at which the likelihood is compared with its quadratic. Each costs a pass over the rows.
 _CHECKED_DRAWS = 64
-# The relative error in any standard deviation that calibrating by alpha alone may leave.
+# The relative error in any standard deviation that calibrating by alpha alone may leave. A 95%
+# interval that is so much too narrow covers 94.3%.
 _TEMPERING_TOLERANCE = 0.03
 # If a coefficient's posterior has this share of the default prior's width, the rows do not hold it.
-_UNHELD = 0.05
+# Nor do they if its mean is so many such widths from the prior's centre. Neither is derived.
+_UNHELD, _RUN_AWAY = 0.05, 3
+# A search starts at least so far inside any bound, in the units of ``Target.z``. On the bound
+# itself z is infinite.
+_INSIDE_BOUNDS = 0.3
 # The step of finite differences, in units of 1 / sqrt(n), which is roughly a standard error.
 _SHORT_STEP = 0.01
 # A start's covariance is narrowed if the log density falls by more than this at one standard
@@ -53,7 +59,7 @@ _DEEPEST_FALL, _MOST_HALVINGS = 2.0, 30
 Normal = tuple[Array, Array]
 
 
-def suits(estimate: Estimate) -> bool:
+def applies_to(estimate: Estimate) -> bool:
     """Return whether an estimate's posterior is drawn from the likelihood of its rows."""
     problem, model = estimate.problem, estimate.problem.model
     if estimate.by_prior:
@@ -119,9 +125,10 @@ def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     """
     model = estimate.problem.model
     theta = estimate.problem.contamination.without_share(estimate.theta)
-    if on_the_top_rung(model) and not estimate.by_prior:
-        assert isinstance(model, ScoresRegression) and model.attachment
-        equations, limits = Equations(model, block).at(theta[None]), model.attachment
+    regression = model if isinstance(model, ScoresRegression) else None
+    if regression and on_the_top_rung(regression) and not estimate.by_prior:
+        equations, limits = Equations(regression, block).at(theta[None]), regression.attachment
+        assert limits
         attached = equations.attached(equations.compared(theta[None]))[0]
         return ~attached, equations.within(limits.squared_radius, limits.lowest, limits.highest)[0]
     likelihood = RowLikelihood.of(model, block)
@@ -131,8 +138,9 @@ def _first_apart(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     if estimate.by_prior:
         return ~possible | good_rows.far_from_the_rest(block.x[:, 0], block.counts), possible
     low_leverage = np.ones(len(block.x), bool)
-    if isinstance(model, ScoresRegression):
-        low_leverage = Equations(model, block).leverage_weights(model.kernel_shape)[0] > 0.5
+    if regression:  # a row has low leverage if it keeps most of its weight
+        weights = Equations(regression, block).leverage_weights(regression.kernel_shape)[0]
+        low_leverage = weights > 0.5
     far = good_rows.in_either_tail(chances, block.counts, block.counts.sum())
     return far | ~possible | ~low_leverage, low_leverage & possible
 
@@ -141,7 +149,7 @@ def _explained(posterior: Posterior, block: Block, suspects: Array) -> Array:
     """Return the ``suspects`` that are not improbable under the posterior predictive law."""
     explained = np.zeros(len(suspects), bool)
     if suspects.any():
-        rngs = {0: np.random.default_rng([posterior.seed, 0x60])}
+        rngs = {0: np.random.default_rng([posterior.seed, streams.REJOINING])}
         thetas = posterior.sampler.run(rngs, _TRIAL_DRAWS).draws[0]
         likelihood = RowLikelihood.of(posterior.estimate.problem.model, block.cut(suspects))
         with np.errstate(all="ignore"):
@@ -164,9 +172,11 @@ class _Bayes:
 
     @cached_property
     def _theta(self) -> Array:
+        """The estimate from all the rows."""
         return self.fitted.problem.contamination.without_share(self.fitted.theta)
 
     def _prior(self, laws: Mapping[str, Any]) -> Prior:
+        """Return the prior with some laws by name, and the default for every other parameter."""
         space = self.fitted.problem.model.space
         return Prior(space, laws, self._theta, list(self.fitted.labels))
 
@@ -189,7 +199,7 @@ class _Bayes:
             Shifted(self._quadratic, shift), prior, calibration, centre, hessian
         )
         on_the_rows = replace(on_the_quadratic, loss=Shifted(self.likelihood, shift))
-        mean = on_the_quadratic.z(centre[None], 0.3)[0]
+        mean = on_the_quadratic.z(centre[None], _INSIDE_BOUNDS)[0]
         covariance = on_the_quadratic.covariance_for(hessian)
         if self.fitted.converged and not self.fitted.by_prior:
             newton = np.linalg.lstsq(hessian, self._quadratic.at.gradient)[0]
@@ -200,12 +210,15 @@ class _Bayes:
         nearest = approximate(on_the_rows, mean, covariance, True, np.random.default_rng(0))
         return on_the_rows, (nearest.mean, nearest.factor @ nearest.factor.T)
 
+    def _exact(self, laws: Mapping[str, Any]) -> tuple[Target, Normal]:
+        """Return the target of exact Bayes under some prior laws, and its nearest normal law."""
+        no_shift = np.zeros_like(self._theta)
+        return self._target_and_normal(laws, Calibration(self.likelihood.n), self._theta, no_shift)
+
     @cached_property
     def _under_default_prior(self) -> tuple[Target, Normal]:
         """Exact Bayes under the default prior, which is centred where the likelihood is."""
-        return self._target_and_normal(
-            {}, Calibration(self.likelihood.n), self._theta, np.zeros_like(self._theta)
-        )
+        return self._exact({})
 
     @cached_property
     def _likelihood_normal(self) -> Normal:
@@ -219,13 +232,13 @@ class _Bayes:
     @cached_property
     def _has_errors(self) -> Array:
         """The coordinates for which the fit has errors."""
-        undetermined = self.fitted.problem.contamination.without_share(
-            self.fitted.local.undetermined
-        )
+        contamination = self.fitted.problem.contamination
+        undetermined = contamination.without_share(self.fitted.local.undetermined)
         return ~(undetermined | self.fitted.by_prior)
 
     @cached_property
     def _fit_covariance(self) -> Array:
+        """The covariance of the fit, as a calibrated posterior should have it."""
         size = len(self._theta)
         return self.fitted.calibrated_covariance[:size, :size]
 
@@ -260,10 +273,8 @@ class _Bayes:
         hessian = inverse_of_positive(exact) / n
         calibration = calibrate(hessian, covariance, self._has_errors) or Calibration(n)
         tempered = np.diag(exact) * n / calibration.alpha
-        if (
-            np.abs(np.log(tempered / np.diag(covariance)))[self._has_errors].max()
-            < 2 * _TEMPERING_TOLERANCE
-        ):
+        log_variance_ratios = np.log(tempered / np.diag(covariance))[self._has_errors]
+        if np.abs(log_variance_ratios).max() < 2 * _TEMPERING_TOLERANCE:
             return Calibration(calibration.alpha)  # a linear map would bend a ridge
         return calibration
 
@@ -273,10 +284,7 @@ class _Bayes:
         if not (self.laws or self.share):
             return self._under_default_prior
         if not self.share:
-            exact = Calibration(self.likelihood.n)
-            return self._target_and_normal(
-                self.laws, exact, self._theta, np.zeros_like(self._theta)
-            )
+            return self._exact(self.laws)
         centre = self._likelihood_normal[0]
         shift = self.share * (self._theta - centre) * self._has_errors
         return self._target_and_normal(self.laws, self._calibration(), centre + shift, shift)
@@ -296,7 +304,7 @@ class _Bayes:
         assert isinstance(prior, Prior)
         linear = [p.linear for p, _ in prior.space.free for _ in range(p.size)]
         loose = linear & (np.sqrt(np.diag(covariance)) > _UNHELD * prior.width)
-        far = np.abs(mean - prior.centre) > 3 * prior.width
+        far = np.abs(mean - prior.centre) > _RUN_AWAY * prior.width
         return bool((prior.normal & (loose | far)).any())
 
     def as_estimate(self) -> Estimate:

@@ -12,12 +12,15 @@ from mmd_scale import diagnostics
 from mmd_scale.inference.diagnostics import Mixing, mixing
 from mmd_scale.models.black_box import BlackBox
 from mmd_scale.notes import Note, note
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.base import Posterior
 from mmd_scale.posterior.effect_draws import drawn_effects
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array, Chains
 
 _FEW = 0.01  # a share of the draws that is too small to move a 95% interval's ends by much
+# A round share of the draws that may lie where a simulator was never tried, without a warning.
+_MOST_UNEXPLORED = 0.1
 # Notes on the estimate and its normal approximation, on which exact Bayes does not rest.
 _NOTES_ON_THE_ESTIMATE = (
     "few-rows",
@@ -75,15 +78,21 @@ class Draws:
         notes = [*self._notes_on_the_fit(), *self.posterior.notes]
         notes += sampler_notes(self.mixing, self.chains.stats)
         estimate = self.posterior.estimate
-        model, contamination = estimate.problem.model, estimate.problem.contamination
+        model = estimate.problem.model
         if isinstance(model, BlackBox) and not estimate.local.undetermined.any():
-            thetas = self.chains.draws.reshape(-1, self.chains.draws.shape[2])
-            share = model.unexplored(contamination.without_share(thetas))
-            if share > 10 * _FEW:
+            share = model.unexplored(self._model_thetas)
+            if share > _MOST_UNEXPLORED:
                 notes.append(note("unexplored", share=share))
         return sorted(notes, key=lambda each: not each.severity)
 
+    @property
+    def _model_thetas(self) -> Array:
+        """The draws without any contamination, of shape (chains x draws, p)."""
+        thetas = self.chains.draws.reshape(-1, self.chains.draws.shape[2])
+        return self.posterior.estimate.problem.contamination.without_share(thetas)
+
     def _notes_on_the_fit(self) -> list[Note]:
+        """Return the estimate's notes, without those that do not bear on exact Bayes."""
         notes, good_rows = diagnostics.notes(self.posterior.estimate), self.posterior.good_rows
         if good_rows is None or good_rows.unheld:
             return notes
@@ -92,9 +101,8 @@ class Draws:
     def values(self) -> dict[str, Array]:
         """Return the parameters and any variances in the user's units, as (chain, draw, ...)."""
         shape = self.chains.draws.shape
-        values = self.posterior.estimate.problem.reported_space.to_user(
-            self.chains.draws.reshape(-1, shape[2])
-        )
+        space = self.posterior.estimate.problem.reported_space
+        values = space.to_user(self.chains.draws.reshape(-1, shape[2]))
         by_name = {
             name: value.reshape(*shape[:2], *value.shape[1:]) for name, value in values.items()
         }
@@ -103,12 +111,12 @@ class Draws:
     @cached_property
     def effects(self) -> list[Array]:
         """Each factor's effects, of shape (chains x draws, levels, terms)."""
-        problem, thetas = self.posterior.estimate.problem, self.chains.draws
-        if not (isinstance(problem.model, Regression) and problem.model.effects):
+        model = self.posterior.estimate.problem.model
+        if not (isinstance(model, Regression) and model.effects):
             return []
-        flat = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))
-        values = problem.model.space.with_held(flat)
-        for name, drawn in self.posterior.variances.beside(thetas).items():
-            values[name] = drawn.reshape(len(flat), -1)
-        rng = np.random.default_rng([self.posterior.seed, 0xEF])
-        return drawn_effects(problem.model, values, rng)
+        thetas = self._model_thetas
+        values = model.space.with_held(thetas)
+        for name, drawn in self.posterior.variances.beside(self.chains.draws).items():
+            values[name] = drawn.reshape(len(thetas), -1)
+        rng = np.random.default_rng([self.posterior.seed, streams.EFFECTS])
+        return drawn_effects(model, values, rng)

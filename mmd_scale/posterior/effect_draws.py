@@ -22,49 +22,42 @@ def drawn_effects(
     """Return each factor's effects, of shape (draws, levels, terms), from values by name."""
     coefficients = np.c_[values["intercept"], values["coef"]]
     draws = []
-    for effects, covariance_draws in zip(
-        model.effects, covariances(model.groupings, values), strict=True
-    ):
-        batches = cuts(len(coefficients), 4 * effects.variances.size)
-        parts = (
-            _draw_one_factor(
-                effects,
-                coefficients[cut],
-                None if covariance_draws is None else covariance_draws[cut],
-                rng,
-            )
-            for cut in batches
-        )
-        draws.append(np.concatenate(list(parts)))
+    covariances_by_factor = covariances(model.groupings, values)
+    for effects, covariance_draws in zip(model.effects, covariances_by_factor, strict=True):
+        parts = []
+        for cut in cuts(len(coefficients), 4 * effects.variances.size):
+            rises = coefficients[cut] - effects.centre
+            means = effects.values - np.tensordot(rises, effects.loadings, (1, 2))
+            variances = effects.variances
+            if covariance_draws is not None:  # which an absorbed factor has not
+                means, variances = _shrunk(effects, means, covariance_draws[cut])
+            parts.append(means + normal_noise(variances, means.shape, rng))
+        draws.append(np.concatenate(parts))
     return draws
 
 
-def _draw_one_factor(
-    effects: Effects, coefficients: Array, covariance_draws: Array | None, rng: np.random.Generator
-) -> Array:
-    """Return a factor's effects, of shape (draws, levels, terms), from their normal conditionals.
+def normal_noise(covariances: Array, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return normal vectors of mean 0 along the last axis of a shape, with some covariances."""
+    eigenvalues, axes = np.linalg.eigh(covariances)
+    return times_vector(axes, np.sqrt(np.abs(eigenvalues)) * rng.standard_normal(shape))
 
-    Each draw is shrunk towards 0 by its own covariance of the effects. An absorbed factor has none.
+
+def _shrunk(effects: Effects, means: Array, covariance_draws: Array) -> tuple[Array, Array]:
+    """Return the effects' means and covariances, each draw's under its own prior covariance.
+
+    The ``means`` are under the fitted one. An outlying level is not shrunk, and keeps them.
     """
-    means = effects.values - np.tensordot(coefficients - effects.centre, effects.loadings, (1, 2))
-    variances = np.broadcast_to(effects.variances, (*means.shape, means.shape[2]))
-    if covariance_draws is not None:
-        ridge = _RIDGE * np.diag(effects.spreads[:, 1])
-        precision = Evidence.of(
-            effects.values, effects.variances, np.linalg.inv(effects.covariance + ridge)
-        ).precision
-        eigenvalues, axes = np.linalg.eigh(precision)
-        precision = axes * np.maximum(eigenvalues, 0)[:, None] @ axes.mT
-        precision_times_means = times_vector(np.linalg.inv(effects.variances), means)
-        shrunk_variances = np.linalg.inv(
-            precision + np.linalg.inv(covariance_draws + ridge)[:, None]
-        )
-        outlying = effects.outlier_scores > OUTLYING  # an outlying level is not shrunk
-        means = np.where(
-            outlying[:, None], means, times_vector(shrunk_variances, precision_times_means)
-        )
-        variances = np.where(outlying[:, None, None], variances, shrunk_variances)
-    eigenvalues, axes = np.linalg.eigh(variances)
-    return means + times_vector(
-        axes, np.sqrt(np.abs(eigenvalues)) * rng.standard_normal(eigenvalues.shape)
+    ridge = _RIDGE * np.diag(effects.spreads[:, 1])
+    fitted_prior_precision = np.linalg.inv(effects.covariance + ridge)
+    from_rows = Evidence.of(effects.values, effects.variances, fitted_prior_precision).precision
+    eigenvalues, axes = np.linalg.eigh(from_rows)
+    from_rows = axes * np.maximum(eigenvalues, 0)[:, None] @ axes.mT
+    prior_precisions = np.linalg.inv(covariance_draws + ridge)
+    shrunk_variances = np.linalg.inv(from_rows + prior_precisions[:, None])
+    precision_times_means = times_vector(np.linalg.inv(effects.variances), means)
+    shrunk_means = times_vector(shrunk_variances, precision_times_means)
+    outlying = effects.outlier_scores > OUTLYING
+    return (
+        np.where(outlying[:, None], means, shrunk_means),
+        np.where(outlying[:, None, None], effects.variances, shrunk_variances),
     )

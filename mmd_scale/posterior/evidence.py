@@ -11,14 +11,15 @@ from scipy.special import ndtri
 from mmd_scale.types import Array
 
 # Evidence starts where a right model shows as much with this chance, and is whole after so many
-# more standard errors.
+# more standard errors. The first is a normal law's tail beyond 2.5. Neither is derived.
 _CHANCE, _RISE = 0.006, 1.5
 # A kernel's estimate of clean rows lies within about this share of an error of the likelihood's.
 # With so few rows it lies twice as far, since it may settle on some that are close by chance.
+# Both figures are rough. An estimate with 1.17 times the likelihood's errors has such a gap.
 _USUAL_GAP, _WILD_ROWS = 0.6, 20
 # A fit under a kernel takes over between these numbers of rows. From the second, a law's rows are
 # replaced by their summary.
-FEW_ROWS, MANY_ROWS = 500, 2000
+_FEW_ROWS, MANY_ROWS = 500, 2000
 
 
 def from_errors(errors: Array) -> float:
@@ -47,4 +48,4 @@ def of_the_centre(gaps: Array, variances: Array, count: int) -> float:
 
 def of_many_rows(count: int) -> float:
     """Return the share that a fit under a kernel has for the number of rows alone."""
-    return float(np.clip(np.log(count / FEW_ROWS) / np.log(MANY_ROWS / FEW_ROWS), 0, 1))
+    return float(np.clip(np.log(count / _FEW_ROWS) / np.log(MANY_ROWS / _FEW_ROWS), 0, 1))

@@ -32,7 +32,7 @@ from mmd_scale.regression.observations import check_responses
 from mmd_scale.regression.scores_metric import TOP, Attachment, ScoresRegression
 from mmd_scale.types import Array, Curvature
 
-#: The most rows times columns. Every draw visits all of them.
+#: The most rows times columns, which take 32 MB. Every draw visits all of them.
 MOST_NUMBERS = 2**22
 
 
@@ -75,7 +75,17 @@ def _rough_regression(model: ScoresRegression, rows: Rows, seed: int) -> ScoresR
             origins[:, 1] = np.log(spread)
             steps[:, 0] = spread if link == IDENTITY else 1.0
     sample = units.standardise(rows.subsample)[None]
-    no_limits = Attachment(*np.array([-1, 1, 1, -1, 1])[:, None] * np.inf, *np.ones((3, 1)))
+    infinite, one = np.full(1, np.inf), np.ones(1)
+    no_limits = Attachment(
+        low=-infinite,
+        high=infinite,
+        squared_radius=infinite,
+        lowest=-infinite,
+        highest=infinite,
+        leverage=one,
+        spread=one,
+        likeness=one,
+    )
     return model.changed(
         origins=np.nan_to_num(origins, posinf=0, neginf=0),
         steps=steps,

@@ -18,10 +18,12 @@ from mmd_scale.objectives.contamination import CONTAMINATION
 from mmd_scale.posterior.scale_mixture import ScaleMixture
 from mmd_scale.types import Array, SampledLoss
 
-# Each mode is a component of the proposal, whose cost grows with their number.
+# Each mode is a component of the proposal, whose cost grows with their number. These are round
+# limits on the steps of an integer parameter, and on other minima.
 _MOST_STEPS, _MOST_RIVALS = 60, 6
 # A model that spreads out without end has a loss of 0. Unless the log posterior there is this
-# far under its peak, the plateau's great volume can hold some of the mass.
+# far under its peak, the plateau's great volume can hold some of the mass. At this depth
+# it would need e^30, or 10^13, times the peak's volume.
 _SHALLOW = 30
 
 
@@ -53,7 +55,9 @@ class Gibbs(NamedTuple):
         if problem.alpha or CONTAMINATION in laws:  # the user has specified this posterior exactly
             space = problem.space
         else:
-            space = problem.contamination.space(problem.model.space, -1.0)
+            space = problem.contamination.space(
+                problem.model.space, -1.0
+            )  # the share's lower bound
         prior = Prior(space, laws, estimate.theta, list(estimate.labels))
         if isinstance(loss, ScaleMixture):  # which is calibrated as it stands
             target = Target.around(loss, prior, Calibration(loss.n), estimate.theta, loss.hessian)

@@ -6,10 +6,12 @@ import numpy as np
 from scipy.special import bdtrc
 
 from mmd_scale.arrays import weighted_quantile
+from mmd_scale.regression.level_starts import MAD_TO_DEVIATION
 from mmd_scale.types import Array
 
-_LEVEL = 0.001  # the chance that one tail of clean rows looks improbable
-# Robust deviations from the median, beyond which a response is suspect before any fit.
+_LEVEL = 0.001  # a round chance that one tail of clean rows looks improbable
+# Robust deviations from the median, beyond which a response is suspect before any fit. A normal
+# law has 6 rows in 10 million there.
 _FAR = 5.0
 
 
@@ -49,6 +51,5 @@ def far_from_the_rest(values: Array, counts: Array) -> Array:
     if not gaps.any():
         return gaps > 0
     untied_counts = np.where(gaps > 0, counts, 0)
-    # The factor turns a normal law's median absolute deviation into its standard deviation.
-    deviation = 1.4826 * weighted_quantile(gaps[None], untied_counts[None], 0.5)[0]
+    deviation = MAD_TO_DEVIATION * weighted_quantile(gaps[None], untied_counts[None], 0.5)[0]
     return gaps > _FAR * deviation

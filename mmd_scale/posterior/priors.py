@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmd_scale.arrays import times_vector
 from mmd_scale.models.priors import Prior
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.draws import Draws
+from mmd_scale.posterior.effect_draws import normal_noise
 from mmd_scale.regression.effects import covariances
 from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
+
+_LEAST_BATCH = 256  # draws from the prior at a time, so that some are likely to be possible
 
 
 class PriorDraws(NamedTuple):
@@ -31,10 +34,10 @@ def _prior_of(drawn: Draws) -> Prior:
 def prior_draws(drawn: Draws) -> PriorDraws:
     """Return as many draws from the prior as a chain has. Absorbed effects keep their estimates."""
     model, count = drawn.posterior.estimate.problem.model, drawn.chains.draws.shape[1]
-    prior, rng = _prior_of(drawn), np.random.default_rng([drawn.posterior.seed, 0x9B])
+    prior, rng = _prior_of(drawn), np.random.default_rng([drawn.posterior.seed, streams.PRIOR])
     thetas = np.empty((0, prior.space.size))
     while len(thetas) < count:  # impossible draws are dropped
-        thetas = np.vstack([thetas, prior.draw(max(count, 256), rng)])
+        thetas = np.vstack([thetas, prior.draw(max(count, _LEAST_BATCH), rng)])
     thetas = thetas[:count, : model.space.size]
     values = model.space.to_user(thetas) | drawn.posterior.variances.from_the_prior(count, rng)
     effects = []
@@ -43,9 +46,7 @@ def prior_draws(drawn: Draws) -> PriorDraws:
         for fitted, covariance in pairs:
             levels = np.tile(fitted.values, (count, 1, 1))
             if covariance is not None:
-                eigenvalues, axes = np.linalg.eigh(covariance[:, None])
-                noise = np.sqrt(np.abs(eigenvalues)) * rng.standard_normal(levels.shape)
-                levels = times_vector(axes, noise)
+                levels = normal_noise(covariance[:, None], levels.shape, rng)
             effects.append(levels)
     return PriorDraws(thetas, values, effects)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
+from mmd_scale import differences
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.models.base import Model
@@ -18,7 +19,9 @@ from mmd_scale.regression.model import Split
 from mmd_scale.regression.scores_metric import ScoresRegression
 from mmd_scale.types import Array
 
-_STEP = 1e-5  # of central differences. A step of 1 in theta moves a law by about its spread.
+# The step of central differences. It is near the cube root of a double's precision, 6e-6, at which
+# a smooth function loses as much to rounding as to curvature.
+_STEP = 1e-5
 # A batch of thetas is so many times smaller than memory allows, to stay in the cache.
 _BATCH_SHRINKAGE = 16
 
@@ -84,19 +87,16 @@ class RowLikelihood:
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:
         """Return the losses and their gradients."""
-        steps = _STEP * np.eye(thetas.shape[1])
-        moves = np.vstack([np.zeros(len(steps)), steps, -steps])
-        losses = self.value((thetas[:, None] + moves).reshape(-1, len(steps)))
-        at, up, down = np.split(losses.reshape(len(thetas), -1), [1, 1 + len(steps)], axis=1)
+        stencil = differences.stencil(thetas, _STEP)
+        losses = self.value(stencil.reshape(-1, thetas.shape[1])).reshape(len(stencil), -1)
         with np.errstate(invalid="ignore"):
-            return at[:, 0], _finite_or_zero((up - down) / (2 * _STEP))
+            return losses[0], _finite_or_zero(differences.slopes(losses[1:], _STEP).T)
 
     def row_gradients(self, theta: Array) -> Array:
         """Return the gradient of each row's log likelihood, of shape (rows, p)."""
-        steps = _STEP * np.eye(len(theta))
         with np.errstate(all="ignore"):
-            gaps = self.by_row(theta + steps) - self.by_row(theta - steps)
-        return _finite_or_zero(gaps.T / (2 * _STEP))
+            after_steps = self.by_row(differences.stencil(theta, _STEP)[1:])
+            return _finite_or_zero(differences.slopes(after_steps, _STEP).T)
 
 
 @dataclass(frozen=True)
@@ -154,14 +154,8 @@ class _LinearLikelihood(_RegressionLikelihood):
             if slopes.any():
                 step = _STEP * self.model.steps[0, k]
                 up, down = ([*etas[:k], etas[k] + h, *etas[k + 1 :]] for h in (step, -step))
-                pairs.append(
-                    (
-                        _finite_or_zero(
-                            (self._log_likelihoods(up) - self._log_likelihoods(down)) / (2 * step)
-                        ),
-                        slopes,
-                    )
-                )
+                rises = self._log_likelihoods(up) - self._log_likelihoods(down)
+                pairs.append((_finite_or_zero(rises / (2 * step)), slopes))
         return pairs
 
     def gradient(self, thetas: Array) -> tuple[Array, Array]:

@@ -26,8 +26,9 @@ from mmd_scale.posterior.surrogate import posterior_on
 from mmd_scale.problems.problem import Problem
 from mmd_scale.problems.settings import Settings
 from mmd_scale.regression.model import Regression
+from mmd_scale.types import SampledLoss
 
-#: The most chains x draws x parameters that ``sample`` holds in memory.
+#: The most chains x draws x parameters that ``sample`` holds in memory, which take 400 MB.
 MOST_DRAWS = 50_000_000
 
 
@@ -104,17 +105,19 @@ class Sampling:
         def prepare_on(gibbs: Gibbs) -> Posterior:
             return method.prepare(estimate, seed, gibbs=gibbs, **options)
 
+        def prepare_on_loss(loss: SampledLoss | None) -> Posterior:
+            return prepare_on(Gibbs.of(estimate, prior, loss))
+
         effect_variances = variances.Variances.of(estimate, given)
         posterior = None
         if not method.takes_a_density:
             posterior = method.prepare(estimate, seed, **options)
         elif effect_variances.mixture:
-            posterior = prepare_on(Gibbs.of(estimate, prior, effect_variances.mixture))
-        elif bayes.suits(estimate):
+            posterior = prepare_on_loss(effect_variances.mixture)
+        elif bayes.applies_to(estimate):
             posterior = bayes.posterior_on_good_rows(estimate, prior, prepare_on)
-        posterior = posterior or posterior_on(
-            estimate, lambda loss: prepare_on(Gibbs.of(estimate, prior, loss))
-        )
+        if posterior is None:
+            posterior = posterior_on(estimate, prepare_on_loss)
         return replace(posterior, variances=effect_variances)
 
     def posterior(
@@ -140,6 +143,7 @@ class Sampling:
         return self.prepare(fitted, seed)
 
     def _checked_problem(self, data: Any, settings: Settings, alpha: float | None) -> Problem:
+        """Return the problem, or refuse it if it cannot be sampled as was asked."""
         problem = build_problem(data, settings, None if alpha is None else float(alpha))
         self.check(problem.reported_space, problem.model, problem.data.columns)
         self.check_with(settings)

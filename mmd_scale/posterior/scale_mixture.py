@@ -6,6 +6,7 @@ them. Mixing over the variances gives theta's long tails, and ties each draw to 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.special import logsumexp, softmax
 
 from mmd_scale.arrays import cuts
 from mmd_scale.estimation.estimate import Estimate
-from mmd_scale.regression.model import Regression
+from mmd_scale.regression.effects import Effects
 from mmd_scale.types import Array
 
 
@@ -35,19 +36,17 @@ class ScaleMixture:
     roughness = 0.0
 
     @classmethod
-    def of(cls, estimate: Estimate, deviations: Array) -> ScaleMixture:
+    def of(cls, estimate: Estimate, effects: Sequence[Effects], deviations: Array) -> ScaleMixture:
         """Return the mixture with a law for each row of ``deviations``, of shape (laws, terms).
 
-        Those are standard deviations of the random terms.
+        Those are standard deviations of the random terms, whose fitted ``effects`` are given.
         """
         assert estimate.by_variance
         size = len(estimate.theta)
         extra = size - estimate.by_variance.moves.shape[1]  # for any contamination
         slopes = np.pad(estimate.by_variance.slopes, [(0, 0), (0, extra), (0, extra)])
         moves = np.pad(estimate.by_variance.moves, [(0, 0), (0, extra)])
-        model = estimate.problem.model
-        assert isinstance(model, Regression)
-        estimates, noises, freedoms = np.vstack([each.spreads for each in model.effects]).T
+        estimates, noises, freedoms = np.vstack([each.spreads for each in effects]).T
         totals = estimates + noises
         ratios = (deviations**2 + noises) / totals  # of a level's variance, to that at the estimate
 

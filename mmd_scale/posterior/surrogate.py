@@ -10,6 +10,7 @@ import numpy as np
 from mmd_scale.data.survey import SUBSAMPLE
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.surrogate import Quadratic, Surrogate
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.base import Posterior
 from mmd_scale.types import SampledLoss
 
@@ -19,7 +20,8 @@ TOLERATED = 0.05
 # The error is measured at so many of the trial draws. Each of those costs a sum over all the rows.
 _CHECKED_DRAWS, _TRIAL_DRAWS = 16, 200
 # Far from the data the loss is flat. A surrogate is wrong there, so that plateau must lie this far
-# under the peak of the log posterior, and hold no mass.
+# under the peak of the log posterior, and hold no mass. To hold some, it would need 10^87 times
+# the peak's volume.
 _PLATEAU_DEPTH = 200
 
 
@@ -32,7 +34,7 @@ def posterior_on(
     """
     if estimate.problem.model.metric == "scores":  # whose frozen loss is known without any row
         return prepare(Quadratic(estimate.local.at, estimate.local.n))
-    if not _suits(estimate):
+    if not _surrogate_can_pay(estimate):
         return prepare(None)
     on_the_subsample = estimate.problem.small_objective()
     posterior = prepare(Surrogate.around(estimate.local, on_the_subsample))
@@ -42,22 +44,18 @@ def posterior_on(
     return replace(posterior, facts={**posterior.facts, **facts})
 
 
-def _suits(estimate: Estimate) -> bool:
+def _surrogate_can_pay(estimate: Estimate) -> bool:
     """Return whether a surrogate can pay: there are many rows, and one smooth, narrow peak."""
     problem, objective = estimate.problem, estimate.problem.objective()
     if problem.summary or problem.rule.asked is False or problem.rows.size <= 2 * SUBSAMPLE:
         return False
-    if (
-        objective.roughness
-        or estimate.steps
-        or estimate.local.undetermined.any()
-        or not estimate.calibration
-    ):
+    if objective.roughness or estimate.steps:
+        return False
+    if estimate.local.undetermined.any() or not estimate.calibration:
         return False
     alpha = problem.alpha or estimate.calibration.alpha
-    return -alpha * estimate.local.at.value > _PLATEAU_DEPTH and not len(
-        estimate.close_rivals(alpha).values
-    )
+    depth = -alpha * estimate.local.at.value
+    return depth > _PLATEAU_DEPTH and not len(estimate.close_rivals(alpha).values)
 
 
 def _surrogate_error(posterior: Posterior) -> float:
@@ -66,7 +64,10 @@ def _surrogate_error(posterior: Posterior) -> float:
     It is taken over some draws. Half of them are those furthest out in one coordinate, where a rare
     level would show.
     """
-    target, rngs = posterior.target, {0: np.random.default_rng([posterior.seed, 0x5A])}
+    target, rngs = (
+        posterior.target,
+        {0: np.random.default_rng([posterior.seed, streams.SURROGATE_CHECK])},
+    )
     assert target
     drawn = posterior.sampler.run(rngs, _TRIAL_DRAWS).draws[0]
     widest = np.argsort(-drawn.std(axis=0))[: _CHECKED_DRAWS // 4]

@@ -8,7 +8,7 @@ of that by how likely each makes it.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,9 +20,11 @@ from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference.components import Spread
 from mmd_scale.models.base import Model
 from mmd_scale.posterior.scale_mixture import ScaleMixture
-from mmd_scale.regression.effects import component_names, spreads_of
+from mmd_scale.regression.effects import Effects, component_names, spreads_of
+from mmd_scale.regression.model import Regression
 from mmd_scale.types import Array
 
+#: The two variables of a posterior that describe random effects, each with its dimension.
 DIMENSIONS = {"sd": "variance_component", "correlation": "correlated_pair"}
 _RANGES = {"sd": (0.0, np.inf), "correlation": (-1.0, 1.0)}
 _GRID_POINTS = 4001  # of each grid on which a density is tabulated; more would cost only time
@@ -30,12 +32,16 @@ _GRID_POINTS = 4001  # of each grid on which a density is tabulated; more would 
 _SLICES = 1024
 # The default prior of a deviation is half a t law of 3 degrees of freedom, so many times as wide
 # as the levels' own estimates. A correlation's is uniform.
-_PRIOR_WIDTH = 2.5
+_PRIOR_FREEDOM, _PRIOR_WIDTH = 3, 2.5
+# A deviation's grid is even over all but this much of its likelihood, up to so many times the
+# spread of the levels' estimates. It is also geometric between two multiples of that spread.
+_MISSED_MASS, _EVEN_REACH, _GEOMETRIC_RANGE = 1e-9, 10, (1e-4, 1e3)
+_FISHER_REACH = 6  # a correlation's grid ends at tanh(6), which is within 1e-4 of 1
 
 
 def labels(model: Model) -> Mapping[str, list[str]]:
     """Return the labels of the entries of "sd" and "correlation", for a model that has them."""
-    return component_names(getattr(model, "groupings", ()))
+    return component_names(model.groupings) if isinstance(model, Regression) else {}
 
 
 def prior_names(model: Model) -> list[str]:
@@ -64,30 +70,30 @@ class Variances:
     @classmethod
     def of(cls, estimate: Estimate, prior: Mapping[str, Any]) -> Variances:
         """Return the posteriors around an estimate, under any laws that ``prior`` has for them."""
-        model: Any = estimate.problem.model
+        model = estimate.problem.model
+        if not isinstance(model, Regression):
+            return cls({})
         tables, priors = {}, {}
         for name, entry_labels in labels(model).items():
-            laws = [prior.get(f"{name}[{label}]", prior.get(name)) for label in entry_labels]
-            defaults = _default_priors(name, model, len(entry_labels))
-            laws = [law or default for law, default in zip(laws, defaults, strict=True)]
-            priors[name] = laws
+            entries = [f"{name}[{label}]" for label in entry_labels]
+            given = [prior.get(entry, prior.get(name)) for entry in entries]
+            defaults = _default_priors(name, model.effects, len(entries))
+            laws = [law or default for law, default in zip(given, defaults, strict=True)]
             if name == "sd":
                 densities = map(_deviation_density, spreads_of(model.effects), laws)
             else:
-                densities = map(
-                    _correlation_density, np.vstack([e.correlations for e in model.effects]), laws
-                )
-            tables[name] = [
-                cumulated(f"{name}[{k}]", *pair)
-                for k, pair in zip(entry_labels, densities, strict=True)
-            ]
+                correlations = np.vstack([each.correlations for each in model.effects])
+                densities = map(_correlation_density, correlations, laws)
+            pairs = zip(entries, densities, strict=True)
+            tables[name] = [cumulated(entry, *density) for entry, density in pairs]
+            priors[name] = laws
         variances = cls(tables, priors)
         if not estimate.by_variance or estimate.problem.alpha or not estimate.calibration:
             return variances
         if estimate.local.undetermined.any():
             return variances
         middles = variances._at(np.arange(_SLICES), np.full(1, 0.5))
-        return cls(tables, priors, ScaleMixture.of(estimate, middles["sd"]))
+        return cls(tables, priors, ScaleMixture.of(estimate, model.effects, middles["sd"]))
 
     def _at(self, slices: Array, within: Array) -> dict[str, Array]:
         """Return each variable's values, a share of the way ``within`` some sets of slices."""
@@ -129,30 +135,31 @@ class Variances:
             rng = np.random.default_rng(list(hashlib.sha256(chain.tobytes()).digest()))
             chances, within[k] = rng.random((2, len(chain)))
             slices[k] = chances * _SLICES
-            for cut in cuts(len(chain), _SLICES) if self.mixture else ():
-                assert self.mixture
-                masses = softmax(self.mixture.log_densities(chain[cut]), axis=1).cumsum(axis=1)
-                slices[k, cut] = (masses[:, :-1] < chances[cut, None]).sum(axis=1)
+            if self.mixture:  # whose slices are not equally likely, given theta
+                for cut in cuts(len(chain), _SLICES):
+                    masses = softmax(self.mixture.log_densities(chain[cut]), axis=1).cumsum(axis=1)
+                    slices[k, cut] = (masses[:, :-1] < chances[cut, None]).sum(axis=1)
         return self._at(slices, within)
 
 
-def _default_priors(name: str, model: Any, count: int) -> list[Any]:
+def _default_priors(name: str, effects: Sequence[Effects], count: int) -> list[Any]:
     """Return the default prior of each of the ``count`` entries of "sd" or "correlation"."""
     from scipy import stats
 
     if name == "correlation":
         return [stats.uniform(-1, 2)] * count
-    totals = (spread.estimate + spread.noise for spread in spreads_of(model.effects))
-    return [stats.t(3, scale=_PRIOR_WIDTH * total**0.5) for total in totals]
+    totals = (spread.estimate + spread.noise for spread in spreads_of(effects))
+    return [stats.t(_PRIOR_FREEDOM, scale=_PRIOR_WIDTH * total**0.5) for total in totals]
 
 
 def _deviation_density(spread: Spread, law: Any) -> tuple[Array, Array]:
     """Return a grid that covers both the likelihood and the prior, and the log density on it."""
     total = (spread.estimate + spread.noise) ** 0.5
     chances = np.linspace(0, 1, _GRID_POINTS)[1:-1]
-    low, high = np.minimum(spread.ends(1 - 1e-9), 10 * total)
-    grids = np.linspace(low, high, _GRID_POINTS), total * np.geomspace(1e-4, 1e3, _GRID_POINTS)
-    grid = np.unique(np.maximum(np.r_[0, *grids, law.ppf(chances)], 0))
+    low, high = np.minimum(spread.ends(1 - _MISSED_MASS), _EVEN_REACH * total)
+    even = np.linspace(low, high, _GRID_POINTS)
+    geometric = total * np.geomspace(*_GEOMETRIC_RANGE, _GRID_POINTS)
+    grid = np.unique(np.maximum(np.r_[0, even, geometric, law.ppf(chances)], 0))
     return grid, spread.log_likelihood(grid) + law.logpdf(np.maximum(grid, 1e-12 * total))
 
 
@@ -162,7 +169,7 @@ def _correlation_density(estimate: Array, law: Any) -> tuple[Array, Array]:
     The ``estimate`` is a value, with the standard error of its Fisher transform.
     """
     value, error = estimate
-    grid = np.tanh(np.linspace(-6, 6, 10 * _GRID_POINTS))
+    grid = np.tanh(np.linspace(-_FISHER_REACH, _FISHER_REACH, 10 * _GRID_POINTS))
     log_likelihood = -(((np.arctanh(grid) - fisher_transform(value)) / error) ** 2) / 2
     return grid, log_likelihood + law.logpdf(grid)
 

@@ -11,12 +11,13 @@ from scipy.special import chdtrc
 
 from mmd_scale.models.bound_program import BoundProgram
 from mmd_scale.models.program_sites import is_latent
-from mmd_scale.posterior import evidence, good_rows
+from mmd_scale.posterior import evidence, good_rows, streams
 from mmd_scale.regression import tails
+from mmd_scale.regression.level_starts import MAD_TO_DEVIATION
 from mmd_scale.regression.observations import Scores
 from mmd_scale.types import Array
 
-#: Every step of a chain visits all the rows, and they are all in memory.
+#: A round limit on the time, since every step of a chain visits all the rows.
 MOST_ROWS = 100_000
 _WARM_UP, _LEAST_DRAWS = 700, 500  # of a chain; fewer draws would judge the rows too roughly
 _ACCEPTANCE = 0.9  # above NumPyro's 0.8, since hierarchical posteriors have narrow necks
@@ -26,6 +27,12 @@ _ROUNDS = 6  # the most trial chains; clean rows take one, and bad rows two or t
 # rejoins if that chain explains it, so a lower value costs rounds, and a higher one hides outliers.
 _SUSPECT = 3.5
 _JUDGED = 2**22  # the draws times rows by which the rows are judged: 32 MB for each array
+_LEAST_JUDGING_DRAWS = 100  # however many the rows are; a mean over them has a tenth of their noise
+# A continuous law's scores are taken to spread at least so much, or ties would make all suspect.
+_LEAST_SPREAD = 0.1
+# A ratio of variances over n draws is allowed a relative error of this over sqrt(n). That is about
+# twice the sqrt(2 / n) of one variance over independent draws.
+_MONTE_CARLO_NOISE = 3
 _NORMAL_SPREAD = 0.5**0.5  # the deviation of a normal law's log density
 
 
@@ -119,7 +126,9 @@ class Runner:
         """
         import jax
 
-        keys = jax.random.split(self.key(0x99, number), len(next(iter(values.values()))))
+        keys = jax.random.split(
+            self.key(streams.NEW_RESPONSES, number), len(next(iter(values.values())))
+        )
         return [np.asarray(each) for each in self._by_row(values, keys)]
 
 
@@ -178,45 +187,43 @@ class _Judged:
     @classmethod
     def of(cls, runner: Runner, trial: Chain, kept: Array) -> _Judged:
         """Return how surprising each row is under a trial chain, which was run on the ``kept``."""
-        first_draws = slice(max(_JUDGED // len(kept), 100))
-        log_likelihoods, new, new_log_likelihoods = runner.by_row(
-            {k: v[first_draws] for k, v in trial.values.items()}, 0
-        )
+        first_draws = slice(max(_JUDGED // len(kept), _LEAST_JUDGING_DRAWS))
+        values = {name: draws[first_draws] for name, draws in trial.values.items()}
+        log_likelihoods, new, new_log_likelihoods = runner.by_row(values, 0)
         log_likelihoods = np.nan_to_num(log_likelihoods, nan=-1e100, neginf=-1e100)
         usual = new_log_likelihoods.mean(axis=0)
         spread = np.maximum(new_log_likelihoods.std(axis=0), _NORMAL_SPREAD)
         surprises = np.maximum(1 + 2 * _NORMAL_SPREAD * (usual - log_likelihoods) / spread, 0)
         signs = np.where(runner.program.observed < np.median(new, axis=0), -1.0, 1.0)
+        discrete = bool((new % 1 == 0).all())
         return cls(
-            log_likelihoods,
-            surprises,
-            signs,
-            bool((new % 1 == 0).all()),
-            kept,
-            trial.stats["lp"][first_draws],
+            log_likelihoods, surprises, signs, discrete, kept, trial.stats["lp"][first_draws]
         )
+
+    @functools.cached_property
+    def _absolute_scores(self) -> Array:
+        """The size of each row's normal score, which is the root of its median surprise."""
+        return np.sqrt(np.median(self.surprises, axis=0))
 
     @functools.cached_property
     def _scores(self) -> Array:
         """Each row's normal score, over the spread of those of the kept rows if that is wider."""
-        absolute_scores = np.sqrt(np.median(self.surprises, axis=0))
-        return self.signs * absolute_scores / self._robust_spread(absolute_scores, 1.0)
+        return self.signs * self._absolute_scores / self._robust_spread(1.0)
 
-    def _robust_spread(self, absolute_scores: Array, least: float) -> float:
+    def _robust_spread(self, least: float) -> float:
         """Return the kept rows' standard deviation of scores, from their median, or ``least``.
 
         Bad rows inflate the fitted noise, so the others' scores may be much under 1.
         """
-        return max(1.4826 * float(np.median(absolute_scores[self.kept])), least)
+        return max(MAD_TO_DEVIATION * float(np.median(self._absolute_scores[self.kept])), least)
 
     @property
     def suspects(self) -> Array:
         """The kept rows that are far beside the others, even if the fit has spread to hold them."""
         if len(np.unique(self.signs * np.round(self.log_likelihoods[0], 9))) < 2:
             return np.zeros(len(self.kept), bool)
-        absolute_scores = np.sqrt(np.median(self.surprises, axis=0))
-        spread = self._robust_spread(absolute_scores, 1.0 if self.discrete else 0.1)
-        return self.kept & (absolute_scores > np.maximum(_SUSPECT * spread, tails.NEAREST))
+        spread = self._robust_spread(1.0 if self.discrete else _LEAST_SPREAD)
+        return self.kept & (self._absolute_scores > np.maximum(_SUSPECT * spread, tails.NEAREST))
 
     @property
     def apart(self) -> Array:
@@ -247,7 +254,7 @@ class _Judged:
         if min(determined, variances.sum()) < 1:  # the prior decides
             return 1.0
         ratio = variances.sum() / determined
-        relative_error = np.hypot(
-            np.linalg.norm(variances) / variances.sum(), 3 / len(log_likelihoods) ** 0.5
-        )
-        return float(ratio ** -evidence.from_errors(np.array([np.log(ratio) / relative_error])))
+        error_from_rows = np.linalg.norm(variances) / variances.sum()
+        error_from_draws = _MONTE_CARLO_NOISE / len(log_likelihoods) ** 0.5
+        in_errors = np.log(ratio) / np.hypot(error_from_rows, error_from_draws)
+        return float(ratio ** -evidence.from_errors(np.array([in_errors])))

@@ -15,9 +15,10 @@ from mmd_scale.data.rows import Rows
 from mmd_scale.design.formulas import listed, with_callers_names
 from mmd_scale.errors import warn
 from mmd_scale.families.catalogue import as_fixed
-from mmd_scale.hypothesis_tests import held_out_laws
-from mmd_scale.hypothesis_tests.cross_validation import CrossValidation
+from mmd_scale.hypothesis_tests import cross_validation, held_out_laws
+from mmd_scale.hypothesis_tests.standings import Standing, Standings
 from mmd_scale.models.conditional import Conditional
+from mmd_scale.models.custom import ScoreModel, Simulator
 from mmd_scale.notes import note, warn_of
 from mmd_scale.problems.settings import Settings
 
@@ -44,16 +45,7 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
     by_label: dict[str, Settings] = {}
     pairs = models.items() if isinstance(models, Mapping) else ((None, m) for m in models)
     for label, entry in pairs:
-        if isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping):
-            entry = {"model": entry[0], **entry[1]}
-        key = "formula" if isinstance(entry, str) and "~" in entry else "model"
-        options = dict(entry) if isinstance(entry, Mapping) else {key: entry}
-        names_a_model = options.keys() & {"model", "formula", "covariates"}
-        if not names_a_model or options.keys() - set(_ENTRY_OPTIONS):
-            raise ValueError(
-                f"an entry has a model or a formula, and may have {', '.join(_ENTRY_OPTIONS)}; all "
-                f"entries share the other options. This one has {', '.join(options) or 'nothing'}"
-            )
+        options = _as_options(entry)
         if shared_model and "model" in options:
             raise TypeError("compare() takes models, and no model beside entries that have one")
         label = _default_label(options) if label is None else label
@@ -66,88 +58,94 @@ def entries(models: Any, settings: Settings, shared_model: bool = False) -> dict
     return by_label
 
 
+def _as_options(entry: Any) -> dict[str, Any]:
+    """Return an entry's options. It is those, a model and its options, a formula or a model."""
+    if isinstance(entry, Mapping):
+        options = dict(entry)
+    elif isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping):
+        options = {"model": entry[0], **entry[1]}
+    elif isinstance(entry, str) and "~" in entry:
+        options = {"formula": entry}
+    else:
+        options = {"model": entry}
+    names_a_model = options.keys() & {"model", "formula", "covariates"}
+    if not names_a_model or options.keys() - set(_ENTRY_OPTIONS):
+        raise ValueError(
+            f"an entry has a model or a formula, and may have {', '.join(_ENTRY_OPTIONS)}; all "
+            f"entries share the other options. This one has {', '.join(options) or 'nothing'}"
+        )
+    return options
+
+
 def _default_label(options: Mapping[str, Any]) -> str:
-    """Return an entry's label: its model's name, and any options of its own in brackets."""
-    model = options.get("model", "")
-    function = getattr(model, "simulate", None) or getattr(model, "sample", None) or model
-    name = model if isinstance(model, str) else getattr(model, "name", None)
-    name = model.label if isinstance(model, Conditional) else name
-    name = name or getattr(model, "__name__", None) or getattr(function, "__name__", repr(function))
-    own_options = dict(options.get("fixed") or {})
-    own_options |= {
-        k: options[k]
-        for k in _ENTRY_OPTIONS
-        if k in options and k not in ("model", "fixed", "formula") and np.isscalar(options[k])
-    }
-    formulas = (
-        "; ".join(each.text for each in listed(options["formula"])) if "formula" in options else ""
-    )
-    name = ": ".join(filter(None, [model and name, formulas]))
-    return name + (
-        f"({', '.join(f'{k}={v}' for k, v in own_options.items())})" if own_options else ""
-    )
+    """Return an entry's label: its model and formulas, and any options of its own in brackets."""
+    parts = [_model_name(options["model"])] if options.get("model") else []
+    if "formula" in options:
+        parts.append("; ".join(each.text for each in listed(options["formula"])))
+    label = ": ".join(filter(None, parts))
+    details = dict(options.get("fixed") or {})
+    for name in _ENTRY_OPTIONS:
+        if name not in ("model", "fixed", "formula") and np.isscalar(options.get(name)):
+            details[name] = options[name]
+    if details:
+        label += f"({', '.join(f'{name}={value}' for name, value in details.items())})"
+    return label
+
+
+def _model_name(model: Any) -> str:
+    """Return the name of what the user gave as a model. Their own is named by its function."""
+    if isinstance(model, str):
+        return model
+    if isinstance(model, Conditional):
+        return model.label
+    if isinstance(model, Simulator):
+        model = model.simulate
+    elif isinstance(model, ScoreModel):
+        model = model.sample
+    # What is left is not ours: a family of SciPy's has a name, and a function a __name__.
+    return str(getattr(model, "name", None) or getattr(model, "__name__", repr(model)))
 
 
 def ranked(
     data: Any, settings: Settings, by_label: dict[str, Settings]
 ) -> tuple[pd.DataFrame, Rows]:
     """Return the models' table, by rising cross-validated loss, and the rows as surveyed."""
-    settings_by_label = {
-        label: each.for_a_test("compare", data) for label, each in by_label.items()
-    }
-    if any(each.law_by_row for each in settings_by_label.values()):
-        without_formula = [
-            label for label, each in settings_by_label.items() if not each.regression
-        ]
-        if without_formula:
-            if len(without_formula) < len(settings_by_label):
-                raise ValueError(
-                    f"the entry {without_formula[0]!r} has no formula. Give it one, such as 'y ~ 1'"
-                )
-            settings_by_label = {
-                label: replace(each, metric="scores") for label, each in settings_by_label.items()
-            }
-        standings, rows = held_out_laws.standings(data, settings_by_label)
-        facts = dict[str, Any]()
-    else:
-        standings, rows, facts = _of_plain_laws(
-            data, replace(settings, metric="response"), settings_by_label
+    by_label = {label: each.for_a_test("compare", data) for label, each in by_label.items()}
+    if any(each.law_by_row for each in by_label.values()):
+        # The rows' order may follow the covariates, and so is not checked for dependence.
+        standings = held_out_laws.standings(data, _all_on_scores(by_label))
+        return _as_table(standings), standings.rows
+    standings = cross_validation.standings(data, replace(settings, metric="response"), by_label)
+    table = _as_table(standings)
+    if settings.serial is None and settings.clusters is None:
+        effect = order_effect(standings.rows)
+        if effect > 1:
+            warn_of([note("dependent-rows", factor=effect**0.5)])
+    return table, standings.rows
+
+
+def _all_on_scores(by_label: dict[str, Settings]) -> dict[str, Settings]:
+    """Return entries that all have a law for each row. Refuse laws beside regressions."""
+    without_formula = [label for label, each in by_label.items() if not each.regression]
+    if not without_formula:
+        return by_label
+    if len(without_formula) < len(by_label):
+        raise ValueError(
+            f"the entry {without_formula[0]!r} has no formula. Give it one, such as 'y ~ 1'"
         )
-    columns = ["loss", "difference_stderr", "parameters", "note"]
-    table = pd.DataFrame(standings.values(), list(standings), columns).rename_axis("model")
-    table = table.sort_values("loss", kind="stable").astype({"parameters": "Int64"})
+    return {label: replace(each, metric="scores") for label, each in by_label.items()}
+
+
+def _as_table(standings: Standings) -> pd.DataFrame:
+    """Return the standings as a table, best first, and warn if no model could be fitted."""
+    by_label = standings.by_label
+    table = pd.DataFrame(by_label.values(), list(by_label), list(Standing._fields))
+    table = table.rename_axis("model").sort_values("loss", kind="stable")
+    table = table.astype({"parameters": "Int64"})
     table.insert(1, "difference", table["loss"] - table["loss"].min())
     if table["loss"].isna().all():
         warn(f"no model could be fitted. For {table.index[0]}: {table['note'].iloc[0]}")
-    table.attrs = {"n": rows.count, **facts}
-    if any(each.law_by_row for each in settings_by_label.values()):
-        # The rows' order may follow the covariates, and so is no sign of dependence.
-        return table, rows
-    if settings.serial is None and settings.clusters is None:
-        effect = order_effect(rows)
-        if effect > 1:
-            warn_of([note("dependent-rows", factor=effect**0.5)])
-    return table, rows
-
-
-def _of_plain_laws(
-    data: Any, settings: Settings, by_label: dict[str, Settings]
-) -> tuple[dict[str, Any], Rows, dict[str, Any]]:
-    """Return the laws' standings under one kernel, the rows, and that kernel's bandwidth."""
-    validation = CrossValidation.of(data, settings, list(by_label.values()))
-    standings = {label: validation.standing(entry) for label, entry in by_label.items()}
-    fitted = (label for label, each in standings.items() if not np.isnan(each.loss))
-    order = sorted(fitted, key=lambda label: standings[label].loss)
-    errors = {}
-    if order:
-        best, *others = (standings[label] for label in order)
-        errors = dict(zip(order, [0.0, *validation.errors(best, others)], strict=True))
-    table_rows = {}
-    for label, each in standings.items():
-        parameter_count = each.fits[0].problem.reported_space.size if each.fits else None
-        table_rows[label] = each.loss, errors.get(label, np.nan), parameter_count, each.note
-    return (
-        table_rows,
-        validation.rows,
-        {"bandwidth": np.asarray(reported(validation.bandwidth)).tolist()},
-    )
+    table.attrs = {"n": standings.rows.count}
+    if standings.bandwidth is not None:
+        table.attrs["bandwidth"] = np.asarray(reported(standings.bandwidth)).tolist()
+    return table

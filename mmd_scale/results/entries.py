@@ -163,7 +163,7 @@ class Entries:
                 secants = _longer_secants(parameter, thetas[:, cut], steps[:, cut])
                 errors += np.where(skews > 0, skews * np.maximum(secants - errors, 0), 0)
             moving = parameter.moving.ravel()
-            unknown = np.atleast_2d(undetermined)[:, cut]
+            unknown: Any = np.atleast_2d(undetermined)[:, cut]
             if parameter.size != moving.sum():  # each entry depends on all its coordinates
                 unknown = unknown.any(axis=1, keepdims=True)
             errors[:, moving] = np.where(unknown, np.inf, errors[:, moving])

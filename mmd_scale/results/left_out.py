@@ -35,11 +35,10 @@ def share_apart(estimate: Estimate) -> float:
     errors, the subsample's rows that stand apart are the better count.
     """
     problem, contamination = estimate.problem, estimate.problem.contamination
-    if contamination.estimated:
-        share = contamination.share(estimate.theta)
-    else:
-        share = 1 - estimate.explained
-    share = float(np.clip(share, 0, 1))
+    unexplained = (
+        contamination.share(estimate.theta) if contamination.estimated else 1 - estimate.explained
+    )
+    share = float(np.clip(unexplained, 0, 1))
     if on_the_top_rung(problem.model) or contamination.reported:
         return round(share, 12)
     theta = contamination.without_share(estimate.theta)

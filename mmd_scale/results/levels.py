@@ -24,11 +24,13 @@ Component = tuple[str, str, float, float, float]
 def deviations(model: Model, level: float) -> list[Component]:
     """Return the standard deviation of each random effect."""
     check_level(level)
-    return [
-        (grouping.name, term, row[0] ** 0.5, *Spread(*row).ends(level))
-        for grouping, effects in regressions.factors(model)
-        for term, row in zip(grouping.terms, effects.spreads, strict=False)
-    ]
+    components = []
+    for grouping, effects in regressions.factors(model):
+        for term, row in zip(grouping.terms, effects.spreads, strict=False):
+            spread = Spread(*row)
+            low, high = spread.ends(level)
+            components.append((grouping.name, term, spread.estimate**0.5, low, high))
+    return components
 
 
 def correlations(model: Model, level: float) -> list[Component]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,11 +9,14 @@ import numpy as np
 from mmd_scale.arrays import cuts
 from mmd_scale.data.rows import Block
 from mmd_scale.errors import one_of
+from mmd_scale.models.base import Model
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.draws import Draws
 from mmd_scale.posterior.priors import PriorDraws
 from mmd_scale.posterior.sampling import MOST_DRAWS
 from mmd_scale.regression.likelihood import log_likelihoods
 from mmd_scale.regression.model import Regression, Split
+from mmd_scale.results.by_row import has_a_distribution
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
@@ -69,10 +71,7 @@ def settled(extras: Extras, drawn: Draws) -> Extras:
     """Return the further groups that some draws get, or refuse those that they cannot have."""
     problem = drawn.posterior.estimate.problem
     model = problem.model
-    regression = isinstance(problem.model, Regression)
-    if extras.by_row and (
-        problem.rule.rows_gone or not (regression or (model.law and model.d == 1))
-    ):
+    if extras.by_row and (problem.rule.rows_gone or not has_a_distribution(model)):
         raise ValueError(
             f"{extras.by_row[0]} needs the rows of a regression, or of a law of one column"
         )
@@ -80,7 +79,7 @@ def settled(extras: Extras, drawn: Draws) -> Extras:
         if extras.prior_predictive or extras.log_prior:
             raise ValueError(f"method={drawn.posterior.method!r} has no prior to draw or to score")
         extras = extras._replace(log_prior=False)
-    by_default = regression and not problem.data.lazy and _draws_directly(model)
+    by_default = isinstance(model, Regression) and _draws_directly(model) and not problem.data.lazy
     return extras.settled(problem.data.count * drawn.chains.draws[..., 0].size, by_default)
 
 
@@ -93,21 +92,18 @@ def groups(
     problem, thetas = drawn.posterior.estimate.problem, drawn.chains.draws
     model = problem.model
     x = problem.data.reduce(_rows_of, "rows", np.concatenate)
-    rng = np.random.default_rng([drawn.posterior.seed, 0x99])
+    rng = np.random.default_rng([drawn.posterior.seed, streams.NEW_RESPONSES])
     by_row = {}
     if extras.predictive or extras.log_likelihood:
         model_thetas = problem.contamination.without_share(thetas.reshape(-1, thetas.shape[2]))
-        parts = list(_by_draws(model, model_thetas, x, rng, drawn.effects, extras))
-        for group in parts[0]:
-            values = np.concatenate([each[group] for each in parts])
+        for group, values in _by_row(model, model_thetas, x, rng, drawn.effects, extras).items():
             by_row[group] = values.reshape(*thetas.shape[:2], -1)
     if extras.log_likelihood:
         apart = round(share_apart * len(x))
         by_row["log_likelihood"] = floored(by_row["log_likelihood"], x[:, 0], apart, rng)
     if prior:
-        parts = list(_by_draws(model, prior.thetas, x, rng, prior.effects, Extras(predictive=True)))
-        new = np.concatenate([each["posterior_predictive"] for each in parts])
-        by_row["prior_predictive"] = new[None]
+        new = _by_row(model, prior.thetas, x, rng, prior.effects, Extras(predictive=True))
+        by_row["prior_predictive"] = new["posterior_predictive"][None]
     are_counts = not model.continuous and (x[:, 0] % 1 == 0).all()
     observed = x[:, 0].astype(int) if are_counts else x[:, 0]
     return datasets(_response_name(model, problem.data.columns), observed, by_row)
@@ -147,15 +143,15 @@ def _rows_of(block: Block) -> Array:
     return block.x.repeat(block.counts.astype(int), axis=0)
 
 
-def _draws_directly(model: Any) -> bool:
+def _draws_directly(model: Regression) -> bool:
     """Return whether responses are quick to draw: the law has no truncation and no zeros.
 
     Other laws are drawn by their quantiles, which can take minutes.
     """
-    return "truncated" not in model.title and not model.specification.zeros
+    return not model.specification.truncated and not model.specification.zeros
 
 
-def _response_name(model: Any, columns: Any) -> str:
+def _response_name(model: Model, columns: Any) -> str:
     """Return the name of the response's variable, or "y" if it has none that can be used."""
     if isinstance(model, Regression):
         name = (model.design.formula or "y").partition("~")[0].strip(" `")
@@ -164,39 +160,62 @@ def _response_name(model: Any, columns: Any) -> str:
     return name if name.isidentifier() and name not in ("chain", "draw", "row") else "y"
 
 
-def _by_draws(
-    model: Any,
+def _by_row(
+    model: Model,
     thetas: Array,
     x: Array,
     rng: np.random.Generator,
     effects: list[Array],
     extras: Extras,
-) -> Iterator[dict[str, Array]]:
-    """Yield the groups' values for some draws at a time, of shape (draws, rows).
+) -> dict[str, Array]:
+    """Return any new responses and log likelihoods by group, each of shape (draws, rows).
 
     ``effects`` has each factor's draws, of shape (draws, levels, terms).
     """
-    rows = model.split(model.units.standardise(x)) if isinstance(model, Regression) else None
-    for cut in cuts(len(thetas), len(x)):
-        shape = (len(thetas[cut]), len(x))
-        by_group = {}
-        if rows is None:
-            values = model.space.with_held(thetas[cut])
-            law = model.law(**{name: value[:, None] for name, value in values.items()})
-            if extras.predictive:
-                by_group["posterior_predictive"] = law.rvs(shape, random_state=rng)
-            if extras.log_likelihood:
-                log_density = law.logpdf if model.continuous else law.logpmf
-                by_group["log_likelihood"] = log_density(x[:, 0])
-        else:
-            with np.errstate(all="ignore"):
-                etas = _etas(model, thetas[cut], rows, [each[cut] for each in effects])
-                laws = model.laws_at(etas, rows)
-                if extras.predictive:
-                    by_group["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
-                if extras.log_likelihood:
-                    by_group["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
-        yield by_group
+    batches = cuts(len(thetas), len(x))
+    if isinstance(model, Regression):
+        rows = model.split(model.units.standardise(x))
+        parts = [
+            _of_a_regression(model, thetas[cut], rows, rng, [each[cut] for each in effects], extras)
+            for cut in batches
+        ]
+    else:
+        parts = [_of_a_law(model, thetas[cut], x[:, 0], rng, extras) for cut in batches]
+    return {group: np.concatenate([part[group] for part in parts]) for group in parts[0]}
+
+
+def _of_a_law(
+    model: Model, thetas: Array, y: Array, rng: np.random.Generator, extras: Extras
+) -> dict[str, Array]:
+    """Return ``_by_row`` for one batch of thetas, under a law of one column."""
+    values = model.space.with_held(thetas)
+    law = model.law(**{name: value[:, None] for name, value in values.items()})
+    by_group = {}
+    if extras.predictive:
+        by_group["posterior_predictive"] = law.rvs((len(thetas), len(y)), random_state=rng)
+    if extras.log_likelihood:
+        by_group["log_likelihood"] = law.logpdf(y) if model.continuous else law.logpmf(y)
+    return by_group
+
+
+def _of_a_regression(
+    model: Regression,
+    thetas: Array,
+    rows: Split,
+    rng: np.random.Generator,
+    effects: list[Array],
+    extras: Extras,
+) -> dict[str, Array]:
+    """Return ``_by_row`` for one batch of thetas and of effects, under a regression."""
+    shape = len(thetas), len(rows.y)
+    by_group = {}
+    with np.errstate(all="ignore"):
+        laws = model.laws_at(_etas(model, thetas, rows, effects), rows)
+        if extras.predictive:
+            by_group["posterior_predictive"] = laws.draw(rng, shape) + model.units.centre[0]
+        if extras.log_likelihood:
+            by_group["log_likelihood"] = log_likelihoods(laws, rows) + np.zeros(shape)
+    return by_group
 
 
 def _etas(model: Regression, thetas: Array, rows: Split, effects: list[Array]) -> list[Array]:

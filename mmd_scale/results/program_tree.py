@@ -6,122 +6,30 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import dask
 import numpy as np
 
-from mmd_scale import __version__
-from mmd_scale.data.frames import as_pandas, is_frame
 from mmd_scale.inference.diagnostics import mixing
 from mmd_scale.models import program_sites as sites
 from mmd_scale.models.bound_program import BoundProgram
+from mmd_scale.models.programs import Program
 from mmd_scale.notes import warn_of
-from mmd_scale.posterior import whole_program
-from mmd_scale.posterior.base import Posterior
+from mmd_scale.posterior import streams, whole_program
 from mmd_scale.posterior.draws import sampler_notes
-from mmd_scale.posterior.evidence import MANY_ROWS
+from mmd_scale.posterior.programs import bound_to
 from mmd_scale.posterior.sampling import Sampling
-from mmd_scale.posterior.whole_program import MOST_ROWS, Runner, WholeRun
+from mmd_scale.posterior.whole_program import Runner, WholeRun
 from mmd_scale.problems.settings import Settings
 from mmd_scale.results import pointwise
 from mmd_scale.results.pointwise import Extras
+from mmd_scale.results.tree import LIBRARY, doubts_as_attributes
 from mmd_scale.store.format import stamp
 from mmd_scale.types import Array
 
 if TYPE_CHECKING:
     import xarray as xr
 
-#: The options that a whole run accepts. Any other must be at its default.
-_ACCEPTED_OPTIONS = (
-    "model",
-    "covariates",
-    "seed",
-    "nan_policy",
-    "chains",
-    "draws",
-    "approximation",
-)
-
-
-def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior | None:
-    """Return a program's posterior as that of a law for each row, or None if it is to run whole.
-
-    The two are the same posterior, where both can be had. Row by row is quicker for many rows, and
-    takes every option.
-    """
-    obstacle = _obstacle(data, settings, sampling)
-    if obstacle is None and (len(data) < MANY_ROWS or _has_deterministic_sites(data, settings)):
-        return None
-    try:
-        posterior = sampling.posterior(data, settings)
-    except sites.NeedsAWholeRun as need:
-        if obstacle:
-            message = f"{need.args[0]}, so the program must be run whole, and such a run {obstacle}"
-            raise ValueError(message) from None
-        return None
-    estimate = posterior.estimate
-    determined = estimate.converged and not (estimate.by_prior or estimate.local.undetermined.any())
-    return posterior if obstacle or determined else None
-
-
-def _has_deterministic_sites(data: Any, settings: Settings) -> bool:
-    with sites.in_double_precision():
-        program = bound_to(settings.model, data, settings.covariates, settings.nan_policy)
-        return any(site["type"] == "deterministic" for site in program.sites().values())
-
-
-def _obstacle(data: Any, settings: Settings, sampling: Sampling) -> str | None:
-    """Return why a program cannot be run whole, if it cannot."""
-    defaults = vars(Settings()) | vars(Sampling())
-    given = vars(settings) | vars(sampling)
-    for name, value in given.items():
-        unchanged = type(value) is type(defaults[name]) and value == defaults[name]
-        if name not in _ACCEPTED_OPTIONS and not unchanged and (name, value) != ("serial", False):
-            return f"takes no {name.removesuffix('_below').removesuffix('_above')}="
-    if dask.is_dask_collection(data) or dask.is_dask_collection(settings.covariates):
-        return f"takes rows in memory, and at most {MOST_ROWS:,}"
-    if len(data) > MOST_ROWS:
-        return f"takes at most {MOST_ROWS:,} rows, and there are {len(data):,}"
-    return None
-
-
-def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") -> BoundProgram:
-    """Return a program with its table, less any rows with gaps that are to be left out."""
-    import pandas as pd
-
-    y = np.squeeze(np.asarray(as_pandas(data)))
-    if y.ndim != 1 or y.dtype.kind not in "biuf":
-        raise ValueError("data must be one column of numbers: the response")
-    table = pd.DataFrame(index=range(len(y))) if covariates is None else as_pandas(covariates)
-    if isinstance(table, Mapping):
-        table = pd.DataFrame(table)
-    table = table.rename(columns=str) if is_frame(table) and table.ndim == 2 else np.asarray(table)
-    if len(table) != len(y):
-        raise ValueError(f"data has {len(y):,} rows, and covariates {len(table):,}")
-    indexed = isinstance(data, pd.Series) and isinstance(covariates, pd.DataFrame)
-    if indexed and not data.index.equals(covariates.index):
-        raise ValueError("data and covariates have different indexes: align them first")
-    y = y.astype(int) if y.dtype.kind == "b" else y
-    gaps = np.isnan(y) | _gaps_that_matter(model, table, y)
-    if gaps.any() and nan_policy != "omit":
-        raise ValueError(
-            f"row {gaps.argmax():,} has a missing value: give nan_policy='omit' to leave such out"
-        )
-    return BoundProgram.of(model.law, model.response, table[~gaps], y[~gaps])
-
-
-def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
-    """Return the rows with a gap in some column without which the program does not run."""
-    if isinstance(table, np.ndarray):
-        return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
-    needed = []
-    complete = ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
-    rows = complete if complete.any() else ~np.isnan(y)
-    for name in table.columns[table.isna().any()]:
-        try:
-            BoundProgram.of(model.law, model.response, table.drop(columns=name)[rows], y[rows])
-        except Exception:  # whatever the user's code raises
-            needed.append(name)
-    return np.asarray(table[needed].isna().any(axis=1))
+# The sampler's name in the attributes, by which the draws of a whole run are known.
+_SAMPLER = "NumPyro's NUTS"
 
 
 def sampled(data: Any, settings: Settings, sampling: Sampling, extras: Extras) -> xr.DataTree:
@@ -142,7 +50,7 @@ def sampled(data: Any, settings: Settings, sampling: Sampling, extras: Extras) -
             "posterior": _dataset(values).assign_attrs(facts),
             "sample_stats": _dataset(stats),
         }
-        extras = extras.settled(stats["lp"].size * len(run.kept), True)
+        extras = extras.settled(stats["lp"].size * len(run.kept), predictive_by_default=True)
         return xr.DataTree.from_dict(groups | _further_groups(runner, run, values, extras))
 
 
@@ -173,20 +81,16 @@ def _facts(
     notes = sampler_notes(mixed, stats)
     warn_of(notes)
     return {
-        "inference_library": "mmd_scale",
-        "inference_library_version": __version__,
+        **LIBRARY,
         "model": settings.model.label,
         "method": "mcmc",
-        "sampler": "NumPyro's NUTS",
+        "sampler": _SAMPLER,
         "loss": "likelihood",
         "alpha": run.power * int(run.kept.sum()),
         "n": len(run.kept),
         "contamination": round(1 - float(run.kept.mean()), 12),
         "seed": int(settings.seed),
-        "r_hat": mixed.r_hat,
-        "ess_bulk": mixed.ess_bulk,
-        "notes": "\n".join(each.text for each in notes),
-        "note_codes": " ".join(each.code for each in notes),
+        **doubts_as_attributes(mixed, notes),
     }
 
 
@@ -200,20 +104,19 @@ def _further_groups(
     groups, by_row = {}, {}
     chains = [{name: each[k] for name, each in values.items()} for k in range(len(run.chains))]
     if extras.predictive or extras.log_likelihood:
-        log_likelihoods, new, _ = np.stack(
-            [runner.by_row(each, k) for k, each in enumerate(chains)], axis=1
-        )
+        by_chain = [runner.by_row(each, k) for k, each in enumerate(chains)]
+        log_likelihoods, new, _ = np.stack(by_chain, axis=1)
         if extras.predictive:
             by_row["posterior_predictive"] = new
         if extras.log_likelihood:
-            rng = np.random.default_rng([runner.seed, 0x99])
+            rng = np.random.default_rng([runner.seed, streams.NEW_RESPONSES])
             by_row["log_likelihood"] = pointwise.floored(
                 log_likelihoods, program.observed, (~run.kept).sum(), rng
             )
     if extras.log_prior:
         groups["log_prior"] = _dataset(jax.vmap(jax.vmap(program.log_priors))(values))
     if extras.prior_predictive:
-        keys = jax.random.split(runner.key(0x9B), runner.draws)
+        keys = jax.random.split(runner.key(streams.PRIOR), runner.draws)
         drawn, new = jax.vmap(functools.partial(_with_a_response, program, {}))(keys)
         groups["prior"] = _dataset({name: each[None] for name, each in drawn.items()})
         by_row["prior_predictive"] = np.asarray(new)[None]
@@ -233,7 +136,7 @@ def _with_a_response(program: BoundProgram, values: Any, key: Any) -> tuple[Any,
 
 def is_of_a_whole_run(draws: Any) -> bool:
     """Return whether some draws are those of a program that was run whole."""
-    return bool(draws.attrs.get("sampler") == "NumPyro's NUTS")
+    return bool(draws.attrs.get("sampler") == _SAMPLER)
 
 
 def observed(model: Any, data: Any, covariates: Any) -> Array:
@@ -248,7 +151,7 @@ def new_responses(
     """Return a draw of the response's site for each draw and each row, as (chain, draw, row)."""
     import jax
 
-    if not hasattr(model, "response"):
+    if not isinstance(model, Program):
         raise ValueError("the model is a program of yours, which is code: pass it again as model=")
     with sites.in_double_precision():
         if data is None:

@@ -55,14 +55,14 @@ def _coefficient_tests(entries: Entries, errors: Array) -> Iterator[tuple[str, T
         free = {k: places[label] for k, label in enumerate(predictor.labels) if label in places}
         for term, columns in _terms_and_smooths(design):
             name = regressions.term_prefix(predictor) + term
-            tested = [free[k] for k in columns if k in free]
-            if not tested:
+            term_places = [free[k] for k in columns if k in free]
+            if not term_places:
                 continue
-            if np.isfinite(errors[tested]).all():
+            if np.isfinite(errors[term_places]).all():
                 interactions = [free[k] for k in design.columns_of_terms_with(term) if k in free]
-                yield name, _wald_test(entries, tested, interactions, edf_by_name.get(name))
+                yield name, _wald_test(entries, term_places, interactions, edf_by_name.get(name))
             else:
-                yield name, Test(np.nan, len(tested), np.nan)
+                yield name, Test(np.nan, len(term_places), np.nan)
 
 
 def _terms_and_smooths(design: Design) -> list[tuple[str, Array]]:
@@ -74,14 +74,14 @@ def _terms_and_smooths(design: Design) -> list[tuple[str, Array]]:
 
 
 def _wald_test(
-    entries: Entries, tested: list[int], interactions: list[int], edf: float | None
+    entries: Entries, term_places: list[int], interactions: list[int], edf: float | None
 ) -> Test:
     """Return the test that some entries are 0, were their ``interactions`` 0: a test of type II.
 
     A smooth, which has an ``edf``, is tested along the directions that its penalty has left free,
     as in Wood (2013).
     """
-    slopes = entries.slopes[tested]
+    slopes = entries.slopes[term_places]
     if interactions:
         others = entries.slopes[interactions]
         others = whitening(others @ entries.covariance @ others.T) @ others
@@ -92,7 +92,7 @@ def _wald_test(
         axes = principal_whitening(covariance)  # whose degrees of freedom follow no order of levels
     else:
         eigenvalues, axes = np.linalg.eigh(covariance)
-        rank = int(np.clip(np.ceil(_RANK_PER_EDF * edf - _RANK_OFFSET), 1, len(tested)))
+        rank = int(np.clip(np.ceil(_RANK_PER_EDF * edf - _RANK_OFFSET), 1, len(term_places)))
         axes = (axes / np.sqrt(np.abs(eigenvalues))).T[-rank:]
     statistic = float(((axes @ values) ** 2).sum())
     dimensions = len(axes)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mmd_scale import __version__
 from mmd_scale.data.bandwidth import reported
+from mmd_scale.inference.diagnostics import Mixing
 from mmd_scale.models.base import Model
 from mmd_scale.models.parameters import Space
-from mmd_scale.notes import note
+from mmd_scale.notes import Note, note
 from mmd_scale.posterior import priors, variances
 from mmd_scale.posterior.base import Posterior
 from mmd_scale.posterior.draws import Draws
-from mmd_scale.results import effect_variables, left_out, pointwise
+from mmd_scale.results import effect_variables, left_out, pointwise, regressions
 from mmd_scale.results.pointwise import Extras
 from mmd_scale.results.state import fixed_text
 from mmd_scale.store.format import stamp
@@ -28,17 +29,18 @@ if TYPE_CHECKING:
 
 # The most numbers of the levels' effects that a posterior's attributes hold: 20 MB of text.
 _MOST_EFFECTS = 10**6
+#: The attributes by which ArviZ knows what made some draws.
+LIBRARY = {"inference_library": "mmd_scale", "inference_library_version": __version__}
 
 
 def own_axes(space: Space, columns: tuple[str, ...] | None) -> dict[str, Array]:
     """Return the coordinates of the free parameters' own dimensions, by dimension."""
-    return {
-        dim: np.array(p.labels or columns, object)
-        if (p.labels or columns) and dim != "component"
-        else np.arange(size)
-        for p, _ in space.free
-        for dim, size in zip(p.dims, p.shape, strict=True)
-    }
+    axes = {}
+    for parameter, _ in space.free:
+        names = parameter.labels or columns
+        for dim, size in zip(parameter.dims, parameter.shape, strict=True):
+            axes[dim] = np.array(names, object) if names and dim != "component" else np.arange(size)
+    return axes
 
 
 def drawn_layout(
@@ -55,7 +57,7 @@ def drawn_layout(
 
 def _state(model: Model) -> dict[str, Any]:
     """Return a model's state, without the levels where they are too many for an attribute."""
-    if sum(each.loadings.size for each in getattr(model, "effects", ())) <= _MOST_EFFECTS:
+    if sum(effects.loadings.size for _, effects in regressions.factors(model)) <= _MOST_EFFECTS:
         return model.state()
     return model.changed(effects=(), groupings=()).state() | {"too_many_levels": True}
 
@@ -77,15 +79,24 @@ def share_apart(posterior: Posterior) -> float:
     return left_out.share_apart(posterior.estimate)
 
 
-def attributes(drawn: Draws) -> dict[str, Any]:
+def doubts_as_attributes(mixing: Mixing, notes: Sequence[Note]) -> dict[str, Any]:
+    """Return the attributes that say how well some chains mixed, and what their notes are."""
+    return {
+        "r_hat": mixing.r_hat,
+        "ess_bulk": mixing.ess_bulk,
+        "notes": "\n".join(each.text for each in notes),
+        "note_codes": " ".join(each.code for each in notes),
+    }
+
+
+def attributes(drawn: Draws, further_notes: Sequence[Note] = ()) -> dict[str, Any]:
     """Return a posterior's attributes, without those that are None or NaN."""
     posterior, problem = drawn.posterior, drawn.posterior.estimate.problem
     units = problem.model.units
-    notes = drawn.notes
+    notes = [*drawn.notes, *further_notes]
     model_state = _state(problem.model)
     facts = {
-        "inference_library": "mmd_scale",
-        "inference_library_version": __version__,
+        **LIBRARY,
         "model": problem.model.name,
         "fixed": fixed_text(problem.model),
         "regression": json.dumps(model_state) if "design" in model_state else None,
@@ -107,11 +118,9 @@ def attributes(drawn: Draws) -> dict[str, Any]:
         "passes": problem.data.passes.count,
         "summary_bound": problem.summary_bound,
         "exact_because": problem.why_exact,
-        "r_hat": drawn.mixing.r_hat,
-        "ess_bulk": drawn.mixing.ess_bulk,
-        "notes": "\n".join(each.text for each in notes),
-        "note_codes": " ".join(each.code for each in notes),
-    } | dict(posterior.facts)
+        **doubts_as_attributes(drawn.mixing, notes),
+        **posterior.facts,
+    }
     return {key: value for key, value in facts.items() if value is not None and value == value}
 
 
@@ -136,19 +145,40 @@ def _dataset(values: dict[str, Array], drawn: Draws) -> xr.Dataset:
     return xr.Dataset(variables, {dim: labels for dim, labels in coords.items() if dim in used})
 
 
+def _by_draw(values: Mapping[str, Array], drawn: Draws) -> xr.Dataset:
+    """Return arrays with one number for each of the draws, as a dataset over (chain, draw)."""
+    import xarray as xr
+
+    chains, draws, _ = drawn.chains.draws.shape
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws)}
+    return xr.Dataset({name: (("chain", "draw"), each) for name, each in values.items()}, coords)
+
+
+def _of_the_sampler(drawn: Draws) -> dict[str, xr.Dataset]:
+    """Return the groups of any statistics by draw, linear correction and traces of the tuning."""
+    import xarray as xr
+
+    groups = {}
+    if drawn.chains.stats:
+        groups["sample_stats"] = _by_draw(drawn.chains.stats, drawn)
+    target = drawn.posterior.target
+    if target and target.calibration.correction is not None:
+        correction = ("theta", "other_theta"), target.calibration.correction
+        labels = drawn.posterior.estimate.problem.space.labels[: len(target.centre)]
+        coords = {"parameter": ("theta", np.array(labels, object))}
+        groups["calibration"] = xr.Dataset({"correction": correction}, coords)
+    for name, traces in drawn.posterior.traces.items():
+        groups[name] = xr.Dataset({key: ("iteration", trace) for key, trace in traces.items()})
+    return groups
+
+
 def _of_the_prior(
     drawn: Draws, extras: Extras
 ) -> tuple[dict[str, xr.Dataset], priors.PriorDraws | None]:
     """Return the groups of the prior that are asked for, and any draws from it."""
-    import xarray as xr
-
     groups, draws = {}, None
     if extras.log_prior:
-        logs = {name: (("chain", "draw"), each) for name, each in priors.log_priors(drawn).items()}
-        coords = dict(
-            zip(("chain", "draw"), map(np.arange, drawn.chains.draws.shape), strict=False)
-        )
-        groups["log_prior"] = xr.Dataset(logs, coords)
+        groups["log_prior"] = _by_draw(priors.log_priors(drawn), drawn)
     if extras.prior_predictive:
         draws = priors.prior_draws(drawn)
         groups["prior"] = _dataset({name: each[None] for name, each in draws.values.items()}, drawn)
@@ -160,29 +190,16 @@ def as_tree(drawn: Draws, extras: Extras | None = None) -> xr.DataTree:
     import xarray as xr
 
     extras = pointwise.settled(extras or Extras(), drawn)
-    problem = drawn.posterior.estimate.problem
-    axes = ("chain", "draw")
-    facts = attributes(drawn)
-    coords = dict(zip(axes, map(np.arange, drawn.chains.draws.shape), strict=False))
-    posterior = effect_variables.added_to(_dataset(drawn.values(), drawn), drawn)
+    remarks = []
     if effect_variables.count_of(drawn) > effect_variables.MOST_NUMBERS:
-        remark = note("many-effects", most=effect_variables.MOST_NUMBERS)
-        facts["notes"] = f"{facts['notes']}\n{remark.text}".strip()
-        facts["note_codes"] = f"{facts['note_codes']} {remark.code}".strip()
-    groups = {"/": xr.Dataset(attrs=stamp("posterior") | facts)}
-    groups["posterior"] = posterior.assign_attrs(facts)
-    stats = drawn.chains.stats
-    if stats:
-        groups["sample_stats"] = xr.Dataset({k: (axes, v) for k, v in stats.items()}, coords)
-    target = drawn.posterior.target
-    if target and target.calibration.correction is not None:
-        correction = (("theta", "other_theta"), target.calibration.correction)
-        labels = {
-            "parameter": ("theta", np.array(problem.space.labels[: len(target.centre)], object))
-        }
-        groups["calibration"] = xr.Dataset({"correction": correction}, labels)
-    for name, traces in drawn.posterior.traces.items():
-        groups[name] = xr.Dataset({key: ("iteration", trace) for key, trace in traces.items()})
+        remarks.append(note("many-effects", most=effect_variables.MOST_NUMBERS))
+    facts = attributes(drawn, remarks)
+    posterior = effect_variables.added_to(_dataset(drawn.values(), drawn), drawn)
+    groups = {
+        "/": xr.Dataset(attrs=stamp("posterior") | facts),
+        "posterior": posterior.assign_attrs(facts),
+        **_of_the_sampler(drawn),
+    }
     of_the_prior, prior_draws = _of_the_prior(drawn, extras)
     by_row = pointwise.groups(drawn, extras, facts.get("contamination", 0.0), prior_draws)
     return xr.DataTree.from_dict(groups | of_the_prior | by_row)

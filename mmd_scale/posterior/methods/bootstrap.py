@@ -26,6 +26,9 @@ _CONTENDING = 3.5
 _MOST_RIVALS = 3  # each is one more minimisation for every draw
 _TOO_NARROW = 1.15  # errors that should be this much larger give intervals that cover 91%
 _BATCH = 500  # draws, whose work dwarfs a task's cost
+# A draw lies about tr(H Sigma) above the minimum. The loss is quadratic there, so a search that
+# ends within this share of that ends within 1% of a standard error.
+_TOLERANCE = 1e-4
 
 
 class PosteriorBootstrap(Method):
@@ -35,9 +38,9 @@ class PosteriorBootstrap(Method):
 
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         widening = estimate.small_sample.widening
+        problem = estimate.problem
         many_grouped_rows = (
-            estimate.problem.variance.grouped
-            and not Resampled(estimate.problem.every_row(), seed).local
+            problem.variance.grouped and not Resampled(problem.every_row(), seed).local
         )
         one_step = many_grouped_rows and estimate.local.movable.all()
         sampler = OneStep.of(estimate, seed) if one_step else Bootstrap.of(estimate, seed)
@@ -73,24 +76,18 @@ class OneStep:
     def of(cls, estimate: Estimate, seed: int) -> OneStep:
         """Return the sampler around an estimate whose scores were summed by group."""
         assert estimate.spread
-        return cls(
-            estimate.theta,
-            estimate.spread.groups[0],
-            estimate.local.inverse * _widening_for_groups(estimate),
-            seed,
-        )
+        inverse = estimate.local.inverse * _widening_for_groups(estimate)
+        return cls(estimate.theta, estimate.spread.groups[0], inverse, seed)
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Return independent draws of theta, as a chain for each number in ``rngs``."""
         numbers = _draw_numbers(rngs, draws)
         keys, sums, _ = self.groups
+        batches = cuts(len(numbers), len(keys))
         totals = np.concatenate(
-            [
-                group_weights(self.seed, numbers[cut], keys) @ sums
-                for cut in cuts(len(numbers), len(keys))
-            ]
+            [group_weights(self.seed, numbers[cut], keys) @ sums for cut in batches]
         )
-        mean_scores = totals[:, 2:] / totals[:, :1]
+        mean_scores = totals[:, 2:] / totals[:, :1]  # the weighted scores, over the weights
         thetas = self.theta - mean_scores @ self.inverse
         return Chains(thetas.reshape(len(rngs), draws, -1), {})
 
@@ -124,9 +121,8 @@ class Bootstrap:
         summary_points = None
         objective, units = problem.objective(), problem.model.units
         if problem.summary and problem.data.d == 1 and problem.variance.plain:
-            summary_points = Cleaner(centre=units.centre, scale=units.bandwidth)(
-                problem.summary.positive_points()
-            )
+            standardise = Cleaner(centre=units.centre, scale=units.bandwidth)
+            summary_points = standardise(problem.summary.positive_points())
         elif problem.rule.rows_gone:
             raise ValueError("method='bootstrap' needs the rows, or a summary of one column")
         elif problem.summary:
@@ -135,18 +131,11 @@ class Bootstrap:
         contending = estimate.could_be_best(estimate.rivals, _CONTENDING)
         starts = np.vstack([estimate.theta, estimate.rivals.thetas[contending][:_MOST_RIVALS]])
         inverse = None if local.undetermined.any() or len(starts) > 1 else local.inverse
-        # A draw lies about tr(H Sigma) above the minimum, so this ends within 1% of an error.
         typical = np.trace(local.at.hessian @ estimate.sandwich) / len(estimate.theta)
-        tolerance = max(1e-4 * typical / max(abs(local.at.value), 1e-300), 1e-15)
+        tolerance = max(_TOLERANCE * typical / max(abs(local.at.value), 1e-300), 1e-15)
         losses = Resampled(objective, seed, summary_points, problem.variance)
-        return cls(
-            losses,
-            starts,
-            problem.space.integer,
-            inverse,
-            tolerance,
-            _widening_for_groups(estimate),
-        )
+        stretch = _widening_for_groups(estimate)
+        return cls(losses, starts, problem.space.integer, inverse, tolerance, stretch)
 
     def run(self, rngs: Mapping[int, np.random.Generator], draws: int) -> Chains:
         """Return independent draws of theta, as a chain for each number in ``rngs``.
@@ -182,16 +171,14 @@ class Bootstrap:
             return minimise(lambda at, i: function(at, draw_of_start[i]), starts, *arguments)
 
         count, starts_per_draw = len(numbers), len(self.starts)
-        minima = from_starts(
-            np.tile(self.starts, (count, 1)), np.repeat(np.arange(count), starts_per_draw)
-        )
-        best = minima.values.reshape(count, starts_per_draw).argmin(
-            axis=1
-        ) + starts_per_draw * np.arange(count)
+        draw_of_start = np.repeat(np.arange(count), starts_per_draw)
+        minima = from_starts(np.tile(self.starts, (count, 1)), draw_of_start)
+        best_starts = minima.values.reshape(count, starts_per_draw).argmin(axis=1)
+        best = starts_per_draw * np.arange(count) + best_starts
         thetas, settled = minima.thetas[best], minima.settled[best]
         contamination = self.losses.objective.contamination
         negative = np.flatnonzero(contamination.share(thetas) < 0)
-        if len(negative):
+        if len(negative):  # these are solved again, with the contamination held at 0
             movable = ~contamination.coordinate(thetas.shape[1])
             on_bound = from_starts(contamination.clipped(thetas[negative]), negative, movable)
             thetas[negative], settled[negative] = on_bound.thetas, on_bound.settled

@@ -10,9 +10,12 @@ import numpy as np
 from mmd_scale.estimation.estimate import Estimate
 from mmd_scale.inference import hamiltonian, metropolis
 from mmd_scale.inference.proposal import covering
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.base import Method, Posterior
 
-_POOR = 0.08  # the efficiency under which no thinning makes up for the proposal
+# The efficiency under which Hamiltonian chains take over, since one effective draw then costs over
+# 12 proposals. The value is not derived.
+_POOR = 0.08
 
 
 class MarkovChains(Method):
@@ -23,16 +26,19 @@ class MarkovChains(Method):
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         target, normals, masses, prior_draws, notes, shallow = options["gibbs"]
         proposal = covering(normals, masses, prior_draws, shallow)
-        sampler = metropolis.adapt(target, proposal, np.random.default_rng([seed, 0xAD]), shallow)
+        sampler = metropolis.adapt(
+            target, proposal, np.random.default_rng([seed, streams.METROPOLIS]), shallow
+        )
+        fallback = None
+        if estimate.local.movable.all():  # Hamiltonian chains cannot move a whole number
+            fallback = functools.partial(_adapt_hamiltonian, sampler, seed)
         posterior = Posterior(
             estimate=estimate,
             method=self.name,
             sampler=sampler,
             seed=seed,
             target=target,
-            fallback=functools.partial(_adapt_hamiltonian, sampler, seed)
-            if estimate.local.movable.all()
-            else None,
+            fallback=fallback,
             notes=notes,
         )
         if sampler.efficiency < _POOR:
@@ -42,4 +48,6 @@ class MarkovChains(Method):
 
 def _adapt_hamiltonian(first: metropolis.Independence, seed: int) -> hamiltonian.Hamiltonian:
     """Return a Hamiltonian sampler of the first sampler's target, tuned from its proposal."""
-    return hamiltonian.adapt(first.target, first.proposal, np.random.default_rng([seed, 0x4A]))
+    return hamiltonian.adapt(
+        first.target, first.proposal, np.random.default_rng([seed, streams.HAMILTONIAN])
+    )

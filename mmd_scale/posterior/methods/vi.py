@@ -12,12 +12,20 @@ from mmd_scale.inference import variational
 from mmd_scale.inference.diagnostics import pareto_k
 from mmd_scale.inference.proposal import covering, normalised
 from mmd_scale.notes import note
+from mmd_scale.posterior import streams
 from mmd_scale.posterior.base import Method, Posterior
 from mmd_scale.types import Array
 
 APPROXIMATIONS = ("full-rank", "mean-field")
+# These numbers only decide which notes are given. They are round choices, and none is derived.
 _NARROW = 1e3  # the alpha from which a posterior is too narrow to have mass on the plateau
 _MISSED = 0.01  # the share of the posterior that the approximation may miss without a warning
+_PARETO_DRAWS = 500  # whose importance weights give Pareto's k, as in Yao and others (2018)
+# The mass on the plateau is found from so many points. These shares of them come from a law like
+# the approximation, from a wider one and from the prior.
+_PLATEAU_DRAWS, _COVER_SHARES = 160, np.array([0.3, 0.2, 0.5])
+# A point is far outside if it is so many deviations beyond sqrt(p), where a normal law's draws lie.
+_FAR = 6
 
 
 class VariationalFit(Method):
@@ -28,15 +36,15 @@ class VariationalFit(Method):
 
     def prepare(self, estimate: Estimate, seed: int, **options: Any) -> Posterior:
         target, normals, masses, prior_draws, notes, _ = options["gibbs"]
-        approximation = options.get("approximation", APPROXIMATIONS[0])
-        rng = np.random.default_rng([seed, 0x71])
-        # The check of the tails is skipped where it is both dear and needless.
+        approximation = options["approximation"]
+        rng = np.random.default_rng([seed, streams.VARIATIONAL])
+        # The check of the tails is skipped where it is both slow and needless.
         narrow = target.calibration.alpha > _NARROW and not target.loss.cheap
         mean, covariance = normals[masses.argmax()]
         gaussian = variational.approximate(
             target, mean, covariance, approximation == "full-rank", rng
         )
-        k, poor = pareto_k(gaussian.log_weights(target, 500, rng))
+        k, poor = pareto_k(gaussian.log_weights(target, _PARETO_DRAWS, rng))
         if not gaussian.converged:
             notes.append(note("vi-not-converged"))
         if poor:
@@ -59,11 +67,9 @@ class VariationalFit(Method):
 
 def _plateau_share(gaussian: variational.Variational, prior_draws: Array) -> float:
     """Return the posterior's mass far outside its approximation, by importance sampling."""
-    cover = covering(
-        [(gaussian.mean, gaussian.factor @ gaussian.factor.T)], np.ones(1), prior_draws
-    )
-    cover = replace(cover, shares=np.array([0.3, 0.2, 0.5]))  # half of the points for the prior
-    z = cover.draw(160, np.random.default_rng(0))
+    normal = gaussian.mean, gaussian.factor @ gaussian.factor.T
+    cover = replace(covering([normal], np.ones(1), prior_draws), shares=_COVER_SHARES)
+    z = cover.draw(_PLATEAU_DRAWS, np.random.default_rng(0))
     weights = normalised(gaussian.target.log_density(z) - cover.log_density(z))
     distance = np.linalg.norm(np.linalg.solve(gaussian.factor, (z - gaussian.mean).T), axis=0)
-    return float(weights[distance > 6 + np.sqrt(len(gaussian.mean))].sum())
+    return float(weights[distance > _FAR + np.sqrt(len(gaussian.mean))].sum())

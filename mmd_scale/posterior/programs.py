@@ -1,0 +1,112 @@
+"""A NumPyro program beside its table, and the choice whether to run it whole or row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import dask
+import numpy as np
+
+from mmd_scale.data.frames import as_pandas, is_frame
+from mmd_scale.models import program_sites as sites
+from mmd_scale.models.bound_program import BoundProgram
+from mmd_scale.posterior.base import Posterior
+from mmd_scale.posterior.evidence import MANY_ROWS
+from mmd_scale.posterior.sampling import Sampling
+from mmd_scale.posterior.whole_program import MOST_ROWS
+from mmd_scale.problems.settings import Settings
+from mmd_scale.types import Array
+
+#: The options that a whole run accepts. Any other must be at its default.
+_ACCEPTED_OPTIONS = (
+    "model",
+    "covariates",
+    "seed",
+    "nan_policy",
+    "chains",
+    "draws",
+    "approximation",
+)
+
+
+def row_by_row(data: Any, settings: Settings, sampling: Sampling) -> Posterior | None:
+    """Return a program's posterior as that of a law for each row, or None if it is to run whole.
+
+    The two are the same posterior, where both can be had. Row by row is quicker for many rows, and
+    takes every option.
+    """
+    obstacle = _obstacle(data, settings, sampling)
+    if obstacle is None and (len(data) < MANY_ROWS or _has_deterministic_sites(data, settings)):
+        return None
+    try:
+        posterior = sampling.posterior(data, settings)
+    except sites.NeedsAWholeRun as need:
+        if obstacle:
+            message = f"{need.args[0]}, so the program must be run whole, and such a run {obstacle}"
+            raise ValueError(message) from None
+        return None
+    estimate = posterior.estimate
+    determined = estimate.converged and not (estimate.by_prior or estimate.local.undetermined.any())
+    return posterior if obstacle or determined else None
+
+
+def _has_deterministic_sites(data: Any, settings: Settings) -> bool:
+    with sites.in_double_precision():
+        program = bound_to(settings.model, data, settings.covariates, settings.nan_policy)
+        return any(site["type"] == "deterministic" for site in program.sites().values())
+
+
+def _obstacle(data: Any, settings: Settings, sampling: Sampling) -> str | None:
+    """Return why a program cannot be run whole, if it cannot."""
+    defaults = vars(Settings()) | vars(Sampling())
+    given = vars(settings) | vars(sampling)
+    for name, value in given.items():
+        unchanged = type(value) is type(defaults[name]) and value == defaults[name]
+        if name not in _ACCEPTED_OPTIONS and not unchanged and (name, value) != ("serial", False):
+            return f"takes no {name.removesuffix('_below').removesuffix('_above')}="
+    if dask.is_dask_collection(data) or dask.is_dask_collection(settings.covariates):
+        return f"takes rows in memory, and at most {MOST_ROWS:,}"
+    if len(data) > MOST_ROWS:
+        return f"takes at most {MOST_ROWS:,} rows, and there are {len(data):,}"
+    return None
+
+
+def bound_to(model: Any, data: Any, covariates: Any, nan_policy: str = "raise") -> BoundProgram:
+    """Return a program with its table, less any rows with gaps that are to be left out."""
+    import pandas as pd
+
+    y = np.squeeze(np.asarray(as_pandas(data)))
+    if y.ndim != 1 or y.dtype.kind not in "biuf":
+        raise ValueError("data must be one column of numbers: the response")
+    table = pd.DataFrame(index=range(len(y))) if covariates is None else as_pandas(covariates)
+    if isinstance(table, Mapping):
+        table = pd.DataFrame(table)
+    table = table.rename(columns=str) if is_frame(table) and table.ndim == 2 else np.asarray(table)
+    if len(table) != len(y):
+        raise ValueError(f"data has {len(y):,} rows, and covariates {len(table):,}")
+    indexed = isinstance(data, pd.Series) and isinstance(covariates, pd.DataFrame)
+    if indexed and not data.index.equals(covariates.index):
+        raise ValueError("data and covariates have different indexes: align them first")
+    y = y.astype(int) if y.dtype.kind == "b" else y
+    gaps = np.isnan(y) | _gaps_that_matter(model, table, y)
+    if gaps.any() and nan_policy != "omit":
+        raise ValueError(
+            f"row {gaps.argmax():,} has a missing value: give nan_policy='omit' to leave such out"
+        )
+    return BoundProgram.of(model.law, model.response, table[~gaps], y[~gaps])
+
+
+def _gaps_that_matter(model: Any, table: Any, y: Array) -> Array:
+    """Return the rows with a gap in some column without which the program does not run."""
+    if isinstance(table, np.ndarray):
+        return np.isnan(table.reshape(len(y), -1)).sum(axis=1) > 0
+    needed = []
+    complete = ~np.isnan(y) & table.notna().all(axis=1).to_numpy()
+    rows = complete if complete.any() else ~np.isnan(y)
+    for name in table.columns[table.isna().any()]:
+        try:
+            BoundProgram.of(model.law, model.response, table.drop(columns=name)[rows], y[rows])
+        except Exception:  # whatever the user's code raises
+            needed.append(name)
+    return np.asarray(table[needed].isna().any(axis=1))
